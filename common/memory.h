@@ -1,0 +1,17 @@
+/* Allocation for bookkeeping, whose size no input can make large. Like ZeroMQ, it aborts when
+ * even that much is refused. Whatever is as large as a tensor is a pskv_buffer, or comes from
+ * malloc, and its failure is reported. Release with free. */
+#pragma once
+
+#include <stddef.h>
+
+#define PSKV_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define PSKV_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define PSKV_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* Zeroed. */
+void *pskv_memory_new(size_t count, size_t size) __attribute__((returns_nonnull));
+char *pskv_memory_string(const char *text) __attribute__((returns_nonnull));
+/* Returns `array`, moved if need be, with room for `needed` elements. New room is zeroed. */
+void *pskv_memory_grow(void *array, size_t *capacity, size_t needed, size_t size)
+    __attribute__((returns_nonnull));

@@ -1,0 +1,23 @@
+common_sources = files(
+  'buffer.c',
+  'clock.c',
+  'error.c',
+  'log.c',
+  'map.c',
+  'memory.c',
+  'options.c',
+  'text.c',
+)
+# Libraries built with flags of their own.
+common_parts = []
+
+subdir('net')
+subdir('tensor')
+subdir('wire')
+
+common_needs = [threads, libm, zmq, msgpack, openssl]
+common = declare_dependency(
+  link_with: static_library('pskv-common', common_sources, link_whole: common_parts,
+                            include_directories: includes, dependencies: common_needs, pic: true),
+  include_directories: includes,
+  dependencies: common_needs)

@@ -1,0 +1,96 @@
+/* Messages between processes: connections, security and shared memory, over ZeroMQ.
+ *
+ * A pskv_net is one ZeroMQ context with its sockets, and belongs to one thread at a time; only
+ * pskv_net_wake may be called from others. Between a peer's UP and DOWN events lies one session:
+ * one TCP connection with its own keys. Within a session, messages arrive whole, once and in
+ * order. When it ends, any that were on their way may be lost, and none of them arrives later.
+ */
+#pragma once
+
+#include "common/log.h"
+#include "common/wire/message.h"
+#include "pskv.h"
+
+typedef struct pskv_net pskv_net;
+
+typedef enum pskv_security {
+    PSKV_SECURITY_AUTO, /* auth within a host, encrypt between hosts */
+    PSKV_SECURITY_ENCRYPT,
+    PSKV_SECURITY_AUTH,
+    PSKV_SECURITY_NONE
+} pskv_security;
+
+/* Copied by pskv_net_create. */
+typedef struct pskv_net_config {
+    uint32_t protocol; /* peers with another number are refused */
+    pskv_security security;
+    const char *secret; /* NULL or empty: loopback only, unless security is NONE */
+    /* Shared memory for each direction of a link within a host; 0 never shares. */
+    size_t shared_bytes;
+    int io_threads;
+    pskv_log log;
+} pskv_net_config;
+
+#define PSKV_ADDRESS_BYTES 256
+
+typedef enum pskv_net_event_type {
+    PSKV_NET_UP,      /* the handshake is complete */
+    PSKV_NET_MESSAGE, /* `message` is now the caller's; its `peer` is set */
+    PSKV_NET_DOWN,    /* after an UP, and after every message that the session delivered */
+    /* One side turned the other away; `error` says why, and names the address. A dialler is told
+     * of what a retry cannot mend: another secret, version or security setting. A listener is
+     * told of strangers and of forged frames, with `peer` 0. */
+    PSKV_NET_REFUSED
+} pskv_net_event_type;
+
+typedef struct pskv_net_event {
+    pskv_net_event_type type;
+    uint64_t peer;
+    pskv_message *message;
+    const pskv_error *error; /* valid until the next call on the net */
+} pskv_net_event;
+
+typedef struct pskv_net_peer_info {
+    char address[PSKV_ADDRESS_BYTES];       /* numeric, of the other end */
+    char local_address[PSKV_ADDRESS_BYTES]; /* numeric, of this end */
+    bool encrypted, shared_memory;
+    char trouble[160]; /* why the last attempt to connect failed; empty if none did */
+} pskv_net_peer_info;
+
+typedef struct pskv_net_counters {
+    uint64_t sent_bytes, received_bytes; /* headers and payloads, whichever way they travel */
+    uint64_t shared_bytes;               /* the part of both that went through shared memory */
+    uint64_t refused;                    /* connections and frames */
+} pskv_net_counters;
+
+pskv_status pskv_net_create(const pskv_net_config *config, pskv_net **net, pskv_error *error);
+/* Gives queued messages up to `linger_ms` to leave. When it returns, the net holds no reference
+ * to any buffer that was sent. Received messages stay valid. Accepts NULL. */
+void pskv_net_destroy(pskv_net *net, int linger_ms);
+
+/* Listens, once per net, on the first free port of a range; 0 to 0 is any port. `host` is an
+ * address, a name, or NULL for every interface (IPv4 and IPv6) that security allows. Each session
+ * that it accepts is a new peer, whose number is never 0 and never used again. */
+pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port,
+                            uint16_t last_port, uint16_t *port, pskv_error *error);
+/* Connects, and connects again whenever an attempt or a session ends, trying each address of
+ * `host` in turn. The peer keeps its number: those of dialled peers count up from 1. */
+uint64_t pskv_net_dial(pskv_net *net, const char *host, uint16_t port);
+/* Ends the peer's session, if it has one; DOWN follows. */
+void pskv_net_reset(pskv_net *net, uint64_t peer);
+
+/* Takes over `message`, and never blocks. It is dropped unless the caller has seen the peer's UP
+ * and the session still lasts. */
+void pskv_net_send(pskv_net *net, uint64_t peer, pskv_message *message);
+/* The next event, without blocking; false if there is none now. */
+bool pskv_net_next(pskv_net *net, pskv_net_event *event);
+/* Sleeps until there may be an event, a wake, a signal or a readable watched descriptor. */
+void pskv_net_wait(pskv_net *net, int timeout_ms);
+/* Ends the current or the next wait. Safe on any thread, and in a signal handler. */
+void pskv_net_wake(pskv_net *net);
+/* Makes waits end while `descriptor` is readable. There is room for one. */
+void pskv_net_watch(pskv_net *net, int descriptor);
+
+/* False for an accepted peer that is gone. */
+bool pskv_net_peer(const pskv_net *net, uint64_t peer, pskv_net_peer_info *info);
+pskv_net_counters pskv_net_count(const pskv_net *net);

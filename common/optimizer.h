@@ -1,0 +1,30 @@
+/* Optimizers as data: defaults, validation and comparison. The arithmetic is the server's. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/text.h"
+#include "pskv.h"
+
+/* Such as "SGD"; "none" for PSKV_RULE_NONE. */
+const char *pskv_rule_name(pskv_rule rule);
+
+/* Whether the rule treats pushes as gradients, and so has a learning rate and refuses NaN. */
+static inline bool pskv_rule_is_optimizer(pskv_rule rule)
+{
+    return rule >= PSKV_RULE_SGD;
+}
+
+/* Checks a struct from a user or a peer, and copies it with the fields that its rule does not use
+ * cleared. NULL gives PSKV_RULE_NONE. */
+pskv_status pskv_optimizer_import(const pskv_optimizer *given, pskv_optimizer *checked,
+                                  pskv_error *error);
+/* Refuses a rule that cannot update this dtype. */
+pskv_status pskv_optimizer_check_dtype(const pskv_optimizer *optimizer, pskv_dtype dtype,
+                                       pskv_error *error);
+/* For imported optimizers. */
+bool pskv_optimizer_equal(const pskv_optimizer *a, const pskv_optimizer *b);
+/* Such as "SGD(lr=0.1, momentum=0.9)": the learning rate, and what differs from the defaults. */
+pskv_phrase pskv_optimizer_describe(const pskv_optimizer *optimizer);
+/* What a server keeps for each element beside the value: master weights and state. */
+size_t pskv_optimizer_state_bytes(const pskv_optimizer *optimizer, pskv_dtype dtype);

@@ -1,0 +1,44 @@
+/* The arithmetic of a round: combining contributions, and applying the result to a chunk. These
+ * functions touch only their arguments, so any thread may run them. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/tensor/kernels.h"
+
+typedef struct pskv_term {
+    const void *data; /* in the key's dtype; need not be aligned */
+    double weight;    /* ignored unless the sum is weighted */
+} pskv_term;
+
+/* `partial`, then each term in order. The bits do not depend on how the terms were divided
+ * between earlier folds and this sum. There is a partial sum, or at least one term. */
+typedef struct pskv_sum {
+    const pskv_kernels *kernels;
+    pskv_dtype dtype;
+    size_t count; /* elements */
+    bool weighted;
+    const void *partial; /* from an earlier fold, in the wide dtype; or NULL */
+    const pskv_term *terms;
+    size_t num_terms;
+} pskv_sum;
+
+/* What a chunk's rule remembers between updates. Start from zeroes. */
+typedef struct pskv_update_state {
+    pskv_rule rule;
+    uint64_t steps; /* updates under this rule */
+    void *master;   /* float32 weights of a 16-bit key */
+    void *slots[3]; /* the rule's arrays, in the wide dtype, each allocated when first needed */
+    size_t bytes;   /* allocated for all of them */
+} pskv_update_state;
+
+/* Writes the sum to `partial` in the wide dtype. It may be the sum's own partial. */
+void pskv_update_fold(const pskv_sum *sum, void *partial);
+
+/* Divides a weighted sum by `total_weight`, applies the rule to `value` and writes the outcome to
+ * `new_value`, which may be the same memory. A rule other than the state's starts afresh. Returns
+ * false, with the value unchanged, when memory for the state is refused. */
+bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
+                       pskv_update_state *state, const void *value, void *new_value);
+
+void pskv_update_state_clear(pskv_update_state *state);

@@ -1,0 +1,13 @@
+cunit = dependency('cunit')
+unit_main = static_library('unit-main', 'main.c', include_directories: includes,
+                           dependencies: cunit)
+
+# test_NAME.c, in alphabetical order, and what each links.
+unit_tests = {
+  'map': [common],
+}
+foreach name, needs : unit_tests
+  test(name, executable('test_' + name, 'test_' + name + '.c', link_with: unit_main,
+                        dependencies: needs + [cunit]),
+       suite: 'unit', timeout: 120)
+endforeach

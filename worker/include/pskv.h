@@ -1,0 +1,263 @@
+/* pskv: the worker's side of a parameter server.
+ *
+ * Every call is thread-safe, except that nothing may overlap or follow pskv_free. A call that can
+ * fail returns a status and, unless `error` is NULL, fills it with a message. Outputs change only
+ * on success. Pointers are borrowed for the length of the call unless its comment says otherwise.
+ * Option structs start with their size: begin from their PSKV_*_INIT, or pass NULL for defaults.
+ */
+#ifndef PSKV_H
+#define PSKV_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PSKV_API __attribute__((visibility("default")))
+
+#define PSKV_VERSION "0.1.0"
+#define PSKV_MAX_KEY_BYTES 511
+#define PSKV_MAX_DIMS 16
+#define PSKV_MAX_GATHER_BYTES (UINT64_C(256) << 20)
+
+/* The numbers are fixed. "Fatal" means that the store has failed and every later call says so. */
+typedef enum pskv_status {
+    PSKV_OK = 0,
+    PSKV_ERR_ARGUMENT = 1,    /* the call makes no sense; nothing was done */
+    PSKV_ERR_CONFIG = 2,      /* a setting is missing or wrong */
+    PSKV_ERR_NO_KEY = 3,      /* the key was never initialised; nothing was done */
+    PSKV_ERR_MISMATCH = 4,    /* sizes, dtypes, options or collectives disagree */
+    PSKV_ERR_NONFINITE = 5,   /* the call completed, but NaN or infinity cancelled an update */
+    PSKV_ERR_PENDING = 6,     /* the ticket is not done yet, and is still valid */
+    PSKV_ERR_INTERRUPTED = 7, /* fatal, except in pskv_wait, whose ticket stays valid */
+    PSKV_ERR_DEADLOCK = 8,    /* fatal: every worker waits for another */
+    PSKV_ERR_JOB_FAILED = 9,  /* fatal: a node died or aborted */
+    PSKV_ERR_NETWORK = 10,    /* fatal: a node cannot be reached, or an address cannot be used */
+    PSKV_ERR_REFUSED = 11,    /* fatal: wrong secret, version, job, rank or counts */
+    PSKV_ERR_FORKED = 12,     /* the store belongs to the parent of this process */
+    PSKV_ERR_CLOSED = 13,     /* the store was closed */
+    PSKV_ERR_MEMORY = 14,     /* there is no room for the key or the buffer */
+    PSKV_ERR_SYSTEM = 15,     /* the operating system refused something */
+    PSKV_ERR_DATA = 16        /* a file is damaged or ambiguous */
+} pskv_status;
+
+typedef struct pskv_error {
+    pskv_status status;
+    char message[1020];
+} pskv_error;
+
+typedef enum pskv_dtype {
+    PSKV_FLOAT32 = 1,
+    PSKV_FLOAT64 = 2,
+    PSKV_FLOAT16 = 3,
+    PSKV_BFLOAT16 = 4,
+    PSKV_INT32 = 5,
+    PSKV_INT64 = 6
+} pskv_dtype;
+
+/* ---- Update rules ---- */
+
+typedef enum pskv_rule {
+    PSKV_RULE_NONE = 0, /* a round's result replaces the value; sync keys only */
+    PSKV_RULE_ASSIGN = 1,
+    PSKV_RULE_ADD = 2,
+    PSKV_RULE_SGD = 3,
+    PSKV_RULE_ADAM = 4,
+    PSKV_RULE_ADAMW = 5,
+    PSKV_RULE_ADAGRAD = 6,
+    PSKV_RULE_RMSPROP = 7,
+    PSKV_RULE_FTRL = 8
+} pskv_rule;
+
+/* Fields have PyTorch's names and meanings. Start from pskv_optimizer_defaults. */
+typedef struct pskv_optimizer {
+    size_t size;
+    pskv_rule rule;
+    int nesterov; /* SGD */
+    int amsgrad;  /* Adam, AdamW */
+    int centered; /* RMSprop */
+    double lr;
+    double weight_decay;              /* for FTRL, the L2 strength */
+    double momentum;                  /* SGD, RMSprop */
+    double dampening;                 /* SGD */
+    double beta1, beta2;              /* Adam, AdamW */
+    double eps;                       /* Adam, AdamW, Adagrad, RMSprop */
+    double alpha;                     /* RMSprop */
+    double lr_decay;                  /* Adagrad */
+    double initial_accumulator_value; /* Adagrad */
+    double l1, beta;                  /* FTRL */
+    double rescale;                   /* multiplies the combined gradient first */
+    double clip;                      /* then clamps each element to +-clip; 0 is off */
+} pskv_optimizer;
+#define PSKV_OPTIMIZER_INIT ((pskv_optimizer){.size = sizeof(pskv_optimizer)})
+
+/* Fills `optimizer`, whose size is set, with the rule and its default hyperparameters. */
+PSKV_API pskv_status pskv_optimizer_defaults(pskv_rule rule, pskv_optimizer *optimizer,
+                                             pskv_error *error);
+
+/* ---- The store ---- */
+
+typedef struct pskv_store pskv_store;
+
+typedef enum pskv_mode {
+    PSKV_MODE_DEFAULT = 0, /* for a store, sync; for a key, the store's mode */
+    PSKV_MODE_SYNC = 1,
+    PSKV_MODE_STALE = 2, /* bounded by `staleness` */
+    PSKV_MODE_ASYNC = 3
+} pskv_mode;
+
+typedef struct pskv_options {
+    size_t size;
+    pskv_mode mode;
+    uint32_t staleness;
+    int local; /* insist on the one-process store */
+    /* NULL-terminated "NAME=VALUE" strings that take precedence over the environment. */
+    const char *const *settings;
+    /* Called about every 50 ms by a thread that waits, with no lock held; non-zero interrupts
+     * that wait. It and its context must outlive the store. */
+    int (*interrupted)(void *context);
+    void *interrupted_context;
+} pskv_options;
+#define PSKV_OPTIONS_INIT ((pskv_options){.size = sizeof(pskv_options)})
+
+/* Joins the job, and returns once every node has joined and every server answers. */
+PSKV_API pskv_status pskv_open(const pskv_options *options, pskv_store **store, pskv_error *error);
+/* Finishes the requests in flight, then leaves the job: later rounds go on without this worker.
+ * A process that ends without it counts as dead. A second close does nothing. */
+PSKV_API pskv_status pskv_close(pskv_store *store, pskv_error *error);
+/* Fails the whole job with `reason`. All borrowed buffers are free when it returns. */
+PSKV_API void pskv_abort(pskv_store *store, const char *reason);
+/* Frees the store and its tickets, aborting first if it is still open. Does nothing for NULL, or
+ * in a forked child. */
+PSKV_API void pskv_free(pskv_store *store);
+
+PSKV_API uint32_t pskv_rank(const pskv_store *store);
+PSKV_API uint32_t pskv_num_workers(const pskv_store *store);
+PSKV_API uint32_t pskv_num_servers(const pskv_store *store);
+
+/* ---- Keys ---- */
+
+typedef enum pskv_reduce {
+    PSKV_SUM = 0,
+    PSKV_MEAN = 1
+} pskv_reduce;
+
+typedef struct pskv_key_options {
+    size_t size;
+    pskv_reduce reduce;
+    pskv_mode mode;
+    uint32_t staleness;
+    const pskv_optimizer *optimizer;
+} pskv_key_options;
+#define PSKV_KEY_OPTIONS_INIT ((pskv_key_options){.size = sizeof(pskv_key_options)})
+
+/* A key's first value: contiguous and row-major. */
+typedef struct pskv_tensor {
+    const char *key;
+    pskv_dtype dtype;
+    uint32_t ndim;
+    const uint64_t *shape;
+    const void *value;
+} pskv_tensor;
+
+typedef struct pskv_key_info {
+    size_t size;
+    pskv_dtype dtype;
+    uint32_t ndim;
+    uint64_t shape[PSKV_MAX_DIMS];
+    uint64_t count; /* elements */
+    pskv_reduce reduce;
+    pskv_mode mode;
+    uint32_t staleness;
+} pskv_key_info;
+#define PSKV_KEY_INFO_INIT ((pskv_key_info){.size = sizeof(pskv_key_info)})
+
+/* Creates keys with the values of the lowest rank that is not sitting out. Where one of several
+ * keys is refused, the others are still created. */
+PSKV_API pskv_status pskv_init(pskv_store *store, const pskv_tensor *tensors, uint64_t num_tensors,
+                               const pskv_key_options *options, pskv_error *error);
+PSKV_API pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *info,
+                                   pskv_error *error);
+/* The number of updates so far, the caller's own included. */
+PSKV_API pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version,
+                                  pskv_error *error);
+/* Applies to the caller's later pushes. The servers keep a key's state while its rule stays. */
+PSKV_API pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys,
+                                        uint64_t num_keys, const pskv_optimizer *optimizer,
+                                        pskv_error *error);
+/* With `keys` NULL: every key that this worker has used and that has an optimizer, provided that
+ * their rates are equal now. */
+PSKV_API pskv_status pskv_set_lr(pskv_store *store, const char *const *keys, uint64_t num_keys,
+                                 double lr, pskv_error *error);
+
+/* ---- Push and pull ---- */
+
+/* One key of a call. A push reads `value`, a pull writes `out`; they may be the same memory. */
+typedef struct pskv_item {
+    const char *key;
+    pskv_dtype dtype;
+    uint64_t count; /* elements */
+    const void *value;
+    void *out;
+} pskv_item;
+
+typedef struct pskv_call_options {
+    size_t size;
+    int32_t priority; /* higher goes first */
+    int weighted;     /* whether `weight` is given; only keys that reduce by mean take one */
+    double weight;
+} pskv_call_options;
+#define PSKV_CALL_OPTIONS_INIT ((pskv_call_options){.size = sizeof(pskv_call_options)})
+
+/* A call with one bad item is refused whole. pskv_push returns once the values may be reused,
+ * which can be before their round: if that round is skipped, PSKV_ERR_NONFINITE comes from the
+ * next pull or pushpull of the key, or else from the next collective or close. */
+PSKV_API pskv_status pskv_push(pskv_store *store, const pskv_item *items, uint64_t num_items,
+                               const pskv_call_options *options, pskv_error *error);
+PSKV_API pskv_status pskv_pull(pskv_store *store, const pskv_item *items, uint64_t num_items,
+                               const pskv_call_options *options, pskv_error *error);
+PSKV_API pskv_status pskv_pushpull(pskv_store *store, const pskv_item *items, uint64_t num_items,
+                                   const pskv_call_options *options, pskv_error *error);
+
+/* The same without waiting. `value` and `out` stay borrowed until the ticket is spent, or until
+ * pskv_close, pskv_abort or pskv_free returns; `items` and the names are copied. */
+typedef uint64_t pskv_ticket;
+PSKV_API pskv_status pskv_push_async(pskv_store *store, const pskv_item *items, uint64_t num_items,
+                                     const pskv_call_options *options, pskv_ticket *ticket,
+                                     pskv_error *error);
+PSKV_API pskv_status pskv_pull_async(pskv_store *store, const pskv_item *items, uint64_t num_items,
+                                     const pskv_call_options *options, pskv_ticket *ticket,
+                                     pskv_error *error);
+PSKV_API pskv_status pskv_pushpull_async(pskv_store *store, const pskv_item *items,
+                                         uint64_t num_items, const pskv_call_options *options,
+                                         pskv_ticket *ticket, pskv_error *error);
+
+/* Returns the request's outcome and spends the ticket. PSKV_ERR_PENDING (after `timeout_ms`;
+ * negative is no limit) and PSKV_ERR_INTERRUPTED leave the request going and the ticket valid. */
+PSKV_API pskv_status pskv_wait(pskv_store *store, pskv_ticket ticket, int64_t timeout_ms,
+                               pskv_error *error);
+/* pskv_wait with a timeout of 0. */
+PSKV_API pskv_status pskv_test(pskv_store *store, pskv_ticket ticket, pskv_error *error);
+
+/* ---- Collectives ---- */
+
+/* Sits out all rounds until every worker has arrived or closed, and all pushes are applied. */
+PSKV_API pskv_status pskv_barrier(pskv_store *store, pskv_error *error);
+
+typedef struct pskv_bytes {
+    const void *data; /* NULL for a worker that has closed */
+    uint64_t size;
+} pskv_bytes;
+
+/* A barrier that also exchanges bytes. `*all` has one entry per rank, and is the caller's to
+ * release with pskv_bytes_free. It is set on PSKV_ERR_NONFINITE too. */
+PSKV_API pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size,
+                                    pskv_bytes **all, pskv_error *error);
+PSKV_API void pskv_bytes_free(pskv_bytes *all);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
