@@ -5,6 +5,7 @@ common_sources = files(
   'log.c',
   'map.c',
   'memory.c',
+  'optimizer.c',
   'options.c',
   'text.c',
 )

@@ -16,7 +16,8 @@ static inline bool pskv_rule_is_optimizer(pskv_rule rule)
 }
 
 /* Checks a struct from a user or a peer, and copies it with the fields that its rule does not use
- * cleared. NULL gives PSKV_RULE_NONE. */
+ * cleared. NULL gives PSKV_RULE_NONE, which uses none. Fields past an older struct's size take
+ * their defaults; those of a newer one must be zero. `checked` may be `given`. */
 pskv_status pskv_optimizer_import(const pskv_optimizer *given, pskv_optimizer *checked,
                                   pskv_error *error);
 /* Refuses a rule that cannot update this dtype. */
@@ -26,5 +27,7 @@ pskv_status pskv_optimizer_check_dtype(const pskv_optimizer *optimizer, pskv_dty
 bool pskv_optimizer_equal(const pskv_optimizer *a, const pskv_optimizer *b);
 /* Such as "SGD(lr=0.1, momentum=0.9)": the learning rate, and what differs from the defaults. */
 pskv_phrase pskv_optimizer_describe(const pskv_optimizer *optimizer);
+/* Whether a 16-bit key keeps float32 weights, so that small updates are not rounded away. */
+bool pskv_optimizer_keeps_master(const pskv_optimizer *optimizer, pskv_dtype dtype);
 /* What a server keeps for each element beside the value: master weights and state. */
 size_t pskv_optimizer_state_bytes(const pskv_optimizer *optimizer, pskv_dtype dtype);

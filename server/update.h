@@ -26,19 +26,22 @@ typedef struct pskv_sum {
 /* What a chunk's rule remembers between updates. Start from zeroes. */
 typedef struct pskv_update_state {
     pskv_rule rule;
-    uint64_t steps; /* updates under this rule */
-    void *master;   /* float32 weights of a 16-bit key */
-    void *slots[3]; /* the rule's arrays, in the wide dtype, each allocated when first needed */
-    size_t bytes;   /* allocated for all of them */
+    uint64_t steps;               /* updates under this rule */
+    void *master;                 /* float32 weights of a 16-bit key */
+    void *slots[PSKV_STEP_SLOTS]; /* in the wide dtype, each allocated when first needed */
+    size_t bytes;                 /* allocated for all of them */
 } pskv_update_state;
 
 /* Writes the sum to `partial` in the wide dtype. It may be the sum's own partial. */
 void pskv_update_fold(const pskv_sum *sum, void *partial);
 
 /* Divides a weighted sum by `total_weight`, applies the rule to `value` and writes the outcome to
- * `new_value`, which may be the same memory. A rule other than the state's starts afresh. Returns
- * false, with the value unchanged, when memory for the state is refused. */
+ * `new_value`, which may be the same memory as it or as a term. A total weight of 0 only copies the
+ * value. A rule other than the state's starts afresh, from the master weights if both keep them.
+ * Returns false, with value and state unchanged, when memory for the state is refused. */
 bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
                        pskv_update_state *state, const void *value, void *new_value);
 
+/* Frees the arrays and leaves zeroes. Needed too when the value is replaced from outside, since the
+ * master weights would otherwise override it. */
 void pskv_update_state_clear(pskv_update_state *state);

@@ -1,7 +1,10 @@
 /* Loops over tensor elements, built once for each instruction set and chosen at run time. Every
- * set gives the same bits. No pointer needs any alignment. */
+ * set gives the same bits: arithmetic whose result is NaN writes the positive quiet NaN without a
+ * payload. No pointer needs any alignment. An output may be the same memory as an input of its own
+ * dtype, but may not overlap one in part. All pointers are borrowed for the call. */
 #pragma once
 
+#include "common/tensor/step.h"
 #include "pskv.h"
 
 typedef struct pskv_kernels pskv_kernels;
@@ -11,8 +14,35 @@ typedef struct pskv_kernels pskv_kernels;
 const pskv_kernels *pskv_kernels_select(const char *name);
 const char *pskv_kernels_name(const pskv_kernels *kernels);
 
-/* The largest magnitude among floating-point elements; infinity if any is infinite or NaN. */
+/* The largest magnitude among floating-point elements; infinity if any is infinite or NaN.
+ * 0 for an integer dtype. */
 double pskv_kernels_max_abs(const pskv_kernels *kernels, pskv_dtype dtype, const void *data,
                             uint64_t count);
 /* memcpy for chunk-sized blocks, at a speed that does not depend on their page offsets. */
 void pskv_kernels_copy(const pskv_kernels *kernels, void *to, const void *from, size_t size);
+
+/* ---- Between float32 and `dtype`, which is float16 or bfloat16 ---- */
+
+void pskv_kernels_widen(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
+                        size_t count);
+/* Rounds to nearest, ties to even. */
+void pskv_kernels_narrow(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
+                         size_t count);
+
+/* ---- Arithmetic in a wide dtype, to which scalars are rounded first ---- */
+
+/* out = a x. For integers, a is 1. */
+void pskv_kernels_scale(const pskv_kernels *kernels, pskv_dtype wide, void *out, double a,
+                        const void *x, size_t count);
+/* out = a x + b y. For integers, a and b are 1, and the sum wraps. */
+void pskv_kernels_combine(const pskv_kernels *kernels, pskv_dtype wide, void *out, double a,
+                          const void *x, double b, const void *y, size_t count);
+/* out = x / divisor. Floating point only, like those that follow. */
+void pskv_kernels_divide(const pskv_kernels *kernels, pskv_dtype wide, void *out, const void *x,
+                         double divisor, size_t count);
+/* Brings x within +-limit. NaN stays NaN. */
+void pskv_kernels_clamp(const pskv_kernels *kernels, pskv_dtype wide, void *out, const void *x,
+                        double limit, size_t count);
+/* One update of an optimizer, weight decay included. */
+void pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
+                       const pskv_step_arrays *arrays, size_t count);

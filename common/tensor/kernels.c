@@ -1,0 +1,136 @@
+#include "common/tensor/kernels.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/tensor/dtype.h"
+#include "common/tensor/half.h"
+#include "common/tensor/loops/loops.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+static bool runs_avx2(void)
+{
+    /* Not every compiler's built-in knows F16C. */
+    unsigned eax, ebx, ecx, edx;
+    return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
+           (ecx & bit_F16C);
+}
+
+static bool runs_avx512(void)
+{
+    return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+const pskv_kernels *pskv_kernels_select(const char *name)
+{
+    const pskv_kernels *best_first[] = {
+#if defined(__x86_64__)
+        runs_avx512() ? &pskv_set_avx512 : NULL,
+        runs_avx2() ? &pskv_set_avx2 : NULL,
+#elif defined(__aarch64__)
+        &pskv_set_neon,
+#endif
+        &pskv_set_portable,
+    };
+    for (size_t i = 0; i < PSKV_COUNT(best_first); i++) {
+        const pskv_kernels *set = best_first[i];
+        if (set && (strcmp(name, "auto") == 0 || strcmp(name, set->name) == 0))
+            return set;
+    }
+    return NULL;
+}
+
+const char *pskv_kernels_name(const pskv_kernels *kernels)
+{
+    return kernels->name;
+}
+
+/* Without their signs, floats are ordered as their bits are, with NaN above infinity. */
+double pskv_kernels_max_abs(const pskv_kernels *kernels, pskv_dtype dtype, const void *data,
+                            uint64_t count)
+{
+    double largest = 0;
+    if (dtype == PSKV_FLOAT32) {
+        largest = pskv_float_from_bits((uint32_t)kernels->max32(data, count));
+    } else if (dtype == PSKV_FLOAT64) {
+        uint64_t bits = kernels->max64(data, count);
+        memcpy(&largest, &bits, sizeof largest);
+    } else if (dtype == PSKV_FLOAT16) {
+        largest = pskv_float16_widen((uint16_t)kernels->max16(data, count));
+    } else if (dtype == PSKV_BFLOAT16) {
+        largest = pskv_bfloat16_widen((uint16_t)kernels->max16(data, count));
+    }
+    return isnan(largest) ? INFINITY : largest;
+}
+
+void pskv_kernels_copy(const pskv_kernels *kernels, void *to, const void *from, size_t size)
+{
+    if (size && to != from)
+        kernels->copy(to, from, size);
+}
+
+void pskv_kernels_widen(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
+                        size_t count)
+{
+    PSKV_ASSERT(pskv_dtype_wide(dtype) != dtype);
+    (dtype == PSKV_FLOAT16 ? kernels->widen_float16 : kernels->widen_bfloat16)(out, x, count);
+}
+
+void pskv_kernels_narrow(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
+                         size_t count)
+{
+    PSKV_ASSERT(pskv_dtype_wide(dtype) != dtype);
+    (dtype == PSKV_FLOAT16 ? kernels->narrow_float16 : kernels->narrow_bfloat16)(out, x, count);
+}
+
+static const pskv_real_loops *real_loops(const pskv_kernels *kernels, pskv_dtype wide)
+{
+    PSKV_ASSERT(wide == PSKV_FLOAT32 || wide == PSKV_FLOAT64);
+    return wide == PSKV_FLOAT32 ? kernels->float32 : kernels->float64;
+}
+
+void pskv_kernels_scale(const pskv_kernels *kernels, pskv_dtype wide, void *out, double a,
+                        const void *x, size_t count)
+{
+    if (pskv_dtype_is_float(wide)) {
+        real_loops(kernels, wide)->scale(out, a, x, count);
+        return;
+    }
+    PSKV_ASSERT(a == 1);
+    pskv_kernels_copy(kernels, out, x, count * pskv_dtype_size(wide));
+}
+
+void pskv_kernels_combine(const pskv_kernels *kernels, pskv_dtype wide, void *out, double a,
+                          const void *x, double b, const void *y, size_t count)
+{
+    if (pskv_dtype_is_float(wide)) {
+        real_loops(kernels, wide)->combine(out, a, x, b, y, count);
+        return;
+    }
+    PSKV_ASSERT(a == 1 && b == 1);
+    (wide == PSKV_INT32 ? kernels->add32 : kernels->add64)(out, x, y, count);
+}
+
+void pskv_kernels_divide(const pskv_kernels *kernels, pskv_dtype wide, void *out, const void *x,
+                         double divisor, size_t count)
+{
+    real_loops(kernels, wide)->divide(out, x, divisor, count);
+}
+
+void pskv_kernels_clamp(const pskv_kernels *kernels, pskv_dtype wide, void *out, const void *x,
+                        double limit, size_t count)
+{
+    real_loops(kernels, wide)->clamp(out, x, limit, count);
+}
+
+void pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
+                       const pskv_step_arrays *arrays, size_t count)
+{
+    real_loops(kernels, wide)->step(step, arrays, count);
+}

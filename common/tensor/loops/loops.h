@@ -1,0 +1,50 @@
+/* The table of loops behind kernels.h. The sources in this folder are compiled once for each
+ * instruction set, with PSKV_SET defined as its name, and rely on the compiler to vectorise. */
+#pragma once
+
+#include "common/tensor/kernels.h"
+
+typedef struct pskv_real_loops {
+    void (*scale)(void *out, double a, const void *x, size_t count);
+    void (*combine)(void *out, double a, const void *x, double b, const void *y, size_t count);
+    void (*divide)(void *out, const void *x, double divisor, size_t count);
+    void (*clamp)(void *out, const void *x, double limit, size_t count);
+    void (*step)(const pskv_step *step, const pskv_step_arrays *arrays, size_t count);
+} pskv_real_loops;
+
+typedef void pskv_convert_loop(void *out, const void *x, size_t count);
+typedef void pskv_add_loop(void *out, const void *x, const void *y, size_t count);
+/* The largest element, taken as an integer without its sign bit. */
+typedef uint64_t pskv_max_loop(const void *x, size_t count);
+
+struct pskv_kernels {
+    const char *name;
+    const pskv_real_loops *float32, *float64;
+    pskv_convert_loop *widen_float16, *narrow_float16, *widen_bfloat16, *narrow_bfloat16;
+    pskv_add_loop *add32, *add64;
+    pskv_max_loop *max16, *max32, *max64;
+    void (*copy)(void *to, const void *from, size_t size);
+};
+
+extern const pskv_kernels pskv_set_portable, pskv_set_avx2, pskv_set_avx512, pskv_set_neon;
+
+#ifdef PSKV_SET
+
+#define PSKV_PASTE(a, b) a##b
+#define PSKV_JOIN(a, b) PSKV_PASTE(a, b)
+#define PSKV_IN_SET(prefix) PSKV_JOIN(prefix, PSKV_SET)
+
+extern const pskv_real_loops PSKV_IN_SET(pskv_float32_), PSKV_IN_SET(pskv_float64_);
+
+/* For an element type that may lie at any address, in bytes of any declared type. */
+#define PSKV_ANYWHERE __attribute__((aligned(1), may_alias))
+
+/* Goes before a loop whose arrays are the same or apart, which the compiler cannot know and
+ * `restrict` cannot say. */
+#ifdef __clang__
+#define PSKV_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define PSKV_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+#endif
