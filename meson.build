@@ -22,6 +22,10 @@ openssl = dependency('openssl', version: '>=3.0')
 jansson = dependency('jansson')
 zlib = dependency('zlib')
 
+if get_option('python') != ''
+  python = import('python').find_installation(get_option('python'))
+endif
+
 includes = include_directories('.', 'worker/include')
 
 subdir('common')

@@ -1,0 +1,11 @@
+/* Python arguments as libpskv's types. Failure comes with an exception. */
+#pragma once
+
+#include "call.h"
+
+/* A tuple of str as a NULL-terminated array. The strings stay the tuple's; the array is the
+ * caller's to release with PyMem_Free. */
+const char **pskv_py_strings(PyObject *tuple);
+
+/* An "O&" converter from None, or (rule, {field: number}), to a pskv_optimizer. */
+int pskv_py_optimizer(PyObject *object, void *optimizer);

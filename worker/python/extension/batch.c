@@ -1,0 +1,185 @@
+#include "batch.h"
+
+#include <string.h>
+
+/* The fields of pskv._arrays.Layout. */
+enum {
+    LAYOUT_NAME,
+    LAYOUT_DTYPE,
+    LAYOUT_SHAPE
+};
+
+/* The buffer protocol's codes for each dtype in native byte order; bfloat16 has none. */
+static const struct {
+    const char *codes;
+    Py_ssize_t bytes;
+} element_types[] = {
+    [PSKV_FLOAT32] = {"f", 4}, [PSKV_FLOAT64] = {"d", 8}, [PSKV_FLOAT16] = {"e", 2},
+    [PSKV_BFLOAT16] = {"", 2}, [PSKV_INT32] = {"il", 4},  [PSKV_INT64] = {"lq", 8},
+};
+
+static bool read_layout(PyObject *layout, pskv_item *item)
+{
+    PyObject *shape;
+    PyObject *numpy_dtype;
+    int dtype;
+    if (!PyArg_ParseTuple(layout, "siO!O", &item->key, &dtype, &PyTuple_Type, &shape, &numpy_dtype))
+        return false;
+    if (dtype < PSKV_FLOAT32 || dtype > PSKV_INT64 || PyTuple_GET_SIZE(shape) > PSKV_MAX_DIMS) {
+        PyErr_SetString(PyExc_ValueError, "invalid layout");
+        return false;
+    }
+    item->dtype = (pskv_dtype)dtype;
+    item->count = 1;
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++)
+        item->count *= PyLong_AsSize_t(PyTuple_GET_ITEM(shape, axis));
+    return !PyErr_Occurred();
+}
+
+static bool has_layout(const Py_buffer *view, PyObject *layout, pskv_dtype dtype)
+{
+    PyObject *shape = PyTuple_GET_ITEM(layout, LAYOUT_SHAPE);
+    if (!view->format || strlen(view->format) != 1 ||
+        !strchr(element_types[dtype].codes, view->format[0]) ||
+        view->itemsize != element_types[dtype].bytes || view->ndim != PyTuple_GET_SIZE(shape))
+        return false;
+    for (int axis = 0; axis < view->ndim; axis++)
+        if (view->shape[axis] != PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis)))
+            return false;
+    return (uintptr_t)view->buf % (size_t)view->itemsize == 0 && PyBuffer_IsContiguous(view, 'C');
+}
+
+/* The usual case, kept in C so that a call with a thousand keys is cheap. */
+static bool borrow_as_is(PyObject *array, PyObject *layout, const pskv_item *item, bool writes,
+                         Py_buffer *view)
+{
+    /* A subclass can mean something other than its bytes, as a masked array does. */
+    if (item->dtype == PSKV_BFLOAT16 || strcmp(Py_TYPE(array)->tp_name, "numpy.ndarray") != 0)
+        return false;
+    if (PyObject_GetBuffer(array, view, writes ? PyBUF_RECORDS : PyBUF_RECORDS_RO) < 0) {
+        PyErr_Clear();
+        return false;
+    }
+    if (has_layout(view, layout, item->dtype))
+        return true;
+    PyBuffer_Release(view);
+    return false;
+}
+
+static bool borrow_converted(PyObject *array, PyObject *layout, const pskv_item *item, bool writes,
+                             Py_buffer *view)
+{
+    PyObject *bytes = PyObject_CallMethod(layout, writes ? "target" : "source", "(O)", array);
+    if (!bytes)
+        return false;
+    int result = PyObject_GetBuffer(bytes, view, writes ? PyBUF_WRITABLE : PyBUF_SIMPLE);
+    Py_DECREF(bytes);
+    if (result < 0)
+        return false;
+    if ((uint64_t)view->len == item->count * (uint64_t)element_types[item->dtype].bytes)
+        return true;
+    PyBuffer_Release(view);
+    PyErr_SetString(PyExc_ValueError, "a converted array has the wrong size");
+    return false;
+}
+
+static Py_buffer *borrow(pskv_py_batch *batch, PyObject *arrays, Py_ssize_t index, bool writes)
+{
+    PyObject *array = PyTuple_GET_ITEM(arrays, index);
+    PyObject *layout = PyTuple_GET_ITEM(batch->layouts, index);
+    const pskv_item *item = &batch->items[index];
+    Py_buffer *view = &batch->views[batch->num_views];
+    if (!borrow_as_is(array, layout, item, writes, view) &&
+        !borrow_converted(array, layout, item, writes, view))
+        return NULL;
+    batch->num_views++;
+    return view;
+}
+
+/* Chunks come back in any order, so they would overwrite values that are not yet sent. */
+static bool check_overlap(const pskv_item *item, size_t bytes)
+{
+    uintptr_t value = (uintptr_t)item->value;
+    uintptr_t out = (uintptr_t)item->out;
+    if (!value || value == out || value + bytes <= out || out + bytes <= value)
+        return true;
+    pskv_error error = {.status = PSKV_ERR_ARGUMENT};
+    snprintf(error.message, sizeof error.message,
+             "key \"%s\": out overlaps part of the value: pass the same array, or a separate one",
+             item->key);
+    return pskv_py_call_succeeded(error.status, &error);
+}
+
+static bool fill_item(pskv_py_batch *batch, Py_ssize_t index, PyObject *values, PyObject *outs)
+{
+    pskv_item *item = &batch->items[index];
+    if (!read_layout(PyTuple_GET_ITEM(batch->layouts, index), item))
+        return false;
+    if (values != Py_None) {
+        Py_buffer *view = borrow(batch, values, index, false);
+        if (!view)
+            return false;
+        item->value = view->buf;
+    }
+    if (outs == Py_None)
+        return true;
+    Py_buffer *view = borrow(batch, outs, index, true);
+    if (!view)
+        return false;
+    item->out = view->buf;
+    return check_overlap(item, (size_t)view->len);
+}
+
+static bool is_none_or_tuple_of(PyObject *object, Py_ssize_t count)
+{
+    return object == Py_None || (PyTuple_Check(object) && PyTuple_GET_SIZE(object) == count);
+}
+
+pskv_py_batch *pskv_py_batch_new(PyObject *layouts, PyObject *values, PyObject *outs)
+{
+    Py_ssize_t count = PyTuple_Size(layouts);
+    if (count < 0 || !is_none_or_tuple_of(values, count) || !is_none_or_tuple_of(outs, count)) {
+        PyErr_SetString(PyExc_TypeError, "expected tuples of equal length");
+        return NULL;
+    }
+    pskv_py_batch *batch = PyMem_Calloc(1, sizeof *batch);
+    if (!batch) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    Py_INCREF(layouts);
+    batch->layouts = layouts;
+    batch->num_items = (uint64_t)count;
+    batch->items = PyMem_Calloc((size_t)count, sizeof *batch->items);
+    batch->views = PyMem_Calloc((size_t)count, 2 * sizeof *batch->views);
+    bool ok = batch->items && batch->views;
+    if (!ok)
+        PyErr_NoMemory();
+    for (Py_ssize_t index = 0; ok && index < count; index++)
+        ok = fill_item(batch, index, values, outs);
+    if (ok)
+        return batch;
+    pskv_py_batch_free(batch);
+    return NULL;
+}
+
+void pskv_py_batch_free(pskv_py_batch *batch)
+{
+    if (!batch)
+        return;
+    for (size_t index = 0; index < batch->num_views; index++)
+        PyBuffer_Release(&batch->views[index]);
+    Py_DECREF(batch->layouts);
+    PyMem_Free(batch->views);
+    PyMem_Free(batch->items);
+    PyMem_Free(batch);
+}
+
+uint32_t pskv_py_batch_shape(const pskv_py_batch *batch, uint64_t index, uint64_t *shape)
+{
+    PyObject *layout = PyTuple_GET_ITEM(batch->layouts, (Py_ssize_t)index);
+    PyObject *sizes = PyTuple_GET_ITEM(layout, LAYOUT_SHAPE);
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(sizes); axis++)
+        shape[axis] = PyLong_AsSize_t(PyTuple_GET_ITEM(sizes, axis));
+    return (uint32_t)PyTuple_GET_SIZE(sizes);
+}

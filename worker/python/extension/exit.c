@@ -1,0 +1,83 @@
+#include "exit.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static pskv_py_store *kept;
+static char exit_reason[512];
+
+static void abort_store(pskv_store *store, int status)
+{
+    if (!exit_reason[0])
+        snprintf(exit_reason, sizeof exit_reason, "the process exited with status %d", status);
+    pskv_abort(store, exit_reason);
+}
+
+static bool close_store(pskv_store *store)
+{
+    pskv_error error;
+    pskv_status status = pskv_close(store, &error);
+    if (status != PSKV_OK)
+        fprintf(stderr, "pskv: closing at exit: %s\n", error.message);
+    return status == PSKV_OK || status == PSKV_ERR_NONFINITE;
+}
+
+/* The stores are not freed, as a daemon thread may be inside a call. */
+static void end_stores(int status, void *unused)
+{
+    (void)unused;
+    bool succeeded = true;
+    for (; kept; kept = kept->next_kept) {
+        if (kept->pid != getpid())
+            continue;
+        if (status != 0)
+            abort_store(kept->store, status);
+        else if (!close_store(kept->store))
+            succeeded = false;
+    }
+    if (!succeeded) {
+        /* The last pushes may be lost, which must not look like success. */
+        fflush(NULL);
+        _exit(EXIT_FAILURE);
+    }
+}
+
+bool pskv_py_exit_keep(pskv_py_store *store)
+{
+    /* Handlers run last first. Adding ours after each pskv_open puts it before those of the
+     * libraries that the store needs, such as OpenSSL's. */
+    if (on_exit(end_stores, NULL) != 0) {
+        PyErr_NoMemory();
+        return false;
+    }
+    Py_INCREF(store);
+    store->next_kept = kept;
+    kept = store;
+    return true;
+}
+
+void pskv_py_exit_forget(pskv_py_store *store)
+{
+    for (pskv_py_store **link = &kept; *link; link = &(*link)->next_kept) {
+        if (*link == store) {
+            *link = store->next_kept;
+            Py_DECREF(store);
+            return;
+        }
+    }
+}
+
+PyObject *pskv_py_exit_kept_stores(void)
+{
+    PyObject *stores = PyList_New(0);
+    for (pskv_py_store *store = kept; stores && store; store = store->next_kept)
+        if (store->pid == getpid() && PyList_Append(stores, (PyObject *)store) < 0)
+            Py_CLEAR(stores);
+    return stores;
+}
+
+void pskv_py_exit_set_reason(const char *reason)
+{
+    snprintf(exit_reason, sizeof exit_reason, "%s", reason);
+}

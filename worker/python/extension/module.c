@@ -1,0 +1,55 @@
+/* pskv._core: pskv.h for the package's Python code. pskv/_core.pyi describes it. */
+#include "exit.h"
+#include "request.h"
+#include "store.h"
+
+static PyObject *kept_stores(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    return pskv_py_exit_kept_stores();
+}
+
+static PyObject *set_exit_reason(PyObject *module, PyObject *args)
+{
+    (void)module;
+    const char *reason;
+    if (!PyArg_ParseTuple(args, "s", &reason))
+        return NULL;
+    pskv_py_exit_set_reason(reason);
+    Py_RETURN_NONE;
+}
+
+static PyObject *thread_has_called(PyObject *module, PyObject *unused)
+{
+    (void)module;
+    (void)unused;
+    return PyBool_FromLong(pskv_py_call_thread_has_called());
+}
+
+static PyMethodDef functions[] = {
+    {"kept_stores", kept_stores, METH_NOARGS, NULL},
+    {"set_exit_reason", set_exit_reason, METH_VARARGS, NULL},
+    {"thread_has_called", thread_has_called, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "pskv._core",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__core(void);
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &pskv_py_store_type) < 0 ||
+                   PyModule_AddType(module, &pskv_py_request_type) < 0 ||
+                   PyModule_AddStringConstant(module, "VERSION", PSKV_VERSION) < 0 ||
+                   PyModule_AddIntConstant(module, "MAX_DIMS", PSKV_MAX_DIMS) < 0))
+        Py_CLEAR(module);
+    return module;
+}

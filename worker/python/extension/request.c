@@ -1,0 +1,217 @@
+#include "request.h"
+
+/* More than the one that a call can add, so that the whole list is seen in time. */
+#define MAX_PENDING_PER_SWEEP 2
+
+typedef struct request {
+    PyObject ob_base;
+    pskv_py_store *store;
+    pskv_py_batch *batch; /* NULL once the outcome is known */
+    pskv_error outcome;
+} request;
+
+/* ---- Dropped requests ---- */
+
+static void append_dropped(pskv_py_store *store, pskv_py_batch *batch)
+{
+    batch->next = NULL;
+    if (store->dropped)
+        store->dropped_last->next = batch;
+    else
+        store->dropped = batch;
+    store->dropped_last = batch;
+}
+
+static pskv_py_batch *take_dropped(pskv_py_store *store)
+{
+    pskv_py_batch *batch = store->dropped;
+    store->dropped = batch->next;
+    return batch;
+}
+
+bool pskv_py_request_sweep(pskv_py_store *store)
+{
+    int num_pending = 0;
+    while (store->dropped && num_pending < MAX_PENDING_PER_SWEEP) {
+        pskv_py_batch *batch = take_dropped(store);
+        pskv_error error;
+        pskv_status status = pskv_test(store->store, batch->ticket, &error);
+        if (status == PSKV_ERR_PENDING) {
+            append_dropped(store, batch);
+            num_pending++;
+            continue;
+        }
+        pskv_py_batch_free(batch);
+        if (status == PSKV_OK)
+            continue;
+        PyObject *result = pskv_py_call_report("warn_of_dropped_ticket", &error);
+        if (!result)
+            return false;
+        Py_DECREF(result);
+    }
+    return true;
+}
+
+void pskv_py_request_free_dropped(pskv_py_store *store)
+{
+    while (store->dropped)
+        pskv_py_batch_free(take_dropped(store));
+}
+
+/* ---- Making a request ---- */
+
+typedef struct exchange {
+    bool pushes;
+    bool pulls;
+    pskv_call_options options;
+    pskv_py_batch *batch;
+} exchange;
+
+static bool read_exchange(PyObject *args, exchange *to)
+{
+    PyObject *layouts;
+    PyObject *values;
+    PyObject *outs;
+    PyObject *weight;
+    to->options = PSKV_CALL_OPTIONS_INIT;
+    if (!PyArg_ParseTuple(args, "OOOiO", &layouts, &values, &outs, &to->options.priority, &weight))
+        return false;
+    to->pushes = values != Py_None;
+    to->pulls = outs != Py_None;
+    to->options.weighted = weight != Py_None;
+    if (to->options.weighted && !PyArg_Parse(weight, "d", &to->options.weight))
+        return false;
+    to->batch = pskv_py_batch_new(layouts, values, outs);
+    return to->batch != NULL;
+}
+
+static pskv_status run(pskv_store *store, const exchange *what, pskv_error *error)
+{
+    const pskv_py_batch *batch = what->batch;
+    if (!what->pulls)
+        return pskv_push(store, batch->items, batch->num_items, &what->options, error);
+    if (!what->pushes)
+        return pskv_pull(store, batch->items, batch->num_items, &what->options, error);
+    return pskv_pushpull(store, batch->items, batch->num_items, &what->options, error);
+}
+
+static pskv_status start(pskv_store *store, const exchange *what, pskv_error *error)
+{
+    pskv_py_batch *batch = what->batch;
+    const pskv_call_options *options = &what->options;
+    pskv_ticket *ticket = &batch->ticket;
+    if (!what->pulls)
+        return pskv_push_async(store, batch->items, batch->num_items, options, ticket, error);
+    if (!what->pushes)
+        return pskv_pull_async(store, batch->items, batch->num_items, options, ticket, error);
+    return pskv_pushpull_async(store, batch->items, batch->num_items, options, ticket, error);
+}
+
+PyObject *pskv_py_request_run(PyObject *store, PyObject *args)
+{
+    pskv_py_store *owner = (pskv_py_store *)store;
+    exchange what;
+    if (!pskv_py_request_sweep(owner) || !read_exchange(args, &what))
+        return NULL;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, owner->main_thread_id);
+    pskv_status status = run(owner->store, &what, &error);
+    pskv_py_call_end(&call);
+    pskv_py_batch_free(what.batch);
+    if (!pskv_py_store_succeeded(owner, status, &error))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+PyObject *pskv_py_request_start(PyObject *store, PyObject *args)
+{
+    pskv_py_store *owner = (pskv_py_store *)store;
+    exchange what;
+    if (!pskv_py_request_sweep(owner) || !read_exchange(args, &what))
+        return NULL;
+    request *self = (request *)PyType_GenericAlloc(&pskv_py_request_type, 0);
+    if (!self) {
+        pskv_py_batch_free(what.batch);
+        return NULL;
+    }
+    Py_INCREF(store);
+    self->store = owner;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, owner->main_thread_id);
+    pskv_status status = start(owner->store, &what, &error);
+    pskv_py_call_end(&call);
+    if (status == PSKV_OK)
+        self->batch = what.batch;
+    else
+        pskv_py_batch_free(what.batch);
+    if (!pskv_py_store_succeeded(owner, status, &error))
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+/* ---- The Request object ---- */
+
+static void await_outcome(request *self, int64_t timeout_ms)
+{
+    pskv_py_batch *batch = self->batch;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->store->main_thread_id);
+    pskv_status status = pskv_wait(self->store->store, batch->ticket, timeout_ms, &self->outcome);
+    pskv_py_call_end(&call);
+    self->outcome.status = status;
+    /* Without an interruption of this very wait, that status is the store's own failure. */
+    if (status == PSKV_ERR_PENDING || (status == PSKV_ERR_INTERRUPTED && call.interrupted))
+        return;
+    self->batch = NULL;
+    pskv_py_batch_free(batch);
+}
+
+/* One thread at a time: pskv.Ticket holds a lock. */
+static PyObject *request_wait(PyObject *object, PyObject *args)
+{
+    request *self = (request *)object;
+    long long timeout_ms;
+    if (!PyArg_ParseTuple(args, "L", &timeout_ms))
+        return NULL;
+    if (self->batch)
+        await_outcome(self, timeout_ms);
+    if (PyErr_Occurred() ||
+        !pskv_py_store_succeeded(self->store, self->outcome.status, &self->outcome))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *request_done(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    request *self = (request *)object;
+    if (self->batch)
+        await_outcome(self, 0);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(!self->batch);
+}
+
+static void request_dealloc(PyObject *object)
+{
+    request *self = (request *)object;
+    if (self->batch)
+        append_dropped(self->store, self->batch);
+    Py_DECREF(self->store);
+    Py_TYPE(object)->tp_free(object);
+}
+
+static PyMethodDef request_methods[] = {
+    {"wait", request_wait, METH_VARARGS, NULL},
+    {"done", request_done, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyTypeObject pskv_py_request_type = {
+    .ob_base = {.ob_base = {.ob_refcnt = 1}},
+    .tp_name = "pskv._core.Request",
+    .tp_basicsize = sizeof(request),
+    .tp_flags = Py_TPFLAGS_DEFAULT,
+    .tp_dealloc = request_dealloc,
+    .tp_methods = request_methods,
+};

@@ -1,0 +1,21 @@
+/* pskv._core.Store: a pskv_store as a Python object. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "batch.h"
+
+typedef struct pskv_py_store {
+    PyObject ob_base;
+    pskv_store *store;
+    pid_t pid; /* of the process that opened it */
+    unsigned long main_thread_id;
+    bool ended;                            /* closed, aborted, or seen to have failed */
+    pskv_py_batch *dropped, *dropped_last; /* owned: requests that nobody will wait for */
+    struct pskv_py_store *next_kept;       /* for exit.c */
+} pskv_py_store;
+
+extern PyTypeObject pskv_py_store_type;
+
+/* pskv_py_call_succeeded, which also notes when the store has ended. */
+bool pskv_py_store_succeeded(pskv_py_store *self, pskv_status status, const pskv_error *error);

@@ -1,0 +1,67 @@
+"""A parameter server for distributed training: the worker's side.
+
+with pskv.create("dist_sync") as kv:
+    kv.init("w", w, reduce="mean", optimizer=pskv.Adam(lr=1e-3))
+    w = kv.pushpull("w", gradient, weight=len(batch))
+"""
+
+from . import _core
+from ._errors import (
+    ArgumentError,
+    ClosedError,
+    ConfigError,
+    DataError,
+    DeadlockError,
+    Error,
+    FatalError,
+    ForkedError,
+    InterruptedCallError,
+    JobFailedError,
+    MismatchError,
+    NetworkError,
+    NoKeyError,
+    NonFiniteError,
+    OutOfMemoryError,
+    PendingError,
+    RefusedError,
+    SystemCallError,
+)
+from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, Add, Assign, Optimizer, RMSprop
+from ._store import KeyInfo, Store, create
+from ._ticket import Ticket
+
+__version__ = _core.VERSION
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Add",
+    "ArgumentError",
+    "Assign",
+    "ClosedError",
+    "ConfigError",
+    "DataError",
+    "DeadlockError",
+    "Error",
+    "FatalError",
+    "ForkedError",
+    "InterruptedCallError",
+    "JobFailedError",
+    "KeyInfo",
+    "MismatchError",
+    "NetworkError",
+    "NoKeyError",
+    "NonFiniteError",
+    "Optimizer",
+    "OutOfMemoryError",
+    "PendingError",
+    "RMSprop",
+    "RefusedError",
+    "Store",
+    "SystemCallError",
+    "Ticket",
+    "create",
+]
