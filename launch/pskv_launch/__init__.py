@@ -1,0 +1,7 @@
+"""pskv-launch: starts a job's scheduler, servers and workers, and ends them together.
+
+The launcher decides and prints. On each host, this one included, an agent starts the processes,
+relays their output and kills all that is left when the launcher says so or disappears.
+"""
+
+__version__ = "0.1.0"

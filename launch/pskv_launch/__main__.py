@@ -1,0 +1,7 @@
+"""`python -m pskv_launch` is pskv-launch."""
+
+import sys
+
+from .cli import main
+
+sys.exit(main())

@@ -1,0 +1,295 @@
+"""The agent: supervises one host's processes for the launcher, and outlives none of them.
+
+The launcher sends this module and its imports to a bare Python, so a host needs no copy of them.
+Each request is a method below. The end of the launcher's pipe means the same as "stop".
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import termios
+import time
+from fcntl import ioctl
+from struct import pack
+from typing import Any, Callable, NamedTuple
+
+from . import machine, reaper
+from .channel import READ_BYTES, Channel, Message, read_available, wait_for
+
+TERM_TO_KILL_S = 2.0
+_BACKLOG_BYTES = 1 << 20
+_VERSION_LIMIT_S = 8.0
+_LINGER_S = 3.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Stream(NamedTuple):
+    name: str
+    number: int
+    may_block: bool
+
+
+def _output_pair(columns: int) -> tuple[int, int]:
+    """A pipe, or given a width, a terminal that passes bytes unchanged."""
+    if not columns:
+        return os.pipe()
+    try:
+        ours, theirs = os.openpty()
+    except OSError:
+        return os.pipe()
+    modes = termios.tcgetattr(theirs)
+    modes[1] &= ~termios.OPOST
+    termios.tcsetattr(theirs, termios.TCSANOW, modes)
+    ioctl(theirs, termios.TIOCSWINSZ, pack("4H", 24, columns, 0, 0))
+    return ours, theirs
+
+
+class Agent:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._environment = machine.environment()
+        self._children: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
+        self._streams: dict[int, _Stream] = {}
+        self._listener: socket.socket | None = None
+        self._token = ""
+        self._give_up_at: float | None = None
+        self._kill_at: float | None = None
+
+    def prepare(self, directory: str, create: bool, variables: dict[str, str], path: str) -> None:
+        """Enters the job's directory, and puts the launcher's PATH before this host's."""
+        self._environment.update(variables)
+        folders = path.split(":") + self._environment.get("PATH", os.defpath).split(":")
+        self._environment["PATH"] = ":".join(dict.fromkeys(folders))
+        try:
+            directory = os.path.expanduser(directory)
+            if create:
+                os.makedirs(directory, exist_ok=True)
+            os.chdir(directory)
+        except OSError as error:
+            self._reply(error=error.strerror)
+            return
+        self._environment["PWD"] = os.getcwd()
+        self._reply(
+            directory=os.getcwd(),
+            variable_names=list(self._environment),
+            cores=machine.cores(),
+            identity=machine.identity(),
+            addresses=machine.addresses(),
+            ssh_connection=os.environ.get("SSH_CONNECTION", "").split(),
+        )
+
+    def find(self, programs: dict[str, list[str]], path: str | None, version_of: str) -> None:
+        """Looks for each program in its own folders and then on the PATH."""
+        path = self._environment["PATH"] if path is None else path
+        found = {
+            name: shutil.which(name, path=":".join([*folders, path]))
+            for name, folders in programs.items()
+        }
+        program = found.get(version_of)
+        self._reply(
+            found=found,
+            present=[name for name in programs if "/" in name and os.path.exists(name)],
+            version=self._version(program) if program else None,
+        )
+
+    def _version(self, program: str) -> str:
+        try:
+            result = subprocess.run(
+                [program, "--version"],
+                env=self._environment,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=_VERSION_LIMIT_S,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return str(error)
+        return os.fsdecode(result.stdout).strip().rpartition("\n")[2]
+
+    def listen(self, port: int, token: str) -> None:
+        """Says the token to whoever connects, so that hosts can learn which address works."""
+        try:
+            self._listener = machine.listen(port)
+        except OSError as error:
+            self._reply(error=os.strerror(error.errno or 0))
+            return
+        self._token = token
+        self._reply(port=self._listener.getsockname()[1])
+
+    def unlisten(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._listener = None
+
+    def probe(self, addresses: list[str], port: int, token: str) -> None:
+        self._reply(reached=machine.reachable(addresses, port, token))
+
+    def start(
+        self,
+        name: str,
+        argv: list[str],
+        variables: dict[str, str | None],
+        columns: list[int],
+        may_block: bool,
+    ) -> None:
+        """Starts a process in a session of its own. A variable that is None is removed."""
+        merged = {**self._environment, **variables}
+        pairs = [_output_pair(width) for width in columns]
+        for number, (ours, _) in enumerate(pairs, start=1):
+            os.set_blocking(ours, False)
+            self._streams[ours] = _Stream(name, number, may_block)
+        try:
+            child = subprocess.Popen(
+                argv,
+                env={key: value for key, value in merged.items() if value is not None},
+                stdout=pairs[0][1],
+                stderr=pairs[1][1],
+                start_new_session=True,
+                preexec_fn=reaper.die_with_parent,  # safe, as the agent has one thread
+            )
+            self._children[child.pid] = (name, child)
+        except OSError as error:
+            text = f"cannot run {argv[0]}: {error.strerror}\n"
+            self._channel.send("output", name=name, stream=2, data=text)
+            self._channel.send("exit", name=name, status=126)
+        finally:
+            for _, theirs in pairs:
+                os.close(theirs)
+
+    def interrupt(self, name: str, number: int) -> None:
+        for pid, (child_name, _) in self._children.items():
+            if child_name == name:
+                with contextlib.suppress(OSError):
+                    os.killpg(pid, number)
+
+    def ping(self, serial: int, patience_s: float | None) -> None:
+        """Answers after all that the services have written so far, and resets the watchdog."""
+        self._give_up_at = None if patience_s is None else time.monotonic() + patience_s
+        self._drain(lambda stream: not stream.may_block)
+        self._channel.send("pong", serial=serial)
+
+    def stop(self) -> None:
+        if self._kill_at is None:
+            self._kill_at = time.monotonic() + TERM_TO_KILL_S
+            reaper.signal_descendants(signal.SIGTERM)
+
+    def _reply(self, **fields: Any) -> None:
+        self._channel.send("reply", **fields)
+
+    def _relay(self, fd: int) -> bool:
+        data = read_available(fd)
+        if data:
+            name, number, _ = self._streams[fd]
+            self._channel.send("output", name=name, stream=number, data=os.fsdecode(data))
+        elif data is not None:
+            del self._streams[fd]
+            os.close(fd)
+        return bool(data)
+
+    def _drain(self, wanted: Callable[[_Stream], bool]) -> None:
+        for fd in [fd for fd, stream in self._streams.items() if wanted(stream)]:
+            # Bounded, as a grandchild may go on writing.
+            for _ in range(_BACKLOG_BYTES // READ_BYTES):
+                if not self._relay(fd):
+                    break
+
+    def _report(self, pid: int, status: int) -> None:
+        name, child = self._children[pid]
+        if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+            self._channel.send("frozen", name=name, frozen=os.WIFSTOPPED(status))
+            return
+        del self._children[pid]
+        child.returncode = os.waitstatus_to_exitcode(status)
+        self._drain(lambda stream: stream.name == name)
+        self._channel.send("exit", name=name, status=child.returncode)
+
+    def _reap(self) -> bool:
+        """Reports what has ended or frozen, and says whether any descendant is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:
+                return False
+            if pid == 0:
+                return True
+            if pid in self._children:
+                self._report(pid, status)
+
+    def _answer_probe(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError), listener.accept()[0] as peer:
+            peer.send(self._token.encode())
+
+    def _obey(self, request: Message) -> None:
+        getattr(self, request.pop("op"))(**request)
+
+    def _serve(self, signals_fd: int) -> None:
+        channel = self._channel
+        # A slow reader holds up the workers' output, never the scheduler's or a server's.
+        full = len(channel.unsent) > _BACKLOG_BYTES
+        readers = [fd for fd, stream in self._streams.items() if not (full and stream.may_block)]
+        readers += [signals_fd] if channel.ended else [signals_fd, channel.read_fd]
+        readers += [self._listener.fileno()] if self._listener else []
+        ready = wait_for(readers, [channel.write_fd] if channel.unsent else [], 0.25)
+        overdue = self._give_up_at is not None and time.monotonic() > self._give_up_at
+        channel.flush()
+        for fd in ready.intersection(self._streams):
+            self._relay(fd)
+        if self._listener and self._listener.fileno() in ready:
+            self._answer_probe(self._listener)
+        if signals_fd in ready and set(os.read(signals_fd, READ_BYTES)) & set(_STOP_SIGNALS):
+            self._channel.send("leaving")
+            self.stop()
+        if channel.read_fd in ready:
+            for request in channel.receive():
+                self._obey(request)
+        if channel.ended or (overdue and channel.read_fd not in ready):
+            self.stop()
+
+    def run(self) -> None:
+        signals_fd, wake_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake_fd, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, *_STOP_SIGNALS):
+            signal.signal(number, lambda *_: None)
+        self._reply()
+        while self._kill_at is None or time.monotonic() < self._kill_at:
+            self._serve(signals_fd)
+            if not self._reap() and self._kill_at is not None:
+                break
+        reaper.kill_descendants()
+        self._drain(lambda _: True)
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        """Offers the last output for as long as the launcher is there, however slowly it reads."""
+        channel = self._channel
+        while channel.unsent and not channel.ended:
+            if not wait_for([channel.read_fd], [channel.write_fd], _LINGER_S):
+                return
+            channel.receive()
+            channel.flush()
+
+
+def main() -> None:
+    """Runs the agent under a keeper, which clears up even if the agent is killed."""
+    channel = Channel(os.dup(0), os.dup(1))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    reaper.adopt_orphans()
+    agent = os.fork()
+    if agent == 0:
+        reaper.adopt_orphans()
+        Agent(channel).run()
+    else:
+        os.waitpid(agent, 0)
+        reaper.kill_descendants()
+    sys.stderr.flush()
+    os._exit(0)

@@ -1,0 +1,193 @@
+"""Runs processes on the fleet: relays their output, and decides when it is time to stop."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import signal
+import time
+from collections.abc import Mapping
+from typing import Callable
+
+from .channel import Message
+from .console import STDERR, STDOUT, Console, Source
+from .errors import LaunchError
+from .fleet import Fleet, Link, interruption
+from .outcome import SCHEDULER, SERVER, WORKER, Outcome, Process
+
+# After a failure: for the others to say what they saw, and for the culprit to exit by itself.
+_SETTLE_S = 2.0
+_SETTLE_UNSTARTED_S = 0.5
+_CULPRIT_S = 4.0
+# For workers in other tasks to join, when the scheduler's own worker left without joining.
+_OTHER_TASKS_S = 3.0
+
+
+class Job:
+    def __init__(self, fleet: Fleet, console: Console, placed: Mapping[Process, Link]) -> None:
+        self.outcome = Outcome(list(placed))
+        self.port: int | None = None
+        self._fleet = fleet
+        self._console = console
+        self._links = placed
+        self._by_name = {process.name: process for process in placed}
+        self._sources = {
+            (process, fd): console.source(
+                process.name, fd, process.role in (WORKER, SERVER, SCHEDULER)
+            )
+            for process in placed
+            for fd in (STDOUT, STDERR)
+        }
+        self._running: set[Process] = set()
+        self._events = b""
+        self._exit_serial: dict[Process, int] = {}
+        self._reported: set[Link] = set()
+        self._over = False
+        fleet.on_message = self._on_message
+
+    def start(self, process: Process, argv: list[str], variables: Mapping[str, str | None]) -> None:
+        draws = process.role == WORKER and process.rank == 0
+        sources = [self._sources[process, fd] for fd in (STDOUT, STDERR)]
+        self._running.add(process)
+        self._links[process].channel.send(
+            "start",
+            name=process.name,
+            argv=argv,
+            variables=variables,
+            columns=[self._console.columns(source) if draws else 0 for source in sources],
+            may_block=process.role not in (SERVER, SCHEDULER),
+        )
+
+    def _on_message(self, _link: Link, message: Message) -> None:
+        process = self._by_name[message["name"]]
+        if message["op"] == "output":
+            self._on_output(process, message["stream"], os.fsencode(message["data"]))
+        elif message["op"] == "frozen":
+            process.frozen = message["frozen"]
+        elif not self._over:
+            self._running.discard(process)
+            self.outcome.on_exit(process, message["status"])
+            # Once this ping is answered, every event from before the exit has been seen.
+            self._exit_serial[process] = self._fleet.ping()
+
+    def _on_output(self, process: Process, fd: int, data: bytes) -> None:
+        source = self._sources[process, fd]
+        if process.role == SCHEDULER and fd == STDOUT:
+            *lines, self._events = (self._events + data).split(b"\n")
+            for line in lines:
+                self._on_event(source, line)
+            return
+        if fd == STDERR:
+            process.note_errors(data)
+        self._console.write(source, data)
+
+    def _on_event(self, source: Source, line: bytes) -> None:
+        try:
+            event = dict(json.loads(line.decode(errors="replace")))
+        except (ValueError, TypeError):
+            self._console.write(source, line + b"\n")
+            return
+        if event.get("event") == "listening":
+            self.port = event["port"]
+            if event.get("http"):
+                self._console.say(f"the job's status is at {event['http']}")
+        self.outcome.on_event(event)
+
+    def _caught_up(self, process: Process) -> bool:
+        """Whether the process has exited, and all that the scheduler knew of it has arrived."""
+        if process not in self._exit_serial:
+            return False
+        scheduler = self.outcome.scheduler
+        return not scheduler or self._links[scheduler].pong >= self._exit_serial[process]
+
+    def _notice(self) -> None:
+        for link in self._fleet.links:
+            if link.lost and link not in self._reported:
+                self._reported.add(link)
+                self._running -= {p for p in self._running if self._links[p] is link}
+                self.outcome.on_error(LaunchError(link.lost))
+        for worker in self.outcome.workers:
+            if worker.status == 0 and not worker.joined and self._caught_up(worker):
+                self.outcome.on_absent(worker)
+
+    def _wait(self, done: Callable[[], bool], limit_s: float | None, signals: int = 0) -> bool:
+        """Waits until done, the limit, or more than so many signals. Says whether it is done."""
+        began = time.monotonic()
+        while not done():
+            late = limit_s is not None and time.monotonic() - began > limit_s
+            if late or len(self._fleet.signals) > signals or self._console.broken():
+                return False
+            self._fleet.pump()
+            self._notice()
+        return True
+
+    def _succeed_or(self, done: Callable[[], bool], limit_s: float | None = None) -> bool:
+        return (
+            self._wait(lambda: self.outcome.failed or done(), limit_s) and not self.outcome.failed
+        )
+
+    def wait_for_scheduler(self, limit_s: float) -> bool:
+        if self._succeed_or(lambda: self.port is not None, limit_s):
+            return True
+        self._give_up(f"{self.outcome.scheduler} did not start in {limit_s:g} s")
+        return False
+
+    def _give_up(self, message: str) -> None:
+        if not (self.outcome.failed or self._fleet.signals or self._console.broken()):
+            self.outcome.on_error(LaunchError(message))
+
+    def wait_for_processes(self) -> None:
+        self._succeed_or(lambda: not self._running)
+
+    def wait_for_workers(self, limit_s: float, whole: bool) -> None:
+        """Waits for the workers, then for the services. `whole`: no other task has processes."""
+        outcome = self.outcome
+        if not self._succeed_or(lambda: all(map(self._caught_up, outcome.workers))):
+            return
+        if outcome.scheduler and not outcome.any_worker_joined:
+            # The command does not use pskv, unless it does so in another task.
+            self._succeed_or(lambda: False, 0 if whole else _OTHER_TASKS_S)
+        elif not self._succeed_or(lambda: not self._running, limit_s if whole else None):
+            left = ", ".join(sorted(map(str, self._running)))
+            self._give_up(f"still running {limit_s:g} s after the last worker: {left}")
+
+    def _settle(self) -> None:
+        outcome = self.outcome
+        began = time.monotonic()
+
+        def settled() -> bool:
+            busy = {process for process in self._running if not process.frozen}
+            limit_s = _SETTLE_S if outcome.started or not outcome.scheduler else _SETTLE_UNSTARTED_S
+            if outcome.started and outcome.blamed in busy:
+                limit_s = _CULPRIT_S
+            return not busy or time.monotonic() - began > limit_s
+
+        self._wait(settled, None)
+
+    def _interrupt(self, number: int, limit_s: float) -> None:
+        """Lets the workers act on the signal while the servers and the scheduler still serve."""
+        guests = {p for p in self._running if p.role not in (SERVER, SCHEDULER) and not p.frozen}
+        for process in guests:
+            passed = signal.SIGTERM if number == signal.SIGHUP else number
+            self._links[process].channel.send("interrupt", name=process.name, number=passed)
+        self._wait(lambda: not guests & self._running, limit_s, signals=1)
+
+    def conclude(self, stop_timeout_s: float) -> None:
+        """Raises the first cause, if anything went wrong. The caller then stops the fleet."""
+        cause = None
+        if self.outcome.failed:
+            self._settle()
+            cause = self.outcome.first_cause()
+        elif self._fleet.signals:
+            cause = interruption(self._fleet.signals[0])
+            self._interrupt(self._fleet.signals[0], stop_timeout_s)
+        elif error := self._console.broken():
+            status = 128 + signal.SIGPIPE if error.errno == errno.EPIPE else 1
+            cause = LaunchError(f"stopped, as output cannot be written: {error.strerror}", status)
+        self._over = True
+        for (process, _), source in self._sources.items():
+            # What a service says of being stopped would only hide the cause.
+            source.muted = process.role in (SERVER, SCHEDULER) and process in self._running
+        if cause:
+            raise cause

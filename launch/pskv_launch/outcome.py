@@ -1,0 +1,140 @@
+"""Decides from exits and the scheduler's events whether a job failed, and what failed first."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from dataclasses import dataclass
+
+from .channel import Message
+from .errors import LaunchError
+
+WORKER = "worker"
+SERVER = "server"
+SCHEDULER = "scheduler"
+
+_TAIL_BYTES = 2048
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+@dataclass(eq=False)
+class Process:
+    role: str
+    rank: int | None
+    host: str
+    status: int | None = None  # negative for a signal
+    frozen: bool = False
+    joined: bool = False
+    closed: bool = False
+    errors_tail: bytes = b""
+
+    @property
+    def name(self) -> str:
+        return self.role if self.rank is None else f"{self.role} {self.rank}"
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.host}"
+
+    def note_errors(self, data: bytes) -> None:
+        self.errors_tail = (self.errors_tail + data)[-_TAIL_BYTES:]
+
+    def last_error_line(self) -> str:
+        lines = _ESCAPES.sub("", os.fsdecode(self.errors_tail)).strip().splitlines()
+        return lines[-1].strip() if lines else ""
+
+    def failure(self, reason: str = "") -> LaunchError:
+        """How it ended and why: by default, the last line of its standard error."""
+        status = self.status or 0
+        if status < 0:
+            known = {number.value: number.name for number in signal.Signals}
+            text = f"{self} was killed by {known.get(-status, f'signal {-status}')}"
+        else:
+            text = f"{self} exited with status {status}"
+            reason = reason or self.last_error_line()
+        return LaunchError(
+            f"{text}: {reason}" if reason else text, 128 - status if status < 0 else status or 1
+        )
+
+
+class Outcome:
+    """Has no clock and does no I/O. Under an engine it sees only one task's processes."""
+
+    def __init__(self, processes: list[Process]) -> None:
+        self.processes = processes
+        self.workers = [process for process in processes if process.role == WORKER]
+        self.scheduler = next((p for p in processes if p.role == SCHEDULER), None)
+        self.any_worker_joined = False
+        self.started = False
+        self.finished = False
+        self.blamed: Process | None = None
+        self._job_failure = ""
+        # In the order seen: processes that failed, the scheduler's message, the launcher's errors.
+        self._troubles: list[Process | str | LaunchError] = []
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._troubles)
+
+    def on_event(self, event: Message) -> None:
+        kind = event.get("event")
+        who = (event.get("role", WORKER), event.get("rank"))
+        process = next((p for p in self.processes if (p.role, p.rank) == who), None)
+        if kind == "joined":
+            self.any_worker_joined |= who[0] == WORKER
+            if process:
+                process.joined = True
+        elif kind == "closed" and process:
+            process.closed = True
+        elif kind == "started":
+            self.started = True
+        elif kind == "finished":
+            self.finished = True
+        elif kind == "failed" and not self._job_failure:
+            self._job_failure = " ".join(str(event.get("message")).splitlines())
+            self.blamed = process
+            self._troubles.append(self._job_failure)
+
+    def on_exit(self, process: Process, status: int) -> None:
+        process.status = status
+        # A server that follows an unseen scheduler out, after this task's worker has succeeded,
+        # has nothing to add: the scheduler's task reports how the job went.
+        follows = not self.scheduler and status == 1 and all(w.status == 0 for w in self.workers)
+        early = process.role == SCHEDULER and not self.finished
+        if (status != 0 and not follows) or early:
+            self._troubles.append(process)
+
+    def on_error(self, error: LaunchError) -> None:
+        self._troubles.append(error)
+
+    def on_absent(self, worker: Process) -> None:
+        """A worker exited 0, and the scheduler has never heard of it."""
+        if self.any_worker_joined and not self.failed:
+            self.on_error(worker.failure("it never joined the job, and the others wait for it"))
+
+    def first_cause(self) -> LaunchError | None:
+        if not self._troubles:
+            return None
+        first = self._troubles[0]
+        if isinstance(first, LaunchError):
+            return first
+        if not self.scheduler:
+            # Status 1 is how a server leaves a job that failed elsewhere.
+            failed = [trouble for trouble in self._troubles if isinstance(trouble, Process)]
+            return min(failed, key=lambda p: p.role == SERVER and p.status == 1).failure()
+        if isinstance(first, Process) and first.closed:
+            return first.failure()
+        # A peer's exit can be seen before the failure that caused it: hosts report separately.
+        if self._job_failure and (isinstance(first, str) or first.joined):
+            return self._blame()
+        assert isinstance(first, Process)
+        if self.scheduler.frozen:
+            return LaunchError(f"{self.scheduler} is frozen, and was killed")
+        return (self.scheduler if first.joined and self.scheduler.status else first).failure()
+
+    def _blame(self) -> LaunchError:
+        if self.blamed and self.blamed.status is not None:
+            return self.blamed.failure(self._job_failure)
+        if self.blamed and self.blamed.frozen:
+            return LaunchError(f"{self.blamed} is frozen, and was killed: {self._job_failure}")
+        return LaunchError(f"the job failed: {self._job_failure}")

@@ -1,0 +1,187 @@
+"""What runs where, and with which variables."""
+
+from __future__ import annotations
+
+import math
+import os
+import secrets
+import shlex
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Optional
+
+from . import hosts
+from .errors import USAGE, LaunchError
+from .hosts import Host
+from .options import Options
+from .outcome import SCHEDULER, SERVER, WORKER
+
+# None is this machine, without ssh.
+Place = Optional[Host]
+
+SECRET_CHARACTERS = 32
+_DEFAULT_TIMEOUT_S = 30.0
+_MIN_PATIENCE_S = 10.0
+
+# What ssh hosts get from the launcher's environment, beside PATH and every PSKV_ variable.
+_FORWARDED = (
+    "DMLC_INTERFACE",
+    "KMP_AFFINITY",
+    "LD_LIBRARY_PATH",
+    "MKL_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "PYTHONPATH",
+    "PYTHONUNBUFFERED",
+)
+
+
+@dataclass
+class Plan:
+    """The whole job, or under an engine this task's part of it."""
+
+    num_workers: int
+    num_servers: int
+    workers: dict[int, Place]
+    servers: dict[int, Place]
+    # Where the scheduler may run, in order of preference; empty if it is another task's.
+    scheduler_places: list[Place]
+    port: int
+    # Where nodes find the scheduler, if that is known before it starts.
+    address: str | None
+    public_port: int | None
+    variables: dict[str, str]
+    # Under an engine: this task's local rank, and the number of tasks on its host.
+    local_task: tuple[int, int] | None = None
+
+    def places(self) -> list[Place]:
+        everywhere = [*self.scheduler_places, *self.workers.values(), *self.servers.values()]
+        return list(dict.fromkeys(everywhere))
+
+    def label(self, place: Place) -> str:
+        return str(place or self.variables.get("PSKV_HOST_NAME") or socket.gethostname())
+
+    def local_rank(self, rank: int) -> tuple[int, int]:
+        neighbours = [other for other, place in self.workers.items() if place == self.workers[rank]]
+        return self.local_task or (neighbours.index(rank), len(neighbours))
+
+    def node_variables(self, role: str, rank: int | None, place: Place) -> dict[str, str | None]:
+        """A process's own variables. None removes one that a surrounding job may have left."""
+        variables: dict[str, str | None] = {
+            "DMLC_ROLE": role,
+            "DMLC_NUM_WORKER": str(self.num_workers),
+            "DMLC_NUM_SERVER": str(self.num_servers),
+            "DMLC_WORKER_ID": str(rank) if role == WORKER else None,
+            "DMLC_SERVER_ID": str(rank) if role == SERVER else None,
+            "PSKV_HOST_NAME": self.label(place),
+            "PSKV_LOCAL_RANK": None,
+            "PSKV_LOCAL_SIZE": None,
+        }
+        if "PSKV_SECRET" in self.variables:
+            variables["PSKV_SECRET_FILE"] = None
+        if role == WORKER and rank is not None:
+            variables["PSKV_LOCAL_RANK"], variables["PSKV_LOCAL_SIZE"] = map(
+                str, self.local_rank(rank)
+            )
+        return variables
+
+    def describe(self, command: list[str]) -> str:
+        choices = " or ".join(map(self.label, self.scheduler_places))
+        lines = [f"{SCHEDULER} on {choices}: pskv-scheduler"] if choices else []
+        for rank, place in self.servers.items():
+            lines.append(f"{SERVER} {rank} on {self.label(place)}: pskv-server")
+        for rank, place in self.workers.items():
+            local = "local rank {} of {}".format(*self.local_rank(rank))
+            lines.append(f"{WORKER} {rank} on {self.label(place)} ({local}): {shlex.join(command)}")
+        if self.address and (self.public_port or self.port):
+            lines.append(f"nodes dial {self.address} port {self.public_port or self.port}")
+        return "\n".join(lines)
+
+
+def given_secret(variables: Mapping[str, str]) -> str | None:
+    """The user's own secret. A file is read here, as other hosts may not have it."""
+    secret, origin = variables.get("PSKV_SECRET"), "PSKV_SECRET"
+    if path := variables.get("PSKV_SECRET_FILE"):
+        if secret:
+            raise LaunchError("PSKV_SECRET and PSKV_SECRET_FILE are both set: unset one", USAGE)
+        try:
+            with open(path, "rb") as file:
+                secret, origin = os.fsdecode(file.read(1 << 16).strip()), path
+        except OSError as error:
+            message = f"cannot read PSKV_SECRET_FILE {path}: {error.strerror}"
+            raise LaunchError(message, USAGE) from None
+    elif not secret:
+        return None
+    if len(os.fsencode(secret)) < SECRET_CHARACTERS or "\0" in secret:
+        raise LaunchError(
+            f"the secret in {origin} must be text of {SECRET_CHARACTERS} characters or more:"
+            " make one with `openssl rand -hex 32`",
+            USAGE,
+        )
+    return secret
+
+
+def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str, str]:
+    """What every process of the job is given, whichever host it is on."""
+    variables = {
+        name: value
+        for name, value in environment.items()
+        if name.startswith("PSKV_") or name in _FORWARDED
+    }
+    variables.setdefault("PYTHONUNBUFFERED", "1")
+    variables.update(options.env)
+    if options.interface:
+        variables["DMLC_INTERFACE"] = options.interface
+    if options.server_ports:
+        variables["PSKV_SERVER_PORTS"] = options.server_ports
+    if secret := given_secret(variables):
+        variables["PSKV_SECRET"] = secret
+    variables.pop("PSKV_SECRET_FILE", None)
+    return variables
+
+
+def add_fresh_identity(variables: dict[str, str]) -> None:
+    variables["PSKV_SECRET"] = variables.get("PSKV_SECRET") or secrets.token_hex(32)
+    variables["PSKV_JOB"] = variables.get("PSKV_JOB") or secrets.token_hex(8)
+
+
+def patience_s(variables: Mapping[str, str]) -> float:
+    """How long a host may be silent. The nodes themselves refuse a malformed PSKV_TIMEOUT."""
+    try:
+        timeout_s = float(variables.get("PSKV_TIMEOUT", _DEFAULT_TIMEOUT_S))
+    except ValueError:
+        return _DEFAULT_TIMEOUT_S
+    return max(timeout_s, _MIN_PATIENCE_S) if math.isfinite(timeout_s) else _DEFAULT_TIMEOUT_S
+
+
+def whole_job(options: Options, environment: Mapping[str, str]) -> Plan:
+    """The plan of the local and ssh launchers."""
+    assert options.num_workers
+    num_servers = options.num_servers or options.num_workers
+    workers: list[Place] = [None] * options.num_workers
+    servers: list[Place] = [None] * num_servers
+    scheduler_places: list[Place] = [None]
+    address, public_port = options.scheduler_address or (None, None)
+    if options.hostfile:
+        entries = hosts.read(options.hostfile)
+        server_entries = hosts.read(options.server_hostfile) if options.server_hostfile else None
+        placed = hosts.place(entries, server_entries, options.num_workers, num_servers)
+        workers, servers = [*placed[0]], [*placed[1]]
+        if options.scheduler_host:
+            scheduler_places = [hosts.parse_one(options.scheduler_host, "--scheduler-host")]
+        elif not address:
+            scheduler_places.append(servers[0])
+    variables = job_variables(options, environment)
+    add_fresh_identity(variables)
+    return Plan(
+        num_workers=options.num_workers,
+        num_servers=num_servers,
+        workers=dict(enumerate(workers)),
+        servers=dict(enumerate(servers)),
+        scheduler_places=scheduler_places,
+        port=options.port or public_port or 0,
+        address=address,
+        public_port=public_port,
+        variables=variables,
+    )

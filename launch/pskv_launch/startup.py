@@ -1,0 +1,260 @@
+"""Connects to every host, checks it, finds the scheduler's address, and starts the job."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+import sysconfig
+
+from . import ssh
+from .channel import Message
+from .console import Console
+from .errors import NOT_FOUND, LaunchError
+from .fleet import LOCAL_AGENT, Fleet, Link, fail_with
+from .job import Job
+from .options import Options
+from .outcome import SCHEDULER, SERVER, WORKER, Process
+from .plan import Place, Plan, patience_s
+
+LOOPBACK = "127.0.0.1"
+_SCHEDULER_PROGRAM = "pskv-scheduler"
+_SERVER_PROGRAM = "pskv-server"
+
+
+def own_folders() -> list[str]:
+    """Where programs that were installed with this launcher are."""
+    if os.path.basename(sys.argv[0]) == "__main__.py":
+        return [sysconfig.get_path("scripts")]
+    paths = (os.path.realpath(sys.argv[0]), os.path.abspath(sys.argv[0]))
+    return list(dict.fromkeys(map(os.path.dirname, paths)))
+
+
+def working_directory() -> str:
+    """By the name that the shell uses: other hosts may mount what a link points to elsewhere."""
+    try:
+        named = os.environ.get("PWD", "")
+        same = os.path.isabs(named) and os.path.exists(named) and os.path.samefile(named, ".")
+        return named if same else os.getcwd()
+    except OSError as error:
+        raise LaunchError(f"cannot use the working directory: {error.strerror}") from None
+
+
+def _is_loopback(address: str) -> bool:
+    return address == "::1" or address.startswith("127.")
+
+
+class Startup:
+    def __init__(self, options: Options, plan: Plan, fleet: Fleet, console: Console) -> None:
+        self._options = options
+        self._plan = plan
+        self._fleet = fleet
+        self._console = console
+        self._links: dict[Place, Link] = {}
+        self._facts: dict[Place, Message] = {}
+        self._node_places = list(dict.fromkeys([*plan.workers.values(), *plan.servers.values()]))
+
+    def _ask(self, op: str, requests: dict[Place, Message]) -> dict[Place, Message]:
+        replies = self._fleet.ask(op, {self._links[p]: fields for p, fields in requests.items()})
+        return {place: replies[self._links[place]] for place in requests}
+
+    def _connect(self) -> None:
+        places = self._plan.places()
+        if self._options.sync_dst_dir and None not in places:
+            places.append(None)
+        for place in places:
+            argv = ssh.agent_command(self._options, place) if place else LOCAL_AGENT
+            self._links[place] = self._fleet.connect(self._plan.label(place), argv, bool(place))
+        self._fleet.replies(list(self._links.values()))
+
+    def _prepare(self) -> None:
+        copy_to = self._options.sync_dst_dir
+        path = self._options.env.get("PATH", os.environ.get("PATH", os.defpath))
+        requests = {
+            place: {
+                "directory": copy_to if place and copy_to else working_directory(),
+                "create": bool(place and copy_to),
+                "variables": self._plan.variables,
+                "path": ":".join([path, *own_folders()]),
+            }
+            for place in self._links
+        }
+        self._facts = self._ask("prepare", requests)
+        hint = "" if copy_to else " (--sync-dst-dir copies this one to every host)"
+        fail_with(
+            [
+                f"{self._plan.label(place)} cannot use the directory"
+                f" {requests[place]['directory']}: {facts['error']}{hint}"
+                for place, facts in self._facts.items()
+                if "error" in facts
+            ]
+        )
+
+    def _copy_directory(self) -> None:
+        copies = {
+            Process(f"rsync to {place}", index, self._plan.label(None)): place
+            for index, place in enumerate(self._node_places)
+            if place
+        }
+        job = Job(self._fleet, self._console, dict.fromkeys(copies, self._links[None]))
+        for process, host in copies.items():
+            job.start(
+                process, *ssh.rsync_command(self._options, host, self._facts[host]["directory"])
+            )
+        job.wait_for_processes()
+        job.conclude(self._options.stop_timeout)
+
+    def _find_programs(self) -> None:
+        programs = {
+            self._options.command[0]: [],
+            _SCHEDULER_PROGRAM: own_folders(),
+            _SERVER_PROGRAM: own_folders(),
+        }
+        request = {
+            "programs": programs,
+            "path": self._options.env_worker.get("PATH"),
+            "version_of": _SERVER_PROGRAM if any(self._links) else "",
+        }
+        for place, reply in self._ask("find", dict.fromkeys(self._links, request)).items():
+            self._facts[place].update(reply)
+        needs = [(place, self._options.command[0]) for place in self._plan.workers.values()]
+        needs += [(place, _SERVER_PROGRAM) for place in self._plan.servers.values()]
+        problems = [self._lacks(place, program) for place, program in dict.fromkeys(needs)]
+        fail_with(list(filter(None, problems)), NOT_FOUND)
+
+    def _lacks(self, place: Place, program: str) -> str:
+        facts, host = self._facts[place], self._plan.label(place)
+        if facts["found"][program]:
+            return ""
+        if program in facts["present"]:
+            return f"{program} on {host} is not an executable file"
+        if program in (_SCHEDULER_PROGRAM, _SERVER_PROGRAM):
+            return f"{program} is not found on {host}, beside pskv-launch or on the PATH"
+        return f"{program}: command not found on {host}"
+
+    def _check_versions(self) -> None:
+        versions = [(p, facts["version"]) for p, facts in self._facts.items() if facts["version"]]
+        fail_with(
+            [
+                f'{self._plan.label(place)} has another version: "{version}",'
+                f' while {self._plan.label(versions[0][0])} has "{versions[0][1]}"'
+                for place, version in versions
+                if version != versions[0][1]
+            ]
+        )
+
+    def _missing_interface(self, place: Place) -> str:
+        wanted = self._plan.variables.get("DMLC_INTERFACE")
+        names = dict.fromkeys(name for name, _ in self._facts[place]["addresses"])
+        if not wanted or wanted in names:
+            return ""
+        host = self._plan.label(place)
+        return f'{host} has no interface "{wanted}" with an address: it has {", ".join(names)}'
+
+    def _candidates(self, place: Place) -> list[str]:
+        """The place's addresses; first those that ssh is seen to use."""
+        wanted = self._plan.variables.get("DMLC_INTERFACE")
+        used = {word for facts in self._facts.values() for word in facts["ssh_connection"]}
+        addresses = [
+            address
+            for name, address in self._facts[place]["addresses"]
+            if not _is_loopback(address) and wanted in (None, "", name)
+        ]
+        return sorted(addresses, key=lambda address: address not in used)
+
+    def _probe(self, place: Place) -> str:
+        """An address of the place that every host can reach. Names would often mislead."""
+        identity = self._facts[place]["identity"]
+        others = [p for p in self._node_places if self._facts[p]["identity"] != identity]
+        if not others:
+            return LOOPBACK
+        host, token = self._plan.label(place), secrets.token_hex(8)
+        listening = self._ask("listen", {place: {"port": self._plan.port, "token": token}})[place]
+        if "error" in listening:
+            # The user chose this port, so another host would not do.
+            self._plan.scheduler_places.clear()
+            raise LaunchError(
+                f"cannot listen on port {self._plan.port} on {host}: {listening['error']}"
+            )
+        candidates = self._candidates(place)
+        request = {"addresses": candidates, "port": listening["port"], "token": token}
+        replies = self._ask("probe", dict.fromkeys(others, request))
+        self._links[place].channel.send("unlisten")
+        missed = {a: [p for p in others if a not in replies[p]["reached"]] for a in candidates}
+        best = min(candidates, key=lambda address: len(missed[address]), default=None)
+        if best and not missed[best]:
+            return best
+        raise LaunchError(
+            f"{', '.join(map(self._plan.label, missed[best] if best else others))} cannot reach a"
+            f" scheduler on {host} (tried port {listening['port']} of"
+            f" {', '.join(candidates) or 'no address'}): open a port and pin it with --port,"
+            " or give --scheduler-address"
+        )
+
+    def _place_scheduler(self) -> tuple[Place, str]:
+        problems = []
+        for place in self._plan.scheduler_places:
+            try:
+                fail_with(list(filter(None, [self._lacks(place, _SCHEDULER_PROGRAM)])), NOT_FOUND)
+                fail_with(list(filter(None, [self._missing_interface(place)])))
+                return place, self._plan.address or self._probe(place)
+            except LaunchError as error:
+                if self._fleet.signals or any(link.lost for link in self._fleet.links):
+                    raise
+                problems.append(error)
+        raise LaunchError("\n".join(map(str, problems)), problems[-1].status)
+
+    def _threads(self, process: Process, place: Place) -> dict[str, str]:
+        """A share of the host's cores, unless the user has chosen."""
+        facts = self._facts[place]
+        if process.role != WORKER or "OMP_NUM_THREADS" in facts["variable_names"]:
+            return {}
+        assert process.rank is not None
+        sharers = self._plan.local_rank(process.rank)[1]
+        # An engine may have bound this task to its own share already.
+        shared = (os.cpu_count() or 1) if self._plan.local_task else facts["cores"]
+        return {"OMP_NUM_THREADS": str(max(1, min(facts["cores"], shared // sharers)))}
+
+    def _start(self, job: Job, process: Process, place: Place, address: str, port: int) -> None:
+        found = self._facts[place]["found"]
+        argv, own = {
+            SCHEDULER: ([found[_SCHEDULER_PROGRAM], "--events"], {}),
+            SERVER: ([found[_SERVER_PROGRAM]], self._options.env_server),
+            WORKER: (self._options.command, self._options.env_worker),
+        }[process.role]
+        variables = self._plan.node_variables(process.role, process.rank, place)
+        variables.update(DMLC_PS_ROOT_URI=address, DMLC_PS_ROOT_PORT=str(port))
+        job.start(process, argv, {**variables, **self._threads(process, place), **own})
+
+    def run(self) -> None:
+        """Returns when the job has succeeded, and raises its first cause otherwise."""
+        plan = self._plan
+        self._connect()
+        self._prepare()
+        fail_with(list(filter(None, map(self._missing_interface, self._node_places))))
+        if self._options.sync_dst_dir:
+            self._copy_directory()
+        self._find_programs()
+        self._check_versions()
+
+        nodes = {
+            Process(role, rank, plan.label(place)): place
+            for role, places in ((SERVER, plan.servers), (WORKER, plan.workers))
+            for rank, place in places.items()
+        }
+        scheduler: dict[Process, Place] = {}
+        address = plan.address or ""
+        if plan.scheduler_places:
+            place, address = self._place_scheduler()
+            scheduler[Process(SCHEDULER, None, plan.label(place))] = place
+        links = {process: self._links[place] for process, place in {**scheduler, **nodes}.items()}
+        job = Job(self._fleet, self._console, links)
+
+        limit_s = patience_s(plan.variables)
+        for process, place in scheduler.items():
+            self._start(job, process, place, address, plan.port)
+        if not scheduler or job.wait_for_scheduler(limit_s):
+            for process, place in nodes.items():
+                self._start(job, process, place, address, plan.public_port or job.port or plan.port)
+            job.wait_for_workers(2 * limit_s, whole=len(plan.workers) == plan.num_workers)
+        job.conclude(self._options.stop_timeout)
