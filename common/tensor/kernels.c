@@ -14,16 +14,20 @@
 
 static bool runs_avx2(void)
 {
-    /* Not every compiler's built-in knows F16C. */
+#if __GNUC__ >= 11
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c");
+#else
+    /* Other compilers' built-in may not know F16C. Asking is slow in a virtual machine. */
     unsigned eax, ebx, ecx, edx;
     return __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) &&
            (ecx & bit_F16C);
+#endif
 }
 
 static bool runs_avx512(void)
 {
-    return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && runs_avx2();
 }
 #endif
 

@@ -4,7 +4,10 @@ unit_main = static_library('unit-main', 'main.c', include_directories: includes,
 
 # test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
+  'kernels': [common],
   'map': [common],
+  'optimizer': [common],
+  'update': [common, declare_dependency(sources: files('../../server/update.c'))],
 }
 foreach name, needs : unit_tests
   test(name, executable('test_' + name, 'test_' + name + '.c', link_with: unit_main,

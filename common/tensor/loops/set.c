@@ -117,9 +117,37 @@ DEFINE_MAX(16)
 DEFINE_MAX(32)
 DEFINE_MAX(64)
 
+#if defined(__AVX2__)
+typedef char piece __attribute__((vector_size(32))) PSKV_ANYWHERE;
+#else
+typedef char piece __attribute__((vector_size(16))) PSKV_ANYWHERE;
+#endif
+
+#define LINE_BYTES ((size_t)64)
+#define PAGE_BYTES ((size_t)4096)
+
+static inline void copy_line(char *to, const char *from)
+{
+    for (size_t i = 0; i < LINE_BYTES / sizeof(piece); i++)
+        ((piece *)to)[i] = ((const piece *)from)[i];
+}
+
+/* glibc copies blocks of middling size with `rep movsb`, which AMD processors run up to twenty
+ * times slower when the destination's page offset is a few bytes above the source's. */
 static void copy(void *to, const void *from, size_t size)
 {
-    memcpy(to, from, size);
+    char *out = to;
+    const char *in = from;
+    size_t distance = ((uintptr_t)to - (uintptr_t)from) % PAGE_BYTES;
+    if (size < PAGE_BYTES / 2 || distance == 0 || distance >= LINE_BYTES) {
+        memcpy(to, from, size);
+        return;
+    }
+    /* The first and last lines overlap those between, whose stores are aligned. */
+    copy_line(out, in);
+    for (size_t i = -(uintptr_t)to % LINE_BYTES; i + LINE_BYTES <= size; i += LINE_BYTES)
+        copy_line(out + i, in + i);
+    copy_line(out + size - LINE_BYTES, in + size - LINE_BYTES);
 }
 
 const pskv_kernels PSKV_IN_SET(pskv_set_) = {
