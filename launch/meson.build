@@ -5,6 +5,7 @@ launch_sources = files(
   'pskv_launch/channel.py',
   'pskv_launch/cli.py',
   'pskv_launch/console.py',
+  'pskv_launch/engine.py',
   'pskv_launch/errors.py',
   'pskv_launch/fleet.py',
   'pskv_launch/hosts.py',
@@ -16,6 +17,7 @@ launch_sources = files(
   'pskv_launch/reaper.py',
   'pskv_launch/ssh.py',
   'pskv_launch/startup.py',
+  'pskv_launch/task.py',
 )
 
 if get_option('python') != ''
@@ -23,6 +25,8 @@ if get_option('python') != ''
   python.install_sources(launch_sources, subdir: 'pskv_launch', pure: false)
 else
   install_data(launch_sources, install_dir: get_option('datadir') / 'pskv' / 'pskv_launch')
+  install_data('templates/job.sbatch', 'templates/kubernetes.yaml',
+    install_dir: get_option('datadir') / 'pskv' / 'templates')
 
   # The stub finds the package by a relative path, so that the prefix can be moved.
   package_parent = get_option('datadir') / 'pskv'

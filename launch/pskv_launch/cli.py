@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import resource
+import shlex
 import sys
 from typing import Callable
 
-from . import machine, plan
-from .console import OWN_PREFIX, Console
+from . import engine, machine, plan, task
+from .console import OWN_PREFIX, STDOUT, Console
 from .errors import LaunchError
 from .fleet import Fleet
 from .options import Options, parse
@@ -32,8 +34,7 @@ def _allow_descriptors(count: int) -> None:
             )
 
 
-def _supervise(options: Options, patience_s: float, run: Callable[[Fleet, Console], None]) -> int:
-    console = Console(not options.no_prefix, options.log_dir)
+def _supervise(console: Console, patience_s: float, run: Callable[[Fleet, Console], None]) -> int:
     fleet = Fleet(console, patience_s)
     status, last_words = 0, ""
     try:
@@ -46,16 +47,36 @@ def _supervise(options: Options, patience_s: float, run: Callable[[Fleet, Consol
     return status
 
 
+def _show(text: str) -> int:
+    with contextlib.suppress(BrokenPipeError), open(STDOUT, "wb", closefd=False) as output:
+        output.write(os.fsencode(text + "\n"))
+    return 0
+
+
+def _run_engine(options: Options, argv: list[str], environment: dict[str, str]) -> int:
+    words, variables = engine.command(options, argv, environment)
+    if options.dry_run:
+        return _show(shlex.join(words))
+    run = functools.partial(engine.run, words, variables, options.stop_timeout)
+    return _supervise(Console(prefixes=False, log_dir=None), plan.patience_s(variables), run)
+
+
 def _launch(argv: list[str]) -> int:
     environment = machine.environment()
-    options = parse(argv, environment)
-    job = plan.whole_job(options, environment)
+    from_engine = len(argv) == 2 and argv[0] == engine.TASK_FLAG
+    options = parse(engine.decode(argv[1]) if from_engine else argv, environment)
+    if options.launcher in ("local", "ssh"):
+        job = plan.whole_job(options, environment)
+    else:
+        own_task = task.detect(options.launcher, environment)
+        if not own_task and not from_engine and options.launcher != "env":
+            return _run_engine(options, argv, environment)
+        job = task.plan(own_task, options, environment)
     if options.dry_run:
-        sys.stdout.buffer.write(os.fsencode(job.describe(options.command) + "\n"))
-        return 0
-    _allow_descriptors(64 + 4 * (len(job.workers) + len(job.servers)))
+        return _show(job.describe(options.command))
+    _allow_descriptors(64 + 5 * (len(job.workers) + len(job.servers)))
     return _supervise(
-        options,
+        Console(not options.no_prefix, options.log_dir),
         plan.patience_s(job.variables),
         lambda fleet, console: Startup(options, job, fleet, console).run(),
     )

@@ -14,7 +14,7 @@ from .channel import Message
 from .console import STDERR, STDOUT, Console, Source
 from .errors import LaunchError
 from .fleet import Fleet, Link, interruption
-from .outcome import SCHEDULER, SERVER, WORKER, Outcome, Process
+from .outcome import ENGINE, SCHEDULER, SERVER, WORKER, Outcome, Process
 
 # After a failure: for the others to say what they saw, and for the culprit to exit by itself.
 _SETTLE_S = 2.0
@@ -33,9 +33,7 @@ class Job:
         self._links = placed
         self._by_name = {process.name: process for process in placed}
         self._sources = {
-            (process, fd): console.source(
-                process.name, fd, process.role in (WORKER, SERVER, SCHEDULER)
-            )
+            (process, fd): console.source(process.name, fd, prefixed=process.role != ENGINE)
             for process in placed
             for fd in (STDOUT, STDERR)
         }
@@ -148,7 +146,11 @@ class Job:
         if outcome.scheduler and not outcome.any_worker_joined:
             # The command does not use pskv, unless it does so in another task.
             self._succeed_or(lambda: False, 0 if whole else _OTHER_TASKS_S)
-        elif not self._succeed_or(lambda: not self._running, limit_s if whole else None):
+            return
+        if not whole:
+            # Other tasks' workers may need this task's services for hours yet.
+            self._succeed_or(lambda: all(process.frozen for process in self._running))
+        if not self._succeed_or(lambda: not self._running, limit_s):
             left = ", ".join(sorted(map(str, self._running)))
             self._give_up(f"still running {limit_s:g} s after the last worker: {left}")
 
@@ -169,7 +171,10 @@ class Job:
         """Lets the workers act on the signal while the servers and the scheduler still serve."""
         guests = {p for p in self._running if p.role not in (SERVER, SCHEDULER) and not p.frozen}
         for process in guests:
-            passed = signal.SIGTERM if number == signal.SIGHUP else number
+            # srun takes a SIGINT as a request for status.
+            passed = (
+                number if number == signal.SIGINT and process.role == WORKER else signal.SIGTERM
+            )
             self._links[process].channel.send("interrupt", name=process.name, number=passed)
         self._wait(lambda: not guests & self._running, limit_s, signals=1)
 

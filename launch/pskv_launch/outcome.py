@@ -13,8 +13,12 @@ from .errors import LaunchError
 WORKER = "worker"
 SERVER = "server"
 SCHEDULER = "scheduler"
+# Not nodes, but supervised like them: srun or mpirun, and rsync.
+ENGINE = "engine"
+COPIER = "copier"
 
 _TAIL_BYTES = 2048
+_TASK_FAILURE = re.compile(rb"(?m)^pskv-launch: (?!stopped by |the job's status )(.*)\n")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -23,21 +27,26 @@ class Process:
     role: str
     rank: int | None
     host: str
+    title: str = ""  # the name of one that is no node
     status: int | None = None  # negative for a signal
     frozen: bool = False
     joined: bool = False
     closed: bool = False
     errors_tail: bytes = b""
+    task_failure: str = ""  # of an engine: the first that one of its tasks reported
 
     @property
     def name(self) -> str:
-        return self.role if self.rank is None else f"{self.role} {self.rank}"
+        return self.title or (self.role if self.rank is None else f"{self.role} {self.rank}")
 
     def __str__(self) -> str:
-        return f"{self.name} on {self.host}"
+        return self.title or f"{self.name} on {self.host}"
 
     def note_errors(self, data: bytes) -> None:
-        self.errors_tail = (self.errors_tail + data)[-_TAIL_BYTES:]
+        text = self.errors_tail + data
+        self.errors_tail = text[-_TAIL_BYTES:]
+        if self.role == ENGINE and not self.task_failure and (match := _TASK_FAILURE.search(text)):
+            self.task_failure = os.fsdecode(match[1])
 
     def last_error_line(self) -> str:
         lines = _ESCAPES.sub("", os.fsdecode(self.errors_tail)).strip().splitlines()
@@ -46,6 +55,7 @@ class Process:
     def failure(self, reason: str = "") -> LaunchError:
         """How it ended and why: by default, the last line of its standard error."""
         status = self.status or 0
+        reason = reason or self.task_failure
         if status < 0:
             known = {number.value: number.name for number in signal.Signals}
             text = f"{self} was killed by {known.get(-status, f'signal {-status}')}"

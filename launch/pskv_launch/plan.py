@@ -20,6 +20,7 @@ from .outcome import SCHEDULER, SERVER, WORKER
 # None is this machine, without ssh.
 Place = Optional[Host]
 
+LOOPBACK = "127.0.0.1"
 SECRET_CHARACTERS = 32
 _DEFAULT_TIMEOUT_S = 30.0
 _MIN_PATIENCE_S = 10.0
@@ -102,9 +103,7 @@ class Plan:
 def given_secret(variables: Mapping[str, str]) -> str | None:
     """The user's own secret. A file is read here, as other hosts may not have it."""
     secret, origin = variables.get("PSKV_SECRET"), "PSKV_SECRET"
-    if path := variables.get("PSKV_SECRET_FILE"):
-        if secret:
-            raise LaunchError("PSKV_SECRET and PSKV_SECRET_FILE are both set: unset one", USAGE)
+    if not secret and (path := variables.get("PSKV_SECRET_FILE")):
         try:
             with open(path, "rb") as file:
                 secret, origin = os.fsdecode(file.read(1 << 16).strip()), path

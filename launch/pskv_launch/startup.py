@@ -14,10 +14,9 @@ from .errors import NOT_FOUND, LaunchError
 from .fleet import LOCAL_AGENT, Fleet, Link, fail_with
 from .job import Job
 from .options import Options
-from .outcome import SCHEDULER, SERVER, WORKER, Process
-from .plan import Place, Plan, patience_s
+from .outcome import COPIER, SCHEDULER, SERVER, WORKER, Process
+from .plan import LOOPBACK, Place, Plan, patience_s
 
-LOOPBACK = "127.0.0.1"
 _SCHEDULER_PROGRAM = "pskv-scheduler"
 _SERVER_PROGRAM = "pskv-server"
 
@@ -92,8 +91,8 @@ class Startup:
 
     def _copy_directory(self) -> None:
         copies = {
-            Process(f"rsync to {place}", index, self._plan.label(None)): place
-            for index, place in enumerate(self._node_places)
+            Process(COPIER, None, self._plan.label(None), f"rsync to {place}"): place
+            for place in self._node_places
             if place
         }
         job = Job(self._fleet, self._console, dict.fromkeys(copies, self._links[None]))

@@ -1,0 +1,110 @@
+"""The short forms: runs srun or mpirun, whose tasks are this launcher again."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Mapping
+from urllib.parse import quote, unquote_to_bytes
+
+from . import hosts
+from .console import Console
+from .errors import NOT_FOUND, USAGE, LaunchError
+from .fleet import LOCAL_AGENT, Fleet
+from .job import Job
+from .options import Options
+from .outcome import ENGINE, Process
+from .plan import add_fresh_identity, job_variables
+
+# A task is given the user's words as one encoded word, as mpirun would take a ":" for its own.
+TASK_FLAG = "--task"
+_VERSION_LIMIT_S = 30
+
+
+def encode(argv: list[str]) -> str:
+    return ",".join(quote(os.fsencode(word), safe="/=") for word in argv)
+
+
+def decode(text: str) -> list[str]:
+    return [os.fsdecode(unquote_to_bytes(word)) for word in text.split(",")]
+
+
+def _own_command() -> list[str]:
+    if os.path.basename(sys.argv[0]) == "__main__.py":
+        return [sys.executable, "-m", "pskv_launch"]
+    return [sys.executable, os.path.abspath(sys.argv[0])]
+
+
+def _is_open_mpi() -> bool:
+    try:
+        result = subprocess.run(
+            ["mpirun", "--version"], capture_output=True, timeout=_VERSION_LIMIT_S, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return True
+    return b"Open" in result.stdout + result.stderr
+
+
+def _tasks_per_host(options: Options) -> Counter[str]:
+    if not options.hostfile:
+        return Counter()
+    if not options.num_workers:
+        raise LaunchError("-n, the number of workers, is required with -H", USAGE)
+    placed, _ = hosts.place(hosts.read(options.hostfile), None, options.num_workers, 0)
+    if special := next((host for host in placed if host.user or host.port), None):
+        raise LaunchError(
+            f"{options.hostfile}: mpirun takes no user or port for {special.name}:"
+            " put them in ~/.ssh/config",
+            USAGE,
+        )
+    return Counter(host.name for host in placed)
+
+
+def _mpirun(options: Options, exported: list[str], counts: Counter[str]) -> list[str]:
+    argv = ["mpirun", *(["-n", str(options.num_workers)] if options.num_workers else [])]
+    host_list = ",".join(f"{name}:{count}" for name, count in counts.items())
+    if not _is_open_mpi():
+        return argv + (["-hosts", host_list] if counts else [])
+    # By default a task would be bound to one core, and share it with its server.
+    if not any("-bind-to" in word for word in options.engine_option):
+        argv += ["--bind-to", "none"]
+    argv += ["--host", host_list] if counts else []
+    return argv + [word for name in exported for word in ("-x", name)]
+
+
+def command(
+    options: Options, argv: list[str], environment: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The engine's words, and the variables that it passes on, the fresh secret among them."""
+    variables = job_variables(options, environment)
+    add_fresh_identity(variables)
+    if options.launcher == "slurm":
+        words = ["srun", "--export=ALL", "--kill-on-bad-exit=1"]
+        words += [f"--ntasks={options.num_workers}"] if options.num_workers else []
+    else:
+        counts = _tasks_per_host(options)
+        if len(counts) > 1:
+            variables["DMLC_PS_ROOT_URI"] = next(iter(counts))
+        named = ["PATH", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"]
+        named += [*options.env_worker, *options.env_server]
+        exported = {*variables, *(name for name in named if name in environment)}
+        words = _mpirun(options, sorted(exported), counts)
+    return [*words, *options.engine_option, *_own_command(), TASK_FLAG, encode(argv)], variables
+
+
+def run(
+    argv: list[str], variables: dict[str, str], limit_s: float, fleet: Fleet, console: Console
+) -> None:
+    """Runs the engine under an agent, so that it is stopped even if the launcher is killed."""
+    if not shutil.which(argv[0]):
+        raise LaunchError(f"{argv[0]}: command not found", NOT_FOUND)
+    link = fleet.connect("this machine", LOCAL_AGENT, remote=False)
+    fleet.replies([link])
+    process = Process(ENGINE, None, link.host, argv[0])
+    job = Job(fleet, console, {process: link})
+    job.start(process, argv, variables)
+    job.wait_for_processes()
+    job.conclude(limit_s)

@@ -1,0 +1,199 @@
+"""Plans one task's part of a job from the variables of the engine that started the task.
+
+Tasks cannot talk before the scheduler is up, so each works out the same answers by itself.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Callable
+
+from . import hosts
+from .errors import USAGE, LaunchError
+from .options import Options
+from .plan import LOOPBACK, Plan, job_variables
+
+# Below the kernel's ephemeral ports, torchrun's defaults and Kubernetes' node ports.
+_FIRST_PORT = 20000
+_PORTS = 9000
+_MAX_PORT = 65535
+# Slurm numbers the steps that it makes for batch scripts and interactive shells from here.
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+
+_NO_SECRET = (
+    "the tasks need a secret that they share. Make one with"
+    " `(umask 077; openssl rand -hex 32 > ~/.pskv-secret)` and set"
+    " PSKV_SECRET_FILE=~/.pskv-secret for every task, or put it in PSKV_SECRET"
+)
+
+
+@dataclass
+class Task:
+    rank: int
+    size: int | None
+    local_rank: int = 0
+    local_size: int = 1
+    job: str = ""
+    first_host: str = ""
+
+
+def _number(variables: Mapping[str, str], name: str, default: int | None = None) -> int:
+    text = variables.get(name, "").strip()
+    if not text and default is not None:
+        return default
+    if not re.fullmatch(r"[0-9]{1,10}", text):
+        raise LaunchError(f'expected a number in {name}, found "{text}"', USAGE)
+    return int(text)
+
+
+def _first_slurm_host(variables: Mapping[str, str], name: str) -> str:
+    try:
+        return hosts.expand(variables.get(name, ""))[0]
+    except ValueError as error:
+        raise LaunchError(f"{name}: {error}", USAGE) from None
+
+
+def _slurm_local_size(variables: Mapping[str, str]) -> int:
+    """Reads this node's entry in a list of counts such as "2(x3),1"."""
+    counts = variables.get("SLURM_STEP_TASKS_PER_NODE") or variables.get("SLURM_TASKS_PER_NODE", "")
+    node = _number(variables, "SLURM_NODEID", 0)
+    for tasks, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", counts):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    return 1
+
+
+def _torchrun(variables: Mapping[str, str]) -> Task | None:
+    if "RANK" not in variables or "WORLD_SIZE" not in variables:
+        return None
+    return Task(
+        _number(variables, "RANK"),
+        _number(variables, "WORLD_SIZE"),
+        _number(variables, "LOCAL_RANK", 0),
+        _number(variables, "LOCAL_WORLD_SIZE", 1),
+        "torchrun-{}-{}".format(*map(variables.get, ("TORCHELASTIC_RUN_ID", "MASTER_PORT"))),
+        variables.get("MASTER_ADDR", ""),
+    )
+
+
+def _open_mpi(variables: Mapping[str, str]) -> Task | None:
+    if "OMPI_COMM_WORLD_RANK" not in variables:
+        return None
+    return Task(
+        _number(variables, "OMPI_COMM_WORLD_RANK"),
+        _number(variables, "OMPI_COMM_WORLD_SIZE"),
+        _number(variables, "OMPI_COMM_WORLD_LOCAL_RANK", 0),
+        _number(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", 1),
+        "mpi-" + variables.get("PMIX_NAMESPACE", ""),
+        _first_slurm_host(variables, "SLURM_JOB_NODELIST"),
+    )
+
+
+def _mpich(variables: Mapping[str, str]) -> Task | None:
+    # srun can set PMI_RANK too, but only MPICH's launcher gives local ranks by these names.
+    if "PMI_RANK" not in variables or "MPI_LOCALRANKID" not in variables:
+        return None
+    return Task(
+        _number(variables, "PMI_RANK"),
+        _number(variables, "PMI_SIZE"),
+        _number(variables, "MPI_LOCALRANKID"),
+        _number(variables, "MPI_LOCALNRANKS", 1),
+        "mpi-" + variables.get("SLURM_JOB_ID", ""),
+        _first_slurm_host(variables, "SLURM_JOB_NODELIST"),
+    )
+
+
+def _slurm(variables: Mapping[str, str]) -> Task | None:
+    # A batch script and a shell from `srun --pty` have SLURM_PROCID as well, and are no tasks.
+    step = variables.get("SLURM_STEP_ID", "")
+    ordinary = step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
+    if "SLURM_PROCID" not in variables or not ordinary or "SLURM_PTY_PORT" in variables:
+        return None
+    return Task(
+        _number(variables, "SLURM_PROCID"),
+        _number(variables, "SLURM_STEP_NUM_TASKS", 0) or _number(variables, "SLURM_NTASKS"),
+        _number(variables, "SLURM_LOCALID", 0),
+        _slurm_local_size(variables),
+        f"slurm-{variables.get('SLURM_JOB_ID')}.{step}",
+        _first_slurm_host(variables, "SLURM_STEP_NODELIST"),
+    )
+
+
+def _indexed(variables: Mapping[str, str]) -> Task | None:
+    """A pod of an indexed Job, or a task that a script of the user's has numbered."""
+    for name in ("JOB_COMPLETION_INDEX", "DMLC_WORKER_ID"):
+        if name in variables:
+            size = _number(variables, "DMLC_NUM_WORKER", 0) or None
+            return Task(_number(variables, name), size, job="indexed")
+    return None
+
+
+# Innermost first: torchrun may run under mpirun or srun, and mpirun under Slurm.
+_ENGINES: dict[str, tuple[Callable[[Mapping[str, str]], Task | None], ...]] = {
+    "env": (_torchrun, _open_mpi, _mpich, _slurm, _indexed),
+    "mpi": (_open_mpi, _mpich),
+    "slurm": (_slurm,),
+}
+
+
+def detect(launcher: str, variables: Mapping[str, str]) -> Task | None:
+    return next(filter(None, (engine(variables) for engine in _ENGINES[launcher])), None)
+
+
+def port_of(job: str) -> int:
+    """A port that all tasks agree on. Jobs that are numbered in sequence never share one."""
+    mixed = 0
+    for digits in re.findall(r"[0-9]{1,18}", job):
+        mixed = mixed * 7919 + int(digits)
+    return _FIRST_PORT + mixed % _PORTS
+
+
+def _size(task: Task, options: Options) -> int:
+    size = task.size or options.num_workers
+    if size is None:
+        raise LaunchError("-n is required, as this engine does not give the number of tasks", USAGE)
+    if options.num_workers not in (None, size):
+        raise LaunchError(f"-n is {options.num_workers}, but the engine runs {size} tasks", USAGE)
+    if task.rank >= size:
+        raise LaunchError(f"this task has rank {task.rank}, but there are {size} workers", USAGE)
+    return size
+
+
+def plan(task: Task | None, options: Options, environment: Mapping[str, str]) -> Plan:
+    """One worker, an even share of the servers, and in task 0 the scheduler."""
+    if task is None:
+        raise LaunchError(
+            "found no rank in the environment: run this once for each task, under srun, mpirun,"
+            " torchrun --no-python or a Kubernetes indexed Job",
+            USAGE,
+        )
+    size = _size(task, options)
+    num_servers = options.num_servers or size
+    variables = job_variables(options, environment)
+    if not variables.get("PSKV_SECRET") and variables.get("PSKV_SECURITY") != "none":
+        raise LaunchError(_NO_SECRET, USAGE)
+    variables["PSKV_JOB"] = variables.get("PSKV_JOB") or task.job
+
+    address, public_port = options.scheduler_address or (environment.get("DMLC_PS_ROOT_URI"), None)
+    address = address or (LOOPBACK if task.local_size == size else task.first_host)
+    if not address:
+        message = "the engine does not say where task 0 runs: give that host to --scheduler-address"
+        raise LaunchError(message, USAGE)
+    port = options.port or public_port or _number(environment, "DMLC_PS_ROOT_PORT", 0)
+    if port > _MAX_PORT:
+        raise LaunchError(f"expected a port in DMLC_PS_ROOT_PORT, found {port}", USAGE)
+    return Plan(
+        num_workers=size,
+        num_servers=num_servers,
+        workers={task.rank: None},
+        servers={r: None for r in range(num_servers) if r * size // num_servers == task.rank},
+        scheduler_places=[None] if task.rank == 0 else [],
+        port=port or port_of(variables["PSKV_JOB"]),
+        address=address,
+        public_port=public_port,
+        variables=variables,
+        local_task=(task.local_rank, task.local_size),
+    )
