@@ -1,0 +1,103 @@
+"""The two ways to install, and the manual's examples."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import python_command
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = ROOT / "docs/examples"
+PROGRAMS = ["pskv-launch", "pskv-scheduler", "pskv-server", "pskv-worker"]
+
+
+def run(*command, **env):
+    words = [str(word) for word in command]
+    result = subprocess.run(words, env={**os.environ, **env}, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def last_accuracy(process):
+    return float(re.findall(r"test accuracy (\S+)", process.stdout)[-1])
+
+
+def test_the_numpy_example_alone_and_in_a_job(cluster):
+    command = python_command(EXAMPLES / "softmax.py")
+    alone = cluster.alone(command)["worker 0"]
+    assert alone.wait() == 0
+    assert last_accuracy(alone) > 0.95
+    job = cluster.launch(command, workers=3, servers=2)
+    job.finish()
+    assert last_accuracy(job["launcher"]) > 0.95
+
+
+def test_the_examples_in_the_python_manual(cluster):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    assert blocks
+    cluster.run("".join(blocks), workers=3)
+
+
+@pytest.mark.slow
+def test_a_c_program_builds_against_what_meson_installs(cluster, tmp_path):
+    build, prefix, program = tmp_path / "build", tmp_path / "prefix", tmp_path / "embed"
+    run("meson", "setup", build, ROOT, f"--prefix={prefix}", "--libdir=lib", "--buildtype=plain")
+    run("meson", "install", "-C", build)
+    assert sorted(os.listdir(prefix / "bin")) == PROGRAMS
+
+    declared = re.findall(r"^PSKV_API [^(]*?(\w+)\(", (prefix / "include/pskv.h").read_text(), re.M)
+    symbols = run("nm", "-D", "--defined-only", prefix / "lib/libpskv.so").splitlines()
+    assert sorted(line.split()[-1] for line in symbols) == sorted(declared)
+
+    flags = run(
+        "pkg-config", "--cflags", "--libs", "pskv", PKG_CONFIG_PATH=prefix / "lib/pkgconfig"
+    )
+    strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+    run("cc", *strict, EXAMPLES / "embed.c", *flags.split(), "-o", program)
+    env = {"PATH": f"{prefix}/bin:/usr/bin:/bin", "LD_LIBRARY_PATH": prefix / "lib"}
+    job = cluster.launch([program], workers=3, env=env)
+    job.finish()
+    assert "y = 3.000x -1.000" in job["launcher"].stdout
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_the_package_and_programs_and_works_on_its_own(cluster, tmp_path):
+    pip = [sys.executable, "-m", "pip"]
+    quickly = "--config-settings=setup-args=-Dbuildtype=plain"
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", quickly, "-w", tmp_path, ROOT)
+    [wheel] = tmp_path.glob("pskv-*.whl")
+
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name for name in archive.namelist() if not name.endswith("/")}
+    sources = {
+        str(path.relative_to(package.parent))
+        for package in (ROOT / "worker/python/pskv", ROOT / "launch/pskv_launch")
+        for path in package.rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    assert sources <= names
+    built = [re.sub(r"-\d[\d.]*\.data|\.cpython[^.]*", "", name) for name in names - sources]
+    assert sorted(name for name in built if ".dist-info/" not in name) == [
+        "pskv/_core.so",
+        "pskv/libpskv.so",
+        *(f"pskv/scripts/{program}" for program in PROGRAMS[1:]),
+    ]
+
+    # NumPy is borrowed from here, so that the test needs no package index.
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    run(*pip, "--python", venv / "bin/python", "install", "--no-deps", "--no-index", wheel)
+    [site_packages] = venv.glob("lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text(str(Path(np.__file__).parents[1]))
+    env = {"PATH": venv / "bin", "PYTHONPATH": None, "LD_LIBRARY_PATH": None}
+    job = cluster.launch(["python", EXAMPLES / "softmax.py"], env=env)
+    job.finish()
+    assert last_accuracy(job["launcher"]) > 0.95
+    maps = "import pskv; print(open('/proc/self/maps').read())"
+    assert str(site_packages / "pskv/libpskv.so") in run(venv / "bin/python", "-c", maps)
