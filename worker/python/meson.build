@@ -9,8 +9,9 @@ python.extension_module('_core',
   include_directories: includes,
   dependencies: python.dependency(include_type: 'system'),
   link_with: libpskv,
-  # libpskv is installed beside it. Unlike install_rpath, this reaches a wheel without patchelf.
-  link_args: '-Wl,-rpath,$ORIGIN',
+  # libpskv is installed beside it. Older meson-python packs the file as built, so both are set.
+  build_rpath: '$ORIGIN',
+  install_rpath: '$ORIGIN',
   # Python's own symbols are found at import.
   override_options: ['b_lundef=false'],
   subdir: 'pskv',

@@ -30,6 +30,8 @@ def several_keys(keys: object) -> tuple[Any, ...] | None:
     """The keys in a list of keys, or None for a single one."""
     if isinstance(keys, (str, int, bytes)) or not isinstance(keys, Iterable):
         return None
+    if isinstance(keys, np.ndarray) and keys.ndim == 0:
+        return None
     if isinstance(keys, (set, frozenset)):
         raise ArgumentError("a set of keys has no order: pass a list")
     return tuple(keys)
