@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034  # the variables are for the scripts that source this one
 # Sourced by asan and tsan. Sanitizers write their reports to files, so that a finding fails the
 # stage even in a process whose output and exit status nobody looks at.
 

@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034  # the variables are for the scripts that source this one
 # Sourced by launch/demo and the test scripts: installs the system packages that are missing, and
 # configures build folders. Sets $root, $build and $python.
 

@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034  # the variables are for the scripts that source this one
 # Sourced by tests/run and the scripts in .ci: the tools and environments that tests run in.
 
 # shellcheck source=launch/setup.sh
