@@ -29,6 +29,8 @@ typedef struct pskv_net_config {
     size_t shared_bytes;
     int io_threads;
     pskv_log log;
+    int handshake_ms;        /* for a connection to become a session; 0 is 10 s */
+    uint64_t key_life_bytes; /* sealed under one key; 0 is the most, 32 GiB */
 } pskv_net_config;
 
 #define PSKV_ADDRESS_BYTES 256
@@ -70,7 +72,7 @@ void pskv_net_destroy(pskv_net *net, int linger_ms);
 
 /* Listens, once per net, on the first free port of a range; 0 to 0 is any port. `host` is an
  * address, a name, or NULL for every interface (IPv4 and IPv6) that security allows. Each session
- * that it accepts is a new peer, whose number is never 0 and never used again. */
+ * that it accepts is a new peer, whose number is above 2^32 and never used again. */
 pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port,
                             uint16_t last_port, uint16_t *port, pskv_error *error);
 /* Connects, and connects again whenever an attempt or a session ends, trying each address of

@@ -1,0 +1,160 @@
+#include "common/net/address.h"
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+
+typedef union socket_address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+    struct sockaddr_storage room;
+} socket_address;
+
+static bool describe(const struct sockaddr *given, pskv_endpoint *endpoint)
+{
+    if (!given || (given->sa_family != AF_INET && given->sa_family != AF_INET6))
+        return false;
+    socket_address address = {0};
+    socklen_t size = given->sa_family == AF_INET ? sizeof address.v4 : sizeof address.v6;
+    memcpy(&address, given, size);
+    endpoint->port =
+        ntohs(given->sa_family == AF_INET ? address.v4.sin_port : address.v6.sin6_port);
+    if (given->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr))
+        return inet_ntop(AF_INET, &address.v6.sin6_addr.s6_addr[12], endpoint->address,
+                         sizeof endpoint->address) != NULL;
+    return getnameinfo(&address.any, size, endpoint->address, sizeof endpoint->address, NULL, 0,
+                       NI_NUMERICHOST) == 0;
+}
+
+bool pskv_endpoint_local(int descriptor, pskv_endpoint *endpoint)
+{
+    socket_address address = {0};
+    socklen_t size = sizeof address;
+    return getsockname(descriptor, &address.any, &size) == 0 && describe(&address.any, endpoint);
+}
+
+bool pskv_endpoint_remote(int descriptor, pskv_endpoint *endpoint)
+{
+    socket_address address = {0};
+    socklen_t size = sizeof address;
+    return getpeername(descriptor, &address.any, &size) == 0 && describe(&address.any, endpoint);
+}
+
+pskv_phrase pskv_phrase_endpoint(const char *host, uint16_t port)
+{
+    pskv_phrase phrase = {""};
+    bool bracket = strchr(host, ':') && host[0] != '[';
+    pskv_text_append(phrase.text, sizeof phrase.text, bracket ? "[%s]:%u" : "%s:%u", host, port);
+    return phrase;
+}
+
+bool pskv_address_is_loopback(const char *address)
+{
+    struct in_addr v4;
+    struct in6_addr v6;
+    if (inet_pton(AF_INET, address, &v4) == 1)
+        return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+    if (inet_pton(AF_INET6, address, &v6) != 1)
+        return false;
+    return IN6_IS_ADDR_LOOPBACK(&v6) ||
+           (IN6_IS_ADDR_V4MAPPED(&v6) && v6.s6_addr[12] == IN_LOOPBACKNET);
+}
+
+static void add_once(pskv_addresses *addresses, const char *address)
+{
+    for (size_t i = 0; i < addresses->count; i++)
+        if (strcmp(addresses->text[i], address) == 0)
+            return;
+    if (addresses->count < PSKV_COUNT(addresses->text))
+        pskv_text_copy(addresses->text[addresses->count++], sizeof addresses->text[0], address);
+}
+
+pskv_status pskv_address_resolve(const char *host, pskv_addresses *addresses, pskv_error *error)
+{
+    char bare[PSKV_ADDRESS_BYTES];
+    size_t length = strlen(host);
+    if (length >= sizeof bare)
+        return pskv_fail(error, PSKV_ERR_NETWORK, "a host name of %zu bytes is too long", length);
+    bool bracketed = length > 2 && host[0] == '[' && host[length - 1] == ']';
+    pskv_text_copy(bare, bracketed ? length - 1 : sizeof bare, bracketed ? host + 1 : host);
+
+    struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM};
+    int result = getaddrinfo(bare, NULL, &hints, &found);
+    if (result != 0)
+        return pskv_fail(error, PSKV_ERR_NETWORK, "cannot resolve the host name %s: %s",
+                         pskv_quote(host).text,
+                         result == EAI_SYSTEM ? strerror(errno) : gai_strerror(result));
+    pskv_addresses all = {0};
+    pskv_endpoint endpoint;
+    for (const struct addrinfo *each = found; each; each = each->ai_next)
+        if (describe(each->ai_addr, &endpoint))
+            add_once(&all, endpoint.address);
+    freeaddrinfo(found);
+    if (all.count == 0)
+        return pskv_fail(error, PSKV_ERR_NETWORK, "the host %s has no Internet address",
+                         pskv_quote(host).text);
+    *addresses = all;
+    return PSKV_OK;
+}
+
+void pskv_addresses_keep_loopback(pskv_addresses *addresses)
+{
+    pskv_addresses kept = {0};
+    for (size_t i = 0; i < addresses->count; i++)
+        if (pskv_address_is_loopback(addresses->text[i]))
+            add_once(&kept, addresses->text[i]);
+    *addresses = kept;
+}
+
+/* A link-local address is the last resort: its scope means nothing on another host. */
+static int preference(const char *address)
+{
+    return !strchr(address, ':') ? 3 : !strchr(address, '%') ? 2 : 1;
+}
+
+static void list_interfaces(const struct ifaddrs *all, char *list, size_t capacity)
+{
+    pskv_endpoint endpoint;
+    for (const struct ifaddrs *each = all; each; each = each->ifa_next)
+        if (describe(each->ifa_addr, &endpoint) && preference(endpoint.address) > 1)
+            pskv_text_append(list, capacity, "%s%s (%s)", list[0] ? ", " : "", each->ifa_name,
+                             endpoint.address);
+}
+
+pskv_status pskv_address_of_interface(const char *interface, char address[PSKV_ADDRESS_BYTES],
+                                      pskv_error *error)
+{
+    struct ifaddrs *all;
+    if (getifaddrs(&all) != 0)
+        return pskv_fail(error, PSKV_ERR_SYSTEM, "cannot list the network interfaces: %s",
+                         strerror(errno));
+    int best = 0;
+    bool exists = false;
+    for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
+        pskv_endpoint endpoint;
+        if (strcmp(each->ifa_name, interface) != 0)
+            continue;
+        exists = true;
+        if ((each->ifa_flags & IFF_UP) && describe(each->ifa_addr, &endpoint) &&
+            preference(endpoint.address) > best) {
+            best = preference(endpoint.address);
+            pskv_text_copy(address, PSKV_ADDRESS_BYTES, endpoint.address);
+        }
+    }
+    char list[640] = "";
+    list_interfaces(all, list, sizeof list);
+    freeifaddrs(all);
+    if (best)
+        return PSKV_OK;
+    return pskv_fail(error, PSKV_ERR_NETWORK, "the network interface %s %s; this host has %s",
+                     pskv_quote(interface).text,
+                     exists ? "is down or has no address" : "does not exist",
+                     list[0] ? list : "none with an address");
+}

@@ -1,0 +1,19 @@
+/* The connecting end for one peer. Each attempt has a DEALER socket of its own: left to reconnect
+ * by itself, ZeroMQ would carry one session's messages over into the next. */
+#pragma once
+
+#include "common/net/session.h"
+
+typedef struct pskv_dialer pskv_dialer;
+
+/* Makes its first attempt when the timers next run. `node` must outlive it. */
+pskv_dialer *pskv_dialer_open(pskv_node *node, uint64_t peer, const char *host, uint16_t port);
+/* Drops whatever is queued. */
+void pskv_dialer_close(pskv_dialer *dialer);
+
+/* The present or the latest session, at an address that never changes. */
+pskv_session *pskv_dialer_session(pskv_dialer *dialer);
+/* Ends the session, which must be up, and dials again. */
+void pskv_dialer_reset(pskv_dialer *dialer);
+/* Starts or gives up an attempt if it is time, and schedules the next look. */
+void pskv_dialer_run_timers(pskv_dialer *dialer, uint64_t now_us);

@@ -1,0 +1,377 @@
+/* A ROUTER names its peers by route, and its monitor names them by descriptor. The two are joined
+ * when a route's first message arrives: the monitor is read to its end, so that it has told of
+ * every earlier holder of the descriptor, and the descriptor's next disconnection is the route's.
+ * If the route was already dead by then the join may be wrong, but such a session never comes up,
+ * since that takes an answer to our own greeting. */
+#include "common/net/listener.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/map.h"
+#include "common/memory.h"
+#include "common/net/port.h"
+#include "common/net/zap.h"
+
+#define EVENTS                                                                                     \
+    (ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_ACCEPT_FAILED | ZMQ_EVENT_DISCONNECTED |                       \
+     ZMQ_EVENT_HANDSHAKE_SUCCEEDED | ZMQ_EVENT_HANDSHAKE_FAILED_NO_DETAIL |                        \
+     ZMQ_EVENT_HANDSHAKE_FAILED_AUTH)
+
+typedef struct connection {
+    LIST_ENTRY(connection) link;
+    int number;
+    pskv_descriptor descriptor; /* none if it closed before we looked */
+    pskv_endpoint local, remote;
+    uint64_t deadline_us; /* to come up */
+    bool greeted;         /* it has had a session */
+    bool refused;         /* and has been counted */
+} connection;
+
+typedef struct guest {
+    pskv_session session;
+    LIST_ENTRY(guest) link;
+    connection *connection; /* NULL once it is leaving */
+    uint64_t deadline_us;   /* to come up */
+    uint64_t heard_turn;    /* of its last message, or of its disconnection if that is later */
+} guest;
+
+typedef LIST_HEAD(guests, guest) guests;
+
+struct pskv_listener {
+    pskv_node *node;
+    pskv_source router, monitor;
+    pskv_zap zap;
+    uint16_t port;
+    pskv_descriptor listening[PSKV_MAX_ADDRESSES];
+    LIST_HEAD(, connection) connections;
+    pskv_map by_descriptor;
+    guests present, leaving; /* leaving: disconnected, perhaps with messages still to be read */
+    pskv_map by_route, by_peer;
+    uint64_t last_peer, turns;
+    /* ZeroMQ drops a stranger without a word. All other ends of a handshake have an event, though
+     * not one that names the connection: so a silent end that no event accounts for is one. */
+    size_t silent_connections, accounted_for;
+    bool warned_of_descriptors;
+};
+
+static void refuse(pskv_listener *listener, const char *address, const char *what,
+                   const char *reason)
+{
+    pskv_error error;
+    pskv_fail(&error, PSKV_ERR_REFUSED, "refused %s from %s at port %u: %s", what,
+              address[0] ? address : "a stranger", listener->port, reason);
+    pskv_node_refuse(listener->node, 0, &error);
+}
+
+static void remove_guest(pskv_listener *listener, guest *gone)
+{
+    pskv_session *session = &gone->session;
+    pskv_session_end(session);
+    pskv_map_remove(&listener->by_route, session->route, session->route_size);
+    pskv_map_remove(&listener->by_peer, &session->peer, sizeof session->peer);
+    LIST_REMOVE(gone, link);
+    free(gone);
+}
+
+/* Returns whether an event has accounted for the connection. */
+static bool end_silence(pskv_listener *listener)
+{
+    bool accounted = listener->accounted_for > 0;
+    listener->silent_connections--;
+    listener->accounted_for =
+        PSKV_MIN(listener->accounted_for - accounted, listener->silent_connections);
+    return accounted;
+}
+
+static void remove_connection(pskv_listener *listener, connection *gone)
+{
+    pskv_descriptor_forget(&gone->descriptor);
+    pskv_map_remove(&listener->by_descriptor, &gone->number, sizeof gone->number);
+    LIST_REMOVE(gone, link);
+    free(gone);
+}
+
+static void on_disconnected(pskv_listener *listener, int number)
+{
+    connection *gone = pskv_map_get(&listener->by_descriptor, &number, sizeof number);
+    if (!gone)
+        return;
+    if (!gone->greeted && !end_silence(listener) && !gone->refused)
+        refuse(listener, gone->remote.address, "a connection", "it does not speak pskv's protocol");
+    for (guest *each = LIST_FIRST(&listener->present), *next; each; each = next) {
+        next = LIST_NEXT(each, link);
+        if (each->connection != gone)
+            continue;
+        each->connection = NULL;
+        each->heard_turn = listener->turns;
+        LIST_REMOVE(each, link);
+        LIST_INSERT_HEAD(&listener->leaving, each, link);
+        pskv_source_insist(&listener->router);
+    }
+    remove_connection(listener, gone);
+}
+
+static void on_accepted(pskv_listener *listener, int number)
+{
+    /* ZeroMQ reports no disconnection if it cannot even set a connection up. */
+    on_disconnected(listener, number);
+    connection *new = pskv_memory_new(1, sizeof *new);
+    new->number = number;
+    /* By now the number may be that of some other socket of this process. */
+    pskv_descriptor descriptor = pskv_descriptor_identify(number);
+    if (pskv_endpoint_local(number, &new->local) && new->local.port == listener->port &&
+        pskv_endpoint_remote(number, &new->remote))
+        new->descriptor = descriptor;
+    pskv_descriptor_register(&new->descriptor);
+    new->deadline_us = pskv_node_handshake_deadline(listener->node);
+    pskv_node_schedule(listener->node, new->deadline_us);
+    pskv_map_put(&listener->by_descriptor, &new->number, sizeof new->number, new);
+    LIST_INSERT_HEAD(&listener->connections, new, link);
+    listener->silent_connections++;
+}
+
+static void on_accept_failed(pskv_listener *listener, int failure)
+{
+    if ((failure != EMFILE && failure != ENFILE) || listener->warned_of_descriptors)
+        return;
+    listener->warned_of_descriptors = true;
+    pskv_log_write(&listener->node->config.log, PSKV_LOG_ERROR,
+                   "cannot accept connections at port %u: %s; raise the limit with `ulimit -n`",
+                   listener->port, strerror(failure));
+}
+
+static bool read_event(void *owner)
+{
+    pskv_listener *listener = owner;
+    int event, value;
+    if (!pskv_socket_next_event(&listener->monitor, &event, &value))
+        return false;
+    if (event == ZMQ_EVENT_ACCEPTED)
+        on_accepted(listener, value);
+    else if (event == ZMQ_EVENT_DISCONNECTED)
+        on_disconnected(listener, value);
+    else if (event == ZMQ_EVENT_ACCEPT_FAILED)
+        on_accept_failed(listener, value);
+    else if (listener->accounted_for < listener->silent_connections)
+        listener->accounted_for++;
+    return true;
+}
+
+/* NULL if the route's connection has ended. */
+static guest *add_guest(pskv_listener *listener, zmq_msg_t *route, zmq_msg_t *first)
+{
+    while (read_event(listener))
+        continue;
+    int number = zmq_msg_get(first, ZMQ_SRCFD);
+    connection *from = pskv_map_get(&listener->by_descriptor, &number, sizeof number);
+    size_t route_size = zmq_msg_size(route);
+    if (!from || route_size == 0 || route_size > PSKV_MAX_ROUTE_BYTES)
+        return NULL;
+    if (!from->greeted)
+        end_silence(listener);
+    from->greeted = true;
+
+    guest *new = pskv_memory_new(1, sizeof *new);
+    new->connection = from;
+    new->deadline_us = pskv_node_handshake_deadline(listener->node);
+    pskv_node_schedule(listener->node, new->deadline_us);
+    pskv_session *session = &new->session;
+    *session = (pskv_session){.node = listener->node,
+                              .source = &listener->router,
+                              .peer = ++listener->last_peer,
+                              .connection = from->descriptor,
+                              .route_size = route_size};
+    memcpy(session->route, zmq_msg_data(route), route_size);
+    pskv_text_copy(session->info.address, PSKV_ADDRESS_BYTES, from->remote.address);
+    pskv_text_copy(session->info.local_address, PSKV_ADDRESS_BYTES, from->local.address);
+    pskv_session_start(session, NULL);
+    pskv_map_put(&listener->by_route, session->route, route_size, new);
+    pskv_map_put(&listener->by_peer, &session->peer, sizeof session->peer, new);
+    LIST_INSERT_HEAD(&listener->present, new, link);
+    return new;
+}
+
+static void hear(pskv_listener *listener, guest *from, zmq_msg_t *frames, size_t count)
+{
+    pskv_session *session = &from->session;
+    from->heard_turn = listener->turns;
+    if (session->expected == PSKV_FRAME_NONE)
+        return;
+    pskv_error error;
+    pskv_status status = pskv_session_receive(session, frames, count, &error);
+    if (status == PSKV_OK) {
+        if (pskv_session_is_up(session) && from->connection)
+            from->deadline_us = from->connection->deadline_us = PSKV_NEVER;
+        return;
+    }
+    if (status == PSKV_ERR_DATA || status == PSKV_ERR_REFUSED) {
+        refuse(listener, session->info.address,
+               pskv_session_is_up(session) ? "a message" : "a connection", error.message);
+        if (from->connection)
+            from->connection->refused = true;
+    } else {
+        pskv_log_write(&listener->node->config.log, PSKV_LOG_INFO, "dropped %s: %s",
+                       session->info.address, error.message);
+    }
+    /* A peer that does not fit must first read why. It hangs up, or else its deadline comes. */
+    if (status != PSKV_ERR_REFUSED)
+        pskv_descriptor_sever(&session->connection);
+    pskv_session_end(session);
+}
+
+/* A leaving guest has no more to say when the socket is empty. That may never happen while others
+ * talk; but the socket serves its routes in turn, so one that has missed two rounds is empty. */
+static void see_off(pskv_listener *listener, bool socket_is_empty)
+{
+    uint64_t two_rounds = 2 * (listener->by_route.count + listener->silent_connections) + 64;
+    for (guest *each = LIST_FIRST(&listener->leaving), *next; each; each = next) {
+        next = LIST_NEXT(each, link);
+        if (socket_is_empty || listener->turns - each->heard_turn > two_rounds)
+            remove_guest(listener, each);
+    }
+}
+
+static bool read_message(void *owner)
+{
+    pskv_listener *listener = owner;
+    pskv_frames frames;
+    bool received = pskv_socket_receive(&listener->router, &frames);
+    if (frames.count >= 2) {
+        listener->turns++;
+        zmq_msg_t *route = &frames.frame[0], *first = &frames.frame[1];
+        guest *from = pskv_map_get(&listener->by_route, zmq_msg_data(route), zmq_msg_size(route));
+        if (from || (from = add_guest(listener, route, first)))
+            hear(listener, from, first, frames.count - 1);
+    }
+    pskv_frames_close(&frames);
+    see_off(listener, !received);
+    return received;
+}
+
+void pskv_listener_run_timers(pskv_listener *listener, uint64_t now_us)
+{
+    while (read_event(listener))
+        continue;
+    connection *each;
+    LIST_FOREACH(each, &listener->connections, link)
+    {
+        if (each->deadline_us <= now_us) {
+            if (!each->refused)
+                refuse(listener, each->remote.address, "a connection",
+                       "it did not finish the handshake in time");
+            each->refused = true;
+            each->deadline_us = PSKV_NEVER;
+            pskv_descriptor_sever(&each->descriptor);
+        }
+        pskv_node_schedule(listener->node, each->deadline_us);
+    }
+    /* A guest that outstays its connection's deadline was joined to the wrong one. */
+    for (guest *late = LIST_FIRST(&listener->present), *next; late; late = next) {
+        next = LIST_NEXT(late, link);
+        if (late->deadline_us <= now_us)
+            remove_guest(listener, late);
+        else
+            pskv_node_schedule(listener->node, late->deadline_us);
+    }
+}
+
+static bool open_sockets(pskv_listener *listener)
+{
+    pskv_node *node = listener->node;
+    pskv_source *router = &listener->router;
+    return pskv_source_open(router, &node->poller, ZMQ_ROUTER, read_message, listener) &&
+           pskv_socket_limit(router) && pskv_socket_set(router, ZMQ_ROUTER_MANDATORY, 1) &&
+           pskv_zap_guard(&listener->zap, node, router) &&
+           pskv_socket_monitor(router, EVENTS, ++node->monitors, &listener->monitor, read_event);
+}
+
+/* ZeroMQ closes the descriptor from now on, and ignores the endpoint's address. */
+static bool hand_over(pskv_listener *listener, int number, pskv_descriptor *descriptor)
+{
+    *descriptor = pskv_descriptor_identify(number);
+    pskv_descriptor_register(descriptor);
+    return pskv_socket_set(&listener->router, ZMQ_USE_FD, number) &&
+           pskv_socket_bind(&listener->router, "tcp://127.0.0.1:*");
+}
+
+pskv_status pskv_listener_open(pskv_node *node, const char *host, uint16_t first_port,
+                               uint16_t last_port, pskv_listener **listener, pskv_error *error)
+{
+    pskv_port port;
+    pskv_status status = pskv_port_open(node, host, first_port, last_port, &port, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_listener *new = pskv_memory_new(1, sizeof *new);
+    new->node = node;
+    new->port = port.number;
+    new->last_peer = PSKV_ACCEPTED_PEERS;
+    size_t handed = 0;
+    if (open_sockets(new))
+        while (handed < port.count &&
+               hand_over(new, port.descriptors[handed], &new->listening[handed]))
+            handed++;
+    if (handed == port.count) {
+        *listener = new;
+        return PSKV_OK;
+    }
+    status = pskv_fail(error, PSKV_ERR_SYSTEM, "cannot listen on port %u: %s", port.number,
+                       zmq_strerror(errno));
+    while (handed < port.count)
+        close(port.descriptors[handed++]);
+    pskv_listener_close(new);
+    return status;
+}
+
+static void remove_guests(pskv_listener *listener, guests *list)
+{
+    for (guest *each = LIST_FIRST(list), *next; each; each = next) {
+        next = LIST_NEXT(each, link);
+        remove_guest(listener, each);
+    }
+}
+
+void pskv_listener_close(pskv_listener *listener)
+{
+    if (!listener)
+        return;
+    remove_guests(listener, &listener->present);
+    remove_guests(listener, &listener->leaving);
+    for (connection *each = LIST_FIRST(&listener->connections), *next; each; each = next) {
+        next = LIST_NEXT(each, link);
+        pskv_descriptor_sever(&each->descriptor);
+        remove_connection(listener, each);
+    }
+    pskv_socket_close(&listener->router, &listener->monitor);
+    pskv_source_close(&listener->zap.handler);
+    for (size_t i = 0; i < PSKV_COUNT(listener->listening); i++)
+        pskv_descriptor_forget(&listener->listening[i]);
+    pskv_map_clear(&listener->by_descriptor);
+    pskv_map_clear(&listener->by_route);
+    pskv_map_clear(&listener->by_peer);
+    free(listener);
+}
+
+uint16_t pskv_listener_port(const pskv_listener *listener)
+{
+    return listener->port;
+}
+
+pskv_session *pskv_listener_find(const pskv_listener *listener, uint64_t peer)
+{
+    guest *found = pskv_map_get(&listener->by_peer, &peer, sizeof peer);
+    return found && pskv_session_is_up(&found->session) ? &found->session : NULL;
+}
+
+bool pskv_listener_flush(pskv_listener *listener)
+{
+    bool flushed = true;
+    guest *each;
+    LIST_FOREACH(each, &listener->present, link)
+    flushed &= pskv_session_flush(&each->session);
+    return flushed;
+}

@@ -1,0 +1,26 @@
+/* The proof that two peers are on one host, and the way a memfd gets from one to the other. The
+ * host opens an abstract Unix socket and sends an invitation over the link; the guest comes there
+ * with its token. Addresses prove nothing: a tunnel makes any peer look like 127.0.0.1. No call
+ * here blocks. */
+#pragma once
+
+#include "common/net/descriptor.h"
+
+typedef struct pskv_invitation {
+    uint8_t name[16], token[16];
+} pskv_invitation;
+
+/* Zeroes mean closed. */
+typedef struct pskv_rendezvous {
+    pskv_descriptor socket;
+    pskv_invitation invitation;
+} pskv_rendezvous;
+
+/* On failure it stays closed, and its invitation leads nowhere. */
+void pskv_rendezvous_open(pskv_rendezvous *rendezvous);
+void pskv_rendezvous_close(pskv_rendezvous *rendezvous);
+/* Whether the guest has been. `*file` is then what it left, now the caller's, or -1. */
+bool pskv_rendezvous_collect(pskv_rendezvous *rendezvous, int *file);
+
+/* Whether the token was handed to a process of this user, with `file` unless that is -1. */
+bool pskv_rendezvous_visit(const pskv_invitation *invitation, int file);
