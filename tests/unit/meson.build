@@ -2,10 +2,14 @@ cunit = dependency('cunit')
 unit_main = static_library('unit-main', 'main.c', include_directories: includes,
                            dependencies: cunit)
 
+net_rig = declare_dependency(dependencies: common, link_with: static_library(
+  'net-rig', 'net_rig.c', include_directories: includes, dependencies: cunit))
+
 # test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
   'kernels': [common],
   'map': [common],
+  'net': [net_rig],
   'optimizer': [common],
   'update': [common, declare_dependency(sources: files('../../server/update.c'))],
 }

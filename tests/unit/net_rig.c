@@ -235,8 +235,8 @@ pskv_message *rig_message(uint64_t id, size_t payload_bytes, size_t parts)
     pskv_buffer *payload = pattern(pskv_mix(id), payload_bytes);
     for (size_t i = 0; i < parts; i++) {
         size_t start = payload_bytes * i / parts, end = payload_bytes * (i + 1) / parts;
-        pskv_message_add(message,
-                         (pskv_slice){pskv_buffer_ref(payload), payload->data + start, end - start});
+        pskv_message_add(
+            message, (pskv_slice){pskv_buffer_ref(payload), payload->data + start, end - start});
     }
     pskv_buffer_unref(payload);
     return message;

@@ -55,7 +55,7 @@ void rig_run_ms(uint64_t milliseconds);
         uint64_t rig_end_us = pskv_clock_us() + 20 * PSKV_SECOND;                                  \
         while (!(condition) && pskv_clock_us() < rig_end_us)                                       \
             rig_pump();                                                                            \
-        CU_ASSERT_FATAL(condition);                                                                \
+        CU_ASSERT_FATAL(!!(condition));                                                            \
     } while (0)
 
 /* A message whose every byte follows from `id`, with its payload in `parts` pieces. */

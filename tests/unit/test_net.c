@@ -33,7 +33,8 @@ static void messages_arrive_whole_and_in_order_in_every_mode(void)
                                   .secret = mode < 8 ? RIG_SECRET : NULL,
                                   .shared_bytes = mode % 2 ? 4 * MIB : 0,
                                   .io_threads = 1 + mode % 3};
-        rig_side *listener = rig_listen(config), *dialer = rig_join(config, listener, listener->port);
+        rig_side *listener = rig_listen(config),
+                 *dialer = rig_join(config, listener, listener->port);
         exchange_every_size(dialer, listener);
         exchange_every_size(listener, dialer);
         for (rig_side *side = listener; side; side = side == listener ? dialer : NULL) {
@@ -81,7 +82,8 @@ static void either_end_can_reset_and_the_dialler_comes_back(void)
         uint64_t old = listener->peer;
         pskv_net_reset(side->net, side->peer);
         rig_send(side, 99, 10);
-        RIG_UNTIL(listener->ups == round + 1 && dialer->ups == round + 1 && listener->downs == round);
+        RIG_UNTIL(listener->ups == round + 1 && dialer->ups == round + 1 &&
+                  listener->downs == round);
         pskv_net_peer_info info;
         CU_ASSERT(dialer->downs == round && dialer->peer == 1 && listener->peer > old);
         CU_ASSERT_FALSE(pskv_net_peer(listener->net, old, &info));
@@ -130,8 +132,8 @@ static void a_dialler_waits_for_a_late_listener_and_says_why(void)
     pskv_net_send(dialer->net, 1, rig_message(99, 10, 1));
     RIG_UNTIL(strstr(rig_info(dialer, 1).trouble, "connection refused"));
     close(reserved);
-    CU_ASSERT_FATAL(pskv_net_listen(listener->net, "localhost", port, port, &listener->port, NULL) ==
-                    PSKV_OK);
+    CU_ASSERT_FATAL(
+        pskv_net_listen(listener->net, "localhost", port, port, &listener->port, NULL) == PSKV_OK);
     RIG_UNTIL(dialer->ups && listener->ups);
     CU_ASSERT_STRING_EQUAL(rig_info(dialer, 1).trouble, "");
     rig_send(dialer, 1, 10);
@@ -154,7 +156,8 @@ static void attempts_that_lead_nowhere_end_and_say_why(void)
     RIG_UNTIL(strstr(rig_info(to_full, 1).trouble, "no answer"));
     RIG_UNTIL(strstr(rig_info(to_closer, 1).trouble, "closed in the handshake"));
     RIG_UNTIL(closer->accepted >= 4);
-    ASSERT_CONTAINS(rig_info(to_nobody, 1).trouble, "cannot resolve the host name \"no such host\"");
+    ASSERT_CONTAINS(rig_info(to_nobody, 1).trouble,
+                    "cannot resolve the host name \"no such host\"");
     CU_ASSERT(to_mute->refusals + to_full->refusals + to_closer->refusals == 0);
     rig_finish();
     close(filler);
@@ -363,7 +366,8 @@ static void signals_disturb_nothing(void)
     struct sigaction action = {.sa_handler = ignore_signal};
     sigaction(SIGALRM, &action, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, NULL);
-    rally_between_threads((pskv_net_config){.secret = RIG_SECRET, .security = PSKV_SECURITY_ENCRYPT});
+    rally_between_threads(
+        (pskv_net_config){.secret = RIG_SECRET, .security = PSKV_SECURITY_ENCRYPT});
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 0}, {0, 0}}, NULL);
 }
 
