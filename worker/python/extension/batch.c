@@ -5,30 +5,33 @@
 /* The fields of pskv._arrays.Layout. */
 enum {
     LAYOUT_NAME,
+    LAYOUT_DTYPE_CODE,
+    LAYOUT_SHAPE,
     LAYOUT_DTYPE,
-    LAYOUT_SHAPE
+    NUM_LAYOUT_FIELDS
 };
 
-/* The buffer protocol's codes for each dtype in native byte order; bfloat16 has none. */
-static const struct {
-    const char *codes;
-    Py_ssize_t bytes;
-} element_types[] = {
-    [PSKV_FLOAT32] = {"f", 4}, [PSKV_FLOAT64] = {"d", 8}, [PSKV_FLOAT16] = {"e", 2},
-    [PSKV_BFLOAT16] = {"", 2}, [PSKV_INT32] = {"il", 4},  [PSKV_INT64] = {"lq", 8},
+static const size_t element_bytes[] = {
+    [PSKV_FLOAT32] = 4,  [PSKV_FLOAT64] = 8, [PSKV_FLOAT16] = 2,
+    [PSKV_BFLOAT16] = 2, [PSKV_INT32] = 4,   [PSKV_INT64] = 8,
 };
+
+static bool refuse_layout(void)
+{
+    PyErr_SetString(PyExc_TypeError, "expected a Layout");
+    return false;
+}
 
 static bool read_layout(PyObject *layout, pskv_item *item)
 {
-    PyObject *shape;
-    PyObject *numpy_dtype;
-    int dtype;
-    if (!PyArg_ParseTuple(layout, "siO!O", &item->key, &dtype, &PyTuple_Type, &shape, &numpy_dtype))
-        return false;
-    if (dtype < PSKV_FLOAT32 || dtype > PSKV_INT64 || PyTuple_GET_SIZE(shape) > PSKV_MAX_DIMS) {
-        PyErr_SetString(PyExc_ValueError, "invalid layout");
-        return false;
-    }
+    if (!PyTuple_Check(layout) || PyTuple_GET_SIZE(layout) != NUM_LAYOUT_FIELDS)
+        return refuse_layout();
+    PyObject *shape = PyTuple_GET_ITEM(layout, LAYOUT_SHAPE);
+    long dtype = PyLong_AsLong(PyTuple_GET_ITEM(layout, LAYOUT_DTYPE_CODE));
+    if (dtype < PSKV_FLOAT32 || dtype > PSKV_INT64 || !PyTuple_Check(shape) ||
+        PyTuple_GET_SIZE(shape) > PSKV_MAX_DIMS)
+        return refuse_layout();
+    item->key = PyUnicode_AsUTF8(PyTuple_GET_ITEM(layout, LAYOUT_NAME));
     item->dtype = (pskv_dtype)dtype;
     item->count = 1;
     for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(shape); axis++)
@@ -36,31 +39,42 @@ static bool read_layout(PyObject *layout, pskv_item *item)
     return !PyErr_Occurred();
 }
 
-static bool has_layout(const Py_buffer *view, PyObject *layout, pskv_dtype dtype)
+/* The buffer protocol's format would take longer to get, and cannot say bfloat16. */
+static bool is_ndarray_of(PyObject *array, PyObject *dtype)
 {
-    PyObject *shape = PyTuple_GET_ITEM(layout, LAYOUT_SHAPE);
-    if (!view->format || strlen(view->format) != 1 ||
-        !strchr(element_types[dtype].codes, view->format[0]) ||
-        view->itemsize != element_types[dtype].bytes || view->ndim != PyTuple_GET_SIZE(shape))
+    static PyObject *attribute;
+    /* A subclass can mean something other than its bytes, as a masked array does. */
+    if (dtype == Py_None || strcmp(Py_TYPE(array)->tp_name, "numpy.ndarray") != 0)
+        return false;
+    if (!attribute)
+        attribute = PyUnicode_InternFromString("dtype");
+    PyObject *actual = attribute ? PyObject_GetAttr(array, attribute) : NULL;
+    bool equal = actual && PyObject_RichCompareBool(actual, dtype, Py_EQ) == 1;
+    Py_XDECREF(actual);
+    return equal;
+}
+
+static bool has_shape(const Py_buffer *view, PyObject *shape)
+{
+    if (view->ndim != PyTuple_GET_SIZE(shape))
         return false;
     for (int axis = 0; axis < view->ndim; axis++)
         if (view->shape[axis] != PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis)))
             return false;
-    return (uintptr_t)view->buf % (size_t)view->itemsize == 0 && PyBuffer_IsContiguous(view, 'C');
+    return true;
 }
 
 /* The usual case, kept in C so that a call with a thousand keys is cheap. */
 static bool borrow_as_is(PyObject *array, PyObject *layout, const pskv_item *item, bool writes,
                          Py_buffer *view)
 {
-    /* A subclass can mean something other than its bytes, as a masked array does. */
-    if (item->dtype == PSKV_BFLOAT16 || strcmp(Py_TYPE(array)->tp_name, "numpy.ndarray") != 0)
-        return false;
-    if (PyObject_GetBuffer(array, view, writes ? PyBUF_RECORDS : PyBUF_RECORDS_RO) < 0) {
+    if (!is_ndarray_of(array, PyTuple_GET_ITEM(layout, LAYOUT_DTYPE)) ||
+        PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | (writes ? PyBUF_WRITABLE : 0)) < 0) {
         PyErr_Clear();
         return false;
     }
-    if (has_layout(view, layout, item->dtype))
+    bool aligned = ((uintptr_t)view->buf & (element_bytes[item->dtype] - 1)) == 0;
+    if (aligned && has_shape(view, PyTuple_GET_ITEM(layout, LAYOUT_SHAPE)))
         return true;
     PyBuffer_Release(view);
     return false;
@@ -76,7 +90,7 @@ static bool borrow_converted(PyObject *array, PyObject *layout, const pskv_item 
     Py_DECREF(bytes);
     if (result < 0)
         return false;
-    if ((uint64_t)view->len == item->count * (uint64_t)element_types[item->dtype].bytes)
+    if ((uint64_t)view->len == item->count * element_bytes[item->dtype])
         return true;
     PyBuffer_Release(view);
     PyErr_SetString(PyExc_ValueError, "a converted array has the wrong size");

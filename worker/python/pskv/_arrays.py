@@ -118,7 +118,6 @@ def _is_plain_numbers(value: object) -> bool:
 
 
 def _as_bytes(contiguous: Array) -> Array:
-    # The buffer protocol cannot describe bfloat16.
     return contiguous.reshape(-1).view(np.uint8)
 
 
