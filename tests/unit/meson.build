@@ -10,6 +10,10 @@ unit_tests = {
   'kernels': [common],
   'map': [common],
   'net': [net_rig],
+  'net_process': [net_rig],
+  'net_security': [net_rig],
+  'net_shared': [net_rig],
+  'net_wire': [net_rig],
   'optimizer': [common],
   'update': [common, declare_dependency(sources: files('../../server/update.c'))],
 }

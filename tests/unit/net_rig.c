@@ -54,12 +54,17 @@ void rig_destroy(rig_side *side, int linger_ms)
     side->net = NULL;
 }
 
+void rig_drop_latest(void)
+{
+    rig_side *side = &sides[--num_sides];
+    rig_destroy(side, 0);
+    pskv_messages_clear(&side->inbox);
+}
+
 void rig_finish(void)
 {
-    for (; num_sides; num_sides--) {
-        rig_destroy(&sides[num_sides - 1], 0);
-        pskv_messages_clear(&sides[num_sides - 1].inbox);
-    }
+    while (num_sides)
+        rig_drop_latest();
     while (num_proxies) {
         rig_proxy *proxy = &proxies[--num_proxies];
         rig_proxy_cut(proxy);
@@ -87,7 +92,8 @@ static bool pump_side(rig_side *side)
         } else {
             CU_ASSERT(event.error->status == PSKV_ERR_REFUSED && !event.peer == !!side->port);
             CU_ASSERT(!strstr(event.error->message, RIG_SECRET));
-            side->refusals++;
+            if (side->refusals++ == 0)
+                side->first_refusal = *event.error;
             side->refusal = *event.error;
         }
     }

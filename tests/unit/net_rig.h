@@ -19,7 +19,7 @@ typedef struct rig_side {
     uint64_t peer; /* of the latest UP */
     size_t ups, downs, refusals, received, received_at_down;
     pskv_messages inbox;
-    pskv_error refusal; /* the latest */
+    pskv_error first_refusal, refusal; /* and the latest */
 } rig_side;
 
 typedef struct rig_stream {
@@ -45,6 +45,8 @@ rig_side *rig_dial(pskv_net_config config, uint16_t port);
 rig_side *rig_join(pskv_net_config config, rig_side *listener, uint16_t port);
 rig_proxy *rig_proxy_new(uint16_t target);
 void rig_destroy(rig_side *side, int linger_ms);
+/* Destroys the latest side, and makes its place free. */
+void rig_drop_latest(void);
 void rig_finish(void);
 
 /* Drives everything once, and sleeps briefly if nothing happened. */
