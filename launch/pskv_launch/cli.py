@@ -36,15 +36,14 @@ def _allow_descriptors(count: int) -> None:
 
 def _supervise(console: Console, patience_s: float, run: Callable[[Fleet, Console], None]) -> int:
     fleet = Fleet(console, patience_s)
-    status, last_words = 0, ""
+    cause = None
     try:
         run(fleet, console)
     except LaunchError as error:
-        status, last_words = error.status, str(error)
+        cause = error
     finally:
         fleet.stop()
-        console.close(last_words, fleet.signals)
-    return status
+    return console.close(cause, fleet.signals)
 
 
 def _show(text: str) -> int:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import errno
+import math
 import os
 import queue
 import re
+import signal
 import threading
 import time
 
@@ -29,19 +32,16 @@ class _Writer:
         self.errors: dict[int, OSError] = {}
         self.queued_bytes = 0
         self.written_bytes = 0
-        self._queue: queue.SimpleQueue[tuple[int, bytes] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run, daemon=True)
-        self.thread.start()
+        self._queue: queue.SimpleQueue[tuple[int, bytes]] = queue.SimpleQueue()
+        threading.Thread(target=self._run, daemon=True).start()
 
     def put(self, fd: int, data: bytes) -> None:
         self.queued_bytes += len(data)
         self._queue.put((fd, data))
 
-    def finish(self) -> None:
-        self._queue.put(None)
-
     def _run(self) -> None:
-        for fd, data in iter(self._queue.get, None):
+        while True:
+            fd, data = self._queue.get()
             rest = memoryview(data)
             while rest and fd not in self.errors:
                 try:
@@ -173,26 +173,36 @@ class Console:
         """From now on, drops output rather than wait for a reader that has stalled."""
         self._hurried = True
 
-    def broken(self) -> OSError | None:
+    def broken(self) -> LaunchError | None:
         """Why standard output can no longer be written, if so."""
-        return self._writer.errors.get(STDOUT)
+        error = self._writer.errors.get(STDOUT)
+        if error is None:
+            return None
+        status = 128 + signal.SIGPIPE if error.errno == errno.EPIPE else 1
+        return LaunchError(f"stopped, as output cannot be written: {error.strerror}", status)
 
-    def close(self, last_words: str, signals: list[int]) -> None:
-        """Shows all that is held and then the last words, and waits until it is written."""
+    def _wait_until_written(self, signals: list[int]) -> None:
+        """Waits for a slow reader; after a signal, only briefly."""
+        deadline = math.inf
+        while self._backlog_bytes() and time.monotonic() < deadline:
+            if signals:
+                deadline = min(deadline, time.monotonic() + _HOLD_S)
+            time.sleep(0.002)
+
+    def close(self, cause: LaunchError | None, signals: list[int]) -> int:
+        """Shows all that is held, then the cause as the last line. Returns the exit status."""
         for source in list(self._holding):
             self.release(source)
         for screen in self._screens.values():
             screen.bar = b""
             if screen.owner:
                 self._show(screen.owner, b"\n")
+        self._wait_until_written(signals)
         for name, fd in self._logs.items():
             if fd in self._writer.errors:
                 self.say(f"the log of {name} is incomplete: {self._writer.errors[fd].strerror}")
-        if last_words:
-            self.say(last_words)
-        self._writer.finish()
-        while self._writer.thread.is_alive():
-            interrupted = bool(signals)
-            self._writer.thread.join(1.0)
-            if interrupted:
-                break
+        cause = cause or self.broken()
+        if cause:
+            self.say(str(cause))
+        self._wait_until_written(signals)
+        return cause.status if cause else 0

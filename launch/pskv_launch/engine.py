@@ -65,13 +65,15 @@ def _tasks_per_host(options: Options) -> Counter[str]:
 
 def _mpirun(options: Options, exported: list[str], counts: Counter[str]) -> list[str]:
     argv = ["mpirun", *(["-n", str(options.num_workers)] if options.num_workers else [])]
-    host_list = ",".join(f"{name}:{count}" for name, count in counts.items())
     if not _is_open_mpi():
+        host_list = ",".join(f"{name}:{count}" for name, count in counts.items())
         return argv + (["-hosts", host_list] if counts else [])
     # By default a task would be bound to one core, and share it with its server.
     if not any("-bind-to" in word for word in options.engine_option):
         argv += ["--bind-to", "none"]
-    argv += ["--host", host_list] if counts else []
+    if counts:
+        # Other mappings give rank 0 to mpirun's own host, wherever it is in the list.
+        argv += ["--map-by", "seq", "--host", ",".join(counts.elements())]
     return argv + [word for name in exported for word in ("-x", name)]
 
 

@@ -143,14 +143,19 @@ class Fleet:
         self._pinged_at = time.monotonic()
         for link in self._live():
             if link.greeted:
-                patience_s = self._patience_s if link.remote and watchdog else None
-                link.channel.send("ping", serial=self._serial, patience_s=patience_s)
+                self._ping(link, watchdog)
         return self._serial
+
+    def _ping(self, link: Link, watchdog: bool) -> None:
+        patience_s = self._patience_s if link.remote and watchdog else None
+        link.channel.send("ping", serial=self._serial, patience_s=patience_s)
 
     def _receive(self, link: Link) -> None:
         for message in link.channel.receive():
             link.heard_at = time.monotonic()
             if message["op"] == "reply":
+                if not link.greeted:
+                    self._ping(link, watchdog=True)
                 link.greeted = True
                 link.reply = message
             elif message["op"] == "pong":

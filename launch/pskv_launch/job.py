@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import json
 import os
 import signal
@@ -180,16 +179,14 @@ class Job:
 
     def conclude(self, stop_timeout_s: float) -> None:
         """Raises the first cause, if anything went wrong. The caller then stops the fleet."""
-        cause = None
         if self.outcome.failed:
             self._settle()
             cause = self.outcome.first_cause()
         elif self._fleet.signals:
             cause = interruption(self._fleet.signals[0])
             self._interrupt(self._fleet.signals[0], stop_timeout_s)
-        elif error := self._console.broken():
-            status = 128 + signal.SIGPIPE if error.errno == errno.EPIPE else 1
-            cause = LaunchError(f"stopped, as output cannot be written: {error.strerror}", status)
+        else:
+            cause = self._console.broken()
         self._over = True
         for (process, _), source in self._sources.items():
             # What a service says of being stopped would only hide the cause.

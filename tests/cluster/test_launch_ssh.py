@@ -1,0 +1,221 @@
+"""The ssh launcher, against real sshds: what arrives, what is checked first, and what is left."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+
+import pytest
+
+from launching import (
+    AWKWARD,
+    REPORTER,
+    STUBBORN,
+    add_ranks,
+    last_line,
+    reports,
+    train_for_ever,
+    wait_for_lines,
+)
+from rig import CLUSTER, require, rig_fixture, unbuilt_rig_fixture  # noqa: F401
+
+pytestmark = pytest.mark.slow
+
+BANNER = "echo 'Welcome!'\necho -n 'no newline {'\n"
+WHERE = ["sh", "-c", "echo $(hostname) $PSKV_LOCAL_RANK/$PSKV_LOCAL_SIZE"]
+
+
+def refusal(job):
+    """The launcher's complaint, where it has started no worker."""
+    assert job["launcher"].wait() != 0
+    assert job["launcher"].stdout == ""
+    return job["launcher"].stderr
+
+
+def test_everything_arrives_byte_for_byte_through_bash_and_tcsh_with_banners(rig):
+    require("tcsh")
+    (rig.home / ".bashrc").write_text(BANNER)
+    (rig.home / ".cshrc").write_text(BANNER)
+    job = rig.job([*REPORTER, *AWKWARD], 2, 2, hosts="alpha\ncshuser@beta\n")
+    folder = job.folder / "".join(AWKWARD)
+    folder.mkdir()
+    job.folder = (job.folder / "hosts").rename(folder / "hosts").parent
+    variables = {f"V{index}": text for index, text in enumerate(AWKWARD)}
+    flags = [word for name in variables for word in ("--env", name)]
+    rig.start(job, flags, {**variables, "PRIVATE": "1", "PSKV_GRACE": "2", "LC_ALL": "C"}).finish()
+    found = reports(job["launcher"])
+    assert [found[rank][2]["SHELL"] for rank in (0, 1)] == ["/bin/bash", "/bin/tcsh"]
+    for directory, arguments, env in found.values():
+        assert (directory, arguments) == (str(folder), AWKWARD)
+        assert {name: env[name] for name in variables} == variables
+        assert env["PSKV_GRACE"] == "2"
+        assert "PRIVATE" not in env
+    assert "Welcome" not in job["launcher"].stdout
+
+
+def test_aliases_ports_slots_and_a_file_for_servers(rig):
+    rig.start_sshd("beta", 2222)
+    rig["beta"].drop("tcp dport 22")
+    rig.ssh_config(f"Host big\n HostName {rig['alpha'].address}")
+
+    def worker(kv):
+        place = os.uname().nodename, os.environ["PSKV_LOCAL_RANK"], os.environ["PSKV_LOCAL_SIZE"]
+        return *place, add_ranks(kv)
+
+    job = rig.job(worker, 3, 1, hosts="big slots=2\r\nbeta:2222 slots=2\r\n")
+    (job.folder / "servers").write_text(rig["gamma"].ipv6)
+    flags = ["--server-hostfile", "servers", "--env-server", "PSKV_LOG:info"]
+    results = rig.start(job, flags).finish(quiet=False)
+    assert results == [("alpha", "0", "2", 6), ("alpha", "1", "2", 6), ("beta", "0", "1", 6)]
+    assert {line.split("]")[0] for line in job.stderr.splitlines()} == {"[server 0"}
+    assert rig["gamma"].ipv6 in job.stderr
+
+
+def test_sync_dst_dir_copies_the_directory_past_a_banner(rig):
+    require("rsync")
+    (rig.home / ".bashrc").write_text(BANNER)
+    job = rig.job(["./train it"])
+    (job.folder / "train it").write_text("#!/bin/sh\necho $(hostname) $PWD\n")
+    (job.folder / "train it").chmod(0o755)
+    # Each host has a /run of its own.
+    rig.start(job, ["--sync-dst-dir", "/run/new 'dir'/$x"]).finish()
+    expected = [f"[worker {rank}] {name} /run/new 'dir'/$x" for rank, name in enumerate(CLUSTER)]
+    assert sorted(job["launcher"].stdout.splitlines()) == expected
+
+
+def test_a_failed_copy_is_named(rig):
+    require("rsync")
+    rig["beta"].shell("mkdir /run/small; mount -t tmpfs -o size=4k tmpfs /run/small")
+    job = rig.job(WHERE)
+    (job.folder / "data").write_bytes(os.urandom(100000))
+    rig.start(job, ["--sync-dst-dir", "/run/small"])
+    assert "No space left" in refusal(job)
+    assert "rsync to beta exited with status" in last_line(job["launcher"])
+
+
+def test_hosts_start_in_parallel(rig):
+    # Each login waits until all three have begun.
+    everyone = " -a ".join(f"-e {rig.home}/{name}" for name in CLUSTER)
+    (rig.home / ".bashrc").write_text(
+        f"touch ~/$(hostname); until [ {everyone} ]; do sleep .1; done"
+    )
+    rig.launch(WHERE).finish()
+
+
+def test_every_host_that_cannot_be_used_is_named_with_no_prompt(rig):
+    rig.ssh_config("Host beta\n UserKnownHostsFile /dev/null")
+    rig.ssh_config("Host gamma\n PubkeyAuthentication no")
+    lines = refusal(rig.launch(WHERE, 5, 5, hosts="alpha\nbeta\ngamma\nalpha:2222\ndelta\n"))
+    expected = {
+        "beta": "Host key verification failed",
+        "gamma": "Permission denied",
+        "alpha:2222": "Connection refused",
+        "delta": "Could not resolve hostname",
+    }
+    assert len(lines.splitlines()) == len(expected)
+    for line, (host, reason) in zip(lines.splitlines(), expected.items()):
+        assert line.startswith(f"pskv-launch: cannot start on {host}: ")
+        assert reason in line
+    rig.assert_idle()
+
+
+def test_ssh_options_reach_ssh(rig):
+    rig.ssh_config("PubkeyAuthentication no")
+    rig.launch(WHERE, flags=["--ssh-option", "PubkeyAuthentication=yes"]).finish()
+
+
+def test_a_host_without_the_directory_the_program_or_the_version(rig):
+    job = rig.job(WHERE)
+    rig["beta"].shell(f"mount -t tmpfs tmpfs {job.folder}")
+    (job.folder / "inner").mkdir()
+    job.folder = (job.folder / "hosts").rename(job.folder / "inner/hosts").parent
+    assert f"beta cannot use the directory {job.folder}: No such file" in refusal(rig.start(job))
+
+    for name in ("alpha", "beta"):
+        rig[name].shell("mkdir /run/bin; ln -s /bin/true /run/bin/train")
+    assert refusal(rig.launch(["/run/bin/train"])) == (
+        "pskv-launch: /run/bin/train: command not found on gamma\n"
+    )
+
+    old = rig.folder / "old-server"
+    old.write_text("#!/bin/sh\necho 'pskv-server 0.0.1 (protocol 0)'\n")
+    old.chmod(0o755)
+    rig["gamma"].shell(f"mount --bind {old} {shutil.which('pskv-server')}")
+    message = refusal(rig.launch(WHERE))
+    assert message.startswith('pskv-launch: gamma has another version: "pskv-server 0.0.1 (prot')
+
+
+def test_the_secret_is_on_no_command_line(rig):
+    def worker(kv):
+        print("secret", os.environ["PSKV_SECRET"])
+        train_for_ever(kv)
+
+    launcher = rig.launch(worker)["launcher"]
+    wait_for_lines(launcher, "training", 3)
+    secret = launcher.stdout.split("secret ")[1].split()[0]
+    lines = rig.processes().values()
+    assert sum("pskv-server" in line for line in lines) == 3
+    assert not any(secret in line for line in lines)
+
+
+@pytest.mark.parametrize("end", ["success", "failure", "SIGINT", "SIGHUP", "SIGKILL"])
+def test_nothing_is_left_and_another_job_is_untouched(rig, end):
+    flags = rig.cluster.flags
+
+    def bystander(kv):
+        print("training")
+        flags.wait("bystander")
+        return add_ranks(kv)
+
+    other = rig.launch(bystander, 2, 1)
+    wait_for_lines(other["launcher"], "training", 2)
+    before = set(rig.processes())
+
+    status = "$((DMLC_WORKER_ID == 1))" if end == "failure" else "0"
+    wait = f"trap '' INT TERM; until [ -e {flags.folder}/flag-go ]; do sleep 0.1; done"
+    launcher = rig.launch(["sh", "-c", f"{STUBBORN}{wait}; exit {status}"])["launcher"]
+    wait_for_lines(launcher, "ready", 3)
+    deadline = time.monotonic() + 10
+    if end.startswith("SIG"):
+        os.killpg(launcher.pid, getattr(signal, end))
+    else:
+        flags.set("go")
+    while set(rig.processes()) != before and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert set(rig.processes()) == before
+    assert (launcher.wait() == 0) == (end == "success")
+
+    flags.set("bystander")
+    assert other.finish() == [3, 3]
+    rig.assert_idle()
+
+
+def test_silent_hosts_are_named_and_clear_up_by_themselves(rig):
+    env = {"PSKV_TIMEOUT": 3, "PSKV_JOIN_TIMEOUT": 600}
+    sleeper = ["sh", "-c", STUBBORN + "exec sleep 600"]
+    cut = rig.launch(sleeper, 1, 1, env=env, hosts="beta\n")["launcher"]
+    paused = rig.launch(
+        [sys.executable, "-c", "import time; print('ready'); time.sleep(14)"],
+        1,
+        1,
+        env=env,
+        hosts="alpha\n",
+    )["launcher"]
+    for launcher in (cut, paused):
+        wait_for_lines(launcher, "ready", 1)
+    # Ctrl-Z makes a launcher silent too, and must not cost the job.
+    paused.popen.send_signal(signal.SIGTSTP)
+    rig["beta"].drop("tcp dport 22")
+    rig["gamma"].drop("tcp dport 22")
+    unreachable = rig.launch(WHERE, 1, 1, env=env, hosts="gamma\n")
+
+    assert refusal(unreachable) == "pskv-launch: cannot start on gamma: no answer in 10 s\n"
+    assert cut.wait() == 1
+    assert last_line(cut) == "pskv-launch: lost the connection to beta: no answer in 10 s"
+    deadline = time.monotonic() + 10
+    while left := [line for line in rig["beta"].processes().values() if "sshd" not in line]:
+        assert time.monotonic() < deadline, left
+        time.sleep(0.1)
+    paused.popen.send_signal(signal.SIGCONT)
+    assert paused.wait() == 0
