@@ -74,7 +74,7 @@ class Agent:
         except OSError as error:
             self._reply(error=error.strerror)
             return
-        self._environment["PWD"] = os.getcwd()
+        self._environment["PWD"] = directory if os.path.isabs(directory) else os.getcwd()
         self._reply(
             directory=os.getcwd(),
             variable_names=list(self._environment),
@@ -84,11 +84,11 @@ class Agent:
             ssh_connection=os.environ.get("SSH_CONNECTION", "").split(),
         )
 
-    def find(self, programs: dict[str, list[str]], path: str | None, version_of: str) -> None:
-        """Looks for each program in its own folders and then on the PATH."""
-        path = self._environment["PATH"] if path is None else path
+    def find(self, programs: dict[str, list[str | None]], version_of: str) -> None:
+        """Looks for each program in its list of folders, where None stands for the PATH."""
+        path = self._environment["PATH"]
         found = {
-            name: shutil.which(name, path=":".join([*folders, path]))
+            name: shutil.which(name, path=":".join(folder or path for folder in folders))
             for name, folders in programs.items()
         }
         program = found.get(version_of)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Callable
 
 from . import machine, reaper
@@ -19,7 +19,9 @@ from .errors import LaunchError
 # What a bare Python runs to become an agent. It has no character that a shell treats specially
 # inside double quotes.
 BOOTSTRAP = "import sys;exec(sys.stdin.buffer.readline())"
-LOCAL_AGENT = [sys.executable, "-I", "-S", "-c", BOOTSTRAP]
+# An unused argument, for whoever reads `ps`.
+AGENT_NAME = "pskv-agent"
+LOCAL_AGENT = [sys.executable, "-I", "-S", "-c", BOOTSTRAP, AGENT_NAME]
 
 _AGENT_MODULES = ("channel", "reaper", "machine", "agent")
 _LOADER = """
@@ -137,25 +139,25 @@ class Fleet:
     def _live(self) -> list[Link]:
         return [link for link in self.links if not link.lost]
 
-    def ping(self, watchdog: bool = True) -> int:
-        """Pings every agent, and returns the serial number that their pongs will carry."""
+    def ping(self, link: Link, watchdog: bool = True) -> int:
+        """Returns the serial number that the agent's pong will carry."""
         self._serial += 1
+        patience_s = self._patience_s if link.remote and watchdog else None
+        link.channel.send("ping", serial=self._serial, patience_s=patience_s)
+        return self._serial
+
+    def _ping_all(self, watchdog: bool = True) -> None:
         self._pinged_at = time.monotonic()
         for link in self._live():
             if link.greeted:
-                self._ping(link, watchdog)
-        return self._serial
-
-    def _ping(self, link: Link, watchdog: bool) -> None:
-        patience_s = self._patience_s if link.remote and watchdog else None
-        link.channel.send("ping", serial=self._serial, patience_s=patience_s)
+                self.ping(link, watchdog)
 
     def _receive(self, link: Link) -> None:
         for message in link.channel.receive():
             link.heard_at = time.monotonic()
             if message["op"] == "reply":
                 if not link.greeted:
-                    self._ping(link, watchdog=True)
+                    self.ping(link)
                 link.greeted = True
                 link.reply = message
             elif message["op"] == "pong":
@@ -180,13 +182,13 @@ class Fleet:
                 what = "lost the connection to" if link.greeted else "cannot start on"
                 link.lost = f"{what} {link.host}: no answer in {self._patience_s:g} s"
         if now - self._pinged_at > _PING_S:
-            self.ping()
+            self._ping_all()
 
     def pump(self) -> None:
         """Waits briefly, and handles whatever has happened."""
         if self._suspend:
             self._suspend = False
-            self.ping(watchdog=False)
+            self._ping_all(watchdog=False)
             os.kill(os.getpid(), signal.SIGSTOP)
         if self.signals:
             self._console.hurry()
@@ -215,7 +217,7 @@ class Fleet:
             if done():
                 break
             self.pump()
-        fail_with([link.lost for link in self.links if link.lost])
+        fail_with(link.lost for link in self.links)
 
     def replies(self, links: list[Link]) -> dict[Link, Message]:
         self.wait_until(lambda: all(link.reply or link.lost for link in links))
@@ -246,7 +248,7 @@ def interruption(number: int) -> LaunchError:
     return LaunchError(f"stopped by {signal.Signals(number).name}", 128 + number)
 
 
-def fail_with(problems: list[str], status: int = 1) -> None:
-    """Raises one error with a line for each problem, if there are any."""
-    if problems:
-        raise LaunchError("\n".join(problems), status)
+def fail_with(problems: Iterable[str], status: int = 1) -> None:
+    """Raises one error with a line for each problem that is not empty, if there are any."""
+    if message := "\n".join(filter(None, problems)):
+        raise LaunchError(message, status)

@@ -66,7 +66,10 @@ class Job:
             self._running.discard(process)
             self.outcome.on_exit(process, message["status"])
             # Once this ping is answered, every event from before the exit has been seen.
-            self._exit_serial[process] = self._fleet.ping()
+            scheduler = self.outcome.scheduler
+            self._exit_serial[process] = (
+                self._fleet.ping(self._links[scheduler]) if scheduler else 0
+            )
 
     def _on_output(self, process: Process, fd: int, data: bytes) -> None:
         source = self._sources[process, fd]

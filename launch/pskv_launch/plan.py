@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import secrets
@@ -63,8 +64,16 @@ class Plan:
     def label(self, place: Place) -> str:
         return str(place or self.variables.get("PSKV_HOST_NAME") or socket.gethostname())
 
+    @functools.cached_property
+    def _workers_at(self) -> dict[Place, list[int]]:
+        ranks: dict[Place, list[int]] = {}
+        for rank, place in self.workers.items():
+            ranks.setdefault(place, []).append(rank)
+        return ranks
+
     def local_rank(self, rank: int) -> tuple[int, int]:
-        neighbours = [other for other, place in self.workers.items() if place == self.workers[rank]]
+        """A worker's number on its host, and how many workers are there."""
+        neighbours = self._workers_at[self.workers[rank]]
         return self.local_task or (neighbours.index(rank), len(neighbours))
 
     def node_variables(self, role: str, rank: int | None, place: Place) -> dict[str, str | None]:

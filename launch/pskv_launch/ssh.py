@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 
-from .fleet import BOOTSTRAP
+from .fleet import AGENT_NAME, BOOTSTRAP
 from .hosts import Host
 from .options import Options
 
@@ -32,7 +32,7 @@ def agent_command(options: Options, host: Host) -> list[str]:
     script = (
         f"for p in {pythons}; do"
         ' $p -I -S -c "import sys;sys.exit(sys.hexversion<0x3090000)" 2>/dev/null &&'
-        f' exec $p -I -S -c "{BOOTSTRAP}"; done;'
+        f' exec $p -I -S -c "{BOOTSTRAP}" {AGENT_NAME}; done;'
         " echo it has no python3 of version 3.9 or later >&2"
     )
     return [*command(options, host), f"exec /bin/sh -c '{script}'"]

@@ -105,21 +105,17 @@ class Startup:
 
     def _find_programs(self) -> None:
         programs = {
-            self._options.command[0]: [],
-            _SCHEDULER_PROGRAM: own_folders(),
-            _SERVER_PROGRAM: own_folders(),
+            self._options.command[0]: [self._options.env_worker.get("PATH")],
+            _SCHEDULER_PROGRAM: [*own_folders(), None],
+            _SERVER_PROGRAM: [*own_folders(), None],
         }
-        request = {
-            "programs": programs,
-            "path": self._options.env_worker.get("PATH"),
-            "version_of": _SERVER_PROGRAM if any(self._links) else "",
-        }
+        request = {"programs": programs, "version_of": _SERVER_PROGRAM if any(self._links) else ""}
         for place, reply in self._ask("find", dict.fromkeys(self._links, request)).items():
             self._facts[place].update(reply)
         needs = [(place, self._options.command[0]) for place in self._plan.workers.values()]
         needs += [(place, _SERVER_PROGRAM) for place in self._plan.servers.values()]
         problems = [self._lacks(place, program) for place, program in dict.fromkeys(needs)]
-        fail_with(list(filter(None, problems)), NOT_FOUND)
+        fail_with(problems, NOT_FOUND)
 
     def _lacks(self, place: Place, program: str) -> str:
         facts, host = self._facts[place], self._plan.label(place)
@@ -161,20 +157,16 @@ class Startup:
         ]
         return sorted(addresses, key=lambda address: address not in used)
 
-    def _probe(self, place: Place) -> str:
-        """An address of the place that every host can reach. Names would often mislead."""
+    def _probe(self, place: Place) -> tuple[str, str]:
+        """An address of the place that every host can reach, or else why there is none."""
         identity = self._facts[place]["identity"]
         others = [p for p in self._node_places if self._facts[p]["identity"] != identity]
         if not others:
-            return LOOPBACK
-        host, token = self._plan.label(place), secrets.token_hex(8)
-        listening = self._ask("listen", {place: {"port": self._plan.port, "token": token}})[place]
+            return LOOPBACK, ""
+        host, port, token = self._plan.label(place), self._plan.port, secrets.token_hex(8)
+        listening = self._ask("listen", {place: {"port": port, "token": token}})[place]
         if "error" in listening:
-            # The user chose this port, so another host would not do.
-            self._plan.scheduler_places.clear()
-            raise LaunchError(
-                f"cannot listen on port {self._plan.port} on {host}: {listening['error']}"
-            )
+            raise LaunchError(f"cannot listen on port {port} on {host}: {listening['error']}")
         candidates = self._candidates(place)
         request = {"addresses": candidates, "port": listening["port"], "token": token}
         replies = self._ask("probe", dict.fromkeys(others, request))
@@ -182,8 +174,8 @@ class Startup:
         missed = {a: [p for p in others if a not in replies[p]["reached"]] for a in candidates}
         best = min(candidates, key=lambda address: len(missed[address]), default=None)
         if best and not missed[best]:
-            return best
-        raise LaunchError(
+            return best, ""
+        return "", (
             f"{', '.join(map(self._plan.label, missed[best] if best else others))} cannot reach a"
             f" scheduler on {host} (tried port {listening['port']} of"
             f" {', '.join(candidates) or 'no address'}): open a port and pin it with --port,"
@@ -191,17 +183,20 @@ class Startup:
         )
 
     def _place_scheduler(self) -> tuple[Place, str]:
+        """The first place that will do, and its address. Names would often mislead."""
         problems = []
         for place in self._plan.scheduler_places:
-            try:
-                fail_with(list(filter(None, [self._lacks(place, _SCHEDULER_PROGRAM)])), NOT_FOUND)
-                fail_with(list(filter(None, [self._missing_interface(place)])))
-                return place, self._plan.address or self._probe(place)
-            except LaunchError as error:
-                if self._fleet.signals or any(link.lost for link in self._fleet.links):
-                    raise
-                problems.append(error)
-        raise LaunchError("\n".join(map(str, problems)), problems[-1].status)
+            address = self._plan.address
+            problem = self._lacks(place, _SCHEDULER_PROGRAM)
+            status = NOT_FOUND if problem else 1
+            if not problem and not address:
+                problem = self._missing_interface(place)
+            if not problem and not address:
+                address, problem = self._probe(place)
+            if address and not problem:
+                return place, address
+            problems.append(problem)
+        raise LaunchError("\n".join(problems), status)
 
     def _threads(self, process: Process, place: Place) -> dict[str, str]:
         """A share of the host's cores, unless the user has chosen."""
@@ -225,17 +220,19 @@ class Startup:
         variables.update(DMLC_PS_ROOT_URI=address, DMLC_PS_ROOT_PORT=str(port))
         job.start(process, argv, {**variables, **self._threads(process, place), **own})
 
-    def run(self) -> None:
-        """Returns when the job has succeeded, and raises its first cause otherwise."""
-        plan = self._plan
+    def _check_hosts(self) -> None:
         self._connect()
         self._prepare()
-        fail_with(list(filter(None, map(self._missing_interface, self._node_places))))
+        fail_with(map(self._missing_interface, self._node_places))
         if self._options.sync_dst_dir:
             self._copy_directory()
         self._find_programs()
         self._check_versions()
 
+    def run(self) -> None:
+        """Returns when the job has succeeded, and raises its first cause otherwise."""
+        plan = self._plan
+        self._check_hosts()
         nodes = {
             Process(role, rank, plan.label(place)): place
             for role, places in ((SERVER, plan.servers), (WORKER, plan.workers))

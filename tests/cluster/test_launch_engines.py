@@ -1,6 +1,7 @@
 """Jobs under real mpirun, torchrun and Slurm, each inside the rig's hosts."""
 
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -85,8 +86,11 @@ def assert_short_form_works(rig, words, env):
     assert engine.wait() != 0
     assert "bad batch" in last_line(engine)
 
-    engine = run(rig, words, ["sh", "-c", STUBBORN + "exec sleep 600"], env)["engine"]
+    script = 'echo "secret $PSKV_SECRET"' + STUBBORN + "exec sleep 600"
+    engine = run(rig, words, ["sh", "-c", script], env)["engine"]
     wait_for_lines(engine, "ready", 3)
+    [secret] = set(re.findall(r"secret (\w{64})", engine.stdout))
+    assert not any(secret in line for line in rig.processes().values())
     os.killpg(engine.pid, signal.SIGKILL)
     rig.assert_idle()
 
