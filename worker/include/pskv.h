@@ -260,4 +260,6 @@ PSKV_API void pskv_bytes_free(pskv_bytes *all);
 #ifdef __cplusplus
 }
 #endif
+
+#include "pskv_data.h"
 #endif

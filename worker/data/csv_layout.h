@@ -1,0 +1,31 @@
+/* What the top of a CSV file shows: its dialect, any title and header, and what each column is
+ * for. Where the evidence is even, this asks the user rather than guess. */
+#pragma once
+
+#include "worker/data/csv_syntax.h"
+
+/* A column's role: its place among the features, or one of these. */
+enum {
+    PSKV_CSV_UNUSED = -1,
+    PSKV_CSV_LABEL = -2,
+    PSKV_CSV_WEIGHT = -3
+};
+
+/* It owns all its pointers. */
+typedef struct pskv_csv_layout {
+    pskv_csv_dialect dialect;
+    char *header;          /* NULL if there is none */
+    char **names;          /* by column; NULL without a header */
+    int32_t *roles;        /* by column */
+    const char **features; /* first file only: the features' names, borrowed from `names` */
+} pskv_csv_layout;
+
+/* Sets the file's layout, data_start and sequential; or its extent to 0, if it has no rows. */
+pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+                                 pskv_error *error);
+
+/* Sets `roles`: from the options for the dataset's first file, and to match it for the others. */
+pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_error *error);
+
+/* Whether a column of this name is the label by default. */
+bool pskv_csv_is_label_name(pskv_span name);

@@ -1,0 +1,207 @@
+/* Which columns of a CSV file are the label, the weight and the features. */
+#include <stdlib.h>
+#include <strings.h>
+
+#include "common/error.h"
+#include "common/map.h"
+#include "common/memory.h"
+#include "worker/data/csv_layout.h"
+#include "worker/data/number.h"
+
+enum {
+    UNDECIDED = -100
+};
+
+typedef struct table {
+    pskv_csv_layout *layout;
+    size_t width;
+    pskv_map by_name; /* to the name's place in `layout->names`, for names that occur once */
+} table;
+
+static void index_names(table *t)
+{
+    char **names = t->layout->names;
+    pskv_map seen = {0};
+    for (size_t i = 0; names && i < t->width; i++) {
+        size_t length = strlen(names[i]);
+        if (pskv_map_get(&seen, names[i], length)) {
+            pskv_map_remove(&t->by_name, names[i], length);
+            continue;
+        }
+        pskv_map_put(&seen, names[i], length, &names[i]);
+        pskv_map_put(&t->by_name, names[i], length, &names[i]);
+    }
+    pskv_map_clear(&seen);
+}
+
+static pskv_status no_such_column(const table *t, const char *name, pskv_error *error)
+{
+    pskv_suggestion suggestion = {.word = name};
+    for (size_t i = 0; t->layout->names && i < t->width; i++)
+        pskv_suggestion_offer(&suggestion, t->layout->names[i]);
+    if (suggestion.best)
+        return pskv_fail(error, PSKV_ERR_DATA, "there is no column %s (did you mean %s?)",
+                         pskv_quote(name).text, pskv_quote(suggestion.best).text);
+    const char *header = t->layout->header;
+    return pskv_fail(
+        error, PSKV_ERR_DATA, "there is no column %s among its %zu, counted from 0; %s%s",
+        pskv_quote(name).text, t->width, header ? "the header is " : "it has no header",
+        header ? pskv_quote(header).text : "");
+}
+
+/* By exact name, then in any letter case, then by number if `by_number` allows. */
+static pskv_status find_column(const table *t, const char *name, bool by_number, size_t *column,
+                               pskv_error *error)
+{
+    char **names = t->layout->names, **exact = pskv_map_get(&t->by_name, name, strlen(name));
+    size_t matches = exact != NULL;
+    if (exact)
+        *column = (size_t)(exact - names);
+    for (size_t i = 0; !exact && names && i < t->width; i++)
+        if (strcasecmp(names[i], name) == 0 && matches++ == 0)
+            *column = i;
+    if (matches > 1)
+        return pskv_fail(error, PSKV_ERR_DATA, "%zu columns are named %s", matches,
+                         pskv_quote(name).text);
+    uint64_t number;
+    const char *end = name + strlen(name);
+    if (!matches && by_number && pskv_number_scan_whole(name, end, &number) == end &&
+        number < t->width)
+        *column = number;
+    else if (!matches)
+        return no_such_column(t, name, error);
+    return PSKV_OK;
+}
+
+static pskv_status give_role(table *t, const char *name, bool by_number, int32_t role,
+                             pskv_error *error)
+{
+    size_t column = 0;
+    pskv_status status = find_column(t, name, by_number, &column, error);
+    if (status != PSKV_OK)
+        return status;
+    if (t->layout->roles[column] != UNDECIDED && t->layout->roles[column] != role)
+        return pskv_fail(error, PSKV_ERR_DATA, "column %s is asked for twice",
+                         pskv_quote(name).text);
+    t->layout->roles[column] = role;
+    return PSKV_OK;
+}
+
+/* "label" is preferred to the other names, and "y" may as well be a coordinate. */
+static pskv_status choose_default_label(table *t, pskv_error *error)
+{
+    pskv_csv_layout *layout = t->layout;
+    size_t best = 0, best_rank = 0, ties = 0;
+    bool has_x = false;
+    for (size_t i = 0; layout->names && i < t->width; i++) {
+        pskv_span name = {layout->names[i], strlen(layout->names[i])};
+        has_x |= pskv_span_is(name, "x");
+        if (layout->roles[i] != UNDECIDED || !pskv_csv_is_label_name(name))
+            continue;
+        size_t rank = pskv_span_is(name, "label") ? 3 : pskv_span_is(name, "y") ? 1 : 2;
+        ties = rank > best_rank ? 0 : ties + (rank == best_rank);
+        best = rank > best_rank ? i : best;
+        best_rank = PSKV_MAX(best_rank, rank);
+    }
+    if (ties)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "more than one column could be the label: choose (--label-column)");
+    bool found =
+        layout->names ? best_rank > (has_x && t->width > 2) : layout->roles[0] == UNDECIDED;
+    if (found)
+        layout->roles[best] = PSKV_CSV_LABEL;
+    return PSKV_OK;
+}
+
+static void take_remaining(pskv_dataset *dataset, const pskv_file *file, table *t, bool as_features)
+{
+    pskv_csv_layout *layout = t->layout;
+    /* pandas and R write the rows' numbers or names thus. */
+    if (as_features && layout->names && !layout->names[0][0] && layout->roles[0] == UNDECIDED) {
+        layout->roles[0] = PSKV_CSV_UNUSED;
+        pskv_dataset_note(dataset, file, "the first column has no name, so it is not a feature");
+    }
+    for (size_t i = 0; i < t->width; i++)
+        if (layout->roles[i] == UNDECIDED)
+            layout->roles[i] = as_features ? (int32_t)dataset->info.width++ : PSKV_CSV_UNUSED;
+}
+
+static void publish_names(pskv_dataset *dataset, const table *t)
+{
+    pskv_csv_layout *layout = t->layout;
+    if (!layout->names)
+        return;
+    layout->features = pskv_memory_new(dataset->info.width + 1, sizeof(char *));
+    for (size_t i = 0; i < t->width; i++) {
+        if (layout->roles[i] >= 0)
+            layout->features[layout->roles[i]] = layout->names[i];
+        if (layout->roles[i] == PSKV_CSV_LABEL)
+            dataset->info.label_column = layout->names[i];
+    }
+    dataset->info.columns = layout->features;
+    dataset->info.header = layout->header;
+}
+
+static pskv_status follow_options(pskv_dataset *dataset, const pskv_file *file, table *t,
+                                  pskv_error *error)
+{
+    const pskv_reader_options *o = &dataset->options;
+    pskv_status status = PSKV_OK;
+    if (o->label_column && *o->label_column)
+        status = give_role(t, o->label_column, true, PSKV_CSV_LABEL, error);
+    if (status == PSKV_OK && o->weight_column && *o->weight_column)
+        status = give_role(t, o->weight_column, true, PSKV_CSV_WEIGHT, error);
+    for (const char *const *name = o->ignore_columns; name && *name && status == PSKV_OK; name++)
+        status = give_role(t, *name, true, PSKV_CSV_UNUSED, error);
+    for (const char *const *name = o->columns; name && *name && status == PSKV_OK; name++)
+        status = give_role(t, *name, true, (int32_t)dataset->info.width++, error);
+    if (status == PSKV_OK && !o->label_column)
+        status = choose_default_label(t, error);
+    if (status != PSKV_OK)
+        return status;
+    take_remaining(dataset, file, t, !o->columns);
+    publish_names(dataset, t);
+    return PSKV_OK;
+}
+
+/* By name where both files have a header, so that the order of columns may differ. */
+static pskv_status follow_first(const pskv_dataset *dataset, table *t, pskv_error *error)
+{
+    const pskv_csv_layout *first = dataset->first->layout;
+    pskv_csv_layout *layout = t->layout;
+    bool by_name = first->names && layout->names && strcmp(first->header, layout->header) != 0;
+    if (t->width != first->dialect.width && !(by_name && dataset->options.columns))
+        return pskv_fail(error, PSKV_ERR_DATA, "it has %zu columns, but %s has %zu", t->width,
+                         dataset->first->stored.path, first->dialect.width);
+    for (size_t i = 0; i < first->dialect.width; i++) {
+        pskv_status status = PSKV_OK;
+        if (!by_name)
+            layout->roles[i] = first->roles[i];
+        else if (first->roles[i] != PSKV_CSV_UNUSED)
+            status = give_role(t, first->names[i], false, first->roles[i], error);
+        if (status != PSKV_OK) {
+            pskv_error_prefix(error, "unlike in %s", dataset->first->stored.path);
+            return status;
+        }
+    }
+    for (size_t i = 0; i < t->width; i++)
+        if (layout->roles[i] == UNDECIDED)
+            layout->roles[i] = PSKV_CSV_UNUSED;
+    return PSKV_OK;
+}
+
+pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_error *error)
+{
+    pskv_csv_layout *layout = file->layout;
+    table t = {.layout = layout, .width = layout->dialect.width};
+    layout->roles = pskv_memory_new(t.width, sizeof *layout->roles);
+    for (size_t i = 0; i < t.width; i++)
+        layout->roles[i] = UNDECIDED;
+    index_names(&t);
+    pskv_status status = dataset->first ? follow_first(dataset, &t, error)
+                                        : follow_options(dataset, file, &t, error);
+    pskv_map_clear(&t.by_name);
+    if (status != PSKV_OK)
+        pskv_error_prefix(error, "%s", file->stored.path);
+    return status;
+}

@@ -1,0 +1,28 @@
+/* The first rows of a CSV file, and the dialect that fits them best. */
+#pragma once
+
+#include "worker/data/csv_syntax.h"
+
+#define PSKV_CSV_SAMPLE_ROWS 200
+
+typedef struct pskv_csv_row {
+    pskv_span text;
+    size_t fields, filled; /* all, and those that are not empty */
+    size_t used;           /* up to the last that is not empty */
+    bool after_gap;        /* an empty line comes before it */
+} pskv_csv_row;
+
+/* The rows point into the sampled text. It owns `numeric`, which the caller frees. */
+typedef struct pskv_csv_sample {
+    pskv_csv_dialect dialect;
+    pskv_csv_row rows[PSKV_CSV_SAMPLE_ROWS]; /* without empty lines and comments */
+    size_t count;
+    bool *numeric; /* by column: whether it mostly holds numbers */
+    bool any_numeric;
+} pskv_csv_sample;
+
+/* `given` holds what the user chose, and zeroes for the rest. `text` ends with a whole line. */
+void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample);
+
+/* Whether any row of `text` has a line break within quotes. */
+bool pskv_csv_spans_lines(pskv_span text, const pskv_csv_dialect *dialect);

@@ -1,0 +1,267 @@
+#include "worker/data/dataset.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/map.h"
+#include "common/memory.h"
+#include "common/text.h"
+#include "worker/data/format.h"
+#include "worker/data/lines.h"
+#include "worker/data/paths.h"
+
+enum {
+    SNIFF_BYTES = 16 << 10,
+    BINARY_SNIFF_BYTES = 512
+};
+
+static const pskv_file_format *const formats[] = {
+    [PSKV_FORMAT_LINES] = &pskv_format_lines, [PSKV_FORMAT_LIBSVM] = &pskv_format_libsvm,
+    [PSKV_FORMAT_CSV] = &pskv_format_csv,     [PSKV_FORMAT_RECORDIO] = &pskv_format_recordio,
+    [PSKV_FORMAT_IDX] = &pskv_format_idx,
+};
+
+static const struct {
+    const char *suffix;
+    pskv_format format;
+} suffixes[] = {
+    {".csv", PSKV_FORMAT_CSV},    {".tsv", PSKV_FORMAT_CSV},       {".tab", PSKV_FORMAT_CSV},
+    {".svm", PSKV_FORMAT_LIBSVM}, {".libsvm", PSKV_FORMAT_LIBSVM}, {".rec", PSKV_FORMAT_RECORDIO},
+    {"-ubyte", PSKV_FORMAT_IDX},
+};
+
+/* Read as text, these would give nonsense or a puzzling error. */
+static const struct {
+    size_t offset;
+    const char *magic, *what;
+} foreign[] = {
+    {0, "PK\3\4", "a zip archive or a workbook: unpack it, or save it as CSV"},
+    {4, "1AY&SY", "compressed with bzip2: unpack it, or use gzip"},
+    {0, "\3757zXZ", "compressed with xz: unpack it, or use gzip"},
+    {0, "\x28\xb5\x2f\xfd", "compressed with zstd: unpack it, or use gzip"},
+    {0, "PAR1\x15", "a Parquet file: convert it to CSV"},
+    {0, "\x93NUMPY", "a NumPy file: convert it to CSV or IDX"},
+    {257, "ustar  ", "a tar archive: unpack it"},
+    {0, "version https://git-lfs", "a Git LFS pointer, not the data: run git lfs pull"},
+};
+
+static pskv_status refuse_foreign(const pskv_source *source, pskv_error *error)
+{
+    for (size_t i = 0; i < PSKV_COUNT(foreign); i++) {
+        size_t offset = foreign[i].offset, length = strlen(foreign[i].magic);
+        if (pskv_source_available(source) >= offset + length &&
+            memcmp(source->at + offset, foreign[i].magic, length) == 0)
+            return pskv_fail(error, PSKV_ERR_DATA, "%s is %s", source->stored->path,
+                             foreign[i].what);
+    }
+    return PSKV_OK;
+}
+
+/* Leaves PSKV_FORMAT_AUTO for text that could be anything. */
+static pskv_status sniff(pskv_source *source, pskv_format *format, pskv_error *error)
+{
+    source->horizon = SNIFF_BYTES;
+    pskv_status status = pskv_source_need(source, SNIFF_BYTES, error);
+    if (status == PSKV_OK)
+        status = refuse_foreign(source, error);
+    size_t size = PSKV_MIN(pskv_source_available(source), (size_t)SNIFF_BYTES);
+    if (status != PSKV_OK || size == 0)
+        return status;
+    for (size_t i = 0; i < PSKV_COUNT(suffixes); i++)
+        if (pskv_path_has_suffix(source->stored->path, suffixes[i].suffix))
+            *format = suffixes[i].format;
+    if (pskv_recordio_recognise(source->at, size))
+        *format = PSKV_FORMAT_RECORDIO;
+    else if (pskv_idx_recognise(source->at, size))
+        *format = PSKV_FORMAT_IDX;
+    else if (!*format && memchr(source->at, 0, PSKV_MIN(size, (size_t)BINARY_SNIFF_BYTES)))
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s holds binary data that is neither RecordIO nor IDX",
+                         source->stored->path);
+    else if (!*format && pskv_libsvm_recognise(source->at, size))
+        *format = PSKV_FORMAT_LIBSVM;
+    return PSKV_OK;
+}
+
+static pskv_status choose_format(pskv_dataset *dataset, pskv_error *error)
+{
+    pskv_format chosen = dataset->options.format;
+    const char *witness = NULL;
+    pskv_source source = {0};
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; i < dataset->num_files && !dataset->options.format && !status; i++) {
+        const pskv_stored *stored = &dataset->files[i].stored;
+        pskv_format format = PSKV_FORMAT_AUTO;
+        status = pskv_source_open(&source, stored, error);
+        if (status == PSKV_OK)
+            status = sniff(&source, &format, error);
+        if (status == PSKV_OK && format && chosen && format != chosen)
+            status = pskv_fail(error, PSKV_ERR_DATA,
+                               "%s is %s, but %s is %s: choose files of one format, with a glob",
+                               witness, formats[chosen]->name, stored->path, formats[format]->name);
+        if (format) {
+            chosen = format;
+            witness = stored->path;
+        }
+    }
+    pskv_source_close(&source);
+    dataset->format = formats[chosen ? chosen : PSKV_FORMAT_LINES];
+    return status;
+}
+
+static bool find_companion(const pskv_reader_options *options, const char *of, char path[PATH_MAX])
+{
+    bool is_text = options->format && formats[options->format]->is_text;
+    if (!is_text && pskv_recordio_index_path(of, path))
+        return access(path, F_OK) == 0;
+    return !is_text && pskv_idx_labels_path(of, path);
+}
+
+/* Takes the listed files, except those that only accompany another. */
+static pskv_status adopt_files(pskv_dataset *dataset, pskv_listing *listing, pskv_error *error)
+{
+    pskv_stored *companions = pskv_memory_new(listing->count, sizeof *companions);
+    pskv_map accompanying = {0};
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; i < listing->count && status == PSKV_OK; i++) {
+        char path[PATH_MAX];
+        if (!find_companion(&dataset->options, listing->files[i].path, path))
+            continue;
+        status = pskv_stored_find(path, &companions[i], error);
+        if (status == PSKV_OK && !pskv_map_get(&accompanying, path, strlen(path)))
+            pskv_map_put(&accompanying, companions[i].path, strlen(path), &companions[i]);
+    }
+    dataset->files = pskv_memory_new(listing->count, sizeof *dataset->files);
+    for (size_t i = 0; i < listing->count; i++) {
+        pskv_stored *stored = &listing->files[i];
+        if (!companions[i].path && pskv_map_get(&accompanying, stored->path, strlen(stored->path)))
+            continue;
+        dataset->files[dataset->num_files++] =
+            (pskv_file){.stored = *stored, .companion = companions[i]};
+        dataset->file_bytes += stored->size;
+        stored->path = NULL;
+    }
+    pskv_map_clear(&accompanying);
+    free(companions);
+    return status;
+}
+
+static pskv_status list_files(pskv_dataset *dataset, const char *const *paths, uint64_t num_paths,
+                              pskv_error *error)
+{
+    pskv_listing listing = {0};
+    pskv_status status = PSKV_OK;
+    for (uint64_t i = 0; i < num_paths && status == PSKV_OK; i++)
+        status = paths[i] && paths[i][0]
+                     ? pskv_listing_add(&listing, paths[i], error)
+                     : pskv_fail(error, PSKV_ERR_ARGUMENT, "path %" PRIu64 " is empty", i);
+    if (status == PSKV_OK)
+        status = adopt_files(dataset, &listing, error);
+    pskv_listing_free(&listing);
+    return status;
+}
+
+static bool is_counted(pskv_dataset *dataset)
+{
+    if (dataset->format != &pskv_format_recordio || dataset->options.ignore_index)
+        return dataset->format == &pskv_format_idx;
+    const pskv_file *with = NULL, *without = NULL;
+    for (const pskv_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
+        if (f->stored.size)
+            *(f->companion.path ? &with : &without) = f;
+    if (with && without)
+        pskv_dataset_note(dataset, without, "it has no .idx file, so no file's index is used");
+    return !without;
+}
+
+static pskv_status inspect_files(pskv_dataset *dataset, pskv_error *error)
+{
+    pskv_source source = {0};
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; i < dataset->num_files && status == PSKV_OK; i++) {
+        pskv_file *file = &dataset->files[i];
+        status = pskv_source_open(&source, &file->stored, error);
+        source.horizon = 1;
+        if (status == PSKV_OK)
+            status = pskv_source_need(&source, 1, error);
+        if (status != PSKV_OK || !pskv_source_available(&source))
+            continue;
+        file->sequential = pskv_source_is_encoded(&source);
+        file->extent = file->stored.size;
+        status = dataset->format->inspect(dataset, file, &source, error);
+        dataset->extent += file->extent;
+        if (!dataset->first && file->layout)
+            dataset->first = file;
+    }
+    pskv_source_close(&source);
+    return status;
+}
+
+pskv_status pskv_dataset_open(const char *const *paths, uint64_t num_paths,
+                              const pskv_reader_options *options, pskv_dataset *dataset,
+                              pskv_error *error)
+{
+    *dataset = (pskv_dataset){.options = *options, .info = PSKV_READER_INFO_INIT};
+    pskv_status status = list_files(dataset, paths, num_paths, error);
+    if (status == PSKV_OK)
+        status = choose_format(dataset, error);
+    if (status != PSKV_OK)
+        return status;
+    dataset->counted = is_counted(dataset);
+    status = inspect_files(dataset, error);
+    dataset->options.label_column = dataset->options.weight_column = NULL;
+    dataset->options.columns = dataset->options.ignore_columns = NULL;
+    dataset->info.format = dataset->format->id;
+    dataset->info.num_files = dataset->num_files;
+    dataset->info.file_bytes = dataset->file_bytes;
+    dataset->info.notes = dataset->notes;
+    return status;
+}
+
+void pskv_dataset_close(pskv_dataset *dataset)
+{
+    for (size_t i = 0; i < dataset->num_files; i++) {
+        pskv_file *file = &dataset->files[i];
+        if (file->layout)
+            dataset->format->free_layout(file->layout);
+        free(file->companion.path);
+        free(file->stored.path);
+    }
+    free(dataset->files);
+}
+
+void pskv_dataset_note(pskv_dataset *dataset, const pskv_file *file, const char *format, ...)
+{
+    static const char more[] = "and more of the kind\n";
+    char note[512];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(note, sizeof note, format, args);
+    va_end(args);
+    size_t needed = strlen(dataset->notes) + strlen(file->stored.path) + strlen(note) + 4;
+    if (strstr(dataset->notes, more))
+        return;
+    if (needed + sizeof more <= sizeof dataset->notes)
+        pskv_text_append(dataset->notes, sizeof dataset->notes, "%s: %s\n", file->stored.path,
+                         note);
+    else
+        pskv_text_append(dataset->notes, sizeof dataset->notes, "%s", more);
+}
+
+pskv_status pskv_dataset_blame(const pskv_dataset *dataset, const pskv_file *file, uint64_t offset,
+                               pskv_status status, pskv_error *error)
+{
+    if (status != PSKV_ERR_DATA || !error)
+        return status;
+    uint64_t line = dataset->format->is_text ? pskv_line_number(&file->stored, offset) : 0;
+    if (line)
+        pskv_error_prefix(error, "%s:%" PRIu64, file->stored.path, line);
+    else
+        pskv_error_prefix(error, "%s: offset %" PRIu64, file->stored.path, offset);
+    return status;
+}

@@ -1,0 +1,44 @@
+/* A dataset: its files, and what their first bytes say about how to read them. It does not change
+ * once open, and is the same for every shard. */
+#pragma once
+
+#include "worker/data/source.h"
+
+typedef struct pskv_file {
+    pskv_stored stored;
+    pskv_stored companion; /* a RecordIO index or IDX labels; its path is NULL if there is none */
+    uint64_t data_start;   /* the offset after any header */
+    /* What shards divide: records in a counted dataset, else bytes as stored. */
+    uint64_t extent;
+    /* Records cannot be found from the middle: gzip, UTF-16, line breaks within quotes. */
+    bool sequential;
+    void *layout; /* the format's own, which it frees */
+} pskv_file;
+
+/* It owns all its pointers except `format`. */
+typedef struct pskv_dataset {
+    const struct pskv_file_format *format;
+    pskv_reader_options options; /* its strings are NULL once the dataset is open */
+    pskv_file *files;
+    size_t num_files;
+    const pskv_file *first; /* the first file with content, which the others must agree with */
+    bool counted;           /* every file says how many records it has */
+    uint64_t extent, file_bytes;
+    pskv_reader_info info;
+    char notes[1024];
+} pskv_dataset;
+
+/* Close it whether or not this succeeds. It must not move. */
+pskv_status pskv_dataset_open(const char *const *paths, uint64_t num_paths,
+                              const pskv_reader_options *options, pskv_dataset *dataset,
+                              pskv_error *error);
+void pskv_dataset_close(pskv_dataset *dataset);
+
+/* Adds a line about `file` for the user. Past the first few, lines are dropped. */
+void pskv_dataset_note(pskv_dataset *dataset, const pskv_file *file, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+/* Puts the file, and the line or the offset, before the message of a PSKV_ERR_DATA. Returns
+ * `status`. Lines are counted only now, as a shard starts in the middle of a file. */
+pskv_status pskv_dataset_blame(const pskv_dataset *dataset, const pskv_file *file, uint64_t offset,
+                               pskv_status status, pskv_error *error);

@@ -1,0 +1,166 @@
+/* libsvm text: `label[:weight] [qid:N] index[:value]... [# comment]`. */
+#include <math.h>
+
+#include "common/error.h"
+#include "worker/data/lines.h"
+#include "worker/data/number.h"
+
+typedef struct row {
+    float label, weight;
+    uint64_t qid, count;
+    uint64_t *indices; /* NULL to check only; else with room for all */
+    float *values;
+} row;
+
+static const char *skip_blanks(const char *at, const char *end)
+{
+    while (at < end && pskv_is_blank(*at))
+        at++;
+    return at;
+}
+
+static bool ends_word(const char *at, const char *end)
+{
+    return at && (at == end || pskv_is_blank(*at) || *at == '#');
+}
+
+static pskv_status unexpected(const char *expected, const char *at, const char *end,
+                              pskv_error *error)
+{
+    pskv_span word = {at, 0};
+    while (!ends_word(at + word.size, end))
+        word.size++;
+    return pskv_fail(error, PSKV_ERR_DATA, "expected %s, found %s", expected,
+                     pskv_span_quote(word).text);
+}
+
+static const char *scan_finite(const char *at, const char *end, float *value)
+{
+    at = pskv_number_scan(at, end, '.', value);
+    return at && isfinite(*value) ? at : NULL;
+}
+
+static pskv_status scan_features(const char *at, const char *end, row *r, pskv_error *error)
+{
+    bool valued = false;
+    for (; (at = skip_blanks(at, end)) < end && *at != '#'; r->count++) {
+        uint64_t index;
+        float value = 1;
+        const char *rest = pskv_number_scan_whole(at, end, &index);
+        bool has_value = rest && rest < end && *rest == ':';
+        if (has_value)
+            rest = scan_finite(rest + 1, end, &value);
+        if (!ends_word(rest, end))
+            return unexpected("index:value, a whole number below 2^64 and a finite one", at, end,
+                              error);
+        if (r->count && has_value != valued)
+            return unexpected("a value for every index of the row, or for none", at, end, error);
+        if (r->indices) {
+            r->indices[r->count] = index;
+            r->values[r->count] = value;
+        }
+        valued = has_value;
+        at = rest;
+    }
+    return PSKV_OK;
+}
+
+static pskv_status scan_row(const char *at, const char *end, row *r, pskv_error *error)
+{
+    at = skip_blanks(at, end);
+    r->weight = 1;
+    const char *rest = scan_finite(at, end, &r->label);
+    if (rest && rest < end && *rest == ':')
+        rest = scan_finite(rest + 1, end, &r->weight);
+    if (!ends_word(rest, end) || r->weight < 0)
+        return unexpected("one label, or label:weight", at, end, error);
+    at = rest = skip_blanks(rest, end);
+    if (end - at >= 4 && memcmp(at, "qid:", 4) == 0)
+        rest = pskv_number_scan_whole(at + 4, end, &r->qid);
+    if (rest != at && !ends_word(rest, end))
+        return unexpected("qid: and a whole number", at, end, error);
+    return scan_features(rest, end, r, error);
+}
+
+static bool is_comment(const char *text, size_t size)
+{
+    return *skip_blanks(text, text + size) == '#';
+}
+
+/* Most lines must be right, and some must hold index:value, so that a damaged file is reported
+ * as such and a column of numbers stays plain text. */
+bool pskv_libsvm_recognise(const char *bytes, size_t size)
+{
+    pskv_source view = {.at = bytes, .end = bytes + size, .ended = true};
+    if (size >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0)
+        view.at += 3;
+    size_t right = 0, wrong = 0, with_values = 0;
+    for (size_t length = 0; view.at < view.end; pskv_line_consume(&view, length)) {
+        length = 0;
+        pskv_line_measure(&view, &length, NULL);
+        pskv_span line = pskv_span_trim((pskv_span){view.at, length});
+        const char *last_blank = memrchr(line.text, ' ', line.size);
+        if (view.at + length == view.end && line.size > 1024 && last_blank)
+            line.size = (size_t)(last_blank - line.text); /* its last word may be cut */
+        if (!line.size || *line.text == '#')
+            continue;
+        row r = {0};
+        bool is_row = scan_row(line.text, line.text + line.size, &r, NULL) == PSKV_OK;
+        *(is_row ? &right : &wrong) += 1;
+        with_values += is_row && r.count && memchr(line.text, ':', line.size);
+    }
+    return with_values && right >= wrong;
+}
+
+static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, pskv_error *error)
+{
+    pskv_status status;
+    do {
+        *data = NULL;
+        status = pskv_lines_next(scan, entry, data, error);
+    } while (status == PSKV_OK && *data && is_comment(*data, entry->size));
+    return status;
+}
+
+static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
+                         pskv_error *error)
+{
+    (void)dataset;
+    return scan_row(data, data + entry->size, &(row){0}, error);
+}
+
+static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
+                         pskv_rows *rows, pskv_error *error)
+{
+    (void)dataset;
+    size_t most = entry->size / 2; /* a feature takes a blank and a digit */
+    if (pskv_pile_reserve(&rows->indices, most * sizeof(uint64_t), error) != PSKV_OK ||
+        pskv_pile_reserve(&rows->values, most * sizeof(float), error) != PSKV_OK)
+        return PSKV_ERR_MEMORY;
+    uint64_t before = rows->values.size / sizeof(float);
+    row r = {.indices = (uint64_t *)rows->indices.data + before,
+             .values = (float *)rows->values.data + before};
+    pskv_status status = scan_row(data, data + entry->size, &r, error);
+    if (status != PSKV_OK)
+        return status;
+    rows->indices.size += r.count * sizeof(uint64_t);
+    rows->values.size += r.count * sizeof(float);
+    rows->num_labels = 1;
+    uint64_t after = before + r.count;
+    if (pskv_pile_add(&rows->offsets, &after, sizeof after, error) != PSKV_OK ||
+        pskv_pile_add(&rows->labels, &r.label, sizeof r.label, error) != PSKV_OK ||
+        pskv_pile_add(&rows->weights, &r.weight, sizeof r.weight, error) != PSKV_OK)
+        return PSKV_ERR_MEMORY;
+    return pskv_pile_add(&rows->ids, &r.qid, sizeof r.qid, error);
+}
+
+const pskv_file_format pskv_format_libsvm = {
+    .id = PSKV_FORMAT_LIBSVM,
+    .name = "libsvm",
+    .is_text = true,
+    .inspect = pskv_lines_inspect,
+    .start = pskv_lines_start,
+    .next = next,
+    .check = check,
+    .parse = parse,
+};

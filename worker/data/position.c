@@ -1,0 +1,164 @@
+/* Saving and restoring where a reader is, with all that must be the same for that to mean
+ * anything. A position is sixteen little-endian words. */
+#include <endian.h>
+#include <inttypes.h>
+
+#include "common/error.h"
+#include "common/map.h"
+#include "common/memory.h"
+#include "common/random.h"
+#include "worker/data/reader.h"
+
+/* "pskvpos" and a version, which must change whenever the order of a shard's records does. */
+#define SIGNATURE UINT64_C(0x01736f70766b7370)
+
+enum {
+    WORD_SIGNATURE,
+    WORD_NUM_PARTS,
+    WORD_PART_INDEX,
+    WORD_NUM_LOADERS,
+    WORD_LOADER_INDEX,
+    WORD_SHUFFLE,
+    WORD_SEED,
+    WORD_SHUFFLE_BYTES,
+    WORD_NUM_FILES,
+    WORD_FILE_BYTES,
+    WORD_FILES_HASH,
+    WORD_LAYOUT_HASH,
+    WORD_EPOCH,
+    WORD_MAJOR,
+    WORD_MINOR,
+    WORD_CHECKSUM,
+    NUM_WORDS
+};
+_Static_assert(sizeof(pskv_reader_position) == NUM_WORDS * sizeof(uint64_t), "a position is full");
+
+static const char *const word_names[] = {
+    [WORD_NUM_PARTS] = "num_parts",
+    [WORD_PART_INDEX] = "part_index",
+    [WORD_NUM_LOADERS] = "num_loaders",
+    [WORD_LOADER_INDEX] = "loader_index",
+    [WORD_SHUFFLE] = "shuffle",
+    [WORD_SEED] = "seed",
+    [WORD_SHUFFLE_BYTES] = "shuffle_bytes",
+    [WORD_NUM_FILES] = "a file count of",
+    [WORD_FILE_BYTES] = "files whose bytes number",
+};
+
+/* By content, since names and times change when a dataset is copied. */
+static pskv_status hash_files(pskv_reader *reader, pskv_error *error)
+{
+    const pskv_dataset *dataset = &reader->dataset;
+    uint64_t hash = 0;
+    for (size_t i = 0; i < dataset->num_files && !reader->has_files_hash; i++) {
+        const pskv_file *file = &dataset->files[i];
+        pskv_status status = pskv_stored_hash(&file->stored, &hash, error);
+        if (status == PSKV_OK && dataset->counted && file->companion.path)
+            status = pskv_stored_hash(&file->companion, &hash, error);
+        if (status != PSKV_OK)
+            return status;
+    }
+    reader->files_hash = reader->has_files_hash ? reader->files_hash : hash;
+    reader->has_files_hash = true;
+    return PSKV_OK;
+}
+
+static uint64_t hash_layout(const pskv_dataset *dataset)
+{
+    uint64_t hash = pskv_mix(dataset->format->id);
+    for (const pskv_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
+        hash = pskv_mix(pskv_mix(hash ^ f->extent) ^ (f->data_start << 1 | f->sequential));
+    return hash;
+}
+
+static void describe(const pskv_reader *reader, uint64_t words[NUM_WORDS])
+{
+    const pskv_shard_options *shard = &reader->shard;
+    const pskv_dataset *dataset = &reader->dataset;
+    words[WORD_SIGNATURE] = SIGNATURE;
+    words[WORD_NUM_PARTS] = shard->num_parts;
+    words[WORD_PART_INDEX] = shard->part_index;
+    words[WORD_NUM_LOADERS] = shard->num_loaders;
+    words[WORD_LOADER_INDEX] = shard->loader_index;
+    words[WORD_SHUFFLE] = (uint64_t)shard->shuffle;
+    words[WORD_SEED] = shard->shuffle ? shard->seed : 0;
+    words[WORD_SHUFFLE_BYTES] = shard->shuffle ? dataset->options.shuffle_bytes : 0;
+    words[WORD_NUM_FILES] = dataset->num_files;
+    words[WORD_FILE_BYTES] = dataset->file_bytes;
+    words[WORD_FILES_HASH] = reader->files_hash;
+    words[WORD_LAYOUT_HASH] = hash_layout(dataset);
+    words[WORD_EPOCH] = shard->epoch;
+    words[WORD_MAJOR] = pskv_reader_mark(reader).major;
+    words[WORD_MINOR] = pskv_reader_mark(reader).minor;
+}
+
+static uint64_t checksum(const pskv_reader_position *position)
+{
+    return pskv_hash(position->bytes, WORD_CHECKSUM * sizeof(uint64_t));
+}
+
+static uint64_t word_of(const pskv_reader_position *position, size_t index)
+{
+    uint64_t word;
+    memcpy(&word, position->bytes + index * sizeof word, sizeof word);
+    return le64toh(word);
+}
+
+pskv_status pskv_reader_save(pskv_reader *reader, pskv_reader_position *position, pskv_error *error)
+{
+    if (!reader || !position)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader or position is NULL");
+    pskv_status status = pskv_reader_result(reader, error);
+    if (status != PSKV_OK || (status = hash_files(reader, error)) != PSKV_OK)
+        return status;
+    uint64_t words[NUM_WORDS];
+    describe(reader, words);
+    for (size_t i = 0; i < NUM_WORDS; i++) {
+        uint64_t word = htole64(i == WORD_CHECKSUM ? checksum(position) : words[i]);
+        memcpy(position->bytes + i * sizeof word, &word, sizeof word);
+    }
+    return PSKV_OK;
+}
+
+static pskv_status compare(const pskv_reader *reader, const pskv_reader_position *position,
+                           pskv_error *error)
+{
+    uint64_t words[NUM_WORDS];
+    describe(reader, words);
+    for (size_t i = WORD_NUM_PARTS; i < PSKV_COUNT(word_names); i++)
+        if (word_of(position, i) != words[i])
+            return pskv_fail(error, PSKV_ERR_MISMATCH,
+                             "%sthe position was saved with %s %" PRIu64 ", not %" PRIu64
+                             ": start the epoch again instead",
+                             i >= WORD_NUM_FILES ? "the files have changed: " : "", word_names[i],
+                             word_of(position, i), words[i]);
+    if (word_of(position, WORD_FILES_HASH) != words[WORD_FILES_HASH])
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "the files have changed, in content or order, since the position was "
+                         "saved: start the epoch again instead");
+    if (word_of(position, WORD_LAYOUT_HASH) != words[WORD_LAYOUT_HASH])
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "the position was saved with other options for reading the files, such "
+                         "as format, header or skip_lines");
+    return PSKV_OK;
+}
+
+pskv_status pskv_reader_restore(pskv_reader *reader, const pskv_reader_position *position,
+                                uint64_t *epoch, pskv_error *error)
+{
+    if (!reader || !position)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader or position is NULL");
+    if (word_of(position, WORD_SIGNATURE) != SIGNATURE ||
+        word_of(position, WORD_CHECKSUM) != checksum(position))
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "the position is damaged, or was not saved by this version of pskv");
+    pskv_status status = hash_files(reader, error);
+    if (status != PSKV_OK || (status = compare(reader, position, error)) != PSKV_OK)
+        return status;
+    reader->shard.epoch = word_of(position, WORD_EPOCH);
+    pskv_reader_move(reader,
+                     (pskv_mark){word_of(position, WORD_MAJOR), word_of(position, WORD_MINOR)});
+    if (epoch)
+        *epoch = reader->shard.epoch;
+    return PSKV_OK;
+}

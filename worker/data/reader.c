@@ -1,0 +1,182 @@
+#include "worker/data/reader.h"
+
+#include <stdlib.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "worker/data/sized.h"
+
+#define DEFAULT_SHUFFLE_BYTES (UINT64_C(64) << 20)
+
+static pskv_status check_options(const pskv_reader_options *given, pskv_reader_options *o,
+                                 pskv_error *error)
+{
+    *o = PSKV_READER_OPTIONS_INIT;
+    pskv_status status =
+        given ? pskv_sized_read(given, o, sizeof *o, "pskv_reader_options", error) : PSKV_OK;
+    if (status != PSKV_OK)
+        return status;
+    if ((unsigned)o->format > PSKV_FORMAT_IDX || (unsigned)o->labels > PSKV_LABELS_NAMES ||
+        (unsigned)o->header > PSKV_HEADER_NO)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "format, labels or header is out of range");
+    if (o->decimal && o->decimal != '.' && o->decimal != ',')
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the decimal mark must be a point or a comma");
+    if (o->delimiter && strchr("\r\n\"#", o->delimiter))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "the delimiter cannot be a line end, a quote or #");
+    if (!o->format && (o->delimiter || o->decimal || o->header || o->multiline || o->no_quotes))
+        o->format = PSKV_FORMAT_CSV;
+    if (!o->shuffle_bytes)
+        o->shuffle_bytes = DEFAULT_SHUFFLE_BYTES;
+    return PSKV_OK;
+}
+
+pskv_status pskv_reader_open(const char *const *paths, uint64_t num_paths,
+                             const pskv_shard_options *shard, const pskv_reader_options *options,
+                             pskv_reader **reader, pskv_error *error)
+{
+    if (!reader || !paths || !num_paths)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         reader ? "no paths were given" : "reader is NULL");
+    pskv_reader *made = pskv_memory_new(1, sizeof *made);
+    made->cursor.scan.dataset = &made->dataset;
+    pskv_reader_options checked;
+    pskv_status status = pskv_reader_restart(made, shard, error);
+    if (status == PSKV_OK)
+        status = check_options(options, &checked, error);
+    if (status == PSKV_OK)
+        status = pskv_dataset_open(paths, num_paths, &checked, &made->dataset, error);
+    if (status == PSKV_OK)
+        *reader = made;
+    else
+        pskv_reader_free(made);
+    return status;
+}
+
+void pskv_reader_free(pskv_reader *reader)
+{
+    if (!reader)
+        return;
+    pskv_rows_free(&reader->rows);
+    pskv_shuffle_free(&reader->shuffle);
+    pskv_cursor_close(&reader->cursor);
+    pskv_dataset_close(&reader->dataset);
+    free(reader);
+}
+
+pskv_mark pskv_reader_mark(const pskv_reader *reader)
+{
+    if (reader->shard.shuffle)
+        return (pskv_mark){reader->shuffle.first_block, reader->shuffle.taken};
+    return reader->in_file ? (pskv_mark){reader->mark.major, pskv_cursor_place(&reader->cursor)}
+                           : reader->mark;
+}
+
+void pskv_reader_move(pskv_reader *reader, pskv_mark mark)
+{
+    pskv_shuffle_free(&reader->shuffle);
+    pskv_cursor_close(&reader->cursor);
+    reader->shuffle = pskv_shuffle_start(&reader->cursor, &reader->shard, mark.major, mark.minor);
+    reader->mark = mark;
+    reader->in_file = false;
+    reader->file_start = 0;
+    for (size_t i = 0; i < PSKV_MIN(mark.major, reader->dataset.num_files); i++)
+        reader->file_start += reader->dataset.files[i].extent;
+    reader->failure.status = PSKV_OK;
+}
+
+pskv_status pskv_reader_restart(pskv_reader *reader, const pskv_shard_options *shard,
+                                pskv_error *error)
+{
+    if (!reader)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader is NULL");
+    pskv_status status = pskv_shard_check(shard, &reader->shard, error);
+    if (status == PSKV_OK)
+        pskv_reader_move(reader, (pskv_mark){0});
+    return status;
+}
+
+pskv_status pskv_reader_describe(const pskv_reader *reader, pskv_reader_info *info,
+                                 pskv_error *error)
+{
+    if (!reader)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader is NULL");
+    pskv_status status = pskv_sized_check(info, sizeof *info, "pskv_reader_info", error);
+    if (status == PSKV_OK)
+        pskv_sized_write(info, &reader->dataset.info, sizeof *info);
+    return status;
+}
+
+static pskv_status next_in_order(pskv_reader *reader, pskv_entry *entry, const char **data,
+                                 pskv_error *error)
+{
+    const pskv_dataset *dataset = &reader->dataset;
+    for (pskv_mark *mark = &reader->mark; mark->major < dataset->num_files;) {
+        uint64_t extent = dataset->files[mark->major].extent;
+        pskv_status status = PSKV_OK;
+        if (!reader->in_file) {
+            pskv_range wanted = pskv_shard_range(&reader->shard, dataset->extent);
+            pskv_piece piece = {.file = mark->major,
+                                .range = pskv_range_within(wanted, reader->file_start, extent)};
+            reader->in_file = piece.range.begin < piece.range.end;
+            if (reader->in_file)
+                status = pskv_cursor_start(&reader->cursor, piece, mark->minor, error);
+        }
+        if (status == PSKV_OK && reader->in_file)
+            status = pskv_cursor_next(&reader->cursor, entry, data, error);
+        if (status != PSKV_OK || *data)
+            return status;
+        *mark = (pskv_mark){mark->major + 1, 0};
+        reader->file_start += extent;
+        reader->in_file = false;
+    }
+    return PSKV_OK;
+}
+
+void pskv_reader_read(pskv_reader *reader, pskv_entry *entry, const char **data)
+{
+    pskv_error *failure = &reader->failure;
+    *data = NULL;
+    if (failure->status == PSKV_OK)
+        failure->status = reader->shard.shuffle
+                              ? pskv_shuffle_next(&reader->shuffle, entry, data, failure)
+                              : next_in_order(reader, entry, data, failure);
+    if (failure->status != PSKV_OK)
+        *data = NULL;
+}
+
+pskv_status pskv_reader_result(const pskv_reader *reader, pskv_error *error)
+{
+    if (reader->failure.status != PSKV_OK && error)
+        *error = reader->failure;
+    return reader->failure.status;
+}
+
+pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_error *error)
+{
+    if (!reader)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader is NULL");
+    pskv_status status = pskv_sized_check(record, sizeof *record, "pskv_record", error);
+    if (status != PSKV_OK)
+        return status;
+    const pskv_dataset *dataset = &reader->dataset;
+    pskv_entry entry;
+    const char *data;
+    pskv_reader_read(reader, &entry, &data);
+    pskv_record found = PSKV_RECORD_INIT;
+    if (data) {
+        const pskv_file *file = &dataset->files[entry.file];
+        if (dataset->format->check)
+            status = dataset->format->check(dataset, &entry, data, &reader->failure);
+        pskv_dataset_blame(dataset, file, entry.offset, status, &reader->failure);
+        found = (pskv_record){.data = data,
+                              .length = entry.size,
+                              .path = file->stored.path,
+                              .offset = entry.offset,
+                              .has_key = dataset->counted,
+                              .key = entry.key};
+    }
+    if (reader->failure.status == PSKV_OK)
+        pskv_sized_write(record, &found, sizeof found);
+    return pskv_reader_result(reader, error);
+}

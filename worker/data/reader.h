@@ -1,0 +1,34 @@
+/* The inside of a pskv_reader: one shard of a dataset, in the files' order or shuffled. */
+#pragma once
+
+#include "worker/data/shuffle.h"
+
+/* In order: a file, and the cursor's place in it. Shuffled: see pskv_shuffle. */
+typedef struct pskv_mark {
+    uint64_t major, minor;
+} pskv_mark;
+
+struct pskv_reader {
+    pskv_dataset dataset;
+    pskv_shard_options shard;
+    pskv_cursor cursor;
+    pskv_shuffle shuffle;
+    pskv_mark mark;      /* in order only */
+    uint64_t file_start; /* the extent of the files before that one */
+    bool in_file;        /* the cursor is at the mark */
+    pskv_rows rows;
+    pskv_error failure; /* its status is PSKV_OK while there is none */
+    bool has_files_hash;
+    uint64_t files_hash;
+};
+
+pskv_mark pskv_reader_mark(const pskv_reader *reader);
+/* Forgets any failure, and goes on from `mark` in `reader->shard` at the next read. */
+void pskv_reader_move(pskv_reader *reader, pskv_mark mark);
+
+/* Reports `reader->failure`, if there is one. */
+pskv_status pskv_reader_result(const pskv_reader *reader, pskv_error *error);
+/* Sets `*data` to NULL at the end of the shard, and after a failure, which it records. */
+void pskv_reader_read(pskv_reader *reader, pskv_entry *entry, const char **data);
+
+void pskv_rows_free(pskv_rows *rows);
