@@ -1,0 +1,27 @@
+openblas = dependency('openblas')
+
+# What needs no store, so that the unit tests can link it alone.
+cli_models = declare_dependency(
+  link_with: static_library('pskv-models', 'network.c', 'workload.c',
+                            dependencies: [common, openblas]),
+  dependencies: [common, openblas])
+
+cli_sources = files(
+  'bench.c',
+  'examples.c',
+  'job.c',
+  'main.c',
+  'model_file.c',
+  'progress.c',
+  'reader_flags.c',
+  'shard.c',
+  'train.c',
+  'train_flags.c',
+  'trainer.c',
+)
+if is_variable('worker_static')
+  executable('pskv-worker', cli_sources,
+             dependencies: [worker_static, worker_data, cli_models, jansson], install: true)
+else
+  static_library('pskv-cli', cli_sources, dependencies: [worker_data, cli_models, jansson])
+endif

@@ -1,0 +1,157 @@
+/* pskv-worker bench: times steps in which every worker sends a gradient and has the sum back. */
+#include <inttypes.h>
+#include <jansson.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/text.h"
+#include "worker/cli/commands.h"
+#include "worker/cli/job.h"
+#include "worker/cli/workload.h"
+
+enum {
+    MAX_BLOCKS = 5,
+    WARM_UP_STEPS = 3 /* each checked; a block that is not counted follows them */
+};
+
+typedef struct bench {
+    pskv_workload_kind kind;
+    int64_t steps;
+    bool json;
+    pskv_workload workload;
+    uint64_t next_step;
+    uint32_t rank, num_workers, num_servers;
+    size_t num_blocks;
+    double ms_per_step[MAX_BLOCKS]; /* of the slowest worker */
+} bench;
+
+static const pskv_option flags[] = {
+    {.flag = "workload",
+     .type = PSKV_OPTION_CHOICE,
+     .offset = offsetof(bench, kind),
+     .fallback = "big",
+     .help = "One key of 64 MiB, ResNet-50's 161 keys, 1000 keys of 1 KiB, or one float",
+     .choices = PSKV_WORKLOAD_NAMES},
+    {.flag = "steps",
+     .type = PSKV_OPTION_INTEGER,
+     .offset = offsetof(bench, steps),
+     .help = "Steps to time (default: 20, 15, 500 or 5000, by workload)",
+     .min = 1,
+     .max = 1e9},
+    {.flag = "json",
+     .type = PSKV_OPTION_SWITCH,
+     .offset = offsetof(bench, json),
+     .help = "Print the result as one JSON object"},
+    {0},
+};
+
+static pskv_status init_keys(pskv_store *store, const pskv_workload *workload, pskv_error *error)
+{
+    pskv_tensor *tensors = pskv_memory_new(workload->num_keys, sizeof *tensors);
+    for (size_t i = 0; i < workload->num_keys; i++) {
+        const pskv_workload_key *key = &workload->keys[i];
+        tensors[i] =
+            (pskv_tensor){key->name, PSKV_FLOAT32, key->ndim, key->shape, workload->items[i].out};
+    }
+    pskv_status status = pskv_init(store, tensors, workload->num_keys, NULL, error);
+    free(tensors);
+    return status;
+}
+
+/* Times steps back to back, then checks the last. Barriers on both sides keep one worker's check
+ * from taking the processor while another's clock runs. */
+static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double *ms_per_step,
+                             pskv_error *error)
+{
+    pskv_status status = pskv_barrier(store, error);
+    uint64_t start_us = pskv_clock_us();
+    for (uint64_t i = 0; i < steps && status == PSKV_OK; i++) {
+        pskv_workload_select(&b->workload, b->next_step++);
+        status = pskv_pushpull(store, b->workload.items, b->workload.num_keys, NULL, error);
+    }
+    *ms_per_step = (double)(pskv_clock_us() - start_us) / PSKV_MS / (double)steps;
+    if (status == PSKV_OK)
+        status = pskv_job_max(store, ms_per_step, 1, error);
+    if (status != PSKV_OK)
+        return status;
+    return pskv_workload_check(&b->workload, b->next_step - 1, b->num_workers, error);
+}
+
+static pskv_status measure(pskv_store *store, void *context, pskv_error *error)
+{
+    bench *b = context;
+    b->rank = pskv_rank(store);
+    b->num_workers = pskv_num_workers(store);
+    b->num_servers = pskv_num_servers(store);
+    pskv_status status = pskv_workload_create(b->kind, b->rank, &b->workload, error);
+    if (status == PSKV_OK)
+        status = init_keys(store, &b->workload, error);
+    if (!b->steps)
+        b->steps = (int64_t)b->workload.default_steps;
+    uint64_t steps = (uint64_t)b->steps, blocks = PSKV_MIN(steps, (uint64_t)MAX_BLOCKS);
+    b->num_blocks = blocks;
+    double ignored;
+    for (int i = 0; i <= WARM_UP_STEPS && status == PSKV_OK; i++)
+        status = run_block(store, b, i < WARM_UP_STEPS ? 1 : steps / blocks, &ignored, error);
+    for (uint64_t i = 0; i < blocks && status == PSKV_OK; i++)
+        status = run_block(store, b, (steps + i) / blocks, &b->ms_per_step[i], error);
+    /* No result is printed unless every worker's last check has passed. */
+    return status == PSKV_OK ? pskv_barrier(store, error) : status;
+}
+
+static int compare_doubles(const void *a, const void *b)
+{
+    double x = *(const double *)a, y = *(const double *)b;
+    return (x > y) - (x < y);
+}
+
+static void report(bench *b)
+{
+    double *ms = b->ms_per_step;
+    size_t n = b->num_blocks;
+    qsort(ms, n, sizeof *ms, compare_doubles);
+    double median = (ms[(n - 1) / 2] + ms[n / 2]) / 2;
+    const pskv_workload *workload = &b->workload;
+    if (!b->json) {
+        printf("%s: %.4g ms per step (%.4g to %.4g); keys %zu, size %s, workers %u, servers %u, "
+               "steps %" PRId64 "; the sums are right\n",
+               workload->name, median, ms[0], ms[n - 1], workload->num_keys,
+               pskv_phrase_bytes(workload->bytes).text, b->num_workers, b->num_servers, b->steps);
+        return;
+    }
+    json_t *result = json_pack(
+        "{ss sf sf sf sI sI sI sI sI}", "workload", workload->name, "ms_per_step", median,
+        "min_ms_per_step", ms[0], "max_ms_per_step", ms[n - 1], "steps", (json_int_t)b->steps,
+        "keys", (json_int_t)workload->num_keys, "bytes", (json_int_t)workload->bytes, "workers",
+        (json_int_t)b->num_workers, "servers", (json_int_t)b->num_servers);
+    PSKV_ASSERT(result);
+    json_dumpf(result, stdout, JSON_REAL_PRECISION(6));
+    putchar('\n');
+    json_decref(result);
+}
+
+pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
+{
+    bench b = {0};
+    pskv_options_default(flags, &b);
+    pskv_status status = pskv_options_parse(flags, 0, arguments, &b, error);
+    if (status != PSKV_OK)
+        return status;
+    if (arguments->help) {
+        puts("Usage: pskv-worker bench [FLAGS]\n\n"
+             "Times steps of one pushpull of all keys, and checks the sums. Start it with\n"
+             "pskv-launch; rank 0 prints the result.\n");
+        pskv_options_help(flags, 0, stdout);
+        return PSKV_OK;
+    }
+    if (arguments->count)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "unexpected %s: name a workload with --workload",
+                         pskv_quote(arguments->words[0]).text);
+    status = pskv_job_run(NULL, measure, &b, error);
+    if (status == PSKV_OK && b.rank == 0)
+        report(&b);
+    pskv_workload_free(&b.workload);
+    return status;
+}

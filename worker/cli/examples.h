@@ -1,0 +1,45 @@
+/* Labelled examples for the dense models, held in memory and standardised. Every worker holds all
+ * training examples, so that any shuffle is within reach and all agree on classes and scales. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/map.h"
+#include "worker/cli/network.h"
+#include "worker/data/pile.h"
+
+typedef struct pskv_class {
+    uint32_t number;
+    char name[];
+} pskv_class;
+
+/* What training and test examples have in common. Start from zeroes; it owns everything. */
+typedef struct pskv_schema {
+    size_t width;
+    char **columns;      /* NULL-terminated; NULL unless the training file has a header */
+    char *label_column;  /* likewise */
+    pskv_map classes;    /* of pskv_class, by name; numbered in sorted order */
+    float *mean, *scale; /* an input is (value - mean) * scale */
+} pskv_schema;
+
+/* Start from zeroes; it owns everything. */
+typedef struct pskv_examples {
+    uint64_t count, missing_values;
+    bool as_bytes; /* images keep their bytes, a quarter of the size of floats */
+    pskv_pile values;
+    pskv_pile labels; /* uint32_t */
+} pskv_examples;
+
+/* Fills `schema` too. `speak` shows the reader's notes. Free both even after a failure. */
+pskv_status pskv_examples_load_training(const char *path, const pskv_reader_options *options,
+                                        bool speak, pskv_schema *schema, pskv_examples *examples,
+                                        pskv_error *error);
+pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options *options,
+                                    pskv_schema *schema, pskv_examples *examples,
+                                    pskv_error *error);
+void pskv_examples_free(pskv_examples *examples);
+void pskv_schema_free(pskv_schema *schema);
+
+/* Makes the examples at `indices` the network's input. A missing value becomes the mean. */
+void pskv_examples_feed(const pskv_examples *examples, const pskv_schema *schema,
+                        const uint64_t *indices, size_t rows, pskv_network *network);

@@ -1,0 +1,59 @@
+#include "worker/cli/job.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "common/error.h"
+
+pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void *context,
+                         pskv_error *error)
+{
+    pskv_store *store;
+    pskv_status status = pskv_open(options, &store, error);
+    if (status != PSKV_OK)
+        return status;
+    status = work(store, context, error);
+    if (status == PSKV_OK)
+        status = pskv_close(store, error);
+    else
+        pskv_abort(store, error->message);
+    pskv_free(store);
+    return status;
+}
+
+static double add(double a, double b)
+{
+    return a + b;
+}
+
+static pskv_status combine(pskv_store *store, double *values, size_t count,
+                           double (*with)(double, double), pskv_error *error)
+{
+    pskv_bytes *all = NULL;
+    pskv_status status = pskv_allgather(store, values, count * sizeof *values, &all, error);
+    for (uint32_t rank = 0; status == PSKV_OK && rank < pskv_num_workers(store); rank++) {
+        if (all[rank].size != count * sizeof *values) {
+            status = pskv_fail(error, PSKV_ERR_MISMATCH,
+                               "worker %u is out of step: give every worker the same flags", rank);
+            break;
+        }
+        for (size_t i = 0; i < count; i++) {
+            double value;
+            memcpy(&value, (const char *)all[rank].data + i * sizeof value, sizeof value);
+            values[i] = rank ? with(values[i], value) : value;
+        }
+    }
+    if (all)
+        pskv_bytes_free(all);
+    return status;
+}
+
+pskv_status pskv_job_sum(pskv_store *store, double *values, size_t count, pskv_error *error)
+{
+    return combine(store, values, count, add, error);
+}
+
+pskv_status pskv_job_max(pskv_store *store, double *values, size_t count, pskv_error *error)
+{
+    return combine(store, values, count, fmax, error);
+}

@@ -1,0 +1,14 @@
+/* Taking part in a job from beginning to end, so that no failure passes for a clean close. */
+#pragma once
+
+#include "pskv.h"
+
+typedef pskv_status pskv_job_work(pskv_store *store, void *context, pskv_error *error);
+
+/* Joins, runs `work` and closes. If `work` fails, the job is aborted with its message. */
+pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void *context,
+                         pskv_error *error);
+
+/* A barrier that replaces each of `values` by its sum, or its maximum, over the workers. */
+pskv_status pskv_job_sum(pskv_store *store, double *values, size_t count, pskv_error *error);
+pskv_status pskv_job_max(pskv_store *store, double *values, size_t count, pskv_error *error);

@@ -1,0 +1,97 @@
+#include "worker/cli/model_file.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/text.h"
+
+static pskv_status cannot_write(const char *path, pskv_error *error)
+{
+    return pskv_fail(error, PSKV_ERR_SYSTEM, "cannot write %s: %s", path, strerror(errno));
+}
+
+pskv_status pskv_model_file_check(const char *path, pskv_error *error)
+{
+    bool existed = access(path, F_OK) == 0;
+    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return cannot_write(path, error);
+    close(fd);
+    if (!existed)
+        unlink(path);
+    return PSKV_OK;
+}
+
+/* The caller frees the text. */
+static char *list_classes(const pskv_schema *schema)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < schema->classes.count; i++)
+        json_array_append_new(list, json_null());
+    size_t cursor = 0;
+    for (const pskv_class *class; (class = pskv_map_next(&schema->classes, &cursor));) {
+        bool utf8 = pskv_text_is_utf8(class->name);
+        json_array_set_new(list, class->number,
+                           json_string(utf8 ? class->name : pskv_quote(class->name).text));
+    }
+    char *text = json_dumps(list, JSON_COMPACT);
+    json_decref(list);
+    return text;
+}
+
+/* The caller frees the text. */
+static char *make_header(const pskv_parameter *tensors, size_t count, const pskv_schema *schema)
+{
+    char *classes = list_classes(schema);
+    json_t *header = json_pack("{s{ss}}", "__metadata__", "classes", classes);
+    free(classes);
+    json_int_t begin = 0;
+    for (const pskv_parameter *tensor = tensors; tensor < tensors + count; tensor++) {
+        json_t *shape = json_array();
+        for (uint32_t i = 0; i < tensor->ndim; i++)
+            json_array_append_new(shape, json_integer((json_int_t)tensor->shape[i]));
+        json_int_t end = begin + (json_int_t)(tensor->count * sizeof(float));
+        json_object_set_new(
+            header, tensor->key,
+            json_pack("{ss so s[II]}", "dtype", "F32", "shape", shape, "data_offsets", begin, end));
+        begin = end;
+    }
+    char *text = json_dumps(header, JSON_COMPACT);
+    json_decref(header);
+    PSKV_ASSERT(text);
+    return text;
+}
+
+pskv_status pskv_model_file_write(const char *path, const pskv_network *network,
+                                  const pskv_schema *schema, pskv_error *error)
+{
+    pskv_parameter tensors[2 + 2 * PSKV_NETWORK_MAX_LAYERS] = {
+        {"input.mean", 1, {schema->width}, schema->width, schema->mean, NULL},
+        {"input.scale", 1, {schema->width}, schema->width, schema->scale, NULL},
+    };
+    size_t count = 2;
+    for (size_t i = 0; i < network->num_layers; i++) {
+        tensors[count++] = network->layers[i].weight;
+        tensors[count++] = network->layers[i].bias;
+    }
+    FILE *file = fopen(path, "wbe");
+    if (!file)
+        return cannot_write(path, error);
+    char *header = make_header(tensors, count, schema);
+    size_t padded = (strlen(header) + 7) / 8 * 8;
+    uint64_t length = htole64(padded);
+    fwrite(&length, sizeof length, 1, file);
+    fprintf(file, "%-*s", (int)padded, header);
+    free(header);
+    for (size_t i = 0; i < count; i++)
+        fwrite(tensors[i].value, sizeof(float), tensors[i].count, file);
+    bool failed = ferror(file);
+    return fclose(file) != 0 || failed ? cannot_write(path, error) : PSKV_OK;
+}

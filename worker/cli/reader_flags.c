@@ -1,0 +1,124 @@
+#include "worker/cli/reader_flags.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/text.h"
+
+#define FIELD(name) .offset = offsetof(pskv_reader_flags, name)
+
+static const pskv_option reader_table[] = {
+    {"format", .type = PSKV_OPTION_CHOICE, FIELD(format), .fallback = "auto",
+     .help = "The files' format; csv covers every delimiter",
+     .choices = "auto|lines|libsvm|csv|recordio|idx|tsv"},
+    {"skip-lines", .type = PSKV_OPTION_INTEGER, FIELD(skip_lines),
+     .help = "Lines to leave out at the top of each text file", .max = 1e15},
+    {"header", .type = PSKV_OPTION_CHOICE, FIELD(header), .fallback = "auto",
+     .help = "CSV: whether the first row names the columns", .choices = "auto|yes|no"},
+    {"delimiter", FIELD(delimiter),
+     .help = "CSV: one character, tab or space (default: found from the file)"},
+    {"decimal", .type = PSKV_OPTION_CHOICE, FIELD(decimal), .fallback = "auto",
+     .help = "CSV: the decimal mark", .choices = "auto|point|comma"},
+    {"no-quotes", .type = PSKV_OPTION_SWITCH, FIELD(no_quotes),
+     .help = "CSV: a double quote is an ordinary character"},
+    {"multiline", .type = PSKV_OPTION_SWITCH, FIELD(multiline),
+     .help = "CSV: quoted fields may hold line breaks, even if the first rows have none"},
+    {"label-column", FIELD(label_column),
+     .help = "CSV: a name, or a number from 0 (default: label, target, class or y; else 0 if "
+             "there is no header)"},
+    {"columns", FIELD(columns),
+     .help = "CSV: the feature columns, with commas between (default: all the others)"},
+    {"ignore-columns", FIELD(ignore_columns), .help = "CSV: columns that are not features"},
+    {0},
+};
+
+/* One allocation: the NULL-terminated array, then the words. */
+static char **split_at_commas(const char *text)
+{
+    if (!text)
+        return NULL;
+    size_t length = strlen(text), slots = length + 2;
+    char **list = pskv_memory_new(slots * sizeof *list + length + 1, 1);
+    char *rest = memcpy(list + slots, text, length + 1);
+    for (size_t i = 0; rest; i++)
+        list[i] = strsep(&rest, ",");
+    return list;
+}
+
+static pskv_status parse_delimiter(const char *text, char *delimiter, pskv_error *error)
+{
+    if (strcmp(text, "tab") == 0 || strcmp(text, "\\t") == 0)
+        *delimiter = '\t';
+    else if (strcmp(text, "space") == 0)
+        *delimiter = ' ';
+    else if (strlen(text) == 1)
+        *delimiter = text[0];
+    else
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "--delimiter: expected one character, tab or space, found %s",
+                         pskv_quote(text).text);
+    return PSKV_OK;
+}
+
+static pskv_status fill_options(pskv_reader_flags *flags, pskv_error *error)
+{
+    bool tsv = flags->format > PSKV_FORMAT_IDX;
+    flags->column_list = split_at_commas(flags->columns);
+    flags->ignore_list = split_at_commas(flags->ignore_columns);
+    flags->options = (pskv_reader_options){
+        .size = sizeof flags->options,
+        .format = tsv ? PSKV_FORMAT_CSV : flags->format,
+        .skip_lines = (uint64_t)flags->skip_lines,
+        .header = flags->header,
+        .delimiter = tsv ? '\t' : '\0',
+        .decimal = "\0.,"[flags->decimal],
+        .no_quotes = flags->no_quotes,
+        .multiline = flags->multiline,
+        .label_column = flags->label_column,
+        .columns = (const char *const *)flags->column_list,
+        .ignore_columns = (const char *const *)flags->ignore_list,
+    };
+    if (!flags->delimiter)
+        return PSKV_OK;
+    return parse_delimiter(flags->delimiter, &flags->options.delimiter, error);
+}
+
+pskv_status pskv_reader_flags_parse(const pskv_option *table, const char *usage,
+                                    pskv_arguments *arguments, void *values,
+                                    pskv_reader_flags *flags, pskv_error *error)
+{
+    size_t own = 0;
+    while (table[own].help)
+        own++;
+    pskv_option *all = pskv_memory_new(own + PSKV_COUNT(reader_table), sizeof *all);
+    memcpy(all, table, own * sizeof *all);
+    for (size_t i = 0; reader_table[i].help; i++) {
+        all[own + i] = reader_table[i];
+        all[own + i].offset += (size_t)((char *)flags - (char *)values);
+    }
+    pskv_options_default(all, values);
+    pskv_status status = pskv_options_parse(all, 0, arguments, values, error);
+    if (status == PSKV_OK && arguments->help) {
+        puts(usage);
+        pskv_options_help(all, 0, stdout);
+    }
+    free(all);
+    return status == PSKV_OK ? fill_options(flags, error) : status;
+}
+
+void pskv_reader_flags_free(pskv_reader_flags *flags)
+{
+    free(flags->ignore_list);
+    free(flags->column_list);
+}
+
+void pskv_reader_notes_print(const pskv_reader_info *info)
+{
+    for (const char *line = info->notes; *line;) {
+        size_t length = strcspn(line, "\n");
+        fprintf(stderr, "pskv-worker: note: %.*s\n", (int)length, line);
+        line += length + (line[length] == '\n');
+    }
+}

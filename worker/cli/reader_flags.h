@@ -1,0 +1,26 @@
+/* The flags that say how files are read, shared by the commands that read datasets. */
+#pragma once
+
+#include "common/options.h"
+
+typedef struct pskv_reader_flags {
+    pskv_format format;
+    pskv_header header;
+    int decimal;
+    int64_t skip_lines;
+    bool no_quotes, multiline;
+    const char *delimiter, *label_column, *columns, *ignore_columns;
+    /* Set by pskv_reader_flags_parse; `options` points into the two lists, which this owns. */
+    pskv_reader_options options;
+    char **column_list, **ignore_list;
+} pskv_reader_flags;
+
+/* Parses a command's own flags, `table`, together with the reader's, and prints `usage` and all
+ * flags for --help. `flags` lies within `values`; free it whether or not this succeeds. */
+pskv_status pskv_reader_flags_parse(const pskv_option *table, const char *usage,
+                                    pskv_arguments *arguments, void *values,
+                                    pskv_reader_flags *flags, pskv_error *error);
+void pskv_reader_flags_free(pskv_reader_flags *flags);
+
+/* Shows a reader's notes on standard error. */
+void pskv_reader_notes_print(const pskv_reader_info *info);

@@ -1,0 +1,164 @@
+/* pskv-worker train: finds and loads the data, trains, and reports. */
+#include <dirent.h>
+#include <fnmatch.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "worker/cli/commands.h"
+#include "worker/cli/job.h"
+#include "worker/cli/model_file.h"
+#include "worker/cli/trainer.h"
+
+typedef struct training {
+    pskv_train_flags flags;
+    char train_path[PATH_MAX], test_path[PATH_MAX];
+    bool leads; /* rank 0 alone speaks, tests and writes the model */
+    pskv_schema schema;
+    pskv_examples train, test;
+    pskv_network network;
+} training;
+
+static bool is_unpacked_from(const char *plain, const char *packed)
+{
+    size_t length = strlen(plain);
+    return strncmp(plain, packed, length) == 0 && strcmp(packed + length, ".gz") == 0;
+}
+
+/* Sets `path` if one file in `directory` matches, or one and its gzipped copy. */
+static pskv_status find_file(const char *directory, const char *pattern, char path[PATH_MAX],
+                             pskv_error *error)
+{
+    struct dirent **entries = NULL;
+    int count = scandir(directory, &entries, NULL, versionsort);
+    const char *found = NULL;
+    pskv_status status = PSKV_OK;
+    for (int i = 0; i < count && status == PSKV_OK; i++) {
+        const char *name = entries[i]->d_name;
+        if (fnmatch(pattern, name, FNM_PERIOD) != 0 || (found && is_unpacked_from(found, name)))
+            continue;
+        if (found)
+            status = pskv_fail(error, PSKV_ERR_DATA,
+                               "%s holds both %s and %s: name the files with --data and --test",
+                               directory, found, name);
+        found = name;
+    }
+    if (found)
+        snprintf(path, PATH_MAX, "%s/%s", directory, found);
+    for (int i = 0; i < count; i++)
+        free(entries[i]);
+    free(entries);
+    return status;
+}
+
+/* A directory laid out like MNIST holds both sets. Any other path is all training data. */
+static pskv_status find_data(training *t, pskv_error *error)
+{
+    const char *data = t->flags.data;
+    pskv_status status = find_file(data, "*train*images*", t->train_path, error);
+    bool like_mnist = t->train_path[0];
+    if (!like_mnist)
+        snprintf(t->train_path, PATH_MAX, "%s", data);
+    if (t->flags.test)
+        snprintf(t->test_path, PATH_MAX, "%s", t->flags.test);
+    if (status != PSKV_OK || t->flags.test || !like_mnist)
+        return status;
+    status = find_file(data, "*t10k*images*", t->test_path, error);
+    if (status == PSKV_OK && !t->test_path[0])
+        status = find_file(data, "*test*images*", t->test_path, error);
+    if (status == PSKV_OK && !t->test_path[0])
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s has no test images such as t10k-images-idx3-ubyte: name some with "
+                         "--test",
+                         data);
+    return status;
+}
+
+static pskv_status load(training *t, pskv_error *error)
+{
+    const pskv_reader_options *options = &t->flags.reader.options;
+    pskv_status status = find_data(t, error);
+    if (status == PSKV_OK && t->leads && t->flags.output)
+        status = pskv_model_file_check(t->flags.output, error);
+    if (status == PSKV_OK)
+        status = pskv_examples_load_training(t->train_path, options, t->leads, &t->schema,
+                                             &t->train, error);
+    if (status == PSKV_OK && t->leads && t->test_path[0])
+        status = pskv_examples_load_test(t->test_path, options, &t->schema, &t->test, error);
+    uint64_t missing = t->train.missing_values + t->test.missing_values;
+    if (status == PSKV_OK && t->leads && missing)
+        fprintf(stderr, "pskv-worker: note: missing values (%" PRIu64 ") take the training mean\n",
+                missing);
+    return status;
+}
+
+static pskv_status create_network(training *t, pskv_error *error)
+{
+    const pskv_train_flags *flags = &t->flags;
+    size_t widths[PSKV_NETWORK_MAX_LAYERS + 1] = {t->schema.width};
+    memcpy(widths + 1, flags->hidden_widths, flags->num_hidden * sizeof *widths);
+    widths[flags->num_hidden + 1] = t->schema.classes.count;
+    size_t max_rows = PSKV_MIN((uint64_t)flags->batch_size, t->train.count);
+    return pskv_network_create(widths, flags->num_hidden + 1, max_rows, (uint64_t)flags->seed,
+                               &t->network, error);
+}
+
+static void introduce(const training *t, const pskv_store *store)
+{
+    printf("%s %zu", t->flags.model == PSKV_MODEL_MLP ? "mlp" : "softmax", t->schema.width);
+    for (size_t i = 0; i < t->network.num_layers; i++)
+        printf("-%zu", t->network.layers[i].outputs);
+    uint32_t workers = pskv_num_workers(store), servers = pskv_num_servers(store);
+    printf(" on %" PRIu64 " examples, with %u worker%s and %u server%s\n", t->train.count, workers,
+           workers == 1 ? "" : "s", servers, servers == 1 ? "" : "s");
+    fflush(stdout);
+}
+
+/* Data is loaded after joining, so that a bad file on one host ends the job with its reason. */
+static pskv_status work(pskv_store *store, void *context, pskv_error *error)
+{
+    training *t = context;
+    t->leads = pskv_rank(store) == 0;
+    pskv_status status = load(t, error);
+    if (status == PSKV_OK)
+        status = create_network(t, error);
+    if (status != PSKV_OK)
+        return status;
+    if (t->leads)
+        introduce(t, store);
+    status = pskv_trainer_run(store, &t->flags, &t->train, &t->schema, &t->network, error);
+    if (status == PSKV_OK && t->leads && t->flags.output)
+        status = pskv_model_file_write(t->flags.output, &t->network, &t->schema, error);
+    return status;
+}
+
+static void report(training *t)
+{
+    const char *name = t->test.count ? "test" : "training";
+    pskv_score score =
+        pskv_trainer_evaluate(t->test.count ? &t->test : &t->train, &t->schema, &t->network);
+    printf("%s loss %.4f\n", name, score.loss / score.rows);
+    printf("%s accuracy %.4f\n", name, score.correct / score.rows);
+    printf("weights checksum %016" PRIx64 "\n", pskv_network_checksum(&t->network));
+}
+
+pskv_status pskv_command_train(pskv_arguments *arguments, pskv_error *error)
+{
+    training t = {0};
+    pskv_status status = pskv_train_flags_parse(arguments, &t.flags, error);
+    if (status == PSKV_OK && !arguments->help) {
+        pskv_network_use_threads((int)t.flags.threads);
+        status = pskv_job_run(&t.flags.store, work, &t, error);
+    }
+    if (status == PSKV_OK && t.leads)
+        report(&t);
+    pskv_network_free(&t.network);
+    pskv_examples_free(&t.test);
+    pskv_examples_free(&t.train);
+    pskv_schema_free(&t.schema);
+    pskv_reader_flags_free(&t.flags.reader);
+    return status;
+}

@@ -1,0 +1,36 @@
+/* The command line of `pskv-worker train`, checked and with its defaults worked out. */
+#pragma once
+
+#include "worker/cli/network.h"
+#include "worker/cli/reader_flags.h"
+
+typedef enum pskv_model {
+    PSKV_MODEL_SOFTMAX,
+    PSKV_MODEL_MLP
+} pskv_model;
+
+typedef enum pskv_schedule {
+    PSKV_SCHEDULE_COSINE,
+    PSKV_SCHEDULE_LINEAR,
+    PSKV_SCHEDULE_CONSTANT
+} pskv_schedule;
+
+/* A negative number stands for a flag that was not given. Texts are borrowed from argv. */
+typedef struct pskv_train_flags {
+    pskv_model model;
+    pskv_schedule schedule;
+    int kv_store, rule;
+    const char *data, *test, *hidden, *output;
+    int64_t epochs, batch_size, warmup, seed, staleness, num_parts, part_index, threads;
+    double lr, momentum, weight_decay;
+    bool no_shuffle;
+    pskv_reader_flags reader;
+
+    pskv_options store;
+    pskv_optimizer optimizer;
+    size_t hidden_widths[PSKV_NETWORK_MAX_LAYERS - 1], num_hidden;
+} pskv_train_flags;
+
+/* Free `flags->reader` whether or not this succeeds. */
+pskv_status pskv_train_flags_parse(pskv_arguments *arguments, pskv_train_flags *flags,
+                                   pskv_error *error);
