@@ -1,0 +1,1 @@
+executable('wire-floor', 'wire_floor.c', dependencies: common)

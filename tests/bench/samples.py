@@ -1,0 +1,67 @@
+"""Files for timing the readers: about a megabyte of seeded random records, repeated."""
+
+import gzip
+import random
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Sample(NamedTuple):
+    path: Path
+    records: int
+    content_bytes: int
+
+
+def _write(path, size, make_record, header=lambda count: b"", pack=bytes):
+    rng = random.Random(0)
+    block, records = bytearray(), 0
+    while len(block) < 1_000_000:
+        block += make_record(rng)
+        records += 1
+    copies = max(1, size // len(block))
+    packed = pack(block)
+    with path.open("wb") as file:
+        file.write(header(records * copies))
+        for _ in range(copies):
+            file.write(packed)
+    return Sample(path, records * copies, len(block) * copies)
+
+
+def _line(rng):
+    return rng.randbytes(rng.randrange(20, 80)).hex().encode() + b"\n"
+
+
+def _libsvm_row(rng):
+    indices = sorted(rng.sample(range(1_000_000), 30))
+    features = " ".join(f"{index}:{rng.random():.4f}" for index in indices)
+    return f"{rng.randrange(2)} {features}\n".encode()
+
+
+def _csv_row(rng):
+    values = ",".join(f"{rng.gauss(0, 1):.5f}" for _ in range(30))
+    return f"{rng.randrange(2)},{values}\n".encode()
+
+
+def _recordio(rng):
+    payload = struct.pack("<IfQQ", 0, 1, 0, 0) + rng.randbytes(4 * rng.randrange(500, 1500))
+    return struct.pack("<II", 0xCED7230A, len(payload)) + payload
+
+
+def _idx(folder, size):
+    def header(count):
+        return struct.pack(">4I", 0x803, count, 28, 28)
+
+    return _write(folder / "images-idx3-ubyte", size, lambda rng: rng.randbytes(784), header)
+
+
+WRITERS = {
+    "lines": lambda folder, size: _write(folder / "a.txt", size, _line),
+    "libsvm": lambda folder, size: _write(folder / "a.svm", size, _libsvm_row),
+    "libsvm, gzip": lambda folder, size: _write(
+        folder / "a.svm.gz", size, _libsvm_row, pack=gzip.compress
+    ),
+    "CSV": lambda folder, size: _write(folder / "a.csv", size, _csv_row),
+    "RecordIO": lambda folder, size: _write(folder / "a.rec", size, _recordio),
+    "IDX": _idx,
+}
