@@ -179,6 +179,12 @@ class Agent:
             self._kill_at = time.monotonic() + TERM_TO_KILL_S
             reaper.signal_descendants(signal.SIGTERM)
 
+    def _leave(self, reason: str) -> None:
+        """Stops unasked, and says so first: the deaths that follow are not the cause."""
+        if self._kill_at is None:
+            self._channel.send("leaving", reason=reason)
+        self.stop()
+
     def _reply(self, **fields: Any) -> None:
         self._channel.send("reply", **fields)
 
@@ -243,12 +249,13 @@ class Agent:
         if self._listener and self._listener.fileno() in ready:
             self._answer_probe(self._listener)
         if signals_fd in ready and set(os.read(signals_fd, READ_BYTES)) & set(_STOP_SIGNALS):
-            self._channel.send("leaving")
-            self.stop()
+            self._leave("it was sent a signal")
         if channel.read_fd in ready:
             for request in channel.receive():
                 self._obey(request)
-        if channel.ended or (overdue and channel.read_fd not in ready):
+        elif overdue:
+            self._leave("it no longer heard from the launcher")
+        if channel.ended:
             self.stop()
 
     def run(self) -> None:

@@ -96,8 +96,9 @@ class Link:
         return "; ".join([line.strip() for line in lines if line.strip()][-2:])
 
     def close(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
+        for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
+            assert pipe
+            pipe.close()
         try:
             self._process.wait(_TICK_S)
         except subprocess.TimeoutExpired:
@@ -163,8 +164,8 @@ class Fleet:
             elif message["op"] == "pong":
                 link.pong = message["serial"]
             elif message["op"] == "leaving":
-                link.lost = f"the agent on {link.host} was told to stop by a signal"
-            else:
+                link.lost = f"the agent on {link.host} ended the job: {message['reason']}"
+            elif not link.lost:
                 self.on_message(link, message)
         if link.channel.ended and not link.lost:
             what = "lost the connection to" if link.greeted else "cannot start on"

@@ -3,11 +3,11 @@
 import os
 import shutil
 import signal
-import sys
 import time
 
 import pytest
 
+from harness import wait_until
 from launching import (
     AWKWARD,
     REPORTER,
@@ -191,31 +191,34 @@ def test_nothing_is_left_and_another_job_is_untouched(rig, end):
     rig.assert_idle()
 
 
-def test_silent_hosts_are_named_and_clear_up_by_themselves(rig):
-    env = {"PSKV_TIMEOUT": 3, "PSKV_JOIN_TIMEOUT": 600}
-    sleeper = ["sh", "-c", STUBBORN + "exec sleep 600"]
-    cut = rig.launch(sleeper, 1, 1, env=env, hosts="beta\n")["launcher"]
-    paused = rig.launch(
-        [sys.executable, "-c", "import time; print('ready'); time.sleep(14)"],
-        1,
-        1,
-        env=env,
-        hosts="alpha\n",
-    )["launcher"]
-    for launcher in (cut, paused):
-        wait_for_lines(launcher, "ready", 1)
-    # Ctrl-Z makes a launcher silent too, and must not cost the job.
-    paused.popen.send_signal(signal.SIGTSTP)
-    rig["beta"].drop("tcp dport 22")
-    rig["gamma"].drop("tcp dport 22")
-    unreachable = rig.launch(WHERE, 1, 1, env=env, hosts="gamma\n")
+def test_silence_in_either_direction_is_named_and_hosts_clear_up_by_themselves(rig):
+    def launch(host, script):
+        env = {"PSKV_TIMEOUT": 3, "PSKV_JOIN_TIMEOUT": 600}
+        return rig.launch(["sh", "-c", script], 1, 1, env=env, hosts=host)["launcher"]
 
-    assert refusal(unreachable) == "pskv-launch: cannot start on gamma: no answer in 10 s\n"
-    assert cut.wait() == 1
+    sleeper = STUBBORN + "exec sleep 600"
+    cut, frozen = launch("beta", sleeper), launch("gamma", sleeper)
+    paused = launch("alpha", f"echo ready; until [ -e {rig.home}/go ]; do sleep 0.2; done")
+    for launcher in (cut, frozen, paused):
+        wait_for_lines(launcher, "ready", 1)
+    # Ctrl-Z makes a launcher silent too, but it says so first, and keeps its job.
+    paused.popen.send_signal(signal.SIGTSTP)
+    frozen.popen.send_signal(signal.SIGSTOP)
+    rig["beta"].drop("tcp dport 22")
+    rig["login"].drop(f"ip saddr {rig['beta'].address}")
+    unreachable = launch("beta", "true")
+
+    assert cut.wait() == unreachable.wait() == 1
+    assert unreachable.stderr == "pskv-launch: cannot start on beta: no answer in 10 s\n"
     assert last_line(cut) == "pskv-launch: lost the connection to beta: no answer in 10 s"
-    deadline = time.monotonic() + 10
-    while left := [line for line in rig["beta"].processes().values() if "sshd" not in line]:
-        assert time.monotonic() < deadline, left
-        time.sleep(0.1)
-    paused.popen.send_signal(signal.SIGCONT)
-    assert paused.wait() == 0
+
+    def cleared():
+        lines = rig.processes(["beta", "gamma"]).values()
+        return all("sshd" in line for line in lines)
+
+    wait_until(cleared, "the hosts to clear up", timeout_s=10)
+    (rig.home / "go").touch()
+    for launcher in (frozen, paused):
+        launcher.popen.send_signal(signal.SIGCONT)
+    assert (frozen.wait(), paused.wait()) == (1, 0)
+    assert "gamma ended the job: it no longer heard from the launcher" in last_line(frozen)
