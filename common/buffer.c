@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/memory.h"
+
 #define ALIGNMENT 64
 
 static void release_own(pskv_buffer *buffer)
@@ -24,6 +26,11 @@ pskv_buffer *pskv_buffer_new(size_t size)
     buffer->size = size;
     buffer->release = release_own;
     return buffer;
+}
+
+pskv_buffer *pskv_buffer_small(size_t size)
+{
+    return pskv_memory_must_have(pskv_buffer_new(size));
 }
 
 pskv_buffer *pskv_buffer_copy(const void *data, size_t size)

@@ -27,7 +27,9 @@ typedef struct pskv_slice {
 
 /* Uninitialised and aligned to 64 bytes, with one reference. NULL when memory is refused. */
 pskv_buffer *pskv_buffer_new(size_t size);
-/* The same, holding a copy of `data`. */
+/* For bookkeeping, under the rule of common/memory.h: never NULL. */
+pskv_buffer *pskv_buffer_small(size_t size) __attribute__((returns_nonnull));
+/* Like pskv_buffer_new, holding a copy of `data`. */
 pskv_buffer *pskv_buffer_copy(const void *data, size_t size);
 
 static inline pskv_buffer *pskv_buffer_ref(pskv_buffer *buffer)

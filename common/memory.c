@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void *must_have(void *memory)
+void *pskv_memory_must_have(void *memory)
 {
     if (!memory) {
         fputs("pskv: out of memory\n", stderr);
@@ -15,12 +15,12 @@ static void *must_have(void *memory)
 
 void *pskv_memory_new(size_t count, size_t size)
 {
-    return must_have(calloc(count ? count : 1, size));
+    return pskv_memory_must_have(calloc(count ? count : 1, size));
 }
 
 char *pskv_memory_string(const char *text)
 {
-    return must_have(strdup(text));
+    return pskv_memory_must_have(strdup(text));
 }
 
 void *pskv_memory_grow(void *array, size_t *capacity, size_t needed, size_t size)
@@ -28,7 +28,7 @@ void *pskv_memory_grow(void *array, size_t *capacity, size_t needed, size_t size
     if (array && needed <= *capacity)
         return array;
     size_t larger = PSKV_MAX(PSKV_MAX(needed, 2 * *capacity), 4);
-    char *moved = must_have(reallocarray(array, larger, size));
+    char *moved = pskv_memory_must_have(reallocarray(array, larger, size));
     memset(moved + *capacity * size, 0, (larger - *capacity) * size);
     *capacity = larger;
     return moved;

@@ -9,6 +9,8 @@
 #define PSKV_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define PSKV_MAX(a, b) ((a) > (b) ? (a) : (b))
 
+/* Returns `memory`, unless it is NULL. */
+void *pskv_memory_must_have(void *memory) __attribute__((returns_nonnull));
 /* Zeroed. */
 void *pskv_memory_new(size_t count, size_t size) __attribute__((returns_nonnull));
 char *pskv_memory_string(const char *text) __attribute__((returns_nonnull));

@@ -2,12 +2,20 @@ common_sources = files(
   'buffer.c',
   'clock.c',
   'error.c',
+  'host.c',
+  'key.c',
   'log.c',
   'map.c',
+  'member.c',
   'memory.c',
   'optimizer.c',
   'options.c',
+  'program.c',
+  'settings.c',
+  'settings_table.c',
+  'tether.c',
   'text.c',
+  'thread.c',
 )
 # Libraries built with flags of their own.
 common_parts = []

@@ -1,0 +1,16 @@
+server_core_sources = files(
+  'dense.c',
+  'partition.c',
+  'roster.c',
+  'round.c',
+  'seat.c',
+  'task.c',
+  'update.c',
+)
+server_core = declare_dependency(
+  link_with: static_library('pskv-server-core', server_core_sources, dependencies: common,
+                            pic: true),
+  dependencies: common)
+
+executable('pskv-server', 'main.c', 'pool.c', 'service.c', dependencies: server_core,
+           install: true)

@@ -44,7 +44,7 @@ typedef LIST_HEAD(guests, guest) guests;
 
 struct pskv_listener {
     pskv_node *node;
-    pskv_source router, monitor;
+    pskv_watched router, monitor;
     pskv_zap zap;
     uint16_t port;
     pskv_descriptor listening[PSKV_MAX_ADDRESSES];
@@ -111,7 +111,7 @@ static void on_disconnected(pskv_listener *listener, int number)
         each->heard_turn = listener->turns;
         LIST_REMOVE(each, link);
         LIST_INSERT_HEAD(&listener->leaving, each, link);
-        pskv_source_insist(&listener->router);
+        pskv_watched_insist(&listener->router);
     }
     remove_connection(listener, gone);
 }
@@ -258,8 +258,7 @@ void pskv_listener_run_timers(pskv_listener *listener, uint64_t now_us)
     while (read_event(listener))
         continue;
     connection *each;
-    LIST_FOREACH(each, &listener->connections, link)
-    {
+    LIST_FOREACH (each, &listener->connections, link) {
         if (each->deadline_us <= now_us) {
             if (!each->refused)
                 refuse(listener, each->remote.address, "a connection",
@@ -283,8 +282,8 @@ void pskv_listener_run_timers(pskv_listener *listener, uint64_t now_us)
 static bool open_sockets(pskv_listener *listener)
 {
     pskv_node *node = listener->node;
-    pskv_source *router = &listener->router;
-    return pskv_source_open(router, &node->poller, ZMQ_ROUTER, read_message, listener) &&
+    pskv_watched *router = &listener->router;
+    return pskv_watched_open(router, &node->poller, ZMQ_ROUTER, read_message, listener) &&
            pskv_socket_limit(router) && pskv_socket_set(router, ZMQ_ROUTER_MANDATORY, 1) &&
            pskv_zap_guard(&listener->zap, node, router) &&
            pskv_socket_monitor(router, EVENTS, ++node->monitors, &listener->monitor, read_event);
@@ -347,7 +346,7 @@ void pskv_listener_close(pskv_listener *listener)
         remove_connection(listener, each);
     }
     pskv_socket_close(&listener->router, &listener->monitor);
-    pskv_source_close(&listener->zap.handler);
+    pskv_watched_close(&listener->zap.handler);
     for (size_t i = 0; i < PSKV_COUNT(listener->listening); i++)
         pskv_descriptor_forget(&listener->listening[i]);
     pskv_map_clear(&listener->by_descriptor);
@@ -371,7 +370,7 @@ bool pskv_listener_flush(pskv_listener *listener)
 {
     bool flushed = true;
     guest *each;
-    LIST_FOREACH(each, &listener->present, link)
-    flushed &= pskv_session_flush(&each->session);
+    LIST_FOREACH (each, &listener->present, link)
+        flushed &= pskv_session_flush(&each->session);
     return flushed;
 }

@@ -19,7 +19,7 @@ enum {
     WOKEN
 };
 
-static bool add(pskv_poller *poller, int descriptor, uint32_t events, pskv_source *source)
+static bool add(pskv_poller *poller, int descriptor, uint32_t events, pskv_watched *source)
 {
     struct epoll_event event = {.events = events, .data.ptr = source};
     return epoll_ctl(poller->epoll, EPOLL_CTL_ADD, descriptor, &event) == 0;
@@ -53,14 +53,14 @@ void pskv_poller_close(pskv_poller *poller)
         close(poller->alarm);
 }
 
-static void dequeue(pskv_source *source)
+static void dequeue(pskv_watched *source)
 {
     if (source->queued)
         TAILQ_REMOVE(&source->poller->queue, source, link);
     source->queued = source->certain = false;
 }
 
-void pskv_source_touch(pskv_source *source)
+void pskv_watched_touch(pskv_watched *source)
 {
     if (source->queued || !source->socket)
         return;
@@ -68,9 +68,9 @@ void pskv_source_touch(pskv_source *source)
     source->queued = true;
 }
 
-void pskv_source_insist(pskv_source *source)
+void pskv_watched_insist(pskv_watched *source)
 {
-    pskv_source_touch(source);
+    pskv_watched_touch(source);
     source->certain = source->queued;
 }
 
@@ -80,7 +80,7 @@ static void collect(pskv_poller *poller, int timeout_ms)
     int count = epoll_wait(poller->epoll, events, PSKV_COUNT(events), timeout_ms);
     for (int i = 0; i < count; i++)
         if (events[i].data.ptr)
-            pskv_source_insist(events[i].data.ptr);
+            pskv_watched_insist(events[i].data.ptr);
 }
 
 void pskv_poller_look(pskv_poller *poller)
@@ -89,7 +89,7 @@ void pskv_poller_look(pskv_poller *poller)
 }
 
 /* Asking also re-arms the socket's descriptor. */
-static bool may_be_readable(const pskv_source *source)
+static bool may_be_readable(const pskv_watched *source)
 {
     int events = 0;
     size_t size = sizeof events;
@@ -99,7 +99,7 @@ static bool may_be_readable(const pskv_source *source)
 
 void pskv_poller_wait(pskv_poller *poller, int timeout_ms)
 {
-    pskv_source *source;
+    pskv_watched *source;
     while ((source = TAILQ_FIRST(&poller->queue)) && !may_be_readable(source))
         dequeue(source);
     bool woken = atomic_exchange(&poller->sleep, ASLEEP) == WOKEN;
@@ -119,12 +119,12 @@ void pskv_poller_wake(pskv_poller *poller)
 
 bool pskv_poller_serve(pskv_poller *poller)
 {
-    pskv_source *source = TAILQ_FIRST(&poller->queue);
+    pskv_watched *source = TAILQ_FIRST(&poller->queue);
     if (!source)
         return false;
     dequeue(source);
     if (source->read(source->owner))
-        pskv_source_touch(source);
+        pskv_watched_touch(source);
     return true;
 }
 
@@ -135,8 +135,8 @@ void pskv_poller_watch(pskv_poller *poller, int descriptor)
     poller->watched = descriptor >= 0 && add(poller, descriptor, EPOLLIN, NULL) ? descriptor : -1;
 }
 
-bool pskv_source_open(pskv_source *source, pskv_poller *poller, int type, bool (*read)(void *),
-                      void *owner)
+bool pskv_watched_open(pskv_watched *source, pskv_poller *poller, int type, bool (*read)(void *),
+                       void *owner)
 {
     void *socket = zmq_socket(poller->context, type);
     if (!socket)
@@ -153,14 +153,14 @@ bool pskv_source_open(pskv_source *source, pskv_poller *poller, int type, bool (
         errno = saved;
         return false;
     }
-    *source = (pskv_source){
+    *source = (pskv_watched){
         .poller = poller, .socket = socket, .descriptor = descriptor, .read = read, .owner = owner};
     /* A new socket signals nothing until a read has found it empty. */
-    pskv_source_insist(source);
+    pskv_watched_insist(source);
     return true;
 }
 
-void pskv_source_close(pskv_source *source)
+void pskv_watched_close(pskv_watched *source)
 {
     if (!source->socket)
         return;

@@ -11,8 +11,8 @@
 typedef struct pskv_poller pskv_poller;
 
 /* A socket and its reader. Its owner keeps it at one address for as long as the poller runs. */
-typedef struct pskv_source {
-    TAILQ_ENTRY(pskv_source) link;
+typedef struct pskv_watched {
+    TAILQ_ENTRY(pskv_watched) link;
     pskv_poller *poller;
     void *socket; /* NULL while closed */
     int descriptor;
@@ -20,13 +20,13 @@ typedef struct pskv_source {
     /* Handles one message; false if there was none. It may close the source. */
     bool (*read)(void *owner);
     void *owner;
-} pskv_source;
+} pskv_watched;
 
 struct pskv_poller {
     void *context;
     int epoll, alarm, watched;
     atomic_int sleep;
-    TAILQ_HEAD(, pskv_source) queue;
+    TAILQ_HEAD(, pskv_watched) queue;
 };
 
 /* Close the poller whether or not this succeeds. */
@@ -44,11 +44,11 @@ void pskv_poller_wake(pskv_poller *poller);
 void pskv_poller_watch(pskv_poller *poller, int descriptor);
 
 /* A socket that never lingers and queues without limit. False, with errno, on failure. */
-bool pskv_source_open(pskv_source *source, pskv_poller *poller, int type, bool (*read)(void *),
-                      void *owner);
+bool pskv_watched_open(pskv_watched *source, pskv_poller *poller, int type, bool (*read)(void *),
+                       void *owner);
 /* Accepts a closed or zeroed source. */
-void pskv_source_close(pskv_source *source);
+void pskv_watched_close(pskv_watched *source);
 /* Call after any other use of the socket, which may have swallowed its descriptor's signal. */
-void pskv_source_touch(pskv_source *source);
+void pskv_watched_touch(pskv_watched *source);
 /* Has its reader called even if no message arrives. */
-void pskv_source_insist(pskv_source *source);
+void pskv_watched_insist(pskv_watched *source);

@@ -24,7 +24,7 @@ typedef enum pskv_frame_type {
 /* Its owner fills in the first group of fields, zeroes the rest, and calls pskv_session_start. */
 typedef struct pskv_session {
     pskv_node *node;
-    pskv_source *source;
+    pskv_watched *source;
     uint64_t peer;
     pskv_descriptor connection; /* the owner's */
     pskv_net_peer_info info;

@@ -18,7 +18,7 @@ static bool again(int *interruptions)
     return errno == EINTR && ++*interruptions < MAX_INTERRUPTIONS;
 }
 
-static bool receive_frame(pskv_source *source, zmq_msg_t *frame)
+static bool receive_frame(pskv_watched *source, zmq_msg_t *frame)
 {
     zmq_msg_init(frame);
     int interruptions = 0;
@@ -30,7 +30,7 @@ static bool receive_frame(pskv_source *source, zmq_msg_t *frame)
     return false;
 }
 
-bool pskv_socket_receive(pskv_source *source, pskv_frames *frames)
+bool pskv_socket_receive(pskv_watched *source, pskv_frames *frames)
 {
     frames->count = 0;
     for (bool more = true; more; frames->count++) {
@@ -52,9 +52,9 @@ void pskv_frames_close(pskv_frames *frames)
         zmq_msg_close(&frames->frame[i]);
 }
 
-bool pskv_socket_send(pskv_source *source, zmq_msg_t *frame, bool more)
+bool pskv_socket_send(pskv_watched *source, zmq_msg_t *frame, bool more)
 {
-    pskv_source_touch(source);
+    pskv_watched_touch(source);
     int interruptions = 0;
     do {
         if (zmq_msg_send(frame, source->socket, ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) >= 0)
@@ -64,7 +64,7 @@ bool pskv_socket_send(pskv_source *source, zmq_msg_t *frame, bool more)
     return false;
 }
 
-bool pskv_socket_send_copy(pskv_source *source, const void *data, size_t size, bool more)
+bool pskv_socket_send_copy(pskv_watched *source, const void *data, size_t size, bool more)
 {
     zmq_msg_t frame;
     if (zmq_msg_init_size(&frame, size) != 0)
@@ -74,31 +74,31 @@ bool pskv_socket_send_copy(pskv_source *source, const void *data, size_t size, b
     return pskv_socket_send(source, &frame, more);
 }
 
-bool pskv_socket_set(pskv_source *source, int option, int value)
+bool pskv_socket_set(pskv_watched *source, int option, int value)
 {
     return zmq_setsockopt(source->socket, option, &value, sizeof value) == 0;
 }
 
-static bool attach(pskv_source *source, int (*call)(void *, const char *), const char *endpoint)
+static bool attach(pskv_watched *source, int (*call)(void *, const char *), const char *endpoint)
 {
-    pskv_source_touch(source);
+    pskv_watched_touch(source);
     int result, interruptions = 0;
     while ((result = call(source->socket, endpoint)) != 0 && again(&interruptions))
         continue;
     return result == 0;
 }
 
-bool pskv_socket_bind(pskv_source *source, const char *endpoint)
+bool pskv_socket_bind(pskv_watched *source, const char *endpoint)
 {
     return attach(source, zmq_bind, endpoint);
 }
 
-bool pskv_socket_connect(pskv_source *source, const char *endpoint)
+bool pskv_socket_connect(pskv_watched *source, const char *endpoint)
 {
     return attach(source, zmq_connect, endpoint);
 }
 
-bool pskv_socket_limit(pskv_source *source)
+bool pskv_socket_limit(pskv_watched *source)
 {
     int64_t frame_bytes = PSKV_MAX_PAYLOAD_BYTES;
     /* TCP's keep-alive finds an idle connection that a firewall has forgotten. Unlike ZeroMQ's
@@ -112,12 +112,12 @@ bool pskv_socket_limit(pskv_source *source)
            pskv_socket_set(source, ZMQ_TCP_KEEPALIVE_CNT, 6);
 }
 
-bool pskv_socket_monitor(pskv_source *source, int events, uint64_t serial, pskv_source *monitor,
+bool pskv_socket_monitor(pskv_watched *source, int events, uint64_t serial, pskv_watched *monitor,
                          bool (*read)(void *))
 {
     char endpoint[48];
     snprintf(endpoint, sizeof endpoint, "inproc://monitor-%" PRIu64, serial);
-    if (!pskv_source_open(monitor, source->poller, ZMQ_PAIR, read, source->owner))
+    if (!pskv_watched_open(monitor, source->poller, ZMQ_PAIR, read, source->owner))
         return false;
     int result, interruptions = 0;
     while ((result = zmq_socket_monitor(source->socket, endpoint, events)) != 0 &&
@@ -126,7 +126,7 @@ bool pskv_socket_monitor(pskv_source *source, int events, uint64_t serial, pskv_
     return result == 0 && pskv_socket_connect(monitor, endpoint);
 }
 
-bool pskv_socket_next_event(pskv_source *monitor, int *event, int *value)
+bool pskv_socket_next_event(pskv_watched *monitor, int *event, int *value)
 {
     pskv_frames frames;
     if (!pskv_socket_receive(monitor, &frames))
@@ -142,11 +142,11 @@ bool pskv_socket_next_event(pskv_source *monitor, int *event, int *value)
     return true;
 }
 
-void pskv_socket_close(pskv_source *source, pskv_source *monitor)
+void pskv_socket_close(pskv_watched *source, pskv_watched *monitor)
 {
     /* First, as an event with no reader would block ZeroMQ's I/O thread for good. */
     if (source->socket)
         zmq_socket_monitor(source->socket, NULL, 0);
-    pskv_source_close(source);
-    pskv_source_close(monitor);
+    pskv_watched_close(source);
+    pskv_watched_close(monitor);
 }

@@ -1,1 +1,8 @@
-common_sources += files('message.c')
+common_sources += files(
+  'channel.c',
+  'codec.c',
+  'control.c',
+  'data.c',
+  'message.c',
+  'parcel.c',
+)

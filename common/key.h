@@ -1,0 +1,71 @@
+/* What every role knows of a key: how it was declared, and where its chunks live. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/tensor/dtype.h"
+#include "pskv.h"
+
+#define PSKV_MAX_KEYS (UINT32_C(1) << 22)
+#define PSKV_MAX_KEY_ELEMENTS (UINT64_C(1) << 40)
+
+typedef struct pskv_key_spec {
+    /* As init declares it. */
+    char *name; /* owned */
+    pskv_dtype dtype;
+    uint32_t ndim;
+    uint64_t shape[PSKV_MAX_DIMS];
+    pskv_reduce reduce;
+    pskv_mode mode;
+    uint32_t staleness;
+    pskv_optimizer optimizer;
+
+    /* As the scheduler places it. Chunk c lives on partition (first_partition + c) mod their
+     * number. An empty key has one empty chunk. */
+    uint32_t id;
+    uint32_t first_partition;
+    uint32_t chunk_elements;
+
+    /* Derived by pskv_key_check and pskv_key_check_placement. */
+    uint64_t count;
+    uint32_t num_chunks;
+} pskv_key_spec;
+
+pskv_status pskv_key_check_name(const char *name, pskv_error *error);
+/* Checks a declaration from a user or a peer. */
+pskv_status pskv_key_check(pskv_key_spec *spec, pskv_error *error);
+/* Checks the declaration and the placement. */
+bool pskv_key_check_placement(pskv_key_spec *spec, uint32_t num_partitions);
+
+/* A copy with its own name. */
+pskv_key_spec pskv_key_copy(const pskv_key_spec *spec);
+void pskv_key_clear(pskv_key_spec *spec);
+
+static inline uint32_t pskv_key_partition(const pskv_key_spec *spec, uint32_t chunk,
+                                          uint32_t num_partitions)
+{
+    return (spec->first_partition + chunk) % num_partitions;
+}
+
+/* The lowest chunk on a partition; it has none if that is not below num_chunks. */
+static inline uint32_t pskv_key_first_chunk(const pskv_key_spec *spec, uint32_t partition,
+                                            uint32_t num_partitions)
+{
+    return (partition + num_partitions - spec->first_partition) % num_partitions;
+}
+
+static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return (size_t)chunk * spec->chunk_elements * pskv_dtype_size(spec->dtype);
+}
+
+static inline size_t pskv_key_chunk_elements(const pskv_key_spec *spec, uint32_t chunk)
+{
+    uint64_t rest = spec->count - (uint64_t)chunk * spec->chunk_elements;
+    return rest < spec->chunk_elements ? rest : spec->chunk_elements;
+}
+
+static inline size_t pskv_key_chunk_bytes(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return pskv_key_chunk_elements(spec, chunk) * pskv_dtype_size(spec->dtype);
+}

@@ -1,0 +1,32 @@
+/* The kinds of node, how messages name them, and how long they wait for each other. */
+#pragma once
+
+#include <stdint.h>
+
+#define PSKV_HOST_BYTES 128
+#define PSKV_MAX_WORKERS 16384
+#define PSKV_MAX_SERVERS 1024
+#define PSKV_NO_RANK UINT32_MAX
+
+typedef enum pskv_role {
+    PSKV_WORKER,
+    PSKV_SERVER,
+    PSKV_SCHEDULER
+} pskv_role;
+
+static inline const char *pskv_role_name(pskv_role role)
+{
+    return role == PSKV_WORKER ? "worker" : role == PSKV_SERVER ? "server" : "scheduler";
+}
+
+typedef struct pskv_patience {
+    uint64_t beat_us;    /* between heartbeats */
+    uint64_t silence_us; /* for a peer that is connected and says nothing */
+    uint64_t grace_us;   /* for a peer that disconnected */
+    uint64_t join_us;    /* for nodes that have not appeared yet */
+} pskv_patience;
+
+static inline double pskv_seconds(uint64_t us)
+{
+    return (double)us / 1e6;
+}

@@ -1,0 +1,152 @@
+#include "common/wire/control.h"
+
+#include <string.h>
+
+#include "common/wire/codec.h"
+
+#define TEXT(codec, array) pskv_codec_text(codec, array, sizeof(array))
+
+const char *pskv_collective_name(pskv_collective collective)
+{
+    static const char *const names[] = {"barrier", "allgather", "close"};
+    return names[collective];
+}
+
+static void code_join(pskv_codec *codec, pskv_join *join)
+{
+    pskv_codec_enum(codec, &join->role, PSKV_SERVER);
+    pskv_codec_u32(codec, &join->rank);
+    pskv_codec_u64(codec, &join->nonce);
+    pskv_codec_u64(codec, &join->job_id);
+    pskv_codec_u32(codec, &join->num_workers);
+    pskv_codec_u32(codec, &join->num_servers);
+    TEXT(codec, join->job);
+    TEXT(codec, join->host);
+    pskv_codec_u64(codec, &join->beat_us);
+    TEXT(codec, join->address);
+    pskv_codec_u16(codec, &join->port);
+    pskv_codec_bool(codec, &join->beside_scheduler);
+    pskv_codec_u64(codec, &join->memory_bytes);
+}
+
+static void code_welcome(pskv_codec *codec, pskv_welcome *welcome)
+{
+    pskv_codec_u64(codec, &welcome->job_id);
+    pskv_codec_u32(codec, &welcome->rank);
+    pskv_codec_u32(codec, &welcome->incarnation);
+    pskv_codec_u64(codec, &welcome->beat_us);
+    TEXT(codec, welcome->host);
+}
+
+static void code_route(pskv_codec *codec, pskv_route *route)
+{
+    pskv_codec_u32(codec, &route->partition);
+    pskv_codec_u32(codec, &route->server);
+    TEXT(codec, route->host);
+    TEXT(codec, route->address);
+    pskv_codec_u16(codec, &route->port);
+}
+
+static void code_report(pskv_codec *codec, pskv_report *report)
+{
+    pskv_codec_bool(codec, &report->blocked);
+    pskv_codec_u64(codec, &report->progress);
+    pskv_codec_enum(codec, &report->waits_for, PSKV_WAIT_COLLECTIVE);
+    pskv_codec_enum(codec, &report->collective, PSKV_CLOSE);
+    TEXT(codec, report->key);
+    pskv_codec_u64(codec, &report->waited_us);
+}
+
+static void code_outcome(pskv_codec *codec, pskv_error *outcome)
+{
+    pskv_codec_enum(codec, &outcome->status, PSKV_ERR_DATA);
+    TEXT(codec, outcome->message);
+}
+
+static void code_control(pskv_codec *codec, pskv_control *control)
+{
+    pskv_codec_enum(codec, &control->type, PSKV_END);
+    pskv_codec_u64(codec, &control->number);
+    pskv_codec_u64(codec, &control->acknowledged);
+    switch (control->type) {
+    case PSKV_JOIN:
+        code_join(codec, &control->join);
+        break;
+    case PSKV_WELCOME:
+        code_welcome(codec, &control->welcome);
+        break;
+    case PSKV_ROUTE:
+        code_route(codec, &control->route);
+        break;
+    case PSKV_KEY_INIT:
+    case PSKV_KEY_FOUND:
+    case PSKV_KEY_UPLOAD:
+        pskv_codec_u64(codec, &control->query);
+        pskv_codec_key(codec, &control->spec);
+        break;
+    case PSKV_KEY_FIND:
+    case PSKV_KEY_STORED:
+        pskv_codec_u64(codec, &control->query);
+        pskv_codec_name(codec, &control->spec.name);
+        break;
+    case PSKV_KEY_DENIED:
+        pskv_codec_u64(codec, &control->query);
+        code_outcome(codec, &control->outcome);
+        break;
+    case PSKV_ENTER:
+        pskv_codec_enum(codec, &control->collective, PSKV_CLOSE);
+        break;
+    case PSKV_GATHER:
+        pskv_codec_u64(codec, &control->gather.offset);
+        pskv_codec_u64(codec, &control->gather.total);
+        break;
+    case PSKV_PROBE:
+        pskv_codec_u64(codec, &control->probe);
+        break;
+    case PSKV_BEAT:
+    case PSKV_PROBED:
+        pskv_codec_u64(codec, &control->probe);
+        code_report(codec, &control->report);
+        break;
+    case PSKV_REFUSE:
+    case PSKV_RELEASE:
+    case PSKV_FAIL:
+    case PSKV_END:
+        code_outcome(codec, &control->outcome);
+        break;
+    case PSKV_GOODBYE:
+    case PSKV_READY:
+    case PSKV_START:
+    case PSKV_ARRIVE:
+        break;
+    }
+}
+
+pskv_message *pskv_control_encode(pskv_control *control, uint64_t peer)
+{
+    pskv_codec codec;
+    pskv_codec_write(&codec, 128);
+    code_control(&codec, control);
+    pskv_message *message = pskv_message_new(peer, pskv_codec_output(&codec), 1);
+    pskv_message_add(message, pskv_slice_ref(control->payload));
+    return message;
+}
+
+bool pskv_control_decode(const pskv_message *message, pskv_control *control)
+{
+    memset(control, 0, sizeof *control);
+    pskv_codec codec;
+    pskv_codec_read(&codec, message->header);
+    code_control(&codec, control);
+    control->payload = pskv_message_payload(message);
+    if (pskv_codec_done(&codec) && pskv_control_is_numbered(control->type) == (control->number > 0))
+        return true;
+    pskv_control_clear(control);
+    return false;
+}
+
+void pskv_control_clear(pskv_control *control)
+{
+    if (control->type >= PSKV_KEY_INIT && control->type <= PSKV_KEY_STORED)
+        pskv_key_clear(&control->spec);
+}

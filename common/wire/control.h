@@ -1,0 +1,132 @@
+/* Messages between the scheduler and the other nodes. */
+#pragma once
+
+#include "common/key.h"
+#include "common/net/net.h"
+#include "common/role.h"
+#include "common/wire/message.h"
+
+#define PSKV_JOB_NAME_BYTES 128
+/* Gathered bytes travel in parts of this size, so that a slow link never looks silent. */
+#define PSKV_GATHER_PART_BYTES ((size_t)256 << 10)
+
+typedef enum pskv_control_type {
+    /* These are unnumbered, and may be lost. */
+    PSKV_JOIN,    /* node: opens every session */
+    PSKV_REFUSE,  /* scheduler: outcome */
+    PSKV_BEAT,    /* both: report */
+    PSKV_GOODBYE, /* node: it has seen END */
+    /* The rest are numbered, and take effect once and in order. */
+    PSKV_WELCOME,    /* scheduler */
+    PSKV_ROUTE,      /* scheduler: where a partition is */
+    PSKV_READY,      /* worker: every partition answers */
+    PSKV_START,      /* scheduler: every worker is ready */
+    PSKV_KEY_INIT,   /* worker: key */
+    PSKV_KEY_FIND,   /* worker: key, by name alone */
+    PSKV_KEY_FOUND,  /* scheduler: key */
+    PSKV_KEY_UPLOAD, /* scheduler: key; the worker is to store its value */
+    PSKV_KEY_STORED, /* worker: key, by name alone */
+    PSKV_KEY_DENIED, /* scheduler: key.query and outcome */
+    PSKV_ENTER,      /* worker: collective; it sits out from now on */
+    PSKV_GATHER,     /* both: gather, and a payload */
+    PSKV_ARRIVE,     /* worker: all its requests are answered */
+    PSKV_RELEASE,    /* scheduler: outcome of the collective */
+    PSKV_PROBE,      /* scheduler: probe; is the worker really stuck? */
+    PSKV_PROBED,     /* worker: probe and report */
+    PSKV_FAIL,       /* node: outcome */
+    PSKV_END         /* scheduler: outcome; the node may leave */
+} pskv_control_type;
+
+typedef enum pskv_collective {
+    PSKV_BARRIER,
+    PSKV_ALLGATHER,
+    PSKV_CLOSE
+} pskv_collective;
+
+typedef struct pskv_join {
+    pskv_role role;
+    uint32_t rank;   /* or PSKV_NO_RANK */
+    uint64_t nonce;  /* tells this process from any other */
+    uint64_t job_id; /* from WELCOME; 0 before it */
+    uint32_t num_workers, num_servers;
+    char job[PSKV_JOB_NAME_BYTES], host[PSKV_HOST_BYTES];
+    uint64_t beat_us; /* how often it wants to hear from the scheduler */
+    /* Servers only. */
+    char address[PSKV_ADDRESS_BYTES];
+    uint16_t port;
+    bool beside_scheduler; /* it came by loopback, so `address` means nothing on other hosts */
+    uint64_t memory_bytes;
+} pskv_join;
+
+typedef struct pskv_welcome {
+    uint64_t job_id;
+    uint32_t rank, incarnation;
+    uint64_t beat_us;
+    char host[PSKV_HOST_BYTES]; /* the scheduler's */
+} pskv_welcome;
+
+typedef struct pskv_route {
+    uint32_t partition, server;
+    char host[PSKV_HOST_BYTES];
+    char address[PSKV_ADDRESS_BYTES]; /* empty: wherever the worker finds the scheduler */
+    uint16_t port;
+} pskv_route;
+
+typedef enum pskv_wait_kind {
+    PSKV_WAIT_NONE,
+    PSKV_WAIT_TRANSFER,
+    PSKV_WAIT_ROUND,
+    PSKV_WAIT_STALENESS,
+    PSKV_WAIT_INIT,
+    PSKV_WAIT_COLLECTIVE
+} pskv_wait_kind;
+
+typedef struct pskv_report {
+    /* Every thread that has used the store waits, with nothing in flight. */
+    bool blocked;
+    /* Changes whenever the worker starts or learns anything. */
+    uint64_t progress;
+    /* The longest of its waits. */
+    pskv_wait_kind waits_for;
+    pskv_collective collective;
+    char key[PSKV_MAX_KEY_BYTES + 1];
+    uint64_t waited_us;
+} pskv_report;
+
+typedef struct pskv_control {
+    pskv_control_type type;
+    uint64_t number;       /* from 1 in each direction; 0 if unnumbered */
+    uint64_t acknowledged; /* the sender has all messages up to this number */
+    union {
+        pskv_join join;
+        pskv_welcome welcome;
+        pskv_route route;
+        pskv_collective collective;
+        struct {
+            uint64_t offset, total;
+        } gather;
+        struct {
+            uint64_t query;
+            pskv_key_spec spec;
+            pskv_error outcome;
+        };
+        struct {
+            uint64_t probe;
+            pskv_report report;
+        };
+    };
+    pskv_slice payload; /* borrowed */
+} pskv_control;
+
+const char *pskv_collective_name(pskv_collective collective);
+
+static inline bool pskv_control_is_numbered(pskv_control_type type)
+{
+    return type >= PSKV_WELCOME;
+}
+
+/* The message has its own reference to the payload. */
+pskv_message *pskv_control_encode(pskv_control *control, uint64_t peer);
+/* On success, call pskv_control_clear. The payload is borrowed from `message`. */
+bool pskv_control_decode(const pskv_message *message, pskv_control *control);
+void pskv_control_clear(pskv_control *control);

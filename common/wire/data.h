@@ -1,0 +1,93 @@
+/* Messages between a worker and a partition.
+ *
+ * A worker has at most one request open on a chunk. Requests and answers are pieces, of which a
+ * message carries many; their bytes follow one another in its payload. Any of these messages may
+ * be lost, repeated or overtaken without harm. */
+#pragma once
+
+#include "common/key.h"
+#include "common/wire/message.h"
+
+#define PSKV_MAX_PIECES 1024
+
+typedef enum pskv_data_type {
+    PSKV_REQUESTS,
+    PSKV_ANSWERS,
+    /* The worker sits out this generation, but for the keys whose 32-bit ids are the payload. */
+    PSKV_SIT_OUT,
+    PSKV_SIT_OUT_KEYS, /* it now sits those out too */
+    PSKV_SAT_OUT,      /* acknowledges either */
+    PSKV_PING,
+    PSKV_PONG
+} pskv_data_type;
+
+enum {
+    /* Requests. With none of the first three, it asks for the version. */
+    PSKV_PIECE_INIT = 1 << 0, /* `detail` is the index of the key's spec */
+    PSKV_PIECE_PUSH = 1 << 1, /* `detail` is 1 + the index of the optimizer, or 0 */
+    PSKV_PIECE_PULL = 1 << 2,
+    PSKV_PIECE_PROMPT = 1 << 3, /* the caller waits for the receipt */
+    PSKV_PIECE_AGAIN = 1 << 4,  /* it has a receipt, so its bytes are left out */
+    PSKV_PIECE_VETTED = 1 << 5, /* the worker has seen to NaN and infinity */
+    /* In a request, the push held NaN or infinity, and its bytes are left out. In an answer, the
+     * round was skipped for that, and `detail` is the rank to blame. */
+    PSKV_PIECE_NONFINITE = 1 << 6,
+    /* Answers. */
+    PSKV_PIECE_RECEIPT = 1 << 7,   /* the request is held; its answer comes later */
+    PSKV_PIECE_REFUSED = 1 << 8,   /* it broke the protocol */
+    PSKV_PIECE_OPTIMIZED = 1 << 9, /* the key has an optimizer */
+};
+
+/* Sent as it is, little-endian: a step can have many thousands. */
+typedef struct pskv_piece {
+    uint32_t key, chunk;
+    uint32_t serial; /* counts the worker's requests on the key, and wraps */
+    uint32_t generation;
+    union {
+        uint64_t round;   /* request: the worker's earlier pushes to the key in this generation */
+        uint64_t version; /* answer */
+    };
+    double weight;
+    uint32_t bytes;
+    uint16_t flags, detail;
+} pskv_piece;
+_Static_assert(sizeof(pskv_piece) == 40, "pieces have no padding");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "pieces and tensors are little-endian");
+
+/* Both ends of a link, named in every message. */
+typedef struct pskv_ends {
+    uint64_t job_id;
+    uint32_t rank, incarnation, partition;
+} pskv_ends;
+
+typedef struct pskv_data {
+    pskv_data_type type;
+    pskv_ends ends;
+
+    /* Sitting out, and pings. An acknowledgement or a pong repeats the number. */
+    uint64_t number;
+    uint32_t generation;
+    bool closing;    /* it sits out all later generations too */
+    uint64_t parked; /* pong: the worker's requests that wait for other workers */
+
+    /* Requests and answers. */
+    const uint8_t *pieces; /* not aligned */
+    size_t num_pieces;
+    pskv_buffer *optimizers; /* an array of pskv_optimizer, or NULL */
+    size_t num_optimizers;
+    pskv_key_spec *specs;
+    size_t num_specs;
+
+    pskv_slice payload; /* borrowed */
+} pskv_data;
+
+/* The message has its own reference to the payload, and room for `more_parts`. */
+pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts);
+/* Checks the optimizers, and that the pieces' bytes add up to the payload. On success, `data`
+ * borrows from `message`; call pskv_data_clear. */
+bool pskv_data_decode(const pskv_message *message, pskv_data *data);
+void pskv_data_clear(pskv_data *data);
+/* Reads only whom a message is between. */
+bool pskv_data_peek(const pskv_message *message, pskv_ends *ends);
+
+pskv_piece pskv_data_piece(const pskv_data *data, size_t index);

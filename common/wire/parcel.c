@@ -1,0 +1,86 @@
+#include "common/wire/parcel.h"
+
+#include <stdlib.h>
+
+#include "common/memory.h"
+#include "common/optimizer.h"
+
+/* Below this, copying a piece costs less than a message of its own. */
+#define LARGE_PIECE_BYTES ((size_t)128 << 10)
+#define FULL_PAYLOAD_BYTES ((size_t)512 << 10)
+
+static uint16_t add_optimizer(pskv_parcel *parcel, const pskv_optimizer *optimizer)
+{
+    size_t count = parcel->num_optimizers;
+    if (count == 0 || !pskv_optimizer_equal(&parcel->optimizers[count - 1], optimizer)) {
+        parcel->optimizers = pskv_memory_grow(parcel->optimizers, &parcel->optimizers_capacity,
+                                              count + 1, sizeof *optimizer);
+        parcel->optimizers[parcel->num_optimizers++] = *optimizer;
+    }
+    return (uint16_t)parcel->num_optimizers;
+}
+
+static uint16_t add_spec(pskv_parcel *parcel, const pskv_key_spec *spec)
+{
+    parcel->specs = pskv_memory_grow(parcel->specs, &parcel->specs_capacity, parcel->num_specs + 1,
+                                     sizeof *spec);
+    parcel->specs[parcel->num_specs] = *spec;
+    return (uint16_t)parcel->num_specs++;
+}
+
+void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
+                     const pskv_optimizer *optimizer, const pskv_key_spec *spec)
+{
+    bool large = bytes.size >= LARGE_PIECE_BYTES;
+    if (parcel->num_parts > 0 && (large || parcel->payload_bytes + bytes.size > FULL_PAYLOAD_BYTES))
+        pskv_parcel_flush(parcel);
+    piece.bytes = (uint32_t)bytes.size;
+    if (optimizer)
+        piece.detail = add_optimizer(parcel, optimizer);
+    if (spec)
+        piece.detail = add_spec(parcel, spec);
+    if (parcel->num_pieces == parcel->pieces_capacity)
+        parcel->pieces = pskv_memory_grow(parcel->pieces, &parcel->pieces_capacity,
+                                          parcel->num_pieces + 1, sizeof piece);
+    parcel->pieces[parcel->num_pieces++] = piece;
+    if (bytes.size > 0) {
+        if (parcel->num_parts == parcel->parts_capacity)
+            parcel->parts = pskv_memory_grow(parcel->parts, &parcel->parts_capacity,
+                                             parcel->num_parts + 1, sizeof bytes);
+        parcel->parts[parcel->num_parts++] = pskv_slice_ref(bytes);
+        parcel->payload_bytes += bytes.size;
+    }
+    if (large || parcel->num_pieces == PSKV_MAX_PIECES)
+        pskv_parcel_flush(parcel);
+}
+
+void pskv_parcel_flush(pskv_parcel *parcel)
+{
+    if (parcel->num_pieces == 0)
+        return;
+    pskv_buffer optimizers = {.data = (uint8_t *)parcel->optimizers};
+    pskv_data data = {
+        .type = parcel->type,
+        .ends = parcel->ends,
+        .pieces = (const uint8_t *)parcel->pieces,
+        .num_pieces = parcel->num_pieces,
+        .optimizers = &optimizers,
+        .num_optimizers = parcel->num_optimizers,
+        .specs = parcel->specs,
+        .num_specs = parcel->num_specs,
+    };
+    pskv_message *message = pskv_data_encode(&data, parcel->peer, parcel->num_parts);
+    for (size_t i = 0; i < parcel->num_parts; i++)
+        pskv_message_add(message, parcel->parts[i]);
+    STAILQ_INSERT_TAIL(parcel->outbox, message, link);
+    parcel->num_pieces = parcel->num_parts = parcel->num_optimizers = parcel->num_specs = 0;
+    parcel->payload_bytes = 0;
+}
+
+void pskv_parcel_clear(pskv_parcel *parcel)
+{
+    free(parcel->pieces);
+    free(parcel->parts);
+    free(parcel->optimizers);
+    free(parcel->specs);
+}

@@ -1,0 +1,30 @@
+/* Coalesces the pieces that go one way on a link into few messages. Small pieces share a message;
+ * a large one is the whole payload of its message, so that it can be sent without a copy. */
+#pragma once
+
+#include "common/wire/data.h"
+
+/* Set the first four fields, and leave the rest zero. */
+typedef struct pskv_parcel {
+    pskv_data_type type;
+    pskv_ends ends;
+    uint64_t peer;
+    pskv_messages *outbox;
+
+    pskv_piece *pieces;
+    pskv_slice *parts;
+    pskv_optimizer *optimizers;
+    pskv_key_spec *specs;
+    size_t num_pieces, num_parts, num_optimizers, num_specs;
+    size_t pieces_capacity, parts_capacity, optimizers_capacity, specs_capacity;
+    size_t payload_bytes;
+} pskv_parcel;
+
+/* Takes its own reference to `bytes`, and sets the piece's size. `optimizer` or `spec` may be
+ * given, and sets its detail; a spec's name is borrowed until the parcel is flushed. */
+void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
+                     const pskv_optimizer *optimizer, const pskv_key_spec *spec);
+/* Moves what has been added to the outbox. */
+void pskv_parcel_flush(pskv_parcel *parcel);
+/* Frees a parcel that has been flushed. */
+void pskv_parcel_clear(pskv_parcel *parcel);

@@ -1,0 +1,79 @@
+/* Cutting keys into chunks, so that every server gets the same share of the bytes. */
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/optimizer.h"
+#include "scheduler/state.h"
+
+/* A server's bookkeeping for a chunk. Counting it also spreads keys that have no bytes. */
+#define CHUNK_OVERHEAD_BYTES 256
+/* Chunks start on a cache line in every dtype. */
+#define ALIGN_ELEMENTS 32
+
+static uint64_t divide_up(uint64_t amount, uint64_t unit)
+{
+    return (amount + unit - 1) / unit;
+}
+
+static uint32_t choose_chunk_elements(const pskv_scheduler *scheduler, const pskv_key_spec *spec)
+{
+    uint64_t most = scheduler->chunk_bytes / pskv_dtype_size(spec->dtype);
+    if (spec->count <= most)
+        return (uint32_t)most;
+    /* As many chunks for each server, unless that would make them inefficiently small. */
+    uint64_t needed = divide_up(spec->count, most);
+    uint64_t even = divide_up(needed, scheduler->num_servers) * scheduler->num_servers;
+    uint64_t elements = PSKV_MAX(divide_up(spec->count, even), most / 8);
+    return (uint32_t)PSKV_MIN(divide_up(elements, ALIGN_ELEMENTS) * ALIGN_ELEMENTS, most);
+}
+
+/* What the key costs a partition, with its optimizer's state. */
+static uint64_t share_bytes(const pskv_scheduler *scheduler, const pskv_key_spec *spec,
+                            uint32_t partition)
+{
+    uint32_t stride = scheduler->num_servers, last = spec->num_chunks - 1;
+    uint32_t first = pskv_key_first_chunk(spec, partition, stride);
+    if (first > last)
+        return 0;
+    uint64_t chunks = (last - first) / stride + 1;
+    uint64_t elements = chunks * spec->chunk_elements;
+    if (pskv_key_partition(spec, last, stride) == partition)
+        elements -= spec->chunk_elements - pskv_key_chunk_elements(spec, last);
+    return chunks * CHUNK_OVERHEAD_BYTES +
+           elements * (pskv_dtype_size(spec->dtype) +
+                       pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype));
+}
+
+pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *spec,
+                                pskv_error *error)
+{
+    const pskv_node *servers = scheduler->servers;
+    spec->id = 0;
+    spec->chunk_elements = choose_chunk_elements(scheduler, spec);
+    spec->first_partition = 0;
+    for (uint32_t i = 1; i < scheduler->num_servers; i++)
+        if (servers[i].placed_bytes < servers[spec->first_partition].placed_bytes)
+            spec->first_partition = i;
+    if (scheduler->num_keys == PSKV_MAX_KEYS ||
+        !pskv_key_check_placement(spec, scheduler->num_servers))
+        return pskv_fail(error, PSKV_ERR_MEMORY,
+                         "no room for key %s: a job has at most 2^22 keys, of 2^31 chunks each",
+                         pskv_quote(spec->name).text);
+    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
+        uint64_t needed = share_bytes(scheduler, spec, i);
+        if (servers[i].placed_bytes + needed > servers[i].join.memory_bytes)
+            return pskv_fail(error, PSKV_ERR_MEMORY,
+                             "no room for key %s: it needs %s of %s, which holds %s of its %s; "
+                             "add servers, or raise PSKV_SERVER_MEMORY",
+                             pskv_quote(spec->name).text, pskv_phrase_bytes(needed).text,
+                             pskv_node_name(&servers[i]).text,
+                             pskv_phrase_bytes(servers[i].placed_bytes).text,
+                             pskv_phrase_bytes(servers[i].join.memory_bytes).text);
+    }
+    return PSKV_OK;
+}
+
+void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec)
+{
+    for (uint32_t i = 0; i < scheduler->num_servers; i++)
+        scheduler->servers[i].placed_bytes += share_bytes(scheduler, spec, i);
+}

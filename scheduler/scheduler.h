@@ -1,0 +1,52 @@
+/* The scheduler's core: who is in the job, which keys exist, and the collectives. It has no
+ * socket, clock or thread. Messages and the time go in; messages, notices and a deadline come out.
+ * Peers are the driver's numbers for sessions: never 0, and higher for a later one. */
+#pragma once
+
+#include "common/settings.h"
+#include "common/wire/control.h"
+
+typedef struct pskv_scheduler pskv_scheduler;
+
+typedef enum pskv_notice_type {
+    PSKV_NOTICE_JOINED,
+    PSKV_NOTICE_STARTED,
+    PSKV_NOTICE_CLOSED,
+    PSKV_NOTICE_FAILED,
+    PSKV_NOTICE_FINISHED
+} pskv_notice_type;
+
+/* A step in the job's life. Its strings last for the call. */
+typedef struct pskv_notice {
+    pskv_notice_type type;
+    pskv_role role;
+    uint32_t rank; /* PSKV_NO_RANK where it is about no one node */
+    const char *host, *message;
+} pskv_notice;
+
+typedef struct pskv_observer {
+    void (*notice)(void *context, const pskv_notice *notice); /* may be NULL */
+    void *context;
+} pskv_observer;
+
+/* Copies what it needs of `settings`. `job_id` is random. */
+pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_id,
+                                   pskv_observer observer, uint64_t now_us);
+/* Accepts NULL. */
+void pskv_scheduler_free(pskv_scheduler *scheduler);
+
+/* Borrows `message`. `reached_at` is the address of this end of its connection, or NULL. */
+void pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer, const pskv_message *message,
+                            const char *reached_at, uint64_t now_us);
+void pskv_scheduler_down(pskv_scheduler *scheduler, uint64_t peer, uint64_t now_us);
+/* Someone was turned away before joining: a likely reason if a node turns out to be missing. */
+void pskv_scheduler_note_refusal(pskv_scheduler *scheduler, const pskv_error *why);
+/* Ends the job for a reason of the driver's. */
+void pskv_scheduler_abort(pskv_scheduler *scheduler, const pskv_error *cause, uint64_t now_us);
+void pskv_scheduler_tick(pskv_scheduler *scheduler, uint64_t now_us);
+uint64_t pskv_scheduler_deadline(const pskv_scheduler *scheduler);
+/* Appends all that there is to send. */
+void pskv_scheduler_flush(pskv_scheduler *scheduler, pskv_messages *messages);
+
+/* How the job ended, once every node has been told; until then NULL. */
+const pskv_error *pskv_scheduler_outcome(const pskv_scheduler *scheduler);

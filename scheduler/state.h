@@ -1,0 +1,148 @@
+/* The scheduler's state, shared by the files of its core and by nothing else. */
+#pragma once
+
+#include "common/map.h"
+#include "common/text.h"
+#include "common/wire/channel.h"
+#include "scheduler/scheduler.h"
+
+typedef enum pskv_job_state {
+    PSKV_JOB_JOINING,
+    PSKV_JOB_CONNECTING, /* workers try their links to the servers */
+    PSKV_JOB_RUNNING,
+    PSKV_JOB_ENDING, /* nodes are being told the outcome */
+    PSKV_JOB_ENDED
+} pskv_job_state;
+
+typedef enum pskv_node_state {
+    PSKV_NODE_MISSING,
+    PSKV_NODE_ACTIVE,
+    PSKV_NODE_DISMISSED, /* it was sent END */
+    PSKV_NODE_GONE
+} pskv_node_state;
+
+typedef struct pskv_node {
+    pskv_role role;
+    uint32_t rank;
+    pskv_node_state state;
+    pskv_join join;
+    char reached_at[PSKV_ADDRESS_BYTES]; /* the scheduler's own address on this node's link */
+    pskv_channel channel;
+    uint64_t last_peer;
+    uint64_t heard_us, down_us;
+    pskv_report report;
+
+    /* Workers. */
+    bool ready, entered, arrived;
+    pskv_collective collective; /* once it has entered */
+    pskv_buffer *gathered;
+    uint64_t steady_since_us; /* when its report last changed */
+    bool probed;
+
+    /* Servers. */
+    uint64_t placed_bytes;
+} pskv_node;
+
+typedef enum pskv_key_state {
+    PSKV_KEY_AWAITED, /* workers wait for the rank that is to give its value */
+    PSKV_KEY_STORING,
+    PSKV_KEY_READY
+} pskv_key_state;
+
+/* A worker's init or look-up that has no answer yet. A look-up's spec has no name. */
+typedef struct pskv_key_waiter {
+    uint32_t rank;
+    uint64_t query;
+    pskv_key_spec spec;
+} pskv_key_waiter;
+
+typedef struct pskv_registered_key {
+    char *name;
+    pskv_key_state state;
+    pskv_key_spec spec; /* once it is no longer awaited */
+    uint32_t creator;
+    pskv_key_waiter *waiters;
+    size_t num_waiters, waiters_capacity;
+    TAILQ_ENTRY(pskv_registered_key) link; /* while it is awaited */
+} pskv_registered_key;
+
+struct pskv_scheduler {
+    uint32_t num_workers, num_servers, num_nodes;
+    uint64_t job_id, chunk_bytes;
+    char job[PSKV_JOB_NAME_BYTES], host[PSKV_HOST_BYTES];
+    pskv_patience patience;
+    bool deadlock_warns;
+    pskv_log log;
+    pskv_observer observer;
+
+    pskv_job_state state;
+    pskv_error outcome, last_refusal;
+    uint64_t now_us, created_us, deadline_us, beat_at_us, end_by_us, next_reminder_us;
+    pskv_messages outbox;
+
+    pskv_node *workers, *servers; /* one array of `num_nodes`, workers first */
+    pskv_map nodes_by_peer;
+    uint32_t num_joined, num_ready, num_closed, num_gone;
+
+    pskv_map keys_by_name;
+    pskv_registered_key **keys; /* by id */
+    size_t num_keys, keys_capacity;
+    TAILQ_HEAD(, pskv_registered_key) awaited_keys;
+
+    uint32_t generation, num_arrived;
+
+    uint64_t probe;      /* the number of the last one */
+    uint32_t num_probed; /* workers that have confirmed it */
+    bool probing, deadlock_told;
+};
+
+/* scheduler.c */
+/* Such as "worker 1 on gpu-b". */
+pskv_phrase pskv_node_name(const pskv_node *node);
+void pskv_node_send(pskv_node *node, pskv_control *control);
+void pskv_job_notice(pskv_scheduler *scheduler, pskv_notice_type type, const pskv_node *node);
+/* Ends the job, unless it is ending already. `culprit` may be NULL. */
+void pskv_job_fail(pskv_scheduler *scheduler, const pskv_node *culprit, pskv_status status,
+                   const char *format, ...) __attribute__((format(printf, 4, 5)));
+void pskv_job_end(pskv_scheduler *scheduler);
+/* Makes sure of a tick by then. */
+void pskv_job_wake_at(pskv_scheduler *scheduler, uint64_t when_us);
+
+/* membership.c: joining and leaving. */
+void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_join *join,
+                          const char *reached_at);
+void pskv_membership_ready(pskv_scheduler *scheduler, pskv_node *worker);
+void pskv_membership_disconnect(pskv_scheduler *scheduler, pskv_node *node);
+void pskv_membership_dismiss(pskv_node *node, const pskv_error *outcome);
+void pskv_membership_forget(pskv_scheduler *scheduler, pskv_node *node);
+
+/* liveness.c: heartbeats and timeouts. */
+void pskv_liveness_tick(pskv_scheduler *scheduler);
+
+/* registry.c: the keys. */
+void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_control *control);
+void pskv_registry_find(pskv_scheduler *scheduler, pskv_node *worker, const pskv_control *control);
+void pskv_registry_stored(pskv_scheduler *scheduler, pskv_node *worker, const char *name);
+/* A worker began to sit out, so another may now be the one to give a key its value. */
+void pskv_registry_reconsider(pskv_scheduler *scheduler);
+void pskv_registry_clear(pskv_scheduler *scheduler);
+
+/* placement.c: where a key's chunks go. */
+/* Fills in the placement, but for the id. Fails if the servers have no room. */
+pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *spec,
+                                pskv_error *error);
+void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec);
+
+/* collective.c: barrier, allgather and close. */
+void pskv_collective_enter(pskv_scheduler *scheduler, pskv_node *worker, pskv_collective kind);
+void pskv_collective_gather(pskv_scheduler *scheduler, pskv_node *worker,
+                            const pskv_control *control);
+void pskv_collective_arrive(pskv_scheduler *scheduler, pskv_node *worker);
+
+/* deadlock.c */
+void pskv_deadlock_report(pskv_scheduler *scheduler, pskv_node *worker, const pskv_report *report);
+void pskv_deadlock_probed(pskv_scheduler *scheduler, pskv_node *worker,
+                          const pskv_control *control);
+/* The worker did something, so it is not stuck. */
+void pskv_deadlock_progress(pskv_scheduler *scheduler, pskv_node *worker);
+void pskv_deadlock_tick(pskv_scheduler *scheduler);

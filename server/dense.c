@@ -1,0 +1,79 @@
+/* The dense keys of a partition, and their first values. */
+#include <stdlib.h>
+
+#include "common/memory.h"
+#include "server/state.h"
+
+pskv_stored_key *pskv_dense_key(const pskv_partition *partition, uint32_t id)
+{
+    return id < partition->keys_capacity ? partition->keys[id] : NULL;
+}
+
+static bool lives_here(const pskv_partition *partition, const pskv_key_spec *spec, uint32_t chunk)
+{
+    return chunk < spec->num_chunks &&
+           pskv_key_partition(spec, chunk, partition->config.num_partitions) ==
+               partition->config.index;
+}
+
+pskv_chunk *pskv_dense_chunk(const pskv_partition *partition, pskv_stored_key *key, uint32_t number)
+{
+    if (!key || !lives_here(partition, &key->spec, number))
+        return NULL;
+    return &key->chunks[number / partition->config.num_partitions];
+}
+
+static pskv_stored_key *add_key(pskv_partition *partition, const pskv_key_spec *spec)
+{
+    uint32_t stride = partition->config.num_partitions;
+    uint32_t first = pskv_key_first_chunk(spec, partition->config.index, stride);
+    uint32_t num_chunks = (spec->num_chunks - first + stride - 1) / stride;
+    pskv_stored_key *key = calloc(1, sizeof *key + num_chunks * sizeof(pskv_chunk));
+    if (!key)
+        return NULL;
+    key->spec = pskv_key_copy(spec);
+    key->num_chunks = num_chunks;
+    partition->keys = pskv_memory_grow(partition->keys, &partition->keys_capacity, spec->id + 1,
+                                       sizeof(pskv_stored_key *));
+    partition->keys[spec->id] = key;
+    return key;
+}
+
+bool pskv_dense_init(pskv_partition *partition, pskv_key_spec *spec, const pskv_request *request)
+{
+    uint32_t number = request->piece.chunk;
+    if (!pskv_key_check_placement(spec, partition->config.num_partitions) ||
+        spec->id != request->piece.key || !lives_here(partition, spec, number))
+        return false;
+    pskv_stored_key *key = pskv_dense_key(partition, spec->id);
+    if (!key)
+        key = add_key(partition, spec);
+    pskv_chunk *chunk = pskv_dense_chunk(partition, key, number);
+    if (!chunk || request->bytes.size != pskv_key_chunk_bytes(&key->spec, number))
+        return false;
+    if (chunk->value)
+        return true;
+    chunk->value = pskv_buffer_copy(request->bytes.data, request->bytes.size);
+    if (!chunk->value)
+        pskv_partition_out_of_memory(partition, key);
+    partition->counters.stored_bytes += request->bytes.size;
+    return true;
+}
+
+void pskv_dense_clear(pskv_partition *partition)
+{
+    for (size_t id = 0; id < partition->keys_capacity; id++) {
+        pskv_stored_key *key = partition->keys[id];
+        if (!key)
+            continue;
+        for (uint32_t i = 0; i < key->num_chunks; i++) {
+            pskv_buffer_unref(key->chunks[i].value);
+            pskv_update_state_clear(&key->chunks[i].state);
+            free(key->chunks[i].applied);
+        }
+        pskv_key_clear(&key->spec);
+        free(key->busy_in);
+        free(key);
+    }
+    free(partition->keys);
+}

@@ -1,0 +1,161 @@
+/* pskv-server. Its main thread keeps the link to the scheduler; the service does the rest. */
+#include <malloc.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/host.h"
+#include "common/memory.h"
+#include "common/net/address.h"
+#include "common/program.h"
+#include "common/tether.h"
+#include "common/text.h"
+#include "server/service.h"
+
+#define ABOUT                                                                                      \
+    "Holds one partition of a job's keys, and applies the workers' updates to it. It exits when\n" \
+    "the job ends. pskv-launch starts it for you."
+
+typedef struct server {
+    pskv_settings settings;
+    char interface_address[PSKV_ADDRESS_BYTES];
+    pskv_member member;
+    pskv_net *control, *data;
+    pskv_service *service;
+} server;
+
+/* Listens and chooses what to advertise, which needs the first connection to the scheduler. */
+static pskv_status open_port(server *self, uint64_t scheduler, pskv_error *error)
+{
+    const pskv_settings *settings = &self->settings;
+    pskv_net_peer_info link = {0};
+    pskv_net_peer(self->control, scheduler, &link);
+    const char *advertised = settings->advertise_host, *bind = settings->bind;
+    if (settings->interface) {
+        advertised = advertised ? advertised : self->interface_address;
+        bind = bind ? bind : self->interface_address;
+    }
+    if (!advertised && bind && strcmp(bind, "0.0.0.0") != 0 && strcmp(bind, "::") != 0)
+        advertised = bind;
+    if (!advertised && !bind && pskv_settings_loopback_job(settings))
+        bind = link.local_address;
+
+    pskv_join *join = &self->member.join;
+    pskv_status status = pskv_net_listen(self->data, bind, settings->first_server_port,
+                                         settings->last_server_port, &join->port, error);
+    if (settings->advertise_port > 0)
+        join->port = (uint16_t)settings->advertise_port;
+    pskv_text_copy(join->address, sizeof join->address,
+                   advertised ? advertised : link.local_address);
+    join->beside_scheduler = !advertised && pskv_address_is_loopback(link.local_address);
+    return status;
+}
+
+static pskv_status start_service(server *self, pskv_error *error)
+{
+    const pskv_settings *settings = &self->settings;
+    const pskv_join *join = &self->member.join;
+    pskv_partition_config config = {
+        .job_id = join->job_id,
+        .index = join->rank,
+        .num_partitions = join->num_servers,
+        .num_workers = join->num_workers,
+        .hold_bytes =
+            settings->hold_bytes >= 0 ? (uint64_t)settings->hold_bytes : join->memory_bytes / 4,
+        .kernels = settings->kernels,
+        .log = settings->log,
+    };
+    /* The service's thread and ZeroMQ's have a core each. */
+    int64_t threads = settings->server_threads;
+    if (threads < 0)
+        threads = PSKV_MAX(0, PSKV_MIN(8, pskv_host_cores() - 2));
+    pskv_log_write(&settings->log, PSKV_LOG_INFO, "server %u is at %s port %u, with %s kernels",
+                   join->rank, join->address, join->port, pskv_kernels_name(settings->kernels));
+    return pskv_service_start(&config, self->data, (size_t)threads, self->control, &self->service,
+                              error);
+}
+
+static pskv_status take_event(server *self, const pskv_net_event *event, uint64_t now_us,
+                              pskv_error *error)
+{
+    pskv_member *member = &self->member;
+    if (event->type == PSKV_NET_UP && member->join.port == 0 &&
+        open_port(self, event->peer, error) != PSKV_OK)
+        return error->status;
+    if (event->type != PSKV_NET_MESSAGE) {
+        pskv_tether_event(member, event, now_us);
+        return PSKV_OK;
+    }
+    pskv_control control;
+    if (pskv_member_receive(member, event->message, now_us, &control))
+        pskv_control_clear(&control);
+    pskv_message_free(event->message);
+    if (member->state == PSKV_MEMBER_JOINED && !self->service)
+        return start_service(self, error);
+    return PSKV_OK;
+}
+
+static void run(server *self)
+{
+    pskv_member *member = &self->member;
+    pskv_clock clock = {0};
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    while (member->state != PSKV_MEMBER_ENDED) {
+        uint64_t now_us = pskv_clock_read(&clock);
+        pskv_service_status status = {0};
+        if (self->service)
+            pskv_service_read(self->service, &status);
+        if (pskv_program_stop_signal())
+            pskv_fail(&status.failure, PSKV_ERR_JOB_FAILED, "was stopped by a signal (%s)",
+                      strsignal(pskv_program_stop_signal()));
+        pskv_net_event event;
+        bool active = pskv_net_next(self->control, &event);
+        if (active)
+            take_event(self, &event, now_us, &status.failure);
+        if (status.failure.status != PSKV_OK)
+            pskv_member_fail(member, &status.failure, now_us);
+        if (pskv_member_tick(member, now_us))
+            pskv_member_beat(member, &(pskv_report){0}, now_us);
+        pskv_tether_collect(self->control, member, &messages);
+        pskv_tether_send(self->control, &messages);
+        if (!active && member->state != PSKV_MEMBER_ENDED)
+            pskv_net_wait(self->control,
+                          pskv_clock_timeout_ms(now_us, pskv_member_deadline(member)));
+    }
+}
+
+static pskv_status prepare(server *self, pskv_error *error)
+{
+    const pskv_settings *settings = &self->settings;
+    self->member.join.memory_bytes = pskv_settings_server_memory_bytes(settings);
+    pskv_net_config config = pskv_settings_data_net(settings);
+    if ((settings->interface &&
+         pskv_address_of_interface(settings->interface, self->interface_address, error) !=
+             PSKV_OK) ||
+        pskv_net_create(&config, &self->data, error) != PSKV_OK)
+        return error->status;
+    return pskv_tether_dial(settings, &self->control, error);
+}
+
+int main(int argc, char **argv)
+{
+    /* Chunks come and go all the time. Given back to the system, each would fault in anew. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 32 << 20);
+    mallopt(M_TOP_PAD, 8 << 20);
+
+    static server self;
+    pskv_program_start(PSKV_SERVER, ABOUT, argc, argv, &self.settings);
+    pskv_member_init(&self.member, &self.settings, PSKV_SERVER, pskv_member_nonce(), 0);
+    pskv_error *outcome = &self.member.outcome;
+    if (prepare(&self, outcome) == PSKV_OK)
+        run(&self);
+
+    pskv_service_stop(self.service);
+    uint64_t refused = self.data ? pskv_net_count(self.data).refused : 0;
+    pskv_tether_hang_up(self.control);
+    pskv_net_destroy(self.data, 0);
+    pskv_member_clear(&self.member);
+    pskv_member_sign(&self.member, outcome);
+    return pskv_program_end(&self.settings.log, refused, outcome);
+}

@@ -1,0 +1,219 @@
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/text.h"
+#include "server/state.h"
+
+pskv_partition *pskv_partition_new(const pskv_partition_config *config)
+{
+    pskv_partition *partition = pskv_memory_new(1, sizeof *partition);
+    partition->config = *config;
+    TAILQ_INIT(&partition->open);
+    TAILQ_INIT(&partition->lingering);
+    TAILQ_INIT(&partition->spare);
+    STAILQ_INIT(&partition->tasks);
+    STAILQ_INIT(&partition->outbox);
+    partition->workers = pskv_memory_new(config->num_workers, sizeof *partition->workers);
+    partition->unflushed = pskv_memory_new(config->num_workers, sizeof *partition->unflushed);
+    partition->is_unflushed = pskv_memory_new(config->num_workers, sizeof(bool));
+    for (uint32_t rank = 0; rank < config->num_workers; rank++)
+        partition->workers[rank].answers = (pskv_parcel){
+            .type = PSKV_ANSWERS,
+            .ends = {.job_id = config->job_id, .rank = rank, .partition = config->index},
+            .peer = rank,
+            .outbox = &partition->outbox,
+        };
+    return partition;
+}
+
+void pskv_partition_free(pskv_partition *partition)
+{
+    if (!partition)
+        return;
+    for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
+        pskv_parcel_flush(&partition->workers[rank].answers);
+        pskv_parcel_clear(&partition->workers[rank].answers);
+    }
+    pskv_messages_clear(&partition->outbox);
+    pskv_round_clear_all(partition);
+    pskv_dense_clear(partition);
+    free(partition->workers);
+    free(partition->unflushed);
+    free(partition->is_unflushed);
+    free(partition);
+}
+
+void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece answer,
+                           pskv_slice bytes)
+{
+    if (!partition->is_unflushed[rank]) {
+        partition->is_unflushed[rank] = true;
+        partition->unflushed[partition->num_unflushed++] = rank;
+    }
+    pskv_parcel_add(&partition->workers[rank].answers, answer, bytes, NULL, NULL);
+}
+
+void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key)
+{
+    if (partition->failure.status == PSKV_OK)
+        pskv_fail(&partition->failure, PSKV_ERR_MEMORY,
+                  "ran out of memory for key %s, with %s stored: add servers",
+                  pskv_quote(key->spec.name).text,
+                  pskv_phrase_bytes(partition->counters.stored_bytes).text);
+}
+
+/* Answers an init or a refusal itself; other requests are answered from their seat. */
+static void take_request(pskv_partition *partition, const pskv_data *data, pskv_request *request)
+{
+    const pskv_piece *piece = &request->piece;
+    bool taken;
+    if (piece->flags & PSKV_PIECE_INIT) {
+        taken = piece->detail < data->num_specs &&
+                pskv_dense_init(partition, &data->specs[piece->detail], request);
+    } else {
+        taken = piece->detail <= data->num_optimizers;
+        if (taken && piece->detail > 0)
+            request->optimizer = (pskv_slice){
+                data->optimizers,
+                data->optimizers->data + (piece->detail - 1) * sizeof(pskv_optimizer),
+                sizeof(pskv_optimizer),
+            };
+        taken = taken && pskv_seat_take(partition, request);
+        if (taken)
+            return;
+    }
+    pskv_piece answer = {.key = piece->key,
+                         .chunk = piece->chunk,
+                         .serial = piece->serial,
+                         .flags = taken ? 0 : PSKV_PIECE_REFUSED};
+    if (partition->failure.status == PSKV_OK)
+        pskv_partition_answer(partition, request->rank, answer, (pskv_slice){0});
+}
+
+static void take_requests(pskv_partition *partition, const pskv_data *data)
+{
+    size_t offset = 0;
+    for (size_t i = 0; i < data->num_pieces; i++) {
+        pskv_request request = {.rank = data->ends.rank, .piece = pskv_data_piece(data, i)};
+        if (request.piece.bytes > 0)
+            request.bytes =
+                (pskv_slice){data->payload.owner, data->payload.data + offset, request.piece.bytes};
+        offset += request.piece.bytes;
+        take_request(partition, data, &request);
+    }
+}
+
+/* The worker's requests on which nothing can happen until another worker acts. */
+static uint64_t count_parked(const pskv_partition *partition, uint32_t rank)
+{
+    uint64_t parked = 0;
+    const pskv_round *round;
+    TAILQ_FOREACH (round, &partition->open, link)
+        parked += !round->busy && round->seats[rank].state != PSKV_SEAT_EMPTY;
+    return parked;
+}
+
+static void reply(pskv_partition *partition, const pskv_data *to, pskv_data_type type)
+{
+    uint32_t rank = to->ends.rank;
+    pskv_data data = {.type = type, .ends = to->ends, .number = to->number};
+    if (type == PSKV_PONG)
+        data.parked = count_parked(partition, rank);
+    pskv_parcel_flush(&partition->workers[rank].answers);
+    pskv_message *message = pskv_data_encode(&data, rank, 0);
+    STAILQ_INSERT_TAIL(&partition->outbox, message, link);
+}
+
+static bool admit(pskv_partition *partition, const pskv_ends *ends)
+{
+    const pskv_partition_config *config = &partition->config;
+    if (ends->job_id != config->job_id || ends->partition != config->index ||
+        ends->rank >= config->num_workers)
+        return false;
+    pskv_worker_state *worker = &partition->workers[ends->rank];
+    if (worker->incarnation == 0)
+        worker->incarnation = worker->answers.ends.incarnation = ends->incarnation;
+    return ends->incarnation == worker->incarnation;
+}
+
+static bool dispatch(pskv_partition *partition, const pskv_data *data)
+{
+    switch (data->type) {
+    case PSKV_REQUESTS:
+        take_requests(partition, data);
+        return true;
+    case PSKV_SIT_OUT:
+    case PSKV_SIT_OUT_KEYS:
+        pskv_roster_sit_out(partition, data);
+        reply(partition, data, PSKV_SAT_OUT);
+        return true;
+    case PSKV_PING:
+        reply(partition, data, PSKV_PONG);
+        return true;
+    default:
+        return false;
+    }
+}
+
+bool pskv_partition_receive(pskv_partition *partition, const pskv_message *message, uint64_t now_us)
+{
+    pskv_data data;
+    if (!pskv_data_decode(message, &data))
+        return false;
+    partition->now_us = now_us;
+    bool understood = admit(partition, &data.ends) && dispatch(partition, &data);
+    pskv_data_clear(&data);
+    return understood;
+}
+
+pskv_task *pskv_partition_next_task(pskv_partition *partition)
+{
+    return pskv_tasks_pop(&partition->tasks);
+}
+
+void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us)
+{
+    partition->now_us = now_us;
+    pskv_round_finish_task(partition, (pskv_round *)task);
+}
+
+void pskv_partition_tick(pskv_partition *partition, uint64_t now_us)
+{
+    partition->now_us = now_us;
+    while (pskv_partition_deadline(partition) <= now_us) {
+        pskv_round *round = TAILQ_FIRST(&partition->lingering);
+        TAILQ_REMOVE(&partition->lingering, round, linger_link);
+        round->lingering = false;
+        if (!pskv_seat_send_receipts(partition, round, false))
+            pskv_round_linger(partition, round);
+    }
+}
+
+uint64_t pskv_partition_deadline(const pskv_partition *partition)
+{
+    const pskv_round *first = TAILQ_FIRST(&partition->lingering);
+    return first ? first->receipts_due_us : PSKV_NEVER;
+}
+
+void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages)
+{
+    for (uint32_t i = 0; i < partition->num_unflushed; i++) {
+        uint32_t rank = partition->unflushed[i];
+        partition->is_unflushed[rank] = false;
+        pskv_parcel_flush(&partition->workers[rank].answers);
+    }
+    partition->num_unflushed = 0;
+    STAILQ_CONCAT(messages, &partition->outbox);
+}
+
+const pskv_error *pskv_partition_failure(const pskv_partition *partition)
+{
+    return partition->failure.status == PSKV_OK ? NULL : &partition->failure;
+}
+
+pskv_partition_counters pskv_partition_count(const pskv_partition *partition)
+{
+    return partition->counters;
+}

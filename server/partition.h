@@ -1,0 +1,45 @@
+/* The server's core: one partition's share of every key, with its open rounds. It has no socket,
+ * clock or thread. Messages, finished tasks and the time go in; messages, tasks and a deadline
+ * come out. Outgoing messages name their worker's rank as the peer. */
+#pragma once
+
+#include "common/log.h"
+#include "common/wire/message.h"
+#include "server/task.h"
+
+typedef struct pskv_partition pskv_partition;
+
+typedef struct pskv_partition_config {
+    uint64_t job_id;
+    uint32_t index, num_partitions, num_workers;
+    uint64_t hold_bytes; /* past this, pushes are summed as they come */
+    const pskv_kernels *kernels;
+    pskv_log log;
+} pskv_partition_config;
+
+typedef struct pskv_partition_counters {
+    uint64_t stored_bytes;   /* values and optimizer state */
+    uint64_t held_bytes;     /* pushes that wait to be summed */
+    uint64_t updates;        /* applied to chunks */
+    uint64_t repeats;        /* pushes that arrived again, and were not applied again */
+    uint64_t unordered_sums; /* while 0, results are reproducible */
+} pskv_partition_counters;
+
+pskv_partition *pskv_partition_new(const pskv_partition_config *config);
+/* No task may be running. Accepts NULL. */
+void pskv_partition_free(pskv_partition *partition);
+
+/* Borrows `message`. False if it is malformed, or is not from a worker of this job. */
+bool pskv_partition_receive(pskv_partition *partition, const pskv_message *message,
+                            uint64_t now_us);
+/* The next task to run, or NULL. Give each back, in any order, with pskv_partition_finish. */
+pskv_task *pskv_partition_next_task(pskv_partition *partition);
+void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us);
+void pskv_partition_tick(pskv_partition *partition, uint64_t now_us);
+uint64_t pskv_partition_deadline(const pskv_partition *partition);
+/* Appends all that there is to send. */
+void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages);
+
+/* Why it cannot go on, reading on from the server's name; or NULL. */
+const pskv_error *pskv_partition_failure(const pskv_partition *partition);
+pskv_partition_counters pskv_partition_count(const pskv_partition *partition);

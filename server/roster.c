@@ -1,0 +1,68 @@
+/* Who takes part in rounds. A worker that enters a collective sits out every key but those on
+ * which it still has requests, and each of those once they are answered. So whether it is in a
+ * round depends only on what it pushed, never on when. */
+#include <string.h>
+
+#include "common/memory.h"
+#include "server/state.h"
+
+bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_key *key,
+                           uint32_t rank, uint32_t generation)
+{
+    const pskv_worker_state *worker = &partition->workers[rank];
+    if (worker->sat_out == generation + 1)
+        return !key->busy_in || key->busy_in[rank] != worker->sat_out;
+    return worker->sat_out > generation || worker->closing;
+}
+
+static pskv_stored_key *listed_key(const pskv_partition *partition, const pskv_data *data,
+                                   size_t offset)
+{
+    uint32_t id;
+    memcpy(&id, data->payload.data + offset, sizeof id);
+    return pskv_dense_key(partition, id);
+}
+
+static void sit_out_generation(pskv_partition *partition, const pskv_data *data)
+{
+    pskv_worker_state *worker = &partition->workers[data->ends.rank];
+    worker->sat_out = data->generation + 1;
+    worker->closing = data->closing;
+    for (size_t offset = 0; offset < data->payload.size; offset += sizeof(uint32_t)) {
+        pskv_stored_key *key = listed_key(partition, data, offset);
+        if (!key)
+            continue;
+        if (!key->busy_in)
+            key->busy_in = pskv_memory_new(partition->config.num_workers, sizeof *key->busy_in);
+        key->busy_in[data->ends.rank] = worker->sat_out;
+    }
+    for (pskv_round *round = TAILQ_FIRST(&partition->open), *next; round; round = next) {
+        next = TAILQ_NEXT(round, link);
+        pskv_round_advance(partition, round);
+    }
+}
+
+static void sit_out_keys(pskv_partition *partition, const pskv_data *data)
+{
+    for (size_t offset = 0; offset < data->payload.size; offset += sizeof(uint32_t)) {
+        pskv_stored_key *key = listed_key(partition, data, offset);
+        if (!key || !key->busy_in)
+            continue;
+        key->busy_in[data->ends.rank] = 0;
+        for (uint32_t i = 0; i < key->num_chunks; i++)
+            if (key->chunks[i].open)
+                pskv_round_advance(partition, key->chunks[i].open);
+    }
+}
+
+void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data)
+{
+    pskv_worker_state *worker = &partition->workers[data->ends.rank];
+    if (data->number <= worker->last_sit_out)
+        return;
+    worker->last_sit_out = data->number;
+    if (data->type == PSKV_SIT_OUT)
+        sit_out_generation(partition, data);
+    else
+        sit_out_keys(partition, data);
+}

@@ -1,0 +1,220 @@
+/* One worker's request on a chunk: telling it from a repeat, its receipt, and its answer. */
+#include <math.h>
+#include <string.h>
+
+#include "common/memory.h"
+#include "common/optimizer.h"
+#include "server/state.h"
+
+static uint64_t pushes_applied(const pskv_stored_key *key, const pskv_chunk *chunk, uint32_t rank)
+{
+    if (key->spec.mode == PSKV_MODE_SYNC)
+        return chunk->rounds;
+    return chunk->applied ? chunk->applied[rank] : 0;
+}
+
+static bool is_sound_push(const pskv_key_spec *spec, const pskv_request *request)
+{
+    const pskv_piece *piece = &request->piece;
+    const pskv_optimizer *optimizer = (const pskv_optimizer *)request->optimizer.data;
+    if (optimizer && pskv_optimizer_check_dtype(optimizer, spec->dtype, NULL) != PSKV_OK)
+        return false;
+    if (spec->mode != PSKV_MODE_SYNC && (!optimizer || optimizer->rule == PSKV_RULE_NONE))
+        return false;
+    if (!isfinite(piece->weight) || piece->weight < 0 || (piece->flags & PSKV_PIECE_AGAIN))
+        return false;
+    bool empty = (piece->flags & PSKV_PIECE_NONFINITE) || piece->weight == 0;
+    return piece->bytes == (empty ? 0 : pskv_key_chunk_bytes(spec, piece->chunk));
+}
+
+static void set_receipted(pskv_round *round, pskv_seat *seat, bool receipted)
+{
+    if (seat->receipted != receipted && (seat->flags & PSKV_PIECE_PROMPT))
+        round->num_prompt = receipted ? round->num_prompt - 1 : round->num_prompt + 1;
+    seat->receipted = receipted;
+}
+
+static void vacate_reader(pskv_round *round, pskv_seat *seat)
+{
+    set_receipted(round, seat, true);
+    seat->state = PSKV_SEAT_EMPTY;
+    round->num_readers--;
+}
+
+/* A barrier has passed, so every request of the earlier generation has had its answer. */
+static bool begin_generation(pskv_partition *partition, pskv_chunk *chunk, uint32_t generation)
+{
+    uint32_t num_workers = partition->config.num_workers;
+    if (chunk->open && chunk->open->num_pushes > 0)
+        return false;
+    for (uint32_t rank = 0; chunk->open && rank < num_workers; rank++)
+        if (chunk->open->seats[rank].state == PSKV_SEAT_READING)
+            vacate_reader(chunk->open, &chunk->open->seats[rank]);
+    chunk->generation = generation;
+    chunk->rounds = 0;
+    if (chunk->applied)
+        memset(chunk->applied, 0, num_workers * sizeof *chunk->applied);
+    return true;
+}
+
+static void sit_down(pskv_partition *partition, pskv_round *round, const pskv_request *request,
+                     bool new_push)
+{
+    const pskv_piece *piece = &request->piece;
+    pskv_seat *seat = &round->seats[request->rank];
+    *seat = (pskv_seat){
+        .state = PSKV_SEAT_READING,
+        .receipted = true,
+        .flags = piece->flags,
+        .serial = piece->serial,
+        .pushes = piece->round + ((piece->flags & PSKV_PIECE_PUSH) != 0),
+    };
+    set_receipted(round, seat, false);
+    if (!new_push) {
+        round->num_readers++;
+        return;
+    }
+    round->num_pushes++;
+    seat->state = PSKV_SEAT_SUMMED;
+    seat->weight = piece->weight;
+    seat->optimizer = pskv_slice_ref(request->optimizer);
+    if (request->bytes.size > 0) {
+        seat->state = PSKV_SEAT_HELD;
+        seat->bytes = pskv_slice_ref(request->bytes);
+        round->num_held++;
+        partition->counters.held_bytes += seat->bytes.size;
+    }
+}
+
+bool pskv_seat_take(pskv_partition *partition, const pskv_request *request)
+{
+    const pskv_piece *piece = &request->piece;
+    pskv_stored_key *key = pskv_dense_key(partition, piece->key);
+    pskv_chunk *chunk = pskv_dense_chunk(partition, key, piece->chunk);
+    if (!chunk || !chunk->value)
+        return false;
+    if (piece->generation < chunk->generation)
+        return true;
+    if (piece->generation > chunk->generation &&
+        !begin_generation(partition, chunk, piece->generation))
+        return false;
+
+    bool push = piece->flags & PSKV_PIECE_PUSH;
+    pskv_seat *seat = chunk->open ? &chunk->open->seats[request->rank] : NULL;
+    if (seat && seat->state != PSKV_SEAT_EMPTY) {
+        int32_t newer_by = (int32_t)(piece->serial - seat->serial);
+        if (newer_by <= 0) {
+            partition->counters.repeats += push;
+            if (newer_by == 0) { /* its receipt may have been lost */
+                set_receipted(chunk->open, seat, false);
+                pskv_round_linger(partition, chunk->open);
+            }
+            return true;
+        }
+        if (pskv_seat_has_pushed(seat))
+            return false;
+    }
+    uint64_t applied = pushes_applied(key, chunk, request->rank);
+    bool repeat = piece->round < applied;
+    if (push && !repeat &&
+        (piece->round > applied || !is_sound_push(&key->spec, request) ||
+         pskv_roster_is_absent(partition, key, request->rank, piece->generation)))
+        return false;
+    partition->counters.repeats += push && repeat;
+
+    if (seat && seat->state == PSKV_SEAT_READING)
+        vacate_reader(chunk->open, seat);
+    pskv_round *round = chunk->open ? chunk->open : pskv_round_open(partition, key, piece->chunk);
+    sit_down(partition, round, request, push && !repeat);
+    pskv_round_linger(partition, round);
+    pskv_round_advance(partition, round);
+    return true;
+}
+
+void pskv_seat_drop_bytes(pskv_partition *partition, pskv_seat *seat)
+{
+    partition->counters.held_bytes -= seat->bytes.size;
+    pskv_slice_drop(&seat->bytes);
+}
+
+static pskv_piece answer_for(const pskv_round *round, const pskv_seat *seat, uint16_t flags)
+{
+    return (pskv_piece){.key = round->key->spec.id,
+                        .chunk = round->chunk_number,
+                        .serial = seat->serial,
+                        .flags = flags};
+}
+
+/* The most pushes that a worker may have made and still read. */
+static uint64_t furthest_reader(const pskv_partition *partition, const pskv_round *round)
+{
+    const pskv_stored_key *key = round->key;
+    uint64_t furthest = UINT64_MAX;
+    if (key->spec.mode != PSKV_MODE_STALE)
+        return furthest;
+    for (uint32_t rank = 0; rank < partition->config.num_workers; rank++)
+        if (!pskv_roster_is_absent(partition, key, rank, round->chunk->generation))
+            furthest =
+                PSKV_MIN(furthest, pushes_applied(key, round->chunk, rank) + key->spec.staleness);
+    return furthest;
+}
+
+void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
+{
+    if (round->num_readers == 0)
+        return;
+    const pskv_chunk *chunk = round->chunk;
+    uint64_t furthest = furthest_reader(partition, round);
+    for (uint32_t rank = 0; rank < partition->config.num_workers && round->num_readers; rank++) {
+        pskv_seat *seat = &round->seats[rank];
+        bool pull = seat->flags & PSKV_PIECE_PULL;
+        if (seat->state != PSKV_SEAT_READING || (pull && seat->pushes > furthest))
+            continue;
+        bool optimized = pskv_rule_is_optimizer(chunk->state.rule);
+        pskv_piece answer = answer_for(round, seat, optimized ? PSKV_PIECE_OPTIMIZED : 0);
+        answer.version = chunk->version;
+        if ((seat->flags & PSKV_PIECE_PUSH) && chunk->skipped_for) {
+            answer.flags |= PSKV_PIECE_NONFINITE;
+            answer.detail = (uint16_t)(chunk->skipped_for - 1);
+        }
+        pskv_partition_answer(partition, rank, answer,
+                              pull ? pskv_slice_of(chunk->value) : (pskv_slice){0});
+        vacate_reader(round, seat);
+    }
+}
+
+/* A receipt lets the worker send more, so the bytes must no longer tie up its shared memory, nor
+ * a message that is much larger than they are. */
+static bool take_ownership(pskv_seat *seat)
+{
+    const pskv_buffer *owner = seat->bytes.owner;
+    if (!owner || (!owner->transient && owner->size <= 2 * seat->bytes.size))
+        return true;
+    pskv_buffer *copy = pskv_buffer_copy(seat->bytes.data, seat->bytes.size);
+    if (!copy)
+        return false;
+    pskv_slice_drop(&seat->bytes);
+    seat->bytes = pskv_slice_of(copy);
+    return true;
+}
+
+bool pskv_seat_send_receipts(pskv_partition *partition, pskv_round *round, bool only_prompt)
+{
+    /* Keeping receipts back while there is arithmetic to do is what slows the pushers down. */
+    if (round->busy)
+        return false;
+    for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
+        pskv_seat *seat = &round->seats[rank];
+        if (seat->state == PSKV_SEAT_EMPTY || seat->receipted ||
+            (only_prompt && !(seat->flags & PSKV_PIECE_PROMPT)))
+            continue;
+        if (!take_ownership(seat)) {
+            pskv_partition_out_of_memory(partition, round->key);
+            return false;
+        }
+        set_receipted(round, seat, true);
+        pskv_partition_answer(partition, rank, answer_for(round, seat, PSKV_PIECE_RECEIPT),
+                              (pskv_slice){0});
+    }
+    return true;
+}

@@ -1,0 +1,148 @@
+/* A partition's state, shared by the files of the server's core and by nothing else. */
+#pragma once
+
+#include "common/wire/parcel.h"
+#include "server/partition.h"
+
+typedef struct pskv_round pskv_round;
+
+/* A worker has one request open on a chunk at a time, so these counts alone tell a new push from
+ * a repeat, whatever was lost. */
+typedef struct pskv_chunk {
+    pskv_buffer *value; /* NULL before init; replaced, not changed, while it is shared */
+    pskv_update_state state;
+    uint64_t version;
+    uint32_t generation;
+    uint32_t skipped_for; /* 1 + the rank whose NaN cancelled the last round, or 0 */
+    uint64_t rounds;      /* sync keys: completed in this generation */
+    uint64_t *applied;    /* other keys: each rank's pushes in this generation; NULL is zeroes */
+    pskv_round *open;
+} pskv_chunk;
+
+typedef struct pskv_stored_key {
+    pskv_key_spec spec;
+    /* For each rank, 1 + the generation in which it sits out other keys but not yet this one. */
+    uint32_t *busy_in;
+    uint32_t num_chunks; /* here: chunk c of the key is chunks[c / number of partitions] */
+    pskv_chunk chunks[];
+} pskv_stored_key;
+
+typedef enum pskv_seat_state {
+    PSKV_SEAT_EMPTY,
+    PSKV_SEAT_HELD,    /* a push whose bytes wait */
+    PSKV_SEAT_SUMMING, /* a task reads them */
+    PSKV_SEAT_SUMMED,  /* they are in the partial sum, or there were none */
+    PSKV_SEAT_READING  /* only the answer is left */
+} pskv_seat_state;
+
+/* One worker's open request on a chunk. */
+typedef struct pskv_seat {
+    pskv_seat_state state;
+    bool receipted;
+    uint16_t flags;
+    uint32_t serial;
+    uint64_t pushes; /* the worker's own in this generation, this request's included */
+    double weight;
+    pskv_slice bytes;
+    pskv_slice optimizer; /* a pskv_optimizer, or empty */
+} pskv_seat;
+
+static inline bool pskv_seat_has_pushed(const pskv_seat *seat)
+{
+    return seat->state != PSKV_SEAT_EMPTY && seat->state != PSKV_SEAT_READING;
+}
+
+/* The requests that are open on a chunk. It exists only while there are any. */
+struct pskv_round {
+    pskv_task task; /* first, so that a finished task leads back here */
+    pskv_stored_key *key;
+    pskv_chunk *chunk;
+    uint32_t chunk_number;
+    TAILQ_ENTRY(pskv_round) link, linger_link;
+    bool lingering; /* it owes receipts, and sends them at `receipts_due_us` */
+    uint64_t receipts_due_us;
+
+    uint32_t num_pushes, num_readers, num_held, num_prompt;
+    /* Every rank below `next_rank` has pushed or sits out; `num_ordered` of them are held. */
+    uint32_t next_rank, num_ordered;
+    pskv_buffer *partial;
+
+    bool busy;           /* its task is out */
+    uint32_t first_rank; /* of the seats that the task covers */
+    uint32_t end_rank;
+    pskv_buffer *new_value; /* where the task writes, if not in place */
+    size_t state_bytes;     /* of the chunk's state before the task */
+    pskv_term *terms;
+    pskv_seat seats[];
+};
+typedef TAILQ_HEAD(pskv_rounds, pskv_round) pskv_rounds;
+
+typedef struct pskv_worker_state {
+    uint32_t incarnation;
+    uint64_t last_sit_out; /* the number of the last such message that took effect */
+    uint32_t sat_out;      /* 1 + the latest generation that it sits out, or 0 */
+    bool closing;
+    pskv_parcel answers;
+} pskv_worker_state;
+
+struct pskv_partition {
+    pskv_partition_config config;
+    uint64_t now_us;
+    pskv_stored_key **keys; /* by id; NULL where it has no chunk */
+    size_t keys_capacity;
+    pskv_worker_state *workers;
+    pskv_rounds open, lingering, spare;
+    size_t num_spare;
+    pskv_tasks tasks;
+    pskv_messages outbox;
+    uint32_t *unflushed; /* ranks whose parcels may hold answers */
+    bool *is_unflushed;
+    uint32_t num_unflushed;
+    bool warned_of_optimizers;
+    pskv_partition_counters counters;
+    pskv_error failure;
+};
+
+/* A request as it arrived; everything in it is borrowed. */
+typedef struct pskv_request {
+    uint32_t rank;
+    pskv_piece piece;
+    pskv_slice bytes, optimizer;
+} pskv_request;
+
+/* partition.c */
+void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece answer,
+                           pskv_slice bytes);
+void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key);
+
+/* dense.c: the keys and their values. */
+pskv_stored_key *pskv_dense_key(const pskv_partition *partition, uint32_t id);
+/* NULL if the key has no such chunk here. */
+pskv_chunk *pskv_dense_chunk(const pskv_partition *partition, pskv_stored_key *key,
+                             uint32_t number);
+/* Stores a chunk's first value; a repeat changes nothing. False if the request is wrong. */
+bool pskv_dense_init(pskv_partition *partition, pskv_key_spec *spec, const pskv_request *request);
+void pskv_dense_clear(pskv_partition *partition);
+
+/* roster.c: who takes part in rounds. */
+void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data);
+bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_key *key,
+                           uint32_t rank, uint32_t generation);
+
+/* seat.c: taking requests, acknowledging and answering them. */
+/* False if the request is wrong. */
+bool pskv_seat_take(pskv_partition *partition, const pskv_request *request);
+/* Answers the readers that need wait no longer. */
+void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round);
+/* Returns whether all that were owed could be sent. */
+bool pskv_seat_send_receipts(pskv_partition *partition, pskv_round *round, bool only_prompt);
+void pskv_seat_drop_bytes(pskv_partition *partition, pskv_seat *seat);
+
+/* round.c: combining pushes. */
+pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, uint32_t number);
+/* Does all that can be done now. The round may be gone afterwards. */
+void pskv_round_advance(pskv_partition *partition, pskv_round *round);
+void pskv_round_finish_task(pskv_partition *partition, pskv_round *round);
+/* Sets the time by which the round's receipts are sent, if it has none. */
+void pskv_round_linger(pskv_partition *partition, pskv_round *round);
+void pskv_round_clear_all(pskv_partition *partition);

@@ -1,0 +1,35 @@
+/* Arithmetic that a partition hands to its driver. A task borrows all that it points to, and no
+ * other task touches the same chunk until it is given back, so any thread may run it. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "server/update.h"
+
+typedef enum pskv_task_result {
+    PSKV_TASK_DONE,
+    PSKV_TASK_NONFINITE,
+    PSKV_TASK_NO_MEMORY
+} pskv_task_result;
+
+typedef struct pskv_task {
+    STAILQ_ENTRY(pskv_task) link; /* for whoever holds the task */
+    size_t bytes;                 /* that it reads: a measure of its cost */
+    pskv_sum sum;
+
+    /* With an optimizer, the sum is applied; without, it is folded into `output`. */
+    const pskv_optimizer *optimizer;
+    bool vet; /* look for NaN and infinity first */
+    double total_weight;
+    pskv_update_state *state;
+    const void *value;
+    void *output;
+
+    pskv_task_result result;
+} pskv_task;
+
+typedef STAILQ_HEAD(pskv_tasks, pskv_task) pskv_tasks;
+
+void pskv_task_run(pskv_task *task);
+/* The first task of a queue, or NULL. */
+pskv_task *pskv_tasks_pop(pskv_tasks *tasks);

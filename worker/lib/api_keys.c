@@ -1,0 +1,101 @@
+/* The public calls that create keys, describe them, and set their optimizers. */
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "worker/lib/store.h"
+
+pskv_status pskv_store_find(pskv_store *store, const char *const *names, size_t count,
+                            size_t stride, pskv_error *error)
+{
+    if (count > 0 && !names)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the list of keys is NULL");
+    pskv_call *call;
+    pskv_status status = pskv_client_find(store->client, names, count, stride, &call, error);
+    return status != PSKV_OK ? status : pskv_store_run(store, call, error);
+}
+
+/* pskv_store_enter_open, with the keys made known. */
+static pskv_status enter_with_keys(pskv_store *store, const char *const *keys, size_t count,
+                                   pskv_error *error)
+{
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_store_find(store, keys, count, sizeof *keys, error);
+    return status == PSKV_OK ? PSKV_OK : pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_init(pskv_store *store, const pskv_tensor *tensors, uint64_t num_tensors,
+                      const pskv_key_options *options, pskv_error *error)
+{
+    if ((num_tensors > 0 && !tensors) || num_tensors > PSKV_MAX_KEYS)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "init needs a list of at most 2^22 tensors");
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_key_options known = PSKV_KEY_OPTIONS_INIT;
+    pskv_call *call = NULL;
+    status = pskv_sized_read(options, &known, sizeof known, "pskv_key_options", error);
+    if (status == PSKV_OK)
+        status = pskv_client_init(store->client, tensors, num_tensors, &known, &call, error);
+    if (status == PSKV_OK)
+        status = pskv_store_run(store, call, error);
+    return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *info,
+                          pskv_error *error)
+{
+    if (!info || info->size < sizeof info->size)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "start pskv_key_info from PSKV_KEY_INFO_INIT");
+    pskv_status status = enter_with_keys(store, &key, 1, error);
+    if (status != PSKV_OK)
+        return status;
+    const pskv_key_spec *spec = pskv_client_spec(store->client, key);
+    pskv_key_info full = {
+        .size = info->size,
+        .dtype = spec->dtype,
+        .ndim = spec->ndim,
+        .count = spec->count,
+        .reduce = spec->reduce,
+        .mode = spec->mode,
+        .staleness = spec->staleness,
+    };
+    memcpy(full.shape, spec->shape, sizeof full.shape);
+    memcpy(info, &full, PSKV_MIN(full.size, sizeof full));
+    return pskv_store_leave(store, PSKV_OK, error);
+}
+
+pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, pskv_error *error)
+{
+    if (!version)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "pskv_version needs a place for the version");
+    pskv_status status = enter_with_keys(store, &key, 1, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_store_run(store, pskv_client_version(store->client, key, version), error);
+    return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys, uint64_t num_keys,
+                               const pskv_optimizer *optimizer, pskv_error *error)
+{
+    if (!keys)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "say which keys the optimizer is for");
+    pskv_status status = enter_with_keys(store, keys, num_keys, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_client_set_optimizer(store->client, keys, num_keys, optimizer, error);
+    return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_set_lr(pskv_store *store, const char *const *keys, uint64_t num_keys, double lr,
+                        pskv_error *error)
+{
+    pskv_status status = enter_with_keys(store, keys, keys ? num_keys : 0, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_client_set_lr(store->client, keys, num_keys, lr, error);
+    return pskv_store_leave(store, status, error);
+}

@@ -1,0 +1,216 @@
+/* The public calls that open and end a store, and its collectives. */
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/text.h"
+#include "worker/lib/store.h"
+
+#define COPY_BUDGET_BYTES ((size_t)16 << 20)
+
+static pskv_status read_options(const pskv_options *given, pskv_options *options, pskv_error *error)
+{
+    *options = PSKV_OPTIONS_INIT;
+    if (pskv_sized_read(given, options, sizeof *options, "pskv_options", error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
+    if (options->mode == PSKV_MODE_DEFAULT)
+        options->mode = options->staleness > 0 ? PSKV_MODE_STALE : PSKV_MODE_SYNC;
+    if ((unsigned)options->mode > PSKV_MODE_ASYNC)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "%u is not a mode", (unsigned)options->mode);
+    if (options->staleness > 0 && options->mode != PSKV_MODE_STALE)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a staleness needs PSKV_MODE_STALE");
+    return PSKV_OK;
+}
+
+static pskv_status read_settings(const pskv_options *options, pskv_settings *settings, bool *local,
+                                 pskv_error *error)
+{
+    if (pskv_settings_load(options->settings, settings, error) != PSKV_OK ||
+        pskv_settings_finish(settings, PSKV_WORKER, error) != PSKV_OK)
+        return PSKV_ERR_CONFIG;
+    *local = options->local || !pskv_settings_name_a_job(settings);
+    if (!*local)
+        return pskv_settings_check_job(settings, PSKV_WORKER, error);
+    if (settings->num_workers > 1)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "a \"local\" store was asked for in a job of %d workers, each of which "
+                         "would train alone: use dist_sync or dist_async",
+                         (int)settings->num_workers);
+    if (!options->local)
+        pskv_log_write(&settings->log, PSKV_LOG_WARNING,
+                       "no job is described in the environment, so this is a one-process store; "
+                       "pskv-launch starts a job with several workers");
+    settings->num_workers = settings->num_servers = 1;
+    settings->worker_rank = settings->server_rank = 0;
+    return PSKV_OK;
+}
+
+static pskv_store *new_store(const pskv_options *options, const pskv_settings *settings, bool local)
+{
+    pskv_store *store = pskv_memory_new(1, sizeof *store);
+    store->process = getpid();
+    store->num_workers = (uint32_t)settings->num_workers;
+    store->num_servers = (uint32_t)settings->num_servers;
+    store->options = *options;
+    store->options.settings = NULL;
+    pthread_mutex_init(&store->stop_lock, NULL);
+    pthread_mutex_init(&store->lock, NULL);
+    pthread_cond_init(&store->changed, NULL);
+    pskv_client_config config = {
+        .mode = options->mode,
+        .staleness = options->staleness,
+        .nonce = local ? 1 : pskv_member_nonce(),
+        .copy_bytes = local ? 0 : COPY_BUDGET_BYTES,
+    };
+    store->client = pskv_client_new(settings, &config, pskv_clock_read(&store->clock));
+    return store;
+}
+
+static pskv_status join(pskv_store *store, const pskv_settings *settings, bool local,
+                        pskv_error *error)
+{
+    pskv_store_enter(store, NULL);
+    pskv_call *opening = pskv_client_open(store->client);
+    pskv_error cause;
+    if (local)
+        pskv_local_start(store, settings);
+    else if (pskv_remote_start(store, settings, &cause) != PSKV_OK)
+        pskv_client_fail(store->client, &cause, 0);
+    pskv_status status = pskv_store_run(store, opening, error);
+    store->rank = pskv_client_member(store->client)->join.rank;
+    return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_open(const pskv_options *options, pskv_store **store, pskv_error *error)
+{
+    if (!store)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "pskv_open needs a place for the store");
+    pskv_options known;
+    pskv_settings settings;
+    bool local = false;
+    pskv_status status = read_options(options, &known, error);
+    if (status == PSKV_OK)
+        status = read_settings(&known, &settings, &local, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_store *made = new_store(&known, &settings, local);
+    status = join(made, &settings, local, error);
+    if (status == PSKV_OK)
+        *store = made;
+    else
+        pskv_free(made);
+    return status;
+}
+
+static void stop_driver(pskv_store *store)
+{
+    pthread_mutex_lock(&store->stop_lock);
+    if (store->driver_state)
+        store->driver->stop(store);
+    store->driver_state = NULL;
+    pthread_mutex_unlock(&store->stop_lock);
+}
+
+pskv_status pskv_close(pskv_store *store, pskv_error *error)
+{
+    pskv_status status = pskv_store_enter(store, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_client_check(store->client, error);
+    if (status == PSKV_OK)
+        status =
+            pskv_store_run(store, pskv_client_collective(store->client, PSKV_CLOSE, NULL), error);
+    else if (status == PSKV_ERR_CLOSED || store->closed)
+        status = PSKV_OK;
+    store->closed = true;
+    pskv_store_leave(store, status, error);
+    stop_driver(store);
+    return status;
+}
+
+void pskv_abort(pskv_store *store, const char *reason)
+{
+    if (pskv_store_enter(store, NULL) != PSKV_OK)
+        return;
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_JOB_FAILED, "aborted: %s", reason ? reason : "no reason given");
+    pskv_client_fail(store->client, &cause, pskv_clock_read(&store->clock));
+    pskv_store_leave(store, PSKV_OK, NULL);
+    stop_driver(store);
+}
+
+void pskv_free(pskv_store *store)
+{
+    if (!store || getpid() != store->process)
+        return;
+    pskv_abort(store, "its store was freed without being closed");
+    pskv_tickets_clear(store);
+    pskv_client_free(store->client);
+    pthread_cond_destroy(&store->changed);
+    pthread_mutex_destroy(&store->lock);
+    pthread_mutex_destroy(&store->stop_lock);
+    free(store->users);
+    free(store);
+}
+
+uint32_t pskv_rank(const pskv_store *store)
+{
+    return store->rank;
+}
+
+uint32_t pskv_num_workers(const pskv_store *store)
+{
+    return store->num_workers;
+}
+
+uint32_t pskv_num_servers(const pskv_store *store)
+{
+    return store->num_servers;
+}
+
+pskv_status pskv_barrier(pskv_store *store, pskv_error *error)
+{
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    status =
+        pskv_store_run(store, pskv_client_collective(store->client, PSKV_BARRIER, NULL), error);
+    return pskv_store_leave(store, status, error);
+}
+
+static pskv_status gather(pskv_store *store, const void *data, uint64_t size, pskv_bytes **all,
+                          pskv_error *error)
+{
+    if (!all || (size > 0 && !data))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "allgather was given NULL");
+    if (size > PSKV_MAX_GATHER_BYTES)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "allgather takes at most %s, but was given %s: use a key for tensors",
+                         pskv_phrase_bytes(PSKV_MAX_GATHER_BYTES).text,
+                         pskv_phrase_bytes(size).text);
+    pskv_buffer *copy = pskv_buffer_copy(data, size);
+    if (!copy)
+        return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for an allgather of %s",
+                         pskv_phrase_bytes(size).text);
+    pskv_call *call = pskv_client_collective(store->client, PSKV_ALLGATHER, copy);
+    pskv_status status = pskv_store_complete(store, call, error);
+    if (status == PSKV_OK || status == PSKV_ERR_NONFINITE)
+        *all = pskv_call_take_gathered(call);
+    pskv_client_release(store->client, call);
+    return status;
+}
+
+pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size, pskv_bytes **all,
+                           pskv_error *error)
+{
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    return pskv_store_leave(store, gather(store, data, size, all, error), error);
+}
+
+void pskv_bytes_free(pskv_bytes *all)
+{
+    free(all);
+}

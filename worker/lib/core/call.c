@@ -1,0 +1,106 @@
+/* The life of a call. It is freed once it is both finished and released: a hasty push is released
+ * first, and any other call is finished first. */
+#include <stdlib.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "worker/lib/core/state.h"
+
+pskv_call *pskv_call_new(pskv_client *client, size_t num_ops)
+{
+    pskv_call *call = pskv_memory_new(1, sizeof *call + num_ops * sizeof(pskv_op));
+    call->num_ops = call->open_ops = call->unreceived_ops = num_ops;
+    call->weight = 1;
+    for (size_t i = 0; i < num_ops; i++)
+        call->ops[i].call = call;
+    client->progress++;
+    return call;
+}
+
+void pskv_call_start(pskv_client *client, pskv_call *call)
+{
+    TAILQ_INSERT_TAIL(&client->calls, call, link);
+}
+
+void pskv_call_free(pskv_client *client, pskv_call *call)
+{
+    for (size_t i = 0; i < call->num_ops; i++) {
+        pskv_op *op = &call->ops[i];
+        if (op->optimizer)
+            pskv_buffer_unref(op->optimizer);
+        if (op->chunks != op->few_chunks)
+            free(op->chunks);
+    }
+    client->copied_bytes -= call->charged_bytes;
+    pskv_buffer_unref(call->values);
+    free(call->gathered);
+    free(call->failure);
+    free(call);
+}
+
+void pskv_call_set_failure(pskv_call *call, const pskv_error *failure)
+{
+    /* That status promises that the call did complete, so any other outranks it. */
+    if (failure->status == PSKV_OK ||
+        (call->failure &&
+         (call->failure->status != PSKV_ERR_NONFINITE || failure->status == PSKV_ERR_NONFINITE)))
+        return;
+    if (!call->failure)
+        call->failure = pskv_memory_new(1, sizeof *failure);
+    *call->failure = *failure;
+}
+
+void pskv_call_finish(pskv_client *client, pskv_call *call)
+{
+    TAILQ_REMOVE(&client->calls, call, link);
+    call->finished = true;
+    if (call->released)
+        pskv_call_free(client, call);
+    else
+        client->news.calls = true;
+    if (client->closing && !client->failed)
+        pskv_sitting_try_arrive(client);
+}
+
+void pskv_call_finish_op(pskv_client *client, pskv_op *op)
+{
+    op->done = true;
+    if (--op->call->open_ops == 0)
+        pskv_call_finish(client, op->call);
+}
+
+bool pskv_call_is_over(const pskv_call *call)
+{
+    return call->finished || call->copied || (call->hasty && call->unreceived_ops == 0);
+}
+
+bool pskv_call_is_borrowing(const pskv_call *call)
+{
+    return call->values && !call->copied && pskv_buffer_is_shared(call->values);
+}
+
+pskv_status pskv_call_outcome(const pskv_call *call, pskv_error *error)
+{
+    if (call->failure && error)
+        *error = *call->failure;
+    return call->failure ? call->failure->status : PSKV_OK;
+}
+
+void pskv_client_release(pskv_client *client, pskv_call *call)
+{
+    PSKV_ASSERT(pskv_call_is_over(call) && call->num_waiters == 0);
+    call->released = true;
+    if (call->finished)
+        pskv_call_free(client, call);
+}
+
+void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us)
+{
+    client->progress++;
+    if (waiting && call->num_waiters++ == 0) {
+        call->awaited_since_us = now_us;
+        TAILQ_INSERT_TAIL(&client->awaited, call, awaited_link);
+    } else if (!waiting && --call->num_waiters == 0) {
+        TAILQ_REMOVE(&client->awaited, call, awaited_link);
+    }
+}

@@ -1,0 +1,169 @@
+/* The core's life, and its conversation with the scheduler. */
+#include <stdlib.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "worker/lib/core/state.h"
+
+pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_config *config,
+                             uint64_t now_us)
+{
+    pskv_client *client = pskv_memory_new(1, sizeof *client);
+    pskv_member_init(&client->member, settings, PSKV_WORKER, config->nonce, now_us);
+    client->config = *config;
+    client->kernels = settings->kernels;
+    client->check_finite = settings->check_finite;
+    client->window_bytes = pskv_settings_window_bytes(settings);
+    client->now_us = now_us;
+    client->num_links = (uint32_t)settings->num_servers;
+    client->links = pskv_memory_new(client->num_links, sizeof *client->links);
+    STAILQ_INIT(&client->outbox);
+    STAILQ_INIT(&client->collectives);
+    TAILQ_INIT(&client->busy_keys);
+    TAILQ_INIT(&client->calls);
+    TAILQ_INIT(&client->awaited);
+    return client;
+}
+
+/* Forgets all work, so that nothing touches the callers' memory again. */
+static void abandon(pskv_client *client)
+{
+    client->failed = true;
+    for (uint32_t partition = 0; partition < client->num_links; partition++) {
+        pskv_link *link = &client->links[partition];
+        pskv_parcel_flush(&link->requests);
+        link->runs.count = 0;
+        pskv_message_free(link->sit_out);
+        link->sit_out = NULL;
+    }
+    pskv_messages_clear(&client->outbox);
+    pskv_known_key *key;
+    TAILQ_FOREACH (key, &client->busy_keys, busy_link)
+        STAILQ_INIT(&key->ops);
+    TAILQ_INIT(&client->busy_keys);
+    STAILQ_INIT(&client->collectives);
+    pskv_map_clear(&client->queries);
+    client->opening = NULL;
+    for (pskv_call *call = TAILQ_FIRST(&client->calls), *next; call; call = next) {
+        next = TAILQ_NEXT(call, link);
+        pskv_call_set_failure(call, &client->member.outcome);
+        pskv_call_finish(client, call);
+    }
+    client->news.data = true;
+}
+
+void pskv_client_free(pskv_client *client)
+{
+    if (!client)
+        return;
+    abandon(client);
+    for (uint32_t partition = 0; partition < client->num_links; partition++) {
+        pskv_link *link = &client->links[partition];
+        pskv_parcel_clear(&link->requests);
+        free(link->runs.heap);
+        free(link->listed_keys);
+    }
+    pskv_keys_clear(client);
+    pskv_member_clear(&client->member);
+    free(client->links);
+    free(client);
+}
+
+pskv_member *pskv_client_member(pskv_client *client)
+{
+    return &client->member;
+}
+
+/* Follows the member, if it has failed or been dismissed. */
+static void follow_member(pskv_client *client)
+{
+    const pskv_member *member = &client->member;
+    if (client->failed)
+        return;
+    if (member->outcome.status != PSKV_OK)
+        abandon(client);
+    else if (member->state == PSKV_MEMBER_ENDED && client->arrived)
+        pskv_sitting_release(client, &member->outcome);
+}
+
+void pskv_client_fail(pskv_client *client, const pskv_error *cause, uint64_t now_us)
+{
+    pskv_member_fail(&client->member, cause, now_us);
+    follow_member(client);
+}
+
+pskv_status pskv_client_check(const pskv_client *client, pskv_error *error)
+{
+    if (client->failed)
+        return pskv_fail(error, client->member.outcome.status, "%s",
+                         client->member.outcome.message);
+    if (client->closing)
+        return pskv_fail(error, PSKV_ERR_CLOSED, "the store is closed");
+    return PSKV_OK;
+}
+
+pskv_call *pskv_client_open(pskv_client *client)
+{
+    client->opening = pskv_call_new(client, 0);
+    pskv_call_start(client, client->opening);
+    return client->opening;
+}
+
+static void take_control(pskv_client *client, pskv_control *control)
+{
+    client->progress += control->type != PSKV_PROBE;
+    switch (control->type) {
+    case PSKV_ROUTE:
+        pskv_contact_route(client, &control->route);
+        break;
+    case PSKV_START:
+        if (client->opening)
+            pskv_call_finish(client, client->opening);
+        client->opening = NULL;
+        break;
+    case PSKV_KEY_FOUND:
+    case PSKV_KEY_UPLOAD:
+    case PSKV_KEY_DENIED:
+        pskv_keys_answer(client, control);
+        break;
+    case PSKV_GATHER:
+        pskv_sitting_gather(client, control);
+        break;
+    case PSKV_RELEASE:
+        pskv_sitting_release(client, &control->outcome);
+        break;
+    case PSKV_PROBE:
+        client->probe = control->probe;
+        for (uint32_t partition = 0; partition < client->num_links; partition++)
+            pskv_contact_ping(client, partition);
+        break;
+    default:
+        break;
+    }
+}
+
+void pskv_client_control(pskv_client *client, const pskv_message *message, uint64_t now_us)
+{
+    client->now_us = now_us;
+    pskv_control control;
+    if (pskv_member_receive(&client->member, message, now_us, &control)) {
+        take_control(client, &control);
+        pskv_control_clear(&control);
+    }
+    follow_member(client);
+}
+
+bool pskv_client_control_tick(pskv_client *client, uint64_t now_us)
+{
+    client->now_us = now_us;
+    bool beat_due = pskv_member_tick(&client->member, now_us);
+    follow_member(client);
+    return beat_due;
+}
+
+pskv_client_news pskv_client_take_news(pskv_client *client)
+{
+    pskv_client_news news = client->news;
+    client->news = (pskv_client_news){0};
+    return news;
+}

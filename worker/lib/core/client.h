@@ -1,0 +1,119 @@
+/* The worker's core: its keys, its requests in flight, and its links. It has no socket, clock,
+ * thread or lock. Calls, messages and the time go in; messages and finished calls come out. */
+#pragma once
+
+#include "common/member.h"
+#include "common/wire/data.h"
+
+typedef struct pskv_client pskv_client;
+/* One call of the API, from its start until it is released. */
+typedef struct pskv_call pskv_call;
+
+typedef struct pskv_client_config {
+    pskv_mode mode; /* of keys that give none */
+    uint32_t staleness;
+    uint64_t nonce;    /* random */
+    size_t copy_bytes; /* for pushes that return before they are sent */
+} pskv_client_config;
+
+pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_config *config,
+                             uint64_t now_us);
+/* Every call must have been released. Accepts NULL. */
+void pskv_client_free(pskv_client *client);
+
+/* ---- The link to the scheduler ---- */
+
+/* The driver sends its outbox and tells it of sessions, then calls pskv_client_control_tick. */
+pskv_member *pskv_client_member(pskv_client *client);
+void pskv_client_control(pskv_client *client, const pskv_message *message, uint64_t now_us);
+/* Returns whether a heartbeat is due. */
+bool pskv_client_control_tick(pskv_client *client, uint64_t now_us);
+/* `all_threads_wait`: every thread that has used the store is in an unlimited wait. */
+void pskv_client_beat(pskv_client *client, bool all_threads_wait, uint64_t now_us);
+
+/* ---- The links to the partitions ---- */
+
+/* NULL until the scheduler has said where every partition is. */
+const pskv_route *pskv_client_route(const pskv_client *client, uint32_t partition);
+void pskv_client_link_up(pskv_client *client, uint32_t partition, uint64_t now_us);
+void pskv_client_link_down(pskv_client *client, uint32_t partition);
+/* The driver's word on why it cannot connect. `final` if trying again cannot help. */
+void pskv_client_link_trouble(pskv_client *client, uint32_t partition, const char *trouble,
+                              bool final, uint64_t now_us);
+/* True, once, when a link has been silent for so long that a new session is worth a try. */
+bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition);
+void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_message *message,
+                         uint64_t now_us);
+/* Call it a few times a second. */
+void pskv_client_data_tick(pskv_client *client, uint64_t now_us);
+/* Appends what may be sent now. Each message's peer is its partition. */
+void pskv_client_flush(pskv_client *client, pskv_messages *messages);
+
+/* ---- What the driver should attend to ---- */
+
+typedef struct pskv_client_news {
+    bool calls; /* one may be over */
+    bool data;  /* there may be something to flush, or a route to dial */
+} pskv_client_news;
+/* Since it was last asked. */
+pskv_client_news pskv_client_take_news(pskv_client *client);
+
+/* Fails the store and the job. The cause reads on from the worker's name. */
+void pskv_client_fail(pskv_client *client, const pskv_error *cause, uint64_t now_us);
+/* Fails with the first cause, or because the store was closed. */
+pskv_status pskv_client_check(const pskv_client *client, pskv_error *error);
+
+/* ---- Calls. Messages of errors do not name this worker. ---- */
+
+/* Over when the job has started. */
+pskv_call *pskv_client_open(pskv_client *client);
+
+/* The names and values are borrowed until the call is over. */
+pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, size_t count,
+                             const pskv_key_options *options, pskv_call **call, pskv_error *error);
+/* Asks the scheduler for those of `count` names, `stride` bytes apart, that are unknown here. They
+ * are borrowed until the call is over. `*call` is NULL if all are known. */
+pskv_status pskv_client_find(pskv_client *client, const char *const *names, size_t count,
+                             size_t stride, pskv_call **call, pskv_error *error);
+
+/* These take keys that are known. */
+const pskv_key_spec *pskv_client_spec(const pskv_client *client, const char *name);
+pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *names, size_t count,
+                                      const pskv_optimizer *optimizer, pskv_error *error);
+pskv_status pskv_client_set_lr(pskv_client *client, const char *const *names, size_t count,
+                               double lr, pskv_error *error);
+/* Sets `*version` now and returns NULL, or sets it when the call is over. */
+pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *version);
+
+typedef struct pskv_transfer {
+    uint16_t verbs; /* PSKV_PIECE_PUSH, PSKV_PIECE_PULL or both */
+    bool hasty;     /* a push that is over once its values may be reused */
+    const pskv_item *items;
+    size_t count;
+    pskv_call_options options;
+} pskv_transfer;
+
+/* A transfer starts in three steps, so that the second, which reads whole tensors and touches
+ * nothing but the call, can run without the driver's lock. The first fails with
+ * PSKV_ERR_NO_KEY, and no message, if a key must be found first. */
+pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transfer,
+                                pskv_call **call, pskv_error *error);
+/* How many bytes the second step reads. */
+uint64_t pskv_call_load_bytes(const pskv_call *call);
+void pskv_call_load(pskv_call *call);
+void pskv_client_submit(pskv_client *client, pskv_call *call);
+
+/* Takes over `gathered`, which is NULL except for an allgather. */
+pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered);
+/* The result of an allgather that is over, now the caller's; or NULL. */
+pskv_bytes *pskv_call_take_gathered(pskv_call *call);
+
+/* Tells the core that a thread begins or ends an unlimited wait for the call. */
+void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us);
+bool pskv_call_is_over(const pskv_call *call);
+/* Whether messages still point into the caller's memory. */
+bool pskv_call_is_borrowing(const pskv_call *call);
+/* The outcome of a call that is over. */
+pskv_status pskv_call_outcome(const pskv_call *call, pskv_error *error);
+/* Gives up a call that is over. */
+void pskv_client_release(pskv_client *client, pskv_call *call);

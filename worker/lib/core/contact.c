@@ -1,0 +1,172 @@
+/* Whether the links to the partitions work. The scheduler tells of a server that has died, but
+ * only this worker can know that it cannot reach one that lives. */
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/text.h"
+#include "worker/lib/core/state.h"
+
+void pskv_contact_route(pskv_client *client, const pskv_route *route)
+{
+    if (route->partition >= client->num_links || client->links[route->partition].route.port)
+        return;
+    const pskv_welcome *welcome = &client->member.welcome;
+    pskv_link *link = &client->links[route->partition];
+    link->route = *route;
+    if (!route->address[0])
+        pskv_text_copy(link->route.address, sizeof link->route.address,
+                       client->member.scheduler_address);
+    link->quiet_since_us = client->now_us;
+    link->requests = (pskv_parcel){
+        .type = PSKV_REQUESTS,
+        .ends = {welcome->job_id, welcome->rank, welcome->incarnation, route->partition},
+        .peer = route->partition,
+        .outbox = &client->outbox,
+    };
+    client->num_routed++;
+    client->news.data = true;
+}
+
+const pskv_route *pskv_client_route(const pskv_client *client, uint32_t partition)
+{
+    return client->num_routed == client->num_links ? &client->links[partition].route : NULL;
+}
+
+void pskv_contact_ping(pskv_client *client, uint32_t partition)
+{
+    pskv_link *link = &client->links[partition];
+    pskv_data ping = {.type = PSKV_PING, .ends = link->requests.ends, .number = client->probe};
+    link->pinged_us = client->now_us;
+    pskv_link_send(client, partition, pskv_data_encode(&ping, partition, 0));
+}
+
+void pskv_client_link_up(pskv_client *client, uint32_t partition, uint64_t now_us)
+{
+    if (client->failed)
+        return;
+    client->now_us = now_us;
+    client->links[partition].up = true;
+    client->links[partition].trouble[0] = '\0';
+    pskv_link_resend(client, partition);
+    pskv_contact_ping(client, partition);
+}
+
+void pskv_client_link_down(pskv_client *client, uint32_t partition)
+{
+    client->links[partition].up = false;
+}
+
+/* Such as "server 0 on gpu-a at 192.0.2.7:41233". */
+static pskv_phrase describe(const pskv_link *link)
+{
+    char endpoint[PSKV_ADDRESS_BYTES + 8];
+    pskv_endpoint_format(endpoint, sizeof endpoint, link->route.address, link->route.port);
+    pskv_phrase phrase = {""};
+    pskv_text_append(phrase.text, sizeof phrase.text, "server %u on %s at %s", link->route.server,
+                     link->route.host, endpoint);
+    return phrase;
+}
+
+void pskv_client_link_trouble(pskv_client *client, uint32_t partition, const char *trouble,
+                              bool final, uint64_t now_us)
+{
+    pskv_link *link = &client->links[partition];
+    pskv_text_copy(link->trouble, sizeof link->trouble, trouble);
+    /* A link that has worked once has the right secret and version, whatever is said now. */
+    if (!final || link->tried)
+        return;
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_REFUSED, "cannot use %s: %s", describe(link).text, trouble);
+    pskv_client_fail(client, &cause, now_us);
+}
+
+bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition)
+{
+    bool stale = client->links[partition].stale;
+    client->links[partition].stale = false;
+    return stale;
+}
+
+static void take_pong(pskv_client *client, pskv_link *link, const pskv_data *pong)
+{
+    if (client->probe && pong->number == client->probe) {
+        link->ponged_probe = pong->number;
+        link->all_parked = pong->parked == link->num_parked;
+    }
+    if (link->tried)
+        return;
+    link->tried = true;
+    if (++client->num_tried == client->num_links)
+        pskv_channel_send(&client->member.channel, &(pskv_control){.type = PSKV_READY});
+}
+
+void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_message *message,
+                         uint64_t now_us)
+{
+    if (client->failed)
+        return;
+    pskv_link *link = &client->links[partition];
+    client->now_us = link->quiet_since_us = now_us;
+    link->was_stale = false;
+    pskv_data data;
+    bool understood = pskv_data_decode(message, &data);
+    if (understood && data.type == PSKV_ANSWERS)
+        understood = pskv_link_take_answers(client, partition, &data);
+    else if (understood && data.type == PSKV_SAT_OUT)
+        pskv_sitting_acknowledged(client, partition, data.number);
+    else if (understood && data.type == PSKV_PONG)
+        take_pong(client, link, &data);
+    pskv_data_clear(&data);
+    if (understood)
+        return;
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_REFUSED,
+              "and %s do not understand each other: check that both run the same build of pskv",
+              describe(link).text);
+    pskv_client_fail(client, &cause, now_us);
+}
+
+static void give_up(pskv_client *client, const pskv_link *link)
+{
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_NETWORK, "%s %s after %g s%s%s%s: %s",
+              link->tried ? "has lost contact with" : "cannot reach", describe(link).text,
+              pskv_seconds(client->member.patience.silence_us), link->trouble[0] ? " (" : "",
+              link->trouble, link->trouble[0] ? ")" : "",
+              link->tried ? "check the network between them"
+                          : "open that port, pin one with --server-ports, or set the server's "
+                            "address with DMLC_NODE_HOST");
+    pskv_client_fail(client, &cause, client->now_us);
+}
+
+static void watch(pskv_client *client, uint32_t partition)
+{
+    pskv_link *link = &client->links[partition];
+    const pskv_patience *patience = &client->member.patience;
+    bool expecting = !link->tried || link->num_sent || link->num_parked || link->runs.count ||
+                     link->sit_out || client->probe;
+    if (!expecting) {
+        link->quiet_since_us = client->now_us;
+        return;
+    }
+    uint64_t quiet_us = client->now_us - link->quiet_since_us;
+    /* If the server has frozen, the scheduler's word should come first. */
+    uint64_t allowance_us = link->tried ? 2 * patience->beat_us + PSKV_SECOND : 0;
+    if (quiet_us >= patience->silence_us + allowance_us) {
+        give_up(client, link);
+    } else if (link->up && quiet_us >= (patience->silence_us + allowance_us) * 2 / 3 &&
+               !link->was_stale) {
+        link->stale = link->was_stale = true; /* a firewall may have forgotten the connection */
+    } else if (quiet_us >= patience->silence_us / 4 &&
+               client->now_us - link->pinged_us >= patience->silence_us / 4) {
+        pskv_contact_ping(client, partition);
+    }
+}
+
+void pskv_client_data_tick(pskv_client *client, uint64_t now_us)
+{
+    client->now_us = now_us;
+    if (client->num_routed < client->num_links)
+        return;
+    for (uint32_t partition = 0; partition < client->num_links && !client->failed; partition++)
+        watch(client, partition);
+}

@@ -1,0 +1,168 @@
+/* The keys that this worker knows: declaring them, and asking the scheduler for others. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/optimizer.h"
+#include "common/text.h"
+#include "worker/lib/core/state.h"
+
+pskv_known_key *pskv_keys_usable(const pskv_client *client, const char *name)
+{
+    pskv_known_key *key = name ? pskv_map_get(&client->keys_by_name, name, strlen(name)) : NULL;
+    return key && key->usable ? key : NULL;
+}
+
+const pskv_key_spec *pskv_client_spec(const pskv_client *client, const char *name)
+{
+    const pskv_known_key *key = pskv_keys_usable(client, name);
+    return key ? &key->spec : NULL;
+}
+
+/* `spec` borrows the tensor's name. */
+static pskv_status declare(const pskv_client *client, const pskv_tensor *tensor,
+                           const pskv_key_options *options, const pskv_optimizer *optimizer,
+                           pskv_key_spec *spec, pskv_error *error)
+{
+    bool own_mode = options->mode != PSKV_MODE_DEFAULT || options->staleness > 0;
+    *spec = (pskv_key_spec){
+        .name = (char *)tensor->key,
+        .dtype = tensor->dtype,
+        .ndim = tensor->ndim,
+        .reduce = options->reduce,
+        .mode = own_mode ? options->mode : client->config.mode,
+        .staleness = own_mode ? options->staleness : client->config.staleness,
+        .optimizer = *optimizer,
+    };
+    if (tensor->ndim > 0 && !tensor->shape)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a tensor with dimensions needs a shape");
+    for (uint32_t i = 0; i < PSKV_MIN(tensor->ndim, PSKV_MAX_DIMS); i++)
+        spec->shape[i] = tensor->shape[i];
+    if (spec->mode == PSKV_MODE_DEFAULT)
+        spec->mode = PSKV_MODE_STALE;
+    pskv_status status = pskv_key_check(spec, error);
+    if (status == PSKV_OK && spec->count > 0 && !tensor->value)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "key %s: init needs a value",
+                         pskv_quote(spec->name).text);
+    return status;
+}
+
+static void ask(pskv_client *client, pskv_op *op, pskv_control *question)
+{
+    op->name = question->spec.name;
+    op->query = question->query = ++client->next_query;
+    pskv_map_put(&client->queries, &op->query, sizeof op->query, op);
+    pskv_channel_send(&client->member.channel, question);
+}
+
+pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, size_t count,
+                             const pskv_key_options *options, pskv_call **call, pskv_error *error)
+{
+    pskv_optimizer optimizer;
+    pskv_control question = {.type = PSKV_KEY_INIT};
+    pskv_status status = pskv_optimizer_import(options->optimizer, &optimizer, error);
+    for (size_t i = 0; i < count && status == PSKV_OK; i++)
+        status = declare(client, &tensors[i], options, &optimizer, &question.spec, error);
+    if (status != PSKV_OK)
+        return status;
+    *call = pskv_call_new(client, count);
+    (*call)->values = pskv_buffer_small(0);
+    pskv_call_start(client, *call);
+    for (size_t i = 0; i < count; i++) {
+        declare(client, &tensors[i], options, &optimizer, &question.spec, NULL);
+        (*call)->ops[i].value = tensors[i].value;
+        ask(client, &(*call)->ops[i], &question);
+    }
+    if (count == 0)
+        pskv_call_finish(client, *call);
+    return PSKV_OK;
+}
+
+static const char *name_at(const char *const *names, size_t index, size_t stride)
+{
+    return *(const char *const *)((const char *)names + index * stride);
+}
+
+pskv_status pskv_client_find(pskv_client *client, const char *const *names, size_t count,
+                             size_t stride, pskv_call **call, pskv_error *error)
+{
+    size_t unknown = 0;
+    for (size_t i = 0; i < count; i++) {
+        const char *name = name_at(names, i, stride);
+        if (pskv_keys_usable(client, name))
+            continue;
+        if (pskv_key_check_name(name, error) != PSKV_OK)
+            return PSKV_ERR_ARGUMENT;
+        unknown++;
+    }
+    *call = NULL;
+    if (unknown == 0)
+        return PSKV_OK;
+    *call = pskv_call_new(client, unknown);
+    pskv_call_start(client, *call);
+    for (size_t i = 0, asked = 0; i < count; i++) {
+        const char *name = name_at(names, i, stride);
+        if (!pskv_keys_usable(client, name))
+            ask(client, &(*call)->ops[asked++],
+                &(pskv_control){.type = PSKV_KEY_FIND, .spec.name = (char *)name});
+    }
+    return PSKV_OK;
+}
+
+static pskv_known_key *learn(pskv_client *client, const pskv_key_spec *spec)
+{
+    client->keys = pskv_memory_grow(client->keys, &client->keys_capacity, spec->id + 1,
+                                    sizeof(pskv_known_key *));
+    if (client->keys[spec->id])
+        return client->keys[spec->id];
+    pskv_known_key *key = pskv_memory_new(1, sizeof *key);
+    key->spec = pskv_key_copy(spec);
+    STAILQ_INIT(&key->ops);
+    pskv_rules_assign(key, &spec->optimizer, NULL);
+    client->keys[spec->id] = key;
+    pskv_map_put(&client->keys_by_name, key->spec.name, strlen(key->spec.name), key);
+    return key;
+}
+
+void pskv_keys_answer(pskv_client *client, pskv_control *control)
+{
+    pskv_op *op = pskv_map_remove(&client->queries, &control->query, sizeof control->query);
+    if (!op)
+        return;
+    if (control->type == PSKV_KEY_DENIED) {
+        pskv_call_set_failure(op->call, &control->outcome);
+        pskv_call_finish_op(client, op);
+    } else if (!pskv_key_check_placement(&control->spec, client->num_links)) {
+        pskv_client_fail(client, &(pskv_error){PSKV_ERR_REFUSED, "got a malformed key"},
+                         client->now_us);
+    } else if (control->type == PSKV_KEY_FOUND) {
+        learn(client, &control->spec)->usable = true;
+        pskv_call_finish_op(client, op);
+    } else {
+        op->key = learn(client, &control->spec);
+        op->flags = PSKV_PIECE_INIT;
+        pskv_op_enqueue(client, op);
+    }
+}
+
+void pskv_keys_stored(pskv_client *client, pskv_known_key *key)
+{
+    key->usable = true;
+    pskv_channel_send(&client->member.channel,
+                      &(pskv_control){.type = PSKV_KEY_STORED, .spec.name = key->spec.name});
+}
+
+void pskv_keys_clear(pskv_client *client)
+{
+    for (size_t id = 0; id < client->keys_capacity; id++) {
+        pskv_known_key *key = client->keys[id];
+        if (!key)
+            continue;
+        pskv_buffer_unref(key->optimizer);
+        pskv_key_clear(&key->spec);
+        free(key);
+    }
+    free(client->keys);
+    pskv_map_clear(&client->keys_by_name);
+}

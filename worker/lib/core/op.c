@@ -1,0 +1,107 @@
+/* Each key's queue of ops: starting the first, and what follows when it is answered. */
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/text.h"
+#include "worker/lib/core/state.h"
+
+void pskv_op_enqueue(pskv_client *client, pskv_op *op)
+{
+    pskv_known_key *key = op->key;
+    op->serial = ++key->serial;
+    op->generation = client->generation;
+    /* A first value belongs to no generation: nobody can use the key before it is stored. */
+    if (!(op->flags & PSKV_PIECE_INIT)) {
+        op->generation += client->num_collectives;
+        client->open_ops += client->num_collectives == 0;
+    }
+    if (key->pushes_in != op->generation)
+        key->pushes = 0;
+    key->pushes_in = op->generation;
+    op->round = key->pushes;
+    key->pushes += (op->flags & PSKV_PIECE_PUSH) != 0;
+
+    bool idle = STAILQ_EMPTY(&key->ops);
+    STAILQ_INSERT_TAIL(&key->ops, op, link);
+    if (idle) {
+        TAILQ_INSERT_TAIL(&client->busy_keys, key, busy_link);
+        pskv_op_start_first(client, key);
+    }
+}
+
+void pskv_op_start_first(pskv_client *client, pskv_known_key *key)
+{
+    pskv_op *op = STAILQ_FIRST(&key->ops);
+    if (op->chunks || op->generation != client->generation)
+        return;
+    /* Any one chunk knows the version. */
+    op->num_chunks = op->flags ? key->spec.num_chunks : 1;
+    op->unanswered = op->unreceived = op->num_chunks;
+    op->chunks = op->num_chunks <= sizeof op->few_chunks ? op->few_chunks
+                                                         : pskv_memory_new(op->num_chunks, 1);
+    pskv_run run = {.op = op, .order = client->next_order++, .priority = op->call->priority};
+    for (; run.chunk < PSKV_MIN(op->num_chunks, client->num_links); run.chunk++) {
+        uint32_t partition = pskv_key_partition(&key->spec, run.chunk, client->num_links);
+        pskv_runs_push(&client->links[partition].runs, run);
+    }
+    client->news.data = true;
+}
+
+static void report_skip(const pskv_known_key *key, uint32_t skipped_for, pskv_call *call)
+{
+    pskv_error failure;
+    pskv_fail(&failure, PSKV_ERR_NONFINITE,
+              "a round of key %s was skipped: worker %u pushed NaN or infinity, or values that "
+              "would overflow",
+              pskv_quote(key->spec.name).text, skipped_for - 1);
+    pskv_call_set_failure(call, &failure);
+}
+
+void pskv_op_tell_skip(pskv_client *client, pskv_known_key *key, pskv_call *call)
+{
+    if (!key->untold_skip)
+        return;
+    report_skip(key, key->untold_skip, call);
+    key->untold_skip = 0;
+    client->num_untold--;
+}
+
+static void deliver(pskv_client *client, pskv_op *op)
+{
+    pskv_known_key *key = op->key;
+    if (op->flags & PSKV_PIECE_PULL)
+        pskv_op_tell_skip(client, key, op->call);
+    if (op->skipped_for && !op->call->hasty) {
+        report_skip(key, op->skipped_for, op->call);
+    } else if (op->skipped_for && !key->untold_skip) {
+        /* Even if the push has not returned yet: every worker then hears of it in the same call. */
+        key->untold_skip = op->skipped_for;
+        client->num_untold++;
+    }
+    if (op->flags == 0)
+        *(uint64_t *)op->out = key->version;
+}
+
+void pskv_op_complete(pskv_client *client, pskv_op *op)
+{
+    pskv_known_key *key = op->key;
+    STAILQ_REMOVE_HEAD(&key->ops, link);
+    const pskv_op *next = STAILQ_FIRST(&key->ops);
+    if (next)
+        pskv_op_start_first(client, key);
+    else
+        TAILQ_REMOVE(&client->busy_keys, key, busy_link);
+
+    if (op->flags & PSKV_PIECE_INIT) {
+        pskv_keys_stored(client, key);
+        pskv_call_finish_op(client, op);
+        return;
+    }
+    key->version_in = op->generation + 1;
+    deliver(client, op);
+    client->open_ops--;
+    if (client->num_collectives > 0 && (!next || next->generation != client->generation))
+        pskv_sitting_key_done(client, key);
+    pskv_call_finish_op(client, op);
+    if (client->open_ops == 0)
+        pskv_sitting_try_arrive(client);
+}

@@ -1,0 +1,100 @@
+/* The optimizer that this worker sends with its pushes to each key. A push keeps the one that was
+ * set when it was made, so a change never alters the buffer that holds it. */
+#include "common/error.h"
+#include "common/optimizer.h"
+#include "common/text.h"
+#include "worker/lib/core/state.h"
+
+void pskv_rules_assign(pskv_known_key *key, const pskv_optimizer *optimizer,
+                       const pskv_known_key *neighbour)
+{
+    pskv_buffer *buffer = NULL;
+    if (neighbour && neighbour->optimizer &&
+        pskv_optimizer_equal(pskv_optimizer_in(neighbour->optimizer), optimizer)) {
+        buffer = pskv_buffer_ref(neighbour->optimizer);
+    } else if (optimizer->rule != PSKV_RULE_NONE) {
+        buffer = pskv_buffer_small(sizeof *optimizer);
+        *(pskv_optimizer *)buffer->data = *optimizer;
+    }
+    pskv_buffer_unref(key->optimizer);
+    key->optimizer = buffer;
+}
+
+pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *names, size_t count,
+                                      const pskv_optimizer *optimizer, pskv_error *error)
+{
+    pskv_optimizer checked;
+    pskv_status status = pskv_optimizer_import(optimizer, &checked, error);
+    for (size_t i = 0; i < count && status == PSKV_OK; i++) {
+        const pskv_known_key *key = pskv_keys_usable(client, names[i]);
+        status = pskv_optimizer_check_dtype(&checked, key->spec.dtype, error);
+        if (status != PSKV_OK)
+            pskv_error_prefix(error, "key %s", pskv_quote(names[i]).text);
+    }
+    pskv_known_key *previous = NULL;
+    for (size_t i = 0; i < count && status == PSKV_OK; i++) {
+        pskv_known_key *key = pskv_keys_usable(client, names[i]);
+        pskv_rules_assign(key, &checked, previous);
+        previous = key;
+    }
+    return status;
+}
+
+static bool has_rate(const pskv_known_key *key)
+{
+    return key && key->optimizer && pskv_rule_is_optimizer(pskv_optimizer_in(key->optimizer)->rule);
+}
+
+static pskv_known_key *chosen_key(const pskv_client *client, const char *const *names, size_t index)
+{
+    return names ? pskv_keys_usable(client, names[index]) : client->keys[index];
+}
+
+static pskv_status check_rates(const pskv_client *client, const char *const *names, size_t count,
+                               double lr, pskv_error *error)
+{
+    const pskv_known_key *first = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const pskv_known_key *key = chosen_key(client, names, i);
+        if (names && !has_rate(key))
+            return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                             "key %s has no optimizer, and so no learning rate",
+                             pskv_quote(names[i]).text);
+        if (!has_rate(key))
+            continue;
+        first = first ? first : key;
+        pskv_optimizer changed = *pskv_optimizer_in(key->optimizer), checked;
+        double usual = pskv_optimizer_in(first->optimizer)->lr;
+        if (!names && changed.lr != usual)
+            return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                             "keys %s and %s have different learning rates (%g and %g): say which "
+                             "keys to change",
+                             pskv_quote(first->spec.name).text, pskv_quote(key->spec.name).text,
+                             usual, changed.lr);
+        changed.lr = lr;
+        if (pskv_optimizer_import(&changed, &checked, error) != PSKV_OK)
+            return PSKV_ERR_ARGUMENT;
+    }
+    if (!first && !names)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "no key has an optimizer, and so none has a learning rate");
+    return PSKV_OK;
+}
+
+pskv_status pskv_client_set_lr(pskv_client *client, const char *const *names, size_t count,
+                               double lr, pskv_error *error)
+{
+    count = names ? count : client->keys_capacity;
+    pskv_status status = check_rates(client, names, count, lr, error);
+    pskv_known_key *previous = NULL;
+    for (size_t i = 0; i < count && status == PSKV_OK; i++) {
+        pskv_known_key *key = chosen_key(client, names, i);
+        if (!has_rate(key))
+            continue;
+        pskv_optimizer changed = *pskv_optimizer_in(key->optimizer);
+        changed.lr = lr;
+        pskv_rules_assign(key, &changed, previous);
+        previous = key;
+    }
+    return status;
+}

@@ -1,0 +1,202 @@
+/* Collectives, during which the worker sits out.
+ *
+ * It tells each partition at once that it sits out all keys but those that still have ops, and
+ * then each of those as its last op is answered. Sitting a key out any sooner would let later
+ * rounds change what an answer holds; waiting for all keys would deadlock. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/text.h"
+#include "worker/lib/core/state.h"
+
+/* Adds the key to the list of each link that carries it. */
+static void list_key(pskv_client *client, const pskv_known_key *key)
+{
+    for (uint32_t chunk = 0; chunk < PSKV_MIN(key->spec.num_chunks, client->num_links); chunk++) {
+        pskv_link *link = &client->links[pskv_key_partition(&key->spec, chunk, client->num_links)];
+        link->listed_keys = pskv_memory_grow(link->listed_keys, &link->listed_keys_capacity,
+                                             link->num_listed_keys + 1, sizeof(uint32_t));
+        link->listed_keys[link->num_listed_keys++] = key->spec.id;
+    }
+}
+
+/* Sends the link's list of keys, and empties it. */
+static void send_list(pskv_client *client, uint32_t partition, pskv_data_type type, bool closing)
+{
+    pskv_link *link = &client->links[partition];
+    pskv_buffer *ids = pskv_buffer_small(link->num_listed_keys * sizeof(uint32_t));
+    if (ids->size > 0)
+        memcpy(ids->data, link->listed_keys, ids->size);
+    link->num_listed_keys = 0;
+    pskv_data data = {
+        .type = type,
+        .ends = link->requests.ends,
+        .number = ++link->sit_out_number,
+        .generation = client->generation,
+        .closing = closing,
+        .payload = pskv_slice_of(ids),
+    };
+    pskv_message_free(link->sit_out);
+    link->sit_out = pskv_data_encode(&data, partition, 0);
+    pskv_buffer_unref(ids);
+    pskv_link_send(client, partition, pskv_message_joined(link->sit_out));
+}
+
+static void enter(pskv_client *client)
+{
+    pskv_call *call = STAILQ_FIRST(&client->collectives);
+    pskv_channel *channel = &client->member.channel;
+    pskv_channel_send(channel, &(pskv_control){.type = PSKV_ENTER, .collective = call->collective});
+    if (call->values)
+        pskv_channel_send_gather(channel, pskv_slice_of(call->values));
+    pskv_buffer_unref(call->values);
+    call->values = NULL;
+
+    const pskv_known_key *key;
+    TAILQ_FOREACH (key, &client->busy_keys, busy_link)
+        if (key->usable && STAILQ_FIRST(&key->ops)->generation == client->generation)
+            list_key(client, key);
+    for (uint32_t partition = 0; partition < client->num_links; partition++)
+        send_list(client, partition, PSKV_SIT_OUT, call->collective == PSKV_CLOSE);
+    pskv_sitting_try_arrive(client);
+}
+
+pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered)
+{
+    pskv_call *call = pskv_call_new(client, 0);
+    call->is_collective = true;
+    call->collective = kind;
+    call->values = gathered;
+    client->closing |= kind == PSKV_CLOSE;
+    pskv_call_start(client, call);
+    STAILQ_INSERT_TAIL(&client->collectives, call, collective_link);
+    if (client->num_collectives++ == 0)
+        enter(client);
+    return call;
+}
+
+void pskv_sitting_key_done(pskv_client *client, const pskv_known_key *key)
+{
+    list_key(client, key);
+    client->news.data = true;
+}
+
+void pskv_sitting_flush(pskv_client *client, uint32_t partition)
+{
+    const pskv_link *link = &client->links[partition];
+    if (!link->sit_out && link->num_listed_keys > 0)
+        send_list(client, partition, PSKV_SIT_OUT_KEYS, false);
+}
+
+void pskv_sitting_acknowledged(pskv_client *client, uint32_t partition, uint64_t number)
+{
+    pskv_link *link = &client->links[partition];
+    if (!link->sit_out || number != link->sit_out_number)
+        return;
+    pskv_message_free(link->sit_out);
+    link->sit_out = NULL;
+    client->progress++;
+    client->news.data |= link->num_listed_keys > 0;
+    pskv_sitting_try_arrive(client);
+}
+
+/* A worker that leaves cannot send anything again, nor store a key that it was to store. */
+static bool may_leave(const pskv_client *client, const pskv_call *closing)
+{
+    for (uint32_t partition = 0; partition < client->num_links; partition++)
+        if (client->links[partition].sit_out || client->links[partition].num_listed_keys > 0)
+            return false;
+    return TAILQ_FIRST(&client->calls) == closing && !TAILQ_NEXT(closing, link);
+}
+
+void pskv_sitting_try_arrive(pskv_client *client)
+{
+    const pskv_call *call = STAILQ_FIRST(&client->collectives);
+    if (!call || client->arrived || client->open_ops > 0 ||
+        (call->collective == PSKV_CLOSE && !may_leave(client, call)))
+        return;
+    client->arrived = true;
+    pskv_channel_send(&client->member.channel, &(pskv_control){.type = PSKV_ARRIVE});
+}
+
+void pskv_sitting_gather(pskv_client *client, const pskv_control *control)
+{
+    pskv_call *call = STAILQ_FIRST(&client->collectives);
+    uint32_t num_workers = client->member.join.num_workers;
+    uint64_t offset = control->gather.offset, total = control->gather.total;
+    if (!call)
+        return;
+    /* The entries come first, and point into the bytes behind them. */
+    if (!call->gathered && total >= num_workers * sizeof(uint64_t) && total < SIZE_MAX / 2) {
+        call->gathered = malloc(num_workers * sizeof(pskv_bytes) + total);
+        call->gathered_bytes = total;
+    }
+    if (!call->gathered) {
+        pskv_error cause;
+        pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for an allgather of %s",
+                  pskv_phrase_bytes(total).text);
+        pskv_client_fail(client, &cause, client->now_us);
+    } else if (control->payload.size > 0 && offset <= call->gathered_bytes &&
+               control->payload.size <= call->gathered_bytes - offset) {
+        memcpy((uint8_t *)(call->gathered + num_workers) + offset, control->payload.data,
+               control->payload.size);
+    }
+}
+
+static void index_gathered(pskv_call *call, uint32_t num_workers)
+{
+    const uint64_t *sizes = (const uint64_t *)(call->gathered + num_workers);
+    const uint8_t *at = (const uint8_t *)(sizes + num_workers);
+    uint64_t left = call->gathered_bytes - num_workers * sizeof *sizes;
+    for (uint32_t rank = 0; rank < num_workers; rank++) {
+        call->gathered[rank] =
+            sizes[rank] <= left ? (pskv_bytes){at, sizes[rank]} : (pskv_bytes){0};
+        at += call->gathered[rank].size;
+        left -= call->gathered[rank].size;
+    }
+}
+
+pskv_bytes *pskv_call_take_gathered(pskv_call *call)
+{
+    if (call->failure && call->failure->status != PSKV_ERR_NONFINITE)
+        return NULL;
+    pskv_bytes *gathered = call->gathered;
+    call->gathered = NULL;
+    return gathered;
+}
+
+static void begin_generation(pskv_client *client)
+{
+    client->generation++;
+    client->arrived = false;
+    for (uint32_t partition = 0; partition < client->num_links; partition++)
+        client->links[partition].num_listed_keys = 0;
+    pskv_known_key *key;
+    TAILQ_FOREACH (key, &client->busy_keys, busy_link) {
+        const pskv_op *op;
+        STAILQ_FOREACH (op, &key->ops, link)
+            client->open_ops += key->usable && op->generation == client->generation;
+        pskv_op_start_first(client, key);
+    }
+}
+
+void pskv_sitting_release(pskv_client *client, const pskv_error *outcome)
+{
+    pskv_call *call = STAILQ_FIRST(&client->collectives);
+    if (!call || !client->arrived)
+        return;
+    STAILQ_REMOVE_HEAD(&client->collectives, collective_link);
+    client->num_collectives--;
+    pskv_call_set_failure(call, outcome);
+    for (size_t id = 0; id < client->keys_capacity && client->num_untold > 0; id++)
+        if (client->keys[id])
+            pskv_op_tell_skip(client, client->keys[id], call);
+    if (call->gathered)
+        index_gathered(call, client->member.join.num_workers);
+    pskv_call_finish(client, call);
+    begin_generation(client);
+    if (client->num_collectives > 0)
+        enter(client);
+}

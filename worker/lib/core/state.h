@@ -1,0 +1,201 @@
+/* The state of the worker's core, shared by its files and by nothing else. */
+#pragma once
+
+#include "common/map.h"
+#include "common/wire/parcel.h"
+#include "worker/lib/core/client.h"
+
+typedef struct pskv_known_key pskv_known_key;
+
+typedef enum pskv_chunk_state {
+    PSKV_CHUNK_QUEUED,
+    PSKV_CHUNK_SENT,   /* it counts against the link's window */
+    PSKV_CHUNK_PARKED, /* the partition holds it */
+    PSKV_CHUNK_ANSWERED
+} pskv_chunk_state;
+
+/* What one call does to one key. */
+typedef struct pskv_op {
+    pskv_call *call;
+    pskv_known_key *key; /* NULL while the scheduler is asked for `name` */
+    const char *name;
+    uint64_t query;
+    STAILQ_ENTRY(pskv_op) link;
+
+    const uint8_t *value;
+    void *out;
+    pskv_buffer *optimizer; /* a pskv_optimizer, or NULL */
+    uint64_t round;
+    uint32_t generation, serial;
+    uint32_t num_chunks, unanswered, unreceived; /* all 0 until it starts */
+    uint32_t skipped_for;                        /* 1 + the rank that pushed NaN, or 0 */
+    uint16_t flags;                              /* of its pieces */
+    bool to_vet, done;
+    uint8_t few_chunks[8];
+    uint8_t *chunks; /* a pskv_chunk_state for each */
+} pskv_op;
+
+struct pskv_call {
+    TAILQ_ENTRY(pskv_call) link, awaited_link;
+    STAILQ_ENTRY(pskv_call) collective_link;
+    bool finished, released;
+    pskv_error *failure; /* the first; NULL if there is none */
+    uint32_t num_waiters;
+    uint64_t awaited_since_us;
+
+    /* Every slice of the values holds a reference to this: a copy of them, or a mere count. */
+    pskv_buffer *values;
+    size_t charged_bytes; /* against the budget for copies */
+    bool hasty, copied;
+    int32_t priority;
+    double weight;
+    uint64_t load_bytes;
+    const pskv_kernels *kernels;
+    uint32_t num_workers;
+
+    bool is_collective;
+    pskv_collective collective;
+    pskv_bytes *gathered;
+    uint64_t gathered_bytes;
+
+    size_t num_ops, open_ops, unreceived_ops;
+    pskv_op ops[];
+};
+
+/* Ops on a key run one at a time, in order. That is what lets a partition tell a repeat from a
+ * new push by a count, and what makes a pull see the caller's own last round. */
+struct pskv_known_key {
+    pskv_key_spec spec;
+    bool usable;    /* false while this worker stores its first value */
+    bool optimized; /* a server said that it has an optimizer */
+    pskv_buffer *optimizer;
+    STAILQ_HEAD(, pskv_op) ops;
+    TAILQ_ENTRY(pskv_known_key) busy_link; /* while it has ops */
+    uint32_t serial;
+    uint32_t pushes_in; /* the generation that `pushes` counts */
+    uint64_t pushes;
+    uint32_t version_in; /* 1 + the generation in which `version` was learnt */
+    uint64_t version;
+    uint32_t untold_skip; /* 1 + the rank whose NaN cancelled a round that no call has reported */
+};
+
+/* An op's chunks on one link, from `chunk` on. */
+typedef struct pskv_run {
+    pskv_op *op;
+    uint64_t order;
+    int32_t priority;
+    uint32_t chunk;
+} pskv_run;
+
+/* A binary heap: highest priority first, then oldest. */
+typedef struct pskv_runs {
+    pskv_run *heap;
+    size_t count, capacity;
+} pskv_runs;
+
+typedef struct pskv_link {
+    pskv_route route;
+    bool up, tried, stale, was_stale;
+    char trouble[sizeof(pskv_error)];
+    uint64_t quiet_since_us, pinged_us;
+
+    pskv_runs runs;
+    pskv_parcel requests;
+    uint64_t sent_bytes, num_sent, num_parked;
+
+    /* One message about sitting out is on its way at a time. */
+    pskv_message *sit_out;
+    uint64_t sit_out_number;
+    uint32_t *listed_keys;
+    size_t num_listed_keys, listed_keys_capacity;
+
+    uint64_t ponged_probe;
+    bool all_parked; /* as that pong said */
+} pskv_link;
+
+struct pskv_client {
+    pskv_member member;
+    pskv_client_config config;
+    const pskv_kernels *kernels;
+    bool check_finite;
+    size_t window_bytes, copied_bytes;
+    uint64_t now_us, progress, next_order, next_query;
+    pskv_client_news news;
+    bool failed, closing;
+
+    pskv_link *links;
+    uint32_t num_links, num_routed, num_tried;
+    pskv_messages outbox;
+
+    pskv_map keys_by_name, queries;
+    pskv_known_key **keys; /* by id */
+    size_t keys_capacity, num_untold;
+    TAILQ_HEAD(, pskv_known_key) busy_keys;
+
+    TAILQ_HEAD(, pskv_call) calls, awaited; /* unfinished; waited for without a limit */
+    pskv_call *opening;
+
+    /* The first collective is under way. Ops made after it wait for its end. */
+    STAILQ_HEAD(, pskv_call) collectives;
+    uint32_t generation, num_collectives;
+    uint64_t open_ops; /* of this generation */
+    bool arrived;
+
+    uint64_t probe; /* that is to be answered, or 0 */
+};
+
+/* call.c */
+pskv_call *pskv_call_new(pskv_client *client, size_t num_ops);
+/* Until it starts, a call can simply be freed. From then on, a failure of the store finishes it. */
+void pskv_call_start(pskv_client *client, pskv_call *call);
+void pskv_call_free(pskv_client *client, pskv_call *call);
+void pskv_call_set_failure(pskv_call *call, const pskv_error *failure);
+/* The call, and so the op, may be gone afterwards. */
+void pskv_call_finish_op(pskv_client *client, pskv_op *op);
+void pskv_call_finish(pskv_client *client, pskv_call *call);
+
+/* keys.c */
+pskv_known_key *pskv_keys_usable(const pskv_client *client, const char *name);
+void pskv_keys_answer(pskv_client *client, pskv_control *control);
+void pskv_keys_stored(pskv_client *client, pskv_known_key *key);
+void pskv_keys_clear(pskv_client *client);
+
+/* rules.c */
+/* Shares the copy that `neighbour`, which may be NULL, has of the same optimizer. */
+void pskv_rules_assign(pskv_known_key *key, const pskv_optimizer *optimizer,
+                       const pskv_known_key *neighbour);
+
+static inline const pskv_optimizer *pskv_optimizer_in(const pskv_buffer *buffer)
+{
+    return buffer ? (const pskv_optimizer *)buffer->data : NULL;
+}
+
+/* op.c: each key's queue. */
+void pskv_op_enqueue(pskv_client *client, pskv_op *op);
+/* Starts the key's first op, if its generation has come. */
+void pskv_op_start_first(pskv_client *client, pskv_known_key *key);
+void pskv_op_complete(pskv_client *client, pskv_op *op);
+/* Makes the call report the key's cancelled round. */
+void pskv_op_tell_skip(pskv_client *client, pskv_known_key *key, pskv_call *call);
+
+/* runs.c */
+void pskv_runs_push(pskv_runs *runs, pskv_run run);
+void pskv_runs_pop(pskv_runs *runs);
+
+/* link.c: pieces out and answers in. */
+void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *message);
+void pskv_link_resend(pskv_client *client, uint32_t partition);
+/* False if they break the protocol. */
+bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_data *data);
+
+/* contact.c: whether links are alive. */
+void pskv_contact_route(pskv_client *client, const pskv_route *route);
+void pskv_contact_ping(pskv_client *client, uint32_t partition);
+
+/* sitting.c: collectives. */
+void pskv_sitting_key_done(pskv_client *client, const pskv_known_key *key);
+void pskv_sitting_acknowledged(pskv_client *client, uint32_t partition, uint64_t number);
+void pskv_sitting_flush(pskv_client *client, uint32_t partition);
+void pskv_sitting_try_arrive(pskv_client *client);
+void pskv_sitting_gather(pskv_client *client, const pskv_control *control);
+void pskv_sitting_release(pskv_client *client, const pskv_error *outcome);

@@ -1,0 +1,202 @@
+/* Turning a push, pull or pushpull into ops: checking it whole, then vetting and copying values. */
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/optimizer.h"
+#include "common/text.h"
+#include "worker/lib/core/state.h"
+
+/* Up to this size, copying a push takes less time than waiting for its receipt. */
+#define CHEAP_COPY_BYTES ((size_t)1 << 20)
+
+static size_t op_bytes(const pskv_op *op)
+{
+    return op->key->spec.count * pskv_dtype_size(op->key->spec.dtype);
+}
+
+static pskv_status check_item(const pskv_transfer *transfer, const pskv_item *item,
+                              const pskv_known_key *key, pskv_error *error)
+{
+    const pskv_key_spec *spec = &key->spec;
+    bool push = transfer->verbs & PSKV_PIECE_PUSH, pull = transfer->verbs & PSKV_PIECE_PULL;
+    if (item->dtype != spec->dtype)
+        return pskv_fail(error, PSKV_ERR_MISMATCH, "has dtype %s, but the call gives %s",
+                         pskv_dtype_name(spec->dtype), pskv_dtype_name(item->dtype));
+    if (item->count != spec->count)
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "has %" PRIu64 " elements, in shape %s, but the call gives %" PRIu64,
+                         spec->count, pskv_phrase_shape(spec->shape, spec->ndim).text, item->count);
+    if (spec->count > 0 && ((push && !item->value) || (pull && !item->out)))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "needs %s, but it is NULL",
+                         push && !item->value ? "a value to push" : "memory to pull into");
+    if (push && transfer->options.weighted && spec->reduce != PSKV_MEAN)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "reduces by sum, which takes no weight: init it with reduce mean");
+    if (push && spec->mode != PSKV_MODE_SYNC && !key->optimizer)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "applies each push on arrival, so it needs a rule: give it an optimizer, "
+                         "Add or Assign");
+    return PSKV_OK;
+}
+
+static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *transfer,
+                              const pskv_item *item, pskv_op *op, pskv_error *error)
+{
+    pskv_known_key *key = pskv_keys_usable(client, item->key);
+    if (!key)
+        return PSKV_ERR_NO_KEY;
+    pskv_status status = check_item(transfer, item, key, error);
+    if (status != PSKV_OK)
+        return pskv_fail(error, status, "key %s %s", pskv_quote(item->key).text,
+                         error ? error->message : "");
+    op->key = key;
+    op->value = item->value;
+    op->out = item->out;
+    op->flags = transfer->verbs;
+    if (!(op->flags & PSKV_PIECE_PUSH))
+        return PSKV_OK;
+    op->optimizer = pskv_buffer_ref(key->optimizer);
+    bool optimized =
+        key->optimized ||
+        (key->optimizer && pskv_rule_is_optimizer(pskv_optimizer_in(key->optimizer)->rule));
+    if (!client->check_finite || op->call->weight == 0) {
+        op->flags |= PSKV_PIECE_VETTED;
+    } else if (optimized) {
+        op->to_vet = true;
+        op->call->load_bytes += op_bytes(op);
+    }
+    return PSKV_OK;
+}
+
+/* A copy lets a push return at once. That also matters for a large one that is queued behind an
+ * earlier round, which may be waiting for this worker's push to another key. */
+static void plan_copy(pskv_client *client, pskv_call *call)
+{
+    size_t bytes = 0;
+    bool queued = false;
+    for (size_t i = 0; i < call->num_ops; i++) {
+        bytes += op_bytes(&call->ops[i]);
+        queued |= !STAILQ_EMPTY(&call->ops[i].key->ops);
+    }
+    size_t charge = bytes + sizeof *call + call->num_ops * sizeof(pskv_op);
+    if ((bytes <= CHEAP_COPY_BYTES || queued) &&
+        client->copied_bytes + charge <= client->config.copy_bytes)
+        call->values = pskv_buffer_new(bytes);
+    if (!call->values)
+        return;
+    call->copied = true;
+    call->charged_bytes = charge;
+    call->load_bytes += bytes;
+    client->copied_bytes += charge;
+}
+
+pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transfer,
+                                pskv_call **call, pskv_error *error)
+{
+    const pskv_call_options *options = &transfer->options;
+    if (options->weighted && !(transfer->verbs & PSKV_PIECE_PUSH))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a pull takes no weight");
+    if (options->weighted &&
+        !(options->weight == 0 || (options->weight >= 1e-30 && options->weight <= 1e30)))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "a weight must be 0, or from 1e-30 to 1e30, but is %g", options->weight);
+    pskv_call *made = pskv_call_new(client, transfer->count);
+    made->hasty = transfer->hasty;
+    made->priority = options->priority;
+    made->weight = options->weighted ? options->weight : 1;
+    made->kernels = client->kernels;
+    made->num_workers = client->member.join.num_workers;
+    for (size_t i = 0; i < transfer->count; i++) {
+        pskv_status status =
+            prepare_op(client, transfer, &transfer->items[i], &made->ops[i], error);
+        if (status != PSKV_OK) {
+            pskv_call_free(client, made);
+            return status;
+        }
+    }
+    if (made->hasty)
+        plan_copy(client, made);
+    if (!made->values)
+        made->values = pskv_buffer_small(0);
+    *call = made;
+    return PSKV_OK;
+}
+
+uint64_t pskv_call_load_bytes(const pskv_call *call)
+{
+    return call->load_bytes;
+}
+
+/* Chunks are applied one by one, so the whole push is judged before any of it leaves. Values that
+ * are finite but could make the round's sum overflow count as infinite. */
+static void vet(const pskv_call *call, pskv_op *op)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
+    double limit = (spec->dtype == PSKV_FLOAT64 ? DBL_MAX : FLT_MAX) / call->num_workers /
+                   fmax(1, call->weight) / fmax(1, optimizer ? fabs(optimizer->rescale) : 1);
+    op->flags |= PSKV_PIECE_VETTED;
+    if (pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, spec->count) > limit)
+        op->flags |= PSKV_PIECE_NONFINITE;
+}
+
+void pskv_call_load(pskv_call *call)
+{
+    if (call->load_bytes == 0)
+        return;
+    uint8_t *to = call->values->data;
+    for (size_t i = 0; i < call->num_ops; i++) {
+        pskv_op *op = &call->ops[i];
+        if (op->to_vet)
+            vet(call, op);
+        if (call->copied && op_bytes(op) > 0) {
+            pskv_kernels_copy(call->kernels, to, op->value, op_bytes(op));
+            op->value = to;
+            to += op_bytes(op);
+        }
+    }
+}
+
+void pskv_client_submit(pskv_client *client, pskv_call *call)
+{
+    pskv_error failure = {PSKV_OK};
+    pskv_call_start(client, call);
+    if (pskv_client_check(client, &failure) != PSKV_OK || call->num_ops == 0) {
+        pskv_call_set_failure(call, &failure);
+        pskv_call_finish(client, call);
+        return;
+    }
+    for (size_t i = 0; i < call->num_ops; i++) {
+        pskv_op *op = &call->ops[i];
+        if (call->hasty && !call->copied)
+            op->flags |= PSKV_PIECE_PROMPT;
+        if ((op->flags & PSKV_PIECE_NONFINITE) && op->key->spec.mode != PSKV_MODE_SYNC) {
+            pskv_fail(&failure, PSKV_ERR_NONFINITE,
+                      "the push to key %s was not applied: it holds NaN or infinity, or values "
+                      "that would overflow",
+                      pskv_quote(op->key->spec.name).text);
+            pskv_call_set_failure(call, &failure);
+        }
+        pskv_op_enqueue(client, op);
+    }
+}
+
+pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *version)
+{
+    pskv_known_key *key = pskv_keys_usable(client, name);
+    /* Within a generation, no sync round ends without this worker. */
+    if (key->spec.mode == PSKV_MODE_SYNC && STAILQ_EMPTY(&key->ops) &&
+        key->version_in == client->generation + client->num_collectives + 1) {
+        *version = key->version;
+        return NULL;
+    }
+    pskv_call *call = pskv_call_new(client, 1);
+    call->ops[0].key = key;
+    call->ops[0].out = version;
+    pskv_client_submit(client, call);
+    return call;
+}

@@ -1,0 +1,210 @@
+/* The driver of a store in a job. One thread keeps the link to the scheduler and another carries
+ * tensors, each on a net of its own, so that neither a busy caller nor bulk traffic delays a
+ * heartbeat. Each thread destroys its net when it ends. */
+#include <stdlib.h>
+
+#include "common/memory.h"
+#include "common/tether.h"
+#include "common/thread.h"
+#include "worker/lib/store.h"
+
+#define LINK_TICK_US (50 * PSKV_MS)
+
+typedef struct lane {
+    pskv_net *net; /* under the store's lock; NULL once its thread has let go of it */
+    pthread_t thread;
+    bool started;
+    bool asleep; /* under the lock: it must be woken to see anything new */
+} lane;
+
+typedef struct remote {
+    lane control, data;
+    bool dialled;
+    uint64_t next_tick_us;
+} remote;
+
+static void wake(lane *sleeper)
+{
+    if (sleeper->net && sleeper->asleep)
+        pskv_net_wake(sleeper->net);
+    sleeper->asleep = false;
+}
+
+static bool has_ended(pskv_store *store)
+{
+    return pskv_client_member(store->client)->state >= PSKV_MEMBER_FAILING;
+}
+
+static void kick(pskv_store *store, bool data)
+{
+    remote *self = store->driver_state;
+    if (data || has_ended(store))
+        wake(&self->data);
+    if (!STAILQ_EMPTY(&pskv_client_member(store->client)->outbox) || has_ended(store))
+        wake(&self->control);
+}
+
+/* Takes the net from a lane, whose thread holds the lock, and drops the lock. */
+static pskv_net *leave_lane(pskv_store *store, lane *own)
+{
+    pskv_net *net = own->net;
+    own->net = NULL;
+    pthread_mutex_unlock(&store->lock);
+    return net;
+}
+
+static void *keep_control(void *argument)
+{
+    pskv_store *store = argument;
+    pthread_mutex_lock(&store->lock);
+    lane *own = &((remote *)store->driver_state)->control;
+    pskv_net *net = own->net;
+    pskv_member *member = pskv_client_member(store->client);
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_net_event event;
+    for (bool active = false;;) {
+        uint64_t now_us = pskv_clock_read(&store->clock);
+        own->asleep = false;
+        if (active && event.type == PSKV_NET_MESSAGE) {
+            pskv_client_control(store->client, event.message, now_us);
+            pskv_message_free(event.message);
+        } else if (active) {
+            pskv_tether_event(member, &event, now_us);
+        }
+        if (pskv_client_control_tick(store->client, now_us))
+            pskv_client_beat(store->client, pskv_store_all_threads_wait(store), now_us);
+        pskv_tether_collect(net, member, &messages);
+        pskv_store_notify(store);
+        if (member->state == PSKV_MEMBER_ENDED)
+            break;
+        int timeout_ms = pskv_clock_timeout_ms(now_us, pskv_member_deadline(member));
+        own->asleep = true;
+        pthread_mutex_unlock(&store->lock);
+
+        pskv_tether_send(net, &messages);
+        active = pskv_net_next(net, &event);
+        if (!active) {
+            pskv_net_wait(net, timeout_ms);
+            active = pskv_net_next(net, &event);
+        }
+        pthread_mutex_lock(&store->lock);
+    }
+    leave_lane(store, own);
+    pskv_tether_send(net, &messages);
+    pskv_tether_hang_up(net);
+    return NULL;
+}
+
+/* Partitions are dialled in order, so that each is the peer of its number plus one. */
+static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
+{
+    pskv_net *net = self->data.net;
+    if (!pskv_client_route(store->client, 0) || (self->dialled && now_us < self->next_tick_us))
+        return;
+    for (uint32_t partition = 0; partition < store->num_servers; partition++) {
+        const pskv_route *route = pskv_client_route(store->client, partition);
+        pskv_net_peer_info info;
+        if (!self->dialled)
+            pskv_net_dial(net, route->address, route->port);
+        else if (pskv_client_link_is_stale(store->client, partition))
+            pskv_net_reset(net, partition + 1);
+        else if (pskv_net_peer(net, partition + 1, &info) && info.trouble[0])
+            pskv_client_link_trouble(store->client, partition, info.trouble, false, now_us);
+    }
+    self->dialled = true;
+    self->next_tick_us = now_us + LINK_TICK_US;
+    pskv_client_data_tick(store->client, now_us);
+}
+
+static void take_data_event(pskv_client *client, const pskv_net_event *event, uint64_t now_us)
+{
+    uint32_t partition = (uint32_t)event->peer - 1;
+    if (event->type == PSKV_NET_MESSAGE)
+        pskv_client_receive(client, partition, event->message, now_us);
+    else if (event->type == PSKV_NET_UP)
+        pskv_client_link_up(client, partition, now_us);
+    else if (event->type == PSKV_NET_DOWN)
+        pskv_client_link_down(client, partition);
+    else if (event->peer > 0)
+        pskv_client_link_trouble(client, partition, event->error->message, true, now_us);
+}
+
+static void *carry_data(void *argument)
+{
+    pskv_store *store = argument;
+    pthread_mutex_lock(&store->lock);
+    remote *self = store->driver_state;
+    pskv_net *net = self->data.net;
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_net_event event;
+    for (bool active = false;;) {
+        uint64_t now_us = pskv_clock_read(&store->clock);
+        self->data.asleep = false;
+        if (active)
+            take_data_event(store->client, &event, now_us);
+        if (active && event.type == PSKV_NET_MESSAGE)
+            pskv_message_free(event.message);
+        tend_links(store, self, now_us);
+        pskv_client_flush(store->client, &messages);
+        pskv_store_notify(store);
+        if (has_ended(store))
+            break;
+        self->data.asleep = true;
+        pthread_mutex_unlock(&store->lock);
+
+        for (pskv_message *message; (message = pskv_messages_pop(&messages));)
+            pskv_net_send(net, message->peer + 1, message);
+        active = pskv_net_next(net, &event);
+        if (!active) {
+            pskv_net_wait(net, pskv_clock_timeout_ms(now_us, PSKV_NEVER));
+            active = pskv_net_next(net, &event);
+        }
+        pthread_mutex_lock(&store->lock);
+    }
+    leave_lane(store, &self->data);
+    pskv_messages_clear(&messages);
+    pskv_net_destroy(net, 0);
+    return NULL;
+}
+
+static void stop_lane(lane *each)
+{
+    if (each->started)
+        pthread_join(each->thread, NULL);
+    else
+        pskv_net_destroy(each->net, 0);
+}
+
+static void stop(pskv_store *store)
+{
+    remote *self = store->driver_state;
+    stop_lane(&self->data);
+    stop_lane(&self->control);
+    pthread_mutex_lock(&store->lock);
+    store->driven = false;
+    pthread_mutex_unlock(&store->lock);
+    free(self);
+}
+
+static pskv_status start_lane(pskv_store *store, lane *each, const char *name, void *(*run)(void *),
+                              pskv_error *error)
+{
+    pskv_status status = pskv_thread_start(name, run, store, &each->thread, error);
+    each->started = status == PSKV_OK;
+    return status;
+}
+
+pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, pskv_error *error)
+{
+    static const pskv_driver driver = {kick, stop};
+    remote *self = pskv_memory_new(1, sizeof *self);
+    store->driver = &driver;
+    store->driver_state = self;
+    store->driven = true;
+    pskv_net_config config = pskv_settings_data_net(settings);
+    if (pskv_net_create(&config, &self->data.net, error) != PSKV_OK ||
+        pskv_tether_dial(settings, &self->control.net, error) != PSKV_OK ||
+        start_lane(store, &self->data, "pskv-data", carry_data, error) != PSKV_OK)
+        return error->status;
+    return start_lane(store, &self->control, "pskv-control", keep_control, error);
+}

@@ -1,0 +1,178 @@
+#include "worker/lib/store.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+
+#define INTERRUPT_POLL_US (50 * PSKV_MS)
+/* ZeroMQ lets go of a buffer a moment after its bytes have left, and nobody is told. */
+#define BORROW_POLL_US 100
+
+pskv_status pskv_sized_read(const void *given, void *known, size_t size, const char *name,
+                            pskv_error *error)
+{
+    if (!given)
+        return PSKV_OK;
+    size_t given_size = *(const size_t *)given;
+    if (given_size < sizeof(size_t) || given_size > 4096)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "the size field of %s is not set: start from its _INIT macro", name);
+    for (size_t i = size; i < given_size; i++)
+        if (((const char *)given)[i])
+            return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                             "%s sets a field that libpskv " PSKV_VERSION " does not know", name);
+    memcpy(known, given, PSKV_MIN(size, given_size));
+    return PSKV_OK;
+}
+
+static void forget_ended_threads(pskv_store *store)
+{
+    for (size_t i = store->num_users; i-- > 0;)
+        if (!store->users[i].waits && tgkill(store->process, store->users[i].thread, 0) != 0 &&
+            errno == ESRCH)
+            store->users[i] = store->users[--store->num_users];
+}
+
+static pskv_user *this_user(pskv_store *store, pid_t thread)
+{
+    for (size_t i = 0; i < store->num_users; i++)
+        if (store->users[i].thread == thread)
+            return &store->users[i];
+    forget_ended_threads(store);
+    store->users = pskv_memory_grow(store->users, &store->users_capacity, store->num_users + 1,
+                                    sizeof *store->users);
+    store->users[store->num_users] = (pskv_user){.thread = thread};
+    return &store->users[store->num_users++];
+}
+
+bool pskv_store_all_threads_wait(pskv_store *store)
+{
+    forget_ended_threads(store);
+    for (size_t i = 0; i < store->num_users; i++)
+        if (!store->users[i].waits)
+            return false;
+    return true;
+}
+
+pskv_status pskv_store_enter(pskv_store *store, pskv_error *error)
+{
+    if (!store)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the store is NULL");
+    /* Before the lock, which a thread that the child does not have may be holding. */
+    if (getpid() != store->process)
+        return pskv_fail(error, PSKV_ERR_FORKED,
+                         "this process is a forked child of worker %u, and cannot use its store: "
+                         "make the call in the parent",
+                         store->rank);
+    pid_t thread = gettid();
+    pthread_mutex_lock(&store->lock);
+    this_user(store, thread);
+    return PSKV_OK;
+}
+
+pskv_status pskv_store_enter_open(pskv_store *store, pskv_error *error)
+{
+    pskv_status status = pskv_store_enter(store, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_client_check(store->client, error);
+    return status == PSKV_OK ? PSKV_OK : pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_store_leave(pskv_store *store, pskv_status status, pskv_error *error)
+{
+    pskv_store_notify(store);
+    if (status != PSKV_OK)
+        pskv_member_sign(pskv_client_member(store->client), error);
+    pthread_mutex_unlock(&store->lock);
+    return status;
+}
+
+void pskv_store_notify(pskv_store *store)
+{
+    pskv_client_news news = pskv_client_take_news(store->client);
+    if (store->driven)
+        store->driver->kick(store, news.data);
+    if (news.calls)
+        pthread_cond_broadcast(&store->changed);
+}
+
+static void sleep_until(pskv_store *store, uint64_t when_us)
+{
+    struct timespec when = {(time_t)(when_us / PSKV_SECOND), (long)(when_us % PSKV_SECOND) * 1000};
+    pthread_cond_clockwait(&store->changed, &store->lock, CLOCK_MONOTONIC, &when);
+}
+
+static bool is_interrupted(pskv_store *store)
+{
+    if (!store->options.interrupted)
+        return false;
+    pthread_mutex_unlock(&store->lock);
+    bool interrupted = store->options.interrupted(store->options.interrupted_context);
+    pthread_mutex_lock(&store->lock);
+    return interrupted;
+}
+
+static pskv_status wait_until(pskv_store *store, const pskv_call *call, uint64_t deadline_us,
+                              bool interruptible)
+{
+    uint64_t now_us = pskv_clock_us(), poll_us = now_us + INTERRUPT_POLL_US;
+    while (!pskv_call_is_over(call) || pskv_call_is_borrowing(call)) {
+        if (now_us >= deadline_us)
+            return PSKV_ERR_PENDING;
+        if (now_us >= poll_us) {
+            if (interruptible && is_interrupted(store))
+                return PSKV_ERR_INTERRUPTED;
+            poll_us = now_us + INTERRUPT_POLL_US;
+            continue;
+        }
+        uint64_t wake_us = pskv_call_is_over(call) ? now_us + BORROW_POLL_US : poll_us;
+        sleep_until(store, PSKV_MIN(wake_us, deadline_us));
+        now_us = pskv_clock_us();
+    }
+    return PSKV_OK;
+}
+
+pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_ms)
+{
+    pskv_store_notify(store);
+    if (pskv_call_is_over(call) && !pskv_call_is_borrowing(call))
+        return PSKV_OK;
+    if (timeout_ms >= 0) {
+        uint64_t limit_us = (uint64_t)PSKV_MIN(timeout_ms, INT64_MAX / 2000) * PSKV_MS;
+        return wait_until(store, call, pskv_clock_us() + limit_us, true);
+    }
+    pid_t thread = gettid();
+    this_user(store, thread)->waits++;
+    pskv_client_await(store->client, call, true, pskv_clock_read(&store->clock));
+    pskv_status status = wait_until(store, call, PSKV_NEVER, true);
+    pskv_client_await(store->client, call, false, pskv_clock_read(&store->clock));
+    this_user(store, thread)->waits--;
+    return status;
+}
+
+pskv_status pskv_store_complete(pskv_store *store, pskv_call *call, pskv_error *error)
+{
+    if (pskv_store_wait(store, call, -1) == PSKV_OK)
+        return pskv_call_outcome(call, error);
+    /* The caller wants its buffers back, and half a push cannot be taken back. */
+    pskv_error cause = {PSKV_ERR_INTERRUPTED, "was interrupted while it waited"};
+    pskv_client_fail(store->client, &cause, pskv_clock_read(&store->clock));
+    pskv_store_notify(store);
+    wait_until(store, call, PSKV_NEVER, false);
+    return pskv_fail(error, cause.status, "%s", cause.message);
+}
+
+pskv_status pskv_store_run(pskv_store *store, pskv_call *call, pskv_error *error)
+{
+    if (!call)
+        return PSKV_OK;
+    pskv_status status = pskv_store_complete(store, call, error);
+    pskv_client_release(store->client, call);
+    return status;
+}
