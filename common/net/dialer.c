@@ -43,7 +43,7 @@ struct pskv_dialer {
 
     dialer_state state;
     uint64_t deadline_us, connected_us;
-    bool routed;    /* the attempt has left this host's routing table behind */
+    bool routed;    /* this host had a route for the attempt */
     uint64_t forks; /* of the process, when the attempt began */
     unsigned fork_retries;
     pskv_watched dealer, monitor;

@@ -41,7 +41,8 @@ typedef enum pskv_net_event_type {
     PSKV_NET_DOWN,    /* after an UP, and after every message that the session delivered */
     /* One side turned the other away; `error` says why, and names the address. A dialler is told
      * of what a retry cannot mend: another secret, version or security setting. A listener is
-     * told of strangers and of forged frames, with `peer` 0. */
+     * told of strangers and of forged frames, with `peer` 0. A refused dialler tries again every
+     * second, and is told each time. */
     PSKV_NET_REFUSED
 } pskv_net_event_type;
 
@@ -67,7 +68,8 @@ typedef struct pskv_net_counters {
 
 pskv_status pskv_net_create(const pskv_net_config *config, pskv_net **net, pskv_error *error);
 /* Gives queued messages up to `linger_ms` to leave. When it returns, the net holds no reference
- * to any buffer that was sent. Received messages stay valid. Accepts NULL. */
+ * to any buffer that was sent. Received messages stay valid. Accepts NULL. In a forked child it
+ * does nothing; no other call may be made there, nor a received message read or freed. */
 void pskv_net_destroy(pskv_net *net, int linger_ms);
 
 /* Listens, once per net, on the first free port of a range; 0 to 0 is any port. `host` is an
@@ -76,21 +78,23 @@ void pskv_net_destroy(pskv_net *net, int linger_ms);
 pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port,
                             uint16_t last_port, uint16_t *port, pskv_error *error);
 /* Connects, and connects again whenever an attempt or a session ends, trying each address of
- * `host` in turn. The peer keeps its number: those of dialled peers count up from 1. */
+ * `host` in turn. The peer keeps its number: those of dialled peers count up from 1. A name is
+ * looked up inside pskv_net_next, which then takes as long as the name service does. */
 uint64_t pskv_net_dial(pskv_net *net, const char *host, uint16_t port);
 /* Ends the peer's session, if it has one; DOWN follows. */
 void pskv_net_reset(pskv_net *net, uint64_t peer);
 
 /* Takes over `message`, and never blocks. It is dropped unless the caller has seen the peer's UP
- * and the session still lasts. */
+ * and the session still lasts. Its header and payload must be within PSKV_MAX_*_BYTES. */
 void pskv_net_send(pskv_net *net, uint64_t peer, pskv_message *message);
 /* The next event, without blocking; false if there is none now. */
 bool pskv_net_next(pskv_net *net, pskv_net_event *event);
-/* Sleeps until there may be an event, a wake, a signal or a readable watched descriptor. */
+/* Sleeps until there may be an event, a wake, a signal or a readable watched descriptor. A
+ * negative timeout is none. Connecting and accepting advance only in pskv_net_next. */
 void pskv_net_wait(pskv_net *net, int timeout_ms);
 /* Ends the current or the next wait. Safe on any thread, and in a signal handler. */
 void pskv_net_wake(pskv_net *net);
-/* Makes waits end while `descriptor` is readable. There is room for one. */
+/* Makes waits end while `descriptor` is readable. There is room for one; -1 is none. */
 void pskv_net_watch(pskv_net *net, int descriptor);
 
 /* False for an accepted peer that is gone. */

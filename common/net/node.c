@@ -33,6 +33,7 @@ pskv_status pskv_node_init(pskv_node *node, const pskv_net_config *config, pskv_
 {
     copy_config(node, config);
     node->deadline_us = PSKV_NEVER;
+    node->kernels = pskv_kernels_select("auto");
     pskv_heap_init(&node->heap);
     pskv_status status = pskv_poller_open(&node->poller, config->io_threads, error);
     if (status != PSKV_OK)

@@ -6,6 +6,7 @@
 #include "common/net/net.h"
 #include "common/net/poller.h"
 #include "common/net/tls.h"
+#include "common/tensor/kernels.h"
 
 typedef struct pskv_notice {
     pskv_net_event_type type;
@@ -20,6 +21,7 @@ typedef struct pskv_node {
     pskv_credentials credentials;
     pskv_poller poller;
     pskv_heap heap;
+    const pskv_kernels *kernels;
     pskv_net_counters counters;
     uint64_t monitors;    /* made so far */
     uint64_t deadline_us; /* no timer is due before it */

@@ -67,7 +67,7 @@ static void gather(pskv_session *session, const prefix *record, const pskv_messa
         if (sealed)
             pskv_seal_pass(&session->sending, to, part->data, part->size);
         else
-            memcpy(to, part->data, part->size);
+            pskv_kernels_copy(session->node->kernels, to, part->data, part->size);
         to += part->size;
     }
 }
