@@ -48,6 +48,17 @@ uint64_t pskv_host_memory_bytes(void)
     return bytes;
 }
 
+uint64_t pskv_host_resident_bytes(void)
+{
+    char text[128] = "", *resident;
+    FILE *pages = fopen("/proc/self/statm", "re");
+    if (!pages)
+        return 0;
+    resident = fgets(text, sizeof text, pages) ? strchr(text, ' ') : NULL;
+    fclose(pages);
+    return resident ? strtoull(resident, NULL, 10) * (uint64_t)sysconf(_SC_PAGESIZE) : 0;
+}
+
 int pskv_host_cores(void)
 {
     cpu_set_t allowed;

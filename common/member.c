@@ -150,7 +150,7 @@ bool pskv_member_tick(pskv_member *member, uint64_t now_us)
     return now_us >= member->next_beat_us;
 }
 
-void pskv_member_beat(pskv_member *member, const pskv_report *report, uint64_t now_us)
+void pskv_member_beat(pskv_member *member, const pskv_pulse *report, uint64_t now_us)
 {
     pskv_channel_send(&member->channel, &(pskv_control){.type = PSKV_BEAT, .report = *report});
     member->next_beat_us = now_us + member->patience.beat_us;

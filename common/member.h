@@ -41,7 +41,7 @@ bool pskv_member_receive(pskv_member *member, const pskv_message *message, uint6
 
 /* Returns whether a heartbeat is due, which the owner then sends with pskv_member_beat. */
 bool pskv_member_tick(pskv_member *member, uint64_t now_us);
-void pskv_member_beat(pskv_member *member, const pskv_report *report, uint64_t now_us);
+void pskv_member_beat(pskv_member *member, const pskv_pulse *report, uint64_t now_us);
 uint64_t pskv_member_deadline(const pskv_member *member);
 
 /* Ends the job. The cause reads on from the node's name, such as "aborted: no data". */

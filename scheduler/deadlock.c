@@ -19,7 +19,7 @@ void pskv_deadlock_progress(pskv_scheduler *scheduler, pskv_node *worker)
     scheduler->probing = scheduler->deadlock_told = false;
 }
 
-void pskv_deadlock_report(pskv_scheduler *scheduler, pskv_node *worker, const pskv_report *report)
+void pskv_deadlock_report(pskv_scheduler *scheduler, pskv_node *worker, const pskv_pulse *report)
 {
     if (!report->blocked || !worker->report.blocked ||
         report->progress != worker->report.progress) {
@@ -50,7 +50,7 @@ void pskv_deadlock_tick(pskv_scheduler *scheduler)
     }
 }
 
-static pskv_phrase describe_wait(const pskv_report *report)
+static pskv_phrase describe_wait(const pskv_pulse *report)
 {
     static const char *const openings[] = {
         [PSKV_WAIT_NONE] = "for key",

@@ -47,6 +47,7 @@ void pskv_scheduler_free(pskv_scheduler *scheduler)
     for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
         pskv_channel_clear(&scheduler->workers[i].channel);
         pskv_buffer_unref(scheduler->workers[i].gathered);
+        pskv_stats_clear(&scheduler->workers[i].stats);
     }
     pskv_registry_clear(scheduler);
     pskv_map_clear(&scheduler->nodes_by_peer);
@@ -150,6 +151,13 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     }
 }
 
+static void take_stats(pskv_node *node, pskv_stats *stats)
+{
+    pskv_stats_clear(&node->stats);
+    node->stats = *stats;
+    *stats = (pskv_stats){0};
+}
+
 static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_control *control)
 {
     node->heard_us = scheduler->now_us;
@@ -162,6 +170,8 @@ static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_cont
     if (control->type == PSKV_FAIL)
         pskv_job_fail(scheduler, node, PSKV_ERR_JOB_FAILED, "%s %s", pskv_node_name(node).text,
                       control->outcome.message);
+    else if (control->type == PSKV_STATS)
+        take_stats(node, &control->stats);
     else if (node->role == PSKV_WORKER)
         take_from_worker(scheduler, node, control);
     else if (control->type == PSKV_BEAT)

@@ -30,7 +30,8 @@ typedef struct pskv_node {
     pskv_channel channel;
     uint64_t last_peer;
     uint64_t heard_us, down_us;
-    pskv_report report;
+    pskv_pulse report;
+    pskv_stats stats; /* the latest */
 
     /* Workers. */
     bool ready, entered, arrived;
@@ -140,7 +141,7 @@ void pskv_collective_gather(pskv_scheduler *scheduler, pskv_node *worker,
 void pskv_collective_arrive(pskv_scheduler *scheduler, pskv_node *worker);
 
 /* deadlock.c */
-void pskv_deadlock_report(pskv_scheduler *scheduler, pskv_node *worker, const pskv_report *report);
+void pskv_deadlock_report(pskv_scheduler *scheduler, pskv_node *worker, const pskv_pulse *report);
 void pskv_deadlock_probed(pskv_scheduler *scheduler, pskv_node *worker,
                           const pskv_control *control);
 /* The worker did something, so it is not stuck. */

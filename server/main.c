@@ -95,6 +95,21 @@ static pskv_status take_event(server *self, const pskv_net_event *event, uint64_
     return PSKV_OK;
 }
 
+/* Statistics follow the heartbeat, which must not wait for a busy service. */
+static void keep_in_touch(server *self, uint64_t now_us)
+{
+    if (pskv_member_tick(&self->member, now_us)) {
+        pskv_member_beat(&self->member, &(pskv_pulse){0}, now_us);
+        pskv_service_ask(self->service);
+    }
+    pskv_control control = {.type = PSKV_STATS};
+    if (self->service && pskv_service_take_stats(self->service, &control.stats)) {
+        control.stats.resident_bytes = pskv_host_resident_bytes();
+        pskv_channel_send(&self->member.channel, &control);
+        pskv_control_clear(&control);
+    }
+}
+
 static void run(server *self)
 {
     pskv_member *member = &self->member;
@@ -102,20 +117,17 @@ static void run(server *self)
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     while (member->state != PSKV_MEMBER_ENDED) {
         uint64_t now_us = pskv_clock_read(&clock);
-        pskv_service_status status = {0};
-        if (self->service)
-            pskv_service_read(self->service, &status);
+        pskv_error failure = self->service ? pskv_service_failure(self->service) : (pskv_error){0};
         if (pskv_program_stop_signal())
-            pskv_fail(&status.failure, PSKV_ERR_JOB_FAILED, "was stopped by a signal (%s)",
+            pskv_fail(&failure, PSKV_ERR_JOB_FAILED, "was stopped by a signal (%s)",
                       strsignal(pskv_program_stop_signal()));
         pskv_net_event event;
         bool active = pskv_net_next(self->control, &event);
         if (active)
-            take_event(self, &event, now_us, &status.failure);
-        if (status.failure.status != PSKV_OK)
-            pskv_member_fail(member, &status.failure, now_us);
-        if (pskv_member_tick(member, now_us))
-            pskv_member_beat(member, &(pskv_report){0}, now_us);
+            take_event(self, &event, now_us, &failure);
+        if (failure.status != PSKV_OK)
+            pskv_member_fail(member, &failure, now_us);
+        keep_in_touch(self, now_us);
         pskv_tether_collect(self->control, member, &messages);
         pskv_tether_send(self->control, &messages);
         if (!active && member->state != PSKV_MEMBER_ENDED)

@@ -4,6 +4,7 @@ server_core_sources = files(
   'roster.c',
   'round.c',
   'seat.c',
+  'survey.c',
   'task.c',
   'update.c',
 )

@@ -14,6 +14,7 @@ pskv_partition *pskv_partition_new(const pskv_partition_config *config)
     TAILQ_INIT(&partition->lingering);
     TAILQ_INIT(&partition->spare);
     STAILQ_INIT(&partition->tasks);
+    STAILQ_INIT(&partition->keys_with_news);
     STAILQ_INIT(&partition->outbox);
     partition->workers = pskv_memory_new(config->num_workers, sizeof *partition->workers);
     partition->unflushed = pskv_memory_new(config->num_workers, sizeof *partition->unflushed);
@@ -211,9 +212,4 @@ void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages)
 const pskv_error *pskv_partition_failure(const pskv_partition *partition)
 {
     return partition->failure.status == PSKV_OK ? NULL : &partition->failure;
-}
-
-pskv_partition_counters pskv_partition_count(const pskv_partition *partition)
-{
-    return partition->counters;
 }

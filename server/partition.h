@@ -5,6 +5,7 @@
 
 #include "common/log.h"
 #include "common/wire/message.h"
+#include "common/wire/stats.h"
 #include "server/task.h"
 
 typedef struct pskv_partition pskv_partition;
@@ -16,14 +17,6 @@ typedef struct pskv_partition_config {
     const pskv_kernels *kernels;
     pskv_log log;
 } pskv_partition_config;
-
-typedef struct pskv_partition_counters {
-    uint64_t stored_bytes;   /* values and optimizer state */
-    uint64_t held_bytes;     /* pushes that wait to be summed */
-    uint64_t updates;        /* applied to chunks */
-    uint64_t repeats;        /* pushes that arrived again, and were not applied again */
-    uint64_t unordered_sums; /* while 0, results are reproducible */
-} pskv_partition_counters;
 
 pskv_partition *pskv_partition_new(const pskv_partition_config *config);
 /* No task may be running. Accepts NULL. */
@@ -42,4 +35,5 @@ void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages);
 
 /* Why it cannot go on, reading on from the server's name; or NULL. */
 const pskv_error *pskv_partition_failure(const pskv_partition *partition);
-pskv_partition_counters pskv_partition_count(const pskv_partition *partition);
+/* Overwrites `stats`, which the caller then clears. News of a key is given once. */
+void pskv_partition_survey(pskv_partition *partition, uint64_t now_us, pskv_stats *stats);

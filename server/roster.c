@@ -23,6 +23,12 @@ static pskv_stored_key *listed_key(const pskv_partition *partition, const pskv_d
     return pskv_dense_key(partition, id);
 }
 
+static void go_on_without(pskv_partition *partition, pskv_round *round)
+{
+    round->unblocked_us = partition->now_us;
+    pskv_round_advance(partition, round);
+}
+
 static void sit_out_generation(pskv_partition *partition, const pskv_data *data)
 {
     pskv_worker_state *worker = &partition->workers[data->ends.rank];
@@ -38,7 +44,7 @@ static void sit_out_generation(pskv_partition *partition, const pskv_data *data)
     }
     for (pskv_round *round = TAILQ_FIRST(&partition->open), *next; round; round = next) {
         next = TAILQ_NEXT(round, link);
-        pskv_round_advance(partition, round);
+        go_on_without(partition, round);
     }
 }
 
@@ -51,7 +57,7 @@ static void sit_out_keys(pskv_partition *partition, const pskv_data *data)
         key->busy_in[data->ends.rank] = 0;
         for (uint32_t i = 0; i < key->num_chunks; i++)
             if (key->chunks[i].open)
-                pskv_round_advance(partition, key->chunks[i].open);
+                go_on_without(partition, key->chunks[i].open);
     }
 }
 

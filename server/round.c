@@ -33,6 +33,7 @@ pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, uin
     round->chunk = pskv_dense_chunk(partition, key, number);
     round->chunk->open = round;
     round->next_rank = 0;
+    round->since_us = partition->now_us;
     TAILQ_INSERT_TAIL(&partition->open, round, link);
     return round;
 }
@@ -140,6 +141,7 @@ static void complete(pskv_partition *partition, pskv_round *round, uint32_t skip
         round->num_pushes--;
         round->num_readers++;
     }
+    partition->counters.skipped += skipped_for && round->chunk_number == 0;
     pskv_buffer_unref(round->partial);
     round->partial = NULL;
     round->num_ordered = 0;
@@ -154,10 +156,19 @@ static void complete(pskv_partition *partition, pskv_round *round, uint32_t skip
     chunk->applied[round->first_rank]++;
 }
 
-static void count_update(pskv_partition *partition, pskv_chunk *chunk)
+static void count_update(pskv_partition *partition, const pskv_round *round,
+                         const pskv_optimizer *optimizer)
 {
-    chunk->version++;
+    pskv_stored_key *key = round->key;
+    round->chunk->version++;
+    if (round->chunk_number > 0)
+        return;
     partition->counters.updates++;
+    key->news.key = key->spec.id;
+    key->news.version = round->chunk->version;
+    key->news.rule = optimizer->rule;
+    key->news.lr = optimizer->lr;
+    pskv_survey_note(partition, key);
 }
 
 /* What the contributors of a round have to say together. Ranks are 1 + the lowest, or 0. */
@@ -216,7 +227,7 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
     tally all = take_tally(partition, round);
     if (all.nonfinite || all.weight == 0 || chunk->value->size == 0) {
         if (!all.nonfinite && all.weight > 0)
-            count_update(partition, chunk);
+            count_update(partition, round, all.optimizer);
         complete(partition, round, all.nonfinite);
         return;
     }
@@ -311,7 +322,7 @@ static void finish_update(pskv_partition *partition, pskv_round *round)
             chunk->value = spent;
             spent = old;
         }
-        count_update(partition, chunk);
+        count_update(partition, round, round->task.optimizer);
         complete(partition, round, 0);
     }
     pskv_buffer_unref(spent);

@@ -6,13 +6,6 @@
 #include "common/optimizer.h"
 #include "server/state.h"
 
-static uint64_t pushes_applied(const pskv_stored_key *key, const pskv_chunk *chunk, uint32_t rank)
-{
-    if (key->spec.mode == PSKV_MODE_SYNC)
-        return chunk->rounds;
-    return chunk->applied ? chunk->applied[rank] : 0;
-}
-
 static bool is_sound_push(const pskv_key_spec *spec, const pskv_request *request)
 {
     const pskv_piece *piece = &request->piece;
@@ -66,7 +59,9 @@ static void sit_down(pskv_partition *partition, pskv_round *round, const pskv_re
         .state = PSKV_SEAT_READING,
         .receipted = true,
         .flags = piece->flags,
+        .repeat = (piece->flags & PSKV_PIECE_PUSH) && !new_push,
         .serial = piece->serial,
+        .arrived_us = partition->now_us,
         .pushes = piece->round + ((piece->flags & PSKV_PIECE_PUSH) != 0),
     };
     set_receipted(round, seat, false);
@@ -75,6 +70,8 @@ static void sit_down(pskv_partition *partition, pskv_round *round, const pskv_re
         return;
     }
     round->num_pushes++;
+    round->unblocked_us = partition->now_us;
+    partition->counters.pushed_bytes += request->bytes.size;
     seat->state = PSKV_SEAT_SUMMED;
     seat->weight = piece->weight;
     seat->optimizer = pskv_slice_ref(request->optimizer);
@@ -114,7 +111,7 @@ bool pskv_seat_take(pskv_partition *partition, const pskv_request *request)
         if (pskv_seat_has_pushed(seat))
             return false;
     }
-    uint64_t applied = pushes_applied(key, chunk, request->rank);
+    uint64_t applied = pskv_chunk_applied(key, chunk, request->rank);
     bool repeat = piece->round < applied;
     if (push && !repeat &&
         (piece->round > applied || !is_sound_push(&key->spec, request) ||
@@ -154,8 +151,8 @@ static uint64_t furthest_reader(const pskv_partition *partition, const pskv_roun
         return furthest;
     for (uint32_t rank = 0; rank < partition->config.num_workers; rank++)
         if (!pskv_roster_is_absent(partition, key, rank, round->chunk->generation))
-            furthest =
-                PSKV_MIN(furthest, pushes_applied(key, round->chunk, rank) + key->spec.staleness);
+            furthest = PSKV_MIN(furthest,
+                                pskv_chunk_applied(key, round->chunk, rank) + key->spec.staleness);
     return furthest;
 }
 
@@ -173,6 +170,10 @@ void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
         bool optimized = pskv_rule_is_optimizer(chunk->state.rule);
         pskv_piece answer = answer_for(round, seat, optimized ? PSKV_PIECE_OPTIMIZED : 0);
         answer.version = chunk->version;
+        if (round->unblocked_us > seat->arrived_us && round->key->spec.mode != PSKV_MODE_ASYNC)
+            answer.held_up_us = round->unblocked_us - seat->arrived_us;
+        if (pull && !seat->repeat)
+            partition->counters.pulled_bytes += chunk->value->size;
         if ((seat->flags & PSKV_PIECE_PUSH) && chunk->skipped_for) {
             answer.flags |= PSKV_PIECE_NONFINITE;
             answer.detail = (uint16_t)(chunk->skipped_for - 1);
@@ -180,6 +181,7 @@ void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
         pskv_partition_answer(partition, rank, answer,
                               pull ? pskv_slice_of(chunk->value) : (pskv_slice){0});
         vacate_reader(round, seat);
+        round->since_us = partition->now_us;
     }
 }
 

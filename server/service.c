@@ -16,15 +16,18 @@ struct pskv_service {
     pskv_net *net, *watcher;
     pskv_partition *partition;
     pskv_pool *pool;
-    size_t num_pooled;
+    size_t num_pooled, num_threads;
+    uint64_t started_us, idle_us;
     pskv_log log;
     uint64_t *peers; /* each rank's latest session */
     uint64_t num_refusals;
 
     pthread_t thread;
-    atomic_bool stopping;
-    pthread_mutex_t lock;
-    pskv_service_status status; /* under the lock */
+    atomic_bool stopping, asked;
+    pthread_mutex_t lock; /* guards all below */
+    pskv_error failure;
+    pskv_stats stats;
+    bool has_stats;
 };
 
 static void receive(pskv_service *service, const pskv_net_event *event, uint64_t now_us)
@@ -68,15 +71,27 @@ static void send_answers(pskv_service *service)
         pskv_net_send(service->net, service->peers[message->peer], message);
 }
 
-static void publish(pskv_service *service)
+static void publish(pskv_service *service, uint64_t now_us)
 {
-    const pskv_error *failure = pskv_partition_failure(service->partition);
     pthread_mutex_lock(&service->lock);
-    service->status.partition = pskv_partition_count(service->partition);
-    service->status.net = pskv_net_count(service->net);
-    if (failure)
-        service->status.failure = *failure;
+    if (!service->has_stats) {
+        pskv_partition_survey(service->partition, now_us, &service->stats);
+        service->stats.net = pskv_net_count(service->net);
+        service->stats.up_us = now_us - service->started_us;
+        service->stats.busy_us = service->stats.up_us - service->idle_us;
+        service->has_stats = true;
+    }
     pthread_mutex_unlock(&service->lock);
+    pskv_net_wake(service->watcher);
+}
+
+static void rest(pskv_service *service)
+{
+    uint64_t now_us = pskv_clock_us();
+    pskv_net_wait(service->net,
+                  pskv_clock_timeout_ms(now_us, pskv_partition_deadline(service->partition)));
+    if (service->num_pooled <= service->num_threads)
+        service->idle_us += pskv_clock_us() - now_us;
 }
 
 static void *serve(void *argument)
@@ -95,11 +110,15 @@ static void *serve(void *argument)
         run_tasks(service, now_us);
         pskv_partition_tick(service->partition, now_us);
         send_answers(service);
-        publish(service);
+        if (service->asked && atomic_exchange(&service->asked, false))
+            publish(service, now_us);
         if (!active)
-            pskv_net_wait(service->net, pskv_clock_timeout_ms(
-                                            now_us, pskv_partition_deadline(service->partition)));
+            rest(service);
     }
+    pthread_mutex_lock(&service->lock);
+    if (pskv_partition_failure(service->partition))
+        service->failure = *pskv_partition_failure(service->partition);
+    pthread_mutex_unlock(&service->lock);
     pskv_net_wake(service->watcher);
     return NULL;
 }
@@ -109,6 +128,7 @@ static void destroy(pskv_service *service)
     pskv_pool_destroy(service->pool);
     pskv_partition_free(service->partition);
     pthread_mutex_destroy(&service->lock);
+    pskv_stats_clear(&service->stats);
     free(service->peers);
     free(service);
 }
@@ -119,6 +139,8 @@ pskv_status pskv_service_start(const pskv_partition_config *config, pskv_net *ne
 {
     pskv_service *made = pskv_memory_new(1, sizeof *made);
     made->net = net;
+    made->num_threads = extra_threads;
+    made->started_us = pskv_clock_us();
     made->watcher = watcher;
     made->log = config->log;
     made->partition = pskv_partition_new(config);
@@ -144,9 +166,27 @@ void pskv_service_stop(pskv_service *service)
     destroy(service);
 }
 
-void pskv_service_read(pskv_service *service, pskv_service_status *status)
+pskv_error pskv_service_failure(pskv_service *service)
 {
     pthread_mutex_lock(&service->lock);
-    *status = service->status;
+    pskv_error failure = service->failure;
     pthread_mutex_unlock(&service->lock);
+    return failure;
+}
+
+void pskv_service_ask(pskv_service *service)
+{
+    service->asked = true;
+    pskv_net_wake(service->net);
+}
+
+bool pskv_service_take_stats(pskv_service *service, pskv_stats *stats)
+{
+    pthread_mutex_lock(&service->lock);
+    bool ready = service->has_stats;
+    *stats = service->stats;
+    service->stats = (pskv_stats){0};
+    service->has_stats = false;
+    pthread_mutex_unlock(&service->lock);
+    return ready;
 }

@@ -6,12 +6,6 @@
 
 typedef struct pskv_service pskv_service;
 
-typedef struct pskv_service_status {
-    pskv_error failure; /* it has stopped unless the status is PSKV_OK */
-    pskv_partition_counters partition;
-    pskv_net_counters net;
-} pskv_service_status;
-
 /* Uses `net`, which listens, until it is stopped; the caller destroys the net afterwards. With no
  * extra threads, it does the arithmetic itself. It wakes `watcher` if it fails. */
 pskv_status pskv_service_start(const pskv_partition_config *config, pskv_net *net,
@@ -20,5 +14,9 @@ pskv_status pskv_service_start(const pskv_partition_config *config, pskv_net *ne
 /* Accepts NULL. */
 void pskv_service_stop(pskv_service *service);
 
-/* As of its last pause in the work. */
-void pskv_service_read(pskv_service *service, pskv_service_status *status);
+/* Why it has stopped by itself; the status is PSKV_OK while it runs. */
+pskv_error pskv_service_failure(pskv_service *service);
+/* Asks for statistics, and wakes the watcher when they are ready. */
+void pskv_service_ask(pskv_service *service);
+/* Hands them over, if they are ready. */
+bool pskv_service_take_stats(pskv_service *service, pskv_stats *stats);

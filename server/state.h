@@ -23,9 +23,21 @@ typedef struct pskv_stored_key {
     pskv_key_spec spec;
     /* For each rank, 1 + the generation in which it sits out other keys but not yet this one. */
     uint32_t *busy_in;
+    pskv_key_news news;
+    bool has_news;
+    STAILQ_ENTRY(pskv_stored_key) news_link;
     uint32_t num_chunks; /* here: chunk c of the key is chunks[c / number of partitions] */
     pskv_chunk chunks[];
 } pskv_stored_key;
+
+/* The pushes of a worker that the chunk has applied in this generation. */
+static inline uint64_t pskv_chunk_applied(const pskv_stored_key *key, const pskv_chunk *chunk,
+                                          uint32_t rank)
+{
+    if (key->spec.mode == PSKV_MODE_SYNC)
+        return chunk->rounds;
+    return chunk->applied ? chunk->applied[rank] : 0;
+}
 
 typedef enum pskv_seat_state {
     PSKV_SEAT_EMPTY,
@@ -38,10 +50,11 @@ typedef enum pskv_seat_state {
 /* One worker's open request on a chunk. */
 typedef struct pskv_seat {
     pskv_seat_state state;
-    bool receipted;
+    bool receipted, repeat;
     uint16_t flags;
     uint32_t serial;
     uint64_t pushes; /* the worker's own in this generation, this request's included */
+    uint64_t arrived_us;
     double weight;
     pskv_slice bytes;
     pskv_slice optimizer; /* a pskv_optimizer, or empty */
@@ -61,6 +74,8 @@ struct pskv_round {
     TAILQ_ENTRY(pskv_round) link, linger_link;
     bool lingering; /* it owes receipts, and sends them at `receipts_due_us` */
     uint64_t receipts_due_us;
+    uint64_t since_us;     /* when its oldest request that still waits came, or later */
+    uint64_t unblocked_us; /* when a worker last did what another may have waited for */
 
     uint32_t num_pushes, num_readers, num_held, num_prompt;
     /* Every rank below `next_rank` has pushed or sits out; `num_ordered` of them are held. */
@@ -99,7 +114,8 @@ struct pskv_partition {
     bool *is_unflushed;
     uint32_t num_unflushed;
     bool warned_of_optimizers;
-    pskv_partition_counters counters;
+    pskv_stats counters; /* without its lists */
+    STAILQ_HEAD(, pskv_stored_key) keys_with_news;
     pskv_error failure;
 };
 
@@ -128,6 +144,10 @@ void pskv_dense_clear(pskv_partition *partition);
 void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data);
 bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_key *key,
                            uint32_t rank, uint32_t generation);
+
+/* survey.c */
+/* The key's `news` has changed. */
+void pskv_survey_note(pskv_partition *partition, pskv_stored_key *key);
 
 /* seat.c: taking requests, acknowledging and answering them. */
 /* False if the request is wrong. */

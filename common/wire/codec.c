@@ -154,7 +154,7 @@ void pskv_codec_optimizer(pskv_codec *codec, pskv_optimizer *optimizer)
 {
     if (codec->reading)
         *optimizer = PSKV_OPTIMIZER_INIT;
-    pskv_codec_enum(codec, &optimizer->rule, PSKV_RULE_FTRL);
+    pskv_codec_enum(codec, &optimizer->rule, PSKV_LAST_RULE);
     if (optimizer->rule == PSKV_RULE_NONE) {
         if (codec->reading)
             pskv_optimizer_defaults(PSKV_RULE_NONE, optimizer, NULL);

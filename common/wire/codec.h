@@ -10,6 +10,8 @@
 #include "common/buffer.h"
 #include "common/key.h"
 
+#define PSKV_LAST_RULE PSKV_RULE_FTRL
+
 typedef struct pskv_codec {
     bool reading, failed;
     pskv_slice input;

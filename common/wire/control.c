@@ -47,7 +47,7 @@ static void code_route(pskv_codec *codec, pskv_route *route)
     pskv_codec_u16(codec, &route->port);
 }
 
-static void code_report(pskv_codec *codec, pskv_report *report)
+static void code_report(pskv_codec *codec, pskv_pulse *report)
 {
     pskv_codec_bool(codec, &report->blocked);
     pskv_codec_u64(codec, &report->progress);
@@ -100,6 +100,9 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u64(codec, &control->gather.offset);
         pskv_codec_u64(codec, &control->gather.total);
         break;
+    case PSKV_STATS:
+        pskv_codec_stats(codec, &control->stats);
+        break;
     case PSKV_PROBE:
         pskv_codec_u64(codec, &control->probe);
         break;
@@ -149,4 +152,6 @@ void pskv_control_clear(pskv_control *control)
 {
     if (control->type >= PSKV_KEY_INIT && control->type <= PSKV_KEY_STORED)
         pskv_key_clear(&control->spec);
+    else if (control->type == PSKV_STATS)
+        pskv_stats_clear(&control->stats);
 }

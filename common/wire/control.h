@@ -5,6 +5,7 @@
 #include "common/net/net.h"
 #include "common/role.h"
 #include "common/wire/message.h"
+#include "common/wire/stats.h"
 
 #define PSKV_JOB_NAME_BYTES 128
 /* Gathered bytes travel in parts of this size, so that a slow link never looks silent. */
@@ -33,6 +34,7 @@ typedef enum pskv_control_type {
     PSKV_RELEASE,    /* scheduler: outcome of the collective */
     PSKV_PROBE,      /* scheduler: probe; is the worker really stuck? */
     PSKV_PROBED,     /* worker: probe and report */
+    PSKV_STATS,      /* node: stats */
     PSKV_FAIL,       /* node: outcome */
     PSKV_END         /* scheduler: outcome; the node may leave */
 } pskv_control_type;
@@ -81,7 +83,7 @@ typedef enum pskv_wait_kind {
     PSKV_WAIT_COLLECTIVE
 } pskv_wait_kind;
 
-typedef struct pskv_report {
+typedef struct pskv_pulse {
     /* Every thread that has used the store waits, with nothing in flight. */
     bool blocked;
     /* Changes whenever the worker starts or learns anything. */
@@ -91,7 +93,7 @@ typedef struct pskv_report {
     pskv_collective collective;
     char key[PSKV_MAX_KEY_BYTES + 1];
     uint64_t waited_us;
-} pskv_report;
+} pskv_pulse;
 
 typedef struct pskv_control {
     pskv_control_type type;
@@ -101,6 +103,7 @@ typedef struct pskv_control {
         pskv_join join;
         pskv_welcome welcome;
         pskv_route route;
+        pskv_stats stats;
         pskv_collective collective;
         struct {
             uint64_t offset, total;
@@ -112,7 +115,7 @@ typedef struct pskv_control {
         };
         struct {
             uint64_t probe;
-            pskv_report report;
+            pskv_pulse report;
         };
     };
     pskv_slice payload; /* borrowed */

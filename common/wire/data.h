@@ -47,7 +47,10 @@ typedef struct pskv_piece {
         uint64_t round;   /* request: the worker's earlier pushes to the key in this generation */
         uint64_t version; /* answer */
     };
-    double weight;
+    union {
+        double weight;       /* request */
+        uint64_t held_up_us; /* answer: how long it waited for other workers */
+    };
     uint32_t bytes;
     uint16_t flags, detail;
 } pskv_piece;

@@ -5,4 +5,5 @@ common_sources += files(
   'data.c',
   'message.c',
   'parcel.c',
+  'stats.c',
 )

@@ -20,6 +20,8 @@ extern "C" {
 #define PSKV_VERSION "0.1.0"
 #define PSKV_MAX_KEY_BYTES 511
 #define PSKV_MAX_DIMS 16
+#define PSKV_MAX_NUMBERS 32
+#define PSKV_MAX_NUMBER_NAME_BYTES 63
 #define PSKV_MAX_GATHER_BYTES (UINT64_C(256) << 20)
 
 /* The numbers are fixed. "Fatal" means that the store has failed and every later call says so. */
@@ -256,6 +258,18 @@ typedef struct pskv_bytes {
 PSKV_API pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size,
                                     pskv_bytes **all, pskv_error *error);
 PSKV_API void pskv_bytes_free(pskv_bytes *all);
+
+/* ---- Monitoring ---- */
+
+typedef struct pskv_number {
+    const char *name;
+    double value;
+} pskv_number;
+
+/* Shows the program's own numbers, such as its loss, at the scheduler's HTTP endpoint. It sends
+ * nothing and never waits: the latest value of each name goes with the next heartbeat. */
+PSKV_API pskv_status pskv_report(pskv_store *store, const pskv_number *numbers,
+                                 uint64_t num_numbers, pskv_error *error);
 
 #ifdef __cplusplus
 }

@@ -210,6 +210,18 @@ pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size, p
     return pskv_store_leave(store, gather(store, data, size, all, error), error);
 }
 
+pskv_status pskv_report(pskv_store *store, const pskv_number *numbers, uint64_t num_numbers,
+                        pskv_error *error)
+{
+    if (num_numbers > 0 && !numbers)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the list of numbers is NULL");
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_client_report(store->client, numbers, num_numbers, error);
+    return pskv_store_leave(store, status, error);
+}
+
 void pskv_bytes_free(pskv_bytes *all)
 {
     free(all);

@@ -69,7 +69,7 @@ static bool carry_data(local *self, pskv_client *client)
     }
     pskv_messages requests = STAILQ_HEAD_INITIALIZER(requests);
     pskv_messages answers = STAILQ_HEAD_INITIALIZER(answers);
-    pskv_client_flush(client, &requests);
+    pskv_client_flush(client, &requests, 0);
     bool carried = !STAILQ_EMPTY(&requests);
     for (pskv_message *request; (request = next_joined(&requests, client));) {
         pskv_partition_receive(self->partition, request, 0);

@@ -1,4 +1,5 @@
 worker_core_sources = files(
+  'core/account.c',
   'core/call.c',
   'core/client.c',
   'core/contact.c',

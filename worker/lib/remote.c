@@ -3,6 +3,7 @@
  * heartbeat. Each thread destroys its net when it ends. */
 #include <stdlib.h>
 
+#include "common/host.h"
 #include "common/memory.h"
 #include "common/tether.h"
 #include "common/thread.h"
@@ -19,6 +20,7 @@ typedef struct lane {
 
 typedef struct remote {
     lane control, data;
+    pskv_net_counters counters; /* of the data net, under the lock */
     bool dialled;
     uint64_t next_tick_us;
 } remote;
@@ -57,7 +59,8 @@ static void *keep_control(void *argument)
 {
     pskv_store *store = argument;
     pthread_mutex_lock(&store->lock);
-    lane *own = &((remote *)store->driver_state)->control;
+    remote *self = store->driver_state;
+    lane *own = &self->control;
     pskv_net *net = own->net;
     pskv_member *member = pskv_client_member(store->client);
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
@@ -71,8 +74,10 @@ static void *keep_control(void *argument)
         } else if (active) {
             pskv_tether_event(member, &event, now_us);
         }
-        if (pskv_client_control_tick(store->client, now_us))
+        if (pskv_client_control_tick(store->client, now_us)) {
+            pskv_client_note_usage(store->client, pskv_host_resident_bytes(), self->counters);
             pskv_client_beat(store->client, pskv_store_all_threads_wait(store), now_us);
+        }
         pskv_tether_collect(net, member, &messages);
         pskv_store_notify(store);
         if (member->state == PSKV_MEMBER_ENDED)
@@ -145,7 +150,8 @@ static void *carry_data(void *argument)
         if (active && event.type == PSKV_NET_MESSAGE)
             pskv_message_free(event.message);
         tend_links(store, self, now_us);
-        pskv_client_flush(store->client, &messages);
+        pskv_client_flush(store->client, &messages, now_us);
+        self->counters = pskv_net_count(net);
         pskv_store_notify(store);
         if (has_ended(store))
             break;

@@ -138,21 +138,27 @@ static pskv_status wait_until(pskv_store *store, const pskv_call *call, uint64_t
     return PSKV_OK;
 }
 
-pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_ms)
+static pskv_status wait_without_limit(pskv_store *store, pskv_call *call)
 {
-    pskv_store_notify(store);
-    if (pskv_call_is_over(call) && !pskv_call_is_borrowing(call))
-        return PSKV_OK;
-    if (timeout_ms >= 0) {
-        uint64_t limit_us = (uint64_t)PSKV_MIN(timeout_ms, INT64_MAX / 2000) * PSKV_MS;
-        return wait_until(store, call, pskv_clock_us() + limit_us, true);
-    }
     pid_t thread = gettid();
     this_user(store, thread)->waits++;
     pskv_client_await(store->client, call, true, pskv_clock_read(&store->clock));
     pskv_status status = wait_until(store, call, PSKV_NEVER, true);
     pskv_client_await(store->client, call, false, pskv_clock_read(&store->clock));
     this_user(store, thread)->waits--;
+    return status;
+}
+
+pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_ms)
+{
+    pskv_store_notify(store);
+    if (pskv_call_is_over(call) && !pskv_call_is_borrowing(call))
+        return PSKV_OK;
+    uint64_t limit_us = (uint64_t)PSKV_MIN(PSKV_MAX(timeout_ms, 0), INT64_MAX / 2000) * PSKV_MS;
+    pskv_client_time_wait(store->client, true, pskv_clock_read(&store->clock));
+    pskv_status status = timeout_ms < 0 ? wait_without_limit(store, call)
+                                        : wait_until(store, call, pskv_clock_us() + limit_us, true);
+    pskv_client_time_wait(store->client, false, pskv_clock_read(&store->clock));
     return status;
 }
 

@@ -17,6 +17,9 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
     client->now_us = now_us;
     client->num_links = (uint32_t)settings->num_servers;
     client->links = pskv_memory_new(client->num_links, sizeof *client->links);
+    client->stats.num_links = client->num_links;
+    client->stats.link_busy_us = pskv_memory_new(client->num_links, sizeof(uint64_t));
+    client->stats.numbers = pskv_memory_new(PSKV_MAX_NUMBERS, sizeof(pskv_named_number));
     STAILQ_INIT(&client->outbox);
     STAILQ_INIT(&client->collectives);
     TAILQ_INIT(&client->busy_keys);
@@ -64,6 +67,7 @@ void pskv_client_free(pskv_client *client)
         free(link->listed_keys);
     }
     pskv_keys_clear(client);
+    pskv_stats_clear(&client->stats);
     pskv_member_clear(&client->member);
     free(client->links);
     free(client);
@@ -112,11 +116,14 @@ pskv_call *pskv_client_open(pskv_client *client)
 static void take_control(pskv_client *client, pskv_control *control)
 {
     client->progress += control->type != PSKV_PROBE;
+    if (control->type == PSKV_RELEASE || control->type == PSKV_KEY_FOUND)
+        client->account.held_up_us = UINT64_MAX;
     switch (control->type) {
     case PSKV_ROUTE:
         pskv_contact_route(client, &control->route);
         break;
     case PSKV_START:
+        client->account.booked_us = client->now_us;
         if (client->opening)
             pskv_call_finish(client, client->opening);
         client->opening = NULL;

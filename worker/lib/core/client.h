@@ -30,6 +30,8 @@ void pskv_client_control(pskv_client *client, const pskv_message *message, uint6
 bool pskv_client_control_tick(pskv_client *client, uint64_t now_us);
 /* `all_threads_wait`: every thread that has used the store is in an unlimited wait. */
 void pskv_client_beat(pskv_client *client, bool all_threads_wait, uint64_t now_us);
+/* What only the driver knows, for the statistics that go with heartbeats. */
+void pskv_client_note_usage(pskv_client *client, uint64_t resident_bytes, pskv_net_counters net);
 
 /* ---- The links to the partitions ---- */
 
@@ -47,7 +49,7 @@ void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_mes
 /* Call it a few times a second. */
 void pskv_client_data_tick(pskv_client *client, uint64_t now_us);
 /* Appends what may be sent now. Each message's peer is its partition. */
-void pskv_client_flush(pskv_client *client, pskv_messages *messages);
+void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t now_us);
 
 /* ---- What the driver should attend to ---- */
 
@@ -103,6 +105,9 @@ uint64_t pskv_call_load_bytes(const pskv_call *call);
 void pskv_call_load(pskv_call *call);
 void pskv_client_submit(pskv_client *client, pskv_call *call);
 
+pskv_status pskv_client_report(pskv_client *client, const pskv_number *numbers, size_t count,
+                               pskv_error *error);
+
 /* Takes over `gathered`, which is NULL except for an allgather. */
 pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered);
 /* The result of an allgather that is over, now the caller's; or NULL. */
@@ -110,6 +115,8 @@ pskv_bytes *pskv_call_take_gathered(pskv_call *call);
 
 /* Tells the core that a thread begins or ends an unlimited wait for the call. */
 void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us);
+/* The same for any wait, with or without a limit, to account for the time. */
+void pskv_client_time_wait(pskv_client *client, bool waiting, uint64_t now_us);
 bool pskv_call_is_over(const pskv_call *call);
 /* Whether messages still point into the caller's memory. */
 bool pskv_call_is_borrowing(const pskv_call *call);

@@ -23,6 +23,12 @@ static size_t window_cost(const pskv_op *op, uint32_t chunk)
     return sizeof(pskv_piece) + (op->flags ? pskv_key_chunk_bytes(&op->key->spec, chunk) : 0);
 }
 
+static bool carries_bytes(const pskv_op *op)
+{
+    return (op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) &&
+           !(op->flags & PSKV_PIECE_NONFINITE) && op->call->weight > 0 && op->key->spec.count > 0;
+}
+
 static void send_piece(pskv_link *link, const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
@@ -39,8 +45,7 @@ static void send_piece(pskv_link *link, const pskv_op *op, uint32_t chunk)
     if (op->chunks[chunk] == PSKV_CHUNK_PARKED)
         piece.flags |= PSKV_PIECE_AGAIN;
     pskv_slice bytes = {0};
-    if ((piece.flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) && piece.weight > 0 && spec->count &&
-        !(piece.flags & (PSKV_PIECE_AGAIN | PSKV_PIECE_NONFINITE)))
+    if (carries_bytes(op) && !(piece.flags & PSKV_PIECE_AGAIN))
         bytes = (pskv_slice){call->values, op->value + pskv_key_chunk_offset(spec, chunk),
                              pskv_key_chunk_bytes(spec, chunk)};
     pskv_parcel_add(&link->requests, piece, bytes, pskv_optimizer_in(op->optimizer),
@@ -54,7 +59,8 @@ static void fill_window(const pskv_client *client, pskv_link *link)
         pskv_op *op = run->op;
         op->chunks[run->chunk] = PSKV_CHUNK_SENT;
         link->sent_bytes += window_cost(op, run->chunk);
-        link->num_sent++;
+        if (link->num_sent++ == 0)
+            link->busy_since_us = client->now_us;
         send_piece(link, op, run->chunk);
         run->chunk += client->num_links;
         if (run->chunk >= op->num_chunks)
@@ -62,8 +68,9 @@ static void fill_window(const pskv_client *client, pskv_link *link)
     }
 }
 
-void pskv_client_flush(pskv_client *client, pskv_messages *messages)
+void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t now_us)
 {
+    client->now_us = now_us;
     for (uint32_t partition = 0; partition < client->num_links && !client->failed; partition++) {
         pskv_link *link = &client->links[partition];
         if (!link->up)
@@ -109,7 +116,8 @@ static void take_receipt(pskv_client *client, pskv_link *link, pskv_op *op, uint
 {
     op->chunks[chunk] = PSKV_CHUNK_PARKED;
     link->sent_bytes -= window_cost(op, chunk);
-    link->num_sent--;
+    if (--link->num_sent == 0)
+        link->busy_us += client->now_us - link->busy_since_us;
     link->num_parked++;
     client->progress++;
     client->news.data |= link->runs.count > 0;
@@ -138,6 +146,10 @@ static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const
     if (answer->flags & PSKV_PIECE_NONFINITE)
         op->skipped_for = answer->detail + 1u;
     op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
+    client->account.held_up_us = answer->held_up_us;
+    client->stats.pulled_bytes += answer->bytes;
+    if ((op->flags & PSKV_PIECE_PUSH) && carries_bytes(op))
+        client->stats.pushed_bytes += pskv_key_chunk_bytes(&key->spec, answer->chunk);
     link->num_parked--;
     client->progress++;
     if (--op->unanswered == 0)

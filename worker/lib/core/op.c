@@ -97,6 +97,8 @@ void pskv_op_complete(pskv_client *client, pskv_op *op)
         return;
     }
     key->version_in = op->generation + 1;
+    client->stats.pushes += (op->flags & PSKV_PIECE_PUSH) != 0;
+    client->stats.pulls += (op->flags & PSKV_PIECE_PULL) != 0;
     deliver(client, op);
     client->open_ops--;
     if (client->num_collectives > 0 && (!next || next->generation != client->generation))

@@ -2,7 +2,7 @@
 #include "common/text.h"
 #include "worker/lib/core/state.h"
 
-static void describe_op(const pskv_op *op, pskv_report *report)
+static void describe_op(const pskv_op *op, pskv_pulse *report)
 {
     pskv_text_copy(report->key, sizeof report->key, op->key ? op->key->spec.name : op->name);
     if (!op->key) {
@@ -19,7 +19,7 @@ static void describe_op(const pskv_op *op, pskv_report *report)
         report->waits_for = PSKV_WAIT_ROUND;
 }
 
-static void describe_call(const pskv_client *client, const pskv_call *call, pskv_report *report)
+static void describe_call(const pskv_client *client, const pskv_call *call, pskv_pulse *report)
 {
     report->waited_us = client->now_us - call->awaited_since_us;
     if (call->is_collective) {
@@ -40,9 +40,9 @@ static bool is_quiet(const pskv_link *link)
            link->num_listed_keys == 0;
 }
 
-static pskv_report make_report(const pskv_client *client, bool all_threads_wait)
+static pskv_pulse make_report(const pskv_client *client, bool all_threads_wait)
 {
-    pskv_report report = {
+    pskv_pulse report = {
         .progress = client->progress,
         .blocked = all_threads_wait && !client->opening && !TAILQ_EMPTY(&client->awaited),
     };
@@ -58,7 +58,7 @@ static pskv_report make_report(const pskv_client *client, bool all_threads_wait)
     return report;
 }
 
-static void answer_probe(pskv_client *client, pskv_report report)
+static void answer_probe(pskv_client *client, pskv_pulse report)
 {
     for (uint32_t partition = 0; partition < client->num_links && report.blocked; partition++) {
         const pskv_link *link = &client->links[partition];
@@ -75,8 +75,10 @@ static void answer_probe(pskv_client *client, pskv_report report)
 void pskv_client_beat(pskv_client *client, bool all_threads_wait, uint64_t now_us)
 {
     client->now_us = now_us;
-    pskv_report report = make_report(client, all_threads_wait);
+    pskv_pulse report = make_report(client, all_threads_wait);
     if (client->probe)
         answer_probe(client, report);
     pskv_member_beat(&client->member, &report, now_us);
+    if (!client->arrived || !client->closing)
+        pskv_account_send(client);
 }

@@ -118,6 +118,8 @@ void pskv_sitting_try_arrive(pskv_client *client)
         (call->collective == PSKV_CLOSE && !may_leave(client, call)))
         return;
     client->arrived = true;
+    if (call->collective == PSKV_CLOSE)
+        pskv_account_send(client);
     pskv_channel_send(&client->member.channel, &(pskv_control){.type = PSKV_ARRIVE});
 }
 

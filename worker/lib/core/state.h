@@ -102,6 +102,7 @@ typedef struct pskv_link {
     pskv_runs runs;
     pskv_parcel requests;
     uint64_t sent_bytes, num_sent, num_parked;
+    uint64_t busy_us, busy_since_us; /* time with `num_sent` above 0 */
 
     /* One message about sitting out is on its way at a time. */
     pskv_message *sit_out;
@@ -113,6 +114,12 @@ typedef struct pskv_link {
     bool all_parked; /* as that pong said */
 } pskv_link;
 
+typedef struct pskv_account {
+    uint32_t num_waiting; /* threads */
+    uint64_t booked_us;   /* the statistics hold the time up to here */
+    uint64_t held_up_us;  /* by other workers, as the latest answer said */
+} pskv_account;
+
 struct pskv_client {
     pskv_member member;
     pskv_client_config config;
@@ -122,6 +129,8 @@ struct pskv_client {
     uint64_t now_us, progress, next_order, next_query;
     pskv_client_news news;
     bool failed, closing;
+    pskv_stats stats;
+    pskv_account account;
 
     pskv_link *links;
     uint32_t num_links, num_routed, num_tried;
@@ -177,6 +186,9 @@ void pskv_op_start_first(pskv_client *client, pskv_known_key *key);
 void pskv_op_complete(pskv_client *client, pskv_op *op);
 /* Makes the call report the key's cancelled round. */
 void pskv_op_tell_skip(pskv_client *client, pskv_known_key *key, pskv_call *call);
+
+/* account.c */
+void pskv_account_send(pskv_client *client);
 
 /* runs.c */
 void pskv_runs_push(pskv_runs *runs, pskv_run run);

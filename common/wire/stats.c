@@ -1,0 +1,104 @@
+#include "common/wire/stats.h"
+
+#include <stdlib.h>
+
+#include "common/memory.h"
+#include "common/role.h"
+#include "common/wire/codec.h"
+
+void pskv_stats_clear(pskv_stats *stats)
+{
+    free(stats->link_busy_us);
+    free(stats->numbers);
+    free(stats->open_rounds);
+    free(stats->key_news);
+    *stats = (pskv_stats){0};
+}
+
+/* Codes an array's length, and returns the array: a new one when reading. */
+static void *code_array(pskv_codec *codec, void *array, size_t *count, unsigned most, size_t size)
+{
+    unsigned number = (unsigned)*count;
+    pskv_codec_enum(codec, &number, most);
+    *count = number;
+    return codec->reading && number > 0 ? pskv_memory_new(number, size) : array;
+}
+
+static void code_ranks(pskv_codec *codec, uint32_t *count, uint32_t *ranks)
+{
+    pskv_codec_u32(codec, count);
+    for (uint32_t i = 0; i < PSKV_MIN(*count, PSKV_MAX_MISSING); i++)
+        pskv_codec_u32(codec, &ranks[i]);
+}
+
+static void code_worker_lists(pskv_codec *codec, pskv_stats *stats)
+{
+    stats->link_busy_us = code_array(codec, stats->link_busy_us, &stats->num_links,
+                                     PSKV_MAX_SERVERS, sizeof *stats->link_busy_us);
+    for (size_t i = 0; i < stats->num_links; i++)
+        pskv_codec_u64(codec, &stats->link_busy_us[i]);
+    stats->numbers = code_array(codec, stats->numbers, &stats->num_numbers, PSKV_MAX_NUMBERS,
+                                sizeof *stats->numbers);
+    for (size_t i = 0; i < stats->num_numbers; i++) {
+        pskv_named_number *number = &stats->numbers[i];
+        pskv_codec_text(codec, number->name, sizeof number->name);
+        pskv_codec_double(codec, &number->value);
+        pskv_codec_u64(codec, &number->count);
+    }
+}
+
+static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
+{
+    stats->open_rounds = code_array(codec, stats->open_rounds, &stats->num_open_rounds,
+                                    PSKV_MAX_OPEN_ROUNDS, sizeof *stats->open_rounds);
+    for (size_t i = 0; i < stats->num_open_rounds; i++) {
+        pskv_open_round *round = &stats->open_rounds[i];
+        pskv_codec_u32(codec, &round->key);
+        pskv_codec_u64(codec, &round->age_us);
+        code_ranks(codec, &round->num_waiting, round->waiting);
+        code_ranks(codec, &round->num_missing, round->missing);
+    }
+    stats->key_news = code_array(codec, stats->key_news, &stats->num_key_news, PSKV_MAX_KEY_NEWS,
+                                 sizeof *stats->key_news);
+    for (size_t i = 0; i < stats->num_key_news; i++) {
+        pskv_key_news *news = &stats->key_news[i];
+        pskv_codec_u32(codec, &news->key);
+        pskv_codec_u64(codec, &news->version);
+        pskv_codec_enum(codec, &news->rule, PSKV_LAST_RULE);
+        pskv_codec_double(codec, &news->lr);
+        pskv_codec_u64(codec, &news->rows);
+        pskv_codec_u64(codec, &news->evictions);
+    }
+}
+
+void pskv_codec_stats(pskv_codec *codec, pskv_stats *stats)
+{
+    uint64_t *counters[] = {
+        &stats->resident_bytes,
+        &stats->net.sent_bytes,
+        &stats->net.received_bytes,
+        &stats->net.shared_bytes,
+        &stats->net.refused,
+        &stats->pushed_bytes,
+        &stats->pulled_bytes,
+        &stats->compute_us,
+        &stats->others_us,
+        &stats->transfer_us,
+        &stats->pushes,
+        &stats->pulls,
+        &stats->up_us,
+        &stats->busy_us,
+        &stats->stored_bytes,
+        &stats->held_bytes,
+        &stats->updates,
+        &stats->skipped,
+        &stats->repeats,
+        &stats->unordered_sums,
+        &stats->rows,
+        &stats->evictions,
+    };
+    for (size_t i = 0; i < PSKV_COUNT(counters); i++)
+        pskv_codec_u64(codec, counters[i]);
+    code_worker_lists(codec, stats);
+    code_server_lists(codec, stats);
+}

@@ -1,0 +1,67 @@
+/* What a node tells the scheduler for monitoring, with each heartbeat. Nothing in the protocol
+ * depends on it. Counts and times are totals since the job started. */
+#pragma once
+
+#include "common/net/net.h"
+
+#define PSKV_MAX_OPEN_ROUNDS 16
+#define PSKV_MAX_MISSING 32
+#define PSKV_MAX_KEY_NEWS 8192
+
+typedef struct pskv_named_number {
+    char name[PSKV_MAX_NUMBER_NAME_BYTES + 1];
+    double value;   /* the latest */
+    uint64_t count; /* of times that it was reported */
+} pskv_named_number;
+
+/* The oldest wait on one key of a partition. */
+typedef struct pskv_open_round {
+    uint32_t key;
+    uint64_t age_us;
+    uint32_t num_waiting, num_missing; /* the arrays hold the lowest ranks of each */
+    uint32_t waiting[PSKV_MAX_MISSING], missing[PSKV_MAX_MISSING];
+} pskv_open_round;
+
+/* A key that changed. For a dense key, only the partition of its first chunk tells. */
+typedef struct pskv_key_news {
+    uint32_t key;
+    uint64_t version;
+    pskv_rule rule;
+    double lr;
+    uint64_t rows, evictions; /* of a table, on this partition */
+} pskv_key_news;
+
+/* Start from zeroes. It owns its arrays. */
+typedef struct pskv_stats {
+    uint64_t resident_bytes;
+    pskv_net_counters net; /* of the links between workers and servers */
+    /* Tensor bytes of pushes and pulls, each counted once however often it was sent. */
+    uint64_t pushed_bytes, pulled_bytes;
+
+    /* Workers. Their time is spent outside the store's waits, waiting for other workers, or
+     * waiting for the servers and the network. */
+    uint64_t compute_us, others_us, transfer_us;
+    uint64_t pushes, pulls; /* one for each key of each call */
+    uint64_t *link_busy_us; /* for each partition: time with requests that it had not received */
+    size_t num_links;
+    pskv_named_number *numbers;
+    size_t num_numbers;
+
+    /* Servers. */
+    uint64_t up_us, busy_us; /* of the thread that runs the partition */
+    uint64_t stored_bytes, held_bytes;
+    uint64_t updates;        /* rounds and single pushes applied; each key's are counted once */
+    uint64_t skipped;        /* the same, of those that NaN or infinity cancelled */
+    uint64_t repeats;        /* pushes that arrived again, and were not applied again */
+    uint64_t unordered_sums; /* while 0, results are reproducible */
+    uint64_t rows, evictions;
+    pskv_open_round *open_rounds; /* oldest first */
+    size_t num_open_rounds;
+    pskv_key_news *key_news; /* since the last message */
+    size_t num_key_news;
+} pskv_stats;
+
+void pskv_stats_clear(pskv_stats *stats);
+
+struct pskv_codec;
+void pskv_codec_stats(struct pskv_codec *codec, pskv_stats *stats);

@@ -1,0 +1,82 @@
+/* What a partition tells the scheduler for monitoring. */
+#include "common/memory.h"
+#include "server/state.h"
+
+/* Bounds the time that a survey takes from the work. */
+#define MAX_ROUNDS_SEEN 4096
+
+void pskv_survey_note(pskv_partition *partition, pskv_stored_key *key)
+{
+    if (key->has_news)
+        return;
+    key->has_news = true;
+    STAILQ_INSERT_TAIL(&partition->keys_with_news, key, news_link);
+}
+
+static void list_rank(uint32_t *ranks, uint32_t *count, uint32_t rank)
+{
+    if (*count < PSKV_MAX_MISSING)
+        ranks[*count] = rank;
+    (*count)++;
+}
+
+static pskv_open_round describe(const pskv_partition *partition, const pskv_round *round)
+{
+    const pskv_stored_key *key = round->key;
+    uint32_t num_workers = partition->config.num_workers;
+    pskv_open_round open = {.key = key->spec.id, .age_us = partition->now_us - round->since_us};
+    uint64_t furthest = 0;
+    for (uint32_t rank = 0; rank < num_workers; rank++) {
+        if (round->seats[rank].state == PSKV_SEAT_EMPTY)
+            continue;
+        list_rank(open.waiting, &open.num_waiting, rank);
+        furthest = PSKV_MAX(furthest, round->seats[rank].pushes);
+    }
+    for (uint32_t rank = 0; rank < num_workers; rank++) {
+        bool behind =
+            key->spec.mode == PSKV_MODE_SYNC
+                ? !pskv_seat_has_pushed(&round->seats[rank])
+                : pskv_chunk_applied(key, round->chunk, rank) + key->spec.staleness < furthest;
+        if (behind && !pskv_roster_is_absent(partition, key, rank, round->chunk->generation))
+            list_rank(open.missing, &open.num_missing, rank);
+    }
+    return open;
+}
+
+static void list_open_rounds(const pskv_partition *partition, pskv_stats *stats)
+{
+    stats->open_rounds = pskv_memory_new(PSKV_MAX_OPEN_ROUNDS, sizeof *stats->open_rounds);
+    const pskv_round *round = TAILQ_FIRST(&partition->open);
+    for (size_t seen = 0; round && seen < MAX_ROUNDS_SEEN;
+         seen++, round = TAILQ_NEXT(round, link)) {
+        bool skip = round->busy || round->key->spec.mode == PSKV_MODE_ASYNC;
+        for (size_t i = 0; i < stats->num_open_rounds; i++)
+            skip |= stats->open_rounds[i].key == round->key->spec.id;
+        if (skip)
+            continue;
+        stats->open_rounds[stats->num_open_rounds] = describe(partition, round);
+        if (++stats->num_open_rounds == PSKV_MAX_OPEN_ROUNDS)
+            return;
+    }
+}
+
+static void list_key_news(pskv_partition *partition, pskv_stats *stats)
+{
+    size_t capacity = 0;
+    while (!STAILQ_EMPTY(&partition->keys_with_news) && stats->num_key_news < PSKV_MAX_KEY_NEWS) {
+        pskv_stored_key *key = STAILQ_FIRST(&partition->keys_with_news);
+        STAILQ_REMOVE_HEAD(&partition->keys_with_news, news_link);
+        key->has_news = false;
+        stats->key_news = pskv_memory_grow(stats->key_news, &capacity, stats->num_key_news + 1,
+                                           sizeof *stats->key_news);
+        stats->key_news[stats->num_key_news++] = key->news;
+    }
+}
+
+void pskv_partition_survey(pskv_partition *partition, uint64_t now_us, pskv_stats *stats)
+{
+    partition->now_us = now_us;
+    *stats = partition->counters;
+    list_open_rounds(partition, stats);
+    list_key_news(partition, stats);
+}
