@@ -70,7 +70,7 @@ def test_local_is_an_error_in_a_job_with_several_workers(job_env):
         ("DMLC_NUM_WORKER", "two"),
         ("DMLC_NUM_SERVER", "0"),
         ("DMLC_PS_ROOT_PORT", "70000"),
-        ("DMLC_WORKER_ID", "2"),
+        ("DMLC_WORKER_ID", "-2"),
         ("DMLC_ROLE", "server"),
         ("PSKV_TIMEOUT", "-1"),
         ("PSKV_TRANSPORT", "pigeon"),

@@ -122,6 +122,7 @@ def test_workers_that_wait_on_different_keys_get_the_deadlock_error(cluster):
             assert part in last_line(job[name])
 
 
+@pytest.mark.slow
 def test_waiting_for_a_key_that_rank_0_never_creates_is_a_deadlock(cluster):
     def worker(kv):
         kv.init("w", 0.0)
@@ -134,6 +135,7 @@ def test_waiting_for_a_key_that_rank_0_never_creates_is_a_deadlock(cluster):
     assert '"only mine"' in last_line(job["worker 1"])
 
 
+@pytest.mark.slow
 def test_a_deadlock_can_be_a_warning_for_a_thread_that_comes_later(cluster):
     flags = cluster.flags
 

@@ -51,7 +51,8 @@ def test_a_c_program_builds_against_what_meson_installs(cluster, tmp_path):
     run("meson", "install", "-C", build)
     assert sorted(os.listdir(prefix / "bin")) == PROGRAMS
 
-    declared = re.findall(r"^PSKV_API [^(]*?(\w+)\(", (prefix / "include/pskv.h").read_text(), re.M)
+    headers = "".join(path.read_text() for path in (prefix / "include").iterdir())
+    declared = re.findall(r"^PSKV_API [^(]*?(\w+)\(", headers, re.MULTILINE)
     symbols = run("nm", "-D", "--defined-only", prefix / "lib/libpskv.so").splitlines()
     assert sorted(line.split()[-1] for line in symbols) == sorted(declared)
 

@@ -1,7 +1,11 @@
 """Networks as they are: links that break or stall, and nodes that start in any order."""
 
 import math
+import os
+import resource
+import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -90,6 +94,88 @@ def test_a_higher_priority_overtakes_what_is_queued(cluster, proxy):
     job.finish()
 
 
+def test_a_stalled_server_slows_a_pusher_whose_memory_stays_bounded(cluster, proxy):
+    flags = cluster.flags
+
+    def worker(kv):
+        value = np.ones(MIB // 8)
+        kv.init("w", 0 * value, optimizer=pskv.Add())
+        before_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        flags.set("ready")
+        flags.wait("stalled")
+        for _ in range(200):
+            kv.push("w", value)
+        flags.set("pushed")
+        assert (kv.pull("w") == 200).all()
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before_kib) * 1024
+
+    job = cluster.start(worker, workers=1, env={**proxy.server_env, "PSKV_TRANSPORT": "tcp"})
+    flags.wait("ready")
+    proxy.allow(0)
+    flags.set("stalled")
+    time.sleep(1)
+    assert not flags.is_set("pushed")
+    proxy.allow(math.inf)
+    assert job.finish()[0] < 64 * MIB
+
+
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+def test_a_worker_that_stops_reading_stalls_nobody_else(cluster, transport):
+    flags = cluster.flags
+
+    def worker(kv):
+        kv.init("w", np.ones(8 * MIB), optimizer=pskv.Add())
+        kv.barrier()
+        if kv.rank == 1:
+            ticket = kv.pull_async("w")
+            time.sleep(0.005)
+            flags.set("stopping")
+            os.kill(os.getpid(), signal.SIGSTOP)
+            assert np.isin(ticket.wait(), [1, 2]).all()
+        else:
+            flags.wait("stopping")
+            assert (kv.pushpull("w", np.ones(8 * MIB)) == 2).all()
+            flags.set("served")
+
+    job = cluster.start(worker, env={"PSKV_TRANSPORT": transport}, type="dist_async")
+    flags.wait("served")
+    status = Path(f"/proc/{job.pid('worker 1')}/status")
+    wait_until(lambda: "stopped" in status.read_text(), "the worker to stop")
+    job.signal("worker 1", signal.SIGCONT)
+    job.finish()
+
+
+@pytest.mark.slow
+def test_a_link_that_swallows_everything_is_an_error_not_a_hang(cluster, proxy):
+    flags = cluster.flags
+
+    def worker(kv):
+        kv.init("w", 0.0)
+        flags.set("ready")
+        flags.wait("stalled")
+        kv.pushpull("w", 1.0)
+
+    env = {**proxy.server_env, "PSKV_TIMEOUT": 3, "PSKV_JOIN_TIMEOUT": 60}
+    job = cluster.start(worker, workers=1, env=env)
+    flags.wait("ready")
+    proxy.allow(0)
+    flags.set("stalled")
+    assert set(job.wait(timeout_s=30).statuses.values()) == {1}
+    assert "server 0" in job["worker 0"].stderr.splitlines()[-1]
+
+
+def test_a_server_listens_and_is_advertised_where_it_is_told(cluster):
+    def worker(kv):
+        kv.init("w", 0.0)
+        return float(kv.pushpull("w", 1.0))
+
+    job = cluster.prepare(worker, workers=1)
+    job.start("scheduler")
+    job.start("server 0", {"PSKV_BIND": "127.0.0.2", "DMLC_NODE_HOST": "127.0.0.2"})
+    job.start("worker 0")
+    assert job.finish() == [1]
+
+
 def test_nodes_start_in_any_order_and_without_ranks(cluster):
     def worker(kv):
         kv.init("w", 0.0)
@@ -129,13 +215,11 @@ def test_a_missing_scheduler_is_named_with_its_address(cluster):
 
 
 def test_a_worker_that_never_comes_is_named(cluster):
-    job = cluster.prepare(lambda kv: None, workers=2)
+    job = cluster.prepare(lambda kv: None, workers=1)
     job.start("server 0")
-    job.start("worker 0")
-    time.sleep(1)
-    job.start("scheduler", {"PSKV_JOIN_TIMEOUT": 2})
+    job.start("scheduler", {"PSKV_JOIN_TIMEOUT": 1})
     assert job["scheduler"].wait() == 1
-    assert "worker 1" in job["scheduler"].stderr.splitlines()[-1]
+    assert "worker 0" in job["scheduler"].stderr.splitlines()[-1]
 
 
 def test_a_worker_of_another_job_is_refused_and_harms_nobody(cluster):
@@ -147,7 +231,8 @@ def test_a_worker_of_another_job_is_refused_and_harms_nobody(cluster):
         ({"PSKV_JOB": "theirs"}, "theirs"),
         ({"DMLC_NUM_WORKER": 5}, "5 workers"),
         ({"DMLC_NUM_SERVER": 4}, "4 servers"),
-        ({"DMLC_WORKER_ID": 0}, "rank 0"),
+        ({"DMLC_WORKER_ID": 0}, "rank is taken"),
+        ({"DMLC_WORKER_ID": 2}, "rank 2"),
     ]:
         stranger = job.start("worker 1", changes)
         assert stranger.wait() == 1

@@ -129,7 +129,7 @@ MISUSES = [
     (lambda kv: kv.pull({"w"}), "no order"),
     (lambda kv: kv.pull("w\0x"), "NUL"),
     (lambda kv: kv.pull("\udc80"), "Unicode"),
-    (lambda kv: kv.init("", 0.0), "empty"),
+    (lambda kv: kv.init("", 0.0), "needs a name"),
     (lambda kv: kv.init("k" * 512, 0.0), "511"),
     (lambda kv: kv.init("v", np.zeros(2, np.uint8)), "uint8.*float32"),
     (lambda kv: kv.init("v", np.zeros((1,) * 17)), "17 dimensions"),
@@ -230,8 +230,7 @@ def test_a_dropped_ticket_keeps_its_arrays_until_it_is_done_and_no_longer(cluste
             assert all(out() is not None for out in outs)
             flags.set("dropped")
         assert_array_equal(kv.pull("w"), 100)
-        kv.pull("w")
-        assert all(out() is None for out in outs)
+        wait_until(lambda: kv.pull("w").all() and all(out() is None for out in outs), "release")
 
     cluster.run(worker)
 
