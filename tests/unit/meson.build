@@ -15,7 +15,10 @@ unit_tests = {
   'net_shared': [net_rig],
   'net_wire': [net_rig],
   'optimizer': [common],
+  'reader': [worker_data],
+  'shards': [worker_data],
   'update': [common, declare_dependency(sources: files('../../server/update.c'))],
+  'workload': [cli_models],
 }
 foreach name, needs : unit_tests
   test(name, executable('test_' + name, 'test_' + name + '.c', link_with: unit_main,

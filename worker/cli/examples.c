@@ -72,15 +72,22 @@ static pskv_status add_label(loading *l, const pskv_batch *batch, uint64_t row, 
     return pskv_pile_add(&l->examples->labels, &number, sizeof number, error);
 }
 
+static pskv_status no_labels(const loading *l, pskv_error *error)
+{
+    if (l->info.format == PSKV_FORMAT_IDX)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s: found no labels file: its name must be that of the images, with "
+                         "\"labels\" for \"images\" and \"idx1\" for \"idx3\"",
+                         l->path);
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s: no column is the label by default: choose one with --label-column",
+                     l->path);
+}
+
 static pskv_status add_batch(loading *l, const pskv_batch *batch, pskv_error *error)
 {
     if (!batch->labels)
-        return pskv_fail(error, PSKV_ERR_DATA, "%s: %s", l->path,
-                         l->info.format == PSKV_FORMAT_IDX
-                             ? "found no labels file: its name must be that of the images, with "
-                               "\"labels\" for \"images\" and \"idx1\" for \"idx3\""
-                             : "no column is named label, target, class or y: choose one with "
-                               "--label-column");
+        return no_labels(l, error);
     for (uint64_t row = 0; row < batch->count; row++) {
         pskv_status status = add_label(l, batch, row, error);
         if (status != PSKV_OK)
@@ -114,6 +121,7 @@ static pskv_status open_as(loading *l, const pskv_reader_options *options, pskv_
 static pskv_status open_reader(loading *l, pskv_reader_options options, pskv_error *error)
 {
     options.labels = PSKV_LABELS_NAMES;
+    options.refuse_infinity = 1;
     pskv_status status = open_as(l, &options, error);
     /* Text that is nothing else, whatever the file is called, can only be a table. */
     if (status == PSKV_OK && !options.format && l->info.format == PSKV_FORMAT_LINES) {
@@ -136,6 +144,8 @@ static pskv_status open_reader(loading *l, pskv_reader_options options, pskv_err
 
 static pskv_status read_all(loading *l, pskv_error *error)
 {
+    if (l->info.header && !l->info.label_column)
+        return no_labels(l, error);
     l->examples->as_bytes = l->info.idx_type == IDX_BYTES;
     pskv_batch batch = PSKV_BATCH_INIT;
     pskv_status status;
@@ -159,7 +169,7 @@ static int compare_classes(const void *a, const void *b)
 static void sort_classes(pskv_schema *schema, pskv_examples *examples)
 {
     size_t count = schema->classes.count, cursor = 0;
-    pskv_class **sorted = pskv_memory_new(count, sizeof(pskv_class *));
+    pskv_class **sorted = schema->sorted_classes = pskv_memory_new(count, sizeof(pskv_class *));
     uint32_t *renumbered = pskv_memory_new(count, sizeof *renumbered);
     for (size_t i = 0; i < count; i++)
         sorted[i] = pskv_map_next(&schema->classes, &cursor);
@@ -172,7 +182,6 @@ static void sort_classes(pskv_schema *schema, pskv_examples *examples)
     for (uint64_t i = 0; i < examples->count; i++)
         labels[i] = renumbered[labels[i]];
     free(renumbered);
-    free(sorted);
 }
 
 typedef struct moments {
@@ -279,6 +288,7 @@ void pskv_schema_free(pskv_schema *schema)
     for (pskv_class *class; (class = pskv_map_next(&schema->classes, &cursor));)
         free(class);
     pskv_map_clear(&schema->classes);
+    free(schema->sorted_classes);
     for (char **name = schema->columns; name && *name; name++)
         free(*name);
     free(schema->columns);

@@ -16,10 +16,11 @@ typedef struct pskv_class {
 /* What training and test examples have in common. Start from zeroes; it owns everything. */
 typedef struct pskv_schema {
     size_t width;
-    char **columns;      /* NULL-terminated; NULL unless the training file has a header */
-    char *label_column;  /* likewise */
-    pskv_map classes;    /* of pskv_class, by name; numbered in sorted order */
-    float *mean, *scale; /* an input is (value - mean) * scale */
+    char **columns;              /* NULL-terminated; NULL unless the training file has a header */
+    char *label_column;          /* likewise */
+    pskv_map classes;            /* of pskv_class, by name */
+    pskv_class **sorted_classes; /* by number */
+    float *mean, *scale;         /* an input is (value - mean) * scale */
 } pskv_schema;
 
 /* Start from zeroes; it owns everything. */

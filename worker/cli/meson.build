@@ -19,9 +19,5 @@ cli_sources = files(
   'train_flags.c',
   'trainer.c',
 )
-if is_variable('worker_static')
-  executable('pskv-worker', cli_sources,
-             dependencies: [worker_static, worker_data, cli_models, jansson], install: true)
-else
-  static_library('pskv-cli', cli_sources, dependencies: [worker_data, cli_models, jansson])
-endif
+executable('pskv-worker', cli_sources, dependencies: [worker_static, cli_models, jansson],
+           install: true)

@@ -33,13 +33,10 @@ pskv_status pskv_model_file_check(const char *path, pskv_error *error)
 static char *list_classes(const pskv_schema *schema)
 {
     json_t *list = json_array();
-    for (size_t i = 0; i < schema->classes.count; i++)
-        json_array_append_new(list, json_null());
-    size_t cursor = 0;
-    for (const pskv_class *class; (class = pskv_map_next(&schema->classes, &cursor));) {
-        bool utf8 = pskv_text_is_utf8(class->name);
-        json_array_set_new(list, class->number,
-                           json_string(utf8 ? class->name : pskv_quote(class->name).text));
+    for (size_t i = 0; i < schema->classes.count; i++) {
+        const char *name = schema->sorted_classes[i]->name;
+        json_array_append_new(list,
+                              json_string(pskv_text_is_utf8(name) ? name : pskv_quote(name).text));
     }
     char *text = json_dumps(list, JSON_COMPACT);
     json_decref(list);

@@ -26,8 +26,8 @@ static const pskv_option reader_table[] = {
     {"multiline", .type = PSKV_OPTION_SWITCH, FIELD(multiline),
      .help = "CSV: quoted fields may hold line breaks, even if the first rows have none"},
     {"label-column", FIELD(label_column),
-     .help = "CSV: a name, or a number from 0 (default: label, target, class or y; else 0 if "
-             "there is no header)"},
+     .help = "CSV: a name, or a number from 0 (default: label, target, class or y; with no header "
+             "0, or the last if it alone holds words)"},
     {"columns", FIELD(columns),
      .help = "CSV: the feature columns, with commas between (default: all the others)"},
     {"ignore-columns", FIELD(ignore_columns), .help = "CSV: columns that are not features"},

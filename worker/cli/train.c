@@ -8,10 +8,13 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/text.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/job.h"
 #include "worker/cli/model_file.h"
 #include "worker/cli/trainer.h"
+
+#define MAX_CLASSES_SHOWN 20
 
 typedef struct training {
     pskv_train_flags flags;
@@ -114,6 +117,11 @@ static void introduce(const training *t, const pskv_store *store)
     uint32_t workers = pskv_num_workers(store), servers = pskv_num_servers(store);
     printf(" on %" PRIu64 " examples, with %u worker%s and %u server%s\n", t->train.count, workers,
            workers == 1 ? "" : "s", servers, servers == 1 ? "" : "s");
+    /* A misspelt label is a class of its own, which only a reader of this line can notice. */
+    size_t count = t->schema.classes.count;
+    for (size_t i = 0; i < PSKV_MIN(count, (size_t)MAX_CLASSES_SHOWN); i++)
+        printf("%s %s", i ? "" : "classes", pskv_quote(t->schema.sorted_classes[i]->name).text);
+    puts(count > MAX_CLASSES_SHOWN ? " ..." : "");
     fflush(stdout);
 }
 

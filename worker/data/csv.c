@@ -99,6 +99,8 @@ static pskv_status bad_value(const pskv_csv_layout *layout, size_t column, pskv_
 {
     const char *expected = "a number", *advice = "";
     if (kind == PSKV_CSV_INFINITE)
+        expected = "a finite number";
+    else if (kind == PSKV_CSV_TOO_LARGE)
         expected = "a number within the range of float32";
     else if (layout->roles[column] == PSKV_CSV_WEIGHT)
         expected = "a weight of 0 or more";
@@ -143,7 +145,9 @@ static pskv_status parse_field(const pskv_dataset *dataset, const pskv_csv_layou
         return PSKV_OK;
     float value;
     pskv_csv_value kind = pskv_csv_read_value(&layout->dialect, field, &value);
-    if (role >= 0 && kind <= PSKV_CSV_MISSING) {
+    bool is_value = kind == PSKV_CSV_NUMBER || kind == PSKV_CSV_MISSING ||
+                    (kind == PSKV_CSV_INFINITE && !dataset->options.refuse_infinity);
+    if (role >= 0 && is_value) {
         values[role] = value;
         return PSKV_OK;
     }

@@ -130,9 +130,8 @@ static uint64_t offset_of(const finding *f, const char *text)
     return pskv_source_offset(f->source) + (uint64_t)(text - f->source->at);
 }
 
-static pskv_status ask(finding *f, size_t row, const char *question, pskv_error *error)
+static pskv_status ask(finding *f, pskv_span text, const char *question, pskv_error *error)
 {
-    pskv_span text = f->sample.rows[row].text;
     pskv_fail(error, PSKV_ERR_DATA, "cannot tell whether %s %s", pskv_span_quote(text).text,
               question);
     return pskv_dataset_blame(f->dataset, f->file, offset_of(f, text.text), PSKV_ERR_DATA, error);
@@ -173,9 +172,10 @@ static pskv_status find_table(finding *f, size_t *row, bool *has_header, pskv_er
     if (v == UNCLEAR && is_named_by_options(&f->dataset->options))
         v = HEADER;
     if (v == UNCLEAR)
-        return ask(f, i, "is a header or data: say which (--header yes or no)", error);
+        return ask(f, sample->rows[i].text, "is a header or data: say which (--header yes or no)",
+                   error);
     if (v == HEADER && second && choice == PSKV_HEADER_AUTO)
-        return ask(f, i + 1,
+        return ask(f, sample->rows[i + 1].text,
                    "or the row above is the header: leave out the lines above the header "
                    "(--skip-lines), and remove any between it and the data",
                    error);
@@ -256,11 +256,20 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
 {
     size_t row = 0;
     bool has_header = false;
+    if (f->sample.doubtful_number.size)
+        return ask(f, f->sample.doubtful_number,
+                   "has decimals or thousands: name the decimal mark (--decimal), or write the "
+                   "numbers without grouping",
+                   error);
     pskv_status status = find_table(f, &row, &has_header, error);
     if (status != PSKV_OK)
         return status;
     pskv_csv_layout *layout = f->file->layout = pskv_memory_new(1, sizeof *layout);
     layout->dialect = f->sample.dialect;
+    size_t last = layout->dialect.width - 1;
+    layout->ends_in_words =
+        memchr(f->sample.numeric, false, last + 1) == &f->sample.numeric[last] &&
+        f->sample.rows[f->sample.count - 1].used > last;
     if (row)
         pskv_dataset_note(f->dataset, f->file, "left out %zu line%s above the table, from %s", row,
                           row == 1 ? "" : "s", pskv_span_quote(f->sample.rows[0].text).text);

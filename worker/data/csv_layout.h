@@ -14,6 +14,7 @@ enum {
 /* It owns all its pointers. */
 typedef struct pskv_csv_layout {
     pskv_csv_dialect dialect;
+    bool ends_in_words;    /* and all the other columns hold numbers */
     char *header;          /* NULL if there is none */
     char **names;          /* by column; NULL without a header */
     int32_t *roles;        /* by column */

@@ -106,8 +106,10 @@ static pskv_status choose_default_label(table *t, pskv_error *error)
     if (ties)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "more than one column could be the label: choose (--label-column)");
+    if (!layout->names && layout->ends_in_words && layout->roles[t->width - 1] == UNDECIDED)
+        best = t->width - 1;
     bool found =
-        layout->names ? best_rank > (has_x && t->width > 2) : layout->roles[0] == UNDECIDED;
+        layout->names ? best_rank > (has_x && t->width > 2) : layout->roles[best] == UNDECIDED;
     if (found)
         layout->roles[best] = PSKV_CSV_LABEL;
     return PSKV_OK;

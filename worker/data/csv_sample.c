@@ -142,11 +142,13 @@ static void find_numeric_columns(pskv_csv_sample *sample)
     free(balance);
 }
 
-/* The mark that more numbers show beyond doubt, if any does. */
-static char choose_decimal_mark(const pskv_csv_sample *sample)
+/* Chooses the mark that more numbers have, if any has one. */
+static void choose_decimal_mark(pskv_csv_sample *sample)
 {
-    const pskv_csv_dialect *dialect = &sample->dialect;
-    size_t commas = 0, points = 0;
+    pskv_csv_dialect *dialect = &sample->dialect;
+    size_t commas = 0, points = 0, like_thousands = 0;
+    bool *has_whole = pskv_memory_new(dialect->width, sizeof(bool));
+    pskv_span *marked = pskv_memory_new(dialect->width, sizeof *marked);
     for (size_t i = 0; i < sample->count; i++) {
         pskv_csv_fields fields = pskv_csv_split(sample->rows[i].text);
         for (size_t column = 0; column < dialect->width && fields.at; column++) {
@@ -155,20 +157,29 @@ static char choose_decimal_mark(const pskv_csv_sample *sample)
             if (!sample->numeric[column] ||
                 pskv_csv_read_value(dialect, field, &value) != PSKV_CSV_NUMBER)
                 continue;
-            commas += memchr(field.text, ',', field.size) != NULL;
-            points += memchr(field.text, '.', field.size) != NULL;
+            bool comma = memchr(field.text, ',', field.size),
+                 point = memchr(field.text, '.', field.size);
+            commas += comma;
+            points += point;
+            like_thousands += pskv_csv_could_be_thousands(field);
+            has_whole[column] |= !comma && !point;
+            marked[column] = comma || point ? field : marked[column];
         }
     }
-    if (commas > points)
-        return ',';
-    return points ? '.' : '\0';
+    dialect->decimal = commas > points ? ',' : points ? '.' : '\0';
+    /* With semicolons, a column of 512 and 2.089 may well hold whole numbers. */
+    bool doubtful = dialect->delimiter == ';' && like_thousands == commas + points;
+    for (size_t column = 0; doubtful && column < dialect->width; column++)
+        if (has_whole[column] && marked[column].size)
+            sample->doubtful_number = marked[column];
+    free(marked);
+    free(has_whole);
 }
 
 void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample)
 {
     pskv_csv_dialect *dialect = &sample->dialect;
     *dialect = *given;
-    sample->any_numeric = false;
     if (!given->delimiter)
         dialect->delimiter = choose_delimiter(text, sample);
     dialect->width = 0;
@@ -179,5 +190,5 @@ void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_cs
     find_numeric_columns(sample);
     split_rows(text, sample); /* again, now that comments can be told from rows */
     if (!given->decimal)
-        dialect->decimal = choose_decimal_mark(sample);
+        choose_decimal_mark(sample);
 }

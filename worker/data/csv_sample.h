@@ -19,9 +19,11 @@ typedef struct pskv_csv_sample {
     size_t count;
     bool *numeric; /* by column: whether it mostly holds numbers */
     bool any_numeric;
+    pskv_span doubtful_number; /* whose mark may stand for thousands; usually empty */
 } pskv_csv_sample;
 
-/* `given` holds what the user chose, and zeroes for the rest. `text` ends with a whole line. */
+/* `given` holds what the user chose, and zeroes for the rest. `text` ends with a whole line.
+ * `sample` starts from zeroes. */
 void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample);
 
 /* Whether any row of `text` has a line break within quotes. */

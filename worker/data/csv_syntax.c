@@ -105,13 +105,13 @@ bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_span line)
     return dialect->width && (count < dialect->width || used > dialect->width);
 }
 
-/* One to three digits, not 0, then a comma and exactly three more. */
-static bool could_be_thousands(pskv_span field)
+bool pskv_csv_could_be_thousands(pskv_span field)
 {
     size_t sign = *field.text == '-' || *field.text == '+', size = field.size - sign;
     const char *text = field.text + sign;
     uint64_t ignored;
-    return size >= 5 && size <= 7 && text[size - 4] == ',' && text[0] != '0' &&
+    return size >= 5 && size <= 7 && (text[size - 4] == ',' || text[size - 4] == '.') &&
+           text[0] != '0' &&
            pskv_number_scan_whole(text + size - 3, text + size, &ignored) == text + size;
 }
 
@@ -127,12 +127,14 @@ static pskv_csv_value read_word(pskv_span field, float *value)
         if (pskv_span_is(field, missing[i]))
             return PSKV_CSV_MISSING;
     for (size_t i = 0; i < PSKV_COUNT(infinite); i++)
-        if (pskv_span_is(field, infinite[i]))
+        if (pskv_span_is(field, infinite[i])) {
+            *value = *field.text == '-' ? -INFINITY : INFINITY;
             return PSKV_CSV_INFINITE;
+        }
     return PSKV_CSV_TEXT;
 }
 
-pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_span field, float *value)
+static pskv_csv_value read_plain(const pskv_csv_dialect *dialect, pskv_span field, float *value)
 {
     const char *end = field.text + field.size;
     char mark = dialect->decimal == ',' ? ',' : '.';
@@ -142,8 +144,19 @@ pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_span fi
         if (dialect->decimal)
             return PSKV_CSV_OTHER_MARK;
         /* Semicolons are what spreadsheets write where the comma is the decimal mark. */
-        if (dialect->delimiter != ';' && could_be_thousands(field))
+        if (dialect->delimiter != ';' && pskv_csv_could_be_thousands(field))
             return PSKV_CSV_UNCLEAR;
     }
-    return isfinite(*value) ? PSKV_CSV_NUMBER : PSKV_CSV_INFINITE;
+    return isfinite(*value) ? PSKV_CSV_NUMBER : PSKV_CSV_TOO_LARGE;
+}
+
+pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_span field, float *value)
+{
+    /* The typographic minus sign, as in tables copied from a page. */
+    if (field.size < 4 || memcmp(field.text, "\xe2\x88\x92", 3) != 0 || field.text[3] < '0' ||
+        field.text[3] > '9')
+        return read_plain(dialect, field, value);
+    pskv_csv_value kind = read_plain(dialect, (pskv_span){field.text + 3, field.size - 3}, value);
+    *value = -*value;
+    return kind;
 }

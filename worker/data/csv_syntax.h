@@ -35,11 +35,15 @@ bool pskv_csv_is_empty(const pskv_csv_dialect *dialect, pskv_span line);
 /* "# text" always is. "#text" is not if it has the shape of a row, as "#N/A,1" or "#ff0000,2". */
 bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_span line);
 
+/* For a number: one to three digits, not 0, then a comma or a point and exactly three more. */
+bool pskv_csv_could_be_thousands(pskv_span field);
+
 typedef enum pskv_csv_value {
     PSKV_CSV_NUMBER,
-    PSKV_CSV_MISSING, /* the value is NaN */
+    PSKV_CSV_MISSING,  /* the value is NaN */
+    PSKV_CSV_INFINITE, /* and spelt so */
     PSKV_CSV_TEXT,
-    PSKV_CSV_INFINITE,
+    PSKV_CSV_TOO_LARGE,
     PSKV_CSV_OTHER_MARK, /* a number, but not with the file's decimal mark */
     PSKV_CSV_UNCLEAR     /* such as 1,234, where the decimal mark is not known */
 } pskv_csv_value;

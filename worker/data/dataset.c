@@ -81,7 +81,8 @@ static pskv_status sniff(pskv_source *source, pskv_format *format, pskv_error *e
         *format = PSKV_FORMAT_IDX;
     else if (!*format && memchr(source->at, 0, PSKV_MIN(size, (size_t)BINARY_SNIFF_BYTES)))
         return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s holds binary data that is neither RecordIO nor IDX",
+                         "%s has zero bytes but is neither RecordIO nor IDX: if it is text, name "
+                         "its format (--format)",
                          source->stored->path);
     else if (!*format && pskv_libsvm_recognise(source->at, size))
         *format = PSKV_FORMAT_LIBSVM;

@@ -256,9 +256,10 @@ static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, c
         for (size_t i = 0; i < width; i++)
             values[i] = (unsigned char)data[i];
     for (size_t i = 0; type != UINT8 && i < width; i++)
-        if (isinf(values[i] = decode(type, data + i * type_bytes(type))))
+        if (isinf(values[i] = decode(type, data + i * type_bytes(type))) &&
+            dataset->options.refuse_infinity)
             return pskv_fail(error, PSKV_ERR_DATA,
-                             "value %zu of item %" PRIu64 " is too large for float32", i,
+                             "value %zu of item %" PRIu64 " is infinite as a float32", i,
                              entry->key);
     if (!dataset->files[entry->file].companion.path)
         return PSKV_OK;

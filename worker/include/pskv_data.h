@@ -66,6 +66,7 @@ typedef struct pskv_reader_options {
     size_t size;
     pskv_format format;
     pskv_labels labels;
+    int refuse_infinity;    /* as a feature of CSV or IDX; elsewhere it is always refused */
     uint64_t shuffle_bytes; /* how much is mixed in memory at a time; 64 MiB */
     uint64_t skip_lines;    /* at the top of each text file */
 
@@ -75,8 +76,8 @@ typedef struct pskv_reader_options {
     char decimal;   /* '.' or ','; found from the file by default */
     int no_quotes;  /* a double quote is an ordinary character */
     int multiline;  /* quoted fields may hold line breaks, even if the first rows have none */
-    /* By default the column named label, target, class or y; without a header, column 0. An
-     * empty string means that there is none. */
+    /* By default the column named label, target, class or y; without a header, column 0, or
+     * the last if it alone holds words. An empty string means that there is none. */
     const char *label_column;
     const char *weight_column;
     const char *const *columns;        /* NULL-terminated; by default all the others */

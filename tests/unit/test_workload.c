@@ -1,0 +1,60 @@
+/* The benchmark's check must pass right sums, and fail each kind of wrong one. */
+#include "tests/unit/unit.h"
+#include "worker/cli/workload.h"
+
+static pskv_workload workers[3];
+
+/* What a store would put in worker 0's buffers, if it took `ranks` for the three workers. */
+static void add_up(uint64_t step, const int ranks[3])
+{
+    for (int i = 0; i < 3; i++)
+        pskv_workload_select(&workers[i], step);
+    for (size_t key = 0; key < workers[0].num_keys; key++) {
+        float *out = workers[0].items[key].out;
+        memset(out, 0, workers[0].items[key].count * sizeof *out);
+        for (int i = 0; i < 3; i++)
+            for (uint64_t j = 0; j < workers[0].items[key].count; j++)
+                out[j] += ((const float *)workers[ranks[i]].items[key].value)[j];
+    }
+}
+
+static void only_the_right_sums_pass(void)
+{
+    for (uint32_t rank = 0; rank < 3; rank++)
+        CU_ASSERT_FATAL(pskv_workload_create(PSKV_WORKLOAD_SMALL, rank, &workers[rank], NULL) ==
+                        PSKV_OK);
+    pskv_error error;
+    float stale[256], *out = workers[0].items[500].out;
+    add_up(6, (int[]){0, 1, 2});
+    CU_ASSERT(pskv_workload_check(&workers[0], 6, 3, NULL) == PSKV_OK);
+    memcpy(stale, out, sizeof stale);
+
+    add_up(7, (int[]){0, 1, 2});
+    memcpy(out, stale, sizeof stale);
+    CU_ASSERT(pskv_workload_check(&workers[0], 7, 3, &error) != PSKV_OK);
+    ASSERT_CONTAINS(error.message, "key \"small.500\"");
+
+    add_up(7, (int[]){0, 1, 2});
+    memcpy(out, workers[0].items[501].out, sizeof stale);
+    CU_ASSERT(pskv_workload_check(&workers[0], 7, 3, NULL) != PSKV_OK);
+
+    add_up(7, (int[]){0, 1, 1});
+    CU_ASSERT(pskv_workload_check(&workers[0], 7, 3, NULL) != PSKV_OK);
+
+    add_up(7, (int[]){0, 1, 2});
+    CU_ASSERT(pskv_workload_check(&workers[0], 7, 3, NULL) == PSKV_OK);
+    out[256] = 0;
+    CU_ASSERT(pskv_workload_check(&workers[0], 7, 3, NULL) != PSKV_OK);
+    for (int i = 0; i < 3; i++)
+        pskv_workload_free(&workers[i]);
+}
+
+static void resnet50_has_its_published_size(void)
+{
+    pskv_workload workload;
+    CU_ASSERT(pskv_workload_create(PSKV_WORKLOAD_RESNET50, 0, &workload, NULL) == PSKV_OK);
+    CU_ASSERT(workload.num_keys == 161 && workload.bytes == 25557032 * sizeof(float));
+    pskv_workload_free(&workload);
+}
+
+UNIT_CASES(UNIT_CASE(only_the_right_sums_pass), UNIT_CASE(resnet50_has_its_published_size))
