@@ -46,7 +46,7 @@ struct pskv_dialer {
     bool routed;    /* this host had a route for the attempt */
     uint64_t forks; /* of the process, when the attempt began */
     unsigned fork_retries;
-    pskv_watched dealer, monitor;
+    pskv_polled dealer, monitor;
     pskv_session session;
 };
 
@@ -157,7 +157,7 @@ static bool read_message(void *owner)
         session->info.trouble[0] = '\0';
     }
     if (dialer->state == DRAINING)
-        pskv_watched_insist(&dialer->dealer);
+        pskv_polled_insist(&dialer->dealer);
     return true;
 }
 
@@ -186,7 +186,7 @@ static void on_disconnected(pskv_dialer *dialer)
 {
     pskv_descriptor_forget(&dialer->session.connection);
     dialer->state = DRAINING;
-    pskv_watched_insist(&dialer->dealer);
+    pskv_polled_insist(&dialer->dealer);
 }
 
 static bool handle_event(pskv_dialer *dialer)
@@ -256,11 +256,11 @@ static bool find_addresses(pskv_dialer *dialer, uint64_t now_us)
 static bool connect_to(pskv_dialer *dialer, const char *address)
 {
     pskv_node *node = dialer->node;
-    pskv_watched *dealer = &dialer->dealer;
+    pskv_polled *dealer = &dialer->dealer;
     char endpoint[sizeof(pskv_phrase) + 8];
     snprintf(endpoint, sizeof endpoint, "tcp://%s",
              pskv_phrase_endpoint(address, dialer->port).text);
-    return pskv_watched_open(dealer, &node->poller, ZMQ_DEALER, read_message, dialer) &&
+    return pskv_polled_open(dealer, &node->poller, ZMQ_DEALER, read_message, dialer) &&
            pskv_socket_limit(dealer) && pskv_zap_present(node, dealer) &&
            pskv_socket_set(dealer, ZMQ_IPV6, strchr(address, ':') != NULL) &&
            pskv_socket_set(dealer, ZMQ_RECONNECT_IVL, NEVER_RECONNECT_MS) &&
@@ -314,7 +314,7 @@ pskv_dialer *pskv_dialer_open(pskv_node *node, uint64_t peer, const char *host, 
     dialer->host = pskv_memory_string(host);
     dialer->port = port;
     dialer->patience_us = FIRST_PATIENCE_US;
-    dialer->session = (pskv_session){.node = node, .source = &dialer->dealer, .peer = peer};
+    dialer->session = (pskv_session){.node = node, .polled = &dialer->dealer, .peer = peer};
     set_deadline(dialer, 0);
     return dialer;
 }

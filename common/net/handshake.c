@@ -51,7 +51,7 @@ static pskv_status send_flight(pskv_session *session, pskv_frame_type type, cons
     pskv_put_u32(frame + 1, session->node->config.protocol);
     memcpy(frame + start, tls->bytes, tls->size);
     return sent(pskv_record_route(session) &&
-                    pskv_socket_send_copy(session->source, frame, start + tls->size, false),
+                    pskv_socket_send_copy(session->polled, frame, start + tls->size, false),
                 error);
 }
 

@@ -44,7 +44,7 @@ typedef LIST_HEAD(guests, guest) guests;
 
 struct pskv_listener {
     pskv_node *node;
-    pskv_watched router, monitor;
+    pskv_polled router, monitor;
     pskv_zap zap;
     uint16_t port;
     pskv_descriptor listening[PSKV_MAX_ADDRESSES];
@@ -111,7 +111,7 @@ static void on_disconnected(pskv_listener *listener, int number)
         each->heard_turn = listener->turns;
         LIST_REMOVE(each, link);
         LIST_INSERT_HEAD(&listener->leaving, each, link);
-        pskv_watched_insist(&listener->router);
+        pskv_polled_insist(&listener->router);
     }
     remove_connection(listener, gone);
 }
@@ -182,7 +182,7 @@ static guest *add_guest(pskv_listener *listener, zmq_msg_t *route, zmq_msg_t *fi
     pskv_node_schedule(listener->node, new->deadline_us);
     pskv_session *session = &new->session;
     *session = (pskv_session){.node = listener->node,
-                              .source = &listener->router,
+                              .polled = &listener->router,
                               .peer = ++listener->last_peer,
                               .connection = from->descriptor,
                               .route_size = route_size};
@@ -282,8 +282,8 @@ void pskv_listener_run_timers(pskv_listener *listener, uint64_t now_us)
 static bool open_sockets(pskv_listener *listener)
 {
     pskv_node *node = listener->node;
-    pskv_watched *router = &listener->router;
-    return pskv_watched_open(router, &node->poller, ZMQ_ROUTER, read_message, listener) &&
+    pskv_polled *router = &listener->router;
+    return pskv_polled_open(router, &node->poller, ZMQ_ROUTER, read_message, listener) &&
            pskv_socket_limit(router) && pskv_socket_set(router, ZMQ_ROUTER_MANDATORY, 1) &&
            pskv_zap_guard(&listener->zap, node, router) &&
            pskv_socket_monitor(router, EVENTS, ++node->monitors, &listener->monitor, read_event);
@@ -346,7 +346,7 @@ void pskv_listener_close(pskv_listener *listener)
         remove_connection(listener, each);
     }
     pskv_socket_close(&listener->router, &listener->monitor);
-    pskv_watched_close(&listener->zap.handler);
+    pskv_polled_close(&listener->zap.handler);
     for (size_t i = 0; i < PSKV_COUNT(listener->listening); i++)
         pskv_descriptor_forget(&listener->listening[i]);
     pskv_map_clear(&listener->by_descriptor);

@@ -19,9 +19,9 @@ enum {
     WOKEN
 };
 
-static bool add(pskv_poller *poller, int descriptor, uint32_t events, pskv_watched *source)
+static bool add(pskv_poller *poller, int descriptor, uint32_t events, pskv_polled *polled)
 {
-    struct epoll_event event = {.events = events, .data.ptr = source};
+    struct epoll_event event = {.events = events, .data.ptr = polled};
     return epoll_ctl(poller->epoll, EPOLL_CTL_ADD, descriptor, &event) == 0;
 }
 
@@ -53,25 +53,25 @@ void pskv_poller_close(pskv_poller *poller)
         close(poller->alarm);
 }
 
-static void dequeue(pskv_watched *source)
+static void dequeue(pskv_polled *polled)
 {
-    if (source->queued)
-        TAILQ_REMOVE(&source->poller->queue, source, link);
-    source->queued = source->certain = false;
+    if (polled->queued)
+        TAILQ_REMOVE(&polled->poller->queue, polled, link);
+    polled->queued = polled->certain = false;
 }
 
-void pskv_watched_touch(pskv_watched *source)
+void pskv_polled_touch(pskv_polled *polled)
 {
-    if (source->queued || !source->socket)
+    if (polled->queued || !polled->socket)
         return;
-    TAILQ_INSERT_TAIL(&source->poller->queue, source, link);
-    source->queued = true;
+    TAILQ_INSERT_TAIL(&polled->poller->queue, polled, link);
+    polled->queued = true;
 }
 
-void pskv_watched_insist(pskv_watched *source)
+void pskv_polled_insist(pskv_polled *polled)
 {
-    pskv_watched_touch(source);
-    source->certain = source->queued;
+    pskv_polled_touch(polled);
+    polled->certain = polled->queued;
 }
 
 static void collect(pskv_poller *poller, int timeout_ms)
@@ -80,7 +80,7 @@ static void collect(pskv_poller *poller, int timeout_ms)
     int count = epoll_wait(poller->epoll, events, PSKV_COUNT(events), timeout_ms);
     for (int i = 0; i < count; i++)
         if (events[i].data.ptr)
-            pskv_watched_insist(events[i].data.ptr);
+            pskv_polled_insist(events[i].data.ptr);
 }
 
 void pskv_poller_look(pskv_poller *poller)
@@ -89,21 +89,21 @@ void pskv_poller_look(pskv_poller *poller)
 }
 
 /* Asking also re-arms the socket's descriptor. */
-static bool may_be_readable(const pskv_watched *source)
+static bool may_be_readable(const pskv_polled *polled)
 {
     int events = 0;
     size_t size = sizeof events;
-    return source->certain || zmq_getsockopt(source->socket, ZMQ_EVENTS, &events, &size) != 0 ||
+    return polled->certain || zmq_getsockopt(polled->socket, ZMQ_EVENTS, &events, &size) != 0 ||
            (events & ZMQ_POLLIN);
 }
 
 void pskv_poller_wait(pskv_poller *poller, int timeout_ms)
 {
-    pskv_watched *source;
-    while ((source = TAILQ_FIRST(&poller->queue)) && !may_be_readable(source))
-        dequeue(source);
+    pskv_polled *polled;
+    while ((polled = TAILQ_FIRST(&poller->queue)) && !may_be_readable(polled))
+        dequeue(polled);
     bool woken = atomic_exchange(&poller->sleep, ASLEEP) == WOKEN;
-    collect(poller, source || woken ? 0 : timeout_ms);
+    collect(poller, polled || woken ? 0 : timeout_ms);
     /* An exchange, to see whatever was written before a wake that this swallows. */
     atomic_exchange(&poller->sleep, AWAKE);
 }
@@ -119,12 +119,12 @@ void pskv_poller_wake(pskv_poller *poller)
 
 bool pskv_poller_serve(pskv_poller *poller)
 {
-    pskv_watched *source = TAILQ_FIRST(&poller->queue);
-    if (!source)
+    pskv_polled *polled = TAILQ_FIRST(&poller->queue);
+    if (!polled)
         return false;
-    dequeue(source);
-    if (source->read(source->owner))
-        pskv_watched_touch(source);
+    dequeue(polled);
+    if (polled->read(polled->owner))
+        pskv_polled_touch(polled);
     return true;
 }
 
@@ -135,8 +135,8 @@ void pskv_poller_watch(pskv_poller *poller, int descriptor)
     poller->watched = descriptor >= 0 && add(poller, descriptor, EPOLLIN, NULL) ? descriptor : -1;
 }
 
-bool pskv_watched_open(pskv_watched *source, pskv_poller *poller, int type, bool (*read)(void *),
-                       void *owner)
+bool pskv_polled_open(pskv_polled *polled, pskv_poller *poller, int type, bool (*read)(void *),
+                      void *owner)
 {
     void *socket = zmq_socket(poller->context, type);
     if (!socket)
@@ -147,25 +147,25 @@ bool pskv_watched_open(pskv_watched *source, pskv_poller *poller, int type, bool
         zmq_setsockopt(socket, ZMQ_SNDHWM, &zero, sizeof zero) != 0 ||
         zmq_setsockopt(socket, ZMQ_RCVHWM, &zero, sizeof zero) != 0 ||
         zmq_getsockopt(socket, ZMQ_FD, &descriptor, &size) != 0 ||
-        !add(poller, descriptor, EPOLLIN, source)) {
+        !add(poller, descriptor, EPOLLIN, polled)) {
         int saved = errno;
         zmq_close(socket);
         errno = saved;
         return false;
     }
-    *source = (pskv_watched){
+    *polled = (pskv_polled){
         .poller = poller, .socket = socket, .descriptor = descriptor, .read = read, .owner = owner};
     /* A new socket signals nothing until a read has found it empty. */
-    pskv_watched_insist(source);
+    pskv_polled_insist(polled);
     return true;
 }
 
-void pskv_watched_close(pskv_watched *source)
+void pskv_polled_close(pskv_polled *polled)
 {
-    if (!source->socket)
+    if (!polled->socket)
         return;
-    dequeue(source);
-    epoll_ctl(source->poller->epoll, EPOLL_CTL_DEL, source->descriptor, NULL);
-    zmq_close(source->socket);
-    source->socket = NULL;
+    dequeue(polled);
+    epoll_ctl(polled->poller->epoll, EPOLL_CTL_DEL, polled->descriptor, NULL);
+    zmq_close(polled->socket);
+    polled->socket = NULL;
 }

@@ -55,7 +55,7 @@ static bool seals_payload(const pskv_session *session, const prefix *record)
 bool pskv_record_route(pskv_session *session)
 {
     return !session->route_size ||
-           pskv_socket_send_copy(session->source, session->route, session->route_size, true);
+           pskv_socket_send_copy(session->polled, session->route, session->route_size, true);
 }
 
 static void gather(pskv_session *session, const prefix *record, const pskv_message *message,
@@ -152,12 +152,12 @@ bool pskv_record_send(pskv_session *session, pskv_frame_type type, const pskv_me
         return false;
     }
     if (record.carriage != SEPARATE)
-        return pskv_socket_send(session->source, &first, false);
-    if (!pskv_socket_send(session->source, &first, true)) {
+        return pskv_socket_send(session->polled, &first, false);
+    if (!pskv_socket_send(session->polled, &first, true)) {
         zmq_msg_close(&second);
         return false;
     }
-    return pskv_socket_send(session->source, &second, false);
+    return pskv_socket_send(session->polled, &second, false);
 }
 
 /* The prefix is not yet known to be true, but nothing is read or allocated beyond the frames. */

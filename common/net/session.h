@@ -24,7 +24,7 @@ typedef enum pskv_frame_type {
 /* Its owner fills in the first group of fields, zeroes the rest, and calls pskv_session_start. */
 typedef struct pskv_session {
     pskv_node *node;
-    pskv_watched *source;
+    pskv_polled *polled;
     uint64_t peer;
     pskv_descriptor connection; /* the owner's */
     pskv_net_peer_info info;

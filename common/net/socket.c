@@ -18,26 +18,26 @@ static bool again(int *interruptions)
     return errno == EINTR && ++*interruptions < MAX_INTERRUPTIONS;
 }
 
-static bool receive_frame(pskv_watched *source, zmq_msg_t *frame)
+static bool receive_frame(pskv_polled *polled, zmq_msg_t *frame)
 {
     zmq_msg_init(frame);
     int interruptions = 0;
     do {
-        if (zmq_msg_recv(frame, source->socket, ZMQ_DONTWAIT) >= 0)
+        if (zmq_msg_recv(frame, polled->socket, ZMQ_DONTWAIT) >= 0)
             return true;
     } while (again(&interruptions));
     zmq_msg_close(frame);
     return false;
 }
 
-bool pskv_socket_receive(pskv_watched *source, pskv_frames *frames)
+bool pskv_socket_receive(pskv_polled *polled, pskv_frames *frames)
 {
     frames->count = 0;
     for (bool more = true; more; frames->count++) {
         zmq_msg_t excess;
         bool kept = frames->count < PSKV_COUNT(frames->frame);
         zmq_msg_t *frame = kept ? &frames->frame[frames->count] : &excess;
-        if (!receive_frame(source, frame))
+        if (!receive_frame(polled, frame))
             break;
         more = zmq_msg_more(frame);
         if (!kept)
@@ -52,81 +52,81 @@ void pskv_frames_close(pskv_frames *frames)
         zmq_msg_close(&frames->frame[i]);
 }
 
-bool pskv_socket_send(pskv_watched *source, zmq_msg_t *frame, bool more)
+bool pskv_socket_send(pskv_polled *polled, zmq_msg_t *frame, bool more)
 {
-    pskv_watched_touch(source);
+    pskv_polled_touch(polled);
     int interruptions = 0;
     do {
-        if (zmq_msg_send(frame, source->socket, ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) >= 0)
+        if (zmq_msg_send(frame, polled->socket, ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) >= 0)
             return true;
     } while (again(&interruptions));
     zmq_msg_close(frame);
     return false;
 }
 
-bool pskv_socket_send_copy(pskv_watched *source, const void *data, size_t size, bool more)
+bool pskv_socket_send_copy(pskv_polled *polled, const void *data, size_t size, bool more)
 {
     zmq_msg_t frame;
     if (zmq_msg_init_size(&frame, size) != 0)
         return false;
     if (size)
         memcpy(zmq_msg_data(&frame), data, size);
-    return pskv_socket_send(source, &frame, more);
+    return pskv_socket_send(polled, &frame, more);
 }
 
-bool pskv_socket_set(pskv_watched *source, int option, int value)
+bool pskv_socket_set(pskv_polled *polled, int option, int value)
 {
-    return zmq_setsockopt(source->socket, option, &value, sizeof value) == 0;
+    return zmq_setsockopt(polled->socket, option, &value, sizeof value) == 0;
 }
 
-static bool attach(pskv_watched *source, int (*call)(void *, const char *), const char *endpoint)
+static bool attach(pskv_polled *polled, int (*call)(void *, const char *), const char *endpoint)
 {
-    pskv_watched_touch(source);
+    pskv_polled_touch(polled);
     int result, interruptions = 0;
-    while ((result = call(source->socket, endpoint)) != 0 && again(&interruptions))
+    while ((result = call(polled->socket, endpoint)) != 0 && again(&interruptions))
         continue;
     return result == 0;
 }
 
-bool pskv_socket_bind(pskv_watched *source, const char *endpoint)
+bool pskv_socket_bind(pskv_polled *polled, const char *endpoint)
 {
-    return attach(source, zmq_bind, endpoint);
+    return attach(polled, zmq_bind, endpoint);
 }
 
-bool pskv_socket_connect(pskv_watched *source, const char *endpoint)
+bool pskv_socket_connect(pskv_polled *polled, const char *endpoint)
 {
-    return attach(source, zmq_connect, endpoint);
+    return attach(polled, zmq_connect, endpoint);
 }
 
-bool pskv_socket_limit(pskv_watched *source)
+bool pskv_socket_limit(pskv_polled *polled)
 {
     int64_t frame_bytes = PSKV_MAX_PAYLOAD_BYTES;
     /* TCP's keep-alive finds an idle connection that a firewall has forgotten. Unlike ZeroMQ's
      * heartbeats, it is answered by a peer that is not reading. Handshakes have our own timers. */
-    return zmq_setsockopt(source->socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes) == 0 &&
-           pskv_socket_set(source, ZMQ_RCVHWM, RECEIVE_QUEUE_MESSAGES) &&
-           pskv_socket_set(source, ZMQ_HANDSHAKE_IVL, 0) &&
-           pskv_socket_set(source, ZMQ_TCP_KEEPALIVE, 1) &&
-           pskv_socket_set(source, ZMQ_TCP_KEEPALIVE_IDLE, 30) &&
-           pskv_socket_set(source, ZMQ_TCP_KEEPALIVE_INTVL, 10) &&
-           pskv_socket_set(source, ZMQ_TCP_KEEPALIVE_CNT, 6);
+    return zmq_setsockopt(polled->socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes) == 0 &&
+           pskv_socket_set(polled, ZMQ_RCVHWM, RECEIVE_QUEUE_MESSAGES) &&
+           pskv_socket_set(polled, ZMQ_HANDSHAKE_IVL, 0) &&
+           pskv_socket_set(polled, ZMQ_TCP_KEEPALIVE, 1) &&
+           pskv_socket_set(polled, ZMQ_TCP_KEEPALIVE_IDLE, 30) &&
+           pskv_socket_set(polled, ZMQ_TCP_KEEPALIVE_INTVL, 10) &&
+           pskv_socket_set(polled, ZMQ_TCP_KEEPALIVE_CNT, 6);
 }
 
-bool pskv_socket_monitor(pskv_watched *source, int events, uint64_t serial, pskv_watched *monitor,
+bool pskv_socket_monitor(pskv_polled *polled, int events, uint64_t serial, pskv_polled *monitor,
                          bool (*read)(void *))
 {
     char endpoint[48];
     snprintf(endpoint, sizeof endpoint, "inproc://monitor-%" PRIu64, serial);
-    if (!pskv_watched_open(monitor, source->poller, ZMQ_PAIR, read, source->owner))
+    if (!pskv_polled_open(monitor, polled->poller, ZMQ_PAIR, read, polled->owner))
         return false;
     int result, interruptions = 0;
-    while ((result = zmq_socket_monitor(source->socket, endpoint, events)) != 0 &&
+    while ((result = zmq_socket_monitor(polled->socket, endpoint, events)) != 0 &&
            again(&interruptions))
         continue;
     return result == 0 && pskv_socket_connect(monitor, endpoint);
 }
 
-bool pskv_socket_next_event(pskv_watched *monitor, int *event, int *value)
+bool pskv_socket_next_event(pskv_polled *monitor, int *event, int *value)
 {
     pskv_frames frames;
     if (!pskv_socket_receive(monitor, &frames))
@@ -142,11 +142,11 @@ bool pskv_socket_next_event(pskv_watched *monitor, int *event, int *value)
     return true;
 }
 
-void pskv_socket_close(pskv_watched *source, pskv_watched *monitor)
+void pskv_socket_close(pskv_polled *polled, pskv_polled *monitor)
 {
     /* First, as an event with no reader would block ZeroMQ's I/O thread for good. */
-    if (source->socket)
-        zmq_socket_monitor(source->socket, NULL, 0);
-    pskv_watched_close(source);
-    pskv_watched_close(monitor);
+    if (polled->socket)
+        zmq_socket_monitor(polled->socket, NULL, 0);
+    pskv_polled_close(polled);
+    pskv_polled_close(monitor);
 }

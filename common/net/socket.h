@@ -14,24 +14,24 @@ typedef struct pskv_frames {
 } pskv_frames;
 
 /* False if no message is waiting; otherwise close `frames`. */
-bool pskv_socket_receive(pskv_watched *source, pskv_frames *frames);
+bool pskv_socket_receive(pskv_polled *polled, pskv_frames *frames);
 void pskv_frames_close(pskv_frames *frames);
 /* Takes over `frame`, on failure too. */
-bool pskv_socket_send(pskv_watched *source, zmq_msg_t *frame, bool more);
-bool pskv_socket_send_copy(pskv_watched *source, const void *data, size_t size, bool more);
+bool pskv_socket_send(pskv_polled *polled, zmq_msg_t *frame, bool more);
+bool pskv_socket_send_copy(pskv_polled *polled, const void *data, size_t size, bool more);
 
 /* These return false, with errno, on failure. */
-bool pskv_socket_set(pskv_watched *source, int option, int value);
-bool pskv_socket_bind(pskv_watched *source, const char *endpoint);
-bool pskv_socket_connect(pskv_watched *source, const char *endpoint);
+bool pskv_socket_set(pskv_polled *polled, int option, int value);
+bool pskv_socket_bind(pskv_polled *polled, const char *endpoint);
+bool pskv_socket_connect(pskv_polled *polled, const char *endpoint);
 /* Sets the limits of a socket that faces the network. */
-bool pskv_socket_limit(pskv_watched *source);
+bool pskv_socket_limit(pskv_polled *polled);
 
-/* Opens `monitor` as the source of the `events` (ZMQ_EVENT_*) of `source`, with the same owner.
+/* Opens `monitor` to read the `events` (ZMQ_EVENT_*) of `polled`, with the same owner.
  * `serial` is unique within the context. */
-bool pskv_socket_monitor(pskv_watched *source, int events, uint64_t serial, pskv_watched *monitor,
+bool pskv_socket_monitor(pskv_polled *polled, int events, uint64_t serial, pskv_polled *monitor,
                          bool (*read)(void *));
 /* False if no event is waiting. */
-bool pskv_socket_next_event(pskv_watched *monitor, int *event, int *value);
+bool pskv_socket_next_event(pskv_polled *monitor, int *event, int *value);
 /* Closes a socket and its monitor, either of which may be closed already. */
-void pskv_socket_close(pskv_watched *source, pskv_watched *monitor);
+void pskv_socket_close(pskv_polled *polled, pskv_polled *monitor);

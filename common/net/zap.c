@@ -48,7 +48,7 @@ static int judge(const pskv_node *node, pskv_frames *request, const char **reaso
     return holds(password, node->credentials.token, PSKV_TOKEN_BYTES) ? ADMITTED : WRONG_TOKEN;
 }
 
-static void reply(pskv_watched *handler, zmq_msg_t *request_id, int code)
+static void reply(pskv_polled *handler, zmq_msg_t *request_id, int code)
 {
     char status[12];
     snprintf(status, sizeof status, "%d", code);
@@ -81,24 +81,24 @@ static bool answer_request(void *owner)
     return true;
 }
 
-bool pskv_zap_guard(pskv_zap *zap, pskv_node *node, pskv_watched *guarded)
+bool pskv_zap_guard(pskv_zap *zap, pskv_node *node, pskv_polled *guarded)
 {
     zap->node = node;
-    return pskv_watched_open(&zap->handler, &node->poller, ZMQ_REP, answer_request, zap) &&
+    return pskv_polled_open(&zap->handler, &node->poller, ZMQ_REP, answer_request, zap) &&
            pskv_socket_bind(&zap->handler, "inproc://zeromq.zap.01") &&
            pskv_socket_set(guarded, ZMQ_PLAIN_SERVER, 1) &&
            zmq_setsockopt(guarded->socket, ZMQ_ZAP_DOMAIN, PSKV_IDENTITY, strlen(PSKV_IDENTITY)) ==
                0;
 }
 
-bool pskv_zap_present(const pskv_node *node, pskv_watched *source)
+bool pskv_zap_present(const pskv_node *node, pskv_polled *polled)
 {
     bool has_secret = pskv_node_has_secret(node);
     const void *password = has_secret ? (const void *)node->credentials.token : PSKV_NO_TOKEN;
     size_t size = has_secret ? PSKV_TOKEN_BYTES : strlen(PSKV_NO_TOKEN);
-    return zmq_setsockopt(source->socket, ZMQ_PLAIN_USERNAME, PSKV_IDENTITY,
+    return zmq_setsockopt(polled->socket, ZMQ_PLAIN_USERNAME, PSKV_IDENTITY,
                           strlen(PSKV_IDENTITY)) == 0 &&
-           zmq_setsockopt(source->socket, ZMQ_PLAIN_PASSWORD, password, size) == 0;
+           zmq_setsockopt(polled->socket, ZMQ_PLAIN_PASSWORD, password, size) == 0;
 }
 
 const char *pskv_zap_explain(const pskv_node *node, int code)

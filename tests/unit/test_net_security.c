@@ -287,7 +287,7 @@ static void no_change_to_the_handshake_weakens_the_session(void)
         rig_side *listener = rig_listen(listens);
         rig_proxy *proxy = rig_proxy_new(listener->port);
         rig_stream *stream = &proxy->streams[direction];
-        rig_side *dialer = rig_join(dials, listener, proxy->port);
+        rig_join(dials, listener, proxy->port);
         /* The last of the TLS handshake, and every record after it. */
         size_t end = stream->size;
         for (size_t place = end - (direction ? 60 : 130); place <= end; place++) {
@@ -295,7 +295,7 @@ static void no_change_to_the_handshake_weakens_the_session(void)
             RIG_UNTIL(listener->ups == listener->downs && proxy->ends[0] < 0);
             stream->size = stream->forwarded = 0;
             stream->flip_at = place;
-            dialer = rig_dial(dials, proxy->port);
+            rig_side *dialer = rig_dial(dials, proxy->port);
             RIG_UNTIL(dialer->ups > dialer->downs && listener->ups > listener->downs);
             CU_ASSERT(stream->flip_at == 0 && dialer->refusals == 0);
             CU_ASSERT(rig_info(dialer, 1).encrypted &&
@@ -336,7 +336,8 @@ static void a_captured_token_does_not_replace_the_secret(void)
                                               stream->size - stream->forwarded, MSG_NOSIGNAL);
     }
     CU_ASSERT_FATAL(token != NULL);
-    memcpy(token, right, PSKV_TOKEN_BYTES);
+    if (token)
+        memcpy(token, right, PSKV_TOKEN_BYTES);
     stream->held = false;
     RIG_UNTIL(dialer->refusals && listener->refusals >= 2);
     CU_ASSERT(listener->ups == 0 && dialer->ups == 0);
