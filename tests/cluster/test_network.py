@@ -56,8 +56,10 @@ def test_cut_connections_lose_and_repeat_nothing(cluster, proxy, transport, byte
 
 def test_on_one_host_tensor_bytes_stay_off_the_network(cluster, proxy):
     def worker(kv):
-        kv.init("w", np.zeros(4 * MIB))
-        assert (kv.pushpull("w", np.ones(4 * MIB)) == 2).all()
+        # One mebibyte at a time, as what finds no room in shared memory does go over TCP.
+        kv.init("w", np.zeros(MIB // 8))
+        for _ in range(50):
+            assert (kv.pushpull("w", np.ones(MIB // 8)) == 2).all()
 
     cluster.run(worker, env=proxy.server_env)
     assert 0 < proxy.relayed_bytes < MIB
