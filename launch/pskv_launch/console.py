@@ -68,7 +68,6 @@ class Source:
         self.fd = fd
         self.prefix = prefix
         self.log_fd = log_fd
-        self.muted = False
         self.held = b""
         self.held_since = 0.0
 
@@ -109,14 +108,16 @@ class Console:
             return 0
         return max((os.get_terminal_size(source.fd).columns or 80) - len(source.prefix), 1)
 
-    def say(self, text: str) -> None:
+    def note(self, text: str) -> None:
+        """A line from the launcher that reports no failure."""
+        self._say(f"note: {text}")
+
+    def _say(self, text: str) -> None:
         self.write(self._own, text.encode(errors="backslashreplace") + b"\n")
 
     def write(self, source: Source, data: bytes) -> None:
         if source.log_fd is not None:
             self._writer.put(source.log_fd, data)
-        if source.muted:
-            return
         lines, newline, rest = (source.held + data).rpartition(b"\n")
         if newline or not source.held:
             source.held_since = time.monotonic()
@@ -200,9 +201,9 @@ class Console:
         self._wait_until_written(signals)
         for name, fd in self._logs.items():
             if fd in self._writer.errors:
-                self.say(f"the log of {name} is incomplete: {self._writer.errors[fd].strerror}")
+                self.note(f"the log of {name} is incomplete: {self._writer.errors[fd].strerror}")
         cause = cause or self.broken()
         if cause:
-            self.say(str(cause))
+            self._say(str(cause))
         self._wait_until_written(signals)
         return cause.status if cause else 0

@@ -91,7 +91,7 @@ class Job:
         if event.get("event") == "listening":
             self.port = event["port"]
             if event.get("http"):
-                self._console.say(f"the job's status is at {event['http']}")
+                self._console.note(f"the job's status is at {event['http']}")
         self.outcome.on_event(event)
 
     def _caught_up(self, process: Process) -> bool:
@@ -169,15 +169,16 @@ class Job:
 
         self._wait(settled, None)
 
+    def _signal(self, process: Process, number: int) -> None:
+        self._links[process].channel.send("interrupt", name=process.name, number=number)
+
     def _interrupt(self, number: int, limit_s: float) -> None:
         """Lets the workers act on the signal while the servers and the scheduler still serve."""
         guests = {p for p in self._running if p.role not in (SERVER, SCHEDULER) and not p.frozen}
         for process in guests:
             # srun takes a SIGINT as a request for status.
-            passed = (
-                number if number == signal.SIGINT and process.role == WORKER else signal.SIGTERM
-            )
-            self._links[process].channel.send("interrupt", name=process.name, number=passed)
+            as_is = number == signal.SIGINT and process.role == WORKER
+            self._signal(process, number if as_is else signal.SIGTERM)
         self._wait(lambda: not guests & self._running, limit_s, signals=1)
 
     def conclude(self, stop_timeout_s: float) -> None:
@@ -191,8 +192,9 @@ class Job:
         else:
             cause = self._console.broken()
         self._over = True
-        for (process, _), source in self._sources.items():
-            # What a service says of being stopped would only hide the cause.
-            source.muted = process.role in (SERVER, SCHEDULER) and process in self._running
+        # Asked to stop, a service would tell the workers, whose complaints would hide the cause.
+        for process in self._running:
+            if process.role in (SERVER, SCHEDULER):
+                self._signal(process, signal.SIGKILL)
         if cause:
             raise cause

@@ -18,7 +18,7 @@ ENGINE = "engine"
 COPIER = "copier"
 
 _TAIL_BYTES = 2048
-_TASK_FAILURE = re.compile(rb"(?m)^pskv-launch: (?!stopped by |the job's status )(.*)\n")
+_TASK_FAILURE = re.compile(rb"(?m)^pskv-launch: (?!stopped by |note: )(.*)\n")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -50,12 +50,15 @@ class Process:
 
     def last_error_line(self) -> str:
         lines = _ESCAPES.sub("", os.fsdecode(self.errors_tail)).strip().splitlines()
-        return lines[-1].strip() if lines else ""
+        # Nodes begin their messages by saying who they are, as the launcher's line does already.
+        signature = rf"^.*{re.escape(str(self))}: |^pskv-\w+: error: "
+        return re.sub(signature, "", lines[-1].strip()) if lines else ""
 
     def failure(self, reason: str = "") -> LaunchError:
         """How it ended and why: by default, the last line of its standard error."""
         status = self.status or 0
-        reason = reason or self.task_failure
+        if self.task_failure:
+            return LaunchError(self.task_failure, status if status > 0 else 1)
         if status < 0:
             known = {number.value: number.name for number in signal.Signals}
             text = f"{self} was killed by {known.get(-status, f'signal {-status}')}"
@@ -109,7 +112,8 @@ class Outcome:
         process.status = status
         # A server that follows an unseen scheduler out, after this task's worker has succeeded,
         # has nothing to add: the scheduler's task reports how the job went.
-        follows = not self.scheduler and status == 1 and all(w.status == 0 for w in self.workers)
+        succeeded = all(worker.status == 0 for worker in self.workers)
+        follows = process.role == SERVER and status == 1 and succeeded and not self.scheduler
         early = process.role == SCHEDULER and not self.finished
         if (status != 0 and not follows) or early:
             self._troubles.append(process)
@@ -147,4 +151,6 @@ class Outcome:
             return self.blamed.failure(self._job_failure)
         if self.blamed and self.blamed.frozen:
             return LaunchError(f"{self.blamed} is frozen, and was killed: {self._job_failure}")
+        if self.blamed and str(self.blamed) not in self._job_failure:
+            return LaunchError(f"the job failed at {self.blamed}: {self._job_failure}")
         return LaunchError(f"the job failed: {self._job_failure}")

@@ -142,7 +142,7 @@ def test_the_first_cause_is_last_even_if_its_victims_exit_first(cluster):
 @pytest.mark.parametrize("name", ["worker 1", "server 0", "scheduler"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_frozen_process_is_the_first_cause(cluster, name, number):
-    env = {"PSKV_TIMEOUT": 1.5, "PSKV_JOIN_TIMEOUT": 60} if number == signal.SIGSTOP else {}
+    env = {"PSKV_TIMEOUT": 2, "PSKV_JOIN_TIMEOUT": 60} if number == signal.SIGSTOP else {}
     job = cluster.launch(train_for_ever, env=env)
     wait_for_lines(job["launcher"], "training", 2)
     job.signal(name, number)

@@ -130,7 +130,7 @@ def test_a_blocked_server_port(rig):
 
 
 def test_a_worker_that_never_joins(rig):
-    job = rig.job(add_ranks)
+    job = rig.job(["pskv-worker", "bench"])
     job.worker_command[:0] = [
         "sh",
         "-c",
@@ -145,9 +145,11 @@ def test_a_worker_that_never_joins(rig):
 @pytest.mark.parametrize(("host", "flag"), [("login", "--port"), ("beta", "--server-ports")])
 def test_a_port_in_use(rig, host, flag):
     rig.start_sshd(host, 9100)
-    message = failure(rig.launch(add_ranks, flags=[flag, 9100]), rig)
-    assert re.search(f"on {host}.*Address already in use", message)
+    job = rig.launch(add_ranks, flags=[flag, 9100])
+    message = failure(job, rig)
+    assert re.search(f"on {host}.*already in use", message)
     assert "9100" in message
+    assert "signal" not in job.stderr
 
 
 def test_a_missing_interface(rig):

@@ -69,7 +69,7 @@ def test_aliases_ports_slots_and_a_file_for_servers(rig):
     results = rig.start(job, flags).finish(quiet=False)
     assert results == [("alpha", "0", "2", 6), ("alpha", "1", "2", 6), ("beta", "0", "1", 6)]
     assert {line.split("]")[0] for line in job.stderr.splitlines()} == {"[server 0"}
-    assert rig["gamma"].ipv6 in job.stderr
+    assert f"server 0 is at {rig['gamma'].address} " in job.stderr
 
 
 def test_sync_dst_dir_copies_the_directory_past_a_banner(rig):
@@ -194,7 +194,9 @@ def test_nothing_is_left_and_another_job_is_untouched(rig, end):
 def test_silence_in_either_direction_is_named_and_hosts_clear_up_by_themselves(rig):
     def launch(host, script):
         env = {"PSKV_TIMEOUT": 3, "PSKV_JOIN_TIMEOUT": 600}
-        return rig.launch(["sh", "-c", script], 1, 1, env=env, hosts=host)["launcher"]
+        # With the whole job on one host, only the launcher and its agent can notice.
+        flags = ["--scheduler-host", host]
+        return rig.launch(["sh", "-c", script], 1, 1, flags, env, hosts=host)["launcher"]
 
     sleeper = STUBBORN + "exec sleep 600"
     cut, frozen = launch("beta", sleeper), launch("gamma", sleeper)

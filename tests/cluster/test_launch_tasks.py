@@ -1,5 +1,6 @@
 """--launcher env, with each engine's variables set by hand. test_launch_engines.py runs engines."""
 
+import os
 import secrets
 import socket
 
@@ -140,3 +141,19 @@ def test_every_task_fails_with_the_first_cause(cluster):
         assert "bad batch" in last_line(job[f"task {rank}"])
     assert f"worker 1 on {socket.gethostname()}" in last_line(job["task 0"])
     assert cluster.running() == {}
+
+
+@pytest.mark.parametrize("status", [1, 3])
+def test_the_short_form_ends_with_the_engines_status_and_the_tasks_cause(cluster, status):
+    srun = cluster.folder / "srun"
+    srun.write_text(
+        '#!/bin/sh\nwhile [ "${1#--}" != "$1" ]; do shift; done\n'
+        'SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=1 "$@"\n'
+        'status=$?; echo "srun: error: task 0 failed" >&2; exit $status\n'
+    )
+    srun.chmod(0o755)
+    flags = ["--launcher", "slurm", "--port", cluster.reserve_port()]
+    env = {"PATH": f"{cluster.folder}:{os.environ['PATH']}"}
+    launcher = cluster.launch(["sh", "-c", f"exit {status}"], 1, 1, env, flags).wait()["launcher"]
+    assert launcher.status == status
+    assert last_line(launcher).endswith(f"0 on {socket.gethostname()} exited with status {status}")
