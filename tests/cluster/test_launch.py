@@ -140,7 +140,9 @@ def test_the_first_cause_is_last_even_if_its_victims_exit_first(cluster):
 
 
 @pytest.mark.parametrize("name", ["worker 1", "server 0", "scheduler"])
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+)
 def test_a_killed_or_frozen_process_is_the_first_cause(cluster, name, number):
     env = {"PSKV_TIMEOUT": 2, "PSKV_JOIN_TIMEOUT": 60} if number == signal.SIGSTOP else {}
     job = cluster.launch(train_for_ever, env=env)

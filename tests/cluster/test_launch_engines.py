@@ -12,14 +12,12 @@ import pytest
 from harness import wait_until
 from launching import (
     AWKWARD,
-    REPORTER,
     STUBBORN,
     TRAIN,
     add_ranks,
     checksum,
     checksum_on_one_machine,
     last_line,
-    reports,
     wait_for_lines,
 )
 from rig import CLUSTER, require, rig_fixture, unbuilt_rig_fixture  # noqa: F401
@@ -78,9 +76,13 @@ def assert_trains(rig, words, env):
 
 def assert_short_form_works(rig, words, env):
     """Words arrive whole, the first cause comes last, and a killed launcher leaves nothing."""
-    job = run(rig, words, [*REPORTER, *AWKWARD], env)
+    # Through files, as srun interleaves the long lines of different tasks.
+    script = 'printf "%s\\0" "$@" > arguments-$DMLC_WORKER_ID'
+    job = run(rig, words, ["sh", "-c", script, "sh", *AWKWARD], env)
     assert job["engine"].wait() == 0
-    assert [arguments for _, arguments, _ in reports(job["engine"]).values()] == [AWKWARD] * 3
+    for rank in range(3):
+        received = os.fsdecode((job.folder / f"arguments-{rank}").read_bytes())
+        assert received.split("\0")[:-1] == AWKWARD
 
     engine = run(rig, words, fail_in_rank_1, env)["engine"]
     assert engine.wait() != 0
