@@ -6,6 +6,7 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/optimizer.h"
+#include "common/tensor/step.h"
 #include "common/text.h"
 #include "common/wire/message.h"
 
@@ -38,6 +39,50 @@ static pskv_status count_elements(pskv_key_spec *spec, pskv_error *error)
     return PSKV_OK;
 }
 
+pskv_status pskv_key_check_rule(const pskv_key_spec *spec, const pskv_optimizer *optimizer,
+                                pskv_error *error)
+{
+    if (optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD && !spec->table)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "RowwiseAdagrad is for tables: use Adagrad");
+    return pskv_optimizer_check_dtype(optimizer, spec->dtype, error);
+}
+
+size_t pskv_key_row_slot_bytes(const pskv_key_spec *spec, const pskv_optimizer *optimizer,
+                               size_t slot)
+{
+    if (!pskv_step_uses_slot(optimizer, slot))
+        return 0;
+    return optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD ? pskv_dtype_size(spec->dtype)
+                                                        : pskv_key_row_bytes(spec);
+}
+
+size_t pskv_key_row_cost(const pskv_key_spec *spec)
+{
+    size_t bytes = pskv_key_row_bytes(spec) + PSKV_ROW_OVERHEAD_BYTES;
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        bytes += pskv_key_row_slot_bytes(spec, &spec->optimizer, slot);
+    return bytes;
+}
+
+static pskv_status check_table(pskv_key_spec *spec, pskv_error *error)
+{
+    if (spec->dtype != PSKV_FLOAT32 && spec->dtype != PSKV_FLOAT64)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a table holds float32 or float64, not %s",
+                         pskv_dtype_name(spec->dtype));
+    if (spec->ndim != 1 || spec->count == 0 || pskv_key_row_bytes(spec) > PSKV_MAX_ROW_BYTES)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "dim must be from 1 to %zu",
+                         PSKV_MAX_ROW_BYTES / pskv_dtype_size(spec->dtype));
+    if (spec->fill != PSKV_FILL_ZEROS && spec->fill != PSKV_FILL_NORMAL)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "new rows must be zeros or normal");
+    if (spec->fill == PSKV_FILL_ZEROS) {
+        spec->std = 0;
+        spec->seed = 0;
+    } else if (!(spec->std >= 0 && spec->std <= 1e30)) {
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "std must be from 0 to 1e30, not %g", spec->std);
+    }
+    return PSKV_OK;
+}
+
 static pskv_status check_options(pskv_key_spec *spec, pskv_error *error)
 {
     if (!pskv_dtype_size(spec->dtype))
@@ -54,8 +99,7 @@ static pskv_status check_options(pskv_key_spec *spec, pskv_error *error)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a staleness needs PSKV_MODE_STALE");
     pskv_optimizer given = spec->optimizer;
     pskv_status status = pskv_optimizer_import(&given, &spec->optimizer, error);
-    return status != PSKV_OK ? status
-                             : pskv_optimizer_check_dtype(&spec->optimizer, spec->dtype, error);
+    return status != PSKV_OK ? status : pskv_key_check_rule(spec, &spec->optimizer, error);
 }
 
 pskv_status pskv_key_check(pskv_key_spec *spec, pskv_error *error)
@@ -66,17 +110,24 @@ pskv_status pskv_key_check(pskv_key_spec *spec, pskv_error *error)
     status = count_elements(spec, error);
     if (status == PSKV_OK)
         status = check_options(spec, error);
+    if (status == PSKV_OK && spec->table)
+        status = check_table(spec, error);
     if (status != PSKV_OK)
-        pskv_error_prefix(error, "key %s", pskv_quote(spec->name).text);
+        pskv_error_prefix(error, "%s %s", spec->table ? "table" : "key",
+                          pskv_quote(spec->name).text);
     return status;
 }
 
 bool pskv_key_check_placement(pskv_key_spec *spec, uint32_t num_partitions)
 {
     if (pskv_key_check(spec, NULL) != PSKV_OK || spec->id >= PSKV_MAX_KEYS ||
-        spec->first_partition >= num_partitions || spec->chunk_elements == 0 ||
-        spec->chunk_elements > PSKV_MAX_PAYLOAD_BYTES / pskv_dtype_size(spec->dtype))
+        spec->first_partition >= num_partitions || spec->chunk_elements == 0)
         return false;
+    size_t unit_bytes = spec->table ? pskv_key_record_bytes(spec) : pskv_dtype_size(spec->dtype);
+    if (spec->chunk_elements > PSKV_MAX_PAYLOAD_BYTES / unit_bytes)
+        return false;
+    if (spec->table)
+        return spec->num_chunks >= 1 && spec->num_chunks <= PSKV_MAX_TABLE_CHUNKS;
     uint64_t chunks = (spec->count + spec->chunk_elements - 1) / spec->chunk_elements;
     spec->num_chunks = (uint32_t)PSKV_MAX(chunks, 1);
     return chunks <= INT32_MAX;

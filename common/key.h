@@ -3,11 +3,17 @@
 
 #include <stdbool.h>
 
+#include "common/random.h"
 #include "common/tensor/dtype.h"
 #include "pskv.h"
 
 #define PSKV_MAX_KEYS (UINT32_C(1) << 22)
 #define PSKV_MAX_KEY_ELEMENTS (UINT64_C(1) << 40)
+
+#define PSKV_MAX_ROW_BYTES ((size_t)1 << 20)
+#define PSKV_MAX_TABLE_CHUNKS 4096
+/* What a server keeps for a row beside its elements and their state, at most. */
+#define PSKV_ROW_OVERHEAD_BYTES 32
 
 typedef struct pskv_key_spec {
     /* As init declares it. */
@@ -19,16 +25,21 @@ typedef struct pskv_key_spec {
     pskv_mode mode;
     uint32_t staleness;
     pskv_optimizer optimizer;
+    /* A table's shape and count are those of one row. */
+    bool table;
+    pskv_fill fill;
+    double std;
+    uint64_t seed, rows, max_bytes;
 
     /* As the scheduler places it. Chunk c lives on partition (first_partition + c) mod their
-     * number. An empty key has one empty chunk. */
+     * number. An empty key has one empty chunk. A table's rows are dealt to its chunks by
+     * their ids, and `chunk_elements` is the most rows in a piece. */
     uint32_t id;
     uint32_t first_partition;
     uint32_t chunk_elements;
+    uint32_t num_chunks; /* for a dense key, derived by pskv_key_check_placement */
 
-    /* Derived by pskv_key_check and pskv_key_check_placement. */
-    uint64_t count;
-    uint32_t num_chunks;
+    uint64_t count; /* derived by pskv_key_check */
 } pskv_key_spec;
 
 pskv_status pskv_key_check_name(const char *name, pskv_error *error);
@@ -36,6 +47,10 @@ pskv_status pskv_key_check_name(const char *name, pskv_error *error);
 pskv_status pskv_key_check(pskv_key_spec *spec, pskv_error *error);
 /* Checks the declaration and the placement. */
 bool pskv_key_check_placement(pskv_key_spec *spec, uint32_t num_partitions);
+
+/* Refuses an imported rule that cannot update this key. */
+pskv_status pskv_key_check_rule(const pskv_key_spec *spec, const pskv_optimizer *optimizer,
+                                pskv_error *error);
 
 /* A copy with its own name. */
 pskv_key_spec pskv_key_copy(const pskv_key_spec *spec);
@@ -69,3 +84,27 @@ static inline size_t pskv_key_chunk_bytes(const pskv_key_spec *spec, uint32_t ch
 {
     return pskv_key_chunk_elements(spec, chunk) * pskv_dtype_size(spec->dtype);
 }
+
+/* ---- Tables ---- */
+
+static inline size_t pskv_key_row_bytes(const pskv_key_spec *spec)
+{
+    return spec->count * pskv_dtype_size(spec->dtype);
+}
+
+/* A row as it is pushed: its id, then its elements. */
+static inline size_t pskv_key_record_bytes(const pskv_key_spec *spec)
+{
+    return sizeof(uint64_t) + pskv_key_row_bytes(spec);
+}
+
+static inline uint32_t pskv_key_chunk_of_row(const pskv_key_spec *spec, uint64_t id)
+{
+    return (uint32_t)(((pskv_mix(id) >> 32) * spec->num_chunks) >> 32);
+}
+
+/* What the optimizer keeps for each row in one of its slots. */
+size_t pskv_key_row_slot_bytes(const pskv_key_spec *spec, const pskv_optimizer *optimizer,
+                               size_t slot);
+/* What a row costs its server under the table's first optimizer. */
+size_t pskv_key_row_cost(const pskv_key_spec *spec);

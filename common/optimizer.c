@@ -14,7 +14,7 @@
 enum {
     SGD = 1 << PSKV_RULE_SGD,
     ADAMS = 1 << PSKV_RULE_ADAM | 1 << PSKV_RULE_ADAMW,
-    ADAGRAD = 1 << PSKV_RULE_ADAGRAD,
+    ADAGRAD = 1 << PSKV_RULE_ADAGRAD | 1 << PSKV_RULE_ROWWISE_ADAGRAD,
     RMSPROP = 1 << PSKV_RULE_RMSPROP,
     FTRL = 1 << PSKV_RULE_FTRL,
     OPTIMIZERS = SGD | ADAMS | ADAGRAD | RMSPROP | FTRL,
@@ -80,6 +80,7 @@ static const struct {
     [PSKV_RULE_ADAGRAD] = {"Adagrad", {.lr = 0.01, .eps = 1e-10, .rescale = 1}},
     [PSKV_RULE_RMSPROP] = {"RMSprop", {.lr = 0.01, .eps = 1e-8, .alpha = 0.99, .rescale = 1}},
     [PSKV_RULE_FTRL] = {"FTRL", {.lr = 0.1, .l1 = 0.01, .beta = 1, .rescale = 1}},
+    [PSKV_RULE_ROWWISE_ADAGRAD] = {"RowwiseAdagrad", {.lr = 0.01, .eps = 1e-10, .rescale = 1}},
 };
 
 static bool is_rule(pskv_rule rule)

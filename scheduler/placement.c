@@ -8,6 +8,8 @@
 #define CHUNK_OVERHEAD_BYTES 256
 /* Chunks start on a cache line in every dtype. */
 #define ALIGN_ELEMENTS 32
+#define TABLE_CHUNKS_PER_SERVER 4
+#define FEWEST_EVICTING_ROWS 1024
 
 static uint64_t divide_up(uint64_t amount, uint64_t unit)
 {
@@ -26,6 +28,27 @@ static uint32_t choose_chunk_elements(const pskv_scheduler *scheduler, const psk
     return (uint32_t)PSKV_MIN(divide_up(elements, ALIGN_ELEMENTS) * ALIGN_ELEMENTS, most);
 }
 
+/* Several chunks on each server let it work on one while the next arrives, and use its cores. */
+static pskv_status cut_table(const pskv_scheduler *scheduler, pskv_key_spec *spec,
+                             pskv_error *error)
+{
+    uint64_t rows_that_fit = spec->max_bytes / pskv_key_row_cost(spec);
+    uint64_t piece_bytes = PSKV_MIN(4 * scheduler->chunk_bytes, PSKV_MAX_PAYLOAD_BYTES / 2);
+    spec->chunk_elements = (uint32_t)PSKV_MAX(1, piece_bytes / pskv_key_record_bytes(spec));
+    spec->num_chunks = scheduler->num_servers * TABLE_CHUNKS_PER_SERVER;
+    if (spec->max_bytes == 0)
+        return PSKV_OK;
+    if (rows_that_fit == 0)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "table %s: max_bytes is less than the %zu bytes that one row takes",
+                         pskv_quote(spec->name).text, pskv_key_row_cost(spec));
+    /* Each chunk evicts by itself, which is fair to hot rows only if it has many. */
+    if (rows_that_fit / spec->num_chunks < FEWEST_EVICTING_ROWS)
+        spec->num_chunks = (uint32_t)PSKV_MAX(
+            1, PSKV_MIN(scheduler->num_servers, rows_that_fit / FEWEST_EVICTING_ROWS));
+    return PSKV_OK;
+}
+
 /* What the key costs a partition, with its optimizer's state. */
 static uint64_t share_bytes(const pskv_scheduler *scheduler, const pskv_key_spec *spec,
                             uint32_t partition)
@@ -35,6 +58,8 @@ static uint64_t share_bytes(const pskv_scheduler *scheduler, const pskv_key_spec
     if (first > last)
         return 0;
     uint64_t chunks = (last - first) / stride + 1;
+    if (spec->table) /* its server counts its rows as they appear */
+        return chunks * CHUNK_OVERHEAD_BYTES;
     uint64_t elements = chunks * spec->chunk_elements;
     if (pskv_key_partition(spec, last, stride) == partition)
         elements -= spec->chunk_elements - pskv_key_chunk_elements(spec, last);
@@ -48,7 +73,10 @@ pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *
 {
     const pskv_node *servers = scheduler->servers;
     spec->id = 0;
-    spec->chunk_elements = choose_chunk_elements(scheduler, spec);
+    if (!spec->table)
+        spec->chunk_elements = choose_chunk_elements(scheduler, spec);
+    else if (cut_table(scheduler, spec, error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
     spec->first_partition = 0;
     for (uint32_t i = 1; i < scheduler->num_servers; i++)
         if (servers[i].placed_bytes < servers[spec->first_partition].placed_bytes)

@@ -1,5 +1,6 @@
 /* The keys of the job. A key takes its value from the lowest rank that is not sitting out, which
  * depends on what the workers' programs do and never on their timing. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -22,10 +23,38 @@ static pskv_phrase describe_mode(const pskv_key_spec *spec)
     return phrase;
 }
 
+static pskv_phrase describe_table(const pskv_key_spec *spec, const pskv_key_spec *other)
+{
+    pskv_phrase phrase = {""};
+    bool same_fill =
+        spec->fill == other->fill && spec->std == other->std && spec->seed == other->seed;
+    if (spec->count != other->count)
+        pskv_text_append(phrase.text, sizeof phrase.text, "dim %" PRIu64, spec->count);
+    else if (!same_fill && spec->fill == PSKV_FILL_ZEROS)
+        pskv_text_append(phrase.text, sizeof phrase.text, "new rows of zeros");
+    else if (!same_fill)
+        pskv_text_append(phrase.text, sizeof phrase.text,
+                         "normal new rows of std %.15g and seed %" PRIu64, spec->std, spec->seed);
+    else if (spec->rows != other->rows)
+        pskv_text_append(phrase.text, sizeof phrase.text,
+                         spec->rows ? "%" PRIu64 " rows" : "any number of rows", spec->rows);
+    else if (spec->max_bytes != other->max_bytes)
+        pskv_text_append(phrase.text, sizeof phrase.text,
+                         spec->max_bytes ? "max_bytes %" PRIu64 : "no max_bytes", spec->max_bytes);
+    return phrase;
+}
+
 /* What `spec` says on the first point where it differs from `other`; empty if they agree. */
 static pskv_phrase describe_difference(const pskv_key_spec *spec, const pskv_key_spec *other)
 {
     pskv_phrase phrase = {""};
+    if (spec->table != other->table)
+        pskv_text_append(phrase.text, sizeof phrase.text,
+                         spec->table ? "rows, as a table" : "a dense value");
+    else if (spec->table)
+        phrase = describe_table(spec, other);
+    if (phrase.text[0])
+        return phrase;
     if (spec->ndim != other->ndim ||
         memcmp(spec->shape, other->shape, spec->ndim * sizeof *spec->shape) != 0)
         pskv_text_append(phrase.text, sizeof phrase.text, "shape %s",

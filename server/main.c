@@ -60,6 +60,7 @@ static pskv_status start_service(server *self, pskv_error *error)
         .index = join->rank,
         .num_partitions = join->num_servers,
         .num_workers = join->num_workers,
+        .memory_bytes = join->memory_bytes,
         .hold_bytes =
             settings->hold_bytes >= 0 ? (uint64_t)settings->hold_bytes : join->memory_bytes / 4,
         .kernels = settings->kernels,

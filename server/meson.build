@@ -1,10 +1,15 @@
 server_core_sources = files(
-  'dense.c',
+  'keys.c',
   'partition.c',
   'roster.c',
   'round.c',
   'seat.c',
   'survey.c',
+  'table.c',
+  'table/fill.c',
+  'table/index.c',
+  'table/rows.c',
+  'table/sparse.c',
   'task.c',
   'update.c',
 )

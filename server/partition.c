@@ -39,7 +39,7 @@ void pskv_partition_free(pskv_partition *partition)
     }
     pskv_messages_clear(&partition->outbox);
     pskv_round_clear_all(partition);
-    pskv_dense_clear(partition);
+    pskv_partition_clear_keys(partition);
     free(partition->workers);
     free(partition->unflushed);
     free(partition->is_unflushed);
@@ -56,6 +56,16 @@ void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece 
     pskv_parcel_add(&partition->workers[rank].answers, answer, bytes, NULL, NULL);
 }
 
+void pskv_partition_acknowledge(pskv_partition *partition, const pskv_request *request,
+                                uint16_t flags)
+{
+    const pskv_piece *piece = &request->piece;
+    pskv_piece answer = {
+        .key = piece->key, .chunk = piece->chunk, .serial = piece->serial, .flags = flags};
+    if (partition->failure.status == PSKV_OK)
+        pskv_partition_answer(partition, request->rank, answer, (pskv_slice){0});
+}
+
 void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key)
 {
     if (partition->failure.status == PSKV_OK)
@@ -69,28 +79,21 @@ void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_k
 static void take_request(pskv_partition *partition, const pskv_data *data, pskv_request *request)
 {
     const pskv_piece *piece = &request->piece;
-    bool taken;
+    uint16_t flags = PSKV_PIECE_REFUSED;
     if (piece->flags & PSKV_PIECE_INIT) {
-        taken = piece->detail < data->num_specs &&
-                pskv_dense_init(partition, &data->specs[piece->detail], request);
-    } else {
-        taken = piece->detail <= data->num_optimizers;
-        if (taken && piece->detail > 0)
+        if (piece->detail < data->num_specs)
+            flags = pskv_partition_init_chunk(partition, &data->specs[piece->detail], request);
+    } else if (piece->detail <= data->num_optimizers) {
+        if (piece->detail > 0)
             request->optimizer = (pskv_slice){
                 data->optimizers,
                 data->optimizers->data + (piece->detail - 1) * sizeof(pskv_optimizer),
                 sizeof(pskv_optimizer),
             };
-        taken = taken && pskv_seat_take(partition, request);
-        if (taken)
+        if (pskv_seat_take(partition, request))
             return;
     }
-    pskv_piece answer = {.key = piece->key,
-                         .chunk = piece->chunk,
-                         .serial = piece->serial,
-                         .flags = taken ? 0 : PSKV_PIECE_REFUSED};
-    if (partition->failure.status == PSKV_OK)
-        pskv_partition_answer(partition, request->rank, answer, (pskv_slice){0});
+    pskv_partition_acknowledge(partition, request, flags);
 }
 
 static void take_requests(pskv_partition *partition, const pskv_data *data)

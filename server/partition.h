@@ -13,7 +13,8 @@ typedef struct pskv_partition pskv_partition;
 typedef struct pskv_partition_config {
     uint64_t job_id;
     uint32_t index, num_partitions, num_workers;
-    uint64_t hold_bytes; /* past this, pushes are summed as they come */
+    uint64_t memory_bytes; /* past this, tables get no new rows */
+    uint64_t hold_bytes;   /* past this, pushes are summed as they come */
     const pskv_kernels *kernels;
     pskv_log log;
 } pskv_partition_config;

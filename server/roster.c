@@ -20,7 +20,7 @@ static pskv_stored_key *listed_key(const pskv_partition *partition, const pskv_d
 {
     uint32_t id;
     memcpy(&id, data->payload.data + offset, sizeof id);
-    return pskv_dense_key(partition, id);
+    return pskv_partition_key(partition, id);
 }
 
 static void go_on_without(pskv_partition *partition, pskv_round *round)

@@ -30,7 +30,7 @@ pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, uin
     }
     round->key = key;
     round->chunk_number = number;
-    round->chunk = pskv_dense_chunk(partition, key, number);
+    round->chunk = pskv_partition_chunk(partition, key, number);
     round->chunk->open = round;
     round->next_rank = 0;
     round->since_us = partition->now_us;
@@ -66,22 +66,23 @@ void pskv_round_linger(pskv_partition *partition, pskv_round *round)
 static void start_task(pskv_partition *partition, pskv_round *round, pskv_task task)
 {
     const pskv_key_spec *spec = &round->key->spec;
-    size_t num_terms = 0;
+    size_t num_terms = 0, bytes = 0;
     for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
         pskv_seat *seat = &round->seats[rank];
         if (seat->state != PSKV_SEAT_HELD)
             continue;
         seat->state = PSKV_SEAT_SUMMING;
-        round->terms[num_terms++] = (pskv_term){seat->bytes.data, seat->weight};
+        round->terms[num_terms++] = (pskv_term){seat->bytes.data, seat->weight, seat->bytes.size};
+        bytes += seat->bytes.size;
     }
     round->num_held -= (uint32_t)num_terms;
     round->num_ordered = 0;
     round->task = task;
-    round->task.bytes = (num_terms + 1) * round->chunk->value->size;
+    round->task.bytes = bytes;
     round->task.sum = (pskv_sum){
         .kernels = partition->config.kernels,
         .dtype = spec->dtype,
-        .count = pskv_key_chunk_elements(spec, round->chunk_number),
+        .count = spec->table ? spec->count : pskv_key_chunk_elements(spec, round->chunk_number),
         .weighted = spec->reduce == PSKV_MEAN,
         .partial = round->partial ? round->partial->data : NULL,
         .terms = round->terms,
@@ -104,13 +105,15 @@ static void start_fold(pskv_partition *partition, pskv_round *round, uint32_t en
     }
     round->first_rank = 0;
     round->end_rank = end_rank;
-    start_task(partition, round, (pskv_task){.output = partial->data});
+    start_task(partition, round, (pskv_task){.kind = PSKV_TASK_FOLD, .output = partial->data});
     round->partial = partial;
 }
 
 /* Sums ahead where that frees memory: in rank order if it can, and past the budget regardless. */
 static void fold_early(pskv_partition *partition, pskv_round *round)
 {
+    if (round->key->spec.table)
+        return;
     bool over_budget = partition->counters.held_bytes > partition->config.hold_bytes;
     uint32_t enough = round->partial ? 1 : 2;
     if (round->num_ordered >= (over_budget ? enough : FOLD_AT_PUSHES)) {
@@ -161,13 +164,13 @@ static void count_update(pskv_partition *partition, const pskv_round *round,
 {
     pskv_stored_key *key = round->key;
     round->chunk->version++;
+    key->news.rule = optimizer->rule;
+    key->news.lr = optimizer->lr;
+    key->news.version = round->chunk->version;
     if (round->chunk_number > 0)
         return;
     partition->counters.updates++;
     key->news.key = key->spec.id;
-    key->news.version = round->chunk->version;
-    key->news.rule = optimizer->rule;
-    key->news.lr = optimizer->lr;
     pskv_survey_note(partition, key);
 }
 
@@ -224,30 +227,37 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
     pskv_chunk *chunk = round->chunk;
     round->first_rank = first;
     round->end_rank = end;
+    chunk->was_full = false;
     tally all = take_tally(partition, round);
-    if (all.nonfinite || all.weight == 0 || chunk->value->size == 0) {
+    if (all.nonfinite || all.weight == 0 || round->key->spec.count == 0) {
         if (!all.nonfinite && all.weight > 0)
             count_update(partition, round, all.optimizer);
         complete(partition, round, all.nonfinite);
         return;
     }
+    pskv_task task = {
+        .kind = PSKV_TASK_UPDATE,
+        .optimizer = all.optimizer,
+        .vet = all.unvetted && pskv_rule_is_optimizer(all.optimizer->rule),
+        .total_weight = all.weight,
+    };
+    if (chunk->table) {
+        start_task(partition, round, task);
+        pskv_table_prepare_update(partition, round);
+        return;
+    }
     if (pskv_buffer_is_shared(chunk->value)) {
-        round->new_value = pskv_buffer_new(chunk->value->size);
-        if (!round->new_value) {
+        round->output = pskv_buffer_new(chunk->value->size);
+        if (!round->output) {
             pskv_partition_out_of_memory(partition, round->key);
             return;
         }
     }
     round->state_bytes = chunk->state.bytes;
-    start_task(partition, round,
-               (pskv_task){
-                   .optimizer = all.optimizer,
-                   .vet = all.unvetted && pskv_rule_is_optimizer(all.optimizer->rule),
-                   .total_weight = all.weight,
-                   .state = &chunk->state,
-                   .value = chunk->value->data,
-                   .output = (round->new_value ? round->new_value : chunk->value)->data,
-               });
+    task.state = &chunk->state;
+    task.value = chunk->value->data;
+    task.output = (round->output ? round->output : chunk->value)->data;
+    start_task(partition, round, task);
 }
 
 /* Returns whether it applied the round. */
@@ -282,14 +292,14 @@ void pskv_round_advance(pskv_partition *partition, pskv_round *round)
 {
     while (!round->busy && partition->failure.status == PSKV_OK) {
         pskv_seat_answer_readers(partition, round);
-        if (round->num_pushes == 0)
+        if (round->num_pushes == 0 || round->busy)
             break;
         if (round->key->spec.mode != PSKV_MODE_SYNC)
             apply_next_push(partition, round);
         else if (!advance_sync(partition, round))
             break;
     }
-    if (round->num_pushes + round->num_readers == 0)
+    if (round->num_pushes + round->num_readers == 0 && !round->busy)
         retire(partition, round);
     else if (round->num_prompt > 0)
         pskv_seat_send_receipts(partition, round, true);
@@ -309,9 +319,12 @@ static void finish_fold(pskv_partition *partition, pskv_round *round)
 static void finish_update(pskv_partition *partition, pskv_round *round)
 {
     pskv_chunk *chunk = round->chunk;
-    pskv_buffer *spent = round->new_value;
-    round->new_value = NULL;
-    partition->counters.stored_bytes += chunk->state.bytes - round->state_bytes;
+    pskv_buffer *spent = round->output;
+    round->output = NULL;
+    if (chunk->table)
+        chunk->was_full = pskv_table_settle(partition, round->key, chunk->table);
+    else
+        partition->counters.stored_bytes += chunk->state.bytes - round->state_bytes;
     if (round->task.result == PSKV_TASK_NO_MEMORY) {
         pskv_partition_out_of_memory(partition, round->key);
     } else if (round->task.result == PSKV_TASK_NONFINITE) {
@@ -331,10 +344,12 @@ static void finish_update(pskv_partition *partition, pskv_round *round)
 void pskv_round_finish_task(pskv_partition *partition, pskv_round *round)
 {
     round->busy = false;
-    if (round->task.optimizer)
+    if (round->task.kind == PSKV_TASK_FOLD)
+        finish_fold(partition, round);
+    else if (round->task.optimizer)
         finish_update(partition, round);
     else
-        finish_fold(partition, round);
+        pskv_table_finish_read(partition, round);
     pskv_round_advance(partition, round);
 }
 
@@ -348,7 +363,8 @@ void pskv_round_clear_all(pskv_partition *partition)
             pskv_slice_drop(&round->seats[rank].optimizer);
         }
         pskv_buffer_unref(round->partial);
-        pskv_buffer_unref(round->new_value);
+        pskv_buffer_unref(round->output);
+        pskv_slice_drop(&round->task.ids);
         free(round);
     }
 }

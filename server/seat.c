@@ -4,20 +4,32 @@
 
 #include "common/memory.h"
 #include "common/optimizer.h"
+#include "common/role.h"
 #include "server/state.h"
 
 static bool is_sound_push(const pskv_key_spec *spec, const pskv_request *request)
 {
     const pskv_piece *piece = &request->piece;
     const pskv_optimizer *optimizer = (const pskv_optimizer *)request->optimizer.data;
-    if (optimizer && pskv_optimizer_check_dtype(optimizer, spec->dtype, NULL) != PSKV_OK)
+    if (optimizer && pskv_key_check_rule(spec, optimizer, NULL) != PSKV_OK)
         return false;
     if (spec->mode != PSKV_MODE_SYNC && (!optimizer || optimizer->rule == PSKV_RULE_NONE))
         return false;
     if (!isfinite(piece->weight) || piece->weight < 0 || (piece->flags & PSKV_PIECE_AGAIN))
         return false;
     bool empty = (piece->flags & PSKV_PIECE_NONFINITE) || piece->weight == 0;
-    return piece->bytes == (empty ? 0 : pskv_key_chunk_bytes(spec, piece->chunk));
+    if (spec->table && !empty)
+        return piece->bytes % pskv_key_record_bytes(spec) == 0;
+    return !(piece->flags & PSKV_PIECE_MORE) &&
+           piece->bytes == (empty ? 0 : pskv_key_chunk_bytes(spec, piece->chunk));
+}
+
+/* A pull of a table carries ids, and is never also a push. */
+static bool is_sound_pull(const pskv_key_spec *spec, const pskv_piece *piece)
+{
+    return !spec->table ||
+           (!(piece->flags & PSKV_PIECE_PUSH) && piece->bytes % sizeof(uint64_t) == 0 &&
+            piece->bytes / sizeof(uint64_t) <= spec->chunk_elements);
 }
 
 static void set_receipted(pskv_round *round, pskv_seat *seat, bool receipted)
@@ -27,9 +39,11 @@ static void set_receipted(pskv_round *round, pskv_seat *seat, bool receipted)
     seat->receipted = receipted;
 }
 
-static void vacate_reader(pskv_round *round, pskv_seat *seat)
+static void vacate_reader(pskv_partition *partition, pskv_round *round, pskv_seat *seat)
 {
     set_receipted(round, seat, true);
+    if (seat->bytes.owner)
+        pskv_seat_drop_bytes(partition, seat);
     seat->state = PSKV_SEAT_EMPTY;
     round->num_readers--;
 }
@@ -42,7 +56,7 @@ static bool begin_generation(pskv_partition *partition, pskv_chunk *chunk, uint3
         return false;
     for (uint32_t rank = 0; chunk->open && rank < num_workers; rank++)
         if (chunk->open->seats[rank].state == PSKV_SEAT_READING)
-            vacate_reader(chunk->open, &chunk->open->seats[rank]);
+            vacate_reader(partition, chunk->open, &chunk->open->seats[rank]);
     chunk->generation = generation;
     chunk->rounds = 0;
     if (chunk->applied)
@@ -65,67 +79,90 @@ static void sit_down(pskv_partition *partition, pskv_round *round, const pskv_re
         .pushes = piece->round + ((piece->flags & PSKV_PIECE_PUSH) != 0),
     };
     set_receipted(round, seat, false);
+    pskv_table_chunk *table = round->chunk->table;
+    if (new_push && table)
+        seat->bytes = pskv_table_whole_push(partition, round->key, table, request);
+    else if (new_push || (table && (piece->flags & PSKV_PIECE_PULL)))
+        seat->bytes = pskv_slice_ref(request->bytes);
+    partition->counters.held_bytes += seat->bytes.size;
     if (!new_push) {
         round->num_readers++;
         return;
     }
     round->num_pushes++;
     round->unblocked_us = partition->now_us;
-    partition->counters.pushed_bytes += request->bytes.size;
+    partition->counters.pushed_bytes += seat->bytes.size;
     seat->state = PSKV_SEAT_SUMMED;
     seat->weight = piece->weight;
     seat->optimizer = pskv_slice_ref(request->optimizer);
-    if (request->bytes.size > 0) {
+    if (seat->bytes.size > 0) {
         seat->state = PSKV_SEAT_HELD;
-        seat->bytes = pskv_slice_ref(request->bytes);
         round->num_held++;
-        partition->counters.held_bytes += seat->bytes.size;
     }
 }
 
-bool pskv_seat_take(pskv_partition *partition, const pskv_request *request)
+/* Whether the seat holds this request already, or a later one. */
+static bool is_seated(pskv_partition *partition, pskv_round *round, const pskv_request *request)
+{
+    pskv_seat *seat = &round->seats[request->rank];
+    int32_t newer_by = (int32_t)(request->piece.serial - seat->serial);
+    if (seat->state == PSKV_SEAT_EMPTY || newer_by > 0)
+        return false;
+    partition->counters.repeats += (request->piece.flags & PSKV_PIECE_PUSH) != 0;
+    if (newer_by == 0) { /* its receipt may have been lost */
+        set_receipted(round, seat, false);
+        pskv_round_linger(partition, round);
+    }
+    return true;
+}
+
+static bool take_in_generation(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
+                               const pskv_request *request)
 {
     const pskv_piece *piece = &request->piece;
-    pskv_stored_key *key = pskv_dense_key(partition, piece->key);
-    pskv_chunk *chunk = pskv_dense_chunk(partition, key, piece->chunk);
-    if (!chunk || !chunk->value)
-        return false;
-    if (piece->generation < chunk->generation)
+    if (chunk->open && is_seated(partition, chunk->open, request))
         return true;
-    if (piece->generation > chunk->generation &&
-        !begin_generation(partition, chunk, piece->generation))
-        return false;
-
-    bool push = piece->flags & PSKV_PIECE_PUSH;
     pskv_seat *seat = chunk->open ? &chunk->open->seats[request->rank] : NULL;
-    if (seat && seat->state != PSKV_SEAT_EMPTY) {
-        int32_t newer_by = (int32_t)(piece->serial - seat->serial);
-        if (newer_by <= 0) {
-            partition->counters.repeats += push;
-            if (newer_by == 0) { /* its receipt may have been lost */
-                set_receipted(chunk->open, seat, false);
-                pskv_round_linger(partition, chunk->open);
-            }
-            return true;
-        }
-        if (pskv_seat_has_pushed(seat))
-            return false;
-    }
     uint64_t applied = pskv_chunk_applied(key, chunk, request->rank);
+    bool push = piece->flags & PSKV_PIECE_PUSH;
     bool repeat = piece->round < applied;
+    if ((seat && pskv_seat_has_pushed(seat)) ||
+        ((piece->flags & PSKV_PIECE_PULL) && !is_sound_pull(&key->spec, piece)))
+        return false;
     if (push && !repeat &&
         (piece->round > applied || !is_sound_push(&key->spec, request) ||
          pskv_roster_is_absent(partition, key, request->rank, piece->generation)))
         return false;
     partition->counters.repeats += push && repeat;
 
+    if (push && (piece->flags & PSKV_PIECE_MORE)) {
+        if (!repeat)
+            pskv_table_stage(partition, key, chunk->table, request);
+        pskv_partition_acknowledge(partition, request, 0);
+        return true;
+    }
     if (seat && seat->state == PSKV_SEAT_READING)
-        vacate_reader(chunk->open, seat);
+        vacate_reader(partition, chunk->open, seat);
     pskv_round *round = chunk->open ? chunk->open : pskv_round_open(partition, key, piece->chunk);
     sit_down(partition, round, request, push && !repeat);
     pskv_round_linger(partition, round);
     pskv_round_advance(partition, round);
     return true;
+}
+
+bool pskv_seat_take(pskv_partition *partition, const pskv_request *request)
+{
+    const pskv_piece *piece = &request->piece;
+    pskv_stored_key *key = pskv_partition_key(partition, piece->key);
+    pskv_chunk *chunk = pskv_partition_chunk(partition, key, piece->chunk);
+    if (!chunk || (!chunk->value && !chunk->table))
+        return false;
+    if (piece->generation < chunk->generation)
+        return true;
+    if (piece->generation > chunk->generation &&
+        !begin_generation(partition, chunk, piece->generation))
+        return false;
+    return take_in_generation(partition, key, chunk, request);
 }
 
 void pskv_seat_drop_bytes(pskv_partition *partition, pskv_seat *seat)
@@ -156,33 +193,65 @@ static uint64_t furthest_reader(const pskv_partition *partition, const pskv_roun
     return furthest;
 }
 
+void pskv_seat_answer(pskv_partition *partition, pskv_round *round, uint32_t rank, pskv_slice bytes,
+                      uint16_t flags)
+{
+    const pskv_chunk *chunk = round->chunk;
+    pskv_seat *seat = &round->seats[rank];
+    pskv_piece answer = answer_for(round, seat, flags);
+    answer.version = chunk->version;
+    if (pskv_rule_is_optimizer(round->key->news.rule))
+        answer.flags |= PSKV_PIECE_OPTIMIZED;
+    if (round->unblocked_us > seat->arrived_us && round->key->spec.mode != PSKV_MODE_ASYNC)
+        answer.held_up_us = round->unblocked_us - seat->arrived_us;
+    if ((seat->flags & PSKV_PIECE_PUSH) && chunk->skipped_for) {
+        answer.flags |= PSKV_PIECE_NONFINITE;
+        answer.detail = (uint16_t)(chunk->skipped_for - 1);
+    }
+    if ((seat->flags & PSKV_PIECE_PUSH) && chunk->was_full)
+        answer.flags |= PSKV_PIECE_FULL;
+    if (!seat->repeat)
+        partition->counters.pulled_bytes += bytes.size;
+    pskv_partition_answer(partition, rank, answer, bytes);
+    vacate_reader(partition, round, seat);
+    round->since_us = partition->now_us;
+}
+
+/* Reading rows takes the chunk's turn, so a stream of pulls must not starve an older push. */
+static bool pushes_come_first(const pskv_partition *partition, const pskv_round *round,
+                              const pskv_seat *reader)
+{
+    if (round->key->spec.mode == PSKV_MODE_SYNC || round->num_pushes == 0)
+        return false;
+    for (uint32_t rank = 0; rank < partition->config.num_workers; rank++)
+        if (pskv_seat_has_pushed(&round->seats[rank]) &&
+            round->seats[rank].arrived_us < reader->arrived_us)
+            return true;
+    return false;
+}
+
 void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
 {
     if (round->num_readers == 0)
         return;
-    const pskv_chunk *chunk = round->chunk;
+    pskv_buffer *value = round->chunk->value;
     uint64_t furthest = furthest_reader(partition, round);
+    uint32_t reads_rows = PSKV_NO_RANK;
     for (uint32_t rank = 0; rank < partition->config.num_workers && round->num_readers; rank++) {
-        pskv_seat *seat = &round->seats[rank];
+        const pskv_seat *seat = &round->seats[rank];
         bool pull = seat->flags & PSKV_PIECE_PULL;
         if (seat->state != PSKV_SEAT_READING || (pull && seat->pushes > furthest))
             continue;
-        bool optimized = pskv_rule_is_optimizer(chunk->state.rule);
-        pskv_piece answer = answer_for(round, seat, optimized ? PSKV_PIECE_OPTIMIZED : 0);
-        answer.version = chunk->version;
-        if (round->unblocked_us > seat->arrived_us && round->key->spec.mode != PSKV_MODE_ASYNC)
-            answer.held_up_us = round->unblocked_us - seat->arrived_us;
-        if (pull && !seat->repeat)
-            partition->counters.pulled_bytes += chunk->value->size;
-        if ((seat->flags & PSKV_PIECE_PUSH) && chunk->skipped_for) {
-            answer.flags |= PSKV_PIECE_NONFINITE;
-            answer.detail = (uint16_t)(chunk->skipped_for - 1);
-        }
-        pskv_partition_answer(partition, rank, answer,
-                              pull ? pskv_slice_of(chunk->value) : (pskv_slice){0});
-        vacate_reader(round, seat);
-        round->since_us = partition->now_us;
+        if (seat->bytes.size == 0)
+            pskv_seat_answer(partition, round, rank,
+                             pull && value ? pskv_slice_of(value) : (pskv_slice){0}, 0);
+        else if (reads_rows == PSKV_NO_RANK ||
+                 seat->arrived_us < round->seats[reads_rows].arrived_us)
+            reads_rows = rank;
     }
+    if (reads_rows != PSKV_NO_RANK &&
+        !pushes_come_first(partition, round, &round->seats[reads_rows]))
+        pskv_table_start_read(partition, round, reads_rows);
 }
 
 /* A receipt lets the worker send more, so the bytes must no longer tie up its shared memory, nor

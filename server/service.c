@@ -10,7 +10,7 @@
 #include "server/pool.h"
 
 /* Handing over a smaller task costs more than doing it. */
-#define POOLED_TASK_BYTES ((size_t)128 << 10)
+#define POOLED_TASK_BYTES ((size_t)64 << 10)
 
 struct pskv_service {
     pskv_net *net, *watcher;

@@ -6,14 +6,31 @@
 
 typedef struct pskv_round pskv_round;
 
+/* The parts of a push that have come so far. */
+typedef struct pskv_staged_push {
+    pskv_slice bytes;
+    uint32_t serial; /* of the last */
+} pskv_staged_push;
+
+typedef struct pskv_table_chunk {
+    pskv_row_store *rows;
+    pskv_staged_push *staged; /* for each rank; NULL until a push comes in parts */
+    uint32_t init_serial;
+    uint16_t init_flags;
+    /* Its share of the partition's counters. */
+    uint64_t reserved_bytes, counted_bytes, counted_rows, counted_evictions;
+} pskv_table_chunk;
+
 /* A worker has one request open on a chunk at a time, so these counts alone tell a new push from
  * a repeat, whatever was lost. */
 typedef struct pskv_chunk {
     pskv_buffer *value; /* NULL before init; replaced, not changed, while it is shared */
     pskv_update_state state;
+    pskv_table_chunk *table; /* in place of those two */
     uint64_t version;
     uint32_t generation;
     uint32_t skipped_for; /* 1 + the rank whose NaN cancelled the last round, or 0 */
+    bool was_full;        /* the last round could not create all its rows */
     uint64_t rounds;      /* sync keys: completed in this generation */
     uint64_t *applied;    /* other keys: each rank's pushes in this generation; NULL is zeroes */
     pskv_round *open;
@@ -85,8 +102,9 @@ struct pskv_round {
     bool busy;           /* its task is out */
     uint32_t first_rank; /* of the seats that the task covers */
     uint32_t end_rank;
-    pskv_buffer *new_value; /* where the task writes, if not in place */
-    size_t state_bytes;     /* of the chunk's state before the task */
+    pskv_buffer *output;  /* where the task writes, if not in place */
+    uint32_t read_serial; /* of the request whose rows the task reads */
+    size_t state_bytes;   /* of the chunk's state before the task */
     pskv_term *terms;
     pskv_seat seats[];
 };
@@ -114,7 +132,8 @@ struct pskv_partition {
     bool *is_unflushed;
     uint32_t num_unflushed;
     bool warned_of_optimizers;
-    pskv_stats counters; /* without its lists */
+    uint64_t reserved_bytes; /* for rows that running tasks may create */
+    pskv_stats counters;     /* without its lists */
     STAILQ_HEAD(, pskv_stored_key) keys_with_news;
     pskv_error failure;
 };
@@ -129,16 +148,38 @@ typedef struct pskv_request {
 /* partition.c */
 void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece answer,
                            pskv_slice bytes);
+/* Answers a request that takes no seat. */
+void pskv_partition_acknowledge(pskv_partition *partition, const pskv_request *request,
+                                uint16_t flags);
 void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key);
 
-/* dense.c: the keys and their values. */
-pskv_stored_key *pskv_dense_key(const pskv_partition *partition, uint32_t id);
+/* keys.c: the keys and their first values. */
+pskv_stored_key *pskv_partition_key(const pskv_partition *partition, uint32_t id);
 /* NULL if the key has no such chunk here. */
-pskv_chunk *pskv_dense_chunk(const pskv_partition *partition, pskv_stored_key *key,
-                             uint32_t number);
-/* Stores a chunk's first value; a repeat changes nothing. False if the request is wrong. */
-bool pskv_dense_init(pskv_partition *partition, pskv_key_spec *spec, const pskv_request *request);
-void pskv_dense_clear(pskv_partition *partition);
+pskv_chunk *pskv_partition_chunk(const pskv_partition *partition, pskv_stored_key *key,
+                                 uint32_t number);
+/* Stores a chunk's first value; a repeat changes nothing. Returns the answer's flags. */
+uint16_t pskv_partition_init_chunk(pskv_partition *partition, pskv_key_spec *spec,
+                                   const pskv_request *request);
+void pskv_partition_clear_keys(pskv_partition *partition);
+
+/* table.c */
+/* Returns the answer's flags. */
+uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
+                         const pskv_request *request);
+/* Keeps a part of a push; a repeat changes nothing. */
+void pskv_table_stage(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table,
+                      const pskv_request *request);
+/* The records of a push whose last part this is, now the caller's. */
+pskv_slice pskv_table_whole_push(pskv_partition *partition, pskv_stored_key *key,
+                                 pskv_table_chunk *table, const pskv_request *request);
+/* Turns the round's task into one for a table. */
+void pskv_table_prepare_update(pskv_partition *partition, pskv_round *round);
+void pskv_table_start_read(pskv_partition *partition, pskv_round *round, uint32_t rank);
+void pskv_table_finish_read(pskv_partition *partition, pskv_round *round);
+/* Accounts for what a task did. Returns whether it lacked room for a row. */
+bool pskv_table_settle(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table);
+void pskv_table_free(const pskv_partition *partition, pskv_table_chunk *table);
 
 /* roster.c: who takes part in rounds. */
 void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data);
@@ -154,6 +195,9 @@ void pskv_survey_note(pskv_partition *partition, pskv_stored_key *key);
 bool pskv_seat_take(pskv_partition *partition, const pskv_request *request);
 /* Answers the readers that need wait no longer. */
 void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round);
+/* Answers a reader, and empties its seat. */
+void pskv_seat_answer(pskv_partition *partition, pskv_round *round, uint32_t rank, pskv_slice bytes,
+                      uint16_t flags);
 /* Returns whether all that were owed could be sent. */
 bool pskv_seat_send_receipts(pskv_partition *partition, pskv_round *round, bool only_prompt);
 void pskv_seat_drop_bytes(pskv_partition *partition, pskv_seat *seat);

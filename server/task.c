@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "common/tensor/dtype.h"
+#include "server/table/sparse.h"
 
 static bool is_finite(const pskv_sum *sum)
 {
@@ -15,16 +16,37 @@ static bool is_finite(const pskv_sum *sum)
     return isfinite(largest);
 }
 
+static pskv_task_result update(const pskv_task *task)
+{
+    if (task->vet && !is_finite(&task->sum))
+        return PSKV_TASK_NONFINITE;
+    return pskv_update_apply(&task->sum, task->total_weight, task->optimizer, task->state,
+                             task->value, task->output)
+               ? PSKV_TASK_DONE
+               : PSKV_TASK_NO_MEMORY;
+}
+
 void pskv_task_run(pskv_task *task)
 {
     task->result = PSKV_TASK_DONE;
-    if (!task->optimizer)
+    switch (task->kind) {
+    case PSKV_TASK_FOLD:
         pskv_update_fold(&task->sum, task->output);
-    else if (task->vet && !is_finite(&task->sum))
-        task->result = PSKV_TASK_NONFINITE;
-    else if (!pskv_update_apply(&task->sum, task->total_weight, task->optimizer, task->state,
-                                task->value, task->output))
-        task->result = PSKV_TASK_NO_MEMORY;
+        break;
+    case PSKV_TASK_UPDATE:
+        task->result = update(task);
+        break;
+    case PSKV_TASK_UPDATE_ROWS:
+        if (!pskv_sparse_update(task->rows, &task->sum, task->total_weight, task->optimizer,
+                                task->vet))
+            task->result = PSKV_TASK_NONFINITE;
+        break;
+    case PSKV_TASK_READ_ROWS:
+    case PSKV_TASK_PEEK_ROWS:
+        pskv_sparse_read(task->rows, task->ids.data, task->ids.size / sizeof(uint64_t),
+                         task->kind == PSKV_TASK_READ_ROWS, task->output);
+        break;
+    }
 }
 
 pskv_task *pskv_tasks_pop(pskv_tasks *tasks)

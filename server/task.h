@@ -4,7 +4,17 @@
 
 #include <sys/queue.h>
 
+#include "common/buffer.h"
+#include "server/table/rows.h"
 #include "server/update.h"
+
+typedef enum pskv_task_kind {
+    PSKV_TASK_FOLD,        /* `sum` into `output` */
+    PSKV_TASK_UPDATE,      /* applies `sum` to `value`, into `output` */
+    PSKV_TASK_UPDATE_ROWS, /* applies `sum` to `rows` */
+    PSKV_TASK_READ_ROWS,   /* those of `ids`, into `output` */
+    PSKV_TASK_PEEK_ROWS    /* the same, creating none */
+} pskv_task_kind;
 
 typedef enum pskv_task_result {
     PSKV_TASK_DONE,
@@ -14,16 +24,18 @@ typedef enum pskv_task_result {
 
 typedef struct pskv_task {
     STAILQ_ENTRY(pskv_task) link; /* for whoever holds the task */
-    size_t bytes;                 /* that it reads: a measure of its cost */
+    pskv_task_kind kind;
+    size_t bytes; /* that it reads: a measure of its cost */
     pskv_sum sum;
 
-    /* With an optimizer, the sum is applied; without, it is folded into `output`. */
     const pskv_optimizer *optimizer;
     bool vet; /* look for NaN and infinity first */
     double total_weight;
     pskv_update_state *state;
     const void *value;
     void *output;
+    pskv_row_store *rows;
+    pskv_slice ids;
 
     pskv_task_result result;
 } pskv_task;

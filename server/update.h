@@ -9,6 +9,7 @@
 typedef struct pskv_term {
     const void *data; /* in the key's dtype; need not be aligned */
     double weight;    /* ignored unless the sum is weighted */
+    size_t size;      /* of a table's records, in bytes */
 } pskv_term;
 
 /* `partial`, then each term in order. The bits do not depend on how the terms were divided

@@ -17,6 +17,11 @@ static double power(double base, uint64_t exponent)
     return result;
 }
 
+static bool is_adagrad(const pskv_optimizer *optimizer)
+{
+    return optimizer->rule == PSKV_RULE_ADAGRAD || optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD;
+}
+
 pskv_step pskv_step_plan(const pskv_optimizer *optimizer, uint64_t number, bool starts_momentum)
 {
     pskv_step step = {
@@ -24,7 +29,7 @@ pskv_step pskv_step_plan(const pskv_optimizer *optimizer, uint64_t number, bool 
     if (optimizer->rule == PSKV_RULE_ADAM || optimizer->rule == PSKV_RULE_ADAMW) {
         step.rate /= 1 - power(optimizer->beta1, number);
         step.root_c2 = sqrt(1 - power(optimizer->beta2, number));
-    } else if (optimizer->rule == PSKV_RULE_ADAGRAD) {
+    } else if (is_adagrad(optimizer)) {
         step.rate /= 1 + (double)(number - 1) * optimizer->lr_decay;
     }
     return step;
@@ -39,6 +44,7 @@ bool pskv_step_uses_slot(const pskv_optimizer *optimizer, size_t slot)
     case PSKV_RULE_ADAMW:
         return slot < 2 || optimizer->amsgrad;
     case PSKV_RULE_ADAGRAD:
+    case PSKV_RULE_ROWWISE_ADAGRAD:
         return slot == 0;
     case PSKV_RULE_RMSPROP:
         return slot == 0 || (slot == 1 ? optimizer->momentum != 0 : optimizer->centered != 0);
@@ -52,7 +58,7 @@ bool pskv_step_uses_slot(const pskv_optimizer *optimizer, size_t slot)
 void pskv_step_start_slot(const pskv_optimizer *optimizer, pskv_dtype wide, void *slot,
                           size_t count)
 {
-    double start = optimizer->rule == PSKV_RULE_ADAGRAD ? optimizer->initial_accumulator_value : 0;
+    double start = is_adagrad(optimizer) ? optimizer->initial_accumulator_value : 0;
     float single = (float)start;
     char *bytes = slot;
     if (start == 0)

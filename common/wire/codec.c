@@ -185,6 +185,15 @@ void pskv_codec_key(pskv_codec *codec, pskv_key_spec *spec)
     pskv_codec_enum(codec, &spec->mode, PSKV_MODE_ASYNC);
     pskv_codec_u32(codec, &spec->staleness);
     pskv_codec_optimizer(codec, &spec->optimizer);
+    pskv_codec_bool(codec, &spec->table);
+    if (spec->table) {
+        pskv_codec_enum(codec, &spec->fill, PSKV_FILL_NORMAL);
+        pskv_codec_double(codec, &spec->std);
+        pskv_codec_u64(codec, &spec->seed);
+        pskv_codec_u64(codec, &spec->rows);
+        pskv_codec_u64(codec, &spec->max_bytes);
+        pskv_codec_u32(codec, &spec->num_chunks);
+    }
     pskv_codec_u32(codec, &spec->id);
     pskv_codec_u32(codec, &spec->first_partition);
     pskv_codec_u32(codec, &spec->chunk_elements);

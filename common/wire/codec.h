@@ -10,7 +10,7 @@
 #include "common/buffer.h"
 #include "common/key.h"
 
-#define PSKV_LAST_RULE PSKV_RULE_FTRL
+#define PSKV_LAST_RULE PSKV_RULE_ROWWISE_ADAGRAD
 
 typedef struct pskv_codec {
     bool reading, failed;

@@ -59,7 +59,7 @@ static void code_report(pskv_codec *codec, pskv_pulse *report)
 
 static void code_outcome(pskv_codec *codec, pskv_error *outcome)
 {
-    pskv_codec_enum(codec, &outcome->status, PSKV_ERR_DATA);
+    pskv_codec_enum(codec, &outcome->status, PSKV_ERR_FULL);
     TEXT(codec, outcome->message);
 }
 

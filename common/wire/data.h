@@ -36,6 +36,11 @@ enum {
     PSKV_PIECE_RECEIPT = 1 << 7,   /* the request is held; its answer comes later */
     PSKV_PIECE_REFUSED = 1 << 8,   /* it broke the protocol */
     PSKV_PIECE_OPTIMIZED = 1 << 9, /* the key has an optimizer */
+    /* Tables. A push or an init carries records, each an id and a row; a pull carries ids. A long
+     * request goes in parts with successive serials, each sent once the last is answered. */
+    PSKV_PIECE_MORE = 1 << 10, /* a push of which this is not the last part */
+    PSKV_PIECE_PEEK = 1 << 11, /* a pull that creates nothing */
+    PSKV_PIECE_FULL = 1 << 12, /* answer: there was no room for some new rows */
 };
 
 /* Sent as it is, little-endian: a step can have many thousands. */

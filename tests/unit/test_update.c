@@ -149,7 +149,7 @@ static void contribute(contributions *c, pskv_dtype dtype, size_t count, filler 
     for (size_t t = 0; t < c->sum.num_terms; t++) {
         void *data = odd_new(count * pskv_dtype_size(dtype), seed);
         fill(dtype, data, count, seed);
-        c->terms[t] = (pskv_term){data, 0.1 + 40 * pskv_random_unit(seed)};
+        c->terms[t] = (pskv_term){.data = data, .weight = 0.1 + 40 * pskv_random_unit(seed)};
         c->total_weight += c->terms[t].weight;
     }
 }
@@ -308,7 +308,8 @@ static void apply_to_range(const variant *v, pskv_update_state *state, const con
     size_t size = pskv_dtype_size(c->sum.dtype), left = c->sum.num_terms;
     pskv_term terms[MAX_TERMS];
     for (size_t t = 0; t < left; t++)
-        terms[t] = (pskv_term){(const char *)c->terms[t].data + first * size, c->terms[t].weight};
+        terms[t] = (pskv_term){.data = (const char *)c->terms[t].data + first * size,
+                               .weight = c->terms[t].weight};
     pskv_sum sum = {v->kernels, c->sum.dtype, count, c->sum.weighted, NULL, terms, 0};
     void *partial = odd_new(count * pskv_dtype_size(pskv_dtype_wide(sum.dtype)), seed);
     while (left > 0 && pskv_random_below(seed, 3)) {
@@ -389,7 +390,7 @@ static double push(pskv_dtype dtype, const pskv_optimizer *o, pskv_update_state 
     any_element x, old, updated = {0};
     element_set(dtype, &x, 0, gradient);
     element_set(dtype, &old, 0, value);
-    pskv_term term = {&x, weight};
+    pskv_term term = {.data = &x, .weight = weight};
     pskv_sum sum = {pskv_kernels_select("auto"), dtype, 1, true, NULL, &term, 1};
     CU_ASSERT(pskv_update_apply(&sum, weight, o, state, &old, &updated));
     return element_get(dtype, &updated, 0);
@@ -455,7 +456,7 @@ static void degenerate_settings_give_no_nan(void)
 
 static void an_empty_key_needs_no_memory(void)
 {
-    pskv_term term = {NULL, 1};
+    pskv_term term = {.data = NULL, .weight = 1};
     pskv_sum sum = {pskv_kernels_select("auto"), PSKV_FLOAT16, 0, true, NULL, &term, 1};
     pskv_optimizer adam = defaults(PSKV_RULE_ADAM);
     pskv_update_state state = {0};
@@ -469,7 +470,7 @@ static void refused_memory_changes_nothing(void)
     pskv_optimizer adagrad = defaults(PSKV_RULE_ADAGRAD), adam = defaults(PSKV_RULE_ADAM);
     pskv_update_state state = {0};
     float value = (float)push(PSKV_FLOAT32, &adagrad, &state, 1, 3, 1), before = value;
-    pskv_term term = {&before, 1};
+    pskv_term term = {.data = &before, .weight = 1};
     pskv_sum vast = {
         pskv_kernels_select("auto"), PSKV_FLOAT32, SIZE_MAX / 16, false, NULL, &term, 1};
     CU_ASSERT(!pskv_update_apply(&vast, 1, &adam, &state, &value, &value));

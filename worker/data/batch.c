@@ -1,7 +1,7 @@
 /* Parsed batches: records in, the arrays of a pskv_batch out. */
 #include "common/error.h"
+#include "common/sized.h"
 #include "worker/data/reader.h"
-#include "worker/data/sized.h"
 
 void pskv_rows_free(pskv_rows *rows)
 {
@@ -58,7 +58,7 @@ pskv_status pskv_reader_next_batch(pskv_reader *reader, uint64_t max_rows, pskv_
 {
     if (!reader || !max_rows)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, reader ? "max_rows is 0" : "reader is NULL");
-    pskv_status status = pskv_sized_check(batch, sizeof *batch, "pskv_batch", error);
+    pskv_status status = pskv_sized_check(batch, "pskv_batch", error);
     if (status != PSKV_OK)
         return status;
     fill_rows(reader, max_rows);

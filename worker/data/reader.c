@@ -4,7 +4,7 @@
 
 #include "common/error.h"
 #include "common/memory.h"
-#include "worker/data/sized.h"
+#include "common/sized.h"
 
 #define DEFAULT_SHUFFLE_BYTES (UINT64_C(64) << 20)
 
@@ -101,7 +101,7 @@ pskv_status pskv_reader_describe(const pskv_reader *reader, pskv_reader_info *in
 {
     if (!reader)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader is NULL");
-    pskv_status status = pskv_sized_check(info, sizeof *info, "pskv_reader_info", error);
+    pskv_status status = pskv_sized_check(info, "pskv_reader_info", error);
     if (status == PSKV_OK)
         pskv_sized_write(info, &reader->dataset.info, sizeof *info);
     return status;
@@ -156,7 +156,7 @@ pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_erro
 {
     if (!reader)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader is NULL");
-    pskv_status status = pskv_sized_check(record, sizeof *record, "pskv_record", error);
+    pskv_status status = pskv_sized_check(record, "pskv_record", error);
     if (status != PSKV_OK)
         return status;
     const pskv_dataset *dataset = &reader->dataset;

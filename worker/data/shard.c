@@ -5,7 +5,7 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/random.h"
-#include "worker/data/sized.h"
+#include "common/sized.h"
 
 pskv_status pskv_shard_check(const pskv_shard_options *given, pskv_shard_options *shard,
                              pskv_error *error)

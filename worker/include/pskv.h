@@ -42,7 +42,8 @@ typedef enum pskv_status {
     PSKV_ERR_CLOSED = 13,     /* the store was closed */
     PSKV_ERR_MEMORY = 14,     /* there is no room for the key or the buffer */
     PSKV_ERR_SYSTEM = 15,     /* the operating system refused something */
-    PSKV_ERR_DATA = 16        /* a file is damaged or ambiguous */
+    PSKV_ERR_DATA = 16,       /* a file is damaged or ambiguous */
+    PSKV_ERR_FULL = 17        /* the call completed, but a server had no room for new rows */
 } pskv_status;
 
 typedef struct pskv_error {
@@ -70,7 +71,8 @@ typedef enum pskv_rule {
     PSKV_RULE_ADAMW = 5,
     PSKV_RULE_ADAGRAD = 6,
     PSKV_RULE_RMSPROP = 7,
-    PSKV_RULE_FTRL = 8
+    PSKV_RULE_FTRL = 8,
+    PSKV_RULE_ROWWISE_ADAGRAD = 9 /* tables only: one accumulator for each row */
 } pskv_rule;
 
 /* Fields have PyTorch's names and meanings. Start from pskv_optimizer_defaults. */
@@ -173,6 +175,8 @@ typedef struct pskv_key_info {
     pskv_reduce reduce;
     pskv_mode mode;
     uint32_t staleness;
+    int table;     /* then the shape is that of one row */
+    uint64_t rows; /* a table's fixed number of rows, or 0 */
 } pskv_key_info;
 #define PSKV_KEY_INFO_INIT ((pskv_key_info){.size = sizeof(pskv_key_info)})
 
@@ -210,6 +214,7 @@ typedef struct pskv_call_options {
     int32_t priority; /* higher goes first */
     int weighted;     /* whether `weight` is given; only keys that reduce by mean take one */
     double weight;
+    int no_create; /* pskv_pull_rows: a missing row reads as it would be created, but is not */
 } pskv_call_options;
 #define PSKV_CALL_OPTIONS_INIT ((pskv_call_options){.size = sizeof(pskv_call_options)})
 
@@ -243,6 +248,64 @@ PSKV_API pskv_status pskv_wait(pskv_store *store, pskv_ticket ticket, int64_t ti
 /* pskv_wait with a timeout of 0. */
 PSKV_API pskv_status pskv_test(pskv_store *store, pskv_ticket ticket, pskv_error *error);
 
+/* ---- Tables: keys whose rows have 64-bit ids, and appear on first use ---- */
+
+/* A new row's value depends only on the seed, the table's name and the row's id. */
+typedef enum pskv_fill {
+    PSKV_FILL_ZEROS = 0,
+    PSKV_FILL_NORMAL = 1 /* with mean 0 */
+} pskv_fill;
+
+typedef struct pskv_table_options {
+    size_t size;
+    uint32_t dim;     /* elements in a row */
+    pskv_dtype dtype; /* float32 or float64; 0 is float32 */
+    pskv_fill fill;
+    double std;
+    uint64_t seed;
+    uint64_t rows;      /* if not 0, ids from this on are an error */
+    uint64_t max_bytes; /* if not 0, the coldest rows are evicted to stay within it */
+    pskv_reduce reduce;
+    pskv_mode mode;
+    uint32_t staleness;
+    const pskv_optimizer *optimizer;
+    /* Rows to start with. Their ids are distinct; NULL stands for 0, 1, 2 and so on. */
+    uint64_t num_values;
+    const uint64_t *ids;
+    const void *values;
+} pskv_table_options;
+#define PSKV_TABLE_OPTIONS_INIT ((pskv_table_options){.size = sizeof(pskv_table_options)})
+
+/* One table of a call: `count` ids in any order, with a row of `values` or `out` for each. */
+typedef struct pskv_row_item {
+    const char *key;
+    pskv_dtype dtype;
+    uint32_t dim;
+    uint64_t count;
+    const uint64_t *ids;
+    const void *values;
+    void *out;
+} pskv_row_item;
+
+PSKV_API pskv_status pskv_init_table(pskv_store *store, const char *key,
+                                     const pskv_table_options *options, pskv_error *error);
+/* Like pskv_push and pskv_pull. The rows of a repeated id are summed, and a push of no rows still
+ * takes its place in the round. Where a server is full, they go on without creating rows there,
+ * and PSKV_ERR_FULL says so in the way that PSKV_ERR_NONFINITE would. */
+PSKV_API pskv_status pskv_push_rows(pskv_store *store, const pskv_row_item *tables,
+                                    uint64_t num_tables, const pskv_call_options *options,
+                                    pskv_error *error);
+PSKV_API pskv_status pskv_pull_rows(pskv_store *store, const pskv_row_item *tables,
+                                    uint64_t num_tables, const pskv_call_options *options,
+                                    pskv_error *error);
+/* Only `out` stays borrowed: ids and values are copied before these return. */
+PSKV_API pskv_status pskv_push_rows_async(pskv_store *store, const pskv_row_item *tables,
+                                          uint64_t num_tables, const pskv_call_options *options,
+                                          pskv_ticket *ticket, pskv_error *error);
+PSKV_API pskv_status pskv_pull_rows_async(pskv_store *store, const pskv_row_item *tables,
+                                          uint64_t num_tables, const pskv_call_options *options,
+                                          pskv_ticket *ticket, pskv_error *error);
+
 /* ---- Collectives ---- */
 
 /* Sits out all rounds until every worker has arrived or closed, and all pushes are applied. */
@@ -254,7 +317,7 @@ typedef struct pskv_bytes {
 } pskv_bytes;
 
 /* A barrier that also exchanges bytes. `*all` has one entry per rank, and is the caller's to
- * release with pskv_bytes_free. It is set on PSKV_ERR_NONFINITE too. */
+ * release with pskv_bytes_free. It is set on PSKV_ERR_NONFINITE and PSKV_ERR_FULL too. */
 PSKV_API pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size,
                                     pskv_bytes **all, pskv_error *error);
 PSKV_API void pskv_bytes_free(pskv_bytes *all);

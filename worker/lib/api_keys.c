@@ -3,6 +3,7 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/sized.h"
 #include "worker/lib/store.h"
 
 pskv_status pskv_store_find(pskv_store *store, const char *const *names, size_t count,
@@ -47,23 +48,24 @@ pskv_status pskv_init(pskv_store *store, const pskv_tensor *tensors, uint64_t nu
 pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *info,
                           pskv_error *error)
 {
-    if (!info || info->size < sizeof info->size)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "start pskv_key_info from PSKV_KEY_INFO_INIT");
+    if (pskv_sized_check(info, "pskv_key_info", error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
     pskv_status status = enter_with_keys(store, &key, 1, error);
     if (status != PSKV_OK)
         return status;
     const pskv_key_spec *spec = pskv_client_spec(store->client, key);
     pskv_key_info full = {
-        .size = info->size,
         .dtype = spec->dtype,
         .ndim = spec->ndim,
         .count = spec->count,
         .reduce = spec->reduce,
         .mode = spec->mode,
         .staleness = spec->staleness,
+        .table = spec->table,
+        .rows = spec->rows,
     };
     memcpy(full.shape, spec->shape, sizeof full.shape);
-    memcpy(info, &full, PSKV_MIN(full.size, sizeof full));
+    pskv_sized_write(info, &full, sizeof full);
     return pskv_store_leave(store, PSKV_OK, error);
 }
 

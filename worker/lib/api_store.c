@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/sized.h"
 #include "common/text.h"
 #include "worker/lib/store.h"
 
@@ -195,7 +196,7 @@ static pskv_status gather(pskv_store *store, const void *data, uint64_t size, ps
                          pskv_phrase_bytes(size).text);
     pskv_call *call = pskv_client_collective(store->client, PSKV_ALLGATHER, copy);
     pskv_status status = pskv_store_complete(store, call, error);
-    if (status == PSKV_OK || status == PSKV_ERR_NONFINITE)
+    if (pskv_status_completed(status))
         *all = pskv_call_take_gathered(call);
     pskv_client_release(store->client, call);
     return status;

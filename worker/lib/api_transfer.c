@@ -4,12 +4,11 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/sized.h"
 #include "worker/lib/store.h"
 
 #define PUSH PSKV_PIECE_PUSH
 #define PULL PSKV_PIECE_PULL
-/* Reading more than this under the lock would hold up the other threads. */
-#define LOCKED_LOAD_BYTES ((uint64_t)64 << 10)
 
 typedef struct ticket_entry {
     pskv_ticket ticket;
@@ -18,40 +17,46 @@ typedef struct ticket_entry {
     bool spent; /* the last waiter frees it */
 } ticket_entry;
 
+static pskv_status find_keys(pskv_store *store, const pskv_transfer *transfer, pskv_error *error)
+{
+    if (transfer->tables)
+        return pskv_store_find(store, &transfer->tables->key, transfer->count,
+                               sizeof(pskv_row_item), error);
+    return pskv_store_find(store, &transfer->items->key, transfer->count, sizeof(pskv_item), error);
+}
+
 static pskv_status start(pskv_store *store, pskv_transfer *transfer,
                          const pskv_call_options *options, pskv_call **call, pskv_error *error)
 {
-    if ((transfer->count > 0 && !transfer->items) || transfer->count > PSKV_MAX_KEYS)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a call needs a list of at most 2^22 items");
+    if ((transfer->count > 0 && !transfer->items && !transfer->tables) ||
+        transfer->count > PSKV_MAX_KEYS)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a call needs a list of at most 2^22 keys");
     pskv_status status = pskv_sized_read(options, &transfer->options, sizeof transfer->options,
                                          "pskv_call_options", error);
     if (status == PSKV_OK)
         status = pskv_client_prepare(store->client, transfer, call, error);
     if (status == PSKV_ERR_NO_KEY) {
-        status = pskv_store_find(store, &transfer->items->key, transfer->count, sizeof(pskv_item),
-                                 error);
+        status = find_keys(store, transfer, error);
         if (status == PSKV_OK)
             status = pskv_client_prepare(store->client, transfer, call, error);
     }
     if (status != PSKV_OK)
         return status;
-    bool slow = pskv_call_load_bytes(*call) > LOCKED_LOAD_BYTES;
-    if (slow)
-        pthread_mutex_unlock(&store->lock);
-    pskv_call_load(*call);
-    if (slow)
-        pthread_mutex_lock(&store->lock);
+    pskv_store_load(store, *call);
+    status = pskv_call_outcome(*call, error);
     pskv_client_submit(store->client, *call);
-    return PSKV_OK;
+    if (status != PSKV_OK)
+        pskv_client_release(store->client, *call);
+    return status;
 }
 
-static pskv_status run(pskv_store *store, uint16_t verbs, const pskv_item *items, uint64_t count,
-                       const pskv_call_options *options, pskv_error *error)
+static pskv_status run(pskv_store *store, pskv_transfer transfer, const pskv_call_options *options,
+                       pskv_error *error)
 {
     pskv_status status = pskv_store_enter_open(store, error);
     if (status != PSKV_OK)
         return status;
-    pskv_transfer transfer = {verbs, .hasty = verbs == PUSH, .items = items, .count = count};
+    transfer.hasty = transfer.verbs == PUSH;
     pskv_call *call = NULL;
     status = start(store, &transfer, options, &call, error);
     if (status == PSKV_OK)
@@ -59,16 +64,15 @@ static pskv_status run(pskv_store *store, uint16_t verbs, const pskv_item *items
     return pskv_store_leave(store, status, error);
 }
 
-static pskv_status issue_ticket(pskv_store *store, uint16_t verbs, const pskv_item *items,
-                                uint64_t count, const pskv_call_options *options,
-                                pskv_ticket *ticket, pskv_error *error)
+static pskv_status issue_ticket(pskv_store *store, pskv_transfer transfer,
+                                const pskv_call_options *options, pskv_ticket *ticket,
+                                pskv_error *error)
 {
     if (!ticket)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "the call needs a place for its ticket");
     pskv_status status = pskv_store_enter_open(store, error);
     if (status != PSKV_OK)
         return status;
-    pskv_transfer transfer = {verbs, .items = items, .count = count};
     pskv_call *call = NULL;
     status = start(store, &transfer, options, &call, error);
     if (status == PSKV_OK) {
@@ -80,43 +84,79 @@ static pskv_status issue_ticket(pskv_store *store, uint16_t verbs, const pskv_it
     return pskv_store_leave(store, status, error);
 }
 
+static pskv_transfer of_items(uint16_t verbs, const pskv_item *items, uint64_t count)
+{
+    return (pskv_transfer){.verbs = verbs, .items = items, .count = count};
+}
+
+static pskv_transfer of_tables(uint16_t verbs, const pskv_row_item *tables, uint64_t count)
+{
+    return (pskv_transfer){.verbs = verbs, .tables = tables, .count = count};
+}
+
 pskv_status pskv_push(pskv_store *store, const pskv_item *items, uint64_t num_items,
                       const pskv_call_options *options, pskv_error *error)
 {
-    return run(store, PUSH, items, num_items, options, error);
+    return run(store, of_items(PUSH, items, num_items), options, error);
 }
 
 pskv_status pskv_pull(pskv_store *store, const pskv_item *items, uint64_t num_items,
                       const pskv_call_options *options, pskv_error *error)
 {
-    return run(store, PULL, items, num_items, options, error);
+    return run(store, of_items(PULL, items, num_items), options, error);
 }
 
 pskv_status pskv_pushpull(pskv_store *store, const pskv_item *items, uint64_t num_items,
                           const pskv_call_options *options, pskv_error *error)
 {
-    return run(store, PUSH | PULL, items, num_items, options, error);
+    return run(store, of_items(PUSH | PULL, items, num_items), options, error);
+}
+
+pskv_status pskv_push_rows(pskv_store *store, const pskv_row_item *tables, uint64_t num_tables,
+                           const pskv_call_options *options, pskv_error *error)
+{
+    return run(store, of_tables(PUSH, tables, num_tables), options, error);
+}
+
+pskv_status pskv_pull_rows(pskv_store *store, const pskv_row_item *tables, uint64_t num_tables,
+                           const pskv_call_options *options, pskv_error *error)
+{
+    return run(store, of_tables(PULL, tables, num_tables), options, error);
 }
 
 pskv_status pskv_push_async(pskv_store *store, const pskv_item *items, uint64_t num_items,
                             const pskv_call_options *options, pskv_ticket *ticket,
                             pskv_error *error)
 {
-    return issue_ticket(store, PUSH, items, num_items, options, ticket, error);
+    return issue_ticket(store, of_items(PUSH, items, num_items), options, ticket, error);
 }
 
 pskv_status pskv_pull_async(pskv_store *store, const pskv_item *items, uint64_t num_items,
                             const pskv_call_options *options, pskv_ticket *ticket,
                             pskv_error *error)
 {
-    return issue_ticket(store, PULL, items, num_items, options, ticket, error);
+    return issue_ticket(store, of_items(PULL, items, num_items), options, ticket, error);
 }
 
 pskv_status pskv_pushpull_async(pskv_store *store, const pskv_item *items, uint64_t num_items,
                                 const pskv_call_options *options, pskv_ticket *ticket,
                                 pskv_error *error)
 {
-    return issue_ticket(store, PUSH | PULL, items, num_items, options, ticket, error);
+    return issue_ticket(store, of_items(PUSH | PULL, items, num_items), options, ticket, error);
+}
+
+pskv_status pskv_push_rows_async(pskv_store *store, const pskv_row_item *tables,
+                                 uint64_t num_tables, const pskv_call_options *options,
+                                 pskv_ticket *ticket, pskv_error *error)
+{
+    return issue_ticket(store, of_tables(PUSH, tables, num_tables), options, ticket, error);
+}
+
+pskv_status pskv_pull_rows_async(pskv_store *store, const pskv_row_item *tables,
+                                 uint64_t num_tables, const pskv_call_options *options,
+                                 pskv_ticket *ticket, pskv_error *error)
+{
+    return issue_ticket(store, of_tables(PULL, tables, num_tables), options, ticket, error);
 }
 
 static void free_entry(pskv_store *store, ticket_entry *entry)

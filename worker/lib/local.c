@@ -124,6 +124,7 @@ void pskv_local_start(pskv_store *store, const pskv_settings *settings)
         .job_id = JOB_ID,
         .num_partitions = 1,
         .num_workers = 1,
+        .memory_bytes = pskv_settings_server_memory_bytes(settings),
         .hold_bytes = UINT64_MAX,
         .kernels = settings->kernels,
         .log = settings->log,

@@ -6,6 +6,7 @@ worker_core_sources = files(
   'core/keys.c',
   'core/link.c',
   'core/op.c',
+  'core/plan.c',
   'core/report.c',
   'core/rules.c',
   'core/runs.c',
@@ -15,6 +16,7 @@ worker_core_sources = files(
 worker_api_sources = files(
   'api_keys.c',
   'api_store.c',
+  'api_tables.c',
   'api_transfer.c',
   'local.c',
   'remote.c',

@@ -12,23 +12,8 @@
 #define INTERRUPT_POLL_US (50 * PSKV_MS)
 /* ZeroMQ lets go of a buffer a moment after its bytes have left, and nobody is told. */
 #define BORROW_POLL_US 100
-
-pskv_status pskv_sized_read(const void *given, void *known, size_t size, const char *name,
-                            pskv_error *error)
-{
-    if (!given)
-        return PSKV_OK;
-    size_t given_size = *(const size_t *)given;
-    if (given_size < sizeof(size_t) || given_size > 4096)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "the size field of %s is not set: start from its _INIT macro", name);
-    for (size_t i = size; i < given_size; i++)
-        if (((const char *)given)[i])
-            return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                             "%s sets a field that libpskv " PSKV_VERSION " does not know", name);
-    memcpy(known, given, PSKV_MIN(size, given_size));
-    return PSKV_OK;
-}
+/* Reading more than this under the lock would hold up the other threads. */
+#define LOCKED_LOAD_BYTES ((uint64_t)64 << 10)
 
 static void forget_ended_threads(pskv_store *store)
 {
@@ -172,6 +157,16 @@ pskv_status pskv_store_complete(pskv_store *store, pskv_call *call, pskv_error *
     pskv_store_notify(store);
     wait_until(store, call, PSKV_NEVER, false);
     return pskv_fail(error, cause.status, "%s", cause.message);
+}
+
+void pskv_store_load(pskv_store *store, pskv_call *call)
+{
+    bool slow = pskv_call_load_bytes(call) > LOCKED_LOAD_BYTES;
+    if (slow)
+        pthread_mutex_unlock(&store->lock);
+    pskv_call_load(call);
+    if (slow)
+        pthread_mutex_lock(&store->lock);
 }
 
 pskv_status pskv_store_run(pskv_store *store, pskv_call *call, pskv_error *error)

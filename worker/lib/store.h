@@ -59,6 +59,8 @@ bool pskv_store_all_threads_wait(pskv_store *store);
 pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_ms);
 /* The same without a limit; an interruption fails the store. Returns the call's outcome. */
 pskv_status pskv_store_complete(pskv_store *store, pskv_call *call, pskv_error *error);
+/* Loads a call, without the lock if that takes long. */
+void pskv_store_load(pskv_store *store, pskv_call *call);
 /* Completes and releases a call, which may be NULL. */
 pskv_status pskv_store_run(pskv_store *store, pskv_call *call, pskv_error *error);
 
@@ -72,8 +74,3 @@ void pskv_local_start(pskv_store *store, const pskv_settings *settings);
 
 /* Frees the tickets of a store that has stopped. */
 void pskv_tickets_clear(pskv_store *store);
-
-/* Copies a struct that starts with its size over `known`, which holds the defaults. NULL leaves
- * them. A larger struct is accepted if the fields that this release lacks are zero. */
-pskv_status pskv_sized_read(const void *given, void *known, size_t size, const char *name,
-                            pskv_error *error);

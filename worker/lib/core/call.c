@@ -26,6 +26,8 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
 {
     for (size_t i = 0; i < call->num_ops; i++) {
         pskv_op *op = &call->ops[i];
+        if (op->plan)
+            pskv_plan_free(op->plan);
         if (op->optimizer)
             pskv_buffer_unref(op->optimizer);
         if (op->chunks != op->few_chunks)
@@ -40,10 +42,10 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
 
 void pskv_call_set_failure(pskv_call *call, const pskv_error *failure)
 {
-    /* That status promises that the call did complete, so any other outranks it. */
-    if (failure->status == PSKV_OK ||
-        (call->failure &&
-         (call->failure->status != PSKV_ERR_NONFINITE || failure->status == PSKV_ERR_NONFINITE)))
+    /* A status that says that the call did complete gives way to one that says it did not. */
+    bool outranks = !call->failure || (pskv_status_completed(call->failure->status) &&
+                                       !pskv_status_completed(failure->status));
+    if (failure->status == PSKV_OK || !outranks)
         return;
     if (!call->failure)
         call->failure = pskv_memory_new(1, sizeof *failure);

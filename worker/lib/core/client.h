@@ -73,6 +73,14 @@ pskv_call *pskv_client_open(pskv_client *client);
 /* The names and values are borrowed until the call is over. */
 pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, size_t count,
                              const pskv_key_options *options, pskv_call **call, pskv_error *error);
+/* Borrows the name until the call is over. If pskv_call_gives_first_rows then holds, the table is
+ * created by a call from pskv_client_prepare_first_rows, which is loaded and submitted. */
+pskv_status pskv_client_init_table(pskv_client *client, const char *name,
+                                   const pskv_table_options *options, pskv_call **call,
+                                   pskv_error *error);
+bool pskv_call_gives_first_rows(const pskv_call *call);
+pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
+                                          const pskv_table_options *options);
 /* Asks the scheduler for those of `count` names, `stride` bytes apart, that are unknown here. They
  * are borrowed until the call is over. `*call` is NULL if all are known. */
 pskv_status pskv_client_find(pskv_client *client, const char *const *names, size_t count,
@@ -88,9 +96,10 @@ pskv_status pskv_client_set_lr(pskv_client *client, const char *const *names, si
 pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *version);
 
 typedef struct pskv_transfer {
-    uint16_t verbs; /* PSKV_PIECE_PUSH, PSKV_PIECE_PULL or both */
-    bool hasty;     /* a push that is over once its values may be reused */
-    const pskv_item *items;
+    uint16_t verbs;         /* PSKV_PIECE_PUSH, PSKV_PIECE_PULL or both */
+    bool hasty;             /* a push that is over once its values may be reused */
+    const pskv_item *items; /* one of these two */
+    const pskv_row_item *tables;
     size_t count;
     pskv_call_options options;
 } pskv_transfer;
@@ -102,6 +111,7 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
                                 pskv_call **call, pskv_error *error);
 /* How many bytes the second step reads. */
 uint64_t pskv_call_load_bytes(const pskv_call *call);
+/* It can refuse the call, which is then over as soon as it is submitted. */
 void pskv_call_load(pskv_call *call);
 void pskv_client_submit(pskv_client *client, pskv_call *call);
 

@@ -20,28 +20,37 @@ const pskv_key_spec *pskv_client_spec(const pskv_client *client, const char *nam
     return key ? &key->spec : NULL;
 }
 
+/* Completes a declaration that has the key's own mode and staleness, and checks it. */
+static pskv_status settle(const pskv_client *client, pskv_key_spec *spec, pskv_error *error)
+{
+    if (spec->mode == PSKV_MODE_DEFAULT && spec->staleness > 0) {
+        spec->mode = PSKV_MODE_STALE;
+    } else if (spec->mode == PSKV_MODE_DEFAULT) {
+        spec->mode = client->config.mode;
+        spec->staleness = client->config.staleness;
+    }
+    return pskv_key_check(spec, error);
+}
+
 /* `spec` borrows the tensor's name. */
 static pskv_status declare(const pskv_client *client, const pskv_tensor *tensor,
                            const pskv_key_options *options, const pskv_optimizer *optimizer,
                            pskv_key_spec *spec, pskv_error *error)
 {
-    bool own_mode = options->mode != PSKV_MODE_DEFAULT || options->staleness > 0;
     *spec = (pskv_key_spec){
         .name = (char *)tensor->key,
         .dtype = tensor->dtype,
         .ndim = tensor->ndim,
         .reduce = options->reduce,
-        .mode = own_mode ? options->mode : client->config.mode,
-        .staleness = own_mode ? options->staleness : client->config.staleness,
+        .mode = options->mode,
+        .staleness = options->staleness,
         .optimizer = *optimizer,
     };
     if (tensor->ndim > 0 && !tensor->shape)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a tensor with dimensions needs a shape");
     for (uint32_t i = 0; i < PSKV_MIN(tensor->ndim, PSKV_MAX_DIMS); i++)
         spec->shape[i] = tensor->shape[i];
-    if (spec->mode == PSKV_MODE_DEFAULT)
-        spec->mode = PSKV_MODE_STALE;
-    pskv_status status = pskv_key_check(spec, error);
+    pskv_status status = settle(client, spec, error);
     if (status == PSKV_OK && spec->count > 0 && !tensor->value)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "key %s: init needs a value",
                          pskv_quote(spec->name).text);
@@ -77,6 +86,58 @@ pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, si
     if (count == 0)
         pskv_call_finish(client, *call);
     return PSKV_OK;
+}
+
+pskv_status pskv_client_init_table(pskv_client *client, const char *name,
+                                   const pskv_table_options *options, pskv_call **call,
+                                   pskv_error *error)
+{
+    pskv_control question = {
+        .type = PSKV_KEY_INIT,
+        .spec =
+            {
+                .name = (char *)name,
+                .dtype = options->dtype ? options->dtype : PSKV_FLOAT32,
+                .ndim = 1,
+                .shape = {options->dim},
+                .reduce = options->reduce,
+                .mode = options->mode,
+                .staleness = options->staleness,
+                .table = true,
+                .fill = options->fill,
+                .std = options->std,
+                .seed = options->seed,
+                .rows = options->rows,
+                .max_bytes = options->max_bytes,
+            },
+    };
+    if (pskv_optimizer_import(options->optimizer, &question.spec.optimizer, error) != PSKV_OK ||
+        settle(client, &question.spec, error) != PSKV_OK ||
+        pskv_plan_check_ids(&question.spec, options->ids, options->num_values, error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
+    *call = pskv_call_new(client, 1);
+    pskv_call_start(client, *call);
+    ask(client, (*call)->ops, &question);
+    return PSKV_OK;
+}
+
+bool pskv_call_gives_first_rows(const pskv_call *call)
+{
+    return call->gives_first_rows;
+}
+
+pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
+                                          const pskv_table_options *options)
+{
+    pskv_call *call = pskv_call_new(client, 1);
+    pskv_op *op = call->ops;
+    op->key = pskv_map_get(&client->keys_by_name, name, strlen(name));
+    op->flags = PSKV_PIECE_INIT;
+    op->value = options->values;
+    op->plan = pskv_plan_new(op, options->ids, options->num_values);
+    call->of_tables = true;
+    call->load_bytes = options->num_values * pskv_key_record_bytes(&op->key->spec);
+    return call;
 }
 
 static const char *name_at(const char *const *names, size_t index, size_t stride)
@@ -138,6 +199,10 @@ void pskv_keys_answer(pskv_client *client, pskv_control *control)
                          client->now_us);
     } else if (control->type == PSKV_KEY_FOUND) {
         learn(client, &control->spec)->usable = true;
+        pskv_call_finish_op(client, op);
+    } else if (control->spec.table) {
+        learn(client, &control->spec);
+        op->call->gives_first_rows = true;
         pskv_call_finish_op(client, op);
     } else {
         op->key = learn(client, &control->spec);

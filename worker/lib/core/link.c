@@ -16,38 +16,63 @@ void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *messa
     client->news.data = true;
 }
 
+/* The tensor bytes that a piece of the op moves, whichever way. */
+static size_t tensor_bytes(const pskv_op *op, uint32_t chunk)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    if (op->plan)
+        return pskv_plan_part(op, chunk).count * pskv_key_row_bytes(spec);
+    return op->flags ? pskv_key_chunk_bytes(spec, chunk) : 0;
+}
+
 /* Pulls count too: their answers share the link, and only what is queued here can be overtaken by
  * a higher priority. */
 static size_t window_cost(const pskv_op *op, uint32_t chunk)
 {
-    return sizeof(pskv_piece) + (op->flags ? pskv_key_chunk_bytes(&op->key->spec, chunk) : 0);
+    return sizeof(pskv_piece) + tensor_bytes(op, chunk);
 }
 
-static bool carries_bytes(const pskv_op *op)
+/* What a piece of the op carries to its partition. */
+static pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
 {
-    return (op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) &&
-           !(op->flags & PSKV_PIECE_NONFINITE) && op->call->weight > 0 && op->key->spec.count > 0;
+    const pskv_key_spec *spec = &op->key->spec;
+    if (op->plan)
+        return pskv_plan_part(op, chunk).bytes;
+    if (!(op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) || (op->flags & PSKV_PIECE_NONFINITE) ||
+        op->call->weight == 0 || spec->count == 0)
+        return (pskv_slice){0};
+    return (pskv_slice){op->call->values, op->value + pskv_key_chunk_offset(spec, chunk),
+                        pskv_key_chunk_bytes(spec, chunk)};
+}
+
+static uint32_t serial_of(const pskv_op *op, uint32_t chunk)
+{
+    return op->serial + (op->plan ? pskv_plan_part(op, chunk).number : 0);
+}
+
+static bool is_last_part(const pskv_op *op, uint32_t chunk)
+{
+    return !op->plan || pskv_plan_part(op, chunk).is_last;
 }
 
 static void send_piece(pskv_link *link, const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
-    const pskv_call *call = op->call;
+    bool push = op->flags & PSKV_PIECE_PUSH;
     pskv_piece piece = {
         .key = spec->id,
         .chunk = chunk,
-        .serial = op->serial,
+        .serial = serial_of(op, chunk),
         .generation = op->generation,
         .round = op->round,
-        .weight = call->weight,
-        .flags = op->flags,
+        .weight = op->call->weight,
+        .flags = op->flags | (push && !is_last_part(op, chunk) ? PSKV_PIECE_MORE : 0),
     };
-    if (op->chunks[chunk] == PSKV_CHUNK_PARKED)
-        piece.flags |= PSKV_PIECE_AGAIN;
     pskv_slice bytes = {0};
-    if (carries_bytes(op) && !(piece.flags & PSKV_PIECE_AGAIN))
-        bytes = (pskv_slice){call->values, op->value + pskv_key_chunk_offset(spec, chunk),
-                             pskv_key_chunk_bytes(spec, chunk)};
+    if (push && op->chunks[chunk] == PSKV_CHUNK_PARKED)
+        piece.flags |= PSKV_PIECE_AGAIN;
+    else
+        bytes = request_bytes(op, chunk);
     pskv_parcel_add(&link->requests, piece, bytes, pskv_optimizer_in(op->optimizer),
                     op->flags & PSKV_PIECE_INIT ? spec : NULL);
 }
@@ -63,7 +88,7 @@ static void fill_window(const pskv_client *client, pskv_link *link)
             link->busy_since_us = client->now_us;
         send_piece(link, op, run->chunk);
         run->chunk += client->num_links;
-        if (run->chunk >= op->num_chunks)
+        if (run->chunk >= op->num_chunks || run->alone)
             pskv_runs_pop(&link->runs);
     }
 }
@@ -105,7 +130,7 @@ static pskv_op *find_op(const pskv_client *client, uint32_t partition, const psk
     const pskv_known_key *key =
         answer->key < client->keys_capacity ? client->keys[answer->key] : NULL;
     pskv_op *op = key ? STAILQ_FIRST(&key->ops) : NULL;
-    if (!op || op->serial != answer->serial || answer->chunk >= op->num_chunks ||
+    if (!op || answer->chunk >= op->num_chunks || serial_of(op, answer->chunk) != answer->serial ||
         pskv_key_partition(&key->spec, answer->chunk, client->num_links) != partition)
         return NULL;
     uint8_t state = op->chunks[answer->chunk];
@@ -121,37 +146,56 @@ static void take_receipt(pskv_client *client, pskv_link *link, pskv_op *op, uint
     link->num_parked++;
     client->progress++;
     client->news.data |= link->runs.count > 0;
-    if (--op->unreceived == 0 && --op->call->unreceived_ops == 0 && op->call->hasty)
+    if (is_last_part(op, chunk) && --op->unreceived == 0 && --op->call->unreceived_ops == 0 &&
+        op->call->hasty)
         client->news.calls = true;
+}
+
+static void copy_out(const pskv_client *client, const pskv_op *op, const pskv_piece *answer,
+                     const uint8_t *bytes)
+{
+    uint8_t *to = (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, answer->chunk);
+    if (answer->bytes >= LARGE_COPY_BYTES)
+        pskv_kernels_copy(client->kernels, to, bytes, answer->bytes);
+    else
+        memcpy(to, bytes, answer->bytes);
+}
+
+static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
+                        const pskv_piece *answer)
+{
+    if (answer->chunk == 0) {
+        op->key->version = answer->version;
+        op->key->optimized = answer->flags & PSKV_PIECE_OPTIMIZED;
+    }
+    if (answer->flags & PSKV_PIECE_NONFINITE)
+        op->setback = (pskv_setback){PSKV_ERR_NONFINITE, answer->detail};
+    else if (answer->flags & PSKV_PIECE_FULL)
+        op->setback = (pskv_setback){PSKV_ERR_FULL, link->route.partition};
+    client->progress++;
+    client->account.held_up_us = answer->held_up_us;
+    client->stats.pulled_bytes += answer->bytes;
+    if (op->flags & PSKV_PIECE_PUSH)
+        client->stats.pushed_bytes += request_bytes(op, answer->chunk).size;
 }
 
 static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const pskv_piece *answer,
                         const uint8_t *bytes)
 {
-    pskv_known_key *key = op->key;
-    bool pull = op->flags & PSKV_PIECE_PULL;
-    if (answer->bytes != (pull ? pskv_key_chunk_bytes(&key->spec, answer->chunk) : 0))
+    if (answer->bytes != (op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0))
         return false;
-    if (answer->bytes > 0) {
-        uint8_t *to = (uint8_t *)op->out + pskv_key_chunk_offset(&key->spec, answer->chunk);
-        if (answer->bytes >= LARGE_COPY_BYTES)
-            pskv_kernels_copy(client->kernels, to, bytes, answer->bytes);
-        else
-            memcpy(to, bytes, answer->bytes);
-    }
-    if (answer->chunk == 0) {
-        key->version = answer->version;
-        key->optimized = answer->flags & PSKV_PIECE_OPTIMIZED;
-    }
-    if (answer->flags & PSKV_PIECE_NONFINITE)
-        op->skipped_for = answer->detail + 1u;
-    op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
-    client->account.held_up_us = answer->held_up_us;
-    client->stats.pulled_bytes += answer->bytes;
-    if ((op->flags & PSKV_PIECE_PUSH) && carries_bytes(op))
-        client->stats.pushed_bytes += pskv_key_chunk_bytes(&key->spec, answer->chunk);
+    note_answer(client, link, op, answer);
     link->num_parked--;
-    client->progress++;
+    if (op->plan && !pskv_plan_take_answer(op, answer->chunk, bytes)) {
+        op->chunks[answer->chunk] = PSKV_CHUNK_QUEUED;
+        pskv_runs_push(&link->runs, (pskv_run){op, client->next_order++, op->call->priority,
+                                               answer->chunk, .alone = true});
+        client->news.data = true;
+        return true;
+    }
+    if (!op->plan && answer->bytes > 0)
+        copy_out(client, op, answer, bytes);
+    op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
     if (--op->unanswered == 0)
         pskv_op_complete(client, op);
     return true;

@@ -7,7 +7,8 @@
 void pskv_op_enqueue(pskv_client *client, pskv_op *op)
 {
     pskv_known_key *key = op->key;
-    op->serial = ++key->serial;
+    op->serial = key->serial + 1;
+    key->serial += op->plan ? pskv_plan_num_parts(op) : 1;
     op->generation = client->generation;
     /* A first value belongs to no generation: nobody can use the key before it is stored. */
     if (!(op->flags & PSKV_PIECE_INIT)) {
@@ -46,22 +47,32 @@ void pskv_op_start_first(pskv_client *client, pskv_known_key *key)
     client->news.data = true;
 }
 
-static void report_skip(const pskv_known_key *key, uint32_t skipped_for, pskv_call *call)
+static void report(const pskv_client *client, const pskv_known_key *key, pskv_setback setback,
+                   pskv_call *call)
 {
     pskv_error failure;
-    pskv_fail(&failure, PSKV_ERR_NONFINITE,
-              "a round of key %s was skipped: worker %u pushed NaN or infinity, or values that "
-              "would overflow",
-              pskv_quote(key->spec.name).text, skipped_for - 1);
+    if (setback.status == PSKV_ERR_NONFINITE) {
+        pskv_fail(&failure, setback.status,
+                  "a round of key %s was skipped: worker %u pushed NaN or infinity, or values that "
+                  "would overflow",
+                  pskv_quote(key->spec.name).text, setback.culprit);
+    } else {
+        const pskv_route *route = &client->links[setback.culprit].route;
+        pskv_fail(
+            &failure, setback.status,
+            "server %u on %s is full, so table %s keeps the rows that it has there and gets "
+            "no new ones: add servers, give the table a max_bytes, or raise PSKV_SERVER_MEMORY",
+            route->server, route->host, pskv_quote(key->spec.name).text);
+    }
     pskv_call_set_failure(call, &failure);
 }
 
-void pskv_op_tell_skip(pskv_client *client, pskv_known_key *key, pskv_call *call)
+void pskv_op_tell_setback(pskv_client *client, pskv_known_key *key, pskv_call *call)
 {
-    if (!key->untold_skip)
+    if (key->untold.status == PSKV_OK)
         return;
-    report_skip(key, key->untold_skip, call);
-    key->untold_skip = 0;
+    report(client, key, key->untold, call);
+    key->untold.status = PSKV_OK;
     client->num_untold--;
 }
 
@@ -69,14 +80,16 @@ static void deliver(pskv_client *client, pskv_op *op)
 {
     pskv_known_key *key = op->key;
     if (op->flags & PSKV_PIECE_PULL)
-        pskv_op_tell_skip(client, key, op->call);
-    if (op->skipped_for && !op->call->hasty) {
-        report_skip(key, op->skipped_for, op->call);
-    } else if (op->skipped_for && !key->untold_skip) {
+        pskv_op_tell_setback(client, key, op->call);
+    if (op->setback.status != PSKV_OK && !op->call->hasty) {
+        report(client, key, op->setback, op->call);
+    } else if (op->setback.status != PSKV_OK && key->untold.status == PSKV_OK) {
         /* Even if the push has not returned yet: every worker then hears of it in the same call. */
-        key->untold_skip = op->skipped_for;
+        key->untold = op->setback;
         client->num_untold++;
     }
+    if (op->plan)
+        pskv_plan_finish(op);
     if (op->flags == 0)
         *(uint64_t *)op->out = key->version;
 }
@@ -91,6 +104,7 @@ void pskv_op_complete(pskv_client *client, pskv_op *op)
     else
         TAILQ_REMOVE(&client->busy_keys, key, busy_link);
 
+    deliver(client, op);
     if (op->flags & PSKV_PIECE_INIT) {
         pskv_keys_stored(client, key);
         pskv_call_finish_op(client, op);
@@ -99,7 +113,6 @@ void pskv_op_complete(pskv_client *client, pskv_op *op)
     key->version_in = op->generation + 1;
     client->stats.pushes += (op->flags & PSKV_PIECE_PUSH) != 0;
     client->stats.pulls += (op->flags & PSKV_PIECE_PULL) != 0;
-    deliver(client, op);
     client->open_ops--;
     if (client->num_collectives > 0 && (!next || next->generation != client->generation))
         pskv_sitting_key_done(client, key);

@@ -27,7 +27,7 @@ pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *na
     pskv_status status = pskv_optimizer_import(optimizer, &checked, error);
     for (size_t i = 0; i < count && status == PSKV_OK; i++) {
         const pskv_known_key *key = pskv_keys_usable(client, names[i]);
-        status = pskv_optimizer_check_dtype(&checked, key->spec.dtype, error);
+        status = pskv_key_check_rule(&key->spec, &checked, error);
         if (status != PSKV_OK)
             pskv_error_prefix(error, "key %s", pskv_quote(names[i]).text);
     }

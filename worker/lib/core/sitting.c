@@ -162,7 +162,7 @@ static void index_gathered(pskv_call *call, uint32_t num_workers)
 
 pskv_bytes *pskv_call_take_gathered(pskv_call *call)
 {
-    if (call->failure && call->failure->status != PSKV_ERR_NONFINITE)
+    if (call->failure && !pskv_status_completed(call->failure->status))
         return NULL;
     pskv_bytes *gathered = call->gathered;
     call->gathered = NULL;
@@ -194,7 +194,7 @@ void pskv_sitting_release(pskv_client *client, const pskv_error *outcome)
     pskv_call_set_failure(call, outcome);
     for (size_t id = 0; id < client->keys_capacity && client->num_untold > 0; id++)
         if (client->keys[id])
-            pskv_op_tell_skip(client, client->keys[id], call);
+            pskv_op_tell_setback(client, client->keys[id], call);
     if (call->gathered)
         index_gathered(call, client->member.join.num_workers);
     pskv_call_finish(client, call);

@@ -6,6 +6,13 @@
 #include "worker/lib/core/client.h"
 
 typedef struct pskv_known_key pskv_known_key;
+typedef struct pskv_row_plan pskv_row_plan;
+
+/* Why an update was not made, or not in full. */
+typedef struct pskv_setback {
+    pskv_status status; /* PSKV_OK, PSKV_ERR_NONFINITE or PSKV_ERR_FULL */
+    uint32_t culprit;   /* the worker's rank, or the partition */
+} pskv_setback;
 
 typedef enum pskv_chunk_state {
     PSKV_CHUNK_QUEUED,
@@ -24,12 +31,14 @@ typedef struct pskv_op {
 
     const uint8_t *value;
     void *out;
+    size_t bytes;           /* of either */
     pskv_buffer *optimizer; /* a pskv_optimizer, or NULL */
     uint64_t round;
     uint32_t generation, serial;
     uint32_t num_chunks, unanswered, unreceived; /* all 0 until it starts */
-    uint32_t skipped_for;                        /* 1 + the rank that pushed NaN, or 0 */
-    uint16_t flags;                              /* of its pieces */
+    pskv_setback setback;
+    pskv_row_plan *plan; /* for a table */
+    uint16_t flags;      /* of its pieces */
     bool to_vet, done;
     uint8_t few_chunks[8];
     uint8_t *chunks; /* a pskv_chunk_state for each */
@@ -46,7 +55,7 @@ struct pskv_call {
     /* Every slice of the values holds a reference to this: a copy of them, or a mere count. */
     pskv_buffer *values;
     size_t charged_bytes; /* against the budget for copies */
-    bool hasty, copied;
+    bool hasty, copied, of_tables, gives_first_rows;
     int32_t priority;
     double weight;
     uint64_t load_bytes;
@@ -76,7 +85,7 @@ struct pskv_known_key {
     uint64_t pushes;
     uint32_t version_in; /* 1 + the generation in which `version` was learnt */
     uint64_t version;
-    uint32_t untold_skip; /* 1 + the rank whose NaN cancelled a round that no call has reported */
+    pskv_setback untold; /* that no call has reported yet */
 };
 
 /* An op's chunks on one link, from `chunk` on. */
@@ -85,6 +94,7 @@ typedef struct pskv_run {
     uint64_t order;
     int32_t priority;
     uint32_t chunk;
+    bool alone; /* only that chunk: it is a table's, and has another part */
 } pskv_run;
 
 /* A binary heap: highest priority first, then oldest. */
@@ -184,11 +194,32 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op);
 /* Starts the key's first op, if its generation has come. */
 void pskv_op_start_first(pskv_client *client, pskv_known_key *key);
 void pskv_op_complete(pskv_client *client, pskv_op *op);
-/* Makes the call report the key's cancelled round. */
-void pskv_op_tell_skip(pskv_client *client, pskv_known_key *key, pskv_call *call);
+/* Makes the call report the key's untold setback. */
+void pskv_op_tell_setback(pskv_client *client, pskv_known_key *key, pskv_call *call);
 
 /* account.c */
 void pskv_account_send(pskv_client *client);
+
+/* plan.c: requests on tables. */
+typedef struct pskv_row_part {
+    uint32_t number;
+    size_t first, count; /* records */
+    bool is_last;
+    pskv_slice bytes; /* borrowed */
+} pskv_row_part;
+
+/* Borrows `ids`, which may be NULL for 0, 1, 2 and so on, until the op is loaded. */
+pskv_row_plan *pskv_plan_new(const pskv_op *op, const uint64_t *ids, size_t count);
+void pskv_plan_free(pskv_row_plan *plan);
+pskv_status pskv_plan_check_ids(const pskv_key_spec *spec, const uint64_t *ids, size_t count,
+                                pskv_error *error);
+pskv_status pskv_plan_load(pskv_op *op, pskv_error *error);
+uint32_t pskv_plan_num_parts(const pskv_op *op);
+/* The part that the chunk is at. */
+pskv_row_part pskv_plan_part(const pskv_op *op, uint32_t chunk);
+/* Takes a part's rows, or NULL, and moves on. Returns whether that was the chunk's last. */
+bool pskv_plan_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows);
+void pskv_plan_finish(const pskv_op *op);
 
 /* runs.c */
 void pskv_runs_push(pskv_runs *runs, pskv_run run);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/error.h"
+#include "common/id_set.h"
 #include "common/memory.h"
 #include "common/optimizer.h"
 #include "common/text.h"
@@ -13,16 +14,12 @@
 /* Up to this size, copying a push takes less time than waiting for its receipt. */
 #define CHEAP_COPY_BYTES ((size_t)1 << 20)
 
-static size_t op_bytes(const pskv_op *op)
+static pskv_status check_item(const pskv_item *item, uint16_t verbs, const pskv_key_spec *spec,
+                              pskv_error *error)
 {
-    return op->key->spec.count * pskv_dtype_size(op->key->spec.dtype);
-}
-
-static pskv_status check_item(const pskv_transfer *transfer, const pskv_item *item,
-                              const pskv_known_key *key, pskv_error *error)
-{
-    const pskv_key_spec *spec = &key->spec;
-    bool push = transfer->verbs & PSKV_PIECE_PUSH, pull = transfer->verbs & PSKV_PIECE_PULL;
+    bool push = verbs & PSKV_PIECE_PUSH, pull = verbs & PSKV_PIECE_PULL;
+    if (spec->table)
+        return pskv_fail(error, PSKV_ERR_MISMATCH, "is a table: use push_rows and pull_rows");
     if (item->dtype != spec->dtype)
         return pskv_fail(error, PSKV_ERR_MISMATCH, "has dtype %s, but the call gives %s",
                          pskv_dtype_name(spec->dtype), pskv_dtype_name(item->dtype));
@@ -33,42 +30,87 @@ static pskv_status check_item(const pskv_transfer *transfer, const pskv_item *it
     if (spec->count > 0 && ((push && !item->value) || (pull && !item->out)))
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "needs %s, but it is NULL",
                          push && !item->value ? "a value to push" : "memory to pull into");
-    if (push && transfer->options.weighted && spec->reduce != PSKV_MEAN)
+    return PSKV_OK;
+}
+
+static pskv_status check_rows(const pskv_row_item *rows, uint16_t verbs, const pskv_key_spec *spec,
+                              pskv_error *error)
+{
+    if (!spec->table)
+        return pskv_fail(error, PSKV_ERR_MISMATCH, "is not a table: use push and pull");
+    if (rows->dtype != spec->dtype || rows->dim != spec->count)
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "has rows of %" PRIu64 " %s, but the call gives rows of %u %s",
+                         spec->count, pskv_dtype_name(spec->dtype), rows->dim,
+                         pskv_dtype_name(rows->dtype));
+    if (rows->count > PSKV_MAX_IDS)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "takes at most 2^30 ids in a call");
+    if (rows->count > 0 && (!rows->ids || !(verbs & PSKV_PIECE_PUSH ? rows->values : rows->out)))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "needs ids and rows, but one is NULL");
+    return PSKV_OK;
+}
+
+static pskv_status check_push(const pskv_transfer *transfer, const pskv_known_key *key,
+                              pskv_error *error)
+{
+    if (transfer->options.weighted && key->spec.reduce != PSKV_MEAN)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "reduces by sum, which takes no weight: init it with reduce mean");
-    if (push && spec->mode != PSKV_MODE_SYNC && !key->optimizer)
+    if (key->spec.mode != PSKV_MODE_SYNC && !key->optimizer)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "applies each push on arrival, so it needs a rule: give it an optimizer, "
                          "Add or Assign");
     return PSKV_OK;
 }
 
-static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *transfer,
-                              const pskv_item *item, pskv_op *op, pskv_error *error)
+static pskv_status check(const pskv_transfer *transfer, size_t index, const pskv_known_key *key,
+                         pskv_error *error)
 {
-    pskv_known_key *key = pskv_keys_usable(client, item->key);
-    if (!key)
-        return PSKV_ERR_NO_KEY;
-    pskv_status status = check_item(transfer, item, key, error);
-    if (status != PSKV_OK)
-        return pskv_fail(error, status, "key %s %s", pskv_quote(item->key).text,
-                         error ? error->message : "");
-    op->key = key;
-    op->value = item->value;
-    op->out = item->out;
-    op->flags = transfer->verbs;
-    if (!(op->flags & PSKV_PIECE_PUSH))
-        return PSKV_OK;
+    pskv_status status =
+        transfer->tables ? check_rows(&transfer->tables[index], transfer->verbs, &key->spec, error)
+                         : check_item(&transfer->items[index], transfer->verbs, &key->spec, error);
+    if (status == PSKV_OK && (transfer->verbs & PSKV_PIECE_PUSH))
+        status = check_push(transfer, key, error);
+    if (status != PSKV_OK && error)
+        pskv_fail(error, status, "key %s %s", pskv_quote(key->spec.name).text, error->message);
+    return status;
+}
+
+static void prepare_push(const pskv_client *client, pskv_op *op)
+{
+    const pskv_known_key *key = op->key;
+    const pskv_optimizer *optimizer = pskv_optimizer_in(key->optimizer);
     op->optimizer = pskv_buffer_ref(key->optimizer);
-    bool optimized =
-        key->optimized ||
-        (key->optimizer && pskv_rule_is_optimizer(pskv_optimizer_in(key->optimizer)->rule));
     if (!client->check_finite || op->call->weight == 0) {
         op->flags |= PSKV_PIECE_VETTED;
-    } else if (optimized) {
+    } else if (key->optimized || (optimizer && pskv_rule_is_optimizer(optimizer->rule))) {
         op->to_vet = true;
-        op->call->load_bytes += op_bytes(op);
+        op->call->load_bytes += op->bytes;
     }
+}
+
+static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *transfer,
+                              size_t index, pskv_op *op, pskv_error *error)
+{
+    const pskv_row_item *rows = transfer->tables ? &transfer->tables[index] : NULL;
+    op->key = pskv_keys_usable(client, rows ? rows->key : transfer->items[index].key);
+    if (!op->key)
+        return PSKV_ERR_NO_KEY;
+    pskv_status status = check(transfer, index, op->key, error);
+    if (status != PSKV_OK)
+        return status;
+    op->flags = transfer->verbs;
+    op->bytes = op->key->spec.count * pskv_dtype_size(op->key->spec.dtype);
+    op->value = rows ? rows->values : transfer->items[index].value;
+    op->out = rows ? rows->out : transfer->items[index].out;
+    if (rows) {
+        op->bytes *= rows->count;
+        op->flags |= transfer->options.no_create ? PSKV_PIECE_PEEK : 0;
+        op->plan = pskv_plan_new(op, rows->ids, rows->count);
+        op->call->load_bytes += op->bytes;
+    }
+    if (op->flags & PSKV_PIECE_PUSH)
+        prepare_push(client, op);
     return PSKV_OK;
 }
 
@@ -79,13 +121,14 @@ static void plan_copy(pskv_client *client, pskv_call *call)
     size_t bytes = 0;
     bool queued = false;
     for (size_t i = 0; i < call->num_ops; i++) {
-        bytes += op_bytes(&call->ops[i]);
+        bytes += call->ops[i].bytes;
         queued |= !STAILQ_EMPTY(&call->ops[i].key->ops);
     }
     size_t charge = bytes + sizeof *call + call->num_ops * sizeof(pskv_op);
-    if ((bytes <= CHEAP_COPY_BYTES || queued) &&
+    /* Rows are copied anyway, as they are packed. */
+    if ((bytes <= CHEAP_COPY_BYTES || queued || call->of_tables) &&
         client->copied_bytes + charge <= client->config.copy_bytes)
-        call->values = pskv_buffer_new(bytes);
+        call->values = pskv_buffer_new(call->of_tables ? 0 : bytes);
     if (!call->values)
         return;
     call->copied = true;
@@ -104,15 +147,17 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
         !(options->weight == 0 || (options->weight >= 1e-30 && options->weight <= 1e30)))
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "a weight must be 0, or from 1e-30 to 1e30, but is %g", options->weight);
+    if (options->no_create && (transfer->items || transfer->verbs != PSKV_PIECE_PULL))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "only a pull of rows takes no_create");
     pskv_call *made = pskv_call_new(client, transfer->count);
     made->hasty = transfer->hasty;
+    made->of_tables = transfer->tables;
     made->priority = options->priority;
     made->weight = options->weighted ? options->weight : 1;
     made->kernels = client->kernels;
     made->num_workers = client->member.join.num_workers;
     for (size_t i = 0; i < transfer->count; i++) {
-        pskv_status status =
-            prepare_op(client, transfer, &transfer->items[i], &made->ops[i], error);
+        pskv_status status = prepare_op(client, transfer, i, &made->ops[i], error);
         if (status != PSKV_OK) {
             pskv_call_free(client, made);
             return status;
@@ -139,24 +184,30 @@ static void vet(const pskv_call *call, pskv_op *op)
     const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
     double limit = (spec->dtype == PSKV_FLOAT64 ? DBL_MAX : FLT_MAX) / call->num_workers /
                    fmax(1, call->weight) / fmax(1, optimizer ? fabs(optimizer->rescale) : 1);
+    size_t elements = op->bytes / pskv_dtype_size(spec->dtype);
+    if (spec->table) /* all its rows might have one id */
+        limit /= (double)PSKV_MAX(1, op->bytes / pskv_key_row_bytes(spec));
     op->flags |= PSKV_PIECE_VETTED;
-    if (pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, spec->count) > limit)
+    if (pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, elements) > limit)
         op->flags |= PSKV_PIECE_NONFINITE;
 }
 
 void pskv_call_load(pskv_call *call)
 {
-    if (call->load_bytes == 0)
-        return;
-    uint8_t *to = call->values->data;
-    for (size_t i = 0; i < call->num_ops; i++) {
+    size_t offset = 0;
+    for (size_t i = 0; i < call->num_ops && (call->load_bytes > 0 || call->of_tables); i++) {
         pskv_op *op = &call->ops[i];
+        pskv_error refusal;
         if (op->to_vet)
             vet(call, op);
-        if (call->copied && op_bytes(op) > 0) {
-            pskv_kernels_copy(call->kernels, to, op->value, op_bytes(op));
-            op->value = to;
-            to += op_bytes(op);
+        if (op->plan && pskv_plan_load(op, &refusal) != PSKV_OK) {
+            pskv_call_set_failure(call, &refusal);
+            return;
+        }
+        if (!op->plan && call->copied && op->bytes > 0) {
+            pskv_kernels_copy(call->kernels, call->values->data + offset, op->value, op->bytes);
+            op->value = call->values->data + offset;
+            offset += op->bytes;
         }
     }
 }
@@ -165,7 +216,7 @@ void pskv_client_submit(pskv_client *client, pskv_call *call)
 {
     pskv_error failure = {PSKV_OK};
     pskv_call_start(client, call);
-    if (pskv_client_check(client, &failure) != PSKV_OK || call->num_ops == 0) {
+    if (pskv_client_check(client, &failure) != PSKV_OK || call->num_ops == 0 || call->failure) {
         pskv_call_set_failure(call, &failure);
         pskv_call_finish(client, call);
         return;

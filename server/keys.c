@@ -1,10 +1,10 @@
-/* The dense keys of a partition, and their first values. */
+/* The keys of a partition, and their first values. */
 #include <stdlib.h>
 
 #include "common/memory.h"
 #include "server/state.h"
 
-pskv_stored_key *pskv_dense_key(const pskv_partition *partition, uint32_t id)
+pskv_stored_key *pskv_partition_key(const pskv_partition *partition, uint32_t id)
 {
     return id < partition->keys_capacity ? partition->keys[id] : NULL;
 }
@@ -16,7 +16,8 @@ static bool lives_here(const pskv_partition *partition, const pskv_key_spec *spe
                partition->config.index;
 }
 
-pskv_chunk *pskv_dense_chunk(const pskv_partition *partition, pskv_stored_key *key, uint32_t number)
+pskv_chunk *pskv_partition_chunk(const pskv_partition *partition, pskv_stored_key *key,
+                                 uint32_t number)
 {
     if (!key || !lives_here(partition, &key->spec, number))
         return NULL;
@@ -39,28 +40,31 @@ static pskv_stored_key *add_key(pskv_partition *partition, const pskv_key_spec *
     return key;
 }
 
-bool pskv_dense_init(pskv_partition *partition, pskv_key_spec *spec, const pskv_request *request)
+uint16_t pskv_partition_init_chunk(pskv_partition *partition, pskv_key_spec *spec,
+                                   const pskv_request *request)
 {
     uint32_t number = request->piece.chunk;
     if (!pskv_key_check_placement(spec, partition->config.num_partitions) ||
         spec->id != request->piece.key || !lives_here(partition, spec, number))
-        return false;
-    pskv_stored_key *key = pskv_dense_key(partition, spec->id);
+        return PSKV_PIECE_REFUSED;
+    pskv_stored_key *key = pskv_partition_key(partition, spec->id);
     if (!key)
         key = add_key(partition, spec);
-    pskv_chunk *chunk = pskv_dense_chunk(partition, key, number);
+    pskv_chunk *chunk = pskv_partition_chunk(partition, key, number);
+    if (chunk && key->spec.table)
+        return pskv_table_init(partition, key, chunk, request);
     if (!chunk || request->bytes.size != pskv_key_chunk_bytes(&key->spec, number))
-        return false;
+        return PSKV_PIECE_REFUSED;
     if (chunk->value)
-        return true;
+        return 0;
     chunk->value = pskv_buffer_copy(request->bytes.data, request->bytes.size);
     if (!chunk->value)
         pskv_partition_out_of_memory(partition, key);
     partition->counters.stored_bytes += request->bytes.size;
-    return true;
+    return 0;
 }
 
-void pskv_dense_clear(pskv_partition *partition)
+void pskv_partition_clear_keys(pskv_partition *partition)
 {
     for (size_t id = 0; id < partition->keys_capacity; id++) {
         pskv_stored_key *key = partition->keys[id];
@@ -69,6 +73,7 @@ void pskv_dense_clear(pskv_partition *partition)
         for (uint32_t i = 0; i < key->num_chunks; i++) {
             pskv_buffer_unref(key->chunks[i].value);
             pskv_update_state_clear(&key->chunks[i].state);
+            pskv_table_free(partition, key->chunks[i].table);
             free(key->chunks[i].applied);
         }
         pskv_key_clear(&key->spec);

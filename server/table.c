@@ -1,0 +1,170 @@
+/* What a partition does differently for tables: requests that come in parts, reads that are tasks,
+ * and memory that grows with use. Rounds and repeats are the same as for dense keys. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/memory.h"
+#include "server/state.h"
+#include "server/table/sparse.h"
+
+/* The rows that a task may add, out of the `wanted`. They are reserved until it is settled. */
+static void grant(pskv_partition *partition, pskv_table_chunk *table, uint64_t wanted,
+                  const pskv_optimizer *optimizer)
+{
+    uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
+    uint64_t limit = partition->config.memory_bytes;
+    size_t cost = pskv_row_store_cost(table->rows, optimizer);
+    table->rows->allowance = PSKV_MIN(wanted, used < limit ? (limit - used) / cost : 0);
+    table->rows->full = false;
+    table->reserved_bytes = table->rows->allowance * cost;
+    partition->reserved_bytes += table->reserved_bytes;
+}
+
+bool pskv_table_settle(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table)
+{
+    const pskv_row_store *rows = table->rows;
+    pskv_stats *counters = &partition->counters;
+    uint64_t bytes = rows->count * pskv_row_store_cost(rows, NULL);
+    partition->reserved_bytes -= table->reserved_bytes;
+    counters->stored_bytes += bytes - table->counted_bytes;
+    counters->rows += rows->count - table->counted_rows;
+    counters->evictions += rows->evictions - table->counted_evictions;
+    key->news.key = key->spec.id;
+    key->news.rows += rows->count - table->counted_rows;
+    key->news.evictions += rows->evictions - table->counted_evictions;
+    if (rows->count != table->counted_rows || rows->evictions != table->counted_evictions)
+        pskv_survey_note(partition, key);
+    table->reserved_bytes = 0;
+    table->counted_bytes = bytes;
+    table->counted_rows = rows->count;
+    table->counted_evictions = rows->evictions;
+    if (rows->no_memory)
+        pskv_partition_out_of_memory(partition, key);
+    return rows->full;
+}
+
+static bool is_later(uint32_t serial, uint32_t than)
+{
+    return (int32_t)(serial - than) > 0;
+}
+
+uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
+                         const pskv_request *request)
+{
+    size_t record_bytes = pskv_key_record_bytes(&key->spec);
+    if (request->bytes.size % record_bytes != 0)
+        return PSKV_PIECE_REFUSED;
+    if (!chunk->table) {
+        chunk->table = pskv_memory_new(1, sizeof *chunk->table);
+        chunk->table->rows = pskv_row_store_new(&key->spec);
+    } else if (!is_later(request->piece.serial, chunk->table->init_serial)) {
+        return chunk->table->init_flags;
+    }
+    pskv_table_chunk *table = chunk->table;
+    table->init_serial = request->piece.serial;
+    grant(partition, table, request->bytes.size / record_bytes, NULL);
+    pskv_sparse_set(table->rows, request->bytes.data, request->bytes.size / record_bytes);
+    table->init_flags = pskv_table_settle(partition, key, table) ? PSKV_PIECE_FULL : 0;
+    return table->init_flags;
+}
+
+static bool append(pskv_staged_push *staged, pskv_slice bytes)
+{
+    pskv_slice *so_far = &staged->bytes;
+    size_t size = so_far->size + bytes.size;
+    if (!so_far->owner || size > so_far->owner->size) {
+        pskv_buffer *larger = pskv_buffer_new(size + size / 2);
+        if (!larger)
+            return false;
+        if (so_far->size > 0)
+            memcpy(larger->data, so_far->data, so_far->size);
+        pskv_buffer_unref(so_far->owner);
+        so_far->owner = larger;
+        so_far->data = larger->data;
+    }
+    if (bytes.size > 0)
+        memcpy(so_far->owner->data + so_far->size, bytes.data, bytes.size);
+    so_far->size = size;
+    return true;
+}
+
+void pskv_table_stage(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table,
+                      const pskv_request *request)
+{
+    if (!table->staged)
+        table->staged = pskv_memory_new(partition->config.num_workers, sizeof *table->staged);
+    pskv_staged_push *staged = &table->staged[request->rank];
+    if (staged->bytes.owner && !is_later(request->piece.serial, staged->serial))
+        return;
+    staged->serial = request->piece.serial;
+    if (!append(staged, request->bytes))
+        pskv_partition_out_of_memory(partition, key);
+}
+
+pskv_slice pskv_table_whole_push(pskv_partition *partition, pskv_stored_key *key,
+                                 pskv_table_chunk *table, const pskv_request *request)
+{
+    if (!table->staged || !table->staged[request->rank].bytes.owner)
+        return pskv_slice_ref(request->bytes);
+    pskv_table_stage(partition, key, table, request);
+    pskv_slice whole = table->staged[request->rank].bytes;
+    table->staged[request->rank].bytes = (pskv_slice){0};
+    return whole;
+}
+
+void pskv_table_prepare_update(pskv_partition *partition, pskv_round *round)
+{
+    pskv_task *task = &round->task;
+    task->kind = PSKV_TASK_UPDATE_ROWS;
+    task->rows = round->chunk->table->rows;
+    grant(partition, round->chunk->table, task->bytes / pskv_key_record_bytes(&round->key->spec),
+          task->optimizer);
+}
+
+void pskv_table_start_read(pskv_partition *partition, pskv_round *round, uint32_t rank)
+{
+    const pskv_seat *seat = &round->seats[rank];
+    pskv_table_chunk *table = round->chunk->table;
+    size_t count = seat->bytes.size / sizeof(uint64_t);
+    round->output = pskv_buffer_new(count * table->rows->row_bytes);
+    if (!round->output) {
+        pskv_partition_out_of_memory(partition, round->key);
+        return;
+    }
+    /* A later request may take the seat meanwhile, if this one was a repeat. */
+    round->first_rank = rank;
+    round->read_serial = seat->serial;
+    round->task = (pskv_task){
+        .kind = seat->flags & PSKV_PIECE_PEEK ? PSKV_TASK_PEEK_ROWS : PSKV_TASK_READ_ROWS,
+        .bytes = round->output->size,
+        .rows = table->rows,
+        .ids = pskv_slice_ref(seat->bytes),
+        .output = round->output->data,
+    };
+    grant(partition, table, count, NULL);
+    round->busy = true;
+    STAILQ_INSERT_TAIL(&partition->tasks, &round->task, link);
+}
+
+void pskv_table_finish_read(pskv_partition *partition, pskv_round *round)
+{
+    const pskv_seat *seat = &round->seats[round->first_rank];
+    bool full = pskv_table_settle(partition, round->key, round->chunk->table);
+    if (seat->state == PSKV_SEAT_READING && seat->serial == round->read_serial)
+        pskv_seat_answer(partition, round, round->first_rank, pskv_slice_of(round->output),
+                         full ? PSKV_PIECE_FULL : 0);
+    pskv_slice_drop(&round->task.ids);
+    pskv_buffer_unref(round->output);
+    round->output = NULL;
+}
+
+void pskv_table_free(const pskv_partition *partition, pskv_table_chunk *table)
+{
+    if (!table)
+        return;
+    for (uint32_t rank = 0; table->staged && rank < partition->config.num_workers; rank++)
+        pskv_slice_drop(&table->staged[rank].bytes);
+    free(table->staged);
+    pskv_row_store_free(table->rows);
+    free(table);
+}

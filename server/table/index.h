@@ -1,0 +1,72 @@
+/* Finds a table's rows by the hashes of their ids, at under 16 bytes a row. It is many small hash
+ * tables, each of which grows alone, so that growth never stops the server for long. It keeps no
+ * ids: whoever looks one up compares the candidates. Start from zeroes. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define PSKV_INDEX_SHARDS 64
+#define PSKV_NO_ROW UINT32_MAX
+
+typedef struct pskv_index_slot {
+    uint32_t tag; /* the hash's low half */
+    uint32_t row; /* plus 1; 0 in an empty slot */
+} pskv_index_slot;
+
+typedef struct pskv_index_shard {
+    pskv_index_slot *slots;
+    uint32_t capacity, count;
+} pskv_index_shard;
+
+typedef struct pskv_index {
+    pskv_index_shard shards[PSKV_INDEX_SHARDS];
+} pskv_index;
+
+typedef struct pskv_index_cursor {
+    const pskv_index_shard *shard;
+    uint32_t tag, at;
+} pskv_index_cursor;
+
+/* The hash's top bits chose the chunk, so they are much alike here. */
+static inline size_t pskv_index_shard_of(uint64_t hash)
+{
+    return (hash >> 32) % PSKV_INDEX_SHARDS;
+}
+
+static inline uint32_t pskv_index_home(const pskv_index_shard *shard, uint32_t tag)
+{
+    return (uint32_t)(((uint64_t)tag * shard->capacity) >> 32);
+}
+
+static inline pskv_index_cursor pskv_index_search(const pskv_index *index, uint64_t hash)
+{
+    const pskv_index_shard *shard = &index->shards[pskv_index_shard_of(hash)];
+    return (pskv_index_cursor){shard, (uint32_t)hash, pskv_index_home(shard, (uint32_t)hash)};
+}
+
+/* The next row that may have the hash, or PSKV_NO_ROW. */
+static inline uint32_t pskv_index_next(pskv_index_cursor *cursor)
+{
+    while (cursor->shard->count > 0) {
+        pskv_index_slot slot = cursor->shard->slots[cursor->at];
+        cursor->at = cursor->at + 1 == cursor->shard->capacity ? 0 : cursor->at + 1;
+        if (slot.row == 0 || slot.tag == cursor->tag)
+            return slot.row - 1;
+    }
+    return PSKV_NO_ROW;
+}
+
+static inline void pskv_index_prefetch(const pskv_index *index, uint64_t hash)
+{
+    pskv_index_cursor cursor = pskv_index_search(index, hash);
+    if (cursor.shard->slots)
+        __builtin_prefetch(&cursor.shard->slots[cursor.at]);
+}
+
+/* False when memory is refused. It never is just after a removal of the same hash. */
+bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row);
+/* The row must be there. */
+void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row);
+void pskv_index_clear(pskv_index *index);

@@ -1,0 +1,281 @@
+#include "server/table/rows.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/memory.h"
+#include "common/optimizer.h"
+#include "common/random.h"
+#include "server/table/fill.h"
+
+#define BLOCK_BYTES ((size_t)256 << 10)
+#define CACHE_LINE 64
+/* A row that is used once outlasts one pass of eviction, and a hot one this many. */
+#define MAX_HEAT 15
+
+static size_t block_rows(const pskv_row_store *store)
+{
+    return (size_t)1 << store->block_shift;
+}
+
+static pskv_row_block *block_of(const pskv_row_store *store, uint32_t row)
+{
+    return &store->blocks[row >> store->block_shift];
+}
+
+static size_t place_of(const pskv_row_store *store, uint32_t row)
+{
+    return row & (block_rows(store) - 1);
+}
+
+static size_t slot_bytes_under(const pskv_row_store *store, const pskv_optimizer *optimizer,
+                               size_t slot)
+{
+    size_t needed = pskv_key_row_slot_bytes(store->spec, optimizer, slot);
+    bool kept = optimizer->rule == store->optimizer.rule;
+    return PSKV_MAX(needed, kept ? store->slot_bytes[slot] : 0);
+}
+
+size_t pskv_row_store_cost(const pskv_row_store *store, const pskv_optimizer *optimizer)
+{
+    size_t bytes = store->row_bytes + PSKV_ROW_OVERHEAD_BYTES;
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        bytes += slot_bytes_under(store, optimizer ? optimizer : &store->optimizer, slot);
+    return bytes;
+}
+
+static void set_most_rows(pskv_row_store *store)
+{
+    const pskv_key_spec *spec = store->spec;
+    uint64_t fit = spec->max_bytes / spec->num_chunks / pskv_row_store_cost(store, NULL);
+    store->most_rows = spec->max_bytes ? (uint32_t)PSKV_MAX(1, PSKV_MIN(fit, PSKV_NO_ROW - 1)) : 0;
+}
+
+pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec)
+{
+    pskv_row_store *store = pskv_memory_new(1, sizeof *store);
+    store->spec = spec;
+    store->salt = pskv_fill_salt(spec);
+    store->row_bytes = pskv_key_row_bytes(spec);
+    store->optimizer = spec->optimizer;
+    set_most_rows(store);
+    /* A small table takes small blocks. */
+    uint64_t expected = store->most_rows ? store->most_rows : spec->rows ? spec->rows : UINT64_MAX;
+    while (2 * block_rows(store) * (store->row_bytes + sizeof(uint64_t)) <= BLOCK_BYTES &&
+           16 * block_rows(store) < expected)
+        store->block_shift++;
+    return store;
+}
+
+static void free_state(pskv_row_block *block)
+{
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
+        free(block->slots[slot]);
+        block->slots[slot] = NULL;
+    }
+}
+
+static void free_block(pskv_row_block *block)
+{
+    free_state(block);
+    free(block->ids);
+    block->ids = NULL;
+}
+
+void pskv_row_store_free(pskv_row_store *store)
+{
+    if (!store)
+        return;
+    for (size_t i = 0; i < store->blocks_capacity; i++)
+        free_block(&store->blocks[i]);
+    free(store->blocks);
+    pskv_index_clear(&store->index);
+    free(store);
+}
+
+uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
+{
+    return block_of(store, row)->values + place_of(store, row) * store->row_bytes;
+}
+
+static void start_state(const pskv_row_store *store, void *state, size_t bytes)
+{
+    pskv_dtype dtype = store->spec->dtype;
+    pskv_step_start_slot(&store->optimizer, dtype, state, bytes / pskv_dtype_size(dtype));
+}
+
+bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_STEP_SLOTS])
+{
+    pskv_row_block *block = block_of(store, row);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
+        size_t bytes = store->slot_bytes[slot];
+        if (bytes > 0 && !block->slots[slot]) {
+            block->slots[slot] = malloc(block_rows(store) * bytes);
+            store->no_memory |= !block->slots[slot];
+            if (!block->slots[slot])
+                return false;
+            start_state(store, block->slots[slot], block_rows(store) * bytes);
+        }
+        slots[slot] = bytes > 0 ? block->slots[slot] + place_of(store, row) * bytes : NULL;
+    }
+    return true;
+}
+
+uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id)
+{
+    pskv_index_cursor cursor = pskv_index_search(&store->index, pskv_mix(id));
+    uint32_t row;
+    do
+        row = pskv_index_next(&cursor);
+    while (row != PSKV_NO_ROW && block_of(store, row)->ids[place_of(store, row)] != id);
+    return row;
+}
+
+/* The clock algorithm with counts: takes the next cold row out of the index, and returns it. */
+static uint32_t evict(pskv_row_store *store)
+{
+    for (;;) {
+        uint32_t row = store->hand < store->count ? store->hand : 0;
+        store->hand = row + 1;
+        pskv_row_block *block = block_of(store, row);
+        size_t place = place_of(store, row);
+        if (block->heat[place] == 0) {
+            pskv_index_remove(&store->index, pskv_mix(block->ids[place]), row);
+            store->evictions++;
+            return row;
+        }
+        block->heat[place]--;
+    }
+}
+
+static void move_row(pskv_row_store *store, uint32_t from, uint32_t to)
+{
+    void *source[PSKV_STEP_SLOTS], *target[PSKV_STEP_SLOTS];
+    if (pskv_row_store_state(store, from, source) && pskv_row_store_state(store, to, target))
+        for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+            if (store->slot_bytes[slot] > 0)
+                memcpy(target[slot], source[slot], store->slot_bytes[slot]);
+    memcpy(pskv_row_store_value(store, to), pskv_row_store_value(store, from), store->row_bytes);
+    uint64_t id = block_of(store, from)->ids[place_of(store, from)];
+    block_of(store, to)->ids[place_of(store, to)] = id;
+    block_of(store, to)->heat[place_of(store, to)] =
+        block_of(store, from)->heat[place_of(store, from)];
+    pskv_index_remove(&store->index, pskv_mix(id), from);
+    pskv_index_add(&store->index, pskv_mix(id), to);
+}
+
+static void shrink(pskv_row_store *store)
+{
+    while (store->most_rows && store->count > store->most_rows) {
+        uint32_t hole = evict(store), last = --store->count;
+        if (hole != last)
+            move_row(store, last, hole);
+        if (place_of(store, last) == 0)
+            free_block(block_of(store, last));
+    }
+}
+
+void pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer)
+{
+    if (optimizer->rule != store->optimizer.rule) {
+        for (size_t i = 0; i < store->blocks_capacity; i++)
+            free_state(&store->blocks[i]);
+        store->steps = 0;
+    }
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        store->slot_bytes[slot] = slot_bytes_under(store, optimizer, slot);
+    store->optimizer = *optimizer;
+    store->steps++;
+    set_most_rows(store);
+    shrink(store);
+}
+
+static bool add_block(pskv_row_store *store, size_t number)
+{
+    store->blocks =
+        pskv_memory_grow(store->blocks, &store->blocks_capacity, number + 1, sizeof *store->blocks);
+    pskv_row_block *block = &store->blocks[number];
+    size_t rows = block_rows(store);
+    if (!block->ids)
+        block->ids = malloc(rows * (sizeof(uint64_t) + store->row_bytes + 1) + CACHE_LINE);
+    if (!block->ids)
+        return false;
+    uint8_t *after_ids = (uint8_t *)(block->ids + rows);
+    block->values = after_ids + (-(uintptr_t)after_ids & (CACHE_LINE - 1));
+    block->heat = block->values + rows * store->row_bytes;
+    return true;
+}
+
+/* A row that is free to take a new id. */
+static uint32_t make_room(pskv_row_store *store)
+{
+    if (store->most_rows && store->count >= store->most_rows)
+        return evict(store);
+    if (store->allowance == 0 || store->count == PSKV_NO_ROW - 1) {
+        store->full = true;
+        return PSKV_NO_ROW;
+    }
+    if (place_of(store, store->count) == 0 &&
+        !add_block(store, store->count >> store->block_shift)) {
+        store->no_memory = true;
+        return PSKV_NO_ROW;
+    }
+    store->allowance--;
+    return store->count++;
+}
+
+uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
+{
+    uint32_t row = pskv_row_store_find(store, id);
+    if (row != PSKV_NO_ROW) {
+        if (store->most_rows) {
+            uint8_t *heat = &block_of(store, row)->heat[place_of(store, row)];
+            *heat += *heat < MAX_HEAT;
+        }
+        return row;
+    }
+    row = store->no_memory ? PSKV_NO_ROW : make_room(store);
+    if (row == PSKV_NO_ROW)
+        return row;
+    if (!pskv_index_add(&store->index, pskv_mix(id), row)) {
+        store->no_memory = true;
+        return PSKV_NO_ROW;
+    }
+    pskv_row_block *block = block_of(store, row);
+    size_t place = place_of(store, row);
+    block->ids[place] = id;
+    block->heat[place] = 0;
+    pskv_fill_row(store->spec, store->salt, id, pskv_row_store_value(store, row));
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        if (block->slots[slot])
+            start_state(store, block->slots[slot] + place * store->slot_bytes[slot],
+                        store->slot_bytes[slot]);
+    return row;
+}
+
+void pskv_row_store_prefetch_index(const pskv_row_store *store, uint64_t id)
+{
+    pskv_index_prefetch(&store->index, pskv_mix(id));
+}
+
+static void prefetch_bytes(const uint8_t *start, size_t bytes)
+{
+    for (size_t offset = 0; offset < PSKV_MIN(bytes, 8 * CACHE_LINE); offset += CACHE_LINE)
+        __builtin_prefetch(start + offset);
+}
+
+void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool with_state)
+{
+    pskv_index_cursor cursor = pskv_index_search(&store->index, pskv_mix(id));
+    uint32_t row = pskv_index_next(&cursor);
+    if (row == PSKV_NO_ROW)
+        return;
+    const pskv_row_block *block = block_of(store, row);
+    size_t place = place_of(store, row);
+    __builtin_prefetch(&block->ids[place]);
+    prefetch_bytes(pskv_row_store_value(store, row), store->row_bytes);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++)
+        if (block->slots[slot])
+            prefetch_bytes(block->slots[slot] + place * store->slot_bytes[slot],
+                           store->slot_bytes[slot]);
+}

@@ -1,0 +1,167 @@
+#include "server/table/sparse.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/id_set.h"
+#include "server/table/fill.h"
+
+/* Rows are scattered over all of memory, so the work would otherwise wait for each in turn. */
+#define INDEX_AHEAD 16
+#define ROW_AHEAD 8
+
+static uint64_t id_at(const void *ids, size_t index, size_t stride)
+{
+    uint64_t id;
+    memcpy(&id, (const uint8_t *)ids + index * stride, sizeof id);
+    return id;
+}
+
+static void look_ahead(const pskv_row_store *store, const void *ids, size_t index, size_t count,
+                       bool with_state)
+{
+    if (index + INDEX_AHEAD < count)
+        pskv_row_store_prefetch_index(store, id_at(ids, index + INDEX_AHEAD, sizeof(uint64_t)));
+    if (index + ROW_AHEAD < count)
+        pskv_row_store_prefetch_row(store, id_at(ids, index + ROW_AHEAD, sizeof(uint64_t)),
+                                    with_state);
+}
+
+void pskv_sparse_read(pskv_row_store *store, const uint8_t *ids, size_t count, bool create,
+                      uint8_t *rows)
+{
+    for (size_t i = 0; i < count; i++, rows += store->row_bytes) {
+        look_ahead(store, ids, i, count, false);
+        uint64_t id = id_at(ids, i, sizeof id);
+        uint32_t row = create ? pskv_row_store_use(store, id) : pskv_row_store_find(store, id);
+        if (row == PSKV_NO_ROW)
+            pskv_fill_row(store->spec, store->salt, id, rows);
+        else
+            memcpy(rows, pskv_row_store_value(store, row), store->row_bytes);
+    }
+}
+
+void pskv_sparse_set(pskv_row_store *store, const uint8_t *records, size_t count)
+{
+    size_t record_bytes = pskv_key_record_bytes(store->spec);
+    for (size_t i = 0; i < count; i++, records += record_bytes) {
+        uint32_t row = pskv_row_store_use(store, id_at(records, 0, 0));
+        if (row != PSKV_NO_ROW)
+            memcpy(pskv_row_store_value(store, row), records + sizeof(uint64_t), store->row_bytes);
+    }
+}
+
+static void combine(const pskv_row_store *store, const pskv_sum *sum, pskv_id_set *ids,
+                    uint8_t *totals)
+{
+    size_t record_bytes = pskv_key_record_bytes(store->spec);
+    for (const pskv_term *term = sum->terms; term < sum->terms + sum->num_terms; term++) {
+        double weight = sum->weighted ? term->weight : 1;
+        for (size_t offset = 0; offset < term->size; offset += record_bytes) {
+            const uint8_t *record = (const uint8_t *)term->data + offset;
+            const uint8_t *row = record + sizeof(uint64_t);
+            uint32_t known = ids->count, number = pskv_id_set_add(ids, id_at(record, 0, 0));
+            uint8_t *total = totals + number * store->row_bytes;
+            if (number == known)
+                pskv_kernels_scale(sum->kernels, sum->dtype, total, weight, row, sum->count);
+            else
+                pskv_kernels_combine(sum->kernels, sum->dtype, total, 1, total, weight, row,
+                                     sum->count);
+        }
+    }
+}
+
+static void prepare(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
+                    void *totals, size_t elements)
+{
+    if (sum->weighted && total_weight != 1)
+        pskv_kernels_divide(sum->kernels, sum->dtype, totals, totals, total_weight, elements);
+    if (optimizer->rule != PSKV_RULE_NONE && optimizer->rescale != 1)
+        pskv_kernels_scale(sum->kernels, sum->dtype, totals, optimizer->rescale, totals, elements);
+    if (optimizer->rule != PSKV_RULE_NONE && optimizer->clip != 0)
+        pskv_kernels_clamp(sum->kernels, sum->dtype, totals, totals, optimizer->clip, elements);
+}
+
+/* One accumulator for the whole row: the mean of its gradient's squares. */
+static void step_rowwise(const pskv_sum *sum, const pskv_step *step, void *gradient, void *weights,
+                         void *accumulator)
+{
+    const pskv_optimizer *optimizer = &step->optimizer;
+    bool wide = sum->dtype == PSKV_FLOAT64;
+    if (optimizer->weight_decay != 0)
+        pskv_kernels_combine(sum->kernels, sum->dtype, gradient, 1, gradient,
+                             optimizer->weight_decay, weights, sum->count);
+    double squares = 0;
+    for (size_t i = 0; i < sum->count; i++) {
+        double element = wide ? ((double *)gradient)[i] : ((float *)gradient)[i];
+        squares += element * element;
+    }
+    double mean = squares / (double)sum->count;
+    double total = wide ? (*(double *)accumulator += mean) : (*(float *)accumulator += (float)mean);
+    double denominator = sqrt(total) + optimizer->eps;
+    if (denominator > 0)
+        pskv_kernels_combine(sum->kernels, sum->dtype, weights, 1, weights,
+                             -step->rate / denominator, gradient, sum->count);
+}
+
+static void update_row(pskv_row_store *store, const pskv_sum *sum, const pskv_step *step,
+                       uint32_t row, void *gradient)
+{
+    void *weights = pskv_row_store_value(store, row);
+    pskv_step_arrays arrays = {.gradient = gradient, .weights = weights, .new_weights = weights};
+    pskv_rule rule = step->optimizer.rule;
+    if (!pskv_row_store_state(store, row, arrays.slots))
+        return;
+    if (rule == PSKV_RULE_NONE || rule == PSKV_RULE_ASSIGN)
+        memcpy(weights, gradient, store->row_bytes);
+    else if (rule == PSKV_RULE_ADD)
+        pskv_kernels_combine(sum->kernels, sum->dtype, weights, 1, weights, 1, gradient,
+                             sum->count);
+    else if (rule == PSKV_RULE_ROWWISE_ADAGRAD)
+        step_rowwise(sum, step, gradient, weights, arrays.slots[0]);
+    else
+        pskv_kernels_step(sum->kernels, sum->dtype, step, &arrays, sum->count);
+}
+
+static void update_rows(pskv_row_store *store, const pskv_sum *sum, const pskv_optimizer *optimizer,
+                        const pskv_id_set *ids, uint8_t *gradients)
+{
+    bool starts_momentum = store->optimizer.rule != optimizer->rule || !store->slot_bytes[0];
+    pskv_row_store_begin_update(store, optimizer);
+    pskv_step step = pskv_step_plan(optimizer, store->steps, starts_momentum);
+    /* As in PyTorch's SparseAdam, eps is added before the bias correction and not after it. */
+    if (optimizer->rule == PSKV_RULE_ADAM || optimizer->rule == PSKV_RULE_ADAMW)
+        step.optimizer.eps /= step.root_c2;
+    for (size_t i = 0; i < ids->count; i++) {
+        look_ahead(store, ids->ids, i, ids->count, true);
+        uint32_t row = pskv_row_store_use(store, ids->ids[i]);
+        if (row != PSKV_NO_ROW)
+            update_row(store, sum, &step, row, gradients + i * store->row_bytes);
+    }
+}
+
+bool pskv_sparse_update(pskv_row_store *store, const pskv_sum *sum, double total_weight,
+                        const pskv_optimizer *optimizer, bool vet)
+{
+    size_t records = 0;
+    for (size_t i = 0; i < sum->num_terms; i++)
+        records += sum->terms[i].size / pskv_key_record_bytes(store->spec);
+    pskv_id_set ids;
+    uint8_t *totals =
+        pskv_id_set_init(&ids, records) ? malloc(records * store->row_bytes + 1) : NULL;
+    bool finite = true;
+    store->no_memory |= !totals;
+    if (totals) {
+        combine(store, sum, &ids, totals);
+        size_t elements = ids.count * sum->count;
+        finite = !vet || isfinite(pskv_kernels_max_abs(sum->kernels, sum->dtype, totals, elements));
+        if (finite) {
+            prepare(sum, total_weight, optimizer, totals, elements);
+            update_rows(store, sum, optimizer, &ids, totals);
+        }
+    }
+    free(totals);
+    pskv_id_set_clear(&ids);
+    return finite;
+}
