@@ -1,0 +1,311 @@
+#include "tests/sim/actor.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/random.h"
+#include "tests/sim/request.h"
+
+#define MAX_MOVES (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 2) + 4)
+
+typedef enum move_type {
+    OPEN,
+    INIT,
+    FIND,
+    REQUEST,
+    WAIT_ALL,
+    COMPUTE,
+    COLLECTIVE
+} move_type;
+
+typedef struct move {
+    move_type type;
+    bool blocks;
+    pskv_collective collective;
+    sim_request *request; /* every move has one, if only for its call */
+} move;
+
+struct sim_actor {
+    const sim_script *script;
+    uint32_t rank;
+    pskv_client *client;
+    uint64_t random, resume_us;
+    move moves[MAX_MOVES];
+    size_t num_moves, next, oldest; /* moves before `oldest` have no call left */
+    move *awaited;
+    bool untold_skip[SIM_KEYS], known[SIM_KEYS], ended;
+    pskv_error outcome;
+};
+
+static uint32_t roll(sim_actor *actor, uint32_t bound)
+{
+    return (uint32_t)pskv_random_below(&actor->random, bound);
+}
+
+static move *add(sim_actor *actor, move_type type, uint32_t key, uint32_t generation)
+{
+    PSKV_ASSERT(actor->num_moves < MAX_MOVES);
+    move *made = &actor->moves[actor->num_moves++];
+    *made = (move){type, true, .request = pskv_memory_new(1, sizeof(sim_request))};
+    made->request->script = actor->script;
+    made->request->rank = actor->rank;
+    made->request->key = key;
+    made->request->generation = generation;
+    return made;
+}
+
+static void add_request(sim_actor *actor, uint32_t key, uint32_t generation, uint32_t pushes,
+                        uint16_t verbs, bool hasty)
+{
+    move *made = add(actor, REQUEST, key, generation);
+    sim_request *request = made->request;
+    request->pushes = pushes;
+    request->verbs = verbs;
+    request->hasty = made->blocks = hasty;
+    bool skipped =
+        (verbs & PSKV_PIECE_PUSH) && actor->script->keys[key].skipped[generation][pushes - 1];
+    request->tells_skip =
+        (skipped && !hasty) || ((verbs & PSKV_PIECE_PULL) && actor->untold_skip[key]);
+    if (verbs & PSKV_PIECE_PULL)
+        actor->untold_skip[key] = false;
+    actor->untold_skip[key] |= skipped && hasty;
+}
+
+/* The keys that exist in this generation, in an order of the actor's own. */
+static uint32_t shuffled_keys(sim_actor *actor, uint32_t generation, uint32_t keys[SIM_KEYS])
+{
+    uint32_t count = 0;
+    for (uint32_t key = 0; key < actor->script->num_keys; key++) {
+        if (actor->script->keys[key].created_in > generation)
+            continue;
+        keys[count] = key;
+        uint32_t other = roll(actor, ++count);
+        keys[count - 1] = keys[other];
+        keys[other] = key;
+    }
+    return count;
+}
+
+static void plan_step(sim_actor *actor, uint32_t generation, uint32_t pushes)
+{
+    uint32_t keys[SIM_KEYS], count = shuffled_keys(actor, generation, keys);
+    if (roll(actor, 2))
+        add(actor, COMPUTE, 0, generation);
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t style = roll(actor, actor->script->keys[keys[i]].table ? 2 : 3);
+        add_request(actor, keys[i], generation, pushes,
+                    PSKV_PIECE_PUSH | (style == 2 ? PSKV_PIECE_PULL : 0), style == 0);
+        if (style < 2 && roll(actor, 3))
+            add_request(actor, keys[i], generation, pushes, PSKV_PIECE_PULL, false);
+        if (roll(actor, 5) == 0)
+            add_request(actor, keys[i], generation, pushes, 0, false);
+    }
+    if (roll(actor, 3))
+        add(actor, WAIT_ALL, 0, generation);
+}
+
+static void plan_generation(sim_actor *actor, uint32_t generation)
+{
+    const sim_script *script = actor->script;
+    uint32_t keys[SIM_KEYS], count = shuffled_keys(actor, generation, keys);
+    uint32_t steps = script->steps[actor->rank][generation];
+    for (uint32_t i = 0; i < count; i++) {
+        bool is_new = script->keys[keys[i]].created_in == generation;
+        if (is_new && steps == 0)
+            continue;
+        if (is_new || roll(actor, 4) == 0)
+            add(actor, INIT, keys[i], generation);
+        else if (!actor->known[keys[i]])
+            add(actor, FIND, keys[i], generation);
+        actor->known[keys[i]] = true;
+        if (generation == script->num_generations - 1 || roll(actor, 2)) {
+            add_request(actor, keys[i], generation, 0, 0, false);
+            add_request(actor, keys[i], generation, 0, PSKV_PIECE_PULL, false);
+        }
+    }
+    for (uint32_t step = 0; step < steps; step++)
+        plan_step(actor, generation, step + 1);
+    move *end = add(actor, COLLECTIVE, 0, generation);
+    end->collective = generation == script->closes_in[actor->rank] ? PSKV_CLOSE
+                      : (script->seed + generation) % 2            ? PSKV_ALLGATHER
+                                                                   : PSKV_BARRIER;
+    /* As another thread might, it sometimes makes requests while the collective is under way. */
+    end->blocks = end->collective == PSKV_CLOSE || roll(actor, 4) || !actor->script->keys[0].table;
+    for (uint32_t key = 0; key < SIM_KEYS; key++) {
+        end->request->tells_skip |= actor->untold_skip[key];
+        actor->untold_skip[key] = false;
+        end->blocks |= key < script->num_keys &&
+                       (!actor->known[key] || script->keys[key].created_in > generation);
+    }
+}
+
+sim_actor *sim_actor_new(const sim_script *script, uint32_t rank, pskv_client *client,
+                         bool stubborn)
+{
+    sim_actor *actor = pskv_memory_new(1, sizeof *actor);
+    actor->script = script;
+    actor->rank = rank;
+    actor->client = client;
+    actor->random = pskv_mix(script->seed + 1) + rank;
+    add(actor, OPEN, 0, 0);
+    if (stubborn) {
+        for (uint32_t key = 0; key < script->num_keys; key++)
+            add(actor, INIT, key, 0);
+        add_request(actor, rank % script->num_keys, 0, 1, PSKV_PIECE_PUSH, false);
+    }
+    for (uint32_t generation = 0; !stubborn && generation <= script->closes_in[rank]; generation++)
+        plan_generation(actor, generation);
+    add(actor, WAIT_ALL, 0, 0);
+    return actor;
+}
+
+void sim_actor_free(sim_actor *actor)
+{
+    if (actor->awaited)
+        pskv_client_await(actor->client, actor->awaited->request->call, false, 0);
+    for (size_t i = 0; i < actor->num_moves; i++) {
+        if (actor->moves[i].request->call)
+            pskv_client_release(actor->client, actor->moves[i].request->call);
+        free(actor->moves[i].request);
+    }
+    free(actor);
+}
+
+static size_t gathered_size(uint32_t rank, uint32_t generation)
+{
+    return (size_t)(rank + generation) % 3 * 5;
+}
+
+static void check_gathered(const sim_actor *actor, const sim_request *request)
+{
+    pskv_bytes *all = pskv_call_take_gathered(request->call);
+    for (uint32_t rank = 0; rank < actor->script->num_workers; rank++) {
+        bool closed = actor->script->closes_in[rank] <= request->generation;
+        size_t size = closed ? 0 : gathered_size(rank, request->generation);
+        bool right = (all[rank].data == NULL) == closed && all[rank].size == size;
+        for (size_t i = 0; right && i < size; i++)
+            right = ((const uint8_t *)all[rank].data)[i] == rank;
+        if (!right)
+            sim_fail(actor->script->seed, "wrong result: worker %u gathered from %u", actor->rank,
+                     rank);
+    }
+    free(all);
+}
+
+static void start(sim_actor *actor, move *next, uint64_t now_us)
+{
+    sim_request *request = next->request;
+    const char *name = actor->script->keys[request->key].name;
+    pskv_buffer *bytes = NULL;
+    if (next->type == OPEN) {
+        request->call = pskv_client_open(actor->client);
+    } else if (next->type == INIT) {
+        sim_request_init(request, actor->client, false);
+    } else if (next->type == FIND) {
+        /* The name is borrowed through this pointer only while the call starts. */
+        pskv_client_find(actor->client, &name, 1, 0, &request->call, NULL);
+    } else if (next->type == REQUEST) {
+        sim_request_start(request, actor->client, (int32_t)roll(actor, 3));
+        if (!request->call)
+            sim_request_check(request, PSKV_OK);
+    } else if (next->type == COMPUTE) {
+        actor->resume_us =
+            now_us + (roll(actor, 50) ? roll(actor, 20) * PSKV_MS : 25 * PSKV_SECOND);
+    } else if (next->type == COLLECTIVE) {
+        if (next->collective == PSKV_ALLGATHER) {
+            bytes = pskv_buffer_small(gathered_size(actor->rank, request->generation));
+            memset(bytes->data, (int)actor->rank, bytes->size);
+        }
+        request->call = pskv_client_collective(actor->client, next->collective, bytes);
+    }
+}
+
+static void collect(sim_actor *actor, move *done)
+{
+    sim_request *request = done->request;
+    pskv_error error;
+    pskv_status status = pskv_call_outcome(request->call, &error);
+    bool first_rows = pskv_call_gives_first_rows(request->call);
+    if (!pskv_status_completed(status)) {
+        actor->outcome = error;
+        actor->ended = true;
+    } else if (done->type == REQUEST) {
+        sim_request_check(request, status);
+    } else if (status != (request->tells_skip ? PSKV_ERR_NONFINITE : PSKV_OK)) {
+        sim_fail(actor->script->seed, "wrong result: worker %u got status %d", actor->rank, status);
+    } else if (done->type == COLLECTIVE && done->collective == PSKV_ALLGATHER) {
+        check_gathered(actor, request);
+    }
+    pskv_client_release(actor->client, request->call);
+    request->call = NULL;
+    if (first_rows && !actor->ended)
+        sim_request_init(request, actor->client, true);
+    else /* the program is free to reuse it */
+        memset(&request->value, 0xFF, sizeof request->value);
+}
+
+/* Whether the move has no call left to wait for. */
+static bool await(sim_actor *actor, move *each, uint64_t now_us)
+{
+    while (each->request->call && !actor->ended) {
+        pskv_call *call = each->request->call;
+        bool over = pskv_call_is_over(call) && !pskv_call_is_borrowing(call);
+        if (over != !actor->awaited) {
+            pskv_client_await(actor->client, call, !over, now_us);
+            actor->awaited = over ? NULL : each;
+        }
+        if (!over)
+            return false;
+        collect(actor, each);
+    }
+    return !actor->ended;
+}
+
+static bool has_ended_move(sim_actor *actor, move *current, uint64_t now_us)
+{
+    if (current->type == COMPUTE)
+        return now_us >= actor->resume_us;
+    if (current->type != WAIT_ALL)
+        return !current->blocks || await(actor, current, now_us);
+    for (; actor->oldest < actor->next; actor->oldest++)
+        if (!await(actor, &actor->moves[actor->oldest], now_us))
+            return false;
+    return true;
+}
+
+bool sim_actor_run(sim_actor *actor, uint64_t now_us)
+{
+    size_t before = actor->next;
+    while (!actor->ended) {
+        if (actor->next > 0 && !has_ended_move(actor, &actor->moves[actor->next - 1], now_us))
+            break;
+        actor->resume_us = 0;
+        if (actor->next == actor->num_moves) {
+            actor->ended = true;
+        } else if (actor->moves[actor->next].type != WAIT_ALL &&
+                   pskv_client_check(actor->client, &actor->outcome) != PSKV_OK) {
+            actor->ended = true;
+        } else {
+            start(actor, &actor->moves[actor->next++], now_us);
+        }
+    }
+    return actor->next != before;
+}
+
+uint64_t sim_actor_deadline(const sim_actor *actor)
+{
+    return actor->resume_us && !actor->ended ? actor->resume_us : PSKV_NEVER;
+}
+
+bool sim_actor_is_waiting(const sim_actor *actor)
+{
+    return actor->awaited != NULL;
+}
+
+const pskv_error *sim_actor_outcome(const sim_actor *actor)
+{
+    return actor->ended ? &actor->outcome : NULL;
+}

@@ -1,0 +1,61 @@
+/* Runs seeded jobs in the simulation. A failure prints its seed; --first-seed repeats it. */
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdlib.h>
+
+#include "common/options.h"
+#include "tests/sim/actor.h"
+#include "tests/sim/world.h"
+
+/* So many jobs must show every kind of trouble, or the simulation has stopped causing it. */
+#define ENOUGH_JOBS 200
+
+typedef struct choices {
+    int64_t jobs, first_seed;
+} choices;
+
+static const pskv_option flags[] = {
+    {"jobs", NULL, PSKV_OPTION_INTEGER, offsetof(choices, jobs), "3000", "How many to run",
+     .min = 1, .max = 1e12},
+    {"first-seed", NULL, PSKV_OPTION_INTEGER, offsetof(choices, first_seed), "1",
+     "The first job's seed", .max = 1e15},
+    {0},
+};
+
+void sim_fail(uint64_t seed, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    printf("seed %" PRIu64 ": ", seed);
+    vprintf(format, args);
+    va_end(args);
+    printf("\n");
+    fflush(stdout);
+    _Exit(1);
+}
+
+int main(int argc, char **argv)
+{
+    choices chosen;
+    pskv_arguments arguments = {.count = argc - 1, .words = argv + 1};
+    pskv_error error = {PSKV_OK, "usage: sim [FLAG...]"};
+    pskv_options_default(flags, &chosen);
+    if (pskv_options_parse(flags, 0, &arguments, &chosen, &error) != PSKV_OK || arguments.help ||
+        arguments.count > 0) {
+        fprintf(stderr, "%s\n", error.message);
+        pskv_options_help(flags, 0, stderr);
+        return 2;
+    }
+    sim_totals all = {0};
+    for (int64_t job = 0; job < chosen.jobs; job++)
+        sim_world_run((uint64_t)(chosen.first_seed + job), &all);
+    printf("%" PRIu64 " jobs finished, %" PRIu64 " named a death or a cut link, %" PRIu64
+           " named a deadlock\n%" PRIu64 " messages: %" PRIu64 " lost, %" PRIu64 " repeated\n"
+           "%" PRIu64 " pushes arrived again; %" PRIu64 " sums were past the budget for holding\n",
+           all.finished, all.deaths, all.deadlocks, all.messages, all.lost, all.repeated,
+           all.repeated_pushes, all.unordered_sums);
+    bool varied = all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
+                  all.repeated_pushes && all.unordered_sums;
+    return varied || chosen.jobs < ENOUGH_JOBS ? 0 : 1;
+}

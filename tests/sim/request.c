@@ -1,0 +1,193 @@
+#include "tests/sim/request.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "common/memory.h"
+
+/* Each worker counts its pushes in bits of its own. */
+#define COUNT_BITS 8
+
+static bool is_sync(const sim_key *key)
+{
+    return key->kind == SIM_ALL_REDUCE || key->kind == SIM_DESCENT;
+}
+
+static pskv_dtype dtype_of(const sim_key *key)
+{
+    return is_sync(key) ? PSKV_FLOAT32 : key->table ? PSKV_FLOAT64 : PSKV_INT64;
+}
+
+static void expect_ok(const sim_request *request, pskv_status status, const pskv_error *error)
+{
+    if (status != PSKV_OK)
+        sim_fail(request->script->seed, "worker %u was refused: %s", request->rank, error->message);
+}
+
+static pskv_optimizer optimizer_of(const sim_key *key, double lr)
+{
+    pskv_optimizer optimizer = PSKV_OPTIMIZER_INIT;
+    pskv_optimizer_defaults(key->kind == SIM_DESCENT ? PSKV_RULE_SGD
+                            : is_sync(key)           ? PSKV_RULE_NONE
+                                                     : PSKV_RULE_ADD,
+                            &optimizer, NULL);
+    optimizer.lr = lr;
+    return optimizer;
+}
+
+void sim_request_init(sim_request *request, pskv_client *client, bool first_rows)
+{
+    static const pskv_mode modes[] = {PSKV_MODE_SYNC, PSKV_MODE_SYNC, PSKV_MODE_STALE,
+                                      PSKV_MODE_ASYNC};
+    const sim_key *key = &request->script->keys[request->key];
+    for (uint32_t i = 0; i < key->count && is_sync(key); i++)
+        request->value.floats[i] = sim_script_first_value(request->script, request->rank, i);
+    for (uint32_t row = 0; row < SIM_ROWS; row++)
+        request->ids[row] = sim_row_id(row);
+    pskv_optimizer optimizer = optimizer_of(key, 1);
+    pskv_key_options options = {.reduce = key->kind == SIM_DESCENT ? PSKV_MEAN : PSKV_SUM,
+                                .mode = modes[key->kind],
+                                .staleness = key->staleness,
+                                .optimizer = &optimizer};
+    pskv_table_options table = {.dim = SIM_DIM,
+                                .dtype = dtype_of(key),
+                                .reduce = options.reduce,
+                                .mode = options.mode,
+                                .staleness = key->staleness,
+                                .optimizer = &optimizer,
+                                .num_values = is_sync(key) ? SIM_ROWS : 0,
+                                .ids = request->ids,
+                                .values = &request->value};
+    uint64_t shape = key->count;
+    pskv_tensor tensor = {key->name, dtype_of(key), 1, &shape, &request->value};
+    pskv_error error;
+    if (first_rows) {
+        request->call = pskv_client_prepare_first_rows(client, key->name, &table);
+        pskv_call_load(request->call);
+        pskv_client_submit(client, request->call);
+    } else if (key->table) {
+        expect_ok(request,
+                  pskv_client_init_table(client, key->name, &table, &request->call, &error),
+                  &error);
+    } else {
+        expect_ok(request, pskv_client_init(client, &tensor, 1, &options, &request->call, &error),
+                  &error);
+    }
+}
+
+/* Returns the number of rows. A pull reads all rows, backwards, and a counting push adds to all. */
+static uint32_t fill_push(sim_request *request, const sim_key *key)
+{
+    sim_push *push = &request->push;
+    bool pushing = request->verbs & PSKV_PIECE_PUSH;
+    for (uint32_t row = 0; row < SIM_ROWS; row++)
+        request->ids[row] = sim_row_id(SIM_ROWS - 1 - row);
+    if (!pushing)
+        return SIM_ROWS;
+    sim_script_push(request->script, request->key, request->rank, request->generation,
+                    request->pushes - 1, push);
+    int64_t unit = INT64_C(1) << (COUNT_BITS * request->rank);
+    for (size_t i = 0; i < SIM_ELEMENTS; i++) {
+        if (is_sync(key))
+            request->value.floats[i] = push->values[i];
+        else if (key->table)
+            request->value.wide[i] = (double)unit;
+        else
+            request->value.counts[i] = unit;
+    }
+    if (push->poisoned)
+        request->value.floats[(key->table ? push->num_rows * SIM_DIM : key->count) - 1] = NAN;
+    for (uint32_t i = 0; i < push->num_rows && is_sync(key); i++)
+        request->ids[i] = sim_row_id(push->rows[i]);
+    return is_sync(key) ? push->num_rows : SIM_ROWS;
+}
+
+void sim_request_start(sim_request *request, pskv_client *client, int32_t priority)
+{
+    const sim_key *key = &request->script->keys[request->key];
+    const char *name = key->name;
+    if (!request->verbs) {
+        request->call = pskv_client_version(client, name, &request->version);
+        return;
+    }
+    uint32_t num_rows = fill_push(request, key);
+    pskv_item item = {name, dtype_of(key), key->count, &request->value, &request->out};
+    pskv_row_item rows = {name,         dtype_of(key),   SIM_DIM,      num_rows,
+                          request->ids, &request->value, &request->out};
+    bool weighted = key->kind == SIM_DESCENT && (request->verbs & PSKV_PIECE_PUSH);
+    pskv_transfer transfer = {
+        .verbs = request->verbs,
+        .hasty = request->hasty,
+        .items = key->table ? NULL : &item,
+        .tables = key->table ? &rows : NULL,
+        .count = 1,
+        .options = {.priority = priority, .weighted = weighted, .weight = request->push.weight},
+    };
+    pskv_error error;
+    if (weighted)
+        expect_ok(request, pskv_client_set_lr(client, &name, 1, request->push.lr, &error), &error);
+    expect_ok(request, pskv_client_prepare(client, &transfer, &request->call, &error), &error);
+    pskv_call_load(request->call);
+    pskv_client_submit(client, request->call);
+}
+
+#define WRONG(request, format, ...)                                                                \
+    sim_fail((request)->script->seed,                                                              \
+             "wrong result: worker %u, key %u, generation %u, after %u pushes: " format,           \
+             (request)->rank, (request)->key, (request)->generation, (request)->pushes,            \
+             __VA_ARGS__)
+
+/* Each worker's count lies between what it must and what it can have pushed by now. */
+static void check_counts(const sim_request *request, const sim_key *key, int64_t counts)
+{
+    const sim_script *script = request->script;
+    for (uint32_t rank = 0; rank < SIM_WORKERS; rank++, counts >>= COUNT_BITS) {
+        uint32_t before = sim_script_pushes_before(script, request->key, rank, request->generation);
+        uint32_t most = script->steps[rank][request->generation], least = 0;
+        if (rank == request->rank)
+            least = most = request->pushes;
+        else if (key->kind == SIM_STALE && request->pushes > key->staleness)
+            least = PSKV_MIN(most, request->pushes - key->staleness);
+        uint32_t seen = counts & ((1 << COUNT_BITS) - 1);
+        if (seen < before + least || seen > before + most)
+            WRONG(request, "it sees %u pushes of worker %u, not %u to %u", seen, rank,
+                  before + least, before + most);
+    }
+}
+
+static void check_version(const sim_request *request, const sim_key *key)
+{
+    const sim_script *script = request->script;
+    uint64_t least = key->versions[request->generation][request->pushes], most = least;
+    if (!is_sync(key)) {
+        least = request->pushes;
+        most = 0;
+        for (uint32_t rank = 0; rank < script->num_workers; rank++) {
+            least += sim_script_pushes_before(script, request->key, rank, request->generation);
+            most += sim_script_pushes_before(script, request->key, rank, request->generation + 1);
+        }
+    }
+    if (request->version < least || request->version > most)
+        WRONG(request, "version %" PRIu64 ", not %" PRIu64 " to %" PRIu64, request->version, least,
+              most);
+}
+
+void sim_request_check(const sim_request *request, pskv_status status)
+{
+    const sim_key *key = &request->script->keys[request->key];
+    if (status != (request->tells_skip ? PSKV_ERR_NONFINITE : PSKV_OK))
+        WRONG(request, "status %d", status);
+    if (!request->verbs)
+        check_version(request, key);
+    for (uint32_t i = 0; i < key->count && (request->verbs & PSKV_PIECE_PULL); i++) {
+        uint32_t element = key->table ? (SIM_ROWS - 1 - i / SIM_DIM) * SIM_DIM + i % SIM_DIM : i;
+        float expected = key->values[request->generation][request->pushes][element];
+        if (!is_sync(key))
+            check_counts(request, key,
+                         key->table ? (int64_t)request->out.wide[i] : request->out.counts[i]);
+        else if (request->out.floats[i] != expected)
+            WRONG(request, "element %u is %.9g, not %.9g", element, request->out.floats[i],
+                  expected);
+    }
+}

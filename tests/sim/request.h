@@ -1,0 +1,29 @@
+/* One call of an actor on one key, with its buffers and what it must give. */
+#pragma once
+
+#include "tests/sim/actor.h"
+
+typedef struct sim_request {
+    const sim_script *script;
+    uint32_t rank, key, generation;
+    uint32_t pushes; /* of this worker to the key in this generation, this one's included */
+    uint16_t verbs;  /* none asks for the version */
+    bool hasty;
+    bool tells_skip; /* it must report a skipped round */
+    pskv_call *call;
+
+    sim_push push;
+    union {
+        float floats[SIM_ELEMENTS];
+        int64_t counts[SIM_ELEMENTS];
+        double wide[SIM_ELEMENTS];
+    } value, out;
+    uint64_t ids[SIM_ROWS], version;
+} sim_request;
+
+/* Fills in the rest of a request that has the fields above `tells_skip`, and starts its call. */
+void sim_request_start(sim_request *request, pskv_client *client, int32_t priority);
+/* Starts the key's init. For a table, call it again, if the first call says to give rows. */
+void sim_request_init(sim_request *request, pskv_client *client, bool first_rows);
+/* Checks the results of a call that has completed. */
+void sim_request_check(const sim_request *request, pskv_status status);

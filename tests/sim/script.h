@@ -1,0 +1,62 @@
+/* A random job, and what serial training says of it. The model here shares no code with pskv. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define SIM_WORKERS 5
+#define SIM_SERVERS 3
+#define SIM_KEYS 5
+#define SIM_GENERATIONS 4 /* the last one only reads */
+#define SIM_STEPS 5
+#define SIM_ELEMENTS 160
+#define SIM_ROWS 40 /* of a table */
+#define SIM_DIM 4
+
+typedef enum sim_kind {
+    SIM_ALL_REDUCE, /* sync, float32, summed, no rule */
+    SIM_DESCENT,    /* sync, float32, weighted mean, SGD with a changing rate, and some NaN */
+    SIM_STALE,      /* bounded staleness; each worker adds 1 to bits of its own */
+    SIM_ASYNC,      /* the same, unbounded */
+    SIM_NUM_KINDS
+} sim_kind;
+
+typedef struct sim_key {
+    char name[8];
+    sim_kind kind;
+    bool table;
+    uint32_t count; /* elements: for a table, those of all its rows */
+    uint32_t staleness;
+    uint32_t creator;    /* the rank whose first value counts */
+    uint32_t created_in; /* SIM_GENERATIONS if never */
+    /* Sync keys, after each number of rounds of each generation. */
+    float values[SIM_GENERATIONS][SIM_STEPS + 1][SIM_ELEMENTS];
+    uint64_t versions[SIM_GENERATIONS][SIM_STEPS + 1];
+    bool skipped[SIM_GENERATIONS][SIM_STEPS];
+} sim_key;
+
+typedef struct sim_script {
+    uint64_t seed;
+    uint32_t num_workers, num_servers, num_keys, num_generations;
+    bool exact_sums; /* values are small integers, so the order of summing does not show */
+    uint32_t steps[SIM_WORKERS][SIM_GENERATIONS];
+    uint32_t closes_in[SIM_WORKERS]; /* the generation at whose end it closes */
+    sim_key keys[SIM_KEYS];
+} sim_script;
+
+/* One worker's push in one step. */
+typedef struct sim_push {
+    float values[SIM_ELEMENTS];
+    uint32_t rows[SIM_ROWS], num_rows; /* for a table; they may repeat */
+    double weight, lr;
+    bool poisoned;
+} sim_push;
+
+void sim_script_make(sim_script *script, uint64_t seed);
+void sim_script_push(const sim_script *script, uint32_t key, uint32_t rank, uint32_t generation,
+                     uint32_t step, sim_push *push);
+float sim_script_first_value(const sim_script *script, uint32_t rank, uint32_t element);
+/* A worker's pushes to a key before a generation. */
+uint32_t sim_script_pushes_before(const sim_script *script, uint32_t key, uint32_t rank,
+                                  uint32_t generation);
+uint64_t sim_row_id(uint32_t row);
