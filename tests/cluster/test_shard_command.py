@@ -94,6 +94,7 @@ def test_an_ordinary_table_reads_as_the_clean_one(tmp_path, form):
         ("1;2.089\n0;512\n", ["--decimal", "point"], ["1 2.089", "0 512"]),
         ("a,b\nc,d\n1,2\n", ["--skip-lines", 1], ["1 2"]),
         ('"no\t1\nyes\t2\n', ["--no-quotes"], ['"no 1', "yes 2"]),
+        ("# one,1\ntwo,2\n", ["--no-comments"], ["# one 1", "two 2"]),
         ("label,a\n", [], []),
     ],
 )

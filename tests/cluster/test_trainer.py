@@ -173,6 +173,25 @@ def test_a_worker_with_an_empty_shard_sits_out(cluster, tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        ("0,-1\n2,1\n", [], "other classes or features"),
+        ("0,-1\n1,1\n1,2\n", [], "their shards would overlap"),
+        ("0,-1\n1,1\n1,2\n", ["--num-parts", 1, "--part-index", 0], None),
+    ],
+)
+def test_workers_with_different_data(cluster, tmp_path, rows, flags, message):
+    write(tmp_path / "0.csv", "0,-1\n1,1\n")
+    write(tmp_path / "1.csv", rows)
+    script = 'exec pskv-worker train --epochs 1 --data "$0/$DMLC_WORKER_ID.csv" "$@"'
+    job = cluster.start(["sh", "-c", script, tmp_path, *flags])
+    if message:
+        assert message in job.wait()["worker 0"].stderr
+    else:
+        job.finish()
+
+
 def test_the_public_csv_sample_has_an_infinite_feature(cluster):
     flags = ["--data", public_sample("veterans_lung_cancer.csv"), "--label-column", 12]
     assert ':11: column "Survival_label_upper_bound"' in refusal(cluster, *flags)

@@ -17,7 +17,7 @@ static char folder[] = "/tmp/pskv-test-XXXXXX";
 
 static inline void make_folder(void)
 {
-    memcpy(folder + sizeof folder - 7, "XXXXXX", 6);
+    memset(folder + sizeof folder - 7, 'X', 6);
     CU_ASSERT_FATAL(mkdtemp(folder) != NULL);
 }
 

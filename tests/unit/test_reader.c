@@ -8,7 +8,12 @@
 #include "worker/data/number.h"
 
 #define SAME(array, type, ...)                                                                     \
-    (memcmp(array, (type[]){__VA_ARGS__}, sizeof((type[]){__VA_ARGS__})) == 0)
+    same_bits(array, (type[]){__VA_ARGS__}, sizeof((type[]){__VA_ARGS__}))
+
+static bool same_bits(const void *a, const void *b, size_t size)
+{
+    return a && memcmp(a, b, size) == 0;
+}
 
 static pskv_batch next_batch(pskv_reader *reader, uint64_t rows)
 {

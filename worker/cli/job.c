@@ -21,6 +21,25 @@ pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void 
     return status;
 }
 
+static pskv_status out_of_step(uint32_t rank, pskv_error *error)
+{
+    return pskv_fail(error, PSKV_ERR_MISMATCH,
+                     "worker %u is out of step: give every worker the same flags", rank);
+}
+
+pskv_status pskv_job_broadcast(pskv_store *store, void *bytes, size_t size, pskv_error *error)
+{
+    pskv_bytes *all = NULL;
+    pskv_status status = pskv_allgather(store, bytes, pskv_rank(store) ? 0 : size, &all, error);
+    if (status == PSKV_OK && all[0].size != size)
+        status = out_of_step(0, error);
+    else if (status == PSKV_OK)
+        memcpy(bytes, all[0].data, size);
+    if (all)
+        pskv_bytes_free(all);
+    return status;
+}
+
 static double add(double a, double b)
 {
     return a + b;
@@ -33,8 +52,7 @@ static pskv_status combine(pskv_store *store, double *values, size_t count,
     pskv_status status = pskv_allgather(store, values, count * sizeof *values, &all, error);
     for (uint32_t rank = 0; status == PSKV_OK && rank < pskv_num_workers(store); rank++) {
         if (all[rank].size != count * sizeof *values) {
-            status = pskv_fail(error, PSKV_ERR_MISMATCH,
-                               "worker %u is out of step: give every worker the same flags", rank);
+            status = out_of_step(rank, error);
             break;
         }
         for (size_t i = 0; i < count; i++) {

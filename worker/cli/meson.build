@@ -3,7 +3,7 @@ openblas = dependency('openblas')
 # What needs no store, so that the unit tests can link it alone.
 cli_models = declare_dependency(
   link_with: static_library('pskv-models', 'network.c', 'workload.c',
-                            dependencies: [common, openblas]),
+                            dependencies: [common, openblas], c_args: '-ftree-vectorize'),
   dependencies: [common, openblas])
 
 cli_sources = files(
@@ -20,4 +20,4 @@ cli_sources = files(
   'trainer.c',
 )
 executable('pskv-worker', cli_sources, dependencies: [worker_static, cli_models, jansson],
-           install: true)
+           c_args: '-ftree-vectorize', install: true)

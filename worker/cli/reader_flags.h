@@ -8,7 +8,7 @@ typedef struct pskv_reader_flags {
     pskv_header header;
     int decimal;
     int64_t skip_lines;
-    bool no_quotes, multiline;
+    bool no_quotes, no_comments, multiline;
     const char *delimiter, *label_column, *columns, *ignore_columns;
     /* Set by pskv_reader_flags_parse; `options` points into the two lists, which this owns. */
     pskv_reader_options options;

@@ -8,6 +8,7 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/random.h"
 #include "common/text.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/job.h"
@@ -98,6 +99,42 @@ static pskv_status load(training *t, pskv_error *error)
     return status;
 }
 
+typedef struct data_summary {
+    uint64_t classes_hash, width, count, shuffle;
+} data_summary;
+
+static data_summary summarise(const training *t)
+{
+    data_summary summary = {.width = t->schema.width,
+                            .count = t->train.count,
+                            .shuffle = t->flags.no_shuffle ? UINT64_MAX : (uint64_t)t->flags.seed};
+    for (size_t i = 0; i < t->schema.classes.count; i++) {
+        const char *name = t->schema.sorted_classes[i]->name;
+        summary.classes_hash = pskv_mix(summary.classes_hash ^ pskv_hash(name, strlen(name)));
+    }
+    return summary;
+}
+
+/* With --num-parts 1 each worker may have a file of its own, so all adopt rank 0's scales. */
+static pskv_status agree_on_data(training *t, pskv_store *store, pskv_error *error)
+{
+    data_summary own = summarise(t), first = own;
+    pskv_status status = pskv_job_broadcast(store, &first, sizeof first, error);
+    if (status != PSKV_OK)
+        return status;
+    if (own.classes_hash != first.classes_hash || own.width != first.width)
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "%s has other classes or features than worker 0's data", t->train_path);
+    if (t->flags.num_parts != 1 && (own.count != first.count || own.shuffle != first.shuffle))
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "this worker's --data or --seed is not worker 0's, so their shards would "
+                         "overlap: if each has its own data, use --num-parts 1 --part-index 0");
+    status = pskv_job_broadcast(store, t->schema.mean, own.width * sizeof(float), error);
+    if (status == PSKV_OK)
+        status = pskv_job_broadcast(store, t->schema.scale, own.width * sizeof(float), error);
+    return status;
+}
+
 static pskv_status create_network(training *t, pskv_error *error)
 {
     const pskv_train_flags *flags = &t->flags;
@@ -131,6 +168,8 @@ static pskv_status work(pskv_store *store, void *context, pskv_error *error)
     training *t = context;
     t->leads = pskv_rank(store) == 0;
     pskv_status status = load(t, error);
+    if (status == PSKV_OK)
+        status = agree_on_data(t, store, error);
     if (status == PSKV_OK)
         status = create_network(t, error);
     if (status != PSKV_OK)

@@ -208,7 +208,8 @@ static pskv_status read_names(finding *f, size_t row, pskv_csv_layout *layout, p
     layout->header = copy_span(header->text, false);
     layout->names = pskv_memory_new(dialect->width + 1, sizeof(char *));
     pskv_csv_fields fields = pskv_csv_split(header->text);
-    if (header->text.size > 1 && *fields.at == '#' && fields.at[1] != dialect->delimiter)
+    if (dialect->comments && header->text.size > 1 && *fields.at == '#' &&
+        fields.at[1] != dialect->delimiter)
         fields.at++;
     for (size_t column = 0; column < dialect->width; column++) {
         pskv_span name = fields.at ? pskv_csv_next_field(dialect, &fields) : (pskv_span){"", 0};
@@ -288,7 +289,8 @@ pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_so
     const pskv_reader_options *options = &dataset->options;
     pskv_csv_dialect given = {.delimiter = options->delimiter,
                               .decimal = options->decimal,
-                              .quotes = !options->no_quotes};
+                              .quotes = !options->no_quotes,
+                              .comments = !options->no_comments};
     bool search_all = dataset->file_bytes <= SMALL_DATASET_BYTES && !file->sequential;
     pskv_span top = {0};
     pskv_status status = skip_preamble(source, &given, error);

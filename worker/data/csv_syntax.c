@@ -89,7 +89,7 @@ bool pskv_csv_is_empty(const pskv_csv_dialect *dialect, pskv_span line)
 bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_span line)
 {
     const char *end = line.text + line.size, *at = skip_padding(dialect, line.text, end);
-    if (at == end || *at++ != '#')
+    if (!dialect->comments || at == end || *at++ != '#')
         return false;
     if (at == end || *at == ' ' || *at == '#' || dialect->width == 1)
         return true;

@@ -6,7 +6,7 @@
 typedef struct pskv_csv_dialect {
     char delimiter; /* a space stands for any run of blanks */
     char decimal;   /* '.', ',', or 0 while nothing has shown which */
-    bool quotes;
+    bool quotes, comments;
     size_t width;        /* fields in a row, not counting empty ones after them */
     bool starts_numeric; /* the first column holds numbers */
 } pskv_csv_dialect;

@@ -24,5 +24,6 @@ data_sources = files(
 
 # Linked whole, because nothing else in libpskv calls these public functions.
 worker_data = declare_dependency(
-  link_whole: static_library('pskv-data', data_sources, dependencies: [common, zlib], pic: true),
+  link_whole: static_library('pskv-data', data_sources, dependencies: [common, zlib], pic: true,
+                             c_args: '-ftree-vectorize'),
   dependencies: [common, zlib])

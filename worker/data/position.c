@@ -65,7 +65,8 @@ static pskv_status hash_files(pskv_reader *reader, pskv_error *error)
 
 static uint64_t hash_layout(const pskv_dataset *dataset)
 {
-    uint64_t hash = pskv_mix(dataset->format->id);
+    uint64_t hash = pskv_mix(dataset->format->id << 2 | !dataset->options.no_quotes << 1 |
+                             !dataset->options.no_comments);
     for (const pskv_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
         hash = pskv_mix(pskv_mix(hash ^ f->extent) ^ (f->data_start << 1 | f->sequential));
     return hash;

@@ -72,10 +72,11 @@ typedef struct pskv_reader_options {
 
     /* CSV. A column is a name, in any letter case, or a number counted from 0. */
     pskv_header header;
-    char delimiter; /* found from the file by default */
-    char decimal;   /* '.' or ','; found from the file by default */
-    int no_quotes;  /* a double quote is an ordinary character */
-    int multiline;  /* quoted fields may hold line breaks, even if the first rows have none */
+    char delimiter;  /* found from the file by default */
+    char decimal;    /* '.' or ','; found from the file by default */
+    int no_quotes;   /* a double quote is an ordinary character */
+    int no_comments; /* so is # at the start of a line */
+    int multiline;   /* quoted fields may hold line breaks, even if the first rows have none */
     /* By default the column named label, target, class or y; without a header, column 0, or
      * the last if it alone holds words. An empty string means that there is none. */
     const char *label_column;
