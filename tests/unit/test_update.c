@@ -252,7 +252,8 @@ static double error_of_training(pskv_dtype dtype, pskv_rule rule, int period, ui
         expected[i] = (reference){.w = element_get(dtype, value, i)};
     pskv_update_state state = {0};
     pskv_optimizer o = random_optimizer(rule, seed);
-    for (int step = 1; step <= 50; step++, o.lr *= 0.98) {
+    for (int step = 1; step <= 50; step++) {
+        o.lr *= 0.98;
         if (step % period == 0)
             o = random_optimizer(rule, seed);
         contributions c;
