@@ -17,6 +17,7 @@ from reference import noise
 DTYPES = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int32, np.int64]
 
 
+@functools.lru_cache(maxsize=24)
 def contribution(rank, shape, dtype):
     if np.issubdtype(dtype, np.integer):
         # Too many digits to survive a detour through floating point.
@@ -33,7 +34,7 @@ def sum_in_rank_order(num_workers, shape, dtype):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("transport", "chunk_bytes"), [("auto", 1 << 20), ("tcp", 1 << 20), ("auto", 4096)]
+    ("transport", "chunk_bytes"), [("auto", 1 << 20), ("tcp", 1 << 16), ("auto", 4096)]
 )
 def test_sums_are_exact_for_every_dtype_around_chunk_edges(cluster, transport, chunk_bytes):
     def worker(kv):

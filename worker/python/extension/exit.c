@@ -20,7 +20,7 @@ static bool close_store(pskv_store *store)
     pskv_status status = pskv_close(store, &error);
     if (status != PSKV_OK)
         fprintf(stderr, "pskv: closing at exit: %s\n", error.message);
-    return status == PSKV_OK || status == PSKV_ERR_NONFINITE;
+    return status == PSKV_OK || status == PSKV_ERR_NONFINITE || status == PSKV_ERR_FULL;
 }
 
 /* The stores are not freed, as a daemon thread may be inside a call. */

@@ -292,7 +292,7 @@ static void append_gathered(PyObject *list, const pskv_bytes *all, uint32_t coun
     }
 }
 
-/* Fills the caller's list, as there is an answer beside PSKV_ERR_NONFINITE too. */
+/* Fills the caller's list, as there is an answer beside some errors too. */
 static PyObject *store_allgather(PyObject *object, PyObject *args)
 {
     pskv_py_store *self = (pskv_py_store *)object;

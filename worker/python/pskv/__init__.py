@@ -15,6 +15,7 @@ from ._errors import (
     Error,
     FatalError,
     ForkedError,
+    FullError,
     InterruptedCallError,
     JobFailedError,
     MismatchError,
@@ -24,6 +25,7 @@ from ._errors import (
     OutOfMemoryError,
     PendingError,
     RefusedError,
+    SetbackError,
     SystemCallError,
 )
 from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, Add, Assign, Optimizer, RMSprop
@@ -48,6 +50,7 @@ __all__ = [
     "Error",
     "FatalError",
     "ForkedError",
+    "FullError",
     "InterruptedCallError",
     "JobFailedError",
     "KeyInfo",
@@ -60,6 +63,7 @@ __all__ = [
     "PendingError",
     "RMSprop",
     "RefusedError",
+    "SetbackError",
     "Store",
     "SystemCallError",
     "Ticket",

@@ -30,11 +30,19 @@ class MismatchError(Error, ValueError):
     """Shapes, dtypes, options or collectives disagree."""
 
 
-class NonFiniteError(Error, FloatingPointError):
-    """The call completed, but NaN or infinity cancelled an update."""
+class SetbackError(Error):
+    """The call completed, but an update was not made in full."""
 
     result: Any = None
     """What the call would have returned."""
+
+
+class NonFiniteError(SetbackError, FloatingPointError):
+    """The call completed, but NaN or infinity cancelled an update."""
+
+
+class FullError(SetbackError, MemoryError):
+    """The call completed, but a server had no room for new rows."""
 
 
 class PendingError(Error, TimeoutError):
@@ -102,10 +110,11 @@ _BY_STATUS: dict[int, type[Error]] = {
     14: OutOfMemoryError,
     15: SystemCallError,
     16: DataError,
+    17: FullError,
 }
 
 # Tracebacks and pickles should show the public names.
-for _class in (Error, FatalError, *_BY_STATUS.values()):
+for _class in (Error, FatalError, SetbackError, *_BY_STATUS.values()):
     _class.__module__ = "pskv"
 
 

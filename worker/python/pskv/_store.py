@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from . import _arguments, _core, _failure, _optimizers
 from ._arguments import Key, Keys
 from ._arrays import DTYPE_NAMES, Array, Layout, as_array
-from ._errors import ArgumentError, NonFiniteError
+from ._errors import ArgumentError, SetbackError
 from ._optimizers import Optimizer
 from ._ticket import Ticket, check_process
 
@@ -299,7 +299,7 @@ class Store:
         layouts, values, outs, result = self._arrange(key, value, out)
         try:
             self._core.exchange(layouts, values, outs, _priority(priority), _weight(weight))
-        except NonFiniteError as error:
+        except SetbackError as error:
             error.result = result
             raise
         return result
@@ -345,7 +345,7 @@ class Store:
         gathered: list[bytes | None] = []
         try:
             self._core.allgather(_to_bytes(data), gathered)
-        except NonFiniteError as error:
+        except SetbackError as error:
             error.result = gathered
             raise
         return gathered

@@ -9,7 +9,7 @@ import time
 from typing import Generic, TypeVar
 
 from . import _arguments, _core
-from ._errors import ArgumentError, ForkedError, NonFiniteError, PendingError
+from ._errors import ArgumentError, ForkedError, PendingError, SetbackError
 
 _Result_co = TypeVar("_Result_co", covariant=True)
 _MAX_TIMEOUT_S = 1e9
@@ -48,7 +48,7 @@ class Ticket(Generic[_Result_co]):
                     self._request.wait(-1)
             else:
                 self._wait_for(_arguments.number(timeout, "timeout"))
-        except NonFiniteError as error:
+        except SetbackError as error:
             error.result = self._result
             raise
         return self._result
