@@ -7,10 +7,13 @@
 #include "common/random.h"
 #include "common/sized.h"
 
+static const pskv_shard_options everything = {
+    .size = sizeof everything, .num_parts = 1, .num_loaders = 1};
+
 pskv_status pskv_shard_check(const pskv_shard_options *given, pskv_shard_options *shard,
                              pskv_error *error)
 {
-    pskv_shard_options s = {.size = sizeof s, .num_parts = 1};
+    pskv_shard_options s = everything;
     pskv_status status =
         given ? pskv_sized_read(given, &s, sizeof s, "pskv_shard_options", error) : PSKV_OK;
     if (status != PSKV_OK)
@@ -96,7 +99,7 @@ pskv_status pskv_shard_count(uint64_t n, const pskv_shard_options *shard, uint64
 {
     if (!count)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "count is NULL");
-    pskv_shard_options checked;
+    pskv_shard_options checked = everything;
     pskv_status status = check_required(shard, &checked, error);
     if (status == PSKV_OK)
         *count = pskv_shard_dealt_count(&checked, n);
@@ -108,7 +111,7 @@ pskv_status pskv_shard_indices(uint64_t n, const pskv_shard_options *shard, uint
 {
     if (count && !indices)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "indices is NULL");
-    pskv_shard_options checked;
+    pskv_shard_options checked = everything;
     pskv_status status = check_required(shard, &checked, error);
     if (status != PSKV_OK)
         return status;

@@ -65,11 +65,9 @@ pskv_status pskv_stored_find(const char *path, pskv_stored *stored, pskv_error *
 static pskv_status open_stored(pskv_source *source, const pskv_stored *stored, pskv_error *error)
 {
     int fd = open(stored->path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return cannot_read(stored->path, error);
     *source = (pskv_source){.stored = stored, .fd = fd};
     struct stat facts;
-    if (fstat(fd, &facts) != 0)
+    if (fd < 0 || fstat(fd, &facts) != 0)
         return cannot_read(stored->path, error);
     if ((uint64_t)facts.st_size != stored->size || modified_ns(&facts) != stored->modified_ns)
         return changed(stored, error);
@@ -289,7 +287,7 @@ void pskv_source_close(pskv_source *source)
         inflateEnd(&source->inflater->stream);
     free(source->inflater);
     pskv_pile_free(&source->buffer);
-    if (source->stored)
+    if (source->stored && source->fd >= 0)
         close(source->fd);
     *source = (pskv_source){0};
 }
