@@ -11,7 +11,8 @@ const char **pskv_py_strings(PyObject *tuple)
         return NULL;
     }
     for (Py_ssize_t index = 0; index < count; index++) {
-        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, index), "s", &strings[index])) {
+        PyObject *item = PyTuple_GET_ITEM(tuple, index);
+        if (!PyArg_Parse(item, PyBytes_Check(item) ? "y" : "s", &strings[index])) {
             PyMem_Free((void *)strings);
             return NULL;
         }
@@ -52,4 +53,23 @@ int pskv_py_optimizer(PyObject *object, void *optimizer)
     pskv_error error;
     pskv_status status = pskv_optimizer_defaults((pskv_rule)rule, result, &error);
     return pskv_py_call_succeeded(status, &error) && read_hyperparameters(fields, result);
+}
+
+int pskv_py_uint64(PyObject *object, void *number)
+{
+    *(uint64_t *)number = PyLong_AsUnsignedLongLong(object);
+    return !PyErr_Occurred();
+}
+
+PyObject *pskv_py_integers(const int64_t *numbers, int64_t count)
+{
+    PyObject *tuple = PyTuple_New(count);
+    for (Py_ssize_t index = 0; tuple && index < count; index++) {
+        PyObject *number = PyLong_FromLongLong(numbers[index]);
+        if (number)
+            PyTuple_SET_ITEM(tuple, index, number);
+        else
+            Py_CLEAR(tuple);
+    }
+    return tuple;
 }

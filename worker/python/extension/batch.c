@@ -2,12 +2,15 @@
 
 #include <string.h>
 
+#define VIEWS_PER_ITEM 3 /* the value, out and the ids */
+
 /* The fields of pskv._arrays.Layout. */
 enum {
     LAYOUT_NAME,
     LAYOUT_DTYPE_CODE,
     LAYOUT_SHAPE,
     LAYOUT_DTYPE,
+    LAYOUT_IS_TABLE,
     NUM_LAYOUT_FIELDS
 };
 
@@ -165,7 +168,7 @@ pskv_py_batch *pskv_py_batch_new(PyObject *layouts, PyObject *values, PyObject *
     batch->layouts = layouts;
     batch->num_items = (uint64_t)count;
     batch->items = PyMem_Calloc((size_t)count, sizeof *batch->items);
-    batch->views = PyMem_Calloc((size_t)count, 2 * sizeof *batch->views);
+    batch->views = PyMem_Calloc((size_t)count, VIEWS_PER_ITEM * sizeof *batch->views);
     bool ok = batch->items && batch->views;
     if (!ok)
         PyErr_NoMemory();
@@ -177,6 +180,45 @@ pskv_py_batch *pskv_py_batch_new(PyObject *layouts, PyObject *values, PyObject *
     return NULL;
 }
 
+static bool fill_table(pskv_py_batch *batch, Py_ssize_t index, PyObject *ids)
+{
+    const pskv_item *item = &batch->items[index];
+    uint64_t shape[PSKV_MAX_DIMS];
+    uint32_t ndim = pskv_py_batch_shape(batch, (uint64_t)index, shape);
+    uint32_t dim = ndim > 0 ? (uint32_t)shape[ndim - 1] : 0;
+    if (dim == 0)
+        return refuse_layout();
+    pskv_row_item *table = &batch->tables[index];
+    *table = (pskv_row_item){.key = item->key,
+                             .dtype = item->dtype,
+                             .dim = dim,
+                             .count = item->count / dim,
+                             .values = item->value,
+                             .out = item->out};
+    if (ids == Py_None)
+        return true;
+    Py_buffer *view = &batch->views[batch->num_views];
+    if (PyObject_GetBuffer(PyTuple_GET_ITEM(ids, index), view, PyBUF_SIMPLE) < 0)
+        return false;
+    batch->num_views++;
+    table->ids = view->buf;
+    return (uint64_t)view->len == table->count * sizeof *table->ids || refuse_layout();
+}
+
+bool pskv_py_batch_add_ids(pskv_py_batch *batch, PyObject *ids)
+{
+    Py_ssize_t count = (Py_ssize_t)batch->num_items;
+    if (!is_none_or_tuple_of(ids, count))
+        return refuse_layout();
+    batch->tables = PyMem_Calloc((size_t)count, sizeof *batch->tables);
+    bool ok = batch->tables;
+    if (!ok)
+        PyErr_NoMemory();
+    for (Py_ssize_t index = 0; ok && index < count; index++)
+        ok = fill_table(batch, index, ids);
+    return ok;
+}
+
 void pskv_py_batch_free(pskv_py_batch *batch)
 {
     if (!batch)
@@ -185,6 +227,7 @@ void pskv_py_batch_free(pskv_py_batch *batch)
         PyBuffer_Release(&batch->views[index]);
     Py_DECREF(batch->layouts);
     PyMem_Free(batch->views);
+    PyMem_Free(batch->tables);
     PyMem_Free(batch->items);
     PyMem_Free(batch);
 }

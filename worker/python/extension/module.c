@@ -1,5 +1,7 @@
 /* pskv._core: pskv.h for the package's Python code. pskv/_core.pyi describes it. */
+#include "dlpack.h"
 #include "exit.h"
+#include "reader.h"
 #include "request.h"
 #include "store.h"
 
@@ -30,6 +32,7 @@ static PyObject *thread_has_called(PyObject *module, PyObject *unused)
 static PyMethodDef functions[] = {
     {"kept_stores", kept_stores, METH_NOARGS, NULL},
     {"set_exit_reason", set_exit_reason, METH_VARARGS, NULL},
+    {"shard", pskv_py_shard, METH_VARARGS, NULL},
     {"thread_has_called", thread_has_called, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -48,6 +51,8 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &pskv_py_store_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_request_type) < 0 ||
+                   PyModule_AddType(module, &pskv_py_reader_type) < 0 ||
+                   PyModule_AddType(module, &pskv_py_tensor_type) < 0 ||
                    PyModule_AddStringConstant(module, "VERSION", PSKV_VERSION) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_DIMS", PSKV_MAX_DIMS) < 0))
         Py_CLEAR(module);

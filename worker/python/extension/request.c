@@ -72,9 +72,11 @@ static bool read_exchange(PyObject *args, exchange *to)
     PyObject *layouts;
     PyObject *values;
     PyObject *outs;
+    PyObject *ids;
     PyObject *weight;
     to->options = PSKV_CALL_OPTIONS_INIT;
-    if (!PyArg_ParseTuple(args, "OOOiO", &layouts, &values, &outs, &to->options.priority, &weight))
+    if (!PyArg_ParseTuple(args, "OOOOiOp", &layouts, &values, &outs, &ids, &to->options.priority,
+                          &weight, &to->options.no_create))
         return false;
     to->pushes = values != Py_None;
     to->pulls = outs != Py_None;
@@ -82,12 +84,20 @@ static bool read_exchange(PyObject *args, exchange *to)
     if (to->options.weighted && !PyArg_Parse(weight, "d", &to->options.weight))
         return false;
     to->batch = pskv_py_batch_new(layouts, values, outs);
+    if (to->batch && ids != Py_None && !pskv_py_batch_add_ids(to->batch, ids)) {
+        pskv_py_batch_free(to->batch);
+        return false;
+    }
     return to->batch != NULL;
 }
 
 static pskv_status run(pskv_store *store, const exchange *what, pskv_error *error)
 {
     const pskv_py_batch *batch = what->batch;
+    if (batch->tables && what->pulls)
+        return pskv_pull_rows(store, batch->tables, batch->num_items, &what->options, error);
+    if (batch->tables)
+        return pskv_push_rows(store, batch->tables, batch->num_items, &what->options, error);
     if (!what->pulls)
         return pskv_push(store, batch->items, batch->num_items, &what->options, error);
     if (!what->pushes)
@@ -100,6 +110,10 @@ static pskv_status start(pskv_store *store, const exchange *what, pskv_error *er
     pskv_py_batch *batch = what->batch;
     const pskv_call_options *options = &what->options;
     pskv_ticket *ticket = &batch->ticket;
+    if (batch->tables && what->pulls)
+        return pskv_pull_rows_async(store, batch->tables, batch->num_items, options, ticket, error);
+    if (batch->tables)
+        return pskv_push_rows_async(store, batch->tables, batch->num_items, options, ticket, error);
     if (!what->pulls)
         return pskv_push_async(store, batch->items, batch->num_items, options, ticket, error);
     if (!what->pushes)

@@ -178,6 +178,50 @@ static PyObject *store_init(PyObject *object, PyObject *args)
     return result;
 }
 
+static PyObject *init_table(pskv_py_store *self, const pskv_row_item *first_rows,
+                            pskv_table_options options)
+{
+    options.dim = first_rows->dim;
+    options.dtype = first_rows->dtype;
+    options.num_values = first_rows->count;
+    options.ids = first_rows->ids;
+    options.values = first_rows->values;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_init_table(self->store, first_rows->key, &options, &error);
+    return finish(self, &call, status, &error);
+}
+
+static PyObject *store_init_table(PyObject *object, PyObject *args)
+{
+    pskv_table_options options = PSKV_TABLE_OPTIONS_INIT;
+    PyObject *layouts;
+    PyObject *values;
+    PyObject *ids;
+    int fill;
+    int reduce;
+    int mode;
+    pskv_optimizer optimizer;
+    if (!PyArg_ParseTuple(args, "OOOidO&O&O&iiIO&", &layouts, &values, &ids, &fill, &options.std,
+                          pskv_py_uint64, &options.seed, pskv_py_uint64, &options.rows,
+                          pskv_py_uint64, &options.max_bytes, &reduce, &mode, &options.staleness,
+                          pskv_py_optimizer, &optimizer))
+        return NULL;
+    options.fill = (pskv_fill)fill;
+    options.reduce = (pskv_reduce)reduce;
+    options.mode = (pskv_mode)mode;
+    options.optimizer = optimizer.rule == PSKV_RULE_NONE ? NULL : &optimizer;
+    pskv_py_batch *batch = pskv_py_batch_new(layouts, values, Py_None);
+    PyObject *result = NULL;
+    if (batch && batch->num_items != 1)
+        PyErr_SetString(PyExc_TypeError, "expected one table");
+    else if (batch && pskv_py_batch_add_ids(batch, ids))
+        result = init_table((pskv_py_store *)object, batch->tables, options);
+    pskv_py_batch_free(batch);
+    return result;
+}
+
 static PyObject *store_describe(PyObject *object, PyObject *args)
 {
     pskv_py_store *self = (pskv_py_store *)object;
@@ -192,16 +236,9 @@ static PyObject *store_describe(PyObject *object, PyObject *args)
     pskv_py_call_end(&call);
     if (!pskv_py_store_succeeded(self, status, &error))
         return NULL;
-    PyObject *shape = PyTuple_New(info.ndim);
-    for (uint32_t axis = 0; shape && axis < info.ndim; axis++) {
-        PyObject *size = PyLong_FromUnsignedLongLong(info.shape[axis]);
-        if (size)
-            PyTuple_SET_ITEM(shape, axis, size);
-        else
-            Py_CLEAR(shape);
-    }
-    return Py_BuildValue("iNiiI", (int)info.dtype, shape, (int)info.reduce, (int)info.mode,
-                         info.staleness);
+    PyObject *shape = pskv_py_integers((const int64_t *)info.shape, info.ndim);
+    return Py_BuildValue("iNiiIiK", (int)info.dtype, shape, (int)info.reduce, (int)info.mode,
+                         info.staleness, info.table, (unsigned long long)info.rows);
 }
 
 static PyObject *store_version(PyObject *object, PyObject *args)
@@ -322,6 +359,7 @@ static PyMethodDef store_methods[] = {
     {"abort", store_abort, METH_VARARGS, NULL},
     {"membership", store_membership, METH_NOARGS, NULL},
     {"init", store_init, METH_VARARGS, NULL},
+    {"init_table", store_init_table, METH_VARARGS, NULL},
     {"describe", store_describe, METH_VARARGS, NULL},
     {"version", store_version, METH_VARARGS, NULL},
     {"set_optimizer", store_set_optimizer, METH_VARARGS, NULL},

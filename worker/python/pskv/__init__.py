@@ -6,6 +6,7 @@ with pskv.create("dist_sync") as kv:
 """
 
 from . import _core
+from ._batch import Batch, DatasetInfo, Record
 from ._errors import (
     ArgumentError,
     ClosedError,
@@ -28,8 +29,22 @@ from ._errors import (
     SetbackError,
     SystemCallError,
 )
-from ._optimizers import FTRL, SGD, Adagrad, Adam, AdamW, Add, Assign, Optimizer, RMSprop
-from ._store import KeyInfo, Store, create
+from ._keys import KeyInfo
+from ._optimizers import (
+    FTRL,
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    Add,
+    Assign,
+    Optimizer,
+    RMSprop,
+    RowwiseAdagrad,
+)
+from ._reader import Reader
+from ._shards import shard
+from ._store import Store, create
 from ._ticket import Ticket
 
 __version__ = _core.VERSION
@@ -43,9 +58,11 @@ __all__ = [
     "Add",
     "ArgumentError",
     "Assign",
+    "Batch",
     "ClosedError",
     "ConfigError",
     "DataError",
+    "DatasetInfo",
     "DeadlockError",
     "Error",
     "FatalError",
@@ -62,10 +79,14 @@ __all__ = [
     "OutOfMemoryError",
     "PendingError",
     "RMSprop",
+    "Reader",
+    "Record",
     "RefusedError",
+    "RowwiseAdagrad",
     "SetbackError",
     "Store",
     "SystemCallError",
     "Ticket",
     "create",
+    "shard",
 ]

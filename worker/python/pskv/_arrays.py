@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar, Union
 
 import numpy as np
 import numpy.typing as npt
 
-from . import _core
+from . import _core, _tensors
 from ._errors import ArgumentError, MismatchError
+from ._tensors import Array, dtype_name
 
-Array = npt.NDArray[Any]
+
+class SupportsDLPack(Protocol):
+    def __dlpack__(self) -> object: ...
+
+
+Tensor = Union[npt.ArrayLike, SupportsDLPack]
+Out = TypeVar("Out", bound=Tensor)
 
 # By pskv_dtype.
 DTYPE_NAMES = {1: "float32", 2: "float64", 3: "float16", 4: "bfloat16", 5: "int32", 6: "int64"}
-_DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
+DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 
 
 class Layout(NamedTuple):
@@ -27,18 +34,18 @@ class Layout(NamedTuple):
     dtype_code: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None  # None for bfloat16 without ml_dtypes
+    is_table: bool  # then the shape is that of one row, or of one call's rows
 
     @staticmethod
-    def of_key(name: str, dtype_code: int, shape: tuple[int, ...]) -> Layout:
-        return Layout(name, dtype_code, shape, _numpy_dtype(DTYPE_NAMES[dtype_code]))
+    def of_key(name: str, dtype_code: int, shape: tuple[int, ...], table: bool = False) -> Layout:
+        return Layout(name, dtype_code, shape, _numpy_dtype(DTYPE_NAMES[dtype_code]), table)
 
     @staticmethod
     def of_array(name: str, array: Array) -> Layout:
-        dtype_code = _DTYPE_CODES.get(array.dtype.name)
+        dtype_code = DTYPE_CODES.get(dtype_name(array.dtype))
         if dtype_code is None:
             raise ArgumentError(
-                f'key "{name}" cannot have dtype {array.dtype}: '
-                f"use one of {', '.join(_DTYPE_CODES)}"
+                f'key "{name}" cannot have dtype {array.dtype}: use one of {", ".join(DTYPE_CODES)}'
             )
         if array.ndim > _core.MAX_DIMS:
             raise ArgumentError(
@@ -46,40 +53,46 @@ class Layout(NamedTuple):
             )
         return Layout.of_key(name, dtype_code, array.shape)
 
+    @property
+    def title(self) -> str:
+        return f'{"table" if self.is_table else "key"} "{self.name}"'
+
+    def repeated(self, shape: tuple[int, ...]) -> Layout:
+        """From the layout of a table's row, that of the rows for ids of this shape."""
+        return Layout(self.name, self.dtype_code, shape + self.shape, self.dtype, True)
+
     def empty(self) -> Array:
         if self.dtype is None:
-            raise ArgumentError(f'key "{self.name}" holds bfloat16: install ml_dtypes to pull it')
+            raise ArgumentError(
+                f"{self.title} holds bfloat16, which NumPy lacks: pass out=, or install ml_dtypes"
+            )
         return np.empty(self.shape, self.dtype)
 
     def source(self, value: object) -> Array:
         """The bytes to push for `value`: its own if possible, or else a copy's."""
-        array = as_array(self.name, value)
-        if _is_plain_numbers(value):
+        array = _tensors.to_read(value, f"{self.title}: the value")
+        if is_plain_numbers(value):
             array = self._cast(array)
+            if array.shape == (0,) and 0 in self.shape:
+                array = array.reshape(self.shape)
         self._check(array, "the value")
-        return _as_bytes(np.require(array, self.dtype, ["C_CONTIGUOUS", "ALIGNED"]))
+        if not (array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative):
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        return _as_bytes(array)
 
     def target(self, out: object) -> Array:
         """The bytes of `out`. A copy would lose the result, so what does not fit is refused."""
-        if not isinstance(out, np.ndarray):
-            out = self._view_of_buffer(out)
-        self._check(out, "out")
+        array = _tensors.to_write(out, f"{self.title}: out")
+        self._check(array, "out")
         for holds, need in (
-            (out.flags.writeable, "writable"),
-            (out.flags.c_contiguous, "contiguous and row-major"),
-            (out.flags.aligned, "aligned"),
-            (out.dtype.isnative, "in native byte order"),
+            (array.flags.writeable, "writable"),
+            (array.flags.c_contiguous, "contiguous and row-major"),
+            (array.flags.aligned, "aligned"),
+            (array.dtype.isnative, "in native byte order"),
         ):
             if not holds:
-                raise ArgumentError(f'key "{self.name}": out must be {need}')
-        return _as_bytes(as_array(self.name, out))
-
-    def _view_of_buffer(self, out: Any) -> Array:
-        try:
-            return np.asarray(memoryview(out))
-        except TypeError:
-            kind = type(out).__name__
-            raise ArgumentError(f'key "{self.name}": out must be an array, not {kind}') from None
+                raise ArgumentError(f"{self.title}: out must be {need}")
+        return _as_bytes(array)
 
     def _cast(self, array: Array) -> Array:
         """Python's numbers have no dtype, so they take the key's if it can stand for them."""
@@ -90,28 +103,19 @@ class Layout(NamedTuple):
         return cast if self.dtype.kind != "i" or np.array_equal(cast, array) else array
 
     def _check(self, array: Array, what: str) -> None:
-        dtype = DTYPE_NAMES[self.dtype_code]
-        if array.dtype.name != dtype:
-            raise MismatchError(
-                f'key "{self.name}" has dtype {dtype}, but {what} has dtype {array.dtype.name}'
-            )
+        # A dtype's name is slow to get.
+        if self.dtype is None or array.dtype != self.dtype:
+            ours, theirs = DTYPE_NAMES[self.dtype_code], dtype_name(array.dtype)
+            if ours != theirs:
+                raise MismatchError(f"{self.title} has dtype {ours}, but {what} has dtype {theirs}")
         if array.shape != self.shape:
+            need = "needs, for these ids," if self.is_table else "has"
             raise MismatchError(
-                f'key "{self.name}" has shape {self.shape}, but {what} has shape {array.shape}'
+                f"{self.title} {need} shape {self.shape}, but {what} has shape {array.shape}"
             )
 
 
-def as_array(name: str, value: object) -> Array:
-    try:
-        array = np.asanyarray(value)
-    except (TypeError, ValueError) as error:
-        raise ArgumentError(f'key "{name}": the value is not an array: {error}') from error
-    if type(array) is not np.ndarray and np.ma.is_masked(array):
-        raise ArgumentError(f'key "{name}": the array has masked elements: fill them first')
-    return np.asarray(array)
-
-
-def _is_plain_numbers(value: object) -> bool:
+def is_plain_numbers(value: object) -> bool:
     while isinstance(value, (list, tuple)):
         value = value[0] if value else 0
     return type(value) in (int, float)

@@ -1,8 +1,9 @@
-from typing import final
+from typing import Any, final
 
 from typing_extensions import Self, TypeAlias
 
 from ._arrays import Layout
+from ._shards import Shard
 
 VERSION: str
 MAX_DIMS: int
@@ -43,8 +44,24 @@ class Store:
         optimizer: _Optimizer | None,
         /,
     ) -> None: ...
-    def describe(self, key: str, /) -> tuple[int, tuple[int, ...], int, int, int]:
-        """The dtype, shape, reduction, mode and staleness."""
+    def init_table(
+        self,
+        layouts: tuple[Layout],
+        values: _Arrays,
+        ids: _Arrays | None,
+        fill: int,
+        std: float,
+        seed: int,
+        rows: int,
+        max_bytes: int,
+        reduce: int,
+        mode: int,
+        staleness: int,
+        optimizer: _Optimizer | None,
+        /,
+    ) -> None: ...
+    def describe(self, key: str, /) -> tuple[int, tuple[int, ...], int, int, int, int, int]:
+        """The dtype, shape, reduction, mode, staleness, whether it is a table, and its rows."""
 
     def version(self, key: str, /) -> int: ...
     def set_optimizer(self, keys: tuple[str, ...], optimizer: _Optimizer | None, /) -> None: ...
@@ -54,24 +71,50 @@ class Store:
         layouts: tuple[Layout, ...],
         values: _Arrays | None,
         outs: _Arrays | None,
+        ids: _Arrays | None,
         priority: int,
         weight: float | None,
+        no_create: bool,
         /,
     ) -> None:
-        """Pushes `values` if they are given, and pulls into `outs` if they are."""
+        """Pushes `values` if given, and pulls into `outs` if given. `ids` make them rows."""
 
     def exchange_async(
         self,
         layouts: tuple[Layout, ...],
         values: _Arrays | None,
         outs: _Arrays | None,
+        ids: _Arrays | None,
         priority: int,
         weight: float | None,
+        no_create: bool,
         /,
     ) -> Request: ...
     def barrier(self) -> None: ...
     def allgather(self, data: bytes, gathered: list[bytes | None], /) -> None: ...
 
+@final
+class Tensor:
+    def __new__(cls, capsule: object, /) -> Self: ...
+    def describe(
+        self,
+    ) -> tuple[int, bool, int, tuple[int, int, int], tuple[int, ...], tuple[int, ...] | None]:
+        """The address, whether it is read-only, and DLPack's device, dtype, shape and strides."""
+
+@final
+class Reader:
+    def __new__(
+        cls, paths: tuple[bytes, ...], shard: Shard, options: tuple[object, ...], /
+    ) -> Self: ...
+    def describe(self) -> tuple[Any, ...]: ...
+    def next(self, with_origin: bool, /) -> bytes | tuple[Any, ...] | None: ...
+    def next_batch(self, max_rows: int, /) -> tuple[Any, ...] | None: ...
+    def restart(self, shard: Shard, /) -> None: ...
+    def save(self) -> bytes: ...
+    def restore(self, position: bytes, /) -> int:
+        """Returns the saved epoch."""
+
+def shard(n: int, shard: Shard, /) -> bytearray: ...
 def kept_stores() -> list[Store]: ...
 def set_exit_reason(reason: str, /) -> None: ...
 def thread_has_called() -> bool: ...

@@ -54,7 +54,7 @@ class ForkedError(Error):
 
 
 class ClosedError(Error):
-    """The store was closed."""
+    """The store or the reader was closed."""
 
 
 class OutOfMemoryError(Error, MemoryError):

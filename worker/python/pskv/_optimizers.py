@@ -94,6 +94,20 @@ class Adagrad(Optimizer):
 
 
 @dataclass(frozen=True)
+class RowwiseAdagrad(Optimizer):
+    """For tables: Adagrad with one accumulator for each row, of its mean squared gradient."""
+
+    _RULE = 9
+    lr: float = 0.01
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+    rescale: float = 1.0
+    clip: float | None = None
+
+
+@dataclass(frozen=True)
 class RMSprop(Optimizer):
     """As torch.optim.RMSprop."""
 

@@ -1,0 +1,189 @@
+"""The store's calls on dense keys."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+from . import _arguments, _keys, _optimizers, _tensors
+from ._arguments import Key, Keys
+from ._arrays import Layout, Out, Tensor
+from ._keys import ABSENT, Call, KeyCalls
+from ._optimizers import Optimizer
+from ._tensors import Array
+from ._ticket import Ticket
+
+
+class DenseCalls(KeyCalls):
+    def init(
+        self,
+        key: Keys,
+        value: Tensor | Sequence[Tensor],
+        *,
+        reduce: Literal["sum", "mean"] = "sum",
+        optimizer: Optimizer | None = None,
+        mode: Literal["sync", "stale", "async"] | None = None,
+        staleness: int | None = None,
+    ) -> None:
+        """Creates a key with rank 0's value. A second call that agrees changes nothing.
+
+        `mode` and `staleness` replace the store's for this key.
+        """
+        consistency = _keys.encode_consistency(reduce, mode, staleness)
+        keys = _arguments.several_keys(key)
+        names = _arguments.key_names(key if keys is None else keys)
+        values = (value,) if keys is None else _arguments.one_per_key(value, len(keys), "values")
+        arrays = tuple(
+            _tensors.to_read(each, f'key "{name}": the value') for name, each in zip(names, values)
+        )
+        self._core.init(
+            tuple(map(Layout.of_array, names, arrays)),
+            arrays,
+            *consistency,
+            None if optimizer is None else _optimizers.encode(optimizer),
+        )
+
+    def push(
+        self,
+        key: Keys,
+        value: Tensor | Sequence[Tensor],
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> None:
+        """Contributes `value`, and returns once it may be reused.
+
+        `weight` is for keys that reduce by mean. A higher `priority` is sent first.
+        """
+        self._run(self._arrange(key, value, ABSENT), weight, priority)
+
+    @overload
+    def pull(  # type: ignore[overload-overlap]
+        self, key: Key, out: None = None, *, priority: int = 0
+    ) -> Array: ...
+    @overload
+    def pull(self, key: Key, out: Out, *, priority: int = 0) -> Out: ...
+    @overload
+    def pull(
+        self, key: Sequence[Key], out: Sequence[Any] | None = None, *, priority: int = 0
+    ) -> list[Any]: ...
+    def pull(self, key: Keys, out: object = None, *, priority: int = 0) -> Any:
+        """The key's value, in `out` or a new array. It reflects this worker's earlier pushes."""
+        return self._run(self._arrange(key, ABSENT, out), None, priority)
+
+    @overload
+    def pushpull(  # type: ignore[overload-overlap]
+        self,
+        key: Key,
+        value: Tensor,
+        out: None = None,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Array: ...
+    @overload
+    def pushpull(
+        self,
+        key: Key,
+        value: Tensor,
+        out: Out,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Out: ...
+    @overload
+    def pushpull(
+        self,
+        key: Sequence[Key],
+        value: Sequence[Tensor],
+        out: Sequence[Any] | None = None,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> list[Any]: ...
+    def pushpull(
+        self,
+        key: Keys,
+        value: object,
+        out: object = None,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Any:
+        """`push`, then `pull`, in one round trip. `out` may be `value` itself."""
+        return self._run(self._arrange(key, value, out), weight, priority)
+
+    def push_async(
+        self,
+        key: Keys,
+        value: Tensor | Sequence[Tensor],
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Ticket[None]:
+        """`push` without waiting."""
+        return self._start(self._arrange(key, value, ABSENT), weight, priority)
+
+    @overload
+    def pull_async(  # type: ignore[overload-overlap]
+        self, key: Key, out: None = None, *, priority: int = 0
+    ) -> Ticket[Array]: ...
+    @overload
+    def pull_async(self, key: Key, out: Out, *, priority: int = 0) -> Ticket[Out]: ...
+    @overload
+    def pull_async(
+        self, key: Sequence[Key], out: Sequence[Any] | None = None, *, priority: int = 0
+    ) -> Ticket[list[Any]]: ...
+    def pull_async(self, key: Keys, out: object = None, *, priority: int = 0) -> Ticket[Any]:
+        """`pull` without waiting."""
+        return self._start(self._arrange(key, ABSENT, out), None, priority)
+
+    @overload
+    def pushpull_async(  # type: ignore[overload-overlap]
+        self,
+        key: Key,
+        value: Tensor,
+        out: None = None,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Ticket[Array]: ...
+    @overload
+    def pushpull_async(
+        self,
+        key: Key,
+        value: Tensor,
+        out: Out,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Ticket[Out]: ...
+    @overload
+    def pushpull_async(
+        self,
+        key: Sequence[Key],
+        value: Sequence[Tensor],
+        out: Sequence[Any] | None = None,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Ticket[list[Any]]: ...
+    def pushpull_async(
+        self,
+        key: Keys,
+        value: object,
+        out: object = None,
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Ticket[Any]:
+        """`pushpull` without waiting."""
+        return self._start(self._arrange(key, value, out), weight, priority)
+
+    def _arrange(self, key: Keys, value: object, out: object) -> Call:
+        cache, name = self._layouts, _arguments.key_name
+        keys = _arguments.several_keys(key)
+        if keys is None:
+            return _keys.call_of_one(cache[key if type(key) is str else name(key)], value, out)
+        layouts = tuple([cache[each if type(each) is str else name(each)] for each in keys])
+        return _keys.call_of_several(layouts, value, out)

@@ -1,0 +1,168 @@
+"""What dense keys and tables share: their options, and the way a push or pull is made."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Optional, overload
+
+from . import _arguments, _core, _optimizers
+from ._arguments import Key, Keys
+from ._arrays import DTYPE_NAMES, Layout
+from ._errors import ArgumentError, MismatchError, SetbackError
+from ._optimizers import Optimizer
+from ._ticket import Ticket
+
+# pskv_mode and pskv_reduce.
+DEFAULT, SYNC, STALE, ASYNC = range(4)
+_MODE_NAMES = {SYNC: "sync", STALE: "stale", ASYNC: "async"}
+_KEY_MODES = {"sync": SYNC, "stale": STALE, "async": ASYNC}
+_REDUCTIONS = {"sum": 0, "mean": 1}
+
+# In place of a pull's value, or a push's out.
+ABSENT: Any = object()
+
+_PerKey = Optional[tuple[object, ...]]
+# The layouts, values, outs and ids of a push or pull, and what it will return.
+Call = tuple[tuple[Layout, ...], _PerKey, _PerKey, _PerKey, object]
+
+
+@dataclass(frozen=True)
+class KeyInfo:
+    """What `init` or `init_table` fixed about a key."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    reduce: str
+    mode: str
+    staleness: int | None
+    table: bool = False  # then the shape is that of one row
+    rows: int | None = None  # a table's fixed number of rows
+
+
+class KeyCalls:
+    def __init__(self, core: _core.Store) -> None:
+        self._core = core
+        self._pid = os.getpid()
+        self._layouts = _LayoutCache(core, tables=False)
+        self._row_layouts = _LayoutCache(core, tables=True)
+
+    def describe(self, key: Key) -> KeyInfo:
+        """The key's dtype, shape and options."""
+        name = _arguments.key_name(key)
+        dtype, shape, reduce, mode, staleness, table, rows = self._core.describe(name)
+        return KeyInfo(
+            DTYPE_NAMES[dtype],
+            shape,
+            list(_REDUCTIONS)[reduce],
+            _MODE_NAMES[mode],
+            staleness if mode == STALE else None,
+            bool(table),
+            rows or None,
+        )
+
+    @overload
+    def version(self, key: Key) -> int: ...  # type: ignore[overload-overlap]
+    @overload
+    def version(self, key: Sequence[Key]) -> list[int]: ...
+    def version(self, key: Keys) -> int | list[int]:
+        """The number of updates to the key so far, this worker's own included."""
+        keys = _arguments.several_keys(key)
+        if keys is None:
+            return self._core.version(_arguments.key_name(key))
+        return [self._core.version(name) for name in _arguments.key_names(keys)]
+
+    def set_optimizer(self, optimizer: Optimizer, keys: Keys) -> None:
+        """Applies to this worker's later pushes. A key keeps its state while the class stays."""
+        self._core.set_optimizer(_arguments.key_names(keys), _optimizers.encode(optimizer))
+
+    def set_lr(self, lr: float, keys: Keys | None = None) -> None:
+        """Sets the learning rate of this worker's later pushes.
+
+        Without `keys`: of every key that it has used and that has one, if their rates are equal.
+        """
+        names = None if keys is None else _arguments.key_names(keys)
+        self._core.set_lr(names, _arguments.number(lr, "lr"))
+
+    def _run(self, call: Call, weight: float | None, priority: int, create: bool = True) -> Any:
+        layouts, values, outs, ids, result = call
+        try:
+            self._core.exchange(
+                layouts, values, outs, ids, _priority(priority), _weight(weight), not create
+            )
+        except SetbackError as error:
+            error.result = result
+            raise
+        return result
+
+    def _start(
+        self, call: Call, weight: float | None, priority: int, create: bool = True
+    ) -> Ticket[Any]:
+        layouts, values, outs, ids, result = call
+        request = self._core.exchange_async(
+            layouts, values, outs, ids, _priority(priority), _weight(weight), not create
+        )
+        return Ticket(request, result, self._pid)
+
+
+def call_of_one(layout: Layout, value: object, out: object, ids: _PerKey = None) -> Call:
+    values = None if value is ABSENT else (value,)
+    if out is ABSENT:
+        return (layout,), values, None, ids, None
+    out = layout.empty() if out is None else out
+    return (layout,), values, (out,), ids, out
+
+
+def call_of_several(
+    layouts: tuple[Layout, ...], value: object, out: object, ids: _PerKey = None
+) -> Call:
+    values = None if value is ABSENT else _arguments.one_per_key(value, len(layouts), "values")
+    if out is ABSENT:
+        return layouts, values, None, ids, None
+    out = map(Layout.empty, layouts) if out is None else out
+    outs = _arguments.one_per_key(out, len(layouts), "outs")
+    return layouts, values, outs, ids, list(outs)
+
+
+def encode_consistency(
+    reduce: str, mode: str | None, staleness: int | None
+) -> tuple[int, int, int]:
+    """A key's pskv_reduce, pskv_mode and staleness."""
+    key_mode = DEFAULT if mode is None else _arguments.choice(mode, _KEY_MODES, "mode")
+    if key_mode == SYNC and staleness is not None:
+        raise ArgumentError('mode="sync" takes no staleness: give one or the other')
+    return _arguments.choice(reduce, _REDUCTIONS, "reduction"), *with_staleness(key_mode, staleness)
+
+
+def with_staleness(mode: int, staleness: int | None) -> tuple[int, int]:
+    if staleness is not None:
+        return STALE, _arguments.integer(staleness, "staleness", 0, 2**32 - 1)
+    if mode == STALE:
+        raise ArgumentError('mode="stale" needs a staleness')
+    return mode, 0
+
+
+class _LayoutCache(dict[str, Layout]):
+    """A key's dtype and shape never change, so they are asked for once."""
+
+    def __init__(self, core: _core.Store, tables: bool) -> None:
+        self._core = core
+        self._tables = tables
+
+    def __missing__(self, name: str) -> Layout:
+        dtype_code, shape, _, _, _, table, _ = self._core.describe(_arguments.key_name(name))
+        if table and not self._tables:
+            raise MismatchError(f'key "{name}" is a table: use push_rows and pull_rows')
+        if self._tables and not table:
+            raise MismatchError(f'key "{name}" is not a table: use push and pull')
+        layout = self[name] = Layout.of_key(name, dtype_code, shape, self._tables)
+        return layout
+
+
+def _priority(priority: int) -> int:
+    return _arguments.integer(priority, "priority", -(2**31), 2**31 - 1)
+
+
+def _weight(weight: float | None) -> float | None:
+    return None if weight is None else _arguments.number(weight, "weight")

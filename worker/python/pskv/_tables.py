@@ -1,0 +1,192 @@
+"""The store's calls on tables: keys whose rows have 64-bit ids, and appear on first use."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from . import _arguments, _keys, _optimizers, _tensors
+from ._arguments import Key, Keys
+from ._arrays import DTYPE_CODES, Layout, Out, Tensor, is_plain_numbers
+from ._errors import ArgumentError
+from ._ids import to_ids
+from ._keys import ABSENT, Call, KeyCalls
+from ._optimizers import Optimizer
+from ._tensors import Array
+from ._ticket import Ticket
+
+_FILLS = {"zeros": 0, "normal": 1}  # pskv_fill
+_DTYPES = ("float32", "float64")
+_MAX_WORD = 2**64 - 1
+
+
+class TableCalls(KeyCalls):
+    def init_table(
+        self,
+        key: Key,
+        dim: int | None = None,
+        *,
+        init: Literal["normal", "zeros"] = "normal",
+        std: float = 0.01,
+        seed: int = 0,
+        optimizer: Optimizer | None = None,
+        max_bytes: int | None = None,
+        reduce: Literal["sum", "mean"] = "sum",
+        mode: Literal["sync", "stale", "async"] | None = None,
+        staleness: int | None = None,
+        rows: int | None = None,
+        dtype: object = None,
+        values: Tensor | None = None,
+        ids: Tensor | None = None,
+    ) -> None:
+        """Creates a table with rows of `dim` elements. A second call that agrees changes nothing.
+
+        A new row's value depends only on `seed`, `key` and its id. With `rows`, ids from that
+        number on are an error. With `max_bytes`, the coldest rows are evicted to stay within it.
+        Rank 0's `values` are the first rows, for `ids` or else for 0, 1, 2 and so on. `dtype` is
+        float32 or float64; it and `dim` default to those of `values`.
+        """
+        name = _arguments.key_name(key)
+        first_ids = None if ids is None else to_ids(name, ids)
+        layout = _first_rows_layout(name, dim, dtype, values, first_ids)
+        self._core.init_table(
+            (layout,),
+            (layout.empty() if values is None else values,),
+            None if first_ids is None else (first_ids,),
+            _arguments.choice(init, _FILLS, "init"),
+            _arguments.number(std, "std"),
+            _arguments.integer(seed, "seed", 0, _MAX_WORD),
+            _limit(rows, "rows"),
+            _limit(max_bytes, "max_bytes"),
+            *_keys.encode_consistency(reduce, mode, staleness),
+            None if optimizer is None else _optimizers.encode(optimizer),
+        )
+
+    def push_rows(
+        self,
+        key: Keys,
+        ids: Tensor | Sequence[Tensor],
+        grads: Tensor | Sequence[Tensor],
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> None:
+        """Contributes a row of `grads` for each id. The rows of a repeated id are summed.
+
+        A push of no rows still takes its place in the round, with its `weight`.
+        """
+        self._run(self._arrange_rows(key, ids, grads, ABSENT), weight, priority)
+
+    def push_rows_async(
+        self,
+        key: Keys,
+        ids: Tensor | Sequence[Tensor],
+        grads: Tensor | Sequence[Tensor],
+        *,
+        weight: float | None = None,
+        priority: int = 0,
+    ) -> Ticket[None]:
+        """`push_rows` without waiting. `ids` and `grads` may be reused at once."""
+        return self._start(self._arrange_rows(key, ids, grads, ABSENT), weight, priority)
+
+    @overload
+    def pull_rows(  # type: ignore[overload-overlap]
+        self, key: Key, ids: Tensor, out: None = None, *, create: bool = True, priority: int = 0
+    ) -> Array: ...
+    @overload
+    def pull_rows(
+        self, key: Key, ids: Tensor, out: Out, *, create: bool = True, priority: int = 0
+    ) -> Out: ...
+    @overload
+    def pull_rows(
+        self,
+        key: Sequence[Key],
+        ids: Sequence[Tensor],
+        out: Sequence[Any] | None = None,
+        *,
+        create: bool = True,
+        priority: int = 0,
+    ) -> list[Any]: ...
+    def pull_rows(
+        self, key: Keys, ids: object, out: object = None, *, create: bool = True, priority: int = 0
+    ) -> Any:
+        """A row for each id, in `out` or a new array, whose shape is `ids.shape + (dim,)`.
+
+        Without `create`, a missing row reads as it would be created, but takes no memory.
+        """
+        return self._run(self._arrange_rows(key, ids, ABSENT, out), None, priority, create)
+
+    @overload
+    def pull_rows_async(  # type: ignore[overload-overlap]
+        self, key: Key, ids: Tensor, out: None = None, *, create: bool = True, priority: int = 0
+    ) -> Ticket[Array]: ...
+    @overload
+    def pull_rows_async(
+        self, key: Key, ids: Tensor, out: Out, *, create: bool = True, priority: int = 0
+    ) -> Ticket[Out]: ...
+    @overload
+    def pull_rows_async(
+        self,
+        key: Sequence[Key],
+        ids: Sequence[Tensor],
+        out: Sequence[Any] | None = None,
+        *,
+        create: bool = True,
+        priority: int = 0,
+    ) -> Ticket[list[Any]]: ...
+    def pull_rows_async(
+        self, key: Keys, ids: object, out: object = None, *, create: bool = True, priority: int = 0
+    ) -> Ticket[Any]:
+        """`pull_rows` without waiting. `ids` may be reused at once."""
+        return self._start(self._arrange_rows(key, ids, ABSENT, out), None, priority, create)
+
+    def _arrange_rows(self, key: Keys, ids: object, grads: object, out: object) -> Call:
+        keys = _arguments.several_keys(key)
+        names = _arguments.key_names(key if keys is None else keys)
+        given = (ids,) if keys is None else _arguments.one_per_key(ids, len(keys), "ids")
+        rows = [self._row_layouts[name] for name in names]
+        words = tuple(map(to_ids, names, given))
+        layouts = tuple([row.repeated(each.shape) for row, each in zip(rows, words)])
+        if keys is None:
+            return _keys.call_of_one(layouts[0], grads, out, words)
+        return _keys.call_of_several(layouts, grads, out, words)
+
+
+def _limit(value: object, what: str) -> int:
+    if isinstance(value, float) and value.is_integer():  # such as 2e9
+        value = int(value)
+    return 0 if value is None else _arguments.integer(value, what, 1, _MAX_WORD)
+
+
+def _dtype_code(name: str, dtype: Any) -> int:
+    try:
+        shown = _tensors.dtype_name(np.dtype(dtype))
+    except (TypeError, ValueError):
+        shown = str(dtype).rpartition(".")[2]  # such as torch.float32
+    if shown not in _DTYPES:
+        raise ArgumentError(f'table "{name}" cannot have dtype {shown}: use float32 or float64')
+    return DTYPE_CODES[shown]
+
+
+def _first_rows_layout(
+    name: str, dim: int | None, dtype: object, values: object, ids: Array | None
+) -> Layout:
+    shape: tuple[int, ...] = (0,)
+    if values is not None:
+        array = _tensors.to_read(values, f'table "{name}": values')
+        if ids is None and array.ndim != 2:
+            raise ArgumentError(
+                f'table "{name}": values must have shape (rows, dim), not {array.shape}'
+            )
+        shape = array.shape[:1] if ids is None else ids.shape
+        dim = array.shape[-1] if dim is None and array.ndim > 0 else dim
+        dtype = array.dtype if dtype is None and not is_plain_numbers(values) else dtype
+    elif ids is not None:
+        raise ArgumentError(f'table "{name}": ids are given without their values')
+    if dim is None:
+        raise ArgumentError(f'table "{name}" needs dim, the number of elements in a row')
+    code = _dtype_code(name, "float32" if dtype is None else dtype)
+    row = Layout.of_key(name, code, (_arguments.integer(dim, "dim", 1, 2**32 - 1),), table=True)
+    return row.repeated(shape)
