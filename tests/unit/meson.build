@@ -15,9 +15,12 @@ unit_tests = {
   'net_shared': [net_rig],
   'net_wire': [net_rig],
   'optimizer': [common],
+  'partition': [server_core],
   'reader': [worker_data],
+  'settings': [common],
   'shards': [worker_data],
-  'update': [common, declare_dependency(sources: files('../../server/update.c'))],
+  'update': [server_core],
+  'wire': [common],
   'workload': [cli_models],
 }
 foreach name, needs : unit_tests
