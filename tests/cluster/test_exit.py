@@ -84,6 +84,14 @@ FAILING = {
         0,
         "aborted: ZeroDivisionError",
     ),
+    "the earlier hook fails too": (
+        """
+        sys.stderr = open(os.devnull); sys.stderr.close()
+        threading.Thread(target=lambda: kv.version('w') / 0).start()
+        """,
+        0,
+        "aborted: ZeroDivisionError",
+    ),
     "exit 3": ("sys.exit(3)", 3, "aborted: the process exited with status 3"),
     "exit 3 inside with": ("with kv: sys.exit(3)", 3, "aborted: SystemExit: 3"),
     "exit 3 after dropping the store": ("del kv; gc.collect(); sys.exit(3)", 3, "status 3"),

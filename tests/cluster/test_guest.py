@@ -1,6 +1,7 @@
 """A good guest: forks, signal handlers, descriptors and threads."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -55,7 +56,7 @@ def test_children_that_exit_exec_or_call_the_api_leave_the_parent_alone(cluster)
             assert own.pushpull("w", 5.0) == 5
 
     def fail(kv, tickets):
-        sys.stderr = None
+        sys.stderr = io.StringIO()
         raise RuntimeError
 
     children = [

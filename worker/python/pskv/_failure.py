@@ -38,16 +38,21 @@ def install_hooks() -> None:
     def on_uncaught(
         kind: type[BaseException], exception: BaseException, trace: TracebackType | None
     ) -> None:
-        main_hook(kind, exception, trace)
-        at_a_prompt = hasattr(sys, "ps1") or sys.flags.inspect
-        if not at_a_prompt:
-            _abort_all(exception)
+        try:
+            main_hook(kind, exception, trace)
+        finally:
+            at_a_prompt = hasattr(sys, "ps1") or sys.flags.inspect
+            if not at_a_prompt:
+                _abort_all(exception)
 
     def on_uncaught_in_thread(args: threading.ExceptHookArgs) -> None:
-        thread_hook(args)
-        # A thread that never used a store is not one that the job waits for.
-        if args.exc_value is not None and is_failure(args.exc_value) and _core.thread_has_called():
-            _abort_all(args.exc_value)
+        try:
+            thread_hook(args)
+        finally:
+            # A thread that never used a store is not one that the job waits for.
+            exception = args.exc_value
+            if exception is not None and is_failure(exception) and _core.thread_has_called():
+                _abort_all(exception)
 
     sys.excepthook, threading.excepthook = on_uncaught, on_uncaught_in_thread
     atexit.register(_remember_last_exception)
