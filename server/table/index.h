@@ -69,4 +69,6 @@ static inline void pskv_index_prefetch(const pskv_index *index, uint64_t hash)
 bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row);
 /* The row must be there. */
 void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row);
+/* Gives back the memory that removals have left unused. */
+void pskv_index_trim(pskv_index *index);
 void pskv_index_clear(pskv_index *index);

@@ -166,13 +166,16 @@ static void move_row(pskv_row_store *store, uint32_t from, uint32_t to)
 
 static void shrink(pskv_row_store *store)
 {
-    while (store->most_rows && store->count > store->most_rows) {
+    if (!store->most_rows || store->count <= store->most_rows)
+        return;
+    while (store->count > store->most_rows) {
         uint32_t hole = evict(store), last = --store->count;
         if (hole != last)
             move_row(store, last, hole);
         if (place_of(store, last) == 0)
             free_block(block_of(store, last));
     }
+    pskv_index_trim(&store->index);
 }
 
 void pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer)
@@ -184,7 +187,10 @@ void pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *op
     }
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         store->slot_bytes[slot] = slot_bytes_under(store, optimizer, slot);
+    /* When a row's state is made depends on its block, and so on the number of servers. */
+    double start = (store->steps ? &store->optimizer : optimizer)->initial_accumulator_value;
     store->optimizer = *optimizer;
+    store->optimizer.initial_accumulator_value = start;
     store->steps++;
     set_most_rows(store);
     shrink(store);

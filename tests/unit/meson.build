@@ -7,6 +7,7 @@ net_rig = declare_dependency(dependencies: common, link_with: static_library(
 
 # test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
+  'index': [server_core],
   'kernels': [common],
   'map': [common],
   'net': [net_rig],
@@ -18,6 +19,7 @@ unit_tests = {
   'partition': [server_core],
   'reader': [worker_data],
   'settings': [common],
+  'rows': [server_core],
   'shards': [worker_data],
   'update': [server_core],
   'wire': [common],

@@ -1,0 +1,168 @@
+"""What tables cost their servers: caps, eviction, and a server that is full."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pskv
+
+OVERHEAD_BYTES = 32
+
+
+def mark(kv, ids, dim, key="t"):
+    kv.push_rows(key, ids, np.ones((len(ids), dim), np.float32))
+
+
+def count_kept(kv, ids, key="t"):
+    """Of a table whose new rows are zeros, and whose pushed ones are not."""
+    return np.count_nonzero(kv.pull_rows(key, ids, create=False)[:, 0])
+
+
+def server_memory(cluster, job, flag):
+    """The server's own resident bytes once the worker has set `flag`. The worker then goes on."""
+    cluster.flags.wait(flag)
+    status = Path(f"/proc/{job.pid('server 0')}/status").read_text()
+    cluster.flags.set(f"{flag} seen")
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1])
+
+
+def pause_at(flags, flag):
+    flags.set(flag)
+    flags.wait(f"{flag} seen")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("servers", "capacity"), [(1, 300), (2, 3000), (2, 20_000)])
+def test_ten_times_more_ids_than_fit_keep_the_cap_and_the_hot_rows(cluster, servers, capacity):
+    dim, steps = 8, 50
+    hot = np.arange(capacity // 5) - 2**62
+    cold = np.arange(10 * capacity)
+
+    def worker(kv):
+        max_bytes = capacity * (4 * dim + OVERHEAD_BYTES)
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.Add(), max_bytes=max_bytes)
+        for fresh in np.split(cold, steps):
+            mark(kv, np.concatenate([hot, fresh[kv.rank :: 2]]), dim)
+        kv.barrier()
+        # Evaluation makes no rows, so it evicts none.
+        for _ in range(20):
+            kv.pull_rows("t", -1 - cold[:capacity], create=False)
+        return set(kv.pull_rows("t", hot).flat), len(hot) + count_kept(kv, cold)
+
+    for hot_values, kept in cluster.run(worker, servers=servers):
+        assert hot_values == {2 * steps}
+        assert 0.99 * capacity <= kept <= capacity
+
+
+@pytest.mark.sanitize
+def test_a_rule_with_more_state_evicts_to_stay_under_the_cap(cluster):
+    dim, capacity = 16, 30_000
+    max_bytes = capacity * (4 * dim + OVERHEAD_BYTES)
+    ids, hot = np.arange(2 * capacity), np.arange(500)
+
+    def worker(kv):
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.SGD(lr=1), max_bytes=max_bytes)
+        for some in (ids, hot, hot, hot):
+            mark(kv, some, dim)
+        before = kv.pull_rows("t", hot), count_kept(kv, ids)
+        kv.set_optimizer(pskv.Adam(lr=0.5), "t")
+        mark(kv, hot, dim)
+        return *before, kv.pull_rows("t", hot), count_kept(kv, ids)
+
+    [(rows, kept, rows_after, kept_after)] = cluster.run(worker, workers=1, servers=2)
+    assert 0.99 * capacity <= kept <= capacity
+    assert 0.99 * max_bytes <= kept_after * (12 * dim + OVERHEAD_BYTES) <= max_bytes
+    assert (rows <= -3).all()
+    np.testing.assert_allclose(rows_after, rows - 0.5, rtol=1e-6)
+
+
+@pytest.mark.sanitize
+def test_an_evicted_row_comes_back_new():
+    with pskv.create("local") as kv:
+        kv.init_table("t", 4, optimizer=pskv.Adagrad(lr=1), max_bytes=1e4)
+        new = kv.pull_rows("t", [0])
+        for _ in range(2):
+            mark(kv, [0], 4)
+            assert (kv.pull_rows("t", [0]) == new - 1).all()
+            kv.pull_rows("t", range(1, 5000))
+
+
+@pytest.mark.sanitize
+def test_a_full_server_refuses_new_rows_and_keeps_its_own(cluster):
+    dim, limit_bytes = 56, 4 << 20
+    room = limit_bytes // (4 * dim + OVERHEAD_BYTES)
+    old, new = np.arange(room // 2), np.arange(room // 2, 2 * room)
+
+    def worker(kv):
+        kv.init("w", np.zeros(1))
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.Add())
+        assert count_kept(kv, new) == 0
+        mark(kv, old, dim)
+        kv.barrier()
+        complaint = 'server 0 on .* is full, so table "t" .* PSKV_SERVER_MEMORY'
+        both = np.concatenate([new, old])
+        with pytest.raises(pskv.FullError, match=complaint):
+            kv.push_rows_async("t", both, np.ones((len(both), dim), np.float32)).wait()
+        with pytest.raises(pskv.FullError, match=complaint) as caught:
+            kv.pull_rows("t", both)
+        assert set(caught.value.result[len(new) :].flat) == {4}
+        mark(kv, old, dim)
+        assert kv.pushpull("w", [1]) == 2
+        return set(kv.pull_rows("t", old).flat), count_kept(kv, both)
+
+    job = cluster.start(worker, env={"PSKV_SERVER_MEMORY": limit_bytes})
+    for old_values, kept in job.finish(quiet=False):
+        assert old_values == {6}
+        assert 0.98 * room <= kept <= room
+
+
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan pads allocations")
+def test_a_cap_bounds_the_servers_real_memory(cluster):
+    dim, max_bytes, batch, flags = 16, 32 << 20, 10_000, cluster.flags
+    capacity = max_bytes // (8 * dim + OVERHEAD_BYTES)
+
+    def worker(kv):
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.Adagrad(), max_bytes=max_bytes)
+        pause_at(flags, "empty")
+        for start in range(0, 10 * capacity, batch):
+            mark(kv, np.arange(start, start + batch), dim)
+        kv.barrier()
+        pause_at(flags, "full")
+
+    job = cluster.start(worker, workers=1)
+    empty = server_memory(cluster, job, "empty")
+    grown = server_memory(cluster, job, "full") - empty
+    job.finish()
+    print(f"{grown / max_bytes:.3f} of the cap")
+    assert 0.8 * max_bytes < grown < 1.1 * max_bytes  # the tenth is for the requests' buffers
+
+
+@pytest.mark.slow
+def test_20_million_rows_cost_at_most_32_bytes_each_beside_their_elements(cluster):
+    rows, dim, batch, flags = 20_000_000, 16, 10_000, cluster.flags
+
+    def worker(kv):
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.SGD(lr=1))
+        seconds = []
+        for start in range(0, rows, batch):
+            began = time.perf_counter()
+            mark(kv, np.arange(start, start + batch) * (2**38 + 1), dim)
+            kv.barrier()
+            seconds.append(time.perf_counter() - began)
+        pause_at(flags, "grown")
+        sample = np.arange(0, rows, 997) * (2**38 + 1)
+        return set(kv.pull_rows("t", sample, create=False).flat), seconds
+
+    job = cluster.start(worker, workers=1)
+    overhead = server_memory(cluster, job, "grown") / rows - 4 * dim
+    [(values, seconds)] = job.finish()
+    print(
+        f"{overhead:.1f} bytes a row; a push of {batch} new rows took "
+        f"{1000 * np.median(seconds):.1f} ms at the median, {1000 * max(seconds):.1f} ms at most"
+    )
+    assert values == {-1}
+    assert 0 < overhead <= OVERHEAD_BYTES
