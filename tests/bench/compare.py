@@ -18,13 +18,16 @@ from pathlib import Path
 
 import samples
 
-# Bytes that a worker sends in a step, and the default number of steps.
+# Bytes of values that a worker sends and receives in a step, and the default number of steps.
 WORKLOADS = {
     "big": (64 << 20, 20),
     "resnet50": (25_557_032 * 4, 15),
     "small": (1000 << 10, 500),
     "tiny": (4, 5000),
+    "sparse": (4096 * 64 * 4, 500),
 }
+# Each row's id is sent with the push and with the pull, and does not come back.
+ID_BYTES = {"sparse": 2 * 4096 * 8}
 FLOOR = "wire floor"
 SETUPS = {
     "tcp": {"PSKV_TRANSPORT": "tcp", "PSKV_SECURITY": "auth"},
@@ -57,7 +60,9 @@ def run(command, env=None):
 
 
 def time_floor(workload, steps, workers, tuning):
-    flags = ["--bytes", WORKLOADS[workload][0], "--steps", steps, "--workers", workers]
+    ids = ID_BYTES.get(workload, 0)
+    flags = ["--bytes", WORKLOADS[workload][0] + ids, "--unreturned-bytes", ids]
+    flags += ["--steps", steps, "--workers", workers]
     return json.loads(run(["wire-floor", *flags, *tuning]))["ms_per_step"]
 
 
@@ -119,7 +124,7 @@ def compare(workload, options):
 
 def time_reader(sample, flags):
     start = time.perf_counter()
-    count = int(run(["pskv-worker", "shard", sample.path, *flags]))
+    count = int(run(["pskv-worker", "shard", sample.path, *sample.flags, *flags]))
     seconds = time.perf_counter() - start
     if count != sample.records:
         sys.exit(f"{sample.path}: read {count} records of {sample.records}")

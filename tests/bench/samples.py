@@ -11,6 +11,7 @@ class Sample(NamedTuple):
     path: Path
     records: int
     content_bytes: int
+    flags: tuple = ()
 
 
 def _write(path, size, make_record, header=lambda count: b"", pack=bytes):
@@ -43,6 +44,16 @@ def _csv_row(rng):
     return f"{rng.randrange(2)},{values}\n".encode()
 
 
+def _click_row(rng):
+    categories = ",".join(rng.randbytes(4).hex() for _ in range(26))
+    return f"{rng.randrange(2)},{rng.random():.4f},{categories}\n".encode()
+
+
+def _clicks(folder, size):
+    flags = ("--hash-columns", "--header", "no")
+    return _write(folder / "a.csv", size, _click_row)._replace(flags=flags)
+
+
 def _recordio(rng):
     payload = struct.pack("<IfQQ", 0, 1, 0, 0) + rng.randbytes(4 * rng.randrange(500, 1500))
     return struct.pack("<II", 0xCED7230A, len(payload)) + payload
@@ -62,6 +73,7 @@ WRITERS = {
         folder / "a.svm.gz", size, _libsvm_row, pack=gzip.compress
     ),
     "CSV": lambda folder, size: _write(folder / "a.csv", size, _csv_row),
+    "CSV, hashed": _clicks,
     "RecordIO": lambda folder, size: _write(folder / "a.rec", size, _recordio),
     "IDX": _idx,
 }

@@ -3,6 +3,7 @@
  * Each worker process sends its buffer to one server process and receives as many bytes into a
  * second buffer, both at once. The server receives every worker's bytes into one buffer of the
  * full size, and returns a byte only when all workers have delivered it, as a sum would require.
+ * Where the reply is shorter, as with rows that are sent with their ids, the start is not returned.
  * There is no header, no arithmetic and no copy but the kernel's. Timing follows
  * `pskv-worker bench`: blocks of steps, the slowest worker's time, the median block. */
 #include <arpa/inet.h>
@@ -29,13 +30,15 @@ enum {
 };
 
 typedef struct settings {
-    int64_t bytes, steps, workers, chunk_bytes, window_bytes, socket_bytes;
+    int64_t bytes, unreturned_bytes, steps, workers, chunk_bytes, window_bytes, socket_bytes;
 } settings;
 
 #define FIELD(name) .offset = offsetof(settings, name)
 static const pskv_option flags[] = {
     {"bytes", .type = PSKV_OPTION_BYTES, FIELD(bytes), .fallback = "64M",
      .help = "What each worker sends and receives in a step", .min = 1, .max = 1e12},
+    {"unreturned-bytes", .type = PSKV_OPTION_BYTES, FIELD(unreturned_bytes), .fallback = "0",
+     .help = "By how much the reply is shorter", .max = 1e12},
     {"steps", .type = PSKV_OPTION_INTEGER, FIELD(steps), .fallback = "20", .help = "Steps to time",
      .min = 1, .max = 1e9},
     {"workers", .type = PSKV_OPTION_INTEGER, FIELD(workers), .fallback = "2",
@@ -106,7 +109,7 @@ static bool receive_some(const settings *s, int fd, char *to, size_t *done, size
 static void worker_step(const settings *s, int fd, const char *values, char *sums)
 {
     size_t bytes = (size_t)s->bytes;
-    for (size_t sent = 0, received = 0; received < bytes;) {
+    for (size_t sent = 0, received = (size_t)s->unreturned_bytes; received < bytes;) {
         size_t limit = PSKV_MIN(bytes, received + (size_t)s->window_bytes);
         bool moved = send_some(s, fd, values, &sent, limit);
         moved |= receive_some(s, fd, sums, &received, bytes, sent == limit);
@@ -133,7 +136,9 @@ static void run_worker(const settings *s, const struct sockaddr_in *server, doub
     /* The server closes when all have finished, so the check takes no time from another worker. */
     require(recv(fd, &(char){0}, 1, 0) == 0, "waiting for the end");
     errno = EBADMSG;
-    require(memcmp(values, sums, (size_t)s->bytes) == 0, "checking what came back");
+    size_t first = (size_t)s->unreturned_bytes;
+    require(memcmp(values + first, sums + first, (size_t)s->bytes - first) == 0,
+            "checking what came back");
 }
 
 /* Waits until some worker can be read from or written to. */
@@ -150,6 +155,8 @@ static void server_step(const settings *s, struct pollfd *workers, char *store)
 {
     size_t received[MAX_WORKERS] = {0}, sent[MAX_WORKERS] = {0};
     size_t bytes = (size_t)s->bytes, complete = 0;
+    for (int i = 0; i < s->workers; i++)
+        sent[i] = (size_t)s->unreturned_bytes;
     for (size_t least_sent = 0; least_sent < bytes;) {
         await_workers(s, workers, received, sent, complete);
         complete = least_sent = bytes;
@@ -161,7 +168,7 @@ static void server_step(const settings *s, struct pollfd *workers, char *store)
             complete = PSKV_MIN(complete, received[i]);
         }
         for (int i = 0; i < s->workers; i++) {
-            send_some(s, workers[i].fd, store, &sent[i], complete);
+            send_some(s, workers[i].fd, store, &sent[i], PSKV_MAX(complete, sent[i]));
             least_sent = PSKV_MIN(least_sent, sent[i]);
         }
     }
@@ -242,6 +249,8 @@ int main(int argc, char **argv)
         fprintf(stderr, "wire-floor: %s\n", error.message);
         return 2;
     }
+    errno = EINVAL;
+    require(s.unreturned_bytes < s.bytes, "--unreturned-bytes must be below --bytes");
     if (!arguments.help)
         return measure(&s);
     pskv_options_help(flags, 0, stdout);

@@ -15,6 +15,7 @@ import pytest
         pytest.param("resnet50", 161, 4 * 25_557_032, marks=pytest.mark.slow),
         pytest.param("small", 1000, 1000 << 10, marks=pytest.mark.sanitize),
         ("tiny", 1, 4),
+        pytest.param("sparse", 1, 1 << 20, marks=pytest.mark.slow),
     ],
 )
 def test_rank_0_prints_one_object(cluster, workload, keys, size):
@@ -67,3 +68,9 @@ def test_the_runner_compares_with_the_floor(cluster, tmp_path):
     assert contenders["tcp"]["ratio_to_floor"]["median"] == pytest.approx(ratios.mean())
     assert results["readers_mb_per_s"]["CSV"]["parsed"]["median"] > 0
     assert "time / floor's" in job["worker 0"].stdout
+
+    flags = ["--workloads", "sparse", "--setups", "tcp", "--repeats", 1, "--steps", 5]
+    job = cluster.alone([runner, *flags, "--json", "-"])
+    job.finish(quiet=False)
+    contenders = json.loads(job["worker 0"].stdout)["workloads"]["sparse"]["contenders"]
+    assert contenders["tcp"]["ratio_to_floor"]["median"] > 0

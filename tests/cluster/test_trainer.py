@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from data_files import FASHION_MNIST, idx_bytes, public_sample, write
+from training import refusal, train
 
 
 def blobs(count, seed):
@@ -27,24 +28,6 @@ def images(tmp_path):
         write(tmp_path / f"data/{name}-images-idx3-ubyte.gz", idx_bytes(x.reshape(-1, 3, 4)))
         write(tmp_path / f"data/{name}-labels-idx1-ubyte", idx_bytes(y))
     return tmp_path / "data"
-
-
-def train(cluster, *flags, workers=0, servers=1, env=None):
-    """Returns rank 0's output. With no workers, the store is the one-process one."""
-    command = ["pskv-worker", "train", *flags]
-    if not workers:
-        job = cluster.alone([*command, "--kv-store", "local"])
-    else:
-        job = cluster.start(command, workers=workers, servers=servers, env=env)
-    job.finish(quiet=bool(workers))
-    assert all(job[name].stdout == "" for name in job.workers[1:])
-    return job["worker 0"].stdout
-
-
-def refusal(cluster, *flags):
-    job = cluster.alone(["pskv-worker", "train", "--kv-store", "local", *flags]).wait()
-    assert job["worker 0"].status in (1, 2)
-    return job.stderr
 
 
 def accuracy(output):

@@ -256,7 +256,33 @@ static void mangled_text_fails_cleanly_or_is_shared_out_whole(void)
     }
 }
 
-UNIT_CASES(UNIT_CASE(numbers_are_those_of_strtod), UNIT_CASE(libsvm_batches_are_sparse_rows),
+static void hashed_rows_have_one_id_for_each_category_of_each_column(void)
+{
+    make_folder();
+    write_text("a.csv", "a,label,b,c\n7,1,7,0.5\n\"7.0\",-1,07,\nx\"y,0,NA,2\n\"x\"\"y\",1,,3\n");
+    pskv_reader_options options = PSKV_READER_OPTIONS_INIT;
+    options.labels = PSKV_LABELS_BINARY;
+    options.hash_columns = 1;
+    pskv_reader *reader = open_folder(NULL, &options);
+    pskv_reader_info info = PSKV_READER_INFO_INIT;
+    CU_ASSERT_FATAL(pskv_reader_describe(reader, &info, NULL) == PSKV_OK && info.width == 3);
+    CU_ASSERT(SAME(info.numeric, uint8_t, 0, 0, 1) && SAME(info.column_numbers, uint32_t, 0, 2, 3));
+    pskv_batch batch = next_batch(reader, 9);
+    CU_ASSERT_FATAL(batch.count == 4 && SAME(batch.offsets, uint64_t, 0, 3, 6, 9, 12));
+    CU_ASSERT(batch.minus_ones == 1 && batch.origins[1].offset == 22);
+    CU_ASSERT(SAME(batch.values, float, 1, 1, 0.5f, 1, 1) && isnan(batch.values[5]));
+    static const char kinds[] = "ABC"
+                                "ADC"
+                                "EFC"
+                                "EFC";
+    for (size_t i = 0; i < 12; i++)
+        for (size_t j = 0; j < i; j++)
+            CU_ASSERT((batch.indices[i] == batch.indices[j]) == (kinds[i] == kinds[j]));
+    finish(reader);
+}
+
+UNIT_CASES(UNIT_CASE(hashed_rows_have_one_id_for_each_category_of_each_column),
+           UNIT_CASE(numbers_are_those_of_strtod), UNIT_CASE(libsvm_batches_are_sparse_rows),
            UNIT_CASE(csv_columns_are_matched_by_name_across_files), UNIT_CASE(an_index_gives_keys),
            UNIT_CASE(a_failure_repeats_until_a_restart),
            UNIT_CASE(a_position_fits_only_the_same_shard_of_the_same_files),

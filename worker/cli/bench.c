@@ -1,4 +1,5 @@
-/* pskv-worker bench: times steps in which every worker sends a gradient and has the sum back. */
+/* pskv-worker bench: times steps in which every worker sends a gradient and has the sum back, or
+ * pushes rows of a table and pulls them. */
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdlib.h>
@@ -9,18 +10,22 @@
 #include "common/text.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/job.h"
+#include "worker/cli/row_workload.h"
 #include "worker/cli/workload.h"
 
 enum {
+    SPARSE = PSKV_WORKLOAD_TINY + 1,
+    SPARSE_DEFAULT_STEPS = 500,
     MAX_BLOCKS = 5,
     WARM_UP_STEPS = 3 /* each checked; a block that is not counted follows them */
 };
 
 typedef struct bench {
-    pskv_workload_kind kind;
+    int kind; /* a pskv_workload_kind, or SPARSE */
     int64_t steps;
     bool json;
-    pskv_workload workload;
+    pskv_workload workload; /* for SPARSE, only what describes it */
+    pskv_row_workload rows;
     uint64_t next_step;
     uint32_t rank, num_workers, num_servers;
     size_t num_blocks;
@@ -32,12 +37,13 @@ static const pskv_option flags[] = {
      .type = PSKV_OPTION_CHOICE,
      .offset = offsetof(bench, kind),
      .fallback = "big",
-     .help = "One key of 64 MiB, ResNet-50's 161 keys, 1000 keys of 1 KiB, or one float",
-     .choices = PSKV_WORKLOAD_NAMES},
+     .help = "One key of 64 MiB, ResNet-50's 161 keys, 1000 keys of 1 KiB, one float, or 4096 "
+             "random rows of a table",
+     .choices = PSKV_WORKLOAD_NAMES "|sparse"},
     {.flag = "steps",
      .type = PSKV_OPTION_INTEGER,
      .offset = offsetof(bench, steps),
-     .help = "Steps to time (default: 20, 15, 500 or 5000, by workload)",
+     .help = "Steps to time (default: 20, 15, 500, 5000 or 500, by workload)",
      .min = 1,
      .max = 1e9},
     {.flag = "json",
@@ -60,6 +66,62 @@ static pskv_status init_keys(pskv_store *store, const pskv_workload *workload, p
     return status;
 }
 
+/* Pushes zeroes to this worker's share of the rows, so that no timed step creates a row or its
+ * optimizer state. */
+static pskv_status fill_table(pskv_store *store, bench *b, pskv_error *error)
+{
+    pskv_row_item item = b->rows.item;
+    item.values = b->rows.rows;
+    pskv_status status = PSKV_OK;
+    for (uint64_t id = b->rank; id < PSKV_BENCH_TABLE_ROWS && status == PSKV_OK;) {
+        for (item.count = 0; item.count < PSKV_BENCH_STEP_ROWS && id < PSKV_BENCH_TABLE_ROWS;
+             id += b->num_workers)
+            b->rows.ids[item.count++] = id;
+        status = pskv_push_rows(store, &item, 1, NULL, error);
+    }
+    return status;
+}
+
+static pskv_status prepare_table(pskv_store *store, bench *b, pskv_error *error)
+{
+    pskv_row_workload_create(b->rank, &b->rows);
+    b->workload =
+        (pskv_workload){.name = "sparse",
+                        .default_steps = SPARSE_DEFAULT_STEPS,
+                        .num_keys = 1,
+                        .bytes = sizeof(float) * PSKV_BENCH_STEP_ROWS * PSKV_BENCH_ROW_FLOATS};
+    pskv_optimizer adagrad = PSKV_OPTIMIZER_INIT;
+    pskv_status status = pskv_optimizer_defaults(PSKV_RULE_ADAGRAD, &adagrad, error);
+    adagrad.lr = PSKV_BENCH_ADAGRAD_LR;
+    adagrad.eps = PSKV_BENCH_ADAGRAD_EPS;
+    pskv_table_options options = PSKV_TABLE_OPTIONS_INIT;
+    options.dim = PSKV_BENCH_ROW_FLOATS;
+    options.optimizer = &adagrad;
+    if (status == PSKV_OK)
+        status = pskv_init_table(store, b->rows.item.key, &options, error);
+    return status == PSKV_OK ? fill_table(store, b, error) : status;
+}
+
+static pskv_status prepare(pskv_store *store, bench *b, pskv_error *error)
+{
+    if (b->kind == SPARSE)
+        return prepare_table(store, b, error);
+    pskv_status status =
+        pskv_workload_create((pskv_workload_kind)b->kind, b->rank, &b->workload, error);
+    return status == PSKV_OK ? init_keys(store, &b->workload, error) : status;
+}
+
+static pskv_status take_step(pskv_store *store, bench *b, pskv_error *error)
+{
+    if (b->kind != SPARSE) {
+        pskv_workload_select(&b->workload, b->next_step++);
+        return pskv_pushpull(store, b->workload.items, b->workload.num_keys, NULL, error);
+    }
+    pskv_row_workload_select(&b->rows, b->next_step++);
+    pskv_status status = pskv_push_rows(store, &b->rows.item, 1, NULL, error);
+    return status == PSKV_OK ? pskv_pull_rows(store, &b->rows.item, 1, NULL, error) : status;
+}
+
 /* Times steps back to back, then checks the last. Barriers on both sides keep one worker's check
  * from taking the processor while another's clock runs. */
 static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double *ms_per_step,
@@ -67,15 +129,15 @@ static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double
 {
     pskv_status status = pskv_barrier(store, error);
     uint64_t start_us = pskv_clock_us();
-    for (uint64_t i = 0; i < steps && status == PSKV_OK; i++) {
-        pskv_workload_select(&b->workload, b->next_step++);
-        status = pskv_pushpull(store, b->workload.items, b->workload.num_keys, NULL, error);
-    }
+    for (uint64_t i = 0; i < steps && status == PSKV_OK; i++)
+        status = take_step(store, b, error);
     *ms_per_step = (double)(pskv_clock_us() - start_us) / PSKV_MS / (double)steps;
     if (status == PSKV_OK)
         status = pskv_job_max(store, ms_per_step, 1, error);
     if (status != PSKV_OK)
         return status;
+    if (b->kind == SPARSE)
+        return pskv_row_workload_check(&b->rows, b->next_step - 1, b->num_workers, error);
     return pskv_workload_check(&b->workload, b->next_step - 1, b->num_workers, error);
 }
 
@@ -85,9 +147,7 @@ static pskv_status measure(pskv_store *store, void *context, pskv_error *error)
     b->rank = pskv_rank(store);
     b->num_workers = pskv_num_workers(store);
     b->num_servers = pskv_num_servers(store);
-    pskv_status status = pskv_workload_create(b->kind, b->rank, &b->workload, error);
-    if (status == PSKV_OK)
-        status = init_keys(store, &b->workload, error);
+    pskv_status status = prepare(store, b, error);
     if (!b->steps)
         b->steps = (int64_t)b->workload.default_steps;
     uint64_t steps = (uint64_t)b->steps, blocks = PSKV_MIN(steps, (uint64_t)MAX_BLOCKS);
@@ -116,7 +176,7 @@ static void report(bench *b)
     const pskv_workload *workload = &b->workload;
     if (!b->json) {
         printf("%s: %.4g ms per step (%.4g to %.4g); keys %zu, size %s, workers %u, servers %u, "
-               "steps %" PRId64 "; the sums are right\n",
+               "steps %" PRId64 "; the results are right\n",
                workload->name, median, ms[0], ms[n - 1], workload->num_keys,
                pskv_phrase_bytes(workload->bytes).text, b->num_workers, b->num_servers, b->steps);
         return;
@@ -141,8 +201,8 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
         return status;
     if (arguments->help) {
         puts("Usage: pskv-worker bench [FLAGS]\n\n"
-             "Times steps of one pushpull of all keys, and checks the sums. Start it with\n"
-             "pskv-launch; rank 0 prints the result.\n");
+             "Times steps of one pushpull of all keys, or one push and pull of rows, and checks\n"
+             "the results. Start it with pskv-launch; rank 0 prints the result.\n");
         pskv_options_help(flags, 0, stdout);
         return PSKV_OK;
     }
@@ -152,6 +212,7 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
     status = pskv_job_run(NULL, measure, &b, error);
     if (status == PSKV_OK && b.rank == 0)
         report(&b);
+    pskv_row_workload_free(&b.rows);
     pskv_workload_free(&b.workload);
     return status;
 }

@@ -8,6 +8,7 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/text.h"
+#include "worker/cli/moments.h"
 #include "worker/cli/reader_flags.h"
 
 enum {
@@ -79,9 +80,7 @@ static pskv_status no_labels(const loading *l, pskv_error *error)
                          "%s: found no labels file: its name must be that of the images, with "
                          "\"labels\" for \"images\" and \"idx1\" for \"idx3\"",
                          l->path);
-    return pskv_fail(error, PSKV_ERR_DATA,
-                     "%s: no column is the label by default: choose one with --label-column",
-                     l->path);
+    return pskv_reader_no_label_column(l->path, error);
 }
 
 static pskv_status add_batch(loading *l, const pskv_batch *batch, pskv_error *error)
@@ -113,9 +112,8 @@ static pskv_status open_as(loading *l, const pskv_reader_options *options, pskv_
 {
     pskv_reader_free(l->reader);
     l->reader = NULL;
-    l->info = PSKV_READER_INFO_INIT;
-    pskv_status status = pskv_reader_open(&l->path, 1, NULL, options, &l->reader, error);
-    return status == PSKV_OK ? pskv_reader_describe(l->reader, &l->info, error) : status;
+    return pskv_reader_open_examples(l->path, options, PSKV_FORMAT_CSV, &l->reader, &l->info,
+                                     error);
 }
 
 static pskv_status open_reader(loading *l, pskv_reader_options options, pskv_error *error)
@@ -123,15 +121,12 @@ static pskv_status open_reader(loading *l, pskv_reader_options options, pskv_err
     options.labels = PSKV_LABELS_NAMES;
     options.refuse_infinity = 1;
     pskv_status status = open_as(l, &options, error);
-    /* Text that is nothing else, whatever the file is called, can only be a table. */
-    if (status == PSKV_OK && !options.format && l->info.format == PSKV_FORMAT_LINES) {
-        options.format = PSKV_FORMAT_CSV;
-        status = open_as(l, &options, error);
-    }
     if (status != PSKV_OK)
         return status;
     if (l->info.format != PSKV_FORMAT_CSV && l->info.format != PSKV_FORMAT_IDX)
-        return pskv_fail(error, PSKV_ERR_DATA, "%s: the dense models read only IDX and CSV files",
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s: the dense models read only IDX and CSV files; for libsvm use --model "
+                         "logistic or fm",
                          l->path);
     if (l->training || !l->schema->columns || !l->info.columns)
         return PSKV_OK;
@@ -184,45 +179,29 @@ static void sort_classes(pskv_schema *schema, pskv_examples *examples)
     free(renumbered);
 }
 
-typedef struct moments {
-    double count, mean, squares;
-} moments;
-
-/* Welford's update, which stays accurate for large values that hardly differ. */
-static void add_moment(moments *m, double value, double times)
-{
-    if (isnan(value) || times == 0)
-        return;
-    double gap = value - m->mean;
-    m->count += times;
-    m->mean += gap * times / m->count;
-    m->squares += times * gap * (value - m->mean);
-}
-
 /* The columns of a table each have their own unit; the pixels of an image share one. */
 static void measure_scales(pskv_schema *schema, const pskv_examples *examples, bool by_column)
 {
     size_t width = schema->width, groups = by_column ? width : 1;
-    moments *all = pskv_memory_new(groups, sizeof *all);
+    pskv_moments *all = pskv_memory_new(groups, sizeof *all);
     if (examples->as_bytes) {
         uint64_t times[256] = {0};
         const uint8_t *bytes = examples->values.data;
         for (size_t i = 0; i < examples->values.size; i++)
             times[bytes[i]]++;
         for (int value = 0; value < 256; value++)
-            add_moment(all, value, (double)times[value]);
+            pskv_moments_add(all, value, (double)times[value]);
     } else {
         const float *values = examples->values.data;
         for (size_t i = 0; i < examples->count * width; i++)
-            add_moment(&all[i % groups], values[i], 1);
+            pskv_moments_add(&all[i % groups], values[i], 1);
     }
     schema->mean = pskv_memory_new(width, sizeof(float));
     schema->scale = pskv_memory_new(width, sizeof(float));
     for (size_t i = 0; i < width; i++) {
-        const moments *m = &all[i % groups];
-        float scale = (float)sqrt(m->count / m->squares);
+        const pskv_moments *m = &all[i % groups];
         schema->mean[i] = (float)m->mean;
-        schema->scale[i] = isfinite(scale) ? scale : 0;
+        schema->scale[i] = pskv_moments_scale(m);
     }
     free(all);
 }

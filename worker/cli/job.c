@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/error.h"
+#include "common/memory.h"
 
 pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void *context,
                          pskv_error *error)
@@ -74,4 +75,13 @@ pskv_status pskv_job_sum(pskv_store *store, double *values, size_t count, pskv_e
 pskv_status pskv_job_max(pskv_store *store, double *values, size_t count, pskv_error *error)
 {
     return combine(store, values, count, fmax, error);
+}
+
+pskv_status pskv_job_sum_score(pskv_store *store, pskv_score *score, pskv_error *error)
+{
+    double sums[] = {score->loss, score->correct, score->weight, score->rows};
+    pskv_status status = pskv_job_sum(store, sums, PSKV_COUNT(sums), error);
+    if (status == PSKV_OK)
+        *score = (pskv_score){sums[0], sums[1], sums[2], sums[3]};
+    return status;
 }

@@ -2,19 +2,27 @@ openblas = dependency('openblas')
 
 # What needs no store, so that the unit tests can link it alone.
 cli_models = declare_dependency(
-  link_with: static_library('pskv-models', 'network.c', 'workload.c',
+  link_with: static_library('pskv-models', 'network.c', 'row_workload.c', 'workload.c',
                             dependencies: [common, openblas], c_args: '-ftree-vectorize'),
   dependencies: [common, openblas])
 
 cli_sources = files(
   'bench.c',
+  'course.c',
   'examples.c',
   'job.c',
   'main.c',
   'model_file.c',
+  'output.c',
   'progress.c',
   'reader_flags.c',
   'shard.c',
+  'sparse/evaluation.c',
+  'sparse/feed.c',
+  'sparse/input.c',
+  'sparse/learner.c',
+  'sparse/machine.c',
+  'sparse/train.c',
   'train.c',
   'train_flags.c',
   'trainer.c',

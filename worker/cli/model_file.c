@@ -1,33 +1,14 @@
 #include "worker/cli/model_file.h"
 
 #include <endian.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/text.h"
-
-static pskv_status cannot_write(const char *path, pskv_error *error)
-{
-    return pskv_fail(error, PSKV_ERR_SYSTEM, "cannot write %s: %s", path, strerror(errno));
-}
-
-pskv_status pskv_model_file_check(const char *path, pskv_error *error)
-{
-    bool existed = access(path, F_OK) == 0;
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    if (fd < 0)
-        return cannot_write(path, error);
-    close(fd);
-    if (!existed)
-        unlink(path);
-    return PSKV_OK;
-}
+#include "worker/cli/output.h"
 
 /* The caller frees the text. */
 static char *list_classes(const pskv_schema *schema)
@@ -78,9 +59,10 @@ pskv_status pskv_model_file_write(const char *path, const pskv_network *network,
         tensors[count++] = network->layers[i].weight;
         tensors[count++] = network->layers[i].bias;
     }
-    FILE *file = fopen(path, "wbe");
-    if (!file)
-        return cannot_write(path, error);
+    FILE *file;
+    pskv_status status = pskv_output_open(path, &file, error);
+    if (status != PSKV_OK)
+        return status;
     char *header = make_header(tensors, count, schema);
     size_t padded = (strlen(header) + 7) / 8 * 8;
     uint64_t length = htole64(padded);
@@ -89,6 +71,5 @@ pskv_status pskv_model_file_write(const char *path, const pskv_network *network,
     free(header);
     for (size_t i = 0; i < count; i++)
         fwrite(tensors[i].value, sizeof(float), tensors[i].count, file);
-    bool failed = ferror(file);
-    return fclose(file) != 0 || failed ? cannot_write(path, error) : PSKV_OK;
+    return pskv_output_close(path, file, error);
 }

@@ -111,6 +111,7 @@ void pskv_network_score(pskv_network *network, size_t rows, pskv_score *score)
         score->loss += log((double)total) + logits[best] - logits[label];
         score->correct += best == label;
     }
+    score->weight += (double)rows;
     score->rows += (double)rows;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pskv.h"
+#include "worker/cli/score.h"
 
 #define PSKV_NETWORK_MAX_LAYERS 16
 
@@ -38,9 +39,6 @@ void pskv_network_free(pskv_network *network);
 /* Call for each layer, first to last. */
 void pskv_network_forward(pskv_network *network, size_t layer, size_t rows);
 
-typedef struct pskv_score {
-    double loss, correct, rows; /* sums */
-} pskv_score;
 /* After the forward pass: adds the rows to `score`, and prepares the backward pass. */
 void pskv_network_score(pskv_network *network, size_t rows, pskv_score *score);
 

@@ -41,7 +41,7 @@ void pskv_progress_step(pskv_progress *progress, double fraction, const pskv_sco
     for (size_t i = 0; i + 1 < sizeof bar; i++)
         bar[i] = (double)i < fraction * (sizeof bar - 1) ? '#' : '.';
     snprintf(line, sizeof line, "epoch %" PRIu64 "/%" PRIu64 "  [%s] %3.0f%%  loss %.4f",
-             progress->epoch, progress->epochs, bar, 100 * fraction, so_far->loss / so_far->rows);
+             progress->epoch, progress->epochs, bar, 100 * fraction, so_far->loss / so_far->weight);
     /* A line that wrapped could not be overwritten. */
     printf("\r%.*s\033[K", terminal_columns() - 1, line);
     fflush(stdout);
@@ -64,7 +64,7 @@ void pskv_progress_end_epoch(pskv_progress *progress, const pskv_score *score)
     uint64_t elapsed_us = PSKV_MAX(pskv_clock_us() - progress->epoch_start_us, 1);
     double seconds = (double)elapsed_us / PSKV_SECOND;
     printf("epoch %" PRIu64 "/%" PRIu64 "  loss %.4f  accuracy %.4f  %.1f s  %.0f examples/s\n",
-           progress->epoch, progress->epochs, score->loss / score->rows,
-           score->correct / score->rows, seconds, score->rows / seconds);
+           progress->epoch, progress->epochs, score->loss / score->weight,
+           score->correct / score->weight, seconds, score->rows / seconds);
     fflush(stdout);
 }

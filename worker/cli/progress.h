@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "worker/cli/network.h"
+#include "worker/cli/score.h"
 
 typedef struct pskv_progress {
     bool silent, on_terminal, bar_is_shown;

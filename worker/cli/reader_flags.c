@@ -33,6 +33,9 @@ static const pskv_option reader_table[] = {
     {"columns", FIELD(columns),
      .help = "CSV: the feature columns, with commas between (default: all the others)"},
     {"ignore-columns", FIELD(ignore_columns), .help = "CSV: columns that are not features"},
+    {"numeric-columns", FIELD(numeric_columns),
+     .help = "Hashed CSV: the features that are numbers and not categories, or '' for none "
+             "(default: those with fractions)"},
     {0},
 };
 
@@ -44,7 +47,7 @@ static char **split_at_commas(const char *text)
     size_t length = strlen(text), slots = length + 2;
     char **list = pskv_memory_new(slots * sizeof *list + length + 1, 1);
     char *rest = memcpy(list + slots, text, length + 1);
-    for (size_t i = 0; rest; i++)
+    for (size_t i = 0; rest && length; i++)
         list[i] = strsep(&rest, ",");
     return list;
 }
@@ -69,6 +72,7 @@ static pskv_status fill_options(pskv_reader_flags *flags, pskv_error *error)
     bool tsv = flags->format > PSKV_FORMAT_IDX;
     flags->column_list = split_at_commas(flags->columns);
     flags->ignore_list = split_at_commas(flags->ignore_columns);
+    flags->numeric_list = split_at_commas(flags->numeric_columns);
     flags->options = (pskv_reader_options){
         .size = sizeof flags->options,
         .format = tsv ? PSKV_FORMAT_CSV : flags->format,
@@ -82,6 +86,7 @@ static pskv_status fill_options(pskv_reader_flags *flags, pskv_error *error)
         .label_column = flags->label_column,
         .columns = (const char *const *)flags->column_list,
         .ignore_columns = (const char *const *)flags->ignore_list,
+        .numeric_columns = (const char *const *)flags->numeric_list,
     };
     if (!flags->delimiter)
         return PSKV_OK;
@@ -113,8 +118,32 @@ pskv_status pskv_reader_flags_parse(const pskv_option *table, const char *usage,
 
 void pskv_reader_flags_free(pskv_reader_flags *flags)
 {
+    free(flags->numeric_list);
     free(flags->ignore_list);
     free(flags->column_list);
+}
+
+pskv_status pskv_reader_open_examples(const char *path, const pskv_reader_options *options,
+                                      pskv_format fallback, pskv_reader **reader,
+                                      pskv_reader_info *info, pskv_error *error)
+{
+    *info = PSKV_READER_INFO_INIT;
+    pskv_reader_options chosen = *options;
+    for (;; chosen.format = fallback) {
+        pskv_status status = pskv_reader_open(&path, 1, NULL, &chosen, reader, error);
+        if (status == PSKV_OK)
+            status = pskv_reader_describe(*reader, info, error);
+        if (status != PSKV_OK || chosen.format || info->format != PSKV_FORMAT_LINES)
+            return status;
+        pskv_reader_free(*reader);
+        *reader = NULL;
+    }
+}
+
+pskv_status pskv_reader_no_label_column(const char *path, pskv_error *error)
+{
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s: no column is the label by default: choose one with --label-column", path);
 }
 
 void pskv_reader_notes_print(const pskv_reader_info *info)

@@ -9,10 +9,10 @@ typedef struct pskv_reader_flags {
     int decimal;
     int64_t skip_lines;
     bool no_quotes, no_comments, multiline;
-    const char *delimiter, *label_column, *columns, *ignore_columns;
-    /* Set by pskv_reader_flags_parse; `options` points into the two lists, which this owns. */
+    const char *delimiter, *label_column, *columns, *ignore_columns, *numeric_columns;
+    /* Set by pskv_reader_flags_parse; `options` points into the lists, which this owns. */
     pskv_reader_options options;
-    char **column_list, **ignore_list;
+    char **column_list, **ignore_list, **numeric_list;
 } pskv_reader_flags;
 
 /* Parses a command's own flags, `table`, together with the reader's, and prints `usage` and all
@@ -21,6 +21,14 @@ pskv_status pskv_reader_flags_parse(const pskv_option *table, const char *usage,
                                     pskv_arguments *arguments, void *values,
                                     pskv_reader_flags *flags, pskv_error *error);
 void pskv_reader_flags_free(pskv_reader_flags *flags);
+
+/* Opens and describes files of labelled examples. Text of no known format, whatever it is called,
+ * is read as `fallback`. `*reader` starts as NULL; free it whether or not this succeeds. */
+pskv_status pskv_reader_open_examples(const char *path, const pskv_reader_options *options,
+                                      pskv_format fallback, pskv_reader **reader,
+                                      pskv_reader_info *info, pskv_error *error);
+/* The failure for a CSV file whose label must be named. */
+pskv_status pskv_reader_no_label_column(const char *path, pskv_error *error);
 
 /* Shows a reader's notes on standard error. */
 void pskv_reader_notes_print(const pskv_reader_info *info);

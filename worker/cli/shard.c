@@ -23,7 +23,7 @@ enum {
 typedef struct sharding {
     int64_t num_parts, part_index, num_loaders, loader_index, seed, epoch, shuffle_bytes;
     int output;
-    bool with_header, ignore_index;
+    bool with_header, ignore_index, hash_columns;
     pskv_reader_flags flags;
     pskv_shard_options shard;
     pskv_reader *reader;
@@ -53,6 +53,8 @@ static const pskv_option table[] = {
      .choices = "records|parsed|count|check"},
     {"with-header", .type = PSKV_OPTION_SWITCH, FIELD(with_header),
      .help = "CSV: begin with the header, if there is one"},
+    {"hash-columns", .type = PSKV_OPTION_SWITCH, FIELD(hash_columns),
+     .help = "CSV: parse rows into ids and values, as the sparse models do"},
     {"ignore-index", .type = PSKV_OPTION_SWITCH, FIELD(ignore_index),
      .help = "RecordIO: do not use NAME.idx beside NAME.rec"},
     {0},
@@ -168,7 +170,7 @@ static void print_row(pskv_format format, const pskv_batch *b, uint64_t row)
         printf(" %" PRIu64, b->indices[i]);
         print_number(":", b->values[i]);
     }
-    for (uint64_t i = 0; i < b->width; i++)
+    for (uint64_t i = 0; !b->indices && i < b->width; i++)
         print_number(i || b->labels ? " " : "", b->values[row * b->width + i]);
     putchar('\n');
 }
@@ -213,7 +215,8 @@ static pskv_status run(sharding *s, const pskv_arguments *paths, pskv_error *err
     if (!paths->count)
         return pskv_fail(error, PSKV_ERR_CONFIG, "name at least one file, directory or glob");
     pskv_reader_options *options = &s->flags.options;
-    options->labels = PSKV_LABELS_NAMES;
+    options->labels = s->hash_columns ? PSKV_LABELS_NUMBERS : PSKV_LABELS_NAMES;
+    options->hash_columns = s->hash_columns;
     options->shuffle_bytes = (uint64_t)s->shuffle_bytes;
     options->ignore_index = s->ignore_index;
     pskv_status status = choose_shard(s, error);

@@ -1,4 +1,4 @@
-/* pskv-worker train: finds and loads the data, trains, and reports. */
+/* pskv-worker train. For the dense models it finds and loads the data, trains, and reports. */
 #include <dirent.h>
 #include <fnmatch.h>
 #include <inttypes.h>
@@ -11,8 +11,11 @@
 #include "common/random.h"
 #include "common/text.h"
 #include "worker/cli/commands.h"
+#include "worker/cli/course.h"
 #include "worker/cli/job.h"
 #include "worker/cli/model_file.h"
+#include "worker/cli/output.h"
+#include "worker/cli/sparse/train.h"
 #include "worker/cli/trainer.h"
 
 #define MAX_CLASSES_SHOWN 20
@@ -86,7 +89,7 @@ static pskv_status load(training *t, pskv_error *error)
     const pskv_reader_options *options = &t->flags.reader.options;
     pskv_status status = find_data(t, error);
     if (status == PSKV_OK && t->leads && t->flags.output)
-        status = pskv_model_file_check(t->flags.output, error);
+        status = pskv_output_check(t->flags.output, &t->flags, error);
     if (status == PSKV_OK)
         status = pskv_examples_load_training(t->train_path, options, t->leads, &t->schema,
                                              &t->train, error);
@@ -151,9 +154,8 @@ static void introduce(const training *t, const pskv_store *store)
     printf("%s %zu", t->flags.model == PSKV_MODEL_MLP ? "mlp" : "softmax", t->schema.width);
     for (size_t i = 0; i < t->network.num_layers; i++)
         printf("-%zu", t->network.layers[i].outputs);
-    uint32_t workers = pskv_num_workers(store), servers = pskv_num_servers(store);
-    printf(" on %" PRIu64 " examples, with %u worker%s and %u server%s\n", t->train.count, workers,
-           workers == 1 ? "" : "s", servers, servers == 1 ? "" : "s");
+    printf(" on %" PRIu64 " examples", t->train.count);
+    pskv_course_print_job(store);
     /* A misspelt label is a class of its own, which only a reader of this line can notice. */
     size_t count = t->schema.classes.count;
     for (size_t i = 0; i < PSKV_MIN(count, (size_t)MAX_CLASSES_SHOWN); i++)
@@ -196,7 +198,9 @@ pskv_status pskv_command_train(pskv_arguments *arguments, pskv_error *error)
 {
     training t = {0};
     pskv_status status = pskv_train_flags_parse(arguments, &t.flags, error);
-    if (status == PSKV_OK && !arguments->help) {
+    if (status == PSKV_OK && !arguments->help && t.flags.sparse) {
+        status = pskv_sparse_train(&t.flags, error);
+    } else if (status == PSKV_OK && !arguments->help) {
         pskv_network_use_threads((int)t.flags.threads);
         status = pskv_job_run(&t.flags.store, work, &t, error);
     }

@@ -5,6 +5,7 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/text.h"
+#include "worker/cli/sparse/machine.h"
 
 enum {
     DIST_SYNC,
@@ -13,48 +14,78 @@ enum {
 };
 #define MAX_WIDTH 1000000
 
+#define DEFAULT_FACTORS 8
+
 /* In the order of the choices of --optimizer. */
+enum {
+    ADAM,
+    ADAMW,
+    SGD,
+    ADAGRAD,
+    RMSPROP,
+    FTRL
+};
+/* The sparse models have rates of their own, as their gradients are sums and not means. */
 static const struct {
     pskv_rule rule;
-    double lr;
-    double momentum; /* negative where the rule has none */
+    double lr, sparse_lr;
+    double momentum, sparse_momentum; /* negative where the rule has none */
 } rules[] = {
-    {PSKV_RULE_ADAM, 0.002, -1},   {PSKV_RULE_ADAMW, 0.002, -1},  {PSKV_RULE_SGD, 0.05, 0.9},
-    {PSKV_RULE_ADAGRAD, 0.02, -1}, {PSKV_RULE_RMSPROP, 0.001, 0},
+    [ADAM] = {PSKV_RULE_ADAM, 0.002, 0.01, -1, -1},
+    [ADAMW] = {PSKV_RULE_ADAMW, 0.002, 0.01, -1, -1},
+    [SGD] = {PSKV_RULE_SGD, 0.05, 0.002, 0.9, 0},
+    [ADAGRAD] = {PSKV_RULE_ADAGRAD, 0.02, 0.1, -1, -1},
+    [RMSPROP] = {PSKV_RULE_RMSPROP, 0.001, 0.01, 0, 0},
+    [FTRL] = {PSKV_RULE_FTRL, 0, 0.1, -1, -1},
 };
 
 #define FIELD(name) .offset = offsetof(pskv_train_flags, name)
 
 static const pskv_option table[] = {
     {"model", .type = PSKV_OPTION_CHOICE, FIELD(model), .fallback = "mlp",
-     .help = "A linear classifier, or a network with hidden ReLU layers", .choices = "softmax|mlp"},
+     .help = "Dense: linear, or with hidden ReLU layers. Sparse, for two classes: logistic "
+             "regression, or a factorisation machine",
+     .choices = "softmax|mlp|logistic|fm"},
     {"data", FIELD(data),
-     .help = "A directory of IDX files named as MNIST's are, or training data in IDX or CSV"},
+     .help = "Training data. Dense: CSV, IDX, or a directory of IDX files named as MNIST's are. "
+             "Sparse: libsvm or CSV"},
     {"test", FIELD(test), .help = "Test data (default: the test images in the --data directory)"},
-    {"output", FIELD(output), .help = "Write the trained model to this safetensors file"},
+    {"output", FIELD(output), .help = "Dense: write the trained model to this safetensors file"},
+    {"predictions", FIELD(predictions),
+     .help = "Sparse: write the probability of each test example's being positive to this file"},
     {"kv-store", .type = PSKV_OPTION_CHOICE, FIELD(kv_store), .fallback = "dist_sync",
      .help = "The kind of store", .choices = "dist_sync|dist_async|local"},
     {"staleness", .type = PSKV_OPTION_INTEGER, FIELD(staleness),
      .help = "Apply pushes on arrival, and let no worker lead by more than this many", .max = 1e9},
     {"hidden", FIELD(hidden),
      .help = "The widths of the hidden layers, such as 512,128 (default: 256)"},
+    {"factors", .type = PSKV_OPTION_INTEGER, FIELD(factors),
+     .help = "For fm: the factors of each feature (default: 8)", .min = 1, .max = PSKV_MAX_FACTORS},
+    {"table-bytes", .type = PSKV_OPTION_BYTES, FIELD(table_bytes),
+     .help = "Sparse: forget the coldest features to keep the table within this size", .min = 1,
+     .max = 1e18},
     {"epochs", .type = PSKV_OPTION_INTEGER, FIELD(epochs),
-     .help = "Passes over the data (default: 10, or on small data enough for 1000 updates)",
+     .help = "Passes over the data (default: 10, or on small data enough for 1000 updates; sparse "
+             "1, or enough for 500)",
      .max = 1e9},
     {"batch-size", .type = PSKV_OPTION_INTEGER, FIELD(batch_size), .fallback = "128",
      .help = "Examples per step on each worker", .min = 1, .max = 1e9},
-    {"optimizer", .type = PSKV_OPTION_CHOICE, FIELD(rule), .fallback = "adam",
-     .help = "The update rule, which runs on the servers",
-     .choices = "adam|adamw|sgd|adagrad|rmsprop"},
+    {"optimizer", .type = PSKV_OPTION_CHOICE, FIELD(rule),
+     .help = "The update rule, which runs on the servers (default: adam; sparse adagrad)",
+     .choices = "adam|adamw|sgd|adagrad|rmsprop|ftrl"},
     {"lr", .type = PSKV_OPTION_NUMBER, FIELD(lr),
-     .help = "The highest learning rate (default: 0.002; sgd 0.05, adagrad 0.02, rmsprop 0.001)",
+     .help = "The highest learning rate (default: 0.002; sgd 0.05, adagrad 0.02, rmsprop 0.001. "
+             "Sparse: 0.1; adam, adamw and rmsprop 0.01, sgd 0.002)",
      .max = 1e30},
     {"momentum", .type = PSKV_OPTION_NUMBER, FIELD(momentum),
-     .help = "For sgd (default: 0.9) and rmsprop (default: 0)", .max = 1},
+     .help = "For sgd (default: 0.9; sparse 0) and rmsprop (default: 0)", .max = 1},
     {"weight-decay", .type = PSKV_OPTION_NUMBER, FIELD(weight_decay),
      .help = "As in PyTorch (default: 0; adamw 0.01)", .max = 1e30},
-    {"schedule", .type = PSKV_OPTION_CHOICE, FIELD(schedule), .fallback = "cosine",
-     .help = "How the learning rate falls to zero", .choices = "cosine|linear|constant"},
+    {"l1", .type = PSKV_OPTION_NUMBER, FIELD(l1),
+     .help = "For ftrl: the strength of the L1 penalty (default: 0.01)", .max = 1e30},
+    {"schedule", .type = PSKV_OPTION_CHOICE, FIELD(schedule),
+     .help = "How the learning rate falls to zero (default: cosine; sparse constant)",
+     .choices = "cosine|linear|constant"},
     {"warmup", .type = PSKV_OPTION_INTEGER, FIELD(warmup), .fallback = "0",
      .help = "Updates over which the learning rate first rises", .max = 1e15},
     {"seed", .type = PSKV_OPTION_INTEGER, FIELD(seed), .fallback = "0",
@@ -66,7 +97,8 @@ static const pskv_option table[] = {
     {"part-index", .type = PSKV_OPTION_INTEGER, FIELD(part_index),
      .help = "This worker's shard (default: its rank)", .max = 1e9},
     {"threads", .type = PSKV_OPTION_INTEGER, FIELD(threads),
-     .help = "For matrix products (default: OPENBLAS_NUM_THREADS or OMP_NUM_THREADS, else 1)",
+     .help =
+         "Dense: for matrix products (default: OPENBLAS_NUM_THREADS or OMP_NUM_THREADS, else 1)",
      .min = 1, .max = 1024},
     {0},
 };
@@ -75,11 +107,50 @@ static const char usage[] =
     "Usage: pskv-worker train --data PATH [FLAGS]\n\n"
     "Trains a classifier. Start it with pskv-launch, or alone for a one-process store.\n";
 
+/* A flag that the model would ignore is a mistake. */
+static pskv_status check_against_model(const pskv_train_flags *flags, pskv_error *error)
+{
+    static const char dense[] = "--model softmax or mlp", sparse[] = "--model logistic or fm";
+    const struct {
+        bool misplaced;
+        const char *flag, *needs;
+    } checks[] = {
+        {flags->hidden && flags->model != PSKV_MODEL_MLP, "--hidden", "--model mlp"},
+        {flags->factors && flags->model != PSKV_MODEL_FM, "--factors", "--model fm"},
+        {flags->output && flags->sparse, "--output", dense},
+        {flags->threads && flags->sparse, "--threads", dense},
+        {flags->predictions && !flags->sparse, "--predictions", sparse},
+        {flags->table_bytes && !flags->sparse, "--table-bytes", sparse},
+        {flags->reader.numeric_columns && !flags->sparse, "--numeric-columns", sparse},
+        {flags->predictions && !flags->test, "--predictions", "--test"},
+        {flags->l1 >= 0 && flags->rule != FTRL, "--l1", "--optimizer ftrl"},
+        /* FTRL works a weight out from its gradients alone, which loses the random start. */
+        {flags->rule == FTRL && flags->model != PSKV_MODEL_LOGISTIC, "--optimizer ftrl",
+         "--model logistic"},
+    };
+    for (size_t i = 0; i < PSKV_COUNT(checks); i++)
+        if (checks[i].misplaced)
+            return pskv_fail(error, PSKV_ERR_CONFIG, "%s needs %s", checks[i].flag,
+                             checks[i].needs);
+    return PSKV_OK;
+}
+
+/* With ids among its features, a model begins to memorise in its second epoch. */
+static void choose_defaults(pskv_train_flags *flags)
+{
+    flags->least_epochs = flags->sparse ? 1 : 10;
+    flags->least_updates = flags->sparse ? 500 : 1000;
+    if (flags->rule < 0)
+        flags->rule = flags->sparse ? ADAGRAD : ADAM;
+    if (flags->schedule < 0)
+        flags->schedule = flags->sparse ? PSKV_SCHEDULE_CONSTANT : PSKV_SCHEDULE_COSINE;
+    if (flags->model == PSKV_MODEL_FM && !flags->factors)
+        flags->factors = DEFAULT_FACTORS;
+}
+
 static pskv_status choose_layers(pskv_train_flags *flags, pskv_error *error)
 {
-    if (flags->model == PSKV_MODEL_SOFTMAX && flags->hidden)
-        return pskv_fail(error, PSKV_ERR_CONFIG, "--hidden needs --model mlp");
-    if (flags->model == PSKV_MODEL_SOFTMAX)
+    if (flags->model != PSKV_MODEL_MLP)
         return PSKV_OK;
     for (const char *text = flags->hidden ? flags->hidden : "256";;) {
         char *rest;
@@ -105,11 +176,19 @@ static pskv_status choose_optimizer(pskv_train_flags *flags, pskv_error *error)
     pskv_status status = pskv_optimizer_defaults(rules[flags->rule].rule, optimizer, error);
     if (status != PSKV_OK)
         return status;
-    optimizer->lr = flags->lr >= 0 ? flags->lr : rules[flags->rule].lr;
+    double lr = flags->sparse ? rules[flags->rule].sparse_lr : rules[flags->rule].lr;
+    double momentum =
+        flags->sparse ? rules[flags->rule].sparse_momentum : rules[flags->rule].momentum;
+    optimizer->lr = flags->lr >= 0 ? flags->lr : lr;
+    /* From 0, a feature's first step would be the whole rate however small its gradient. */
+    if (flags->sparse && flags->rule == ADAGRAD)
+        optimizer->initial_accumulator_value = 1;
+    if (flags->l1 >= 0)
+        optimizer->l1 = flags->l1;
     if (flags->weight_decay >= 0)
         optimizer->weight_decay = flags->weight_decay;
-    if (rules[flags->rule].momentum >= 0)
-        optimizer->momentum = flags->momentum >= 0 ? flags->momentum : rules[flags->rule].momentum;
+    if (momentum >= 0)
+        optimizer->momentum = flags->momentum >= 0 ? flags->momentum : momentum;
     else if (flags->momentum >= 0)
         return pskv_fail(error, PSKV_ERR_CONFIG, "--momentum needs --optimizer sgd or rmsprop");
     return PSKV_OK;
@@ -131,7 +210,8 @@ pskv_status pskv_train_flags_parse(pskv_arguments *arguments, pskv_train_flags *
 {
     *flags = (pskv_train_flags){0};
     flags->epochs = flags->staleness = flags->num_parts = flags->part_index = -1;
-    flags->lr = flags->momentum = flags->weight_decay = -1;
+    flags->lr = flags->momentum = flags->weight_decay = flags->l1 = -1;
+    flags->rule = flags->schedule = -1;
     pskv_status status =
         pskv_reader_flags_parse(table, usage, arguments, flags, &flags->reader, error);
     if (status != PSKV_OK || arguments->help)
@@ -142,6 +222,10 @@ pskv_status pskv_train_flags_parse(pskv_arguments *arguments, pskv_train_flags *
                          pskv_quote(arguments->words[0]).text);
     if (!flags->data)
         return pskv_fail(error, PSKV_ERR_CONFIG, "--data is missing: --help lists the flags");
+    flags->sparse = flags->model == PSKV_MODEL_LOGISTIC || flags->model == PSKV_MODEL_FM;
+    if ((status = check_against_model(flags, error)) != PSKV_OK)
+        return status;
+    choose_defaults(flags);
     choose_store(flags);
     status = choose_layers(flags, error);
     return status == PSKV_OK ? choose_optimizer(flags, error) : status;

@@ -6,7 +6,9 @@
 
 typedef enum pskv_model {
     PSKV_MODEL_SOFTMAX,
-    PSKV_MODEL_MLP
+    PSKV_MODEL_MLP,
+    PSKV_MODEL_LOGISTIC,
+    PSKV_MODEL_FM
 } pskv_model;
 
 typedef enum pskv_schedule {
@@ -18,14 +20,17 @@ typedef enum pskv_schedule {
 /* A negative number stands for a flag that was not given. Texts are borrowed from argv. */
 typedef struct pskv_train_flags {
     pskv_model model;
-    pskv_schedule schedule;
+    int schedule; /* a pskv_schedule */
     int kv_store, rule;
-    const char *data, *test, *hidden, *output;
+    const char *data, *test, *hidden, *output, *predictions;
     int64_t epochs, batch_size, warmup, seed, staleness, num_parts, part_index, threads;
-    double lr, momentum, weight_decay;
+    int64_t factors, table_bytes; /* 0 if there are none, or no limit */
+    double lr, momentum, weight_decay, l1;
     bool no_shuffle;
     pskv_reader_flags reader;
 
+    bool sparse;
+    double least_epochs, least_updates; /* without --epochs */
     pskv_options store;
     pskv_optimizer optimizer;
     size_t hidden_widths[PSKV_NETWORK_MAX_LAYERS - 1], num_hidden;

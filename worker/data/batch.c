@@ -12,13 +12,15 @@ void pskv_rows_free(pskv_rows *rows)
     pskv_pile_free(&rows->indices);
     pskv_pile_free(&rows->values);
     pskv_pile_free(&rows->bytes);
+    pskv_pile_free(&rows->origins);
+    pskv_pile_free(&rows->scratch);
 }
 
 static pskv_status empty_rows(pskv_rows *rows, pskv_error *error)
 {
-    rows->count = rows->num_labels = 0;
+    rows->count = rows->num_labels = rows->minus_ones = 0;
     rows->labels.size = rows->weights.size = rows->ids.size = rows->offsets.size = 0;
-    rows->indices.size = rows->values.size = rows->bytes.size = 0;
+    rows->indices.size = rows->values.size = rows->bytes.size = rows->origins.size = 0;
     return pskv_pile_add(&rows->offsets, &(uint64_t){0}, sizeof(uint64_t), error);
 }
 
@@ -29,6 +31,7 @@ static pskv_status make_binary(pskv_rows *rows, pskv_error *error)
         if (labels[i] != 0 && labels[i] != 1 && labels[i] != -1)
             return pskv_fail(error, PSKV_ERR_DATA, "expected a label of 0, 1 or -1, found %g",
                              labels[i]);
+        rows->minus_ones += labels[i] < 0;
         labels[i] = labels[i] > 0 ? 1 : 0;
     }
     return PSKV_OK;
@@ -48,6 +51,9 @@ static void fill_rows(pskv_reader *reader, uint64_t max_rows)
         status = dataset->format->parse(dataset, &entry, data, rows, failure);
         if (status == PSKV_OK && dataset->options.labels == PSKV_LABELS_BINARY)
             status = make_binary(rows, failure);
+        pskv_origin origin = {entry.file, entry.offset};
+        if (status == PSKV_OK)
+            status = pskv_pile_add(&rows->origins, &origin, sizeof origin, failure);
         pskv_dataset_blame(dataset, &dataset->files[entry.file], entry.offset, status, failure);
         rows->count++;
     }
@@ -76,7 +82,9 @@ pskv_status pskv_reader_next_batch(pskv_reader *reader, uint64_t max_rows, pskv_
                            rows->indices.data || rows->bytes.data ? rows->offsets.data : NULL,
                        .indices = rows->indices.data,
                        .values = rows->values.data,
-                       .bytes = rows->bytes.data};
+                       .bytes = rows->bytes.data,
+                       .origins = rows->origins.data,
+                       .minus_ones = rows->minus_ones};
     pskv_sized_write(batch, &made, sizeof made);
     return PSKV_OK;
 }

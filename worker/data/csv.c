@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "common/error.h"
+#include "worker/data/csv_hash.h"
 #include "worker/data/csv_layout.h"
 
 static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
@@ -21,7 +22,10 @@ static void free_layout(void *memory)
     free(layout->names);
     free(layout->header);
     free(layout->roles);
+    free(layout->has_fractions);
     free(layout->features);
+    free(layout->column_numbers);
+    free(layout->numeric);
     free(layout);
 }
 
@@ -94,8 +98,8 @@ static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, c
     return PSKV_OK;
 }
 
-static pskv_status bad_value(const pskv_csv_layout *layout, size_t column, pskv_span field,
-                             pskv_csv_value kind, pskv_error *error)
+static pskv_status bad_value(const pskv_dataset *dataset, const pskv_csv_layout *layout,
+                             size_t column, pskv_span field, pskv_csv_value kind, pskv_error *error)
 {
     const char *expected = "a number", *advice = "";
     if (kind == PSKV_CSV_INFINITE)
@@ -106,8 +110,13 @@ static pskv_status bad_value(const pskv_csv_layout *layout, size_t column, pskv_
         expected = "a weight of 0 or more";
     else if (kind == PSKV_CSV_MISSING)
         expected = "a label";
+    else if (layout->roles[column] == PSKV_CSV_LABEL &&
+             dataset->options.labels == PSKV_LABELS_BINARY)
+        expected = "a label of 0, 1 or -1";
     else if (kind == PSKV_CSV_TEXT && layout->roles[column] >= 0)
-        advice = ": mend it, or leave the column out (--ignore-columns)";
+        advice = dataset->options.hash_columns
+                     ? ": mend it, or list the numeric columns without this one (--numeric-columns)"
+                     : ": mend it, or leave the column out (--ignore-columns)";
     if (kind == PSKV_CSV_OTHER_MARK)
         advice = layout->dialect.decimal == ','
                      ? ", where the decimal mark is a comma (--decimal) and digits are not grouped"
@@ -143,6 +152,12 @@ static pskv_status parse_field(const pskv_dataset *dataset, const pskv_csv_layou
     int32_t role = layout->roles[column];
     if (role == PSKV_CSV_UNUSED)
         return PSKV_OK;
+    if (role >= 0 && !dataset->info.numeric[role]) {
+        size_t place = rows->count * dataset->info.width + (size_t)role;
+        values[role] = 1;
+        return pskv_csv_hash_category(&layout->dialect, field, fields->quoted, &rows->scratch,
+                                      (uint64_t *)rows->indices.data + place, error);
+    }
     float value;
     pskv_csv_value kind = pskv_csv_read_value(&layout->dialect, field, &value);
     bool is_value = kind == PSKV_CSV_NUMBER || kind == PSKV_CSV_MISSING ||
@@ -156,10 +171,22 @@ static pskv_status parse_field(const pskv_dataset *dataset, const pskv_csv_layou
     bool named = dataset->options.labels == PSKV_LABELS_NAMES;
     bool is_name = named && (kind == PSKV_CSV_TEXT || pskv_span_is(field, "none"));
     if (role != PSKV_CSV_LABEL || (kind != PSKV_CSV_NUMBER && !is_name))
-        return bad_value(layout, column, field, kind, error);
+        return bad_value(dataset, layout, column, field, kind, error);
     rows->num_labels = 1;
     pskv_status status = pskv_pile_add(&rows->labels, &value, sizeof value, error);
     return status == PSKV_OK && named ? add_label_text(rows, field, fields->quoted, error) : status;
+}
+
+/* Gives each feature the index of its column, which a category then changes. */
+static pskv_status begin_hashed_row(size_t width, pskv_rows *rows, pskv_error *error)
+{
+    uint64_t *indices = pskv_pile_extend(&rows->indices, width * sizeof *indices, error);
+    if (!indices)
+        return PSKV_ERR_MEMORY;
+    for (size_t i = 0; i < width; i++)
+        indices[i] = pskv_csv_hash_column(i);
+    uint64_t end = (rows->count + 1) * width;
+    return pskv_pile_add(&rows->offsets, &end, sizeof end, error);
 }
 
 static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
@@ -167,7 +194,8 @@ static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, c
 {
     const pskv_csv_layout *layout = dataset->files[entry->file].layout;
     float *values = pskv_pile_extend(&rows->values, dataset->info.width * sizeof(float), error);
-    if (!values)
+    if (!values || (dataset->options.hash_columns &&
+                    begin_hashed_row(dataset->info.width, rows, error) != PSKV_OK))
         return PSKV_ERR_MEMORY;
     pskv_csv_fields fields = pskv_csv_split((pskv_span){data, entry->size});
     pskv_status status = PSKV_OK;

@@ -280,7 +280,11 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
     pskv_span rest = {data, (size_t)(top.text + top.size - data)};
     f->file->sequential |=
         f->dataset->options.multiline || pskv_csv_spans_lines(rest, &layout->dialect);
-    return has_header ? read_names(f, row, layout, error) : PSKV_OK;
+    if (has_header)
+        status = read_names(f, row, layout, error);
+    layout->has_fractions = pskv_memory_new(layout->dialect.width, sizeof(bool));
+    pskv_csv_sample_find_fractions(&f->sample, row + has_header, layout->has_fractions);
+    return status;
 }
 
 pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_source *source,

@@ -14,11 +14,15 @@ enum {
 /* It owns all its pointers. */
 typedef struct pskv_csv_layout {
     pskv_csv_dialect dialect;
-    bool ends_in_words;    /* and all the other columns hold numbers */
-    char *header;          /* NULL if there is none */
-    char **names;          /* by column; NULL without a header */
-    int32_t *roles;        /* by column */
-    const char **features; /* first file only: the features' names, borrowed from `names` */
+    bool ends_in_words;  /* and all the other columns hold numbers */
+    char *header;        /* NULL if there is none */
+    char **names;        /* by column; NULL without a header */
+    int32_t *roles;      /* by column */
+    bool *has_fractions; /* by column: its first rows hold numbers, and not only whole ones */
+    /* In the first file only, by feature; see pskv_reader_info. Names are borrowed from `names`. */
+    const char **features;
+    uint32_t *column_numbers;
+    uint8_t *numeric;
 } pskv_csv_layout;
 
 /* Sets the file's layout, data_start and sequential; or its extent to 0, if it has no rows. */

@@ -88,7 +88,7 @@ static pskv_status give_role(table *t, const char *name, bool by_number, int32_t
 }
 
 /* "label" is preferred to the other names, and "y" may as well be a coordinate. */
-static pskv_status choose_default_label(table *t, pskv_error *error)
+static pskv_status choose_default_label(table *t, bool hashed, pskv_error *error)
 {
     pskv_csv_layout *layout = t->layout;
     size_t best = 0, best_rank = 0, ties = 0;
@@ -106,7 +106,8 @@ static pskv_status choose_default_label(table *t, pskv_error *error)
     if (ties)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "more than one column could be the label: choose (--label-column)");
-    if (!layout->names && layout->ends_in_words && layout->roles[t->width - 1] == UNDECIDED)
+    if (!layout->names && !hashed && layout->ends_in_words &&
+        layout->roles[t->width - 1] == UNDECIDED)
         best = t->width - 1;
     bool found =
         layout->names ? best_rank > (has_x && t->width > 2) : layout->roles[best] == UNDECIDED;
@@ -128,9 +129,38 @@ static void take_remaining(pskv_dataset *dataset, const pskv_file *file, table *
             layout->roles[i] = as_features ? (int32_t)dataset->info.width++ : PSKV_CSV_UNUSED;
 }
 
-static void publish_names(pskv_dataset *dataset, const table *t)
+/* `numeric` starts as true for every feature. */
+static pskv_status choose_numeric(const pskv_reader_options *options, const table *t,
+                                  pskv_error *error)
 {
     pskv_csv_layout *layout = t->layout;
+    for (size_t i = 0; options->hash_columns && i < t->width; i++)
+        if (layout->roles[i] >= 0)
+            layout->numeric[layout->roles[i]] =
+                !options->numeric_columns && layout->has_fractions[i];
+    for (const char *const *name = options->numeric_columns; name && *name; name++) {
+        size_t column = 0;
+        pskv_status status = find_column(t, *name, true, &column, error);
+        if (status != PSKV_OK)
+            return status;
+        if (layout->roles[column] < 0)
+            return pskv_fail(error, PSKV_ERR_DATA, "the numeric column %s is not a feature",
+                             pskv_quote(*name).text);
+        layout->numeric[layout->roles[column]] = true;
+    }
+    return PSKV_OK;
+}
+
+static void publish_columns(pskv_dataset *dataset, const table *t)
+{
+    pskv_csv_layout *layout = t->layout;
+    size_t width = dataset->info.width;
+    dataset->info.numeric = layout->numeric = memset(pskv_memory_new(width + 1, 1), true, width);
+    dataset->info.column_numbers = layout->column_numbers =
+        pskv_memory_new(width + 1, sizeof(uint32_t));
+    for (size_t i = 0; i < t->width; i++)
+        if (layout->roles[i] >= 0)
+            layout->column_numbers[layout->roles[i]] = (uint32_t)i;
     if (!layout->names)
         return;
     layout->features = pskv_memory_new(dataset->info.width + 1, sizeof(char *));
@@ -158,23 +188,24 @@ static pskv_status follow_options(pskv_dataset *dataset, const pskv_file *file, 
     for (const char *const *name = o->columns; name && *name && status == PSKV_OK; name++)
         status = give_role(t, *name, true, (int32_t)dataset->info.width++, error);
     if (status == PSKV_OK && !o->label_column)
-        status = choose_default_label(t, error);
+        status = choose_default_label(t, o->hash_columns, error);
     if (status != PSKV_OK)
         return status;
     take_remaining(dataset, file, t, !o->columns);
-    publish_names(dataset, t);
-    return PSKV_OK;
+    publish_columns(dataset, t);
+    return choose_numeric(o, t, error);
 }
 
 /* By name where both files have a header, so that the order of columns may differ. */
-static pskv_status follow_first(const pskv_dataset *dataset, table *t, pskv_error *error)
+static pskv_status follow_file(const pskv_file *model, bool allows_others, table *t,
+                               pskv_error *error)
 {
-    const pskv_csv_layout *first = dataset->first->layout;
+    const pskv_csv_layout *first = model->layout;
     pskv_csv_layout *layout = t->layout;
     bool by_name = first->names && layout->names && strcmp(first->header, layout->header) != 0;
-    if (t->width != first->dialect.width && !(by_name && dataset->options.columns))
+    if (t->width != first->dialect.width && !(by_name && allows_others))
         return pskv_fail(error, PSKV_ERR_DATA, "it has %zu columns, but %s has %zu", t->width,
-                         dataset->first->stored.path, first->dialect.width);
+                         model->stored.path, first->dialect.width);
     for (size_t i = 0; i < first->dialect.width; i++) {
         pskv_status status = PSKV_OK;
         if (!by_name)
@@ -182,7 +213,7 @@ static pskv_status follow_first(const pskv_dataset *dataset, table *t, pskv_erro
         else if (first->roles[i] != PSKV_CSV_UNUSED)
             status = give_role(t, first->names[i], false, first->roles[i], error);
         if (status != PSKV_OK) {
-            pskv_error_prefix(error, "unlike in %s", dataset->first->stored.path);
+            pskv_error_prefix(error, "unlike in %s", model->stored.path);
             return status;
         }
     }
@@ -190,6 +221,31 @@ static pskv_status follow_first(const pskv_dataset *dataset, table *t, pskv_erro
         if (layout->roles[i] == UNDECIDED)
             layout->roles[i] = PSKV_CSV_UNUSED;
     return PSKV_OK;
+}
+
+static pskv_status follow_other_dataset(pskv_dataset *dataset, table *t, pskv_error *error)
+{
+    const pskv_dataset *like = dataset->like;
+    if (like->format != dataset->format || !like->first)
+        return pskv_fail(error, PSKV_ERR_DATA, "it is CSV, but the data that it must match is %s",
+                         like->format == dataset->format ? "empty" : like->format->name);
+    pskv_status status = follow_file(like->first, true, t, error);
+    if (status != PSKV_OK || dataset->first)
+        return status;
+    dataset->info.width = like->info.width;
+    publish_columns(dataset, t);
+    if (dataset->options.hash_columns)
+        memcpy(t->layout->numeric, like->info.numeric, like->info.width);
+    return PSKV_OK;
+}
+
+static pskv_status assign(pskv_dataset *dataset, const pskv_file *file, table *t, pskv_error *error)
+{
+    if (dataset->like)
+        return follow_other_dataset(dataset, t, error);
+    if (dataset->first)
+        return follow_file(dataset->first, dataset->options.columns != NULL, t, error);
+    return follow_options(dataset, file, t, error);
 }
 
 pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_error *error)
@@ -200,8 +256,7 @@ pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_e
     for (size_t i = 0; i < t.width; i++)
         layout->roles[i] = UNDECIDED;
     index_names(&t);
-    pskv_status status = dataset->first ? follow_first(dataset, &t, error)
-                                        : follow_options(dataset, file, &t, error);
+    pskv_status status = assign(dataset, file, &t, error);
     pskv_map_clear(&t.by_name);
     if (status != PSKV_OK)
         pskv_error_prefix(error, "%s", file->stored.path);

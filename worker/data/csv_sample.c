@@ -1,5 +1,6 @@
 #include "worker/data/csv_sample.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/memory.h"
@@ -191,4 +192,20 @@ void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_cs
     split_rows(text, sample); /* again, now that comments can be told from rows */
     if (!given->decimal)
         choose_decimal_mark(sample);
+}
+
+void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_row,
+                                    bool *by_column)
+{
+    const pskv_csv_dialect *dialect = &sample->dialect;
+    for (size_t i = first_row; i < sample->count; i++) {
+        pskv_csv_fields fields = pskv_csv_split(sample->rows[i].text);
+        for (size_t column = 0; column < dialect->width && fields.at; column++) {
+            float value;
+            pskv_span field = pskv_csv_next_field(dialect, &fields);
+            pskv_csv_value kind = pskv_csv_read_value(dialect, field, &value);
+            by_column[column] |=
+                sample->numeric[column] && kind == PSKV_CSV_NUMBER && value != truncf(value);
+        }
+    }
 }

@@ -26,5 +26,9 @@ typedef struct pskv_csv_sample {
  * `sample` starts from zeroes. */
 void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample);
 
+/* Marks the columns of numbers in which some row, from `first_row` on, has a fraction. */
+void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_row,
+                                    bool *by_column);
+
 /* Whether any row of `text` has a line break within quotes. */
 bool pskv_csv_spans_lines(pskv_span text, const pskv_csv_dialect *dialect);

@@ -115,7 +115,7 @@ bool pskv_csv_could_be_thousands(pskv_span field)
            pskv_number_scan_whole(text + size - 3, text + size, &ignored) == text + size;
 }
 
-static pskv_csv_value read_word(pskv_span field, float *value)
+pskv_csv_value pskv_csv_read_word(pskv_span field, float *value)
 {
     static const char *const missing[] = {"",     "na",   "n/a", "nan",  "-nan", "null",
                                           "none", "<na>", "?",   "#n/a", "\\n"};
@@ -140,7 +140,7 @@ static pskv_csv_value read_plain(const pskv_csv_dialect *dialect, pskv_span fiel
     char mark = dialect->decimal == ',' ? ',' : '.';
     if (pskv_number_scan(field.text, end, mark, value) != end) {
         if (pskv_number_scan(field.text, end, mark == ',' ? '.' : ',', value) != end)
-            return read_word(field, value);
+            return pskv_csv_read_word(field, value);
         if (dialect->decimal)
             return PSKV_CSV_OTHER_MARK;
         /* Semicolons are what spreadsheets write where the comma is the decimal mark. */

@@ -48,4 +48,6 @@ typedef enum pskv_csv_value {
     PSKV_CSV_UNCLEAR     /* such as 1,234, where the decimal mark is not known */
 } pskv_csv_value;
 
+/* Of a field that is not a number in digits: true and false are numbers too. */
+pskv_csv_value pskv_csv_read_word(pskv_span field, float *value);
 pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_span field, float *value);

@@ -204,10 +204,10 @@ static pskv_status inspect_files(pskv_dataset *dataset, pskv_error *error)
 }
 
 pskv_status pskv_dataset_open(const char *const *paths, uint64_t num_paths,
-                              const pskv_reader_options *options, pskv_dataset *dataset,
-                              pskv_error *error)
+                              const pskv_reader_options *options, const pskv_dataset *like,
+                              pskv_dataset *dataset, pskv_error *error)
 {
-    *dataset = (pskv_dataset){.options = *options, .info = PSKV_READER_INFO_INIT};
+    *dataset = (pskv_dataset){.options = *options, .like = like, .info = PSKV_READER_INFO_INIT};
     pskv_status status = list_files(dataset, paths, num_paths, error);
     if (status == PSKV_OK)
         status = choose_format(dataset, error);
@@ -217,6 +217,9 @@ pskv_status pskv_dataset_open(const char *const *paths, uint64_t num_paths,
     status = inspect_files(dataset, error);
     dataset->options.label_column = dataset->options.weight_column = NULL;
     dataset->options.columns = dataset->options.ignore_columns = NULL;
+    dataset->options.numeric_columns = NULL;
+    dataset->options.like = NULL;
+    dataset->like = NULL;
     dataset->info.format = dataset->format->id;
     dataset->info.num_files = dataset->num_files;
     dataset->info.file_bytes = dataset->file_bytes;

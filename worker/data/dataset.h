@@ -22,16 +22,17 @@ typedef struct pskv_dataset {
     pskv_file *files;
     size_t num_files;
     const pskv_file *first; /* the first file with content, which the others must agree with */
-    bool counted;           /* every file says how many records it has */
+    const struct pskv_dataset *like; /* whose columns it takes; NULL once it is open */
+    bool counted;                    /* every file says how many records it has */
     uint64_t extent, file_bytes;
     pskv_reader_info info;
     char notes[1024];
 } pskv_dataset;
 
-/* Close it whether or not this succeeds. It must not move. */
+/* Close it whether or not this succeeds. It must not move. `like` may be NULL. */
 pskv_status pskv_dataset_open(const char *const *paths, uint64_t num_paths,
-                              const pskv_reader_options *options, pskv_dataset *dataset,
-                              pskv_error *error);
+                              const pskv_reader_options *options, const pskv_dataset *like,
+                              pskv_dataset *dataset, pskv_error *error);
 void pskv_dataset_close(pskv_dataset *dataset);
 
 /* Adds a line about `file` for the user. Past the first few, lines are dropped. */

@@ -27,8 +27,9 @@ typedef struct pskv_scan {
 
 /* The arrays of a pskv_batch, while it is built. A format leaves empty what it lacks. */
 typedef struct pskv_rows {
-    uint64_t count, num_labels;
-    pskv_pile labels, weights, ids, offsets, indices, values, bytes;
+    uint64_t count, num_labels, minus_ones;
+    pskv_pile labels, weights, ids, offsets, indices, values, bytes, origins;
+    pskv_pile scratch; /* for the format, within one row */
 } pskv_rows;
 
 typedef struct pskv_file_format {

@@ -1,6 +1,7 @@
 data_sources = files(
   'batch.c',
   'csv.c',
+  'csv_hash.c',
   'csv_layout.c',
   'csv_roles.c',
   'csv_sample.c',

@@ -24,6 +24,11 @@ static pskv_status check_options(const pskv_reader_options *given, pskv_reader_o
     if (o->delimiter && strchr("\r\n\"#", o->delimiter))
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "the delimiter cannot be a line end, a quote or #");
+    if (o->hash_columns && o->labels == PSKV_LABELS_NAMES)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "with hashed columns, labels must be numbers");
+    if (o->numeric_columns && !o->hash_columns)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "numeric columns are chosen only among hashed ones (--hash-columns)");
     if (!o->format && (o->delimiter || o->decimal || o->header || o->multiline || o->no_quotes))
         o->format = PSKV_FORMAT_CSV;
     if (!o->shuffle_bytes)
@@ -45,7 +50,9 @@ pskv_status pskv_reader_open(const char *const *paths, uint64_t num_paths,
     if (status == PSKV_OK)
         status = check_options(options, &checked, error);
     if (status == PSKV_OK)
-        status = pskv_dataset_open(paths, num_paths, &checked, &made->dataset, error);
+        status =
+            pskv_dataset_open(paths, num_paths, &checked,
+                              checked.like ? &checked.like->dataset : NULL, &made->dataset, error);
     if (status == PSKV_OK)
         *reader = made;
     else

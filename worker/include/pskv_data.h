@@ -85,6 +85,16 @@ typedef struct pskv_reader_options {
     const char *const *ignore_columns; /* NULL-terminated */
 
     int ignore_index; /* RecordIO: do not use NAME.idx beside NAME.rec */
+
+    /* CSV: batches are sparse rows, with one index for each feature column. A category's index is
+     * a hash of its text and its place among the features, and its value is 1. A number's index is
+     * a hash of its place alone. */
+    int hash_columns;
+    /* NULL-terminated; by default those whose first rows hold numbers, some with a fraction. */
+    const char *const *numeric_columns;
+    /* CSV: read the same columns as this reader of CSV does, matched by name where both have a
+     * header. It overrides the choices of columns above, and is used only while opening. */
+    const pskv_reader *like;
 } pskv_reader_options;
 #define PSKV_READER_OPTIONS_INIT ((pskv_reader_options){.size = sizeof(pskv_reader_options)})
 
@@ -116,6 +126,10 @@ typedef struct pskv_reader_info {
     uint64_t shape[PSKV_MAX_DIMS];
     /* Lines to show the user about what is left out, such as a title; empty if there are none. */
     const char *notes;
+    /* CSV, for each value of a row: its column in the first file, counted from 0, and whether it is
+     * a number and not a hashed category. */
+    const uint32_t *column_numbers;
+    const uint8_t *numeric;
 } pskv_reader_info;
 #define PSKV_READER_INFO_INIT ((pskv_reader_info){.size = sizeof(pskv_reader_info)})
 
@@ -137,11 +151,18 @@ typedef struct pskv_record {
 
 PSKV_API pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_error *error);
 
+/* Where a record lies. In the dataset's order, files and then offsets rise. */
+typedef struct pskv_origin {
+    uint64_t file;   /* counted from 0 */
+    uint64_t offset; /* as in pskv_record */
+} pskv_origin;
+
 /* Parsed records. What a format lacks is NULL. Its pointers last until the reader's next read.
  *
  *   libsvm    labels, weights, ids (qid); row r is indices and values [offsets[r], offsets[r+1])
  *   CSV       labels, weights; values is count x width, NaN where missing; with
  *             PSKV_LABELS_NAMES, row r's label is also bytes [offsets[r], offsets[r+1])
+ * hashed    labels, weights; offsets, indices and values as for libsvm, `width` to a row
  *   IDX       labels, from the labels file beside the images; values is count x width
  *   RecordIO  labels and ids from MXNet's record header; the content is in bytes, by offsets
  *   lines     bytes, by offsets
@@ -158,6 +179,8 @@ typedef struct pskv_batch {
     const uint64_t *indices; /* as written */
     const float *values;
     const char *bytes;
+    const pskv_origin *origins;
+    uint64_t minus_ones; /* labels that PSKV_LABELS_BINARY turned from -1 to 0 */
 } pskv_batch;
 #define PSKV_BATCH_INIT ((pskv_batch){.size = sizeof(pskv_batch)})
 

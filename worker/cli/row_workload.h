@@ -1,0 +1,31 @@
+/* The benchmark's sparse workload: which rows of a table each worker pushes in a step, their
+ * gradients, and the check of the rows that come back. */
+#pragma once
+
+#include "pskv.h"
+
+enum {
+    PSKV_BENCH_TABLE_ROWS = 1000000,
+    PSKV_BENCH_ROW_FLOATS = 64,
+    PSKV_BENCH_STEP_ROWS = 4096
+};
+#define PSKV_BENCH_ADAGRAD_LR 0.5
+#define PSKV_BENCH_ADAGRAD_EPS 1e-10
+
+/* It owns its arrays, and `item` points into them. */
+typedef struct pskv_row_workload {
+    uint32_t rank;
+    uint64_t *ids;
+    float *gradients, *rows;
+    pskv_row_item item;
+} pskv_row_workload;
+
+void pskv_row_workload_create(uint32_t rank, pskv_row_workload *workload);
+void pskv_row_workload_free(pskv_row_workload *workload);
+
+/* Sets `item` to the random ids of a step, and to gradients that differ by step, place and rank. */
+void pskv_row_workload_select(pskv_row_workload *workload, uint64_t step);
+/* Whether `rows` is what Adagrad makes of zeroes, after all workers' steps from 0 to `step`, which
+ * is the selected one. */
+pskv_status pskv_row_workload_check(const pskv_row_workload *workload, uint64_t step,
+                                    uint32_t num_workers, pskv_error *error);

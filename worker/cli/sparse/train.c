@@ -1,0 +1,142 @@
+#include "worker/cli/sparse/train.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "common/error.h"
+#include "common/text.h"
+#include "worker/cli/job.h"
+#include "worker/cli/output.h"
+#include "worker/cli/sparse/evaluation.h"
+#include "worker/cli/sparse/learner.h"
+
+#define MAX_COLUMNS_SHOWN 20
+
+/* All that the store may borrow is here, so that it outlasts the job. */
+typedef struct training {
+    const pskv_train_flags *flags;
+    bool leads; /* rank 0 alone speaks and writes the predictions */
+    pskv_course course;
+    pskv_input train, test;
+    pskv_shard_options test_shard;
+    pskv_feed feed;
+    pskv_learner learner;
+    pskv_evaluation evaluation;
+} training;
+
+static pskv_status open_input(training *t, const char *path, const pskv_shard_options *shard,
+                              pskv_input *input, pskv_error *error)
+{
+    bool is_test = input == &t->test;
+    pskv_status status =
+        pskv_input_open(path, &t->flags->reader.options, is_test ? &t->train : NULL, input, error);
+    if (status != PSKV_OK)
+        return status;
+    if (t->leads)
+        pskv_reader_notes_print(&input->info);
+    return pskv_input_survey(input, t->course.store, shard, is_test || t->flags->num_parts != 1,
+                             error);
+}
+
+static pskv_status open_data(training *t, pskv_error *error)
+{
+    const pskv_train_flags *flags = t->flags;
+    pskv_status status = open_input(t, flags->data, &t->course.shard, &t->train, error);
+    if (status != PSKV_OK)
+        return status;
+    if (!t->train.census.positive_weight || !t->train.census.negative_weight)
+        return pskv_fail(error, PSKV_ERR_DATA, "%s: all examples have the same label", flags->data);
+    t->test_shard = t->course.shard;
+    t->test_shard.shuffle = 0;
+    if (!flags->test)
+        return PSKV_OK;
+    t->test_shard.num_parts = pskv_num_workers(t->course.store);
+    t->test_shard.part_index = pskv_rank(t->course.store);
+    return open_input(t, flags->test, &t->test_shard, &t->test, error);
+}
+
+/* Whether a column holds numbers is a guess, which only a reader of these lines can check. */
+static void list_columns(const pskv_reader_info *info, bool numeric)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < info->width; i++) {
+        if (info->numeric[i] != numeric || count++ >= MAX_COLUMNS_SHOWN)
+            continue;
+        if (count == 1)
+            fputs(numeric ? "numeric features" : "categorical features", stdout);
+        if (info->columns)
+            printf(" %s", pskv_quote(info->columns[i]).text);
+        else
+            printf(" %" PRIu32, info->column_numbers[i]);
+    }
+    if (count)
+        puts(count > MAX_COLUMNS_SHOWN ? " ..." : "");
+}
+
+static void introduce(const training *t)
+{
+    if (t->flags->factors)
+        printf("fm of %" PRId64 " factors", t->flags->factors);
+    else
+        fputs("logistic", stdout);
+    printf(" on %" PRIu64 " examples", t->train.census.rows);
+    pskv_course_print_job(t->course.store);
+    list_columns(&t->train.info, false);
+    list_columns(&t->train.info, true);
+    fflush(stdout);
+}
+
+/* Data is opened after joining, so that a bad file on one host ends the job with its reason. */
+static pskv_status work(pskv_store *store, void *context, pskv_error *error)
+{
+    training *t = context;
+    const pskv_train_flags *flags = t->flags;
+    t->leads = pskv_rank(store) == 0;
+    t->course = pskv_course_start(store, flags);
+    t->feed = (pskv_feed){.store = store,
+                          .dim = 1 + (uint32_t)flags->factors,
+                          .batch_rows = (uint64_t)flags->batch_size};
+    t->learner = (pskv_learner){.course = &t->course, .feed = &t->feed, .input = &t->train};
+    bool writes = t->leads && flags->predictions;
+    pskv_status status = writes ? pskv_output_check(flags->predictions, flags, error) : PSKV_OK;
+    if (status == PSKV_OK)
+        status = open_data(t, error);
+    if (status != PSKV_OK)
+        return status;
+    if (t->leads)
+        introduce(t);
+    status = pskv_learner_run(&t->learner, error);
+    if (status == PSKV_OK)
+        status = pskv_evaluation_run(&t->evaluation, &t->feed, flags->test ? &t->test : &t->train,
+                                     &t->test_shard, t->learner.bias, flags->test != NULL, error);
+    if (status == PSKV_OK && writes)
+        status = pskv_evaluation_write(&t->evaluation, flags->predictions, error);
+    return status;
+}
+
+static void report(training *t)
+{
+    const char *name = t->flags->test ? "test" : "training";
+    const pskv_score *score = &t->evaluation.score;
+    printf("%s log loss %.4f\n", name, score->loss / score->weight);
+    double auc = t->flags->test ? pskv_evaluation_auc(&t->evaluation) : NAN;
+    if (!isnan(auc))
+        printf("test AUC %.4f\n", auc);
+    else if (t->flags->test)
+        puts("test AUC undefined: all test examples have the same label");
+    printf("%s accuracy %.4f\n", name, score->correct / score->weight);
+}
+
+pskv_status pskv_sparse_train(const pskv_train_flags *flags, pskv_error *error)
+{
+    training t = {.flags = flags};
+    pskv_status status = pskv_job_run(&flags->store, work, &t, error);
+    if (status == PSKV_OK && t.leads)
+        report(&t);
+    pskv_evaluation_free(&t.evaluation);
+    pskv_learner_free(&t.learner);
+    pskv_feed_free(&t.feed);
+    pskv_input_free(&t.test);
+    pskv_input_free(&t.train);
+    return status;
+}
