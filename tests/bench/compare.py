@@ -12,11 +12,9 @@ import platform
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
-import samples
+import readers
 
 # Bytes of values that a worker sends and receives in a step, and the default number of steps.
 WORKLOADS = {
@@ -122,32 +120,10 @@ def compare(workload, options):
     return {"steps": steps, "floor_flags": " ".join(map(str, tuning)), "contenders": contenders}
 
 
-def time_reader(sample, flags):
-    start = time.perf_counter()
-    count = int(run(["pskv-worker", "shard", sample.path, *sample.flags, *flags]))
-    seconds = time.perf_counter() - start
-    if count != sample.records:
-        sys.exit(f"{sample.path}: read {count} records of {sample.records}")
-    return sample.content_bytes / 1e6 / seconds
-
-
 def compare_readers(options):
-    """One process, files in the page cache, MB of content after decompression."""
-    ways = {
-        "records": ["--output", "count"],
-        "parsed": ["--output", "check"],
-        "parsed, shuffled": ["--output", "check", "--seed", 1],
-    }
-    results = {}
-    for name, write in samples.WRITERS.items():
-        say(f"readers: {name}")
-        with tempfile.TemporaryDirectory(prefix="pskv-bench-") as folder:
-            sample = write(Path(folder), options.reader_mb * 1_000_000)
-            results[name] = {
-                way: summarise([time_reader(sample, flags) for _ in range(options.repeats)])
-                for way, flags in ways.items()
-            }
-    return results
+    say("timing the readers")
+    rates = readers.measure(options.reader_mb, options.repeats)
+    return {name: {way: summarise(runs) for way, runs in ways.items()} for name, ways in rates}
 
 
 def spread(summary, style):
@@ -173,10 +149,10 @@ def report(results):
     ]
     if rows:
         print_table([["workload", "how", "ms per step", "time / floor's"], *rows])
-    readers = results["readers_mb_per_s"]
-    rows = [[name, *(spread(s, ".0f") for s in ways.values())] for name, ways in readers.items()]
+    rates = results["readers_mb_per_s"]
+    rows = [[name, *(spread(s, ".0f") for s in ways.values())] for name, ways in rates.items()]
     if rows:
-        print_table([["reader, MB/s", *next(iter(readers.values()))], *rows])
+        print_table([["reader, MB/s", *next(iter(rates.values()))], *rows])
 
 
 def processor():

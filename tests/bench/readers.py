@@ -1,8 +1,15 @@
-"""Files for timing the readers: about a megabyte of seeded random records, repeated."""
+"""The dataset readers' MB/s: one process, files in the page cache, bytes after decompression.
+
+Each file is about a megabyte of seeded random records, repeated.
+"""
 
 import gzip
 import random
 import struct
+import subprocess
+import sys
+import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,3 +84,30 @@ WRITERS = {
     "RecordIO": lambda folder, size: _write(folder / "a.rec", size, _recordio),
     "IDX": _idx,
 }
+WAYS = {
+    "records": ["--output", "count"],
+    "parsed": ["--output", "check"],
+    "parsed, shuffled": ["--output", "check", "--seed", "1"],
+}
+
+
+def _mb_per_s(sample, flags):
+    command = ["pskv-worker", "shard", sample.path, *sample.flags, *flags]
+    start = time.perf_counter()
+    count = int(subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=900))
+    seconds = time.perf_counter() - start
+    if count != sample.records:
+        sys.exit(f"{sample.path}: read {count} records of {sample.records}")
+    return sample.content_bytes / 1e6 / seconds
+
+
+def measure(megabytes, repeats):
+    """Yields each format's name, and for each way of reading it the rate of every run."""
+    for name, write in WRITERS.items():
+        with tempfile.TemporaryDirectory(prefix="pskv-bench-") as folder:
+            sample = write(Path(folder), megabytes * 1_000_000)
+            rates = {
+                way: [_mb_per_s(sample, flags) for _ in range(repeats)]
+                for way, flags in WAYS.items()
+            }
+        yield name, rates
