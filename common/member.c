@@ -35,7 +35,9 @@ void pskv_member_init(pskv_member *member, const pskv_settings *settings, pskv_r
         .join.num_servers = (uint32_t)settings->num_servers,
         .join.beat_us = settings->patience.beat_us,
         .patience = settings->patience,
+        .log = settings->log,
         .give_up_us = now_us + settings->patience.join_us,
+        .remind_us = now_us + settings->patience.silence_us,
     };
     pskv_text_copy(member->join.job, sizeof member->join.job, settings->job ? settings->job : "");
     pskv_text_copy(member->join.host, sizeof member->join.host, settings->host);
@@ -95,8 +97,12 @@ static void take_welcome(pskv_member *member, const pskv_welcome *welcome)
 bool pskv_member_receive(pskv_member *member, const pskv_message *message, uint64_t now_us,
                          pskv_control *control)
 {
-    if (member->state == PSKV_MEMBER_ENDED || !pskv_control_decode(message, control))
+    if (member->state == PSKV_MEMBER_ENDED)
         return false;
+    if (!pskv_control_decode(message, control)) {
+        pskv_member_fail(member, &(pskv_error){PSKV_ERR_REFUSED, PSKV_OTHER_BUILD}, now_us);
+        return false;
+    }
     member->heard_us = now_us;
     bool fresh = pskv_channel_accept(&member->channel, control);
     if (fresh && control->type == PSKV_WELCOME) {
@@ -136,6 +142,13 @@ bool pskv_member_tick(pskv_member *member, uint64_t now_us)
 {
     if (member->state != PSKV_MEMBER_ENDED && now_us >= member->give_up_us)
         give_up(member);
+    if (member->state == PSKV_MEMBER_JOINING && now_us >= member->remind_us) {
+        member->remind_us = now_us + member->patience.silence_us;
+        pskv_log_write(&member->log, PSKV_LOG_WARNING,
+                       "still trying to reach the scheduler at %s%s%s; a job ends for good once "
+                       "all its workers have closed their stores",
+                       member->scheduler, member->trouble[0] ? ": " : "", member->trouble);
+    }
     if (member->state != PSKV_MEMBER_JOINED)
         return false;
     if (now_us >= member->heard_us + member->patience.silence_us) {
@@ -160,6 +173,8 @@ uint64_t pskv_member_deadline(const pskv_member *member)
 {
     if (member->state == PSKV_MEMBER_ENDED)
         return PSKV_NEVER;
+    if (member->state == PSKV_MEMBER_JOINING)
+        return PSKV_MIN(member->give_up_us, member->remind_us);
     if (member->state != PSKV_MEMBER_JOINED)
         return member->give_up_us;
     uint64_t silence_us = member->heard_us + member->patience.silence_us;

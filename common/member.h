@@ -19,13 +19,14 @@ typedef struct pskv_member {
     pskv_welcome welcome;
     pskv_error outcome; /* the first failure; it does not name this node */
     pskv_patience patience;
+    pskv_log log;
     char scheduler[PSKV_ADDRESS_BYTES + 8];     /* HOST:PORT */
     char scheduler_address[PSKV_ADDRESS_BYTES]; /* the driver's word on where it found it */
     char trouble[160];                          /* the driver's word on why it cannot connect */
 
     pskv_channel channel;
     pskv_messages outbox;
-    uint64_t heard_us, next_beat_us, give_up_us;
+    uint64_t heard_us, next_beat_us, give_up_us, remind_us;
 } pskv_member;
 
 /* `nonce` is random. The member must not move afterwards. */

@@ -63,14 +63,13 @@ static pskv_node *find_place(pskv_scheduler *scheduler, const pskv_join *join, p
     return NULL;
 }
 
-static void refuse(pskv_scheduler *scheduler, uint64_t peer, const pskv_join *join,
-                   const pskv_error *why)
+void pskv_membership_refuse(pskv_scheduler *scheduler, uint64_t peer, const char *who,
+                            const pskv_error *why)
 {
     pskv_message *message =
         pskv_control_encode(&(pskv_control){.type = PSKV_REFUSE, .outcome = *why}, peer);
     STAILQ_INSERT_TAIL(&scheduler->outbox, message, link);
-    pskv_fail(&scheduler->last_refusal, why->status, "refused a %s on %s: %s",
-              pskv_role_name(join->role), join->host, why->message);
+    pskv_fail(&scheduler->last_refusal, why->status, "refused %s: %s", who, why->message);
     pskv_log_write(&scheduler->log, PSKV_LOG_WARNING, "%s", scheduler->last_refusal.message);
 }
 
@@ -134,7 +133,10 @@ void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_j
     pskv_node *node =
         check_job(scheduler, join, &why) == PSKV_OK ? find_place(scheduler, join, &why) : NULL;
     if (!node) {
-        refuse(scheduler, peer, join, &why);
+        pskv_phrase who = {""};
+        pskv_text_append(who.text, sizeof who.text, "a %s on %s", pskv_role_name(join->role),
+                         join->host);
+        pskv_membership_refuse(scheduler, peer, who.text, &why);
         return;
     }
     if (peer <= node->last_peer)

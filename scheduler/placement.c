@@ -88,13 +88,14 @@ pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *
                          pskv_quote(spec->name).text);
     for (uint32_t i = 0; i < scheduler->num_servers; i++) {
         uint64_t needed = share_bytes(scheduler, spec, i);
-        if (servers[i].placed_bytes + needed > servers[i].join.memory_bytes)
+        /* Only the server knows what its tables have grown to. */
+        uint64_t held = PSKV_MAX(servers[i].placed_bytes, servers[i].stats.stored_bytes);
+        if (held + needed > servers[i].join.memory_bytes)
             return pskv_fail(error, PSKV_ERR_MEMORY,
                              "no room for key %s: it needs %s of %s, which holds %s of its %s; "
                              "add servers, or raise PSKV_SERVER_MEMORY",
                              pskv_quote(spec->name).text, pskv_phrase_bytes(needed).text,
-                             pskv_node_name(&servers[i]).text,
-                             pskv_phrase_bytes(servers[i].placed_bytes).text,
+                             pskv_node_name(&servers[i]).text, pskv_phrase_bytes(held).text,
                              pskv_phrase_bytes(servers[i].join.memory_bytes).text);
     }
     return PSKV_OK;

@@ -188,6 +188,8 @@ void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_contr
     if ((!key || key->state == PSKV_KEY_AWAITED) &&
         pskv_placement_plan(scheduler, &waiter.spec, &why) != PSKV_OK) {
         deny(worker, control->query, &why);
+        if (key && worker->rank <= leading_rank(scheduler))
+            refuse_key(scheduler, key, &why);
         return;
     }
     if (!key) {
@@ -215,7 +217,10 @@ void pskv_registry_find(pskv_scheduler *scheduler, pskv_node *worker, const pskv
         return;
     }
     pskv_suggestion suggestion = {.word = control->spec.name};
-    for (size_t id = 0; id < PSKV_MIN(scheduler->num_keys, MAX_SUGGESTED); id++)
+    /* A call reports only its first failure. */
+    size_t candidates = worker->suggested_for == control->first_query ? 0 : scheduler->num_keys;
+    worker->suggested_for = control->first_query;
+    for (size_t id = 0; id < PSKV_MIN(candidates, MAX_SUGGESTED); id++)
         pskv_suggestion_offer(&suggestion, scheduler->keys[id]->name);
     pskv_error why;
     pskv_fail(&why, PSKV_ERR_NO_KEY, "key %s is not initialised: call init first",

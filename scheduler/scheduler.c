@@ -183,9 +183,16 @@ void pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer, const pskv
 {
     scheduler->now_us = now_us;
     pskv_control control;
-    if (!pskv_control_decode(message, &control))
-        return;
     pskv_node *node = pskv_map_get(&scheduler->nodes_by_peer, &peer, sizeof peer);
+    if (!pskv_control_decode(message, &control)) {
+        if (node)
+            pskv_job_fail(scheduler, node, PSKV_ERR_REFUSED, "%s " PSKV_OTHER_BUILD,
+                          pskv_node_name(node).text);
+        else
+            pskv_membership_refuse(scheduler, peer, "a node",
+                                   &(pskv_error){PSKV_ERR_REFUSED, "it " PSKV_OTHER_BUILD});
+        return;
+    }
     if (node)
         take_from_node(scheduler, node, &control);
     else if (control.type == PSKV_JOIN)

@@ -39,6 +39,7 @@ typedef struct pskv_node {
     pskv_buffer *gathered;
     uint64_t steady_since_us; /* when its report last changed */
     bool probed;
+    uint64_t suggested_for; /* the last call in which it was told of a misspelling */
 
     /* Servers. */
     uint64_t placed_bytes;
@@ -112,6 +113,8 @@ void pskv_job_wake_at(pskv_scheduler *scheduler, uint64_t when_us);
 /* membership.c: joining and leaving. */
 void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_join *join,
                           const char *reached_at);
+void pskv_membership_refuse(pskv_scheduler *scheduler, uint64_t peer, const char *who,
+                            const pskv_error *why);
 void pskv_membership_ready(pskv_scheduler *scheduler, pskv_node *worker);
 void pskv_membership_disconnect(pskv_scheduler *scheduler, pskv_node *node);
 void pskv_membership_dismiss(pskv_node *node, const pskv_error *outcome);

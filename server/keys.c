@@ -72,6 +72,7 @@ void pskv_partition_clear_keys(pskv_partition *partition)
             continue;
         for (uint32_t i = 0; i < key->num_chunks; i++) {
             pskv_buffer_unref(key->chunks[i].value);
+            pskv_slice_drop(&key->chunks[i].optimizer);
             pskv_update_state_clear(&key->chunks[i].state);
             pskv_table_free(partition, key->chunks[i].table);
             free(key->chunks[i].applied);

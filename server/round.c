@@ -200,16 +200,16 @@ static void compare_optimizers(pskv_partition *partition, const pskv_round *roun
 
 static tally take_tally(pskv_partition *partition, const pskv_round *round)
 {
-    tally result = {.optimizer = &no_rule};
+    const pskv_optimizer *kept = (const pskv_optimizer *)round->chunk->optimizer.data;
+    tally result = {.optimizer = kept ? kept : &no_rule};
     for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
         const pskv_seat *seat = &round->seats[rank];
         if (!pskv_seat_has_pushed(seat))
             continue;
-        const pskv_optimizer *optimizer =
-            seat->optimizer.data ? (const pskv_optimizer *)seat->optimizer.data : &no_rule;
-        if (result.leader) {
+        const pskv_optimizer *optimizer = (const pskv_optimizer *)seat->optimizer.data;
+        if (optimizer && result.leader) {
             compare_optimizers(partition, round, &result, rank, optimizer);
-        } else {
+        } else if (optimizer) {
             result.leader = rank + 1;
             result.optimizer = optimizer;
         }
@@ -229,6 +229,10 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
     round->end_rank = end;
     chunk->was_full = false;
     tally all = take_tally(partition, round);
+    if (all.leader) {
+        pskv_slice_drop(&chunk->optimizer);
+        chunk->optimizer = pskv_slice_ref(round->seats[all.leader - 1].optimizer);
+    }
     if (all.nonfinite || all.weight == 0 || round->key->spec.count == 0) {
         if (!all.nonfinite && all.weight > 0)
             count_update(partition, round, all.optimizer);

@@ -27,6 +27,8 @@ typedef struct pskv_chunk {
     pskv_buffer *value; /* NULL before init; replaced, not changed, while it is shared */
     pskv_update_state state;
     pskv_table_chunk *table; /* in place of those two */
+    /* The pskv_optimizer of the last round that had one, for rounds in which nobody gives any. */
+    pskv_slice optimizer;
     uint64_t version;
     uint32_t generation;
     uint32_t skipped_for; /* 1 + the rank whose NaN cancelled the last round, or 0 */

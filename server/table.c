@@ -7,14 +7,34 @@
 #include "server/state.h"
 #include "server/table/sparse.h"
 
-/* The rows that a task may add, out of the `wanted`. They are reserved until it is settled. */
-static void grant(pskv_partition *partition, pskv_table_chunk *table, uint64_t wanted,
-                  const pskv_optimizer *optimizer)
+/* With room for fewer than this many times a task's rows, it reserves only for those that are new.
+ */
+#define AMPLE_ROOM 64
+
+static uint64_t count_new(const pskv_row_store *rows, const pskv_term *list, size_t stride)
+{
+    uint64_t count = 0, id;
+    for (size_t offset = 0; offset < list->size; offset += stride) {
+        memcpy(&id, (const uint8_t *)list->data + offset, sizeof id);
+        count += pskv_row_store_find(rows, id) == PSKV_NO_ROW;
+    }
+    return count;
+}
+
+/* Sets the rows that a task may add, for lists with an id every `stride` bytes. They are reserved
+ * until it is settled. */
+static void grant(pskv_partition *partition, pskv_table_chunk *table, const pskv_term *lists,
+                  size_t num_lists, size_t stride, const pskv_optimizer *optimizer)
 {
     uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
     uint64_t limit = partition->config.memory_bytes;
     size_t cost = pskv_row_store_cost(table->rows, optimizer);
-    table->rows->allowance = PSKV_MIN(wanted, used < limit ? (limit - used) / cost : 0);
+    uint64_t room = used < limit ? (limit - used) / cost : 0, wanted = 0;
+    for (const pskv_term *list = lists; list < lists + num_lists; list++)
+        wanted += list->size / stride * num_lists < room / AMPLE_ROOM
+                      ? list->size / stride
+                      : count_new(table->rows, list, stride);
+    table->rows->allowance = PSKV_MIN(wanted, room);
     table->rows->full = false;
     table->reserved_bytes = table->rows->allowance * cost;
     partition->reserved_bytes += table->reserved_bytes;
@@ -62,7 +82,8 @@ uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_c
     }
     pskv_table_chunk *table = chunk->table;
     table->init_serial = request->piece.serial;
-    grant(partition, table, request->bytes.size / record_bytes, NULL);
+    grant(partition, table, &(pskv_term){request->bytes.data, 0, request->bytes.size}, 1,
+          record_bytes, NULL);
     pskv_sparse_set(table->rows, request->bytes.data, request->bytes.size / record_bytes);
     table->init_flags = pskv_table_settle(partition, key, table) ? PSKV_PIECE_FULL : 0;
     return table->init_flags;
@@ -117,8 +138,8 @@ void pskv_table_prepare_update(pskv_partition *partition, pskv_round *round)
     pskv_task *task = &round->task;
     task->kind = PSKV_TASK_UPDATE_ROWS;
     task->rows = round->chunk->table->rows;
-    grant(partition, round->chunk->table, task->bytes / pskv_key_record_bytes(&round->key->spec),
-          task->optimizer);
+    grant(partition, round->chunk->table, task->sum.terms, task->sum.num_terms,
+          pskv_key_record_bytes(&round->key->spec), task->optimizer);
 }
 
 void pskv_table_start_read(pskv_partition *partition, pskv_round *round, uint32_t rank)
@@ -141,7 +162,8 @@ void pskv_table_start_read(pskv_partition *partition, pskv_round *round, uint32_
         .ids = pskv_slice_ref(seat->bytes),
         .output = round->output->data,
     };
-    grant(partition, table, count, NULL);
+    grant(partition, table, &(pskv_term){seat->bytes.data, 0, seat->bytes.size}, 1,
+          sizeof(uint64_t), NULL);
     round->busy = true;
     STAILQ_INSERT_TAIL(&partition->tasks, &round->task, link);
 }

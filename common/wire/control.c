@@ -87,6 +87,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_KEY_FIND:
     case PSKV_KEY_STORED:
         pskv_codec_u64(codec, &control->query);
+        pskv_codec_u64(codec, &control->first_query);
         pskv_codec_name(codec, &control->spec.name);
         break;
     case PSKV_KEY_DENIED:

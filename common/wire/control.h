@@ -8,6 +8,8 @@
 #include "common/wire/stats.h"
 
 #define PSKV_JOB_NAME_BYTES 128
+#define PSKV_OTHER_BUILD                                                                           \
+    "and the scheduler do not understand each other: check that both run the same build of pskv"
 /* Gathered bytes travel in parts of this size, so that a slow link never looks silent. */
 #define PSKV_GATHER_PART_BYTES ((size_t)256 << 10)
 
@@ -110,6 +112,7 @@ typedef struct pskv_control {
         } gather;
         struct {
             uint64_t query;
+            uint64_t first_query; /* of the call that a look-up belongs to */
             pskv_key_spec spec;
             pskv_error outcome;
         };

@@ -113,6 +113,17 @@ static void stop_driver(pskv_store *store)
     pthread_mutex_unlock(&store->stop_lock);
 }
 
+static pskv_status await_closing(pskv_store *store, pskv_error *error)
+{
+    store->num_closers++;
+    pskv_status status = pskv_store_complete(store, store->closing, error);
+    if (--store->num_closers == 0) {
+        pskv_client_release(store->client, store->closing);
+        store->closing = NULL;
+    }
+    return status;
+}
+
 pskv_status pskv_close(pskv_store *store, pskv_error *error)
 {
     pskv_status status = pskv_store_enter(store, error);
@@ -120,8 +131,9 @@ pskv_status pskv_close(pskv_store *store, pskv_error *error)
         return status;
     status = pskv_client_check(store->client, error);
     if (status == PSKV_OK)
-        status =
-            pskv_store_run(store, pskv_client_collective(store->client, PSKV_CLOSE, NULL), error);
+        store->closing = pskv_client_collective(store->client, PSKV_CLOSE, NULL);
+    if (store->closing)
+        status = await_closing(store, error);
     else if (status == PSKV_ERR_CLOSED || store->closed)
         status = PSKV_OK;
     store->closed = true;

@@ -33,7 +33,9 @@ struct pskv_store {
 
     pthread_mutex_t lock; /* guards all below */
     pthread_cond_t changed;
-    bool closed; /* pskv_close has been called */
+    bool closed;        /* pskv_close has been called */
+    pskv_call *closing; /* while `num_closers` threads wait for it */
+    uint32_t num_closers;
     bool driven; /* the driver may be kicked */
     pskv_client *client;
     pskv_clock clock;

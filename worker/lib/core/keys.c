@@ -61,6 +61,7 @@ static void ask(pskv_client *client, pskv_op *op, pskv_control *question)
 {
     op->name = question->spec.name;
     op->query = question->query = ++client->next_query;
+    question->first_query = op->call->ops[0].query;
     pskv_map_put(&client->queries, &op->query, sizeof op->query, op);
     pskv_channel_send(&client->member.channel, question);
 }
@@ -180,7 +181,8 @@ static pskv_known_key *learn(pskv_client *client, const pskv_key_spec *spec)
     pskv_known_key *key = pskv_memory_new(1, sizeof *key);
     key->spec = pskv_key_copy(spec);
     STAILQ_INIT(&key->ops);
-    pskv_rules_assign(key, &spec->optimizer, NULL);
+    if (spec->optimizer.rule != PSKV_RULE_NONE)
+        pskv_rules_assign(key, &spec->optimizer, NULL);
     client->keys[spec->id] = key;
     pskv_map_put(&client->keys_by_name, key->spec.name, strlen(key->spec.name), key);
     return key;

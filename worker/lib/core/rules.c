@@ -12,7 +12,7 @@ void pskv_rules_assign(pskv_known_key *key, const pskv_optimizer *optimizer,
     if (neighbour && neighbour->optimizer &&
         pskv_optimizer_equal(pskv_optimizer_in(neighbour->optimizer), optimizer)) {
         buffer = pskv_buffer_ref(neighbour->optimizer);
-    } else if (optimizer->rule != PSKV_RULE_NONE) {
+    } else {
         buffer = pskv_buffer_small(sizeof *optimizer);
         *(pskv_optimizer *)buffer->data = *optimizer;
     }

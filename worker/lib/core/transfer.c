@@ -56,7 +56,8 @@ static pskv_status check_push(const pskv_transfer *transfer, const pskv_known_ke
     if (transfer->options.weighted && key->spec.reduce != PSKV_MEAN)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "reduces by sum, which takes no weight: init it with reduce mean");
-    if (key->spec.mode != PSKV_MODE_SYNC && !key->optimizer)
+    if (key->spec.mode != PSKV_MODE_SYNC &&
+        (!key->optimizer || pskv_optimizer_in(key->optimizer)->rule == PSKV_RULE_NONE))
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "applies each push on arrival, so it needs a rule: give it an optimizer, "
                          "Add or Assign");
@@ -214,7 +215,7 @@ void pskv_call_load(pskv_call *call)
 
 void pskv_client_submit(pskv_client *client, pskv_call *call)
 {
-    pskv_error failure = {PSKV_OK};
+    pskv_error failure = {0};
     pskv_call_start(client, call);
     if (pskv_client_check(client, &failure) != PSKV_OK || call->num_ops == 0 || call->failure) {
         pskv_call_set_failure(call, &failure);
