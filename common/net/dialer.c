@@ -35,7 +35,7 @@ typedef enum dialer_state {
 
 struct pskv_dialer {
     pskv_node *node;
-    char *host;
+    char *host; /* NULL while it is idle */
     uint16_t port;
     pskv_addresses addresses;
     size_t current; /* the address in use, or to try next */
@@ -307,15 +307,31 @@ void pskv_dialer_run_timers(pskv_dialer *dialer, uint64_t now_us)
     }
 }
 
+static void start_afresh(pskv_dialer *dialer, const char *host, uint16_t port)
+{
+    free(dialer->host);
+    dialer->host = host ? pskv_memory_string(host) : NULL;
+    dialer->port = port;
+    dialer->addresses.count = dialer->current = 0;
+    dialer->resolve_after_us = dialer->pause_us = dialer->connected_us = 0;
+    dialer->patience_us = FIRST_PATIENCE_US;
+    dialer->fork_retries = 0;
+    dialer->session.info = (pskv_net_peer_info){0};
+    set_deadline(dialer, host ? 0 : PSKV_NEVER);
+}
+
+void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port)
+{
+    hang_up(dialer);
+    start_afresh(dialer, host, port);
+}
+
 pskv_dialer *pskv_dialer_open(pskv_node *node, uint64_t peer, const char *host, uint16_t port)
 {
     pskv_dialer *dialer = pskv_memory_new(1, sizeof *dialer);
     dialer->node = node;
-    dialer->host = pskv_memory_string(host);
-    dialer->port = port;
-    dialer->patience_us = FIRST_PATIENCE_US;
     dialer->session = (pskv_session){.node = node, .polled = &dialer->dealer, .peer = peer};
-    set_deadline(dialer, 0);
+    start_afresh(dialer, host, port);
     return dialer;
 }
 

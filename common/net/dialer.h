@@ -13,6 +13,8 @@ void pskv_dialer_close(pskv_dialer *dialer);
 
 /* The present or the latest session, at an address that never changes. */
 pskv_session *pskv_dialer_session(pskv_dialer *dialer);
+/* Ends the session or the attempt, and starts afresh towards `host`, or idles if that is NULL. */
+void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port);
 /* Ends the session, which must be up, and dials again. */
 void pskv_dialer_reset(pskv_dialer *dialer);
 /* Starts or gives up an attempt if it is time, and schedules the next look. */

@@ -103,6 +103,12 @@ static pskv_session *find(const pskv_net *net, uint64_t peer)
     return net->listener ? pskv_listener_find(net->listener, peer) : NULL;
 }
 
+void pskv_net_redial(pskv_net *net, uint64_t peer, const char *host, uint16_t port)
+{
+    PSKV_ASSERT(is_dialled(net, peer));
+    pskv_dialer_aim(net->dialers[peer - 1], host, port);
+}
+
 void pskv_net_reset(pskv_net *net, uint64_t peer)
 {
     pskv_session *session = find(net, peer);

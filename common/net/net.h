@@ -81,6 +81,9 @@ pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port
  * `host` in turn. The peer keeps its number: those of dialled peers count up from 1. A name is
  * looked up inside pskv_net_next, which then takes as long as the name service does. */
 uint64_t pskv_net_dial(pskv_net *net, const char *host, uint16_t port);
+/* Ends a dialled peer's session or attempt, and dials `host` at once under the same number. DOWN
+ * follows if it was up. With `host` NULL, the peer stays idle until the next call. */
+void pskv_net_redial(pskv_net *net, uint64_t peer, const char *host, uint16_t port);
 /* Ends the peer's session, if it has one; DOWN follows. */
 void pskv_net_reset(pskv_net *net, uint64_t peer);
 

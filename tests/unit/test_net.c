@@ -97,6 +97,39 @@ static void either_end_can_reset_and_the_dialler_comes_back(void)
     rig_finish();
 }
 
+static void a_dialler_moves_to_another_listener_or_to_none(void)
+{
+    rig_side *old = rig_listen(secret), *new = rig_listen(secret);
+    rig_side *dialer = rig_join(secret, old, old->port);
+    dialer->frozen = true;
+    rig_send(old, 99, 10);
+    rig_run_ms(20);
+    pskv_net_redial(dialer->net, 1, "127.0.0.1", new->port);
+    dialer->frozen = false;
+    RIG_UNTIL(old->downs == 1 && new->ups == 1 && dialer->ups == 2);
+    CU_ASSERT(dialer->downs == 1 && dialer->peer == 1);
+    rig_send(new, 1, 10);
+    rig_expect(dialer, 1, 10);
+
+    pskv_net_redial(dialer->net, 1, NULL, 0);
+    RIG_UNTIL(new->downs == 1 && dialer->downs == 2);
+    rig_run_ms(150);
+    CU_ASSERT(dialer->ups == 2 && new->ups == 1);
+
+    /* An attempt that is stuck in its handshake is given up too. */
+    uint16_t silent_port = 0;
+    int silent = rig_tcp_listen(1, &silent_port);
+    pskv_net_redial(dialer->net, 1, "127.0.0.1", silent_port);
+    rig_run_ms(20);
+    pskv_net_redial(dialer->net, 1, "127.0.0.1", old->port);
+    RIG_UNTIL(old->ups == 2 && dialer->ups == 3);
+    rig_send(dialer, 2, 10);
+    rig_expect(old, 2, 10);
+    CU_ASSERT(dialer->downs == 2 && dialer->received == 1 && dialer->refusals == 0);
+    close(silent);
+    rig_finish();
+}
+
 /* Whatever the cuts, a session delivers the first so many messages that were sent into it. */
 static void a_cut_loses_only_the_tail_of_its_session(void)
 {
@@ -374,6 +407,7 @@ static void signals_disturb_nothing(void)
 UNIT_CASES(UNIT_CASE(messages_arrive_whole_and_in_order_in_every_mode),
            UNIT_CASE(the_largest_and_the_smallest_message_fit),
            UNIT_CASE(either_end_can_reset_and_the_dialler_comes_back),
+           UNIT_CASE(a_dialler_moves_to_another_listener_or_to_none),
            UNIT_CASE(a_cut_loses_only_the_tail_of_its_session),
            UNIT_CASE(a_dialler_waits_for_a_late_listener_and_says_why),
            UNIT_CASE(attempts_that_lead_nowhere_end_and_say_why),

@@ -112,7 +112,7 @@ static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
         if (!self->dialled)
             pskv_net_dial(net, route->address, route->port);
         else if (pskv_client_link_is_stale(store->client, partition))
-            pskv_net_reset(net, partition + 1);
+            pskv_net_redial(net, partition + 1, route->address, route->port);
         else if (pskv_net_peer(net, partition + 1, &info) && info.trouble[0])
             pskv_client_link_trouble(store->client, partition, info.trouble, false, now_us);
     }
