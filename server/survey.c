@@ -13,23 +13,17 @@ void pskv_survey_note(pskv_partition *partition, pskv_stored_key *key)
     STAILQ_INSERT_TAIL(&partition->keys_with_news, key, news_link);
 }
 
-static void list_rank(uint32_t *ranks, uint32_t *count, uint32_t rank)
-{
-    if (*count < PSKV_MAX_MISSING)
-        ranks[*count] = rank;
-    (*count)++;
-}
-
 static pskv_open_round describe(const pskv_partition *partition, const pskv_round *round)
 {
     const pskv_stored_key *key = round->key;
     uint32_t num_workers = partition->config.num_workers;
-    pskv_open_round open = {.key = key->spec.id, .age_us = partition->now_us - round->since_us};
+    pskv_open_round open = {.key = key->spec.id};
     uint64_t furthest = 0;
     for (uint32_t rank = 0; rank < num_workers; rank++) {
         if (round->seats[rank].state == PSKV_SEAT_EMPTY)
             continue;
-        list_rank(open.waiting, &open.num_waiting, rank);
+        pskv_ranks_add(&open.waiting, rank);
+        open.age_us = PSKV_MAX(open.age_us, partition->now_us - round->seats[rank].arrived_us);
         furthest = PSKV_MAX(furthest, round->seats[rank].pushes);
     }
     for (uint32_t rank = 0; rank < num_workers; rank++) {
@@ -38,7 +32,7 @@ static pskv_open_round describe(const pskv_partition *partition, const pskv_roun
                 ? !pskv_seat_has_pushed(&round->seats[rank])
                 : pskv_chunk_applied(key, round->chunk, rank) + key->spec.staleness < furthest;
         if (behind && !pskv_roster_is_absent(partition, key, rank, round->chunk->generation))
-            list_rank(open.missing, &open.num_missing, rank);
+            pskv_ranks_add(&open.missing, rank);
     }
     return open;
 }

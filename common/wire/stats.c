@@ -24,11 +24,11 @@ static void *code_array(pskv_codec *codec, void *array, size_t *count, unsigned 
     return codec->reading && number > 0 ? pskv_memory_new(number, size) : array;
 }
 
-static void code_ranks(pskv_codec *codec, uint32_t *count, uint32_t *ranks)
+static void code_ranks(pskv_codec *codec, pskv_ranks *ranks)
 {
-    pskv_codec_u32(codec, count);
-    for (uint32_t i = 0; i < PSKV_MIN(*count, PSKV_MAX_MISSING); i++)
-        pskv_codec_u32(codec, &ranks[i]);
+    pskv_codec_u32(codec, &ranks->count);
+    for (uint32_t i = 0; i < pskv_ranks_listed(ranks); i++)
+        pskv_codec_u32(codec, &ranks->lowest[i]);
 }
 
 static void code_worker_lists(pskv_codec *codec, pskv_stats *stats)
@@ -37,6 +37,7 @@ static void code_worker_lists(pskv_codec *codec, pskv_stats *stats)
                                      PSKV_MAX_SERVERS, sizeof *stats->link_busy_us);
     for (size_t i = 0; i < stats->num_links; i++)
         pskv_codec_u64(codec, &stats->link_busy_us[i]);
+    code_ranks(codec, &stats->awaited_links);
     stats->numbers = code_array(codec, stats->numbers, &stats->num_numbers, PSKV_MAX_NUMBERS,
                                 sizeof *stats->numbers);
     for (size_t i = 0; i < stats->num_numbers; i++) {
@@ -55,8 +56,8 @@ static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
         pskv_open_round *round = &stats->open_rounds[i];
         pskv_codec_u32(codec, &round->key);
         pskv_codec_u64(codec, &round->age_us);
-        code_ranks(codec, &round->num_waiting, round->waiting);
-        code_ranks(codec, &round->num_missing, round->missing);
+        code_ranks(codec, &round->waiting);
+        code_ranks(codec, &round->missing);
     }
     stats->key_news = code_array(codec, stats->key_news, &stats->num_key_news, PSKV_MAX_KEY_NEWS,
                                  sizeof *stats->key_news);

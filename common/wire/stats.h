@@ -5,8 +5,26 @@
 #include "common/net/net.h"
 
 #define PSKV_MAX_OPEN_ROUNDS 16
-#define PSKV_MAX_MISSING 32
+#define PSKV_MAX_LISTED_RANKS 32
 #define PSKV_MAX_KEY_NEWS 8192
+
+/* A set of ranks, of which only the lowest are kept. Start from zeroes, and add in order. */
+typedef struct pskv_ranks {
+    uint32_t count;
+    uint32_t lowest[PSKV_MAX_LISTED_RANKS];
+} pskv_ranks;
+
+static inline uint32_t pskv_ranks_listed(const pskv_ranks *ranks)
+{
+    return ranks->count < PSKV_MAX_LISTED_RANKS ? ranks->count : PSKV_MAX_LISTED_RANKS;
+}
+
+static inline void pskv_ranks_add(pskv_ranks *ranks, uint32_t rank)
+{
+    if (ranks->count < PSKV_MAX_LISTED_RANKS)
+        ranks->lowest[ranks->count] = rank;
+    ranks->count++;
+}
 
 typedef struct pskv_named_number {
     char name[PSKV_MAX_NUMBER_NAME_BYTES + 1];
@@ -18,8 +36,7 @@ typedef struct pskv_named_number {
 typedef struct pskv_open_round {
     uint32_t key;
     uint64_t age_us;
-    uint32_t num_waiting, num_missing; /* the arrays hold the lowest ranks of each */
-    uint32_t waiting[PSKV_MAX_MISSING], missing[PSKV_MAX_MISSING];
+    pskv_ranks waiting, missing;
 } pskv_open_round;
 
 /* A key that changed. For a dense key, only the partition of its first chunk tells. */
@@ -42,8 +59,9 @@ typedef struct pskv_stats {
      * waiting for the servers and the network. */
     uint64_t compute_us, others_us, transfer_us;
     uint64_t pushes, pulls; /* one for each key of each call */
-    uint64_t *link_busy_us; /* for each partition: time with requests that it had not received */
+    uint64_t *link_busy_us; /* for each partition: time spent on requests to it */
     size_t num_links;
+    pskv_ranks awaited_links; /* partitions that have yet to confirm a request */
     pskv_named_number *numbers;
     size_t num_numbers;
 
@@ -55,7 +73,7 @@ typedef struct pskv_stats {
     uint64_t repeats;        /* pushes that arrived again, and were not applied again */
     uint64_t unordered_sums; /* while 0, results are reproducible */
     uint64_t rows, evictions;
-    pskv_open_round *open_rounds; /* oldest first */
+    pskv_open_round *open_rounds;
     size_t num_open_rounds;
     pskv_key_news *key_news; /* since the last message */
     size_t num_key_news;

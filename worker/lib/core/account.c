@@ -51,8 +51,11 @@ void pskv_account_send(pskv_client *client)
         book(client, sending ? account->held_up_us : UINT64_MAX);
     }
     pskv_stats *stats = &client->stats;
+    stats->awaited_links.count = 0;
     for (uint32_t partition = 0; partition < client->num_links; partition++) {
         const pskv_link *link = &client->links[partition];
+        if (link->num_sent > 0)
+            pskv_ranks_add(&stats->awaited_links, partition);
         stats->link_busy_us[partition] =
             link->busy_us + (link->num_sent ? client->now_us - link->busy_since_us : 0);
     }
