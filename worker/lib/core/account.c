@@ -1,7 +1,8 @@
 /* Where this worker's time goes, and the numbers that its program reports.
  *
- * A wait is split when it ends. Each answer says how long its request sat at the server waiting
- * for other workers, and the last one says it of the wait as a whole; the rest was transfer. */
+ * An answer says how long its request sat at the server waiting for other workers. That span is
+ * laid from the start of its op, so spans of ops that ran side by side overlap, and those of ops
+ * that followed each other add up. What no span covers of a wait was transfer. */
 #include <string.h>
 
 #include "common/error.h"
@@ -9,28 +10,76 @@
 #include "common/text.h"
 #include "worker/lib/core/state.h"
 
-/* Books the time since the last booking; `others_us` of it if threads were waiting. */
-static void book(pskv_client *client, uint64_t others_us)
+static void book(pskv_ledger *ledger, uint64_t *total_us, uint64_t until_us)
 {
-    pskv_account *account = &client->account;
-    uint64_t span_us = client->opening ? 0 : client->now_us - account->booked_us;
-    account->booked_us = client->now_us;
-    if (account->num_waiting == 0) {
-        client->stats.compute_us += span_us;
+    if (until_us <= ledger->booked_us)
         return;
-    }
-    others_us = PSKV_MIN(others_us, span_us);
-    client->stats.others_us += others_us;
-    client->stats.transfer_us += span_us - others_us;
+    *total_us += until_us - ledger->booked_us;
+    ledger->booked_us = until_us;
+}
+
+static void book_held(pskv_ledger *ledger, uint64_t from_us, uint64_t until_us)
+{
+    book(ledger, &ledger->own_us, from_us);
+    book(ledger, &ledger->others_us, until_us);
+}
+
+/* A long wait cannot be left until it ends. Its last part is, as an answer may yet explain it. */
+static void book_so_far(const pskv_client *client, pskv_ledger *ledger, bool unconfirmed)
+{
+    uint64_t until_us = client->now_us - PSKV_MIN(client->now_us, client->member.patience.beat_us);
+    book_held(ledger, unconfirmed ? until_us : PSKV_MIN(ledger->heard_us, until_us), until_us);
 }
 
 void pskv_client_time_wait(pskv_client *client, bool waiting, uint64_t now_us)
 {
     pskv_account *account = &client->account;
+    pskv_ledger *ledger = &account->ledger;
     client->now_us = now_us;
-    book(client, account->held_up_us);
-    account->held_up_us = 0;
+    if (!client->opening && waiting && account->num_waiting == 0)
+        book(ledger, &client->stats.compute_us, now_us);
+    else if (!client->opening && !waiting && account->num_waiting == 1)
+        book(ledger, &ledger->own_us, now_us);
     account->num_waiting = waiting ? account->num_waiting + 1 : account->num_waiting - 1;
+}
+
+static uint64_t count_open(const pskv_link *link)
+{
+    return link->num_sent + link->num_parked;
+}
+
+void pskv_account_request(const pskv_client *client, pskv_link *link, pskv_op *op)
+{
+    if (op->started_us == 0)
+        op->started_us = client->now_us;
+    if (count_open(link) == 0)
+        link->ledger.booked_us = client->now_us;
+}
+
+void pskv_account_reply(pskv_client *client, pskv_link *link, const pskv_op *op,
+                        const pskv_piece *reply)
+{
+    link->ledger.heard_us = client->account.ledger.heard_us = client->now_us;
+    if (reply->flags & PSKV_PIECE_RECEIPT)
+        return;
+    if (reply->held_up_us > 0) {
+        uint64_t started_us = op->started_us;
+        uint64_t until_us = started_us + PSKV_MIN(reply->held_up_us, client->now_us - started_us);
+        book_held(&link->ledger, started_us, until_us);
+        if (client->account.num_waiting > 0)
+            book_held(&client->account.ledger, started_us, until_us);
+    }
+    if (count_open(link) == 1)
+        book(&link->ledger, &link->ledger.own_us, client->now_us);
+}
+
+void pskv_account_released(pskv_client *client)
+{
+    pskv_ledger *ledger = &client->account.ledger;
+    if (client->opening)
+        ledger->booked_us = client->now_us;
+    else if (client->account.num_waiting > 0)
+        book_held(ledger, ledger->heard_us, client->now_us);
 }
 
 void pskv_client_note_usage(pskv_client *client, uint64_t resident_bytes, pskv_net_counters net)
@@ -39,26 +88,33 @@ void pskv_client_note_usage(pskv_client *client, uint64_t resident_bytes, pskv_n
     client->stats.net = net;
 }
 
-void pskv_account_send(pskv_client *client)
+static void survey_links(pskv_client *client)
 {
-    pskv_account *account = &client->account;
-    /* A wait that outlasts a heartbeat cannot be left until it ends. */
-    if (account->num_waiting == 0 ||
-        client->now_us - account->booked_us >= client->member.patience.beat_us / 2) {
-        bool sending = false;
-        for (uint32_t partition = 0; partition < client->num_links; partition++)
-            sending |= client->links[partition].num_sent > 0;
-        book(client, sending ? account->held_up_us : UINT64_MAX);
-    }
     pskv_stats *stats = &client->stats;
     stats->awaited_links.count = 0;
     for (uint32_t partition = 0; partition < client->num_links; partition++) {
-        const pskv_link *link = &client->links[partition];
+        pskv_link *link = &client->links[partition];
         if (link->num_sent > 0)
             pskv_ranks_add(&stats->awaited_links, partition);
-        stats->link_busy_us[partition] =
-            link->busy_us + (link->num_sent ? client->now_us - link->busy_since_us : 0);
+        if (count_open(link) > 0)
+            book_so_far(client, &link->ledger, link->num_sent > 0);
+        stats->link_busy_us[partition] = link->ledger.own_us;
     }
+}
+
+void pskv_account_send(pskv_client *client)
+{
+    pskv_stats *stats = &client->stats;
+    pskv_ledger *ledger = &client->account.ledger;
+    survey_links(client);
+    if (client->opening)
+        ledger->booked_us = client->now_us;
+    else if (client->account.num_waiting == 0)
+        book(ledger, &stats->compute_us, client->now_us);
+    else
+        book_so_far(client, ledger, stats->awaited_links.count > 0);
+    stats->others_us = ledger->others_us;
+    stats->transfer_us = ledger->own_us;
     pskv_channel_send(&client->member.channel,
                       &(pskv_control){.type = PSKV_STATS, .stats = *stats});
 }

@@ -116,14 +116,14 @@ pskv_call *pskv_client_open(pskv_client *client)
 static void take_control(pskv_client *client, pskv_control *control)
 {
     client->progress += control->type != PSKV_PROBE;
-    if (control->type == PSKV_RELEASE || control->type == PSKV_KEY_FOUND)
-        client->account.held_up_us = UINT64_MAX;
+    if (control->type == PSKV_START || control->type == PSKV_RELEASE ||
+        control->type == PSKV_KEY_FOUND)
+        pskv_account_released(client);
     switch (control->type) {
     case PSKV_ROUTE:
         pskv_contact_route(client, &control->route);
         break;
     case PSKV_START:
-        client->account.booked_us = client->now_us;
         if (client->opening)
             pskv_call_finish(client, client->opening);
         client->opening = NULL;

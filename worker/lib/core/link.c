@@ -84,8 +84,8 @@ static void fill_window(const pskv_client *client, pskv_link *link)
         pskv_op *op = run->op;
         op->chunks[run->chunk] = PSKV_CHUNK_SENT;
         link->sent_bytes += window_cost(op, run->chunk);
-        if (link->num_sent++ == 0)
-            link->busy_since_us = client->now_us;
+        pskv_account_request(client, link, op);
+        link->num_sent++;
         send_piece(link, op, run->chunk);
         run->chunk += client->num_links;
         if (run->chunk >= op->num_chunks || run->alone)
@@ -141,8 +141,7 @@ static void take_receipt(pskv_client *client, pskv_link *link, pskv_op *op, uint
 {
     op->chunks[chunk] = PSKV_CHUNK_PARKED;
     link->sent_bytes -= window_cost(op, chunk);
-    if (--link->num_sent == 0)
-        link->busy_us += client->now_us - link->busy_since_us;
+    link->num_sent--;
     link->num_parked++;
     client->progress++;
     client->news.data |= link->runs.count > 0;
@@ -173,7 +172,6 @@ static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
     else if (answer->flags & PSKV_PIECE_FULL)
         op->setback = (pskv_setback){PSKV_ERR_FULL, link->route.partition};
     client->progress++;
-    client->account.held_up_us = answer->held_up_us;
     client->stats.pulled_bytes += answer->bytes;
     if (op->flags & PSKV_PIECE_PUSH)
         client->stats.pushed_bytes += request_bytes(op, answer->chunk).size;
@@ -214,6 +212,7 @@ bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_
             continue;
         if (answer.flags & PSKV_PIECE_REFUSED)
             return false;
+        pskv_account_reply(client, link, op, &answer);
         if (op->chunks[answer.chunk] == PSKV_CHUNK_SENT)
             take_receipt(client, link, op, answer.chunk);
         if (!(answer.flags & PSKV_PIECE_RECEIPT) && !take_answer(client, link, op, &answer, bytes))

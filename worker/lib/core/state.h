@@ -34,6 +34,7 @@ typedef struct pskv_op {
     size_t bytes;           /* of either */
     pskv_buffer *optimizer; /* a pskv_optimizer, or NULL */
     uint64_t round;
+    uint64_t started_us; /* when its first piece left; 0 before */
     uint32_t generation, serial;
     uint32_t num_chunks, unanswered, unreceived; /* all 0 until it starts */
     pskv_setback setback;
@@ -103,6 +104,13 @@ typedef struct pskv_runs {
     size_t count, capacity;
 } pskv_runs;
 
+/* Waiting time, as it is split into what other workers caused and the rest. */
+typedef struct pskv_ledger {
+    uint64_t others_us, own_us;
+    uint64_t booked_us; /* they hold the time up to here */
+    uint64_t heard_us;  /* when the last receipt or answer came */
+} pskv_ledger;
+
 typedef struct pskv_link {
     pskv_route route;
     bool up, tried, stale, was_stale;
@@ -112,7 +120,7 @@ typedef struct pskv_link {
     pskv_runs runs;
     pskv_parcel requests;
     uint64_t sent_bytes, num_sent, num_parked;
-    uint64_t busy_us, busy_since_us; /* time with `num_sent` above 0 */
+    pskv_ledger ledger; /* of the time with requests that are sent or parked */
 
     /* One message about sitting out is on its way at a time. */
     pskv_message *sit_out;
@@ -126,8 +134,7 @@ typedef struct pskv_link {
 
 typedef struct pskv_account {
     uint32_t num_waiting; /* threads */
-    uint64_t booked_us;   /* the statistics hold the time up to here */
-    uint64_t held_up_us;  /* by other workers, as the latest answer said */
+    pskv_ledger ledger;
 } pskv_account;
 
 struct pskv_client {
@@ -198,6 +205,12 @@ void pskv_op_complete(pskv_client *client, pskv_op *op);
 void pskv_op_tell_setback(pskv_client *client, pskv_known_key *key, pskv_call *call);
 
 /* account.c */
+/* Before a link's counts change for a request that is sent, or for a receipt or an answer. */
+void pskv_account_request(const pskv_client *client, pskv_link *link, pskv_op *op);
+void pskv_account_reply(pskv_client *client, pskv_link *link, const pskv_op *op,
+                        const pskv_piece *reply);
+/* The scheduler has ended a wait: for the job to start, for a key, or in a collective. */
+void pskv_account_released(pskv_client *client);
 void pskv_account_send(pskv_client *client);
 
 /* plan.c: requests on tables. */
