@@ -353,6 +353,32 @@ static PyObject *store_allgather(PyObject *object, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* Takes a tuple of (name, value). */
+static PyObject *store_report(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    PyObject *pairs;
+    if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &pairs))
+        return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(pairs), parsed = 0;
+    pskv_number *numbers = PyMem_New(pskv_number, (size_t)count);
+    if (!numbers)
+        return PyErr_NoMemory();
+    while (parsed < count && PyArg_ParseTuple(PyTuple_GET_ITEM(pairs, parsed), "sd",
+                                              &numbers[parsed].name, &numbers[parsed].value))
+        parsed++;
+    PyObject *result = NULL;
+    if (parsed == count) {
+        pskv_error error;
+        pskv_py_call call;
+        pskv_py_call_begin(&call, self->main_thread_id);
+        pskv_status status = pskv_report(self->store, numbers, (uint64_t)count, &error);
+        result = finish(self, &call, status, &error);
+    }
+    PyMem_Free(numbers);
+    return result;
+}
+
 static PyMethodDef store_methods[] = {
     {"keep_until_exit", store_keep_until_exit, METH_NOARGS, NULL},
     {"close", store_close, METH_NOARGS, NULL},
@@ -368,6 +394,7 @@ static PyMethodDef store_methods[] = {
     {"exchange_async", pskv_py_request_start, METH_VARARGS, NULL},
     {"barrier", store_barrier, METH_NOARGS, NULL},
     {"allgather", store_allgather, METH_VARARGS, NULL},
+    {"report", store_report, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Mapping
 from types import TracebackType
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -108,6 +108,15 @@ class Store(DenseCalls, TableCalls):
             error.result = gathered
             raise
         return gathered
+
+    def report(self, /, **numbers: SupportsFloat) -> None:
+        """Shows numbers such as `loss=0.3` on the job's dashboard. It never waits."""
+        self._core.report(
+            tuple(
+                (_arguments.text(name, "a reported name"), _arguments.number(value, name))
+                for name, value in numbers.items()
+            )
+        )
 
     def abort(self, reason: object = "no reason given") -> None:
         """Fails the whole job: every worker's calls raise an error that holds `reason`."""
