@@ -29,6 +29,9 @@ typedef struct pskv_settings {
     bool check_finite, events;
     pskv_log_level log_level;
 
+    const char *http, *http_token, *http_token_file, *http_cert, *http_key;
+    double stall_s;
+
     int64_t chunk_bytes, window_bytes, hold_bytes, server_memory_bytes;
     int64_t server_threads, io_threads;
     int kernel_set;

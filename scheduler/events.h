@@ -3,6 +3,8 @@
 
 #include "scheduler/scheduler.h"
 
-void pskv_events_listening(uint16_t port);
+/* `url` may be NULL. */
+void pskv_events_listening(uint16_t port, const char *url);
+void pskv_events_summary(const char *text);
 /* A pskv_observer's function; it needs no context. */
 void pskv_events_notice(void *context, const pskv_notice *notice);

@@ -5,21 +5,29 @@
 #include "common/error.h"
 #include "common/member.h"
 #include "common/program.h"
+#include "scheduler/diagnosis.h"
 #include "scheduler/events.h"
+#include "scheduler/http/http.h"
+#include "scheduler/status_command.h"
 
 #define ABOUT                                                                                      \
     "Knows who is in a job and which keys exist, runs its barriers, and ends it when a node\n"     \
-    "dies. It exits when the job ends. pskv-launch starts it for you."
+    "dies. It exits when the job ends. pskv-launch starts it for you.\n\n"                         \
+    "`pskv-scheduler status URL` prints the state of a running job."
 #define LAST_WORDS_MS 200
+/* Nodes come first, but a flood of their messages must not make the endpoint look dead. */
+#define LONGEST_HTTP_WAIT_US (20 * PSKV_MS)
 
 typedef struct driver {
     pskv_settings settings;
     pskv_net *net;
     pskv_scheduler *core;
-    uint64_t num_refusals;
+    pskv_http *http; /* or NULL */
+    int watched;
+    uint64_t num_refusals, served_us;
 } driver;
 
-static pskv_status open_port(driver *self, pskv_error *error)
+static pskv_status open_ports(driver *self, pskv_error *error)
 {
     const pskv_settings *settings = &self->settings;
     pskv_net_config config = pskv_settings_net(settings);
@@ -28,14 +36,18 @@ static pskv_status open_port(driver *self, pskv_error *error)
         bind = settings->scheduler_host;
     uint16_t port = (uint16_t)settings->scheduler_port;
     if (pskv_net_create(&config, &self->net, error) != PSKV_OK ||
-        pskv_net_listen(self->net, bind, port, port, &port, error) != PSKV_OK) {
+        pskv_net_listen(self->net, bind, port, port, &port, error) != PSKV_OK ||
+        pskv_http_open(settings, self->core, &self->http, error) != PSKV_OK) {
         pskv_error_prefix(error, "the scheduler on %s", settings->host);
         return error->status;
     }
+    const char *url = self->http ? pskv_http_url(self->http) : NULL;
     if (settings->events)
-        pskv_events_listening(port);
+        pskv_events_listening(port, url);
     else if (settings->scheduler_port == 0)
         printf("listening on port %u\n", port);
+    if (url && !settings->events)
+        printf("the job's status is at %s\n", url);
     fflush(stdout);
     return PSKV_OK;
 }
@@ -54,6 +66,19 @@ static void take_event(driver *self, const pskv_net_event *event, uint64_t now_u
         pskv_scheduler_note_refusal(self->core, event->error);
         pskv_program_log_refusal(&self->settings.log, event->error, ++self->num_refusals);
     }
+}
+
+static void wait_for_work(driver *self, uint64_t now_us)
+{
+    int timeout_ms = pskv_clock_timeout_ms(now_us, pskv_scheduler_deadline(self->core));
+    if (self->http) {
+        int descriptor = pskv_http_descriptor(self->http);
+        if (descriptor != self->watched)
+            pskv_net_watch(self->net, descriptor);
+        self->watched = descriptor;
+        timeout_ms = pskv_http_timeout_ms(self->http, timeout_ms);
+    }
+    pskv_net_wait(self->net, timeout_ms);
 }
 
 static void run(driver *self)
@@ -76,25 +101,48 @@ static void run(driver *self)
         pskv_scheduler_flush(self->core, &messages);
         for (pskv_message *message; (message = pskv_messages_pop(&messages));)
             pskv_net_send(self->net, message->peer, message);
+        if (self->http && (!active || now_us - self->served_us >= LONGEST_HTTP_WAIT_US)) {
+            pskv_http_serve(self->http);
+            self->served_us = now_us;
+        }
         if (!active && !pskv_scheduler_outcome(self->core))
-            pskv_net_wait(self->net,
-                          pskv_clock_timeout_ms(now_us, pskv_scheduler_deadline(self->core)));
+            wait_for_work(self, now_us);
     }
+}
+
+static void print_summary(const driver *self)
+{
+    char text[4096];
+    pskv_view *view = pskv_view_new(self->core);
+    pskv_summary_write(view, text, sizeof text);
+    pskv_view_free(view);
+    if (text[0] && self->settings.events)
+        pskv_events_summary(text);
+    else if (text[0] && pskv_scheduler_outcome(self->core)->status == PSKV_OK)
+        puts(text);
+    fflush(stdout);
 }
 
 int main(int argc, char **argv)
 {
-    static driver self;
+    if (argc > 1 && strcmp(argv[1], "status") == 0)
+        return pskv_status_command(argc - 2, argv + 2);
+    static driver self = {.watched = -1};
     pskv_program_start(PSKV_SCHEDULER, ABOUT, argc, argv, &self.settings);
+    pskv_observer observer = {.notice = self.settings.events ? pskv_events_notice : NULL};
+    self.core = pskv_scheduler_new(&self.settings, pskv_member_nonce(), observer, 0);
     pskv_error outcome;
-    if (open_port(&self, &outcome) == PSKV_OK) {
-        pskv_observer observer = {.notice = self.settings.events ? pskv_events_notice : NULL};
-        self.core = pskv_scheduler_new(&self.settings, pskv_member_nonce(), observer, 0);
+    if (open_ports(&self, &outcome) == PSKV_OK) {
         run(&self);
         outcome = *pskv_scheduler_outcome(self.core);
+        print_summary(&self);
     }
     uint64_t refused = self.net ? pskv_net_count(self.net).refused : 0;
     pskv_net_destroy(self.net, LAST_WORDS_MS);
+    int exit_status = pskv_program_end(&self.settings.log, refused, &outcome);
+    if (self.http)
+        pskv_http_linger(self.http);
+    pskv_http_close(self.http);
     pskv_scheduler_free(self.core);
-    return pskv_program_end(&self.settings.log, refused, &outcome);
+    return exit_status;
 }

@@ -1,16 +1,25 @@
 scheduler_core_sources = files(
+  'bottleneck.c',
   'collective.c',
   'deadlock.c',
+  'diagnosis.c',
+  'history.c',
   'liveness.c',
   'membership.c',
   'placement.c',
   'registry.c',
   'scheduler.c',
+  'stall.c',
+  'summary.c',
+  'view.c',
+  'waits.c',
 )
 scheduler_core = declare_dependency(
   link_with: static_library('pskv-scheduler-core', scheduler_core_sources, dependencies: common,
                             pic: true),
   dependencies: common)
 
-executable('pskv-scheduler', 'events.c', 'main.c', dependencies: [scheduler_core, jansson],
-           install: true)
+subdir('http')
+
+executable('pskv-scheduler', 'events.c', 'json.c', 'main.c', 'status_command.c',
+           dependencies: [scheduler_core, scheduler_http, jansson], install: true)

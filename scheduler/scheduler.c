@@ -22,6 +22,7 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
     pskv_text_copy(scheduler->host, sizeof scheduler->host, settings->host);
     scheduler->patience = settings->patience;
     scheduler->deadlock_warns = settings->deadlock_warns;
+    scheduler->stall_us = (uint64_t)(settings->stall_s * 1e6);
     scheduler->log = settings->log;
     scheduler->observer = observer;
     scheduler->now_us = scheduler->created_us = scheduler->deadline_us = now_us;
@@ -49,6 +50,7 @@ void pskv_scheduler_free(pskv_scheduler *scheduler)
         pskv_buffer_unref(scheduler->workers[i].gathered);
         pskv_stats_clear(&scheduler->workers[i].stats);
     }
+    pskv_history_clear(&scheduler->history);
     pskv_registry_clear(scheduler);
     pskv_map_clear(&scheduler->nodes_by_peer);
     pskv_messages_clear(&scheduler->outbox);
@@ -109,6 +111,7 @@ void pskv_job_fail(pskv_scheduler *scheduler, const pskv_node *culprit, pskv_sta
     vsnprintf(cause, sizeof cause, format, args);
     va_end(args);
     pskv_fail(&scheduler->outcome, status, "%s", cause);
+    scheduler->culprit = culprit;
     pskv_job_notice(scheduler, PSKV_NOTICE_FAILED, culprit);
     pskv_job_end(scheduler);
 }
@@ -127,6 +130,8 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     switch (control->type) {
     case PSKV_READY:
         pskv_membership_ready(scheduler, worker);
+        if (scheduler->state == PSKV_JOB_RUNNING && scheduler->history.num_marks == 0)
+            pskv_history_start(scheduler);
         break;
     case PSKV_KEY_INIT:
         pskv_registry_init(scheduler, worker, control);
@@ -144,18 +149,12 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
         pskv_collective_gather(scheduler, worker, control);
         break;
     case PSKV_ARRIVE:
+        worker->arrived_us = scheduler->now_us;
         pskv_collective_arrive(scheduler, worker);
         break;
     default:
         break;
     }
-}
-
-static void take_stats(pskv_node *node, pskv_stats *stats)
-{
-    pskv_stats_clear(&node->stats);
-    node->stats = *stats;
-    *stats = (pskv_stats){0};
 }
 
 static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_control *control)
@@ -171,7 +170,7 @@ static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_cont
         pskv_job_fail(scheduler, node, PSKV_ERR_JOB_FAILED, "%s %s", pskv_node_name(node).text,
                       control->outcome.message);
     else if (control->type == PSKV_STATS)
-        take_stats(node, &control->stats);
+        pskv_history_take(scheduler, node, &control->stats);
     else if (node->role == PSKV_WORKER)
         take_from_worker(scheduler, node, control);
     else if (control->type == PSKV_BEAT)
@@ -227,8 +226,11 @@ void pskv_scheduler_tick(pskv_scheduler *scheduler, uint64_t now_us)
         return;
     scheduler->deadline_us = now_us + scheduler->patience.beat_us;
     pskv_liveness_tick(scheduler);
-    if (scheduler->state == PSKV_JOB_RUNNING)
+    if (scheduler->state == PSKV_JOB_RUNNING) {
         pskv_deadlock_tick(scheduler);
+        pskv_history_tick(scheduler);
+        pskv_stall_tick(scheduler);
+    }
     if (scheduler->state != PSKV_JOB_ENDING)
         return;
     pskv_job_wake_at(scheduler, scheduler->end_by_us);

@@ -4,15 +4,7 @@
 #include "common/map.h"
 #include "common/text.h"
 #include "common/wire/channel.h"
-#include "scheduler/scheduler.h"
-
-typedef enum pskv_job_state {
-    PSKV_JOB_JOINING,
-    PSKV_JOB_CONNECTING, /* workers try their links to the servers */
-    PSKV_JOB_RUNNING,
-    PSKV_JOB_ENDING, /* nodes are being told the outcome */
-    PSKV_JOB_ENDED
-} pskv_job_state;
+#include "scheduler/history.h"
 
 typedef enum pskv_node_state {
     PSKV_NODE_MISSING,
@@ -32,10 +24,12 @@ typedef struct pskv_node {
     uint64_t heard_us, down_us;
     pskv_pulse report;
     pskv_stats stats; /* the latest */
+    pskv_node_record record;
 
     /* Workers. */
     bool ready, entered, arrived;
     pskv_collective collective; /* once it has entered */
+    uint64_t arrived_us;
     pskv_buffer *gathered;
     uint64_t steady_since_us; /* when its report last changed */
     bool probed;
@@ -79,6 +73,7 @@ struct pskv_scheduler {
 
     pskv_job_state state;
     pskv_error outcome, last_refusal;
+    const pskv_node *culprit; /* of a failure, or NULL */
     uint64_t now_us, created_us, deadline_us, beat_at_us, end_by_us, next_reminder_us;
     pskv_messages outbox;
 
@@ -96,6 +91,10 @@ struct pskv_scheduler {
     uint64_t probe;      /* the number of the last one */
     uint32_t num_probed; /* workers that have confirmed it */
     bool probing, deadlock_told;
+
+    pskv_history history;
+    uint64_t stall_us, next_stall_check_us;
+    uint64_t stall_told_us; /* how long the stall had lasted when it was last logged, or 0 */
 };
 
 /* scheduler.c */
@@ -150,3 +149,22 @@ void pskv_deadlock_probed(pskv_scheduler *scheduler, pskv_node *worker,
 /* The worker did something, so it is not stuck. */
 void pskv_deadlock_progress(pskv_scheduler *scheduler, pskv_node *worker);
 void pskv_deadlock_tick(pskv_scheduler *scheduler);
+
+/* history.c */
+/* Takes over the arrays of `stats`. */
+void pskv_history_take(pskv_scheduler *scheduler, pskv_node *node, pskv_stats *stats);
+void pskv_history_start(pskv_scheduler *scheduler);
+void pskv_history_tick(pskv_scheduler *scheduler);
+void pskv_history_clear(pskv_history *history);
+pskv_usage pskv_history_recent(const pskv_scheduler *scheduler, const pskv_node *node);
+pskv_usage pskv_history_total(const pskv_node *node);
+uint64_t pskv_history_step_us(const pskv_scheduler *scheduler);
+/* Fills up to PSKV_MAX_NUMBERS, and returns how many. */
+size_t pskv_history_numbers(const pskv_scheduler *scheduler, pskv_number_view *numbers);
+
+/* waits.c */
+/* Fills the waits of a view that has its nodes. */
+void pskv_waits_list(const pskv_scheduler *scheduler, pskv_view *view);
+
+/* stall.c */
+void pskv_stall_tick(pskv_scheduler *scheduler);

@@ -91,8 +91,17 @@ class Job:
         if event.get("event") == "listening":
             self.port = event["port"]
             if event.get("http"):
-                self._console.note(f"the job's status is at {event['http']}")
+                self._console.note(f"the job's status is at {event['http']}{self._where()}")
+        # After a failure, nothing should come between its reports and its cause.
+        elif event.get("event") == "summary" and (self._fleet.signals or not self.outcome.failed):
+            for text in str(event.get("text")).splitlines():
+                self._console.note(text)
         self.outcome.on_event(event)
+
+    def _where(self) -> str:
+        """A URL on loopback means something only on the scheduler's host."""
+        scheduler = self.outcome.scheduler
+        return f" on {scheduler.host}" if scheduler and self._links[scheduler].remote else ""
 
     def _caught_up(self, process: Process) -> bool:
         """Whether the process has exited, and all that the scheduler knew of it has arrived."""

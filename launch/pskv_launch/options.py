@@ -46,6 +46,7 @@ class Options:
     port: int | None
     server_ports: str | None
     interface: str | None
+    http: str | None
     scheduler_host: str | None
     scheduler_address: tuple[str, int | None] | None
     ssh_option: list[str]
@@ -91,6 +92,13 @@ def _address(text: str) -> tuple[str, int | None]:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return name, None if port is None else _port(str(port))
+
+
+def _http(text: str) -> str:
+    match = re.fullmatch(r"(?:\[[^]]+\]|[^:]+):([0-9]{1,5})", text)
+    if text != "off" and not (match and int(match[1]) <= _MAX_PORT):
+        raise argparse.ArgumentTypeError(f'expected HOST:PORT or off, found "{text}"')
+    return text
 
 
 def _seconds(text: str) -> float:
@@ -150,6 +158,13 @@ def _add_network_options(parser: argparse.ArgumentParser) -> None:
     add("--port", type=_port, help="the port that the scheduler listens on (default: a free one)")
     add("--server-ports", type=_ports, metavar="A[-B]", help="ports that servers may listen on")
     add("--interface", metavar="NAME", help="the network interface to use on every host")
+    add(
+        "--http",
+        type=_http,
+        metavar="HOST:PORT",
+        help="where the scheduler serves the dashboard, or off (default: a free port on loopback);"
+        " any other host needs PSKV_HTTP_TOKEN",
+    )
     add(
         "--scheduler-host",
         metavar="HOST",

@@ -141,6 +141,8 @@ def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str,
     variables.update(options.env)
     if options.interface:
         variables["DMLC_INTERFACE"] = options.interface
+    if options.http:
+        variables["PSKV_HTTP"] = options.http
     if options.server_ports:
         variables["PSKV_SERVER_PORTS"] = options.server_ports
     if secret := given_secret(variables):

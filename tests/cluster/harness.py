@@ -16,6 +16,7 @@ import contextlib
 import json
 import os
 import pickle
+import re
 import secrets
 import signal
 import socket
@@ -161,7 +162,9 @@ class Job:
 
     @property
     def stderr(self):
-        return "".join(process.stderr for process in self.processes.values())
+        """Of all processes, less the launcher's notes: the status URL and the summary."""
+        text = "".join(process.stderr for process in self.processes.values())
+        return re.sub(r"(?m)^pskv-launch: note: .*\n", "", text)
 
     @property
     def results(self):

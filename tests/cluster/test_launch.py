@@ -191,13 +191,14 @@ def test_success_leaves_no_stubborn_grandchild(cluster):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_a_signal_to_the_launchers_group_leaves_nothing(cluster, number):
-    launcher = cluster.launch(["sh", "-c", STUBBORN + "exec sleep 600"])["launcher"]
+    job = cluster.launch(["sh", "-c", STUBBORN + "exec sleep 600"])
+    launcher = job["launcher"]
     wait_for_lines(launcher, "ready", 2)
     os.killpg(launcher.pid, number)
     wait_until(lambda: not cluster.running(), "the job to vanish", timeout_s=10)
     if number != signal.SIGKILL:
         assert launcher.wait() == 128 + number
-        assert launcher.stderr == f"pskv-launch: stopped by {number.name}\n"
+        assert job.stderr == f"pskv-launch: stopped by {number.name}\n"
 
 
 def test_a_killed_agent_leaves_nothing(cluster):

@@ -21,7 +21,7 @@ def python(script):
 
 
 def start(cluster, words, **streams):
-    command = ["pskv-launch", "-s", "1", *words]
+    command = ["pskv-launch", "-s", "1", "--http", "off", *words]
     return subprocess.Popen(command, env=cluster.environment({}), **streams)
 
 

@@ -7,6 +7,8 @@ net_rig = declare_dependency(dependencies: common, link_with: static_library(
 
 # test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
+  'diagnosis': [scheduler_core],
+  'diagnosis_history': [scheduler_core],
   'index': [server_core],
   'kernels': [common],
   'map': [common],

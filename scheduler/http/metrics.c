@@ -1,0 +1,206 @@
+/* No series names a key, and only so many name a rank: a job of any size has a few thousand. */
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+#include "common/memory.h"
+#include "common/text.h"
+#include "scheduler/http/documents.h"
+
+/* Higher ranks are taken together as rank="other", so that sums stay right. */
+#define MAX_RANKS 128
+#define AT(field) offsetof(pskv_stats, field)
+
+typedef struct family {
+    const char *name; /* its ending gives the type and the unit */
+    size_t offset;
+    const char *help;
+} family;
+
+/* clang-format off */
+static const family of_all[] = {
+    {"resident_memory_bytes", AT(resident_bytes), "Memory that the process holds."},
+    {"sent_bytes_total", AT(net.sent_bytes), "Bytes sent between workers and servers."},
+    {"received_bytes_total", AT(net.received_bytes), "Bytes received between workers and servers."},
+    {"pushed_bytes_total", AT(pushed_bytes), "Tensor bytes of pushes, each counted once."},
+    {"pulled_bytes_total", AT(pulled_bytes), "Tensor bytes of pulls, each counted once."},
+    {0},
+};
+static const family of_workers[] = {
+    {"pushes_total", AT(pushes), "Pushes, one for each key of each call."},
+    {"pulls_total", AT(pulls), "Pulls, one for each key of each call."},
+    {"computing_seconds_total", AT(compute_us), "Time outside the store's waits."},
+    {"waiting_seconds_total", AT(others_us), "Time spent waiting for other workers."},
+    {"transfer_seconds_total", AT(transfer_us), "Time spent waiting for the network and servers."},
+    {0},
+};
+static const family of_servers[] = {
+    {"busy_seconds_total", AT(busy_us), "Time in which the server worked."},
+    {"stored_bytes", AT(stored_bytes), "Values and optimizer state."},
+    {"held_bytes", AT(held_bytes), "Pushes that wait for the rest of their round."},
+    {"updates_total", AT(updates), "Rounds and single pushes applied; one server counts each."},
+    {"skipped_updates_total", AT(skipped), "Updates that NaN or infinity cancelled."},
+    {"repeated_pushes_total", AT(repeats), "Chunks that came again, and were not applied again."},
+    {"unordered_sums_total", AT(unordered_sums), "Sums out of rank order; 0 is reproducible."},
+    {"table_rows", AT(rows), "Rows of all tables."},
+    {"evicted_rows_total", AT(evictions), "Rows that tables gave up for room."},
+    {"refused_total", AT(net.refused), "Connections and frames turned away."},
+    {0},
+};
+/* clang-format on */
+
+static void write_head(FILE *to, const char *name, const char *help)
+{
+    fprintf(to, "# HELP %s %s\n# TYPE %s %s\n", name, help, name,
+            strstr(name, "_total") ? "counter" : "gauge");
+}
+
+/* Ends a sample's line. */
+static void write_value(FILE *to, double value)
+{
+    if (isfinite(value))
+        fprintf(to, " %.15g\n", value);
+    else
+        fputs(isnan(value) ? " NaN\n" : value > 0 ? " +Inf\n" : " -Inf\n", to);
+}
+
+static void write_single(FILE *to, const char *name, const char *help, double value)
+{
+    write_head(to, name, help);
+    fputs(name, to);
+    write_value(to, value);
+}
+
+static void write_label(FILE *to, const char *name, const char *text)
+{
+    pskv_phrase quoted;
+    if (!pskv_text_is_utf8(text)) {
+        quoted = pskv_quote(text);
+        text = quoted.text;
+    }
+    fprintf(to, "%s=\"", name);
+    for (; *text; text++) {
+        if (strchr("\"\\\n", *text))
+            fputc('\\', to);
+        fputc(*text == '\n' ? 'n' : *text, to);
+    }
+    fputc('"', to);
+}
+
+static void write_ranked(FILE *to, const char *name, uint32_t rank, uint64_t value)
+{
+    if (rank < MAX_RANKS)
+        fprintf(to, "%s{rank=\"%u\"} ", name, rank);
+    else
+        fprintf(to, "%s{rank=\"other\"} ", name);
+    if (strstr(name, "_seconds"))
+        fprintf(to, "%" PRIu64 ".%06" PRIu64 "\n", value / 1000000, value % 1000000);
+    else
+        fprintf(to, "%" PRIu64 "\n", value);
+}
+
+static void write_families(FILE *to, const family *each, const pskv_node_view *nodes,
+                           uint32_t count)
+{
+    for (; each->name; each++) {
+        char name[64];
+        snprintf(name, sizeof name, "pskv_%s_%s", pskv_role_name(nodes->role), each->name);
+        write_head(to, name, each->help);
+        uint64_t value = 0;
+        for (uint32_t rank = 0; rank < count; rank++) {
+            value += *(const uint64_t *)((const char *)nodes[rank].stats + each->offset);
+            if (rank < MAX_RANKS || rank + 1 == count) {
+                write_ranked(to, name, rank, value);
+                value = 0;
+            }
+        }
+    }
+}
+
+static void write_liveness(FILE *to, const pskv_node_view *nodes, uint32_t count)
+{
+    const char *role = pskv_role_name(nodes->role);
+    char name[64];
+    snprintf(name, sizeof name, "pskv_%s_heartbeat_age_seconds", role);
+    write_head(to, name, "Time since a node that is in the job was last heard.");
+    uint64_t oldest_us = 0;
+    uint32_t in_state[PSKV_NUM_ACTIVITIES] = {0};
+    for (uint32_t rank = 0; rank < count; rank++) {
+        pskv_activity activity = nodes[rank].activity;
+        bool present = activity != PSKV_ACTIVITY_MISSING && activity < PSKV_ACTIVITY_CLOSED;
+        in_state[activity]++;
+        if (present && rank < MAX_RANKS)
+            write_ranked(to, name, rank, nodes[rank].silent_us);
+        else if (present)
+            oldest_us = PSKV_MAX(oldest_us, nodes[rank].silent_us);
+    }
+    if (count > MAX_RANKS)
+        write_ranked(to, name, MAX_RANKS, oldest_us);
+
+    snprintf(name, sizeof name, "pskv_%ss", role);
+    write_head(to, name, "Nodes in each state.");
+    for (pskv_activity each = 0; each < PSKV_NUM_ACTIVITIES; each++)
+        fprintf(to, "%s{state=\"%s\"} %u\n", name, pskv_activity_name(each), in_state[each]);
+
+    snprintf(name, sizeof name, "pskv_%s_info", role);
+    write_head(to, name, "The host of each node that has joined.");
+    for (uint32_t rank = 0; rank < PSKV_MIN(count, MAX_RANKS); rank++) {
+        if (nodes[rank].activity == PSKV_ACTIVITY_MISSING)
+            continue;
+        fprintf(to, "%s{rank=\"%u\",", name, rank);
+        write_label(to, "host", nodes[rank].host);
+        fputs("} 1\n", to);
+    }
+}
+
+static void write_numbers(FILE *to, const pskv_view *view)
+{
+    static const char *const kinds[] = {"mean", "min", "max"};
+    write_head(to, "pskv_reported", "The workers' latest values of a number that they report.");
+    for (size_t i = 0; i < view->num_numbers; i++) {
+        const pskv_number_view *number = &view->numbers[i];
+        const double values[] = {number->mean, number->min, number->max};
+        for (size_t kind = 0; kind < PSKV_COUNT(kinds); kind++) {
+            fputs("pskv_reported{", to);
+            write_label(to, "name", number->name);
+            fprintf(to, ",over=\"%s\"}", kinds[kind]);
+            write_value(to, values[kind]);
+        }
+    }
+}
+
+static void write_job(FILE *to, const pskv_view *view)
+{
+    write_head(to, "pskv_info", "The job's name and pskv's version.");
+    fputs("pskv_info{", to);
+    write_label(to, "name", view->job);
+    fputs(",version=\"" PSKV_VERSION "\"} 1\n", to);
+    write_head(to, "pskv_finding", "1 for the present diagnosis.");
+    for (pskv_finding each = 0; each < PSKV_NUM_FINDINGS; each++)
+        fprintf(to, "pskv_finding{finding=\"%s\"} %d\n", pskv_finding_name(each),
+                each == view->diagnosis.finding);
+    write_single(to, "pskv_uptime_seconds", "Time since the scheduler started.",
+                 pskv_seconds(view->uptime_us));
+    write_single(to, "pskv_longest_wait_seconds", "The age of the oldest open wait.",
+                 view->num_waits ? pskv_seconds(view->waits[0].age_us) : 0);
+    write_single(to, "pskv_keys", "Keys in the store.", (double)view->num_keys);
+    write_single(to, "pskv_collectives_total", "Barriers and other collectives passed.",
+                 view->generation);
+}
+
+char *pskv_document_metrics(const pskv_view *view)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *to = pskv_memory_must_have(open_memstream(&text, &size));
+    write_job(to, view);
+    write_numbers(to, view);
+    write_liveness(to, view->workers, view->num_workers);
+    write_families(to, of_all, view->workers, view->num_workers);
+    write_families(to, of_workers, view->workers, view->num_workers);
+    write_liveness(to, view->servers, view->num_servers);
+    write_families(to, of_all, view->servers, view->num_servers);
+    write_families(to, of_servers, view->servers, view->num_servers);
+    fclose(to);
+    return pskv_memory_must_have(text);
+}

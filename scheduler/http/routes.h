@@ -1,0 +1,22 @@
+/* What each path answers. A rendered answer is kept for a moment and shared, so that the cost of
+ * being watched does not grow with the number of watchers. */
+#pragma once
+
+#include <microhttpd.h>
+
+#include "scheduler/scheduler.h"
+
+typedef struct pskv_routes pskv_routes;
+
+/* Borrows `scheduler`. */
+pskv_routes *pskv_routes_new(const pskv_scheduler *scheduler);
+void pskv_routes_free(pskv_routes *routes);
+
+/* Queues the answer and sets `result`. False if that needs rendering, and it may not render. */
+bool pskv_routes_answer(pskv_routes *routes, struct MHD_Connection *connection, const char *path,
+                        bool may_render, uint64_t now_us, enum MHD_Result *result);
+enum MHD_Result pskv_routes_refuse(struct MHD_Connection *connection, unsigned status,
+                                   const char *why);
+
+/* When a dashboard last asked for its plots; 0 if none has. */
+uint64_t pskv_routes_watched_us(const pskv_routes *routes);

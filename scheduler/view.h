@@ -1,0 +1,165 @@
+/* What the scheduler's core shows of a job, for monitoring. Nothing here changes the job.
+ * Strings and arrays that a view points to are the scheduler's, and last until its next event. */
+#pragma once
+
+#include "scheduler/scheduler.h"
+
+#define PSKV_MAX_WAITS 16
+#define PSKV_MAX_POINTS 300
+
+typedef enum pskv_job_state {
+    PSKV_JOB_JOINING,
+    PSKV_JOB_CONNECTING, /* workers try their links to the servers */
+    PSKV_JOB_RUNNING,
+    PSKV_JOB_ENDING, /* nodes are being told the outcome */
+    PSKV_JOB_ENDED
+} pskv_job_state;
+
+typedef enum pskv_activity {
+    PSKV_ACTIVITY_MISSING,
+    PSKV_ACTIVITY_JOINED, /* the job has not started */
+    PSKV_ACTIVITY_COMPUTING,
+    PSKV_ACTIVITY_WAITING, /* for other workers */
+    PSKV_ACTIVITY_TRANSFERRING,
+    PSKV_ACTIVITY_SERVING,
+    PSKV_ACTIVITY_SILENT, /* its heartbeats are late */
+    PSKV_ACTIVITY_CLOSED,
+    PSKV_ACTIVITY_FAILED, /* it is the first cause of the job's failure */
+    PSKV_ACTIVITY_ENDED,
+    PSKV_NUM_ACTIVITIES
+} pskv_activity;
+
+/* What a node did in some span of time. */
+typedef struct pskv_usage {
+    uint64_t span_us;
+    uint64_t compute_us, others_us, transfer_us; /* a worker's */
+    uint64_t busy_us;                            /* a server's */
+    /* Time that requests took, whether or not anyone waited: on a worker's slowest link, or
+     * summed over the workers of a server. */
+    uint64_t link_us;
+    uint64_t sent_bytes, received_bytes, shared_bytes;
+    uint64_t pushed_bytes, pulled_bytes;
+    uint64_t requests; /* a worker's pushes and pulls */
+    uint64_t updates;  /* a server's */
+} pskv_usage;
+
+/* Shares of a worker's time. They add up to 1, or are all 0. */
+typedef struct pskv_split {
+    double compute, others, transfer;
+} pskv_split;
+
+typedef struct pskv_node_view {
+    pskv_role role;
+    uint32_t rank;
+    const char *host; /* empty while it is missing */
+    pskv_activity activity;
+    uint64_t silent_us;
+    pskv_usage recent, total;
+    const pskv_stats *stats;
+} pskv_node_view;
+
+typedef enum pskv_hold_up {
+    PSKV_HOLD_UP_JOIN,
+    PSKV_HOLD_UP_CONNECT,
+    PSKV_HOLD_UP_INIT,
+    PSKV_HOLD_UP_ROUND,
+    PSKV_HOLD_UP_STALENESS,
+    PSKV_HOLD_UP_COLLECTIVE,
+    PSKV_HOLD_UP_TRANSFER
+} pskv_hold_up;
+
+/* Workers that wait for the same thing. */
+typedef struct pskv_group_wait {
+    pskv_hold_up kind;
+    pskv_collective collective;
+    const char *key; /* or NULL */
+    uint64_t age_us;
+    pskv_ranks waiting, missing, missing_servers;
+} pskv_group_wait;
+
+typedef enum pskv_finding {
+    PSKV_FINDING_STARTING,
+    PSKV_FINDING_MISSING,
+    PSKV_FINDING_SILENT,
+    PSKV_FINDING_STALLED,
+    PSKV_FINDING_SLOW_WORKER,
+    PSKV_FINDING_SLOW_LINK,
+    PSKV_FINDING_BUSY_SERVER,
+    PSKV_FINDING_TRANSFER, /* it takes most of the time, and no one node is to blame */
+    PSKV_FINDING_UNEVEN,   /* the same, of waiting for other workers */
+    PSKV_FINDING_HEALTHY,
+    PSKV_FINDING_FINISHED,
+    PSKV_FINDING_FAILED,
+    PSKV_NUM_FINDINGS
+} pskv_finding;
+
+typedef struct pskv_diagnosis {
+    pskv_finding finding;
+    const pskv_node_view *culprit; /* in the same view, or NULL */
+    uint64_t stalled_us;           /* of a stall or a silence; else 0 */
+    char sentence[1536];
+} pskv_diagnosis;
+
+/* One name that workers report, over the latest values of all that do. */
+typedef struct pskv_number_view {
+    const char *name;
+    uint32_t num_workers;
+    double mean, min, max;
+} pskv_number_view;
+
+typedef struct pskv_view {
+    pskv_job_state state;
+    const pskv_error *outcome;
+    uint64_t job_id, uptime_us;
+    const char *job, *host;
+    uint32_t generation;
+    uint64_t step_us; /* the recent time between updates of a key; 0 if unknown */
+    size_t num_keys;
+
+    uint32_t num_workers, num_servers;
+    pskv_node_view *workers, *servers; /* one array, workers first; the view's own */
+    size_t num_waits;
+    pskv_group_wait waits[PSKV_MAX_WAITS]; /* oldest first */
+    size_t num_numbers;
+    pskv_number_view numbers[PSKV_MAX_NUMBERS];
+    pskv_diagnosis diagnosis;
+} pskv_view;
+
+/* Takes time in proportion to the number of nodes, whatever the number of keys. */
+pskv_view *pskv_view_new(const pskv_scheduler *scheduler);
+void pskv_view_free(pskv_view *view);
+
+/* Such as "running". */
+const char *pskv_view_state_name(const pskv_view *view);
+const char *pskv_activity_name(pskv_activity activity);
+const char *pskv_finding_name(pskv_finding finding);
+const char *pskv_group_wait_name(const pskv_group_wait *wait);
+
+pskv_split pskv_usage_split(const pskv_usage *usage);
+/* `amount` for each second of the span; 0 for an empty one. */
+double pskv_usage_rate(const pskv_usage *usage, uint64_t amount);
+/* The share of its time in which a server worked. */
+double pskv_usage_busy(const pskv_usage *usage);
+
+typedef struct pskv_key_view {
+    const pskv_key_spec *spec;
+    bool stored;
+    uint64_t version;
+    pskv_rule rule; /* of the last update, or else of init; so is `lr` */
+    double lr;
+    uint64_t rows, evictions;
+} pskv_key_view;
+
+/* Keys are numbered as they were created. False past the last. */
+bool pskv_view_key(const pskv_scheduler *scheduler, size_t id, pskv_key_view *key);
+
+/* The whole job over a short span that ends at `at_us`. */
+typedef struct pskv_point {
+    uint64_t at_us;
+    double pushed_rate, pulled_rate, update_rate; /* a second */
+    pskv_split split;
+    double numbers[PSKV_MAX_NUMBERS]; /* means, in the view's order; NaN where there is none */
+} pskv_point;
+
+/* Points from the job's start until now. They are spread thinner as it grows older. */
+const pskv_point *pskv_view_points(const pskv_scheduler *scheduler, size_t *count);

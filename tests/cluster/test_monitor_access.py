@@ -1,0 +1,179 @@
+"""Whom the endpoint answers, and that no client can hold up the job."""
+
+import base64
+import secrets
+import socket
+import ssl
+import subprocess
+import time
+
+import numpy as np
+import pytest
+
+from harness import wait_until
+from monitor_crowd import Crowd
+from monitoring import PATHS, Endpoint, status_command
+from rig import require, rig_fixture, unbuilt_rig_fixture  # noqa: F401
+
+TOKEN = secrets.token_hex(16)
+
+
+def start_scheduler(cluster, **env):
+    job = cluster.prepare("", env=env)
+    job.start("scheduler")
+    return job
+
+
+def make_certificate(folder, name="server"):
+    paths = {"PSKV_HTTP_CERT": folder / f"{name}.pem", "PSKV_HTTP_KEY": folder / f"{name}.key"}
+    command = [
+        require("openssl"),
+        "req",
+        "-x509",
+        "-newkey",
+        "rsa:2048",
+        "-nodes",
+        "-subj",
+        "/CN=t",
+    ]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1"]
+    command += ["-out", paths["PSKV_HTTP_CERT"], "-keyout", paths["PSKV_HTTP_KEY"]]
+    subprocess.run(command, check=True, capture_output=True)
+    return paths
+
+
+@pytest.mark.sanitize
+def test_by_default_it_serves_loopback_by_its_own_names_and_read_only(cluster):
+    endpoint = Endpoint.of(start_scheduler(cluster))
+    assert endpoint.address[0] == "127.0.0.1"
+    for host in ("localhost", "LOCALHOST:9999", "127.0.0.1:1", "[::1]:80"):
+        assert endpoint.request("/status", Host=host).status == 200
+    for host in ("evil.test", "localhost.evil.test:80", "127.0.0.1.evil.test", "[::1", ":80"):
+        assert {endpoint.request(path, Host=host).status for path in PATHS} == {403}
+    for method in ("POST", "PUT", "DELETE", "OPTIONS"):
+        assert endpoint.request("/status", method).status == 405
+    assert endpoint.request("/status", "HEAD").status == 200
+    for path in ("/nothing", "/../scheduler.stdout", "/%ff", "//", "/status/"):
+        assert endpoint.request(path).status == 404
+    for path in PATHS:
+        response = endpoint.request(path)
+        assert response.status == 200
+        assert "default-src 'self'" in response.headers["Content-Security-Policy"]
+        assert "Access-Control-Allow-Origin" not in response.headers
+    assert endpoint.request("/status", Padding="x" * 40_000).status == 431
+    assert endpoint.request("/status", **{"Content-Length": str(1 << 40)}).status == 400
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_token_guards_everything_but_health(cluster, tmp_path, in_file):
+    (tmp_path / "token").write_text(TOKEN + "\n")
+    env = {"PSKV_HTTP_TOKEN_FILE": tmp_path / "token"} if in_file else {"PSKV_HTTP_TOKEN": TOKEN}
+    job = start_scheduler(cluster, **env)
+    stranger, owner = Endpoint.of(job), Endpoint.of(job, token=TOKEN)
+
+    def basic(password):
+        return "Basic " + base64.b64encode(f"me:{password}".encode()).decode()
+
+    shown = "".join(owner.text(path) for path in PATHS) + job["scheduler"].stdout + job.stderr
+    assert TOKEN not in shown and job.env["PSKV_SECRET"] not in shown
+    assert {stranger.request(path).status for path in [*PATHS, f"/status?token={TOKEN}"]} == {401}
+    wrong = ["Bearer", "Bearer ", f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}0", TOKEN, basic("")]
+    for header in [*wrong, basic(TOKEN[1:]), "Basic !!!", "Basic " + "A" * 4000]:
+        assert stranger.request("/status", Authorization=header).status == 401
+    assert stranger.request("/", Authorization=basic(TOKEN), Host="gpu-a").status == 200
+    assert stranger.text("/healthz") == "ok\n"
+
+    refused = status_command(cluster, owner.url)
+    assert refused.returncode == 1 and "set PSKV_HTTP_TOKEN" in refused.stderr
+    assert "have not joined" in status_command(cluster, owner.url, **env).stdout
+
+
+@pytest.mark.sanitize
+def test_it_serves_tls_and_the_command_checks_the_certificate(cluster, tmp_path):
+    env, other = make_certificate(tmp_path), make_certificate(tmp_path, "other")
+    trust = ssl.create_default_context(cafile=env["PSKV_HTTP_CERT"])
+    endpoint = Endpoint.of(start_scheduler(cluster, **env), tls=trust)
+    assert endpoint.url.startswith("https://") and endpoint.status()["state"] == "joining"
+    assert status_command(cluster, endpoint.url, **env).stdout.startswith("joining")
+    misnamed = endpoint.url.replace("127.0.0.1", "localhost")
+    for url, given in ((endpoint.url, {}), (endpoint.url, other), (misnamed, env)):
+        refused = status_command(cluster, url, **given)
+        assert refused.returncode == 1 and "certificate is not trusted" in refused.stderr
+    assert status_command(cluster, endpoint.url.replace("https", "http")).returncode == 1
+
+    mismatched = start_scheduler(cluster, **{**env, "PSKV_HTTP_KEY": other["PSKV_HTTP_KEY"]})
+    assert mismatched["scheduler"].wait() == 1 and "its own private key" in mismatched.stderr
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    "env, words",
+    [
+        ({"PSKV_HTTP": "0.0.0.0:0"}, "0.0.0.0 is not loopback, so it needs a token"),
+        ({"PSKV_HTTP": "[::]:0"}, ":: is not loopback, so it needs a token"),
+        ({"PSKV_HTTP": "8080"}, "expected HOST:PORT, such as"),
+        ({"PSKV_HTTP": ":8080"}, "expected HOST:PORT, such as"),
+        ({"PSKV_HTTP": "localhost:65536"}, 'found "localhost:65536"'),
+        ({"PSKV_HTTP_TOKEN": "short"}, "16 to 256 ASCII characters"),
+        ({"PSKV_HTTP_TOKEN": TOKEN, "PSKV_SECRET": TOKEN}, "must not be the job's secret"),
+        ({"PSKV_HTTP_TOKEN_FILE": "absent"}, "cannot read the token file absent"),
+        ({"PSKV_HTTP_TOKEN_FILE": "/dev/null"}, "16 to 256 ASCII characters"),
+        ({"PSKV_HTTP_CERT": "absent"}, "cannot read absent"),
+        ({"PSKV_HTTP_KEY": "absent"}, "needs PSKV_HTTP_CERT"),
+    ],
+)
+def test_a_wrong_setting_is_refused(cluster, env, words):
+    job = start_scheduler(cluster, **env)
+    assert job["scheduler"].wait() == 1
+    assert words in job.stderr and TOKEN not in job.stderr
+
+
+def test_a_port_in_use_is_refused(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        job = start_scheduler(cluster, PSKV_HTTP=f"127.0.0.1:{holder.getsockname()[1]}")
+        assert job["scheduler"].wait() == 1
+    assert "PSKV_HTTP: cannot listen on port" in job.stderr and "in use" in job.stderr
+
+
+@pytest.mark.slow
+def test_another_host_needs_the_token(cluster, rig):
+    job = cluster.prepare("", env={"PSKV_HTTP": "0.0.0.0:8080", "PSKV_HTTP_TOKEN": TOKEN})
+    rig.spawn(job, "alpha", "scheduler", ["pskv-scheduler", "--events"])
+    assert Endpoint.of(job).url == "http://alpha:8080/"
+    ask = ["pskv-scheduler", "status", "http://alpha:8080/"]
+    assert rig.spawn(job, "login", "owner", ask).wait() == 0
+    assert rig.spawn(job, "login", "stranger", ask, {"PSKV_HTTP_TOKEN": None}).wait() == 1
+    assert "wants the job's token" in job["stranger"].stderr
+
+
+@pytest.mark.parametrize(
+    "size, keys, tls",
+    [
+        pytest.param(100, 1000, False, marks=pytest.mark.sanitize),
+        pytest.param(400, 100_000, False, marks=pytest.mark.slow),
+        pytest.param(100, 1000, True, marks=pytest.mark.slow),
+    ],
+)
+def test_no_crowd_of_clients_delays_heartbeats_or_locks_others_out(
+    cluster, tmp_path, size, keys, tls
+):
+    def worker(kv):
+        kv.init(list(range(keys)), [np.zeros(1)] * keys)
+        while not cluster.flags.is_set("stop"):
+            kv.barrier()
+            time.sleep(0.01)
+
+    env = make_certificate(tmp_path) if tls else {}
+    trust = ssl.create_default_context(cafile=env["PSKV_HTTP_CERT"]) if tls else None
+    # The nodes end the job if the scheduler is silent for that long.
+    job = cluster.start(worker, env={"PSKV_TIMEOUT": 3, **env})
+    endpoint = Endpoint.of(job, tls=trust)
+    before = endpoint.wait(lambda status: status["generation"] > 0)
+    with Crowd(endpoint, size) as crowd:
+        answered = crowd.answers
+        wait_until(lambda: crowd.answers >= answered + 30, "pollers to be answered")
+        during = endpoint.wait(lambda status: status["uptime_s"] > before["uptime_s"] + 3.5)
+        endpoint.wait(lambda status: status["generation"] > during["generation"] + 10)
+        cluster.flags.set("stop")
+        job.finish()

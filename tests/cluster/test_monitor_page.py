@@ -1,0 +1,100 @@
+"""The dashboard, in a real browser. Screenshots are left in each test's folder."""
+
+import contextlib
+import secrets
+import signal
+import time
+
+import numpy as np
+import pytest
+
+from monitor_browser import Browser
+from monitoring import HOSTILE, Endpoint
+
+pytestmark = pytest.mark.slow
+
+
+def check_looks(page, folder):
+    """Light and dark differ, and nothing sticks out of a wide window or a narrow one."""
+    colours = set()
+    for scheme, width in (("light", 1280), ("dark", 1280), ("light", 420)):
+        page.set_look(scheme, width)
+        page.screenshot(folder / f"{scheme}-{width}.png")
+        colours.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert len(colours) == 2
+
+
+def start_training(cluster, env=None):
+    def worker(kv):
+        names = [*HOSTILE, *(f"layer{number}" for number in range(20))]
+        values = [np.ones(100)] * len(names)
+        kv.init(names, values)
+        for step in range(1, 1 << 30):
+            time.sleep(0.2 if kv.rank == 1 else 0.05)
+            kv.pushpull(names, values)
+            kv.report(loss=1 / step, **{HOSTILE[0][:50]: 1, "__proto__": np.inf})
+            if cluster.flags.is_set("abort"):
+                kv.abort(HOSTILE[0])
+
+    return cluster.start(worker, env={"PSKV_HOST_NAME": "<img src=x>", **(env or {})})
+
+
+def test_the_page_shows_a_running_job_as_text_and_then_that_it_is_gone(cluster):
+    job = start_training(cluster)
+    with contextlib.closing(Browser(job)) as page:
+        page.open(Endpoint.of(job).url)
+        page.wait("#verdict p", lambda texts: "Worker 1 on <img src=x> is slow" in "".join(texts))
+        assert page.each("#workers tr.culprit td")[:2] == ["1", "<img src=x>"]
+        page.wait("#keys .name", lambda titles: titles[:4] == HOSTILE, "title")
+        assert [page.each("#keys .name")[i] for i in (0, 1, 3)] == [HOSTILE[i] for i in (0, 1, 3)]
+        assert page.each(".chart h2")[2:] == ["loss", HOSTILE[0][:50], "__proto__"]
+        assert min(page.each(".band, .chart:nth-child(3) .trace", "getBBox().width")) > 0
+        assert "now Infinity" in page.each(".chart .heading .legend")
+        page.wait("#waiting li", lambda texts: "worker0waits forworker1to push" in texts[0])
+        assert (len(page.each("script")), len(page.each("img"))) == (1, 1)
+        assert page.evaluate("document.title") == "Slow worker · pskv"
+        check_looks(page, job.folder)
+
+        page.each("[name=next]", "click()")
+        page.wait("#keys .name", lambda names: names == [f"layer{n}" for n in range(8, 20)])
+        page.evaluate("box = document.querySelector('input'); box.value = '\"q'; box.oninput()")
+        page.wait("#keys .name", lambda names: names == [HOSTILE[1]])
+        assert page.problems == []
+
+        assert page.each("#gone", "hidden") == [True]
+        job.signal("scheduler", signal.SIGKILL)
+        page.wait("#gone", lambda hidden: hidden == [False], "hidden")
+        assert page.each("#gone h2, #state") == ["gone", "The job is gone"]
+        page.screenshot(job.folder / "gone.png")
+        assert all("net::ERR_" in problem["entry"]["text"] for problem in page.problems)
+
+
+def test_the_page_takes_the_token_as_a_password_and_keeps_the_cause_of_a_failure(cluster):
+    token = secrets.token_hex(16)
+    job = start_training(cluster, {"PSKV_HTTP_TOKEN": token})
+    with contextlib.closing(Browser(job)) as page:
+        page.open(Endpoint.of(job).url.replace("//", f"//me:{token}@"))
+        page.wait("#state", lambda states: states == ["running"])
+        assert page.problems == []
+        cluster.flags.set("abort")
+        page.wait("main", lambda classes: classes == ["stale"], "className")
+        assert page.each("#state") == ["failed"]
+        assert f"aborted: {HOSTILE[0]}" in page.each("#verdict p")[0]
+
+
+def test_hundreds_of_nodes_fit_on_the_page(cluster):
+    job = cluster.prepare("", workers=300, servers=20)
+    job.start("scheduler")
+    job.start("server 3")
+    with contextlib.closing(Browser(job)) as page:
+        page.open(Endpoint.of(job).url)
+        page.wait("#servers .heading .quiet", lambda notes: notes == ["19 missing · 1 joined"])
+        assert len(page.each("#workers .fleet > div")) == 256
+        assert len(page.each("#workers tbody tr")) == 6
+        check_looks(page, job.folder)
+        page.each("#workers .more button:nth-child(3)", "click()")
+        page.wait("#workers .ends span", lambda ends: ends == ["rank 256", "rank 299"])
+        page.each("#workers .more button:nth-child(2)", "click()")
+        assert len(page.each("#workers tbody tr")) == 44
+        assert page.problems == []
