@@ -49,17 +49,21 @@ PyObject *pskv_py_shard(PyObject *module, PyObject *args)
 
 /* ---- Opening ---- */
 
-static bool read_options(PyObject *fields, pskv_reader_options *to, PyObject **columns,
-                         PyObject **ignored)
+/* Tuples of names, or None. */
+typedef struct column_lists {
+    PyObject *features, *ignored, *numeric;
+} column_lists;
+
+static bool read_options(PyObject *fields, pskv_reader_options *to, column_lists *lists)
 {
     int format;
     int labels;
     int header;
-    if (!PyArg_ParseTuple(fields, "iipO&O&iccpppzzOOp", &format, &labels, &to->refuse_infinity,
+    if (!PyArg_ParseTuple(fields, "iipO&O&iccpppzzOOppO", &format, &labels, &to->refuse_infinity,
                           pskv_py_uint64, &to->shuffle_bytes, pskv_py_uint64, &to->skip_lines,
                           &header, &to->delimiter, &to->decimal, &to->no_quotes, &to->no_comments,
-                          &to->multiline, &to->label_column, &to->weight_column, columns, ignored,
-                          &to->ignore_index))
+                          &to->multiline, &to->label_column, &to->weight_column, &lists->features,
+                          &lists->ignored, &to->ignore_index, &to->hash_columns, &lists->numeric))
         return false;
     to->format = (pskv_format)format;
     to->labels = (pskv_labels)labels;
@@ -79,14 +83,18 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     pskv_reader_options options = PSKV_READER_OPTIONS_INIT;
     PyObject *names;
     PyObject *fields;
-    PyObject *columns;
-    PyObject *ignored;
-    if (!PyArg_ParseTuple(args, "O!O&O", &PyTuple_Type, &names, read_shard, &shard, &fields) ||
-        !read_options(fields, &options, &columns, &ignored))
+    PyObject *like = NULL;
+    column_lists lists;
+    if (!PyArg_ParseTuple(args, "O!O&O|O!", &PyTuple_Type, &names, read_shard, &shard, &fields,
+                          type, &like) ||
+        !read_options(fields, &options, &lists))
         return NULL;
+    /* Only its columns are read, and those never change, so it may be in use meanwhile. */
+    options.like = like ? ((reader *)like)->reader : NULL;
     const char **paths = pskv_py_strings(names);
-    options.columns = optional_strings(columns);
-    options.ignore_columns = optional_strings(ignored);
+    options.columns = optional_strings(lists.features);
+    options.ignore_columns = optional_strings(lists.ignored);
+    options.numeric_columns = optional_strings(lists.numeric);
     reader *self = PyErr_Occurred() ? NULL : (reader *)type->tp_alloc(type, 0);
     if (self) {
         uint64_t num_paths = (uint64_t)PyTuple_GET_SIZE(names);
@@ -98,6 +106,7 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         if (!pskv_py_call_succeeded(status, &error))
             Py_CLEAR(self);
     }
+    PyMem_Free((void *)options.numeric_columns);
     PyMem_Free((void *)options.ignore_columns);
     PyMem_Free((void *)options.columns);
     PyMem_Free((void *)paths);
@@ -155,9 +164,10 @@ static PyObject *reader_describe(PyObject *object, PyObject *unused)
         return NULL;
     PyObject *columns = names_of(info.columns, info.width);
     PyObject *shape = pskv_py_integers((const int64_t *)info.shape, info.ndim);
-    return Py_BuildValue("iKKKNyyINy", (int)info.format, (unsigned long long)info.num_files,
+    return Py_BuildValue("iKKKNyyINyy#", (int)info.format, (unsigned long long)info.num_files,
                          (unsigned long long)info.file_bytes, (unsigned long long)info.width,
-                         columns, info.label_column, info.header, info.idx_type, shape, info.notes);
+                         columns, info.label_column, info.header, info.idx_type, shape, info.notes,
+                         (const char *)info.numeric, (Py_ssize_t)info.width);
 }
 
 static PyObject *build_record(const pskv_record *record, bool with_origin)

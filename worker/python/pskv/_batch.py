@@ -32,6 +32,7 @@ class DatasetInfo:
     shape: tuple[int, ...] | None  # CSV and IDX: of one row of a batch's values
     dtype: np.dtype[Any] | None  # IDX: of a record as stored
     columns: tuple[str, ...] | None  # CSV with a header: the names of a row's values
+    numeric: tuple[bool, ...] | None  # hashed CSV: which of a row's values are not categories
     label_column: str | None
     header: str | None  # as written
     notes: tuple[str, ...]  # on what is left out, such as a title
@@ -46,7 +47,7 @@ class Batch:
     weights: Array | None  # float32, (size,)
     ids: Array | None  # uint64, (size,): libsvm's qid, or the id in MXNet's record header
     values: Array | None  # float32. CSV and IDX: (size, *shape). libsvm: one for each index
-    indices: Array | None  # libsvm: uint64, as written
+    indices: Array | None  # uint64, shaped like `values`. libsvm: as written. Hashed CSV: hashes
     offsets: Array | None  # libsvm: int64, (size + 1,); row r is offsets[r]:offsets[r + 1]
     data: list[bytes] | None  # lines, or what follows MXNet's record header
     label_names: list[str] | None  # CSV with labels="names"
@@ -55,8 +56,9 @@ class Batch:
         return self.size
 
 
-def to_info(fields: tuple[Any, ...]) -> DatasetInfo:
-    code, num_files, file_bytes, width, columns, label, header, idx_type, shape, notes = fields
+def to_info(fields: tuple[Any, ...], hashed: bool) -> DatasetInfo:
+    code, num_files, file_bytes, width, columns, label, header, idx_type, shape = fields[:-2]
+    notes, numeric = fields[-2:]
     format = FORMATS[code]
     return DatasetInfo(
         format,
@@ -65,6 +67,7 @@ def to_info(fields: tuple[Any, ...]) -> DatasetInfo:
         {"idx": shape, "csv": (width,)}.get(format),
         np.dtype(_IDX_DTYPES[idx_type]) if idx_type in _IDX_DTYPES else None,
         None if columns is None else tuple(map(_text, columns)),
+        tuple(map(bool, numeric or b"")) if hashed and format == "csv" else None,
         None if label is None else _text(label),
         None if header is None else _text(header),
         tuple(_text(notes or b"").splitlines()),
@@ -79,6 +82,8 @@ def to_batch(fields: tuple[Any, ...], info: DatasetInfo) -> Batch:
     pieces = None
     if info.format == "libsvm":
         indices, values = indices or bytearray(), values or bytearray()
+    elif info.numeric is not None:
+        indices, offsets = indices or bytearray(), None
     elif offsets is not None:
         ends, joined = offsets.tolist(), joined or b""
         pieces, offsets = [joined[start:end] for start, end in zip(ends, ends[1:])], None
@@ -86,6 +91,7 @@ def to_batch(fields: tuple[Any, ...], info: DatasetInfo) -> Batch:
         values = _array(values, np.float32)
     else:
         values = np.frombuffer(values or bytearray(), np.float32).reshape(size, *info.shape)
+    indices = _array(indices, np.uint64)
     is_csv = info.format == "csv"
     return Batch(
         size,
@@ -93,7 +99,7 @@ def to_batch(fields: tuple[Any, ...], info: DatasetInfo) -> Batch:
         _array(weights, np.float32),
         _array(ids, np.uint64),
         values,
-        _array(indices, np.uint64),
+        None if indices is None else indices.reshape(np.shape(values)),
         offsets,
         None if is_csv else pieces,
         list(map(_text, pieces)) if is_csv and pieces else None,

@@ -105,7 +105,12 @@ class Tensor:
 @final
 class Reader:
     def __new__(
-        cls, paths: tuple[bytes, ...], shard: Shard, options: tuple[object, ...], /
+        cls,
+        paths: tuple[bytes, ...],
+        shard: Shard,
+        options: tuple[object, ...],
+        like: Reader = ...,
+        /,
     ) -> Self: ...
     def describe(self) -> tuple[Any, ...]: ...
     def next(self, with_origin: bool, /) -> bytes | tuple[Any, ...] | None: ...

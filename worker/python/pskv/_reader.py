@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
-from typing import Any, Literal, Union
+from typing import Any, Literal, NamedTuple, Union
 
 from . import _arguments, _batch, _core
 from ._batch import Batch, DatasetInfo, Record
@@ -20,6 +20,20 @@ _FORMATS = {name: code for code, name in enumerate(_batch.FORMATS)}
 _FORMATS["tsv"] = _FORMATS["csv"]
 _LABELS = {"numbers": 0, "binary": 1, "names": 2}  # pskv_labels
 _MAX_WORD = 2**64 - 1
+
+
+class _Recipe(NamedTuple):
+    """What it takes to open the same reader again, in this process or another."""
+
+    paths: tuple[bytes, ...]
+    options: tuple[object, ...]
+    hashed: bool
+    like: _Recipe | None
+
+    def open(self, shard: Shard, like: _core.Reader | None = None) -> _core.Reader:
+        if self.like is None:
+            return _core.Reader(self.paths, shard, self.options)
+        return _core.Reader(self.paths, shard, self.options, like or self.like.open(shard))
 
 
 class Reader:
@@ -59,11 +73,18 @@ class Reader:
         columns: Iterable[Column] | None = None,
         ignore_columns: Iterable[Column] | None = None,
         ignore_index: bool = False,
+        hash_columns: bool = False,
+        numeric_columns: Iterable[Column] | None = None,
+        like: Reader | None = None,
     ) -> None:
         if (num_parts is None) != (part_index is None):
             raise ArgumentError("num_parts and part_index go together: give both, or neither")
         if header is not None and not isinstance(header, bool):
             raise ArgumentError(f"header must be True, False or None, not {header!r}")
+        if like is not None and not isinstance(like, Reader):
+            raise ArgumentError(f"like must be a Reader, not {type(like).__name__}")
+        model = None if like is None else like._recipe
+        hashed = bool(hash_columns) or (model is not None and model.hashed)
         part = (1, 0) if num_parts is None else (num_parts, part_index)
         shard = Shard.checked(*part, num_loaders, loader_index, seed, epoch)
         options = (  # in the order of pskv_reader_options
@@ -83,15 +104,18 @@ class Reader:
             _columns(columns),
             _columns(ignore_columns),
             bool(ignore_index),
+            hashed,
+            _columns(numeric_columns),
         )
-        self._open(_paths(paths), shard, options)
+        self._recipe = _Recipe(_paths(paths), options, hashed, model)
+        self._open(shard, None if like is None else like._core)
         for note in self._info.notes:
             warnings.warn(f"pskv: {note}", stacklevel=2)
 
-    def _open(self, paths: tuple[bytes, ...], shard: Shard, options: tuple[object, ...]) -> None:
-        self._paths, self._shard, self._options = paths, shard, options
-        self._core: _core.Reader | None = _core.Reader(paths, shard, options)
-        self._info = _batch.to_info(self._core.describe())
+    def _open(self, shard: Shard, like: _core.Reader | None = None) -> None:
+        self._shard = shard
+        self._core: _core.Reader | None = self._recipe.open(shard, like)
+        self._info = _batch.to_info(self._core.describe(), self._recipe.hashed)
         self._has_moved = self._end_was_seen = False
 
     @property
@@ -183,11 +207,11 @@ class Reader:
     def __getstate__(self) -> tuple[Any, ...]:
         self._handle()
         position = self.save() if self._has_moved else None
-        return self._paths, self._shard, self._options, position, self._end_was_seen
+        return self._recipe, self._shard, position, self._end_was_seen
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        paths, shard, options, position, end_was_seen = state
-        self._open(paths, shard, options)
+        self._recipe, shard, position, end_was_seen = state
+        self._open(shard)
         if position is not None:
             self.restore(position)
         self._end_was_seen = end_was_seen
