@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pskv
+from proxy import Proxy
 from reference import noise
 from table_reference import Table
 from test_optimizers import RULES, lr_changes
@@ -107,6 +108,20 @@ def test_requests_of_many_megabytes(cluster, transport):
         return np.array_equal(kv.pull_rows("t", ids[twice]), 3 * values[twice])
 
     assert cluster.run(worker, env={"PSKV_TRANSPORT": transport}) == [True, True]
+
+
+def test_repeated_ids_travel_once(cluster):
+    ids, dim = np.arange(20_000) % 10, 64
+
+    def worker(kv):
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.Add())
+        kv.push_rows("t", ids, np.ones((len(ids), dim), np.float32))
+        return set(kv.pull_rows("t", ids).flat)
+
+    with Proxy(cluster.reserve_port()) as proxy:
+        env = {**proxy.server_env, "PSKV_TRANSPORT": "tcp"}
+        assert cluster.run(worker, workers=1, env=env) == [{2000}]
+        assert 2 * 10 * 4 * dim < proxy.relayed_bytes < ids.nbytes / 4
 
 
 def test_empty_pushes_complete_the_round_and_carry_their_weight(cluster):
