@@ -102,6 +102,28 @@ def test_columns_and_values(tmp_path, text, flags, rows):
     assert parsed(write(tmp_path / "t.csv", text), *flags) == rows
 
 
+def test_formatted_numbers_are_not_silently_hashed(tmp_path):
+    def words(*cells):
+        rows = "".join(f'{i % 2},"{cell}"\n' for i, cell in enumerate(cells * 3))
+        return write(tmp_path / "t.csv", "label,p\n" + rows), "--hash-columns", "--output", "check"
+
+    for cell in [
+        "5,373.75",
+        "5.373,75",
+        "5\xa0373,75",
+        "1'000.5",
+        "$9.5",
+        "9,50 €",
+        "(0.7)",
+        "1.5%",
+    ]:
+        assert 't.csv: column "p": cannot tell whether' in refusal(*words("$5", cell, "", "7"))
+        assert shard(*words(cell), "--numeric-columns", "") == b"3\n"
+    for cell in ["10.100.200.250", "12.03.2024", "1.2.3", "v1.2", "2.4GHz", "$5", "1,234,567"]:
+        assert shard(*words(cell)) == b"3\n"
+    assert shard(*words("$9.50", "free")) == b"6\n"
+
+
 def test_what_is_left_out_is_mentioned(tmp_path):
     done = run(write(tmp_path / "t.csv", "Results\n" + SAME_TABLE["row numbers"]))
     assert 'left out 1 line above the table, from "Results"' in done.stderr.decode()

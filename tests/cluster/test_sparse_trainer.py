@@ -231,6 +231,20 @@ def test_csv_columns_are_hashed_or_standardised_however_they_are_written(cluster
         np.testing.assert_array_equal(found, np.loadtxt(tmp_path / "first"))
 
 
+def test_test_data_whose_categories_are_spelt_otherwise_draws_a_note(cluster, tmp_path):
+    def table(name, day):
+        """Each worker's shard has towns of its own, in another order in the test data."""
+        towns = sorted(range(60), reverse=name == "b.csv")
+        rows = "".join(f"{town % 2},town {town},{day}\n" for town in towns)
+        return write(tmp_path / name, "label,town,day\n" + rows)
+
+    files = ["--data", table("a.csv", "2024-03-12"), "--test", table("b.csv", "12/03/2024")]
+    job = cluster.start(["pskv-worker", "train", *LOGISTIC, *files, "--epochs", 1], workers=3)
+    job.finish(quiet=False)
+    [note] = job.stderr.splitlines()
+    assert 'b.csv: column "day": at least 60 of 60 examples have a category that is not' in note
+
+
 def test_numeric_columns_take_the_mean_and_spread_of_all_shards(cluster, tmp_path):
     ages = np.array([20, 21, 25, np.nan, 40, 60, 61, 70, 90])
     labels = np.array([0, 0, 0, 1, 0, 1, 0, 1, 1])

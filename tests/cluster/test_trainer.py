@@ -204,8 +204,9 @@ def test_mistakes_are_named(cluster, images, tmp_path):
         (["--data", images, "--test", table], "have 1 features, but the training examples have 12"),
         (["--data", tmp_path / "absent"], "No such file"),
         (["--data", write(tmp_path / "b.csv", "")], "no examples"),
-        (["--data", write(tmp_path / "c.csv", "0.5,1\n1,2\n")], "0.5 is not a class"),
+        (["--data", write(tmp_path / "c.csv", "0.5,1\n1,2\n")], "c.csv:1: the label 0.5 is not a"),
         (["--data", table, "--test", write(tmp_path / "d.csv", "7,1\n")], 'the label "7"'),
+        (["--data", table, "--test", write(tmp_path / "e.csv", "1,1\n\n7,1\n")], "e.csv:3: no "),
     ]:
         assert message in refusal(cluster, *flags)
     write(images / "train-labels-idx1-ubyte", idx_bytes(np.zeros(96, np.uint8)))

@@ -10,6 +10,8 @@
 #include "common/text.h"
 #include "worker/cli/moments.h"
 #include "worker/cli/reader_flags.h"
+#include "worker/data/lines.h"
+#include "worker/data/reader.h"
 
 enum {
     BATCH_ROWS = 256,
@@ -36,11 +38,10 @@ static pskv_status find_class(loading *l, const char *name, size_t length, uint3
         return PSKV_OK;
     }
     if (!l->training)
-        return pskv_fail(error, PSKV_ERR_DATA, "%s: no training example has the label \"%.*s\"",
-                         l->path, (int)PSKV_MIN(length, 100), name);
+        return pskv_fail(error, PSKV_ERR_DATA, "no training example has the label %s",
+                         pskv_span_quote((pskv_span){name, length}).text);
     if (classes->count == MAX_CLASSES)
-        return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s: over %d different labels: is --label-column right?", l->path,
+        return pskv_fail(error, PSKV_ERR_DATA, "over %d different labels: is --label-column right?",
                          MAX_CLASSES);
     class = pskv_memory_new(1, sizeof *class + length + 1);
     memcpy(class->name, name, length);
@@ -62,9 +63,9 @@ static pskv_status add_label(loading *l, const pskv_batch *batch, uint64_t row, 
         length = (size_t)snprintf(digits, sizeof digits, "%ld", (long)label);
     } else {
         return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s: the label %g is not a class: expected a name or a whole number "
+                         "the label %g is not a class: expected a name or a whole number "
                          "below 2^24 (is --label-column right?)",
-                         l->path, label);
+                         label);
     }
     uint32_t number = 0;
     pskv_status status = find_class(l, name, length, &number, error);
@@ -89,6 +90,8 @@ static pskv_status add_batch(loading *l, const pskv_batch *batch, pskv_error *er
         return no_labels(l, error);
     for (uint64_t row = 0; row < batch->count; row++) {
         pskv_status status = add_label(l, batch, row, error);
+        if (status == PSKV_ERR_DATA)
+            return pskv_reader_blame(l->reader, batch->origins[row], error);
         if (status != PSKV_OK)
             return status;
     }

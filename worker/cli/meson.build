@@ -17,6 +17,7 @@ cli_sources = files(
   'progress.c',
   'reader_flags.c',
   'shard.c',
+  'sparse/categories.c',
   'sparse/evaluation.c',
   'sparse/feed.c',
   'sparse/input.c',

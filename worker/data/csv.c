@@ -23,6 +23,7 @@ static void free_layout(void *memory)
     free(layout->header);
     free(layout->roles);
     free(layout->has_fractions);
+    free(layout->formatted);
     free(layout->features);
     free(layout->column_numbers);
     free(layout->numeric);
@@ -126,10 +127,7 @@ static pskv_status bad_value(const pskv_dataset *dataset, const pskv_csv_layout 
                  "(--decimal comma), or remove it";
     pskv_fail(error, PSKV_ERR_DATA, "expected %s, found %s%s", expected,
               pskv_span_quote(field).text, advice);
-    if (layout->names)
-        pskv_error_prefix(error, "column %s", pskv_quote(layout->names[column]).text);
-    else
-        pskv_error_prefix(error, "column %zu (from 0)", column);
+    pskv_csv_blame_column(layout, column, error);
     return PSKV_ERR_DATA;
 }
 

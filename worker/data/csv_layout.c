@@ -40,6 +40,14 @@ bool pskv_csv_is_label_name(pskv_span name)
            pskv_span_is(name, "class") || pskv_span_is(name, "y");
 }
 
+void pskv_csv_blame_column(const pskv_csv_layout *layout, size_t column, pskv_error *error)
+{
+    if (layout->names)
+        pskv_error_prefix(error, "column %s", pskv_quote(layout->names[column]).text);
+    else
+        pskv_error_prefix(error, "column %zu (from 0)", column);
+}
+
 static profile profile_row(const pskv_csv_sample *sample, size_t row)
 {
     profile p = {.is_run = true};
@@ -284,6 +292,8 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
         status = read_names(f, row, layout, error);
     layout->has_fractions = pskv_memory_new(layout->dialect.width, sizeof(bool));
     pskv_csv_sample_find_fractions(&f->sample, row + has_header, layout->has_fractions);
+    layout->formatted = pskv_memory_new(layout->dialect.width, sizeof(pskv_span));
+    pskv_csv_sample_find_formatted(&f->sample, row + has_header, layout->formatted);
     return status;
 }
 

@@ -19,6 +19,8 @@ typedef struct pskv_csv_layout {
     char **names;        /* by column; NULL without a header */
     int32_t *roles;      /* by column */
     bool *has_fractions; /* by column: its first rows hold numbers, and not only whole ones */
+    /* By column, while the file is being inspected: see pskv_csv_sample_find_formatted. */
+    pskv_span *formatted;
     /* In the first file only, by feature; see pskv_reader_info. Names are borrowed from `names`. */
     const char **features;
     uint32_t *column_numbers;
@@ -34,3 +36,5 @@ pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_e
 
 /* Whether a column of this name is the label by default. */
 bool pskv_csv_is_label_name(pskv_span name);
+/* Puts the column's name, or its number, before the message. */
+void pskv_csv_blame_column(const pskv_csv_layout *layout, size_t column, pskv_error *error);

@@ -129,15 +129,30 @@ static void take_remaining(pskv_dataset *dataset, const pskv_file *file, table *
             layout->roles[i] = as_features ? (int32_t)dataset->info.width++ : PSKV_CSV_UNUSED;
 }
 
+/* Hashing prices as categories would pass unnoticed, and give a worse model. */
+static pskv_status doubt_column(const pskv_csv_layout *layout, size_t column, pskv_error *error)
+{
+    pskv_fail(error, PSKV_ERR_DATA,
+              "cannot tell whether %s is a number or a category: write numbers plainly, or list "
+              "the numeric columns without this one (--numeric-columns)",
+              pskv_span_quote(layout->formatted[column]).text);
+    pskv_csv_blame_column(layout, column, error);
+    return PSKV_ERR_DATA;
+}
+
 /* `numeric` starts as true for every feature. */
 static pskv_status choose_numeric(const pskv_reader_options *options, const table *t,
                                   pskv_error *error)
 {
     pskv_csv_layout *layout = t->layout;
-    for (size_t i = 0; options->hash_columns && i < t->width; i++)
-        if (layout->roles[i] >= 0)
-            layout->numeric[layout->roles[i]] =
-                !options->numeric_columns && layout->has_fractions[i];
+    bool guess = !options->numeric_columns;
+    for (size_t i = 0; options->hash_columns && i < t->width; i++) {
+        if (layout->roles[i] < 0)
+            continue;
+        if (guess && !layout->has_fractions[i] && layout->formatted[i].size)
+            return doubt_column(layout, i, error);
+        layout->numeric[layout->roles[i]] = guess && layout->has_fractions[i];
+    }
     for (const char *const *name = options->numeric_columns; name && *name; name++) {
         size_t column = 0;
         pskv_status status = find_column(t, *name, true, &column, error);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/memory.h"
+#include "worker/data/number.h"
 
 /* Takes a row or a comment from text in memory. Quotes that never close take the rest. */
 static pskv_span take_row(pskv_source *view, const pskv_csv_dialect *dialect, bool *spans_lines)
@@ -208,4 +209,27 @@ void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_
                 sample->numeric[column] && kind == PSKV_CSV_NUMBER && value != truncf(value);
         }
     }
+}
+
+void pskv_csv_sample_find_formatted(const pskv_csv_sample *sample, size_t first_row,
+                                    pskv_span *by_column)
+{
+    const pskv_csv_dialect *dialect = &sample->dialect;
+    bool *has_words = pskv_memory_new(dialect->width, sizeof(bool));
+    for (size_t i = first_row; i < sample->count; i++) {
+        pskv_csv_fields fields = pskv_csv_split(sample->rows[i].text);
+        for (size_t column = 0; column < dialect->width && fields.at; column++) {
+            float value;
+            pskv_span field = pskv_csv_next_field(dialect, &fields);
+            if (has_words[column] || pskv_csv_read_value(dialect, field, &value) != PSKV_CSV_TEXT)
+                continue;
+            pskv_number_look look = pskv_number_judge(field.text, field.text + field.size);
+            has_words[column] = look == PSKV_NUMBER_NONE;
+            if (has_words[column])
+                by_column[column] = (pskv_span){0};
+            else if (look == PSKV_NUMBER_FRACTION && !by_column[column].size)
+                by_column[column] = field;
+        }
+    }
+    free(has_words);
 }

@@ -30,5 +30,10 @@ void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_cs
 void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_row,
                                     bool *by_column);
 
+/* Gives each column that holds only numbers, from `first_row` on, a field that is too richly
+ * formatted to be read, if it has one. `by_column` starts from zeroes. */
+void pskv_csv_sample_find_formatted(const pskv_csv_sample *sample, size_t first_row,
+                                    pskv_span *by_column);
+
 /* Whether any row of `text` has a line break within quotes. */
 bool pskv_csv_spans_lines(pskv_span text, const pskv_csv_dialect *dialect);

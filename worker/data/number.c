@@ -76,3 +76,45 @@ const char *pskv_number_scan(const char *at, const char *end, char mark, float *
     *value = (float)(*start == '-' ? -number : number);
     return rest;
 }
+
+/* Passes over one of the NULL-terminated `signs`, if one is next. */
+static const char *skip_sign(const char *at, const char *end, const char *const *signs)
+{
+    for (; *signs; signs++)
+        if ((size_t)(end - at) >= strlen(*signs) && memcmp(at, *signs, strlen(*signs)) == 0)
+            return at + strlen(*signs);
+    return at;
+}
+
+/* Blanks and currencies in UTF-8, and in Windows' code page 1252. */
+#define SPACES " ", "\xc2\xa0", "\xe2\x80\xaf", "\xa0"
+#define CURRENCIES "$", "\xe2\x82\xac", "\xc2\xa3", "\xc2\xa5", "\xe2\x82\xb9", "\x80", "\xa3"
+
+static const char *skip_ornaments(const char *at, const char *end)
+{
+    static const char *const ornaments[] = {SPACES, CURRENCIES, "%", "(", ")", "+", "-", NULL};
+    for (const char *before = NULL; at != before; at = skip_sign(at, end, ornaments))
+        before = at;
+    return at;
+}
+
+pskv_number_look pskv_number_judge(const char *at, const char *end)
+{
+    static const char *const separators[] = {SPACES, ",", ".", "'", "\xe2\x80\x99", NULL};
+    uint64_t ignored = 0;
+    const char *start = skip_ornaments(at, end);
+    if ((at = scan_digits(start, end, &ignored)) == start)
+        return PSKV_NUMBER_NONE;
+    for (char grouping = 0; skip_ornaments(at, end) != end;) {
+        const char *digits = skip_sign(at, end, separators);
+        const char *rest = scan_digits(digits, end, &ignored);
+        bool may_be_mark = (*at == '.' || *at == ',') && *at != grouping;
+        if (may_be_mark && rest > digits && skip_ornaments(rest, end) == end)
+            return PSKV_NUMBER_FRACTION;
+        if (rest - digits != 3)
+            return PSKV_NUMBER_NONE;
+        grouping = *at;
+        at = rest;
+    }
+    return PSKV_NUMBER_WHOLE;
+}

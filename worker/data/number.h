@@ -2,6 +2,7 @@
  * number that starts at `at`, or NULL if none does. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -21,3 +22,13 @@ static inline const char *pskv_number_scan_whole(const char *at, const char *end
     *value = whole;
     return at > start ? at : NULL;
 }
+
+typedef enum pskv_number_look {
+    PSKV_NUMBER_NONE,
+    PSKV_NUMBER_WHOLE,
+    PSKV_NUMBER_FRACTION /* or may be, as $1,234 */
+} pskv_number_look;
+
+/* Allows for how spreadsheets display numbers: grouped digits, a currency, a percent sign, or an
+ * accountant's way of being negative. */
+pskv_number_look pskv_number_judge(const char *at, const char *end);

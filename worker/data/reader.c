@@ -187,3 +187,10 @@ pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_erro
         pskv_sized_write(record, &found, sizeof found);
     return pskv_reader_result(reader, error);
 }
+
+pskv_status pskv_reader_blame(const pskv_reader *reader, pskv_origin origin, pskv_error *error)
+{
+    const pskv_dataset *dataset = &reader->dataset;
+    return pskv_dataset_blame(dataset, &dataset->files[origin.file], origin.offset, PSKV_ERR_DATA,
+                              error);
+}

@@ -30,5 +30,8 @@ void pskv_reader_move(pskv_reader *reader, pskv_mark mark);
 pskv_status pskv_reader_result(const pskv_reader *reader, pskv_error *error);
 /* Sets `*data` to NULL at the end of the shard, and after a failure, which it records. */
 void pskv_reader_read(pskv_reader *reader, pskv_entry *entry, const char **data);
+/* For a fault that the caller found in a record: puts its file and line before the message, and
+ * returns PSKV_ERR_DATA. */
+pskv_status pskv_reader_blame(const pskv_reader *reader, pskv_origin origin, pskv_error *error);
 
 void pskv_rows_free(pskv_rows *rows);

@@ -37,6 +37,7 @@ static pskv_status follow_training(pskv_input *input, const pskv_input *training
     if (input->info.format != training->info.format)
         return pskv_fail(error, PSKV_ERR_DATA, "%s is %s, but the training data is %s", input->path,
                          format_name(input), format_name(training));
+    input->categories = training->categories;
     input->mean = copy_floats(training->mean, training->info.width);
     input->scale = copy_floats(training->scale, training->info.width);
     return PSKV_OK;
@@ -51,6 +52,7 @@ pskv_status pskv_input_open(const char *path, const pskv_reader_options *given,
     options.like = training ? training->reader : NULL;
     pskv_format fallback = training ? training->info.format : PSKV_FORMAT_CSV;
     input->path = path;
+    input->is_test = training != NULL;
     pskv_status status =
         pskv_reader_open_examples(path, &options, fallback, &input->reader, &input->info, error);
     if (status != PSKV_OK)
@@ -63,7 +65,11 @@ pskv_status pskv_input_open(const char *path, const pskv_reader_options *given,
          options.numeric_columns))
         return pskv_fail(error, PSKV_ERR_CONFIG, "%s is libsvm, which has no columns to name",
                          path);
-    return training ? follow_training(input, training, error) : PSKV_OK;
+    if (training)
+        return follow_training(input, training, error);
+    input->categories = pskv_memory_new(1, sizeof *input->categories);
+    pskv_categories_start(input->categories, &input->info);
+    return PSKV_OK;
 }
 
 void pskv_input_free(pskv_input *input)
@@ -71,6 +77,10 @@ void pskv_input_free(pskv_input *input)
     pskv_reader_free(input->reader);
     free(input->mean);
     free(input->scale);
+    if (input->is_test || !input->categories)
+        return;
+    pskv_categories_free(input->categories);
+    free(input->categories);
 }
 
 /* An id stands for a column's place, so workers must agree on the columns even if not on files. */
@@ -138,6 +148,7 @@ static pskv_status tally_shard(pskv_input *input, pskv_shard_options shard, doub
         if (!batch.labels)
             return pskv_reader_no_label_column(input->path, error);
         tally(input, &batch, tallies, moments);
+        (input->is_test ? pskv_categories_check : pskv_categories_learn)(input->categories, &batch);
     }
     return status;
 }
@@ -195,12 +206,19 @@ pskv_status pskv_input_survey(pskv_input *input, pskv_store *store, const pskv_s
     uint64_t own_rows = (uint64_t)tallies[ROWS];
     if (status == PSKV_OK)
         status = pskv_job_sum(store, tallies, NUM_TALLIES, error);
-    if (status == PSKV_OK && !input->mean)
+    if (status == PSKV_OK && !input->is_test)
         status = find_scales(input, store, moments, error);
     free(moments);
     input->census = (pskv_census){own_rows, (uint64_t)tallies[ROWS], tallies[POSITIVE_WEIGHT],
                                   tallies[NEGATIVE_WEIGHT]};
-    return status == PSKV_OK ? judge(input, tallies, error) : status;
+    if (status == PSKV_OK)
+        status = judge(input, tallies, error);
+    if (status != PSKV_OK)
+        return status;
+    if (!input->is_test)
+        return pskv_categories_share(input->categories, store, error);
+    return pskv_categories_report(input->categories, store, input->path, &input->info,
+                                  input->census.rows, error);
 }
 
 /* Returns the copy, or NULL for PSKV_ERR_MEMORY. NULL `bytes` only make room. */

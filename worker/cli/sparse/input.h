@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "worker/cli/sparse/categories.h"
 #include "worker/data/pile.h"
 
 /* Of all workers' shards together, except for `own_rows`. */
@@ -12,13 +13,15 @@ typedef struct pskv_census {
     double positive_weight, negative_weight;
 } pskv_census;
 
-/* Start from zeroes. It owns all its pointers except `path`. */
+/* Start from zeroes. It owns all its pointers except `path` and, in test data, `categories`. */
 typedef struct pskv_input {
     const char *path;
     pskv_reader *reader;
     pskv_reader_info info;
     pskv_census census;
     float *mean, *scale; /* CSV, by column: a number becomes (value - mean) * scale */
+    bool is_test;
+    pskv_categories *categories; /* the training data's, which test data borrows */
 } pskv_input;
 
 /* For test data, `training` gives the columns and their scales; otherwise it is NULL. Free the
