@@ -32,3 +32,8 @@ foreach name, needs : unit_tests
                         dependencies: needs + [cunit]),
        suite: 'unit', timeout: 120)
 endforeach
+
+settings_page = executable('settings-page', 'settings_page.c', dependencies: [common, libm])
+settings_md = files('../../docs/settings.md')
+test('settings_page', settings_page, args: ['check', settings_md], suite: 'unit')
+run_target('settings-page', command: [settings_page, 'write', settings_md])
