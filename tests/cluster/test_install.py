@@ -1,7 +1,11 @@
-"""The two ways to install, and the manual's examples."""
+"""The ways to install, and the manual's examples.
+
+tests/run itself installs from the clone. Each slow test here makes one build serve several ways.
+"""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,11 +14,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import pskv
 from harness import python_command
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs/examples"
 PROGRAMS = ["pskv-launch", "pskv-scheduler", "pskv-server", "pskv-worker"]
+OUTER_PROJECT = """
+project('outer', 'c')
+executable('embed', 'embed.c', dependencies: dependency('pskv', fallback: 'pskv'), install: true)
+"""
 
 
 def run(*command, **env):
@@ -22,6 +31,19 @@ def run(*command, **env):
     result = subprocess.run(words, env={**os.environ, **env}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def copy_of_the_sources(folder):
+    shutil.copytree(
+        ROOT,
+        folder,
+        ignore=lambda at, names: [
+            name
+            for name in names
+            if Path(at) == ROOT and name.startswith(("build", "dist", ".git"))
+        ],
+    )
+    return folder
 
 
 def last_accuracy(process):
@@ -45,11 +67,16 @@ def test_the_examples_in_the_python_manual(cluster):
 
 
 @pytest.mark.slow
-def test_a_c_program_builds_against_what_meson_installs(cluster, tmp_path):
-    build, prefix, program = tmp_path / "build", tmp_path / "prefix", tmp_path / "embed"
-    run("meson", "setup", build, ROOT, f"--prefix={prefix}", "--libdir=lib", "--buildtype=plain")
-    run("meson", "install", "-C", build)
-    assert sorted(os.listdir(prefix / "bin")) == PROGRAMS
+def test_a_c_program_builds_with_a_subproject_and_against_what_that_installs(cluster, tmp_path):
+    outer, prefix, program = tmp_path / "outer", tmp_path / "prefix", tmp_path / "embed"
+    copy_of_the_sources(outer / "subprojects/pskv")
+    shutil.copy(EXAMPLES / "embed.c", outer)
+    (outer / "meson.build").write_text(OUTER_PROJECT)
+    options = [f"--prefix={prefix}", "--libdir=lib", "--buildtype=plain"]
+    run("meson", "setup", outer / "build", outer, *options, "--force-fallback-for=pskv")
+    run("meson", "install", "-C", outer / "build")
+    shutil.rmtree(outer)
+    assert sorted(os.listdir(prefix / "bin")) == ["embed", *PROGRAMS]
 
     headers = "".join(path.read_text() for path in (prefix / "include").iterdir())
     declared = re.findall(r"^PSKV_API [^(]*?(\w+)\(", headers, re.MULTILINE)
@@ -62,20 +89,30 @@ def test_a_c_program_builds_against_what_meson_installs(cluster, tmp_path):
     strict = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
     run("cc", *strict, EXAMPLES / "embed.c", *flags.split(), "-o", program)
     env = {"PATH": f"{prefix}/bin:/usr/bin:/bin", "LD_LIBRARY_PATH": prefix / "lib"}
-    job = cluster.launch([program], workers=3, env=env)
-    job.finish()
-    assert "y = 3.000x -1.000" in job["launcher"].stdout
+    for built in (program, prefix / "bin/embed"):
+        job = cluster.launch([built], workers=3, env=env)
+        job.finish()
+        assert "y = 3.000x -1.000" in job["launcher"].stdout
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_the_package_and_programs_and_works_on_its_own(cluster, tmp_path):
+def test_a_git_url_gives_a_whole_wheel_that_works_on_its_own(cluster, tmp_path):
+    repository = copy_of_the_sources(tmp_path / "repository")
+    shutil.copy(ROOT / ".gitignore", repository)
+    git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for words in (["init"], ["add", "."], ["commit", "-m", "Everything"]):
+        run(*git, *words, GIT_CONFIG_GLOBAL=os.devnull)
     pip = [sys.executable, "-m", "pip"]
     quickly = "--config-settings=setup-args=-Dbuildtype=plain"
-    run(*pip, "wheel", "--no-deps", "--no-build-isolation", quickly, "-w", tmp_path, ROOT)
+    wheel_options = ["--no-deps", "--no-build-isolation", "--no-cache-dir", quickly]
+    run(*pip, "wheel", *wheel_options, "-w", tmp_path, f"git+{repository.as_uri()}")
+    shutil.rmtree(repository)
     [wheel] = tmp_path.glob("pskv-*.whl")
 
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if not name.endswith("/")}
+        [metadata] = [archive.read(name).decode() for name in names if name.endswith("/METADATA")]
+    assert re.findall(r"^Requires-Dist: (\w+)[^;\n]*$", metadata, re.MULTILINE) == ["numpy"]
     sources = {
         str(path.relative_to(package.parent))
         for package in (ROOT / "worker/python/pskv", ROOT / "launch/pskv_launch")
@@ -100,5 +137,7 @@ def test_the_wheel_holds_the_package_and_programs_and_works_on_its_own(cluster, 
     job = cluster.launch(["python", EXAMPLES / "softmax.py"], env=env)
     job.finish()
     assert last_accuracy(job["launcher"]) > 0.95
+    for program in PROGRAMS:
+        assert pskv.__version__ in run(venv / "bin" / program, "--version")
     maps = "import pskv; print(open('/proc/self/maps').read())"
     assert str(site_packages / "pskv/libpskv.so") in run(venv / "bin/python", "-c", maps)
