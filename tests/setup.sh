@@ -22,6 +22,7 @@ test_packages=(
     "rsync program rsync"
 )
 slow_test_packages=(
+    "git program git"
     "munge program munged"
     "nftables program nft"
     "openmpi-bin program mpirun"
@@ -102,6 +103,29 @@ need_torch() {
             "torch==$torch_version.*" numpy
     fi
     echo "$recipe" >"$TEST_TORCH_PREFIX/torch.stamp"
+}
+
+# Exports TEST_MXNET_PREFIX in the same way. MXNet's last release needs an old NumPy, which has no
+# build for Python 3.12 or later.
+need_mxnet() {
+    local recipe packages=(mxnet==1.9.1 "numpy<1.24")
+    if [[ -n ${TEST_MXNET_PREFIX-} ]]; then
+        [[ -x $TEST_MXNET_PREFIX/bin/python ]] ||
+            die "TEST_MXNET_PREFIX is set, but there is no $TEST_MXNET_PREFIX/bin/python"
+        return
+    fi
+    if [[ $(uname -m) != x86_64 ]] ||
+        ! "$python" -c 'import sys; sys.exit(sys.version_info >= (3, 12))'; then
+        say "Leaving MXNet out: it needs x86-64, and Python 3.11 or older (set PYTHON)"
+        return
+    fi
+    export TEST_MXNET_PREFIX=$build/mxnet
+    recipe="$TEST_MXNET_PREFIX $("$python" -VV) ${packages[*]}"
+    is_current "$TEST_MXNET_PREFIX/mxnet.stamp" "$recipe" && return
+    say "Installing ${packages[*]} in build/mxnet"
+    quietly "$python" -m venv --clear "$TEST_MXNET_PREFIX"
+    pip_install "$TEST_MXNET_PREFIX" "${packages[@]}"
+    echo "$recipe" >"$TEST_MXNET_PREFIX/mxnet.stamp"
 }
 
 # Runs pytest from the environment $1, whose programs are then the first on PATH.

@@ -37,6 +37,7 @@ python.install_sources(
   'pskv/_tables.py',
   'pskv/_tensors.py',
   'pskv/_ticket.py',
+  'pskv/mxnet.py',
   'pskv/py.typed',
   subdir: 'pskv',
   pure: false)
