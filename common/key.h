@@ -5,6 +5,7 @@
 
 #include "common/random.h"
 #include "common/tensor/dtype.h"
+#include "common/text.h"
 #include "pskv.h"
 
 #define PSKV_MAX_KEYS (UINT32_C(1) << 22)
@@ -51,6 +52,10 @@ bool pskv_key_check_placement(pskv_key_spec *spec, uint32_t num_partitions);
 /* Refuses an imported rule that cannot update this key. */
 pskv_status pskv_key_check_rule(const pskv_key_spec *spec, const pskv_optimizer *optimizer,
                                 pskv_error *error);
+
+/* What `spec` says on the first point where it differs from `other`; empty if they agree. */
+pskv_phrase pskv_key_difference(const pskv_key_spec *spec, const pskv_key_spec *other,
+                                bool with_optimizer);
 
 /* A copy with its own name. */
 pskv_key_spec pskv_key_copy(const pskv_key_spec *spec);

@@ -5,6 +5,7 @@ common_sources = files(
   'host.c',
   'id_set.c',
   'key.c',
+  'key_difference.c',
   'log.c',
   'map.c',
   'member.c',
@@ -22,11 +23,12 @@ common_sources = files(
 # Libraries built with flags of their own.
 common_parts = []
 
+subdir('checkpoint')
 subdir('net')
 subdir('tensor')
 subdir('wire')
 
-common_needs = [threads, libm, zmq, msgpack, openssl]
+common_needs = [threads, libm, zmq, msgpack, openssl, jansson]
 common = declare_dependency(
   link_with: static_library('pskv-common', common_sources, link_whole: common_parts,
                             include_directories: includes, dependencies: common_needs, pic: true),

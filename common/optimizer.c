@@ -126,6 +126,26 @@ static void field_set(const field *f, pskv_optimizer *optimizer, double value)
         *(double *)at = value == 0 ? 0 : value; /* -0 is equal to 0, so must act the same */
 }
 
+bool pskv_optimizer_next_field(const pskv_optimizer *optimizer, size_t *cursor, const char **name,
+                               double *value)
+{
+    while (*cursor < PSKV_COUNT(fields)) {
+        const field *f = &fields[(*cursor)++];
+        if (field_is_used(f, optimizer->rule)) {
+            *name = f->name;
+            *value = field_get(f, optimizer);
+            return true;
+        }
+    }
+    return false;
+}
+
+void pskv_optimizer_set_field(pskv_optimizer *optimizer, size_t cursor, double value)
+{
+    const field *f = &fields[cursor - 1];
+    field_set(f, optimizer, f->range == FLAG ? value != 0 : value);
+}
+
 /* The shortest text that reads back exactly, so that values which differ look different. */
 static pskv_phrase phrase_number(double value)
 {
@@ -285,4 +305,11 @@ size_t pskv_optimizer_state_bytes(const pskv_optimizer *optimizer, pskv_dtype dt
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         arrays += pskv_step_uses_slot(optimizer, slot);
     return arrays * pskv_dtype_size(pskv_dtype_wide(dtype));
+}
+
+pskv_buffer *pskv_optimizer_share(const pskv_optimizer *optimizer)
+{
+    pskv_buffer *buffer = pskv_buffer_small(sizeof *optimizer);
+    *(pskv_optimizer *)buffer->data = *optimizer;
+    return buffer;
 }

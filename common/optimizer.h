@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+#include "common/buffer.h"
 #include "common/text.h"
 #include "pskv.h"
 
@@ -23,10 +24,17 @@ pskv_status pskv_optimizer_import(const pskv_optimizer *given, pskv_optimizer *c
 /* Refuses a rule that cannot update this dtype. */
 pskv_status pskv_optimizer_check_dtype(const pskv_optimizer *optimizer, pskv_dtype dtype,
                                        pskv_error *error);
+/* A copy in a buffer, which many can share. */
+pskv_buffer *pskv_optimizer_share(const pskv_optimizer *optimizer);
 /* For imported optimizers. */
 bool pskv_optimizer_equal(const pskv_optimizer *a, const pskv_optimizer *b);
 /* Such as "SGD(lr=0.1, momentum=0.9)": the learning rate, and what differs from the defaults. */
 pskv_phrase pskv_optimizer_describe(const pskv_optimizer *optimizer);
+/* Visits the hyperparameters that the rule uses: start `*cursor` at 0, and stop at false. */
+bool pskv_optimizer_next_field(const pskv_optimizer *optimizer, size_t *cursor, const char **name,
+                               double *value);
+/* Sets the one that was visited last. Import the optimizer afterwards. */
+void pskv_optimizer_set_field(pskv_optimizer *optimizer, size_t cursor, double value);
 /* Whether a 16-bit key keeps float32 weights, so that small updates are not rounded away. */
 bool pskv_optimizer_keeps_master(const pskv_optimizer *optimizer, pskv_dtype dtype);
 /* What a server keeps for each element beside the value: master weights and state. */

@@ -1,76 +1,16 @@
 /* The keys of the job. A key takes its value from the lowest rank that is not sitting out, which
  * depends on what the workers' programs do and never on their timing. */
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/error.h"
 #include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/wire/codec.h"
+#include "common/wire/gather.h"
 #include "scheduler/state.h"
 
 /* Bounds the time that a misspelt name can cost. */
 #define MAX_SUGGESTED 20000
-
-static pskv_phrase describe_mode(const pskv_key_spec *spec)
-{
-    pskv_phrase phrase;
-    if (spec->mode == PSKV_MODE_STALE)
-        snprintf(phrase.text, sizeof phrase.text, "staleness %u", spec->staleness);
-    else
-        snprintf(phrase.text, sizeof phrase.text, "mode %s",
-                 spec->mode == PSKV_MODE_SYNC ? "sync" : "async");
-    return phrase;
-}
-
-static pskv_phrase describe_table(const pskv_key_spec *spec, const pskv_key_spec *other)
-{
-    pskv_phrase phrase = {""};
-    bool same_fill =
-        spec->fill == other->fill && spec->std == other->std && spec->seed == other->seed;
-    if (spec->count != other->count)
-        pskv_text_append(phrase.text, sizeof phrase.text, "dim %" PRIu64, spec->count);
-    else if (!same_fill && spec->fill == PSKV_FILL_ZEROS)
-        pskv_text_append(phrase.text, sizeof phrase.text, "new rows of zeros");
-    else if (!same_fill)
-        pskv_text_append(phrase.text, sizeof phrase.text,
-                         "normal new rows of std %.15g and seed %" PRIu64, spec->std, spec->seed);
-    else if (spec->rows != other->rows)
-        pskv_text_append(phrase.text, sizeof phrase.text,
-                         spec->rows ? "%" PRIu64 " rows" : "any number of rows", spec->rows);
-    else if (spec->max_bytes != other->max_bytes)
-        pskv_text_append(phrase.text, sizeof phrase.text,
-                         spec->max_bytes ? "max_bytes %" PRIu64 : "no max_bytes", spec->max_bytes);
-    return phrase;
-}
-
-/* What `spec` says on the first point where it differs from `other`; empty if they agree. */
-static pskv_phrase describe_difference(const pskv_key_spec *spec, const pskv_key_spec *other)
-{
-    pskv_phrase phrase = {""};
-    if (spec->table != other->table)
-        pskv_text_append(phrase.text, sizeof phrase.text,
-                         spec->table ? "rows, as a table" : "a dense value");
-    else if (spec->table)
-        phrase = describe_table(spec, other);
-    if (phrase.text[0])
-        return phrase;
-    if (spec->ndim != other->ndim ||
-        memcmp(spec->shape, other->shape, spec->ndim * sizeof *spec->shape) != 0)
-        pskv_text_append(phrase.text, sizeof phrase.text, "shape %s",
-                         pskv_phrase_shape(spec->shape, spec->ndim).text);
-    else if (spec->dtype != other->dtype)
-        pskv_text_append(phrase.text, sizeof phrase.text, "dtype %s", pskv_dtype_name(spec->dtype));
-    else if (spec->reduce != other->reduce)
-        pskv_text_append(phrase.text, sizeof phrase.text, "reduce %s",
-                         spec->reduce == PSKV_MEAN ? "mean" : "sum");
-    else if (spec->mode != other->mode || spec->staleness != other->staleness)
-        phrase = describe_mode(spec);
-    else if (!pskv_optimizer_equal(&spec->optimizer, &other->optimizer))
-        pskv_text_append(phrase.text, sizeof phrase.text, "optimizer %s",
-                         pskv_optimizer_describe(&spec->optimizer).text);
-    return phrase;
-}
 
 static void deny(pskv_node *worker, uint64_t query, const pskv_error *why)
 {
@@ -84,7 +24,7 @@ static void answer(pskv_scheduler *scheduler, const pskv_registered_key *key,
     pskv_node *worker = &scheduler->workers[waiter->rank];
     pskv_phrase given = {""};
     if (waiter->spec.name)
-        given = describe_difference(&waiter->spec, &key->spec);
+        given = pskv_key_difference(&waiter->spec, &key->spec, !key->restored);
     if (!given.text[0]) {
         pskv_node_send(
             worker,
@@ -95,8 +35,9 @@ static void answer(pskv_scheduler *scheduler, const pskv_registered_key *key,
     pskv_fail(&why, PSKV_ERR_MISMATCH,
               "init of key %s with %s disagrees with %s, which created it with %s",
               pskv_quote(key->name).text, given.text,
-              pskv_node_name(&scheduler->workers[key->creator]).text,
-              describe_difference(&key->spec, &waiter->spec).text);
+              key->restored ? "the job that saved the checkpoint"
+                            : pskv_node_name(&scheduler->workers[key->creator]).text,
+              pskv_key_difference(&key->spec, &waiter->spec, true).text);
     deny(worker, waiter->query, &why);
 }
 
@@ -123,6 +64,22 @@ static void refuse_key(pskv_scheduler *scheduler, pskv_registered_key *key, cons
     drop_waiters(key);
 }
 
+/* Takes over `spec`, which is placed, and gives the key its id. */
+static void enrol(pskv_scheduler *scheduler, pskv_registered_key *key, pskv_key_spec spec,
+                  uint32_t creator)
+{
+    pskv_placement_reserve(scheduler, &spec);
+    TAILQ_REMOVE(&scheduler->awaited_keys, key, link);
+    key->state = PSKV_KEY_STORING;
+    scheduler->num_storing++;
+    key->creator = creator;
+    key->spec = spec;
+    key->spec.id = (uint32_t)scheduler->num_keys;
+    scheduler->keys = pskv_memory_grow(scheduler->keys, &scheduler->keys_capacity,
+                                       scheduler->num_keys + 1, sizeof(pskv_registered_key *));
+    scheduler->keys[scheduler->num_keys++] = key;
+}
+
 static void create(pskv_scheduler *scheduler, pskv_registered_key *key, size_t waiter_index)
 {
     pskv_key_waiter creator = key->waiters[waiter_index];
@@ -131,16 +88,8 @@ static void create(pskv_scheduler *scheduler, pskv_registered_key *key, size_t w
         refuse_key(scheduler, key, &why);
         return;
     }
-    pskv_placement_reserve(scheduler, &creator.spec);
     key->waiters[waiter_index] = key->waiters[--key->num_waiters];
-    TAILQ_REMOVE(&scheduler->awaited_keys, key, link);
-    key->state = PSKV_KEY_STORING;
-    key->creator = creator.rank;
-    key->spec = creator.spec;
-    key->spec.id = (uint32_t)scheduler->num_keys;
-    scheduler->keys = pskv_memory_grow(scheduler->keys, &scheduler->keys_capacity,
-                                       scheduler->num_keys + 1, sizeof(pskv_registered_key *));
-    scheduler->keys[scheduler->num_keys++] = key;
+    enrol(scheduler, key, creator.spec, creator.rank);
     pskv_node_send(
         &scheduler->workers[creator.rank],
         &(pskv_control){.type = PSKV_KEY_UPLOAD, .query = creator.query, .spec = key->spec});
@@ -162,13 +111,22 @@ static void create_if_led(pskv_scheduler *scheduler, pskv_registered_key *key, u
     for (size_t i = 1; i < key->num_waiters; i++)
         if (key->waiters[i].rank < key->waiters[lowest].rank)
             lowest = i;
-    if (key->num_waiters > 0 && key->waiters[lowest].rank <= leader)
+    if (key->num_waiters > 0 && key->waiters[lowest].rank <= leader && !scheduler->performer)
         create(scheduler, key, lowest);
 }
 
 static pskv_registered_key *find_key(const pskv_scheduler *scheduler, const char *name)
 {
     return pskv_map_get(&scheduler->keys_by_name, name, strlen(name));
+}
+
+static pskv_registered_key *add_awaited(pskv_scheduler *scheduler, const char *name)
+{
+    pskv_registered_key *key = pskv_memory_new(1, sizeof *key);
+    key->name = pskv_memory_string(name);
+    pskv_map_put(&scheduler->keys_by_name, key->name, strlen(key->name), key);
+    TAILQ_INSERT_TAIL(&scheduler->awaited_keys, key, link);
+    return key;
 }
 
 void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_control *control)
@@ -192,12 +150,8 @@ void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_contr
             refuse_key(scheduler, key, &why);
         return;
     }
-    if (!key) {
-        key = pskv_memory_new(1, sizeof *key);
-        key->name = pskv_memory_string(waiter.spec.name);
-        pskv_map_put(&scheduler->keys_by_name, key->name, strlen(key->name), key);
-        TAILQ_INSERT_TAIL(&scheduler->awaited_keys, key, link);
-    }
+    if (!key)
+        key = add_awaited(scheduler, waiter.spec.name);
     waiter.spec = pskv_key_copy(&waiter.spec);
     add_waiter(key, waiter);
     if (key->state == PSKV_KEY_AWAITED)
@@ -231,15 +185,75 @@ void pskv_registry_find(pskv_scheduler *scheduler, pskv_node *worker, const pskv
     deny(worker, control->query, &why);
 }
 
+static void make_ready(pskv_scheduler *scheduler, pskv_registered_key *key)
+{
+    key->state = PSKV_KEY_READY;
+    scheduler->num_storing--;
+    for (size_t i = 0; i < key->num_waiters; i++)
+        answer(scheduler, key, &key->waiters[i]);
+    drop_waiters(key);
+}
+
 void pskv_registry_stored(pskv_scheduler *scheduler, pskv_node *worker, const char *name)
 {
     pskv_registered_key *key = find_key(scheduler, name);
     if (!key || key->state != PSKV_KEY_STORING || key->creator != worker->rank)
         return;
-    key->state = PSKV_KEY_READY;
-    for (size_t i = 0; i < key->num_waiters; i++)
-        answer(scheduler, key, &key->waiters[i]);
-    drop_waiters(key);
+    make_ready(scheduler, key);
+    pskv_collective_proceed(scheduler);
+}
+
+pskv_buffer *pskv_registry_pack(const pskv_scheduler *scheduler)
+{
+    pskv_bytes *entries = pskv_memory_new(scheduler->num_keys, sizeof *entries);
+    pskv_codec codec;
+    pskv_codec_write(&codec, 0);
+    for (size_t id = 0; id < scheduler->num_keys; id++) {
+        size_t start = codec.offset;
+        pskv_codec_key(&codec, &scheduler->keys[id]->spec);
+        entries[id].size = codec.offset - start;
+    }
+    pskv_slice all = pskv_codec_output(&codec);
+    for (size_t id = 0, offset = 0; id < scheduler->num_keys; offset += entries[id++].size)
+        entries[id].data = all.data + offset;
+    pskv_buffer *packed = pskv_gather_pack(entries, scheduler->num_keys);
+    pskv_slice_drop(&all);
+    free(entries);
+    return packed;
+}
+
+void pskv_registry_restore(pskv_scheduler *scheduler, pskv_node *worker, pskv_control *control)
+{
+    pskv_key_spec *spec = &control->spec;
+    pskv_registered_key *key = find_key(scheduler, spec->name);
+    bool is_new = !key || key->state == PSKV_KEY_AWAITED;
+    pskv_error why = {PSKV_ERR_REFUSED, "only the worker that restores may do that"};
+    if (worker != scheduler->performer || pskv_key_check(spec, &why) != PSKV_OK ||
+        (is_new && pskv_placement_plan(scheduler, spec, &why) != PSKV_OK)) {
+        deny(worker, control->query, &why);
+        return;
+    }
+    if (!key)
+        key = add_awaited(scheduler, spec->name);
+    if (is_new)
+        enrol(scheduler, key, pskv_key_copy(spec), worker->rank);
+    key->spec.optimizer = spec->optimizer;
+    key->restored = key->restoring = true;
+    answer(scheduler, key, &(pskv_key_waiter){.rank = worker->rank, .query = control->query});
+}
+
+void pskv_registry_announce_restored(pskv_scheduler *scheduler)
+{
+    for (size_t id = 0; id < scheduler->num_keys; id++) {
+        pskv_registered_key *key = scheduler->keys[id];
+        if (!key->restoring)
+            continue;
+        key->restoring = false;
+        for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
+            answer(scheduler, key, &(pskv_key_waiter){.rank = rank});
+        if (key->state == PSKV_KEY_STORING)
+            make_ready(scheduler, key);
+    }
 }
 
 void pskv_registry_reconsider(pskv_scheduler *scheduler)

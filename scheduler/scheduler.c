@@ -136,6 +136,12 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     case PSKV_KEY_INIT:
         pskv_registry_init(scheduler, worker, control);
         break;
+    case PSKV_KEY_RESTORE:
+        pskv_registry_restore(scheduler, worker, control);
+        break;
+    case PSKV_PERFORMED:
+        pskv_collective_performed(scheduler, worker, &control->outcome);
+        break;
     case PSKV_KEY_FIND:
         pskv_registry_find(scheduler, worker, control);
         break;

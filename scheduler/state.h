@@ -57,6 +57,8 @@ typedef struct pskv_registered_key {
     pskv_key_state state;
     pskv_key_spec spec; /* once it is no longer awaited */
     uint32_t creator;
+    bool restored;  /* its optimizer is a checkpoint's, which an init need not repeat */
+    bool restoring; /* workers are yet to be told */
     pskv_key_waiter *waiters;
     size_t num_waiters, waiters_capacity;
     TAILQ_ENTRY(pskv_registered_key) link; /* while it is awaited */
@@ -86,7 +88,10 @@ struct pskv_scheduler {
     size_t num_keys, keys_capacity;
     TAILQ_HEAD(, pskv_registered_key) awaited_keys;
 
+    size_t num_storing;
+
     uint32_t generation, num_arrived;
+    pskv_node *performer; /* of the save or restore that is under way */
 
     uint64_t probe;      /* the number of the last one */
     uint32_t num_probed; /* workers that have confirmed it */
@@ -128,6 +133,10 @@ void pskv_registry_find(pskv_scheduler *scheduler, pskv_node *worker, const pskv
 void pskv_registry_stored(pskv_scheduler *scheduler, pskv_node *worker, const char *name);
 /* A worker began to sit out, so another may now be the one to give a key its value. */
 void pskv_registry_reconsider(pskv_scheduler *scheduler);
+/* Each key's encoded spec, as by pskv_gather_pack. */
+pskv_buffer *pskv_registry_pack(const pskv_scheduler *scheduler);
+void pskv_registry_restore(pskv_scheduler *scheduler, pskv_node *worker, pskv_control *control);
+void pskv_registry_announce_restored(pskv_scheduler *scheduler);
 void pskv_registry_clear(pskv_scheduler *scheduler);
 
 /* placement.c: where a key's chunks go. */
@@ -136,10 +145,13 @@ pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *
                                 pskv_error *error);
 void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec);
 
-/* collective.c: barrier, allgather and close. */
+/* collective.c */
 void pskv_collective_enter(pskv_scheduler *scheduler, pskv_node *worker, pskv_collective kind);
 void pskv_collective_gather(pskv_scheduler *scheduler, pskv_node *worker,
                             const pskv_control *control);
+/* Goes on with the collective, if all have arrived. */
+void pskv_collective_proceed(pskv_scheduler *scheduler);
+void pskv_collective_performed(pskv_scheduler *scheduler, pskv_node *worker, pskv_error *outcome);
 void pskv_collective_arrive(pskv_scheduler *scheduler, pskv_node *worker);
 
 /* deadlock.c */

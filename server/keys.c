@@ -24,10 +24,25 @@ pskv_chunk *pskv_partition_chunk(const pskv_partition *partition, pskv_stored_ke
     return &key->chunks[number / partition->config.num_partitions];
 }
 
-static pskv_stored_key *add_key(pskv_partition *partition, const pskv_key_spec *spec)
+void *pskv_chunk_array(const pskv_chunk *chunk, pskv_array array)
+{
+    if (array == PSKV_ARRAY_VALUE)
+        return chunk->value->data;
+    if (array == PSKV_ARRAY_MASTER)
+        return chunk->state.master;
+    return array == PSKV_ARRAY_IDS ? NULL : chunk->state.slots[array - PSKV_ARRAY_SLOT];
+}
+
+pskv_stored_key *pskv_partition_add_key(pskv_partition *partition, pskv_key_spec *spec)
 {
     uint32_t stride = partition->config.num_partitions;
+    if (!pskv_key_check_placement(spec, stride))
+        return NULL;
+    if (pskv_partition_key(partition, spec->id))
+        return partition->keys[spec->id];
     uint32_t first = pskv_key_first_chunk(spec, partition->config.index, stride);
+    if (first >= spec->num_chunks)
+        return NULL;
     uint32_t num_chunks = (spec->num_chunks - first + stride - 1) / stride;
     pskv_stored_key *key = calloc(1, sizeof *key + num_chunks * sizeof(pskv_chunk));
     if (!key)
@@ -44,12 +59,9 @@ uint16_t pskv_partition_init_chunk(pskv_partition *partition, pskv_key_spec *spe
                                    const pskv_request *request)
 {
     uint32_t number = request->piece.chunk;
-    if (!pskv_key_check_placement(spec, partition->config.num_partitions) ||
-        spec->id != request->piece.key || !lives_here(partition, spec, number))
+    if (spec->id != request->piece.key)
         return PSKV_PIECE_REFUSED;
-    pskv_stored_key *key = pskv_partition_key(partition, spec->id);
-    if (!key)
-        key = add_key(partition, spec);
+    pskv_stored_key *key = pskv_partition_add_key(partition, spec);
     pskv_chunk *chunk = pskv_partition_chunk(partition, key, number);
     if (chunk && key->spec.table)
         return pskv_table_init(partition, key, chunk, request);

@@ -1,5 +1,8 @@
 server_core_sources = files(
+  'errand.c',
+  'image.c',
   'keys.c',
+  'load.c',
   'partition.c',
   'roster.c',
   'round.c',

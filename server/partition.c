@@ -38,6 +38,7 @@ void pskv_partition_free(pskv_partition *partition)
         pskv_parcel_clear(&partition->workers[rank].answers);
     }
     pskv_messages_clear(&partition->outbox);
+    pskv_errand_clear(partition);
     pskv_round_clear_all(partition);
     pskv_partition_clear_keys(partition);
     free(partition->workers);
@@ -156,6 +157,9 @@ static bool dispatch(pskv_partition *partition, const pskv_data *data)
     case PSKV_PING:
         reply(partition, data, PSKV_PONG);
         return true;
+    case PSKV_ERRAND:
+        pskv_errand_take(partition, data);
+        return true;
     default:
         return false;
     }
@@ -174,13 +178,24 @@ bool pskv_partition_receive(pskv_partition *partition, const pskv_message *messa
 
 pskv_task *pskv_partition_next_task(pskv_partition *partition)
 {
+    const pskv_task *first = STAILQ_FIRST(&partition->tasks);
+    if (!first || first == &partition->errands.task)
+        return pskv_tasks_pop(&partition->tasks);
+    /* Any other task may change what an image points to. */
+    if (partition->errands.writing)
+        return NULL;
+    pskv_errand_drop_image(partition);
     return pskv_tasks_pop(&partition->tasks);
 }
 
 void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us)
 {
     partition->now_us = now_us;
-    pskv_round_finish_task(partition, (pskv_round *)task);
+    if (task == &partition->errands.task)
+        pskv_errand_finish_writing(partition);
+    else
+        pskv_round_finish_task(partition, (pskv_round *)task);
+    pskv_errand_resume(partition);
 }
 
 void pskv_partition_tick(pskv_partition *partition, uint64_t now_us)

@@ -162,16 +162,9 @@ static void complete(pskv_partition *partition, pskv_round *round, uint32_t skip
 static void count_update(pskv_partition *partition, const pskv_round *round,
                          const pskv_optimizer *optimizer)
 {
-    pskv_stored_key *key = round->key;
-    round->chunk->version++;
-    key->news.rule = optimizer->rule;
-    key->news.lr = optimizer->lr;
-    key->news.version = round->chunk->version;
-    if (round->chunk_number > 0)
-        return;
-    partition->counters.updates++;
-    key->news.key = key->spec.id;
-    pskv_survey_note(partition, key);
+    partition->counters.updates += round->chunk_number == 0;
+    pskv_survey_update(partition, round->key, round->chunk_number, ++round->chunk->version,
+                       optimizer);
 }
 
 /* What the contributors of a round have to say together. Ranks are 1 + the lowest, or 0. */

@@ -157,7 +157,7 @@ bool pskv_seat_take(pskv_partition *partition, const pskv_request *request)
     pskv_chunk *chunk = pskv_partition_chunk(partition, key, piece->chunk);
     if (!chunk || (!chunk->value && !chunk->table))
         return false;
-    if (piece->generation < chunk->generation)
+    if (piece->generation < PSKV_MAX(chunk->generation, partition->first_generation))
         return true;
     if (piece->generation > chunk->generation &&
         !begin_generation(partition, chunk, piece->generation))

@@ -15,7 +15,8 @@
 struct pskv_service {
     pskv_net *net, *watcher;
     pskv_partition *partition;
-    pskv_pool *pool;
+    pskv_pool *pool;  /* for arithmetic; may be NULL */
+    pskv_pool *clerk; /* for files */
     size_t num_pooled, num_threads;
     uint64_t started_us, idle_us;
     pskv_log log;
@@ -48,13 +49,18 @@ static void run_tasks(pskv_service *service, uint64_t now_us)
     pskv_task *task;
     if (service->num_pooled > 0) {
         pskv_tasks done = STAILQ_HEAD_INITIALIZER(done);
-        pskv_pool_collect(service->pool, &done);
+        if (service->pool)
+            pskv_pool_collect(service->pool, &done);
+        pskv_pool_collect(service->clerk, &done);
         for (; (task = pskv_tasks_pop(&done)); service->num_pooled--)
             pskv_partition_finish(service->partition, task, now_us);
     }
     while ((task = pskv_partition_next_task(service->partition))) {
-        if (service->pool && task->bytes >= POOLED_TASK_BYTES) {
-            pskv_pool_submit(service->pool, task);
+        pskv_pool *pool = task->kind == PSKV_TASK_WRITE_IMAGE ? service->clerk
+                          : task->bytes >= POOLED_TASK_BYTES  ? service->pool
+                                                              : NULL;
+        if (pool) {
+            pskv_pool_submit(pool, task);
             service->num_pooled++;
         } else {
             pskv_task_run(task);
@@ -126,6 +132,7 @@ static void *serve(void *argument)
 static void destroy(pskv_service *service)
 {
     pskv_pool_destroy(service->pool);
+    pskv_pool_destroy(service->clerk);
     pskv_partition_free(service->partition);
     pthread_mutex_destroy(&service->lock);
     pskv_stats_clear(&service->stats);
@@ -148,6 +155,7 @@ pskv_status pskv_service_start(const pskv_partition_config *config, pskv_net *ne
     pthread_mutex_init(&made->lock, NULL);
     if ((extra_threads > 0 &&
          pskv_pool_create(extra_threads, net, &made->pool, error) != PSKV_OK) ||
+        pskv_pool_create(1, net, &made->clerk, error) != PSKV_OK ||
         pskv_thread_start("pskv-serve", serve, made, &made->thread, error) != PSKV_OK) {
         destroy(made);
         return PSKV_ERR_SYSTEM;

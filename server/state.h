@@ -1,8 +1,9 @@
 /* A partition's state, shared by the files of the server's core and by nothing else. */
 #pragma once
 
+#include "common/checkpoint/saved_key.h"
 #include "common/wire/parcel.h"
-#include "server/partition.h"
+#include "server/image.h"
 
 typedef struct pskv_round pskv_round;
 
@@ -117,8 +118,22 @@ typedef struct pskv_worker_state {
     uint64_t last_sit_out; /* the number of the last such message that took effect */
     uint32_t sat_out;      /* 1 + the latest generation that it sits out, or 0 */
     bool closing;
+    uint64_t last_errand;
     pskv_parcel answers;
 } pskv_worker_state;
+
+/* The latest errand, and what one leaves for the next. */
+typedef struct pskv_errands {
+    uint32_t rank;
+    bool is_waiting; /* for tasks to end */
+    pskv_errand waiting;
+    pskv_slice payload;
+    pskv_message *reply; /* kept in case it is lost */
+    pskv_image *image;
+    bool writing; /* the task is out */
+    pskv_task task;
+    pskv_image_job job;
+} pskv_errands;
 
 struct pskv_partition {
     pskv_partition_config config;
@@ -137,6 +152,8 @@ struct pskv_partition {
     uint64_t reserved_bytes; /* for rows that running tasks may create */
     pskv_stats counters;     /* without its lists */
     STAILQ_HEAD(, pskv_stored_key) keys_with_news;
+    pskv_errands errands;
+    uint32_t first_generation; /* requests of earlier ones are repeats, and are dropped */
     pskv_error failure;
 };
 
@@ -160,6 +177,10 @@ pskv_stored_key *pskv_partition_key(const pskv_partition *partition, uint32_t id
 /* NULL if the key has no such chunk here. */
 pskv_chunk *pskv_partition_chunk(const pskv_partition *partition, pskv_stored_key *key,
                                  uint32_t number);
+/* The key with this id, made if need be. NULL if the placement is wrong or has no chunk here. */
+pskv_stored_key *pskv_partition_add_key(pskv_partition *partition, pskv_key_spec *spec);
+/* A dense chunk's array; NULL if it has none such. */
+void *pskv_chunk_array(const pskv_chunk *chunk, pskv_array array);
 /* Stores a chunk's first value; a repeat changes nothing. Returns the answer's flags. */
 uint16_t pskv_partition_init_chunk(pskv_partition *partition, pskv_key_spec *spec,
                                    const pskv_request *request);
@@ -169,6 +190,9 @@ void pskv_partition_clear_keys(pskv_partition *partition);
 /* Returns the answer's flags. */
 uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
                          const pskv_request *request);
+/* Sets rows to saved ones, with their state. Returns whether it lacked room for one. */
+bool pskv_table_load(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table,
+                     const uint8_t *records, size_t size);
 /* Keeps a part of a push; a repeat changes nothing. */
 void pskv_table_stage(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table,
                       const pskv_request *request);
@@ -183,6 +207,15 @@ void pskv_table_finish_read(pskv_partition *partition, pskv_round *round);
 bool pskv_table_settle(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table);
 void pskv_table_free(const pskv_partition *partition, pskv_table_chunk *table);
 
+/* errand.c and load.c: saving and restoring. */
+void pskv_errand_take(pskv_partition *partition, const pskv_data *data);
+/* Runs the errand that waits, if no task is out. */
+void pskv_errand_resume(pskv_partition *partition);
+void pskv_errand_finish_writing(pskv_partition *partition);
+void pskv_errand_drop_image(pskv_partition *partition);
+void pskv_errand_clear(pskv_partition *partition);
+pskv_status pskv_load_all(pskv_partition *partition, pskv_slice loads, pskv_error *error);
+
 /* roster.c: who takes part in rounds. */
 void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data);
 bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_key *key,
@@ -191,6 +224,9 @@ bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_ke
 /* survey.c */
 /* The key's `news` has changed. */
 void pskv_survey_note(pskv_partition *partition, pskv_stored_key *key);
+/* The chunk with this number has a new version. */
+void pskv_survey_update(pskv_partition *partition, pskv_stored_key *key, uint32_t number,
+                        uint64_t version, const pskv_optimizer *optimizer);
 
 /* seat.c: taking requests, acknowledging and answering them. */
 /* False if the request is wrong. */

@@ -13,6 +13,17 @@ void pskv_survey_note(pskv_partition *partition, pskv_stored_key *key)
     STAILQ_INSERT_TAIL(&partition->keys_with_news, key, news_link);
 }
 
+void pskv_survey_update(pskv_partition *partition, pskv_stored_key *key, uint32_t number,
+                        uint64_t version, const pskv_optimizer *optimizer)
+{
+    key->news.key = key->spec.id;
+    key->news.rule = optimizer->rule;
+    key->news.lr = optimizer->lr;
+    key->news.version = version;
+    if (number == 0)
+        pskv_survey_note(partition, key);
+}
+
 static pskv_open_round describe(const pskv_partition *partition, const pskv_round *round)
 {
     const pskv_stored_key *key = round->key;

@@ -89,6 +89,16 @@ uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_c
     return table->init_flags;
 }
 
+bool pskv_table_load(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table,
+                     const uint8_t *records, size_t size)
+{
+    size_t record_bytes = pskv_row_store_saved_bytes(table->rows);
+    grant(partition, table, &(pskv_term){records, 0, size}, 1, record_bytes, NULL);
+    for (size_t offset = 0; offset < size; offset += record_bytes)
+        pskv_row_store_put(table->rows, records + offset);
+    return pskv_table_settle(partition, key, table);
+}
+
 static bool append(pskv_staged_push *staged, pskv_slice bytes)
 {
     pskv_slice *so_far = &staged->bytes;

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "common/tensor/dtype.h"
+#include "server/image.h"
 #include "server/table/sparse.h"
 
 static bool is_finite(const pskv_sum *sum)
@@ -45,6 +46,10 @@ void pskv_task_run(pskv_task *task)
     case PSKV_TASK_PEEK_ROWS:
         pskv_sparse_read(task->rows, task->ids.data, task->ids.size / sizeof(uint64_t),
                          task->kind == PSKV_TASK_READ_ROWS, task->output);
+        break;
+    case PSKV_TASK_WRITE_IMAGE:
+        pskv_image_write(task->job->image, task->job->draft.text, &task->job->digest,
+                         &task->job->outcome);
         break;
     }
 }

@@ -13,7 +13,8 @@ typedef enum pskv_task_kind {
     PSKV_TASK_UPDATE,      /* applies `sum` to `value`, into `output` */
     PSKV_TASK_UPDATE_ROWS, /* applies `sum` to `rows` */
     PSKV_TASK_READ_ROWS,   /* those of `ids`, into `output` */
-    PSKV_TASK_PEEK_ROWS    /* the same, creating none */
+    PSKV_TASK_PEEK_ROWS,   /* the same, creating none */
+    PSKV_TASK_WRITE_IMAGE  /* `job`; it waits for a disk, so it needs a thread of its own */
 } pskv_task_kind;
 
 typedef enum pskv_task_result {
@@ -36,6 +37,7 @@ typedef struct pskv_task {
     void *output;
     pskv_row_store *rows;
     pskv_slice ids;
+    struct pskv_image_job *job;
 
     pskv_task_result result;
 } pskv_task;

@@ -8,7 +8,7 @@
 
 const char *pskv_collective_name(pskv_collective collective)
 {
-    static const char *const names[] = {"barrier", "allgather", "close"};
+    static const char *const names[] = {"barrier", "allgather", "save", "restore", "close"};
     return names[collective];
 }
 
@@ -79,6 +79,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         code_route(codec, &control->route);
         break;
     case PSKV_KEY_INIT:
+    case PSKV_KEY_RESTORE:
     case PSKV_KEY_FOUND:
     case PSKV_KEY_UPLOAD:
         pskv_codec_u64(codec, &control->query);
@@ -114,6 +115,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         break;
     case PSKV_REFUSE:
     case PSKV_RELEASE:
+    case PSKV_PERFORMED:
     case PSKV_FAIL:
     case PSKV_END:
         code_outcome(codec, &control->outcome);
@@ -122,6 +124,8 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_READY:
     case PSKV_START:
     case PSKV_ARRIVE:
+    case PSKV_PERFORM:
+    case PSKV_REENTER:
         break;
     }
 }

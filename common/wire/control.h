@@ -20,30 +20,36 @@ typedef enum pskv_control_type {
     PSKV_BEAT,    /* both: report */
     PSKV_GOODBYE, /* node: it has seen END */
     /* The rest are numbered, and take effect once and in order. */
-    PSKV_WELCOME,    /* scheduler */
-    PSKV_ROUTE,      /* scheduler: where a partition is */
-    PSKV_READY,      /* worker: every partition answers */
-    PSKV_START,      /* scheduler: every worker is ready */
-    PSKV_KEY_INIT,   /* worker: key */
-    PSKV_KEY_FIND,   /* worker: key, by name alone */
-    PSKV_KEY_FOUND,  /* scheduler: key */
-    PSKV_KEY_UPLOAD, /* scheduler: key; the worker is to store its value */
-    PSKV_KEY_STORED, /* worker: key, by name alone */
-    PSKV_KEY_DENIED, /* scheduler: key.query and outcome */
-    PSKV_ENTER,      /* worker: collective; it sits out from now on */
-    PSKV_GATHER,     /* both: gather, and a payload */
-    PSKV_ARRIVE,     /* worker: all its requests are answered */
-    PSKV_RELEASE,    /* scheduler: outcome of the collective */
-    PSKV_PROBE,      /* scheduler: probe; is the worker really stuck? */
-    PSKV_PROBED,     /* worker: probe and report */
-    PSKV_STATS,      /* node: stats */
-    PSKV_FAIL,       /* node: outcome */
-    PSKV_END         /* scheduler: outcome; the node may leave */
+    PSKV_WELCOME,     /* scheduler */
+    PSKV_ROUTE,       /* scheduler: where a partition is */
+    PSKV_READY,       /* worker: every partition answers */
+    PSKV_START,       /* scheduler: every worker is ready */
+    PSKV_KEY_INIT,    /* worker: key */
+    PSKV_KEY_RESTORE, /* worker that restores: key */
+    PSKV_KEY_FIND,    /* worker: key, by name alone */
+    PSKV_KEY_FOUND,   /* scheduler: key */
+    PSKV_KEY_UPLOAD,  /* scheduler: key; the worker is to store its value */
+    PSKV_KEY_STORED,  /* worker: key, by name alone */
+    PSKV_KEY_DENIED,  /* scheduler: key.query and outcome */
+    PSKV_ENTER,       /* worker: collective; it sits out from now on */
+    PSKV_GATHER,      /* both: gather, and a payload */
+    PSKV_ARRIVE,      /* worker: all its requests are answered */
+    PSKV_RELEASE,     /* scheduler: outcome of the collective */
+    PSKV_PERFORM,     /* scheduler: this worker is to do the saving or restoring */
+    PSKV_PERFORMED,   /* worker: outcome */
+    PSKV_REENTER, /* scheduler: a save has ended the generation, but not this worker's barrier */
+    PSKV_PROBE,   /* scheduler: probe; is the worker really stuck? */
+    PSKV_PROBED,  /* worker: probe and report */
+    PSKV_STATS,   /* node: stats */
+    PSKV_FAIL,    /* node: outcome */
+    PSKV_END      /* scheduler: outcome; the node may leave */
 } pskv_control_type;
 
 typedef enum pskv_collective {
     PSKV_BARRIER,
     PSKV_ALLGATHER,
+    PSKV_SAVE,
+    PSKV_RESTORE,
     PSKV_CLOSE
 } pskv_collective;
 

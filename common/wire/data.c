@@ -9,7 +9,7 @@
 
 static void code_start(pskv_codec *codec, pskv_data_type *type, pskv_ends *ends)
 {
-    pskv_codec_enum(codec, type, PSKV_PONG);
+    pskv_codec_enum(codec, type, PSKV_ERRAND_DONE);
     pskv_codec_u64(codec, &ends->job_id);
     pskv_codec_u32(codec, &ends->rank);
     pskv_codec_u32(codec, &ends->incarnation);
@@ -64,6 +64,13 @@ static void code_data(pskv_codec *codec, pskv_data *data)
     }
     pskv_codec_u64(codec, &data->number);
     pskv_codec_u32(codec, &data->generation);
+    if (data->type >= PSKV_ERRAND) {
+        pskv_codec_enum(codec, &data->errand.verb, PSKV_ERRAND_END);
+        pskv_codec_enum(codec, &data->errand.status, PSKV_ERR_FULL);
+        pskv_codec_u64(codec, &data->errand.offset);
+        pskv_codec_u64(codec, &data->errand.size);
+        return;
+    }
     pskv_codec_bool(codec, &data->closing);
     pskv_codec_u64(codec, &data->parked);
 }
@@ -83,6 +90,8 @@ static bool payload_fits(const pskv_data *data)
 {
     if (data->type == PSKV_SIT_OUT || data->type == PSKV_SIT_OUT_KEYS)
         return data->payload.size % sizeof(uint32_t) == 0;
+    if (data->type >= PSKV_ERRAND)
+        return true;
     uint64_t bytes = 0;
     for (size_t i = 0; i < data->num_pieces; i++)
         bytes += pskv_data_piece(data, i).bytes;

@@ -18,8 +18,26 @@ typedef enum pskv_data_type {
     PSKV_SIT_OUT_KEYS, /* it now sits those out too */
     PSKV_SAT_OUT,      /* acknowledges either */
     PSKV_PING,
-    PSKV_PONG
+    PSKV_PONG,
+    PSKV_ERRAND,     /* from the worker that saves or restores; one at a time */
+    PSKV_ERRAND_DONE /* a failure's payload is its message */
 } pskv_data_type;
+
+typedef enum pskv_errand_verb {
+    /* Write your part of a checkpoint into the draft whose path is the payload. The answer has its
+     * size, which is 0 if the draft is not visible there, and its SHA-256 as the payload. */
+    PSKV_ERRAND_WRITE,
+    PSKV_ERRAND_MEASURE, /* the answer has the part's size, and the offset of its tensors */
+    PSKV_ERRAND_READ,    /* send `size` bytes of the part, from `offset` */
+    PSKV_ERRAND_LOAD,    /* see load.h */
+    PSKV_ERRAND_END
+} pskv_errand_verb;
+
+typedef struct pskv_errand {
+    pskv_errand_verb verb;
+    pskv_status status;
+    uint64_t offset, size;
+} pskv_errand;
 
 enum {
     /* Requests. With none of the first three, it asks for the version. */
@@ -72,11 +90,13 @@ typedef struct pskv_data {
     pskv_data_type type;
     pskv_ends ends;
 
-    /* Sitting out, and pings. An acknowledgement or a pong repeats the number. */
+    /* Sitting out, pings and errands. The answer repeats the number. */
     uint64_t number;
     uint32_t generation;
     bool closing;    /* it sits out all later generations too */
     uint64_t parked; /* pong: the worker's requests that wait for other workers */
+
+    pskv_errand errand;
 
     /* Requests and answers. */
     const uint8_t *pieces; /* not aligned */

@@ -3,6 +3,8 @@ common_sources += files(
   'codec.c',
   'control.c',
   'data.c',
+  'gather.c',
+  'load.c',
   'message.c',
   'parcel.c',
   'stats.c',

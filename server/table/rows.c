@@ -285,3 +285,67 @@ void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool 
             prefetch_bytes(block->slots[slot] + place * store->slot_bytes[slot],
                            store->slot_bytes[slot]);
 }
+
+size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array)
+{
+    _Static_assert(PSKV_ARRAY_IDS - PSKV_ARRAY_SLOT == PSKV_STEP_SLOTS, "each slot has an array");
+    if (array == PSKV_ARRAY_IDS)
+        return sizeof(uint64_t);
+    if (array < PSKV_ARRAY_SLOT)
+        return array == PSKV_ARRAY_VALUE ? store->row_bytes : 0;
+    return store->slot_bytes[array - PSKV_ARRAY_SLOT];
+}
+
+size_t pskv_row_store_export(const pskv_row_store *store, pskv_array array, uint64_t offset,
+                             size_t size, uint8_t *to)
+{
+    size_t block_bytes = block_rows(store) * pskv_row_store_array_bytes(store, array);
+    const pskv_row_block *block = &store->blocks[offset / block_bytes];
+    const uint8_t *from = array == PSKV_ARRAY_IDS     ? (const uint8_t *)block->ids
+                          : array == PSKV_ARRAY_VALUE ? block->values
+                                                      : block->slots[array - PSKV_ARRAY_SLOT];
+    size_t within = offset % block_bytes, count = PSKV_MIN(size, block_bytes - within);
+    if (from) {
+        memcpy(to, from + within, count);
+        return count;
+    }
+    /* No update has needed this block's state, which is therefore as it would start. */
+    double first;
+    size_t element_bytes = pskv_dtype_size(store->spec->dtype);
+    start_state(store, &first, element_bytes);
+    for (size_t i = 0; i < count; i++)
+        to[i] = ((const uint8_t *)&first)[(within + i) % element_bytes];
+    return count;
+}
+
+void pskv_row_store_resume(pskv_row_store *store, const pskv_optimizer *optimizer, uint64_t steps,
+                           const size_t slot_bytes[PSKV_STEP_SLOTS])
+{
+    store->optimizer = *optimizer;
+    store->steps = steps;
+    memcpy(store->slot_bytes, slot_bytes, sizeof store->slot_bytes);
+    set_most_rows(store);
+}
+
+size_t pskv_row_store_saved_bytes(const pskv_row_store *store)
+{
+    size_t bytes = 0;
+    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
+        bytes += pskv_row_store_array_bytes(store, array);
+    return bytes;
+}
+
+void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved)
+{
+    uint64_t id;
+    memcpy(&id, saved, sizeof id);
+    uint32_t row = pskv_row_store_use(store, id);
+    void *slots[PSKV_STEP_SLOTS];
+    if (row == PSKV_NO_ROW || !pskv_row_store_state(store, row, slots))
+        return;
+    memcpy(pskv_row_store_value(store, row), saved + sizeof id, store->row_bytes);
+    saved += sizeof id + store->row_bytes;
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; saved += store->slot_bytes[slot++])
+        if (slots[slot])
+            memcpy(slots[slot], saved, store->slot_bytes[slot]);
+}

@@ -2,7 +2,7 @@
  * and lie in blocks that never move, so growth copies nothing. One thread uses it at a time. */
 #pragma once
 
-#include "common/key.h"
+#include "common/checkpoint/saved_key.h"
 #include "common/tensor/step.h"
 #include "server/table/index.h"
 
@@ -58,3 +58,18 @@ void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool 
 uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row);
 /* Points `slots` at the row's state. False when memory is refused. */
 bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_STEP_SLOTS]);
+
+/* ---- Saving and restoring ---- */
+
+/* What each row has in an array; 0 if the store has no such array. */
+size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array);
+/* Copies from `offset` bytes into an array of all the rows. Returns how many of `size` it did. */
+size_t pskv_row_store_export(const pskv_row_store *store, pskv_array array, uint64_t offset,
+                             size_t size, uint8_t *to);
+/* Makes an empty store what it was after `steps` updates, of which `optimizer` made the last. */
+void pskv_row_store_resume(pskv_row_store *store, const pskv_optimizer *optimizer, uint64_t steps,
+                           const size_t slot_bytes[PSKV_STEP_SLOTS]);
+/* A saved row is its id, its value and each slot of its state. */
+size_t pskv_row_store_saved_bytes(const pskv_row_store *store);
+/* Sets a row to a saved one, creating it if it can. */
+void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved);

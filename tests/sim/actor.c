@@ -7,6 +7,7 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/random.h"
+#include "common/wire/gather.h"
 #include "tests/sim/request.h"
 
 #define MAX_MOVES (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 2) + 4)
@@ -181,7 +182,10 @@ static size_t gathered_size(uint32_t rank, uint32_t generation)
 
 static void check_gathered(const sim_actor *actor, const sim_request *request)
 {
-    pskv_bytes *all = pskv_call_take_gathered(request->call);
+    pskv_buffer *packed = pskv_call_take_gathered(request->call);
+    size_t count;
+    pskv_bytes *all = pskv_gather_unpack(packed, &count);
+    pskv_buffer_unref(packed);
     for (uint32_t rank = 0; rank < actor->script->num_workers; rank++) {
         bool closed = actor->script->closes_in[rank] <= request->generation;
         size_t size = closed ? 0 : gathered_size(rank, request->generation);

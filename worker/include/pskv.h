@@ -322,6 +322,35 @@ PSKV_API pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_
                                     pskv_bytes **all, pskv_error *error);
 PSKV_API void pskv_bytes_free(pskv_bytes *all);
 
+/* ---- Checkpoints ---- */
+
+typedef struct pskv_save_options {
+    size_t size;
+    pskv_bytes state; /* this worker's own, such as its reader's position */
+    uint32_t keep;    /* checkpoints that stay in the directory; 0 is 3 */
+} pskv_save_options;
+#define PSKV_SAVE_OPTIONS_INIT ((pskv_save_options){.size = sizeof(pskv_save_options)})
+
+/* A collective that adds a checkpoint to `directory`, as the lowest rank that calls it sees that.
+ * A worker that waits in pskv_barrier, or has closed, counts as arrived, and is saved with no
+ * state. After a failure the directory's checkpoints are as they were, and the job goes on. */
+PSKV_API pskv_status pskv_save(pskv_store *store, const char *directory,
+                               const pskv_save_options *options, pskv_error *error);
+
+typedef struct pskv_restore_options {
+    size_t size;
+    int missing_ok; /* with no checkpoint there, change nothing and give no states */
+    int partial;    /* accept that the job and the checkpoint do not have the same keys */
+} pskv_restore_options;
+#define PSKV_RESTORE_OPTIONS_INIT ((pskv_restore_options){.size = sizeof(pskv_restore_options)})
+
+/* A collective that loads a checkpoint, or the newest in a directory, before or after the keys'
+ * init. `*states` has an entry for each of the `*num_states` ranks that were saved, with NULL data
+ * for one that gave no state; release it with pskv_bytes_free. Either pointer may be NULL. */
+PSKV_API pskv_status pskv_restore(pskv_store *store, const char *directory,
+                                  const pskv_restore_options *options, pskv_bytes **states,
+                                  uint32_t *num_states, pskv_error *error);
+
 /* ---- Monitoring ---- */
 
 typedef struct pskv_number {

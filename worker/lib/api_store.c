@@ -1,11 +1,10 @@
-/* The public calls that open and end a store, and its collectives. */
+/* The public calls that open and end a store. */
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/sized.h"
-#include "common/text.h"
 #include "worker/lib/store.h"
 
 #define COPY_BUDGET_BYTES ((size_t)16 << 20)
@@ -182,47 +181,6 @@ uint32_t pskv_num_servers(const pskv_store *store)
     return store->num_servers;
 }
 
-pskv_status pskv_barrier(pskv_store *store, pskv_error *error)
-{
-    pskv_status status = pskv_store_enter_open(store, error);
-    if (status != PSKV_OK)
-        return status;
-    status =
-        pskv_store_run(store, pskv_client_collective(store->client, PSKV_BARRIER, NULL), error);
-    return pskv_store_leave(store, status, error);
-}
-
-static pskv_status gather(pskv_store *store, const void *data, uint64_t size, pskv_bytes **all,
-                          pskv_error *error)
-{
-    if (!all || (size > 0 && !data))
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "allgather was given NULL");
-    if (size > PSKV_MAX_GATHER_BYTES)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "allgather takes at most %s, but was given %s: use a key for tensors",
-                         pskv_phrase_bytes(PSKV_MAX_GATHER_BYTES).text,
-                         pskv_phrase_bytes(size).text);
-    pskv_buffer *copy = pskv_buffer_copy(data, size);
-    if (!copy)
-        return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for an allgather of %s",
-                         pskv_phrase_bytes(size).text);
-    pskv_call *call = pskv_client_collective(store->client, PSKV_ALLGATHER, copy);
-    pskv_status status = pskv_store_complete(store, call, error);
-    if (pskv_status_completed(status))
-        *all = pskv_call_take_gathered(call);
-    pskv_client_release(store->client, call);
-    return status;
-}
-
-pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size, pskv_bytes **all,
-                           pskv_error *error)
-{
-    pskv_status status = pskv_store_enter_open(store, error);
-    if (status != PSKV_OK)
-        return status;
-    return pskv_store_leave(store, gather(store, data, size, all, error), error);
-}
-
 pskv_status pskv_report(pskv_store *store, const pskv_number *numbers, uint64_t num_numbers,
                         pskv_error *error)
 {
@@ -233,9 +191,4 @@ pskv_status pskv_report(pskv_store *store, const pskv_number *numbers, uint64_t 
         return status;
     status = pskv_client_report(store->client, numbers, num_numbers, error);
     return pskv_store_leave(store, status, error);
-}
-
-void pskv_bytes_free(pskv_bytes *all)
-{
-    free(all);
 }

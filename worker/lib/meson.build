@@ -3,6 +3,7 @@ worker_core_sources = files(
   'core/call.c',
   'core/client.c',
   'core/contact.c',
+  'core/errand.c',
   'core/keys.c',
   'core/link.c',
   'core/op.c',
@@ -14,10 +15,15 @@ worker_core_sources = files(
   'core/transfer.c',
 )
 worker_api_sources = files(
+  'api_collective.c',
   'api_keys.c',
   'api_store.c',
   'api_tables.c',
   'api_transfer.c',
+  'checkpoint/errands.c',
+  'checkpoint/loader.c',
+  'checkpoint/restore.c',
+  'checkpoint/save.c',
   'local.c',
   'remote.c',
   'store.c',

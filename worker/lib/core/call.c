@@ -35,7 +35,8 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
     }
     client->copied_bytes -= call->charged_bytes;
     pskv_buffer_unref(call->values);
-    free(call->gathered);
+    pskv_buffer_unref(call->gathered);
+    pskv_slice_drop(&call->errand_bytes);
     free(call->failure);
     free(call);
 }
@@ -73,7 +74,8 @@ void pskv_call_finish_op(pskv_client *client, pskv_op *op)
 
 bool pskv_call_is_over(const pskv_call *call)
 {
-    return call->finished || call->copied || (call->hasty && call->unreceived_ops == 0);
+    return call->finished || call->copied || call->must_perform ||
+           (call->hasty && call->unreceived_ops == 0);
 }
 
 bool pskv_call_is_borrowing(const pskv_call *call)

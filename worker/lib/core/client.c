@@ -37,7 +37,8 @@ static void abandon(pskv_client *client)
         pskv_parcel_flush(&link->requests);
         link->runs.count = 0;
         pskv_message_free(link->sit_out);
-        link->sit_out = NULL;
+        pskv_message_free(link->errand);
+        link->sit_out = link->errand = NULL;
     }
     pskv_messages_clear(&client->outbox);
     pskv_known_key *key;
@@ -138,6 +139,12 @@ static void take_control(pskv_client *client, pskv_control *control)
         break;
     case PSKV_RELEASE:
         pskv_sitting_release(client, &control->outcome);
+        break;
+    case PSKV_PERFORM:
+        pskv_sitting_perform(client);
+        break;
+    case PSKV_REENTER:
+        pskv_sitting_reenter(client);
         break;
     case PSKV_PROBE:
         client->probe = control->probe;

@@ -2,6 +2,7 @@
  * thread or lock. Calls, messages and the time go in; messages and finished calls come out. */
 #pragma once
 
+#include "common/checkpoint/saved_key.h"
 #include "common/member.h"
 #include "common/wire/data.h"
 
@@ -118,10 +119,29 @@ void pskv_client_submit(pskv_client *client, pskv_call *call);
 pskv_status pskv_client_report(pskv_client *client, const pskv_number *numbers, size_t count,
                                pskv_error *error);
 
-/* Takes over `gathered`, which is NULL except for an allgather. */
+/* Takes over `gathered`, which is NULL except for an allgather or a save. */
 pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered);
-/* The result of an allgather that is over, now the caller's; or NULL. */
-pskv_bytes *pskv_call_take_gathered(pskv_call *call);
+/* What the scheduler sent for a collective that is over, as by pskv_gather_pack; or NULL. It is now
+ * the caller's. */
+pskv_buffer *pskv_call_take_gathered(pskv_call *call);
+
+/* A save or restore is over early in the worker that is to do the work. That worker then makes the
+ * calls below, and waits for the collective again after pskv_client_performed. */
+bool pskv_call_must_perform(const pskv_call *call);
+/* Takes over `result`, which may be NULL, for all workers. */
+void pskv_client_performed(pskv_client *client, pskv_call *call, const pskv_error *outcome,
+                           pskv_buffer *result);
+/* A partition takes one at a time. */
+pskv_call *pskv_client_errand(pskv_client *client, uint32_t partition, pskv_errand errand,
+                              pskv_slice payload);
+/* The caller drops `bytes`. */
+pskv_errand pskv_call_errand_result(const pskv_call *call, pskv_slice *bytes);
+/* Has the scheduler place the keys, which are borrowed until the call is over, and makes them
+ * known. */
+pskv_call *pskv_client_restore_keys(pskv_client *client, const pskv_saved_key *keys, size_t count);
+/* Overwrites `optimizer` if the program has set one for the key that no push has carried yet. */
+void pskv_client_unsent_rule(const pskv_client *client, const char *name,
+                             pskv_optimizer *optimizer);
 
 /* Tells the core that a thread begins or ends an unlimited wait for the call. */
 void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us);

@@ -113,6 +113,8 @@ void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_mes
         understood = pskv_link_take_answers(client, partition, &data);
     else if (understood && data.type == PSKV_SAT_OUT)
         pskv_sitting_acknowledged(client, partition, data.number);
+    else if (understood && data.type == PSKV_ERRAND_DONE)
+        pskv_errand_done(client, link, &data);
     else if (understood && data.type == PSKV_PONG)
         take_pong(client, link, &data);
     pskv_data_clear(&data);
@@ -143,7 +145,7 @@ static void watch(pskv_client *client, uint32_t partition)
     pskv_link *link = &client->links[partition];
     const pskv_patience *patience = &client->member.patience;
     bool expecting = !link->tried || link->num_sent || link->num_parked || link->runs.count ||
-                     link->sit_out || client->probe;
+                     link->sit_out || link->errand || client->probe;
     if (!expecting) {
         link->quiet_since_us = client->now_us;
         return;

@@ -172,6 +172,25 @@ pskv_status pskv_client_find(pskv_client *client, const char *const *names, size
     return PSKV_OK;
 }
 
+pskv_call *pskv_client_restore_keys(pskv_client *client, const pskv_saved_key *keys, size_t count)
+{
+    pskv_call *call = pskv_call_new(client, count);
+    pskv_call_start(client, call);
+    for (size_t i = 0; i < count && !client->failed; i++)
+        ask(client, &call->ops[i], &(pskv_control){.type = PSKV_KEY_RESTORE, .spec = keys[i].spec});
+    pskv_call_set_failure(call, &client->member.outcome);
+    if (count == 0 || client->failed)
+        pskv_call_finish(client, call);
+    return call;
+}
+
+static void adopt_rule(pskv_known_key *key, const pskv_optimizer *optimizer)
+{
+    pskv_buffer_unref(key->optimizer);
+    key->optimizer = optimizer->rule == PSKV_RULE_NONE ? NULL : pskv_optimizer_share(optimizer);
+    key->rule_is_unsent = false;
+}
+
 static pskv_known_key *learn(pskv_client *client, const pskv_key_spec *spec)
 {
     client->keys = pskv_memory_grow(client->keys, &client->keys_capacity, spec->id + 1,
@@ -181,8 +200,7 @@ static pskv_known_key *learn(pskv_client *client, const pskv_key_spec *spec)
     pskv_known_key *key = pskv_memory_new(1, sizeof *key);
     key->spec = pskv_key_copy(spec);
     STAILQ_INIT(&key->ops);
-    if (spec->optimizer.rule != PSKV_RULE_NONE)
-        pskv_rules_assign(key, &spec->optimizer, NULL);
+    adopt_rule(key, &spec->optimizer);
     client->keys[spec->id] = key;
     pskv_map_put(&client->keys_by_name, key->spec.name, strlen(key->spec.name), key);
     return key;
@@ -191,7 +209,8 @@ static pskv_known_key *learn(pskv_client *client, const pskv_key_spec *spec)
 void pskv_keys_answer(pskv_client *client, pskv_control *control)
 {
     pskv_op *op = pskv_map_remove(&client->queries, &control->query, sizeof control->query);
-    if (!op)
+    bool restored = control->query == 0 && control->type == PSKV_KEY_FOUND;
+    if (!op && !restored)
         return;
     if (control->type == PSKV_KEY_DENIED) {
         pskv_call_set_failure(op->call, &control->outcome);
@@ -199,6 +218,10 @@ void pskv_keys_answer(pskv_client *client, pskv_control *control)
     } else if (!pskv_key_check_placement(&control->spec, client->num_links)) {
         pskv_client_fail(client, &(pskv_error){PSKV_ERR_REFUSED, "got a malformed key"},
                          client->now_us);
+    } else if (restored) {
+        pskv_known_key *key = learn(client, &control->spec);
+        key->usable = true;
+        adopt_rule(key, &control->spec.optimizer);
     } else if (control->type == PSKV_KEY_FOUND) {
         learn(client, &control->spec)->usable = true;
         pskv_call_finish_op(client, op);

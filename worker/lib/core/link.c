@@ -122,6 +122,8 @@ void pskv_link_resend(pskv_client *client, uint32_t partition)
     pskv_parcel_flush(&link->requests);
     if (link->sit_out)
         pskv_link_send(client, partition, pskv_message_joined(link->sit_out));
+    if (link->errand)
+        pskv_link_send(client, partition, pskv_message_joined(link->errand));
 }
 
 /* The op that waits for this answer; NULL if it is a repeat. */

@@ -20,6 +20,7 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op)
     key->pushes_in = op->generation;
     op->round = key->pushes;
     key->pushes += (op->flags & PSKV_PIECE_PUSH) != 0;
+    key->rule_is_unsent &= !(op->flags & PSKV_PIECE_PUSH);
 
     bool idle = STAILQ_EMPTY(&key->ops);
     STAILQ_INSERT_TAIL(&key->ops, op, link);

@@ -37,7 +37,7 @@ static void describe_call(const pskv_client *client, const pskv_call *call, pskv
 static bool is_quiet(const pskv_link *link)
 {
     return link->up && link->num_sent == 0 && link->runs.count == 0 && !link->sit_out &&
-           link->num_listed_keys == 0;
+           !link->errand && link->num_listed_keys == 0;
 }
 
 static pskv_pulse make_report(const pskv_client *client, bool all_threads_wait)

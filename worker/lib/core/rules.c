@@ -13,11 +13,18 @@ void pskv_rules_assign(pskv_known_key *key, const pskv_optimizer *optimizer,
         pskv_optimizer_equal(pskv_optimizer_in(neighbour->optimizer), optimizer)) {
         buffer = pskv_buffer_ref(neighbour->optimizer);
     } else {
-        buffer = pskv_buffer_small(sizeof *optimizer);
-        *(pskv_optimizer *)buffer->data = *optimizer;
+        buffer = pskv_optimizer_share(optimizer);
     }
     pskv_buffer_unref(key->optimizer);
     key->optimizer = buffer;
+    key->rule_is_unsent = true;
+}
+
+void pskv_client_unsent_rule(const pskv_client *client, const char *name, pskv_optimizer *optimizer)
+{
+    const pskv_known_key *key = pskv_keys_usable(client, name);
+    if (key && key->rule_is_unsent)
+        *optimizer = *pskv_optimizer_in(key->optimizer);
 }
 
 pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *names, size_t count,

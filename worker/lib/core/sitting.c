@@ -9,6 +9,7 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/text.h"
+#include "common/wire/gather.h"
 #include "worker/lib/core/state.h"
 
 /* Adds the key to the list of each link that carries it. */
@@ -126,47 +127,48 @@ void pskv_sitting_try_arrive(pskv_client *client)
 void pskv_sitting_gather(pskv_client *client, const pskv_control *control)
 {
     pskv_call *call = STAILQ_FIRST(&client->collectives);
-    uint32_t num_workers = client->member.join.num_workers;
-    uint64_t offset = control->gather.offset, total = control->gather.total;
-    if (!call)
+    if (!call || pskv_gather_add_part(&call->gathered, control->gather.offset,
+                                      control->gather.total, control->payload))
         return;
-    /* The entries come first, and point into the bytes behind them. */
-    if (!call->gathered && total >= num_workers * sizeof(uint64_t) && total < SIZE_MAX / 2) {
-        call->gathered = malloc(num_workers * sizeof(pskv_bytes) + total);
-        call->gathered_bytes = total;
-    }
-    if (!call->gathered) {
-        pskv_error cause;
-        pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for an allgather of %s",
-                  pskv_phrase_bytes(total).text);
-        pskv_client_fail(client, &cause, client->now_us);
-    } else if (control->payload.size > 0 && offset <= call->gathered_bytes &&
-               control->payload.size <= call->gathered_bytes - offset) {
-        memcpy((uint8_t *)(call->gathered + num_workers) + offset, control->payload.data,
-               control->payload.size);
-    }
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for the %s of its %s",
+              pskv_phrase_bytes(control->gather.total).text,
+              pskv_collective_name(call->collective));
+    pskv_client_fail(client, &cause, client->now_us);
 }
 
-static void index_gathered(pskv_call *call, uint32_t num_workers)
+pskv_buffer *pskv_call_take_gathered(pskv_call *call)
 {
-    const uint64_t *sizes = (const uint64_t *)(call->gathered + num_workers);
-    const uint8_t *at = (const uint8_t *)(sizes + num_workers);
-    uint64_t left = call->gathered_bytes - num_workers * sizeof *sizes;
-    for (uint32_t rank = 0; rank < num_workers; rank++) {
-        call->gathered[rank] =
-            sizes[rank] <= left ? (pskv_bytes){at, sizes[rank]} : (pskv_bytes){0};
-        at += call->gathered[rank].size;
-        left -= call->gathered[rank].size;
-    }
-}
-
-pskv_bytes *pskv_call_take_gathered(pskv_call *call)
-{
-    if (call->failure && !pskv_status_completed(call->failure->status))
-        return NULL;
-    pskv_bytes *gathered = call->gathered;
+    pskv_buffer *gathered = call->gathered;
     call->gathered = NULL;
     return gathered;
+}
+
+void pskv_sitting_perform(pskv_client *client)
+{
+    pskv_call *call = STAILQ_FIRST(&client->collectives);
+    if (!call || !client->arrived)
+        return;
+    call->must_perform = true;
+    client->news.calls = true;
+}
+
+bool pskv_call_must_perform(const pskv_call *call)
+{
+    return call->must_perform;
+}
+
+void pskv_client_performed(pskv_client *client, pskv_call *call, const pskv_error *outcome,
+                           pskv_buffer *result)
+{
+    pskv_channel *channel = &client->member.channel;
+    call->must_perform = false;
+    client->progress++;
+    if (result && !client->failed)
+        pskv_channel_send_gather(channel, pskv_slice_of(result));
+    if (!client->failed)
+        pskv_channel_send(channel, &(pskv_control){.type = PSKV_PERFORMED, .outcome = *outcome});
+    pskv_buffer_unref(result);
 }
 
 static void begin_generation(pskv_client *client)
@@ -195,10 +197,24 @@ void pskv_sitting_release(pskv_client *client, const pskv_error *outcome)
     for (size_t id = 0; id < client->keys_capacity && client->num_untold > 0; id++)
         if (client->keys[id])
             pskv_op_tell_setback(client, client->keys[id], call);
-    if (call->gathered)
-        index_gathered(call, client->member.join.num_workers);
     pskv_call_finish(client, call);
     begin_generation(client);
     if (client->num_collectives > 0)
         enter(client);
+}
+
+/* Ops that were made after the barrier must still wait for its end. */
+void pskv_sitting_reenter(pskv_client *client)
+{
+    if (STAILQ_EMPTY(&client->collectives) || !client->arrived)
+        return;
+    pskv_known_key *key;
+    TAILQ_FOREACH (key, &client->busy_keys, busy_link) {
+        pskv_op *op;
+        STAILQ_FOREACH (op, &key->ops, link)
+            op->generation++;
+        key->pushes_in++;
+    }
+    begin_generation(client);
+    enter(client);
 }

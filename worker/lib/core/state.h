@@ -65,8 +65,10 @@ struct pskv_call {
 
     bool is_collective;
     pskv_collective collective;
-    pskv_bytes *gathered;
-    uint64_t gathered_bytes;
+    pskv_buffer *gathered; /* as by pskv_gather_pack */
+    bool must_perform;
+    pskv_errand errand_result;
+    pskv_slice errand_bytes;
 
     size_t num_ops, open_ops, unreceived_ops;
     pskv_op ops[];
@@ -76,8 +78,9 @@ struct pskv_call {
  * new push by a count, and what makes a pull see the caller's own last round. */
 struct pskv_known_key {
     pskv_key_spec spec;
-    bool usable;    /* false while this worker stores its first value */
-    bool optimized; /* a server said that it has an optimizer */
+    bool usable;         /* false while this worker stores its first value */
+    bool optimized;      /* a server said that it has an optimizer */
+    bool rule_is_unsent; /* the program set `optimizer` after its last push */
     pskv_buffer *optimizer;
     STAILQ_HEAD(, pskv_op) ops;
     TAILQ_ENTRY(pskv_known_key) busy_link; /* while it has ops */
@@ -127,6 +130,10 @@ typedef struct pskv_link {
     uint64_t sit_out_number;
     uint32_t *listed_keys;
     size_t num_listed_keys, listed_keys_capacity;
+
+    pskv_message *errand; /* that has no answer yet */
+    pskv_call *errand_call;
+    uint64_t errand_number;
 
     uint64_t ponged_probe;
     bool all_parked; /* as that pong said */
@@ -248,6 +255,9 @@ bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_
 void pskv_contact_route(pskv_client *client, const pskv_route *route);
 void pskv_contact_ping(pskv_client *client, uint32_t partition);
 
+/* errand.c */
+void pskv_errand_done(pskv_client *client, pskv_link *link, const pskv_data *data);
+
 /* sitting.c: collectives. */
 void pskv_sitting_key_done(pskv_client *client, const pskv_known_key *key);
 void pskv_sitting_acknowledged(pskv_client *client, uint32_t partition, uint64_t number);
@@ -255,3 +265,5 @@ void pskv_sitting_flush(pskv_client *client, uint32_t partition);
 void pskv_sitting_try_arrive(pskv_client *client);
 void pskv_sitting_gather(pskv_client *client, const pskv_control *control);
 void pskv_sitting_release(pskv_client *client, const pskv_error *outcome);
+void pskv_sitting_perform(pskv_client *client);
+void pskv_sitting_reenter(pskv_client *client);

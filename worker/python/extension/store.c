@@ -329,7 +329,19 @@ static void append_gathered(PyObject *list, const pskv_bytes *all, uint32_t coun
     }
 }
 
-/* Fills the caller's list, as there is an answer beside some errors too. */
+/* Fills the caller's list, as there is an answer beside some errors too. Takes over `all`. */
+static PyObject *end_collective(pskv_py_store *self, pskv_status status, const pskv_error *error,
+                                pskv_bytes *all, uint32_t count, PyObject *list)
+{
+    if (all) {
+        append_gathered(list, all, count);
+        pskv_bytes_free(all);
+    }
+    if (!pskv_py_store_succeeded(self, status, error) || !pskv_py_request_sweep(self))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyObject *store_allgather(PyObject *object, PyObject *args)
 {
     pskv_py_store *self = (pskv_py_store *)object;
@@ -344,13 +356,43 @@ static PyObject *store_allgather(PyObject *object, PyObject *args)
     pskv_py_call_begin(&call, self->main_thread_id);
     pskv_status status = pskv_allgather(self->store, data, (uint64_t)size, &all, &error);
     pskv_py_call_end(&call);
-    if (all) {
-        append_gathered(list, all, pskv_num_workers(self->store));
-        pskv_bytes_free(all);
-    }
-    if (!pskv_py_store_succeeded(self, status, &error) || !pskv_py_request_sweep(self))
+    return end_collective(self, status, &error, all, pskv_num_workers(self->store), list);
+}
+
+static PyObject *store_save(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
+    const char *directory, *state;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "yy#I", &directory, &state, &size, &options.keep))
         return NULL;
-    Py_RETURN_NONE;
+    options.state = (pskv_bytes){state, (uint64_t)size};
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_save(self->store, directory, &options, &error);
+    pskv_py_call_end(&call);
+    return end_collective(self, status, &error, NULL, 0, NULL);
+}
+
+static PyObject *store_restore(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    pskv_restore_options options = PSKV_RESTORE_OPTIONS_INIT;
+    const char *directory;
+    PyObject *list;
+    if (!PyArg_ParseTuple(args, "yppO!", &directory, &options.missing_ok, &options.partial,
+                          &PyList_Type, &list))
+        return NULL;
+    pskv_bytes *states = NULL;
+    uint32_t count = 0;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_restore(self->store, directory, &options, &states, &count, &error);
+    pskv_py_call_end(&call);
+    return end_collective(self, status, &error, states, count, list);
 }
 
 /* Takes a tuple of (name, value). */
@@ -395,6 +437,8 @@ static PyMethodDef store_methods[] = {
     {"barrier", store_barrier, METH_NOARGS, NULL},
     {"allgather", store_allgather, METH_VARARGS, NULL},
     {"report", store_report, METH_VARARGS, NULL},
+    {"save", store_save, METH_VARARGS, NULL},
+    {"restore", store_restore, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -103,7 +103,7 @@ class Store(DenseCalls, TableCalls):
         """A barrier that returns every rank's bytes; None for a worker that has closed."""
         gathered: list[bytes | None] = []
         try:
-            self._core.allgather(_to_bytes(data), gathered)
+            self._core.allgather(_to_bytes(data, "allgather"), gathered)
         except SetbackError as error:
             error.result = gathered
             raise
@@ -117,6 +117,39 @@ class Store(DenseCalls, TableCalls):
                 for name, value in numbers.items()
             )
         )
+
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        state: bytes | bytearray | memoryview | Array = b"",
+        *,
+        keep: int = 3,
+    ) -> None:
+        """A collective that adds a checkpoint to `directory`, and leaves the newest `keep` there.
+
+        `state` is this worker's own, such as its reader's position. A worker that waits in
+        `barrier`, or has closed, counts as arrived.
+        """
+        if isinstance(keep, bool) or not isinstance(keep, int) or not 1 <= keep < 2**32:
+            raise ArgumentError(f"keep must be a whole number from 1, not {keep!r}")
+        self._core.save(_to_path(directory), _to_bytes(state, "save"), keep)
+
+    def restore(
+        self, directory: str | os.PathLike[str], *, missing_ok: bool = False, partial: bool = False
+    ) -> list[bytes | None]:
+        """A collective that loads a checkpoint, or the newest in a directory.
+
+        Returns every saved rank's state; None for one that was in a barrier or had closed. With
+        `missing_ok`, the list is empty if there is no checkpoint. `partial` accepts that the job
+        and the checkpoint do not have the same keys.
+        """
+        states: list[bytes | None] = []
+        try:
+            self._core.restore(_to_path(directory), missing_ok, partial, states)
+        except SetbackError as error:
+            error.result = states
+            raise
+        return states
 
     def abort(self, reason: object = "no reason given") -> None:
         """Fails the whole job: every worker's calls raise an error that holds `reason`."""
@@ -152,11 +185,17 @@ def _setting(name: str, value: object) -> str:
     return _arguments.text(f"{name}={shown}", "a setting")
 
 
-def _to_bytes(data: Any) -> bytes:
+def _to_path(directory: Any) -> bytes:
+    if not isinstance(directory, (str, bytes, os.PathLike)) or b"\0" in os.fsencode(directory):
+        raise ArgumentError(f"a checkpoint's directory must be a path, not {directory!r}")
+    return os.fsencode(directory)
+
+
+def _to_bytes(data: Any, call: str) -> bytes:
     if isinstance(data, bytes):
         return data
     if isinstance(data, (bytearray, memoryview)):
         return bytes(data)
     if isinstance(data, (np.ndarray, np.generic)) and not data.dtype.hasobject:
         return data.tobytes()
-    raise ArgumentError(f"allgather takes bytes or an array, not {type(data).__name__}")
+    raise ArgumentError(f"{call} takes bytes or an array, not {type(data).__name__}")

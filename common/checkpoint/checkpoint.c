@@ -1,0 +1,60 @@
+#include "common/checkpoint/checkpoint.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/error.h"
+
+static pskv_status check_file(const pskv_saved_file *file, bool verify, pskv_error *error)
+{
+    uint64_t bytes = (uint64_t)lseek(file->descriptor, 0, SEEK_END);
+    if (bytes != file->digest.bytes)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s is damaged: it has %" PRIu64 " bytes, and the manifest says %" PRIu64,
+                         file->path, bytes, file->digest.bytes);
+    if (!verify)
+        return PSKV_OK;
+    pskv_digest digest;
+    pskv_status status = pskv_file_digest(file->descriptor, file->path, &digest, error);
+    if (status == PSKV_OK && strcmp(digest.sha256, file->digest.sha256) != 0)
+        return pskv_fail(error, PSKV_ERR_DATA, "%s is damaged: it does not match its checksum",
+                         file->path);
+    return status;
+}
+
+pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkpoint *checkpoint,
+                                 pskv_error *error)
+{
+    *checkpoint = (pskv_checkpoint){.path = *path};
+    pskv_status status = pskv_manifest_read(checkpoint, error);
+    for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++)
+        status = check_file(&checkpoint->files[i], verify, error);
+    return status != PSKV_OK ? status : pskv_checkpoint_index(checkpoint, error);
+}
+
+void pskv_checkpoint_close(pskv_checkpoint *checkpoint)
+{
+    for (size_t i = 0; i < checkpoint->num_keys; i++)
+        pskv_key_clear(&checkpoint->keys[i].spec);
+    for (uint32_t i = 0; checkpoint->files && i <= checkpoint->num_parts; i++) {
+        if (checkpoint->files[i].descriptor >= 0)
+            close(checkpoint->files[i].descriptor);
+        free(checkpoint->files[i].path);
+    }
+    pskv_map_clear(&checkpoint->keys_by_name);
+    free(checkpoint->keys);
+    free(checkpoint->files);
+    free(checkpoint->pieces);
+}
+
+pskv_status pskv_checkpoint_read(const pskv_checkpoint *checkpoint, const pskv_saved_piece *piece,
+                                 pskv_array array, uint64_t first, size_t count, void *data,
+                                 pskv_error *error)
+{
+    const pskv_saved_file *file = &checkpoint->files[piece->file];
+    size_t unit_bytes = pskv_saved_key_unit_bytes(&checkpoint->keys[piece->key], array);
+    return pskv_file_read(file->descriptor, file->path, piece->offsets[array] + first * unit_bytes,
+                          data, count * unit_bytes, error);
+}

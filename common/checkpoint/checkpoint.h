@@ -1,0 +1,66 @@
+/* A checkpoint on disk: writing its manifest, and reading it back. docs/checkpoints.md has the
+ * format. Errors name the file at fault. */
+#pragma once
+
+#include "common/checkpoint/directory.h"
+#include "common/checkpoint/saved_key.h"
+#include "common/map.h"
+
+#define PSKV_CHECKPOINT_FORMAT 1
+#define PSKV_WORKERS_FILE "workers.safetensors"
+
+typedef struct pskv_file_name {
+    char text[40];
+} pskv_file_name;
+pskv_file_name pskv_part_name(uint32_t partition);
+
+/* Writes the workers' bytes and the manifest into a draft that has the parts. `keys` is an array
+ * of saved keys in JSON, and stays the caller's. */
+pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv_digest *parts,
+                                uint32_t num_parts, const pskv_bytes *states, uint32_t num_workers,
+                                pskv_error *error);
+
+typedef struct pskv_saved_file {
+    char *path;
+    int descriptor;
+    pskv_digest digest;
+} pskv_saved_file;
+
+/* The arrays of a run of a dense key's elements, or of some of a table's rows. */
+typedef struct pskv_saved_piece {
+    uint32_t key, file;
+    uint64_t first;                    /* element; for a table it only tells pieces apart */
+    uint64_t count;                    /* elements or rows */
+    uint64_t offsets[PSKV_NUM_ARRAYS]; /* in the file; 0 for an array that the key lacks */
+} pskv_saved_piece;
+
+/* The caller reads every field. */
+typedef struct pskv_checkpoint {
+    pskv_path path;
+    char created[32];
+    uint32_t num_workers, num_parts;
+    pskv_saved_key *keys;
+    size_t num_keys;
+    pskv_map keys_by_name;
+    pskv_saved_file *files;   /* the parts, then the workers' */
+    pskv_saved_piece *pieces; /* by key, then by first element */
+    size_t num_pieces;
+} pskv_checkpoint;
+
+/* Opens the one at `path`, which pskv_directory_newest gave, and checks its structure. With
+ * `verify`, it first reads every byte against its checksum. Close it even after a failure. */
+pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkpoint *checkpoint,
+                                 pskv_error *error);
+void pskv_checkpoint_close(pskv_checkpoint *checkpoint);
+
+/* Reads `count` elements or rows of a piece's array, from its `first`. */
+pskv_status pskv_checkpoint_read(const pskv_checkpoint *checkpoint, const pskv_saved_piece *piece,
+                                 pskv_array array, uint64_t first, size_t count, void *data,
+                                 pskv_error *error);
+/* Each saved rank's bytes; NULL for one that gave none. Release them with free. */
+pskv_status pskv_checkpoint_states(const pskv_checkpoint *checkpoint, pskv_bytes **states,
+                                   pskv_error *error);
+
+/* manifest.c and index.c: the steps of opening. */
+pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error);
+pskv_status pskv_checkpoint_index(pskv_checkpoint *checkpoint, pskv_error *error);

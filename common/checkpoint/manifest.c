@@ -1,0 +1,188 @@
+/* The manifest: the format, the keys, and each file's checksum. Its own is in a file beside it. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/safetensors.h"
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/role.h"
+#include "common/text.h"
+
+pskv_file_name pskv_part_name(uint32_t partition)
+{
+    pskv_file_name name;
+    snprintf(name.text, sizeof name.text, "part-%u.safetensors", partition);
+    return name;
+}
+
+static pskv_status write_states(const pskv_path *draft, const pskv_bytes *states,
+                                uint32_t num_workers, pskv_digest *digest, pskv_error *error)
+{
+    pskv_safetensors header = {0};
+    for (uint32_t rank = 0; rank < num_workers; rank++) {
+        char name[16];
+        snprintf(name, sizeof name, "%u", rank);
+        if (states[rank].data)
+            pskv_safetensors_add(&header, name, "U8", &states[rank].size, 1, states[rank].size);
+    }
+    pskv_buffer *start = pskv_safetensors_finish(&header);
+    pskv_file *file = NULL;
+    pskv_status status =
+        pskv_file_create(pskv_path_join(draft->text, PSKV_WORKERS_FILE).text, &file, error);
+    if (status == PSKV_OK)
+        status = pskv_file_write(file, start->data, start->size, error);
+    for (uint32_t rank = 0; rank < num_workers && status == PSKV_OK; rank++)
+        if (states[rank].data)
+            status = pskv_file_write(file, states[rank].data, states[rank].size, error);
+    pskv_buffer_unref(start);
+    return pskv_file_finish(file, status, digest, error);
+}
+
+static void add_file(json_t *files, const char *name, const pskv_digest *digest)
+{
+    json_object_set_new(
+        files, name,
+        json_pack("{s:I, s:s}", "bytes", (json_int_t)digest->bytes, "sha256", digest->sha256));
+}
+
+pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv_digest *parts,
+                                uint32_t num_parts, const pskv_bytes *states, uint32_t num_workers,
+                                pskv_error *error)
+{
+    pskv_digest digest;
+    pskv_status status = write_states(draft, states, num_workers, &digest, error);
+    if (status != PSKV_OK)
+        return status;
+    json_t *files = json_object();
+    for (uint32_t part = 0; part < num_parts; part++)
+        add_file(files, pskv_part_name(part).text, &parts[part]);
+    add_file(files, PSKV_WORKERS_FILE, &digest);
+    char created[32], line[128];
+    time_t now = time(NULL);
+    strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &(struct tm){0}));
+    json_t *manifest =
+        json_pack("{s:i, s:s, s:s, s:i, s:i, s:o, s:O}", "format", PSKV_CHECKPOINT_FORMAT, "pskv",
+                  PSKV_VERSION, "created", created, "workers", (int)num_workers, "parts",
+                  (int)num_parts, "files", files, "keys", keys);
+    char *text = pskv_memory_must_have(json_dumps(manifest, JSON_INDENT(1)));
+    json_decref(manifest);
+    status = pskv_file_put(pskv_path_join(draft->text, PSKV_MANIFEST).text, text, strlen(text),
+                           &digest, error);
+    free(text);
+    if (status != PSKV_OK)
+        return status;
+    snprintf(line, sizeof line, "%s  " PSKV_MANIFEST "\n", digest.sha256);
+    return pskv_file_put(pskv_path_join(draft->text, PSKV_MANIFEST_SUM).text, line, strlen(line),
+                         NULL, error);
+}
+
+static pskv_status open_file(const char *path, int *descriptor, pskv_error *error)
+{
+    *descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (*descriptor >= 0)
+        return PSKV_OK;
+    if (access(path, F_OK) != 0)
+        return pskv_fail(error, PSKV_ERR_DATA, "%s is missing", path);
+    return pskv_file_fail("read", path, error);
+}
+
+static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest, const char *path,
+                                 pskv_error *error)
+{
+    pskv_path sum_path = pskv_path_join(checkpoint->path.text, PSKV_MANIFEST_SUM);
+    pskv_digest digest;
+    char expected[sizeof digest.sha256] = "";
+    int sum;
+    pskv_status status = open_file(sum_path.text, &sum, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_file_read(sum, sum_path.text, 0, expected, sizeof expected - 1, error);
+    close(sum);
+    if (status == PSKV_OK)
+        status = pskv_file_digest(manifest, path, &digest, error);
+    if (status == PSKV_OK && strcmp(expected, digest.sha256) != 0)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s is damaged: it does not match the checksum in " PSKV_MANIFEST_SUM,
+                         path);
+    return status;
+}
+
+static bool take_keys(pskv_checkpoint *checkpoint, const json_t *keys)
+{
+    checkpoint->keys = pskv_memory_new(json_array_size(keys), sizeof *checkpoint->keys);
+    while (checkpoint->num_keys < json_array_size(keys)) {
+        pskv_saved_key *key = &checkpoint->keys[checkpoint->num_keys];
+        if (!pskv_saved_key_from_json(json_array_get(keys, checkpoint->num_keys++), key) ||
+            pskv_map_get(&checkpoint->keys_by_name, key->spec.name, strlen(key->spec.name)))
+            return false;
+        pskv_map_put(&checkpoint->keys_by_name, key->spec.name, strlen(key->spec.name), key);
+    }
+    return json_is_array(keys);
+}
+
+static bool take_files(pskv_checkpoint *checkpoint, json_t *files)
+{
+    checkpoint->files = pskv_memory_new(checkpoint->num_parts + 1, sizeof *checkpoint->files);
+    bool sound = true;
+    for (uint32_t i = 0; i <= checkpoint->num_parts; i++) {
+        pskv_file_name name =
+            i < checkpoint->num_parts ? pskv_part_name(i) : (pskv_file_name){PSKV_WORKERS_FILE};
+        pskv_saved_file *file = &checkpoint->files[i];
+        const char *sha256 = "";
+        json_int_t bytes = 0;
+        sound &= json_unpack(files, "{s:{s:I, s:s}}", name.text, "bytes", &bytes, "sha256",
+                             &sha256) == 0;
+        file->path = pskv_memory_string(pskv_path_join(checkpoint->path.text, name.text).text);
+        file->descriptor = -1;
+        file->digest.bytes = (uint64_t)bytes;
+        pskv_text_copy(file->digest.sha256, sizeof file->digest.sha256, sha256);
+    }
+    return sound;
+}
+
+static bool take_manifest(pskv_checkpoint *checkpoint, json_t *manifest)
+{
+    int format, num_workers, num_parts;
+    const char *created;
+    json_t *files, *keys;
+    if (json_unpack(manifest, "{s:i, s:s, s:i, s:i, s:o, s:o}", "format", &format, "created",
+                    &created, "workers", &num_workers, "parts", &num_parts, "files", &files, "keys",
+                    &keys) != 0 ||
+        format != PSKV_CHECKPOINT_FORMAT || num_workers < 1 || num_workers > PSKV_MAX_WORKERS ||
+        num_parts < 1 || num_parts > PSKV_MAX_SERVERS)
+        return false;
+    pskv_text_copy(checkpoint->created, sizeof checkpoint->created, created);
+    checkpoint->num_workers = (uint32_t)num_workers;
+    checkpoint->num_parts = (uint32_t)num_parts;
+    return take_files(checkpoint, files) && take_keys(checkpoint, keys);
+}
+
+pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
+{
+    pskv_path path = pskv_path_join(checkpoint->path.text, PSKV_MANIFEST);
+    int descriptor;
+    pskv_status status = open_file(path.text, &descriptor, error);
+    if (status != PSKV_OK)
+        return status;
+    /* The format comes before the checksum, which a later one may keep elsewhere. */
+    json_t *manifest = json_load_file(path.text, JSON_REJECT_DUPLICATES, NULL);
+    json_int_t format = json_integer_value(json_object_get(manifest, "format"));
+    if (format > PSKV_CHECKPOINT_FORMAT)
+        status = pskv_fail(error, PSKV_ERR_DATA,
+                           "%s has format %lld, and pskv " PSKV_VERSION
+                           " reads up to format %d: use a later pskv",
+                           path.text, (long long)format, PSKV_CHECKPOINT_FORMAT);
+    else
+        status = check_own_sum(checkpoint, descriptor, path.text, error);
+    close(descriptor);
+    if (status == PSKV_OK && !take_manifest(checkpoint, manifest))
+        status = pskv_fail(error, PSKV_ERR_DATA, "%s is not a manifest of a checkpoint", path.text);
+    json_decref(manifest);
+    for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++)
+        status = open_file(checkpoint->files[i].path, &checkpoint->files[i].descriptor, error);
+    return status;
+}

@@ -1,0 +1,9 @@
+common_sources += files(
+  'checkpoint.c',
+  'directory.c',
+  'file.c',
+  'index.c',
+  'manifest.c',
+  'safetensors.c',
+  'saved_key.c',
+)

@@ -1,0 +1,25 @@
+/* The header of a safetensors file: its length as 64 bits, then JSON. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/buffer.h"
+#include "pskv.h"
+
+/* Start from zeroes. */
+typedef struct pskv_safetensors {
+    json_t *tensors;
+    uint64_t data_bytes; /* of the tensors so far, whose bytes follow the header in that order */
+} pskv_safetensors;
+
+/* Such as "F32". */
+const char *pskv_safetensors_dtype(pskv_dtype dtype);
+/* False if the name is taken. */
+bool pskv_safetensors_add(pskv_safetensors *header, const char *name, const char *dtype,
+                          const uint64_t *shape, uint32_t ndim, uint64_t bytes);
+void pskv_safetensors_add_metadata(pskv_safetensors *header, const char *name, const char *text);
+/* The bytes with which the file starts. It frees the header, but for `data_bytes`. */
+pskv_buffer *pskv_safetensors_finish(pskv_safetensors *header);
+
+/* The JSON of a header whose bytes follow its length, now the caller's; NULL if it is none. */
+json_t *pskv_safetensors_parse(const void *text, size_t size);

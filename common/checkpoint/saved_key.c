@@ -1,0 +1,168 @@
+#include "common/checkpoint/saved_key.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/memory.h"
+#include "common/optimizer.h"
+
+static const char *const array_names[] = {"value",  "master", "state0", "state1",
+                                          "state2", "ids",    NULL};
+static const char *const reduce_names[] = {"sum", "mean", NULL};
+static const char *const mode_names[] = {"default", "sync", "stale", "async", NULL};
+static const char *const fill_names[] = {"zeros", "normal", NULL};
+
+/* The index of a name, or that of the list's end. */
+static unsigned index_in(const char *const *names, const char *name)
+{
+    unsigned index = 0;
+    while (names[index] && (!name || strcmp(names[index], name) != 0))
+        index++;
+    return index;
+}
+
+size_t pskv_saved_key_unit_bytes(const pskv_saved_key *key, pskv_array array)
+{
+    const pskv_key_spec *spec = &key->spec;
+    if (array == PSKV_ARRAY_IDS)
+        return sizeof(uint64_t);
+    if (!spec->table)
+        return pskv_dtype_size(array == PSKV_ARRAY_VALUE ? spec->dtype
+                                                         : pskv_dtype_wide(spec->dtype));
+    bool one_for_the_row = array != PSKV_ARRAY_VALUE && key->last.rule == PSKV_RULE_ROWWISE_ADAGRAD;
+    return one_for_the_row ? pskv_dtype_size(spec->dtype) : pskv_key_row_bytes(spec);
+}
+
+static json_t *optimizer_to_json(const pskv_optimizer *optimizer)
+{
+    json_t *json = json_pack("{s:s}", "rule", pskv_rule_name(optimizer->rule));
+    const char *name;
+    double value;
+    for (size_t cursor = 0; pskv_optimizer_next_field(optimizer, &cursor, &name, &value);)
+        json_object_set_new(json, name, json_real(value));
+    return json;
+}
+
+static bool optimizer_from_json(const json_t *json, pskv_optimizer *optimizer)
+{
+    const char *rule = json_string_value(json_object_get(json, "rule")), *name;
+    *optimizer = PSKV_OPTIMIZER_INIT;
+    pskv_rule each = PSKV_RULE_NONE;
+    do {
+        if (!rule || pskv_optimizer_defaults(each, optimizer, NULL) != PSKV_OK)
+            return false;
+    } while (strcmp(rule, pskv_rule_name(each++)) != 0);
+    double value;
+    for (size_t cursor = 0; pskv_optimizer_next_field(optimizer, &cursor, &name, &value);)
+        if (json_is_number(json_object_get(json, name)))
+            pskv_optimizer_set_field(optimizer, cursor,
+                                     json_number_value(json_object_get(json, name)));
+    return pskv_optimizer_import(optimizer, optimizer, NULL) == PSKV_OK;
+}
+
+/* Many readers of JSON round a large integer, so these are strings. */
+static json_t *wide_to_json(uint64_t number)
+{
+    return json_sprintf("%" PRIu64, number);
+}
+
+json_t *pskv_saved_key_to_json(const pskv_saved_key *key)
+{
+    const pskv_key_spec *spec = &key->spec;
+    json_t *shape = json_array(), *arrays = json_array();
+    for (uint32_t i = 0; i < spec->ndim; i++)
+        json_array_append_new(shape, json_integer((json_int_t)spec->shape[i]));
+    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
+        if (pskv_saved_key_has(key, array))
+            json_array_append_new(arrays, json_string(array_names[array]));
+    json_t *json = json_pack(
+        "{s:s, s:s, s:o, s:s, s:s, s:I, s:o, s:I, s:o, s:I, s:o}", "name", spec->name, "dtype",
+        pskv_dtype_name(spec->dtype), "shape", shape, "reduce", reduce_names[spec->reduce], "mode",
+        mode_names[spec->mode], "staleness", (json_int_t)spec->staleness, "optimizer",
+        optimizer_to_json(&spec->optimizer), "version", (json_int_t)key->version, "last_optimizer",
+        optimizer_to_json(&key->last), "steps", (json_int_t)key->steps, "arrays", arrays);
+    if (spec->table)
+        json_object_set_new(json, "table",
+                            json_pack("{s:s, s:f, s:o, s:o, s:o}", "init", fill_names[spec->fill],
+                                      "std", spec->std, "seed", wide_to_json(spec->seed), "rows",
+                                      wide_to_json(spec->rows), "max_bytes",
+                                      wide_to_json(spec->max_bytes)));
+    return pskv_memory_must_have(json);
+}
+
+static bool table_from_json(json_t *json, pskv_key_spec *spec)
+{
+    const char *fill, *seed, *rows, *max_bytes;
+    if (json_unpack(json, "{s:s, s:F, s:s, s:s, s:s}", "init", &fill, "std", &spec->std, "seed",
+                    &seed, "rows", &rows, "max_bytes", &max_bytes) != 0)
+        return false;
+    spec->table = true;
+    spec->fill = index_in(fill_names, fill);
+    spec->seed = strtoull(seed, NULL, 10);
+    spec->rows = strtoull(rows, NULL, 10);
+    spec->max_bytes = strtoull(max_bytes, NULL, 10);
+    return true;
+}
+
+static bool has_right_arrays(const pskv_saved_key *key)
+{
+    bool half = pskv_dtype_wide(key->spec.dtype) != key->spec.dtype;
+    return key->arrays >> PSKV_NUM_ARRAYS == 0 && pskv_saved_key_has(key, PSKV_ARRAY_VALUE) &&
+           pskv_saved_key_has(key, PSKV_ARRAY_IDS) == key->spec.table &&
+           (half || !pskv_saved_key_has(key, PSKV_ARRAY_MASTER));
+}
+
+bool pskv_saved_key_from_json(const json_t *json, pskv_saved_key *key)
+{
+    const char *name, *dtype, *reduce, *mode;
+    json_t *shape, *optimizer, *last, *arrays, *table = NULL;
+    json_int_t staleness, version, steps;
+    *key = (pskv_saved_key){0};
+    if (json_unpack((json_t *)json, "{s:s, s:s, s:o, s:s, s:s, s:I, s:o, s:I, s:o, s:I, s:o, s?o}",
+                    "name", &name, "dtype", &dtype, "shape", &shape, "reduce", &reduce, "mode",
+                    &mode, "staleness", &staleness, "optimizer", &optimizer, "version", &version,
+                    "last_optimizer", &last, "steps", &steps, "arrays", &arrays, "table",
+                    &table) != 0)
+        return false;
+    pskv_key_spec *spec = &key->spec;
+    spec->name = pskv_memory_string(name);
+    for (pskv_dtype each = PSKV_FLOAT32; pskv_dtype_size(each); each++)
+        if (strcmp(dtype, pskv_dtype_name(each)) == 0)
+            spec->dtype = each;
+    spec->ndim = (uint32_t)json_array_size(shape);
+    for (uint32_t i = 0; i < PSKV_MIN(spec->ndim, PSKV_MAX_DIMS); i++)
+        spec->shape[i] = (uint64_t)json_integer_value(json_array_get(shape, i));
+    spec->reduce = index_in(reduce_names, reduce);
+    spec->mode = index_in(mode_names, mode);
+    spec->staleness = (uint32_t)staleness;
+    key->version = (uint64_t)version;
+    key->steps = (uint64_t)steps;
+    for (size_t i = 0; i < json_array_size(arrays); i++)
+        key->arrays |= 1u << index_in(array_names, json_string_value(json_array_get(arrays, i)));
+    return (!table || table_from_json(table, spec)) &&
+           optimizer_from_json(optimizer, &spec->optimizer) &&
+           optimizer_from_json(last, &key->last) && pskv_key_check(spec, NULL) == PSKV_OK &&
+           pskv_key_check_rule(spec, &key->last, NULL) == PSKV_OK && has_right_arrays(key);
+}
+
+pskv_tensor_name pskv_tensor_name_make(const char *key, uint64_t piece, pskv_array array)
+{
+    pskv_tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s#%" PRIu64 "#%s", key, piece, array_names[array]);
+    return name;
+}
+
+bool pskv_tensor_name_parse(const char *name, size_t *key_length, uint64_t *piece,
+                            pskv_array *array)
+{
+    const char *second = strrchr(name, '#');
+    const char *first = second ? memrchr(name, '#', (size_t)(second - name)) : NULL;
+    if (!first)
+        return false;
+    char *end;
+    *key_length = (size_t)(first - name);
+    *piece = strtoull(first + 1, &end, 10);
+    *array = index_in(array_names, second + 1);
+    return end == second && *array < PSKV_NUM_ARRAYS;
+}

@@ -1,0 +1,19 @@
+#include "common/wire/load.h"
+
+void pskv_codec_load(pskv_codec *codec, pskv_load *load)
+{
+    pskv_codec_enum(codec, &load->kind, PSKV_LOAD_ROWS);
+    if (load->kind == PSKV_LOAD_KEY) {
+        pskv_codec_key(codec, &load->saved.spec);
+        pskv_codec_u64(codec, &load->saved.version);
+        pskv_codec_optimizer(codec, &load->saved.last);
+        pskv_codec_u64(codec, &load->saved.steps);
+        pskv_codec_enum(codec, &load->saved.arrays, (1u << PSKV_NUM_ARRAYS) - 1);
+        return;
+    }
+    pskv_codec_u32(codec, &load->key);
+    pskv_codec_u32(codec, &load->chunk);
+    pskv_codec_enum(codec, &load->array, PSKV_ARRAY_IDS - 1);
+    pskv_codec_u64(codec, &load->offset);
+    pskv_codec_bytes(codec, &load->data, &load->size);
+}

@@ -1,0 +1,24 @@
+/* What a worker that restores a checkpoint sends to a partition. An errand's payload is a run of
+ * these, written with the codec. */
+#pragma once
+
+#include "common/checkpoint/saved_key.h"
+#include "common/wire/codec.h"
+
+typedef enum pskv_load_kind {
+    PSKV_LOAD_KEY,      /* creates the key, or empties it, with `saved` and its placement */
+    PSKV_LOAD_ELEMENTS, /* part of an array of a dense chunk, from `offset` bytes into it */
+    PSKV_LOAD_ROWS      /* for each row: its id, its value, and each array of state that it has */
+} pskv_load_kind;
+
+typedef struct pskv_load {
+    pskv_load_kind kind;
+    pskv_saved_key saved; /* reading allocates its name */
+    uint32_t key, chunk;
+    pskv_array array;
+    uint64_t offset;
+    const void *data; /* borrowed */
+    size_t size;
+} pskv_load;
+
+void pskv_codec_load(pskv_codec *codec, pskv_load *load);

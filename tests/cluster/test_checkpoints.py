@@ -1,0 +1,85 @@
+"""Saving and restoring."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import pskv
+
+IDS = np.array([0, 7, 2**24 + 1, 2**53 + 1, 2**64 - 1, *range(100, 160)], np.uint64)
+
+
+def declare(kv):
+    adam = pskv.Adam(lr=0.01, amsgrad=True)
+    kv.init("w", np.ones((300, 7), np.float32), reduce="mean", optimizer=adam)
+    kv.init("half", np.ones(900, np.float16), optimizer=pskv.SGD(lr=1e-4, momentum=0.9))
+    kv.init(["count", "empty"], [np.zeros(3, np.int64), np.zeros(0)], optimizer=pskv.Add())
+    kv.init_table("adam", 5, init="normal", std=0.1, seed=3, optimizer=adam)
+    kv.init_table("rowwise", 3, optimizer=pskv.RowwiseAdagrad(initial_accumulator_value=0.5))
+
+
+def train(kv, steps):
+    for _ in range(steps):
+        step = kv.version("w")
+        random = np.random.default_rng([step, kv.rank])
+        kv.push("w", random.normal(size=(300, 7)).astype(np.float32), weight=1 + kv.rank)
+        kv.push("half", random.normal(size=900).astype(np.float16))
+        kv.push(["count", "empty"], [np.ones(3, np.int64), np.zeros(0)])
+        for table, dim in ("adam", 5), ("rowwise", 3):
+            kv.pull_rows(table, [1000 + step])
+            ids = random.choice(IDS, 4)
+            kv.push_rows(table, ids, random.normal(size=(4, dim)).astype(np.float32))
+        # Set for the next step, so that at a save no push has carried it yet.
+        kv.set_lr(0.01 / (2 + step), keys=["w", "adam"])
+
+
+def everything(kv):
+    dense = kv.pull(["w", "half", "count", "empty"])
+    rows = [kv.pull_rows(table, IDS) for table in ("adam", "rowwise")]
+    return [*dense, *rows, [kv.version(key) for key in ("w", "empty", "adam")]]
+
+
+@pytest.mark.sanitize
+def test_a_resumed_job_gives_the_bits_of_an_undisturbed_one(cluster, tmp_path):
+    def whole(kv):
+        declare(kv)
+        train(kv, 50)
+        kv.save(tmp_path / "ckpt", state=b"rank %d" % kv.rank)
+        train(kv, 50)
+        return everything(kv)
+
+    def resumed(kv, init_first):
+        if init_first:
+            declare(kv)
+        assert kv.restore(tmp_path / "ckpt") == [b"rank 0", b"rank 1", b"rank 2"]
+        declare(kv)
+        train(kv, 50)
+        return everything(kv)
+
+    expected = cluster.run(whole, workers=3, servers=2, env={"PSKV_CHUNK_BYTES": 1024})[0]
+    assert expected[-1] == [100, 100, 100]
+    for servers, init_first in (3, True), (1, False):
+        results = cluster.run(
+            lambda kv, first=init_first: resumed(kv, first),
+            workers=3,
+            servers=servers,
+            env={"PSKV_CHUNK_BYTES": 768},
+        )
+        for got, wanted in zip(results[2], expected):
+            assert_array_equal(got, wanted)
+
+
+def test_a_worker_in_a_barrier_or_closed_counts_as_arrived(cluster, tmp_path):
+    def worker(kv):
+        kv.init("w", np.zeros(1), optimizer=pskv.Add())
+        if kv.rank == 3:
+            return None
+        for step in range([1, 5, 3][kv.rank]):
+            kv.push("w", np.ones(1))
+            if step in (1, 3):
+                kv.save(tmp_path, state=bytes([step]))
+        kv.barrier()
+        total = kv.pull("w")[0]
+        return total, kv.restore(tmp_path), kv.pull("w")[0]
+
+    assert cluster.run(worker, workers=4)[:3] == [(9, [None, b"\3", None, None], 8)] * 3

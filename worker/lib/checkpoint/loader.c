@@ -1,0 +1,160 @@
+#include "worker/lib/checkpoint/loader.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/memory.h"
+#include "common/wire/load.h"
+#include "worker/lib/checkpoint/performer.h"
+
+/* Of what is read at once, and of what waits to be sent to one partition. */
+#define BLOCK_BYTES ((size_t)1 << 20)
+#define MAX_ROWS_AT_ONCE 16384
+
+typedef struct outlet {
+    pskv_codec codec;
+    pskv_call *on_its_way;
+} outlet;
+
+typedef struct loader {
+    pskv_store *store;
+    const pskv_checkpoint *checkpoint;
+    outlet *outlets;
+    pskv_status status; /* after a failure, nothing more is read or sent */
+    pskv_error *error;
+} loader;
+
+static void flush(loader *self, uint32_t partition)
+{
+    outlet *out = &self->outlets[partition];
+    self->status =
+        pskv_errand_finish(self->store, out->on_its_way, self->status, NULL, NULL, self->error);
+    out->on_its_way = NULL;
+    pskv_slice loads = pskv_codec_output(&out->codec);
+    if (loads.size > 0 && self->status == PSKV_OK)
+        out->on_its_way = pskv_errand_start(self->store, partition,
+                                            (pskv_errand){.verb = PSKV_ERRAND_LOAD}, loads);
+    pskv_slice_drop(&loads);
+    pskv_codec_write(&out->codec, 0);
+}
+
+static void send_load(loader *self, const pskv_key_spec *spec, pskv_load *load)
+{
+    uint32_t partition = pskv_key_partition(spec, load->chunk, self->store->num_servers);
+    load->key = spec->id;
+    pskv_codec_load(&self->outlets[partition].codec, load);
+    if (self->outlets[partition].codec.offset >= BLOCK_BYTES)
+        flush(self, partition);
+}
+
+static void read_array(loader *self, const pskv_saved_piece *piece, pskv_array array,
+                       uint64_t first, size_t count, void *data)
+{
+    if (self->status == PSKV_OK)
+        self->status =
+            pskv_checkpoint_read(self->checkpoint, piece, array, first, count, data, self->error);
+}
+
+static void send_elements(loader *self, const pskv_saved_piece *piece, const pskv_key_spec *spec,
+                          pskv_array array, uint8_t *block)
+{
+    size_t unit_bytes = pskv_saved_key_unit_bytes(&self->checkpoint->keys[piece->key], array);
+    for (uint64_t done = 0, count; done < piece->count && self->status == PSKV_OK; done += count) {
+        uint64_t element = piece->first + done, within = element % spec->chunk_elements;
+        count = PSKV_MIN(PSKV_MIN(piece->count - done, spec->chunk_elements - within),
+                         BLOCK_BYTES / unit_bytes);
+        read_array(self, piece, array, done, count, block);
+        send_load(self, spec,
+                  &(pskv_load){PSKV_LOAD_ELEMENTS,
+                               .chunk = (uint32_t)(element / spec->chunk_elements), .array = array,
+                               .offset = within * unit_bytes, .data = block,
+                               .size = count * unit_bytes});
+    }
+}
+
+/* Turns the arrays of `count` rows into a record for each, in order of their chunks, and sends
+ * those. */
+static void send_some_rows(loader *self, const pskv_saved_piece *piece, const pskv_key_spec *spec,
+                           uint64_t first, size_t count, size_t record_bytes, uint8_t *block)
+{
+    const pskv_saved_key *key = &self->checkpoint->keys[piece->key];
+    uint64_t *ids = pskv_memory_new(count, sizeof *ids);
+    size_t *ends = pskv_memory_new(spec->num_chunks + 1, sizeof *ends);
+    size_t *places = pskv_memory_new(count, sizeof *places);
+    uint8_t *records = pskv_memory_new(count, record_bytes);
+    read_array(self, piece, PSKV_ARRAY_IDS, first, count, ids);
+    for (size_t i = 0; i < count; i++)
+        ends[pskv_key_chunk_of_row(spec, ids[i]) + 1]++;
+    for (uint32_t chunk = 0; chunk < spec->num_chunks; chunk++)
+        ends[chunk + 1] += ends[chunk];
+    for (size_t i = 0; i < count; i++) {
+        places[i] = ends[pskv_key_chunk_of_row(spec, ids[i])]++ * record_bytes;
+        memcpy(records + places[i], &ids[i], sizeof *ids);
+    }
+    size_t offset = sizeof *ids;
+    for (pskv_array array = 0; array < PSKV_ARRAY_IDS; array++) {
+        size_t unit_bytes =
+            pskv_saved_key_has(key, array) ? pskv_saved_key_unit_bytes(key, array) : 0;
+        read_array(self, piece, array, first, unit_bytes ? count : 0, block);
+        for (size_t i = 0; i < count; i++)
+            memcpy(records + places[i] + offset, block + i * unit_bytes, unit_bytes);
+        offset += unit_bytes;
+    }
+    for (size_t chunk = 0, start = 0; chunk < spec->num_chunks; start = ends[chunk++])
+        if (ends[chunk] > start)
+            send_load(self, spec,
+                      &(pskv_load){PSKV_LOAD_ROWS, .chunk = (uint32_t)chunk,
+                                   .data = records + start * record_bytes,
+                                   .size = (ends[chunk] - start) * record_bytes});
+    free(ids);
+    free(ends);
+    free(places);
+    free(records);
+}
+
+static void send_piece(loader *self, const pskv_saved_piece *piece, const pskv_key_spec *spec,
+                       uint8_t *block)
+{
+    const pskv_saved_key *key = &self->checkpoint->keys[piece->key];
+    size_t record_bytes = 0;
+    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++) {
+        if (pskv_saved_key_has(key, array) && spec->table)
+            record_bytes += pskv_saved_key_unit_bytes(key, array);
+        else if (pskv_saved_key_has(key, array))
+            send_elements(self, piece, spec, array, block);
+    }
+    if (record_bytes == 0)
+        return;
+    size_t at_once = PSKV_MAX(1, PSKV_MIN(BLOCK_BYTES / record_bytes, MAX_ROWS_AT_ONCE));
+    for (uint64_t first = 0; first < piece->count && self->status == PSKV_OK; first += at_once)
+        send_some_rows(self, piece, spec, first, PSKV_MIN(at_once, piece->count - first),
+                       record_bytes, block);
+}
+
+pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint,
+                            const pskv_key_spec *const *placed, pskv_error *error)
+{
+    _Static_assert(PSKV_MAX_ROW_BYTES <= BLOCK_BYTES, "a block holds a row");
+    loader self = {store, checkpoint, pskv_memory_new(store->num_servers, sizeof(outlet)), PSKV_OK,
+                   error};
+    uint8_t *block = pskv_memory_new(BLOCK_BYTES, 1);
+    for (uint32_t partition = 0; partition < store->num_servers; partition++)
+        pskv_codec_write(&self.outlets[partition].codec, 0);
+    for (size_t i = 0; i < checkpoint->num_keys; i++) {
+        pskv_load load = {PSKV_LOAD_KEY, .saved = checkpoint->keys[i]};
+        load.saved.spec = *placed[i];
+        load.saved.spec.optimizer = checkpoint->keys[i].spec.optimizer;
+        for (; load.chunk < PSKV_MIN(placed[i]->num_chunks, store->num_servers); load.chunk++)
+            send_load(&self, placed[i], &load);
+    }
+    for (size_t i = 0; i < checkpoint->num_pieces; i++)
+        send_piece(&self, &checkpoint->pieces[i], placed[checkpoint->pieces[i].key], block);
+    /* The first pass sends what is left, and the second waits for it. */
+    for (uint32_t i = 0; i < 2 * store->num_servers; i++)
+        flush(&self, i % store->num_servers);
+    for (uint32_t partition = 0; partition < store->num_servers; partition++)
+        pskv_buffer_unref(self.outlets[partition].codec.output);
+    free(self.outlets);
+    free(block);
+    return pskv_errands_end(store, self.status, error);
+}

@@ -1,0 +1,23 @@
+/* The work of the one worker that saves or restores a checkpoint while the others wait. These
+ * functions run in the caller's thread without the store's lock, since they wait for files. */
+#pragma once
+
+#include "worker/lib/store.h"
+
+pskv_status pskv_perform_save(pskv_store *store, const char *directory, uint32_t keep,
+                              const pskv_bytes *states, pskv_error *error);
+/* `job_keys` holds the encoded spec of each key that the job has. `*states` is set to the saved
+ * ranks' bytes, packed. */
+pskv_status pskv_perform_restore(pskv_store *store, const char *directory,
+                                 const pskv_restore_options *options, const pskv_bytes *job_keys,
+                                 size_t num_job_keys, pskv_buffer **states, pskv_error *error);
+
+/* Borrows `payload` for the call. Every errand that is started must be finished. */
+pskv_call *pskv_errand_start(pskv_store *store, uint32_t partition, pskv_errand errand,
+                             pskv_slice payload);
+/* Waits for it, and returns `status` or else its failure. `result` and `bytes` may be NULL; the
+ * caller drops the bytes. `call` may be NULL. */
+pskv_status pskv_errand_finish(pskv_store *store, pskv_call *call, pskv_status status,
+                               pskv_errand *result, pskv_slice *bytes, pskv_error *error);
+/* Lets every partition go back to work. Returns `status` or else its own failure. */
+pskv_status pskv_errands_end(pskv_store *store, pskv_status status, pskv_error *error);
