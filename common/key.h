@@ -26,6 +26,7 @@ typedef struct pskv_key_spec {
     pskv_mode mode;
     uint32_t staleness;
     pskv_optimizer optimizer;
+    bool unsaved;
     /* A table's shape and count are those of one row. */
     bool table;
     pskv_fill fill;

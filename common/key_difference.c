@@ -60,6 +60,9 @@ pskv_phrase pskv_key_difference(const pskv_key_spec *spec, const pskv_key_spec *
                          spec->reduce == PSKV_MEAN ? "mean" : "sum");
     else if (spec->mode != other->mode || spec->staleness != other->staleness)
         phrase = describe_mode(spec);
+    else if (spec->unsaved != other->unsaved)
+        pskv_text_append(phrase.text, sizeof phrase.text, "%s place in checkpoints",
+                         spec->unsaved ? "no" : "a");
     else if (with_optimizer && !pskv_optimizer_equal(&spec->optimizer, &other->optimizer))
         pskv_text_append(phrase.text, sizeof phrase.text, "optimizer %s",
                          pskv_optimizer_describe(&spec->optimizer).text);

@@ -94,7 +94,7 @@ pskv_image *pskv_image_new(const pskv_partition *partition)
     pskv_image *image = pskv_memory_new(1, sizeof *image);
     image->partition = partition->config.index;
     for (size_t id = 0; id < partition->keys_capacity; id++)
-        if (partition->keys[id])
+        if (partition->keys[id] && !partition->keys[id]->spec.unsaved)
             add_key(image, &partition->config, partition->keys[id]);
     image->header = pskv_safetensors_finish(&image->builder);
     return image;

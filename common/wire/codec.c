@@ -185,6 +185,7 @@ void pskv_codec_key(pskv_codec *codec, pskv_key_spec *spec)
     pskv_codec_enum(codec, &spec->mode, PSKV_MODE_ASYNC);
     pskv_codec_u32(codec, &spec->staleness);
     pskv_codec_optimizer(codec, &spec->optimizer);
+    pskv_codec_bool(codec, &spec->unsaved);
     pskv_codec_bool(codec, &spec->table);
     if (spec->table) {
         pskv_codec_enum(codec, &spec->fill, PSKV_FILL_NORMAL);

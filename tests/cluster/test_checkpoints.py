@@ -83,3 +83,22 @@ def test_a_worker_in_a_barrier_or_closed_counts_as_arrived(cluster, tmp_path):
         return total, kv.restore(tmp_path), kv.pull("w")[0]
 
     assert cluster.run(worker, workers=4)[:3] == [(9, [None, b"\3", None, None], 8)] * 3
+
+
+def test_an_unsaved_key_is_left_out_and_left_alone(cluster, tmp_path):
+    def saver(kv):
+        kv.init("w", np.ones(2))
+        kv.init("gradient", np.ones(2), saved=False)
+        kv.save(tmp_path)
+
+    def restorer(kv):
+        kv.init("scratch", np.full(2, 7.0), saved=False)
+        kv.restore(tmp_path)
+        with pytest.raises(pskv.Error, match="not initialised"):
+            kv.pull("gradient")
+        with pytest.raises(pskv.MismatchError, match="no place in checkpoints"):
+            kv.init("w", np.ones(2), saved=False)
+        return kv.pull("w")[0], kv.pull("scratch")[0]
+
+    cluster.run(saver)
+    assert cluster.run(restorer) == [(1, 7)] * 2

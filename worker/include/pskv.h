@@ -154,6 +154,7 @@ typedef struct pskv_key_options {
     pskv_mode mode;
     uint32_t staleness;
     const pskv_optimizer *optimizer;
+    int unsaved; /* checkpoints leave the key out, and a restore leaves it alone */
 } pskv_key_options;
 #define PSKV_KEY_OPTIONS_INIT ((pskv_key_options){.size = sizeof(pskv_key_options)})
 

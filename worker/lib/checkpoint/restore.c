@@ -50,7 +50,7 @@ static pskv_status match_key(const pskv_checkpoint *checkpoint, pskv_bytes encod
                                pskv_quote(spec.name).text, own.text,
                                pskv_key_difference(&saved->spec, &spec, false).text,
                                checkpoint->path.text);
-    } else if (status == PSKV_OK) {
+    } else if (status == PSKV_OK && !spec.unsaved) {
         list_name(missing, spec.name);
     }
     pskv_key_clear(&spec);
@@ -68,8 +68,10 @@ static pskv_status match_keys(const pskv_checkpoint *checkpoint, const pskv_byte
     for (size_t i = 0; i < checkpoint->num_keys; i++)
         if (!matched[i])
             list_name(&extra, checkpoint->keys[i].spec.name);
+    /* A job that has no key to save yet takes all of them. */
+    bool before_init = missing.count == 0 && extra.count == checkpoint->num_keys;
     free(matched);
-    if (status != PSKV_OK || partial || count == 0 || missing.count + extra.count == 0)
+    if (status != PSKV_OK || partial || before_init || missing.count + extra.count == 0)
         return status;
     return pskv_fail(error, PSKV_ERR_MISMATCH,
                      "%s has other keys than the job. Missing from it: %s. Extra in it: %s. "

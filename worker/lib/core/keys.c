@@ -45,6 +45,7 @@ static pskv_status declare(const pskv_client *client, const pskv_tensor *tensor,
         .mode = options->mode,
         .staleness = options->staleness,
         .optimizer = *optimizer,
+        .unsaved = options->unsaved,
     };
     if (tensor->ndim > 0 && !tensor->shape)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a tensor with dimensions needs a shape");

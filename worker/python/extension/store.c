@@ -164,8 +164,8 @@ static PyObject *store_init(PyObject *object, PyObject *args)
     int reduce;
     int mode;
     pskv_optimizer optimizer;
-    if (!PyArg_ParseTuple(args, "OOiiIO&", &layouts, &values, &reduce, &mode, &options.staleness,
-                          pskv_py_optimizer, &optimizer))
+    if (!PyArg_ParseTuple(args, "OOiiIO&p", &layouts, &values, &reduce, &mode, &options.staleness,
+                          pskv_py_optimizer, &optimizer, &options.unsaved))
         return NULL;
     options.reduce = (pskv_reduce)reduce;
     options.mode = (pskv_mode)mode;

@@ -42,6 +42,7 @@ class Store:
         mode: int,
         staleness: int,
         optimizer: _Optimizer | None,
+        unsaved: bool,
         /,
     ) -> None: ...
     def init_table(

@@ -24,10 +24,12 @@ class DenseCalls(KeyCalls):
         optimizer: Optimizer | None = None,
         mode: Literal["sync", "stale", "async"] | None = None,
         staleness: int | None = None,
+        saved: bool = True,
     ) -> None:
         """Creates a key with rank 0's value. A second call that agrees changes nothing.
 
-        `mode` and `staleness` replace the store's for this key.
+        `mode` and `staleness` replace the store's for this key. With `saved=False`, checkpoints
+        leave it out, and `restore` leaves it alone.
         """
         consistency = _keys.encode_consistency(reduce, mode, staleness)
         keys = _arguments.several_keys(key)
@@ -41,6 +43,7 @@ class DenseCalls(KeyCalls):
             arrays,
             *consistency,
             None if optimizer is None else _optimizers.encode(optimizer),
+            not saved,
         )
 
     def push(
