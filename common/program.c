@@ -27,6 +27,7 @@ static void prepare_process(void)
             sigaction(stops[i], &(struct sigaction){.sa_handler = note_signal}, NULL);
     }
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     /* Each worker takes a few descriptors. */
     struct rlimit files;
     if (getrlimit(RLIMIT_NOFILE, &files) == 0) {

@@ -52,14 +52,13 @@ static void add_array(pskv_image *image, const pskv_saved_key *saved, const pskv
 {
     const pskv_key_spec *spec = &saved->spec;
     const pskv_row_store *rows = chunk->table ? chunk->table->rows : NULL;
-    pskv_dtype dtype = array == PSKV_ARRAY_VALUE ? spec->dtype : pskv_dtype_wide(spec->dtype);
     size_t unit_bytes = pskv_saved_key_unit_bytes(saved, array);
     uint64_t shape[] = {rows ? rows->count : pskv_key_chunk_elements(spec, number),
-                        unit_bytes / pskv_dtype_size(dtype)};
+                        unit_bytes / pskv_dtype_size(spec->dtype)};
     uint64_t piece = rows ? number : (uint64_t)number * spec->chunk_elements;
     bool ids = array == PSKV_ARRAY_IDS;
     pskv_safetensors_add(&image->builder, pskv_tensor_name_make(spec->name, piece, array).text,
-                         ids ? "U64" : pskv_safetensors_dtype(dtype), shape, rows && !ids ? 2 : 1,
+                         pskv_saved_key_dtype(saved, array), shape, rows && !ids ? 2 : 1,
                          shape[0] * unit_bytes);
     image->segments = pskv_memory_grow(image->segments, &image->capacity, image->num_segments + 1,
                                        sizeof *image->segments);

@@ -47,6 +47,15 @@ void pskv_checkpoint_close(pskv_checkpoint *checkpoint)
     free(checkpoint->keys);
     free(checkpoint->files);
     free(checkpoint->pieces);
+    free(checkpoint->first_pieces);
+}
+
+uint64_t pskv_checkpoint_count(const pskv_checkpoint *checkpoint, size_t key)
+{
+    uint64_t count = 0;
+    for (size_t i = checkpoint->first_pieces[key]; i < checkpoint->first_pieces[key + 1]; i++)
+        count += checkpoint->pieces[i].count;
+    return count;
 }
 
 pskv_status pskv_checkpoint_read(const pskv_checkpoint *checkpoint, const pskv_saved_piece *piece,

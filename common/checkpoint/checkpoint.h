@@ -7,7 +7,6 @@
 #include "common/map.h"
 
 #define PSKV_CHECKPOINT_FORMAT 1
-#define PSKV_WORKERS_FILE "workers.safetensors"
 
 typedef struct pskv_file_name {
     char text[40];
@@ -45,6 +44,7 @@ typedef struct pskv_checkpoint {
     pskv_saved_file *files;   /* the parts, then the workers' */
     pskv_saved_piece *pieces; /* by key, then by first element */
     size_t num_pieces;
+    size_t *first_pieces; /* of each key, and then num_pieces */
 } pskv_checkpoint;
 
 /* Opens the one at `path`, which pskv_directory_newest gave, and checks its structure. With
@@ -53,6 +53,8 @@ pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkp
                                  pskv_error *error);
 void pskv_checkpoint_close(pskv_checkpoint *checkpoint);
 
+/* The elements of a dense key, or the rows of a table. */
+uint64_t pskv_checkpoint_count(const pskv_checkpoint *checkpoint, size_t key);
 /* Reads `count` elements or rows of a piece's array, from its `first`. */
 pskv_status pskv_checkpoint_read(const pskv_checkpoint *checkpoint, const pskv_saved_piece *piece,
                                  pskv_array array, uint64_t first, size_t count, void *data,

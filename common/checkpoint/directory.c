@@ -101,6 +101,12 @@ static pskv_status make_directories(const char *directory, pskv_error *error)
     return PSKV_OK;
 }
 
+static bool is_checkpoint(const char *path)
+{
+    return access(pskv_path_join(path, PSKV_MANIFEST_SUM).text, F_OK) == 0 ||
+           access(pskv_path_join(path, PSKV_WORKERS_FILE).text, F_OK) == 0;
+}
+
 static pskv_path new_draft_path(const char *directory)
 {
     char name[64];
@@ -111,7 +117,7 @@ static pskv_path new_draft_path(const char *directory)
 pskv_status pskv_draft_begin(const char *directory, pskv_path *draft, pskv_error *error)
 {
     char absolute[PATH_MAX];
-    if (access(pskv_path_join(directory, PSKV_MANIFEST_SUM).text, F_OK) == 0)
+    if (is_checkpoint(directory))
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "%s is itself a checkpoint: save to the directory that holds it",
                          directory);
@@ -167,13 +173,33 @@ pskv_status pskv_draft_commit(const pskv_path *draft, uint32_t keep, pskv_error 
 pskv_status pskv_directory_newest(const char *path, pskv_path *checkpoint, bool *found,
                                   pskv_error *error)
 {
+    pskv_text_copy(checkpoint->text, sizeof checkpoint->text, path);
+    for (size_t end = strlen(checkpoint->text); end > 1 && checkpoint->text[end - 1] == '/';)
+        checkpoint->text[--end] = '\0';
     uint64_t number;
-    pskv_status status = highest_below(path, UINT64_MAX, &number, error);
+    if (highest_below(path, UINT64_MAX, &number, error) != PSKV_OK)
+        return PSKV_ERR_SYSTEM;
     if (number > 0)
-        *checkpoint = path_of(path, number);
-    else
-        pskv_text_copy(checkpoint->text, sizeof checkpoint->text, path);
-    *found = number > 0 || access(pskv_path_join(path, PSKV_MANIFEST).text, F_OK) == 0 ||
-             access(pskv_path_join(path, PSKV_MANIFEST_SUM).text, F_OK) == 0;
-    return status;
+        *checkpoint = path_of(checkpoint->text, number);
+    bool any = number > 0 || is_checkpoint(path);
+    if (found)
+        *found = any;
+    if (any || found)
+        return PSKV_OK;
+    return pskv_fail(error, PSKV_ERR_DATA, "there is no checkpoint in %s%s", path,
+                     access(path, F_OK) == 0 ? "" : ", which does not exist");
+}
+
+void pskv_directory_suggest_older(const pskv_path *checkpoint, pskv_error *error)
+{
+    pskv_path directory = *checkpoint;
+    char *slash = strrchr(directory.text, '/');
+    uint64_t older;
+    if (!slash || error->status != PSKV_ERR_DATA)
+        return;
+    *slash = '\0';
+    if (highest_below(directory.text, number_of(slash + 1), &older, NULL) == PSKV_OK && older > 0)
+        pskv_text_append(error->message, sizeof error->message,
+                         ". To go back to the one before, name %s",
+                         path_of(directory.text, older).text);
 }

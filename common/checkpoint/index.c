@@ -110,6 +110,7 @@ pskv_status pskv_checkpoint_index(pskv_checkpoint *checkpoint, pskv_error *error
     if (checkpoint->num_pieces > 0)
         qsort(checkpoint->pieces, checkpoint->num_pieces, sizeof *checkpoint->pieces,
               compare_pieces);
+    checkpoint->first_pieces = pskv_memory_new(checkpoint->num_keys + 1, sizeof(size_t));
     for (size_t key = 0, i = 0; key < checkpoint->num_keys; key++) {
         const pskv_key_spec *spec = &checkpoint->keys[key].spec;
         uint64_t covered = 0;
@@ -118,6 +119,7 @@ pskv_status pskv_checkpoint_index(pskv_checkpoint *checkpoint, pskv_error *error
             gapless &= checkpoint->pieces[i].first == covered;
             covered += checkpoint->pieces[i].count;
         }
+        checkpoint->first_pieces[key + 1] = i;
         if (!spec->table && (!gapless || covered != spec->count))
             return pskv_fail(error, PSKV_ERR_DATA, "the parts of %s do not hold all of key %s",
                              checkpoint->path.text, pskv_quote(spec->name).text);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/checkpoint/safetensors.h"
 #include "common/memory.h"
 #include "common/optimizer.h"
 
@@ -32,6 +33,14 @@ size_t pskv_saved_key_unit_bytes(const pskv_saved_key *key, pskv_array array)
                                                          : pskv_dtype_wide(spec->dtype));
     bool one_for_the_row = array != PSKV_ARRAY_VALUE && key->last.rule == PSKV_RULE_ROWWISE_ADAGRAD;
     return one_for_the_row ? pskv_dtype_size(spec->dtype) : pskv_key_row_bytes(spec);
+}
+
+const char *pskv_saved_key_dtype(const pskv_saved_key *key, pskv_array array)
+{
+    pskv_dtype dtype = key->spec.dtype;
+    if (array == PSKV_ARRAY_IDS)
+        return "U64";
+    return pskv_safetensors_dtype(array == PSKV_ARRAY_VALUE ? dtype : pskv_dtype_wide(dtype));
 }
 
 static json_t *optimizer_to_json(const pskv_optimizer *optimizer)

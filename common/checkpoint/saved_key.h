@@ -28,6 +28,8 @@ static inline bool pskv_saved_key_has(const pskv_saved_key *key, pskv_array arra
 
 /* The bytes that an array has for each element of a dense key, or for each row of a table. */
 size_t pskv_saved_key_unit_bytes(const pskv_saved_key *key, pskv_array array);
+/* The dtype of an array, as safetensors names it. */
+const char *pskv_saved_key_dtype(const pskv_saved_key *key, pskv_array array);
 
 json_t *pskv_saved_key_to_json(const pskv_saved_key *key);
 /* Clear the key's spec afterwards, also on failure. */

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "training")
+pytest.register_assert_rewrite("checkpoints", "harness", "training")
 
 from harness import Cluster  # noqa: E402
 

@@ -5,38 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pskv
-
-IDS = np.array([0, 7, 2**24 + 1, 2**53 + 1, 2**64 - 1, *range(100, 160)], np.uint64)
-
-
-def declare(kv):
-    adam = pskv.Adam(lr=0.01, amsgrad=True)
-    kv.init("w", np.ones((300, 7), np.float32), reduce="mean", optimizer=adam)
-    kv.init("half", np.ones(900, np.float16), optimizer=pskv.SGD(lr=1e-4, momentum=0.9))
-    kv.init(["count", "empty"], [np.zeros(3, np.int64), np.zeros(0)], optimizer=pskv.Add())
-    kv.init_table("adam", 5, init="normal", std=0.1, seed=3, optimizer=adam)
-    kv.init_table("rowwise", 3, optimizer=pskv.RowwiseAdagrad(initial_accumulator_value=0.5))
-
-
-def train(kv, steps):
-    for _ in range(steps):
-        step = kv.version("w")
-        random = np.random.default_rng([step, kv.rank])
-        kv.push("w", random.normal(size=(300, 7)).astype(np.float32), weight=1 + kv.rank)
-        kv.push("half", random.normal(size=900).astype(np.float16))
-        kv.push(["count", "empty"], [np.ones(3, np.int64), np.zeros(0)])
-        for table, dim in ("adam", 5), ("rowwise", 3):
-            kv.pull_rows(table, [1000 + step])
-            ids = random.choice(IDS, 4)
-            kv.push_rows(table, ids, random.normal(size=(4, dim)).astype(np.float32))
-        # Set for the next step, so that at a save no push has carried it yet.
-        kv.set_lr(0.01 / (2 + step), keys=["w", "adam"])
-
-
-def everything(kv):
-    dense = kv.pull(["w", "half", "count", "empty"])
-    rows = [kv.pull_rows(table, IDS) for table in ("adam", "rowwise")]
-    return [*dense, *rows, [kv.version(key) for key in ("w", "empty", "adam")]]
+from checkpoints import declare, everything, train
 
 
 @pytest.mark.sanitize

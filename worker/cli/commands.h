@@ -7,3 +7,4 @@
 pskv_status pskv_command_train(pskv_arguments *arguments, pskv_error *error);
 pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error);
 pskv_status pskv_command_shard(pskv_arguments *arguments, pskv_error *error);
+pskv_status pskv_command_checkpoint(pskv_arguments *arguments, pskv_error *error);

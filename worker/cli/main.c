@@ -1,5 +1,6 @@
 /* pskv-worker: chooses a command and reports how it ended. */
 #include <errno.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -17,13 +18,14 @@ static const struct {
     {"train", pskv_command_train, "train a built-in model, as one worker of a job"},
     {"bench", pskv_command_bench, "time pushes and pulls, as one worker of a job"},
     {"shard", pskv_command_shard, "write one shard of a dataset to standard output"},
+    {"checkpoint", pskv_command_checkpoint, "inspect, verify or export a checkpoint"},
 };
 
 static void print_usage(FILE *to)
 {
     fputs("Usage: pskv-worker COMMAND [FLAGS]\n\nCommands:\n", to);
     for (size_t i = 0; i < PSKV_COUNT(commands); i++)
-        fprintf(to, "  %s  %s\n", commands[i].name, commands[i].summary);
+        fprintf(to, "  %-10s  %s\n", commands[i].name, commands[i].summary);
     fputs("\n`pskv-worker COMMAND --help` lists a command's flags; --version prints the version.\n",
           to);
 }
@@ -57,6 +59,8 @@ int main(int argc, char **argv)
         print_usage(stderr);
         return 2;
     }
+    /* A write past `ulimit -f` should fail with a message, like any other. */
+    signal(SIGXFSZ, SIG_IGN);
     pskv_arguments arguments = {.count = argc - 2, .words = argv + 2};
     pskv_error error = {0};
     pskv_status status = run(argv[1], &arguments, &error);

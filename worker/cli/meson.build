@@ -8,8 +8,10 @@ cli_models = declare_dependency(
 
 cli_sources = files(
   'bench.c',
+  'checkpoint.c',
   'course.c',
   'examples.c',
+  'export.c',
   'job.c',
   'main.c',
   'model_file.c',

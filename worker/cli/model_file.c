@@ -1,12 +1,8 @@
 #include "worker/cli/model_file.h"
 
-#include <endian.h>
-#include <jansson.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/checkpoint/safetensors.h"
 #include "common/text.h"
 #include "worker/cli/output.h"
 
@@ -24,27 +20,17 @@ static char *list_classes(const pskv_schema *schema)
     return text;
 }
 
-/* The caller frees the text. */
-static char *make_header(const pskv_parameter *tensors, size_t count, const pskv_schema *schema)
+static pskv_buffer *make_header(const pskv_parameter *tensors, size_t count,
+                                const pskv_schema *schema)
 {
+    pskv_safetensors header = {0};
     char *classes = list_classes(schema);
-    json_t *header = json_pack("{s{ss}}", "__metadata__", "classes", classes);
+    pskv_safetensors_add_metadata(&header, "classes", classes);
     free(classes);
-    json_int_t begin = 0;
-    for (const pskv_parameter *tensor = tensors; tensor < tensors + count; tensor++) {
-        json_t *shape = json_array();
-        for (uint32_t i = 0; i < tensor->ndim; i++)
-            json_array_append_new(shape, json_integer((json_int_t)tensor->shape[i]));
-        json_int_t end = begin + (json_int_t)(tensor->count * sizeof(float));
-        json_object_set_new(
-            header, tensor->key,
-            json_pack("{ss so s[II]}", "dtype", "F32", "shape", shape, "data_offsets", begin, end));
-        begin = end;
-    }
-    char *text = json_dumps(header, JSON_COMPACT);
-    json_decref(header);
-    PSKV_ASSERT(text);
-    return text;
+    for (const pskv_parameter *tensor = tensors; tensor < tensors + count; tensor++)
+        pskv_safetensors_add(&header, tensor->key, "F32", tensor->shape, tensor->ndim,
+                             tensor->count * sizeof(float));
+    return pskv_safetensors_finish(&header);
 }
 
 pskv_status pskv_model_file_write(const char *path, const pskv_network *network,
@@ -63,12 +49,9 @@ pskv_status pskv_model_file_write(const char *path, const pskv_network *network,
     pskv_status status = pskv_output_open(path, &file, error);
     if (status != PSKV_OK)
         return status;
-    char *header = make_header(tensors, count, schema);
-    size_t padded = (strlen(header) + 7) / 8 * 8;
-    uint64_t length = htole64(padded);
-    fwrite(&length, sizeof length, 1, file);
-    fprintf(file, "%-*s", (int)padded, header);
-    free(header);
+    pskv_buffer *header = make_header(tensors, count, schema);
+    fwrite(header->data, 1, header->size, file);
+    pskv_buffer_unref(header);
     for (size_t i = 0; i < count; i++)
         fwrite(tensors[i].value, sizeof(float), tensors[i].count, file);
     return pskv_output_close(path, file, error);

@@ -107,10 +107,9 @@ pskv_status pskv_perform_restore(pskv_store *store, const char *directory,
                                  size_t num_job_keys, pskv_buffer **states, pskv_error *error)
 {
     pskv_path path;
-    bool found;
-    pskv_status status = pskv_directory_newest(directory, &path, &found, error);
-    if (status == PSKV_OK && !found && !options->missing_ok)
-        return pskv_fail(error, PSKV_ERR_DATA, "there is no checkpoint in %s", directory);
+    bool found = true;
+    pskv_status status =
+        pskv_directory_newest(directory, &path, options->missing_ok ? &found : NULL, error);
     if (status != PSKV_OK || !found) {
         *states = pskv_gather_pack(NULL, 0);
         return status;
@@ -120,6 +119,8 @@ pskv_status pskv_perform_restore(pskv_store *store, const char *directory,
     status = pskv_checkpoint_open(&path, true, &checkpoint, error);
     if (status == PSKV_OK)
         status = match_keys(&checkpoint, job_keys, num_job_keys, options->partial, error);
+    else
+        pskv_directory_suggest_older(&path, error);
     if (status == PSKV_OK)
         status = pskv_checkpoint_states(&checkpoint, &saved_states, error);
     if (status == PSKV_OK && !(*states = pskv_gather_pack(saved_states, checkpoint.num_workers)))

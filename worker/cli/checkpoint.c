@@ -1,0 +1,188 @@
+/* pskv-worker checkpoint: looking at a checkpoint, with no job. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/optimizer.h"
+#include "worker/cli/commands.h"
+#include "worker/cli/export.h"
+
+static const char usage[] =
+    "Usage: pskv-worker checkpoint inspect DIR\n"
+    "       pskv-worker checkpoint verify DIR\n"
+    "       pskv-worker checkpoint export DIR FILE [KEY...]\n\n"
+    "DIR is a checkpoint, or a directory of them, whose newest is meant.\n\n"
+    "  inspect  lists the keys and the sizes of the workers' states\n"
+    "  verify   checks every byte against its checksum\n"
+    "  export   verifies, and writes the values of all keys, or of those named, to one\n"
+    "           safetensors file; - is standard output. A table becomes NAME.ids and NAME.rows\n";
+
+static const char *plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
+static pskv_phrase phrase_size(const pskv_checkpoint *checkpoint)
+{
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i <= checkpoint->num_parts; i++)
+        bytes += checkpoint->files[i].digest.bytes;
+    return pskv_phrase_bytes(bytes);
+}
+
+static void print_key(const pskv_checkpoint *checkpoint, size_t number)
+{
+    const pskv_saved_key *key = &checkpoint->keys[number];
+    const pskv_key_spec *spec = &key->spec;
+    uint64_t rows[] = {pskv_checkpoint_count(checkpoint, number), spec->count};
+    printf("%s %s: %s %s, version %" PRIu64, spec->table ? "table" : "key",
+           pskv_quote(spec->name).text, pskv_dtype_name(spec->dtype),
+           pskv_phrase_shape(spec->table ? rows : spec->shape, spec->table ? 2 : spec->ndim).text,
+           key->version);
+    if (spec->optimizer.rule != PSKV_RULE_NONE)
+        printf(", %s", pskv_optimizer_describe(&spec->optimizer).text);
+    putchar('\n');
+}
+
+static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
+                           pskv_error *error)
+{
+    (void)rest;
+    pskv_bytes *states;
+    pskv_status status = pskv_checkpoint_states(checkpoint, &states, error);
+    if (status != PSKV_OK)
+        return status;
+    printf("%s: %s, saved at %s by %u worker%s and %u server%s\n", checkpoint->path.text,
+           phrase_size(checkpoint).text, checkpoint->created, checkpoint->num_workers,
+           plural(checkpoint->num_workers), checkpoint->num_parts, plural(checkpoint->num_parts));
+    for (size_t key = 0; key < checkpoint->num_keys; key++)
+        print_key(checkpoint, key);
+    for (uint32_t rank = 0; rank < checkpoint->num_workers; rank++)
+        if (states[rank].data)
+            printf("worker %u: %s of state\n", rank, pskv_phrase_bytes(states[rank].size).text);
+        else
+            printf("worker %u: was in a barrier, or had closed\n", rank);
+    free(states);
+    return PSKV_OK;
+}
+
+static pskv_status verify(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
+                          pskv_error *error)
+{
+    (void)rest;
+    pskv_bytes *states;
+    pskv_status status = pskv_checkpoint_states(checkpoint, &states, error);
+    if (status != PSKV_OK)
+        return status;
+    free(states);
+    printf("%s is whole: %zu key%s, %s\n", checkpoint->path.text, checkpoint->num_keys,
+           plural(checkpoint->num_keys), phrase_size(checkpoint).text);
+    return PSKV_OK;
+}
+
+static bool lies_in(const pskv_checkpoint *checkpoint, const char *path)
+{
+    pskv_path parent = pskv_path_join(path[0] == '/' ? "" : ".", path);
+    strrchr(parent.text, '/')[1] = '\0';
+    struct stat a, b;
+    return stat(parent.text, &a) == 0 && stat(checkpoint->path.text, &b) == 0 &&
+           a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+}
+
+/* A draft must not exist yet, and is made durable. */
+static pskv_status export_to(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
+                             const char *path, bool draft, pskv_error *error)
+{
+    const char *shown = rest->words[0];
+    FILE *file = fopen(path, draft ? "wbxe" : "wbe");
+    if (!file)
+        return pskv_file_fail("write", shown, error);
+    pskv_status status =
+        pskv_export_write(checkpoint, rest->words + 1, (size_t)rest->count - 1, file, shown, error);
+    if (status == PSKV_OK && (fflush(file) != 0 || (draft && fsync(fileno(file)) != 0)))
+        status = pskv_file_fail("write", shown, error);
+    if (fclose(file) != 0 && status == PSKV_OK)
+        status = pskv_file_fail("write", shown, error);
+    return status;
+}
+
+/* A file is replaced only by a whole one. */
+static pskv_status export(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
+                          pskv_error *error)
+{
+    const char *path = rest->words[0];
+    if (strcmp(path, "-") == 0 && isatty(STDOUT_FILENO))
+        return pskv_fail(error, PSKV_ERR_CONFIG, "standard output is a terminal: name a file");
+    if (strcmp(path, "-") == 0)
+        return pskv_export_write(checkpoint, rest->words + 1, (size_t)rest->count - 1, stdout,
+                                 "to standard output", error);
+    struct stat facts;
+    if (stat(path, &facts) == 0 && !S_ISREG(facts.st_mode))
+        return export_to(checkpoint, rest, path, false, error);
+    char target[PATH_MAX], draft[PATH_MAX + 32];
+    if (!realpath(path, target))
+        pskv_text_copy(target, sizeof target, path);
+    if (lies_in(checkpoint, target))
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "%s is inside the checkpoint, which later saves remove: export elsewhere",
+                         path);
+    snprintf(draft, sizeof draft, "%s.%d.partial", target, (int)getpid());
+    pskv_status status = export_to(checkpoint, rest, draft, true, error);
+    if (status == PSKV_OK && rename(draft, target) != 0)
+        status = pskv_file_fail("write", path, error);
+    if (status != PSKV_OK)
+        unlink(draft);
+    return status;
+}
+
+typedef struct action {
+    const char *name, *operands;
+    bool verifies, takes_more;
+    pskv_status (*run)(const pskv_checkpoint *, const pskv_arguments *rest, pskv_error *);
+} action;
+
+static const action actions[] = {
+    {"inspect", "DIR", false, false, inspect},
+    {"verify", "DIR", true, false, verify},
+    {"export", "DIR FILE [KEY...]", true, true, export},
+};
+
+static pskv_status run(const action *chosen, const pskv_arguments *arguments, pskv_error *error)
+{
+    pskv_arguments rest = {.count = arguments->count - 2, .words = arguments->words + 2};
+    if (chosen->takes_more ? rest.count < 1 : rest.count != 0)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "expected: checkpoint %s %s", chosen->name,
+                         chosen->operands);
+    pskv_path path;
+    pskv_status status = pskv_directory_newest(arguments->words[1], &path, NULL, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_checkpoint checkpoint;
+    status = pskv_checkpoint_open(&path, chosen->verifies, &checkpoint, error);
+    if (status == PSKV_OK)
+        status = chosen->run(&checkpoint, &rest, error);
+    else
+        pskv_directory_suggest_older(&path, error);
+    pskv_checkpoint_close(&checkpoint);
+    return status;
+}
+
+pskv_status pskv_command_checkpoint(pskv_arguments *arguments, pskv_error *error)
+{
+    pskv_status status = pskv_options_parse(&(pskv_option){0}, 0, arguments, NULL, error);
+    if (status != PSKV_OK)
+        return status;
+    if (arguments->help) {
+        fputs(usage, stdout);
+        return PSKV_OK;
+    }
+    for (size_t i = 0; i < PSKV_COUNT(actions) && arguments->count > 0; i++)
+        if (strcmp(arguments->words[0], actions[i].name) == 0)
+            return run(&actions[i], arguments, error);
+    return pskv_fail(error, PSKV_ERR_CONFIG,
+                     "expected inspect, verify or export after \"checkpoint\": --help says more");
+}
