@@ -11,6 +11,8 @@ struct pskv_buffer {
     atomic_uint references;
     /* The memory is scarce (a peer's shared memory): copy it rather than keep it for long. */
     bool transient;
+    /* It came from a peer, and whoever holds the only reference may overwrite it. */
+    bool writable;
     uint8_t *data;
     size_t size;
     /* Frees the buffer after its last reference, on whichever thread dropped it. */

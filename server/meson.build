@@ -1,4 +1,5 @@
 server_core_sources = files(
+  'echo.c',
   'errand.c',
   'image.c',
   'keys.c',

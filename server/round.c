@@ -72,7 +72,8 @@ static void start_task(pskv_partition *partition, pskv_round *round, pskv_task t
         if (seat->state != PSKV_SEAT_HELD)
             continue;
         seat->state = PSKV_SEAT_SUMMING;
-        round->terms[num_terms++] = (pskv_term){seat->bytes.data, seat->weight, seat->bytes.size};
+        round->terms[num_terms++] =
+            (pskv_term){.data = seat->bytes.data, .weight = seat->weight, .size = seat->bytes.size};
         bytes += seat->bytes.size;
     }
     round->num_held -= (uint32_t)num_terms;
@@ -255,6 +256,7 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
     task.value = chunk->value->data;
     task.output = (round->output ? round->output : chunk->value)->data;
     start_task(partition, round, task);
+    pskv_echo_offer(round);
 }
 
 /* Returns whether it applied the round. */
@@ -333,6 +335,7 @@ static void finish_update(pskv_partition *partition, pskv_round *round)
             spent = old;
         }
         count_update(partition, round, round->task.optimizer);
+        pskv_echo_keep(round);
         complete(partition, round, 0);
     }
     pskv_buffer_unref(spent);
@@ -358,6 +361,7 @@ void pskv_round_clear_all(pskv_partition *partition)
         for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
             pskv_slice_drop(&round->seats[rank].bytes);
             pskv_slice_drop(&round->seats[rank].optimizer);
+            pskv_buffer_unref(round->seats[rank].echo);
         }
         pskv_buffer_unref(round->partial);
         pskv_buffer_unref(round->output);

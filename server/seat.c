@@ -44,6 +44,8 @@ static void vacate_reader(pskv_partition *partition, pskv_round *round, pskv_sea
     set_receipted(round, seat, true);
     if (seat->bytes.owner)
         pskv_seat_drop_bytes(partition, seat);
+    pskv_buffer_unref(seat->echo);
+    seat->echo = NULL;
     seat->state = PSKV_SEAT_EMPTY;
     round->num_readers--;
 }
@@ -234,7 +236,6 @@ void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
 {
     if (round->num_readers == 0)
         return;
-    pskv_buffer *value = round->chunk->value;
     uint64_t furthest = furthest_reader(partition, round);
     uint32_t reads_rows = PSKV_NO_RANK;
     for (uint32_t rank = 0; rank < partition->config.num_workers && round->num_readers; rank++) {
@@ -242,6 +243,7 @@ void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
         bool pull = seat->flags & PSKV_PIECE_PULL;
         if (seat->state != PSKV_SEAT_READING || (pull && seat->pushes > furthest))
             continue;
+        pskv_buffer *value = seat->echo ? seat->echo : round->chunk->value;
         if (seat->bytes.size == 0)
             pskv_seat_answer(partition, round, rank,
                              pull && value ? pskv_slice_of(value) : (pskv_slice){0}, 0);

@@ -78,6 +78,7 @@ typedef struct pskv_seat {
     double weight;
     pskv_slice bytes;
     pskv_slice optimizer; /* a pskv_optimizer, or empty */
+    pskv_buffer *echo;    /* a copy of the value to answer with, or NULL */
 } pskv_seat;
 
 static inline bool pskv_seat_has_pushed(const pskv_seat *seat)
@@ -239,6 +240,12 @@ void pskv_seat_answer(pskv_partition *partition, pskv_round *round, uint32_t ran
 /* Returns whether all that were owed could be sent. */
 bool pskv_seat_send_receipts(pskv_partition *partition, pskv_round *round, bool only_prompt);
 void pskv_seat_drop_bytes(pskv_partition *partition, pskv_seat *seat);
+
+/* echo.c: answering in the buffers that the pushes came in. */
+/* Names the buffers that the round's update, which has not run yet, may overwrite. */
+void pskv_echo_offer(pskv_round *round);
+/* After an update that succeeded, gives its pullers their echoes. */
+void pskv_echo_keep(pskv_round *round);
 
 /* round.c: combining pushes. */
 pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, uint32_t number);

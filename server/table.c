@@ -82,8 +82,8 @@ uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_c
     }
     pskv_table_chunk *table = chunk->table;
     table->init_serial = request->piece.serial;
-    grant(partition, table, &(pskv_term){request->bytes.data, 0, request->bytes.size}, 1,
-          record_bytes, NULL);
+    grant(partition, table, &(pskv_term){.data = request->bytes.data, .size = request->bytes.size},
+          1, record_bytes, NULL);
     pskv_sparse_set(table->rows, request->bytes.data, request->bytes.size / record_bytes);
     table->init_flags = pskv_table_settle(partition, key, table) ? PSKV_PIECE_FULL : 0;
     return table->init_flags;
@@ -93,7 +93,7 @@ bool pskv_table_load(pskv_partition *partition, pskv_stored_key *key, pskv_table
                      const uint8_t *records, size_t size)
 {
     size_t record_bytes = pskv_row_store_saved_bytes(table->rows);
-    grant(partition, table, &(pskv_term){records, 0, size}, 1, record_bytes, NULL);
+    grant(partition, table, &(pskv_term){.data = records, .size = size}, 1, record_bytes, NULL);
     for (size_t offset = 0; offset < size; offset += record_bytes)
         pskv_row_store_put(table->rows, records + offset);
     return pskv_table_settle(partition, key, table);
@@ -172,7 +172,7 @@ void pskv_table_start_read(pskv_partition *partition, pskv_round *round, uint32_
         .ids = pskv_slice_ref(seat->bytes),
         .output = round->output->data,
     };
-    grant(partition, table, &(pskv_term){seat->bytes.data, 0, seat->bytes.size}, 1,
+    grant(partition, table, &(pskv_term){.data = seat->bytes.data, .size = seat->bytes.size}, 1,
           sizeof(uint64_t), NULL);
     round->busy = true;
     STAILQ_INSERT_TAIL(&partition->tasks, &round->task, link);

@@ -17,8 +17,17 @@ static bool is_finite(const pskv_sum *sum)
     return isfinite(largest);
 }
 
+/* Only now have the messages that brought the pushes been freed, or been kept by somebody. */
+static void strike_shared_echoes(const pskv_task *task)
+{
+    for (size_t i = 0; task->echoing && i < task->sum.num_terms; i++)
+        if (task->echoing[i].echo && pskv_buffer_is_shared(task->echoing[i].echo))
+            task->echoing[i].echo = NULL;
+}
+
 static pskv_task_result update(const pskv_task *task)
 {
+    strike_shared_echoes(task);
     if (task->vet && !is_finite(&task->sum))
         return PSKV_TASK_NONFINITE;
     return pskv_update_apply(&task->sum, task->total_weight, task->optimizer, task->state,

@@ -35,6 +35,7 @@ typedef struct pskv_task {
     pskv_update_state *state;
     const void *value;
     void *output;
+    pskv_term *echoing; /* the sum's terms, if any has an echo; the task strikes out unused ones */
     pskv_row_store *rows;
     pskv_slice ids;
     struct pskv_image_job *job;

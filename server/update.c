@@ -1,6 +1,7 @@
 #include "server/update.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/error.h"
 #include "common/memory.h"
@@ -26,6 +27,7 @@ typedef struct update {
     const pskv_update_state *state;
     const void *value;
     void *new_value;
+    const pskv_term *first_echo; /* or NULL */
 } update;
 
 /* Not by an initialiser, which would clear the scratch space on every call. */
@@ -108,15 +110,28 @@ static void prepare_block(block *b, const update *u, void *out)
         pskv_kernels_clamp(kernels, b->wide, out, out, u->clip, b->count);
 }
 
+/* Copies the block's new value to the echoes from `term` on. */
+static void echo_block(const block *b, const pskv_term *term, const void *new_value)
+{
+    for (; term < b->sum->terms + b->sum->num_terms; term++)
+        if (term->echo)
+            memcpy(block_of(b, term->echo->data, b->sum->dtype), new_value,
+                   b->count * pskv_dtype_size(b->sum->dtype));
+}
+
+/* Where answers come from echoes, the value itself is only stored, and need not pass the cache. */
 static void replace_block(block *b, const update *u)
 {
-    void *new_value = block_of(b, u->new_value, b->sum->dtype);
-    if (b->sum->dtype == b->wide) {
-        prepare_block(b, u, new_value);
+    pskv_dtype dtype = b->sum->dtype;
+    void *new_value = block_of(b, u->new_value, dtype);
+    void *result = u->first_echo ? block_of(b, u->first_echo->echo->data, dtype) : new_value;
+    prepare_block(b, u, dtype == b->wide ? result : b->total);
+    if (dtype != b->wide)
+        pskv_kernels_narrow(b->sum->kernels, dtype, result, b->total, b->count);
+    if (!u->first_echo)
         return;
-    }
-    prepare_block(b, u, b->total);
-    pskv_kernels_narrow(b->sum->kernels, b->sum->dtype, new_value, b->total, b->count);
+    echo_block(b, u->first_echo + 1, result);
+    pskv_kernels_stream(b->sum->kernels, new_value, result, b->count * pskv_dtype_size(dtype));
 }
 
 static void advance_block(block *b, const update *u)
@@ -140,6 +155,8 @@ static void advance_block(block *b, const update *u)
     if (master)
         pskv_kernels_narrow(kernels, b->sum->dtype, block_of(b, u->new_value, b->sum->dtype),
                             arrays.new_weights, b->count);
+    if (u->first_echo)
+        echo_block(b, u->first_echo, block_of(b, u->new_value, b->sum->dtype));
 }
 
 /* Frees the arrays of `state` that `kept` does not also have. */
@@ -204,10 +221,19 @@ static bool ready_state(pskv_update_state *state, const pskv_sum *sum,
     return true;
 }
 
+static const pskv_term *first_echo(const pskv_sum *sum)
+{
+    for (size_t i = 0; i < sum->num_terms; i++)
+        if (sum->terms[i].echo)
+            return &sum->terms[i];
+    return NULL;
+}
+
 bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
                        pskv_update_state *state, const void *value, void *new_value)
 {
     if (sum->weighted && total_weight == 0) {
+        PSKV_ASSERT(!first_echo(sum));
         pskv_kernels_copy(sum->kernels, new_value, value, sum->count * pskv_dtype_size(sum->dtype));
         return true;
     }
@@ -223,6 +249,7 @@ bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_opti
         .state = state,
         .value = value,
         .new_value = new_value,
+        .first_echo = first_echo(sum),
     };
     block b;
     for (block_start(&b, sum); block_next(&b);) {
@@ -231,5 +258,7 @@ bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_opti
         else
             advance_block(&b, &u);
     }
+    if (u.first_echo)
+        pskv_kernels_settle();
     return true;
 }

@@ -4,12 +4,15 @@
 
 #include <stdbool.h>
 
+#include "common/buffer.h"
 #include "common/tensor/kernels.h"
 
 typedef struct pskv_term {
     const void *data; /* in the key's dtype; need not be aligned */
     double weight;    /* ignored unless the sum is weighted */
     size_t size;      /* of a table's records, in bytes */
+    /* The buffer that `data` fills, if an update is to leave the new value there too; or NULL. */
+    pskv_buffer *echo;
 } pskv_term;
 
 /* `partial`, then each term in order. The bits do not depend on how the terms were divided
@@ -38,8 +41,9 @@ void pskv_update_fold(const pskv_sum *sum, void *partial);
 
 /* Divides a weighted sum by `total_weight`, applies the rule to `value` and writes the outcome to
  * `new_value`, which may be the same memory as it or as a term. A total weight of 0 only copies the
- * value. A rule other than the state's starts afresh, from the master weights if both keep them.
- * Returns false, with value and state unchanged, when memory for the state is refused. */
+ * value, and takes no echo. A rule other than the state's starts afresh, from the master weights if
+ * both keep them. Returns false, with value and state unchanged, when memory for the state is
+ * refused. */
 bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
                        pskv_update_state *state, const void *value, void *new_value);
 

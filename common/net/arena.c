@@ -33,6 +33,8 @@ typedef struct received {
     pskv_buffer buffer;
     pskv_arena *arena;
     uint32_t block;
+    bool is_peers;           /* the run is in the peer's half */
+    _Atomic uint32_t *claim; /* to clear on release; NULL once the run has been returned */
 } received;
 
 static size_t blocks_for(size_t bytes)
@@ -133,24 +135,42 @@ uint8_t *pskv_arena_claim(pskv_arena *arena, size_t size, uint32_t *block)
 static void release_received(pskv_buffer *buffer)
 {
     received *own = (received *)buffer;
-    atomic_store_explicit(&own->arena->in.claimed[own->block], 0, memory_order_release);
+    if (own->claim)
+        atomic_store_explicit(own->claim, 0, memory_order_release);
     pskv_arena_close(own->arena);
     free(own);
 }
 
-pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, size_t size)
+pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, size_t size, bool returned)
 {
+    const direction *half = returned ? &arena->out : &arena->in;
     if (block >= arena->blocks || size == 0 || size > (arena->blocks - block) * PSKV_BLOCK_BYTES ||
-        !atomic_load_explicit(&arena->in.claimed[block], memory_order_acquire))
+        !atomic_load_explicit(&half->claimed[block], memory_order_acquire))
         return NULL;
     atomic_fetch_add_explicit(&arena->references, 1, memory_order_relaxed);
     received *own = pskv_memory_new(1, sizeof *own);
     own->arena = arena;
     own->block = block;
+    own->is_peers = !returned;
+    own->claim = &half->claimed[block];
     own->buffer = (pskv_buffer){.references = 1,
                                 .transient = true,
-                                .data = arena->in.data + block * PSKV_BLOCK_BYTES,
+                                .writable = true,
+                                .data = half->data + block * PSKV_BLOCK_BYTES,
                                 .size = size,
                                 .release = release_received};
     return &own->buffer;
+}
+
+bool pskv_arena_return(pskv_arena *arena, pskv_slice bytes, uint32_t *block)
+{
+    if (!bytes.owner || bytes.owner->release != release_received)
+        return false;
+    received *own = (received *)bytes.owner;
+    if (own->arena != arena || !own->is_peers || !own->claim || bytes.data != own->buffer.data ||
+        pskv_buffer_is_shared(&own->buffer))
+        return false;
+    own->claim = NULL;
+    *block = own->block;
+    return true;
 }

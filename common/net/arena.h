@@ -20,5 +20,8 @@ void pskv_arena_close(pskv_arena *arena);
 /* The lowest free run that holds `size` bytes, now the receiver's to free; NULL if none is. */
 uint8_t *pskv_arena_claim(pskv_arena *arena, size_t size, uint32_t *block);
 /* A run that the peer has filled, as a transient buffer whose release, on any thread, frees it.
- * NULL if it is not inside the arena, or is not claimed. */
-pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, size_t size);
+ * A `returned` one is this side's own. NULL if it is not inside the arena, or is not claimed. */
+pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, size_t size, bool returned);
+/* If `bytes` start a run that came from the peer, and are its last reference, leaves the freeing
+ * of the run to the peer, who must be told its `block`. The caller may then only drop `bytes`. */
+bool pskv_arena_return(pskv_arena *arena, pskv_slice bytes, uint32_t *block);

@@ -10,7 +10,8 @@
 typedef enum carriage {
     JOINED,   /* after the header, in its frame */
     SEPARATE, /* in a second frame */
-    SHARED
+    SHARED,   /* in the sender's half of the arena */
+    RETURNED  /* in the run that the receiver had sent */
 } carriage;
 
 typedef struct prefix {
@@ -49,7 +50,7 @@ static size_t tag_offset(const prefix *record)
 
 static bool seals_payload(const pskv_session *session, const prefix *record)
 {
-    return session->info.encrypted && record->type == PSKV_FRAME_DATA && record->carriage != SHARED;
+    return session->info.encrypted && record->type == PSKV_FRAME_DATA && record->carriage < SHARED;
 }
 
 bool pskv_record_route(pskv_session *session)
@@ -112,12 +113,17 @@ static prefix plan(pskv_session *session, pskv_frame_type type, const pskv_messa
                      .payload_bytes = (uint32_t)size};
     if (!session->arena || type != PSKV_FRAME_DATA || size < MIN_SHARED_BYTES)
         return record;
-    uint8_t *room = pskv_arena_claim(session->arena, size, &record.block);
-    if (room) {
+    if (message->num_parts == 1 &&
+        pskv_arena_return(session->arena, message->parts[0], &record.block)) {
+        record.carriage = RETURNED;
+    } else {
+        uint8_t *room = pskv_arena_claim(session->arena, size, &record.block);
+        if (!room)
+            return record;
         record.carriage = SHARED;
         gather(session, &record, message, room);
-        session->node->counters.shared_bytes += size;
     }
+    session->node->counters.shared_bytes += size;
     return record;
 }
 
@@ -163,7 +169,7 @@ bool pskv_record_send(pskv_session *session, pskv_frame_type type, const pskv_me
 /* The prefix is not yet known to be true, but nothing is read or allocated beyond the frames. */
 static bool fits(const pskv_session *session, const prefix *record, zmq_msg_t *frames, size_t count)
 {
-    if (record->carriage > SHARED || record->renews > 1 ||
+    if (record->carriage > RETURNED || record->renews > 1 ||
         record->header_bytes > PSKV_MAX_HEADER_BYTES ||
         record->payload_bytes > PSKV_MAX_PAYLOAD_BYTES ||
         zmq_msg_size(&frames[0]) != tag_offset(record) + pskv_seal_tag_bytes(&session->receiving))
@@ -204,7 +210,8 @@ static pskv_buffer *find_payload(pskv_session *session, const prefix *record, zm
         return pskv_buffer_ref(copy);
     if (record->carriage == SEPARATE)
         return pskv_heap_adopt(&session->node->heap, &frames[1]);
-    pskv_buffer *run = pskv_arena_receive(session->arena, record->block, record->payload_bytes);
+    pskv_buffer *run = pskv_arena_receive(session->arena, record->block, record->payload_bytes,
+                                          record->carriage == RETURNED);
     if (run)
         session->node->counters.shared_bytes += run->size;
     return run;

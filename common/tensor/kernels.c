@@ -11,6 +11,7 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <xmmintrin.h>
 
 static bool runs_avx2(void)
 {
@@ -77,6 +78,18 @@ void pskv_kernels_copy(const pskv_kernels *kernels, void *to, const void *from, 
 {
     if (size && to != from)
         kernels->copy(to, from, size);
+}
+
+void pskv_kernels_stream(const pskv_kernels *kernels, void *to, const void *from, size_t size)
+{
+    kernels->stream(to, from, size);
+}
+
+void pskv_kernels_settle(void)
+{
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
 }
 
 void pskv_kernels_widen(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,

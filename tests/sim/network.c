@@ -65,6 +65,7 @@ static pskv_message *copy_of(sim_network *network, const pskv_message *message)
     pskv_buffer *header = pskv_buffer_copy(message->header.data, message->header.size);
     pskv_buffer *payload = pskv_buffer_small(message->payload_bytes);
     payload->transient = chance(network, 0.5);
+    payload->writable = true;
     uint8_t *to = payload->data;
     for (size_t i = 0; i < message->num_parts; i++)
         to = mempcpy(to, message->parts[i].data, message->parts[i].size);

@@ -126,7 +126,9 @@ static void copy_touches_exactly_its_bytes(void)
             memset(to, 0, sizeof to);
             memset(expected, 0, sizeof expected);
             memcpy(expected + target, from + source, size);
-            pskv_kernels_copy(set, to + target, from + source, size);
+            (round % 2 ? pskv_kernels_copy : pskv_kernels_stream)(set, to + target, from + source,
+                                                                  size);
+            pskv_kernels_settle();
             CU_ASSERT_FATAL(memcmp(to, expected, sizeof to) == 0);
         }
     }

@@ -71,7 +71,7 @@ static void the_arena_agrees_with_a_model_under_any_order_of_release(void)
         if (!room)
             continue;
         memset(room, (uint8_t)size, size);
-        pskv_buffer *buffer = pskv_arena_receive(receiver, block, size);
+        pskv_buffer *buffer = pskv_arena_receive(receiver, block, size, false);
         CU_ASSERT_FATAL(buffer && buffer->transient);
         for (size_t i = 0; i < blocks; i++)
             holders[block + i] = buffer;
@@ -95,13 +95,13 @@ static void the_arena_takes_nothing_on_trust(void)
     pskv_arena *sender = pskv_arena_map(file, BLOCKS, true);
     pskv_arena *receiver = pskv_arena_map(file, BLOCKS, false);
     uint32_t block;
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 0, 1));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 0, 1, false));
     CU_ASSERT_PTR_NULL(pskv_arena_claim(sender, BLOCKS * PSKV_BLOCK_BYTES + 1, &block));
     CU_ASSERT(pskv_arena_claim(sender, 1, &block) && pskv_arena_claim(sender, 1, &block));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 1, (BLOCKS - 1) * PSKV_BLOCK_BYTES + 1));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, BLOCKS, 1));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, UINT32_MAX, 1));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, 1));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 1, (BLOCKS - 1) * PSKV_BLOCK_BYTES + 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, BLOCKS, 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, UINT32_MAX, 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, 1, false));
     pskv_arena_close(sender);
     pskv_arena_close(receiver);
     close(unsealed);
@@ -174,6 +174,42 @@ static void a_full_arena_falls_back_to_the_link_and_recovers(void)
     CU_ASSERT_EQUAL(count_mappings(), 0);
 }
 
+/* Sends the payload of `message` back to where it came from, and returns what arrives there. */
+static pskv_message *send_back(rig_side *from, rig_side *to, pskv_message *message)
+{
+    pskv_net_send(from->net, from->peer, message);
+    return rig_take(to);
+}
+
+static void a_run_goes_back_to_its_sender_unless_somebody_else_reads_it(void)
+{
+    rig_side *listener = rig_listen(sharing), *dialer = rig_join(sharing, listener, listener->port);
+    /* With the listener's half full, only the dialler's own run can carry the reply. */
+    pskv_message *filler = pass(listener, dialer, 0, MIB, true);
+    pskv_message *back = send_back(listener, dialer, pass(dialer, listener, 1, MIB, true));
+    CU_ASSERT(rig_is_message(back, 1, MIB) && back->parts[0].owner->transient);
+    pskv_message_free(pass(dialer, listener, 2, MIB, false));
+    CU_ASSERT(rig_is_message(back, 1, MIB));
+    pskv_message_free(back);
+
+    pskv_message *request = pass(dialer, listener, 3, MIB, true);
+    pskv_message *kept = pskv_message_joined(request);
+    back = send_back(listener, dialer, request);
+    CU_ASSERT(rig_is_message(back, 3, MIB) && !back->parts[0].owner->transient);
+    pskv_message_free(back);
+    pskv_message_free(pass(dialer, listener, 4, MIB, false));
+    pskv_message_free(filler);
+
+    /* A run of an earlier session is copied like any other bytes. */
+    pskv_net_reset(dialer->net, 1);
+    RIG_UNTIL(listener->ups == 2 && dialer->ups == 2);
+    back = send_back(listener, dialer, kept);
+    CU_ASSERT(rig_is_message(back, 3, MIB));
+    pskv_message_free(back);
+    rig_finish();
+    CU_ASSERT_EQUAL(count_mappings(), 0);
+}
+
 static void the_smaller_wish_decides(void)
 {
     const size_t wishes[][2] = {{0, MIB}, {MIB, 0}, {4 * MIB, MIB}, {MIB, 4 * MIB}};
@@ -204,5 +240,6 @@ UNIT_CASES(UNIT_CASE(the_arena_agrees_with_a_model_under_any_order_of_release),
            UNIT_CASE(the_arena_takes_nothing_on_trust),
            UNIT_CASE(only_the_token_opens_a_rendezvous),
            UNIT_CASE(a_full_arena_falls_back_to_the_link_and_recovers),
+           UNIT_CASE(a_run_goes_back_to_its_sender_unless_somebody_else_reads_it),
            UNIT_CASE(the_smaller_wish_decides),
            UNIT_CASE(a_limit_on_file_sizes_only_turns_sharing_off))

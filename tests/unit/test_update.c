@@ -371,6 +371,37 @@ static void compare_with_plain_run(const pskv_kernels *set, pskv_dtype dtype, ps
     odd_free(v.value);
 }
 
+static void echoes_hold_the_bits_of_a_plain_update(void)
+{
+    const pskv_rule rules[] = {PSKV_RULE_NONE, PSKV_RULE_ADD, PSKV_RULE_ADAM};
+    uint64_t seed = 5;
+    for (size_t round = 0; round < 120; round++) {
+        pskv_dtype dtype = PSKV_FLOAT32 + round % 4;
+        size_t count = 1 + pskv_random_below(&seed, 2500), size = count * pskv_dtype_size(dtype);
+        const pskv_optimizer o = round % 3 ? defaults(rules[round % 3]) : (pskv_optimizer){0};
+        contributions c;
+        contribute(&c, dtype, count, fill_wild, &seed);
+        void *value = odd_new(size, &seed), *expected = odd_new(size, &seed);
+        fill_wild(dtype, value, count, &seed);
+        pskv_update_state states[2] = {0};
+        CU_ASSERT(pskv_update_apply(&c.sum, c.total_weight, &o, &states[0], value, expected));
+        pskv_buffer echoes[MAX_TERMS];
+        for (size_t t = 0; t < c.sum.num_terms; t++) {
+            echoes[t] = (pskv_buffer){.data = (uint8_t *)c.terms[t].data, .size = size};
+            c.terms[t].echo = pskv_random_below(&seed, 2) ? &echoes[t] : NULL;
+        }
+        CU_ASSERT(pskv_update_apply(&c.sum, c.total_weight, &o, &states[1], value, value));
+        CU_ASSERT(memcmp(value, expected, size) == 0);
+        for (size_t t = 0; t < c.sum.num_terms; t++)
+            CU_ASSERT(!c.terms[t].echo || memcmp(c.terms[t].data, expected, size) == 0);
+        pskv_update_state_clear(&states[0]);
+        pskv_update_state_clear(&states[1]);
+        odd_free(value);
+        odd_free(expected);
+        release(&c);
+    }
+}
+
 static void bits_do_not_depend_on_set_chunks_or_folds(void)
 {
     uint64_t seed = 4;
@@ -492,6 +523,7 @@ SANITIZER_OPTIONS(__tsan_default_options)
 
 UNIT_CASES(UNIT_CASE(sums_are_exact_in_rank_order), UNIT_CASE(integers_wrap),
            UNIT_CASE(rules_follow_their_formulas),
+           UNIT_CASE(echoes_hold_the_bits_of_a_plain_update),
            UNIT_CASE(bits_do_not_depend_on_set_chunks_or_folds),
            UNIT_CASE(master_weights_gather_small_updates_across_rules),
            UNIT_CASE(a_new_rule_starts_afresh), UNIT_CASE(no_weight_changes_nothing),

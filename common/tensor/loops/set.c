@@ -4,7 +4,7 @@
 #include "common/tensor/half.h"
 #include "common/tensor/loops/loops.h"
 
-#if defined(__F16C__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(PSKV_SET_NEON)
 #include <arm_neon.h>
@@ -150,6 +150,39 @@ static void copy(void *to, const void *from, size_t size)
     copy_line(out + size - LINE_BYTES, in + size - LINE_BYTES);
 }
 
+static inline void stream_line(char *to, const char *from)
+{
+#if defined(__AVX512F__)
+    _mm512_stream_si512((void *)to, _mm512_loadu_si512(from));
+#elif defined(__AVX2__)
+    for (size_t i = 0; i < LINE_BYTES; i += sizeof(__m256i))
+        _mm256_stream_si256((void *)(to + i), _mm256_loadu_si256((const void *)(from + i)));
+#elif defined(__x86_64__)
+    for (size_t i = 0; i < LINE_BYTES; i += sizeof(__m128i))
+        _mm_stream_si128((void *)(to + i), _mm_loadu_si128((const void *)(from + i)));
+#else
+    copy_line(to, from); /* Arm cores notice a run of whole lines by themselves */
+#endif
+}
+
+/* A processor's own prefetching stops at the end of each page. */
+static void stream(void *to, const void *from, size_t size)
+{
+    char *out = to;
+    const char *in = from;
+    size_t done = -(uintptr_t)to % LINE_BYTES;
+    done = done < size ? done : size;
+    if (done > 0)
+        memcpy(out, in, done);
+    for (; done + LINE_BYTES <= size; done += LINE_BYTES) {
+        if (done + PAGE_BYTES < size)
+            __builtin_prefetch(in + done + PAGE_BYTES, 0, 2);
+        stream_line(out + done, in + done);
+    }
+    if (done < size)
+        memcpy(out + done, in + done, size - done);
+}
+
 const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .name = PSKV_SET_NAME,
     .float32 = &PSKV_IN_SET(pskv_float32_),
@@ -164,4 +197,5 @@ const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .max32 = max32,
     .max64 = max64,
     .copy = copy,
+    .stream = stream,
 };

@@ -5,6 +5,8 @@
 
 /* Above this, the kernels' copy is worth its call. */
 #define LARGE_COPY_BYTES 4096
+/* A call that pulls this much would push its first bytes out of the cache with its last. */
+#define UNCACHED_CALL_BYTES ((uint64_t)2 << 20)
 
 void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *message)
 {
@@ -156,10 +158,14 @@ static void copy_out(const pskv_client *client, const pskv_op *op, const pskv_pi
                      const uint8_t *bytes)
 {
     uint8_t *to = (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, answer->chunk);
-    if (answer->bytes >= LARGE_COPY_BYTES)
-        pskv_kernels_copy(client->kernels, to, bytes, answer->bytes);
-    else
+    if (answer->bytes < LARGE_COPY_BYTES) {
         memcpy(to, bytes, answer->bytes);
+    } else if (op->call->bytes < UNCACHED_CALL_BYTES) {
+        pskv_kernels_copy(client->kernels, to, bytes, answer->bytes);
+    } else {
+        pskv_kernels_stream(client->kernels, to, bytes, answer->bytes);
+        pskv_kernels_settle();
+    }
 }
 
 static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,

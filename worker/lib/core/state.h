@@ -59,7 +59,7 @@ struct pskv_call {
     bool hasty, copied, of_tables, gives_first_rows;
     int32_t priority;
     double weight;
-    uint64_t load_bytes;
+    uint64_t bytes, load_bytes; /* of all its ops; that loading reads */
     const pskv_kernels *kernels;
     uint32_t num_workers;
 

@@ -110,6 +110,7 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
         op->plan = pskv_plan_new(op, rows->ids, rows->count);
         op->call->load_bytes += op->bytes;
     }
+    op->call->bytes += op->bytes;
     if (op->flags & PSKV_PIECE_PUSH)
         prepare_push(client, op);
     return PSKV_OK;
@@ -119,12 +120,10 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
  * earlier round, which may be waiting for this worker's push to another key. */
 static void plan_copy(pskv_client *client, pskv_call *call)
 {
-    size_t bytes = 0;
+    size_t bytes = call->bytes;
     bool queued = false;
-    for (size_t i = 0; i < call->num_ops; i++) {
-        bytes += call->ops[i].bytes;
+    for (size_t i = 0; i < call->num_ops; i++)
         queued |= !STAILQ_EMPTY(&call->ops[i].key->ops);
-    }
     size_t charge = bytes + sizeof *call + call->num_ops * sizeof(pskv_op);
     /* Rows are copied anyway, as they are packed. */
     if ((bytes <= CHEAP_COPY_BYTES || queued || call->of_tables) &&

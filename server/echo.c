@@ -1,0 +1,49 @@
+/* An update can write the new value over the pushes that it has just read, while they are in the
+ * cache. Such an echo is then the answer. One that lies in a worker's shared memory goes back
+ * without a copy; of the others, one serves every worker. */
+#include "server/state.h"
+
+static bool may_overwrite(const pskv_seat *seat)
+{
+    const pskv_buffer *owner = seat->bytes.owner;
+    return (seat->flags & PSKV_PIECE_PULL) && owner->writable && owner->size == seat->bytes.size;
+}
+
+void pskv_echo_offer(pskv_round *round)
+{
+    /* A stale key's answer may wait, and must then show later updates. */
+    if (round->key->spec.mode == PSKV_MODE_STALE)
+        return;
+    /* Any other rule reads the value, which is then in the cache itself. */
+    pskv_rule rule = round->task.optimizer->rule;
+    bool wants_common = rule == PSKV_RULE_NONE || rule == PSKV_RULE_ASSIGN;
+    pskv_term *term = round->terms;
+    for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
+        const pskv_seat *seat = &round->seats[rank];
+        if (seat->state != PSKV_SEAT_SUMMING)
+            continue;
+        if (may_overwrite(seat) && (seat->bytes.owner->transient || wants_common)) {
+            term->echo = seat->bytes.owner;
+            wants_common &= term->echo->transient;
+            round->task.echoing = round->terms;
+        }
+        term++;
+    }
+}
+
+void pskv_echo_keep(pskv_round *round)
+{
+    if (!round->task.echoing)
+        return;
+    pskv_buffer *common = NULL;
+    for (size_t i = 0; i < round->task.sum.num_terms; i++)
+        if (round->terms[i].echo && !round->terms[i].echo->transient)
+            common = round->terms[i].echo;
+    const pskv_term *term = round->terms;
+    for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
+        pskv_seat *seat = &round->seats[rank];
+        pskv_buffer *own = seat->state == PSKV_SEAT_SUMMING ? (term++)->echo : NULL;
+        if (pskv_seat_has_pushed(seat))
+            seat->echo = pskv_buffer_ref(own ? own : common);
+    }
+}
