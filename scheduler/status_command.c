@@ -103,8 +103,9 @@ static void print_node(const json_t *node, int host_width)
         printf(" %8.0f%% %7.0f%% %8.0f%%\n", 100 * number_of(split, "computing"),
                100 * number_of(split, "waiting"), 100 * number_of(split, "transfer"));
     else
-        printf(" %4.0f%% %10s %9.0f\n", 100 * number_of(node, "busy"),
-               bytes_of(node, "stored_bytes").text, number_of(node, "updates"));
+        printf(" %4.0f%% %10s %9.0f %10.0f %10.0f\n", 100 * number_of(node, "busy"),
+               bytes_of(node, "stored_bytes").text, number_of(node, "updates"),
+               number_of(node, "rows"), number_of(node, "evictions"));
 }
 
 static void print_nodes(const json_t *nodes, double total, const char *title, const char *columns)
@@ -151,7 +152,7 @@ static void print_status(json_t *status)
     print_nodes(json_object_get(status, "workers"), number_of(status, "num_workers"), "WORKER",
                 "COMPUTING  WAITING  TRANSFER");
     print_nodes(json_object_get(status, "servers"), number_of(status, "num_servers"), "SERVER",
-                " BUSY     STORED   UPDATES");
+                " BUSY     STORED   UPDATES       ROWS    EVICTED");
     print_numbers(json_object_get(status, "reported"));
 }
 

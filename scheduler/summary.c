@@ -1,4 +1,6 @@
 /* The few lines that are printed when a job ends. */
+#include <inttypes.h>
+
 #include "common/memory.h"
 #include "scheduler/diagnosis.h"
 
@@ -13,6 +15,17 @@ static void write_split(const char *who, const pskv_usage *usage, char *text, si
                      who, 100 * split.compute, 100 * split.others, 100 * split.transfer,
                      pskv_phrase_bytes(usage->pushed_bytes).text,
                      pskv_phrase_bytes(usage->pulled_bytes).text);
+}
+
+/* A server's last report may be a heartbeat older than the job's end. */
+static void write_evictions(const pskv_view *view, char *text, size_t capacity)
+{
+    uint64_t evictions = 0;
+    for (uint32_t rank = 0; rank < view->num_servers; rank++)
+        evictions += view->servers[rank].stats->evictions;
+    if (evictions > 0)
+        pskv_text_append(text, capacity, "tables evicted at least %" PRIu64 " row%s\n", evictions,
+                         evictions > 1 ? "s" : "");
 }
 
 void pskv_summary_write(const pskv_view *view, char *text, size_t capacity)
@@ -42,5 +55,6 @@ void pskv_summary_write(const pskv_view *view, char *text, size_t capacity)
         if (few || worker == bottleneck.culprit)
             write_split(pskv_view_node_name(worker).text, &worker->total, text, capacity);
     }
+    write_evictions(view, text, capacity);
     pskv_text_append(text, capacity, "%s", bottleneck.sentence);
 }

@@ -86,6 +86,11 @@ def blame(status):
     return status["finding"], culprit and f"{culprit['role']} {culprit['rank']}"
 
 
+def summary(job):
+    [event] = job.events("summary")
+    return event["text"].splitlines()
+
+
 def trainer(flags, size=1000, pause_s=lambda rank: 0.05, fused=True, **init_options):
     """A worker that trains until the flag "stop" is set, and returns its number of steps."""
 

@@ -13,7 +13,7 @@ import pytest
 import pskv
 from harness import wait_until
 from launching import FASHION_MNIST, TRAIN, last_line
-from monitoring import HOSTILE, Endpoint, blame, status_command, trainer, watch
+from monitoring import HOSTILE, Endpoint, blame, status_command, summary, trainer, watch
 from rig import require
 
 ROUNDS = 7
@@ -219,8 +219,12 @@ def test_a_tables_rows_and_evictions_are_summed_over_servers(cluster):
     assert [
         sum(values(metrics, f"server_{name}")) for name in ("table_rows", "evicted_rows_total")
     ] == expected
+    servers = status_command(cluster, endpoint.url).stdout.partition("ROWS    EVICTED\n")[2]
+    columns = np.array([line.split()[-2:] for line in servers.splitlines()], int)
+    assert columns.sum(axis=0).tolist() == expected
     cluster.flags.set("stop")
     job.finish()
+    assert f"tables evicted at least {few['evictions']} rows" in summary(job)
 
 
 def test_a_watcher_is_told_why_the_job_failed(cluster):

@@ -1,11 +1,14 @@
 """Whom the endpoint answers, and that no client can hold up the job."""
 
 import base64
+import os
 import secrets
 import socket
 import ssl
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,17 +29,8 @@ def start_scheduler(cluster, **env):
 
 def make_certificate(folder, name="server"):
     paths = {"PSKV_HTTP_CERT": folder / f"{name}.pem", "PSKV_HTTP_KEY": folder / f"{name}.key"}
-    command = [
-        require("openssl"),
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        "-subj",
-        "/CN=t",
-    ]
-    command += ["-addext", "subjectAltName=IP:127.0.0.1"]
+    command = [require("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes"]
+    command += ["-subj", "/CN=t", "-addext", "subjectAltName=IP:127.0.0.1"]
     command += ["-out", paths["PSKV_HTTP_CERT"], "-keyout", paths["PSKV_HTTP_KEY"]]
     subprocess.run(command, check=True, capture_output=True)
     return paths
@@ -177,3 +171,19 @@ def test_no_crowd_of_clients_delays_heartbeats_or_locks_others_out(
         endpoint.wait(lambda status: status["generation"] > during["generation"] + 10)
         cluster.flags.set("stop")
         job.finish()
+
+
+def test_greedy_clients_get_only_a_share_of_the_schedulers_time(cluster):
+    """A step needs the scheduler only to be free. A loaded host can only lower this share."""
+    job = cluster.prepare("", workers=1000)
+    clock = Path(f"/proc/{job.start('scheduler').pid}/stat")
+    endpoint = Endpoint.of(job)
+
+    def worked_s():
+        return sum(map(int, clock.read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
+
+    before_s, start_s = worked_s(), time.monotonic()
+    with ThreadPoolExecutor(8) as pool:
+        # No two ask for the same page, so that each answer must be written afresh.
+        list(pool.map(endpoint.text, [f"/status?offset={offset}" for offset in range(80)]))
+    assert worked_s() - before_s < 0.15 * (time.monotonic() - start_s) + 0.02

@@ -10,7 +10,7 @@ import pytest
 
 import pskv
 from harness import wait_until
-from monitoring import HOSTILE, Endpoint, blame, trainer, watch
+from monitoring import HOSTILE, Endpoint, blame, summary, trainer, watch
 from rig import require, rig_fixture, unbuilt_rig_fixture  # noqa: F401
 
 
@@ -32,11 +32,6 @@ def settle(get, expected, hold_s=1.5):
 def stop(cluster, job):
     cluster.flags.set("stop")
     return job.finish()
-
-
-def summary(job):
-    [event] = job.events("summary")
-    return event["text"].splitlines()
 
 
 def test_nothing_is_wrong_with_a_healthy_job(cluster):

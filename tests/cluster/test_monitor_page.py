@@ -1,6 +1,7 @@
 """The dashboard, in a real browser. Screenshots are left in each test's folder."""
 
 import contextlib
+import re
 import secrets
 import signal
 import time
@@ -8,6 +9,7 @@ import time
 import numpy as np
 import pytest
 
+import pskv
 from monitor_browser import Browser
 from monitoring import HOSTILE, Endpoint
 
@@ -15,13 +17,14 @@ pytestmark = pytest.mark.slow
 
 
 def check_looks(page, folder):
-    """Light and dark differ, and nothing sticks out of a wide window or a narrow one."""
+    """Light and dark differ, and nothing sticks out of its card or the window, wide or narrow."""
     colours = set()
     for scheme, width in (("light", 1280), ("dark", 1280), ("light", 420)):
         page.set_look(scheme, width)
         page.screenshot(folder / f"{scheme}-{width}.png")
         colours.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert set(page.each(".card", "scrollWidth > e.clientWidth")) == {False}
     assert len(colours) == 2
 
 
@@ -30,6 +33,9 @@ def start_training(cluster, env=None):
         names = [*HOSTILE, *(f"layer{number}" for number in range(20))]
         values = [np.ones(100)] * len(names)
         kv.init(names, values)
+        kv.init_table("ids", dim=8, optimizer=pskv.SGD(lr=0.1), max_bytes=1 << 16)
+        for first in range(0, 3000, 50):
+            kv.push_rows("ids", np.arange(first, first + 50), np.ones((50, 8), np.float32))
         for step in range(1, 1 << 30):
             time.sleep(0.2 if kv.rank == 1 else 0.05)
             kv.pushpull(names, values)
@@ -47,7 +53,8 @@ def test_the_page_shows_a_running_job_as_text_and_then_that_it_is_gone(cluster):
         page.wait("#verdict p", lambda texts: "Worker 1 on <img src=x> is slow" in "".join(texts))
         assert page.each("#workers tr.culprit td")[:2] == ["1", "<img src=x>"]
         page.wait("#keys .name", lambda titles: titles[:4] == HOSTILE, "title")
-        assert [page.each("#keys .name")[i] for i in (0, 1, 3)] == [HOSTILE[i] for i in (0, 1, 3)]
+        escaped = r"line\npskv-scheduler: error: forged\r\u001b[2J"
+        assert page.each("#keys .name")[:4] == [*HOSTILE[:2], escaped, HOSTILE[3]]
         assert page.each(".chart h2")[2:] == ["loss", HOSTILE[0][:50], "__proto__"]
         assert min(page.each(".band, .chart:nth-child(3) .trace", "getBBox().width")) > 0
         assert "now Infinity" in page.each(".chart .heading .legend")
@@ -60,6 +67,11 @@ def test_the_page_shows_a_running_job_as_text_and_then_that_it_is_gone(cluster):
         page.wait("#keys .name", lambda names: names == [f"layer{n}" for n in range(8, 20)])
         page.evaluate("box = document.querySelector('input'); box.value = '\"q'; box.oninput()")
         page.wait("#keys .name", lambda names: names == [HOSTILE[1]])
+        page.evaluate("box.value = 'ids'; box.oninput()")
+        page.wait("#keys .name", lambda names: names == ["ids"])
+        server = dict(zip(page.each("#servers th"), page.each("#servers td"), strict=True))
+        assert sum(int(server[name].replace(",", "")) for name in ("Rows", "Evicted")) == 3000
+        assert f"{server['Rows']} rows, {server['Evicted']} evicted" in page.each("#keys td")
         assert page.problems == []
 
         assert page.each("#gone", "hidden") == [True]
@@ -83,7 +95,36 @@ def test_the_page_takes_the_token_as_a_password_and_keeps_the_cause_of_a_failure
         assert f"aborted: {HOSTILE[0]}" in page.each("#verdict p")[0]
 
 
-def test_hundreds_of_nodes_fit_on_the_page(cluster):
+def test_one_slow_worker_stands_out_among_two_hundred(cluster):
+    script = """
+        import resource, threading, time, numpy, pskv
+
+        def work(rank):
+            kv = pskv.create(settings={"DMLC_WORKER_ID": rank})
+            kv.init("w", numpy.ones(4))
+            while True:
+                time.sleep(1 if rank == 137 else 0.2 + rank % 7 / 50)
+                kv.pushpull("w", numpy.ones(4))
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        for rank in range(200):
+            threading.Thread(target=work, args=[rank]).start()
+        threading.Event().wait()"""
+    job = cluster.prepare(script, workers=200, env={"PSKV_TRANSPORT": "tcp"})
+    for name in ("scheduler", "server 0", "worker"):
+        job.start(name)
+    with contextlib.closing(Browser(job)) as page:
+        page.open(Endpoint.of(job).url)
+        page.wait("#verdict p", lambda texts: re.match(r"Worker 137 on \S+ is slow", texts[0]))
+        assert page.each("#workers tbody td")[0] == "137"
+        marks = page.each("#workers .fleet > div", "classList.contains('marked')")
+        assert marks == [rank == 137 for rank in range(200)]
+        check_looks(page, job.folder)
+        assert page.problems == []
+
+
+def test_more_nodes_than_one_answer_holds_come_in_pages(cluster):
     job = cluster.prepare("", workers=300, servers=20)
     job.start("scheduler")
     job.start("server 3")

@@ -22,6 +22,7 @@ static void spend(uint32_t rank, unsigned compute_percent, unsigned others_perce
 static void begin(uint32_t workers, uint32_t servers, unsigned compute, unsigned others)
 {
     static const pskv_error fine = {PSKV_OK};
+    static const pskv_stats none;
     view = (pskv_view){.state = PSKV_JOB_RUNNING, .outcome = &fine, .step_us = 100 * PSKV_MS};
     view.num_workers = workers;
     view.num_servers = servers;
@@ -37,8 +38,8 @@ static void begin(uint32_t workers, uint32_t servers, unsigned compute, unsigned
     usage = (pskv_usage){.span_us = SPAN_US, .received_bytes = 100 * MIB * workers / servers};
     usage.link_us = workers * nodes[0].recent.transfer_us;
     for (uint32_t rank = 0; rank < servers; rank++)
-        view.servers[rank] =
-            (pskv_node_view){PSKV_SERVER, rank, "h", PSKV_ACTIVITY_SERVING, .recent = usage};
+        view.servers[rank] = (pskv_node_view){
+            PSKV_SERVER, rank, "h", PSKV_ACTIVITY_SERVING, .recent = usage, .stats = &none};
 }
 
 static bool finds(pskv_finding finding, const pskv_node_view *culprit, const char *words)

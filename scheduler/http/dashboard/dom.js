@@ -21,9 +21,9 @@ export function fill(parent, ...children) {
   parent.replaceChildren(...children);
 }
 
-// A name of the user's, with its control characters shown as their pictures.
+// A name of the user's, with its control characters written as JSON writes them.
 export function userText(text, className = "") {
-  const shown = text.replace(/[\0-\x1f]/g, (c) => String.fromCharCode(0x2400 + c.charCodeAt(0)));
+  const shown = text.replace(/[\0-\x1f]/g, (c) => JSON.stringify(c).slice(1, -1));
   return Object.assign(element("span", `clip ${className}`, shown), { title: text });
 }
 

@@ -21,12 +21,15 @@ const TONES = {
 };
 
 const ifJoined = (of) => (node) => (node.state === "missing" ? format.NOTHING : of(node));
+const counter = (title, name) => [title, "number", ifJoined((node) => format.count(node[name]))];
 const meter = (parts, share) =>
   element("div", "meter", bar(parts), element("span", "", format.percent(share)));
 const describeSplit = ({ split }) =>
   Object.entries(split)
     .map(([part, share]) => `${format.percent(share)} ${part}`)
     .join(", ");
+const splitMeter = (node) =>
+  Object.assign(meter(node.split, node.split.computing), { title: describeSplit(node) });
 
 const WHO = [
   ["Rank", "", (node) => node.rank],
@@ -49,11 +52,7 @@ const ROLES = {
     concern: (node) => -node.split.waiting,
     order: "those that wait least",
     columns: (status) => [
-      [
-        "Time split, and share computing",
-        "wide",
-        (node) => Object.assign(meter(node.split, node.split.computing), { title: describeSplit(node) }),
-      ],
+      ["Time split, and share computing", "wide", splitMeter],
       ...Object.keys(status.reported)
         .slice(0, 2)
         .map((name) => [
@@ -70,10 +69,11 @@ const ROLES = {
     describe: (node) => `${format.percent(node.busy)} busy`,
     concern: (node) => node.busy,
     order: "the busiest",
-    columns: () => [
+    columns: ({ totals }) => [
       ["Busy", "wide", (node) => meter({ second: node.busy }, node.busy)],
       ["Stored", "number", ifJoined((node) => format.bytes(node.stored_bytes))],
-      ["Updates", "number", ifJoined((node) => format.count(node.updates))],
+      counter("Updates", "updates"),
+      ...(totals.rows ? [counter("Rows", "rows"), counter("Evicted", "evictions")] : []),
     ],
   },
 };
