@@ -21,22 +21,28 @@ static uint64_t count_new(const pskv_row_store *rows, const pskv_term *list, siz
     return count;
 }
 
-/* Sets the rows that a task may add, for lists with an id every `stride` bytes. They are reserved
- * until it is settled. */
+/* Sets the rows that a task may add, for lists with an id every `stride` bytes, and whether
+ * `optimizer` may add to the state of the others. Both are reserved until it is settled. */
 static void grant(pskv_partition *partition, pskv_table_chunk *table, const pskv_term *lists,
                   size_t num_lists, size_t stride, const pskv_optimizer *optimizer)
 {
     uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
     uint64_t limit = partition->config.memory_bytes;
     size_t cost = pskv_row_store_cost(table->rows, optimizer);
-    uint64_t room = used < limit ? (limit - used) / cost : 0, wanted = 0;
+    uint64_t room_bytes = used < limit ? limit - used : 0;
+    uint64_t bytes = pskv_row_store_bytes(table->rows, optimizer);
+    uint64_t growth_bytes = bytes > table->counted_bytes ? bytes - table->counted_bytes : 0;
+    table->rows->cramped = growth_bytes > room_bytes;
+    table->rows->full = false;
+    if (table->rows->cramped)
+        return;
+    uint64_t room = (room_bytes - growth_bytes) / cost, wanted = 0;
     for (const pskv_term *list = lists; list < lists + num_lists; list++)
         wanted += list->size / stride * num_lists < room / AMPLE_ROOM
                       ? list->size / stride
                       : count_new(table->rows, list, stride);
     table->rows->allowance = PSKV_MIN(wanted, room);
-    table->rows->full = false;
-    table->reserved_bytes = table->rows->allowance * cost;
+    table->reserved_bytes = growth_bytes + table->rows->allowance * cost;
     partition->reserved_bytes += table->reserved_bytes;
 }
 
@@ -44,7 +50,7 @@ bool pskv_table_settle(pskv_partition *partition, pskv_stored_key *key, pskv_tab
 {
     const pskv_row_store *rows = table->rows;
     pskv_stats *counters = &partition->counters;
-    uint64_t bytes = rows->count * pskv_row_store_cost(rows, NULL);
+    uint64_t bytes = pskv_row_store_bytes(rows, NULL);
     partition->reserved_bytes -= table->reserved_bytes;
     counters->stored_bytes += bytes - table->counted_bytes;
     counters->rows += rows->count - table->counted_rows;

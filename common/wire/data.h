@@ -58,7 +58,7 @@ enum {
      * request goes in parts with successive serials, each sent once the last is answered. */
     PSKV_PIECE_MORE = 1 << 10, /* a push of which this is not the last part */
     PSKV_PIECE_PEEK = 1 << 11, /* a pull that creates nothing */
-    PSKV_PIECE_FULL = 1 << 12, /* answer: there was no room for some new rows */
+    PSKV_PIECE_FULL = 1 << 12, /* answer: there was no room for some new rows, or for more state */
 };
 
 /* Sent as it is, little-endian: a step can have many thousands. */

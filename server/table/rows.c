@@ -44,11 +44,25 @@ size_t pskv_row_store_cost(const pskv_row_store *store, const pskv_optimizer *op
     return bytes;
 }
 
+/* 0 if there is no limit. */
+static uint32_t most_rows_at(const pskv_key_spec *spec, size_t cost)
+{
+    uint64_t fit = spec->max_bytes / spec->num_chunks / cost;
+    return spec->max_bytes ? (uint32_t)PSKV_MAX(1, PSKV_MIN(fit, PSKV_NO_ROW - 1)) : 0;
+}
+
 static void set_most_rows(pskv_row_store *store)
 {
-    const pskv_key_spec *spec = store->spec;
-    uint64_t fit = spec->max_bytes / spec->num_chunks / pskv_row_store_cost(store, NULL);
-    store->most_rows = spec->max_bytes ? (uint32_t)PSKV_MAX(1, PSKV_MIN(fit, PSKV_NO_ROW - 1)) : 0;
+    store->most_rows = most_rows_at(store->spec, pskv_row_store_cost(store, NULL));
+}
+
+uint64_t pskv_row_store_bytes(const pskv_row_store *store, const pskv_optimizer *optimizer)
+{
+    uint64_t cost = pskv_row_store_cost(store, optimizer);
+    if (!optimizer)
+        return store->count * (cost - store->unfunded_bytes);
+    uint32_t most = most_rows_at(store->spec, cost);
+    return (most ? PSKV_MIN(most, store->count) : store->count) * cost;
 }
 
 pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec)
@@ -178,8 +192,9 @@ static void shrink(pskv_row_store *store)
     pskv_index_trim(&store->index);
 }
 
-void pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer)
+bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer)
 {
+    size_t funded_bytes = pskv_row_store_cost(store, NULL) - store->unfunded_bytes;
     if (optimizer->rule != store->optimizer.rule) {
         for (size_t i = 0; i < store->blocks_capacity; i++)
             free_state(&store->blocks[i]);
@@ -192,8 +207,13 @@ void pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *op
     store->optimizer = *optimizer;
     store->optimizer.initial_accumulator_value = start;
     store->steps++;
+    store->unfunded_bytes = store->cramped ? pskv_row_store_cost(store, NULL) - funded_bytes : 0;
+    store->full |= store->cramped;
+    if (store->cramped)
+        return false;
     set_most_rows(store);
     shrink(store);
+    return true;
 }
 
 static bool add_block(pskv_row_store *store, size_t number)

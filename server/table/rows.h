@@ -26,6 +26,9 @@ typedef struct pskv_row_store {
     pskv_optimizer optimizer;           /* of the last update; before any, the table's first */
     uint64_t steps;                     /* updates under its rule */
     size_t slot_bytes[PSKV_STEP_SLOTS]; /* for each row; 0 if the rule has not used the slot */
+    /* Of each row's cost, the state that there was no room for. While there is any, updates are
+     * counted but change no row: all chunks of a table must keep one rule, to be saved together. */
+    size_t unfunded_bytes;
 
     uint32_t most_rows; /* past which the coldest are evicted */
     uint32_t hand;      /* where eviction looks next */
@@ -33,7 +36,8 @@ typedef struct pskv_row_store {
 
     /* The caller sets how many rows may be added, and clears the flags. */
     uint64_t allowance;
-    bool full;      /* a row was not created for want of allowance */
+    bool cramped;   /* and whether the next update lacks room for its rule's state */
+    bool full;      /* a row was not created, or an update not made, for want of room */
     bool no_memory; /* the system refused it */
 } pskv_row_store;
 
@@ -43,8 +47,11 @@ void pskv_row_store_free(pskv_row_store *store);
 
 /* What a row costs now, or would under `optimizer`, with its state and its share of the index. */
 size_t pskv_row_store_cost(const pskv_row_store *store, const pskv_optimizer *optimizer);
-/* Begins an update. Another rule drops all state; more state for each row may evict rows. */
-void pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer);
+/* What all rows cost now, or would after an update by `optimizer` that made no new ones. */
+uint64_t pskv_row_store_bytes(const pskv_row_store *store, const pskv_optimizer *optimizer);
+/* Begins an update. Another rule drops all state; more state for each row may evict rows.
+ * Returns whether the update may change rows. */
+bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer);
 
 /* Row numbers hold until the next row is created. Each of these gives PSKV_NO_ROW if it cannot. */
 uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id);

@@ -128,7 +128,8 @@ static void update_rows(pskv_row_store *store, const pskv_sum *sum, const pskv_o
                         const pskv_id_set *ids, uint8_t *gradients)
 {
     bool starts_momentum = store->optimizer.rule != optimizer->rule || !store->slot_bytes[0];
-    pskv_row_store_begin_update(store, optimizer);
+    if (!pskv_row_store_begin_update(store, optimizer))
+        return;
     pskv_step step = pskv_step_plan(optimizer, store->steps, starts_momentum);
     /* As in PyTorch's SparseAdam, eps is added before the bias correction and not after it. */
     if (optimizer->rule == PSKV_RULE_ADAM || optimizer->rule == PSKV_RULE_ADAMW)

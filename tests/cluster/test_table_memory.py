@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pskv
+from monitoring import Endpoint
 
 OVERHEAD_BYTES = 32
 
@@ -118,6 +119,64 @@ def test_a_full_server_refuses_new_rows_and_keeps_its_own(cluster):
     for old_values, kept in job.finish(quiet=False):
         assert old_values == {6}
         assert 0.98 * room <= kept <= room
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("max_bytes", [None, 1 << 30])
+def test_a_rule_whose_state_has_no_room_is_refused_and_loses_no_row(cluster, tmp_path, max_bytes):
+    dim, limit_bytes, flags = 56, 4 << 20, cluster.flags
+    # Adam would take 2.75 times as much: some of the chunks can grow, and the others cannot.
+    ids = np.arange(limit_bytes // 2 // (4 * dim + OVERHEAD_BYTES))
+    ones = np.ones((len(ids), dim), np.float32)
+
+    def cramped(kv):
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.SGD(lr=1), max_bytes=max_bytes)
+        mark(kv, ids, dim)
+        kv.set_optimizer(pskv.Adam(lr=0.5), "t")
+        for _ in range(2):
+            with pytest.raises(pskv.FullError, match="no update by a rule that needs more state"):
+                kv.push_rows_async("t", ids, ones).wait()
+        rows = kv.pull_rows("t", ids)
+        kv.save(tmp_path / "saved")
+        pause_at(flags, "cramped")
+        kv.set_optimizer(pskv.SGD(lr=1), "t")
+        mark(kv, ids, dim)
+        assert (kv.pull_rows("t", ids) == rows - 1).all()
+        return rows
+
+    job = cluster.start(cramped, workers=1, env={"PSKV_SERVER_MEMORY": limit_bytes})
+    flags.wait("cramped")
+    status = Endpoint.of(job).wait(lambda status: status["servers"][0]["updates"] == 3)
+    assert limit_bytes / 2 < status["servers"][0]["stored_bytes"] <= limit_bytes
+    flags.set("cramped seen")
+    [rows] = job.finish()
+    assert set(rows.round(3).flat) == {-1, -2}
+
+    with pskv.create("local") as roomy:
+        roomy.restore(tmp_path / "saved")
+        assert (roomy.pull_rows("t", ids) == rows).all()
+        mark(roomy, ids, dim)
+        assert (roomy.pull_rows("t", ids) < rows).all()
+
+
+def test_a_dense_key_is_refused_once_tables_have_filled_the_server(cluster):
+    dim, limit_bytes, flags = 56, 4 << 20, cluster.flags
+    ids = np.arange(limit_bytes * 3 // 4 // (4 * dim + OVERHEAD_BYTES))
+
+    def worker(kv):
+        kv.init_table("t", dim, init="zeros", optimizer=pskv.Add())
+        mark(kv, ids, dim)
+        pause_at(flags, "filled")
+        complaint = 'no room for key "w".* holds 3(.0)? MiB of its 4(.0)? MiB.* PSKV_SERVER_MEMORY'
+        with pytest.raises(MemoryError, match=complaint):
+            kv.init("w", np.zeros(limit_bytes // 2, np.uint8).view(np.float32))
+        kv.init("w", np.zeros(1000))
+        return kv.pushpull("w", np.ones(1000))[0], count_kept(kv, ids)
+
+    job = cluster.start(worker, workers=1, env={"PSKV_SERVER_MEMORY": limit_bytes})
+    Endpoint.of(job).wait(lambda status: status["totals"]["rows"] == len(ids))
+    flags.set("filled seen")
+    assert job.finish() == [(1, len(ids))]
 
 
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan pads allocations")

@@ -59,11 +59,11 @@ static void report(const pskv_client *client, const pskv_known_key *key, pskv_se
                   pskv_quote(key->spec.name).text, setback.culprit);
     } else {
         const pskv_route *route = &client->links[setback.culprit].route;
-        pskv_fail(
-            &failure, setback.status,
-            "server %u on %s is full, so table %s keeps the rows that it has there and gets "
-            "no new ones: add servers, give the table a max_bytes, or raise PSKV_SERVER_MEMORY",
-            route->server, route->host, pskv_quote(key->spec.name).text);
+        pskv_fail(&failure, setback.status,
+                  "server %u on %s is full, so table %s keeps the rows that it has there, but gets "
+                  "no new ones, and no update by a rule that needs more state: add servers, give "
+                  "the table a max_bytes, or raise PSKV_SERVER_MEMORY",
+                  route->server, route->host, pskv_quote(key->spec.name).text);
     }
     pskv_call_set_failure(call, &failure);
 }
