@@ -60,8 +60,9 @@ def test_the_numpy_example_alone_and_in_a_job(cluster):
     assert last_accuracy(job["launcher"]) > 0.95
 
 
-def test_the_examples_in_the_python_manual(cluster):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tables.md"])
+def test_the_python_examples_in_the_manual(cluster, page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     cluster.run("".join(blocks), workers=3)
 
