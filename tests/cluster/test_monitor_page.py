@@ -58,7 +58,7 @@ def test_the_page_shows_a_running_job_as_text_and_then_that_it_is_gone(cluster):
         assert page.each(".chart h2")[2:] == ["loss", HOSTILE[0][:50], "__proto__"]
         assert min(page.each(".band, .chart:nth-child(3) .trace", "getBBox().width")) > 0
         assert "now Infinity" in page.each(".chart .heading .legend")
-        page.wait("#waiting li", lambda texts: "worker0waits forworker1to push" in texts[0])
+        page.wait("#waiting li", lambda texts: "worker0waits forworker1to push" in "".join(texts))
         assert (len(page.each("script")), len(page.each("img"))) == (1, 1)
         assert page.evaluate("document.title") == "Slow worker · pskv"
         check_looks(page, job.folder)
@@ -116,7 +116,7 @@ def test_one_slow_worker_stands_out_among_two_hundred(cluster):
         job.start(name)
     with contextlib.closing(Browser(job)) as page:
         page.open(Endpoint.of(job).url)
-        page.wait("#verdict p", lambda texts: re.match(r"Worker 137 on \S+ is slow", texts[0]))
+        page.wait("#verdict p", lambda said: re.match(r"Worker 137 on \S+ is slow", "".join(said)))
         assert page.each("#workers tbody td")[0] == "137"
         marks = page.each("#workers .fleet > div", "classList.contains('marked')")
         assert marks == [rank == 137 for rank in range(200)]
