@@ -140,6 +140,7 @@ def test_what_is_left_out_is_mentioned(tmp_path):
         ("t.csv", "a,b\n" + BARE, "t.csv:1: expected 3 fields, found 2"),
         ("t.csv.gz", TABLE + "1,x,2\r\n", 't.csv.gz:5: column "a": expected a number, found "x"'),
         ("t.csv", TABLE + ",1,2\n", 't.csv:5: column "label": expected a label'),
+        ("t.csv", TABLE + "#DIV/0!,1,2\n", 'expected a label, found "#DIV/0!"'),
         ("t.csv", TABLE + "1,1e39,2\n", "within the range of float32"),
         ("t.csv", TABLE + '1,"2,3\n0,1,1\n', "t.csv:5: a quote is never closed"),
         ("t.csv", TABLE + '1,"2"x,3\n', "t.csv:5: text follows a closing quote"),

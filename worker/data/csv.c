@@ -142,6 +142,13 @@ static pskv_status add_label_text(pskv_rows *rows, pskv_span field, bool quoted,
     return pskv_pile_add(&rows->offsets, &end, sizeof end, error);
 }
 
+/* What a spreadsheet writes where a formula failed: #DIV/0!, #REF!, #NAME? and the like. */
+static bool is_failed_formula(pskv_span field)
+{
+    return field.size > 2 && field.text[0] == '#' &&
+           (field.text[field.size - 1] == '!' || field.text[field.size - 1] == '?');
+}
+
 static pskv_status parse_field(const pskv_dataset *dataset, const pskv_csv_layout *layout,
                                size_t column, pskv_csv_fields *fields, float *values,
                                pskv_rows *rows, pskv_error *error)
@@ -167,6 +174,8 @@ static pskv_status parse_field(const pskv_dataset *dataset, const pskv_csv_layou
     if (role == PSKV_CSV_WEIGHT && kind == PSKV_CSV_NUMBER && value >= 0)
         return pskv_pile_add(&rows->weights, &value, sizeof value, error);
     bool named = dataset->options.labels == PSKV_LABELS_NAMES;
+    if (role == PSKV_CSV_LABEL && is_failed_formula(field))
+        kind = PSKV_CSV_MISSING;
     bool is_name = named && (kind == PSKV_CSV_TEXT || pskv_span_is(field, "none"));
     if (role != PSKV_CSV_LABEL || (kind != PSKV_CSV_NUMBER && !is_name))
         return bad_value(dataset, layout, column, field, kind, error);
