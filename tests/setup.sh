@@ -19,6 +19,7 @@ test_packages=(
     "python3-venv python import ensurepip"
     "iproute2 program ip"
     "openssh-client program ssh"
+    "openssl program openssl"
     "rsync program rsync"
 )
 slow_test_packages=(

@@ -1,12 +1,21 @@
 """The `cluster` fixture: see harness.py."""
 
 import os
+import signal
 
 import pytest
 
 pytest.register_assert_rewrite("checkpoints", "harness", "training")
 
 from harness import Cluster  # noqa: E402
+
+
+def pytest_configure():
+    """Under nohup or `&` some signals are ignored, and children would inherit that. A handler
+    ignores them just as well, and ends at exec."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

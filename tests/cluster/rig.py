@@ -174,9 +174,12 @@ class Rig:
             f"cshuser:*:0:0::{self.home}:/bin/tcsh\n" + Path("/etc/passwd").read_text()
         )
         (self.folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        # Hosts are set up like this machine: other BLAS kernels would round differently.
+        blas = [f"{n}={v}" for n, v in os.environ.items() if n.startswith("OPENBLAS_")]
         (self.folder / "sshd_config").write_text(
             f"HostKey {self.folder}/host_key\nPermitRootLogin yes\nStrictModes no\nUsePAM no\n"
             "PidFile none\nMaxStartups 100\nLogLevel ERROR\n"
+            + (f"SetEnv {' '.join(blas)}\n" if blas else "")
         )
 
     def ssh_config(self, text):
