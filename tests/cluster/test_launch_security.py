@@ -85,8 +85,13 @@ def test_strangers_are_refused_and_counted_and_change_nothing(rig):
     assert job.finish(quiet=False) == [3, 3]
     assert refusals(job["launcher"], "scheduler") >= 4
     assert refusals(job["launcher"], "server 0") >= 2
-    said = re.findall(rf"\[server 0\] .*refused .* {rig['gamma'].address}.*: (.*)", job.stderr)
-    assert set(said) == {"its secret is not this job's", "it does not speak pskv's protocol"}
+    said = re.findall(r"\[server 0\] .*refused a connection from (.*): (.*)", job.stderr)
+    sources = {reason: source for source, reason in said}
+    assert sources.pop("its secret is not this job's") == rig["gamma"].address
+    # ZeroMQ may have hung up on that one before its address could be read.
+    source = sources.pop("it does not speak pskv's protocol")
+    assert source in (rig["gamma"].address, "a stranger at port 9100")
+    assert not sources
 
 
 @pytest.mark.parametrize("fault", ["change", "replay"])
