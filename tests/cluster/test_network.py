@@ -185,7 +185,8 @@ def test_nodes_start_in_any_order_and_without_ranks(cluster):
 
     job = cluster.prepare(worker, workers=3, servers=2)
     job.start("worker 0", {"DMLC_WORKER_ID": None})
-    job.start("worker 1", {"DMLC_WORKER_ID": 0})
+    # The others take the lowest ranks that are free, so only the highest is safe to ask for.
+    job.start("worker 1", {"DMLC_WORKER_ID": 2})
     job.start("server 0", {"DMLC_SERVER_ID": None})
     time.sleep(1)
     job.start("scheduler")

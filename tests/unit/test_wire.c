@@ -16,8 +16,8 @@ static bool decodes(const void *bytes, size_t size)
 
 static void a_header_is_the_documented_bytes(void)
 {
-    static const uint8_t expected[] = {9, 0xCC, 200, 3, 5, 0xA2, 'w', '1'};
-    pskv_control find = {PSKV_KEY_FIND, 200, 3, .query = 5, .spec.name = "w1"};
+    static const uint8_t expected[] = {PSKV_KEY_FIND, 0xCC, 200, 3, 5, 4, 0xA2, 'w', '1'};
+    pskv_control find = {PSKV_KEY_FIND, 200, 3, .query = 5, .first_query = 4, .spec.name = "w1"};
     pskv_message *message = pskv_control_encode(&find, 0);
     CU_ASSERT_FATAL(message->header.size == sizeof expected);
     CU_ASSERT(memcmp(message->header.data, expected, sizeof expected) == 0);
@@ -26,15 +26,16 @@ static void a_header_is_the_documented_bytes(void)
 
 static void refuses_short_long_and_greedy_headers(void)
 {
-    uint8_t bytes[] = {9, 1, 0, 5, 0xA2, 'w', '1', 0};
+    uint8_t bytes[] = {PSKV_KEY_FIND, 1, 0, 5, 5, 0xA2, 'w', '1', 0};
     for (size_t size = 0; size <= sizeof bytes; size++)
         CU_ASSERT_EQUAL(decodes(bytes, size), size == sizeof bytes - 1);
-    bytes[6] = '\0';
+    bytes[7] = '\0';
     CU_ASSERT_FALSE(decodes(bytes, sizeof bytes - 1));
     CU_ASSERT_FALSE(decodes("\xDD\xFF\xFF\xFF\xFF", 5)); /* an array of 2^32 items */
-    CU_ASSERT_FALSE(decodes("\x09\x01\x00\x05\xDB\xFF\xFF\xFF\xFF", 9)); /* a name as long */
-    CU_ASSERT_FALSE(decodes("\x7F\x01\x00", 3));                         /* no such type */
-    CU_ASSERT_FALSE(decodes("\x06\x00\x00", 3)); /* READY without a number */
+    uint8_t name_as_long[] = {PSKV_KEY_FIND, 1, 0, 5, 5, 0xDB, 0xFF, 0xFF, 0xFF, 0xFF};
+    CU_ASSERT_FALSE(decodes(name_as_long, sizeof name_as_long));
+    CU_ASSERT_FALSE(decodes("\x7F\x01\x00", 3));                /* no such type */
+    CU_ASSERT_FALSE(decodes((uint8_t[]){PSKV_READY, 0, 0}, 3)); /* without a number */
 }
 
 /* Hands over the next message, unless it is to be lost. Returns the probe that took effect, or 0.
