@@ -13,6 +13,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from figures import spread, table
+
 
 class Sample(NamedTuple):
     path: Path
@@ -101,13 +103,23 @@ def _mb_per_s(sample, flags):
     return sample.content_bytes / 1e6 / seconds
 
 
-def measure(megabytes, repeats):
-    """Yields each format's name, and for each way of reading it the rate of every run."""
+def install(options):
+    pass
+
+
+def measure(options):
+    """For each format and each way of reading it, the rate of every run."""
+    rates = {}
     for name, write in WRITERS.items():
         with tempfile.TemporaryDirectory(prefix="pskv-bench-") as folder:
-            sample = write(Path(folder), megabytes * 1_000_000)
-            rates = {
-                way: [_mb_per_s(sample, flags) for _ in range(repeats)]
+            sample = write(Path(folder), options.reader_mb * 1_000_000)
+            rates[name] = {
+                way: [{"mb_per_s": _mb_per_s(sample, flags)} for _ in range(options.repeats or 3)]
                 for way, flags in WAYS.items()
             }
-        yield name, rates
+    return rates
+
+
+def present(rates):
+    rows = [[name, *(spread(r, "mb_per_s") for r in ways.values())] for name, ways in rates.items()]
+    return {"readers": table(["MB/s", *WAYS], rows)}, {}

@@ -8,6 +8,7 @@
  * `pskv-worker bench`: blocks of steps, the slowest worker's time, the median block. */
 #include <arpa/inet.h>
 #include <errno.h>
+#include <inttypes.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <signal.h>
@@ -118,7 +119,12 @@ static void worker_step(const settings *s, int fd, const char *values, char *sum
     }
 }
 
-static void run_worker(const settings *s, const struct sockaddr_in *server, double *ms_per_step)
+typedef struct timing {
+    double ms_per_step[BLOCKS];
+    uint64_t began_us, ended_us; /* of all timed blocks */
+} timing;
+
+static void run_worker(const settings *s, const struct sockaddr_in *server, timing *times)
 {
     int fd = socket(AF_INET, SOCK_STREAM, 0);
     require(fd >= 0, "socket");
@@ -129,9 +135,12 @@ static void run_worker(const settings *s, const struct sockaddr_in *server, doub
         uint64_t start_us = pskv_clock_us();
         for (uint64_t step = 0; step < steps_in_block(s); step++)
             worker_step(s, fd, values, sums);
+        times->ended_us = pskv_clock_us();
+        if (block == 0)
+            times->began_us = start_us;
         if (block >= 0)
-            ms_per_step[block] =
-                (double)(pskv_clock_us() - start_us) / PSKV_MS / (double)steps_in_block(s);
+            times->ms_per_step[block] =
+                (double)(times->ended_us - start_us) / PSKV_MS / (double)steps_in_block(s);
     }
     /* The server closes when all have finished, so the check takes no time from another worker. */
     require(recv(fd, &(char){0}, 1, 0) == 0, "waiting for the end");
@@ -212,8 +221,8 @@ static int compare_doubles(const void *a, const void *b)
 
 static int measure(const settings *s)
 {
-    double(*times)[BLOCKS] = mmap(NULL, MAX_WORKERS * sizeof *times, PROT_READ | PROT_WRITE,
-                                  MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    timing *times = mmap(NULL, MAX_WORKERS * sizeof *times, PROT_READ | PROT_WRITE,
+                         MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     require(times != MAP_FAILED, "mmap");
     struct sockaddr_in address;
     int listener = listen_on_loopback(s, &address);
@@ -224,18 +233,20 @@ static int measure(const settings *s)
             continue;
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         close(listener);
-        run_worker(s, &address, times[i]);
+        run_worker(s, &address, &times[i]);
         _exit(0);
     }
     run_server(s, listener);
     for (int status; wait(&status) > 0;)
         if (status != 0)
             return 1;
+    double *slowest = times->ms_per_step;
     for (int i = 1; i < s->workers; i++)
         for (int block = 0; block < BLOCKS; block++)
-            times[0][block] = PSKV_MAX(times[0][block], times[i][block]);
-    qsort(times[0], BLOCKS, sizeof(double), compare_doubles);
-    printf("{\"ms_per_step\": %.6g}\n", times[0][BLOCKS / 2]);
+            slowest[block] = PSKV_MAX(slowest[block], times[i].ms_per_step[block]);
+    qsort(slowest, BLOCKS, sizeof(double), compare_doubles);
+    printf("{\"ms_per_step\": %.6g, \"blocks_us\": [[%" PRIu64 ", %" PRIu64 "]]}\n",
+           slowest[BLOCKS / 2], times->began_us, times->ended_us);
     return 0;
 }
 

@@ -1,6 +1,7 @@
 """`pskv-worker bench` and the benchmark runner work. How fast is no business of a test."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -55,22 +56,34 @@ def test_help_and_version():
         assert flag in output(command, "--help")
 
 
-@pytest.mark.slow
-def test_the_runner_compares_with_the_floor(cluster, tmp_path):
-    runner = Path(__file__).parents[1] / "bench/run"
-    flags = ["--workloads", "small", "readers", "--repeats", 2, "--steps", 5, "--reader-mb", 2]
-    job = cluster.alone([runner, *flags, "--json", tmp_path / "results"])
-    job.finish(quiet=False, timeout_s=280)
-    results = json.loads((tmp_path / "results").read_text())
-    contenders = results["workloads"]["small"]["contenders"]
-    assert list(contenders) == ["wire floor", "tcp", "encrypted", "shared memory"]
-    ratios = np.divide(contenders["tcp"]["runs_ms"], contenders["wire floor"]["runs_ms"])
-    assert contenders["tcp"]["ratio_to_floor"]["median"] == pytest.approx(ratios.mean())
-    assert results["readers_mb_per_s"]["CSV"]["parsed"]["median"] > 0
-    assert "time / floor's" in job["worker 0"].stdout
+def test_a_workload_takes_another_size(cluster):
+    def result(*flags):
+        job = cluster.alone(["pskv-worker", "bench", "--steps", 2, "--json", *flags])
+        job.finish(quiet=False)
+        return json.loads(job["worker 0"].stdout)
 
-    flags = ["--workloads", "sparse", "--setups", "tcp", "--repeats", 1, "--steps", 5]
-    job = cluster.alone([runner, *flags, "--json", "-"])
-    job.finish(quiet=False)
-    contenders = json.loads(job["worker 0"].stdout)["workloads"]["sparse"]["contenders"]
-    assert contenders["tcp"]["ratio_to_floor"]["median"] > 0
+    resized = result("--workload", "small", "--keys", 7, "--key-bytes", "3K")
+    assert (resized["keys"], resized["bytes"], len(resized["blocks_us"])) == (7, 21 << 10, 2)
+    assert result("--workload", "sparse", "--rows", 100)["steps"] == 2
+    refused = cluster.alone(["pskv-worker", "bench", "--workload", "resnet50", "--keys", 7]).wait()
+    assert "--keys and --key-bytes are for big, small and tiny" in refused["worker 0"].stderr
+
+
+@pytest.mark.slow
+def test_the_runner_compares_and_judges(cluster, tmp_path):
+    runner = Path(__file__).parents[1] / "bench/run"
+    flags = ["--sections", "steps", "readers", "--workloads", "small", "--workers", 2]
+    flags += ["--repeats", 2, "--steps", 5, "--reader-mb", 2, "--out", tmp_path]
+    job = cluster.alone([runner, *flags])
+    job.finish(quiet=False, timeout_s=280)
+    sections = json.loads((tmp_path / "results.json").read_text())["sections"]
+    runs = sections["steps"]["small, 2 workers"]["runs"]
+    assert {"floor", "tcp", "encrypted", "shared", "gloo", "mpi"} <= set(runs)
+    ours, theirs = ([run["ms_per_step"] for run in runs[name]] for name in ("tcp", "gloo"))
+    speed = 1 / np.divide(ours, theirs).mean()
+    verdict = "met" if speed >= 1.2 else "missed"
+    assert re.search(
+        rf"1.2x the speed of gloo +\| {speed:.2f}x +\| \**{verdict}", job["worker 0"].stdout
+    )
+    assert sections["readers"]["CSV"]["parsed"][0]["mb_per_s"] > 0
+    assert "pskv, encrypted" in (tmp_path / "steps.svg").read_text()

@@ -26,8 +26,8 @@ static void add_up(uint64_t step, const int ranks[3])
 static void only_the_right_sums_pass(void)
 {
     for (uint32_t rank = 0; rank < 3; rank++)
-        CU_ASSERT_FATAL(pskv_workload_create(PSKV_WORKLOAD_SMALL, rank, &workers[rank], NULL) ==
-                        PSKV_OK);
+        CU_ASSERT_FATAL(pskv_workload_create(PSKV_WORKLOAD_SMALL, (pskv_workload_size){0}, rank,
+                                             &workers[rank], NULL) == PSKV_OK);
     pskv_error error;
     float stale[256], *out = workers[0].items[500].out;
     add_up(6, (int[]){0, 1, 2});
@@ -57,7 +57,8 @@ static void only_the_right_sums_pass(void)
 static void resnet50_has_its_published_size(void)
 {
     pskv_workload workload;
-    CU_ASSERT(pskv_workload_create(PSKV_WORKLOAD_RESNET50, 0, &workload, NULL) == PSKV_OK);
+    CU_ASSERT(pskv_workload_create(PSKV_WORKLOAD_RESNET50, (pskv_workload_size){0}, 0, &workload,
+                                   NULL) == PSKV_OK);
     CU_ASSERT(workload.num_keys == 161 && workload.bytes == 25557032 * sizeof(float));
     pskv_workload_free(&workload);
 }
@@ -72,7 +73,7 @@ static bool passes_without(uint64_t lost_step)
 {
     pskv_row_workload w[2];
     for (uint32_t rank = 0; rank < 2; rank++)
-        pskv_row_workload_create(rank, &w[rank]);
+        pskv_row_workload_create(rank, PSKV_BENCH_TABLE_ROWS, &w[rank]);
     struct {
         double gradient, squares, value;
     }(*rows)[DIM] = calloc(PSKV_BENCH_STEP_ROWS + 1, sizeof *rows);

@@ -21,8 +21,8 @@ enum {
 };
 
 typedef struct bench {
-    int kind; /* a pskv_workload_kind, or SPARSE */
-    int64_t steps;
+    int kind;                                   /* a pskv_workload_kind, or SPARSE */
+    int64_t steps, keys, key_bytes, table_rows; /* 0 unless given */
     bool json;
     pskv_workload workload; /* for SPARSE, only what describes it */
     pskv_row_workload rows;
@@ -30,6 +30,8 @@ typedef struct bench {
     uint32_t rank, num_workers, num_servers;
     size_t num_blocks;
     double ms_per_step[MAX_BLOCKS]; /* of the slowest worker */
+    uint64_t began_us, ended_us;    /* the latest block, on this worker */
+    json_t *blocks_us;              /* those two for each timed block */
 } bench;
 
 static const pskv_option flags[] = {
@@ -46,6 +48,24 @@ static const pskv_option flags[] = {
      .help = "Steps to time (default: 20, 15, 500, 5000 or 500, by workload)",
      .min = 1,
      .max = 1e9},
+    {.flag = "keys",
+     .type = PSKV_OPTION_INTEGER,
+     .offset = offsetof(bench, keys),
+     .help = "Another number of keys for big, small or tiny",
+     .min = 1,
+     .max = 1e7},
+    {.flag = "key-bytes",
+     .type = PSKV_OPTION_BYTES,
+     .offset = offsetof(bench, key_bytes),
+     .help = "Another size for each of their keys",
+     .min = sizeof(float),
+     .max = 1e12},
+    {.flag = "rows",
+     .type = PSKV_OPTION_INTEGER,
+     .offset = offsetof(bench, table_rows),
+     .help = "Another number of rows for the table of sparse",
+     .min = 1,
+     .max = 1e10},
     {.flag = "json",
      .type = PSKV_OPTION_SWITCH,
      .offset = offsetof(bench, json),
@@ -73,8 +93,8 @@ static pskv_status fill_table(pskv_store *store, bench *b, pskv_error *error)
     pskv_row_item item = b->rows.item;
     item.values = b->rows.rows;
     pskv_status status = PSKV_OK;
-    for (uint64_t id = b->rank; id < PSKV_BENCH_TABLE_ROWS && status == PSKV_OK;) {
-        for (item.count = 0; item.count < PSKV_BENCH_STEP_ROWS && id < PSKV_BENCH_TABLE_ROWS;
+    for (uint64_t id = b->rank; id < b->rows.table_rows && status == PSKV_OK;) {
+        for (item.count = 0; item.count < PSKV_BENCH_STEP_ROWS && id < b->rows.table_rows;
              id += b->num_workers)
             b->rows.ids[item.count++] = id;
         status = pskv_push_rows(store, &item, 1, NULL, error);
@@ -84,7 +104,8 @@ static pskv_status fill_table(pskv_store *store, bench *b, pskv_error *error)
 
 static pskv_status prepare_table(pskv_store *store, bench *b, pskv_error *error)
 {
-    pskv_row_workload_create(b->rank, &b->rows);
+    pskv_row_workload_create(
+        b->rank, b->table_rows ? (uint64_t)b->table_rows : PSKV_BENCH_TABLE_ROWS, &b->rows);
     b->workload =
         (pskv_workload){.name = "sparse",
                         .default_steps = SPARSE_DEFAULT_STEPS,
@@ -106,8 +127,9 @@ static pskv_status prepare(pskv_store *store, bench *b, pskv_error *error)
 {
     if (b->kind == SPARSE)
         return prepare_table(store, b, error);
+    pskv_workload_size size = {(uint64_t)b->keys, (uint64_t)b->key_bytes / sizeof(float)};
     pskv_status status =
-        pskv_workload_create((pskv_workload_kind)b->kind, b->rank, &b->workload, error);
+        pskv_workload_create((pskv_workload_kind)b->kind, size, b->rank, &b->workload, error);
     return status == PSKV_OK ? init_keys(store, &b->workload, error) : status;
 }
 
@@ -128,10 +150,11 @@ static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double
                              pskv_error *error)
 {
     pskv_status status = pskv_barrier(store, error);
-    uint64_t start_us = pskv_clock_us();
+    b->began_us = pskv_clock_us();
     for (uint64_t i = 0; i < steps && status == PSKV_OK; i++)
         status = take_step(store, b, error);
-    *ms_per_step = (double)(pskv_clock_us() - start_us) / PSKV_MS / (double)steps;
+    b->ended_us = pskv_clock_us();
+    *ms_per_step = (double)(b->ended_us - b->began_us) / PSKV_MS / (double)steps;
     if (status == PSKV_OK)
         status = pskv_job_max(store, ms_per_step, 1, error);
     if (status != PSKV_OK)
@@ -155,8 +178,11 @@ static pskv_status measure(pskv_store *store, void *context, pskv_error *error)
     double ignored;
     for (int i = 0; i <= WARM_UP_STEPS && status == PSKV_OK; i++)
         status = run_block(store, b, i < WARM_UP_STEPS ? 1 : steps / blocks, &ignored, error);
-    for (uint64_t i = 0; i < blocks && status == PSKV_OK; i++)
+    for (uint64_t i = 0; i < blocks && status == PSKV_OK; i++) {
         status = run_block(store, b, (steps + i) / blocks, &b->ms_per_step[i], error);
+        json_array_append_new(b->blocks_us,
+                              json_pack("[II]", (json_int_t)b->began_us, (json_int_t)b->ended_us));
+    }
     /* No result is printed unless every worker's last check has passed. */
     return status == PSKV_OK ? pskv_barrier(store, error) : status;
 }
@@ -181,11 +207,12 @@ static void report(bench *b)
                pskv_phrase_bytes(workload->bytes).text, b->num_workers, b->num_servers, b->steps);
         return;
     }
-    json_t *result = json_pack(
-        "{ss sf sf sf sI sI sI sI sI}", "workload", workload->name, "ms_per_step", median,
-        "min_ms_per_step", ms[0], "max_ms_per_step", ms[n - 1], "steps", (json_int_t)b->steps,
-        "keys", (json_int_t)workload->num_keys, "bytes", (json_int_t)workload->bytes, "workers",
-        (json_int_t)b->num_workers, "servers", (json_int_t)b->num_servers);
+    json_t *result =
+        json_pack("{ss sf sf sf sI sI sI sI sI sO}", "workload", workload->name, "ms_per_step",
+                  median, "min_ms_per_step", ms[0], "max_ms_per_step", ms[n - 1], "steps",
+                  (json_int_t)b->steps, "keys", (json_int_t)workload->num_keys, "bytes",
+                  (json_int_t)workload->bytes, "workers", (json_int_t)b->num_workers, "servers",
+                  (json_int_t)b->num_servers, "blocks_us", b->blocks_us);
     PSKV_ASSERT(result);
     json_dumpf(result, stdout, JSON_REAL_PRECISION(6));
     putchar('\n');
@@ -209,9 +236,16 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
     if (arguments->count)
         return pskv_fail(error, PSKV_ERR_CONFIG, "unexpected %s: name a workload with --workload",
                          pskv_quote(arguments->words[0]).text);
+    if ((b.keys || b.key_bytes) && (b.kind == SPARSE || b.kind == PSKV_WORKLOAD_RESNET50))
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "--keys and --key-bytes are for big, small and tiny");
+    if (b.table_rows && b.kind != SPARSE)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "--rows is for --workload sparse");
+    b.blocks_us = json_array();
     status = pskv_job_run(NULL, measure, &b, error);
     if (status == PSKV_OK && b.rank == 0)
         report(&b);
+    json_decref(b.blocks_us);
     pskv_row_workload_free(&b.rows);
     pskv_workload_free(&b.workload);
     return status;

@@ -31,11 +31,12 @@ static const float *gradients_of(const pskv_row_workload *workload, uint64_t ste
     return workload->gradients + seed_of(step, rank) % SLIDE_ROWS * DIM;
 }
 
-void pskv_row_workload_create(uint32_t rank, pskv_row_workload *workload)
+void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, pskv_row_workload *workload)
 {
     size_t count = (size_t)(STEP_ROWS + SLIDE_ROWS) * DIM;
     *workload = (pskv_row_workload){
         .rank = rank,
+        .table_rows = table_rows,
         .ids = pskv_memory_new(STEP_ROWS, sizeof(uint64_t)),
         .gradients = pskv_memory_new(count, sizeof(float)),
         .rows = pskv_memory_new(STEP_ROWS, DIM * sizeof(float)),
@@ -58,7 +59,7 @@ void pskv_row_workload_select(pskv_row_workload *workload, uint64_t step)
 {
     uint64_t random = seed_of(step, workload->rank);
     for (size_t i = 0; i < STEP_ROWS; i++)
-        workload->ids[i] = pskv_random_below(&random, PSKV_BENCH_TABLE_ROWS);
+        workload->ids[i] = pskv_random_below(&random, workload->table_rows);
     workload->item.values = gradients_of(workload, step, workload->rank);
 }
 
@@ -89,7 +90,7 @@ static void replay(const pskv_row_workload *workload, uint64_t step, uint32_t nu
             uint64_t random = seed_of(step, rank);
             const float *gradients = gradients_of(workload, step, rank);
             for (size_t i = 0; i < STEP_ROWS; i++) {
-                replica *row = by_id[pskv_random_below(&random, PSKV_BENCH_TABLE_ROWS)];
+                replica *row = by_id[pskv_random_below(&random, workload->table_rows)];
                 if (row && summing)
                     add_gradient(row, gradients + i * DIM);
                 else if (row)
@@ -103,7 +104,7 @@ pskv_status pskv_row_workload_check(const pskv_row_workload *workload, uint64_t 
                                     uint32_t num_workers, pskv_error *error)
 {
     replica *replicas = pskv_memory_new(STEP_ROWS, sizeof *replicas);
-    replica **by_id = pskv_memory_new(PSKV_BENCH_TABLE_ROWS, sizeof(replica *));
+    replica **by_id = pskv_memory_new(workload->table_rows, sizeof(replica *));
     for (size_t i = 0; i < STEP_ROWS; i++)
         by_id[workload->ids[i]] = &replicas[i];
     for (uint64_t earlier = 0; earlier <= step; earlier++)

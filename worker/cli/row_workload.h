@@ -5,7 +5,7 @@
 #include "pskv.h"
 
 enum {
-    PSKV_BENCH_TABLE_ROWS = 1000000,
+    PSKV_BENCH_TABLE_ROWS = 1000000, /* by default */
     PSKV_BENCH_ROW_FLOATS = 64,
     PSKV_BENCH_STEP_ROWS = 4096
 };
@@ -15,12 +15,13 @@ enum {
 /* It owns its arrays, and `item` points into them. */
 typedef struct pskv_row_workload {
     uint32_t rank;
+    uint64_t table_rows;
     uint64_t *ids;
     float *gradients, *rows;
     pskv_row_item item;
 } pskv_row_workload;
 
-void pskv_row_workload_create(uint32_t rank, pskv_row_workload *workload);
+void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, pskv_row_workload *workload);
 void pskv_row_workload_free(pskv_row_workload *workload);
 
 /* Sets `item` to the random ids of a step, and to gradients that differ by step, place and rank. */

@@ -67,21 +67,23 @@ static void add_resnet50(pskv_workload *workload)
     add_key(workload, "fc", ".bias", 1, (uint64_t[]){1000});
 }
 
-static void add_equal_keys(pskv_workload *workload, int num_keys, uint64_t count)
+static void add_equal_keys(pskv_workload *workload, pskv_workload_size size, uint64_t own_keys,
+                           uint64_t own_floats)
 {
-    for (int i = 0; i < num_keys; i++) {
-        char suffix[16];
-        snprintf(suffix, sizeof suffix, ".%d", i);
+    uint64_t count = size.key_floats ? size.key_floats : own_floats;
+    for (uint64_t i = 0; i < (size.keys ? size.keys : own_keys); i++) {
+        char suffix[24];
+        snprintf(suffix, sizeof suffix, ".%" PRIu64, i);
         add_key(workload, workload->name, suffix, 1, &count);
     }
 }
 
-static void add_keys(pskv_workload *workload, pskv_workload_kind kind)
+static void add_keys(pskv_workload *workload, pskv_workload_kind kind, pskv_workload_size size)
 {
     switch (kind) {
     case PSKV_WORKLOAD_BIG:
         *workload = (pskv_workload){.name = "big", .default_steps = 20};
-        add_equal_keys(workload, 1, 16 << 20);
+        add_equal_keys(workload, size, 1, 16 << 20);
         break;
     case PSKV_WORKLOAD_RESNET50:
         *workload = (pskv_workload){.name = "resnet50", .default_steps = 15};
@@ -89,11 +91,11 @@ static void add_keys(pskv_workload *workload, pskv_workload_kind kind)
         break;
     case PSKV_WORKLOAD_SMALL:
         *workload = (pskv_workload){.name = "small", .default_steps = 500};
-        add_equal_keys(workload, 1000, 256);
+        add_equal_keys(workload, size, 1000, 256);
         break;
     case PSKV_WORKLOAD_TINY:
         *workload = (pskv_workload){.name = "tiny", .default_steps = 5000};
-        add_equal_keys(workload, 1, 1);
+        add_equal_keys(workload, size, 1, 1);
         break;
     }
 }
@@ -115,10 +117,10 @@ static uint64_t slide(uint64_t step)
     return step % SLIDE_STEPS * LINE_FLOATS;
 }
 
-pskv_status pskv_workload_create(pskv_workload_kind kind, uint32_t rank, pskv_workload *workload,
-                                 pskv_error *error)
+pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size size, uint32_t rank,
+                                 pskv_workload *workload, pskv_error *error)
 {
-    add_keys(workload, kind);
+    add_keys(workload, kind, size);
     uint64_t length = end_of(&workload->keys[workload->num_keys - 1]);
     uint64_t with_slide = length + slide(SLIDE_STEPS - 1);
     workload->values = aligned_alloc(64, with_slide * sizeof(float));

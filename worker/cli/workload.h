@@ -12,6 +12,11 @@ typedef enum pskv_workload_kind {
     PSKV_WORKLOAD_TINY
 } pskv_workload_kind;
 
+/* For workloads whose keys are alike. A zero stands for the workload's own figure. */
+typedef struct pskv_workload_size {
+    uint64_t keys, key_floats;
+} pskv_workload_size;
+
 typedef struct pskv_workload_key {
     char name[48];
     uint32_t ndim;
@@ -31,8 +36,8 @@ typedef struct pskv_workload {
 } pskv_workload;
 
 /* Free it whether or not this succeeds. */
-pskv_status pskv_workload_create(pskv_workload_kind kind, uint32_t rank, pskv_workload *workload,
-                                 pskv_error *error);
+pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size size, uint32_t rank,
+                                 pskv_workload *workload, pskv_error *error);
 void pskv_workload_free(pskv_workload *workload);
 
 /* Points `items` at the values of a step. They differ by step, place and rank, yet nothing is
