@@ -41,3 +41,25 @@ python.install_sources(
   'pskv/py.typed',
   subdir: 'pskv',
   pure: false)
+
+python.install_sources(
+  'pskv/torch/__init__.py',
+  'pskv/torch/_averaging.py',
+  'pskv/torch/_backward.py',
+  'pskv/torch/_census.py',
+  'pskv/torch/_data.py',
+  'pskv/torch/_embedding.py',
+  'pskv/torch/_exchange.py',
+  'pskv/torch/_local_sgd.py',
+  'pskv/torch/_optimizer.py',
+  'pskv/torch/_outbox.py',
+  'pskv/torch/_peers.py',
+  'pskv/torch/_rules.py',
+  'pskv/torch/_sealed.py',
+  'pskv/torch/_serving.py',
+  'pskv/torch/_staging.py',
+  'pskv/torch/_state.py',
+  'pskv/torch/_table.py',
+  'pskv/torch/_wrapper.py',
+  subdir: 'pskv/torch',
+  pure: false)

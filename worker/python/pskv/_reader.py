@@ -107,7 +107,7 @@ class Reader:
             hashed,
             _columns(numeric_columns),
         )
-        self._recipe = _Recipe(_paths(paths), options, hashed, model)
+        self._recipe: _Recipe = _Recipe(_paths(paths), options, hashed, model)
         self._open(shard, None if like is None else like._core)
         for note in self._info.notes:
             warnings.warn(f"pskv: {note}", stacklevel=2)
@@ -115,7 +115,7 @@ class Reader:
     def _open(self, shard: Shard, like: _core.Reader | None = None) -> None:
         self._shard = shard
         self._core: _core.Reader | None = self._recipe.open(shard, like)
-        self._info = _batch.to_info(self._core.describe(), self._recipe.hashed)
+        self._info: DatasetInfo = _batch.to_info(self._core.describe(), self._recipe.hashed)
         self._has_moved = self._end_was_seen = False
 
     @property

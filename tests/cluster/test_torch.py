@@ -1,0 +1,101 @@
+"""pskv.torch. The workers are the scripts in torch_jobs, run by the Python that has PyTorch."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pskv
+from data_files import FASHION_MNIST
+
+pytestmark = pytest.mark.slow
+
+JOBS = Path(__file__).with_name("torch_jobs")
+DOCS = Path(__file__).parents[2] / "docs"
+ENV = {
+    "PYTHONPATH": Path(pskv.__file__).parents[1],
+    "OMP_NUM_THREADS": 1,
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+PATIENCE_S = 280
+
+
+def torch_command(*arguments):
+    prefix = os.environ.get("TEST_TORCH_PREFIX")
+    assert prefix, "TEST_TORCH_PREFIX must name an environment with PyTorch: use tests/run --all"
+    return [Path(prefix) / "bin/python", *arguments]
+
+
+def outputs(cluster, *arguments, workers=2, servers=2):
+    """Each worker's stdout, from a job that must succeed with no stderr."""
+    job = cluster.start(torch_command(*arguments), workers, servers, ENV)
+    job.finish(timeout_s=PATIENCE_S)
+    return [job[name].stdout for name in job.workers]
+
+
+def assert_all_checks_pass(cluster, script, *arguments, workers):
+    names = re.findall(r"^def (check_\w+)", (JOBS / script).read_text(), re.MULTILINE)
+    wanted = [name for name in names if os.environ.get("TEST_TORCH_CHECK", "") in name]
+    for output in outputs(cluster, JOBS / script, *arguments, workers=workers):
+        assert re.findall(r"^passed (\w+)", output, re.MULTILINE) == wanted
+
+
+def last(metric, output):
+    return float(re.findall(rf"test {metric} ([\d.]+)", output)[-1])
+
+
+@pytest.mark.parametrize(
+    ("script", "workers"),
+    [
+        ("references", 2),
+        ("models", 3),
+        ("tables", 3),
+        ("mistakes", 2),
+        ("local_sgd", 3),
+        ("on_arrival", 2),
+        ("loaders", 2),
+    ],
+)
+def test_checks(cluster, script, workers):
+    assert_all_checks_pass(cluster, f"{script}.py", workers=workers)
+
+
+def test_bounded_staleness(cluster):
+    assert_all_checks_pass(cluster, "on_arrival.py", 2, workers=2)
+
+
+def test_evaluation_is_the_same_on_one_to_four_workers(cluster, tmp_path):
+    rng = np.random.default_rng(0)
+    # Eighths add up exactly, in any order.
+    values, labels = rng.integers(-40, 40, (1001, 3)) / 8, rng.integers(2, size=1001)
+    np.savetxt(tmp_path / "test.csv", np.column_stack([labels, values]), "%g", ",")
+    scores = values.sum(axis=1)
+    expected = [1001, ((scores > 0) == labels).mean(), ((scores - labels) ** 2).mean()]
+    for workers in (1, 2, 3, 4):
+        results = outputs(cluster, JOBS / "evaluation.py", tmp_path / "test.csv", workers=workers)
+        assert list(map(json.loads, results)) == [[expected, expected]] * workers
+
+
+def test_local_sgd_is_as_accurate_for_far_fewer_bytes(cluster):
+    sync, local = json.loads(outputs(cluster, JOBS / "slow_link.py", FASHION_MNIST)[0]).values()
+    print(f"every step: {sync}\nLocalSGD: {local}")
+    assert sync["accuracy"] > 0.85
+    assert local["accuracy"] > sync["accuracy"] - 0.01
+    assert 0 < local["bytes_sent"] < sync["bytes_sent"] / 30
+
+
+def test_the_cnn_example_alone_and_launched(cluster):
+    command = torch_command(DOCS / "examples/fashion_cnn.py", "--limit", 4097, "--epochs", 2)
+    alone = cluster.alone(command, ENV)["worker 0"]
+    assert alone.wait() == 0
+    assert last("accuracy", alone.stdout) > 0.78
+    job = cluster.launch([*command, "--on-servers"], 2, 2, ENV)
+    job.finish()
+    assert last("accuracy", job["launcher"].stdout) > 0.78
+
+
+def test_the_recommender_example(cluster):
+    assert last("accuracy", outputs(cluster, DOCS / "examples/recommender.py")[0]) > 0.9

@@ -1,0 +1,22 @@
+"""PyTorch on pskv. See docs/pytorch.md.
+
+kv = pskv.create("dist_sync")
+sampler = pskv.torch.ShardSampler(data, num_parts=kv.num_workers, part_index=kv.rank)
+optimizer = pskv.torch.DistributedOptimizer(optimizer, model, kv)
+"""
+
+from ._data import ShardDataset, ShardSampler
+from ._embedding import Embedding, EmbeddingBag
+from ._local_sgd import LocalSGD
+from ._optimizer import DistributedOptimizer
+from ._peers import all_sum
+
+__all__ = [
+    "DistributedOptimizer",
+    "Embedding",
+    "EmbeddingBag",
+    "LocalSGD",
+    "ShardDataset",
+    "ShardSampler",
+    "all_sum",
+]

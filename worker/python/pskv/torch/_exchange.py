@@ -1,0 +1,309 @@
+"""The course of a backward pass, which both of DistributedOptimizer's modes follow.
+
+Hooks send gradients as they appear. At the end of the pass a census says which parameters any
+worker used, and each worker sends what is still missing, as zeros where it has nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._errors import ArgumentError
+from .._optimizers import Optimizer
+from .._ticket import Ticket
+from ._backward import after_backward
+from ._census import NONFINITE, NUM_FLAGS, USED, Census, Flags, Tally
+from ._outbox import Outbox
+from ._peers import Peers
+from ._rules import server_rule
+from ._staging import copy_back
+from ._state import named_parameters
+from ._table import Table, table_of
+from ._wrapper import Closure
+
+_orders = itertools.count()
+_slot_of = WeakIdKeyDictionary()
+
+
+@dataclass(eq=False)
+class Slot:
+    """A parameter's place. Its `index` is the same on all workers, and lowest at the front."""
+
+    index: int
+    name: str
+    parameter: Tensor
+    table: Table | None
+    group: int | None = None
+    key: str | None = None  # made once it is needed, so that a frozen parameter costs nothing
+    hook: RemovableHandle | None = None  # None once another wrapper has taken it over
+
+
+@dataclass
+class Pass:
+    weight: float
+    seen: set[Slot] = field(default_factory=set)
+    seen_again: set[Slot] = field(default_factory=set)
+    flags: Flags | None = None
+
+
+class Exchange(ABC):
+    # Whether parameters that the optimizer does not have are averaged too.
+    takes_whole_model: bool
+
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        model: nn.Module,
+        peers: Peers,
+        *,
+        lockstep: bool,
+        overlap: bool,
+        broadcast_buffers: bool,
+    ) -> None:
+        self.order = next(_orders)
+        self.weight = 1.0
+        self.paused = False
+        self.overlap = overlap
+        self.lockstep = lockstep
+        self.passes = 0
+        self.settled_weight: float | None = None  # None while .grad is not what a pass left
+        self._optimizer, self._model, self._peers = optimizer, model, peers
+        self._broadcast_buffers = broadcast_buffers and lockstep and peers.kv.num_workers > 1
+        self._census = Census(peers) if lockstep else None
+        self._outbox = Outbox(peers.kv)
+        self._slots: dict[Tensor, Slot] = {}
+        self._group_sizes: list[int] = []
+        self._pass: Pass | None = None
+        self._lock = threading.Lock()  # each device runs its hooks on a thread of its own
+
+    # ---- What the modes do differently ----
+
+    @abstractmethod
+    def _create_keys(self, slots: list[Slot]) -> None: ...
+
+    @abstractmethod
+    def _send_early(self, slot: Slot, now: Pass) -> None:
+        """From the hook of a dense parameter that has a key."""
+
+    @abstractmethod
+    def _mark(self, slot: Slot, now: Pass, flags: Flags) -> None:
+        """Fills in the census for a dense parameter that has a gradient."""
+
+    @abstractmethod
+    def _finish(self, now: Pass, tally: Tally) -> None: ...
+
+    @abstractmethod
+    def step(self, closure: Closure | None) -> Any: ...
+
+    @abstractmethod
+    def _before_gradients(self) -> None:
+        """Before the first hook of a pass, and before every one in no_sync."""
+
+    # ---- Parameters ----
+
+    def dense_slots(self) -> list[Slot]:
+        return [slot for slot in self._slots.values() if slot.hook and slot.table is None]
+
+    def table_slots(self) -> list[tuple[Slot, Table]]:
+        return [(slot, slot.table) for slot in self._slots.values() if slot.hook and slot.table]
+
+    def adopt(self) -> None:
+        """Takes in parameters that the optimizer has gained since the last call."""
+        groups = self._optimizer.param_groups
+        sizes = [len(group["params"]) for group in groups]
+        if sizes == self._group_sizes:
+            return
+        group_of = {each: number for number, group in enumerate(groups) for each in group["params"]}
+        new = []
+        for name, parameter in named_parameters(self._model, self._optimizer).items():
+            slot = self._slots.get(parameter)
+            if slot is None and self._wants(parameter, parameter in group_of):
+                slot = Slot(len(self._slots), name, parameter, table_of(parameter))
+                self._slots[parameter] = slot
+                new.append(slot)
+            if slot is not None and slot.group is None:
+                slot.group = group_of.get(parameter)
+                if slot.group is not None or slot in new[-1:]:
+                    self._attach(slot)
+        if self._group_sizes:
+            self._share_values(new)
+        self._group_sizes = sizes
+        if self._census:
+            self._census.grow_to(len(self._slots))
+        self.need_keys([slot for slot in new if slot.parameter.requires_grad and not slot.table])
+
+    def need_keys(self, slots: list[Slot]) -> None:
+        """It waits for the lowest rank, so all workers must have the same slots in mind."""
+        missing = [slot for slot in slots if slot.key is None]
+        if missing:
+            self._create_keys(missing)
+
+    def _wants(self, parameter: Tensor, in_optimizer: bool) -> bool:
+        if not (parameter.is_floating_point() or parameter.is_complex()):
+            return False
+        # Clipping model.parameters() must see the same gradients on every worker.
+        is_free = self.takes_whole_model and _owner(parameter) is None and not table_of(parameter)
+        return in_optimizer or is_free
+
+    def _attach(self, slot: Slot) -> None:
+        parameter, owner = slot.parameter, _owner(slot.parameter)
+        if slot.table:
+            self._table_rule(slot, slot.table)
+            slot.table.is_wrapped = True
+        if owner is not None and owner.hook is not None:
+            owner.hook.remove()
+            owner.hook = None
+        _slot_of[parameter] = weakref.ref(slot)
+        # A frozen parameter takes no hook, but keeps one for when it is thawed.
+        was_trained = parameter.requires_grad
+        slot.hook = parameter.requires_grad_().register_post_accumulate_grad_hook(
+            functools.partial(self._on_gradient, slot)
+        )
+        parameter.requires_grad_(was_trained)
+
+    def _share_values(self, slots: list[Slot]) -> None:
+        if slots and self.lockstep:
+            values = [slot.parameter.detach() for slot in slots]
+            theirs = self._peers.broadcast(values, self._peers.lowest_rank())
+            for slot, value in zip(slots, theirs or ()):
+                copy_back(slot.parameter.data, value)
+
+    # ---- A backward pass ----
+
+    def _on_gradient(self, slot: Slot, parameter: Tensor) -> None:
+        with self._lock:
+            if self._pass is None:
+                self._before_gradients()
+            self.settled_weight = None
+            if slot.table:
+                slot.table.accumulate()
+            if self.paused:
+                return
+            now = self._begin()
+            after_backward(self)
+            if slot in now.seen:
+                now.seen_again.add(slot)
+            elif slot.key is not None and self.overlap and now.weight > 0:
+                self._send_early(slot, now)
+            now.seen.add(slot)
+
+    def _begin(self) -> Pass:
+        if self._pass is None:
+            if self._census:
+                self._census.check_in_step()
+            self._pass = Pass(self.weight)
+        return self._pass
+
+    def announce(self) -> None:
+        now = self._begin()
+        self._outbox.flush()
+        self.adopt()
+        now.flags = np.zeros((len(self._slots), NUM_FLAGS), np.int32)
+        for slot in self.dense_slots():
+            if slot.parameter.grad is not None and now.weight > 0:
+                self._mark(slot, now, now.flags[slot.index])
+        for slot, table in self.table_slots():
+            if table.has_gradient() and now.weight > 0:
+                now.flags[slot.index, [USED, NONFINITE]] = 1, not table.is_finite()
+        if self._census:
+            self._census.start(now.flags, now.weight)
+
+    def settle(self) -> None:
+        now, self._pass = self._pass, None
+        assert now is not None and now.flags is not None
+        alone = {self._peers.kv.rank: now.weight}
+        tally = self._census.wait() if self._census else Tally(now.flags.tolist(), alone)
+        self._finish(now, tally)
+        for slot, table in self.table_slots():
+            flags = tally.flags[slot.index]
+            table.weigh(tally.share(now.weight))
+            if self._takes_part(slot, tally):
+                # Every worker's GradScaler must see an overflow on any one.
+                table.set_probe(torch.nan if flags[NONFINITE] else 1.0)
+            elif not table.has_gradient():
+                slot.parameter.grad = None
+        self.passes += 1
+        self.settled_weight = now.weight
+
+    def synchronize(self) -> None:
+        if self.settled_weight is None:
+            self.announce()
+            self.settle()
+
+    def _takes_part(self, slot: Slot, tally: Tally) -> bool:
+        # With no census, a worker that left out a push would hold up those that bound staleness.
+        regardless = not self.lockstep and slot.parameter.requires_grad
+        return regardless or tally.flags[slot.index][USED] > 0
+
+    def _share_buffers(self, tally: Tally) -> None:
+        buffers = self._model.buffers() if self._broadcast_buffers else ()
+        dense = [each for each in buffers if each.layout == torch.strided and each.numel() > 0]
+        if dense:
+            source = min(tally.weights, key=lambda rank: (tally.weights[rank] == 0, rank))
+            self._peers.broadcast_in_place(dense, source)
+
+    # ---- Between passes ----
+
+    def check_nothing_is_sent(self, call: str) -> None:
+        if self._outbox.keys and self._pass is not None:
+            raise ArgumentError(
+                f"{call} follows a backward pass that failed after some gradients had left: "
+                "to retry a batch, use overlap=False"
+            )
+        self._pass = None
+
+    def catch_up(self, passes: int) -> None:
+        """After a join."""
+        self.passes = passes
+        if self._census:
+            self._census.catch_up()
+        for _, table in self.table_slots():
+            table.forget_prefetches()
+
+    def _table_rule(self, slot: Slot, table: Table) -> Optimizer:
+        assert slot.group is not None
+        group = self._optimizer.param_groups[slot.group]
+        return table.rule or server_rule(self._optimizer, group, table=True)
+
+    def _push_tables(self) -> list[Ticket[None]]:
+        return [
+            table.push(self._table_rule(slot, table))
+            for slot, table in self.table_slots()
+            if slot.parameter.grad is not None
+        ]
+
+    def _evaluate(self, closure: Closure) -> Any:
+        """The job's loss, since an optimizer such as LBFGS must decide alike on all workers."""
+        self.settled_weight = None
+        with torch.enable_grad():
+            loss = closure()
+        self.synchronize()
+        if loss is None or not self.lockstep:
+            return loss
+        own = float(loss.detach() if isinstance(loss, Tensor) else loss) if self.weight else 0.0
+        key = self._peers.sum_key("loss", (2,), np.float64)
+        total, weight = self._peers.kv.pushpull(key, [own * self.weight, self.weight]).tolist()
+        mean = weight and total / weight
+        return torch.full_like(loss, mean) if isinstance(loss, Tensor) else mean
+
+
+def _owner(parameter: Tensor) -> Slot | None:
+    reference: weakref.ref[Slot] | None = _slot_of.get(parameter)
+    return None if reference is None else reference()
+
+
+def zero_gradient(parameter: Tensor, device: torch.device | str | None = None) -> Tensor:
+    dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
+    return torch.zeros(parameter.shape, dtype=dtype, device=device or parameter.device)

@@ -1,0 +1,149 @@
+"""Data-parallel training with any torch optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn, optim
+
+from .._errors import ArgumentError
+from .._store import Store
+from ._averaging import Averaging
+from ._serving import Serving, check_optimizer
+from ._state import Stateful
+from ._wrapper import Closure, Wrapper
+
+
+class DistributedOptimizer(Wrapper):
+    """Makes `optimizer` step on the weighted mean of all workers' gradients.
+
+    All workers start from rank 0's parameters and buffers. By default the mean is in `.grad` when
+    backward returns. With `on_servers`, the servers step instead, in the store's mode.
+
+    `overlap` sends gradients while backward still runs. `broadcast_buffers` gives all workers the
+    lowest rank's buffers after each backward pass. The names of the keys start with `name`.
+    """
+
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        model: nn.Module,
+        kv: Store,
+        *,
+        on_servers: bool = False,
+        overlap: bool = True,
+        broadcast_buffers: bool = True,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(optimizer, model, kv, name)
+        if on_servers:
+            check_optimizer(optimizer)
+        lockstep = self._peers.store_is_sync()
+        if not (lockstep or on_servers):
+            raise ArgumentError(
+                "this store applies pushes on arrival, so there is no mean for a local optimizer "
+                'to step on: use on_servers=True, or a "dist_sync" store'
+            )
+        self._start_alike()
+        self._exchange = (Serving if on_servers else Averaging)(
+            optimizer,
+            model,
+            self._peers,
+            lockstep=lockstep,
+            overlap=overlap,
+            broadcast_buffers=broadcast_buffers,
+        )
+        self._exchange.adopt()
+        if isinstance(self._exchange, Serving):
+            # The keys may have been there already.
+            self._exchange.pull(set(self._exchange.served_names()))
+
+    def set_weight(self, weight: float | Tensor) -> None:
+        """How much this worker's gradient counts, from the next backward pass on.
+
+        For a mean loss, that is the size of the batch, with all that `no_sync` has accumulated.
+        """
+        super().set_weight(weight)
+        self._exchange.weight = self._weight
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in here only accumulate. The next one outside sends the sum."""
+        was_paused, self._exchange.paused = self._exchange.paused, True
+        try:
+            yield
+        finally:
+            self._exchange.paused = was_paused
+
+    def synchronize(self) -> None:
+        """Does what the end of a backward pass does, unless one has just done it.
+
+        step() calls it. Call it before clipping or unscaling where there was no such pass.
+        """
+        self._exchange.synchronize()
+
+    def step(self, closure: Closure | None = None) -> Any:  # type: ignore[override,unused-ignore]
+        if closure is None and self._exchange.settled_weight not in (None, self._weight):
+            raise ArgumentError("set_weight() must come before backward, which sends the gradients")
+        try:
+            loss = self._exchange.step(closure)
+        finally:
+            self._exchange.settled_weight = None
+        self._steps += 1
+        self._note_step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._exchange.check_nothing_is_sent("zero_grad()")
+        self._exchange.adopt()
+        self._exchange.settled_weight = None
+        super().zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """All workers must do so at the same step. New parameters get rank 0's values."""
+        super().add_param_group(param_group)
+        self._exchange.adopt()
+
+    def join(self, *others: Stateful | None) -> None:
+        """Ends an epoch whose length may differ between workers, and waits for all of them.
+
+        Each then has the model, the optimizer and the `others` of the one that went furthest.
+        Those are the scheduler, the GradScaler, and anything else with a state_dict.
+        """
+        exchange, state = self._exchange, self._state_with(others)
+        exchange.check_nothing_is_sent("join()")
+        serving = exchange if isinstance(exchange, Serving) else None
+        if serving:
+            serving.check_untouched()
+        met = self._meet(passes=exchange.passes, served=serving.served_names() if serving else [])
+        furthest = max(met, key=lambda rank: met[rank]["passes"])
+        passes = met[furthest]["passes"]
+        alike = exchange.lockstep and all(news["passes"] == passes for news in met.values())
+        known: list[Tensor] = list(self._model.parameters()) if alike else []
+        if serving and not alike:
+            known = serving.pull({name for news in met.values() for name in news["served"]})
+        self._follow(furthest, state, without=known, moments=not (alike or serving))
+        exchange.catch_up(passes)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._check_state_is_here()
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._check_state_is_here()
+        super().load_state_dict(state_dict)
+
+    def _check_state_is_here(self) -> None:
+        if isinstance(self._exchange, Serving):
+            raise ArgumentError("with on_servers=True the optimizer's state is on the servers")
+
+    def _before_scaled_step(self) -> None:
+        if isinstance(self._exchange, Serving):
+            self._exchange.overlap = False
+        if self._exchange.settled_weight is None:
+            raise ArgumentError(
+                "the GradScaler would judge this worker's gradients alone: after no_sync, or "
+                "with no backward pass, call synchronize() before it unscales or steps"
+            )

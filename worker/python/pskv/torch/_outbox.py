@@ -1,0 +1,85 @@
+"""Sends tensors as they become ready, several to a call, and collects the answers."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._errors import NonFiniteError
+from .._store import Store
+from .._ticket import Ticket
+from ._staging import Staged, as_real, empty_host
+
+# A smaller tensor waits for company, as a call costs more than sending it.
+_CALL_BYTES = 256 << 10
+
+
+class _Item(NamedTuple):
+    key: str
+    staged: Staged
+    weight: float
+    priority: int
+
+
+class Outbox:
+    """Nothing waits for another worker before `collect`, so each may send in its own order."""
+
+    def __init__(self, kv: Store) -> None:
+        self._kv = kv
+        self._copying: deque[_Item] = deque()
+        self._ready: list[_Item] = []
+        self._ready_bytes = 0
+        self._tickets: list[Ticket[Any]] = []
+        self._answers: dict[str, Tensor] = {}
+        self.keys: set[str] = set()
+
+    def add(self, key: str, tensor: Tensor, weight: float, priority: int) -> None:
+        """Pushes and pulls the key. Where it is added twice, the second answer counts."""
+        self.keys.add(key)
+        self._copying.append(_Item(key, Staged(tensor), weight, priority))
+        while self._copying and self._copying[0].staged.has_arrived():
+            self._admit(self._copying.popleft())
+
+    def flush(self) -> None:
+        while self._copying:
+            self._admit(self._copying.popleft())
+        self._send()
+
+    def collect(self) -> tuple[dict[str, Tensor], NonFiniteError | None]:
+        """Each key's answer, in host memory that is the caller's, and any skipped round."""
+        self.flush()
+        tickets, answers, skipped = self._tickets, self._answers, None
+        self._tickets, self._answers, self.keys = [], {}, set()
+        for ticket in tickets:
+            try:
+                ticket.wait()
+            except NonFiniteError as error:
+                skipped = skipped or error
+        return answers, skipped
+
+    def _admit(self, item: _Item) -> None:
+        if self._ready and self._ready[0].weight != item.weight:
+            self._send()
+        self._ready.append(item)
+        self._ready_bytes += item.staged.host().nbytes
+        if self._ready_bytes >= _CALL_BYTES:
+            self._send()
+
+    def _send(self) -> None:
+        items, self._ready, self._ready_bytes = self._ready, [], 0
+        if not items:
+            return
+        keys, values = [item.key for item in items], [item.staged.host() for item in items]
+        # A gradient may share its memory with others that backward has yet to read.
+        outs = [v if item.staged.is_copy else empty_host(v) for item, v in zip(items, values)]
+        self._answers.update(zip(keys, outs))
+        ticket = self._kv.pushpull_async(
+            keys,
+            list(map(as_real, values)),
+            list(map(as_real, outs)),
+            weight=items[0].weight,
+            priority=max(item.priority for item in items),
+        )
+        self._tickets.append(ticket)

@@ -1,0 +1,118 @@
+"""What the workers tell each other besides gradients, all through keys and collectives."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import weakref
+from typing import Any, SupportsFloat
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentError, MismatchError
+from .._optimizers import Assign
+from .._store import Store
+from ._staging import Staged, copy_back
+
+# Bytes travel in pieces of one of these sizes, since a key's size is fixed and it lasts for good.
+_SMALL_BYTES, _LARGE_BYTES = 256 << 10, 8 << 20
+
+_names: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
+
+
+def all_sum(kv: Store, *numbers: SupportsFloat) -> list[float]:
+    """Each number's sum over the workers, the same on all. It is a barrier.
+
+    correct, count = all_sum(kv, correct, count)
+    """
+    own = [float(each.detach() if isinstance(each, Tensor) else each) for each in numbers]
+    rows = [json.loads(row) for row in kv.allgather(json.dumps(own).encode()) if row is not None]
+    if any(not isinstance(row, list) or len(row) != len(own) for row in rows):
+        raise MismatchError(f"another worker is not in an all_sum of {len(own)} numbers")
+    return [math.fsum(each) if math.isfinite(sum(each)) else sum(each) for each in zip(*rows)]
+
+
+class Peers:
+    """One wrapper's keys. NAME/... hold weights; NAME.scratch/... hold nothing worth saving."""
+
+    def __init__(self, kv: Store, name: str | None) -> None:
+        taken = _names.setdefault(kv, set())
+        if name in taken:
+            raise ArgumentError(f'this store already has an optimizer named "{name}"')
+        self.kv = kv
+        self.name = name or (f"model{len(taken) + 1}" if taken else "model")
+        taken.add(self.name)
+        self._made: set[str] = set()
+
+    def weight_key(self, parameter_name: str) -> str:
+        return f"{self.name}/{parameter_name}"
+
+    def scratch_key(self, what: str) -> str:
+        return f"{self.name}.scratch/{what}"
+
+    def sum_key(self, what: str, shape: tuple[int, ...], dtype: type[np.generic]) -> str:
+        """A key whose pushpull adds up the arrays of the workers that are not sitting out."""
+        key = self.scratch_key(what)
+        if key not in self._made:
+            self.kv.init(key, np.zeros(shape, dtype), mode="sync", saved=False)
+            self._made.add(key)
+        return key
+
+    def store_is_sync(self) -> bool:
+        key = self.scratch_key("mode")
+        self.kv.init(key, 0.0, optimizer=Assign(), saved=False)
+        return self.kv.describe(key).mode == "sync"
+
+    def lowest_rank(self) -> int:
+        """Of those that are neither closed nor sitting out."""
+        here = np.zeros(self.kv.num_workers, np.int32)
+        here[self.kv.rank] = 1
+        return int(self.kv.pushpull(self.sum_key("here", here.shape, np.int32), here).argmax())
+
+    # In a broadcast the others add zeros. That keeps every bit, and needs no barrier.
+
+    def broadcast(self, value: object, source: int) -> Any:
+        """A copy of the source's value, of any size, with its tensors on the CPU; None there."""
+        sends = self.kv.rank == source
+        stream = io.BytesIO()
+        if sends:
+            torch.save(value, stream)
+        size = int(self.kv.pushpull(self.sum_key("size", (), np.int64), stream.tell()))
+        piece_bytes = _SMALL_BYTES if size <= 8 * _SMALL_BYTES else _LARGE_BYTES
+        piece = np.empty(piece_bytes // 8, np.int64)
+        key = self.sum_key(f"bytes/{piece_bytes}", piece.shape, np.int64)
+        stream.seek(0)
+        for offset in range(0, size, piece_bytes):
+            piece.fill(0)
+            if sends:
+                stream.readinto(piece.data)
+                self.kv.push(key, piece)
+            else:
+                self.kv.pushpull(key, piece, out=piece)
+                stream.write(piece.view(np.uint8)[: size - offset].data)
+        stream.seek(0)
+        # A scheduler's state may hold any object. It comes from a process of this same job.
+        return None if sends else torch.load(stream, map_location="cpu", weights_only=False)
+
+    def broadcast_in_place(self, tensors: list[Tensor], source: int) -> None:
+        """One round trip, for tensors that have the same sizes everywhere."""
+        words = [-(-tensor.nbytes // 8) for tensor in tensors]
+        key = self.sum_key(f"buffers/{sum(words)}", (sum(words),), np.int64)
+        pinned = any(tensor.is_cuda for tensor in tensors)
+        flat = torch.zeros(sum(words), dtype=torch.int64, device="cpu", pin_memory=pinned)
+        parts = [
+            part.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+            for tensor, part in zip(tensors, flat.split_with_sizes(words))
+        ]
+        if self.kv.rank == source:
+            for part, staged in zip(parts, list(map(Staged, tensors))):
+                part.copy_(staged.host())
+            self.kv.push(key, flat)
+            return
+        self.kv.pushpull(key, flat, out=flat)
+        for tensor, part in zip(tensors, parts):
+            # Through `data`, as a retained graph would object to a new version of the tensor.
+            copy_back(tensor.data, part)

@@ -1,0 +1,93 @@
+"""Gradients that refuse to be used, so that clipping what the servers apply is never ignored.
+
+Such a gradient is one worker's alone: its norm is not the job's, and it may have left already.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentError
+
+_HARMLESS = frozenset(
+    {"__get__", "__hash__", "__len__", "detach_", "dim", "numel", "requires_grad_", "size"}
+)
+_ZEROING = frozenset({"zero_", "_foreach_zero_"})
+_UNSCALING = frozenset({"_amp_foreach_non_finite_check_and_unscale_"})
+
+
+class Sealed(Tensor):
+    allowed: ClassVar[frozenset[str]] = frozenset()
+    refusal: ClassVar[str]
+    was_zeroed = False
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name == "__repr__":
+            return "<a gradient for the servers>"
+        for tensor in () if name in _HARMLESS else _sealed_in((args, [*(kwargs or {}).values()])):
+            if name not in tensor.allowed:
+                raise ArgumentError(f"{name} of a gradient is refused: {tensor.refusal}")
+            tensor.was_zeroed |= name in _ZEROING
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+            # Or `grad.data` would be a way around.
+            is_view = name == "__get__" and type(result) is Tensor
+            return result.as_subclass(cls) if is_view else result
+
+
+class Held(Sealed):
+    """Leaves in step(). Until then a GradScaler may unscale it, and it may be dropped."""
+
+    allowed = _ZEROING | _UNSCALING
+    refusal = (
+        "with on_servers=True no worker sees the averaged gradients, so they cannot be clipped "
+        "by their global norm, read or changed. Use on_servers=False"
+    )
+
+
+class Sent(Sealed):
+    refusal = (
+        f"{Held.refusal}. To unscale or drop them, use overlap=False: otherwise they leave "
+        "during backward"
+    )
+
+
+class Probe(Sealed):
+    """A table's stand-in. It starts as 1, so it ends as the factor that unscales the rows."""
+
+    allowed = Held.allowed
+    refusal = (
+        "the servers average the gradients of a pskv Embedding, so they cannot be clipped by "
+        "their norm, read or changed. Clip only the other parameters, or give its optimizer a clip="
+    )
+
+
+def seal(gradient: Tensor, kind: type[Sealed]) -> Sealed:
+    return unseal(gradient).detach().as_subclass(kind)
+
+
+def unseal(gradient: Tensor) -> Tensor:
+    if not isinstance(gradient, Sealed):
+        return gradient
+    with torch._C.DisableTorchFunctionSubclass():
+        return gradient.as_subclass(Tensor)
+
+
+def _sealed_in(value: object) -> Iterator[Sealed]:
+    if isinstance(value, Sealed):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _sealed_in(item)

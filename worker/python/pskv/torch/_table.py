@@ -1,0 +1,167 @@
+"""One worker's use of a table: lookups, prefetches, and gradients that wait for the step."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._errors import ArgumentError
+from .._optimizers import Optimizer
+from .._store import Store
+from .._ticket import Ticket
+from ._sealed import Probe, seal, unseal
+from ._staging import Staged
+
+_MAX_PREFETCHES = 16
+
+_by_anchor = WeakIdKeyDictionary()
+
+
+def table_of(parameter: Tensor) -> Table | None:
+    """The table that this parameter stands for, if it does."""
+    reference: weakref.ref[Table] | None = _by_anchor.get(parameter)
+    return None if reference is None else reference()
+
+
+@dataclass(eq=False)
+class _Fetch:
+    ids: Tensor
+    create: bool
+    may_be_stale: bool
+    ticket: Ticket[Tensor] | None = None
+
+
+class Table:
+    """`anchor` stands for it among the model's parameters, so that it can be frozen, grouped,
+    scheduled and zeroed like any other. Ids are distinct, sorted and on the CPU."""
+
+    def __init__(self, kv: Store, key: str, anchor: Tensor, rule: Optimizer | None) -> None:
+        self.kv, self.key, self.anchor, self.rule = kv, key, anchor, rule
+        self.is_wrapped = False
+        self._dim, self._dtype = kv.describe(key).shape[0], anchor.dtype
+        self._fetches: deque[_Fetch] = deque(maxlen=_MAX_PREFETCHES)
+        self._update_is_due = False
+        self._computed: list[tuple[int, Tensor, Staged]] = []  # with the id of their pass
+        self._unweighted: list[tuple[Tensor, Staged]] = []
+        self._weighted: list[tuple[Tensor, Tensor]] = []
+        _by_anchor[anchor] = weakref.ref(self)
+
+    # ---- Forward ----
+
+    def prefetch(self, ids: Tensor, create: bool, may_be_stale: bool) -> None:
+        fetch = _Fetch(ids, create, may_be_stale)
+        self._fetches.append(fetch)
+        if may_be_stale or not self._update_is_due:
+            self._start(fetch)
+
+    def look_up(self, ids: Tensor, create: bool, padding: int | None = None) -> Tensor:
+        """The rows, on the anchor's device and joined to it in the graph, except for `padding`."""
+        fetch = next((each for each in self._fetches if torch.equal(each.ids, ids)), None)
+        if fetch is None:
+            fetch = _Fetch(ids, create, may_be_stale=False)
+        else:
+            self._fetches.remove(fetch)
+        rows = (fetch.ticket or self._start(fetch)).wait()
+        rows = rows.to(self.anchor, non_blocking=self.anchor.is_cuda)
+        self._update_is_due |= self.anchor.requires_grad and torch.is_grad_enabled()
+        joined: Tensor = _Join.apply(self.anchor, rows, (self, ids, padding))  # type: ignore[no-untyped-call]
+        return joined
+
+    def forget_prefetches(self) -> None:
+        self._fetches.clear()
+        self._update_is_due = False
+
+    def _start(self, fetch: _Fetch) -> Ticket[Tensor]:
+        shape, pinned = (len(fetch.ids), self._dim), self.anchor.is_cuda
+        out = torch.empty(shape, dtype=self._dtype, device="cpu", pin_memory=pinned)
+        fetch.ticket = self.kv.pull_rows_async(
+            self.key, fetch.ids, out, create=fetch.create, priority=1
+        )
+        return fetch.ticket
+
+    # ---- Backward ----
+
+    def offer(self, ids: Tensor, gradient: Tensor) -> None:
+        """Takes `gradient` over."""
+        if not self.is_wrapped:
+            raise ArgumentError(
+                f'nothing would train table "{self.key}": give its parameters() to an optimizer '
+                "that a DistributedOptimizer wraps, or call requires_grad_(False) on it"
+            )
+        self._computed.append((torch._C._current_graph_task_id(), ids, Staged(gradient)))
+
+    def accumulate(self) -> None:
+        """For the anchor's hook, which autograd.grad does not run: what that offers is dropped."""
+        self._drop_if_zeroed()
+        now = torch._C._current_graph_task_id()
+        self._unweighted += [(ids, rows) for number, ids, rows in self._computed if number == now]
+        # The rest of an outer pass is still to come if this one is a reentrant checkpoint's.
+        self._computed = [each for each in self._computed if each[0] < now]
+        self.set_probe(1.0)
+
+    def has_gradient(self) -> bool:
+        self._drop_if_zeroed()
+        return bool(self._unweighted or self._weighted)
+
+    def is_finite(self) -> bool:
+        parts = [rows.host() for _, rows in self._unweighted] + [rows for _, rows in self._weighted]
+        return all(rows.isfinite().all() for rows in parts)
+
+    def weigh(self, share: float) -> None:
+        """Ends a backward pass. The next may have other weights, so the push cannot carry them."""
+        for ids, rows in self._unweighted if share else ():
+            self._weighted.append((ids, rows.host().to(self._dtype).mul_(share)))
+        self._unweighted.clear()
+
+    def set_probe(self, value: float) -> None:
+        self.anchor.grad = seal(torch.full_like(self.anchor, value), Probe)
+
+    def _factor(self) -> float:
+        return 0.0 if self.anchor.grad is None else float(unseal(self.anchor.grad))
+
+    def _drop_if_zeroed(self) -> None:
+        if self._factor() == 0:
+            self._unweighted.clear()
+            self._weighted.clear()
+
+    # ---- The step ----
+
+    def push(self, rule: Optimizer) -> Ticket[None]:
+        self._drop_if_zeroed()
+        nothing = torch.empty((0, self._dim), dtype=self._dtype, device="cpu")
+        ids = torch.cat([nothing[:, 0].long(), *(ids for ids, _ in self._weighted)])
+        rows = torch.cat([nothing, *(rows for _, rows in self._weighted)]).mul_(self._factor())
+        self._weighted.clear()
+        self._computed.clear()
+        self.anchor.grad = None
+        self.kv.set_optimizer(rule, self.key)
+        ticket = self.kv.push_rows_async(self.key, ids, rows)
+        self._update_is_due = False
+        # A pull that follows the push sees its round.
+        for fetch in self._fetches:
+            if not fetch.may_be_stale:
+                self._start(fetch)
+        return ticket
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, rows: Tensor, lookup: object) -> Tensor:
+        ctx.lookup = lookup
+        return rows.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        (table, ids, padding), rows = ctx.lookup, gradients[0].detach()
+        if padding is None:
+            table.offer(ids, rows.clone())
+        else:
+            # Even a gradient of zeros would let weight decay move that row.
+            table.offer(ids[ids != padding], rows[ids != padding])
+        return torch.zeros_like(table.anchor), None, None
