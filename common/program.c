@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "common/clock.h"
 #include "common/error.h"
 #include "common/text.h"
 
@@ -79,6 +80,23 @@ void pskv_program_start(pskv_role role, const char *about, int argc, char **argv
 int pskv_program_stop_signal(void)
 {
     return stop_signal;
+}
+
+bool pskv_program_must_stop(const pskv_settings *settings, bool running, uint64_t now_us,
+                            pskv_error *cause)
+{
+    static uint64_t stop_us = PSKV_NEVER;
+    int number = stop_signal;
+    if (number == SIGTERM && running && stop_us == PSKV_NEVER) {
+        stop_us = now_us + (uint64_t)(settings->stop_timeout_s * PSKV_SECOND);
+        pskv_log_write(&settings->log, PSKV_LOG_WARNING,
+                       "after SIGTERM, serving until the workers end, for at most %g s",
+                       settings->stop_timeout_s);
+    }
+    if (!number || (number == SIGTERM && running && now_us < stop_us))
+        return false;
+    pskv_fail(cause, PSKV_ERR_JOB_FAILED, "was stopped by a signal (%s)", strsignal(number));
+    return true;
 }
 
 void pskv_program_log_refusal(const pskv_log *log, const pskv_error *why, uint64_t count)

@@ -10,6 +10,10 @@ void pskv_program_start(pskv_role role, const char *about, int argc, char **argv
 
 /* The number of the signal that asked the program to stop, or 0. */
 int pskv_program_stop_signal(void);
+/* Whether a signal has ended the program's part in the job, and if so `cause`. While the job is
+ * `running`, SIGTERM does that only after the stop timeout: it may have gone to the workers too. */
+bool pskv_program_must_stop(const pskv_settings *settings, bool running, uint64_t now_us,
+                            pskv_error *cause);
 
 /* Logs a refusal. Strangers can cause any number, so after a few only powers of two show. */
 void pskv_program_log_refusal(const pskv_log *log, const pskv_error *why, uint64_t count);

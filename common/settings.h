@@ -24,7 +24,7 @@ typedef struct pskv_settings {
     pskv_security security;
     int tcp_only;
 
-    double timeout_s, join_timeout_s, grace_s;
+    double timeout_s, join_timeout_s, grace_s, stop_timeout_s;
     int deadlock_warns;
     bool check_finite, events;
     pskv_log_level log_level;

@@ -1,6 +1,7 @@
 /* The collectives. A worker enters when it makes the call, and arrives once all its requests are
  * answered. One that has closed counts as arrived from then on, and one in a barrier does for a
- * save. In a save or a restore, the lowest rank that called it does the work before all go on. */
+ * save. In a save or a restore, the lowest rank that has not closed does the work before all go on,
+ * so that hosts with disks of their own keep all checkpoints on one. */
 #include <stdlib.h>
 
 #include "common/error.h"
@@ -63,6 +64,14 @@ static pskv_node *first_in(const pskv_scheduler *scheduler, pskv_collective kind
     return NULL;
 }
 
+static pskv_node *first_active(const pskv_scheduler *scheduler)
+{
+    pskv_node *worker = scheduler->workers;
+    while (worker->state != PSKV_NODE_ACTIVE)
+        worker++;
+    return worker;
+}
+
 /* The first worker in the collective that all met in. If they did not, `outcome` says so. */
 static pskv_node *agree(const pskv_scheduler *scheduler, pskv_error *outcome)
 {
@@ -86,7 +95,7 @@ static pskv_node *agree(const pskv_scheduler *scheduler, pskv_error *outcome)
 /* Takes over `result`, which may be NULL. */
 static void release(pskv_scheduler *scheduler, const pskv_error *outcome, pskv_buffer *result)
 {
-    bool saved = scheduler->performer && scheduler->performer->collective == PSKV_SAVE;
+    bool saved = scheduler->performer && first_in(scheduler, PSKV_SAVE);
     pskv_control control = {.type = PSKV_RELEASE, .outcome = *outcome};
     for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
         pskv_node *worker = &scheduler->workers[rank];
@@ -128,7 +137,7 @@ void pskv_collective_proceed(pskv_scheduler *scheduler)
     } else if (first->collective == PSKV_ALLGATHER) {
         release(scheduler, &outcome, all);
     } else {
-        scheduler->performer = first;
+        scheduler->performer = first = first_active(scheduler);
         drop_gathered(first);
         pskv_channel_send_gather(&first->channel, pskv_slice_of(all));
         pskv_node_send(first, &(pskv_control){.type = PSKV_PERFORM});
@@ -142,7 +151,7 @@ void pskv_collective_performed(pskv_scheduler *scheduler, pskv_node *worker, psk
         return;
     if (outcome->status != PSKV_OK)
         pskv_error_prefix(outcome, "%s could not %s", pskv_node_name(worker).text,
-                          pskv_collective_name(worker->collective));
+                          is_in(worker, PSKV_RESTORE) ? "restore" : "save");
     pskv_registry_announce_restored(scheduler);
     release(scheduler, outcome,
             outcome->status == PSKV_OK ? pskv_buffer_ref(worker->gathered) : NULL);

@@ -87,12 +87,10 @@ static void run(driver *self)
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     while (!pskv_scheduler_outcome(self->core)) {
         uint64_t now_us = pskv_clock_read(&clock);
-        if (pskv_program_stop_signal()) {
-            pskv_error cause;
-            pskv_fail(&cause, PSKV_ERR_JOB_FAILED, "was stopped by a signal (%s)",
-                      strsignal(pskv_program_stop_signal()));
+        pskv_error cause;
+        if (pskv_program_must_stop(&self->settings, pskv_scheduler_has_started(self->core), now_us,
+                                   &cause))
             pskv_scheduler_abort(self->core, &cause, now_us);
-        }
         pskv_net_event event;
         bool active = pskv_net_next(self->net, &event);
         if (active)

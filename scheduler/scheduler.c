@@ -260,3 +260,8 @@ const pskv_error *pskv_scheduler_outcome(const pskv_scheduler *scheduler)
 {
     return scheduler->state == PSKV_JOB_ENDED ? &scheduler->outcome : NULL;
 }
+
+bool pskv_scheduler_has_started(const pskv_scheduler *scheduler)
+{
+    return scheduler->state != PSKV_JOB_JOINING;
+}

@@ -48,5 +48,7 @@ uint64_t pskv_scheduler_deadline(const pskv_scheduler *scheduler);
 /* Appends all that there is to send. */
 void pskv_scheduler_flush(pskv_scheduler *scheduler, pskv_messages *messages);
 
+/* Whether all nodes have joined. */
+bool pskv_scheduler_has_started(const pskv_scheduler *scheduler);
 /* How the job ended, once every node has been told; until then NULL. */
 const pskv_error *pskv_scheduler_outcome(const pskv_scheduler *scheduler);

@@ -35,7 +35,11 @@ static pskv_saved_key describe(const pskv_stored_key *key, const pskv_chunk *chu
                             .steps = chunk->state.steps};
     if (chunk->optimizer.data)
         saved.spec.optimizer = *(const pskv_optimizer *)chunk->optimizer.data;
-    pskv_optimizer_defaults(chunk->state.rule, &saved.last, NULL);
+    /* A chunk that was restored, or whose last round was skipped, may know only the last rule. */
+    if (saved.spec.optimizer.rule == chunk->state.rule)
+        saved.last = saved.spec.optimizer;
+    else
+        pskv_optimizer_defaults(chunk->state.rule, &saved.last, NULL);
     if (rows) {
         saved.last = rows->optimizer;
         saved.steps = rows->steps;

@@ -119,9 +119,7 @@ static void run(server *self)
     while (member->state != PSKV_MEMBER_ENDED) {
         uint64_t now_us = pskv_clock_read(&clock);
         pskv_error failure = self->service ? pskv_service_failure(self->service) : (pskv_error){0};
-        if (pskv_program_stop_signal())
-            pskv_fail(&failure, PSKV_ERR_JOB_FAILED, "was stopped by a signal (%s)",
-                      strsignal(pskv_program_stop_signal()));
+        pskv_program_must_stop(&self->settings, self->service != NULL, now_us, &failure);
         pskv_net_event event;
         bool active = pskv_net_next(self->control, &event);
         if (active)

@@ -164,8 +164,10 @@ pskv_status pskv_draft_commit(const pskv_path *draft, uint32_t keep, pskv_error 
     pskv_path final = path_of(directory.text, last + 1);
     if (rename(draft->text, final.text) != 0)
         return pskv_file_fail("create", final.text, error);
-    if (sync_directory(directory.text, error) != PSKV_OK)
+    if (sync_directory(directory.text, error) != PSKV_OK) {
+        rename(final.text, draft->text);
         return PSKV_ERR_SYSTEM;
+    }
     prune(directory.text, last + 1, keep);
     return PSKV_OK;
 }

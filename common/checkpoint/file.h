@@ -5,6 +5,9 @@
 
 #include "pskv.h"
 
+/* It leaves room for the names of a checkpoint and its files. */
+#define PSKV_MAX_DIRECTORY_BYTES 4000
+
 typedef struct pskv_path {
     char text[PATH_MAX];
 } pskv_path;

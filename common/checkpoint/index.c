@@ -54,7 +54,9 @@ static bool find_arrays(const pskv_checkpoint *checkpoint, json_t *header, uint6
             return false;
         if (array == PSKV_ARRAY_VALUE)
             piece->count = bytes / unit_bytes;
-        if (bytes != piece->count * unit_bytes)
+        const char *dtype = json_string_value(json_object_get(tensor, "dtype"));
+        if (bytes != piece->count * unit_bytes || piece->count > UINT32_MAX || !dtype ||
+            strcmp(dtype, pskv_saved_key_dtype(key, array)) != 0)
             return false;
     }
     return true;

@@ -1,7 +1,9 @@
 /* The manifest: the format, the keys, and each file's checksum. Its own is in a file beside it. */
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -49,6 +51,14 @@ static void add_file(json_t *files, const char *name, const pskv_digest *digest)
         json_pack("{s:I, s:s}", "bytes", (json_int_t)digest->bytes, "sha256", digest->sha256));
 }
 
+/* As sha256sum writes it. */
+static pskv_phrase sum_line(const pskv_digest *digest)
+{
+    pskv_phrase line;
+    snprintf(line.text, sizeof line.text, "%s  " PSKV_MANIFEST "\n", digest->sha256);
+    return line;
+}
+
 pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv_digest *parts,
                                 uint32_t num_parts, const pskv_bytes *states, uint32_t num_workers,
                                 pskv_error *error)
@@ -61,7 +71,7 @@ pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv
     for (uint32_t part = 0; part < num_parts; part++)
         add_file(files, pskv_part_name(part).text, &parts[part]);
     add_file(files, PSKV_WORKERS_FILE, &digest);
-    char created[32], line[128];
+    char created[32];
     time_t now = time(NULL);
     strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &(struct tm){0}));
     json_t *manifest =
@@ -75,19 +85,25 @@ pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv
     free(text);
     if (status != PSKV_OK)
         return status;
-    snprintf(line, sizeof line, "%s  " PSKV_MANIFEST "\n", digest.sha256);
-    return pskv_file_put(pskv_path_join(draft->text, PSKV_MANIFEST_SUM).text, line, strlen(line),
-                         NULL, error);
+    pskv_phrase line = sum_line(&digest);
+    return pskv_file_put(pskv_path_join(draft->text, PSKV_MANIFEST_SUM).text, line.text,
+                         strlen(line.text), NULL, error);
 }
 
 static pskv_status open_file(const char *path, int *descriptor, pskv_error *error)
 {
-    *descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (*descriptor >= 0)
-        return PSKV_OK;
-    if (access(path, F_OK) != 0)
+    /* It must not wait for a pipe's writer. */
+    *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    struct stat facts;
+    if (*descriptor < 0 && errno == ENOENT)
         return pskv_fail(error, PSKV_ERR_DATA, "%s is missing", path);
-    return pskv_file_fail("read", path, error);
+    if (*descriptor < 0)
+        return pskv_file_fail("read", path, error);
+    if (fstat(*descriptor, &facts) == 0 && S_ISREG(facts.st_mode))
+        return PSKV_OK;
+    close(*descriptor);
+    *descriptor = -1;
+    return pskv_fail(error, PSKV_ERR_DATA, "%s is not a regular file", path);
 }
 
 static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest, const char *path,
@@ -95,33 +111,37 @@ static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest
 {
     pskv_path sum_path = pskv_path_join(checkpoint->path.text, PSKV_MANIFEST_SUM);
     pskv_digest digest;
-    char expected[sizeof digest.sha256] = "";
+    pskv_phrase found;
     int sum;
     pskv_status status = open_file(sum_path.text, &sum, error);
     if (status != PSKV_OK)
         return status;
-    status = pskv_file_read(sum, sum_path.text, 0, expected, sizeof expected - 1, error);
+    size_t size = PSKV_MIN((size_t)lseek(sum, 0, SEEK_END), sizeof found.text);
+    status = pskv_file_read(sum, sum_path.text, 0, found.text, size, error);
     close(sum);
-    if (status == PSKV_OK)
-        status = pskv_file_digest(manifest, path, &digest, error);
-    if (status == PSKV_OK && strcmp(expected, digest.sha256) != 0)
-        return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s is damaged: it does not match the checksum in " PSKV_MANIFEST_SUM,
-                         path);
-    return status;
+    if (status != PSKV_OK || (status = pskv_file_digest(manifest, path, &digest, error)) != PSKV_OK)
+        return status;
+    pskv_phrase line = sum_line(&digest);
+    if (size == strlen(line.text) && memcmp(found.text, line.text, size) == 0)
+        return PSKV_OK;
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s does not match " PSKV_MANIFEST_SUM
+                     ": one of them is damaged, or was edited or copied as text",
+                     path);
 }
 
-static bool take_keys(pskv_checkpoint *checkpoint, const json_t *keys)
+static pskv_status take_keys(pskv_checkpoint *checkpoint, const json_t *keys, pskv_error *error)
 {
     checkpoint->keys = pskv_memory_new(json_array_size(keys), sizeof *checkpoint->keys);
     while (checkpoint->num_keys < json_array_size(keys)) {
         pskv_saved_key *key = &checkpoint->keys[checkpoint->num_keys];
         if (!pskv_saved_key_from_json(json_array_get(keys, checkpoint->num_keys++), key) ||
             pskv_map_get(&checkpoint->keys_by_name, key->spec.name, strlen(key->spec.name)))
-            return false;
+            return pskv_fail(error, PSKV_ERR_DATA, "entry %zu of \"keys\" is wrong or repeated",
+                             checkpoint->num_keys);
         pskv_map_put(&checkpoint->keys_by_name, key->spec.name, strlen(key->spec.name), key);
     }
-    return json_is_array(keys);
+    return PSKV_OK;
 }
 
 static bool take_files(pskv_checkpoint *checkpoint, json_t *files)
@@ -144,21 +164,25 @@ static bool take_files(pskv_checkpoint *checkpoint, json_t *files)
     return sound;
 }
 
-static bool take_manifest(pskv_checkpoint *checkpoint, json_t *manifest)
+static pskv_status take_manifest(pskv_checkpoint *checkpoint, json_t *manifest, pskv_error *error)
 {
-    int format, num_workers, num_parts;
+    json_int_t format, num_workers, num_parts;
     const char *created;
     json_t *files, *keys;
-    if (json_unpack(manifest, "{s:i, s:s, s:i, s:i, s:o, s:o}", "format", &format, "created",
-                    &created, "workers", &num_workers, "parts", &num_parts, "files", &files, "keys",
-                    &keys) != 0 ||
-        format != PSKV_CHECKPOINT_FORMAT || num_workers < 1 || num_workers > PSKV_MAX_WORKERS ||
-        num_parts < 1 || num_parts > PSKV_MAX_SERVERS)
-        return false;
+    json_error_t fault;
+    if (json_unpack_ex(manifest, &fault, 0, "{s:I, s:s, s:I, s:I, s:o, s:o}", "format", &format,
+                       "created", &created, "workers", &num_workers, "parts", &num_parts, "files",
+                       &files, "keys", &keys) != 0)
+        return pskv_fail(error, PSKV_ERR_DATA, "%s", pskv_quote(fault.text).text);
+    if (format != PSKV_CHECKPOINT_FORMAT || num_workers < 1 || num_workers > PSKV_MAX_WORKERS ||
+        num_parts < 1 || num_parts > PSKV_MAX_SERVERS || !json_is_array(keys))
+        return pskv_fail(error, PSKV_ERR_DATA, "its format, workers, parts or keys are wrong");
     pskv_text_copy(checkpoint->created, sizeof checkpoint->created, created);
     checkpoint->num_workers = (uint32_t)num_workers;
     checkpoint->num_parts = (uint32_t)num_parts;
-    return take_files(checkpoint, files) && take_keys(checkpoint, keys);
+    if (!take_files(checkpoint, files))
+        return pskv_fail(error, PSKV_ERR_DATA, "it lacks a file's size or checksum");
+    return take_keys(checkpoint, keys, error);
 }
 
 pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
@@ -169,7 +193,8 @@ pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
     if (status != PSKV_OK)
         return status;
     /* The format comes before the checksum, which a later one may keep elsewhere. */
-    json_t *manifest = json_load_file(path.text, JSON_REJECT_DUPLICATES, NULL);
+    json_error_t fault;
+    json_t *manifest = json_load_file(path.text, JSON_REJECT_DUPLICATES, &fault);
     json_int_t format = json_integer_value(json_object_get(manifest, "format"));
     if (format > PSKV_CHECKPOINT_FORMAT)
         status = pskv_fail(error, PSKV_ERR_DATA,
@@ -179,8 +204,11 @@ pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
     else
         status = check_own_sum(checkpoint, descriptor, path.text, error);
     close(descriptor);
-    if (status == PSKV_OK && !take_manifest(checkpoint, manifest))
-        status = pskv_fail(error, PSKV_ERR_DATA, "%s is not a manifest of a checkpoint", path.text);
+    if (status == PSKV_OK && !manifest)
+        status = pskv_fail(error, PSKV_ERR_DATA, "%s:%d: it is not JSON in UTF-8: %s", path.text,
+                           fault.line, pskv_quote(fault.text).text);
+    if (status == PSKV_OK && (status = take_manifest(checkpoint, manifest, error)) != PSKV_OK)
+        pskv_error_prefix(error, "%s is not a checkpoint's manifest", path.text);
     json_decref(manifest);
     for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++)
         status = open_file(checkpoint->files[i].path, &checkpoint->files[i].descriptor, error);

@@ -132,7 +132,9 @@ bool pskv_saved_key_from_json(const json_t *json, pskv_saved_key *key)
                     "name", &name, "dtype", &dtype, "shape", &shape, "reduce", &reduce, "mode",
                     &mode, "staleness", &staleness, "optimizer", &optimizer, "version", &version,
                     "last_optimizer", &last, "steps", &steps, "arrays", &arrays, "table",
-                    &table) != 0)
+                    &table) != 0 ||
+        staleness < 0 || staleness > UINT32_MAX || version < 0 || steps < 0 ||
+        !json_is_array(shape))
         return false;
     pskv_key_spec *spec = &key->spec;
     spec->name = pskv_memory_string(name);

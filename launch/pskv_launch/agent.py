@@ -234,6 +234,13 @@ class Agent:
     def _obey(self, request: Message) -> None:
         getattr(self, request.pop("op"))(**request)
 
+    def _on_signals(self, numbers: set[int]) -> None:
+        # Slurm sends SIGTERM to every process, and the workers need time to save.
+        if signal.SIGTERM in numbers:
+            self._channel.send("terminated")
+        elif numbers & set(_STOP_SIGNALS):
+            self._leave("it was sent a signal")
+
     def _serve(self, signals_fd: int) -> None:
         channel = self._channel
         # A slow reader holds up the workers' output, never the scheduler's or a server's.
@@ -248,8 +255,8 @@ class Agent:
             self._relay(fd)
         if self._listener and self._listener.fileno() in ready:
             self._answer_probe(self._listener)
-        if signals_fd in ready and set(os.read(signals_fd, READ_BYTES)) & set(_STOP_SIGNALS):
-            self._leave("it was sent a signal")
+        if signals_fd in ready:
+            self._on_signals(set(os.read(signals_fd, READ_BYTES)))
         if channel.read_fd in ready:
             for request in channel.receive():
                 self._obey(request)

@@ -112,7 +112,8 @@ class Fleet:
 
     def __init__(self, console: Console, patience_s: float) -> None:
         self.links: list[Link] = []
-        self.signals: list[int] = []
+        self._signals: list[int] = []
+        self._agent_terminated = False
         self.on_message: Callable[[Link, Message], None] = lambda _link, _message: None
         self._console = console
         self._patience_s = patience_s
@@ -131,7 +132,12 @@ class Fleet:
         if number == signal.SIGTSTP:
             self._suspend = True
         else:
-            self.signals.append(number)
+            self._signals.append(number)
+
+    @property
+    def signals(self) -> list[int]:
+        """An agent's SIGTERM counts as the launcher's first, never as a second."""
+        return self._signals or ([signal.SIGTERM] if self._agent_terminated else [])
 
     def connect(self, host: str, argv: list[str], remote: bool) -> Link:
         self.links.append(Link(host, argv, remote))
@@ -163,6 +169,10 @@ class Fleet:
                 link.reply = message
             elif message["op"] == "pong":
                 link.pong = message["serial"]
+            elif message["op"] == "terminated":
+                if link.remote and not self.signals:
+                    self._console.note(f"the agent on {link.host} was sent SIGTERM")
+                self._agent_terminated = True
             elif message["op"] == "leaving":
                 link.lost = f"the agent on {link.host} ended the job: {message['reason']}"
             elif not link.lost:

@@ -181,23 +181,29 @@ class Job:
     def _signal(self, process: Process, number: int) -> None:
         self._links[process].channel.send("interrupt", name=process.name, number=number)
 
-    def _interrupt(self, number: int, limit_s: float) -> None:
+    def _interrupt(self, number: int, limit_s: float, whole: bool) -> None:
         """Lets the workers act on the signal while the servers and the scheduler still serve."""
         guests = {p for p in self._running if p.role not in (SERVER, SCHEDULER) and not p.frozen}
         for process in guests:
             # srun takes a SIGINT as a request for status.
             as_is = number == signal.SIGINT and process.role == WORKER
             self._signal(process, number if as_is else signal.SIGTERM)
-        self._wait(lambda: not guests & self._running, limit_s, signals=1)
 
-    def conclude(self, stop_timeout_s: float) -> None:
+        def done() -> bool:
+            # Other tasks' workers may still need this task's services, which end with the job.
+            served = whole or not self._running or any((p.status or 0) < 0 for p in guests)
+            return served and not guests & self._running
+
+        self._wait(done, limit_s, signals=1)
+
+    def conclude(self, stop_timeout_s: float, whole: bool = True) -> None:
         """Raises the first cause, if anything went wrong. The caller then stops the fleet."""
         if self.outcome.failed:
             self._settle()
             cause = self.outcome.first_cause()
         elif self._fleet.signals:
             cause = interruption(self._fleet.signals[0])
-            self._interrupt(self._fleet.signals[0], stop_timeout_s)
+            self._interrupt(self._fleet.signals[0], stop_timeout_s, whole)
         else:
             cause = self._console.broken()
         self._over = True

@@ -128,9 +128,9 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--stop-timeout",
         type=_seconds,
-        default=5.0,
+        default=os.environ.get("PSKV_STOP_TIMEOUT") or "25",
         metavar="SECONDS",
-        help="how long workers may take to exit after Ctrl-C or SIGTERM (default: 5)",
+        help="how long workers may take to exit after Ctrl-C or SIGTERM (default: 25)",
     )
     add("--dry-run", action="store_true", help="print what would run where, and start nothing")
     add(

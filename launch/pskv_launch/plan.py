@@ -139,6 +139,7 @@ def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str,
     }
     variables.setdefault("PYTHONUNBUFFERED", "1")
     variables.update(options.env)
+    variables["PSKV_STOP_TIMEOUT"] = f"{options.stop_timeout:g}"
     if options.interface:
         variables["DMLC_INTERFACE"] = options.interface
     if options.http:

@@ -247,10 +247,11 @@ class Startup:
         job = Job(self._fleet, self._console, links)
 
         limit_s = patience_s(plan.variables)
+        whole = len(plan.workers) == plan.num_workers
         for process, place in scheduler.items():
             self._start(job, process, place, address, plan.port)
         if not scheduler or job.wait_for_scheduler(limit_s):
             for process, place in nodes.items():
                 self._start(job, process, place, address, plan.public_port or job.port or plan.port)
-            job.wait_for_workers(2 * limit_s, whole=len(plan.workers) == plan.num_workers)
-        job.conclude(self._options.stop_timeout)
+            job.wait_for_workers(2 * limit_s, whole)
+        job.conclude(self._options.stop_timeout, whole)

@@ -3,6 +3,7 @@
 import subprocess
 
 import numpy as np
+import pytest
 
 import pskv
 from harness import PATIENCE_S
@@ -62,3 +63,14 @@ def refusal(cluster, *words, status=1, **options):
     done = command(cluster, *words, **options)
     assert (done.returncode, done.stdout) == (status, b"")
     return done.stderr.decode(errors="replace")
+
+
+def in_own_mounts(folder, words, size="64m"):
+    """The command that runs `words` with a disk at `folder` that no other process sees."""
+    folder.mkdir(exist_ok=True)
+    script = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]
+    trial = subprocess.run([*prefix, "true"], capture_output=True, text=True, check=False)
+    if trial.returncode:
+        pytest.skip(f"needs mount namespaces: {trial.stderr}")
+    return [*prefix, *words]

@@ -1,11 +1,17 @@
 """Saving and restoring."""
 
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 import pskv
-from checkpoints import declare, everything, train
+from checkpoints import IDS, declare, everything, in_own_mounts, output, train
 
 
 @pytest.mark.sanitize
@@ -71,3 +77,227 @@ def test_an_unsaved_key_is_left_out_and_left_alone(cluster, tmp_path):
 
     cluster.run(saver)
     assert cluster.run(restorer) == [(1, 7)] * 2
+
+
+def test_a_job_killed_in_an_epoch_of_uneven_shards_repeats_no_data(cluster, tmp_path):
+    """This is the loop of docs/checkpoints.md. At step 50, rank 2 waits in the barrier."""
+    data = tmp_path / "data.libsvm"
+    lines = [f"1 {row}:1" + " " * (row // 2) for row in range(220)]
+    data.write_text("\n".join(lines))
+
+    def worker(kv, directory, kill_at=None):
+        declare(kv)
+        kv.init("seen", np.zeros(220, np.int32), optimizer=pskv.Add())
+        states = kv.restore(directory, missing_ok=True)
+        reader = pskv.Reader(data, num_parts=kv.num_workers, part_index=kv.rank)
+        first = max((state[0] for state in states if state), default=0)
+        for epoch in range(first, 2):
+            reader.restart(epoch)
+            if states and states[kv.rank]:
+                reader.restore(states[kv.rank][1:])
+            for batch in reader.batches(1) if not states or states[kv.rank] else []:
+                kv.push("seen", np.bincount(batch.indices.astype(int), minlength=220).astype("i4"))
+                train(kv, 1)
+                if kv.version("w") % 25 == 0:
+                    kv.save(directory, state=bytes([epoch]) + reader.save())
+                if kv.version("w") == kill_at:
+                    os.kill(os.getpid(), signal.SIGKILL)
+            states = []
+            kv.barrier()
+            kv.set_lr(0.01 / (1 + kv.version("w")), keys=["w", "adam"])
+        return [kv.pull("seen"), *everything(kv)]
+
+    expected = cluster.run(lambda kv: worker(kv, tmp_path / "whole"), workers=3)[0]
+    assert list(expected[0]) == [2] * 220
+    ckpt = tmp_path / "ckpt"
+    cluster.start(lambda kv: worker(kv, ckpt, kill_at=53), workers=3, servers=2).wait()
+    listing = output(cluster, "inspect", ckpt)
+    assert b"version 50" in listing
+    assert b"worker 2: was in a barrier" in listing
+
+    job = cluster.start(lambda kv: worker(kv, ckpt), workers=2).wait()
+    assert "the position was saved with num_parts 3, not 2" in job["worker 0"].stderr
+    for got, wanted in zip(
+        cluster.run(lambda kv: worker(kv, ckpt), workers=3, servers=3)[0], expected
+    ):
+        assert_array_equal(got, wanted)
+
+
+@pytest.mark.sanitize
+def test_with_no_shared_filesystem_all_checkpoints_are_on_rank_0s_host(cluster, tmp_path):
+    ckpt = tmp_path / "ckpt"
+
+    def run(worker, servers):
+        job = cluster.prepare(worker, servers=servers)
+        for name in "scheduler", "worker 0", "server 0":
+            job.start(name)
+        for name in ["worker 1", *job.servers[1:]]:
+            role, rank = name.split()
+            words = job.worker_command if role == "worker" else ["pskv-server"]
+            identity = {"DMLC_ROLE": role, f"DMLC_{role.upper()}_ID": rank}
+            job.spawn(name, in_own_mounts(ckpt, words), identity)
+        return job.finish()
+
+    big = np.arange(3_000_000, dtype=np.float32)
+
+    def saver(kv):
+        declare(kv)
+        kv.init("big", big)
+        train(kv, 2)
+        for _ in range(2 * kv.rank):
+            train(kv, 1)
+            kv.save(ckpt, state=b"second", keep=5)
+        kv.barrier()
+        assert len(list(ckpt.iterdir())) == [2, 0][kv.rank]
+        if kv.rank == 1:
+            train(kv, 1)
+        kv.barrier()
+        return everything(kv)
+
+    def resumer(kv):
+        assert kv.restore(ckpt) == [None, b"second"]
+        assert_array_equal(kv.pull("big"), big)
+        if kv.rank == 1:
+            train(kv, 1)
+        kv.barrier()
+        return everything(kv)
+
+    for got, wanted in zip(run(saver, 3)[0], run(resumer, 2)[0]):
+        assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("mode", [{"type": "dist_async"}, {"staleness": 3}])
+def test_a_checkpoint_is_of_one_instant_where_pushes_apply_on_arrival(cluster, tmp_path, mode):
+    """Each worker's state is the number of its pushes, none of which it has waited for."""
+    ones, row = np.ones(3000, np.int64), np.ones((len(IDS), 2), np.float32)
+
+    def worker(kv):
+        kv.init("w", 0 * ones, optimizer=pskv.Add())
+        kv.init_table("t", 2, init="zeros", optimizer=pskv.Add())
+        pushes = 0
+        for _ in range(5):
+            for _ in range(1 + 7 * kv.rank):
+                kv.push_async("w", ones)
+                kv.push_rows("t", IDS, row)
+                pushes += 1
+            kv.save(tmp_path / "ckpt", state=bytes([pushes]), keep=4)
+
+    cluster.run(worker, workers=3, servers=2, env={"PSKV_CHUNK_BYTES": 1024}, **mode)
+    for number, checkpoint in enumerate(sorted((tmp_path / "ckpt").iterdir()), start=2):
+        with pskv.create("local") as kv:
+            kv.init("w", 0 * ones, optimizer=pskv.Add())
+            total = sum(state[0] for state in kv.restore(checkpoint, partial=True))
+            assert total == 24 * number == kv.version("w") == kv.version("t")
+            assert {*kv.pull("w"), *kv.pull_rows("t", IDS).flat} == {total}
+    assert number == 5
+
+
+def test_keys_that_are_missing_extra_or_different_are_named(tmp_path):
+    with pskv.create("local") as kv:
+        kv.init(["kept", *range(7)], [np.ones(2)] * 8, optimizer=pskv.SGD(lr=0.5))
+        kv.save(tmp_path)
+    with pskv.create("local") as kv:
+        kv.init(["kept", "new"], [np.zeros(2)] * 2, optimizer=pskv.SGD(lr=9))
+        listed = r'Missing from it: "new"\. Extra in it: "0", "1", "2", "3", "4" and 2 more'
+        with pytest.raises(pskv.MismatchError, match=listed):
+            kv.restore(tmp_path)
+        assert kv.pull("kept")[0] == 0
+        kv.restore(tmp_path, partial=True)
+        stepped = kv.pushpull(["kept", "new", 6], [np.ones(2)] * 3)
+        assert [value[0] for value in stepped] == [0.5, -9, 0.5]
+    with pskv.create("local") as kv:
+        kv.init("kept", np.zeros(3))
+        with pytest.raises(pskv.MismatchError, match=r"shape \(3,\) in the job, but shape \(2,\)"):
+            kv.restore(tmp_path, partial=True)
+
+
+def test_directories_that_cannot_be_used(tmp_path):
+    with pskv.create("local") as kv:
+        assert kv.restore(tmp_path / "none", missing_ok=True) == []
+        with pytest.raises(pskv.DataError, match="there is no checkpoint in"):
+            kv.restore(tmp_path)
+        (tmp_path / "notes").write_text("mine")
+        kv.save(tmp_path, keep=1)
+        kv.save(tmp_path, keep=1)
+        assert sorted(os.listdir(tmp_path)) == ["checkpoint-00000002", "notes"]
+        for directory, message in [
+            (tmp_path / "checkpoint-00000002", "is itself a checkpoint"),
+            (tmp_path / "notes", "Not a directory"),
+            ("x/" * 2001, "longer than 4000 bytes"),
+        ]:
+            with pytest.raises(pskv.Error, match=message):
+                kv.save(directory)
+    with pytest.raises(pskv.ClosedError):
+        kv.save(tmp_path)
+
+
+def peak_bytes(pid, reset=False):
+    if reset:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+@pytest.mark.parametrize("shared", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_saving_takes_little_of_a_servers_memory(cluster, tmp_path, shared):
+    ckpt, flags = tmp_path / "ckpt", cluster.flags
+
+    def worker(kv):
+        values = np.ones((250_000, 32), np.float32)
+        kv.init("w", values, optimizer=pskv.Adam())
+        kv.init_table("t", 32, optimizer=pskv.Adam())
+        kv.push("w", values)
+        for ids in np.arange(len(values)).reshape(25, -1):
+            kv.push_rows("t", ids, values[ids])
+        kv.barrier()
+        flags.set("full")
+        flags.wait("go")
+        kv.save(ckpt)
+        flags.set("saved")
+        flags.wait("end")
+
+    job = cluster.prepare(worker, workers=1, env={"PSKV_TRANSPORT": "tcp"})
+    job.start("scheduler"), job.start("worker 0")
+    server = ["pskv-server"] if shared else in_own_mounts(ckpt, ["pskv-server"])
+    pid = job.spawn("server 0", server, {"DMLC_ROLE": "server"}).pid
+    flags.wait("full")
+    before = peak_bytes(pid, reset=True)
+    flags.set("go")
+    flags.wait("saved")
+    growth = peak_bytes(pid) - before
+    flags.set("end")
+    job.finish()
+    [part] = ckpt.glob("*/part-0.safetensors")
+    assert part.stat().st_size > 192e6
+    part.unlink()
+    print(f"the server grew by {growth / 1e6:.1f} MB from {before / 1e6:.0f} MB")
+    assert growth < 16e6
+
+
+def sample_steps(kv, steps):
+    """After one of these, two workers on two servers with chunks of 256 bytes saved the sample."""
+    kv.init("w", np.arange(80, dtype=np.float32).reshape(8, 10), optimizer=pskv.Adam(lr=0.5))
+    kv.init("half", np.ones(3, np.float16), reduce="mean", optimizer=pskv.SGD(0.25, momentum=0.5))
+    kv.init("count", np.array(2**60), optimizer=pskv.Add())
+    kv.init_table("t", 2, init="normal", std=1, seed=2**63, optimizer=pskv.RowwiseAdagrad())
+    for step in steps:
+        kv.push(["w", "half"], [np.full((8, 10), step, np.float32), np.full(3, step, np.float16)])
+        kv.push("count", np.array(1))
+        kv.push_rows("t", IDS[2:5], np.full((3, 2), step, np.float32))
+    return [*kv.pull(["w", "half", "count"]), kv.pull_rows("t", IDS[:5]), kv.version("t")]
+
+
+@pytest.mark.sanitize
+def test_the_first_format_still_loads(cluster):
+    """The sample must never be written again."""
+    sample = Path(__file__).with_name("checkpoint-format-1")
+    assert json.loads((sample / "manifest.json").read_text())["format"] == 1
+
+    def resumed(kv):
+        assert kv.restore(sample) == [b"rank 0", b"rank 1"]
+        assert_allclose(kv.pull("w").ravel(), np.arange(80) - 0.5, atol=1e-5)
+        assert (kv.pull("half")[0], kv.pull("count")) == (0.75, 2**60 + 2)
+        return sample_steps(kv, [2, 3])
+
+    whole = cluster.run(lambda kv: sample_steps(kv, [1, 2, 3]))
+    for got, wanted in zip(cluster.run(resumed)[0], whole[0]):
+        assert_array_equal(got, wanted)

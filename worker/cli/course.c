@@ -1,9 +1,12 @@
 #include "worker/cli/course.h"
 
+#include <inttypes.h>
 #include <math.h>
+#include <signal.h>
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "worker/cli/bookmark.h"
 #include "worker/cli/job.h"
 
 pskv_course pskv_course_start(pskv_store *store, const pskv_train_flags *flags)
@@ -32,32 +35,94 @@ pskv_status pskv_course_plan(pskv_course *course, uint64_t shard_rows, pskv_erro
     double enough = fmax(flags->least_epochs, ceil(flags->least_updates / per_epoch));
     course->shard_rows = shard_rows;
     course->epochs = flags->epochs >= 0 ? (uint64_t)flags->epochs : (uint64_t)enough;
-    course->total_updates = per_epoch * (double)course->epochs;
+    course->updates_per_epoch = per_epoch;
     return PSKV_OK;
 }
 
-static pskv_status run_epoch(pskv_course *course, pskv_course_epoch *epoch, void *context,
-                             pskv_error *error)
+pskv_status pskv_course_may_step(pskv_course *course, pskv_error *error)
 {
-    pskv_score score = {0};
-    pskv_progress_begin_epoch(&course->progress);
-    pskv_status status = epoch(context, &score, error);
-    /* A worker with a shorter shard sits out the others' last rounds here. */
+    if (!course->flags->checkpoint)
+        return PSKV_OK;
+    pskv_status status = pskv_ballot_count(&course->ballot, error);
+    course->paused =
+        status != PSKV_OK || course->ballot.total > 0 || course->steps == course->pause_at;
+    if (course->paused)
+        return status;
+    course->steps++;
+    return pskv_ballot_cast(&course->ballot, error);
+}
+
+pskv_phrase pskv_course_phrase_place(const pskv_course *course)
+{
+    pskv_phrase phrase;
+    snprintf(phrase.text, sizeof phrase.text, "after step %" PRIu64 ", %s epoch %" PRIu64,
+             course->steps, course->midway ? "in" : "before", course->shard.epoch + 1);
+    return phrase;
+}
+
+/* A barrier. `*stop` is a signal that some worker has had, or 0. */
+static pskv_status confer(pskv_course *course, int *stop, pskv_error *error)
+{
+    pskv_status status = pskv_ballot_count(&course->ballot, error);
+    double highest[] = {course->paused, (double)course->steps, pskv_stop_signal()};
     if (status == PSKV_OK)
-        status = pskv_job_sum_score(course->store, &score, error);
-    if (status == PSKV_OK)
-        pskv_progress_end_epoch(&course->progress, &score);
+        status = pskv_job_max(course->store, highest, PSKV_COUNT(highest), error);
+    course->midway = highest[0] > 0;
+    course->steps = (uint64_t)highest[1];
+    *stop = (int)highest[2];
     return status;
 }
 
-pskv_status pskv_course_run(pskv_course *course, pskv_course_epoch *epoch, void *context,
-                            pskv_error *error)
+static pskv_status end_epoch(pskv_course *course, pskv_error *error)
 {
-    pskv_status status = PSKV_OK;
+    pskv_status status = pskv_job_sum_score(course->store, &course->score, error);
+    if (status == PSKV_OK)
+        pskv_progress_end_epoch(&course->progress, &course->score);
+    course->score = (pskv_score){0};
+    pskv_progress_begin_epoch(&course->progress, ++course->shard.epoch);
+    return status;
+}
+
+/* Trains until the epoch ends or the workers pause. One with a shorter shard sits out the others'
+ * last rounds in the barrier that follows. */
+static pskv_status run_stretch(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    const pskv_train_flags *flags = course->flags;
+    uint64_t every = (uint64_t)flags->checkpoint_every;
+    course->pause_at = every ? (course->steps / every + 1) * every : UINT64_MAX;
+    course->paused = false;
+    int stop = 0;
+    pskv_status status = pupil->train(pupil->context, error);
+    if (status == PSKV_OK && flags->checkpoint)
+        status = confer(course, &stop, error);
+    if (status == PSKV_OK && !course->midway)
+        status = end_epoch(course, error);
+    bool due = !every || course->steps == course->pause_at || course->shard.epoch == course->epochs;
+    if (status == PSKV_OK && flags->checkpoint && (due || stop))
+        status = pskv_bookmark_save(course, pupil, error);
+    if (status != PSKV_OK || !stop)
+        return status;
+    pskv_stop_adopt(stop);
+    return pskv_fail(error, PSKV_ERR_INTERRUPTED,
+                     "stopped by %s %s, and saved in %s: --resume goes on",
+                     stop == SIGINT ? "SIGINT" : "SIGTERM", pskv_course_phrase_place(course).text,
+                     flags->checkpoint);
+}
+
+pskv_status pskv_course_run(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    const pskv_train_flags *flags = course->flags;
     course->progress = pskv_progress_start(course->epochs, pskv_rank(course->store) != 0);
-    for (; status == PSKV_OK && course->shard.epoch < course->epochs; course->shard.epoch++)
-        status = run_epoch(course, epoch, context, error);
+    pskv_status status = flags->checkpoint ? pskv_bookmark_open(course, pupil, error) : PSKV_OK;
+    if (status == PSKV_OK && flags->checkpoint)
+        status = pskv_ballot_open(course->store, flags->store.mode == PSKV_MODE_SYNC,
+                                  &course->ballot, error);
+    pskv_progress_begin_epoch(&course->progress, course->shard.epoch);
+    while (status == PSKV_OK && course->shard.epoch < course->epochs)
+        status = run_stretch(course, pupil, error);
     pskv_progress_clear(&course->progress);
+    if (status == PSKV_OK && flags->checkpoint)
+        pskv_stop_release();
     if (status == PSKV_ERR_NONFINITE)
         pskv_error_prefix(error, "training diverged (try a lower --lr)");
     return status;
@@ -68,7 +133,8 @@ static double schedule_factor(const pskv_course *course, double updates)
     double warmup = (double)course->flags->warmup;
     if (updates < warmup)
         return (updates + 1) / warmup;
-    double done = fmin((updates - warmup) / fmax(course->total_updates - warmup, 1), 1);
+    double total = course->updates_per_epoch * (double)course->epochs;
+    double done = fmin((updates - warmup) / fmax(total - warmup, 1), 1);
     if (course->flags->schedule == PSKV_SCHEDULE_COSINE)
         return (1 + cos(M_PI * done)) / 2;
     return course->flags->schedule == PSKV_SCHEDULE_LINEAR ? 1 - done : 1;
@@ -83,12 +149,14 @@ pskv_status pskv_course_follow_schedule(pskv_course *course, const char *key, ps
     pskv_status status = pskv_version(course->store, key, &version, error);
     if (status != PSKV_OK)
         return status;
-    double lr = course->flags->optimizer.lr * schedule_factor(course, (double)version);
+    double lr =
+        course->flags->optimizer.lr * schedule_factor(course, (double)version + course->skew);
     return pskv_set_lr(course->store, NULL, 0, lr, error);
 }
 
-void pskv_course_note_step(pskv_course *course, const pskv_score *so_far)
+void pskv_course_note_step(pskv_course *course)
 {
+    const pskv_score *so_far = &course->score;
     if (so_far->weight == 0)
         return;
     double fraction = fmin(so_far->rows / (double)course->shard_rows, 1);

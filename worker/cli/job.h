@@ -6,7 +6,9 @@
 
 typedef pskv_status pskv_job_work(pskv_store *store, void *context, pskv_error *error);
 
-/* Joins, runs `work` and closes. If `work` fails, the job is aborted with its message. */
+/* Joins, runs `work` and closes. If `work` fails, the job is aborted with its message, unless it
+ * was interrupted: the workers then agreed to stop, and it no longer matters if servers go first.
+ */
 pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void *context,
                          pskv_error *error);
 

@@ -9,6 +9,7 @@
 #include "common/text.h"
 #include "common/wire/message.h"
 #include "worker/cli/commands.h"
+#include "worker/cli/stop.h"
 
 static const struct {
     const char *name;
@@ -70,5 +71,7 @@ int main(int argc, char **argv)
     if (status == PSKV_OK)
         return 0;
     fprintf(stderr, "pskv-worker: %s\n", error.message);
+    if (status == PSKV_ERR_INTERRUPTED)
+        return 128 + pskv_stop_signal();
     return status == PSKV_ERR_CONFIG ? 2 : 1;
 }

@@ -8,6 +8,7 @@ cli_models = declare_dependency(
 
 cli_sources = files(
   'bench.c',
+  'bookmark.c',
   'checkpoint.c',
   'course.c',
   'examples.c',
@@ -26,6 +27,7 @@ cli_sources = files(
   'sparse/learner.c',
   'sparse/machine.c',
   'sparse/train.c',
+  'stop.c',
   'train.c',
   'train_flags.c',
   'trainer.c',

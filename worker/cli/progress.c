@@ -20,9 +20,9 @@ pskv_progress pskv_progress_start(uint64_t epochs, bool silent)
         .silent = silent, .on_terminal = isatty(STDOUT_FILENO) && !dumb, .epochs = epochs};
 }
 
-void pskv_progress_begin_epoch(pskv_progress *progress)
+void pskv_progress_begin_epoch(pskv_progress *progress, uint64_t epoch)
 {
-    progress->epoch++;
+    progress->epoch = epoch + 1;
     progress->epoch_start_us = pskv_clock_us();
 }
 
@@ -65,6 +65,8 @@ void pskv_progress_end_epoch(pskv_progress *progress, const pskv_score *score)
     double seconds = (double)elapsed_us / PSKV_SECOND;
     printf("epoch %" PRIu64 "/%" PRIu64 "  loss %.4f  accuracy %.4f  %.1f s  %.0f examples/s\n",
            progress->epoch, progress->epochs, score->loss / score->weight,
-           score->correct / score->weight, seconds, score->rows / seconds);
+           score->correct / score->weight, seconds,
+           (score->rows - progress->rows_before) / seconds);
+    progress->rows_before = 0;
     fflush(stdout);
 }

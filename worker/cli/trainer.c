@@ -41,6 +41,15 @@ static pskv_status init_keys(trainer *t, pskv_error *error)
     return pskv_init(t->store, tensors, count, &options, error);
 }
 
+static pskv_status set_rules(void *context, pskv_error *error)
+{
+    trainer *t = context;
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; i < 2 * t->network->num_layers && status == PSKV_OK; i++)
+        status = pskv_set_optimizer(t->store, &t->items[i].key, 1, &t->flags->optimizer, error);
+    return status;
+}
+
 static pskv_status await_layer(trainer *t, size_t layer, pskv_error *error)
 {
     if (!t->in_flight[layer])
@@ -88,19 +97,29 @@ static pskv_status step(trainer *t, uint64_t first, size_t rows, pskv_score *sco
 }
 
 /* It begins by catching up with the rounds that this worker sat out. */
-static pskv_status run_epoch(void *context, pskv_score *score, pskv_error *error)
+static pskv_status train(void *context, pskv_error *error)
 {
     trainer *t = context;
+    pskv_course *course = &t->course;
     pskv_status status = pull_all(t, error);
-    for (uint64_t done = 0; done < t->course.shard_rows && status == PSKV_OK;) {
-        size_t rows = PSKV_MIN(t->course.shard_rows - done, (uint64_t)t->flags->batch_size);
-        status = step(t, done, rows, score, error);
-        done += rows;
-        pskv_course_note_step(&t->course, score);
+    for (uint64_t done;
+         (done = (uint64_t)course->score.rows) < course->shard_rows && status == PSKV_OK;) {
+        if ((status = pskv_course_may_step(course, error)) != PSKV_OK || course->paused)
+            break;
+        size_t rows = PSKV_MIN(course->shard_rows - done, (uint64_t)t->flags->batch_size);
+        status = step(t, done, rows, &course->score, error);
+        pskv_course_note_step(course);
     }
     for (size_t layer = 0; layer < t->network->num_layers && status == PSKV_OK; layer++)
         status = await_layer(t, layer, error);
     return status;
+}
+
+/* The means stand for the features, and are quicker to read. */
+static uint64_t hash_data(const pskv_examples *examples, const pskv_schema *schema)
+{
+    return pskv_hash(examples->labels.data, examples->labels.size) ^
+           pskv_hash(schema->mean, schema->width * sizeof *schema->mean);
 }
 
 pskv_status pskv_trainer_run(pskv_store *store, const pskv_train_flags *flags,
@@ -117,8 +136,13 @@ pskv_status pskv_trainer_run(pskv_store *store, const pskv_train_flags *flags,
     if (status == PSKV_OK)
         status = pskv_course_plan(&t.course, shard_rows, error);
     t.indices = pskv_memory_new(network->max_rows, sizeof *t.indices);
+    pskv_pupil pupil = {&t, t.items[0].key, hash_data(examples, schema), .train = train,
+                        .set_rules = set_rules};
     if (status == PSKV_OK)
-        status = pskv_course_run(&t.course, run_epoch, &t, error);
+        status = pskv_course_run(&t.course, &pupil, error);
+    /* The ballot is about to go out of scope, and the store may still borrow it. */
+    if (status != PSKV_OK && t.course.ballot.is_out)
+        pskv_abort(store, error->message);
     free(t.indices);
     return status == PSKV_OK ? pull_all(&t, error) : status;
 }

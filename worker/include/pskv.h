@@ -332,7 +332,7 @@ typedef struct pskv_save_options {
 } pskv_save_options;
 #define PSKV_SAVE_OPTIONS_INIT ((pskv_save_options){.size = sizeof(pskv_save_options)})
 
-/* A collective that adds a checkpoint to `directory`, as the lowest rank that calls it sees that.
+/* A collective that adds a checkpoint to `directory`, as the lowest open rank sees that path.
  * A worker that waits in pskv_barrier, or has closed, counts as arrived, and is saved with no
  * state. After a failure the directory's checkpoints are as they were, and the job goes on. */
 PSKV_API pskv_status pskv_save(pskv_store *store, const char *directory,

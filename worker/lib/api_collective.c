@@ -1,11 +1,13 @@
 /* The public calls in which all workers meet. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/error.h"
 #include "common/sized.h"
 #include "common/text.h"
 #include "common/wire/gather.h"
 #include "worker/lib/checkpoint/performer.h"
+#include "worker/lib/checkpoint/request.h"
 
 #define DEFAULT_KEEP 3
 
@@ -37,10 +39,8 @@ static void perform(pskv_store *store, pskv_call *call, const meeting *what)
     size_t count;
     if (unpack(call, &given, &count, &outcome) == PSKV_OK) {
         pskv_store_leave(store, PSKV_OK, NULL);
-        if (what->kind == PSKV_SAVE)
-            outcome.status = pskv_perform_save(store, what->directory,
-                                               what->save.keep ? what->save.keep : DEFAULT_KEEP,
-                                               given, &outcome);
+        if (what->kind != PSKV_RESTORE)
+            outcome.status = pskv_perform_save(store, given, count, &outcome);
         else
             outcome.status = pskv_perform_restore(store, what->directory, &what->restore, given,
                                                   count, &result, &outcome);
@@ -54,7 +54,8 @@ static pskv_status take_part(pskv_store *store, meeting *what, pskv_buffer *own,
 {
     pskv_call *call = pskv_client_collective(store->client, what->kind, own);
     pskv_status status = pskv_store_complete(store, call, error);
-    if (pskv_call_must_perform(call)) {
+    /* A barrier may last through several saves. */
+    while (pskv_call_must_perform(call)) {
         perform(store, call, what);
         status = pskv_store_complete(store, call, error);
     }
@@ -77,8 +78,12 @@ static pskv_status meet(pskv_store *store, meeting *what, pskv_error *error)
                          "%s takes at most %s, but was given %s: use a key for tensors", name,
                          pskv_phrase_bytes(PSKV_MAX_GATHER_BYTES).text,
                          pskv_phrase_bytes(what->own.size).text);
-    if ((what->kind == PSKV_ALLGATHER || what->kind == PSKV_SAVE) &&
-        !(own = pskv_buffer_copy(what->own.data, what->own.size)))
+    if (what->kind == PSKV_ALLGATHER)
+        own = pskv_buffer_copy(what->own.data, what->own.size);
+    else if (what->kind == PSKV_SAVE)
+        own = pskv_save_request_pack(store, what->directory,
+                                     what->save.keep ? what->save.keep : DEFAULT_KEEP, what->own);
+    if (!own && (what->kind == PSKV_ALLGATHER || what->kind == PSKV_SAVE))
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the %s given to %s",
                          pskv_phrase_bytes(what->own.size).text, name);
     pskv_status status = pskv_store_enter_open(store, error);
@@ -105,16 +110,31 @@ pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size, p
     return status;
 }
 
+static pskv_status check_directory(const meeting *what, pskv_error *error)
+{
+    const char *name = pskv_collective_name(what->kind);
+    if (!what->directory || !*what->directory)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "%s needs a directory", name);
+    if (strlen(what->directory) > PSKV_MAX_DIRECTORY_BYTES)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the path given to %s is longer than %d bytes",
+                         name, PSKV_MAX_DIRECTORY_BYTES);
+    return PSKV_OK;
+}
+
 pskv_status pskv_save(pskv_store *store, const char *directory, const pskv_save_options *options,
                       pskv_error *error)
 {
     meeting what = {.kind = PSKV_SAVE, .directory = directory};
-    if (!directory || !*directory)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "save needs a directory");
-    if (pskv_sized_read(options, &what.save, sizeof what.save, "pskv_save_options", error) !=
-        PSKV_OK)
+    if (check_directory(&what, error) != PSKV_OK ||
+        pskv_sized_read(options, &what.save, sizeof what.save, "pskv_save_options", error) !=
+            PSKV_OK)
         return PSKV_ERR_ARGUMENT;
     what.own = what.save.state;
+    /* The request is packed from the store, which must therefore be usable. */
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_store_leave(store, PSKV_OK, NULL);
     return meet(store, &what, error);
 }
 
@@ -123,9 +143,8 @@ pskv_status pskv_restore(pskv_store *store, const char *directory,
                          uint32_t *num_states, pskv_error *error)
 {
     meeting what = {.kind = PSKV_RESTORE, .directory = directory};
-    if (!directory || !*directory)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "restore needs a directory");
-    if (pskv_sized_read(options, &what.restore, sizeof what.restore, "pskv_restore_options",
+    if (check_directory(&what, error) != PSKV_OK ||
+        pskv_sized_read(options, &what.restore, sizeof what.restore, "pskv_restore_options",
                         error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;
     pskv_status status = meet(store, &what, error);

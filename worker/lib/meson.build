@@ -22,6 +22,7 @@ worker_api_sources = files(
   'api_transfer.c',
   'checkpoint/errands.c',
   'checkpoint/loader.c',
+  'checkpoint/request.c',
   'checkpoint/restore.c',
   'checkpoint/save.c',
   'local.c',

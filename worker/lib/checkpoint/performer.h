@@ -4,8 +4,9 @@
 
 #include "worker/lib/store.h"
 
-pskv_status pskv_perform_save(pskv_store *store, const char *directory, uint32_t keep,
-                              const pskv_bytes *states, pskv_error *error);
+/* `requests` has what each rank packed (request.h), or NULL for one that did not call save. */
+pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, size_t num_requests,
+                              pskv_error *error);
 /* `job_keys` holds the encoded spec of each key that the job has. `*states` is set to the saved
  * ranks' bytes, packed. */
 pskv_status pskv_perform_restore(pskv_store *store, const char *directory,

@@ -44,6 +44,10 @@ static pskv_status match_key(const pskv_checkpoint *checkpoint, pskv_bytes encod
         pskv_map_get(&checkpoint->keys_by_name, spec.name, strlen(spec.name));
     if (status == PSKV_OK && saved) {
         matched[saved - checkpoint->keys] = true;
+        /* These say nothing about what was saved, so the job may choose them anew. */
+        spec.mode = saved->spec.mode;
+        spec.staleness = saved->spec.staleness;
+        spec.max_bytes = saved->spec.max_bytes;
         pskv_phrase own = pskv_key_difference(&spec, &saved->spec, false);
         if (own.text[0])
             status = pskv_fail(error, PSKV_ERR_MISMATCH, "key %s has %s in the job, but %s in %s",

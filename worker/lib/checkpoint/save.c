@@ -7,7 +7,10 @@
 #include "common/checkpoint/safetensors.h"
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/optimizer.h"
+#include "common/wire/codec.h"
 #include "worker/lib/checkpoint/performer.h"
+#include "worker/lib/checkpoint/request.h"
 
 #define READ_BYTES ((uint64_t)2 << 20)
 
@@ -15,8 +18,51 @@ typedef struct saving {
     pskv_store *store;
     pskv_path draft;
     pskv_digest *parts;
+    pskv_save_request request; /* of the lowest rank that called save */
+    pskv_bytes *states;
+    pskv_map unsent_rules; /* of unsent_rule, by name */
     json_t *keys;
 } saving;
+
+typedef struct unsent_rule {
+    char *key;
+    pskv_optimizer optimizer;
+} unsent_rule;
+
+static bool take_unsent_rules(saving *self)
+{
+    pskv_bytes rules = self->request.unsent_rules;
+    pskv_optimizer optimizer = PSKV_OPTIMIZER_INIT;
+    pskv_codec codec;
+    pskv_codec_read(&codec, (pskv_slice){.data = rules.data, .size = rules.size});
+    while (!codec.failed && !pskv_codec_done(&codec)) {
+        unsent_rule *rule = pskv_memory_new(1, sizeof *rule);
+        bool differs = false;
+        pskv_codec_name(&codec, &rule->key);
+        pskv_codec_bool(&codec, &differs);
+        if (differs)
+            pskv_codec_optimizer(&codec, &optimizer);
+        if (pskv_optimizer_import(&optimizer, &rule->optimizer, NULL) != PSKV_OK ||
+            pskv_map_get(&self->unsent_rules, rule->key, strlen(rule->key))) {
+            free(rule->key);
+            free(rule);
+            return false;
+        }
+        pskv_map_put(&self->unsent_rules, rule->key, strlen(rule->key), rule);
+    }
+    return !codec.failed;
+}
+
+static bool take_requests(saving *self, const pskv_bytes *requests, size_t count)
+{
+    for (size_t rank = count; rank-- > 0;) {
+        if (requests[rank].data && !pskv_save_request_unpack(requests[rank], &self->request))
+            return false;
+        if (requests[rank].data)
+            self->states[rank] = self->request.state;
+    }
+    return count == self->store->num_workers && self->request.keep > 0 && take_unsent_rules(self);
+}
 
 static pskv_status have_servers_write(saving *self, pskv_error *error)
 {
@@ -74,16 +120,17 @@ static pskv_status fetch(const saving *self, uint32_t partition, uint64_t end, p
     return status;
 }
 
-/* This worker may have set an optimizer or a rate that no push has carried yet. */
+/* The caller of save may have set an optimizer or a rate that no push has carried yet. */
 static bool add_key(saving *self, const char *text)
 {
     json_t *json = text ? json_loads(text, 0, NULL) : NULL;
     pskv_saved_key key;
     bool sound = pskv_saved_key_from_json(json, &key);
     if (sound) {
-        pskv_store_enter(self->store, NULL);
-        pskv_client_unsent_rule(self->store->client, key.spec.name, &key.spec.optimizer);
-        pskv_store_leave(self->store, PSKV_OK, NULL);
+        const unsent_rule *rule =
+            pskv_map_get(&self->unsent_rules, key.spec.name, strlen(key.spec.name));
+        if (rule)
+            key.spec.optimizer = rule->optimizer;
         json_array_append_new(self->keys, pskv_saved_key_to_json(&key));
     }
     pskv_key_clear(&key.spec);
@@ -99,8 +146,10 @@ static pskv_status take_keys(saving *self, uint32_t partition, const pskv_buffer
     json_t *text;
     const char *name;
     bool sound = json;
-    json_object_foreach(json_object_get(json, "__metadata__"), name, text) sound &=
-        add_key(self, json_string_value(text));
+    json_object_foreach(json_object_get(json, PSKV_SAFETENSORS_METADATA), name, text)
+    {
+        sound &= add_key(self, json_string_value(text));
+    }
     json_decref(json);
     return sound
                ? PSKV_OK
@@ -133,37 +182,53 @@ static pskv_status collect_part(saving *self, uint32_t partition, pskv_error *er
 }
 
 /* Older checkpoints are about to go, so this one must open. */
-static pskv_status commit(saving *self, uint32_t keep, const pskv_bytes *states, pskv_error *error)
+static pskv_status commit(saving *self, pskv_error *error)
 {
     pskv_status status =
-        pskv_manifest_write(&self->draft, self->keys, self->parts, self->store->num_servers, states,
-                            self->store->num_workers, error);
+        pskv_manifest_write(&self->draft, self->keys, self->parts, self->store->num_servers,
+                            self->states, self->store->num_workers, error);
     if (status != PSKV_OK)
         return status;
     pskv_checkpoint written;
     status = pskv_checkpoint_open(&self->draft, false, &written, error);
     pskv_checkpoint_close(&written);
-    return status != PSKV_OK ? status : pskv_draft_commit(&self->draft, keep, error);
+    return status != PSKV_OK ? status : pskv_draft_commit(&self->draft, self->request.keep, error);
 }
 
-pskv_status pskv_perform_save(pskv_store *store, const char *directory, uint32_t keep,
-                              const pskv_bytes *states, pskv_error *error)
+static pskv_status save(saving *self, pskv_error *error)
 {
-    saving self = {.store = store};
-    pskv_status status = pskv_draft_begin(directory, &self.draft, error);
+    pskv_status status = pskv_draft_begin(self->request.directory.text, &self->draft, error);
     if (status != PSKV_OK)
         return status;
-    self.parts = pskv_memory_new(store->num_servers, sizeof *self.parts);
-    self.keys = json_array();
-    status = have_servers_write(&self, error);
-    for (uint32_t partition = 0; partition < store->num_servers && status == PSKV_OK; partition++)
-        status = collect_part(&self, partition, error);
-    status = pskv_errands_end(store, status, error);
+    status = have_servers_write(self, error);
+    for (uint32_t part = 0; part < self->store->num_servers && status == PSKV_OK; part++)
+        status = collect_part(self, part, error);
+    status = pskv_errands_end(self->store, status, error);
     if (status == PSKV_OK)
-        status = commit(&self, keep, states, error);
+        status = commit(self, error);
     if (status != PSKV_OK)
-        pskv_draft_abandon(&self.draft);
+        pskv_draft_abandon(&self->draft);
+    return status;
+}
+
+pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, size_t num_requests,
+                              pskv_error *error)
+{
+    saving self = {.store = store,
+                   .parts = pskv_memory_new(store->num_servers, sizeof(pskv_digest)),
+                   .states = pskv_memory_new(num_requests, sizeof(pskv_bytes)),
+                   .keys = json_array()};
+    pskv_status status = take_requests(&self, requests, num_requests)
+                             ? save(&self, error)
+                             : pskv_fail(error, PSKV_ERR_DATA, "a worker's request is malformed");
+    size_t cursor = 0;
+    for (unsent_rule *rule; (rule = pskv_map_next(&self.unsent_rules, &cursor));) {
+        free(rule->key);
+        free(rule);
+    }
+    pskv_map_clear(&self.unsent_rules);
     json_decref(self.keys);
+    free(self.states);
     free(self.parts);
     return status;
 }

@@ -139,9 +139,9 @@ pskv_errand pskv_call_errand_result(const pskv_call *call, pskv_slice *bytes);
 /* Has the scheduler place the keys, which are borrowed until the call is over, and makes them
  * known. */
 pskv_call *pskv_client_restore_keys(pskv_client *client, const pskv_saved_key *keys, size_t count);
-/* Overwrites `optimizer` if the program has set one for the key that no push has carried yet. */
-void pskv_client_unsent_rule(const pskv_client *client, const char *name,
-                             pskv_optimizer *optimizer);
+/* The optimizers that the program has set and no push has carried yet, now the caller's. In the
+ * codec, each is a key's name, whether its optimizer differs from the last, and if so that one. */
+pskv_slice pskv_client_unsent_rules(const pskv_client *client);
 
 /* Tells the core that a thread begins or ends an unlimited wait for the call. */
 void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us);

@@ -3,6 +3,7 @@
 #include "common/error.h"
 #include "common/optimizer.h"
 #include "common/text.h"
+#include "common/wire/codec.h"
 #include "worker/lib/core/state.h"
 
 void pskv_rules_assign(pskv_known_key *key, const pskv_optimizer *optimizer,
@@ -20,11 +21,24 @@ void pskv_rules_assign(pskv_known_key *key, const pskv_optimizer *optimizer,
     key->rule_is_unsent = true;
 }
 
-void pskv_client_unsent_rule(const pskv_client *client, const char *name, pskv_optimizer *optimizer)
+pskv_slice pskv_client_unsent_rules(const pskv_client *client)
 {
-    const pskv_known_key *key = pskv_keys_usable(client, name);
-    if (key && key->rule_is_unsent)
-        *optimizer = *pskv_optimizer_in(key->optimizer);
+    pskv_codec codec;
+    pskv_codec_write(&codec, 0);
+    const pskv_buffer *last = NULL;
+    for (size_t id = 0; id < client->keys_capacity; id++) {
+        pskv_known_key *key = client->keys[id];
+        if (!key || !key->rule_is_unsent)
+            continue;
+        pskv_optimizer optimizer = *pskv_optimizer_in(key->optimizer);
+        bool differs = key->optimizer != last;
+        pskv_codec_name(&codec, &key->spec.name);
+        pskv_codec_bool(&codec, &differs);
+        if (differs)
+            pskv_codec_optimizer(&codec, &optimizer);
+        last = key->optimizer;
+    }
+    return pskv_codec_output(&codec);
 }
 
 pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *names, size_t count,

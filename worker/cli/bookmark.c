@@ -1,0 +1,175 @@
+#include "worker/cli/bookmark.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#include "common/checkpoint/directory.h"
+#include "common/error.h"
+#include "common/memory.h"
+
+/* "pskvrun" and a version. */
+#define SIGNATURE UINT64_C(0x016e7572766b7370)
+
+/* What must be the same for the middle of an epoch to mean anything. */
+enum {
+    WORKERS,
+    NUM_PARTS,
+    PART_INDEX,
+    BATCH_SIZE,
+    NO_SHUFFLE,
+    SEED,
+    SHARD_ROWS,
+    DATA_HASH,
+    NUM_TERMS
+};
+static const char *const term_names[] = {
+    "a worker count of", "--num-parts", "--part-index",    "--batch-size",
+    "--no-shuffle",      "--seed",      "a shard of size",
+};
+
+/* The model's own bytes follow it. */
+typedef struct bookmark {
+    uint64_t signature, epoch, midway, steps;
+    uint64_t terms[NUM_TERMS];
+    double skew;
+    pskv_score score;
+} bookmark;
+
+static bookmark mark(const pskv_course *course, const pskv_pupil *pupil)
+{
+    const pskv_shard_options *shard = &course->shard;
+    return (bookmark){SIGNATURE,
+                      shard->epoch,
+                      course->midway,
+                      course->steps,
+                      {pskv_num_workers(course->store), shard->num_parts, shard->part_index,
+                       (uint64_t)course->flags->batch_size, !shard->shuffle, shard->seed,
+                       course->shard_rows, pupil->data_hash},
+                      course->skew,
+                      course->score};
+}
+
+pskv_status pskv_bookmark_save(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    bookmark own = mark(course, pupil);
+    pskv_pile state = {0};
+    pskv_status status = pskv_pile_add(&state, &own, sizeof own, error);
+    if (status == PSKV_OK && course->midway && pupil->pack)
+        status = pupil->pack(pupil->context, &state, error);
+    pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
+    options.state = (pskv_bytes){state.data, state.size};
+    if (status == PSKV_OK)
+        status = pskv_save(course->store, course->flags->checkpoint, &options, error);
+    pskv_pile_free(&state);
+    return status;
+}
+
+static bool read_mark(pskv_bytes state, bookmark *saved)
+{
+    if (state.size < sizeof *saved)
+        return false;
+    memcpy(saved, state.data, sizeof *saved);
+    return saved->signature == SIGNATURE;
+}
+
+static pskv_status compare(const bookmark *saved, const bookmark *own, pskv_error *error)
+{
+    for (size_t i = 0; i < PSKV_COUNT(term_names); i++)
+        if (saved->terms[i] != own->terms[i])
+            return pskv_fail(error, PSKV_ERR_MISMATCH, "it had %s %" PRIu64 ", not %" PRIu64,
+                             term_names[i], saved->terms[i], own->terms[i]);
+    if (saved->terms[DATA_HASH] != own->terms[DATA_HASH])
+        return pskv_fail(error, PSKV_ERR_MISMATCH, "it had other data");
+    return PSKV_OK;
+}
+
+static pskv_status resume_midway(pskv_course *course, const pskv_pupil *pupil,
+                                 const pskv_bytes *states, uint32_t count, pskv_error *error)
+{
+    pskv_bytes state =
+        states[count == pskv_num_workers(course->store) ? pskv_rank(course->store) : 0];
+    bookmark own = mark(course, pupil), saved = {0}, other;
+    read_mark(state, &saved);
+    pskv_status status = compare(&saved, &own, error);
+    if (status == PSKV_OK && pupil->unpack)
+        status = pupil->unpack(
+            pupil->context,
+            (pskv_bytes){(const char *)state.data + sizeof saved, state.size - sizeof saved},
+            error);
+    if (status == PSKV_ERR_MISMATCH)
+        pskv_error_prefix(error,
+                          "only with --restart-epoch can this run go on from the one that %s saved "
+                          "in the middle of epoch %" PRIu64,
+                          course->flags->checkpoint, course->shard.epoch + 1);
+    course->midway = true;
+    course->skew = saved.skew;
+    course->score = saved.score;
+    for (uint32_t rank = 0; rank < count; rank++)
+        course->progress.rows_before += read_mark(states[rank], &other) ? other.score.rows : 0;
+    return status;
+}
+
+/* An epoch may now have more or fewer updates, and the schedule must not jump for that. */
+static pskv_status resume_at_start(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    uint64_t version = 0;
+    pskv_status status = pskv_version(course->store, pupil->key, &version, error);
+    course->skew = (double)course->shard.epoch * course->updates_per_epoch - (double)version;
+    /* Where pushes are applied on arrival, none must come before all have read the version. */
+    return status != PSKV_OK ? status : pskv_barrier(course->store, error);
+}
+
+static pskv_status resume(pskv_course *course, const pskv_pupil *pupil, const pskv_bytes *states,
+                          uint32_t count, pskv_error *error)
+{
+    bookmark first;
+    if (!read_mark(states[0], &first))
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "the newest checkpoint in %s was not saved by pskv-worker train",
+                         course->flags->checkpoint);
+    course->shard.epoch = first.epoch;
+    course->steps = first.steps;
+    pskv_status status = first.midway && !course->flags->restart_epoch
+                             ? resume_midway(course, pupil, states, count, error)
+                             : resume_at_start(course, pupil, error);
+    if (status == PSKV_OK && pskv_rank(course->store) == 0)
+        printf("resumed %s\n", pskv_course_phrase_place(course).text);
+    return status != PSKV_OK ? status : pupil->set_rules(pupil->context, error);
+}
+
+/* A mistake should show before the training, and a new run must not push out an old one. */
+static pskv_status check_directory(const pskv_train_flags *flags, pskv_error *error)
+{
+    pskv_path path;
+    bool found;
+    pskv_status status = pskv_directory_newest(flags->checkpoint, &path, &found, error);
+    if (status == PSKV_OK && found && !flags->resume)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "%s already has a checkpoint: add --resume, or name another directory",
+                         flags->checkpoint);
+    if (status == PSKV_OK &&
+        (status = pskv_draft_begin(flags->checkpoint, &path, error)) == PSKV_OK)
+        pskv_draft_abandon(&path);
+    return status;
+}
+
+pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    const pskv_train_flags *flags = course->flags;
+    bool leads = pskv_rank(course->store) == 0;
+    pskv_status status = leads ? check_directory(flags, error) : PSKV_OK;
+    if (status != PSKV_OK || !flags->resume)
+        return status;
+    pskv_restore_options options = PSKV_RESTORE_OPTIONS_INIT;
+    options.missing_ok = 1;
+    pskv_bytes *states = NULL;
+    uint32_t count = 0;
+    status = pskv_restore(course->store, flags->checkpoint, &options, &states, &count, error);
+    if (status == PSKV_OK && count > 0)
+        status = resume(course, pupil, states, count, error);
+    else if (status == PSKV_OK && leads)
+        printf("%s has no checkpoint yet: starting afresh\n", flags->checkpoint);
+    fflush(stdout);
+    pskv_bytes_free(states);
+    return status;
+}

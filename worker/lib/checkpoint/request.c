@@ -1,0 +1,48 @@
+#include "worker/lib/checkpoint/request.h"
+
+#include <string.h>
+
+#include "common/wire/codec.h"
+
+/* The state follows these fields as it is. */
+static void code(pskv_codec *codec, pskv_save_request *request)
+{
+    size_t size = request->unsent_rules.size;
+    pskv_codec_text(codec, request->directory.text, sizeof request->directory.text);
+    pskv_codec_u32(codec, &request->keep);
+    pskv_codec_bytes(codec, &request->unsent_rules.data, &size);
+    request->unsent_rules.size = size;
+}
+
+pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory, uint32_t keep,
+                                    pskv_bytes state)
+{
+    pskv_store_enter(store, NULL);
+    pskv_slice rules = pskv_client_unsent_rules(store->client);
+    pskv_store_leave(store, PSKV_OK, NULL);
+    pskv_save_request request = {.keep = keep, .unsent_rules = {rules.data, rules.size}};
+    pskv_text_copy(request.directory.text, sizeof request.directory.text, directory);
+    pskv_codec codec;
+    pskv_codec_write(&codec, rules.size + sizeof request);
+    code(&codec, &request);
+    pskv_slice fields = pskv_codec_output(&codec);
+    pskv_buffer *packed = pskv_buffer_new(fields.size + state.size);
+    if (packed)
+        memcpy(packed->data, fields.data, fields.size);
+    if (packed && state.size > 0)
+        memcpy(packed->data + fields.size, state.data, state.size);
+    pskv_slice_drop(&fields);
+    pskv_slice_drop(&rules);
+    return packed;
+}
+
+bool pskv_save_request_unpack(pskv_bytes packed, pskv_save_request *request)
+{
+    pskv_codec codec;
+    pskv_codec_read(&codec, (pskv_slice){.data = packed.data, .size = packed.size});
+    *request = (pskv_save_request){0};
+    code(&codec, request);
+    request->state =
+        (pskv_bytes){(const uint8_t *)packed.data + codec.offset, packed.size - codec.offset};
+    return !codec.failed && request->keep > 0;
+}

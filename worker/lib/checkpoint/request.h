@@ -1,0 +1,20 @@
+/* What a worker that calls save gives to the one that does the work, which may be in a barrier and
+ * so know nothing of the call. */
+#pragma once
+
+#include "common/checkpoint/file.h"
+#include "worker/lib/store.h"
+
+/* Called without the store's lock. NULL when memory is refused. */
+pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory, uint32_t keep,
+                                    pskv_bytes state);
+
+typedef struct pskv_save_request {
+    pskv_path directory;
+    uint32_t keep;
+    pskv_bytes unsent_rules; /* as pskv_client_unsent_rules writes them */
+    pskv_bytes state;
+} pskv_save_request;
+
+/* The result borrows from `packed`. False if that is malformed. */
+bool pskv_save_request_unpack(pskv_bytes packed, pskv_save_request *request);
