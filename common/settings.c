@@ -210,13 +210,24 @@ pskv_net_config pskv_settings_net(const pskv_settings *settings)
     };
 }
 
-size_t pskv_settings_window_bytes(const pskv_settings *settings)
+size_t pskv_settings_most_window_bytes(const pskv_settings *settings)
 {
     if (settings->window_bytes >= 0)
         return (size_t)settings->window_bytes;
     /* The windows of all links share a budget, as each may cost a worker that much memory. */
-    size_t share = 24 * MIB / (size_t)PSKV_MAX(settings->num_servers, 1);
-    return PSKV_MAX(MIB, PSKV_MIN(share, 4 * MIB));
+    return PSKV_MAX(MIB, 24 * MIB / (size_t)PSKV_MAX(settings->num_servers, 1));
+}
+
+static size_t starting_window_bytes(const pskv_settings *settings, size_t wish)
+{
+    size_t most = pskv_settings_most_window_bytes(settings);
+    return settings->window_bytes >= 0 ? most : PSKV_MIN(most, wish);
+}
+
+size_t pskv_settings_least_window_bytes(const pskv_settings *settings)
+{
+    /* A chunk for each core that can be working on one; more only push each other out of cache. */
+    return starting_window_bytes(settings, PSKV_MIN(PSKV_MAX(pskv_host_cores(), 2), 8) * MIB / 2);
 }
 
 pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
@@ -224,7 +235,8 @@ pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
     pskv_net_config config = pskv_settings_net(settings);
     config.io_threads = (int)settings->io_threads;
     /* Beyond the window, there is room for replies to rounds that ended together. */
-    config.shared_bytes = settings->tcp_only ? 0 : 2 * pskv_settings_window_bytes(settings) + MIB;
+    config.shared_bytes =
+        settings->tcp_only ? 0 : 2 * starting_window_bytes(settings, 4 * MIB) + MIB;
     return config;
 }
 

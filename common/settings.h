@@ -60,8 +60,9 @@ pskv_status pskv_settings_check_job(const pskv_settings *settings, pskv_role rol
 
 /* For a net that shares no memory; it borrows from `settings`. */
 pskv_net_config pskv_settings_net(const pskv_settings *settings);
-/* Bytes that a worker may have on their way to one server. */
-size_t pskv_settings_window_bytes(const pskv_settings *settings);
+/* The bounds on the bytes that a worker may have on their way to one server. */
+size_t pskv_settings_least_window_bytes(const pskv_settings *settings);
+size_t pskv_settings_most_window_bytes(const pskv_settings *settings);
 /* For the links between workers and servers. */
 pskv_net_config pskv_settings_data_net(const pskv_settings *settings);
 uint64_t pskv_settings_server_memory_bytes(const pskv_settings *settings);

@@ -91,8 +91,8 @@ const pskv_option pskv_settings_table[] = {
      .audience = SCHEDULER, .help = "The largest piece into which keys are cut"},
     {"window-bytes", "PSKV_WINDOW_BYTES", AT(BYTES, window_bytes), .min = KIB, .max = 1024 * MIB,
      .audience = WORKER | SERVER,
-     .help = "Bytes in flight from a worker to each server; unset, 4M, or less with over 6 "
-             "servers"},
+     .help = "Bytes in flight from a worker to each server; unset, it follows the link's speed "
+             "and delay, up to 24M for all servers together, or 1M each"},
     {"server-memory", "PSKV_SERVER_MEMORY", AT(BYTES, server_memory_bytes), .min = KIB,
      .max = HUGE_BYTES, .audience = SERVER,
      .help = "Keys that would take a server past this are refused; unset, the memory of its host "

@@ -24,6 +24,7 @@ unit_tests = {
   'rows': [server_core],
   'shards': [worker_data],
   'update': [server_core],
+  'window': [worker_core],
   'wire': [common],
   'workload': [cli_models],
 }

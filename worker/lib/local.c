@@ -87,9 +87,9 @@ static bool carry_data(local *self, pskv_client *client)
     return carried;
 }
 
-static void kick(pskv_store *store, bool data)
+static void kick(pskv_store *store, pskv_client_news news)
 {
-    (void)data;
+    (void)news;
     local *self = store->driver_state;
     for (bool carried = true; carried && self->partition;) {
         carried = carry_data(self, store->client);
@@ -117,7 +117,7 @@ static void stop(pskv_store *store)
 
 void pskv_local_start(pskv_store *store, const pskv_settings *settings)
 {
-    static const pskv_driver driver = {kick, stop};
+    static const pskv_driver driver = {kick, stop, NULL};
     local *self = pskv_memory_new(1, sizeof *self);
     self->scheduler = pskv_scheduler_new(settings, JOB_ID, (pskv_observer){0}, 0);
     self->partition = pskv_partition_new(&(pskv_partition_config){

@@ -13,6 +13,7 @@ worker_core_sources = files(
   'core/runs.c',
   'core/sitting.c',
   'core/transfer.c',
+  'core/window.c',
 )
 worker_api_sources = files(
   'api_collective.c',

@@ -1,6 +1,9 @@
 /* The driver of a store in a job. One thread keeps the link to the scheduler and another carries
  * tensors, each on a net of its own, so that neither a busy caller nor bulk traffic delays a
- * heartbeat. Each thread destroys its net when it ends. */
+ * heartbeat. Each thread destroys its net when it ends.
+ *
+ * With nothing in flight the data thread parks. The next caller that waits may then run the data
+ * net itself, which spares a short call two hand-offs between threads. */
 #include <stdlib.h>
 
 #include "common/host.h"
@@ -10,6 +13,7 @@
 #include "worker/lib/store.h"
 
 #define LINK_TICK_US (50 * PSKV_MS)
+#define PARKED_US (100 * PSKV_MS)
 
 typedef struct lane {
     pskv_net *net; /* under the store's lock; NULL once its thread has let go of it */
@@ -23,6 +27,11 @@ typedef struct remote {
     pskv_net_counters counters; /* of the data net, under the lock */
     bool dialled;
     uint64_t next_tick_us;
+
+    /* Under the lock. */
+    bool parked; /* the data thread has let go of its net, and waits for `unparked` */
+    bool lent;   /* a caller runs that net */
+    pthread_cond_t unparked;
 } remote;
 
 static void wake(lane *sleeper)
@@ -37,10 +46,19 @@ static bool has_ended(pskv_store *store)
     return pskv_client_member(store->client)->state >= PSKV_MEMBER_FAILING;
 }
 
-static void kick(pskv_store *store, bool data)
+static void unpark(remote *self)
+{
+    self->parked = false;
+    pthread_cond_signal(&self->unparked);
+}
+
+static void kick(pskv_store *store, pskv_client_news news)
 {
     remote *self = store->driver_state;
-    if (data || has_ended(store))
+    bool has_work = news.data || has_ended(store);
+    if (has_work && self->parked && !self->lent)
+        unpark(self);
+    else if (has_work || (news.calls && self->lent))
         wake(&self->data);
     if (!STAILQ_EMPTY(&pskv_client_member(store->client)->outbox) || has_ended(store))
         wake(&self->control);
@@ -134,43 +152,81 @@ static void take_data_event(pskv_client *client, const pskv_net_event *event, ui
         pskv_client_link_trouble(client, partition, event->error->message, true, now_us);
 }
 
+/* Sends what may be sent, and takes in one event if any comes by the deadline. It drops the lock
+ * meanwhile. */
+static void exchange(pskv_store *store, remote *self, uint64_t deadline_us)
+{
+    pskv_net *net = self->data.net;
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    uint64_t now_us = pskv_clock_read(&store->clock);
+    tend_links(store, self, now_us);
+    pskv_client_flush(store->client, &messages, now_us);
+    if (has_ended(store)) {
+        pskv_messages_clear(&messages);
+        return;
+    }
+    pskv_store_notify(store);
+    int timeout_ms = pskv_clock_timeout_ms(store->clock.read_us, deadline_us);
+    self->data.asleep = true;
+    pthread_mutex_unlock(&store->lock);
+
+    for (pskv_message *message; (message = pskv_messages_pop(&messages));)
+        pskv_net_send(net, message->peer + 1, message);
+    pskv_net_event event;
+    bool active = pskv_net_next(net, &event);
+    if (!active) {
+        pskv_net_wait(net, timeout_ms);
+        active = pskv_net_next(net, &event);
+    }
+
+    pthread_mutex_lock(&store->lock);
+    self->data.asleep = false;
+    if (active)
+        take_data_event(store->client, &event, pskv_clock_read(&store->clock));
+    if (active && event.type == PSKV_NET_MESSAGE)
+        pskv_message_free(event.message);
+    self->counters = pskv_net_count(net);
+}
+
+/* It looks up now and then, to see whether a connection has been lost. */
+static void park(pskv_store *store, remote *self)
+{
+    self->parked = true;
+    pskv_store_notify(store);
+    for (bool due = false; self->lent || (self->parked && !due); due = true)
+        pskv_store_sleep(store, &self->unparked, pskv_clock_us() + PARKED_US);
+    self->parked = false;
+}
+
 static void *carry_data(void *argument)
 {
     pskv_store *store = argument;
     pthread_mutex_lock(&store->lock);
     remote *self = store->driver_state;
-    pskv_net *net = self->data.net;
-    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
-    pskv_net_event event;
-    for (bool active = false;;) {
-        uint64_t now_us = pskv_clock_read(&store->clock);
-        self->data.asleep = false;
-        if (active)
-            take_data_event(store->client, &event, now_us);
-        if (active && event.type == PSKV_NET_MESSAGE)
-            pskv_message_free(event.message);
-        tend_links(store, self, now_us);
-        pskv_client_flush(store->client, &messages, now_us);
-        self->counters = pskv_net_count(net);
-        pskv_store_notify(store);
-        if (has_ended(store))
-            break;
-        self->data.asleep = true;
-        pthread_mutex_unlock(&store->lock);
-
-        for (pskv_message *message; (message = pskv_messages_pop(&messages));)
-            pskv_net_send(net, message->peer + 1, message);
-        active = pskv_net_next(net, &event);
-        if (!active) {
-            pskv_net_wait(net, pskv_clock_timeout_ms(now_us, PSKV_NEVER));
-            active = pskv_net_next(net, &event);
-        }
-        pthread_mutex_lock(&store->lock);
+    while (!has_ended(store)) {
+        if (pskv_client_is_idle(store->client))
+            park(store, self);
+        exchange(store, self, pskv_client_is_idle(store->client) ? 0 : PSKV_NEVER);
     }
-    leave_lane(store, &self->data);
-    pskv_messages_clear(&messages);
-    pskv_net_destroy(net, 0);
+    pskv_store_notify(store);
+    pskv_net_destroy(leave_lane(store, &self->data), 0);
     return NULL;
+}
+
+static bool carry(pskv_store *store, const pskv_call *call, uint64_t deadline_us)
+{
+    remote *self = store->driver_state;
+    if (!self->parked || self->lent)
+        return false;
+    self->lent = true;
+    do
+        exchange(store, self, deadline_us);
+    while (!pskv_call_is_over(call) && !has_ended(store) && pskv_clock_us() < deadline_us);
+    self->lent = false;
+    if (!pskv_client_is_idle(store->client))
+        unpark(self);
+    pskv_store_notify(store);
+    return true;
 }
 
 static void stop_lane(lane *each)
@@ -189,6 +245,7 @@ static void stop(pskv_store *store)
     pthread_mutex_lock(&store->lock);
     store->driven = false;
     pthread_mutex_unlock(&store->lock);
+    pthread_cond_destroy(&self->unparked);
     free(self);
 }
 
@@ -202,8 +259,9 @@ static pskv_status start_lane(pskv_store *store, lane *each, const char *name, v
 
 pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, pskv_error *error)
 {
-    static const pskv_driver driver = {kick, stop};
+    static const pskv_driver driver = {kick, stop, carry};
     remote *self = pskv_memory_new(1, sizeof *self);
+    pthread_cond_init(&self->unparked, NULL);
     store->driver = &driver;
     store->driver_state = self;
     store->driven = true;

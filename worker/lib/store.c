@@ -82,15 +82,29 @@ void pskv_store_notify(pskv_store *store)
 {
     pskv_client_news news = pskv_client_take_news(store->client);
     if (store->driven)
-        store->driver->kick(store, news.data);
+        store->driver->kick(store, news);
     if (news.calls)
         pthread_cond_broadcast(&store->changed);
 }
 
-static void sleep_until(pskv_store *store, uint64_t when_us)
+void pskv_store_sleep(pskv_store *store, pthread_cond_t *condition, uint64_t when_us)
 {
     struct timespec when = {(time_t)(when_us / PSKV_SECOND), (long)(when_us % PSKV_SECOND) * 1000};
-    pthread_cond_clockwait(&store->changed, &store->lock, CLOCK_MONOTONIC, &when);
+    pthread_cond_clockwait(condition, &store->lock, CLOCK_MONOTONIC, &when);
+}
+
+static bool has_threads(const pskv_store *store)
+{
+    return store->driven && store->driver->carry;
+}
+
+static void pass_time(pskv_store *store, const pskv_call *call, uint64_t until_us)
+{
+    if (!pskv_call_is_over(call) && has_threads(store) &&
+        store->driver->carry(store, call, until_us))
+        return;
+    pskv_store_notify(store);
+    pskv_store_sleep(store, &store->changed, until_us);
 }
 
 static bool is_interrupted(pskv_store *store)
@@ -117,7 +131,7 @@ static pskv_status wait_until(pskv_store *store, const pskv_call *call, uint64_t
             continue;
         }
         uint64_t wake_us = pskv_call_is_over(call) ? now_us + BORROW_POLL_US : poll_us;
-        sleep_until(store, PSKV_MIN(wake_us, deadline_us));
+        pass_time(store, call, PSKV_MIN(wake_us, deadline_us));
         now_us = pskv_clock_us();
     }
     return PSKV_OK;
@@ -136,7 +150,9 @@ static pskv_status wait_without_limit(pskv_store *store, pskv_call *call)
 
 pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_ms)
 {
-    pskv_store_notify(store);
+    /* A driver's thread is not woken for what this one may carry itself. */
+    if (!has_threads(store))
+        pskv_store_notify(store);
     if (pskv_call_is_over(call) && !pskv_call_is_borrowing(call))
         return PSKV_OK;
     uint64_t limit_us = (uint64_t)PSKV_MIN(PSKV_MAX(timeout_ms, 0), INT64_MAX / 2000) * PSKV_MS;

@@ -11,10 +11,13 @@
 /* Carries the core's messages, to other processes or within this one. */
 typedef struct pskv_driver {
     /* The core may have something to send. Called with the lock held. */
-    void (*kick)(pskv_store *store, bool data);
+    void (*kick)(pskv_store *store, pskv_client_news news);
     /* Once the core has failed or closed: waits until nothing runs, and no message borrows
      * anything. Called once, without the lock. */
     void (*stop)(pskv_store *store);
+    /* Does the driver's work on this thread until the call is over or the time has come, if it can.
+     * Called with the lock held, which it may drop meanwhile. NULL if kicks do all the work. */
+    bool (*carry)(pskv_store *store, const pskv_call *call, uint64_t deadline_us);
 } pskv_driver;
 
 typedef struct pskv_user {
@@ -55,6 +58,8 @@ pskv_status pskv_store_leave(pskv_store *store, pskv_status status, pskv_error *
 /* Call these with the lock held. */
 /* Tells waiting threads and the driver what the core has done. */
 void pskv_store_notify(pskv_store *store);
+/* Drops the lock until the condition is signalled, or pskv_clock_us reaches `when_us`. */
+void pskv_store_sleep(pskv_store *store, pthread_cond_t *condition, uint64_t when_us);
 bool pskv_store_all_threads_wait(pskv_store *store);
 /* Waits until the call is over and borrows nothing: PSKV_OK, PSKV_ERR_PENDING or
  * PSKV_ERR_INTERRUPTED. A negative timeout is no limit. */

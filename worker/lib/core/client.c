@@ -13,10 +13,13 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
     client->config = *config;
     client->kernels = settings->kernels;
     client->check_finite = settings->check_finite;
-    client->window_bytes = pskv_settings_window_bytes(settings);
     client->now_us = now_us;
     client->num_links = (uint32_t)settings->num_servers;
     client->links = pskv_memory_new(client->num_links, sizeof *client->links);
+    pskv_window window = {.least_bytes = pskv_settings_least_window_bytes(settings),
+                          .most_bytes = pskv_settings_most_window_bytes(settings)};
+    for (uint32_t partition = 0; partition < client->num_links; partition++)
+        client->links[partition].window = window;
     client->stats.num_links = client->num_links;
     client->stats.link_busy_us = pskv_memory_new(client->num_links, sizeof(uint64_t));
     client->stats.numbers = pskv_memory_new(PSKV_MAX_NUMBERS, sizeof(pskv_named_number));

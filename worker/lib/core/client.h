@@ -60,6 +60,8 @@ typedef struct pskv_client_news {
 } pskv_client_news;
 /* Since it was last asked. */
 pskv_client_news pskv_client_take_news(pskv_client *client);
+/* Whether every link is up, with nothing to send on it and nothing to wait for. */
+bool pskv_client_is_idle(const pskv_client *client);
 
 /* Fails the store and the job. The cause reads on from the worker's name. */
 void pskv_client_fail(pskv_client *client, const pskv_error *cause, uint64_t now_us);

@@ -46,6 +46,7 @@ void pskv_client_link_up(pskv_client *client, uint32_t partition, uint64_t now_u
     client->now_us = now_us;
     client->links[partition].up = true;
     client->links[partition].trouble[0] = '\0';
+    pskv_window_restart(&client->links[partition].window);
     pskv_link_resend(client, partition);
     pskv_contact_ping(client, partition);
 }
@@ -140,13 +141,17 @@ static void give_up(pskv_client *client, const pskv_link *link)
     pskv_client_fail(client, &cause, client->now_us);
 }
 
+static bool is_expecting(const pskv_client *client, const pskv_link *link)
+{
+    return !link->tried || link->num_sent || link->num_parked || link->runs.count ||
+           link->sit_out || link->errand || client->probe;
+}
+
 static void watch(pskv_client *client, uint32_t partition)
 {
     pskv_link *link = &client->links[partition];
     const pskv_patience *patience = &client->member.patience;
-    bool expecting = !link->tried || link->num_sent || link->num_parked || link->runs.count ||
-                     link->sit_out || link->errand || client->probe;
-    if (!expecting) {
+    if (!is_expecting(client, link)) {
         link->quiet_since_us = client->now_us;
         return;
     }
@@ -162,6 +167,16 @@ static void watch(pskv_client *client, uint32_t partition)
                client->now_us - link->pinged_us >= patience->silence_us / 4) {
         pskv_contact_ping(client, partition);
     }
+}
+
+bool pskv_client_is_idle(const pskv_client *client)
+{
+    if (!TAILQ_EMPTY(&client->calls) || !STAILQ_EMPTY(&client->outbox) || client->failed)
+        return false;
+    for (const pskv_link *link = client->links; link < client->links + client->num_links; link++)
+        if (!link->up || link->num_listed_keys > 0 || is_expecting(client, link))
+            return false;
+    return true;
 }
 
 void pskv_client_data_tick(pskv_client *client, uint64_t now_us)

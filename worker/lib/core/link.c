@@ -81,11 +81,12 @@ static void send_piece(pskv_link *link, const pskv_op *op, uint32_t chunk)
 
 static void fill_window(const pskv_client *client, pskv_link *link)
 {
-    while (link->runs.count > 0 && link->sent_bytes < client->window_bytes) {
+    size_t window_bytes = pskv_window_bytes(&link->window);
+    while (link->runs.count > 0 && pskv_window_used(&link->window) < window_bytes) {
         pskv_run *run = &link->runs.heap[0];
         pskv_op *op = run->op;
         op->chunks[run->chunk] = PSKV_CHUNK_SENT;
-        link->sent_bytes += window_cost(op, run->chunk);
+        pskv_window_send(&link->window, window_cost(op, run->chunk), client->now_us);
         pskv_account_request(client, link, op);
         link->num_sent++;
         send_piece(link, op, run->chunk);
@@ -144,7 +145,7 @@ static pskv_op *find_op(const pskv_client *client, uint32_t partition, const psk
 static void take_receipt(pskv_client *client, pskv_link *link, pskv_op *op, uint32_t chunk)
 {
     op->chunks[chunk] = PSKV_CHUNK_PARKED;
-    link->sent_bytes -= window_cost(op, chunk);
+    pskv_window_deliver(&link->window, window_cost(op, chunk), client->now_us);
     link->num_sent--;
     link->num_parked++;
     client->progress++;

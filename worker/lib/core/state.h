@@ -4,6 +4,7 @@
 #include "common/map.h"
 #include "common/wire/parcel.h"
 #include "worker/lib/core/client.h"
+#include "worker/lib/core/window.h"
 
 typedef struct pskv_known_key pskv_known_key;
 typedef struct pskv_row_plan pskv_row_plan;
@@ -122,7 +123,8 @@ typedef struct pskv_link {
 
     pskv_runs runs;
     pskv_parcel requests;
-    uint64_t sent_bytes, num_sent, num_parked;
+    pskv_window window;
+    uint64_t num_sent, num_parked;
     pskv_ledger ledger; /* of the time with requests that are sent or parked */
 
     /* One message about sitting out is on its way at a time. */
@@ -149,7 +151,7 @@ struct pskv_client {
     pskv_client_config config;
     const pskv_kernels *kernels;
     bool check_finite;
-    size_t window_bytes, copied_bytes;
+    size_t copied_bytes;
     uint64_t now_us, progress, next_order, next_query;
     pskv_client_news news;
     bool failed, closing;
