@@ -21,7 +21,7 @@ static void spend(uint32_t rank, unsigned compute_percent, unsigned others_perce
 /* Each worker spends its time alike, and moves 100 MiB through links that are alike. */
 static void begin(uint32_t workers, uint32_t servers, unsigned compute, unsigned others)
 {
-    static const pskv_error fine = {PSKV_OK};
+    static const pskv_error fine = {.status = PSKV_OK};
     static const pskv_stats none;
     view = (pskv_view){.state = PSKV_JOB_RUNNING, .outcome = &fine, .step_us = 100 * PSKV_MS};
     view.num_workers = workers;

@@ -79,8 +79,8 @@ static bool passes_without(uint64_t lost_step)
     }(*rows)[DIM] = calloc(PSKV_BENCH_STEP_ROWS + 1, sizeof *rows);
     uint16_t *place = calloc(PSKV_BENCH_TABLE_ROWS, sizeof *place); /* 0 collects all other rows */
     pskv_row_workload_select(&w[0], LAST_STEP);
-    for (uint16_t i = 0; i < PSKV_BENCH_STEP_ROWS; i++)
-        place[w[0].ids[i]] = i + 1;
+    for (size_t i = 0; i < PSKV_BENCH_STEP_ROWS; i++)
+        place[w[0].ids[i]] = (uint16_t)(i + 1);
     for (uint64_t step = 0; step <= LAST_STEP; step++) {
         for (uint32_t rank = 0; rank < (step == lost_step ? 1 : 2); rank++) {
             pskv_row_workload_select(&w[rank], step);

@@ -155,7 +155,7 @@ static void print_number(const char *before, float value)
 static void print_row(pskv_format format, const pskv_batch *b, uint64_t row)
 {
     uint64_t begin = b->offsets ? b->offsets[row] : 0, end = b->offsets ? b->offsets[row + 1] : 0;
-    bool named = format == PSKV_FORMAT_CSV && b->labels && isnan(b->labels[row]);
+    bool named = format == PSKV_FORMAT_CSV && b->num_labels > 0 && isnan(b->labels[row]);
     if (named || format == PSKV_FORMAT_LINES)
         fwrite(b->bytes + begin, 1, end - begin, stdout);
     for (uint64_t i = 0; i < b->num_labels && !named; i++)

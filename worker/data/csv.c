@@ -92,7 +92,7 @@ static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, c
     if (count < width || used > width)
         return pskv_fail(error, PSKV_ERR_DATA, "expected %zu field%s, found %zu in %s", width,
                          width == 1 ? "" : "s", count, pskv_span_quote(row).text);
-    if (layout->header && strlen(layout->header) == row.size &&
+    if (layout->header && data && strlen(layout->header) == row.size &&
         memcmp(layout->header, data, row.size) == 0)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "the header comes again: remove it, or give the files one by one");

@@ -7,8 +7,8 @@
 #include "common/wire/load.h"
 #include "worker/lib/checkpoint/performer.h"
 
-/* Of what is read at once, and of what waits to be sent to one partition. */
-#define BLOCK_BYTES ((size_t)1 << 20)
+/* Of what is read at once, and of what waits to be sent to one partition. It holds any row. */
+#define BLOCK_BYTES PSKV_MAX_ROW_BYTES
 #define MAX_ROWS_AT_ONCE 16384
 
 typedef struct outlet {
@@ -134,7 +134,6 @@ static void send_piece(loader *self, const pskv_saved_piece *piece, const pskv_k
 pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint,
                             const pskv_key_spec *const *placed, pskv_error *error)
 {
-    _Static_assert(PSKV_MAX_ROW_BYTES <= BLOCK_BYTES, "a block holds a row");
     loader self = {store, checkpoint, pskv_memory_new(store->num_servers, sizeof(outlet)), PSKV_OK,
                    error};
     uint8_t *block = pskv_memory_new(BLOCK_BYTES, 1);
