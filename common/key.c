@@ -97,6 +97,11 @@ static pskv_status check_options(pskv_key_spec *spec, pskv_error *error)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "%u is not a mode", (unsigned)spec->mode);
     if (spec->staleness && spec->mode != PSKV_MODE_STALE)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a staleness needs PSKV_MODE_STALE");
+    if (pskv_coding_check(&spec->coding, error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
+    if (spec->coding.kind && (spec->table || spec->dtype != PSKV_FLOAT32))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "compression is for dense float32 keys, not %s",
+                         spec->table ? "tables" : pskv_dtype_name(spec->dtype));
     pskv_optimizer given = spec->optimizer;
     pskv_status status = pskv_optimizer_import(&given, &spec->optimizer, error);
     return status != PSKV_OK ? status : pskv_key_check_rule(spec, &spec->optimizer, error);

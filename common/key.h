@@ -4,6 +4,7 @@
 #include <stdbool.h>
 
 #include "common/random.h"
+#include "common/tensor/compression.h"
 #include "common/tensor/dtype.h"
 #include "common/text.h"
 #include "pskv.h"
@@ -26,6 +27,7 @@ typedef struct pskv_key_spec {
     pskv_mode mode;
     uint32_t staleness;
     pskv_optimizer optimizer;
+    pskv_coding coding;
     bool unsaved;
     /* A table's shape and count are those of one row. */
     bool table;
@@ -75,9 +77,15 @@ static inline uint32_t pskv_key_first_chunk(const pskv_key_spec *spec, uint32_t 
     return (partition + num_partitions - spec->first_partition) % num_partitions;
 }
 
+/* The first element of a dense key's chunk. */
+static inline uint64_t pskv_key_chunk_start(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return (uint64_t)chunk * spec->chunk_elements;
+}
+
 static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t chunk)
 {
-    return (size_t)chunk * spec->chunk_elements * pskv_dtype_size(spec->dtype);
+    return pskv_key_chunk_start(spec, chunk) * pskv_dtype_size(spec->dtype);
 }
 
 static inline size_t pskv_key_chunk_elements(const pskv_key_spec *spec, uint32_t chunk)
@@ -89,6 +97,20 @@ static inline size_t pskv_key_chunk_elements(const pskv_key_spec *spec, uint32_t
 static inline size_t pskv_key_chunk_bytes(const pskv_key_spec *spec, uint32_t chunk)
 {
     return pskv_key_chunk_elements(spec, chunk) * pskv_dtype_size(spec->dtype);
+}
+
+/* What a push or a pull of the chunk carries, compressed or not. */
+static inline size_t pskv_key_push_bytes(const pskv_key_spec *spec, uint32_t chunk)
+{
+    if (!spec->coding.kind)
+        return pskv_key_chunk_bytes(spec, chunk);
+    return pskv_coding_push_bytes(spec->coding, pskv_key_chunk_elements(spec, chunk));
+}
+
+static inline size_t pskv_key_pull_bytes(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return pskv_key_chunk_elements(spec, chunk) *
+           pskv_dtype_size(pskv_coding_pull_dtype(spec->coding, spec->dtype));
 }
 
 /* ---- Tables ---- */

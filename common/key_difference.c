@@ -60,6 +60,12 @@ pskv_phrase pskv_key_difference(const pskv_key_spec *spec, const pskv_key_spec *
                          spec->reduce == PSKV_MEAN ? "mean" : "sum");
     else if (spec->mode != other->mode || spec->staleness != other->staleness)
         phrase = describe_mode(spec);
+    else if (spec->coding.kind != other->coding.kind)
+        pskv_text_append(phrase.text, sizeof phrase.text, "compression %s",
+                         pskv_compression_name(spec->coding.kind));
+    else if (spec->coding.threshold != other->coding.threshold)
+        pskv_text_append(phrase.text, sizeof phrase.text, "threshold %.15g",
+                         spec->coding.threshold);
     else if (spec->unsaved != other->unsaved)
         pskv_text_append(phrase.text, sizeof phrase.text, "%s place in checkpoints",
                          spec->unsaved ? "no" : "a");

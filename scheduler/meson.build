@@ -8,6 +8,7 @@ scheduler_core_sources = files(
   'membership.c',
   'placement.c',
   'registry.c',
+  'relay.c',
   'scheduler.c',
   'stall.c',
   'summary.c',

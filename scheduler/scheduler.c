@@ -142,6 +142,11 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     case PSKV_PERFORMED:
         pskv_collective_performed(scheduler, worker, &control->outcome);
         break;
+    case PSKV_RESIDUAL_READ:
+    case PSKV_RESIDUAL_ADD:
+    case PSKV_RESIDUAL_DONE:
+        pskv_relay_residual(scheduler, worker, control);
+        break;
     case PSKV_KEY_FIND:
         pskv_registry_find(scheduler, worker, control);
         break;

@@ -139,6 +139,9 @@ void pskv_registry_restore(pskv_scheduler *scheduler, pskv_node *worker, pskv_co
 void pskv_registry_announce_restored(pskv_scheduler *scheduler);
 void pskv_registry_clear(pskv_scheduler *scheduler);
 
+/* relay.c */
+void pskv_relay_residual(pskv_scheduler *scheduler, pskv_node *worker, const pskv_control *control);
+
 /* placement.c: where a key's chunks go. */
 /* Fills in the placement, but for the id. Fails if the servers have no room. */
 pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *spec,

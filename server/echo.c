@@ -14,6 +14,8 @@ void pskv_echo_offer(pskv_round *round)
     /* A stale key's answer may wait, and must then show later updates. */
     if (round->key->spec.mode == PSKV_MODE_STALE)
         return;
+    if (round->key->spec.coding.kind) /* its pushes have no room for the value */
+        return;
     /* Any other rule reads the value, which is then in the cache itself. */
     pskv_rule rule = round->task.optimizer->rule;
     bool wants_common = rule == PSKV_RULE_NONE || rule == PSKV_RULE_ASSIGN;

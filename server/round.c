@@ -83,6 +83,7 @@ static void start_task(pskv_partition *partition, pskv_round *round, pskv_task t
     round->task.sum = (pskv_sum){
         .kernels = partition->config.kernels,
         .dtype = spec->dtype,
+        .coding = spec->coding,
         .count = spec->table ? spec->count : pskv_key_chunk_elements(spec, round->chunk_number),
         .weighted = spec->reduce == PSKV_MEAN,
         .partial = round->partial ? round->partial->data : NULL,

@@ -21,7 +21,7 @@ static bool is_sound_push(const pskv_key_spec *spec, const pskv_request *request
     if (spec->table && !empty)
         return piece->bytes % pskv_key_record_bytes(spec) == 0;
     return !(piece->flags & PSKV_PIECE_MORE) &&
-           piece->bytes == (empty ? 0 : pskv_key_chunk_bytes(spec, piece->chunk));
+           piece->bytes == (empty ? 0 : pskv_key_push_bytes(spec, piece->chunk));
 }
 
 /* A pull of a table carries ids, and is never also a push. */
@@ -232,18 +232,39 @@ static bool pushes_come_first(const pskv_partition *partition, const pskv_round 
     return false;
 }
 
+/* The value of a key that is pulled in 16 bits; NULL when memory is refused. */
+static pskv_buffer *narrow_value(pskv_partition *partition, const pskv_round *round,
+                                 pskv_dtype half)
+{
+    const pskv_buffer *value = round->chunk->value;
+    pskv_buffer *narrowed = pskv_buffer_new(value->size / 2);
+    if (narrowed)
+        pskv_kernels_narrow(partition->config.kernels, half, narrowed->data, value->data,
+                            value->size / sizeof(float));
+    else
+        pskv_partition_out_of_memory(partition, round->key);
+    return narrowed;
+}
+
 void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
 {
     if (round->num_readers == 0)
         return;
     uint64_t furthest = furthest_reader(partition, round);
     uint32_t reads_rows = PSKV_NO_RANK;
+    pskv_dtype pulled = pskv_coding_pull_dtype(round->key->spec.coding, round->key->spec.dtype);
+    pskv_buffer *narrowed = NULL;
     for (uint32_t rank = 0; rank < partition->config.num_workers && round->num_readers; rank++) {
         const pskv_seat *seat = &round->seats[rank];
         bool pull = seat->flags & PSKV_PIECE_PULL;
         if (seat->state != PSKV_SEAT_READING || (pull && seat->pushes > furthest))
             continue;
         pskv_buffer *value = seat->echo ? seat->echo : round->chunk->value;
+        if (pull && pulled != round->key->spec.dtype) {
+            value = narrowed = narrowed ? narrowed : narrow_value(partition, round, pulled);
+            if (!value)
+                return;
+        }
         if (seat->bytes.size == 0)
             pskv_seat_answer(partition, round, rank,
                              pull && value ? pskv_slice_of(value) : (pskv_slice){0}, 0);
@@ -251,6 +272,7 @@ void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
                  seat->arrived_us < round->seats[reads_rows].arrived_us)
             reads_rows = rank;
     }
+    pskv_buffer_unref(narrowed);
     if (reads_rows != PSKV_NO_RANK &&
         !pushes_come_first(partition, round, &round->seats[reads_rows]))
         pskv_table_start_read(partition, round, reads_rows);

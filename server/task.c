@@ -12,8 +12,13 @@ static bool is_finite(const pskv_sum *sum)
     if (sum->partial)
         largest = pskv_kernels_max_abs(sum->kernels, pskv_dtype_wide(sum->dtype), sum->partial,
                                        sum->count);
-    for (size_t i = 0; i < sum->num_terms && isfinite(largest); i++)
-        largest = pskv_kernels_max_abs(sum->kernels, sum->dtype, sum->terms[i].data, sum->count);
+    for (size_t i = 0; i < sum->num_terms && isfinite(largest); i++) {
+        const void *data = sum->terms[i].data;
+        if (!sum->coding.kind)
+            largest = pskv_kernels_max_abs(sum->kernels, sum->dtype, data, sum->count);
+        else if (!pskv_coding_is_finite(sum->kernels, sum->coding, data, sum->count))
+            return false;
+    }
     return isfinite(largest);
 }
 

@@ -57,6 +57,11 @@ static void *block_of(const block *b, const void *array, pskv_dtype dtype)
 /* The block's part of a term in the wide dtype: where it lies, or else converted into `scratch`. */
 static const void *read_term(const block *b, const pskv_term *term, void *scratch)
 {
+    if (b->sum->coding.kind) {
+        pskv_coding_decode(b->sum->kernels, b->sum->coding, scratch, term->data, b->first,
+                           b->count);
+        return scratch;
+    }
     const void *data = block_of(b, term->data, b->sum->dtype);
     if (b->sum->dtype == b->wide)
         return data;

@@ -5,10 +5,10 @@
 #include <stdbool.h>
 
 #include "common/buffer.h"
-#include "common/tensor/kernels.h"
+#include "common/tensor/compression.h"
 
 typedef struct pskv_term {
-    const void *data; /* in the key's dtype; need not be aligned */
+    const void *data; /* in the key's dtype or codes; need not be aligned */
     double weight;    /* ignored unless the sum is weighted */
     size_t size;      /* of a table's records, in bytes */
     /* The buffer that `data` fills, if an update is to leave the new value there too; or NULL. */
@@ -20,7 +20,8 @@ typedef struct pskv_term {
 typedef struct pskv_sum {
     const pskv_kernels *kernels;
     pskv_dtype dtype;
-    size_t count; /* elements */
+    pskv_coding coding; /* of the terms */
+    size_t count;       /* elements */
     bool weighted;
     const void *partial; /* from an earlier fold, in the wide dtype; or NULL */
     const pskv_term *terms;

@@ -47,6 +47,7 @@ void pskv_checkpoint_close(pskv_checkpoint *checkpoint)
     free(checkpoint->keys);
     free(checkpoint->files);
     free(checkpoint->pieces);
+    free(checkpoint->residuals);
     free(checkpoint->first_pieces);
 }
 

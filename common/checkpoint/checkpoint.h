@@ -13,10 +13,22 @@ typedef struct pskv_file_name {
 } pskv_file_name;
 pskv_file_name pskv_part_name(uint32_t partition);
 
-/* Writes the workers' bytes and the manifest into a draft that has the parts. `keys` is an array
+/* What the workers have to save. */
+typedef struct pskv_workers_share {
+    const pskv_bytes *states;
+    uint32_t count;
+    const pskv_key_spec *compressed; /* the keys of which each has a residual */
+    size_t num_compressed;
+    /* Appends all the elements of one to the file. */
+    pskv_status (*fetch)(void *context, const pskv_key_spec *spec, uint32_t rank, pskv_file *file,
+                         pskv_error *error);
+    void *context;
+} pskv_workers_share;
+
+/* Writes the workers' file and the manifest into a draft that has the parts. `keys` is an array
  * of saved keys in JSON, and stays the caller's. */
 pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv_digest *parts,
-                                uint32_t num_parts, const pskv_bytes *states, uint32_t num_workers,
+                                uint32_t num_parts, const pskv_workers_share *workers,
                                 pskv_error *error);
 
 typedef struct pskv_saved_file {
@@ -33,6 +45,11 @@ typedef struct pskv_saved_piece {
     uint64_t offsets[PSKV_NUM_ARRAYS]; /* in the file; 0 for an array that the key lacks */
 } pskv_saved_piece;
 
+typedef struct pskv_saved_residual {
+    uint32_t key, rank;
+    uint64_t offset; /* in the workers' file */
+} pskv_saved_residual;
+
 /* The caller reads every field. */
 typedef struct pskv_checkpoint {
     pskv_path path;
@@ -45,6 +62,8 @@ typedef struct pskv_checkpoint {
     pskv_saved_piece *pieces; /* by key, then by first element */
     size_t num_pieces;
     size_t *first_pieces; /* of each key, and then num_pieces */
+    pskv_saved_residual *residuals;
+    size_t num_residuals;
 } pskv_checkpoint;
 
 /* Opens the one at `path`, which pskv_directory_newest gave, and checks its structure. With

@@ -101,6 +101,34 @@ static int compare_pieces(const void *left, const void *right)
     return (a->first > b->first) - (a->first < b->first);
 }
 
+static pskv_status index_residuals(pskv_checkpoint *checkpoint, pskv_error *error)
+{
+    const pskv_saved_file *file = &checkpoint->files[checkpoint->num_parts];
+    json_t *header;
+    uint64_t data_start, offset, bytes;
+    size_t capacity = 0;
+    pskv_status status = read_header(file, &header, &data_start, error);
+    for (uint32_t key = 0; key < checkpoint->num_keys && status == PSKV_OK; key++) {
+        const pskv_key_spec *spec = &checkpoint->keys[key].spec;
+        for (uint32_t rank = 0; spec->coding.kind && rank < checkpoint->num_workers; rank++) {
+            pskv_tensor_name name = pskv_residual_name(spec->name, rank);
+            if (!locate(file, json_object_get(header, name.text), data_start, &offset, &bytes) ||
+                bytes != spec->count * sizeof(float)) {
+                status = pskv_fail(error, PSKV_ERR_DATA, "%s is damaged at tensor %s", file->path,
+                                   pskv_quote(name.text).text);
+                break;
+            }
+            checkpoint->residuals =
+                pskv_memory_grow(checkpoint->residuals, &capacity, checkpoint->num_residuals + 1,
+                                 sizeof *checkpoint->residuals);
+            checkpoint->residuals[checkpoint->num_residuals++] =
+                (pskv_saved_residual){key, rank, offset};
+        }
+    }
+    json_decref(header);
+    return status;
+}
+
 pskv_status pskv_checkpoint_index(pskv_checkpoint *checkpoint, pskv_error *error)
 {
     size_t capacity = 0;
@@ -126,13 +154,16 @@ pskv_status pskv_checkpoint_index(pskv_checkpoint *checkpoint, pskv_error *error
             return pskv_fail(error, PSKV_ERR_DATA, "the parts of %s do not hold all of key %s",
                              checkpoint->path.text, pskv_quote(spec->name).text);
     }
-    return PSKV_OK;
+    return index_residuals(checkpoint, error);
 }
 
 pskv_status pskv_checkpoint_states(const pskv_checkpoint *checkpoint, pskv_bytes **states,
                                    pskv_error *error)
 {
-    const pskv_saved_file *file = &checkpoint->files[checkpoint->num_parts];
+    pskv_saved_file file_start = checkpoint->files[checkpoint->num_parts];
+    if (checkpoint->num_residuals > 0) /* they come last, and are large */
+        file_start.digest.bytes = checkpoint->residuals[0].offset;
+    const pskv_saved_file *file = &file_start;
     pskv_bytes *all = calloc(1, checkpoint->num_workers * sizeof *all + file->digest.bytes);
     if (!all)
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to read %s", file->path);

@@ -21,15 +21,23 @@ pskv_file_name pskv_part_name(uint32_t partition)
     return name;
 }
 
-static pskv_status write_states(const pskv_path *draft, const pskv_bytes *states,
-                                uint32_t num_workers, pskv_digest *digest, pskv_error *error)
+static pskv_status write_workers(const pskv_path *draft, const pskv_workers_share *workers,
+                                 pskv_digest *digest, pskv_error *error)
 {
+    const pskv_bytes *states = workers->states;
+    uint32_t num_workers = workers->count;
+    size_t num_residuals = workers->num_compressed * num_workers;
     pskv_safetensors header = {0};
     for (uint32_t rank = 0; rank < num_workers; rank++) {
         char name[16];
         snprintf(name, sizeof name, "%u", rank);
         if (states[rank].data)
             pskv_safetensors_add(&header, name, "U8", &states[rank].size, 1, states[rank].size);
+    }
+    for (size_t i = 0; i < num_residuals; i++) {
+        const pskv_key_spec *spec = &workers->compressed[i / num_workers];
+        pskv_safetensors_add(&header, pskv_residual_name(spec->name, i % num_workers).text, "F32",
+                             spec->shape, spec->ndim, spec->count * sizeof(float));
     }
     pskv_buffer *start = pskv_safetensors_finish(&header);
     pskv_file *file = NULL;
@@ -40,6 +48,9 @@ static pskv_status write_states(const pskv_path *draft, const pskv_bytes *states
     for (uint32_t rank = 0; rank < num_workers && status == PSKV_OK; rank++)
         if (states[rank].data)
             status = pskv_file_write(file, states[rank].data, states[rank].size, error);
+    for (size_t i = 0; i < num_residuals && status == PSKV_OK; i++)
+        status = workers->fetch(workers->context, &workers->compressed[i / num_workers],
+                                i % num_workers, file, error);
     pskv_buffer_unref(start);
     return pskv_file_finish(file, status, digest, error);
 }
@@ -60,11 +71,11 @@ static pskv_phrase sum_line(const pskv_digest *digest)
 }
 
 pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv_digest *parts,
-                                uint32_t num_parts, const pskv_bytes *states, uint32_t num_workers,
+                                uint32_t num_parts, const pskv_workers_share *workers,
                                 pskv_error *error)
 {
     pskv_digest digest;
-    pskv_status status = write_states(draft, states, num_workers, &digest, error);
+    pskv_status status = write_workers(draft, workers, &digest, error);
     if (status != PSKV_OK)
         return status;
     json_t *files = json_object();
@@ -76,7 +87,7 @@ pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv
     strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &(struct tm){0}));
     json_t *manifest =
         json_pack("{s:i, s:s, s:s, s:i, s:i, s:o, s:O}", "format", PSKV_CHECKPOINT_FORMAT, "pskv",
-                  PSKV_VERSION, "created", created, "workers", (int)num_workers, "parts",
+                  PSKV_VERSION, "created", created, "workers", (int)workers->count, "parts",
                   (int)num_parts, "files", files, "keys", keys);
     char *text = pskv_memory_must_have(json_dumps(manifest, JSON_INDENT(1)));
     json_decref(manifest);

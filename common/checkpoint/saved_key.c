@@ -91,6 +91,11 @@ json_t *pskv_saved_key_to_json(const pskv_saved_key *key)
         mode_names[spec->mode], "staleness", (json_int_t)spec->staleness, "optimizer",
         optimizer_to_json(&spec->optimizer), "version", (json_int_t)key->version, "last_optimizer",
         optimizer_to_json(&key->last), "steps", (json_int_t)key->steps, "arrays", arrays);
+    if (spec->coding.kind)
+        json_object_set_new(json, "compression",
+                            json_pack("{s:s, s:f}", "type",
+                                      pskv_compression_name(spec->coding.kind), "threshold",
+                                      spec->coding.threshold));
     if (spec->table)
         json_object_set_new(json, "table",
                             json_pack("{s:s, s:f, s:o, s:o, s:o}", "init", fill_names[spec->fill],
@@ -111,6 +116,17 @@ static bool table_from_json(json_t *json, pskv_key_spec *spec)
     spec->seed = strtoull(seed, NULL, 10);
     spec->rows = strtoull(rows, NULL, 10);
     spec->max_bytes = strtoull(max_bytes, NULL, 10);
+    return true;
+}
+
+static bool coding_from_json(json_t *json, pskv_coding *coding)
+{
+    const char *type;
+    if (json_unpack(json, "{s:s, s:F}", "type", &type, "threshold", &coding->threshold) != 0)
+        return false;
+    while (pskv_compression_name(coding->kind) &&
+           strcmp(type, pskv_compression_name(coding->kind)) != 0)
+        coding->kind++;
     return true;
 }
 
@@ -151,7 +167,9 @@ bool pskv_saved_key_from_json(const json_t *json, pskv_saved_key *key)
     key->steps = (uint64_t)steps;
     for (size_t i = 0; i < json_array_size(arrays); i++)
         key->arrays |= 1u << index_in(array_names, json_string_value(json_array_get(arrays, i)));
+    json_t *coding = json_object_get(json, "compression");
     return (!table || table_from_json(table, spec)) &&
+           (!coding || coding_from_json(coding, &spec->coding)) &&
            optimizer_from_json(optimizer, &spec->optimizer) &&
            optimizer_from_json(last, &key->last) && pskv_key_check(spec, NULL) == PSKV_OK &&
            pskv_key_check_rule(spec, &key->last, NULL) == PSKV_OK && has_right_arrays(key);
@@ -161,6 +179,13 @@ pskv_tensor_name pskv_tensor_name_make(const char *key, uint64_t piece, pskv_arr
 {
     pskv_tensor_name name;
     snprintf(name.text, sizeof name.text, "%s#%" PRIu64 "#%s", key, piece, array_names[array]);
+    return name;
+}
+
+pskv_tensor_name pskv_residual_name(const char *key, uint32_t rank)
+{
+    pskv_tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s#%u#residual", key, rank);
     return name;
 }
 

@@ -41,6 +41,8 @@ typedef struct pskv_tensor_name {
     char text[PSKV_MAX_KEY_BYTES + 48];
 } pskv_tensor_name;
 pskv_tensor_name pskv_tensor_name_make(const char *key, uint64_t piece, pskv_array array);
+/* NAME#RANK#residual, in the workers' file. */
+pskv_tensor_name pskv_residual_name(const char *key, uint32_t rank);
 /* The key's name is the first `*key_length` bytes. */
 bool pskv_tensor_name_parse(const char *name, size_t *key_length, uint64_t *piece,
                             pskv_array *array);

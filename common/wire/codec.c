@@ -185,6 +185,9 @@ void pskv_codec_key(pskv_codec *codec, pskv_key_spec *spec)
     pskv_codec_enum(codec, &spec->mode, PSKV_MODE_ASYNC);
     pskv_codec_u32(codec, &spec->staleness);
     pskv_codec_optimizer(codec, &spec->optimizer);
+    pskv_codec_enum(codec, &spec->coding.kind, PSKV_COMPRESSION_2BIT);
+    if (spec->coding.kind == PSKV_COMPRESSION_2BIT)
+        pskv_codec_double(codec, &spec->coding.threshold);
     pskv_codec_bool(codec, &spec->unsaved);
     pskv_codec_bool(codec, &spec->table);
     if (spec->table) {

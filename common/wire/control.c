@@ -102,6 +102,17 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u64(codec, &control->gather.offset);
         pskv_codec_u64(codec, &control->gather.total);
         break;
+    case PSKV_RESIDUAL_READ:
+    case PSKV_RESIDUAL_ADD:
+        pskv_codec_key(codec, &control->spec);
+        pskv_codec_u32(codec, &control->block.rank);
+        pskv_codec_u64(codec, &control->block.first);
+        pskv_codec_u64(codec, &control->block.count);
+        pskv_codec_u64(codec, &control->query);
+        break;
+    case PSKV_RESIDUAL_DONE:
+        pskv_codec_u64(codec, &control->query);
+        break;
     case PSKV_STATS:
         pskv_codec_stats(codec, &control->stats);
         break;
@@ -155,7 +166,8 @@ bool pskv_control_decode(const pskv_message *message, pskv_control *control)
 
 void pskv_control_clear(pskv_control *control)
 {
-    if (control->type >= PSKV_KEY_INIT && control->type <= PSKV_KEY_STORED)
+    if ((control->type >= PSKV_KEY_INIT && control->type <= PSKV_KEY_STORED) ||
+        control->type == PSKV_RESIDUAL_READ || control->type == PSKV_RESIDUAL_ADD)
         pskv_key_clear(&control->spec);
     else if (control->type == PSKV_STATS)
         pskv_stats_clear(&control->stats);

@@ -40,9 +40,14 @@ typedef enum pskv_control_type {
     PSKV_REENTER, /* scheduler: a save has ended the generation, but not this worker's barrier */
     PSKV_PROBE,   /* scheduler: probe; is the worker really stuck? */
     PSKV_PROBED,  /* worker: probe and report */
-    PSKV_STATS,   /* node: stats */
-    PSKV_FAIL,    /* node: outcome */
-    PSKV_END      /* scheduler: outcome; the node may leave */
+    /* From the worker that saves or restores to another, by way of the scheduler: key, and block.
+     */
+    PSKV_RESIDUAL_READ,
+    PSKV_RESIDUAL_ADD,  /* with a payload */
+    PSKV_RESIDUAL_DONE, /* the answer: key.query; after a read, a payload, or none for zeroes */
+    PSKV_STATS,         /* node: stats */
+    PSKV_FAIL,          /* node: outcome */
+    PSKV_END            /* scheduler: outcome; the node may leave */
 } pskv_control_type;
 
 typedef enum pskv_collective {
@@ -103,6 +108,11 @@ typedef struct pskv_pulse {
     uint64_t waited_us;
 } pskv_pulse;
 
+typedef struct pskv_residual_block {
+    uint32_t rank;
+    uint64_t first, count; /* elements */
+} pskv_residual_block;
+
 typedef struct pskv_control {
     pskv_control_type type;
     uint64_t number;       /* from 1 in each direction; 0 if unnumbered */
@@ -120,6 +130,7 @@ typedef struct pskv_control {
             uint64_t query;
             uint64_t first_query; /* of the call that a look-up belongs to */
             pskv_key_spec spec;
+            pskv_residual_block block;
             pskv_error outcome;
         };
         struct {

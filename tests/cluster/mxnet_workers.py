@@ -139,8 +139,18 @@ def check_calls(kv):
         kv.init("rows", ones.tostype("row_sparse"))
     with refused(pskv.ArgumentError, "takes an NDArray"):
         kv.push(3, np.ones((2, 3)))
-    with refused(pskv.ArgumentError, "does not compress"):
+    with refused(pskv.ArgumentError, "before any key is initialised"):
         kv.set_gradient_compression({"type": "2bit"})
+
+    coded = mx.kv.create("dist_sync")
+    with refused(pskv.ArgumentError, 'takes the type "2bit"'):
+        coded.set_gradient_compression({"type": "1bit"})
+    coded.set_gradient_compression({"type": "2bit", "threshold": 2})
+    coded.init(3, ones)
+    assert pulled(coded, 3) == {1}
+    for total in 0, 6, 0:
+        coded.push(3, ones)
+        assert pulled(coded, 3) == {total}
 
     lazy = mx.kv.create("dist_async")
     lazy.init(3, ones)

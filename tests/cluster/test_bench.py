@@ -62,7 +62,9 @@ def test_a_workload_takes_another_size(cluster):
         job.finish(quiet=False)
         return json.loads(job["worker 0"].stdout)
 
-    resized = result("--workload", "small", "--keys", 7, "--key-bytes", "3K")
+    resized = result(
+        "--workload", "small", "--keys", 7, "--key-bytes", "3K", "--compression", "2bit"
+    )
     assert (resized["keys"], resized["bytes"], len(resized["blocks_us"])) == (7, 21 << 10, 2)
     assert result("--workload", "sparse", "--rows", 100)["steps"] == 2
     refused = cluster.alone(["pskv-worker", "bench", "--workload", "resnet50", "--keys", 7]).wait()

@@ -311,7 +311,7 @@ static void apply_to_range(const variant *v, pskv_update_state *state, const con
     for (size_t t = 0; t < left; t++)
         terms[t] = (pskv_term){.data = (const char *)c->terms[t].data + first * size,
                                .weight = c->terms[t].weight};
-    pskv_sum sum = {v->kernels, c->sum.dtype, count, c->sum.weighted, NULL, terms, 0};
+    pskv_sum sum = {v->kernels, c->sum.dtype, .count = count, c->sum.weighted, NULL, terms, 0};
     void *partial = odd_new(count * pskv_dtype_size(pskv_dtype_wide(sum.dtype)), seed);
     while (left > 0 && pskv_random_below(seed, 3)) {
         sum.num_terms = 1 + pskv_random_below(seed, left);
@@ -423,7 +423,7 @@ static double push(pskv_dtype dtype, const pskv_optimizer *o, pskv_update_state 
     element_set(dtype, &x, 0, gradient);
     element_set(dtype, &old, 0, value);
     pskv_term term = {.data = &x, .weight = weight};
-    pskv_sum sum = {pskv_kernels_select("auto"), dtype, 1, true, NULL, &term, 1};
+    pskv_sum sum = {pskv_kernels_select("auto"), dtype, .count = 1, true, NULL, &term, 1};
     CU_ASSERT(pskv_update_apply(&sum, weight, o, state, &old, &updated));
     return element_get(dtype, &updated, 0);
 }
@@ -489,7 +489,7 @@ static void degenerate_settings_give_no_nan(void)
 static void an_empty_key_needs_no_memory(void)
 {
     pskv_term term = {.data = NULL, .weight = 1};
-    pskv_sum sum = {pskv_kernels_select("auto"), PSKV_FLOAT16, 0, true, NULL, &term, 1};
+    pskv_sum sum = {pskv_kernels_select("auto"), PSKV_FLOAT16, .count = 0, true, NULL, &term, 1};
     pskv_optimizer adam = defaults(PSKV_RULE_ADAM);
     pskv_update_state state = {0};
     pskv_update_fold(&sum, NULL);
@@ -504,7 +504,7 @@ static void refused_memory_changes_nothing(void)
     float value = (float)push(PSKV_FLOAT32, &adagrad, &state, 1, 3, 1), before = value;
     pskv_term term = {.data = &before, .weight = 1};
     pskv_sum vast = {
-        pskv_kernels_select("auto"), PSKV_FLOAT32, SIZE_MAX / 16, false, NULL, &term, 1};
+        pskv_kernels_select("auto"), PSKV_FLOAT32, .count = SIZE_MAX / 16, false, NULL, &term, 1};
     CU_ASSERT(!pskv_update_apply(&vast, 1, &adam, &state, &value, &value));
     CU_ASSERT(value == before && state.rule == PSKV_RULE_ADAGRAD && state.steps == 1);
     CU_ASSERT(element_get(PSKV_FLOAT32, state.slots[0], 0) == 9);

@@ -7,6 +7,7 @@
 #include "common/clock.h"
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/tensor/compression.h"
 #include "common/text.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/job.h"
@@ -23,6 +24,7 @@ enum {
 typedef struct bench {
     int kind;                                   /* a pskv_workload_kind, or SPARSE */
     int64_t steps, keys, key_bytes, table_rows; /* 0 unless given */
+    pskv_compression compression;
     bool json;
     pskv_workload workload; /* for SPARSE, only what describes it */
     pskv_row_workload rows;
@@ -66,6 +68,12 @@ static const pskv_option flags[] = {
      .help = "Another number of rows for the table of sparse",
      .min = 1,
      .max = 1e10},
+    {.flag = "compression",
+     .type = PSKV_OPTION_CHOICE,
+     .offset = offsetof(bench, compression),
+     .fallback = "none",
+     .help = "How the values of dense keys travel",
+     .choices = PSKV_COMPRESSION_NAMES},
     {.flag = "json",
      .type = PSKV_OPTION_SWITCH,
      .offset = offsetof(bench, json),
@@ -73,15 +81,18 @@ static const pskv_option flags[] = {
     {0},
 };
 
-static pskv_status init_keys(pskv_store *store, const pskv_workload *workload, pskv_error *error)
+static pskv_status init_keys(pskv_store *store, const bench *b, pskv_error *error)
 {
+    const pskv_workload *workload = &b->workload;
+    pskv_key_options options = PSKV_KEY_OPTIONS_INIT;
+    options.compression = b->compression;
     pskv_tensor *tensors = pskv_memory_new(workload->num_keys, sizeof *tensors);
     for (size_t i = 0; i < workload->num_keys; i++) {
         const pskv_workload_key *key = &workload->keys[i];
         tensors[i] =
             (pskv_tensor){key->name, PSKV_FLOAT32, key->ndim, key->shape, workload->items[i].out};
     }
-    pskv_status status = pskv_init(store, tensors, workload->num_keys, NULL, error);
+    pskv_status status = pskv_init(store, tensors, workload->num_keys, &options, error);
     free(tensors);
     return status;
 }
@@ -127,10 +138,11 @@ static pskv_status prepare(pskv_store *store, bench *b, pskv_error *error)
 {
     if (b->kind == SPARSE)
         return prepare_table(store, b, error);
-    pskv_workload_size size = {(uint64_t)b->keys, (uint64_t)b->key_bytes / sizeof(float)};
+    pskv_workload_size size = {(uint64_t)b->keys, (uint64_t)b->key_bytes / sizeof(float),
+                               .coarse = b->compression};
     pskv_status status =
         pskv_workload_create((pskv_workload_kind)b->kind, size, b->rank, &b->workload, error);
-    return status == PSKV_OK ? init_keys(store, &b->workload, error) : status;
+    return status == PSKV_OK ? init_keys(store, b, error) : status;
 }
 
 static pskv_status take_step(pskv_store *store, bench *b, pskv_error *error)
@@ -241,6 +253,8 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
                          "--keys and --key-bytes are for big, small and tiny");
     if (b.table_rows && b.kind != SPARSE)
         return pskv_fail(error, PSKV_ERR_CONFIG, "--rows is for --workload sparse");
+    if (b.compression && b.kind == SPARSE)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "--compression is not for tables");
     b.blocks_us = json_array();
     status = pskv_job_run(NULL, measure, &b, error);
     if (status == PSKV_OK && b.rank == 0)

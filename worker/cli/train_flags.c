@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/tensor/compression.h"
 #include "common/text.h"
 #include "worker/cli/sparse/machine.h"
 
@@ -66,6 +67,10 @@ static const pskv_option table[] = {
      .help = "The kind of store", .choices = "dist_sync|dist_async|local"},
     {"staleness", .type = PSKV_OPTION_INTEGER, FIELD(staleness),
      .help = "Apply pushes on arrival, and let no worker lead by more than this many", .max = 1e9},
+    {"compression", .type = PSKV_OPTION_CHOICE, FIELD(compression), .fallback = "none",
+     .help = "Dense: how gradients and weights travel", .choices = PSKV_COMPRESSION_NAMES},
+    {"threshold", .type = PSKV_OPTION_NUMBER, FIELD(threshold),
+     .help = "For 2bit: the one magnitude that is sent (default: 0.5)", .min = 1e-30, .max = 1e30},
     {"hidden", FIELD(hidden),
      .help = "The widths of the hidden layers, such as 512,128 (default: 256)"},
     {"factors", .type = PSKV_OPTION_INTEGER, FIELD(factors),
@@ -128,6 +133,9 @@ static pskv_status check_against_model(const pskv_train_flags *flags, pskv_error
         {flags->factors && flags->model != PSKV_MODEL_FM, "--factors", "--model fm"},
         {flags->output && flags->sparse, "--output", dense},
         {flags->threads && flags->sparse, "--threads", dense},
+        {flags->compression && flags->sparse, "--compression", dense},
+        {flags->threshold > 0 && flags->compression != PSKV_COMPRESSION_2BIT, "--threshold",
+         "--compression 2bit"},
         {flags->predictions && !flags->sparse, "--predictions", sparse},
         {flags->table_bytes && !flags->sparse, "--table-bytes", sparse},
         {flags->reader.numeric_columns && !flags->sparse, "--numeric-columns", sparse},

@@ -37,6 +37,8 @@ static pskv_status init_keys(trainer *t, pskv_error *error)
     }
     pskv_key_options options = PSKV_KEY_OPTIONS_INIT;
     options.reduce = PSKV_MEAN;
+    options.compression = t->flags->compression;
+    options.threshold = t->flags->threshold;
     options.optimizer = &t->flags->optimizer;
     return pskv_init(t->store, tensors, count, &options, error);
 }

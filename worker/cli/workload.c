@@ -101,9 +101,12 @@ static void add_keys(pskv_workload *workload, pskv_workload_kind kind, pskv_work
 }
 
 /* The sum at `place` over `workers` workers whose rank factors add up to `factors`. */
-static float sum_at(uint64_t place, uint64_t workers, uint64_t factors)
+static float sum_at(const pskv_workload *workload, uint64_t place, uint64_t workers,
+                    uint64_t factors)
 {
     uint64_t hash = pskv_mix(place + 1);
+    if (workload->coarse)
+        return (float)workers * ((float)((hash >> 32) * 3 >> 32) - 1) / 2;
     return (float)(workers * (hash & 2047) + factors * (1 + (hash >> 60)));
 }
 
@@ -121,6 +124,7 @@ pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size siz
                                  pskv_workload *workload, pskv_error *error)
 {
     add_keys(workload, kind, size);
+    workload->coarse = size.coarse;
     uint64_t length = end_of(&workload->keys[workload->num_keys - 1]);
     uint64_t with_slide = length + slide(SLIDE_STEPS - 1);
     workload->values = aligned_alloc(64, with_slide * sizeof(float));
@@ -129,7 +133,7 @@ pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size siz
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for two buffers of %s",
                          pskv_phrase_bytes(workload->bytes).text);
     for (uint64_t i = 0; i < with_slide; i++)
-        workload->values[i] = sum_at(i, 1, rank_factor(rank));
+        workload->values[i] = sum_at(workload, i, 1, rank_factor(rank));
     for (uint64_t i = 0; i < length; i++)
         workload->sums[i] = UNTOUCHED;
     workload->items = pskv_memory_new(workload->num_keys, sizeof *workload->items);
@@ -167,7 +171,8 @@ pskv_status pskv_workload_check(const pskv_workload *workload, uint64_t step, ui
         const pskv_workload_key *key = &workload->keys[k];
         for (uint64_t i = key->start, end = end_of(key); i < end; i++) {
             uint64_t element = i - key->start;
-            float sum = element < key->count ? sum_at(i + shift, num_workers, factors) : UNTOUCHED;
+            float sum = element < key->count ? sum_at(workload, i + shift, num_workers, factors)
+                                             : UNTOUCHED;
             if (workload->sums[i] != sum)
                 return pskv_fail(error, PSKV_ERR_MISMATCH,
                                  "wrong sum in step %" PRIu64 ": element %" PRIu64

@@ -2,6 +2,8 @@
  * sums that come back. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "pskv.h"
 
 #define PSKV_WORKLOAD_NAMES "big|resnet50|small|tiny"
@@ -15,6 +17,7 @@ typedef enum pskv_workload_kind {
 /* For workloads whose keys are alike. A zero stands for the workload's own figure. */
 typedef struct pskv_workload_size {
     uint64_t keys, key_floats;
+    bool coarse; /* values are 0 or +-0.5, which every compression carries exactly */
 } pskv_workload_size;
 
 typedef struct pskv_workload_key {
@@ -31,6 +34,7 @@ typedef struct pskv_workload {
     pskv_workload_key *keys;
     size_t num_keys, capacity;
     uint64_t bytes; /* of all keys */
+    bool coarse;
     float *values, *sums;
     pskv_item *items; /* one for each key */
 } pskv_workload;

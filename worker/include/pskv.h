@@ -148,6 +148,14 @@ typedef enum pskv_reduce {
     PSKV_MEAN = 1
 } pskv_reduce;
 
+/* How a dense float32 key travels. What a push loses to it is added to the worker's next push. */
+typedef enum pskv_compression {
+    PSKV_COMPRESSION_NONE = 0,
+    PSKV_COMPRESSION_FLOAT16 = 1,  /* pushes and pulls; the servers keep float32 */
+    PSKV_COMPRESSION_BFLOAT16 = 2, /* the same */
+    PSKV_COMPRESSION_2BIT = 3      /* pushes only: each element is 0 or +-threshold */
+} pskv_compression;
+
 typedef struct pskv_key_options {
     size_t size;
     pskv_reduce reduce;
@@ -155,6 +163,8 @@ typedef struct pskv_key_options {
     uint32_t staleness;
     const pskv_optimizer *optimizer;
     int unsaved; /* checkpoints leave the key out, and a restore leaves it alone */
+    pskv_compression compression;
+    double threshold; /* for PSKV_COMPRESSION_2BIT; 0 means 0.5 */
 } pskv_key_options;
 #define PSKV_KEY_OPTIONS_INIT ((pskv_key_options){.size = sizeof(pskv_key_options)})
 
@@ -178,6 +188,8 @@ typedef struct pskv_key_info {
     uint32_t staleness;
     int table;     /* then the shape is that of one row */
     uint64_t rows; /* a table's fixed number of rows, or 0 */
+    pskv_compression compression;
+    double threshold;
 } pskv_key_info;
 #define PSKV_KEY_INFO_INIT ((pskv_key_info){.size = sizeof(pskv_key_info)})
 

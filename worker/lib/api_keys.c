@@ -63,6 +63,8 @@ pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *inf
         .staleness = spec->staleness,
         .table = spec->table,
         .rows = spec->rows,
+        .compression = spec->coding.kind,
+        .threshold = spec->coding.threshold,
     };
     memcpy(full.shape, spec->shape, sizeof full.shape);
     pskv_sized_write(info, &full, sizeof full);

@@ -12,6 +12,13 @@ typedef struct pskv_real_loops {
     void (*step)(const pskv_step *step, const pskv_step_arrays *arrays, size_t count);
 } pskv_real_loops;
 
+/* See compression.h. */
+typedef struct pskv_two_bit_loops {
+    void (*encode)(uint8_t *codes, const void *values, float *residual, float threshold,
+                   size_t count);
+    void (*decode)(void *out, const uint8_t *codes, float threshold, size_t count);
+} pskv_two_bit_loops;
+
 typedef void pskv_convert_loop(void *out, const void *x, size_t count);
 typedef void pskv_add_loop(void *out, const void *x, const void *y, size_t count);
 /* The largest element, taken as an integer without its sign bit. */
@@ -20,6 +27,7 @@ typedef uint64_t pskv_max_loop(const void *x, size_t count);
 struct pskv_kernels {
     const char *name;
     const pskv_real_loops *float32, *float64;
+    const pskv_two_bit_loops *two_bit;
     pskv_convert_loop *widen_float16, *narrow_float16, *widen_bfloat16, *narrow_bfloat16;
     pskv_add_loop *add32, *add64;
     pskv_max_loop *max16, *max32, *max64;
@@ -36,6 +44,7 @@ extern const pskv_kernels pskv_set_portable, pskv_set_avx2, pskv_set_avx512, psk
 #define PSKV_IN_SET(prefix) PSKV_JOIN(prefix, PSKV_SET)
 
 extern const pskv_real_loops PSKV_IN_SET(pskv_float32_), PSKV_IN_SET(pskv_float64_);
+extern const pskv_two_bit_loops PSKV_IN_SET(pskv_two_bit_);
 
 /* For an element type that may lie at any address, in bytes of any declared type. */
 #define PSKV_ANYWHERE __attribute__((aligned(1), may_alias))

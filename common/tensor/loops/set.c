@@ -187,6 +187,7 @@ const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .name = PSKV_SET_NAME,
     .float32 = &PSKV_IN_SET(pskv_float32_),
     .float64 = &PSKV_IN_SET(pskv_float64_),
+    .two_bit = &PSKV_IN_SET(pskv_two_bit_),
     .widen_float16 = widen_float16,
     .narrow_float16 = narrow_float16,
     .widen_bfloat16 = widen_bfloat16,

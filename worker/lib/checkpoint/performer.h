@@ -2,6 +2,7 @@
  * functions run in the caller's thread without the store's lock, since they wait for files. */
 #pragma once
 
+#include "common/checkpoint/checkpoint.h"
 #include "worker/lib/store.h"
 
 /* `requests` has what each rank packed (request.h), or NULL for one that did not call save. */
@@ -12,6 +13,13 @@ pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, siz
 pskv_status pskv_perform_restore(pskv_store *store, const char *directory,
                                  const pskv_restore_options *options, const pskv_bytes *job_keys,
                                  size_t num_job_keys, pskv_buffer **states, pskv_error *error);
+
+/* The `fetch` of a pskv_workers_share. */
+pskv_status pskv_residual_fetch(void *store, const pskv_key_spec *spec, uint32_t rank,
+                                pskv_file *file, pskv_error *error);
+/* `placed` has the job's spec for each of the checkpoint's keys. */
+pskv_status pskv_residuals_restore(pskv_store *store, const pskv_checkpoint *checkpoint,
+                                   const pskv_key_spec *const *placed, pskv_error *error);
 
 /* Borrows `payload` for the call. Every errand that is started must be finished. */
 pskv_call *pskv_errand_start(pskv_store *store, uint32_t partition, pskv_errand errand,

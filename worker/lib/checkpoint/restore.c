@@ -48,6 +48,7 @@ static pskv_status match_key(const pskv_checkpoint *checkpoint, pskv_bytes encod
         spec.mode = saved->spec.mode;
         spec.staleness = saved->spec.staleness;
         spec.max_bytes = saved->spec.max_bytes;
+        spec.coding = saved->spec.coding;
         pskv_phrase own = pskv_key_difference(&spec, &saved->spec, false);
         if (own.text[0])
             status = pskv_fail(error, PSKV_ERR_MISMATCH, "key %s has %s in the job, but %s in %s",
@@ -95,6 +96,8 @@ static pskv_status load(pskv_store *store, const pskv_checkpoint *checkpoint, ps
     pskv_store_leave(store, PSKV_OK, NULL);
     if (status == PSKV_OK)
         status = pskv_loader_run(store, checkpoint, placed, error);
+    if (status == PSKV_OK)
+        status = pskv_residuals_restore(store, checkpoint, placed, error);
     free(placed);
     if (status == PSKV_OK)
         return PSKV_OK;

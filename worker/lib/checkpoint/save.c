@@ -22,6 +22,8 @@ typedef struct saving {
     pskv_bytes *states;
     pskv_map unsent_rules; /* of unsent_rule, by name */
     json_t *keys;
+    pskv_key_spec *compressed;
+    size_t num_compressed, compressed_capacity;
 } saving;
 
 typedef struct unsent_rule {
@@ -133,6 +135,11 @@ static bool add_key(saving *self, const char *text)
             key.spec.optimizer = rule->optimizer;
         json_array_append_new(self->keys, pskv_saved_key_to_json(&key));
     }
+    if (sound && key.spec.coding.kind) {
+        self->compressed = pskv_memory_grow(self->compressed, &self->compressed_capacity,
+                                            self->num_compressed + 1, sizeof key.spec);
+        self->compressed[self->num_compressed++] = pskv_key_copy(&key.spec);
+    }
     pskv_key_clear(&key.spec);
     json_decref(json);
     return sound;
@@ -184,9 +191,14 @@ static pskv_status collect_part(saving *self, uint32_t partition, pskv_error *er
 /* Older checkpoints are about to go, so this one must open. */
 static pskv_status commit(saving *self, pskv_error *error)
 {
-    pskv_status status =
-        pskv_manifest_write(&self->draft, self->keys, self->parts, self->store->num_servers,
-                            self->states, self->store->num_workers, error);
+    pskv_workers_share workers = {.states = self->states,
+                                  .count = self->store->num_workers,
+                                  .compressed = self->compressed,
+                                  .num_compressed = self->num_compressed,
+                                  .fetch = pskv_residual_fetch,
+                                  .context = self->store};
+    pskv_status status = pskv_manifest_write(&self->draft, self->keys, self->parts,
+                                             self->store->num_servers, &workers, error);
     if (status != PSKV_OK)
         return status;
     pskv_checkpoint written;
@@ -227,6 +239,9 @@ pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, siz
         free(rule);
     }
     pskv_map_clear(&self.unsent_rules);
+    for (size_t i = 0; i < self.num_compressed; i++)
+        pskv_key_clear(&self.compressed[i]);
+    free(self.compressed);
     json_decref(self.keys);
     free(self.states);
     free(self.parts);

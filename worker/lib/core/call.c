@@ -30,6 +30,8 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
             pskv_plan_free(op->plan);
         if (op->optimizer)
             pskv_buffer_unref(op->optimizer);
+        if (op->codes)
+            pskv_buffer_unref(op->codes);
         if (op->chunks != op->few_chunks)
             free(op->chunks);
     }

@@ -149,6 +149,11 @@ static void take_control(pskv_client *client, pskv_control *control)
     case PSKV_REENTER:
         pskv_sitting_reenter(client);
         break;
+    case PSKV_RESIDUAL_READ:
+    case PSKV_RESIDUAL_ADD:
+    case PSKV_RESIDUAL_DONE:
+        pskv_feedback_take_control(client, control);
+        break;
     case PSKV_PROBE:
         client->probe = control->probe;
         for (uint32_t partition = 0; partition < client->num_links; partition++)

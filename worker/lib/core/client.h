@@ -136,6 +136,10 @@ void pskv_client_performed(pskv_client *client, pskv_call *call, const pskv_erro
 /* A partition takes one at a time. */
 pskv_call *pskv_client_errand(pskv_client *client, uint32_t partition, pskv_errand errand,
                               pskv_slice payload);
+/* Adds `to_add` to a block of the residual that a worker is to have after the restore; or if that
+ * is empty, reads the block of the one it has. The result is like an errand's. */
+pskv_call *pskv_client_residual(pskv_client *client, const pskv_key_spec *spec,
+                                pskv_residual_block block, pskv_slice to_add);
 /* The caller drops `bytes`. */
 pskv_errand pskv_call_errand_result(const pskv_call *call, pskv_slice *bytes);
 /* Has the scheduler place the keys, which are borrowed until the call is over, and makes them

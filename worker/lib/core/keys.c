@@ -45,6 +45,7 @@ static pskv_status declare(const pskv_client *client, const pskv_tensor *tensor,
         .mode = options->mode,
         .staleness = options->staleness,
         .optimizer = *optimizer,
+        .coding = {options->compression, options->threshold},
         .unsaved = options->unsaved,
     };
     if (tensor->ndim > 0 && !tensor->shape)
@@ -192,7 +193,7 @@ static void adopt_rule(pskv_known_key *key, const pskv_optimizer *optimizer)
     key->rule_is_unsent = false;
 }
 
-static pskv_known_key *learn(pskv_client *client, const pskv_key_spec *spec)
+pskv_known_key *pskv_keys_learn(pskv_client *client, const pskv_key_spec *spec)
 {
     client->keys = pskv_memory_grow(client->keys, &client->keys_capacity, spec->id + 1,
                                     sizeof(pskv_known_key *));
@@ -220,18 +221,19 @@ void pskv_keys_answer(pskv_client *client, pskv_control *control)
         pskv_client_fail(client, &(pskv_error){PSKV_ERR_REFUSED, "got a malformed key"},
                          client->now_us);
     } else if (restored) {
-        pskv_known_key *key = learn(client, &control->spec);
+        pskv_known_key *key = pskv_keys_learn(client, &control->spec);
         key->usable = true;
         adopt_rule(key, &control->spec.optimizer);
+        pskv_feedback_adopt_restored(key);
     } else if (control->type == PSKV_KEY_FOUND) {
-        learn(client, &control->spec)->usable = true;
+        pskv_keys_learn(client, &control->spec)->usable = true;
         pskv_call_finish_op(client, op);
     } else if (control->spec.table) {
-        learn(client, &control->spec);
+        pskv_keys_learn(client, &control->spec);
         op->call->gives_first_rows = true;
         pskv_call_finish_op(client, op);
     } else {
-        op->key = learn(client, &control->spec);
+        op->key = pskv_keys_learn(client, &control->spec);
         op->flags = PSKV_PIECE_INIT;
         pskv_op_enqueue(client, op);
     }
@@ -251,6 +253,7 @@ void pskv_keys_clear(pskv_client *client)
         if (!key)
             continue;
         pskv_buffer_unref(key->optimizer);
+        pskv_feedback_clear(key);
         pskv_key_clear(&key->spec);
         free(key);
     }

@@ -24,6 +24,10 @@ static size_t tensor_bytes(const pskv_op *op, uint32_t chunk)
     const pskv_key_spec *spec = &op->key->spec;
     if (op->plan)
         return pskv_plan_part(op, chunk).count * pskv_key_row_bytes(spec);
+    if (op->flags & PSKV_PIECE_PULL)
+        return pskv_key_pull_bytes(spec, chunk);
+    if (op->flags & PSKV_PIECE_PUSH)
+        return pskv_key_push_bytes(spec, chunk);
     return op->flags ? pskv_key_chunk_bytes(spec, chunk) : 0;
 }
 
@@ -43,6 +47,8 @@ static pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
     if (!(op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) || (op->flags & PSKV_PIECE_NONFINITE) ||
         op->call->weight == 0 || spec->count == 0)
         return (pskv_slice){0};
+    if (op->codes)
+        return pskv_feedback_codes(op, chunk);
     return (pskv_slice){op->call->values, op->value + pskv_key_chunk_offset(spec, chunk),
                         pskv_key_chunk_bytes(spec, chunk)};
 }
@@ -159,7 +165,11 @@ static void copy_out(const pskv_client *client, const pskv_op *op, const pskv_pi
                      const uint8_t *bytes)
 {
     uint8_t *to = (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, answer->chunk);
-    if (answer->bytes < LARGE_COPY_BYTES) {
+    pskv_dtype pulled = pskv_coding_pull_dtype(op->key->spec.coding, op->key->spec.dtype);
+    if (pulled != op->key->spec.dtype) {
+        pskv_kernels_widen(client->kernels, pulled, to, bytes,
+                           answer->bytes / pskv_dtype_size(pulled));
+    } else if (answer->bytes < LARGE_COPY_BYTES) {
         memcpy(to, bytes, answer->bytes);
     } else if (op->call->bytes < UNCACHED_CALL_BYTES) {
         pskv_kernels_copy(client->kernels, to, bytes, answer->bytes);

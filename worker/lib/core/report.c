@@ -48,7 +48,7 @@ static pskv_pulse make_report(const pskv_client *client, bool all_threads_wait)
     };
     const pskv_call *call;
     TAILQ_FOREACH (call, &client->awaited, awaited_link) {
-        if (pskv_call_is_over(call))
+        if (pskv_call_is_over(call) || call->is_relayed)
             report.blocked = false;
         else if (report.waits_for == PSKV_WAIT_NONE)
             describe_call(client, call, &report);

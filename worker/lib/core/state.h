@@ -34,6 +34,7 @@ typedef struct pskv_op {
     void *out;
     size_t bytes;           /* of either */
     pskv_buffer *optimizer; /* a pskv_optimizer, or NULL */
+    pskv_buffer *codes;     /* for a push to a compressed key */
     uint64_t round;
     uint64_t started_us; /* when its first piece left; 0 before */
     uint32_t generation, serial;
@@ -68,6 +69,7 @@ struct pskv_call {
     pskv_collective collective;
     pskv_buffer *gathered; /* as by pskv_gather_pack */
     bool must_perform;
+    bool is_relayed; /* to another worker, which answers whatever its program does */
     pskv_errand errand_result;
     pskv_slice errand_bytes;
 
@@ -91,6 +93,10 @@ struct pskv_known_key {
     uint32_t version_in; /* 1 + the generation in which `version` was learnt */
     uint64_t version;
     pskv_setback untold; /* that no call has reported yet */
+    /* If it is compressed. Each is NULL until needed. */
+    float *residual;
+    float *restored_residual; /* takes its place when the restore ends */
+    pskv_buffer *codes;       /* of the latest push, to use again */
 };
 
 /* An op's chunks on one link, from `chunk` on. */
@@ -191,9 +197,19 @@ void pskv_call_finish(pskv_client *client, pskv_call *call);
 
 /* keys.c */
 pskv_known_key *pskv_keys_usable(const pskv_client *client, const char *name);
+/* The key with this placed spec, which is not usable if it is new. */
+pskv_known_key *pskv_keys_learn(pskv_client *client, const pskv_key_spec *spec);
 void pskv_keys_answer(pskv_client *client, pskv_control *control);
 void pskv_keys_stored(pskv_client *client, pskv_known_key *key);
 void pskv_keys_clear(pskv_client *client);
+
+/* feedback.c: compressed keys. */
+pskv_status pskv_feedback_prepare(pskv_op *op, pskv_error *error);
+/* Borrowed. Only the first call for a chunk codes it, and changes the residual. */
+pskv_slice pskv_feedback_codes(const pskv_op *op, uint32_t chunk);
+void pskv_feedback_take_control(pskv_client *client, pskv_control *control);
+void pskv_feedback_adopt_restored(pskv_known_key *key);
+void pskv_feedback_clear(pskv_known_key *key);
 
 /* rules.c */
 /* Shares the copy that `neighbour`, which may be NULL, has of the same optimizer. */

@@ -111,9 +111,10 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
         op->call->load_bytes += op->bytes;
     }
     op->call->bytes += op->bytes;
-    if (op->flags & PSKV_PIECE_PUSH)
-        prepare_push(client, op);
-    return PSKV_OK;
+    if (!(op->flags & PSKV_PIECE_PUSH))
+        return PSKV_OK;
+    prepare_push(client, op);
+    return op->key->spec.coding.kind ? pskv_feedback_prepare(op, error) : PSKV_OK;
 }
 
 /* A copy lets a push return at once. That also matters for a large one that is queued behind an
@@ -187,8 +188,11 @@ static void vet(const pskv_call *call, pskv_op *op)
     size_t elements = op->bytes / pskv_dtype_size(spec->dtype);
     if (spec->table) /* all its rows might have one id */
         limit /= (double)PSKV_MAX(1, op->bytes / pskv_key_row_bytes(spec));
+    if (spec->coding.kind)
+        limit = fmin(limit, pskv_coding_limit(spec->coding));
     op->flags |= PSKV_PIECE_VETTED;
-    if (pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, elements) > limit)
+    if (pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, elements) > limit ||
+        spec->coding.threshold > limit)
         op->flags |= PSKV_PIECE_NONFINITE;
 }
 

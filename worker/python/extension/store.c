@@ -163,10 +163,13 @@ static PyObject *store_init(PyObject *object, PyObject *args)
     PyObject *values;
     int reduce;
     int mode;
+    int compression;
     pskv_optimizer optimizer;
-    if (!PyArg_ParseTuple(args, "OOiiIO&p", &layouts, &values, &reduce, &mode, &options.staleness,
-                          pskv_py_optimizer, &optimizer, &options.unsaved))
+    if (!PyArg_ParseTuple(args, "OOiiIO&pid", &layouts, &values, &reduce, &mode, &options.staleness,
+                          pskv_py_optimizer, &optimizer, &options.unsaved, &compression,
+                          &options.threshold))
         return NULL;
+    options.compression = (pskv_compression)compression;
     options.reduce = (pskv_reduce)reduce;
     options.mode = (pskv_mode)mode;
     options.optimizer = optimizer.rule == PSKV_RULE_NONE ? NULL : &optimizer;
@@ -237,8 +240,9 @@ static PyObject *store_describe(PyObject *object, PyObject *args)
     if (!pskv_py_store_succeeded(self, status, &error))
         return NULL;
     PyObject *shape = pskv_py_integers((const int64_t *)info.shape, info.ndim);
-    return Py_BuildValue("iNiiIiK", (int)info.dtype, shape, (int)info.reduce, (int)info.mode,
-                         info.staleness, info.table, (unsigned long long)info.rows);
+    return Py_BuildValue("iNiiIiKid", (int)info.dtype, shape, (int)info.reduce, (int)info.mode,
+                         info.staleness, info.table, (unsigned long long)info.rows,
+                         (int)info.compression, info.threshold);
 }
 
 static PyObject *store_version(PyObject *object, PyObject *args)

@@ -43,6 +43,8 @@ class Store:
         staleness: int,
         optimizer: _Optimizer | None,
         unsaved: bool,
+        compression: int,
+        threshold: float,
         /,
     ) -> None: ...
     def init_table(
@@ -61,8 +63,10 @@ class Store:
         optimizer: _Optimizer | None,
         /,
     ) -> None: ...
-    def describe(self, key: str, /) -> tuple[int, tuple[int, ...], int, int, int, int, int]:
-        """The dtype, shape, reduction, mode, staleness, whether it is a table, and its rows."""
+    def describe(
+        self, key: str, /
+    ) -> tuple[int, tuple[int, ...], int, int, int, int, int, int, float]:
+        """The fields of a KeyInfo, as numbers."""
 
     def version(self, key: str, /) -> int: ...
     def set_optimizer(self, keys: tuple[str, ...], optimizer: _Optimizer | None, /) -> None: ...

@@ -25,11 +25,14 @@ class DenseCalls(KeyCalls):
         mode: Literal["sync", "stale", "async"] | None = None,
         staleness: int | None = None,
         saved: bool = True,
+        compression: Literal["float16", "bfloat16", "2bit"] | None = None,
+        threshold: float | None = None,
     ) -> None:
         """Creates a key with rank 0's value. A second call that agrees changes nothing.
 
         `mode` and `staleness` replace the store's for this key. With `saved=False`, checkpoints
-        leave it out, and `restore` leaves it alone.
+        leave it out, and `restore` leaves it alone. `compression` shrinks a float32 key's traffic,
+        and feeds the error into the next push; "2bit" sends 0 or ±`threshold` (0.5).
         """
         consistency = _keys.encode_consistency(reduce, mode, staleness)
         keys = _arguments.several_keys(key)
@@ -44,6 +47,7 @@ class DenseCalls(KeyCalls):
             *consistency,
             None if optimizer is None else _optimizers.encode(optimizer),
             not saved,
+            *_keys.encode_compression(compression, threshold),
         )
 
     def push(

@@ -14,11 +14,12 @@ from ._errors import ArgumentError, MismatchError, SetbackError
 from ._optimizers import Optimizer
 from ._ticket import Ticket
 
-# pskv_mode and pskv_reduce.
+# pskv_mode, pskv_reduce and pskv_compression.
 DEFAULT, SYNC, STALE, ASYNC = range(4)
 _MODE_NAMES = {SYNC: "sync", STALE: "stale", ASYNC: "async"}
 _KEY_MODES = {"sync": SYNC, "stale": STALE, "async": ASYNC}
 _REDUCTIONS = {"sum": 0, "mean": 1}
+_COMPRESSIONS = {"float16": 1, "bfloat16": 2, "2bit": 3}
 
 # In place of a pull's value, or a push's out.
 ABSENT: Any = object()
@@ -39,6 +40,8 @@ class KeyInfo:
     staleness: int | None
     table: bool = False  # then the shape is that of one row
     rows: int | None = None  # a table's fixed number of rows
+    compression: str | None = None
+    threshold: float | None = None
 
 
 class KeyCalls:
@@ -51,7 +54,8 @@ class KeyCalls:
     def describe(self, key: Key) -> KeyInfo:
         """The key's dtype, shape and options."""
         name = _arguments.key_name(key)
-        dtype, shape, reduce, mode, staleness, table, rows = self._core.describe(name)
+        described = self._core.describe(name)
+        dtype, shape, reduce, mode, staleness, table, rows, compression, threshold = described
         return KeyInfo(
             DTYPE_NAMES[dtype],
             shape,
@@ -60,6 +64,8 @@ class KeyCalls:
             staleness if mode == STALE else None,
             bool(table),
             rows or None,
+            [None, *_COMPRESSIONS][compression],
+            threshold or None,
         )
 
     @overload
@@ -135,6 +141,17 @@ def encode_consistency(
     return _arguments.choice(reduce, _REDUCTIONS, "reduction"), *with_staleness(key_mode, staleness)
 
 
+def encode_compression(compression: str | None, threshold: float | None) -> tuple[int, float]:
+    code = (
+        0 if compression is None else _arguments.choice(compression, _COMPRESSIONS, "compression")
+    )
+    if threshold is None:
+        return code, 0
+    if _arguments.number(threshold, "threshold") == 0:
+        raise ArgumentError("the threshold must be above 0")
+    return code, _arguments.number(threshold, "threshold")
+
+
 def with_staleness(mode: int, staleness: int | None) -> tuple[int, int]:
     if staleness is not None:
         return STALE, _arguments.integer(staleness, "staleness", 0, 2**32 - 1)
@@ -151,7 +168,7 @@ class _LayoutCache(dict[str, Layout]):
         self._tables = tables
 
     def __missing__(self, name: str) -> Layout:
-        dtype_code, shape, _, _, _, table, _ = self._core.describe(_arguments.key_name(name))
+        dtype_code, shape, _, _, _, table, *_ = self._core.describe(_arguments.key_name(name))
         if table and not self._tables:
             raise MismatchError(f'key "{name}" is a table: use push_rows and pull_rows')
         if self._tables and not table:

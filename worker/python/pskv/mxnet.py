@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -46,6 +46,7 @@ class KVStore(mx.kvstore.KVStoreBase):  # type: ignore[misc]
         self._created[self.store] += 1
         self._prefix = f"{earlier}/" if earlier else ""
         self._is_async = type in _ASYNC_TYPES
+        self._compression: dict[str, Any] = {}
         self._values: dict[Key, Any] = {}
         self._rounds: Counter[Key] = Counter()
         self._updater: Any = None  # Gluon's Trainer reads this too
@@ -73,7 +74,8 @@ class KVStore(mx.kvstore.KVStoreBase):  # type: ignore[misc]
                     f"key {each!r} is initialised already: each Trainer needs a kvstore of its own"
                 )
             name, first = self._name(each), arrays[0].copyto(mx.cpu())
-            self.store.init(name, first, mode="async" if self._is_async else "sync")
+            mode: Any = "async" if self._is_async else "sync"
+            self.store.init(name, first, mode=mode, **self._compression)
             self._values[each] = self.store.pull(name, out=first)
             self._rounds[each] = self.store.version(name)
 
@@ -108,8 +110,18 @@ class KVStore(mx.kvstore.KVStoreBase):  # type: ignore[misc]
     def load_optimizer_states(self, fname: str) -> None:
         self._local_updater().set_states(Path(fname).read_bytes())
 
-    def set_gradient_compression(self, compression_params: object) -> None:
-        raise ArgumentError("pskv.mxnet does not compress gradients: leave compression_params out")
+    def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
+        if self._values:
+            raise ArgumentError("set the compression before any key is initialised")
+        given = dict(compression_params)
+        kind, threshold = given.pop("type", "2bit"), given.pop("threshold", None)
+        if kind not in ("2bit", "none") or given:
+            raise ArgumentError(
+                f'compression takes the type "2bit" and a threshold, not {compression_params}'
+            )
+        self._compression = {"compression": kind} if kind == "2bit" else {}
+        if self._compression and threshold is not None:
+            self._compression["threshold"] = float(threshold)
 
     def _barrier(self) -> None:
         self.store.barrier()

@@ -1,0 +1,151 @@
+/* Pushes to compressed keys. A key's residual holds what earlier codes did not carry. A chunk is
+ * coded when it first leaves, so coding overlaps sending and follows the order of the key's ops. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "worker/lib/core/state.h"
+
+/* An op's buffer has each chunk's codes, and then a byte for each that says whether they are made.
+ * A chunk's last byte of codes may be part empty, so each is given one to spare. */
+static size_t codes_offset(const pskv_key_spec *spec, uint32_t chunk)
+{
+    uint64_t first = chunk < spec->num_chunks ? pskv_key_chunk_start(spec, chunk) : spec->count;
+    return pskv_coding_push_bytes(spec->coding, first) + chunk;
+}
+
+pskv_status pskv_feedback_prepare(pskv_op *op, pskv_error *error)
+{
+    pskv_known_key *key = op->key;
+    const pskv_key_spec *spec = &key->spec;
+    size_t marks = codes_offset(spec, spec->num_chunks);
+    if (!key->residual)
+        key->residual = calloc(spec->count + 1, sizeof(float));
+    if (!key->codes || pskv_buffer_is_shared(key->codes)) {
+        pskv_buffer_unref(key->codes);
+        key->codes = pskv_buffer_new(marks + spec->num_chunks);
+    }
+    if (!key->residual || !key->codes)
+        return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to compress the %s of key %s",
+                         pskv_phrase_bytes(op->bytes).text, pskv_quote(spec->name).text);
+    memset(key->codes->data + marks, 0, spec->num_chunks);
+    op->codes = pskv_buffer_ref(key->codes);
+    return PSKV_OK;
+}
+
+pskv_slice pskv_feedback_codes(const pskv_op *op, uint32_t chunk)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    uint8_t *codes = op->codes->data + codes_offset(spec, chunk);
+    uint8_t *made = op->codes->data + codes_offset(spec, spec->num_chunks) + chunk;
+    if (!*made)
+        pskv_coding_encode(op->call->kernels, spec->coding, codes,
+                           op->value + pskv_key_chunk_offset(spec, chunk),
+                           op->key->residual + pskv_key_chunk_start(spec, chunk),
+                           pskv_key_chunk_elements(spec, chunk));
+    *made = true;
+    return (pskv_slice){op->codes, codes, pskv_key_push_bytes(spec, chunk)};
+}
+
+void pskv_feedback_adopt_restored(pskv_known_key *key)
+{
+    if (key->restored_residual) {
+        free(key->residual);
+        key->residual = key->restored_residual;
+        key->restored_residual = NULL;
+    } else if (key->residual) {
+        memset(key->residual, 0, key->spec.count * sizeof(float));
+    }
+}
+
+void pskv_feedback_clear(pskv_known_key *key)
+{
+    free(key->residual);
+    free(key->restored_residual);
+    pskv_buffer_unref(key->codes);
+}
+
+/* ---- Checkpoints: the worker that saves or restores reaches the others through the scheduler.
+ * All have arrived by then, so no residual changes. ---- */
+
+pskv_call *pskv_client_residual(pskv_client *client, const pskv_key_spec *spec,
+                                pskv_residual_block block, pskv_slice to_add)
+{
+    pskv_call *call = pskv_call_new(client, 1);
+    pskv_call_start(client, call);
+    if (client->failed) {
+        pskv_call_set_failure(call, &client->member.outcome);
+        pskv_call_finish(client, call);
+        return call;
+    }
+    pskv_op *op = call->ops;
+    call->is_relayed = true;
+    op->query = ++client->next_query;
+    pskv_map_put(&client->queries, &op->query, sizeof op->query, op);
+    pskv_channel_send(&client->member.channel,
+                      &(pskv_control){.type = to_add.owner ? PSKV_RESIDUAL_ADD : PSKV_RESIDUAL_READ,
+                                      .query = op->query,
+                                      .spec = *spec,
+                                      .block = block,
+                                      .payload = to_add});
+    return call;
+}
+
+static bool lies_within(const pskv_known_key *key, pskv_residual_block block)
+{
+    return block.first <= key->spec.count && block.count <= key->spec.count - block.first;
+}
+
+/* Sets `*bytes` unless the block is all zeroes for want of a push. */
+static bool read_block(const pskv_client *client, const pskv_control *request, pskv_slice *bytes)
+{
+    const pskv_known_key *key = pskv_keys_usable(client, request->spec.name);
+    if (!key || !key->residual)
+        return true;
+    pskv_buffer *copy = lies_within(key, request->block)
+                            ? pskv_buffer_copy(key->residual + request->block.first,
+                                               request->block.count * sizeof(float))
+                            : NULL;
+    if (copy)
+        *bytes = pskv_slice_of(copy);
+    return copy;
+}
+
+static bool add_block(pskv_client *client, pskv_control *request)
+{
+    if (!pskv_key_check_placement(&request->spec, client->num_links))
+        return false;
+    pskv_known_key *key = pskv_keys_learn(client, &request->spec);
+    if (!key->restored_residual)
+        key->restored_residual = calloc(key->spec.count + 1, sizeof(float));
+    if (!key->restored_residual || !lies_within(key, request->block) ||
+        request->payload.size != request->block.count * sizeof(float))
+        return false;
+    float *sum = key->restored_residual + request->block.first;
+    pskv_kernels_combine(client->kernels, PSKV_FLOAT32, sum, 1, sum, 1, request->payload.data,
+                         request->block.count);
+    return true;
+}
+
+void pskv_feedback_take_control(pskv_client *client, pskv_control *control)
+{
+    if (control->type == PSKV_RESIDUAL_DONE) {
+        pskv_op *op = pskv_map_remove(&client->queries, &control->query, sizeof control->query);
+        if (!op)
+            return;
+        op->call->errand_bytes = pskv_slice_ref(control->payload);
+        pskv_call_finish_op(client, op);
+        return;
+    }
+    pskv_control done = {.type = PSKV_RESIDUAL_DONE, .query = control->query};
+    if (control->type == PSKV_RESIDUAL_READ ? read_block(client, control, &done.payload)
+                                            : add_block(client, control)) {
+        pskv_channel_send(&client->member.channel, &done);
+        pskv_slice_drop(&done.payload);
+        return;
+    }
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for its residual of key %s",
+              pskv_quote(control->spec.name).text);
+    pskv_client_fail(client, &cause, client->now_us);
+}
