@@ -1,7 +1,8 @@
 """A recommender in PyTorch: tables on the servers, and a dense tower on every worker.
 
 python recommender.py
-pskv-launch -n 2 -s 2 python recommender.py
+pskv-launch -n 2 -s 2 python recommender.py --checkpoint DIR
+pskv-worker checkpoint export DIR recommender.safetensors
 """
 
 import argparse
@@ -16,6 +17,7 @@ import pskv
 import pskv.torch
 
 USERS, ITEMS, TAGS, DIM = 200, 100, 20, 8
+TABLES = pskv.torch.Embedding, pskv.torch.EmbeddingBag
 
 
 def make_clicks(count: int, seed: int) -> TensorDataset:
@@ -44,6 +46,15 @@ class Recommender(nn.Module):
         return logits.squeeze(1)
 
 
+def make_model(kv: pskv.Store) -> Recommender:
+    rule = pskv.Adagrad(lr=0.2)
+    return Recommender(
+        pskv.torch.Embedding(None, DIM, kv, "users", std=0.1, optimizer=rule),
+        pskv.torch.Embedding(ITEMS, DIM, kv, "items", std=0.1, optimizer=rule),
+        pskv.torch.EmbeddingBag(TAGS, DIM, kv, "tags", std=0.1, optimizer=rule),
+    )
+
+
 def evaluate(kv: pskv.Store, model: nn.Module, data: TensorDataset) -> tuple[float, float]:
     """The loss and the accuracy."""
     mine = pskv.shard(len(data), num_parts=kv.num_workers, part_index=kv.rank)
@@ -58,23 +69,23 @@ def evaluate(kv: pskv.Store, model: nn.Module, data: TensorDataset) -> tuple[flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--checkpoint", metavar="DIR", help="save each epoch there, and resume")
     arguments = parser.parse_args()
     train, test = make_clicks(20001, seed=1), make_clicks(2001, seed=2)
     torch.manual_seed(0)
 
     with pskv.create("dist_sync") as kv:
-        rule = pskv.Adagrad(lr=0.2)
-        users = pskv.torch.Embedding(None, DIM, kv, "users", std=0.1, optimizer=rule)
-        items = pskv.torch.Embedding(ITEMS, DIM, kv, "items", std=0.1, optimizer=rule)
-        tags = pskv.torch.EmbeddingBag(TAGS, DIM, kv, "tags", std=0.1, optimizer=rule)
-        model = Recommender(users, items, tags)
+        model = make_model(kv)
+        tables = [each for each in model.children() if isinstance(each, TABLES)]
         adam = torch.optim.Adam(model.parameters(), lr=0.01)
         optimizer = pskv.torch.DistributedOptimizer(adam, model, kv)
         sampler = pskv.torch.ShardSampler(
             train, num_parts=kv.num_workers, part_index=kv.rank, seed=0
         )
+        if arguments.checkpoint:
+            optimizer.restore(arguments.checkpoint, missing_ok=True)
 
-        for epoch in range(arguments.epochs):
+        for epoch in range(optimizer.epochs, arguments.epochs):
             sampler.set_epoch(epoch)
             batches, ahead = itertools.tee(DataLoader(train, 200, sampler=sampler))
             next(ahead, None)
@@ -83,11 +94,13 @@ def main() -> None:
                 optimizer.set_weight(len(clicks))
                 loss = functional.binary_cross_entropy_with_logits(model(*features), clicks)
                 # The next batch's rows then follow this step's update at once.
-                for table, ids in zip((users, items, tags), following or ()):
+                for table, ids in zip(tables, following or ()):
                     table.prefetch(ids)
                 loss.backward()
                 optimizer.step()
             optimizer.join()
+            if arguments.checkpoint:
+                optimizer.save(arguments.checkpoint)
 
             test_loss, accuracy = evaluate(kv, model, test)
             if kv.rank == 0:

@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import checkpoints
 import pskv
 from data_files import FASHION_MNIST
 
@@ -57,6 +59,8 @@ def last(metric, output):
         ("local_sgd", 3),
         ("on_arrival", 2),
         ("loaders", 2),
+        ("saving", 2),
+        ("tensors", 2),
     ],
 )
 def test_checks(cluster, script, workers):
@@ -97,5 +101,35 @@ def test_the_cnn_example_alone_and_launched(cluster):
     assert last("accuracy", job["launcher"].stdout) > 0.78
 
 
-def test_the_recommender_example(cluster):
-    assert last("accuracy", outputs(cluster, DOCS / "examples/recommender.py")[0]) > 0.9
+def test_the_recommender_example_resumes_and_its_export_predicts_the_same(cluster, tmp_path):
+    example, directory = DOCS / "examples/recommender.py", tmp_path / "checkpoints"
+    outputs(cluster, example, "--checkpoint", directory, "--epochs", 2)
+    output = outputs(cluster, example, "--checkpoint", directory, workers=3, servers=1)[0]
+    assert re.findall(r"epoch (\d)", output) == ["3", "4"]
+    assert last("accuracy", output) > 0.9
+
+    export = tmp_path / "model.safetensors"
+    checkpoints.output(cluster, "export", directory, export)
+    command = torch_command(JOBS / "exported.py", example.parent, directory, export)
+    plain = cluster.alone(command, ENV)["worker 0"]
+    assert plain.wait() == 0
+    assert last("loss", plain.stdout) == pytest.approx(last("loss", output), abs=1e-6)
+
+
+def test_a_killed_job_resumes_exactly(cluster, tmp_path):
+    def run(phase, **sizes):
+        for output in outputs(cluster, JOBS / "resume.py", phase, tmp_path, **sizes):
+            assert output.count(phase) == 4
+
+    run("whole", workers=3, servers=2)
+    killed = cluster.start(torch_command(JOBS / "resume.py", "killed", tmp_path), 3, 2, ENV)
+    assert killed.wait(timeout_s=PATIENCE_S)["worker 1"].status == -signal.SIGKILL
+    run("resumed", workers=3, servers=3)
+    run("resized", workers=2, servers=1)
+
+
+def test_the_examples_in_the_manual(cluster, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "pytorch.md").read_text(), re.DOTALL)
+    assert blocks
+    (tmp_path / "manual.py").write_text("".join(blocks))
+    outputs(cluster, tmp_path / "manual.py")

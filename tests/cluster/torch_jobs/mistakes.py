@@ -139,7 +139,7 @@ def check_models_that_differ(kv):
     if kv.rank != 1:
         wrapped(kv, lambda: nn.Linear(6, 3))
         return
-    with pytest.raises(pskv.MismatchError, match=r'"weight".*\(3, 7\).*worker 0.*\(3, 6\)'):
+    with pytest.raises(pskv.MismatchError, match=r'"weight".*\(3, 7\).*worker 0 has \(3, 6\)'):
         wrapped(kv, lambda: nn.Linear(7, 3))
 
 

@@ -130,9 +130,7 @@ class Store(DenseCalls, TableCalls):
         `state` is this worker's own, such as its reader's position. A worker that waits in
         `barrier`, or has closed, counts as arrived.
         """
-        if isinstance(keep, bool) or not isinstance(keep, int) or not 1 <= keep < 2**32:
-            raise ArgumentError(f"keep must be a whole number from 1, not {keep!r}")
-        self._core.save(_to_path(directory), _to_bytes(state, "save"), keep)
+        self._core.save(to_path(directory), _to_bytes(state, "save"), checked_keep(keep))
 
     def restore(
         self, directory: str | os.PathLike[str], *, missing_ok: bool = False, partial: bool = False
@@ -145,7 +143,7 @@ class Store(DenseCalls, TableCalls):
         """
         states: list[bytes | None] = []
         try:
-            self._core.restore(_to_path(directory), missing_ok, partial, states)
+            self._core.restore(to_path(directory), missing_ok, partial, states)
         except SetbackError as error:
             error.result = states
             raise
@@ -185,7 +183,13 @@ def _setting(name: str, value: object) -> str:
     return _arguments.text(f"{name}={shown}", "a setting")
 
 
-def _to_path(directory: Any) -> bytes:
+def checked_keep(keep: object) -> int:
+    if isinstance(keep, bool) or not isinstance(keep, int) or not 1 <= keep < 2**32:
+        raise ArgumentError(f"keep must be a whole number from 1, not {keep!r}")
+    return keep
+
+
+def to_path(directory: Any) -> bytes:
     if not isinstance(directory, (str, bytes, os.PathLike)) or b"\0" in os.fsencode(directory):
         raise ArgumentError(f"a checkpoint's directory must be a path, not {directory!r}")
     return os.fsencode(directory)

@@ -8,8 +8,8 @@ optimizer = pskv.torch.DistributedOptimizer(optimizer, model, kv)
 from ._data import ShardDataset, ShardSampler
 from ._embedding import Embedding, EmbeddingBag
 from ._local_sgd import LocalSGD
+from ._meeting import all_sum
 from ._optimizer import DistributedOptimizer
-from ._peers import all_sum
 
 __all__ = [
     "DistributedOptimizer",

@@ -40,7 +40,8 @@ class Census:
         self._keys: list[str] = []
         self._ends: list[int] = []
         self._ticket: Ticket[list[Any]] | None = None
-        self.catch_up()
+        if not peers.sitting_out:
+            self.catch_up()
 
     def grow_to(self, count: int) -> None:
         start = self._ends[-1] if self._ends else 0

@@ -174,9 +174,9 @@ class Exchange(ABC):
         parameter.requires_grad_(was_trained)
 
     def _share_values(self, slots: list[Slot]) -> None:
-        if slots and self.lockstep:
+        if slots and self.lockstep and not self._peers.sitting_out:
             values = [slot.parameter.detach() for slot in slots]
-            theirs = self._peers.broadcast(values, self._peers.lowest_rank())
+            _, theirs = self._peers.broadcast_from_lowest(values)
             for slot, value in zip(slots, theirs or ()):
                 copy_back(slot.parameter.data, value)
 
@@ -184,6 +184,10 @@ class Exchange(ABC):
 
     def _on_gradient(self, slot: Slot, parameter: Tensor) -> None:
         with self._lock:
+            if self._peers.sitting_out:
+                if slot.table:
+                    slot.table.drop_gradients()
+                return
             if self._pass is None:
                 self._before_gradients()
             self.settled_weight = None
@@ -238,7 +242,7 @@ class Exchange(ABC):
         self.settled_weight = now.weight
 
     def synchronize(self) -> None:
-        if self.settled_weight is None:
+        if self.settled_weight is None and not self._peers.sitting_out:
             self.announce()
             self.settle()
 
@@ -265,8 +269,8 @@ class Exchange(ABC):
         self._pass = None
 
     def catch_up(self, passes: int) -> None:
-        """After a join."""
-        self.passes = passes
+        """After a join, a save or a restore."""
+        self.passes, self.settled_weight = passes, None
         if self._census:
             self._census.catch_up()
         for _, table in self.table_slots():

@@ -10,19 +10,20 @@ from torch import Tensor, nn, optim
 from .. import _arguments, _optimizers
 from .._errors import ArgumentError
 from .._store import Store
+from ._meeting import News
 from ._outbox import Outbox
 from ._staging import Staged, as_real, copy_back, empty_host
-from ._state import Stateful, named_parameters
+from ._state import State, named_parameters
 from ._table import table_of
 from ._wrapper import Closure, Wrapper
 
 
 @dataclass(eq=False)
 class _Shared:
-    key: str
+    name: str
     parameter: Tensor
-    start: Tensor  # on the host: the servers' value, from which the local steps began
-    is_known: bool = False  # whether this worker has called init for it
+    start: Tensor | None = None  # on the host: the value from which the local steps began
+    key: str | None = None  # made once it is needed, so that a frozen parameter costs nothing
     was_trained: bool = False  # in this round
 
 
@@ -32,7 +33,13 @@ class LocalSGD(Wrapper):
 
     A worker's weight in a round is the sum of its steps' weights. With `outer_lr=1` and
     `outer_momentum=0`, a round is plain averaging of the models.
+
+    join() and save() end a round early. The optimizer's state for each parameter stays the
+    worker's own.
     """
+
+    _kind = "a LocalSGD"
+    _moments_differ = True
 
     def __init__(
         self,
@@ -57,13 +64,18 @@ class LocalSGD(Wrapper):
         self._round_steps, self._round_weight = 0, 0.0
         self._start_alike()
         self._adopt()
-        self._pull([each for each in self._shared.values() if each.parameter.requires_grad])
+        if not self.sitting_out:
+            self._pull(
+                {each.name for each in self._shared.values() if each.parameter.requires_grad}
+            )
 
-    def step(self, closure: Closure | None = None) -> Any:  # type: ignore[override,unused-ignore]
+    def _step(self, closure: Closure | None) -> Any:
         self._adopt()
-        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         for shared in self._shared.values():
             shared.was_trained |= shared.parameter.requires_grad
+            if shared.was_trained and shared.start is None:
+                shared.start = empty_host(shared.parameter).copy_(shared.parameter.detach())
+        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         self._steps += 1
         self._round_steps += 1
         self._round_weight += self._weight
@@ -71,23 +83,29 @@ class LocalSGD(Wrapper):
             self._end_round()
         return loss
 
-    def join(self, *others: Stateful | None) -> None:
-        """Sends the steps of an unfinished round, and waits for all workers.
+    def _served(self) -> list[str]:
+        return [shared.name for shared in self._shared.values() if shared.key is not None]
 
-        Each then has the servers' parameters, and the buffers, hyperparameters and `others` of the
-        one that went furthest. The optimizer's state for each parameter stays the worker's own.
-        """
-        state = self._state_with(others)
+    def _progress(self) -> int:
+        return self._steps
+
+    def _check_between_steps(self, call: str) -> None:
+        self._adopt()
+
+    def _update_servers(self) -> None:
         if self._round_steps > 0:
             self._end_round()
-        self._adopt()
-        keys = [shared.key for shared in self._shared.values() if shared.is_known]
-        met = self._meet(steps=self._steps, keys=keys)
-        served = {key for news in met.values() for key in news["keys"]}
-        self._pull([shared for shared in self._shared.values() if shared.key in served])
-        furthest = max(met, key=lambda rank: met[rank]["steps"])
-        known = [each.parameter for each in self._shared.values() if each.is_known]
-        self._follow(furthest, state, without=known, moments=False)
+
+    def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
+        known = self._pull(self._served_in(met))
+        moments = any(news["returning"] for news in met.values())
+        self._follow(furthest, state, without=known, moments=moments)
+
+    def _resume(self, served: set[str], progress: int) -> None:
+        self._round_steps, self._round_weight = 0, 0.0
+        for shared in self._shared.values():
+            shared.start, shared.was_trained = None, False
+        self._pull({*served, *self._served()})
 
     def _adopt(self) -> None:
         sizes = [len(group["params"]) for group in self.param_groups]
@@ -97,36 +115,52 @@ class LocalSGD(Wrapper):
         trained = {parameter for group in self.param_groups for parameter in group["params"]}
         for name, parameter in named_parameters(self._model, self.optimizer).items():
             if parameter in trained and parameter not in self._shared:
-                start = empty_host(parameter).copy_(parameter.detach())
-                self._shared[parameter] = _Shared(self._peers.weight_key(name), parameter, start)
+                self._shared[parameter] = _Shared(name, parameter)
 
-    def _create_keys(self, shared: list[_Shared]) -> None:
-        new = [each for each in shared if not each.is_known]
-        keys, values = [each.key for each in new], [as_real(each.start) for each in new]
-        self._peers.kv.init(keys, values, reduce="mean", optimizer=self._rule)
-        for each in new:
-            each.is_known = True
+    def _fetch(self, shared: list[_Shared]) -> list[Tensor]:
+        """The servers' values. A key that they lack is made."""
+        kv, new = self._peers.kv, [each for each in shared if each.key is None]
+        firsts = [
+            Staged(each.parameter).host() if each.start is None else each.start for each in new
+        ]
+        keys = self._peers.create_weight_keys([each.name for each in new], [*map(as_real, firsts)])
+        for each, key in zip(new, keys):
+            each.key = key
+        keys, values = (
+            [each.key or "" for each in shared],
+            [empty_host(e.parameter) for e in shared],
+        )
+        kv.set_optimizer(self._rule, keys)
+        kv.pull(keys, list(map(as_real, values)))
+        return values
 
-    def _pull(self, shared: list[_Shared]) -> None:
-        self._create_keys(shared)
-        values = [empty_host(each.parameter) for each in shared]
-        self._peers.kv.pull([each.key for each in shared], list(map(as_real, values)))
-        for each, value in zip(shared, values):
+    def _pull(self, names: set[str]) -> list[Tensor]:
+        shared = [each for each in self._shared.values() if each.name in names]
+        for each, value in zip(shared, self._fetch(shared)):
             each.start = value
             copy_back(each.parameter, value)
+        return [each.parameter for each in shared]
 
     def _end_round(self) -> None:
         trained = [shared for shared in self._shared.values() if shared.was_trained]
-        self._create_keys(trained)
+        thawed = [shared for shared in trained if shared.key is None]
+        # A save may have made their keys long ago.
+        for shared, value in zip(thawed, self._fetch(thawed)):
+            if shared.start is None or not value.equal(shared.start):
+                raise ArgumentError(
+                    f'parameter "{shared.name}" was changed while it was frozen, but the servers '
+                    "hold its value: load weights before wrapping the optimizer"
+                )
         outbox = Outbox(self._peers.kv)
         for shared in trained:
+            assert shared.start is not None and shared.key is not None
             # The servers descend, so they get the change with its sign reversed.
             change = shared.start - Staged(shared.parameter).host()
             outbox.add(shared.key, change, self._round_weight, priority=0)
         self._round_steps, self._round_weight = 0, 0.0
         values, skipped = outbox.collect()
         for shared in trained:
-            shared.start, shared.was_trained = values[shared.key], False
+            shared.start, shared.was_trained = values[shared.key or ""], False
             copy_back(shared.parameter, shared.start)
         if skipped is not None:
             raise skipped

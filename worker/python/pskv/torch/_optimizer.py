@@ -11,8 +11,9 @@ from torch import Tensor, nn, optim
 from .._errors import ArgumentError
 from .._store import Store
 from ._averaging import Averaging
+from ._meeting import News
 from ._serving import Serving, check_optimizer
-from ._state import Stateful
+from ._state import State
 from ._wrapper import Closure, Wrapper
 
 
@@ -56,9 +57,10 @@ class DistributedOptimizer(Wrapper):
             broadcast_buffers=broadcast_buffers,
         )
         self._exchange.adopt()
-        if isinstance(self._exchange, Serving):
+        self._kind = f"a DistributedOptimizer with on_servers={bool(on_servers)}"
+        if not self.sitting_out:
             # The keys may have been there already.
-            self._exchange.pull(set(self._exchange.served_names()))
+            self._pull(set(self._served()))
 
     def set_weight(self, weight: float | Tensor) -> None:
         """How much this worker's gradient counts, from the next backward pass on.
@@ -84,7 +86,7 @@ class DistributedOptimizer(Wrapper):
         """
         self._exchange.synchronize()
 
-    def step(self, closure: Closure | None = None) -> Any:  # type: ignore[override,unused-ignore]
+    def _step(self, closure: Closure | None) -> Any:
         if closure is None and self._exchange.settled_weight not in (None, self._weight):
             raise ArgumentError("set_weight() must come before backward, which sends the gradients")
         try:
@@ -92,7 +94,6 @@ class DistributedOptimizer(Wrapper):
         finally:
             self._exchange.settled_weight = None
         self._steps += 1
-        self._note_step()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -106,27 +107,6 @@ class DistributedOptimizer(Wrapper):
         super().add_param_group(param_group)
         self._exchange.adopt()
 
-    def join(self, *others: Stateful | None) -> None:
-        """Ends an epoch whose length may differ between workers, and waits for all of them.
-
-        Each then has the model, the optimizer and the `others` of the one that went furthest.
-        Those are the scheduler, the GradScaler, and anything else with a state_dict.
-        """
-        exchange, state = self._exchange, self._state_with(others)
-        exchange.check_nothing_is_sent("join()")
-        serving = exchange if isinstance(exchange, Serving) else None
-        if serving:
-            serving.check_untouched()
-        met = self._meet(passes=exchange.passes, served=serving.served_names() if serving else [])
-        furthest = max(met, key=lambda rank: met[rank]["passes"])
-        passes = met[furthest]["passes"]
-        alike = exchange.lockstep and all(news["passes"] == passes for news in met.values())
-        known: list[Tensor] = list(self._model.parameters()) if alike else []
-        if serving and not alike:
-            known = serving.pull({name for news in met.values() for name in news["served"]})
-        self._follow(furthest, state, without=known, moments=not (alike or serving))
-        exchange.catch_up(passes)
-
     def state_dict(self) -> dict[str, Any]:
         self._check_state_is_here()
         return super().state_dict()
@@ -139,10 +119,42 @@ class DistributedOptimizer(Wrapper):
         if isinstance(self._exchange, Serving):
             raise ArgumentError("with on_servers=True the optimizer's state is on the servers")
 
+    def _served(self) -> list[str]:
+        return self._exchange.served_names() if isinstance(self._exchange, Serving) else []
+
+    def _pull(self, served: set[str]) -> list[Tensor]:
+        return self._exchange.pull(served) if isinstance(self._exchange, Serving) else []
+
+    def _progress(self) -> int:
+        return self._exchange.passes
+
+    def _is_lockstep(self) -> bool:
+        return self._exchange.lockstep
+
+    def _check_between_steps(self, call: str) -> None:
+        self._exchange.check_nothing_is_sent(call)
+        self._exchange.adopt()
+
+    def _update_servers(self) -> None:
+        if isinstance(self._exchange, Serving) and not self.sitting_out:
+            self._exchange.check_untouched()
+
+    def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
+        places = {(news["standing"], news["progress"]) for news in met.values()}
+        alike = self._exchange.lockstep and len(places) == 1
+        known = [*self._model.parameters()] if alike else self._pull(self._served_in(met))
+        moments = not (alike or isinstance(self._exchange, Serving))
+        self._follow(furthest, state, without=known, moments=moments)
+        self._exchange.catch_up(met[furthest]["progress"])
+
+    def _resume(self, served: set[str], progress: int) -> None:
+        self._pull(served)
+        self._exchange.catch_up(progress)
+
     def _before_scaled_step(self) -> None:
         if isinstance(self._exchange, Serving):
             self._exchange.overlap = False
-        if self._exchange.settled_weight is None:
+        if self._exchange.settled_weight is None and not self.sitting_out:
             raise ArgumentError(
                 "the GradScaler would judge this worker's gradients alone: after no_sync, or "
                 "with no backward pass, call synchronize() before it unscales or steps"

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
-import json
-import math
 import weakref
-from typing import Any, SupportsFloat
+import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, MismatchError
+from .._errors import ArgumentError, Error
 from .._optimizers import Assign
 from .._store import Store
 from ._staging import Staged, copy_back
@@ -23,20 +24,12 @@ _SMALL_BYTES, _LARGE_BYTES = 256 << 10, 8 << 20
 _names: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
 
 
-def all_sum(kv: Store, *numbers: SupportsFloat) -> list[float]:
-    """Each number's sum over the workers, the same on all. It is a barrier.
-
-    correct, count = all_sum(kv, correct, count)
-    """
-    own = [float(each.detach() if isinstance(each, Tensor) else each) for each in numbers]
-    rows = [json.loads(row) for row in kv.allgather(json.dumps(own).encode()) if row is not None]
-    if any(not isinstance(row, list) or len(row) != len(own) for row in rows):
-        raise MismatchError(f"another worker is not in an all_sum of {len(own)} numbers")
-    return [math.fsum(each) if math.isfinite(sum(each)) else sum(each) for each in zip(*rows)]
+class SourceLostError(Error):
+    """The source of a broadcast died, in a job that goes on. All the others are told."""
 
 
 class Peers:
-    """One wrapper's keys. NAME/... hold weights; NAME.scratch/... hold nothing worth saving."""
+    """One wrapper's keys. NAME/... hold weights; NAME.scratch/... are left out of checkpoints."""
 
     def __init__(self, kv: Store, name: str | None) -> None:
         taken = _names.setdefault(kv, set())
@@ -45,10 +38,29 @@ class Peers:
         self.kv = kv
         self.name = name or (f"model{len(taken) + 1}" if taken else "model")
         taken.add(self.name)
+        self.sitting_out = False
         self._made: set[str] = set()
 
     def weight_key(self, parameter_name: str) -> str:
         return f"{self.name}/{parameter_name}"
+
+    def has_weight_key(self, name: str) -> bool:
+        return self.weight_key(name) in self._made
+
+    def create_weight_keys(self, names: Sequence[str], values: Sequence[Tensor]) -> list[str]:
+        """Each starts with Assign: a save may need it before a rule does, and an init must agree
+        even with that of a worker that got here at another rate."""
+        keys = list(map(self.weight_key, names))
+        for is_float in (True, False):
+            new = {
+                key: value
+                for key, value in zip(keys, values)
+                if key not in self._made and value.is_floating_point() == is_float
+            }
+            reduce: Any = "mean" if is_float else "sum"
+            self.kv.init([*new], [*new.values()], reduce=reduce, optimizer=Assign())
+            self._made.update(new)
+        return keys
 
     def scratch_key(self, what: str) -> str:
         return f"{self.name}.scratch/{what}"
@@ -66,13 +78,20 @@ class Peers:
         self.kv.init(key, 0.0, optimizer=Assign(), saved=False)
         return self.kv.describe(key).mode == "sync"
 
-    def lowest_rank(self) -> int:
+    def _lowest_rank(self) -> int:
         """Of those that are neither closed nor sitting out."""
         here = np.zeros(self.kv.num_workers, np.int32)
         here[self.kv.rank] = 1
         return int(self.kv.pushpull(self.sum_key("here", here.shape, np.int32), here).argmax())
 
     # In a broadcast the others add zeros. That keeps every bit, and needs no barrier.
+    # A checksum shows whether the source lived to send it all.
+
+    def broadcast_from_lowest(self, value: object) -> tuple[int, Any]:
+        while True:
+            source = self._lowest_rank()
+            with contextlib.suppress(SourceLostError):
+                return source, self.broadcast(value, source)
 
     def broadcast(self, value: object, source: int) -> Any:
         """A copy of the source's value, of any size, with its tensors on the CPU; None there."""
@@ -80,7 +99,8 @@ class Peers:
         stream = io.BytesIO()
         if sends:
             torch.save(value, stream)
-        size = int(self.kv.pushpull(self.sum_key("size", (), np.int64), stream.tell()))
+        header = [stream.tell(), zlib.crc32(stream.getbuffer())]
+        size, crc = self.kv.pushpull(self.sum_key("size", (2,), np.int64), header).tolist()
         piece_bytes = _SMALL_BYTES if size <= 8 * _SMALL_BYTES else _LARGE_BYTES
         piece = np.empty(piece_bytes // 8, np.int64)
         key = self.sum_key(f"bytes/{piece_bytes}", piece.shape, np.int64)
@@ -93,26 +113,34 @@ class Peers:
             else:
                 self.kv.pushpull(key, piece, out=piece)
                 stream.write(piece.view(np.uint8)[: size - offset].data)
+        if not sends and (size == 0 or zlib.crc32(stream.getbuffer()) != crc):
+            raise SourceLostError(f"worker {source} left while it was sending its state")
         stream.seek(0)
         # A scheduler's state may hold any object. It comes from a process of this same job.
         return None if sends else torch.load(stream, map_location="cpu", weights_only=False)
 
     def broadcast_in_place(self, tensors: list[Tensor], source: int) -> None:
-        """One round trip, for tensors that have the same sizes everywhere."""
+        """One round trip, for tensors that have the same sizes everywhere.
+
+        If the source is lost, they stay as they are.
+        """
         words = [-(-tensor.nbytes // 8) for tensor in tensors]
-        key = self.sum_key(f"buffers/{sum(words)}", (sum(words),), np.int64)
+        key = self.sum_key(f"buffers/{sum(words)}", (sum(words) + 1,), np.int64)
         pinned = any(tensor.is_cuda for tensor in tensors)
-        flat = torch.zeros(sum(words), dtype=torch.int64, device="cpu", pin_memory=pinned)
+        flat = torch.zeros(sum(words) + 1, dtype=torch.int64, device="cpu", pin_memory=pinned)
         parts = [
             part.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
-            for tensor, part in zip(tensors, flat.split_with_sizes(words))
+            for tensor, part in zip(tensors, flat[:-1].split_with_sizes(words))
         ]
         if self.kv.rank == source:
             for part, staged in zip(parts, list(map(Staged, tensors))):
                 part.copy_(staged.host())
+            flat[-1] = flat.sum() + 1
             self.kv.push(key, flat)
             return
         self.kv.pushpull(key, flat, out=flat)
+        if flat[-1] != flat[:-1].sum() + 1:
+            return
         for tensor, part in zip(tensors, parts):
             # Through `data`, as a retained graph would object to a new version of the tensor.
             copy_back(tensor.data, part)

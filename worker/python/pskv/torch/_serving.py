@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from .._errors import ArgumentError
-from .._optimizers import Assign, Optimizer
+from .._optimizers import Optimizer
 from ._census import NONFINITE, USED, Flags, Tally
 from ._exchange import Exchange, Pass, Slot, zero_gradient
 from ._rules import server_rule
@@ -50,12 +50,11 @@ class Serving(Exchange):
 
     def _create_keys(self, slots: list[Slot]) -> None:
         check_optimizer(self._optimizer)
-        keys = [self._peers.weight_key(slot.name) for slot in slots]
         values = [Staged(slot.parameter).host() for slot in slots]
-        # Workers must agree on the rule given here, but may get here at different rates.
-        self._peers.kv.init(keys, values, reduce="mean", optimizer=Assign())
+        keys = self._peers.create_weight_keys([slot.name for slot in slots], values)
         for slot, key in zip(slots, keys):
-            slot.key = key
+            # A save may have made the key long ago, so check_untouched must look.
+            slot.key, self._versions[slot] = key, -1
         self._rules = []
 
     def _current_rules(self) -> list[Optimizer]:
@@ -86,6 +85,7 @@ class Serving(Exchange):
     def catch_up(self, passes: int) -> None:
         super().catch_up(passes)
         self._note_versions(self.dense_slots())
+        self._rules = []
 
     def _note_versions(self, slots: list[Slot]) -> None:
         self._versions.update((slot, slot.parameter._version) for slot in slots)
@@ -190,7 +190,9 @@ class Serving(Exchange):
         if self._outbox.keys:
             self._check_sent_still_holds()
         slots, self._sealed = list(self._sealed), {}
-        self.need_keys(slots)
+        if any(slot.key is None for slot in slots):
+            self.need_keys(slots)
+            self.check_untouched()
         self._set_rules()
         for slot in slots:
             gradient, slot.parameter.grad = slot.parameter.grad, None

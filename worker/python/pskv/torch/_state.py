@@ -28,7 +28,7 @@ class State:
     def take(self, without: Collection[Tensor] = (), moments: bool = True) -> dict[str, Any]:
         """It shares memory with its parts. `moments` is the optimizer's state by parameter."""
         left_out = set(map(id, without))
-        tensors = self._tensors()
+        tensors = self.tensors()
         return {
             "layout": self._layout(),
             "tensors": {name: each for name, each in tensors.items() if id(each) not in left_out},
@@ -37,7 +37,7 @@ class State:
             "others": [other.state_dict() for other in self.others],
         }
 
-    def put(self, state: Mapping[str, Any], source: int) -> None:
+    def put(self, state: Mapping[str, Any], source: str) -> None:
         self.put_tensors(state, source)
         groups = self.optimizer.param_groups
         if state["moments"] is not None:
@@ -51,13 +51,13 @@ class State:
         for other, saved in zip(self.others, state["others"]):
             other.load_state_dict(saved)
 
-    def put_tensors(self, state: Mapping[str, Any], source: int) -> None:
+    def put_tensors(self, state: Mapping[str, Any], source: str) -> None:
         own, theirs = self._layout(), state["layout"]
         for what in {**own, **theirs}:
             if own.get(what) != theirs.get(what):
                 raise MismatchError(
-                    f"the workers differ in {what}: here it is {own.get(what, 'missing')}, and on "
-                    f"worker {source} it is {theirs.get(what, 'missing')}"
+                    f"{what}: this worker has {own.get(what, 'none')}, but {source} has "
+                    f"{theirs.get(what, 'none')}"
                 )
         tensors = self.model.state_dict(keep_vars=True)
         tensors.update((name, each) for name, each in state["tensors"].items() if name in tensors)
@@ -66,7 +66,11 @@ class State:
             if name in state["tensors"] and name not in tensors:
                 copy_back(parameter, state["tensors"][name])
 
-    def _tensors(self) -> dict[str, Any]:
+    def buffers(self) -> dict[str, Any]:
+        entries = self.model.state_dict(keep_vars=True).items()
+        return {name: each for name, each in entries if not isinstance(each, nn.Parameter)}
+
+    def tensors(self) -> dict[str, Any]:
         named = named_parameters(self.model, self.optimizer)
         return {**named, **self.model.state_dict(keep_vars=True)}
 
@@ -77,7 +81,9 @@ class State:
         }
         sizes = [len(group["params"]) for group in self.optimizer.param_groups]
         layout["the sizes of the parameter groups"] = sizes
-        layout["what join() is given"] = [type(other).__name__ for other in self.others]
+        layout["the schedulers, scalers and other objects given"] = [
+            type(other).__name__ for other in self.others
+        ]
         return layout
 
 

@@ -15,6 +15,7 @@ from .._errors import ArgumentError
 from .._optimizers import Optimizer
 from .._store import Store
 from .._ticket import Ticket
+from ._meeting import is_outside
 from ._sealed import Probe, seal, unseal
 from ._staging import Staged
 
@@ -57,7 +58,7 @@ class Table:
     def prefetch(self, ids: Tensor, create: bool, may_be_stale: bool) -> None:
         fetch = _Fetch(ids, create, may_be_stale)
         self._fetches.append(fetch)
-        if may_be_stale or not self._update_is_due:
+        if (may_be_stale or not self._update_is_due) and not is_outside(self.kv):
             self._start(fetch)
 
     def look_up(self, ids: Tensor, create: bool, padding: int | None = None) -> Tensor:
@@ -67,7 +68,10 @@ class Table:
             fetch = _Fetch(ids, create, may_be_stale=False)
         else:
             self._fetches.remove(fetch)
-        rows = (fetch.ticket or self._start(fetch)).wait()
+        if is_outside(self.kv):
+            rows = self.anchor.new_zeros((len(ids), self._dim))
+        else:
+            rows = (fetch.ticket or self._start(fetch)).wait()
         rows = rows.to(self.anchor, non_blocking=self.anchor.is_cuda)
         self._update_is_due |= self.anchor.requires_grad and torch.is_grad_enabled()
         joined: Tensor = _Join.apply(self.anchor, rows, (self, ids, padding))  # type: ignore[no-untyped-call]
@@ -104,6 +108,9 @@ class Table:
         # The rest of an outer pass is still to come if this one is a reentrant checkpoint's.
         self._computed = [each for each in self._computed if each[0] < now]
         self.set_probe(1.0)
+
+    def drop_gradients(self) -> None:
+        self._computed.clear()
 
     def has_gradient(self) -> bool:
         self._drop_if_zeroed()
