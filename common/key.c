@@ -133,8 +133,12 @@ bool pskv_key_check_placement(pskv_key_spec *spec, uint32_t num_partitions)
         return false;
     if (spec->table)
         return spec->num_chunks >= 1 && spec->num_chunks <= PSKV_MAX_TABLE_CHUNKS;
-    uint64_t chunks = (spec->count + spec->chunk_elements - 1) / spec->chunk_elements;
-    spec->num_chunks = (uint32_t)PSKV_MAX(chunks, 1);
+    const pskv_key_laps *laps = &spec->laps;
+    if (laps->length && (laps->length != num_partitions || laps->light_elements == 0 ||
+                         laps->light_elements > spec->chunk_elements))
+        return false;
+    uint64_t chunks = spec->count ? pskv_key_chunk_of_element(spec, spec->count - 1) + 1 : 1;
+    spec->num_chunks = (uint32_t)chunks;
     return chunks <= INT32_MAX;
 }
 

@@ -17,6 +17,15 @@
 /* What a server keeps for a row beside its elements and their state, at most. */
 #define PSKV_ROW_OVERHEAD_BYTES 32
 
+#define PSKV_MAX_LAP 256
+
+/* How a dense key is cut where some partitions are to get less of it. Otherwise all zeroes. */
+typedef struct pskv_key_laps {
+    uint32_t length;                   /* the number of partitions */
+    uint32_t light_elements;           /* in place of `chunk_elements`, for the light chunks */
+    uint64_t light[PSKV_MAX_LAP / 64]; /* a bit for each chunk of a lap */
+} pskv_key_laps;
+
 typedef struct pskv_key_spec {
     /* As init declares it. */
     char *name; /* owned */
@@ -41,6 +50,7 @@ typedef struct pskv_key_spec {
     uint32_t id;
     uint32_t first_partition;
     uint32_t chunk_elements;
+    pskv_key_laps laps;
     uint32_t num_chunks; /* for a dense key, derived by pskv_key_check_placement */
 
     uint64_t count; /* derived by pskv_key_check */
@@ -77,10 +87,24 @@ static inline uint32_t pskv_key_first_chunk(const pskv_key_spec *spec, uint32_t 
     return (partition + num_partitions - spec->first_partition) % num_partitions;
 }
 
+uint64_t pskv_key_uneven_start(const pskv_key_spec *spec, uint32_t chunk);
+uint64_t pskv_key_chunk_of_element(const pskv_key_spec *spec, uint64_t element);
+
 /* The first element of a dense key's chunk. */
 static inline uint64_t pskv_key_chunk_start(const pskv_key_spec *spec, uint32_t chunk)
 {
-    return (uint64_t)chunk * spec->chunk_elements;
+    return spec->laps.length ? pskv_key_uneven_start(spec, chunk)
+                             : (uint64_t)chunk * spec->chunk_elements;
+}
+
+/* The chunk's elements, unless the key ends within it. */
+static inline uint32_t pskv_key_chunk_capacity(const pskv_key_spec *spec, uint32_t chunk)
+{
+    const pskv_key_laps *laps = &spec->laps;
+    if (!laps->length)
+        return spec->chunk_elements;
+    uint32_t place = chunk % laps->length;
+    return laps->light[place / 64] >> place % 64 & 1 ? laps->light_elements : spec->chunk_elements;
 }
 
 static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t chunk)
@@ -90,8 +114,9 @@ static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t c
 
 static inline size_t pskv_key_chunk_elements(const pskv_key_spec *spec, uint32_t chunk)
 {
-    uint64_t rest = spec->count - (uint64_t)chunk * spec->chunk_elements;
-    return rest < spec->chunk_elements ? rest : spec->chunk_elements;
+    uint64_t rest = spec->count - pskv_key_chunk_start(spec, chunk);
+    uint32_t capacity = pskv_key_chunk_capacity(spec, chunk);
+    return rest < capacity ? rest : capacity;
 }
 
 static inline size_t pskv_key_chunk_bytes(const pskv_key_spec *spec, uint32_t chunk)

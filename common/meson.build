@@ -6,6 +6,7 @@ common_sources = files(
   'id_set.c',
   'key.c',
   'key_difference.c',
+  'key_layout.c',
   'log.c',
   'map.c',
   'member.c',

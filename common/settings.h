@@ -32,6 +32,7 @@ typedef struct pskv_settings {
     const char *http, *http_token, *http_token_file, *http_cert, *http_key;
     double stall_s;
 
+    int even_placement;
     int64_t chunk_bytes, window_bytes, hold_bytes, server_memory_bytes;
     int64_t server_threads, io_threads;
     int kernel_set;

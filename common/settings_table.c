@@ -89,6 +89,9 @@ const pskv_option pskv_settings_table[] = {
 
     {"chunk-bytes", "PSKV_CHUNK_BYTES", AT(BYTES, chunk_bytes), "512K", .min = 64, .max = 8 * MIB,
      .audience = SCHEDULER, .help = "The largest piece into which keys are cut"},
+    {"placement", "PSKV_PLACEMENT", AT(CHOICE, even_placement), "links", .choices = "links|even",
+     .audience = SCHEDULER,
+     .help = "links gives servers that share a host with workers less of each key, so that all hosts' links carry as much"},
     {"window-bytes", "PSKV_WINDOW_BYTES", AT(BYTES, window_bytes), .min = KIB, .max = 1024 * MIB,
      .audience = WORKER | SERVER,
      .help = "Bytes in flight from a worker to each server; unset, it follows the link's speed "

@@ -1,4 +1,5 @@
 scheduler_core_sources = files(
+  'balance.c',
   'bottleneck.c',
   'collective.c',
   'deadlock.c',

@@ -1,4 +1,6 @@
-/* Cutting keys into chunks, so that every server gets the same share of the bytes. */
+/* Cutting keys into chunks, so that every server gets its share of the bytes. */
+#include <math.h>
+
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/optimizer.h"
@@ -16,16 +18,55 @@ static uint64_t divide_up(uint64_t amount, uint64_t unit)
     return (amount + unit - 1) / unit;
 }
 
-static uint32_t choose_chunk_elements(const pskv_scheduler *scheduler, const pskv_key_spec *spec)
+static double weight_of(const pskv_node *server, pskv_shares shares)
+{
+    return server->beside_worker ? shares.beside : shares.apart;
+}
+
+/* The server that is furthest below its share. */
+static uint32_t choose_first(const pskv_scheduler *scheduler, pskv_shares shares, uint64_t bytes)
+{
+    uint32_t best = 0;
+    double least = INFINITY;
+    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
+        const pskv_node *server = &scheduler->servers[i];
+        double weight = weight_of(server, shares);
+        double load = weight > 0 ? (double)(server->placed_bytes + bytes) / weight : INFINITY;
+        if (load < least) {
+            least = load;
+            best = i;
+        }
+    }
+    return best;
+}
+
+static uint32_t align_up(uint64_t elements, uint64_t most)
+{
+    return (uint32_t)PSKV_MIN(divide_up(elements, ALIGN_ELEMENTS) * ALIGN_ELEMENTS, most);
+}
+
+static void cut_dense(const pskv_scheduler *scheduler, pskv_shares shares, pskv_key_spec *spec)
 {
     uint64_t most = scheduler->chunk_bytes / pskv_dtype_size(spec->dtype);
+    spec->chunk_elements = (uint32_t)most;
     if (spec->count <= most)
-        return (uint32_t)most;
-    /* As many chunks for each server, unless that would make them inefficiently small. */
-    uint64_t needed = divide_up(spec->count, most);
-    uint64_t even = divide_up(needed, scheduler->num_servers) * scheduler->num_servers;
-    uint64_t elements = PSKV_MAX(divide_up(spec->count, even), most / 8);
-    return (uint32_t)PSKV_MIN(divide_up(elements, ALIGN_ELEMENTS) * ALIGN_ELEMENTS, most);
+        return;
+    /* Whole laps of the servers, unless that would make the chunks inefficiently small. */
+    double lap = 0, lightest = fmin(shares.beside, shares.apart);
+    for (uint32_t i = 0; i < scheduler->num_servers; i++)
+        lap += weight_of(&scheduler->servers[i], shares);
+    double laps = ceil((double)spec->count / (lap * (double)most));
+    uint64_t elements = (uint64_t)ceil((double)spec->count / (lap * laps));
+    spec->chunk_elements = align_up(PSKV_MAX(elements, most / 8), most);
+    if (lightest == 1)
+        return;
+    uint64_t light = (uint64_t)ceil(lightest * spec->chunk_elements);
+    spec->laps.length = scheduler->num_servers;
+    spec->laps.light_elements = align_up(PSKV_MAX(light, 1), spec->chunk_elements);
+    for (uint32_t place = 0; place < spec->laps.length; place++)
+        if (weight_of(&scheduler->servers[pskv_key_partition(spec, place, spec->laps.length)],
+                      shares) < 1)
+            spec->laps.light[place / 64] |= UINT64_C(1) << place % 64;
 }
 
 /* Several chunks on each server let it work on one while the next arrives, and use its cores. */
@@ -60,27 +101,27 @@ static uint64_t share_bytes(const pskv_scheduler *scheduler, const pskv_key_spec
     uint64_t chunks = (last - first) / stride + 1;
     if (spec->table) /* its server counts its rows as they appear */
         return chunks * CHUNK_OVERHEAD_BYTES;
-    uint64_t elements = chunks * spec->chunk_elements;
+    uint64_t elements = chunks * pskv_key_chunk_capacity(spec, first);
     if (pskv_key_partition(spec, last, stride) == partition)
-        elements -= spec->chunk_elements - pskv_key_chunk_elements(spec, last);
+        elements -= pskv_key_chunk_capacity(spec, last) - pskv_key_chunk_elements(spec, last);
     return chunks * CHUNK_OVERHEAD_BYTES +
            elements * (pskv_dtype_size(spec->dtype) +
                        pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype));
 }
 
-pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *spec,
-                                pskv_error *error)
+static pskv_status plan(const pskv_scheduler *scheduler, pskv_shares shares, pskv_key_spec *spec,
+                        pskv_error *error)
 {
     const pskv_node *servers = scheduler->servers;
+    uint64_t first_bytes =
+        PSKV_MIN(spec->count * pskv_dtype_size(spec->dtype), scheduler->chunk_bytes);
     spec->id = 0;
+    spec->laps = (pskv_key_laps){0};
+    spec->first_partition = choose_first(scheduler, shares, first_bytes);
     if (!spec->table)
-        spec->chunk_elements = choose_chunk_elements(scheduler, spec);
+        cut_dense(scheduler, shares, spec);
     else if (cut_table(scheduler, spec, error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;
-    spec->first_partition = 0;
-    for (uint32_t i = 1; i < scheduler->num_servers; i++)
-        if (servers[i].placed_bytes < servers[spec->first_partition].placed_bytes)
-            spec->first_partition = i;
     if (scheduler->num_keys == PSKV_MAX_KEYS ||
         !pskv_key_check_placement(spec, scheduler->num_servers))
         return pskv_fail(error, PSKV_ERR_MEMORY,
@@ -99,6 +140,20 @@ pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *
                              pskv_phrase_bytes(servers[i].join.memory_bytes).text);
     }
     return PSKV_OK;
+}
+
+/* Room comes before balance: a key that does not fit goes more and more to the other servers. */
+pskv_status pskv_placement_plan(pskv_scheduler *scheduler, pskv_key_spec *spec, pskv_error *error)
+{
+    pskv_shares best = pskv_balance_shares(scheduler);
+    if (spec->table || best.beside == best.apart)
+        return plan(scheduler, PSKV_EQUAL_SHARES, spec, error);
+    pskv_shares opposite = {best.beside < 1, best.apart < 1};
+    if (plan(scheduler, best, spec, NULL) == PSKV_OK ||
+        plan(scheduler, PSKV_EQUAL_SHARES, spec, error) == PSKV_OK ||
+        plan(scheduler, opposite, spec, NULL) == PSKV_OK)
+        return PSKV_OK;
+    return PSKV_ERR_MEMORY;
 }
 
 void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec)

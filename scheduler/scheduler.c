@@ -18,6 +18,8 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
     scheduler->num_nodes = scheduler->num_workers + scheduler->num_servers;
     scheduler->job_id = job_id;
     scheduler->chunk_bytes = (uint64_t)settings->chunk_bytes;
+    if (settings->even_placement)
+        scheduler->shares = PSKV_EQUAL_SHARES;
     pskv_text_copy(scheduler->job, sizeof scheduler->job, settings->job ? settings->job : "");
     pskv_text_copy(scheduler->host, sizeof scheduler->host, settings->host);
     scheduler->patience = settings->patience;

@@ -37,6 +37,7 @@ typedef struct pskv_node {
 
     /* Servers. */
     uint64_t placed_bytes;
+    bool beside_worker; /* on its host */
 } pskv_node;
 
 typedef enum pskv_key_state {
@@ -64,9 +65,16 @@ typedef struct pskv_registered_key {
     TAILQ_ENTRY(pskv_registered_key) link; /* while it is awaited */
 } pskv_registered_key;
 
+/* How much of a key a server gets, by whether its host has a worker. The greater is 1. */
+typedef struct pskv_shares {
+    double beside, apart;
+} pskv_shares;
+#define PSKV_EQUAL_SHARES ((pskv_shares){1, 1})
+
 struct pskv_scheduler {
     uint32_t num_workers, num_servers, num_nodes;
     uint64_t job_id, chunk_bytes;
+    pskv_shares shares; /* zeroes until they are worked out */
     char job[PSKV_JOB_NAME_BYTES], host[PSKV_HOST_BYTES];
     pskv_patience patience;
     bool deadlock_warns;
@@ -142,10 +150,13 @@ void pskv_registry_clear(pskv_scheduler *scheduler);
 /* relay.c */
 void pskv_relay_residual(pskv_scheduler *scheduler, pskv_node *worker, const pskv_control *control);
 
+/* balance.c */
+/* Once all nodes have joined. */
+pskv_shares pskv_balance_shares(pskv_scheduler *scheduler);
+
 /* placement.c: where a key's chunks go. */
 /* Fills in the placement, but for the id. Fails if the servers have no room. */
-pskv_status pskv_placement_plan(const pskv_scheduler *scheduler, pskv_key_spec *spec,
-                                pskv_error *error);
+pskv_status pskv_placement_plan(pskv_scheduler *scheduler, pskv_key_spec *spec, pskv_error *error);
 void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec);
 
 /* collective.c */

@@ -59,7 +59,7 @@ static void add_array(pskv_image *image, const pskv_saved_key *saved, const pskv
     size_t unit_bytes = pskv_saved_key_unit_bytes(saved, array);
     uint64_t shape[] = {rows ? rows->count : pskv_key_chunk_elements(spec, number),
                         unit_bytes / pskv_dtype_size(spec->dtype)};
-    uint64_t piece = rows ? number : (uint64_t)number * spec->chunk_elements;
+    uint64_t piece = rows ? number : pskv_key_chunk_start(spec, number);
     bool ids = array == PSKV_ARRAY_IDS;
     pskv_safetensors_add(&image->builder, pskv_tensor_name_make(spec->name, piece, array).text,
                          pskv_saved_key_dtype(saved, array), shape, rows && !ids ? 2 : 1,

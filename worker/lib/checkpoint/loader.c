@@ -60,13 +60,14 @@ static void send_elements(loader *self, const pskv_saved_piece *piece, const psk
 {
     size_t unit_bytes = pskv_saved_key_unit_bytes(&self->checkpoint->keys[piece->key], array);
     for (uint64_t done = 0, count; done < piece->count && self->status == PSKV_OK; done += count) {
-        uint64_t element = piece->first + done, within = element % spec->chunk_elements;
-        count = PSKV_MIN(PSKV_MIN(piece->count - done, spec->chunk_elements - within),
-                         BLOCK_BYTES / unit_bytes);
+        uint32_t chunk = (uint32_t)pskv_key_chunk_of_element(spec, piece->first + done);
+        uint64_t within = piece->first + done - pskv_key_chunk_start(spec, chunk);
+        count =
+            PSKV_MIN(PSKV_MIN(piece->count - done, pskv_key_chunk_capacity(spec, chunk) - within),
+                     BLOCK_BYTES / unit_bytes);
         read_array(self, piece, array, done, count, block);
         send_load(self, spec,
-                  &(pskv_load){PSKV_LOAD_ELEMENTS,
-                               .chunk = (uint32_t)(element / spec->chunk_elements), .array = array,
+                  &(pskv_load){PSKV_LOAD_ELEMENTS, .chunk = chunk, .array = array,
                                .offset = within * unit_bytes, .data = block,
                                .size = count * unit_bytes});
     }
