@@ -11,9 +11,12 @@ struct pskv_buffer {
     atomic_uint references;
     /* The memory is scarce (a peer's shared memory): copy it rather than keep it for long. */
     bool transient;
-    /* It came from a peer, and whoever holds the only reference may overwrite it. */
-    bool writable;
+    /* The memory is its sender's own, which stays as it is until the sender has its answer. */
+    bool lent;
     uint8_t *data;
+    /* Where whoever holds the only reference may write an answer of the same size: over `data`, or
+     * where the sender of a lent buffer wants it. NULL if nowhere. */
+    uint8_t *room;
     size_t size;
     /* Frees the buffer after its last reference, on whichever thread dropped it. */
     void (*release)(pskv_buffer *buffer);

@@ -1,12 +1,17 @@
 /* An update can write the new value over the pushes that it has just read, while they are in the
- * cache. Such an echo is then the answer. One that lies in a worker's shared memory goes back
- * without a copy; of the others, one serves every worker. */
+ * cache, or where a worker has lent room for it. Such an echo is then the answer. One that lies in
+ * a worker's shared memory needs no copy; of the others, one serves every worker. */
 #include "server/state.h"
 
 static bool may_overwrite(const pskv_seat *seat)
 {
     const pskv_buffer *owner = seat->bytes.owner;
-    return (seat->flags & PSKV_PIECE_PULL) && owner->writable && owner->size == seat->bytes.size;
+    return (seat->flags & PSKV_PIECE_PULL) && owner->room && owner->size == seat->bytes.size;
+}
+
+static bool is_workers(const pskv_buffer *buffer)
+{
+    return buffer->transient || buffer->lent;
 }
 
 void pskv_echo_offer(pskv_round *round)
@@ -24,9 +29,9 @@ void pskv_echo_offer(pskv_round *round)
         const pskv_seat *seat = &round->seats[rank];
         if (seat->state != PSKV_SEAT_SUMMING)
             continue;
-        if (may_overwrite(seat) && (seat->bytes.owner->transient || wants_common)) {
+        if (may_overwrite(seat) && (is_workers(seat->bytes.owner) || wants_common)) {
             term->echo = seat->bytes.owner;
-            wants_common &= term->echo->transient;
+            wants_common &= is_workers(term->echo);
             round->task.echoing = round->terms;
         }
         term++;
@@ -39,7 +44,7 @@ void pskv_echo_keep(pskv_round *round)
         return;
     pskv_buffer *common = NULL;
     for (size_t i = 0; i < round->task.sum.num_terms; i++)
-        if (round->terms[i].echo && !round->terms[i].echo->transient)
+        if (round->terms[i].echo && !is_workers(round->terms[i].echo))
             common = round->terms[i].echo;
     const pskv_term *term = round->terms;
     for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {

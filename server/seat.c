@@ -214,6 +214,10 @@ void pskv_seat_answer(pskv_partition *partition, pskv_round *round, uint32_t ran
         answer.flags |= PSKV_PIECE_FULL;
     if (!seat->repeat)
         partition->counters.pulled_bytes += bytes.size;
+    if (bytes.owner && bytes.owner->lent) {
+        answer.flags |= PSKV_PIECE_PLACED;
+        bytes = (pskv_slice){0};
+    }
     pskv_partition_answer(partition, rank, answer, bytes);
     vacate_reader(partition, round, seat);
     round->since_us = partition->now_us;

@@ -115,27 +115,40 @@ static void prepare_block(block *b, const update *u, void *out)
         pskv_kernels_clamp(kernels, b->wide, out, out, u->clip, b->count);
 }
 
-/* Copies the block's new value to the echoes from `term` on. */
+/* Whether the update has just read the room, which is then in the cache. */
+static bool is_warm(const pskv_buffer *echo)
+{
+    return echo->room == echo->data;
+}
+
+/* Copies the block's new value to the echoes from `term` on, except where it is already. */
 static void echo_block(const block *b, const pskv_term *term, const void *new_value)
 {
-    for (; term < b->sum->terms + b->sum->num_terms; term++)
-        if (term->echo)
-            memcpy(block_of(b, term->echo->data, b->sum->dtype), new_value,
-                   b->count * pskv_dtype_size(b->sum->dtype));
+    size_t size = b->count * pskv_dtype_size(b->sum->dtype);
+    for (; term < b->sum->terms + b->sum->num_terms; term++) {
+        void *room = term->echo ? block_of(b, term->echo->room, b->sum->dtype) : NULL;
+        if (room && !is_warm(term->echo))
+            pskv_kernels_stream(b->sum->kernels, room, new_value, size);
+        else if (room && room != new_value)
+            memcpy(room, new_value, size);
+    }
 }
 
 /* Where answers come from echoes, the value itself is only stored, and need not pass the cache. */
 static void replace_block(block *b, const update *u)
 {
     pskv_dtype dtype = b->sum->dtype;
-    void *new_value = block_of(b, u->new_value, dtype);
-    void *result = u->first_echo ? block_of(b, u->first_echo->echo->data, dtype) : new_value;
+    void *new_value = block_of(b, u->new_value, dtype), *result = new_value;
+    if (u->first_echo && is_warm(u->first_echo->echo))
+        result = block_of(b, u->first_echo->echo->room, dtype);
+    else if (u->first_echo)
+        result = dtype == b->wide ? b->total : b->widened;
     prepare_block(b, u, dtype == b->wide ? result : b->total);
     if (dtype != b->wide)
         pskv_kernels_narrow(b->sum->kernels, dtype, result, b->total, b->count);
     if (!u->first_echo)
         return;
-    echo_block(b, u->first_echo + 1, result);
+    echo_block(b, u->first_echo, result);
     pskv_kernels_stream(b->sum->kernels, new_value, result, b->count * pskv_dtype_size(dtype));
 }
 

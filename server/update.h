@@ -11,7 +11,7 @@ typedef struct pskv_term {
     const void *data; /* in the key's dtype or codes; need not be aligned */
     double weight;    /* ignored unless the sum is weighted */
     size_t size;      /* of a table's records, in bytes */
-    /* The buffer that `data` fills, if an update is to leave the new value there too; or NULL. */
+    /* The buffer that `data` fills, if an update is to leave the new value in its room; or NULL. */
     pskv_buffer *echo;
 } pskv_term;
 

@@ -155,10 +155,10 @@ pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, size_t size, 
     own->claim = &half->claimed[block];
     own->buffer = (pskv_buffer){.references = 1,
                                 .transient = true,
-                                .writable = true,
                                 .data = half->data + block * PSKV_BLOCK_BYTES,
                                 .size = size,
                                 .release = release_received};
+    own->buffer.room = own->buffer.data;
     return &own->buffer;
 }
 

@@ -203,7 +203,7 @@ static uint32_t visit(pskv_session *session, const pskv_invitation *invitation, 
 {
     int file = blocks ? pskv_arena_create_file(blocks) : -1;
     pskv_arena *arena = file >= 0 ? pskv_arena_map(file, blocks, false) : NULL;
-    session->visited = pskv_rendezvous_visit(invitation, arena ? file : -1);
+    session->visited = pskv_rendezvous_visit(invitation, arena ? file : -1, &session->rendezvous);
     if (file >= 0)
         close(file);
     if (session->visited)
@@ -239,8 +239,10 @@ static pskv_status on_answer(pskv_session *session, pskv_slice answer, pskv_erro
     pskv_status status = agree_on_security(session, answer.data[0], error);
     if (status != PSKV_OK)
         return status;
-    int file = -1;
-    bool same_host = pskv_rendezvous_collect(&session->rendezvous, &file);
+    const pskv_region *region = session->node->config.region;
+    int file = -1, region_file = region ? pskv_region_file(region) : -1;
+    bool same_host = pskv_rendezvous_collect(&session->rendezvous, &file, &region_file);
+    session->lends = region_file >= 0;
     pskv_rendezvous_close(&session->rendezvous);
     if (file >= 0) {
         session->arena = pskv_arena_map(file, pskv_get_u32(answer.data + 1), true);
@@ -262,6 +264,10 @@ static pskv_status on_confirm(pskv_session *session, pskv_slice confirm, pskv_er
         pskv_arena_close(session->arena);
         session->arena = NULL;
     }
+    int region_file = pskv_rendezvous_take_gift(&session->rendezvous);
+    pskv_rendezvous_close(&session->rendezvous);
+    if (region_file >= 0)
+        session->loans = pskv_loans_open(region_file);
     come_up(session, confirm.data[0]);
     return PSKV_OK;
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/log.h"
+#include "common/net/region.h"
 #include "common/wire/message.h"
 #include "pskv.h"
 
@@ -27,6 +28,7 @@ typedef struct pskv_net_config {
     const char *secret; /* NULL or empty: loopback only, unless security is NONE */
     /* Shared memory for each direction of a link within a host; 0 never shares. */
     size_t shared_bytes;
+    pskv_region *region; /* whose memory dialled links lend within a host; borrowed, or NULL */
     int io_threads;
     pskv_log log;
     int handshake_ms;        /* for a connection to become a session; 0 is 10 s */

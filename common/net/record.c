@@ -11,13 +11,19 @@ typedef enum carriage {
     JOINED,   /* after the header, in its frame */
     SEPARATE, /* in a second frame */
     SHARED,   /* in the sender's half of the arena */
-    RETURNED  /* in the run that the receiver had sent */
+    RETURNED, /* in the run that the receiver had sent */
+    LENT      /* in the sender's region, where a `loan` after the header says */
 } carriage;
+
+typedef struct loan {
+    uint64_t offset, room;
+} loan;
 
 typedef struct prefix {
     uint8_t type, carriage;
     uint8_t renews; /* this is the last record under its key */
     uint32_t header_bytes, payload_bytes, block;
+    loan loan; /* known to the sender only */
 } prefix;
 
 static void write_prefix(const prefix *record, uint8_t *to)
@@ -38,14 +44,22 @@ static prefix read_prefix(const uint8_t *from)
                     from[2],
                     pskv_get_u32(from + 4),
                     pskv_get_u32(from + 8),
-                    pskv_get_u32(from + 12)};
+                    pskv_get_u32(from + 12),
+                    {0}};
+}
+
+/* What follows the header in the first frame. */
+static size_t joined_bytes(const prefix *record)
+{
+    if (record->carriage == LENT)
+        return sizeof(loan);
+    return record->carriage == JOINED ? record->payload_bytes : 0;
 }
 
 /* Where the tag starts in the first frame. */
 static size_t tag_offset(const prefix *record)
 {
-    return PREFIX_BYTES + (size_t)record->header_bytes +
-           (record->carriage == JOINED ? record->payload_bytes : 0);
+    return PREFIX_BYTES + (size_t)record->header_bytes + joined_bytes(record);
 }
 
 static bool seals_payload(const pskv_session *session, const prefix *record)
@@ -101,6 +115,18 @@ static bool make_second_frame(pskv_session *session, const prefix *record,
     return true;
 }
 
+static bool lend(const pskv_session *session, const pskv_message *message, loan *terms)
+{
+    pskv_region *region = session->node->config.region;
+    size_t size = message->payload_bytes;
+    if (!session->lends || !message->lendable ||
+        !pskv_region_lend(region, message->parts[0].data, size, &terms->offset))
+        return false;
+    if (!message->room || !pskv_region_lend(region, message->room, size, &terms->room))
+        terms->room = PSKV_NO_ROOM;
+    return true;
+}
+
 static prefix plan(pskv_session *session, pskv_frame_type type, const pskv_message *message)
 {
     PSKV_ASSERT(message->header.size <= PSKV_MAX_HEADER_BYTES);
@@ -113,8 +139,10 @@ static prefix plan(pskv_session *session, pskv_frame_type type, const pskv_messa
                      .payload_bytes = (uint32_t)size};
     if (!session->arena || type != PSKV_FRAME_DATA || size < MIN_SHARED_BYTES)
         return record;
-    if (message->num_parts == 1 &&
-        pskv_arena_return(session->arena, message->parts[0], &record.block)) {
+    if (lend(session, message, &record.loan)) {
+        record.carriage = LENT;
+    } else if (message->num_parts == 1 &&
+               pskv_arena_return(session->arena, message->parts[0], &record.block)) {
         record.carriage = RETURNED;
     } else {
         uint8_t *room = pskv_arena_claim(session->arena, size, &record.block);
@@ -134,8 +162,11 @@ static bool fill(pskv_session *session, const prefix *record, const pskv_message
     write_prefix(record, first);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
     pskv_seal_pass(seal, first + PREFIX_BYTES, message->header.data, message->header.size);
+    uint8_t *joined = first + PREFIX_BYTES + message->header.size;
     if (record->carriage == JOINED)
-        gather(session, record, message, first + PREFIX_BYTES + message->header.size);
+        gather(session, record, message, joined);
+    if (record->carriage == LENT)
+        pskv_seal_pass(seal, joined, (const uint8_t *)&record->loan, sizeof(loan));
     if (record->carriage == SEPARATE && !make_second_frame(session, record, message, second))
         return false;
     bool sealed = pskv_seal_finish(seal, first + tag_offset(record));
@@ -169,13 +200,15 @@ bool pskv_record_send(pskv_session *session, pskv_frame_type type, const pskv_me
 /* The prefix is not yet known to be true, but nothing is read or allocated beyond the frames. */
 static bool fits(const pskv_session *session, const prefix *record, zmq_msg_t *frames, size_t count)
 {
-    if (record->carriage > RETURNED || record->renews > 1 ||
+    if (record->carriage > LENT || record->renews > 1 ||
         record->header_bytes > PSKV_MAX_HEADER_BYTES ||
         record->payload_bytes > PSKV_MAX_PAYLOAD_BYTES ||
         zmq_msg_size(&frames[0]) != tag_offset(record) + pskv_seal_tag_bytes(&session->receiving))
         return false;
     if (record->carriage == SEPARATE)
         return count == 2 && zmq_msg_size(&frames[1]) == record->payload_bytes;
+    if (record->carriage == LENT)
+        return count == 1 && session->loans;
     return count == 1 && (record->carriage == JOINED || session->arena);
 }
 
@@ -186,13 +219,13 @@ static bool unseal(pskv_session *session, const prefix *record, zmq_msg_t *frame
     pskv_seal *seal = &session->receiving;
     uint8_t *first = zmq_msg_data(&frames[0]);
     const uint8_t *joined = first + PREFIX_BYTES + record->header_bytes;
-    size_t joined_bytes = record->carriage == JOINED ? record->payload_bytes : 0;
+    size_t size = joined_bytes(record);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
-    pskv_seal_pass(seal, copy + joined_bytes, first + PREFIX_BYTES, record->header_bytes);
-    if (!seals_payload(session, record))
-        memcpy(copy, joined, joined_bytes);
-    else if (record->carriage == JOINED)
-        pskv_seal_pass(seal, copy, joined, joined_bytes);
+    pskv_seal_pass(seal, copy + size, first + PREFIX_BYTES, record->header_bytes);
+    if (!seals_payload(session, record) && record->carriage != LENT)
+        memcpy(copy, joined, size);
+    else if (record->carriage != SEPARATE)
+        pskv_seal_pass(seal, copy, joined, size);
     else
         pskv_seal_pass(seal, zmq_msg_data(&frames[1]), zmq_msg_data(&frames[1]),
                        record->payload_bytes);
@@ -210,8 +243,12 @@ static pskv_buffer *find_payload(pskv_session *session, const prefix *record, zm
         return pskv_buffer_ref(copy);
     if (record->carriage == SEPARATE)
         return pskv_heap_adopt(&session->node->heap, &frames[1]);
-    pskv_buffer *run = pskv_arena_receive(session->arena, record->block, record->payload_bytes,
-                                          record->carriage == RETURNED);
+    const loan *terms = (const loan *)copy->data;
+    pskv_buffer *run =
+        record->carriage == LENT
+            ? pskv_loans_take(session->loans, terms->offset, terms->room, record->payload_bytes)
+            : pskv_arena_receive(session->arena, record->block, record->payload_bytes,
+                                 record->carriage == RETURNED);
     if (run)
         session->node->counters.shared_bytes += run->size;
     return run;

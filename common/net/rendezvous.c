@@ -89,19 +89,6 @@ static bool receive_token(int connection, const pskv_invitation *invitation, int
     return false;
 }
 
-bool pskv_rendezvous_collect(pskv_rendezvous *rendezvous, int *file)
-{
-    bool came = false;
-    for (int i = 0; rendezvous->socket.inode && !came && i <= BACKLOG; i++) {
-        int connection = accept4(rendezvous->socket.number, NULL, NULL, SOCK_CLOEXEC);
-        if (connection < 0)
-            break;
-        came = is_same_user(connection) && receive_token(connection, &rendezvous->invitation, file);
-        close(connection);
-    }
-    return came;
-}
-
 static bool send_token(int connection, const pskv_invitation *invitation, int file)
 {
     file_control control;
@@ -119,15 +106,45 @@ static bool send_token(int connection, const pskv_invitation *invitation, int fi
     return sendmsg(connection, &message, MSG_NOSIGNAL) == (ssize_t)token.iov_len;
 }
 
-bool pskv_rendezvous_visit(const pskv_invitation *invitation, int file)
+bool pskv_rendezvous_collect(pskv_rendezvous *rendezvous, int *file, int *gift)
+{
+    const pskv_invitation *invitation = &rendezvous->invitation;
+    bool came = false, given = false;
+    for (int i = 0; rendezvous->socket.inode && !came && i <= BACKLOG; i++) {
+        int connection =
+            accept4(rendezvous->socket.number, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        if (connection < 0)
+            break;
+        came = is_same_user(connection) && receive_token(connection, invitation, file);
+        given = came && *file >= 0 && *gift >= 0 && send_token(connection, invitation, *gift);
+        close(connection);
+    }
+    if (!given)
+        *gift = -1;
+    return came;
+}
+
+bool pskv_rendezvous_visit(const pskv_invitation *invitation, int file, pskv_rendezvous *visit)
 {
     int connection = new_socket();
     if (connection < 0)
         return false;
     struct sockaddr_un address;
     socklen_t size = address_of(invitation, &address);
-    bool handed = connect(connection, (struct sockaddr *)&address, size) == 0 &&
-                  is_same_user(connection) && send_token(connection, invitation, file);
-    close(connection);
-    return handed;
+    if (connect(connection, (struct sockaddr *)&address, size) != 0 || !is_same_user(connection) ||
+        !send_token(connection, invitation, file)) {
+        close(connection);
+        return false;
+    }
+    *visit = (pskv_rendezvous){pskv_descriptor_identify(connection), *invitation};
+    pskv_descriptor_register(&visit->socket);
+    return true;
+}
+
+int pskv_rendezvous_take_gift(pskv_rendezvous *visit)
+{
+    int gift = -1;
+    if (visit->socket.inode)
+        receive_token(visit->socket.number, &visit->invitation, &gift);
+    return gift;
 }

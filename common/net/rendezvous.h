@@ -1,4 +1,4 @@
-/* The proof that two peers are on one host, and the way a memfd gets from one to the other. The
+/* The proof that two peers are on one host, and the way memfds pass between them. The
  * host opens an abstract Unix socket and sends an invitation over the link; the guest comes there
  * with its token. Addresses prove nothing: a tunnel makes any peer look like 127.0.0.1. No call
  * here blocks. */
@@ -19,8 +19,12 @@ typedef struct pskv_rendezvous {
 /* On failure it stays closed, and its invitation leads nowhere. */
 void pskv_rendezvous_open(pskv_rendezvous *rendezvous);
 void pskv_rendezvous_close(pskv_rendezvous *rendezvous);
-/* Whether the guest has been. `*file` is then what it left, now the caller's, or -1. */
-bool pskv_rendezvous_collect(pskv_rendezvous *rendezvous, int *file);
+/* Whether the guest has been. `*file` is then what it left, now the caller's, or -1. A guest that
+ * left one is sent `*gift` in return, which is set to -1 unless that was done. */
+bool pskv_rendezvous_collect(pskv_rendezvous *rendezvous, int *file, int *gift);
 
-/* Whether the token was handed to a process of this user, with `file` unless that is -1. */
-bool pskv_rendezvous_visit(const pskv_invitation *invitation, int file);
+/* Whether the token was handed to a process of this user, with `file` unless that is -1. If so,
+ * close `visit` in the end. */
+bool pskv_rendezvous_visit(const pskv_invitation *invitation, int file, pskv_rendezvous *visit);
+/* What the host has sent in return, now the caller's; or -1. */
+int pskv_rendezvous_take_gift(pskv_rendezvous *visit);

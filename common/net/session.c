@@ -86,6 +86,9 @@ void pskv_session_end(pskv_session *session)
     session->padding = NULL;
     pskv_arena_close(session->arena);
     session->arena = NULL;
+    pskv_loans_close(session->loans);
+    session->loans = NULL;
+    session->lends = false;
     pskv_seal_clear(&session->sending);
     pskv_seal_clear(&session->receiving);
     pskv_rendezvous_close(&session->rendezvous);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/net/arena.h"
+#include "common/net/loans.h"
 #include "common/net/node.h"
 #include "common/net/rendezvous.h"
 #include "common/net/socket.h"
@@ -41,6 +42,8 @@ typedef struct pskv_session {
     pskv_rendezvous rendezvous;
     pskv_seal sending, receiving;
     pskv_arena *arena;
+    bool lends;        /* a dialler has passed its region */
+    pskv_loans *loans; /* a listener has got it */
     pskv_buffer *padding;
 } pskv_session;
 

@@ -59,6 +59,8 @@ enum {
     PSKV_PIECE_MORE = 1 << 10, /* a push of which this is not the last part */
     PSKV_PIECE_PEEK = 1 << 11, /* a pull that creates nothing */
     PSKV_PIECE_FULL = 1 << 12, /* answer: there was no room for some new rows, or for more state */
+    /* Answer: its bytes are left out, as they are in the room that the request lent. */
+    PSKV_PIECE_PLACED = 1 << 15,
 };
 
 /* Sent as it is, little-endian: a step can have many thousands. */

@@ -16,6 +16,10 @@ typedef struct pskv_message {
     STAILQ_ENTRY(pskv_message) link;
     uint64_t peer; /* where it goes, as the core that made it numbers its peers */
     pskv_slice header;
+    /* Its one part stays as it is until it is answered, so the receiver may read it in place, and
+     * may write an answer of that size to `room`, unless that is NULL. */
+    bool lendable;
+    uint8_t *room;
     size_t payload_bytes;
     size_t num_parts;
     pskv_slice parts[];

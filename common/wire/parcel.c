@@ -28,12 +28,17 @@ static uint16_t add_spec(pskv_parcel *parcel, const pskv_key_spec *spec)
     return (uint16_t)parcel->num_specs++;
 }
 
+static void make_way(pskv_parcel *parcel, size_t bytes)
+{
+    if (parcel->num_parts > 0 &&
+        (bytes >= LARGE_PIECE_BYTES || parcel->payload_bytes + bytes > FULL_PAYLOAD_BYTES))
+        pskv_parcel_flush(parcel);
+}
+
 void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
                      const pskv_optimizer *optimizer, const pskv_key_spec *spec)
 {
-    bool large = bytes.size >= LARGE_PIECE_BYTES;
-    if (parcel->num_parts > 0 && (large || parcel->payload_bytes + bytes.size > FULL_PAYLOAD_BYTES))
-        pskv_parcel_flush(parcel);
+    make_way(parcel, bytes.size);
     piece.bytes = (uint32_t)bytes.size;
     if (optimizer)
         piece.detail = add_optimizer(parcel, optimizer);
@@ -50,8 +55,17 @@ void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
         parcel->parts[parcel->num_parts++] = pskv_slice_ref(bytes);
         parcel->payload_bytes += bytes.size;
     }
-    if (large || parcel->num_pieces == PSKV_MAX_PIECES)
+    if (bytes.size >= LARGE_PIECE_BYTES || parcel->num_pieces == PSKV_MAX_PIECES)
         pskv_parcel_flush(parcel);
+}
+
+void pskv_parcel_lend(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
+                      const pskv_optimizer *optimizer, uint8_t *room)
+{
+    make_way(parcel, bytes.size);
+    parcel->lendable = true;
+    parcel->room = room;
+    pskv_parcel_add(parcel, piece, bytes, optimizer, NULL);
 }
 
 void pskv_parcel_flush(pskv_parcel *parcel)
@@ -72,6 +86,9 @@ void pskv_parcel_flush(pskv_parcel *parcel)
     pskv_message *message = pskv_data_encode(&data, parcel->peer, parcel->num_parts);
     for (size_t i = 0; i < parcel->num_parts; i++)
         pskv_message_add(message, parcel->parts[i]);
+    message->lendable = parcel->lendable && parcel->num_parts == 1;
+    message->room = message->lendable ? parcel->room : NULL;
+    parcel->lendable = false;
     STAILQ_INSERT_TAIL(parcel->outbox, message, link);
     parcel->num_pieces = parcel->num_parts = parcel->num_optimizers = parcel->num_specs = 0;
     parcel->payload_bytes = 0;

@@ -18,12 +18,17 @@ typedef struct pskv_parcel {
     size_t num_pieces, num_parts, num_optimizers, num_specs;
     size_t pieces_capacity, parts_capacity, optimizers_capacity, specs_capacity;
     size_t payload_bytes;
+    bool lendable; /* its latest part */
+    uint8_t *room;
 } pskv_parcel;
 
 /* Takes its own reference to `bytes`, and sets the piece's size. `optimizer` or `spec` may be
  * given, and sets its detail; a spec's name is borrowed until the parcel is flushed. */
 void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
                      const pskv_optimizer *optimizer, const pskv_key_spec *spec);
+/* The same for bytes, not empty, that are lendable (see pskv_message) if they travel alone. */
+void pskv_parcel_lend(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
+                      const pskv_optimizer *optimizer, uint8_t *room);
 /* Moves what has been added to the outbox. */
 void pskv_parcel_flush(pskv_parcel *parcel);
 /* Frees a parcel that has been flushed. */

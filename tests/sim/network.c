@@ -59,13 +59,13 @@ void sim_network_hang_up(sim_network *network, sim_link *link)
                                   .link = link, .session = link->session});
 }
 
-/* What a receiver gets never shares memory with the sender. */
+/* A copy shares no memory with the sender. */
 static pskv_message *copy_of(sim_network *network, const pskv_message *message)
 {
     pskv_buffer *header = pskv_buffer_copy(message->header.data, message->header.size);
     pskv_buffer *payload = pskv_buffer_small(message->payload_bytes);
     payload->transient = chance(network, 0.5);
-    payload->writable = true;
+    payload->room = payload->data;
     uint8_t *to = payload->data;
     for (size_t i = 0; i < message->num_parts; i++)
         to = mempcpy(to, message->parts[i].data, message->parts[i].size);
@@ -113,6 +113,16 @@ uint64_t sim_network_deadline(const sim_network *network)
     return network->num_events ? network->events[network->num_events - 1].at_us : PSKV_NEVER;
 }
 
+/* As within a host, the receiver gets the sender's own memory. */
+static void lend(const pskv_message *sent, pskv_message *copy)
+{
+    pskv_buffer *payload = copy->parts[0].owner;
+    payload->transient = false;
+    payload->lent = true;
+    payload->room = sent->room;
+    copy->parts[0].data = payload->data = (uint8_t *)sent->parts[0].data;
+}
+
 static bool arrives(sim_network *network, sim_event *event)
 {
     pskv_message *sent = event->message;
@@ -120,6 +130,8 @@ static bool arrives(sim_network *network, sim_event *event)
     bool arrived = session && (!event->session || event->session == session);
     event->session = session;
     event->message = arrived ? copy_of(network, sent) : NULL;
+    if (arrived && sent->lendable && chance(network, 0.5))
+        lend(sent, event->message);
     pskv_message_free(sent);
     return arrived;
 }

@@ -13,6 +13,7 @@ unit_tests = {
   'kernels': [common],
   'map': [common],
   'net': [net_rig],
+  'net_lending': [net_rig],
   'net_process': [net_rig],
   'net_security': [net_rig],
   'net_shared': [net_rig],
@@ -26,7 +27,7 @@ unit_tests = {
   'update': [server_core],
   'window': [worker_core],
   'wire': [common],
-  'workload': [cli_models],
+  'workload': [cli_models, worker_static],
 }
 foreach name, needs : unit_tests
   test(name, executable('test_' + name, 'test_' + name + '.c', link_with: unit_main,

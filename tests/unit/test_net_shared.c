@@ -114,15 +114,24 @@ static void only_the_token_opens_a_rendezvous(void)
     pskv_rendezvous_open(&rendezvous);
     pskv_invitation right = rendezvous.invitation, wrong = right;
     wrong.token[15] ^= 1;
-    int sent = pskv_arena_create_file(1), received = -1;
-    CU_ASSERT_FALSE(pskv_rendezvous_collect(&rendezvous, &received));
-    CU_ASSERT(pskv_rendezvous_visit(&wrong, sent));
-    CU_ASSERT_FALSE(pskv_rendezvous_collect(&rendezvous, &received));
-    CU_ASSERT(pskv_rendezvous_visit(&wrong, -1) && pskv_rendezvous_visit(&right, sent));
-    CU_ASSERT(pskv_rendezvous_collect(&rendezvous, &received));
+    pskv_rendezvous visits[3] = {0};
+    int sent = pskv_arena_create_file(1), received = -1, gift = sent;
+    CU_ASSERT_FALSE(pskv_rendezvous_collect(&rendezvous, &received, &gift));
+    CU_ASSERT(pskv_rendezvous_visit(&wrong, sent, &visits[0]));
+    gift = sent;
+    CU_ASSERT_FALSE(pskv_rendezvous_collect(&rendezvous, &received, &gift));
+    CU_ASSERT(gift == -1 && pskv_rendezvous_take_gift(&visits[0]) == -1);
+    CU_ASSERT(pskv_rendezvous_visit(&wrong, -1, &visits[1]));
+    CU_ASSERT(pskv_rendezvous_visit(&right, sent, &visits[2]));
+    gift = sent;
+    CU_ASSERT(pskv_rendezvous_collect(&rendezvous, &received, &gift) && gift == sent);
     CU_ASSERT(received >= 0 && (fcntl(received, F_GETFD) & FD_CLOEXEC));
+    CU_ASSERT_EQUAL(pskv_rendezvous_take_gift(&visits[1]), -1);
+    CU_ASSERT_EQUAL(close(pskv_rendezvous_take_gift(&visits[2])), 0);
+    for (size_t i = 0; i < PSKV_COUNT(visits); i++)
+        pskv_rendezvous_close(&visits[i]);
     pskv_rendezvous_close(&rendezvous);
-    CU_ASSERT_FALSE(pskv_rendezvous_visit(&right, sent));
+    CU_ASSERT_FALSE(pskv_rendezvous_visit(&right, sent, &visits[0]));
     close(received);
     close(sent);
 }

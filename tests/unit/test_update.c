@@ -386,14 +386,19 @@ static void echoes_hold_the_bits_of_a_plain_update(void)
         pskv_update_state states[2] = {0};
         CU_ASSERT(pskv_update_apply(&c.sum, c.total_weight, &o, &states[0], value, expected));
         pskv_buffer echoes[MAX_TERMS];
+        void *rooms[MAX_TERMS];
         for (size_t t = 0; t < c.sum.num_terms; t++) {
             echoes[t] = (pskv_buffer){.data = (uint8_t *)c.terms[t].data, .size = size};
+            rooms[t] = odd_new(size, &seed);
+            echoes[t].room = pskv_random_below(&seed, 2) ? rooms[t] : echoes[t].data;
             c.terms[t].echo = pskv_random_below(&seed, 2) ? &echoes[t] : NULL;
         }
         CU_ASSERT(pskv_update_apply(&c.sum, c.total_weight, &o, &states[1], value, value));
         CU_ASSERT(memcmp(value, expected, size) == 0);
-        for (size_t t = 0; t < c.sum.num_terms; t++)
-            CU_ASSERT(!c.terms[t].echo || memcmp(c.terms[t].data, expected, size) == 0);
+        for (size_t t = 0; t < c.sum.num_terms; t++) {
+            CU_ASSERT(!c.terms[t].echo || memcmp(echoes[t].room, expected, size) == 0);
+            odd_free(rooms[t]);
+        }
         pskv_update_state_clear(&states[0]);
         pskv_update_state_clear(&states[1]);
         odd_free(value);

@@ -25,7 +25,7 @@ typedef struct bench {
     int kind;                                   /* a pskv_workload_kind, or SPARSE */
     int64_t steps, keys, key_bytes, table_rows; /* 0 unless given */
     pskv_compression compression;
-    bool json;
+    bool json, in_place;
     pskv_workload workload; /* for SPARSE, only what describes it */
     pskv_row_workload rows;
     uint64_t next_step;
@@ -74,6 +74,10 @@ static const pskv_option flags[] = {
      .fallback = "none",
      .help = "How the values of dense keys travel",
      .choices = PSKV_COMPRESSION_NAMES},
+    {.flag = "in-place",
+     .type = PSKV_OPTION_SWITCH,
+     .offset = offsetof(bench, in_place),
+     .help = "Keep dense keys in memory from pskv_alloc, for servers on this host to sum in place"},
     {.flag = "json",
      .type = PSKV_OPTION_SWITCH,
      .offset = offsetof(bench, json),
@@ -142,6 +146,8 @@ static pskv_status prepare(pskv_store *store, bench *b, pskv_error *error)
                                .coarse = b->compression};
     pskv_status status =
         pskv_workload_create((pskv_workload_kind)b->kind, size, b->rank, &b->workload, error);
+    if (status == PSKV_OK && b->in_place)
+        status = pskv_workload_share(&b->workload, store, error);
     return status == PSKV_OK ? init_keys(store, b, error) : status;
 }
 
@@ -251,6 +257,8 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
     if ((b.keys || b.key_bytes) && (b.kind == SPARSE || b.kind == PSKV_WORKLOAD_RESNET50))
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "--keys and --key-bytes are for big, small and tiny");
+    if (b.in_place && b.kind == SPARSE)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "--in-place is for dense workloads");
     if (b.table_rows && b.kind != SPARSE)
         return pskv_fail(error, PSKV_ERR_CONFIG, "--rows is for --workload sparse");
     if (b.compression && b.kind == SPARSE)

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/error.h"
 #include "common/memory.h"
@@ -146,11 +147,40 @@ pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size siz
     return PSKV_OK;
 }
 
+static void free_buffers(const pskv_workload *workload)
+{
+    if (workload->shared) {
+        pskv_dealloc(workload->sums);
+        return;
+    }
+    free(workload->sums);
+    free(workload->values);
+}
+
+pskv_status pskv_workload_share(pskv_workload *workload, pskv_store *store, pskv_error *error)
+{
+    uint64_t length = end_of(&workload->keys[workload->num_keys - 1]);
+    uint64_t with_slide = length + slide(SLIDE_STEPS - 1);
+    void *block;
+    pskv_status status = pskv_alloc(store, (length + with_slide) * sizeof(float), &block, error);
+    if (status != PSKV_OK)
+        return status;
+    float *sums = memcpy(block, workload->sums, length * sizeof(float));
+    float *values = memcpy(sums + length, workload->values, with_slide * sizeof(float));
+    free_buffers(workload);
+    workload->sums = sums;
+    workload->values = values;
+    workload->shared = true;
+    for (size_t i = 0; i < workload->num_keys; i++)
+        workload->items[i].out = sums + workload->keys[i].start;
+    pskv_workload_select(workload, 0);
+    return PSKV_OK;
+}
+
 void pskv_workload_free(pskv_workload *workload)
 {
     free(workload->items);
-    free(workload->sums);
-    free(workload->values);
+    free_buffers(workload);
     free(workload->keys);
 }
 

@@ -36,12 +36,15 @@ typedef struct pskv_workload {
     uint64_t bytes; /* of all keys */
     bool coarse;
     float *values, *sums;
+    bool shared;      /* those two are one block from pskv_alloc */
     pskv_item *items; /* one for each key */
 } pskv_workload;
 
 /* Free it whether or not this succeeds. */
 pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size size, uint32_t rank,
                                  pskv_workload *workload, pskv_error *error);
+/* Moves `values` and `sums` into memory from pskv_alloc. */
+pskv_status pskv_workload_share(pskv_workload *workload, pskv_store *store, pskv_error *error);
 void pskv_workload_free(pskv_workload *workload);
 
 /* Points `items` at the values of a step. They differ by step, place and rank, yet nothing is

@@ -261,6 +261,14 @@ PSKV_API pskv_status pskv_wait(pskv_store *store, pskv_ticket ticket, int64_t ti
 /* pskv_wait with a timeout of 0. */
 PSKV_API pskv_status pskv_test(pskv_store *store, pskv_ticket ticket, pskv_error *error);
 
+/* Uninitialised memory for values and results, aligned to a page. Servers on this host read and
+ * write it in place, where they would otherwise get a copy. It may outlive the store. A forked
+ * child may share it with its parent, rather than have a copy. */
+PSKV_API pskv_status pskv_alloc(pskv_store *store, uint64_t bytes, void **memory,
+                                pskv_error *error);
+/* Frees such memory, which no request may be borrowing. Does nothing for NULL. */
+PSKV_API void pskv_dealloc(void *memory);
+
 /* ---- Tables: keys whose rows have 64-bit ids, and appear on first use ---- */
 
 /* A new row's value depends only on the seed, the table's name and the row's id. */

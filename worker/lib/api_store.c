@@ -54,6 +54,7 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
     store->num_servers = (uint32_t)settings->num_servers;
     store->options = *options;
     store->options.settings = NULL;
+    store->region = pskv_region_new(!local && !settings->tcp_only);
     pthread_mutex_init(&store->stop_lock, NULL);
     pthread_mutex_init(&store->lock, NULL);
     pthread_cond_init(&store->changed, NULL);
@@ -159,6 +160,7 @@ void pskv_free(pskv_store *store)
     pskv_abort(store, "its store was freed without being closed");
     pskv_tickets_clear(store);
     pskv_client_free(store->client);
+    pskv_region_close(store->region);
     pthread_cond_destroy(&store->changed);
     pthread_mutex_destroy(&store->lock);
     pthread_mutex_destroy(&store->stop_lock);

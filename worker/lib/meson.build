@@ -19,6 +19,7 @@ worker_core_sources = files(
 worker_api_sources = files(
   'api_collective.c',
   'api_keys.c',
+  'api_memory.c',
   'api_store.c',
   'api_tables.c',
   'api_transfer.c',

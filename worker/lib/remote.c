@@ -55,6 +55,9 @@ static void unpark(remote *self)
 static void kick(pskv_store *store, pskv_client_news news)
 {
     remote *self = store->driver_state;
+    /* Before any caller has its buffers back, which a server may not be done with. */
+    if (pskv_client_member(store->client)->outcome.status != PSKV_OK)
+        pskv_region_recall(store->region);
     bool has_work = news.data || has_ended(store);
     if (has_work && self->parked && !self->lent)
         unpark(self);
@@ -191,6 +194,7 @@ static void exchange(pskv_store *store, remote *self, uint64_t deadline_us)
 /* It looks up now and then, to see whether a connection has been lost. */
 static void park(pskv_store *store, remote *self)
 {
+    pskv_region_settle(store->region);
     self->parked = true;
     pskv_store_notify(store);
     for (bool due = false; self->lent || (self->parked && !due); due = true)
@@ -223,7 +227,9 @@ static bool carry(pskv_store *store, const pskv_call *call, uint64_t deadline_us
         exchange(store, self, deadline_us);
     while (!pskv_call_is_over(call) && !has_ended(store) && pskv_clock_us() < deadline_us);
     self->lent = false;
-    if (!pskv_client_is_idle(store->client))
+    if (pskv_client_is_idle(store->client))
+        pskv_region_settle(store->region);
+    else
         unpark(self);
     pskv_store_notify(store);
     return true;
@@ -266,6 +272,7 @@ pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, 
     store->driver_state = self;
     store->driven = true;
     pskv_net_config config = pskv_settings_data_net(settings);
+    config.region = store->region;
     if (pskv_net_create(&config, &self->data.net, error) != PSKV_OK ||
         pskv_tether_dial(settings, &self->control.net, error) != PSKV_OK ||
         start_lane(store, &self->data, "pskv-data", carry_data, error) != PSKV_OK)

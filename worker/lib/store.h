@@ -6,6 +6,7 @@
 
 #include "common/clock.h"
 #include "common/map.h"
+#include "common/net/region.h"
 #include "worker/lib/core/client.h"
 
 /* Carries the core's messages, to other processes or within this one. */
@@ -29,6 +30,7 @@ struct pskv_store {
     pid_t process;
     uint32_t rank, num_workers, num_servers;
     pskv_options options;
+    pskv_region *region;
 
     pthread_mutex_t stop_lock; /* taken before `lock`, and guards the next two */
     const pskv_driver *driver;

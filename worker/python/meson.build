@@ -1,6 +1,7 @@
 python.extension_module('_core',
   'extension/arguments.c',
   'extension/batch.c',
+  'extension/block.c',
   'extension/call.c',
   'extension/dlpack.c',
   'extension/exit.c',

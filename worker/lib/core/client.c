@@ -13,6 +13,7 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
     client->config = *config;
     client->kernels = settings->kernels;
     client->check_finite = settings->check_finite;
+    client->lends = true;
     client->now_us = now_us;
     client->num_links = (uint32_t)settings->num_servers;
     client->links = pskv_memory_new(client->num_links, sizeof *client->links);

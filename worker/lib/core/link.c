@@ -63,7 +63,25 @@ static bool is_last_part(const pskv_op *op, uint32_t chunk)
     return !op->plan || pskv_plan_part(op, chunk).is_last;
 }
 
-static void send_piece(pskv_link *link, const pskv_op *op, uint32_t chunk)
+/* Whether the caller leaves the values alone until the answer, and the partition keeps none. */
+static bool may_lend(const pskv_client *client, const pskv_op *op)
+{
+    return client->lends && (op->flags & PSKV_PIECE_PUSH) && !op->plan && !op->codes &&
+           !op->call->hasty;
+}
+
+/* A partition reads and writes block by block, so `out` must not be the values shifted. */
+static uint8_t *room_for_answer(const pskv_op *op, uint32_t chunk)
+{
+    uintptr_t from = (uintptr_t)op->value, to = (uintptr_t)op->out;
+    if (!(op->flags & PSKV_PIECE_PULL) ||
+        (from != to && from < to + op->bytes && to < from + op->bytes))
+        return NULL;
+    return (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, chunk);
+}
+
+static void send_piece(const pskv_client *client, pskv_link *link, const pskv_op *op,
+                       uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
     bool push = op->flags & PSKV_PIECE_PUSH;
@@ -81,8 +99,12 @@ static void send_piece(pskv_link *link, const pskv_op *op, uint32_t chunk)
         piece.flags |= PSKV_PIECE_AGAIN;
     else
         bytes = request_bytes(op, chunk);
-    pskv_parcel_add(&link->requests, piece, bytes, pskv_optimizer_in(op->optimizer),
-                    op->flags & PSKV_PIECE_INIT ? spec : NULL);
+    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
+    if (bytes.size > 0 && may_lend(client, op))
+        pskv_parcel_lend(&link->requests, piece, bytes, optimizer, room_for_answer(op, chunk));
+    else
+        pskv_parcel_add(&link->requests, piece, bytes, optimizer,
+                        op->flags & PSKV_PIECE_INIT ? spec : NULL);
 }
 
 static void fill_window(const pskv_client *client, pskv_link *link)
@@ -95,7 +117,7 @@ static void fill_window(const pskv_client *client, pskv_link *link)
         pskv_window_send(&link->window, window_cost(op, run->chunk), client->now_us);
         pskv_account_request(client, link, op);
         link->num_sent++;
-        send_piece(link, op, run->chunk);
+        send_piece(client, link, op, run->chunk);
         run->chunk += client->num_links;
         if (run->chunk >= op->num_chunks || run->alone)
             pskv_runs_pop(&link->runs);
@@ -126,7 +148,7 @@ void pskv_link_resend(pskv_client *client, uint32_t partition)
         uint32_t chunk = pskv_key_first_chunk(&key->spec, partition, client->num_links);
         for (; chunk < op->num_chunks; chunk += client->num_links)
             if (op->chunks[chunk] == PSKV_CHUNK_SENT || op->chunks[chunk] == PSKV_CHUNK_PARKED)
-                send_piece(link, op, chunk);
+                send_piece(client, link, op, chunk);
     }
     pskv_parcel_flush(&link->requests);
     if (link->sit_out)
@@ -191,7 +213,6 @@ static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
     else if (answer->flags & PSKV_PIECE_FULL)
         op->setback = (pskv_setback){PSKV_ERR_FULL, link->route.partition};
     client->progress++;
-    client->stats.pulled_bytes += answer->bytes;
     if (op->flags & PSKV_PIECE_PUSH)
         client->stats.pushed_bytes += request_bytes(op, answer->chunk).size;
 }
@@ -199,8 +220,11 @@ static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
 static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const pskv_piece *answer,
                         const uint8_t *bytes)
 {
-    if (answer->bytes != (op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0))
+    size_t pulled_bytes = op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0;
+    bool placed = (answer->flags & PSKV_PIECE_PLACED) && may_lend(client, op);
+    if (answer->bytes != (placed ? 0 : pulled_bytes))
         return false;
+    client->stats.pulled_bytes += pulled_bytes;
     note_answer(client, link, op, answer);
     link->num_parked--;
     if (op->plan && !pskv_plan_take_answer(op, answer->chunk, bytes)) {

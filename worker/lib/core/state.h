@@ -157,6 +157,7 @@ struct pskv_client {
     pskv_client_config config;
     const pskv_kernels *kernels;
     bool check_finite;
+    bool lends; /* callers' memory, to be summed in place */
     size_t copied_bytes;
     uint64_t now_us, progress, next_order, next_query;
     pskv_client_news news;

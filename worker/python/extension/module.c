@@ -1,4 +1,5 @@
 /* pskv._core: pskv.h for the package's Python code. pskv/_core.pyi describes it. */
+#include "block.h"
 #include "dlpack.h"
 #include "exit.h"
 #include "reader.h"
@@ -51,6 +52,7 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &pskv_py_store_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_request_type) < 0 ||
+                   PyModule_AddType(module, &pskv_py_block_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_reader_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_tensor_type) < 0 ||
                    PyModule_AddStringConstant(module, "VERSION", PSKV_VERSION) < 0 ||

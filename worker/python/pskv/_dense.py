@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
-from . import _arguments, _keys, _optimizers, _tensors
+import numpy as np
+import numpy.typing as npt
+
+from . import _arguments, _core, _keys, _optimizers, _tensors
 from ._arguments import Key, Keys
 from ._arrays import Layout, Out, Tensor
+from ._errors import ArgumentError
 from ._keys import ABSENT, Call, KeyCalls
 from ._optimizers import Optimizer
 from ._tensors import Array
@@ -49,6 +55,21 @@ class DenseCalls(KeyCalls):
             not saved,
             *_keys.encode_compression(compression, threshold),
         )
+
+    def empty(self, shape: int | Sequence[int], dtype: npt.DTypeLike = "float32") -> Array:
+        """An uninitialised array that servers on this host read and write in place, without copies.
+
+        It is for buffers that are used again and again, and may outlive the store.
+        """
+        try:
+            kind = np.dtype(dtype)
+            sizes = [operator.index(size) for size in np.atleast_1d(np.array(shape, object))]
+        except TypeError as error:
+            raise ArgumentError(f"empty needs a shape and a dtype: {error}") from None
+        if kind.hasobject or min(sizes, default=0) < 0:
+            raise ArgumentError(f"cannot make an array of {kind} in shape {tuple(sizes)}")
+        size = min(math.prod(sizes) * kind.itemsize, 2**63)
+        return np.ndarray(sizes, kind, _core.Block(self._core, size))
 
     def push(
         self,
