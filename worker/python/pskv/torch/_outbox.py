@@ -10,7 +10,7 @@ from torch import Tensor
 from .._errors import NonFiniteError
 from .._store import Store
 from .._ticket import Ticket
-from ._staging import Staged, as_real, empty_host
+from ._staging import Staged, empty_host, for_store
 
 # A smaller tensor waits for company, as a call costs more than sending it.
 _CALL_BYTES = 256 << 10
@@ -77,8 +77,8 @@ class Outbox:
         self._answers.update(zip(keys, outs))
         ticket = self._kv.pushpull_async(
             keys,
-            list(map(as_real, values)),
-            list(map(as_real, outs)),
+            list(map(for_store, values)),
+            list(map(for_store, outs)),
             weight=items[0].weight,
             priority=max(item.priority for item in items),
         )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._store import Store
+from .._tensors import Array
 
 
 class Arrival(Protocol):
@@ -86,6 +87,11 @@ def placed_like(like: Tensor, host: Tensor) -> Tensor:
 def as_real(tensor: Tensor) -> Tensor:
     """Keys hold no complex numbers, but their parts average alike."""
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def for_store(host: Tensor) -> Tensor | Array:
+    """The same memory. The store takes a NumPy array several times faster than a tensor."""
+    return host if host.dtype == torch.bfloat16 else as_real(host).numpy()
 
 
 def pull_into(kv: Store, keys: Sequence[str], targets: Sequence[Tensor]) -> None:
