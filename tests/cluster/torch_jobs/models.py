@@ -42,6 +42,18 @@ def check_gradients_leave_during_backward_front_first(kv):
             assert first["0.weight"] > first["1.weight"] > first["2.weight"]
 
 
+def check_buffers_are_reused_unless_the_program_keeps_a_gradient(kv):
+    model, optimizer = wrapped(kv, wide)
+    with mock.patch.object(kv, "empty", wraps=kv.empty) as empty:
+        checks.train(kv, model, optimizer, range(5))
+        assert empty.call_count == 2
+        kept = model[1].weight.grad.t()[:9]
+        expected = kept.clone()
+        checks.train(kv, model, optimizer, range(5))
+        assert empty.call_count == 3
+    assert torch.equal(kept, expected)
+
+
 def check_groups_with_rates_of_their_own(kv):
     def grouped(model):
         groups = [{"params": model[0].parameters(), "lr": 0.01, "betas": (0.5, 0.9)}]
@@ -68,8 +80,8 @@ def check_accumulation(kv):
         optimizer.step()
 
     for mode in MODES:
-        compare(kv, take_step=accumulate, **mode)
-    compare(kv, take_step=functools.partial(accumulate, pause=False))
+        compare(kv, wide, take_step=accumulate, **mode)
+    compare(kv, wide, take_step=functools.partial(accumulate, pause=False))
 
 
 def check_clipping_by_the_global_norm(kv):

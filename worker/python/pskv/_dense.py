@@ -69,7 +69,8 @@ class DenseCalls(KeyCalls):
         if kind.hasobject or min(sizes, default=0) < 0:
             raise ArgumentError(f"cannot make an array of {kind} in shape {tuple(sizes)}")
         size = min(math.prod(sizes) * kind.itemsize, 2**63)
-        return np.ndarray(sizes, kind, _core.Block(self._core, size))
+        block: Any = _core.Block(self._core, size)
+        return np.ndarray(sizes, kind, block)
 
     def push(
         self,

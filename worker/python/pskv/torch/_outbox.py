@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
+import weakref
+from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._errors import NonFiniteError
 from .._store import Store
+from .._tensors import Array
 from .._ticket import Ticket
 from ._staging import Staged, empty_host, for_store
 
 # A smaller tensor waits for company, as a call costs more than sending it.
 _CALL_BYTES = 256 << 10
+# From this size, a server on the same host gains by working in the store's own memory.
+_IN_PLACE_BYTES = 128 << 10
 
 
 class _Item(NamedTuple):
@@ -28,6 +33,7 @@ class Outbox:
 
     def __init__(self, kv: Store) -> None:
         self._kv = kv
+        self._spare: defaultdict[str, list[Array]] = defaultdict(list)
         self._copying: deque[_Item] = deque()
         self._ready: list[_Item] = []
         self._ready_bytes = 0
@@ -71,9 +77,8 @@ class Outbox:
         items, self._ready, self._ready_bytes = self._ready, [], 0
         if not items:
             return
-        keys, values = [item.key for item in items], [item.staged.host() for item in items]
-        # A gradient may share its memory with others that backward has yet to read.
-        outs = [v if item.staged.is_copy else empty_host(v) for item, v in zip(items, values)]
+        keys = [item.key for item in items]
+        values, outs = zip(*map(self._buffers, items))
         self._answers.update(zip(keys, outs))
         ticket = self._kv.pushpull_async(
             keys,
@@ -83,3 +88,19 @@ class Outbox:
             priority=max(item.priority for item in items),
         )
         self._tickets.append(ticket)
+
+    def _buffers(self, item: _Item) -> tuple[Tensor, Tensor]:
+        """The value to push, and the place for the answer."""
+        host = item.staged.host()
+        if item.staged.is_copy:
+            return host, host
+        # A gradient may share its memory with others that backward has yet to read.
+        if host.nbytes < _IN_PLACE_BYTES:
+            return host, empty_host(host)
+        spare = self._spare[item.key]
+        memory = spare.pop() if spare else self._kv.empty(host.nbytes, "uint8")
+        # It is used again only once no tensor refers to it, as the program may keep a gradient.
+        lease = memory[:]
+        weakref.finalize(lease, spare.append, memory).atexit = False
+        buffer = torch.from_numpy(lease).view(host.dtype).view(host.shape).copy_(host)
+        return buffer, buffer
