@@ -1,3 +1,4 @@
 subdir('unit')
 subdir('sim')
 subdir('bench')
+subdir('fuzz')

@@ -189,3 +189,19 @@ def test_the_short_form_for_slurm_over_three_nodes(rig):
     words = ["pskv-launch", "-n", 3, "--launcher", "slurm", "--engine-option=--nodes=3"]
     assert run(rig, words, add_ranks, env, host="beta").finish(quiet=False) == [6, 6, 6]
     assert_short_form_works(rig, words, env)
+
+
+def test_scancel_lets_the_trainer_save(rig):
+    ckpt = rig.folder / "ckpt"
+    flags = ["--epochs", 10**6, "--checkpoint", ckpt, "--checkpoint-every", 10**9]
+    words = ["sbatch", "--parsable", "--ntasks=3", TEMPLATES / "job.sbatch"]
+    env = start_slurm(rig, ["alpha"])
+    job = run(rig, words, [*TRAIN, *flags], env)
+    job.finish()
+    number = job["engine"].stdout.strip()
+    log = job.folder / f"pskv-{number}.log"
+    wait_until(lambda: log.exists() and "examples/s" in log.read_text(), "an epoch")
+    scancel = [f"SLURM_CONF={env['SLURM_CONF']}", "scancel", number]
+    subprocess.run(rig["alpha"].command(scancel), check=True)
+    wait_until(lambda: any(ckpt.glob("checkpoint-*")), "the checkpoint")
+    rig.assert_idle()

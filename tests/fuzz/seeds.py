@@ -1,0 +1,65 @@
+"""Usage: seeds.py FOLDER. Writes each target's first inputs to FOLDER/TARGET."""
+
+import gzip
+import json
+import struct
+import sys
+from pathlib import Path
+
+SAMPLE = Path(__file__).parents[1] / "cluster/checkpoint-format-1"
+BREAK = b"\n--\n"
+
+
+def checkpoint():
+    sections = [json.dumps(json.loads((SAMPLE / "manifest.json").read_text())).encode()]
+    for name in "part-0", "part-1", "workers":
+        content = (SAMPLE / f"{name}.safetensors").read_bytes()
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        header.pop("__metadata__", None)
+        sections.append(json.dumps(header).encode())
+    yield BREAK.join(sections)
+
+
+def record(payload, flag=0):
+    return struct.pack("<II", 0xCED7230A, flag << 29 | len(payload)) + payload
+
+
+def reader():
+    table = 'label,x,"y ""z"""\n1,2.5,3\n0,-1e3,\n# note\n1,"4",NaN\n0,7,8\n'
+    first = record(struct.pack("<IfQQ", 0, 1, 7, 0) + b"data")
+    records = first + record(struct.pack("<IfQQ2f", 2, 0, 8, 0, 1, 2), 1) + record(b"rest", 3)
+    images = struct.pack(">IIII", 0x803, 3, 1, 2) + bytes(range(6))
+    files = [
+        (1, b"one\r\ntwo\rthree\n\nfour"),
+        (2, b"+1:0.5 qid:3 1:2.5 18446744073709551615:1 # note\n-1 4 5\n0\n1 2:1e-3\n"),
+        (3, table.encode()),
+        (3, table.replace("\n", "\r\n").encode("utf-16")),
+        (3, b'\xef\xbb\xbfsep=;\nTitle\n\nx;city;y\n1,5;Rome;1\n2,5;"New\nYork";0\n'),
+        (3, b"1\t2\tred\n0\t3\tblue\n"),
+        (4, records),
+        (4, records + BREAK + b"0\t0\n1\t%d\n" % len(first)),
+        (5, images + BREAK + struct.pack(">II", 0x801, 3) + b"\0\1\2"),
+    ]
+    for kind, content in files:
+        yield bytes([kind, 0, 2]) + content
+        yield bytes([kind, 0x42, 14]) + content
+        yield bytes([0, 0, 1]) + content
+        yield bytes([kind, 0, 5]) + gzip.compress(content, mtime=0)
+
+
+def cores():
+    yield from (bytes([choices]) + bytes(10) for choices in range(4))
+
+
+def wire():
+    for decoder in range(4):
+        for kind in range(32):
+            yield bytes([decoder, 0, kind, 1, 1, 1, 0])
+
+
+if __name__ == "__main__":
+    for target in checkpoint, cores, reader, wire:
+        folder = Path(sys.argv[1], target.__name__)
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(target()):
+            (folder / f"seed-{number}").write_bytes(seed)
