@@ -74,11 +74,14 @@ def _launch(argv: list[str]) -> int:
     if options.dry_run:
         return _show(job.describe(options.command))
     _allow_descriptors(64 + 5 * (len(job.workers) + len(job.servers)))
-    return _supervise(
-        Console(not options.no_prefix, options.log_dir),
-        plan.patience_s(job.variables),
-        lambda fleet, console: Startup(options, job, fleet, console).run(),
-    )
+
+    def run(fleet: Fleet, console: Console) -> None:
+        if from_engine:
+            engine.prepare_task(options, environment, console)
+        Startup(options, job, fleet, console).run()
+
+    console = Console(not options.no_prefix, options.log_dir)
+    return _supervise(console, plan.patience_s(job.variables), run)
 
 
 def main(argv: list[str] | None = None) -> int:

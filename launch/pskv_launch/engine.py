@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -16,12 +19,13 @@ from .errors import NOT_FOUND, USAGE, LaunchError
 from .fleet import LOCAL_AGENT, Fleet
 from .job import Job
 from .options import Options
-from .outcome import ENGINE, Process
+from .outcome import ENGINE, STEP_NOTE, Process
 from .plan import add_fresh_identity, job_variables
 
 # A task is given the user's words as one encoded word, as mpirun would take a ":" for its own.
 TASK_FLAG = "--task"
 _VERSION_LIMIT_S = 30
+_SCANCEL_LIMIT_S = 5
 
 
 def encode(argv: list[str]) -> str:
@@ -38,6 +42,7 @@ def _own_command() -> list[str]:
     return [sys.executable, os.path.abspath(sys.argv[0])]
 
 
+@functools.cache
 def _is_open_mpi() -> bool:
     try:
         result = subprocess.run(
@@ -97,6 +102,30 @@ def command(
     return [*words, *options.engine_option, *_own_command(), TASK_FLAG, encode(argv)], variables
 
 
+def prepare_task(options: Options, environment: Mapping[str, str], console: Console) -> None:
+    """The task's side of `_signal_tasks`."""
+    if options.launcher == "mpi":
+        signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
+    elif environment.get("SLURM_PROCID") == "0":
+        step = [environment.get(f"SLURM_{name}_ID", "") for name in ("JOB", "STEP")]
+        console.note(STEP_NOTE + ".".join(step))
+
+
+def _signal_tasks(process: Process) -> int:
+    """Returns the signal that the engine itself should get, or 0.
+
+    After a SIGTERM srun kills its tasks at once, and mpirun in a second: no time to save.
+    """
+    if process.title == "mpirun":
+        return signal.SIGUSR1 if _is_open_mpi() else signal.SIGTERM
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if process.slurm_step:
+            words = ["scancel", "--signal=TERM", process.slurm_step]
+            subprocess.run(words, capture_output=True, timeout=_SCANCEL_LIMIT_S, check=True)
+            return 0
+    return signal.SIGTERM
+
+
 def run(
     argv: list[str], variables: dict[str, str], limit_s: float, fleet: Fleet, console: Console
 ) -> None:
@@ -107,6 +136,7 @@ def run(
     fleet.replies([link])
     process = Process(ENGINE, None, link.host, argv[0])
     job = Job(fleet, console, {process: link})
+    job.signal_for_engine = _signal_tasks
     job.start(process, argv, variables)
     job.wait_for_processes()
     job.conclude(limit_s)

@@ -27,6 +27,7 @@ class Job:
     def __init__(self, fleet: Fleet, console: Console, placed: Mapping[Process, Link]) -> None:
         self.outcome = Outcome(list(placed))
         self.port: int | None = None
+        self.signal_for_engine: Callable[[Process], int] = lambda _: signal.SIGTERM
         self._fleet = fleet
         self._console = console
         self._links = placed
@@ -185,9 +186,9 @@ class Job:
         """Lets the workers act on the signal while the servers and the scheduler still serve."""
         guests = {p for p in self._running if p.role not in (SERVER, SCHEDULER) and not p.frozen}
         for process in guests:
-            # srun takes a SIGINT as a request for status.
             as_is = number == signal.SIGINT and process.role == WORKER
-            self._signal(process, number if as_is else signal.SIGTERM)
+            other = self.signal_for_engine(process) if process.role == ENGINE else signal.SIGTERM
+            self._signal(process, number if as_is else other)
 
         def done() -> bool:
             # Other tasks' workers may still need this task's services, which end with the job.

@@ -14,7 +14,8 @@ from . import __version__, hosts
 from .errors import USAGE, LaunchError
 
 _MAX_PORT = 65535
-_MAX_PROCESSES = 65536
+_MAX_WORKERS = 16384
+MAX_SERVERS = 1024
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 
 # The options that only some launchers take.
@@ -71,8 +72,12 @@ def _bounded(text: str, what: str, high: int) -> int:
     return int(text)
 
 
-def _count(text: str) -> int:
-    return _bounded(text, "a number", _MAX_PROCESSES)
+def _workers(text: str) -> int:
+    return _bounded(text, "a number", _MAX_WORKERS)
+
+
+def _servers(text: str) -> int:
+    return _bounded(text, "a number", MAX_SERVERS)
 
 
 def _port(text: str) -> int:
@@ -112,8 +117,8 @@ def _seconds(text: str) -> float:
 
 def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the job").add_argument
-    add("-n", "--num-workers", type=_count, metavar="N", help="how many workers run the command")
-    add("-s", "--num-servers", type=_count, metavar="N", help="how many servers (default: -n)")
+    add("-n", "--num-workers", type=_workers, metavar="N", help="how many workers run the command")
+    add("-s", "--num-servers", type=_servers, metavar="N", help="how many servers (default: -n)")
     add(
         "--launcher",
         choices=("local", "ssh", "env", "slurm", "mpi"),

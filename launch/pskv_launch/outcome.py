@@ -16,9 +16,12 @@ SCHEDULER = "scheduler"
 # Not nodes, but supervised like them: srun or mpirun, and rsync.
 ENGINE = "engine"
 COPIER = "copier"
+# How the first task tells the launcher that ran srun what to signal.
+STEP_NOTE = "this is Slurm's step "
 
 _TAIL_BYTES = 2048
 _TASK_FAILURE = re.compile(rb"(?m)^pskv-launch: (?!stopped by |note: )(.*)\n")
+_STEP = re.compile(rb"pskv-launch: note: %b(\d+\.\d+)\n" % STEP_NOTE.encode())
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -34,6 +37,7 @@ class Process:
     closed: bool = False
     errors_tail: bytes = b""
     task_failure: str = ""  # of an engine: the first that one of its tasks reported
+    slurm_step: str = ""  # of srun
 
     @property
     def name(self) -> str:
@@ -47,6 +51,8 @@ class Process:
         self.errors_tail = text[-_TAIL_BYTES:]
         if self.role == ENGINE and not self.task_failure and (match := _TASK_FAILURE.search(text)):
             self.task_failure = os.fsdecode(match[1])
+        if self.role == ENGINE and not self.slurm_step and (match := _STEP.search(text)):
+            self.slurm_step = match[1].decode()
 
     def last_error_line(self) -> str:
         lines = _ESCAPES.sub("", os.fsdecode(self.errors_tail)).strip().splitlines()

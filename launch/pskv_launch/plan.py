@@ -15,7 +15,7 @@ from typing import Optional
 from . import hosts
 from .errors import USAGE, LaunchError
 from .hosts import Host
-from .options import Options
+from .options import MAX_SERVERS, Options
 from .outcome import SCHEDULER, SERVER, WORKER
 
 # None is this machine, without ssh.
@@ -169,7 +169,7 @@ def patience_s(variables: Mapping[str, str]) -> float:
 def whole_job(options: Options, environment: Mapping[str, str]) -> Plan:
     """The plan of the local and ssh launchers."""
     assert options.num_workers
-    num_servers = options.num_servers or options.num_workers
+    num_servers = options.num_servers or min(options.num_workers, MAX_SERVERS)
     workers: list[Place] = [None] * options.num_workers
     servers: list[Place] = [None] * num_servers
     scheduler_places: list[Place] = [None]

@@ -12,7 +12,7 @@ from typing import Callable
 
 from . import hosts
 from .errors import USAGE, LaunchError
-from .options import Options
+from .options import MAX_SERVERS, Options
 from .plan import LOOPBACK, Plan, job_variables
 
 # Below the kernel's ephemeral ports, torchrun's defaults and Kubernetes' node ports.
@@ -171,7 +171,7 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
             USAGE,
         )
     size = _size(task, options)
-    num_servers = options.num_servers or size
+    num_servers = options.num_servers or min(size, MAX_SERVERS)
     variables = job_variables(options, environment)
     if not variables.get("PSKV_SECRET") and variables.get("PSKV_SECURITY") != "none":
         raise LaunchError(_NO_SECRET, USAGE)

@@ -5,6 +5,7 @@ import re
 import secrets
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -191,17 +192,29 @@ def test_the_short_form_for_slurm_over_three_nodes(rig):
     assert_short_form_works(rig, words, env)
 
 
-def test_scancel_lets_the_trainer_save(rig):
-    ckpt = rig.folder / "ckpt"
-    flags = ["--epochs", 10**6, "--checkpoint", ckpt, "--checkpoint-every", 10**9]
-    words = ["sbatch", "--parsable", "--ntasks=3", TEMPLATES / "job.sbatch"]
-    env = start_slurm(rig, ["alpha"])
-    job = run(rig, words, [*TRAIN, *flags], env)
-    job.finish()
-    number = job["engine"].stdout.strip()
-    log = job.folder / f"pskv-{number}.log"
-    wait_until(lambda: log.exists() and "examples/s" in log.read_text(), "an epoch")
-    scancel = [f"SLURM_CONF={env['SLURM_CONF']}", "scancel", number]
-    subprocess.run(rig["alpha"].command(scancel), check=True)
+@pytest.mark.parametrize("way", ["scancel", "slurm", "mpi"])
+def test_under_an_engine_workers_have_time_to_save(rig, way):
+    ckpt, flags = rig.folder / "ckpt", rig.cluster.flags
+
+    def worker(kv):
+        signalled = []
+        signal.signal(signal.SIGTERM, lambda *_: signalled.append(True))
+        flags.set(kv.rank)
+        wait_until(lambda: signalled, "SIGTERM")
+        time.sleep(2 * kv.rank)  # longer than the launcher gives to what it stops
+        kv.save(ckpt)
+
+    require("mpirun")
+    env = AS_ROOT if way == "mpi" else start_slurm(rig, ["alpha"])
+    hosts = ["-H", "hosts"] if way == "mpi" else []
+    sbatch = ["sbatch", "--parsable", "--ntasks=3", TEMPLATES / "job.sbatch"]
+    words = sbatch if way == "scancel" else ["pskv-launch", "-n", 3, "--launcher", way, *hosts]
+    engine = run(rig, words, worker, env)["engine"]
+    flags.wait(0, 1, 2)
+    if way == "scancel":
+        scancel = [f"SLURM_CONF={env['SLURM_CONF']}", "scancel", engine.stdout.strip()]
+        subprocess.run(rig["alpha"].command(scancel), check=True)
+    else:
+        engine.popen.terminate()
     wait_until(lambda: any(ckpt.glob("checkpoint-*")), "the checkpoint")
     rig.assert_idle()
