@@ -1,5 +1,6 @@
 #include "common/checkpoint/saved_key.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -63,10 +64,14 @@ static bool optimizer_from_json(const json_t *json, pskv_optimizer *optimizer)
             return false;
     } while (strcmp(rule, pskv_rule_name(each++)) != 0);
     double value;
-    for (size_t cursor = 0; pskv_optimizer_next_field(optimizer, &cursor, &name, &value);)
-        if (json_is_number(json_object_get(json, name)))
-            pskv_optimizer_set_field(optimizer, cursor,
-                                     json_number_value(json_object_get(json, name)));
+    for (size_t cursor = 0; pskv_optimizer_next_field(optimizer, &cursor, &name, &value);) {
+        const json_t *given = json_object_get(json, name);
+        if (given && !json_is_number(given))
+            return false;
+        /* One that pskv has gained since the save keeps its default. */
+        if (given)
+            pskv_optimizer_set_field(optimizer, cursor, json_number_value(given));
+    }
     return pskv_optimizer_import(optimizer, optimizer, NULL) == PSKV_OK;
 }
 
@@ -74,6 +79,13 @@ static bool optimizer_from_json(const json_t *json, pskv_optimizer *optimizer)
 static json_t *wide_to_json(uint64_t number)
 {
     return json_sprintf("%" PRIu64, number);
+}
+
+static bool wide_from_text(const char *text, uint64_t *number)
+{
+    errno = 0;
+    *number = strtoull(text, NULL, 10);
+    return *text && !text[strspn(text, "0123456789")] && errno == 0;
 }
 
 json_t *pskv_saved_key_to_json(const pskv_saved_key *key)
@@ -113,10 +125,8 @@ static bool table_from_json(json_t *json, pskv_key_spec *spec)
         return false;
     spec->table = true;
     spec->fill = index_in(fill_names, fill);
-    spec->seed = strtoull(seed, NULL, 10);
-    spec->rows = strtoull(rows, NULL, 10);
-    spec->max_bytes = strtoull(max_bytes, NULL, 10);
-    return true;
+    return wide_from_text(seed, &spec->seed) && wide_from_text(rows, &spec->rows) &&
+           wide_from_text(max_bytes, &spec->max_bytes);
 }
 
 static bool coding_from_json(json_t *json, pskv_coding *coding)

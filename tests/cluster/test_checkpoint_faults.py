@@ -247,6 +247,7 @@ def test_a_manifest_that_was_edited_and_given_a_new_checksum(cluster, small):
         (lambda m: m.update(parts=3), "lacks a file's size"),
         (lambda m: m["keys"].append(m["keys"][0]), 'entry 3 of "keys" is wrong or repeated'),
         (lambda m: m["keys"][0].update(version=-1), 'entry 1 of "keys"'),
+        (lambda m: m["keys"][0]["optimizer"].update(lr="n/a"), 'entry 1 of "keys"'),
         (lambda m: m["keys"][0].update(shape=[5]), "do not hold all of key"),
         (lambda m: m["keys"].pop(), "does not fit the manifest"),
         (

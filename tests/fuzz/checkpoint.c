@@ -2,9 +2,11 @@
  * and restored into a one-process store, whose keys are then updated.
  *
  * The input is the manifest, and then the headers of two parts and of the workers' file. */
+#include <ctype.h>
 #include <openssl/sha.h>
 
 #include "common/checkpoint/checkpoint.h"
+#include "common/random.h"
 #include "tests/fuzz/fuzz.h"
 #include "worker/cli/export.h"
 
@@ -95,4 +97,46 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     }
     pskv_checkpoint_close(&checkpoint);
     return 0;
+}
+
+size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t max_size);
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed);
+
+/* The first number or word from a random place on. */
+static fuzz_input any_word(const uint8_t *data, size_t size, uint64_t *random)
+{
+    size_t start = pskv_random_below(random, size), end;
+    while (start < size && !isalnum(data[start]))
+        start++;
+    while (start > 0 && isalnum(data[start - 1]))
+        start--;
+    for (end = start; end < size && isalnum(data[end]);)
+        end++;
+    return (fuzz_input){data + start, end - start};
+}
+
+/* Most changes of single bytes only break the JSON, so this replaces whole words. */
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
+{
+    static const char *const words[] = {
+        "state2",  "master",  "float64", "bfloat16", "int32", "F64",   "BF16",  "I32",   "AdamW",
+        "Adagrad", "RMSprop", "FTRL",    "Assign",   "none",  "async", "stale", "zeros", "null"};
+    uint64_t random = seed, choice = pskv_random_below(&random, 8);
+    if (choice == 0 || size == 0)
+        return LLVMFuzzerMutate(data, size, max_size);
+    fuzz_input old = any_word(data, size, &random), other = any_word(data, size, &random);
+    uint64_t power = UINT64_C(1) << pskv_random_below(&random, choice < 4 ? 64 : 8);
+    char word[32];
+    if (old.size > 0 && isdigit(old.data[0]))
+        snprintf(word, sizeof word, "%lld", (long long)(power - pskv_random_below(&random, 3)));
+    else if (choice < 4)
+        snprintf(word, sizeof word, "%s", words[pskv_random_below(&random, PSKV_COUNT(words))]);
+    else
+        snprintf(word, sizeof word, "%.*s", (int)other.size, (const char *)other.data);
+    size_t start = (size_t)(old.data - data), length = strlen(word);
+    if (size - old.size + length > max_size)
+        return size;
+    memmove(data + start + length, old.data + old.size, size - start - old.size);
+    memcpy(data + start, word, length);
+    return size - old.size + length;
 }

@@ -20,6 +20,7 @@ unit_tests = {
   'net_wire': [net_rig],
   'optimizer': [common],
   'partition': [server_core],
+  'placement': [scheduler_core],
   'reader': [worker_data],
   'settings': [common],
   'rows': [server_core],

@@ -317,7 +317,10 @@ pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_so
                          "%s is binary, or UTF-16 without a byte order mark: save it as UTF-8",
                          file->stored.path);
     finding f = {.dataset = dataset, .file = file, .source = source};
-    pskv_csv_sample_take(top, &given, &f.sample);
+    if (!pskv_csv_sample_take(top, &given, &f.sample))
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s: a row has more than %zu columns: are its line ends missing?",
+                         file->stored.path, PSKV_CSV_MAX_COLUMNS);
     if (f.sample.count)
         status = describe_table(&f, top, error);
     else if (top.size == pskv_source_available(source) && source->ended)

@@ -47,7 +47,8 @@ static void split_rows(pskv_span text, pskv_csv_sample *sample)
         pskv_csv_row row = {.text = take_row(&view, dialect, &spans_lines), .after_gap = gap};
         if (pskv_csv_is_comment(dialect, row.text))
             continue;
-        for (pskv_csv_fields fields = pskv_csv_split(row.text); fields.at;) {
+        for (pskv_csv_fields fields = pskv_csv_split(row.text);
+             fields.at && row.used <= PSKV_CSV_MAX_COLUMNS;) {
             row.fields++;
             if (pskv_csv_next_field(dialect, &fields).size || fields.malformed) {
                 row.filled++;
@@ -178,7 +179,7 @@ static void choose_decimal_mark(pskv_csv_sample *sample)
     free(has_whole);
 }
 
-void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample)
+bool pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample)
 {
     pskv_csv_dialect *dialect = &sample->dialect;
     *dialect = *given;
@@ -186,6 +187,9 @@ void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_cs
         dialect->delimiter = choose_delimiter(text, sample);
     dialect->width = 0;
     split_rows(text, sample);
+    for (size_t i = 0; i < sample->count; i++)
+        if (sample->rows[i].used > PSKV_CSV_MAX_COLUMNS)
+            return false;
     /* A single column may still have a comma in its title. */
     if (vote_on_width(sample) * 4 < sample->count && sample->rows[sample->count - 1].fields == 1)
         dialect->width = 1;
@@ -193,6 +197,7 @@ void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_cs
     split_rows(text, sample); /* again, now that comments can be told from rows */
     if (!given->decimal)
         choose_decimal_mark(sample);
+    return true;
 }
 
 void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_row,

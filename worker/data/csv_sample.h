@@ -4,6 +4,7 @@
 #include "worker/data/csv_syntax.h"
 
 #define PSKV_CSV_SAMPLE_ROWS 200
+#define PSKV_CSV_MAX_COLUMNS ((size_t)1 << 22)
 
 typedef struct pskv_csv_row {
     pskv_span text;
@@ -23,8 +24,8 @@ typedef struct pskv_csv_sample {
 } pskv_csv_sample;
 
 /* `given` holds what the user chose, and zeroes for the rest. `text` ends with a whole line.
- * `sample` starts from zeroes. */
-void pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample);
+ * `sample` starts from zeroes. False if a row has too many columns. */
+bool pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample);
 
 /* Marks the columns of numbers in which some row, from `first_row` on, has a fraction. */
 void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_row,
