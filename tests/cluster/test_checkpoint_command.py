@@ -45,6 +45,7 @@ def save_alone(directory, **values):
         kv.save(directory)
 
 
+@pytest.mark.slow
 def test_an_export_holds_the_values_however_the_job_was_cut(cluster, tmp_path):
     exports = []
     for servers in 1, 3:

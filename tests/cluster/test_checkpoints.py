@@ -79,6 +79,7 @@ def test_an_unsaved_key_is_left_out_and_left_alone(cluster, tmp_path):
     assert cluster.run(restorer) == [(1, 7)] * 2
 
 
+@pytest.mark.slow
 def test_a_job_killed_in_an_epoch_of_uneven_shards_repeats_no_data(cluster, tmp_path):
     """This is the loop of docs/checkpoints.md. At step 50, rank 2 waits in the barrier."""
     data = tmp_path / "data.libsvm"
@@ -124,6 +125,7 @@ def test_a_job_killed_in_an_epoch_of_uneven_shards_repeats_no_data(cluster, tmp_
 
 
 @pytest.mark.sanitize
+@pytest.mark.slow
 def test_with_no_shared_filesystem_all_checkpoints_are_on_rank_0s_host(cluster, tmp_path):
     ckpt = tmp_path / "ckpt"
 

@@ -169,6 +169,7 @@ def test_a_server_finds_nan_from_a_worker_that_knows_of_no_optimizer(cluster, ki
     assert cluster.run(worker) == [{1}, {1}]
 
 
+@pytest.mark.slow
 def test_fewer_bytes_cross_the_network_and_a_resend_codes_nothing_twice(cluster):
     size = 1 << 18
     with Proxy(cluster.reserve_port()) as proxy:
@@ -183,6 +184,7 @@ def test_fewer_bytes_cross_the_network_and_a_resend_codes_nothing_twice(cluster)
 
 
 @pytest.mark.sanitize
+@pytest.mark.slow
 def test_residuals_are_saved_and_restored(cluster, tmp_path):
     size = 600_001  # more blocks than are in flight at once
 

@@ -152,6 +152,7 @@ def test_a_deadlock_can_be_a_warning_for_a_thread_that_comes_later(cluster):
     assert job.finish(quiet=False) == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_worker_that_sleeps_for_several_timeouts_is_not_dead(cluster):
     def worker(kv):
         kv.init("w", 0.0)

@@ -44,6 +44,7 @@ def test_each_mistake_is_a_clear_error_and_training_goes_on(cluster):
     cluster.run(worker, workers=3, servers=2)
 
 
+@pytest.mark.slow
 def test_rank_0_may_be_5_s_late_and_orders_may_differ(cluster):
     def worker(kv):
         keys = ["a", "b", "ключ", 7]

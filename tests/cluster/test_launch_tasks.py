@@ -102,6 +102,7 @@ def start_tasks(cluster, worker, order):
     return job
 
 
+@pytest.mark.slow
 def test_the_pods_of_an_indexed_job_train_together(cluster):
     assert start_tasks(cluster, add_ranks, [2, 1, 0]).finish() == [6, 6, 6]
     assert cluster.running() == {}

@@ -173,6 +173,7 @@ def test_no_crowd_of_clients_delays_heartbeats_or_locks_others_out(
         job.finish()
 
 
+@pytest.mark.slow
 def test_greedy_clients_get_only_a_share_of_the_schedulers_time(cluster):
     """A step needs the scheduler only to be free. A loaded host can only lower this share."""
     job = cluster.prepare("", workers=1000)

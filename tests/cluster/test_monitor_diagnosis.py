@@ -34,6 +34,7 @@ def stop(cluster, job):
     return job.finish()
 
 
+@pytest.mark.slow
 def test_nothing_is_wrong_with_a_healthy_job(cluster):
     job = cluster.start(trainer(cluster.flags, pause_s=lambda rank: 0.2), workers=3, servers=2)
     status = settle(Endpoint.of(job).status, ("healthy", None))

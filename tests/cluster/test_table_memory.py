@@ -180,6 +180,7 @@ def test_a_dense_key_is_refused_once_tables_have_filled_the_server(cluster):
 
 
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan pads allocations")
+@pytest.mark.slow
 def test_a_cap_bounds_the_servers_real_memory(cluster):
     dim, max_bytes, batch, flags = 16, 32 << 20, 10_000, cluster.flags
     capacity = max_bytes // (8 * dim + OVERHEAD_BYTES)
