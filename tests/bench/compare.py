@@ -8,15 +8,25 @@ import time
 from pathlib import Path
 
 import figures
+import links
 import readers
+import scale
 import steps
+import training
 from contenders import CONTENDERS
 from jobs import ROOT, say
 from workloads import WORKLOADS
 
 # Each has install(options); measure(options), which returns a dictionary fit for JSON; and
 # present(that), which returns {name: table} and {name: (panels, unit)}.
-SECTIONS = {"steps": steps, "readers": readers}
+SECTIONS = {
+    "steps": steps,
+    "placement": links.Placement(),
+    "compression": links.Compression(),
+    "scale": scale,
+    "training": training,
+    "readers": readers,
+}
 
 
 def machine():
@@ -43,6 +53,10 @@ def parse_options():
     add_subset("--sections", [*SECTIONS, "all"], ["steps"], "what to measure")
     add_subset("--workloads", WORKLOADS, WORKLOADS, "for steps")
     add_subset("--contenders", CONTENDERS, CONTENDERS, "for steps")
+    scales = [*scale.CASES, "crowd", "idle"]
+    add_subset("--scales", scales, scales, "for scale")
+    experiments = ["dense", "recommender", "straggler"]
+    add_subset("--experiments", experiments, experiments, "for training")
     counted = {"type": positive, "metavar": "N"}
     add(
         "--workers",
@@ -52,8 +66,9 @@ def parse_options():
         **counted,
     )
     add("--servers", default=1, help="the same (default: 1, as the floor has)", **counted)
-    add("--repeats", help="runs of each contender (default: 5 or 3)", **counted)
+    add("--repeats", help="runs of each contender (default: 2 to 5)", **counted)
     add("--steps", help="timed steps in a run (default: by workload)", **counted)
+    add("--epochs", default=10, help="of training with compression (default: 10)", **counted)
     add("--reader-mb", default=200, help="size of each reader's file (default: 200)", **counted)
     add(
         "--out",

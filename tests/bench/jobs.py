@@ -89,9 +89,6 @@ class Meter:
         used_s = sum(self._total_s_at(end) - self._total_s_at(start) for start, end in blocks_us)
         return used_s * 1e6 / sum(end - start for start, end in blocks_us)
 
-    def cpu_s(self, role):
-        return sum(used for pid, used in self._cpu_s.items() if self.roles[pid] == role)
-
     def peak_bytes(self):
         """For each role, its largest process."""
         peaks = {}

@@ -66,7 +66,7 @@ def test_a_workload_takes_another_size(cluster):
         "--workload", "small", "--keys", 7, "--key-bytes", "3K", "--compression", "2bit"
     )
     assert (resized["keys"], resized["bytes"], len(resized["blocks_us"])) == (7, 21 << 10, 2)
-    assert result("--workload", "sparse", "--rows", 100)["steps"] == 2
+    assert result("--workload", "sparse", "--rows", 100, "--row-floats", 3)["bytes"] == 4096 * 12
     refused = cluster.alone(["pskv-worker", "bench", "--workload", "resnet50", "--keys", 7]).wait()
     assert "--keys and --key-bytes are for big, small and tiny" in refused["worker 0"].stderr
 

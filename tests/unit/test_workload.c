@@ -73,7 +73,7 @@ static bool passes_without(uint64_t lost_step)
 {
     pskv_row_workload w[2];
     for (uint32_t rank = 0; rank < 2; rank++)
-        pskv_row_workload_create(rank, PSKV_BENCH_TABLE_ROWS, &w[rank]);
+        pskv_row_workload_create(rank, PSKV_BENCH_TABLE_ROWS, DIM, &w[rank]);
     struct {
         double gradient, squares, value;
     }(*rows)[DIM] = calloc(PSKV_BENCH_STEP_ROWS + 1, sizeof *rows);

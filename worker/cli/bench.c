@@ -22,8 +22,8 @@ enum {
 };
 
 typedef struct bench {
-    int kind;                                   /* a pskv_workload_kind, or SPARSE */
-    int64_t steps, keys, key_bytes, table_rows; /* 0 unless given */
+    int kind;                                               /* a pskv_workload_kind, or SPARSE */
+    int64_t steps, keys, key_bytes, table_rows, row_floats; /* 0 unless given */
     pskv_compression compression;
     bool json, in_place;
     pskv_workload workload; /* for SPARSE, only what describes it */
@@ -68,6 +68,12 @@ static const pskv_option flags[] = {
      .help = "Another number of rows for the table of sparse",
      .min = 1,
      .max = 1e10},
+    {.flag = "row-floats",
+     .type = PSKV_OPTION_INTEGER,
+     .offset = offsetof(bench, row_floats),
+     .help = "A shorter length for its rows",
+     .min = 1,
+     .max = PSKV_BENCH_ROW_FLOATS},
     {.flag = "compression",
      .type = PSKV_OPTION_CHOICE,
      .offset = offsetof(bench, compression),
@@ -120,18 +126,18 @@ static pskv_status fill_table(pskv_store *store, bench *b, pskv_error *error)
 static pskv_status prepare_table(pskv_store *store, bench *b, pskv_error *error)
 {
     pskv_row_workload_create(
-        b->rank, b->table_rows ? (uint64_t)b->table_rows : PSKV_BENCH_TABLE_ROWS, &b->rows);
-    b->workload =
-        (pskv_workload){.name = "sparse",
-                        .default_steps = SPARSE_DEFAULT_STEPS,
-                        .num_keys = 1,
-                        .bytes = sizeof(float) * PSKV_BENCH_STEP_ROWS * PSKV_BENCH_ROW_FLOATS};
+        b->rank, b->table_rows ? (uint64_t)b->table_rows : PSKV_BENCH_TABLE_ROWS,
+        b->row_floats ? (uint32_t)b->row_floats : PSKV_BENCH_ROW_FLOATS, &b->rows);
+    b->workload = (pskv_workload){.name = "sparse",
+                                  .default_steps = SPARSE_DEFAULT_STEPS,
+                                  .num_keys = 1,
+                                  .bytes = sizeof(float) * PSKV_BENCH_STEP_ROWS * b->rows.item.dim};
     pskv_optimizer adagrad = PSKV_OPTIMIZER_INIT;
     pskv_status status = pskv_optimizer_defaults(PSKV_RULE_ADAGRAD, &adagrad, error);
     adagrad.lr = PSKV_BENCH_ADAGRAD_LR;
     adagrad.eps = PSKV_BENCH_ADAGRAD_EPS;
     pskv_table_options options = PSKV_TABLE_OPTIONS_INIT;
-    options.dim = PSKV_BENCH_ROW_FLOATS;
+    options.dim = b->rows.item.dim;
     options.optimizer = &adagrad;
     if (status == PSKV_OK)
         status = pskv_init_table(store, b->rows.item.key, &options, error);
@@ -259,8 +265,9 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
                          "--keys and --key-bytes are for big, small and tiny");
     if (b.in_place && b.kind == SPARSE)
         return pskv_fail(error, PSKV_ERR_CONFIG, "--in-place is for dense workloads");
-    if (b.table_rows && b.kind != SPARSE)
-        return pskv_fail(error, PSKV_ERR_CONFIG, "--rows is for --workload sparse");
+    if ((b.table_rows || b.row_floats) && b.kind != SPARSE)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "--rows and --row-floats are for --workload sparse");
     if (b.compression && b.kind == SPARSE)
         return pskv_fail(error, PSKV_ERR_CONFIG, "--compression is not for tables");
     b.blocks_us = json_array();

@@ -9,7 +9,7 @@
 #include "common/random.h"
 
 enum {
-    DIM = PSKV_BENCH_ROW_FLOATS,
+    MAX_DIM = PSKV_BENCH_ROW_FLOATS,
     STEP_ROWS = PSKV_BENCH_STEP_ROWS,
     SLIDE_ROWS = 251 /* gradients slide along one array, so that a step writes none */
 };
@@ -18,7 +18,7 @@ enum {
 
 /* The server's state for one of the rows that are checked. */
 typedef struct replica {
-    float gradient[DIM], squares[DIM], value[DIM];
+    float gradient[MAX_DIM], squares[MAX_DIM], value[MAX_DIM];
 } replica;
 
 static uint64_t seed_of(uint64_t step, uint32_t rank)
@@ -28,23 +28,24 @@ static uint64_t seed_of(uint64_t step, uint32_t rank)
 
 static const float *gradients_of(const pskv_row_workload *workload, uint64_t step, uint32_t rank)
 {
-    return workload->gradients + seed_of(step, rank) % SLIDE_ROWS * DIM;
+    return workload->gradients + seed_of(step, rank) % SLIDE_ROWS * workload->item.dim;
 }
 
-void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, pskv_row_workload *workload)
+void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, uint32_t dim,
+                              pskv_row_workload *workload)
 {
-    size_t count = (size_t)(STEP_ROWS + SLIDE_ROWS) * DIM;
+    size_t count = (size_t)(STEP_ROWS + SLIDE_ROWS) * dim;
     *workload = (pskv_row_workload){
         .rank = rank,
         .table_rows = table_rows,
         .ids = pskv_memory_new(STEP_ROWS, sizeof(uint64_t)),
         .gradients = pskv_memory_new(count, sizeof(float)),
-        .rows = pskv_memory_new(STEP_ROWS, DIM * sizeof(float)),
+        .rows = pskv_memory_new(STEP_ROWS, dim * sizeof(float)),
     };
     /* Small whole numbers, whose sums are exact in any order. */
     for (size_t i = 0; i < count; i++)
         workload->gradients[i] = (float)(pskv_mix(i + 1) % 31) - 15;
-    workload->item = (pskv_row_item){"sparse",      PSKV_FLOAT32,        DIM,           STEP_ROWS,
+    workload->item = (pskv_row_item){"sparse",      PSKV_FLOAT32,        dim,           STEP_ROWS,
                                      workload->ids, workload->gradients, workload->rows};
 }
 
@@ -66,7 +67,7 @@ void pskv_row_workload_select(pskv_row_workload *workload, uint64_t step)
 /* Leaves the gradient zero, so that a second call for the same step changes nothing. */
 static void apply(replica *row)
 {
-    for (size_t i = 0; i < DIM; i++) {
+    for (size_t i = 0; i < MAX_DIM; i++) {
         double gradient = row->gradient[i];
         row->squares[i] += (float)(gradient * gradient);
         row->value[i] -= (float)(PSKV_BENCH_ADAGRAD_LR * gradient /
@@ -75,9 +76,9 @@ static void apply(replica *row)
     }
 }
 
-static void add_gradient(replica *row, const float *gradient)
+static void add_gradient(replica *row, const float *gradient, size_t dim)
 {
-    for (size_t i = 0; i < DIM; i++)
+    for (size_t i = 0; i < dim; i++)
         row->gradient[i] += gradient[i];
 }
 
@@ -92,7 +93,7 @@ static void replay(const pskv_row_workload *workload, uint64_t step, uint32_t nu
             for (size_t i = 0; i < STEP_ROWS; i++) {
                 replica *row = by_id[pskv_random_below(&random, workload->table_rows)];
                 if (row && summing)
-                    add_gradient(row, gradients + i * DIM);
+                    add_gradient(row, gradients + i * workload->item.dim, workload->item.dim);
                 else if (row)
                     apply(row);
             }
@@ -110,14 +111,15 @@ pskv_status pskv_row_workload_check(const pskv_row_workload *workload, uint64_t 
     for (uint64_t earlier = 0; earlier <= step; earlier++)
         replay(workload, earlier, num_workers, by_id);
     pskv_status status = PSKV_OK;
-    for (size_t i = 0; i < (size_t)STEP_ROWS * DIM && status == PSKV_OK; i++) {
-        uint64_t id = workload->ids[i / DIM];
-        float expected = by_id[id]->value[i % DIM], found = workload->rows[i];
+    size_t dim = workload->item.dim;
+    for (size_t i = 0; i < STEP_ROWS * dim && status == PSKV_OK; i++) {
+        uint64_t id = workload->ids[i / dim];
+        float expected = by_id[id]->value[i % dim], found = workload->rows[i];
         if (!(fabsf(found - expected) <= TOLERANCE))
             status = pskv_fail(error, PSKV_ERR_MISMATCH,
                                "wrong row in step %" PRIu64 ": element %zu of row %" PRIu64
                                " is %.9g, expected %.9g",
-                               step, i % DIM, id, found, expected);
+                               step, i % dim, id, found, expected);
     }
     free(by_id);
     free(replicas);

@@ -6,7 +6,7 @@
 
 enum {
     PSKV_BENCH_TABLE_ROWS = 1000000, /* by default */
-    PSKV_BENCH_ROW_FLOATS = 64,
+    PSKV_BENCH_ROW_FLOATS = 64,      /* by default, and at most */
     PSKV_BENCH_STEP_ROWS = 4096
 };
 #define PSKV_BENCH_ADAGRAD_LR 0.5
@@ -21,7 +21,8 @@ typedef struct pskv_row_workload {
     pskv_row_item item;
 } pskv_row_workload;
 
-void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, pskv_row_workload *workload);
+void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, uint32_t dim,
+                              pskv_row_workload *workload);
 void pskv_row_workload_free(pskv_row_workload *workload);
 
 /* Sets `item` to the random ids of a step, and to gradients that differ by step, place and rank. */

@@ -1,0 +1,93 @@
+"""End to end: PyTorch models on pskv and on DistributedDataParallel, and a job with a straggler."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from contenders import Gloo, gloo_variables
+from figures import median_of, number, ratio, spread, table
+from jobs import Job, from_setup, say
+from networks import Loopback, Shaped, can_shape
+
+WORKER = Path(__file__).with_name("training_worker.py")
+ONE_HOST, SHAPED = "one host, 2 workers", "shaped links, 4 workers"
+# The loss to reach is what the synchronous job has after this many steps.
+TARGET_STEP = 60
+
+
+def install(options):
+    """Returns PyTorch's environment, the one that has pskv, and the folder of Fashion-MNIST."""
+    package = 'need_venv "$venv"; install_project "$venv" "$build/wheel" "$werror"'
+    data = from_setup('need_packages "${data_packages[@]}"', "fashion_mnist")
+    return Gloo.install(), from_setup(package, "venv"), data
+
+
+def _run(options, network, workers, servers, experiment):
+    torch, venv, data = install(options)
+    words = [f"{torch}/bin/python", "-B", WORKER, experiment, options.repeats or 3, data]
+    with tempfile.TemporaryDirectory() as lent, Job(network) as job:
+        (Path(lent) / "pskv").symlink_to(next(Path(venv).glob("lib/*/site-packages/pskv")))
+        env = {**gloo_variables(network, workers), "PYTHONPATH": lent}
+        output = job.start_pskv(words, workers, servers, env)
+        job.wait_until_readable(output)
+        results = json.loads(output.readline() or job.fail("no result"))
+        job.finish()
+    return results
+
+
+def measure(options):
+    results = {}
+    for experiment in options.experiments:
+        say(experiment)
+        if experiment == "straggler":
+            results[experiment] = _run(options, Loopback(), 4, 1, experiment)
+            continue
+        results[experiment] = {ONE_HOST: _run(options, Loopback(), 2, 1, experiment)}
+        if can_shape():
+            with Shaped(4) as network:
+                results[experiment][SHAPED] = _run(options, network, 4, 4, experiment)
+    return results
+
+
+def _speed_table(settings):
+    def cells(runs, name):
+        ddps = [own for other, own in runs.items() if other.startswith("DDP")]
+        best = max(ddps, key=lambda own: median_of(own, "steps_per_s"))
+        return spread(runs[name], "steps_per_s"), f"{ratio(runs[name], best, 'steps_per_s'):.2f}x"
+
+    heading = [text for setting in settings for text in (f"Steps a second: {setting}", "/ DDP")]
+    rows = [
+        [name, *(cell for runs in settings.values() for cell in cells(runs, name))]
+        for name in settings[ONE_HOST]
+    ]
+    return table(["", *heading], rows)
+
+
+def _straggler_table(patterns):
+    target = patterns["random"]["None"]["losses"][TARGET_STEP - 1][1]
+
+    def cells(run):
+        reached = [number(at_s) for at_s, loss in run["losses"] if loss <= target]
+        return f"{run['idle']:.1%}", reached[0] if reached else "never"
+
+    heading = ["Staleness", "Random straggler: idle", f"s to loss {target:.3f}"]
+    rows = [
+        [
+            name.replace("None", "sync"),
+            *(c for runs in patterns.values() for c in cells(runs[name])),
+        ]
+        for name in patterns["random"]
+    ]
+    return table([*heading, "Fixed straggler: idle", heading[-1]], rows)
+
+
+def present(results):
+    blocks = {
+        name: _straggler_table(result) if name == "straggler" else _speed_table(result)
+        for name, result in results.items()
+    }
+    panels = {
+        setting: {name: [run["steps_per_s"] for run in own] for name, own in runs.items()}
+        for setting, runs in results.get("dense", {}).items()
+    }
+    return blocks, {"training": (panels, "steps a second")} if panels else {}
