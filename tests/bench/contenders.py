@@ -66,6 +66,14 @@ class PskvSharedMemory(Pskv):
         return workload.name != "shaped"
 
 
+class PskvInPlace(Pskv):
+    flags = ("--in-place",)
+
+    @staticmethod
+    def takes(workload):
+        return workload.name in ("big", "resnet50")
+
+
 class Floor(Contender):
     takes = staticmethod(PskvSharedMemory.takes)
 
@@ -246,6 +254,7 @@ CONTENDERS = {
     "tcp": ("pskv, TCP", PskvTcp),
     "encrypted": ("pskv, encrypted", PskvEncrypted),
     "shared": ("pskv, shared memory", PskvSharedMemory),
+    "in-place": ("pskv, in place", PskvInPlace),
     "gloo": ("gloo", Gloo),
     "mpi": ("Open MPI", Mpi),
     "mxnet": ("MXNet", Mxnet),

@@ -248,6 +248,7 @@ static void init_keys(crowd *c, const float *value)
     for (worker *w = c->workers; w < c->workers + c->num_workers; w++)
         PSKV_ASSERT(pskv_client_init(w->client, tensors, (size_t)c->num_keys,
                                      &PSKV_KEY_OPTIONS_INIT, &w->call, NULL) == PSKV_OK);
+    settle(c);
     free(tensors);
 }
 

@@ -15,9 +15,11 @@ TARGETS = [
     ("big", "tcp", "floor", 1.3),
     ("big", "tcp", "mxnet", 4),
     ("big", "shared", "gloo", 1.6),
+    ("big", "in-place", "gloo", 4),
     ("resnet50", "tcp", "floor", 1.4),
     ("resnet50", "tcp", "mxnet", 2),
     ("resnet50", "shared", "gloo", 1.5),
+    ("resnet50", "in-place", "gloo", 3.5),
     ("small", "tcp", "gloo", 1.2),
     ("small", "tcp", "mxnet", 10),
     ("small", "shared", "gloo", 2),
@@ -129,7 +131,8 @@ def _memory_verdicts(results):
             )
             for title, r in results.items()
             for name, runs in r["runs"].items()
-            if "pskv" in (label := CONTENDERS[name][0])
+            # In place, a server's resident size counts its workers' buffers.
+            if "pskv" in (label := CONTENDERS[name][0]) and (name, role) != ("in-place", "server")
         ]
         if cases:
             peak, bound, title, label = max(cases, key=lambda case: case[0] - case[1])

@@ -108,3 +108,14 @@ def test_thousands_of_keys_in_one_call(cluster):
         assert all((value == 2 * key).all() for key, value in zip(keys, values))
 
     cluster.run(worker, servers=3)
+
+
+def test_long_lists_in_different_orders_with_a_refusal_in_the_middle(cluster):
+    def worker(kv):
+        kv.init("1000", np.zeros(2))
+        names = [str(key) for key in np.random.default_rng(kv.rank).permutation(2000)]
+        with pytest.raises(pskv.MismatchError, match='"1000"'):
+            kv.init(names, [np.full(1, int(name) + kv.rank) for name in names])
+        return [value[0] for value in kv.pull(list(range(2000)))]
+
+    assert cluster.run(worker, workers=3, servers=2) == [[*range(1000), 0, *range(1001, 2000)]] * 3

@@ -39,6 +39,7 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
     pskv_buffer_unref(call->values);
     pskv_buffer_unref(call->gathered);
     pskv_slice_drop(&call->errand_bytes);
+    free(call->init_list);
     free(call->failure);
     free(call);
 }

@@ -73,7 +73,9 @@ pskv_status pskv_client_check(const pskv_client *client, pskv_error *error);
 /* Over when the job has started. */
 pskv_call *pskv_client_open(pskv_client *client);
 
-/* The names and values are borrowed until the call is over. */
+#define PSKV_INIT_WINDOW 256
+/* The names and values are borrowed until the call is over; with more tensors than the window, so
+ * is all of the list. */
 pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, size_t count,
                              const pskv_key_options *options, pskv_call **call, pskv_error *error);
 /* Borrows the name until the call is over. If pskv_call_gives_first_rows then holds, the table is

@@ -68,24 +68,46 @@ static void ask(pskv_client *client, pskv_op *op, pskv_control *question)
     pskv_channel_send(&client->member.channel, question);
 }
 
+/* The rest of an init. Asking for a window of keys at a time bounds what the scheduler holds. */
+struct pskv_init_list {
+    const pskv_tensor *tensors;
+    pskv_key_options options;
+    pskv_optimizer optimizer;
+    size_t num_asked;
+};
+
+static void ask_for_next(pskv_client *client, pskv_call *call)
+{
+    pskv_init_list *list = call->init_list;
+    if (!list || list->num_asked == call->num_ops)
+        return;
+    pskv_control question = {.type = PSKV_KEY_INIT};
+    declare(client, &list->tensors[list->num_asked], &list->options, &list->optimizer,
+            &question.spec, NULL);
+    ask(client, &call->ops[list->num_asked++], &question);
+}
+
 pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, size_t count,
                              const pskv_key_options *options, pskv_call **call, pskv_error *error)
 {
     pskv_optimizer optimizer;
-    pskv_control question = {.type = PSKV_KEY_INIT};
+    pskv_key_spec spec;
     pskv_status status = pskv_optimizer_import(options->optimizer, &optimizer, error);
     for (size_t i = 0; i < count && status == PSKV_OK; i++)
-        status = declare(client, &tensors[i], options, &optimizer, &question.spec, error);
+        status = declare(client, &tensors[i], options, &optimizer, &spec, error);
     if (status != PSKV_OK)
         return status;
     *call = pskv_call_new(client, count);
     (*call)->values = pskv_buffer_small(0);
     pskv_call_start(client, *call);
+    (*call)->init_list = pskv_memory_new(1, sizeof(pskv_init_list));
+    *(*call)->init_list = (pskv_init_list){tensors, *options, optimizer, .num_asked = 0};
     for (size_t i = 0; i < count; i++) {
-        declare(client, &tensors[i], options, &optimizer, &question.spec, NULL);
+        (*call)->ops[i].name = tensors[i].key;
         (*call)->ops[i].value = tensors[i].value;
-        ask(client, &(*call)->ops[i], &question);
     }
+    for (size_t i = 0; i < PSKV_MIN(count, PSKV_INIT_WINDOW); i++)
+        ask_for_next(client, *call);
     if (count == 0)
         pskv_call_finish(client, *call);
     return PSKV_OK;
@@ -214,6 +236,8 @@ void pskv_keys_answer(pskv_client *client, pskv_control *control)
     bool restored = control->query == 0 && control->type == PSKV_KEY_FOUND;
     if (!op && !restored)
         return;
+    if (op)
+        ask_for_next(client, op->call);
     if (control->type == PSKV_KEY_DENIED) {
         pskv_call_set_failure(op->call, &control->outcome);
         pskv_call_finish_op(client, op);

@@ -8,6 +8,7 @@
 
 typedef struct pskv_known_key pskv_known_key;
 typedef struct pskv_row_plan pskv_row_plan;
+typedef struct pskv_init_list pskv_init_list;
 
 /* Why an update was not made, or not in full. */
 typedef struct pskv_setback {
@@ -65,6 +66,7 @@ struct pskv_call {
     const pskv_kernels *kernels;
     uint32_t num_workers;
 
+    pskv_init_list *init_list;
     bool is_collective;
     pskv_collective collective;
     pskv_buffer *gathered; /* as by pskv_gather_pack */
