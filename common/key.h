@@ -27,22 +27,21 @@ typedef struct pskv_key_laps {
 } pskv_key_laps;
 
 typedef struct pskv_key_spec {
-    /* As init declares it. */
-    char *name; /* owned */
-    pskv_dtype dtype;
+    /* As init declares it. What every request reads lies together, from `name` on. */
     uint32_t ndim;
     uint64_t shape[PSKV_MAX_DIMS];
-    pskv_reduce reduce;
-    pskv_mode mode;
-    uint32_t staleness;
     pskv_optimizer optimizer;
-    pskv_coding coding;
-    bool unsaved;
-    /* A table's shape and count are those of one row. */
-    bool table;
     pskv_fill fill;
     double std;
     uint64_t seed, rows, max_bytes;
+    char *name; /* owned */
+    pskv_dtype dtype;
+    pskv_reduce reduce;
+    pskv_mode mode;
+    uint32_t staleness;
+    pskv_coding coding;
+    bool unsaved;
+    bool table; /* then its shape and count are those of one row */
 
     /* As the scheduler places it. Chunk c lives on partition (first_partition + c) mod their
      * number. An empty key has one empty chunk. A table's rows are dealt to its chunks by
@@ -50,10 +49,10 @@ typedef struct pskv_key_spec {
     uint32_t id;
     uint32_t first_partition;
     uint32_t chunk_elements;
-    pskv_key_laps laps;
     uint32_t num_chunks; /* for a dense key, derived by pskv_key_check_placement */
 
     uint64_t count; /* derived by pskv_key_check */
+    pskv_key_laps laps;
 } pskv_key_spec;
 
 pskv_status pskv_key_check_name(const char *name, pskv_error *error);

@@ -9,6 +9,17 @@
 #define PSKV_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define PSKV_MAX(a, b) ((a) > (b) ? (a) : (b))
 
+#define PSKV_CACHE_LINE 64
+
+/* Starts to fetch bytes that will soon be used. */
+static inline void pskv_memory_prefetch(const void *start, size_t size)
+{
+    for (size_t offset = 0; offset < size; offset += PSKV_CACHE_LINE)
+        __builtin_prefetch((const char *)start + offset);
+    /* GCC takes a function that only prefetches for one that does nothing, and drops its calls. */
+    __asm__ volatile("");
+}
+
 /* Returns `memory`, unless it is NULL. */
 void *pskv_memory_must_have(void *memory) __attribute__((returns_nonnull));
 /* Zeroed. */

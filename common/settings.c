@@ -235,8 +235,9 @@ pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
     pskv_net_config config = pskv_settings_net(settings);
     config.io_threads = (int)settings->io_threads;
     /* Beyond the window, there is room for replies to rounds that ended together. */
-    config.shared_bytes =
-        settings->tcp_only ? 0 : 2 * starting_window_bytes(settings, 4 * MIB) + MIB;
+    config.shared_bytes = settings->tcp_only
+                              ? 0
+                              : 2 * starting_window_bytes(settings, PSKV_SHARED_WINDOW_BYTES) + MIB;
     return config;
 }
 

@@ -61,6 +61,8 @@ pskv_status pskv_settings_check_job(const pskv_settings *settings, pskv_role rol
 
 /* For a net that shares no memory; it borrows from `settings`. */
 pskv_net_config pskv_settings_net(const pskv_settings *settings);
+/* The least window through shared memory, where no socket buffers compete for the cache. */
+#define PSKV_SHARED_WINDOW_BYTES ((size_t)4 << 20)
 /* The bounds on the bytes that a worker may have on their way to one server. */
 size_t pskv_settings_least_window_bytes(const pskv_settings *settings);
 size_t pskv_settings_most_window_bytes(const pskv_settings *settings);

@@ -104,7 +104,8 @@ const pskv_option pskv_settings_table[] = {
      .help = "Pushes that a server holds so as to sum them in rank order; unset, a quarter of "
              "its memory"},
     {"threads", "PSKV_SERVER_THREADS", AT(INTEGER, server_threads), .max = 256, .audience = SERVER,
-     .help = "A server's extra threads for arithmetic; unset, its cores less two, up to 8"},
+     .help = "A server's extra threads for arithmetic; unset, its cores less two, from 2 "
+             "to 8. Two threads on two cores take only tables, and what is summed in place"},
     {"io-threads", "PSKV_IO_THREADS", AT(INTEGER, io_threads), "1", .min = 1, .max = 64,
      .audience = WORKER | SERVER, .help = "ZeroMQ's threads for tensor traffic"},
     {"kernels", "PSKV_KERNELS", AT(CHOICE, kernel_set), "auto",

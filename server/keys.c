@@ -9,6 +9,19 @@ pskv_stored_key *pskv_partition_key(const pskv_partition *partition, uint32_t id
     return id < partition->keys_capacity ? partition->keys[id] : NULL;
 }
 
+void pskv_partition_prefetch(const pskv_partition *partition, uint32_t id, uint32_t fetched_id)
+{
+    const pskv_stored_key *key = pskv_partition_key(partition, id);
+    if (key)
+        pskv_memory_prefetch(&key->spec.name,
+                             sizeof *key + sizeof(pskv_chunk) - offsetof(pskv_key_spec, name));
+    key = pskv_partition_key(partition, fetched_id);
+    if (!key || !key->chunks->open)
+        return;
+    pskv_memory_prefetch(key->chunks->open, sizeof(pskv_round) + 2 * sizeof(pskv_seat));
+    pskv_memory_prefetch(key->chunks->value, sizeof(pskv_buffer));
+}
+
 static bool lives_here(const pskv_partition *partition, const pskv_key_spec *spec, uint32_t chunk)
 {
     return chunk < spec->num_chunks &&

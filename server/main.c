@@ -66,10 +66,10 @@ static pskv_status start_service(server *self, pskv_error *error)
         .kernels = settings->kernels,
         .log = settings->log,
     };
-    /* The service's thread and ZeroMQ's have a core each. */
+    /* The service's thread and ZeroMQ's have a core each, if there are more than two. */
     int64_t threads = settings->server_threads;
     if (threads < 0)
-        threads = PSKV_MAX(0, PSKV_MIN(8, pskv_host_cores() - 2));
+        threads = pskv_host_cores() == 1 ? 0 : PSKV_MAX(2, PSKV_MIN(8, pskv_host_cores() - 2));
     pskv_log_write(&settings->log, PSKV_LOG_INFO, "server %u is at %s port %u, with %s kernels",
                    join->rank, join->address, join->port, pskv_kernels_name(settings->kernels));
     return pskv_service_start(&config, self->data, (size_t)threads, self->control, &self->service,

@@ -97,10 +97,16 @@ static void take_request(pskv_partition *partition, const pskv_data *data, pskv_
     pskv_partition_acknowledge(partition, request, flags);
 }
 
+/* With many small requests, the time goes in waiting for their keys to come from memory. */
+#define LOOK_AHEAD 4
+
 static void take_requests(pskv_partition *partition, const pskv_data *data)
 {
     size_t offset = 0;
     for (size_t i = 0; i < data->num_pieces; i++) {
+        if (i + LOOK_AHEAD < data->num_pieces)
+            pskv_partition_prefetch(partition, pskv_data_piece(data, i + LOOK_AHEAD).key,
+                                    pskv_data_piece(data, i + LOOK_AHEAD / 2).key);
         pskv_request request = {.rank = data->ends.rank, .piece = pskv_data_piece(data, i)};
         if (request.piece.bytes > 0)
             request.bytes =

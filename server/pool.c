@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "common/host.h"
 #include "common/memory.h"
 #include "common/thread.h"
 
@@ -10,6 +11,7 @@ struct pskv_pool {
     pthread_cond_t has_work;
     pskv_tasks waiting, done;
     bool stopping;
+    bool crowded; /* its threads share two cores with the service and with ZeroMQ */
     pskv_net *net;
     size_t num_threads;
     pthread_t threads[];
@@ -44,6 +46,7 @@ pskv_status pskv_pool_create(size_t num_threads, pskv_net *net, pskv_pool **pool
     STAILQ_INIT(&made->waiting);
     STAILQ_INIT(&made->done);
     made->net = net;
+    made->crowded = pskv_host_cores() == 2 && num_threads <= 2;
     for (; made->num_threads < num_threads; made->num_threads++) {
         pthread_t *thread = &made->threads[made->num_threads];
         if (pskv_thread_start("pskv-sum", work, made, thread, error) != PSKV_OK) {
@@ -68,6 +71,13 @@ void pskv_pool_destroy(pskv_pool *pool)
     pthread_cond_destroy(&pool->has_work);
     pthread_mutex_destroy(&pool->lock);
     free(pool);
+}
+
+bool pskv_pool_helps(const pskv_pool *pool, const pskv_task *task)
+{
+    /* Bytes that have just been received are in the cache, and keep the other core busy. */
+    bool dense = task->kind == PSKV_TASK_UPDATE || task->kind == PSKV_TASK_FOLD;
+    return !pool->crowded || !dense || task->sum.lent;
 }
 
 void pskv_pool_submit(pskv_pool *pool, pskv_task *task)

@@ -12,6 +12,8 @@ pskv_status pskv_pool_create(size_t num_threads, pskv_net *net, pskv_pool **pool
 /* Waits for the tasks that are running, and forgets the others. Accepts NULL. */
 void pskv_pool_destroy(pskv_pool *pool);
 
+/* Whether the task is better run there than by the caller. */
+bool pskv_pool_helps(const pskv_pool *pool, const pskv_task *task);
 void pskv_pool_submit(pskv_pool *pool, pskv_task *task);
 /* Appends the tasks that are done. */
 void pskv_pool_collect(pskv_pool *pool, pskv_tasks *done);

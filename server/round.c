@@ -67,6 +67,7 @@ static void start_task(pskv_partition *partition, pskv_round *round, pskv_task t
 {
     const pskv_key_spec *spec = &round->key->spec;
     size_t num_terms = 0, bytes = 0;
+    bool lent = false;
     for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
         pskv_seat *seat = &round->seats[rank];
         if (seat->state != PSKV_SEAT_HELD)
@@ -75,6 +76,7 @@ static void start_task(pskv_partition *partition, pskv_round *round, pskv_task t
         round->terms[num_terms++] =
             (pskv_term){.data = seat->bytes.data, .weight = seat->weight, .size = seat->bytes.size};
         bytes += seat->bytes.size;
+        lent |= seat->bytes.owner->lent;
     }
     round->num_held -= (uint32_t)num_terms;
     round->num_ordered = 0;
@@ -87,6 +89,7 @@ static void start_task(pskv_partition *partition, pskv_round *round, pskv_task t
         .count = spec->table ? spec->count : pskv_key_chunk_elements(spec, round->chunk_number),
         .weighted = spec->reduce == PSKV_MEAN,
         .partial = round->partial ? round->partial->data : NULL,
+        .lent = lent,
         .terms = round->terms,
         .num_terms = num_terms,
     };

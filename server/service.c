@@ -59,7 +59,7 @@ static void run_tasks(pskv_service *service, uint64_t now_us)
         pskv_pool *pool = task->kind == PSKV_TASK_WRITE_IMAGE ? service->clerk
                           : task->bytes >= POOLED_TASK_BYTES  ? service->pool
                                                               : NULL;
-        if (pool) {
+        if (pool && pskv_pool_helps(pool, task)) {
             pskv_pool_submit(pool, task);
             service->num_pooled++;
         } else {

@@ -175,6 +175,8 @@ void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_k
 
 /* keys.c: the keys and their first values. */
 pskv_stored_key *pskv_partition_key(const pskv_partition *partition, uint32_t id);
+/* Starts to fetch one key, and the open round of another that was fetched a while ago. */
+void pskv_partition_prefetch(const pskv_partition *partition, uint32_t id, uint32_t fetched_id);
 /* NULL if the key has no such chunk here. */
 pskv_chunk *pskv_partition_chunk(const pskv_partition *partition, pskv_stored_key *key,
                                  uint32_t number);

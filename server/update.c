@@ -239,6 +239,16 @@ static bool ready_state(pskv_update_state *state, const pskv_sum *sum,
     return true;
 }
 
+/* A processor's own prefetching stops at the end of each page. */
+static void prefetch_terms(const block *b)
+{
+    const pskv_sum *sum = b->sum;
+    size_t element_bytes = pskv_dtype_size(sum->dtype), ahead = b->first + 2 * b->count;
+    for (size_t i = 0; i < sum->num_terms && ahead + b->count <= sum->count; i++)
+        pskv_memory_prefetch((const char *)sum->terms[i].data + ahead * element_bytes,
+                             b->count * element_bytes);
+}
+
 static const pskv_term *first_echo(const pskv_sum *sum)
 {
     for (size_t i = 0; i < sum->num_terms; i++)
@@ -271,6 +281,8 @@ bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_opti
     };
     block b;
     for (block_start(&b, sum); block_next(&b);) {
+        if (sum->lent)
+            prefetch_terms(&b);
         if (rule == PSKV_RULE_NONE || rule == PSKV_RULE_ASSIGN)
             replace_block(&b, &u);
         else

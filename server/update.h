@@ -26,6 +26,7 @@ typedef struct pskv_sum {
     const void *partial; /* from an earlier fold, in the wide dtype; or NULL */
     const pskv_term *terms;
     size_t num_terms;
+    bool lent; /* a term lies in its worker's own memory, and so is not in the cache */
 } pskv_sum;
 
 /* What a chunk's rule remembers between updates. Start from zeroes. */

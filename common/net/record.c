@@ -1,10 +1,12 @@
 #include "common/net/record.h"
 
 #include "common/error.h"
+#include "common/memory.h"
 
 #define PREFIX_BYTES 16
 /* A larger frame has memory of its own in ZeroMQ, rather than part of a batch. */
 #define MAX_JOINED_BYTES ((size_t)8 << 10)
+#define PREFETCH_BYTES 1024
 #define MIN_SHARED_BYTES PSKV_BLOCK_BYTES
 
 typedef enum carriage {
@@ -79,6 +81,8 @@ static void gather(pskv_session *session, const prefix *record, const pskv_messa
     bool sealed = seals_payload(session, record);
     for (size_t i = 0; i < message->num_parts; i++) {
         const pskv_slice *part = &message->parts[i];
+        if (i + 2 < message->num_parts)
+            pskv_memory_prefetch(part[2].data, PSKV_MIN(part[2].size, PREFETCH_BYTES));
         if (sealed)
             pskv_seal_pass(&session->sending, to, part->data, part->size);
         else

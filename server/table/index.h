@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/memory.h"
+
 #define PSKV_INDEX_SHARDS 64
 #define PSKV_NO_ROW UINT32_MAX
 
@@ -62,7 +64,7 @@ static inline void pskv_index_prefetch(const pskv_index *index, uint64_t hash)
 {
     pskv_index_cursor cursor = pskv_index_search(index, hash);
     if (cursor.shard->slots)
-        __builtin_prefetch(&cursor.shard->slots[cursor.at]);
+        pskv_memory_prefetch(&cursor.shard->slots[cursor.at], sizeof(pskv_index_slot));
 }
 
 /* False when memory is refused. It never is just after a removal of the same hash. */

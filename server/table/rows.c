@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "common/memory.h"
 #include "common/optimizer.h"
@@ -12,6 +13,25 @@
 #define CACHE_LINE 64
 /* A row that is used once outlasts one pass of eviction, and a hot one this many. */
 #define MAX_HEAT 15
+
+#define HUGE_PAGE_BYTES ((size_t)2 << 20)
+#define HUGE_FROM_BLOCKS 16
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* from Linux 6.1; earlier ones refuse it, which does no harm */
+#endif
+
+/* Rows are used at random, and in small pages each use would miss the TLB. Blocks follow one
+ * another in the heap, so one that crosses the end of a huge page has filled it, and none is
+ * wasted. */
+static void *new_array(const pskv_row_store *store, size_t bytes)
+{
+    uint8_t *array = aligned_alloc(CACHE_LINE, (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE);
+    size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
+    if (array && before + bytes >= HUGE_PAGE_BYTES &&
+        store->count >> store->block_shift >= HUGE_FROM_BLOCKS)
+        madvise(array - before, HUGE_PAGE_BYTES, MADV_COLLAPSE);
+    return array;
+}
 
 static size_t block_rows(const pskv_row_store *store)
 {
@@ -124,7 +144,7 @@ bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
         size_t bytes = store->slot_bytes[slot];
         if (bytes > 0 && !block->slots[slot]) {
-            block->slots[slot] = malloc(block_rows(store) * bytes);
+            block->slots[slot] = new_array(store, block_rows(store) * bytes);
             store->no_memory |= !block->slots[slot];
             if (!block->slots[slot])
                 return false;
@@ -223,7 +243,8 @@ static bool add_block(pskv_row_store *store, size_t number)
     pskv_row_block *block = &store->blocks[number];
     size_t rows = block_rows(store);
     if (!block->ids)
-        block->ids = malloc(rows * (sizeof(uint64_t) + store->row_bytes + 1) + CACHE_LINE);
+        block->ids =
+            new_array(store, rows * (sizeof(uint64_t) + store->row_bytes + 1) + CACHE_LINE);
     if (!block->ids)
         return false;
     uint8_t *after_ids = (uint8_t *)(block->ids + rows);
@@ -286,8 +307,7 @@ void pskv_row_store_prefetch_index(const pskv_row_store *store, uint64_t id)
 
 static void prefetch_bytes(const uint8_t *start, size_t bytes)
 {
-    for (size_t offset = 0; offset < PSKV_MIN(bytes, 8 * CACHE_LINE); offset += CACHE_LINE)
-        __builtin_prefetch(start + offset);
+    pskv_memory_prefetch(start, PSKV_MIN(bytes, 8 * CACHE_LINE));
 }
 
 void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool with_state)
@@ -298,7 +318,7 @@ void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool 
         return;
     const pskv_row_block *block = block_of(store, row);
     size_t place = place_of(store, row);
-    __builtin_prefetch(&block->ids[place]);
+    pskv_memory_prefetch(&block->ids[place], sizeof id);
     prefetch_bytes(pskv_row_store_value(store, row), store->row_bytes);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++)
         if (block->slots[slot])

@@ -8,8 +8,8 @@
 #include "server/table/fill.h"
 
 /* Rows are scattered over all of memory, so the work would otherwise wait for each in turn. */
-#define INDEX_AHEAD 16
-#define ROW_AHEAD 8
+#define INDEX_AHEAD 12
+#define ROW_AHEAD 4
 
 static uint64_t id_at(const void *ids, size_t index, size_t stride)
 {

@@ -24,6 +24,7 @@ unit_tests = {
   'reader': [worker_data],
   'settings': [common],
   'rows': [server_core],
+  'runs': [worker_core],
   'shards': [worker_data],
   'update': [server_core],
   'window': [worker_core],

@@ -188,6 +188,10 @@ static void exchange(pskv_store *store, remote *self, uint64_t deadline_us)
         take_data_event(store->client, &event, pskv_clock_read(&store->clock));
     if (active && event.type == PSKV_NET_MESSAGE)
         pskv_message_free(event.message);
+    pskv_net_peer_info info;
+    if (active && event.type == PSKV_NET_UP && pskv_net_peer(net, event.peer, &info) &&
+        info.shared_memory)
+        pskv_client_link_is_shared(store->client, (uint32_t)event.peer - 1);
     self->counters = pskv_net_count(net);
 }
 

@@ -68,7 +68,7 @@ void pskv_client_free(pskv_client *client)
     for (uint32_t partition = 0; partition < client->num_links; partition++) {
         pskv_link *link = &client->links[partition];
         pskv_parcel_clear(&link->requests);
-        free(link->runs.heap);
+        free(link->runs.room);
         free(link->listed_keys);
     }
     pskv_keys_clear(client);

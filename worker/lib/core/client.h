@@ -40,6 +40,8 @@ void pskv_client_note_usage(pskv_client *client, uint64_t resident_bytes, pskv_n
 const pskv_route *pskv_client_route(const pskv_client *client, uint32_t partition);
 void pskv_client_link_up(pskv_client *client, uint32_t partition, uint64_t now_us);
 void pskv_client_link_down(pskv_client *client, uint32_t partition);
+/* Its tensors go through shared memory. */
+void pskv_client_link_is_shared(pskv_client *client, uint32_t partition);
 /* The driver's word on why it cannot connect. `final` if trying again cannot help. */
 void pskv_client_link_trouble(pskv_client *client, uint32_t partition, const char *trouble,
                               bool final, uint64_t now_us);

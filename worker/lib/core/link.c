@@ -113,6 +113,8 @@ static void fill_window(const pskv_client *client, pskv_link *link)
     while (link->runs.count > 0 && pskv_window_used(&link->window) < window_bytes) {
         pskv_run *run = &link->runs.heap[0];
         pskv_op *op = run->op;
+        if (link->runs.count > 2) /* next but one, unless priorities differ */
+            pskv_known_key_prefetch(run[2].op->key);
         op->chunks[run->chunk] = PSKV_CHUNK_SENT;
         pskv_window_send(&link->window, window_cost(op, run->chunk), client->now_us);
         pskv_account_request(client, link, op);
@@ -122,6 +124,13 @@ static void fill_window(const pskv_client *client, pskv_link *link)
         if (run->chunk >= op->num_chunks || run->alone)
             pskv_runs_pop(&link->runs);
     }
+}
+
+void pskv_client_link_is_shared(pskv_client *client, uint32_t partition)
+{
+    pskv_window *window = &client->links[partition].window;
+    window->least_bytes =
+        PSKV_MAX(window->least_bytes, PSKV_MIN(PSKV_SHARED_WINDOW_BYTES, window->most_bytes));
 }
 
 void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t now_us)
@@ -242,12 +251,37 @@ static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const
     return true;
 }
 
+static const pskv_known_key *key_of_answer(const pskv_client *client, const pskv_data *data,
+                                           size_t index)
+{
+    uint32_t id = index < data->num_pieces ? pskv_data_piece(data, index).key : UINT32_MAX;
+    return id < client->keys_capacity ? client->keys[id] : NULL;
+}
+
+/* With many small answers, the time goes in waiting for memory. */
+static void look_ahead(const pskv_client *client, const pskv_data *data, size_t index,
+                       size_t offset)
+{
+    pskv_known_key_prefetch(key_of_answer(client, data, index + 4));
+    const pskv_known_key *key = key_of_answer(client, data, index + 2);
+    if (key && !STAILQ_EMPTY(&key->ops))
+        pskv_memory_prefetch(STAILQ_FIRST(&key->ops), sizeof(pskv_op));
+    key = key_of_answer(client, data, index + 1);
+    const pskv_op *op = key ? STAILQ_FIRST(&key->ops) : NULL;
+    if (!op || op->plan || !(op->flags & PSKV_PIECE_PULL) || op->bytes >= LARGE_COPY_BYTES)
+        return;
+    pskv_memory_prefetch(op->out, op->bytes);
+    if (offset + LARGE_COPY_BYTES + op->bytes <= data->payload.size)
+        pskv_memory_prefetch(data->payload.data + offset + LARGE_COPY_BYTES, op->bytes);
+}
+
 bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_data *data)
 {
     pskv_link *link = &client->links[partition];
     size_t offset = 0;
     for (size_t i = 0; i < data->num_pieces; i++) {
         pskv_piece answer = pskv_data_piece(data, i);
+        look_ahead(client, data, i, offset);
         const uint8_t *bytes = answer.bytes ? data->payload.data + offset : NULL;
         offset += answer.bytes;
         pskv_op *op = find_op(client, partition, &answer);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/map.h"
+#include "common/memory.h"
 #include "common/wire/parcel.h"
 #include "worker/lib/core/client.h"
 #include "worker/lib/core/window.h"
@@ -83,9 +84,10 @@ struct pskv_call {
  * new push by a count, and what makes a pull see the caller's own last round. */
 struct pskv_known_key {
     pskv_key_spec spec;
-    bool usable;         /* false while this worker stores its first value */
-    bool optimized;      /* a server said that it has an optimizer */
-    bool rule_is_unsent; /* the program set `optimizer` after its last push */
+    pskv_known_key *successor; /* that came next in the last call that had one; or NULL */
+    bool usable;               /* false while this worker stores its first value */
+    bool optimized;            /* a server said that it has an optimizer */
+    bool rule_is_unsent;       /* the program set `optimizer` after its last push */
     pskv_buffer *optimizer;
     STAILQ_HEAD(, pskv_op) ops;
     TAILQ_ENTRY(pskv_known_key) busy_link; /* while it has ops */
@@ -101,6 +103,15 @@ struct pskv_known_key {
     pskv_buffer *codes;       /* of the latest push, to use again */
 };
 
+/* Accepts NULL. */
+static inline void pskv_known_key_prefetch(const pskv_known_key *key)
+{
+    if (!key)
+        return;
+    pskv_memory_prefetch(&key->spec.name, (size_t)2 * PSKV_CACHE_LINE);
+    pskv_memory_prefetch(&key->successor, (size_t)2 * PSKV_CACHE_LINE);
+}
+
 /* An op's chunks on one link, from `chunk` on. */
 typedef struct pskv_run {
     pskv_op *op;
@@ -110,9 +121,11 @@ typedef struct pskv_run {
     bool alone; /* only that chunk: it is a table's, and has another part */
 } pskv_run;
 
-/* A binary heap: highest priority first, then oldest. */
+/* A binary heap: highest priority first, then oldest. While it happens to be sorted, as it is when
+ * priorities are equal, it loses its first by starting one place further into `room`. */
 typedef struct pskv_runs {
-    pskv_run *heap;
+    pskv_run *heap, *room;
+    bool sorted;
     size_t count, capacity;
 } pskv_runs;
 

@@ -90,11 +90,26 @@ static void prepare_push(const pskv_client *client, pskv_op *op)
     }
 }
 
+/* Programs name their keys in the same order step after step, which spares the search. */
+static pskv_known_key *find_key(const pskv_client *client, pskv_known_key *previous,
+                                const char *name)
+{
+    pskv_known_key *key = previous ? previous->successor : NULL;
+    if (!key || !name || !key->usable || strcmp(key->spec.name, name) != 0)
+        key = pskv_keys_usable(client, name);
+    if (previous)
+        previous->successor = key;
+    if (key)
+        pskv_known_key_prefetch(key->successor);
+    return key;
+}
+
 static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *transfer,
                               size_t index, pskv_op *op, pskv_error *error)
 {
     const pskv_row_item *rows = transfer->tables ? &transfer->tables[index] : NULL;
-    op->key = pskv_keys_usable(client, rows ? rows->key : transfer->items[index].key);
+    op->key =
+        find_key(client, index ? op[-1].key : NULL, rows ? rows->key : transfer->items[index].key);
     if (!op->key)
         return PSKV_ERR_NO_KEY;
     pskv_status status = check(transfer, index, op->key, error);
