@@ -233,7 +233,10 @@ size_t pskv_settings_least_window_bytes(const pskv_settings *settings)
 pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
 {
     pskv_net_config config = pskv_settings_net(settings);
+    config.connections = (int)settings->connections;
     config.io_threads = (int)settings->io_threads;
+    if (config.io_threads < 0)
+        config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(pskv_host_cores() / 4, 4));
     /* Beyond the window, there is room for replies to rounds that ended together. */
     config.shared_bytes = settings->tcp_only
                               ? 0

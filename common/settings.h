@@ -34,7 +34,7 @@ typedef struct pskv_settings {
 
     int even_placement;
     int64_t chunk_bytes, window_bytes, hold_bytes, server_memory_bytes;
-    int64_t server_threads, io_threads;
+    int64_t server_threads, io_threads, connections;
     int kernel_set;
 
     /* Derived by pskv_settings_finish. */

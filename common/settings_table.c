@@ -106,8 +106,13 @@ const pskv_option pskv_settings_table[] = {
     {"threads", "PSKV_SERVER_THREADS", AT(INTEGER, server_threads), .max = 256, .audience = SERVER,
      .help = "A server's extra threads for arithmetic; unset, its cores less two, from 2 "
              "to 8. Two threads on two cores take only tables, and what is summed in place"},
-    {"io-threads", "PSKV_IO_THREADS", AT(INTEGER, io_threads), "1", .min = 1, .max = 64,
-     .audience = WORKER | SERVER, .help = "ZeroMQ's threads for tensor traffic"},
+    {"connections", "PSKV_CONNECTIONS", AT(INTEGER, connections), "1", .min = 1,
+     .max = PSKV_MAX_CONNECTIONS, .audience = WORKER | SERVER,
+     .help = "TCP connections to each server, for links that are too fast or too long for one"},
+    {"io-threads", "PSKV_IO_THREADS", AT(INTEGER, io_threads), .min = 1, .max = 64,
+     .audience = WORKER | SERVER,
+     .help = "ZeroMQ's threads for tensor traffic; unset, one for every four cores up to 4, or "
+             "one for each connection if that is more"},
     {"kernels", "PSKV_KERNELS", AT(CHOICE, kernel_set), "auto",
      .choices = "auto|portable|avx2|avx512|neon", .audience = WORKER | SERVER,
      .help = "The instruction set for arithmetic; all give the same bits"},

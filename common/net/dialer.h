@@ -15,6 +15,8 @@ void pskv_dialer_close(pskv_dialer *dialer);
 pskv_session *pskv_dialer_session(pskv_dialer *dialer);
 /* Ends the session or the attempt, and starts afresh towards `host`, or idles if that is NULL. */
 void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port);
+/* Dials where `first`, which is up, has connected, as the strand of its bundle with this index. */
+void pskv_dialer_follow(pskv_dialer *dialer, const pskv_dialer *first, size_t index);
 /* Ends the session, which must be up, and dials again. */
 void pskv_dialer_reset(pskv_dialer *dialer);
 /* Starts or gives up an attempt if it is time, and schedules the next look. */

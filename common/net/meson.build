@@ -1,6 +1,7 @@
 common_sources += files(
   'address.c',
   'arena.c',
+  'bundle.c',
   'descriptor.c',
   'dialer.c',
   'handshake.c',

@@ -1,32 +1,65 @@
 #include "common/net/net.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/clock.h"
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/net/bundle.h"
 #include "common/net/dialer.h"
 #include "common/net/listener.h"
 
 /* A busy socket is read this often before quiet ones and the timers are looked at again. */
 #define READS_PER_LOOK 32
+/* Inside the net, each further strand of a dialled peer is numbered this much higher. */
+#define STRAND_STEP (PSKV_ACCEPTED_PEERS / PSKV_MAX_CONNECTIONS)
 
 struct pskv_net {
     pskv_node node;
     pid_t process;
     pskv_listener *listener;
-    pskv_dialer **dialers; /* peer 1 first */
+    pskv_dialer **dialers; /* the strands of peer 1 first */
     size_t num_dialers, dialer_capacity;
+    pskv_bundles bundles;
     bool looked; /* for readable sockets, since pskv_net_next last found nothing */
     unsigned reads;
     pskv_error *lent_error;
 };
 
+static size_t num_strands(const pskv_net *net)
+{
+    return (size_t)net->node.config.connections;
+}
+
+/* NULL unless the peer is dialled. Those of its further strands follow a first one's. */
+static pskv_dialer **dialer_of(const pskv_net *net, uint64_t peer)
+{
+    uint64_t first = peer % STRAND_STEP, strand = peer / STRAND_STEP;
+    if (first == 0 || first * num_strands(net) > net->num_dialers || strand >= num_strands(net))
+        return NULL;
+    return &net->dialers[(first - 1) * num_strands(net) + strand];
+}
+
+static pskv_session *find(const void *context, uint64_t peer)
+{
+    const pskv_net *net = context;
+    if (dialer_of(net, peer))
+        return pskv_dialer_session(*dialer_of(net, peer));
+    return net->listener ? pskv_listener_find(net->listener, peer) : NULL;
+}
+
+static void end_strand(void *net, uint64_t peer)
+{
+    pskv_net_reset(net, peer);
+}
+
 pskv_status pskv_net_create(const pskv_net_config *config, pskv_net **net, pskv_error *error)
 {
     pskv_net *new = pskv_memory_new(1, sizeof *new);
     new->process = getpid();
+    new->bundles = (pskv_bundles){.net = new, .find = find, .end = end_strand};
     pskv_status status = pskv_node_init(&new->node, config, error);
     if (status == PSKV_OK)
         *net = new;
@@ -66,6 +99,7 @@ void pskv_net_destroy(pskv_net *net, int linger_ms)
     for (size_t i = 0; i < net->num_dialers; i++)
         pskv_dialer_close(net->dialers[i]);
     free(net->dialers);
+    pskv_bundles_clear(&net->bundles);
     pskv_listener_close(net->listener);
     pskv_node_clear(&net->node);
     free(net->lent_error);
@@ -85,28 +119,20 @@ pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port
 
 uint64_t pskv_net_dial(pskv_net *net, const char *host, uint16_t port)
 {
-    uint64_t peer = net->num_dialers + 1;
-    net->dialers = pskv_memory_grow(net->dialers, &net->dialer_capacity, peer, sizeof(void *));
-    net->dialers[net->num_dialers++] = pskv_dialer_open(&net->node, peer, host, port);
+    size_t strands = num_strands(net);
+    uint64_t peer = net->num_dialers / strands + 1;
+    net->dialers =
+        pskv_memory_grow(net->dialers, &net->dialer_capacity, peer * strands, sizeof(void *));
+    for (size_t i = 0; i < strands; i++)
+        net->dialers[net->num_dialers++] =
+            pskv_dialer_open(&net->node, peer + i * STRAND_STEP, i == 0 ? host : NULL, port);
     return peer;
-}
-
-static bool is_dialled(const pskv_net *net, uint64_t peer)
-{
-    return peer >= 1 && peer <= net->num_dialers;
-}
-
-static pskv_session *find(const pskv_net *net, uint64_t peer)
-{
-    if (is_dialled(net, peer))
-        return pskv_dialer_session(net->dialers[peer - 1]);
-    return net->listener ? pskv_listener_find(net->listener, peer) : NULL;
 }
 
 void pskv_net_redial(pskv_net *net, uint64_t peer, const char *host, uint16_t port)
 {
-    PSKV_ASSERT(is_dialled(net, peer));
-    pskv_dialer_aim(net->dialers[peer - 1], host, port);
+    PSKV_ASSERT(dialer_of(net, peer));
+    pskv_dialer_aim(*dialer_of(net, peer), host, port);
 }
 
 void pskv_net_reset(pskv_net *net, uint64_t peer)
@@ -114,8 +140,8 @@ void pskv_net_reset(pskv_net *net, uint64_t peer)
     pskv_session *session = find(net, peer);
     if (!session || !pskv_session_is_up(session))
         return;
-    if (is_dialled(net, peer)) {
-        pskv_dialer_reset(net->dialers[peer - 1]);
+    if (dialer_of(net, peer)) {
+        pskv_dialer_reset(*dialer_of(net, peer));
     } else {
         pskv_descriptor_sever(&session->connection);
         pskv_session_end(session);
@@ -124,7 +150,7 @@ void pskv_net_reset(pskv_net *net, uint64_t peer)
 
 void pskv_net_send(pskv_net *net, uint64_t peer, pskv_message *message)
 {
-    pskv_session *session = find(net, peer);
+    pskv_session *session = pskv_bundles_route(&net->bundles, peer, message);
     if (session)
         pskv_session_send(session, message);
     pskv_message_free(message);
@@ -160,26 +186,49 @@ static bool advance(pskv_net *net)
     return net->looked;
 }
 
+/* A dialled peer's further strands come and go with its first. */
+static void lead_strands(pskv_net *net, const pskv_notice *notice)
+{
+    pskv_dialer **strands = notice->peer < STRAND_STEP ? dialer_of(net, notice->peer) : NULL;
+    const pskv_session *first = strands ? pskv_dialer_session(strands[0]) : NULL;
+    for (size_t i = 1; first && i < num_strands(net); i++) {
+        if (notice->type == PSKV_NET_DOWN)
+            pskv_dialer_aim(strands[i], NULL, 0);
+        else if (notice->type == PSKV_NET_UP && pskv_session_is_up(first) &&
+                 i < first->strand.count)
+            pskv_dialer_follow(strands[i], strands[0], i);
+    }
+}
+
+static bool next_notice(pskv_net *net, pskv_notice *notice)
+{
+    while (!pskv_bundles_next(&net->bundles, notice)) {
+        while (!pskv_node_take_notice(&net->node, notice))
+            if (!advance(net))
+                return false;
+        lead_strands(net, notice);
+        if (pskv_bundles_take(&net->bundles, notice))
+            break;
+    }
+    if (dialer_of(net, notice->peer))
+        notice->peer %= STRAND_STEP;
+    return true;
+}
+
 bool pskv_net_next(pskv_net *net, pskv_net_event *event)
 {
     pskv_notice notice;
-    while (!pskv_node_take_notice(&net->node, &notice))
-        if (!advance(net))
-            return false;
+    if (!next_notice(net, &notice))
+        return false;
     free(net->lent_error);
     net->lent_error = notice.error;
-    /* Nothing is read while notices wait, so a session that is up now is the one that this tells
-     * of, and not a later one. */
-    pskv_session *session = notice.type == PSKV_NET_UP ? find(net, notice.peer) : NULL;
-    if (session)
-        session->writable = pskv_session_is_up(session);
     *event = (pskv_net_event){notice.type, notice.peer, notice.message, notice.error};
     return true;
 }
 
 void pskv_net_wait(pskv_net *net, int timeout_ms)
 {
-    if (net->node.num_notices > 0) {
+    if (net->node.num_notices > 0 || net->bundles.latest) {
         timeout_ms = 0;
     } else if (net->node.deadline_us != PSKV_NEVER) {
         uint64_t now_us = pskv_clock_us(), deadline_us = PSKV_MAX(net->node.deadline_us, now_us);
@@ -206,6 +255,9 @@ bool pskv_net_peer(const pskv_net *net, uint64_t peer, pskv_net_peer_info *info)
     const pskv_session *session = find(net, peer);
     if (session)
         *info = session->info;
+    pskv_dialer **strands = dialer_of(net, peer);
+    for (size_t i = 1; strands && i < num_strands(net) && !info->trouble[0]; i++)
+        memcpy(info->trouble, pskv_dialer_session(strands[i])->info.trouble, sizeof info->trouble);
     return session != NULL;
 }
 

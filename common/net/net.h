@@ -2,8 +2,9 @@
  *
  * A pskv_net is one ZeroMQ context with its sockets, and belongs to one thread at a time; only
  * pskv_net_wake may be called from others. Between a peer's UP and DOWN events lies one session:
- * one TCP connection with its own keys. Within a session, messages arrive whole, once and in
- * order. When it ends, any that were on their way may be lost, and none of them arrives later.
+ * one TCP connection with its own keys, or a bundle of them. Within a session, messages arrive
+ * whole, once and in order. When it ends, any that were on their way may be lost, and none of them
+ * arrives later.
  */
 #pragma once
 
@@ -21,6 +22,8 @@ typedef enum pskv_security {
     PSKV_SECURITY_NONE
 } pskv_security;
 
+#define PSKV_MAX_CONNECTIONS 16
+
 /* Copied by pskv_net_create. */
 typedef struct pskv_net_config {
     uint32_t protocol; /* peers with another number are refused */
@@ -30,6 +33,8 @@ typedef struct pskv_net_config {
     size_t shared_bytes;
     pskv_region *region; /* whose memory dialled links lend within a host; borrowed, or NULL */
     int io_threads;
+    /* That a dialled peer's session is spread over, unless it shares memory; 0 is 1. */
+    int connections;
     pskv_log log;
     int handshake_ms;        /* for a connection to become a session; 0 is 10 s */
     uint64_t key_life_bytes; /* sealed under one key; 0 is the most, 32 GiB */

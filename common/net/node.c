@@ -23,6 +23,7 @@ static void copy_config(pskv_node *node, const pskv_net_config *config)
     pskv_text_copy(node->log_name, sizeof node->log_name,
                    config->log.name ? config->log.name : "pskv");
     node->config.log.name = node->log_name;
+    node->config.connections = PSKV_MAX(config->connections, 1);
     if (config->handshake_ms <= 0)
         node->config.handshake_ms = HANDSHAKE_MS;
     if (config->key_life_bytes == 0 || config->key_life_bytes > KEY_LIFE_BYTES)

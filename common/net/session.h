@@ -22,6 +22,15 @@ typedef enum pskv_frame_type {
     PSKV_FRAME_PADDING
 } pskv_frame_type;
 
+#define PSKV_BUNDLE_ID_BYTES 16
+
+/* A session's place in a bundle (bundle.h), as it is sent. A count below 2 means that it is alone.
+ */
+typedef struct pskv_strand {
+    uint8_t bundle[PSKV_BUNDLE_ID_BYTES];
+    uint8_t index, count;
+} pskv_strand;
+
 /* Its owner fills in the first group of fields, zeroes the rest, and calls pskv_session_start. */
 typedef struct pskv_session {
     pskv_node *node;
@@ -32,6 +41,7 @@ typedef struct pskv_session {
     uint8_t route[PSKV_MAX_ROUTE_BYTES]; /* the peer's name at a listener's socket; a dialler has
                                             none */
     size_t route_size;
+    pskv_strand strand; /* for a dialler that is not the first of its bundle */
 
     /* DATA once the session is up, and NONE when it is over. */
     pskv_frame_type expected;

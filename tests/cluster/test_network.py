@@ -24,8 +24,13 @@ def proxy(cluster):
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("transport", "bytes_between_cuts"), [("tcp", 23 * MIB), ("auto", 5000)])
-def test_cut_connections_lose_and_repeat_nothing(cluster, proxy, transport, bytes_between_cuts):
+@pytest.mark.parametrize(
+    ("transport", "connections", "bytes_between_cuts"),
+    [("tcp", 1, 23 * MIB), ("tcp", 3, 23 * MIB), ("auto", 1, 5000)],
+)
+def test_cut_connections_lose_and_repeat_nothing(
+    cluster, proxy, transport, connections, bytes_between_cuts
+):
     flags = cluster.flags
     size, steps = 200_000, 20
 
@@ -46,6 +51,7 @@ def test_cut_connections_lose_and_repeat_nothing(cluster, proxy, transport, byte
         return kv.version(["sync", "tiny", "async"])
 
     env = {**proxy.server_env, "PSKV_TRANSPORT": transport, "PSKV_GRACE": 20}
+    env["PSKV_CONNECTIONS"] = connections
     job = cluster.start(worker, workers=3, env=env)
     flags.wait(0, 1, 2)
     proxy.cut_after(bytes_between_cuts * count for count in range(1, 7))

@@ -13,6 +13,7 @@ unit_tests = {
   'kernels': [common],
   'map': [common],
   'net': [net_rig],
+  'net_bundle': [net_rig],
   'net_lending': [net_rig],
   'net_process': [net_rig],
   'net_security': [net_rig],

@@ -1,0 +1,28 @@
+/* Several sessions, called strands, that serve as one peer: one TCP connection is bound by one core
+ * and by one socket's buffers. Both ends work out from the messages' sizes which strand carries
+ * each, so their order is kept without numbering them. The peer is up while all its strands are,
+ * and has the number of the first. */
+#pragma once
+
+#include "common/map.h"
+#include "common/net/session.h"
+
+typedef struct pskv_bundle pskv_bundle;
+
+/* Set the first three fields, and zero the rest. */
+typedef struct pskv_bundles {
+    void *net;
+    pskv_session *(*find)(const void *net, uint64_t peer);
+    /* Ends the session if it is up. */
+    void (*end)(void *net, uint64_t peer);
+    pskv_map by_id, by_peer;
+    pskv_bundle *latest; /* that took a notice, while it may have messages to give */
+} pskv_bundles;
+
+void pskv_bundles_clear(pskv_bundles *bundles);
+/* Takes a notice about a session. True if it is now one for the net's caller. */
+bool pskv_bundles_take(pskv_bundles *bundles, pskv_notice *notice);
+/* The next message whose turn has come. Call it until it fails before taking another notice. */
+bool pskv_bundles_next(pskv_bundles *bundles, pskv_notice *notice);
+/* The session that is to carry the peer's next message, which this is; or NULL. */
+pskv_session *pskv_bundles_route(pskv_bundles *bundles, uint64_t peer, const pskv_message *message);
