@@ -4,6 +4,8 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -240,7 +242,7 @@ def peak_bytes(pid, reset=False):
 
 
 @pytest.mark.parametrize("shared", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_saving_takes_little_of_a_servers_memory(cluster, tmp_path, shared):
+def test_saving_and_exporting_take_little_memory(cluster, tmp_path, shared):
     ckpt, flags = tmp_path / "ckpt", cluster.flags
 
     def worker(kv):
@@ -270,7 +272,16 @@ def test_saving_takes_little_of_a_servers_memory(cluster, tmp_path, shared):
     job.finish()
     [part] = ckpt.glob("*/part-0.safetensors")
     assert part.stat().st_size > 192e6
+    script = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"
+    )
+    export = [sys.executable, "-S", "-c", script, "pskv-worker", "checkpoint", "export", ckpt, "-"]
+    exporting = int(subprocess.check_output(export))
     part.unlink()
+    print(f"exporting took {exporting / 1e6:.0f} MB")
+    assert exporting < 30e6, "either key alone has 32 MB"
     print(f"the server grew by {growth / 1e6:.1f} MB from {before / 1e6:.0f} MB")
     assert growth < 16e6
 
