@@ -87,6 +87,8 @@ static inline uint32_t pskv_key_first_chunk(const pskv_key_spec *spec, uint32_t 
 }
 
 uint64_t pskv_key_uneven_start(const pskv_key_spec *spec, uint32_t chunk);
+/* The chunks that are not light, in the laps before that of `chunk`. */
+uint32_t pskv_key_heavy_chunks_before_lap(const pskv_key_spec *spec, uint32_t chunk);
 uint64_t pskv_key_chunk_of_element(const pskv_key_spec *spec, uint64_t element);
 
 /* The first element of a dense key's chunk. */
@@ -96,14 +98,16 @@ static inline uint64_t pskv_key_chunk_start(const pskv_key_spec *spec, uint32_t 
                              : (uint64_t)chunk * spec->chunk_elements;
 }
 
+static inline bool pskv_key_chunk_is_light(const pskv_key_spec *spec, uint32_t chunk)
+{
+    const pskv_key_laps *laps = &spec->laps;
+    return laps->length && laps->light[chunk % laps->length / 64] >> chunk % laps->length % 64 & 1;
+}
+
 /* The chunk's elements, unless the key ends within it. */
 static inline uint32_t pskv_key_chunk_capacity(const pskv_key_spec *spec, uint32_t chunk)
 {
-    const pskv_key_laps *laps = &spec->laps;
-    if (!laps->length)
-        return spec->chunk_elements;
-    uint32_t place = chunk % laps->length;
-    return laps->light[place / 64] >> place % 64 & 1 ? laps->light_elements : spec->chunk_elements;
+    return pskv_key_chunk_is_light(spec, chunk) ? spec->laps.light_elements : spec->chunk_elements;
 }
 
 static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t chunk)

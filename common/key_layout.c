@@ -35,3 +35,9 @@ uint64_t pskv_key_chunk_of_element(const pskv_key_spec *spec, uint64_t element)
         place++;
     return element / lap_elements * length + place;
 }
+
+uint32_t pskv_key_heavy_chunks_before_lap(const pskv_key_spec *spec, uint32_t chunk)
+{
+    uint32_t length = spec->laps.length;
+    return chunk / length * (length - lights_before(&spec->laps, length));
+}

@@ -27,7 +27,7 @@ def _run(options, network, workers, servers, experiment):
     words = [f"{torch}/bin/python", "-B", WORKER, experiment, options.repeats or 3, data]
     with tempfile.TemporaryDirectory() as lent, Job(network) as job:
         (Path(lent) / "pskv").symlink_to(next(Path(venv).glob("lib/*/site-packages/pskv")))
-        env = {**gloo_variables(network, workers), "PYTHONPATH": lent}
+        env = {**gloo_variables(network, workers), "PYTHONPATH": lent, "PSKV_SECURITY": "auth"}
         output = job.start_pskv(words, workers, servers, env)
         job.wait_until_readable(output)
         results = json.loads(output.readline() or job.fail("no result"))
@@ -64,7 +64,7 @@ def _speed_table(settings):
 
 
 def _straggler_table(patterns):
-    target = patterns["random"]["None"]["losses"][TARGET_STEP - 1][1]
+    target = patterns["random"]["sync"]["losses"][TARGET_STEP - 1][1]
 
     def cells(run):
         reached = [number(at_s) for at_s, loss in run["losses"] if loss <= target]
@@ -73,7 +73,7 @@ def _straggler_table(patterns):
     heading = ["Staleness", "Random straggler: idle", f"s to loss {target:.3f}"]
     rows = [
         [
-            name.replace("None", "sync"),
+            name,
             *(c for runs in patterns.values() for c in cells(runs[name])),
         ]
         for name in patterns["random"]

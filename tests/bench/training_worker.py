@@ -25,7 +25,7 @@ from figures import rotations
 sys.path.append(str(Path(__file__).parents[2] / "docs/examples"))
 import recommender
 
-WIDTH, LAYERS, BATCH = 512, 8, 512
+WIDTH, LAYERS, BATCH = 512, 8, 192
 USERS, ITEMS, TAGS, CLICKS = 500_000, 100_000, 1000, 1024
 
 
@@ -186,7 +186,8 @@ class Straggling:
     def train(self, staleness, is_fixed):
         kv, key = self.kv, f"w {staleness} {is_fixed}"
         weights = np.zeros((784, 10), np.float32)
-        kv.init(key, weights, optimizer=pskv.SGD(lr=0.01), staleness=staleness)
+        options = {"mode" if isinstance(staleness, str) else "staleness": staleness}
+        kv.init(key, weights, optimizer=pskv.SGD(lr=0.01), **options)
         stragglers = np.random.default_rng(0).integers(
             1 if is_fixed else kv.num_workers, size=self.STEPS
         )
@@ -209,7 +210,10 @@ class Straggling:
 
     def run(self):
         return {
-            pattern: {str(s): self.train(s, pattern == "fixed") for s in (None, 0, 1, 2, 4, 8, 16)}
+            pattern: {
+                str(s): self.train(s, pattern == "fixed")
+                for s in ("sync", 0, 1, 2, 4, 8, 16, "async")
+            }
             for pattern in ("random", "fixed")
         }
 
@@ -220,7 +224,7 @@ def main(experiment, repeats, *data):
         if experiment == "straggler":
             results = Straggling(kv, *data).run()
         elif experiment == "dense":
-            results = time_steps(kv, dense_contenders(kv), int(repeats), steps=4)
+            results = time_steps(kv, dense_contenders(kv), int(repeats), steps=6)
         else:
             results = time_steps(kv, recommender_contenders(kv), int(repeats), steps=10)
         dist.destroy_process_group()

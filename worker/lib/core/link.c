@@ -107,12 +107,22 @@ static void send_piece(const pskv_client *client, pskv_link *link, const pskv_op
                         op->flags & PSKV_PIECE_INIT ? spec : NULL);
 }
 
+/* Light chunks keep pace with the others. Left to TCP they would go first, and the links of the
+ * servers that have most to carry would be part idle meanwhile. */
+static bool is_ahead(const pskv_op *op, uint32_t chunk)
+{
+    return pskv_key_chunk_is_light(&op->key->spec, chunk) &&
+           op->heavy_received < pskv_key_heavy_chunks_before_lap(&op->key->spec, chunk);
+}
+
 static void fill_window(const pskv_client *client, pskv_link *link)
 {
     size_t window_bytes = pskv_window_bytes(&link->window);
     while (link->runs.count > 0 && pskv_window_used(&link->window) < window_bytes) {
         pskv_run *run = &link->runs.heap[0];
         pskv_op *op = run->op;
+        if (is_ahead(op, run->chunk))
+            break;
         if (link->runs.count > 2) /* next but one, unless priorities differ */
             pskv_known_key_prefetch(run[2].op->key);
         op->chunks[run->chunk] = PSKV_CHUNK_SENT;
@@ -187,6 +197,10 @@ static void take_receipt(pskv_client *client, pskv_link *link, pskv_op *op, uint
     link->num_parked++;
     client->progress++;
     client->news.data |= link->runs.count > 0;
+    if (op->key->spec.laps.length && !pskv_key_chunk_is_light(&op->key->spec, chunk)) {
+        op->heavy_received++;
+        client->news.data = true;
+    }
     if (is_last_part(op, chunk) && --op->unreceived == 0 && --op->call->unreceived_ops == 0 &&
         op->call->hasty)
         client->news.calls = true;

@@ -41,6 +41,7 @@ typedef struct pskv_op {
     uint64_t started_us; /* when its first piece left; 0 before */
     uint32_t generation, serial;
     uint32_t num_chunks, unanswered, unreceived; /* all 0 until it starts */
+    uint32_t heavy_received; /* of a key with light chunks, how many others have receipts */
     pskv_setback setback;
     pskv_row_plan *plan; /* for a table */
     uint16_t flags;      /* of its pieces */
