@@ -56,6 +56,22 @@ static void it_keeps_its_bounds_and_shrinks_with_the_link(void)
     CU_ASSERT_EQUAL(transfer(&window, &now_us, 5, 50000).window_bytes, 2 * MIB);
 }
 
+static void time_that_is_spent_working_is_not_taken_for_distance(void)
+{
+    pskv_window window = {.least_bytes = MIB, .most_bytes = 24 * MIB};
+    pskv_window_note_trip(&window, 100);
+    /* One core makes a window of pieces, sums them, and only then reads the answers. */
+    for (uint64_t now_us = 0; now_us < 1000000;) {
+        size_t count = 0;
+        for (; pskv_window_used(&window) < pskv_window_bytes(&window); count++)
+            pskv_window_send(&window, PIECE_BYTES, now_us);
+        now_us += 2000;
+        for (; count > 0; count--)
+            pskv_window_deliver(&window, PIECE_BYTES, now_us);
+    }
+    CU_ASSERT_EQUAL(pskv_window_bytes(&window), MIB);
+}
+
 static void a_longer_path_is_learnt_after_a_restart(void)
 {
     pskv_window window = {.least_bytes = MIB, .most_bytes = 24 * MIB};
@@ -67,4 +83,5 @@ static void a_longer_path_is_learnt_after_a_restart(void)
 
 UNIT_CASES(UNIT_CASE(it_fills_a_link_and_queues_no_more_than_as_much_again),
            UNIT_CASE(it_keeps_its_bounds_and_shrinks_with_the_link),
+           UNIT_CASE(time_that_is_spent_working_is_not_taken_for_distance),
            UNIT_CASE(a_longer_path_is_learnt_after_a_restart))

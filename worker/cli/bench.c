@@ -149,11 +149,9 @@ static pskv_status prepare(pskv_store *store, bench *b, pskv_error *error)
     if (b->kind == SPARSE)
         return prepare_table(store, b, error);
     pskv_workload_size size = {(uint64_t)b->keys, (uint64_t)b->key_bytes / sizeof(float),
-                               .coarse = b->compression};
+                               .coarse = b->compression, .store = b->in_place ? store : NULL};
     pskv_status status =
         pskv_workload_create((pskv_workload_kind)b->kind, size, b->rank, &b->workload, error);
-    if (status == PSKV_OK && b->in_place)
-        status = pskv_workload_share(&b->workload, store, error);
     return status == PSKV_OK ? init_keys(store, b, error) : status;
 }
 

@@ -3,7 +3,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/error.h"
 #include "common/memory.h"
@@ -121,15 +120,24 @@ static uint64_t slide(uint64_t step)
     return step % SLIDE_STEPS * LINE_FLOATS;
 }
 
+static float *new_floats(pskv_store *store, uint64_t count)
+{
+    void *memory = store ? NULL : aligned_alloc(64, count * sizeof(float));
+    if (store)
+        pskv_alloc(store, count * sizeof(float), &memory, NULL);
+    return memory;
+}
+
 pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size size, uint32_t rank,
                                  pskv_workload *workload, pskv_error *error)
 {
     add_keys(workload, kind, size);
     workload->coarse = size.coarse;
+    workload->shared = size.store;
     uint64_t length = end_of(&workload->keys[workload->num_keys - 1]);
     uint64_t with_slide = length + slide(SLIDE_STEPS - 1);
-    workload->values = aligned_alloc(64, with_slide * sizeof(float));
-    workload->sums = aligned_alloc(64, length * sizeof(float));
+    workload->values = new_floats(size.store, with_slide);
+    workload->sums = new_floats(size.store, length);
     if (!workload->values || !workload->sums)
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for two buffers of %s",
                          pskv_phrase_bytes(workload->bytes).text);
@@ -147,40 +155,12 @@ pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size siz
     return PSKV_OK;
 }
 
-static void free_buffers(const pskv_workload *workload)
-{
-    if (workload->shared) {
-        pskv_dealloc(workload->sums);
-        return;
-    }
-    free(workload->sums);
-    free(workload->values);
-}
-
-pskv_status pskv_workload_share(pskv_workload *workload, pskv_store *store, pskv_error *error)
-{
-    uint64_t length = end_of(&workload->keys[workload->num_keys - 1]);
-    uint64_t with_slide = length + slide(SLIDE_STEPS - 1);
-    void *block;
-    pskv_status status = pskv_alloc(store, (length + with_slide) * sizeof(float), &block, error);
-    if (status != PSKV_OK)
-        return status;
-    float *sums = memcpy(block, workload->sums, length * sizeof(float));
-    float *values = memcpy(sums + length, workload->values, with_slide * sizeof(float));
-    free_buffers(workload);
-    workload->sums = sums;
-    workload->values = values;
-    workload->shared = true;
-    for (size_t i = 0; i < workload->num_keys; i++)
-        workload->items[i].out = sums + workload->keys[i].start;
-    pskv_workload_select(workload, 0);
-    return PSKV_OK;
-}
-
 void pskv_workload_free(pskv_workload *workload)
 {
     free(workload->items);
-    free_buffers(workload);
+    void (*release)(void *) = workload->shared ? pskv_dealloc : free;
+    release(workload->sums);
+    release(workload->values);
     free(workload->keys);
 }
 

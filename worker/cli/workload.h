@@ -17,7 +17,8 @@ typedef enum pskv_workload_kind {
 /* For workloads whose keys are alike. A zero stands for the workload's own figure. */
 typedef struct pskv_workload_size {
     uint64_t keys, key_floats;
-    bool coarse; /* values are 0 or +-0.5, which every compression carries exactly */
+    bool coarse;       /* values are 0 or +-0.5, which every compression carries exactly */
+    pskv_store *store; /* to take the buffers from, or NULL */
 } pskv_workload_size;
 
 typedef struct pskv_workload_key {
@@ -36,15 +37,13 @@ typedef struct pskv_workload {
     uint64_t bytes; /* of all keys */
     bool coarse;
     float *values, *sums;
-    bool shared;      /* those two are one block from pskv_alloc */
+    bool shared;      /* those two are from pskv_alloc */
     pskv_item *items; /* one for each key */
 } pskv_workload;
 
 /* Free it whether or not this succeeds. */
 pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size size, uint32_t rank,
                                  pskv_workload *workload, pskv_error *error);
-/* Moves `values` and `sums` into memory from pskv_alloc. */
-pskv_status pskv_workload_share(pskv_workload *workload, pskv_store *store, pskv_error *error);
 void pskv_workload_free(pskv_workload *workload);
 
 /* Points `items` at the values of a step. They differ by step, place and rank, yet nothing is

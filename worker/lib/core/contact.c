@@ -5,6 +5,9 @@
 #include "common/text.h"
 #include "worker/lib/core/state.h"
 
+/* A host that is busy starting the job delays some of them. */
+#define TIMED_PINGS 6
+
 void pskv_contact_route(pskv_client *client, const pskv_route *route)
 {
     if (route->partition >= client->num_links || client->links[route->partition].route.port)
@@ -47,6 +50,7 @@ void pskv_client_link_up(pskv_client *client, uint32_t partition, uint64_t now_u
     client->links[partition].up = true;
     client->links[partition].trouble[0] = '\0';
     pskv_window_restart(&client->links[partition].window);
+    client->links[partition].pings_to_time = TIMED_PINGS;
     pskv_link_resend(client, partition);
     pskv_contact_ping(client, partition);
 }
@@ -92,6 +96,11 @@ static void take_pong(pskv_client *client, pskv_link *link, const pskv_data *pon
     if (client->probe && pong->number == client->probe) {
         link->ponged_probe = pong->number;
         link->all_parked = pong->parked == link->num_parked;
+    }
+    if (link->pings_to_time > 0) {
+        pskv_window_note_trip(&link->window, client->now_us - link->pinged_us);
+        if (--link->pings_to_time > 0)
+            pskv_contact_ping(client, (uint32_t)(link - client->links));
     }
     if (link->tried)
         return;
@@ -174,7 +183,8 @@ bool pskv_client_is_idle(const pskv_client *client)
     if (!TAILQ_EMPTY(&client->calls) || !STAILQ_EMPTY(&client->outbox) || client->failed)
         return false;
     for (const pskv_link *link = client->links; link < client->links + client->num_links; link++)
-        if (!link->up || link->num_listed_keys > 0 || is_expecting(client, link))
+        if (!link->up || link->num_listed_keys > 0 || link->pings_to_time > 0 ||
+            is_expecting(client, link))
             return false;
     return true;
 }

@@ -141,6 +141,7 @@ void pskv_client_link_is_shared(pskv_client *client, uint32_t partition)
     pskv_window *window = &client->links[partition].window;
     window->least_bytes =
         PSKV_MAX(window->least_bytes, PSKV_MIN(PSKV_SHARED_WINDOW_BYTES, window->most_bytes));
+    pskv_window_note_trip(window, 0); /* so it never outgrows the shared memory */
 }
 
 void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t now_us)

@@ -146,6 +146,7 @@ typedef struct pskv_link {
     pskv_runs runs;
     pskv_parcel requests;
     pskv_window window;
+    uint32_t pings_to_time; /* one after another, as a session starts */
     uint64_t num_sent, num_parked;
     pskv_ledger ledger; /* of the time with requests that are sent or parked */
 

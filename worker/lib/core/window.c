@@ -21,6 +21,12 @@ void pskv_window_send(pskv_window *window, size_t bytes, uint64_t now_us)
     window->mark_delivered = window->delivered;
 }
 
+void pskv_window_note_trip(pskv_window *window, uint64_t trip_us)
+{
+    if (window->trip_us == 0 || trip_us < window->trip_us)
+        window->trip_us = PSKV_MAX(trip_us, 1);
+}
+
 void pskv_window_deliver(pskv_window *window, size_t bytes, uint64_t now_us)
 {
     window->delivered += bytes;
@@ -28,7 +34,7 @@ void pskv_window_deliver(pskv_window *window, size_t bytes, uint64_t now_us)
         return;
     window->mark = 0;
     uint64_t took_us = PSKV_MAX(now_us - window->mark_us, 1);
-    window->trip_us = window->trip_us ? PSKV_MIN(window->trip_us, took_us) : took_us;
+    pskv_window_note_trip(window, took_us);
     size_t carried = (window->delivered - window->mark_delivered) * window->trip_us / took_us;
     window->pipe_bytes = PSKV_MAX(carried, window->pipe_bytes - window->pipe_bytes / FADING);
 }

@@ -24,5 +24,8 @@ static inline uint64_t pskv_window_used(const pskv_window *window)
 
 void pskv_window_send(pskv_window *window, size_t bytes, uint64_t now_us);
 void pskv_window_deliver(pskv_window *window, size_t bytes, uint64_t now_us);
+/* The round trip of a ping. That of a piece includes the time to make and to sum those around it.
+ */
+void pskv_window_note_trip(pskv_window *window, uint64_t trip_us);
 /* Forgets what was measured, as the path may have changed. */
 void pskv_window_restart(pskv_window *window);
