@@ -90,7 +90,7 @@ def test_strangers_are_refused_and_counted_and_change_nothing(rig):
     assert sources.pop("its secret is not this job's") == rig["gamma"].address
     # ZeroMQ may have hung up on that one before its address could be read.
     source = sources.pop("it does not speak pskv's protocol")
-    assert source in (rig["gamma"].address, "a stranger at port 9100")
+    assert source in (f"{rig['gamma'].address} at port 9100", "a stranger at port 9100")
     assert not sources
 
 
