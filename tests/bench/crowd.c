@@ -52,7 +52,7 @@ typedef struct crowd {
 #define COUNT(flag, field, fallback, help, most)                                                   \
     {                                                                                              \
         flag, NULL, PSKV_OPTION_INTEGER, offsetof(crowd, field), fallback, help, .min = 1,         \
-                                                                                 .max = most       \
+                                                                                 .max = (most)     \
     }
 static const pskv_option flags[] = {
     COUNT("workers", num_workers, "1024", "Workers", PSKV_MAX_WORKERS),

@@ -4,7 +4,7 @@
 #include "worker/lib/core/window.h"
 
 #define MIB ((size_t)1 << 20)
-#define PIECE_BYTES (MIB / 2)
+#define PIECE_BYTES (MIB >> 1)
 #define PIECES 600
 
 typedef struct outcome {

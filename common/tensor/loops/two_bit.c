@@ -53,6 +53,8 @@ static inline void decode_block(single *out, const uint8_t *packed, float thresh
         quads[i] = (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303;
     }
     for (size_t i = 0; i < count; i++) {
+        /* The analyzer supposes that the loop above may not run when this one does.
+         * NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign) */
         int32_t code = codes[i];
         float high = code == PLUS ? threshold : -threshold, low = code == ZERO ? 0 : NAN;
         out[i] = code >= MINUS ? high : low;
