@@ -22,6 +22,9 @@ _CULPRIT_S = 4.0
 # For workers in other tasks to join, when the scheduler's own worker left without joining.
 _OTHER_TASKS_S = 3.0
 
+# Only SIGTERM asks for a save. After Ctrl-C or a hangup, the job is gone within 10 s.
+_INTERRUPT_S = 5.0
+
 
 class Job:
     def __init__(self, fleet: Fleet, console: Console, placed: Mapping[Process, Link]) -> None:
@@ -195,6 +198,8 @@ class Job:
             served = whole or not self._running or any((p.status or 0) < 0 for p in guests)
             return served and not guests & self._running
 
+        if number != signal.SIGTERM:
+            limit_s = min(limit_s, _INTERRUPT_S)
         self._wait(done, limit_s, signals=1)
 
     def conclude(self, stop_timeout_s: float, whole: bool = True) -> None:

@@ -135,7 +135,7 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
         type=_seconds,
         default=os.environ.get("PSKV_STOP_TIMEOUT") or "25",
         metavar="SECONDS",
-        help="how long workers may take to exit after Ctrl-C or SIGTERM (default: 25)",
+        help="how long workers may take to exit after SIGTERM (default: 25)",
     )
     add("--dry-run", action="store_true", help="print what would run where, and start nothing")
     add(
