@@ -1,5 +1,7 @@
 """LocalSGD against DiLoCo written out in one process."""
 
+import contextlib
+
 import checks
 import pytest
 import torch
@@ -59,6 +61,34 @@ def check_join_shares_buffers_and_the_schedule(kv):
     assert optimizer.steps == scheduler.last_epoch == kv.num_workers + 1
     assert model[0].num_batches_tracked == kv.num_workers + 1
     checks.assert_same_everywhere(kv, (model.state_dict(), optimizer.param_groups[0]["lr"]))
+
+
+def check_two_wrappers_train_as_each_does_alone(kv):
+    """Workers run out in mid-round, and join the wrappers in another order than they step them."""
+
+    def train(count):
+        models = [seeded(mlp) for _ in range(count)]
+        wrappers = [pskv.torch.LocalSGD(adamw(m), m, kv, local_steps=LOCAL_STEPS) for m in models]
+        for step in range(1 + 3 * kv.rank):
+            for model, optimizer in zip(models, wrappers):
+                checks.train(kv, model, optimizer, [step])
+        for optimizer in reversed(wrappers):
+            optimizer.join()
+        return [model.state_dict() for model in models]
+
+    assert_close(train(2), 2 * train(1), within=0)
+
+
+def check_a_nan_in_an_unfinished_round_is_raised_once_all_have_joined(kv):
+    model = seeded(mlp)
+    optimizer = pskv.torch.LocalSGD(adamw(model), model, kv)
+    inputs, targets = checks.batch(kv.rank, 0)
+    if kv.rank:
+        checks.plain_step(model, optimizer, inputs, targets * torch.nan)
+    with pytest.raises(pskv.NonFiniteError) if kv.rank else contextlib.nullcontext():
+        optimizer.join()
+    assert optimizer.epochs == 1
+    assert_close(model.state_dict(), seeded(mlp).state_dict(), within=0)
 
 
 def check_bad_options(kv):

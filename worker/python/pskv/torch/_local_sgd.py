@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from .. import _arguments, _optimizers
 from .._errors import ArgumentError
 from .._store import Store
-from ._meeting import News
+from ._meeting import News, note_rounds
 from ._outbox import Outbox
 from ._staging import Staged, as_real, copy_back, empty_host
 from ._state import State, named_parameters
@@ -62,6 +62,8 @@ class LocalSGD(Wrapper):
         self._shared: dict[Tensor, _Shared] = {}
         self._group_sizes: list[int] = []
         self._round_steps, self._round_weight = 0, 0.0
+        self._outbox: Outbox | None = None  # of a round that has left
+        note_rounds(kv, self)
         self._start_alike()
         self._adopt()
         if not self.sitting_out:
@@ -79,8 +81,9 @@ class LocalSGD(Wrapper):
         self._steps += 1
         self._round_steps += 1
         self._round_weight += self._weight
-        if self._round_steps == self._local_steps:
-            self._end_round()
+        if self._round_steps >= self._local_steps:
+            self._send_round()
+            self._collect_round()
         return loss
 
     def _served(self) -> list[str]:
@@ -91,10 +94,6 @@ class LocalSGD(Wrapper):
 
     def _check_between_steps(self, call: str) -> None:
         self._adopt()
-
-    def _update_servers(self) -> None:
-        if self._round_steps > 0:
-            self._end_round()
 
     def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
         known = self._pull(self._served_in(met))
@@ -141,7 +140,9 @@ class LocalSGD(Wrapper):
             copy_back(each.parameter, value)
         return [each.parameter for each in shared]
 
-    def _end_round(self) -> None:
+    def _send_round(self) -> None:
+        if self._round_steps == 0:
+            return
         trained = [shared for shared in self._shared.values() if shared.was_trained]
         thawed = [shared for shared in trained if shared.key is None]
         # A save may have made their keys long ago.
@@ -151,15 +152,21 @@ class LocalSGD(Wrapper):
                     f'parameter "{shared.name}" was changed while it was frozen, but the servers '
                     "hold its value: load weights before wrapping the optimizer"
                 )
-        outbox = Outbox(self._peers.kv)
+        self._outbox = outbox = Outbox(self._peers.kv)
         for shared in trained:
             assert shared.start is not None and shared.key is not None
             # The servers descend, so they get the change with its sign reversed.
             change = shared.start - Staged(shared.parameter).host()
             outbox.add(shared.key, change, self._round_weight, priority=0)
         self._round_steps, self._round_weight = 0, 0.0
+        outbox.flush()
+
+    def _collect_round(self) -> None:
+        outbox, self._outbox = self._outbox, None
+        if outbox is None:
+            return
         values, skipped = outbox.collect()
-        for shared in trained:
+        for shared in [each for each in self._shared.values() if each.was_trained]:
             shared.start, shared.was_trained = values[shared.key or ""], False
             copy_back(shared.parameter, shared.start)
         if skipped is not None:

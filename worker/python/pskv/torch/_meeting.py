@@ -6,14 +6,16 @@ learns what the others are doing: it takes part in a save, and waits again.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import weakref
-from typing import Any, SupportsFloat
+from collections.abc import Iterator
+from typing import Any, Protocol, SupportsFloat
 
 from torch import Tensor
 
-from .._errors import MismatchError
+from .._errors import MismatchError, NonFiniteError
 from .._store import Store
 
 News = dict[str, Any]
@@ -21,6 +23,42 @@ _MARK = b"pskv.torch "
 
 # Of a restarted worker that has a wrapper: whether it has passed a join().
 _is_back: weakref.WeakKeyDictionary[Store, bool] = weakref.WeakKeyDictionary()
+_rounds: weakref.WeakKeyDictionary[Store, list[weakref.ref[Rounds]]] = weakref.WeakKeyDictionary()
+_setbacks: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
+
+
+class Rounds(Protocol):
+    """A wrapper that may be in the middle of a round."""
+
+    def _send_round(self) -> None: ...
+    def _collect_round(self) -> None: ...
+
+
+def note_rounds(kv: Store, wrapper: Rounds) -> None:
+    _rounds.setdefault(kv, []).append(weakref.ref(wrapper))
+
+
+@contextlib.contextmanager
+def ending_rounds(kv: Store) -> Iterator[None]:
+    """Around a meeting. Its barrier sits out every key, so all unfinished rounds must leave before
+    it. To wait for one there would hold up the workers that still train with another wrapper."""
+    wrappers = [each for reference in _rounds.get(kv, ()) if (each := reference()) is not None]
+    try:
+        for wrapper in wrappers:
+            wrapper._send_round()
+        yield
+    finally:
+        for wrapper in wrappers:
+            try:
+                wrapper._collect_round()
+            except NonFiniteError as error:
+                _setbacks[kv] = str(error)
+
+
+def raise_setback(kv: Store) -> None:
+    """Once the others no longer depend on this worker to finish the call."""
+    if kv in _setbacks:
+        raise NonFiniteError(_setbacks.pop(kv))
 
 
 def note_wrapper(kv: Store) -> None:

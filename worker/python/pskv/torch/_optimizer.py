@@ -135,7 +135,7 @@ class DistributedOptimizer(Wrapper):
         self._exchange.check_nothing_is_sent(call)
         self._exchange.adopt()
 
-    def _update_servers(self) -> None:
+    def _check_servers_agree(self) -> None:
         if isinstance(self._exchange, Serving) and not self.sitting_out:
             self._exchange.check_untouched()
 

@@ -118,7 +118,7 @@ class Wrapper(optim.Optimizer, ABC):
             raise ArgumentError("each wrapped optimizer has a join() of its own: call them in turn")
         state = self._state_with(others, "join()")
         self._check_between_steps("join()")
-        self._update_servers()
+        self._check_servers_agree()
         while True:
             met = self._meet_in_join()
             furthest = max(met, key=lambda rank: (met[rank]["standing"], met[rank]["progress"]))
@@ -133,6 +133,7 @@ class Wrapper(optim.Optimizer, ABC):
         self._epochs += 1
         self._returning = self._peers.sitting_out = False
         _meeting.note_join(self._peers.kv)
+        _meeting.raise_setback(self._peers.kv)
 
     def save(
         self,
@@ -155,9 +156,10 @@ class Wrapper(optim.Optimizer, ABC):
         _checkpoint.encode({"own": [position, *(each.state_dict() for each in parts[0][1].others)]})
         for wrapper, _ in parts:
             wrapper._check_between_steps(_SAVE)
-            wrapper._update_servers()
-        news = self._news([wrapper for wrapper, _ in parts])
-        met = _meeting.meet(kv, _SAVE, path=path, keep=keep, **news)
+            wrapper._check_servers_agree()
+        with _meeting.ending_rounds(kv):
+            news = self._news([wrapper for wrapper, _ in parts])
+            met = _meeting.meet(kv, _SAVE, path=path, keep=keep, **news)
         leads = self._leader_of_save(met) == kv.rank
         taken = {each._peers.name: each._take(state, met, leads) for each, state in parts}
         own = {"leads": leads, "position": position, "random": _checkpoint.random_state()}
@@ -165,6 +167,7 @@ class Wrapper(optim.Optimizer, ABC):
         # This job goes on from just where a resumed one would.
         for wrapper, _ in parts:
             wrapper._resume(wrapper._served_in(met), wrapper._progress())
+        _meeting.raise_setback(kv)
 
     def restore(
         self,
@@ -224,10 +227,6 @@ class Wrapper(optim.Optimizer, ABC):
         """The rest of a join, once all have met."""
 
     @abstractmethod
-    def _update_servers(self) -> None:
-        """Makes sure that the servers' values lack nothing that this worker has."""
-
-    @abstractmethod
     def _resume(self, served: set[str], progress: int) -> None:
         """Goes on from the servers' values."""
 
@@ -235,6 +234,9 @@ class Wrapper(optim.Optimizer, ABC):
         return False
 
     def _check_between_steps(self, call: str) -> None:
+        pass
+
+    def _check_servers_agree(self) -> None:
         pass
 
     def _before_scaled_step(self) -> None:
@@ -280,7 +282,8 @@ class Wrapper(optim.Optimizer, ABC):
     def _meet_in_join(self) -> dict[int, News]:
         kv, call = self._peers.kv, f'join() of "{self._peers.name}"'
         while True:
-            met = _meeting.meet(kv, call, returning=self._returning, **self._news([self]))
+            with _meeting.ending_rounds(kv):
+                met = _meeting.meet(kv, call, returning=self._returning, **self._news([self]))
             if not met:
                 raise MismatchError(
                     f"worker {kv.rank} was restarted, but no other worker is left to give it the "
