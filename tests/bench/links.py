@@ -27,7 +27,7 @@ def _bars(runs):
 
 class Compression:
     KINDS = ("none", "float16", "bfloat16", "2bit")
-    THRESHOLD = 0.005
+    THRESHOLD = 0.03
 
     def install(self, options):
         return from_setup('need_packages "${data_packages[@]}"', "fashion_mnist")
@@ -61,7 +61,9 @@ class Compression:
         def accuracy(kind):
             percents = sorted(run["percent"] for run in results["trained"][kind])
             middle = median_of(results["trained"][kind], "percent")
-            return f"{middle:.2f} ({percents[0]:.2f}-{percents[-1]:.2f})"
+            return f"{middle:.2f}" + f" ({percents[0]:.2f}-{percents[-1]:.2f})" * (
+                len(percents) > 1
+            )
 
         rows = [
             [

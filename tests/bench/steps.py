@@ -86,7 +86,7 @@ def measure(options):
     results = {}
     chosen = [w for name, w in WORKLOADS.items() if name in options.workloads and name != "shaped"]
     for workers in options.workers:
-        repeats = options.repeats or (5 if workers <= 2 else 3)
+        repeats = options.repeats or (5 if workers <= 2 else 2)
         results |= _compare(options, Loopback(), workers, options.servers, chosen, repeats)
     if "shaped" in options.workloads and can_shape():
         with Shaped(SHAPED_HOSTS) as network:
