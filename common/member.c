@@ -26,7 +26,9 @@ uint64_t pskv_member_nonce(void)
 void pskv_member_init(pskv_member *member, const pskv_settings *settings, pskv_role role,
                       uint64_t nonce, uint64_t now_us)
 {
-    int64_t rank = role == PSKV_WORKER ? settings->worker_rank : settings->server_rank;
+    int64_t rank = role == PSKV_WORKER   ? settings->worker_rank
+                   : role == PSKV_SERVER ? settings->server_rank
+                                         : -1;
     *member = (pskv_member){
         .join.role = role,
         .join.rank = rank < 0 ? PSKV_NO_RANK : (uint32_t)rank,
@@ -59,6 +61,7 @@ void pskv_member_up(pskv_member *member, uint64_t now_us)
     if (member->state == PSKV_MEMBER_ENDED)
         return;
     member->channel.peer = 1;
+    member->join.settled = member->channel.acknowledged;
     pskv_channel_send(&member->channel, &(pskv_control){.type = PSKV_JOIN, .join = member->join});
     pskv_channel_resend(&member->channel);
     member->next_beat_us = now_us + member->patience.beat_us;
@@ -66,11 +69,28 @@ void pskv_member_up(pskv_member *member, uint64_t now_us)
         member->give_up_us = PSKV_NEVER;
 }
 
+/* How long a scheduler that disconnected is waited for. */
+static uint64_t comeback_us(const pskv_member *member)
+{
+    return member->welcome.recovers ? 2 * member->patience.silence_us : member->patience.grace_us;
+}
+
+static uint64_t silence_ends_us(const pskv_member *member)
+{
+    return member->heard_us + member->patience.silence_us * (member->overdue ? 2 : 1);
+}
+
 void pskv_member_down(pskv_member *member, uint64_t now_us)
 {
     member->channel.peer = 0;
     if (member->state == PSKV_MEMBER_JOINED)
-        member->give_up_us = now_us + member->patience.grace_us;
+        member->give_up_us =
+            (member->welcome.recovers ? member->heard_us : now_us) + comeback_us(member);
+}
+
+bool pskv_member_misses_scheduler(const pskv_member *member, uint64_t now_us)
+{
+    return member->welcome.recovers && now_us > member->heard_us + 4 * member->patience.beat_us;
 }
 
 static void end(pskv_member *member, const pskv_error *outcome)
@@ -85,6 +105,8 @@ static void take_welcome(pskv_member *member, const pskv_welcome *welcome)
     member->welcome = *welcome;
     member->join.rank = welcome->rank;
     member->join.job_id = welcome->job_id;
+    member->join.num_workers = welcome->num_workers;
+    member->join.num_servers = welcome->num_servers;
     /* Their timeouts may differ: both beat at the rate that the stricter one needs. */
     member->patience.beat_us = PSKV_MIN(member->patience.beat_us, welcome->beat_us);
     member->next_beat_us = 0;
@@ -103,7 +125,13 @@ bool pskv_member_receive(pskv_member *member, const pskv_message *message, uint6
         pskv_member_fail(member, &(pskv_error){PSKV_ERR_REFUSED, PSKV_OTHER_BUILD}, now_us);
         return false;
     }
+    if (pskv_member_misses_scheduler(member, now_us) ||
+        (control->type == PSKV_BEAT && control->deaths > member->deaths))
+        member->upheaval_us = now_us;
+    if (control->type == PSKV_BEAT)
+        member->deaths = PSKV_MAX(member->deaths, control->deaths);
     member->heard_us = now_us;
+    member->overdue = false;
     bool fresh = pskv_channel_accept(&member->channel, control);
     if (fresh && control->type == PSKV_WELCOME) {
         take_welcome(member, &control->welcome);
@@ -134,7 +162,7 @@ static void give_up(pskv_member *member)
     else
         pskv_fail(&why, PSKV_ERR_JOB_FAILED,
                   "the job failed: the scheduler on %s (%s) disconnected, and was not back in %g s",
-                  member->welcome.host, member->scheduler, pskv_seconds(member->patience.grace_us));
+                  member->welcome.host, member->scheduler, pskv_seconds(comeback_us(member)));
     end(member, &why);
 }
 
@@ -151,12 +179,16 @@ bool pskv_member_tick(pskv_member *member, uint64_t now_us)
     }
     if (member->state != PSKV_MEMBER_JOINED)
         return false;
-    if (now_us >= member->heard_us + member->patience.silence_us) {
+    if (now_us >= silence_ends_us(member) && member->welcome.recovers && !member->overdue) {
+        member->overdue = true;
+        member->redial = member->channel.peer != 0;
+    }
+    if (now_us >= silence_ends_us(member)) {
         pskv_error why;
         pskv_fail(&why, PSKV_ERR_JOB_FAILED,
                   "the job failed: the scheduler on %s (%s) has been silent for %g s",
                   member->welcome.host, member->scheduler,
-                  pskv_seconds(member->patience.silence_us));
+                  pskv_seconds(silence_ends_us(member) - member->heard_us));
         end(member, &why);
         return false;
     }
@@ -177,8 +209,7 @@ uint64_t pskv_member_deadline(const pskv_member *member)
         return PSKV_MIN(member->give_up_us, member->remind_us);
     if (member->state != PSKV_MEMBER_JOINED)
         return member->give_up_us;
-    uint64_t silence_us = member->heard_us + member->patience.silence_us;
-    return PSKV_MIN(PSKV_MIN(member->next_beat_us, silence_us), member->give_up_us);
+    return PSKV_MIN(PSKV_MIN(member->next_beat_us, silence_ends_us(member)), member->give_up_us);
 }
 
 void pskv_member_fail(pskv_member *member, const pskv_error *cause, uint64_t now_us)
@@ -193,6 +224,12 @@ void pskv_member_fail(pskv_member *member, const pskv_error *cause, uint64_t now
     member->outcome = *cause;
     member->state = PSKV_MEMBER_FAILING;
     member->give_up_us = now_us + FAREWELL_US;
+}
+
+void pskv_member_complete_route(const pskv_member *member, pskv_route *route)
+{
+    if (!route->address[0])
+        pskv_text_copy(route->address, sizeof route->address, member->scheduler_address);
 }
 
 void pskv_member_sign(const pskv_member *member, pskv_error *error)

@@ -24,8 +24,14 @@ typedef struct pskv_member {
     char scheduler_address[PSKV_ADDRESS_BYTES]; /* the driver's word on where it found it */
     char trouble[160];                          /* the driver's word on why it cannot connect */
 
+    bool redial; /* the driver is to try a new session, and clear this */
+
     pskv_channel channel;
     pskv_messages outbox;
+    bool overdue; /* the scheduler has been silent for one timeout, and gets another to come back */
+    uint32_t deaths;
+    uint64_t
+        upheaval_us; /* when it last heard of a death, or had not heard the scheduler for long */
     uint64_t heard_us, next_beat_us, give_up_us, remind_us;
 } pskv_member;
 
@@ -40,6 +46,8 @@ void pskv_member_down(pskv_member *member, uint64_t now_us);
 bool pskv_member_receive(pskv_member *member, const pskv_message *message, uint64_t now_us,
                          pskv_control *control);
 
+/* Whether a scheduler that may come back has been away for some heartbeats. */
+bool pskv_member_misses_scheduler(const pskv_member *member, uint64_t now_us);
 /* Returns whether a heartbeat is due, which the owner then sends with pskv_member_beat. */
 bool pskv_member_tick(pskv_member *member, uint64_t now_us);
 void pskv_member_beat(pskv_member *member, const pskv_pulse *report, uint64_t now_us);
@@ -47,6 +55,8 @@ uint64_t pskv_member_deadline(const pskv_member *member);
 
 /* Ends the job. The cause reads on from the node's name, such as "aborted: no data". */
 void pskv_member_fail(pskv_member *member, const pskv_error *cause, uint64_t now_us);
+/* Fills in the address of a server that is wherever this node finds the scheduler. */
+void pskv_member_complete_route(const pskv_member *member, pskv_route *route);
 /* Puts this node's name before the message of `error`. */
 void pskv_member_sign(const pskv_member *member, pskv_error *error);
 

@@ -146,7 +146,7 @@ static pskv_status read_server_ports(pskv_settings *settings, pskv_error *error)
 
 pskv_status pskv_settings_finish(pskv_settings *settings, pskv_role role, pskv_error *error)
 {
-    static const char *const programs[] = {"pskv", "pskv-server", "pskv-scheduler"};
+    static const char *const programs[] = {"pskv", "pskv-server", "pskv-scheduler", "pskv"};
     static const char *const kernel_sets[] = {"auto", "portable", "avx2", "avx512", "neon"};
     settings->log = (pskv_log){settings->log_level, programs[role]};
     warn_of_misspellings(&settings->log);
@@ -178,21 +178,30 @@ pskv_status pskv_settings_finish(pskv_settings *settings, pskv_role role, pskv_e
 pskv_status pskv_settings_check_job(const pskv_settings *settings, pskv_role role,
                                     pskv_error *error)
 {
-    if (settings->role && strcmp(settings->role, pskv_role_name(role)) != 0)
+    bool counts = role != PSKV_READER; /* the scheduler tells a reader */
+    if (counts && settings->role && strcmp(settings->role, pskv_role_name(role)) != 0)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "DMLC_ROLE is %s, but this is a %s: schedulers run pskv-scheduler, "
                          "servers run pskv-server, and only workers run the training program",
                          pskv_quote(settings->role).text, pskv_role_name(role));
     char missing[128] = "";
-    pskv_text_append(
-        missing, sizeof missing, "%s%s%s%s", settings->num_workers < 0 ? ", DMLC_NUM_WORKER" : "",
-        settings->num_servers < 0 ? ", DMLC_NUM_SERVER" : "",
-        !settings->scheduler_host && role != PSKV_SCHEDULER ? ", DMLC_PS_ROOT_URI" : "",
-        settings->scheduler_port < 0 ? ", DMLC_PS_ROOT_PORT" : "");
+    pskv_text_append(missing, sizeof missing, "%s%s%s%s",
+                     counts && settings->num_workers < 0 ? ", DMLC_NUM_WORKER" : "",
+                     counts && settings->num_servers < 0 ? ", DMLC_NUM_SERVER" : "",
+                     !settings->scheduler_host && role != PSKV_SCHEDULER ? ", DMLC_PS_ROOT_URI"
+                                                                         : "",
+                     settings->scheduler_port < 0 ? ", DMLC_PS_ROOT_PORT" : "");
     if (missing[0])
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "the job is not fully described: set %s, or start it with pskv-launch",
                          missing + 2);
+    if (role == PSKV_SCHEDULER && settings->replicas > settings->num_servers)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "2 replicas need at least 2 servers: add one, or unset PSKV_REPLICAS");
+    if (role == PSKV_SCHEDULER && settings->min_workers > settings->num_workers)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "PSKV_MIN_WORKERS is %d, but the job has %d workers",
+                         (int)settings->min_workers, (int)settings->num_workers);
     if (settings->scheduler_port == 0 && role != PSKV_SCHEDULER)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "DMLC_PS_ROOT_PORT is 0: give the port that the scheduler listens on");

@@ -25,6 +25,8 @@ typedef struct pskv_settings {
     int tcp_only;
 
     double timeout_s, join_timeout_s, grace_s, stop_timeout_s;
+    int64_t replicas, max_restarts, min_workers;
+    const char *state_file;
     int deadlock_warns;
     bool check_finite, events;
     pskv_log_level log_level;

@@ -29,13 +29,16 @@ void pskv_tether_event(pskv_member *member, const pskv_net_event *event, uint64_
     }
 }
 
-void pskv_tether_collect(const pskv_net *net, pskv_member *member, pskv_messages *messages)
+void pskv_tether_collect(pskv_net *net, pskv_member *member, pskv_messages *messages)
 {
     pskv_net_peer_info info;
     if (member->state == PSKV_MEMBER_JOINING && pskv_net_peer(net, SCHEDULER_PEER, &info)) {
         pskv_text_copy(member->trouble, sizeof member->trouble, info.trouble);
         pskv_text_copy(member->scheduler_address, sizeof member->scheduler_address, info.address);
     }
+    if (member->redial)
+        pskv_net_reset(net, SCHEDULER_PEER);
+    member->redial = false;
     STAILQ_CONCAT(messages, &member->outbox);
 }
 

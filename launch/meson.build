@@ -15,6 +15,7 @@ launch_sources = files(
   'pskv_launch/outcome.py',
   'pskv_launch/plan.py',
   'pskv_launch/reaper.py',
+  'pskv_launch/recovery.py',
   'pskv_launch/ssh.py',
   'pskv_launch/startup.py',
   'pskv_launch/task.py',

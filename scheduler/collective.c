@@ -1,7 +1,8 @@
 /* The collectives. A worker enters when it makes the call, and arrives once all its requests are
  * answered. One that has closed counts as arrived from then on, and one in a barrier does for a
  * save. In a save or a restore, the lowest rank that has not closed does the work before all go on,
- * so that hosts with disks of their own keep all checkpoints on one. */
+ * so that hosts with disks of their own keep all checkpoints on one.
+ * A dead worker is not waited for, and its successor is admitted at a barrier. */
 #include <stdlib.h>
 
 #include "common/error.h"
@@ -31,12 +32,14 @@ void pskv_collective_gather(pskv_scheduler *scheduler, pskv_node *worker,
     if (!pskv_gather_add_part(&worker->gathered, control->gather.offset, control->gather.total,
                               control->payload))
         fail_for_memory(scheduler);
+    worker->gathered_bytes += control->payload.size;
 }
 
 static void drop_gathered(pskv_node *worker)
 {
     pskv_buffer_unref(worker->gathered);
     worker->gathered = NULL;
+    worker->gathered_bytes = worker->recorded_gathered_bytes = 0;
 }
 
 static pskv_buffer *pack_gathered(pskv_scheduler *scheduler)
@@ -53,7 +56,7 @@ static pskv_buffer *pack_gathered(pskv_scheduler *scheduler)
 
 static bool is_in(const pskv_node *worker, pskv_collective kind)
 {
-    return worker->state == PSKV_NODE_ACTIVE && worker->collective == kind;
+    return pskv_node_is_member(worker) && worker->collective == kind;
 }
 
 static pskv_node *first_in(const pskv_scheduler *scheduler, pskv_collective kind)
@@ -64,10 +67,10 @@ static pskv_node *first_in(const pskv_scheduler *scheduler, pskv_collective kind
     return NULL;
 }
 
-static pskv_node *first_active(const pskv_scheduler *scheduler)
+static pskv_node *first_member(const pskv_scheduler *scheduler)
 {
     pskv_node *worker = scheduler->workers;
-    while (worker->state != PSKV_NODE_ACTIVE)
+    while (!pskv_node_is_member(worker))
         worker++;
     return worker;
 }
@@ -78,7 +81,7 @@ static pskv_node *agree(const pskv_scheduler *scheduler, pskv_error *outcome)
     pskv_node *first = first_in(scheduler, PSKV_SAVE);
     for (uint32_t rank = 0; rank < scheduler->num_workers && outcome->status == PSKV_OK; rank++) {
         pskv_node *worker = &scheduler->workers[rank];
-        if (worker->state != PSKV_NODE_ACTIVE)
+        if (!pskv_node_is_member(worker))
             continue;
         first = first ? first : worker;
         if (worker->collective != first->collective &&
@@ -95,11 +98,12 @@ static pskv_node *agree(const pskv_scheduler *scheduler, pskv_error *outcome)
 /* Takes over `result`, which may be NULL. */
 static void release(pskv_scheduler *scheduler, const pskv_error *outcome, pskv_buffer *result)
 {
-    bool saved = scheduler->performer && first_in(scheduler, PSKV_SAVE);
-    pskv_control control = {.type = PSKV_RELEASE, .outcome = *outcome};
+    bool saved = scheduler->performer && scheduler->performer->collective != PSKV_RESTORE;
+    pskv_control control = {
+        .type = PSKV_RELEASE, .outcome = *outcome, .generation = scheduler->generation + 1};
     for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
         pskv_node *worker = &scheduler->workers[rank];
-        if (worker->state != PSKV_NODE_ACTIVE)
+        if (!pskv_node_is_member(worker))
             continue;
         if (result)
             pskv_channel_send_gather(&worker->channel, pskv_slice_of(result));
@@ -112,19 +116,58 @@ static void release(pskv_scheduler *scheduler, const pskv_error *outcome, pskv_b
     pskv_buffer_unref(result);
     scheduler->performer = NULL;
     scheduler->generation++;
+    scheduler->roster_changed = false;
     scheduler->num_arrived = 0;
     pskv_registry_reconsider(scheduler);
+}
+
+/* Returns whether any successor of a dead worker was waiting. */
+static bool admit(pskv_scheduler *scheduler)
+{
+    uint32_t before = scheduler->num_members;
+    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
+        pskv_node *worker = &scheduler->workers[rank];
+        if (worker->state != PSKV_NODE_ACTIVE || pskv_node_is_member(worker) || !worker->arrived)
+            continue;
+        worker->first_generation = scheduler->generation + 1;
+        scheduler->num_members++;
+        scheduler->num_arrived++;
+    }
+    return scheduler->num_members > before;
+}
+
+/* Nobody waits for the answers to a dead worker's pushes, and no server knows of a new member by
+ * itself. So a generation in which the roster changed ends only when the servers have settled it.
+ */
+static bool is_settled(pskv_scheduler *scheduler, bool admitted)
+{
+    if (admitted || (scheduler->roster_changed &&
+                     scheduler->roster.first_generation <= scheduler->generation)) {
+        scheduler->roster.first_generation = scheduler->generation + 1;
+        pskv_roster_change(scheduler);
+    }
+    return !scheduler->roster_changed ||
+           pskv_partitions_roster(scheduler) == scheduler->roster.number;
 }
 
 void pskv_collective_proceed(pskv_scheduler *scheduler)
 {
     /* A key that a worker's other thread is still storing would be saved in part. */
-    if (scheduler->num_closed + scheduler->num_arrived < scheduler->num_workers ||
-        scheduler->performer || scheduler->num_storing > 0)
+    if (scheduler->state != PSKV_JOB_RUNNING || scheduler->num_arrived < scheduler->num_members ||
+        scheduler->performer || scheduler->num_storing > 0 || pskv_deaths_leave_too_few(scheduler))
         return;
+    if (scheduler->num_closed + scheduler->num_dead == scheduler->num_workers) {
+        pskv_job_notice(scheduler, PSKV_NOTICE_FINISHED, NULL, "");
+        pskv_job_end(scheduler);
+        return;
+    }
     pskv_error outcome = {0};
     pskv_node *first = agree(scheduler, &outcome);
-    if (!first)
+    bool admits = !first || (outcome.status == PSKV_OK && first->collective == PSKV_BARRIER);
+    bool admitted = admits && admit(scheduler);
+    first = first ? first : first_in(scheduler, PSKV_BARRIER);
+    if (!first || !is_settled(scheduler, admitted) ||
+        (admits && scheduler->num_members + scheduler->num_closed < scheduler->min_workers))
         return;
     if (outcome.status != PSKV_OK || first->collective == PSKV_BARRIER) {
         release(scheduler, &outcome, NULL);
@@ -137,8 +180,9 @@ void pskv_collective_proceed(pskv_scheduler *scheduler)
     } else if (first->collective == PSKV_ALLGATHER) {
         release(scheduler, &outcome, all);
     } else {
-        scheduler->performer = first = first_active(scheduler);
+        scheduler->performer = first = first_member(scheduler);
         drop_gathered(first);
+        pskv_relay_forget(scheduler);
         pskv_channel_send_gather(&first->channel, pskv_slice_of(all));
         pskv_node_send(first, &(pskv_control){.type = PSKV_PERFORM});
         pskv_buffer_unref(all);
@@ -163,16 +207,25 @@ void pskv_collective_arrive(pskv_scheduler *scheduler, pskv_node *worker)
         return;
     worker->arrived = true;
     if (worker->collective == PSKV_CLOSE) {
+        scheduler->num_members -= pskv_node_is_member(worker);
         scheduler->num_closed++;
         pskv_membership_dismiss(worker, &(pskv_error){PSKV_OK, ""});
-        pskv_job_notice(scheduler, PSKV_NOTICE_CLOSED, worker);
+        pskv_job_notice(scheduler, PSKV_NOTICE_CLOSED, worker, "");
     } else {
-        scheduler->num_arrived++;
+        scheduler->num_arrived += pskv_node_is_member(worker);
     }
-    if (scheduler->num_closed == scheduler->num_workers) {
-        pskv_job_notice(scheduler, PSKV_NOTICE_FINISHED, NULL);
-        pskv_job_end(scheduler);
-    } else {
-        pskv_collective_proceed(scheduler);
+    pskv_collective_proceed(scheduler);
+}
+
+void pskv_collective_withdraw(pskv_scheduler *scheduler, pskv_node *worker)
+{
+    if (worker->first_generation != PSKV_NO_GENERATION) {
+        scheduler->num_members--;
+        scheduler->num_arrived -= worker->arrived;
     }
+    worker->first_generation = PSKV_NO_GENERATION;
+    worker->entered = worker->arrived = false;
+    drop_gathered(worker);
+    if (scheduler->performer == worker) /* the next member starts again */
+        scheduler->performer = NULL;
 }

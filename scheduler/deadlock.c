@@ -31,7 +31,9 @@ void pskv_deadlock_report(pskv_scheduler *scheduler, pskv_node *worker, const ps
 
 void pskv_deadlock_tick(pskv_scheduler *scheduler)
 {
-    if (scheduler->probing || scheduler->deadlock_told)
+    /* After a death, workers may wait for a restart, or for servers to hear of it. */
+    if (scheduler->probing || scheduler->deadlock_told || pskv_deaths_leave_too_few(scheduler) ||
+        pskv_partitions_roster(scheduler) < scheduler->roster.number)
         return;
     uint64_t steady_us = PSKV_MIN(STEADY_US, scheduler->patience.silence_us / 2);
     for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
@@ -111,8 +113,9 @@ void pskv_deadlock_probed(pskv_scheduler *scheduler, pskv_node *worker, const ps
         return;
     pskv_deadlock_report(scheduler, worker, &control->report);
     worker->probed = true;
-    if (!scheduler->probing ||
-        ++scheduler->num_probed < scheduler->num_workers - scheduler->num_closed)
+    if (!scheduler->probing || ++scheduler->num_probed < scheduler->num_workers -
+                                                             scheduler->num_closed -
+                                                             scheduler->num_dead)
         return;
     scheduler->probing = false;
     scheduler->deadlock_told = true;

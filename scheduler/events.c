@@ -19,10 +19,11 @@ void pskv_events_listening(uint16_t port, const char *url)
 
 void pskv_events_notice(void *context, const pskv_notice *notice)
 {
-    static const char *const names[] = {"joined", "started", "closed", "failed", "finished"};
+    static const char *const names[] = {"joined",   "started", "closed",    "failed",
+                                        "finished", "died",    "replicated"};
     (void)context;
     json_t *event = json_pack("{s:s}", "event", names[notice->type]);
-    if (notice->type == PSKV_NOTICE_FAILED)
+    if (notice->message[0])
         json_object_set_new(event, "message", pskv_json_text(notice->message));
     if (notice->rank != PSKV_NO_RANK) {
         json_object_set_new(event, "role", json_string(pskv_role_name(notice->role)));

@@ -83,12 +83,12 @@ static uint8_t place_number(pskv_history *history, const char *name)
     return (uint8_t)(index + 1);
 }
 
-static void take_table_share(pskv_key_record *key, const pskv_key_news *news, uint32_t partition,
+static void take_table_share(pskv_key_record *key, const pskv_key_news *news,
                              uint32_t num_partitions)
 {
     if (!key->shares)
         key->shares = pskv_memory_new(num_partitions, sizeof *key->shares);
-    pskv_table_share *share = &key->shares[partition];
+    pskv_table_share *share = &key->shares[news->partition];
     key->news.rows += news->rows - share->rows;
     key->news.evictions += news->evictions - share->evictions;
     *share = (pskv_table_share){news->rows, news->evictions};
@@ -100,7 +100,7 @@ static void take_key_news(pskv_scheduler *scheduler, pskv_node *server, const ps
     uint64_t steps = 0;
     for (size_t i = 0; i < stats->num_key_news; i++) {
         const pskv_key_news *news = &stats->key_news[i];
-        if (news->key >= scheduler->num_keys)
+        if (news->key >= scheduler->num_keys || news->partition >= scheduler->num_servers)
             continue;
         history->keys = pskv_memory_grow(history->keys, &history->keys_capacity, news->key + 1,
                                          sizeof *history->keys);
@@ -112,7 +112,7 @@ static void take_key_news(pskv_scheduler *scheduler, pskv_node *server, const ps
             key->news.lr = news->lr;
         }
         if (key->shares || news->rows || news->evictions)
-            take_table_share(key, news, server->rank, scheduler->num_servers);
+            take_table_share(key, news, scheduler->num_servers);
     }
     server->record.steps += steps;
     history->steps = PSKV_MAX(history->steps, server->record.steps);

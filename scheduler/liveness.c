@@ -1,4 +1,6 @@
 /* Heartbeats, and the deadlines for nodes that are missing, disconnected or silent. */
+#include "common/clock.h"
+#include "common/memory.h"
 #include "scheduler/state.h"
 
 #define MAX_LISTED 12
@@ -47,26 +49,52 @@ static void watch_joining(pskv_scheduler *scheduler)
     pskv_job_wake_at(scheduler, give_up_us);
 }
 
+/* How long a node that is not connected has. */
+static uint64_t grace_us(const pskv_scheduler *scheduler, const pskv_node *node)
+{
+    const pskv_patience *patience = &scheduler->patience;
+    if (!node->is_recovered)
+        return patience->grace_us;
+    return PSKV_MAX(patience->grace_us,
+                    node->state == PSKV_NODE_ACTIVE ? patience->silence_us : 2 * PSKV_SECOND);
+}
+
 static void watch_node(pskv_scheduler *scheduler, pskv_node *node)
 {
     const pskv_patience *patience = &scheduler->patience;
-    bool connected = node->channel.peer != 0;
-    uint64_t dead_us =
-        connected ? node->heard_us + patience->silence_us : node->down_us + patience->grace_us;
+    uint64_t silent_us = node->heard_us + patience->silence_us;
+    /* A connection that ends after a long silence does not put the verdict off. */
+    bool silent =
+        node->channel.peer || (!node->is_recovered && patience->grace_us < patience->silence_us &&
+                               silent_us < node->down_us + patience->grace_us);
+    uint64_t dead_us = silent ? silent_us : node->down_us + grace_us(scheduler, node);
     if (scheduler->now_us < dead_us) {
         pskv_job_wake_at(scheduler, dead_us);
         return;
     }
-    if (node->state == PSKV_NODE_ACTIVE && connected)
-        pskv_job_fail(scheduler, node, PSKV_ERR_JOB_FAILED,
-                      "%s has been silent for %g s: it is frozen, or cut off",
-                      pskv_node_name(node).text, pskv_seconds(patience->silence_us));
+    if (node->state == PSKV_NODE_ACTIVE && silent)
+        pskv_deaths_declare(scheduler, node, "has been silent for %g s: it is frozen, or cut off",
+                            pskv_seconds(patience->silence_us));
     else if (node->state == PSKV_NODE_ACTIVE)
-        pskv_job_fail(scheduler, node, PSKV_ERR_JOB_FAILED,
-                      "%s disconnected, and was not back in %g s: it was killed, crashed%s",
-                      pskv_node_name(node).text, pskv_seconds(patience->grace_us),
-                      node->role == PSKV_WORKER ? ", or exited without closing the store" : "");
-    pskv_membership_forget(scheduler, node);
+        pskv_deaths_declare(
+            scheduler, node, "disconnected, and was not back in %g s: it was killed, crashed%s",
+            pskv_seconds(grace_us(scheduler, node)),
+            node->role == PSKV_WORKER ? ", or exited without closing the store" : "");
+    if (node->state != PSKV_NODE_DEAD)
+        pskv_membership_forget(scheduler, node);
+}
+
+static void watch_restart(pskv_scheduler *scheduler, const pskv_node *worker)
+{
+    uint64_t give_up_us = worker->down_us + scheduler->patience.join_us;
+    if (scheduler->now_us >= give_up_us)
+        pskv_job_fail(scheduler, worker, PSKV_ERR_JOB_FAILED,
+                      "%s died, and was not restarted within %g s (PSKV_JOIN_TIMEOUT); that leaves "
+                      "fewer than %u workers",
+                      pskv_node_name(worker).text, pskv_seconds(scheduler->patience.join_us),
+                      scheduler->min_workers);
+    else
+        pskv_job_wake_at(scheduler, give_up_us);
 }
 
 void pskv_liveness_tick(pskv_scheduler *scheduler)
@@ -77,11 +105,15 @@ void pskv_liveness_tick(pskv_scheduler *scheduler)
     if (beat)
         scheduler->beat_at_us = scheduler->now_us;
     pskv_job_wake_at(scheduler, scheduler->beat_at_us + scheduler->patience.beat_us);
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        pskv_node *node = &scheduler->workers[i];
+    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++) {
+        pskv_node *node = pskv_job_node(scheduler, i);
+        if (node->state == PSKV_NODE_DEAD && node->role == PSKV_WORKER && node->is_expected &&
+            pskv_deaths_leave_too_few(scheduler))
+            watch_restart(scheduler, node);
         if (node->state == PSKV_NODE_ACTIVE || node->state == PSKV_NODE_DISMISSED)
             watch_node(scheduler, node);
         if (beat)
-            pskv_node_send(node, &(pskv_control){.type = PSKV_BEAT});
+            pskv_node_send(node,
+                           &(pskv_control){.type = PSKV_BEAT, .deaths = scheduler->num_deaths});
     }
 }

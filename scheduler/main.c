@@ -8,6 +8,7 @@
 #include "scheduler/diagnosis.h"
 #include "scheduler/events.h"
 #include "scheduler/http/http.h"
+#include "scheduler/journal.h"
 #include "scheduler/status_command.h"
 
 #define ABOUT                                                                                      \
@@ -17,14 +18,17 @@
 #define LAST_WORDS_MS 200
 /* Nodes come first, but a flood of their messages must not make the endpoint look dead. */
 #define LONGEST_HTTP_WAIT_US (20 * PSKV_MS)
+/* Where each record waits for the disk, messages that come close together share one. */
+#define LONGEST_BATCH_US (5 * PSKV_MS)
 
 typedef struct driver {
     pskv_settings settings;
     pskv_net *net;
     pskv_scheduler *core;
-    pskv_http *http; /* or NULL */
+    pskv_http *http;       /* or NULL */
+    pskv_journal *journal; /* or NULL */
     int watched;
-    uint64_t num_refusals, served_us;
+    uint64_t num_refusals, served_us, sent_us;
 } driver;
 
 static pskv_status open_ports(driver *self, pskv_error *error)
@@ -37,7 +41,9 @@ static pskv_status open_ports(driver *self, pskv_error *error)
     uint16_t port = (uint16_t)settings->scheduler_port;
     if (pskv_net_create(&config, &self->net, error) != PSKV_OK ||
         pskv_net_listen(self->net, bind, port, port, &port, error) != PSKV_OK ||
-        pskv_http_open(settings, self->core, &self->http, error) != PSKV_OK) {
+        pskv_http_open(settings, self->core, &self->http, error) != PSKV_OK ||
+        (settings->state_file &&
+         pskv_journal_open(settings->state_file, self->core, &self->journal, error) != PSKV_OK)) {
         pskv_error_prefix(error, "the scheduler on %s", settings->host);
         return error->status;
     }
@@ -81,10 +87,24 @@ static void wait_for_work(driver *self, uint64_t now_us)
     pskv_net_wait(self->net, timeout_ms);
 }
 
+static void send_all(driver *self, uint64_t now_us)
+{
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_scheduler_flush(self->core, &messages);
+    pskv_error cause;
+    if (self->journal && !STAILQ_EMPTY(&messages) &&
+        pskv_journal_commit(self->journal, &cause) != PSKV_OK) {
+        pskv_scheduler_abort(self->core, &cause, now_us);
+        pskv_scheduler_flush(self->core, &messages);
+    }
+    for (pskv_message *message; (message = pskv_messages_pop(&messages));)
+        pskv_net_send(self->net, message->peer, message);
+    self->sent_us = now_us;
+}
+
 static void run(driver *self)
 {
     pskv_clock clock = {0};
-    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     while (!pskv_scheduler_outcome(self->core)) {
         uint64_t now_us = pskv_clock_read(&clock);
         pskv_error cause;
@@ -96,9 +116,9 @@ static void run(driver *self)
         if (active)
             take_event(self, &event, now_us);
         pskv_scheduler_tick(self->core, now_us);
-        pskv_scheduler_flush(self->core, &messages);
-        for (pskv_message *message; (message = pskv_messages_pop(&messages));)
-            pskv_net_send(self->net, message->peer, message);
+        if (!self->journal || !active || now_us - self->sent_us >= LONGEST_BATCH_US ||
+            pskv_scheduler_outcome(self->core))
+            send_all(self, now_us);
         if (self->http && (!active || now_us - self->served_us >= LONGEST_HTTP_WAIT_US)) {
             pskv_http_serve(self->http);
             self->served_us = now_us;
@@ -134,6 +154,7 @@ int main(int argc, char **argv)
         run(&self);
         outcome = *pskv_scheduler_outcome(self.core);
         print_summary(&self);
+        pskv_journal_close(self.journal);
     }
     uint64_t refused = self.net ? pskv_net_count(self.net).refused : 0;
     pskv_net_destroy(self.net, LAST_WORDS_MS);

@@ -4,15 +4,18 @@
 #include "common/clock.h"
 #include "common/error.h"
 #include "common/memory.h"
-#include "common/net/address.h"
 #include "scheduler/state.h"
 
 #define SHORTEST_BEAT_US (10 * PSKV_MS)
 
+static const pskv_error shut_out = {
+    PSKV_ERR_REFUSED, "this process was declared dead, and the job has gone on without it"};
+
 static pskv_status check_job(const pskv_scheduler *scheduler, const pskv_join *join,
                              pskv_error *error)
 {
-    if (strcmp(join->job, scheduler->job) != 0)
+    bool reader = join->role == PSKV_READER; /* it need know no more than the secret */
+    if (strcmp(join->job, scheduler->job) != 0 && (!reader || join->job[0]))
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it belongs to job %s, but the scheduler to job %s: check PSKV_JOB and "
                          "the port",
@@ -20,12 +23,12 @@ static pskv_status check_job(const pskv_scheduler *scheduler, const pskv_join *j
     if (join->job_id && join->job_id != scheduler->job_id)
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it had joined another scheduler at this address, which is gone");
-    if (join->num_workers != scheduler->num_workers)
+    if (!reader && join->num_workers != scheduler->num_workers)
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it expects %u workers, but the job has %u: set DMLC_NUM_WORKER alike "
                          "on every node",
                          join->num_workers, scheduler->num_workers);
-    if (join->num_servers != scheduler->num_servers)
+    if (!reader && join->num_servers != scheduler->num_servers)
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it expects %u servers, but the job has %u: set DMLC_NUM_SERVER alike "
                          "on every node",
@@ -33,26 +36,69 @@ static pskv_status check_job(const pskv_scheduler *scheduler, const pskv_join *j
     return PSKV_OK;
 }
 
-/* The place that this process has, or else the one that it can take. */
-static pskv_node *find_place(pskv_scheduler *scheduler, const pskv_join *join, pskv_error *error)
+static pskv_node *place_of(const pskv_scheduler *scheduler, const pskv_join *join)
+{
+    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++) {
+        pskv_node *node = pskv_job_node(scheduler, i);
+        if (node->state != PSKV_NODE_MISSING && node->role == join->role &&
+            node->join.nonce == join->nonce)
+            return node;
+    }
+    return NULL;
+}
+
+pskv_node *pskv_membership_add_reader(pskv_scheduler *scheduler)
+{
+    pskv_node *reader = pskv_memory_new(1, sizeof *reader);
+    reader->role = PSKV_READER;
+    reader->rank = scheduler->num_readers++;
+    pskv_channel_init(&reader->channel, &scheduler->outbox);
+    scheduler->readers = pskv_memory_grow(scheduler->readers, &scheduler->readers_capacity,
+                                          scheduler->num_readers, sizeof(pskv_node *));
+    return scheduler->readers[reader->rank] = reader;
+}
+
+static pskv_node *place_for_reader(pskv_scheduler *scheduler, pskv_error *error)
+{
+    for (uint32_t i = 0; i < scheduler->num_readers; i++)
+        if (scheduler->readers[i]->state >= PSKV_NODE_GONE)
+            return scheduler->readers[i];
+    if (scheduler->num_readers < PSKV_MAX_READERS)
+        return pskv_membership_add_reader(scheduler);
+    pskv_fail(error, PSKV_ERR_REFUSED, "the job has %d readers already", PSKV_MAX_READERS);
+    return NULL;
+}
+
+/* A restarted process may come before its predecessor is known to be dead. */
+static pskv_node *take_place_over(pskv_scheduler *scheduler, pskv_node *nodes, uint32_t count,
+                                  const pskv_join *join)
+{
+    pskv_phrase reason;
+    for (pskv_node *node = nodes; node < nodes + count; node++) {
+        bool meant = join->rank == PSKV_NO_RANK ? !node->channel.peer : join->rank == node->rank;
+        if (meant && node->state == PSKV_NODE_ACTIVE &&
+            pskv_deaths_would_survive(scheduler, node, &reason)) {
+            pskv_deaths_declare(scheduler, node, "was replaced by a new process on %s", join->host);
+            return node;
+        }
+    }
+    return NULL;
+}
+
+static pskv_node *free_place(pskv_scheduler *scheduler, const pskv_join *join, pskv_error *error)
 {
     bool worker = join->role == PSKV_WORKER;
-    pskv_node *nodes = worker ? scheduler->workers : scheduler->servers, *place = NULL;
+    pskv_node *nodes = worker ? scheduler->workers : scheduler->servers;
     uint32_t count = worker ? scheduler->num_workers : scheduler->num_servers;
     const char *role = pskv_role_name(join->role);
-    for (uint32_t rank = count; rank-- > 0;) {
-        pskv_node *node = &nodes[rank];
-        if (node->state != PSKV_NODE_MISSING && node->join.nonce == join->nonce)
+    for (pskv_node *node = nodes; node < nodes + count; node++)
+        if ((node->state == PSKV_NODE_MISSING || node->state == PSKV_NODE_DEAD) &&
+            (join->rank == PSKV_NO_RANK || join->rank == node->rank))
             return node;
-        if (node->state == PSKV_NODE_MISSING && (join->rank == PSKV_NO_RANK || join->rank == rank))
-            place = node;
-    }
-    if (scheduler->state >= PSKV_JOB_ENDING)
-        pskv_fail(error, PSKV_ERR_REFUSED, "the job has ended%s%s",
-                  scheduler->outcome.status ? ": " : "", scheduler->outcome.message);
-    else if (place)
+    pskv_node *place = take_place_over(scheduler, nodes, count, join);
+    if (place)
         return place;
-    else if (join->rank == PSKV_NO_RANK)
+    if (join->rank == PSKV_NO_RANK)
         pskv_fail(error, PSKV_ERR_REFUSED, "the job has all its %u %ss already", count, role);
     else if (join->rank >= count)
         pskv_fail(error, PSKV_ERR_REFUSED, "it claims rank %u, but ranks of %ss end at %u",
@@ -63,12 +109,32 @@ static pskv_node *find_place(pskv_scheduler *scheduler, const pskv_join *join, p
     return NULL;
 }
 
-void pskv_membership_refuse(pskv_scheduler *scheduler, uint64_t peer, const char *who,
-                            const pskv_error *why)
+/* A place for a process that has none. */
+static pskv_node *find_place(pskv_scheduler *scheduler, const pskv_join *join, bool is_dead,
+                             pskv_error *error)
+{
+    if (is_dead || join->job_id)
+        *error = shut_out;
+    else if (scheduler->state >= PSKV_JOB_ENDING)
+        pskv_fail(error, PSKV_ERR_REFUSED, "the job has ended%s%s",
+                  scheduler->outcome.status ? ": " : "", scheduler->outcome.message);
+    else
+        return join->role == PSKV_READER ? place_for_reader(scheduler, error)
+                                         : free_place(scheduler, join, error);
+    return NULL;
+}
+
+static void turn_away(pskv_scheduler *scheduler, uint64_t peer, const pskv_error *why)
 {
     pskv_message *message =
         pskv_control_encode(&(pskv_control){.type = PSKV_REFUSE, .outcome = *why}, peer);
     STAILQ_INSERT_TAIL(&scheduler->outbox, message, link);
+}
+
+void pskv_membership_refuse(pskv_scheduler *scheduler, uint64_t peer, const char *who,
+                            const pskv_error *why)
+{
+    turn_away(scheduler, peer, why);
     pskv_fail(&scheduler->last_refusal, why->status, "refused %s: %s", who, why->message);
     pskv_log_write(&scheduler->log, PSKV_LOG_WARNING, "%s", scheduler->last_refusal.message);
 }
@@ -85,23 +151,9 @@ static void attach(pskv_scheduler *scheduler, pskv_node *node, uint64_t peer)
     detach(scheduler, node);
     node->channel.peer = node->last_peer = peer;
     node->heard_us = scheduler->now_us;
+    node->is_recovered = false;
     pskv_map_put(&scheduler->nodes_by_peer, &node->last_peer, sizeof node->last_peer, node);
     pskv_channel_resend(&node->channel);
-}
-
-static void send_route(const pskv_node *server, pskv_node *worker)
-{
-    pskv_control control = {
-        .type = PSKV_ROUTE,
-        .route = {.partition = server->rank, .server = server->rank, .port = server->join.port},
-    };
-    /* A server that came by loopback is on this host, which a worker elsewhere knows otherwise. */
-    const char *address = server->join.address;
-    if (server->join.beside_scheduler)
-        address = pskv_address_is_loopback(worker->reached_at) ? "" : worker->reached_at;
-    pskv_text_copy(control.route.address, sizeof control.route.address, address);
-    pskv_text_copy(control.route.host, sizeof control.route.host, server->join.host);
-    pskv_node_send(worker, &control);
 }
 
 static void welcome(pskv_scheduler *scheduler, pskv_node *node)
@@ -111,43 +163,95 @@ static void welcome(pskv_scheduler *scheduler, pskv_node *node)
     pskv_job_wake_at(scheduler, scheduler->now_us + *beat_us);
     pskv_control control = {
         .type = PSKV_WELCOME,
-        .welcome = {scheduler->job_id, node->rank, .incarnation = 1, .beat_us = *beat_us},
+        .welcome = {scheduler->job_id, node->rank, node->incarnation, scheduler->num_workers,
+                    scheduler->num_servers, scheduler->replicas, scheduler->keeps_record,
+                    .beat_us = *beat_us},
     };
+    control.welcome.outlives = scheduler->replicas > 1 || pskv_deaths_spare_workers(scheduler);
     pskv_text_copy(control.welcome.host, sizeof control.welcome.host, scheduler->host);
     pskv_node_send(node, &control);
     pskv_log_write(&scheduler->log, PSKV_LOG_INFO, "%s joined", pskv_node_name(node).text);
-    pskv_job_notice(scheduler, PSKV_NOTICE_JOINED, node);
+    if (node->role != PSKV_READER)
+        pskv_job_notice(scheduler, PSKV_NOTICE_JOINED, node, "");
+}
 
-    if (++scheduler->num_joined < scheduler->num_nodes)
+static void start_afresh(pskv_scheduler *scheduler, pskv_node *node)
+{
+    detach(scheduler, node);
+    pskv_channel_clear(&node->channel);
+    pskv_channel_init(&node->channel, &scheduler->outbox);
+    pskv_stats_clear(&node->stats);
+    node->report = (pskv_pulse){0};
+    node->routed = node->ready = false;
+    node->recorded_sent = 0;
+    scheduler->unrecorded = true;
+}
+
+static void take_in(pskv_scheduler *scheduler, pskv_node *node, uint64_t peer,
+                    const pskv_join *join, const char *reached_at)
+{
+    start_afresh(scheduler, node);
+    attach(scheduler, node, peer);
+    node->state = PSKV_NODE_ACTIVE;
+    node->incarnation++;
+    node->join = *join;
+    node->join.memory_bytes /= scheduler->replicas;
+    scheduler->num_present++;
+    pskv_text_copy(node->reached_at, sizeof node->reached_at, reached_at ? reached_at : "");
+    welcome(scheduler, node);
+    if (node->role != PSKV_READER && node->incarnation == 1 &&
+        ++scheduler->num_joined == scheduler->num_nodes)
+        scheduler->state = PSKV_JOB_CONNECTING;
+    if (node->role == PSKV_WORKER && node->incarnation > 1) {
+        scheduler->num_dead--;
+        pskv_roster_change(scheduler);
+        node->known_in_roster = scheduler->roster.number;
+    } else if (node->role == PSKV_SERVER && scheduler->roster.number > 0) {
+        pskv_roster_send(scheduler, node, 1);
+    }
+    if (scheduler->state == PSKV_JOB_JOINING)
         return;
-    scheduler->state = PSKV_JOB_CONNECTING;
-    for (uint32_t worker = 0; worker < scheduler->num_workers; worker++)
-        for (uint32_t server = 0; server < scheduler->num_servers; server++)
-            send_route(&scheduler->servers[server], &scheduler->workers[worker]);
+    pskv_partitions_assign(scheduler);
+    pskv_partitions_route(scheduler);
+}
+
+/* Whether it comes from a session that is over, or of a process that has been replaced since. */
+static bool is_outdated(const pskv_scheduler *scheduler, uint64_t peer, const pskv_join *join,
+                        const pskv_node *node)
+{
+    if (!node && join->role == PSKV_WORKER && join->rank < scheduler->num_workers)
+        node = &scheduler->workers[join->rank];
+    else if (!node && join->role == PSKV_SERVER && join->rank < scheduler->num_servers)
+        node = &scheduler->servers[join->rank];
+    return node && peer <= node->last_peer &&
+           (node->join.nonce == join->nonce || node->incarnation > 1);
 }
 
 void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_join *join,
                           const char *reached_at)
 {
     pskv_error why;
-    pskv_node *node =
-        check_job(scheduler, join, &why) == PSKV_OK ? find_place(scheduler, join, &why) : NULL;
-    if (!node) {
+    bool belongs = check_job(scheduler, join, &why) == PSKV_OK;
+    pskv_node *node = belongs ? place_of(scheduler, join) : NULL;
+    if (is_outdated(scheduler, peer, join, node))
+        return;
+    if (node && node->state != PSKV_NODE_DEAD) {
+        /* A record leaves out statistics, although they were acknowledged. */
+        node->channel.received = PSKV_MAX(node->channel.received, join->settled);
+        attach(scheduler, node, peer);
+    } else if (belongs && (node = find_place(scheduler, join, node, &why))) {
+        take_in(scheduler, node, peer, join, reached_at);
+    } else {
         pskv_phrase who = {""};
         pskv_text_append(who.text, sizeof who.text, "a %s on %s", pskv_role_name(join->role),
                          join->host);
         pskv_membership_refuse(scheduler, peer, who.text, &why);
-        return;
     }
-    if (peer <= node->last_peer)
-        return; /* from a session that is over */
-    attach(scheduler, node, peer);
-    if (node->state != PSKV_NODE_MISSING)
-        return;
-    node->state = PSKV_NODE_ACTIVE;
-    node->join = *join;
-    pskv_text_copy(node->reached_at, sizeof node->reached_at, reached_at ? reached_at : "");
-    welcome(scheduler, node);
+}
+
+static void start(const pskv_scheduler *scheduler, pskv_node *node)
+{
+    pskv_node_send(node, &(pskv_control){.type = PSKV_START, .generation = scheduler->generation});
 }
 
 void pskv_membership_ready(pskv_scheduler *scheduler, pskv_node *worker)
@@ -155,12 +259,14 @@ void pskv_membership_ready(pskv_scheduler *scheduler, pskv_node *worker)
     if (worker->ready)
         return;
     worker->ready = true;
-    if (++scheduler->num_ready < scheduler->num_workers)
-        return;
-    scheduler->state = PSKV_JOB_RUNNING;
-    pskv_job_notice(scheduler, PSKV_NOTICE_STARTED, NULL);
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
-        pskv_node_send(&scheduler->workers[rank], &(pskv_control){.type = PSKV_START});
+    if (worker->role == PSKV_READER || worker->incarnation > 1) {
+        start(scheduler, worker);
+    } else if (++scheduler->num_ready == scheduler->num_workers) {
+        scheduler->state = PSKV_JOB_RUNNING;
+        pskv_job_notice(scheduler, PSKV_NOTICE_STARTED, NULL, "");
+        for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
+            start(scheduler, &scheduler->workers[rank]);
+    }
 }
 
 void pskv_membership_disconnect(pskv_scheduler *scheduler, pskv_node *node)
@@ -181,6 +287,16 @@ void pskv_membership_dismiss(pskv_node *node, const pskv_error *outcome)
 void pskv_membership_forget(pskv_scheduler *scheduler, pskv_node *node)
 {
     node->state = PSKV_NODE_GONE;
-    if (++scheduler->num_gone == scheduler->num_joined)
+    if (--scheduler->num_present == 0)
         pskv_job_wake_at(scheduler, scheduler->now_us);
+}
+
+void pskv_membership_bury(pskv_scheduler *scheduler, pskv_node *node)
+{
+    if (node->channel.peer)
+        turn_away(scheduler, node->channel.peer, &shut_out);
+    start_afresh(scheduler, node);
+    node->state = PSKV_NODE_DEAD;
+    node->down_us = scheduler->now_us;
+    scheduler->num_present--;
 }

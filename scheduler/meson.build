@@ -3,11 +3,14 @@ scheduler_core_sources = files(
   'bottleneck.c',
   'collective.c',
   'deadlock.c',
+  'deaths.c',
   'diagnosis.c',
   'history.c',
   'liveness.c',
   'membership.c',
+  'partitions.c',
   'placement.c',
+  'record.c',
   'registry.c',
   'relay.c',
   'scheduler.c',
@@ -23,5 +26,5 @@ scheduler_core = declare_dependency(
 
 subdir('http')
 
-executable('pskv-scheduler', 'events.c', 'json.c', 'main.c', 'status_command.c',
+executable('pskv-scheduler', 'events.c', 'journal.c', 'json.c', 'main.c', 'status_command.c',
            dependencies: [scheduler_core, scheduler_http, jansson], install: true)

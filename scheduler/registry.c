@@ -41,14 +41,26 @@ static void answer(pskv_scheduler *scheduler, const pskv_registered_key *key,
     deny(worker, waiter->query, &why);
 }
 
-static void add_waiter(pskv_registered_key *key, pskv_key_waiter waiter)
+static void note_change(pskv_scheduler *scheduler, pskv_registered_key *key)
+{
+    if (key->unrecorded || !scheduler->keeps_record)
+        return;
+    key->unrecorded = true;
+    scheduler->unrecorded_keys =
+        pskv_memory_grow(scheduler->unrecorded_keys, &scheduler->unrecorded_keys_capacity,
+                         scheduler->num_unrecorded_keys + 1, sizeof(pskv_registered_key *));
+    scheduler->unrecorded_keys[scheduler->num_unrecorded_keys++] = key;
+}
+
+static void add_waiter(pskv_scheduler *scheduler, pskv_registered_key *key, pskv_key_waiter waiter)
 {
     key->waiters =
         pskv_memory_grow(key->waiters, &key->waiters_capacity, key->num_waiters + 1, sizeof waiter);
     key->waiters[key->num_waiters++] = waiter;
+    note_change(scheduler, key);
 }
 
-static void drop_waiters(pskv_registered_key *key)
+void pskv_registry_drop_waiters(pskv_registered_key *key)
 {
     for (size_t i = 0; i < key->num_waiters; i++)
         pskv_key_clear(&key->waiters[i].spec);
@@ -61,7 +73,8 @@ static void refuse_key(pskv_scheduler *scheduler, pskv_registered_key *key, cons
 {
     for (size_t i = 0; i < key->num_waiters; i++)
         deny(&scheduler->workers[key->waiters[i].rank], key->waiters[i].query, why);
-    drop_waiters(key);
+    pskv_registry_drop_waiters(key);
+    note_change(scheduler, key);
 }
 
 /* Takes over `spec`, which is placed, and gives the key its id. */
@@ -72,6 +85,7 @@ static void enrol(pskv_scheduler *scheduler, pskv_registered_key *key, pskv_key_
     TAILQ_REMOVE(&scheduler->awaited_keys, key, link);
     key->state = PSKV_KEY_STORING;
     scheduler->num_storing++;
+    note_change(scheduler, key);
     key->creator = creator;
     key->spec = spec;
     key->spec.id = (uint32_t)scheduler->num_keys;
@@ -99,7 +113,7 @@ static void create(pskv_scheduler *scheduler, pskv_registered_key *key, size_t w
 static uint32_t leading_rank(const pskv_scheduler *scheduler)
 {
     uint32_t rank = 0;
-    while (rank < scheduler->num_workers && scheduler->workers[rank].entered)
+    while (rank < scheduler->num_workers && pskv_node_sits_out(&scheduler->workers[rank]))
         rank++;
     return rank;
 }
@@ -120,7 +134,7 @@ static pskv_registered_key *find_key(const pskv_scheduler *scheduler, const char
     return pskv_map_get(&scheduler->keys_by_name, name, strlen(name));
 }
 
-static pskv_registered_key *add_awaited(pskv_scheduler *scheduler, const char *name)
+pskv_registered_key *pskv_registry_add(pskv_scheduler *scheduler, const char *name)
 {
     pskv_registered_key *key = pskv_memory_new(1, sizeof *key);
     key->name = pskv_memory_string(name);
@@ -151,9 +165,9 @@ void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_contr
         return;
     }
     if (!key)
-        key = add_awaited(scheduler, waiter.spec.name);
+        key = pskv_registry_add(scheduler, waiter.spec.name);
     waiter.spec = pskv_key_copy(&waiter.spec);
-    add_waiter(key, waiter);
+    add_waiter(scheduler, key, waiter);
     if (key->state == PSKV_KEY_AWAITED)
         create_if_led(scheduler, key, leading_rank(scheduler));
 }
@@ -163,11 +177,13 @@ void pskv_registry_find(pskv_scheduler *scheduler, pskv_node *worker, const pskv
     pskv_key_waiter waiter = {.rank = worker->rank, .query = control->query};
     pskv_registered_key *key = find_key(scheduler, control->spec.name);
     if (key && key->state == PSKV_KEY_READY) {
-        answer(scheduler, key, &waiter);
+        pskv_node_send(
+            worker,
+            &(pskv_control){.type = PSKV_KEY_FOUND, .query = waiter.query, .spec = key->spec});
         return;
     }
-    if (key && key->state == PSKV_KEY_STORING) {
-        add_waiter(key, waiter);
+    if (key && key->state == PSKV_KEY_STORING && worker->role == PSKV_WORKER) {
+        add_waiter(scheduler, key, waiter);
         return;
     }
     pskv_suggestion suggestion = {.word = control->spec.name};
@@ -189,9 +205,10 @@ static void make_ready(pskv_scheduler *scheduler, pskv_registered_key *key)
 {
     key->state = PSKV_KEY_READY;
     scheduler->num_storing--;
+    note_change(scheduler, key);
     for (size_t i = 0; i < key->num_waiters; i++)
         answer(scheduler, key, &key->waiters[i]);
-    drop_waiters(key);
+    pskv_registry_drop_waiters(key);
 }
 
 void pskv_registry_stored(pskv_scheduler *scheduler, pskv_node *worker, const char *name)
@@ -234,11 +251,12 @@ void pskv_registry_restore(pskv_scheduler *scheduler, pskv_node *worker, pskv_co
         return;
     }
     if (!key)
-        key = add_awaited(scheduler, spec->name);
+        key = pskv_registry_add(scheduler, spec->name);
     if (is_new)
         enrol(scheduler, key, pskv_key_copy(spec), worker->rank);
     key->spec.optimizer = spec->optimizer;
     key->restored = key->restoring = true;
+    note_change(scheduler, key);
     answer(scheduler, key, &(pskv_key_waiter){.rank = worker->rank, .query = control->query});
 }
 
@@ -249,6 +267,7 @@ void pskv_registry_announce_restored(pskv_scheduler *scheduler)
         if (!key->restoring)
             continue;
         key->restoring = false;
+        note_change(scheduler, key);
         for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
             answer(scheduler, key, &(pskv_key_waiter){.rank = rank});
         if (key->state == PSKV_KEY_STORING)
@@ -267,15 +286,38 @@ void pskv_registry_reconsider(pskv_scheduler *scheduler)
     }
 }
 
+const char *pskv_registry_stored_by(const pskv_scheduler *scheduler, uint32_t rank)
+{
+    for (size_t id = 0; id < scheduler->num_keys && scheduler->num_storing > 0; id++)
+        if (scheduler->keys[id]->state == PSKV_KEY_STORING && scheduler->keys[id]->creator == rank)
+            return scheduler->keys[id]->name;
+    return NULL;
+}
+
+void pskv_registry_withdraw(pskv_scheduler *scheduler, uint32_t rank)
+{
+    size_t cursor = 0;
+    for (pskv_registered_key *key; (key = pskv_map_next(&scheduler->keys_by_name, &cursor));) {
+        for (size_t i = key->num_waiters; i-- > 0;) {
+            if (key->waiters[i].rank != rank)
+                continue;
+            pskv_key_clear(&key->waiters[i].spec);
+            key->waiters[i] = key->waiters[--key->num_waiters];
+            note_change(scheduler, key);
+        }
+    }
+}
+
 void pskv_registry_clear(pskv_scheduler *scheduler)
 {
     size_t cursor = 0;
     for (pskv_registered_key *key; (key = pskv_map_next(&scheduler->keys_by_name, &cursor));) {
-        drop_waiters(key);
+        pskv_registry_drop_waiters(key);
         pskv_key_clear(&key->spec);
         free(key->name);
         free(key);
     }
     pskv_map_clear(&scheduler->keys_by_name);
     free(scheduler->keys);
+    free(scheduler->unrecorded_keys);
 }

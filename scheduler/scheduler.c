@@ -23,6 +23,12 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
     pskv_text_copy(scheduler->job, sizeof scheduler->job, settings->job ? settings->job : "");
     pskv_text_copy(scheduler->host, sizeof scheduler->host, settings->host);
     scheduler->patience = settings->patience;
+    scheduler->replicas = (uint32_t)settings->replicas;
+    scheduler->max_restarts = (uint32_t)settings->max_restarts;
+    scheduler->min_workers =
+        (uint32_t)(settings->min_workers > 0 ? settings->min_workers : settings->num_workers);
+    scheduler->keeps_record = settings->state_file;
+    scheduler->num_members = scheduler->num_workers;
     scheduler->deadlock_warns = settings->deadlock_warns;
     scheduler->stall_us = (uint64_t)(settings->stall_s * 1e6);
     scheduler->log = settings->log;
@@ -40,6 +46,10 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
         node->rank = i < scheduler->num_workers ? i : i - scheduler->num_workers;
         pskv_channel_init(&node->channel, &scheduler->outbox);
     }
+    scheduler->holdings = pskv_memory_new(scheduler->num_servers, sizeof *scheduler->holdings);
+    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++)
+        scheduler->holdings[partition] =
+            (pskv_holding){.primary = partition, .backup = PSKV_NO_RANK};
     return scheduler;
 }
 
@@ -47,15 +57,20 @@ void pskv_scheduler_free(pskv_scheduler *scheduler)
 {
     if (!scheduler)
         return;
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        pskv_channel_clear(&scheduler->workers[i].channel);
-        pskv_buffer_unref(scheduler->workers[i].gathered);
-        pskv_stats_clear(&scheduler->workers[i].stats);
+    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++) {
+        pskv_node *node = pskv_job_node(scheduler, i);
+        pskv_channel_clear(&node->channel);
+        pskv_buffer_unref(node->gathered);
+        pskv_stats_clear(&node->stats);
+        if (i >= scheduler->num_nodes)
+            free(node);
     }
     pskv_history_clear(&scheduler->history);
     pskv_registry_clear(scheduler);
     pskv_map_clear(&scheduler->nodes_by_peer);
     pskv_messages_clear(&scheduler->outbox);
+    free(scheduler->holdings);
+    free(scheduler->readers);
     free(scheduler->workers);
     free(scheduler);
 }
@@ -74,14 +89,15 @@ void pskv_node_send(pskv_node *node, pskv_control *control)
         pskv_channel_send(&node->channel, control);
 }
 
-void pskv_job_notice(pskv_scheduler *scheduler, pskv_notice_type type, const pskv_node *node)
+void pskv_job_notice(pskv_scheduler *scheduler, pskv_notice_type type, const pskv_node *node,
+                     const char *message)
 {
     pskv_notice notice = {
         .type = type,
         .role = node ? node->role : PSKV_SCHEDULER,
         .rank = node ? node->rank : PSKV_NO_RANK,
         .host = node ? node->join.host : scheduler->host,
-        .message = scheduler->outcome.message,
+        .message = message,
     };
     if (scheduler->observer.notice)
         scheduler->observer.notice(scheduler->observer.context, &notice);
@@ -97,8 +113,8 @@ void pskv_job_end(pskv_scheduler *scheduler)
     bool failed = scheduler->outcome.status != PSKV_OK;
     scheduler->state = PSKV_JOB_ENDING;
     scheduler->end_by_us = failed ? scheduler->now_us + FAREWELL_US : PSKV_NEVER;
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++)
-        pskv_membership_dismiss(&scheduler->workers[i], &scheduler->outcome);
+    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++)
+        pskv_membership_dismiss(pskv_job_node(scheduler, i), &scheduler->outcome);
     pskv_job_wake_at(scheduler, scheduler->now_us);
 }
 
@@ -114,7 +130,7 @@ void pskv_job_fail(pskv_scheduler *scheduler, const pskv_node *culprit, pskv_sta
     va_end(args);
     pskv_fail(&scheduler->outcome, status, "%s", cause);
     scheduler->culprit = culprit;
-    pskv_job_notice(scheduler, PSKV_NOTICE_FAILED, culprit);
+    pskv_job_notice(scheduler, PSKV_NOTICE_FAILED, culprit, scheduler->outcome.message);
     pskv_job_end(scheduler);
 }
 
@@ -170,6 +186,16 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     }
 }
 
+static void take_from_reader(pskv_scheduler *scheduler, pskv_node *reader, pskv_control *control)
+{
+    if (control->type == PSKV_READY)
+        pskv_membership_ready(scheduler, reader);
+    else if (control->type == PSKV_KEY_FIND)
+        pskv_registry_find(scheduler, reader, control);
+    else if (control->type == PSKV_ARRIVE)
+        pskv_membership_dismiss(reader, &(pskv_error){PSKV_OK, ""});
+}
+
 static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_control *control)
 {
     node->heard_us = scheduler->now_us;
@@ -179,9 +205,13 @@ static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_cont
         pskv_membership_forget(scheduler, node);
     if (node->state != PSKV_NODE_ACTIVE)
         return;
+    scheduler->unrecorded |= control->number > 0 && control->type != PSKV_STATS;
     if (control->type == PSKV_FAIL)
-        pskv_job_fail(scheduler, node, PSKV_ERR_JOB_FAILED, "%s %s", pskv_node_name(node).text,
-                      control->outcome.message);
+        pskv_deaths_declare(scheduler, node, "%s", control->outcome.message);
+    else if (node->role == PSKV_READER)
+        take_from_reader(scheduler, node, control);
+    else if (control->type == PSKV_SERVING && node->role == PSKV_SERVER)
+        pskv_partitions_serving(scheduler, node, &control->serving);
     else if (control->type == PSKV_STATS)
         pskv_history_take(scheduler, node, &control->stats);
     else if (node->role == PSKV_WORKER)
@@ -197,7 +227,7 @@ void pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer, const pskv
     pskv_control control;
     pskv_node *node = pskv_map_get(&scheduler->nodes_by_peer, &peer, sizeof peer);
     if (!pskv_control_decode(message, &control)) {
-        if (node)
+        if (node && node->role != PSKV_READER)
             pskv_job_fail(scheduler, node, PSKV_ERR_REFUSED, "%s " PSKV_OTHER_BUILD,
                           pskv_node_name(node).text);
         else
@@ -240,6 +270,7 @@ void pskv_scheduler_tick(pskv_scheduler *scheduler, uint64_t now_us)
     scheduler->deadline_us = now_us + scheduler->patience.beat_us;
     pskv_liveness_tick(scheduler);
     if (scheduler->state == PSKV_JOB_RUNNING) {
+        pskv_partitions_assign(scheduler);
         pskv_deadlock_tick(scheduler);
         pskv_history_tick(scheduler);
         pskv_stall_tick(scheduler);
@@ -247,7 +278,7 @@ void pskv_scheduler_tick(pskv_scheduler *scheduler, uint64_t now_us)
     if (scheduler->state != PSKV_JOB_ENDING)
         return;
     pskv_job_wake_at(scheduler, scheduler->end_by_us);
-    if (scheduler->num_gone == scheduler->num_joined || now_us >= scheduler->end_by_us) {
+    if (scheduler->num_present == 0 || now_us >= scheduler->end_by_us) {
         scheduler->state = PSKV_JOB_ENDED;
         scheduler->deadline_us = PSKV_NEVER;
     }

@@ -13,7 +13,9 @@ typedef enum pskv_notice_type {
     PSKV_NOTICE_STARTED,
     PSKV_NOTICE_CLOSED,
     PSKV_NOTICE_FAILED,
-    PSKV_NOTICE_FINISHED
+    PSKV_NOTICE_FINISHED,
+    PSKV_NOTICE_DIED,      /* and the job goes on */
+    PSKV_NOTICE_REPLICATED /* every partition has a whole backup */
 } pskv_notice_type;
 
 /* A step in the job's life. Its strings last for the call. */
@@ -52,3 +54,14 @@ void pskv_scheduler_flush(pskv_scheduler *scheduler, pskv_messages *messages);
 bool pskv_scheduler_has_started(const pskv_scheduler *scheduler);
 /* How the job ended, once every node has been told; until then NULL. */
 const pskv_error *pskv_scheduler_outcome(const pskv_scheduler *scheduler);
+
+/* ---- The record, from which another scheduler can recover the job ---- */
+
+/* If so, make a record durable before anything that was flushed is sent. */
+bool pskv_scheduler_needs_record(const pskv_scheduler *scheduler);
+/* All of the state, or what has changed since the last record. The slice is the caller's. */
+pskv_slice pskv_scheduler_record(pskv_scheduler *scheduler, bool whole);
+/* Takes a whole record, and then each that followed it, in a scheduler that is new. */
+pskv_status pskv_scheduler_replay(pskv_scheduler *scheduler, pskv_slice record, pskv_error *error);
+/* Goes on from the last of those. */
+void pskv_scheduler_recover(pskv_scheduler *scheduler);

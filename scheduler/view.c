@@ -21,7 +21,7 @@ static pskv_activity activity_of(const pskv_scheduler *scheduler, const pskv_nod
 {
     if (node->state == PSKV_NODE_MISSING)
         return PSKV_ACTIVITY_MISSING;
-    if (node == scheduler->culprit)
+    if (node == scheduler->culprit || node->state == PSKV_NODE_DEAD)
         return PSKV_ACTIVITY_FAILED;
     if (node->state != PSKV_NODE_ACTIVE)
         return node->arrived && node->collective == PSKV_CLOSE ? PSKV_ACTIVITY_CLOSED

@@ -24,7 +24,7 @@ typedef enum pskv_activity {
     PSKV_ACTIVITY_SERVING,
     PSKV_ACTIVITY_SILENT, /* its heartbeats are late */
     PSKV_ACTIVITY_CLOSED,
-    PSKV_ACTIVITY_FAILED, /* it is the first cause of the job's failure */
+    PSKV_ACTIVITY_FAILED, /* it is dead, or the first cause of the job's failure */
     PSKV_ACTIVITY_ENDED,
     PSKV_NUM_ACTIVITIES
 } pskv_activity;

@@ -87,7 +87,7 @@ static uint32_t giver_of(const pskv_scheduler *scheduler, const pskv_registered_
 {
     uint32_t rank = key->state == PSKV_KEY_STORING ? key->creator : 0;
     while (key->state == PSKV_KEY_AWAITED && rank + 1 < scheduler->num_workers &&
-           scheduler->workers[rank].entered)
+           pskv_node_sits_out(&scheduler->workers[rank]))
         rank++;
     return rank;
 }

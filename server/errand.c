@@ -99,15 +99,23 @@ static void run(pskv_partition *partition, const pskv_errand *errand, pskv_slice
     reply(partition, &outcome, result, bytes);
 }
 
+/* What a primary chooses. */
+enum {
+    TAKES_IT,
+    RUNS_IT
+};
+
 void pskv_errand_resume(pskv_partition *partition)
 {
     pskv_errands *errands = &partition->errands;
     if (!errands->is_waiting || errands->writing)
         return;
     const pskv_round *round;
+    bool idle = true;
     TAILQ_FOREACH (round, &partition->open, link)
-        if (round->busy)
-            return;
+        idle &= !round->busy;
+    if (!pskv_partition_choose(partition, PSKV_NO_KEY, RUNS_IT, idle))
+        return;
     errands->is_waiting = false;
     run(partition, &errands->waiting, errands->payload);
     pskv_slice_drop(&errands->payload);
@@ -117,16 +125,24 @@ void pskv_errand_take(pskv_partition *partition, const pskv_data *data)
 {
     pskv_errands *errands = &partition->errands;
     pskv_worker_state *worker = &partition->workers[data->ends.rank];
-    if (data->number == worker->last_errand && errands->rank == data->ends.rank && errands->reply)
+    bool answered =
+        data->number == worker->last_errand && errands->rank == data->ends.rank && errands->reply;
+    if (answered)
         send_reply(partition);
-    if (data->number <= worker->last_errand || errands->is_waiting || errands->writing)
+    /* The last one runs again where only the former primary had its answer. */
+    bool wanted = !answered && data->number >= worker->last_errand &&
+                  data->generation + 1 >= partition->first_generation && !errands->is_waiting &&
+                  !errands->writing;
+    if (!pskv_partition_choose(partition, PSKV_NO_KEY, TAKES_IT, wanted))
         return;
     pskv_message_free(errands->reply);
     errands->reply = NULL;
     worker->last_errand = data->number;
     errands->rank = data->ends.rank;
-    errands->is_waiting = true;
     partition->first_generation = PSKV_MAX(partition->first_generation, data->generation + 1);
+    if (partition->stance == PSKV_FOLLOWING && data->errand.verb != PSKV_ERRAND_LOAD)
+        return; /* it changes no key */
+    errands->is_waiting = true;
     errands->waiting = data->errand;
     errands->payload = pskv_slice_ref(data->payload);
     pskv_errand_resume(partition);

@@ -46,6 +46,19 @@ void *pskv_chunk_array(const pskv_chunk *chunk, pskv_array array)
     return array == PSKV_ARRAY_IDS ? NULL : chunk->state.slots[array - PSKV_ARRAY_SLOT];
 }
 
+pskv_buffer *pskv_chunk_narrow(pskv_partition *partition, const pskv_stored_key *key,
+                               const pskv_chunk *chunk, pskv_dtype half)
+{
+    const pskv_buffer *value = chunk->value;
+    pskv_buffer *narrowed = pskv_buffer_new(value->size / 2);
+    if (narrowed)
+        pskv_kernels_narrow(partition->config.kernels, half, narrowed->data, value->data,
+                            value->size / sizeof(float));
+    else
+        pskv_partition_out_of_memory(partition, key);
+    return narrowed;
+}
+
 pskv_stored_key *pskv_partition_add_key(pskv_partition *partition, pskv_key_spec *spec)
 {
     uint32_t stride = partition->config.num_partitions;
@@ -89,19 +102,24 @@ uint16_t pskv_partition_init_chunk(pskv_partition *partition, pskv_key_spec *spe
     return 0;
 }
 
+void pskv_partition_clear_chunk(const pskv_partition *partition, pskv_chunk *chunk)
+{
+    pskv_buffer_unref(chunk->value);
+    pskv_slice_drop(&chunk->optimizer);
+    pskv_update_state_clear(&chunk->state);
+    pskv_table_free(partition, chunk->table);
+    free(chunk->applied);
+    *chunk = (pskv_chunk){0};
+}
+
 void pskv_partition_clear_keys(pskv_partition *partition)
 {
     for (size_t id = 0; id < partition->keys_capacity; id++) {
         pskv_stored_key *key = partition->keys[id];
         if (!key)
             continue;
-        for (uint32_t i = 0; i < key->num_chunks; i++) {
-            pskv_buffer_unref(key->chunks[i].value);
-            pskv_slice_drop(&key->chunks[i].optimizer);
-            pskv_update_state_clear(&key->chunks[i].state);
-            pskv_table_free(partition, key->chunks[i].table);
-            free(key->chunks[i].applied);
-        }
+        for (uint32_t i = 0; i < key->num_chunks; i++)
+            pskv_partition_clear_chunk(partition, &key->chunks[i]);
         pskv_key_clear(&key->spec);
         free(key->busy_in);
         free(key);

@@ -38,12 +38,8 @@ static bool reset_dense(pskv_partition *partition, const pskv_saved_key *saved, 
 static void reset_table(pskv_partition *partition, const pskv_saved_key *saved,
                         pskv_stored_key *key, pskv_chunk *chunk)
 {
-    if (!chunk->table)
-        chunk->table = pskv_memory_new(1, sizeof *chunk->table);
+    pskv_table_empty(key, chunk);
     pskv_table_chunk *table = chunk->table;
-    pskv_row_store_free(table->rows);
-    table->rows = pskv_row_store_new(&key->spec);
-    table->rows->evictions = table->counted_evictions;
     size_t slot_bytes[PSKV_STEP_SLOTS];
     for (pskv_array slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         slot_bytes[slot] = pskv_saved_key_has(saved, PSKV_ARRAY_SLOT + slot)

@@ -55,14 +55,14 @@ static pskv_status start_service(server *self, pskv_error *error)
 {
     const pskv_settings *settings = &self->settings;
     const pskv_join *join = &self->member.join;
+    /* Its memory is for a primary and, where there are replicas, as much for a backup. */
+    uint64_t memory_bytes = join->memory_bytes / PSKV_MAX(1, self->member.welcome.replicas);
     pskv_partition_config config = {
         .job_id = join->job_id,
-        .index = join->rank,
         .num_partitions = join->num_servers,
         .num_workers = join->num_workers,
-        .memory_bytes = join->memory_bytes,
-        .hold_bytes =
-            settings->hold_bytes >= 0 ? (uint64_t)settings->hold_bytes : join->memory_bytes / 4,
+        .memory_bytes = memory_bytes,
+        .hold_bytes = settings->hold_bytes >= 0 ? (uint64_t)settings->hold_bytes : memory_bytes / 4,
         .kernels = settings->kernels,
         .log = settings->log,
     };
@@ -72,8 +72,8 @@ static pskv_status start_service(server *self, pskv_error *error)
         threads = pskv_host_cores() == 1 ? 0 : PSKV_MAX(2, PSKV_MIN(8, pskv_host_cores() - 2));
     pskv_log_write(&settings->log, PSKV_LOG_INFO, "server %u is at %s port %u, with %s kernels",
                    join->rank, join->address, join->port, pskv_kernels_name(settings->kernels));
-    return pskv_service_start(&config, self->data, (size_t)threads, self->control, &self->service,
-                              error);
+    return pskv_service_start(&config, settings->patience.silence_us / 2, self->data,
+                              (size_t)threads, self->control, &self->service, error);
 }
 
 static pskv_status take_event(server *self, const pskv_net_event *event, uint64_t now_us,
@@ -88,8 +88,12 @@ static pskv_status take_event(server *self, const pskv_net_event *event, uint64_
         return PSKV_OK;
     }
     pskv_control control;
-    if (pskv_member_receive(member, event->message, now_us, &control))
+    if (pskv_member_receive(member, event->message, now_us, &control)) {
+        if (control.type == PSKV_ASSIGN)
+            pskv_member_complete_route(member, &control.assignment.backup);
+        pskv_service_obey(self->service, &control);
         pskv_control_clear(&control);
+    }
     pskv_message_free(event->message);
     if (member->state == PSKV_MEMBER_JOINED && !self->service)
         return start_service(self, error);
@@ -103,6 +107,8 @@ static void keep_in_touch(server *self, uint64_t now_us)
         pskv_member_beat(&self->member, &(pskv_pulse){0}, now_us);
         pskv_service_ask(self->service);
     }
+    if (self->service)
+        pskv_service_report(self->service, &self->member.channel);
     pskv_control control = {.type = PSKV_STATS};
     if (self->service && pskv_service_take_stats(self->service, &control.stats)) {
         control.stats.resident_bytes = pskv_host_resident_bytes();

@@ -19,13 +19,16 @@ pskv_partition *pskv_partition_new(const pskv_partition_config *config)
     partition->workers = pskv_memory_new(config->num_workers, sizeof *partition->workers);
     partition->unflushed = pskv_memory_new(config->num_workers, sizeof *partition->unflushed);
     partition->is_unflushed = pskv_memory_new(config->num_workers, sizeof(bool));
-    for (uint32_t rank = 0; rank < config->num_workers; rank++)
+    for (uint32_t rank = 0; rank < config->num_workers; rank++) {
+        partition->workers[rank].standing.incarnation = 1;
         partition->workers[rank].answers = (pskv_parcel){
             .type = PSKV_ANSWERS,
-            .ends = {.job_id = config->job_id, .rank = rank, .partition = config->index},
+            .ends = {config->job_id, rank, .incarnation = 1, .partition = config->index},
             .peer = rank,
             .outbox = &partition->outbox,
         };
+    }
+    partition->visit_answers = (pskv_parcel){.type = PSKV_ANSWERS, .outbox = &partition->outbox};
     return partition;
 }
 
@@ -37,14 +40,52 @@ void pskv_partition_free(pskv_partition *partition)
         pskv_parcel_flush(&partition->workers[rank].answers);
         pskv_parcel_clear(&partition->workers[rank].answers);
     }
+    pskv_parcel_flush(&partition->visit_answers);
+    pskv_parcel_clear(&partition->visit_answers);
     pskv_messages_clear(&partition->outbox);
     pskv_errand_clear(partition);
     pskv_round_clear_all(partition);
     pskv_partition_clear_keys(partition);
+    free(partition->choices.list);
     free(partition->workers);
     free(partition->unflushed);
     free(partition->is_unflushed);
     free(partition);
+}
+
+void pskv_partition_begin(pskv_partition *partition, uint64_t now_us)
+{
+    partition->now_us = now_us;
+    if (partition->stance != PSKV_FOLLOWING)
+        partition->choices.over_budget =
+            partition->counters.held_bytes > partition->config.hold_bytes;
+}
+
+void pskv_partition_add_choice(pskv_partition *partition, pskv_choice choice)
+{
+    pskv_choices *choices = &partition->choices;
+    choices->list =
+        pskv_memory_grow(choices->list, &choices->capacity, choices->count + 1, sizeof choice);
+    choices->list[choices->count++] = choice;
+}
+
+uint64_t pskv_partition_choose(pskv_partition *partition, uint32_t key, uint32_t chunk,
+                               uint64_t own)
+{
+    pskv_choices *choices = &partition->choices;
+    if (partition->stance == PSKV_LEADING)
+        pskv_partition_add_choice(partition, (pskv_choice){key, chunk, own, false});
+    if (partition->stance != PSKV_FOLLOWING)
+        return own;
+    for (size_t i = choices->first_untaken; i < choices->count; i++) {
+        pskv_choice *choice = &choices->list[i];
+        if (!choice->taken && choice->key == key && choice->chunk == chunk) {
+            choice->taken = true;
+            choices->first_untaken += i == choices->first_untaken;
+            return choice->value;
+        }
+    }
+    return own; /* for a chunk that is yet to be copied */
 }
 
 void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece answer,
@@ -81,6 +122,11 @@ static void take_request(pskv_partition *partition, const pskv_data *data, pskv_
 {
     const pskv_piece *piece = &request->piece;
     uint16_t flags = PSKV_PIECE_REFUSED;
+    if (partition->filling_in &&
+        pskv_partition_lacks(
+            partition, pskv_partition_chunk(partition, pskv_partition_key(partition, piece->key),
+                                            piece->chunk)))
+        return;
     if (piece->flags & PSKV_PIECE_INIT) {
         if (piece->detail < data->num_specs)
             flags = pskv_partition_init_chunk(partition, &data->specs[piece->detail], request);
@@ -122,7 +168,8 @@ static uint64_t count_parked(const pskv_partition *partition, uint32_t rank)
     uint64_t parked = 0;
     const pskv_round *round;
     TAILQ_FOREACH (round, &partition->open, link)
-        parked += !round->busy && round->seats[rank].state != PSKV_SEAT_EMPTY;
+        parked +=
+            !round->busy && !round->chunk->paused && round->seats[rank].state != PSKV_SEAT_EMPTY;
     return parked;
 }
 
@@ -137,20 +184,22 @@ static void reply(pskv_partition *partition, const pskv_data *to, pskv_data_type
     STAILQ_INSERT_TAIL(&partition->outbox, message, link);
 }
 
-static bool admit(pskv_partition *partition, const pskv_ends *ends)
+static bool admit(const pskv_partition *partition, const pskv_ends *ends)
 {
     const pskv_partition_config *config = &partition->config;
     if (ends->job_id != config->job_id || ends->partition != config->index ||
-        ends->rank >= config->num_workers)
+        ends->rank >= config->num_workers + PSKV_MAX_READERS || ends->incarnation == 0)
         return false;
-    pskv_worker_state *worker = &partition->workers[ends->rank];
-    if (worker->incarnation == 0)
-        worker->incarnation = worker->answers.ends.incarnation = ends->incarnation;
-    return ends->incarnation == worker->incarnation;
+    return ends->rank >= config->num_workers ||
+           ends->incarnation == partition->workers[ends->rank].standing.incarnation;
 }
 
 static bool dispatch(pskv_partition *partition, const pskv_data *data)
 {
+    if (data->ends.rank >= partition->config.num_workers) {
+        pskv_visit_take(partition, data);
+        return data->type == PSKV_REQUESTS || data->type == PSKV_PING;
+    }
     switch (data->type) {
     case PSKV_REQUESTS:
         take_requests(partition, data);
@@ -176,7 +225,7 @@ bool pskv_partition_receive(pskv_partition *partition, const pskv_message *messa
     pskv_data data;
     if (!pskv_data_decode(message, &data))
         return false;
-    partition->now_us = now_us;
+    pskv_partition_begin(partition, now_us);
     bool understood = admit(partition, &data.ends) && dispatch(partition, &data);
     pskv_data_clear(&data);
     return understood;
@@ -196,7 +245,7 @@ pskv_task *pskv_partition_next_task(pskv_partition *partition)
 
 void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us)
 {
-    partition->now_us = now_us;
+    pskv_partition_begin(partition, now_us);
     if (task == &partition->errands.task)
         pskv_errand_finish_writing(partition);
     else
@@ -230,6 +279,7 @@ void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages)
         pskv_parcel_flush(&partition->workers[rank].answers);
     }
     partition->num_unflushed = 0;
+    pskv_parcel_flush(&partition->visit_answers);
     STAILQ_CONCAT(messages, &partition->outbox);
 }
 

@@ -1,4 +1,4 @@
-/* The server's core: one partition's share of every key, with its open rounds. It has no socket,
+/* The core of a partition: its share of every key, with the open rounds. It has no socket,
  * clock or thread. Messages, finished tasks and the time go in; messages, tasks and a deadline
  * come out. Outgoing messages name their worker's rank as the peer. */
 #pragma once
@@ -23,7 +23,8 @@ pskv_partition *pskv_partition_new(const pskv_partition_config *config);
 /* No task may be running. Accepts NULL. */
 void pskv_partition_free(pskv_partition *partition);
 
-/* Borrows `message`. False if it is malformed, or is not from a worker of this job. */
+/* Borrows `message`. False if it is malformed, or is not from a reader or a living worker of
+ * this job. */
 bool pskv_partition_receive(pskv_partition *partition, const pskv_message *message,
                             uint64_t now_us);
 /* The next task to run, or NULL. Give each back, in any order, with pskv_partition_finish. */
@@ -36,5 +37,5 @@ void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages);
 
 /* Why it cannot go on, reading on from the server's name; or NULL. */
 const pskv_error *pskv_partition_failure(const pskv_partition *partition);
-/* Overwrites `stats`, which the caller then clears. News of a key is given once. */
+/* Adds to `stats`, which the caller then clears. News of a key is given once. */
 void pskv_partition_survey(pskv_partition *partition, uint64_t now_us, pskv_stats *stats);

@@ -10,6 +10,8 @@ bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_ke
                            uint32_t rank, uint32_t generation)
 {
     const pskv_worker_state *worker = &partition->workers[rank];
+    if (generation < PSKV_MAX(worker->standing.first_generation, partition->first_generation))
+        return true;
     if (worker->sat_out == generation + 1)
         return !key->busy_in || key->busy_in[rank] != worker->sat_out;
     return worker->sat_out > generation || worker->closing;
@@ -29,6 +31,14 @@ static void go_on_without(pskv_partition *partition, pskv_round *round)
     pskv_round_advance(partition, round);
 }
 
+static void go_on_everywhere(pskv_partition *partition)
+{
+    for (pskv_round *round = TAILQ_FIRST(&partition->open), *next; round; round = next) {
+        next = TAILQ_NEXT(round, link);
+        go_on_without(partition, round);
+    }
+}
+
 static void sit_out_generation(pskv_partition *partition, const pskv_data *data)
 {
     pskv_worker_state *worker = &partition->workers[data->ends.rank];
@@ -42,10 +52,7 @@ static void sit_out_generation(pskv_partition *partition, const pskv_data *data)
             key->busy_in = pskv_memory_new(partition->config.num_workers, sizeof *key->busy_in);
         key->busy_in[data->ends.rank] = worker->sat_out;
     }
-    for (pskv_round *round = TAILQ_FIRST(&partition->open), *next; round; round = next) {
-        next = TAILQ_NEXT(round, link);
-        go_on_without(partition, round);
-    }
+    go_on_everywhere(partition);
 }
 
 static void sit_out_keys(pskv_partition *partition, const pskv_data *data)
@@ -71,4 +78,46 @@ void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data)
         sit_out_generation(partition, data);
     else
         sit_out_keys(partition, data);
+}
+
+/* The pushes that a dead worker has made in full stay in their rounds. */
+static void forget_worker(pskv_partition *partition, uint32_t rank, uint32_t successor)
+{
+    pskv_worker_state *worker = &partition->workers[rank];
+    pskv_parcel_flush(&worker->answers);
+    *worker = (pskv_worker_state){.answers = worker->answers};
+    worker->answers.ends.incarnation = successor;
+    for (size_t id = 0; id < partition->keys_capacity; id++) {
+        pskv_stored_key *key = partition->keys[id];
+        if (key && key->busy_in)
+            key->busy_in[rank] = 0;
+        for (uint32_t i = 0; key && key->spec.table && i < key->num_chunks; i++)
+            if (key->chunks[i].table && key->chunks[i].table->staged)
+                pskv_slice_drop(&key->chunks[i].table->staged[rank].bytes);
+    }
+}
+
+void pskv_roster_enforce(pskv_partition *partition, pskv_roster roster, pskv_slice standings)
+{
+    if (roster.number <= partition->roster)
+        return;
+    partition->roster = roster.number;
+    partition->first_generation = PSKV_MAX(partition->first_generation, roster.first_generation);
+    for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
+        pskv_standing standing;
+        memcpy(&standing, standings.data + rank * sizeof standing, sizeof standing);
+        if (standing.incarnation != partition->workers[rank].standing.incarnation)
+            forget_worker(partition, rank, standing.incarnation);
+        partition->workers[rank].standing = standing;
+    }
+    go_on_everywhere(partition);
+}
+
+bool pskv_roster_is_settled(const pskv_partition *partition)
+{
+    const pskv_round *round;
+    TAILQ_FOREACH (round, &partition->open, link)
+        if (round->chunk->generation < partition->first_generation)
+            return false;
+    return !partition->errands.is_waiting && !partition->errands.writing;
 }

@@ -119,7 +119,7 @@ static void fold_early(pskv_partition *partition, pskv_round *round)
 {
     if (round->key->spec.table)
         return;
-    bool over_budget = partition->counters.held_bytes > partition->config.hold_bytes;
+    bool over_budget = partition->choices.over_budget;
     uint32_t enough = round->partial ? 1 : 2;
     if (round->num_ordered >= (over_budget ? enough : FOLD_AT_PUSHES)) {
         start_fold(partition, round, round->next_rank);
@@ -293,7 +293,7 @@ static void apply_next_push(pskv_partition *partition, pskv_round *round)
 
 void pskv_round_advance(pskv_partition *partition, pskv_round *round)
 {
-    while (!round->busy && partition->failure.status == PSKV_OK) {
+    while (!round->busy && !round->chunk->paused && partition->failure.status == PSKV_OK) {
         pskv_seat_answer_readers(partition, round);
         if (round->num_pushes == 0 || round->busy)
             break;
@@ -354,6 +354,8 @@ void pskv_round_finish_task(pskv_partition *partition, pskv_round *round)
         finish_update(partition, round);
     else
         pskv_table_finish_read(partition, round);
+    if (round->visits)
+        pskv_visit_answer_all(partition, round);
     pskv_round_advance(partition, round);
 }
 
@@ -370,6 +372,7 @@ void pskv_round_clear_all(pskv_partition *partition)
         pskv_buffer_unref(round->partial);
         pskv_buffer_unref(round->output);
         pskv_slice_drop(&round->task.ids);
+        pskv_visit_drop_all(round);
         free(round);
     }
 }

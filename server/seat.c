@@ -181,6 +181,12 @@ static pskv_piece answer_for(const pskv_round *round, const pskv_seat *seat, uin
                         .flags = flags};
 }
 
+/* The answer to a dead worker must not reach its successor. */
+static bool is_heard(const pskv_partition *partition, const pskv_round *round, uint32_t rank)
+{
+    return round->chunk->generation >= partition->workers[rank].standing.first_generation;
+}
+
 /* The most pushes that a worker may have made and still read. */
 static uint64_t furthest_reader(const pskv_partition *partition, const pskv_round *round)
 {
@@ -218,7 +224,8 @@ void pskv_seat_answer(pskv_partition *partition, pskv_round *round, uint32_t ran
         answer.flags |= PSKV_PIECE_PLACED;
         bytes = (pskv_slice){0};
     }
-    pskv_partition_answer(partition, rank, answer, bytes);
+    if (is_heard(partition, round, rank))
+        pskv_partition_answer(partition, rank, answer, bytes);
     vacate_reader(partition, round, seat);
     round->since_us = partition->now_us;
 }
@@ -236,20 +243,6 @@ static bool pushes_come_first(const pskv_partition *partition, const pskv_round 
     return false;
 }
 
-/* The value of a key that is pulled in 16 bits; NULL when memory is refused. */
-static pskv_buffer *narrow_value(pskv_partition *partition, const pskv_round *round,
-                                 pskv_dtype half)
-{
-    const pskv_buffer *value = round->chunk->value;
-    pskv_buffer *narrowed = pskv_buffer_new(value->size / 2);
-    if (narrowed)
-        pskv_kernels_narrow(partition->config.kernels, half, narrowed->data, value->data,
-                            value->size / sizeof(float));
-    else
-        pskv_partition_out_of_memory(partition, round->key);
-    return narrowed;
-}
-
 void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
 {
     if (round->num_readers == 0)
@@ -265,7 +258,9 @@ void pskv_seat_answer_readers(pskv_partition *partition, pskv_round *round)
             continue;
         pskv_buffer *value = seat->echo ? seat->echo : round->chunk->value;
         if (pull && pulled != round->key->spec.dtype) {
-            value = narrowed = narrowed ? narrowed : narrow_value(partition, round, pulled);
+            value = narrowed = narrowed
+                                   ? narrowed
+                                   : pskv_chunk_narrow(partition, round->key, round->chunk, pulled);
             if (!value)
                 return;
         }
@@ -312,8 +307,9 @@ bool pskv_seat_send_receipts(pskv_partition *partition, pskv_round *round, bool 
             return false;
         }
         set_receipted(round, seat, true);
-        pskv_partition_answer(partition, rank, answer_for(round, seat, PSKV_PIECE_RECEIPT),
-                              (pskv_slice){0});
+        if (is_heard(partition, round, rank))
+            pskv_partition_answer(partition, rank, answer_for(round, seat, PSKV_PIECE_RECEIPT),
+                                  (pskv_slice){0});
     }
     return true;
 }

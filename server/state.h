@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/checkpoint/saved_key.h"
+#include "common/wire/control.h"
 #include "common/wire/parcel.h"
 #include "server/image.h"
 
@@ -16,6 +17,7 @@ typedef struct pskv_staged_push {
 typedef struct pskv_table_chunk {
     pskv_row_store *rows;
     pskv_staged_push *staged; /* for each rank; NULL until a push comes in parts */
+    uint32_t index;           /* in its key's `chunks` */
     uint32_t init_serial;
     uint16_t init_flags;
     /* Its share of the partition's counters. */
@@ -37,6 +39,8 @@ typedef struct pskv_chunk {
     uint64_t rounds;      /* sync keys: completed in this generation */
     uint64_t *applied;    /* other keys: each rank's pushes in this generation; NULL is zeroes */
     pskv_round *open;
+    uint32_t copied_in; /* the epoch in which it was copied to a backup */
+    bool paused;        /* its round starts nothing, as it waits to be copied */
 } pskv_chunk;
 
 typedef struct pskv_stored_key {
@@ -86,6 +90,14 @@ static inline bool pskv_seat_has_pushed(const pskv_seat *seat)
     return seat->state != PSKV_SEAT_EMPTY && seat->state != PSKV_SEAT_READING;
 }
 
+/* A reader's request, which waits for the chunk's task to end. */
+typedef struct pskv_visit {
+    struct pskv_visit *next;
+    pskv_ends ends;
+    pskv_piece piece;
+    pskv_slice ids;
+} pskv_visit;
+
 /* The requests that are open on a chunk. It exists only while there are any. */
 struct pskv_round {
     pskv_task task; /* first, so that a finished task leads back here */
@@ -109,13 +121,14 @@ struct pskv_round {
     pskv_buffer *output;  /* where the task writes, if not in place */
     uint32_t read_serial; /* of the request whose rows the task reads */
     size_t state_bytes;   /* of the chunk's state before the task */
+    pskv_visit *visits;
     pskv_term *terms;
     pskv_seat seats[];
 };
 typedef TAILQ_HEAD(pskv_rounds, pskv_round) pskv_rounds;
 
 typedef struct pskv_worker_state {
-    uint32_t incarnation;
+    pskv_standing standing;
     uint64_t last_sit_out; /* the number of the last such message that took effect */
     uint32_t sat_out;      /* 1 + the latest generation that it sits out, or 0 */
     bool closing;
@@ -136,6 +149,30 @@ typedef struct pskv_errands {
     pskv_image_job job;
 } pskv_errands;
 
+/* A backup replays what its primary was given, and so comes to the same state. The few decisions
+ * that depend on more than one chunk are the primary's choices, which it records. */
+typedef enum pskv_stance {
+    PSKV_ALONE,
+    PSKV_LEADING,
+    PSKV_FOLLOWING
+} pskv_stance;
+
+/* In place of a key, for a choice that is about an errand. */
+#define PSKV_NO_KEY UINT32_MAX
+
+typedef struct pskv_choice {
+    uint32_t key, chunk;
+    uint64_t value;
+    bool taken;
+} pskv_choice;
+
+/* Those of the present event. */
+typedef struct pskv_choices {
+    pskv_choice *list;
+    size_t count, capacity, first_untaken;
+    bool over_budget; /* for holding pushes */
+} pskv_choices;
+
 struct pskv_partition {
     pskv_partition_config config;
     uint64_t now_us;
@@ -155,8 +192,18 @@ struct pskv_partition {
     STAILQ_HEAD(, pskv_stored_key) keys_with_news;
     pskv_errands errands;
     uint32_t first_generation; /* requests of earlier ones are repeats, and are dropped */
+    uint64_t roster;           /* the number of the last */
+    pskv_parcel visit_answers;
+    pskv_stance stance;
+    pskv_choices choices;
+    uint32_t filling_in; /* a backup ignores chunks that were not copied in this epoch; or 0 */
     pskv_error failure;
 };
+
+static inline bool pskv_partition_lacks(const pskv_partition *partition, const pskv_chunk *chunk)
+{
+    return partition->filling_in && (!chunk || chunk->copied_in != partition->filling_in);
+}
 
 /* A request as it arrived; everything in it is borrowed. */
 typedef struct pskv_request {
@@ -166,6 +213,12 @@ typedef struct pskv_request {
 } pskv_request;
 
 /* partition.c */
+/* Comes before all that an event does. */
+void pskv_partition_begin(pskv_partition *partition, uint64_t now_us);
+/* Returns `own`, except in a backup, where it returns what the primary chose. */
+uint64_t pskv_partition_choose(pskv_partition *partition, uint32_t key, uint32_t chunk,
+                               uint64_t own);
+void pskv_partition_add_choice(pskv_partition *partition, pskv_choice choice);
 void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece answer,
                            pskv_slice bytes);
 /* Answers a request that takes no seat. */
@@ -184,12 +237,18 @@ pskv_chunk *pskv_partition_chunk(const pskv_partition *partition, pskv_stored_ke
 pskv_stored_key *pskv_partition_add_key(pskv_partition *partition, pskv_key_spec *spec);
 /* A dense chunk's array; NULL if it has none such. */
 void *pskv_chunk_array(const pskv_chunk *chunk, pskv_array array);
+/* The value of a key that is pulled in 16 bits; NULL when memory is refused. */
+pskv_buffer *pskv_chunk_narrow(pskv_partition *partition, const pskv_stored_key *key,
+                               const pskv_chunk *chunk, pskv_dtype half);
 /* Stores a chunk's first value; a repeat changes nothing. Returns the answer's flags. */
 uint16_t pskv_partition_init_chunk(pskv_partition *partition, pskv_key_spec *spec,
                                    const pskv_request *request);
+void pskv_partition_clear_chunk(const pskv_partition *partition, pskv_chunk *chunk);
 void pskv_partition_clear_keys(pskv_partition *partition);
 
 /* table.c */
+/* Gives the chunk a store with no rows, in place of any that it has. Settle it afterwards. */
+void pskv_table_empty(pskv_stored_key *key, pskv_chunk *chunk);
 /* Returns the answer's flags. */
 uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
                          const pskv_request *request);
@@ -221,8 +280,18 @@ pskv_status pskv_load_all(pskv_partition *partition, pskv_slice loads, pskv_erro
 
 /* roster.c: who takes part in rounds. */
 void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data);
+/* Does nothing with a roster that it has seen. The payload has a standing for every rank. */
+void pskv_roster_enforce(pskv_partition *partition, pskv_roster roster, pskv_slice standings);
+/* Whether nothing is left to do of the generations that everybody sits out. */
+bool pskv_roster_is_settled(const pskv_partition *partition);
 bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_key *key,
                            uint32_t rank, uint32_t generation);
+
+/* visit.c: the requests of readers, which change nothing. */
+void pskv_visit_take(pskv_partition *partition, const pskv_data *data);
+/* Answers those that waited for the round's task. */
+void pskv_visit_answer_all(pskv_partition *partition, pskv_round *round);
+void pskv_visit_drop_all(pskv_round *round);
 
 /* survey.c */
 /* The key's `news` has changed. */

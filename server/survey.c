@@ -50,28 +50,28 @@ static pskv_open_round describe(const pskv_partition *partition, const pskv_roun
 
 static void list_open_rounds(const pskv_partition *partition, pskv_stats *stats)
 {
-    stats->open_rounds = pskv_memory_new(PSKV_MAX_OPEN_ROUNDS, sizeof *stats->open_rounds);
+    if (!stats->open_rounds)
+        stats->open_rounds = pskv_memory_new(PSKV_MAX_OPEN_ROUNDS, sizeof *stats->open_rounds);
     const pskv_round *round = TAILQ_FIRST(&partition->open);
-    for (size_t seen = 0; round && seen < MAX_ROUNDS_SEEN;
+    for (size_t seen = 0;
+         round && seen < MAX_ROUNDS_SEEN && stats->num_open_rounds < PSKV_MAX_OPEN_ROUNDS;
          seen++, round = TAILQ_NEXT(round, link)) {
         bool skip = round->busy || round->key->spec.mode == PSKV_MODE_ASYNC;
         for (size_t i = 0; i < stats->num_open_rounds; i++)
             skip |= stats->open_rounds[i].key == round->key->spec.id;
-        if (skip)
-            continue;
-        stats->open_rounds[stats->num_open_rounds] = describe(partition, round);
-        if (++stats->num_open_rounds == PSKV_MAX_OPEN_ROUNDS)
-            return;
+        if (!skip)
+            stats->open_rounds[stats->num_open_rounds++] = describe(partition, round);
     }
 }
 
 static void list_key_news(pskv_partition *partition, pskv_stats *stats)
 {
-    size_t capacity = 0;
+    size_t capacity = stats->num_key_news;
     while (!STAILQ_EMPTY(&partition->keys_with_news) && stats->num_key_news < PSKV_MAX_KEY_NEWS) {
         pskv_stored_key *key = STAILQ_FIRST(&partition->keys_with_news);
         STAILQ_REMOVE_HEAD(&partition->keys_with_news, news_link);
         key->has_news = false;
+        key->news.partition = partition->config.index;
         stats->key_news = pskv_memory_grow(stats->key_news, &capacity, stats->num_key_news + 1,
                                            sizeof *stats->key_news);
         stats->key_news[stats->num_key_news++] = key->news;
@@ -81,7 +81,17 @@ static void list_key_news(pskv_partition *partition, pskv_stats *stats)
 void pskv_partition_survey(pskv_partition *partition, uint64_t now_us, pskv_stats *stats)
 {
     partition->now_us = now_us;
-    *stats = partition->counters;
+    const pskv_stats *own = &partition->counters;
+    stats->pushed_bytes += own->pushed_bytes;
+    stats->pulled_bytes += own->pulled_bytes;
+    stats->stored_bytes += own->stored_bytes;
+    stats->held_bytes += own->held_bytes;
+    stats->updates += own->updates;
+    stats->skipped += own->skipped;
+    stats->repeats += own->repeats;
+    stats->unordered_sums += own->unordered_sums;
+    stats->rows += own->rows;
+    stats->evictions += own->evictions;
     list_open_rounds(partition, stats);
     list_key_news(partition, stats);
 }

@@ -29,7 +29,8 @@ static void grant(pskv_partition *partition, pskv_table_chunk *table, const pskv
     uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
     uint64_t limit = partition->config.memory_bytes;
     size_t cost = pskv_row_store_cost(table->rows, optimizer);
-    uint64_t room_bytes = used < limit ? limit - used : 0;
+    uint64_t room_bytes = pskv_partition_choose(partition, table->rows->spec->id, table->index,
+                                                used < limit ? limit - used : 0);
     uint64_t bytes = pskv_row_store_bytes(table->rows, optimizer);
     uint64_t growth_bytes = bytes > table->counted_bytes ? bytes - table->counted_bytes : 0;
     table->rows->cramped = growth_bytes > room_bytes;
@@ -74,6 +75,17 @@ static bool is_later(uint32_t serial, uint32_t than)
     return (int32_t)(serial - than) > 0;
 }
 
+void pskv_table_empty(pskv_stored_key *key, pskv_chunk *chunk)
+{
+    if (!chunk->table)
+        chunk->table = pskv_memory_new(1, sizeof *chunk->table);
+    pskv_table_chunk *table = chunk->table;
+    pskv_row_store_free(table->rows);
+    table->index = (uint32_t)(chunk - key->chunks);
+    table->rows = pskv_row_store_new(&key->spec);
+    table->rows->evictions = table->counted_evictions;
+}
+
 uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
                          const pskv_request *request)
 {
@@ -81,8 +93,7 @@ uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_c
     if (request->bytes.size % record_bytes != 0)
         return PSKV_PIECE_REFUSED;
     if (!chunk->table) {
-        chunk->table = pskv_memory_new(1, sizeof *chunk->table);
-        chunk->table->rows = pskv_row_store_new(&key->spec);
+        pskv_table_empty(key, chunk);
     } else if (!is_later(request->piece.serial, chunk->table->init_serial)) {
         return chunk->table->init_flags;
     }
@@ -99,6 +110,7 @@ bool pskv_table_load(pskv_partition *partition, pskv_stored_key *key, pskv_table
                      const uint8_t *records, size_t size)
 {
     size_t record_bytes = pskv_row_store_saved_bytes(table->rows);
+    pskv_row_store_forget_copy(table->rows);
     grant(partition, table, &(pskv_term){.data = records, .size = size}, 1, record_bytes, NULL);
     for (size_t offset = 0; offset < size; offset += record_bytes)
         pskv_row_store_put(table->rows, records + offset);

@@ -41,6 +41,8 @@ typedef struct pskv_task {
     struct pskv_image_job *job;
 
     pskv_task_result result;
+    struct pskv_replica *owner; /* set by the server that hands it out */
+    bool is_back;               /* in a backup, where it waits for the primary's to have ended */
 } pskv_task;
 
 typedef STAILQ_HEAD(pskv_tasks, pskv_task) pskv_tasks;

@@ -125,6 +125,31 @@ void pskv_codec_bytes(pskv_codec *codec, const void **data, size_t *size)
     }
 }
 
+void pskv_codec_array(pskv_codec *codec, void *data, size_t size)
+{
+    const size_t most = (size_t)1 << 30;
+    for (size_t offset = 0; offset < size && !codec->failed; offset += most) {
+        const void *part = (uint8_t *)data + offset;
+        size_t wanted = PSKV_MIN(size - offset, most), found = wanted;
+        pskv_codec_bytes(codec, &part, &found);
+        codec->failed |= found != wanted;
+        if (codec->reading && !codec->failed)
+            memcpy((uint8_t *)data + offset, part, found);
+    }
+}
+
+void pskv_codec_slice(pskv_codec *codec, pskv_slice *slice)
+{
+    uint64_t size = slice->size;
+    pskv_codec_u64(codec, &size);
+    if (codec->reading) {
+        pskv_buffer *made = size > 0 && size <= codec->input.size ? pskv_buffer_new(size) : NULL;
+        codec->failed |= size > 0 && !made;
+        *slice = made ? pskv_slice_of(made) : (pskv_slice){0};
+    }
+    pskv_codec_array(codec, (void *)slice->data, slice->size);
+}
+
 void pskv_codec_text(pskv_codec *codec, char *text, size_t capacity)
 {
     if (!codec->reading) {

@@ -37,6 +37,10 @@ void pskv_codec_double(pskv_codec *codec, double *value);
 /* An enum or an int, from 0 to `last`. */
 void pskv_codec_enum(pskv_codec *codec, void *value, unsigned last);
 void pskv_codec_bytes(pskv_codec *codec, const void **data, size_t *size);
+/* Bytes whose number both sides know, however many. Reading copies them to `data`. */
+void pskv_codec_array(pskv_codec *codec, void *data, size_t size);
+/* Reading copies the bytes to a new buffer, which is the caller's, also after a fault. */
+void pskv_codec_slice(pskv_codec *codec, pskv_slice *slice);
 void pskv_codec_text(pskv_codec *codec, char *text, size_t capacity);
 /* Reading allocates the name, also after a fault. */
 void pskv_codec_name(pskv_codec *codec, char **name);

@@ -12,12 +12,14 @@ const char *pskv_collective_name(pskv_collective collective)
     return names[collective];
 }
 
-static void code_join(pskv_codec *codec, pskv_join *join)
+void pskv_codec_join(pskv_codec *codec, pskv_join *join)
 {
-    pskv_codec_enum(codec, &join->role, PSKV_SERVER);
+    pskv_codec_enum(codec, &join->role, PSKV_READER);
+    codec->failed |= join->role == PSKV_SCHEDULER;
     pskv_codec_u32(codec, &join->rank);
     pskv_codec_u64(codec, &join->nonce);
     pskv_codec_u64(codec, &join->job_id);
+    pskv_codec_u64(codec, &join->settled);
     pskv_codec_u32(codec, &join->num_workers);
     pskv_codec_u32(codec, &join->num_servers);
     TEXT(codec, join->job);
@@ -34,6 +36,11 @@ static void code_welcome(pskv_codec *codec, pskv_welcome *welcome)
     pskv_codec_u64(codec, &welcome->job_id);
     pskv_codec_u32(codec, &welcome->rank);
     pskv_codec_u32(codec, &welcome->incarnation);
+    pskv_codec_enum(codec, &welcome->num_workers, PSKV_MAX_WORKERS);
+    pskv_codec_enum(codec, &welcome->num_servers, PSKV_MAX_SERVERS);
+    pskv_codec_u32(codec, &welcome->replicas);
+    pskv_codec_bool(codec, &welcome->recovers);
+    pskv_codec_bool(codec, &welcome->outlives);
     pskv_codec_u64(codec, &welcome->beat_us);
     TEXT(codec, welcome->host);
 }
@@ -57,7 +64,7 @@ static void code_report(pskv_codec *codec, pskv_pulse *report)
     pskv_codec_u64(codec, &report->waited_us);
 }
 
-static void code_outcome(pskv_codec *codec, pskv_error *outcome)
+void pskv_codec_outcome(pskv_codec *codec, pskv_error *outcome)
 {
     pskv_codec_enum(codec, &outcome->status, PSKV_ERR_FULL);
     TEXT(codec, outcome->message);
@@ -70,13 +77,36 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     pskv_codec_u64(codec, &control->acknowledged);
     switch (control->type) {
     case PSKV_JOIN:
-        code_join(codec, &control->join);
+        pskv_codec_join(codec, &control->join);
         break;
     case PSKV_WELCOME:
         code_welcome(codec, &control->welcome);
         break;
     case PSKV_ROUTE:
         code_route(codec, &control->route);
+        break;
+    case PSKV_ASSIGN:
+        pskv_codec_u32(codec, &control->assignment.partition);
+        pskv_codec_u32(codec, &control->assignment.epoch);
+        pskv_codec_enum(codec, &control->assignment.duty, PSKV_DUTY_PRIMARY);
+        code_route(codec, &control->assignment.backup);
+        break;
+    case PSKV_ROSTER:
+        pskv_codec_u64(codec, &control->roster.number);
+        pskv_codec_u32(codec, &control->roster.first_generation);
+        break;
+    case PSKV_SERVING:
+        pskv_codec_u32(codec, &control->serving.partition);
+        pskv_codec_u32(codec, &control->serving.epoch);
+        pskv_codec_enum(codec, &control->serving.backing, PSKV_BACKING_LOST);
+        pskv_codec_u64(codec, &control->serving.roster);
+        break;
+    case PSKV_START:
+        pskv_codec_u32(codec, &control->generation);
+        break;
+    case PSKV_RELEASE:
+        pskv_codec_u32(codec, &control->generation);
+        pskv_codec_outcome(codec, &control->outcome);
         break;
     case PSKV_KEY_INIT:
     case PSKV_KEY_RESTORE:
@@ -93,7 +123,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         break;
     case PSKV_KEY_DENIED:
         pskv_codec_u64(codec, &control->query);
-        code_outcome(codec, &control->outcome);
+        pskv_codec_outcome(codec, &control->outcome);
         break;
     case PSKV_ENTER:
         pskv_codec_enum(codec, &control->collective, PSKV_CLOSE);
@@ -122,18 +152,17 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_BEAT:
     case PSKV_PROBED:
         pskv_codec_u64(codec, &control->probe);
+        pskv_codec_u32(codec, &control->deaths);
         code_report(codec, &control->report);
         break;
     case PSKV_REFUSE:
-    case PSKV_RELEASE:
     case PSKV_PERFORMED:
     case PSKV_FAIL:
     case PSKV_END:
-        code_outcome(codec, &control->outcome);
+        pskv_codec_outcome(codec, &control->outcome);
         break;
     case PSKV_GOODBYE:
     case PSKV_READY:
-    case PSKV_START:
     case PSKV_ARRIVE:
     case PSKV_PERFORM:
     case PSKV_REENTER:

@@ -12,6 +12,8 @@
     "and the scheduler do not understand each other: check that both run the same build of pskv"
 /* Gathered bytes travel in parts of this size, so that a slow link never looks silent. */
 #define PSKV_GATHER_PART_BYTES ((size_t)256 << 10)
+/* That the worker who saves or restores has on their way at once. */
+#define PSKV_OPEN_RESIDUAL_BLOCKS 8
 
 typedef enum pskv_control_type {
     /* These are unnumbered, and may be lost. */
@@ -23,7 +25,10 @@ typedef enum pskv_control_type {
     PSKV_WELCOME,     /* scheduler */
     PSKV_ROUTE,       /* scheduler: where a partition is */
     PSKV_READY,       /* worker: every partition answers */
-    PSKV_START,       /* scheduler: every worker is ready */
+    PSKV_START,       /* scheduler: generation; every worker is ready */
+    PSKV_ASSIGN,      /* scheduler: assignment */
+    PSKV_ROSTER,      /* scheduler: roster, and a payload */
+    PSKV_SERVING,     /* server: serving */
     PSKV_KEY_INIT,    /* worker: key */
     PSKV_KEY_RESTORE, /* worker that restores: key */
     PSKV_KEY_FIND,    /* worker: key, by name alone */
@@ -34,7 +39,7 @@ typedef enum pskv_control_type {
     PSKV_ENTER,       /* worker: collective; it sits out from now on */
     PSKV_GATHER,      /* both: gather, and a payload */
     PSKV_ARRIVE,      /* worker: all its requests are answered */
-    PSKV_RELEASE,     /* scheduler: outcome of the collective */
+    PSKV_RELEASE,     /* scheduler: outcome of the collective, and the next generation */
     PSKV_PERFORM,     /* scheduler: this worker is to do the saving or restoring */
     PSKV_PERFORMED,   /* worker: outcome */
     PSKV_REENTER, /* scheduler: a save has ended the generation, but not this worker's barrier */
@@ -60,9 +65,10 @@ typedef enum pskv_collective {
 
 typedef struct pskv_join {
     pskv_role role;
-    uint32_t rank;   /* or PSKV_NO_RANK */
-    uint64_t nonce;  /* tells this process from any other */
-    uint64_t job_id; /* from WELCOME; 0 before it */
+    uint32_t rank;    /* or PSKV_NO_RANK */
+    uint64_t nonce;   /* tells this process from any other */
+    uint64_t job_id;  /* from WELCOME; 0 before it */
+    uint64_t settled; /* the scheduler has acknowledged its messages up to this number */
     uint32_t num_workers, num_servers;
     char job[PSKV_JOB_NAME_BYTES], host[PSKV_HOST_BYTES];
     uint64_t beat_us; /* how often it wants to hear from the scheduler */
@@ -75,7 +81,10 @@ typedef struct pskv_join {
 
 typedef struct pskv_welcome {
     uint64_t job_id;
-    uint32_t rank, incarnation;
+    uint32_t rank, incarnation; /* the first process of a rank is its incarnation 1 */
+    uint32_t num_workers, num_servers, replicas;
+    bool recovers; /* a scheduler that dies may come back */
+    bool outlives; /* the job may go on after a worker or a server has died */
     uint64_t beat_us;
     char host[PSKV_HOST_BYTES]; /* the scheduler's */
 } pskv_welcome;
@@ -86,6 +95,46 @@ typedef struct pskv_route {
     char address[PSKV_ADDRESS_BYTES]; /* empty: wherever the worker finds the scheduler */
     uint16_t port;
 } pskv_route;
+
+typedef enum pskv_duty {
+    PSKV_DUTY_NONE,
+    PSKV_DUTY_BACKUP,
+    PSKV_DUTY_PRIMARY
+} pskv_duty;
+
+/* What a server is to do for a partition. The epoch starts at 1, and grows whenever the partition
+ * gets another primary or backup. */
+typedef struct pskv_assignment {
+    uint32_t partition, epoch;
+    pskv_duty duty;
+    pskv_route backup; /* for the primary; its port is 0 if there is none */
+} pskv_assignment;
+
+typedef enum pskv_backing {
+    PSKV_BACKING_NONE, /* there is no backup, or it is still being filled */
+    PSKV_BACKING_WHOLE,
+    PSKV_BACKING_LOST /* the backup does not answer */
+} pskv_backing;
+
+/* A primary's word on its partition, whenever that changes. */
+typedef struct pskv_serving {
+    uint32_t partition, epoch;
+    pskv_backing backing;
+    uint64_t roster; /* the last that is in force, and whose past generations are all applied */
+} pskv_serving;
+
+/* Who takes part in rounds, once a worker has died. The payload has a standing for each rank. */
+typedef struct pskv_roster {
+    uint64_t number;
+    uint32_t first_generation; /* everybody sits out those before it */
+} pskv_roster;
+
+#define PSKV_NO_GENERATION UINT32_MAX
+
+typedef struct pskv_standing {
+    uint32_t incarnation;      /* the only one that is heard; 0 while the rank is dead */
+    uint32_t first_generation; /* in which it takes part */
+} pskv_standing;
 
 typedef enum pskv_wait_kind {
     PSKV_WAIT_NONE,
@@ -121,6 +170,9 @@ typedef struct pskv_control {
         pskv_join join;
         pskv_welcome welcome;
         pskv_route route;
+        pskv_assignment assignment;
+        pskv_roster roster;
+        pskv_serving serving;
         pskv_stats stats;
         pskv_collective collective;
         struct {
@@ -132,9 +184,11 @@ typedef struct pskv_control {
             pskv_key_spec spec;
             pskv_residual_block block;
             pskv_error outcome;
+            uint32_t generation;
         };
         struct {
             uint64_t probe;
+            uint32_t deaths; /* in the scheduler's beat: that the job has survived */
             pskv_pulse report;
         };
     };
@@ -153,3 +207,7 @@ pskv_message *pskv_control_encode(pskv_control *control, uint64_t peer);
 /* On success, call pskv_control_clear. The payload is borrowed from `message`. */
 bool pskv_control_decode(const pskv_message *message, pskv_control *control);
 void pskv_control_clear(pskv_control *control);
+
+struct pskv_codec;
+void pskv_codec_join(struct pskv_codec *codec, pskv_join *join);
+void pskv_codec_outcome(struct pskv_codec *codec, pskv_error *outcome);

@@ -9,7 +9,7 @@
 
 static void code_start(pskv_codec *codec, pskv_data_type *type, pskv_ends *ends)
 {
-    pskv_codec_enum(codec, type, PSKV_ERRAND_DONE);
+    pskv_codec_enum(codec, type, PSKV_LOGGED);
     pskv_codec_u64(codec, &ends->job_id);
     pskv_codec_u32(codec, &ends->rank);
     pskv_codec_u32(codec, &ends->incarnation);
@@ -63,6 +63,12 @@ static void code_data(pskv_codec *codec, pskv_data *data)
         return;
     }
     pskv_codec_u64(codec, &data->number);
+    if (data->type >= PSKV_LOG) {
+        const void *entries = data->entries.data;
+        pskv_codec_bytes(codec, &entries, &data->entries.size);
+        data->entries.data = entries;
+        return;
+    }
     pskv_codec_u32(codec, &data->generation);
     if (data->type >= PSKV_ERRAND) {
         pskv_codec_enum(codec, &data->errand.verb, PSKV_ERRAND_END);
@@ -78,8 +84,8 @@ static void code_data(pskv_codec *codec, pskv_data *data)
 pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts)
 {
     pskv_codec codec;
-    pskv_codec_write(&codec,
-                     64 + data->num_pieces * sizeof(pskv_piece) + data->num_optimizers * 136);
+    pskv_codec_write(&codec, 64 + data->entries.size + data->num_pieces * sizeof(pskv_piece) +
+                                 data->num_optimizers * 136);
     code_data(&codec, data);
     pskv_message *message = pskv_message_new(peer, pskv_codec_output(&codec), 1 + more_parts);
     pskv_message_add(message, pskv_slice_ref(data->payload));
@@ -119,13 +125,13 @@ void pskv_data_clear(pskv_data *data)
     *data = (pskv_data){0};
 }
 
-bool pskv_data_peek(const pskv_message *message, pskv_ends *ends)
+bool pskv_data_peek(const pskv_message *message, pskv_data_type *type, pskv_ends *ends)
 {
     pskv_codec codec;
-    pskv_data_type type = PSKV_REQUESTS;
+    *type = PSKV_REQUESTS;
     *ends = (pskv_ends){0};
     pskv_codec_read(&codec, message->header);
-    code_start(&codec, &type, ends);
+    code_start(&codec, type, ends);
     return !codec.failed;
 }
 

@@ -19,8 +19,11 @@ typedef enum pskv_data_type {
     PSKV_SAT_OUT,      /* acknowledges either */
     PSKV_PING,
     PSKV_PONG,
-    PSKV_ERRAND,     /* from the worker that saves or restores; one at a time */
-    PSKV_ERRAND_DONE /* a failure's payload is its message */
+    PSKV_ERRAND,      /* from the worker that saves or restores; one at a time */
+    PSKV_ERRAND_DONE, /* a failure's payload is its message */
+    /* From a primary to its backup, and back. The incarnation is the partition's epoch. */
+    PSKV_LOG,
+    PSKV_LOGGED /* acknowledges all up to the number */
 } pskv_data_type;
 
 typedef enum pskv_errand_verb {
@@ -99,6 +102,7 @@ typedef struct pskv_data {
     uint64_t parked; /* pong: the worker's requests that wait for other workers */
 
     pskv_errand errand;
+    pskv_slice entries; /* of the log; borrowed, with no owner */
 
     /* Requests and answers. */
     const uint8_t *pieces; /* not aligned */
@@ -117,7 +121,7 @@ pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts
  * borrows from `message`; call pskv_data_clear. */
 bool pskv_data_decode(const pskv_message *message, pskv_data *data);
 void pskv_data_clear(pskv_data *data);
-/* Reads only whom a message is between. */
-bool pskv_data_peek(const pskv_message *message, pskv_ends *ends);
+/* Reads only a message's type, and whom it is between. */
+bool pskv_data_peek(const pskv_message *message, pskv_data_type *type, pskv_ends *ends);
 
 pskv_piece pskv_data_piece(const pskv_data *data, size_t index);

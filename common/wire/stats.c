@@ -64,6 +64,7 @@ static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
     for (size_t i = 0; i < stats->num_key_news; i++) {
         pskv_key_news *news = &stats->key_news[i];
         pskv_codec_u32(codec, &news->key);
+        pskv_codec_u32(codec, &news->partition);
         pskv_codec_u64(codec, &news->version);
         pskv_codec_enum(codec, &news->rule, PSKV_LAST_RULE);
         pskv_codec_double(codec, &news->lr);

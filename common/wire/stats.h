@@ -41,7 +41,7 @@ typedef struct pskv_open_round {
 
 /* A key that changed. For a dense key, only the partition of its first chunk tells. */
 typedef struct pskv_key_news {
-    uint32_t key;
+    uint32_t key, partition;
     uint64_t version;
     pskv_rule rule;
     double lr;

@@ -13,6 +13,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import termios
 import time
 from fcntl import ioctl
@@ -58,6 +59,7 @@ class Agent:
         self._streams: dict[int, _Stream] = {}
         self._listener: socket.socket | None = None
         self._token = ""
+        self._scratch = ""
         self._give_up_at: float | None = None
         self._kill_at: float | None = None
 
@@ -129,6 +131,14 @@ class Agent:
 
     def probe(self, addresses: list[str], port: int, token: str) -> None:
         self._reply(reached=machine.reachable(addresses, port, token))
+
+    def make_scratch(self) -> None:
+        """A private folder that lasts as long as the job."""
+        try:
+            self._scratch = tempfile.mkdtemp(prefix="pskv-")
+            self._reply(path=self._scratch)
+        except OSError as error:
+            self._reply(error=f"cannot make a folder for the scheduler's state: {error}")
 
     def start(
         self,
@@ -276,6 +286,8 @@ class Agent:
             if not self._reap() and self._kill_at is not None:
                 break
         reaper.kill_descendants()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
         self._drain(lambda _: True)
         self._hand_over()
 

@@ -14,6 +14,7 @@ from .console import STDERR, STDOUT, Console, Source
 from .errors import LaunchError
 from .fleet import Fleet, Link, interruption
 from .outcome import ENGINE, SCHEDULER, SERVER, WORKER, Outcome, Process
+from .recovery import Actions, Recovery, Tolerance
 
 # After a failure: for the others to say what they saw, and for the culprit to exit by itself.
 _SETTLE_S = 2.0
@@ -33,7 +34,7 @@ class Job:
         self.signal_for_engine: Callable[[Process], int] = lambda _: signal.SIGTERM
         self._fleet = fleet
         self._console = console
-        self._links = placed
+        self._links = dict(placed)
         self._by_name = {process.name: process for process in placed}
         self._sources = {
             (process, fd): console.source(process.name, fd, prefixed=process.role != ENGINE)
@@ -45,7 +46,22 @@ class Job:
         self._exit_serial: dict[Process, int] = {}
         self._reported: set[Link] = set()
         self._over = False
+        self.tolerate(Tolerance(), lambda _process: False, 0)
         fleet.on_message = self._on_message
+
+    def tolerate(
+        self, tolerance: Tolerance, restart: Callable[[Process], bool], timeout_s: float
+    ) -> None:
+        """`restart` is to call `move`, and then `start`."""
+        actions = Actions(restart, lambda p: self._signal(p, signal.SIGKILL), self._console.note)
+        self._recovery = Recovery(tolerance, self.outcome, actions, timeout_s)
+
+    def move(self, process: Process, link: Link) -> None:
+        process.start_afresh(link.host)
+        self._links[process] = link
+        del self._exit_serial[process]
+        if process.role == SCHEDULER:
+            self._events = b""
 
     def start(self, process: Process, argv: list[str], variables: Mapping[str, str | None]) -> None:
         draws = process.role == WORKER and process.rank == 0
@@ -67,13 +83,15 @@ class Job:
         elif message["op"] == "frozen":
             process.frozen = message["frozen"]
         elif not self._over:
-            self._running.discard(process)
-            self.outcome.on_exit(process, message["status"])
-            # Once this ping is answered, every event from before the exit has been seen.
-            scheduler = self.outcome.scheduler
-            self._exit_serial[process] = (
-                self._fleet.ping(self._links[scheduler]) if scheduler else 0
-            )
+            if self._fleet.signals or not self._recovery.takes_exit(process, message["status"]):
+                self.outcome.on_exit(process, message["status"])
+            self._note_exit(process)
+
+    def _note_exit(self, process: Process) -> None:
+        self._running.discard(process)
+        # Once this ping is answered, every event from before the exit has been seen.
+        scheduler = self.outcome.scheduler
+        self._exit_serial[process] = self._fleet.ping(self._links[scheduler]) if scheduler else 0
 
     def _on_output(self, process: Process, fd: int, data: bytes) -> None:
         source = self._sources[process, fd]
@@ -96,10 +114,13 @@ class Job:
             self.port = event["port"]
             if event.get("http"):
                 self._console.note(f"the job's status is at {event['http']}{self._where()}")
+        elif event.get("event") == "replicated" and self.outcome.started:
+            self._console.note("every partition has a backup again")
         # After a failure, nothing should come between its reports and its cause.
         elif event.get("event") == "summary" and (self._fleet.signals or not self.outcome.failed):
             for text in str(event.get("text")).splitlines():
                 self._console.note(text)
+        self._recovery.on_event(event)
         self.outcome.on_event(event)
 
     def _where(self) -> str:
@@ -118,11 +139,29 @@ class Job:
         for link in self._fleet.links:
             if link.lost and link not in self._reported:
                 self._reported.add(link)
-                self._running -= {p for p in self._running if self._links[p] is link}
-                self.outcome.on_error(LaunchError(link.lost))
+                self._lose(link)
+        if not self._fleet.signals:
+            self._recovery.step(self._running, self._caught_up)
         for worker in self.outcome.workers:
-            if worker.status == 0 and not worker.joined and self._caught_up(worker):
+            absent = worker.status == 0 and not worker.joined and self._caught_up(worker)
+            if absent and worker not in self._recovery.abandoned:
                 self.outcome.on_absent(worker)
+
+    def _lose(self, link: Link) -> None:
+        """An agent that loses the launcher kills its processes."""
+        lost = [process for process in self._running if self._links[process] is link]
+        survived = self._recovery.takes_host(lost)
+        if survived:
+            self._console.note(link.lost)
+        else:
+            self.outcome.on_error(LaunchError(link.lost))
+        for process in lost:
+            if survived:
+                self._note_exit(process)
+            self._running.discard(process)
+
+    def _has_ended(self, process: Process) -> bool:
+        return self._caught_up(process) and process not in self._recovery.undecided
 
     def _wait(self, done: Callable[[], bool], limit_s: float | None, signals: int = 0) -> bool:
         """Waits until done, the limit, or more than so many signals. Says whether it is done."""
@@ -156,7 +195,7 @@ class Job:
     def wait_for_workers(self, limit_s: float, whole: bool) -> None:
         """Waits for the workers, then for the services. `whole`: no other task has processes."""
         outcome = self.outcome
-        if not self._succeed_or(lambda: all(map(self._caught_up, outcome.workers))):
+        if not self._succeed_or(lambda: all(map(self._has_ended, outcome.workers))):
             return
         if outcome.scheduler and not outcome.any_worker_joined:
             # The command does not use pskv, unless it does so in another task.
@@ -165,7 +204,7 @@ class Job:
         if not whole:
             # Other tasks' workers may need this task's services for hours yet.
             self._succeed_or(lambda: all(process.frozen for process in self._running))
-        if not self._succeed_or(lambda: not self._running, limit_s):
+        if not self._succeed_or(lambda: not (self._running or self._recovery.undecided), limit_s):
             left = ", ".join(sorted(map(str, self._running)))
             self._give_up(f"still running {limit_s:g} s after the last worker: {left}")
 

@@ -29,6 +29,8 @@ _LAUNCHERS_OF = {
     "ssh_port": ("ssh",),
     "scheduler_host": ("ssh",),
     "engine_option": ("slurm", "mpi"),
+    "max_restarts": ("local", "ssh"),
+    "min_workers": ("local", "ssh"),
 }
 
 
@@ -59,6 +61,9 @@ class Options:
     log_dir: str | None
     stop_timeout: float
     dry_run: bool
+    replicas: int | None
+    max_restarts: int | None
+    min_workers: int | None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -78,6 +83,10 @@ def _workers(text: str) -> int:
 
 def _servers(text: str) -> int:
     return _bounded(text, "a number", MAX_SERVERS)
+
+
+def _restarts(text: str) -> int:
+    return 0 if text == "0" else _bounded(text, "0, or a number", 10**9 - 1)
 
 
 def _port(text: str) -> int:
@@ -147,6 +156,28 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_failure_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("surviving failures").add_argument
+    add(
+        "--replicas",
+        type=int,
+        choices=(1, 2),
+        help="copies of each partition; with 2, a server may die (default: 1)",
+    )
+    add(
+        "--max-restarts",
+        type=_restarts,
+        metavar="N",
+        help="how often, in all, to restart a worker, a replicated server or the scheduler",
+    )
+    add(
+        "--min-workers",
+        type=_workers,
+        metavar="M",
+        help="go on without dead workers while M remain (default: -n)",
+    )
+
+
 def _add_ssh_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hosts").add_argument
     add("-H", "--hostfile", metavar="FILE", help="a line for each: [user@]host[:port] [slots=N]")
@@ -196,6 +227,7 @@ def _parser() -> argparse.ArgumentParser:
     # MXNet's flag for sending by priority, which pskv always does.
     parser.add_argument("--p3", action="store_true", help=argparse.SUPPRESS)
     _add_job_options(parser)
+    _add_failure_options(parser)
     _add_ssh_options(parser)
     _add_network_options(parser)
     return parser
@@ -257,4 +289,8 @@ def parse(argv: list[str], environment: Mapping[str, str]) -> Options:
         parser.error("-n, the number of workers, is required")
     if launcher == "ssh" and not options.hostfile:
         parser.error("--launcher ssh needs -H, a hosts file")
+    if options.replicas == 2 and (options.num_servers or options.num_workers) == 1:
+        parser.error("--replicas 2 needs at least 2 servers: give -s 2")
+    if (options.min_workers or 0) > (options.num_workers or 0):
+        parser.error(f"--min-workers is more than the {options.num_workers} workers of -n")
     return options

@@ -46,6 +46,10 @@ class Process:
     def __str__(self) -> str:
         return self.title or f"{self.name} on {self.host}"
 
+    def start_afresh(self, host: str) -> None:
+        self.host, self.status, self.errors_tail = host, None, b""
+        self.frozen = self.joined = False
+
     def note_errors(self, data: bytes) -> None:
         text = self.errors_tail + data
         self.errors_tail = text[-_TAIL_BYTES:]
@@ -95,12 +99,15 @@ class Outcome:
     def failed(self) -> bool:
         return bool(self._troubles)
 
+    def process_in(self, event: Message) -> Process | None:
+        who = (event.get("role", WORKER), event.get("rank"))
+        return next((p for p in self.processes if (p.role, p.rank) == who), None)
+
     def on_event(self, event: Message) -> None:
         kind = event.get("event")
-        who = (event.get("role", WORKER), event.get("rank"))
-        process = next((p for p in self.processes if (p.role, p.rank) == who), None)
+        process = self.process_in(event)
         if kind == "joined":
-            self.any_worker_joined |= who[0] == WORKER
+            self.any_worker_joined |= event.get("role", WORKER) == WORKER
             if process:
                 process.joined = True
         elif kind == "closed" and process:

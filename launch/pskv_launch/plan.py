@@ -140,6 +140,9 @@ def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str,
     variables.setdefault("PYTHONUNBUFFERED", "1")
     variables.update(options.env)
     variables["PSKV_STOP_TIMEOUT"] = f"{options.stop_timeout:g}"
+    for name in ("replicas", "max_restarts", "min_workers"):
+        if (number := getattr(options, name)) is not None:
+            variables[f"PSKV_{name.upper()}"] = str(number)
     if options.interface:
         variables["DMLC_INTERFACE"] = options.interface
     if options.http:
@@ -157,13 +160,18 @@ def add_fresh_identity(variables: dict[str, str]) -> None:
     variables["PSKV_JOB"] = variables.get("PSKV_JOB") or secrets.token_hex(8)
 
 
-def patience_s(variables: Mapping[str, str]) -> float:
-    """How long a host may be silent. The nodes themselves refuse a malformed PSKV_TIMEOUT."""
+def timeout_s(variables: Mapping[str, str]) -> float:
+    """The nodes themselves refuse a malformed PSKV_TIMEOUT."""
     try:
-        timeout_s = float(variables.get("PSKV_TIMEOUT", _DEFAULT_TIMEOUT_S))
+        seconds = float(variables.get("PSKV_TIMEOUT", _DEFAULT_TIMEOUT_S))
     except ValueError:
         return _DEFAULT_TIMEOUT_S
-    return max(timeout_s, _MIN_PATIENCE_S) if math.isfinite(timeout_s) else _DEFAULT_TIMEOUT_S
+    return seconds if math.isfinite(seconds) else _DEFAULT_TIMEOUT_S
+
+
+def patience_s(variables: Mapping[str, str]) -> float:
+    """How long a host may be silent."""
+    return max(timeout_s(variables), _MIN_PATIENCE_S)
 
 
 def whole_job(options: Options, environment: Mapping[str, str]) -> Plan:

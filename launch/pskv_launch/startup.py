@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import secrets
 import sys
@@ -15,7 +16,8 @@ from .fleet import LOCAL_AGENT, Fleet, Link, fail_with
 from .job import Job
 from .options import Options
 from .outcome import COPIER, SCHEDULER, SERVER, WORKER, Process
-from .plan import LOOPBACK, Place, Plan, patience_s
+from .plan import LOOPBACK, Place, Plan, patience_s, timeout_s
+from .recovery import Tolerance
 
 _SCHEDULER_PROGRAM = "pskv-scheduler"
 _SERVER_PROGRAM = "pskv-server"
@@ -51,6 +53,8 @@ class Startup:
         self._console = console
         self._links: dict[Place, Link] = {}
         self._facts: dict[Place, Message] = {}
+        self._places: dict[Process, Place] = {}
+        self._state_file = ""
         self._node_places = list(dict.fromkeys([*plan.workers.values(), *plan.servers.values()]))
 
     def _ask(self, op: str, requests: dict[Place, Message]) -> dict[Place, Message]:
@@ -218,7 +222,26 @@ class Startup:
         }[process.role]
         variables = self._plan.node_variables(process.role, process.rank, place)
         variables.update(DMLC_PS_ROOT_URI=address, DMLC_PS_ROOT_PORT=str(port))
+        if process.role == SCHEDULER and self._state_file:
+            variables["PSKV_STATE_FILE"] = self._state_file
+        self._places[process] = place
         job.start(process, argv, {**variables, **self._threads(process, place), **own})
+
+    def _restart(self, job: Job, address: str, process: Process) -> bool:
+        """Where it ran, or if that host is lost, on the least busy one that runs its like."""
+        plan = self._plan
+        place = self._places[process]
+        if self._links[place].lost:
+            like = plan.workers if process.role == WORKER else plan.servers
+            places = [each for each in like.values() if not self._links[each].lost]
+            if not places:
+                return False
+            place = min(places, key=list(self._places.values()).count)
+        port = job.port or plan.port
+        job.move(process, self._links[place])
+        own_port = process.role == SCHEDULER
+        self._start(job, process, place, address, port if own_port else plan.public_port or port)
+        return True
 
     def _check_hosts(self) -> None:
         self._connect()
@@ -248,7 +271,14 @@ class Startup:
 
         limit_s = patience_s(plan.variables)
         whole = len(plan.workers) == plan.num_workers
+        tolerance = Tolerance.of(plan.variables, plan.local_task is None)
+        restart = functools.partial(self._restart, job, address)
+        job.tolerate(tolerance, restart, timeout_s(plan.variables))
         for process, place in scheduler.items():
+            if tolerance.covers(SCHEDULER) and not plan.variables.get("PSKV_STATE_FILE"):
+                folder = self._ask("make_scratch", {place: {}})[place]
+                fail_with([folder.get("error", "")])
+                self._state_file = f"{folder['path']}/scheduler.state"
             self._start(job, process, place, address, plan.port)
         if not scheduler or job.wait_for_scheduler(limit_s):
             for process, place in nodes.items():

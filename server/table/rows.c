@@ -48,6 +48,19 @@ static size_t place_of(const pskv_row_store *store, uint32_t row)
     return row & (block_rows(store) - 1);
 }
 
+static void note_change(pskv_row_store *store, uint32_t row)
+{
+    if (row / 64 < store->copied_capacity)
+        store->copied[row / 64] &= ~(UINT64_C(1) << row % 64);
+}
+
+void pskv_row_store_forget_copy(pskv_row_store *store)
+{
+    free(store->copied);
+    store->copied = NULL;
+    store->copied_capacity = 0;
+}
+
 static size_t slot_bytes_under(const pskv_row_store *store, const pskv_optimizer *optimizer,
                                size_t slot)
 {
@@ -123,6 +136,7 @@ void pskv_row_store_free(pskv_row_store *store)
     for (size_t i = 0; i < store->blocks_capacity; i++)
         free_block(&store->blocks[i]);
     free(store->blocks);
+    free(store->copied);
     pskv_index_clear(&store->index);
     free(store);
 }
@@ -173,6 +187,7 @@ static uint32_t evict(pskv_row_store *store)
         store->hand = row + 1;
         pskv_row_block *block = block_of(store, row);
         size_t place = place_of(store, row);
+        note_change(store, row);
         if (block->heat[place] == 0) {
             pskv_index_remove(&store->index, pskv_mix(block->ids[place]), row);
             store->evictions++;
@@ -202,6 +217,7 @@ static void shrink(pskv_row_store *store)
 {
     if (!store->most_rows || store->count <= store->most_rows)
         return;
+    pskv_row_store_forget_copy(store);
     while (store->count > store->most_rows) {
         uint32_t hole = evict(store), last = --store->count;
         if (hole != last)
@@ -220,8 +236,12 @@ bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *op
             free_state(&store->blocks[i]);
         store->steps = 0;
     }
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
-        store->slot_bytes[slot] = slot_bytes_under(store, optimizer, slot);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
+        size_t bytes = slot_bytes_under(store, optimizer, slot);
+        if (store->steps == 0 || bytes != store->slot_bytes[slot])
+            pskv_row_store_forget_copy(store);
+        store->slot_bytes[slot] = bytes;
+    }
     /* When a row's state is made depends on its block, and so on the number of servers. */
     double start = (store->steps ? &store->optimizer : optimizer)->initial_accumulator_value;
     store->optimizer = *optimizer;
@@ -275,8 +295,9 @@ uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
 {
     uint32_t row = pskv_row_store_find(store, id);
     if (row != PSKV_NO_ROW) {
+        note_change(store, row);
         if (store->most_rows) {
-            uint8_t *heat = &block_of(store, row)->heat[place_of(store, row)];
+            uint8_t *heat = pskv_row_store_heat(store, row);
             *heat += *heat < MAX_HEAT;
         }
         return row;
@@ -298,6 +319,24 @@ uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
             start_state(store, block->slots[slot] + place * store->slot_bytes[slot],
                         store->slot_bytes[slot]);
     return row;
+}
+
+uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row)
+{
+    return &block_of(store, row)->heat[place_of(store, row)];
+}
+
+bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
+{
+    if (row > store->count || row == PSKV_NO_ROW ||
+        (row == store->count && !add_block(store, row >> store->block_shift)))
+        return false;
+    uint64_t *own = &block_of(store, row)->ids[place_of(store, row)];
+    if (row < store->count)
+        pskv_index_remove(&store->index, pskv_mix(*own), row);
+    store->count += row == store->count;
+    *own = id;
+    return pskv_index_add(&store->index, pskv_mix(id), row);
 }
 
 void pskv_row_store_prefetch_index(const pskv_row_store *store, uint64_t id)
@@ -380,11 +419,17 @@ void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved)
     uint64_t id;
     memcpy(&id, saved, sizeof id);
     uint32_t row = pskv_row_store_use(store, id);
+    if (row != PSKV_NO_ROW)
+        pskv_row_store_write(store, row, saved);
+}
+
+void pskv_row_store_write(pskv_row_store *store, uint32_t row, const uint8_t *saved)
+{
     void *slots[PSKV_STEP_SLOTS];
-    if (row == PSKV_NO_ROW || !pskv_row_store_state(store, row, slots))
+    if (!pskv_row_store_state(store, row, slots))
         return;
-    memcpy(pskv_row_store_value(store, row), saved + sizeof id, store->row_bytes);
-    saved += sizeof id + store->row_bytes;
+    memcpy(pskv_row_store_value(store, row), saved + sizeof(uint64_t), store->row_bytes);
+    saved += sizeof(uint64_t) + store->row_bytes;
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; saved += store->slot_bytes[slot++])
         if (slots[slot])
             memcpy(slots[slot], saved, store->slot_bytes[slot]);

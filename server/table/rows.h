@@ -34,6 +34,10 @@ typedef struct pskv_row_store {
     uint32_t hand;      /* where eviction looks next */
     uint64_t evictions;
 
+    /* While a backup is filled: a bit for each row that it has as it is here. */
+    uint64_t *copied;
+    size_t copied_capacity;
+
     /* The caller sets how many rows may be added, and clears the flags. */
     uint64_t allowance;
     bool cramped;   /* and whether the next update lacks room for its rule's state */
@@ -80,3 +84,13 @@ void pskv_row_store_resume(pskv_row_store *store, const pskv_optimizer *optimize
 size_t pskv_row_store_saved_bytes(const pskv_row_store *store);
 /* Sets a row to a saved one, creating it if it can. */
 void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved);
+
+/* ---- Copying to a backup, row by row, while the store is in use ---- */
+
+/* Makes every row count as not copied, and leaves `copied` NULL. */
+void pskv_row_store_forget_copy(pskv_row_store *store);
+uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row);
+/* Gives an id to a row that exists, or is the next. False if it is neither, or without memory. */
+bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id);
+/* Sets a row's value and state to those of a saved one. */
+void pskv_row_store_write(pskv_row_store *store, uint32_t row, const uint8_t *saved);

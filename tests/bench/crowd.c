@@ -138,8 +138,12 @@ static bool carry_control(crowd *c)
         pskv_control control;
         if (node < c->num_workers)
             pskv_client_control(c->workers[node].client, m, c->now_us);
-        else if (pskv_member_receive(member_of(c, node), m, c->now_us, &control))
-            pskv_control_clear(&control);
+        else if (pskv_member_receive(member_of(c, node), m, c->now_us,
+                                     &control)) /* its assignment */
+            pskv_channel_send(
+                &member_of(c, node)->channel,
+                &(pskv_control){PSKV_SERVING,
+                                .serving = {control.assignment.partition, .epoch = 1}});
     }
     return carried;
 }

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("checkpoints", "harness", "training")
+pytest.register_assert_rewrite("checkpoints", "harness", "surviving", "training")
 
 from harness import Cluster  # noqa: E402
 

@@ -9,8 +9,11 @@
 #include "common/random.h"
 #include "common/wire/gather.h"
 #include "tests/sim/request.h"
+#include "tests/sim/saver.h"
+#include "worker/lib/core/state.h"
 
-#define MAX_MOVES (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 2) + 4)
+#define MAX_MOVES                                                                                  \
+    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 3) + SIM_KEYS + 6)
 
 typedef enum move_type {
     OPEN,
@@ -19,6 +22,7 @@ typedef enum move_type {
     REQUEST,
     WAIT_ALL,
     COMPUTE,
+    PLAN, /* the rest, from the generation that a barrier has admitted it to */
     COLLECTIVE
 } move_type;
 
@@ -37,6 +41,7 @@ struct sim_actor {
     move moves[MAX_MOVES];
     size_t num_moves, next, oldest; /* moves before `oldest` have no call left */
     move *awaited;
+    sim_saver *saver; /* while it does the work of a save */
     bool untold_skip[SIM_KEYS], known[SIM_KEYS], ended;
     pskv_error outcome;
 };
@@ -129,18 +134,45 @@ static void plan_generation(sim_actor *actor, uint32_t generation)
     }
     for (uint32_t step = 0; step < steps; step++)
         plan_step(actor, generation, step + 1);
+    static const pskv_collective kinds[] = {PSKV_BARRIER, PSKV_ALLGATHER, PSKV_SAVE};
+    bool closes = generation == script->closes_in[actor->rank];
+    bool saves = !closes && script->endings[generation] == SIM_SAVE;
     move *end = add(actor, COLLECTIVE, 0, generation);
-    end->collective = generation == script->closes_in[actor->rank] ? PSKV_CLOSE
-                      : (script->seed + generation) % 2            ? PSKV_ALLGATHER
-                                                                   : PSKV_BARRIER;
+    end->collective = closes ? PSKV_CLOSE : kinds[script->endings[generation]];
+    /* As with uneven data, some are in the barrier that follows the save by then. */
+    if (saves && !script->tallies && roll(actor, 3) == 0)
+        end->collective = PSKV_BARRIER;
     /* As another thread might, it sometimes makes requests while the collective is under way. */
-    end->blocks = end->collective == PSKV_CLOSE || roll(actor, 4) || !actor->script->keys[0].table;
+    end->blocks = closes || saves || roll(actor, 4) || !actor->script->keys[0].table;
     for (uint32_t key = 0; key < SIM_KEYS; key++) {
         end->request->tells_skip |= actor->untold_skip[key];
         actor->untold_skip[key] = false;
         end->blocks |= key < script->num_keys &&
                        (!actor->known[key] || script->keys[key].created_in > generation);
     }
+    if (end->collective == PSKV_SAVE && !script->tallies)
+        add(actor, COLLECTIVE, 0, generation)->collective = PSKV_BARRIER;
+}
+
+static void plan_from(sim_actor *actor, uint32_t generation)
+{
+    uint32_t last = actor->script->closes_in[actor->rank];
+    if (generation > last)
+        add(actor, COLLECTIVE, 0, last)->collective = PSKV_CLOSE;
+    for (; generation <= last; generation++)
+        plan_generation(actor, generation);
+    add(actor, WAIT_ALL, 0, 0);
+}
+
+/* A restarted worker makes sure of the keys, and waits to be admitted. */
+static void plan_return(sim_actor *actor)
+{
+    for (uint32_t key = 0; key < actor->script->num_keys; key++) {
+        add(actor, INIT, key, 0);
+        actor->known[key] = true;
+    }
+    add(actor, COLLECTIVE, 0, 0)->collective = PSKV_BARRIER;
+    add(actor, PLAN, 0, 0);
 }
 
 sim_actor *sim_actor_new(const sim_script *script, uint32_t rank, pskv_client *client,
@@ -156,10 +188,10 @@ sim_actor *sim_actor_new(const sim_script *script, uint32_t rank, pskv_client *c
         for (uint32_t key = 0; key < script->num_keys; key++)
             add(actor, INIT, key, 0);
         add_request(actor, rank % script->num_keys, 0, 1, PSKV_PIECE_PUSH, false);
+        add(actor, WAIT_ALL, 0, 0);
+    } else {
+        add(actor, PLAN, 0, 0);
     }
-    for (uint32_t generation = 0; !stubborn && generation <= script->closes_in[rank]; generation++)
-        plan_generation(actor, generation);
-    add(actor, WAIT_ALL, 0, 0);
     return actor;
 }
 
@@ -167,6 +199,7 @@ void sim_actor_free(sim_actor *actor)
 {
     if (actor->awaited)
         pskv_client_await(actor->client, actor->awaited->request->call, false, 0);
+    sim_saver_free(actor->saver);
     for (size_t i = 0; i < actor->num_moves; i++) {
         if (actor->moves[i].request->call)
             pskv_client_release(actor->client, actor->moves[i].request->call);
@@ -188,6 +221,7 @@ static void check_gathered(const sim_actor *actor, const sim_request *request)
     pskv_buffer_unref(packed);
     for (uint32_t rank = 0; rank < actor->script->num_workers; rank++) {
         bool closed = actor->script->closes_in[rank] <= request->generation;
+        closed |= rank == actor->script->mortal && rank != actor->rank && !all[rank].data;
         size_t size = closed ? 0 : gathered_size(rank, request->generation);
         bool right = (all[rank].data == NULL) == closed && all[rank].size == size;
         for (size_t i = 0; right && i < size; i++)
@@ -215,11 +249,15 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
         sim_request_start(request, actor->client, (int32_t)roll(actor, 3));
         if (!request->call)
             sim_request_check(request, PSKV_OK);
+    } else if (next->type == PLAN && pskv_client_is_returning(actor->client)) {
+        plan_return(actor);
+    } else if (next->type == PLAN) {
+        plan_from(actor, actor->client->generation);
     } else if (next->type == COMPUTE) {
         actor->resume_us =
             now_us + (roll(actor, 50) ? roll(actor, 20) * PSKV_MS : 25 * PSKV_SECOND);
     } else if (next->type == COLLECTIVE) {
-        if (next->collective == PSKV_ALLGATHER) {
+        if (next->collective == PSKV_ALLGATHER || next->collective == PSKV_SAVE) {
             bytes = pskv_buffer_small(gathered_size(actor->rank, request->generation));
             memset(bytes->data, (int)actor->rank, bytes->size);
         }
@@ -263,7 +301,18 @@ static bool await(sim_actor *actor, move *each, uint64_t now_us)
         }
         if (!over)
             return false;
-        collect(actor, each);
+        if (!pskv_call_must_perform(call)) {
+            collect(actor, each);
+            continue;
+        }
+        if (!actor->saver)
+            actor->saver = sim_saver_new(actor->script, each->request->generation, actor->client);
+        if (!sim_saver_run(actor->saver))
+            return false;
+        sim_saver_free(actor->saver);
+        actor->saver = NULL;
+        pskv_buffer_unref(pskv_call_take_gathered(call));
+        pskv_client_performed(actor->client, call, &(pskv_error){0}, NULL);
     }
     return !actor->ended;
 }
@@ -312,4 +361,15 @@ bool sim_actor_is_waiting(const sim_actor *actor)
 const pskv_error *sim_actor_outcome(const sim_actor *actor)
 {
     return actor->ended ? &actor->outcome : NULL;
+}
+
+bool sim_actor_is_saving(const sim_actor *actor)
+{
+    return actor->saver;
+}
+
+bool sim_actor_is_in_barrier(const sim_actor *actor)
+{
+    return actor->awaited && actor->awaited->type == COLLECTIVE &&
+           actor->awaited->collective == PSKV_BARRIER;
 }

@@ -9,10 +9,11 @@
 #include "tests/sim/world.h"
 
 /* So many jobs must show every kind of trouble, or the simulation has stopped causing it. */
-#define ENOUGH_JOBS 200
+#define ENOUGH_JOBS 2000
 
 typedef struct choices {
     int64_t jobs, first_seed;
+    bool verbose;
 } choices;
 
 static const pskv_option flags[] = {
@@ -20,6 +21,8 @@ static const pskv_option flags[] = {
      .min = 1, .max = 1e12},
     {"first-seed", NULL, PSKV_OPTION_INTEGER, offsetof(choices, first_seed), "1",
      "The first job's seed", .max = 1e15},
+    {"verbose", NULL, PSKV_OPTION_SWITCH, offsetof(choices, verbose),
+     .help = "Print each strike, and the scheduler's log"},
     {0},
 };
 
@@ -37,7 +40,7 @@ void sim_fail(uint64_t seed, const char *format, ...)
 
 int main(int argc, char **argv)
 {
-    choices chosen;
+    choices chosen = {0};
     pskv_arguments arguments = {.count = argc - 1, .words = argv + 1};
     pskv_error error = {PSKV_OK, "usage: sim [FLAG...]"};
     pskv_options_default(flags, &chosen);
@@ -49,7 +52,7 @@ int main(int argc, char **argv)
     }
     sim_totals all = {0};
     for (int64_t job = 0; job < chosen.jobs; job++)
-        sim_world_run((uint64_t)(chosen.first_seed + job), &all);
+        sim_world_run((uint64_t)(chosen.first_seed + job), chosen.verbose, &all);
     printf("%" PRIu64 " jobs finished, %" PRIu64 " named a death or a cut link, %" PRIu64
            " named a deadlock\n%" PRIu64 " messages: %" PRIu64 " lost, %" PRIu64 " repeated\n"
            "%" PRIu64 " pushes arrived again; %" PRIu64 " sums were past the budget for holding\n",
@@ -57,5 +60,12 @@ int main(int argc, char **argv)
            all.repeated_pushes, all.unordered_sums);
     bool varied = all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
                   all.repeated_pushes && all.unordered_sums;
+    for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {
+        printf("%" PRIu64 " times a %s died or was cut off in a job set up for it: %" PRIu64
+               " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in another recovery\n",
+               all.recoveries[role], pskv_role_name(role), all.in_barrier[role], all.in_save[role],
+               all.in_recovery[role]);
+        varied &= all.in_barrier[role] && all.in_save[role] && all.in_recovery[role];
+    }
     return varied || chosen.jobs < ENOUGH_JOBS ? 0 : 1;
 }

@@ -1,5 +1,5 @@
-sim_library = static_library('sim', 'actor.c', 'main.c', 'network.c', 'request.c', 'script.c',
-                             'world.c', dependencies: common)
+sim_library = static_library('sim', 'actor.c', 'main.c', 'mishap.c', 'network.c', 'process.c',
+                             'request.c', 'saver.c', 'script.c', 'world.c', dependencies: common)
 sim_needs = [worker_core, scheduler_core, server_core]
 test('sim', executable('sim', link_whole: sim_library, dependencies: sim_needs), suite: 'sim',
      timeout: 600)

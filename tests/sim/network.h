@@ -1,13 +1,16 @@
 /* Connections that delay, lose, repeat and reorder messages, on a clock of their own.
  *
  * A loss ends the session a little later, as it would over TCP; until then, messages behind the
- * lost one still arrive. Links to the scheduler keep their order, and data links do not. */
+ * lost one still arrive. Links to the scheduler and to backups keep their order, and
+ * those of workers to servers do not. */
 #pragma once
 
 #include "common/wire/message.h"
 
 typedef struct sim_link {
-    uint32_t dialler, listener; /* nodes */
+    struct sim_process *dialler, *listener;
+    uint32_t partition; /* of a link to a server */
+    struct sim_link *next;
     bool ordered;
     bool dialled, breaking;
     bool cut;                    /* nothing passes, and neither end is told */

@@ -9,14 +9,15 @@
 /* Each worker counts its pushes in bits of its own. */
 #define COUNT_BITS 8
 
-static bool is_sync(const sim_key *key)
+/* Whether the script has its values; any other key counts pushes. */
+static bool is_modelled(const sim_key *key)
 {
     return key->kind == SIM_ALL_REDUCE || key->kind == SIM_DESCENT;
 }
 
 static pskv_dtype dtype_of(const sim_key *key)
 {
-    return is_sync(key) ? PSKV_FLOAT32 : key->table ? PSKV_FLOAT64 : PSKV_INT64;
+    return is_modelled(key) ? PSKV_FLOAT32 : key->table ? PSKV_FLOAT64 : PSKV_INT64;
 }
 
 static void expect_ok(const sim_request *request, pskv_status status, const pskv_error *error)
@@ -29,7 +30,7 @@ static pskv_optimizer optimizer_of(const sim_key *key, double lr)
 {
     pskv_optimizer optimizer = PSKV_OPTIMIZER_INIT;
     pskv_optimizer_defaults(key->kind == SIM_DESCENT ? PSKV_RULE_SGD
-                            : is_sync(key)           ? PSKV_RULE_NONE
+                            : is_modelled(key)       ? PSKV_RULE_NONE
                                                      : PSKV_RULE_ADD,
                             &optimizer, NULL);
     optimizer.lr = lr;
@@ -39,9 +40,9 @@ static pskv_optimizer optimizer_of(const sim_key *key, double lr)
 void sim_request_init(sim_request *request, pskv_client *client, bool first_rows)
 {
     static const pskv_mode modes[] = {PSKV_MODE_SYNC, PSKV_MODE_SYNC, PSKV_MODE_STALE,
-                                      PSKV_MODE_ASYNC};
+                                      PSKV_MODE_ASYNC, PSKV_MODE_SYNC};
     const sim_key *key = &request->script->keys[request->key];
-    for (uint32_t i = 0; i < key->count && is_sync(key); i++)
+    for (uint32_t i = 0; i < key->count && is_modelled(key); i++)
         request->value.floats[i] = sim_script_first_value(request->script, request->rank, i);
     for (uint32_t row = 0; row < SIM_ROWS; row++)
         request->ids[row] = sim_row_id(row);
@@ -56,7 +57,7 @@ void sim_request_init(sim_request *request, pskv_client *client, bool first_rows
                                 .mode = options.mode,
                                 .staleness = key->staleness,
                                 .optimizer = &optimizer,
-                                .num_values = is_sync(key) ? SIM_ROWS : 0,
+                                .num_values = is_modelled(key) ? SIM_ROWS : 0,
                                 .ids = request->ids,
                                 .values = &request->value};
     uint64_t shape = key->count;
@@ -89,7 +90,7 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
                     request->pushes - 1, push);
     int64_t unit = INT64_C(1) << (COUNT_BITS * request->rank);
     for (size_t i = 0; i < SIM_ELEMENTS; i++) {
-        if (is_sync(key))
+        if (is_modelled(key))
             request->value.floats[i] = push->values[i];
         else if (key->table)
             request->value.wide[i] = (double)unit;
@@ -98,15 +99,21 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
     }
     if (push->poisoned)
         request->value.floats[(key->table ? push->num_rows * SIM_DIM : key->count) - 1] = NAN;
-    for (uint32_t i = 0; i < push->num_rows && is_sync(key); i++)
+    for (uint32_t i = 0; i < push->num_rows && is_modelled(key); i++)
         request->ids[i] = sim_row_id(push->rows[i]);
-    return is_sync(key) ? push->num_rows : SIM_ROWS;
+    return is_modelled(key) ? push->num_rows : SIM_ROWS;
 }
 
 void sim_request_start(sim_request *request, pskv_client *client, int32_t priority)
 {
     const sim_key *key = &request->script->keys[request->key];
     const char *name = key->name;
+    sim_tally *tally = request->script->tallies ? &request->script->tallies[request->key] : NULL;
+    if (tally) {
+        request->known_pushes = tally->acknowledged;
+        tally->begun +=
+            request->rank == request->script->mortal && (request->verbs & PSKV_PIECE_PUSH);
+    }
     if (!request->verbs) {
         request->call = pskv_client_version(client, name, &request->version);
         return;
@@ -149,6 +156,13 @@ static void check_counts(const sim_request *request, const sim_key *key, int64_t
             least = most = request->pushes;
         else if (key->kind == SIM_STALE && request->pushes > key->staleness)
             least = PSKV_MIN(most, request->pushes - key->staleness);
+        else if (key->kind == SIM_COUNTING)
+            least = most = PSKV_MIN(most, request->pushes);
+        if (rank == script->mortal) {
+            before = 0;
+            least = request->known_pushes;
+            most = script->tallies[request->key].begun;
+        }
         uint32_t seen = counts & ((1 << COUNT_BITS) - 1);
         if (seen < before + least || seen > before + most)
             WRONG(request, "it sees %u pushes of worker %u, not %u to %u", seen, rank,
@@ -160,7 +174,16 @@ static void check_version(const sim_request *request, const sim_key *key)
 {
     const sim_script *script = request->script;
     uint64_t least = key->versions[request->generation][request->pushes], most = least;
-    if (!is_sync(key)) {
+    if (key->kind == SIM_COUNTING) {
+        least = request->pushes;
+        for (uint32_t earlier = key->created_in; earlier < request->generation; earlier++) {
+            uint32_t rounds = 0;
+            for (uint32_t rank = 0; rank < script->num_workers; rank++)
+                rounds = PSKV_MAX(rounds, script->steps[rank][earlier]);
+            least += rounds;
+        }
+        most = least;
+    } else if (!is_modelled(key)) {
         least = request->pushes;
         most = 0;
         for (uint32_t rank = 0; rank < script->num_workers; rank++) {
@@ -178,12 +201,16 @@ void sim_request_check(const sim_request *request, pskv_status status)
     const sim_key *key = &request->script->keys[request->key];
     if (status != (request->tells_skip ? PSKV_ERR_NONFINITE : PSKV_OK))
         WRONG(request, "status %d", status);
-    if (!request->verbs)
+    if (!request->verbs && !request->script->tallies)
         check_version(request, key);
+    /* A hasty push may be over before any server has it. */
+    if (request->rank == request->script->mortal && (request->verbs & PSKV_PIECE_PUSH) &&
+        !request->hasty)
+        request->script->tallies[request->key].acknowledged++;
     for (uint32_t i = 0; i < key->count && (request->verbs & PSKV_PIECE_PULL); i++) {
         uint32_t element = key->table ? (SIM_ROWS - 1 - i / SIM_DIM) * SIM_DIM + i % SIM_DIM : i;
         float expected = key->values[request->generation][request->pushes][element];
-        if (!is_sync(key))
+        if (!is_modelled(key))
             check_counts(request, key,
                          key->table ? (int64_t)request->out.wide[i] : request->out.counts[i]);
         else if (request->out.floats[i] != expected)

@@ -11,6 +11,7 @@ typedef struct sim_request {
     bool hasty;
     bool tells_skip; /* it must report a skipped round */
     pskv_call *call;
+    uint32_t known_pushes; /* of the mortal worker, which were acknowledged when it began */
 
     sim_push push;
     union {

@@ -100,7 +100,7 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
 {
     sim_key *key = &script->keys[index];
     snprintf(key->name, sizeof key->name, "k%u", index);
-    key->kind = below(random, SIM_NUM_KINDS);
+    key->kind = script->tallies ? SIM_STALE + below(random, 3) : below(random, SIM_NUM_KINDS);
     key->table = below(random, 3) == 0;
     key->count = key->table         ? SIM_ELEMENTS
                  : below(random, 2) ? below(random, SIM_ELEMENTS + 1)
@@ -108,7 +108,8 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
     key->staleness = key->kind == SIM_STALE ? below(random, 3) : 0;
     /* Workers with no steps in a generation make no init in it either. */
     key->created_in = SIM_GENERATIONS;
-    for (uint32_t generation = script->num_generations, first = below(random, 3) == 0;
+    for (uint32_t generation = script->num_generations,
+                  first = !script->tallies && below(random, 3) == 0;
          generation-- > first;) {
         for (uint32_t rank = script->num_workers; rank-- > 0;) {
             if (script->steps[rank][generation] > 0) {
@@ -130,7 +131,7 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
     }
 }
 
-void sim_script_make(sim_script *script, uint64_t seed)
+void sim_script_make(sim_script *script, uint64_t seed, sim_tally *tallies)
 {
     uint64_t random = pskv_mix(seed);
     memset(script, 0, sizeof *script);
@@ -146,7 +147,13 @@ void sim_script_make(sim_script *script, uint64_t seed)
         for (uint32_t generation = 0; generation < last && generation <= script->closes_in[rank];
              generation++)
             script->steps[rank][generation] = below(&random, SIM_STEPS + 1);
+        /* Whoever dies, another then creates the keys. */
+        script->steps[rank][0] += tallies && script->steps[rank][0] == 0;
     }
+    for (uint32_t generation = 0; generation < SIM_GENERATIONS; generation++)
+        script->endings[generation] = below(&random, 4) % 3;
+    script->tallies = tallies;
+    script->mortal = tallies ? below(&random, script->num_workers) : SIM_WORKERS;
     for (uint32_t index = 0; index < script->num_keys; index++)
         make_key(script, index, &random);
 }

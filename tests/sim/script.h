@@ -18,6 +18,7 @@ typedef enum sim_kind {
     SIM_DESCENT,    /* sync, float32, weighted mean, SGD with a changing rate, and some NaN */
     SIM_STALE,      /* bounded staleness; each worker adds 1 to bits of its own */
     SIM_ASYNC,      /* the same, unbounded */
+    SIM_COUNTING,   /* the same, sync */
     SIM_NUM_KINDS
 } sim_kind;
 
@@ -35,13 +36,29 @@ typedef struct sim_key {
     bool skipped[SIM_GENERATIONS][SIM_STEPS];
 } sim_key;
 
+typedef enum sim_ending {
+    SIM_BARRIER,
+    SIM_ALLGATHER,
+    SIM_SAVE
+} sim_ending;
+
+/* The pushes to a key of a worker that may die, over all its incarnations. */
+typedef struct sim_tally {
+    uint32_t begun, acknowledged;
+} sim_tally;
+
 typedef struct sim_script {
     uint64_t seed;
     uint32_t num_workers, num_servers, num_keys, num_generations;
     bool exact_sums; /* values are small integers, so the order of summing does not show */
     uint32_t steps[SIM_WORKERS][SIM_GENERATIONS];
     uint32_t closes_in[SIM_WORKERS]; /* the generation at whose end it closes */
+    sim_ending endings[SIM_GENERATIONS];
     sim_key keys[SIM_KEYS];
+    /* The rank that the job may lose, or SIM_WORKERS. What it adds depends on when it dies, so all
+     * keys then count pushes, and its own are tallied as they happen. */
+    uint32_t mortal;
+    sim_tally *tallies; /* by key */
 } sim_script;
 
 /* One worker's push in one step. */
@@ -52,7 +69,8 @@ typedef struct sim_push {
     bool poisoned;
 } sim_push;
 
-void sim_script_make(sim_script *script, uint64_t seed);
+/* With `tallies`, one worker is mortal. */
+void sim_script_make(sim_script *script, uint64_t seed, sim_tally *tallies);
 void sim_script_push(const sim_script *script, uint32_t key, uint32_t rank, uint32_t generation,
                      uint32_t step, sim_push *push);
 float sim_script_first_value(const sim_script *script, uint32_t rank, uint32_t element);

@@ -1,13 +1,16 @@
 /* A whole job in one process: every role's real core, driven over the simulated network. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 typedef struct sim_totals {
     uint64_t finished, deaths, deadlocks;     /* jobs */
     uint64_t messages, lost, repeated;        /* by the network */
     uint64_t repeated_pushes, unordered_sums; /* as the servers counted */
+    /* By role: strikes that a job was set up to survive, and what was going on at the time. */
+    uint64_t recoveries[3], in_barrier[3], in_save[3], in_recovery[3];
 } sim_totals;
 
 /* Runs the job of this seed and adds to `totals`, or ends the program if anything is wrong. */
-void sim_world_run(uint64_t seed, sim_totals *totals);
+void sim_world_run(uint64_t seed, bool verbose, sim_totals *totals);

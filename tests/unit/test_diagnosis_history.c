@@ -36,6 +36,7 @@ static void begin(void)
     memset(&job, 0, sizeof job);
     pskv_settings settings = {.num_workers = NUM_WORKERS, .num_servers = 2, .chunk_bytes = 1024};
     settings.stall_s = 60;
+    settings.replicas = 1;
     settings.patience = (pskv_patience){BEAT_US, 30 * PSKV_SECOND, BEAT_US, 30 * PSKV_SECOND};
     job.scheduler = pskv_scheduler_new(&settings, 1, (pskv_observer){0}, 0);
     for (size_t node = 0; node < NUM_NODES; node++) {
@@ -151,11 +152,11 @@ static void rows_are_summed_over_partitions_as_they_rise_and_fall(void)
 {
     begin();
     job.news[2] = (pskv_key_news){.version = 3, .rows = 10};
-    job.news[3] = (pskv_key_news){.rows = 5, .evictions = 1};
+    job.news[3] = (pskv_key_news){.partition = 1, .rows = 5, .evictions = 1};
     beat(0);
-    job.news[3] = (pskv_key_news){.rows = 2, .evictions = 4};
+    job.news[3] = (pskv_key_news){.partition = 1, .rows = 2, .evictions = 4};
     beat(0);
-    job.news[3] = (pskv_key_news){.key = 1, .rows = 99};
+    job.news[3] = (pskv_key_news){.partition = 1, .key = 1, .rows = 99};
     beat(0);
     pskv_key_view key;
     CU_ASSERT_FATAL(pskv_view_key(job.scheduler, 0, &key));

@@ -123,6 +123,9 @@ typedef struct pskv_options {
      * that wait. It and its context must outlive the store. */
     int (*interrupted)(void *context);
     void *interrupted_context;
+    /* Read from a running job without being one of its workers. It needs only the scheduler's
+     * address and the secret. Once the job has finished, its calls give PSKV_ERR_CLOSED. */
+    int attach;
 } pskv_options;
 #define PSKV_OPTIONS_INIT ((pskv_options){.size = sizeof(pskv_options)})
 
@@ -140,6 +143,10 @@ PSKV_API void pskv_free(pskv_store *store);
 PSKV_API uint32_t pskv_rank(const pskv_store *store);
 PSKV_API uint32_t pskv_num_workers(const pskv_store *store);
 PSKV_API uint32_t pskv_num_servers(const pskv_store *store);
+/* Whether this process took the place of a worker that died. It sits out until the others' next
+ * pskv_barrier, which its own first barrier meets; any other first request or collective waits for
+ * that. Until then, pskv_restore changes nothing and gives no states. */
+PSKV_API int pskv_restarted(const pskv_store *store);
 
 /* ---- Keys ---- */
 
@@ -202,6 +209,10 @@ PSKV_API pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_
 /* The number of updates so far, the caller's own included. */
 PSKV_API pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version,
                                   pskv_error *error);
+/* For an attached store: waits until every chunk of the key has a version above `newer_than`.
+ * PSKV_ERR_PENDING follows `timeout_ms` (negative is no limit), or an interruption. */
+PSKV_API pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
+                                       int64_t timeout_ms, uint64_t *version, pskv_error *error);
 /* Applies to the caller's later pushes. The servers keep a key's state while its rule stays. */
 PSKV_API pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys,
                                         uint64_t num_keys, const pskv_optimizer *optimizer,
@@ -333,7 +344,7 @@ PSKV_API pskv_status pskv_pull_rows_async(pskv_store *store, const pskv_row_item
 PSKV_API pskv_status pskv_barrier(pskv_store *store, pskv_error *error);
 
 typedef struct pskv_bytes {
-    const void *data; /* NULL for a worker that has closed */
+    const void *data; /* NULL for a worker that has closed, or is dead */
     uint64_t size;
 } pskv_bytes;
 

@@ -1,10 +1,15 @@
 /* The public calls that create keys, describe them, and set their optimizers. */
+#include <inttypes.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/sized.h"
 #include "worker/lib/store.h"
+
+#define SHORTEST_PAUSE_US (5 * PSKV_MS)
+#define LONGEST_PAUSE_US (50 * PSKV_MS)
 
 pskv_status pskv_store_find(pskv_store *store, const char *const *names, size_t count,
                             size_t stride, pskv_error *error)
@@ -80,6 +85,33 @@ pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, 
         return status;
     status = pskv_store_run(store, pskv_client_version(store->client, key, version), error);
     return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
+                              int64_t timeout_ms, uint64_t *version, pskv_error *error)
+{
+    if (store && !store->options.attach)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "only an attached store waits for a version: rounds would wait for a "
+                         "worker that did");
+    uint64_t began_us = pskv_clock_us(), found = 0;
+    for (uint64_t asked_us = began_us;; asked_us = pskv_clock_us()) {
+        pskv_status status = pskv_version(store, key, version ? &found : NULL, error);
+        if (status == PSKV_OK && found > newer_than)
+            *version = found;
+        if (status != PSKV_OK || found > newer_than)
+            return status;
+        uint64_t now_us = pskv_clock_us();
+        if (timeout_ms >= 0 && (now_us - began_us) / PSKV_MS >= (uint64_t)timeout_ms)
+            return pskv_fail(error, PSKV_ERR_PENDING, "key %s is still at version %" PRIu64,
+                             pskv_quote(key).text, found);
+        if (store->options.interrupted &&
+            store->options.interrupted(store->options.interrupted_context))
+            return pskv_fail(error, PSKV_ERR_PENDING, "the wait for a version was interrupted");
+        /* Asking again and again keeps no state on the servers, and takes a tenth of the time. */
+        usleep((useconds_t)PSKV_MIN(PSKV_MAX(10 * (now_us - asked_us), SHORTEST_PAUSE_US),
+                                    LONGEST_PAUSE_US));
+    }
 }
 
 pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys, uint64_t num_keys,

@@ -20,6 +20,8 @@ static pskv_status read_options(const pskv_options *given, pskv_options *options
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "%u is not a mode", (unsigned)options->mode);
     if (options->staleness > 0 && options->mode != PSKV_MODE_STALE)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a staleness needs PSKV_MODE_STALE");
+    if (options->attach && options->local)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a local store has no job to attach to");
     return PSKV_OK;
 }
 
@@ -29,6 +31,8 @@ static pskv_status read_settings(const pskv_options *options, pskv_settings *set
     if (pskv_settings_load(options->settings, settings, error) != PSKV_OK ||
         pskv_settings_finish(settings, PSKV_WORKER, error) != PSKV_OK)
         return PSKV_ERR_CONFIG;
+    if (options->attach)
+        return pskv_settings_check_job(settings, PSKV_READER, error);
     *local = options->local || !pskv_settings_name_a_job(settings);
     if (!*local)
         return pskv_settings_check_job(settings, PSKV_WORKER, error);
@@ -43,6 +47,8 @@ static pskv_status read_settings(const pskv_options *options, pskv_settings *set
                        "pskv-launch starts a job with several workers");
     settings->num_workers = settings->num_servers = 1;
     settings->worker_rank = settings->server_rank = 0;
+    settings->replicas = settings->min_workers = 1;
+    settings->state_file = NULL;
     return PSKV_OK;
 }
 
@@ -50,8 +56,6 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
 {
     pskv_store *store = pskv_memory_new(1, sizeof *store);
     store->process = getpid();
-    store->num_workers = (uint32_t)settings->num_workers;
-    store->num_servers = (uint32_t)settings->num_servers;
     store->options = *options;
     store->options.settings = NULL;
     store->region = pskv_region_new(!local && !settings->tcp_only);
@@ -59,6 +63,7 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
     pthread_mutex_init(&store->lock, NULL);
     pthread_cond_init(&store->changed, NULL);
     pskv_client_config config = {
+        .reader = options->attach,
         .mode = options->mode,
         .staleness = options->staleness,
         .nonce = local ? 1 : pskv_member_nonce(),
@@ -79,7 +84,11 @@ static pskv_status join(pskv_store *store, const pskv_settings *settings, bool l
     else if (pskv_remote_start(store, settings, &cause) != PSKV_OK)
         pskv_client_fail(store->client, &cause, 0);
     pskv_status status = pskv_store_run(store, opening, error);
-    store->rank = pskv_client_member(store->client)->join.rank;
+    const pskv_welcome *welcome = &pskv_client_member(store->client)->welcome;
+    store->rank = welcome->rank;
+    store->num_workers = welcome->num_workers;
+    store->num_servers = welcome->num_servers;
+    store->restarted = welcome->incarnation > 1 && !store->options.attach;
     return pskv_store_leave(store, status, error);
 }
 
@@ -181,6 +190,11 @@ uint32_t pskv_num_workers(const pskv_store *store)
 uint32_t pskv_num_servers(const pskv_store *store)
 {
     return store->num_servers;
+}
+
+int pskv_restarted(const pskv_store *store)
+{
+    return store->restarted;
 }
 
 pskv_status pskv_report(pskv_store *store, const pskv_number *numbers, uint64_t num_numbers,

@@ -41,8 +41,9 @@ static bool carry_control(local *self, pskv_client *client)
         pskv_control control;
         if (message->peer == WORKER_PEER)
             pskv_client_control(client, message, 0);
-        else if (pskv_member_receive(&self->server, message, 0, &control))
-            pskv_control_clear(&control);
+        else if (pskv_member_receive(&self->server, message, 0, &control)) /* its assignment */
+            pskv_channel_send(&self->server.channel,
+                              &(pskv_control){PSKV_SERVING, .serving = {.epoch = 1}});
         pskv_message_free(message);
     }
     return carried;

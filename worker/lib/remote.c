@@ -127,7 +127,8 @@ static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
     pskv_net *net = self->data.net;
     if (!pskv_client_route(store->client, 0) || (self->dialled && now_us < self->next_tick_us))
         return;
-    for (uint32_t partition = 0; partition < store->num_servers; partition++) {
+    for (uint32_t partition = 0; partition < pskv_client_member(store->client)->join.num_servers;
+         partition++) {
         const pskv_route *route = pskv_client_route(store->client, partition);
         pskv_net_peer_info info;
         if (!self->dialled)

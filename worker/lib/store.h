@@ -29,6 +29,7 @@ typedef struct pskv_user {
 struct pskv_store {
     pid_t process;
     uint32_t rank, num_workers, num_servers;
+    bool restarted;
     pskv_options options;
     pskv_region *region;
 

@@ -7,19 +7,18 @@
 #include "worker/lib/checkpoint/performer.h"
 
 #define BLOCK_ELEMENTS (PSKV_GATHER_PART_BYTES / sizeof(float))
-#define BLOCKS_IN_FLIGHT 8
 
 /* The blocks that one turn has in flight. */
 typedef struct flight {
-    pskv_residual_block blocks[BLOCKS_IN_FLIGHT];
-    pskv_call *calls[BLOCKS_IN_FLIGHT];
+    pskv_residual_block blocks[PSKV_OPEN_RESIDUAL_BLOCKS];
+    pskv_call *calls[PSKV_OPEN_RESIDUAL_BLOCKS];
     size_t count;
 } flight;
 
 static flight plan_flight(const pskv_key_spec *spec, uint32_t rank, uint64_t first)
 {
     flight f = {0};
-    for (; first < spec->count && f.count < BLOCKS_IN_FLIGHT; first += BLOCK_ELEMENTS)
+    for (; first < spec->count && f.count < PSKV_OPEN_RESIDUAL_BLOCKS; first += BLOCK_ELEMENTS)
         f.blocks[f.count++] =
             (pskv_residual_block){rank, first, PSKV_MIN(BLOCK_ELEMENTS, spec->count - first)};
     return f;
@@ -49,7 +48,7 @@ pskv_status pskv_residual_fetch(void *store, const pskv_key_spec *spec, uint32_t
 {
     pskv_status status = PSKV_OK;
     for (uint64_t first = 0; first < spec->count && status == PSKV_OK;
-         first += BLOCKS_IN_FLIGHT * BLOCK_ELEMENTS) {
+         first += PSKV_OPEN_RESIDUAL_BLOCKS * BLOCK_ELEMENTS) {
         flight f = plan_flight(spec, rank, first);
         for (size_t i = 0; i < f.count; i++)
             f.calls[i] = start(store, spec, f.blocks[i], (pskv_slice){0});
@@ -69,7 +68,7 @@ static pskv_status deliver(pskv_store *store, const pskv_saved_file *file, uint6
 {
     pskv_status status = PSKV_OK;
     for (uint64_t first = 0; first < spec->count && status == PSKV_OK;
-         first += BLOCKS_IN_FLIGHT * BLOCK_ELEMENTS) {
+         first += PSKV_OPEN_RESIDUAL_BLOCKS * BLOCK_ELEMENTS) {
         flight f = plan_flight(spec, rank, first);
         for (size_t i = 0; i < f.count && status == PSKV_OK; i++) {
             pskv_buffer *bytes = pskv_buffer_small(f.blocks[i].count * sizeof(float));

@@ -2,6 +2,7 @@
  * the parts of the others. It then writes the manifest, and makes the checkpoint visible. */
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/safetensors.h"
@@ -176,9 +177,11 @@ static pskv_status collect_part(saving *self, uint32_t partition, pskv_error *er
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the list of server %u's tensors",
                          partition);
     pskv_file *file = NULL;
-    if (self->parts[partition].bytes == 0)
-        status = pskv_file_create(
-            pskv_path_join(self->draft.text, pskv_part_name(partition).text).text, &file, error);
+    if (self->parts[partition].bytes == 0) {
+        pskv_path path = pskv_path_join(self->draft.text, pskv_part_name(partition).text);
+        unlink(path.text); /* a primary that has died may have begun it */
+        status = pskv_file_create(path.text, &file, error);
+    }
     if (status == PSKV_OK)
         status = fetch(self, partition, file ? sizes.size : header->size, header, file, error);
     status = pskv_file_finish(file, status, &self->parts[partition], error);

@@ -9,20 +9,14 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
                              uint64_t now_us)
 {
     pskv_client *client = pskv_memory_new(1, sizeof *client);
-    pskv_member_init(&client->member, settings, PSKV_WORKER, config->nonce, now_us);
+    pskv_member_init(&client->member, settings, config->reader ? PSKV_READER : PSKV_WORKER,
+                     config->nonce, now_us);
     client->config = *config;
     client->kernels = settings->kernels;
     client->check_finite = settings->check_finite;
-    client->lends = true;
     client->now_us = now_us;
-    client->num_links = (uint32_t)settings->num_servers;
-    client->links = pskv_memory_new(client->num_links, sizeof *client->links);
-    pskv_window window = {.least_bytes = pskv_settings_least_window_bytes(settings),
-                          .most_bytes = pskv_settings_most_window_bytes(settings)};
-    for (uint32_t partition = 0; partition < client->num_links; partition++)
-        client->links[partition].window = window;
-    client->stats.num_links = client->num_links;
-    client->stats.link_busy_us = pskv_memory_new(client->num_links, sizeof(uint64_t));
+    client->first_window = (pskv_window){.least_bytes = pskv_settings_least_window_bytes(settings),
+                                         .most_bytes = pskv_settings_most_window_bytes(settings)};
     client->stats.numbers = pskv_memory_new(PSKV_MAX_NUMBERS, sizeof(pskv_named_number));
     STAILQ_INIT(&client->outbox);
     STAILQ_INIT(&client->collectives);
@@ -83,6 +77,27 @@ pskv_member *pskv_client_member(pskv_client *client)
     return &client->member;
 }
 
+static void end_reader(pskv_client *client)
+{
+    pskv_fail(&client->member.outcome, PSKV_ERR_CLOSED, "the job has finished");
+    abandon(client);
+}
+
+/* The scheduler's welcome says how many there are. */
+static void make_links(pskv_client *client)
+{
+    const pskv_welcome *welcome = &client->member.welcome;
+    client->returning = !pskv_client_is_reader(client) && welcome->incarnation > 1;
+    /* Values that were summed in place cannot be sent again, and those of a worker that has failed
+     * are its program's again. */
+    client->lends = !welcome->outlives;
+    client->stats.num_links = client->num_links = welcome->num_servers;
+    client->stats.link_busy_us = pskv_memory_new(client->num_links, sizeof(uint64_t));
+    client->links = pskv_memory_new(client->num_links, sizeof *client->links);
+    for (uint32_t partition = 0; partition < client->num_links; partition++)
+        client->links[partition].window = client->first_window;
+}
+
 /* Follows the member, if it has failed or been dismissed. */
 static void follow_member(pskv_client *client)
 {
@@ -92,7 +107,10 @@ static void follow_member(pskv_client *client)
     if (member->outcome.status != PSKV_OK)
         abandon(client);
     else if (member->state == PSKV_MEMBER_ENDED && client->arrived)
-        pskv_sitting_release(client, &member->outcome);
+        pskv_sitting_release(client, &member->outcome, client->generation + 1);
+    else if (member->state == PSKV_MEMBER_ENDED && pskv_client_is_reader(client) &&
+             (!client->closing || client->num_collectives > 0))
+        end_reader(client);
 }
 
 void pskv_client_fail(pskv_client *client, const pskv_error *cause, uint64_t now_us)
@@ -109,6 +127,20 @@ pskv_status pskv_client_check(const pskv_client *client, pskv_error *error)
     if (client->closing)
         return pskv_fail(error, PSKV_ERR_CLOSED, "the store is closed");
     return PSKV_OK;
+}
+
+pskv_status pskv_client_check_worker(const pskv_client *client, const char *call, pskv_error *error)
+{
+    return pskv_client_is_reader(client)
+               ? pskv_fail(error, PSKV_ERR_ARGUMENT,
+                           "%s is for workers: a store that is attached to a job can only read",
+                           call)
+               : PSKV_OK;
+}
+
+bool pskv_client_is_returning(const pskv_client *client)
+{
+    return client->returning && client->num_collectives == 0;
 }
 
 pskv_call *pskv_client_open(pskv_client *client)
@@ -129,6 +161,7 @@ static void take_control(pskv_client *client, pskv_control *control)
         pskv_contact_route(client, &control->route);
         break;
     case PSKV_START:
+        client->generation = control->generation;
         if (client->opening)
             pskv_call_finish(client, client->opening);
         client->opening = NULL;
@@ -142,7 +175,7 @@ static void take_control(pskv_client *client, pskv_control *control)
         pskv_sitting_gather(client, control);
         break;
     case PSKV_RELEASE:
-        pskv_sitting_release(client, &control->outcome);
+        pskv_sitting_release(client, &control->outcome, control->generation);
         break;
     case PSKV_PERFORM:
         pskv_sitting_perform(client);
@@ -173,6 +206,8 @@ void pskv_client_control(pskv_client *client, const pskv_message *message, uint6
         take_control(client, &control);
         pskv_control_clear(&control);
     }
+    if (!client->links && client->member.welcome.num_servers > 0)
+        make_links(client);
     follow_member(client);
 }
 

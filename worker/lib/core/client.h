@@ -11,6 +11,7 @@ typedef struct pskv_client pskv_client;
 typedef struct pskv_call pskv_call;
 
 typedef struct pskv_client_config {
+    bool reader;
     pskv_mode mode; /* of keys that give none */
     uint32_t staleness;
     uint64_t nonce;    /* random */
@@ -45,7 +46,8 @@ void pskv_client_link_is_shared(pskv_client *client, uint32_t partition);
 /* The driver's word on why it cannot connect. `final` if trying again cannot help. */
 void pskv_client_link_trouble(pskv_client *client, uint32_t partition, const char *trouble,
                               bool final, uint64_t now_us);
-/* True, once, when a link has been silent for so long that a new session is worth a try. */
+/* True, once, when the partition has moved, or when its link has been silent for so long that a new
+ * session is worth a try. */
 bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition);
 void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_message *message,
                          uint64_t now_us);
@@ -71,6 +73,12 @@ void pskv_client_fail(pskv_client *client, const pskv_error *cause, uint64_t now
 pskv_status pskv_client_check(const pskv_client *client, pskv_error *error);
 
 /* ---- Calls. Messages of errors do not name this worker. ---- */
+
+/* Whether it was restarted, and has yet to ask for a barrier to admit it. */
+bool pskv_client_is_returning(const pskv_client *client);
+/* Refuses a call that only a worker may make. */
+pskv_status pskv_client_check_worker(const pskv_client *client, const char *call,
+                                     pskv_error *error);
 
 /* Over when the job has started. */
 pskv_call *pskv_client_open(pskv_client *client);

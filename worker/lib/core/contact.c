@@ -2,6 +2,7 @@
  * only this worker can know that it cannot reach one that lives. */
 #include "common/clock.h"
 #include "common/error.h"
+#include "common/memory.h"
 #include "common/text.h"
 #include "worker/lib/core/state.h"
 
@@ -10,28 +11,37 @@
 
 void pskv_contact_route(pskv_client *client, const pskv_route *route)
 {
-    if (route->partition >= client->num_links || client->links[route->partition].route.port)
+    if (route->partition >= client->num_links)
         return;
     const pskv_welcome *welcome = &client->member.welcome;
     pskv_link *link = &client->links[route->partition];
+    bool moved = link->route.port != 0;
     link->route = *route;
-    if (!route->address[0])
-        pskv_text_copy(link->route.address, sizeof link->route.address,
-                       client->member.scheduler_address);
+    pskv_member_complete_route(&client->member, &link->route);
     link->quiet_since_us = client->now_us;
+    client->news.data = true;
+    if (moved) { /* the new session sends again all that has no answer */
+        link->stale = true;
+        link->was_stale = false;
+        link->trouble[0] = '\0';
+        return;
+    }
+    /* To a server, readers are the ranks after the workers'. */
+    uint32_t rank = welcome->rank + (pskv_client_is_reader(client) ? welcome->num_workers : 0);
     link->requests = (pskv_parcel){
         .type = PSKV_REQUESTS,
-        .ends = {welcome->job_id, welcome->rank, welcome->incarnation, route->partition},
+        .ends = {welcome->job_id, rank, welcome->incarnation, route->partition},
         .peer = route->partition,
         .outbox = &client->outbox,
     };
     client->num_routed++;
-    client->news.data = true;
 }
 
 const pskv_route *pskv_client_route(const pskv_client *client, uint32_t partition)
 {
-    return client->num_routed == client->num_links ? &client->links[partition].route : NULL;
+    return client->links && client->num_routed == client->num_links
+               ? &client->links[partition].route
+               : NULL;
 }
 
 void pskv_contact_ping(pskv_client *client, uint32_t partition)
@@ -119,6 +129,8 @@ void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_mes
     link->was_stale = false;
     pskv_data data;
     bool understood = pskv_data_decode(message, &data);
+    if (understood && data.ends.incarnation != link->requests.ends.incarnation)
+        data.type = PSKV_PING; /* it was for a predecessor, and is ignored */
     if (understood && data.type == PSKV_ANSWERS)
         understood = pskv_link_take_answers(client, partition, &data);
     else if (understood && data.type == PSKV_SAT_OUT)
@@ -160,13 +172,19 @@ static void watch(pskv_client *client, uint32_t partition)
 {
     pskv_link *link = &client->links[partition];
     const pskv_patience *patience = &client->member.patience;
-    if (!is_expecting(client, link)) {
+    /* A failover waits for the scheduler, and so does the verdict on a link. */
+    const pskv_member *member = &client->member;
+    link->quiet_since_us = PSKV_MAX(link->quiet_since_us, member->upheaval_us);
+    if (!is_expecting(client, link) || pskv_member_misses_scheduler(member, client->now_us)) {
         link->quiet_since_us = client->now_us;
         return;
     }
     uint64_t quiet_us = client->now_us - link->quiet_since_us;
-    /* If the server has frozen, the scheduler's word should come first. */
-    uint64_t allowance_us = link->tried ? 2 * patience->beat_us + PSKV_SECOND : 0;
+    /* If the server has frozen, the scheduler's word should come first, although the link may have
+     * been quiet for the time between two pings by then. */
+    bool may_move = link->tried || member->welcome.replicas > 1;
+    uint64_t allowance_us =
+        may_move ? patience->silence_us / 4 + 2 * patience->beat_us + PSKV_SECOND : 0;
     if (quiet_us >= patience->silence_us + allowance_us) {
         give_up(client, link);
     } else if (link->up && quiet_us >= (patience->silence_us + allowance_us) * 2 / 3 &&
@@ -180,10 +198,11 @@ static void watch(pskv_client *client, uint32_t partition)
 
 bool pskv_client_is_idle(const pskv_client *client)
 {
-    if (!TAILQ_EMPTY(&client->calls) || !STAILQ_EMPTY(&client->outbox) || client->failed)
+    if (!TAILQ_EMPTY(&client->calls) || !STAILQ_EMPTY(&client->outbox) || client->failed ||
+        !client->links)
         return false;
     for (const pskv_link *link = client->links; link < client->links + client->num_links; link++)
-        if (!link->up || link->num_listed_keys > 0 || link->pings_to_time > 0 ||
+        if (!link->up || link->stale || link->num_listed_keys > 0 || link->pings_to_time > 0 ||
             is_expecting(client, link))
             return false;
     return true;

@@ -92,7 +92,9 @@ pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, si
 {
     pskv_optimizer optimizer;
     pskv_key_spec spec;
-    pskv_status status = pskv_optimizer_import(options->optimizer, &optimizer, error);
+    pskv_status status = pskv_client_check_worker(client, "init", error);
+    if (status == PSKV_OK)
+        status = pskv_optimizer_import(options->optimizer, &optimizer, error);
     for (size_t i = 0; i < count && status == PSKV_OK; i++)
         status = declare(client, &tensors[i], options, &optimizer, &spec, error);
     if (status != PSKV_OK)
@@ -136,7 +138,8 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
                 .max_bytes = options->max_bytes,
             },
     };
-    if (pskv_optimizer_import(options->optimizer, &question.spec.optimizer, error) != PSKV_OK ||
+    if (pskv_client_check_worker(client, "init_table", error) != PSKV_OK ||
+        pskv_optimizer_import(options->optimizer, &question.spec.optimizer, error) != PSKV_OK ||
         settle(client, &question.spec, error) != PSKV_OK ||
         pskv_plan_check_ids(&question.spec, options->ids, options->num_values, error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;

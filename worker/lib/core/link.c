@@ -1,6 +1,7 @@
 /* The traffic of one link: pieces go out within a window of bytes, and answers come back. */
 #include <string.h>
 
+#include "common/memory.h"
 #include "worker/lib/core/state.h"
 
 /* Above this, the kernels' copy is worth its call. */
@@ -228,7 +229,10 @@ static void copy_out(const pskv_client *client, const pskv_op *op, const pskv_pi
 static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
                         const pskv_piece *answer)
 {
-    if (answer->chunk == 0) {
+    if (pskv_client_is_reader(client)) {
+        bool first = op->unanswered == op->num_chunks;
+        op->key->version = first ? answer->version : PSKV_MIN(op->key->version, answer->version);
+    } else if (answer->chunk == 0) {
         op->key->version = answer->version;
         op->key->optimized = answer->flags & PSKV_PIECE_OPTIMIZED;
     }

@@ -12,6 +12,7 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op)
     op->generation = client->generation;
     /* A first value belongs to no generation: nobody can use the key before it is stored. */
     if (!(op->flags & PSKV_PIECE_INIT)) {
+        pskv_sitting_seek_admission(client);
         op->generation += client->num_collectives;
         client->open_ops += client->num_collectives == 0;
     }
@@ -35,8 +36,8 @@ void pskv_op_start_first(pskv_client *client, pskv_known_key *key)
     pskv_op *op = STAILQ_FIRST(&key->ops);
     if (op->chunks || op->generation != client->generation)
         return;
-    /* Any one chunk knows the version. */
-    op->num_chunks = op->flags ? key->spec.num_chunks : 1;
+    /* For a worker, any one chunk knows the version. A reader's is that of the last to have it. */
+    op->num_chunks = op->flags || pskv_client_is_reader(client) ? key->spec.num_chunks : 1;
     op->unanswered = op->unreceived = op->num_chunks;
     op->chunks = op->num_chunks <= sizeof op->few_chunks ? op->few_chunks
                                                          : pskv_memory_new(op->num_chunks, 1);

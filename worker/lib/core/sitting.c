@@ -12,9 +12,16 @@
 #include "common/wire/gather.h"
 #include "worker/lib/core/state.h"
 
+static bool takes_part(const pskv_client *client)
+{
+    return !client->returning && !pskv_client_is_reader(client);
+}
+
 /* Adds the key to the list of each link that carries it. */
 static void list_key(pskv_client *client, const pskv_known_key *key)
 {
+    if (!takes_part(client))
+        return;
     for (uint32_t chunk = 0; chunk < PSKV_MIN(key->spec.num_chunks, client->num_links); chunk++) {
         pskv_link *link = &client->links[pskv_key_partition(&key->spec, chunk, client->num_links)];
         link->listed_keys = pskv_memory_grow(link->listed_keys, &link->listed_keys_capacity,
@@ -59,13 +66,15 @@ static void enter(pskv_client *client)
     TAILQ_FOREACH (key, &client->busy_keys, busy_link)
         if (key->usable && STAILQ_FIRST(&key->ops)->generation == client->generation)
             list_key(client, key);
-    for (uint32_t partition = 0; partition < client->num_links; partition++)
+    for (uint32_t partition = 0; partition < client->num_links && takes_part(client); partition++)
         send_list(client, partition, PSKV_SIT_OUT, call->collective == PSKV_CLOSE);
     pskv_sitting_try_arrive(client);
 }
 
 pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered)
 {
+    if (kind != PSKV_BARRIER && kind != PSKV_CLOSE)
+        pskv_sitting_seek_admission(client);
     pskv_call *call = pskv_call_new(client, 0);
     call->is_collective = true;
     call->collective = kind;
@@ -76,6 +85,12 @@ pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, psk
     if (client->num_collectives++ == 0)
         enter(client);
     return call;
+}
+
+void pskv_sitting_seek_admission(pskv_client *client)
+{
+    if (pskv_client_is_returning(client))
+        pskv_client_collective(client, PSKV_BARRIER, NULL)->released = true;
 }
 
 void pskv_sitting_key_done(pskv_client *client, const pskv_known_key *key)
@@ -171,6 +186,18 @@ void pskv_client_performed(pskv_client *client, pskv_call *call, const pskv_erro
     pskv_buffer_unref(result);
 }
 
+/* Puts off the ops that wait for the collective to end, and all later ones. */
+static void postpone_ops(pskv_client *client, uint32_t generations)
+{
+    pskv_known_key *key;
+    TAILQ_FOREACH (key, &client->busy_keys, busy_link) {
+        pskv_op *op;
+        STAILQ_FOREACH (op, &key->ops, link)
+            op->generation += generations;
+        key->pushes_in += generations;
+    }
+}
+
 static void begin_generation(pskv_client *client)
 {
     client->generation++;
@@ -186,7 +213,7 @@ static void begin_generation(pskv_client *client)
     }
 }
 
-void pskv_sitting_release(pskv_client *client, const pskv_error *outcome)
+void pskv_sitting_release(pskv_client *client, const pskv_error *outcome, uint32_t generation)
 {
     pskv_call *call = STAILQ_FIRST(&client->collectives);
     if (!call || !client->arrived)
@@ -197,6 +224,11 @@ void pskv_sitting_release(pskv_client *client, const pskv_error *outcome)
     for (size_t id = 0; id < client->keys_capacity && client->num_untold > 0; id++)
         if (client->keys[id])
             pskv_op_tell_setback(client, client->keys[id], call);
+    /* The others may have passed many collectives while a returning worker waited. */
+    uint32_t missed = generation - (client->generation + 1);
+    postpone_ops(client, missed);
+    client->generation += missed;
+    client->returning = false;
     pskv_call_finish(client, call);
     begin_generation(client);
     if (client->num_collectives > 0)
@@ -208,13 +240,7 @@ void pskv_sitting_reenter(pskv_client *client)
 {
     if (STAILQ_EMPTY(&client->collectives) || !client->arrived)
         return;
-    pskv_known_key *key;
-    TAILQ_FOREACH (key, &client->busy_keys, busy_link) {
-        pskv_op *op;
-        STAILQ_FOREACH (op, &key->ops, link)
-            op->generation++;
-        key->pushes_in++;
-    }
+    postpone_ops(client, 1);
     begin_generation(client);
     enter(client);
 }

@@ -179,6 +179,8 @@ struct pskv_client {
     uint64_t now_us, progress, next_order, next_query;
     pskv_client_news news;
     bool failed, closing;
+    bool returning; /* it was restarted, and no barrier has admitted it yet */
+    pskv_window first_window;
     pskv_stats stats;
     pskv_account account;
 
@@ -202,6 +204,11 @@ struct pskv_client {
 
     uint64_t probe; /* that is to be answered, or 0 */
 };
+
+static inline bool pskv_client_is_reader(const pskv_client *client)
+{
+    return client->member.join.role == PSKV_READER;
+}
 
 /* call.c */
 pskv_call *pskv_call_new(pskv_client *client, size_t num_ops);
@@ -300,6 +307,8 @@ void pskv_sitting_acknowledged(pskv_client *client, uint32_t partition, uint64_t
 void pskv_sitting_flush(pskv_client *client, uint32_t partition);
 void pskv_sitting_try_arrive(pskv_client *client);
 void pskv_sitting_gather(pskv_client *client, const pskv_control *control);
-void pskv_sitting_release(pskv_client *client, const pskv_error *outcome);
+void pskv_sitting_release(pskv_client *client, const pskv_error *outcome, uint32_t generation);
+/* Makes a returning worker's later requests wait for a barrier to admit it. */
+void pskv_sitting_seek_admission(pskv_client *client);
 void pskv_sitting_perform(pskv_client *client);
 void pskv_sitting_reenter(pskv_client *client);

@@ -157,6 +157,9 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
                                 pskv_call **call, pskv_error *error)
 {
     const pskv_call_options *options = &transfer->options;
+    if ((transfer->verbs & PSKV_PIECE_PUSH) &&
+        pskv_client_check_worker(client, "push", error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
     if (options->weighted && !(transfer->verbs & PSKV_PIECE_PUSH))
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a pull takes no weight");
     if (options->weighted &&
@@ -260,6 +263,7 @@ pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *
     pskv_known_key *key = pskv_keys_usable(client, name);
     /* Within a generation, no sync round ends without this worker. */
     if (key->spec.mode == PSKV_MODE_SYNC && STAILQ_EMPTY(&key->ops) &&
+        !pskv_client_is_reader(client) &&
         key->version_in == client->generation + client->num_collectives + 1) {
         *version = key->version;
         return NULL;

@@ -47,8 +47,8 @@ static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     int mode;
     PyObject *settings;
     unsigned long main_thread_id;
-    if (!PyArg_ParseTuple(args, "iIpOk", &mode, &options.staleness, &options.local, &settings,
-                          &main_thread_id))
+    if (!PyArg_ParseTuple(args, "iIppOk", &mode, &options.staleness, &options.local,
+                          &options.attach, &settings, &main_thread_id))
         return NULL;
     options.mode = (pskv_mode)mode;
     const char **strings = pskv_py_strings(settings);
@@ -125,7 +125,8 @@ static PyObject *store_membership(PyObject *object, PyObject *unused)
 {
     (void)unused;
     const pskv_store *store = ((pskv_py_store *)object)->store;
-    return Py_BuildValue("III", pskv_rank(store), pskv_num_workers(store), pskv_num_servers(store));
+    return Py_BuildValue("IIIi", pskv_rank(store), pskv_num_workers(store), pskv_num_servers(store),
+                         pskv_restarted(store));
 }
 
 /* ---- Keys ---- */
@@ -256,6 +257,24 @@ static PyObject *store_version(PyObject *object, PyObject *args)
     pskv_py_call call;
     pskv_py_call_begin(&call, self->main_thread_id);
     pskv_status status = pskv_version(self->store, key, &version, &error);
+    pskv_py_call_end(&call);
+    if (!pskv_py_store_succeeded(self, status, &error))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(version);
+}
+
+static PyObject *store_wait_version(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    const char *key;
+    uint64_t version;
+    long long timeout_ms;
+    if (!PyArg_ParseTuple(args, "sO&L", &key, pskv_py_uint64, &version, &timeout_ms))
+        return NULL;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_wait_version(self->store, key, version, timeout_ms, &version, &error);
     pskv_py_call_end(&call);
     if (!pskv_py_store_succeeded(self, status, &error))
         return NULL;
@@ -434,6 +453,7 @@ static PyMethodDef store_methods[] = {
     {"init_table", store_init_table, METH_VARARGS, NULL},
     {"describe", store_describe, METH_VARARGS, NULL},
     {"version", store_version, METH_VARARGS, NULL},
+    {"wait_version", store_wait_version, METH_VARARGS, NULL},
     {"set_optimizer", store_set_optimizer, METH_VARARGS, NULL},
     {"set_lr", store_set_lr, METH_VARARGS, NULL},
     {"exchange", pskv_py_request_run, METH_VARARGS, NULL},

@@ -44,7 +44,7 @@ from ._optimizers import (
 )
 from ._reader import Reader
 from ._shards import shard
-from ._store import Store, create
+from ._store import Store, attach, create
 from ._ticket import Ticket
 
 __version__ = _core.VERSION
@@ -87,6 +87,7 @@ __all__ = [
     "Store",
     "SystemCallError",
     "Ticket",
+    "attach",
     "create",
     "shard",
 ]

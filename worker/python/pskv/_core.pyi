@@ -24,6 +24,7 @@ class Store:
         mode: int,
         staleness: int,
         local: bool,
+        attach: bool,
         settings: tuple[str, ...],
         main_thread_id: int | None,
         /,
@@ -31,9 +32,9 @@ class Store:
     def keep_until_exit(self) -> None: ...
     def close(self) -> None: ...
     def abort(self, reason: str, /) -> None: ...
-    def membership(self) -> tuple[int, int, int]:
-        """The rank, and the numbers of workers and servers."""
-
+    def membership(self) -> tuple[int, int, int, int]:
+        """The rank, the numbers of workers and servers, and whether it was restarted."""
+    def wait_version(self, key: str, newer_than: int, timeout_ms: int, /) -> int: ...
     def init(
         self,
         layouts: tuple[Layout, ...],

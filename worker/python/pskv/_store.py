@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 from collections.abc import Mapping
@@ -11,12 +12,13 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from . import _arguments, _core, _failure
+from ._arguments import Key
 from ._dense import DenseCalls
 from ._errors import ArgumentError, SetbackError
 from ._keys import ASYNC, SYNC, with_staleness
 from ._tables import TableCalls
 from ._tensors import Array
-from ._ticket import check_process
+from ._ticket import check_process, timeout_seconds
 
 # MXNet's "device" says where one machine's GPUs are summed, which changes nothing here.
 _STORE_MODES = {
@@ -52,7 +54,7 @@ def create(
     local = not type.lower().startswith("dist")
     given = dict(settings or {})
     entries = tuple(_setting(name, value) for name, value in given.items())
-    core = _core.Store(mode, bound, local, entries, threading.main_thread().ident)
+    core = _core.Store(mode, bound, local, False, entries, threading.main_thread().ident)
     store = Store(core)
     has_scheduler = given.get("DMLC_PS_ROOT_URI", os.environ.get("DMLC_PS_ROOT_URI"))
     if store.num_workers > 1 or (has_scheduler and not local):
@@ -60,6 +62,18 @@ def create(
         core.keep_until_exit()
         _failure.install_hooks()
     return store
+
+
+def attach(*, settings: Mapping[str, object] | None = None) -> Store:
+    """A store that reads from a running job, without being one of its workers.
+
+    It needs DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT and the job's secret, from the environment or from
+    `settings`. Once the job has finished, its calls raise ClosedError.
+    """
+    entries = tuple(_setting(name, value) for name, value in (settings or {}).items())
+    core = _core.Store(SYNC, 0, False, True, entries, threading.main_thread().ident)
+    core.keep_until_exit()
+    return Store(core)
 
 
 class Store(DenseCalls, TableCalls):
@@ -70,7 +84,7 @@ class Store(DenseCalls, TableCalls):
 
     def __init__(self, core: _core.Store) -> None:
         super().__init__(core)
-        self._rank, self._num_workers, self._num_servers = core.membership()
+        self._rank, self._num_workers, self._num_servers, self._restarted = core.membership()
 
     @property
     def rank(self) -> int:
@@ -83,6 +97,25 @@ class Store(DenseCalls, TableCalls):
     @property
     def num_servers(self) -> int:
         return self._num_servers
+
+    @property
+    def restarted(self) -> bool:
+        """Whether this process took the place of a worker that died.
+
+        It sits out until the others' next `barrier`, which its own first `barrier` meets.
+        """
+        return bool(self._restarted)
+
+    def wait_version(self, key: Key, newer_than: int, timeout: float | None = None) -> int:
+        """For a store from `attach`: returns the key's version once it is above `newer_than`.
+
+        After `timeout` seconds it raises PendingError.
+        """
+        return self._core.wait_version(
+            _arguments.key_name(key),
+            _arguments.integer(newer_than, "newer_than", 0, 2**64 - 1),
+            -1 if timeout is None else math.ceil(1000 * timeout_seconds(timeout)),
+        )
 
     def __repr__(self) -> str:
         return (
@@ -100,7 +133,7 @@ class Store(DenseCalls, TableCalls):
         self._core.barrier()
 
     def allgather(self, data: bytes | bytearray | memoryview | Array) -> list[bytes | None]:
-        """A barrier that returns every rank's bytes; None for a worker that has closed."""
+        """A barrier that returns every rank's bytes; None for a worker that is closed or dead."""
         gathered: list[bytes | None] = []
         try:
             self._core.allgather(_to_bytes(data, "allgather"), gathered)

@@ -22,6 +22,13 @@ def check_process(owner_pid: int) -> None:
         )
 
 
+def timeout_seconds(timeout: float) -> float:
+    timeout_s = _arguments.number(timeout, "timeout")
+    if math.isnan(timeout_s):
+        raise ArgumentError("timeout must be a number, not nan")
+    return min(max(timeout_s, 0), _MAX_TIMEOUT_S)
+
+
 class Ticket(Generic[_Result_co]):
     """A request in flight. Leave its arrays alone until it is done.
 
@@ -47,7 +54,7 @@ class Ticket(Generic[_Result_co]):
                 with self._lock:
                     self._request.wait(-1)
             else:
-                self._wait_for(_arguments.number(timeout, "timeout"))
+                self._wait_for(timeout_seconds(timeout))
         except SetbackError as error:
             error.result = self._result
             raise
@@ -64,9 +71,6 @@ class Ticket(Generic[_Result_co]):
             self._lock.release()
 
     def _wait_for(self, timeout_s: float) -> None:
-        if math.isnan(timeout_s):
-            raise ArgumentError("timeout must be a number, not nan")
-        timeout_s = min(max(timeout_s, 0), _MAX_TIMEOUT_S)
         deadline = time.monotonic() + timeout_s
         if not self._lock.acquire(timeout=timeout_s):
             raise PendingError("the request is not done yet")

@@ -1,0 +1,329 @@
+/* The drivers of the simulation: what the real programs do with sockets, threads and files. */
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "common/error.h"
+#include "common/memory.h"
+#include "tests/sim/state.h"
+
+#define JOB_ID 7
+#define FIRST_ACCEPTED_PEER (UINT64_C(1) << 32)
+
+static uint64_t clock_of(const sim_world *world, const sim_process *process)
+{
+    return world->network.now_us - process->lag_us;
+}
+
+static bool hears(const sim_process *self, const sim_process *other)
+{
+    bool cut = other->role == PSKV_SCHEDULER ? self->cut_from_scheduler
+               : other->role == PSKV_SERVER  ? self->cut_from_servers
+                                             : self->cut_from_workers;
+    return !self->stopped && !self->frozen && !cut;
+}
+
+static bool is_cut(const sim_world *world, const sim_link *link)
+{
+    return !hears(link->dialler, link->listener) || !hears(link->listener, link->dialler) ||
+           (world->mishap == SIM_CUT && link->dialler == world->victim && !link->ordered &&
+            link->partition == 0);
+}
+
+/* In place of `former`, which may be NULL. With no listener, it dials nobody. */
+static sim_link *dial(sim_world *world, sim_process *self, sim_link *former, sim_process *listener,
+                      uint32_t partition)
+{
+    if (former)
+        sim_network_break(&world->network, former, false);
+    if (!listener)
+        return NULL;
+    sim_link *link = pskv_memory_new(1, sizeof *link);
+    *link = (sim_link){self, listener, partition, world->links,
+                       .ordered = self->role == PSKV_SERVER || listener->role == PSKV_SCHEDULER};
+    link->cut = is_cut(world, link);
+    sim_network_dial(&world->network, link);
+    return world->links = link;
+}
+
+void sim_links_update(sim_world *world)
+{
+    for (sim_link *link = world->links; link; link = link->next) {
+        bool heals = link->cut && !is_cut(world, link) && link->dialled;
+        link->cut = is_cut(world, link);
+        if (heals && link->session)
+            sim_network_break(&world->network, link, true);
+        else if (heals)
+            sim_network_dial(&world->network, link);
+    }
+}
+
+static sim_process *latest_scheduler(sim_world *world)
+{
+    sim_process *process = &world->processes[world->num_processes - 1];
+    while (process->role != PSKV_SCHEDULER)
+        process--;
+    return process;
+}
+
+static void start_scheduler(sim_world *world, sim_process *self)
+{
+    self->scheduler = pskv_scheduler_new(&world->settings, JOB_ID + world->num_records,
+                                         (pskv_observer){sim_mishap_notice, world}, 0);
+    pskv_error error;
+    for (size_t i = 0; i < world->num_records; i++)
+        if (pskv_scheduler_replay(self->scheduler, world->records[i], &error) != PSKV_OK)
+            sim_fail(world->script.seed, "the scheduler cannot recover: %s", error.message);
+    if (world->num_records > 0)
+        pskv_scheduler_recover(self->scheduler);
+    for (sim_process *each = world->processes; each < self; each++)
+        if (each->member && !each->stopped)
+            each->control = dial(world, each, each->control, self, 0);
+}
+
+sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
+{
+    PSKV_ASSERT(world->num_processes < SIM_PROCESSES);
+    sim_process *self = &world->processes[world->num_processes++];
+    *self = (sim_process){role, rank, .lag_us = world->network.now_us};
+    world->settings.worker_rank = world->settings.server_rank = rank;
+    if (role == PSKV_SCHEDULER) {
+        start_scheduler(world, self);
+        return self;
+    }
+    if (role == PSKV_WORKER) {
+        pskv_client_config config = {.mode = PSKV_MODE_SYNC,
+                                     .nonce = world->num_processes,
+                                     .copy_bytes = 2000 * (size_t)sim_roll(world, 3)};
+        self->client = pskv_client_new(&world->settings, &config, 0);
+        self->member = pskv_client_member(self->client);
+        self->actor =
+            sim_actor_new(&world->script, rank, self->client, world->mishap == SIM_DEADLOCK);
+    } else {
+        self->member = &self->server_member;
+        pskv_member_init(self->member, &world->settings, PSKV_SERVER, world->num_processes, 0);
+        self->member->join.port = (uint16_t)world->num_processes;
+        self->member->join.memory_bytes = UINT32_MAX;
+        self->server = pskv_server_new(
+            &(pskv_partition_config){
+                JOB_ID, 0, world->script.num_servers, world->script.num_workers,
+                .memory_bytes = UINT32_MAX, .hold_bytes = world->script.exact_sums ? 0 : UINT32_MAX,
+                .kernels = world->settings.kernels, .log = world->settings.log},
+            world->settings.patience.silence_us / 2);
+    }
+    self->control = dial(world, self, NULL, latest_scheduler(world), 0);
+    return self;
+}
+
+void sim_process_stop(sim_world *world, sim_process *process)
+{
+    /* What it sent last still arrives, unless it is lost. */
+    for (sim_link *link = world->links; link; link = link->next)
+        if ((link->dialler == process || link->listener == process) &&
+            (!link->cut || process->frozen))
+            sim_network_hang_up(&world->network, link);
+    process->stopped = true;
+    sim_links_update(world);
+}
+
+static void take_at_listener(sim_world *world, const sim_event *event)
+{
+    sim_process *self = event->link->listener;
+    uint64_t now_us = clock_of(world, self), peer = FIRST_ACCEPTED_PEER + event->session;
+    if (self->scheduler && event->type == SIM_MESSAGE) {
+        pskv_scheduler_receive(self->scheduler, peer, event->message, NULL, now_us);
+    } else if (self->scheduler) {
+        pskv_scheduler_down(self->scheduler, peer, now_us);
+    } else if (event->type == SIM_MESSAGE &&
+               !pskv_server_receive(self->server, peer, event->message, now_us)) {
+        if (!event->link->dialler->struck && !self->struck)
+            sim_fail(world->script.seed, "a server refused a message");
+        sim_network_break(&world->network, event->link, event->link->dialled);
+    }
+}
+
+static void take_control(sim_process *self, const sim_event *event, uint64_t now_us)
+{
+    pskv_control control;
+    if (event->type == SIM_UP) {
+        pskv_member_up(self->member, now_us);
+    } else if (event->type == SIM_DOWN) {
+        pskv_member_down(self->member, now_us);
+    } else if (self->client) {
+        pskv_client_control(self->client, event->message, now_us);
+    } else if (pskv_member_receive(self->member, event->message, now_us, &control)) {
+        pskv_server_obey(self->server, &control, now_us);
+        pskv_control_clear(&control);
+    }
+}
+
+void sim_process_take(sim_world *world, const sim_event *event)
+{
+    sim_process *self = event->at_listener ? event->link->listener : event->link->dialler;
+    uint32_t partition = event->link->partition;
+    uint64_t now_us = clock_of(world, self);
+    if (self->stopped || self->frozen)
+        return;
+    if (event->at_listener)
+        take_at_listener(world, event);
+    else if (event->link->listener->scheduler)
+        take_control(self, event, now_us);
+    else if (self->server && event->type != SIM_MESSAGE)
+        pskv_server_link(self->server, partition, event->type == SIM_UP);
+    else if (self->server)
+        pskv_server_receive(self->server, partition + 1, event->message, now_us);
+    else if (event->type == SIM_UP)
+        pskv_client_link_up(self->client, partition, now_us);
+    else if (event->type == SIM_DOWN)
+        pskv_client_link_down(self->client, partition);
+    else
+        pskv_client_receive(self->client, partition, event->message, now_us);
+}
+
+/* Each message's peer is an accepted session, or `first_dialled` + a partition. */
+static void send_all(sim_world *world, sim_process *self, pskv_messages *messages,
+                     uint64_t first_dialled)
+{
+    for (pskv_message *message; (message = pskv_messages_pop(messages));) {
+        bool accepted = message->peer > FIRST_ACCEPTED_PEER;
+        uint64_t partition = message->peer - first_dialled;
+        sim_link *link = accepted                  ? world->links
+                         : partition < SIM_SERVERS ? self->links[partition]
+                                                   : NULL;
+        while (accepted && link && link->session != message->peer - FIRST_ACCEPTED_PEER)
+            link = link->next;
+        if (link)
+            sim_network_send(&world->network, link, !accepted, link->session, message);
+        else
+            pskv_message_free(message);
+    }
+}
+
+static void send_control(sim_world *world, sim_process *self)
+{
+    if (self->member->redial)
+        sim_network_break(&world->network, self->control, true);
+    self->member->redial = false;
+    for (pskv_message *message; (message = pskv_messages_pop(&self->member->outbox));)
+        sim_network_send(&world->network, self->control, true, self->control->session, message);
+    if (self->member->state != PSKV_MEMBER_ENDED ||
+        (self->actor && !sim_actor_outcome(self->actor)))
+        return;
+    pskv_log_write(&world->settings.log, PSKV_LOG_INFO, "at %.6f s, %s %u ends. %s",
+                   pskv_seconds(world->network.now_us), pskv_role_name(self->role), self->rank,
+                   self->member->outcome.message);
+    sim_process_stop(world, self);
+}
+
+static uint64_t step_worker(sim_world *world, sim_process *self, uint64_t now_us)
+{
+    if (pskv_client_control_tick(self->client, now_us))
+        pskv_client_beat(self->client, sim_actor_is_waiting(self->actor), now_us);
+    pskv_client_data_tick(self->client, now_us);
+    sim_actor_run(self->actor, now_us);
+    for (uint32_t i = 0; i < world->script.num_servers && pskv_client_route(self->client, i); i++)
+        if (pskv_client_link_is_stale(self->client, i) || !self->links[i])
+            self->links[i] =
+                dial(world, self, self->links[i],
+                     &world->processes[pskv_client_route(self->client, i)->port - 1], i);
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_client_flush(self->client, &messages, now_us);
+    send_all(world, self, &messages, 0);
+    send_control(world, self);
+    return PSKV_MIN(pskv_member_deadline(self->member), sim_actor_deadline(self->actor));
+}
+
+/* Tasks take time and end in any order, as on a pool of threads. */
+static uint64_t run_tasks(sim_world *world, sim_process *self, uint64_t now_us)
+{
+    uint64_t deadline_us = PSKV_NEVER;
+    for (size_t i = 0; i < SIM_RUNNING_TASKS; i++) {
+        if (self->tasks[i] && self->task_ends_us[i] <= now_us) {
+            pskv_task_run(self->tasks[i]);
+            pskv_server_finish(self->server, self->tasks[i], now_us);
+            self->tasks[i] = NULL;
+        }
+    }
+    pskv_server_tick(self->server, now_us);
+    for (size_t i = 0; i < SIM_RUNNING_TASKS; i++) {
+        if (!self->tasks[i] && (self->tasks[i] = pskv_server_next_task(self->server)))
+            self->task_ends_us[i] = now_us + sim_roll(world, sim_roll(world, 10) ? 100 : 10000);
+        if (self->tasks[i])
+            deadline_us = PSKV_MIN(deadline_us, self->task_ends_us[i]);
+    }
+    return deadline_us;
+}
+
+static uint64_t step_server(sim_world *world, sim_process *self, uint64_t now_us)
+{
+    if (pskv_member_tick(self->member, now_us))
+        pskv_member_beat(self->member, &(pskv_pulse){0}, now_us);
+    for (pskv_route to; pskv_server_next_dial(self->server, &to);)
+        self->links[to.partition] =
+            dial(world, self, self->links[to.partition],
+                 to.port ? &world->processes[to.port - 1] : NULL, to.partition);
+    uint64_t deadline_us = run_tasks(world, self, now_us);
+    if (pskv_server_failure(self->server))
+        sim_fail(world->script.seed, "a server %s", pskv_server_failure(self->server)->message);
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_server_flush(self->server, &messages);
+    send_all(world, self, &messages, 1);
+    for (pskv_control news = {.type = PSKV_SERVING};
+         pskv_server_next_report(self->server, &news.serving);)
+        pskv_channel_send(&self->member->channel, &news);
+    send_control(world, self);
+    deadline_us = PSKV_MIN(deadline_us, pskv_server_deadline(self->server));
+    return PSKV_MIN(deadline_us, pskv_member_deadline(self->member));
+}
+
+static void keep_record(sim_world *world, pskv_scheduler *scheduler)
+{
+    world->replication_is_recorded = true;
+    if (!world->settings.state_file || !pskv_scheduler_needs_record(scheduler))
+        return;
+    bool whole = world->num_records == 0 || sim_roll(world, 20) == 0;
+    while (whole && world->num_records > 0)
+        pskv_slice_drop(&world->records[--world->num_records]);
+    world->records = pskv_memory_grow(world->records, &world->records_capacity,
+                                      world->num_records + 1, sizeof *world->records);
+    world->records[world->num_records++] = pskv_scheduler_record(scheduler, whole);
+}
+
+static uint64_t step_scheduler(sim_world *world, sim_process *self, uint64_t now_us)
+{
+    pskv_scheduler_tick(self->scheduler, now_us);
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_scheduler_flush(self->scheduler, &messages);
+    if (!STAILQ_EMPTY(&messages))
+        keep_record(world, self->scheduler);
+    send_all(world, self, &messages, 0);
+    if (pskv_scheduler_outcome(self->scheduler))
+        sim_process_stop(world, self);
+    return pskv_scheduler_deadline(self->scheduler);
+}
+
+uint64_t sim_process_step(sim_world *world, sim_process *process)
+{
+    uint64_t now_us = clock_of(world, process);
+    uint64_t deadline_us = process->client   ? step_worker(world, process, now_us)
+                           : process->server ? step_server(world, process, now_us)
+                                             : step_scheduler(world, process, now_us);
+    return deadline_us == PSKV_NEVER ? PSKV_NEVER : deadline_us + process->lag_us;
+}
+
+void sim_process_free(sim_world *world, sim_process *process)
+{
+    if (process->client) {
+        pskv_client_fail(process->client, &(pskv_error){PSKV_ERR_JOB_FAILED, "is over"}, 0);
+        sim_actor_free(process->actor);
+        pskv_client_free(process->client);
+    } else if (process->server) {
+        pskv_stats stats;
+        pskv_server_survey(process->server, clock_of(world, process), &stats);
+        world->totals->repeated_pushes += stats.repeats;
+        world->totals->unordered_sums += stats.unordered_sums;
+        pskv_stats_clear(&stats);
+        pskv_server_free(process->server);
+        pskv_member_clear(process->member);
+    }
+    pskv_scheduler_free(process->scheduler);
+}

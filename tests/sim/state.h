@@ -1,0 +1,96 @@
+/* A simulated job, shared by the files that drive it, strike it and judge it. */
+#pragma once
+
+#include "scheduler/scheduler.h"
+#include "server/server.h"
+#include "tests/sim/actor.h"
+#include "tests/sim/network.h"
+#include "tests/sim/world.h"
+
+#define SIM_STRIKES 3
+#define SIM_PROCESSES (SIM_WORKERS + SIM_SERVERS + 1 + SIM_STRIKES)
+#define SIM_RUNNING_TASKS 3
+
+/* A server's port is 1 + its place among the processes. */
+typedef struct sim_process {
+    pskv_role role;
+    uint32_t rank;
+    bool stopped, frozen;
+    bool struck; /* how it ends is then not judged */
+    bool cut_from_scheduler, cut_from_servers, cut_from_workers;
+    uint64_t lag_us;                                              /* of its clock */
+    uint64_t frozen_at_us, heal_at_us, kill_at_us, restart_at_us; /* the last three 0 for never */
+
+    pskv_member *member;
+    sim_link *control;
+    sim_link *links[SIM_SERVERS]; /* by partition: a worker's to it, a primary's to its backup */
+
+    pskv_client *client;
+    sim_actor *actor;
+
+    pskv_member server_member;
+    pskv_server *server;
+    pskv_task *tasks[SIM_RUNNING_TASKS];
+    uint64_t task_ends_us[SIM_RUNNING_TASKS];
+
+    pskv_scheduler *scheduler;
+} sim_process;
+
+typedef enum sim_mishap {
+    SIM_NONE,
+    /* These end the job. */
+    SIM_KILL,
+    SIM_FREEZE,
+    SIM_CUT, /* one link between a worker and a server */
+    SIM_DEADLOCK,
+    SIM_ORDEAL /* several strikes, which the job is set up to survive */
+} sim_mishap;
+
+typedef struct sim_world {
+    sim_script script;
+    sim_tally tallies[SIM_KEYS];
+    sim_network network;
+    pskv_settings settings;
+    sim_totals *totals;
+
+    sim_process processes[SIM_PROCESSES];
+    size_t num_processes;
+    sim_link *links;
+    pskv_slice *records; /* the scheduler's state file */
+    size_t num_records, records_capacity;
+
+    sim_mishap mishap;
+    sim_process *victim;        /* of a mishap that ends the job */
+    uint64_t strike_at_message; /* as the network counts them */
+    uint32_t strikes_left;
+    /* What the scheduler has announced. */
+    bool started, ending, replicated, replication_is_recorded;
+    uint32_t unnoticed_deaths;
+    bool recovering;      /* since the last strike, as far as is known */
+    bool may_lose_a_copy; /* a server was struck before its replacement was filled */
+} sim_world;
+
+static inline uint32_t sim_roll(sim_world *world, uint32_t bound)
+{
+    return (uint32_t)pskv_random_below(&world->network.random, bound);
+}
+
+/* process.c: the drivers. */
+sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank);
+/* It closes its connections. */
+void sim_process_stop(sim_world *world, sim_process *process);
+void sim_process_take(sim_world *world, const sim_event *event);
+/* Returns its deadline. */
+uint64_t sim_process_step(sim_world *world, sim_process *process);
+void sim_process_free(sim_world *world, sim_process *process);
+/* After a process has been frozen or cut off, or has come back. */
+void sim_links_update(sim_world *world);
+
+/* mishap.c */
+/* Before the script is made. Returns whether a worker is to be mortal. */
+bool sim_mishap_choose(sim_world *world);
+/* After that, and before any process starts. */
+void sim_mishap_prepare(sim_world *world);
+void sim_mishap_notice(void *world, const pskv_notice *notice);
+/* Strikes, heals and restarts as is due. Returns its deadline. */
+uint64_t sim_mishap_step(sim_world *world);
