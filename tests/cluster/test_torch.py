@@ -133,3 +133,16 @@ def test_the_examples_in_the_manual(cluster, tmp_path):
     assert blocks
     (tmp_path / "manual.py").write_text("".join(blocks))
     outputs(cluster, tmp_path / "manual.py")
+
+
+def test_restarted_workers_take_their_state_from_a_peer(cluster, tmp_path):
+    command = torch_command(JOBS / "restarts.py", tmp_path)
+    job = cluster.launch(command, 3, 2, ENV, flags=["--max-restarts", 2])
+    job.finish(quiet=False, timeout_s=PATIENCE_S)
+    assert "Warning" not in job.stderr
+    output = job["launcher"].stdout
+    for rank in range(3):
+        assert re.findall(rf"rank {rank} ended epoch (\d)", output) == list("0123456")
+        # Rank 1 takes six steps an epoch, but its last dies with it in epoch 3.
+        ends = re.findall(rf"rank {rank} took (\d+) steps, restarted: (\w+)", output)
+        assert ends == [("41", str(rank < 2))] * 3

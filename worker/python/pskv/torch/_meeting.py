@@ -62,7 +62,7 @@ def raise_setback(kv: Store) -> None:
 
 
 def note_wrapper(kv: Store) -> None:
-    if getattr(kv, "restarted", False):
+    if kv.restarted:
         _is_back.setdefault(kv, False)
 
 
