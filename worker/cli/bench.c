@@ -12,6 +12,7 @@
 #include "worker/cli/commands.h"
 #include "worker/cli/job.h"
 #include "worker/cli/row_workload.h"
+#include "worker/cli/team.h"
 #include "worker/cli/workload.h"
 
 enum {
@@ -177,8 +178,9 @@ static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double
         status = take_step(store, b, error);
     b->ended_us = pskv_clock_us();
     *ms_per_step = (double)(b->ended_us - b->began_us) / PSKV_MS / (double)steps;
+    pskv_team team = {.store = store, .under_way = true};
     if (status == PSKV_OK)
-        status = pskv_job_max(store, ms_per_step, 1, error);
+        status = pskv_team_max(&team, ms_per_step, 1, error);
     if (status != PSKV_OK)
         return status;
     if (b->kind == SPARSE)

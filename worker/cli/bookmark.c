@@ -89,8 +89,9 @@ static pskv_status resume_midway(pskv_course *course, const pskv_pupil *pupil,
     pskv_bytes state =
         states[count == pskv_num_workers(course->store) ? pskv_rank(course->store) : 0];
     bookmark own = mark(course, pupil), saved = {0}, other;
-    read_mark(state, &saved);
-    pskv_status status = compare(&saved, &own, error);
+    pskv_status status = read_mark(state, &saved)
+                             ? compare(&saved, &own, error)
+                             : pskv_fail(error, PSKV_ERR_MISMATCH, "it had lost a worker");
     if (status == PSKV_OK && pupil->unpack)
         status = pupil->unpack(
             pupil->context,
@@ -116,14 +117,17 @@ static pskv_status resume_at_start(pskv_course *course, const pskv_pupil *pupil,
     pskv_status status = pskv_version(course->store, pupil->key, &version, error);
     course->skew = (double)course->shard.epoch * course->updates_per_epoch - (double)version;
     /* Where pushes are applied on arrival, none must come before all have read the version. */
-    return status != PSKV_OK ? status : pskv_barrier(course->store, error);
+    return status != PSKV_OK ? status : pskv_team_count(course->team, error);
 }
 
 static pskv_status resume(pskv_course *course, const pskv_pupil *pupil, const pskv_bytes *states,
                           uint32_t count, pskv_error *error)
 {
     bookmark first;
-    if (!read_mark(states[0], &first))
+    uint32_t rank = 0;
+    while (rank + 1 < count && !states[rank].data) /* it was dead */
+        rank++;
+    if (!read_mark(states[rank], &first))
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "the newest checkpoint in %s was not saved by pskv-worker train",
                          course->flags->checkpoint);
@@ -132,7 +136,7 @@ static pskv_status resume(pskv_course *course, const pskv_pupil *pupil, const ps
     pskv_status status = first.midway && !course->flags->restart_epoch
                              ? resume_midway(course, pupil, states, count, error)
                              : resume_at_start(course, pupil, error);
-    if (status == PSKV_OK && pskv_rank(course->store) == 0)
+    if (status == PSKV_OK && pskv_team_leads(course->team))
         printf("resumed %s\n", pskv_course_phrase_place(course).text);
     return status != PSKV_OK ? status : pupil->set_rules(pupil->context, error);
 }
@@ -156,7 +160,7 @@ static pskv_status check_directory(const pskv_train_flags *flags, pskv_error *er
 pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
 {
     const pskv_train_flags *flags = course->flags;
-    bool leads = pskv_rank(course->store) == 0;
+    bool leads = pskv_team_leads(course->team);
     pskv_status status = leads ? check_directory(flags, error) : PSKV_OK;
     if (status != PSKV_OK || !flags->resume)
         return status;

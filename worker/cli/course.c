@@ -7,16 +7,16 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "worker/cli/bookmark.h"
-#include "worker/cli/job.h"
 
-pskv_course pskv_course_start(pskv_store *store, const pskv_train_flags *flags)
+pskv_course pskv_course_start(pskv_team *team, const pskv_train_flags *flags)
 {
+    pskv_store *store = team->store;
     pskv_shard_options shard = PSKV_SHARD_OPTIONS_INIT;
     shard.num_parts = flags->num_parts >= 0 ? (uint32_t)flags->num_parts : pskv_num_workers(store);
     shard.part_index = flags->part_index >= 0 ? (uint32_t)flags->part_index : pskv_rank(store);
     shard.shuffle = !flags->no_shuffle;
     shard.seed = (uint64_t)flags->seed;
-    return (pskv_course){.store = store, .flags = flags, .shard = shard};
+    return (pskv_course){.team = team, .store = store, .flags = flags, .shard = shard};
 }
 
 /* A round is one update however many workers are in it; otherwise every push is one. */
@@ -26,7 +26,7 @@ pskv_status pskv_course_plan(pskv_course *course, uint64_t shard_rows, pskv_erro
     double per_epoch = ceil((double)shard_rows / (double)flags->batch_size);
     bool in_rounds = flags->store.mode == PSKV_MODE_SYNC;
     pskv_status status =
-        (in_rounds ? pskv_job_max : pskv_job_sum)(course->store, &per_epoch, 1, error);
+        (in_rounds ? pskv_team_max : pskv_team_sum)(course->team, &per_epoch, 1, error);
     if (status != PSKV_OK)
         return status;
     if (per_epoch == 0)
@@ -66,7 +66,7 @@ static pskv_status confer(pskv_course *course, int *stop, pskv_error *error)
     pskv_status status = pskv_ballot_count(&course->ballot, error);
     double highest[] = {course->paused, (double)course->steps, pskv_stop_signal()};
     if (status == PSKV_OK)
-        status = pskv_job_max(course->store, highest, PSKV_COUNT(highest), error);
+        status = pskv_team_max(course->team, highest, PSKV_COUNT(highest), error);
     course->midway = highest[0] > 0;
     course->steps = (uint64_t)highest[1];
     *stop = (int)highest[2];
@@ -75,11 +75,21 @@ static pskv_status confer(pskv_course *course, int *stop, pskv_error *error)
 
 static pskv_status end_epoch(pskv_course *course, pskv_error *error)
 {
-    pskv_status status = pskv_job_sum_score(course->store, &course->score, error);
+    pskv_status status = pskv_team_sum_score(course->team, &course->score, error);
+    course->progress.silent = !pskv_team_leads(course->team);
     if (status == PSKV_OK)
         pskv_progress_end_epoch(&course->progress, &course->score);
     course->score = (pskv_score){0};
     pskv_progress_begin_epoch(&course->progress, ++course->shard.epoch);
+    return status;
+}
+
+/* Between epochs, restarted workers come in. */
+static pskv_status muster(pskv_course *course, pskv_error *error)
+{
+    course->team->milestone = (pskv_milestone){course->shard.epoch, course->steps, course->skew};
+    pskv_status status = pskv_team_muster(course->team, error);
+    course->progress.silent = !pskv_team_leads(course->team);
     return status;
 }
 
@@ -100,6 +110,8 @@ static pskv_status run_stretch(pskv_course *course, const pskv_pupil *pupil, psk
     bool due = !every || course->steps == course->pause_at || course->shard.epoch == course->epochs;
     if (status == PSKV_OK && flags->checkpoint && (due || stop))
         status = pskv_bookmark_save(course, pupil, error);
+    if (status == PSKV_OK && !stop && !course->midway)
+        status = muster(course, error);
     if (status != PSKV_OK || !stop)
         return status;
     pskv_stop_adopt(stop);
@@ -109,11 +121,28 @@ static pskv_status run_stretch(pskv_course *course, const pskv_pupil *pupil, psk
                      flags->checkpoint);
 }
 
+/* Moves the course to where the other workers are, or to the checkpoint that it resumes from. */
+static pskv_status find_place(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    pskv_team *team = course->team;
+    pskv_status status = PSKV_OK;
+    if (pskv_team_is_catching_up(team)) {
+        course->shard.epoch = team->milestone.epoch;
+        course->steps = team->milestone.steps;
+        course->skew = team->milestone.skew;
+    } else if (course->flags->checkpoint) {
+        status = pskv_bookmark_open(course, pupil, error);
+    }
+    team->milestone = (pskv_milestone){course->shard.epoch, course->steps, course->skew};
+    team->under_way = true;
+    return status;
+}
+
 pskv_status pskv_course_run(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
 {
     const pskv_train_flags *flags = course->flags;
-    course->progress = pskv_progress_start(course->epochs, pskv_rank(course->store) != 0);
-    pskv_status status = flags->checkpoint ? pskv_bookmark_open(course, pupil, error) : PSKV_OK;
+    course->progress = pskv_progress_start(course->epochs, !pskv_team_leads(course->team));
+    pskv_status status = find_place(course, pupil, error);
     if (status == PSKV_OK && flags->checkpoint)
         status = pskv_ballot_open(course->store, flags->store.mode == PSKV_MODE_SYNC,
                                   &course->ballot, error);

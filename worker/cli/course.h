@@ -5,12 +5,14 @@
 #include "common/text.h"
 #include "worker/cli/progress.h"
 #include "worker/cli/stop.h"
+#include "worker/cli/team.h"
 #include "worker/cli/train_flags.h"
 #include "worker/data/pile.h"
 
 /* It borrows its pointers. */
 typedef struct pskv_course {
-    pskv_store *store;
+    pskv_team *team;
+    pskv_store *store; /* the team's */
     const pskv_train_flags *flags;
     pskv_shard_options shard; /* its epoch is the current one */
     uint64_t shard_rows, epochs;
@@ -26,7 +28,7 @@ typedef struct pskv_course {
     pskv_ballot ballot;
 } pskv_course;
 
-pskv_course pskv_course_start(pskv_store *store, const pskv_train_flags *flags);
+pskv_course pskv_course_start(pskv_team *team, const pskv_train_flags *flags);
 /* A barrier. Works out the number of epochs and of updates. */
 pskv_status pskv_course_plan(pskv_course *course, uint64_t shard_rows, pskv_error *error);
 

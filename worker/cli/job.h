@@ -2,7 +2,6 @@
 #pragma once
 
 #include "pskv.h"
-#include "worker/cli/score.h"
 
 typedef pskv_status pskv_job_work(pskv_store *store, void *context, pskv_error *error);
 
@@ -11,10 +10,3 @@ typedef pskv_status pskv_job_work(pskv_store *store, void *context, pskv_error *
  */
 pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void *context,
                          pskv_error *error);
-
-/* A barrier that replaces each of `values` by its sum, or its maximum, over the workers. */
-pskv_status pskv_job_sum(pskv_store *store, double *values, size_t count, pskv_error *error);
-pskv_status pskv_job_max(pskv_store *store, double *values, size_t count, pskv_error *error);
-pskv_status pskv_job_sum_score(pskv_store *store, pskv_score *score, pskv_error *error);
-/* A barrier that replaces `bytes` by those of rank 0. */
-pskv_status pskv_job_broadcast(pskv_store *store, void *bytes, size_t size, pskv_error *error);

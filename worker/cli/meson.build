@@ -28,6 +28,7 @@ cli_sources = files(
   'sparse/machine.c',
   'sparse/train.c',
   'stop.c',
+  'team.c',
   'train.c',
   'train_flags.c',
   'trainer.c',

@@ -23,7 +23,8 @@
 typedef struct training {
     pskv_train_flags flags;
     char train_path[PATH_MAX], test_path[PATH_MAX];
-    bool leads; /* rank 0 alone speaks, tests and writes the model */
+    pskv_team team;
+    bool leads; /* one worker alone speaks, tests and writes the model */
     pskv_schema schema;
     pskv_examples train, test;
     pskv_network network;
@@ -119,10 +120,10 @@ static data_summary summarise(const training *t)
 }
 
 /* With --num-parts 1 each worker may have a file of its own, so all adopt rank 0's scales. */
-static pskv_status agree_on_data(training *t, pskv_store *store, pskv_error *error)
+static pskv_status agree_on_data(training *t, pskv_error *error)
 {
     data_summary own = summarise(t), first = own;
-    pskv_status status = pskv_job_broadcast(store, &first, sizeof first, error);
+    pskv_status status = pskv_team_broadcast(&t->team, &first, sizeof first, error);
     if (status != PSKV_OK)
         return status;
     if (own.classes_hash != first.classes_hash || own.width != first.width)
@@ -132,9 +133,9 @@ static pskv_status agree_on_data(training *t, pskv_store *store, pskv_error *err
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "this worker's --data or --seed is not worker 0's, so their shards would "
                          "overlap: if each has its own data, use --num-parts 1 --part-index 0");
-    status = pskv_job_broadcast(store, t->schema.mean, own.width * sizeof(float), error);
+    status = pskv_team_broadcast(&t->team, t->schema.mean, own.width * sizeof(float), error);
     if (status == PSKV_OK)
-        status = pskv_job_broadcast(store, t->schema.scale, own.width * sizeof(float), error);
+        status = pskv_team_broadcast(&t->team, t->schema.scale, own.width * sizeof(float), error);
     return status;
 }
 
@@ -164,24 +165,37 @@ static void introduce(const training *t, const pskv_store *store)
     fflush(stdout);
 }
 
+/* A worker that has taken over the lead has yet to load the test data. */
+static pskv_status conclude(void *context, pskv_error *error)
+{
+    training *t = context;
+    t->leads = pskv_team_leads(&t->team);
+    pskv_status status = PSKV_OK;
+    if (t->leads && t->test_path[0] && !t->test.count)
+        status = pskv_examples_load_test(t->test_path, &t->flags.reader.options, &t->schema,
+                                         &t->test, error);
+    if (status == PSKV_OK && t->leads && t->flags.output)
+        status = pskv_model_file_write(t->flags.output, &t->network, &t->schema, error);
+    return status;
+}
+
 /* Data is loaded after joining, so that a bad file on one host ends the job with its reason. */
 static pskv_status work(pskv_store *store, void *context, pskv_error *error)
 {
     training *t = context;
-    t->leads = pskv_rank(store) == 0;
+    t->team = pskv_team_start(store);
+    t->leads = pskv_rank(store) == 0 && !pskv_restarted(store);
     pskv_status status = load(t, error);
     if (status == PSKV_OK)
-        status = agree_on_data(t, store, error);
+        status = agree_on_data(t, error);
     if (status == PSKV_OK)
         status = create_network(t, error);
     if (status != PSKV_OK)
         return status;
     if (t->leads)
         introduce(t, store);
-    status = pskv_trainer_run(store, &t->flags, &t->train, &t->schema, &t->network, error);
-    if (status == PSKV_OK && t->leads && t->flags.output)
-        status = pskv_model_file_write(t->flags.output, &t->network, &t->schema, error);
-    return status;
+    status = pskv_trainer_run(&t->team, &t->flags, &t->train, &t->schema, &t->network, error);
+    return status == PSKV_OK ? pskv_team_conclude(&t->team, conclude, t, error) : status;
 }
 
 static void report(training *t)
@@ -206,6 +220,7 @@ pskv_status pskv_command_train(pskv_arguments *arguments, pskv_error *error)
     }
     if (status == PSKV_OK && t.leads)
         report(&t);
+    pskv_team_free(&t.team);
     pskv_network_free(&t.network);
     pskv_examples_free(&t.test);
     pskv_examples_free(&t.train);

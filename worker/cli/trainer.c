@@ -124,13 +124,14 @@ static uint64_t hash_data(const pskv_examples *examples, const pskv_schema *sche
            pskv_hash(schema->mean, schema->width * sizeof *schema->mean);
 }
 
-pskv_status pskv_trainer_run(pskv_store *store, const pskv_train_flags *flags,
+pskv_status pskv_trainer_run(pskv_team *team, const pskv_train_flags *flags,
                              const pskv_examples *examples, const pskv_schema *schema,
                              pskv_network *network, pskv_error *error)
 {
+    pskv_store *store = team->store;
     trainer t = {
         .store = store, .flags = flags, .examples = examples, .schema = schema, .network = network};
-    t.course = pskv_course_start(store, flags);
+    t.course = pskv_course_start(team, flags);
     uint64_t shard_rows = 0;
     pskv_status status = pskv_shard_count(examples->count, &t.course.shard, &shard_rows, error);
     if (status == PSKV_OK)

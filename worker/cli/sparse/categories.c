@@ -6,7 +6,6 @@
 
 #include "common/memory.h"
 #include "common/text.h"
-#include "worker/cli/job.h"
 
 #define FILTER_BITS ((size_t)2048)
 #define MOST_COLUMNS 256
@@ -41,8 +40,11 @@ void pskv_categories_learn(pskv_categories *categories, const pskv_batch *batch)
         }
 }
 
-pskv_status pskv_categories_share(pskv_categories *categories, pskv_store *store, pskv_error *error)
+pskv_status pskv_categories_share(pskv_categories *categories, pskv_team *team, pskv_error *error)
 {
+    if (pskv_team_is_catching_up(team)) /* the remarks have been made */
+        return PSKV_OK;
+    pskv_store *store = team->store;
     size_t size = categories->width * FILTER_BITS / 8;
     pskv_bytes *all = NULL;
     pskv_status status = pskv_allgather(store, categories->seen, size, &all, error);
@@ -63,11 +65,11 @@ void pskv_categories_check(pskv_categories *categories, const pskv_batch *batch)
         }
 }
 
-pskv_status pskv_categories_report(pskv_categories *categories, pskv_store *store, const char *path,
+pskv_status pskv_categories_report(pskv_categories *categories, pskv_team *team, const char *path,
                                    const pskv_reader_info *info, uint64_t rows, pskv_error *error)
 {
-    pskv_status status = pskv_job_sum(store, categories->strange, categories->width, error);
-    if (status != PSKV_OK || pskv_rank(store) != 0)
+    pskv_status status = pskv_team_sum(team, categories->strange, categories->width, error);
+    if (status != PSKV_OK || !pskv_team_leads(team) || pskv_team_is_catching_up(team))
         return status;
     for (size_t i = 0; i < categories->width; i++) {
         if (categories->strange[i] < REMARKABLE_SHARE * (double)rows)

@@ -3,7 +3,7 @@
  * its filter, and rightly draws no remark. */
 #pragma once
 
-#include "pskv.h"
+#include "worker/cli/team.h"
 
 /* Start from zeroes. It owns its pointers. */
 typedef struct pskv_categories {
@@ -17,10 +17,9 @@ void pskv_categories_free(pskv_categories *categories);
 
 /* For each batch of the training data, and then a barrier that joins all workers' filters. */
 void pskv_categories_learn(pskv_categories *categories, const pskv_batch *batch);
-pskv_status pskv_categories_share(pskv_categories *categories, pskv_store *store,
-                                  pskv_error *error);
+pskv_status pskv_categories_share(pskv_categories *categories, pskv_team *team, pskv_error *error);
 
-/* For each batch of the test data, and then a barrier after which rank 0 prints its remarks. */
+/* For each batch of the test data, and then a barrier after which the leader prints remarks. */
 void pskv_categories_check(pskv_categories *categories, const pskv_batch *batch);
-pskv_status pskv_categories_report(pskv_categories *categories, pskv_store *store, const char *path,
+pskv_status pskv_categories_report(pskv_categories *categories, pskv_team *team, const char *path,
                                    const pskv_reader_info *info, uint64_t rows, pskv_error *error);

@@ -5,7 +5,6 @@
 
 #include "common/error.h"
 #include "common/memory.h"
-#include "worker/cli/job.h"
 #include "worker/cli/output.h"
 #include "worker/cli/sparse/machine.h"
 
@@ -35,15 +34,16 @@ static pskv_status predict(pskv_evaluation *e, const pskv_machine *machine, cons
 }
 
 /* Sets `*any` if some worker had predictions to send. */
-static pskv_status exchange(pskv_evaluation *e, pskv_store *store, bool *any, pskv_error *error)
+static pskv_status exchange(pskv_evaluation *e, const pskv_team *team, bool *any, pskv_error *error)
 {
+    pskv_store *store = team->store;
     pskv_bytes *all = NULL;
     pskv_status status = pskv_allgather(store, e->unsent.data, e->unsent.size, &all, error);
     e->unsent.size = 0;
     *any = false;
     for (uint32_t rank = 0; status == PSKV_OK && rank < pskv_num_workers(store); rank++) {
         *any |= all[rank].size > 0;
-        if (pskv_rank(store) == 0)
+        if (pskv_team_leads(team) && all[rank].data)
             status = pskv_pile_add(&e->predictions, all[rank].data, all[rank].size, error);
     }
     if (all)
@@ -51,12 +51,14 @@ static pskv_status exchange(pskv_evaluation *e, pskv_store *store, bool *any, ps
     return status;
 }
 
-pskv_status pskv_evaluation_run(pskv_evaluation *e, pskv_feed *feed, pskv_input *input,
-                                const pskv_shard_options *shard, float bias, bool collect,
-                                pskv_error *error)
+pskv_status pskv_evaluation_run(pskv_evaluation *e, pskv_team *team, pskv_feed *feed,
+                                pskv_input *input, const pskv_shard_options *shard, float bias,
+                                bool collect, pskv_error *error)
 {
     size_t share_bytes = EXCHANGE_BYTES / pskv_num_workers(feed->store);
     bool any = collect;
+    e->score = (pskv_score){0};
+    e->predictions.size = 0;
     pskv_status status = pskv_feed_start(feed, input, shard, false, error);
     while (status == PSKV_OK) {
         const pskv_portion *portion;
@@ -68,12 +70,12 @@ pskv_status pskv_evaluation_run(pskv_evaluation *e, pskv_feed *feed, pskv_input 
         if (!collect)
             e->unsent.size = 0;
         else if (status == PSKV_OK && e->unsent.size >= share_bytes)
-            status = exchange(e, feed->store, &any, error);
+            status = exchange(e, team, &any, error);
     }
     /* A worker whose shard has ended goes on listening, until none has more. */
     while (status == PSKV_OK && any)
-        status = exchange(e, feed->store, &any, error);
-    return status == PSKV_OK ? pskv_job_sum_score(feed->store, &e->score, error) : status;
+        status = exchange(e, team, &any, error);
+    return status == PSKV_OK ? pskv_team_sum_score(team, &e->score, error) : status;
 }
 
 void pskv_evaluation_free(pskv_evaluation *evaluation)

@@ -1,21 +1,23 @@
-/* Testing a sparse model. Each worker predicts its shard, creating no rows, and rank 0 collects
+/* Testing a sparse model. Each worker predicts its shard, creating no rows, and the leader collects
  * the predictions, because an exact AUC needs them all. */
 #pragma once
 
 #include "worker/cli/score.h"
 #include "worker/cli/sparse/feed.h"
+#include "worker/cli/team.h"
 
 /* Start from zeroes; it owns its piles. */
 typedef struct pskv_evaluation {
     pskv_score score;      /* of all workers */
-    pskv_pile predictions; /* on rank 0 */
+    pskv_pile predictions; /* on the leader */
     pskv_pile unsent;
 } pskv_evaluation;
 
-/* A barrier. Without `collect` it finds only the score, in bounded memory. */
-pskv_status pskv_evaluation_run(pskv_evaluation *evaluation, pskv_feed *feed, pskv_input *input,
-                                const pskv_shard_options *shard, float bias, bool collect,
-                                pskv_error *error);
+/* A barrier. It replaces any earlier results. Without `collect` it finds only the score, in bounded
+ * memory. */
+pskv_status pskv_evaluation_run(pskv_evaluation *evaluation, pskv_team *team, pskv_feed *feed,
+                                pskv_input *input, const pskv_shard_options *shard, float bias,
+                                bool collect, pskv_error *error);
 void pskv_evaluation_free(pskv_evaluation *evaluation);
 
 /* The chance that a positive example is put above a negative one, where a tie counts as half. NaN

@@ -6,7 +6,6 @@
 #include "common/map.h"
 #include "common/memory.h"
 #include "common/random.h"
-#include "worker/cli/job.h"
 #include "worker/cli/moments.h"
 #include "worker/cli/reader_flags.h"
 
@@ -94,15 +93,15 @@ static uint64_t hash_columns(const pskv_reader_info *info)
     return hash;
 }
 
-static pskv_status agree(const pskv_input *input, pskv_store *store,
-                         const pskv_shard_options *shard, bool shared, pskv_error *error)
+static pskv_status agree(const pskv_input *input, pskv_team *team, const pskv_shard_options *shard,
+                         bool shared, pskv_error *error)
 {
     struct {
         uint64_t columns, file_bytes, shuffle;
     } own = {hash_columns(&input->info), input->info.file_bytes,
              shard->shuffle ? shard->seed : UINT64_MAX},
       first = own;
-    pskv_status status = pskv_job_broadcast(store, &first, sizeof first, error);
+    pskv_status status = pskv_team_broadcast(team, &first, sizeof first, error);
     if (status != PSKV_OK)
         return status;
     if (own.columns != first.columns)
@@ -154,7 +153,7 @@ static pskv_status tally_shard(pskv_input *input, pskv_shard_options shard, doub
 }
 
 /* First the common means, then each worker's squared distances from those. */
-static pskv_status find_scales(pskv_input *input, pskv_store *store, const pskv_moments *own,
+static pskv_status find_scales(pskv_input *input, pskv_team *team, const pskv_moments *own,
                                pskv_error *error)
 {
     size_t width = input->info.width;
@@ -164,13 +163,13 @@ static pskv_status find_scales(pskv_input *input, pskv_store *store, const pskv_
         counts[i] = own[i].count;
         means[i] = own[i].count * own[i].mean;
     }
-    pskv_status status = pskv_job_sum(store, counts, 2 * width, error);
+    pskv_status status = pskv_team_sum(team, counts, 2 * width, error);
     for (size_t i = 0; i < width; i++) {
         means[i] /= fmax(counts[i], 1);
         squares[i] = own[i].squares + own[i].count * pow(own[i].mean - means[i], 2);
     }
     if (status == PSKV_OK)
-        status = pskv_job_sum(store, squares, width, error);
+        status = pskv_team_sum(team, squares, width, error);
     input->mean = pskv_memory_new(width + 1, sizeof(float));
     input->scale = pskv_memory_new(width + 1, sizeof(float));
     for (size_t i = 0; i < width; i++) {
@@ -195,19 +194,19 @@ static pskv_status judge(const pskv_input *input, const double *tallies, pskv_er
     return fault ? pskv_fail(error, PSKV_ERR_DATA, "%s: %s", input->path, fault) : PSKV_OK;
 }
 
-pskv_status pskv_input_survey(pskv_input *input, pskv_store *store, const pskv_shard_options *shard,
+pskv_status pskv_input_survey(pskv_input *input, pskv_team *team, const pskv_shard_options *shard,
                               bool shared, pskv_error *error)
 {
     double tallies[NUM_TALLIES] = {0};
     pskv_moments *moments = pskv_memory_new(input->info.width + 1, sizeof *moments);
-    pskv_status status = agree(input, store, shard, shared, error);
+    pskv_status status = agree(input, team, shard, shared, error);
     if (status == PSKV_OK)
         status = tally_shard(input, *shard, tallies, moments, error);
     uint64_t own_rows = (uint64_t)tallies[ROWS];
     if (status == PSKV_OK)
-        status = pskv_job_sum(store, tallies, NUM_TALLIES, error);
+        status = pskv_team_sum(team, tallies, NUM_TALLIES, error);
     if (status == PSKV_OK && !input->is_test)
-        status = find_scales(input, store, moments, error);
+        status = find_scales(input, team, moments, error);
     free(moments);
     input->census = (pskv_census){own_rows, (uint64_t)tallies[ROWS], tallies[POSITIVE_WEIGHT],
                                   tallies[NEGATIVE_WEIGHT]};
@@ -216,8 +215,8 @@ pskv_status pskv_input_survey(pskv_input *input, pskv_store *store, const pskv_s
     if (status != PSKV_OK)
         return status;
     if (!input->is_test)
-        return pskv_categories_share(input->categories, store, error);
-    return pskv_categories_report(input->categories, store, input->path, &input->info,
+        return pskv_categories_share(input->categories, team, error);
+    return pskv_categories_report(input->categories, team, input->path, &input->info,
                                   input->census.rows, error);
 }
 

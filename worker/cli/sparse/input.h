@@ -32,7 +32,7 @@ void pskv_input_free(pskv_input *input);
 
 /* A barrier. Each worker reads its shard once, so that damage shows before any training. With
  * `shared`, all must have the same files. */
-pskv_status pskv_input_survey(pskv_input *input, pskv_store *store, const pskv_shard_options *shard,
+pskv_status pskv_input_survey(pskv_input *input, pskv_team *team, const pskv_shard_options *shard,
                               bool shared, pskv_error *error);
 
 /* A batch that outlasts the reader's next read. Start from zeroes. */

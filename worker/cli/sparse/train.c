@@ -15,7 +15,8 @@
 /* All that the store may borrow is here, so that it outlasts the job. */
 typedef struct training {
     const pskv_train_flags *flags;
-    bool leads; /* rank 0 alone speaks and writes the predictions */
+    pskv_team team;
+    bool leads; /* one worker alone speaks and writes the predictions */
     pskv_course course;
     pskv_input train, test;
     pskv_shard_options test_shard;
@@ -34,8 +35,7 @@ static pskv_status open_input(training *t, const char *path, const pskv_shard_op
         return status;
     if (t->leads)
         pskv_reader_notes_print(&input->info);
-    return pskv_input_survey(input, t->course.store, shard, is_test || t->flags->num_parts != 1,
-                             error);
+    return pskv_input_survey(input, &t->team, shard, is_test || t->flags->num_parts != 1, error);
 }
 
 static pskv_status open_data(training *t, pskv_error *error)
@@ -86,13 +86,33 @@ static void introduce(const training *t)
     fflush(stdout);
 }
 
+/* The live workers share the examples, unless the flags chose their shards. */
+static pskv_status conclude(void *context, pskv_error *error)
+{
+    training *t = context;
+    const pskv_train_flags *flags = t->flags;
+    uint32_t present = t->team.present;
+    t->leads = pskv_team_leads(&t->team);
+    if (flags->test || (flags->num_parts < 0 && flags->part_index < 0)) {
+        t->test_shard.num_parts = present;
+        t->test_shard.part_index = t->team.position;
+    }
+    pskv_status status =
+        pskv_evaluation_run(&t->evaluation, &t->team, &t->feed, flags->test ? &t->test : &t->train,
+                            &t->test_shard, t->learner.bias, flags->test != NULL, error);
+    if (status == PSKV_OK && t->leads && flags->predictions && t->team.present == present)
+        status = pskv_evaluation_write(&t->evaluation, flags->predictions, error);
+    return status;
+}
+
 /* Data is opened after joining, so that a bad file on one host ends the job with its reason. */
 static pskv_status work(pskv_store *store, void *context, pskv_error *error)
 {
     training *t = context;
     const pskv_train_flags *flags = t->flags;
-    t->leads = pskv_rank(store) == 0;
-    t->course = pskv_course_start(store, flags);
+    t->team = pskv_team_start(store);
+    t->leads = pskv_rank(store) == 0 && !pskv_restarted(store);
+    t->course = pskv_course_start(&t->team, flags);
     t->feed = (pskv_feed){.store = store,
                           .dim = 1 + (uint32_t)flags->factors,
                           .batch_rows = (uint64_t)flags->batch_size};
@@ -106,12 +126,7 @@ static pskv_status work(pskv_store *store, void *context, pskv_error *error)
     if (t->leads)
         introduce(t);
     status = pskv_learner_run(&t->learner, error);
-    if (status == PSKV_OK)
-        status = pskv_evaluation_run(&t->evaluation, &t->feed, flags->test ? &t->test : &t->train,
-                                     &t->test_shard, t->learner.bias, flags->test != NULL, error);
-    if (status == PSKV_OK && writes)
-        status = pskv_evaluation_write(&t->evaluation, flags->predictions, error);
-    return status;
+    return status == PSKV_OK ? pskv_team_conclude(&t->team, conclude, t, error) : status;
 }
 
 static void report(training *t)
@@ -133,6 +148,7 @@ pskv_status pskv_sparse_train(const pskv_train_flags *flags, pskv_error *error)
     pskv_status status = pskv_job_run(&flags->store, work, &t, error);
     if (status == PSKV_OK && t.leads)
         report(&t);
+    pskv_team_free(&t.team);
     pskv_evaluation_free(&t.evaluation);
     pskv_learner_free(&t.learner);
     pskv_feed_free(&t.feed);
