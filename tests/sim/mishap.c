@@ -110,6 +110,7 @@ static void strike_scheduler(sim_world *world, sim_process *victim)
         victim->kill_at_us = now_us;
         victim->restart_at_us = now_us + 1 + sim_roll(world, 2 * PSKV_SECOND);
     }
+    world->started = world->start_is_recorded;
     world->replicated &= world->replication_is_recorded;
     world->totals->recoveries[PSKV_SCHEDULER]++;
 }
@@ -171,7 +172,7 @@ static bool try_the_job(sim_world *world)
     /* Only a scheduler's death is survived before the job has started. */
     if (!victim || world->ending || unsafe ||
         (role == PSKV_SERVER && world->settings.replicas < 2) ||
-        (role == PSKV_SCHEDULER ? world->num_records == 0 : !world->started))
+        (role == PSKV_SCHEDULER ? world->num_records == 0 : !world->start_is_recorded))
         return false;
     count_circumstances(world, role);
     if (role == PSKV_SERVER && world->replicated && sim_roll(world, 6) == 0) {

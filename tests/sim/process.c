@@ -277,6 +277,7 @@ static uint64_t step_server(sim_world *world, sim_process *self, uint64_t now_us
 
 static void keep_record(sim_world *world, pskv_scheduler *scheduler)
 {
+    world->start_is_recorded = world->started;
     world->replication_is_recorded = true;
     if (!world->settings.state_file || !pskv_scheduler_needs_record(scheduler))
         return;

@@ -64,7 +64,7 @@ typedef struct sim_world {
     uint64_t strike_at_message; /* as the network counts them */
     uint32_t strikes_left;
     /* What the scheduler has announced. */
-    bool started, ending, replicated, replication_is_recorded;
+    bool started, start_is_recorded, ending, replicated, replication_is_recorded;
     uint32_t unnoticed_deaths;
     bool recovering;      /* since the last strike, as far as is known */
     bool may_lose_a_copy; /* a server was struck before its replacement was filled */
