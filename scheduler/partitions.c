@@ -54,7 +54,7 @@ static void order(pskv_scheduler *scheduler, uint32_t partition, uint32_t rank, 
 {
     const pskv_holding *holding = &scheduler->holdings[partition];
     pskv_node *server = &scheduler->servers[rank];
-    pskv_control control = {PSKV_ASSIGN, .assignment = {partition, holding->epoch, duty}};
+    pskv_control control = {PSKV_ASSIGN, .assignment = {partition, holding->epoch, .duty = duty}};
     if (duty == PSKV_DUTY_PRIMARY && holding->backup != PSKV_NO_RANK)
         control.assignment.backup =
             route_to(&scheduler->servers[holding->backup], partition, server);

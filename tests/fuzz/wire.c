@@ -22,7 +22,7 @@ static pskv_message *recode_data(const pskv_message *message)
 {
     pskv_data data;
     pskv_ends ends;
-    bool has_ends = pskv_data_peek(message, &ends);
+    bool has_ends = pskv_data_peek(message, &(pskv_data_type){0}, &ends);
     if (!pskv_data_decode(message, &data))
         return NULL;
     PSKV_ASSERT(has_ends && ends.rank == data.ends.rank);

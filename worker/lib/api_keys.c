@@ -90,13 +90,16 @@ pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, 
 pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
                               int64_t timeout_ms, uint64_t *version, pskv_error *error)
 {
+    if (!version)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "pskv_wait_version needs a place for the version");
     if (store && !store->options.attach)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "only an attached store waits for a version: rounds would wait for a "
                          "worker that did");
     uint64_t began_us = pskv_clock_us(), found = 0;
     for (uint64_t asked_us = began_us;; asked_us = pskv_clock_us()) {
-        pskv_status status = pskv_version(store, key, version ? &found : NULL, error);
+        pskv_status status = pskv_version(store, key, &found, error);
         if (status == PSKV_OK && found > newer_than)
             *version = found;
         if (status != PSKV_OK || found > newer_than)
