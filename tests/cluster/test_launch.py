@@ -86,7 +86,7 @@ def test_programs_are_found_beside_the_launcher(cluster):
     [
         ("true", 2, "-n, the number of workers, is required"),
         ("-n 2", 2, "no command is given"),
-        ("-n 0 true", 2, 'expected a number from 1 to 65536, found "0"'),
+        ("-n 0 true", 2, 'expected a number from 1 to 16384, found "0"'),
         ("-n 2 --luncher ssh true", 2, "unrecognized arguments: --luncher"),
         ("-n 2 --launcher ssh true", 2, "--launcher ssh needs -H"),
         ("-n 2 --sync-dst-dir /x true", 2, "--sync-dst-dir needs --launcher ssh"),

@@ -130,6 +130,22 @@ def test_an_old_incarnation_is_shut_out_and_a_push_waits_for_admission(cluster):
     assert job.finish(quiet=False) == [1, 1]
 
 
+def test_a_worker_that_returns_is_taken_in_again(cluster):
+    def worker(kv):
+        kv.init("present", np.zeros(1))
+        if kv.rank == 1 and not kv.restarted:
+            os._exit(3)
+        while kv.pushpull("present", np.ones(1))[0] < 2:
+            cluster.flags.set("alone")
+            kv.barrier()
+        return kv.restarted
+
+    job = cluster.start(worker, env={"PSKV_MIN_WORKERS": 1})
+    cluster.flags.wait("alone")
+    job.start("worker 1")
+    assert job.finish(quiet=False) == [False, True]
+
+
 def test_workers_die_in_a_barrier_and_while_saving(cluster, tmp_path):
     flags, count = cluster.flags, 16 << 20
 
@@ -301,3 +317,15 @@ def test_what_ran_on_a_host_that_is_cut_off_is_restarted_on_another(rig, tmp_pat
     rig.assert_idle(names=["login", "alpha", "gamma"])
     # Its sshd has no way to know, but the job's own processes do.
     wait_until(lambda: all("sshd" in name for name in rig.processes(["beta"]).values()), "beta")
+
+
+@pytest.mark.slow
+def test_training_goes_on_while_the_scheduler_is_cut_off(rig, tmp_path):
+    progress = Progress(tmp_path)
+    job = rig.launch(push_ones(rig.cluster.flags, progress), flags=["--replicas", 2])
+    progress.await_steps()
+    rig["switch"].shell("ip link set login down")
+    progress.await_steps(300)
+    rig.cluster.flags.set("stop")
+    rig["switch"].shell("ip link set login up")
+    job.finish()

@@ -221,7 +221,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         play(&self, number, 0, input);
     }
     deliver(&self, NULL, true);
-    pskv_stats stats;
+    pskv_stats stats = {0};
     pskv_partition_survey(self.partition, self.now_us, &stats);
     pskv_stats_clear(&stats);
     pskv_view_free(pskv_view_new(self.scheduler));

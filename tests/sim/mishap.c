@@ -183,6 +183,15 @@ static bool try_the_job(sim_world *world)
         world->strikes_left = 1;
         return true;
     }
+    if (role == PSKV_SCHEDULER && !world->recovering && sim_roll(world, 4) == 0) {
+        /* For less than the nodes' time to reconnect: after that, it takes them all for dead. */
+        tell(world, victim, "is cut off");
+        victim->cut_from_servers = victim->cut_from_workers = true;
+        victim->heal_at_us = world->network.now_us + 1 + sim_roll(world, 2 * PSKV_SECOND);
+        world->totals->recoveries[role]++;
+        world->strikes_left = 1;
+        return true;
+    }
     victim->struck = world->recovering = true;
     (role == PSKV_SCHEDULER ? strike_scheduler : strike_node)(world, victim);
     return true;
