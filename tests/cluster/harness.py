@@ -144,10 +144,10 @@ class Job:
     def signal(self, name, number):
         os.kill(self.pid(name), number)
 
-    def events(self, kind):
-        """The events of this kind that a scheduler started by hand has printed so far."""
+    def events(self, *kinds):
+        """The events of these kinds that a scheduler started by hand has printed so far."""
         events = map(json.loads, self["scheduler"].stdout.split("\n")[:-1])
-        return [event for event in events if event["event"] == kind]
+        return [event for event in events if event["event"] in kinds]
 
     def wait(self, but=(), timeout_s=PATIENCE_S):
         """Waits for every process, except those named in `but`, to end."""

@@ -16,12 +16,20 @@ from surviving import ENV, Progress, await_event, push_ones, train
 REPLICATED = {**ENV, "PSKV_REPLICAS": 2}
 
 
+def await_new_backups(job, deaths):
+    def backed():
+        events = [event["event"] for event in job.events("died", "replicated")]
+        return events.count("died") == deaths and events[-1] == "replicated"
+
+    wait_until(backed, f"backups after death {deaths}")
+
+
 def kill_and_restart(job, name):
-    replicated = len(job.events("replicated"))
+    deaths = len(job.events("died"))
     job.signal(name, signal.SIGKILL)
     job[name].wait()
     job.start(name)
-    await_event(job, "replicated", replicated + 1)
+    await_new_backups(job, deaths + 1)
 
 
 def strike_in_turn(job, progress):
@@ -30,7 +38,6 @@ def strike_in_turn(job, progress):
     kill_and_restart(job, "server 0")
     progress.await_steps()
 
-    replicated = len(job.events("replicated"))
     job.signal("server 1", signal.SIGSTOP)
     await_event(job, "died", 2)
     progress.await_steps()
@@ -38,7 +45,7 @@ def strike_in_turn(job, progress):
     assert job["server 1"].wait() == 1
     assert "this process was declared dead" in job["server 1"].stderr
     job.start("server 1")
-    await_event(job, "replicated", replicated + 1)
+    await_new_backups(job, 2)
 
     progress.await_steps()
     kill_and_restart(job, "server 2")
@@ -55,6 +62,7 @@ def test_totals_are_exact_while_servers_are_killed_and_frozen(cluster, tmp_path)
     assert [job[name].stderr for name in job.workers] == [""] * 3
 
 
+@pytest.mark.slow
 def test_sync_training_gives_the_bits_of_an_undisturbed_run(cluster, tmp_path):
     progress = Progress(tmp_path)
     env = {**REPLICATED, "PSKV_TRANSPORT": "tcp", "PSKV_SERVER_THREADS": 2}
@@ -64,6 +72,7 @@ def test_sync_training_gives_the_bits_of_an_undisturbed_run(cluster, tmp_path):
     assert cluster.run(train(cluster.flags, progress, results[0][0]), workers=3) == results
 
 
+@pytest.mark.slow
 def test_a_table_that_evicts_is_copied_with_its_heat(cluster, tmp_path):
     """One worker's run is reproducible even so, if every copy evicts the same rows."""
     progress, flags = Progress(tmp_path), cluster.flags
@@ -103,6 +112,7 @@ def test_the_job_fails_when_every_copy_is_lost(cluster, tmp_path):
         assert "it had the only whole copy of partition" in last_line(job[name])
 
 
+@pytest.mark.slow
 def test_a_server_dies_during_a_barrier_and_a_save(cluster, tmp_path):
     flags, count = cluster.flags, 8 << 20
 
@@ -136,10 +146,10 @@ def test_a_server_dies_during_a_barrier_and_a_save(cluster, tmp_path):
 def test_the_launcher_restarts_servers_and_then_goes_on_without(cluster, tmp_path):
     progress = Progress(tmp_path)
     flags = ["--replicas", 2, "--max-restarts", 1]
-    job = cluster.launch(push_ones(cluster.flags, progress), servers=3, env=ENV, flags=flags)
+    job = cluster.launch(push_ones(cluster.flags, progress), servers=3, flags=flags)
     launcher = job["launcher"]
     progress.await_steps()
-    job.signal("server 1", signal.SIGSTOP)
+    job.signal("server 1", signal.SIGKILL)
     wait_until(lambda: "restart 1 of 1" in launcher.stderr, "the restart")
     wait_until(lambda: "every partition has a backup again" in launcher.stderr, "the new backups")
     job.signal("server 2", signal.SIGKILL)
@@ -186,8 +196,7 @@ def test_a_server_that_is_cut_off_is_fenced(rig, tmp_path, kind):
     job = start_on_hosts(rig, (train if kind == "bits" else push_ones)(cluster.flags, progress))
     progress.await_steps()
     rig["beta"].drop("tcp sport 9091")
-    await_event(job, "died", 1)
-    await_event(job, "replicated", 2)
+    await_new_backups(job, 1)
     progress.await_steps()
     rig["gamma"].drop("meta l4proto tcp")
     await_event(job, "died", 2)

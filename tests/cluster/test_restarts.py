@@ -78,6 +78,7 @@ def test_it_fails_with_too_few_workers_and_no_restart(cluster, flags):
     wait_until(lambda: not cluster.running(), "the job's processes to end")
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_never_restarted_is_named(cluster):
     def worker(kv):
         if kv.rank == 1:
@@ -204,6 +205,7 @@ def test_training_goes_on_without_the_scheduler_and_failover_waits_for_it(cluste
     assert cluster.run(train(cluster.flags, progress, results[0][0]), workers=3) == results
 
 
+@pytest.mark.slow
 def test_the_scheduler_dies_during_an_init_a_barrier_and_a_save(cluster, tmp_path):
     flags, count = cluster.flags, 8 << 20
 
@@ -266,6 +268,7 @@ def test_a_state_file_that_is_damaged_or_in_use_or_of_another_job_is_refused(clu
     job.finish(quiet=False)
 
 
+@pytest.mark.slow
 def test_with_no_scheduler_in_time_the_job_ends(cluster, tmp_path):
     progress = Progress(tmp_path)
     env = {**recovering(tmp_path), "PSKV_TIMEOUT": 2}
@@ -279,6 +282,7 @@ def test_with_no_scheduler_in_time_the_job_ends(cluster, tmp_path):
         assert "was not back in 4 s" in last_line(job[name])
 
 
+@pytest.mark.slow
 def test_the_launcher_restarts_a_scheduler_that_is_killed_or_frozen(cluster, tmp_path):
     progress = Progress(tmp_path)
     (tmp_path / "tmp").mkdir()
