@@ -90,10 +90,10 @@ pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, 
 pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
                               int64_t timeout_ms, uint64_t *version, pskv_error *error)
 {
-    if (!version)
+    if (!store || !version)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "pskv_wait_version needs a place for the version");
-    if (store && !store->options.attach)
+                         "pskv_wait_version needs a store, and a place for the version");
+    if (!store->options.attach)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "only an attached store waits for a version: rounds would wait for a "
                          "worker that did");
