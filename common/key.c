@@ -72,9 +72,9 @@ static pskv_status check_table(pskv_key_spec *spec, pskv_error *error)
     if (spec->ndim != 1 || spec->count == 0 || pskv_key_row_bytes(spec) > PSKV_MAX_ROW_BYTES)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "dim must be from 1 to %zu",
                          PSKV_MAX_ROW_BYTES / pskv_dtype_size(spec->dtype));
-    if (spec->fill != PSKV_FILL_ZEROS && spec->fill != PSKV_FILL_NORMAL)
+    if (spec->fill != PSKV_INIT_ZEROS && spec->fill != PSKV_INIT_NORMAL)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "new rows must be zeros or normal");
-    if (spec->fill == PSKV_FILL_ZEROS) {
+    if (spec->fill == PSKV_INIT_ZEROS) {
         spec->std = 0;
         spec->seed = 0;
     } else if (!(spec->std >= 0 && spec->std <= 1e30)) {

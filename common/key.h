@@ -31,7 +31,7 @@ typedef struct pskv_key_spec {
     uint32_t ndim;
     uint64_t shape[PSKV_MAX_DIMS];
     pskv_optimizer optimizer;
-    pskv_fill fill;
+    pskv_initializer fill;
     double std;
     uint64_t seed, rows, max_bytes;
     char *name; /* owned */

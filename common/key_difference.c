@@ -24,7 +24,7 @@ static pskv_phrase describe_table(const pskv_key_spec *spec, const pskv_key_spec
         spec->fill == other->fill && spec->std == other->std && spec->seed == other->seed;
     if (spec->count != other->count)
         pskv_text_append(phrase.text, sizeof phrase.text, "dim %" PRIu64, spec->count);
-    else if (!same_fill && spec->fill == PSKV_FILL_ZEROS)
+    else if (!same_fill && spec->fill == PSKV_INIT_ZEROS)
         pskv_text_append(phrase.text, sizeof phrase.text, "new rows of zeros");
     else if (!same_fill)
         pskv_text_append(phrase.text, sizeof phrase.text,

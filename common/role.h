@@ -18,7 +18,7 @@ typedef enum pskv_role {
 
 static inline const char *pskv_role_name(pskv_role role)
 {
-    static const char *const names[] = {"worker", "server", "scheduler", "reader"};
+    static const char *const names[] = {"worker", "server", "scheduler", "observer"};
     return names[role];
 }
 

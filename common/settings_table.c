@@ -18,7 +18,7 @@ const pskv_option pskv_settings_table[] = {
      .help = "Workers in the job"},
     {"num-servers", "DMLC_NUM_SERVER", AT(INTEGER, num_servers), .min = 1, .max = PSKV_MAX_SERVERS,
      .help = "Servers in the job"},
-    {"scheduler-host", "DMLC_PS_ROOT_URI", AT(TEXT, scheduler_host),
+    {"scheduler-address", "DMLC_PS_ROOT_URI", AT(TEXT, scheduler_host),
      .help = "The scheduler's name or address"},
     {"scheduler-port", "DMLC_PS_ROOT_PORT", AT(INTEGER, scheduler_port), .max = 65535,
      .help = "The scheduler's port; with 0 the scheduler picks one"},
@@ -112,7 +112,8 @@ const pskv_option pskv_settings_table[] = {
     {"hold-bytes", "PSKV_HOLD_BYTES", AT(BYTES, hold_bytes), .max = HUGE_BYTES, .audience = SERVER,
      .help = "Pushes that a server holds so as to sum them in rank order; unset, a quarter of "
              "its memory"},
-    {"threads", "PSKV_SERVER_THREADS", AT(INTEGER, server_threads), .max = 256, .audience = SERVER,
+    {"server-threads", "PSKV_SERVER_THREADS", AT(INTEGER, server_threads), .max = 256,
+     .audience = SERVER,
      .help = "A server's extra threads for arithmetic; unset, its cores less two, from 2 "
              "to 8. Two threads on two cores take only tables, and what is summed in place"},
     {"connections", "PSKV_CONNECTIONS", AT(INTEGER, connections), "1", .min = 1,

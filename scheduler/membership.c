@@ -65,7 +65,8 @@ static pskv_node *place_for_reader(pskv_scheduler *scheduler, pskv_error *error)
             return scheduler->readers[i];
     if (scheduler->num_readers < PSKV_MAX_READERS)
         return pskv_membership_add_reader(scheduler);
-    pskv_fail(error, PSKV_ERR_REFUSED, "the job has %d readers already", PSKV_MAX_READERS);
+    pskv_fail(error, PSKV_ERR_REFUSED, "the job has %d observers already: close one",
+              PSKV_MAX_READERS);
     return NULL;
 }
 

@@ -216,7 +216,7 @@ void pskv_codec_key(pskv_codec *codec, pskv_key_spec *spec)
     pskv_codec_bool(codec, &spec->unsaved);
     pskv_codec_bool(codec, &spec->table);
     if (spec->table) {
-        pskv_codec_enum(codec, &spec->fill, PSKV_FILL_NORMAL);
+        pskv_codec_enum(codec, &spec->fill, PSKV_INIT_NORMAL);
         pskv_codec_double(codec, &spec->std);
         pskv_codec_u64(codec, &spec->seed);
         pskv_codec_u64(codec, &spec->rows);

@@ -46,7 +46,7 @@ class Options:
     env: dict[str, str]
     env_worker: dict[str, str]
     env_server: dict[str, str]
-    port: int | None
+    scheduler_port: int | None
     server_ports: str | None
     interface: str | None
     http: str | None
@@ -191,7 +191,12 @@ def _add_ssh_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_network_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("network").add_argument
-    add("--port", type=_port, help="the port that the scheduler listens on (default: a free one)")
+    add(
+        "--scheduler-port",
+        type=_port,
+        metavar="PORT",
+        help="the port that the scheduler listens on (default: a free one)",
+    )
     add("--server-ports", type=_ports, metavar="A[-B]", help="ports that servers may listen on")
     add("--interface", metavar="NAME", help="the network interface to use on every host")
     add(
@@ -204,8 +209,8 @@ def _add_network_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--scheduler-host",
         metavar="HOST",
-        help="where the scheduler runs (default: here if all hosts can reach this machine,"
-        " else on the first host)",
+        help="the ssh destination that runs the scheduler (default: here if all hosts can reach"
+        " this machine, else server 0's host)",
     )
     add(
         "--scheduler-address",

@@ -199,7 +199,7 @@ def whole_job(options: Options, environment: Mapping[str, str]) -> Plan:
         workers=dict(enumerate(workers)),
         servers=dict(enumerate(servers)),
         scheduler_places=scheduler_places,
-        port=options.port or public_port or 0,
+        port=options.scheduler_port or public_port or 0,
         address=address,
         public_port=public_port,
         variables=variables,

@@ -182,8 +182,8 @@ class Startup:
         return "", (
             f"{', '.join(map(self._plan.label, missed[best] if best else others))} cannot reach a"
             f" scheduler on {host} (tried port {listening['port']} of"
-            f" {', '.join(candidates) or 'no address'}): open a port and pin it with --port,"
-            " or give --scheduler-address"
+            f" {', '.join(candidates) or 'no address'}): open a port and pin it with"
+            " --scheduler-port, or give --scheduler-address"
         )
 
     def _place_scheduler(self) -> tuple[Place, str]:

@@ -182,7 +182,7 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
     if not address:
         message = "the engine does not say where task 0 runs: give that host to --scheduler-address"
         raise LaunchError(message, USAGE)
-    port = options.port or public_port or _number(environment, "DMLC_PS_ROOT_PORT", 0)
+    port = options.scheduler_port or public_port or _number(environment, "DMLC_PS_ROOT_PORT", 0)
     if port > _MAX_PORT:
         raise LaunchError(f"expected a port in DMLC_PS_ROOT_PORT, found {port}", USAGE)
     return Plan(

@@ -236,6 +236,8 @@ static json_t *describe_key(const pskv_key_view *key, uint32_t num_servers)
     put(to, "mode", pskv_json_text(modes[spec->mode]));
     put(to, "staleness", spec->mode == PSKV_MODE_STALE ? count(spec->staleness) : json_null());
     put(to, "reduce", pskv_json_text(spec->reduce == PSKV_MEAN ? "mean" : "sum"));
+    put(to, "compression",
+        pskv_json_text(spec->coding.kind ? pskv_compression_name(spec->coding.kind) : NULL));
     put(to, "optimizer",
         pskv_json_text(key->rule == PSKV_RULE_NONE ? NULL : pskv_rule_name(key->rule)));
     put(to, "lr", pskv_rule_is_optimizer(key->rule) ? pskv_json_number(key->lr) : json_null());
@@ -256,7 +258,7 @@ char *pskv_document_keys(const pskv_scheduler *scheduler, const pskv_view *view,
          id++)
         if (strstr(key.spec->name, page->match))
             json_array_append_new(list, describe_key(&key, view->num_servers));
-    return dump(json_pack("{s:o, s:o, s:o, s:o}", "total", count(view->num_keys), "offset",
+    return dump(json_pack("{s:o, s:o, s:o, s:o}", "num_keys", count(view->num_keys), "offset",
                           count(page->offset), "next",
                           id < view->num_keys ? count(id) : json_null(), "keys", list));
 }

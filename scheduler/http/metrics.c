@@ -19,7 +19,7 @@ typedef struct family {
 
 /* clang-format off */
 static const family of_all[] = {
-    {"resident_memory_bytes", AT(resident_bytes), "Memory that the process holds."},
+    {"memory_bytes", AT(resident_bytes), "Memory that the process holds."},
     {"sent_bytes_total", AT(net.sent_bytes), "Bytes sent between workers and servers."},
     {"received_bytes_total", AT(net.received_bytes), "Bytes received between workers and servers."},
     {"pushed_bytes_total", AT(pushed_bytes), "Tensor bytes of pushes, each counted once."},
@@ -42,8 +42,8 @@ static const family of_servers[] = {
     {"skipped_updates_total", AT(skipped), "Updates that NaN or infinity cancelled."},
     {"repeated_pushes_total", AT(repeats), "Chunks that came again, and were not applied again."},
     {"unordered_sums_total", AT(unordered_sums), "Sums out of rank order; 0 is reproducible."},
-    {"table_rows", AT(rows), "Rows of all tables."},
-    {"evicted_rows_total", AT(evictions), "Rows that tables gave up for room."},
+    {"rows", AT(rows), "Rows of all tables."},
+    {"evictions_total", AT(evictions), "Rows that tables gave up for room."},
     {"refused_total", AT(net.refused), "Connections and frames turned away."},
     {0},
 };

@@ -45,7 +45,7 @@ uint64_t pskv_fill_salt(const pskv_key_spec *spec)
 
 void pskv_fill_row(const pskv_key_spec *spec, uint64_t salt, uint64_t id, void *row)
 {
-    if (spec->fill == PSKV_FILL_ZEROS) {
+    if (spec->fill == PSKV_INIT_ZEROS) {
         memset(row, 0, pskv_key_row_bytes(spec));
         return;
     }

@@ -87,9 +87,9 @@ WRITERS = {
     "IDX": _idx,
 }
 WAYS = {
-    "records": ["--output", "count"],
-    "parsed": ["--output", "check"],
-    "parsed, shuffled": ["--output", "check", "--seed", "1"],
+    "records": ["--print", "count"],
+    "parsed": ["--print", "check"],
+    "parsed, shuffled": ["--print", "check", "--seed", "1"],
 }
 
 

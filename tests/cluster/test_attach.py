@@ -1,4 +1,4 @@
-"""Readers: processes that attach to a running job."""
+"""Observers: processes that attach to a running job."""
 
 import signal
 
@@ -33,7 +33,7 @@ def trainer(flags, progress):
 
 
 @pytest.mark.sanitize
-def test_a_reader_follows_a_job_through_a_failover(cluster, tmp_path):
+def test_an_observer_follows_a_job_through_a_failover(cluster, tmp_path):
     progress = Progress(tmp_path)
     env = {**ENV, "PSKV_TIMEOUT": 10, "PSKV_REPLICAS": 2, "PSKV_JOB": "named"}
     job = cluster.start(trainer(cluster.flags, progress), servers=2, env=env)
@@ -72,29 +72,29 @@ def test_a_reader_follows_a_job_through_a_failover(cluster, tmp_path):
     assert (rows == job.results[0]).all()
 
 
-def test_readers_come_die_and_go_without_the_job_noticing(cluster, tmp_path):
+def test_observers_come_die_and_go_without_the_job_noticing(cluster, tmp_path):
     progress = Progress(tmp_path)
     job = cluster.start(trainer(cluster.flags, progress), env=ENV)
     progress.await_steps()
     script = "import os, pskv; kv = pskv.attach(); kv.pull_async('w'); "
     for ending, status in ("os._exit(9)", 9), ("kv.abort('why')", 0), ("1 / 0", 1), ("pass", 0):
-        reader = job.spawn("reader", python_command("-c", script + ending))
-        assert reader.wait() == status
-        del job.processes["reader"]
-    frozen = job.spawn("reader", python_command("-c", script + "os.kill(os.getpid(), 19)"))
+        observer = job.spawn("observer", python_command("-c", script + ending))
+        assert observer.wait() == status
+        del job.processes["observer"]
+    frozen = job.spawn("observer", python_command("-c", script + "os.kill(os.getpid(), 19)"))
     with pytest.raises(pskv.RefusedError, match="secret"):
         pskv.attach(settings={**settings_of(job), "PSKV_SECRET": "x" * 32})
     progress.await_steps()
     cluster.flags.set("stop")
-    job.wait(but=["reader"])
+    job.wait(but=["observer"])
     assert frozen.status is None
     assert [job[name].status for name in ("scheduler", "server 0", *job.workers)] == [0] * 4
 
 
-def test_attach_needs_an_address_and_only_readers_wait_for_versions():
+def test_attach_needs_an_address_and_only_observers_wait_for_versions():
     with pytest.raises(pskv.ConfigError, match="set DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT,"):
         pskv.attach()
     with pskv.create("local") as kv:
         kv.init("w", np.zeros(1))
-        with pytest.raises(pskv.ArgumentError, match="only an attached store"):
+        with pytest.raises(pskv.ArgumentError, match="only an observer"):
             kv.wait_version("w", 0)

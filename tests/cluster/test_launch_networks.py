@@ -93,7 +93,7 @@ def test_the_scheduler_behind_a_proxy_and_started_last(rig):
     job.finish(quiet=False)
     assert checksum(job["worker 0"].stdout) == expected
 
-    flags = ["--port", 9091, "--scheduler-address", "login:443"]
+    flags = ["--scheduler-port", 9091, "--scheduler-address", "login:443"]
     assert rig.launch(add_ranks, flags=flags).finish() == [6, 6, 6]
 
 
@@ -113,7 +113,7 @@ def test_the_scheduler_moves_to_a_host_if_the_launcher_is_behind_a_firewall(rig)
 def test_only_pinned_ports_are_open(rig):
     for name in NAMES:
         rig[name].drop("iifname eth0 tcp flags == syn tcp dport != { 22, 9091, 9100-9101 }")
-    flags = ["--port", 9091, "--server-ports", "9100-9101", "--interface", "eth0"]
+    flags = ["--scheduler-port", 9091, "--server-ports", "9100-9101", "--interface", "eth0"]
     assert rig.launch(add_ranks, servers=6, flags=flags).finish() == [6, 6, 6]
 
     job = rig.launch(add_ranks)
@@ -142,7 +142,9 @@ def test_a_worker_that_never_joins(rig):
     assert "did not join the scheduler on login within 4 s" in message
 
 
-@pytest.mark.parametrize(("host", "flag"), [("login", "--port"), ("beta", "--server-ports")])
+@pytest.mark.parametrize(
+    ("host", "flag"), [("login", "--scheduler-port"), ("beta", "--server-ports")]
+)
 def test_a_port_in_use(rig, host, flag):
     rig.start_sshd(host, 9100)
     job = rig.launch(add_ranks, flags=[flag, 9100])
@@ -172,6 +174,6 @@ def test_another_protocol_version(rig):
     job = rig.job(add_ranks)
     relayed = '[ $(hostname) != beta ] || export DMLC_PS_ROOT_PORT=9092; exec "$@"'
     job.worker_command[:0] = ["sh", "-c", relayed, "sh"]
-    message = failure(rig.start(job, ["--port", 9091]), rig)
+    message = failure(rig.start(job, ["--scheduler-port", 9091]), rig)
     assert message.startswith("pskv-launch: worker 1 on beta exited with status 1: ")
     assert "it speaks protocol 2 and this node speaks protocol 1" in message

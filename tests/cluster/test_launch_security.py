@@ -59,7 +59,7 @@ def test_strangers_are_refused_and_counted_and_change_nothing(rig):
     late = f'echo waiting; until [ -e {flags.folder}/flag-go ]; do sleep 0.1; done; exec "$@"'
     worker_command = job.worker_command
     job.worker_command = ["sh", "-c", late, "sh", *worker_command]
-    rig.start(job, ["--port", 9091, "--server-ports", 9100], {"PSKV_JOB": "known"})
+    rig.start(job, ["--scheduler-port", 9091, "--server-ports", 9100], {"PSKV_JOB": "known"})
     wait_for_lines(job["launcher"], "waiting", 2)
     wait_until(lambda: rig["alpha"].listens(9100), "the server")
 

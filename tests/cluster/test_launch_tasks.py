@@ -153,7 +153,7 @@ def test_the_short_form_ends_with_the_engines_status_and_the_tasks_cause(cluster
         'status=$?; echo "srun: error: task 0 failed" >&2; exit $status\n'
     )
     srun.chmod(0o755)
-    flags = ["--launcher", "slurm", "--port", cluster.reserve_port()]
+    flags = ["--launcher", "slurm", "--scheduler-port", cluster.reserve_port()]
     env = {"PATH": f"{cluster.folder}:{os.environ['PATH']}"}
     launcher = cluster.launch(["sh", "-c", f"exit {status}"], 1, 1, env, flags).wait()["launcher"]
     assert launcher.status == status

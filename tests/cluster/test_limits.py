@@ -141,7 +141,7 @@ RECORD_PART = struct.pack("<II", 0xCED7230A, 2 << 29 | MIB - 8) + bytes(MIB - 8)
 )
 def test_data_past_the_limits(tmp_path, name, content, message, mebibytes):
     (tmp_path / name).write_bytes(repeated(*content))
-    words = ["pskv-worker", "shard", tmp_path / name, "--output", "count"]
+    words = ["pskv-worker", "shard", tmp_path / name, "--print", "count"]
     status, text = run(*words, memory_bytes=mebibytes * MIB)
     assert status == 1
     assert name in text

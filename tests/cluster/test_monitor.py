@@ -119,6 +119,7 @@ def test_every_view_agrees_with_what_was_sent(cluster):
         "lr": 1 / (ROUNDS + 1),
         "version": ROUNDS,
         "stored": True,
+        "compression": None,
         "placement": {"first_server": 0, "num_servers": 2, "num_chunks": 4},
     }
     assert [(key["name"], key["shape"], key["version"], key["lr"]) for key in others] == [
@@ -159,7 +160,7 @@ def test_keys_come_in_pages_and_add_no_series(cluster):
     endpoint.wait(lambda status: status["state"] == "running")
     before = endpoint.text("/metrics").count("\n")
     cluster.flags.set("go")
-    first = endpoint.wait(lambda page: page["total"] == len(names), "/keys")
+    first = endpoint.wait(lambda page: page["num_keys"] == len(names), "/keys")
     assert (len(first["keys"]), first["next"]) == (100, 100)
     listed, offset = [], 0
     while offset is not None:
@@ -215,9 +216,9 @@ def test_a_tables_rows_and_evictions_are_summed_over_servers(cluster):
     expected = [5000 + few["rows"], few["evictions"]]
     endpoint.wait(lambda status: [status["totals"][n] for n in ("rows", "evictions")] == expected)
     metrics = read_metrics(endpoint.text("/metrics"))
-    assert min(values(metrics, "server_table_rows")) > 0
+    assert min(values(metrics, "server_rows")) > 0
     assert [
-        sum(values(metrics, f"server_{name}")) for name in ("table_rows", "evicted_rows_total")
+        sum(values(metrics, f"server_{name}")) for name in ("rows", "evictions_total")
     ] == expected
     servers = status_command(cluster, endpoint.url).stdout.partition("ROWS    EVICTED\n")[2]
     columns = np.array([line.split()[-2:] for line in servers.splitlines()], int)

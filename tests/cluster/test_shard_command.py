@@ -29,7 +29,7 @@ def parts(count, *words):
 
 
 def parsed(*words):
-    return b"".join(parts(2, *words, "--output", "parsed")).decode().splitlines()
+    return b"".join(parts(2, *words, "--print", "parsed")).decode().splitlines()
 
 
 def refusal(*words):
@@ -105,7 +105,7 @@ def test_columns_and_values(tmp_path, text, flags, rows):
 def test_formatted_numbers_are_not_silently_hashed(tmp_path):
     def words(*cells):
         rows = "".join(f'{i % 2},"{cell}"\n' for i, cell in enumerate(cells * 3))
-        return write(tmp_path / "t.csv", "label,p\n" + rows), "--hash-columns", "--output", "check"
+        return write(tmp_path / "t.csv", "label,p\n" + rows), "--hash-columns", "--print", "check"
 
     for cell in [
         "5,373.75",
@@ -177,7 +177,7 @@ def test_what_is_left_out_is_mentioned(tmp_path):
     ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
 )
 def test_what_is_damaged_or_unclear_is_refused(tmp_path, name, content, message):
-    error = refusal(write(tmp_path / name, content), "--output", "check")
+    error = refusal(write(tmp_path / name, content), "--print", "check")
     assert message in error
     assert str(tmp_path / name) in error
 
@@ -192,8 +192,8 @@ def test_a_late_line_break_within_quotes_is_an_error_until_allowed(tmp_path):
     rows = "label,text\n" + ("1," + "x" * 98 + "\n") * 45000 + '0,"a\n1,b"\n'
     path = write(tmp_path / "t.csv", rows)
     assert "t.csv:45002: a quote is still open" in refusal(path, "--num-parts=2", "--part-index=1")
-    assert sum(map(int, parts(2, path, "--multiline", "--output", "count"))) == 45001
-    assert shard(path, "--output", "count") == b"45001\n"
+    assert sum(map(int, parts(2, path, "--multiline", "--print", "count"))) == 45001
+    assert shard(path, "--print", "count") == b"45001\n"
 
 
 def test_quoted_fields_agree_with_the_csv_module(tmp_path):
@@ -298,7 +298,7 @@ def test_public_libsvm_samples():
         assert b"".join(parts(7, path)).splitlines() == path.read_bytes().splitlines()
         found = np.array(" ".join(parsed(path)).replace(":", " ").split(), np.float32)
         assert np.array_equal(found, np.array(path.read_text().replace(":", " ").split(), "f4"))
-        assert sum(map(int, parts(3, path, "--seed", 1, "--output", "check"))) == rows
+        assert sum(map(int, parts(3, path, "--seed", 1, "--print", "check"))) == rows
 
 
 def test_public_csv_sample():

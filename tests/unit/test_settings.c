@@ -71,7 +71,7 @@ static void a_secret_file_may_come_from_any_editor(void)
 static void flags_override_variables_and_get_suggestions(void)
 {
     CU_ASSERT_FATAL(LOAD("DMLC_NUM_WORKER=2") == PSKV_OK);
-    char *words[] = {(char[]){"--num-workers=5"}, (char[]){"rest"}, (char[]){"--threads"},
+    char *words[] = {(char[]){"--num-workers=5"}, (char[]){"rest"}, (char[]){"--server-threads"},
                      (char[]){"3"}};
     pskv_arguments arguments = {.count = 4, .words = words};
     unsigned server = 1u << PSKV_SERVER;
@@ -82,10 +82,10 @@ static void flags_override_variables_and_get_suggestions(void)
     CU_ASSERT_EQUAL(pskv_settings_check_job(&settings, PSKV_SERVER, &error), PSKV_ERR_CONFIG);
     ASSERT_CONTAINS(error.message, "set DMLC_NUM_SERVER, DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT");
 
-    words[0] = (char[]){"--treads=1"};
+    words[0] = (char[]){"--server-treads=1"};
     CU_ASSERT_EQUAL(pskv_options_parse(pskv_settings_table, server, &arguments, &settings, &error),
                     PSKV_ERR_CONFIG);
-    ASSERT_CONTAINS(error.message, "did you mean --threads?");
+    ASSERT_CONTAINS(error.message, "did you mean --server-threads?");
 }
 
 UNIT_CASES(UNIT_CASE(reads_sizes_numbers_and_choices), UNIT_CASE(names_what_is_wrong),

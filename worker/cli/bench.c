@@ -84,7 +84,8 @@ static const pskv_option flags[] = {
     {.flag = "in-place",
      .type = PSKV_OPTION_SWITCH,
      .offset = offsetof(bench, in_place),
-     .help = "Keep dense keys in memory from pskv_alloc, for servers on this host to sum in place"},
+     .help = "Keep dense keys in memory from pskv_shared_alloc, for servers on this host to sum in "
+             "place"},
     {.flag = "json",
      .type = PSKV_OPTION_SWITCH,
      .offset = offsetof(bench, json),
@@ -251,7 +252,7 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
     if (status != PSKV_OK)
         return status;
     if (arguments->help) {
-        puts("Usage: pskv-worker bench [FLAGS]\n\n"
+        puts("usage: pskv-worker bench [FLAG...]\n\n"
              "Times steps of one pushpull of all keys, or one push and pull of rows, and checks\n"
              "the results. Start it with pskv-launch; rank 0 prints the result.\n");
         pskv_options_help(flags, 0, stdout);

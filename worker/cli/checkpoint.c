@@ -12,7 +12,7 @@
 #include "worker/cli/export.h"
 
 static const char usage[] =
-    "Usage: pskv-worker checkpoint inspect DIR\n"
+    "usage: pskv-worker checkpoint inspect DIR\n"
     "       pskv-worker checkpoint verify DIR\n"
     "       pskv-worker checkpoint export DIR FILE [KEY...]\n\n"
     "DIR is a checkpoint, or a directory of them, whose newest is meant.\n\n"

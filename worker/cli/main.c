@@ -24,7 +24,7 @@ static const struct {
 
 static void print_usage(FILE *to)
 {
-    fputs("Usage: pskv-worker COMMAND [FLAGS]\n\nCommands:\n", to);
+    fputs("usage: pskv-worker COMMAND [FLAG...]\n\nCommands:\n", to);
     for (size_t i = 0; i < PSKV_COUNT(commands); i++)
         fprintf(to, "  %-10s  %s\n", commands[i].name, commands[i].summary);
     fputs("\n`pskv-worker COMMAND --help` lists a command's flags; --version prints the version.\n",

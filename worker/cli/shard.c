@@ -22,7 +22,7 @@ enum {
 
 typedef struct sharding {
     int64_t num_parts, part_index, num_loaders, loader_index, seed, epoch, shuffle_bytes;
-    int output;
+    int print;
     bool with_header, ignore_index, hash_columns;
     pskv_reader_flags flags;
     pskv_shard_options shard;
@@ -47,7 +47,7 @@ static const pskv_option table[] = {
      .help = "Each epoch has its own shuffle", .max = 1e18},
     {"shuffle-bytes", .type = PSKV_OPTION_BYTES, FIELD(shuffle_bytes), .fallback = "64M",
      .help = "How much is mixed in memory at a time", .min = 1, .max = 1e15},
-    {"output", .type = PSKV_OPTION_CHOICE, FIELD(output), .fallback = "records",
+    {"print", .type = PSKV_OPTION_CHOICE, FIELD(print), .fallback = "records",
      .help = "Records in their own format; labels and values as they are understood; the number "
              "of records; or that number after parsing them all",
      .choices = "records|parsed|count|check"},
@@ -61,7 +61,7 @@ static const pskv_option table[] = {
 };
 
 static const char usage[] =
-    "Usage: pskv-worker shard PATH... --num-parts N --part-index I [FLAGS]\n\n"
+    "usage: pskv-worker shard PATH... --num-parts N --part-index I [FLAG...]\n\n"
     "Writes one shard of the files, directories or globs to standard output.\n";
 
 static void write_recordio_part(uint32_t flag, const char *bytes, size_t size)
@@ -132,7 +132,7 @@ static pskv_status write_records(sharding *s, pskv_error *error)
     pskv_format format = s->info.format;
     if ((format == PSKV_FORMAT_IDX || format == PSKV_FORMAT_RECORDIO) && isatty(STDOUT_FILENO))
         return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "the records are binary: redirect them to a file, or use --output parsed");
+                         "the records are binary: redirect them to a file, or use --print parsed");
     pskv_status status = s->info.idx_type ? write_idx_header(s, error) : PSKV_OK;
     if (s->with_header && s->info.header)
         puts(s->info.header);
@@ -226,12 +226,12 @@ static pskv_status run(sharding *s, const pskv_arguments *paths, pskv_error *err
     if (status != PSKV_OK || (status = pskv_reader_describe(s->reader, &s->info, error)) != PSKV_OK)
         return status;
     pskv_reader_notes_print(&s->info);
-    if (s->output == RECORDS)
+    if (s->print == RECORDS)
         return write_records(s, error);
     uint64_t count;
-    status = s->output == COUNT ? read_records(s, false, &count, error)
-                                : read_batches(s, s->output == PARSED, &count, error);
-    if (status == PSKV_OK && s->output != PARSED)
+    status = s->print == COUNT ? read_records(s, false, &count, error)
+                               : read_batches(s, s->print == PARSED, &count, error);
+    if (status == PSKV_OK && s->print != PARSED)
         printf("%" PRIu64 "\n", count);
     return status;
 }

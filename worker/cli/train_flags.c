@@ -118,7 +118,7 @@ static const pskv_option table[] = {
 };
 
 static const char usage[] =
-    "Usage: pskv-worker train --data PATH [FLAGS]\n\n"
+    "usage: pskv-worker train --data PATH [FLAG...]\n\n"
     "Trains a classifier. Start it with pskv-launch, or alone for a one-process store.\n";
 
 /* A flag that the model would ignore is a mistake. */

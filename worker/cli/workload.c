@@ -124,7 +124,7 @@ static float *new_floats(pskv_store *store, uint64_t count)
 {
     void *memory = store ? NULL : aligned_alloc(64, count * sizeof(float));
     if (store)
-        pskv_alloc(store, count * sizeof(float), &memory, NULL);
+        pskv_shared_alloc(store, count * sizeof(float), &memory, NULL);
     return memory;
 }
 
@@ -158,7 +158,7 @@ pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size siz
 void pskv_workload_free(pskv_workload *workload)
 {
     free(workload->items);
-    void (*release)(void *) = workload->shared ? pskv_dealloc : free;
+    void (*release)(void *) = workload->shared ? pskv_shared_free : free;
     release(workload->sums);
     release(workload->values);
     free(workload->keys);

@@ -37,7 +37,7 @@ typedef struct pskv_workload {
     uint64_t bytes; /* of all keys */
     bool coarse;
     float *values, *sums;
-    bool shared;      /* those two are from pskv_alloc */
+    bool shared;      /* those two are from pskv_shared_alloc */
     pskv_item *items; /* one for each key */
 } pskv_workload;
 

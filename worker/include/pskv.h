@@ -123,8 +123,8 @@ typedef struct pskv_options {
      * that wait. It and its context must outlive the store. */
     int (*interrupted)(void *context);
     void *interrupted_context;
-    /* Read from a running job without being one of its workers. It needs only the scheduler's
-     * address and the secret. Once the job has finished, its calls give PSKV_ERR_CLOSED. */
+    /* Be an observer, which reads from a running job and is none of its workers. It needs only the
+     * scheduler's address and the secret. After the job's end, its calls give PSKV_ERR_CLOSED. */
     int attach;
 } pskv_options;
 #define PSKV_OPTIONS_INIT ((pskv_options){.size = sizeof(pskv_options)})
@@ -134,7 +134,8 @@ PSKV_API pskv_status pskv_open(const pskv_options *options, pskv_store **store, 
 /* Finishes the requests in flight, then leaves the job: later rounds go on without this worker.
  * A process that ends without it counts as dead. A second close does nothing. */
 PSKV_API pskv_status pskv_close(pskv_store *store, pskv_error *error);
-/* Fails the whole job with `reason`. All borrowed buffers are free when it returns. */
+/* Counts as this worker's death, which by default fails the whole job with `reason`. All borrowed
+ * buffers are free when it returns. */
 PSKV_API void pskv_abort(pskv_store *store, const char *reason);
 /* Frees the store and its tickets, aborting first if it is still open. Does nothing for NULL, or
  * in a forked child. */
@@ -209,7 +210,7 @@ PSKV_API pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_
 /* The number of updates so far, the caller's own included. */
 PSKV_API pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version,
                                   pskv_error *error);
-/* For an attached store: waits until every chunk of the key has a version above `newer_than`.
+/* For an observer: waits until every chunk of the key has a version above `newer_than`.
  * PSKV_ERR_PENDING follows `timeout_ms` (negative is no limit), or an interruption. */
 PSKV_API pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
                                        int64_t timeout_ms, uint64_t *version, pskv_error *error);
@@ -275,25 +276,25 @@ PSKV_API pskv_status pskv_test(pskv_store *store, pskv_ticket ticket, pskv_error
 /* Uninitialised memory for values and results, aligned to a page. Servers on this host read and
  * write it in place, where they would otherwise get a copy. It may outlive the store. A forked
  * child may share it with its parent, rather than have a copy. */
-PSKV_API pskv_status pskv_alloc(pskv_store *store, uint64_t bytes, void **memory,
-                                pskv_error *error);
+PSKV_API pskv_status pskv_shared_alloc(pskv_store *store, uint64_t bytes, void **memory,
+                                       pskv_error *error);
 /* Frees such memory, which no request may be borrowing. Does nothing for NULL. */
-PSKV_API void pskv_dealloc(void *memory);
+PSKV_API void pskv_shared_free(void *memory);
 
 /* ---- Tables: keys whose rows have 64-bit ids, and appear on first use ---- */
 
 /* A new row's value depends only on the seed, the table's name and the row's id. */
-typedef enum pskv_fill {
-    PSKV_FILL_ZEROS = 0,
-    PSKV_FILL_NORMAL = 1 /* with mean 0 */
-} pskv_fill;
+typedef enum pskv_initializer {
+    PSKV_INIT_ZEROS = 0,
+    PSKV_INIT_NORMAL = 1 /* with mean 0 */
+} pskv_initializer;
 
 typedef struct pskv_table_options {
     size_t size;
     uint32_t dim;     /* elements in a row */
     pskv_dtype dtype; /* float32 or float64; 0 is float32 */
-    pskv_fill fill;
-    double std;
+    pskv_initializer init;
+    double std; /* for PSKV_INIT_NORMAL */
     uint64_t seed;
     uint64_t rows;      /* if not 0, ids from this on are an error */
     uint64_t max_bytes; /* if not 0, the coldest rows are evicted to stay within it */

@@ -162,7 +162,7 @@ typedef struct pskv_origin {
  *   libsvm    labels, weights, ids (qid); row r is indices and values [offsets[r], offsets[r+1])
  *   CSV       labels, weights; values is count x width, NaN where missing; with
  *             PSKV_LABELS_NAMES, row r's label is also bytes [offsets[r], offsets[r+1])
- * hashed    labels, weights; offsets, indices and values as for libsvm, `width` to a row
+ *   hashed    labels, weights; offsets, indices and values as for libsvm, `width` to a row
  *   IDX       labels, from the labels file beside the images; values is count x width
  *   RecordIO  labels and ids from MXNet's record header; the content is in bytes, by offsets
  *   lines     bytes, by offsets

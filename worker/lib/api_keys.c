@@ -95,8 +95,8 @@ pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer
                          "pskv_wait_version needs a store, and a place for the version");
     if (!store->options.attach)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "only an attached store waits for a version: rounds would wait for a "
-                         "worker that did");
+                         "only an observer waits for a version, as rounds would wait for a "
+                         "worker that did: attach to the job, or use pull or barrier");
     uint64_t began_us = pskv_clock_us(), found = 0;
     for (uint64_t asked_us = began_us;; asked_us = pskv_clock_us()) {
         pskv_status status = pskv_version(store, key, &found, error);

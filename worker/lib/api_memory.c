@@ -3,10 +3,11 @@
 #include "common/text.h"
 #include "worker/lib/store.h"
 
-pskv_status pskv_alloc(pskv_store *store, uint64_t bytes, void **memory, pskv_error *error)
+pskv_status pskv_shared_alloc(pskv_store *store, uint64_t bytes, void **memory, pskv_error *error)
 {
     if (!memory)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "pskv_alloc needs a place for the address");
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "pskv_shared_alloc needs a place for the address");
     pskv_status status = pskv_store_enter_open(store, error);
     if (status != PSKV_OK)
         return status;
@@ -19,7 +20,7 @@ pskv_status pskv_alloc(pskv_store *store, uint64_t bytes, void **memory, pskv_er
     return pskv_store_leave(store, status, error);
 }
 
-void pskv_dealloc(void *memory)
+void pskv_shared_free(void *memory)
 {
     if (memory)
         pskv_region_free(memory);

@@ -71,7 +71,7 @@ export class Keys {
     this.previous.hidden = this.next.hidden = this.previous.disabled && this.next.disabled;
     const first = (starts.length - 1) * PAGE;
     const part = keys.length && !this.next.hidden ? `${first + 1}–${first + keys.length} of ` : "";
-    this.note.textContent = match ? "" : part + format.count(page.total);
+    this.note.textContent = match ? "" : part + format.count(page.num_keys);
     const empty = match ? "No further key has that in its name." : "No key has been initialised.";
     fill(this.rows, table(COLUMNS, keys, { empty }));
   }

@@ -37,7 +37,7 @@ static pskv_status init_keys(pskv_learner *l, pskv_error *error)
     const pskv_train_flags *flags = l->course->flags;
     pskv_table_options table = PSKV_TABLE_OPTIONS_INIT;
     table.dim = l->feed->dim;
-    table.fill = flags->factors ? PSKV_FILL_NORMAL : PSKV_FILL_ZEROS;
+    table.init = flags->factors ? PSKV_INIT_NORMAL : PSKV_INIT_ZEROS;
     table.std = flags->factors ? FACTORS_STD : 0;
     table.seed = (uint64_t)flags->seed;
     table.max_bytes = (uint64_t)flags->table_bytes;

@@ -22,7 +22,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     pskv_error error;
     pskv_py_call call;
     pskv_py_call_begin(&call, store->main_thread_id);
-    pskv_status status = pskv_alloc(store->store, size, &self->memory, &error);
+    pskv_status status = pskv_shared_alloc(store->store, size, &self->memory, &error);
     pskv_py_call_end(&call);
     if (!pskv_py_store_succeeded(store, status, &error))
         Py_CLEAR(self);
@@ -31,7 +31,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 
 static void block_dealloc(PyObject *object)
 {
-    pskv_dealloc(((block *)object)->memory);
+    pskv_shared_free(((block *)object)->memory);
     Py_TYPE(object)->tp_free(object);
 }
 

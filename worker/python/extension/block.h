@@ -1,4 +1,4 @@
-/* pskv._core.Block: memory from pskv_alloc, as an object with the buffer protocol. */
+/* pskv._core.Block: memory from pskv_shared_alloc, as an object with the buffer protocol. */
 #pragma once
 
 #include "store.h"

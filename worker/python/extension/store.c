@@ -203,16 +203,16 @@ static PyObject *store_init_table(PyObject *object, PyObject *args)
     PyObject *layouts;
     PyObject *values;
     PyObject *ids;
-    int fill;
+    int init;
     int reduce;
     int mode;
     pskv_optimizer optimizer;
-    if (!PyArg_ParseTuple(args, "OOOidO&O&O&iiIO&", &layouts, &values, &ids, &fill, &options.std,
+    if (!PyArg_ParseTuple(args, "OOOidO&O&O&iiIO&", &layouts, &values, &ids, &init, &options.std,
                           pskv_py_uint64, &options.seed, pskv_py_uint64, &options.rows,
                           pskv_py_uint64, &options.max_bytes, &reduce, &mode, &options.staleness,
                           pskv_py_optimizer, &optimizer))
         return NULL;
-    options.fill = (pskv_fill)fill;
+    options.init = (pskv_initializer)init;
     options.reduce = (pskv_reduce)reduce;
     options.mode = (pskv_mode)mode;
     options.optimizer = optimizer.rule == PSKV_RULE_NONE ? NULL : &optimizer;

@@ -6,7 +6,7 @@ with pskv.create("dist_sync") as kv:
 """
 
 from . import _core
-from ._batch import Batch, DatasetInfo, Record
+from ._batch import Batch, ReaderInfo, Record
 from ._errors import (
     ArgumentError,
     ClosedError,
@@ -62,7 +62,6 @@ __all__ = [
     "ClosedError",
     "ConfigError",
     "DataError",
-    "DatasetInfo",
     "DeadlockError",
     "Error",
     "FatalError",
@@ -80,6 +79,7 @@ __all__ = [
     "PendingError",
     "RMSprop",
     "Reader",
+    "ReaderInfo",
     "Record",
     "RefusedError",
     "RowwiseAdagrad",

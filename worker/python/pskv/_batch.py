@@ -23,7 +23,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class DatasetInfo:
+class ReaderInfo:
     """How a reader understands its files."""
 
     format: str
@@ -56,11 +56,11 @@ class Batch:
         return self.size
 
 
-def to_info(fields: tuple[Any, ...], hashed: bool) -> DatasetInfo:
+def to_info(fields: tuple[Any, ...], hashed: bool) -> ReaderInfo:
     code, num_files, file_bytes, width, columns, label, header, idx_type, shape = fields[:-2]
     notes, numeric = fields[-2:]
     format = FORMATS[code]
-    return DatasetInfo(
+    return ReaderInfo(
         format,
         num_files,
         file_bytes,
@@ -74,7 +74,7 @@ def to_info(fields: tuple[Any, ...], hashed: bool) -> DatasetInfo:
     )
 
 
-def to_batch(fields: tuple[Any, ...], info: DatasetInfo) -> Batch:
+def to_batch(fields: tuple[Any, ...], info: ReaderInfo) -> Batch:
     size, labels, weights, ids, offsets, indices, values, joined = fields
     labels, offsets = _array(labels, np.float32), _array(offsets, np.int64)
     if labels is not None and len(labels) != size:

@@ -53,7 +53,7 @@ class Store:
         layouts: tuple[Layout],
         values: _Arrays,
         ids: _Arrays | None,
-        fill: int,
+        init: int,
         std: float,
         seed: int,
         rows: int,

@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Literal, NamedTuple, Union
 
 from . import _arguments, _batch, _core
-from ._batch import Batch, DatasetInfo, Record
+from ._batch import Batch, ReaderInfo, Record
 from ._errors import ArgumentError, ClosedError
 from ._shards import Shard
 
@@ -115,11 +115,11 @@ class Reader:
     def _open(self, shard: Shard, like: _core.Reader | None = None) -> None:
         self._shard = shard
         self._core: _core.Reader | None = self._recipe.open(shard, like)
-        self._info: DatasetInfo = _batch.to_info(self._core.describe(), self._recipe.hashed)
+        self._info: ReaderInfo = _batch.to_info(self._core.describe(), self._recipe.hashed)
         self._has_moved = self._end_was_seen = False
 
     @property
-    def info(self) -> DatasetInfo:
+    def info(self) -> ReaderInfo:
         return self._info
 
     @property

@@ -65,7 +65,7 @@ def create(
 
 
 def attach(*, settings: Mapping[str, object] | None = None) -> Store:
-    """A store that reads from a running job, without being one of its workers.
+    """An observer: a store that reads from a running job, without being one of its workers.
 
     It needs DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT and the job's secret, from the environment or from
     `settings`. Once the job has finished, its calls raise ClosedError.
@@ -107,7 +107,7 @@ class Store(DenseCalls, TableCalls):
         return bool(self._restarted)
 
     def wait_version(self, key: Key, newer_than: int, timeout: float | None = None) -> int:
-        """For a store from `attach`: returns the key's version once it is above `newer_than`.
+        """For an observer: returns the key's version once it is above `newer_than`.
 
         After `timeout` seconds it raises PendingError.
         """
@@ -124,7 +124,10 @@ class Store(DenseCalls, TableCalls):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        raise ArgumentError("a store cannot be copied, or sent to another process")
+        raise ArgumentError(
+            "a store cannot be copied, or sent to another process: pass what that needs, such as "
+            "kv.rank, or call pskv.attach there"
+        )
 
     # ---- Collectives, and the end ----
 
@@ -183,7 +186,7 @@ class Store(DenseCalls, TableCalls):
         return states
 
     def abort(self, reason: object = "no reason given") -> None:
-        """Fails the whole job: every worker's calls raise an error that holds `reason`."""
+        """Counts as this worker's death, which by default fails the whole job with `reason`."""
         check_process(self._pid)
         self._core.abort(_failure.as_reason(str(reason)))
 

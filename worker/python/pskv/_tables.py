@@ -17,7 +17,7 @@ from ._optimizers import Optimizer
 from ._tensors import Array
 from ._ticket import Ticket
 
-_FILLS = {"zeros": 0, "normal": 1}  # pskv_fill
+_INITIALIZERS = {"zeros": 0, "normal": 1}  # pskv_initializer
 _DTYPES = ("float32", "float64")
 _MAX_WORD = 2**64 - 1
 
@@ -55,7 +55,7 @@ class TableCalls(KeyCalls):
             (layout,),
             (layout.empty() if values is None else values,),
             None if first_ids is None else (first_ids,),
-            _arguments.choice(init, _FILLS, "init"),
+            _arguments.choice(init, _INITIALIZERS, "init"),
             _arguments.number(std, "std"),
             _arguments.integer(seed, "seed", 0, _MAX_WORD),
             _limit(rows, "rows"),
@@ -68,28 +68,28 @@ class TableCalls(KeyCalls):
         self,
         key: Keys,
         ids: Tensor | Sequence[Tensor],
-        grads: Tensor | Sequence[Tensor],
+        values: Tensor | Sequence[Tensor],
         *,
         weight: float | None = None,
         priority: int = 0,
     ) -> None:
-        """Contributes a row of `grads` for each id. The rows of a repeated id are summed.
+        """Contributes a row of `values` for each id. The rows of a repeated id are summed.
 
         A push of no rows still takes its place in the round, with its `weight`.
         """
-        self._run(self._arrange_rows(key, ids, grads, ABSENT), weight, priority)
+        self._run(self._arrange_rows(key, ids, values, ABSENT), weight, priority)
 
     def push_rows_async(
         self,
         key: Keys,
         ids: Tensor | Sequence[Tensor],
-        grads: Tensor | Sequence[Tensor],
+        values: Tensor | Sequence[Tensor],
         *,
         weight: float | None = None,
         priority: int = 0,
     ) -> Ticket[None]:
-        """`push_rows` without waiting. `ids` and `grads` may be reused at once."""
-        return self._start(self._arrange_rows(key, ids, grads, ABSENT), weight, priority)
+        """`push_rows` without waiting. `ids` and `values` may be reused at once."""
+        return self._start(self._arrange_rows(key, ids, values, ABSENT), weight, priority)
 
     @overload
     def pull_rows(  # type: ignore[overload-overlap]
@@ -142,7 +142,7 @@ class TableCalls(KeyCalls):
         """`pull_rows` without waiting. `ids` may be reused at once."""
         return self._start(self._arrange_rows(key, ids, ABSENT, out), None, priority, create)
 
-    def _arrange_rows(self, key: Keys, ids: object, grads: object, out: object) -> Call:
+    def _arrange_rows(self, key: Keys, ids: object, values: object, out: object) -> Call:
         keys = _arguments.several_keys(key)
         names = _arguments.key_names(key if keys is None else keys)
         given = (ids,) if keys is None else _arguments.one_per_key(ids, len(keys), "ids")
@@ -150,8 +150,8 @@ class TableCalls(KeyCalls):
         words = tuple(map(to_ids, names, given))
         layouts = tuple([row.repeated(each.shape) for row, each in zip(rows, words)])
         if keys is None:
-            return _keys.call_of_one(layouts[0], grads, out, words)
-        return _keys.call_of_several(layouts, grads, out, words)
+            return _keys.call_of_one(layouts[0], values, out, words)
+        return _keys.call_of_several(layouts, values, out, words)
 
 
 def _limit(value: object, what: str) -> int:
