@@ -1,13 +1,14 @@
 """`pskv-worker train` when a worker is killed."""
 
+import os
 import re
 import signal
 
 import numpy as np
 import pytest
 
-from harness import wait_until
-from surviving import ENV
+from harness import python_command, wait_until
+from surviving import ENV, await_event
 from training import train
 
 EPOCHS, ROWS = 12, 1500
@@ -51,3 +52,37 @@ def test_training_survives_a_killed_worker(cluster, tmp_path, model, victim, tol
         assert b"fc2.weight" in result.read_bytes()
     if saves:
         assert train(cluster, *flags, workers=3).count(f"test accuracy {accuracy}") == 1
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("finishes", [True, False])
+def test_a_worker_that_returns_to_an_empty_job_fails_only_if_work_is_left(
+    cluster, tmp_path, finishes
+):
+    data, pipe = tmp_path / "data.csv", tmp_path / "model"
+    data.write_text("0,1\n1,2\n" * 4)
+    os.mkfifo(pipe)
+    # The model is larger than a pipe holds, so worker 0 waits there after its last muster.
+    flags = ["--data", data, "--epochs", 1, "--hidden", 100_000, "--output", pipe]
+    env = {"PSKV_MIN_WORKERS": 1, "PSKV_MAX_RESTARTS": 1, "PSKV_GRACE": 0}
+    job = cluster.prepare(["pskv-worker", "train", *flags], env=env)
+    for name in ("scheduler", "server 0", "worker 0"):
+        job.start(name)
+    dies = python_command("-c", "import os, pskv; pskv.create(); os._exit(1)")
+    job.spawn("worker 1", dies, {"DMLC_WORKER_ID": 1})
+    with pipe.open("rb") as model:
+        job.start("worker 1")
+        await_event(job, "joined", 4)
+        if finishes:
+            assert b"fc2.weight" in model.read()
+        else:
+            job.signal("worker 0", signal.SIGKILL)
+    job.wait()
+
+    if finishes:
+        assert set(job.statuses.values()) == {0}
+        assert "has nothing to do" in job["worker 1"].stderr
+        assert "training accuracy" in job["worker 0"].stdout
+    else:
+        assert job["scheduler"].status == job["worker 1"].status == 1
+        assert "no other is left to tell it" in job["worker 1"].stderr

@@ -134,8 +134,7 @@ static pskv_status find_place(pskv_course *course, const pskv_pupil *pupil, pskv
         status = pskv_bookmark_open(course, pupil, error);
     }
     team->milestone = (pskv_milestone){course->shard.epoch, course->steps, course->skew};
-    team->under_way = true;
-    return status;
+    return status == PSKV_OK ? pskv_team_get_under_way(team, error) : status;
 }
 
 pskv_status pskv_course_run(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)

@@ -7,6 +7,10 @@ typedef pskv_status pskv_job_work(pskv_store *store, void *context, pskv_error *
 
 /* Joins, runs `work` and closes. If `work` fails, the job is aborted with its message, unless it
  * was interrupted: the workers then agreed to stop, and it no longer matters if servers go first.
- */
+ * With PSKV_ERR_CLOSED it says that it came too late to be needed, which is a success. */
 pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void *context,
                          pskv_error *error);
+
+/* Makes an int32 key that starts at 0, adds up its pushes, and is left out of checkpoints. */
+pskv_status pskv_job_init_counter(pskv_store *store, const char *key, pskv_mode mode,
+                                  pskv_error *error);

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 
 #include "common/memory.h"
+#include "worker/cli/job.h"
 
 #define KEY "stop"
 
@@ -49,14 +50,7 @@ pskv_status pskv_ballot_open(pskv_store *store, bool in_rounds, pskv_ballot *bal
 {
     *ballot = (pskv_ballot){.store = store};
     handle_signals(note_signal);
-    pskv_optimizer add = PSKV_OPTIMIZER_INIT;
-    pskv_optimizer_defaults(PSKV_RULE_ADD, &add, NULL);
-    pskv_key_options options = PSKV_KEY_OPTIONS_INIT;
-    options.mode = in_rounds ? PSKV_MODE_SYNC : PSKV_MODE_ASYNC;
-    options.optimizer = &add;
-    options.unsaved = 1;
-    pskv_tensor tensor = {KEY, PSKV_INT32, 0, NULL, &ballot->total};
-    return pskv_init(store, &tensor, 1, &options, error);
+    return pskv_job_init_counter(store, KEY, in_rounds ? PSKV_MODE_SYNC : PSKV_MODE_ASYNC, error);
 }
 
 pskv_status pskv_ballot_cast(pskv_ballot *ballot, pskv_error *error)

@@ -5,6 +5,10 @@
 
 #include "common/error.h"
 #include "common/memory.h"
+#include "worker/cli/job.h"
+
+/* Counts the workers that have concluded. It outlasts them, unlike all else that they agreed on. */
+#define FINISHED_KEY "finished"
 
 pskv_team pskv_team_start(pskv_store *store)
 {
@@ -17,6 +21,12 @@ pskv_team pskv_team_start(pskv_store *store)
 void pskv_team_free(pskv_team *team)
 {
     pskv_pile_free(&team->minutes);
+}
+
+pskv_status pskv_team_get_under_way(pskv_team *team, pskv_error *error)
+{
+    team->under_way = true;
+    return pskv_job_init_counter(team->store, FINISHED_KEY, PSKV_MODE_ASYNC, error);
 }
 
 bool pskv_team_leads(const pskv_team *team)
@@ -60,6 +70,21 @@ pskv_status pskv_team_count(pskv_team *team, pskv_error *error)
     return status;
 }
 
+/* For a restarted worker that finds all the others gone. */
+static pskv_status learn_outcome(pskv_team *team, pskv_error *error)
+{
+    uint64_t finished = 0;
+    pskv_status status = pskv_version(team->store, FINISHED_KEY, &finished, error);
+    if (status != PSKV_OK && status != PSKV_ERR_NO_KEY)
+        return status;
+    if (finished)
+        return pskv_fail(error, PSKV_ERR_CLOSED,
+                         "this worker was restarted after the last epoch, and has nothing to do");
+    return pskv_fail(error, PSKV_ERR_JOB_FAILED,
+                     "this worker was restarted, but no other is left to tell it where training "
+                     "stands: run the job again, with --resume if it has a --checkpoint");
+}
+
 static pskv_status take_briefing(pskv_team *team, const pskv_bytes *all, pskv_error *error)
 {
     size_t head = sizeof team->milestone;
@@ -71,10 +96,7 @@ static pskv_status take_briefing(pskv_team *team, const pskv_bytes *all, pskv_er
         return pskv_pile_add(&team->minutes, (const char *)all[rank].data + head,
                              all[rank].size - head, error);
     }
-    return pskv_fail(error, PSKV_ERR_JOB_FAILED,
-                     "this worker was restarted, but the others have all ended, so none can tell "
-                     "it where training stands: if that is unfinished, run the job again, with "
-                     "--resume if it has a --checkpoint");
+    return learn_outcome(team, error);
 }
 
 /* A newcomer has nothing to tell, and gives one byte. */
@@ -187,9 +209,11 @@ pskv_status pskv_team_conclude(pskv_team *team, pskv_status (*work)(void *, pskv
         pskv_status status = work(context, error);
         if (status == PSKV_OK)
             status = pskv_team_count(team, error);
-        if (status != PSKV_OK || team->present == before)
-            return status;
-        if ((status = pskv_team_muster(team, error)) != PSKV_OK)
+        if (status == PSKV_OK && team->present == before)
+            break;
+        if (status != PSKV_OK || (status = pskv_team_muster(team, error)) != PSKV_OK)
             return status;
     }
+    pskv_item one = {FINISHED_KEY, PSKV_INT32, 1, .value = &(int32_t){1}};
+    return pskv_push(team->store, &one, 1, NULL, error);
 }

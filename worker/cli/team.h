@@ -1,6 +1,7 @@
 /* The workers of a job, of which some may die and be replaced. The collectives here leave out the
  * dead. Those of the start-up go into the minutes. A restarted worker runs the same start-up: its
- * first collective waits for the others' next muster, and all are answered from their minutes. */
+ * first collective waits for the others' next muster, and all are answered from their minutes. If
+ * they have finished the work and gone, it gives PSKV_ERR_CLOSED. */
 #pragma once
 
 #include <stdbool.h>
@@ -28,6 +29,8 @@ typedef struct pskv_team {
 
 pskv_team pskv_team_start(pskv_store *store);
 void pskv_team_free(pskv_team *team);
+/* Ends the start-up. Every worker calls it before pskv_team_conclude. */
+pskv_status pskv_team_get_under_way(pskv_team *team, pskv_error *error);
 /* Whether this is the live worker of the lowest rank. */
 bool pskv_team_leads(const pskv_team *team);
 /* Whether this is a restarted worker in its start-up, which must call no collective but these. */
@@ -44,6 +47,7 @@ pskv_status pskv_team_broadcast(pskv_team *team, void *bytes, size_t size, pskv_
 pskv_status pskv_team_count(pskv_team *team, pskv_error *error);
 /* If the last collective missed a worker: a barrier that admits those that were restarted. */
 pskv_status pskv_team_muster(pskv_team *team, pskv_error *error);
-/* Runs the job's last piece of work, and again for as long as a worker dies during it. */
+/* Runs the job's last piece of work, and again for as long as a worker dies during it. Then it
+ * leaves word on the servers that the job is done. */
 pskv_status pskv_team_conclude(pskv_team *team, pskv_status (*work)(void *, pskv_error *),
                                void *context, pskv_error *error);
