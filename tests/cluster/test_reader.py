@@ -196,6 +196,12 @@ def test_damage_is_not_passed_over(tmp_path):
     for _ in range(2):
         with pytest.raises(pskv.DataError, match=r"a\.svm:2: expected index:value"):
             next(reader.batches(1))
+    (tmp_path / "quote.csv").write_text("label,x\n" + "1,2\n" * 300 + '1,"2"3\n')
+    with pytest.raises(pskv.DataError, match=r"as text \(quotes=False\)"):
+        list(pskv.Reader(tmp_path / "quote.csv").batches(8))
+    (tmp_path / "two.csv").write_text("class,target\n1,2\n")
+    with pytest.raises(pskv.DataError, match=r"choose \(label_column=\)"):
+        list(pskv.Reader(tmp_path / "two.csv").batches(8))
     with pytest.raises(OSError, match="absent: No such file"):
         pskv.Reader(tmp_path / "absent")
 

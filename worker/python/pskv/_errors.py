@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from typing import Any
 
@@ -113,6 +114,15 @@ _BY_STATUS: dict[int, type[Error]] = {
     17: FullError,
 }
 
+_KEYWORDS = {
+    "decimal comma": 'decimal=","',
+    "hash-columns": "hash_columns=True",
+    "header yes or no": "header=True or False",
+    "ignore-index": "ignore_index=True",
+    "multiline": "multiline=True",
+    "no-quotes": "quotes=False",
+}
+
 # Tracebacks and pickles should show the public names.
 for _class in (Error, FatalError, SetbackError, *_BY_STATUS.values()):
     _class.__module__ = "pskv"
@@ -120,7 +130,17 @@ for _class in (Error, FatalError, SetbackError, *_BY_STATUS.values()):
 
 def from_status(status: int, message: bytes) -> Error:
     """The exception for a failed call. The extension calls this."""
-    return _BY_STATUS.get(status, Error)(message.decode(errors="replace"))
+    kind, text = _BY_STATUS.get(status, Error), message.decode(errors="replace")
+    return kind(_with_keywords(text) if kind in (DataError, ArgumentError) else text)
+
+
+def _with_keywords(text: str) -> str:
+    """The readers' remedies name flags of pskv-worker, which in Python are arguments of Reader."""
+    return re.sub(
+        r"(?<=\()--([a-z -]+)(?=\))",
+        lambda flag: _KEYWORDS.get(flag[1]) or flag[1].replace("-", "_") + "=",
+        text,
+    )
 
 
 def warn_of_dropped_ticket(status: int, message: bytes) -> None:
