@@ -61,6 +61,7 @@ def last(metric, output):
         ("loaders", 2),
         ("saving", 2),
         ("tensors", 2),
+        ("compressed", 2),
     ],
 )
 def test_checks(cluster, script, workers):

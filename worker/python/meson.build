@@ -49,6 +49,7 @@ python.install_sources(
   'pskv/torch/_backward.py',
   'pskv/torch/_census.py',
   'pskv/torch/_checkpoint.py',
+  'pskv/torch/_compression.py',
   'pskv/torch/_data.py',
   'pskv/torch/_embedding.py',
   'pskv/torch/_exchange.py',

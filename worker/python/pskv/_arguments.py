@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, Union
 
@@ -13,6 +14,8 @@ from ._errors import ArgumentError
 
 Key = Union[str, int, "np.integer[Any]"]
 Keys = Union[Key, Iterable[Key]]
+
+MAX_WORD = 2**64 - 1
 
 _T = TypeVar("_T")
 
@@ -90,3 +93,15 @@ def choice(name: object, choices: Mapping[str, _T], what: str) -> _T:
     close = difflib.get_close_matches(str(name).lower(), choices, n=1)
     hint = f'did you mean "{close[0]}"?' if close else "use one of " + ", ".join(choices)
     raise ArgumentError(f"unknown {what} {name!r}: {hint}")
+
+
+def keep(count: object) -> int:
+    if isinstance(count, bool) or not isinstance(count, int) or not 1 <= count < 2**32:
+        raise ArgumentError(f"keep must be a whole number from 1, not {count!r}")
+    return count
+
+
+def directory(path: Any) -> bytes:
+    if not isinstance(path, (str, bytes, os.PathLike)) or b"\0" in os.fsencode(path):
+        raise ArgumentError(f"a checkpoint's directory must be a path, not {path!r}")
+    return os.fsencode(path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -26,12 +26,12 @@ class DenseCalls(KeyCalls):
         key: Keys,
         value: Tensor | Sequence[Tensor],
         *,
-        reduce: Literal["sum", "mean"] = "sum",
+        reduce: _keys.Reduce = "sum",
         optimizer: Optimizer | None = None,
-        mode: Literal["sync", "stale", "async"] | None = None,
+        mode: _keys.Mode | None = None,
         staleness: int | None = None,
         saved: bool = True,
-        compression: Literal["float16", "bfloat16", "2bit"] | None = None,
+        compression: _keys.Compression | None = None,
         threshold: float | None = None,
     ) -> None:
         """Creates a key with rank 0's value. A second call that agrees changes nothing.

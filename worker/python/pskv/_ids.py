@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from . import _core, _tensors
+from ._arguments import MAX_WORD
 from ._errors import ArgumentError
 from ._tensors import Array
-
-_MASK = 2**64 - 1
 
 
 def to_ids(table: str, ids: object) -> Array:
@@ -56,6 +55,6 @@ def _word(value: Any, what: str) -> int:
             value = operator.index(value)
         except TypeError:
             raise ArgumentError(f"{what} must be integers, not {type(value).__name__}") from None
-    if not -(2**63) <= value <= _MASK:
+    if not -(2**63) <= value <= MAX_WORD:
         raise ArgumentError(f"{what} must fit in 64 bits, unlike {value}")
-    return int(value) & _MASK
+    return int(value) & MAX_WORD

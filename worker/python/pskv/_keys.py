@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Optional, overload
+from typing import Any, Literal, Optional, overload
 
 from . import _arguments, _core, _optimizers
 from ._arguments import Key, Keys
@@ -20,6 +20,10 @@ _MODE_NAMES = {SYNC: "sync", STALE: "stale", ASYNC: "async"}
 _KEY_MODES = {"sync": SYNC, "stale": STALE, "async": ASYNC}
 _REDUCTIONS = {"sum": 0, "mean": 1}
 _COMPRESSIONS = {"float16": 1, "bfloat16": 2, "2bit": 3}
+
+Reduce = Literal["sum", "mean"]
+Mode = Literal["sync", "stale", "async"]
+Compression = Literal["float16", "bfloat16", "2bit"]
 
 # In place of a pull's value, or a push's out.
 ABSENT: Any = object()
@@ -147,16 +151,18 @@ def encode_compression(compression: str | None, threshold: float | None) -> tupl
     )
     if threshold is None:
         return code, 0
+    if code != _COMPRESSIONS["2bit"]:
+        raise ArgumentError('only 2bit compression has a threshold: give compression="2bit"')
     if _arguments.number(threshold, "threshold") == 0:
         raise ArgumentError("the threshold must be above 0")
-    return code, _arguments.number(threshold, "threshold")
+    return code, float(threshold)
 
 
 def with_staleness(mode: int, staleness: int | None) -> tuple[int, int]:
     if staleness is not None:
         return STALE, _arguments.integer(staleness, "staleness", 0, 2**32 - 1)
     if mode == STALE:
-        raise ArgumentError('mode="stale" needs a staleness')
+        raise ArgumentError('mode="stale" needs a staleness: give one, such as staleness=4')
     return mode, 0
 
 

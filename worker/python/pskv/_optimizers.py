@@ -135,6 +135,11 @@ class FTRL(Optimizer):
     clip: float | None = None
 
 
+# A pickle, as in a program's saved configuration, should hold the public name.
+for _class in Optimizer.__subclasses__():
+    _class.__module__ = "pskv"
+
+
 def encode(optimizer: Optimizer) -> tuple[int, dict[str, float]]:
     """The rule and the fields of a pskv_optimizer. libpskv checks their ranges."""
     if not isinstance(optimizer, Optimizer) or not hasattr(optimizer, "_RULE"):

@@ -19,7 +19,6 @@ Column = Union[str, int]
 _FORMATS = {name: code for code, name in enumerate(_batch.FORMATS)}
 _FORMATS["tsv"] = _FORMATS["csv"]
 _LABELS = {"numbers": 0, "binary": 1, "names": 2}  # pskv_labels
-_MAX_WORD = 2**64 - 1
 
 
 class _Recipe(NamedTuple):
@@ -87,6 +86,7 @@ class Reader:
         hashed = bool(hash_columns) or (model is not None and model.hashed)
         part = (1, 0) if num_parts is None else (num_parts, part_index)
         shard = Shard.checked(*part, num_loaders, loader_index, seed, epoch)
+        is_tsv = str(format).lower() == "tsv"
         options = (  # in the order of pskv_reader_options
             _arguments.choice(format, _FORMATS, "format"),
             _arguments.choice(labels, _LABELS, "kind of labels"),
@@ -94,7 +94,7 @@ class Reader:
             0 if shuffle_bytes is None else _count(shuffle_bytes, "shuffle_bytes", 1),
             _count(skip_lines, "skip_lines", 0),
             {None: 0, True: 1, False: 2}[header],
-            _character("\t" if delimiter is None and format == "tsv" else delimiter, "delimiter"),
+            _character("\t" if delimiter is None and is_tsv else delimiter, "delimiter"),
             _character(decimal, "decimal"),
             not quotes,
             not comments,
@@ -255,7 +255,7 @@ def _paths(paths: Any) -> tuple[bytes, ...]:
 
 
 def _count(value: object, what: str, low: int) -> int:
-    return _arguments.integer(value, what, low, _MAX_WORD)
+    return _arguments.integer(value, what, low, _arguments.MAX_WORD)
 
 
 def _character(value: object, what: str) -> bytes:

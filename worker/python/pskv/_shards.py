@@ -10,7 +10,6 @@ import numpy.typing as npt
 from . import _arguments, _core
 
 _MAX_COUNT = 2**32 - 1
-_MAX_WORD = 2**64 - 1
 
 
 class Shard(NamedTuple):
@@ -39,8 +38,8 @@ class Shard(NamedTuple):
             _arguments.integer(num_loaders, "num_loaders", 1, _MAX_COUNT),
             _arguments.integer(loader_index, "loader_index", 0, _MAX_COUNT),
             seed is not None,
-            0 if seed is None else _arguments.integer(seed, "seed", 0, _MAX_WORD),
-            _arguments.integer(epoch, "epoch", 0, _MAX_WORD),
+            0 if seed is None else _arguments.integer(seed, "seed", 0, _arguments.MAX_WORD),
+            _arguments.integer(epoch, "epoch", 0, _arguments.MAX_WORD),
         )
 
 

@@ -21,7 +21,7 @@ from ._tensors import Array
 from ._ticket import check_process, timeout_seconds
 
 # MXNet's "device" says where one machine's GPUs are summed, which changes nothing here.
-_STORE_MODES = {
+STORE_MODES = {
     "dist_sync": SYNC,
     "dist_async": ASYNC,
     "local": SYNC,
@@ -50,11 +50,10 @@ def create(
     "dist_sync", "dist_async" or "local"; `staleness` bounds how far a worker may run ahead.
     `settings` take precedence over environment variables of the same names.
     """
-    mode, bound = with_staleness(_arguments.choice(type, _STORE_MODES, "store type"), staleness)
+    mode, bound = with_staleness(_arguments.choice(type, STORE_MODES, "store type"), staleness)
     local = not type.lower().startswith("dist")
     given = dict(settings or {})
-    entries = tuple(_setting(name, value) for name, value in given.items())
-    core = _core.Store(mode, bound, local, False, entries, threading.main_thread().ident)
+    core = _open(given, mode, bound, local=local)
     store = Store(core)
     has_scheduler = given.get("DMLC_PS_ROOT_URI", os.environ.get("DMLC_PS_ROOT_URI"))
     if store.num_workers > 1 or (has_scheduler and not local):
@@ -70,8 +69,7 @@ def attach(*, settings: Mapping[str, object] | None = None) -> Store:
     It needs DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT and the job's secret, from the environment or from
     `settings`. Once the job has finished, its calls raise ClosedError.
     """
-    entries = tuple(_setting(name, value) for name, value in (settings or {}).items())
-    core = _core.Store(SYNC, 0, False, True, entries, threading.main_thread().ident)
+    core = _open(settings or {}, attach=True)
     core.keep_until_exit()
     return Store(core)
 
@@ -113,7 +111,7 @@ class Store(DenseCalls, TableCalls):
         """
         return self._core.wait_version(
             _arguments.key_name(key),
-            _arguments.integer(newer_than, "newer_than", 0, 2**64 - 1),
+            _arguments.integer(newer_than, "newer_than", 0, _arguments.MAX_WORD),
             -1 if timeout is None else math.ceil(1000 * timeout_seconds(timeout)),
         )
 
@@ -166,7 +164,9 @@ class Store(DenseCalls, TableCalls):
         `state` is this worker's own, such as its reader's position. A worker that waits in
         `barrier`, or has closed, counts as arrived.
         """
-        self._core.save(to_path(directory), _to_bytes(state, "save"), checked_keep(keep))
+        self._core.save(
+            _arguments.directory(directory), _to_bytes(state, "save"), _arguments.keep(keep)
+        )
 
     def restore(
         self, directory: str | os.PathLike[str], *, missing_ok: bool = False, partial: bool = False
@@ -179,7 +179,7 @@ class Store(DenseCalls, TableCalls):
         """
         states: list[bytes | None] = []
         try:
-            self._core.restore(to_path(directory), missing_ok, partial, states)
+            self._core.restore(_arguments.directory(directory), missing_ok, partial, states)
         except SetbackError as error:
             error.result = states
             raise
@@ -212,23 +212,23 @@ class Store(DenseCalls, TableCalls):
             self.close()
 
 
+def _open(
+    settings: Mapping[str, object],
+    mode: int = SYNC,
+    staleness: int = 0,
+    *,
+    local: bool = False,
+    attach: bool = False,
+) -> _core.Store:
+    entries = tuple(_setting(name, value) for name, value in settings.items())
+    return _core.Store(mode, staleness, local, attach, entries, threading.main_thread().ident)
+
+
 def _setting(name: str, value: object) -> str:
     if not (isinstance(name, str) and name.startswith(("PSKV_", "DMLC_"))):
         raise ArgumentError(f"a setting's name starts with PSKV_ or DMLC_, unlike {name!r}")
     shown = int(value) if isinstance(value, bool) else "" if value is None else value
     return _arguments.text(f"{name}={shown}", "a setting")
-
-
-def checked_keep(keep: object) -> int:
-    if isinstance(keep, bool) or not isinstance(keep, int) or not 1 <= keep < 2**32:
-        raise ArgumentError(f"keep must be a whole number from 1, not {keep!r}")
-    return keep
-
-
-def to_path(directory: Any) -> bytes:
-    if not isinstance(directory, (str, bytes, os.PathLike)) or b"\0" in os.fsencode(directory):
-        raise ArgumentError(f"a checkpoint's directory must be a path, not {directory!r}")
-    return os.fsencode(directory)
 
 
 def _to_bytes(data: Any, call: str) -> bytes:

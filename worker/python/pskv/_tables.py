@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from . import _arguments, _keys, _optimizers, _tensors
-from ._arguments import Key, Keys
+from ._arguments import MAX_WORD, Key, Keys
 from ._arrays import DTYPE_CODES, Layout, Out, Tensor, is_plain_numbers
 from ._errors import ArgumentError
 from ._ids import to_ids
@@ -19,7 +19,6 @@ from ._ticket import Ticket
 
 _INITIALIZERS = {"zeros": 0, "normal": 1}  # pskv_initializer
 _DTYPES = ("float32", "float64")
-_MAX_WORD = 2**64 - 1
 
 
 class TableCalls(KeyCalls):
@@ -33,8 +32,8 @@ class TableCalls(KeyCalls):
         seed: int = 0,
         optimizer: Optimizer | None = None,
         max_bytes: int | None = None,
-        reduce: Literal["sum", "mean"] = "sum",
-        mode: Literal["sync", "stale", "async"] | None = None,
+        reduce: _keys.Reduce = "sum",
+        mode: _keys.Mode | None = None,
         staleness: int | None = None,
         rows: int | None = None,
         dtype: object = None,
@@ -57,7 +56,7 @@ class TableCalls(KeyCalls):
             None if first_ids is None else (first_ids,),
             _arguments.choice(init, _INITIALIZERS, "init"),
             _arguments.number(std, "std"),
-            _arguments.integer(seed, "seed", 0, _MAX_WORD),
+            _arguments.integer(seed, "seed", 0, MAX_WORD),
             _limit(rows, "rows"),
             _limit(max_bytes, "max_bytes"),
             *_keys.encode_consistency(reduce, mode, staleness),
@@ -157,7 +156,7 @@ class TableCalls(KeyCalls):
 def _limit(value: object, what: str) -> int:
     if isinstance(value, float) and value.is_integer():  # such as 2e9
         value = int(value)
-    return 0 if value is None else _arguments.integer(value, what, 1, _MAX_WORD)
+    return 0 if value is None else _arguments.integer(value, what, 1, MAX_WORD)
 
 
 def _dtype_code(name: str, dtype: Any) -> int:

@@ -18,12 +18,12 @@ import mxnet as mx
 from . import _optimizers
 from ._arguments import Key, Keys
 from ._errors import ArgumentError, MismatchError, NoKeyError
-from ._store import Store, create
+from ._keys import ASYNC
+from ._store import STORE_MODES, Store, create
 
 __all__ = ["KVStore"]
 
-_SYNC_TYPES = ("dist_sync", "dist", "dist_device_sync", "dist_sync_device")
-_ASYNC_TYPES = ("dist_async", "dist_device_async", "dist_async_device")
+_TYPES = [name for name in STORE_MODES if name.startswith("dist")]
 
 
 class KVStore(mx.kvstore.KVStoreBase):  # type: ignore[misc]
@@ -39,13 +39,13 @@ class KVStore(mx.kvstore.KVStoreBase):  # type: ignore[misc]
     _created: ClassVar[Counter[Store]] = Counter()
 
     def __init__(self, type: str = "dist_sync", store: Store | None = None) -> None:
-        if type not in _SYNC_TYPES + _ASYNC_TYPES:
+        if type not in _TYPES:
             raise ArgumentError(f'the type must be "dist_sync" or "dist_async", not {type!r}')
         self.store = _shared_store() if store is None else store
         earlier = self._created[self.store]
         self._created[self.store] += 1
         self._prefix = f"{earlier}/" if earlier else ""
-        self._is_async = type in _ASYNC_TYPES
+        self._is_async = STORE_MODES[type] == ASYNC
         self._compression: dict[str, Any] = {}
         self._values: dict[Key, Any] = {}
         self._rounds: Counter[Key] = Counter()
@@ -210,5 +210,5 @@ def _rule_for_servers(optimizer: Any, key: Key) -> _optimizers.Optimizer:
 
 
 # MXNet looks here before it tries its own stores, which cannot talk to our scheduler.
-for _type in _SYNC_TYPES + _ASYNC_TYPES:
+for _type in _TYPES:
     mx.kvstore.KVStoreBase.kv_registry[_type] = functools.partial(KVStore, _type)

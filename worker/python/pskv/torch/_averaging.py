@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._errors import ArgumentError
 from ._census import GREW_AFTER_SENDING, SPARSE, USED, Flags, Tally
 from ._exchange import Exchange, Pass, Slot, zero_gradient
 from ._staging import as_real, placed_like
@@ -16,9 +17,8 @@ class Averaging(Exchange):
     takes_whole_model = True
 
     def _create_keys(self, slots: list[Slot]) -> None:
-        keys = [self._peers.scratch_key(f"grad/{slot.name}") for slot in slots]
         zeros = [as_real(zero_gradient(slot.parameter, "cpu")) for slot in slots]
-        self._peers.kv.init(keys, zeros, reduce="mean", saved=False)
+        keys = self._peers.create_gradient_keys([slot.name for slot in slots], zeros)
         for slot, key in zip(slots, keys):
             slot.key = key
 
@@ -40,6 +40,12 @@ class Averaging(Exchange):
         flags[USED] = 1
         flags[SPARSE] = gradient is not None and gradient.is_sparse
         flags[GREW_AFTER_SENDING] = slot in now.seen_again and slot.key in self._outbox.keys
+        # The first part would be sent twice, and much of it would stay in the residual.
+        if flags[GREW_AFTER_SENDING] and self._peers.coding.of(slot.parameter).is_two_bit:
+            raise ArgumentError(
+                f'the gradient of "{slot.name}" came in several parts, which "2bit" compression '
+                "cannot send apart: use overlap=False"
+            )
 
     def _finish(self, now: Pass, tally: Tally) -> None:
         slots = self.dense_slots()

@@ -63,6 +63,10 @@ class ModelKeys:
         """For one worker, while the others sit out. The servers' own values stay."""
         self.create()
         names = [name for name in self._tensors if name not in served]
+        # Such as a weight that another wrapper has taken over. A push would not carry it exactly.
+        lossy = {name for name in names if self._peers.weight_coding(name).compression}
+        self.rest.update((name, self._tensors[name]) for name in lossy)
+        names = [name for name in names if name not in lossy]
         keys = list(map(self._peers.weight_key, names))
         self._peers.kv.set_optimizer(Assign(), keys)
         self._peers.kv.push(keys, self._values(names))

@@ -9,7 +9,9 @@ from torch import Tensor, nn, optim
 
 from .. import _arguments, _optimizers
 from .._errors import ArgumentError
+from .._keys import Compression
 from .._store import Store
+from ._compression import Coding
 from ._meeting import News, note_rounds
 from ._outbox import Outbox
 from ._staging import Staged, as_real, copy_back, empty_host
@@ -35,7 +37,7 @@ class LocalSGD(Wrapper):
     `outer_momentum=0`, a round is plain averaging of the models.
 
     join() and save() end a round early. The optimizer's state for each parameter stays the
-    worker's own.
+    worker's own. `compression` and `threshold` are as in DistributedOptimizer.
     """
 
     _kind = "a LocalSGD"
@@ -50,9 +52,11 @@ class LocalSGD(Wrapper):
         local_steps: int = 50,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
+        compression: Compression | None = None,
+        threshold: float | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(optimizer, model, kv, name)
+        super().__init__(optimizer, model, kv, name, Coding(compression, threshold))
         self._local_steps = _arguments.integer(local_steps, "local_steps", 1, 2**63)
         self._rule = _optimizers.SGD(outer_lr, outer_momentum, nesterov=outer_momentum != 0)
         if any(map(table_of, named_parameters(model, optimizer).values())):
@@ -64,6 +68,7 @@ class LocalSGD(Wrapper):
         self._round_steps, self._round_weight = 0, 0.0
         self._outbox: Outbox | None = None  # of a round that has left
         note_rounds(kv, self)
+        self._compress_weights()
         self._start_alike()
         self._adopt()
         if not self.sitting_out:

@@ -9,8 +9,10 @@ from typing import Any
 from torch import Tensor, nn, optim
 
 from .._errors import ArgumentError
+from .._keys import Compression
 from .._store import Store
 from ._averaging import Averaging
+from ._compression import Coding
 from ._meeting import News
 from ._serving import Serving, check_optimizer
 from ._state import State
@@ -24,7 +26,8 @@ class DistributedOptimizer(Wrapper):
     backward returns. With `on_servers`, the servers step instead, in the store's mode.
 
     `overlap` sends gradients while backward still runs. `broadcast_buffers` gives all workers the
-    lowest rank's buffers after each backward pass. The names of the keys start with `name`.
+    lowest rank's buffers after each backward pass. `compression` and `threshold` are those of
+    Store.init, for float32 parameters that are not small. The names of the keys start with `name`.
     """
 
     def __init__(
@@ -36,11 +39,14 @@ class DistributedOptimizer(Wrapper):
         on_servers: bool = False,
         overlap: bool = True,
         broadcast_buffers: bool = True,
+        compression: Compression | None = None,
+        threshold: float | None = None,
         name: str | None = None,
     ) -> None:
-        super().__init__(optimizer, model, kv, name)
+        super().__init__(optimizer, model, kv, name, Coding(compression, threshold))
         if on_servers:
             check_optimizer(optimizer)
+            self._compress_weights()
         lockstep = self._peers.store_is_sync()
         if not (lockstep or on_servers):
             raise ArgumentError(
@@ -154,6 +160,11 @@ class DistributedOptimizer(Wrapper):
     def _before_scaled_step(self) -> None:
         if isinstance(self._exchange, Serving):
             self._exchange.overlap = False
+        elif self._peers.coding.is_two_bit:
+            raise ArgumentError(
+                'a GradScaler changes the size of the gradients, but "2bit" compression has a '
+                'fixed threshold: use on_servers=True, which sends them unscaled, or "bfloat16"'
+            )
         if self._exchange.settled_weight is None and not self.sitting_out:
             raise ArgumentError(
                 "the GradScaler would judge this worker's gradients alone: after no_sync, or "

@@ -6,7 +6,8 @@ import contextlib
 import io
 import weakref
 import zlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 from .._errors import ArgumentError, Error
 from .._optimizers import Assign
 from .._store import Store
+from ._compression import Coding
 from ._staging import Staged, copy_back
 
 # Bytes travel in pieces of one of these sizes, since a key's size is fixed and it lasts for good.
@@ -31,7 +33,7 @@ class SourceLostError(Error):
 class Peers:
     """One wrapper's keys. NAME/... hold weights; NAME.scratch/... are left out of checkpoints."""
 
-    def __init__(self, kv: Store, name: str | None) -> None:
+    def __init__(self, kv: Store, name: str | None, coding: Coding) -> None:
         taken = _names.setdefault(kv, set())
         if name in taken:
             raise ArgumentError(f'this store already has an optimizer named "{name}"')
@@ -39,7 +41,9 @@ class Peers:
         self.name = name or (f"model{len(taken) + 1}" if taken else "model")
         taken.add(self.name)
         self.sitting_out = False
+        self.coding = coding
         self._made: set[str] = set()
+        self._weight_codings: dict[str, Coding] = {}
 
     def weight_key(self, parameter_name: str) -> str:
         return f"{self.name}/{parameter_name}"
@@ -47,20 +51,37 @@ class Peers:
     def has_weight_key(self, name: str) -> bool:
         return self.weight_key(name) in self._made
 
+    def compress_weights(self, parameters: Mapping[str, Tensor]) -> None:
+        """Only those that are trained from the start. Until another is, a save assigns to its key,
+        which must then keep every bit; and a key's compression never changes."""
+        trained = {name: each for name, each in parameters.items() if each.requires_grad}
+        self._weight_codings = {name: self.coding.of(each) for name, each in trained.items()}
+
+    def weight_coding(self, name: str) -> Coding:
+        return self._weight_codings.get(name, Coding())
+
     def create_weight_keys(self, names: Sequence[str], values: Sequence[Tensor]) -> list[str]:
         """Each starts with Assign: a save may need it before a rule does, and an init must agree
         even with that of a worker that got here at another rate."""
         keys = list(map(self.weight_key, names))
-        for is_float in (True, False):
-            new = {
-                key: value
-                for key, value in zip(keys, values)
-                if key not in self._made and value.is_floating_point() == is_float
-            }
-            reduce: Any = "mean" if is_float else "sum"
-            self.kv.init([*new], [*new.values()], reduce=reduce, optimizer=Assign())
-            self._made.update(new)
+        self._create(keys, values, list(map(self.weight_coding, names)), optimizer=Assign())
         return keys
+
+    def create_gradient_keys(self, names: Sequence[str], zeros: Sequence[Tensor]) -> list[str]:
+        keys = [self.scratch_key(f"grad/{name}") for name in names]
+        self._create(keys, zeros, list(map(self.coding.of, zeros)), saved=False)
+        return keys
+
+    def _create(
+        self, keys: list[str], values: Sequence[Tensor], codings: list[Coding], **options: Any
+    ) -> None:
+        alike: defaultdict[tuple[Any, Coding], dict[str, Tensor]] = defaultdict(dict)
+        for key, value, coding in zip(keys, values, codings):
+            if key not in self._made:
+                alike["mean" if value.is_floating_point() else "sum", coding][key] = value
+        for (reduce, coding), new in alike.items():
+            self.kv.init([*new], [*new.values()], reduce=reduce, **vars(coding), **options)
+            self._made.update(new)
 
     def scratch_key(self, what: str) -> str:
         return f"{self.name}.scratch/{what}"

@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn, optim
 
-from .. import _arguments, _store
+from .. import _arguments
 from .._errors import ArgumentError, Error, FatalError, MismatchError
 from .._store import Store
 from . import _checkpoint, _meeting
 from ._checkpoint import ModelKeys, Record
+from ._compression import Coding
 from ._meeting import News
 from ._peers import Peers, SourceLostError
 from ._state import State, Stateful, named_parameters
@@ -31,12 +32,17 @@ class Wrapper(optim.Optimizer, ABC):
     _moments_differ = False  # whether each worker has an optimizer state of its own
 
     def __init__(
-        self, optimizer: optim.Optimizer, model: nn.Module, kv: Store, name: str | None
+        self,
+        optimizer: optim.Optimizer,
+        model: nn.Module,
+        kv: Store,
+        name: str | None,
+        coding: Coding,
     ) -> None:
         _check_arguments(optimizer, model, kv)
         self.optimizer = optimizer
         self._model = model
-        self._peers = Peers(kv, name)
+        self._peers = Peers(kv, name, coding)
         self._weight = 1.0
         self._steps = self._epochs = 0
         self._has_scaler = False
@@ -148,7 +154,7 @@ class Wrapper(optim.Optimizer, ABC):
         as in join(), and may include wrapped optimizers. `position` is this worker's place in its
         data, which restore() gives back.
         """
-        path, keep = os.fsdecode(_store.to_path(directory)), _store.checked_keep(keep)
+        path, keep = os.fsdecode(_arguments.directory(directory)), _arguments.keep(keep)
         parts, kv = self._parts_with(others, _SAVE), self._peers.kv
         if self.sitting_out:
             return
@@ -243,6 +249,12 @@ class Wrapper(optim.Optimizer, ABC):
         pass
 
     # ---- Meeting ----
+
+    def _compress_weights(self) -> None:
+        """For a wrapper whose weights the servers hold, before it makes their keys."""
+        own = {each for group in self.param_groups for each in group["params"]}
+        named = named_parameters(self._model, self.optimizer)
+        self._peers.compress_weights({name: each for name, each in named.items() if each in own})
 
     def _start_alike(self) -> None:
         """Takes on rank 0's parameters and buffers."""

@@ -1,0 +1,31 @@
+"""Which of a wrapper's keys travel compressed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._keys import Compression, encode_compression
+
+# Below this, headers outweigh what is saved, and biases and norms keep all their bits.
+_MIN_ELEMENTS = 1024
+
+
+@dataclass(frozen=True)
+class Coding:
+    compression: Compression | None = None
+    threshold: float | None = None
+
+    def __post_init__(self) -> None:
+        encode_compression(self.compression, self.threshold)
+
+    @property
+    def is_two_bit(self) -> bool:
+        return str(self.compression).lower() == "2bit"
+
+    def of(self, tensor: Tensor) -> Coding:
+        """This one, or none for a tensor that cannot take it or would not gain."""
+        suits = tensor.dtype == torch.float32 and tensor.numel() >= _MIN_ELEMENTS
+        return self if suits else Coding()
