@@ -142,9 +142,8 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--stop-timeout",
         type=_seconds,
-        default=os.environ.get("PSKV_STOP_TIMEOUT") or "25",
         metavar="SECONDS",
-        help="how long workers may take to exit after SIGTERM (default: 25)",
+        help="how long workers may take to exit after SIGTERM (default: PSKV_STOP_TIMEOUT, or 25)",
     )
     add("--dry-run", action="store_true", help="print what would run where, and start nothing")
     add(
@@ -289,6 +288,12 @@ def parse(argv: list[str], environment: Mapping[str, str]) -> Options:
             parser.error(f"{flag} needs --launcher {' or '.join(launchers)}, not {launcher}")
     for key in ("env", "env_worker", "env_server"):
         values[key] = _variables(values[key], "--" + key.replace("_", "-"), environment)
+    if values["stop_timeout"] is None:
+        try:
+            text = {**environment, **values["env"]}.get("PSKV_STOP_TIMEOUT")
+            values["stop_timeout"] = _seconds(text or "25")
+        except argparse.ArgumentTypeError as error:
+            parser.error(f"PSKV_STOP_TIMEOUT: {error}")
     options = Options(command=_command(command, values["env_worker"]), **values)
     if launcher in ("local", "ssh") and options.num_workers is None:
         parser.error("-n, the number of workers, is required")

@@ -37,6 +37,19 @@ def test_a_job_runs_quietly_and_leaves_nothing(cluster):
     assert cluster.running() == {}
 
 
+@pytest.mark.parametrize(
+    ("flags", "seconds"),
+    [
+        ([], "7"),
+        (["--env", "PSKV_STOP_TIMEOUT=8"], "8"),
+        (["--env", "PSKV_STOP_TIMEOUT=8", "--stop-timeout", 9], "9"),
+    ],
+)
+def test_the_stop_timeout_is_the_nearest_one_given(cluster, flags, seconds):
+    words = ["-n", 1, "--no-prefix", *flags, "printenv", "PSKV_STOP_TIMEOUT"]
+    assert run(cluster, *words, env={"PSKV_STOP_TIMEOUT": 7}).stdout == f"{seconds}\n"
+
+
 def test_what_workers_are_given(cluster):
     flags = [f"--env=V{index}={text}" for index, text in enumerate(AWKWARD)]
     flags += ["--env-worker", "MXNET:a=b:c", "--env-server", "SERVERS_ONLY=1"]
