@@ -19,3 +19,6 @@ extern PyTypeObject pskv_py_store_type;
 
 /* pskv_py_call_succeeded, which also notes when the store has ended. */
 bool pskv_py_store_succeeded(pskv_py_store *self, pskv_status status, const pskv_error *error);
+/* Ends `call`, and gives None or an exception. */
+PyObject *pskv_py_store_finish(pskv_py_store *self, pskv_py_call *call, pskv_status status,
+                               const pskv_error *error);
