@@ -11,7 +11,7 @@ from .errors import USAGE, LaunchError
 
 MAX_HOSTS = 65536
 _MAX_FILE_BYTES = 1 << 24
-_MAX_PORT = 65535
+MAX_PORT = 65535
 _SSH_PORT = 22
 _PLAUSIBLE_SLOTS = 256
 
@@ -133,8 +133,8 @@ def _entry(word: str, fields: dict[str, str]) -> Entry:
     if (port is not None and "port" in fields) or (at and "user" in fields):
         raise ValueError("the port or the user is given twice")
     port = numbers.get("port", port)
-    if port is not None and not 0 < port <= _MAX_PORT:
-        raise ValueError(f"expected a port from 1 to {_MAX_PORT}, found {port}")
+    if port is not None and not 0 < port <= MAX_PORT:
+        raise ValueError(f"expected a port from 1 to {MAX_PORT}, found {port}")
     login = user if at else fields.get("user")
     if login is not None and not _USER.fullmatch(login):
         raise ValueError(f"expected a user name, found {_quoted(login)}")

@@ -13,7 +13,6 @@ from typing import NoReturn
 from . import __version__, hosts
 from .errors import USAGE, LaunchError
 
-MAX_PORT = 65535
 _MAX_WORKERS = 16384
 MAX_SERVERS = 1024
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
@@ -90,7 +89,7 @@ def _restarts(text: str) -> int:
 
 
 def _port(text: str) -> int:
-    return _bounded(text, "a port", MAX_PORT)
+    return _bounded(text, "a port", hosts.MAX_PORT)
 
 
 def _ports(text: str) -> str:
@@ -110,7 +109,7 @@ def _address(text: str) -> tuple[str, int | None]:
 
 def _http(text: str) -> str:
     match = re.fullmatch(r"(?:\[[^]]+\]|[^:]+):([0-9]{1,5})", text)
-    if text != "off" and not (match and int(match[1]) <= MAX_PORT):
+    if text != "off" and not (match and int(match[1]) <= hosts.MAX_PORT):
         raise argparse.ArgumentTypeError(f'expected HOST:PORT or off, found "{text}"')
     return text
 

@@ -12,7 +12,7 @@ from typing import Callable
 
 from . import hosts
 from .errors import USAGE, LaunchError
-from .options import MAX_PORT, MAX_SERVERS, Options
+from .options import MAX_SERVERS, Options
 from .plan import LOOPBACK, Plan, job_variables
 
 # Below the kernel's ephemeral ports, torchrun's defaults and Kubernetes' node ports.
@@ -182,7 +182,7 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
         message = "the engine does not say where task 0 runs: give that host to --scheduler-address"
         raise LaunchError(message, USAGE)
     port = options.scheduler_port or public_port or _number(environment, "DMLC_PS_ROOT_PORT", 0)
-    if port > MAX_PORT:
+    if port > hosts.MAX_PORT:
         raise LaunchError(f"expected a port in DMLC_PS_ROOT_PORT, found {port}", USAGE)
     return Plan(
         num_workers=size,

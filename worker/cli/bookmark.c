@@ -129,7 +129,8 @@ static pskv_status resume(pskv_course *course, const pskv_pupil *pupil, const ps
         rank++;
     if (!read_mark(states[rank], &first))
         return pskv_fail(error, PSKV_ERR_MISMATCH,
-                         "the newest checkpoint in %s was not saved by pskv-worker train",
+                         "the newest checkpoint in %s was not saved by pskv-worker train: name "
+                         "another directory",
                          course->flags->checkpoint);
     course->shard.epoch = first.epoch;
     course->steps = first.steps;

@@ -38,7 +38,8 @@ static pskv_status find_class(loading *l, const char *name, size_t length, uint3
         return PSKV_OK;
     }
     if (!l->training)
-        return pskv_fail(error, PSKV_ERR_DATA, "no training example has the label %s",
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "no training example has the label %s: mend it, or leave the row out",
                          pskv_span_quote((pskv_span){name, length}).text);
     if (classes->count == MAX_CLASSES)
         return pskv_fail(error, PSKV_ERR_DATA, "over %d different labels: is --label-column right?",
@@ -231,7 +232,8 @@ pskv_status pskv_examples_load_training(const char *path, const pskv_reader_opti
     if (status == PSKV_OK)
         status = read_all(&l, error);
     if (status == PSKV_OK && schema->classes.count < 2)
-        status = pskv_fail(error, PSKV_ERR_DATA, "%s: all examples have the same label", path);
+        status = pskv_fail(error, PSKV_ERR_DATA,
+                           "%s: all examples have the same label: is --label-column right?", path);
     if (status == PSKV_OK) {
         copy_columns(schema, &l.info);
         sort_classes(schema, examples);
@@ -250,7 +252,8 @@ pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options 
         pskv_reader_notes_print(&l.info);
     if (status == PSKV_OK && l.info.width && l.info.width != schema->width)
         status = pskv_fail(error, PSKV_ERR_DATA,
-                           "%s: its examples have %zu features, but the training examples have %zu",
+                           "%s: its examples have %zu features, but the training examples have "
+                           "%zu: give --test data with the same features",
                            path, (size_t)l.info.width, schema->width);
     if (status == PSKV_OK)
         status = read_all(&l, error);

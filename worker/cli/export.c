@@ -41,6 +41,9 @@ static pskv_status no_such_key(const pskv_checkpoint *checkpoint, const char *na
     if (suggestion.best)
         pskv_text_append(error->message, sizeof error->message, " (did you mean %s?)",
                          pskv_quote(suggestion.best).text);
+    else
+        pskv_text_append(error->message, sizeof error->message,
+                         ": `checkpoint inspect` lists them");
     return PSKV_ERR_NO_KEY;
 }
 

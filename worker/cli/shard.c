@@ -118,7 +118,7 @@ static pskv_status write_idx_header(sharding *s, pskv_error *error)
         return status;
     if (count > UINT32_MAX)
         return pskv_fail(error, PSKV_ERR_DATA,
-                         "the shard has more items than an IDX file can hold");
+                         "the shard has more items than an IDX file can hold: raise --num-parts");
     uint32_t header[2 + PSKV_MAX_DIMS] = {htobe32(s->info.idx_type << 8 | (s->info.ndim + 1)),
                                           htobe32((uint32_t)count)};
     for (uint32_t i = 0; i < s->info.ndim; i++)

@@ -128,7 +128,9 @@ static pskv_status agree_on_data(training *t, pskv_error *error)
         return status;
     if (own.classes_hash != first.classes_hash || own.width != first.width)
         return pskv_fail(error, PSKV_ERR_MISMATCH,
-                         "%s has other classes or features than worker 0's data", t->train_path);
+                         "%s has other classes or features than worker 0's data: every worker's "
+                         "must have them all",
+                         t->train_path);
     if (t->flags.num_parts != 1 && (own.count != first.count || own.shuffle != first.shuffle))
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "this worker's --data or --seed is not worker 0's, so their shards would "

@@ -61,8 +61,8 @@ static pskv_status find_column(const table *t, const char *name, bool by_number,
         if (strcasecmp(names[i], name) == 0 && matches++ == 0)
             *column = i;
     if (matches > 1)
-        return pskv_fail(error, PSKV_ERR_DATA, "%zu columns are named %s", matches,
-                         pskv_quote(name).text);
+        return pskv_fail(error, PSKV_ERR_DATA, "%zu columns are named %s: give its number instead",
+                         matches, pskv_quote(name).text);
     uint64_t number;
     const char *end = name + strlen(name);
     if (!matches && by_number && pskv_number_scan_whole(name, end, &number) == end &&

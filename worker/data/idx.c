@@ -185,7 +185,8 @@ static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *
                          pskv_phrase_shape(info->shape, info->ndim).text, file->stored.path,
                          l->items.type, pskv_phrase_shape(l->items.shape, l->items.ndim).text);
     } else if (!first->companion.path != !file->companion.path) {
-        return pskv_fail(error, PSKV_ERR_DATA, "only one of %s and %s has a labels file beside it",
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "only one of %s and %s has a labels file beside it: add the other",
                          first->stored.path, file->stored.path);
     }
     return PSKV_OK;

@@ -138,9 +138,10 @@ static pskv_status compare(const pskv_reader *reader, const pskv_reader_position
                          "the files have changed, in content or order, since the position was "
                          "saved: start the epoch again instead");
     if (word_of(position, WORD_LAYOUT_HASH) != words[WORD_LAYOUT_HASH])
-        return pskv_fail(error, PSKV_ERR_MISMATCH,
-                         "the position was saved with other options for reading the files, such "
-                         "as format, header or skip_lines");
+        return pskv_fail(
+            error, PSKV_ERR_MISMATCH,
+            "the position was saved with other options for reading the files, such "
+            "as format, header or skip_lines: give the same, or start the epoch again");
     return PSKV_OK;
 }
 
@@ -152,7 +153,8 @@ pskv_status pskv_reader_restore(pskv_reader *reader, const pskv_reader_position 
     if (word_of(position, WORD_SIGNATURE) != SIGNATURE ||
         word_of(position, WORD_CHECKSUM) != checksum(position))
         return pskv_fail(error, PSKV_ERR_DATA,
-                         "the position is damaged, or was not saved by this version of pskv");
+                         "the position is damaged, or was not saved by this version of pskv: start "
+                         "the epoch again instead");
     pskv_status status = hash_files(reader, error);
     if (status != PSKV_OK || (status = compare(reader, position, error)) != PSKV_OK)
         return status;

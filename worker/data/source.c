@@ -39,8 +39,8 @@ static pskv_status cannot_read(const char *path, pskv_error *error)
 
 static pskv_status changed(const pskv_stored *stored, pskv_error *error)
 {
-    return pskv_fail(error, PSKV_ERR_DATA, "%s has changed since the reader was opened",
-                     stored->path);
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s has changed since the reader was opened: open it again", stored->path);
 }
 
 static int64_t modified_ns(const struct stat *facts)

@@ -218,7 +218,7 @@ def check_mistakes(kv):
         checks.loss_of(model, ids, targets).backward()
     with refused(match="give the Embedding an optimizer= of its own"):
         pskv.torch.DistributedOptimizer(optim.Rprop(model.parameters()), model, kv)
-    with refused(match="not in LocalSGD"):
+    with refused(match="at every step: use DistributedOptimizer"):
         pskv.torch.LocalSGD(sgd(model), model, kv)
     with refused(match="mode must be"):
         pskv.torch.EmbeddingBag(ROWS, DIM, kv, new_key(), mode="min")

@@ -34,8 +34,9 @@ static float *copy_floats(const float *values, size_t count)
 static pskv_status follow_training(pskv_input *input, const pskv_input *training, pskv_error *error)
 {
     if (input->info.format != training->info.format)
-        return pskv_fail(error, PSKV_ERR_DATA, "%s is %s, but the training data is %s", input->path,
-                         format_name(input), format_name(training));
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s is %s, but the training data is %s: give both in one format",
+                         input->path, format_name(input), format_name(training));
     input->categories = training->categories;
     input->mean = copy_floats(training->mean, training->info.width);
     input->scale = copy_floats(training->scale, training->info.width);
@@ -58,12 +59,15 @@ pskv_status pskv_input_open(const char *path, const pskv_reader_options *given,
         return status;
     if (input->info.format != PSKV_FORMAT_CSV && input->info.format != PSKV_FORMAT_LIBSVM)
         return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s: the sparse models read only libsvm and CSV files", path);
+                         "%s: the sparse models read only libsvm and CSV files; for IDX use "
+                         "--model softmax or mlp",
+                         path);
     if (input->info.format == PSKV_FORMAT_LIBSVM &&
         (options.label_column || options.columns || options.ignore_columns ||
          options.numeric_columns))
-        return pskv_fail(error, PSKV_ERR_CONFIG, "%s is libsvm, which has no columns to name",
-                         path);
+        return pskv_fail(
+            error, PSKV_ERR_CONFIG,
+            "%s is libsvm, which has no columns to name: drop the flags that name some", path);
     if (training)
         return follow_training(input, training, error);
     input->categories = pskv_memory_new(1, sizeof *input->categories);

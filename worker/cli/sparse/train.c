@@ -45,7 +45,9 @@ static pskv_status open_data(training *t, pskv_error *error)
     if (status != PSKV_OK)
         return status;
     if (!t->train.census.positive_weight || !t->train.census.negative_weight)
-        return pskv_fail(error, PSKV_ERR_DATA, "%s: all examples have the same label", flags->data);
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s: all examples have the same label: training needs both classes",
+                         flags->data);
     t->test_shard = t->course.shard;
     t->test_shard.shuffle = 0;
     if (!flags->test)

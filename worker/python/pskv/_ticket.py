@@ -18,7 +18,8 @@ _MAX_TIMEOUT_S = 1e9
 def check_process(owner_pid: int) -> None:
     if os.getpid() != owner_pid:
         raise ForkedError(
-            f"the store belongs to process {owner_pid}, and cannot be used in a forked child"
+            f"the store belongs to process {owner_pid}, and cannot be used in a forked child: "
+            "call it from the parent"
         )
 
 

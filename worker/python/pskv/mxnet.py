@@ -162,7 +162,9 @@ class KVStore(mx.kvstore.KVStoreBase):  # type: ignore[misc]
 
     def _local_updater(self) -> Any:
         if self._is_async:
-            raise ArgumentError("with dist_async, the optimizer's state is on the servers")
+            raise ArgumentError(
+                "with dist_async, the optimizer's state is on the servers: use its store.save"
+            )
         if self._updater is None:
             raise ArgumentError("there is no optimizer: call set_optimizer first")
         return self._updater

@@ -89,7 +89,10 @@ class _TableModule(nn.Module):
     def _look_up(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
         """The place of each id among the distinct rows, those rows, and the padding's place."""
         if self.anchor is not self._table.anchor:
-            raise ArgumentError(f'table "{self.key}": the module\'s parameter has been replaced')
+            raise ArgumentError(
+                f'table "{self.key}": the module\'s parameter has been replaced: make a new module '
+                "on the same key instead"
+            )
         ids, places = self._distinct(input)
         places, create = places.to(self.anchor.device), self.training and torch.is_grad_enabled()
         padding = [] if self.padding_idx is None else (ids == self.padding_idx).nonzero().tolist()

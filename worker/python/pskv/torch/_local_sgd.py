@@ -60,7 +60,9 @@ class LocalSGD(Wrapper):
         self._local_steps = _arguments.integer(local_steps, "local_steps", 1, 2**63)
         self._rule = _optimizers.SGD(outer_lr, outer_momentum, nesterov=outer_momentum != 0)
         if any(map(table_of, named_parameters(model, optimizer).values())):
-            raise ArgumentError("a pskv Embedding needs the servers at every step: not in LocalSGD")
+            raise ArgumentError(
+                "a pskv Embedding needs the servers at every step: use DistributedOptimizer"
+            )
         if not self._peers.store_is_sync():
             raise ArgumentError('LocalSGD averages rounds, so it needs a "dist_sync" store')
         self._shared: dict[Tensor, _Shared] = {}

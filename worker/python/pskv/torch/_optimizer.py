@@ -123,7 +123,9 @@ class DistributedOptimizer(Wrapper):
 
     def _check_state_is_here(self) -> None:
         if isinstance(self._exchange, Serving):
-            raise ArgumentError("with on_servers=True the optimizer's state is on the servers")
+            raise ArgumentError(
+                "with on_servers=True the optimizer's state is on the servers: use save()"
+            )
 
     def _served(self) -> list[str]:
         return self._exchange.served_names() if isinstance(self._exchange, Serving) else []

@@ -36,7 +36,9 @@ class Peers:
     def __init__(self, kv: Store, name: str | None, coding: Coding) -> None:
         taken = _names.setdefault(kv, set())
         if name in taken:
-            raise ArgumentError(f'this store already has an optimizer named "{name}"')
+            raise ArgumentError(
+                f'this store already has an optimizer named "{name}": give another name'
+            )
         self.kv = kv
         self.name = name or (f"model{len(taken) + 1}" if taken else "model")
         taken.add(self.name)
