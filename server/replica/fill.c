@@ -67,12 +67,20 @@ static size_t copy_chunk(pskv_partition *partition, pskv_leader *leader, pskv_st
     return log_snapshot(leader, (pskv_entry){PSKV_ENTRY_CHUNK, .chunk = number}, &codec);
 }
 
+/* Until the errand that ends a restore. A backup that has missed its beginning stops loading at the
+ * first part of a key that it lacks, and would leave out those of chunks that it has. */
+static bool is_in_errand(const pskv_errands *errands)
+{
+    bool restores = errands->reply && errands->waiting.verb == PSKV_ERRAND_LOAD;
+    return restores || errands->is_waiting || errands->writing;
+}
+
 pskv_fill_result pskv_fill_step(pskv_fill_state *fill, pskv_partition *partition,
                                 pskv_leader *leader, uint32_t epoch)
 {
     const pskv_partition_config *config = &partition->config;
     size_t bytes = 0;
-    if (partition->errands.is_waiting || partition->errands.writing)
+    if (is_in_errand(&partition->errands))
         return PSKV_FILL_WAITS;
     for (size_t chunks = 0; bytes < BURST_BYTES && chunks < BURST_CHUNKS; chunks++) {
         pskv_stored_key *key = find_next(fill, partition, epoch);

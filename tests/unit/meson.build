@@ -5,6 +5,8 @@ unit_main = static_library('unit-main', 'main.c', include_directories: includes,
 net_rig = declare_dependency(dependencies: common, link_with: static_library(
   'net-rig', 'net_rig.c', include_directories: includes, dependencies: cunit))
 
+replica_rig = declare_dependency(sources: files('replica_rig.c'), dependencies: server_core)
+
 # test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
   'diagnosis': [scheduler_core],
@@ -23,6 +25,7 @@ unit_tests = {
   'partition': [server_core],
   'placement': [scheduler_core],
   'reader': [worker_data],
+  'replica': [replica_rig],
   'settings': [common],
   'rows': [server_core],
   'runs': [worker_core],

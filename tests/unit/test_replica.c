@@ -1,0 +1,90 @@
+/* A backup that is filled during a restore, which the simulation has none of. */
+#include "common/optimizer.h"
+#include "common/wire/data.h"
+#include "common/wire/load.h"
+#include "tests/unit/replica_rig.h"
+#include "tests/unit/unit.h"
+
+/* More than the first burst of a fill copies. */
+#define KEYS 600
+
+static const pskv_ends ends = {.job_id = 1, .incarnation = 1};
+static replica_rig rig;
+static pskv_codec loads;
+
+static void add_key(uint32_t id)
+{
+    pskv_load load = {PSKV_LOAD_KEY, .saved.spec = {.name = "key",
+                                                    .dtype = PSKV_FLOAT32,
+                                                    .mode = PSKV_MODE_SYNC,
+                                                    .id = id,
+                                                    .chunk_elements = 1}};
+    pskv_optimizer_import(NULL, &load.saved.spec.optimizer, NULL);
+    load.saved.last = load.saved.spec.optimizer;
+    load.saved.arrays = 1 << PSKV_ARRAY_VALUE;
+    pskv_codec_load(&loads, &load);
+}
+
+static void add_value(uint32_t id, float value)
+{
+    pskv_codec_load(
+        &loads, &(pskv_load){PSKV_LOAD_ELEMENTS, .key = id, .data = &value, .size = sizeof value});
+}
+
+static void send_errand(uint64_t number, pskv_errand_verb verb)
+{
+    pskv_data data = {PSKV_ERRAND, ends, number, .errand.verb = verb};
+    data.payload = pskv_codec_output(&loads);
+    rig_to_primary(&rig, pskv_data_encode(&data, 0, 0));
+    pskv_slice_drop(&data.payload);
+    pskv_codec_write(&loads, 0);
+}
+
+static void follow(void)
+{
+    while (!STAILQ_EMPTY(&rig.log))
+        rig_to_backup(&rig, pskv_messages_pop(&rig.log));
+}
+
+static float pull(uint32_t id)
+{
+    pskv_piece piece = {id, .serial = 1, .generation = 1, .flags = PSKV_PIECE_PULL};
+    pskv_data data = {PSKV_REQUESTS, ends, .pieces = (const uint8_t *)&piece, .num_pieces = 1};
+    pskv_messages_clear(&rig.answers);
+    rig_to_primary(&rig, pskv_data_encode(&data, 0, 0));
+    float value = 0;
+    CU_ASSERT_FATAL(!STAILQ_EMPTY(&rig.answers));
+    pskv_slice payload = pskv_message_payload(STAILQ_FIRST(&rig.answers));
+    CU_ASSERT_FATAL(payload.size == sizeof value);
+    memcpy(&value, payload.data, sizeof value);
+    return value;
+}
+
+static void a_backup_that_begins_during_a_restore_gets_all_of_it(void)
+{
+    rig_open(&rig, &(pskv_partition_config){1, 0, 1, 1, .memory_bytes = 1 << 20,
+                                            .kernels = pskv_kernels_select("auto")});
+    pskv_codec_write(&loads, 0);
+    for (uint32_t id = 0; id < KEYS; id++) {
+        add_key(id);
+        add_value(id, 1);
+    }
+    send_errand(1, PSKV_ERRAND_LOAD);
+    rig_assign_backup(&rig);
+    rig_to_backup(&rig, pskv_messages_pop(&rig.log));
+    add_value(KEYS - 1, 2);
+    add_value(0, 3);
+    send_errand(2, PSKV_ERRAND_LOAD);
+    follow();
+    send_errand(3, PSKV_ERRAND_END);
+    follow();
+
+    CU_ASSERT_FATAL(rig.is_whole);
+    rig_fail_over(&rig);
+    CU_ASSERT_EQUAL(pull(KEYS - 1), 2);
+    CU_ASSERT_EQUAL(pull(0), 3);
+    pskv_buffer_unref(loads.output);
+    rig_close(&rig);
+}
+
+UNIT_CASES(UNIT_CASE(a_backup_that_begins_during_a_restore_gets_all_of_it))
