@@ -76,7 +76,8 @@ static group gather(const pskv_node_view *nodes, uint32_t count, bool whole_job)
     group all = {.samples = pskv_memory_new(count, sizeof(sample))};
     for (uint32_t rank = 0; rank < count; rank++) {
         const pskv_usage *usage = whole_job ? &nodes[rank].total : &nodes[rank].recent;
-        if (usage->span_us > 0 && (whole_job || nodes[rank].activity != PSKV_ACTIVITY_CLOSED))
+        if (usage->span_us > 0 && !nodes[rank].stands_by &&
+            (whole_job || nodes[rank].activity != PSKV_ACTIVITY_CLOSED))
             all.samples[all.count++] = take_sample(&nodes[rank], usage);
     }
     return all;

@@ -1,31 +1,8 @@
 /* What follows a node's death: the job's end, or going on without it. */
 #include <stdarg.h>
-#include <string.h>
 
 #include "common/error.h"
-#include "common/memory.h"
 #include "scheduler/state.h"
-
-void pskv_roster_send(const pskv_scheduler *scheduler, pskv_node *first, uint32_t count)
-{
-    pskv_buffer *standings = pskv_buffer_small(scheduler->num_workers * sizeof(pskv_standing));
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        const pskv_node *worker = &scheduler->workers[rank];
-        ((pskv_standing *)standings->data)[rank] = (pskv_standing){
-            worker->state == PSKV_NODE_DEAD ? 0 : worker->incarnation, worker->first_generation};
-    }
-    for (pskv_node *server = first; server < first + count; server++)
-        pskv_node_send(server, &(pskv_control){PSKV_ROSTER, .roster = scheduler->roster,
-                                               .payload = pskv_slice_of(standings)});
-    pskv_buffer_unref(standings);
-}
-
-void pskv_roster_change(pskv_scheduler *scheduler)
-{
-    scheduler->roster.number++;
-    scheduler->roster_changed = true;
-    pskv_roster_send(scheduler, scheduler->servers, scheduler->num_servers);
-}
 
 bool pskv_deaths_spare_workers(const pskv_scheduler *scheduler)
 {

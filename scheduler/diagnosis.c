@@ -70,14 +70,13 @@ static pskv_phrase name_missing(const pskv_group_wait *wait)
     return phrase;
 }
 
-static const pskv_node_view *find_node(const pskv_view *view, pskv_activity activity,
-                                       uint32_t *count)
+static const pskv_node_view *find_silent(const pskv_view *view, uint32_t *count)
 {
     const pskv_node_view *found = NULL;
     *count = 0;
     for (uint32_t i = 0; i < view->num_workers + view->num_servers; i++) {
         const pskv_node_view *node = &view->workers[i];
-        if (node->activity != activity)
+        if (node->activity != PSKV_ACTIVITY_SILENT)
             continue;
         ++*count;
         if (!found || node->silent_us > found->silent_us)
@@ -88,11 +87,10 @@ static const pskv_node_view *find_node(const pskv_view *view, pskv_activity acti
 
 static pskv_diagnosis tell_end(const pskv_view *view)
 {
-    uint32_t count;
     if (view->outcome->status == PSKV_OK)
         return pskv_diagnosis_make(PSKV_FINDING_FINISHED, NULL, "the job has finished");
-    return pskv_diagnosis_make(PSKV_FINDING_FAILED, find_node(view, PSKV_ACTIVITY_FAILED, &count),
-                               "the job failed: %s", view->outcome->message);
+    return pskv_diagnosis_make(PSKV_FINDING_FAILED, view->first_cause, "the job failed: %s",
+                               view->outcome->message);
 }
 
 static pskv_diagnosis tell_silence(const pskv_node_view *node, uint32_t count)
@@ -138,7 +136,8 @@ static const pskv_node_view *find_cause(const pskv_view *view, const pskv_group_
 {
     for (uint32_t i = 0; i < pskv_ranks_listed(&wait->missing); i++) {
         uint32_t rank = wait->missing.lowest[i];
-        if (rank < view->num_workers && view->workers[rank].activity != PSKV_ACTIVITY_WAITING)
+        if (rank < view->num_workers && (view->workers[rank].activity != PSKV_ACTIVITY_WAITING ||
+                                         wait->kind == PSKV_HOLD_UP_CHECKPOINT))
             return &view->workers[rank];
     }
     if (wait->missing_servers.count == 0 || wait->missing_servers.lowest[0] >= view->num_servers)
@@ -148,6 +147,14 @@ static const pskv_node_view *find_cause(const pskv_view *view, const pskv_group_
         return &view->workers[wait->waiting.lowest[0]];
     return wait->missing_servers.count == 1 ? &view->servers[wait->missing_servers.lowest[0]]
                                             : NULL;
+}
+
+static const char *describe_cause(const pskv_node_view *worker)
+{
+    if (worker->activity == PSKV_ACTIVITY_FAILED)
+        return "dead, and has not been restarted";
+    return worker->activity == PSKV_ACTIVITY_TRANSFERRING ? "still transferring"
+                                                          : "busy outside the store";
 }
 
 static pskv_diagnosis tell_stall(const pskv_group_wait *wait, const pskv_node_view *cause)
@@ -165,18 +172,18 @@ static pskv_diagnosis tell_stall(const pskv_group_wait *wait, const pskv_node_vi
     diagnosis.stalled_us = wait->age_us;
     if (wait->kind == PSKV_HOLD_UP_COLLECTIVE)
         pskv_diagnosis_add(&diagnosis, "to reach %s", pskv_collective_name(wait->collective));
+    else if (wait->kind == PSKV_HOLD_UP_CHECKPOINT)
+        pskv_diagnosis_add(&diagnosis, "to finish with the checkpoint");
     else
         pskv_diagnosis_add(&diagnosis, "%s key %s", deeds[wait->kind], pskv_quote(wait->key).text);
-    if (wait->kind == PSKV_HOLD_UP_TRANSFER)
+    if (wait->kind == PSKV_HOLD_UP_TRANSFER || wait->kind == PSKV_HOLD_UP_CHECKPOINT)
         return diagnosis;
     if (!cause)
         pskv_diagnosis_add(&diagnosis, ", which %s for other workers in turn",
                            wait->missing.count > 1 ? "wait" : "waits");
     else
         pskv_diagnosis_add(&diagnosis, "; %s is %s", pskv_view_node_name(cause).text,
-                           cause->activity == PSKV_ACTIVITY_TRANSFERRING
-                               ? "still transferring"
-                               : "busy outside the store");
+                           describe_cause(cause));
     return diagnosis;
 }
 
@@ -200,7 +207,7 @@ pskv_diagnosis pskv_diagnose(const pskv_view *view)
     if (view->state > PSKV_JOB_RUNNING)
         return tell_end(view);
     uint32_t num_silent;
-    const pskv_node_view *silent = find_node(view, PSKV_ACTIVITY_SILENT, &num_silent);
+    const pskv_node_view *silent = find_silent(view, &num_silent);
     if (silent)
         return tell_silence(silent, num_silent);
     if (view->state < PSKV_JOB_RUNNING)

@@ -64,7 +64,7 @@ static void take_links(pskv_scheduler *scheduler, pskv_node *worker, const pskv_
     for (size_t i = 0; i < PSKV_MIN(stats->num_links, scheduler->num_servers); i++) {
         uint64_t more_us =
             less(stats->link_busy_us[i], i < before->num_links ? before->link_busy_us[i] : 0);
-        scheduler->servers[i].record.link_us += more_us;
+        pskv_job_primary(scheduler, (uint32_t)i)->record.link_us += more_us;
         slowest_us = PSKV_MAX(slowest_us, more_us);
     }
     worker->record.link_us += slowest_us;

@@ -107,6 +107,10 @@ static pskv_node *free_place(pskv_scheduler *scheduler, const pskv_join *join, p
     else
         pskv_fail(error, PSKV_ERR_REFUSED, "its rank is taken by %s",
                   pskv_node_name(&nodes[join->rank]).text);
+    if (nodes[join->rank < count ? join->rank : 0].is_recovered)
+        pskv_text_append(
+            error->message, sizeof error->message,
+            ", says the scheduler's PSKV_STATE_FILE: remove that file to start a new job");
     return NULL;
 }
 
@@ -228,15 +232,23 @@ static bool is_outdated(const pskv_scheduler *scheduler, uint64_t peer, const ps
            (node->join.nonce == join->nonce || node->incarnation > 1);
 }
 
-void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_join *join,
+void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_control *control,
                           const char *reached_at)
 {
+    const pskv_join *join = &control->join;
     pskv_error why;
     bool belongs = check_job(scheduler, join, &why) == PSKV_OK;
     pskv_node *node = belongs ? place_of(scheduler, join) : NULL;
     if (is_outdated(scheduler, peer, join, node))
         return;
-    if (node && node->state != PSKV_NODE_DEAD) {
+    if (node && node->is_recovered && node->state != PSKV_NODE_DEAD &&
+        control->acknowledged > node->channel.sent) {
+        pskv_job_fail(scheduler, NULL, PSKV_ERR_DATA,
+                      "the scheduler's state file is older than what %s has heard: it must be the "
+                      "very file that the last scheduler wrote, and not a copy",
+                      pskv_node_name(node).text);
+        turn_away(scheduler, peer, &scheduler->outcome); /* it would take END for a repeat */
+    } else if (node && node->state != PSKV_NODE_DEAD) {
         /* A record leaves out statistics, although they were acknowledged. */
         node->channel.received = PSKV_MAX(node->channel.received, join->settled);
         attach(scheduler, node, peer);

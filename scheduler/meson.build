@@ -13,6 +13,7 @@ scheduler_core_sources = files(
   'record.c',
   'registry.c',
   'relay.c',
+  'roster.c',
   'scheduler.c',
   'stall.c',
   'summary.c',

@@ -21,7 +21,7 @@ static pskv_route route_to(const pskv_node *server, uint32_t partition, const ps
 
 static void send_route(const pskv_scheduler *scheduler, uint32_t partition, pskv_node *client)
 {
-    const pskv_node *primary = &scheduler->servers[scheduler->holdings[partition].primary];
+    const pskv_node *primary = pskv_job_primary(scheduler, partition);
     pskv_node_send(
         client, &(pskv_control){.type = PSKV_ROUTE, .route = route_to(primary, partition, client)});
 }
@@ -139,6 +139,14 @@ static void drop_backup(pskv_scheduler *scheduler, uint32_t partition)
     assign(scheduler, partition);
 }
 
+static bool are_all_backed(const pskv_scheduler *scheduler)
+{
+    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++)
+        if (!scheduler->holdings[partition].is_whole)
+            return false;
+    return true;
+}
+
 void pskv_partitions_serving(pskv_scheduler *scheduler, const pskv_node *server,
                              const pskv_serving *news)
 {
@@ -156,19 +164,11 @@ void pskv_partitions_serving(pskv_scheduler *scheduler, const pskv_node *server,
         drop_backup(scheduler, news->partition);
     } else if (news->backing == PSKV_BACKING_WHOLE && !holding->is_whole) {
         holding->is_whole = true;
-        if (pskv_partitions_are_backed(scheduler))
+        if (are_all_backed(scheduler))
             pskv_job_notice(scheduler, PSKV_NOTICE_REPLICATED, NULL, "");
     }
     pskv_partitions_route(scheduler);
     pskv_collective_proceed(scheduler);
-}
-
-bool pskv_partitions_are_backed(const pskv_scheduler *scheduler)
-{
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++)
-        if (!scheduler->holdings[partition].is_whole)
-            return false;
-    return true;
 }
 
 uint32_t pskv_partitions_only_on(const pskv_scheduler *scheduler, const pskv_node *server)
@@ -186,7 +186,8 @@ void pskv_partitions_replace(pskv_scheduler *scheduler, const pskv_node *dead)
     for (uint32_t partition = 0; partition < scheduler->num_servers; partition++) {
         pskv_holding *holding = &scheduler->holdings[partition];
         if (holding->primary == dead->rank) {
-            *holding = (pskv_holding){holding->epoch, holding->backup, .backup = PSKV_NO_RANK};
+            *holding = (pskv_holding){holding->epoch, holding->backup, .backup = PSKV_NO_RANK,
+                                      .placed_bytes = holding->placed_bytes};
             pskv_log_write(&scheduler->log, PSKV_LOG_WARNING, "%s takes over partition %u",
                            pskv_node_name(&scheduler->servers[holding->primary]).text, partition);
             assign(scheduler, partition);

@@ -1,5 +1,6 @@
 /* Cutting keys into chunks, so that every server gets its share of the bytes. */
 #include <math.h>
+#include <string.h>
 
 #include "common/error.h"
 #include "common/memory.h"
@@ -29,9 +30,9 @@ static uint32_t choose_first(const pskv_scheduler *scheduler, pskv_shares shares
     uint32_t best = 0;
     double least = INFINITY;
     for (uint32_t i = 0; i < scheduler->num_servers; i++) {
-        const pskv_node *server = &scheduler->servers[i];
-        double weight = weight_of(server, shares);
-        double load = weight > 0 ? (double)(server->placed_bytes + bytes) / weight : INFINITY;
+        double weight = weight_of(&scheduler->servers[i], shares);
+        double load =
+            weight > 0 ? (double)(scheduler->holdings[i].placed_bytes + bytes) / weight : INFINITY;
         if (load < least) {
             least = load;
             best = i;
@@ -109,10 +110,47 @@ static uint64_t share_bytes(const pskv_scheduler *scheduler, const pskv_key_spec
                        pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype));
 }
 
+/* The partitions that a server is the primary of. */
+typedef struct burden {
+    uint64_t partitions, placed_bytes;
+} burden;
+
+static pskv_status check_room(const pskv_scheduler *scheduler, const pskv_key_spec *spec,
+                              pskv_error *error)
+{
+    const pskv_holding *holdings = scheduler->holdings;
+    burden burdens[PSKV_MAX_SERVERS];
+    memset(burdens, 0, scheduler->num_servers * sizeof *burdens);
+    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
+        burdens[holdings[i].primary].partitions++;
+        burdens[holdings[i].primary].placed_bytes += holdings[i].placed_bytes;
+    }
+    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
+        const pskv_node *server = pskv_job_primary(scheduler, i);
+        const burden *all = &burdens[server->rank];
+        /* Only the server knows what its tables have grown to, and they grow evenly. */
+        uint64_t grown =
+            PSKV_MAX(server->stats.stored_bytes, all->placed_bytes) - all->placed_bytes;
+        uint64_t held = holdings[i].placed_bytes + grown / all->partitions;
+        uint64_t needed = share_bytes(scheduler, spec, i);
+        if (held + needed <= server->join.memory_bytes)
+            continue;
+        char where[32] = "";
+        if (scheduler->replicas > 1)
+            snprintf(where, sizeof where, "partition %u at ", i);
+        return pskv_fail(error, PSKV_ERR_MEMORY,
+                         "no room for key %s: it needs %s of %s%s, which holds %s of its %s; "
+                         "add servers, or raise PSKV_SERVER_MEMORY",
+                         pskv_quote(spec->name).text, pskv_phrase_bytes(needed).text, where,
+                         pskv_node_name(server).text, pskv_phrase_bytes(held).text,
+                         pskv_phrase_bytes(server->join.memory_bytes).text);
+    }
+    return PSKV_OK;
+}
+
 static pskv_status plan(const pskv_scheduler *scheduler, pskv_shares shares, pskv_key_spec *spec,
                         pskv_error *error)
 {
-    const pskv_node *servers = scheduler->servers;
     uint64_t first_bytes =
         PSKV_MIN(spec->count * pskv_dtype_size(spec->dtype), scheduler->chunk_bytes);
     spec->id = 0;
@@ -127,19 +165,7 @@ static pskv_status plan(const pskv_scheduler *scheduler, pskv_shares shares, psk
         return pskv_fail(error, PSKV_ERR_MEMORY,
                          "no room for key %s: a job has at most 2^22 keys, of 2^31 chunks each",
                          pskv_quote(spec->name).text);
-    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
-        uint64_t needed = share_bytes(scheduler, spec, i);
-        /* Only the server knows what its tables have grown to. */
-        uint64_t held = PSKV_MAX(servers[i].placed_bytes, servers[i].stats.stored_bytes);
-        if (held + needed > servers[i].join.memory_bytes)
-            return pskv_fail(error, PSKV_ERR_MEMORY,
-                             "no room for key %s: it needs %s of %s, which holds %s of its %s; "
-                             "add servers, or raise PSKV_SERVER_MEMORY",
-                             pskv_quote(spec->name).text, pskv_phrase_bytes(needed).text,
-                             pskv_node_name(&servers[i]).text, pskv_phrase_bytes(held).text,
-                             pskv_phrase_bytes(servers[i].join.memory_bytes).text);
-    }
-    return PSKV_OK;
+    return check_room(scheduler, spec, error);
 }
 
 /* Room comes before balance: a key that does not fit goes more and more to the other servers. */
@@ -159,5 +185,5 @@ pskv_status pskv_placement_plan(pskv_scheduler *scheduler, pskv_key_spec *spec, 
 void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec)
 {
     for (uint32_t i = 0; i < scheduler->num_servers; i++)
-        scheduler->servers[i].placed_bytes += share_bytes(scheduler, spec, i);
+        scheduler->holdings[i].placed_bytes += share_bytes(scheduler, spec, i);
 }

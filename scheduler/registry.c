@@ -109,8 +109,7 @@ static void create(pskv_scheduler *scheduler, pskv_registered_key *key, size_t w
         &(pskv_control){.type = PSKV_KEY_UPLOAD, .query = creator.query, .spec = key->spec});
 }
 
-/* The lowest rank that is not sitting out. */
-static uint32_t leading_rank(const pskv_scheduler *scheduler)
+uint32_t pskv_registry_leader(const pskv_scheduler *scheduler)
 {
     uint32_t rank = 0;
     while (rank < scheduler->num_workers && pskv_node_sits_out(&scheduler->workers[rank]))
@@ -160,7 +159,7 @@ void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_contr
     if ((!key || key->state == PSKV_KEY_AWAITED) &&
         pskv_placement_plan(scheduler, &waiter.spec, &why) != PSKV_OK) {
         deny(worker, control->query, &why);
-        if (key && worker->rank <= leading_rank(scheduler))
+        if (key && worker->rank <= pskv_registry_leader(scheduler))
             refuse_key(scheduler, key, &why);
         return;
     }
@@ -169,7 +168,7 @@ void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_contr
     waiter.spec = pskv_key_copy(&waiter.spec);
     add_waiter(scheduler, key, waiter);
     if (key->state == PSKV_KEY_AWAITED)
-        create_if_led(scheduler, key, leading_rank(scheduler));
+        create_if_led(scheduler, key, pskv_registry_leader(scheduler));
 }
 
 void pskv_registry_find(pskv_scheduler *scheduler, pskv_node *worker, const pskv_control *control)
@@ -279,7 +278,7 @@ void pskv_registry_reconsider(pskv_scheduler *scheduler)
 {
     if (TAILQ_EMPTY(&scheduler->awaited_keys))
         return;
-    uint32_t leader = leading_rank(scheduler);
+    uint32_t leader = pskv_registry_leader(scheduler);
     for (pskv_registered_key *key = TAILQ_FIRST(&scheduler->awaited_keys), *next; key; key = next) {
         next = TAILQ_NEXT(key, link);
         create_if_led(scheduler, key, leader);

@@ -238,7 +238,7 @@ void pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer, const pskv
     if (node)
         take_from_node(scheduler, node, &control);
     else if (control.type == PSKV_JOIN)
-        pskv_membership_join(scheduler, peer, &control.join, reached_at);
+        pskv_membership_join(scheduler, peer, &control, reached_at);
     pskv_control_clear(&control);
 }
 

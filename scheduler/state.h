@@ -44,9 +44,7 @@ typedef struct pskv_node {
     bool probed;
     uint64_t suggested_for; /* the last call in which it was told of a misspelling */
 
-    /* Servers. */
-    uint64_t placed_bytes;
-    bool beside_worker; /* on its host */
+    bool beside_worker; /* a server, on its host */
 
     /* What the record has of it. */
     uint32_t recorded_incarnation;
@@ -61,6 +59,7 @@ typedef struct pskv_holding {
     uint64_t roster;
     uint32_t shunned; /* a backup that did not answer, and until when */
     uint64_t shunned_us;
+    uint64_t placed_bytes;
 } pskv_holding;
 
 typedef enum pskv_key_state {
@@ -163,6 +162,11 @@ static inline pskv_node *pskv_job_node(const pskv_scheduler *scheduler, uint32_t
                                         : scheduler->readers[index - scheduler->num_nodes];
 }
 
+static inline pskv_node *pskv_job_primary(const pskv_scheduler *scheduler, uint32_t partition)
+{
+    return &scheduler->servers[scheduler->holdings[partition].primary];
+}
+
 static inline bool pskv_node_is_member(const pskv_node *worker)
 {
     return worker->state == PSKV_NODE_ACTIVE && worker->first_generation != PSKV_NO_GENERATION;
@@ -187,7 +191,7 @@ void pskv_job_end(pskv_scheduler *scheduler);
 void pskv_job_wake_at(pskv_scheduler *scheduler, uint64_t when_us);
 
 /* membership.c: joining and leaving. */
-void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_join *join,
+void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_control *control,
                           const char *reached_at);
 void pskv_membership_refuse(pskv_scheduler *scheduler, uint64_t peer, const char *who,
                             const pskv_error *why);
@@ -208,7 +212,6 @@ void pskv_partitions_serving(pskv_scheduler *scheduler, const pskv_node *server,
                              const pskv_serving *news);
 /* The last roster that has settled everywhere. */
 uint64_t pskv_partitions_roster(const pskv_scheduler *scheduler);
-bool pskv_partitions_are_backed(const pskv_scheduler *scheduler);
 /* A partition that would be lost with the server, or PSKV_NO_RANK. */
 uint32_t pskv_partitions_only_on(const pskv_scheduler *scheduler, const pskv_node *server);
 void pskv_partitions_replace(pskv_scheduler *scheduler, const pskv_node *dead);
@@ -223,6 +226,8 @@ bool pskv_deaths_would_survive(const pskv_scheduler *scheduler, const pskv_node 
 /* Whether the job is set up to go on without some. */
 bool pskv_deaths_spare_workers(const pskv_scheduler *scheduler);
 bool pskv_deaths_leave_too_few(const pskv_scheduler *scheduler);
+
+/* roster.c */
 /* Tells the servers that the workers' standings, or the first generation, have changed. */
 void pskv_roster_change(pskv_scheduler *scheduler);
 void pskv_roster_send(const pskv_scheduler *scheduler, pskv_node *first, uint32_t count);
@@ -234,6 +239,8 @@ void pskv_liveness_tick(pskv_scheduler *scheduler);
 void pskv_registry_init(pskv_scheduler *scheduler, pskv_node *worker, pskv_control *control);
 void pskv_registry_find(pskv_scheduler *scheduler, pskv_node *worker, const pskv_control *control);
 void pskv_registry_stored(pskv_scheduler *scheduler, pskv_node *worker, const char *name);
+/* The lowest rank that is not sitting out, or the number of workers. */
+uint32_t pskv_registry_leader(const pskv_scheduler *scheduler);
 /* A worker began to sit out, so another may now be the one to give a key its value. */
 void pskv_registry_reconsider(pskv_scheduler *scheduler);
 /* Each key's encoded spec, as by pskv_gather_pack. */

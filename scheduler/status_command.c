@@ -108,6 +108,12 @@ static void print_node(const json_t *node, int host_width)
                number_of(node, "rows"), number_of(node, "evictions"));
 }
 
+static void print_rest(const json_t *page, double total)
+{
+    if (total > (double)json_array_size(page))
+        printf("        and %.0f more\n", total - (double)json_array_size(page));
+}
+
 static void print_nodes(const json_t *nodes, double total, const char *title, const char *columns)
 {
     size_t host_width = strlen("HOST");
@@ -117,8 +123,34 @@ static void print_nodes(const json_t *nodes, double total, const char *title, co
            "HEARD", "SENDS", "RECEIVES", "MEMORY", columns);
     for (size_t i = 0; i < json_array_size(nodes); i++)
         print_node(json_array_get(nodes, i), (int)host_width);
-    if (total > (double)json_array_size(nodes))
-        printf("        and %.0f more\n", total - (double)json_array_size(nodes));
+    print_rest(nodes, total);
+}
+
+static void print_partitions(const json_t *partitions, double total)
+{
+    printf("\nPARTITION  PRIMARY  BACKUP\n");
+    for (size_t i = 0; i < json_array_size(partitions); i++) {
+        const json_t *each = json_array_get(partitions, i);
+        printf("%9.0f  %7.0f  ", number_of(each, "partition"), number_of(each, "primary"));
+        if (json_is_number(json_object_get(each, "backup")))
+            printf("%6.0f  %s\n", number_of(each, "backup"),
+                   json_is_true(json_object_get(each, "whole")) ? "whole" : "being filled");
+        else
+            printf("%6s\n", "none");
+    }
+    print_rest(partitions, total);
+}
+
+static void print_readers(const json_t *readers, double total)
+{
+    printf("\nREADER    HEARD  HOST\n");
+    for (size_t i = 0; i < json_array_size(readers); i++) {
+        const json_t *each = json_array_get(readers, i);
+        printf("%6.0f  %5.1f s  ", number_of(each, "rank"), number_of(each, "heartbeat_age_s"));
+        print_text(text_of(each, "host"), 0);
+        putchar('\n');
+    }
+    print_rest(readers, total);
 }
 
 static void print_numbers(json_t *reported)
@@ -153,6 +185,10 @@ static void print_status(json_t *status)
                 "COMPUTING  WAITING  TRANSFER");
     print_nodes(json_object_get(status, "servers"), number_of(status, "num_servers"), "SERVER",
                 " BUSY     STORED   UPDATES       ROWS    EVICTED");
+    if (number_of(status, "replicas") > 1)
+        print_partitions(json_object_get(status, "partitions"), number_of(status, "num_servers"));
+    if (number_of(status, "num_readers") > 0)
+        print_readers(json_object_get(status, "readers"), number_of(status, "num_readers"));
     print_numbers(json_object_get(status, "reported"));
 }
 

@@ -44,7 +44,35 @@ static pskv_node_view view_node(const pskv_scheduler *scheduler, const pskv_node
         .recent = pskv_history_recent(scheduler, node),
         .total = pskv_history_total(node),
         .stats = &node->stats,
+        .stands_by = node->role == PSKV_SERVER,
     };
+}
+
+static void view_nodes(const pskv_scheduler *scheduler, pskv_view *view)
+{
+    view->workers = pskv_memory_new(pskv_job_places(scheduler), sizeof *view->workers);
+    view->servers = view->workers + view->num_workers;
+    view->readers = view->servers + view->num_servers;
+    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
+        view->workers[i] = view_node(scheduler, &scheduler->workers[i]);
+        if (scheduler->culprit == &scheduler->workers[i])
+            view->first_cause = &view->workers[i];
+    }
+    for (uint32_t i = 0; i < scheduler->num_readers; i++)
+        if (scheduler->readers[i]->state == PSKV_NODE_ACTIVE)
+            view->readers[view->num_readers++] = view_node(scheduler, scheduler->readers[i]);
+}
+
+static void view_partitions(const pskv_scheduler *scheduler, pskv_view *view)
+{
+    view->partitions = pskv_memory_new(view->num_servers, sizeof *view->partitions);
+    for (uint32_t i = 0; i < view->num_servers; i++) {
+        const pskv_holding *holding = &scheduler->holdings[i];
+        view->partitions[i] =
+            (pskv_partition_view){holding->primary, holding->backup, holding->is_whole};
+        view->servers[holding->primary].stands_by = false;
+        view->num_unbacked += view->replicas > 1 && !holding->is_whole;
+    }
 }
 
 pskv_view *pskv_view_new(const pskv_scheduler *scheduler)
@@ -61,10 +89,9 @@ pskv_view *pskv_view_new(const pskv_scheduler *scheduler)
     view->num_keys = scheduler->num_keys;
     view->num_workers = scheduler->num_workers;
     view->num_servers = scheduler->num_servers;
-    view->workers = pskv_memory_new(scheduler->num_nodes, sizeof *view->workers);
-    view->servers = view->workers + view->num_workers;
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++)
-        view->workers[i] = view_node(scheduler, &scheduler->workers[i]);
+    view->replicas = scheduler->replicas;
+    view_nodes(scheduler, view);
+    view_partitions(scheduler, view);
     view->num_numbers = pskv_history_numbers(scheduler, view->numbers);
     pskv_waits_list(scheduler, view);
     view->diagnosis = pskv_diagnose(view);
@@ -73,8 +100,10 @@ pskv_view *pskv_view_new(const pskv_scheduler *scheduler)
 
 void pskv_view_free(pskv_view *view)
 {
-    if (view)
-        free(view->workers);
+    if (!view)
+        return;
+    free(view->workers);
+    free(view->partitions);
     free(view);
 }
 
@@ -131,8 +160,8 @@ const char *pskv_finding_name(pskv_finding finding)
 
 const char *pskv_group_wait_name(const pskv_group_wait *wait)
 {
-    static const char *const names[] = {"join",      "connect", "init",    "round",
-                                        "staleness", NULL,      "transfer"};
+    static const char *const names[] = {"join",      "connect", "init",     "round",
+                                        "staleness", NULL,      "transfer", "checkpoint"};
     return names[wait->kind] ? names[wait->kind] : pskv_collective_name(wait->collective);
 }
 

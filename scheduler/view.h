@@ -56,7 +56,13 @@ typedef struct pskv_node_view {
     uint64_t silent_us;
     pskv_usage recent, total;
     const pskv_stats *stats;
+    bool stands_by; /* a server that is the primary of no partition */
 } pskv_node_view;
+
+typedef struct pskv_partition_view {
+    uint32_t primary, backup; /* ranks; the second may be PSKV_NO_RANK */
+    bool is_whole;            /* the backup could take over */
+} pskv_partition_view;
 
 typedef enum pskv_hold_up {
     PSKV_HOLD_UP_JOIN,
@@ -65,7 +71,8 @@ typedef enum pskv_hold_up {
     PSKV_HOLD_UP_ROUND,
     PSKV_HOLD_UP_STALENESS,
     PSKV_HOLD_UP_COLLECTIVE,
-    PSKV_HOLD_UP_TRANSFER
+    PSKV_HOLD_UP_TRANSFER,
+    PSKV_HOLD_UP_CHECKPOINT /* one worker saves or restores for all */
 } pskv_hold_up;
 
 /* Workers that wait for the same thing. */
@@ -116,8 +123,12 @@ typedef struct pskv_view {
     uint64_t step_us; /* the recent time between updates of a key; 0 if unknown */
     size_t num_keys;
 
-    uint32_t num_workers, num_servers;
-    pskv_node_view *workers, *servers; /* one array, workers first; the view's own */
+    uint32_t num_workers, num_servers, num_readers, replicas;
+    /* One array, the view's own. It has only the readers that are attached. */
+    pskv_node_view *workers, *servers, *readers;
+    const pskv_node_view *first_cause; /* of the job's failure, or NULL */
+    pskv_partition_view *partitions;   /* as many as servers; the view's own */
+    uint32_t num_unbacked;             /* partitions that should have a whole backup, and lack it */
     size_t num_waits;
     pskv_group_wait waits[PSKV_MAX_WAITS]; /* oldest first */
     size_t num_numbers;

@@ -49,18 +49,23 @@ static void list_start(const pskv_scheduler *scheduler, pskv_view *view)
 
 static void list_collective(const pskv_scheduler *scheduler, pskv_view *view)
 {
-    pskv_group_wait wait = {.kind = PSKV_HOLD_UP_COLLECTIVE};
+    const pskv_node *performer = scheduler->performer;
+    bool too_few = scheduler->num_members + scheduler->num_closed < scheduler->min_workers;
+    pskv_group_wait wait = {.kind = performer ? PSKV_HOLD_UP_CHECKPOINT : PSKV_HOLD_UP_COLLECTIVE};
     for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
         const pskv_node *worker = &scheduler->workers[rank];
-        if (worker->state != PSKV_NODE_ACTIVE)
+        bool needed = pskv_node_is_member(worker) || (too_few && !performer);
+        if (worker == performer || (needed && !worker->arrived))
+            pskv_ranks_add(&wait.missing, rank);
+        if (worker == performer || !worker->arrived || worker->state != PSKV_NODE_ACTIVE)
             continue;
-        pskv_ranks_add(worker->arrived ? &wait.waiting : &wait.missing, rank);
-        if (worker->arrived && scheduler->now_us - worker->arrived_us >= wait.age_us) {
+        pskv_ranks_add(&wait.waiting, rank);
+        if (scheduler->now_us - worker->arrived_us >= wait.age_us) {
             wait.age_us = scheduler->now_us - worker->arrived_us;
             wait.collective = worker->collective;
         }
     }
-    if (wait.waiting.count > 0)
+    if (wait.waiting.count > 0 && wait.missing.count > 0)
         offer(view, &wait);
 }
 
@@ -85,11 +90,9 @@ static void list_rounds(const pskv_scheduler *scheduler, const pskv_stats *stats
 /* The worker whose value a key is to have. */
 static uint32_t giver_of(const pskv_scheduler *scheduler, const pskv_registered_key *key)
 {
-    uint32_t rank = key->state == PSKV_KEY_STORING ? key->creator : 0;
-    while (key->state == PSKV_KEY_AWAITED && rank + 1 < scheduler->num_workers &&
-           pskv_node_sits_out(&scheduler->workers[rank]))
-        rank++;
-    return rank;
+    if (key->state != PSKV_KEY_AWAITED)
+        return key->creator;
+    return PSKV_MIN(pskv_registry_leader(scheduler), scheduler->num_workers - 1);
 }
 
 static void merge_ranks(pskv_ranks *into, const pskv_ranks *more)
@@ -105,6 +108,19 @@ static void merge_ranks(pskv_ranks *into, const pskv_ranks *more)
     }
     all.count = PSKV_MAX(all.count, PSKV_MAX(into->count, more->count));
     *into = all;
+}
+
+static pskv_ranks primaries_of(const pskv_scheduler *scheduler, const pskv_ranks *partitions)
+{
+    pskv_ranks servers = {0};
+    for (uint32_t i = 0; i < pskv_ranks_listed(partitions); i++)
+        if (partitions->lowest[i] < scheduler->num_servers)
+            merge_ranks(
+                &servers,
+                &(pskv_ranks){1, {pskv_job_primary(scheduler, partitions->lowest[i])->rank}});
+    if (servers.count == PSKV_MAX_LISTED_RANKS)
+        servers.count = partitions->count;
+    return servers;
 }
 
 /* The wait that a worker's heartbeat tells of, if nobody else can. */
@@ -123,7 +139,7 @@ static bool read_pulse(const pskv_scheduler *scheduler, const pskv_node *worker,
         return key->state != PSKV_KEY_READY && wait->missing.lowest[0] != worker->rank;
     }
     wait->kind = PSKV_HOLD_UP_TRANSFER;
-    wait->missing_servers = worker->stats.awaited_links;
+    wait->missing_servers = primaries_of(scheduler, &worker->stats.awaited_links);
     return pulse->waits_for == PSKV_WAIT_TRANSFER && pulse->waited_us >= NOTABLE_TRANSFER_US &&
            wait->missing_servers.count > 0;
 }

@@ -102,11 +102,44 @@ static json_t *describe_node(const pskv_node_view *node)
     return to;
 }
 
+static size_t end_of(const pskv_page *page, size_t total)
+{
+    return PSKV_MIN(total, page->offset + page->limit);
+}
+
 static json_t *list_nodes(const pskv_node_view *nodes, size_t total, const pskv_page *page)
 {
     json_t *list = json_array();
-    for (size_t rank = page->offset; rank < PSKV_MIN(total, page->offset + page->limit); rank++)
+    for (size_t rank = page->offset; rank < end_of(page, total); rank++)
         json_array_append_new(list, describe_node(&nodes[rank]));
+    return list;
+}
+
+static json_t *list_readers(const pskv_view *view, const pskv_page *page)
+{
+    json_t *list = json_array();
+    for (size_t i = page->offset; i < end_of(page, view->num_readers); i++) {
+        const pskv_node_view *reader = &view->readers[i];
+        json_array_append_new(list, json_pack("{s:o, s:o, s:o}", "rank", count(reader->rank),
+                                              "host", pskv_json_text(reader->host),
+                                              "heartbeat_age_s", seconds(reader->silent_us)));
+    }
+    return list;
+}
+
+static json_t *list_partitions(const pskv_view *view, const pskv_page *page)
+{
+    json_t *list = json_array();
+    for (size_t i = page->offset; i < end_of(page, view->num_servers); i++) {
+        const pskv_partition_view *partition = &view->partitions[i];
+        json_t *to = json_object();
+        put(to, "partition", count(i));
+        put(to, "primary", count(partition->primary));
+        put(to, "backup",
+            partition->backup == PSKV_NO_RANK ? json_null() : count(partition->backup));
+        put(to, "whole", json_boolean(partition->is_whole));
+        json_array_append_new(list, to);
+    }
     return list;
 }
 
@@ -200,19 +233,24 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
     put(to, "generation", count(view->generation));
     put(to, "num_workers", count(view->num_workers));
     put(to, "num_servers", count(view->num_servers));
+    put(to, "num_readers", count(view->num_readers));
+    put(to, "replicas", count(view->replicas));
+    put(to, "num_unbacked", count(view->num_unbacked));
     put(to, "num_keys", count(view->num_keys));
     put(to, "totals", describe_totals(view));
     put(to, "reported", list_numbers(view));
     put(to, "workers", list_nodes(view->workers, view->num_workers, page));
     put(to, "servers", list_nodes(view->servers, view->num_servers, page));
+    put(to, "readers", list_readers(view, page));
+    put(to, "partitions", list_partitions(view, page));
     return dump(to);
 }
 
-/* Chunks go round the servers, so these two numbers and the first server say where each is. */
+/* Chunks go round the partitions, so these numbers say where each is. */
 static json_t *describe_placement(const pskv_key_spec *spec, uint32_t num_servers)
 {
-    return json_pack("{s:o, s:o, s:o}", "first_server", count(spec->first_partition), "num_servers",
-                     count(PSKV_MIN(spec->num_chunks, num_servers)), "num_chunks",
+    return json_pack("{s:o, s:o, s:o}", "first_partition", count(spec->first_partition),
+                     "num_partitions", count(PSKV_MIN(spec->num_chunks, num_servers)), "num_chunks",
                      count(spec->num_chunks));
 }
 

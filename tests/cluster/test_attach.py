@@ -7,6 +7,7 @@ import pytest
 
 import pskv
 from harness import python_command
+from monitoring import Endpoint, status_command
 from surviving import COUNT, ENV, Progress, await_event
 
 
@@ -32,6 +33,20 @@ def trainer(flags, progress):
     return worker
 
 
+def check_status_after_failover(job):
+    endpoint = Endpoint.of(job)
+    status = endpoint.status()
+    assert (status["replicas"], status["num_unbacked"], status["num_readers"]) == (2, 2, 1)
+    assert status["partitions"] == [
+        {"partition": number, "primary": 1, "backup": None, "whole": False} for number in (0, 1)
+    ]
+    assert [(each["rank"], each["host"]) for each in status["readers"]] == [(0, status["host"])]
+    assert "\npskv_unbacked_partitions 2\n" in endpoint.text("/metrics")
+    printed = status_command(job.cluster, endpoint.url).stdout
+    assert "PRIMARY  BACKUP\n        0        1    none\n" in printed
+    assert "READER    HEARD  HOST\n     0 " in printed
+
+
 @pytest.mark.sanitize
 def test_an_observer_follows_a_job_through_a_failover(cluster, tmp_path):
     progress = Progress(tmp_path)
@@ -49,6 +64,7 @@ def test_an_observer_follows_a_job_through_a_failover(cluster, tmp_path):
             if turn == 10:
                 job.signal("server 0", signal.SIGKILL)
         await_event(job, "died", 1)
+        check_status_after_failover(job)
         rows = kv.pull_rows("t", [7, 8])
         assert kv.pull("still").tolist() == [1.5] * 3
         with pytest.raises(pskv.PendingError, match='"still" is still at version 0'):

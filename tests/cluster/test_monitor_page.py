@@ -11,7 +11,7 @@ import pytest
 
 import pskv
 from monitor_browser import Browser
-from monitoring import HOSTILE, Endpoint
+from monitoring import HOSTILE, Endpoint, trainer
 
 pytestmark = pytest.mark.slow
 
@@ -80,6 +80,26 @@ def test_the_page_shows_a_running_job_as_text_and_then_that_it_is_gone(cluster):
         assert page.each("#gone h2, #state") == ["gone", "The job is gone"]
         page.screenshot(job.folder / "gone.png")
         assert all("net::ERR_" in problem["entry"]["text"] for problem in page.problems)
+
+
+def test_the_page_shows_where_partitions_and_their_backups_are(cluster):
+    job = cluster.start(trainer(cluster.flags), servers=2, env={"PSKV_REPLICAS": 2})
+
+    def await_rows(*rows):
+        cells = [cell for row in rows for cell in row.split(", ")]
+        page.wait("#replicas td", lambda texts: texts == cells)
+
+    with contextlib.closing(Browser(job)) as page:
+        page.open(Endpoint.of(job).url)
+        await_rows("0, server 0, server 1, whole", "1, server 1, server 0, whole")
+        page.wait("#keys td", lambda texts: texts[-1:] == ["partition 0"])
+        job.signal("server 0", signal.SIGKILL)
+        page.wait("#replicas .pill", lambda texts: texts == ["no backup"] * 2)
+        job["server 0"].wait()
+        job.start("server 0")
+        await_rows("0, server 1, server 0, whole", "1, server 1, server 0, whole")
+        page.screenshot(job.folder / "replicas.png")
+        assert page.problems == []
 
 
 def test_the_page_takes_the_token_as_a_password_and_keeps_the_cause_of_a_failure(cluster):

@@ -5,12 +5,14 @@ unit_main = static_library('unit-main', 'main.c', include_directories: includes,
 net_rig = declare_dependency(dependencies: common, link_with: static_library(
   'net-rig', 'net_rig.c', include_directories: includes, dependencies: cunit))
 
+# The fuzz targets use these too.
 replica_rig = declare_dependency(sources: files('replica_rig.c'), dependencies: server_core)
+scheduler_rig = declare_dependency(sources: files('scheduler_rig.c'), dependencies: scheduler_core)
 
 # test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
   'diagnosis': [scheduler_core],
-  'diagnosis_history': [scheduler_core],
+  'diagnosis_history': [scheduler_rig],
   'index': [server_core],
   'kernels': [common],
   'map': [common],
@@ -25,6 +27,7 @@ unit_tests = {
   'partition': [server_core],
   'placement': [scheduler_core],
   'reader': [worker_data],
+  'recovery': [scheduler_rig],
   'replica': [replica_rig],
   'settings': [common],
   'rows': [server_core],

@@ -3,58 +3,30 @@
 
 #include "common/clock.h"
 #include "common/memory.h"
-#include "common/optimizer.h"
 #include "common/text.h"
 #include "scheduler/view.h"
+#include "tests/unit/scheduler_rig.h"
 #include "tests/unit/unit.h"
 
-#define BEAT_US (500 * PSKV_MS)
 enum {
     NUM_WORKERS = 2,
     NUM_NODES = 4 /* the last two are servers */
 };
 
+static scheduler_rig rig;
 static struct {
-    pskv_scheduler *scheduler;
-    uint64_t now_us, sent[NUM_NODES];
     pskv_stats stats[NUM_NODES];
     pskv_key_news news[NUM_NODES];
     pskv_view *view;
 } job;
 
-static void say(size_t node, pskv_control control)
-{
-    control.number = pskv_control_is_numbered(control.type) ? ++job.sent[node] : 0;
-    pskv_message *message = pskv_control_encode(&control, 0);
-    pskv_scheduler_receive(job.scheduler, node + 1, message, NULL, job.now_us);
-    pskv_message_free(message);
-}
-
 /* A running job with one key. */
 static void begin(void)
 {
     memset(&job, 0, sizeof job);
-    pskv_settings settings = {.num_workers = NUM_WORKERS, .num_servers = 2, .chunk_bytes = 1024};
-    settings.stall_s = 60;
-    settings.replicas = 1;
-    settings.patience = (pskv_patience){BEAT_US, 30 * PSKV_SECOND, BEAT_US, 30 * PSKV_SECOND};
-    job.scheduler = pskv_scheduler_new(&settings, 1, (pskv_observer){0}, 0);
-    for (size_t node = 0; node < NUM_NODES; node++) {
-        pskv_join join = {node < NUM_WORKERS ? PSKV_WORKER : PSKV_SERVER,
-                          node % 2,
-                          node + 1,
-                          .num_workers = NUM_WORKERS,
-                          .num_servers = 2,
-                          .host = "h",
-                          .beat_us = BEAT_US,
-                          .memory_bytes = 1 << 20};
-        say(node, (pskv_control){.type = PSKV_JOIN, .join = join});
-    }
-    say(0, (pskv_control){.type = PSKV_READY});
-    say(1, (pskv_control){.type = PSKV_READY});
-    pskv_key_spec spec = {.name = "w", .dtype = PSKV_FLOAT32, .mode = PSKV_MODE_SYNC};
-    pskv_optimizer_import(NULL, &spec.optimizer, NULL);
-    say(0, (pskv_control){.type = PSKV_KEY_INIT, .spec = spec});
+    rig_open(&rig, (pskv_settings){.num_workers = NUM_WORKERS, .num_servers = 2});
+    rig_start(&rig);
+    rig_init(&rig, 0, "w", 4);
     for (size_t node = NUM_WORKERS; node < NUM_NODES; node++) {
         job.stats[node].key_news = &job.news[node];
         job.stats[node].num_key_news = 1;
@@ -64,27 +36,24 @@ static void begin(void)
 static void end(void)
 {
     pskv_view_free(job.view);
-    pskv_scheduler_free(job.scheduler);
+    pskv_scheduler_free(rig.scheduler);
 }
 
 /* Half a second in which worker `waiter`, if there is such, waits for the other. */
 static void beat(size_t waiter)
 {
-    job.now_us += BEAT_US;
+    rig.now_us += RIG_BEAT_US;
     for (size_t node = 0; node < NUM_NODES; node++) {
         pskv_stats *stats = &job.stats[node];
         if (node < NUM_WORKERS) {
-            *(node == waiter ? &stats->others_us : &stats->compute_us) += BEAT_US;
+            *(node == waiter ? &stats->others_us : &stats->compute_us) += RIG_BEAT_US;
             stats->pushed_bytes += 500;
         }
-        say(node, (pskv_control){.type = PSKV_STATS, .stats = *stats});
+        rig_say(&rig, node, (pskv_control){.type = PSKV_STATS, .stats = *stats});
     }
-    pskv_scheduler_tick(job.scheduler, job.now_us);
-    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
-    pskv_scheduler_flush(job.scheduler, &messages);
-    pskv_messages_clear(&messages);
+    pskv_scheduler_tick(rig.scheduler, rig.now_us);
     pskv_view_free(job.view);
-    job.view = pskv_view_new(job.scheduler);
+    job.view = pskv_view_new(rig.scheduler);
 }
 
 static void step(unsigned beats, unsigned waiting_beats, size_t waiter)
@@ -102,7 +71,7 @@ static void the_diagnosis_follows_the_job_within_seconds(void)
     for (int i = 0; i < 1000; i++)
         step(1, 0, 0);
     CU_ASSERT_EQUAL(job.view->diagnosis.finding, PSKV_FINDING_HEALTHY);
-    CU_ASSERT_EQUAL(job.view->step_us, BEAT_US);
+    CU_ASSERT_EQUAL(job.view->step_us, RIG_BEAT_US);
     for (int i = 0; i < 4; i++)
         step(2, 1, 0);
     ASSERT_CONTAINS(job.view->diagnosis.sentence, "worker 1 on h is slow");
@@ -131,14 +100,14 @@ static void plots_cover_the_whole_job_in_bounded_memory(void)
     job.stats[1].numbers = &loss;
     job.stats[1].num_numbers = 1;
     for (int i = 0; i < 4 * 3600; i++) {
-        loss.value = pskv_seconds(job.now_us + BEAT_US);
+        loss.value = pskv_seconds(rig.now_us + RIG_BEAT_US);
         step(1, 1, 0);
     }
     size_t count;
-    const pskv_point *points = pskv_view_points(job.scheduler, &count);
+    const pskv_point *points = pskv_view_points(rig.scheduler, &count);
     CU_ASSERT_FATAL(count >= PSKV_MAX_POINTS / 2 && count < PSKV_MAX_POINTS);
-    CU_ASSERT(points[0].at_us <= job.now_us / 100);
-    CU_ASSERT(points[count - 1].at_us >= job.now_us / 100 * 99);
+    CU_ASSERT(points[0].at_us <= rig.now_us / 100);
+    CU_ASSERT(points[count - 1].at_us >= rig.now_us / 100 * 99);
     for (size_t i = 0; i < count; i++) {
         CU_ASSERT_DOUBLE_EQUAL(points[i].pushed_rate, 2000, 1e-6);
         CU_ASSERT_DOUBLE_EQUAL(points[i].split.others, 0.5, 1e-9);
@@ -159,9 +128,9 @@ static void rows_are_summed_over_partitions_as_they_rise_and_fall(void)
     job.news[3] = (pskv_key_news){.partition = 1, .key = 1, .rows = 99};
     beat(0);
     pskv_key_view key;
-    CU_ASSERT_FATAL(pskv_view_key(job.scheduler, 0, &key));
+    CU_ASSERT_FATAL(pskv_view_key(rig.scheduler, 0, &key));
     CU_ASSERT(key.version == 3 && key.rows == 12 && key.evictions == 4);
-    CU_ASSERT_FALSE(pskv_view_key(job.scheduler, 1, &key));
+    CU_ASSERT_FALSE(pskv_view_key(rig.scheduler, 1, &key));
     end();
 }
 

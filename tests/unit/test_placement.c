@@ -7,7 +7,9 @@
 static void the_key_after_the_last_is_refused(void)
 {
     pskv_node server = {.join.memory_bytes = UINT64_MAX};
-    pskv_scheduler scheduler = {.servers = &server, .num_servers = 1, .chunk_bytes = 1024};
+    pskv_holding holding = {0};
+    pskv_scheduler scheduler = {
+        .servers = &server, .holdings = &holding, .num_servers = 1, .chunk_bytes = 1024};
     pskv_key_spec spec = {.name = "w",
                           .dtype = PSKV_FLOAT32,
                           .mode = PSKV_MODE_SYNC,

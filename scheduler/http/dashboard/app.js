@@ -4,6 +4,7 @@ import { duration } from "./format.js";
 import { Keys } from "./keys.js";
 import { Nodes } from "./nodes.js";
 import { clearCharts, showOverview, showState, showVerdict } from "./overview.js";
+import { showReplicas } from "./replicas.js";
 
 const INTERVAL_MS = 1000;
 const PATIENCE_MS = 8000;
@@ -60,7 +61,8 @@ async function update() {
   main.classList.remove("stale");
   showOverview(status, history);
   for (const panel of panels) panel.show(status, first);
-  await keys.update();
+  showReplicas(status);
+  await keys.update(status);
 }
 
 function showGone() {

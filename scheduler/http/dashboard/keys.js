@@ -16,9 +16,9 @@ function describeShape({ table: isTable, shape }) {
   return shape.length ? shape.join(" × ") : "scalar";
 }
 
-function describePlacement({ table: isTable, placement }) {
-  const { first_server: first, num_servers: servers, num_chunks: chunks } = placement;
-  const where = servers === 1 ? `server ${first}` : format.plural(servers, "server");
+function describePlacement({ table: isTable, placement }, noun) {
+  const { first_partition: first, num_partitions: count, num_chunks: chunks } = placement;
+  const where = count === 1 ? `${noun} ${first}` : format.plural(count, noun);
   return isTable || chunks === 1 ? where : `${format.plural(chunks, "chunk")} on ${where}`;
 }
 
@@ -31,7 +31,6 @@ const COLUMNS = [
   ["Optimizer", "", (key) => key.optimizer ?? format.NOTHING],
   ["Learning rate", "number", (key) => format.number(key.lr)],
   ["Version", "number", (key) => (key.stored ? format.count(key.version) : element("em", "quiet", "storing"))],
-  ["Placement", "", describePlacement],
 ];
 
 export class Keys {
@@ -54,7 +53,7 @@ export class Keys {
   }
 
   // One answer searches only so many keys, so filling a page may take several.
-  async update() {
+  async update(status) {
     const { starts } = this;
     const match = this.match.value;
     const keys = [];
@@ -73,6 +72,9 @@ export class Keys {
     const part = keys.length && !this.next.hidden ? `${first + 1}–${first + keys.length} of ` : "";
     this.note.textContent = match ? "" : part + format.count(page.num_keys);
     const empty = match ? "No further key has that in its name." : "No key has been initialised.";
-    fill(this.rows, table(COLUMNS, keys, { empty }));
+    // Without replicas, a partition stays with the server of its number.
+    const noun = status.replicas > 1 ? "partition" : "server";
+    const placement = ["Placement", "", (key) => describePlacement(key, noun)];
+    fill(this.rows, table([...COLUMNS, placement], keys, { empty }));
   }
 }

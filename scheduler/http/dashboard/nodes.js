@@ -7,7 +7,7 @@ import { toneOf } from "./overview.js";
 
 // As many as /status gives at once.
 export const PAGE = 256;
-const FEW = 12;
+export const FEW = 12;
 const LISTED = 6;
 const TONES = {
   computing: "good",

@@ -26,6 +26,7 @@ const DEEDS = {
   round: "to push",
   staleness: "to catch up on",
   transfer: "to answer on",
+  checkpoint: "to finish with the checkpoint",
 };
 // A wait shorter than this is how any step looks.
 const LONG_WAIT_S = 2;
@@ -57,9 +58,10 @@ function showFigures(status, history) {
     );
   const updating = status.step_s !== null && lately(history.updates_per_s) > 0;
   const rows = totals.rows ? `, ${format.plural(totals.rows, "row")}` : "";
+  const readers = status.num_readers ? `, ${format.plural(status.num_readers, "reader")}` : "";
   fill(
     document.getElementById("figures"),
-    figure("Workers", format.count(status.num_workers), `and ${format.plural(status.num_servers, "server")}`),
+    figure("Workers", format.count(status.num_workers), `and ${format.plural(status.num_servers, "server")}${readers}`),
     figure("Step", updating ? format.duration(status.step_s) : format.NOTHING, format.plural(totals.updates, "key update")),
     traffic("Pushed", "pushed"),
     traffic("Pulled", "pulled"),
