@@ -16,12 +16,28 @@ static void code_size(pskv_codec *codec, size_t *size)
     *size = wide;
 }
 
+/* The primary starts the copy anew when this changes, as rows that are there have room for no
+ * other. */
+static void code_slot_bytes(pskv_codec *codec, pskv_row_store *store, size_t slot)
+{
+    size_t bytes = store->slot_bytes[slot];
+    code_size(codec, &bytes);
+    size_t full = store->optimizer.rule == PSKV_RULE_ROWWISE_ADAGRAD
+                      ? pskv_dtype_size(store->spec->dtype)
+                      : store->row_bytes;
+    if (bytes == store->slot_bytes[slot] && (bytes == 0 || bytes == full))
+        return;
+    codec->failed |= store->count > 0 || bytes != full;
+    if (!codec->failed)
+        store->slot_bytes[slot] = bytes;
+}
+
 static void code_store(pskv_codec *codec, pskv_row_store *store)
 {
-    pskv_codec_optimizer(codec, &store->optimizer);
+    pskv_snapshot_optimizer(codec, store->spec, &store->optimizer);
     pskv_codec_u64(codec, &store->steps);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
-        code_size(codec, &store->slot_bytes[slot]);
+        code_slot_bytes(codec, store, slot);
     code_size(codec, &store->unfunded_bytes);
     pskv_codec_u32(codec, &store->most_rows);
     pskv_codec_u32(codec, &store->hand);

@@ -1,8 +1,10 @@
 #include "server/replica/snapshot.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/memory.h"
+#include "common/optimizer.h"
 
 /* An array that may be NULL. Returns it, or what was read. */
 static void *code_optional(pskv_codec *codec, void *array, size_t size)
@@ -28,6 +30,30 @@ static pskv_buffer *code_buffer(pskv_codec *codec, pskv_buffer *buffer, size_t s
     if (buffer)
         pskv_codec_array(codec, buffer->data, size);
     return buffer;
+}
+
+void pskv_snapshot_optimizer(pskv_codec *codec, const pskv_key_spec *spec,
+                             pskv_optimizer *optimizer)
+{
+    pskv_codec_optimizer(codec, optimizer);
+    if (codec->reading)
+        codec->failed |= pskv_optimizer_import(optimizer, optimizer, NULL) != PSKV_OK ||
+                         pskv_key_check_rule(spec, optimizer, NULL) != PSKV_OK;
+}
+
+/* A slice that holds an optimizer, or is empty. */
+static void code_shared_optimizer(pskv_codec *codec, const pskv_key_spec *spec, pskv_slice *shared)
+{
+    bool present = shared->size > 0;
+    pskv_optimizer optimizer =
+        present ? *(const pskv_optimizer *)shared->data : (pskv_optimizer){0};
+    pskv_codec_bool(codec, &present);
+    if (present)
+        pskv_snapshot_optimizer(codec, spec, &optimizer);
+    if (codec->reading)
+        pskv_slice_drop(shared);
+    if (codec->reading && present)
+        *shared = pskv_slice_of(pskv_optimizer_share(&optimizer));
 }
 
 void pskv_snapshot_workers(pskv_codec *codec, pskv_partition *partition)
@@ -67,16 +93,20 @@ static void code_dense(pskv_codec *codec, pskv_partition *partition, const pskv_
 {
     pskv_update_state *state = &chunk->state;
     size_t wide_bytes = count * pskv_dtype_size(pskv_dtype_wide(spec->dtype));
-    uint64_t state_bytes = state->bytes;
     chunk->value = code_buffer(codec, chunk->value, count * pskv_dtype_size(spec->dtype));
     pskv_codec_enum(codec, &state->rule, PSKV_LAST_RULE);
     pskv_codec_u64(codec, &state->steps);
-    pskv_codec_u64(codec, &state_bytes);
-    state->bytes = state_bytes;
     state->master = code_optional(codec, state->master, wide_bytes);
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+    size_t arrays = state->master != NULL;
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
         state->slots[slot] = code_optional(codec, state->slots[slot], wide_bytes);
-    if (codec->reading && chunk->value)
+        arrays += state->slots[slot] != NULL;
+    }
+    if (!codec->reading)
+        return;
+    codec->failed |= state->master && pskv_dtype_wide(spec->dtype) == spec->dtype;
+    state->bytes = arrays * wide_bytes;
+    if (chunk->value)
         partition->counters.stored_bytes += chunk->value->size + state->bytes;
 }
 
@@ -91,11 +121,33 @@ static void code_table(pskv_codec *codec, uint32_t num_workers, pskv_table_chunk
     for (uint32_t rank = 0; staging && rank < num_workers; rank++) {
         pskv_codec_slice(codec, &table->staged[rank].bytes);
         pskv_codec_u32(codec, &table->staged[rank].serial);
+        codec->failed |=
+            codec->reading &&
+            table->staged[rank].bytes.size % pskv_key_record_bytes(table->rows->spec) != 0;
     }
 }
 
-static void code_seat(pskv_codec *codec, pskv_partition *partition, pskv_seat *seat)
+/* Whether the seat has the bytes that a task on it would read. */
+static bool is_sound_seat(const pskv_round *round, const pskv_seat *seat)
 {
+    const pskv_key_spec *spec = &round->key->spec;
+    size_t size = seat->bytes.size;
+    if (!isfinite(seat->weight) || seat->weight < 0)
+        return false;
+    if (seat->state == PSKV_SEAT_READING)
+        return size == 0 || (spec->table && size % sizeof(uint64_t) == 0);
+    if (seat->state == PSKV_SEAT_HELD)
+        return size > 0 && (spec->table ? size % pskv_key_record_bytes(spec) == 0
+                                        : size == pskv_key_push_bytes(spec, round->chunk_number));
+    bool had_bytes = seat->weight > 0 && !(seat->flags & PSKV_PIECE_NONFINITE) && spec->count > 0;
+    return seat->state == PSKV_SEAT_SUMMED && size == 0 &&
+           (spec->table || !had_bytes || round->partial);
+}
+
+static void code_seat(pskv_codec *codec, pskv_partition *partition, pskv_round *round,
+                      uint32_t rank)
+{
+    pskv_seat *seat = &round->seats[rank];
     pskv_codec_enum(codec, &seat->state, PSKV_SEAT_READING);
     if (seat->state == PSKV_SEAT_EMPTY)
         return;
@@ -106,26 +158,31 @@ static void code_seat(pskv_codec *codec, pskv_partition *partition, pskv_seat *s
     pskv_codec_u64(codec, &seat->arrived_us);
     pskv_codec_double(codec, &seat->weight);
     pskv_codec_slice(codec, &seat->bytes);
-    pskv_codec_slice(codec, &seat->optimizer);
-    if (codec->reading) {
-        seat->receipted = true; /* a worker that lacks its receipt asks again */
-        partition->counters.held_bytes += seat->bytes.size;
-    }
+    if (seat->state != PSKV_SEAT_READING)
+        code_shared_optimizer(codec, &round->key->spec, &seat->optimizer);
+    if (!codec->reading)
+        return;
+    codec->failed |= !is_sound_seat(round, seat);
+    seat->receipted = true; /* a worker that lacks its receipt asks again */
+    partition->counters.held_bytes += seat->bytes.size;
+    bool held = seat->state == PSKV_SEAT_HELD;
+    round->num_pushes += seat->state != PSKV_SEAT_READING;
+    round->num_readers += seat->state == PSKV_SEAT_READING;
+    round->num_held += held;
+    round->num_ordered +=
+        held && rank < round->next_rank && round->key->spec.mode == PSKV_MODE_SYNC;
 }
 
 static void code_round(pskv_codec *codec, pskv_partition *partition, pskv_round *round)
 {
     const pskv_key_spec *spec = &round->key->spec;
-    size_t count = spec->table ? 0 : pskv_key_chunk_elements(spec, round->chunk_number);
-    pskv_codec_u32(codec, &round->num_pushes);
-    pskv_codec_u32(codec, &round->num_readers);
-    pskv_codec_u32(codec, &round->num_held);
-    pskv_codec_u32(codec, &round->next_rank);
-    pskv_codec_u32(codec, &round->num_ordered);
-    round->partial =
-        code_buffer(codec, round->partial, count * pskv_dtype_size(pskv_dtype_wide(spec->dtype)));
+    pskv_codec_enum(codec, &round->next_rank, partition->config.num_workers);
+    if (!spec->table && spec->mode == PSKV_MODE_SYNC)
+        round->partial = code_buffer(codec, round->partial,
+                                     pskv_key_chunk_elements(spec, round->chunk_number) *
+                                         pskv_dtype_size(pskv_dtype_wide(spec->dtype)));
     for (uint32_t rank = 0; rank < partition->config.num_workers; rank++)
-        code_seat(codec, partition, &round->seats[rank]);
+        code_seat(codec, partition, round, rank);
 }
 
 void pskv_snapshot_chunk(pskv_codec *codec, pskv_partition *partition, pskv_stored_key *key,
@@ -138,9 +195,7 @@ void pskv_snapshot_chunk(pskv_codec *codec, pskv_partition *partition, pskv_stor
         partition->counters.stored_bytes -= chunk->value->size + chunk->state.bytes;
         pskv_partition_clear_chunk(partition, chunk);
     }
-    if (codec->reading)
-        pskv_slice_drop(&chunk->optimizer);
-    pskv_codec_slice(codec, &chunk->optimizer);
+    code_shared_optimizer(codec, &key->spec, &chunk->optimizer);
     pskv_codec_u64(codec, &chunk->version);
     pskv_codec_u32(codec, &chunk->generation);
     pskv_codec_u32(codec, &chunk->skipped_for);
@@ -154,7 +209,8 @@ void pskv_snapshot_chunk(pskv_codec *codec, pskv_partition *partition, pskv_stor
         code_table(codec, num_workers, chunk->table);
     bool open = chunk->open;
     pskv_codec_bool(codec, &open);
-    if (open)
+    codec->failed |= open && !chunk->value && !chunk->table;
+    if (open && !codec->failed)
         code_round(codec, partition,
                    chunk->open ? chunk->open : pskv_round_open(partition, key, number));
 }

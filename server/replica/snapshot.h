@@ -14,6 +14,10 @@ pskv_stored_key *pskv_snapshot_key(pskv_codec *codec, pskv_partition *partition,
 void pskv_snapshot_chunk(pskv_codec *codec, pskv_partition *partition, pskv_stored_key *key,
                          uint32_t number);
 
+/* Reading fails unless the key could have it. */
+void pskv_snapshot_optimizer(pskv_codec *codec, const pskv_key_spec *spec,
+                             pskv_optimizer *optimizer);
+
 /* Writes about `budget_bytes` of the rows that are new or have changed since they were last
  * written, going round from `*cursor`. Returns how many, and whether any are left. */
 size_t pskv_snapshot_write_rows(pskv_codec *codec, pskv_row_store *store, uint32_t *cursor,
