@@ -13,11 +13,20 @@
 #include "common/checkpoint/file.h"
 #include "common/error.h"
 #include "common/memory.h"
+#include "common/text.h"
 
 #define SLACK_BYTES ((uint64_t)1 << 20)
+#define MAGIC "pskv state file"
+
+/* Only the first two fields must stay as they are in later versions. */
+typedef struct heading {
+    char magic[16], version[48];
+    /* Records up to here are durable, and messages that depend on them may have been sent. */
+    uint64_t end, end_inverted;
+} heading;
 
 typedef struct frame {
-    uint64_t size, size_inverted;
+    uint64_t size;
     unsigned char sha256[SHA256_DIGEST_LENGTH];
 } frame;
 
@@ -29,89 +38,152 @@ struct pskv_journal {
     uint64_t bytes, whole_bytes;
 };
 
-/* A crash can cut the last record short. Nothing that depends on it has been sent, then. */
-static pskv_status replay_all(pskv_journal *journal, int file, uint64_t size, pskv_error *error)
+static heading heading_for(uint64_t end)
 {
-    const char *path = journal->path.text;
-    pskv_status status = PSKV_OK;
-    uint64_t offset = 0;
-    for (frame found, right; status == PSKV_OK && size - offset >= sizeof found;) {
-        if (pskv_file_read(file, path, offset, &found, sizeof found, error) != PSKV_OK)
+    heading own = {MAGIC, .end = end, .end_inverted = ~end};
+    snprintf(own.version, sizeof own.version, "%s (protocol %d)", PSKV_VERSION, PSKV_PROTOCOL);
+    return own;
+}
+
+/* An open file that is being read. */
+typedef struct source {
+    const char *path;
+    int file;
+    uint64_t size, offset;
+} source;
+
+static pskv_status take(source *from, void *data, size_t size, pskv_error *error)
+{
+    from->offset += size;
+    return pskv_file_read(from->file, from->path, from->offset - size, data, size, error);
+}
+
+static pskv_status read_heading(source *from, heading *found, pskv_error *error)
+{
+    *found = (heading){0};
+    if (take(from, found, PSKV_MIN(sizeof *found, from->size), error) != PSKV_OK)
+        return error->status;
+    const heading own = heading_for(found->end);
+    char version[sizeof own.version + 1] = "";
+    memcpy(version, found->version, sizeof found->version);
+    if (memcmp(found->magic, own.magic, sizeof own.magic) != 0)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "it is damaged, or no scheduler's state file: for a new job, name a file "
+                         "that does not exist");
+    if (from->size >= sizeof *found && strcmp(version, own.version) != 0)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "it is of pskv %s, and this is %s: recover the job with the version that "
+                         "began it, or remove the file to start a new one",
+                         pskv_quote(version).text, pskv_quote(own.version).text);
+    if (memcmp(found, &own, sizeof own) != 0 || found->end <= sizeof *found)
+        return pskv_fail(error, PSKV_ERR_DATA, PSKV_RECORD_DAMAGED);
+    return PSKV_OK;
+}
+
+/* Leaves `record` NULL if the next one is cut short, or has changed. */
+static pskv_status read_record(source *from, pskv_buffer **record, pskv_error *error)
+{
+    frame found, right;
+    *record = NULL;
+    if (from->size - from->offset < sizeof found)
+        return PSKV_OK;
+    if (take(from, &found, sizeof found, error) != PSKV_OK)
+        return error->status;
+    if (found.size > from->size - from->offset)
+        return PSKV_OK;
+    pskv_buffer *bytes = pskv_buffer_new(found.size);
+    if (!bytes)
+        return pskv_fail(error, PSKV_ERR_MEMORY, "there is no memory to read it");
+    pskv_status status = take(from, bytes->data, found.size, error);
+    SHA256(bytes->data, found.size, right.sha256);
+    if (status == PSKV_OK && memcmp(found.sha256, right.sha256, sizeof right.sha256) == 0)
+        *record = bytes;
+    else
+        pskv_buffer_unref(bytes);
+    return status;
+}
+
+/* Past the heading's end, a crash may have left anything, or a record that it does not count yet.
+ */
+static pskv_status replay_all(pskv_scheduler *core, source *from, pskv_error *error)
+{
+    heading found;
+    pskv_status status = read_heading(from, &found, error);
+    while (status == PSKV_OK) {
+        bool is_due = from->offset < found.end;
+        pskv_buffer *record;
+        if (read_record(from, &record, error) != PSKV_OK)
             return error->status;
-        uint64_t left = size - offset - sizeof found;
-        if (found.size != ~found.size_inverted && (found.size || found.size_inverted))
-            return pskv_fail(error, PSKV_ERR_DATA, "it is damaged, or no scheduler's state file");
-        if (found.size == 0 || found.size > left)
-            break;
-        pskv_buffer *record = pskv_buffer_new(found.size);
         if (!record)
-            return pskv_fail(error, PSKV_ERR_MEMORY, "there is no memory to read it");
-        status = pskv_file_read(file, path, offset + sizeof found, record->data, found.size, error);
-        SHA256(record->data, found.size, right.sha256);
-        bool sound = memcmp(found.sha256, right.sha256, sizeof right.sha256) == 0;
-        if (status == PSKV_OK && sound)
-            status = pskv_scheduler_replay(journal->core, pskv_slice_of(record), error);
+            return is_due ? pskv_fail(error, PSKV_ERR_DATA, PSKV_RECORD_DAMAGED)
+                          : pskv_scheduler_recover(core, error);
+        status = pskv_scheduler_replay(core, pskv_slice_of(record), error);
         pskv_buffer_unref(record);
-        if (status == PSKV_OK && !sound && found.size < left)
-            return pskv_fail(error, PSKV_ERR_DATA, "it is damaged");
-        if (!sound)
-            break;
-        offset += sizeof found + found.size;
     }
-    if (status == PSKV_OK && offset == 0)
-        return pskv_fail(error, PSKV_ERR_DATA, "it is damaged, or no scheduler's state file");
     return status;
 }
 
 static pskv_status recover(pskv_journal *journal, pskv_error *error)
 {
-    int file = open(journal->path.text, O_RDONLY | O_CLOEXEC);
+    const char *path = journal->path.text;
+    int file = open(path, O_RDONLY | O_CLOEXEC);
     struct stat about;
     if (file < 0)
-        return errno == ENOENT ? PSKV_OK : pskv_file_fail("open", journal->path.text, error);
-    pskv_status status = fstat(file, &about) != 0
-                             ? pskv_file_fail("read", journal->path.text, error)
-                             : replay_all(journal, file, (uint64_t)about.st_size, error);
+        return errno == ENOENT ? PSKV_OK : pskv_file_fail("open", path, error);
+    pskv_status status =
+        fstat(file, &about) != 0
+            ? pskv_file_fail("read", path, error)
+            : replay_all(journal->core, &(source){path, file, (uint64_t)about.st_size, 0}, error);
     close(file);
-    if (status == PSKV_OK)
-        pskv_scheduler_recover(journal->core);
-    else
-        pskv_error_prefix(error, "cannot recover from %s", journal->path.text);
+    if (status != PSKV_OK)
+        pskv_error_prefix(error, "cannot recover from %s", path);
     return status;
 }
 
-static bool write_all(int file, const void *data, size_t size)
+static bool write_at(int file, uint64_t offset, const void *data, size_t size)
 {
-    for (const char *at = data, *end = at + size; at < end;) {
-        ssize_t written = write(file, at, (size_t)(end - at));
+    for (size_t done = 0; done < size;) {
+        ssize_t written =
+            pwrite(file, (const char *)data + done, size - done, (off_t)(offset + done));
         if (written < 0 && errno != EINTR)
             return false;
-        at += PSKV_MAX(written, 0);
+        done += (size_t)PSKV_MAX(written, 0);
     }
     return true;
 }
 
-static bool append(pskv_journal *journal, bool whole)
+static bool write_heading(const pskv_journal *journal)
+{
+    heading own = heading_for(journal->bytes);
+    return write_at(journal->file, 0, &own, sizeof own);
+}
+
+static bool write_record(pskv_journal *journal, bool whole)
 {
     pskv_slice record = pskv_scheduler_record(journal->core, whole);
-    frame head = {record.size, .size_inverted = ~(uint64_t)record.size};
+    frame head = {.size = record.size};
     SHA256(record.data, record.size, head.sha256);
-    bool written = write_all(journal->file, &head, sizeof head) &&
-                   write_all(journal->file, record.data, record.size) &&
-                   fdatasync(journal->file) == 0;
+    bool written = write_at(journal->file, journal->bytes, &head, sizeof head) &&
+                   write_at(journal->file, journal->bytes + sizeof head, record.data, record.size);
     journal->bytes += sizeof head + record.size;
     pskv_slice_drop(&record);
     return written;
+}
+
+/* The heading must not reach the disk before its record, and need not wait for the disk itself. */
+static bool append(pskv_journal *journal)
+{
+    return write_record(journal, false) && fdatasync(journal->file) == 0 && write_heading(journal);
 }
 
 static bool start_anew(pskv_journal *journal)
 {
     if (journal->file >= 0)
         close(journal->file);
-    journal->bytes = 0;
+    journal->bytes = sizeof(heading);
     journal->file = open(journal->next_path.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
-    if (journal->file < 0 || !append(journal, true) ||
-        rename(journal->next_path.text, journal->path.text) != 0)
+    if (journal->file < 0 || !write_record(journal, true) || !write_heading(journal) ||
+        fdatasync(journal->file) != 0 || rename(journal->next_path.text, journal->path.text) != 0)
         return false;
     journal->whole_bytes = journal->bytes;
     pskv_path path = journal->path;
@@ -162,7 +234,7 @@ pskv_status pskv_journal_commit(pskv_journal *journal, pskv_error *error)
     if (journal->failed || !pskv_scheduler_needs_record(journal->core))
         return PSKV_OK;
     bool outgrown = journal->bytes > 4 * journal->whole_bytes + SLACK_BYTES;
-    journal->failed = !(outgrown ? start_anew(journal) : append(journal, false));
+    journal->failed = !(outgrown ? start_anew(journal) : append(journal));
     if (!journal->failed)
         return PSKV_OK;
     pskv_file_fail("write", journal->path.text, error);

@@ -1,5 +1,6 @@
-/* The state file: a whole record of the scheduler, then those of its changes. Each has its size and
- * its SHA-256 before it. When the changes outgrow the first, a new file takes its place. */
+/* The state file: a heading, a whole record of the scheduler, then those of its changes. Each has
+ * its size and its SHA-256 before it. When the changes outgrow the first, a new file takes its
+ * place. Only the version of pskv that wrote it reads it, so the records are free to change. */
 #pragma once
 
 #include "scheduler/scheduler.h"

@@ -147,8 +147,8 @@ int main(int argc, char **argv)
         return pskv_status_command(argc - 2, argv + 2);
     static driver self = {.watched = -1};
     pskv_program_start(PSKV_SCHEDULER, ABOUT, argc, argv, &self.settings);
-    pskv_observer observer = {.notice = self.settings.events ? pskv_events_notice : NULL};
-    self.core = pskv_scheduler_new(&self.settings, pskv_member_nonce(), observer, 0);
+    pskv_witness witness = {.notice = self.settings.events ? pskv_events_notice : NULL};
+    self.core = pskv_scheduler_new(&self.settings, pskv_member_nonce(), witness, 0);
     pskv_error outcome;
     if (open_ports(&self, &outcome) == PSKV_OK) {
         run(&self);

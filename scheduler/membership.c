@@ -14,8 +14,8 @@ static const pskv_error shut_out = {
 static pskv_status check_job(const pskv_scheduler *scheduler, const pskv_join *join,
                              pskv_error *error)
 {
-    bool reader = join->role == PSKV_READER; /* it need know no more than the secret */
-    if (strcmp(join->job, scheduler->job) != 0 && (!reader || join->job[0]))
+    bool observer = join->role == PSKV_READER; /* it need know no more than the secret */
+    if (strcmp(join->job, scheduler->job) != 0 && (!observer || join->job[0]))
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it belongs to job %s, but the scheduler to job %s: check PSKV_JOB and "
                          "the port",
@@ -23,12 +23,12 @@ static pskv_status check_job(const pskv_scheduler *scheduler, const pskv_join *j
     if (join->job_id && join->job_id != scheduler->job_id)
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it had joined another scheduler at this address, which is gone");
-    if (!reader && join->num_workers != scheduler->num_workers)
+    if (!observer && join->num_workers != scheduler->num_workers)
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it expects %u workers, but the job has %u: set DMLC_NUM_WORKER alike "
                          "on every node",
                          join->num_workers, scheduler->num_workers);
-    if (!reader && join->num_servers != scheduler->num_servers)
+    if (!observer && join->num_servers != scheduler->num_servers)
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it expects %u servers, but the job has %u: set DMLC_NUM_SERVER alike "
                          "on every node",
@@ -47,24 +47,24 @@ static pskv_node *place_of(const pskv_scheduler *scheduler, const pskv_join *joi
     return NULL;
 }
 
-pskv_node *pskv_membership_add_reader(pskv_scheduler *scheduler)
+pskv_node *pskv_membership_add_observer(pskv_scheduler *scheduler)
 {
-    pskv_node *reader = pskv_memory_new(1, sizeof *reader);
-    reader->role = PSKV_READER;
-    reader->rank = scheduler->num_readers++;
-    pskv_channel_init(&reader->channel, &scheduler->outbox);
-    scheduler->readers = pskv_memory_grow(scheduler->readers, &scheduler->readers_capacity,
-                                          scheduler->num_readers, sizeof(pskv_node *));
-    return scheduler->readers[reader->rank] = reader;
+    pskv_node *observer = pskv_memory_new(1, sizeof *observer);
+    observer->role = PSKV_READER;
+    observer->rank = scheduler->num_observers++;
+    pskv_channel_init(&observer->channel, &scheduler->outbox);
+    scheduler->observers = pskv_memory_grow(scheduler->observers, &scheduler->observers_capacity,
+                                            scheduler->num_observers, sizeof(pskv_node *));
+    return scheduler->observers[observer->rank] = observer;
 }
 
-static pskv_node *place_for_reader(pskv_scheduler *scheduler, pskv_error *error)
+static pskv_node *place_for_observer(pskv_scheduler *scheduler, pskv_error *error)
 {
-    for (uint32_t i = 0; i < scheduler->num_readers; i++)
-        if (scheduler->readers[i]->state >= PSKV_NODE_GONE)
-            return scheduler->readers[i];
-    if (scheduler->num_readers < PSKV_MAX_READERS)
-        return pskv_membership_add_reader(scheduler);
+    for (uint32_t i = 0; i < scheduler->num_observers; i++)
+        if (scheduler->observers[i]->state >= PSKV_NODE_GONE)
+            return scheduler->observers[i];
+    if (scheduler->num_observers < PSKV_MAX_READERS)
+        return pskv_membership_add_observer(scheduler);
     pskv_fail(error, PSKV_ERR_REFUSED, "the job has %d observers already: close one",
               PSKV_MAX_READERS);
     return NULL;
@@ -124,7 +124,7 @@ static pskv_node *find_place(pskv_scheduler *scheduler, const pskv_join *join, b
         pskv_fail(error, PSKV_ERR_REFUSED, "the job has ended%s%s",
                   scheduler->outcome.status ? ": " : "", scheduler->outcome.message);
     else
-        return join->role == PSKV_READER ? place_for_reader(scheduler, error)
+        return join->role == PSKV_READER ? place_for_observer(scheduler, error)
                                          : free_place(scheduler, join, error);
     return NULL;
 }

@@ -11,6 +11,7 @@ scheduler_core_sources = files(
   'partitions.c',
   'placement.c',
   'record.c',
+  'recovery.c',
   'registry.c',
   'relay.c',
   'roster.c',

@@ -45,6 +45,9 @@ static void code_job(recorder *self)
         pskv_codec_bool(codec, &holding->serves);
         pskv_codec_bool(codec, &holding->is_whole);
         pskv_codec_u64(codec, &holding->roster);
+        codec->failed |= holding->backup == PSKV_NO_RANK
+                             ? holding->is_whole
+                             : holding->backup >= scheduler->num_servers;
     }
 }
 
@@ -94,6 +97,11 @@ static void read_channel(recorder *self, pskv_channel *channel)
     pskv_codec_u64(&self->codec, &known);
     pskv_codec_u64(&self->codec, &acknowledged);
     pskv_codec_u64(&self->codec, &sent);
+    self->codec.failed |=
+        acknowledged > sent || known > sent ||
+        (known > 0 && (known != channel->sent || acknowledged < channel->acknowledged));
+    if (self->codec.failed)
+        return;
     if (known == 0)
         pskv_channel_clear(channel);
     for (; channel->acknowledged < PSKV_MIN(acknowledged, known); channel->acknowledged++)
@@ -104,6 +112,8 @@ static void read_channel(recorder *self, pskv_channel *channel)
         pskv_slice header = {0}, payload = {0};
         pskv_codec_slice(&self->codec, &header);
         code_payload(self, &payload);
+        self->codec.failed |=
+            header.size > PSKV_MAX_HEADER_BYTES || payload.size > PSKV_MAX_PAYLOAD_BYTES;
         pskv_message *message = pskv_message_new(0, header, 1);
         pskv_message_add(message, payload);
         STAILQ_INSERT_TAIL(&channel->unacknowledged, message, link);
@@ -189,7 +199,7 @@ static void code_key(recorder *self, pskv_registered_key *key)
 {
     pskv_codec *codec = &self->codec;
     pskv_codec_enum(codec, &key->state, PSKV_KEY_READY);
-    pskv_codec_u32(codec, &key->creator);
+    pskv_codec_enum(codec, &key->creator, self->scheduler->num_workers - 1);
     pskv_codec_bool(codec, &key->restored);
     pskv_codec_bool(codec, &key->restoring);
     if (codec->reading)
@@ -215,11 +225,14 @@ static void read_key(recorder *self)
     key = key ? key : pskv_registry_add(scheduler, name);
     free(name);
     bool was_awaited = key->state == PSKV_KEY_AWAITED;
+    uint32_t id = key->spec.id;
     code_key(self, key);
-    if (key->state == PSKV_KEY_AWAITED)
-        return;
-    self->codec.failed |= !pskv_key_check_placement(&key->spec, scheduler->num_servers);
-    if (!was_awaited || self->codec.failed)
+    if (key->state != PSKV_KEY_AWAITED)
+        self->codec.failed |= !pskv_key_check_placement(&key->spec, scheduler->num_servers) ||
+                              strcmp(key->spec.name, key->name) != 0;
+    if (!was_awaited)
+        self->codec.failed |= key->state == PSKV_KEY_AWAITED || key->spec.id != id;
+    if (!was_awaited || key->state == PSKV_KEY_AWAITED || self->codec.failed)
         return;
     TAILQ_REMOVE(&scheduler->awaited_keys, key, link);
     scheduler->keys = pskv_memory_grow(scheduler->keys, &scheduler->keys_capacity, key->spec.id + 1,
@@ -230,13 +243,12 @@ static void read_key(recorder *self)
 
 /* What a scheduler must have been started with, to recover the job. */
 typedef struct identity {
-    uint32_t protocol, num_workers, num_servers, replicas;
+    uint32_t num_workers, num_servers, replicas;
     char job[PSKV_JOB_NAME_BYTES];
 } identity;
 
 static identity code_identity(recorder *self, identity own)
 {
-    pskv_codec_u32(&self->codec, &own.protocol);
     pskv_codec_u32(&self->codec, &own.num_workers);
     pskv_codec_u32(&self->codec, &own.num_servers);
     pskv_codec_u32(&self->codec, &own.replicas);
@@ -246,8 +258,7 @@ static identity code_identity(recorder *self, identity own)
 
 static identity identity_of(const pskv_scheduler *scheduler)
 {
-    identity own = {PSKV_PROTOCOL, scheduler->num_workers, scheduler->num_servers,
-                    scheduler->replicas, ""};
+    identity own = {scheduler->num_workers, scheduler->num_servers, scheduler->replicas, ""};
     pskv_text_copy(own.job, sizeof own.job, scheduler->job);
     return own;
 }
@@ -255,11 +266,11 @@ static identity identity_of(const pskv_scheduler *scheduler)
 static void code_all_but_keys(recorder *self)
 {
     pskv_scheduler *scheduler = self->scheduler;
-    uint32_t num_readers = scheduler->num_readers;
+    uint32_t num_observers = scheduler->num_observers;
     code_job(self);
-    pskv_codec_enum(&self->codec, &num_readers, PSKV_MAX_READERS);
-    while (scheduler->num_readers < num_readers)
-        pskv_membership_add_reader(scheduler);
+    pskv_codec_enum(&self->codec, &num_observers, PSKV_MAX_READERS);
+    while (scheduler->num_observers < num_observers)
+        pskv_membership_add_observer(scheduler);
     for (uint32_t i = 0; i < pskv_job_places(scheduler); i++)
         code_node(self, pskv_job_node(scheduler, i));
     pskv_slice_drop(&self->shared);
@@ -298,52 +309,12 @@ pskv_status pskv_scheduler_replay(pskv_scheduler *scheduler, pskv_slice record, 
     identity own = identity_of(scheduler), found = code_identity(&self, (identity){0});
     if (!self.codec.failed && memcmp(&own, &found, sizeof own) != 0)
         return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "it is of job %s, with %u workers, %u servers, %u replicas and protocol "
-                         "%u: start the scheduler as before, or remove the file",
+                         "it is of job %s, with %u workers, %u servers and %u replicas: start the "
+                         "scheduler as before, or remove the file",
                          pskv_quote(found.job).text, found.num_workers, found.num_servers,
-                         found.replicas, found.protocol);
+                         found.replicas);
     code_all_but_keys(&self);
     while (!self.codec.failed && !pskv_codec_done(&self.codec))
         read_key(&self);
-    return self.codec.failed ? pskv_fail(error, PSKV_ERR_DATA, "it is damaged") : PSKV_OK;
-}
-
-static void count_node(pskv_scheduler *scheduler, pskv_node *node)
-{
-    node->is_recovered = true;
-    scheduler->num_present += node->state == PSKV_NODE_ACTIVE || node->state == PSKV_NODE_DISMISSED;
-    scheduler->num_joined += node->role != PSKV_READER && node->state != PSKV_NODE_MISSING;
-    if (node->role != PSKV_WORKER)
-        return;
-    bool closed = node->arrived && node->collective == PSKV_CLOSE;
-    bool member = !closed && node->first_generation != PSKV_NO_GENERATION;
-    scheduler->num_ready += node->ready;
-    scheduler->num_closed += closed;
-    scheduler->num_dead += node->state == PSKV_NODE_DEAD;
-    scheduler->num_members += member;
-    scheduler->num_arrived += member && node->arrived;
-}
-
-void pskv_scheduler_recover(pskv_scheduler *scheduler)
-{
-    scheduler->num_members = 0;
-    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++)
-        count_node(scheduler, pskv_job_node(scheduler, i));
-    for (size_t id = 0; id < scheduler->num_keys; id++) {
-        scheduler->num_storing += scheduler->keys[id]->state == PSKV_KEY_STORING;
-        pskv_placement_reserve(scheduler, &scheduler->keys[id]->spec);
-    }
-    scheduler->num_deaths++; /* its predecessor's */
-    scheduler->unrecorded = true;
-    pskv_log_write(&scheduler->log, PSKV_LOG_WARNING,
-                   "recovered the job, in generation %u and with %zu keys", scheduler->generation,
-                   scheduler->num_keys);
-    if (scheduler->state == PSKV_JOB_RUNNING)
-        pskv_history_start(scheduler);
-    if (scheduler->state < PSKV_JOB_ENDING)
-        return;
-    pskv_job_notice(
-        scheduler, scheduler->outcome.status == PSKV_OK ? PSKV_NOTICE_FINISHED : PSKV_NOTICE_FAILED,
-        NULL, scheduler->outcome.message);
-    pskv_job_end(scheduler);
+    return self.codec.failed ? pskv_fail(error, PSKV_ERR_DATA, PSKV_RECORD_DAMAGED) : PSKV_OK;
 }

@@ -10,7 +10,7 @@
 #define FAREWELL_US PSKV_SECOND
 
 pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_id,
-                                   pskv_observer observer, uint64_t now_us)
+                                   pskv_witness witness, uint64_t now_us)
 {
     pskv_scheduler *scheduler = pskv_memory_new(1, sizeof *scheduler);
     scheduler->num_workers = (uint32_t)settings->num_workers;
@@ -32,7 +32,7 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
     scheduler->deadlock_warns = settings->deadlock_warns;
     scheduler->stall_us = (uint64_t)(settings->stall_s * 1e6);
     scheduler->log = settings->log;
-    scheduler->observer = observer;
+    scheduler->witness = witness;
     scheduler->now_us = scheduler->created_us = scheduler->deadline_us = now_us;
     scheduler->next_reminder_us = now_us + settings->patience.silence_us;
     STAILQ_INIT(&scheduler->outbox);
@@ -70,7 +70,7 @@ void pskv_scheduler_free(pskv_scheduler *scheduler)
     pskv_map_clear(&scheduler->nodes_by_peer);
     pskv_messages_clear(&scheduler->outbox);
     free(scheduler->holdings);
-    free(scheduler->readers);
+    free(scheduler->observers);
     free(scheduler->workers);
     free(scheduler);
 }
@@ -99,8 +99,8 @@ void pskv_job_notice(pskv_scheduler *scheduler, pskv_notice_type type, const psk
         .host = node ? node->join.host : scheduler->host,
         .message = message,
     };
-    if (scheduler->observer.notice)
-        scheduler->observer.notice(scheduler->observer.context, &notice);
+    if (scheduler->witness.notice)
+        scheduler->witness.notice(scheduler->witness.context, &notice);
 }
 
 void pskv_job_wake_at(pskv_scheduler *scheduler, uint64_t when_us)
@@ -186,14 +186,15 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     }
 }
 
-static void take_from_reader(pskv_scheduler *scheduler, pskv_node *reader, pskv_control *control)
+static void take_from_observer(pskv_scheduler *scheduler, pskv_node *observer,
+                               pskv_control *control)
 {
     if (control->type == PSKV_READY)
-        pskv_membership_ready(scheduler, reader);
+        pskv_membership_ready(scheduler, observer);
     else if (control->type == PSKV_KEY_FIND)
-        pskv_registry_find(scheduler, reader, control);
+        pskv_registry_find(scheduler, observer, control);
     else if (control->type == PSKV_ARRIVE)
-        pskv_membership_dismiss(reader, &(pskv_error){PSKV_OK, ""});
+        pskv_membership_dismiss(observer, &(pskv_error){PSKV_OK, ""});
 }
 
 static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_control *control)
@@ -209,7 +210,7 @@ static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_cont
     if (control->type == PSKV_FAIL)
         pskv_deaths_declare(scheduler, node, "%s", control->outcome.message);
     else if (node->role == PSKV_READER)
-        take_from_reader(scheduler, node, control);
+        take_from_observer(scheduler, node, control);
     else if (control->type == PSKV_SERVING && node->role == PSKV_SERVER)
         pskv_partitions_serving(scheduler, node, &control->serving);
     else if (control->type == PSKV_STATS)

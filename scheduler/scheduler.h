@@ -26,14 +26,14 @@ typedef struct pskv_notice {
     const char *host, *message;
 } pskv_notice;
 
-typedef struct pskv_observer {
+typedef struct pskv_witness {
     void (*notice)(void *context, const pskv_notice *notice); /* may be NULL */
     void *context;
-} pskv_observer;
+} pskv_witness;
 
 /* Copies what it needs of `settings`. `job_id` is random. */
 pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_id,
-                                   pskv_observer observer, uint64_t now_us);
+                                   pskv_witness witness, uint64_t now_us);
 /* Accepts NULL. */
 void pskv_scheduler_free(pskv_scheduler *scheduler);
 
@@ -57,11 +57,14 @@ const pskv_error *pskv_scheduler_outcome(const pskv_scheduler *scheduler);
 
 /* ---- The record, from which another scheduler can recover the job ---- */
 
+#define PSKV_RECORD_DAMAGED                                                                        \
+    "it is damaged, so the job is lost: remove the file, and start again from a checkpoint"
+
 /* If so, make a record durable before anything that was flushed is sent. */
 bool pskv_scheduler_needs_record(const pskv_scheduler *scheduler);
 /* All of the state, or what has changed since the last record. The slice is the caller's. */
 pskv_slice pskv_scheduler_record(pskv_scheduler *scheduler, bool whole);
 /* Takes a whole record, and then each that followed it, in a scheduler that is new. */
 pskv_status pskv_scheduler_replay(pskv_scheduler *scheduler, pskv_slice record, pskv_error *error);
-/* Goes on from the last of those. */
-void pskv_scheduler_recover(pskv_scheduler *scheduler);
+/* Goes on from the last of those. After either fails, the scheduler can only be freed. */
+pskv_status pskv_scheduler_recover(pskv_scheduler *scheduler, pskv_error *error);

@@ -20,7 +20,7 @@ typedef struct pskv_node {
     pskv_node_state state;
     uint32_t incarnation;
     bool is_expected;   /* dead, and due to be restarted */
-    bool routed, ready; /* workers and readers */
+    bool routed, ready; /* workers and observers */
     bool is_recovered;  /* it has not connected since this scheduler read the record */
     pskv_join join;
     char reached_at[PSKV_ADDRESS_BYTES]; /* the scheduler's own address on this node's link */
@@ -103,7 +103,7 @@ struct pskv_scheduler {
     uint32_t replicas, max_restarts, min_workers;
     bool deadlock_warns, keeps_record;
     pskv_log log;
-    pskv_observer observer;
+    pskv_witness witness;
 
     pskv_job_state state;
     pskv_error outcome, last_refusal;
@@ -113,9 +113,9 @@ struct pskv_scheduler {
 
     pskv_node *workers, *servers; /* one array of `num_nodes`, workers first */
     pskv_map nodes_by_peer;
-    pskv_node **readers;
-    size_t readers_capacity;
-    uint32_t num_readers; /* places for them */
+    pskv_node **observers;
+    size_t observers_capacity;
+    uint32_t num_observers; /* places for them */
     uint32_t num_joined, num_ready;
     uint32_t num_present; /* active or dismissed */
     /* Of the workers, members are the active ones that take part in collectives. */
@@ -150,16 +150,16 @@ struct pskv_scheduler {
     uint64_t stall_told_us; /* how long the stall had lasted when it was last logged, or 0 */
 };
 
-/* Workers, servers and readers, in that order. */
+/* Workers, servers and observers, in that order. */
 static inline uint32_t pskv_job_places(const pskv_scheduler *scheduler)
 {
-    return scheduler->num_nodes + scheduler->num_readers;
+    return scheduler->num_nodes + scheduler->num_observers;
 }
 
 static inline pskv_node *pskv_job_node(const pskv_scheduler *scheduler, uint32_t index)
 {
     return index < scheduler->num_nodes ? &scheduler->workers[index]
-                                        : scheduler->readers[index - scheduler->num_nodes];
+                                        : scheduler->observers[index - scheduler->num_nodes];
 }
 
 static inline pskv_node *pskv_job_primary(const pskv_scheduler *scheduler, uint32_t partition)
@@ -201,12 +201,13 @@ void pskv_membership_dismiss(pskv_node *node, const pskv_error *outcome);
 void pskv_membership_forget(pskv_scheduler *scheduler, pskv_node *node);
 /* Shuts an active node out, and leaves its place free. */
 void pskv_membership_bury(pskv_scheduler *scheduler, pskv_node *node);
-pskv_node *pskv_membership_add_reader(pskv_scheduler *scheduler);
+pskv_node *pskv_membership_add_observer(pskv_scheduler *scheduler);
 
 /* partitions.c */
 /* Gives each partition the primary or the backup that it lacks and can have. */
 void pskv_partitions_assign(pskv_scheduler *scheduler);
-/* Tells the workers and readers that are new where the partitions are, once they would be heard. */
+/* Tells the workers and observers that are new where the partitions are, once they would be heard.
+ */
 void pskv_partitions_route(pskv_scheduler *scheduler);
 void pskv_partitions_serving(pskv_scheduler *scheduler, const pskv_node *server,
                              const pskv_serving *news);

@@ -141,16 +141,16 @@ static void print_partitions(const json_t *partitions, double total)
     print_rest(partitions, total);
 }
 
-static void print_readers(const json_t *readers, double total)
+static void print_observers(const json_t *observers, double total)
 {
-    printf("\nREADER    HEARD  HOST\n");
-    for (size_t i = 0; i < json_array_size(readers); i++) {
-        const json_t *each = json_array_get(readers, i);
-        printf("%6.0f  %5.1f s  ", number_of(each, "rank"), number_of(each, "heartbeat_age_s"));
+    printf("\nOBSERVER    HEARD  HOST\n");
+    for (size_t i = 0; i < json_array_size(observers); i++) {
+        const json_t *each = json_array_get(observers, i);
+        printf("%8.0f  %5.1f s  ", number_of(each, "rank"), number_of(each, "heartbeat_age_s"));
         print_text(text_of(each, "host"), 0);
         putchar('\n');
     }
-    print_rest(readers, total);
+    print_rest(observers, total);
 }
 
 static void print_numbers(json_t *reported)
@@ -187,8 +187,8 @@ static void print_status(json_t *status)
                 " BUSY     STORED   UPDATES       ROWS    EVICTED");
     if (number_of(status, "replicas") > 1)
         print_partitions(json_object_get(status, "partitions"), number_of(status, "num_servers"));
-    if (number_of(status, "num_readers") > 0)
-        print_readers(json_object_get(status, "readers"), number_of(status, "num_readers"));
+    if (number_of(status, "num_observers") > 0)
+        print_observers(json_object_get(status, "observers"), number_of(status, "num_observers"));
     print_numbers(json_object_get(status, "reported"));
 }
 

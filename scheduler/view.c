@@ -52,15 +52,15 @@ static void view_nodes(const pskv_scheduler *scheduler, pskv_view *view)
 {
     view->workers = pskv_memory_new(pskv_job_places(scheduler), sizeof *view->workers);
     view->servers = view->workers + view->num_workers;
-    view->readers = view->servers + view->num_servers;
+    view->observers = view->servers + view->num_servers;
     for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
         view->workers[i] = view_node(scheduler, &scheduler->workers[i]);
         if (scheduler->culprit == &scheduler->workers[i])
             view->first_cause = &view->workers[i];
     }
-    for (uint32_t i = 0; i < scheduler->num_readers; i++)
-        if (scheduler->readers[i]->state == PSKV_NODE_ACTIVE)
-            view->readers[view->num_readers++] = view_node(scheduler, scheduler->readers[i]);
+    for (uint32_t i = 0; i < scheduler->num_observers; i++)
+        if (scheduler->observers[i]->state == PSKV_NODE_ACTIVE)
+            view->observers[view->num_observers++] = view_node(scheduler, scheduler->observers[i]);
 }
 
 static void view_partitions(const pskv_scheduler *scheduler, pskv_view *view)

@@ -123,9 +123,9 @@ typedef struct pskv_view {
     uint64_t step_us; /* the recent time between updates of a key; 0 if unknown */
     size_t num_keys;
 
-    uint32_t num_workers, num_servers, num_readers, replicas;
-    /* One array, the view's own. It has only the readers that are attached. */
-    pskv_node_view *workers, *servers, *readers;
+    uint32_t num_workers, num_servers, num_observers, replicas;
+    /* One array, the view's own. It has only the observers that are attached. */
+    pskv_node_view *workers, *servers, *observers;
     const pskv_node_view *first_cause; /* of the job's failure, or NULL */
     pskv_partition_view *partitions;   /* as many as servers; the view's own */
     uint32_t num_unbacked;             /* partitions that should have a whole backup, and lack it */

@@ -24,7 +24,7 @@ typedef struct pskv_replica {
     size_t tasks_out;
     bool is_dropped; /* it is freed when its tasks are back */
 
-    session *sessions; /* of workers and readers, by rank */
+    session *sessions; /* of workers and observers, by rank */
     uint64_t primary;  /* a backup's session */
     pskv_serving told;
     uint64_t settled_roster, settled_at; /* and the log's position when it was seen to be */

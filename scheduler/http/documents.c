@@ -115,14 +115,14 @@ static json_t *list_nodes(const pskv_node_view *nodes, size_t total, const pskv_
     return list;
 }
 
-static json_t *list_readers(const pskv_view *view, const pskv_page *page)
+static json_t *list_observers(const pskv_view *view, const pskv_page *page)
 {
     json_t *list = json_array();
-    for (size_t i = page->offset; i < end_of(page, view->num_readers); i++) {
-        const pskv_node_view *reader = &view->readers[i];
-        json_array_append_new(list, json_pack("{s:o, s:o, s:o}", "rank", count(reader->rank),
-                                              "host", pskv_json_text(reader->host),
-                                              "heartbeat_age_s", seconds(reader->silent_us)));
+    for (size_t i = page->offset; i < end_of(page, view->num_observers); i++) {
+        const pskv_node_view *observer = &view->observers[i];
+        json_array_append_new(list, json_pack("{s:o, s:o, s:o}", "rank", count(observer->rank),
+                                              "host", pskv_json_text(observer->host),
+                                              "heartbeat_age_s", seconds(observer->silent_us)));
     }
     return list;
 }
@@ -233,7 +233,7 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
     put(to, "generation", count(view->generation));
     put(to, "num_workers", count(view->num_workers));
     put(to, "num_servers", count(view->num_servers));
-    put(to, "num_readers", count(view->num_readers));
+    put(to, "num_observers", count(view->num_observers));
     put(to, "replicas", count(view->replicas));
     put(to, "num_unbacked", count(view->num_unbacked));
     put(to, "num_keys", count(view->num_keys));
@@ -241,7 +241,7 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
     put(to, "reported", list_numbers(view));
     put(to, "workers", list_nodes(view->workers, view->num_workers, page));
     put(to, "servers", list_nodes(view->servers, view->num_servers, page));
-    put(to, "readers", list_readers(view, page));
+    put(to, "observers", list_observers(view, page));
     put(to, "partitions", list_partitions(view, page));
     return dump(to);
 }

@@ -183,7 +183,7 @@ static void write_job(FILE *to, const pskv_view *view)
                  pskv_seconds(view->uptime_us));
     write_single(to, "pskv_longest_wait_seconds", "The age of the oldest open wait.",
                  view->num_waits ? pskv_seconds(view->waits[0].age_us) : 0);
-    write_single(to, "pskv_readers", "Readers that are attached.", view->num_readers);
+    write_single(to, "pskv_observers", "Observers that are attached.", view->num_observers);
     write_single(to, "pskv_unbacked_partitions",
                  "In a job with replicas, partitions that lack a whole backup.",
                  view->num_unbacked);

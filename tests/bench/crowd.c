@@ -219,7 +219,7 @@ static void join(crowd *c)
     settings.num_workers = c->num_workers;
     settings.num_servers = c->num_servers;
     int64_t before = heap_bytes();
-    c->scheduler = pskv_scheduler_new(&settings, JOB_ID, (pskv_observer){0}, 0);
+    c->scheduler = pskv_scheduler_new(&settings, JOB_ID, (pskv_witness){0}, 0);
     c->scheduler_bytes = heap_bytes() - before;
     for (uint32_t rank = 0; rank < c->num_servers; rank++) {
         server *s = &c->servers[settings.server_rank = rank];

@@ -257,12 +257,25 @@ def test_a_state_file_that_is_damaged_or_in_use_or_of_another_job_is_refused(clu
     kill_scheduler(job)
     sound = state.read_bytes()
     assert "with 2 workers, 1 servers" in refusal(DMLC_NUM_WORKER=3)
-    middle = len(sound) // 3
-    for at in [*range(0, 56, 8), middle]:
-        state.write_bytes(sound[:at] + bytes([sound[at] ^ 0x40]) + sound[at + 1 :])
+    # The heading is a name, a version from byte 16, and from byte 64 where the records end.
+    changed = [
+        sound[:at] + bytes([sound[at] ^ 0x40]) + sound[at + 1 :]
+        for at in [
+            0,
+            *range(64, 104, 8),
+            len(sound) // 3,
+            int.from_bytes(sound[64:72], "little") - 1,
+        ]
+    ]
+    first_end = 120 + int.from_bytes(sound[80:88], "little")
+    for content in [*changed, b"", b"notes\n", sound[:40], sound[:first_end]]:
+        state.write_bytes(content)
         assert f"cannot recover from {state}: it is damaged" in refusal()
+        assert state.read_bytes() == content
+    state.write_bytes(sound[:16] + b"99.0".ljust(48, b"\0") + sound[64:])
+    assert f'it is of pskv "99.0", and this is "{pskv.__version__} ' in refusal()
     # A record that a crash cut short is no damage.
-    state.write_bytes(sound + sound[:60])
+    state.write_bytes(sound + sound[80:140])
     job.start("scheduler")
     cluster.flags.set("end")
     job.finish(quiet=False)

@@ -35,13 +35,18 @@ static inline uint8_t fuzz_byte(fuzz_input *input)
     return taken.size ? taken.data[0] : 0;
 }
 
-/* Up to the next "\n--\n", which it skips. */
+/* Up to the next `mark`, which it skips. */
+static inline fuzz_input fuzz_until(fuzz_input *input, const char *mark)
+{
+    const uint8_t *end = memmem(input->data, input->size, mark, strlen(mark));
+    fuzz_input taken = fuzz_take(input, end ? (size_t)(end - input->data) : input->size);
+    fuzz_take(input, strlen(mark));
+    return taken;
+}
+
 static inline fuzz_input fuzz_section(fuzz_input *input)
 {
-    const uint8_t *end = memmem(input->data, input->size, "\n--\n", 4);
-    fuzz_input taken = fuzz_take(input, end ? (size_t)(end - input->data) : input->size);
-    fuzz_take(input, 4);
-    return taken;
+    return fuzz_until(input, "\n--\n");
 }
 
 /* In memory of exactly their size, so that a read past the end is seen. */
@@ -52,6 +57,14 @@ static inline pskv_message *fuzz_message(uint64_t peer, fuzz_input header, fuzz_
     pskv_message *message = pskv_message_new(peer, pskv_slice_of(parts[0]), 1);
     pskv_message_add(message, pskv_slice_of(parts[1]));
     return message;
+}
+
+/* It shares no memory with `message`, which has at most one part. */
+static inline pskv_message *fuzz_copy(const pskv_message *message)
+{
+    pskv_slice payload = pskv_message_payload(message);
+    return fuzz_message(message->peer, (fuzz_input){message->header.data, message->header.size},
+                        (fuzz_input){payload.data, payload.size});
 }
 
 /* A path in the folder that tests/fuzz/run makes for this process. */

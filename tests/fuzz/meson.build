@@ -2,14 +2,18 @@ interposed = []
 foreach name : ['scheduler_new', 'scheduler_receive', 'partition_new', 'partition_receive']
   interposed += '-Wl,--wrap=pskv_' + name
 endforeach
+recording = declare_dependency(sources: files('recording.c'), link_args: interposed)
 
-# NAME.c, and its other sources. Only tests/fuzz/run links them, which takes clang.
+# NAME.c, and what else it needs. Only tests/fuzz/run links them, which takes clang.
 foreach name, more : {
-  'checkpoint': files('../../worker/cli/export.c'),
-  'cores': [],
+  'checkpoint': declare_dependency(sources: files('../../worker/cli/export.c')),
+  'cores': recording,
+  'framing': dependency('libzmq'),
   'reader': [],
+  'replica': [recording, replica_rig],
+  'state': [scheduler_rig, declare_dependency(sources: files('../../scheduler/journal.c'))],
   'wire': [],
 }
-  executable(name, name + '.c', more, dependencies: worker_static, build_by_default: false,
-             link_args: ['-fsanitize=fuzzer'] + (name == 'cores' ? interposed : []))
+  executable(name, name + '.c', dependencies: [worker_static, more], build_by_default: false,
+             link_args: '-fsanitize=fuzzer')
 endforeach

@@ -51,6 +51,28 @@ def cores():
     yield from (bytes([choices]) + bytes(10) for choices in range(4))
 
 
+def framing():
+    for choices in range(16):
+        for carriage in range(5):
+            joined = b"payload" if carriage == 0 else struct.pack("<QQ", 64, 128) * (carriage == 4)
+            prefix = struct.pack("<BBBxIII", 6, carriage, choices >> 3, 6, 7, 0)
+            frames = prefix + b"header" + joined + (BREAK + b"payload") * (carriage == 1)
+            yield bytes([choices, 16]) + frames + b"\n==\n" + frames
+
+
+def replica():
+    for choices in range(4):
+        for start in range(0, 48, 3):
+            yield bytes([choices, start, 20, 3])
+            yield bytes([choices, start, 0, 0, 1, 0, 37 * start % 256, start, 1])
+
+
+def state():
+    for steps in range(24):
+        yield bytes([steps, steps // 2, 0])
+        yield bytes([steps, steps, 0, 0, 0, 10 * steps, 0, 1])
+
+
 def wire():
     for decoder in range(4):
         for kind in range(32):
@@ -58,7 +80,7 @@ def wire():
 
 
 if __name__ == "__main__":
-    for target in checkpoint, cores, reader, wire:
+    for target in checkpoint, cores, framing, reader, replica, state, wire:
         folder = Path(sys.argv[1], target.__name__)
         folder.mkdir(parents=True, exist_ok=True)
         for number, seed in enumerate(target()):

@@ -68,13 +68,13 @@ static sim_process *latest_scheduler(sim_world *world)
 static void start_scheduler(sim_world *world, sim_process *self)
 {
     self->scheduler = pskv_scheduler_new(&world->settings, JOB_ID + world->num_records,
-                                         (pskv_observer){sim_mishap_notice, world}, 0);
+                                         (pskv_witness){sim_mishap_notice, world}, 0);
     pskv_error error;
     for (size_t i = 0; i < world->num_records; i++)
         if (pskv_scheduler_replay(self->scheduler, world->records[i], &error) != PSKV_OK)
             sim_fail(world->script.seed, "the scheduler cannot recover: %s", error.message);
-    if (world->num_records > 0)
-        pskv_scheduler_recover(self->scheduler);
+    if (world->num_records > 0 && pskv_scheduler_recover(self->scheduler, &error) != PSKV_OK)
+        sim_fail(world->script.seed, "the scheduler cannot go on: %s", error.message);
     for (sim_process *each = world->processes; each < self; each++)
         if (each->member && !each->stopped)
             each->control = dial(world, each, each->control, self, 0);

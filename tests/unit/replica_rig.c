@@ -72,6 +72,7 @@ void rig_fail_over(replica_rig *rig)
     pskv_server_free(rig->primary);
     rig->primary = rig->backup;
     rig->backup = NULL;
+    rig->is_whole = false;
     make_primary(rig, 3, false);
 }
 

@@ -52,7 +52,7 @@ void rig_open(scheduler_rig *rig, pskv_settings settings)
     settings.patience =
         (pskv_patience){RIG_BEAT_US, 30 * PSKV_SECOND, RIG_BEAT_US, 30 * PSKV_SECOND};
     *rig = (scheduler_rig){.settings = settings};
-    rig->scheduler = pskv_scheduler_new(&settings, JOB_ID, (pskv_observer){0}, 0);
+    rig->scheduler = pskv_scheduler_new(&settings, JOB_ID, (pskv_witness){0}, 0);
 }
 
 void rig_connect(scheduler_rig *rig, size_t node)

@@ -1,5 +1,5 @@
 /* The scheduler's core among made-up nodes, which say only what a test has them say. Nodes are
- * numbered with the workers first, then the servers, then readers. */
+ * numbered with the workers first, then the servers, then observers. */
 #pragma once
 
 #include "common/clock.h"

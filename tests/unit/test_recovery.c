@@ -8,11 +8,11 @@
 enum {
     SERVER_0 = 2,
     SERVER_1,
-    READER
+    OBSERVER
 };
 
 static scheduler_rig rig;
-static pskv_stats stats[READER];
+static pskv_stats stats[OBSERVER];
 static pskv_view *view;
 
 static void begin(void)
@@ -101,7 +101,7 @@ static void a_server_with_only_backups_is_no_measure_for_the_others(void)
     uint64_t link_us[2] = {0};
     for (int beat = 0; beat < 20; beat++) {
         link_us[0] = link_us[1] += RIG_BEAT_US / 2;
-        for (size_t node = 0; node < READER; node++) {
+        for (size_t node = 0; node < OBSERVER; node++) {
             stats[node].net.received_bytes += 100 * KIB;
             if (node < SERVER_0) {
                 stats[node].compute_us = stats[node].transfer_us = link_us[0];
@@ -159,15 +159,15 @@ static void a_long_save_names_the_worker_that_does_it(void)
     end();
 }
 
-static void the_view_follows_backups_and_readers(void)
+static void the_view_follows_backups_and_observers(void)
 {
     begin();
-    rig_spawn(&rig, READER);
-    rig_spawn(&rig, READER + 1);
-    rig_kill(&rig, READER);
+    rig_spawn(&rig, OBSERVER);
+    rig_spawn(&rig, OBSERVER + 1);
+    rig_kill(&rig, OBSERVER);
     rig_kill(&rig, SERVER_0);
     look();
-    CU_ASSERT(view->num_readers == 1 && view->readers[0].rank == 1);
+    CU_ASSERT(view->num_observers == 1 && view->observers[0].rank == 1);
     CU_ASSERT(view->partitions[0].primary == 1 && view->partitions[0].backup == PSKV_NO_RANK);
     rig_spawn(&rig, SERVER_0);
     look();
@@ -183,9 +183,9 @@ static void the_view_follows_backups_and_readers(void)
 static void recover_from(pskv_slice record)
 {
     pskv_scheduler_free(rig.scheduler);
-    rig.scheduler = pskv_scheduler_new(&rig.settings, 2, (pskv_observer){0}, rig.now_us);
+    rig.scheduler = pskv_scheduler_new(&rig.settings, 2, (pskv_witness){0}, rig.now_us);
     CU_ASSERT_FATAL(pskv_scheduler_replay(rig.scheduler, record, NULL) == PSKV_OK);
-    pskv_scheduler_recover(rig.scheduler);
+    CU_ASSERT_FATAL(pskv_scheduler_recover(rig.scheduler, NULL) == PSKV_OK);
     pskv_slice_drop(&record);
 }
 
@@ -221,6 +221,6 @@ UNIT_CASES(UNIT_CASE(each_partition_keeps_its_own_room_after_a_failover),
            UNIT_CASE(a_failure_is_not_blamed_on_a_death_that_was_survived),
            UNIT_CASE(a_barrier_that_lacks_a_dead_worker_names_it),
            UNIT_CASE(a_long_save_names_the_worker_that_does_it),
-           UNIT_CASE(the_view_follows_backups_and_readers),
+           UNIT_CASE(the_view_follows_backups_and_observers),
            UNIT_CASE(an_old_copy_of_the_state_file_ends_the_job),
            UNIT_CASE(a_new_job_is_told_of_the_state_file_that_an_old_one_left))

@@ -120,7 +120,7 @@ void pskv_local_start(pskv_store *store, const pskv_settings *settings)
 {
     static const pskv_driver driver = {kick, stop, NULL};
     local *self = pskv_memory_new(1, sizeof *self);
-    self->scheduler = pskv_scheduler_new(settings, JOB_ID, (pskv_observer){0}, 0);
+    self->scheduler = pskv_scheduler_new(settings, JOB_ID, (pskv_witness){0}, 0);
     self->partition = pskv_partition_new(&(pskv_partition_config){
         .job_id = JOB_ID,
         .num_partitions = 1,

@@ -58,10 +58,10 @@ function showFigures(status, history) {
     );
   const updating = status.step_s !== null && lately(history.updates_per_s) > 0;
   const rows = totals.rows ? `, ${format.plural(totals.rows, "row")}` : "";
-  const readers = status.num_readers ? `, ${format.plural(status.num_readers, "reader")}` : "";
+  const observers = status.num_observers ? `, ${format.plural(status.num_observers, "observer")}` : "";
   fill(
     document.getElementById("figures"),
-    figure("Workers", format.count(status.num_workers), `and ${format.plural(status.num_servers, "server")}${readers}`),
+    figure("Workers", format.count(status.num_workers), `and ${format.plural(status.num_servers, "server")}${observers}`),
     figure("Step", updating ? format.duration(status.step_s) : format.NOTHING, format.plural(totals.updates, "key update")),
     traffic("Pushed", "pushed"),
     traffic("Pulled", "pulled"),

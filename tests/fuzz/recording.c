@@ -1,0 +1,112 @@
+#include "tests/fuzz/recording.h"
+
+#include "common/wire/data.h"
+#include "tests/fuzz/fuzz.h"
+
+static fuzz_recording recording;
+static bool is_over;
+
+/* The linker puts these in the way of the store's calls. */
+#define INTERPOSE(name)                                                                            \
+    __typeof__(name) real_##name __asm__("__real_" #name), noting_##name __asm__("__wrap_" #name)
+INTERPOSE(pskv_scheduler_new);
+INTERPOSE(pskv_scheduler_receive);
+INTERPOSE(pskv_partition_new);
+INTERPOSE(pskv_partition_receive);
+
+static void note(uint64_t peer, const pskv_message *message)
+{
+    if (is_over)
+        return;
+    PSKV_ASSERT(recording.count < PSKV_COUNT(recording.messages));
+    recording.messages[recording.count] = fuzz_copy(message);
+    recording.messages[recording.count++]->peer = peer;
+}
+
+pskv_scheduler *noting_pskv_scheduler_new(const pskv_settings *settings, uint64_t job_id,
+                                          pskv_witness witness, uint64_t now_us)
+{
+    if (!is_over)
+        recording.settings = *settings;
+    return real_pskv_scheduler_new(settings, job_id, witness, now_us);
+}
+
+void noting_pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer,
+                                   const pskv_message *message, const char *reached_at,
+                                   uint64_t now_us)
+{
+    note(peer, message);
+    real_pskv_scheduler_receive(scheduler, peer, message, reached_at, now_us);
+}
+
+pskv_partition *noting_pskv_partition_new(const pskv_partition_config *config)
+{
+    if (!is_over)
+        recording.config = *config;
+    return recording.newest = real_pskv_partition_new(config);
+}
+
+bool noting_pskv_partition_receive(pskv_partition *partition, const pskv_message *message,
+                                   uint64_t now_us)
+{
+    note(FUZZ_FOR_PARTITION, message);
+    return real_pskv_partition_receive(partition, message, now_us);
+}
+
+static void use_keys(pskv_store *store)
+{
+    float values[40] = {1, 2, 3}, out[40];
+    pskv_item items[] = {{"w", PSKV_FLOAT32, 40, values, out}, {"h", PSKV_FLOAT16, 3, values, out}};
+    pskv_row_item rows = {"t", PSKV_FLOAT32, 2, 3, (uint64_t[]){1, 2, UINT64_MAX}, values, out};
+    uint64_t version;
+    PSKV_ASSERT(pskv_pushpull(store, items, 2, NULL, NULL) == PSKV_OK &&
+                pskv_push_rows(store, &rows, 1, NULL, NULL) == PSKV_OK &&
+                pskv_pull_rows(store, &rows, 1, NULL, NULL) == PSKV_OK &&
+                pskv_pull(store, items, 1, NULL, NULL) == PSKV_OK &&
+                pskv_version(store, "w", &version, NULL) == PSKV_OK &&
+                pskv_barrier(store, NULL) == PSKV_OK);
+}
+
+const fuzz_recording *fuzz_record_job(void)
+{
+    if (is_over)
+        return &recording;
+    static const char *const settings[] = {"PSKV_CHUNK_BYTES=128", "PSKV_SERVER_MEMORY=16M",
+                                           "PSKV_LOG=silent", NULL};
+    pskv_options options = {sizeof options, .local = 1, .settings = settings};
+    pskv_optimizer adam = PSKV_OPTIMIZER_INIT;
+    pskv_optimizer_defaults(PSKV_RULE_ADAM, &adam, NULL);
+    pskv_key_options mean = {sizeof mean, PSKV_MEAN, .optimizer = &adam};
+    pskv_key_options stale = {sizeof stale, PSKV_SUM, PSKV_MODE_STALE, 1, .optimizer = &adam};
+    pskv_table_options table = {sizeof table, 2, .max_bytes = 1000, .optimizer = &adam};
+    float zeros[40] = {0};
+    pskv_tensor tensors[] = {{"w", PSKV_FLOAT32, 1, (uint64_t[]){40}, zeros},
+                             {"h", PSKV_FLOAT16, 1, (uint64_t[]){3}, zeros}};
+    pskv_store *store;
+    PSKV_ASSERT(pskv_open(&options, &store, NULL) == PSKV_OK &&
+                pskv_init(store, &tensors[0], 1, &mean, NULL) == PSKV_OK &&
+                pskv_init(store, &tensors[1], 1, &stale, NULL) == PSKV_OK &&
+                pskv_init_table(store, "t", &table, NULL) == PSKV_OK);
+    use_keys(store);
+    PSKV_ASSERT(pskv_save(store, fuzz_path("ckpt").text, NULL, NULL) == PSKV_OK &&
+                pskv_restore(store, fuzz_path("ckpt").text, NULL, NULL, NULL, NULL) == PSKV_OK);
+    use_keys(store);
+    PSKV_ASSERT(pskv_close(store, NULL) == PSKV_OK);
+    pskv_free(store);
+    is_over = true;
+    return &recording;
+}
+
+pskv_message *fuzz_recorded(size_t number, uint32_t rank)
+{
+    pskv_data data;
+    pskv_message *copy = fuzz_copy(recording.messages[number]);
+    if (rank == 0)
+        return copy;
+    PSKV_ASSERT(pskv_data_decode(copy, &data));
+    data.ends.rank = rank;
+    pskv_message *other = pskv_data_encode(&data, FUZZ_FOR_PARTITION, 0);
+    pskv_data_clear(&data);
+    pskv_message_free(copy);
+    return other;
+}

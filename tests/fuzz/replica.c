@@ -1,0 +1,87 @@
+/* The log and the snapshots that a backup is sent. The recorded job is played to a primary, which
+ * gets a backup on the way, and later dies. The input is a byte of choices, the message at which
+ * the backup begins, how many more the primary lives for, how many the log lags by, and edits to
+ * the log. With no edit, the backup must end with the keys of a primary that lived. */
+#include "server/image.h"
+#include "tests/fuzz/edit.h"
+#include "tests/fuzz/recording.h"
+#include "tests/unit/replica_rig.h"
+
+typedef struct trial {
+    replica_rig rig;
+    fuzz_input edits;
+    uint8_t num_logged;
+} trial;
+
+static void follow(trial *self)
+{
+    for (pskv_message *sent; (sent = pskv_messages_pop(&self->rig.log)); self->num_logged++) {
+        pskv_message *message = fuzz_copy(sent);
+        pskv_message_free(sent);
+        fuzz_input edits = self->edits;
+        for (fuzz_edit edit; fuzz_next_edit(&edits, FUZZ_MESSAGE_EDITS, &edit);)
+            if (edit.target % 16 == self->num_logged)
+                fuzz_edit_message(&edit, message);
+        rig_to_backup(&self->rig, message);
+    }
+}
+
+static pskv_buffer *image_of(const pskv_partition *partition)
+{
+    pskv_image *image = pskv_image_new(partition);
+    pskv_buffer *bytes = pskv_buffer_new(pskv_image_bytes(image));
+    pskv_image_read(image, 0, bytes->size, bytes->data);
+    pskv_image_free(image);
+    return bytes;
+}
+
+static void compare(const pskv_partition *one, const pskv_partition *other)
+{
+    pskv_buffer *first = image_of(one), *second = image_of(other);
+    PSKV_ASSERT(first->size == second->size && memcmp(first->data, second->data, first->size) == 0);
+    pskv_buffer_unref(first);
+    pskv_buffer_unref(second);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    const fuzz_recording *recording = fuzz_record_job();
+    fuzz_input input = {data, size};
+    uint8_t choices = fuzz_byte(&input);
+    size_t begins = fuzz_byte(&input) % 64, dies = begins + fuzz_byte(&input) % 64;
+    size_t lag = 1 + fuzz_byte(&input) % 8, played = 0;
+    pskv_partition_config config = recording->config;
+    config.num_workers = 1 + (choices & 1);
+    config.hold_bytes = choices & 2 ? 0 : config.hold_bytes;
+
+    replica_rig undisturbed;
+    rig_open(&undisturbed, &config);
+    const pskv_partition *expected = recording->newest;
+    trial self = {.edits = input};
+    replica_rig *rig = &self.rig;
+    rig_open(rig, &config);
+    for (size_t number = 0; number < recording->count; number++) {
+        if (recording->messages[number]->peer != FUZZ_FOR_PARTITION)
+            continue;
+        for (uint32_t rank = config.num_workers; rank-- > 0; played++) {
+            if (played == begins)
+                rig_assign_backup(rig);
+            if (played % lag == 0 || played >= dies)
+                follow(&self);
+            if (played >= dies && rig->is_whole && !pskv_server_failure(rig->backup))
+                rig_fail_over(rig);
+            rig_to_primary(rig, fuzz_recorded(number, rank));
+            if (input.size == 0)
+                rig_to_primary(&undisturbed, fuzz_recorded(number, rank));
+        }
+    }
+    follow(&self);
+    if (input.size == 0) {
+        PSKV_ASSERT(!pskv_server_failure(rig->primary));
+        PSKV_ASSERT(!rig->backup || rig->is_whole || begins >= played);
+        compare(expected, recording->newest);
+    }
+    rig_close(rig);
+    rig_close(&undisturbed);
+    return 0;
+}
