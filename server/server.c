@@ -194,14 +194,21 @@ void pskv_server_obey(pskv_server *server, const pskv_control *control, uint64_t
     }
 }
 
-static pskv_serving serving_of(const pskv_server *server, pskv_replica *replica)
+static void settle_roster(pskv_replica *replica)
+{
+    pskv_partition *partition = replica->partition;
+    if (replica->settled_roster == partition->roster || !pskv_roster_is_settled(partition))
+        return;
+    replica->settled_roster = partition->roster;
+    replica->settled_at = replica->leader ? pskv_leader_position(replica->leader) : 0;
+    /* A worker that died while it saved has left one, which would lack the keys that come next. */
+    pskv_errand_drop_image(partition);
+}
+
+static pskv_serving serving_of(const pskv_server *server, const pskv_replica *replica)
 {
     const pskv_partition *partition = replica->partition;
     const pskv_leader *leader = replica->leader;
-    if (replica->settled_roster < partition->roster && pskv_roster_is_settled(partition)) {
-        replica->settled_roster = partition->roster;
-        replica->settled_at = leader ? pskv_leader_position(leader) : 0;
-    }
     bool safe = !leader || pskv_leader_is_safe(leader, replica->settled_at);
     return (pskv_serving){
         .partition = partition->config.index,
@@ -217,6 +224,7 @@ bool pskv_server_next_report(pskv_server *server, pskv_serving *serving)
     TAILQ_FOREACH (replica, &server->replicas, link) {
         if (replica->follower)
             continue;
+        settle_roster(replica);
         const pskv_serving told = replica->told;
         *serving = replica->told = serving_of(server, replica);
         if (serving->epoch != told.epoch || serving->backing != told.backing ||

@@ -1,25 +1,46 @@
-/* A backup that is filled during a restore, which the simulation has none of. */
+/* Deaths during a restore or a save, at moments that the simulation does not reach. */
 #include "common/optimizer.h"
 #include "common/wire/data.h"
 #include "common/wire/load.h"
+#include "common/wire/parcel.h"
 #include "tests/unit/replica_rig.h"
 #include "tests/unit/unit.h"
 
 /* More than the first burst of a fill copies. */
 #define KEYS 600
 
-static const pskv_ends ends = {.job_id = 1, .incarnation = 1};
+static pskv_ends ends;
 static replica_rig rig;
 static pskv_codec loads;
 
+static void begin(void)
+{
+    rig_open(&rig, &(pskv_partition_config){1, 0, 1, 2, .memory_bytes = 1 << 20,
+                                            .kernels = pskv_kernels_select("auto")});
+    ends = (pskv_ends){.job_id = 1, .incarnation = 1};
+    pskv_codec_write(&loads, 0);
+}
+
+static void end(void)
+{
+    pskv_buffer_unref(loads.output);
+    rig_close(&rig);
+}
+
+static pskv_key_spec spec_of(uint32_t id)
+{
+    pskv_key_spec spec = {.name = "key",
+                          .dtype = PSKV_FLOAT32,
+                          .mode = PSKV_MODE_SYNC,
+                          .id = id,
+                          .chunk_elements = 1};
+    pskv_optimizer_import(NULL, &spec.optimizer, NULL);
+    return spec;
+}
+
 static void add_key(uint32_t id)
 {
-    pskv_load load = {PSKV_LOAD_KEY, .saved.spec = {.name = "key",
-                                                    .dtype = PSKV_FLOAT32,
-                                                    .mode = PSKV_MODE_SYNC,
-                                                    .id = id,
-                                                    .chunk_elements = 1}};
-    pskv_optimizer_import(NULL, &load.saved.spec.optimizer, NULL);
+    pskv_load load = {PSKV_LOAD_KEY, .saved.spec = spec_of(id)};
     load.saved.last = load.saved.spec.optimizer;
     load.saved.arrays = 1 << PSKV_ARRAY_VALUE;
     pskv_codec_load(&loads, &load);
@@ -62,9 +83,7 @@ static float pull(uint32_t id)
 
 static void a_backup_that_begins_during_a_restore_gets_all_of_it(void)
 {
-    rig_open(&rig, &(pskv_partition_config){1, 0, 1, 1, .memory_bytes = 1 << 20,
-                                            .kernels = pskv_kernels_select("auto")});
-    pskv_codec_write(&loads, 0);
+    begin();
     for (uint32_t id = 0; id < KEYS; id++) {
         add_key(id);
         add_value(id, 1);
@@ -83,8 +102,51 @@ static void a_backup_that_begins_during_a_restore_gets_all_of_it(void)
     rig_fail_over(&rig);
     CU_ASSERT_EQUAL(pull(KEYS - 1), 2);
     CU_ASSERT_EQUAL(pull(0), 3);
-    pskv_buffer_unref(loads.output);
-    rig_close(&rig);
+    end();
 }
 
-UNIT_CASES(UNIT_CASE(a_backup_that_begins_during_a_restore_gets_all_of_it))
+static void init(uint32_t id)
+{
+    pskv_messages outbox = STAILQ_HEAD_INITIALIZER(outbox);
+    pskv_parcel parcel = {PSKV_REQUESTS, ends, .outbox = &outbox};
+    pskv_key_spec spec = spec_of(id);
+    pskv_buffer *value = pskv_buffer_copy(&(float){1}, sizeof(float));
+    pskv_parcel_add(&parcel, (pskv_piece){id, .serial = 1, .flags = PSKV_PIECE_INIT},
+                    pskv_slice_of(value), NULL, &spec);
+    pskv_parcel_flush(&parcel);
+    pskv_parcel_clear(&parcel);
+    pskv_buffer_unref(value);
+    rig_to_primary(&rig, pskv_messages_pop(&outbox));
+}
+
+/* Of the tensors in the partition's part of a checkpoint. */
+static uint64_t measure_bytes(void)
+{
+    pskv_messages_clear(&rig.answers);
+    send_errand(1, PSKV_ERRAND_MEASURE);
+    pskv_data data = {0};
+    CU_ASSERT_FATAL(!STAILQ_EMPTY(&rig.answers) &&
+                    pskv_data_decode(STAILQ_FIRST(&rig.answers), &data));
+    return data.errand.size - data.errand.offset;
+}
+
+static void the_save_after_one_whose_worker_died_has_the_keys_that_came_since(void)
+{
+    begin();
+    init(0);
+    CU_ASSERT_EQUAL(measure_bytes(), sizeof(float));
+    const pskv_standing standings[] = {{0, PSKV_NO_GENERATION}, {1, 0}};
+    pskv_buffer *bytes = pskv_buffer_copy(standings, sizeof standings);
+    pskv_server_obey(
+        rig.primary,
+        &(pskv_control){PSKV_ROSTER, .roster = {1, 1}, .payload = pskv_slice_of(bytes)},
+        rig.now_us);
+    pskv_buffer_unref(bytes);
+    ends.rank = 1;
+    init(1);
+    CU_ASSERT_EQUAL(measure_bytes(), 2 * sizeof(float));
+    end();
+}
+
+UNIT_CASES(UNIT_CASE(a_backup_that_begins_during_a_restore_gets_all_of_it),
+           UNIT_CASE(the_save_after_one_whose_worker_died_has_the_keys_that_came_since))
