@@ -21,12 +21,11 @@ typedef struct fuzz_edit {
 
 static inline bool fuzz_next_edit(fuzz_input *input, unsigned num_kinds, fuzz_edit *edit)
 {
-    fuzz_input taken = fuzz_take(input, 5);
-    const uint8_t *at = taken.data;
-    if (taken.size == 5)
-        *edit =
-            (fuzz_edit){at[0], at[1] % num_kinds, at[1] >> 7, at[2] | (size_t)at[3] << 8, at[4]};
-    return taken.size == 5;
+    if (input->size < 5)
+        return false;
+    const uint8_t *at = fuzz_take(input, 5).data;
+    *edit = (fuzz_edit){at[0], at[1] % num_kinds, at[1] >> 7, at[2] | (size_t)at[3] << 8, at[4]};
+    return true;
 }
 
 /* Replaces `bytes` with a changed copy. Other kinds of edit do nothing. */
