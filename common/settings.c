@@ -236,7 +236,7 @@ static size_t starting_window_bytes(const pskv_settings *settings, size_t wish)
 size_t pskv_settings_least_window_bytes(const pskv_settings *settings)
 {
     /* A chunk for each core that can be working on one; more only push each other out of cache. */
-    return starting_window_bytes(settings, PSKV_MIN(PSKV_MAX(pskv_host_cores(), 2), 8) * MIB / 2);
+    return starting_window_bytes(settings, PSKV_MIN(PSKV_MAX(pskv_host_cores(), 2), 4) * MIB);
 }
 
 pskv_net_config pskv_settings_data_net(const pskv_settings *settings)

@@ -96,8 +96,10 @@ const pskv_option pskv_settings_table[] = {
     {"stall", "PSKV_STALL", AT(NUMBER, stall_s), "60", .min = 0.1, .max = 1e8,
      .audience = SCHEDULER, .help = "Seconds after which a wait is logged as a stall"},
 
-    {"chunk-bytes", "PSKV_CHUNK_BYTES", AT(BYTES, chunk_bytes), "512K", .min = 64, .max = 8 * MIB,
-     .audience = SCHEDULER, .help = "The largest piece into which keys are cut"},
+    {"chunk-bytes", "PSKV_CHUNK_BYTES", AT(BYTES, chunk_bytes), .min = 64, .max = 8 * MIB,
+     .audience = SCHEDULER,
+     .help = "The largest piece into which keys are cut; unset, 1M, or 512K with over 8 servers, "
+             "or on a slow link what it carries in 2 ms"},
     {"placement", "PSKV_PLACEMENT", AT(CHOICE, even_placement), "links", .choices = "links|even",
      .audience = SCHEDULER,
      .help = "links gives servers that share a host with workers less of each key, so that all hosts' links carry as much"},

@@ -264,7 +264,9 @@ void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_c
 
 static void start(const pskv_scheduler *scheduler, pskv_node *node)
 {
-    pskv_node_send(node, &(pskv_control){.type = PSKV_START, .generation = scheduler->generation});
+    pskv_node_send(node, &(pskv_control){.type = PSKV_START,
+                                         .generation = scheduler->generation,
+                                         .slow_rate = scheduler->slow_rate});
 }
 
 void pskv_membership_ready(pskv_scheduler *scheduler, pskv_node *worker)

@@ -13,6 +13,23 @@
 #define ALIGN_ELEMENTS 32
 #define TABLE_CHUNKS_PER_SERVER 4
 #define FEWEST_EVICTING_ROWS 1024
+/* A message costs as much as a few hundred KiB do, so chunks are large. But a worker has at least
+ * one on its way to each server, and must have memory for them all. */
+#define LARGEST_CHUNK_BYTES ((uint64_t)1 << 20)
+#define MOST_SERVERS_FOR_LARGEST 8
+#define SMALLEST_CHUNK_BYTES ((uint64_t)32 << 10)
+#define SLOW_CHUNKS_PER_SECOND 500
+
+static uint64_t chunk_bytes(const pskv_scheduler *scheduler)
+{
+    if (scheduler->chunk_bytes)
+        return scheduler->chunk_bytes;
+    uint64_t bytes = LARGEST_CHUNK_BYTES >> (scheduler->num_servers > MOST_SERVERS_FOR_LARGEST);
+    while (scheduler->slow_rate && bytes > SMALLEST_CHUNK_BYTES &&
+           bytes * SLOW_CHUNKS_PER_SECOND > scheduler->slow_rate)
+        bytes /= 2;
+    return bytes;
+}
 
 static uint64_t divide_up(uint64_t amount, uint64_t unit)
 {
@@ -48,7 +65,7 @@ static uint32_t align_up(uint64_t elements, uint64_t most)
 
 static void cut_dense(const pskv_scheduler *scheduler, pskv_shares shares, pskv_key_spec *spec)
 {
-    uint64_t most = scheduler->chunk_bytes / pskv_dtype_size(spec->dtype);
+    uint64_t most = chunk_bytes(scheduler) / pskv_dtype_size(spec->dtype);
     spec->chunk_elements = (uint32_t)most;
     if (spec->count <= most)
         return;
@@ -75,7 +92,10 @@ static pskv_status cut_table(const pskv_scheduler *scheduler, pskv_key_spec *spe
                              pskv_error *error)
 {
     uint64_t rows_that_fit = spec->max_bytes / pskv_key_row_cost(spec);
-    uint64_t piece_bytes = PSKV_MIN(4 * scheduler->chunk_bytes, PSKV_MAX_PAYLOAD_BYTES / 2);
+    /* Each part of a request waits for the one before it, so a slow link wants no smaller ones. */
+    uint64_t piece_bytes = scheduler->chunk_bytes
+                               ? PSKV_MIN(4 * scheduler->chunk_bytes, PSKV_MAX_PAYLOAD_BYTES / 2)
+                               : 2 * LARGEST_CHUNK_BYTES;
     spec->chunk_elements = (uint32_t)PSKV_MAX(1, piece_bytes / pskv_key_record_bytes(spec));
     spec->num_chunks = scheduler->num_servers * TABLE_CHUNKS_PER_SERVER;
     if (spec->max_bytes == 0)
@@ -152,7 +172,7 @@ static pskv_status plan(const pskv_scheduler *scheduler, pskv_shares shares, psk
                         pskv_error *error)
 {
     uint64_t first_bytes =
-        PSKV_MIN(spec->count * pskv_dtype_size(spec->dtype), scheduler->chunk_bytes);
+        PSKV_MIN(spec->count * pskv_dtype_size(spec->dtype), chunk_bytes(scheduler));
     spec->id = 0;
     spec->laps = (pskv_key_laps){0};
     spec->first_partition = choose_first(scheduler, shares, first_bytes);

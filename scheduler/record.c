@@ -28,6 +28,7 @@ static void code_job(recorder *self)
     pskv_codec_enum(codec, &scheduler->state, PSKV_JOB_ENDED);
     pskv_codec_outcome(codec, &scheduler->outcome);
     pskv_codec_u64(codec, &scheduler->patience.beat_us);
+    pskv_codec_u64(codec, &scheduler->slow_rate);
     pskv_codec_u32(codec, &scheduler->generation);
     pskv_codec_u32(codec, &scheduler->num_deaths);
     pskv_codec_u64(codec, &scheduler->roster.number);

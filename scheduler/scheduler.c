@@ -17,7 +17,7 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
     scheduler->num_servers = (uint32_t)settings->num_servers;
     scheduler->num_nodes = scheduler->num_workers + scheduler->num_servers;
     scheduler->job_id = job_id;
-    scheduler->chunk_bytes = (uint64_t)settings->chunk_bytes;
+    scheduler->chunk_bytes = (uint64_t)PSKV_MAX(settings->chunk_bytes, 0);
     if (settings->even_placement)
         scheduler->shares = PSKV_EQUAL_SHARES;
     pskv_text_copy(scheduler->job, sizeof scheduler->job, settings->job ? settings->job : "");
@@ -147,6 +147,8 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     pskv_deadlock_progress(scheduler, worker);
     switch (control->type) {
     case PSKV_READY:
+        if (worker->rank == 0 && worker->incarnation == 1)
+            scheduler->slow_rate = control->slow_rate;
         pskv_membership_ready(scheduler, worker);
         if (scheduler->state == PSKV_JOB_RUNNING && scheduler->history.num_marks == 0)
             pskv_history_start(scheduler);

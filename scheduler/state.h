@@ -96,8 +96,10 @@ typedef struct pskv_shares {
 
 struct pskv_scheduler {
     uint32_t num_workers, num_servers, num_nodes;
-    uint64_t job_id, chunk_bytes;
-    pskv_shares shares; /* zeroes until they are worked out */
+    uint64_t job_id;
+    uint64_t chunk_bytes; /* as set; or 0, to follow the links */
+    uint64_t slow_rate;   /* of the links, as rank 0 found it before the start */
+    pskv_shares shares;   /* zeroes until they are worked out */
     char job[PSKV_JOB_NAME_BYTES], host[PSKV_HOST_BYTES];
     pskv_patience patience;
     uint32_t replicas, max_restarts, min_workers;

@@ -277,7 +277,7 @@ static void attempt(pskv_dialer *dialer, uint64_t now_us)
     const char *address = dialer->addresses.text[dialer->current];
     pskv_net_peer_info *info = &dialer->session.info;
     pskv_text_copy(info->address, sizeof info->address, address);
-    info->encrypted = info->shared_memory = false;
+    info->encrypted = info->same_host = info->shared_memory = false;
     dialer->state = CONNECTING;
     dialer->routed = false;
     dialer->forks = pskv_descriptor_count_forks();

@@ -135,6 +135,7 @@ static void come_up(pskv_session *session, bool same_host)
         pskv_seal_clear(&session->receiving);
     }
     session->info.encrypted = security == PSKV_SECURITY_ENCRYPT;
+    session->info.same_host = same_host;
     session->info.shared_memory = session->arena != NULL;
     if (session->arena)
         session->strand.count = 1;

@@ -63,7 +63,7 @@ typedef struct pskv_net_event {
 typedef struct pskv_net_peer_info {
     char address[PSKV_ADDRESS_BYTES];       /* numeric, of the other end */
     char local_address[PSKV_ADDRESS_BYTES]; /* numeric, of this end */
-    bool encrypted, shared_memory;
+    bool encrypted, same_host, shared_memory;
     char trouble[160]; /* why the last attempt to connect failed; empty if none did */
 } pskv_net_peer_info;
 

@@ -9,6 +9,8 @@
 #include "common/tensor/half.h"
 #include "common/tensor/loops/loops.h"
 
+#define AHEAD_FROM_BYTES ((size_t)16 << 10)
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <xmmintrin.h>
@@ -74,15 +76,28 @@ double pskv_kernels_max_abs(const pskv_kernels *kernels, pskv_dtype dtype, const
     return isnan(largest) ? INFINITY : largest;
 }
 
+/* One core of a Skylake, Cascade Lake or Cooper Lake Xeon copies to or from memory half as fast
+ * again by fetching ahead as by storing past the cache, or by `rep movsb`. */
+static bool is_early_xeon(void)
+{
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx512bw") && !__builtin_cpu_supports("avx512vbmi");
+#else
+    return false;
+#endif
+}
+
 void pskv_kernels_copy(const pskv_kernels *kernels, void *to, const void *from, size_t size)
 {
-    if (size && to != from)
+    if (size >= AHEAD_FROM_BYTES && to != from && is_early_xeon())
+        kernels->copy_ahead(to, from, size);
+    else if (size && to != from)
         kernels->copy(to, from, size);
 }
 
 void pskv_kernels_stream(const pskv_kernels *kernels, void *to, const void *from, size_t size)
 {
-    kernels->stream(to, from, size);
+    (is_early_xeon() ? kernels->copy_ahead : kernels->stream)(to, from, size);
 }
 
 void pskv_kernels_settle(void)

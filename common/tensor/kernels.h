@@ -20,8 +20,8 @@ double pskv_kernels_max_abs(const pskv_kernels *kernels, pskv_dtype dtype, const
                             uint64_t count);
 /* memcpy for chunk-sized blocks, at a speed that does not depend on their page offsets. */
 void pskv_kernels_copy(const pskv_kernels *kernels, void *to, const void *from, size_t size);
-/* A copy that goes past the cache, for bytes that will not be read soon: their old contents are
- * then not fetched. Call pskv_kernels_settle before another thread may look at them. */
+/* A copy for bytes that will not be read soon. Where it pays, it goes past the cache, and their old
+ * contents are not fetched. Call pskv_kernels_settle before another thread may look at them. */
 void pskv_kernels_stream(const pskv_kernels *kernels, void *to, const void *from, size_t size);
 void pskv_kernels_settle(void);
 

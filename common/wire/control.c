@@ -101,8 +101,12 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_enum(codec, &control->serving.backing, PSKV_BACKING_LOST);
         pskv_codec_u64(codec, &control->serving.roster);
         break;
+    case PSKV_READY:
+        pskv_codec_u64(codec, &control->slow_rate);
+        break;
     case PSKV_START:
         pskv_codec_u32(codec, &control->generation);
+        pskv_codec_u64(codec, &control->slow_rate);
         break;
     case PSKV_RELEASE:
         pskv_codec_u32(codec, &control->generation);
@@ -162,7 +166,6 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_outcome(codec, &control->outcome);
         break;
     case PSKV_GOODBYE:
-    case PSKV_READY:
     case PSKV_ARRIVE:
     case PSKV_PERFORM:
     case PSKV_REENTER:

@@ -185,6 +185,7 @@ typedef struct pskv_control {
             pskv_residual_block block;
             pskv_error outcome;
             uint32_t generation;
+            uint64_t slow_rate; /* bytes a second, if the links between hosts are slow; or 0 */
         };
         struct {
             uint64_t probe;

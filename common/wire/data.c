@@ -96,7 +96,7 @@ static bool payload_fits(const pskv_data *data)
 {
     if (data->type == PSKV_SIT_OUT || data->type == PSKV_SIT_OUT_KEYS)
         return data->payload.size % sizeof(uint32_t) == 0;
-    if (data->type >= PSKV_ERRAND)
+    if (data->type == PSKV_PING || data->type >= PSKV_ERRAND)
         return true;
     uint64_t bytes = 0;
     for (size_t i = 0; i < data->num_pieces; i++)

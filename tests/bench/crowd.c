@@ -172,7 +172,7 @@ static bool carry_data(crowd *c)
     for (worker *w = c->workers; w < c->workers + c->num_workers; w++) {
         for (uint32_t i = 0; !w->linked && i < c->num_servers && pskv_client_route(w->client, i);
              i++)
-            pskv_client_link_up(w->client, i, c->now_us);
+            pskv_client_link_up(w->client, i, PSKV_REACH_SAME_HOST, c->now_us);
         w->linked = pskv_client_route(w->client, 0);
         pskv_messages sent = STAILQ_HEAD_INITIALIZER(sent);
         pskv_client_flush(w->client, &sent, c->now_us);

@@ -2,6 +2,7 @@
 
 #include "common/memory.h"
 #include "common/tensor/half.h"
+#include "common/tensor/loops/loops.h"
 #include "tests/unit/elements.h"
 #include "tests/unit/unit.h"
 
@@ -126,8 +127,14 @@ static void copy_touches_exactly_its_bytes(void)
             memset(to, 0, sizeof to);
             memset(expected, 0, sizeof expected);
             memcpy(expected + target, from + source, size);
-            (round % 2 ? pskv_kernels_copy : pskv_kernels_stream)(set, to + target, from + source,
-                                                                  size);
+            /* The processor decides which of these the public calls use. */
+            void (*const copies[])(void *, const void *, size_t) = {set->copy, set->stream,
+                                                                    set->copy_ahead};
+            if (round % 5 < 3)
+                copies[round % 5](to + target, from + source, size);
+            else
+                (round % 2 ? pskv_kernels_copy : pskv_kernels_stream)(set, to + target,
+                                                                      from + source, size);
             pskv_kernels_settle();
             CU_ASSERT_FATAL(memcmp(to, expected, sizeof to) == 0);
         }

@@ -5,6 +5,7 @@ worker_core_sources = files(
   'core/contact.c',
   'core/errand.c',
   'core/feedback.c',
+  'core/gauge.c',
   'core/keys.c',
   'core/link.c',
   'core/op.c',

@@ -143,13 +143,23 @@ static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
     pskv_client_data_tick(store->client, now_us);
 }
 
-static void take_data_event(pskv_client *client, const pskv_net_event *event, uint64_t now_us)
+static pskv_reach reach_of(const pskv_net *net, uint64_t peer)
+{
+    pskv_net_peer_info info = {0};
+    pskv_net_peer(net, peer, &info);
+    if (info.shared_memory)
+        return PSKV_REACH_SHARED_MEMORY;
+    return info.same_host ? PSKV_REACH_SAME_HOST : PSKV_REACH_OTHER_HOST;
+}
+
+static void take_data_event(pskv_client *client, const pskv_net *net, const pskv_net_event *event,
+                            uint64_t now_us)
 {
     uint32_t partition = (uint32_t)event->peer - 1;
     if (event->type == PSKV_NET_MESSAGE)
         pskv_client_receive(client, partition, event->message, now_us);
     else if (event->type == PSKV_NET_UP)
-        pskv_client_link_up(client, partition, now_us);
+        pskv_client_link_up(client, partition, reach_of(net, event->peer), now_us);
     else if (event->type == PSKV_NET_DOWN)
         pskv_client_link_down(client, partition);
     else if (event->peer > 0)
@@ -186,13 +196,9 @@ static void exchange(pskv_store *store, remote *self, uint64_t deadline_us)
     pthread_mutex_lock(&store->lock);
     self->data.asleep = false;
     if (active)
-        take_data_event(store->client, &event, pskv_clock_read(&store->clock));
+        take_data_event(store->client, net, &event, pskv_clock_read(&store->clock));
     if (active && event.type == PSKV_NET_MESSAGE)
         pskv_message_free(event.message);
-    pskv_net_peer_info info;
-    if (active && event.type == PSKV_NET_UP && pskv_net_peer(net, event.peer, &info) &&
-        info.shared_memory)
-        pskv_client_link_is_shared(store->client, (uint32_t)event.peer - 1);
     self->counters = pskv_net_count(net);
 }
 

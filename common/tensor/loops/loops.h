@@ -33,6 +33,7 @@ struct pskv_kernels {
     pskv_max_loop *max16, *max32, *max64;
     void (*copy)(void *to, const void *from, size_t size);
     void (*stream)(void *to, const void *from, size_t size);
+    void (*copy_ahead)(void *to, const void *from, size_t size);
 };
 
 extern const pskv_kernels pskv_set_portable, pskv_set_avx2, pskv_set_avx512, pskv_set_neon;

@@ -183,6 +183,21 @@ static void stream(void *to, const void *from, size_t size)
         memcpy(out + done, in + done, size - done);
 }
 
+/* Both ends are fetched ahead, past `size` too: the next call usually goes on from there. */
+static void copy_ahead(void *to, const void *from, size_t size)
+{
+    char *out = to;
+    const char *in = from;
+    size_t done = 0;
+    for (; done + LINE_BYTES <= size; done += LINE_BYTES) {
+        __builtin_prefetch((void *)((uintptr_t)out + done + PAGE_BYTES / 2), 1);
+        __builtin_prefetch((void *)((uintptr_t)in + done + PAGE_BYTES / 2));
+        copy_line(out + done, in + done);
+    }
+    if (done < size)
+        memcpy(out + done, in + done, size - done);
+}
+
 const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .name = PSKV_SET_NAME,
     .float32 = &PSKV_IN_SET(pskv_float32_),
@@ -199,4 +214,5 @@ const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .max64 = max64,
     .copy = copy,
     .stream = stream,
+    .copy_ahead = copy_ahead,
 };

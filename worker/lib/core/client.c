@@ -17,6 +17,7 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
     client->now_us = now_us;
     client->first_window = (pskv_window){.least_bytes = pskv_settings_least_window_bytes(settings),
                                          .most_bytes = pskv_settings_most_window_bytes(settings)};
+    client->window_is_set = settings->window_bytes >= 0;
     client->stats.numbers = pskv_memory_new(PSKV_MAX_NUMBERS, sizeof(pskv_named_number));
     STAILQ_INIT(&client->outbox);
     STAILQ_INIT(&client->collectives);
@@ -162,6 +163,9 @@ static void take_control(pskv_client *client, pskv_control *control)
         break;
     case PSKV_START:
         client->generation = control->generation;
+        client->slow_rate = control->slow_rate;
+        for (uint32_t partition = 0; partition < client->num_links; partition++)
+            pskv_link_size_window(client, &client->links[partition]);
         if (client->opening)
             pskv_call_finish(client, client->opening);
         client->opening = NULL;

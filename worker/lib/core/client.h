@@ -39,10 +39,14 @@ void pskv_client_note_usage(pskv_client *client, uint64_t resident_bytes, pskv_n
 
 /* NULL until the scheduler has said where every partition is. */
 const pskv_route *pskv_client_route(const pskv_client *client, uint32_t partition);
-void pskv_client_link_up(pskv_client *client, uint32_t partition, uint64_t now_us);
+typedef enum pskv_reach {
+    PSKV_REACH_SAME_HOST,
+    PSKV_REACH_SHARED_MEMORY, /* its tensors go that way */
+    PSKV_REACH_OTHER_HOST
+} pskv_reach;
+void pskv_client_link_up(pskv_client *client, uint32_t partition, pskv_reach reach,
+                         uint64_t now_us);
 void pskv_client_link_down(pskv_client *client, uint32_t partition);
-/* Its tensors go through shared memory. */
-void pskv_client_link_is_shared(pskv_client *client, uint32_t partition);
 /* The driver's word on why it cannot connect. `final` if trying again cannot help. */
 void pskv_client_link_trouble(pskv_client *client, uint32_t partition, const char *trouble,
                               bool final, uint64_t now_us);

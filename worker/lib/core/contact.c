@@ -1,5 +1,7 @@
 /* Whether the links to the partitions work. The scheduler tells of a server that has died, but
  * only this worker can know that it cannot reach one that lives. */
+#include <string.h>
+
 #include "common/clock.h"
 #include "common/error.h"
 #include "common/memory.h"
@@ -8,6 +10,8 @@
 
 /* A host that is busy starting the job delays some of them. */
 #define TIMED_PINGS 6
+/* The number of a padded ping, which no probe has. */
+#define GAUGE_NUMBER UINT64_MAX
 
 void pskv_contact_route(pskv_client *client, const pskv_route *route)
 {
@@ -52,14 +56,17 @@ void pskv_contact_ping(pskv_client *client, uint32_t partition)
     pskv_link_send(client, partition, pskv_data_encode(&ping, partition, 0));
 }
 
-void pskv_client_link_up(pskv_client *client, uint32_t partition, uint64_t now_us)
+void pskv_client_link_up(pskv_client *client, uint32_t partition, pskv_reach reach, uint64_t now_us)
 {
     if (client->failed)
         return;
     client->now_us = now_us;
+    client->links[partition].reach = reach;
     client->links[partition].up = true;
+    client->links[partition].gauging = false;
     client->links[partition].trouble[0] = '\0';
     pskv_window_restart(&client->links[partition].window);
+    pskv_link_size_window(client, &client->links[partition]);
     client->links[partition].pings_to_time = TIMED_PINGS;
     pskv_link_resend(client, partition);
     pskv_contact_ping(client, partition);
@@ -101,22 +108,66 @@ bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition)
     return stale;
 }
 
+/* Rank 0 gauges one link for the whole job, while nothing else is on the network. */
+static pskv_link *link_to_gauge(const pskv_client *client)
+{
+    const pskv_welcome *welcome = &client->member.welcome;
+    if (welcome->rank > 0 || welcome->incarnation > 1 || pskv_client_is_reader(client))
+        return NULL;
+    for (pskv_link *link = client->links; link < client->links + client->num_links; link++)
+        if (link->reach == PSKV_REACH_OTHER_HOST)
+            return link;
+    return NULL;
+}
+
+static void send_padded_ping(pskv_client *client, const pskv_link *link)
+{
+    pskv_data ping = {.type = PSKV_PING,
+                      .ends = link->requests.ends,
+                      .number = GAUGE_NUMBER,
+                      .payload = pskv_slice_of(pskv_buffer_small(PSKV_GAUGE_BYTES))};
+    memset(ping.payload.owner->data, 0, PSKV_GAUGE_BYTES);
+    uint32_t partition = link->route.partition;
+    pskv_link_send(client, partition, pskv_data_encode(&ping, partition, 1));
+    pskv_slice_drop(&ping.payload);
+}
+
+/* Every link has answered. */
+static void get_ready(pskv_client *client)
+{
+    pskv_control ready = {.type = PSKV_READY};
+    pskv_link *link = link_to_gauge(client);
+    if (link && (link->pings_to_time > 0 || link->gauging))
+        return;
+    if (link && pskv_gauge_try(&client->gauge, link->window.trip_us, client->now_us)) {
+        link->gauging = true;
+        send_padded_ping(client, link);
+        return;
+    }
+    if (link)
+        ready.slow_rate = pskv_gauge_slow_rate(&client->gauge, link->window.trip_us);
+    client->ready = true;
+    pskv_channel_send(&client->member.channel, &ready);
+}
+
 static void take_pong(pskv_client *client, pskv_link *link, const pskv_data *pong)
 {
     if (client->probe && pong->number == client->probe) {
         link->ponged_probe = pong->number;
         link->all_parked = pong->parked == link->num_parked;
     }
-    if (link->pings_to_time > 0) {
+    if (pong->number == GAUGE_NUMBER && link->gauging) {
+        link->gauging = false;
+        pskv_gauge_note(&client->gauge, client->now_us);
+    } else if (link->pings_to_time > 0) {
         pskv_window_note_trip(&link->window, client->now_us - link->pinged_us);
         if (--link->pings_to_time > 0)
             pskv_contact_ping(client, (uint32_t)(link - client->links));
     }
-    if (link->tried)
-        return;
+    client->num_tried += !link->tried;
     link->tried = true;
-    if (++client->num_tried == client->num_links)
-        pskv_channel_send(&client->member.channel, &(pskv_control){.type = PSKV_READY});
+    if (client->num_tried == client->num_links && !client->ready)
+        get_ready(client);
 }
 
 void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_message *message,
@@ -165,7 +216,7 @@ static void give_up(pskv_client *client, const pskv_link *link)
 static bool is_expecting(const pskv_client *client, const pskv_link *link)
 {
     return !link->tried || link->num_sent || link->num_parked || link->runs.count ||
-           link->sit_out || link->errand || client->probe;
+           link->sit_out || link->errand || client->probe || !client->ready;
 }
 
 static void watch(pskv_client *client, uint32_t partition)

@@ -1,6 +1,7 @@
 /* The traffic of one link: pieces go out within a window of bytes, and answers come back. */
 #include <string.h>
 
+#include "common/clock.h"
 #include "common/memory.h"
 #include "worker/lib/core/state.h"
 
@@ -8,6 +9,9 @@
 #define LARGE_COPY_BYTES 4096
 /* A call that pulls this much would push its first bytes out of the cache with its last. */
 #define UNCACHED_CALL_BYTES ((uint64_t)2 << 20)
+/* What all windows together hold of a slow link's time. More would wait in its queues, ahead of the
+ * acknowledgements that keep the other direction going. */
+#define SLOW_QUEUE_US (6 * PSKV_MS)
 
 void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *message)
 {
@@ -137,12 +141,19 @@ static void fill_window(const pskv_client *client, pskv_link *link)
     }
 }
 
-void pskv_client_link_is_shared(pskv_client *client, uint32_t partition)
+void pskv_link_size_window(const pskv_client *client, pskv_link *link)
 {
-    pskv_window *window = &client->links[partition].window;
-    window->least_bytes =
-        PSKV_MAX(window->least_bytes, PSKV_MIN(PSKV_SHARED_WINDOW_BYTES, window->most_bytes));
-    pskv_window_note_trip(window, 0); /* so it never outgrows the shared memory */
+    pskv_window *window = &link->window;
+    window->least_bytes = client->first_window.least_bytes;
+    if (link->reach == PSKV_REACH_SHARED_MEMORY) {
+        window->least_bytes =
+            PSKV_MAX(window->least_bytes, PSKV_MIN(PSKV_SHARED_WINDOW_BYTES, window->most_bytes));
+        pskv_window_note_trip(window, 0); /* so it never outgrows the shared memory */
+    } else if (link->reach == PSKV_REACH_OTHER_HOST && client->slow_rate &&
+               !client->window_is_set) {
+        uint64_t share = client->slow_rate / (PSKV_SECOND / SLOW_QUEUE_US) / client->num_links;
+        window->least_bytes = PSKV_MAX(1, PSKV_MIN(window->least_bytes, share));
+    }
 }
 
 void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t now_us)

@@ -5,6 +5,7 @@
 #include "common/memory.h"
 #include "common/wire/parcel.h"
 #include "worker/lib/core/client.h"
+#include "worker/lib/core/gauge.h"
 #include "worker/lib/core/window.h"
 
 typedef struct pskv_known_key pskv_known_key;
@@ -140,6 +141,7 @@ typedef struct pskv_ledger {
 typedef struct pskv_link {
     pskv_route route;
     bool up, tried, stale, was_stale;
+    pskv_reach reach;
     char trouble[sizeof(pskv_error)];
     uint64_t quiet_since_us, pinged_us;
 
@@ -147,6 +149,7 @@ typedef struct pskv_link {
     pskv_parcel requests;
     pskv_window window;
     uint32_t pings_to_time; /* one after another, as a session starts */
+    bool gauging;           /* a padded ping is on its way */
     uint64_t num_sent, num_parked;
     pskv_ledger ledger; /* of the time with requests that are sent or parked */
 
@@ -181,6 +184,10 @@ struct pskv_client {
     bool failed, closing;
     bool returning; /* it was restarted, and no barrier has admitted it yet */
     pskv_window first_window;
+    bool window_is_set; /* by the user */
+    bool ready;         /* it has told the scheduler so */
+    pskv_gauge gauge;
+    uint64_t slow_rate; /* as the scheduler gave it */
     pskv_stats stats;
     pskv_account account;
 
@@ -290,6 +297,8 @@ void pskv_runs_pop(pskv_runs *runs);
 
 /* link.c: pieces out and answers in. */
 void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *message);
+/* Fits the least window to what is known of the link. */
+void pskv_link_size_window(const pskv_client *client, pskv_link *link);
 void pskv_link_resend(pskv_client *client, uint32_t partition);
 /* False if they break the protocol. */
 bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_data *data);
