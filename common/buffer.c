@@ -41,9 +41,3 @@ pskv_buffer *pskv_buffer_copy(const void *data, size_t size)
         memcpy(buffer->data, data, size);
     return buffer;
 }
-
-void pskv_buffer_unref(pskv_buffer *buffer)
-{
-    if (buffer && atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) == 1)
-        buffer->release(buffer);
-}

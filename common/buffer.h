@@ -45,7 +45,11 @@ static inline pskv_buffer *pskv_buffer_ref(pskv_buffer *buffer)
 }
 
 /* Accepts NULL. */
-void pskv_buffer_unref(pskv_buffer *buffer);
+static inline void pskv_buffer_unref(pskv_buffer *buffer)
+{
+    if (buffer && atomic_fetch_sub_explicit(&buffer->references, 1, memory_order_acq_rel) == 1)
+        buffer->release(buffer);
+}
 
 /* Whether anyone but the caller may still be reading it. */
 static inline bool pskv_buffer_is_shared(const pskv_buffer *buffer)

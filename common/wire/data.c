@@ -134,10 +134,3 @@ bool pskv_data_peek(const pskv_message *message, pskv_data_type *type, pskv_ends
     code_start(&codec, type, ends);
     return !codec.failed;
 }
-
-pskv_piece pskv_data_piece(const pskv_data *data, size_t index)
-{
-    pskv_piece piece;
-    memcpy(&piece, data->pieces + index * sizeof piece, sizeof piece);
-    return piece;
-}

@@ -5,6 +5,8 @@
  * be lost, repeated or overtaken without harm. */
 #pragma once
 
+#include <string.h>
+
 #include "common/key.h"
 #include "common/wire/message.h"
 
@@ -124,4 +126,9 @@ void pskv_data_clear(pskv_data *data);
 /* Reads only a message's type, and whom it is between. */
 bool pskv_data_peek(const pskv_message *message, pskv_data_type *type, pskv_ends *ends);
 
-pskv_piece pskv_data_piece(const pskv_data *data, size_t index);
+static inline pskv_piece pskv_data_piece(const pskv_data *data, size_t index)
+{
+    pskv_piece piece;
+    memcpy(&piece, data->pieces + index * sizeof piece, sizeof piece);
+    return piece;
+}

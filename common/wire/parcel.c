@@ -35,6 +35,20 @@ static void make_way(pskv_parcel *parcel, size_t bytes)
         pskv_parcel_flush(parcel);
 }
 
+/* Parts of one buffer share the reference that the first of them takes. */
+static void add_part(pskv_parcel *parcel, pskv_slice bytes)
+{
+    if (parcel->num_parts == parcel->parts_capacity)
+        parcel->parts = pskv_memory_grow(parcel->parts, &parcel->parts_capacity,
+                                         parcel->num_parts + 1, sizeof bytes);
+    if (parcel->num_parts > 0 && bytes.owner == parcel->last_owner)
+        bytes.owner = NULL;
+    else
+        parcel->last_owner = pskv_buffer_ref(bytes.owner);
+    parcel->parts[parcel->num_parts++] = bytes;
+    parcel->payload_bytes += bytes.size;
+}
+
 void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
                      const pskv_optimizer *optimizer, const pskv_key_spec *spec)
 {
@@ -48,13 +62,8 @@ void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
         parcel->pieces = pskv_memory_grow(parcel->pieces, &parcel->pieces_capacity,
                                           parcel->num_pieces + 1, sizeof piece);
     parcel->pieces[parcel->num_pieces++] = piece;
-    if (bytes.size > 0) {
-        if (parcel->num_parts == parcel->parts_capacity)
-            parcel->parts = pskv_memory_grow(parcel->parts, &parcel->parts_capacity,
-                                             parcel->num_parts + 1, sizeof bytes);
-        parcel->parts[parcel->num_parts++] = pskv_slice_ref(bytes);
-        parcel->payload_bytes += bytes.size;
-    }
+    if (bytes.size > 0)
+        add_part(parcel, bytes);
     if (bytes.size >= LARGE_PIECE_BYTES || parcel->num_pieces == PSKV_MAX_PIECES)
         pskv_parcel_flush(parcel);
 }

@@ -18,7 +18,8 @@ typedef struct pskv_parcel {
     size_t num_pieces, num_parts, num_optimizers, num_specs;
     size_t pieces_capacity, parts_capacity, optimizers_capacity, specs_capacity;
     size_t payload_bytes;
-    bool lendable; /* its latest part */
+    const pskv_buffer *last_owner; /* of the parts */
+    bool lendable;                 /* its latest part */
     uint8_t *room;
 } pskv_parcel;
 

@@ -101,8 +101,8 @@ static void add_keys(pskv_workload *workload, pskv_workload_kind kind, pskv_work
 }
 
 /* The sum at `place` over `workers` workers whose rank factors add up to `factors`. */
-static float sum_at(const pskv_workload *workload, uint64_t place, uint64_t workers,
-                    uint64_t factors)
+static inline float sum_at(const pskv_workload *workload, uint64_t place, uint64_t workers,
+                           uint64_t factors)
 {
     uint64_t hash = pskv_mix(place + 1);
     if (workload->coarse)

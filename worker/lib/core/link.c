@@ -126,7 +126,7 @@ static void fill_window(const pskv_client *client, pskv_link *link)
     while (link->runs.count > 0 && pskv_window_used(&link->window) < window_bytes) {
         pskv_run *run = &link->runs.heap[0];
         pskv_op *op = run->op;
-        if (is_ahead(op, run->chunk))
+        if (!run->alone && is_ahead(op, run->chunk))
             break;
         if (link->runs.count > 2) /* next but one, unless priorities differ */
             pskv_known_key_prefetch(run[2].op->key);
@@ -176,11 +176,12 @@ void pskv_link_resend(pskv_client *client, uint32_t partition)
     pskv_link *link = &client->links[partition];
     const pskv_known_key *key;
     TAILQ_FOREACH (key, &client->busy_keys, busy_link) {
-        const pskv_op *op = STAILQ_FIRST(&key->ops);
-        uint32_t chunk = pskv_key_first_chunk(&key->spec, partition, client->num_links);
-        for (; chunk < op->num_chunks; chunk += client->num_links)
-            if (op->chunks[chunk] == PSKV_CHUNK_SENT || op->chunks[chunk] == PSKV_CHUNK_PARKED)
-                send_piece(client, link, op, chunk);
+        uint32_t first = pskv_key_first_chunk(&key->spec, partition, client->num_links);
+        for (const pskv_op *op = STAILQ_FIRST(&key->ops); op && op->chunks;
+             op = STAILQ_NEXT(op, link))
+            for (uint32_t chunk = first; chunk < op->num_chunks; chunk += client->num_links)
+                if (op->chunks[chunk] == PSKV_CHUNK_SENT || op->chunks[chunk] == PSKV_CHUNK_PARKED)
+                    send_piece(client, link, op, chunk);
     }
     pskv_parcel_flush(&link->requests);
     if (link->sit_out)
@@ -195,6 +196,8 @@ static pskv_op *find_op(const pskv_client *client, uint32_t partition, const psk
     const pskv_known_key *key =
         answer->key < client->keys_capacity ? client->keys[answer->key] : NULL;
     pskv_op *op = key ? STAILQ_FIRST(&key->ops) : NULL;
+    if (op && answer->chunk < op->num_chunks && op->chunks[answer->chunk] == PSKV_CHUNK_ANSWERED)
+        op = STAILQ_NEXT(op, link);
     if (!op || answer->chunk >= op->num_chunks || serial_of(op, answer->chunk) != answer->serial ||
         pskv_key_partition(&key->spec, answer->chunk, client->num_links) != partition)
         return NULL;
@@ -267,15 +270,15 @@ static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const
     note_answer(client, link, op, answer);
     link->num_parked--;
     if (op->plan && !pskv_plan_take_answer(op, answer->chunk, bytes)) {
-        op->chunks[answer->chunk] = PSKV_CHUNK_QUEUED;
-        pskv_runs_push(&link->runs, (pskv_run){op, client->next_order++, op->call->priority,
-                                               answer->chunk, .alone = true});
-        client->news.data = true;
+        pskv_op_send_alone(client, op, answer->chunk, ++client->next_order);
         return true;
     }
     if (!op->plan && answer->bytes > 0)
         copy_out(client, op, answer, bytes);
     op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
+    pskv_op *follower = STAILQ_NEXT(op, link);
+    if (follower && follower->chunks)
+        pskv_op_send_alone(client, follower, answer->chunk, PSKV_FIRST_IN_ORDER);
     if (--op->unanswered == 0)
         pskv_op_complete(client, op);
     return true;

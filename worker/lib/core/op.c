@@ -23,30 +23,57 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op)
     key->pushes += (op->flags & PSKV_PIECE_PUSH) != 0;
     key->rule_is_unsent &= !(op->flags & PSKV_PIECE_PUSH);
 
-    bool idle = STAILQ_EMPTY(&key->ops);
-    STAILQ_INSERT_TAIL(&key->ops, op, link);
-    if (idle) {
+    if (STAILQ_EMPTY(&key->ops))
         TAILQ_INSERT_TAIL(&client->busy_keys, key, busy_link);
-        pskv_op_start_first(client, key);
-    }
+    STAILQ_INSERT_TAIL(&key->ops, op, link);
+    pskv_op_start_first(client, key);
+}
+
+static void count_chunks(const pskv_client *client, pskv_op *op)
+{
+    /* For a worker, any one chunk knows the version. A reader's is that of the last to have it. */
+    op->num_chunks = op->flags || pskv_client_is_reader(client) ? op->key->spec.num_chunks : 1;
+    op->unanswered = op->unreceived = op->num_chunks;
+    op->chunks = op->num_chunks <= sizeof op->few_chunks ? op->few_chunks
+                                                         : pskv_memory_new(op->num_chunks, 1);
+}
+
+void pskv_op_send_alone(pskv_client *client, pskv_op *op, uint32_t chunk, uint64_t order)
+{
+    uint32_t partition = pskv_key_partition(&op->key->spec, chunk, client->num_links);
+    op->chunks[chunk] = PSKV_CHUNK_QUEUED;
+    pskv_runs_push(&client->links[partition].runs,
+                   (pskv_run){op, order, op->call->priority, chunk, .alone = true});
+    client->news.data = true;
+}
+
+/* A pull follows the push before it chunk by chunk, so that both directions of a link are busy. */
+static void start_follower(pskv_client *client, const pskv_op *first)
+{
+    pskv_op *next = STAILQ_NEXT(first, link);
+    if (!next || next->chunks || first->num_chunks < 2 || next->generation != first->generation ||
+        !(first->flags & PSKV_PIECE_PUSH) || (first->flags & PSKV_PIECE_PULL) ||
+        (next->flags & (PSKV_PIECE_PUSH | PSKV_PIECE_PULL)) != PSKV_PIECE_PULL)
+        return;
+    count_chunks(client, next);
+    for (uint32_t chunk = 0; chunk < first->num_chunks; chunk++)
+        if (first->chunks[chunk] == PSKV_CHUNK_ANSWERED)
+            pskv_op_send_alone(client, next, chunk, PSKV_FIRST_IN_ORDER);
 }
 
 void pskv_op_start_first(pskv_client *client, pskv_known_key *key)
 {
     pskv_op *op = STAILQ_FIRST(&key->ops);
-    if (op->chunks || op->generation != client->generation)
-        return;
-    /* For a worker, any one chunk knows the version. A reader's is that of the last to have it. */
-    op->num_chunks = op->flags || pskv_client_is_reader(client) ? key->spec.num_chunks : 1;
-    op->unanswered = op->unreceived = op->num_chunks;
-    op->chunks = op->num_chunks <= sizeof op->few_chunks ? op->few_chunks
-                                                         : pskv_memory_new(op->num_chunks, 1);
-    pskv_run run = {.op = op, .order = client->next_order++, .priority = op->call->priority};
-    for (; run.chunk < PSKV_MIN(op->num_chunks, client->num_links); run.chunk++) {
-        uint32_t partition = pskv_key_partition(&key->spec, run.chunk, client->num_links);
-        pskv_runs_push(&client->links[partition].runs, run);
+    if (!op->chunks && op->generation == client->generation) {
+        count_chunks(client, op);
+        pskv_run run = {.op = op, .order = ++client->next_order, .priority = op->call->priority};
+        for (; run.chunk < PSKV_MIN(op->num_chunks, client->num_links); run.chunk++) {
+            uint32_t partition = pskv_key_partition(&key->spec, run.chunk, client->num_links);
+            pskv_runs_push(&client->links[partition].runs, run);
+        }
+        client->news.data = true;
     }
-    client->news.data = true;
+    start_follower(client, op);
 }
 
 static void report(const pskv_client *client, const pskv_known_key *key, pskv_setback setback,

@@ -11,6 +11,10 @@
 #include "common/text.h"
 #include "worker/lib/core/state.h"
 
+/* The processor sees no pattern in rows that are scattered, unless they are long. */
+#define ROWS_AHEAD 6
+#define LONG_ROW_BYTES 1024
+
 typedef struct lane {
     uint32_t first, count; /* of its records */
     uint32_t part;         /* that is on its way */
@@ -175,9 +179,14 @@ bool pskv_plan_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows)
     pskv_row_plan *plan = op->plan;
     pskv_row_part part = pskv_plan_part(op, chunk);
     size_t row_bytes = pskv_key_row_bytes(&op->key->spec);
-    for (size_t i = 0; rows && i < part.count; i++)
-        memcpy((uint8_t *)op->out + plan->first_use[part.first + i] * row_bytes,
-               rows + i * row_bytes, row_bytes);
+    const uint32_t *uses = rows ? plan->first_use + part.first : NULL;
+    for (size_t i = 0; rows && i < part.count; i++) {
+        if (i + ROWS_AHEAD < part.count && row_bytes <= LONG_ROW_BYTES) {
+            pskv_memory_prefetch((uint8_t *)op->out + uses[i + ROWS_AHEAD] * row_bytes, row_bytes);
+            pskv_memory_prefetch(rows + (i + ROWS_AHEAD) * row_bytes, row_bytes);
+        }
+        memcpy((uint8_t *)op->out + uses[i] * row_bytes, rows + i * row_bytes, row_bytes);
+    }
     plan->lanes[chunk].part += !part.is_last;
     return part.is_last;
 }

@@ -82,8 +82,8 @@ struct pskv_call {
     pskv_op ops[];
 };
 
-/* Ops on a key run one at a time, in order. That is what lets a partition tell a repeat from a
- * new push by a count, and what makes a pull see the caller's own last round. */
+/* Ops on a key run in order, one at a time on each chunk. That is what lets a partition tell a
+ * repeat from a new push by a count, and what makes a pull see the caller's own last round. */
 struct pskv_known_key {
     pskv_key_spec spec;
     pskv_known_key *successor; /* that came next in the last call that had one; or NULL */
@@ -114,13 +114,15 @@ static inline void pskv_known_key_prefetch(const pskv_known_key *key)
     pskv_memory_prefetch(&key->successor, (size_t)2 * PSKV_CACHE_LINE);
 }
 
+#define PSKV_FIRST_IN_ORDER 0
+
 /* An op's chunks on one link, from `chunk` on. */
 typedef struct pskv_run {
     pskv_op *op;
     uint64_t order;
     int32_t priority;
     uint32_t chunk;
-    bool alone; /* only that chunk: it is a table's, and has another part */
+    bool alone; /* only that chunk: a table's next part, or a pull that follows a push */
 } pskv_run;
 
 /* A binary heap: highest priority first, then oldest. While it happens to be sorted, as it is when
@@ -255,8 +257,10 @@ static inline const pskv_optimizer *pskv_optimizer_in(const pskv_buffer *buffer)
 
 /* op.c: each key's queue. */
 void pskv_op_enqueue(pskv_client *client, pskv_op *op);
-/* Starts the key's first op, if its generation has come. */
+/* Starts the key's first op, if its generation has come, and a pull that can follow it. */
 void pskv_op_start_first(pskv_client *client, pskv_known_key *key);
+/* Queues one chunk of an op that has started. */
+void pskv_op_send_alone(pskv_client *client, pskv_op *op, uint32_t chunk, uint64_t order);
 void pskv_op_complete(pskv_client *client, pskv_op *op);
 /* Makes the call report the key's untold setback. */
 void pskv_op_tell_setback(pskv_client *client, pskv_known_key *key, pskv_call *call);
