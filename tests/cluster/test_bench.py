@@ -25,7 +25,7 @@ def test_rank_0_prints_one_object(cluster, workload, keys, size):
     job.finish()
     result = json.loads("".join(job[name].stdout for name in job.workers))
     assert 0 < result["min_ms_per_step"] <= result["ms_per_step"] <= result["max_ms_per_step"]
-    expected = {"keys": keys, "bytes": size, "steps": 3, "workers": 3, "servers": 2}
+    expected = {"num_keys": keys, "bytes": size, "steps": 3, "num_workers": 3, "num_servers": 2}
     assert {name: result[name] for name in expected} == expected
 
 
@@ -65,7 +65,7 @@ def test_a_workload_takes_another_size(cluster):
     resized = result(
         "--workload", "small", "--keys", 7, "--key-bytes", "3K", "--compression", "2bit"
     )
-    assert (resized["keys"], resized["bytes"], len(resized["blocks_us"])) == (7, 21 << 10, 2)
+    assert (resized["num_keys"], resized["bytes"], len(resized["blocks_us"])) == (7, 21 << 10, 2)
     assert result("--workload", "sparse", "--rows", 100, "--row-floats", 3)["bytes"] == 4096 * 12
     refused = cluster.alone(["pskv-worker", "bench", "--workload", "resnet50", "--keys", 7]).wait()
     assert "--keys and --key-bytes are for big, small and tiny" in refused["worker 0"].stderr

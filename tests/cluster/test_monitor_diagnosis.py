@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -114,6 +115,21 @@ def test_a_throttled_link_is_named(cluster, rig, victim, servers, direction):
     assert status["diagnosis"].startswith(f"the link of {victim} on gamma")
     stop(cluster, job)
     assert summary(job)[-1].startswith(f"the link of {victim} on gamma")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("server_host", "num_chunks"), [("gamma", 32), ("alpha", 1)])
+def test_keys_are_cut_finer_for_a_slow_link(cluster, rig, server_host, num_chunks):
+    throttle(rig, "gamma", "in")
+    places = {"worker 0": "alpha", "worker 1": "alpha", "server 0": server_host}
+    job, get = start_on_hosts(rig, trainer(cluster.flags, 1 << 18), places)
+    watch(get, lambda status: status["workers"][0]["pulls"] > 0)
+    read = f"import urllib.request as r; print(r.urlopen('{Endpoint.of(job).url}keys').read().decode())"
+    [key] = json.loads(subprocess.check_output(rig["login"].command([sys.executable, "-c", read])))[
+        "keys"
+    ]
+    assert key["num_chunks"] == num_chunks * key["bytes"] // (1 << 20)
+    stop(cluster, job)
 
 
 @pytest.mark.slow

@@ -60,6 +60,32 @@ def test_cut_connections_lose_and_repeat_nothing(
     assert proxy.num_cuts == 6
 
 
+def test_a_pull_follows_its_push_without_waiting_for_all_of_it(cluster, proxy):
+    flags = cluster.flags
+
+    def worker(kv):
+        ones, out = np.ones(MIB, np.float32), np.zeros(MIB, np.float32)
+        kv.init("w", out)
+        flags.set("ready")
+        flags.wait("limited")
+        push, pull = kv.push_async("w", ones), kv.pull_async("w", out=out)
+        wait_until(lambda: out[0] == 1, "the first chunk to come back")
+        assert not push.done()
+        flags.set("seen")
+        push.wait()
+        pull.wait()
+        assert np.array_equal(out, ones)
+
+    env = {"PSKV_TRANSPORT": "tcp", "PSKV_CHUNK_BYTES": "64K", "PSKV_WINDOW_BYTES": "128K"}
+    job = cluster.start(worker, workers=1, env=env | proxy.server_env)
+    flags.wait("ready")
+    proxy.allow(2 * MIB)
+    flags.set("limited")
+    flags.wait("seen")
+    proxy.allow(math.inf)
+    job.finish()
+
+
 def test_on_one_host_tensor_bytes_stay_off_the_network(cluster, proxy):
     def worker(kv):
         # One mebibyte at a time, as what finds no room in shared memory does go over TCP.

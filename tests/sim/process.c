@@ -172,7 +172,9 @@ void sim_process_take(sim_world *world, const sim_event *event)
     else if (self->server)
         pskv_server_receive(self->server, partition + 1, event->message, now_us);
     else if (event->type == SIM_UP)
-        pskv_client_link_up(self->client, partition, PSKV_REACH_SAME_HOST, now_us);
+        pskv_client_link_up(self->client, partition,
+                            sim_roll(world, 16) ? PSKV_REACH_SAME_HOST : PSKV_REACH_OTHER_HOST,
+                            now_us);
     else if (event->type == SIM_DOWN)
         pskv_client_link_down(self->client, partition);
     else

@@ -34,6 +34,7 @@ unit_tests = {
   'runs': [worker_core],
   'shards': [worker_data],
   'update': [server_core],
+  'gauge': [worker_core],
   'window': [worker_core],
   'wire': [common],
   'workload': [cli_models, worker_static],

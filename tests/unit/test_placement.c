@@ -1,4 +1,4 @@
-/* The scheduler's limit on keys, which a real job would need gigabytes to reach. */
+/* The size of chunks, and the limit on keys, which a real job would need gigabytes to reach. */
 #include <string.h>
 
 #include "scheduler/state.h"
@@ -23,4 +23,35 @@ static void the_key_after_the_last_is_refused(void)
     CU_ASSERT(strstr(error.message, "at most 2^22 keys") != NULL);
 }
 
-UNIT_CASES(UNIT_CASE(the_key_after_the_last_is_refused))
+static size_t chunk_kib(uint32_t num_servers, uint64_t slow_rate, uint64_t set_bytes)
+{
+    pskv_node servers[16];
+    for (size_t i = 0; i < num_servers; i++)
+        servers[i] = (pskv_node){.join.memory_bytes = UINT64_MAX};
+    pskv_scheduler scheduler = {.servers = servers,
+                                .num_servers = num_servers,
+                                .shares = PSKV_EQUAL_SHARES,
+                                .chunk_bytes = set_bytes,
+                                .slow_rate = slow_rate};
+    pskv_key_spec spec = {.name = "w",
+                          .dtype = PSKV_FLOAT32,
+                          .ndim = 1,
+                          .shape = {1 << 24},
+                          .mode = PSKV_MODE_SYNC,
+                          .optimizer = PSKV_OPTIMIZER_INIT};
+    CU_ASSERT(pskv_key_check(&spec, NULL) == PSKV_OK &&
+              pskv_placement_plan(&scheduler, &spec, NULL) == PSKV_OK);
+    return spec.chunk_elements * sizeof(float) >> 10;
+}
+
+static void chunks_suit_the_links_unless_they_are_set(void)
+{
+    CU_ASSERT_EQUAL(chunk_kib(8, 0, 0), 1024);
+    CU_ASSERT_EQUAL(chunk_kib(16, 0, 0), 512);
+    CU_ASSERT_EQUAL(chunk_kib(4, 100000000, 0), 128);
+    CU_ASSERT_EQUAL(chunk_kib(4, 1, 0), 32);
+    CU_ASSERT_EQUAL(chunk_kib(16, 1, 2 << 20), 2048);
+}
+
+UNIT_CASES(UNIT_CASE(the_key_after_the_last_is_refused),
+           UNIT_CASE(chunks_suit_the_links_unless_they_are_set))

@@ -235,9 +235,9 @@ static void report(bench *b)
     json_t *result =
         json_pack("{ss sf sf sf sI sI sI sI sI sO}", "workload", workload->name, "ms_per_step",
                   median, "min_ms_per_step", ms[0], "max_ms_per_step", ms[n - 1], "steps",
-                  (json_int_t)b->steps, "keys", (json_int_t)workload->num_keys, "bytes",
-                  (json_int_t)workload->bytes, "workers", (json_int_t)b->num_workers, "servers",
-                  (json_int_t)b->num_servers, "blocks_us", b->blocks_us);
+                  (json_int_t)b->steps, "num_keys", (json_int_t)workload->num_keys, "bytes",
+                  (json_int_t)workload->bytes, "num_workers", (json_int_t)b->num_workers,
+                  "num_servers", (json_int_t)b->num_servers, "blocks_us", b->blocks_us);
     PSKV_ASSERT(result);
     json_dumpf(result, stdout, JSON_REAL_PRECISION(6));
     putchar('\n');

@@ -156,10 +156,10 @@ static void take_pong(pskv_client *client, pskv_link *link, const pskv_data *pon
         link->ponged_probe = pong->number;
         link->all_parked = pong->parked == link->num_parked;
     }
-    if (pong->number == GAUGE_NUMBER && link->gauging) {
-        link->gauging = false;
+    if (link->gauging && pong->number == GAUGE_NUMBER)
         pskv_gauge_note(&client->gauge, client->now_us);
-    } else if (link->pings_to_time > 0) {
+    link->gauging = false; /* the answer to a later ping shows that the padded one was lost */
+    if (link->pings_to_time > 0) {
         pskv_window_note_trip(&link->window, client->now_us - link->pinged_us);
         if (--link->pings_to_time > 0)
             pskv_contact_ping(client, (uint32_t)(link - client->links));

@@ -24,7 +24,7 @@ void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *messa
 }
 
 /* The tensor bytes that a piece of the op moves, whichever way. */
-static size_t tensor_bytes(const pskv_op *op, uint32_t chunk)
+static size_t chunk_tensor_bytes(const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
     if (op->plan)
@@ -36,6 +36,11 @@ static size_t tensor_bytes(const pskv_op *op, uint32_t chunk)
     return op->flags ? pskv_key_chunk_bytes(spec, chunk) : 0;
 }
 
+static inline size_t tensor_bytes(const pskv_op *op, uint32_t chunk)
+{
+    return op->is_whole ? op->bytes : chunk_tensor_bytes(op, chunk);
+}
+
 /* Pulls count too: their answers share the link, and only what is queued here can be overtaken by
  * a higher priority. */
 static size_t window_cost(const pskv_op *op, uint32_t chunk)
@@ -44,7 +49,7 @@ static size_t window_cost(const pskv_op *op, uint32_t chunk)
 }
 
 /* What a piece of the op carries to its partition. */
-static pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
+static inline pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
     if (op->plan)
@@ -52,6 +57,8 @@ static pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
     if (!(op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) || (op->flags & PSKV_PIECE_NONFINITE) ||
         op->call->weight == 0 || spec->count == 0)
         return (pskv_slice){0};
+    if (op->is_whole)
+        return (pskv_slice){op->call->values, op->value, op->bytes};
     if (op->codes)
         return pskv_feedback_codes(op, chunk);
     return (pskv_slice){op->call->values, op->value + pskv_key_chunk_offset(spec, chunk),
@@ -230,8 +237,6 @@ static void copy_out(const pskv_client *client, const pskv_op *op, const pskv_pi
     if (pulled != op->key->spec.dtype) {
         pskv_kernels_widen(client->kernels, pulled, to, bytes,
                            answer->bytes / pskv_dtype_size(pulled));
-    } else if (answer->bytes < LARGE_COPY_BYTES) {
-        memcpy(to, bytes, answer->bytes);
     } else if (op->call->bytes < UNCACHED_CALL_BYTES) {
         pskv_kernels_copy(client->kernels, to, bytes, answer->bytes);
     } else {
@@ -273,7 +278,9 @@ static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const
         pskv_op_send_alone(client, op, answer->chunk, ++client->next_order);
         return true;
     }
-    if (!op->plan && answer->bytes > 0)
+    if (op->is_whole && answer->bytes > 0 && answer->bytes < LARGE_COPY_BYTES)
+        memcpy(op->out, bytes, answer->bytes);
+    else if (!op->plan && answer->bytes > 0)
         copy_out(client, op, answer, bytes);
     op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
     pskv_op *follower = STAILQ_NEXT(op, link);
@@ -284,8 +291,8 @@ static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const
     return true;
 }
 
-static const pskv_known_key *key_of_answer(const pskv_client *client, const pskv_data *data,
-                                           size_t index)
+static inline const pskv_known_key *key_of_answer(const pskv_client *client, const pskv_data *data,
+                                                  size_t index)
 {
     uint32_t id = index < data->num_pieces ? pskv_data_piece(data, index).key : UINT32_MAX;
     return id < client->keys_capacity ? client->keys[id] : NULL;

@@ -47,6 +47,7 @@ typedef struct pskv_op {
     pskv_row_plan *plan; /* for a table */
     uint16_t flags;      /* of its pieces */
     bool to_vet, done;
+    bool is_whole; /* a push or pull whose one chunk travels as it is */
     uint8_t few_chunks[8];
     uint8_t *chunks; /* a pskv_chunk_state for each */
 } pskv_op;

@@ -125,6 +125,7 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
         op->plan = pskv_plan_new(op, rows->ids, rows->count);
         op->call->load_bytes += op->bytes;
     }
+    op->is_whole = !rows && op->key->spec.num_chunks == 1 && !op->key->spec.coding.kind;
     op->call->bytes += op->bytes;
     if (!(op->flags & PSKV_PIECE_PUSH))
         return PSKV_OK;
