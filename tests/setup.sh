@@ -54,7 +54,8 @@ need_venv() {
         die "the test tools need Python 3.10 or newer: set PYTHON to one"
     say "Installing tests/requirements.txt in ${folder#"$root"/}"
     quietly "$python" -m venv --clear "$folder"
-    pip_install "$folder" --no-compile -r "$root/tests/requirements.txt"
+    # Compiled now: under PYTHONDONTWRITEBYTECODE, every worker of every test would compile NumPy.
+    pip_install "$folder" -r "$root/tests/requirements.txt"
     echo "$recipe" >"$folder/tools.stamp"
 }
 

@@ -124,10 +124,10 @@ def test_keys_are_cut_finer_for_a_slow_link(cluster, rig, server_host, num_chunk
     places = {"worker 0": "alpha", "worker 1": "alpha", "server 0": server_host}
     job, get = start_on_hosts(rig, trainer(cluster.flags, 1 << 18), places)
     watch(get, lambda status: status["workers"][0]["pulls"] > 0)
-    read = f"import urllib.request as r; print(r.urlopen('{Endpoint.of(job).url}keys').read().decode())"
-    [key] = json.loads(subprocess.check_output(rig["login"].command([sys.executable, "-c", read])))[
-        "keys"
-    ]
+    fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
+    url = Endpoint.of(job).url.rstrip("/") + "/keys"
+    text = subprocess.check_output(rig["login"].command([sys.executable, "-c", fetch, url]))
+    [key] = json.loads(text)["keys"]
     assert key["num_chunks"] == num_chunks * key["bytes"] // (1 << 20)
     stop(cluster, job)
 

@@ -26,9 +26,13 @@ static void the_key_after_the_last_is_refused(void)
 static size_t chunk_kib(uint32_t num_servers, uint64_t slow_rate, uint64_t set_bytes)
 {
     pskv_node servers[16];
-    for (size_t i = 0; i < num_servers; i++)
+    pskv_holding holdings[16];
+    for (uint32_t i = 0; i < num_servers; i++) {
         servers[i] = (pskv_node){.join.memory_bytes = UINT64_MAX};
+        holdings[i] = (pskv_holding){.primary = i};
+    }
     pskv_scheduler scheduler = {.servers = servers,
+                                .holdings = holdings,
                                 .num_servers = num_servers,
                                 .shares = PSKV_EQUAL_SHARES,
                                 .chunk_bytes = set_bytes,
