@@ -67,7 +67,8 @@ static void cut_dense(const pskv_scheduler *scheduler, pskv_shares shares, pskv_
 {
     uint64_t most = chunk_bytes(scheduler) / pskv_dtype_size(spec->dtype);
     spec->chunk_elements = (uint32_t)most;
-    if (spec->count <= most)
+    /* A key that is near the largest chunk is still worth sharing out. */
+    if (spec->count <= (scheduler->chunk_bytes ? most : most / 2))
         return;
     /* Whole laps of the servers, unless that would make the chunks inefficiently small. */
     double lap = 0, lightest = fmin(shares.beside, shares.apart);

@@ -128,7 +128,7 @@ def test_keys_are_cut_finer_for_a_slow_link(cluster, rig, server_host, num_chunk
     url = Endpoint.of(job).url.rstrip("/") + "/keys"
     text = subprocess.check_output(rig["login"].command([sys.executable, "-c", fetch, url]))
     [key] = json.loads(text)["keys"]
-    assert key["num_chunks"] == num_chunks * key["bytes"] // (1 << 20)
+    assert (key["bytes"], key["placement"]["num_chunks"]) == (1 << 20, num_chunks)
     stop(cluster, job)
 
 
