@@ -6,14 +6,14 @@
 #define PSKV_HOST_BYTES 128
 #define PSKV_MAX_WORKERS 16384
 #define PSKV_MAX_SERVERS 1024
-#define PSKV_MAX_READERS 1024
+#define PSKV_MAX_OBSERVERS 1024
 #define PSKV_NO_RANK UINT32_MAX
 
 typedef enum pskv_role {
     PSKV_WORKER,
     PSKV_SERVER,
     PSKV_SCHEDULER,
-    PSKV_READER /* it pulls from a job that it is no part of */
+    PSKV_OBSERVER /* it pulls from a job that it is no part of */
 } pskv_role;
 
 static inline const char *pskv_role_name(pskv_role role)

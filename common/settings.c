@@ -178,7 +178,7 @@ pskv_status pskv_settings_finish(pskv_settings *settings, pskv_role role, pskv_e
 pskv_status pskv_settings_check_job(const pskv_settings *settings, pskv_role role,
                                     pskv_error *error)
 {
-    bool counts = role != PSKV_READER; /* the scheduler tells a reader */
+    bool counts = role != PSKV_OBSERVER; /* the scheduler tells an observer */
     if (counts && settings->role && strcmp(settings->role, pskv_role_name(role)) != 0)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "DMLC_ROLE is %s, but this is a %s: schedulers run pskv-scheduler, "

@@ -72,7 +72,7 @@ void pskv_deaths_declare(pskv_scheduler *scheduler, pskv_node *node, const char 
     va_end(args);
     pskv_fail(&cause, cause.status, "%s %s", pskv_node_name(node).text, text);
     pskv_phrase reason;
-    if (node->role == PSKV_READER) {
+    if (node->role == PSKV_OBSERVER) {
         pskv_log_write(&scheduler->log, PSKV_LOG_INFO, "%s", cause.message);
         pskv_membership_bury(scheduler, node);
         return;

@@ -14,7 +14,7 @@ static const pskv_error shut_out = {
 static pskv_status check_job(const pskv_scheduler *scheduler, const pskv_join *join,
                              pskv_error *error)
 {
-    bool observer = join->role == PSKV_READER; /* it need know no more than the secret */
+    bool observer = join->role == PSKV_OBSERVER; /* it need know no more than the secret */
     if (strcmp(join->job, scheduler->job) != 0 && (!observer || join->job[0]))
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it belongs to job %s, but the scheduler to job %s: check PSKV_JOB and "
@@ -50,7 +50,7 @@ static pskv_node *place_of(const pskv_scheduler *scheduler, const pskv_join *joi
 pskv_node *pskv_membership_add_observer(pskv_scheduler *scheduler)
 {
     pskv_node *observer = pskv_memory_new(1, sizeof *observer);
-    observer->role = PSKV_READER;
+    observer->role = PSKV_OBSERVER;
     observer->rank = scheduler->num_observers++;
     pskv_channel_init(&observer->channel, &scheduler->outbox);
     scheduler->observers = pskv_memory_grow(scheduler->observers, &scheduler->observers_capacity,
@@ -63,10 +63,10 @@ static pskv_node *place_for_observer(pskv_scheduler *scheduler, pskv_error *erro
     for (uint32_t i = 0; i < scheduler->num_observers; i++)
         if (scheduler->observers[i]->state >= PSKV_NODE_GONE)
             return scheduler->observers[i];
-    if (scheduler->num_observers < PSKV_MAX_READERS)
+    if (scheduler->num_observers < PSKV_MAX_OBSERVERS)
         return pskv_membership_add_observer(scheduler);
     pskv_fail(error, PSKV_ERR_REFUSED, "the job has %d observers already: close one",
-              PSKV_MAX_READERS);
+              PSKV_MAX_OBSERVERS);
     return NULL;
 }
 
@@ -124,8 +124,8 @@ static pskv_node *find_place(pskv_scheduler *scheduler, const pskv_join *join, b
         pskv_fail(error, PSKV_ERR_REFUSED, "the job has ended%s%s",
                   scheduler->outcome.status ? ": " : "", scheduler->outcome.message);
     else
-        return join->role == PSKV_READER ? place_for_observer(scheduler, error)
-                                         : free_place(scheduler, join, error);
+        return join->role == PSKV_OBSERVER ? place_for_observer(scheduler, error)
+                                           : free_place(scheduler, join, error);
     return NULL;
 }
 
@@ -176,7 +176,7 @@ static void welcome(pskv_scheduler *scheduler, pskv_node *node)
     pskv_text_copy(control.welcome.host, sizeof control.welcome.host, scheduler->host);
     pskv_node_send(node, &control);
     pskv_log_write(&scheduler->log, PSKV_LOG_INFO, "%s joined", pskv_node_name(node).text);
-    if (node->role != PSKV_READER)
+    if (node->role != PSKV_OBSERVER)
         pskv_job_notice(scheduler, PSKV_NOTICE_JOINED, node, "");
 }
 
@@ -204,7 +204,7 @@ static void take_in(pskv_scheduler *scheduler, pskv_node *node, uint64_t peer,
     scheduler->num_present++;
     pskv_text_copy(node->reached_at, sizeof node->reached_at, reached_at ? reached_at : "");
     welcome(scheduler, node);
-    if (node->role != PSKV_READER && node->incarnation == 1 &&
+    if (node->role != PSKV_OBSERVER && node->incarnation == 1 &&
         ++scheduler->num_joined == scheduler->num_nodes)
         scheduler->state = PSKV_JOB_CONNECTING;
     if (node->role == PSKV_WORKER && node->incarnation > 1) {
@@ -274,7 +274,7 @@ void pskv_membership_ready(pskv_scheduler *scheduler, pskv_node *worker)
     if (worker->ready)
         return;
     worker->ready = true;
-    if (worker->role == PSKV_READER || worker->incarnation > 1) {
+    if (worker->role == PSKV_OBSERVER || worker->incarnation > 1) {
         start(scheduler, worker);
     } else if (++scheduler->num_ready == scheduler->num_workers) {
         scheduler->state = PSKV_JOB_RUNNING;

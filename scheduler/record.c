@@ -269,7 +269,7 @@ static void code_all_but_keys(recorder *self)
     pskv_scheduler *scheduler = self->scheduler;
     uint32_t num_observers = scheduler->num_observers;
     code_job(self);
-    pskv_codec_enum(&self->codec, &num_observers, PSKV_MAX_READERS);
+    pskv_codec_enum(&self->codec, &num_observers, PSKV_MAX_OBSERVERS);
     while (scheduler->num_observers < num_observers)
         pskv_membership_add_observer(scheduler);
     for (uint32_t i = 0; i < pskv_job_places(scheduler); i++)

@@ -6,7 +6,7 @@ static void count_node(pskv_scheduler *scheduler, pskv_node *node)
 {
     node->is_recovered = true;
     scheduler->num_present += node->state == PSKV_NODE_ACTIVE || node->state == PSKV_NODE_DISMISSED;
-    scheduler->num_joined += node->role != PSKV_READER && node->state != PSKV_NODE_MISSING;
+    scheduler->num_joined += node->role != PSKV_OBSERVER && node->state != PSKV_NODE_MISSING;
     if (node->role != PSKV_WORKER)
         return;
     bool closed = node->arrived && node->collective == PSKV_CLOSE;
@@ -23,7 +23,7 @@ static bool is_consistent_node(const pskv_scheduler *scheduler, const pskv_node 
     if ((node->state == PSKV_NODE_MISSING) != (node->incarnation == 0) ||
         (node->arrived && !node->entered))
         return false;
-    if (node->role == PSKV_READER || scheduler->state >= PSKV_JOB_ENDING)
+    if (node->role == PSKV_OBSERVER || scheduler->state >= PSKV_JOB_ENDING)
         return true;
     bool left = node->state == PSKV_NODE_DISMISSED || node->state == PSKV_NODE_GONE;
     if (left != (node->role == PSKV_WORKER && node->arrived && node->collective == PSKV_CLOSE))

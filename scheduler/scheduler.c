@@ -211,7 +211,7 @@ static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_cont
     scheduler->unrecorded |= control->number > 0 && control->type != PSKV_STATS;
     if (control->type == PSKV_FAIL)
         pskv_deaths_declare(scheduler, node, "%s", control->outcome.message);
-    else if (node->role == PSKV_READER)
+    else if (node->role == PSKV_OBSERVER)
         take_from_observer(scheduler, node, control);
     else if (control->type == PSKV_SERVING && node->role == PSKV_SERVER)
         pskv_partitions_serving(scheduler, node, &control->serving);
@@ -230,7 +230,7 @@ void pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer, const pskv
     pskv_control control;
     pskv_node *node = pskv_map_get(&scheduler->nodes_by_peer, &peer, sizeof peer);
     if (!pskv_control_decode(message, &control)) {
-        if (node && node->role != PSKV_READER)
+        if (node && node->role != PSKV_OBSERVER)
             pskv_job_fail(scheduler, node, PSKV_ERR_REFUSED, "%s " PSKV_OTHER_BUILD,
                           pskv_node_name(node).text);
         else

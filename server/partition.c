@@ -188,7 +188,7 @@ static bool admit(const pskv_partition *partition, const pskv_ends *ends)
 {
     const pskv_partition_config *config = &partition->config;
     if (ends->job_id != config->job_id || ends->partition != config->index ||
-        ends->rank >= config->num_workers + PSKV_MAX_READERS || ends->incarnation == 0)
+        ends->rank >= config->num_workers + PSKV_MAX_OBSERVERS || ends->incarnation == 0)
         return false;
     return ends->rank >= config->num_workers ||
            ends->incarnation == partition->workers[ends->rank].standing.incarnation;

@@ -23,7 +23,7 @@ pskv_partition *pskv_partition_new(const pskv_partition_config *config);
 /* No task may be running. Accepts NULL. */
 void pskv_partition_free(pskv_partition *partition);
 
-/* Borrows `message`. False if it is malformed, or is not from a reader or a living worker of
+/* Borrows `message`. False if it is malformed, or is not from an observer or a living worker of
  * this job. */
 bool pskv_partition_receive(pskv_partition *partition, const pskv_message *message,
                             uint64_t now_us);

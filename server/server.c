@@ -116,7 +116,7 @@ static pskv_replica *add_replica(pskv_server *server, uint32_t partition)
     pskv_replica *replica = pskv_memory_new(1, sizeof *replica);
     replica->partition = pskv_partition_new(&config);
     replica->sessions =
-        pskv_memory_new(config.num_workers + PSKV_MAX_READERS, sizeof *replica->sessions);
+        pskv_memory_new(config.num_workers + PSKV_MAX_OBSERVERS, sizeof *replica->sessions);
     TAILQ_INSERT_TAIL(&server->replicas, replica, link);
     return server->slots[partition].replica = replica;
 }

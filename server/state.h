@@ -90,7 +90,7 @@ static inline bool pskv_seat_has_pushed(const pskv_seat *seat)
     return seat->state != PSKV_SEAT_EMPTY && seat->state != PSKV_SEAT_READING;
 }
 
-/* A reader's request, which waits for the chunk's task to end. */
+/* An observer's request, which waits for the chunk's task to end. */
 typedef struct pskv_visit {
     struct pskv_visit *next;
     pskv_ends ends;
@@ -287,7 +287,7 @@ bool pskv_roster_is_settled(const pskv_partition *partition);
 bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_key *key,
                            uint32_t rank, uint32_t generation);
 
-/* visit.c: the requests of readers, which change nothing. */
+/* visit.c: the requests of observers, which change nothing. */
 void pskv_visit_take(pskv_partition *partition, const pskv_data *data);
 /* Answers those that waited for the round's task. */
 void pskv_visit_answer_all(pskv_partition *partition, pskv_round *round);

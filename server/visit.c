@@ -1,5 +1,5 @@
-/* The requests of readers. They take no seat and start no task, so a backup need not hear of them,
- * and they wait only for a task that is changing the chunk. */
+/* The requests of observers. They take no seat and start no task, so a backup need not hear of
+ * them, and they wait only for a task that is changing the chunk. */
 #include <stdlib.h>
 
 #include "common/memory.h"

@@ -14,7 +14,7 @@ const char *pskv_collective_name(pskv_collective collective)
 
 void pskv_codec_join(pskv_codec *codec, pskv_join *join)
 {
-    pskv_codec_enum(codec, &join->role, PSKV_READER);
+    pskv_codec_enum(codec, &join->role, PSKV_OBSERVER);
     codec->failed |= join->role == PSKV_SCHEDULER;
     pskv_codec_u32(codec, &join->rank);
     pskv_codec_u64(codec, &join->nonce);

@@ -66,7 +66,7 @@ void rig_spawn(scheduler_rig *rig, size_t node)
 {
     uint32_t workers = (uint32_t)rig->settings.num_workers;
     uint32_t servers = (uint32_t)rig->settings.num_servers;
-    pskv_join join = {PSKV_READER, PSKV_NO_RANK, rig->last_peer + 1, .host = "h"};
+    pskv_join join = {PSKV_OBSERVER, PSKV_NO_RANK, rig->last_peer + 1, .host = "h"};
     if (node < workers + servers) {
         join.role = node < workers ? PSKV_WORKER : PSKV_SERVER;
         join.rank = (uint32_t)(node < workers ? node : node - workers);

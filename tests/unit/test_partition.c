@@ -122,8 +122,8 @@ static void refuses_wrong_requests_and_goes_on(void)
     float value = 100;
     for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++)
         CU_ASSERT_EQUAL(ask(1, wrong[i], &value), PSKV_PIECE_REFUSED);
-    CU_ASSERT_EQUAL(ask(WORKERS, good, &value), PSKV_PIECE_REFUSED); /* a reader */
-    CU_ASSERT_EQUAL(ask(WORKERS + PSKV_MAX_READERS, good, &value), -1);
+    CU_ASSERT_EQUAL(ask(WORKERS, good, &value), PSKV_PIECE_REFUSED); /* an observer */
+    CU_ASSERT_EQUAL(ask(WORKERS + PSKV_MAX_OBSERVERS, good, &value), -1);
     for (uint32_t rank = 0; rank < WORKERS; rank++) {
         value = (float)(1 << rank);
         CU_ASSERT_EQUAL(ask(rank, good, &value), rank + 1 < WORKERS ? -1 : 0);

@@ -32,7 +32,7 @@ static pskv_status read_settings(const pskv_options *options, pskv_settings *set
         pskv_settings_finish(settings, PSKV_WORKER, error) != PSKV_OK)
         return PSKV_ERR_CONFIG;
     if (options->attach)
-        return pskv_settings_check_job(settings, PSKV_READER, error);
+        return pskv_settings_check_job(settings, PSKV_OBSERVER, error);
     *local = options->local || !pskv_settings_name_a_job(settings);
     if (!*local)
         return pskv_settings_check_job(settings, PSKV_WORKER, error);
@@ -63,7 +63,7 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
     pthread_mutex_init(&store->lock, NULL);
     pthread_cond_init(&store->changed, NULL);
     pskv_client_config config = {
-        .reader = options->attach,
+        .observer = options->attach,
         .mode = options->mode,
         .staleness = options->staleness,
         .nonce = local ? 1 : pskv_member_nonce(),

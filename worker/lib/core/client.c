@@ -9,7 +9,7 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
                              uint64_t now_us)
 {
     pskv_client *client = pskv_memory_new(1, sizeof *client);
-    pskv_member_init(&client->member, settings, config->reader ? PSKV_READER : PSKV_WORKER,
+    pskv_member_init(&client->member, settings, config->observer ? PSKV_OBSERVER : PSKV_WORKER,
                      config->nonce, now_us);
     client->config = *config;
     client->kernels = settings->kernels;
@@ -78,7 +78,7 @@ pskv_member *pskv_client_member(pskv_client *client)
     return &client->member;
 }
 
-static void end_reader(pskv_client *client)
+static void end_observer(pskv_client *client)
 {
     pskv_fail(&client->member.outcome, PSKV_ERR_CLOSED, "the job has finished");
     abandon(client);
@@ -88,7 +88,7 @@ static void end_reader(pskv_client *client)
 static void make_links(pskv_client *client)
 {
     const pskv_welcome *welcome = &client->member.welcome;
-    client->returning = !pskv_client_is_reader(client) && welcome->incarnation > 1;
+    client->returning = !pskv_client_is_observer(client) && welcome->incarnation > 1;
     /* Values that were summed in place cannot be sent again, and those of a worker that has failed
      * are its program's again. */
     client->lends = !welcome->outlives;
@@ -109,9 +109,9 @@ static void follow_member(pskv_client *client)
         abandon(client);
     else if (member->state == PSKV_MEMBER_ENDED && client->arrived)
         pskv_sitting_release(client, &member->outcome, client->generation + 1);
-    else if (member->state == PSKV_MEMBER_ENDED && pskv_client_is_reader(client) &&
+    else if (member->state == PSKV_MEMBER_ENDED && pskv_client_is_observer(client) &&
              (!client->closing || client->num_collectives > 0))
-        end_reader(client);
+        end_observer(client);
 }
 
 void pskv_client_fail(pskv_client *client, const pskv_error *cause, uint64_t now_us)
@@ -132,7 +132,7 @@ pskv_status pskv_client_check(const pskv_client *client, pskv_error *error)
 
 pskv_status pskv_client_check_worker(const pskv_client *client, const char *call, pskv_error *error)
 {
-    return pskv_client_is_reader(client)
+    return pskv_client_is_observer(client)
                ? pskv_fail(error, PSKV_ERR_ARGUMENT,
                            "%s is for workers: a store that is attached to a job can only read",
                            call)

@@ -11,7 +11,7 @@ typedef struct pskv_client pskv_client;
 typedef struct pskv_call pskv_call;
 
 typedef struct pskv_client_config {
-    bool reader;
+    bool observer;
     pskv_mode mode; /* of keys that give none */
     uint32_t staleness;
     uint64_t nonce;    /* random */

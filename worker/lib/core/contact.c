@@ -30,8 +30,8 @@ void pskv_contact_route(pskv_client *client, const pskv_route *route)
         link->trouble[0] = '\0';
         return;
     }
-    /* To a server, readers are the ranks after the workers'. */
-    uint32_t rank = welcome->rank + (pskv_client_is_reader(client) ? welcome->num_workers : 0);
+    /* To a server, observers are the ranks after the workers'. */
+    uint32_t rank = welcome->rank + (pskv_client_is_observer(client) ? welcome->num_workers : 0);
     link->requests = (pskv_parcel){
         .type = PSKV_REQUESTS,
         .ends = {welcome->job_id, rank, welcome->incarnation, route->partition},
@@ -112,7 +112,7 @@ bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition)
 static pskv_link *link_to_gauge(const pskv_client *client)
 {
     const pskv_welcome *welcome = &client->member.welcome;
-    if (welcome->rank > 0 || welcome->incarnation > 1 || pskv_client_is_reader(client))
+    if (welcome->rank > 0 || welcome->incarnation > 1 || pskv_client_is_observer(client))
         return NULL;
     for (pskv_link *link = client->links; link < client->links + client->num_links; link++)
         if (link->reach == PSKV_REACH_OTHER_HOST)

@@ -248,7 +248,7 @@ static void copy_out(const pskv_client *client, const pskv_op *op, const pskv_pi
 static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
                         const pskv_piece *answer)
 {
-    if (pskv_client_is_reader(client)) {
+    if (pskv_client_is_observer(client)) {
         bool first = op->unanswered == op->num_chunks;
         op->key->version = first ? answer->version : PSKV_MIN(op->key->version, answer->version);
     } else if (answer->chunk == 0) {

@@ -31,8 +31,9 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op)
 
 static void count_chunks(const pskv_client *client, pskv_op *op)
 {
-    /* For a worker, any one chunk knows the version. A reader's is that of the last to have it. */
-    op->num_chunks = op->flags || pskv_client_is_reader(client) ? op->key->spec.num_chunks : 1;
+    /* For a worker, any one chunk knows the version. An observer's is that of the last to have it.
+     */
+    op->num_chunks = op->flags || pskv_client_is_observer(client) ? op->key->spec.num_chunks : 1;
     op->unanswered = op->unreceived = op->num_chunks;
     op->chunks = op->num_chunks <= sizeof op->few_chunks ? op->few_chunks
                                                          : pskv_memory_new(op->num_chunks, 1);

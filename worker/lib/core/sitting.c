@@ -14,7 +14,7 @@
 
 static bool takes_part(const pskv_client *client)
 {
-    return !client->returning && !pskv_client_is_reader(client);
+    return !client->returning && !pskv_client_is_observer(client);
 }
 
 /* Adds the key to the list of each link that carries it. */

@@ -215,9 +215,9 @@ struct pskv_client {
     uint64_t probe; /* that is to be answered, or 0 */
 };
 
-static inline bool pskv_client_is_reader(const pskv_client *client)
+static inline bool pskv_client_is_observer(const pskv_client *client)
 {
-    return client->member.join.role == PSKV_READER;
+    return client->member.join.role == PSKV_OBSERVER;
 }
 
 /* call.c */

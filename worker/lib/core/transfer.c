@@ -264,7 +264,7 @@ pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *
     pskv_known_key *key = pskv_keys_usable(client, name);
     /* Within a generation, no sync round ends without this worker. */
     if (key->spec.mode == PSKV_MODE_SYNC && STAILQ_EMPTY(&key->ops) &&
-        !pskv_client_is_reader(client) &&
+        !pskv_client_is_observer(client) &&
         key->version_in == client->generation + client->num_collectives + 1) {
         *version = key->version;
         return NULL;
