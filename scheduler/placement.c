@@ -31,6 +31,17 @@ static uint64_t chunk_bytes(const pskv_scheduler *scheduler)
     return bytes;
 }
 
+void pskv_placement_note_rate(pskv_scheduler *scheduler, uint64_t slow_rate)
+{
+    scheduler->slow_rate = slow_rate;
+    if (slow_rate)
+        pskv_log_write(&scheduler->log, PSKV_LOG_INFO,
+                       "worker 0's link carries %s a second, so windows start small and chunks are "
+                       "%s; PSKV_WINDOW_BYTES and PSKV_CHUNK_BYTES override that",
+                       pskv_phrase_bytes(slow_rate).text,
+                       pskv_phrase_bytes(chunk_bytes(scheduler)).text);
+}
+
 static uint64_t divide_up(uint64_t amount, uint64_t unit)
 {
     return (amount + unit - 1) / unit;

@@ -147,8 +147,8 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     pskv_deadlock_progress(scheduler, worker);
     switch (control->type) {
     case PSKV_READY:
-        if (worker->rank == 0 && worker->incarnation == 1)
-            scheduler->slow_rate = control->slow_rate;
+        if (worker->rank == 0 && worker->incarnation == 1 && !worker->ready)
+            pskv_placement_note_rate(scheduler, control->slow_rate);
         pskv_membership_ready(scheduler, worker);
         if (scheduler->state == PSKV_JOB_RUNNING && scheduler->history.num_marks == 0)
             pskv_history_start(scheduler);

@@ -274,6 +274,8 @@ pskv_shares pskv_balance_shares(pskv_scheduler *scheduler);
 /* Fills in the placement, but for the id. Fails if the servers have no room. */
 pskv_status pskv_placement_plan(pskv_scheduler *scheduler, pskv_key_spec *spec, pskv_error *error);
 void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec);
+/* Takes what rank 0 has measured: the bytes a second of a slow link, or 0. */
+void pskv_placement_note_rate(pskv_scheduler *scheduler, uint64_t slow_rate);
 
 /* collective.c */
 void pskv_collective_enter(pskv_scheduler *scheduler, pskv_node *worker, pskv_collective kind);

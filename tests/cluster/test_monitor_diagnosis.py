@@ -80,11 +80,11 @@ def test_a_slow_worker_is_named_where_nobody_waits_for_it(cluster):
     stop(cluster, job)
 
 
-def start_on_hosts(rig, worker, places):
+def start_on_hosts(rig, worker, places, **env):
     """Returns the job, and a function that gets its status."""
     servers = sum(name.startswith("server") for name in places)
     job = rig.cluster.prepare(worker, workers=len(places) - servers, servers=servers)
-    job.env.update(DMLC_PS_ROOT_URI=rig["login"].address, PSKV_TRANSPORT="tcp")
+    job.env.update(DMLC_PS_ROOT_URI=rig["login"].address, PSKV_TRANSPORT="tcp", **env)
     rig.spawn(job, "login", "scheduler", ["pskv-scheduler", "--events"])
     for name, host in places.items():
         role, rank = name.split()
@@ -118,11 +118,16 @@ def test_a_throttled_link_is_named(cluster, rig, victim, servers, direction):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("server_host", "num_chunks"), [("gamma", 32), ("alpha", 1)])
-def test_keys_are_cut_finer_for_a_slow_link(cluster, rig, server_host, num_chunks):
+@pytest.mark.parametrize(
+    ("server_host", "connections", "num_chunks"),
+    [("gamma", 1, 32), ("gamma", 2, 1), ("alpha", 1, 1)],
+)
+def test_keys_are_cut_finer_for_a_slow_link(cluster, rig, server_host, connections, num_chunks):
     throttle(rig, "gamma", "in")
     places = {"worker 0": "alpha", "worker 1": "alpha", "server 0": server_host}
-    job, get = start_on_hosts(rig, trainer(cluster.flags, 1 << 18), places)
+    job, get = start_on_hosts(
+        rig, trainer(cluster.flags, 1 << 18), places, PSKV_CONNECTIONS=connections
+    )
     watch(get, lambda status: status["workers"][0]["pulls"] > 0)
     fetch = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1]).read().decode())"
     url = Endpoint.of(job).url.rstrip("/") + "/keys"

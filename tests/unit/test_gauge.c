@@ -30,7 +30,7 @@ static void a_slow_link_is_measured_in_few_tries(void)
     for (size_t i = 0; i < PSKV_COUNT(rates); i++) {
         outcome result = gauge_link(rates[i], 200, 0, 0);
         CU_ASSERT_DOUBLE_EQUAL(result.rate, rates[i], rates[i] / 1000);
-        CU_ASSERT(result.tries <= (rates[i] < 20 * MB ? 2 : 4));
+        CU_ASSERT(result.tries <= (rates[i] < 20 * MB ? 3 : 8));
     }
 }
 
@@ -42,8 +42,8 @@ static void a_fast_link_takes_one_try(void)
 
 static void stalls_and_distance_are_not_taken_for_slowness(void)
 {
-    CU_ASSERT(gauge_link(1250 * MB, 200, 1, PSKV_SECOND).rate == 0);
-    CU_ASSERT(gauge_link(1250 * MB, 200, 3, 20 * PSKV_MS).rate == 0);
+    CU_ASSERT(gauge_link(1250 * MB, 200, 2, PSKV_SECOND).rate == 0);
+    CU_ASSERT(gauge_link(1250 * MB, 200, 6, 20 * PSKV_MS).rate == 0);
     /* TCP takes seven trips to open its window, and then paces itself by the trip. */
     CU_ASSERT(gauge_link(50 * MB, 50 * PSKV_MS, 1, 350 * PSKV_MS).rate == 0);
 }

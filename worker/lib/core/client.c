@@ -17,6 +17,7 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
     client->now_us = now_us;
     client->first_window = (pskv_window){.least_bytes = pskv_settings_least_window_bytes(settings),
                                          .most_bytes = pskv_settings_most_window_bytes(settings)};
+    client->has_bundles = settings->connections > 1;
     client->window_is_set = settings->window_bytes >= 0;
     client->stats.numbers = pskv_memory_new(PSKV_MAX_NUMBERS, sizeof(pskv_named_number));
     STAILQ_INIT(&client->outbox);

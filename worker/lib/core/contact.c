@@ -108,11 +108,13 @@ bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition)
     return stale;
 }
 
-/* Rank 0 gauges one link for the whole job, while nothing else is on the network. */
+/* Rank 0 gauges one link for the whole job, before any tensor is on the network. Over several
+ * connections, each ping would take a new one, and time only TCP's slow start. */
 static pskv_link *link_to_gauge(const pskv_client *client)
 {
     const pskv_welcome *welcome = &client->member.welcome;
-    if (welcome->rank > 0 || welcome->incarnation > 1 || pskv_client_is_observer(client))
+    if (welcome->rank > 0 || welcome->incarnation > 1 || pskv_client_is_observer(client) ||
+        client->has_bundles)
         return NULL;
     for (pskv_link *link = client->links; link < client->links + client->num_links; link++)
         if (link->reach == PSKV_REACH_OTHER_HOST)

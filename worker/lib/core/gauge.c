@@ -4,10 +4,11 @@
 #include "common/memory.h"
 
 /* A host that is busy starting the job delays some, and TCP starts slowly. */
-#define MOST_TRIES 4
-#define PATIENCE_US (100 * PSKV_MS)
+#define FEWEST_TRIES 3
+#define MOST_TRIES 8
+#define PATIENCE_US (150 * PSKV_MS)
 #define PATIENCE_TRIPS 20
-/* The padding takes this long at 2 Gbit/s, or on a faster link with a slow processor. */
+/* The padding takes this long at 1.7 Gbit/s, or on a faster link with a slow processor. */
 #define SLOW_US (5 * PSKV_MS)
 
 uint64_t pskv_gauge_slow_rate(const pskv_gauge *gauge, uint64_t trip_us)
@@ -24,8 +25,7 @@ bool pskv_gauge_try(pskv_gauge *gauge, uint64_t trip_us, uint64_t now_us)
         gauge->first_us = now_us;
     bool tired = now_us - gauge->first_us > PATIENCE_US + PATIENCE_TRIPS * trip_us;
     bool fast = gauge->best_us && !pskv_gauge_slow_rate(gauge, trip_us);
-    /* One slow try may be a stall of the host. */
-    if (gauge->tries == MOST_TRIES || fast || (tired && gauge->tries > 1))
+    if (gauge->tries == MOST_TRIES || fast || (tired && gauge->tries >= FEWEST_TRIES))
         return false;
     gauge->tries++;
     gauge->sent_us = now_us;

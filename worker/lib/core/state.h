@@ -188,6 +188,7 @@ struct pskv_client {
     bool returning; /* it was restarted, and no barrier has admitted it yet */
     pskv_window first_window;
     bool window_is_set; /* by the user */
+    bool has_bundles;   /* of several connections for each link */
     bool ready;         /* it has told the scheduler so */
     pskv_gauge gauge;
     uint64_t slow_rate; /* as the scheduler gave it */
