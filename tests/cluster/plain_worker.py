@@ -1,0 +1,276 @@
+"""A worker written from docs/protocol.md and docs/transport.md, which shares no code with pskv.
+
+It has no secret, shared memory or reconnection, and makes one call at a time on float32 sync keys.
+"""
+
+import collections
+import enum
+import itertools
+import math
+import secrets
+import struct
+import time
+
+import msgpack
+import numpy as np
+import zmq
+
+PROTOCOL = 1
+HELLO, FINISH, OFFER, ANSWER, CONFIRM, DATA, PADDING = range(1, 8)
+RECORD = struct.Struct("<BBBBIII")
+PIECE = struct.Struct("<IIIIQdIHH")
+INIT, PUSH, PULL, RECEIPT, REFUSED = (1 << bit for bit in (0, 1, 2, 7, 8))
+BARRIER, CLOSE = 0, 4
+FLOAT32, SYNC, RULE_ADD = 1, 1, 2
+HEARTBEAT_US = 500_000
+PATIENCE_MS = 90_000
+IDLE_PULSE = (0, 0, 0, 0, "", 0)
+
+Control = enum.IntEnum(
+    "Control",
+    """JOIN REFUSE BEAT GOODBYE WELCOME ROUTE READY START ASSIGN ROSTER SERVING KEY_INIT KEY_RESTORE
+    KEY_FIND KEY_FOUND KEY_UPLOAD KEY_STORED KEY_DENIED ENTER GATHER ARRIVE RELEASE PERFORM
+    PERFORMED REENTER PROBE PROBED RESIDUAL_READ RESIDUAL_ADD RESIDUAL_DONE STATS FAIL END""",
+    start=0,
+)
+Data = enum.IntEnum("Data", "REQUESTS ANSWERS SIT_OUT SIT_OUT_KEYS SAT_OUT PING PONG", start=0)
+
+
+class Session:
+    def __init__(self, context, address, port):
+        self.socket = context.socket(zmq.DEALER)
+        self.socket.rcvtimeo, self.socket.reconnect_ivl = PATIENCE_MS, 10
+        self.socket.plain_username = b"pskv"
+        self.socket.plain_password = b"none"
+        self.socket.connect(f"tcp://{address}:{port}")
+        hello = struct.pack("<BI", HELLO, PROTOCOL)
+        self.socket.send(hello)
+        assert self.socket.recv() == hello
+        self.socket.send(bytes([FINISH]))
+        self._send_record(OFFER, bytes(1 + 4 + 16 + 16))
+        assert self._receive_record() == (ANSWER, bytes(1 + 4), b"")
+        self._send_record(CONFIRM, bytes(2))
+
+    def send(self, fields, payload=b""):
+        self._send_record(DATA, b"".join(map(msgpack.packb, fields)), payload)
+
+    def receive(self):
+        kind, header, payload = self._receive_record()
+        if kind == PADDING:
+            return None
+        assert kind == DATA
+        unpacker = msgpack.Unpacker()
+        unpacker.feed(header)
+        return list(unpacker), payload
+
+    def _send_record(self, kind, header, payload=b""):
+        prefix = RECORD.pack(kind, 0, 0, 0, len(header), len(payload), 0)
+        self.socket.send(prefix + header + payload)
+
+    def _receive_record(self):
+        frame, *second = self.socket.recv_multipart()
+        kind, where, _, _, header_size, payload_size, _ = RECORD.unpack_from(frame)
+        end = RECORD.size + header_size
+        assert where == len(second)
+        payload = second[0] if second else frame[end:]
+        assert len(payload) == payload_size
+        return kind, frame[RECORD.size : end], payload
+
+
+class Key:
+    def __init__(self, fields):
+        self.fields = fields
+        self.serial = self.pushes = 0
+        rest = iter(fields)
+
+        def take(count):
+            return list(itertools.islice(rest, count))
+
+        _name, _dtype, ndim = take(3)
+        self.shape = take(ndim)
+        _reduce, _mode, _staleness, rule = take(4)
+        self.optimizer = [rule, *take(17)] if rule else []
+        _compression, _unsaved, table = take(3)
+        table_fields = take(6 if table else 0)
+        self.id, self.first_partition, chunk_elements, self.lap_length = take(4)
+        lap = [chunk_elements]
+        if self.lap_length:
+            light_elements, *words = rest
+            lap = [
+                light_elements if words[place // 64] >> place % 64 & 1 else chunk_elements
+                for place in range(self.lap_length)
+            ]
+        starts = itertools.accumulate(itertools.cycle(lap), initial=0)
+        self.starts = list(itertools.takewhile(math.prod(self.shape).__gt__, starts))
+        self.num_chunks = table_fields[-1] if table else len(self.starts)
+
+    def cut(self, value):
+        return [part.tobytes() for part in np.split(value.astype("<f4").ravel(), self.starts[1:])]
+
+    def join(self, chunks):
+        return np.frombuffer(b"".join(chunks), "<f4").reshape(self.shape)
+
+    def chunk_of(self, row):
+        row = (row ^ row >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        row = (row ^ row >> 27) * 0x94D049BB133111EB % 2**64
+        row ^= row >> 31
+        return (row >> 32) * self.num_chunks >> 32
+
+    def group(self, ids):
+        """For each chunk, the positions in `ids` of its rows."""
+        groups = [[] for _ in range(self.num_chunks)]
+        for position, row in enumerate(ids):
+            groups[self.chunk_of(row)].append(position)
+        return groups
+
+
+class Worker:
+    def __init__(self, context, address, port, rank, workers, servers, host):
+        self.keys = {}
+        self._scheduler = Session(context, address, port)
+        self._partitions = {}
+        self._control, self._data = collections.deque(), collections.deque()
+        self._sent = self._taken = self._next_beat = 0
+        self._queries, self._sit_outs = itertools.count(1), itertools.count(1)
+
+        identity = (0, rank, secrets.randbits(64), 0, 0)
+        self._tell(Control.JOIN, *identity, workers, servers, "", host, HEARTBEAT_US, "", 0, 0, 0)
+        self._job, self.rank, self._incarnation, *_ = self._expect(Control.WELCOME)
+        for _ in range(servers):
+            partition, _, _, server_address, port = self._expect(Control.ROUTE)
+            self._partitions[partition] = Session(context, server_address or address, port)
+        self._ask_partitions(Data.PING, Data.PONG, 0, 0, 0, 0)
+        self._tell(Control.READY, 0)
+        self._generation, _ = self._expect(Control.START)
+
+    def init(self, name, value):
+        self._init(name, value.shape, [0], [0], lambda key: key.cut(value))
+
+    def init_table(self, name, dim):
+        """A table of zeroes, to which pushes are added."""
+        optimizer = [RULE_ADD, 0, 0, 0, *[0.0] * 12, 1.0, 0.0]
+        table = [1, 0, 0.0, 0, 0, 0, 0]
+        self._init(name, [dim], optimizer, table, lambda key: [b""] * key.num_chunks)
+
+    def pull(self, name):
+        key = self.keys[name]
+        return key.join(self._request(key, PULL, [b""] * key.num_chunks))
+
+    def pushpull(self, name, value):
+        key = self.keys[name]
+        return key.join(self._request(key, PUSH | PULL, key.cut(value)))
+
+    def push_rows(self, name, ids, values):
+        key = self.keys[name]
+        records = [
+            struct.pack("<Q", row) + value.astype("<f4").tobytes()
+            for row, value in zip(ids, values, strict=True)
+        ]
+        self._request(key, PUSH, [b"".join(records[i] for i in group) for group in key.group(ids)])
+
+    def pull_rows(self, name, ids):
+        key = self.keys[name]
+        groups = key.group(ids)
+        payloads = [b"".join(struct.pack("<Q", ids[i]) for i in group) for group in groups]
+        rows = np.empty((len(ids), *key.shape), "<f4")
+        for group, answer in zip(groups, self._request(key, PULL, payloads), strict=True):
+            rows[group] = np.frombuffer(answer, "<f4").reshape(len(group), *key.shape)
+        return rows
+
+    def barrier(self):
+        self._arrive(BARRIER)
+        self._generation, status, message = self._expect(Control.RELEASE)
+        assert status == 0, message
+        for key in self.keys.values():
+            key.pushes = 0
+
+    def close(self):
+        self._arrive(CLOSE)
+        status, message = self._expect(Control.END)
+        assert status == 0, message
+        self._tell(Control.GOODBYE)
+
+    def _init(self, name, shape, optimizer, table, first_value):
+        query = next(self._queries)
+        description = [name, FLOAT32, len(shape), *shape, 0, SYNC, 0, *optimizer, 0, 0, *table]
+        self._tell(Control.KEY_INIT, query, *description, 0, 0, 0, 0)
+        kind, fields = self._next(self._control)
+        assert kind in (Control.KEY_UPLOAD, Control.KEY_FOUND), (kind, fields)
+        assert fields[0] == query
+        key = self.keys[name] = Key(fields[1:])
+        if kind == Control.KEY_UPLOAD:
+            self._request(key, INIT, first_value(key))
+            self._tell(Control.KEY_STORED, 0, 0, name)
+
+    def _request(self, key, flags, payloads):
+        """Sends each chunk its payload, and returns those of the answers."""
+        key.serial += 1
+        has_optimizer = int(bool(flags & PUSH and key.optimizer))
+        optimizers = (1, *key.optimizer) if has_optimizer else (0,)
+        keys = (1, *key.fields) if flags & INIT else (0,)
+        for chunk, payload in enumerate(payloads):
+            place = (key.id, chunk, key.serial, self._generation, key.pushes)
+            piece = PIECE.pack(*place, 1, len(payload), flags, has_optimizer)
+            partition = (key.first_partition + chunk) % len(self._partitions)
+            self._send(partition, Data.REQUESTS, piece, *optimizers, *keys, payload=payload)
+        key.pushes += bool(flags & PUSH)
+        answers = {}
+        while len(answers) < len(payloads):
+            kind, (pieces,), payload = self._next(self._data)
+            assert kind == Data.ANSWERS
+            for id, chunk, serial, _, _, _, size, flags, _ in PIECE.iter_unpack(pieces):
+                assert (id, serial) == (key.id, key.serial)
+                assert not flags & REFUSED
+                if not flags & RECEIPT:
+                    answers[chunk], payload = payload[:size], payload[size:]
+        return [answers[chunk] for chunk in range(len(payloads))]
+
+    def _arrive(self, collective):
+        self._tell(Control.ENTER, collective)
+        fields = (next(self._sit_outs), self._generation, int(collective == CLOSE), 0)
+        self._ask_partitions(Data.SIT_OUT, Data.SAT_OUT, *fields)
+        self._tell(Control.ARRIVE)
+
+    def _ask_partitions(self, question, answer, number, *fields):
+        for partition in self._partitions:
+            self._send(partition, question, number, *fields)
+        for _ in self._partitions:
+            assert self._next(self._data) == (answer, [number, 0, 0, 0], b"")
+
+    def _send(self, partition, kind, *fields, payload=b""):
+        header = [kind, self._job, self.rank, self._incarnation, partition, *fields]
+        self._partitions[partition].send(header, payload)
+
+    def _tell(self, kind, *fields):
+        numbered = kind > Control.GOODBYE
+        self._sent += numbered
+        self._scheduler.send([kind, self._sent if numbered else 0, self._taken, *fields])
+
+    def _expect(self, wanted):
+        kind, fields = self._next(self._control)
+        assert kind == wanted, (kind, fields)
+        return fields
+
+    def _next(self, queue):
+        """Beats and reads until `queue` has a message."""
+        sessions = {s.socket: s for s in (self._scheduler, *self._partitions.values())}
+        while not queue:
+            if time.monotonic() >= self._next_beat:
+                self._tell(Control.BEAT, 0, 0, *IDLE_PULSE)
+                self._next_beat = time.monotonic() + HEARTBEAT_US / 1e6
+            for socket in zmq.select(list(sessions), [], [], 0.05)[0]:
+                if not (message := sessions[socket].receive()):
+                    continue
+                header, payload = message
+                if sessions[socket] is self._scheduler:
+                    self._hear(Control(header[0]), header[1], header[3:])
+                else:
+                    self._data.append((Data(header[0]), header[5:], payload))
+        return queue.popleft()
+
+    def _hear(self, kind, number, fields):
+        assert kind != Control.REFUSE, fields
+        assert kind != Control.END or fields[0] == 0, fields
+        if number == self._taken + 1:
+            self._taken = number
+            self._control.append((kind, fields))

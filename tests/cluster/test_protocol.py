@@ -1,0 +1,55 @@
+"""The wire format is what the docs say: plain_worker.py takes part in a job beside pskv."""
+
+import numpy as np
+import pytest
+import zmq
+
+import plain_worker
+import pskv
+
+RAMP = np.arange(700 * 1001, dtype=np.float32).reshape(700, 1001)
+IDS = [*range(40), 2**63 + 5, 2**64 - 1]
+ROWS = np.arange(len(IDS) * 3, dtype=np.float32).reshape(-1, 3)
+
+
+def train(kv, ids, **table_options):
+    kv.init("w", RAMP + kv.rank)
+    kv.init_table("emb", dim=3, **table_options)
+    assert np.array_equal(kv.pull("w"), RAMP)
+    # Rank 0 sits these rounds out in the barrier, and rank 1 the last by closing.
+    if kv.rank == 1:
+        assert np.array_equal(kv.pushpull("w", RAMP + 1), RAMP + 1)
+        kv.push_rows("emb", ids, ROWS)
+        kv.push_rows("emb", ids, -ROWS)
+    kv.barrier()
+    for step in range(2):
+        assert np.array_equal(kv.pushpull("w", RAMP * kv.rank + step), RAMP + 2 * step)
+        kv.push_rows("emb", ids, ROWS * (kv.rank + 1))
+        assert np.array_equal(kv.pull_rows("emb", ids), ROWS * 3 * (step + 1))
+    if kv.rank == 0:
+        assert np.array_equal(kv.pushpull("w", -RAMP), -RAMP)
+
+
+@pytest.mark.parametrize(("rank", "light"), [(0, True), (1, False)])
+def test_a_worker_written_from_the_docs(cluster, rank, light):
+    def worker(kv):
+        train(kv, np.array(IDS, np.uint64), init="zeros", optimizer=pskv.Add())
+
+    job = cluster.prepare(worker, servers=2, env={"PSKV_SECRET": None, "PSKV_HOST_NAME": "near"})
+    for name in ("scheduler", "server 0", f"worker {1 - rank}"):
+        job.start(name)
+    # The workers' own host then gets nearly all, and the far server light chunks.
+    job.start("server 1", {"PSKV_HOST_NAME": "far"} if light else {})
+    context = zmq.Context()
+    try:
+        port = job.env["DMLC_PS_ROOT_PORT"]
+        kv = plain_worker.Worker(
+            context, "127.0.0.1", port, rank, workers=2, servers=2, host="near"
+        )
+        train(kv, IDS)
+        kv.close()
+        job.finish()
+    finally:
+        context.destroy(linger=0)
+    assert all(key.num_chunks > 2 for key in kv.keys.values())
+    assert bool(kv.keys["w"].lap_length) == light
