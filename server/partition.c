@@ -55,7 +55,7 @@ void pskv_partition_free(pskv_partition *partition)
 
 void pskv_partition_begin(pskv_partition *partition, uint64_t now_us)
 {
-    partition->now_us = now_us;
+    partition->now_us = partition->active_us = now_us;
     if (partition->stance != PSKV_FOLLOWING)
         partition->choices.over_budget =
             partition->counters.held_bytes > partition->config.hold_bytes;
@@ -268,7 +268,7 @@ void pskv_partition_tick(pskv_partition *partition, uint64_t now_us)
 uint64_t pskv_partition_deadline(const pskv_partition *partition)
 {
     const pskv_round *first = TAILQ_FIRST(&partition->lingering);
-    return first ? first->receipts_due_us : PSKV_NEVER;
+    return first ? pskv_round_receipts_due_us(partition, first) : PSKV_NEVER;
 }
 
 void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages)

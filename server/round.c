@@ -7,9 +7,11 @@
 #include "common/optimizer.h"
 #include "server/state.h"
 
-/* A receipt waits this long for the answer that would make it needless. That keeps workers that
- * are nearly in step together, and lets their bytes be summed where they arrived. */
-#define LINGER_US (4 * PSKV_MS)
+/* A receipt waits for the answer that would make it needless. That keeps workers that are nearly
+ * in step together, and lets their bytes be summed where they arrived. It waits longer while the
+ * partition has other work, as the missing push is then likely to be behind that. */
+#define IDLE_LINGER_US (4 * PSKV_MS)
+#define BUSY_LINGER_US (24 * PSKV_MS)
 /* Summing fewer pushes than this ahead of their round's end costs more than it frees. */
 #define FOLD_AT_PUSHES 4
 #define MAX_SPARE_SEATS 16384
@@ -58,8 +60,14 @@ void pskv_round_linger(pskv_partition *partition, pskv_round *round)
     if (round->lingering)
         return;
     round->lingering = true;
-    round->receipts_due_us = partition->now_us + LINGER_US;
+    round->lingering_since_us = partition->now_us;
     TAILQ_INSERT_TAIL(&partition->lingering, round, linger_link);
+}
+
+uint64_t pskv_round_receipts_due_us(const pskv_partition *partition, const pskv_round *round)
+{
+    uint64_t idle_since_us = PSKV_MAX(round->lingering_since_us, partition->active_us);
+    return PSKV_MIN(idle_since_us + IDLE_LINGER_US, round->lingering_since_us + BUSY_LINGER_US);
 }
 
 /* Starts a task on the held pushes of the ranks that the round now covers. */

@@ -105,8 +105,8 @@ struct pskv_round {
     pskv_chunk *chunk;
     uint32_t chunk_number;
     TAILQ_ENTRY(pskv_round) link, linger_link;
-    bool lingering; /* it owes receipts, and sends them at `receipts_due_us` */
-    uint64_t receipts_due_us;
+    bool lingering; /* it owes receipts */
+    uint64_t lingering_since_us;
     uint64_t since_us;     /* when its oldest request that still waits came, or later */
     uint64_t unblocked_us; /* when a worker last did what another may have waited for */
 
@@ -176,6 +176,7 @@ typedef struct pskv_choices {
 struct pskv_partition {
     pskv_partition_config config;
     uint64_t now_us;
+    uint64_t active_us;     /* when a message last came, or a task ended */
     pskv_stored_key **keys; /* by id; NULL where it has no chunk */
     size_t keys_capacity;
     pskv_worker_state *workers;
@@ -323,6 +324,7 @@ pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, uin
 /* Does all that can be done now. The round may be gone afterwards. */
 void pskv_round_advance(pskv_partition *partition, pskv_round *round);
 void pskv_round_finish_task(pskv_partition *partition, pskv_round *round);
-/* Sets the time by which the round's receipts are sent, if it has none. */
+/* Starts the wait after which the round's receipts are sent, unless it has begun. */
 void pskv_round_linger(pskv_partition *partition, pskv_round *round);
+uint64_t pskv_round_receipts_due_us(const pskv_partition *partition, const pskv_round *round);
 void pskv_round_clear_all(pskv_partition *partition);

@@ -132,6 +132,32 @@ static void refuses_wrong_requests_and_goes_on(void)
     stop();
 }
 
+/* When a push at time 0 gets its receipt, while other requests come every `gap_ms`. */
+static uint64_t receipt_ms(uint64_t gap_ms)
+{
+    start();
+    pskv_piece push = {DENSE, .serial = 2, .weight = 1, .bytes = 4 * ELEMENTS,
+                       .flags = PSKV_PIECE_PUSH};
+    deliver(encode(0, push, 1, NULL), 0);
+    for (uint32_t i = 1; i < 100 && i * gap_ms * PSKV_MS < pskv_partition_deadline(partition); i++)
+        deliver(encode(1, (pskv_piece){BYSTANDER, .serial = i}, 0, NULL), i * gap_ms * PSKV_MS);
+    uint64_t due_us = pskv_partition_deadline(partition);
+    pskv_messages_clear(&answers);
+    pskv_partition_tick(partition, due_us);
+    pskv_partition_flush(partition, &answers);
+    pskv_data data;
+    CU_ASSERT(!STAILQ_EMPTY(&answers) && pskv_data_decode(STAILQ_FIRST(&answers), &data) &&
+              pskv_data_piece(&data, 0).flags == PSKV_PIECE_RECEIPT);
+    stop();
+    return due_us / PSKV_MS;
+}
+
+static void a_receipt_waits_longer_while_there_is_other_work(void)
+{
+    CU_ASSERT_EQUAL(receipt_ms(5), 4);
+    CU_ASSERT_EQUAL(receipt_ms(3), 24);
+}
+
 static void a_late_repeat_of_init_changes_nothing(void)
 {
     start();
@@ -186,5 +212,6 @@ static void nonsense_leaves_other_keys_whole(void)
 }
 
 UNIT_CASES(UNIT_CASE(refuses_wrong_requests_and_goes_on),
+           UNIT_CASE(a_receipt_waits_longer_while_there_is_other_work),
            UNIT_CASE(a_late_repeat_of_init_changes_nothing),
            UNIT_CASE(nonsense_leaves_other_keys_whole))
