@@ -1,0 +1,123 @@
+"""The soak's workers and observers: traffic.py worker|observer NUMBER, run in the job's folder."""
+
+import itertools
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import pskv
+from account import KEYS, WIDTH, WORKERS, Board, Key, lane
+
+MEAN_PAUSE_S = 0.25
+SAVES_PER_EPOCH = 0.2
+
+
+def amounts(kv: pskv.Store, key: Key, step: int, before: np.ndarray | None) -> np.ndarray:
+    """What brings this worker's lane to its total after the step; from `before`, if given."""
+    rows = key.rows_of(step)
+    total = key.total(step + 1, rows)
+    value = np.zeros((len(total), WIDTH), key.dtype)
+    start = key.total(step, rows) if before is None else lane(before[rows], kv.rank)
+    lane(value, kv.rank)[:] = total - start
+    return value
+
+
+def exchange(kv: pskv.Store, key: Key, step: int, value: np.ndarray, random: np.random.Generator):
+    """Pushes and pulls in a random way. Returns a function that gives what was pulled."""
+    prefer_tickets, fused = random.random(2) < (0.6, 0.4)
+    priority = int(random.integers(3))
+    if key.is_table:
+        ids = key.ids(key.rows_of(step))
+        if prefer_tickets:
+            kv.push_rows_async(key.name, ids, value, priority=priority)
+        else:
+            kv.push_rows(key.name, ids, value)
+        return kv.pull_rows_async(key.name, ids).wait
+    if fused and prefer_tickets:
+        return kv.pushpull_async(key.name, value, out=value, priority=priority).wait
+    if prefer_tickets:
+        kv.push_async(key.name, value, priority=priority)
+        return kv.pull_async(key.name).wait
+    if fused:
+        kv.pushpull(key.name, value, out=value)
+        return lambda: value
+    kv.push(key.name, value)
+    return lambda: kv.pull(key.name)
+
+
+def make_step(kv: pskv.Store, step: int, left: dict, random: np.random.Generator) -> None:
+    pulls = [
+        exchange(kv, key, step, amounts(kv, key, step, left.pop(key.name, None)), random)
+        for key in KEYS
+    ]
+    # Ids that never come again, so that rows are evicted all the time.
+    ids = random.integers(1 << 62, size=200)
+    kv.push_rows("evicting", ids, kv.pull_rows("evicting", ids))
+    for key, pull in zip(KEYS, pulls):
+        key.check(pull(), kv.rank, step + 1, step + 1, key.rows_of(step))
+
+
+def inherit(kv: pskv.Store, steps: int) -> dict:
+    """The values that a dead worker left, in which any chunk may have its unacknowledged step."""
+    kv.barrier()
+    left = {key.name: key.pull(kv) for key in KEYS}
+    for key in KEYS:
+        key.check(left[key.name], kv.rank, steps, steps + 1)
+    return left
+
+
+def worker(board: Board) -> None:
+    with pskv.create("dist_sync") as kv:
+        for key in KEYS:
+            key.init(kv)
+        kv.init_table("evicting", 16, optimizer=pskv.Adam(), mode="async", max_bytes=2 << 20)
+        steps = int(board.steps[kv.rank])
+        left = inherit(kv, steps) if kv.restarted else {}
+        random = np.random.default_rng([kv.rank, steps])
+        while True:
+            for _ in range(random.integers(4, 8)):  # uneven, so that some sit rounds out
+                if not board.hurry:
+                    time.sleep(random.uniform(0, 2 * MEAN_PAUSE_S))
+                make_step(kv, steps, left, random)
+                board.steps[kv.rank] = steps = steps + 1
+                kv.report(steps=steps)
+            wish = b"save" if random.random() < SAVES_PER_EPOCH / WORKERS else b""
+            wishes = kv.allgather(b"stop" if board.stop else wish)
+            is_last = b"stop" in wishes and None not in wishes
+            if is_last or b"save" in wishes:
+                kv.save("checkpoints", state=b"%d" % steps)
+            if is_last:
+                return
+            kv.barrier()
+
+
+def look(kv: pskv.Store, board: Board, key: Key) -> None:
+    """An observer sees all that was acknowledged before it asked, and nothing that was not sent."""
+    before = board.steps.tolist()
+    value = key.pull(kv)
+    for rank, after in enumerate(board.steps.tolist()):
+        key.check(value, rank, before[rank], after + 1)
+
+
+def observer(board: Board, number: int) -> None:
+    """The first stays attached. The others attach anew for each key."""
+    keys = itertools.cycle(KEYS)
+    while True:
+        with pskv.attach() as kv:
+            kv.wait_version("sync", kv.version("sync"))
+            for key in keys:
+                look(kv, board, key)
+                board.looks[number] += 1
+                if number > 0:
+                    break
+                time.sleep(0.4)
+        time.sleep(1)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "worker":
+        worker(Board(Path()))
+    else:
+        observer(Board(Path()), int(sys.argv[2]))
