@@ -233,8 +233,8 @@ static void join(crowd *c)
     }
     for (uint32_t rank = 0; rank < c->num_workers; rank++) {
         worker *w = &c->workers[settings.worker_rank = rank];
-        w->client =
-            pskv_client_new(&settings, &(pskv_client_config){PSKV_MODE_SYNC, .nonce = 1 + rank}, 0);
+        w->client = pskv_client_new(
+            &settings, &(pskv_client_config){.mode = PSKV_MODE_SYNC, .nonce = 1 + rank}, 0);
         w->sums = pskv_memory_new((size_t)c->num_keys, KEY_FLOATS * sizeof(float));
         w->call = pskv_client_open(w->client);
         pskv_member_up(pskv_client_member(w->client), 0);

@@ -1,2 +1,3 @@
 executable('wire-floor', 'wire_floor.c', dependencies: common)
-executable('crowd', 'crowd.c', dependencies: [worker_core, scheduler_core, server_core])
+crowd = executable('crowd', 'crowd.c', dependencies: [worker_core, scheduler_core, server_core])
+test('crowd', crowd, args: ['--workers', '32'], suite: 'sim')
