@@ -25,8 +25,8 @@ CASES = {
 RUN_S, STOP_S = 0.02, 0.18
 # Even ranks call push, and odd ranks keep so many tickets open.
 TICKETS = 8
-# The most that the flood may add. A link's shared memory, of 9 MiB, counts at both ends. A worker
-# also has 16 MiB of copied pushes or its tickets' rows, and the push that it is making.
+# The most that the flood may add. Pushes may fill 9 MiB of a link's shared memory, which counts at
+# both ends. A worker also has 16 MiB of copies or its tickets' rows, and the push in hand.
 SERVER_RISE_MIB, WORKER_RISE_MIB = 9 * WORKERS, 9 + 16 + 4
 # Elements of float32: one key of 8 MiB, 20 of 1 MiB and 64 of 16 KiB.
 DENSE = [1 << 21] + [1 << 18] * 20 + [1 << 12] * 64
