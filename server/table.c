@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/id_set.h"
 #include "common/memory.h"
 #include "server/state.h"
 #include "server/table/sparse.h"
@@ -11,13 +12,28 @@
  */
 #define AMPLE_ROOM 64
 
-static uint64_t count_new(const pskv_row_store *rows, const pskv_term *list, size_t stride)
+/* The most rows that the lists can add. An id that several workers name counts once: what one task
+ * reserves in vain, another that runs beside it may lack. */
+static uint64_t count_wanted(const pskv_row_store *rows, const pskv_term *lists, size_t num_lists,
+                             size_t stride, uint64_t room)
 {
     uint64_t count = 0, id;
-    for (size_t offset = 0; offset < list->size; offset += stride) {
-        memcpy(&id, (const uint8_t *)list->data + offset, sizeof id);
-        count += pskv_row_store_find(rows, id) == PSKV_NO_ROW;
+    for (size_t i = 0; i < num_lists; i++)
+        count += lists[i].size / stride;
+    if (count < room / AMPLE_ROOM)
+        return count;
+    pskv_id_set new_ids;
+    if (pskv_id_set_init(&new_ids, count)) {
+        for (const pskv_term *list = lists; list < lists + num_lists; list++) {
+            for (size_t offset = 0; offset < list->size; offset += stride) {
+                memcpy(&id, (const uint8_t *)list->data + offset, sizeof id);
+                if (pskv_row_store_find(rows, id) == PSKV_NO_ROW)
+                    pskv_id_set_add(&new_ids, id);
+            }
+        }
+        count = new_ids.count;
     }
+    pskv_id_set_clear(&new_ids);
     return count;
 }
 
@@ -37,11 +53,8 @@ static void grant(pskv_partition *partition, pskv_table_chunk *table, const pskv
     table->rows->full = false;
     if (table->rows->cramped)
         return;
-    uint64_t room = (room_bytes - growth_bytes) / cost, wanted = 0;
-    for (const pskv_term *list = lists; list < lists + num_lists; list++)
-        wanted += list->size / stride * num_lists < room / AMPLE_ROOM
-                      ? list->size / stride
-                      : count_new(table->rows, list, stride);
+    uint64_t room = (room_bytes - growth_bytes) / cost;
+    uint64_t wanted = count_wanted(table->rows, lists, num_lists, stride, room);
     table->rows->allowance = PSKV_MIN(wanted, room);
     table->reserved_bytes = growth_bytes + table->rows->allowance * cost;
     partition->reserved_bytes += table->reserved_bytes;

@@ -120,7 +120,7 @@ def test_every_view_agrees_with_what_was_sent(cluster):
         "version": ROUNDS,
         "stored": True,
         "compression": None,
-        "placement": {"first_partition": 0, "num_partitions": 2, "num_chunks": 4},
+        "placement": {"first_partition": 0, "num_partitions": 2, "num_chunks": 2},
     }
     assert [(key["name"], key["shape"], key["version"], key["lr"]) for key in others] == [
         (name, [2, 3], 1, None) for name in HOSTILE

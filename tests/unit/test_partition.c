@@ -158,6 +158,27 @@ static void a_receipt_waits_longer_while_there_is_other_work(void)
     CU_ASSERT_EQUAL(receipt_ms(3), 24);
 }
 
+static void a_row_that_all_workers_push_is_reserved_once(void)
+{
+    start();
+    float value = 0;
+    CU_ASSERT_EQUAL(ask(0, (pskv_piece){TABLE, .serial = 1, .flags = PSKV_PIECE_INIT}, &value), 0);
+    /* Records enough for the room to count as tight, and all with one id. */
+    pskv_piece push = {TABLE, .serial = 2, .weight = 1, .bytes = 16 * 4096,
+                       .flags = PSKV_PIECE_PUSH};
+    for (uint32_t rank = 0; rank < WORKERS; rank++) {
+        pskv_message *message = encode(rank, push, 1, NULL);
+        pskv_partition_receive(partition, message, 0);
+        pskv_message_free(message);
+    }
+    pskv_task *task = pskv_partition_next_task(partition);
+    CU_ASSERT_FATAL(task != NULL);
+    CU_ASSERT_EQUAL(task->rows->allowance, 1);
+    pskv_task_run(task);
+    pskv_partition_finish(partition, task, 0);
+    stop();
+}
+
 static void a_late_repeat_of_init_changes_nothing(void)
 {
     start();
@@ -213,5 +234,6 @@ static void nonsense_leaves_other_keys_whole(void)
 
 UNIT_CASES(UNIT_CASE(refuses_wrong_requests_and_goes_on),
            UNIT_CASE(a_receipt_waits_longer_while_there_is_other_work),
+           UNIT_CASE(a_row_that_all_workers_push_is_reserved_once),
            UNIT_CASE(a_late_repeat_of_init_changes_nothing),
            UNIT_CASE(nonsense_leaves_other_keys_whole))
