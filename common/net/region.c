@@ -244,8 +244,14 @@ static void make_private(const pskv_region *region, const allocation *each)
 {
     if (!map(each, MAP_PRIVATE | MAP_NORESERVE, region->file))
         return;
-    for (size_t at = 0; at < each->size; at += region->page_bytes)
-        __atomic_fetch_add((volatile uint8_t *)each->data + at, 0, __ATOMIC_RELAXED);
+    for (size_t at = 0; at < each->size; at += region->page_bytes) {
+        /* Not an atomic addition of 0, which clang turns into a read. */
+        volatile uint8_t *byte = each->data + at;
+        uint8_t seen = 0;
+        while (!__atomic_compare_exchange_n(byte, &seen, seen, false, __ATOMIC_RELAXED,
+                                            __ATOMIC_RELAXED))
+            continue;
+    }
 }
 
 void pskv_region_recall(pskv_region *region)
