@@ -91,10 +91,10 @@ static pskv_status make_directories(const char *directory, pskv_error *error)
     pskv_path path = pskv_path_join(directory, "");
     for (char *slash = strchr(path.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        struct stat existing;
-        if (mkdir(path.text, 0777) == 0)
+        bool existed = access(path.text, F_OK) == 0;
+        if (!existed && mkdir(path.text, 0777) == 0)
             sync_directory(pskv_path_join(path.text, "..").text, NULL);
-        else if (errno != EEXIST && stat(path.text, &existing) != 0)
+        else if (!existed && errno != EEXIST)
             return pskv_file_fail("create", path.text, error);
         *slash = '/';
     }

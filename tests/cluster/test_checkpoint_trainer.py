@@ -3,12 +3,13 @@
 import os
 import re
 import signal
+import subprocess
 
 import numpy as np
 import pytest
 
-from checkpoints import output
-from harness import wait_until
+from checkpoints import in_own_mounts, output
+from harness import PATIENCE_S, wait_until
 from training import refusal, train
 
 STOPPED = 128 + signal.SIGTERM
@@ -187,6 +188,14 @@ def test_the_middle_of_an_epoch_needs_the_same_shards(cluster, tmp_path, request
     assert re.search(r"resumed after step \d+, before epoch 2\nepoch 2/2 ", text)
     [lr] = set(re.findall(rb"lr=([\d.e-]+)", output(cluster, "inspect", ckpt)))
     assert 0.002 < float(lr) < 0.02
+
+
+def test_a_directory_that_cannot_be_made_gives_the_systems_reason(tmp_path, dense):
+    disk = tmp_path / "disk"
+    words = ["pskv-worker", "train", *map(str, dense), "--checkpoint", disk / "ckpt"]
+    command = in_own_mounts(disk, words, size="1m,nr_inodes=1")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert f"cannot create {disk}/ckpt: No space left on device" in done.stderr
 
 
 def test_mistakes_show_before_training(cluster, tmp_path, dense):
