@@ -265,12 +265,12 @@ def _variables(words: list[str], flag: str, environment: Mapping[str, str]) -> d
 
 def _command(words: list[str], variables: dict[str, str]) -> list[str]:
     """Takes two forms that MXNet's shell allowed: leading assignments, and one quoted line."""
-    if len(words) == 1 and re.search(r"\s", words[0]) and not os.path.exists(words[0]):
-        return ["/bin/sh", "-c", words[0]]
-    while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
+    while len(words) > 1 and (assignment := _ASSIGNMENT.fullmatch(words[0])):
         variables[assignment[1]] = assignment[2]
         words = words[1:]
-    if not words or not words[0]:
+    if len(words) == 1 and re.search(r"\s", words[0]) and not os.path.exists(words[0]):
+        return ["/bin/sh", "-c", words[0]]
+    if not words or not words[0] or _ASSIGNMENT.fullmatch(words[0]):
         raise LaunchError("no command is given, as in: pskv-launch -n 2 python train.py", USAGE)
     return words
 

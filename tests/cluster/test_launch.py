@@ -81,7 +81,9 @@ def test_the_users_own_secret_and_thread_count_stand(cluster):
     assert (given["PSKV_SECRET"], given["OMP_NUM_THREADS"]) == ("s" * 40, "7")
 
 
-@pytest.mark.parametrize("command", [["A=1 && echo $A"], ["A=1", "printenv", "A"]])
+@pytest.mark.parametrize(
+    "command", [["A=1 && echo $A"], ["A=1", "printenv", "A"], ["A=1", "echo $A"]]
+)
 def test_commands_written_for_mxnets_shell(cluster, command):
     assert run(cluster, "-n", 1, *command).stdout == "[worker 0] 1\n"
 
