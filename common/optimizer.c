@@ -266,6 +266,8 @@ bool pskv_optimizer_equal(const pskv_optimizer *a, const pskv_optimizer *b)
 {
     if (a->rule != b->rule)
         return false;
+    if (memcmp((const char *)a, (const char *)b, sizeof *a) == 0)
+        return true;
     for (const field *f = fields; f < fields + PSKV_COUNT(fields); f++)
         if (field_get(f, a) != field_get(f, b))
             return false;

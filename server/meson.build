@@ -1,4 +1,5 @@
 server_core_sources = files(
+  'convoy.c',
   'echo.c',
   'errand.c',
   'image.c',

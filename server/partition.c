@@ -28,6 +28,7 @@ pskv_partition *pskv_partition_new(const pskv_partition_config *config)
             .outbox = &partition->outbox,
         };
     }
+    pskv_convoy_init(partition);
     partition->visit_answers = (pskv_parcel){.type = PSKV_ANSWERS, .outbox = &partition->outbox};
     return partition;
 }
@@ -43,6 +44,7 @@ void pskv_partition_free(pskv_partition *partition)
     pskv_parcel_flush(&partition->visit_answers);
     pskv_parcel_clear(&partition->visit_answers);
     pskv_messages_clear(&partition->outbox);
+    pskv_convoy_clear(partition);
     pskv_errand_clear(partition);
     pskv_round_clear_all(partition);
     pskv_partition_clear_keys(partition);
@@ -118,7 +120,8 @@ void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_k
 }
 
 /* Answers an init or a refusal itself; other requests are answered from their seat. */
-static void take_request(pskv_partition *partition, const pskv_data *data, pskv_request *request)
+static void take_request(pskv_partition *partition, const pskv_data *data,
+                         const pskv_request *request)
 {
     const pskv_piece *piece = &request->piece;
     uint16_t flags = PSKV_PIECE_REFUSED;
@@ -130,15 +133,8 @@ static void take_request(pskv_partition *partition, const pskv_data *data, pskv_
     if (piece->flags & PSKV_PIECE_INIT) {
         if (piece->detail < data->num_specs)
             flags = pskv_partition_init_chunk(partition, &data->specs[piece->detail], request);
-    } else if (piece->detail <= data->num_optimizers) {
-        if (piece->detail > 0)
-            request->optimizer = (pskv_slice){
-                data->optimizers,
-                data->optimizers->data + (piece->detail - 1) * sizeof(pskv_optimizer),
-                sizeof(pskv_optimizer),
-            };
-        if (pskv_seat_take(partition, request))
-            return;
+    } else if (piece->detail <= data->num_optimizers && pskv_seat_take(partition, request)) {
+        return;
     }
     pskv_partition_acknowledge(partition, request, flags);
 }
@@ -146,18 +142,19 @@ static void take_request(pskv_partition *partition, const pskv_data *data, pskv_
 /* With many small requests, the time goes in waiting for their keys to come from memory. */
 #define LOOK_AHEAD 4
 
-static void take_requests(pskv_partition *partition, const pskv_data *data)
+void pskv_partition_look_ahead(const pskv_partition *partition, const pskv_data *data, size_t index)
 {
-    size_t offset = 0;
-    for (size_t i = 0; i < data->num_pieces; i++) {
-        if (i + LOOK_AHEAD < data->num_pieces)
-            pskv_partition_prefetch(partition, pskv_data_piece(data, i + LOOK_AHEAD).key,
-                                    pskv_data_piece(data, i + LOOK_AHEAD / 2).key);
-        pskv_request request = {.rank = data->ends.rank, .piece = pskv_data_piece(data, i)};
-        if (request.piece.bytes > 0)
-            request.bytes =
-                (pskv_slice){data->payload.owner, data->payload.data + offset, request.piece.bytes};
-        offset += request.piece.bytes;
+    if (index + LOOK_AHEAD < data->num_pieces)
+        pskv_partition_prefetch(partition, pskv_data_piece(data, index + LOOK_AHEAD).key,
+                                pskv_data_piece(data, index + LOOK_AHEAD / 2).key);
+}
+
+void pskv_partition_take_requests(pskv_partition *partition, const pskv_data *data,
+                                  pskv_cursor cursor)
+{
+    while (cursor.index < data->num_pieces) {
+        pskv_partition_look_ahead(partition, data, cursor.index);
+        pskv_request request = pskv_request_next(data, &cursor);
         take_request(partition, data, &request);
     }
 }
@@ -194,15 +191,18 @@ static bool admit(const pskv_partition *partition, const pskv_ends *ends)
            ends->incarnation == partition->workers[ends->rank].standing.incarnation;
 }
 
-static bool dispatch(pskv_partition *partition, const pskv_data *data)
+static bool dispatch(pskv_partition *partition, pskv_slice header, const pskv_data *data)
 {
     if (data->ends.rank >= partition->config.num_workers) {
         pskv_visit_take(partition, data);
         return data->type == PSKV_REQUESTS || data->type == PSKV_PING;
     }
+    if (pskv_convoy_hold(partition, header, data))
+        return true;
+    pskv_convoy_disband(partition);
     switch (data->type) {
     case PSKV_REQUESTS:
-        take_requests(partition, data);
+        pskv_partition_take_requests(partition, data, (pskv_cursor){0});
         return true;
     case PSKV_SIT_OUT:
     case PSKV_SIT_OUT_KEYS:
@@ -226,7 +226,7 @@ bool pskv_partition_receive(pskv_partition *partition, const pskv_message *messa
     if (!pskv_data_decode(message, &data))
         return false;
     pskv_partition_begin(partition, now_us);
-    bool understood = admit(partition, &data.ends) && dispatch(partition, &data);
+    bool understood = admit(partition, &data.ends) && dispatch(partition, message->header, &data);
     pskv_data_clear(&data);
     return understood;
 }
@@ -253,22 +253,29 @@ void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t 
     pskv_errand_resume(partition);
 }
 
-void pskv_partition_tick(pskv_partition *partition, uint64_t now_us)
+static uint64_t receipts_due_us(const pskv_partition *partition)
+{
+    const pskv_round *first = TAILQ_FIRST(&partition->lingering);
+    return first ? pskv_round_receipts_due_us(partition, first->lingering_since_us) : PSKV_NEVER;
+}
+
+bool pskv_partition_tick(pskv_partition *partition, uint64_t now_us)
 {
     partition->now_us = now_us;
-    while (pskv_partition_deadline(partition) <= now_us) {
+    bool went_on = pskv_convoy_tick(partition);
+    while (receipts_due_us(partition) <= now_us) {
         pskv_round *round = TAILQ_FIRST(&partition->lingering);
         TAILQ_REMOVE(&partition->lingering, round, linger_link);
         round->lingering = false;
         if (!pskv_seat_send_receipts(partition, round, false))
             pskv_round_linger(partition, round);
     }
+    return went_on;
 }
 
 uint64_t pskv_partition_deadline(const pskv_partition *partition)
 {
-    const pskv_round *first = TAILQ_FIRST(&partition->lingering);
-    return first ? pskv_round_receipts_due_us(partition, first) : PSKV_NEVER;
+    return PSKV_MIN(receipts_due_us(partition), pskv_convoy_deadline(partition));
 }
 
 void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages)

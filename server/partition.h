@@ -30,7 +30,8 @@ bool pskv_partition_receive(pskv_partition *partition, const pskv_message *messa
 /* The next task to run, or NULL. Give each back, in any order, with pskv_partition_finish. */
 pskv_task *pskv_partition_next_task(pskv_partition *partition);
 void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us);
-void pskv_partition_tick(pskv_partition *partition, uint64_t now_us);
+/* Call it after every event. Returns whether there may be new tasks. */
+bool pskv_partition_tick(pskv_partition *partition, uint64_t now_us);
 uint64_t pskv_partition_deadline(const pskv_partition *partition);
 /* Appends all that there is to send. */
 void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages);

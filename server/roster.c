@@ -17,6 +17,15 @@ bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_ke
     return worker->sat_out > generation || worker->closing;
 }
 
+bool pskv_roster_is_full(const pskv_partition *partition, uint32_t generation)
+{
+    static const pskv_stored_key any_key;
+    for (uint32_t rank = 0; rank < partition->config.num_workers; rank++)
+        if (pskv_roster_is_absent(partition, &any_key, rank, generation))
+            return false;
+    return true;
+}
+
 static pskv_stored_key *listed_key(const pskv_partition *partition, const pskv_data *data,
                                    size_t offset)
 {
@@ -101,6 +110,7 @@ void pskv_roster_enforce(pskv_partition *partition, pskv_roster roster, pskv_sli
 {
     if (roster.number <= partition->roster)
         return;
+    pskv_convoy_disband(partition);
     partition->roster = roster.number;
     partition->first_generation = PSKV_MAX(partition->first_generation, roster.first_generation);
     for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {

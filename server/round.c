@@ -16,8 +16,6 @@
 #define FOLD_AT_PUSHES 4
 #define MAX_SPARE_SEATS 16384
 
-static const pskv_optimizer no_rule = {.size = sizeof no_rule, .rescale = 1};
-
 pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, uint32_t number)
 {
     size_t num_workers = partition->config.num_workers;
@@ -64,10 +62,10 @@ void pskv_round_linger(pskv_partition *partition, pskv_round *round)
     TAILQ_INSERT_TAIL(&partition->lingering, round, linger_link);
 }
 
-uint64_t pskv_round_receipts_due_us(const pskv_partition *partition, const pskv_round *round)
+uint64_t pskv_round_receipts_due_us(const pskv_partition *partition, uint64_t since_us)
 {
-    uint64_t idle_since_us = PSKV_MAX(round->lingering_since_us, partition->active_us);
-    return PSKV_MIN(idle_since_us + IDLE_LINGER_US, round->lingering_since_us + BUSY_LINGER_US);
+    uint64_t idle_since_us = PSKV_MAX(since_us, partition->active_us);
+    return PSKV_MIN(idle_since_us + IDLE_LINGER_US, since_us + BUSY_LINGER_US);
 }
 
 /* Starts a task on the held pushes of the ranks that the round now covers. */
@@ -172,12 +170,17 @@ static void complete(pskv_partition *partition, pskv_round *round, uint32_t skip
     chunk->applied[round->first_rank]++;
 }
 
-static void count_update(pskv_partition *partition, const pskv_round *round,
-                         const pskv_optimizer *optimizer)
+void pskv_chunk_count_update(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
+                             uint32_t number, const pskv_optimizer *optimizer)
 {
-    partition->counters.updates += round->chunk_number == 0;
-    pskv_survey_update(partition, round->key, round->chunk_number, ++round->chunk->version,
-                       optimizer);
+    partition->counters.updates += number == 0;
+    pskv_survey_update(partition, key, number, ++chunk->version, optimizer);
+}
+
+const pskv_optimizer *pskv_chunk_optimizer(const pskv_chunk *chunk)
+{
+    static const pskv_optimizer no_rule = {.size = sizeof no_rule, .rescale = 1};
+    return chunk->optimizer.data ? (const pskv_optimizer *)chunk->optimizer.data : &no_rule;
 }
 
 /* What the contributors of a round have to say together. Ranks are 1 + the lowest, or 0. */
@@ -206,8 +209,7 @@ static void compare_optimizers(pskv_partition *partition, const pskv_round *roun
 
 static tally take_tally(pskv_partition *partition, const pskv_round *round)
 {
-    const pskv_optimizer *kept = (const pskv_optimizer *)round->chunk->optimizer.data;
-    tally result = {.optimizer = kept ? kept : &no_rule};
+    tally result = {.optimizer = pskv_chunk_optimizer(round->chunk)};
     for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
         const pskv_seat *seat = &round->seats[rank];
         if (!pskv_seat_has_pushed(seat))
@@ -241,7 +243,8 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
     }
     if (all.nonfinite || all.weight == 0 || round->key->spec.count == 0) {
         if (!all.nonfinite && all.weight > 0)
-            count_update(partition, round, all.optimizer);
+            pskv_chunk_count_update(partition, round->key, chunk, round->chunk_number,
+                                    all.optimizer);
         complete(partition, round, all.nonfinite);
         return;
     }
@@ -346,7 +349,8 @@ static void finish_update(pskv_partition *partition, pskv_round *round)
             chunk->value = spent;
             spent = old;
         }
-        count_update(partition, round, round->task.optimizer);
+        pskv_chunk_count_update(partition, round->key, chunk, round->chunk_number,
+                                round->task.optimizer);
         pskv_echo_keep(round);
         complete(partition, round, 0);
     }

@@ -7,7 +7,7 @@
 #include "common/role.h"
 #include "server/state.h"
 
-static bool is_sound_push(const pskv_key_spec *spec, const pskv_request *request)
+bool pskv_seat_is_sound_push(const pskv_key_spec *spec, const pskv_request *request)
 {
     const pskv_piece *piece = &request->piece;
     const pskv_optimizer *optimizer = (const pskv_optimizer *)request->optimizer.data;
@@ -132,7 +132,7 @@ static bool take_in_generation(pskv_partition *partition, pskv_stored_key *key, 
         ((piece->flags & PSKV_PIECE_PULL) && !is_sound_pull(&key->spec, piece)))
         return false;
     if (push && !repeat &&
-        (piece->round > applied || !is_sound_push(&key->spec, request) ||
+        (piece->round > applied || !pskv_seat_is_sound_push(&key->spec, request) ||
          pskv_roster_is_absent(partition, key, request->rank, piece->generation)))
         return false;
     partition->counters.repeats += push && repeat;

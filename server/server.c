@@ -346,7 +346,7 @@ bool pskv_server_tick(pskv_server *server, uint64_t now_us)
     bool went_on = false;
     pskv_replica *replica;
     TAILQ_FOREACH (replica, &server->replicas, link) {
-        pskv_partition_tick(replica->partition, now_us + replica->clock_offset_us);
+        went_on |= pskv_partition_tick(replica->partition, now_us + replica->clock_offset_us);
         went_on |= replica->leader && pskv_leader_tick(replica->leader, now_us);
     }
     return went_on;

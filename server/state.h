@@ -173,6 +173,32 @@ typedef struct pskv_choices {
     bool over_budget; /* for holding pushes */
 } pskv_choices;
 
+/* A request as it arrived; everything in it is borrowed. */
+typedef struct pskv_request {
+    uint32_t rank;
+    pskv_piece piece;
+    pskv_slice bytes, optimizer;
+} pskv_request;
+
+/* A place among the requests of a message. */
+typedef struct pskv_cursor {
+    size_t index;
+    size_t offset; /* in the payload */
+} pskv_cursor;
+
+typedef struct pskv_held_message pskv_held_message;
+typedef STAILQ_HEAD(pskv_lane, pskv_held_message) pskv_lane;
+
+/* Messages of small pushes, which wait for those of the other workers. */
+typedef struct pskv_convoy {
+    TAILQ_HEAD(, pskv_held_message) messages; /* as they came */
+    pskv_lane *lanes;                         /* the same, by rank */
+    uint32_t num_present;                     /* lanes that are not empty */
+    uint32_t generation;
+    pskv_request *requests; /* by rank, for the key that is being applied */
+    pskv_term *terms;
+} pskv_convoy;
+
 struct pskv_partition {
     pskv_partition_config config;
     uint64_t now_us;
@@ -182,6 +208,7 @@ struct pskv_partition {
     pskv_worker_state *workers;
     pskv_rounds open, lingering, spare;
     size_t num_spare;
+    pskv_convoy convoy;
     pskv_tasks tasks;
     pskv_messages outbox;
     uint32_t *unflushed; /* ranks whose parcels may hold answers */
@@ -206,14 +233,32 @@ static inline bool pskv_partition_lacks(const pskv_partition *partition, const p
     return partition->filling_in && (!chunk || chunk->copied_in != partition->filling_in);
 }
 
-/* A request as it arrived; everything in it is borrowed. */
-typedef struct pskv_request {
-    uint32_t rank;
-    pskv_piece piece;
-    pskv_slice bytes, optimizer;
-} pskv_request;
+/* Moves the cursor past it. It has no optimizer if its piece names none of the message's. */
+static inline pskv_request pskv_request_next(const pskv_data *data, pskv_cursor *cursor)
+{
+    pskv_request request = {data->ends.rank, .piece = pskv_data_piece(data, cursor->index++)};
+    const pskv_piece *piece = &request.piece;
+    if (piece->bytes > 0)
+        request.bytes =
+            (pskv_slice){data->payload.owner, data->payload.data + cursor->offset, piece->bytes};
+    cursor->offset += piece->bytes;
+    if (!(piece->flags & PSKV_PIECE_INIT) && piece->detail > 0 &&
+        piece->detail <= data->num_optimizers)
+        request.optimizer = (pskv_slice){
+            data->optimizers,
+            data->optimizers->data + (piece->detail - 1) * sizeof(pskv_optimizer),
+            sizeof(pskv_optimizer),
+        };
+    return request;
+}
 
 /* partition.c */
+/* Takes those from the cursor on. */
+void pskv_partition_take_requests(pskv_partition *partition, const pskv_data *data,
+                                  pskv_cursor cursor);
+/* Starts to fetch the keys of the requests that follow this one. */
+void pskv_partition_look_ahead(const pskv_partition *partition, const pskv_data *data,
+                               size_t index);
 /* Comes before all that an event does. */
 void pskv_partition_begin(pskv_partition *partition, uint64_t now_us);
 /* Returns `own`, except in a backup, where it returns what the primary chose. */
@@ -285,6 +330,8 @@ void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data);
 void pskv_roster_enforce(pskv_partition *partition, pskv_roster roster, pskv_slice standings);
 /* Whether nothing is left to do of the generations that everybody sits out. */
 bool pskv_roster_is_settled(const pskv_partition *partition);
+/* Whether no worker sits out any key. */
+bool pskv_roster_is_full(const pskv_partition *partition, uint32_t generation);
 bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_key *key,
                            uint32_t rank, uint32_t generation);
 
@@ -302,6 +349,7 @@ void pskv_survey_update(pskv_partition *partition, pskv_stored_key *key, uint32_
                         uint64_t version, const pskv_optimizer *optimizer);
 
 /* seat.c: taking requests, acknowledging and answering them. */
+bool pskv_seat_is_sound_push(const pskv_key_spec *spec, const pskv_request *request);
 /* False if the request is wrong. */
 bool pskv_seat_take(pskv_partition *partition, const pskv_request *request);
 /* Answers the readers that need wait no longer. */
@@ -326,5 +374,21 @@ void pskv_round_advance(pskv_partition *partition, pskv_round *round);
 void pskv_round_finish_task(pskv_partition *partition, pskv_round *round);
 /* Starts the wait after which the round's receipts are sent, unless it has begun. */
 void pskv_round_linger(pskv_partition *partition, pskv_round *round);
-uint64_t pskv_round_receipts_due_us(const pskv_partition *partition, const pskv_round *round);
+uint64_t pskv_round_receipts_due_us(const pskv_partition *partition, uint64_t since_us);
+/* The optimizer of a round that brings none. */
+const pskv_optimizer *pskv_chunk_optimizer(const pskv_chunk *chunk);
+/* Gives the chunk with this number its next version. */
+void pskv_chunk_count_update(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
+                             uint32_t number, const pskv_optimizer *optimizer);
 void pskv_round_clear_all(pskv_partition *partition);
+
+/* convoy.c: small pushes of workers in step, which need no rounds. */
+void pskv_convoy_init(pskv_partition *partition);
+/* False if the message must be taken the ordinary way. */
+bool pskv_convoy_hold(pskv_partition *partition, pskv_slice header, const pskv_data *data);
+/* Takes all that is held the ordinary way. Comes before any other event that rounds depend on. */
+void pskv_convoy_disband(pskv_partition *partition);
+uint64_t pskv_convoy_deadline(const pskv_partition *partition);
+/* Returns whether there may be new tasks. */
+bool pskv_convoy_tick(pskv_partition *partition);
+void pskv_convoy_clear(pskv_partition *partition);

@@ -35,18 +35,26 @@ static void make_way(pskv_parcel *parcel, size_t bytes)
         pskv_parcel_flush(parcel);
 }
 
-/* Parts of one buffer share the reference that the first of them takes. */
+/* Parts of one buffer share the reference that the first of them takes, and neighbours in it are
+ * one part: a message of one part is sent without a copy. */
 static void add_part(pskv_parcel *parcel, pskv_slice bytes)
 {
+    parcel->payload_bytes += bytes.size;
+    if (parcel->num_parts > 0 && bytes.owner == parcel->last_owner) {
+        pskv_slice *last = &parcel->parts[parcel->num_parts - 1];
+        if (bytes.data == last->data + last->size) {
+            last->size += bytes.size;
+            parcel->is_merged = true;
+            return;
+        }
+        bytes.owner = NULL;
+    } else {
+        parcel->last_owner = pskv_buffer_ref(bytes.owner);
+    }
     if (parcel->num_parts == parcel->parts_capacity)
         parcel->parts = pskv_memory_grow(parcel->parts, &parcel->parts_capacity,
                                          parcel->num_parts + 1, sizeof bytes);
-    if (parcel->num_parts > 0 && bytes.owner == parcel->last_owner)
-        bytes.owner = NULL;
-    else
-        parcel->last_owner = pskv_buffer_ref(bytes.owner);
     parcel->parts[parcel->num_parts++] = bytes;
-    parcel->payload_bytes += bytes.size;
 }
 
 void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
@@ -95,9 +103,9 @@ void pskv_parcel_flush(pskv_parcel *parcel)
     pskv_message *message = pskv_data_encode(&data, parcel->peer, parcel->num_parts);
     for (size_t i = 0; i < parcel->num_parts; i++)
         pskv_message_add(message, parcel->parts[i]);
-    message->lendable = parcel->lendable && parcel->num_parts == 1;
+    message->lendable = parcel->lendable && parcel->num_parts == 1 && !parcel->is_merged;
     message->room = message->lendable ? parcel->room : NULL;
-    parcel->lendable = false;
+    parcel->lendable = parcel->is_merged = false;
     STAILQ_INSERT_TAIL(parcel->outbox, message, link);
     parcel->num_pieces = parcel->num_parts = parcel->num_optimizers = parcel->num_specs = 0;
     parcel->payload_bytes = 0;

@@ -20,6 +20,7 @@ typedef struct pskv_parcel {
     size_t payload_bytes;
     const pskv_buffer *last_owner; /* of the parts */
     bool lendable;                 /* its latest part */
+    bool is_merged;                /* some part holds several pieces */
     uint8_t *room;
 } pskv_parcel;
 

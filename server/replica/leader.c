@@ -145,6 +145,7 @@ void pskv_leader_link(pskv_leader *leader, bool up)
 
 static void begin_log(pskv_leader *leader)
 {
+    pskv_convoy_disband(leader->partition);
     pskv_codec codec;
     pskv_codec_write(&codec, 0);
     pskv_snapshot_workers(&codec, leader->partition);

@@ -154,6 +154,7 @@ static void serve(crowd *c, uint32_t index, const pskv_message *request)
     pskv_messages sent = STAILQ_HEAD_INITIALIZER(sent), answers = STAILQ_HEAD_INITIALIZER(answers);
     uint64_t start_ns = cpu_ns();
     PSKV_ASSERT(pskv_partition_receive(partition, request, c->now_us));
+    pskv_partition_tick(partition, c->now_us);
     for (pskv_task *task; (task = pskv_partition_next_task(partition));) {
         pskv_task_run(task);
         pskv_partition_finish(partition, task, c->now_us);

@@ -6,6 +6,9 @@
 
 #include "common/random.h"
 
+/* One job in so many has only small, synchronous keys, whose pushes can travel in convoys. */
+#define SMALL_KEYS_EVERY 5
+
 static uint32_t below(uint64_t *random, uint32_t bound)
 {
     return (uint32_t)pskv_random_below(random, bound);
@@ -105,6 +108,11 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
     key->count = key->table         ? SIM_ELEMENTS
                  : below(random, 2) ? below(random, SIM_ELEMENTS + 1)
                                     : below(random, 3);
+    if (script->seed % SMALL_KEYS_EVERY == 0) {
+        key->kind = key->kind == SIM_STALE || key->kind == SIM_ASYNC ? SIM_COUNTING : key->kind;
+        key->table = false;
+        key->count = 1 + key->count % 8;
+    }
     key->staleness = key->kind == SIM_STALE ? below(random, 3) : 0;
     /* Workers with no steps in a generation make no init in it either. */
     key->created_in = SIM_GENERATIONS;

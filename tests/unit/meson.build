@@ -11,6 +11,7 @@ scheduler_rig = declare_dependency(sources: files('scheduler_rig.c'), dependenci
 
 # test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
+  'convoy': [server_core],
   'diagnosis': [scheduler_core],
   'diagnosis_history': [scheduler_rig],
   'index': [server_core],

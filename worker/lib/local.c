@@ -75,6 +75,7 @@ static bool carry_data(local *self, pskv_client *client)
     for (pskv_message *request; (request = next_joined(&requests, client));) {
         pskv_partition_receive(self->partition, request, 0);
         pskv_message_free(request);
+        pskv_partition_tick(self->partition, 0);
         for (pskv_task *task; (task = pskv_partition_next_task(self->partition));) {
             pskv_task_run(task);
             pskv_partition_finish(self->partition, task, 0);
