@@ -99,7 +99,7 @@ const pskv_option pskv_settings_table[] = {
     {"chunk-bytes", "PSKV_CHUNK_BYTES", AT(BYTES, chunk_bytes), .min = 64, .max = 8 * MIB,
      .audience = SCHEDULER,
      .help = "The largest piece into which keys are cut; unset, 1M, or 512K with over 8 servers, "
-             "or what a slow link carries in 2 ms, down to 32K, and keys of over half that are shared out"},
+             "or what a slow link carries in 2 ms, down to 32K (more under unequal shares), and keys of over half that are shared out"},
     {"placement", "PSKV_PLACEMENT", AT(CHOICE, even_placement), "links", .choices = "links|even",
      .audience = SCHEDULER,
      .help = "links gives servers that share a host with workers less of each key, so that all hosts' links carry as much"},

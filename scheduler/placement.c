@@ -20,11 +20,16 @@
 #define SMALLEST_CHUNK_BYTES ((uint64_t)32 << 10)
 #define SLOW_CHUNKS_PER_SECOND 500
 
+static uint64_t largest_chunk_bytes(const pskv_scheduler *scheduler)
+{
+    return LARGEST_CHUNK_BYTES >> (scheduler->num_servers > MOST_SERVERS_FOR_LARGEST);
+}
+
 static uint64_t chunk_bytes(const pskv_scheduler *scheduler)
 {
     if (scheduler->chunk_bytes)
         return scheduler->chunk_bytes;
-    uint64_t bytes = LARGEST_CHUNK_BYTES >> (scheduler->num_servers > MOST_SERVERS_FOR_LARGEST);
+    uint64_t bytes = largest_chunk_bytes(scheduler);
     while (scheduler->slow_rate && bytes > SMALLEST_CHUNK_BYTES &&
            bytes * SLOW_CHUNKS_PER_SECOND > scheduler->slow_rate)
         bytes /= 2;
@@ -37,7 +42,7 @@ void pskv_placement_note_rate(pskv_scheduler *scheduler, uint64_t slow_rate)
     if (slow_rate)
         pskv_log_write(&scheduler->log, PSKV_LOG_INFO,
                        "worker 0's link carries %s a second, so windows start small and chunks are "
-                       "%s; PSKV_WINDOW_BYTES and PSKV_CHUNK_BYTES override that",
+                       "about %s; PSKV_WINDOW_BYTES and PSKV_CHUNK_BYTES override that",
                        pskv_phrase_bytes(slow_rate).text,
                        pskv_phrase_bytes(chunk_bytes(scheduler)).text);
 }
@@ -81,10 +86,15 @@ static void cut_dense(const pskv_scheduler *scheduler, pskv_shares shares, pskv_
     /* A key that is near the largest chunk is still worth sharing out. */
     if (spec->count <= (scheduler->chunk_bytes ? most : most / 2))
         return;
-    /* Whole laps of the servers, unless that would make the chunks inefficiently small. */
     double lap = 0, lightest = fmin(shares.beside, shares.apart);
     for (uint32_t i = 0; i < scheduler->num_servers; i++)
         lap += weight_of(&scheduler->servers[i], shares);
+    /* On a slow link a worker has about one chunk on its way to each server. So that they are as
+     * many bytes as with equal shares, it is their mean that has the usual size. */
+    if (!scheduler->chunk_bytes)
+        most = align_up((uint64_t)((double)most * scheduler->num_servers / lap),
+                        largest_chunk_bytes(scheduler) / pskv_dtype_size(spec->dtype));
+    /* Whole laps of the servers, unless that would make the chunks inefficiently small. */
     double laps = ceil((double)spec->count / (lap * (double)most));
     uint64_t elements = (uint64_t)ceil((double)spec->count / (lap * laps));
     spec->chunk_elements = align_up(PSKV_MAX(elements, most / 8), most);

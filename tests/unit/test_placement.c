@@ -23,18 +23,19 @@ static void the_key_after_the_last_is_refused(void)
     CU_ASSERT(strstr(error.message, "at most 2^22 keys") != NULL);
 }
 
-static size_t chunk_kib(uint32_t num_servers, uint64_t slow_rate, uint64_t set_bytes)
+/* Every other server is beside a worker, and has the share `beside`. */
+static size_t chunk_kib(uint32_t num_servers, uint64_t slow_rate, uint64_t set_bytes, double beside)
 {
     pskv_node servers[16];
     pskv_holding holdings[16];
     for (uint32_t i = 0; i < num_servers; i++) {
-        servers[i] = (pskv_node){.join.memory_bytes = UINT64_MAX};
+        servers[i] = (pskv_node){.join.memory_bytes = UINT64_MAX, .beside_worker = i % 2};
         holdings[i] = (pskv_holding){.primary = i};
     }
     pskv_scheduler scheduler = {.servers = servers,
                                 .holdings = holdings,
                                 .num_servers = num_servers,
-                                .shares = PSKV_EQUAL_SHARES,
+                                .shares = {.beside = beside, .apart = 1},
                                 .chunk_bytes = set_bytes,
                                 .slow_rate = slow_rate};
     pskv_key_spec spec = {.name = "w",
@@ -50,11 +51,14 @@ static size_t chunk_kib(uint32_t num_servers, uint64_t slow_rate, uint64_t set_b
 
 static void chunks_suit_the_links_unless_they_are_set(void)
 {
-    CU_ASSERT_EQUAL(chunk_kib(8, 0, 0), 1024);
-    CU_ASSERT_EQUAL(chunk_kib(16, 0, 0), 512);
-    CU_ASSERT_EQUAL(chunk_kib(4, 100000000, 0), 128);
-    CU_ASSERT_EQUAL(chunk_kib(4, 1, 0), 32);
-    CU_ASSERT_EQUAL(chunk_kib(16, 1, 2 << 20), 2048);
+    CU_ASSERT_EQUAL(chunk_kib(8, 0, 0, 1), 1024);
+    CU_ASSERT_EQUAL(chunk_kib(16, 0, 0, 1), 512);
+    CU_ASSERT_EQUAL(chunk_kib(4, 100000000, 0, 1), 128);
+    CU_ASSERT_EQUAL(chunk_kib(4, 1, 0, 1), 32);
+    CU_ASSERT_EQUAL(chunk_kib(16, 1, 2 << 20, 1), 2048);
+    CU_ASSERT_EQUAL(chunk_kib(4, 100000000, 0, 0), 256);
+    CU_ASSERT_EQUAL(chunk_kib(4, 0, 0, 0), 1024);
+    CU_ASSERT_EQUAL(chunk_kib(4, 100000000, 64 << 10, 0), 64);
 }
 
 UNIT_CASES(UNIT_CASE(the_key_after_the_last_is_refused),

@@ -120,11 +120,17 @@ static void send_piece(const pskv_client *client, pskv_link *link, const pskv_op
 }
 
 /* Light chunks keep pace with the others. Left to TCP they would go first, and the links of the
- * servers that have most to carry would be part idle meanwhile. */
+ * servers that have most to carry would be part idle meanwhile. They go a heavy chunk's worth at a
+ * time, which can share a message. */
 static bool is_ahead(const pskv_op *op, uint32_t chunk)
 {
-    return pskv_key_chunk_is_light(&op->key->spec, chunk) &&
-           op->heavy_received < pskv_key_heavy_chunks_before_lap(&op->key->spec, chunk);
+    const pskv_key_spec *spec = &op->key->spec;
+    if (!pskv_key_chunk_is_light(spec, chunk))
+        return false;
+    uint32_t lap = chunk / spec->laps.length;
+    uint32_t first_lap = lap - lap % (spec->chunk_elements / spec->laps.light_elements);
+    return op->heavy_received <
+           pskv_key_heavy_chunks_before_lap(spec, first_lap * spec->laps.length);
 }
 
 static void fill_window(const pskv_client *client, pskv_link *link)
