@@ -1,14 +1,12 @@
 #include "common/net/arena.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include "common/memory.h"
+#include "common/net/memfd.h"
 
 typedef struct direction {
     _Atomic uint32_t *claimed; /* for each block: whether a run in use starts there */
@@ -54,17 +52,7 @@ static size_t file_bytes(uint32_t blocks)
 
 int pskv_arena_create_file(uint32_t blocks)
 {
-    /* Growing any file past `ulimit -f` would raise SIGXFSZ. */
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < file_bytes(blocks))
-        return -1;
-    int file = memfd_create("pskv", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (file >= 0 && (ftruncate(file, (off_t)file_bytes(blocks)) != 0 ||
-                      fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)) {
-        close(file);
-        return -1;
-    }
-    return file;
+    return pskv_memfd_create("pskv", file_bytes(blocks), false);
 }
 
 static direction direction_at(uint8_t *start, uint32_t blocks)
@@ -74,11 +62,9 @@ static direction direction_at(uint8_t *start, uint32_t blocks)
 
 pskv_arena *pskv_arena_map(int file, uint32_t blocks, bool dialler)
 {
-    /* A file that shrank would turn a read into SIGBUS. */
-    int seals = fcntl(file, F_GET_SEALS);
     size_t size = file_bytes(blocks);
     struct stat status;
-    if (blocks == 0 || blocks > PSKV_MAX_BLOCKS || seals < 0 || !(seals & F_SEAL_SHRINK) ||
+    if (blocks == 0 || blocks > PSKV_MAX_BLOCKS || !pskv_memfd_cannot_shrink(file) ||
         fstat(file, &status) != 0 || (size_t)status.st_size != size)
         return NULL;
     uint8_t *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);

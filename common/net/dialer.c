@@ -56,12 +56,17 @@ static void set_deadline(pskv_dialer *dialer, uint64_t time_us)
     pskv_node_schedule(dialer->node, time_us);
 }
 
+static pskv_phrase target_of(const pskv_dialer *dialer)
+{
+    return pskv_phrase_endpoint(dialer->host, dialer->port);
+}
+
 static void note_trouble(pskv_dialer *dialer, const char *trouble)
 {
     pskv_net_peer_info *info = &dialer->session.info;
     if (strncmp(info->trouble, trouble, sizeof info->trouble - 1) != 0)
         pskv_log_write(&dialer->node->config.log, PSKV_LOG_DEBUG, "connecting to %s: %s",
-                       pskv_phrase_endpoint(dialer->host, dialer->port).text, trouble);
+                       target_of(dialer).text, trouble);
     pskv_text_copy(info->trouble, sizeof info->trouble, trouble);
 }
 
@@ -75,7 +80,7 @@ static void hang_up(pskv_dialer *dialer)
 }
 
 /* The first retry is at once, and so is the move to another address. */
-static void retry(pskv_dialer *dialer)
+void pskv_dialer_retry(pskv_dialer *dialer)
 {
     uint64_t now_us = pskv_clock_us();
     bool was_up = pskv_session_is_up(&dialer->session);
@@ -96,22 +101,17 @@ static void fail(pskv_dialer *dialer, const char *trouble)
 {
     if (!pskv_session_is_up(&dialer->session))
         note_trouble(dialer, trouble);
-    retry(dialer);
-}
-
-static void give_way(pskv_dialer *dialer, const pskv_error *error, const char *trouble)
-{
-    pskv_node_refuse(dialer->node, dialer->session.peer, error);
-    fail(dialer, trouble);
-    set_deadline(dialer, pskv_clock_us() + REFUSED_PAUSE_US);
+    pskv_dialer_retry(dialer);
 }
 
 static void on_refused(pskv_dialer *dialer, const char *reason)
 {
     pskv_error error;
-    pskv_fail(&error, PSKV_ERR_REFUSED, "%s refused the connection: %s",
-              pskv_phrase_endpoint(dialer->host, dialer->port).text, reason);
-    give_way(dialer, &error, reason);
+    pskv_fail(&error, PSKV_ERR_REFUSED, "%s refused the connection: %s", target_of(dialer).text,
+              reason);
+    pskv_node_refuse(dialer->node, dialer->session.peer, &error);
+    fail(dialer, reason);
+    set_deadline(dialer, pskv_clock_us() + REFUSED_PAUSE_US);
 }
 
 static void on_failure(pskv_dialer *dialer, const pskv_error *error)
@@ -125,8 +125,7 @@ static void on_failure(pskv_dialer *dialer, const pskv_error *error)
         dialer->node->counters.refused++;
         if (strcmp(dialer->session.info.trouble, error->message) != 0)
             pskv_log_write(&dialer->node->config.log, PSKV_LOG_WARNING,
-                           "refused a message from %s: %s",
-                           pskv_phrase_endpoint(dialer->host, dialer->port).text, error->message);
+                           "refused a message from %s: %s", target_of(dialer).text, error->message);
     }
     fail(dialer, error->message);
 }
@@ -245,8 +244,7 @@ static bool find_addresses(pskv_dialer *dialer, uint64_t now_us)
         pskv_addresses_keep_loopback(&found);
     dialer->addresses = found;
     if (found.count == 0) {
-        pskv_node_fail_confined(&error, PSKV_ERR_REFUSED, "connect to",
-                                pskv_phrase_endpoint(dialer->host, dialer->port).text);
+        pskv_node_fail_confined(&error, PSKV_ERR_REFUSED, "connect to", target_of(dialer).text);
         note_trouble(dialer, "without a secret, only loopback may be used");
         pskv_node_refuse(dialer->node, dialer->session.peer, &error);
     }
@@ -307,8 +305,9 @@ void pskv_dialer_run_timers(pskv_dialer *dialer, uint64_t now_us)
     }
 }
 
-static void start_afresh(pskv_dialer *dialer, const char *host, uint16_t port)
+void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port)
 {
+    hang_up(dialer);
     free(dialer->host);
     dialer->host = host ? pskv_memory_string(host) : NULL;
     dialer->port = port;
@@ -318,12 +317,6 @@ static void start_afresh(pskv_dialer *dialer, const char *host, uint16_t port)
     dialer->fork_retries = 0;
     dialer->session.info = (pskv_net_peer_info){0};
     set_deadline(dialer, host ? 0 : PSKV_NEVER);
-}
-
-void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port)
-{
-    hang_up(dialer);
-    start_afresh(dialer, host, port);
 }
 
 void pskv_dialer_follow(pskv_dialer *dialer, const pskv_dialer *first, size_t index)
@@ -338,7 +331,7 @@ pskv_dialer *pskv_dialer_open(pskv_node *node, uint64_t peer, const char *host, 
     pskv_dialer *dialer = pskv_memory_new(1, sizeof *dialer);
     dialer->node = node;
     dialer->session = (pskv_session){.node = node, .polled = &dialer->dealer, .peer = peer};
-    start_afresh(dialer, host, port);
+    pskv_dialer_aim(dialer, host, port);
     return dialer;
 }
 
@@ -352,9 +345,4 @@ void pskv_dialer_close(pskv_dialer *dialer)
 pskv_session *pskv_dialer_session(pskv_dialer *dialer)
 {
     return &dialer->session;
-}
-
-void pskv_dialer_reset(pskv_dialer *dialer)
-{
-    retry(dialer);
 }

@@ -17,7 +17,7 @@ pskv_session *pskv_dialer_session(pskv_dialer *dialer);
 void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port);
 /* Dials where `first`, which is up, has connected, as the strand of its bundle with this index. */
 void pskv_dialer_follow(pskv_dialer *dialer, const pskv_dialer *first, size_t index);
-/* Ends the session, which must be up, and dials again. */
-void pskv_dialer_reset(pskv_dialer *dialer);
+/* Ends the session or the attempt, and dials again. */
+void pskv_dialer_retry(pskv_dialer *dialer);
 /* Starts or gives up an attempt if it is time, and schedules the next look. */
 void pskv_dialer_run_timers(pskv_dialer *dialer, uint64_t now_us);

@@ -23,11 +23,6 @@ typedef struct flight {
     uint8_t bytes[MAX_FLIGHT_BYTES];
 } flight;
 
-static bool is_dialler(const pskv_session *session)
-{
-    return session->route_size == 0;
-}
-
 static pskv_status sent(bool success, pskv_error *error)
 {
     return success ? PSKV_OK
@@ -73,7 +68,7 @@ static pskv_status step_tls(pskv_session *session, const uint8_t *input, size_t 
     if (!pskv_node_has_secret(session->node))
         return size ? malformed(error) : PSKV_OK;
     if (!session->tls)
-        session->tls = pskv_tls_new(&session->node->credentials, is_dialler(session));
+        session->tls = pskv_tls_new(&session->node->credentials, pskv_session_is_dialled(session));
     if (!session->tls)
         return pskv_fail(error, PSKV_ERR_MEMORY, "there is no memory for a handshake");
     reply->size = sizeof reply->bytes;
@@ -183,7 +178,7 @@ static pskv_status on_hello(pskv_session *session, const uint8_t *frame, size_t 
     flight reply = {0};
     uint32_t own = session->node->config.protocol, other = pskv_get_u32(frame + 1);
     if (own != other) {
-        if (!is_dialler(session))
+        if (!pskv_session_is_dialled(session))
             send_flight(session, PSKV_FRAME_HELLO, &reply, NULL);
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it speaks protocol %" PRIu32 " and this node speaks protocol %" PRIu32
@@ -194,7 +189,7 @@ static pskv_status on_hello(pskv_session *session, const uint8_t *frame, size_t 
         step_tls(session, frame + GREETING_BYTES, size - GREETING_BYTES, &reply, error);
     if (status != PSKV_OK)
         return status;
-    if (is_dialler(session))
+    if (pskv_session_is_dialled(session))
         return finish_and_offer(session, &reply, error);
     session->expected = PSKV_FRAME_FINISH;
     return send_flight(session, PSKV_FRAME_HELLO, &reply, error);

@@ -1,12 +1,12 @@
 #include "common/net/loans.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/memory.h"
+#include "common/net/memfd.h"
 
 struct pskv_loans {
     int file;
@@ -20,9 +20,7 @@ typedef struct loan {
 
 pskv_loans *pskv_loans_open(int file)
 {
-    /* A file that shrank would turn a read into SIGBUS. */
-    int seals = fcntl(file, F_GET_SEALS);
-    if (seals < 0 || !(seals & F_SEAL_SHRINK)) {
+    if (!pskv_memfd_cannot_shrink(file)) {
         close(file);
         return NULL;
     }

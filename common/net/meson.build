@@ -8,6 +8,7 @@ common_sources += files(
   'heap.c',
   'listener.c',
   'loans.c',
+  'memfd.c',
   'net.c',
   'node.c',
   'poller.c',

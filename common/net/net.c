@@ -141,7 +141,7 @@ void pskv_net_reset(pskv_net *net, uint64_t peer)
     if (!session || !pskv_session_is_up(session))
         return;
     if (dialer_of(net, peer)) {
-        pskv_dialer_reset(*dialer_of(net, peer));
+        pskv_dialer_retry(*dialer_of(net, peer));
     } else {
         pskv_descriptor_sever(&session->connection);
         pskv_session_end(session);

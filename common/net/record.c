@@ -71,7 +71,7 @@ static bool seals_payload(const pskv_session *session, const prefix *record)
 
 bool pskv_record_route(pskv_session *session)
 {
-    return !session->route_size ||
+    return pskv_session_is_dialled(session) ||
            pskv_socket_send_copy(session->polled, session->route, session->route_size, true);
 }
 

@@ -5,10 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "common/memory.h"
+#include "common/net/memfd.h"
 
 /* It lies in a private page in front of its bytes. */
 typedef struct allocation {
@@ -38,21 +38,11 @@ struct pskv_region {
     size_t num_gaps, gaps_capacity;
 };
 
-static int create_file(void)
-{
-    int file = memfd_create("pskv-alloc", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (file >= 0 && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) != 0) {
-        close(file);
-        return -1;
-    }
-    return file;
-}
-
 pskv_region *pskv_region_new(bool shared)
 {
     pskv_region *region = pskv_memory_new(1, sizeof *region);
     region->process = getpid();
-    region->file = shared ? create_file() : -1;
+    region->file = shared ? pskv_memfd_create("pskv-alloc", 0, true) : -1;
     region->page_bytes = (size_t)sysconf(_SC_PAGESIZE);
     pthread_mutex_init(&region->lock, NULL);
     region->references = region->period = 1;
@@ -103,10 +93,7 @@ static bool grow_file(pskv_region *region, uint64_t least_bytes)
     if (least_bytes <= region->file_bytes)
         return true;
     uint64_t bytes = PSKV_MAX(least_bytes, region->file_bytes + region->file_bytes / 2);
-    /* Growing any file past `ulimit -f` would raise SIGXFSZ. */
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur < bytes ||
-        ftruncate(region->file, (off_t)bytes) != 0)
+    if (!pskv_memfd_grow(region->file, bytes))
         return false;
     region->file_bytes = bytes;
     return true;

@@ -14,7 +14,7 @@
 pskv_status pskv_session_start(pskv_session *session, pskv_error *error)
 {
     session->expected = PSKV_FRAME_HELLO;
-    return session->route_size ? PSKV_OK : pskv_handshake_greet(session, error);
+    return pskv_session_is_dialled(session) ? pskv_handshake_greet(session, error) : PSKV_OK;
 }
 
 pskv_status pskv_session_receive(pskv_session *session, zmq_msg_t *frames, size_t count,

@@ -24,8 +24,7 @@ typedef enum pskv_frame_type {
 
 #define PSKV_BUNDLE_ID_BYTES 16
 
-/* A session's place in a bundle (bundle.h), as it is sent. A count below 2 means that it is alone.
- */
+/* A session's place in a bundle (bundle.h), as it is sent. With a count below 2, it is alone. */
 typedef struct pskv_strand {
     uint8_t bundle[PSKV_BUNDLE_ID_BYTES];
     uint8_t index, count;
@@ -38,8 +37,7 @@ typedef struct pskv_session {
     uint64_t peer;
     pskv_descriptor connection; /* the owner's */
     pskv_net_peer_info info;
-    uint8_t route[PSKV_MAX_ROUTE_BYTES]; /* the peer's name at a listener's socket; a dialler has
-                                            none */
+    uint8_t route[PSKV_MAX_ROUTE_BYTES]; /* a listener's name for the peer; a dialler has none */
     size_t route_size;
     pskv_strand strand; /* for a dialler that is not the first of its bundle */
 
@@ -56,6 +54,11 @@ typedef struct pskv_session {
     pskv_loans *loans; /* a listener has got it */
     pskv_buffer *padding;
 } pskv_session;
+
+static inline bool pskv_session_is_dialled(const pskv_session *session)
+{
+    return session->route_size == 0;
+}
 
 static inline bool pskv_session_is_up(const pskv_session *session)
 {

@@ -74,9 +74,14 @@ bool pskv_socket_send_copy(pskv_polled *polled, const void *data, size_t size, b
     return pskv_socket_send(polled, &frame, more);
 }
 
+bool pskv_socket_set_bytes(pskv_polled *polled, int option, const void *bytes, size_t size)
+{
+    return zmq_setsockopt(polled->socket, option, bytes, size) == 0;
+}
+
 bool pskv_socket_set(pskv_polled *polled, int option, int value)
 {
-    return zmq_setsockopt(polled->socket, option, &value, sizeof value) == 0;
+    return pskv_socket_set_bytes(polled, option, &value, sizeof value);
 }
 
 static bool attach(pskv_polled *polled, int (*call)(void *, const char *), const char *endpoint)
@@ -103,7 +108,7 @@ bool pskv_socket_limit(pskv_polled *polled)
     int64_t frame_bytes = PSKV_MAX_PAYLOAD_BYTES;
     /* TCP's keep-alive finds an idle connection that a firewall has forgotten. Unlike ZeroMQ's
      * heartbeats, it is answered by a peer that is not reading. Handshakes have our own timers. */
-    return zmq_setsockopt(polled->socket, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes) == 0 &&
+    return pskv_socket_set_bytes(polled, ZMQ_MAXMSGSIZE, &frame_bytes, sizeof frame_bytes) &&
            pskv_socket_set(polled, ZMQ_RCVHWM, RECEIVE_QUEUE_MESSAGES) &&
            pskv_socket_set(polled, ZMQ_HANDSHAKE_IVL, 0) &&
            pskv_socket_set(polled, ZMQ_TCP_KEEPALIVE, 1) &&

@@ -22,6 +22,7 @@ bool pskv_socket_send_copy(pskv_polled *polled, const void *data, size_t size, b
 
 /* These return false, with errno, on failure. */
 bool pskv_socket_set(pskv_polled *polled, int option, int value);
+bool pskv_socket_set_bytes(pskv_polled *polled, int option, const void *bytes, size_t size);
 bool pskv_socket_bind(pskv_polled *polled, const char *endpoint);
 bool pskv_socket_connect(pskv_polled *polled, const char *endpoint);
 /* Sets the limits of a socket that faces the network. */

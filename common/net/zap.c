@@ -87,8 +87,7 @@ bool pskv_zap_guard(pskv_zap *zap, pskv_node *node, pskv_polled *guarded)
     return pskv_polled_open(&zap->handler, &node->poller, ZMQ_REP, answer_request, zap) &&
            pskv_socket_bind(&zap->handler, "inproc://zeromq.zap.01") &&
            pskv_socket_set(guarded, ZMQ_PLAIN_SERVER, 1) &&
-           zmq_setsockopt(guarded->socket, ZMQ_ZAP_DOMAIN, PSKV_IDENTITY, strlen(PSKV_IDENTITY)) ==
-               0;
+           pskv_socket_set_bytes(guarded, ZMQ_ZAP_DOMAIN, PSKV_IDENTITY, strlen(PSKV_IDENTITY));
 }
 
 bool pskv_zap_present(const pskv_node *node, pskv_polled *polled)
@@ -96,9 +95,9 @@ bool pskv_zap_present(const pskv_node *node, pskv_polled *polled)
     bool has_secret = pskv_node_has_secret(node);
     const void *password = has_secret ? (const void *)node->credentials.token : PSKV_NO_TOKEN;
     size_t size = has_secret ? PSKV_TOKEN_BYTES : strlen(PSKV_NO_TOKEN);
-    return zmq_setsockopt(polled->socket, ZMQ_PLAIN_USERNAME, PSKV_IDENTITY,
-                          strlen(PSKV_IDENTITY)) == 0 &&
-           zmq_setsockopt(polled->socket, ZMQ_PLAIN_PASSWORD, password, size) == 0;
+    return pskv_socket_set_bytes(polled, ZMQ_PLAIN_USERNAME, PSKV_IDENTITY,
+                                 strlen(PSKV_IDENTITY)) &&
+           pskv_socket_set_bytes(polled, ZMQ_PLAIN_PASSWORD, password, size);
 }
 
 const char *pskv_zap_explain(const pskv_node *node, int code)
