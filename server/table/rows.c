@@ -48,6 +48,28 @@ static size_t place_of(const pskv_row_store *store, uint32_t row)
     return row & (block_rows(store) - 1);
 }
 
+static uint64_t *id_of(const pskv_row_store *store, uint32_t row)
+{
+    return &block_of(store, row)->ids[place_of(store, row)];
+}
+
+uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
+{
+    return block_of(store, row)->values + place_of(store, row) * store->row_bytes;
+}
+
+uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row)
+{
+    return &block_of(store, row)->heat[place_of(store, row)];
+}
+
+/* NULL while the row's block has no state in this slot. */
+static uint8_t *state_of(const pskv_row_store *store, uint32_t row, size_t slot)
+{
+    uint8_t *states = block_of(store, row)->slots[slot];
+    return states ? states + place_of(store, row) * store->slot_bytes[slot] : NULL;
+}
+
 static void note_change(pskv_row_store *store, uint32_t row)
 {
     if (row / 64 < store->copied_capacity)
@@ -141,11 +163,6 @@ void pskv_row_store_free(pskv_row_store *store)
     free(store);
 }
 
-uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
-{
-    return block_of(store, row)->values + place_of(store, row) * store->row_bytes;
-}
-
 static void start_state(const pskv_row_store *store, void *state, size_t bytes)
 {
     pskv_dtype dtype = store->spec->dtype;
@@ -164,7 +181,7 @@ bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_
                 return false;
             start_state(store, block->slots[slot], block_rows(store) * bytes);
         }
-        slots[slot] = bytes > 0 ? block->slots[slot] + place_of(store, row) * bytes : NULL;
+        slots[slot] = bytes > 0 ? state_of(store, row, slot) : NULL;
     }
     return true;
 }
@@ -175,7 +192,7 @@ uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id)
     uint32_t row;
     do
         row = pskv_index_next(&cursor);
-    while (row != PSKV_NO_ROW && block_of(store, row)->ids[place_of(store, row)] != id);
+    while (row != PSKV_NO_ROW && *id_of(store, row) != id);
     return row;
 }
 
@@ -185,15 +202,14 @@ static uint32_t evict(pskv_row_store *store)
     for (;;) {
         uint32_t row = store->hand < store->count ? store->hand : 0;
         store->hand = row + 1;
-        pskv_row_block *block = block_of(store, row);
-        size_t place = place_of(store, row);
+        uint8_t *heat = pskv_row_store_heat(store, row);
         note_change(store, row);
-        if (block->heat[place] == 0) {
-            pskv_index_remove(&store->index, pskv_mix(block->ids[place]), row);
+        if (*heat == 0) {
+            pskv_index_remove(&store->index, pskv_mix(*id_of(store, row)), row);
             store->evictions++;
             return row;
         }
-        block->heat[place]--;
+        --*heat;
     }
 }
 
@@ -205,10 +221,9 @@ static void move_row(pskv_row_store *store, uint32_t from, uint32_t to)
             if (store->slot_bytes[slot] > 0)
                 memcpy(target[slot], source[slot], store->slot_bytes[slot]);
     memcpy(pskv_row_store_value(store, to), pskv_row_store_value(store, from), store->row_bytes);
-    uint64_t id = block_of(store, from)->ids[place_of(store, from)];
-    block_of(store, to)->ids[place_of(store, to)] = id;
-    block_of(store, to)->heat[place_of(store, to)] =
-        block_of(store, from)->heat[place_of(store, from)];
+    *pskv_row_store_heat(store, to) = *pskv_row_store_heat(store, from);
+    uint64_t id = *id_of(store, from);
+    *id_of(store, to) = id;
     pskv_index_remove(&store->index, pskv_mix(id), from);
     pskv_index_add(&store->index, pskv_mix(id), to);
 }
@@ -291,39 +306,37 @@ static uint32_t make_room(pskv_row_store *store)
     return store->count++;
 }
 
-uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
+static uint32_t create_row(pskv_row_store *store, uint64_t id)
 {
-    uint32_t row = pskv_row_store_find(store, id);
-    if (row != PSKV_NO_ROW) {
-        note_change(store, row);
-        if (store->most_rows) {
-            uint8_t *heat = pskv_row_store_heat(store, row);
-            *heat += *heat < MAX_HEAT;
-        }
-        return row;
-    }
-    row = store->no_memory ? PSKV_NO_ROW : make_room(store);
+    uint32_t row = store->no_memory ? PSKV_NO_ROW : make_room(store);
     if (row == PSKV_NO_ROW)
         return row;
     if (!pskv_index_add(&store->index, pskv_mix(id), row)) {
         store->no_memory = true;
         return PSKV_NO_ROW;
     }
-    pskv_row_block *block = block_of(store, row);
-    size_t place = place_of(store, row);
-    block->ids[place] = id;
-    block->heat[place] = 0;
+    *id_of(store, row) = id;
+    *pskv_row_store_heat(store, row) = 0;
     pskv_fill_row(store->spec, store->salt, id, pskv_row_store_value(store, row));
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
-        if (block->slots[slot])
-            start_state(store, block->slots[slot] + place * store->slot_bytes[slot],
-                        store->slot_bytes[slot]);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
+        uint8_t *state = state_of(store, row, slot);
+        if (state)
+            start_state(store, state, store->slot_bytes[slot]);
+    }
     return row;
 }
 
-uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row)
+uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
 {
-    return &block_of(store, row)->heat[place_of(store, row)];
+    uint32_t row = pskv_row_store_find(store, id);
+    if (row == PSKV_NO_ROW)
+        return create_row(store, id);
+    note_change(store, row);
+    if (store->most_rows) {
+        uint8_t *heat = pskv_row_store_heat(store, row);
+        *heat += *heat < MAX_HEAT;
+    }
+    return row;
 }
 
 bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
@@ -331,7 +344,7 @@ bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
     if (row > store->count || row == PSKV_NO_ROW ||
         (row == store->count && !add_block(store, row >> store->block_shift)))
         return false;
-    uint64_t *own = &block_of(store, row)->ids[place_of(store, row)];
+    uint64_t *own = id_of(store, row);
     if (row < store->count)
         pskv_index_remove(&store->index, pskv_mix(*own), row);
     store->count += row == store->count;
@@ -355,14 +368,13 @@ void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool 
     uint32_t row = pskv_index_next(&cursor);
     if (row == PSKV_NO_ROW)
         return;
-    const pskv_row_block *block = block_of(store, row);
-    size_t place = place_of(store, row);
-    pskv_memory_prefetch(&block->ids[place], sizeof id);
+    pskv_memory_prefetch(id_of(store, row), sizeof id);
     prefetch_bytes(pskv_row_store_value(store, row), store->row_bytes);
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++)
-        if (block->slots[slot])
-            prefetch_bytes(block->slots[slot] + place * store->slot_bytes[slot],
-                           store->slot_bytes[slot]);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++) {
+        const uint8_t *state = state_of(store, row, slot);
+        if (state)
+            prefetch_bytes(state, store->slot_bytes[slot]);
+    }
 }
 
 size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array)
