@@ -25,6 +25,9 @@ from .channel import READ_BYTES, Channel, Message, read_available, wait_for
 
 TERM_TO_KILL_S = 2.0
 _BACKLOG_BYTES = 1 << 20
+_UNFINISHED_S = 0.5
+# About one buffer of stdio or of a terminal. A piece so large is cut from a longer write.
+_BULK_BYTES = 4000
 _VERSION_LIMIT_S = 8.0
 _LINGER_S = 3.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -57,6 +60,7 @@ class Agent:
         self._environment = machine.environment()
         self._children: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
         self._streams: dict[int, _Stream] = {}
+        self._unfinished_since: dict[int, float] = {}
         self._listener: socket.socket | None = None
         self._token = ""
         self._scratch = ""
@@ -203,10 +207,27 @@ class Agent:
         if data:
             name, number, _ = self._streams[fd]
             self._channel.send("output", name=name, stream=number, data=os.fsdecode(data))
+            if b"\n" in data or len(data) >= _BULK_BYTES:
+                self._unfinished_since.pop(fd, None)
+            if not data.endswith(b"\n"):
+                self._unfinished_since.setdefault(fd, time.monotonic())
         elif data is not None:
+            self._report_unfinished(fd)
             del self._streams[fd]
             os.close(fd)
         return bool(data)
+
+    def _report_unfinished(self, fd: int) -> None:
+        if self._unfinished_since.pop(fd, None) is not None:
+            name, number, _ = self._streams[fd]
+            self._channel.send("unfinished", name=name, stream=number)
+
+    def _watch_unfinished(self, readers: list[int]) -> None:
+        """Only here can a line that its process left open be told from one still on its way."""
+        due = time.monotonic() - _UNFINISHED_S
+        for fd, since in list(self._unfinished_since.items()):
+            if since < due and fd in readers and not self._relay(fd):
+                self._report_unfinished(fd)
 
     def _drain(self, wanted: Callable[[_Stream], bool]) -> None:
         for fd in [fd for fd, stream in self._streams.items() if wanted(stream)]:
@@ -258,11 +279,13 @@ class Agent:
         readers = [fd for fd, stream in self._streams.items() if not (full and stream.may_block)]
         readers += [signals_fd] if channel.ended else [signals_fd, channel.read_fd]
         readers += [self._listener.fileno()] if self._listener else []
-        ready = wait_for(readers, [channel.write_fd] if channel.unsent else [], 0.25)
+        writers = [channel.write_fd] if channel.unsent else []
+        ready = wait_for(readers, writers, 0.05 if self._unfinished_since else 0.25)
         overdue = self._give_up_at is not None and time.monotonic() > self._give_up_at
         channel.flush()
         for fd in ready.intersection(self._streams):
             self._relay(fd)
+        self._watch_unfinished(readers)
         if self._listener and self._listener.fileno() in ready:
             self._answer_probe(self._listener)
         if signals_fd in ready:

@@ -7,6 +7,7 @@ import functools
 import os
 import resource
 import shlex
+import signal
 import sys
 from typing import Callable
 
@@ -43,7 +44,11 @@ def _supervise(console: Console, patience_s: float, run: Callable[[Fleet, Consol
         cause = error
     finally:
         fleet.stop()
-    return console.close(cause, fleet.signals)
+    status = console.close(cause, fleet.signals)
+    # Python drops its handlers as it exits, and a late signal would then replace the status.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    return status
 
 
 def _show(text: str) -> int:

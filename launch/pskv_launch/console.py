@@ -20,7 +20,7 @@ OWN_PREFIX = "pskv-launch: "
 
 _BACKLOG_BYTES = 1 << 20
 _HOLD_BYTES = 1 << 22
-_HOLD_S = 0.5
+_LINGER_S = 0.5
 _ERASE_LINE = b"\r\x1b[K"
 _REDRAW = re.compile(rb"\r(?=[^\r\n])")
 
@@ -69,7 +69,6 @@ class Source:
         self.prefix = prefix
         self.log_fd = log_fd
         self.held = b""
-        self.held_since = 0.0
 
 
 class Console:
@@ -119,8 +118,6 @@ class Console:
         if source.log_fd is not None:
             self._writer.put(source.log_fd, data)
         lines, newline, rest = (source.held + data).rpartition(b"\n")
-        if newline or not source.held:
-            source.held_since = time.monotonic()
         source.held = rest
         if newline:
             self._show(source, lines + newline)
@@ -134,11 +131,6 @@ class Console:
         if source.held:
             self._show(source, source.held)
             source.held = b""
-
-    def tick(self) -> None:
-        due = time.monotonic() - _HOLD_S
-        for source in [source for source in self._holding if source.held_since < due]:
-            self.release(source)
 
     def _show(self, source: Source, data: bytes) -> None:
         screen = self._screens[source.fd]
@@ -187,7 +179,7 @@ class Console:
         deadline = math.inf
         while self._backlog_bytes() and time.monotonic() < deadline:
             if signals:
-                deadline = min(deadline, time.monotonic() + _HOLD_S)
+                deadline = min(deadline, time.monotonic() + _LINGER_S)
             time.sleep(0.002)
 
     def close(self, cause: LaunchError | None, signals: list[int]) -> int:

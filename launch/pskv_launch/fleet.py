@@ -218,7 +218,6 @@ class Fleet:
             if link.channel.read_fd in ready:
                 self._receive(link)
         self._watch(listening)
-        self._console.tick()
 
     def wait_until(self, done: Callable[[], bool]) -> None:
         """Serves the links during start-up, when a signal or a lost host ends everything."""

@@ -80,6 +80,8 @@ class Job:
         process = self._by_name[message["name"]]
         if message["op"] == "output":
             self._on_output(process, message["stream"], os.fsencode(message["data"]))
+        elif message["op"] == "unfinished":
+            self._console.release(self._sources[process, message["stream"]])
         elif message["op"] == "frozen":
             process.frozen = message["frozen"]
         elif not self._over:

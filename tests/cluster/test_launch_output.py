@@ -1,5 +1,6 @@
 """What pskv-launch prints, and where."""
 
+import collections
 import fcntl
 import os
 import pty
@@ -9,6 +10,7 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 
 import pytest
 
@@ -45,6 +47,28 @@ os.write(2, b"error\n")"""
         expected = [rank * 50 + b" %d" % i for i in range(5000)]
         expected += [rank * 3000000, b"", b"\xff\xfe\0 \x1epskv {}\r", b"no newline"]
         assert [line[len(prefix) :] for line in lines if line.startswith(prefix)] == expected
+
+
+def test_a_slow_reader_gets_whole_lines(cluster):
+    count = 100000
+    script = f"""import os, sys
+sys.stdout.write((os.environ["DMLC_WORKER_ID"] * 98 + "\\n") * {count})"""
+    launcher = start(cluster, ["-n", "2", *python(script)], stdout=subprocess.PIPE)
+    with launcher.stdout as reader:
+        out = b""
+        for _ in range(2):
+            out += reader.read(2 << 20)
+            time.sleep(1)  # longer than an unfinished line is held
+        out += reader.read()
+    assert launcher.wait(PATIENCE_S) == 0
+    expected = {b"[worker %d] " % rank + b"%d" % rank * 98: count for rank in range(2)}
+    assert collections.Counter(out.splitlines()) == expected
+
+
+def test_a_line_that_keeps_growing_appears(cluster):
+    script = "import time\nwhile True: print(end='.'); time.sleep(0.02)"
+    job = cluster.launch(python(script), workers=1)
+    wait_for_lines(job["launcher"], "[worker 0] ...", 1)
 
 
 def test_python_output_appears_while_the_worker_runs(cluster):
