@@ -130,9 +130,11 @@ need_mxnet() {
     echo "$recipe" >"$TEST_MXNET_PREFIX/mxnet.stamp"
 }
 
-# Runs pytest from the environment $1, whose programs are then the first on PATH.
+# Runs pytest from the environment $1, whose programs are then the first on PATH. Tests wait much
+# of their time, so more run at once than there are cores.
 run_pytest() {
-    local environment=$1
+    local environment=$1 at_once=$(($(nproc) + 1))
     shift
-    PATH=$environment/bin:$PATH "$environment/bin/pytest" -c "$root/pyproject.toml" -ra "$@"
+    PATH=$environment/bin:$PATH "$environment/bin/pytest" -c "$root/pyproject.toml" -ra \
+        -n "$((at_once < 6 ? at_once : 6))" --dist worksteal "$@"
 }

@@ -30,8 +30,17 @@ import cloudpickle
 
 # Only a hang comes near this, even on a loaded machine under a sanitizer.
 PATIENCE_S = 90
+# The same for a job that computes for many seconds even on idle cores. Under pytest's own limit.
+LONG_JOB_S = 280
 # Every process of a test inherits this variable, so that clean-up finds exactly its own.
 OWNER_VARIABLE = "CLUSTER_TEST_OWNER"
+
+
+def signal_each(pids, number):
+    """A process may end, because of the signals to the others, before its turn comes."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S):
@@ -55,8 +64,8 @@ class Flags:
     def is_set(self, name):
         return (self.folder / f"flag-{name}").exists()
 
-    def wait(self, *names):
-        wait_until(lambda: all(map(self.is_set, names)), f"the flags {names}")
+    def wait(self, *names, timeout_s=PATIENCE_S):
+        wait_until(lambda: all(map(self.is_set, names)), f"the flags {names}", timeout_s)
 
 
 class Process:
@@ -271,9 +280,7 @@ class Cluster:
 
     def _kill_descendants(self):
         pids = self.running()
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_each(pids, signal.SIGKILL)
         return not pids
 
     def _new_job(self, worker, workers, servers, store_options):

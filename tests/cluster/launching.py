@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 
+from data_files import FASHION_MNIST
 from harness import wait_until
 
 # Text that each shell, locale or careless parser would change in its own way.
@@ -90,8 +91,7 @@ def train_for_ever(kv):
         time.sleep(0.02)
 
 
-FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
-TRAIN = ["pskv-worker", "train", "--model", "mlp", "--data", FASHION_MNIST]
+TRAIN = ["pskv-worker", "train", "--model", "mlp", "--data", str(FASHION_MNIST)]
 TRAIN += ["--kv-store", "dist_sync", "--epochs", "1"]
 _checksums = {}
 
@@ -103,7 +103,7 @@ def checksum(output):
 
 
 def checksum_on_one_machine(cluster, workers):
-    if not os.path.isdir(FASHION_MNIST):
+    if not FASHION_MNIST.exists():
         pytest.skip("needs dataset-fashion-mnist, which tests/run installs")
     if workers not in _checksums:
         job = cluster.launch(TRAIN, workers, servers=1)

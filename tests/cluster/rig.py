@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import wait_until
+from harness import signal_each, wait_until
 
 NAMES = ("login", "alpha", "beta", "gamma")
 CLUSTER = NAMES[1:]
@@ -108,9 +108,7 @@ class Host:
 
     def _kill_processes(self):
         pids = self.processes()
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        signal_each(pids, signal.SIGKILL)
         return not pids
 
     def close(self):

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from harness import LONG_JOB_S
+
 
 @pytest.mark.parametrize(
     ("workload", "keys", "size"),
@@ -77,7 +79,7 @@ def test_the_runner_compares_and_judges(cluster, tmp_path):
     flags = ["--sections", "steps", "readers", "--workloads", "small", "--workers", 2]
     flags += ["--repeats", 2, "--steps", 5, "--reader-mb", 2, "--out", tmp_path]
     job = cluster.alone([runner, *flags])
-    job.finish(quiet=False, timeout_s=280)
+    job.finish(quiet=False, timeout_s=LONG_JOB_S)
     sections = json.loads((tmp_path / "results.json").read_text())["sections"]
     runs = sections["steps"]["small, 2 workers"]["runs"]
     assert {"floor", "tcp", "encrypted", "shared", "gloo", "mpi"} <= set(runs)

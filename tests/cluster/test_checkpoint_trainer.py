@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from checkpoints import in_own_mounts, output
-from harness import PATIENCE_S, wait_until
+from harness import PATIENCE_S, signal_each, wait_until
 from training import refusal, train
 
 STOPPED = 128 + signal.SIGTERM
@@ -126,8 +126,8 @@ def test_a_signal_under_the_launcher(cluster, tmp_path, dense, target, number, s
     job = start(cluster, flags, launch=True, servers=2, flags=["--stop-timeout", 80])
     wait_until(lambda: "examples/s" in job["launcher"].stdout, "an epoch")
     # The launcher is the last to hear, which is the hard order.
-    for pid in sorted(cluster.running(), reverse=True) if target == "all" else [job.pid(target)]:
-        os.kill(pid, number)
+    pids = sorted(cluster.running(), reverse=True) if target == "all" else [job.pid(target)]
+    signal_each(pids, number)
     assert job["launcher"].wait() == 128 + number
     assert job.stderr.count(f"stopped by {number.name} after step") == 3
     assert job.stderr.endswith(f"pskv-launch: stopped by {number.name}\n")
@@ -143,8 +143,7 @@ def test_sigterm_to_every_process_of_every_task(cluster, tmp_path, dense):
         command = ["pskv-launch", "--launcher", "env", *job.worker_command]
         job.spawn(f"task {rank}", command, {"JOB_COMPLETION_INDEX": rank})
     wait_until(lambda: "examples/s" in job["task 0"].stdout, "an epoch")
-    for pid in cluster.running():
-        os.kill(pid, signal.SIGTERM)
+    signal_each(cluster.running(), signal.SIGTERM)
     assert set(job.wait().statuses.values()) == {STOPPED}
     assert job.stderr.count("stopped by SIGTERM after step") == 3
     assert "error" not in job.stderr

@@ -24,6 +24,8 @@ OUTER_PROJECT = """
 project('outer', 'c')
 executable('embed', 'embed.c', dependencies: dependency('pskv', fallback: 'pskv'), install: true)
 """
+# That takes minutes on two slow cores, beside other tests.
+compiles_everything = pytest.mark.timeout(900)
 
 
 def run(*command, **env):
@@ -68,6 +70,7 @@ def test_the_python_examples_in_the_manual(cluster, page):
 
 
 @pytest.mark.slow
+@compiles_everything
 def test_a_c_program_builds_with_a_subproject_and_against_what_that_installs(cluster, tmp_path):
     outer, prefix, program = tmp_path / "outer", tmp_path / "prefix", tmp_path / "embed"
     copy_of_the_sources(outer / "subprojects/pskv")
@@ -97,6 +100,7 @@ def test_a_c_program_builds_with_a_subproject_and_against_what_that_installs(clu
 
 
 @pytest.mark.slow
+@compiles_everything
 def test_a_git_url_gives_a_whole_wheel_that_works_on_its_own(cluster, tmp_path):
     repository = copy_of_the_sources(tmp_path / "repository")
     shutil.copy(ROOT / ".gitignore", repository)

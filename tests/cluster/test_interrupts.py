@@ -20,6 +20,12 @@ def ctrl_c():
         yield
 
 
+def meet_a_failed_worker(kv):
+    """It had entered one barrier, which may end before the scheduler hears of its failure."""
+    kv.barrier()
+    kv.barrier()
+
+
 @pytest.mark.sanitize
 def test_a_ticket_outlasts_ctrl_c_timeouts_and_harmless_signals(cluster):
     flags = cluster.flags
@@ -55,7 +61,7 @@ def test_ctrl_c_in_a_blocking_call_fails_the_job(cluster, call):
         if kv.rank == 0:
             flags.wait("interrupted")
             kv.pushpull("w", 1.0)
-            kv.barrier()
+            meet_a_failed_worker(kv)
         arguments = {"pushpull": ("w", 1.0), "barrier": (), "init": ("v", 0.0)}[call]
         with ctrl_c():
             getattr(kv, call)(*arguments)
@@ -87,7 +93,7 @@ def test_a_signal_handler_may_abort_the_call_that_it_interrupts(cluster):
     def worker(kv):
         if kv.rank == 0:
             flags.wait("aborted")
-            kv.barrier()
+            meet_a_failed_worker(kv)
         signal.signal(signal.SIGALRM, lambda *_: kv.abort("preempted"))
         signal.setitimer(signal.ITIMER_REAL, 0.2)
         with pytest.raises(pskv.FatalError, match="preempted"):

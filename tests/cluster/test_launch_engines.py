@@ -28,6 +28,8 @@ pytestmark = pytest.mark.slow
 TEMPLATES = Path(__file__).parents[2] / "launch/templates"
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 AS_TASK = ["pskv-launch", "--launcher", "env"]
+# mpirun and its child both set the child's process group, and mpirun warns if it is too late.
+MPIRUN_RACE = re.compile(r"(?m)^\S+ plm:\w+: Warning: setpgid\S+ failed in parent .*\(13\)\n")
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=alpha
@@ -111,7 +113,9 @@ def test_the_short_form_for_mpirun_over_three_hosts(rig):
     require("mpirun")
     words = ["pskv-launch", "-n", 3, "--launcher", "mpi", "-H", "hosts"]
     # mpirun's own host is not the first in the file.
-    assert run(rig, words, add_ranks, AS_ROOT, host="beta").finish() == [6, 6, 6]
+    job = run(rig, words, add_ranks, AS_ROOT, host="beta")
+    assert job.finish(quiet=False) == [6, 6, 6]
+    assert MPIRUN_RACE.sub("", job.stderr) == ""
     assert_short_form_works(rig, words, AS_ROOT)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import subprocess
 import urllib.parse
@@ -11,8 +10,9 @@ import numpy as np
 import pytest
 
 import pskv
+from data_files import FASHION_MNIST
 from harness import wait_until
-from launching import FASHION_MNIST, TRAIN, last_line
+from launching import TRAIN, last_line
 from monitoring import HOSTILE, Endpoint, blame, status_command, summary, trainer, watch
 from rig import require
 
@@ -303,7 +303,7 @@ def test_http_can_be_off(cluster):
 
 
 def test_the_trainer_reports_its_loss(cluster):
-    if not os.path.isdir(FASHION_MNIST):
+    if not FASHION_MNIST.exists():
         pytest.skip("needs dataset-fashion-mnist, which tests/run installs")
     job = cluster.launch([*TRAIN, "--epochs", "1000"])
     status = launched_endpoint(job).wait(

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pskv
-from harness import wait_until
+from harness import LONG_JOB_S, wait_until
 from reference import noise
 
 DTYPES = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int32, np.int64]
@@ -75,7 +75,7 @@ def test_a_key_over_4_gib(cluster):
             assert np.array_equal(part, 2 * np.arange(start, start + len(part)))
         return value.nbytes
 
-    assert cluster.start(worker, workers=1, servers=2).finish(timeout_s=280)[0] > 1 << 32
+    assert cluster.start(worker, workers=1, servers=2).finish(timeout_s=LONG_JOB_S)[0] > 1 << 32
 
 
 @pytest.mark.sanitize

@@ -17,6 +17,7 @@ from clicks import (
     sigmoid,
 )
 from data_files import public_sample, write
+from harness import LONG_JOB_S
 from training import refusal, train
 
 LOGISTIC = ["--model", "logistic"]
@@ -328,8 +329,10 @@ def test_ten_million_ids_train_as_well_as_in_one_process(cluster, tmp_path):
     ids, labels, logits = model.draw(50_000, 2)
     test = write(tmp_path / "test.svm", libsvm_bytes(ids, labels))
     flags = [*LOGISTIC, "--data", data, "--test", test]
-    alone = figure(train(cluster, *flags), "test AUC")
-    together = figure(train(cluster, *flags, workers=3, servers=2), "test AUC")
+    alone = figure(train(cluster, *flags, timeout_s=LONG_JOB_S), "test AUC")
+    together = figure(
+        train(cluster, *flags, workers=3, servers=2, timeout_s=LONG_JOB_S), "test AUC"
+    )
     data.unlink()
     assert together == pytest.approx(alone, abs=0.01)
     assert together > auc(labels, logits) - 0.03 > 0.7

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import pskv
+from harness import LONG_JOB_S
 from monitoring import Endpoint
 
 OVERHEAD_BYTES = 32
@@ -25,7 +26,7 @@ def count_kept(kv, ids, key="t"):
 
 def server_memory(cluster, job, flag):
     """The server's own resident bytes once the worker has set `flag`. The worker then goes on."""
-    cluster.flags.wait(flag)
+    cluster.flags.wait(flag, timeout_s=LONG_JOB_S)
     status = Path(f"/proc/{job.pid('server 0')}/status").read_text()
     cluster.flags.set(f"{flag} seen")
     return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1])

@@ -12,6 +12,7 @@ import pytest
 import checkpoints
 import pskv
 from data_files import FASHION_MNIST
+from harness import LONG_JOB_S
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +23,6 @@ ENV = {
     "OMP_NUM_THREADS": 1,
     "GLOO_SOCKET_IFNAME": "lo",
 }
-PATIENCE_S = 280
 
 
 def torch_command(*arguments):
@@ -34,7 +34,7 @@ def torch_command(*arguments):
 def outputs(cluster, *arguments, workers=2, servers=2):
     """Each worker's stdout, from a job that must succeed with no stderr."""
     job = cluster.start(torch_command(*arguments), workers, servers, ENV)
-    job.finish(timeout_s=PATIENCE_S)
+    job.finish(timeout_s=LONG_JOB_S)
     return [job[name].stdout for name in job.workers]
 
 
@@ -124,7 +124,7 @@ def test_a_killed_job_resumes_exactly(cluster, tmp_path):
 
     run("whole", workers=3, servers=2)
     killed = cluster.start(torch_command(JOBS / "resume.py", "killed", tmp_path), 3, 2, ENV)
-    assert killed.wait(timeout_s=PATIENCE_S)["worker 1"].status == -signal.SIGKILL
+    assert killed.wait(timeout_s=LONG_JOB_S)["worker 1"].status == -signal.SIGKILL
     run("resumed", workers=3, servers=3)
     run("resized", workers=2, servers=1)
 
@@ -139,7 +139,7 @@ def test_the_examples_in_the_manual(cluster, tmp_path):
 def test_restarted_workers_take_their_state_from_a_peer(cluster, tmp_path):
     command = torch_command(JOBS / "restarts.py", tmp_path)
     job = cluster.launch(command, 3, 2, ENV, flags=["--max-restarts", 2])
-    job.finish(quiet=False, timeout_s=PATIENCE_S)
+    job.finish(quiet=False, timeout_s=LONG_JOB_S)
     assert "Warning" not in job.stderr
     output = job["launcher"].stdout
     for rank in range(3):

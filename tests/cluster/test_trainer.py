@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from data_files import FASHION_MNIST, idx_bytes, public_sample, write
+from harness import LONG_JOB_S
 from training import refusal, train
 
 
@@ -231,6 +232,7 @@ def test_only_a_terminal_gets_a_progress_bar(cluster, images):
 @pytest.mark.slow
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="dataset-fashion-mnist is not installed")
 def test_fashion_mnist(cluster):
-    output = train(cluster, "--model", "mlp", "--data", FASHION_MNIST, workers=2, servers=2)
+    flags = ["--model", "mlp", "--data", FASHION_MNIST]
+    output = train(cluster, *flags, workers=2, servers=2, timeout_s=LONG_JOB_S)
     assert output.startswith("mlp 784-256-10 on 60000 examples")
     assert accuracy(output) >= 0.875
