@@ -130,7 +130,9 @@ def test_a_killed_job_resumes_exactly(cluster, tmp_path):
 
 
 def test_the_examples_in_the_manual(cluster, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (DOCS / "pytorch.md").read_text(), re.DOTALL)
+    pages = ("pytorch.md", "pytorch-saving.md", "pytorch-tables.md")
+    text = "".join((DOCS / page).read_text() for page in pages)
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert blocks
     (tmp_path / "manual.py").write_text("".join(blocks))
     outputs(cluster, tmp_path / "manual.py")

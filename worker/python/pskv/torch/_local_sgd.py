@@ -14,10 +14,11 @@ from .._store import Store
 from ._compression import Coding
 from ._meeting import News, note_rounds
 from ._outbox import Outbox
+from ._saving import SavingWrapper
 from ._staging import Staged, as_real, copy_back, empty_host
 from ._state import State, named_parameters
 from ._table import table_of
-from ._wrapper import Closure, Wrapper
+from ._wrapper import Closure
 
 
 @dataclass(eq=False)
@@ -29,7 +30,7 @@ class _Shared:
     was_trained: bool = False  # in this round
 
 
-class LocalSGD(Wrapper):
+class LocalSGD(SavingWrapper):
     """Lets `optimizer` take `local_steps` steps alone. The servers then take one step of SGD with
     Nesterov momentum on the weighted mean of the workers' changes, and all go on from there.
 

@@ -14,12 +14,13 @@ from .._store import Store
 from ._averaging import Averaging
 from ._compression import Coding
 from ._meeting import News
+from ._saving import SavingWrapper
 from ._serving import Serving, check_optimizer
 from ._state import State
-from ._wrapper import Closure, Wrapper
+from ._wrapper import Closure
 
 
-class DistributedOptimizer(Wrapper):
+class DistributedOptimizer(SavingWrapper):
     """Makes `optimizer` step on the weighted mean of all workers' gradients.
 
     All workers start from rank 0's parameters and buffers. By default the mean is in `.grad` when

@@ -1,9 +1,7 @@
-"""What DistributedOptimizer and LocalSGD share: passing for an optimizer, joining and saving."""
+"""What DistributedOptimizer and LocalSGD share: passing for an optimizer, and joining."""
 
 from __future__ import annotations
 
-import os
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
@@ -12,17 +10,17 @@ import torch
 from torch import Tensor, nn, optim
 
 from .. import _arguments
-from .._errors import ArgumentError, Error, FatalError, MismatchError
+from .._errors import ArgumentError, MismatchError
 from .._store import Store
 from . import _checkpoint, _meeting
-from ._checkpoint import ModelKeys, Record
+from ._checkpoint import Record
 from ._compression import Coding
 from ._meeting import News
 from ._peers import Peers, SourceLostError
 from ._state import State, Stateful, named_parameters
 
 Closure = Callable[[], Any]
-_SAVE = "save()"
+SAVE = "save()"
 
 
 class Wrapper(optim.Optimizer, ABC):
@@ -141,81 +139,6 @@ class Wrapper(optim.Optimizer, ABC):
         _meeting.note_join(self._peers.kv)
         _meeting.raise_setback(self._peers.kv)
 
-    def save(
-        self,
-        directory: str | os.PathLike[str],
-        *others: Stateful | None,
-        position: object = None,
-        keep: int = 3,
-    ) -> None:
-        """Adds a checkpoint of the store, the model, this optimizer and `others` to `directory`.
-
-        Every worker calls it after the same step, unless it already waits in join(). `others` are
-        as in join(), and may include wrapped optimizers. `position` is this worker's place in its
-        data, which restore() gives back.
-        """
-        path, keep = os.fsdecode(_arguments.directory(directory)), _arguments.keep(keep)
-        parts, kv = self._parts_with(others, _SAVE), self._peers.kv
-        if self.sitting_out:
-            return
-        # Refused here, it leaves no other worker waiting in the middle of a save.
-        _checkpoint.encode({"own": [position, *(each.state_dict() for each in parts[0][1].others)]})
-        for wrapper, _ in parts:
-            wrapper._check_between_steps(_SAVE)
-            wrapper._check_servers_agree()
-        with _meeting.ending_rounds(kv):
-            news = self._news([wrapper for wrapper, _ in parts])
-            met = _meeting.meet(kv, _SAVE, path=path, keep=keep, **news)
-        leads = self._leader_of_save(met) == kv.rank
-        taken = {each._peers.name: each._take(state, met, leads) for each, state in parts}
-        own = {"leads": leads, "position": position, "random": _checkpoint.random_state()}
-        kv.save(path, _checkpoint.encode({**own, "parts": taken}), keep=keep)
-        # This job goes on from just where a resumed one would.
-        for wrapper, _ in parts:
-            wrapper._resume(wrapper._served_in(met), wrapper._progress())
-        _meeting.raise_setback(kv)
-
-    def restore(
-        self,
-        directory: str | os.PathLike[str],
-        *others: Stateful | None,
-        missing_ok: bool = False,
-        partial: bool = False,
-    ) -> Any:
-        """Loads all that save() stored, and returns this worker's `position`, if it has one.
-
-        Every worker calls it, with `others` as they were given to save(). `missing_ok` and
-        `partial` are those of Store.restore. In a restarted worker it does nothing.
-        """
-        parts, kv = self._parts_with(others, "restore()"), self._peers.kv
-        if self._returning:
-            return None
-        for wrapper, state in parts:
-            wrapper._check_between_steps("restore()")
-            ModelKeys(wrapper._peers, state.tensors()).create()
-        saved = kv.restore(directory, missing_ok=missing_ok, partial=partial)
-        if not saved:
-            return None
-        where = f"the checkpoint in {os.fsdecode(directory)}"
-        leader, own = _checkpoint.choose(saved, kv.rank, kv.num_workers, where)
-        for wrapper, state in parts:
-            name = wrapper._peers.name
-            if name not in leader["parts"]:
-                raise MismatchError(f'{where} has no optimizer named "{name}"')
-            wrapper._put(state, leader["parts"][name], own.get("parts", {}).get(name, {}), where)
-            wrapper._peers.sitting_out = own.get("joined", False)
-        if "random" in own:
-            _checkpoint.set_random_state(own["random"])
-        # Batches that a worker runs while it sits out must leave no trace.
-        self._random_after_join = own.get("random") if self.sitting_out else None
-        if len(saved) != kv.num_workers and leader["position"] is not None and kv.rank == 0:
-            warnings.warn(
-                f"pskv: {where} was saved by {len(saved)} workers, and the job has "
-                f"{kv.num_workers}: their positions in the data do not apply, so none is returned",
-                stacklevel=2,
-            )
-        return own.get("position")
-
     # ---- What each kind of wrapper does in its own way ----
 
     @abstractmethod
@@ -288,6 +211,10 @@ class Wrapper(optim.Optimizer, ABC):
             "served": {each._peers.name: each._served() for each in wrappers},
         }
 
+    @abstractmethod
+    def _save_from_join(self, met: dict[int, News]) -> None:
+        """Takes part in the save() that other workers have called."""
+
     def _served_in(self, met: dict[int, News]) -> set[str]:
         return {name for news in met.values() for name in news["served"].get(self._peers.name, ())}
 
@@ -306,7 +233,7 @@ class Wrapper(optim.Optimizer, ABC):
                 return met
             if self._returning:
                 continue
-            if _SAVE not in calls:
+            if SAVE not in calls:
                 _meeting.require(met, call)
             self._save_from_join(met)
 
@@ -327,68 +254,6 @@ class Wrapper(optim.Optimizer, ABC):
         """Or a scheduler warns that it is stepped before an optimizer that others have stepped."""
         for optimizer in (self, self.optimizer):
             vars(optimizer)["_opt_called"] = True
-
-    # ---- Checkpoints ----
-
-    def _parts_with(
-        self, others: Sequence[Stateful | None], call: str
-    ) -> list[tuple[Wrapper, State]]:
-        wrappers = [each for each in others if isinstance(each, Wrapper) and each is not self]
-        own = self._state_with([each for each in others if not isinstance(each, Wrapper)], call)
-        return [(self, own), *((each, State(each._model, each.optimizer)) for each in wrappers)]
-
-    def _leader_of_save(self, met: dict[int, News]) -> int:
-        """Every worker that has met comes to the same result, or error."""
-        _meeting.require({r: each for r, each in met.items() if "progress" not in each}, _SAVE)
-        savers = [rank for rank in met if met[rank]["call"] == _SAVE]
-        leader = max(savers, key=lambda rank: met[rank]["progress"])
-        peers = [rank for rank in met if met[rank]["name"] == met[leader]["name"]]
-        behind = min(savers, key=lambda rank: met[rank]["progress"])
-        ahead = max(peers, key=lambda rank: met[rank]["progress"])
-        if self._is_lockstep() and met[behind]["progress"] < met[ahead]["progress"]:
-            raise MismatchError(
-                f"worker {behind} called save() while worker {ahead} went on training: all workers "
-                "must call it after the same step, or be in join()"
-            )
-        return leader
-
-    def _save_from_join(self, met: dict[int, News]) -> None:
-        asked = met[self._leader_of_save(met)]
-        part = {"state": {"moments": self.optimizer.state_dict()}} if self._moments_differ else {}
-        record = {"joined": True, "random": self._random_after_join or _checkpoint.random_state()}
-        data = _checkpoint.encode({**record, "parts": {self._peers.name: part}})
-        try:
-            self._peers.kv.save(asked["path"], data, keep=asked["keep"])
-        except Error as error:
-            # Those who called save() are told of a full disk, and decide.
-            if isinstance(error, FatalError):
-                raise
-
-    def _take(self, state: State, met: dict[int, News], leads: bool) -> Record:
-        served = self._served_in(met)
-        taken = state.take(moments=self._moments_differ or leads)
-        keys = ModelKeys(self._peers, taken["tensors"])
-        if leads:
-            keys.write(served)
-            taken["tensors"] = keys.rest
-        else:
-            taken["tensors"] = state.buffers()
-        counts = {"steps": self._steps, "epochs": self._epochs, "progress": self._progress()}
-        return {"kind": self._kind, "served": sorted(served), "state": taken, **counts}
-
-    def _put(self, state: State, leader: Record, own: Record, where: str) -> None:
-        if leader["kind"] != self._kind:
-            raise MismatchError(f"{where} is of {leader['kind']}, but this is {self._kind}")
-        served = set(leader["served"])
-        tensors = ModelKeys(self._peers, state.tensors()).read(served)
-        mine = {what: each for what, each in own.get("state", {}).items() if each is not None}
-        taken = {**leader["state"], **mine}
-        taken["tensors"] = {**tensors, **leader["state"]["tensors"], **taken["tensors"]}
-        state.put(taken, where)
-        counts = {**leader, **own}
-        self._steps, self._epochs = counts["steps"], counts["epochs"]
-        self._resume(served, counts["progress"])
-        self._note_step()
 
 
 def _check_arguments(optimizer: object, model: object, kv: object) -> None:
