@@ -17,6 +17,7 @@ common_sources += files(
   'region.c',
   'rendezvous.c',
   'seal.c',
+  'secret.c',
   'session.c',
   'socket.c',
   'tls.c',

@@ -1,6 +1,7 @@
 """A worker written from docs/protocol.md and docs/transport.md, which shares no code with pskv.
 
-It has no secret, shared memory or reconnection, and makes one call at a time on float32 sync keys.
+It joins only jobs with PSKV_SECURITY=none and no secret, has no shared memory or reconnection, and
+makes one call at a time on float32 sync keys.
 """
 
 import collections
@@ -17,6 +18,7 @@ import zmq
 
 PROTOCOL = 1
 HELLO, FINISH, OFFER, ANSWER, CONFIRM, DATA, PADDING = range(1, 8)
+SECURITY_NONE = 3
 RECORD = struct.Struct("<BBBBIII")
 PIECE = struct.Struct("<IIIIQdIHH")
 INIT, PUSH, PULL, RECEIPT, REFUSED = (1 << bit for bit in (0, 1, 2, 7, 8))
@@ -47,8 +49,9 @@ class Session:
         self.socket.send(hello)
         assert self.socket.recv() == hello
         self.socket.send(bytes([FINISH]))
-        self._send_record(OFFER, bytes(1 + 4 + 16 + 16))
-        assert self._receive_record() == (ANSWER, bytes(1 + 4), b"")
+        terms = struct.pack("<BI", SECURITY_NONE, 0)
+        self._send_record(OFFER, terms + bytes(16 + 16))
+        assert self._receive_record() == (ANSWER, terms, b"")
         self._send_record(CONFIRM, bytes(2))
 
     def send(self, fields, payload=b""):

@@ -35,7 +35,8 @@ def test_a_worker_written_from_the_docs(cluster, rank, light):
     def worker(kv):
         train(kv, np.array(IDS, np.uint64), init="zeros", optimizer=pskv.Add())
 
-    job = cluster.prepare(worker, servers=2, env={"PSKV_SECRET": None, "PSKV_HOST_NAME": "near"})
+    env = {"PSKV_SECRET": None, "PSKV_SECURITY": "none", "PSKV_HOST_NAME": "near"}
+    job = cluster.prepare(worker, servers=2, env=env)
     for name in ("scheduler", "server 0", f"worker {1 - rank}"):
         job.start(name)
     # The workers' own host then gets nearly all, and the far server light chunks.
