@@ -7,7 +7,7 @@ import pytest
 
 # Rank 0 sees whether rank 1's ending was a close. It prints the total of rank 1's pushes.
 SCRIPT = """
-import gc, os, signal, sys, threading, time
+import atexit, contextlib, gc, os, signal, sys, threading, time
 import numpy as np
 import pskv
 
@@ -33,7 +33,7 @@ FINISHING = {
         try: kv.pull("nothing")
         except KeyError: pass
     """,
-    "a later atexit handler uses it": "import atexit; atexit.register(kv.pull, 'w')",
+    "a later atexit handler uses it": "atexit.register(kv.pull, 'w')",
     "a daemon thread is waiting": """
         def pull_for_ever():
             while True: kv.pull("w")
@@ -47,6 +47,31 @@ FINISHING = {
     "an unrelated thread fails": """
         sys.stderr = open(os.devnull, "w")
         threading.Thread(target=lambda: 1 / 0).start()
+    """,
+    "exit 0 through finally": """
+        try: sys.exit(0)
+        finally: kv.close()
+    """,
+    "atexit closes": "atexit.register(kv.close)",
+    "an except block closes": """
+        try: next(iter([]))
+        except StopIteration: kv.close()
+        try: kv.pull("w")
+        except pskv.ClosedError: pass
+        else: sys.exit("it is still open")
+    """,
+    "Ctrl-C is handled": """
+        try: raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            kv.close()
+            if kv.rank == 0: raise
+            raise SystemExit(0)
+    """,
+    "a generator with finally is dropped": """
+        def steps():
+            try: yield from range(10)
+            finally: kv.close()
+        for step in steps(): break
     """,
 }
 
@@ -97,7 +122,54 @@ FAILING = {
     "exit 3 after dropping the store": ("del kv; gc.collect(); sys.exit(3)", 3, "status 3"),
     "Ctrl-C": ("raise KeyboardInterrupt", -signal.SIGINT, "aborted: KeyboardInterrupt"),
     "os._exit": ("os._exit(0)", 0, "disconnected"),
+    "atexit closes after exit 3": ("atexit.register(kv.close); sys.exit(3)", 3, "status 3"),
+    "an except block closes and exits with 3": (
+        "try: 1 / 0\nexcept Exception: kv.close(); time.sleep(0.5); sys.exit(3)",
+        3,
+        "status 3",
+    ),
+    "a check fails at the exit": ("kv._check_at_end(lambda: 1 / 0)", 1, "ZeroDivisionError"),
+    "a check fails at the close": (
+        "kv._check_at_end(lambda: 1 / 0)\nwith contextlib.suppress(ZeroDivisionError): kv.close()",
+        0,
+        "ZeroDivisionError",
+    ),
+    "a check does not hide exit 3": ("kv._check_at_end(lambda: 1 / 0); sys.exit(3)", 3, "status 3"),
 }
+
+# Each closes while an exception passes. That is then swallowed, so the exit says nothing.
+CLEANING_UP = {
+    "finally": ("try: 1 / 0\nfinally: kv.close()", "ZeroDivisionError"),
+    "finally after exit 3": ("try: sys.exit(3)\nfinally: kv.close()", "SystemExit: 3"),
+    "finally after Ctrl-C": ("try: raise KeyboardInterrupt\nfinally: kv.close()", "Keyboard"),
+    "a long finally": (
+        """
+        try: 1 / 0
+        finally:
+            for store in [kv]:
+                try: (lambda: store.close())()
+                except OSError: pass
+            if kv.rank: print("cleaned up")
+        """,
+        "ZeroDivisionError",
+    ),
+    "except and raise": ("try: 1 / 0\nexcept Exception as e: kv.close(); raise", "ZeroDivision"),
+    "closing": ("with contextlib.closing(kv): 1 / 0", "ZeroDivisionError"),
+    "ExitStack": ("with contextlib.ExitStack() as s: s.callback(kv.close); 1 / 0", "ZeroDivision"),
+    "contextmanager": (
+        """
+        @contextlib.contextmanager
+        def managed():
+            try: yield
+            finally: kv.close()
+        with managed(): 1 / 0
+        """,
+        "ZeroDivisionError",
+    ),
+}
+for name, (code, reason) in CLEANING_UP.items():
+    block = textwrap.indent(textwrap.dedent(code), "    ")
+    FAILING[name] = (f"with contextlib.suppress(BaseException):\n{block}", 0, f"aborted: {reason}")
 
 
 def cases(endings, *sanitized):
@@ -139,3 +211,57 @@ def test_a_close_at_exit_that_fails_is_not_a_success(cluster):
     """)
     assert job["worker 0"].wait() == 1
     assert "no data" in job["worker 0"].stderr
+
+
+def test_no_checkpoint_follows_a_crash_that_finally_closed(cluster):
+    job = cluster.start("""
+        import pskv
+        kv = pskv.create()
+        try:
+            kv.init("w", 0.0, optimizer=pskv.Add())
+            for step in range(5):
+                kv.pushpull("w", 1 / (2 - step) if kv.rank else 1.0)
+            kv.save("checkpoints")
+        finally:
+            kv.close()
+    """).wait()
+    assert set(job.statuses.values()) == {1}
+    assert "aborted: ZeroDivisionError" in job["worker 0"].stderr
+    assert not list(job.folder.glob("checkpoints/*"))
+
+
+def test_the_job_goes_on_while_a_worker_that_closed_in_an_except_block_lives(cluster):
+    flags = cluster.flags
+
+    def worker(kv):
+        if kv.rank == 0:
+            gathered = kv.allgather(b"here")
+            flags.set("alone")
+            return gathered
+        try:
+            raise StopIteration
+        except StopIteration:
+            kv.close()
+            flags.wait("alone")
+
+    assert cluster.run(worker)[0] == [b"here", None]
+
+
+def test_a_close_is_final_where_no_exception_or_exit_could_undo_it(cluster):
+    job = cluster.start("""
+        import multiprocessing, os, pskv
+
+        def close_in_a_handler():
+            kv = pskv.create()
+            try: 1 / 0
+            except ZeroDivisionError: kv.close()
+
+        if os.environ["DMLC_WORKER_ID"] == "0":
+            multiprocessing.get_context("fork").Process(target=close_in_a_handler).start()
+        else:
+            try: 1 / 0
+            except ZeroDivisionError:
+                pskv.create().close()
+                os._exit(0)
+    """)
+    job.finish()

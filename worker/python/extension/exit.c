@@ -6,6 +6,9 @@
 
 static pskv_py_store *kept;
 static char exit_reason[512];
+/* Why a process must not succeed, and which one: a forked child inherits these. */
+static char failure[sizeof exit_reason];
+static pid_t failed_process;
 
 static void abort_store(pskv_store *store, int status)
 {
@@ -27,11 +30,15 @@ static bool close_store(pskv_store *store)
 static void end_stores(int status, void *unused)
 {
     (void)unused;
-    bool succeeded = true;
+    bool vetoed = status == 0 && failed_process == getpid(), succeeded = !vetoed;
+    if (vetoed)
+        fprintf(stderr, "pskv: %s\n", failure);
     for (; kept; kept = kept->next_kept) {
         if (kept->pid != getpid())
             continue;
-        if (status != 0)
+        if (vetoed)
+            pskv_abort(kept->store, failure);
+        else if (status != 0)
             abort_store(kept->store, status);
         else if (!close_store(kept->store))
             succeeded = false;
@@ -68,13 +75,10 @@ void pskv_py_exit_forget(pskv_py_store *store)
     }
 }
 
-PyObject *pskv_py_exit_kept_stores(void)
+void pskv_py_exit_fail(const char *reason)
 {
-    PyObject *stores = PyList_New(0);
-    for (pskv_py_store *store = kept; stores && store; store = store->next_kept)
-        if (store->pid == getpid() && PyList_Append(stores, (PyObject *)store) < 0)
-            Py_CLEAR(stores);
-    return stores;
+    failed_process = getpid();
+    snprintf(failure, sizeof failure, "%s", reason);
 }
 
 void pskv_py_exit_set_reason(const char *reason)

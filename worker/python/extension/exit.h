@@ -12,8 +12,8 @@ bool pskv_py_exit_keep(pskv_py_store *store);
 /* Gives that reference up, if it was taken. The caller holds another. */
 void pskv_py_exit_forget(pskv_py_store *store);
 
-/* A new list of the kept stores that this process opened. */
-PyObject *pskv_py_exit_kept_stores(void);
+/* Turns a status of 0 into 1, and copies what to print and to tell the job in that case. */
+void pskv_py_exit_fail(const char *reason);
 
 /* Copies what to tell the job if the status is not 0. */
 void pskv_py_exit_set_reason(const char *reason);

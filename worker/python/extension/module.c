@@ -6,11 +6,14 @@
 #include "request.h"
 #include "store.h"
 
-static PyObject *kept_stores(PyObject *module, PyObject *unused)
+static PyObject *fail_exit(PyObject *module, PyObject *args)
 {
     (void)module;
-    (void)unused;
-    return pskv_py_exit_kept_stores();
+    const char *reason;
+    if (!PyArg_ParseTuple(args, "s", &reason))
+        return NULL;
+    pskv_py_exit_fail(reason);
+    Py_RETURN_NONE;
 }
 
 static PyObject *set_exit_reason(PyObject *module, PyObject *args)
@@ -31,7 +34,7 @@ static PyObject *thread_has_called(PyObject *module, PyObject *unused)
 }
 
 static PyMethodDef functions[] = {
-    {"kept_stores", kept_stores, METH_NOARGS, NULL},
+    {"fail_exit", fail_exit, METH_VARARGS, NULL},
     {"set_exit_reason", set_exit_reason, METH_VARARGS, NULL},
     {"shard", pskv_py_shard, METH_VARARGS, NULL},
     {"thread_has_called", thread_has_called, METH_NOARGS, NULL},

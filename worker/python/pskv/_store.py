@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any, SupportsFloat
+from typing import Any, NoReturn, SupportsFloat, cast
 
 import numpy as np
 
-from . import _arguments, _core, _failure
+from . import _arguments, _core
 from ._arguments import Key
 from ._dense import DenseCalls
-from ._errors import ArgumentError, SetbackError
+from ._ending import Ending
+from ._errors import ArgumentError, ClosedError, SetbackError
 from ._keys import ASYNC, SYNC, with_staleness
 from ._tables import TableCalls
 from ._tensors import Array
@@ -53,13 +54,11 @@ def create(
     mode, bound = with_staleness(_arguments.choice(type, STORE_MODES, "store type"), staleness)
     local = not type.lower().startswith("dist")
     given = dict(settings or {})
-    core = _open(given, mode, bound, local=local)
-    store = Store(core)
+    store = Store(_open(given, mode, bound, local=local))
     has_scheduler = given.get("DMLC_PS_ROOT_URI", os.environ.get("DMLC_PS_ROOT_URI"))
     if store.num_workers > 1 or (has_scheduler and not local):
         # Dropping the store says nothing: only the exit shows whether the program succeeded.
-        core.keep_until_exit()
-        _failure.install_hooks()
+        store._ending.watch_process()
     return store
 
 
@@ -83,6 +82,7 @@ class Store(DenseCalls, TableCalls):
     def __init__(self, core: _core.Store) -> None:
         super().__init__(core)
         self._rank, self._num_workers, self._num_servers, self._restarted = core.membership()
+        self._ending = Ending(core)
 
     @property
     def rank(self) -> int:
@@ -188,11 +188,23 @@ class Store(DenseCalls, TableCalls):
     def abort(self, reason: object = "no reason given") -> None:
         """Counts as this worker's death, which by default fails the whole job with `reason`."""
         check_process(self._pid)
-        self._core.abort(_failure.as_reason(str(reason)))
+        self._ending.abort(str(reason))
 
     def close(self) -> None:
-        """Finishes the requests in flight and leaves. The job goes on without this worker."""
-        self._core.close()
+        """Finishes the requests in flight and leaves. The job goes on without this worker.
+
+        While an exception passes through, as in `finally`, it aborts instead. In an `except`
+        block or an atexit handler it returns at once, and a failing exit still aborts.
+        """
+        if not self._ending.close():
+            self._core = cast(_core.Store, _Closed())
+
+    def _check_at_end(self, check: Callable[[], object]) -> None:
+        """Calls `check` once, before the store closes, at the exit too.
+
+        If it raises, the worker aborts instead, and `close` raises that or the exit status is 1.
+        """
+        self._ending.checks.append(check)
 
     def __enter__(self) -> Store:
         return self
@@ -203,13 +215,14 @@ class Store(DenseCalls, TableCalls):
         exception: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        # A generator that is dropped cannot tell whether its consumer failed; the exit will.
-        if os.getpid() != self._pid or isinstance(exception, GeneratorExit):
-            return
-        if exception is not None and _failure.is_failure(exception):
-            self.abort(_failure.describe(exception))
-        else:
-            self.close()
+        self._ending.leave_block(exception)
+
+
+class _Closed:
+    """Stands for the core of a store that the program has closed, but that has yet to leave."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ClosedError("the store is closed")
 
 
 def _open(
