@@ -19,8 +19,9 @@ def pytest_configure():
 
 
 @pytest.fixture(autouse=True)
-def no_job_variables(monkeypatch):
-    """Keeps the settings of whoever runs the tests away from them."""
+def no_job_variables(monkeypatch, tmp_path_factory):
+    """Keeps the tests away from the settings and the home of whoever runs them."""
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
     for name in list(os.environ):
         if name.startswith(("DMLC_", "PSKV_")):
             monkeypatch.delenv(name)
