@@ -48,7 +48,7 @@ static pskv_status read_settings(pskv_role role, pskv_arguments *arguments, pskv
                          pskv_quote(arguments->words[0]).text);
     if (pskv_settings_finish(settings, role, error) != PSKV_OK)
         return error->status;
-    return pskv_settings_check_job(settings, role, error);
+    return pskv_settings_finish_job(settings, role, error);
 }
 
 void pskv_program_start(pskv_role role, const char *about, int argc, char **argv,

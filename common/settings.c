@@ -1,6 +1,5 @@
 #include "common/settings.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -12,7 +11,6 @@
 #include "common/net/address.h"
 #include "common/text.h"
 
-#define MIN_SECRET_BYTES 32
 #define MIB ((size_t)1 << 20)
 
 /* The row for an assignment NAME=VALUE. Without one, `hint` may get a suggestion. */
@@ -88,44 +86,6 @@ static void warn_of_misspellings(const pskv_log *log)
     }
 }
 
-static pskv_status read_secret(pskv_settings *settings, pskv_error *error)
-{
-    char text[PSKV_MAX_SECRET_BYTES + 8] = "";
-    const char *source = settings->secret ? "PSKV_SECRET" : settings->secret_file;
-    if (!source)
-        return PSKV_OK;
-    size_t size;
-    if (settings->secret) {
-        size = strnlen(settings->secret, sizeof text - 1);
-        memcpy(text, settings->secret, size);
-    } else {
-        FILE *file = fopen(source, "re");
-        size = file ? fread(text, 1, sizeof text - 1, file) : 0;
-        int cause = !file || ferror(file) ? errno : 0;
-        if (file)
-            fclose(file);
-        if (cause)
-            return pskv_fail(error, PSKV_ERR_CONFIG, "cannot read the secret file %s: %s", source,
-                             strerror(cause));
-    }
-    if (memchr(text, '\0', size))
-        return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "%s: the secret must be text; make one with `openssl rand -hex 32`",
-                         source);
-    char *start = text + (strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0), *end = text + size;
-    start += strspn(start, " \t\r\n");
-    while (end > start && strchr(" \t\r\n", end[-1]))
-        *--end = '\0';
-    if (end - start < MIN_SECRET_BYTES || end - start > PSKV_MAX_SECRET_BYTES)
-        return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "%s: the secret must have %d to %d characters; make one with "
-                         "`openssl rand -hex 32`",
-                         source, MIN_SECRET_BYTES, PSKV_MAX_SECRET_BYTES);
-    pskv_text_copy(settings->secret_text, sizeof settings->secret_text, start);
-    explicit_bzero(text, sizeof text);
-    return PSKV_OK;
-}
-
 static pskv_status read_server_ports(pskv_settings *settings, pskv_error *error)
 {
     if (!settings->server_ports)
@@ -171,12 +131,12 @@ pskv_status pskv_settings_finish(pskv_settings *settings, pskv_role role, pskv_e
     if (!settings->kernels)
         return pskv_fail(error, PSKV_ERR_CONFIG, "PSKV_KERNELS: this processor cannot run %s",
                          kernel_sets[settings->kernel_set]);
-    pskv_status status = read_secret(settings, error);
+    pskv_status status =
+        pskv_secret_read(settings->secret, settings->secret_file, settings->secret_text, error);
     return status != PSKV_OK ? status : read_server_ports(settings, error);
 }
 
-pskv_status pskv_settings_check_job(const pskv_settings *settings, pskv_role role,
-                                    pskv_error *error)
+pskv_status pskv_settings_finish_job(pskv_settings *settings, pskv_role role, pskv_error *error)
 {
     bool counts = role != PSKV_OBSERVER; /* the scheduler tells an observer */
     if (counts && settings->role && strcmp(settings->role, pskv_role_name(role)) != 0)
@@ -205,7 +165,9 @@ pskv_status pskv_settings_check_job(const pskv_settings *settings, pskv_role rol
     if (settings->scheduler_port == 0 && role != PSKV_SCHEDULER)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "DMLC_PS_ROOT_PORT is 0: give the port that the scheduler listens on");
-    return PSKV_OK;
+    if (settings->secret_text[0] || settings->security == PSKV_SECURITY_NONE)
+        return PSKV_OK;
+    return pskv_secret_of_user(settings->secret_text, error);
 }
 
 pskv_net_config pskv_settings_net(const pskv_settings *settings)

@@ -3,11 +3,10 @@
 
 #include "common/log.h"
 #include "common/net/net.h"
+#include "common/net/secret.h"
 #include "common/options.h"
 #include "common/role.h"
 #include "common/tensor/kernels.h"
-
-#define PSKV_MAX_SECRET_BYTES 1024
 
 /* Texts are NULL, and numbers without a default are -1, where unset. Texts are borrowed from the
  * environment, the overrides or argv. */
@@ -57,9 +56,8 @@ pskv_status pskv_settings_load(const char *const *overrides, pskv_settings *sett
 bool pskv_settings_name_a_job(const pskv_settings *settings);
 /* Fills the derived fields, and warns of misspelt variables. */
 pskv_status pskv_settings_finish(pskv_settings *settings, pskv_role role, pskv_error *error);
-/* Refuses a job that is only partly described. */
-pskv_status pskv_settings_check_job(const pskv_settings *settings, pskv_role role,
-                                    pskv_error *error);
+/* Refuses a job that is only partly described, and gives one without a secret the user's own. */
+pskv_status pskv_settings_finish_job(pskv_settings *settings, pskv_role role, pskv_error *error);
 
 /* For a net that shares no memory; it borrows from `settings`. */
 pskv_net_config pskv_settings_net(const pskv_settings *settings);

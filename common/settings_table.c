@@ -50,9 +50,9 @@ const pskv_option pskv_settings_table[] = {
     {NULL, "PSKV_SECRET", AT(TEXT, secret),
      .help = "The job's secret: at least 32 characters, such as from `openssl rand -hex 32`"},
     {"secret-file", "PSKV_SECRET_FILE", AT(TEXT, secret_file),
-     .help = "A file that holds the secret"},
+     .help = "A file that holds the secret; with neither set, the user's own ~/.pskv/secret"},
     {"security", "PSKV_SECURITY", AT(CHOICE, security), "auto", .choices = "auto|encrypt|auth|none",
-     .help = "How links are protected; auto is auth within a host and encrypt between hosts"},
+     .help = "How links are protected; auto is encrypt, unless the peer asks for auth"},
     {"transport", "PSKV_TRANSPORT", AT(CHOICE, tcp_only), "auto", .choices = "auto|tcp",
      .audience = WORKER | SERVER, .help = "auto moves tensors through shared memory within a host"},
 

@@ -79,7 +79,7 @@ static void flags_override_variables_and_get_suggestions(void)
                     PSKV_OK);
     CU_ASSERT(settings.num_workers == 5 && settings.server_threads == 3 && arguments.count == 1);
     CU_ASSERT_STRING_EQUAL(words[0], "rest");
-    CU_ASSERT_EQUAL(pskv_settings_check_job(&settings, PSKV_SERVER, &error), PSKV_ERR_CONFIG);
+    CU_ASSERT_EQUAL(pskv_settings_finish_job(&settings, PSKV_SERVER, &error), PSKV_ERR_CONFIG);
     ASSERT_CONTAINS(error.message, "set DMLC_NUM_SERVER, DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT");
 
     words[0] = (char[]){"--server-treads=1"};

@@ -32,10 +32,10 @@ static pskv_status read_settings(const pskv_options *options, pskv_settings *set
         pskv_settings_finish(settings, PSKV_WORKER, error) != PSKV_OK)
         return PSKV_ERR_CONFIG;
     if (options->attach)
-        return pskv_settings_check_job(settings, PSKV_OBSERVER, error);
+        return pskv_settings_finish_job(settings, PSKV_OBSERVER, error);
     *local = options->local || !pskv_settings_name_a_job(settings);
     if (!*local)
-        return pskv_settings_check_job(settings, PSKV_WORKER, error);
+        return pskv_settings_finish_job(settings, PSKV_WORKER, error);
     if (settings->num_workers > 1)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "a \"local\" store was asked for in a job of %d workers, each of which "
