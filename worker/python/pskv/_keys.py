@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Optional, overload
+from typing import Any, Literal, Optional, Union, overload
 
 from . import _arguments, _core, _optimizers
 from ._arguments import Key, Keys
@@ -20,10 +20,12 @@ _MODE_NAMES = {SYNC: "sync", STALE: "stale", ASYNC: "async"}
 _KEY_MODES = {"sync": SYNC, "stale": STALE, "async": ASYNC}
 _REDUCTIONS = {"sum": 0, "mean": 1}
 _COMPRESSIONS = {"float16": 1, "bfloat16": 2, "2bit": 3}
+_AUTO_THRESHOLD = -1
 
 Reduce = Literal["sum", "mean"]
 Mode = Literal["sync", "stale", "async"]
 Compression = Literal["float16", "bfloat16", "2bit"]
+Threshold = Union[float, Literal["auto"]]
 
 # In place of a pull's value, or a push's out.
 ABSENT: Any = object()
@@ -45,7 +47,7 @@ class KeyInfo:
     table: bool = False  # then the shape is that of one row
     rows: int | None = None  # a table's fixed number of rows
     compression: str | None = None
-    threshold: float | None = None
+    threshold: Threshold | None = None
 
 
 class KeyCalls:
@@ -69,7 +71,7 @@ class KeyCalls:
             bool(table),
             rows or None,
             [None, *_COMPRESSIONS][compression],
-            threshold or None,
+            "auto" if threshold == _AUTO_THRESHOLD else threshold or None,
         )
 
     @overload
@@ -145,7 +147,7 @@ def encode_consistency(
     return _arguments.choice(reduce, _REDUCTIONS, "reduction"), *with_staleness(key_mode, staleness)
 
 
-def encode_compression(compression: str | None, threshold: float | None) -> tuple[int, float]:
+def encode_compression(compression: str | None, threshold: Threshold | None) -> tuple[int, float]:
     code = (
         0 if compression is None else _arguments.choice(compression, _COMPRESSIONS, "compression")
     )
@@ -153,8 +155,12 @@ def encode_compression(compression: str | None, threshold: float | None) -> tupl
         return code, 0
     if code != _COMPRESSIONS["2bit"]:
         raise ArgumentError('only 2bit compression has a threshold: give compression="2bit"')
-    if _arguments.number(threshold, "threshold") == 0:
-        raise ArgumentError("the threshold must be above 0")
+    if threshold == "auto":
+        return code, _AUTO_THRESHOLD
+    if _arguments.number(threshold, "threshold") <= 0:
+        raise ArgumentError(
+            f'the threshold must be "auto" or above 0, from 1e-30 to 1e30, not {threshold}'
+        )
     return code, float(threshold)
 
 
