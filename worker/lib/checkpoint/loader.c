@@ -138,8 +138,12 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
     loader self = {store, checkpoint, pskv_memory_new(store->num_servers, sizeof(outlet)), PSKV_OK,
                    error};
     uint8_t *block = pskv_memory_new(BLOCK_BYTES, 1);
-    for (uint32_t partition = 0; partition < store->num_servers; partition++)
+    /* Every partition must count the restore, for observers, even if it gets no key. */
+    for (uint32_t partition = 0; partition < store->num_servers; partition++) {
         pskv_codec_write(&self.outlets[partition].codec, 0);
+        self.outlets[partition].on_its_way = pskv_errand_start(
+            store, partition, (pskv_errand){.verb = PSKV_ERRAND_LOAD}, (pskv_slice){0});
+    }
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
         pskv_load load = {PSKV_LOAD_KEY, .saved = checkpoint->keys[i]};
         load.saved.spec = *placed[i];
