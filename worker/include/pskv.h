@@ -164,6 +164,9 @@ typedef enum pskv_compression {
     PSKV_COMPRESSION_2BIT = 3      /* pushes only: each element is 0 or +-threshold */
 } pskv_compression;
 
+/* Each push takes a threshold from the size of its own values. */
+#define PSKV_THRESHOLD_AUTO (-1)
+
 typedef struct pskv_key_options {
     size_t size;
     pskv_reduce reduce;
@@ -172,7 +175,7 @@ typedef struct pskv_key_options {
     const pskv_optimizer *optimizer;
     int unsaved; /* checkpoints leave the key out, and a restore leaves it alone */
     pskv_compression compression;
-    double threshold; /* for PSKV_COMPRESSION_2BIT; 0 means 0.5 */
+    double threshold; /* for PSKV_COMPRESSION_2BIT; 0 means 0.5. Or PSKV_THRESHOLD_AUTO */
 } pskv_key_options;
 #define PSKV_KEY_OPTIONS_INIT ((pskv_key_options){.size = sizeof(pskv_key_options)})
 
