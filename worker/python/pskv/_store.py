@@ -54,7 +54,7 @@ def create(
     mode, bound = with_staleness(_arguments.choice(type, STORE_MODES, "store type"), staleness)
     local = not type.lower().startswith("dist")
     given = dict(settings or {})
-    store = Store(_open(given, mode, bound, local=local))
+    store = Store(_open(given, mode, bound, local=local), is_sync=mode == SYNC)
     has_scheduler = given.get("DMLC_PS_ROOT_URI", os.environ.get("DMLC_PS_ROOT_URI"))
     if store.num_workers > 1 or (has_scheduler and not local):
         # Dropping the store says nothing: only the exit shows whether the program succeeded.
@@ -79,8 +79,9 @@ class Store(DenseCalls, TableCalls):
     Where a call takes a key and an array, it also takes a list of each.
     """
 
-    def __init__(self, core: _core.Store) -> None:
+    def __init__(self, core: _core.Store, is_sync: bool = False) -> None:
         super().__init__(core)
+        self._is_sync = is_sync
         self._rank, self._num_workers, self._num_servers, self._restarted = core.membership()
         self._ending = Ending(core)
 
