@@ -98,6 +98,8 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
                                    const pskv_table_options *options, pskv_call **call,
                                    pskv_error *error);
 bool pskv_call_gives_first_rows(const pskv_call *call);
+/* After an init of the table: whether `digest`, which is not 0, is that of this worker's first. */
+bool pskv_client_note_first_rows(pskv_client *client, const char *name, uint64_t digest);
 pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
                                           const pskv_table_options *options);
 /* Asks the scheduler for those of `count` names, `stride` bytes apart, that are unknown here. They
