@@ -2,7 +2,8 @@
  * answered. One that has closed counts as arrived from then on, and one in a barrier does for a
  * save. In a save or a restore, the lowest rank that has not closed does the work before all go on,
  * so that hosts with disks of their own keep all checkpoints on one.
- * A dead worker is not waited for, and its successor is admitted at a barrier. */
+ * A dead worker is not waited for, and its successor is admitted at a barrier. The successor's
+ * restore is skipped if the job has done it; if no member is left to do it, it admits too. */
 #include <stdlib.h>
 
 #include "common/error.h"
@@ -95,21 +96,27 @@ static pskv_node *agree(const pskv_scheduler *scheduler, pskv_error *outcome)
     return first;
 }
 
+/* Whether a member's collective goes on in the next generation: a barrier that a save has
+ * interrupted, or a restore that has only admitted the worker so far. */
+static bool must_reenter(const pskv_scheduler *scheduler, const pskv_node *worker)
+{
+    if (is_in(worker, PSKV_BARRIER))
+        return scheduler->performer && scheduler->performer->collective != PSKV_RESTORE;
+    return is_in(worker, PSKV_RESTORE) && worker->first_generation > scheduler->generation;
+}
+
 /* Takes over `result`, which may be NULL. */
 static void release(pskv_scheduler *scheduler, const pskv_error *outcome, pskv_buffer *result)
 {
-    bool saved = scheduler->performer && scheduler->performer->collective != PSKV_RESTORE;
-    pskv_control control = {
-        .type = PSKV_RELEASE, .outcome = *outcome, .generation = scheduler->generation + 1};
+    pskv_control control = {.outcome = *outcome, .generation = scheduler->generation + 1};
     for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
         pskv_node *worker = &scheduler->workers[rank];
         if (!pskv_node_is_member(worker))
             continue;
         if (result)
             pskv_channel_send_gather(&worker->channel, pskv_slice_of(result));
-        pskv_node_send(worker, saved && is_in(worker, PSKV_BARRIER)
-                                   ? &(pskv_control){.type = PSKV_REENTER}
-                                   : &control);
+        control.type = must_reenter(scheduler, worker) ? PSKV_REENTER : PSKV_RELEASE;
+        pskv_node_send(worker, &control);
         worker->entered = worker->arrived = false;
         drop_gathered(worker);
     }
@@ -121,19 +128,43 @@ static void release(pskv_scheduler *scheduler, const pskv_error *outcome, pskv_b
     pskv_registry_reconsider(scheduler);
 }
 
-/* Returns whether any successor of a dead worker was waiting. */
-static bool admit(pskv_scheduler *scheduler)
+/* Whether this is the successor of a dead worker, and has arrived in such a collective. */
+static bool waits_outside(const pskv_node *worker, pskv_collective kind)
 {
-    uint32_t before = scheduler->num_members;
+    return worker->state == PSKV_NODE_ACTIVE && !pskv_node_is_member(worker) && worker->arrived &&
+           worker->collective == kind;
+}
+
+/* Admits the successors that wait in such a collective, if they bring the job to `needed` workers.
+ * Returns whether it admitted any. */
+static bool admit(pskv_scheduler *scheduler, pskv_collective kind, uint32_t needed)
+{
+    uint32_t count = 0;
+    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
+        count += waits_outside(&scheduler->workers[rank], kind);
+    if (scheduler->num_members + scheduler->num_closed + count < needed)
+        return false;
+    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
+        if (waits_outside(&scheduler->workers[rank], kind))
+            scheduler->workers[rank].first_generation = scheduler->generation + 1;
+    scheduler->num_members += count;
+    scheduler->num_arrived += count;
+    return count > 0;
+}
+
+/* Ends the restore of each successor that comes too late for it: the job has done that restore, or
+ * with `all`, its members have come to a barrier without one. The successor stays outside. */
+static void skip_restores(pskv_scheduler *scheduler, bool all)
+{
     for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
         pskv_node *worker = &scheduler->workers[rank];
-        if (worker->state != PSKV_NODE_ACTIVE || pskv_node_is_member(worker) || !worker->arrived)
+        if (!waits_outside(worker, PSKV_RESTORE) ||
+            (!all && worker->skipped_restores >= scheduler->num_restores))
             continue;
-        worker->first_generation = scheduler->generation + 1;
-        scheduler->num_members++;
-        scheduler->num_arrived++;
+        worker->skipped_restores++;
+        worker->entered = worker->arrived = false;
+        pskv_node_send(worker, &(pskv_control){.type = PSKV_SKIP});
     }
-    return scheduler->num_members > before;
 }
 
 /* Nobody waits for the answers to a dead worker's pushes, and no server knows of a new member by
@@ -164,12 +195,17 @@ void pskv_collective_proceed(pskv_scheduler *scheduler)
     pskv_error outcome = {0};
     pskv_node *first = agree(scheduler, &outcome);
     bool admits = !first || (outcome.status == PSKV_OK && first->collective == PSKV_BARRIER);
-    bool admitted = admits && admit(scheduler);
-    first = first ? first : first_in(scheduler, PSKV_BARRIER);
+    bool admitted = admits && admit(scheduler, PSKV_BARRIER, 0);
+    if (scheduler->num_members == 0)
+        admitted = admit(scheduler, PSKV_RESTORE, scheduler->min_workers);
+    else if (admits)
+        skip_restores(scheduler, true);
+    first = first ? first : agree(scheduler, &outcome);
     if (!first || !is_settled(scheduler, admitted) ||
         (admits && scheduler->num_members + scheduler->num_closed < scheduler->min_workers))
         return;
-    if (outcome.status != PSKV_OK || first->collective == PSKV_BARRIER) {
+    if (outcome.status != PSKV_OK || first->collective == PSKV_BARRIER ||
+        must_reenter(scheduler, first)) {
         release(scheduler, &outcome, NULL);
         return;
     }
@@ -196,7 +232,9 @@ void pskv_collective_performed(pskv_scheduler *scheduler, pskv_node *worker, psk
     if (outcome->status != PSKV_OK)
         pskv_error_prefix(outcome, "%s could not %s", pskv_node_name(worker).text,
                           is_in(worker, PSKV_RESTORE) ? "restore" : "save");
+    scheduler->num_restores += outcome->status == PSKV_OK && is_in(worker, PSKV_RESTORE);
     pskv_registry_announce_restored(scheduler);
+    skip_restores(scheduler, false);
     release(scheduler, outcome,
             outcome->status == PSKV_OK ? pskv_buffer_ref(worker->gathered) : NULL);
 }
@@ -211,8 +249,10 @@ void pskv_collective_arrive(pskv_scheduler *scheduler, pskv_node *worker)
         scheduler->num_closed++;
         pskv_membership_dismiss(worker, &(pskv_error){PSKV_OK, ""});
         pskv_job_notice(scheduler, PSKV_NOTICE_CLOSED, worker, "");
+    } else if (pskv_node_is_member(worker)) {
+        scheduler->num_arrived++;
     } else {
-        scheduler->num_arrived += pskv_node_is_member(worker);
+        skip_restores(scheduler, false);
     }
     pskv_collective_proceed(scheduler);
 }
@@ -224,6 +264,7 @@ void pskv_collective_withdraw(pskv_scheduler *scheduler, pskv_node *worker)
         scheduler->num_arrived -= worker->arrived;
     }
     worker->first_generation = PSKV_NO_GENERATION;
+    worker->skipped_restores = 0;
     worker->entered = worker->arrived = false;
     drop_gathered(worker);
     if (scheduler->performer == worker) /* the next member starts again */

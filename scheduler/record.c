@@ -30,6 +30,7 @@ static void code_job(recorder *self)
     pskv_codec_u64(codec, &scheduler->patience.beat_us);
     pskv_codec_u64(codec, &scheduler->slow_rate);
     pskv_codec_u32(codec, &scheduler->generation);
+    pskv_codec_u32(codec, &scheduler->num_restores);
     pskv_codec_u32(codec, &scheduler->num_deaths);
     pskv_codec_u64(codec, &scheduler->roster.number);
     pskv_codec_u32(codec, &scheduler->roster.first_generation);
@@ -156,6 +157,7 @@ static void code_node(recorder *self, pskv_node *node)
     pskv_codec_bool(codec, &node->routed);
     pskv_codec_bool(codec, &node->ready);
     pskv_codec_u32(codec, &node->first_generation);
+    pskv_codec_u32(codec, &node->skipped_restores);
     pskv_codec_u64(codec, &node->known_in_roster);
     pskv_codec_bool(codec, &node->entered);
     pskv_codec_bool(codec, &node->arrived);

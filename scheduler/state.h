@@ -33,6 +33,7 @@ typedef struct pskv_node {
 
     /* Workers. */
     uint32_t first_generation; /* PSKV_NO_GENERATION from its death until a barrier admits it */
+    uint32_t skipped_restores; /* since then */
     uint64_t known_in_roster;  /* the first that has its incarnation */
     bool entered, arrived;
     pskv_collective collective; /* once it has entered */
@@ -136,6 +137,7 @@ struct pskv_scheduler {
     size_t num_storing;
 
     uint32_t generation, num_arrived; /* members */
+    uint32_t num_restores;            /* that have succeeded */
     pskv_node *performer;             /* of the save or restore that is under way */
 
     uint64_t probe;      /* the number of the last one */

@@ -140,7 +140,12 @@ void pskv_errand_take(pskv_partition *partition, const pskv_data *data)
     worker->last_errand = data->number;
     errands->rank = data->ends.rank;
     partition->first_generation = PSKV_MAX(partition->first_generation, data->generation + 1);
-    if (partition->stance == PSKV_FOLLOWING && data->errand.verb != PSKV_ERRAND_LOAD)
+    partition->restoring = data->errand.verb == PSKV_ERRAND_LOAD;
+    if (partition->restoring)
+        partition->restored_in = data->generation + 1;
+    else
+        pskv_visit_resume_all(partition, &partition->visits);
+    if (partition->stance == PSKV_FOLLOWING && !partition->restoring)
         return; /* it changes no key */
     errands->is_waiting = true;
     errands->waiting = data->errand;

@@ -46,6 +46,7 @@ void pskv_partition_free(pskv_partition *partition)
     pskv_messages_clear(&partition->outbox);
     pskv_convoy_clear(partition);
     pskv_errand_clear(partition);
+    pskv_visit_drop_all(&partition->visits);
     pskv_round_clear_all(partition);
     pskv_partition_clear_keys(partition);
     free(partition->choices.list);

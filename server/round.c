@@ -367,7 +367,7 @@ void pskv_round_finish_task(pskv_partition *partition, pskv_round *round)
     else
         pskv_table_finish_read(partition, round);
     if (round->visits)
-        pskv_visit_answer_all(partition, round);
+        pskv_visit_resume_all(partition, &round->visits);
     pskv_round_advance(partition, round);
 }
 
@@ -384,7 +384,7 @@ void pskv_round_clear_all(pskv_partition *partition)
         pskv_buffer_unref(round->partial);
         pskv_buffer_unref(round->output);
         pskv_slice_drop(&round->task.ids);
-        pskv_visit_drop_all(round);
+        pskv_visit_drop_all(&round->visits);
         free(round);
     }
 }

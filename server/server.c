@@ -304,6 +304,8 @@ bool pskv_server_receive(pskv_server *server, uint64_t peer, const pskv_message 
         *latest = (session){peer, ends.incarnation};
     if (type != PSKV_PING && ends.rank < server->config.num_workers)
         log_event(replica, (pskv_entry){PSKV_ENTRY_MESSAGE, .bytes = message->header}, payload);
+    else if (type != PSKV_PING && replica->leader)
+        pskv_leader_confirm(replica->leader);
     return true;
 }
 

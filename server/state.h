@@ -90,7 +90,7 @@ static inline bool pskv_seat_has_pushed(const pskv_seat *seat)
     return seat->state != PSKV_SEAT_EMPTY && seat->state != PSKV_SEAT_READING;
 }
 
-/* An observer's request, which waits for the chunk's task to end. */
+/* An observer's request, which waits for the end of the chunk's task, or of a restore. */
 typedef struct pskv_visit {
     struct pskv_visit *next;
     pskv_ends ends;
@@ -221,6 +221,9 @@ struct pskv_partition {
     pskv_errands errands;
     uint32_t first_generation; /* requests of earlier ones are repeats, and are dropped */
     uint64_t roster;           /* the number of the last */
+    uint32_t restored_in;      /* 1 + the generation of the latest restore that has begun, or 0 */
+    bool restoring;            /* from its first load to its end */
+    pskv_visit *visits;        /* that wait for that end */
     pskv_parcel visit_answers;
     pskv_stance stance;
     pskv_choices choices;
@@ -337,9 +340,9 @@ bool pskv_roster_is_absent(const pskv_partition *partition, const pskv_stored_ke
 
 /* visit.c: the requests of observers, which change nothing. */
 void pskv_visit_take(pskv_partition *partition, const pskv_data *data);
-/* Answers those that waited for the round's task. */
-void pskv_visit_answer_all(pskv_partition *partition, pskv_round *round);
-void pskv_visit_drop_all(pskv_round *round);
+/* Empties a list of requests whose wait is over, and answers them or has them wait elsewhere. */
+void pskv_visit_resume_all(pskv_partition *partition, pskv_visit **visits);
+void pskv_visit_drop_all(pskv_visit **visits);
 
 /* survey.c */
 /* The key's `news` has changed. */

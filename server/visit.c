@@ -1,5 +1,5 @@
 /* The requests of observers. They take no seat and start no task, so a backup need not hear of
- * them, and they wait only for a task that is changing the chunk. */
+ * them. They wait for a task that is changing the chunk, and for the end of a restore. */
 #include <stdlib.h>
 
 #include "common/memory.h"
@@ -45,6 +45,7 @@ static void answer(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *
         .key = visit->piece.key,
         .chunk = visit->piece.chunk,
         .serial = visit->piece.serial,
+        .generation = partition->restored_in,
         .version = chunk ? chunk->version : 0,
         .flags = chunk ? 0 : PSKV_PIECE_REFUSED,
     };
@@ -56,6 +57,24 @@ static void answer(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *
     }
     pskv_parcel_add(parcel, piece, bytes ? pskv_slice_of(bytes) : (pskv_slice){0}, NULL, NULL);
     pskv_buffer_unref(bytes);
+}
+
+/* Borrows the visit. */
+static void answer_or_keep(pskv_partition *partition, const pskv_visit *visit)
+{
+    pskv_stored_key *key = pskv_partition_key(partition, visit->piece.key);
+    pskv_chunk *chunk = pskv_partition_chunk(partition, key, visit->piece.chunk);
+    if (!is_sound(key, chunk, &visit->piece))
+        chunk = NULL;
+    bool busy = chunk && chunk->open && chunk->open->busy;
+    if (!busy && !partition->restoring) {
+        answer(partition, key, chunk, visit);
+        return;
+    }
+    pskv_visit **list = busy ? &chunk->open->visits : &partition->visits;
+    pskv_visit *kept = pskv_memory_new(1, sizeof *kept);
+    *kept = (pskv_visit){*list, visit->ends, visit->piece, pskv_slice_ref(visit->ids)};
+    *list = kept;
 }
 
 void pskv_visit_take(pskv_partition *partition, const pskv_data *data)
@@ -71,33 +90,23 @@ void pskv_visit_take(pskv_partition *partition, const pskv_data *data)
             visit.ids =
                 (pskv_slice){data->payload.owner, data->payload.data + offset, visit.piece.bytes};
         offset += visit.piece.bytes;
-        pskv_stored_key *key = pskv_partition_key(partition, visit.piece.key);
-        pskv_chunk *chunk = pskv_partition_chunk(partition, key, visit.piece.chunk);
-        if (!is_sound(key, chunk, &visit.piece))
-            chunk = NULL;
-        if (!chunk || !chunk->open || !chunk->open->busy) {
-            answer(partition, key, chunk, &visit);
-            continue;
-        }
-        pskv_visit *kept = pskv_memory_new(1, sizeof *kept);
-        *kept = visit;
-        kept->ids = pskv_slice_ref(visit.ids);
-        kept->next = chunk->open->visits;
-        chunk->open->visits = kept;
+        answer_or_keep(partition, &visit);
     }
 }
 
-void pskv_visit_answer_all(pskv_partition *partition, pskv_round *round)
+void pskv_visit_resume_all(pskv_partition *partition, pskv_visit **visits)
 {
-    for (const pskv_visit *visit = round->visits; visit; visit = visit->next)
-        answer(partition, round->key, round->chunk, visit);
-    pskv_visit_drop_all(round);
+    pskv_visit *resumed = *visits;
+    *visits = NULL;
+    for (const pskv_visit *visit = resumed; visit; visit = visit->next)
+        answer_or_keep(partition, visit);
+    pskv_visit_drop_all(&resumed);
 }
 
-void pskv_visit_drop_all(pskv_round *round)
+void pskv_visit_drop_all(pskv_visit **visits)
 {
-    for (pskv_visit *visit; (visit = round->visits);) {
-        round->visits = visit->next;
+    for (pskv_visit *visit; (visit = *visits);) {
+        *visits = visit->next;
         pskv_slice_drop(&visit->ids);
         free(visit);
     }

@@ -109,6 +109,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u64(codec, &control->slow_rate);
         break;
     case PSKV_RELEASE:
+    case PSKV_REENTER:
         pskv_codec_u32(codec, &control->generation);
         pskv_codec_outcome(codec, &control->outcome);
         break;
@@ -168,7 +169,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_GOODBYE:
     case PSKV_ARRIVE:
     case PSKV_PERFORM:
-    case PSKV_REENTER:
+    case PSKV_SKIP:
         break;
     }
 }

@@ -42,9 +42,10 @@ typedef enum pskv_control_type {
     PSKV_RELEASE,     /* scheduler: outcome of the collective, and the next generation */
     PSKV_PERFORM,     /* scheduler: this worker is to do the saving or restoring */
     PSKV_PERFORMED,   /* worker: outcome */
-    PSKV_REENTER, /* scheduler: a save has ended the generation, but not this worker's barrier */
-    PSKV_PROBE,   /* scheduler: probe; is the worker really stuck? */
-    PSKV_PROBED,  /* worker: probe and report */
+    PSKV_REENTER,     /* scheduler: the generation has ended, but not this worker's collective */
+    PSKV_SKIP,        /* scheduler: this restarted worker's restore has nothing to do */
+    PSKV_PROBE,       /* scheduler: probe; is the worker really stuck? */
+    PSKV_PROBED,      /* worker: probe and report */
     /* From the worker that saves or restores to another, by way of the scheduler: key, and block.
      */
     PSKV_RESIDUAL_READ,

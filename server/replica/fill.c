@@ -69,10 +69,9 @@ static size_t copy_chunk(pskv_partition *partition, pskv_leader *leader, pskv_st
 
 /* Until the errand that ends a restore. A backup that has missed its beginning stops loading at the
  * first part of a key that it lacks, and would leave out those of chunks that it has. */
-static bool is_in_errand(const pskv_errands *errands)
+static bool is_in_errand(const pskv_partition *partition)
 {
-    bool restores = errands->reply && errands->waiting.verb == PSKV_ERRAND_LOAD;
-    return restores || errands->is_waiting || errands->writing;
+    return partition->restoring || partition->errands.is_waiting || partition->errands.writing;
 }
 
 pskv_fill_result pskv_fill_step(pskv_fill_state *fill, pskv_partition *partition,
@@ -80,7 +79,7 @@ pskv_fill_result pskv_fill_step(pskv_fill_state *fill, pskv_partition *partition
 {
     const pskv_partition_config *config = &partition->config;
     size_t bytes = 0;
-    if (is_in_errand(&partition->errands))
+    if (is_in_errand(partition))
         return PSKV_FILL_WAITS;
     for (size_t chunks = 0; bytes < BURST_BYTES && chunks < BURST_CHUNKS; chunks++) {
         pskv_stored_key *key = find_next(fill, partition, epoch);

@@ -24,6 +24,7 @@ struct pskv_leader {
     uint64_t patience_us, owed_since_us, now_us;
 
     pskv_codec entries; /* that are in no message yet */
+    bool must_confirm;  /* the next flush sends a message, even with no entries */
     uint64_t sent, acknowledged;
     STAILQ_HEAD(, batch) batches;
     batch *last;
@@ -57,6 +58,7 @@ static void send_entries(pskv_leader *leader, pskv_slice payload)
     STAILQ_INIT(&leader->last->answers);
     STAILQ_INSERT_TAIL(&leader->batches, leader->last, link);
     leader->entries.offset = 0;
+    leader->must_confirm = false;
     transmit(leader, leader->last);
 }
 
@@ -135,6 +137,11 @@ void pskv_leader_log(pskv_leader *leader, pskv_entry event, pskv_slice snapshot,
     append(leader, event, payload);
 }
 
+void pskv_leader_confirm(pskv_leader *leader)
+{
+    leader->must_confirm = leader->partition->stance == PSKV_LEADING;
+}
+
 void pskv_leader_link(pskv_leader *leader, bool up)
 {
     leader->up = up;
@@ -189,7 +196,7 @@ bool pskv_leader_tick(pskv_leader *leader, uint64_t now_us)
 
 void pskv_leader_flush(pskv_leader *leader, pskv_messages *messages)
 {
-    if (leader->entries.offset > 0)
+    if (leader->entries.offset > 0 || leader->must_confirm)
         send_entries(leader, (pskv_slice){0});
     STAILQ_CONCAT(messages, &leader->outbox);
     pskv_messages answers = STAILQ_HEAD_INITIALIZER(answers);

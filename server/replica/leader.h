@@ -20,6 +20,9 @@ void pskv_leader_free(pskv_leader *leader);
 /* Records the event that the partition has just had. `snapshot` and `payload` are borrowed. */
 void pskv_leader_log(pskv_leader *leader, pskv_entry event, pskv_slice snapshot,
                      pskv_slice payload);
+/* For a read that is not logged: keeps its answer back until the backup has shown that it has not
+ * taken over. */
+void pskv_leader_confirm(pskv_leader *leader);
 void pskv_leader_link(pskv_leader *leader, bool up);
 void pskv_leader_acknowledged(pskv_leader *leader, uint64_t number, uint64_t now_us);
 /* Goes on filling the backup. Returns whether it did, which may have made tasks. */

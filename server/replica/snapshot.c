@@ -60,6 +60,8 @@ void pskv_snapshot_workers(pskv_codec *codec, pskv_partition *partition)
 {
     pskv_codec_u32(codec, &partition->first_generation);
     pskv_codec_u64(codec, &partition->roster);
+    pskv_codec_u32(codec, &partition->restored_in);
+    pskv_codec_bool(codec, &partition->restoring);
     for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
         pskv_worker_state *worker = &partition->workers[rank];
         pskv_codec_u32(codec, &worker->standing.incarnation);

@@ -9,11 +9,12 @@
 #include "common/random.h"
 #include "common/wire/gather.h"
 #include "tests/sim/request.h"
+#include "tests/sim/restorer.h"
 #include "tests/sim/saver.h"
 #include "worker/lib/core/state.h"
 
 #define MAX_MOVES                                                                                  \
-    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 3) + SIM_KEYS + 6)
+    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 3) + SIM_KEYS + 7)
 
 typedef enum move_type {
     OPEN,
@@ -23,7 +24,8 @@ typedef enum move_type {
     WAIT_ALL,
     COMPUTE,
     PLAN, /* the rest, from the generation that a barrier has admitted it to */
-    COLLECTIVE
+    COLLECTIVE,
+    LATE_RESTORE /* of a restarted worker */
 } move_type;
 
 typedef struct move {
@@ -41,7 +43,8 @@ struct sim_actor {
     move moves[MAX_MOVES];
     size_t num_moves, next, oldest; /* moves before `oldest` have no call left */
     move *awaited;
-    sim_saver *saver; /* while it does the work of a save */
+    sim_saver *saver;       /* while it does the work of a save */
+    sim_restorer *restorer; /* or of a restore */
     bool untold_skip[SIM_KEYS], known[SIM_KEYS], ended;
     pskv_error outcome;
 };
@@ -134,23 +137,24 @@ static void plan_generation(sim_actor *actor, uint32_t generation)
     }
     for (uint32_t step = 0; step < steps; step++)
         plan_step(actor, generation, step + 1);
-    static const pskv_collective kinds[] = {PSKV_BARRIER, PSKV_ALLGATHER, PSKV_SAVE};
+    static const pskv_collective kinds[] = {PSKV_BARRIER, PSKV_ALLGATHER, PSKV_SAVE, PSKV_RESTORE};
     bool closes = generation == script->closes_in[actor->rank];
     bool saves = !closes && script->endings[generation] == SIM_SAVE;
     move *end = add(actor, COLLECTIVE, 0, generation);
     end->collective = closes ? PSKV_CLOSE : kinds[script->endings[generation]];
     /* As with uneven data, some are in the barrier that follows the save by then. */
-    if (saves && !script->tallies && roll(actor, 3) == 0)
+    if (saves && !sim_script_has_mortal(script) && roll(actor, 3) == 0)
         end->collective = PSKV_BARRIER;
     /* As another thread might, it sometimes makes requests while the collective is under way. */
-    end->blocks = closes || saves || roll(actor, 4) || !actor->script->keys[0].table;
+    end->blocks = closes || script->endings[generation] >= SIM_SAVE || roll(actor, 4) ||
+                  !actor->script->keys[0].table;
     for (uint32_t key = 0; key < SIM_KEYS; key++) {
         end->request->tells_skip |= actor->untold_skip[key];
         actor->untold_skip[key] = false;
         end->blocks |= key < script->num_keys &&
                        (!actor->known[key] || script->keys[key].created_in > generation);
     }
-    if (end->collective == PSKV_SAVE && !script->tallies)
+    if (end->collective == PSKV_SAVE && !sim_script_has_mortal(script))
         add(actor, COLLECTIVE, 0, generation)->collective = PSKV_BARRIER;
 }
 
@@ -164,13 +168,15 @@ static void plan_from(sim_actor *actor, uint32_t generation)
     add(actor, WAIT_ALL, 0, 0);
 }
 
-/* A restarted worker makes sure of the keys, and waits to be admitted. */
+/* A restarted worker makes sure of the keys, may restore, and waits to be admitted. */
 static void plan_return(sim_actor *actor)
 {
     for (uint32_t key = 0; key < actor->script->num_keys; key++) {
         add(actor, INIT, key, 0);
         actor->known[key] = true;
     }
+    if (actor->script->endings[0] == SIM_RESTORE || roll(actor, 2))
+        add(actor, LATE_RESTORE, 0, 0)->collective = PSKV_RESTORE;
     add(actor, COLLECTIVE, 0, 0)->collective = PSKV_BARRIER;
     add(actor, PLAN, 0, 0);
 }
@@ -200,6 +206,7 @@ void sim_actor_free(sim_actor *actor)
     if (actor->awaited)
         pskv_client_await(actor->client, actor->awaited->request->call, false, 0);
     sim_saver_free(actor->saver);
+    sim_restorer_free(actor->restorer);
     for (size_t i = 0; i < actor->num_moves; i++) {
         if (actor->moves[i].request->call)
             pskv_client_release(actor->client, actor->moves[i].request->call);
@@ -233,6 +240,21 @@ static void check_gathered(const sim_actor *actor, const sim_request *request)
     free(all);
 }
 
+/* It happens only if no worker has done it, and is skipped only if the job has, or begins with
+ * none. */
+static void check_late_restore(const sim_actor *actor)
+{
+    sim_facts *facts = actor->script->facts;
+    bool skipped = pskv_client_is_returning(actor->client);
+    if (skipped ? facts->restores == 0 && actor->script->endings[0] == SIM_RESTORE
+                : facts->restores != 1)
+        sim_fail(actor->script->seed,
+                 "wrong result: worker %u %s its restore, and the job has done %u", actor->rank,
+                 skipped ? "skipped" : "did", facts->restores);
+    facts->skipped_restores += skipped;
+    facts->late_restores += !skipped;
+}
+
 static void start(sim_actor *actor, move *next, uint64_t now_us)
 {
     sim_request *request = next->request;
@@ -256,7 +278,7 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
     } else if (next->type == COMPUTE) {
         actor->resume_us =
             now_us + (roll(actor, 50) ? roll(actor, 20) * PSKV_MS : 25 * PSKV_SECOND);
-    } else if (next->type == COLLECTIVE) {
+    } else if (next->type == COLLECTIVE || next->type == LATE_RESTORE) {
         if (next->collective == PSKV_ALLGATHER || next->collective == PSKV_SAVE) {
             bytes = pskv_buffer_small(gathered_size(actor->rank, request->generation));
             memset(bytes->data, (int)actor->rank, bytes->size);
@@ -280,6 +302,8 @@ static void collect(sim_actor *actor, move *done)
         sim_fail(actor->script->seed, "wrong result: worker %u got status %d", actor->rank, status);
     } else if (done->type == COLLECTIVE && done->collective == PSKV_ALLGATHER) {
         check_gathered(actor, request);
+    } else if (done->type == LATE_RESTORE) {
+        check_late_restore(actor);
     }
     pskv_client_release(actor->client, request->call);
     request->call = NULL;
@@ -287,6 +311,40 @@ static void collect(sim_actor *actor, move *done)
         sim_request_init(request, actor->client, true);
     else /* the program is free to reuse it */
         memset(&request->value, 0xFF, sizeof request->value);
+}
+
+/* Each returns whether the work is over. */
+static bool save(sim_actor *actor, const sim_request *request)
+{
+    if (!actor->saver)
+        actor->saver = sim_saver_new(actor->script, request->generation, actor->client);
+    if (!sim_saver_run(actor->saver))
+        return false;
+    sim_saver_free(actor->saver);
+    actor->saver = NULL;
+    pskv_buffer_unref(pskv_call_take_gathered(request->call));
+    return true;
+}
+
+static bool restore(sim_actor *actor, const sim_request *request)
+{
+    sim_facts *facts = actor->script->facts;
+    if (!actor->restorer) {
+        size_t count;
+        pskv_buffer *packed = pskv_call_take_gathered(request->call);
+        pskv_bytes *job_keys = pskv_gather_unpack(packed, &count);
+        actor->restorer =
+            sim_restorer_new(actor->script, request->generation, actor->client, job_keys, count);
+        free(job_keys);
+        pskv_buffer_unref(packed);
+    }
+    facts->restoring = !sim_restorer_run(actor->restorer);
+    if (facts->restoring)
+        return false;
+    sim_restorer_free(actor->restorer);
+    actor->restorer = NULL;
+    facts->restores++;
+    return true;
 }
 
 /* Whether the move has no call left to wait for. */
@@ -305,13 +363,8 @@ static bool await(sim_actor *actor, move *each, uint64_t now_us)
             collect(actor, each);
             continue;
         }
-        if (!actor->saver)
-            actor->saver = sim_saver_new(actor->script, each->request->generation, actor->client);
-        if (!sim_saver_run(actor->saver))
+        if (!(each->collective == PSKV_RESTORE ? restore : save)(actor, each->request))
             return false;
-        sim_saver_free(actor->saver);
-        actor->saver = NULL;
-        pskv_buffer_unref(pskv_call_take_gathered(call));
         pskv_client_performed(actor->client, call, &(pskv_error){0}, NULL);
     }
     return !actor->ended;
@@ -366,6 +419,11 @@ const pskv_error *sim_actor_outcome(const sim_actor *actor)
 bool sim_actor_is_saving(const sim_actor *actor)
 {
     return actor->saver;
+}
+
+bool sim_actor_is_restoring(const sim_actor *actor)
+{
+    return actor->restorer;
 }
 
 bool sim_actor_is_in_barrier(const sim_actor *actor)

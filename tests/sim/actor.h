@@ -20,6 +20,7 @@ uint64_t sim_actor_deadline(const sim_actor *actor);
 bool sim_actor_is_waiting(const sim_actor *actor);
 bool sim_actor_is_in_barrier(const sim_actor *actor);
 bool sim_actor_is_saving(const sim_actor *actor);
+bool sim_actor_is_restoring(const sim_actor *actor);
 /* NULL until it has closed or its store has failed. */
 const pskv_error *sim_actor_outcome(const sim_actor *actor);
 

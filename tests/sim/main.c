@@ -58,14 +58,20 @@ int main(int argc, char **argv)
            "%" PRIu64 " pushes arrived again; %" PRIu64 " sums were past the budget for holding\n",
            all.finished, all.deaths, all.deadlocks, all.messages, all.lost, all.repeated,
            all.repeated_pushes, all.unordered_sums);
-    bool varied = all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
+    printf("observers read %" PRIu64 " times, %" PRIu64 " of them in a restore\n"
+           "restarted workers did %" PRIu64 " restores, and skipped %" PRIu64 "\n",
+           all.reads, all.reads_in_restores, all.late_restores, all.skipped_restores);
+    bool varied = all.reads_in_restores && all.late_restores && all.skipped_restores &&
+                  all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
                   all.repeated_pushes && all.unordered_sums;
     for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {
         printf("%" PRIu64 " times a %s died or was cut off in a job set up for it: %" PRIu64
-               " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in another recovery\n",
+               " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in a restore, %" PRIu64
+               " in another recovery\n",
                all.recoveries[role], pskv_role_name(role), all.in_barrier[role], all.in_save[role],
-               all.in_recovery[role]);
-        varied &= all.in_barrier[role] && all.in_save[role] && all.in_recovery[role];
+               all.in_restore[role], all.in_recovery[role]);
+        varied &= all.in_barrier[role] && all.in_save[role] && all.in_restore[role] &&
+                  all.in_recovery[role];
     }
     return varied || chosen.jobs < ENOUGH_JOBS ? 0 : 1;
 }

@@ -1,16 +1,31 @@
-sim_library = static_library('sim', 'actor.c', 'main.c', 'mishap.c', 'network.c', 'process.c',
-                             'request.c', 'saver.c', 'script.c', 'world.c', dependencies: common)
+sim_library = static_library('sim', 'actor.c', 'main.c', 'mishap.c', 'network.c', 'observer.c',
+                             'process.c', 'request.c', 'restorer.c', 'saver.c', 'script.c', 'world.c',
+                             dependencies: common)
 sim_needs = [worker_core, scheduler_core, server_core]
 test('sim', executable('sim', link_whole: sim_library, dependencies: sim_needs), suite: 'sim',
      timeout: 600)
 
-# The same with a server that takes a repeated push for a new one, which the simulation must catch.
-forgetful_seat = custom_target(
-  input: meson.project_source_root() / 'server/seat.c', output: 'forgetful_seat.c', capture: true,
-  command: [find_program('sed'), '@INPUT@',
-            '-e', '/bool repeat = /s/= /= key->spec.mode != PSKV_MODE_SYNC ? false : /',
-            '-e', 's/piece->round > applied ||/false ||/'])
-test('sim notices broken deduplication', find_program('expect-wrong-result'), suite: 'sim',
-     args: executable('sim-forgetful', forgetful_seat, link_whole: sim_library,
-                      dependencies: sim_needs),
-     timeout: 600)
+# The same with a fault planted in one file, which the simulation must catch. Each has that file,
+# the edits that sed makes to it, and the wrong result that must be reported.
+faults = {
+  'repeated push': ['server/seat.c',
+                    '/bool repeat = /s/= /= key->spec.mode != PSKV_MODE_SYNC ? false : /;' +
+                    's/piece->round > applied ||/false ||/', 'pushes of worker'],
+  'read in a restore': ['server/visit.c', 's/ && !partition->restoring//', 'the observer'],
+  'read across a restore': ['worker/lib/core/call.c',
+                            's/< call->last_restore/== 12345/',
+                            'the observer'],
+  'read from a replaced primary': ['server/server.c', 's/pskv_leader_confirm(/(void)(/',
+                                   'the observer'],
+  'skipped restore': ['scheduler/collective.c',
+                      's/skip_restores(scheduler, false)/skip_restores(scheduler, true)/',
+                      'skipped its restore'],
+}
+foreach name, fault : faults
+  program = 'sim-' + name.replace(' ', '-')
+  faulty = custom_target(input: meson.project_source_root() / fault[0], output: program + '.c',
+                         capture: true, command: [find_program('sed'), '-e', fault[1], '@INPUT@'])
+  test('sim notices a ' + name, find_program('expect-wrong-result'), suite: 'sim', timeout: 600,
+       args: [executable(program, faulty, link_whole: sim_library, dependencies: sim_needs),
+              fault[2]])
+endforeach

@@ -36,7 +36,7 @@ void sim_mishap_prepare(sim_world *world)
         settings->replicas = 2;
     if (ordeal || sim_roll(world, 4) == 0)
         settings->state_file = "simulated";
-    if (world->script.tallies) {
+    if (sim_script_has_mortal(&world->script)) {
         settings->max_restarts = SIM_STRIKES + SIM_STRIKES;
         if (world->script.num_workers > 1 && sim_roll(world, 2))
             settings->min_workers = world->script.num_workers - 1;
@@ -130,6 +130,11 @@ static void strike_node(sim_world *world, sim_process *victim)
     victim->cut_from_scheduler = way >= 2;
     victim->cut_from_servers = victim->cut_from_workers = way == 3;
     victim->heal_at_us = way > 0 ? now_us + 45 * PSKV_SECOND + sim_roll(world, PSKV_SECOND) : 0;
+    /* The observer alone still reaches this server, and does not hear that it is replaced. */
+    if (victim->role == PSKV_SERVER && way == 2 && world->observer) {
+        victim->cut_from_workers = true;
+        world->observer->struck = world->observer->cut_from_scheduler = true;
+    }
     bool needed = victim->role == PSKV_WORKER && world->settings.min_workers < 0;
     if (needed || sim_roll(world, 4))
         victim->restart_at_us = now_us + 1 + sim_roll(world, 100u << 3 * sim_roll(world, 7));
@@ -154,13 +159,15 @@ static void count_circumstances(sim_world *world, pskv_role role)
 {
     world->totals->in_barrier[role] += any_actor(world, sim_actor_is_in_barrier);
     world->totals->in_save[role] += any_actor(world, sim_actor_is_saving);
+    world->totals->in_restore[role] += any_actor(world, sim_actor_is_restoring);
     world->totals->in_recovery[role] += world->recovering;
 }
 
 static bool try_the_job(sim_world *world)
 {
-    pskv_role role =
-        world->script.tallies && sim_roll(world, 2) ? PSKV_WORKER : 1 + sim_roll(world, 2);
+    pskv_role role = sim_script_has_mortal(&world->script) && sim_roll(world, 2)
+                         ? PSKV_WORKER
+                         : 1 + sim_roll(world, 2);
     uint32_t rank = role == PSKV_WORKER   ? world->script.mortal
                     : role == PSKV_SERVER ? sim_roll(world, world->script.num_servers)
                                           : 0;
@@ -219,11 +226,12 @@ static bool is_due(const sim_world *world, uint64_t *at_us, uint64_t *deadline_u
 uint64_t sim_mishap_step(sim_world *world)
 {
     uint64_t deadline_us = PSKV_NEVER;
-    /* Saves are short, and would seldom be hit otherwise. */
-    bool waits_for_save =
+    /* Saves and restores are short, and would seldom be hit otherwise. */
+    bool is_working = world->facts.restoring || any_actor(world, sim_actor_is_saving);
+    bool waits_for_work =
         world->mishap == SIM_ORDEAL && world->script.seed % 4 == 0 && world->strikes_left == 1;
     if (world->strikes_left > 0 &&
-        (waits_for_save ? any_actor(world, sim_actor_is_saving) && sim_roll(world, 10) == 0
+        (waits_for_work ? is_working && sim_roll(world, 10) == 0
                         : world->network.sent >= world->strike_at_message)) {
         bool struck = world->mishap == SIM_ORDEAL ? try_the_job(world) : end_the_job(world);
         world->strikes_left -= struck;

@@ -7,6 +7,7 @@
 #include "tests/sim/state.h"
 
 #define JOB_ID 7
+#define MOST_READS 400
 #define FIRST_ACCEPTED_PEER (UINT64_C(1) << 32)
 
 static uint64_t clock_of(const sim_world *world, const sim_process *process)
@@ -16,9 +17,10 @@ static uint64_t clock_of(const sim_world *world, const sim_process *process)
 
 static bool hears(const sim_process *self, const sim_process *other)
 {
-    bool cut = other->role == PSKV_SCHEDULER ? self->cut_from_scheduler
-               : other->role == PSKV_SERVER  ? self->cut_from_servers
-                                             : self->cut_from_workers;
+    bool cut = other->role == PSKV_SCHEDULER  ? self->cut_from_scheduler
+               : other->role == PSKV_OBSERVER ? self->cut_from_servers && self->cut_from_workers
+               : other->role == PSKV_SERVER   ? self->cut_from_servers
+                                              : self->cut_from_workers;
     return !self->stopped && !self->frozen && !cut;
 }
 
@@ -90,14 +92,18 @@ sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
         start_scheduler(world, self);
         return self;
     }
-    if (role == PSKV_WORKER) {
-        pskv_client_config config = {.mode = PSKV_MODE_SYNC,
+    if (role != PSKV_SERVER) {
+        pskv_client_config config = {.observer = role == PSKV_OBSERVER,
+                                     .mode = PSKV_MODE_SYNC,
                                      .nonce = world->num_processes,
                                      .copy_bytes = 2000 * (size_t)sim_roll(world, 3)};
         self->client = pskv_client_new(&world->settings, &config, 0);
         self->member = pskv_client_member(self->client);
-        self->actor =
-            sim_actor_new(&world->script, rank, self->client, world->mishap == SIM_DEADLOCK);
+        if (config.observer)
+            self->observer = sim_observer_new(&world->script, self->client);
+        else
+            self->actor =
+                sim_actor_new(&world->script, rank, self->client, world->mishap == SIM_DEADLOCK);
     } else {
         self->member = &self->server_member;
         pskv_member_init(self->member, &world->settings, PSKV_SERVER, world->num_processes, 0);
@@ -216,12 +222,24 @@ static void send_control(sim_world *world, sim_process *self)
     sim_process_stop(world, self);
 }
 
-static uint64_t step_worker(sim_world *world, sim_process *self, uint64_t now_us)
+/* Reads fall evenly on all that the job does, and come without pause in a restore. */
+static void observe(sim_world *world, sim_process *self)
+{
+    bool is_due = world->facts.restoring || world->network.sent >= self->read_at_message;
+    if (sim_observer_run(self->observer, is_due && world->facts.reads < MOST_READS,
+                         !self->cut_from_scheduler))
+        self->read_at_message = world->network.sent + sim_roll(world, 10u << sim_roll(world, 6));
+}
+
+static uint64_t step_client(sim_world *world, sim_process *self, uint64_t now_us)
 {
     if (pskv_client_control_tick(self->client, now_us))
-        pskv_client_beat(self->client, sim_actor_is_waiting(self->actor), now_us);
+        pskv_client_beat(self->client, self->actor && sim_actor_is_waiting(self->actor), now_us);
     pskv_client_data_tick(self->client, now_us);
-    sim_actor_run(self->actor, now_us);
+    if (self->actor)
+        sim_actor_run(self->actor, now_us);
+    else
+        observe(world, self);
     for (uint32_t i = 0; i < world->script.num_servers && pskv_client_route(self->client, i); i++)
         if (pskv_client_link_is_stale(self->client, i) || !self->links[i])
             self->links[i] =
@@ -231,7 +249,8 @@ static uint64_t step_worker(sim_world *world, sim_process *self, uint64_t now_us
     pskv_client_flush(self->client, &messages, now_us);
     send_all(world, self, &messages, 0);
     send_control(world, self);
-    return PSKV_MIN(pskv_member_deadline(self->member), sim_actor_deadline(self->actor));
+    uint64_t resume_us = self->actor ? sim_actor_deadline(self->actor) : PSKV_NEVER;
+    return PSKV_MIN(pskv_member_deadline(self->member), resume_us);
 }
 
 /* Tasks take time and end in any order, as on a pool of threads. */
@@ -307,7 +326,7 @@ static uint64_t step_scheduler(sim_world *world, sim_process *self, uint64_t now
 uint64_t sim_process_step(sim_world *world, sim_process *process)
 {
     uint64_t now_us = clock_of(world, process);
-    uint64_t deadline_us = process->client   ? step_worker(world, process, now_us)
+    uint64_t deadline_us = process->client   ? step_client(world, process, now_us)
                            : process->server ? step_server(world, process, now_us)
                                              : step_scheduler(world, process, now_us);
     return deadline_us == PSKV_NEVER ? PSKV_NEVER : deadline_us + process->lag_us;
@@ -317,7 +336,9 @@ void sim_process_free(sim_world *world, sim_process *process)
 {
     if (process->client) {
         pskv_client_fail(process->client, &(pskv_error){PSKV_ERR_JOB_FAILED, "is over"}, 0);
-        sim_actor_free(process->actor);
+        if (process->actor)
+            sim_actor_free(process->actor);
+        sim_observer_free(process->observer);
         pskv_client_free(process->client);
     } else if (process->server) {
         pskv_stats stats;

@@ -9,15 +9,9 @@
 /* Each worker counts its pushes in bits of its own. */
 #define COUNT_BITS 8
 
-/* Whether the script has its values; any other key counts pushes. */
-static bool is_modelled(const sim_key *key)
-{
-    return key->kind == SIM_ALL_REDUCE || key->kind == SIM_DESCENT;
-}
-
 static pskv_dtype dtype_of(const sim_key *key)
 {
-    return is_modelled(key) ? PSKV_FLOAT32 : key->table ? PSKV_FLOAT64 : PSKV_INT64;
+    return sim_key_is_modelled(key) ? PSKV_FLOAT32 : key->table ? PSKV_FLOAT64 : PSKV_INT64;
 }
 
 static void expect_ok(const sim_request *request, pskv_status status, const pskv_error *error)
@@ -29,9 +23,9 @@ static void expect_ok(const sim_request *request, pskv_status status, const pskv
 static pskv_optimizer optimizer_of(const sim_key *key, double lr)
 {
     pskv_optimizer optimizer = PSKV_OPTIMIZER_INIT;
-    pskv_optimizer_defaults(key->kind == SIM_DESCENT ? PSKV_RULE_SGD
-                            : is_modelled(key)       ? PSKV_RULE_NONE
-                                                     : PSKV_RULE_ADD,
+    pskv_optimizer_defaults(key->kind == SIM_DESCENT   ? PSKV_RULE_SGD
+                            : sim_key_is_modelled(key) ? PSKV_RULE_NONE
+                                                       : PSKV_RULE_ADD,
                             &optimizer, NULL);
     optimizer.lr = lr;
     return optimizer;
@@ -42,7 +36,7 @@ void sim_request_init(sim_request *request, pskv_client *client, bool first_rows
     static const pskv_mode modes[] = {PSKV_MODE_SYNC, PSKV_MODE_SYNC, PSKV_MODE_STALE,
                                       PSKV_MODE_ASYNC, PSKV_MODE_SYNC};
     const sim_key *key = &request->script->keys[request->key];
-    for (uint32_t i = 0; i < key->count && is_modelled(key); i++)
+    for (uint32_t i = 0; i < key->count && sim_key_is_modelled(key); i++)
         request->value.floats[i] = sim_script_first_value(request->script, request->rank, i);
     for (uint32_t row = 0; row < SIM_ROWS; row++)
         request->ids[row] = sim_row_id(row);
@@ -57,7 +51,7 @@ void sim_request_init(sim_request *request, pskv_client *client, bool first_rows
                                 .mode = options.mode,
                                 .staleness = key->staleness,
                                 .optimizer = &optimizer,
-                                .num_values = is_modelled(key) ? SIM_ROWS : 0,
+                                .num_values = sim_key_is_modelled(key) ? SIM_ROWS : 0,
                                 .ids = request->ids,
                                 .values = &request->value};
     uint64_t shape = key->count;
@@ -90,7 +84,7 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
                     request->pushes - 1, push);
     int64_t unit = INT64_C(1) << (COUNT_BITS * request->rank);
     for (size_t i = 0; i < SIM_ELEMENTS; i++) {
-        if (is_modelled(key))
+        if (sim_key_is_modelled(key))
             request->value.floats[i] = push->values[i];
         else if (key->table)
             request->value.wide[i] = (double)unit;
@@ -99,21 +93,18 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
     }
     if (push->poisoned)
         request->value.floats[(key->table ? push->num_rows * SIM_DIM : key->count) - 1] = NAN;
-    for (uint32_t i = 0; i < push->num_rows && is_modelled(key); i++)
+    for (uint32_t i = 0; i < push->num_rows && sim_key_is_modelled(key); i++)
         request->ids[i] = sim_row_id(push->rows[i]);
-    return is_modelled(key) ? push->num_rows : SIM_ROWS;
+    return sim_key_is_modelled(key) ? push->num_rows : SIM_ROWS;
 }
 
 void sim_request_start(sim_request *request, pskv_client *client, int32_t priority)
 {
     const sim_key *key = &request->script->keys[request->key];
     const char *name = key->name;
-    sim_tally *tally = request->script->tallies ? &request->script->tallies[request->key] : NULL;
-    if (tally) {
-        request->known_pushes = tally->acknowledged;
-        tally->begun +=
-            request->rank == request->script->mortal && (request->verbs & PSKV_PIECE_PUSH);
-    }
+    sim_key_facts *facts = &request->script->facts->keys[request->key];
+    request->known_pushes = facts->acknowledged_pushes;
+    facts->begun_pushes[request->rank] += (request->verbs & PSKV_PIECE_PUSH) != 0;
     if (!request->verbs) {
         request->call = pskv_client_version(client, name, &request->version);
         return;
@@ -145,11 +136,19 @@ void sim_request_start(sim_request *request, pskv_client *client, int32_t priori
              (request)->rank, (request)->key, (request)->generation, (request)->pushes,            \
              __VA_ARGS__)
 
+uint32_t sim_values_count(const sim_values *values, const sim_key *key, uint32_t element,
+                          uint32_t rank)
+{
+    int64_t counts = key->table ? (int64_t)values->wide[element] : values->counts[element];
+    return counts >> (COUNT_BITS * rank) & ((1 << COUNT_BITS) - 1);
+}
+
 /* Each worker's count lies between what it must and what it can have pushed by now. */
-static void check_counts(const sim_request *request, const sim_key *key, int64_t counts)
+static void check_counts(const sim_request *request, const sim_key *key, uint32_t element)
 {
     const sim_script *script = request->script;
-    for (uint32_t rank = 0; rank < SIM_WORKERS; rank++, counts >>= COUNT_BITS) {
+    sim_key_facts *facts = &script->facts->keys[request->key];
+    for (uint32_t rank = 0; rank < SIM_WORKERS; rank++) {
         uint32_t before = sim_script_pushes_before(script, request->key, rank, request->generation);
         uint32_t most = script->steps[rank][request->generation], least = 0;
         if (rank == request->rank)
@@ -161,12 +160,13 @@ static void check_counts(const sim_request *request, const sim_key *key, int64_t
         if (rank == script->mortal) {
             before = 0;
             least = request->known_pushes;
-            most = script->tallies[request->key].begun;
+            most = facts->begun_pushes[rank];
         }
-        uint32_t seen = counts & ((1 << COUNT_BITS) - 1);
+        uint32_t seen = sim_values_count(&request->out, key, element, rank);
         if (seen < before + least || seen > before + most)
             WRONG(request, "it sees %u pushes of worker %u, not %u to %u", seen, rank,
                   before + least, before + most);
+        facts->seen_pushes[rank] = PSKV_MAX(facts->seen_pushes[rank], before + least);
     }
 }
 
@@ -183,7 +183,7 @@ static void check_version(const sim_request *request, const sim_key *key)
             least += rounds;
         }
         most = least;
-    } else if (!is_modelled(key)) {
+    } else if (!sim_key_is_modelled(key)) {
         least = request->pushes;
         most = 0;
         for (uint32_t rank = 0; rank < script->num_workers; rank++) {
@@ -199,20 +199,23 @@ static void check_version(const sim_request *request, const sim_key *key)
 void sim_request_check(const sim_request *request, pskv_status status)
 {
     const sim_key *key = &request->script->keys[request->key];
+    sim_key_facts *facts = &request->script->facts->keys[request->key];
+    if (request->verbs & PSKV_PIECE_PULL)
+        facts->seen_moment =
+            PSKV_MAX(facts->seen_moment, sim_moment(request->generation, request->pushes));
     if (status != (request->tells_skip ? PSKV_ERR_NONFINITE : PSKV_OK))
         WRONG(request, "status %d", status);
-    if (!request->verbs && !request->script->tallies)
+    if (!request->verbs && !sim_script_has_mortal(request->script))
         check_version(request, key);
     /* A hasty push may be over before any server has it. */
     if (request->rank == request->script->mortal && (request->verbs & PSKV_PIECE_PUSH) &&
         !request->hasty)
-        request->script->tallies[request->key].acknowledged++;
+        facts->acknowledged_pushes++;
     for (uint32_t i = 0; i < key->count && (request->verbs & PSKV_PIECE_PULL); i++) {
         uint32_t element = key->table ? (SIM_ROWS - 1 - i / SIM_DIM) * SIM_DIM + i % SIM_DIM : i;
         float expected = key->values[request->generation][request->pushes][element];
-        if (!is_modelled(key))
-            check_counts(request, key,
-                         key->table ? (int64_t)request->out.wide[i] : request->out.counts[i]);
+        if (!sim_key_is_modelled(key))
+            check_counts(request, key, i);
         else if (request->out.floats[i] != expected)
             WRONG(request, "element %u is %.9g, not %.9g", element, request->out.floats[i],
                   expected);

@@ -3,6 +3,17 @@
 
 #include "tests/sim/actor.h"
 
+/* A key's elements: of one that is modelled, of a dense one that counts, or of such a table. */
+typedef union sim_values {
+    float floats[SIM_ELEMENTS];
+    int64_t counts[SIM_ELEMENTS];
+    double wide[SIM_ELEMENTS];
+} sim_values;
+
+/* The pushes of a worker that an element of a counting key shows. */
+uint32_t sim_values_count(const sim_values *values, const sim_key *key, uint32_t element,
+                          uint32_t rank);
+
 typedef struct sim_request {
     const sim_script *script;
     uint32_t rank, key, generation;
@@ -14,11 +25,7 @@ typedef struct sim_request {
     uint32_t known_pushes; /* of the mortal worker, which were acknowledged when it began */
 
     sim_push push;
-    union {
-        float floats[SIM_ELEMENTS];
-        int64_t counts[SIM_ELEMENTS];
-        double wide[SIM_ELEMENTS];
-    } value, out;
+    sim_values value, out;
     uint64_t ids[SIM_ROWS], version;
 } sim_request;
 

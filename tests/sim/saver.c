@@ -37,7 +37,7 @@ void sim_saver_free(sim_saver *saver)
 
 static bool is_checked(const sim_saver *saver, const sim_key *key)
 {
-    return !key->table && key->kind <= SIM_DESCENT && key->created_in <= saver->generation;
+    return !key->table && sim_key_is_modelled(key) && key->created_in <= saver->generation;
 }
 
 static void check_tensor(sim_saver *saver, const char *name, const json_t *about)

@@ -52,6 +52,22 @@ uint32_t sim_script_pushes_before(const sim_script *script, uint32_t key, uint32
     return pushes;
 }
 
+uint32_t sim_script_restores_before(const sim_script *script, uint32_t generation)
+{
+    uint32_t restores = 0;
+    for (uint32_t earlier = 0; earlier < generation; earlier++)
+        restores += script->endings[earlier] == SIM_RESTORE;
+    return restores;
+}
+
+/* Values that training does not reach, and a version that may be lower than the last. */
+static void restore(sim_key *key, uint32_t generation, uint64_t *random)
+{
+    for (uint32_t i = 0; i < key->count; i++)
+        key->values[generation][0][i] = (float)(100000 * generation + below(random, 1000));
+    key->versions[generation][0] = below(random, 20);
+}
+
 /* A table's push as a dense one: repeated rows are summed in order. */
 static void spread_rows(sim_push *push, bool touched[SIM_ELEMENTS])
 {
@@ -103,7 +119,8 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
 {
     sim_key *key = &script->keys[index];
     snprintf(key->name, sizeof key->name, "k%u", index);
-    key->kind = script->tallies ? SIM_STALE + below(random, 3) : below(random, SIM_NUM_KINDS);
+    key->kind =
+        sim_script_has_mortal(script) ? SIM_STALE + below(random, 3) : below(random, SIM_NUM_KINDS);
     key->table = below(random, 3) == 0;
     key->count = key->table         ? SIM_ELEMENTS
                  : below(random, 2) ? below(random, SIM_ELEMENTS + 1)
@@ -117,7 +134,7 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
     /* Workers with no steps in a generation make no init in it either. */
     key->created_in = SIM_GENERATIONS;
     for (uint32_t generation = script->num_generations,
-                  first = !script->tallies && below(random, 3) == 0;
+                  first = !sim_script_has_mortal(script) && below(random, 3) == 0;
          generation-- > first;) {
         for (uint32_t rank = script->num_workers; rank-- > 0;) {
             if (script->steps[rank][generation] > 0) {
@@ -134,12 +151,14 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
                    sizeof key->values[0][0]);
             key->versions[generation][0] = key->versions[generation - 1][SIM_STEPS];
         }
+        if (generation > key->created_in && script->endings[generation - 1] == SIM_RESTORE)
+            restore(key, generation, random);
         for (uint32_t step = 0; step < SIM_STEPS; step++)
             play_round(script, index, generation, step);
     }
 }
 
-void sim_script_make(sim_script *script, uint64_t seed, sim_tally *tallies)
+void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_facts *facts)
 {
     uint64_t random = pskv_mix(seed);
     memset(script, 0, sizeof *script);
@@ -156,12 +175,14 @@ void sim_script_make(sim_script *script, uint64_t seed, sim_tally *tallies)
              generation++)
             script->steps[rank][generation] = below(&random, SIM_STEPS + 1);
         /* Whoever dies, another then creates the keys. */
-        script->steps[rank][0] += tallies && script->steps[rank][0] == 0;
+        script->steps[rank][0] += has_mortal && script->steps[rank][0] == 0;
     }
     for (uint32_t generation = 0; generation < SIM_GENERATIONS; generation++)
-        script->endings[generation] = below(&random, 4) % 3;
-    script->tallies = tallies;
-    script->mortal = tallies ? below(&random, script->num_workers) : SIM_WORKERS;
+        script->endings[generation] = below(&random, 5) % 4;
+    if (has_mortal && below(&random, 2)) /* as programs begin */
+        script->endings[0] = SIM_RESTORE;
+    script->facts = facts;
+    script->mortal = has_mortal ? below(&random, script->num_workers) : SIM_WORKERS;
     for (uint32_t index = 0; index < script->num_keys; index++)
         make_key(script, index, &random);
 }

@@ -39,13 +39,26 @@ typedef struct sim_key {
 typedef enum sim_ending {
     SIM_BARRIER,
     SIM_ALLGATHER,
-    SIM_SAVE
+    SIM_SAVE,
+    SIM_RESTORE /* gives new values to the keys that are modelled */
 } sim_ending;
 
-/* The pushes to a key of a worker that may die, over all its incarnations. */
-typedef struct sim_tally {
-    uint32_t begun, acknowledged;
-} sim_tally;
+/* What the workers have done with a key so far, over all their incarnations. */
+typedef struct sim_key_facts {
+    uint32_t begun_pushes[SIM_WORKERS];
+    uint32_t acknowledged_pushes; /* of the mortal worker */
+    /* The latest that a pull has shown in every element: of a key that counts, or is modelled. */
+    uint32_t seen_pushes[SIM_WORKERS], seen_moment;
+} sim_key_facts;
+
+/* What depends on how the job runs, and so is noted as it happens. */
+typedef struct sim_facts {
+    sim_key_facts keys[SIM_KEYS];
+    bool restoring;
+    uint32_t restores;                        /* that have ended */
+    uint32_t late_restores, skipped_restores; /* of restarted workers */
+    uint32_t reads, reads_in_restores;        /* of the observer */
+} sim_facts;
 
 typedef struct sim_script {
     uint64_t seed;
@@ -56,9 +69,9 @@ typedef struct sim_script {
     sim_ending endings[SIM_GENERATIONS];
     sim_key keys[SIM_KEYS];
     /* The rank that the job may lose, or SIM_WORKERS. What it adds depends on when it dies, so all
-     * keys then count pushes, and its own are tallied as they happen. */
+     * keys then count pushes. */
     uint32_t mortal;
-    sim_tally *tallies; /* by key */
+    sim_facts *facts;
 } sim_script;
 
 /* One worker's push in one step. */
@@ -69,8 +82,26 @@ typedef struct sim_push {
     bool poisoned;
 } sim_push;
 
-/* With `tallies`, one worker is mortal. */
-void sim_script_make(sim_script *script, uint64_t seed, sim_tally *tallies);
+/* Whether the script has its values; any other key counts pushes. */
+static inline bool sim_key_is_modelled(const sim_key *key)
+{
+    return key->kind == SIM_ALL_REDUCE || key->kind == SIM_DESCENT;
+}
+
+/* Numbers the states of a modelled key in order. */
+static inline uint32_t sim_moment(uint32_t generation, uint32_t rounds)
+{
+    return generation * (SIM_STEPS + 1) + rounds;
+}
+
+static inline bool sim_script_has_mortal(const sim_script *script)
+{
+    return script->mortal < SIM_WORKERS;
+}
+
+/* It borrows `facts`. */
+void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_facts *facts);
+uint32_t sim_script_restores_before(const sim_script *script, uint32_t generation);
 void sim_script_push(const sim_script *script, uint32_t key, uint32_t rank, uint32_t generation,
                      uint32_t step, sim_push *push);
 float sim_script_first_value(const sim_script *script, uint32_t rank, uint32_t element);

@@ -5,10 +5,11 @@
 #include "server/server.h"
 #include "tests/sim/actor.h"
 #include "tests/sim/network.h"
+#include "tests/sim/observer.h"
 #include "tests/sim/world.h"
 
 #define SIM_STRIKES 3
-#define SIM_PROCESSES (SIM_WORKERS + SIM_SERVERS + 1 + SIM_STRIKES)
+#define SIM_PROCESSES (SIM_WORKERS + SIM_SERVERS + 2 + SIM_STRIKES)
 #define SIM_RUNNING_TASKS 3
 
 /* A server's port is 1 + its place among the processes. */
@@ -26,7 +27,9 @@ typedef struct sim_process {
     sim_link *links[SIM_SERVERS]; /* by partition: a worker's to it, a primary's to its backup */
 
     pskv_client *client;
-    sim_actor *actor;
+    sim_actor *actor; /* one of these two */
+    sim_observer *observer;
+    uint64_t read_at_message; /* the observer's next read, as the network counts them */
 
     pskv_member server_member;
     pskv_server *server;
@@ -48,13 +51,14 @@ typedef enum sim_mishap {
 
 typedef struct sim_world {
     sim_script script;
-    sim_tally tallies[SIM_KEYS];
+    sim_facts facts;
     sim_network network;
     pskv_settings settings;
     sim_totals *totals;
 
     sim_process processes[SIM_PROCESSES];
     size_t num_processes;
+    sim_process *observer; /* or NULL */
     sim_link *links;
     pskv_slice *records; /* the scheduler's state file */
     size_t num_records, records_capacity;

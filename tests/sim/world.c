@@ -61,7 +61,8 @@ static bool is_explained(const sim_world *world, const char *message)
     char blamed[64];
     if (world->mishap == SIM_ORDEAL)
         return (world->may_lose_a_copy && strstr(message, "the only whole copy")) ||
-               (world->script.tallies && strstr(message, "its first value"));
+               (sim_script_has_mortal(&world->script) &&
+                (strstr(message, "its first value") || strstr(message, "loading a checkpoint")));
     if (world->mishap == SIM_DEADLOCK)
         snprintf(blamed, sizeof blamed, "deadlock: worker");
     else if (!victim)
@@ -83,7 +84,8 @@ static void judge(const sim_world *world, sim_totals *totals)
         bool came_too_late =
             each->member && !each->member->welcome.job_id &&
             each >= world->processes + 1 + world->script.num_workers + world->script.num_servers;
-        if (each->struck || came_too_late)
+        bool saw_the_end = each->observer && each->member->outcome.status == PSKV_ERR_CLOSED;
+        if (each->struck || came_too_late || saw_the_end)
             continue;
         const pskv_error *outcome = each->scheduler ? pskv_scheduler_outcome(each->scheduler)
                                     : each->actor   ? sim_actor_outcome(each->actor)
@@ -98,6 +100,10 @@ static void judge(const sim_world *world, sim_totals *totals)
     totals->finished += !failed;
     totals->deaths += failed && world->mishap != SIM_DEADLOCK;
     totals->deadlocks += failed && world->mishap == SIM_DEADLOCK;
+    totals->reads += world->facts.reads;
+    totals->reads_in_restores += world->facts.reads_in_restores;
+    totals->late_restores += world->facts.late_restores;
+    totals->skipped_restores += world->facts.skipped_restores;
     totals->messages += world->network.sent;
     totals->lost += world->network.lost;
     totals->repeated += world->network.repeated;
@@ -121,7 +127,7 @@ void sim_world_run(uint64_t seed, bool verbose, sim_totals *totals)
     sim_world *world = pskv_memory_new(1, sizeof *world);
     world->totals = totals;
     world->network.random = pskv_mix(seed + 2);
-    sim_script_make(&world->script, seed, sim_mishap_choose(world) ? world->tallies : NULL);
+    sim_script_make(&world->script, seed, sim_mishap_choose(world), &world->facts);
     choose_conditions(world, verbose);
     sim_mishap_prepare(world);
     sim_process_start(world, PSKV_SCHEDULER, 0);
@@ -129,6 +135,8 @@ void sim_world_run(uint64_t seed, bool verbose, sim_totals *totals)
         sim_process_start(world, PSKV_WORKER, rank);
     for (uint32_t rank = 0; rank < world->script.num_servers; rank++)
         sim_process_start(world, PSKV_SERVER, rank);
+    if (world->mishap != SIM_DEADLOCK && sim_roll(world, 2)) /* there, workers leave the script */
+        world->observer = sim_process_start(world, PSKV_OBSERVER, 0);
     play(world);
     judge(world, totals);
     tear_down(world);

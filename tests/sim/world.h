@@ -8,8 +8,10 @@ typedef struct sim_totals {
     uint64_t finished, deaths, deadlocks;     /* jobs */
     uint64_t messages, lost, repeated;        /* by the network */
     uint64_t repeated_pushes, unordered_sums; /* as the servers counted */
+    uint64_t reads, reads_in_restores;        /* of observers */
+    uint64_t late_restores, skipped_restores; /* of restarted workers */
     /* By role: strikes that a job was set up to survive, and what was going on at the time. */
-    uint64_t recoveries[3], in_barrier[3], in_save[3], in_recovery[3];
+    uint64_t recoveries[3], in_barrier[3], in_save[3], in_restore[3], in_recovery[3];
 } sim_totals;
 
 /* Runs the job of this seed and adds to `totals`, or ends the program if anything is wrong. */

@@ -58,11 +58,6 @@ static pskv_status take_part(pskv_store *store, meeting *what, pskv_buffer *own,
         pskv_buffer_unref(own);
         return PSKV_ERR_ARGUMENT;
     }
-    /* The job is long past the checkpoint that it began with. */
-    if (what->kind == PSKV_RESTORE && pskv_client_is_returning(store->client)) {
-        what->all = pskv_memory_new(1, sizeof *what->all);
-        return PSKV_OK;
-    }
     pskv_call *call = pskv_client_collective(store->client, what->kind, own);
     pskv_status status = pskv_store_complete(store, call, error);
     /* A barrier may last through several saves. */

@@ -11,6 +11,7 @@ pskv_call *pskv_call_new(pskv_client *client, size_t num_ops)
     pskv_call *call = pskv_memory_new(1, sizeof *call + num_ops * sizeof(pskv_op));
     call->num_ops = call->open_ops = call->unreceived_ops = num_ops;
     call->weight = 1;
+    call->first_restore = UINT32_MAX;
     for (size_t i = 0; i < num_ops; i++)
         call->ops[i].call = call;
     client->progress++;
@@ -68,11 +69,26 @@ void pskv_call_finish(pskv_client *client, pskv_call *call)
         pskv_sitting_try_arrive(client);
 }
 
+/* An observer has read some parts before a restore, and some after it. */
+static void read_again(pskv_client *client, pskv_call *call)
+{
+    call->first_restore = UINT32_MAX;
+    call->last_restore = 0;
+    call->open_ops = call->unreceived_ops = call->num_ops;
+    for (size_t i = 0; i < call->num_ops; i++)
+        pskv_op_repeat(client, &call->ops[i]);
+}
+
 void pskv_call_finish_op(pskv_client *client, pskv_op *op)
 {
+    pskv_call *call = op->call;
     op->done = true;
-    if (--op->call->open_ops == 0)
-        pskv_call_finish(client, op->call);
+    if (--call->open_ops > 0)
+        return;
+    if (call->first_restore < call->last_restore)
+        read_again(client, call);
+    else
+        pskv_call_finish(client, call);
 }
 
 bool pskv_call_is_over(const pskv_call *call)

@@ -186,7 +186,10 @@ static void take_control(pskv_client *client, pskv_control *control)
         pskv_sitting_perform(client);
         break;
     case PSKV_REENTER:
-        pskv_sitting_reenter(client);
+        pskv_sitting_reenter(client, control->generation);
+        break;
+    case PSKV_SKIP:
+        pskv_sitting_skip(client);
         break;
     case PSKV_RESIDUAL_READ:
     case PSKV_RESIDUAL_ADD:

@@ -257,6 +257,8 @@ static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
     if (pskv_client_is_observer(client)) {
         bool first = op->unanswered == op->num_chunks;
         op->key->version = first ? answer->version : PSKV_MIN(op->key->version, answer->version);
+        op->call->first_restore = PSKV_MIN(op->call->first_restore, answer->generation);
+        op->call->last_restore = PSKV_MAX(op->call->last_restore, answer->generation);
     } else if (answer->chunk == 0) {
         op->key->version = answer->version;
         op->key->optimized = answer->flags & PSKV_PIECE_OPTIMIZED;

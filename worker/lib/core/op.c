@@ -1,14 +1,25 @@
 /* Each key's queue of ops: starting the first, and what follows when it is answered. */
+#include <stdlib.h>
+
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/text.h"
 #include "worker/lib/core/state.h"
 
-void pskv_op_enqueue(pskv_client *client, pskv_op *op)
+static void append(pskv_client *client, pskv_op *op)
 {
     pskv_known_key *key = op->key;
     op->serial = key->serial + 1;
     key->serial += op->plan ? pskv_plan_num_parts(op) : 1;
+    if (STAILQ_EMPTY(&key->ops))
+        TAILQ_INSERT_TAIL(&client->busy_keys, key, busy_link);
+    STAILQ_INSERT_TAIL(&key->ops, op, link);
+    pskv_op_start_first(client, key);
+}
+
+void pskv_op_enqueue(pskv_client *client, pskv_op *op)
+{
+    pskv_known_key *key = op->key;
     op->generation = client->generation;
     /* A first value belongs to no generation: nobody can use the key before it is stored. */
     if (!(op->flags & PSKV_PIECE_INIT)) {
@@ -22,11 +33,21 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op)
     op->round = key->pushes;
     key->pushes += (op->flags & PSKV_PIECE_PUSH) != 0;
     key->rule_is_unsent &= !(op->flags & PSKV_PIECE_PUSH);
+    append(client, op);
+}
 
-    if (STAILQ_EMPTY(&key->ops))
-        TAILQ_INSERT_TAIL(&client->busy_keys, key, busy_link);
-    STAILQ_INSERT_TAIL(&key->ops, op, link);
-    pskv_op_start_first(client, key);
+void pskv_op_repeat(pskv_client *client, pskv_op *op)
+{
+    if (op->chunks != op->few_chunks)
+        free(op->chunks);
+    op->chunks = NULL;
+    memset(op->few_chunks, 0, sizeof op->few_chunks);
+    op->num_chunks = op->heavy_received = 0;
+    op->done = false;
+    if (op->plan)
+        pskv_plan_rewind(op);
+    client->open_ops++;
+    append(client, op);
 }
 
 static void count_chunks(const pskv_client *client, pskv_op *op)

@@ -202,3 +202,9 @@ void pskv_plan_finish(const pskv_op *op)
             memcpy(out + i * row_bytes, out + source * row_bytes, row_bytes);
     }
 }
+
+void pskv_plan_rewind(pskv_op *op)
+{
+    for (uint32_t chunk = 0; chunk < op->key->spec.num_chunks; chunk++)
+        op->plan->lanes[chunk].part = 0;
+}

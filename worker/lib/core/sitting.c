@@ -71,16 +71,22 @@ static void enter(pskv_client *client)
     pskv_sitting_try_arrive(client);
 }
 
-pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered)
+static pskv_call *new_collective(pskv_client *client, pskv_collective kind)
 {
-    if (kind != PSKV_BARRIER && kind != PSKV_CLOSE)
-        pskv_sitting_seek_admission(client);
     pskv_call *call = pskv_call_new(client, 0);
     call->is_collective = true;
     call->collective = kind;
+    pskv_call_start(client, call);
+    return call;
+}
+
+pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered)
+{
+    if (kind == PSKV_ALLGATHER || kind == PSKV_SAVE)
+        pskv_sitting_seek_admission(client);
+    pskv_call *call = new_collective(client, kind);
     call->values = gathered;
     client->closing |= kind == PSKV_CLOSE;
-    pskv_call_start(client, call);
     STAILQ_INSERT_TAIL(&client->collectives, call, collective_link);
     if (client->num_collectives++ == 0)
         enter(client);
@@ -198,9 +204,12 @@ static void postpone_ops(pskv_client *client, uint32_t generations)
     }
 }
 
-static void begin_generation(pskv_client *client)
+static void begin_generation(pskv_client *client, uint32_t generation)
 {
-    client->generation++;
+    /* The others may have passed many collectives while a returning worker waited. */
+    postpone_ops(client, generation - (client->generation + 1));
+    client->generation = generation;
+    client->returning = false;
     client->arrived = false;
     for (uint32_t partition = 0; partition < client->num_links; partition++)
         client->links[partition].num_listed_keys = 0;
@@ -224,23 +233,48 @@ void pskv_sitting_release(pskv_client *client, const pskv_error *outcome, uint32
     for (size_t id = 0; id < client->keys_capacity && client->num_untold > 0; id++)
         if (client->keys[id])
             pskv_op_tell_setback(client, client->keys[id], call);
-    /* The others may have passed many collectives while a returning worker waited. */
-    uint32_t missed = generation - (client->generation + 1);
-    postpone_ops(client, missed);
-    client->generation += missed;
-    client->returning = false;
     pskv_call_finish(client, call);
-    begin_generation(client);
+    begin_generation(client, generation);
     if (client->num_collectives > 0)
         enter(client);
 }
 
-/* Ops that were made after the barrier must still wait for its end. */
-void pskv_sitting_reenter(pskv_client *client)
+/* Ops that were made after the collective must still wait for its end. */
+void pskv_sitting_reenter(pskv_client *client, uint32_t generation)
 {
     if (STAILQ_EMPTY(&client->collectives) || !client->arrived)
         return;
     postpone_ops(client, 1);
-    begin_generation(client);
+    begin_generation(client, generation);
     enter(client);
+}
+
+/* Whether another thread has made a request that is to follow the collective. */
+static bool has_later_ops(const pskv_client *client)
+{
+    const pskv_known_key *key;
+    TAILQ_FOREACH (key, &client->busy_keys, busy_link)
+        if (key->usable)
+            return true;
+    return false;
+}
+
+void pskv_sitting_skip(pskv_client *client)
+{
+    pskv_call *call = STAILQ_FIRST(&client->collectives);
+    if (!call || !client->arrived)
+        return;
+    STAILQ_REMOVE_HEAD(&client->collectives, collective_link);
+    client->arrived = false;
+    /* Whatever waited for the restore now waits for admission, as a first request would. */
+    if (client->num_collectives > 1 || has_later_ops(client)) {
+        pskv_call *barrier = new_collective(client, PSKV_BARRIER);
+        barrier->released = true;
+        STAILQ_INSERT_HEAD(&client->collectives, barrier, collective_link);
+        enter(client);
+    } else {
+        client->num_collectives--;
+    }
+    call->gathered = pskv_gather_pack(NULL, 0);
+    pskv_call_finish(client, call);
 }

@@ -70,6 +70,9 @@ struct pskv_call {
     const pskv_kernels *kernels;
     uint32_t num_workers;
 
+    /* For an observer: the least and the most `restored_in` of the partitions' answers. */
+    uint32_t first_restore, last_restore;
+
     pskv_init_list *init_list;
     bool is_collective;
     pskv_collective collective;
@@ -263,6 +266,8 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op);
 void pskv_op_start_first(pskv_client *client, pskv_known_key *key);
 /* Queues one chunk of an op that has started. */
 void pskv_op_send_alone(pskv_client *client, pskv_op *op, uint32_t chunk, uint64_t order);
+/* Starts a pull, or a request for the version, again after it was answered. */
+void pskv_op_repeat(pskv_client *client, pskv_op *op);
 void pskv_op_complete(pskv_client *client, pskv_op *op);
 /* Makes the call report the key's untold setback. */
 void pskv_op_tell_setback(pskv_client *client, pskv_known_key *key, pskv_call *call);
@@ -296,6 +301,8 @@ pskv_row_part pskv_plan_part(const pskv_op *op, uint32_t chunk);
 /* Takes a part's rows, or NULL, and moves on. Returns whether that was the chunk's last. */
 bool pskv_plan_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows);
 void pskv_plan_finish(const pskv_op *op);
+/* Takes every chunk back to its first part. */
+void pskv_plan_rewind(pskv_op *op);
 
 /* runs.c */
 void pskv_runs_push(pskv_runs *runs, pskv_run run);
@@ -326,4 +333,6 @@ void pskv_sitting_release(pskv_client *client, const pskv_error *outcome, uint32
 /* Makes a returning worker's later requests wait for a barrier to admit it. */
 void pskv_sitting_seek_admission(pskv_client *client);
 void pskv_sitting_perform(pskv_client *client);
-void pskv_sitting_reenter(pskv_client *client);
+void pskv_sitting_reenter(pskv_client *client, uint32_t generation);
+/* Ends the restore of a returning worker, which stays outside. */
+void pskv_sitting_skip(pskv_client *client);

@@ -1,0 +1,149 @@
+#include "tests/sim/observer.h"
+
+#include <stdlib.h>
+
+#include "common/memory.h"
+#include "common/random.h"
+#include "tests/sim/request.h"
+
+struct sim_observer {
+    const sim_script *script;
+    pskv_client *client;
+    uint64_t random;
+    pskv_call *call;
+    uint32_t keys[SIM_KEYS], num_keys; /* that the call pulls */
+    sim_facts before;                  /* when it began */
+    sim_values out[SIM_KEYS];
+};
+
+sim_observer *sim_observer_new(const sim_script *script, pskv_client *client)
+{
+    sim_observer *observer = pskv_memory_new(1, sizeof *observer);
+    observer->script = script;
+    observer->client = client;
+    observer->random = pskv_mix(script->seed + 3);
+    observer->call = pskv_client_open(client);
+    return observer;
+}
+
+void sim_observer_free(sim_observer *observer)
+{
+    if (observer && observer->call)
+        pskv_client_release(observer->client, observer->call);
+    free(observer);
+}
+
+/* Pulls all known keys that are of the chosen one's form, in one call. */
+static void start_pull(sim_observer *observer, bool tables)
+{
+    const sim_script *script = observer->script;
+    pskv_item items[SIM_KEYS];
+    pskv_row_item rows[SIM_KEYS];
+    uint64_t ids[SIM_ROWS];
+    for (uint32_t row = 0; row < SIM_ROWS; row++)
+        ids[row] = sim_row_id(row);
+    for (uint32_t index = 0; index < script->num_keys; index++) {
+        const sim_key *key = &script->keys[index];
+        const pskv_key_spec *spec = pskv_client_spec(observer->client, key->name);
+        if (!spec || key->table != tables)
+            continue;
+        sim_values *out = &observer->out[index];
+        items[observer->num_keys] = (pskv_item){key->name, spec->dtype, key->count, .out = out};
+        rows[observer->num_keys] =
+            (pskv_row_item){key->name, spec->dtype, SIM_DIM, SIM_ROWS, ids, .out = out};
+        observer->keys[observer->num_keys++] = index;
+    }
+    pskv_transfer pull = {PSKV_PIECE_PULL, .items = tables ? NULL : items,
+                          .tables = tables ? rows : NULL, .count = observer->num_keys};
+    pskv_error error;
+    if (pskv_client_prepare(observer->client, &pull, &observer->call, &error) != PSKV_OK)
+        sim_fail(script->seed, "the observer was refused: %s", error.message);
+    observer->before = *script->facts;
+    pskv_call_load(observer->call);
+    pskv_client_submit(observer->client, observer->call);
+}
+
+static void check_counts(const sim_observer *observer, uint32_t index)
+{
+    const sim_script *script = observer->script;
+    const sim_key *key = &script->keys[index];
+    for (uint32_t i = 0; i < key->count; i++) {
+        for (uint32_t rank = 0; rank < script->num_workers; rank++) {
+            uint32_t seen = sim_values_count(&observer->out[index], key, i, rank);
+            uint32_t least = observer->before.keys[index].seen_pushes[rank];
+            uint32_t most = script->facts->keys[index].begun_pushes[rank];
+            if (seen < least || seen > most)
+                sim_fail(script->seed,
+                         "wrong result: the observer sees %u pushes of worker %u to key %u, not %u "
+                         "to %u",
+                         seen, rank, index, least, most);
+        }
+    }
+}
+
+/* Whether the element had this value at some moment after so many restores, and no earlier than
+ * what was seen before the read. */
+static bool has_existed(const sim_observer *observer, uint32_t index, uint32_t element,
+                        uint32_t restores)
+{
+    const sim_script *script = observer->script;
+    uint32_t first = observer->before.keys[index].seen_moment;
+    for (uint32_t moment = first; moment < sim_moment(script->num_generations, 0); moment++) {
+        uint32_t generation = moment / (SIM_STEPS + 1), rounds = moment % (SIM_STEPS + 1);
+        if (sim_script_restores_before(script, generation) == restores &&
+            script->keys[index].values[generation][rounds][element] ==
+                observer->out[index].floats[element])
+            return true;
+    }
+    return false;
+}
+
+static bool is_all_after(const sim_observer *observer, uint32_t restores)
+{
+    for (const uint32_t *index = observer->keys; index < observer->keys + observer->num_keys;
+         index++) {
+        const sim_key *key = &observer->script->keys[*index];
+        for (uint32_t i = 0; i < key->count && sim_key_is_modelled(key); i++)
+            if (!has_existed(observer, *index, i, restores))
+                return false;
+    }
+    return true;
+}
+
+static void check_pull(const sim_observer *observer)
+{
+    const sim_script *script = observer->script;
+    for (uint32_t i = 0; i < observer->num_keys; i++)
+        if (!sim_key_is_modelled(&script->keys[observer->keys[i]]))
+            check_counts(observer, observer->keys[i]);
+    script->facts->reads++;
+    script->facts->reads_in_restores += observer->before.restoring || script->facts->restoring;
+    for (uint32_t restores = 0; restores < SIM_GENERATIONS; restores++)
+        if (is_all_after(observer, restores))
+            return;
+    sim_fail(script->seed, "wrong result: the observer sees values that are stale, that never "
+                           "existed, or that are from both sides of a restore");
+}
+
+bool sim_observer_run(sim_observer *observer, bool may_read, bool may_ask)
+{
+    if (observer->call && !pskv_call_is_over(observer->call))
+        return false;
+    if (observer->call) {
+        if (observer->num_keys > 0 && pskv_call_outcome(observer->call, NULL) == PSKV_OK)
+            check_pull(observer);
+        pskv_client_release(observer->client, observer->call);
+        observer->call = NULL;
+        observer->num_keys = 0;
+    }
+    if (!may_read || pskv_client_check(observer->client, NULL) != PSKV_OK)
+        return false;
+    const sim_script *script = observer->script;
+    const sim_key *key = &script->keys[pskv_random_below(&observer->random, script->num_keys)];
+    const char *name = key->name;
+    if (pskv_client_spec(observer->client, name))
+        start_pull(observer, key->table);
+    else if (may_ask)
+        pskv_client_find(observer->client, &name, 1, 0, &observer->call, NULL);
+    return observer->call;
+}

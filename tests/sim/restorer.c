@@ -1,0 +1,153 @@
+#include "tests/sim/restorer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/error.h"
+#include "common/memory.h"
+#include "common/wire/load.h"
+
+#define ELEMENTS_AT_ONCE 24
+#define MOST_ERRANDS (SIM_KEYS * (SIM_SERVERS + SIM_ELEMENTS) + 2 * SIM_SERVERS)
+
+typedef struct errand {
+    uint32_t partition;
+    pskv_errand_verb verb;
+    pskv_slice loads;
+} errand;
+
+struct sim_restorer {
+    const sim_script *script;
+    uint32_t generation;
+    pskv_client *client;
+    pskv_saved_key keys[SIM_KEYS];
+    size_t num_keys;
+    pskv_call *call;
+    errand errands[MOST_ERRANDS];
+    size_t num_errands, next;
+};
+
+static const sim_key *key_of(const sim_restorer *restorer, const pskv_saved_key *saved)
+{
+    return &restorer->script->keys[saved->spec.name[1] - '0'];
+}
+
+sim_restorer *sim_restorer_new(const sim_script *script, uint32_t generation, pskv_client *client,
+                               const pskv_bytes *job_keys, size_t num_job_keys)
+{
+    sim_restorer *restorer = pskv_memory_new(1, sizeof *restorer);
+    restorer->script = script;
+    restorer->generation = generation;
+    restorer->client = client;
+    for (size_t i = 0; i < num_job_keys; i++) {
+        pskv_saved_key *saved = &restorer->keys[restorer->num_keys];
+        *saved = (pskv_saved_key){0};
+        pskv_codec codec;
+        pskv_codec_read(&codec, (pskv_slice){.data = job_keys[i].data, .size = job_keys[i].size});
+        pskv_codec_key(&codec, &saved->spec);
+        PSKV_ASSERT(pskv_key_check_placement(&saved->spec, script->num_servers));
+        const sim_key *key = key_of(restorer, saved);
+        if (!sim_key_is_modelled(key)) {
+            pskv_key_clear(&saved->spec);
+            continue;
+        }
+        saved->version = key->versions[generation + 1][0];
+        saved->last = saved->spec.optimizer;
+        saved->arrays = 1u << PSKV_ARRAY_VALUE | (uint32_t)key->table << PSKV_ARRAY_IDS;
+        restorer->num_keys++;
+    }
+    restorer->call = pskv_client_restore_keys(client, restorer->keys, restorer->num_keys);
+    return restorer;
+}
+
+void sim_restorer_free(sim_restorer *restorer)
+{
+    if (!restorer)
+        return;
+    if (restorer->call)
+        pskv_client_release(restorer->client, restorer->call);
+    for (size_t i = 0; i < restorer->num_keys; i++)
+        pskv_key_clear(&restorer->keys[i].spec);
+    for (size_t i = 0; i < restorer->num_errands; i++)
+        pskv_slice_drop(&restorer->errands[i].loads);
+    free(restorer);
+}
+
+static void add_load(sim_restorer *restorer, const pskv_key_spec *spec, pskv_load load)
+{
+    pskv_codec codec;
+    pskv_codec_write(&codec, 0);
+    load.key = spec->id;
+    pskv_codec_load(&codec, &load);
+    restorer->errands[restorer->num_errands++] =
+        (errand){pskv_key_partition(spec, load.chunk, restorer->script->num_servers),
+                 PSKV_ERRAND_LOAD, pskv_codec_output(&codec)};
+}
+
+static void add_elements(sim_restorer *restorer, const pskv_key_spec *spec, const float *values)
+{
+    for (uint32_t chunk = 0; chunk < spec->num_chunks; chunk++) {
+        size_t count = pskv_key_chunk_elements(spec, chunk);
+        for (size_t done = 0; done < count; done += ELEMENTS_AT_ONCE)
+            add_load(
+                restorer, spec,
+                (pskv_load){PSKV_LOAD_ELEMENTS, .chunk = chunk, .offset = done * sizeof *values,
+                            .data = values + pskv_key_chunk_start(spec, chunk) + done,
+                            .size = PSKV_MIN(ELEMENTS_AT_ONCE, count - done) * sizeof *values});
+    }
+}
+
+static void add_rows(sim_restorer *restorer, const pskv_key_spec *spec, const float *values)
+{
+    for (uint32_t row = 0; row < SIM_ROWS; row++) {
+        struct {
+            uint64_t id;
+            float values[SIM_DIM];
+        } record = {.id = sim_row_id(row)};
+        memcpy(record.values, values + (size_t)row * SIM_DIM, sizeof record.values);
+        add_load(restorer, spec,
+                 (pskv_load){PSKV_LOAD_ROWS, .chunk = pskv_key_chunk_of_row(spec, record.id),
+                             .data = &record, .size = sizeof record});
+    }
+}
+
+static void add_for_all(sim_restorer *restorer, pskv_errand_verb verb)
+{
+    for (uint32_t partition = 0; partition < restorer->script->num_servers; partition++)
+        restorer->errands[restorer->num_errands++] = (errand){partition, .verb = verb};
+}
+
+static void plan_errands(sim_restorer *restorer)
+{
+    add_for_all(restorer, PSKV_ERRAND_LOAD);
+    for (const pskv_saved_key *saved = restorer->keys; saved < restorer->keys + restorer->num_keys;
+         saved++) {
+        const pskv_key_spec *spec = &saved->spec;
+        for (uint32_t chunk = 0; chunk < PSKV_MIN(spec->num_chunks, restorer->script->num_servers);
+             chunk++)
+            add_load(restorer, spec, (pskv_load){PSKV_LOAD_KEY, *saved, .chunk = chunk});
+        const float *values = key_of(restorer, saved)->values[restorer->generation + 1][0];
+        (spec->table ? add_rows : add_elements)(restorer, spec, values);
+    }
+    add_for_all(restorer, PSKV_ERRAND_END);
+}
+
+bool sim_restorer_run(sim_restorer *restorer)
+{
+    while (pskv_call_is_over(restorer->call)) {
+        if (pskv_client_check(restorer->client, NULL) != PSKV_OK)
+            return true;
+        pskv_error error;
+        if (pskv_call_outcome(restorer->call, &error) != PSKV_OK)
+            sim_fail(restorer->script->seed, "a restore failed: %s", error.message);
+        if (restorer->num_errands == 0)
+            plan_errands(restorer);
+        if (restorer->next == restorer->num_errands)
+            return true;
+        const errand *next = &restorer->errands[restorer->next++];
+        pskv_client_release(restorer->client, restorer->call);
+        restorer->call = pskv_client_errand(restorer->client, next->partition,
+                                            (pskv_errand){.verb = next->verb}, next->loads);
+    }
+    return false;
+}
