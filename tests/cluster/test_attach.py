@@ -1,13 +1,17 @@
 """Observers: processes that attach to a running job."""
 
+import contextlib
+import itertools
+import math
 import signal
 
 import numpy as np
 import pytest
 
 import pskv
-from harness import python_command
+from harness import PATIENCE_S, python_command, wait_until
 from monitoring import Endpoint, status_command
+from proxy import Proxy
 from surviving import COUNT, ENV, Progress, await_event
 
 
@@ -114,3 +118,91 @@ def test_attach_needs_an_address_and_only_observers_wait_for_versions():
         kv.init("w", np.zeros(1))
         with pytest.raises(pskv.ArgumentError, match="only an observer"):
             kv.wait_version("w", 0)
+
+
+@pytest.mark.sanitize
+def test_a_pull_is_from_before_a_restore_or_from_after_it(cluster, tmp_path):
+    flags, count, ids = cluster.flags, 1 << 20, np.arange(50_000)
+
+    def worker(kv):
+        kv.init(["v", "w"], [np.zeros(count, np.float32)] * 2, optimizer=pskv.Add())
+        kv.init_table("t", 8, init="zeros", optimizer=pskv.Add())
+        for name in "one", "two":
+            kv.push(["v", "w"], [np.ones(count, np.float32)] * 2)
+            kv.push_rows("t", ids, np.ones((len(ids), 8), np.float32))
+            kv.save(tmp_path / name)
+        flags.set("saved")
+        for name in itertools.cycle(["one", "two"]):
+            kv.restore(tmp_path / name)
+            if flags.is_set("stop"):
+                break
+
+    job = cluster.start(worker, workers=1, servers=3, env={"PSKV_CHUNK_BYTES": "64K"})
+    flags.wait("saved")
+    seen = []
+
+    def has_seen_enough(kv):
+        for values in kv.pull(["v", "w"]), kv.pull_rows("t", ids[::10]):
+            seen.append((np.min(values), np.max(values)))
+            assert seen[-1] in [(1, 1), (2, 2)]
+        return sum(before != after for before, after in itertools.pairwise(seen)) >= 20
+
+    with pskv.attach(settings=settings_of(job)) as kv:
+        wait_until(lambda: has_seen_enough(kv), "twenty restores to show")
+    flags.set("stop")
+    job.finish()
+
+
+def test_a_restore_that_gives_a_server_no_key_holds_no_observer_up(cluster, tmp_path):
+    def worker(kv):
+        kv.init("saved", np.zeros(1))
+        kv.save(tmp_path / "ckpt")
+        kv.init("later", np.arange(COUNT))
+        kv.restore(tmp_path / "ckpt", partial=True)
+        cluster.flags.set("restored")
+        cluster.flags.wait("read")
+
+    job = cluster.start(worker, workers=1, servers=3, env={"PSKV_CHUNK_BYTES": "16K"})
+    cluster.flags.wait("restored")
+    with pskv.attach(settings=settings_of(job)) as kv:
+        assert (kv.pull_async("later").wait(PATIENCE_S) == np.arange(COUNT)).all()
+    cluster.flags.set("read")
+    job.finish()
+
+
+def test_a_primary_that_was_replaced_does_not_answer(cluster):
+    """Neither it nor the observer hears of the failover, until the pull has had time to end."""
+    flags = cluster.flags
+
+    def worker(kv):
+        kv.init("w", np.zeros(COUNT), optimizer=pskv.Add())
+        flags.set("ready")
+        flags.wait("replaced")
+        kv.pushpull("w", np.ones(COUNT))
+        flags.set("pushed")
+        flags.wait("read")
+
+    env = {"PSKV_REPLICAS": 2, "PSKV_CHUNK_BYTES": "16K", "PSKV_TIMEOUT": 60}
+    job = cluster.prepare(worker, workers=1, servers=2, env=env)
+    job.start("scheduler")
+    with Proxy(job.env["DMLC_PS_ROOT_PORT"]) as proxy:
+        by_proxy = {"DMLC_PS_ROOT_PORT": proxy.server_env["PSKV_ADVERTISE_PORT"]}
+        job.start("server 0", by_proxy)
+        job.start("server 1")
+        job.start("worker 0")
+        flags.wait("ready")
+        with pskv.attach(settings={**settings_of(job), **by_proxy}) as kv:
+            assert not kv.pull("w").any()
+            proxy.allow(0)
+            job.spawn("successor", ["pskv-server"], {"DMLC_SERVER_ID": 0})
+            await_event(job, "replicated", 2)
+            flags.set("replaced")
+            flags.wait("pushed")
+            pull = kv.pull_async("w")
+            with contextlib.suppress(pskv.PendingError):
+                pull.wait(0.5)
+            proxy.allow(math.inf)
+            assert np.unique(pull.wait()).tolist() == [1]
+        flags.set("read")
+        job.wait()
+    assert job["scheduler"].status == 0

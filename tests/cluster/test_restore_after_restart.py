@@ -1,0 +1,118 @@
+"""A restarted worker's restore happens if, and only if, the job has not done it."""
+
+import os
+
+import numpy as np
+import pytest
+
+import pskv
+
+
+def save(directory, **values):
+    with pskv.create("local") as kv:
+        for name, value in values.items():
+            kv.init(name, np.full(1, float(value)), optimizer=pskv.Add())
+        kv.save(directory, state=b"saved")
+    return directory
+
+
+def declare(kv):
+    kv.init(["v", "w"], [np.zeros(1)] * 2, optimizer=pskv.Add())
+
+
+def values(kv):
+    return [each.item() for each in kv.pull(["v", "w"])]
+
+
+def run(cluster, worker, workers, *flags):
+    job = cluster.launch(worker, workers, flags=["--max-restarts", workers, *flags])
+    return job.finish(quiet=False)
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.sanitize)])
+def test_it_happens_when_every_worker_died_before_it(cluster, tmp_path, workers):
+    saved = save(tmp_path / "ckpt", v=10, w=20)
+
+    def worker(kv):
+        declare(kv)
+        if not kv.restarted:
+            raise OSError("the data is not there yet")
+        states = kv.restore(saved, missing_ok=True)
+        kv.barrier()
+        kv.pushpull("w", np.ones(1))
+        return states, values(kv)
+
+    assert run(cluster, worker, workers) == [([b"saved"], [10, 20 + workers])] * workers
+
+
+def test_it_waits_for_a_worker_that_dies_later(cluster, tmp_path):
+    saved = save(tmp_path / "ckpt", v=10, w=20)
+
+    def worker(kv):
+        declare(kv)
+        if not kv.restarted:
+            if kv.rank == 0:
+                cluster.flags.wait("restoring")
+            os._exit(3)
+        cluster.flags.set("restoring")
+        return kv.restore(saved), values(kv)
+
+    assert run(cluster, worker, 2) == [([b"saved"], [10, 20])] * 2
+
+
+def test_it_is_left_to_a_worker_that_lives(cluster, tmp_path):
+    saved = save(tmp_path / "ckpt", v=10, w=20)
+
+    def worker(kv):
+        declare(kv)
+        if kv.rank == 1 and not kv.restarted:
+            os._exit(3)
+        cluster.flags.set(f"restoring {kv.rank}")
+        cluster.flags.wait("restoring 1")
+        states = kv.restore(saved)
+        if not kv.restarted:
+            kv.push("w", np.ones(1))
+        kv.barrier()
+        return states, values(kv)
+
+    assert run(cluster, worker, 2) == [([b"saved"], [10, 21]), ([], [10, 21])]
+
+
+def test_of_two_restores_only_the_one_that_is_due_happens(cluster, tmp_path):
+    first, second = save(tmp_path / "first", v=10), save(tmp_path / "second", w=20)
+
+    def worker(kv):
+        declare(kv)
+        states = [kv.restore(first, partial=True)]
+        if not kv.restarted:
+            kv.pushpull("v", np.ones(1))
+            os._exit(3)
+        return [*states, kv.restore(second, partial=True)], values(kv)
+
+    assert run(cluster, worker, 1) == [([[], [b"saved"]], [11, 20])]
+
+
+def test_a_restore_that_failed_is_still_due(cluster, tmp_path):
+    saved = save(tmp_path / "not mounted", v=10, w=20)
+
+    def worker(kv):
+        declare(kv)
+        if kv.restarted:
+            saved.rename(tmp_path / "ckpt")
+        return kv.restore(tmp_path / "ckpt"), values(kv)
+
+    assert run(cluster, worker, 1) == [([b"saved"], [10, 20])]
+
+
+def test_it_does_not_wait_for_a_job_that_went_on_without_one(cluster, tmp_path):
+    saved = save(tmp_path / "ckpt", v=10, w=20)
+
+    def worker(kv):
+        declare(kv)
+        if kv.rank == 1 and not kv.restarted:
+            os._exit(3)
+        states = kv.restore(saved) if kv.restarted else None
+        kv.barrier()
+        return states, values(kv)
+
+    assert run(cluster, worker, 2) == [(None, [0, 0]), ([], [0, 0])]
