@@ -305,7 +305,8 @@ typedef struct pskv_table_options {
     pskv_mode mode;
     uint32_t staleness;
     const pskv_optimizer *optimizer;
-    /* Rows to start with. Their ids are distinct; NULL stands for 0, 1, 2 and so on. */
+    /* Rows to start with. Their ids are distinct; NULL stands for 0, 1, 2 and so on. A worker that
+     * repeats its init gives the same rows, or none. */
     uint64_t num_values;
     const uint64_t *ids;
     const void *values;

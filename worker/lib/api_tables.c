@@ -47,6 +47,27 @@ static pskv_status store_first_rows(pskv_store *store, const char *key,
     return pskv_store_run(store, call, error);
 }
 
+/* Only a worker's own earlier init is compared. The values of another rank, of a worker that has
+ * died or of a checkpoint may differ with good reason. */
+static pskv_status check_repeated_rows(pskv_store *store, const char *key,
+                                       const pskv_table_options *options, pskv_error *error)
+{
+    size_t count = options->num_values;
+    size_t row_bytes = pskv_key_row_bytes(pskv_client_spec(store->client, key));
+    /* Gigabytes of rows must not keep the lock from the thread that sends heartbeats. */
+    pskv_store_leave(store, PSKV_OK, NULL);
+    uint64_t digest = pskv_hash(options->values, count * row_bytes);
+    for (size_t i = 0; i < count; i++)
+        digest = pskv_mix(digest ^ (options->ids ? options->ids[i] : i));
+    pskv_store_enter(store, NULL);
+    if (pskv_client_note_first_rows(store->client, key, digest | 1) || count == 0)
+        return PSKV_OK;
+    return pskv_fail(error, PSKV_ERR_MISMATCH,
+                     "table %s exists, and began with other rows than these: give first values "
+                     "where it is first created",
+                     pskv_quote(key).text);
+}
+
 pskv_status pskv_init_table(pskv_store *store, const char *key, const pskv_table_options *options,
                             pskv_error *error)
 {
@@ -68,5 +89,7 @@ pskv_status pskv_init_table(pskv_store *store, const char *key, const pskv_table
     pskv_client_release(store->client, call);
     if (status == PSKV_OK && chosen)
         status = store_first_rows(store, key, &known, error);
+    if (status == PSKV_OK)
+        status = check_repeated_rows(store, key, &known, error);
     return pskv_store_leave(store, status, error);
 }

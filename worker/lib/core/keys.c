@@ -154,6 +154,14 @@ bool pskv_call_gives_first_rows(const pskv_call *call)
     return call->gives_first_rows;
 }
 
+bool pskv_client_note_first_rows(pskv_client *client, const char *name, uint64_t digest)
+{
+    pskv_known_key *key = pskv_keys_usable(client, name);
+    if (key->first_rows == 0)
+        key->first_rows = digest;
+    return key->first_rows == digest;
+}
+
 pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
                                           const pskv_table_options *options)
 {
