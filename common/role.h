@@ -8,6 +8,8 @@
 #define PSKV_MAX_SERVERS 1024
 #define PSKV_MAX_OBSERVERS 1024
 #define PSKV_NO_RANK UINT32_MAX
+/* In place of the rank to blame for NaN or infinity, where the update itself overflowed. */
+#define PSKV_NO_CULPRIT UINT16_MAX
 
 typedef enum pskv_role {
     PSKV_WORKER,

@@ -201,7 +201,7 @@ static bool update(pskv_partition *partition, pskv_stored_key *key, const abreas
         return false;
     chunk->generation = first->piece.generation;
     chunk->rounds = first->piece.round + 1;
-    chunk->skipped_for = 0;
+    chunk->skipped_for = chunk->state.overflowed ? 1 + PSKV_NO_CULPRIT : 0;
     partition->counters.stored_bytes += chunk->state.bytes - state_bytes;
     pskv_chunk_count_update(partition, key, chunk, 0, optimizer);
     if (first->optimizer.data && !have_same_optimizer(first->optimizer, chunk->optimizer)) {
@@ -241,6 +241,10 @@ static void answer(pskv_partition *partition, const pskv_stored_key *key, uint32
         .held_up_us = complete_us - held->arrived_us,
         .flags = pskv_rule_is_optimizer(key->news.rule) ? PSKV_PIECE_OPTIMIZED : 0,
     };
+    if (key->chunks->skipped_for) {
+        piece.flags |= PSKV_PIECE_NONFINITE;
+        piece.detail = PSKV_NO_CULPRIT;
+    }
     pskv_partition_answer(partition, rank, piece, bytes);
     held->cursor.offset += request->bytes.size;
     if (++held->cursor.index < held->data.num_pieces)

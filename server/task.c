@@ -1,25 +1,24 @@
 #include "server/task.h"
 
-#include <math.h>
-
 #include "common/tensor/dtype.h"
 #include "server/image.h"
 #include "server/table/sparse.h"
 
+/* Whether the terms are finite, and their sum is sure to be. */
 static bool is_finite(const pskv_sum *sum)
 {
-    double largest = 0;
+    pskv_dtype wide = pskv_dtype_wide(sum->dtype);
+    double bound = 0;
     if (sum->partial)
-        largest = pskv_kernels_max_abs(sum->kernels, pskv_dtype_wide(sum->dtype), sum->partial,
-                                       sum->count);
-    for (size_t i = 0; i < sum->num_terms && isfinite(largest); i++) {
-        const void *data = sum->terms[i].data;
+        bound = pskv_kernels_max_abs(sum->kernels, wide, sum->partial, sum->count);
+    for (const pskv_term *term = sum->terms; term < sum->terms + sum->num_terms; term++) {
         if (!sum->coding.kind)
-            largest = pskv_kernels_max_abs(sum->kernels, sum->dtype, data, sum->count);
-        else if (!pskv_coding_is_finite(sum->kernels, sum->coding, data, sum->count))
+            bound += pskv_kernels_max_abs(sum->kernels, sum->dtype, term->data, sum->count) *
+                     (sum->weighted ? term->weight : 1);
+        else if (!pskv_coding_is_finite(sum->kernels, sum->coding, term->data, sum->count))
             return false;
     }
-    return isfinite(largest);
+    return bound <= pskv_dtype_largest(wide) * PSKV_SUM_MARGIN;
 }
 
 /* Only now have the messages that brought the pushes been freed, or been kept by somebody. */
@@ -35,10 +34,10 @@ static pskv_task_result update(const pskv_task *task)
     strike_shared_echoes(task);
     if (task->vet && !is_finite(&task->sum))
         return PSKV_TASK_NONFINITE;
-    return pskv_update_apply(&task->sum, task->total_weight, task->optimizer, task->state,
-                             task->value, task->output)
-               ? PSKV_TASK_DONE
-               : PSKV_TASK_NO_MEMORY;
+    if (!pskv_update_apply(&task->sum, task->total_weight, task->optimizer, task->state,
+                           task->value, task->output))
+        return PSKV_TASK_NO_MEMORY;
+    return task->state->overflowed ? PSKV_TASK_OVERFLOWED : PSKV_TASK_DONE;
 }
 
 void pskv_task_run(pskv_task *task)
@@ -55,6 +54,8 @@ void pskv_task_run(pskv_task *task)
         if (!pskv_sparse_update(task->rows, &task->sum, task->total_weight, task->optimizer,
                                 task->vet))
             task->result = PSKV_TASK_NONFINITE;
+        else if (task->rows->overflowed)
+            task->result = PSKV_TASK_OVERFLOWED;
         break;
     case PSKV_TASK_READ_ROWS:
     case PSKV_TASK_PEEK_ROWS:

@@ -19,6 +19,7 @@ typedef enum pskv_task_kind {
 
 typedef enum pskv_task_result {
     PSKV_TASK_DONE,
+    PSKV_TASK_OVERFLOWED, /* done, but for elements that would not have stayed finite */
     PSKV_TASK_NONFINITE,
     PSKV_TASK_NO_MEMORY
 } pskv_task_result;

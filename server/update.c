@@ -16,6 +16,7 @@ typedef struct block {
     const pskv_sum *sum;
     pskv_dtype wide;
     size_t first, count; /* elements */
+    bool overflowed;     /* in this block or an earlier one */
     _Alignas(64) char total[BLOCK_BYTES];
     _Alignas(64) char widened[BLOCK_BYTES];
 } block;
@@ -37,6 +38,7 @@ static void block_start(block *b, const pskv_sum *sum)
     b->sum = sum;
     b->wide = pskv_dtype_wide(sum->dtype);
     b->first = b->count = 0;
+    b->overflowed = false;
 }
 
 static bool block_next(block *b)
@@ -110,7 +112,7 @@ static void prepare_block(block *b, const update *u, void *out)
     if (u->divisor != 1)
         pskv_kernels_divide(kernels, b->wide, out, out, u->divisor, b->count);
     if (u->rescale != 1)
-        pskv_kernels_scale(kernels, b->wide, out, u->rescale, out, b->count);
+        b->overflowed |= pskv_kernels_rescale(kernels, b->wide, out, u->rescale, b->count);
     if (u->clip != 0)
         pskv_kernels_clamp(kernels, b->wide, out, out, u->clip, b->count);
 }
@@ -134,6 +136,18 @@ static void echo_block(const block *b, const pskv_term *term, const void *new_va
     }
 }
 
+/* Elements of the total that a 16-bit key cannot hold keep their old values. */
+static void keep_in_range(block *b, const update *u)
+{
+    const pskv_kernels *kernels = b->sum->kernels;
+    pskv_dtype dtype = b->sum->dtype;
+    if (pskv_kernels_max_abs(kernels, b->wide, b->total, b->count) <= u->step.largest)
+        return;
+    pskv_kernels_widen(kernels, dtype, b->widened, block_of(b, u->value, dtype), b->count);
+    b->overflowed |= pskv_kernels_replace_large(kernels, b->wide, b->total, u->step.largest,
+                                                b->widened, b->count);
+}
+
 /* Where answers come from echoes, the value itself is only stored, and need not pass the cache. */
 static void replace_block(block *b, const update *u)
 {
@@ -144,6 +158,8 @@ static void replace_block(block *b, const update *u)
     else if (u->first_echo)
         result = dtype == b->wide ? b->total : b->widened;
     prepare_block(b, u, dtype == b->wide ? result : b->total);
+    if (dtype != b->wide && u->step.optimizer.rule == PSKV_RULE_ASSIGN)
+        keep_in_range(b, u);
     if (dtype != b->wide)
         pskv_kernels_narrow(b->sum->kernels, dtype, result, b->total, b->count);
     if (!u->first_echo)
@@ -160,16 +176,17 @@ static void advance_block(block *b, const update *u)
         .gradient = b->total,
         .weights = block_of(b, master ? master : u->value, b->wide),
         .new_weights = block_of(b, master ? master : u->new_value, b->wide),
+        .scratch = b->widened,
     };
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         if (u->state->slots[slot])
             arrays.slots[slot] = block_of(b, u->state->slots[slot], b->wide);
     prepare_block(b, u, b->total);
-    if (u->step.optimizer.rule == PSKV_RULE_ADD)
+    if (pskv_dtype_is_float(b->wide))
+        b->overflowed |= pskv_kernels_step(kernels, b->wide, &u->step, &arrays, b->count);
+    else
         pskv_kernels_combine(kernels, b->wide, arrays.new_weights, 1, arrays.weights, 1, b->total,
                              b->count);
-    else
-        pskv_kernels_step(kernels, b->wide, &u->step, &arrays, b->count);
     if (master)
         pskv_kernels_narrow(kernels, b->sum->dtype, block_of(b, u->new_value, b->sum->dtype),
                             arrays.new_weights, b->count);
@@ -262,6 +279,7 @@ bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_opti
 {
     if (sum->weighted && total_weight == 0) {
         PSKV_ASSERT(!first_echo(sum));
+        state->overflowed = false;
         pskv_kernels_copy(sum->kernels, new_value, value, sum->count * pskv_dtype_size(sum->dtype));
         return true;
     }
@@ -270,7 +288,7 @@ bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_opti
     if (!ready_state(state, sum, optimizer, value))
         return false;
     const update u = {
-        .step = pskv_step_plan(optimizer, state->steps, starts_momentum),
+        .step = pskv_step_plan(optimizer, sum->dtype, state->steps, starts_momentum),
         .divisor = sum->weighted ? total_weight : 1,
         .rescale = rule == PSKV_RULE_NONE ? 1 : optimizer->rescale,
         .clip = rule == PSKV_RULE_NONE ? 0 : optimizer->clip,
@@ -290,5 +308,6 @@ bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_opti
     }
     if (u.first_echo)
         pskv_kernels_settle();
+    state->overflowed = b.overflowed;
     return true;
 }

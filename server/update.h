@@ -36,6 +36,7 @@ typedef struct pskv_update_state {
     void *master;                 /* float32 weights of a 16-bit key */
     void *slots[PSKV_STEP_SLOTS]; /* in the wide dtype, each allocated when first needed */
     size_t bytes;                 /* allocated for all of them */
+    bool overflowed;              /* the last update left out an element, to keep it finite */
 } pskv_update_state;
 
 /* Writes the sum to `partial` in the wide dtype. It may be the sum's own partial. */

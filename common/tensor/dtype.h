@@ -1,6 +1,7 @@
 /* Facts about element types. */
 #pragma once
 
+#include <float.h>
 #include <stdbool.h>
 
 #include "pskv.h"
@@ -28,4 +29,17 @@ static inline bool pskv_dtype_is_float(pskv_dtype dtype)
 static inline pskv_dtype pskv_dtype_wide(pskv_dtype dtype)
 {
     return dtype == PSKV_FLOAT16 || dtype == PSKV_BFLOAT16 ? PSKV_FLOAT32 : dtype;
+}
+
+/* The part of a range that a sum may fill, so that its roundings cannot take it past the end. */
+#define PSKV_SUM_MARGIN 0.99
+
+/* The largest number of the wide dtype that is still finite when rounded to `dtype`. */
+static inline double pskv_dtype_largest(pskv_dtype dtype)
+{
+    if (dtype == PSKV_FLOAT16)
+        return 0x1.ffdffep15;
+    if (dtype == PSKV_BFLOAT16)
+        return 0x1.fefffep127;
+    return dtype == PSKV_FLOAT32 ? FLT_MAX : DBL_MAX;
 }

@@ -161,8 +161,25 @@ void pskv_kernels_clamp(const pskv_kernels *kernels, pskv_dtype wide, void *out,
     real_loops(kernels, wide)->clamp(out, x, limit, count);
 }
 
-void pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
+bool pskv_kernels_replace_large(const pskv_kernels *kernels, pskv_dtype wide, void *x, double limit,
+                                const void *instead, size_t count)
+{
+    return real_loops(kernels, wide)->replace_large(x, limit, instead, count);
+}
+
+bool pskv_kernels_rescale(const pskv_kernels *kernels, pskv_dtype wide, void *x, double a,
+                          size_t count)
+{
+    /* A little less, as both `a` and the product are rounded. */
+    double limit = pskv_dtype_largest(wide) / fabs(a) * (1 - 0x1p-20);
+    bool overflowed = fabs(a) > 1 && pskv_kernels_max_abs(kernels, wide, x, count) > limit &&
+                      pskv_kernels_replace_large(kernels, wide, x, limit, NULL, count);
+    pskv_kernels_scale(kernels, wide, x, a, x, count);
+    return overflowed;
+}
+
+bool pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
                        const pskv_step_arrays *arrays, size_t count)
 {
-    real_loops(kernels, wide)->step(step, arrays, count);
+    return real_loops(kernels, wide)->step(step, arrays, count);
 }

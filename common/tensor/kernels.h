@@ -47,6 +47,15 @@ void pskv_kernels_divide(const pskv_kernels *kernels, pskv_dtype wide, void *out
 /* Brings x within +-limit. NaN stays NaN. */
 void pskv_kernels_clamp(const pskv_kernels *kernels, pskv_dtype wide, void *out, const void *x,
                         double limit, size_t count);
-/* One update of an optimizer, weight decay included. */
-void pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
+/* Where x is finite but past +-limit, replaces it by that element of `instead`, or by 0 if that is
+ * NULL. Returns whether it did. */
+bool pskv_kernels_replace_large(const pskv_kernels *kernels, pskv_dtype wide, void *x, double limit,
+                                const void *instead, size_t count);
+/* x = a x, but 0 where that would make a finite x infinite. Returns whether there was such an x. */
+bool pskv_kernels_rescale(const pskv_kernels *kernels, pskv_dtype wide, void *x, double a,
+                          size_t count);
+/* One update of Add or an optimizer, weight decay included. An element whose finite weight and
+ * gradient would give a weight or a state that is not finite keeps its weight, and its state starts
+ * again from 0. Returns whether there was such an element. */
+bool pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
                        const pskv_step_arrays *arrays, size_t count);

@@ -22,10 +22,13 @@ static bool is_adagrad(const pskv_optimizer *optimizer)
     return optimizer->rule == PSKV_RULE_ADAGRAD || optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD;
 }
 
-pskv_step pskv_step_plan(const pskv_optimizer *optimizer, uint64_t number, bool starts_momentum)
+pskv_step pskv_step_plan(const pskv_optimizer *optimizer, pskv_dtype dtype, uint64_t number,
+                         bool starts_momentum)
 {
-    pskv_step step = {
-        .optimizer = *optimizer, .rate = optimizer->lr, .starts_momentum = starts_momentum};
+    pskv_step step = {.optimizer = *optimizer,
+                      .rate = optimizer->lr,
+                      .largest = pskv_dtype_largest(dtype),
+                      .starts_momentum = starts_momentum};
     if (optimizer->rule == PSKV_RULE_ADAM || optimizer->rule == PSKV_RULE_ADAMW) {
         step.rate /= 1 - power(optimizer->beta1, number);
         step.root_c2 = sqrt(1 - power(optimizer->beta2, number));
@@ -53,6 +56,11 @@ bool pskv_step_uses_slot(const pskv_optimizer *optimizer, size_t slot)
     default:
         return false;
     }
+}
+
+bool pskv_step_squares(pskv_rule rule)
+{
+    return rule > PSKV_RULE_SGD;
 }
 
 void pskv_step_start_slot(const pskv_optimizer *optimizer, pskv_dtype wide, void *slot,

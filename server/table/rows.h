@@ -43,6 +43,8 @@ typedef struct pskv_row_store {
     bool cramped;   /* and whether the next update lacks room for its rule's state */
     bool full;      /* a row was not created, or an update not made, for want of room */
     bool no_memory; /* the system refused it */
+
+    bool overflowed; /* the last update left out an element, to keep it finite */
 } pskv_row_store;
 
 pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec);

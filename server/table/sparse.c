@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/id_set.h"
+#include "common/tensor/dtype.h"
 #include "server/table/fill.h"
 
 /* Rows are scattered over all of memory, so the work would otherwise wait for each in turn. */
@@ -72,26 +73,31 @@ static void combine(const pskv_row_store *store, const pskv_sum *sum, pskv_id_se
     }
 }
 
-static void prepare(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
+/* Returns whether rescaling overflowed. */
+static bool prepare(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
                     void *totals, size_t elements)
 {
     if (sum->weighted && total_weight != 1)
         pskv_kernels_divide(sum->kernels, sum->dtype, totals, totals, total_weight, elements);
-    if (optimizer->rule != PSKV_RULE_NONE && optimizer->rescale != 1)
-        pskv_kernels_scale(sum->kernels, sum->dtype, totals, optimizer->rescale, totals, elements);
+    bool overflowed =
+        optimizer->rule != PSKV_RULE_NONE && optimizer->rescale != 1 &&
+        pskv_kernels_rescale(sum->kernels, sum->dtype, totals, optimizer->rescale, elements);
     if (optimizer->rule != PSKV_RULE_NONE && optimizer->clip != 0)
         pskv_kernels_clamp(sum->kernels, sum->dtype, totals, totals, optimizer->clip, elements);
+    return overflowed;
 }
 
-/* One accumulator for the whole row: the mean of its gradient's squares. */
-static void step_rowwise(const pskv_sum *sum, const pskv_step *step, void *gradient, void *weights,
-                         void *accumulator)
+/* One accumulator for the whole row: the mean of its gradient's squares. `descent` is plain SGD,
+ * and gets the row's rate. Returns whether the row overflowed, as pskv_kernels_step does. */
+static bool step_rowwise(const pskv_sum *sum, const pskv_step *step, pskv_step *descent,
+                         const pskv_step_arrays *arrays, void *gradient)
 {
+    void *accumulator = arrays->slots[0];
     const pskv_optimizer *optimizer = &step->optimizer;
     bool wide = sum->dtype == PSKV_FLOAT64;
     if (optimizer->weight_decay != 0)
         pskv_kernels_combine(sum->kernels, sum->dtype, gradient, 1, gradient,
-                             optimizer->weight_decay, weights, sum->count);
+                             optimizer->weight_decay, arrays->weights, sum->count);
     double squares = 0;
     for (size_t i = 0; i < sum->count; i++) {
         double element = wide ? ((double *)gradient)[i] : ((float *)gradient)[i];
@@ -99,46 +105,44 @@ static void step_rowwise(const pskv_sum *sum, const pskv_step *step, void *gradi
     }
     double mean = squares / (double)sum->count;
     double total = wide ? (*(double *)accumulator += mean) : (*(float *)accumulator += (float)mean);
+    if (!isfinite(total)) {
+        memset(accumulator, 0, pskv_dtype_size(sum->dtype));
+        return true;
+    }
     double denominator = sqrt(total) + optimizer->eps;
-    if (denominator > 0)
-        pskv_kernels_combine(sum->kernels, sum->dtype, weights, 1, weights,
-                             -step->rate / denominator, gradient, sum->count);
-}
-
-static void update_row(pskv_row_store *store, const pskv_sum *sum, const pskv_step *step,
-                       uint32_t row, void *gradient)
-{
-    void *weights = pskv_row_store_value(store, row);
-    pskv_step_arrays arrays = {.gradient = gradient, .weights = weights, .new_weights = weights};
-    pskv_rule rule = step->optimizer.rule;
-    if (!pskv_row_store_state(store, row, arrays.slots))
-        return;
-    if (rule == PSKV_RULE_NONE || rule == PSKV_RULE_ASSIGN)
-        memcpy(weights, gradient, store->row_bytes);
-    else if (rule == PSKV_RULE_ADD)
-        pskv_kernels_combine(sum->kernels, sum->dtype, weights, 1, weights, 1, gradient,
-                             sum->count);
-    else if (rule == PSKV_RULE_ROWWISE_ADAGRAD)
-        step_rowwise(sum, step, gradient, weights, arrays.slots[0]);
-    else
-        pskv_kernels_step(sum->kernels, sum->dtype, step, &arrays, sum->count);
+    if (denominator == 0)
+        return false;
+    descent->rate = step->rate / denominator;
+    return pskv_kernels_step(sum->kernels, sum->dtype, descent, arrays, sum->count);
 }
 
 static void update_rows(pskv_row_store *store, const pskv_sum *sum, const pskv_optimizer *optimizer,
-                        const pskv_id_set *ids, uint8_t *gradients)
+                        const pskv_id_set *ids, uint8_t *gradients, void *scratch)
 {
     bool starts_momentum = store->optimizer.rule != optimizer->rule || !store->slot_bytes[0];
     if (!pskv_row_store_begin_update(store, optimizer))
         return;
-    pskv_step step = pskv_step_plan(optimizer, store->steps, starts_momentum);
+    pskv_step step = pskv_step_plan(optimizer, sum->dtype, store->steps, starts_momentum);
     /* As in PyTorch's SparseAdam, eps is added before the bias correction and not after it. */
     if (optimizer->rule == PSKV_RULE_ADAM || optimizer->rule == PSKV_RULE_ADAMW)
         step.optimizer.eps /= step.root_c2;
+    pskv_step descent = {.optimizer.rule = PSKV_RULE_SGD, .largest = step.largest};
+    pskv_step_arrays arrays = {.scratch = scratch};
     for (size_t i = 0; i < ids->count; i++) {
         look_ahead(store, ids->ids, i, ids->count, true);
         uint32_t row = pskv_row_store_use(store, ids->ids[i]);
-        if (row != PSKV_NO_ROW)
-            update_row(store, sum, &step, row, gradients + i * store->row_bytes);
+        if (row == PSKV_NO_ROW || !pskv_row_store_state(store, row, arrays.slots))
+            continue;
+        void *gradient = gradients + i * store->row_bytes;
+        arrays.gradient = gradient;
+        arrays.weights = arrays.new_weights = pskv_row_store_value(store, row);
+        if (optimizer->rule == PSKV_RULE_NONE || optimizer->rule == PSKV_RULE_ASSIGN)
+            memcpy(arrays.new_weights, gradient, store->row_bytes);
+        else if (optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD)
+            store->overflowed |= step_rowwise(sum, &step, &descent, &arrays, gradient);
+        else
+            store->overflowed |=
+                pskv_kernels_step(sum->kernels, sum->dtype, &step, &arrays, sum->count);
     }
 }
 
@@ -149,8 +153,9 @@ bool pskv_sparse_update(pskv_row_store *store, const pskv_sum *sum, double total
     for (size_t i = 0; i < sum->num_terms; i++)
         records += sum->terms[i].size / pskv_key_record_bytes(store->spec);
     pskv_id_set ids;
+    /* The last row is scratch space. */
     uint8_t *totals =
-        pskv_id_set_init(&ids, records) ? malloc(records * store->row_bytes + 1) : NULL;
+        pskv_id_set_init(&ids, records) ? malloc((records + 1) * store->row_bytes) : NULL;
     bool finite = true;
     store->no_memory |= !totals;
     if (totals) {
@@ -158,8 +163,8 @@ bool pskv_sparse_update(pskv_row_store *store, const pskv_sum *sum, double total
         size_t elements = ids.count * sum->count;
         finite = !vet || isfinite(pskv_kernels_max_abs(sum->kernels, sum->dtype, totals, elements));
         if (finite) {
-            prepare(sum, total_weight, optimizer, totals, elements);
-            update_rows(store, sum, optimizer, &ids, totals);
+            store->overflowed = prepare(sum, total_weight, optimizer, totals, elements);
+            update_rows(store, sum, optimizer, &ids, totals, totals + records * store->row_bytes);
         }
     }
     free(totals);

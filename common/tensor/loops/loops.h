@@ -9,7 +9,8 @@ typedef struct pskv_real_loops {
     void (*combine)(void *out, double a, const void *x, double b, const void *y, size_t count);
     void (*divide)(void *out, const void *x, double divisor, size_t count);
     void (*clamp)(void *out, const void *x, double limit, size_t count);
-    void (*step)(const pskv_step *step, const pskv_step_arrays *arrays, size_t count);
+    bool (*replace_large)(void *x, double limit, const void *instead, size_t count);
+    bool (*step)(const pskv_step *step, const pskv_step_arrays *arrays, size_t count);
 } pskv_real_loops;
 
 /* See compression.h. */

@@ -1,7 +1,8 @@
 /* Sums and optimizers in one floating-point type: the body of float32.c and float64.c.
  *
  * An optimizer's options are constant arguments of an inlined function, so each combination gets
- * a loop without branches. */
+ * a loop without branches. Those loops store what they compute, put the old weights in the scratch
+ * space, and return whether any result is unsound. Only then does `mend` look at each element. */
 #include <float.h>
 #include <math.h>
 
@@ -12,9 +13,11 @@
 
 typedef REAL real;
 typedef REAL element PSKV_ANYWHERE;
+/* A truth value as wide as an element, which lets a loop gather them without packing. */
+typedef REAL_WORD truth;
 
 /* Which NaN an operation yields depends on the processor, and on the order in which the compiler
- * put the operands. Everything that is stored passes through here. */
+ * put the operands. Every NaN that is stored passes through here. */
 static inline real canonical(real x)
 {
     return isnan(x) ? (real)NAN : x;
@@ -62,6 +65,43 @@ static void clamp(void *out, const void *x, double limit, size_t count)
         outs[i] = canonical(clamped(xs[i], (real)limit));
 }
 
+static bool replace_large(void *x, double limit, const void *instead, size_t count)
+{
+    element *xs = x;
+    const element *others = instead;
+    bool replaced = false;
+    for (size_t i = 0; i < count; i++) {
+        if (isfinite(xs[i]) && REAL_ABS(xs[i]) > limit) {
+            xs[i] = others ? others[i] : 0;
+            replaced = true;
+        }
+    }
+    return replaced;
+}
+
+/* A loop adds 0 times any state that could be infinite without its weight being so, which is NaN
+ * exactly if that state is not finite. */
+static inline truth is_unsound(real weight, real largest)
+{
+    return REAL_ABS(weight) <= largest ? 0 : -1;
+}
+
+static bool add(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+{
+    const element *gradient = arrays->gradient, *weights = arrays->weights;
+    element *new_weights = arrays->new_weights, *old = arrays->scratch;
+    const real largest = (real)step->largest;
+    truth unsound = 0;
+    PSKV_INDEPENDENT
+    for (size_t i = 0; i < count; i++) {
+        real w = weights[i], next = w + gradient[i];
+        old[i] = w;
+        new_weights[i] = next;
+        unsound |= is_unsound(next, largest);
+    }
+    return unsound;
+}
+
 /* Without decay, an infinite weight must not turn the gradient into NaN. */
 static inline real decayed(real gradient, real weight, real decay)
 {
@@ -69,7 +109,7 @@ static inline real decayed(real gradient, real weight, real decay)
     return decay != 0 ? sum : gradient;
 }
 
-SPECIALISED void sgd(const pskv_step *step, const pskv_step_arrays *arrays, size_t count,
+SPECIALISED bool sgd(const pskv_step *step, const pskv_step_arrays *arrays, size_t count,
                      bool has_momentum, bool starts_momentum)
 {
     const pskv_optimizer *o = &step->optimizer;
@@ -78,20 +118,27 @@ SPECIALISED void sgd(const pskv_step *step, const pskv_step_arrays *arrays, size
     const real nesterov = (real)o->nesterov;
     const element *gradient = arrays->gradient, *weights = arrays->weights;
     element *new_weights = arrays->new_weights, *buffer = arrays->slots[0];
+    element *old = arrays->scratch;
+    const real largest = (real)step->largest;
+    truth unsound = 0;
     PSKV_INDEPENDENT
     for (size_t i = 0; i < count; i++) {
         real w = weights[i], g = decayed(gradient[i], w, decay);
         if (has_momentum) {
             real b = starts_momentum ? g : momentum * buffer[i] + undamped * g;
             real ahead = g + momentum * b;
-            buffer[i] = canonical(b);
+            buffer[i] = b;
             g = nesterov != 0 ? ahead : b;
         }
-        new_weights[i] = canonical(w - rate * g);
+        real next = w - rate * g;
+        old[i] = w;
+        new_weights[i] = next;
+        unsound |= is_unsound(next, largest);
     }
+    return unsound;
 }
 
-SPECIALISED void adam(const pskv_step *step, const pskv_step_arrays *arrays, size_t count,
+SPECIALISED bool adam(const pskv_step *step, const pskv_step_arrays *arrays, size_t count,
                       bool amsgrad)
 {
     const pskv_optimizer *o = &step->optimizer;
@@ -103,39 +150,53 @@ SPECIALISED void adam(const pskv_step *step, const pskv_step_arrays *arrays, siz
     const real beta2 = (real)o->beta2, gain2 = (real)(1 - o->beta2);
     const element *gradient = arrays->gradient, *weights = arrays->weights;
     element *new_weights = arrays->new_weights, *mean = arrays->slots[0];
-    element *square = arrays->slots[1], *largest = arrays->slots[2];
+    element *square = arrays->slots[1], *peak = arrays->slots[2];
+    element *old = arrays->scratch;
+    const real largest = (real)step->largest;
+    truth unsound = 0;
     PSKV_INDEPENDENT
     for (size_t i = 0; i < count; i++) {
         real w = weights[i], g = decayed(gradient[i], w, decay);
         real m = beta1 * mean[i] + gain1 * g;
         real v = beta2 * square[i] + gain2 * g * g;
-        mean[i] = canonical(m);
-        square[i] = canonical(v);
+        mean[i] = m;
+        square[i] = v;
         if (amsgrad) {
-            real before = largest[i];
+            real before = peak[i];
             v = before > v ? before : v;
-            largest[i] = canonical(v);
+            peak[i] = v;
         }
-        new_weights[i] = canonical(w * kept - rate * (m / (REAL_SQRT(v) / root_c2 + eps)));
+        real next = w * kept - rate * (m / (REAL_SQRT(v) / root_c2 + eps));
+        old[i] = w;
+        new_weights[i] = next;
+        unsound |= is_unsound(next + 0 * v, largest);
     }
+    return unsound;
 }
 
-static void adagrad(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+static bool adagrad(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
     const pskv_optimizer *o = &step->optimizer;
     const real rate = (real)step->rate, decay = (real)o->weight_decay, eps = (real)o->eps;
     const element *gradient = arrays->gradient, *weights = arrays->weights;
     element *new_weights = arrays->new_weights, *squares = arrays->slots[0];
+    element *old = arrays->scratch;
+    const real largest = (real)step->largest;
+    truth unsound = 0;
     PSKV_INDEPENDENT
     for (size_t i = 0; i < count; i++) {
         real w = weights[i], g = decayed(gradient[i], w, decay);
         real s = squares[i] + g * g;
-        squares[i] = canonical(s);
-        new_weights[i] = canonical(w - rate * (g / (REAL_SQRT(s) + eps)));
+        squares[i] = s;
+        real next = w - rate * (g / (REAL_SQRT(s) + eps));
+        old[i] = w;
+        new_weights[i] = next;
+        unsound |= is_unsound(next + 0 * s, largest);
     }
+    return unsound;
 }
 
-SPECIALISED void rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, size_t count,
+SPECIALISED bool rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, size_t count,
                          bool has_momentum, bool centered)
 {
     const pskv_optimizer *o = &step->optimizer;
@@ -144,14 +205,18 @@ SPECIALISED void rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, 
     const element *gradient = arrays->gradient, *weights = arrays->weights;
     element *new_weights = arrays->new_weights, *square = arrays->slots[0];
     element *buffer = arrays->slots[1], *mean = arrays->slots[2];
+    element *old = arrays->scratch;
+    const real largest = (real)step->largest;
+    truth unsound = 0;
     PSKV_INDEPENDENT
     for (size_t i = 0; i < count; i++) {
         real w = weights[i], g = decayed(gradient[i], w, decay);
-        real v = alpha * square[i] + gain * g * g;
-        square[i] = canonical(v);
+        real v = alpha * square[i] + gain * g * g, probe = 0 * v;
+        square[i] = v;
         if (centered) {
             real m = alpha * mean[i] + gain * g;
-            mean[i] = canonical(m);
+            mean[i] = m;
+            probe *= m;
             /* Under a steady gradient, rounding can make this variance negative. */
             v -= m * m;
             v = v < 0 ? 0 : v;
@@ -159,83 +224,123 @@ SPECIALISED void rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, 
         real change = g / (REAL_SQRT(v) + eps);
         if (has_momentum) {
             change = momentum * buffer[i] + change;
-            buffer[i] = canonical(change);
+            buffer[i] = change;
         }
-        new_weights[i] = canonical(w - rate * change);
+        real next = w - rate * change;
+        old[i] = w;
+        new_weights[i] = next;
+        unsound |= is_unsound(next + probe, largest);
     }
+    return unsound;
 }
 
-static void ftrl(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+static bool ftrl(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
     const pskv_optimizer *o = &step->optimizer;
     const real rate = (real)step->rate, l1 = (real)o->l1, l2 = (real)o->weight_decay;
     const real beta = (real)o->beta;
     const element *gradient = arrays->gradient, *weights = arrays->weights;
     element *new_weights = arrays->new_weights, *zs = arrays->slots[0], *squares = arrays->slots[1];
+    element *old = arrays->scratch;
+    const real largest = (real)step->largest;
+    truth unsound = 0;
     PSKV_INDEPENDENT
     for (size_t i = 0; i < count; i++) {
-        real g = gradient[i], before = squares[i], n = before + g * g, root = REAL_SQRT(n);
-        real z = zs[i] + (g - weights[i] * (root - REAL_SQRT(before)) / rate);
-        zs[i] = canonical(z);
-        squares[i] = canonical(n);
+        real w = weights[i], g = gradient[i];
+        real before = squares[i], n = before + g * g, root = REAL_SQRT(n);
+        real z = zs[i] + (g - w * (root - REAL_SQRT(before)) / rate);
+        zs[i] = z;
+        squares[i] = n;
         real divisor = (beta + root) / rate + l2;
-        real w = (clamped(z, l1) - z) / divisor;
+        real solved = (clamped(z, l1) - z) / divisor;
         /* With neither beta nor L2, an element that has had no gradient would be 0/0. */
-        new_weights[i] = canonical(divisor == 0 ? 0 : w);
+        real next = divisor == 0 ? 0 : solved;
+        old[i] = w;
+        new_weights[i] = next;
+        unsound |= is_unsound(next + 0 * z * n, largest);
     }
+    return unsound;
 }
 
-static void choose_sgd(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+static bool choose_sgd(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
     if (step->optimizer.momentum == 0)
-        sgd(step, arrays, count, false, false);
-    else if (step->starts_momentum)
-        sgd(step, arrays, count, true, true);
-    else
-        sgd(step, arrays, count, true, false);
+        return sgd(step, arrays, count, false, false);
+    return step->starts_momentum ? sgd(step, arrays, count, true, true)
+                                 : sgd(step, arrays, count, true, false);
 }
 
-static void choose_rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+static bool choose_rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
-    bool has_momentum = step->optimizer.momentum != 0, centered = step->optimizer.centered;
-    if (has_momentum && centered)
-        rmsprop(step, arrays, count, true, true);
-    else if (has_momentum)
-        rmsprop(step, arrays, count, true, false);
-    else if (centered)
-        rmsprop(step, arrays, count, false, true);
-    else
-        rmsprop(step, arrays, count, false, false);
+    if (step->optimizer.momentum != 0)
+        return step->optimizer.centered ? rmsprop(step, arrays, count, true, true)
+                                        : rmsprop(step, arrays, count, true, false);
+    return step->optimizer.centered ? rmsprop(step, arrays, count, false, true)
+                                    : rmsprop(step, arrays, count, false, false);
 }
 
-static void take_step(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+static bool choose_rule(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
     switch (step->optimizer.rule) {
+    case PSKV_RULE_ADD:
+        return add(step, arrays, count);
     case PSKV_RULE_SGD:
-        choose_sgd(step, arrays, count);
-        break;
+        return choose_sgd(step, arrays, count);
     case PSKV_RULE_ADAM:
     case PSKV_RULE_ADAMW:
-        if (step->optimizer.amsgrad)
-            adam(step, arrays, count, true);
-        else
-            adam(step, arrays, count, false);
-        break;
+        return step->optimizer.amsgrad ? adam(step, arrays, count, true)
+                                       : adam(step, arrays, count, false);
     case PSKV_RULE_ADAGRAD:
-        adagrad(step, arrays, count);
-        break;
+        return adagrad(step, arrays, count);
     case PSKV_RULE_RMSPROP:
-        choose_rmsprop(step, arrays, count);
-        break;
+        return choose_rmsprop(step, arrays, count);
     default:
         PSKV_ASSERT(step->optimizer.rule == PSKV_RULE_FTRL);
+        if (step->rate >= REAL_MIN)
+            return ftrl(step, arrays, count);
         /* FTRL divides by the learning rate, so a rate of 0 leaves weights and state alone. */
-        if (step->rate < REAL_MIN)
-            scale(arrays->new_weights, 1, arrays->weights, count);
-        else
-            ftrl(step, arrays, count);
+        scale(arrays->new_weights, 1, arrays->weights, count);
+        return false;
     }
+}
+
+/* Takes back each element that has overflowed, and returns whether there was one. Keeping its state
+ * could make every later update overflow too. What was not finite before is left to the formulas.
+ */
+static __attribute__((cold)) bool mend(const pskv_step *step, const pskv_step_arrays *arrays,
+                                       size_t count)
+{
+    const real largest = (real)step->largest;
+    const element *gradient = arrays->gradient, *old = arrays->scratch;
+    element *weights = arrays->new_weights, *slots[PSKV_STEP_SLOTS];
+    size_t num_slots = 0;
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        if (pskv_step_uses_slot(&step->optimizer, slot))
+            slots[num_slots++] = arrays->slots[slot];
+    bool any = false;
+    for (size_t i = 0; i < count; i++) {
+        bool unsound = is_unsound(weights[i], largest);
+        for (size_t slot = 0; slot < num_slots; slot++)
+            unsound |= !isfinite(slots[slot][i]);
+        bool overflowed = unsound && isfinite(gradient[i]) && !is_unsound(old[i], largest);
+        weights[i] = overflowed ? old[i] : canonical(weights[i]);
+        for (size_t slot = 0; slot < num_slots; slot++)
+            slots[slot][i] = overflowed ? 0 : canonical(slots[slot][i]);
+        any |= overflowed;
+    }
+    return any;
+}
+
+static bool take_step(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+{
+    return choose_rule(step, arrays, count) && mend(step, arrays, count);
 }
 
 const pskv_real_loops PSKV_IN_SET(REAL_LOOPS) = {
-    .scale = scale, .combine = combine, .divide = divide, .clamp = clamp, .step = take_step};
+    .scale = scale,
+    .combine = combine,
+    .divide = divide,
+    .clamp = clamp,
+    .replace_large = replace_large,
+    .step = take_step,
+};

@@ -1,5 +1,4 @@
 /* Turning a push, pull or pushpull into ops: checking it whole, then vetting and copying values. */
-#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -77,17 +76,57 @@ static pskv_status check(const pskv_transfer *transfer, size_t index, const pskv
     return status;
 }
 
+/* The magnitude up to which a push's elements cannot overflow on their way to the rule: in the code
+ * that they travel in, in the round's sum, by rescaling, or when they are squared. */
+static double push_limit(const pskv_call *call, const pskv_op *op)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
+    double largest = pskv_dtype_largest(pskv_dtype_wide(spec->dtype));
+    double rescale = optimizer ? fabs(optimizer->rescale) : 1;
+    if (rescale > largest)
+        return -1;
+    double terms = spec->mode == PSKV_MODE_SYNC ? call->num_workers : 1;
+    if (spec->table) /* all its rows might have one id */
+        terms *= (double)PSKV_MAX(1, op->bytes / pskv_key_row_bytes(spec));
+    double growth = terms * fmax(1, call->weight);
+    double limit = largest / growth / fmax(1, rescale);
+    if (growth > 1 || rescale > 1)
+        limit *= PSKV_SUM_MARGIN;
+    if (optimizer && pskv_step_squares(optimizer->rule)) {
+        double root = sqrt(largest) * PSKV_SUM_MARGIN;
+        if (optimizer->clip == 0 || optimizer->clip > root)
+            limit = fmin(limit, root / terms / rescale);
+    }
+    return spec->coding.kind ? fmin(limit, pskv_coding_limit(spec->coding)) : limit;
+}
+
+static bool is_optimized(const pskv_op *op)
+{
+    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
+    return op->key->optimized || (optimizer && pskv_rule_is_optimizer(optimizer->rule));
+}
+
+/* Add and Assign take NaN and infinity as they come, but must not make any of finite values. */
+static bool could_overflow(const pskv_op *op)
+{
+    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
+    pskv_dtype dtype = op->key->spec.dtype;
+    return optimizer && optimizer->rule != PSKV_RULE_NONE && pskv_dtype_is_float(dtype) &&
+           push_limit(op->call, op) < pskv_dtype_largest(dtype);
+}
+
 static void prepare_push(const pskv_client *client, pskv_op *op)
 {
-    const pskv_known_key *key = op->key;
-    const pskv_optimizer *optimizer = pskv_optimizer_in(key->optimizer);
-    op->optimizer = pskv_buffer_ref(key->optimizer);
+    op->optimizer = pskv_buffer_ref(op->key->optimizer);
     if (!client->check_finite || op->call->weight == 0) {
         op->flags |= PSKV_PIECE_VETTED;
-    } else if (key->optimized || (optimizer && pskv_rule_is_optimizer(optimizer->rule))) {
-        op->to_vet = true;
-        op->call->load_bytes += op->bytes;
+        return;
     }
+    bool optimized = is_optimized(op);
+    op->flags |= optimized ? PSKV_PIECE_VETTED : 0;
+    op->to_vet = optimized || could_overflow(op);
+    op->call->load_bytes += op->to_vet ? op->bytes : 0;
 }
 
 /* Programs name their keys in the same order step after step, which spares the search. */
@@ -196,22 +235,15 @@ uint64_t pskv_call_load_bytes(const pskv_call *call)
     return call->load_bytes;
 }
 
-/* Chunks are applied one by one, so the whole push is judged before any of it leaves. Values that
- * are finite but could make the round's sum overflow count as infinite. */
+/* Chunks are applied one by one, so the whole push is judged before any of it leaves. */
 static void vet(const pskv_call *call, pskv_op *op)
 {
     const pskv_key_spec *spec = &op->key->spec;
-    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
-    double limit = (spec->dtype == PSKV_FLOAT64 ? DBL_MAX : FLT_MAX) / call->num_workers /
-                   fmax(1, call->weight) / fmax(1, optimizer ? fabs(optimizer->rescale) : 1);
     size_t elements = op->bytes / pskv_dtype_size(spec->dtype);
-    if (spec->table) /* all its rows might have one id */
-        limit /= (double)PSKV_MAX(1, op->bytes / pskv_key_row_bytes(spec));
-    if (spec->coding.kind)
-        limit = fmin(limit, pskv_coding_limit(spec->coding));
-    op->flags |= PSKV_PIECE_VETTED;
-    if (pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, elements) > limit ||
-        spec->coding.threshold > limit)
+    double largest = fmax(pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, elements),
+                          spec->coding.threshold);
+    bool must_be_finite = op->flags & PSKV_PIECE_VETTED;
+    if (largest > push_limit(call, op) && (must_be_finite || isfinite(largest)))
         op->flags |= PSKV_PIECE_NONFINITE;
 }
 
