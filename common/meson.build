@@ -1,5 +1,6 @@
 common_sources = files(
   'buffer.c',
+  'cgroup.c',
   'clock.c',
   'error.c',
   'host.c',

@@ -198,7 +198,8 @@ static size_t starting_window_bytes(const pskv_settings *settings, size_t wish)
 size_t pskv_settings_least_window_bytes(const pskv_settings *settings)
 {
     /* A chunk for each core that can be working on one; more only push each other out of cache. */
-    return starting_window_bytes(settings, PSKV_MIN(PSKV_MAX(pskv_host_cores(), 2), 4) * MIB);
+    int cores = pskv_host_cores();
+    return starting_window_bytes(settings, PSKV_MIN(PSKV_MAX(cores, 2), 4) * MIB);
 }
 
 pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
@@ -206,8 +207,9 @@ pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
     pskv_net_config config = pskv_settings_net(settings);
     config.connections = (int)settings->connections;
     config.io_threads = (int)settings->io_threads;
+    int cores = pskv_host_cores();
     if (config.io_threads < 0)
-        config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(pskv_host_cores() / 4, 4));
+        config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(cores / 4, 4));
     /* Beyond the window, there is room for replies to rounds that ended together. */
     config.shared_bytes = settings->tcp_only
                               ? 0
@@ -217,8 +219,13 @@ pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
 
 uint64_t pskv_settings_server_memory_bytes(const pskv_settings *settings)
 {
-    return settings->server_memory_bytes >= 0 ? (uint64_t)settings->server_memory_bytes
-                                              : pskv_host_memory_bytes();
+    if (settings->server_memory_bytes >= 0)
+        return (uint64_t)settings->server_memory_bytes;
+    pskv_memory_pools pools = pskv_host_memory_pools();
+    uint64_t bytes = UINT64_MAX;
+    for (uint32_t i = 0; i < pools.count; i++)
+        bytes = PSKV_MIN(bytes, pools.each[i].bytes);
+    return bytes;
 }
 
 bool pskv_settings_loopback_job(const pskv_settings *settings)

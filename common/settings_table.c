@@ -109,8 +109,8 @@ const pskv_option pskv_settings_table[] = {
              "and delay, up to 24M for all servers together, or 1M each"},
     {"server-memory", "PSKV_SERVER_MEMORY", AT(BYTES, server_memory_bytes), .min = KIB,
      .max = HUGE_BYTES, .audience = SERVER,
-     .help = "Keys that would take a server past this are refused; unset, the memory of its host "
-             "or container"},
+     .help = "Keys that would take a server past this are refused; unset, its share of three "
+             "quarters of its host or container"},
     {"hold-bytes", "PSKV_HOLD_BYTES", AT(BYTES, hold_bytes), .max = HUGE_BYTES, .audience = SERVER,
      .help = "Pushes that a server holds so as to sum them in rank order; unset, a quarter of "
              "its memory"},

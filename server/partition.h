@@ -17,7 +17,17 @@ typedef struct pskv_partition_config {
     uint64_t hold_bytes;   /* past this, pushes are summed as they come */
     const pskv_kernels *kernels;
     pskv_log log;
+    bool hold_follows_memory; /* `hold_bytes` is a quarter of `memory_bytes` */
+    /* What the host can spare at present, which limits new rows too; or NULL. */
+    uint64_t (*spare_bytes)(void);
 } pskv_partition_config;
+
+static inline void pskv_partition_config_set_memory(pskv_partition_config *config, uint64_t bytes)
+{
+    config->memory_bytes = bytes;
+    if (config->hold_follows_memory)
+        config->hold_bytes = bytes / 4;
+}
 
 pskv_partition *pskv_partition_new(const pskv_partition_config *config);
 /* No task may be running. Accepts NULL. */
