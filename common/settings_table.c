@@ -39,7 +39,8 @@ const pskv_option pskv_settings_table[] = {
      .help = "The address to listen on; unset, loopback if the scheduler's address is loopback, "
              "else every interface"},
     {"interface", "DMLC_INTERFACE", AT(TEXT, interface), .audience = SERVER,
-     .help = "The interface whose address a server listens on and advertises"},
+     .help = "The interface, or a subnet such as 10.1.0.0/16, whose address a server listens on "
+             "and advertises"},
     {"advertise-host", "DMLC_NODE_HOST", AT(TEXT, advertise_host), .audience = SERVER,
      .help = "Where workers find this server; unset, the address by which it reaches the "
              "scheduler"},
