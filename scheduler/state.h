@@ -61,6 +61,7 @@ typedef struct pskv_holding {
     uint32_t shunned; /* a backup that did not answer, and until when */
     uint64_t shunned_us;
     uint64_t placed_bytes;
+    uint64_t allotted_bytes; /* as its primary was last told; or 0 */
 } pskv_holding;
 
 typedef enum pskv_key_state {
@@ -206,6 +207,12 @@ void pskv_membership_forget(pskv_scheduler *scheduler, pskv_node *node);
 /* Shuts an active node out, and leaves its place free. */
 void pskv_membership_bury(pskv_scheduler *scheduler, pskv_node *node);
 pskv_node *pskv_membership_add_observer(pskv_scheduler *scheduler);
+
+/* memory.c */
+/* Tells the primaries whose share of memory has changed. Call it when partitions have moved. */
+void pskv_memory_allot(pskv_scheduler *scheduler);
+/* What a partition's keys may take. */
+uint64_t pskv_memory_of_partition(const pskv_scheduler *scheduler, uint32_t partition);
 
 /* partitions.c */
 /* Gives each partition the primary or the backup that it lacks and can have. */

@@ -236,6 +236,7 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
     round->first_rank = first;
     round->end_rank = end;
     chunk->was_full = false;
+    chunk->skipped_for = 0;
     tally all = take_tally(partition, round);
     if (all.leader) {
         pskv_slice_drop(&chunk->optimizer);
@@ -353,6 +354,8 @@ static void finish_update(pskv_partition *partition, pskv_round *round)
                                 round->task.optimizer);
         pskv_echo_keep(round);
         complete(partition, round, 0);
+        if (round->task.result == PSKV_TASK_OVERFLOWED)
+            chunk->skipped_for = 1 + PSKV_NO_CULPRIT;
     }
     pskv_buffer_unref(spent);
 }

@@ -183,6 +183,11 @@ void pskv_server_obey(pskv_server *server, const pskv_control *control, uint64_t
         pskv_replica *replica;
         TAILQ_FOREACH (replica, &server->replicas, link)
             enforce_roster(server, replica, now_us);
+    } else if (control->type == PSKV_ALLOT &&
+               control->allotment.partition < server->config.num_partitions) {
+        pskv_replica *replica = server->slots[control->allotment.partition].replica;
+        if (replica)
+            pskv_partition_config_set_memory(&replica->partition->config, control->allotment.bytes);
     } else if (control->type == PSKV_ASSIGN && order->partition < server->config.num_partitions &&
                order->epoch > server->slots[order->partition].epoch) {
         server->slots[order->partition].epoch = order->epoch;

@@ -34,7 +34,7 @@ typedef struct pskv_chunk {
     pskv_slice optimizer;
     uint64_t version;
     uint32_t generation;
-    uint32_t skipped_for; /* 1 + the rank whose NaN cancelled the last round, or 0 */
+    uint32_t skipped_for; /* 1 + the culprit for NaN or overflow in the last round, or 0 */
     bool was_full;        /* the last round could not create all its rows */
     uint64_t rounds;      /* sync keys: completed in this generation */
     uint64_t *applied;    /* other keys: each rank's pushes in this generation; NULL is zeroes */

@@ -29,6 +29,11 @@ void pskv_codec_join(pskv_codec *codec, pskv_join *join)
     pskv_codec_u16(codec, &join->port);
     pskv_codec_bool(codec, &join->beside_scheduler);
     pskv_codec_u64(codec, &join->memory_bytes);
+    pskv_codec_enum(codec, &join->pools.count, PSKV_MAX_POOLS);
+    for (uint32_t i = 0; i < join->pools.count && !codec->failed; i++) {
+        pskv_codec_u64(codec, &join->pools.each[i].id);
+        pskv_codec_u64(codec, &join->pools.each[i].bytes);
+    }
 }
 
 static void code_welcome(pskv_codec *codec, pskv_welcome *welcome)
@@ -90,6 +95,10 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u32(codec, &control->assignment.epoch);
         pskv_codec_enum(codec, &control->assignment.duty, PSKV_DUTY_PRIMARY);
         code_route(codec, &control->assignment.backup);
+        break;
+    case PSKV_ALLOT:
+        pskv_codec_u32(codec, &control->allotment.partition);
+        pskv_codec_u64(codec, &control->allotment.bytes);
         break;
     case PSKV_ROSTER:
         pskv_codec_u64(codec, &control->roster.number);

@@ -1,6 +1,7 @@
 /* Messages between the scheduler and the other nodes. */
 #pragma once
 
+#include "common/host.h"
 #include "common/key.h"
 #include "common/net/net.h"
 #include "common/role.h"
@@ -27,6 +28,7 @@ typedef enum pskv_control_type {
     PSKV_READY,       /* worker: every partition answers */
     PSKV_START,       /* scheduler: generation; every worker is ready */
     PSKV_ASSIGN,      /* scheduler: assignment */
+    PSKV_ALLOT,       /* scheduler: allotment */
     PSKV_ROSTER,      /* scheduler: roster, and a payload */
     PSKV_SERVING,     /* server: serving */
     PSKV_KEY_INIT,    /* worker: key */
@@ -78,6 +80,7 @@ typedef struct pskv_join {
     uint16_t port;
     bool beside_scheduler; /* it came by loopback, so `address` means nothing on other hosts */
     uint64_t memory_bytes;
+    pskv_memory_pools pools; /* that it shares with other servers; none if its memory was set */
 } pskv_join;
 
 typedef struct pskv_welcome {
@@ -173,6 +176,10 @@ typedef struct pskv_control {
         pskv_route route;
         pskv_assignment assignment;
         pskv_roster roster;
+        struct {
+            uint32_t partition;
+            uint64_t bytes; /* that its keys may take, in place of all of the primary's memory */
+        } allotment;
         pskv_serving serving;
         pskv_stats stats;
         pskv_collective collective;

@@ -102,7 +102,12 @@ static void report(const pskv_client *client, const pskv_known_key *key, pskv_se
                    pskv_call *call)
 {
     pskv_error failure;
-    if (setback.status == PSKV_ERR_NONFINITE) {
+    if (setback.status == PSKV_ERR_NONFINITE && setback.culprit == PSKV_NO_CULPRIT) {
+        pskv_fail(&failure, setback.status,
+                  "an update of key %s left out elements that would not have stayed finite in %s: "
+                  "lower the learning rate, or clip the gradients",
+                  pskv_quote(key->spec.name).text, pskv_dtype_name(key->spec.dtype));
+    } else if (setback.status == PSKV_ERR_NONFINITE) {
         pskv_fail(&failure, setback.status,
                   "a round of key %s was skipped: worker %u pushed NaN or infinity, or values that "
                   "would overflow",
