@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Optional, Union, overload
@@ -11,7 +12,7 @@ from . import _arguments, _core, _optimizers
 from ._arguments import Key, Keys
 from ._arrays import DTYPE_NAMES, Layout
 from ._errors import ArgumentError, MismatchError, SetbackError
-from ._optimizers import Optimizer
+from ._optimizers import Add, Assign, Optimizer
 from ._ticket import Ticket
 
 # pskv_mode, pskv_reduce and pskv_compression.
@@ -56,6 +57,7 @@ class KeyCalls:
         self._pid = os.getpid()
         self._layouts = _LayoutCache(core, tables=False)
         self._row_layouts = _LayoutCache(core, tables=True)
+        self._keepers: weakref.WeakValueDictionary[str, RuleKeeper] = weakref.WeakValueDictionary()
 
     def describe(self, key: Key) -> KeyInfo:
         """The key's dtype, shape and options."""
@@ -87,7 +89,9 @@ class KeyCalls:
 
     def set_optimizer(self, optimizer: Optimizer, keys: Keys) -> None:
         """Applies to this worker's later pushes. A key keeps its state while the class stays."""
-        self._core.set_optimizer(_arguments.key_names(keys), _optimizers.encode(optimizer))
+        names, encoded = _arguments.key_names(keys), _optimizers.encode(optimizer)
+        self._check_not_kept(names, writes=isinstance(optimizer, (Assign, Add)))
+        self._core.set_optimizer(names, encoded)
 
     def set_lr(self, lr: float, keys: Keys | None = None) -> None:
         """Sets the learning rate of this worker's later pushes.
@@ -95,7 +99,17 @@ class KeyCalls:
         Without `keys`: of every key that it has used and that has one, if their rates are equal.
         """
         names = None if keys is None else _arguments.key_names(keys)
+        self._check_not_kept(names, writes=False)
         self._core.set_lr(names, _arguments.number(lr, "lr"))
+
+    def _check_not_kept(self, names: Sequence[str] | None, writes: bool) -> None:
+        for name in [*self._keepers] if names is None else names:
+            keeper = self._keepers.get(name)
+            if keeper is not None and not (writes and keeper.allows_writes):
+                raise ArgumentError(
+                    f'pskv.torch sets the optimizer and the rate of key "{name}": {keeper.remedy}'
+                    + (". To set the rate of other keys, name them" if names is None else "")
+                )
 
     def _run(self, call: Call, weight: float | None, priority: int, create: bool = True) -> Any:
         layouts, values, outs, ids, result = call
@@ -116,6 +130,24 @@ class KeyCalls:
             layouts, values, outs, ids, _priority(priority), _weight(weight), not create
         )
         return Ticket(request, result, self._pid)
+
+
+class RuleKeeper:
+    """Sets the rule of keys on behalf of a framework's optimizer, which would undo a change that
+    the program made. So the store refuses such a change, for as long as the keeper lives.
+
+    With `allows_writes` the program may still set Assign or Add, for pushes of its own. The keeper
+    must then set its rule before every push.
+    """
+
+    def __init__(self, kv: KeyCalls, remedy: str, *, allows_writes: bool = False) -> None:
+        self._kv, self.remedy, self.allows_writes = kv, remedy, allows_writes
+
+    def keep(self, keys: Keys) -> None:
+        self._kv._keepers.update(dict.fromkeys(_arguments.key_names(keys), self))
+
+    def set_optimizer(self, optimizer: Optimizer, keys: Keys) -> None:
+        self._kv._core.set_optimizer(_arguments.key_names(keys), _optimizers.encode(optimizer))
 
 
 def call_of_one(layout: Layout, value: object, out: object, ids: _PerKey = None) -> Call:
