@@ -119,7 +119,7 @@ def test_given_rows_and_a_fixed_count(kv):
     values = np.arange(6.0).reshape(3, 2)
     kv.init_table("f", values=values, rows=5, init="zeros", optimizer=pskv.Add())
     assert kv.describe("f") == pskv.KeyInfo("float64", (2,), "sum", "sync", None, True, 5)
-    kv.init_table("f", values=-values, rows=5, init="zeros", optimizer=pskv.Add())
+    kv.init_table("f", values=values, rows=5, init="zeros", optimizer=pskv.Add())
     for past in (5, -1):
         with pytest.raises(pskv.ArgumentError, match=f"5 rows, but id {past % 2**64} "):
             kv.pull_rows("f", [0, past])
@@ -131,6 +131,24 @@ def test_given_rows_and_a_fixed_count(kv):
     kv.init_table("g", values=np.asfortranarray(values), ids=[2**64 - 1, 8, 3])
     assert_array_equal(kv.pull_rows("g", [3, -1]), values[[2, 0]])
     assert_array_equal(kv.pull_rows("g", [0]), new_rows("g", [0], 2, dtype="float64"))
+
+
+def test_other_first_rows_for_a_table_that_exists_are_refused(kv, tmp_path):
+    ones = np.ones((2, 3), np.float32)
+    kv.init_table("drawn", 3)
+    kv.init_table("given", values=ones)
+    for key, values, ids in ("drawn", ones, None), ("given", -ones, None), ("given", ones, [1, 2]):
+        with pytest.raises(pskv.MismatchError, match=f'"{key}" exists.* where it is first created'):
+            kv.init_table(key, values=values, ids=ids)
+    kv.init_table("given", 3)
+    kv.init_table("given", values=ones, ids=[0, 1])
+    assert_array_equal(kv.pull_rows("given", [0, 1]), ones)
+
+    kv.save(tmp_path / "saved")
+    with pskv.create("local") as resumed:
+        resumed.restore(tmp_path / "saved")
+        resumed.init_table("given", values=-ones)
+        assert_array_equal(resumed.pull_rows("given", [0, 1]), ones)
 
 
 @pytest.mark.parametrize(
