@@ -89,6 +89,8 @@ static pskv_status join(pskv_store *store, const pskv_settings *settings, bool l
     store->num_workers = welcome->num_workers;
     store->num_servers = welcome->num_servers;
     store->restarted = welcome->incarnation > 1 && !store->options.attach;
+    if (status == PSKV_OK && !local && !store->options.attach)
+        store->joined = pskv_joined_add(settings, store->rank);
     return pskv_store_leave(store, status, error);
 }
 
@@ -102,6 +104,8 @@ pskv_status pskv_open(const pskv_options *options, pskv_store **store, pskv_erro
     pskv_status status = read_options(options, &known, error);
     if (status == PSKV_OK)
         status = read_settings(&known, &settings, &local, error);
+    if (status == PSKV_OK && !local && !known.attach)
+        status = pskv_joined_check(&settings, error);
     if (status != PSKV_OK)
         return status;
     pskv_store *made = new_store(&known, &settings, local);

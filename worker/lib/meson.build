@@ -30,6 +30,7 @@ worker_api_sources = files(
   'checkpoint/residuals.c',
   'checkpoint/restore.c',
   'checkpoint/save.c',
+  'joined.c',
   'local.c',
   'remote.c',
   'store.c',

@@ -72,6 +72,11 @@ pskv_status pskv_store_enter_open(pskv_store *store, pskv_error *error)
 pskv_status pskv_store_leave(pskv_store *store, pskv_status status, pskv_error *error)
 {
     pskv_store_notify(store);
+    pskv_status state = pskv_client_check(store->client, NULL);
+    if (state != PSKV_OK && store->joined) {
+        pskv_joined_end(store->joined, state == PSKV_ERR_CLOSED);
+        store->joined = NULL;
+    }
     if (status != PSKV_OK)
         pskv_member_sign(pskv_client_member(store->client), error);
     pthread_mutex_unlock(&store->lock);

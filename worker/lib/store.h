@@ -8,6 +8,7 @@
 #include "common/map.h"
 #include "common/net/region.h"
 #include "worker/lib/core/client.h"
+#include "worker/lib/joined.h"
 
 /* Carries the core's messages, to other processes or within this one. */
 typedef struct pskv_driver {
@@ -43,6 +44,7 @@ struct pskv_store {
     pskv_call *closing; /* while `num_closers` threads wait for it */
     uint32_t num_closers;
     bool driven; /* the driver may be kicked */
+    pskv_joined *joined; /* of a worker in a job, until it has closed or failed */
     pskv_client *client;
     pskv_clock clock;
     pskv_map tickets;
