@@ -272,7 +272,7 @@ static double error_of_training(pskv_dtype dtype, pskv_rule rule, int period, ui
         }
         release(&c);
     }
-    CU_ASSERT(state.steps == 50);
+    CU_ASSERT(state.steps == 50 && !state.overflowed);
     pskv_update_state_clear(&state);
     return worst;
 }
@@ -420,6 +420,70 @@ static void bits_do_not_depend_on_set_chunks_or_folds(void)
         }
 }
 
+/* Finite numbers of every size that leaves room for a weighted sum of them, as workers ensure. */
+static void fill_finite(pskv_dtype dtype, void *array, size_t count, uint64_t *seed)
+{
+    int most = dtype == PSKV_FLOAT64 ? 1014 : dtype == PSKV_FLOAT16 ? 15 : 118;
+    for (size_t i = 0; i < count; i++) {
+        int exponent = (int)pskv_random_below(seed, 2 * (uint64_t)most) - most;
+        element_set(dtype, array, i,
+                    ldexp(either(seed, 1.9, -1.9) * pskv_random_unit(seed),
+                          pskv_random_below(seed, 4) ? exponent : most));
+    }
+}
+
+static bool are_finite(pskv_dtype dtype, const void *array, size_t count)
+{
+    for (size_t i = 0; array && i < count; i++)
+        if (!isfinite(element_get(dtype, array, i)))
+            return false;
+    return true;
+}
+
+/* Returns how many of the updates overflowed. */
+static int train_on_extremes(const pskv_kernels *set, pskv_dtype dtype, pskv_rule rule,
+                             uint64_t *seed)
+{
+    enum {
+        COUNT = 70
+    };
+    double value[COUNT];
+    fill_finite(dtype, value, COUNT, seed);
+    pskv_update_state state = {0};
+    int overflows = 0;
+    for (int step = 0; step < 12; step++) {
+        pskv_optimizer o = random_optimizer(rule, seed);
+        o.lr *= either(seed, 1, 1e30);
+        o.eps *= either(seed, 1, 0);
+        o.rescale *= either(seed, 1, 1e20);
+        contributions c;
+        contribute(&c, dtype, COUNT, fill_finite, seed);
+        c.sum.kernels = set;
+        CU_ASSERT(pskv_update_apply(&c.sum, c.total_weight, &o, &state, value, value));
+        overflows += state.overflowed;
+        CU_ASSERT(are_finite(dtype, value, COUNT));
+        for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+            CU_ASSERT(are_finite(pskv_dtype_wide(dtype), state.slots[slot], COUNT));
+        release(&c);
+    }
+    pskv_update_state_clear(&state);
+    return overflows;
+}
+
+static void finite_pushes_leave_weights_and_state_finite(void)
+{
+    uint64_t seed = 6;
+    const pskv_kernels *set;
+    for (size_t cursor = 0; (set = next_set(&cursor));)
+        for (pskv_dtype dtype = PSKV_FLOAT32; dtype <= PSKV_BFLOAT16; dtype++)
+            for (pskv_rule rule = PSKV_RULE_ASSIGN; rule <= PSKV_RULE_FTRL; rule++) {
+                int overflows = 0;
+                for (int trial = 0; trial < 4; trial++)
+                    overflows += train_on_extremes(set, dtype, rule, &seed);
+                CU_ASSERT(overflows > 0);
+            }
+}
+
 /* Updates a key of one element. */
 static double push(pskv_dtype dtype, const pskv_optimizer *o, pskv_update_state *state,
                    double value, double gradient, double weight)
@@ -530,6 +594,7 @@ UNIT_CASES(UNIT_CASE(sums_are_exact_in_rank_order), UNIT_CASE(integers_wrap),
            UNIT_CASE(rules_follow_their_formulas),
            UNIT_CASE(echoes_hold_the_bits_of_a_plain_update),
            UNIT_CASE(bits_do_not_depend_on_set_chunks_or_folds),
+           UNIT_CASE(finite_pushes_leave_weights_and_state_finite),
            UNIT_CASE(master_weights_gather_small_updates_across_rules),
            UNIT_CASE(a_new_rule_starts_afresh), UNIT_CASE(no_weight_changes_nothing),
            UNIT_CASE(degenerate_settings_give_no_nan), UNIT_CASE(an_empty_key_needs_no_memory),
