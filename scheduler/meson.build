@@ -8,6 +8,7 @@ scheduler_core_sources = files(
   'history.c',
   'liveness.c',
   'membership.c',
+  'memory.c',
   'partitions.c',
   'placement.c',
   'record.c',

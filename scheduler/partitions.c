@@ -87,6 +87,7 @@ void pskv_partitions_assign(pskv_scheduler *scheduler)
             (holding->backup == PSKV_NO_RANK && choose_backup(scheduler, holding) != PSKV_NO_RANK))
             assign(scheduler, partition);
     }
+    pskv_memory_allot(scheduler);
 }
 
 uint64_t pskv_partitions_roster(const pskv_scheduler *scheduler)
@@ -137,6 +138,7 @@ static void drop_backup(pskv_scheduler *scheduler, uint32_t partition)
     holding->shunned = holding->backup;
     holding->shunned_us = scheduler->now_us + scheduler->patience.silence_us;
     assign(scheduler, partition);
+    pskv_memory_allot(scheduler);
 }
 
 static bool are_all_backed(const pskv_scheduler *scheduler)
@@ -197,4 +199,5 @@ void pskv_partitions_replace(pskv_scheduler *scheduler, const pskv_node *dead)
         if (holding->shunned == dead->rank)
             holding->shunned_us = 0;
     }
+    pskv_memory_allot(scheduler);
 }

@@ -175,7 +175,8 @@ static pskv_status check_room(const pskv_scheduler *scheduler, const pskv_key_sp
             PSKV_MAX(server->stats.stored_bytes, all->placed_bytes) - all->placed_bytes;
         uint64_t held = holdings[i].placed_bytes + grown / all->partitions;
         uint64_t needed = share_bytes(scheduler, spec, i);
-        if (held + needed <= server->join.memory_bytes)
+        uint64_t limit = pskv_memory_of_partition(scheduler, i);
+        if (held + needed <= limit)
             continue;
         char where[32] = "";
         if (scheduler->replicas > 1)
@@ -185,7 +186,7 @@ static pskv_status check_room(const pskv_scheduler *scheduler, const pskv_key_sp
                          "add servers, or raise PSKV_SERVER_MEMORY",
                          pskv_quote(spec->name).text, pskv_phrase_bytes(needed).text, where,
                          pskv_node_name(server).text, pskv_phrase_bytes(held).text,
-                         pskv_phrase_bytes(server->join.memory_bytes).text);
+                         pskv_phrase_bytes(limit).text);
     }
     return PSKV_OK;
 }

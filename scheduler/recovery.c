@@ -67,8 +67,10 @@ pskv_status pskv_scheduler_recover(pskv_scheduler *scheduler, pskv_error *error)
                    scheduler->num_keys);
     if (scheduler->state == PSKV_JOB_RUNNING)
         pskv_history_start(scheduler);
-    if (scheduler->state < PSKV_JOB_ENDING)
+    if (scheduler->state < PSKV_JOB_ENDING) {
+        pskv_memory_allot(scheduler);
         return PSKV_OK;
+    }
     pskv_job_notice(
         scheduler, scheduler->outcome.status == PSKV_OK ? PSKV_NOTICE_FINISHED : PSKV_NOTICE_FAILED,
         NULL, scheduler->outcome.message);

@@ -55,21 +55,24 @@ static pskv_status start_service(server *self, pskv_error *error)
 {
     const pskv_settings *settings = &self->settings;
     const pskv_join *join = &self->member.join;
-    /* Its memory is for a primary and, where there are replicas, as much for a backup. */
-    uint64_t memory_bytes = join->memory_bytes / PSKV_MAX(1, self->member.welcome.replicas);
     pskv_partition_config config = {
         .job_id = join->job_id,
         .num_partitions = join->num_servers,
         .num_workers = join->num_workers,
-        .memory_bytes = memory_bytes,
-        .hold_bytes = settings->hold_bytes >= 0 ? (uint64_t)settings->hold_bytes : memory_bytes / 4,
+        .hold_bytes = (uint64_t)settings->hold_bytes,
+        .hold_follows_memory = settings->hold_bytes < 0,
+        .spare_bytes = settings->server_memory_bytes < 0 ? pskv_host_spare_bytes : NULL,
         .kernels = settings->kernels,
         .log = settings->log,
     };
+    /* Its memory is for a primary and, where there are replicas, as much for a backup. */
+    pskv_partition_config_set_memory(&config, join->memory_bytes /
+                                                  PSKV_MAX(1, self->member.welcome.replicas));
     /* The service's thread and ZeroMQ's have a core each, if there are more than two. */
     int64_t threads = settings->server_threads;
+    int cores = pskv_host_cores();
     if (threads < 0)
-        threads = pskv_host_cores() == 1 ? 0 : PSKV_MAX(2, PSKV_MIN(8, pskv_host_cores() - 2));
+        threads = cores == 1 ? 0 : PSKV_MAX(2, PSKV_MIN(8, cores - 2));
     pskv_log_write(&settings->log, PSKV_LOG_INFO, "server %u is at %s port %u, with %s kernels",
                    join->rank, join->address, join->port, pskv_kernels_name(settings->kernels));
     return pskv_service_start(&config, settings->patience.silence_us / 2, self->data,
@@ -145,6 +148,8 @@ static pskv_status prepare(server *self, pskv_error *error)
 {
     const pskv_settings *settings = &self->settings;
     self->member.join.memory_bytes = pskv_settings_server_memory_bytes(settings);
+    if (settings->server_memory_bytes < 0)
+        self->member.join.pools = pskv_host_memory_pools();
     pskv_net_config config = pskv_settings_data_net(settings);
     if ((settings->interface &&
          pskv_address_of_interface(settings->interface, self->interface_address, error) !=
