@@ -37,16 +37,53 @@ static uint64_t count_wanted(const pskv_row_store *rows, const pskv_term *lists,
     return count;
 }
 
+<<<<<<< ours
+static uint64_t room_within_limit(const pskv_partition *partition)
+{
+    uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
+    return partition->config.memory_bytes - PSKV_MIN(used, partition->config.memory_bytes);
+}
+
+/* Workers and other jobs may have taken what the limit counts on. A restore does not ask, as the
+ * rows that it replaces are free here but may still look used from outside. */
+static uint64_t room_to_grow(const pskv_partition *partition)
+{
+    uint64_t spare = partition->config.spare_bytes ? partition->config.spare_bytes() : UINT64_MAX;
+    return PSKV_MIN(room_within_limit(partition),
+                    spare - PSKV_MIN(spare, partition->reserved_bytes));
+}
+
+=======
+static uint64_t room_within(const pskv_partition *partition, uint64_t limit)
+{
+    uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
+    return used < limit ? limit - used : 0;
+}
+
+/* Workers and other jobs may have taken what the limit counts on. */
+static uint64_t room_to_grow(const pskv_partition *partition)
+{
+    uint64_t spare = partition->config.spare_bytes ? partition->config.spare_bytes() : UINT64_MAX;
+    return PSKV_MIN(room_within(partition, partition->config.memory_bytes),
+                    spare - PSKV_MIN(spare, partition->reserved_bytes));
+}
+
+/* What a full server saved must restore, although its dense keys' state may have taken it past its
+ * limit since it filled. The extra quarter is that of held pushes, of which a restore has none. */
+static uint64_t room_to_restore(const pskv_partition *partition)
+{
+    return room_within(partition, partition->config.memory_bytes / 4 * 5);
+}
+
+>>>>>>> theirs
 /* Sets the rows that a task may add, for lists with an id every `stride` bytes, and whether
  * `optimizer` may add to the state of the others. Both are reserved until it is settled. */
 static void grant(pskv_partition *partition, pskv_table_chunk *table, const pskv_term *lists,
-                  size_t num_lists, size_t stride, const pskv_optimizer *optimizer)
+                  size_t num_lists, size_t stride, const pskv_optimizer *optimizer,
+                  uint64_t room_bytes)
 {
-    uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
-    uint64_t limit = partition->config.memory_bytes;
     size_t cost = pskv_row_store_cost(table->rows, optimizer);
-    uint64_t room_bytes = pskv_partition_choose(partition, table->rows->spec->id, table->index,
-                                                used < limit ? limit - used : 0);
+    room_bytes = pskv_partition_choose(partition, table->rows->spec->id, table->index, room_bytes);
     uint64_t bytes = pskv_row_store_bytes(table->rows, optimizer);
     uint64_t growth_bytes = bytes > table->counted_bytes ? bytes - table->counted_bytes : 0;
     table->rows->cramped = growth_bytes > room_bytes;
@@ -113,7 +150,7 @@ uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_c
     pskv_table_chunk *table = chunk->table;
     table->init_serial = request->piece.serial;
     grant(partition, table, &(pskv_term){.data = request->bytes.data, .size = request->bytes.size},
-          1, record_bytes, NULL);
+          1, record_bytes, NULL, room_to_grow(partition));
     pskv_sparse_set(table->rows, request->bytes.data, request->bytes.size / record_bytes);
     table->init_flags = pskv_table_settle(partition, key, table) ? PSKV_PIECE_FULL : 0;
     return table->init_flags;
@@ -124,7 +161,12 @@ bool pskv_table_load(pskv_partition *partition, pskv_stored_key *key, pskv_table
 {
     size_t record_bytes = pskv_row_store_saved_bytes(table->rows);
     pskv_row_store_forget_copy(table->rows);
-    grant(partition, table, &(pskv_term){.data = records, .size = size}, 1, record_bytes, NULL);
+    grant(partition, table, &(pskv_term){.data = records, .size = size}, 1, record_bytes, NULL,
+<<<<<<< ours
+          room_within_limit(partition));
+=======
+          room_to_restore(partition));
+>>>>>>> theirs
     for (size_t offset = 0; offset < size; offset += record_bytes)
         pskv_row_store_put(table->rows, records + offset);
     return pskv_table_settle(partition, key, table);
@@ -180,7 +222,7 @@ void pskv_table_prepare_update(pskv_partition *partition, pskv_round *round)
     task->kind = PSKV_TASK_UPDATE_ROWS;
     task->rows = round->chunk->table->rows;
     grant(partition, round->chunk->table, task->sum.terms, task->sum.num_terms,
-          pskv_key_record_bytes(&round->key->spec), task->optimizer);
+          pskv_key_record_bytes(&round->key->spec), task->optimizer, room_to_grow(partition));
 }
 
 void pskv_table_start_read(pskv_partition *partition, pskv_round *round, uint32_t rank)
@@ -204,7 +246,7 @@ void pskv_table_start_read(pskv_partition *partition, pskv_round *round, uint32_
         .output = round->output->data,
     };
     grant(partition, table, &(pskv_term){.data = seat->bytes.data, .size = seat->bytes.size}, 1,
-          sizeof(uint64_t), NULL);
+          sizeof(uint64_t), NULL, room_to_grow(partition));
     round->busy = true;
     STAILQ_INSERT_TAIL(&partition->tasks, &round->task, link);
 }

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/error.h"
+#include "common/host.h"
 #include "common/memory.h"
 #include "scheduler/scheduler.h"
 #include "server/partition.h"
@@ -128,6 +129,7 @@ void pskv_local_start(pskv_store *store, const pskv_settings *settings)
         .num_workers = 1,
         .memory_bytes = pskv_settings_server_memory_bytes(settings),
         .hold_bytes = UINT64_MAX,
+        .spare_bytes = settings->server_memory_bytes < 0 ? pskv_host_spare_bytes : NULL,
         .kernels = settings->kernels,
         .log = settings->log,
     });

@@ -10,6 +10,7 @@ from torch import Tensor, nn, optim
 
 from .._errors import MismatchError
 from ._staging import copy_back
+from ._table import table_of
 
 
 class Stateful(Protocol):
@@ -72,6 +73,7 @@ class State:
 
     def tensors(self) -> dict[str, Any]:
         named = named_parameters(self.model, self.optimizer)
+        named = {name: each for name, each in named.items() if table_of(each) is None}
         return {**named, **self.model.state_dict(keep_vars=True)}
 
     def _layout(self) -> dict[str, object]:
