@@ -181,7 +181,9 @@ static bool start_anew(pskv_journal *journal)
     if (journal->file >= 0)
         close(journal->file);
     journal->bytes = sizeof(heading);
-    journal->file = open(journal->next_path.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    /* A file that is already there would keep its owner, its permissions and its readers. */
+    unlink(journal->next_path.text);
+    journal->file = open(journal->next_path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (journal->file < 0 || !write_record(journal, true) || !write_heading(journal) ||
         fdatasync(journal->file) != 0 || rename(journal->next_path.text, journal->path.text) != 0)
         return false;
@@ -203,6 +205,27 @@ static void destroy(pskv_journal *journal)
     free(journal);
 }
 
+static pskv_status lock(pskv_journal *journal, pskv_error *error)
+{
+    const char *path = journal->lock_path.text;
+    journal->lock = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (journal->lock < 0)
+        return pskv_file_fail("create", path, error);
+    bool locked = flock(journal->lock, LOCK_EX | LOCK_NB) == 0;
+    if (!locked && errno != EWOULDBLOCK)
+        return pskv_fail(error, PSKV_ERR_SYSTEM,
+                         "cannot lock %s: %s: put PSKV_STATE_FILE on a file system that has locks, "
+                         "such as a local disk",
+                         path, strerror(errno));
+    /* A scheduler that ends removes the file, and a lock on a removed file keeps nobody out. */
+    struct stat held, named;
+    if (!locked || fstat(journal->lock, &held) != 0 || stat(path, &named) != 0 ||
+        held.st_ino != named.st_ino)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "another scheduler is using %s",
+                         journal->path.text);
+    return PSKV_OK;
+}
+
 pskv_status pskv_journal_open(const char *path, pskv_scheduler *core, pskv_journal **journal,
                               pskv_error *error)
 {
@@ -212,13 +235,8 @@ pskv_status pskv_journal_open(const char *path, pskv_scheduler *core, pskv_journ
     snprintf(made->path.text, sizeof made->path.text, "%s", path);
     snprintf(made->next_path.text, sizeof made->next_path.text, "%s.new", path);
     snprintf(made->lock_path.text, sizeof made->lock_path.text, "%s.lock", path);
-    made->lock = open(made->lock_path.text, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    pskv_status status;
-    if (made->lock < 0)
-        status = pskv_file_fail("create", made->lock_path.text, error);
-    else if (flock(made->lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-        status = pskv_fail(error, PSKV_ERR_CONFIG, "another scheduler is using %s", path);
-    else
+    pskv_status status = lock(made, error);
+    if (status == PSKV_OK)
         status = recover(made, error);
     if (status == PSKV_OK && !start_anew(made))
         status = pskv_file_fail("write", path, error);
