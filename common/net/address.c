@@ -104,15 +104,6 @@ pskv_status pskv_address_resolve(const char *host, pskv_addresses *addresses, ps
     return PSKV_OK;
 }
 
-void pskv_addresses_keep_loopback(pskv_addresses *addresses)
-{
-    pskv_addresses kept = {0};
-    for (size_t i = 0; i < addresses->count; i++)
-        if (pskv_address_is_loopback(addresses->text[i]))
-            add_once(&kept, addresses->text[i]);
-    *addresses = kept;
-}
-
 /* A link-local address is the last resort: its scope means nothing on another host. */
 static int preference(const char *address)
 {

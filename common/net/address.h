@@ -22,8 +22,6 @@ typedef struct pskv_addresses {
 /* The numeric addresses of a name or an address: at least one, in the resolver's order. It takes
  * as long as the name service does. */
 pskv_status pskv_address_resolve(const char *host, pskv_addresses *addresses, pskv_error *error);
-/* Drops the addresses that are not loopback. */
-void pskv_addresses_keep_loopback(pskv_addresses *addresses);
 
 /* One end of a TCP connection. An IPv4-mapped address is given as IPv4. */
 typedef struct pskv_endpoint {

@@ -80,7 +80,8 @@ static pskv_status take_keys(pskv_session *session, pskv_error *error)
 {
     if (!pskv_node_has_secret(session->node))
         return PSKV_OK;
-    bool keyed = pskv_tls_export(session->tls, &session->sending, &session->receiving);
+    bool keyed = pskv_tls_export(session->tls, session->node->config.protocol, &session->sending,
+                                 &session->receiving);
     SSL_free(session->tls);
     session->tls = NULL;
     return keyed ? PSKV_OK : unproved(error);
@@ -98,7 +99,7 @@ static void write_terms(const pskv_session *session, uint32_t blocks, uint8_t *t
     pskv_put_u32(to + 1, blocks);
 }
 
-/* `auto` follows a peer's explicit setting, except that with a secret it never goes unsealed. */
+/* `auto` follows a peer's explicit setting, except that it never goes unsealed. */
 static pskv_status agree_on_security(pskv_session *session, uint8_t setting, pskv_error *error)
 {
     if (setting > PSKV_SECURITY_NONE)
@@ -107,7 +108,7 @@ static pskv_status agree_on_security(pskv_session *session, uint8_t setting, psk
     session->peer_security = other;
     bool has_auto = own == PSKV_SECURITY_AUTO || other == PSKV_SECURITY_AUTO;
     bool has_none = own == PSKV_SECURITY_NONE || other == PSKV_SECURITY_NONE;
-    if (own == other || (has_auto && has_none != pskv_node_has_secret(session->node)))
+    if (own == other || (has_auto && !has_none))
         return PSKV_OK;
     return pskv_fail(error, PSKV_ERR_REFUSED,
                      "it has PSKV_SECURITY=%s and this node has PSKV_SECURITY=%s: give every node "
@@ -121,10 +122,9 @@ static void come_up(pskv_session *session, bool same_host)
     pskv_security security = node->config.security;
     if (security == PSKV_SECURITY_AUTO)
         security = session->peer_security;
-    if (!pskv_node_has_secret(node))
-        security = PSKV_SECURITY_NONE;
+    /* Even within a host: a forwarder may take the connection anywhere on its way. */
     if (security == PSKV_SECURITY_AUTO)
-        security = same_host ? PSKV_SECURITY_AUTH : PSKV_SECURITY_ENCRYPT;
+        security = PSKV_SECURITY_ENCRYPT;
     if (security == PSKV_SECURITY_NONE) {
         pskv_seal_clear(&session->sending);
         pskv_seal_clear(&session->receiving);

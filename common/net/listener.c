@@ -302,7 +302,10 @@ pskv_status pskv_listener_open(pskv_node *node, const char *host, uint16_t first
                                uint16_t last_port, pskv_listener **listener, pskv_error *error)
 {
     pskv_port port;
-    pskv_status status = pskv_port_open(node, host, first_port, last_port, &port, error);
+    pskv_addresses addresses;
+    pskv_status status = pskv_port_find_addresses(host, &addresses, error);
+    if (status == PSKV_OK)
+        status = pskv_port_open(host, &addresses, first_port, last_port, &port, error);
     if (status != PSKV_OK)
         return status;
     pskv_listener *new = pskv_memory_new(1, sizeof *new);

@@ -16,7 +16,7 @@
 typedef struct pskv_net pskv_net;
 
 typedef enum pskv_security {
-    PSKV_SECURITY_AUTO, /* auth within a host, encrypt between hosts */
+    PSKV_SECURITY_AUTO, /* encrypt, unless the peer asks for auth */
     PSKV_SECURITY_ENCRYPT,
     PSKV_SECURITY_AUTH,
     PSKV_SECURITY_NONE
@@ -28,7 +28,7 @@ typedef enum pskv_security {
 typedef struct pskv_net_config {
     uint32_t protocol; /* peers with another number are refused */
     pskv_security security;
-    const char *secret; /* NULL or empty: loopback only, unless security is NONE */
+    const char *secret; /* may be NULL or empty only if security is NONE */
     /* Shared memory for each direction of a link within a host; 0 never shares. */
     size_t shared_bytes;
     pskv_region *region; /* whose memory dialled links lend within a host; borrowed, or NULL */
@@ -80,7 +80,7 @@ pskv_status pskv_net_create(const pskv_net_config *config, pskv_net **net, pskv_
 void pskv_net_destroy(pskv_net *net, int linger_ms);
 
 /* Listens, once per net, on the first free port of a range; 0 to 0 is any port. `host` is an
- * address, a name, or NULL for every interface (IPv4 and IPv6) that security allows. Each session
+ * address, a name, or NULL for every interface (IPv4 and IPv6). Each session
  * that it accepts is a new peer, whose number is above 2^32 and never used again. */
 pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port,
                             uint16_t last_port, uint16_t *port, pskv_error *error);

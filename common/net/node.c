@@ -41,9 +41,8 @@ pskv_status pskv_node_init(pskv_node *node, const pskv_net_config *config, pskv_
         return status;
     if (config->secret && config->secret[0])
         return pskv_credentials_init(&node->credentials, config->secret, error);
-    if (config->security == PSKV_SECURITY_ENCRYPT || config->security == PSKV_SECURITY_AUTH)
-        return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "PSKV_SECURITY=%s needs a secret: " PSKV_SECRET_ADVICE,
+    if (config->security != PSKV_SECURITY_NONE)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "PSKV_SECURITY=%s needs a secret",
                          pskv_security_word(config->security));
     return PSKV_OK;
 }
@@ -63,15 +62,6 @@ void pskv_node_clear(pskv_node *node)
     pskv_poller_close(&node->poller);
     pskv_heap_clear(&node->heap);
     pskv_credentials_clear(&node->credentials);
-}
-
-pskv_status pskv_node_fail_confined(pskv_error *error, pskv_status status, const char *verb,
-                                    const char *place)
-{
-    return pskv_fail(error, status,
-                     "will not %s %s without a secret, as it is not loopback: " PSKV_SECRET_ADVICE
-                     ", or set PSKV_SECURITY=none on a network that you trust",
-                     verb, place);
 }
 
 void pskv_node_schedule(pskv_node *node, uint64_t time_us)

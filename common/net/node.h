@@ -39,14 +39,6 @@ static inline bool pskv_node_has_secret(const pskv_node *node)
     return node->credentials.context != NULL;
 }
 
-static inline bool pskv_node_is_confined(const pskv_node *node)
-{
-    return !pskv_node_has_secret(node) && node->config.security != PSKV_SECURITY_NONE;
-}
-
-/* The error for an address beyond loopback, to which a confined node must keep. */
-pskv_status pskv_node_fail_confined(pskv_error *error, pskv_status status, const char *verb,
-                                    const char *place);
 /* As PSKV_SECURITY spells it. */
 const char *pskv_security_word(pskv_security security);
 

@@ -63,24 +63,12 @@ static int listen_at_all(const pskv_addresses *addresses, uint16_t number, pskv_
     return port->count ? 0 : EADDRNOTAVAIL;
 }
 
-static pskv_status choose_addresses(const pskv_node *node, const char *host,
-                                    pskv_addresses *addresses, pskv_error *error)
+pskv_status pskv_port_find_addresses(const char *host, pskv_addresses *addresses, pskv_error *error)
 {
-    const pskv_addresses loopback = {2, {"127.0.0.1", "::1"}}, all = {2, {"0.0.0.0", "::"}};
-    bool confined = pskv_node_is_confined(node);
-    if (!host) {
-        *addresses = confined ? loopback : all;
-        return PSKV_OK;
-    }
-    pskv_status status = pskv_address_resolve(host, addresses, error);
-    if (status != PSKV_OK)
-        return status;
-    if (strcmp(addresses->text[0], "::") == 0)
-        *addresses = all;
-    if (confined)
-        pskv_addresses_keep_loopback(addresses);
-    return addresses->count ? PSKV_OK
-                            : pskv_node_fail_confined(error, PSKV_ERR_CONFIG, "listen on", host);
+    pskv_status status = host ? pskv_address_resolve(host, addresses, error) : PSKV_OK;
+    if (!host || (status == PSKV_OK && strcmp(addresses->text[0], "::") == 0))
+        *addresses = (pskv_addresses){2, {"0.0.0.0", "::"}};
+    return status;
 }
 
 static pskv_status explain(int failure, const char *host, uint16_t first, uint16_t last,
@@ -102,18 +90,14 @@ static pskv_status explain(int failure, const char *host, uint16_t first, uint16
     return pskv_fail(error, PSKV_ERR_NETWORK, "cannot listen on %s: %s", place, reason);
 }
 
-pskv_status pskv_port_open(const pskv_node *node, const char *host, uint16_t first, uint16_t last,
-                           pskv_port *port, pskv_error *error)
+pskv_status pskv_port_open(const char *host, const pskv_addresses *addresses, uint16_t first,
+                           uint16_t last, pskv_port *port, pskv_error *error)
 {
     if (first > last)
         return pskv_fail(error, PSKV_ERR_CONFIG, "the range of ports %u-%u is empty", first, last);
-    pskv_addresses addresses;
-    pskv_status status = choose_addresses(node, host, &addresses, error);
-    if (status != PSKV_OK)
-        return status;
     unsigned tries = last ? last - first + 1u : ANY_PORT_TRIES;
     int failure = EADDRINUSE;
     for (unsigned i = 0; i < tries && (failure == EADDRINUSE || failure == EACCES); i++)
-        failure = listen_at_all(&addresses, last ? (uint16_t)(first + i) : 0, port);
+        failure = listen_at_all(addresses, last ? (uint16_t)(first + i) : 0, port);
     return failure ? explain(failure, host, first, last, error) : PSKV_OK;
 }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "common/net/address.h"
-#include "common/net/node.h"
 
 typedef struct pskv_port {
     uint16_t number;
@@ -11,7 +10,10 @@ typedef struct pskv_port {
     int descriptors[PSKV_MAX_ADDRESSES];
 } pskv_port;
 
-/* Listens on one port at every address of `host` that this machine has, as pskv_net_listen
- * describes. The descriptors are the caller's. */
-pskv_status pskv_port_open(const pskv_node *node, const char *host, uint16_t first, uint16_t last,
-                           pskv_port *port, pskv_error *error);
+/* The addresses to listen on for `host`, which is as pskv_net_listen takes it. */
+pskv_status pskv_port_find_addresses(const char *host, pskv_addresses *addresses,
+                                     pskv_error *error);
+/* Listens on one port of the range, at each of the addresses that this machine has. `host` is for
+ * messages. The descriptors are the caller's. */
+pskv_status pskv_port_open(const char *host, const pskv_addresses *addresses, uint16_t first,
+                           uint16_t last, pskv_port *port, pskv_error *error);

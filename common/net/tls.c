@@ -1,5 +1,6 @@
 #include "common/net/tls.h"
 
+#include <endian.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <string.h>
@@ -116,13 +117,15 @@ bool pskv_tls_step(SSL *tls, const uint8_t *input, size_t input_size, uint8_t *r
     return !pending || BIO_read(SSL_get_wbio(tls), reply, (int)pending) == (int)pending;
 }
 
-bool pskv_tls_export(SSL *tls, pskv_seal *sending, pskv_seal *receiving)
+bool pskv_tls_export(SSL *tls, uint32_t protocol, pskv_seal *sending, pskv_seal *receiving)
 {
+    const uint32_t context = htole32(protocol);
     uint8_t keys[2][PSKV_KEY_BYTES]; /* the client's, then the server's */
     int own = SSL_is_server(tls) ? 1 : 0;
     bool keyed = SSL_is_init_finished(tls) && SSL_session_reused(tls) &&
                  SSL_export_keying_material(tls, (uint8_t *)keys, sizeof keys, EXPORT_LABEL,
-                                            strlen(EXPORT_LABEL), NULL, 0, 0) == 1 &&
+                                            strlen(EXPORT_LABEL), (const uint8_t *)&context,
+                                            sizeof context, 1) == 1 &&
                  pskv_seal_init(sending, keys[own], true) &&
                  pskv_seal_init(receiving, keys[1 - own], false);
     OPENSSL_cleanse(keys, sizeof keys);

@@ -10,9 +10,6 @@
 #define PSKV_IDENTITY "pskv"
 /* In place of the token, from a node that has no secret. */
 #define PSKV_NO_TOKEN "none"
-#define PSKV_SECRET_ADVICE                                                                         \
-    "give every node the same PSKV_SECRET or PSKV_SECRET_FILE (make one with "                     \
-    "`openssl rand -hex 32`)"
 
 /* Zeroes mean no secret. The secret itself is not kept. Do not move it once made. */
 typedef struct pskv_credentials {
@@ -32,5 +29,6 @@ SSL *pskv_tls_new(const pskv_credentials *credentials, bool client);
  * handshake has failed. */
 bool pskv_tls_step(SSL *tls, const uint8_t *input, size_t input_size, uint8_t *reply,
                    size_t *reply_size);
-/* Keys both seals. False unless the handshake is complete and the peer has proved the secret. */
-bool pskv_tls_export(SSL *tls, pskv_seal *sending, pskv_seal *receiving);
+/* Keys both seals. False unless the handshake is complete and the peer has proved the secret.
+ * The keys depend on `protocol`, as that number travels in clear and could be changed. */
+bool pskv_tls_export(SSL *tls, uint32_t protocol, pskv_seal *sending, pskv_seal *receiving);

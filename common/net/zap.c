@@ -7,6 +7,8 @@
 #include "common/error.h"
 #include "common/net/socket.h"
 
+#define SETTINGS_ADVICE "give every node the same setting and the same secret"
+
 /* A status is all that ZeroMQ passes on to the dialler. */
 enum {
     ADMITTED = 200,
@@ -103,9 +105,12 @@ bool pskv_zap_present(const pskv_node *node, pskv_polled *polled)
 const char *pskv_zap_explain(const pskv_node *node, int code)
 {
     if (!pskv_node_has_secret(node))
-        return "it needs the job's secret, and this node has none: " PSKV_SECRET_ADVICE;
+        return "it needs the job's secret, and this node has none, as it has "
+               "PSKV_SECURITY=none: " SETTINGS_ADVICE;
     if (code == NO_SECRET_HERE)
-        return "it has no secret, and this node has one: " PSKV_SECRET_ADVICE;
-    return "its secret is not the same as this node's: check PSKV_SECRET or PSKV_SECRET_FILE, and "
-           "that the port is not another job's";
+        return "it has no secret, as it has PSKV_SECURITY=none, and this node has "
+               "one: " SETTINGS_ADVICE;
+    return "its secret is not the same as this node's: give every node the same PSKV_SECRET or "
+           "PSKV_SECRET_FILE, or without them the same ~/.pskv/secret, and check that the port is "
+           "not another job's";
 }

@@ -6,7 +6,7 @@
 #include "common/buffer.h"
 
 /* Changes whenever two builds could misunderstand each other. */
-#define PSKV_PROTOCOL 1
+#define PSKV_PROTOCOL 2
 #define PSKV_MAX_HEADER_BYTES ((size_t)1 << 20)
 #define PSKV_MAX_PAYLOAD_BYTES ((size_t)16 << 20)
 

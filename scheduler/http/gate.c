@@ -13,6 +13,7 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/net/port.h"
+#include "scheduler/http/peer_user.h"
 
 #define MIN_TOKEN_BYTES 16
 /* Until a client says something, or for this long, it costs the scheduler nothing at all. */
@@ -90,18 +91,15 @@ pskv_status pskv_gate_read_token(const pskv_settings *settings,
     return PSKV_OK;
 }
 
-static pskv_status check_reach(const pskv_gate *gate, pskv_error *error)
+static pskv_status check_reach(const pskv_gate *gate, const pskv_addresses *addresses,
+                               pskv_error *error)
 {
-    pskv_addresses addresses;
-    if (pskv_address_resolve(gate->host, &addresses, error) != PSKV_OK)
-        return error->status;
-    size_t count = addresses.count;
-    pskv_addresses_keep_loopback(&addresses);
-    if (addresses.count < count && !gate->token[0])
-        return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "%s is not loopback, so it needs a token: set PSKV_HTTP_TOKEN to the "
-                         "output of `openssl rand -hex 16`, or PSKV_HTTP_TOKEN_FILE",
-                         gate->host);
+    for (size_t i = 0; i < addresses->count && !gate->token[0]; i++)
+        if (!pskv_address_is_loopback(addresses->text[i]))
+            return pskv_fail(error, PSKV_ERR_CONFIG,
+                             "%s is not loopback, so it needs a token: set PSKV_HTTP_TOKEN to the "
+                             "output of `openssl rand -hex 16`, or PSKV_HTTP_TOKEN_FILE",
+                             gate->host);
     return PSKV_OK;
 }
 
@@ -110,14 +108,12 @@ pskv_status pskv_gate_open(pskv_gate *gate, const pskv_settings *settings, pskv_
     *gate = (pskv_gate){0};
     uint16_t number = 0;
     pskv_port port;
-    /* With a token it may listen anywhere; without, it stays on loopback whatever DNS says next. */
-    pskv_node reach = {0};
+    pskv_addresses addresses;
     if (read_address(settings->http, gate->host, &number, error) != PSKV_OK ||
         pskv_gate_read_token(settings, gate->token, error) != PSKV_OK ||
-        check_reach(gate, error) != PSKV_OK)
-        return error->status;
-    reach.config.security = gate->token[0] ? PSKV_SECURITY_NONE : PSKV_SECURITY_AUTO;
-    if (pskv_port_open(&reach, gate->host, number, number, &port, error) != PSKV_OK)
+        pskv_port_find_addresses(gate->host, &addresses, error) != PSKV_OK ||
+        check_reach(gate, &addresses, error) != PSKV_OK ||
+        pskv_port_open(gate->host, &addresses, number, number, &port, error) != PSKV_OK)
         return error->status;
     for (; gate->num_listeners < port.count; gate->num_listeners++) {
         int listener = port.descriptors[gate->num_listeners], wait_s = DEFER_ACCEPT_S;
@@ -147,6 +143,12 @@ bool pskv_gate_admits_host(const pskv_gate *gate, const char *host)
     return split_host(host, name) &&
            (strcasecmp(name, "localhost") == 0 || strcasecmp(name, gate->host) == 0 ||
             pskv_address_is_loopback(name));
+}
+
+bool pskv_gate_admits_user(const pskv_gate *gate, int connection)
+{
+    uid_t user;
+    return gate->token[0] || (pskv_peer_user(connection, &user) && user == geteuid());
 }
 
 static bool is_token(const pskv_gate *gate, const char *given)

@@ -22,6 +22,8 @@ void pskv_gate_close(pskv_gate *gate);
 pskv_status pskv_gate_read_token(const pskv_settings *settings,
                                  char token[PSKV_MAX_TOKEN_BYTES + 1], pskv_error *error);
 
+/* Without a token, only a process of the scheduler's own user may be at the other end. */
+bool pskv_gate_admits_user(const pskv_gate *gate, int connection);
 /* Each takes the value of that header, or NULL. */
 bool pskv_gate_admits_host(const pskv_gate *gate, const char *host);
 bool pskv_gate_admits_authorization(const pskv_gate *gate, const char *authorization);

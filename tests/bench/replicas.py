@@ -34,6 +34,8 @@ def step_ms(cluster, floats, steps, replicas, transport):
         return 1000 * np.median(np.diff(ends))
 
     env = {"PSKV_REPLICAS": replicas, "PSKV_TRANSPORT": transport}
+    if transport == "tcp":
+        env["PSKV_SECURITY"] = "auth"
     return cluster.run(worker, servers=2, env=env)[0]
 
 

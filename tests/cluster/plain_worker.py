@@ -16,7 +16,7 @@ import msgpack
 import numpy as np
 import zmq
 
-PROTOCOL = 1
+PROTOCOL = 2
 HELLO, FINISH, OFFER, ANSWER, CONFIRM, DATA, PADDING = range(1, 8)
 SECURITY_NONE = 3
 RECORD = struct.Struct("<BBBBIII")
@@ -30,9 +30,10 @@ IDLE_PULSE = (0, 0, 0, 0, "", 0)
 
 Control = enum.IntEnum(
     "Control",
-    """JOIN REFUSE BEAT GOODBYE WELCOME ROUTE READY START ASSIGN ROSTER SERVING KEY_INIT KEY_RESTORE
-    KEY_FIND KEY_FOUND KEY_UPLOAD KEY_STORED KEY_DENIED ENTER GATHER ARRIVE RELEASE PERFORM
-    PERFORMED REENTER SKIP PROBE PROBED RESIDUAL_READ RESIDUAL_ADD RESIDUAL_DONE STATS FAIL END""",
+    """JOIN REFUSE BEAT GOODBYE WELCOME ROUTE READY START ASSIGN ALLOT ROSTER SERVING KEY_INIT
+    KEY_RESTORE KEY_FIND KEY_FOUND KEY_UPLOAD KEY_STORED KEY_DENIED ENTER GATHER ARRIVE RELEASE
+    PERFORM PERFORMED REENTER SKIP PROBE PROBED RESIDUAL_READ RESIDUAL_ADD RESIDUAL_DONE STATS FAIL
+    END""",
     start=0,
 )
 Data = enum.IntEnum("Data", "REQUESTS ANSWERS SIT_OUT SIT_OUT_KEYS SAT_OUT PING PONG", start=0)
@@ -137,7 +138,9 @@ class Worker:
         self._queries, self._sit_outs = itertools.count(1), itertools.count(1)
 
         identity = (0, rank, secrets.randbits(64), 0, 0)
-        self._tell(Control.JOIN, *identity, workers, servers, "", host, HEARTBEAT_US, "", 0, 0, 0)
+        self._tell(
+            Control.JOIN, *identity, workers, servers, "", host, HEARTBEAT_US, "", 0, 0, 0, 0
+        )
         self._job, self.rank, self._incarnation, *_ = self._expect(Control.WELCOME)
         for _ in range(servers):
             partition, _, _, server_address, port = self._expect(Control.ROUTE)

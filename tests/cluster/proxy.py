@@ -9,7 +9,7 @@ import threading
 class Proxy:
     """Stands between the workers and one server, which is to be started with `server_env`."""
 
-    def __init__(self, server_port):
+    def __init__(self, server_port, record=False):
         self._server = ("127.0.0.1", server_port)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.server_env = {
@@ -18,6 +18,7 @@ class Proxy:
         }
         self.relayed_bytes = 0
         self.num_cuts = 0
+        self.recording = bytearray() if record else None
         self._changed = threading.Condition()
         self._limit_bytes = math.inf
         self._cut_at_bytes = []
@@ -72,16 +73,18 @@ class Proxy:
     def _relay(self, source, destination):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 18):
-                self._admit(len(data))
+                self._admit(data)
                 destination.sendall(data)
         _disconnect([source, destination])
         # Only a close resets a peer that is blocked on a full connection.
         source.close()
 
-    def _admit(self, size):
+    def _admit(self, data):
         with self._changed:
             self._changed.wait_for(lambda: self.relayed_bytes < self._limit_bytes)
-            self.relayed_bytes += size
+            self.relayed_bytes += len(data)
+            if self.recording is not None:
+                self.recording += data
             if self._cut_at_bytes and self.relayed_bytes >= self._cut_at_bytes[0]:
                 del self._cut_at_bytes[0]
                 self.num_cuts += 1

@@ -1,7 +1,7 @@
 """A port forwarder that damages what it relays: relay.py FAULT PORT TARGET_PORT, on one host.
 
 "change" flips a bit in the first large frame, and "replay" sends its message twice. "version" makes
-each end seem to speak protocol 2. It reads ZeroMQ's framing, and nothing that is sealed.
+each end seem to speak protocol 99. It reads ZeroMQ's framing, and nothing that is sealed.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def relay(source, sink, fault, once):
             copies = 1
             if fault == "version" and not said_hello and not head[0] & COMMAND:
                 said_hello = True
-                body[1:5] = (2).to_bytes(4, "little")
+                body[1:5] = (99).to_bytes(4, "little")
             elif len(body) > LARGE_BYTES and fault and once.acquire(blocking=False):
                 body[len(body) // 2] ^= fault == "change"
                 copies += fault == "replay"

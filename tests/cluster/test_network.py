@@ -97,6 +97,26 @@ def test_on_one_host_tensor_bytes_stay_off_the_network(cluster, proxy):
     assert 0 < proxy.relayed_bytes < MIB
 
 
+@pytest.mark.parametrize("transport", ["tcp", "auto"])
+@pytest.mark.parametrize(("security", "readable"), [(None, False), ("auth", True)])
+def test_a_forwarder_on_one_host_sees_tensors_only_if_told_to(
+    cluster, transport, security, readable
+):
+    marker = b"a tensor's bytes"
+
+    def worker(kv):
+        # The first is too small for shared memory.
+        for name, repeats in (("small", 10), ("large", 10_000)):
+            value = np.frombuffer(marker * repeats, np.int64)
+            kv.init(name, value)
+            assert np.array_equal(kv.pull(name), value)
+
+    with Proxy(cluster.reserve_port(), record=True) as proxy:
+        env = {**proxy.server_env, "PSKV_TRANSPORT": transport, "PSKV_SECURITY": security}
+        cluster.run(worker, workers=1, env=env)
+    assert (marker in proxy.recording) == readable
+
+
 def test_a_higher_priority_overtakes_what_is_queued(cluster, proxy):
     flags = cluster.flags
 

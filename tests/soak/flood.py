@@ -113,7 +113,9 @@ def flood(job: Job, seconds: float) -> Levels:
 def run(cluster: Cluster, case: str, seconds: float) -> list[str]:
     kind, transport = CASES[case]
     command = python_command(__file__, kind)
-    job = cluster.start(command, WORKERS, env={"PSKV_TRANSPORT": transport})
+    job = cluster.start(
+        command, WORKERS, env={"PSKV_TRANSPORT": transport, "PSKV_SECURITY": "auth"}
+    )
     flags = Flags(job.folder)
     flags.wait(*(f"ready {rank}" for rank in range(WORKERS)))
     levels = flood(job, seconds)

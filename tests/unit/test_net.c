@@ -11,7 +11,7 @@
 #include "common/random.h"
 #include "tests/unit/net_rig.h"
 
-static const pskv_net_config plain = {0};
+static const pskv_net_config plain = {.security = PSKV_SECURITY_NONE};
 static const pskv_net_config secret = {.secret = RIG_SECRET};
 
 static void exchange_every_size(rig_side *from, rig_side *to)
@@ -29,7 +29,7 @@ static void exchange_every_size(rig_side *from, rig_side *to)
 static void messages_arrive_whole_and_in_order_in_every_mode(void)
 {
     for (int mode = 0; mode < 10; mode++) {
-        pskv_net_config config = {.security = mode / 2 % 4,
+        pskv_net_config config = {.security = PSKV_MIN(mode / 2, PSKV_SECURITY_NONE),
                                   .secret = mode < 8 ? RIG_SECRET : NULL,
                                   .shared_bytes = mode % 2 ? 4 * MIB : 0,
                                   .io_threads = 1 + mode % 3};
@@ -39,7 +39,7 @@ static void messages_arrive_whole_and_in_order_in_every_mode(void)
         exchange_every_size(listener, dialer);
         for (rig_side *side = listener; side; side = side == listener ? dialer : NULL) {
             pskv_net_peer_info info = rig_info(side, side->peer);
-            CU_ASSERT_EQUAL(info.encrypted, config.security == PSKV_SECURITY_ENCRYPT);
+            CU_ASSERT_EQUAL(info.encrypted, config.security <= PSKV_SECURITY_ENCRYPT);
             CU_ASSERT_EQUAL(info.shared_memory, mode % 2);
             CU_ASSERT_EQUAL(pskv_net_count(side->net).shared_bytes > 0, mode % 2);
             CU_ASSERT_STRING_EQUAL(info.address, "127.0.0.1");
@@ -176,7 +176,7 @@ static void a_dialler_waits_for_a_late_listener_and_says_why(void)
 
 static void attempts_that_lead_nowhere_end_and_say_why(void)
 {
-    pskv_net_config hasty = {.handshake_ms = 100};
+    pskv_net_config hasty = {.secret = RIG_SECRET, .handshake_ms = 100};
     uint16_t mute_port, full_port;
     int mute = rig_tcp_listen(64, &mute_port), full = rig_tcp_listen(0, &full_port);
     /* The kernel drops a SYN for a full backlog, as a firewall would. */
@@ -222,7 +222,7 @@ static void a_listener_reports_what_is_wrong_with_its_address(void)
 
 static void ipv6_and_ipv4_reach_one_port(void)
 {
-    rig_side *probe = rig_new(plain), *listener = rig_new(plain), *dialer = rig_new(plain);
+    rig_side *probe = rig_new(plain), *listener = rig_new(secret), *dialer = rig_new(secret);
     if (pskv_net_listen(probe->net, "::1", 0, 0, &probe->port, NULL) != PSKV_OK) {
         printf("skipped: this host has no IPv6 ");
         rig_finish();

@@ -184,7 +184,9 @@ static void destroy_releases_everything_with_a_frozen_or_dead_peer(void)
     for (int variant = 0; variant < 4; variant++) {
         bool listens = variant % 2, dies = variant / 2;
         child other = spawn(meet_and_idle, !listens);
-        rig_side *side = meet(&other, listens, (pskv_net_config){.secret = RIG_SECRET});
+        /* Only a payload that is not encrypted is lent to ZeroMQ. */
+        pskv_net_config unencrypted = {.secret = RIG_SECRET, .security = PSKV_SECURITY_AUTH};
+        rig_side *side = meet(&other, listens, unencrypted);
         hear(&other);
         kill(other.pid, SIGSTOP);
         CU_ASSERT(waitpid(other.pid, NULL, WUNTRACED) == other.pid);
@@ -227,14 +229,14 @@ static void a_peer_behind_a_tunnel_is_not_taken_for_local(void)
         child other = spawn(echo_from_behind_a_tunnel, !listens);
         rig_side *side = meet(&other, listens, config);
         pskv_net_peer_info info = rig_info(side, side->peer);
-        CU_ASSERT(!info.encrypted && info.shared_memory);
+        CU_ASSERT(info.same_host && info.shared_memory);
         rig_send(side, 0, 10);
         if (hear(&other) == 1) {
             pskv_net_reset(side->net, side->peer);
             RIG_UNTIL(side->ups == 2);
             info = rig_info(side, side->peer);
             CU_ASSERT_STRING_EQUAL(info.address, "127.0.0.1");
-            CU_ASSERT(info.encrypted && !info.shared_memory);
+            CU_ASSERT(!info.same_host && !info.shared_memory);
             rig_send(side, 1, MIB);
             rig_expect(side, 1, MIB);
         } else {

@@ -7,14 +7,13 @@
 #include <unistd.h>
 
 #include "common/memory.h"
-#include "common/net/address.h"
 #include "common/net/tls.h"
 #include "common/random.h"
 #include "tests/unit/net_rig.h"
 
 #define OTHER_SECRET "fedcba9876543210fedcba9876543210"
 
-static const pskv_net_config plain = {0};
+static const pskv_net_config plain = {.security = PSKV_SECURITY_NONE};
 static const pskv_net_config secret = {.secret = RIG_SECRET};
 static const pskv_net_config encrypt = {.secret = RIG_SECRET, .security = PSKV_SECURITY_ENCRYPT};
 static const pskv_net_config auth = {.secret = RIG_SECRET, .security = PSKV_SECURITY_AUTH};
@@ -43,24 +42,58 @@ static void a_wrong_or_missing_secret_is_refused_at_both_ends(void)
                   "secret is not the same");
     check_refused(secret, plain, "it has no secret", "this node has none");
     check_refused(plain, secret, "this node has none", "it has no secret");
-    check_refused(secret, (pskv_net_config){.security = PSKV_SECURITY_NONE}, "it has no secret",
-                  "this node has none");
 }
 
 static void another_protocol_is_refused_with_both_numbers(void)
 {
-    for (int i = 0; i < 2; i++)
-        check_refused((pskv_net_config){.protocol = 7, .secret = i ? RIG_SECRET : NULL},
-                      (pskv_net_config){.protocol = 300, .secret = i ? RIG_SECRET : NULL},
-                      "it speaks protocol 300 and this node speaks protocol 7",
+    for (int i = 0; i < 2; i++) {
+        pskv_net_config listens = i ? secret : plain, dials = listens;
+        listens.protocol = 7;
+        dials.protocol = 300;
+        check_refused(listens, dials, "it speaks protocol 300 and this node speaks protocol 7",
                       "it speaks protocol 7 and this node speaks protocol 300");
+    }
+}
+
+/* Makes each end seem to speak the other's protocol, as somebody on the path could. */
+static void forward_with_numbers_swapped(rig_proxy *proxy, const uint32_t protocols[2])
+{
+    for (int from = 0; from < 2; from++) {
+        rig_stream *stream = &proxy->streams[from];
+        /* HELLO's type and number, then the start of a TLS record. */
+        const uint8_t hello[] = {1, (uint8_t)protocols[from], 0, 0, 0, 0x16, 3};
+        size_t size = stream->size - stream->forwarded;
+        if (size == 0 || proxy->ends[1 - from] < 0)
+            continue;
+        uint8_t *fresh = stream->bytes + stream->forwarded;
+        uint8_t *found = memmem(fresh, size, hello, sizeof hello);
+        if (found)
+            found[1] = (uint8_t)protocols[1 - from];
+        send(proxy->ends[1 - from], fresh, size, MSG_NOSIGNAL);
+        stream->forwarded = stream->size;
+    }
+}
+
+static void a_forged_protocol_number_gives_other_keys(void)
+{
+    const uint32_t protocols[] = {7, 9};
+    rig_side *listener = rig_listen((pskv_net_config){.protocol = 9, .secret = RIG_SECRET});
+    rig_proxy *proxy = rig_proxy_new(listener->port);
+    rig_side *dialer =
+        rig_dial((pskv_net_config){.protocol = 7, .secret = RIG_SECRET}, proxy->port);
+    proxy->streams[0].held = proxy->streams[1].held = true;
+    RIG_UNTIL(
+        (forward_with_numbers_swapped(proxy, protocols), listener->refusals || listener->ups));
+    CU_ASSERT(listener->ups == 0 && dialer->ups == 0);
+    ASSERT_CONTAINS(listener->first_refusal.message, "a frame was changed");
+    rig_finish();
 }
 
 static void settings_agree_or_are_refused(void)
 {
     const char *words[] = {"auto", "encrypt", "auth", "none"};
     /* Encrypted, Readable or refused, by the listener's setting and then the dialler's. */
-    const char *outcomes[] = {"RER-", "EE--", "R-R-", "---R"};
+    const char *outcomes[] = {"EER-", "EE--", "R-R-", "---R"};
     for (int i = 0; i < 16; i++) {
         pskv_net_config listens = {.secret = RIG_SECRET, .security = i / 4};
         pskv_net_config dials = {.secret = RIG_SECRET, .security = i % 4};
@@ -81,37 +114,15 @@ static void settings_agree_or_are_refused(void)
     }
 }
 
-/* 0.0.0.0 is not loopback, yet a connection to it could only reach the test's own listener. */
-static void without_a_secret_only_loopback_is_used(void)
+static void only_the_setting_none_runs_without_a_secret(void)
 {
-    rig_side *listener = rig_new(plain), *dialer = rig_new(plain);
-    pskv_error error;
-    CU_ASSERT(pskv_net_listen(listener->net, "0.0.0.0", 0, 0, NULL, &error) == PSKV_ERR_CONFIG);
-    ASSERT_CONTAINS(error.message, "openssl rand -hex 32");
-    CU_ASSERT(pskv_net_listen(listener->net, "::", 0, 0, NULL, NULL) == PSKV_ERR_CONFIG);
-    CU_ASSERT(pskv_net_listen(listener->net, NULL, 0, 0, &listener->port, NULL) == PSKV_OK);
-    size_t near = 0, far = 0;
-    for (int descriptor = 0; descriptor < 256; descriptor++) {
-        pskv_endpoint bound;
-        if (pskv_endpoint_local(descriptor, &bound) && bound.port == listener->port)
-            ++*(pskv_address_is_loopback(bound.address) ? &near : &far);
+    for (pskv_security security = 0; security < PSKV_SECURITY_NONE; security++) {
+        pskv_net *net;
+        pskv_error error;
+        pskv_net_config config = {.security = security, .secret = ""};
+        CU_ASSERT_FATAL(pskv_net_create(&config, &net, &error) == PSKV_ERR_CONFIG);
+        ASSERT_CONTAINS(error.message, "needs a secret");
     }
-    CU_ASSERT(near > 0 && far == 0);
-    pskv_net_dial(dialer->net, "0.0.0.0", listener->port);
-    RIG_UNTIL(dialer->refusals);
-    ASSERT_CONTAINS(dialer->refusal.message, "will not connect to 0.0.0.0:");
-    ASSERT_CONTAINS(dialer->refusal.message, "openssl rand -hex 32");
-    CU_ASSERT_EQUAL(listener->ups, 0);
-
-    rig_side *trusting = rig_new((pskv_net_config){.security = PSKV_SECURITY_NONE});
-    pskv_net_dial(trusting->net, "0.0.0.0", listener->port);
-    RIG_UNTIL(trusting->ups && listener->ups);
-
-    pskv_net *net;
-    pskv_net_config empty_promise = {.security = PSKV_SECURITY_ENCRYPT, .secret = ""};
-    CU_ASSERT(pskv_net_create(&empty_promise, &net, &error) == PSKV_ERR_CONFIG);
-    ASSERT_CONTAINS(error.message, "PSKV_SECURITY=encrypt needs a secret");
-    rig_finish();
 }
 
 static void strangers_are_refused_and_counted_and_harm_nobody(void)
@@ -174,6 +185,7 @@ static void check_capture(pskv_net_config config, bool header_shows, bool payloa
 
 static void a_capture_shows_only_what_the_setting_allows(void)
 {
+    check_capture(secret, false, false);
     check_capture(encrypt, false, false);
     check_capture(auth, false, true);
     check_capture((pskv_net_config){.secret = RIG_SECRET, .security = PSKV_SECURITY_NONE}, true,
@@ -278,7 +290,7 @@ static void a_replayed_reflected_or_dropped_frame_ends_the_session(void)
     }
 }
 
-/* One side insists on encryption, and the other would be content with less. */
+/* One side insists on encryption, and the other would follow a peer that asked for less. */
 static void no_change_to_the_handshake_weakens_the_session(void)
 {
     pskv_net_config listens = secret, dials = encrypt;
@@ -357,7 +369,7 @@ static bool shake_hands(SSL *client, SSL *server)
         size = room;
     }
     pskv_seal sending = {0}, receiving = {0};
-    bool keyed = alive && pskv_tls_export(client, &sending, &receiving);
+    bool keyed = alive && pskv_tls_export(client, PSKV_PROTOCOL, &sending, &receiving);
     pskv_seal_clear(&sending);
     pskv_seal_clear(&receiving);
     SSL_free(client);
@@ -434,8 +446,9 @@ static void keys_are_renewed_as_they_wear(void)
 
 UNIT_CASES(UNIT_CASE(a_wrong_or_missing_secret_is_refused_at_both_ends),
            UNIT_CASE(another_protocol_is_refused_with_both_numbers),
+           UNIT_CASE(a_forged_protocol_number_gives_other_keys),
            UNIT_CASE(settings_agree_or_are_refused),
-           UNIT_CASE(without_a_secret_only_loopback_is_used),
+           UNIT_CASE(only_the_setting_none_runs_without_a_secret),
            UNIT_CASE(strangers_are_refused_and_counted_and_harm_nobody),
            UNIT_CASE(a_capture_shows_only_what_the_setting_allows),
            UNIT_CASE(a_changed_frame_ends_the_session),

@@ -223,9 +223,11 @@ static void the_smaller_wish_decides(void)
 {
     const size_t wishes[][2] = {{0, MIB}, {MIB, 0}, {4 * MIB, MIB}, {MIB, 4 * MIB}};
     for (size_t i = 0; i < PSKV_COUNT(wishes); i++) {
-        rig_side *listener = rig_listen((pskv_net_config){.shared_bytes = wishes[i][0]});
+        rig_side *listener =
+            rig_listen((pskv_net_config){.secret = RIG_SECRET, .shared_bytes = wishes[i][0]});
         rig_side *dialer =
-            rig_join((pskv_net_config){.shared_bytes = wishes[i][1]}, listener, listener->port);
+            rig_join((pskv_net_config){.secret = RIG_SECRET, .shared_bytes = wishes[i][1]},
+                     listener, listener->port);
         CU_ASSERT_EQUAL(count_mappings(), i < 2 ? 0 : 2);
         pskv_message_free(pass(dialer, listener, 1, MIB, i >= 2));
         pskv_message_free(pass(listener, dialer, 2, MIB + 1, false));
@@ -241,7 +243,7 @@ static void a_limit_on_file_sizes_only_turns_sharing_off(void)
     rig_side *listener = rig_listen(sharing), *dialer = rig_join(sharing, listener, listener->port);
     setrlimit(RLIMIT_FSIZE, &before);
     pskv_message_free(pass(dialer, listener, 1, MIB, false));
-    CU_ASSERT_FALSE(rig_info(dialer, 1).encrypted);
+    CU_ASSERT(rig_info(dialer, 1).same_host);
     rig_finish();
 }
 

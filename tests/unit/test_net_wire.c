@@ -47,17 +47,17 @@ static int join(rig_side *listener)
     size_t ups = listener->ups;
     int descriptor = connect_plain(listener);
     PUT(descriptor, "\0\5"
-                    "\1\1\0\0\0");
+                    "\1\2\0\0\0");
     EXPECT(descriptor, "\0\5"
-                       "\1\1\0\0\0");
+                       "\1\2\0\0\0");
     PUT(descriptor, "\0\1"
                     "\2");
     PUT(descriptor, "\0\x35"
                     "\3\0\0\0\x25\0\0\0\0\0\0\0\0\0\0\0"
-                    "\0\0\0\0\0" ZEROES_16 ZEROES_16);
+                    "\3\0\0\0\0" ZEROES_16 ZEROES_16);
     EXPECT(descriptor, "\0\x15"
                        "\4\0\0\0\5\0\0\0\0\0\0\0\0\0\0\0"
-                       "\0\0\0\0\0");
+                       "\3\0\0\0\0");
     PUT(descriptor, "\0\x12"
                     "\5\0\0\0\2\0\0\0\0\0\0\0\0\0\0\0"
                     "\0\0");
@@ -67,7 +67,8 @@ static int join(rig_side *listener)
 
 static void a_client_from_the_manual_is_understood(void)
 {
-    rig_side *listener = rig_listen((pskv_net_config){.protocol = 1, .shared_bytes = MIB});
+    rig_side *listener =
+        rig_listen((pskv_net_config){.security = PSKV_SECURITY_NONE, .shared_bytes = MIB});
     int client = join(listener);
     PUT(client, "\1\x14"
                 "\6\1\0\0\4\0\0\0\7\0\0\0\0\0\0\0head"
@@ -94,14 +95,15 @@ static void expect_refusal(rig_side *listener, int client, const void *bytes, si
 
 static void malformed_frames_are_refused(void)
 {
-    rig_side *listener = rig_listen((pskv_net_config){.protocol = 1, .shared_bytes = MIB});
+    rig_side *listener =
+        rig_listen((pskv_net_config){.security = PSKV_SECURITY_NONE, .shared_bytes = MIB});
     /* In place of a greeting: nothing, half of one, two frames, and data. */
     REFUSED(connect_plain(listener), "\0\0");
-    REFUSED(connect_plain(listener), "\0\2\1\1");
-    REFUSED(connect_plain(listener), "\1\5\1\1\0\0\0\0\0");
+    REFUSED(connect_plain(listener), "\0\2\1\2");
+    REFUSED(connect_plain(listener), "\1\5\1\2\0\0\0\0\0");
     REFUSED(connect_plain(listener), "\0\x10\6\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0");
     /* A second greeting, a short prefix, and sizes that lie. */
-    REFUSED(join(listener), "\0\5\1\1\0\0\0");
+    REFUSED(join(listener), "\0\5\1\2\0\0\0");
     REFUSED(join(listener), "\0\3\6\0\0");
     REFUSED(join(listener), "\0\x10\6\0\0\0\xff\xff\xff\xff\1\0\0\0\0\0\0\0");
     REFUSED(join(listener), "\0\x10\6\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0");
@@ -123,9 +125,10 @@ static void malformed_frames_are_refused(void)
 
 static void a_handshake_that_stalls_expires(void)
 {
-    rig_side *listener = rig_listen((pskv_net_config){.protocol = 1, .handshake_ms = 500});
+    rig_side *listener =
+        rig_listen((pskv_net_config){.security = PSKV_SECURITY_NONE, .handshake_ms = 500});
     int silent = connect_plain(listener), stalled = connect_plain(listener);
-    PUT(stalled, "\0\5\1\1\0\0\0");
+    PUT(stalled, "\0\5\1\2\0\0\0");
     RIG_UNTIL(rig_tcp_is_closed(silent) && rig_tcp_is_closed(stalled));
     rig_run_ms(20);
     CU_ASSERT(listener->refusals == 2 && listener->ups == 0 && listener->downs == 0);
