@@ -2,9 +2,8 @@
 
 #include <openssl/err.h>
 #include <openssl/http.h>
-#include <openssl/httperr.h>
 #include <openssl/ssl.h>
-#include <openssl/x509v3.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/error.h"
@@ -20,7 +19,7 @@ typedef struct session {
     SSL_CTX *trust;
     SSL *tls;
     BIO *link;
-    STACK_OF(CONF_VALUE) * headers;
+    time_t deadline;
 } session;
 
 /* The first cause among OpenSSL's errors. */
@@ -34,9 +33,6 @@ static pskv_status explain(const session *self, pskv_error *error)
                          X509_verify_cert_error_string(verdict));
     const char *detail = "";
     unsigned long code = ERR_get_error_all(NULL, NULL, NULL, &detail, NULL);
-    if (strstr(detail, "code=401"))
-        return pskv_fail(error, PSKV_ERR_REFUSED,
-                         "it wants the job's token: set PSKV_HTTP_TOKEN or PSKV_HTTP_TOKEN_FILE");
     if (ERR_SYSTEM_ERROR(code))
         return pskv_fail(error, PSKV_ERR_NETWORK, "%s: the job has ended, or is elsewhere",
                          strerror(ERR_GET_REASON(code)));
@@ -75,31 +71,65 @@ static pskv_status connect_to(session *self, const pskv_settings *settings, pskv
     return PSKV_OK;
 }
 
-static size_t read_some(void *buffer, size_t capacity, void *context)
+/* After a read or a write that did nothing: waits until another is worth trying, if ever. */
+static bool may_retry(const session *self)
 {
-    BIO *body = context;
-    int size;
-    while ((size = BIO_read(body, buffer, (int)capacity)) <= 0 && BIO_should_retry(body) &&
-           BIO_wait(body, time(NULL) + TIMEOUT_S, 10) > 0)
-        continue;
-    return (size_t)PSKV_MAX(size, 0);
+    return BIO_should_retry(self->link) && BIO_wait(self->link, self->deadline, 10) > 0;
 }
 
-static pskv_status ask(session *self, json_t **status, pskv_error *error)
+/* OpenSSL's HTTP client is of no use here: from 3.5 it does not tell an answer's status code. In
+ * HTTP/1.0 the answer is simply all that comes until the connection closes. */
+static bool send_request(const session *self, const char *token)
 {
-    char path[1024] = "";
+    char request[2048] = "";
     size_t length = strlen(self->path);
     if (length >= 7 && strcmp(self->path + length - 7, "/status") == 0)
         length -= 7;
     length -= length > 0 && self->path[length - 1] == '/';
-    pskv_text_append(path, sizeof path, "%.*s/status", (int)length, self->path);
-    BIO *body = OSSL_HTTP_transfer(NULL, self->host, self->port, path, 0, NULL, NULL, self->link,
-                                   self->link, NULL, NULL, 0, self->headers, NULL, NULL, NULL, 0,
-                                   MAX_ANSWER_BYTES, TIMEOUT_S, 0);
-    if (!body)
-        return explain(self, error);
-    *status = json_load_callback(read_some, body, JSON_DISABLE_EOF_CHECK, NULL);
-    BIO_free(body);
+    pskv_text_append(request, sizeof request, "GET %.*s/status HTTP/1.0\r\nHost: %s:%s\r\n",
+                     (int)length, self->path, self->host, self->port);
+    if (token[0])
+        pskv_text_append(request, sizeof request, "Authorization: Bearer %s\r\n", token);
+    pskv_text_append(request, sizeof request, "\r\n");
+    for (const char *rest = request; *rest;) {
+        int size = BIO_puts(self->link, rest);
+        if (size <= 0 && !may_retry(self))
+            return false;
+        rest += PSKV_MAX(size, 0);
+    }
+    return true;
+}
+
+/* The caller frees the text, which is empty if nothing came. */
+static char *read_answer(const session *self)
+{
+    char *answer = pskv_memory_new(MAX_ANSWER_BYTES + 1, 1);
+    for (size_t size = 0; size < MAX_ANSWER_BYTES;) {
+        int more = BIO_read(self->link, answer + size, (int)(MAX_ANSWER_BYTES - size));
+        if (more <= 0 && !may_retry(self))
+            break;
+        size += (size_t)PSKV_MAX(more, 0);
+    }
+    return answer;
+}
+
+static pskv_status understand(char *answer, json_t **status, pskv_error *error)
+{
+    char *body = strstr(answer, "\r\n\r\n");
+    long code = 0;
+    if (body && strncmp(answer, "HTTP/", 5) == 0) {
+        code = strtol(answer + strcspn(answer, " "), NULL, 10);
+        body += 4;
+    }
+    if (code == 401)
+        return pskv_fail(error, PSKV_ERR_REFUSED,
+                         "it wants the job's token: set PSKV_HTTP_TOKEN or PSKV_HTTP_TOKEN_FILE");
+    if (code != 0 && code != 200) {
+        body[strcspn(body, "\r\n")] = '\0';
+        return pskv_fail(error, PSKV_ERR_REFUSED, "it answered %ld: %s", code,
+                         pskv_quote(body).text);
+    }
+    *status = code ? json_loads(body, 0, NULL) : NULL;
     if (json_is_string(json_object_get(*status, "diagnosis")))
         return PSKV_OK;
     json_decref(*status);
@@ -109,17 +139,21 @@ static pskv_status ask(session *self, json_t **status, pskv_error *error)
 static pskv_status converse(session *self, const char *url, const pskv_settings *settings,
                             json_t **status, pskv_error *error)
 {
-    char token[PSKV_MAX_TOKEN_BYTES + 1], bearer[sizeof token + 8];
+    char token[PSKV_MAX_TOKEN_BYTES + 1];
     if (!OSSL_HTTP_parse_url(url, &self->uses_tls, NULL, &self->host, &self->port, NULL,
                              &self->path, NULL, NULL))
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "expected a URL such as http://127.0.0.1:8080/");
     if (pskv_gate_read_token(settings, token, error) != PSKV_OK ||
         connect_to(self, settings, error) != PSKV_OK)
         return error->status;
-    snprintf(bearer, sizeof bearer, "Bearer %s", token);
-    if (token[0])
-        X509V3_add_value("Authorization", bearer, &self->headers);
-    return ask(self, status, error);
+    self->deadline = time(NULL) + TIMEOUT_S;
+    if (!send_request(self, token))
+        return explain(self, error);
+    char *answer = read_answer(self);
+    bool whole = answer[0] && !BIO_should_retry(self->link);
+    pskv_status result = whole ? understand(answer, status, error) : explain(self, error);
+    free(answer);
+    return result;
 }
 
 pskv_status pskv_fetch_status(const char *url, const pskv_settings *settings, json_t **status,
@@ -129,7 +163,6 @@ pskv_status pskv_fetch_status(const char *url, const pskv_settings *settings, js
     pskv_status result = converse(&self, url, settings, status, error);
     if (result != PSKV_OK)
         pskv_error_prefix(error, "cannot get the status from %s", url);
-    sk_CONF_VALUE_pop_free(self.headers, X509V3_conf_free);
     BIO_free_all(self.link);
     SSL_CTX_free(self.trust);
     OPENSSL_free(self.host);

@@ -71,6 +71,11 @@ static void note_connection(void *context, struct MHD_Connection *connection, vo
     http->num_clients++;
 }
 
+static client *client_of(struct MHD_Connection *connection)
+{
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
+
 static const char *header(struct MHD_Connection *connection, const char *name)
 {
     return MHD_lookup_connection_value(connection, MHD_HEADER_KIND, name);
@@ -96,11 +101,18 @@ static unsigned screen(const pskv_http *http, struct MHD_Connection *connection,
     *why = "without a token, only localhost is served: set PSKV_HTTP_TOKEN to use another name";
     if (!pskv_gate_admits_host(&http->gate, header(connection, MHD_HTTP_HEADER_HOST)))
         return MHD_HTTP_FORBIDDEN;
+    if (strcmp(path, "/healthz") == 0)
+        return 0;
     *why = "give PSKV_HTTP_TOKEN as a bearer token, or in a browser as the password";
-    const char *authorization = header(connection, MHD_HTTP_HEADER_AUTHORIZATION);
-    if (strcmp(path, "/healthz") != 0 &&
-        !pskv_gate_admits_authorization(&http->gate, authorization))
+    if (!pskv_gate_admits_authorization(&http->gate,
+                                        header(connection, MHD_HTTP_HEADER_AUTHORIZATION)))
         return MHD_HTTP_UNAUTHORIZED;
+    /* Prometheus runs as a user of its own. */
+    *why = "without a token, only the job's own user gets more than /healthz and /metrics: start "
+           "the job with PSKV_HTTP_TOKEN to let others in";
+    if (strcmp(path, "/metrics") != 0 &&
+        !pskv_gate_admits_user(&http->gate, client_of(connection)->descriptor))
+        return MHD_HTTP_FORBIDDEN;
     return 0;
 }
 
@@ -117,8 +129,7 @@ static enum MHD_Result take_request(void *context, struct MHD_Connection *connec
         *request = http;
         return refusal ? pskv_routes_refuse(connection, refusal, why) : MHD_YES;
     }
-    client *each =
-        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+    client *each = client_of(connection);
     TAILQ_REMOVE(&http->clients, each, link);
     TAILQ_INSERT_TAIL(&http->clients, each, link);
     uint64_t now_us = pskv_clock_us();

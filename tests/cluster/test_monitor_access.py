@@ -1,6 +1,7 @@
 """Whom the endpoint answers, and that no client can hold up the job."""
 
 import base64
+import contextlib
 import os
 import secrets
 import socket
@@ -15,8 +16,9 @@ import pytest
 
 from harness import wait_until
 from monitor_crowd import Crowd
-from monitoring import PATHS, Endpoint, status_command
+from monitoring import PATHS, Endpoint, status_command, watch
 from rig import require, rig_fixture, unbuilt_rig_fixture  # noqa: F401
+from strangers import STRANGER, as_user, public_fixture, socket_of  # noqa: F401
 
 TOKEN = secrets.token_hex(16)
 
@@ -81,6 +83,73 @@ def test_a_token_guards_everything_but_health(cluster, tmp_path, in_file):
     refused = status_command(cluster, owner.url)
     assert refused.returncode == 1 and "set PSKV_HTTP_TOKEN" in refused.stderr
     assert "have not joined" in status_command(cluster, owner.url, **env).stdout
+
+
+def ask_as(uid, endpoint, path, token=None):
+    """The status and the body."""
+    with contextlib.closing(endpoint.connect()) as connection:
+        connection.sock = socket_of(uid, endpoint.address)
+        connection.request(
+            "GET", path, headers={"Authorization": f"Bearer {token}"} if token else {}
+        )
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "[::1]"])
+def test_without_a_token_other_users_get_only_health_and_metrics(cluster, public, host):
+    def worker(kv):
+        kv.init("private key", np.zeros(1))
+        kv.report(loss=0.25)
+        cluster.flags.wait("fail")
+        kv.abort("private text")
+
+    if host == "[::1]" and not Path("/proc/net/if_inet6").exists():
+        pytest.skip("needs IPv6")
+    job = cluster.start(worker, workers=1, env={"PSKV_HTTP": f"{host}:0"})
+    endpoint = Endpoint.of(job)
+    endpoint.wait(lambda status: status["reported"])
+    assert "private key" in endpoint.text("/keys")
+    assert status_command(cluster, endpoint.url).returncode == 0
+    for path in {*PATHS, "/nothing"} - {"/metrics"}:
+        status, text = ask_as(STRANGER, endpoint, path)
+        assert status == 403 and "only the job's own user" in text
+    command = as_user(STRANGER, public / "pskv-scheduler", "status", endpoint.url)
+    assert job.spawn("stranger", command).wait() == 1
+    assert "answered 403" in job["stranger"].stderr and "PSKV_HTTP_TOKEN" in job["stranger"].stderr
+    assert ask_as(STRANGER, endpoint, "/healthz") == (200, "ok\n")
+
+    def look():
+        endpoint.text("/history")  # as a dashboard does, for which a failed scheduler stays a while
+        return endpoint.status()["diagnosis"], ask_as(STRANGER, endpoint, "/metrics")[1]
+
+    look()
+    cluster.flags.set("fail")
+    failed = 'pskv_finding{finding="failed"} 1'
+    _, metrics = watch(look, lambda seen: "private text" in seen[0] and failed in seen[1])
+    assert "private" not in metrics
+
+
+def test_the_jobs_own_user_need_not_be_root_and_a_token_lets_others_in(cluster, public):
+    job = cluster.prepare("")
+    job.spawn("scheduler", as_user(STRANGER, public / "pskv-scheduler", "--events"))
+    endpoint = Endpoint.of(job)
+    assert [ask_as(uid, endpoint, "/status")[0] for uid in (STRANGER, 0)] == [200, 403]
+    shared = Endpoint.of(start_scheduler(cluster, PSKV_HTTP_TOKEN=TOKEN))
+    assert [ask_as(STRANGER, shared, "/status", token)[0] for token in (TOKEN, None)] == [200, 401]
+
+
+@pytest.mark.slow
+def test_the_command_tells_a_refusal_with_a_newer_openssl(cluster):
+    """From 3.5, OpenSSL's HTTP client treats a 401 as an answer. conda's PyTorch brings one."""
+    folder = Path(os.environ.get("TEST_TORCH_PREFIX", "/nonexistent")) / "lib"
+    libraries = [folder / "libcrypto.so.3", folder / "libssl.so.3"]
+    if not all(path.exists() for path in libraries):
+        pytest.skip("needs the OpenSSL of a PyTorch from conda-forge")
+    env = {"LD_PRELOAD": ":".join(map(str, libraries))}
+    url = Endpoint.of(start_scheduler(cluster, PSKV_HTTP_TOKEN=TOKEN)).url
+    assert "wants the job's token" in status_command(cluster, url, **env).stderr
+    assert "have not joined" in status_command(cluster, url, PSKV_HTTP_TOKEN=TOKEN, **env).stdout
 
 
 @pytest.mark.sanitize
