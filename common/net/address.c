@@ -5,6 +5,8 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
+#include <stddef.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/error.h"
@@ -119,9 +121,48 @@ static void list_interfaces(const struct ifaddrs *all, char *list, size_t capaci
                              endpoint.address);
 }
 
+typedef struct subnet {
+    int family;
+    unsigned char prefix[sizeof(struct in6_addr)];
+    unsigned long bits;
+} subnet;
+
+static bool parse_subnet(const char *text, const char *slash, subnet *out)
+{
+    char bare[INET6_ADDRSTRLEN], *end;
+    size_t length = (size_t)(slash - text);
+    if (length >= sizeof bare || slash[1] < '0' || slash[1] > '9')
+        return false;
+    pskv_text_copy(bare, length + 1, text);
+    out->family = strchr(bare, ':') ? AF_INET6 : AF_INET;
+    out->bits = strtoul(slash + 1, &end, 10);
+    return !*end && out->bits <= (out->family == AF_INET ? 32U : 128U) &&
+           inet_pton(out->family, bare, out->prefix) == 1;
+}
+
+static bool is_in_subnet(const struct sockaddr *given, const subnet *net)
+{
+    if (!given || given->sa_family != net->family)
+        return false;
+    const unsigned char *bytes =
+        (const unsigned char *)given + (net->family == AF_INET
+                                            ? offsetof(struct sockaddr_in, sin_addr)
+                                            : offsetof(struct sockaddr_in6, sin6_addr));
+    for (unsigned long bit = 0; bit < net->bits; bit++)
+        if ((bytes[bit / 8] ^ net->prefix[bit / 8]) & (0x80 >> bit % 8))
+            return false;
+    return true;
+}
+
 pskv_status pskv_address_of_interface(const char *interface, char address[PSKV_ADDRESS_BYTES],
                                       pskv_error *error)
 {
+    const char *slash = strchr(interface, '/'); /* no interface has one in its name */
+    subnet net = {0};
+    if (slash && !parse_subnet(interface, slash, &net))
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "expected an interface, or a subnet such as 10.1.0.0/16, found %s",
+                         pskv_quote(interface).text);
     struct ifaddrs *all;
     if (getifaddrs(&all) != 0)
         return pskv_fail(error, PSKV_ERR_SYSTEM, "cannot list the network interfaces: %s",
@@ -130,7 +171,7 @@ pskv_status pskv_address_of_interface(const char *interface, char address[PSKV_A
     bool exists = false;
     for (const struct ifaddrs *each = all; each; each = each->ifa_next) {
         pskv_endpoint endpoint;
-        if (strcmp(each->ifa_name, interface) != 0)
+        if (slash ? !is_in_subnet(each->ifa_addr, &net) : strcmp(each->ifa_name, interface) != 0)
             continue;
         exists = true;
         if ((each->ifa_flags & IFF_UP) && describe(each->ifa_addr, &endpoint) &&
@@ -144,8 +185,12 @@ pskv_status pskv_address_of_interface(const char *interface, char address[PSKV_A
     freeifaddrs(all);
     if (best)
         return PSKV_OK;
+    const char *found = list[0] ? list : "none with an address";
+    if (slash)
+        return pskv_fail(error, PSKV_ERR_NETWORK,
+                         "no network interface that is up has an address in %s; this host has %s",
+                         interface, found);
     return pskv_fail(error, PSKV_ERR_NETWORK, "the network interface %s %s; this host has %s",
                      pskv_quote(interface).text,
-                     exists ? "is down or has no address" : "does not exist",
-                     list[0] ? list : "none with an address");
+                     exists ? "is down or has no address" : "does not exist", found);
 }

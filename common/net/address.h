@@ -4,7 +4,8 @@
 #include "common/net/net.h"
 #include "common/text.h"
 
-/* The numeric address of an interface, IPv4 for choice. The error lists the interfaces. */
+/* The numeric address of an interface, IPv4 for choice, or this host's address in a subnet such as
+ * 10.1.0.0/16. The error lists the interfaces. */
 pskv_status pskv_address_of_interface(const char *interface, char address[PSKV_ADDRESS_BYTES],
                                       pskv_error *error);
 /* Whether a numeric address is in 127.0.0.0/8 (IPv4-mapped too) or is ::1. */

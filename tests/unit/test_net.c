@@ -258,6 +258,26 @@ static void addresses_are_classified_and_found(void)
     ASSERT_CONTAINS(error.message, "lo (127.0.0.1)");
 }
 
+static void a_subnet_stands_for_an_interface(void)
+{
+    const char *with[] = {"127.0.0.0/8", "127.0.0.1/32", "127.0.0.3/30", "126.0.0.0/7"};
+    const char *without[] = {"127.0.0.2/31", "127.0.0.0/32", "127.128.0.0/9", "7f00::/8"};
+    const char *malformed[] = {"127.0.0.0/", "127.0.0.0/33", "127/8", "::/129", "/8", "::/8x"};
+    pskv_error error;
+    for (size_t i = 0; i < PSKV_COUNT(with); i++) {
+        char address[PSKV_ADDRESS_BYTES] = "";
+        CU_ASSERT(pskv_address_of_interface(with[i], address, &error) == PSKV_OK);
+        CU_ASSERT_STRING_EQUAL(address, "127.0.0.1");
+    }
+    char address[PSKV_ADDRESS_BYTES];
+    for (size_t i = 0; i < PSKV_COUNT(without); i++) {
+        CU_ASSERT(pskv_address_of_interface(without[i], address, &error) == PSKV_ERR_NETWORK);
+        ASSERT_CONTAINS(error.message, "lo (127.0.0.1)");
+    }
+    for (size_t i = 0; i < PSKV_COUNT(malformed); i++)
+        CU_ASSERT(pskv_address_of_interface(malformed[i], address, &error) == PSKV_ERR_CONFIG);
+}
+
 static void many_peers_join_at_once(void)
 {
     const size_t peers = 100;
@@ -413,7 +433,7 @@ UNIT_CASES(UNIT_CASE(messages_arrive_whole_and_in_order_in_every_mode),
            UNIT_CASE(attempts_that_lead_nowhere_end_and_say_why),
            UNIT_CASE(a_listener_reports_what_is_wrong_with_its_address),
            UNIT_CASE(ipv6_and_ipv4_reach_one_port), UNIT_CASE(addresses_are_classified_and_found),
-           UNIT_CASE(many_peers_join_at_once),
+           UNIT_CASE(a_subnet_stands_for_an_interface), UNIT_CASE(many_peers_join_at_once),
            UNIT_CASE(a_talker_starves_neither_messages_nor_disconnections),
            UNIT_CASE(waits_end_for_wakes_and_watched_descriptors_and_otherwise_sleep),
            UNIT_CASE(sleepers_miss_no_message), UNIT_CASE(signals_disturb_nothing))
