@@ -37,23 +37,6 @@ static uint64_t count_wanted(const pskv_row_store *rows, const pskv_term *lists,
     return count;
 }
 
-<<<<<<< ours
-static uint64_t room_within_limit(const pskv_partition *partition)
-{
-    uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
-    return partition->config.memory_bytes - PSKV_MIN(used, partition->config.memory_bytes);
-}
-
-/* Workers and other jobs may have taken what the limit counts on. A restore does not ask, as the
- * rows that it replaces are free here but may still look used from outside. */
-static uint64_t room_to_grow(const pskv_partition *partition)
-{
-    uint64_t spare = partition->config.spare_bytes ? partition->config.spare_bytes() : UINT64_MAX;
-    return PSKV_MIN(room_within_limit(partition),
-                    spare - PSKV_MIN(spare, partition->reserved_bytes));
-}
-
-=======
 static uint64_t room_within(const pskv_partition *partition, uint64_t limit)
 {
     uint64_t used = partition->counters.stored_bytes + partition->reserved_bytes;
@@ -75,7 +58,6 @@ static uint64_t room_to_restore(const pskv_partition *partition)
     return room_within(partition, partition->config.memory_bytes / 4 * 5);
 }
 
->>>>>>> theirs
 /* Sets the rows that a task may add, for lists with an id every `stride` bytes, and whether
  * `optimizer` may add to the state of the others. Both are reserved until it is settled. */
 static void grant(pskv_partition *partition, pskv_table_chunk *table, const pskv_term *lists,
@@ -162,11 +144,7 @@ bool pskv_table_load(pskv_partition *partition, pskv_stored_key *key, pskv_table
     size_t record_bytes = pskv_row_store_saved_bytes(table->rows);
     pskv_row_store_forget_copy(table->rows);
     grant(partition, table, &(pskv_term){.data = records, .size = size}, 1, record_bytes, NULL,
-<<<<<<< ours
-          room_within_limit(partition));
-=======
           room_to_restore(partition));
->>>>>>> theirs
     for (size_t offset = 0; offset < size; offset += record_bytes)
         pskv_row_store_put(table->rows, records + offset);
     return pskv_table_settle(partition, key, table);
