@@ -54,6 +54,18 @@ static void play(sim_world *world)
     }
 }
 
+/* A worker that is giving a first value or loading a checkpoint cannot be replaced. Its successor
+ * is refused even if its last message, which ends that work, is already on its way. */
+static bool died_at_work(const sim_world *world, const char *message)
+{
+    bool refused = false;
+    for (size_t i = 0; i < world->num_processes; i++)
+        refused |= world->processes[i].actor &&
+                   strstr(world->processes[i].member->outcome.message, "its rank is taken");
+    return strstr(message, "its first value") || strstr(message, "loading a checkpoint") ||
+           (refused && strstr(message, "was not restarted"));
+}
+
 /* Whether a failure is one that the mishap explains, and says so. */
 static bool is_explained(const sim_world *world, const char *message)
 {
@@ -61,8 +73,7 @@ static bool is_explained(const sim_world *world, const char *message)
     char blamed[64];
     if (world->mishap == SIM_ORDEAL)
         return (world->may_lose_a_copy && strstr(message, "the only whole copy")) ||
-               (sim_script_has_mortal(&world->script) &&
-                (strstr(message, "its first value") || strstr(message, "loading a checkpoint")));
+               (sim_script_has_mortal(&world->script) && died_at_work(world, message));
     if (world->mishap == SIM_DEADLOCK)
         snprintf(blamed, sizeof blamed, "deadlock: worker");
     else if (!victim)
