@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import ipaddress
 import re
+from collections import Counter
 from dataclasses import dataclass
 
 from .errors import USAGE, LaunchError
@@ -122,6 +123,8 @@ def _fields(words: list[str]) -> dict[str, str]:
 def _entry(word: str, fields: dict[str, str]) -> Entry:
     user, at, rest = word.rpartition("@")
     name, port = split_port(rest)
+    if re.fullmatch(r"[0-9]+(\.[0-9]+){3}", name) and re.search(r"\b0[0-9]", name):
+        raise ValueError(f"ssh would read {_quoted(name)} as octal: leave out the leading zeros")
     numbers = {key: _number(text, f"{key}=") for key, text in fields.items() if key != "user"}
     slots = numbers.get("slots", numbers.get("max_slots"))
     if port is not None and 0 < port <= _PLAUSIBLE_SLOTS and port != _SSH_PORT and slots is None:
@@ -145,6 +148,12 @@ def _line(line: str) -> list[Entry]:
     words = re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split()
     if not words:
         return []
+    if counted := re.fullmatch(r"([^,\[]*[^,\[0-9][0-9]*),([0-9]+)", words[0]):
+        name, count = counted.groups()
+        raise ValueError(
+            f'{_quoted(words[0])} is ambiguous: write "{name} slots={count}" for {count} workers,'
+            " or each host on a line of its own"
+        )
     fields = _fields(words[1:])
     return [_entry(word, fields) for word in expand(words[0])]
 
@@ -190,25 +199,34 @@ def parse_one(text: str, option: str) -> Host:
         raise LaunchError(f"{option}: {error}", USAGE) from None
 
 
+def _dealt(entries: list[Entry]) -> list[Host]:
+    """The lines, reordered so that no host comes again before the others have had their turn."""
+    seen: Counter[Host] = Counter()
+    turns = []
+    for entry in entries:
+        turns.append((seen[entry.host], entry.host))
+        seen[entry.host] += 1
+    return [host for _, host in sorted(turns, key=lambda pair: pair[0])]
+
+
 def place(
     entries: list[Entry], server_entries: list[Entry] | None, workers: int, servers: int
 ) -> tuple[list[Host], list[Host]]:
     """The host of each worker and of each server, by rank."""
-    lines = [entry.host for entry in entries]
-    server_lines = lines
+    server_lines = lines = _dealt(entries)
     if any(entry.slots is not None for entry in entries):
         slots = [1 if entry.slots is None else entry.slots for entry in entries]
         if workers > sum(slots):
             message = f"-n {workers} needs more slots than the {sum(slots)} in the hosts file"
             raise LaunchError(message, USAGE)
         worker_hosts: list[Host] = []
-        for host, count in zip(lines, slots):
-            worker_hosts += [host] * min(count, workers - len(worker_hosts))
+        for entry, count in zip(entries, slots):
+            worker_hosts += [entry.host] * min(count, workers - len(worker_hosts))
         server_lines = list(dict.fromkeys(lines))
     else:
         # As in MXNet: the servers take lines in turn, and the workers go on from there.
-        first = 0 if server_entries else servers
+        first = 0 if server_entries else servers % len(set(lines))
         worker_hosts = [lines[(first + rank) % len(lines)] for rank in range(workers)]
     if server_entries:
-        server_lines = [entry.host for entry in server_entries if entry.slots != 0] or server_lines
+        server_lines = _dealt(server_entries)
     return worker_hosts, [server_lines[rank % len(server_lines)] for rank in range(servers)]

@@ -40,6 +40,7 @@ def test_the_same_two_hosts_however_the_file_was_saved(text):
     ("line", "host", "slots"),
     [
         ("gpu-1.example.org", Host("gpu-1.example.org"), None),
+        ("10.0.100.0", Host("10.0.100.0"), None),
         ("192.0.2.7", Host("192.0.2.7"), None),
         ("ann@a", Host("a", "ann"), None),
         ("ann@example.org@a", Host("a", "ann@example.org"), None),
@@ -77,6 +78,10 @@ def test_slurm_ranges_keep_their_padding_and_multiply():
         ("b:4", 'write "b slots=4" for 4 workers, or "b port=4" for ssh port 4'),
         ("[::1]:8", 'write "[::1] slots=8"'),
         ("b 4", "write slots=4"),
+        ("b2,4", 'write "b2 slots=4" for 4 workers'),
+        ("192.0.2.7,4", 'write "192.0.2.7 slots=4" for 4 workers'),
+        ("192.0.2.010", 'ssh would read "192.0.2.010" as octal'),
+        ("192.0.2.[08-10]", "leave out the leading zeros"),
         ("b c", "each host needs a line of its own"),
         ("b gpus=4", 'found "gpus=4"'),
         ("b slots=1 slots=2", '"slots=" is given twice'),
@@ -151,7 +156,12 @@ def test_no_text_crashes_the_reader_or_yields_an_option():
         ("a\nb", (2, 2), [A, B], [A, B]),
         ("a\nb", (5, 2), [A, B, A, B, A], [A, B]),
         ("a\nb\nc", (2, 1), [B, C], [A]),
-        ("a\na\nb", (3, 3), [A, A, B], [A, A, B]),
+        ("a\na\nb", (3, 3), [B, A, A], [A, B, A]),
+        # As PBS writes it: a line for each core.
+        ("a\n" * 4 + "b\n" * 4, (8, 2), [A, B] * 4, [A, B]),
+        ("a\n" * 4 + "b\n" * 4, (2, 2), [A, B], [A, B]),
+        ("a\n" * 3 + "b\n", (2, 2), [A, B], [A, B]),
+        ("a\n" * 3 + "b\n", (4, 1), [B, A, A, A], [A]),
         ("a slots=2\nb slots=4", (3, 3), [A, A, B], [A, B, A]),
         ("a slots=0\nb slots=2\nc", (3, 1), [B, B, C], [A]),
     ],
@@ -162,6 +172,8 @@ def test_placement(text, counts, workers, servers):
 
 def test_servers_from_their_own_file():
     assert hosts.place(parse("a\nb"), parse("c"), 2, 3) == ([A, B], [C, C, C])
+    assert hosts.place(parse("a"), parse("b\nb\nc\nc"), 1, 2) == ([A], [B, C])
+    assert hosts.place(parse("a"), parse("c slots=0"), 1, 1) == ([A], [C])
 
 
 def test_more_workers_than_slots():
