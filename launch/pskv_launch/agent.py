@@ -59,6 +59,10 @@ class Agent:
         self._channel = channel
         self._environment = machine.environment()
         self._children: dict[int, tuple[str, subprocess.Popen[bytes]]] = {}
+        # A shell script dies of a signal at once, while the program that it runs goes on to save.
+        # So its exit is held back until those in its process group that handle the signal end.
+        self._handlers: dict[int, int] = {}
+        self._held_exits: dict[int, int] = {}
         self._streams: dict[int, _Stream] = {}
         self._unfinished_since: dict[int, float] = {}
         self._listener: socket.socket | None = None
@@ -177,6 +181,8 @@ class Agent:
                 os.close(theirs)
 
     def interrupt(self, name: str, number: int) -> None:
+        if number in _STOP_SIGNALS:
+            self._handlers.update(reaper.handlers_of(number))
         for pid, (child_name, _) in self._children.items():
             if child_name == name:
                 with contextlib.suppress(OSError):
@@ -241,6 +247,10 @@ class Agent:
         if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
             self._channel.send("frozen", name=name, frozen=os.WIFSTOPPED(status))
             return
+        handling = (each for each, group in self._handlers.items() if group == pid)
+        if os.WIFSIGNALED(status) and any(map(reaper.status_of, handling)):
+            self._held_exits[pid] = status
+            return
         del self._children[pid]
         child.returncode = os.waitstatus_to_exitcode(status)
         self._drain(lambda stream: stream.name == name)
@@ -248,15 +258,16 @@ class Agent:
 
     def _reap(self) -> bool:
         """Reports what has ended or frozen, and says whether any descendant is left."""
-        while True:
-            try:
-                pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
-            except ChildProcessError:
-                return False
-            if pid == 0:
-                return True
+        changes, self._held_exits = list(self._held_exits.items()), {}
+        any_left = False
+        with contextlib.suppress(ChildProcessError):
+            while (change := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                changes.append(change)
+            any_left = True
+        for pid, status in changes:
             if pid in self._children:
                 self._report(pid, status)
+        return any_left
 
     def _answer_probe(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError), listener.accept()[0] as peer:
@@ -268,6 +279,7 @@ class Agent:
     def _on_signals(self, numbers: set[int]) -> None:
         # Slurm sends SIGTERM to every process, and the workers need time to save.
         if signal.SIGTERM in numbers:
+            self._handlers.update(reaper.handlers_of(signal.SIGTERM))
             self._channel.send("terminated")
         elif numbers & set(_STOP_SIGNALS):
             self._leave("it was sent a signal")

@@ -13,7 +13,7 @@ from .channel import Message
 from .console import STDERR, STDOUT, Console, Source
 from .errors import LaunchError
 from .fleet import Fleet, Link, interruption
-from .outcome import ENGINE, SCHEDULER, SERVER, WORKER, Outcome, Process
+from .outcome import ENGINE, SCHEDULER, WORKER, Outcome, Process
 from .recovery import Actions, Recovery, Tolerance
 
 # After a failure: for the others to say what they saw, and for the culprit to exit by itself.
@@ -22,6 +22,8 @@ _SETTLE_UNSTARTED_S = 0.5
 _CULPRIT_S = 4.0
 # For workers in other tasks to join, when the scheduler's own worker left without joining.
 _OTHER_TASKS_S = 3.0
+# For the services of a finished job to exit by themselves, and the scheduler to give its summary.
+_FAREWELL_S = 10.0
 
 # Only SIGTERM asks for a save. After Ctrl-C or a hangup, the job is gone within 10 s.
 _INTERRUPT_S = 5.0
@@ -44,6 +46,7 @@ class Job:
         self._running: set[Process] = set()
         self._events = b""
         self._exit_serial: dict[Process, int] = {}
+        self._frozen_at: dict[Process, float] = {}
         self._reported: set[Link] = set()
         self._over = False
         self.tolerate(Tolerance(), lambda _process: False, 0)
@@ -73,7 +76,7 @@ class Job:
             argv=argv,
             variables=variables,
             columns=[self._console.columns(source) if draws else 0 for source in sources],
-            may_block=process.role not in (SERVER, SCHEDULER),
+            may_block=not process.is_service,
         )
 
     def _on_message(self, _link: Link, message: Message) -> None:
@@ -84,6 +87,7 @@ class Job:
             self._console.release(self._sources[process, message["stream"]])
         elif message["op"] == "frozen":
             process.frozen = message["frozen"]
+            self._frozen_at[process] = time.monotonic()
         elif not self._over:
             if self._fleet.signals or not self._recovery.takes_exit(process, message["status"]):
                 self.outcome.on_exit(process, message["status"])
@@ -135,7 +139,9 @@ class Job:
         if process not in self._exit_serial:
             return False
         scheduler = self.outcome.scheduler
-        return not scheduler or self._links[scheduler].pong >= self._exit_serial[process]
+        if not scheduler or self._links[scheduler].lost:
+            return True
+        return self._links[scheduler].pong >= self._exit_serial[process]
 
     def _notice(self) -> None:
         for link in self._fleet.links:
@@ -152,7 +158,8 @@ class Job:
     def _lose(self, link: Link) -> None:
         """An agent that loses the launcher kills its processes."""
         lost = [process for process in self._running if self._links[process] is link]
-        survived = self._recovery.takes_host(lost)
+        needless = self.outcome.finished and all(process.is_service for process in lost)
+        survived = needless or self._recovery.takes_host(lost)
         if survived:
             self._console.note(link.lost)
         else:
@@ -194,7 +201,11 @@ class Job:
     def wait_for_processes(self) -> None:
         self._succeed_or(lambda: not self._running)
 
-    def wait_for_workers(self, limit_s: float, whole: bool) -> None:
+    def _all_frozen_for(self, seconds: float) -> bool:
+        since = time.monotonic() - seconds
+        return all(p.frozen and self._frozen_at[p] < since for p in self._running)
+
+    def wait_for_workers(self, patience_s: float, whole: bool) -> None:
         """Waits for the workers, then for the services. `whole`: no other task has processes."""
         outcome = self.outcome
         if not self._succeed_or(lambda: all(map(self._has_ended, outcome.workers))):
@@ -205,8 +216,14 @@ class Job:
             return
         if not whole:
             # Other tasks' workers may need this task's services for hours yet.
-            self._succeed_or(lambda: all(process.frozen for process in self._running))
-        if not self._succeed_or(lambda: not (self._running or self._recovery.undecided), limit_s):
+            self._succeed_or(lambda: outcome.finished or self._all_frozen_for(patience_s))
+        scheduler = outcome.scheduler
+        if not scheduler:
+            return  # the scheduler's task says whether the job could do without a frozen server
+        limit_s = 2 * patience_s
+        if self._succeed_or(lambda: outcome.finished, limit_s):
+            self._succeed_or(lambda: not self._running or scheduler.frozen, _FAREWELL_S)
+        else:
             left = ", ".join(sorted(map(str, self._running)))
             self._give_up(f"still running {limit_s:g} s after the last worker: {left}")
 
@@ -228,7 +245,7 @@ class Job:
 
     def _interrupt(self, number: int, limit_s: float, whole: bool) -> None:
         """Lets the workers act on the signal while the servers and the scheduler still serve."""
-        guests = {p for p in self._running if p.role not in (SERVER, SCHEDULER) and not p.frozen}
+        guests = {p for p in self._running if not (p.is_service or p.frozen)}
         for process in guests:
             as_is = number == signal.SIGINT and process.role == WORKER
             other = self.signal_for_engine(process) if process.role == ENGINE else signal.SIGTERM
@@ -256,7 +273,7 @@ class Job:
         self._over = True
         # Asked to stop, a service would tell the workers, whose complaints would hide the cause.
         for process in self._running:
-            if process.role in (SERVER, SCHEDULER):
+            if process.is_service:
                 self._signal(process, signal.SIGKILL)
         if cause:
             raise cause

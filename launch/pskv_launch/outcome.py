@@ -43,6 +43,10 @@ class Process:
     def name(self) -> str:
         return self.title or (self.role if self.rank is None else f"{self.role} {self.rank}")
 
+    @property
+    def is_service(self) -> bool:
+        return self.role in (SERVER, SCHEDULER)
+
     def __str__(self) -> str:
         return self.title or f"{self.name} on {self.host}"
 
@@ -89,7 +93,7 @@ class Outcome:
         self.scheduler = next((p for p in processes if p.role == SCHEDULER), None)
         self.any_worker_joined = False
         self.started = False
-        self.finished = False
+        self.finished = False  # every living worker has closed: no service matters any more
         self.blamed: Process | None = None
         self._job_failure = ""
         # In the order seen: processes that failed, the scheduler's message, the launcher's errors.
@@ -116,19 +120,20 @@ class Outcome:
             self.started = True
         elif kind == "finished":
             self.finished = True
-        elif kind == "failed" and not self._job_failure:
+        elif kind == "failed" and not (self._job_failure or self.finished):
             self._job_failure = " ".join(str(event.get("message")).splitlines())
             self.blamed = process
             self._troubles.append(self._job_failure)
 
     def on_exit(self, process: Process, status: int) -> None:
         process.status = status
+        if self.finished and process.is_service:
+            return
         # A server that follows an unseen scheduler out, after this task's worker has succeeded,
         # has nothing to add: the scheduler's task reports how the job went.
         succeeded = all(worker.status == 0 for worker in self.workers)
         follows = process.role == SERVER and status == 1 and succeeded and not self.scheduler
-        early = process.role == SCHEDULER and not self.finished
-        if (status != 0 and not follows) or early:
+        if (status != 0 and not follows) or process.role == SCHEDULER:
             self._troubles.append(process)
 
     def on_error(self, error: LaunchError) -> None:

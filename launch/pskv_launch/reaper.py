@@ -7,6 +7,7 @@ import ctypes
 import os
 import signal
 import time
+from typing import NamedTuple
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -25,27 +26,45 @@ def die_with_parent() -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
-def _descendants() -> dict[int, bytes]:
-    """Each descendant's id, and its state letter."""
-    children: dict[int, list[tuple[int, bytes]]] = {}
-    for entry in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{entry}/stat", "rb") as file:
-            state, parent = file.read().rpartition(b")")[2].split()[:2]
-            children.setdefault(int(parent), []).append((int(entry), state))
-    found: dict[int, bytes] = {}
+class Status(NamedTuple):
+    state: bytes  # the letter that `ps` shows
+    parent: int
+    group: int
+    handled: int  # bit N - 1 is set if signal N has a handler
+
+
+def status_of(pid: int) -> Status | None:
+    """None for a process that is gone."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+        return Status(fields[0], int(fields[1]), int(fields[2]), int(fields[31]))
+    return None
+
+
+def _descendants() -> dict[int, Status]:
+    children: dict[int, dict[int, Status]] = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if status := status_of(pid):
+            children.setdefault(status.parent, {})[pid] = status
+    found: dict[int, Status] = {}
     parents = [os.getpid()]
     while parents:
-        for pid, state in children.pop(parents.pop(), []):
-            found[pid] = state
-            parents.append(pid)
+        generation = children.pop(parents.pop(), {})
+        found.update(generation)
+        parents += generation
     return found
+
+
+def handlers_of(number: int) -> dict[int, int]:
+    """The descendants that have a handler for a signal, and the process group of each."""
+    return {pid: s.group for pid, s in _descendants().items() if s.handled >> (number - 1) & 1}
 
 
 def signal_descendants(number: int) -> None:
     """Signals them all. A frozen one could not act on it, so it is killed."""
-    for pid, state in _descendants().items():
+    for pid, status in _descendants().items():
         with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL if state in b"Tt" else number)
+            os.kill(pid, signal.SIGKILL if status.state in b"Tt" else number)
 
 
 def kill_descendants() -> None:

@@ -18,6 +18,8 @@ from .outcome import SCHEDULER, SERVER, WORKER, Outcome, Process
 
 # For a worker that has aborted to print why, and exit by itself.
 _LAST_WORDS_S = 4.0
+# What a node says as it exits, if the scheduler has replaced it while it was frozen or cut off.
+_SHUT_OUT = b"the job has gone on without it"
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Recovery:
         # Only the task that runs the scheduler sees the job start.
         running = outcome.started or not outcome.scheduler
         if process.role == SCHEDULER:
-            running = status < 0 and not outcome.finished
+            running = status < 0
         return running and self._tolerance.covers(process.role) and not outcome.failed
 
     def takes_exit(self, process: Process, status: int) -> bool:
@@ -124,6 +126,8 @@ class Recovery:
 
     def _lingers(self, process: Process) -> bool:
         now = time.monotonic()
+        if process.role == SERVER and process.frozen and self._outcome.finished:
+            return True  # the scheduler would wait for its goodbye
         if process.role == SCHEDULER and self._tolerance.max_restarts > self._restarts:
             self._frozen_since = (self._frozen_since or now) if process.frozen else None
             return now - (self._frozen_since or now) > self._timeout_s
@@ -137,7 +141,8 @@ class Recovery:
         never_joined = process in self._restarted and not process.joined
         died = process in self._declared_dead or never_joined or process.role == SCHEDULER
         if process.role == SERVER and status != 0:
-            died |= outcome.finished if outcome.scheduler else status < 0
+            survived = status < 0 or _SHUT_OUT in process.errors_tail
+            died |= outcome.finished if outcome.scheduler else survived
         ended = process.closed or (
             process.role == SERVER and (status == 0 or not outcome.scheduler)
         )
@@ -153,7 +158,10 @@ class Recovery:
         cause = process.failure()
         self._declared_dead.pop(process, None)
         limit = self._tolerance.max_restarts
-        if not outcome.finished and self._restarts < limit and self._actions.restart(process):
+        # The last worker's close may still wait for the answer of a scheduler that has finished.
+        awaited = process.role == SCHEDULER and any(w.status is None for w in outcome.workers)
+        needed = awaited or not outcome.finished
+        if needed and self._restarts < limit and self._actions.restart(process):
             self._restarts += 1
             self._restarted.add(process)
             self._frozen_since = self._undecided_since = None

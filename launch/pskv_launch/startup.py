@@ -283,5 +283,5 @@ class Startup:
         if not scheduler or job.wait_for_scheduler(limit_s):
             for process, place in nodes.items():
                 self._start(job, process, place, address, plan.public_port or job.port or plan.port)
-            job.wait_for_workers(2 * limit_s, whole)
+            job.wait_for_workers(limit_s, whole)
         job.conclude(self._options.stop_timeout, whole)

@@ -73,6 +73,18 @@ def wait_for_lines(process, text, count):
     wait_until(seen, f"{count} times {text!r}")
 
 
+def start_tasks(cluster, worker, order, env=None):
+    """Starts launchers as the pods of an indexed Job, named "task 0" and so on."""
+    job = cluster.prepare(worker, workers=len(order))
+    port = job.env["DMLC_PS_ROOT_PORT"]
+    job.env = {"PSKV_SECRET": job.env["PSKV_SECRET"], **(env or {})}
+    for rank in order:
+        flags = ["--launcher=env", "-n", len(order), f"--scheduler-address=localhost:{port}"]
+        command = ["pskv-launch", *flags, *job.worker_command]
+        job.spawn(f"task {rank}", command, {"JOB_COMPLETION_INDEX": rank})
+    return job
+
+
 def add_ranks(kv):
     """A worker that returns the sum of rank + 1 over all workers, as every server computed it."""
     size = 1 << 19
