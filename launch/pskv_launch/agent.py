@@ -88,7 +88,8 @@ class Agent:
         self._reply(
             directory=os.getcwd(),
             variable_names=list(self._environment),
-            cores=machine.cores(),
+            cores=len(os.sched_getaffinity(0)),
+            cpu_quota=machine.cpu_quota(),
             identity=machine.identity(),
             addresses=machine.addresses(),
             ssh_connection=os.environ.get("SSH_CONNECTION", "").split(),

@@ -1,4 +1,4 @@
-"""Facts about the machine that this code runs on: environment, cores and addresses."""
+"""Facts about the machine that this code runs on: environment, CPU quota and addresses."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import math
 import os
 import socket
 import time
+from pathlib import Path
 
 from .channel import wait_for
 
@@ -27,13 +28,30 @@ def environment() -> dict[str, str]:
     return variables
 
 
-def cores() -> int:
-    """How many cores this process may use, by its affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
-        quota, period = file.read().split()
-        count = min(count, math.ceil(int(quota) / int(period)))
-    return count
+def _quota_in(folder: Path, files: tuple[str, ...]) -> int | None:
+    """Without a quota the files hold "max" or -1, or are not there."""
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = (
+            int(word) for name in files for word in (folder / name).read_text().split()
+        )
+        return math.ceil(quota / period) if quota > 0 else None
+    return None
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """In cores: the lowest quota of this process's control group, and of the groups above it."""
+    quotas = []
+    with contextlib.suppress(OSError):
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
+            _, controllers, path = line.split(":", 2)
+            group = Path(path.lstrip("/"))
+            for each in (group, *group.parents):
+                if not controllers:
+                    quotas.append(_quota_in(root / "sys/fs/cgroup" / each, ("cpu.max",)))
+                elif "cpu" in controllers.split(","):
+                    files = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+                    quotas.append(_quota_in(root / "sys/fs/cgroup/cpu" / each, files))
+    return min(filter(None, quotas), default=None)
 
 
 def identity() -> str:

@@ -211,6 +211,7 @@ class Startup:
         sharers = self._plan.local_rank(process.rank)[1]
         # An engine may have bound this task to its own share already.
         shared = (os.cpu_count() or 1) if self._plan.local_task else facts["cores"]
+        shared = min(shared, facts["cpu_quota"] or shared)
         return {"OMP_NUM_THREADS": str(max(1, min(facts["cores"], shared // sharers)))}
 
     def _start(self, job: Job, process: Process, place: Place, address: str, port: int) -> None:
