@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pkgutil
+import re
 import signal
 import subprocess
 import sys
@@ -39,6 +40,9 @@ package.agent.main()
 _PING_S = 1.0
 _TICK_S = 0.1
 _STOP_SILENCE_S = 3.5
+# What ssh says when an sshd hangs up on it, as one does past MaxStartups. "UNKNOWN" is ssh's own
+# proxy, which also ends when a jump host refuses the user: that login must not be repeated.
+_HUNG_UP = re.compile(rb"Connection (closed|reset) by (?!UNKNOWN)\S+ port \d+")
 
 
 def _agent_source() -> bytes:
@@ -56,6 +60,14 @@ class Link:
         self.lost = ""  # why, once it is
         self.reply: Message | None = None
         self.pong = 0
+        self.redial_pauses: list[float] = []
+        self.redial_at: float | None = None  # set while it waits between two tries
+        self._argv = argv
+        self.dial()
+
+    def dial(self) -> None:
+        argv, remote = self._argv, self.remote
+        self.redial_at = None
         self.heard_at = time.monotonic()
         self._errors = b""
         self.errors_open = True
@@ -86,14 +98,23 @@ class Link:
         self.errors_open = data != b""
         self._errors = (self._errors + (data or b""))[-NOISE_BYTES:]
 
-    def last_words(self) -> str:
-        """What ssh or the remote shell said before the connection ended."""
+    def on_end(self) -> None:
+        """Plans another try, or gives what ssh or the remote shell said last as the reason."""
         # ssh closes its output first, and explains afterwards.
         for _ in range(3):
             if self.errors_open and wait_for([self.errors_fd], [], _TICK_S):
                 self.read_errors()
+        if not self.greeted and self.redial_pauses and _HUNG_UP.search(self._errors):
+            self.redial_at = time.monotonic() + self.redial_pauses.pop(0)
+            self.close()
+            return
         lines = os.fsdecode(self._errors or self.channel.noise).splitlines()
-        return "; ".join([line.strip() for line in lines if line.strip()][-2:])
+        words = "; ".join([line.strip() for line in lines if line.strip()][-2:])
+        self.lose(words or "it ended without a word")
+
+    def lose(self, reason: str) -> None:
+        what = "lost the connection to" if self.greeted else "cannot start on"
+        self.lost = f"{what} {self.host}: {reason}"
 
     def close(self) -> None:
         for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
@@ -144,7 +165,7 @@ class Fleet:
         return self.links[-1]
 
     def _live(self) -> list[Link]:
-        return [link for link in self.links if not link.lost]
+        return [link for link in self.links if not link.lost and link.redial_at is None]
 
     def ping(self, link: Link, watchdog: bool = True) -> int:
         """Returns the serial number that the agent's pong will carry."""
@@ -178,8 +199,7 @@ class Fleet:
             elif not link.lost:
                 self.on_message(link, message)
         if link.channel.ended and not link.lost:
-            what = "lost the connection to" if link.greeted else "cannot start on"
-            link.lost = f"{what} {link.host}: {link.last_words() or 'it ended without a word'}"
+            link.on_end()
 
     def _watch(self, listening: bool) -> None:
         now = time.monotonic()
@@ -190,8 +210,7 @@ class Fleet:
             if deaf:
                 link.heard_at = now
             elif link.remote and now - link.heard_at > self._patience_s:
-                what = "lost the connection to" if link.greeted else "cannot start on"
-                link.lost = f"{what} {link.host}: no answer in {self._patience_s:g} s"
+                link.lose(f"no answer in {self._patience_s:g} s")
         if now - self._pinged_at > _PING_S:
             self._ping_all()
 
@@ -226,6 +245,9 @@ class Fleet:
                 raise interruption(self.signals[0])
             if done():
                 break
+            for link in self.links:
+                if link.redial_at is not None and link.redial_at < time.monotonic():
+                    link.dial()
             self.pump()
         fail_with(link.lost for link in self.links)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import re
 import shlex
 import sys
@@ -12,6 +13,7 @@ from .options import Options
 
 _SHELL_VARIABLE = "RSYNC_PSKV_SHELL"
 _BANNER_END = "pskv-rsync-begins"
+_REDIALS = 10
 
 
 def command(options: Options, host: Host) -> list[str]:
@@ -23,6 +25,16 @@ def command(options: Options, host: Host) -> list[str]:
         if value:
             argv += [flag, str(value)]
     return [*argv, "--", host.name]
+
+
+def redial_pauses(num_hosts: int) -> list[float]:
+    """Seconds before each new try of a connection that a busy sshd has dropped.
+
+    By default sshd takes ten logins at a time, and a jump host gets those of all hosts at once.
+    The pauses are random, so that the hosts do not come back together.
+    """
+    longest_s = max(8, num_hosts / 10)
+    return [random.uniform(0, min(2**attempt, longest_s)) for attempt in range(_REDIALS)]
 
 
 def agent_command(options: Options, host: Host) -> list[str]:
@@ -38,12 +50,17 @@ def agent_command(options: Options, host: Host) -> list[str]:
     return [*command(options, host), f"exec /bin/sh -c '{script}'"]
 
 
-def rsync_command(options: Options, host: Host, directory: str) -> tuple[list[str], dict[str, str]]:
+def rsync_command(
+    options: Options, host: Host, directory: str, pauses: list[float]
+) -> tuple[list[str], dict[str, str]]:
     """The words and variables that copy the working directory to an absolute path on the host."""
-    # rsync breaks on a login banner, so its remote shell is ssh with the banner cut off.
+    # rsync breaks on a login banner, so its remote shell is ssh with the banner cut off. The agent
+    # has just logged in the same way, so a login that fails here is worth another try.
     shell = (
-        f'shift; {shlex.join(command(options, host))} "echo; echo {_BANNER_END}; exec $*" |'
-        f' {{ while read -r line && [ "$line" != {_BANNER_END} ]; do :; done; exec cat; }}'
+        f"shift; for pause in 0 {' '.join(f'{each:.2f}' for each in pauses)}; do sleep $pause;"
+        f' {shlex.join(command(options, host))} "echo; echo {_BANNER_END}; exec $*" |'
+        f' {{ while read -r line; do [ "$line" != {_BANNER_END} ] || {{ cat; exit 0; }}; done;'
+        " exit 1; } && exit; done; exit 255"
     )
     rsh = f"/bin/sh -c 'eval \"${_SHELL_VARIABLE}\"' sh"
     argv = ["rsync", "-az", "--protect-args", "-e", rsh, "./", f"host:{directory}/"]

@@ -67,7 +67,10 @@ class Startup:
             places.append(None)
         for place in places:
             argv = ssh.agent_command(self._options, place) if place else LOCAL_AGENT
-            self._links[place] = self._fleet.connect(self._plan.label(place), argv, bool(place))
+            link = self._links[place] = self._fleet.connect(
+                self._plan.label(place), argv, bool(place)
+            )
+            link.redial_pauses = ssh.redial_pauses(len(places))
         self._fleet.replies(list(self._links.values()))
 
     def _prepare(self) -> None:
@@ -101,9 +104,8 @@ class Startup:
         }
         job = Job(self._fleet, self._console, dict.fromkeys(copies, self._links[None]))
         for process, host in copies.items():
-            job.start(
-                process, *ssh.rsync_command(self._options, host, self._facts[host]["directory"])
-            )
+            directory, pauses = self._facts[host]["directory"], ssh.redial_pauses(len(copies))
+            job.start(process, *ssh.rsync_command(self._options, host, directory, pauses))
         job.wait_for_processes()
         job.conclude(self._options.stop_timeout)
 

@@ -1,6 +1,7 @@
 """The ssh launcher, against real sshds: what arrives, what is checked first, and what is left."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -118,6 +119,32 @@ def test_every_host_that_cannot_be_used_is_named_with_no_prompt(rig):
         assert line.startswith(f"pskv-launch: cannot start on {host}: ")
         assert reason in line
     rig.assert_idle()
+
+
+def start_jump_host(rig, setting):
+    """Makes ssh reach "node0", "node1" and so on, which are all beta, by way of alpha."""
+    config = rig.folder / "jump_config"
+    usual = re.sub(r"(MaxStartups|LogLevel) .*\n", "", (rig.folder / "sshd_config").read_text())
+    config.write_text(f"{setting}\n{usual}")
+    rig.ssh_config("Host node*\n HostName beta\n ProxyJump alpha:2222")
+    return rig["alpha"].serve(require("sshd"), "-D", "-e", "-f", config, "-p", 2222, port=2222)
+
+
+def test_more_hosts_than_a_jump_host_lets_in_at_once(rig):
+    require("rsync")
+    jump = start_jump_host(rig, "MaxStartups 2")
+    job = rig.job(WHERE, 6, 1, hosts="node[0-5]\n")
+    rig.start(job, ["--sync-dst-dir", "/run/copy"]).finish(quiet=False)
+    assert job["launcher"].stdout.count("beta") == 6
+    assert "MaxStartups" in jump.log.read_text()
+    rig.assert_idle()
+
+
+def test_a_jump_host_that_refuses_the_user_is_asked_once(rig):
+    jump = start_jump_host(rig, "PubkeyAuthentication no")
+    assert "cannot start on node0" in refusal(rig.launch(WHERE, 1, 1, hosts="node0\n"))
+    rig.assert_idle()
+    assert jump.log.read_text().count("authenticating user") == 1
 
 
 def test_ssh_options_reach_ssh(rig):
