@@ -196,7 +196,11 @@ def _add_network_options(parser: argparse.ArgumentParser) -> None:
         help="the port that the scheduler listens on (default: a free one)",
     )
     add("--server-ports", type=_ports, metavar="A[-B]", help="ports that servers may listen on")
-    add("--interface", metavar="NAME", help="the network interface to use on every host")
+    add(
+        "--interface",
+        metavar="NAME|SUBNET",
+        help="the network to use on every host: an interface, or a subnet such as 10.1.0.0/16",
+    )
     add(
         "--http",
         type=_http,

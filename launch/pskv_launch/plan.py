@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import ipaddress
 import math
 import os
 import secrets
@@ -145,6 +147,7 @@ def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str,
             variables[f"PSKV_{name.upper()}"] = str(number)
     if options.interface:
         variables["DMLC_INTERFACE"] = options.interface
+    subnet_of(variables.get("DMLC_INTERFACE", ""))  # refuses a malformed one before anything starts
     if options.http:
         variables["PSKV_HTTP"] = options.http
     if options.server_ports:
@@ -153,6 +156,18 @@ def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str,
         variables["PSKV_SECRET"] = secret
     variables.pop("PSKV_SECRET_FILE", None)
     return variables
+
+
+def subnet_of(interface: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
+    """None for the name of an interface, which can have no slash."""
+    if "/" not in interface:
+        return None
+    with contextlib.suppress(ValueError):
+        # The servers take a length after the slash, and no mask.
+        if interface.partition("/")[2].isdecimal():
+            return ipaddress.ip_network(interface, strict=False)
+    message = f'expected an interface, or a subnet such as 10.1.0.0/16, found "{interface}"'
+    raise LaunchError(message, USAGE)
 
 
 def add_fresh_identity(variables: dict[str, str]) -> None:

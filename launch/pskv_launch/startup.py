@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import ipaddress
 import os
 import secrets
 import sys
@@ -16,7 +17,7 @@ from .fleet import LOCAL_AGENT, Fleet, Link, fail_with
 from .job import Job
 from .options import Options
 from .outcome import COPIER, SCHEDULER, SERVER, WORKER, Process
-from .plan import LOOPBACK, Place, Plan, patience_s, timeout_s
+from .plan import LOOPBACK, Place, Plan, patience_s, subnet_of, timeout_s
 from .recovery import Tolerance
 
 _SCHEDULER_PROGRAM = "pskv-scheduler"
@@ -144,23 +145,28 @@ class Startup:
             ]
         )
 
+    def _chosen_addresses(self, place: Place) -> list[str]:
+        """All of the place's addresses, or those of the chosen interface or subnet."""
+        wanted, found = self._plan.variables.get("DMLC_INTERFACE", ""), self._facts[place]
+        if subnet := subnet_of(wanted):
+            return [each for _, each in found["addresses"] if ipaddress.ip_address(each) in subnet]
+        return [each for name, each in found["addresses"] if wanted in ("", name)]
+
     def _missing_interface(self, place: Place) -> str:
         wanted = self._plan.variables.get("DMLC_INTERFACE")
-        names = dict.fromkeys(name for name, _ in self._facts[place]["addresses"])
-        if not wanted or wanted in names:
+        if not wanted or self._chosen_addresses(place):
             return ""
-        host = self._plan.label(place)
-        return f'{host} has no interface "{wanted}" with an address: it has {", ".join(names)}'
+        host, addresses = self._plan.label(place), self._facts[place]["addresses"]
+        if subnet_of(wanted):
+            listed = ", ".join(f"{address} ({name})" for name, address in addresses)
+            return f"{host} has no address in {wanted}: it has {listed}"
+        names = ", ".join(dict.fromkeys(name for name, _ in addresses))
+        return f'{host} has no interface "{wanted}" with an address: it has {names}'
 
     def _candidates(self, place: Place) -> list[str]:
         """The place's addresses; first those that ssh is seen to use."""
-        wanted = self._plan.variables.get("DMLC_INTERFACE")
         used = {word for facts in self._facts.values() for word in facts["ssh_connection"]}
-        addresses = [
-            address
-            for name, address in self._facts[place]["addresses"]
-            if not _is_loopback(address) and wanted in (None, "", name)
-        ]
+        addresses = [each for each in self._chosen_addresses(place) if not _is_loopback(each)]
         return sorted(addresses, key=lambda address: address not in used)
 
     def _probe(self, place: Place) -> tuple[str, str]:

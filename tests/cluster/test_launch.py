@@ -108,6 +108,8 @@ def test_programs_are_found_beside_the_launcher(cluster):
         ("-n 2 --env NOT_SET_HERE true", 2, "--env NOT_SET_HERE: that variable is not set"),
         ("-n 2 --server-ports 9-1 true", 2, 'the range "9-1" is backwards'),
         ("-n 2 --env PSKV_SECRET=short true", 2, "32 characters or more"),
+        ("-n 2 --interface 10.0.0.0/33 true", 2, 'a subnet such as 10.1.0.0/16, found "10.0.0'),
+        ("-n 2 --interface 127.1.0.0/16 true", 1, "no address in 127.1.0.0/16: it has 127.0.0.1"),
         ("-n 2 no-such-command", 127, f"no-such-command: command not found on {HOST}"),
         ("-n 2 /etc/passwd", 127, f"/etc/passwd on {HOST} is not an executable file"),
         ("-n 2 --log-dir /dev/null/logs true", 1, "cannot write /dev/null/logs"),

@@ -1,5 +1,6 @@
 """Jobs over several hosts, on networks as they are: those that must work, and those that cannot."""
 
+import os
 import re
 import secrets
 import sys
@@ -158,6 +159,22 @@ def test_a_missing_interface(rig):
     rig["gamma"].shell("ip link set eth0 down; ip link set eth0 name ens3; ip link set ens3 up")
     message = failure(rig.launch(add_ranks, env={"DMLC_INTERFACE": "eth0"}), rig)
     assert message == 'pskv-launch: gamma has no interface "eth0" with an address: it has lo, ens3'
+
+
+@pytest.mark.parametrize(
+    ("subnet", "start"), [("10.88.0.1/23", "10.88.1."), ("fd77::/64", "fd77::")]
+)
+def test_a_subnet_chooses_the_network_whatever_its_interfaces_are_called(rig, subnet, start):
+    for number, name in enumerate(NAMES, start=1):
+        rig[name].shell(f"ip address add 10.88.1.{number}/24 dev eth0 label eth0:{name}")
+
+    def worker(kv):
+        return os.environ["DMLC_PS_ROOT_URI"], add_ranks(kv)
+
+    job = rig.launch(worker, flags=["--interface", subnet, "--env-server", "PSKV_LOG=info"])
+    assert job.finish(quiet=False) == [(f"{start}1", 6)] * 3
+    for rank in range(3):
+        assert f"server {rank} is at {start}{rank + 2} " in job.stderr
 
 
 def test_a_wrong_worker_count(rig):
