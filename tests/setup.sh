@@ -24,9 +24,11 @@ test_packages=(
 )
 slow_test_packages=(
     "git program git"
+    # Debian ranks it below Open MPI, which stays `mpirun`.
+    "mpich program mpirun.mpich"
     "munge program munged"
     "nftables program nft"
-    "openmpi-bin program mpirun"
+    "openmpi-bin program ompi_info"
     "openssh-server program sshd"
     "prometheus program promtool"
     "slurm-client program srun"

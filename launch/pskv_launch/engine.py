@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Mapping
 from urllib.parse import quote, unquote_to_bytes
 
-from . import hosts
+from . import hosts, task
 from .console import Console
 from .errors import NOT_FOUND, USAGE, LaunchError
 from .fleet import LOCAL_AGENT, Fleet
@@ -24,6 +24,7 @@ from .plan import add_fresh_identity, job_variables
 
 # A task is given the user's words as one encoded word, as mpirun would take a ":" for its own.
 TASK_FLAG = "--task"
+_OPEN_MPI, _INTEL_MPI, _MPICH = "Open MPI", "Intel MPI", "MPICH"
 _VERSION_LIMIT_S = 30
 _SCANCEL_LIMIT_S = 5
 
@@ -43,14 +44,15 @@ def _own_command() -> list[str]:
 
 
 @functools.cache
-def _is_open_mpi() -> bool:
+def _mpi_maker() -> str:
     try:
         result = subprocess.run(
             ["mpirun", "--version"], capture_output=True, timeout=_VERSION_LIMIT_S, check=False
         )
     except (OSError, subprocess.TimeoutExpired):
-        return True
-    return b"Open" in result.stdout + result.stderr
+        return _OPEN_MPI
+    text = result.stdout + result.stderr
+    return _INTEL_MPI if b"Intel(R) MPI" in text else _OPEN_MPI if b"Open" in text else _MPICH
 
 
 def _tasks_per_host(options: Options) -> Counter[str]:
@@ -70,7 +72,11 @@ def _tasks_per_host(options: Options) -> Counter[str]:
 
 def _mpirun(options: Options, exported: list[str], counts: Counter[str]) -> list[str]:
     argv = ["mpirun", *(["-n", str(options.num_workers)] if options.num_workers else [])]
-    if not _is_open_mpi():
+    if _mpi_maker() == _INTEL_MPI:
+        # It takes no count after a name. In a batch job it would ignore -ppn, but for the variable.
+        in_turn = ["-genv", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", "0", "-ppn", "1"]
+        return argv + ([*in_turn, "-hosts", ",".join(counts.elements())] if counts else [])
+    if _mpi_maker() == _MPICH:
         host_list = ",".join(f"{name}:{count}" for name, count in counts.items())
         return argv + (["-hosts", host_list] if counts else [])
     # By default a task would be bound to one core, and share it with its server.
@@ -91,10 +97,15 @@ def command(
     if options.launcher == "slurm":
         words = ["srun", "--export=ALL", "--kill-on-bad-exit=1"]
         words += [f"--ntasks={options.num_workers}"] if options.num_workers else []
+        if task.in_slurm_shell(environment):
+            # The shell of `srun --pty` is a step that holds the cores, and srun would wait for
+            # them. An old srun would refuse --overlap, while it ignores the variable.
+            variables["SLURM_OVERLAP"] = "1"
     else:
         counts = _tasks_per_host(options)
         if len(counts) > 1:
             variables["DMLC_PS_ROOT_URI"] = next(iter(counts))
+            variables[task.LAYOUT_VARIABLE] = ",".join(map(str, counts.values()))
         named = ["PATH", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"]
         named += [*options.env_worker, *options.env_server]
         exported = {*variables, *(name for name in named if name in environment)}
@@ -117,7 +128,7 @@ def _signal_tasks(process: Process) -> int:
     After a SIGTERM srun kills its tasks at once, and mpirun in a second: no time to save.
     """
     if process.title == "mpirun":
-        return signal.SIGUSR1 if _is_open_mpi() else signal.SIGTERM
+        return signal.SIGUSR1 if _mpi_maker() == _OPEN_MPI else signal.SIGTERM
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if process.slurm_step:
             words = ["scancel", "--signal=TERM", process.slurm_step]

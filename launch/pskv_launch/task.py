@@ -5,21 +5,28 @@ Tasks cannot talk before the scheduler is up, so each works out the same answers
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Callable
 
-from . import hosts
+from . import hosts, reaper
 from .errors import USAGE, LaunchError
 from .options import MAX_SERVERS, Options
-from .plan import LOOPBACK, Plan, job_variables
+from .plan import LOOPBACK, Plan, job_variables, timeout_s
 
 # Below the kernel's ephemeral ports, torchrun's defaults and Kubernetes' node ports.
 _FIRST_PORT = 20000
 _PORTS = 9000
 # Slurm numbers the steps that it makes for batch scripts and interactive shells from here.
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
+# From `--launcher mpi -H` to its tasks: how many tasks each host has, which mpirun does not say.
+LAYOUT_VARIABLE = "_PSKV_TASKS_PER_HOST"
+# A pod may wait for a node to be added, and then for an image of many gigabytes.
+_POD_JOIN_TIMEOUT_S = 3600
 
 _NO_SECRET = (
     "the tasks need a secret that they share. Make one with"
@@ -36,6 +43,9 @@ class Task:
     local_size: int = 1
     job: str = ""
     first_host: str = ""
+    # This task's host among the job's, and their number, which is 0 if the engine does not say.
+    host_rank: int = 0
+    num_hosts: int = 0
 
 
 def _number(variables: Mapping[str, str], name: str, default: int | None = None) -> int:
@@ -75,6 +85,8 @@ def _torchrun(variables: Mapping[str, str]) -> Task | None:
         _number(variables, "LOCAL_WORLD_SIZE", 1),
         "torchrun-{}-{}".format(*map(variables.get, ("TORCHELASTIC_RUN_ID", "MASTER_PORT"))),
         variables.get("MASTER_ADDR", ""),
+        _number(variables, "GROUP_RANK", 0),
+        _number(variables, "GROUP_WORLD_SIZE", 0),
     )
 
 
@@ -91,25 +103,46 @@ def _open_mpi(variables: Mapping[str, str]) -> Task | None:
     )
 
 
+def _mpich_control_address() -> str:
+    """MPICH puts no job id in the environment. But on each host the parent of its tasks is told
+    where mpirun listens, which no two running jobs have in common."""
+    pid = os.getpid()
+    while status := reaper.status_of(pid):
+        pid = status.parent
+        with contextlib.suppress(OSError):
+            words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes())
+            if match := re.match(r"[^\0]*hydra_pmi_proxy\0--control-port\0([^\0]+)", words):
+                return match[1]
+    return ""
+
+
 def _mpich(variables: Mapping[str, str]) -> Task | None:
     # srun can set PMI_RANK too, but only MPICH's launcher gives local ranks by these names.
     if "PMI_RANK" not in variables or "MPI_LOCALRANKID" not in variables:
         return None
+    job = variables.get("I_MPI_HYDRA_UUID") or _mpich_control_address()
     return Task(
         _number(variables, "PMI_RANK"),
         _number(variables, "PMI_SIZE"),
         _number(variables, "MPI_LOCALRANKID"),
         _number(variables, "MPI_LOCALNRANKS", 1),
-        "mpi-" + variables.get("SLURM_JOB_ID", ""),
+        "mpi-" + (job or variables.get("SLURM_JOB_ID", "")),
         _first_slurm_host(variables, "SLURM_JOB_NODELIST"),
     )
+
+
+def in_slurm_shell(variables: Mapping[str, str]) -> bool:
+    """Of `salloc` or `srun --pty`. Tasks started there inherit its variables, not its terminal."""
+    with contextlib.suppress(OSError), open(os.ctermid(), "rb"):
+        return "SLURM_PTY_PORT" in variables
+    return False
 
 
 def _slurm(variables: Mapping[str, str]) -> Task | None:
     # A batch script and a shell from `srun --pty` have SLURM_PROCID as well, and are no tasks.
     step = variables.get("SLURM_STEP_ID", "")
     ordinary = step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
-    if "SLURM_PROCID" not in variables or not ordinary or "SLURM_PTY_PORT" in variables:
+    if "SLURM_PROCID" not in variables or not ordinary or in_slurm_shell(variables):
         return None
     return Task(
         _number(variables, "SLURM_PROCID"),
@@ -118,6 +151,8 @@ def _slurm(variables: Mapping[str, str]) -> Task | None:
         _slurm_local_size(variables),
         f"slurm-{variables.get('SLURM_JOB_ID')}.{step}",
         _first_slurm_host(variables, "SLURM_STEP_NODELIST"),
+        _number(variables, "SLURM_NODEID", 0),
+        _number(variables, "SLURM_STEP_NUM_NODES", 0),
     )
 
 
@@ -161,6 +196,19 @@ def _size(task: Task, options: Options) -> int:
     return size
 
 
+def _servers_of(task: Task, size: int, num_servers: int, layout: str) -> list[int]:
+    """Hosts take the servers in turn, so that replicas are apart however the tasks are laid out."""
+    counts = [int(count) for count in re.findall(r"[0-9]+", layout)]
+    if sum(counts) == size:
+        seats = [(host, seat) for host, count in enumerate(counts) for seat in range(count)]
+        host, seat = seats[task.rank]
+        return list(range(num_servers)[host :: len(counts)][seat :: counts[host]])
+    if task.num_hosts:
+        on_this_host = range(num_servers)[task.host_rank :: task.num_hosts]
+        return list(on_this_host[task.local_rank :: task.local_size])
+    return [rank for rank in range(num_servers) if rank * size // num_servers == task.rank]
+
+
 def plan(task: Task | None, options: Options, environment: Mapping[str, str]) -> Plan:
     """One worker, an even share of the servers, and in task 0 the scheduler."""
     if task is None:
@@ -175,6 +223,8 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
     if not variables.get("PSKV_SECRET") and variables.get("PSKV_SECURITY") != "none":
         raise LaunchError(_NO_SECRET, USAGE)
     variables["PSKV_JOB"] = variables.get("PSKV_JOB") or task.job
+    if "JOB_COMPLETION_INDEX" in environment and not variables.get("PSKV_JOIN_TIMEOUT"):
+        variables["PSKV_JOIN_TIMEOUT"] = f"{max(_POD_JOIN_TIMEOUT_S, 10 * timeout_s(variables)):g}"
 
     address, public_port = options.scheduler_address or (environment.get("DMLC_PS_ROOT_URI"), None)
     address = address or (LOOPBACK if task.local_size == size else task.first_host)
@@ -184,11 +234,12 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
     port = options.scheduler_port or public_port or _number(environment, "DMLC_PS_ROOT_PORT", 0)
     if port > hosts.MAX_PORT:
         raise LaunchError(f"expected a port in DMLC_PS_ROOT_PORT, found {port}", USAGE)
+    servers = _servers_of(task, size, num_servers, environment.get(LAYOUT_VARIABLE, ""))
     return Plan(
         num_workers=size,
         num_servers=num_servers,
         workers={task.rank: None},
-        servers={r: None for r in range(num_servers) if r * size // num_servers == task.rank},
+        servers=dict.fromkeys(servers),
         scheduler_places=[None] if task.rank == 0 else [],
         port=port or port_of(variables["PSKV_JOB"]),
         address=address,

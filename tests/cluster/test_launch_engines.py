@@ -1,8 +1,9 @@
-"""Jobs under real mpirun, torchrun and Slurm, each inside the rig's hosts."""
+"""Jobs under real Open MPI, MPICH, torchrun and Slurm, each inside the rig's hosts."""
 
 import os
 import re
 import secrets
+import shlex
 import signal
 import subprocess
 import time
@@ -44,10 +45,30 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0
+LaunchParameters=use_interactive_step
 MpiDefault=none
 MailProg=/bin/true
 NodeName={nodes} CPUs=4
 PartitionName=all Nodes=ALL Default=YES
+"""
+# Intel MPI takes 300 MB, so MPICH stands in for it, behind the differences seen in version 2021.19.
+INTEL_MPIRUN = """#!/bin/sh
+[ "$1" != --version ] || exec echo 'Intel(R) MPI Library for Linux* OS, Version 2021.19.2'
+machines=$(mktemp -p .) tasks_in_turn=2
+while :; do
+    case $1 in
+    -n) size=$2 ;;
+    -ppn) tasks_in_turn=$2 ;;
+    -genv) shift ;;
+    -hosts) names=$2 ;;
+    *) break ;;
+    esac
+    shift 2
+done
+case $names in *:*) echo "unable to run bstrap_proxy on $names" >&2; exit 255 ;; esac
+echo "$names" | tr , '\\n' | sed "s/$/:$tasks_in_turn/" > "$machines"
+mpirun.mpich -n "$size" -machinefile "$machines" "$@" <&0
+exit $?
 """
 
 
@@ -117,6 +138,57 @@ def test_the_short_form_for_mpirun_over_three_hosts(rig):
     assert job.finish(quiet=False) == [6, 6, 6]
     assert MPIRUN_RACE.sub("", job.stderr) == ""
     assert_short_form_works(rig, words, AS_ROOT)
+
+
+def with_mpi(rig, maker):
+    """The variables under which `mpirun` is this maker's."""
+    if maker == "Open MPI":
+        require("mpirun")
+        return AS_ROOT
+    mpich = require("mpirun.mpich")
+    mpirun = rig.folder / "bin/mpirun"
+    mpirun.parent.mkdir()
+    mpirun.write_text(INTEL_MPIRUN if maker == "Intel" else f'#!/bin/sh\nexec {mpich} "$@"\n')
+    mpirun.chmod(0o755)
+    return {"PATH": f"{mpirun.parent}:{os.environ['PATH']}"}
+
+
+@pytest.mark.parametrize("maker", ["Open MPI", "MPICH", "Intel"])
+def test_each_mpirun_follows_the_hosts_file_and_keeps_replicas_apart(rig, maker):
+    def worker(kv):
+        return os.uname().nodename, add_ranks(kv)
+
+    job = rig.job(worker, workers=4, hosts="gamma slots=3\nalpha\n")
+    flags = ["-n", 4, "-s", 2, "--replicas", 2, "--launcher", "mpi", "-H", "hosts"]
+    command = ["pskv-launch", *flags, "--env-server", "PSKV_LOG=info", *job.worker_command]
+    rig.spawn(job, "beta", "engine", command, with_mpi(rig, maker))
+    assert job.finish(quiet=False) == [("gamma", 10)] * 3 + [("alpha", 10)]
+    for rank, name in enumerate(["gamma", "alpha"]):
+        assert f"server {rank} is at {rig[name].address} " in job.stderr
+    rig.assert_idle()
+
+
+def test_two_mpich_jobs_at_once(rig):
+    flags = rig.cluster.flags
+
+    def worker(kv):
+        print("training")
+        flags.wait("go")
+        return os.environ["PSKV_JOB"], add_ranks(kv)
+
+    mpirun = [require("mpirun.mpich"), "-hosts", "alpha,beta", "-n", 3]
+    # A user's script may come between MPICH and the launcher.
+    words = [*mpirun, "sh", "-c", '"$@"; exit $?', "sh", *AS_TASK, "--scheduler-address", "alpha"]
+    env = with_secret(rig, {})
+    jobs = []
+    for _ in range(2):
+        jobs.append(rig.job(worker))
+        engine = rig.spawn(jobs[-1], "alpha", "engine", [*words, *jobs[-1].worker_command], env)
+        wait_for_lines(engine, "training", 3)
+    flags.set("go")
+    [first], [second] = (set(job.finish()) for job in jobs)
+    assert first[0] != second[0]
+    assert first[1] == second[1] == 6
 
 
 @pytest.fixture
@@ -196,7 +268,26 @@ def test_the_short_form_for_slurm_over_three_nodes(rig):
     assert_short_form_works(rig, words, env)
 
 
-@pytest.mark.parametrize("way", ["scancel", "slurm", "mpi"])
+def test_from_the_interactive_shells_of_slurm(rig):
+    env = with_secret(rig, start_slurm(rig, ["alpha"]))
+    short_form = ["pskv-launch", "-n", "3", "--launcher", "slurm"]
+    for shell, typed in [
+        ("salloc --ntasks=3", short_form),
+        ("salloc --ntasks=3", ["srun", *AS_TASK]),
+        ("srun --ntasks=3 --pty /bin/sh", short_form),
+    ]:
+        job = rig.job(add_ranks)
+        line = shlex.join(map(str, [*typed, *job.worker_command]))
+        (job.folder / "typed").write_text(f"env > variables; {line}; exit\n")
+        # `script` gives the shell a terminal, and types what it reads.
+        terminal = f"{require('script')} --quiet --return --command '{shell}' /dev/null < typed"
+        rig.spawn(job, "alpha", "terminal", ["sh", "-c", terminal], {**env, "SHELL": "/bin/sh"})
+        assert job.finish() == [6, 6, 6]
+        assert "SLURM_PTY_PORT=" in (job.folder / "variables").read_text()
+        rig.assert_idle()
+
+
+@pytest.mark.parametrize("way", ["scancel", "slurm", "Open MPI", "MPICH", "Intel"])
 def test_under_an_engine_workers_have_time_to_save(rig, way):
     ckpt, flags = rig.folder / "ckpt", rig.cluster.flags
 
@@ -208,11 +299,11 @@ def test_under_an_engine_workers_have_time_to_save(rig, way):
         time.sleep(2 * kv.rank)  # longer than the launcher gives to what it stops
         kv.save(ckpt)
 
-    require("mpirun")
-    env = AS_ROOT if way == "mpi" else start_slurm(rig, ["alpha"])
-    hosts = ["-H", "hosts"] if way == "mpi" else []
+    slurm = way in ("scancel", "slurm")
+    env = start_slurm(rig, ["alpha"]) if slurm else with_mpi(rig, way)
+    launcher = ["slurm"] if slurm else ["mpi", "-H", "hosts"]
     sbatch = ["sbatch", "--parsable", "--ntasks=3", TEMPLATES / "job.sbatch"]
-    words = sbatch if way == "scancel" else ["pskv-launch", "-n", 3, "--launcher", way, *hosts]
+    words = sbatch if way == "scancel" else ["pskv-launch", "-n", 3, "--launcher", *launcher]
     engine = run(rig, words, worker, env)["engine"]
     flags.wait(0, 1, 2)
     if way == "scancel":

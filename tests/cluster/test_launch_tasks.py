@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from harness import wait_until
-from launching import AWKWARD, add_ranks, last_line, wait_for_lines
+from launching import AWKWARD, add_ranks, last_line, start_tasks, wait_for_lines
 from pskv_launch import engine, options, task
 from pskv_launch.errors import LaunchError
 
@@ -80,6 +80,40 @@ def test_tasks_agree_on_the_port_and_share_out_the_services(servers):
     assert on_first_host == (servers + 1) // 2
 
 
+@pytest.mark.parametrize(
+    "seats",
+    [["00", "10", "01", "11"], ["00", "01", "02", "03", "04", "10"]],
+    ids=["cyclic", "uneven"],
+)
+@pytest.mark.parametrize("servers", [1, 2, 3, 11])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "RANK={rank} WORLD_SIZE={size} LOCAL_RANK={local} LOCAL_WORLD_SIZE={here} MASTER_ADDR=m"
+        " GROUP_RANK={host} GROUP_WORLD_SIZE=2",
+        SRUN + "SLURM_PROCID={rank} SLURM_NTASKS={size} SLURM_LOCALID={local} SLURM_NODEID={host}"
+        " SLURM_STEP_NUM_NODES=2 SLURM_STEP_TASKS_PER_NODE={counts[0]},{counts[1]}",
+    ],
+    ids=["torchrun", "srun"],
+)
+def test_hosts_take_the_servers_in_turn_however_tasks_are_laid_out(text, servers, seats):
+    counts = [sum(seat[0] == host for seat in seats) for host in "01"]
+    placed = []
+    for rank, (host, local) in enumerate(map(int, seat) for seat in seats):
+        facts = {"rank": rank, "size": len(seats), "host": host, "local": local}
+        given = variables(text.format(**facts, here=counts[host], counts=counts))
+        placed += [(server, host) for server in plan(given, "-s", str(servers)).servers]
+    assert sorted(placed) == [(server, server % 2) for server in range(servers)]
+
+
+def test_intel_mpi_jobs_differ_in_name_and_port():
+    text = "PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 I_MPI_HYDRA_UUID="
+    ids = ["775e0000-4833-3084-e663-06009d6d9b2c", "aa5e0000-969a-3284-e663-0600cc82990d"]
+    first, second = (plan(variables(text + each)) for each in ids)
+    assert first.port != second.port
+    assert first.variables["PSKV_JOB"] != second.variables["PSKV_JOB"]
+
+
 def test_consecutive_jobs_get_different_ports():
     ports = {plan(variables(f"{SRUN} SLURM_JOB_ID={job}")).port for job in range(4000, 4100)}
     assert len(ports) == 100
@@ -91,15 +125,11 @@ def test_words_survive_the_way_to_a_task():
     assert not set(encoded) & set(" \n:'\"$")
 
 
-def start_tasks(cluster, worker, order):
-    job = cluster.prepare(worker, workers=len(order))
-    port = job.env["DMLC_PS_ROOT_PORT"]
-    job.env = SECRET
-    for rank in order:
-        flags = ["--launcher=env", "-n", len(order), f"--scheduler-address=localhost:{port}"]
-        command = ["pskv-launch", *flags, *job.worker_command]
-        job.spawn(f"task {rank}", command, {"JOB_COMPLETION_INDEX": rank})
-    return job
+@pytest.mark.parametrize(("given", "seconds"), [(None, "3600"), (60, "60")])
+def test_pods_wait_for_one_that_is_still_pulling_its_image(cluster, given, seconds):
+    job = start_tasks(cluster, ["printenv", "PSKV_JOIN_TIMEOUT"], [0], {"PSKV_JOIN_TIMEOUT": given})
+    job.finish()
+    assert job["task 0"].stdout == f"[worker 0] {seconds}\n"
 
 
 @pytest.mark.slow
