@@ -141,13 +141,34 @@ class Agent:
     def probe(self, addresses: list[str], port: int, token: str) -> None:
         self._reply(reached=machine.reachable(addresses, port, token))
 
-    def make_scratch(self) -> None:
+    def _scratch_folder(self) -> str:
         """A private folder that lasts as long as the job."""
+        self._scratch = self._scratch or tempfile.mkdtemp(prefix="pskv-")
+        return self._scratch
+
+    def make_scratch(self) -> None:
         try:
-            self._scratch = tempfile.mkdtemp(prefix="pskv-")
-            self._reply(path=self._scratch)
+            self._reply(path=self._scratch_folder())
         except OSError as error:
             self._reply(error=f"cannot make a folder for the scheduler's state: {error}")
+
+    def provide_secret(self, secret: str) -> None:
+        """Points PSKV_SECRET_FILE at a private copy, unless this host has that file too."""
+        path = self._environment["PSKV_SECRET_FILE"]
+        # A pipe can be read only once, and a link such as /dev/fd/3 by only some processes.
+        lasting = os.path.isfile(path) and not path.startswith(("/dev/fd/", "/dev/std", "/proc/"))
+        with contextlib.suppress(OSError):
+            if lasting and machine.read_secret(path) == secret:
+                self._reply()
+                return
+        try:
+            descriptor, path = tempfile.mkstemp(dir=self._scratch_folder())
+            with open(descriptor, "wb") as copy:
+                copy.write(os.fsencode(secret))
+            self._environment["PSKV_SECRET_FILE"] = path
+            self._reply()
+        except OSError as error:
+            self._reply(error=str(error))
 
     def start(
         self,

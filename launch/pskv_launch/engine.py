@@ -91,7 +91,7 @@ def _mpirun(options: Options, exported: list[str], counts: Counter[str]) -> list
 def command(
     options: Options, argv: list[str], environment: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The engine's words, and the variables that it passes on, the fresh secret among them."""
+    """The engine's words, and the variables that it passes on: the secret, or its file's name."""
     variables = job_variables(options, environment)
     add_fresh_identity(variables)
     if options.launcher == "slurm":

@@ -129,3 +129,8 @@ def reachable(candidates: list[str], port: int, token: str) -> list[str]:
                         found.append(address)
                         deadline = min(deadline, time.monotonic() + _PROBE_RUNNERS_UP_S)
     return found
+
+
+def read_secret(path: str) -> str:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read(1 << 16).strip())

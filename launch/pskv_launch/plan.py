@@ -11,10 +11,11 @@ import secrets
 import shlex
 import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Optional
 
-from . import hosts
+from . import hosts, machine
 from .errors import USAGE, LaunchError
 from .hosts import Host
 from .options import MAX_SERVERS, Options
@@ -58,6 +59,8 @@ class Plan:
     variables: dict[str, str]
     # Under an engine: this task's local rank, and the number of tasks on its host.
     local_task: tuple[int, int] | None = None
+    # What the user's PSKV_SECRET_FILE holds, for hosts that do not have that file.
+    secret_in_file: str | None = field(default=None, repr=False)
 
     def places(self) -> list[Place]:
         everywhere = [*self.scheduler_places, *self.workers.values(), *self.servers.values()]
@@ -92,6 +95,8 @@ class Plan:
         }
         if "PSKV_SECRET" in self.variables:
             variables["PSKV_SECRET_FILE"] = None
+        elif "PSKV_SECRET_FILE" in self.variables:
+            variables["PSKV_SECRET"] = None
         if role == WORKER and rank is not None:
             variables["PSKV_LOCAL_RANK"], variables["PSKV_LOCAL_SIZE"] = map(
                 str, self.local_rank(rank)
@@ -111,24 +116,24 @@ class Plan:
         return "\n".join(lines)
 
 
-def given_secret(variables: Mapping[str, str]) -> str | None:
-    """The user's own secret. A file is read here, as other hosts may not have it."""
-    secret, origin = variables.get("PSKV_SECRET"), "PSKV_SECRET"
-    if not secret and (path := variables.get("PSKV_SECRET_FILE")):
-        try:
-            with open(path, "rb") as file:
-                secret, origin = os.fsdecode(file.read(1 << 16).strip()), path
-        except OSError as error:
-            message = f"cannot read PSKV_SECRET_FILE {path}: {error.strerror}"
-            raise LaunchError(message, USAGE) from None
-    elif not secret:
-        return None
+def _check_secret(secret: str, origin: str) -> None:
     if len(os.fsencode(secret)) < SECRET_CHARACTERS or "\0" in secret:
         raise LaunchError(
             f"the secret in {origin} must be text of {SECRET_CHARACTERS} characters or more:"
             " make one with `openssl rand -hex 32`",
             USAGE,
         )
+
+
+def read_secret_file(variables: Mapping[str, str]) -> str | None:
+    """The secret stays out of the variables: programs log theirs, and pass them on."""
+    if not (path := variables.get("PSKV_SECRET_FILE")):
+        return None
+    try:
+        secret = machine.read_secret(path)
+    except OSError as error:
+        raise LaunchError(f"cannot read PSKV_SECRET_FILE {path}: {error.strerror}", USAGE) from None
+    _check_secret(secret, path)
     return secret
 
 
@@ -152,9 +157,12 @@ def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str,
         variables["PSKV_HTTP"] = options.http
     if options.server_ports:
         variables["PSKV_SERVER_PORTS"] = options.server_ports
-    if secret := given_secret(variables):
+    secret, path = variables.pop("PSKV_SECRET", ""), variables.pop("PSKV_SECRET_FILE", "")
+    if secret:
+        _check_secret(secret, "PSKV_SECRET")
         variables["PSKV_SECRET"] = secret
-    variables.pop("PSKV_SECRET_FILE", None)
+    elif path:
+        variables["PSKV_SECRET_FILE"] = str(Path(path).absolute())
     return variables
 
 
@@ -171,7 +179,8 @@ def subnet_of(interface: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network |
 
 
 def add_fresh_identity(variables: dict[str, str]) -> None:
-    variables["PSKV_SECRET"] = variables.get("PSKV_SECRET") or secrets.token_hex(32)
+    if "PSKV_SECRET_FILE" not in variables:
+        variables.setdefault("PSKV_SECRET", secrets.token_hex(32))
     variables["PSKV_JOB"] = variables.get("PSKV_JOB") or secrets.token_hex(8)
 
 
@@ -218,4 +227,5 @@ def whole_job(options: Options, environment: Mapping[str, str]) -> Plan:
         address=address,
         public_port=public_port,
         variables=variables,
+        secret_in_file=read_secret_file(variables),
     )

@@ -97,6 +97,16 @@ class Startup:
             ]
         )
 
+    def _provide_secret(self, secret: str) -> None:
+        replies = self._ask("provide_secret", {place: {"secret": secret} for place in self._links})
+        fail_with(
+            [
+                f"cannot copy PSKV_SECRET_FILE to {self._plan.label(place)}: {reply['error']}"
+                for place, reply in replies.items()
+                if "error" in reply
+            ]
+        )
+
     def _copy_directory(self) -> None:
         copies = {
             Process(COPIER, None, self._plan.label(None), f"rsync to {place}"): place
@@ -255,6 +265,8 @@ class Startup:
     def _check_hosts(self) -> None:
         self._connect()
         self._prepare()
+        if self._plan.secret_in_file:
+            self._provide_secret(self._plan.secret_in_file)
         fail_with(map(self._missing_interface, self._node_places))
         if self._options.sync_dst_dir:
             self._copy_directory()

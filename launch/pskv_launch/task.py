@@ -16,7 +16,7 @@ from typing import Callable
 from . import hosts, reaper
 from .errors import USAGE, LaunchError
 from .options import MAX_SERVERS, Options
-from .plan import LOOPBACK, Plan, job_variables, timeout_s
+from .plan import LOOPBACK, Plan, job_variables, read_secret_file, timeout_s
 
 # Below the kernel's ephemeral ports, torchrun's defaults and Kubernetes' node ports.
 _FIRST_PORT = 20000
@@ -27,12 +27,6 @@ _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 LAYOUT_VARIABLE = "_PSKV_TASKS_PER_HOST"
 # A pod may wait for a node to be added, and then for an image of many gigabytes.
 _POD_JOIN_TIMEOUT_S = 3600
-
-_NO_SECRET = (
-    "the tasks need a secret that they share. Make one with"
-    " `(umask 077; openssl rand -hex 32 > ~/.pskv-secret)` and set"
-    " PSKV_SECRET_FILE=~/.pskv-secret for every task, or put it in PSKV_SECRET"
-)
 
 
 @dataclass
@@ -220,8 +214,6 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
     size = _size(task, options)
     num_servers = options.num_servers or min(size, MAX_SERVERS)
     variables = job_variables(options, environment)
-    if not variables.get("PSKV_SECRET") and variables.get("PSKV_SECURITY") != "none":
-        raise LaunchError(_NO_SECRET, USAGE)
     variables["PSKV_JOB"] = variables.get("PSKV_JOB") or task.job
     if "JOB_COMPLETION_INDEX" in environment and not variables.get("PSKV_JOIN_TIMEOUT"):
         variables["PSKV_JOIN_TIMEOUT"] = f"{max(_POD_JOIN_TIMEOUT_S, 10 * timeout_s(variables)):g}"
@@ -245,5 +237,6 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
         address=address,
         public_port=public_port,
         variables=variables,
+        secret_in_file=read_secret_file(variables),
         local_task=(task.local_rank, task.local_size),
     )

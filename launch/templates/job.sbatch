@@ -7,9 +7,11 @@
 #SBATCH --output=pskv-%j.log
 set -eu
 
-# A fresh secret for this job. srun hands it to the tasks in their environment.
-PSKV_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
-export PSKV_SECRET
+# A fresh secret, unless you gave one. srun hands it to the tasks in their environment.
+if [ -z "${PSKV_SECRET-}${PSKV_SECRET_FILE-}" ]; then
+    PSKV_SECRET=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+    export PSKV_SECRET
+fi
 
 # Some versions of srun do not inherit --cpus-per-task from sbatch.
 exec srun --export=ALL --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \

@@ -75,8 +75,7 @@ def test_what_workers_are_given(cluster):
 
 
 def test_the_users_own_secret_and_thread_count_stand(cluster):
-    (cluster.folder / "secret").write_text("s" * 40 + "\n")
-    env = {"PSKV_SECRET_FILE": cluster.folder / "secret", "OMP_NUM_THREADS": 7}
+    env = {"PSKV_SECRET": "s" * 40, "OMP_NUM_THREADS": 7}
     _, _, given = reports(run(cluster, "-n", 1, *REPORTER, env=env))[0]
     assert (given["PSKV_SECRET"], given["OMP_NUM_THREADS"]) == ("s" * 40, "7")
 

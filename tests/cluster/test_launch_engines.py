@@ -13,8 +13,10 @@ import pytest
 
 from harness import wait_until
 from launching import (
+    AS_ROOT,
     AWKWARD,
     STUBBORN,
+    TEMPLATES,
     TRAIN,
     add_ranks,
     checksum,
@@ -26,8 +28,6 @@ from rig import CLUSTER, require, rig_fixture, unbuilt_rig_fixture  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
-TEMPLATES = Path(__file__).parents[2] / "launch/templates"
-AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 AS_TASK = ["pskv-launch", "--launcher", "env"]
 # mpirun and its child both set the child's process group, and mpirun warns if it is too late.
 MPIRUN_RACE = re.compile(r"(?m)^\S+ plm:\w+: Warning: setpgid\S+ failed in parent .*\(13\)\n")
@@ -123,10 +123,7 @@ def assert_short_form_works(rig, words, env):
 
 def test_under_mpirun(rig):
     mpirun = [require("mpirun"), "--oversubscribe", "-n", 3]
-    engine = run(rig, [*mpirun, *AS_TASK], add_ranks, AS_ROOT)["engine"]
-    assert engine.wait() != 0
-    assert "openssl rand -hex 32" in engine.stderr
-    assert_trains(rig, [*mpirun, *AS_TASK], with_secret(rig, AS_ROOT))
+    assert_trains(rig, [*mpirun, *AS_TASK], AS_ROOT)
     rig.assert_idle()
 
 

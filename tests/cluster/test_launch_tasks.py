@@ -57,7 +57,7 @@ def test_each_engines_variables(text, rank, size, local, address):
         (variables(""), [], "found no rank"),
         (variables("SLURM_PROCID=0 SLURM_NTASKS=4"), [], "found no rank"),
         (variables(SRUN + "SLURM_STEP_ID=4294967290"), [], "found no rank"),
-        (variables(TORCHRUN + "PSKV_SECRET="), [], "openssl rand -hex 32"),
+        (variables(TORCHRUN + "PSKV_SECRET=short"), [], "openssl rand -hex 32"),
         (variables(TORCHRUN), ["-n", "2"], "-n is 2, but the engine runs 8 tasks"),
         (variables(TORCHRUN + "RANK=x"), [], 'expected a number in RANK, found "x"'),
         (variables(OPEN_MPI), [], "--scheduler-address"),
