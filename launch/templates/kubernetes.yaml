@@ -4,7 +4,8 @@
 #     openssl rand -hex 32 | kubectl create secret generic pskv-train --from-file=secret=/dev/stdin
 #     kubectl apply -f kubernetes.yaml
 #
-# A headless service gives pod 0 the name pskv-train-0.pskv-train.
+# A headless service gives pod 0 the name pskv-train-0.pskv-train. The pods wait an hour for each
+# other to be scheduled and to pull the image: set PSKV_JOIN_TIMEOUT, in seconds, for another limit.
 apiVersion: v1
 kind: Service
 metadata:
