@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from ._compiling import uncompiled
+
 
 class Task(Protocol):
     order: int  # the same on every worker
@@ -33,6 +35,7 @@ def after_backward(task: Task) -> None:
             _tasks[number].append(task)
 
 
+@uncompiled
 def _finish(number: int) -> None:
     with _lock:
         # Hooks fire in another order on each worker, and all must wait in the same one.

@@ -1,6 +1,7 @@
 """One small round at the end of each backward pass, in which the workers say what they have.
 
-So nobody waits for a gradient that will not come, and none is sent for what nobody used.
+So nobody waits for a gradient that will not come, none is sent for what nobody used, and workers
+that have drifted apart find out.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import numpy.typing as npt
 
 from .._errors import MismatchError
 from .._ticket import Ticket
+from ._drift import SAMPLE_SHAPE, Sample
 from ._peers import Peers
 
 # What a worker may say of a parameter's gradient.
@@ -35,7 +37,8 @@ class Tally(NamedTuple):
 class Census:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._roll = peers.sum_key("roll", (peers.kv.num_workers, 2), np.float64)
+        self._roll = peers.sum_key("roll", (peers.kv.num_workers, 3), np.float64)
+        self._samples = peers.sum_key("samples", SAMPLE_SHAPE, np.float64)
         # A key's shape is fixed, so parameters that come later get a key of their own.
         self._keys: list[str] = []
         self._ends: list[int] = []
@@ -61,16 +64,25 @@ class Census:
                 "is behind: all workers must call the optimizer's join() before training on"
             )
 
-    def start(self, flags: Flags, weight: float) -> None:
+    def start(self, flags: Flags, weight: float, sample: Sample) -> None:
         kv = self._peers.kv
-        roll = np.zeros((kv.num_workers, 2))
-        roll[kv.rank] = 1, weight
-        parts = np.split(flags, self._ends)[:-1]
-        self._ticket = kv.pushpull_async([self._roll, *self._keys], [roll, *parts], priority=_FIRST)
+        roll = np.zeros((kv.num_workers, 3))
+        roll[kv.rank] = 1, weight, sample.rates
+        keys = [self._roll, self._samples, *self._keys]
+        values: list[Any] = [roll, sample.weights, *np.split(flags, self._ends)[:-1]]
+        self._ticket, self._sample = kv.pushpull_async(keys, values, priority=_FIRST), sample
         self._version += 1
 
     def wait(self) -> Tally:
         assert self._ticket is not None
-        roll, *parts = self._ticket.wait()
-        weights = {rank: weight for rank, (here, weight) in enumerate(roll.tolist()) if here}
-        return Tally([row for part in parts for row in part.tolist()], weights)
+        roll, _, *parts = self._ticket.wait()
+        return Tally([row for part in parts for row in part.tolist()], _by_rank(roll, 1))
+
+    def check_for_drift(self) -> None:
+        assert self._ticket is not None
+        roll, samples, *_ = self._ticket.wait()
+        self._sample.check(_by_rank(roll, 2), samples)
+
+
+def _by_rank(roll: npt.NDArray[np.float64], column: int) -> dict[int, float]:
+    return {rank: row[column] for rank, row in enumerate(roll.tolist()) if row[0]}

@@ -23,8 +23,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._errors import ArgumentError
 from .._optimizers import Optimizer
 from .._ticket import Ticket
+from . import _sharing
 from ._backward import after_backward
 from ._census import NONFINITE, NUM_FLAGS, USED, Census, Flags, Tally
+from ._compiling import uncompiled
+from ._drift import Sample
 from ._outbox import Outbox
 from ._peers import Peers
 from ._rules import server_rule
@@ -138,7 +141,7 @@ class Exchange(ABC):
                 if slot.group is not None or slot in new[-1:]:
                     self._attach(slot)
         if self._group_sizes:
-            self._share_values(new)
+            self._share_values([slot for slot in new if not slot.table])
         self._group_sizes = sizes
         if self._census:
             self._census.grow_to(len(self._slots))
@@ -174,14 +177,15 @@ class Exchange(ABC):
         parameter.requires_grad_(was_trained)
 
     def _share_values(self, slots: list[Slot]) -> None:
-        if slots and self.lockstep and not self._peers.sitting_out:
-            values = [slot.parameter.detach() for slot in slots]
-            _, theirs = self._peers.broadcast_from_lowest(values)
+        kv = self._peers.kv
+        if slots and self.lockstep and kv.num_workers > 1 and not self._peers.sitting_out:
+            _, theirs = _sharing.share_from_lowest(kv, [slot.parameter.detach() for slot in slots])
             for slot, value in zip(slots, theirs or ()):
                 copy_back(slot.parameter.data, value)
 
     # ---- A backward pass ----
 
+    @uncompiled
     def _on_gradient(self, slot: Slot, parameter: Tensor) -> None:
         with self._lock:
             if self._peers.sitting_out:
@@ -222,7 +226,8 @@ class Exchange(ABC):
             if table.has_gradient() and now.weight > 0:
                 now.flags[slot.index, [USED, NONFINITE]] = 1, not table.is_finite()
         if self._census:
-            self._census.start(now.flags, now.weight)
+            stepped = [(s.name, s.parameter) for s in self.dense_slots() if s.group is not None]
+            self._census.start(now.flags, now.weight, Sample(self._optimizer, stepped, self.passes))
 
     def settle(self) -> None:
         now, self._pass = self._pass, None
@@ -240,6 +245,8 @@ class Exchange(ABC):
                 slot.parameter.grad = None
         self.passes += 1
         self.settled_weight = now.weight
+        if self._census:
+            self._census.check_for_drift()
 
     def synchronize(self) -> None:
         if self.settled_weight is None and not self._peers.sitting_out:
@@ -256,7 +263,7 @@ class Exchange(ABC):
         dense = [each for each in buffers if each.layout == torch.strided and each.numel() > 0]
         if dense:
             source = min(tally.weights, key=lambda rank: (tally.weights[rank] == 0, rank))
-            self._peers.broadcast_in_place(dense, source)
+            _sharing.broadcast_in_place(self._peers.kv, dense, source)
 
     # ---- Between passes ----
 
@@ -282,6 +289,12 @@ class Exchange(ABC):
         return table.rule or server_rule(self._optimizer, group, table=True)
 
     def _push_tables(self) -> list[Ticket[None]]:
+        for slot in self._slots.values():
+            if slot.table and not slot.hook and slot.parameter.requires_grad:
+                raise ArgumentError(
+                    f'table "{slot.table.key}" is trained by an optimizer that was wrapped later: '
+                    "give it to one optimizer only, also where several modules share its key"
+                )
         return [
             table.push(self._table_rule(slot, table))
             for slot, table in self.table_slots()

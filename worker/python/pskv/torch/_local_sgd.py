@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn, optim
 
 from .. import _arguments, _optimizers
 from .._errors import ArgumentError
-from .._keys import Compression
+from .._keys import Compression, RuleKeeper, Threshold
 from .._store import Store
+from . import _meeting, _sharing
 from ._compression import Coding
-from ._meeting import News, note_rounds
+from ._meeting import News
 from ._outbox import Outbox
 from ._saving import SavingWrapper
 from ._staging import Staged, as_real, copy_back, empty_host
 from ._state import State, named_parameters
+from ._statistics import Statistics
 from ._table import table_of
 from ._wrapper import Closure
 
@@ -30,6 +34,21 @@ class _Shared:
     was_trained: bool = False  # in this round
 
 
+@dataclass
+class _Ending:
+    """Apart from the wrapper, since the store keeps it to the end and should not keep the model."""
+
+    name: str
+    needs_join: bool = False
+
+    def check(self) -> None:
+        if self.needs_join:
+            raise ArgumentError(
+                f'LocalSGD "{self.name}" ends with a model that differs from the other workers\': '
+                "call its join() after the last step, before you use or save the model"
+            )
+
+
 class LocalSGD(SavingWrapper):
     """Lets `optimizer` take `local_steps` steps alone. The servers then take one step of SGD with
     Nesterov momentum on the weighted mean of the workers' changes, and all go on from there.
@@ -37,7 +56,8 @@ class LocalSGD(SavingWrapper):
     A worker's weight in a round is the sum of its steps' weights. With `outer_lr=1` and
     `outer_momentum=0`, a round is plain averaging of the models.
 
-    join() and save() end a round early. The optimizer's state for each parameter stays the
+    Each round also averages BatchNorm's statistics. Training ends with join(), where a round that
+    no worker has finished is plain averaging. The optimizer's state for each parameter stays the
     worker's own. `compression` and `threshold` are as in DistributedOptimizer.
     """
 
@@ -54,7 +74,7 @@ class LocalSGD(SavingWrapper):
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
         compression: Compression | None = None,
-        threshold: float | None = None,
+        threshold: Threshold | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(optimizer, model, kv, name, Coding(compression, threshold))
@@ -66,32 +86,38 @@ class LocalSGD(SavingWrapper):
             )
         if not self._peers.store_is_sync():
             raise ArgumentError('LocalSGD averages rounds, so it needs a "dist_sync" store')
+        self._keeper = RuleKeeper(kv, "give LocalSGD an outer_lr, or change the parameter group")
         self._shared: dict[Tensor, _Shared] = {}
         self._group_sizes: list[int] = []
         self._round_steps, self._round_weight = 0, 0.0
         self._outbox: Outbox | None = None  # of a round that has left
-        note_rounds(kv, self)
+        self._has_missed_a_worker = False  # in a round since the last join
+        self._ending = _Ending(self._peers.name)
         self._compress_weights()
         self._start_alike()
+        self._roll = self._peers.sum_key("roll", (3,), np.int64)
+        self._statistics = Statistics(model, self._peers)
+        self._restored_statistics: Tensor | None = None
         self._adopt()
         if not self.sitting_out:
             self._pull(
                 {each.name for each in self._shared.values() if each.parameter.requires_grad}
             )
+        self._enrol()
+        kv._check_at_end(self._ending.check)
 
     def _step(self, closure: Closure | None) -> Any:
         self._adopt()
         for shared in self._shared.values():
             shared.was_trained |= shared.parameter.requires_grad
-            if shared.was_trained and shared.start is None:
-                shared.start = empty_host(shared.parameter).copy_(shared.parameter.detach())
+        self._thaw([e for e in self._shared.values() if e.was_trained and e.start is None])
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         self._steps += 1
         self._round_steps += 1
         self._round_weight += self._weight
+        self._ending.needs_join = self._peers.kv.num_workers > 1
         if self._round_steps >= self._local_steps:
-            self._send_round()
-            self._collect_round()
+            self._finish_round()
         return loss
 
     def _served(self) -> list[str]:
@@ -107,12 +133,36 @@ class LocalSGD(SavingWrapper):
         known = self._pull(self._served_in(met))
         moments = any(news["returning"] for news in met.values())
         self._follow(furthest, state, without=known, moments=moments)
+        self._has_missed_a_worker = self._ending.needs_join = False
 
-    def _resume(self, served: set[str], progress: int) -> None:
-        self._round_steps, self._round_weight = 0, 0.0
+    def _own_state(self) -> dict[str, Any]:
+        if self._round_steps == 0:
+            return {}
+        return {
+            "steps": self._round_steps,
+            "weight": self._round_weight,
+            "parameters": {each.name: each.parameter.detach() for each in self._trained()},
+            "statistics": self._own_statistics(),
+        }
+
+    def _note_saved(self, served: set[str]) -> None:
+        # A job that stops here loses nothing, and is meant to be resumed.
+        self._ending.needs_join = False
+
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
         for shared in self._shared.values():
             shared.start, shared.was_trained = None, False
         self._pull({*served, *self._served()})
+        self._round_steps, self._round_weight = (
+            own_state.get("steps", 0),
+            own_state.get("weight", 0),
+        )
+        self._restored_statistics = own_state.get("statistics")
+        for shared in self._shared.values():
+            if (value := own_state.get("parameters", {}).get(shared.name)) is not None:
+                shared.was_trained = True
+                copy_back(shared.parameter, value)
+        self._has_missed_a_worker = self._ending.needs_join = False
 
     def _adopt(self) -> None:
         sizes = [len(group["params"]) for group in self.param_groups]
@@ -127,9 +177,7 @@ class LocalSGD(SavingWrapper):
     def _fetch(self, shared: list[_Shared]) -> list[Tensor]:
         """The servers' values. A key that they lack is made."""
         kv, new = self._peers.kv, [each for each in shared if each.key is None]
-        firsts = [
-            Staged(each.parameter).host() if each.start is None else each.start for each in new
-        ]
+        firsts = [Staged(each.parameter).host() for each in new]
         keys = self._peers.create_weight_keys([each.name for each in new], [*map(as_real, firsts)])
         for each, key in zip(new, keys):
             each.key = key
@@ -137,7 +185,7 @@ class LocalSGD(SavingWrapper):
             [each.key or "" for each in shared],
             [empty_host(e.parameter) for e in shared],
         )
-        kv.set_optimizer(self._rule, keys)
+        self._keeper.keep(keys)
         kv.pull(keys, list(map(as_real, values)))
         return values
 
@@ -148,33 +196,75 @@ class LocalSGD(SavingWrapper):
             copy_back(each.parameter, value)
         return [each.parameter for each in shared]
 
-    def _send_round(self) -> None:
-        if self._round_steps == 0:
+    def _thaw(self, thawed: list[_Shared]) -> None:
+        if not thawed:
             return
-        trained = [shared for shared in self._shared.values() if shared.was_trained]
-        thawed = [shared for shared in trained if shared.key is None]
         # A save may have made their keys long ago.
         for shared, value in zip(thawed, self._fetch(thawed)):
-            if shared.start is None or not value.equal(shared.start):
+            if not value.equal(Staged(shared.parameter).host()):
                 raise ArgumentError(
                     f'parameter "{shared.name}" was changed while it was frozen, but the servers '
                     "hold its value: load weights before wrapping the optimizer"
                 )
+            shared.start = value
+
+    # ---- Rounds ----
+
+    def _trained(self) -> list[_Shared]:
+        return [shared for shared in self._shared.values() if shared.was_trained]
+
+    def _own_statistics(self) -> Tensor:
+        # Batches that a worker runs while it sits out must leave no trace.
+        if self.sitting_out and self._restored_statistics is not None:
+            return self._restored_statistics
+        return self._statistics.read()
+
+    def _finish_round(self) -> None:
+        """The roll counts who finishes the round and who holds a part of it in a meeting."""
+        kv, checksum = self._peers.kv, self._checksum_of_other_buffers()
+        finishing, holding, checksums = kv.pushpull(self._roll, [1, 0, checksum]).tolist()
+        if holding:
+            _meeting.fetch_held_rounds(kv, self._peers.name)
+        self._has_missed_a_worker |= finishing < kv.num_workers
+        self._ending.needs_join = self._has_missed_a_worker or checksums != finishing * checksum
+        self._send_round(is_whole=True)
+        self._collect_round()
+
+    def _checksum_of_other_buffers(self) -> int:
+        """Of those that only a join makes alike."""
+        averaged = set(self._statistics.names)
+        others = (each for name, each in self._model.named_buffers() if name not in averaged)
+        return zlib.crc32(b"".join(map(_sharing.digest, filter(_sharing.has_digest, others))))
+
+    def _hold_round(self) -> bool:
+        if self._round_steps > 0:
+            self._peers.kv.push(self._roll, [0, 1, 0])
+        return self._round_steps > 0
+
+    def _send_round(self, is_whole: bool) -> None:
+        if self._round_steps == 0:
+            return
+        trained = self._trained()
+        # The momentum is that of whole rounds. A short one neither uses nor changes it.
+        rule = self._rule if is_whole else _optimizers.SGD(lr=1)
+        self._keeper.set_optimizer(rule, [shared.key or "" for shared in trained])
         self._outbox = outbox = Outbox(self._peers.kv)
         for shared in trained:
             assert shared.start is not None and shared.key is not None
             # The servers descend, so they get the change with its sign reversed.
             change = shared.start - Staged(shared.parameter).host()
             outbox.add(shared.key, change, self._round_weight, priority=0)
-        self._round_steps, self._round_weight = 0, 0.0
         outbox.flush()
+        self._statistics.send(self._own_statistics(), self._round_weight)
+        self._round_steps, self._round_weight = 0, 0.0
 
     def _collect_round(self) -> None:
         outbox, self._outbox = self._outbox, None
         if outbox is None:
             return
         values, skipped = outbox.collect()
-        for shared in [each for each in self._shared.values() if each.was_trained]:
+        self._statistics.collect()
+        for shared in self._trained():
             shared.start, shared.was_trained = values[shared.key or ""], False
             copy_back(shared.parameter, shared.start)
         if skipped is not None:

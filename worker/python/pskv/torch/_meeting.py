@@ -2,66 +2,63 @@
 
 The barrier admits a restarted worker. As all three calls meet alike, one that waits in join()
 learns what the others are doing: it takes part in a save, and waits again.
+
+A barrier ends every round that has begun. So a worker holds back its unfinished round of LocalSGD,
+which a save must not end, and says so. Those who finish that round call a meeting to fetch it.
 """
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import weakref
-from collections.abc import Iterator
-from typing import Any, Protocol, SupportsFloat
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from torch import Tensor
 
-from .._errors import MismatchError, NonFiniteError
+from .._errors import MismatchError, SetbackError
 from .._store import Store
+
+if TYPE_CHECKING:
+    from ._wrapper import Wrapper
 
 News = dict[str, Any]
 _MARK = b"pskv.torch "
+_ROUND = "the end of a round"
 
 # Of a restarted worker that has a wrapper: whether it has passed a join().
 _is_back: weakref.WeakKeyDictionary[Store, bool] = weakref.WeakKeyDictionary()
-_rounds: weakref.WeakKeyDictionary[Store, list[weakref.ref[Rounds]]] = weakref.WeakKeyDictionary()
-_setbacks: weakref.WeakKeyDictionary[Store, str] = weakref.WeakKeyDictionary()
+_wrappers: weakref.WeakKeyDictionary[Store, list[weakref.ref[Wrapper]]] = (
+    weakref.WeakKeyDictionary()
+)
+_setbacks: weakref.WeakKeyDictionary[Store, SetbackError] = weakref.WeakKeyDictionary()
 
 
-class Rounds(Protocol):
-    """A wrapper that may be in the middle of a round."""
-
-    def _send_round(self) -> None: ...
-    def _collect_round(self) -> None: ...
-
-
-def note_rounds(kv: Store, wrapper: Rounds) -> None:
-    _rounds.setdefault(kv, []).append(weakref.ref(wrapper))
-
-
-@contextlib.contextmanager
-def ending_rounds(kv: Store) -> Iterator[None]:
-    """Around a meeting. Its barrier sits out every key, so all unfinished rounds must leave before
-    it. To wait for one there would hold up the workers that still train with another wrapper."""
-    wrappers = [each for reference in _rounds.get(kv, ()) if (each := reference()) is not None]
+def _despite_setback(kv: Store, call: Callable[[], Any]) -> Any:
+    """A call that reports a skipped round or a full server has completed: the meeting goes on."""
     try:
-        for wrapper in wrappers:
-            wrapper._send_round()
-        yield
-    finally:
-        for wrapper in wrappers:
-            try:
-                wrapper._collect_round()
-            except NonFiniteError as error:
-                _setbacks[kv] = str(error)
+        return call()
+    except SetbackError as error:
+        _setbacks[kv] = error
+        return error.result
 
 
 def raise_setback(kv: Store) -> None:
     """Once the others no longer depend on this worker to finish the call."""
     if kv in _setbacks:
-        raise NonFiniteError(_setbacks.pop(kv))
+        raise _setbacks.pop(kv)
 
 
-def note_wrapper(kv: Store) -> None:
+def note_wrapper(kv: Store, wrapper: Wrapper) -> None:
+    _wrappers.setdefault(kv, []).append(weakref.ref(wrapper))
+
+
+def wrappers_of(kv: Store) -> list[Wrapper]:
+    return [each for reference in _wrappers.get(kv, ()) if (each := reference()) is not None]
+
+
+def note_restart(kv: Store) -> None:
     if kv.restarted:
         _is_back.setdefault(kv, False)
 
@@ -75,12 +72,37 @@ def is_outside(kv: Store) -> bool:
     return not _is_back.get(kv, True)
 
 
+def has_yet_to_join(kv: Store) -> bool:
+    """As is_outside, but also before the restarted worker has made its first wrapper."""
+    return kv.restarted and not _is_back.get(kv, False)
+
+
 def meet(kv: Store, call: str, *, returning: bool = False, **news: Any) -> dict[int, News]:
     """The news of each rank that is there, but for restarted ones that wait for another call."""
-    kv.barrier()
-    own = _MARK + json.dumps({"call": call, "returning": returning, **news}).encode()
+    wrappers = {each._peers.name: each for each in wrappers_of(kv)}
+    while True:
+        holding = [name for name, wrapper in wrappers.items() if wrapper._hold_round()]
+        met = _gather(kv, {"call": call, "returning": returning, "holding": holding, **news})
+        for wrapper in wrappers.values():
+            _despite_setback(kv, wrapper._collect_round)
+        ending = {each["name"] for each in met.values() if each["call"] == _ROUND}
+        if not ending:
+            return met
+        # To wait for the answer here would hold up those who also train with another wrapper.
+        for name in ending.intersection(holding):
+            wrappers[name]._send_round(is_whole=True)
+
+
+def fetch_held_rounds(kv: Store, name: str) -> None:
+    """Has the workers that wait in `meet` send what they hold for the wrapper of this name."""
+    _gather(kv, {"call": _ROUND, "returning": False, "name": name})
+
+
+def _gather(kv: Store, news: News) -> dict[int, News]:
+    _despite_setback(kv, kv.barrier)
+    own, call = _MARK + json.dumps(news).encode(), news["call"]
     met: dict[int, News] = {}
-    for rank, entry in enumerate(kv.allgather(own)):
+    for rank, entry in enumerate(_despite_setback(kv, lambda: kv.allgather(own))):
         if entry is not None and not entry.startswith(_MARK):
             raise MismatchError(f"worker {rank} is in an allgather, where this one is in {call}")
         if entry is not None:
@@ -106,5 +128,6 @@ def all_sum(kv: Store, *numbers: SupportsFloat) -> list[float]:
     call = f"all_sum() of {len(own)} numbers"
     met = meet(kv, call, numbers=own)
     require(met, call)
+    raise_setback(kv)
     columns = zip(*(news["numbers"] for news in met.values()))
     return [math.fsum(each) if math.isfinite(sum(each)) else sum(each) for each in columns]

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor, nn, optim
 
 from .._errors import ArgumentError
-from .._keys import Compression
+from .._keys import Compression, Threshold
 from .._store import Store
 from ._averaging import Averaging
+from ._compiling import uncompiled
 from ._compression import Coding
 from ._meeting import News
 from ._saving import SavingWrapper
@@ -28,7 +29,8 @@ class DistributedOptimizer(SavingWrapper):
 
     `overlap` sends gradients while backward still runs. `broadcast_buffers` gives all workers the
     lowest rank's buffers after each backward pass. `compression` and `threshold` are those of
-    Store.init, for float32 parameters that are not small. The names of the keys start with `name`.
+    Store.init, for float32 parameters that are not small, but the default threshold is "auto". The
+    names of the keys start with `name`.
     """
 
     def __init__(
@@ -41,7 +43,7 @@ class DistributedOptimizer(SavingWrapper):
         overlap: bool = True,
         broadcast_buffers: bool = True,
         compression: Compression | None = None,
-        threshold: float | None = None,
+        threshold: Threshold | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(optimizer, model, kv, name, Coding(compression, threshold))
@@ -68,7 +70,9 @@ class DistributedOptimizer(SavingWrapper):
         if not self.sitting_out:
             # The keys may have been there already.
             self._pull(set(self._served()))
+        self._enrol()
 
+    @uncompiled
     def set_weight(self, weight: float | Tensor) -> None:
         """How much this worker's gradient counts, from the next backward pass on.
 
@@ -86,6 +90,7 @@ class DistributedOptimizer(SavingWrapper):
         finally:
             self._exchange.paused = was_paused
 
+    @uncompiled
     def synchronize(self) -> None:
         """Does what the end of a backward pass does, unless one has just done it.
 
@@ -103,6 +108,7 @@ class DistributedOptimizer(SavingWrapper):
         self._steps += 1
         return loss
 
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._exchange.check_nothing_is_sent("zero_grad()")
         self._exchange.adopt()
@@ -151,22 +157,27 @@ class DistributedOptimizer(SavingWrapper):
     def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
         places = {(news["standing"], news["progress"]) for news in met.values()}
         alike = self._exchange.lockstep and len(places) == 1
-        known = [*self._model.parameters()] if alike else self._pull(self._served_in(met))
+        known = [] if alike else self._pull(self._served_in(met))
         moments = not (alike or isinstance(self._exchange, Serving))
         self._follow(furthest, state, without=known, moments=moments)
         self._exchange.catch_up(met[furthest]["progress"])
 
-    def _resume(self, served: set[str], progress: int) -> None:
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
         self._pull(served)
         self._exchange.catch_up(progress)
+
+    def _note_saved(self, served: set[str]) -> None:
+        """This job goes on from just where a resumed one would."""
+        self._resume(served, self._progress(), {})
 
     def _before_scaled_step(self) -> None:
         if isinstance(self._exchange, Serving):
             self._exchange.overlap = False
         elif self._peers.coding.is_two_bit:
             raise ArgumentError(
-                'a GradScaler changes the size of the gradients, but "2bit" compression has a '
-                'fixed threshold: use on_servers=True, which sends them unscaled, or "bfloat16"'
+                "a GradScaler changes the size of the gradients, which neither the residuals of "
+                '"2bit" compression nor a fixed threshold follow: use on_servers=True, which sends '
+                'them unscaled, or "bfloat16"'
             )
         if self._exchange.settled_weight is None and not self.sitting_out:
             raise ArgumentError(

@@ -1,33 +1,22 @@
-"""What the workers tell each other besides gradients, all through keys and collectives."""
+"""The keys of one wrapper."""
 
 from __future__ import annotations
 
-import contextlib
-import io
 import weakref
-import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from .._errors import ArgumentError, Error
+from .._errors import ArgumentError
 from .._optimizers import Assign
 from .._store import Store
+from . import _sharing
 from ._compression import Coding
-from ._staging import Staged, copy_back
-
-# Bytes travel in pieces of one of these sizes, since a key's size is fixed and it lasts for good.
-_SMALL_BYTES, _LARGE_BYTES = 256 << 10, 8 << 20
 
 _names: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
-
-
-class SourceLostError(Error):
-    """The source of a broadcast died, in a job that goes on. All the others are told."""
 
 
 class Peers:
@@ -39,6 +28,8 @@ class Peers:
             raise ArgumentError(
                 f'this store already has an optimizer named "{name}": give another name'
             )
+        if not taken and kv.num_workers > 1:
+            _sharing.create_keys(kv)
         self.kv = kv
         self.name = name or (f"model{len(taken) + 1}" if taken else "model")
         taken.add(self.name)
@@ -100,70 +91,3 @@ class Peers:
         key = self.scratch_key("mode")
         self.kv.init(key, 0.0, optimizer=Assign(), saved=False)
         return self.kv.describe(key).mode == "sync"
-
-    def _lowest_rank(self) -> int:
-        """Of those that are neither closed nor sitting out."""
-        here = np.zeros(self.kv.num_workers, np.int32)
-        here[self.kv.rank] = 1
-        return int(self.kv.pushpull(self.sum_key("here", here.shape, np.int32), here).argmax())
-
-    # In a broadcast the others add zeros. That keeps every bit, and needs no barrier.
-    # A checksum shows whether the source lived to send it all.
-
-    def broadcast_from_lowest(self, value: object) -> tuple[int, Any]:
-        while True:
-            source = self._lowest_rank()
-            with contextlib.suppress(SourceLostError):
-                return source, self.broadcast(value, source)
-
-    def broadcast(self, value: object, source: int) -> Any:
-        """A copy of the source's value, of any size, with its tensors on the CPU; None there."""
-        sends = self.kv.rank == source
-        stream = io.BytesIO()
-        if sends:
-            torch.save(value, stream)
-        header = [stream.tell(), zlib.crc32(stream.getbuffer())]
-        size, crc = self.kv.pushpull(self.sum_key("size", (2,), np.int64), header).tolist()
-        piece_bytes = _SMALL_BYTES if size <= 8 * _SMALL_BYTES else _LARGE_BYTES
-        piece = np.empty(piece_bytes // 8, np.int64)
-        key = self.sum_key(f"bytes/{piece_bytes}", piece.shape, np.int64)
-        stream.seek(0)
-        for offset in range(0, size, piece_bytes):
-            piece.fill(0)
-            if sends:
-                stream.readinto(piece.data)
-                self.kv.push(key, piece)
-            else:
-                self.kv.pushpull(key, piece, out=piece)
-                stream.write(piece.view(np.uint8)[: size - offset].data)
-        if not sends and (size == 0 or zlib.crc32(stream.getbuffer()) != crc):
-            raise SourceLostError(f"worker {source} left while it was sending its state")
-        stream.seek(0)
-        # A scheduler's state may hold any object. It comes from a process of this same job.
-        return None if sends else torch.load(stream, map_location="cpu", weights_only=False)
-
-    def broadcast_in_place(self, tensors: list[Tensor], source: int) -> None:
-        """One round trip, for tensors that have the same sizes everywhere.
-
-        If the source is lost, they stay as they are.
-        """
-        words = [-(-tensor.nbytes // 8) for tensor in tensors]
-        key = self.sum_key(f"buffers/{sum(words)}", (sum(words) + 1,), np.int64)
-        pinned = any(tensor.is_cuda for tensor in tensors)
-        flat = torch.zeros(sum(words) + 1, dtype=torch.int64, device="cpu", pin_memory=pinned)
-        parts = [
-            part.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
-            for tensor, part in zip(tensors, flat[:-1].split_with_sizes(words))
-        ]
-        if self.kv.rank == source:
-            for part, staged in zip(parts, list(map(Staged, tensors))):
-                part.copy_(staged.host())
-            flat[-1] = flat.sum() + 1
-            self.kv.push(key, flat)
-            return
-        self.kv.pushpull(key, flat, out=flat)
-        if flat[-1] != flat[:-1].sum() + 1:
-            return
-        for tensor, part in zip(tensors, parts):
-            # Through `data`, as a retained graph would object to a new version of the tensor.
-            copy_back(tensor.data, part)

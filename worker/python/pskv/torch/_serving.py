@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from .._errors import ArgumentError
+from .._keys import RuleKeeper
 from .._optimizers import Optimizer
 from ._census import NONFINITE, USED, Flags, Tally
 from ._exchange import Exchange, Pass, Slot, zero_gradient
@@ -42,6 +43,7 @@ class Serving(Exchange):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self._keeper = RuleKeeper(self._peers.kv, "change the torch optimizer's parameter group")
         self._has_stepped = False
         self._sealed: dict[Slot, Sealed | None] = {}  # the next step's slots, and their .grad
         self._unused: set[Slot] = set()
@@ -52,6 +54,7 @@ class Serving(Exchange):
         check_optimizer(self._optimizer)
         values = [Staged(slot.parameter).host() for slot in slots]
         keys = self._peers.create_weight_keys([slot.name for slot in slots], values)
+        self._keeper.keep(keys)
         for slot, key in zip(slots, keys):
             # A save may have made the key long ago, so check_untouched must look.
             slot.key, self._versions[slot] = key, -1
@@ -65,7 +68,7 @@ class Serving(Exchange):
         for number, rule in enumerate(rules):
             if [rule] != self._rules[number : number + 1]:
                 keys = [slot.key for slot in self.dense_slots() if slot.group == number]
-                self._peers.kv.set_optimizer(rule, [key for key in keys if key is not None])
+                self._keeper.set_optimizer(rule, [key for key in keys if key is not None])
         self._rules = rules
 
     # ---- Weights ----

@@ -62,7 +62,8 @@ def start_copy(host: Tensor, source: Tensor) -> Arrival | None:
         return None
     stream = _copy_stream(source.device)
     stream.wait_stream(torch.cuda.current_stream(source.device))
-    with torch.cuda.stream(stream):
+    # Entering a stream also touches the current device, which need not be the tensor's.
+    with torch.cuda.device(source.device), torch.cuda.stream(stream):
         host.copy_(source, non_blocking=True)
     arrival: Arrival = stream.record_event()
     return arrival

@@ -12,11 +12,12 @@ from torch import Tensor, nn, optim
 from .. import _arguments
 from .._errors import ArgumentError, MismatchError
 from .._store import Store
-from . import _checkpoint, _meeting
-from ._checkpoint import Record
+from . import _drift, _meeting, _random, _sharing, _unjoined
+from ._broadcast import SourceLostError
+from ._compiling import uncompiled
 from ._compression import Coding
 from ._meeting import News
-from ._peers import Peers, SourceLostError
+from ._peers import Peers
 from ._state import State, Stateful, named_parameters
 
 Closure = Callable[[], Any]
@@ -38,15 +39,26 @@ class Wrapper(optim.Optimizer, ABC):
         coding: Coding,
     ) -> None:
         _check_arguments(optimizer, model, kv)
+        _drift.check_batch_norms(model, kv.num_workers)
         self.optimizer = optimizer
         self._model = model
         self._peers = Peers(kv, name, coding)
         self._weight = 1.0
         self._steps = self._epochs = 0
         self._has_scaler = False
-        self._random_after_join: Record | None = None
-        _meeting.note_wrapper(kv)
+        self._random_after_join: dict[str, Tensor] | None = None
+        self._guard = _unjoined.Guard()
+        _meeting.note_restart(kv)
         self._returning = self._peers.sitting_out = _meeting.is_outside(kv)
+
+    def _enrol(self) -> None:
+        """The end of a constructor: a wrapper that was refused takes no part in the job."""
+        kv = self._peers.kv
+        _meeting.note_wrapper(kv, self)
+        kv._check_at_end(self._guard.check_at_end)
+        if self._returning:
+            cause = f"worker {kv.rank} was restarted and has not joined the others"
+            self._guard.arm(self._model, self.optimizer, cause)
 
     def __getattr__(self, name: str) -> Any:
         # GradScaler.step asks for this, even when it is about to skip the step. Nothing else does.
@@ -79,10 +91,12 @@ class Wrapper(optim.Optimizer, ABC):
         """Whether backward, step() and save() have no effect until the next join().
 
         That is so in a restarted worker, and in one that had ended its epoch when the restored
-        checkpoint was saved. It should go straight to join().
+        checkpoint was saved. It should go straight to join(). Until then, one that was restarted
+        or has skipped a step refuses to give a state_dict, and fails if it ends.
         """
         return self._peers.sitting_out
 
+    @uncompiled
     def set_weight(self, weight: float | Tensor) -> None:
         """How much this worker's batches count from now on: for a mean loss, their size."""
         number = float(weight) if isinstance(weight, Tensor) else weight
@@ -103,15 +117,21 @@ class Wrapper(optim.Optimizer, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
 
+    @uncompiled
     def step(self, closure: Closure | None = None) -> Any:  # type: ignore[override,unused-ignore]
+        kv = self._peers.kv
         if self.sitting_out:
+            cause = f"worker {kv.rank} has sat out steps since restore() and has not joined"
+            self._guard.arm(self._model, self.optimizer, cause)
             loss = None if closure is None else torch.enable_grad()(closure)()
             self.optimizer.zero_grad()
         else:
+            _drift.check_batch_norms(self._model, kv.num_workers)
             loss = self._step(closure)
         self._note_step()
         return loss
 
+    @_unjoined.allowed()
     def join(self, *others: Stateful | None) -> None:
         """Ends an epoch whose length may differ between workers, and waits for all of them.
 
@@ -132,12 +152,17 @@ class Wrapper(optim.Optimizer, ABC):
             except SourceLostError:
                 continue
         if self._random_after_join:
-            _checkpoint.set_random_state(self._random_after_join)
+            _random.set_random_state(self._random_after_join, self._model)
         self._random_after_join = None
         self._epochs += 1
-        self._returning = self._peers.sitting_out = False
-        _meeting.note_join(self._peers.kv)
+        self._take_part()
         _meeting.raise_setback(self._peers.kv)
+
+    def _take_part(self) -> None:
+        """Once this worker has the job's state, from a peer or from a checkpoint."""
+        self._returning = self._peers.sitting_out = False
+        self._guard.lift()
+        _meeting.note_join(self._peers.kv)
 
     # ---- What each kind of wrapper does in its own way ----
 
@@ -156,8 +181,25 @@ class Wrapper(optim.Optimizer, ABC):
         """The rest of a join, once all have met."""
 
     @abstractmethod
-    def _resume(self, served: set[str], progress: int) -> None:
-        """Goes on from the servers' values."""
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
+        """After a restore: goes on from the servers' values, and from what `_own_state` gave."""
+
+    @abstractmethod
+    def _note_saved(self, served: set[str]) -> None: ...
+
+    def _own_state(self) -> dict[str, Any]:
+        """What a checkpoint needs of this worker, beyond its model and optimizer."""
+        return {}
+
+    def _hold_round(self) -> bool:
+        """Before a meeting. If this worker is within a round, it tells those who may finish it."""
+        return False
+
+    def _send_round(self, is_whole: bool) -> None:
+        pass
+
+    def _collect_round(self) -> None:
+        pass
 
     def _is_lockstep(self) -> bool:
         return False
@@ -184,7 +226,7 @@ class Wrapper(optim.Optimizer, ABC):
         if self._peers.kv.num_workers == 1 or self.sitting_out:
             return
         state = State(self._model, self.optimizer)
-        source, theirs = self._peers.broadcast_from_lowest(state.take(moments=False))
+        source, theirs = _sharing.share_from_lowest(self._peers.kv, state.take(moments=False))
         if theirs is not None:
             state.put_tensors(theirs, f"worker {source}")
 
@@ -221,8 +263,7 @@ class Wrapper(optim.Optimizer, ABC):
     def _meet_in_join(self) -> dict[int, News]:
         kv, call = self._peers.kv, f'join() of "{self._peers.name}"'
         while True:
-            with _meeting.ending_rounds(kv):
-                met = _meeting.meet(kv, call, returning=self._returning, **self._news([self]))
+            met = _meeting.meet(kv, call, returning=self._returning, **self._news([self]))
             if not met:
                 raise MismatchError(
                     f"worker {kv.rank} was restarted, but no other worker is left to give it the "
@@ -230,7 +271,10 @@ class Wrapper(optim.Optimizer, ABC):
                 )
             calls = {each["call"] for each in met.values()}
             if calls == {call}:
-                return met
+                if not any(self._peers.name in each["holding"] for each in met.values()):
+                    return met
+                self._send_round(is_whole=False)
+                continue
             if self._returning:
                 continue
             if SAVE not in calls:
@@ -242,8 +286,8 @@ class Wrapper(optim.Optimizer, ABC):
     ) -> None:
         if self._peers.kv.num_workers == 1:
             return
-        own = state.take(without, moments) if source == self._peers.kv.rank else None
-        if (theirs := self._peers.broadcast((self._steps, self._epochs, own), source)) is not None:
+        own = [self._steps, self._epochs, state.take(without, moments)]
+        if (theirs := _sharing.share(self._peers.kv, own, source)) is not None:
             self._steps, self._epochs, taken = theirs
             if self._moments_differ and not self._returning:
                 taken["moments"] = None

@@ -1,0 +1,68 @@
+"""Keeps a worker whose model is not the job's from handing it out, or finishing as a success."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn, optim
+from torch.utils.hooks import RemovableHandle
+
+from .._errors import ArgumentError
+
+_is_allowed = contextvars.ContextVar("pskv.torch may read any state_dict", default=False)
+
+
+@contextlib.contextmanager
+def allowed() -> Iterator[None]:
+    """For join() and restore(), which read a state_dict in order to replace it."""
+    token = _is_allowed.set(True)
+    try:
+        yield
+    finally:
+        _is_allowed.reset(token)
+
+
+class Guard:
+    """A hook before the state_dict() of an optimizer, a model and every module within it."""
+
+    def __init__(self) -> None:
+        self._cause: str | None = None
+        self._handles: list[RemovableHandle] = []
+
+    def arm(self, model: nn.Module, optimizer: optim.Optimizer, cause: str) -> None:
+        if self._cause is not None:
+            return
+        self._cause = cause
+        # A scripted module runs this hook, though its own method refuses to add one.
+        self._handles = [nn.Module.register_state_dict_pre_hook(m, self) for m in model.modules()]
+        self._handles.append(optimizer.register_state_dict_pre_hook(self))
+
+    def lift(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._cause, self._handles = None, []
+
+    def check_at_end(self) -> None:
+        self._refuse("it cannot finish as a success")
+
+    def __call__(self, *arguments: object) -> None:
+        if not _is_allowed.get():
+            self._refuse("state_dict() is refused")
+
+    def __deepcopy__(self, memo: object) -> Guard:
+        """A copy of the model, such as an averaged one, waits for the same join()."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._refuse("its model cannot be pickled")
+        return Guard, ()
+
+    def _refuse(self, consequence: str) -> None:
+        if self._cause is not None:
+            raise ArgumentError(
+                f"{self._cause}, so it lacks the trained weights, and {consequence}: every worker "
+                "must call the optimizer's join() at the end of each epoch"
+            )
