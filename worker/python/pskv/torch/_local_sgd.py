@@ -149,7 +149,7 @@ class LocalSGD(SavingWrapper):
         # A job that stops here loses nothing, and is meant to be resumed.
         self._ending.needs_join = False
 
-    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any] = {}) -> None:
         for shared in self._shared.values():
             shared.start, shared.was_trained = None, False
         self._pull({*served, *self._served()})

@@ -162,7 +162,7 @@ class DistributedOptimizer(SavingWrapper):
         self._follow(furthest, state, without=known, moments=moments)
         self._exchange.catch_up(met[furthest]["progress"])
 
-    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any] = {}) -> None:
         self._pull(served)
         self._exchange.catch_up(progress)
 

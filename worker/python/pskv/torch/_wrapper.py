@@ -181,7 +181,7 @@ class Wrapper(optim.Optimizer, ABC):
         """The rest of a join, once all have met."""
 
     @abstractmethod
-    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any] = {}) -> None:
         """After a restore: goes on from the servers' values, and from what `_own_state` gave."""
 
     @abstractmethod
