@@ -39,16 +39,14 @@ class SavingWrapper(Wrapper):
         for wrapper, _ in parts:
             wrapper._check_between_steps(SAVE)
             wrapper._check_servers_agree()
-        with _meeting.ending_rounds(kv):
-            news = self._news([wrapper for wrapper, _ in parts])
-            met = _meeting.meet(kv, SAVE, path=path, keep=keep, **news)
+        news = self._news([wrapper for wrapper, _ in parts])
+        met = _meeting.meet(kv, SAVE, path=path, keep=keep, **news)
         leads = self._leader_of_save(met) == kv.rank
         taken = {each._peers.name: each._take(state, met, leads) for each, state in parts}
         own = {"leads": leads, "position": position, "random": _checkpoint.random_state()}
         kv.save(path, _checkpoint.encode({**own, "parts": taken}), keep=keep)
-        # This job goes on from just where a resumed one would.
         for wrapper, _ in parts:
-            wrapper._resume(wrapper._served_in(met), wrapper._progress())
+            wrapper._note_saved(wrapper._served_in(met))
         _meeting.raise_setback(kv)
 
     def restore(
@@ -119,6 +117,7 @@ class SavingWrapper(Wrapper):
     def _save_from_join(self, met: dict[int, News]) -> None:
         asked = met[self._leader_of_save(met)]
         part = {"state": {"moments": self.optimizer.state_dict()}} if self._moments_differ else {}
+        part["own"] = self._own_state()
         record = {"joined": True, "random": self._random_after_join or _checkpoint.random_state()}
         data = _checkpoint.encode({**record, "parts": {self._peers.name: part}})
         try:
@@ -138,7 +137,13 @@ class SavingWrapper(Wrapper):
         else:
             taken["tensors"] = state.buffers()
         counts = {"steps": self._steps, "epochs": self._epochs, "progress": self._progress()}
-        return {"kind": self._kind, "served": sorted(served), "state": taken, **counts}
+        return {
+            "kind": self._kind,
+            "served": sorted(served),
+            "state": taken,
+            "own": self._own_state(),
+            **counts,
+        }
 
     def _put(self, state: State, leader: Record, own: Record, where: str) -> None:
         if leader["kind"] != self._kind:
@@ -151,5 +156,5 @@ class SavingWrapper(Wrapper):
         state.put(taken, where)
         counts = {**leader, **own}
         self._steps, self._epochs = counts["steps"], counts["epochs"]
-        self._resume(served, counts["progress"])
+        self._resume(served, counts["progress"], (own or leader).get("own", {}))
         self._note_step()
