@@ -117,7 +117,7 @@ const pskv_option pskv_settings_table[] = {
              "its memory"},
     {"server-threads", "PSKV_SERVER_THREADS", AT(INTEGER, server_threads), .max = 256,
      .audience = SERVER,
-     .help = "A server's extra threads for arithmetic; unset, its cores less two, from 2 "
+     .help = "A server's extra threads for arithmetic; unset, its cores or CPU quota less two, from 2 "
              "to 8. Two threads on two cores take only tables, and what is summed in place"},
     {"connections", "PSKV_CONNECTIONS", AT(INTEGER, connections), "1", .min = 1,
      .max = PSKV_MAX_CONNECTIONS, .audience = WORKER | SERVER,

@@ -5,6 +5,8 @@ import textwrap
 
 import pytest
 
+import pskv
+
 # Rank 0 sees whether rank 1's ending was a close. It prints the total of rank 1's pushes.
 SCRIPT = """
 import atexit, contextlib, gc, os, signal, sys, threading, time
@@ -265,3 +267,28 @@ def test_a_close_is_final_where_no_exception_or_exit_could_undo_it(cluster):
                 os._exit(0)
     """)
     job.finish()
+
+
+def test_a_close_in_an_except_block_raises_if_the_job_has_failed(cluster):
+    flags = cluster.flags
+
+    def worker(kv):
+        if kv.rank == 1:
+            kv.abort("no data")
+        try:
+            kv.barrier()
+        except pskv.JobFailedError:
+            with pytest.raises(pskv.JobFailedError):
+                kv.close()
+            flags.set(f"raised {kv.rank}")
+
+    cluster.start(worker).wait()
+    assert flags.is_set("raised 0")
+
+
+@pytest.mark.parametrize("flags", [[], ["--max-restarts", 1]], ids=["plain", "with restarts"])
+def test_a_failing_exit_after_a_close_fails_a_launched_job(cluster, flags):
+    script = "import pskv, sys; kv = pskv.create(); kv.close(); sys.exit(3 * kv.rank)"
+    job = cluster.launch(script, flags=flags)
+    assert job["launcher"].wait() == 3
+    assert "worker 1" in job.stderr.splitlines()[-1]

@@ -47,7 +47,9 @@ def train_on_extremes(kv, mode):
             gradient = (size * own.uniform(0.2, 1, (3, DIM))).astype(dtype)
             weight = shared.choice([1e-30, 1, 1e30]) if options["reduce"] == "mean" else None
             if is_table:
-                _, refused = attempt(kv.push_rows_async(key, [1, 2, 1], gradient, weight=weight).wait)
+                _, refused = attempt(
+                    kv.push_rows_async(key, [1, 2, 1], gradient, weight=weight).wait
+                )
                 value = kv.pull_rows(key, [1, 2])
             else:
                 value, refused = attempt(kv.pushpull, key, gradient[0], weight=weight)
@@ -91,7 +93,7 @@ def test_an_element_that_would_overflow_keeps_its_value_and_trains_on(cluster):
         keys = ["a", "b"]
         kv.init(keys, [np.zeros(2, "f2")] * 2, optimizer=pskv.SGD(lr=1, momentum=0.5))
         kv.pushpull(keys, [[24_000, 1], [1, 1]])
-        with pytest.raises(pskv.NonFiniteError, match='key "a" left out .* float16') as caught:
+        with pytest.raises(pskv.NonFiniteError, match=r'key "a" left out .* float16') as caught:
             kv.pushpull(keys, [[1, 1], [1, 1]])
         return np.array([caught.value.result, kv.pushpull(keys, [[-4000, 0], [0, 0]])]).tolist()
 

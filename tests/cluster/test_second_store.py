@@ -6,7 +6,7 @@ import pytest
 
 import pskv
 
-# Only the released wait for a scheduler that has left would come near this.
+# Bounds the wait for a scheduler that has left, should the refusal not come.
 PATIENT = {"PSKV_JOIN_TIMEOUT": 20}
 
 

@@ -31,7 +31,7 @@ typedef enum pskv_status {
     PSKV_ERR_CONFIG = 2,      /* a setting is missing or wrong */
     PSKV_ERR_NO_KEY = 3,      /* the key was never initialised; nothing was done */
     PSKV_ERR_MISMATCH = 4,    /* sizes, dtypes, options or collectives disagree */
-    PSKV_ERR_NONFINITE = 5,   /* the call completed, but NaN or infinity cancelled an update */
+    PSKV_ERR_NONFINITE = 5,   /* the call completed, but NaN or overflow cancelled an update */
     PSKV_ERR_PENDING = 6,     /* the ticket is not done yet, and is still valid */
     PSKV_ERR_INTERRUPTED = 7, /* fatal, except in pskv_wait, whose ticket stays valid */
     PSKV_ERR_DEADLOCK = 8,    /* fatal: every worker waits for another */
@@ -129,7 +129,8 @@ typedef struct pskv_options {
 } pskv_options;
 #define PSKV_OPTIONS_INIT ((pskv_options){.size = sizeof(pskv_options)})
 
-/* Joins the job, and returns once every node has joined and every server answers. */
+/* Joins the job, and returns once every node has joined and every server answers. A worker joins
+ * once: a second store in the same job gives PSKV_ERR_REFUSED. */
 PSKV_API pskv_status pskv_open(const pskv_options *options, pskv_store **store, pskv_error *error);
 /* Finishes the requests in flight, then leaves the job: later rounds go on without this worker.
  * A process that ends without it counts as dead. A second close does nothing. */

@@ -43,7 +43,7 @@ struct pskv_store {
     bool closed;        /* pskv_close has been called */
     pskv_call *closing; /* while `num_closers` threads wait for it */
     uint32_t num_closers;
-    bool driven; /* the driver may be kicked */
+    bool driven;         /* the driver may be kicked */
     pskv_joined *joined; /* of a worker in a job, until it has closed or failed */
     pskv_client *client;
     pskv_clock clock;

@@ -64,23 +64,30 @@ class Ending:
 
         Returns False if that is not known yet, so that the store is left for the exit to end.
         """
+        if self not in _in_jobs:
+            self.finish()
+            return True
+        if not threading.current_thread().is_alive():  # as in an atexit handler
+            return False
         _, exception, trace = sys.exc_info()
         if exception is None or exception is self._earlier_exception or not _is_failure(exception):
-            exception = None
-        is_exiting = not threading.current_thread().is_alive()  # as in an atexit handler
-        if self not in _in_jobs or (exception is None and not is_exiting):
             self.finish()
-        elif is_exiting:
-            return False
-        elif exception is not None and _is_passing(exception, trace):
+        elif _is_passing(exception, trace):
             self.abort(_describe(exception))
-        elif _exit_will_be_seen():
+        elif self._has_failed() or not _exit_will_be_seen():
+            self.finish()
+        else:
             self._run_checks()
             self._close_later()
             return False
-        else:
-            self.finish()
         return True
+
+    def _has_failed(self) -> bool:
+        try:
+            self._core.report(())
+        except Error:
+            return True
+        return False
 
     def _run_checks(self) -> None:
         checks, self.checks = self.checks, []
