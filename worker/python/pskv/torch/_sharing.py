@@ -45,18 +45,18 @@ def share(kv: Store, own: Any, source: int) -> Any:
         return leaf
 
     # Every worker tries this, so that all are refused and none is left waiting.
-    _encoding.encode(_map_leaves(set_aside, own), _REFUSAL)
+    _encoding.encode(map_leaves(set_aside, own), _REFUSAL)
     digests = {place: digest(tensor).hex() for place, tensor in tensors.items()}
     wanted = broadcast(kv, digests, source)
     differing = _raised_by_any(kv, [digests.get(place) != each for place, each in wanted.items()])
     alike = {place for place, differs in zip(wanted, differing) if not differs}
     if kv.rank == source:
         broadcast(
-            kv, _map_leaves(lambda place, leaf: None if place in alike else leaf, own), source
+            kv, map_leaves(lambda place, leaf: None if place in alike else leaf, own), source
         )
         return None
     theirs = broadcast(kv, None, source)
-    return _map_leaves(lambda place, leaf: tensors[place] if place in alike else leaf, theirs)
+    return map_leaves(lambda place, leaf: tensors[place] if place in alike else leaf, theirs)
 
 
 def share_from_lowest(kv: Store, own: Any) -> tuple[int, Any]:
@@ -122,11 +122,11 @@ def _raised_by_any(kv: Store, flags: list[bool]) -> list[bool]:
     return list(map(bool, votes.flat[: len(flags)]))
 
 
-def _map_leaves(change: Callable[[str, Any], object], value: Any, place: str = "") -> Any:
+def map_leaves(change: Callable[[str, Any], object], value: Any, place: str = "") -> Any:
     if not isinstance(value, (dict, list)):
         return change(place, value)
     # A copy keeps the type, and the attribute in which a state_dict has its versions.
     changed = copy.copy(value)
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        changed[key] = _map_leaves(change, item, f"{place}[{key!r}]")
+        changed[key] = map_leaves(change, item, f"{place}[{key!r}]")
     return changed
