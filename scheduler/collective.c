@@ -60,6 +60,12 @@ static bool is_in(const pskv_node *worker, pskv_collective kind)
     return pskv_node_is_member(worker) && worker->collective == kind;
 }
 
+/* Reading a checkpoint is a part of restoring it. */
+static pskv_collective purpose_of(const pskv_node *worker)
+{
+    return worker->collective == PSKV_READ ? PSKV_RESTORE : worker->collective;
+}
+
 static pskv_node *first_in(const pskv_scheduler *scheduler, pskv_collective kind)
 {
     for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
@@ -101,8 +107,8 @@ static pskv_node *agree(const pskv_scheduler *scheduler, pskv_error *outcome)
 static bool must_reenter(const pskv_scheduler *scheduler, const pskv_node *worker)
 {
     if (is_in(worker, PSKV_BARRIER))
-        return scheduler->performer && scheduler->performer->collective != PSKV_RESTORE;
-    return is_in(worker, PSKV_RESTORE) && worker->first_generation > scheduler->generation;
+        return scheduler->performer && purpose_of(scheduler->performer) != PSKV_RESTORE;
+    return purpose_of(worker) == PSKV_RESTORE && worker->first_generation > scheduler->generation;
 }
 
 /* Takes over `result`, which may be NULL. */
@@ -132,7 +138,7 @@ static void release(pskv_scheduler *scheduler, const pskv_error *outcome, pskv_b
 static bool waits_outside(const pskv_node *worker, pskv_collective kind)
 {
     return worker->state == PSKV_NODE_ACTIVE && !pskv_node_is_member(worker) && worker->arrived &&
-           worker->collective == kind;
+           purpose_of(worker) == kind;
 }
 
 /* Admits the successors that wait in such a collective, if they bring the job to `needed` workers.
@@ -231,8 +237,11 @@ void pskv_collective_performed(pskv_scheduler *scheduler, pskv_node *worker, psk
         return;
     if (outcome->status != PSKV_OK)
         pskv_error_prefix(outcome, "%s could not %s", pskv_node_name(worker).text,
-                          is_in(worker, PSKV_RESTORE) ? "restore" : "save");
-    scheduler->num_restores += outcome->status == PSKV_OK && is_in(worker, PSKV_RESTORE);
+                          purpose_of(worker) == PSKV_RESTORE ? "restore" : "save");
+    /* A read with no result has found no checkpoint, so no restore follows it. */
+    bool ends_restore =
+        is_in(worker, PSKV_RESTORE) || (is_in(worker, PSKV_READ) && !worker->gathered);
+    scheduler->num_restores += outcome->status == PSKV_OK && ends_restore;
     pskv_registry_announce_restored(scheduler);
     skip_restores(scheduler, false);
     release(scheduler, outcome,

@@ -9,14 +9,31 @@
 #include "common/wire/load.h"
 #include "server/state.h"
 
-static bool reset_dense(pskv_partition *partition, const pskv_saved_key *saved, pskv_chunk *chunk,
+/* For a key that has grown: the loads that follow cover only the elements that were saved. The
+ * others keep their values, with the state that they would start with. */
+static void keep_elements(const pskv_partition *partition, const pskv_saved_key *saved,
+                          pskv_chunk *chunk, const pskv_buffer *former, size_t count)
+{
+    pskv_dtype dtype = saved->spec.dtype;
+    memcpy(chunk->value->data, former->data, former->size);
+    if (chunk->state.master)
+        pskv_kernels_widen(partition->config.kernels, dtype, chunk->state.master, former->data,
+                           count);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        if (chunk->state.slots[slot])
+            pskv_step_start_slot(&saved->last, pskv_dtype_wide(dtype), chunk->state.slots[slot],
+                                 count);
+}
+
+static bool reset_dense(pskv_partition *partition, const pskv_load *load, pskv_chunk *chunk,
                         size_t count)
 {
+    const pskv_saved_key *saved = &load->saved;
     pskv_update_state *state = &chunk->state;
     pskv_stats *counters = &partition->counters;
     counters->stored_bytes -= state->bytes + (chunk->value ? chunk->value->size : 0);
     pskv_update_state_clear(state);
-    pskv_buffer_unref(chunk->value);
+    pskv_buffer *former = chunk->value;
     chunk->value = pskv_buffer_new(count * pskv_dtype_size(saved->spec.dtype));
     state->rule = saved->last.rule;
     state->steps = saved->steps;
@@ -31,13 +48,22 @@ static bool reset_dense(pskv_partition *partition, const pskv_saved_key *saved, 
         state->bytes += count * pskv_saved_key_unit_bytes(saved, array);
         made = *to;
     }
+    if (made && former && load->has_grown)
+        keep_elements(partition, saved, chunk, former, count);
+    pskv_buffer_unref(former);
     counters->stored_bytes += state->bytes + (chunk->value ? chunk->value->size : 0);
     return made;
 }
 
-static void reset_table(pskv_partition *partition, const pskv_saved_key *saved,
-                        pskv_stored_key *key, pskv_chunk *chunk)
+static void reset_table(pskv_partition *partition, const pskv_load *load, pskv_stored_key *key,
+                        pskv_chunk *chunk)
 {
+    const pskv_saved_key *saved = &load->saved;
+    pskv_row_store *former = NULL;
+    if (chunk->table && load->has_grown) {
+        former = chunk->table->rows;
+        chunk->table->rows = NULL;
+    }
     pskv_table_empty(key, chunk);
     pskv_table_chunk *table = chunk->table;
     size_t slot_bytes[PSKV_STEP_SLOTS];
@@ -46,11 +72,15 @@ static void reset_table(pskv_partition *partition, const pskv_saved_key *saved,
                                ? pskv_saved_key_unit_bytes(saved, PSKV_ARRAY_SLOT + slot)
                                : 0;
     pskv_row_store_resume(table->rows, &saved->last, saved->steps, slot_bytes);
+    if (former)
+        pskv_table_keep_rows(table, former, load->saved_rows);
+    pskv_row_store_free(former);
     pskv_table_settle(partition, key, table);
 }
 
-static bool load_key(pskv_partition *partition, pskv_saved_key *saved)
+static bool load_key(pskv_partition *partition, pskv_load *load)
 {
+    pskv_saved_key *saved = &load->saved;
     const pskv_partition_config *config = &partition->config;
     pskv_stored_key *key = pskv_partition_add_key(partition, &saved->spec);
     if (!key || key->spec.table != saved->spec.table || key->spec.dtype != saved->spec.dtype ||
@@ -67,8 +97,8 @@ static bool load_key(pskv_partition *partition, pskv_saved_key *saved)
         pskv_slice_drop(&key->chunks[i].optimizer);
         key->chunks[i].optimizer = pskv_slice_of(pskv_buffer_ref(optimizer));
         if (key->spec.table)
-            reset_table(partition, saved, key, &key->chunks[i]);
-        else if (!reset_dense(partition, saved, &key->chunks[i],
+            reset_table(partition, load, key, &key->chunks[i]);
+        else if (!reset_dense(partition, load, &key->chunks[i],
                               pskv_key_chunk_elements(&key->spec, number)))
             pskv_partition_out_of_memory(partition, key);
     }
@@ -95,7 +125,7 @@ static pskv_status take_load(pskv_partition *partition, pskv_load *load, pskv_er
     pskv_chunk *chunk = pskv_partition_chunk(partition, key, load->chunk);
     bool sound;
     if (load->kind == PSKV_LOAD_KEY) {
-        sound = load_key(partition, &load->saved);
+        sound = load_key(partition, load);
     } else if (load->kind == PSKV_LOAD_ELEMENTS) {
         sound = chunk && load_elements(key, chunk, load);
     } else {

@@ -6,6 +6,7 @@ server_core_sources = files(
   'keys.c',
   'load.c',
   'partition.c',
+  'relay.c',
   'replica/fill.c',
   'replica/follower.c',
   'replica/leader.c',

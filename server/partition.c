@@ -214,7 +214,13 @@ static bool dispatch(pskv_partition *partition, pskv_slice header, const pskv_da
         reply(partition, data, PSKV_PONG);
         return true;
     case PSKV_ERRAND:
-        pskv_errand_take(partition, data);
+    case PSKV_ERRAND_DONE:
+        if (pskv_errand_is_for_worker(&data->errand))
+            pskv_errand_pass_on(partition, data);
+        else if (data->type == PSKV_ERRAND)
+            pskv_errand_take(partition, data);
+        else
+            return false;
         return true;
     default:
         return false;

@@ -301,6 +301,8 @@ void pskv_table_empty(pskv_stored_key *key, pskv_chunk *chunk);
 /* Returns the answer's flags. */
 uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
                          const pskv_request *request);
+/* Copies the values of the rows of `former` whose ids are `first_id` or more. */
+void pskv_table_keep_rows(pskv_table_chunk *table, const pskv_row_store *former, uint64_t first_id);
 /* Sets rows to saved ones, with their state. Returns whether it lacked room for one. */
 bool pskv_table_load(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table,
                      const uint8_t *records, size_t size);
@@ -318,7 +320,9 @@ void pskv_table_finish_read(pskv_partition *partition, pskv_round *round);
 bool pskv_table_settle(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table);
 void pskv_table_free(const pskv_partition *partition, pskv_table_chunk *table);
 
-/* errand.c and load.c: saving and restoring. */
+/* errand.c, load.c and relay.c: saving and restoring. */
+/* For an errand to a worker, or its answer. */
+void pskv_errand_pass_on(pskv_partition *partition, const pskv_data *data);
 void pskv_errand_take(pskv_partition *partition, const pskv_data *data);
 /* Runs the errand that waits, if no task is out. */
 void pskv_errand_resume(pskv_partition *partition);

@@ -118,6 +118,21 @@ void pskv_table_empty(pskv_stored_key *key, pskv_chunk *chunk)
     table->rows->evictions = table->counted_evictions;
 }
 
+void pskv_table_keep_rows(pskv_table_chunk *table, const pskv_row_store *former, uint64_t first_id)
+{
+    pskv_row_store *rows = table->rows;
+    rows->allowance = former->count;
+    for (uint32_t row = 0; row < former->count; row++) {
+        uint64_t id;
+        pskv_row_store_export(former, PSKV_ARRAY_IDS, row * sizeof id, sizeof id, (uint8_t *)&id);
+        uint32_t kept = id >= first_id ? pskv_row_store_use(rows, id) : PSKV_NO_ROW;
+        if (kept != PSKV_NO_ROW)
+            memcpy(pskv_row_store_value(rows, kept), pskv_row_store_value(former, row),
+                   rows->row_bytes);
+    }
+    rows->allowance = 0;
+}
+
 uint16_t pskv_table_init(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
                          const pskv_request *request)
 {

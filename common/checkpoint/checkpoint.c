@@ -7,15 +7,20 @@
 
 #include "common/error.h"
 
-static pskv_status check_file(const pskv_saved_file *file, bool verify, pskv_error *error)
+static pskv_status check_size(const pskv_saved_file *file, pskv_error *error)
 {
     uint64_t bytes = (uint64_t)lseek(file->descriptor, 0, SEEK_END);
     if (bytes != file->digest.bytes)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "%s is damaged: it has %" PRIu64 " bytes, and the manifest says %" PRIu64,
                          file->path, bytes, file->digest.bytes);
-    if (!verify)
-        return PSKV_OK;
+    return PSKV_OK;
+}
+
+pskv_status pskv_checkpoint_verify(const pskv_checkpoint *checkpoint, uint32_t number,
+                                   pskv_error *error)
+{
+    const pskv_saved_file *file = &checkpoint->files[number];
     pskv_digest digest;
     pskv_status status = pskv_file_digest(file->descriptor, file->path, &digest, error);
     if (status == PSKV_OK && strcmp(digest.sha256, file->digest.sha256) != 0)
@@ -29,8 +34,11 @@ pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkp
 {
     *checkpoint = (pskv_checkpoint){.path = *path};
     pskv_status status = pskv_manifest_read(checkpoint, error);
-    for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++)
-        status = check_file(&checkpoint->files[i], verify, error);
+    for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++) {
+        status = check_size(&checkpoint->files[i], error);
+        if (status == PSKV_OK && verify)
+            status = pskv_checkpoint_verify(checkpoint, i, error);
+    }
     return status != PSKV_OK ? status : pskv_checkpoint_index(checkpoint, error);
 }
 

@@ -71,6 +71,9 @@ typedef struct pskv_checkpoint {
 pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkpoint *checkpoint,
                                  pskv_error *error);
 void pskv_checkpoint_close(pskv_checkpoint *checkpoint);
+/* Reads every byte of one of the `files` against its checksum. */
+pskv_status pskv_checkpoint_verify(const pskv_checkpoint *checkpoint, uint32_t number,
+                                   pskv_error *error);
 
 /* The elements of a dense key, or the rows of a table. */
 uint64_t pskv_checkpoint_count(const pskv_checkpoint *checkpoint, size_t key);

@@ -12,6 +12,7 @@
 
 #include "common/error.h"
 #include "common/member.h"
+#include "common/memory.h"
 #include "common/text.h"
 
 #define PREFIX "checkpoint-"
@@ -34,21 +35,52 @@ static pskv_path path_of(const char *directory, uint64_t number)
     return pskv_path_join(directory, name);
 }
 
+pskv_status pskv_directory_visit(const char *directory, const char *prefix,
+                                 void (*visit)(const char *path, void *context), void *context,
+                                 pskv_error *error)
+{
+    DIR *listing = opendir(directory);
+    if (!listing)
+        return errno == ENOENT ? PSKV_OK : pskv_file_fail("list", directory, error);
+    for (;;) {
+        errno = 0; /* only errno tells a failure from the end */
+        const struct dirent *entry = readdir(listing);
+        if (!entry)
+            break;
+        if (strncmp(entry->d_name, prefix, strlen(prefix)) == 0)
+            visit(pskv_path_join(directory, entry->d_name).text, context);
+    }
+    pskv_status status = errno ? pskv_file_fail("list", directory, error) : PSKV_OK;
+    closedir(listing);
+    return status;
+}
+
+typedef struct search {
+    uint64_t limit, highest;
+} search;
+
+static void note_number(const char *path, void *context)
+{
+    search *self = context;
+    const char *slash = strrchr(path, '/');
+    uint64_t number = number_of(slash ? slash + 1 : path);
+    if (number > self->highest && number < self->limit)
+        self->highest = number;
+}
+
 /* The highest number below `limit`, or 0. */
 static pskv_status highest_below(const char *directory, uint64_t limit, uint64_t *highest,
                                  pskv_error *error)
 {
-    *highest = 0;
-    DIR *listing = opendir(directory);
-    if (!listing)
-        return errno == ENOENT ? PSKV_OK : pskv_file_fail("list", directory, error);
-    for (const struct dirent *entry; (entry = readdir(listing));) {
-        uint64_t number = number_of(entry->d_name);
-        if (number > *highest && number < limit)
-            *highest = number;
-    }
-    closedir(listing);
-    return PSKV_OK;
+    search self = {limit, 0};
+    pskv_status status = pskv_directory_visit(directory, PREFIX, note_number, &self, error);
+    *highest = self.highest;
+    return status;
+}
+
+pskv_status pskv_directory_highest(const char *directory, uint64_t *highest, pskv_error *error)
+{
+    return highest_below(directory, UINT64_MAX, highest, error);
 }
 
 /* Removes the files in it, and then the directory if that has left it empty. */
@@ -64,22 +96,34 @@ static void remove_flat(const char *path)
     rmdir(path);
 }
 
-static void remove_drafts(const char *directory)
+static pskv_path new_draft_path(const char *directory)
 {
-    DIR *listing = opendir(directory);
-    if (!listing)
-        return;
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        if (strncmp(entry->d_name, DRAFT_PREFIX, strlen(DRAFT_PREFIX)) == 0)
-            remove_flat(pskv_path_join(directory, entry->d_name).text);
-    closedir(listing);
+    char name[64];
+    snprintf(name, sizeof name, DRAFT_PREFIX "%016" PRIx64, pskv_member_nonce());
+    return pskv_path_join(directory, name);
+}
+
+/* Removes a checkpoint or a draft, under a new hidden name. So a kill never leaves half of a
+ * checkpoint, and the writer of a draft, who may only have been frozen, cannot commit half of it.
+ */
+static void discard(const char *path, void *directory)
+{
+    pskv_path hidden = new_draft_path(directory);
+    if (rename(path, hidden.text) == 0)
+        remove_flat(hidden.text);
+}
+
+void pskv_directory_clear_drafts(const char *directory)
+{
+    pskv_directory_visit(directory, DRAFT_PREFIX, discard, (void *)directory, NULL);
 }
 
 static pskv_status sync_directory(const char *path, pskv_error *error)
 {
     int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     /* Some network filesystems cannot sync a directory, and need not. */
-    bool synced = descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL);
+    bool synced = descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL ||
+                                      errno == ENOTSUP || errno == ENOSYS);
     pskv_status status = synced ? PSKV_OK : pskv_file_fail("write", path, error);
     if (descriptor >= 0)
         close(descriptor);
@@ -101,36 +145,41 @@ static pskv_status make_directories(const char *directory, pskv_error *error)
     return PSKV_OK;
 }
 
-static bool is_checkpoint(const char *path)
+static pskv_status is_checkpoint(const char *path, bool *is, pskv_error *error)
 {
-    return access(pskv_path_join(path, PSKV_MANIFEST_SUM).text, F_OK) == 0 ||
-           access(pskv_path_join(path, PSKV_WORKERS_FILE).text, F_OK) == 0;
+    static const char *const names[] = {PSKV_MANIFEST_SUM, PSKV_WORKERS_FILE};
+    *is = false;
+    for (size_t i = 0; i < PSKV_COUNT(names) && !*is; i++) {
+        *is = access(pskv_path_join(path, names[i]).text, F_OK) == 0;
+        if (!*is && errno != ENOENT)
+            return pskv_file_fail("look in", path, error);
+    }
+    return PSKV_OK;
 }
 
-static pskv_path new_draft_path(const char *directory)
+pskv_status pskv_directory_make(const char *directory, pskv_path *absolute, pskv_error *error)
 {
-    char name[64];
-    snprintf(name, sizeof name, DRAFT_PREFIX "%016" PRIx64, pskv_member_nonce());
-    return pskv_path_join(directory, name);
+    bool is_one;
+    if (make_directories(directory, error) != PSKV_OK ||
+        is_checkpoint(directory, &is_one, error) != PSKV_OK)
+        return PSKV_ERR_SYSTEM;
+    if (is_one)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "%s is itself a checkpoint: save to the directory that holds it",
+                         directory);
+    return realpath(directory, absolute->text) ? PSKV_OK : pskv_file_fail("find", directory, error);
 }
 
 pskv_status pskv_draft_begin(const char *directory, pskv_path *draft, pskv_error *error)
 {
-    char absolute[PATH_MAX];
-    if (is_checkpoint(directory))
-        return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "%s is itself a checkpoint: save to the directory that holds it",
-                         directory);
-    if (make_directories(directory, error) != PSKV_OK)
-        return PSKV_ERR_SYSTEM;
-    if (!realpath(directory, absolute))
-        return pskv_file_fail("find", directory, error);
-    remove_drafts(absolute);
-    *draft = new_draft_path(absolute);
+    pskv_path absolute;
+    pskv_status status = pskv_directory_make(directory, &absolute, error);
+    if (status != PSKV_OK)
+        return status;
+    *draft = new_draft_path(absolute.text);
     if (mkdir(draft->text, 0777) != 0)
         return pskv_file_fail("write in", directory, error);
-    pskv_status status =
-        pskv_file_put(pskv_path_join(draft->text, PSKV_DRAFT_MARK).text, "", 0, NULL, error);
+    status = pskv_file_put(pskv_path_join(draft->text, PSKV_DRAFT_MARK).text, "", 0, NULL, error);
     if (status != PSKV_OK)
         pskv_draft_abandon(draft);
     return status;
@@ -141,25 +190,23 @@ void pskv_draft_abandon(const pskv_path *draft)
     remove_flat(draft->text);
 }
 
-/* Each is hidden first, so that a kill never leaves half of one under its name. */
-static void prune(const char *directory, uint64_t newest, uint32_t keep)
+static void prune(char *directory, uint64_t newest, uint32_t keep, uint64_t spared)
 {
     for (uint64_t number = newest, seen = 1;
-         highest_below(directory, number, &number, NULL) == PSKV_OK && number > 0;) {
-        pskv_path hidden = new_draft_path(directory);
-        if (++seen > keep && rename(path_of(directory, number).text, hidden.text) == 0)
-            remove_flat(hidden.text);
-    }
+         highest_below(directory, number, &number, NULL) == PSKV_OK && number > spared;)
+        if (++seen > keep)
+            discard(path_of(directory, number).text, directory);
 }
 
-pskv_status pskv_draft_commit(const pskv_path *draft, uint32_t keep, pskv_error *error)
+pskv_status pskv_draft_commit(const pskv_path *draft, uint32_t keep, uint64_t spared,
+                              pskv_error *error)
 {
     pskv_path directory = *draft;
     *strrchr(directory.text, '/') = '\0';
     uint64_t last;
     unlink(pskv_path_join(draft->text, PSKV_DRAFT_MARK).text);
     if (sync_directory(draft->text, error) != PSKV_OK ||
-        highest_below(directory.text, UINT64_MAX, &last, error) != PSKV_OK)
+        pskv_directory_highest(directory.text, &last, error) != PSKV_OK)
         return PSKV_ERR_SYSTEM;
     pskv_path final = path_of(directory.text, last + 1);
     if (rename(draft->text, final.text) != 0)
@@ -168,7 +215,7 @@ pskv_status pskv_draft_commit(const pskv_path *draft, uint32_t keep, pskv_error 
         rename(final.text, draft->text);
         return PSKV_ERR_SYSTEM;
     }
-    prune(directory.text, last + 1, keep);
+    prune(directory.text, last + 1, keep, spared);
     return PSKV_OK;
 }
 
@@ -179,11 +226,12 @@ pskv_status pskv_directory_newest(const char *path, pskv_path *checkpoint, bool 
     for (size_t end = strlen(checkpoint->text); end > 1 && checkpoint->text[end - 1] == '/';)
         checkpoint->text[--end] = '\0';
     uint64_t number;
-    if (highest_below(path, UINT64_MAX, &number, error) != PSKV_OK)
+    bool any = true;
+    if (pskv_directory_highest(path, &number, error) != PSKV_OK ||
+        (number == 0 && is_checkpoint(path, &any, error) != PSKV_OK))
         return PSKV_ERR_SYSTEM;
     if (number > 0)
         *checkpoint = path_of(checkpoint->text, number);
-    bool any = number > 0 || is_checkpoint(path);
     if (found)
         *found = any;
     if (any || found)

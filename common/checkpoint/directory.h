@@ -1,5 +1,5 @@
 /* A directory of numbered checkpoints. Each is written under a hidden name and then renamed, so a
- * reader sees it whole or not at all. One job saves to a directory at a time. */
+ * reader sees it whole or not at all. claim.h keeps a directory to one job. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,12 +12,26 @@
 /* A file in a draft by which a server knows that it sees the same directory. */
 #define PSKV_DRAFT_MARK "writing"
 
-/* Creates `directory` if need be, clears away drafts that were left unfinished, and makes a new one
- * with its mark. The path of the draft is absolute, and no other has had it. */
+/* Creates `directory` if need be, and makes a draft in it, with its mark. The path of the draft is
+ * absolute, and no other has had it. */
 pskv_status pskv_draft_begin(const char *directory, pskv_path *draft, pskv_error *error);
-/* Makes the draft the newest checkpoint, and removes all but the newest `keep`. */
-pskv_status pskv_draft_commit(const pskv_path *draft, uint32_t keep, pskv_error *error);
+/* Makes the draft the newest checkpoint. It then removes the others, but for the newest `keep`
+ * and those with a number up to `spared`. */
+pskv_status pskv_draft_commit(const pskv_path *draft, uint32_t keep, uint64_t spared,
+                              pskv_error *error);
 void pskv_draft_abandon(const pskv_path *draft);
+
+/* Creates `directory` if need be, and refuses one that is itself a checkpoint. */
+pskv_status pskv_directory_make(const char *directory, pskv_path *absolute, pskv_error *error);
+/* Removes drafts that were left unfinished. Only for the job that has claimed the directory. */
+void pskv_directory_clear_drafts(const char *directory);
+/* Calls `visit` with the path of each entry whose name starts with `prefix`. A directory that does
+ * not exist has none. */
+pskv_status pskv_directory_visit(const char *directory, const char *prefix,
+                                 void (*visit)(const char *path, void *context), void *context,
+                                 pskv_error *error);
+/* The number of the newest checkpoint, or 0. */
+pskv_status pskv_directory_highest(const char *directory, uint64_t *highest, pskv_error *error);
 
 /* `path` itself if it is a checkpoint, or else the newest in it. `*found` is false, and that is no
  * failure, if there is none or the directory does not exist; with `found` NULL it is one. */

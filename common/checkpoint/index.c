@@ -78,6 +78,8 @@ static pskv_status index_part(pskv_checkpoint *checkpoint, uint32_t part, size_t
             array != PSKV_ARRAY_VALUE)
             continue;
         const pskv_saved_key *key = pskv_map_get(&checkpoint->keys_by_name, name, length);
+        if (key && key->from_worker && part + 1 < checkpoint->num_parts)
+            continue; /* the servers' key, whose place the worker's tensor took */
         piece.key = key ? (uint32_t)(key - checkpoint->keys) : 0;
         if (!key || !find_arrays(checkpoint, header, data_start, &piece)) {
             status = pskv_fail(error, PSKV_ERR_DATA,

@@ -186,7 +186,7 @@ static pskv_status take_manifest(pskv_checkpoint *checkpoint, json_t *manifest, 
                        &files, "keys", &keys) != 0)
         return pskv_fail(error, PSKV_ERR_DATA, "%s", pskv_quote(fault.text).text);
     if (format != PSKV_CHECKPOINT_FORMAT || num_workers < 1 || num_workers > PSKV_MAX_WORKERS ||
-        num_parts < 1 || num_parts > PSKV_MAX_SERVERS || !json_is_array(keys))
+        num_parts < 1 || num_parts > PSKV_MAX_SERVERS + 1 || !json_is_array(keys))
         return pskv_fail(error, PSKV_ERR_DATA, "its format, workers, parts or keys are wrong");
     pskv_text_copy(checkpoint->created, sizeof checkpoint->created, created);
     checkpoint->num_workers = (uint32_t)num_workers;

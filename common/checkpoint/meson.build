@@ -1,5 +1,6 @@
 common_sources += files(
   'checkpoint.c',
+  'claim.c',
   'directory.c',
   'file.c',
   'index.c',

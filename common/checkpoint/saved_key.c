@@ -103,6 +103,10 @@ json_t *pskv_saved_key_to_json(const pskv_saved_key *key)
         mode_names[spec->mode], "staleness", (json_int_t)spec->staleness, "optimizer",
         optimizer_to_json(&spec->optimizer), "version", (json_int_t)key->version, "last_optimizer",
         optimizer_to_json(&key->last), "steps", (json_int_t)key->steps, "arrays", arrays);
+    if (key->from_worker)
+        json_object_set_new(json, "from_worker", json_true());
+    if (key->is_private)
+        json_object_set_new(json, "private", json_true());
     if (spec->coding.kind)
         json_object_set_new(json, "compression",
                             json_pack("{s:s, s:f}", "type",
@@ -175,6 +179,8 @@ bool pskv_saved_key_from_json(const json_t *json, pskv_saved_key *key)
     spec->staleness = (uint32_t)staleness;
     key->version = (uint64_t)version;
     key->steps = (uint64_t)steps;
+    key->from_worker = json_is_true(json_object_get(json, "from_worker"));
+    key->is_private = json_is_true(json_object_get(json, "private"));
     for (size_t i = 0; i < json_array_size(arrays); i++)
         key->arrays |= 1u << index_in(array_names, json_string_value(json_array_get(arrays, i)));
     json_t *coding = json_object_get(json, "compression");

@@ -19,6 +19,8 @@ typedef struct pskv_saved_key {
     pskv_optimizer last; /* of the last update: the state is its rule's */
     uint64_t steps;      /* updates under that rule */
     uint32_t arrays;     /* a bit for each that it has */
+    bool from_worker;    /* a worker gave it to the save, and it lies in the last part */
+    bool is_private;     /* and it is restored or exported only where it is named */
 } pskv_saved_key;
 
 static inline bool pskv_saved_key_has(const pskv_saved_key *key, pskv_array array)

@@ -30,8 +30,9 @@ pskv_descriptor pskv_descriptor_identify(int number)
 
 static bool refers_to(int number, const pskv_descriptor *descriptor)
 {
-    pskv_descriptor now = pskv_descriptor_identify(number);
-    return now.inode && now.inode == descriptor->inode && now.device == descriptor->device;
+    struct stat status;
+    return descriptor->inode && fstat(number, &status) == 0 && status.st_ino == descriptor->inode &&
+           status.st_dev == descriptor->device;
 }
 
 static void before_fork(void)

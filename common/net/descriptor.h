@@ -1,6 +1,7 @@
-/* The library's one global: the sockets that a forked child closes, so that it cannot keep a dead
- * parent looking alive. ZeroMQ closes its descriptors on a thread of its own and their numbers are
- * reused, so each is known by its inode too, and nothing here touches another socket. */
+/* The library's one global: the sockets and locked files that a forked child closes, so that it
+ * cannot keep a dead parent looking alive. ZeroMQ closes its descriptors on a thread of its own and
+ * their numbers are reused, so each is known by its inode too, and nothing here touches another
+ * socket. */
 #pragma once
 
 #include <stdbool.h>

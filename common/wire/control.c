@@ -8,7 +8,8 @@
 
 const char *pskv_collective_name(pskv_collective collective)
 {
-    static const char *const names[] = {"barrier", "allgather", "save", "restore", "close"};
+    static const char *const names[] = {"barrier", "allgather",         "save",
+                                        "restore", "restore (reading)", "close"};
     return names[collective];
 }
 

@@ -63,6 +63,7 @@ typedef enum pskv_collective {
     PSKV_ALLGATHER,
     PSKV_SAVE,
     PSKV_RESTORE,
+    PSKV_READ, /* of a checkpoint, as a first step of restoring it; it changes nothing */
     PSKV_CLOSE
 } pskv_collective;
 

@@ -71,10 +71,12 @@ static void code_data(pskv_codec *codec, pskv_data *data)
     }
     pskv_codec_u32(codec, &data->generation);
     if (data->type >= PSKV_ERRAND) {
-        pskv_codec_enum(codec, &data->errand.verb, PSKV_ERRAND_END);
+        pskv_codec_enum(codec, &data->errand.verb, PSKV_ERRAND_DELIVER);
         pskv_codec_enum(codec, &data->errand.status, PSKV_ERR_FULL);
         pskv_codec_u64(codec, &data->errand.offset);
         pskv_codec_u64(codec, &data->errand.size);
+        if (pskv_errand_is_for_worker(&data->errand))
+            pskv_codec_u32(codec, &data->errand.rank);
         return;
     }
     pskv_codec_bool(codec, &data->closing);

@@ -35,14 +35,25 @@ typedef enum pskv_errand_verb {
     PSKV_ERRAND_MEASURE, /* the answer has the part's size, and the offset of its tensors */
     PSKV_ERRAND_READ,    /* send `size` bytes of the part, from `offset` */
     PSKV_ERRAND_LOAD,    /* see load.h */
-    PSKV_ERRAND_END
+    PSKV_ERRAND_END,
+    /* For the worker `rank`, whose own tensors count as one run of bytes. The partition passes on
+     * the errand and its answer, each with the sender's rank. For a dead worker it answers
+     * PSKV_ERR_NO_KEY itself. */
+    PSKV_ERRAND_FETCH,  /* send `size` bytes, from `offset` */
+    PSKV_ERRAND_DELIVER /* put the payload at `offset` */
 } pskv_errand_verb;
 
 typedef struct pskv_errand {
     pskv_errand_verb verb;
     pskv_status status;
     uint64_t offset, size;
+    uint32_t rank;
 } pskv_errand;
+
+static inline bool pskv_errand_is_for_worker(const pskv_errand *errand)
+{
+    return errand->verb >= PSKV_ERRAND_FETCH;
+}
 
 enum {
     /* Requests. With none of the first three, it asks for the version. */

@@ -9,6 +9,8 @@ void pskv_codec_load(pskv_codec *codec, pskv_load *load)
         pskv_codec_optimizer(codec, &load->saved.last);
         pskv_codec_u64(codec, &load->saved.steps);
         pskv_codec_enum(codec, &load->saved.arrays, (1u << PSKV_NUM_ARRAYS) - 1);
+        pskv_codec_bool(codec, &load->has_grown);
+        pskv_codec_u64(codec, &load->saved_rows);
         return;
     }
     pskv_codec_u32(codec, &load->key);

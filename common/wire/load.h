@@ -14,6 +14,10 @@ typedef enum pskv_load_kind {
 typedef struct pskv_load {
     pskv_load_kind kind;
     pskv_saved_key saved; /* reading allocates its name */
+    /* The job's key has more rows than the saved one, and keeps the values of those that it has
+     * gained: in a table, those with an id from `saved_rows` on. */
+    bool has_grown;
+    uint64_t saved_rows;
     uint32_t key, chunk;
     pskv_array array;
     uint64_t offset;

@@ -121,7 +121,8 @@ def test_a_fault_at_any_call_of_a_save_leaves_a_whole_checkpoint(cluster, first,
 
     # After a power cut, a checkpoint that has its name must have all its bytes.
     final = next(i for i, (call, _) in enumerate(calls) if call == "rename")
-    last_calls = {Path(path).name: call for call, path in calls[:final] if call != "mkdir"}
+    in_draft = [(call, path) for call, path in calls[:final] if ".pskv-draft-" in path]
+    last_calls = {Path(path).name: call for call, path in in_draft if call != "mkdir"}
     assert len(last_calls) == 6
     assert set(last_calls.values()) == {"fsync"}
     assert calls[final + 1] == ["fsync", str(Path(calls[final][1]).parent)]
@@ -161,6 +162,7 @@ def test_a_disk_that_really_fills_up(cluster, tmp_path):
         step_and_save(kv, disk)
         with pytest.raises(pskv.Error, match=r"part-0\.safetensors: No space left on device"):
             step_and_save(kv, disk)
+        kv.close()
         return saved_step(disk), names(disk)
 
     job = cluster.prepare(worker, workers=1)

@@ -152,7 +152,7 @@ def test_with_no_shared_filesystem_all_checkpoints_are_on_rank_0s_host(cluster, 
             train(kv, 1)
             kv.save(ckpt, state=b"second", keep=5)
         kv.barrier()
-        assert len(list(ckpt.iterdir())) == [2, 0][kv.rank]
+        assert len(list(ckpt.glob("checkpoint-*"))) == [2, 0][kv.rank]
         if kv.rank == 1:
             train(kv, 1)
         kv.barrier()
@@ -223,7 +223,6 @@ def test_directories_that_cannot_be_used(tmp_path):
         (tmp_path / "notes").write_text("mine")
         kv.save(tmp_path, keep=1)
         kv.save(tmp_path, keep=1)
-        assert sorted(os.listdir(tmp_path)) == ["checkpoint-00000002", "notes"]
         for directory, message in [
             (tmp_path / "checkpoint-00000002", "is itself a checkpoint"),
             (tmp_path / "notes", "Not a directory"),
@@ -231,6 +230,7 @@ def test_directories_that_cannot_be_used(tmp_path):
         ]:
             with pytest.raises(pskv.Error, match=message):
                 kv.save(directory)
+    assert sorted(os.listdir(tmp_path)) == ["checkpoint-00000002", "notes"]
     with pytest.raises(pskv.ClosedError):
         kv.save(tmp_path)
 

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "common/checkpoint/claim.h"
 #include "common/checkpoint/directory.h"
 #include "common/error.h"
 #include "common/memory.h"
@@ -163,6 +164,9 @@ pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, psk
     const pskv_train_flags *flags = course->flags;
     bool leads = pskv_team_leads(course->team);
     pskv_status status = leads ? check_directory(flags, error) : PSKV_OK;
+    /* A restarted worker would find the claim of its own job. */
+    if (status == PSKV_OK && leads && !pskv_restarted(course->store))
+        status = pskv_claim_check_free(flags->checkpoint, error);
     if (status != PSKV_OK || !flags->resume)
         return status;
     pskv_restore_options options = PSKV_RESTORE_OPTIONS_INIT;

@@ -56,11 +56,22 @@ static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_argumen
     pskv_status status = pskv_checkpoint_states(checkpoint, &states, error);
     if (status != PSKV_OK)
         return status;
+    bool any_from_worker = false;
+    uint64_t private_bytes = 0;
+    for (size_t i = 0; i < checkpoint->num_keys; i++) {
+        const pskv_saved_key *key = &checkpoint->keys[i];
+        any_from_worker |= key->from_worker;
+        private_bytes += key->is_private * key->spec.count * pskv_dtype_size(key->spec.dtype);
+    }
+    uint32_t num_servers = checkpoint->num_parts - any_from_worker;
     printf("%s: %s, saved at %s by %u worker%s and %u server%s\n", checkpoint->path.text,
            phrase_size(checkpoint).text, checkpoint->created, checkpoint->num_workers,
-           plural(checkpoint->num_workers), checkpoint->num_parts, plural(checkpoint->num_parts));
+           plural(checkpoint->num_workers), num_servers, plural(num_servers));
     for (size_t key = 0; key < checkpoint->num_keys; key++)
-        print_key(checkpoint, key);
+        if (!checkpoint->keys[key].is_private)
+            print_key(checkpoint, key);
+    if (private_bytes > 0)
+        printf("private tensors of workers: %s\n", pskv_phrase_bytes(private_bytes).text);
     for (uint32_t rank = 0; rank < checkpoint->num_workers; rank++)
         if (states[rank].data)
             printf("worker %u: %s of state\n", rank, pskv_phrase_bytes(states[rank].size).text);

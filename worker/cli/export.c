@@ -74,7 +74,7 @@ static pskv_status choose_keys(exporting *self, char *const *names, size_t num_n
         self->chosen[number_of(self, key)] = true;
     }
     for (size_t i = 0; i < checkpoint->num_keys; i++)
-        if ((self->chosen[i] |= num_names == 0))
+        if ((self->chosen[i] |= num_names == 0 && !checkpoint->keys[i].is_private))
             self->keys[self->num_keys++] = &checkpoint->keys[i];
     qsort(self->keys, self->num_keys, sizeof(pskv_saved_key *), compare_keys);
     return PSKV_OK;

@@ -366,19 +366,38 @@ typedef struct pskv_save_options {
     size_t size;
     pskv_bytes state; /* this worker's own, such as its reader's position */
     uint32_t keep;    /* checkpoints that stay in the directory; 0 is 3 */
+    /* Tensors in this worker's memory, of any size, which become keys of the checkpoint without
+     * taking room on a server. Each name is given once in all the job, and takes the place of a key
+     * of that name. The last `num_private` are restored or exported only where they are named. */
+    const pskv_tensor *tensors;
+    uint64_t num_tensors, num_private;
+    const char *required; /* a tensor that some worker must give, or NULL */
 } pskv_save_options;
 #define PSKV_SAVE_OPTIONS_INIT ((pskv_save_options){.size = sizeof(pskv_save_options)})
 
 /* A collective that adds a checkpoint to `directory`, as the lowest open rank sees that path.
  * A worker that waits in pskv_barrier, or has closed, counts as arrived, and is saved with no
- * state. After a failure the directory's checkpoints are as they were, and the job goes on. */
+ * state. After a failure the directory's checkpoints are as they were, and the job goes on.
+ * PSKV_ERR_NO_KEY means that a worker died with its tensors, or that `required` was not given.
+ * PSKV_ERR_SYSTEM includes that another job saves to the directory. */
 PSKV_API pskv_status pskv_save(pskv_store *store, const char *directory,
                                const pskv_save_options *options, pskv_error *error);
+
+/* What a restore is to do with one of the checkpoint's keys, which then never counts as extra. If
+ * that creates a dense key, it has the store's mode and no compression. */
+typedef struct pskv_key_choice {
+    const char *saved;
+    const char *key; /* its name in the job; NULL leaves it out, unless the job has it */
+    int may_grow;    /* with `partial`, the job's dense key may be longer in its first dimension */
+} pskv_key_choice;
 
 typedef struct pskv_restore_options {
     size_t size;
     int missing_ok; /* with no checkpoint there, change nothing and give no states */
-    int partial;    /* accept that the job and the checkpoint do not have the same keys */
+    int partial;    /* accept that the job and the checkpoint do not have the same keys, and that
+                     * a table has gained rows */
+    const pskv_key_choice *choices;
+    uint64_t num_choices;
 } pskv_restore_options;
 #define PSKV_RESTORE_OPTIONS_INIT ((pskv_restore_options){.size = sizeof(pskv_restore_options)})
 
@@ -388,6 +407,16 @@ typedef struct pskv_restore_options {
 PSKV_API pskv_status pskv_restore(pskv_store *store, const char *directory,
                                   const pskv_restore_options *options, pskv_bytes **states,
                                   uint32_t *num_states, pskv_error *error);
+
+/* A collective that looks into a checkpoint, or the newest in a directory, and changes nothing.
+ * `*entries` has its path, the "keys" of its manifest as JSON, and then each saved rank's state;
+ * release it with pskv_bytes_free. `*count` is 0 where pskv_restore would have nothing to do. */
+PSKV_API pskv_status pskv_inspect(pskv_store *store, const char *directory, int missing_ok,
+                                  pskv_bytes **entries, uint32_t *count, pskv_error *error);
+/* A collective that fills each item's `out` with the saved value of a dense key, and changes no
+ * key of the job. `checkpoint` is a path from pskv_inspect. Each worker names items of its own. */
+PSKV_API pskv_status pskv_read(pskv_store *store, const char *checkpoint, const pskv_item *items,
+                               uint64_t num_items, pskv_error *error);
 
 /* ---- Monitoring ---- */
 

@@ -85,6 +85,7 @@ static pskv_status join(pskv_store *store, const pskv_settings *settings, bool l
         pskv_client_fail(store->client, &cause, 0);
     pskv_status status = pskv_store_run(store, opening, error);
     const pskv_welcome *welcome = &pskv_client_member(store->client)->welcome;
+    store->job_id = welcome->job_id;
     store->rank = welcome->rank;
     store->num_workers = welcome->num_workers;
     store->num_servers = welcome->num_servers;
@@ -123,6 +124,7 @@ static void stop_driver(pskv_store *store)
     if (store->driver_state)
         store->driver->stop(store);
     store->driver_state = NULL;
+    pskv_claims_release(&store->claims);
     pthread_mutex_unlock(&store->stop_lock);
 }
 

@@ -9,8 +9,6 @@
 #include "server/partition.h"
 #include "worker/lib/store.h"
 
-#define JOB_ID 1
-
 enum {
     WORKER_PEER = 1,
     SERVER_PEER
@@ -122,9 +120,10 @@ void pskv_local_start(pskv_store *store, const pskv_settings *settings)
 {
     static const pskv_driver driver = {kick, stop, NULL};
     local *self = pskv_memory_new(1, sizeof *self);
-    self->scheduler = pskv_scheduler_new(settings, JOB_ID, (pskv_witness){0}, 0);
+    uint64_t job_id = pskv_member_nonce();
+    self->scheduler = pskv_scheduler_new(settings, job_id, (pskv_witness){0}, 0);
     self->partition = pskv_partition_new(&(pskv_partition_config){
-        .job_id = JOB_ID,
+        .job_id = job_id,
         .num_partitions = 1,
         .num_workers = 1,
         .memory_bytes = pskv_settings_server_memory_bytes(settings),

@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/types.h>
 
+#include "common/checkpoint/claim.h"
 #include "common/clock.h"
 #include "common/map.h"
 #include "common/net/region.h"
@@ -29,12 +30,14 @@ typedef struct pskv_user {
 
 struct pskv_store {
     pid_t process;
+    uint64_t job_id;
     uint32_t rank, num_workers, num_servers;
     bool restarted;
     pskv_options options;
     pskv_region *region;
 
-    pthread_mutex_t stop_lock; /* taken before `lock`, and guards the next two */
+    pthread_mutex_t stop_lock; /* taken before `lock`, and guards the next three */
+    pskv_claims claims;
     const pskv_driver *driver;
     void *driver_state;
 

@@ -145,14 +145,21 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
             store, partition, (pskv_errand){.verb = PSKV_ERRAND_LOAD}, (pskv_slice){0});
     }
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
-        pskv_load load = {PSKV_LOAD_KEY, .saved = checkpoint->keys[i]};
+        const pskv_key_spec *saved = &checkpoint->keys[i].spec;
+        if (!placed[i])
+            continue;
+        pskv_load load = {PSKV_LOAD_KEY, .saved = checkpoint->keys[i],
+                          .has_grown =
+                              placed[i]->rows != saved->rows || placed[i]->count != saved->count,
+                          .saved_rows = saved->rows};
         load.saved.spec = *placed[i];
-        load.saved.spec.optimizer = checkpoint->keys[i].spec.optimizer;
+        load.saved.spec.optimizer = saved->optimizer;
         for (; load.chunk < PSKV_MIN(placed[i]->num_chunks, store->num_servers); load.chunk++)
             send_load(&self, placed[i], &load);
     }
     for (size_t i = 0; i < checkpoint->num_pieces; i++)
-        send_piece(&self, &checkpoint->pieces[i], placed[checkpoint->pieces[i].key], block);
+        if (placed[checkpoint->pieces[i].key])
+            send_piece(&self, &checkpoint->pieces[i], placed[checkpoint->pieces[i].key], block);
     /* The first pass sends what is left, and the second waits for it. */
     for (uint32_t i = 0; i < 2 * store->num_servers; i++)
         flush(&self, i % store->num_servers);

@@ -13,13 +13,22 @@ pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, siz
 pskv_status pskv_perform_restore(pskv_store *store, const char *directory,
                                  const pskv_restore_options *options, const pskv_bytes *job_keys,
                                  size_t num_job_keys, pskv_buffer **states, pskv_error *error);
+/* `*result` is set to what pskv_inspect gives, packed. With no checkpoint, it stays NULL. */
+pskv_status pskv_perform_inspect(const char *directory, bool missing_ok, pskv_buffer **result,
+                                 pskv_error *error);
+/* `lists` has the tensors that each rank wants (tensors.h). `*result` is set to an empty pack. */
+pskv_status pskv_perform_read(pskv_store *store, const char *directory, const pskv_bytes *lists,
+                              size_t num_lists, pskv_buffer **result, pskv_error *error);
 
 /* The `fetch` of a pskv_workers_share. */
 pskv_status pskv_residual_fetch(void *store, const pskv_key_spec *spec, uint32_t rank,
                                 pskv_file *file, pskv_error *error);
-/* `placed` has the job's spec for each of the checkpoint's keys. */
+/* `placed` has the job's spec for each of the checkpoint's keys, or NULL. */
 pskv_status pskv_residuals_restore(pskv_store *store, const pskv_checkpoint *checkpoint,
                                    const pskv_key_spec *const *placed, pskv_error *error);
+
+/* For every worker that has called save: helps to keep other jobs out of the directory. */
+void pskv_saver_share_claim(pskv_store *store, const char *directory);
 
 /* Borrows `payload` for the call. Every errand that is started must be finished. */
 pskv_call *pskv_errand_start(pskv_store *store, uint32_t partition, pskv_errand errand,

@@ -4,26 +4,40 @@
 
 #include "common/wire/codec.h"
 
+#define DEFAULT_KEEP 3
+
+static void code_bytes(pskv_codec *codec, pskv_bytes *bytes)
+{
+    size_t size = bytes->size;
+    pskv_codec_bytes(codec, &bytes->data, &size);
+    bytes->size = size;
+}
+
 /* The state follows these fields as it is. */
 static void code(pskv_codec *codec, pskv_save_request *request)
 {
-    size_t size = request->unsent_rules.size;
     pskv_codec_text(codec, request->directory.text, sizeof request->directory.text);
     pskv_codec_u32(codec, &request->keep);
-    pskv_codec_bytes(codec, &request->unsent_rules.data, &size);
-    request->unsent_rules.size = size;
+    code_bytes(codec, &request->unsent_rules);
+    code_bytes(codec, &request->tensors);
+    pskv_codec_text(codec, request->required, sizeof request->required);
 }
 
-pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory, uint32_t keep,
-                                    pskv_bytes state)
+pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory,
+                                    const pskv_save_options *options, pskv_slice tensors)
 {
     pskv_store_enter(store, NULL);
     pskv_slice rules = pskv_client_unsent_rules(store->client);
     pskv_store_leave(store, PSKV_OK, NULL);
-    pskv_save_request request = {.keep = keep, .unsent_rules = {rules.data, rules.size}};
+    pskv_bytes state = options->state;
+    pskv_save_request request = {.keep = options->keep ? options->keep : DEFAULT_KEEP,
+                                 .unsent_rules = {rules.data, rules.size},
+                                 .tensors = {tensors.data, tensors.size}};
+    if (options->required)
+        pskv_text_copy(request.required, sizeof request.required, options->required);
     pskv_text_copy(request.directory.text, sizeof request.directory.text, directory);
     pskv_codec codec;
-    pskv_codec_write(&codec, rules.size + sizeof request);
+    pskv_codec_write(&codec, rules.size + tensors.size + sizeof request);
     code(&codec, &request);
     pskv_slice fields = pskv_codec_output(&codec);
     pskv_buffer *packed = pskv_buffer_new(fields.size + state.size);

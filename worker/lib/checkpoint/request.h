@@ -6,13 +6,15 @@
 #include "worker/lib/store.h"
 
 /* Called without the store's lock. NULL when memory is refused. */
-pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory, uint32_t keep,
-                                    pskv_bytes state);
+pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory,
+                                    const pskv_save_options *options, pskv_slice tensors);
 
 typedef struct pskv_save_request {
     pskv_path directory;
     uint32_t keep;
-    pskv_bytes unsent_rules; /* as pskv_client_unsent_rules writes them */
+    pskv_bytes unsent_rules;               /* as pskv_client_unsent_rules writes them */
+    pskv_bytes tensors;                    /* as tensors.h encodes their list */
+    char required[PSKV_MAX_KEY_BYTES + 1]; /* empty if no tensor is */
     pskv_bytes state;
 } pskv_save_request;
 

@@ -15,12 +15,12 @@ typedef struct flight {
     size_t count;
 } flight;
 
-static flight plan_flight(const pskv_key_spec *spec, uint32_t rank, uint64_t first)
+static flight plan_flight(uint32_t rank, uint64_t first, uint64_t end)
 {
     flight f = {0};
-    for (; first < spec->count && f.count < PSKV_OPEN_RESIDUAL_BLOCKS; first += BLOCK_ELEMENTS)
+    for (; first < end && f.count < PSKV_OPEN_RESIDUAL_BLOCKS; first += BLOCK_ELEMENTS)
         f.blocks[f.count++] =
-            (pskv_residual_block){rank, first, PSKV_MIN(BLOCK_ELEMENTS, spec->count - first)};
+            (pskv_residual_block){rank, first, PSKV_MIN(BLOCK_ELEMENTS, end - first)};
     return f;
 }
 
@@ -49,7 +49,7 @@ pskv_status pskv_residual_fetch(void *store, const pskv_key_spec *spec, uint32_t
     pskv_status status = PSKV_OK;
     for (uint64_t first = 0; first < spec->count && status == PSKV_OK;
          first += PSKV_OPEN_RESIDUAL_BLOCKS * BLOCK_ELEMENTS) {
-        flight f = plan_flight(spec, rank, first);
+        flight f = plan_flight(rank, first, spec->count);
         for (size_t i = 0; i < f.count; i++)
             f.calls[i] = start(store, spec, f.blocks[i], (pskv_slice){0});
         for (size_t i = 0; i < f.count; i++) {
@@ -64,12 +64,13 @@ pskv_status pskv_residual_fetch(void *store, const pskv_key_spec *spec, uint32_t
 }
 
 static pskv_status deliver(pskv_store *store, const pskv_saved_file *file, uint64_t offset,
-                           const pskv_key_spec *spec, uint32_t rank, pskv_error *error)
+                           uint64_t count, const pskv_key_spec *spec, uint32_t rank,
+                           pskv_error *error)
 {
     pskv_status status = PSKV_OK;
-    for (uint64_t first = 0; first < spec->count && status == PSKV_OK;
+    for (uint64_t first = 0; first < count && status == PSKV_OK;
          first += PSKV_OPEN_RESIDUAL_BLOCKS * BLOCK_ELEMENTS) {
-        flight f = plan_flight(spec, rank, first);
+        flight f = plan_flight(rank, first, count);
         for (size_t i = 0; i < f.count && status == PSKV_OK; i++) {
             pskv_buffer *bytes = pskv_buffer_small(f.blocks[i].count * sizeof(float));
             status = pskv_file_read(file->descriptor, file->path,
@@ -92,9 +93,10 @@ pskv_status pskv_residuals_restore(pskv_store *store, const pskv_checkpoint *che
     pskv_status status = PSKV_OK;
     for (size_t i = 0; i < checkpoint->num_residuals && status == PSKV_OK; i++) {
         const pskv_saved_residual *saved = &checkpoint->residuals[i];
-        if (placed[saved->key]->coding.kind)
+        if (placed[saved->key] && placed[saved->key]->coding.kind)
             status = deliver(store, &checkpoint->files[checkpoint->num_parts], saved->offset,
-                             placed[saved->key], saved->rank % store->num_workers, error);
+                             checkpoint->keys[saved->key].spec.count, placed[saved->key],
+                             saved->rank % store->num_workers, error);
     }
     return status;
 }

@@ -1,5 +1,6 @@
 /* Saving. Each server that sees the directory writes its own part, all at once; this worker fetches
- * the parts of the others. It then writes the manifest, and makes the checkpoint visible. */
+ * the parts of the others, and the tensors that workers gave. It then writes the manifest, and
+ * makes the checkpoint visible. */
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -12,15 +13,18 @@
 #include "common/wire/codec.h"
 #include "worker/lib/checkpoint/performer.h"
 #include "worker/lib/checkpoint/request.h"
+#include "worker/lib/checkpoint/workers_part.h"
 
 #define READ_BYTES ((uint64_t)2 << 20)
 
 typedef struct saving {
     pskv_store *store;
     pskv_path draft;
+    uint64_t spared; /* as pskv_claims_take gives it */
     pskv_digest *parts;
+    pskv_workers_part given;
     pskv_save_request request; /* of the lowest rank that called save */
-    pskv_bytes *states;
+    pskv_bytes *states, *tensor_lists;
     pskv_map unsent_rules; /* of unsent_rule, by name */
     json_t *keys;
     pskv_key_spec *compressed;
@@ -59,10 +63,12 @@ static bool take_unsent_rules(saving *self)
 static bool take_requests(saving *self, const pskv_bytes *requests, size_t count)
 {
     for (size_t rank = count; rank-- > 0;) {
-        if (requests[rank].data && !pskv_save_request_unpack(requests[rank], &self->request))
+        if (!requests[rank].data)
+            continue;
+        if (!pskv_save_request_unpack(requests[rank], &self->request))
             return false;
-        if (requests[rank].data)
-            self->states[rank] = self->request.state;
+        self->states[rank] = self->request.state;
+        self->tensor_lists[rank] = self->request.tensors;
     }
     return count == self->store->num_workers && self->request.keep > 0 && take_unsent_rules(self);
 }
@@ -129,14 +135,16 @@ static bool add_key(saving *self, const char *text)
     json_t *json = text ? json_loads(text, 0, NULL) : NULL;
     pskv_saved_key key;
     bool sound = pskv_saved_key_from_json(json, &key);
-    if (sound) {
+    bool kept =
+        sound && !pskv_map_get(&self->given.keys_by_name, key.spec.name, strlen(key.spec.name));
+    if (kept) {
         const unsent_rule *rule =
             pskv_map_get(&self->unsent_rules, key.spec.name, strlen(key.spec.name));
         if (rule)
             key.spec.optimizer = rule->optimizer;
         json_array_append_new(self->keys, pskv_saved_key_to_json(&key));
     }
-    if (sound && key.spec.coding.kind) {
+    if (kept && key.spec.coding.kind) {
         self->compressed = pskv_memory_grow(self->compressed, &self->compressed_capacity,
                                             self->num_compressed + 1, sizeof key.spec);
         self->compressed[self->num_compressed++] = pskv_key_copy(&key.spec);
@@ -200,25 +208,68 @@ static pskv_status commit(saving *self, pskv_error *error)
                                   .num_compressed = self->num_compressed,
                                   .fetch = pskv_residual_fetch,
                                   .context = self->store};
-    pskv_status status = pskv_manifest_write(&self->draft, self->keys, self->parts,
-                                             self->store->num_servers, &workers, error);
+    uint32_t num_parts = self->store->num_servers + (self->given.num_keys > 0);
+    pskv_status status =
+        pskv_manifest_write(&self->draft, self->keys, self->parts, num_parts, &workers, error);
     if (status != PSKV_OK)
         return status;
     pskv_checkpoint written;
     status = pskv_checkpoint_open(&self->draft, false, &written, error);
     pskv_checkpoint_close(&written);
-    return status != PSKV_OK ? status : pskv_draft_commit(&self->draft, self->request.keep, error);
+    return status != PSKV_OK
+               ? status
+               : pskv_draft_commit(&self->draft, self->request.keep, self->spared, error);
+}
+
+static pskv_status plan_given(saving *self, pskv_error *error)
+{
+    const char *required = self->request.required;
+    pskv_status status =
+        pskv_workers_part_plan(&self->given, self->tensor_lists, self->store->num_workers, error);
+    if (status == PSKV_OK && *required &&
+        !pskv_map_get(&self->given.keys_by_name, required, strlen(required)))
+        return pskv_fail(error, PSKV_ERR_NO_KEY,
+                         "no worker gave tensor %s, which is required: the one that had it may "
+                         "have died",
+                         pskv_quote(required).text);
+    return status;
+}
+
+static pskv_status begin(saving *self, pskv_error *error)
+{
+    pskv_store *store = self->store;
+    pskv_path directory;
+    pskv_status status = pskv_directory_make(self->request.directory.text, &directory, error);
+    if (status != PSKV_OK)
+        return status;
+    pthread_mutex_lock(&store->stop_lock);
+    status = pskv_claims_take(&store->claims, directory.text, store->job_id, &self->spared, error);
+    pthread_mutex_unlock(&store->stop_lock);
+    if (status != PSKV_OK)
+        return status;
+    pskv_directory_clear_drafts(directory.text);
+    return pskv_draft_begin(directory.text, &self->draft, error);
+}
+
+void pskv_saver_share_claim(pskv_store *store, const char *directory)
+{
+    pthread_mutex_lock(&store->stop_lock);
+    pskv_claims_share(&store->claims, directory, store->job_id);
+    pthread_mutex_unlock(&store->stop_lock);
 }
 
 static pskv_status save(saving *self, pskv_error *error)
 {
-    pskv_status status = pskv_draft_begin(self->request.directory.text, &self->draft, error);
-    if (status != PSKV_OK)
+    pskv_status status = plan_given(self, error);
+    if (status != PSKV_OK || (status = begin(self, error)) != PSKV_OK)
         return status;
     status = have_servers_write(self, error);
     for (uint32_t part = 0; part < self->store->num_servers && status == PSKV_OK; part++)
         status = collect_part(self, part, error);
     status = pskv_errands_end(self->store, status, error);
+    if (status == PSKV_OK && self->given.num_keys > 0)
+        status = pskv_workers_part_write(&self->given, self->store, &self->draft, self->keys,
+                                         &self->parts[self->store->num_servers], error);
     if (status == PSKV_OK)
         status = commit(self, error);
     if (status != PSKV_OK)
@@ -230,8 +281,9 @@ pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, siz
                               pskv_error *error)
 {
     saving self = {.store = store,
-                   .parts = pskv_memory_new(store->num_servers, sizeof(pskv_digest)),
+                   .parts = pskv_memory_new(store->num_servers + 1, sizeof(pskv_digest)),
                    .states = pskv_memory_new(num_requests, sizeof(pskv_bytes)),
+                   .tensor_lists = pskv_memory_new(num_requests, sizeof(pskv_bytes)),
                    .keys = json_array()};
     pskv_status status = take_requests(&self, requests, num_requests)
                              ? save(&self, error)
@@ -246,6 +298,8 @@ pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, siz
         pskv_key_clear(&self.compressed[i]);
     free(self.compressed);
     json_decref(self.keys);
+    pskv_workers_part_clear(&self.given);
+    free(self.tensor_lists);
     free(self.states);
     free(self.parts);
     return status;

@@ -139,8 +139,16 @@ void pskv_client_submit(pskv_client *client, pskv_call *call);
 pskv_status pskv_client_report(pskv_client *client, const pskv_number *numbers, size_t count,
                                pskv_error *error);
 
-/* Takes over `gathered`, which is NULL except for an allgather or a save. */
+/* Takes over `gathered`, which is NULL except for an allgather, a save or a read. */
 pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered);
+/* One of the caller's own tensors. `end` counts its bytes, and those of all before it. */
+typedef struct pskv_span {
+    uint8_t *data;
+    uint64_t end;
+} pskv_span;
+/* For a save or a read that has just been made: lets the worker that does the work fetch or fill
+ * these. They are borrowed until the call is released. */
+void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count);
 /* What the scheduler sent for a collective that is over, as by pskv_gather_pack; or NULL. It is now
  * the caller's. */
 pskv_buffer *pskv_call_take_gathered(pskv_call *call);

@@ -190,6 +190,8 @@ void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_mes
         pskv_sitting_acknowledged(client, partition, data.number);
     else if (understood && data.type == PSKV_ERRAND_DONE)
         pskv_errand_done(client, link, &data);
+    else if (understood && data.type == PSKV_ERRAND)
+        pskv_spans_answer(client, partition, &data);
     else if (understood && data.type == PSKV_PONG)
         take_pong(client, link, &data);
     pskv_data_clear(&data);
@@ -218,7 +220,8 @@ static void give_up(pskv_client *client, const pskv_link *link)
 static bool is_expecting(const pskv_client *client, const pskv_link *link)
 {
     return !link->tried || link->num_sent || link->num_parked || link->runs.count ||
-           link->sit_out || link->errand || client->probe || !client->ready;
+           link->sit_out || link->errand || client->probe || !client->ready ||
+           pskv_spans_are_lent(client);
 }
 
 static void watch(pskv_client *client, uint32_t partition)
@@ -266,6 +269,8 @@ void pskv_client_data_tick(pskv_client *client, uint64_t now_us)
     client->now_us = now_us;
     if (client->num_routed < client->num_links)
         return;
-    for (uint32_t partition = 0; partition < client->num_links && !client->failed; partition++)
+    for (uint32_t partition = 0; partition < client->num_links && !client->failed; partition++) {
+        pskv_errand_tick(client, partition);
         watch(client, partition);
+    }
 }

@@ -77,6 +77,8 @@ struct pskv_call {
     bool is_collective;
     pskv_collective collective;
     pskv_buffer *gathered; /* as by pskv_gather_pack */
+    const pskv_span *spans;
+    size_t num_spans;
     bool must_perform;
     bool is_relayed; /* to another worker, which answers whatever its program does */
     pskv_errand errand_result;
@@ -169,6 +171,7 @@ typedef struct pskv_link {
     pskv_message *errand; /* that has no answer yet */
     pskv_call *errand_call;
     uint64_t errand_number;
+    uint64_t errand_sent_us, repeat_after_us; /* the second is 0 unless it is for a worker */
 
     uint64_t ponged_probe;
     bool all_parked; /* as that pong said */
@@ -321,7 +324,15 @@ bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_
 void pskv_contact_route(pskv_client *client, const pskv_route *route);
 void pskv_contact_ping(pskv_client *client, uint32_t partition);
 
+/* spans.c: the caller's own tensors in a save or a read. */
+bool pskv_spans_are_lent(const pskv_client *client);
+/* Does an errand for this worker. After a fetch, the caller drops `bytes`. */
+pskv_status pskv_spans_serve(const pskv_client *client, const pskv_errand *errand,
+                             pskv_slice payload, pskv_slice *bytes);
+void pskv_spans_answer(pskv_client *client, uint32_t partition, const pskv_data *request);
+
 /* errand.c */
+void pskv_errand_tick(pskv_client *client, uint32_t partition);
 void pskv_errand_done(pskv_client *client, pskv_link *link, const pskv_data *data);
 
 /* sitting.c: collectives. */

@@ -240,3 +240,21 @@ uint32_t pskv_py_batch_shape(const pskv_py_batch *batch, uint64_t index, uint64_
         shape[axis] = PyLong_AsSize_t(PyTuple_GET_ITEM(sizes, axis));
     return (uint32_t)PyTuple_GET_SIZE(sizes);
 }
+
+pskv_tensor *pskv_py_batch_tensors(const pskv_py_batch *batch)
+{
+    pskv_tensor *tensors =
+        PyMem_Calloc(batch->num_items, sizeof *tensors + PSKV_MAX_DIMS * sizeof(uint64_t));
+    if (!tensors) {
+        PyErr_NoMemory();
+        return NULL;
+    }
+    uint64_t *shapes = (uint64_t *)(tensors + batch->num_items);
+    for (uint64_t index = 0; index < batch->num_items; index++) {
+        const pskv_item *item = &batch->items[index];
+        uint64_t *shape = &shapes[index * PSKV_MAX_DIMS];
+        uint32_t ndim = pskv_py_batch_shape(batch, index, shape);
+        tensors[index] = (pskv_tensor){item->key, item->dtype, ndim, shape, item->value};
+    }
+    return tensors;
+}

@@ -28,3 +28,5 @@ void pskv_py_batch_free(pskv_py_batch *batch);
 
 /* The sizes of item `index`, of which `shape` has room for PSKV_MAX_DIMS. */
 uint32_t pskv_py_batch_shape(const pskv_py_batch *batch, uint64_t index, uint64_t *shape);
+/* The items with their shapes, to release with PyMem_Free. NULL comes with an exception. */
+pskv_tensor *pskv_py_batch_tensors(const pskv_py_batch *batch);

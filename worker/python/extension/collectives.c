@@ -1,5 +1,6 @@
 #include "collectives.h"
 
+#include "batch.h"
 #include "request.h"
 
 static void append_gathered(PyObject *list, const pskv_bytes *all, uint32_t count)
@@ -55,21 +56,55 @@ PyObject *pskv_py_allgather(PyObject *object, PyObject *args)
     return end_collective(self, status, &error, all, pskv_num_workers(self->store), list);
 }
 
+static PyObject *save(pskv_py_store *self, const char *directory, const pskv_save_options *options)
+{
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_save(self->store, directory, options, &error);
+    pskv_py_call_end(&call);
+    return end_collective(self, status, &error, NULL, 0, NULL);
+}
+
 PyObject *pskv_py_save(PyObject *object, PyObject *args)
 {
     pskv_py_store *self = (pskv_py_store *)object;
     pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
     const char *directory, *state;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "yy#I", &directory, &state, &size, &options.keep))
+    Py_ssize_t size, num_private = 0;
+    PyObject *layouts = NULL, *values = Py_None;
+    if (!PyArg_ParseTuple(args, "yy#I|OOnz", &directory, &state, &size, &options.keep, &layouts,
+                          &values, &num_private, &options.required))
         return NULL;
     options.state = (pskv_bytes){state, (uint64_t)size};
-    pskv_error error;
-    pskv_py_call call;
-    pskv_py_call_begin(&call, self->main_thread_id);
-    pskv_status status = pskv_save(self->store, directory, &options, &error);
-    pskv_py_call_end(&call);
-    return end_collective(self, status, &error, NULL, 0, NULL);
+    if (!layouts)
+        return save(self, directory, &options);
+    pskv_py_batch *batch = pskv_py_batch_new(layouts, values, Py_None);
+    pskv_tensor *tensors = batch ? pskv_py_batch_tensors(batch) : NULL;
+    options.tensors = tensors;
+    options.num_tensors = batch ? batch->num_items : 0;
+    options.num_private = (uint64_t)num_private;
+    PyObject *result = tensors ? save(self, directory, &options) : NULL;
+    PyMem_Free(tensors);
+    pskv_py_batch_free(batch);
+    return result;
+}
+
+/* From a tuple of (saved, key, may_grow), whose strings they borrow. NULL comes with an exception.
+ */
+static pskv_key_choice *parse_choices(PyObject *tuple, uint64_t count)
+{
+    pskv_key_choice *choices = PyMem_Calloc(count, sizeof *choices);
+    if (!choices)
+        PyErr_NoMemory();
+    for (uint64_t i = 0; choices && i < count; i++) {
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tuple, (Py_ssize_t)i), "szp", &choices[i].saved,
+                              &choices[i].key, &choices[i].may_grow)) {
+            PyMem_Free(choices);
+            return NULL;
+        }
+    }
+    return choices;
 }
 
 PyObject *pskv_py_restore(PyObject *object, PyObject *args)
@@ -77,10 +112,15 @@ PyObject *pskv_py_restore(PyObject *object, PyObject *args)
     pskv_py_store *self = (pskv_py_store *)object;
     pskv_restore_options options = PSKV_RESTORE_OPTIONS_INIT;
     const char *directory;
-    PyObject *list;
-    if (!PyArg_ParseTuple(args, "yppO!", &directory, &options.missing_ok, &options.partial,
-                          &PyList_Type, &list))
+    PyObject *list, *chosen = NULL;
+    if (!PyArg_ParseTuple(args, "yppO!|O!", &directory, &options.missing_ok, &options.partial,
+                          &PyList_Type, &list, &PyTuple_Type, &chosen))
         return NULL;
+    options.num_choices = chosen ? (uint64_t)PyTuple_GET_SIZE(chosen) : 0;
+    pskv_key_choice *choices = parse_choices(chosen, options.num_choices);
+    if (!choices)
+        return NULL;
+    options.choices = choices;
     pskv_bytes *states = NULL;
     uint32_t count = 0;
     pskv_error error;
@@ -88,5 +128,43 @@ PyObject *pskv_py_restore(PyObject *object, PyObject *args)
     pskv_py_call_begin(&call, self->main_thread_id);
     pskv_status status = pskv_restore(self->store, directory, &options, &states, &count, &error);
     pskv_py_call_end(&call);
+    PyMem_Free(choices);
     return end_collective(self, status, &error, states, count, list);
+}
+
+PyObject *pskv_py_inspect(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    const char *directory;
+    int missing_ok;
+    PyObject *list;
+    if (!PyArg_ParseTuple(args, "ypO!", &directory, &missing_ok, &PyList_Type, &list))
+        return NULL;
+    pskv_bytes *entries = NULL;
+    uint32_t count = 0;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_inspect(self->store, directory, missing_ok, &entries, &count, &error);
+    pskv_py_call_end(&call);
+    return end_collective(self, status, &error, entries, count, list);
+}
+
+PyObject *pskv_py_read(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    const char *checkpoint;
+    PyObject *layouts, *outs;
+    if (!PyArg_ParseTuple(args, "yOO", &checkpoint, &layouts, &outs))
+        return NULL;
+    pskv_py_batch *batch = pskv_py_batch_new(layouts, Py_None, outs);
+    if (!batch)
+        return NULL;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_read(self->store, checkpoint, batch->items, batch->num_items, &error);
+    pskv_py_call_end(&call);
+    pskv_py_batch_free(batch);
+    return end_collective(self, status, &error, NULL, 0, NULL);
 }

@@ -5,25 +5,14 @@
 static PyObject *init_batch(pskv_py_store *self, const pskv_py_batch *batch,
                             const pskv_key_options *options)
 {
-    pskv_tensor *tensors = PyMem_Calloc(batch->num_items, sizeof *tensors);
-    uint64_t *shapes = PyMem_Calloc(batch->num_items, PSKV_MAX_DIMS * sizeof *shapes);
-    PyObject *result;
-    if (tensors && shapes) {
-        for (uint64_t index = 0; index < batch->num_items; index++) {
-            const pskv_item *item = &batch->items[index];
-            uint64_t *shape = &shapes[index * PSKV_MAX_DIMS];
-            uint32_t ndim = pskv_py_batch_shape(batch, index, shape);
-            tensors[index] = (pskv_tensor){item->key, item->dtype, ndim, shape, item->value};
-        }
-        pskv_error error;
-        pskv_py_call call;
-        pskv_py_call_begin(&call, self->main_thread_id);
-        pskv_status status = pskv_init(self->store, tensors, batch->num_items, options, &error);
-        result = pskv_py_store_finish(self, &call, status, &error);
-    } else {
-        result = PyErr_NoMemory();
-    }
-    PyMem_Free(shapes);
+    pskv_tensor *tensors = pskv_py_batch_tensors(batch);
+    if (!tensors)
+        return NULL;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_init(self->store, tensors, batch->num_items, options, &error);
+    PyObject *result = pskv_py_store_finish(self, &call, status, &error);
     PyMem_Free(tensors);
     return result;
 }

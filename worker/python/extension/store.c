@@ -173,6 +173,8 @@ static PyMethodDef store_methods[] = {
     {"report", store_report, METH_VARARGS, NULL},
     {"save", pskv_py_save, METH_VARARGS, NULL},
     {"restore", pskv_py_restore, METH_VARARGS, NULL},
+    {"inspect", pskv_py_inspect, METH_VARARGS, NULL},
+    {"read", pskv_py_read, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -98,9 +98,31 @@ class Store:
     ) -> Request: ...
     def barrier(self) -> None: ...
     def report(self, numbers: tuple[tuple[str, float], ...], /) -> None: ...
-    def save(self, directory: bytes, state: bytes, keep: int, /) -> None: ...
+    def save(
+        self,
+        directory: bytes,
+        state: bytes,
+        keep: int,
+        layouts: tuple[Layout, ...] = ...,
+        values: tuple[object, ...] = ...,
+        num_private: int = ...,
+        required: str | None = ...,
+        /,
+    ) -> None: ...
     def restore(
-        self, directory: bytes, missing_ok: bool, partial: bool, states: list[bytes | None], /
+        self,
+        directory: bytes,
+        missing_ok: bool,
+        partial: bool,
+        states: list[bytes | None],
+        choices: tuple[tuple[str, str | None, bool], ...] = ...,
+        /,
+    ) -> None: ...
+    def inspect(
+        self, directory: bytes, missing_ok: bool, entries: list[bytes | None], /
+    ) -> None: ...
+    def read(
+        self, checkpoint: bytes, layouts: tuple[Layout, ...], outs: tuple[object, ...], /
     ) -> None: ...
     def allgather(self, data: bytes, gathered: list[bytes | None], /) -> None: ...
 

@@ -1,0 +1,237 @@
+/* A job makes and locks its own file first, and then looks for others. So of two that come at once,
+ * at least one sees the other.
+ *
+ * Where a file system has no locks, or none that other hosts see, a claim cannot be told from one
+ * that a killed job left. The newcomer then removes it, and the job that finds its file gone is the
+ * one to be refused. */
+#include "common/checkpoint/claim.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/checkpoint/directory.h"
+#include "common/error.h"
+#include "common/member.h"
+#include "common/memory.h"
+#include "common/text.h"
+
+#define PREFIX ".pskv-job-"
+/* Two jobs that come at once may both give way. Each tries again after a random pause. */
+#define ATTEMPTS 8
+#define LONGEST_PAUSE_US 40000
+
+typedef enum liveness {
+    ENDED,
+    RUNNING,
+    UNKNOWN
+} liveness;
+
+/* Whether any worker holds the claim at `path`. If none is seen to, `clear` removes it. */
+static liveness probe(const char *path, bool clear)
+{
+    /* NFS gives an exclusive lock only to a writer, which another user's file may not allow. */
+    int descriptor = open(path, O_RDWR | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (descriptor < 0)
+        descriptor = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    liveness found;
+    if (descriptor < 0)
+        found = errno == ENOENT ? ENDED : UNKNOWN;
+    else if (flock(descriptor, LOCK_EX | LOCK_NB) == 0)
+        found = ENDED;
+    else
+        found = errno == EWOULDBLOCK ? RUNNING : UNKNOWN;
+    if (clear && found != RUNNING)
+        unlink(path);
+    if (descriptor >= 0)
+        close(descriptor);
+    return found;
+}
+
+/* What a look at the claims of other jobs finds. */
+typedef struct rivals {
+    const char *own;
+    bool clear;     /* those that are not seen to be held */
+    bool any_holds; /* whether or not it is seen to be held */
+    bool unsure;
+    pskv_path holder; /* empty if there is none */
+} rivals;
+
+static void note_rival(const char *path, void *context)
+{
+    rivals *found = context;
+    if (found->own && strcmp(path, found->own) == 0)
+        return;
+    liveness rival = found->any_holds ? RUNNING : probe(path, found->clear);
+    found->unsure |= rival == UNKNOWN;
+    if (rival == RUNNING)
+        pskv_text_copy(found->holder.text, sizeof found->holder.text, path);
+}
+
+static pskv_status refuse(const char *directory, const rivals *found, pskv_error *error)
+{
+    char who[128] = "";
+    FILE *file = fopen(found->holder.text, "re");
+    if (file) {
+        if (!fgets(who, sizeof who, file))
+            who[0] = '\0';
+        fclose(file);
+    }
+    who[strcspn(who, "\n")] = '\0';
+    return pskv_fail(error, PSKV_ERR_SYSTEM,
+                     "another job saves to %.300s (begun by %s): save to another directory, or "
+                     "first end that job or close its store%s%.300s",
+                     directory, pskv_quote(who).text,
+                     found->any_holds ? ". If it has ended, remove " : "",
+                     found->any_holds ? found->holder.text : "");
+}
+
+pskv_status pskv_claim_check_free(const char *directory, pskv_error *error)
+{
+    rivals found = {0};
+    pskv_status status = pskv_directory_visit(directory, PREFIX, note_rival, &found, error);
+    return status == PSKV_OK && found.holder.text[0] ? refuse(directory, &found, error) : status;
+}
+
+static pskv_path path_of(const char *directory, uint64_t job_id)
+{
+    char name[64];
+    snprintf(name, sizeof name, PREFIX "%016" PRIx64, job_id);
+    return pskv_path_join(directory, name);
+}
+
+static bool is_intact(const pskv_claim *claim)
+{
+    struct stat facts;
+    return claim->file.inode && stat(claim->path, &facts) == 0 &&
+           facts.st_dev == claim->file.device && facts.st_ino == claim->file.inode;
+}
+
+/* The last of the job's workers to let go removes the file. */
+static void let_go(pskv_claim *claim)
+{
+    if (!claim->file.inode)
+        return;
+    int descriptor = claim->file.number;
+    pskv_descriptor_forget(&claim->file);
+    flock(descriptor, LOCK_UN); /* a child between fork and exec may have a copy */
+    close(descriptor);
+    probe(claim->path, true);
+}
+
+/* Opens and locks the claim's file. False, with errno set, if it cannot. */
+static bool hold(pskv_claim *claim, int flags)
+{
+    int descriptor = open(claim->path, O_RDWR | O_NOFOLLOW | O_CLOEXEC | flags, 0666);
+    struct stat facts;
+    if (descriptor < 0)
+        return false;
+    if ((flock(descriptor, LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK) ||
+        fstat(descriptor, &facts) != 0) {
+        int cause = errno;
+        close(descriptor);
+        errno = cause;
+        return false;
+    }
+    char host[HOST_NAME_MAX + 1] = "";
+    if (facts.st_size == 0 && gethostname(host, sizeof host - 1) == 0)
+        dprintf(descriptor, "process %d on %s\n", (int)getpid(), host);
+    claim->file = (pskv_descriptor){descriptor, facts.st_dev, facts.st_ino};
+    /* A forked child would keep the claim alive after the job. */
+    pskv_descriptor_register(&claim->file);
+    return true;
+}
+
+static pskv_claim take_out(pskv_claims *claims, size_t index)
+{
+    pskv_claim claim = claims->list[index];
+    claims->count--;
+    memmove(claims->list + index, claims->list + index + 1, (claims->count - index) * sizeof claim);
+    return claim;
+}
+
+static void drop_oldest(pskv_claims *claims)
+{
+    pskv_claim oldest = take_out(claims, 0);
+    let_go(&oldest);
+    free(oldest.path);
+}
+
+/* The entry for this path, now the latest. A new one holds nothing. */
+static pskv_claim *entry_for(pskv_claims *claims, const char *path)
+{
+    size_t index = 0;
+    while (index < claims->count && strcmp(claims->list[index].path, path) != 0)
+        index++;
+    pskv_claim claim = index < claims->count ? take_out(claims, index)
+                                             : (pskv_claim){.path = pskv_memory_string(path)};
+    if (claims->count == PSKV_MAX_CLAIMS)
+        drop_oldest(claims);
+    claims->list[claims->count] = claim;
+    return &claims->list[claims->count++];
+}
+
+/* Afterwards the claim is intact, or else worth another try unless this fails. */
+static pskv_status attempt(pskv_claim *claim, const char *directory, rivals *found,
+                           pskv_error *error)
+{
+    let_go(claim);
+    if (!hold(claim, O_CREAT))
+        return errno == EWOULDBLOCK ? PSKV_OK : pskv_file_fail("write in", directory, error);
+    pskv_status status = pskv_directory_visit(directory, PREFIX, note_rival, found, error);
+    uint64_t highest = 0;
+    if (status == PSKV_OK)
+        status = pskv_directory_highest(directory, &highest, error);
+    if (status == PSKV_OK && (found->unsure || highest < claim->spared))
+        claim->spared = highest;
+    if (status != PSKV_OK || found->holder.text[0])
+        let_go(claim);
+    return status;
+}
+
+pskv_status pskv_claims_take(pskv_claims *claims, const char *directory, uint64_t job_id,
+                             uint64_t *spared, pskv_error *error)
+{
+    pskv_claim *claim = entry_for(claims, path_of(directory, job_id).text);
+    rivals found = {.own = claim->path, .any_holds = true};
+    pskv_status status = PSKV_OK;
+    /* Its file is gone. Unless the user has emptied the directory, another job has taken over. */
+    if (claim->file.inode && !is_intact(claim))
+        status = pskv_directory_visit(directory, PREFIX, note_rival, &found, error);
+    if (status == PSKV_OK && found.holder.text[0])
+        return refuse(directory, &found, error);
+    for (int tries = 0; status == PSKV_OK && !is_intact(claim); tries++) {
+        if (tries == ATTEMPTS)
+            return refuse(directory, &found, error);
+        if (tries > 0)
+            usleep((useconds_t)(pskv_member_nonce() % LONGEST_PAUSE_US));
+        found = (rivals){.own = claim->path, .clear = true};
+        status = attempt(claim, directory, &found, error);
+    }
+    *spared = claim->spared;
+    return status;
+}
+
+void pskv_claims_share(pskv_claims *claims, const char *directory, uint64_t job_id)
+{
+    char absolute[PATH_MAX];
+    if (!realpath(directory, absolute))
+        return;
+    pskv_claim *claim = entry_for(claims, path_of(absolute, job_id).text);
+    if (is_intact(claim))
+        return;
+    let_go(claim);
+    hold(claim, 0);
+}
+
+void pskv_claims_release(pskv_claims *claims)
+{
+    while (claims->count > 0)
+        drop_oldest(claims);
+}

@@ -1,0 +1,35 @@
+/* One job saves to a directory at a time. From its first save to its end it claims the directory,
+ * by a hidden file named after the job, on which each of its workers holds a shared lock. So the
+ * claim outlasts any one worker, a frozen one does not hinder its successor, and the claim of a job
+ * that was killed is seen to be void. */
+#pragma once
+
+#include "common/checkpoint/file.h"
+#include "common/net/descriptor.h"
+
+/* A job that saves to ever new directories gives up the oldest, or it would run out of
+ * descriptors. */
+#define PSKV_MAX_CLAIMS 16
+
+typedef struct pskv_claim {
+    char *path;
+    pskv_descriptor file;
+    uint64_t spared; /* checkpoints up to this number may be those of a job that still runs */
+} pskv_claim;
+
+/* One worker's, with the latest last. Start from zeroes. One thread uses them at a time. */
+typedef struct pskv_claims {
+    pskv_claim list[PSKV_MAX_CLAIMS];
+    size_t count;
+} pskv_claims;
+
+/* Before each save, for the worker that writes. `directory` is absolute, and exists. On success,
+ * the save must not remove checkpoints with a number up to `*spared`. */
+pskv_status pskv_claims_take(pskv_claims *claims, const char *directory, uint64_t job_id,
+                             uint64_t *spared, pskv_error *error);
+/* After a save, for every worker: holds the job's claim too, if this host sees it. */
+void pskv_claims_share(pskv_claims *claims, const char *directory, uint64_t job_id);
+void pskv_claims_release(pskv_claims *claims);
+
+/* Fails if any job that runs has claimed `directory`. */
+pskv_status pskv_claim_check_free(const char *directory, pskv_error *error);

@@ -1,0 +1,76 @@
+/* The caller's own tensors in a save or a read, which the worker that does the work fetches or
+ * fills block by block. The caller waits in the collective meanwhile, so they do not change. */
+#include <string.h>
+
+#include "common/error.h"
+#include "worker/lib/core/state.h"
+
+void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count)
+{
+    call->spans = spans;
+    call->num_spans = count;
+}
+
+bool pskv_spans_are_lent(const pskv_client *client)
+{
+    const pskv_call *call = STAILQ_FIRST(&client->collectives);
+    return call && call->num_spans > 0;
+}
+
+static const pskv_span *span_at(const pskv_call *call, uint64_t offset)
+{
+    size_t low = 0, high = call->num_spans;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (call->spans[middle].end <= offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return &call->spans[low];
+}
+
+/* Copies to `to`, or else from `from`. */
+static void copy(const pskv_call *call, uint64_t offset, size_t size, uint8_t *to,
+                 const uint8_t *from)
+{
+    for (size_t done = 0, count; done < size; done += count) {
+        const pskv_span *span = span_at(call, offset + done);
+        uint8_t *place = span->data + (offset + done - (span == call->spans ? 0 : span[-1].end));
+        count = PSKV_MIN(size - done, span->end - (offset + done));
+        memcpy(to ? to + done : place, to ? place : from + done, count);
+    }
+}
+
+pskv_status pskv_spans_serve(const pskv_client *client, const pskv_errand *errand,
+                             pskv_slice payload, pskv_slice *bytes)
+{
+    const pskv_call *call = STAILQ_FIRST(&client->collectives);
+    bool fetches = errand->verb == PSKV_ERRAND_FETCH;
+    uint64_t total = pskv_spans_are_lent(client) ? call->spans[call->num_spans - 1].end : 0;
+    uint64_t size = fetches ? errand->size : payload.size;
+    if (total == 0 || call->collective != (fetches ? PSKV_SAVE : PSKV_READ) ||
+        errand->offset > total || size > PSKV_MIN(total - errand->offset, PSKV_MAX_PAYLOAD_BYTES))
+        return PSKV_ERR_DATA;
+    pskv_buffer *block = fetches ? pskv_buffer_new(size) : NULL;
+    if (fetches && !block)
+        return PSKV_ERR_MEMORY;
+    copy(call, errand->offset, size, block ? block->data : NULL, payload.data);
+    if (block)
+        *bytes = pskv_slice_of(block);
+    return PSKV_OK;
+}
+
+void pskv_spans_answer(pskv_client *client, uint32_t partition, const pskv_data *request)
+{
+    /* A late repeat must not touch the tensors of a later collective. */
+    if (request->generation != client->generation || !client->arrived)
+        return;
+    pskv_data answer = {PSKV_ERRAND_DONE, client->links[partition].requests.ends,
+                        .number = request->number, .generation = request->generation,
+                        .errand = request->errand};
+    answer.errand.status =
+        pskv_spans_serve(client, &request->errand, request->payload, &answer.payload);
+    pskv_link_send(client, partition, pskv_data_encode(&answer, partition, 0));
+    pskv_slice_drop(&answer.payload);
+}
