@@ -55,7 +55,7 @@ def _mpi_maker() -> str:
     return _INTEL_MPI if b"Intel(R) MPI" in text else _OPEN_MPI if b"Open" in text else _MPICH
 
 
-def _tasks_per_host(options: Options) -> Counter[str]:
+def _tasks_per_host(options: Options, environment: Mapping[str, str]) -> Counter[str]:
     if not options.hostfile:
         return Counter()
     if not options.num_workers:
@@ -67,7 +67,12 @@ def _tasks_per_host(options: Options) -> Counter[str]:
             " put them in ~/.ssh/config",
             USAGE,
         )
-    return Counter(host.name for host in placed)
+    names = [host.name for host in placed]
+    if _mpi_maker() != _OPEN_MPI:
+        # In an allocation the others start their tasks by srun, which takes nodes in its own order.
+        order = {name: at for at, name in enumerate(task.slurm_hosts(environment, "JOB"))}
+        names.sort(key=lambda name: order.get(name, len(order)))
+    return Counter(names)
 
 
 def _mpirun(options: Options, exported: list[str], counts: Counter[str]) -> list[str]:
@@ -102,7 +107,7 @@ def command(
             # them. An old srun would refuse --overlap, while it ignores the variable.
             variables["SLURM_OVERLAP"] = "1"
     else:
-        counts = _tasks_per_host(options)
+        counts = _tasks_per_host(options, environment)
         if len(counts) > 1:
             variables["DMLC_PS_ROOT_URI"] = next(iter(counts))
             variables[task.LAYOUT_VARIABLE] = ",".join(map(str, counts.values()))

@@ -51,9 +51,11 @@ def _number(variables: Mapping[str, str], name: str, default: int | None = None)
     return int(text)
 
 
-def _first_slurm_host(variables: Mapping[str, str], name: str) -> str:
+def slurm_hosts(variables: Mapping[str, str], scope: str) -> list[str]:
+    """The nodes of the "JOB" or the "STEP". Outside Slurm there is one, and its name is empty."""
+    name = f"SLURM_{scope}_NODELIST"
     try:
-        return hosts.expand(variables.get(name, ""))[0]
+        return hosts.expand(variables.get(name, ""))
     except ValueError as error:
         raise LaunchError(f"{name}: {error}", USAGE) from None
 
@@ -93,7 +95,7 @@ def _open_mpi(variables: Mapping[str, str]) -> Task | None:
         _number(variables, "OMPI_COMM_WORLD_LOCAL_RANK", 0),
         _number(variables, "OMPI_COMM_WORLD_LOCAL_SIZE", 1),
         "mpi-" + variables.get("PMIX_NAMESPACE", ""),
-        _first_slurm_host(variables, "SLURM_JOB_NODELIST"),
+        slurm_hosts(variables, "JOB")[0],
     )
 
 
@@ -121,7 +123,7 @@ def _mpich(variables: Mapping[str, str]) -> Task | None:
         _number(variables, "MPI_LOCALRANKID"),
         _number(variables, "MPI_LOCALNRANKS", 1),
         "mpi-" + (job or variables.get("SLURM_JOB_ID", "")),
-        _first_slurm_host(variables, "SLURM_JOB_NODELIST"),
+        slurm_hosts(variables, "JOB")[0],
     )
 
 
@@ -144,7 +146,7 @@ def _slurm(variables: Mapping[str, str]) -> Task | None:
         _number(variables, "SLURM_LOCALID", 0),
         _slurm_local_size(variables),
         f"slurm-{variables.get('SLURM_JOB_ID')}.{step}",
-        _first_slurm_host(variables, "SLURM_STEP_NODELIST"),
+        slurm_hosts(variables, "STEP")[0],
         _number(variables, "SLURM_NODEID", 0),
         _number(variables, "SLURM_STEP_NUM_NODES", 0),
     )

@@ -265,6 +265,14 @@ def test_the_short_form_for_slurm_over_three_nodes(rig):
     assert_short_form_works(rig, words, env)
 
 
+def test_mpich_in_an_allocation_whose_nodes_are_in_another_order(rig):
+    env = start_slurm(rig, ["alpha", "beta"]) | with_mpi(rig, "MPICH")
+    job = rig.job(lambda kv: (os.uname().nodename, add_ranks(kv)), hosts="beta slots=2\nalpha\n")
+    words = ["salloc", "--nodes=2", "pskv-launch", "-n", 3, "--launcher", "mpi", "-H", "hosts"]
+    rig.spawn(job, "alpha", "engine", [*words, *job.worker_command], env)
+    assert job.finish(quiet=False) == [("alpha", 6), ("beta", 6), ("beta", 6)]
+
+
 def test_from_the_interactive_shells_of_slurm(rig):
     env = with_secret(rig, start_slurm(rig, ["alpha"]))
     short_form = ["pskv-launch", "-n", "3", "--launcher", "slurm"]
