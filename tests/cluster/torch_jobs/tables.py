@@ -202,7 +202,7 @@ def check_new_rows_and_evaluation(kv):
     assert rows[1:].std() == pytest.approx(0.5, rel=0.05)
     checks.assert_same_everywhere(kv, rows[:3])
     assert table(torch.zeros(0, 2, dtype=torch.int64)).shape == (0, 2, 50)
-    assert table.state_dict() == {}
+    assert list(table.state_dict()) == ["anchor"]
     table.load_state_dict({})
 
 
@@ -210,7 +210,7 @@ def check_mistakes(kv):
     refused = functools.partial(pytest.raises, pskv.ArgumentError)
     model, _ = pair(kv)
     ids, targets = batch(0, 0)
-    with refused(match="ids must be an int64 or int32 tensor"):
+    with refused(match="ids must be an int64, uint64 or int32 tensor"):
         model.table(ids.double())
     with pytest.raises(pskv.Error, match=str(ROWS)):
         model.table(ids + ROWS)

@@ -40,7 +40,7 @@ class TableCalls(KeyCalls):
         values: Tensor | None = None,
         ids: Tensor | None = None,
     ) -> None:
-        """Creates a table with rows of `dim` elements. A second call that agrees changes nothing.
+        """Creates a table with rows of `dim` elements. A second call must agree, in `values` too.
 
         A new row's value depends only on `seed`, `key` and its id. With `rows`, ids from that
         number on are an error. With `max_bytes`, the coldest rows are evicted to stay within it.

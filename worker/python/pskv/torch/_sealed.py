@@ -6,16 +6,23 @@ Such a gradient is one worker's alone: its norm is not the job's, and it may hav
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
+from ._compiling import uncompiled
 
-_HARMLESS = frozenset(
-    {"__get__", "__hash__", "__len__", "detach_", "dim", "numel", "requires_grad_", "size"}
-)
+_Kind = TypeVar("_Kind")
+
+# Calls that read only what kind of tensor it is, as torch.compile does with all that it meets.
+DESCRIBING = frozenset({
+    "__hash__", "__len__", "_is_view", "dim", "element_size", "get_device", "is_complex",
+    "is_conj", "is_contiguous", "is_floating_point", "is_inference", "is_neg", "ndimension",
+    "numel", "size", "storage_offset", "stride", "untyped_storage",
+})  # fmt: skip
+_HARMLESS = DESCRIBING | {"__get__", "detach_", "requires_grad_"}
 _ZEROING = frozenset({"zero_", "_foreach_zero_"})
 _UNSCALING = frozenset({"_amp_foreach_non_finite_check_and_unscale_"})
 
@@ -26,6 +33,7 @@ class Sealed(Tensor):
     was_zeroed = False
 
     @classmethod
+    @uncompiled
     def __torch_function__(
         cls,
         func: Callable[..., Any],
@@ -36,7 +44,8 @@ class Sealed(Tensor):
         name = getattr(func, "__name__", "")
         if name == "__repr__":
             return "<a gradient for the servers>"
-        for tensor in () if name in _HARMLESS else _sealed_in((args, [*(kwargs or {}).values()])):
+        given = args, [*(kwargs or {}).values()]
+        for tensor in () if name in _HARMLESS else instances_in(given, Sealed):
             if name not in tensor.allowed:
                 raise ArgumentError(f"{name} of a gradient is refused: {tensor.refusal}")
             tensor.was_zeroed |= name in _ZEROING
@@ -44,7 +53,7 @@ class Sealed(Tensor):
             result = func(*args, **(kwargs or {}))
             # Or `grad.data` would be a way around.
             is_view = name == "__get__" and type(result) is Tensor
-            return result.as_subclass(cls) if is_view else result
+            return seal(result, cls) if is_view else result
 
 
 class Held(Sealed):
@@ -74,8 +83,18 @@ class Probe(Sealed):
     )
 
 
+class Withheld(Sealed):
+    """What autograd.grad gives for a table."""
+
+    refusal = (
+        "only backward() gives a pskv Embedding its gradient. Differentiate with respect to the "
+        "rows that the module returns"
+    )
+
+
 def seal(gradient: Tensor, kind: type[Sealed]) -> Sealed:
-    return unseal(gradient).detach().as_subclass(kind)
+    # as_subclass would make a view, and torch.compile would follow its sealed bases without end.
+    return Tensor._make_subclass(kind, unseal(gradient))
 
 
 def unseal(gradient: Tensor) -> Tensor:
@@ -85,9 +104,9 @@ def unseal(gradient: Tensor) -> Tensor:
         return gradient.as_subclass(Tensor)
 
 
-def _sealed_in(value: object) -> Iterator[Sealed]:
-    if isinstance(value, Sealed):
+def instances_in(value: object, kind: type[_Kind]) -> Iterator[_Kind]:
+    if isinstance(value, kind):
         yield value
     elif isinstance(value, (list, tuple)):
         for item in value:
-            yield from _sealed_in(item)
+            yield from instances_in(item, kind)

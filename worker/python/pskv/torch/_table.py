@@ -12,14 +12,20 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import ArgumentError
+from .._keys import RuleKeeper
 from .._optimizers import Optimizer
 from .._store import Store
 from .._ticket import Ticket
+from ._anchor import Anchor
+from ._compiling import uncompiled
 from ._meeting import is_outside
 from ._sealed import Probe, seal, unseal
 from ._staging import Staged
 
-_MAX_PREFETCHES = 16
+_MAX_PREFETCHES = 16  # for each module
+_HOW_TO_SET_THE_RULE = (
+    "change the torch optimizer's parameter group, or the module's `optimizer` if it has its own"
+)
 
 _by_anchor = WeakIdKeyDictionary()
 
@@ -42,10 +48,17 @@ class Table:
     """`anchor` stands for it among the model's parameters, so that it can be frozen, grouped,
     scheduled and zeroed like any other. Ids are distinct, sorted and on the CPU."""
 
-    def __init__(self, kv: Store, key: str, anchor: Tensor, rule: Optimizer | None) -> None:
-        self.kv, self.key, self.anchor, self.rule = kv, key, anchor, rule
+    def __init__(
+        self, kv: Store, anchor: Anchor, rule: Optimizer | None, zero_id: int | None
+    ) -> None:
+        self.kv, self.key, self.anchor, self.rule = kv, anchor.key, anchor, rule
+        # The padding of all its modules, whose row began as zeros. It is never fetched: a row that
+        # was evicted would come back as random numbers, and reach an export.
+        self.zero_id = zero_id
         self.is_wrapped = False
-        self._dim, self._dtype = kv.describe(key).shape[0], anchor.dtype
+        self.dtype, self._dim = anchor.dtype, kv.describe(self.key).shape[0]
+        self._keeper = RuleKeeper(kv, _HOW_TO_SET_THE_RULE, allows_writes=True)
+        self._keeper.keep(self.key)
         self._fetches: deque[_Fetch] = deque(maxlen=_MAX_PREFETCHES)
         self._update_is_due = False
         self._computed: list[tuple[int, Tensor, Staged]] = []  # with the id of their pass
@@ -53,29 +66,47 @@ class Table:
         self._weighted: list[tuple[Tensor, Tensor]] = []
         _by_anchor[anchor] = weakref.ref(self)
 
+    def add_module(self, padding: int | None) -> None:
+        """For each module after the first."""
+        if padding != self.zero_id:
+            self.zero_id = None
+        self._fetches = deque(self._fetches, (self._fetches.maxlen or 0) + _MAX_PREFETCHES)
+
     # ---- Forward ----
 
-    def prefetch(self, ids: Tensor, create: bool, may_be_stale: bool) -> None:
-        fetch = _Fetch(ids, create, may_be_stale)
+    def prefetch(
+        self, ids: Tensor, training: bool, padding: int | None, may_be_stale: bool
+    ) -> None:
+        fetch = _Fetch(self._to_fetch(ids, padding), training and self._learns(), may_be_stale)
         self._fetches.append(fetch)
         if (may_be_stale or not self._update_is_due) and not is_outside(self.kv):
             self._start(fetch)
 
-    def look_up(self, ids: Tensor, create: bool, padding: int | None = None) -> Tensor:
+    def look_up(self, ids: Tensor, training: bool, padding: int | None) -> Tensor:
         """The rows, on the anchor's device and joined to it in the graph, except for `padding`."""
-        fetch = next((each for each in self._fetches if torch.equal(each.ids, ids)), None)
+        wanted, learns = self._to_fetch(ids, padding), self._learns()
+        fetch = next((each for each in self._fetches if torch.equal(each.ids, wanted)), None)
         if fetch is None:
-            fetch = _Fetch(ids, create, may_be_stale=False)
+            fetch = _Fetch(wanted, training and learns, may_be_stale=False)
         else:
             self._fetches.remove(fetch)
         if is_outside(self.kv):
             rows = self.anchor.new_zeros((len(ids), self._dim))
         else:
             rows = (fetch.ticket or self._start(fetch)).wait()
+        if len(rows) < len(ids):
+            fetched, rows = rows, rows.new_zeros((len(ids), self._dim))
+            rows[ids != padding] = fetched
         rows = rows.to(self.anchor, non_blocking=self.anchor.is_cuda)
-        self._update_is_due |= self.anchor.requires_grad and torch.is_grad_enabled()
+        self._update_is_due |= learns
         joined: Tensor = _Join.apply(self.anchor, rows, (self, ids, padding))  # type: ignore[no-untyped-call]
         return joined
+
+    def _learns(self) -> bool:
+        return self.anchor.requires_grad and torch.is_grad_enabled()
+
+    def _to_fetch(self, ids: Tensor, padding: int | None) -> Tensor:
+        return ids if padding is None or padding != self.zero_id else ids[ids != padding]
 
     def forget_prefetches(self) -> None:
         self._fetches.clear()
@@ -83,7 +114,7 @@ class Table:
 
     def _start(self, fetch: _Fetch) -> Ticket[Tensor]:
         shape, pinned = (len(fetch.ids), self._dim), self.anchor.is_cuda
-        out = torch.empty(shape, dtype=self._dtype, device="cpu", pin_memory=pinned)
+        out = torch.empty(shape, dtype=self.dtype, device="cpu", pin_memory=pinned)
         fetch.ticket = self.kv.pull_rows_async(
             self.key, fetch.ids, out, create=fetch.create, priority=1
         )
@@ -123,7 +154,7 @@ class Table:
     def weigh(self, share: float) -> None:
         """Ends a backward pass. The next may have other weights, so the push cannot carry them."""
         for ids, rows in self._unweighted if share else ():
-            self._weighted.append((ids, rows.host().to(self._dtype).mul_(share)))
+            self._weighted.append((ids, rows.host().to(self.dtype).mul_(share)))
         self._unweighted.clear()
 
     def set_probe(self, value: float) -> None:
@@ -141,13 +172,13 @@ class Table:
 
     def push(self, rule: Optimizer) -> Ticket[None]:
         self._drop_if_zeroed()
-        nothing = torch.empty((0, self._dim), dtype=self._dtype, device="cpu")
+        nothing = torch.empty((0, self._dim), dtype=self.dtype, device="cpu")
         ids = torch.cat([nothing[:, 0].long(), *(ids for ids, _ in self._weighted)])
         rows = torch.cat([nothing, *(rows for _, rows in self._weighted)]).mul_(self._factor())
         self._weighted.clear()
         self._computed.clear()
         self.anchor.grad = None
-        self.kv.set_optimizer(rule, self.key)
+        self._keeper.set_optimizer(rule, self.key)
         ticket = self.kv.push_rows_async(self.key, ids, rows)
         self._update_is_due = False
         # A pull that follows the push sees its round.
@@ -164,6 +195,7 @@ class _Join(torch.autograd.Function):
         return rows.detach()
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         (table, ids, padding), rows = ctx.lookup, gradients[0].detach()
         if padding is None:

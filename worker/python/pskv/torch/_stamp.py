@@ -1,0 +1,38 @@
+"""What a state dict holds of a table: not its rows, but which table it is and after which step.
+
+Loading cannot bring rows back, so it checks that they are still those of the stamp.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import zlib
+
+import torch
+from torch import Tensor
+
+from .._errors import Error
+from ._anchor import HOW_TO_COPY_ROWS, refuse
+from ._meeting import has_yet_to_join
+from ._table import Table
+
+_UNKNOWN = -1
+
+
+def take_stamp(table: Table) -> Tensor:
+    version = _UNKNOWN
+    # The other layers are worth saving even after the store has closed or failed.
+    with contextlib.suppress(Error):
+        if not has_yet_to_join(table.kv):
+            version = table.kv.version(table.key)
+    return torch.tensor([zlib.crc32(table.key.encode()), version], device="cpu")
+
+
+def check_stamp(table: Table, stamp: Tensor, name: str) -> None:
+    # A restarted worker repeats the loads of the job's start, and join() then replaces them.
+    if not has_yet_to_join(table.kv) and stamp.tolist() != take_stamp(table).tolist():
+        refuse(
+            table.key,
+            "load_state_dict cannot give it the rows of another step or table",
+            f'{HOW_TO_COPY_ROWS}; to load only those, delete "{name}" from the state',
+        )

@@ -1,0 +1,193 @@
+"""What Embedding and EmbeddingBag share: a table in place of `weight`, and what that rules out."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _arguments
+from .._errors import ArgumentError
+from .._optimizers import Optimizer
+from .._store import Store
+from ._anchor import HOW_TO_COPY_ROWS, HOW_TO_USE_ROWS, refuse
+from ._compiling import uncompiled
+from ._stamp import check_stamp, take_stamp
+from ._tying import Options, open_table
+
+_Module = TypeVar("_Module", bound="TableModule")
+
+_ID_DTYPES = torch.int32, torch.int64, torch.uint64
+# PyTorch's options of which a table has only one value, and what to do for another.
+_FIXED = {
+    "sparse": (True, "A step changes only the rows that were looked up: leave sparse out"),
+    "max_norm": (None, "Apply torch.renorm to the rows that the module returns"),
+    "scale_grad_by_freq": (False, "Give it Adagrad, which also takes less from frequent ids"),
+}
+
+
+class TableModule(nn.Module):
+    """Its subclasses also derive from PyTorch's, so that code which looks for embeddings to
+    initialise finds them, and is told what to do instead."""
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        kv: Store,
+        key: str,
+        *,
+        padding_idx: int | None = None,
+        optimizer: Optimizer | None = None,
+        weight: Tensor | None = None,
+        std: float = 1.0,
+        seed: int = 0,
+        max_bytes: int | None = None,
+        staleness: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        sparse: bool = True,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+    ) -> None:
+        # Not super(), as PyTorch's constructor would allocate every row.
+        nn.Module.__init__(self)
+        if not isinstance(kv, Store):
+            raise ArgumentError(f"expected a store from pskv.create, not {type(kv).__name__}")
+        self.num_embeddings, self.embedding_dim, self.key = num_embeddings, embedding_dim, key
+        self.sparse, self.max_norm, self.norm_type = sparse, max_norm, norm_type
+        self.scale_grad_by_freq, self.padding_idx = scale_grad_by_freq, padding_idx
+        _arguments.integer(embedding_dim, "embedding_dim", 1, 2**32 - 1)
+        if staleness is not None:
+            _arguments.integer(staleness, "staleness", 0, 2**32 - 1)
+        self._table = open_table(
+            kv,
+            _arguments.key_name(key),
+            Options(num_embeddings, embedding_dim, optimizer, std, seed, max_bytes, staleness),
+            weight=weight,
+            padding=self.padding_idx,
+            shows_padding=isinstance(self, nn.Embedding),
+            dtype=dtype,
+            device=device,
+        )
+        self.anchor = self._table.anchor
+
+    @classmethod
+    def from_pretrained(
+        cls: type[_Module],
+        embeddings: Tensor,
+        kv: Store,
+        key: str,
+        *,
+        freeze: bool = True,
+        **options: Any,
+    ) -> _Module:
+        """As in PyTorch, with rank 0's `embeddings`. `options` are the constructor's."""
+        if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
+            raise ArgumentError(f'table "{key}": embeddings must be a tensor of shape (rows, dim)')
+        options.setdefault("device", embeddings.device)
+        count, dim = embeddings.shape
+        return cls(count, dim, kv, key, weight=embeddings, **options).requires_grad_(not freeze)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The table's own rule, if it does not follow the torch optimizer. It may be replaced."""
+        return self._table.rule
+
+    @optimizer.setter
+    def optimizer(self, rule: Optimizer | None) -> None:
+        self._table.rule = rule
+
+    @uncompiled
+    def prefetch(self, input: Tensor, *, stale: bool = False) -> None:
+        """Fetches the rows for a later call with these ids, in the background.
+
+        They include every step before that call, so the fetch may have to wait for one. With
+        `stale` it starts at once, and misses the steps between.
+        """
+        self._table.prefetch(self._distinct(input)[0], self.training, self.padding_idx, stale)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, key={self.key!r}"
+
+    # ---- Lookups ----
+
+    def _distinct(self, input: Tensor) -> tuple[Tensor, Tensor]:
+        if not isinstance(input, Tensor) or input.dtype not in _ID_DTYPES:
+            given = input.dtype if isinstance(input, Tensor) else type(input).__name__
+            raise ArgumentError(
+                f'table "{self.key}": ids must be an int64, uint64 or int32 tensor, not {given}'
+            )
+        signed = input.view(torch.int64) if input.dtype == torch.uint64 else input
+        ids, places = torch.unique(signed, return_inverse=True)
+        ids = ids.to("cpu", torch.int64)
+        if self.num_embeddings is not None and signed is input and len(ids) and ids[0] < 0:
+            raise ArgumentError(
+                f'table "{self.key}" has {self.num_embeddings} rows, but id {ids[0]} is negative: '
+                "with num_embeddings=None, any 64-bit id is valid"
+            )
+        return ids, places
+
+    def _look_up(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
+        """The place of each id among the distinct rows, those rows, and the padding's place."""
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+            refuse(self.key, "it cannot be exported or traced", HOW_TO_COPY_ROWS)
+        if self.anchor is not self._table.anchor:
+            remedy = "Make the module on the device where it runs, and give first rows as weight="
+            refuse(self.key, "its parameter cannot be replaced", remedy)
+        ids, places = self._distinct(input)
+        found = [] if self.padding_idx is None else (ids == self.padding_idx).nonzero().tolist()
+        rows = self._table.look_up(ids, self.training, self.padding_idx if found else None)
+        return places.to(rows.device), rows, found[0][0] if found else None
+
+    # ---- What would need all the rows ----
+
+    def __getattr__(self, name: str) -> Any:
+        # An AttributeError would let `if hasattr(module, "weight")` pass the table by in silence.
+        if name == "weight":
+            refuse(self.key, "it has no .weight", HOW_TO_USE_ROWS)
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            refuse(self.key, "its .weight cannot be assigned", HOW_TO_USE_ROWS)
+        if name in _FIXED and value != _FIXED[name][0]:
+            refuse(self.key, f"it cannot have {name}={value}", _FIXED[name][1])
+        if name == "padding_idx":
+            value = _padding_id(value, self.num_embeddings)
+        super().__setattr__(name, value)
+
+    def reset_parameters(self) -> NoReturn:
+        refuse(self.key, "it cannot be reset", "Make a module on a new key")
+
+    def __getstate__(self) -> NoReturn:
+        refuse(self.key, "it cannot be copied or pickled", HOW_TO_COPY_ROWS)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        refuse(self.key, "it cannot be scripted", HOW_TO_COPY_ROWS)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # With keep_vars the entries are the live tensors, which never fall behind the table.
+        if not keep_vars:
+            destination[f"{prefix}anchor"] = take_stamp(self._table)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override,unused-ignore]
+        name = f"{prefix}anchor"
+        if f"{prefix}weight" in state_dict:
+            remedy = "Take it out of the state, and give it to the module as weight="
+            refuse(self.key, f'load_state_dict cannot give it "{prefix}weight"', remedy)
+        if name in state_dict:
+            check_stamp(self._table, state_dict[name], name)
+        super()._load_from_state_dict({**state_dict, name: self.anchor}, prefix, *arguments)
+
+
+def _padding_id(padding_idx: int | None, count: int | None) -> int | None:
+    """As an int64 tensor holds it."""
+    if padding_idx is None:
+        return None
+    if count is None:
+        word = _arguments.integer(padding_idx, "padding_idx", -(2**63), _arguments.MAX_WORD)
+        return word - 2**64 if word >= 2**63 else word
+    return _arguments.integer(padding_idx, "padding_idx", -count, count - 1) % count
