@@ -30,7 +30,8 @@ pskv_status pskv_coding_check(pskv_coding *coding, pskv_error *error)
                    : pskv_fail(error, PSKV_ERR_ARGUMENT, "only 2bit compression has a threshold");
     if (coding->threshold == 0)
         coding->threshold = DEFAULT_THRESHOLD;
-    if (!(coding->threshold >= 1e-30 && coding->threshold <= 1e30))
+    if (coding->threshold != PSKV_THRESHOLD_AUTO &&
+        !(coding->threshold >= 1e-30 && coding->threshold <= 1e30))
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "the threshold must be from 1e-30 to 1e30, not %g", coding->threshold);
     return PSKV_OK;
@@ -85,8 +86,10 @@ void pskv_coding_decode(const pskv_kernels *kernels, pskv_coding coding, void *o
                         const void *codes, size_t first, size_t count)
 {
     const uint8_t *start = (const uint8_t *)codes + pskv_coding_push_bytes(coding, first);
+    float threshold = (float)coding.threshold;
+    memcpy(&threshold, codes, pskv_coding_header_bytes(coding));
     if (coding.kind == PSKV_COMPRESSION_2BIT)
-        kernels->two_bit->decode(out, start, (float)coding.threshold, count);
+        kernels->two_bit->decode(out, start, threshold, count);
     else
         pskv_kernels_widen(kernels, half_of(coding), out, start, count);
 }

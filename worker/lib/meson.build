@@ -3,6 +3,7 @@ worker_core_sources = files(
   'core/call.c',
   'core/client.c',
   'core/contact.c',
+  'core/dither.c',
   'core/errand.c',
   'core/feedback.c',
   'core/gauge.c',
