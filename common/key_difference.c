@@ -63,6 +63,9 @@ pskv_phrase pskv_key_difference(const pskv_key_spec *spec, const pskv_key_spec *
     else if (spec->coding.kind != other->coding.kind)
         pskv_text_append(phrase.text, sizeof phrase.text, "compression %s",
                          pskv_compression_name(spec->coding.kind));
+    else if (spec->coding.threshold != other->coding.threshold &&
+             spec->coding.threshold == PSKV_THRESHOLD_AUTO)
+        pskv_text_append(phrase.text, sizeof phrase.text, "threshold auto");
     else if (spec->coding.threshold != other->coding.threshold)
         pskv_text_append(phrase.text, sizeof phrase.text, "threshold %.15g",
                          spec->coding.threshold);

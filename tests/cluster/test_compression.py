@@ -86,6 +86,49 @@ def test_every_length_and_instruction_set(kernels):
                 assert_array_equal(got, list(expected_sums(kind, 3, 1, size)))
 
 
+@pytest.mark.sanitize
+def test_an_automatic_threshold_is_right_on_average_however_the_key_is_cut(cluster):
+    scales = np.float32([0, 1e-30, 1e-3, 1, 0, 1e30])
+    pushes = [scale * gradient(step, 0) for step, scale in enumerate(scales)]
+    pushes[3][[7, 4000]] = np.inf, np.nan
+
+    def worker(kv):
+        kv.init("w", np.zeros(SIZE, np.float32), compression="2bit", threshold="auto")
+        assert kv.describe("w").threshold == "auto"
+        with pytest.raises(pskv.MismatchError, match=r"threshold 0\.5 .* threshold auto"):
+            kv.init("w", np.zeros(SIZE, np.float32), compression="2bit")
+        return [ticket.wait() for ticket in [kv.pushpull_async("w", each) for each in pushes]]
+
+    [results] = cluster.run(worker, workers=1)
+    assert_array_equal(cluster.run(worker, workers=1, servers=3, env=ODD_CHUNKS), [results])
+    for values, sent in zip(pushes, results):
+        finite = np.isfinite(values)
+        assert_array_equal(np.isfinite(sent), finite)
+        values, sent = values[finite].astype(np.float64), sent[finite]
+        if not values.any():
+            assert not sent.any()
+            continue
+        threshold = values @ values / np.abs(values).sum()
+        assert_allclose(sent[sent != 0], threshold * np.sign(values[sent != 0]), rtol=1e-6)
+        chances = np.minimum(1, np.abs(values) / threshold)
+        assert sent[chances == 1].all()
+        # Each fifth has 1,000 draws, whose mean has a deviation of at most 0.016.
+        for fifth in np.array_split(np.argsort(chances), 5):
+            assert (sent[fifth] != 0).mean() == pytest.approx(chances[fifth].mean(), abs=0.06)
+
+
+def test_a_key_saved_with_a_fixed_threshold_restores_under_the_automatic_one(tmp_path):
+    options = {"compression": "2bit", "optimizer": pskv.Add()}
+    with pskv.create("local") as kv:
+        kv.init("w", np.zeros(9, np.float32), **options)
+        kv.push("w", np.full(9, 0.75, np.float32))
+        kv.save(tmp_path)
+    with pskv.create("local") as kv:
+        kv.init("w", np.zeros(9, np.float32), threshold="auto", **options)
+        kv.restore(tmp_path)
+        assert_array_equal(kv.pushpull("w", np.full(9, 2**-10, np.float32)), 0.5 + 2**-10)
+
+
 def test_queued_pushes_and_weights_reach_an_optimizer_in_order(cluster):
     def worker(kv):
         start = np.full(SIZE, 1 / 3, np.float32)

@@ -73,9 +73,45 @@ def check_two_bits_delay_a_gradient_and_lose_none(kv):
         assert course == [-0.25 * quarters for quarters in (0, 0, 1, 1, 1, 2, 2, 3)]
 
 
+def check_two_bits_learn_by_default_at_any_scale(kv):
+    """All that is trained is compressed. The loss must fall a hundredfold."""
+    truth = torch.randn(32, 32, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    generator = torch.Generator().manual_seed(1 + kv.rank)
+    for wrap, options in KINDS:
+        for scale in (1e-6, 1e3):
+            model = nn.Linear(32, 32, bias=False).float()
+            nn.init.zeros_(model.weight)
+            plain = torch.optim.SGD(model.parameters(), lr=2)
+            optimizer = wrap(plain, model, kv, compression="2bit", **options)
+            for _ in range(60):
+                inputs = torch.randn(64, 32, generator=generator, dtype=torch.float32)
+                checks.plain_step(model, optimizer, inputs, inputs @ truth.t() * scale)
+            assert (model.weight / scale - truth).square().mean() < 0.01, (wrap, options, scale)
+
+
+def check_two_bits_by_default_follow_a_scaler_through_an_overflow(kv):
+    model, optimizer = wrapped(kv, DistributedOptimizer, compression="2bit")
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(4):
+        inputs, targets = batch(kv.rank, step)
+        optimizer.zero_grad()
+        spoilt = targets * (torch.inf if (kv.rank, step) == (1, 1) else 1)
+        scaler.scale(checks.loss_of(model, inputs, spoilt)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    unscaled, optimizer = wrapped(kv, DistributedOptimizer, compression="2bit")
+    for step in (0, 2, 3):
+        checks.plain_step(unscaled, optimizer, *batch(kv.rank, step))
+    assert distance(model, unscaled) < distance(unscaled, seeded(wide)) / 2
+
+
 def check_served_weights_resume_to_the_bit(kv):
     for wrap, options in KINDS[1:]:
-        for coding in {"compression": "bfloat16"}, {"compression": "2bit", "threshold": 0.01}:
+        for coding in (
+            {"compression": "bfloat16"},
+            {**TWO_BIT, "threshold": 0.01},
+            {"compression": "2bit"},
+        ):
             folder = shared_folder(kv)
             model, optimizer = wrapped(kv, wrap, **options, **coding)
             checks.train(kv, model, optimizer, range(4), make_batch=batch)

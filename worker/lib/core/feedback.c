@@ -4,14 +4,17 @@
 #include <string.h>
 
 #include "common/error.h"
+#include "worker/lib/core/dither.h"
 #include "worker/lib/core/state.h"
 
-/* An op's buffer has each chunk's codes, and then a byte for each that says whether they are made.
- * A chunk's last byte of codes may be part empty, so each is given one to spare. */
+/* An op's buffer has each chunk's codes, then a byte for each that says whether they are made, and
+ * then an automatic threshold, or 0 until it is chosen. A chunk's last byte of codes may be part
+ * empty, so each is given one to spare, beside its header. */
 static size_t codes_offset(const pskv_key_spec *spec, uint32_t chunk)
 {
     uint64_t first = chunk < spec->num_chunks ? pskv_key_chunk_start(spec, chunk) : spec->count;
-    return pskv_coding_push_bytes(spec->coding, first) + chunk;
+    return pskv_coding_push_bytes(spec->coding, first) +
+           chunk * (pskv_coding_header_bytes(spec->coding) + 1);
 }
 
 pskv_status pskv_feedback_prepare(pskv_op *op, pskv_error *error)
@@ -19,18 +22,44 @@ pskv_status pskv_feedback_prepare(pskv_op *op, pskv_error *error)
     pskv_known_key *key = op->key;
     const pskv_key_spec *spec = &key->spec;
     size_t marks = codes_offset(spec, spec->num_chunks);
-    if (!key->residual)
+    bool needs_residual = spec->coding.threshold != PSKV_THRESHOLD_AUTO;
+    if (needs_residual && !key->residual)
         key->residual = calloc(spec->count + 1, sizeof(float));
     if (!key->codes || pskv_buffer_is_shared(key->codes)) {
         pskv_buffer_unref(key->codes);
-        key->codes = pskv_buffer_new(marks + spec->num_chunks);
+        key->codes = pskv_buffer_new(marks + spec->num_chunks + sizeof(float));
     }
-    if (!key->residual || !key->codes)
+    if ((needs_residual && !key->residual) || !key->codes)
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to compress the %s of key %s",
                          pskv_phrase_bytes(op->bytes).text, pskv_quote(spec->name).text);
-    memset(key->codes->data + marks, 0, spec->num_chunks);
+    memset(key->codes->data + marks, 0, spec->num_chunks + sizeof(float));
     op->codes = pskv_buffer_ref(key->codes);
     return PSKV_OK;
+}
+
+static float automatic_threshold(const pskv_op *op)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    uint8_t *kept = op->codes->data + codes_offset(spec, spec->num_chunks) + spec->num_chunks;
+    float threshold;
+    memcpy(&threshold, kept, sizeof threshold);
+    if (threshold == 0) {
+        threshold = pskv_dither_threshold(op->value, spec->count);
+        memcpy(kept, &threshold, sizeof threshold);
+    }
+    return threshold;
+}
+
+static void encode_chunk(const pskv_op *op, uint32_t chunk, uint8_t *codes)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    const void *values = op->value + pskv_key_chunk_offset(spec, chunk);
+    size_t count = pskv_key_chunk_elements(spec, chunk);
+    if (spec->coding.threshold == PSKV_THRESHOLD_AUTO)
+        pskv_dither_encode(op->call->kernels, automatic_threshold(op), codes, values, count);
+    else
+        pskv_coding_encode(op->call->kernels, spec->coding, codes, values,
+                           op->key->residual + pskv_key_chunk_start(spec, chunk), count);
 }
 
 pskv_slice pskv_feedback_codes(const pskv_op *op, uint32_t chunk)
@@ -39,10 +68,7 @@ pskv_slice pskv_feedback_codes(const pskv_op *op, uint32_t chunk)
     uint8_t *codes = op->codes->data + codes_offset(spec, chunk);
     uint8_t *made = op->codes->data + codes_offset(spec, spec->num_chunks) + chunk;
     if (!*made)
-        pskv_coding_encode(op->call->kernels, spec->coding, codes,
-                           op->value + pskv_key_chunk_offset(spec, chunk),
-                           op->key->residual + pskv_key_chunk_start(spec, chunk),
-                           pskv_key_chunk_elements(spec, chunk));
+        encode_chunk(op, chunk, codes);
     *made = true;
     return (pskv_slice){op->codes, codes, pskv_key_push_bytes(spec, chunk)};
 }

@@ -32,13 +32,14 @@ class DenseCalls(KeyCalls):
         staleness: int | None = None,
         saved: bool = True,
         compression: _keys.Compression | None = None,
-        threshold: float | None = None,
+        threshold: _keys.Threshold | None = None,
     ) -> None:
         """Creates a key with rank 0's value. A second call that agrees changes nothing.
 
         `mode` and `staleness` replace the store's for this key. With `saved=False`, checkpoints
         leave it out, and `restore` leaves it alone. `compression` shrinks a float32 key's traffic,
-        and feeds the error into the next push; "2bit" sends 0 or ±`threshold` (0.5).
+        and feeds the error into the next push; "2bit" sends 0 or ±`threshold` (0.5). With "auto",
+        each push takes one from the size of its values, and is rounded at random instead.
         """
         consistency = _keys.encode_consistency(reduce, mode, staleness)
         keys = _arguments.several_keys(key)

@@ -41,9 +41,9 @@ class Averaging(Exchange):
         flags[SPARSE] = gradient is not None and gradient.is_sparse
         flags[GREW_AFTER_SENDING] = slot in now.seen_again and slot.key in self._outbox.keys
         # The first part would be sent twice, and much of it would stay in the residual.
-        if flags[GREW_AFTER_SENDING] and self._peers.coding.of(slot.parameter).is_two_bit:
+        if flags[GREW_AFTER_SENDING] and self._peers.coding.of(slot.parameter).has_fixed_threshold:
             raise ArgumentError(
-                f'the gradient of "{slot.name}" came in several parts, which "2bit" compression '
+                f'the gradient of "{slot.name}" came in several parts, which a fixed threshold '
                 "cannot send apart: use overlap=False"
             )
 

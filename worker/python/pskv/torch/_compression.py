@@ -22,13 +22,13 @@ class Coding:
         encode_compression(self.compression, self.threshold)
 
     @property
-    def is_two_bit(self) -> bool:
-        return str(self.compression).lower() == "2bit"
+    def has_fixed_threshold(self) -> bool:
+        return self.threshold not in (None, "auto")
 
     def of(self, tensor: Tensor) -> Coding:
         """This one, or none for a tensor that cannot take it or would not gain."""
         suits = tensor.dtype == torch.float32 and tensor.numel() >= _MIN_ELEMENTS
-        if suits and self.is_two_bit and self.threshold is None:
+        if suits and str(self.compression).lower() == "2bit" and self.threshold is None:
             # No fixed one suits every model, every layer and every stage of training.
             return Coding(self.compression, "auto")
         return self if suits else Coding()

@@ -162,7 +162,7 @@ class DistributedOptimizer(SavingWrapper):
         self._follow(furthest, state, without=known, moments=moments)
         self._exchange.catch_up(met[furthest]["progress"])
 
-    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any] = {}) -> None:
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
         self._pull(served)
         self._exchange.catch_up(progress)
 
@@ -173,11 +173,10 @@ class DistributedOptimizer(SavingWrapper):
     def _before_scaled_step(self) -> None:
         if isinstance(self._exchange, Serving):
             self._exchange.overlap = False
-        elif self._peers.coding.is_two_bit:
+        elif self._peers.coding.has_fixed_threshold:
             raise ArgumentError(
-                "a GradScaler changes the size of the gradients, which neither the residuals of "
-                '"2bit" compression nor a fixed threshold follow: use on_servers=True, which sends '
-                'them unscaled, or "bfloat16"'
+                "a GradScaler changes the size of the gradients, but you gave a fixed threshold: "
+                "leave it out, or use on_servers=True, which sends them unscaled"
             )
         if self._exchange.settled_weight is None and not self.sitting_out:
             raise ArgumentError(
