@@ -32,6 +32,7 @@ class _Shared:
     start: Tensor | None = None  # on the host: the value from which the local steps began
     key: str | None = None  # made once it is needed, so that a frozen parameter costs nothing
     was_trained: bool = False  # in this round
+    version: int | None = None  # of the parameter, if no step has followed its last pull
 
 
 @dataclass
@@ -108,9 +109,11 @@ class LocalSGD(SavingWrapper):
 
     def _step(self, closure: Closure | None) -> Any:
         self._adopt()
+        self._check_servers_agree()
         for shared in self._shared.values():
             shared.was_trained |= shared.parameter.requires_grad
-        self._thaw([e for e in self._shared.values() if e.was_trained and e.start is None])
+            shared.version = None
+        self._start_from_servers([each for each in self._trained() if each.start is None])
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         self._steps += 1
         self._round_steps += 1
@@ -128,6 +131,20 @@ class LocalSGD(SavingWrapper):
 
     def _check_between_steps(self, call: str) -> None:
         self._adopt()
+
+    def _check_servers_agree(self) -> None:
+        """Weights that were loaded here would count as training, which the outer step magnifies."""
+        written = [
+            each
+            for each in self._shared.values()
+            if not each.was_trained
+            and each.version not in (None, each.parameter._version)
+            and not _is_at_start(each)
+        ]
+        # With max_norm, an Embedding's forward pass writes to its weight.
+        modules = self._model.modules() if written else ()
+        limited = {id(each.weight) for each in modules if _has_max_norm(each)}
+        self._start_from_servers([each for each in written if id(each.parameter) not in limited])
 
     def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
         known = self._pull(self._served_in(met))
@@ -149,14 +166,12 @@ class LocalSGD(SavingWrapper):
         # A job that stops here loses nothing, and is meant to be resumed.
         self._ending.needs_join = False
 
-    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any] = {}) -> None:
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
         for shared in self._shared.values():
             shared.start, shared.was_trained = None, False
         self._pull({*served, *self._served()})
-        self._round_steps, self._round_weight = (
-            own_state.get("steps", 0),
-            own_state.get("weight", 0),
-        )
+        self._round_steps = own_state.get("steps", 0)
+        self._round_weight = own_state.get("weight", 0.0)
         self._restored_statistics = own_state.get("statistics")
         for shared in self._shared.values():
             if (value := own_state.get("parameters", {}).get(shared.name)) is not None:
@@ -181,32 +196,28 @@ class LocalSGD(SavingWrapper):
         keys = self._peers.create_weight_keys([each.name for each in new], [*map(as_real, firsts)])
         for each, key in zip(new, keys):
             each.key = key
-        keys, values = (
-            [each.key or "" for each in shared],
-            [empty_host(e.parameter) for e in shared],
-        )
+        keys = [each.key or "" for each in shared]
+        values = [empty_host(each.parameter) for each in shared]
         self._keeper.keep(keys)
+        self._keeper.set_optimizer(self._rule, keys)
         kv.pull(keys, list(map(as_real, values)))
         return values
 
     def _pull(self, names: set[str]) -> list[Tensor]:
         shared = [each for each in self._shared.values() if each.name in names]
         for each, value in zip(shared, self._fetch(shared)):
-            each.start = value
-            copy_back(each.parameter, value)
+            each.start, each.version = value, copy_back(each.parameter, value)._version
         return [each.parameter for each in shared]
 
-    def _thaw(self, thawed: list[_Shared]) -> None:
-        if not thawed:
-            return
-        # A save may have made their keys long ago.
-        for shared, value in zip(thawed, self._fetch(thawed)):
-            if not value.equal(Staged(shared.parameter).host()):
+    def _start_from_servers(self, shared: list[_Shared]) -> None:
+        """Their value there must be the one here."""
+        for each, value in zip(shared, self._fetch(shared) if shared else ()):
+            each.start = value
+            if not _is_at_start(each):
                 raise ArgumentError(
-                    f'parameter "{shared.name}" was changed while it was frozen, but the servers '
-                    "hold its value: load weights before wrapping the optimizer"
+                    f'parameter "{each.name}" was changed here, but the servers hold its value: '
+                    "load weights before wrapping the optimizer"
                 )
-            shared.start = value
 
     # ---- Rounds ----
 
@@ -269,3 +280,11 @@ class LocalSGD(SavingWrapper):
             copy_back(shared.parameter, shared.start)
         if skipped is not None:
             raise skipped
+
+
+def _is_at_start(shared: _Shared) -> bool:
+    return shared.start is not None and shared.start.equal(Staged(shared.parameter).host())
+
+
+def _has_max_norm(module: nn.Module) -> bool:
+    return isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None

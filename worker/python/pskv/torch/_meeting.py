@@ -9,7 +9,6 @@ which a save must not end, and says so. Those who finish that round call a meeti
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import weakref
@@ -43,10 +42,6 @@ def _despite_setback(kv: Store, call: Callable[[], Any]) -> Any:
     except SetbackError as error:
         _setbacks[kv] = error
         return error.result
-
-
-def ending_rounds(kv: Store) -> Any:
-    return contextlib.nullcontext()
 
 
 def raise_setback(kv: Store) -> None:

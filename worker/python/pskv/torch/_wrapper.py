@@ -181,7 +181,7 @@ class Wrapper(optim.Optimizer, ABC):
         """The rest of a join, once all have met."""
 
     @abstractmethod
-    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any] = {}) -> None:
+    def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
         """After a restore: goes on from the servers' values, and from what `_own_state` gave."""
 
     @abstractmethod
@@ -271,9 +271,11 @@ class Wrapper(optim.Optimizer, ABC):
                 )
             calls = {each["call"] for each in met.values()}
             if calls == {call}:
-                if not any(self._peers.name in each["holding"] for each in met.values()):
+                if not any(each["holding"] for each in met.values()):
                     return met
-                self._send_round(is_whole=False)
+                # Those of other wrappers too, whose weights this join may replace.
+                for wrapper in _meeting.wrappers_of(kv):
+                    wrapper._send_round(is_whole=False)
                 continue
             if self._returning:
                 continue
