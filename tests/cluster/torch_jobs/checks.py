@@ -31,6 +31,14 @@ def run(namespace, *store, **options):
                 print(f"passed {name} in {time.monotonic() - start:.1f} s", flush=True)
 
 
+def wait_for(path):
+    """Until another worker makes this file."""
+    deadline = time.monotonic() + 200
+    while not path.exists():
+        assert time.monotonic() < deadline, f"{path} never came"
+        time.sleep(0.02)
+
+
 def new_key():
     return f"key{next(_keys)}"
 

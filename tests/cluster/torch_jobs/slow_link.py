@@ -1,11 +1,7 @@
 """Trains on Fashion-MNIST at every step and by LocalSGD, and prints accuracy and bytes sent."""
 
-import contextlib
 import functools
 import json
-import os
-import socket
-import struct
 import sys
 
 import torch
@@ -14,19 +10,9 @@ from torch.nn import functional
 
 import pskv
 import pskv.torch
+from traffic import sent_and_received
 
 EPOCHS, BATCH_SIZE = 5, 64
-_BYTES_ACKED = struct.Struct("120xQ")  # in Linux's tcp_info
-
-
-def bytes_sent():
-    """By this process's TCP connections, as the kernel counts them."""
-    total = 0
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError), socket.fromfd(number, socket.AF_INET, 1) as own:
-            info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
-            total += _BYTES_ACKED.unpack(info)[0]
-    return total
 
 
 def load(name):
@@ -60,8 +46,8 @@ with pskv.create(settings={"PSKV_TRANSPORT": "tcp"}) as kv:
         ("sync", pskv.torch.DistributedOptimizer),
         ("local", functools.partial(pskv.torch.LocalSGD, local_steps=50)),
     ]:
-        before = bytes_sent()
+        before, _ = sent_and_received()
         model = train(kv, wrap, *data)
         accuracy = (model(test_images).argmax(1) == test_labels).double().mean().item()
-        results[name] = {"accuracy": accuracy, "bytes_sent": bytes_sent() - before}
+        results[name] = {"accuracy": accuracy, "bytes_sent": sent_and_received()[0] - before}
     print(json.dumps(results))
