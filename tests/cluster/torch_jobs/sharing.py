@@ -128,6 +128,20 @@ def check_frozen_parameters_move_once_and_only_if_they_differ(kv):
                 checks.assert_same_everywhere(kv, [model[0].bias.data, average[0].bias.data])
 
 
+def check_a_parameter_that_is_frozen_later_moves_no_more(kv):
+    for wrap in WRAPS[1:]:
+        model = checks.mlp()
+        model.append(nn.Linear(3, LITTLE_BYTES // 8)).append(nn.Linear(LITTLE_BYTES // 8, 3))
+        optimizer = wrap(optim.SGD(model.parameters(), lr=1e-4), model, kv)
+        checks.train(kv, model, optimizer, range(1 + 3 * kv.rank))
+        optimizer.join()
+        model[3:].requires_grad_(False)
+        with moving(kv, 0, 0):
+            checks.train(kv, model, optimizer, range(1 + 3 * kv.rank))
+            optimizer.join()
+        checks.assert_same_everywhere(kv, [each.sum().item() for each in model.parameters()])
+
+
 def check_receivers_of_buffers_upload_nothing(kv):
     model, optimizer = wrapped(kv)
     model.register_buffer("large", torch.full([LARGE_BYTES // 8], 1.0 + kv.rank))

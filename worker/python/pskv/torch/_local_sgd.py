@@ -32,7 +32,7 @@ class _Shared:
     start: Tensor | None = None  # on the host: the value from which the local steps began
     key: str | None = None  # made once it is needed, so that a frozen parameter costs nothing
     was_trained: bool = False  # in this round
-    version: int | None = None  # of the parameter, if no step has followed its last pull
+    version: int | None = None  # of the parameter, while it should equal `start`
 
 
 @dataclass
@@ -112,7 +112,7 @@ class LocalSGD(SavingWrapper):
         self._check_servers_agree()
         for shared in self._shared.values():
             shared.was_trained |= shared.parameter.requires_grad
-            shared.version = None
+            shared.version = None if shared.was_trained else shared.parameter._version
         self._start_from_servers([each for each in self._trained() if each.start is None])
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         self._steps += 1
@@ -138,6 +138,7 @@ class LocalSGD(SavingWrapper):
             each
             for each in self._shared.values()
             if not each.was_trained
+            and each.start is not None
             and each.version not in (None, each.parameter._version)
             and not _is_at_start(each)
         ]
@@ -147,7 +148,7 @@ class LocalSGD(SavingWrapper):
         self._start_from_servers([each for each in written if id(each.parameter) not in limited])
 
     def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
-        known = self._pull(self._served_in(met))
+        known = self._pull(self._outdated_in(met))
         moments = any(news["returning"] for news in met.values())
         self._follow(furthest, state, without=known, moments=moments)
         self._has_missed_a_worker = self._ending.needs_join = False
@@ -259,6 +260,7 @@ class LocalSGD(SavingWrapper):
         # The momentum is that of whole rounds. A short one neither uses nor changes it.
         rule = self._rule if is_whole else _optimizers.SGD(lr=1)
         self._keeper.set_optimizer(rule, [shared.key or "" for shared in trained])
+        self._peers.updated.update(shared.name for shared in trained)
         self._outbox = outbox = Outbox(self._peers.kv)
         for shared in trained:
             assert shared.start is not None and shared.key is not None

@@ -157,7 +157,7 @@ class DistributedOptimizer(SavingWrapper):
     def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
         places = {(news["standing"], news["progress"]) for news in met.values()}
         alike = self._exchange.lockstep and len(places) == 1
-        known = [] if alike else self._pull(self._served_in(met))
+        known = [] if alike else self._pull(self._outdated_in(met))
         moments = not (alike or isinstance(self._exchange, Serving))
         self._follow(furthest, state, without=known, moments=moments)
         self._exchange.catch_up(met[furthest]["progress"])

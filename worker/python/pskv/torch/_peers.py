@@ -34,6 +34,7 @@ class Peers:
         self.name = name or (f"model{len(taken) + 1}" if taken else "model")
         taken.add(self.name)
         self.sitting_out = False
+        self.updated: set[str] = set()  # served parameters that were trained since the last join
         self.coding = coding
         self._made: set[str] = set()
         self._weight_codings: dict[str, Coding] = {}

@@ -204,6 +204,7 @@ class Serving(Exchange):
             weight = 0 if gradient is None or slot in self._unused else self.settled_weight
             gradient = zero_gradient(slot.parameter) if gradient is None else unseal(gradient)
             self._outbox.add(slot.key, gradient, weight, -slot.index)
+        self._peers.updated.update(slot.name for slot in slots)
         self._outbox.flush()
         tickets = self._push_tables()
         values, skipped = self._outbox.collect()

@@ -155,6 +155,7 @@ class Wrapper(optim.Optimizer, ABC):
             _random.set_random_state(self._random_after_join, self._model)
         self._random_after_join = None
         self._epochs += 1
+        self._peers.updated.clear()
         self._take_part()
         _meeting.raise_setback(self._peers.kv)
 
@@ -250,6 +251,7 @@ class Wrapper(optim.Optimizer, ABC):
             # How far its state can be trusted: one that sits out may yet step its scheduler.
             "standing": 0 if self._returning else 1 if self.sitting_out else 2,
             "progress": self._progress(),
+            "updated": sorted(self._peers.updated),
             "served": {each._peers.name: each._served() for each in wrappers},
         }
 
@@ -259,6 +261,12 @@ class Wrapper(optim.Optimizer, ABC):
 
     def _served_in(self, met: dict[int, News]) -> set[str]:
         return {name for news in met.values() for name in news["served"].get(self._peers.name, ())}
+
+    def _outdated_in(self, met: dict[int, News]) -> set[str]:
+        """What a join pulls. A parameter that has been frozen since the last one is current."""
+        if any(news["returning"] for news in met.values()):
+            return self._served_in(met)
+        return {name for news in met.values() for name in news["updated"]}
 
     def _meet_in_join(self) -> dict[int, News]:
         kv, call = self._peers.kv, f'join() of "{self._peers.name}"'
