@@ -215,7 +215,8 @@ def test_misuse_is_refused(numbers):
         ({"seed": 0.5}, "seed must be"),
         ({"format": "parquet"}, "unknown format"),
         ({"header": 0}, "header must be"),
-        ({"delimiter": "::"}, "one ASCII character"),
+        ({"delimiter": ", "}, "without blanks"),
+        ({"delimiter": ""}, "one or more characters"),
         ({"numeric_columns": ["a"]}, "only among hashed ones"),
         ({"like": numbers}, "like must be a Reader"),
     ]:

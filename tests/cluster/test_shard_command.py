@@ -156,7 +156,7 @@ def test_what_is_left_out_is_mentioned(tmp_path):
         ("t.csv", b"PK\3\4...", "is a zip archive"),
         ("s", "1 1:1\r\n\r\n0 2:x\r\n", "s:3: expected index:value"),
         ("s", "1 1:1\n0 2:\n", 'found "2:"'),
-        ("s", "1 1:1\n0 2:nan\n", "s:2: expected index:value"),
+        ("s", "1 1:1\n0 2:inf\n", "s:2: expected index:value"),
         ("s", "1 1:1\n0 18446744073709551616:1\n", "below 2^64"),
         ("s", "1 1:1\n0 2:1 3\n", "s:2: expected a value for every index"),
         ("s", "1 1:1\n1,2 2:1\n", "s:2: expected one label"),
@@ -203,7 +203,7 @@ def test_quoted_fields_agree_with_the_csv_module(tmp_path):
     with (tmp_path / "t.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["n", "text", "end"], *rows])
     found = []
-    for part in parts(5, tmp_path / "t.csv", "--with-header", "--seed", 3):
+    for part in parts(5, tmp_path / "t.csv", "--seed", 3):
         header, *records = csv.reader(part.decode().splitlines(keepends=True))
         assert header == ["n", "text", "end"]
         found += records

@@ -58,6 +58,7 @@ static void read_batches(pskv_reader *reader)
         size_t end = b.offsets ? b.offsets[b.count] : 0;
         touch(b.labels, b.count * b.num_labels * sizeof *b.labels);
         touch(b.weights, b.count * sizeof *b.weights);
+        touch(b.ids, b.count * b.num_ids * sizeof *b.ids);
         touch(b.indices, end * sizeof *b.indices);
         touch(b.values, (b.indices ? end : b.count * b.width) * sizeof *b.values);
         touch(b.bytes, end);
@@ -95,7 +96,18 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                    .no_quotes = text >> 5 & 1,
                                    .hash_columns = text >> 6 & 1,
                                    .skip_lines = text >> 7,
-                                   .shuffle_bytes = sharding & 8 ? 64 : 0};
+                                   .shuffle_bytes = sharding & 8 ? 64 : 0,
+                                   .allow_rounding = sharding >> 4 & 1,
+                                   .id_columns = sharding & 32 ? (const char *[]){"1", NULL} : NULL,
+                                   .long_delimiter = sharding & 64 ? "::" : NULL};
+    /* Options for CSV would only get the other formats refused. */
+    if (options.format && options.format != PSKV_FORMAT_CSV)
+        options = (pskv_reader_options){sizeof options,
+                                        options.format,
+                                        options.labels,
+                                        .shuffle_bytes = options.shuffle_bytes,
+                                        .skip_lines = options.skip_lines,
+                                        .allow_rounding = options.allow_rounding};
     const char *companion = kinds[kind].companion;
     fuzz_input content = companion ? fuzz_section(&input) : input;
     fuzz_write(kinds[kind].name, content.data, content.size);

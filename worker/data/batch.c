@@ -1,4 +1,6 @@
 /* Parsed batches: records in, the arrays of a pskv_batch out. */
+#include <math.h>
+
 #include "common/error.h"
 #include "common/sized.h"
 #include "worker/data/reader.h"
@@ -28,6 +30,8 @@ static pskv_status make_binary(pskv_rows *rows, pskv_error *error)
 {
     float *labels = rows->labels.data;
     for (uint64_t i = rows->count * rows->num_labels; i < rows->labels.size / sizeof(float); i++) {
+        if (isnan(labels[i])) /* missing, which the format has allowed */
+            continue;
         if (labels[i] != 0 && labels[i] != 1 && labels[i] != -1)
             return pskv_fail(error, PSKV_ERR_DATA, "expected a label of 0, 1 or -1, found %g",
                              labels[i]);
@@ -51,7 +55,7 @@ static void fill_rows(pskv_reader *reader, uint64_t max_rows)
         status = dataset->format->parse(dataset, &entry, data, rows, failure);
         if (status == PSKV_OK && dataset->options.labels == PSKV_LABELS_BINARY)
             status = make_binary(rows, failure);
-        pskv_origin origin = {entry.file, entry.offset};
+        pskv_origin origin = {dataset->files[entry.file].number, entry.offset};
         if (status == PSKV_OK)
             status = pskv_pile_add(&rows->origins, &origin, sizeof origin, failure);
         pskv_dataset_blame(dataset, &dataset->files[entry.file], entry.offset, status, failure);
@@ -72,19 +76,20 @@ pskv_status pskv_reader_next_batch(pskv_reader *reader, uint64_t max_rows, pskv_
         return pskv_reader_result(reader, error);
     /* A pile has memory only if the format has put something in it. */
     const pskv_rows *rows = &reader->rows;
-    pskv_batch made = {.count = rows->count,
-                       .num_labels = rows->num_labels,
-                       .width = reader->dataset.info.width,
-                       .labels = rows->labels.data,
-                       .weights = rows->weights.data,
-                       .ids = rows->ids.data,
-                       .offsets =
-                           rows->indices.data || rows->bytes.data ? rows->offsets.data : NULL,
-                       .indices = rows->indices.data,
-                       .values = rows->values.data,
-                       .bytes = rows->bytes.data,
-                       .origins = rows->origins.data,
-                       .minus_ones = rows->minus_ones};
+    pskv_batch made = {
+        .count = rows->count,
+        .num_labels = rows->num_labels,
+        .width = reader->dataset.info.width,
+        .labels = rows->labels.data,
+        .weights = rows->weights.data,
+        .ids = rows->ids.data,
+        .offsets = rows->indices.data || rows->bytes.data ? rows->offsets.data : NULL,
+        .indices = rows->indices.data,
+        .values = rows->values.data,
+        .bytes = rows->bytes.data,
+        .origins = rows->origins.data,
+        .minus_ones = rows->minus_ones,
+        .num_ids = rows->count ? rows->ids.size / sizeof(uint64_t) / rows->count : 0};
     pskv_sized_write(batch, &made, sizeof made);
     return PSKV_OK;
 }

@@ -1,9 +1,8 @@
-/* CSV and TSV: finding rows, and turning them into numbers. */
+/* CSV and TSV: finding rows, and checking their shape. */
 #include <stdlib.h>
 
 #include "common/error.h"
-#include "worker/data/csv_hash.h"
-#include "worker/data/csv_layout.h"
+#include "worker/data/csv_field.h"
 
 static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
                            pskv_error *error)
@@ -22,8 +21,8 @@ static void free_layout(void *memory)
     free(layout->names);
     free(layout->header);
     free(layout->roles);
-    free(layout->has_fractions);
-    free(layout->formatted);
+    free(layout->glimpses);
+    free(layout->unsettled);
     free(layout->features);
     free(layout->column_numbers);
     free(layout->numeric);
@@ -89,6 +88,11 @@ static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, c
                          "text follows a closing quote in %s: double the quotes within a field, or "
                          "treat quotes as text (--no-quotes)",
                          pskv_span_quote(row).text);
+    if (used > width && count == layout->row_fields && !layout->header)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "expected %zu field%s, found %zu in %s: without a header, last columns "
+                         "that are empty at the top of the file do not count, so add one",
+                         width, width == 1 ? "" : "s", count, pskv_span_quote(row).text);
     if (count < width || used > width)
         return pskv_fail(error, PSKV_ERR_DATA, "expected %zu field%s, found %zu in %s", width,
                          width == 1 ? "" : "s", count, pskv_span_quote(row).text);
@@ -99,116 +103,17 @@ static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, c
     return PSKV_OK;
 }
 
-static pskv_status bad_value(const pskv_dataset *dataset, const pskv_csv_layout *layout,
-                             size_t column, pskv_span field, pskv_csv_value kind, pskv_error *error)
-{
-    const char *expected = "a number", *advice = "";
-    if (kind == PSKV_CSV_INFINITE)
-        expected = "a finite number";
-    else if (kind == PSKV_CSV_TOO_LARGE)
-        expected = "a number within the range of float32";
-    else if (layout->roles[column] == PSKV_CSV_WEIGHT)
-        expected = "a weight of 0 or more";
-    else if (kind == PSKV_CSV_MISSING)
-        expected = "a label";
-    else if (layout->roles[column] == PSKV_CSV_LABEL &&
-             dataset->options.labels == PSKV_LABELS_BINARY)
-        expected = "a label of 0, 1 or -1";
-    else if (kind == PSKV_CSV_TEXT && layout->roles[column] >= 0)
-        advice = dataset->options.hash_columns
-                     ? ": mend it, or list the numeric columns without this one (--numeric-columns)"
-                     : ": mend it, or leave the column out (--ignore-columns)";
-    if (kind == PSKV_CSV_OTHER_MARK)
-        advice = layout->dialect.decimal == ','
-                     ? ", where the decimal mark is a comma (--decimal) and digits are not grouped"
-                     : ", where the decimal mark is a point (--decimal) and digits are not grouped";
-    if (kind == PSKV_CSV_UNCLEAR)
-        advice = ", whose comma may mark decimals or thousands: say that it is the decimal mark "
-                 "(--decimal comma), or remove it";
-    pskv_fail(error, PSKV_ERR_DATA, "expected %s, found %s%s", expected,
-              pskv_span_quote(field).text, advice);
-    pskv_csv_blame_column(layout, column, error);
-    return PSKV_ERR_DATA;
-}
-
-static pskv_status add_label_text(pskv_rows *rows, pskv_span field, bool quoted, pskv_error *error)
-{
-    pskv_status status = pskv_pile_reserve(&rows->bytes, field.size, error);
-    if (status != PSKV_OK)
-        return status;
-    rows->bytes.size +=
-        pskv_csv_unquote(field, quoted, (char *)rows->bytes.data + rows->bytes.size);
-    uint64_t end = rows->bytes.size;
-    return pskv_pile_add(&rows->offsets, &end, sizeof end, error);
-}
-
-/* What a spreadsheet writes where a formula failed: #DIV/0!, #REF!, #NAME? and the like. */
-static bool is_failed_formula(pskv_span field)
-{
-    return field.size > 2 && field.text[0] == '#' &&
-           (field.text[field.size - 1] == '!' || field.text[field.size - 1] == '?');
-}
-
-static pskv_status parse_field(const pskv_dataset *dataset, const pskv_csv_layout *layout,
-                               size_t column, pskv_csv_fields *fields, float *values,
-                               pskv_rows *rows, pskv_error *error)
-{
-    pskv_span field = pskv_csv_next_field(&layout->dialect, fields);
-    int32_t role = layout->roles[column];
-    if (role == PSKV_CSV_UNUSED)
-        return PSKV_OK;
-    if (role >= 0 && !dataset->info.numeric[role]) {
-        size_t place = rows->count * dataset->info.width + (size_t)role;
-        values[role] = 1;
-        return pskv_csv_hash_category(&layout->dialect, field, fields->quoted, &rows->scratch,
-                                      (uint64_t *)rows->indices.data + place, error);
-    }
-    float value;
-    pskv_csv_value kind = pskv_csv_read_value(&layout->dialect, field, &value);
-    bool is_value = kind == PSKV_CSV_NUMBER || kind == PSKV_CSV_MISSING ||
-                    (kind == PSKV_CSV_INFINITE && !dataset->options.refuse_infinity);
-    if (role >= 0 && is_value) {
-        values[role] = value;
-        return PSKV_OK;
-    }
-    if (role == PSKV_CSV_WEIGHT && kind == PSKV_CSV_NUMBER && value >= 0)
-        return pskv_pile_add(&rows->weights, &value, sizeof value, error);
-    bool named = dataset->options.labels == PSKV_LABELS_NAMES;
-    if (role == PSKV_CSV_LABEL && is_failed_formula(field))
-        kind = PSKV_CSV_MISSING;
-    bool is_name = named && (kind == PSKV_CSV_TEXT || pskv_span_is(field, "none"));
-    if (role != PSKV_CSV_LABEL || (kind != PSKV_CSV_NUMBER && !is_name))
-        return bad_value(dataset, layout, column, field, kind, error);
-    rows->num_labels = 1;
-    pskv_status status = pskv_pile_add(&rows->labels, &value, sizeof value, error);
-    return status == PSKV_OK && named ? add_label_text(rows, field, fields->quoted, error) : status;
-}
-
-/* Gives each feature the index of its column, which a category then changes. */
-static pskv_status begin_hashed_row(size_t width, pskv_rows *rows, pskv_error *error)
-{
-    uint64_t *indices = pskv_pile_extend(&rows->indices, width * sizeof *indices, error);
-    if (!indices)
-        return PSKV_ERR_MEMORY;
-    for (size_t i = 0; i < width; i++)
-        indices[i] = pskv_csv_hash_column(i);
-    uint64_t end = (rows->count + 1) * width;
-    return pskv_pile_add(&rows->offsets, &end, sizeof end, error);
-}
-
 static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
                          pskv_rows *rows, pskv_error *error)
 {
     const pskv_csv_layout *layout = dataset->files[entry->file].layout;
-    float *values = pskv_pile_extend(&rows->values, dataset->info.width * sizeof(float), error);
-    if (!values || (dataset->options.hash_columns &&
-                    begin_hashed_row(dataset->info.width, rows, error) != PSKV_OK))
+    if (pskv_csv_begin_row(dataset, rows, error) != PSKV_OK)
         return PSKV_ERR_MEMORY;
     pskv_csv_fields fields = pskv_csv_split((pskv_span){data, entry->size});
     pskv_status status = PSKV_OK;
     size_t column = 0;
     for (; column < layout->dialect.width && fields.at && status == PSKV_OK; column++)
-        status = parse_field(dataset, layout, column, &fields, values, rows, error);
+        status = pskv_csv_parse_field(dataset, layout, column, &fields, rows, error);
     if (status == PSKV_OK && column == layout->dialect.width && !fields.at && !fields.malformed)
         return PSKV_OK;
     /* A row of the wrong shape explains a wrong value, so it is reported first. */

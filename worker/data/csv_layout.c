@@ -2,10 +2,10 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include "common/error.h"
 #include "common/memory.h"
-#include "worker/data/csv_sample.h"
 
 enum {
     SAMPLE_BYTES = 64 << 10,
@@ -46,6 +46,13 @@ void pskv_csv_blame_column(const pskv_csv_layout *layout, size_t column, pskv_er
         pskv_error_prefix(error, "column %s", pskv_quote(layout->names[column]).text);
     else
         pskv_error_prefix(error, "column %zu (from 0)", column);
+}
+
+void pskv_csv_doubt_delimiter(const pskv_dataset *dataset, size_t width, pskv_error *error)
+{
+    if (error && width == 1 && !dataset->options.delimiter)
+        pskv_text_append(error->message, sizeof error->message,
+                         "; if there is more than one column, name the delimiter (--delimiter)");
 }
 
 static profile profile_row(const pskv_csv_sample *sample, size_t row)
@@ -142,6 +149,7 @@ static pskv_status ask(finding *f, pskv_span text, const char *question, pskv_er
 {
     pskv_fail(error, PSKV_ERR_DATA, "cannot tell whether %s %s", pskv_span_quote(text).text,
               question);
+    pskv_csv_doubt_delimiter(f->dataset, f->sample.dialect.width, error);
     return pskv_dataset_blame(f->dataset, f->file, offset_of(f, text.text), PSKV_ERR_DATA, error);
 }
 
@@ -161,6 +169,19 @@ static bool is_named_by_options(const pskv_reader_options *options)
     return name && name[strspn(name, "0123456789")];
 }
 
+/* Whether the row has the name of the first feature of the data that this file must match. */
+static bool is_named_by_model(const finding *f, size_t row)
+{
+    const pskv_dataset *like = f->dataset->like;
+    const char *name = like && like->info.columns ? like->info.columns[0] : NULL;
+    for (pskv_csv_fields fields = pskv_csv_split(f->sample.rows[row].text); name && fields.at;) {
+        pskv_span field = pskv_csv_next_field(&f->sample.dialect, &fields);
+        if (field.size == strlen(name) && strncasecmp(field.text, name, field.size) == 0)
+            return true;
+    }
+    return false;
+}
+
 /* Sets `*row` to the header, or to the first row of data if there is none. */
 static pskv_status find_table(finding *f, size_t *row, bool *has_header, pskv_error *error)
 {
@@ -177,7 +198,7 @@ static pskv_status find_table(finding *f, size_t *row, bool *has_header, pskv_er
         second = false;
     }
     verdict v = choice == PSKV_HEADER_YES ? HEADER : choice ? DATA : judge(sample, i);
-    if (v == UNCLEAR && is_named_by_options(&f->dataset->options))
+    if (v == UNCLEAR && (is_named_by_options(&f->dataset->options) || is_named_by_model(f, i)))
         v = HEADER;
     if (v == UNCLEAR)
         return ask(f, sample->rows[i].text, "is a header or data: say which (--header yes or no)",
@@ -204,8 +225,7 @@ static pskv_status read_names(finding *f, size_t row, pskv_csv_layout *layout, p
     const pskv_csv_row *header = &f->sample.rows[row];
     pskv_csv_dialect *dialect = &layout->dialect;
     /* A named column may be empty in all rows, which then end in a delimiter. */
-    size_t row_fields = f->sample.rows[f->sample.count - 1].fields;
-    if (header->used > dialect->width && header->used <= row_fields)
+    if (header->used > dialect->width && header->used <= layout->row_fields)
         dialect->width = header->used;
     if (header->fields < dialect->width || header->used > dialect->width) {
         pskv_fail(error, PSKV_ERR_DATA, "the header has %zu fields, but the rows below have %zu",
@@ -265,6 +285,11 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
 {
     size_t row = 0;
     bool has_header = false;
+    pskv_span line = f->sample.rows[0].text;
+    if (!f->dataset->options.delimiter &&
+        pskv_libffm_refuse(line.text, line.size, error) != PSKV_OK)
+        return pskv_dataset_blame(f->dataset, f->file, offset_of(f, line.text), PSKV_ERR_DATA,
+                                  error);
     if (f->sample.doubtful_number.size)
         return ask(f, f->sample.doubtful_number,
                    "has decimals or thousands: name the decimal mark (--decimal), or write the "
@@ -275,6 +300,7 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
         return status;
     pskv_csv_layout *layout = f->file->layout = pskv_memory_new(1, sizeof *layout);
     layout->dialect = f->sample.dialect;
+    layout->row_fields = f->sample.rows[f->sample.count - 1].fields;
     size_t last = layout->dialect.width - 1;
     layout->ends_in_words =
         memchr(f->sample.numeric, false, last + 1) == &f->sample.numeric[last] &&
@@ -290,10 +316,11 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
         f->dataset->options.multiline || pskv_csv_spans_lines(rest, &layout->dialect);
     if (has_header)
         status = read_names(f, row, layout, error);
-    layout->has_fractions = pskv_memory_new(layout->dialect.width, sizeof(bool));
-    pskv_csv_sample_find_fractions(&f->sample, row + has_header, layout->has_fractions);
-    layout->formatted = pskv_memory_new(layout->dialect.width, sizeof(pskv_span));
-    pskv_csv_sample_find_formatted(&f->sample, row + has_header, layout->formatted);
+    else if (layout->row_fields > layout->dialect.width) /* the last may be filled further down */
+        layout->dialect.width = PSKV_MAX(
+            layout->dialect.width, pskv_csv_widest_row(rest, &layout->dialect, layout->row_fields));
+    layout->glimpses = pskv_memory_new(layout->dialect.width, sizeof *layout->glimpses);
+    pskv_csv_glimpse_columns(&f->sample, row + has_header, layout->glimpses);
     return status;
 }
 
@@ -305,6 +332,10 @@ pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_so
                               .decimal = options->decimal,
                               .quotes = !options->no_quotes,
                               .comments = !options->no_comments};
+    if (options->long_delimiter) {
+        pskv_text_copy(given.rest, sizeof given.rest, options->long_delimiter + 1);
+        given.rest_size = (uint8_t)strlen(given.rest);
+    }
     bool search_all = dataset->file_bytes <= SMALL_DATASET_BYTES && !file->sequential;
     pskv_span top = {0};
     pskv_status status = skip_preamble(source, &given, error);

@@ -1,10 +1,8 @@
 #include "worker/data/csv_sample.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "common/memory.h"
-#include "worker/data/number.h"
 
 /* Takes a row or a comment from text in memory. Quotes that never close take the rest. */
 static pskv_span take_row(pskv_source *view, const pskv_csv_dialect *dialect, bool *spans_lines)
@@ -38,6 +36,31 @@ bool pskv_csv_spans_lines(pskv_span text, const pskv_csv_dialect *dialect)
     return spans_lines;
 }
 
+static void count_fields(const pskv_csv_dialect *dialect, pskv_csv_row *row)
+{
+    for (pskv_csv_fields fields = pskv_csv_split(row->text);
+         fields.at && row->used <= PSKV_CSV_MAX_COLUMNS;) {
+        row->fields++;
+        if (pskv_csv_next_field(dialect, &fields).size || fields.malformed) {
+            row->filled++;
+            row->used = row->fields;
+        }
+    }
+}
+
+size_t pskv_csv_widest_row(pskv_span text, const pskv_csv_dialect *dialect, size_t most)
+{
+    pskv_source view = view_of(text);
+    size_t widest = 0;
+    while (view.at < view.end && widest < most) {
+        pskv_csv_row row = {.text = take_row(&view, dialect, &(bool){false})};
+        if (!pskv_csv_is_comment(dialect, row.text))
+            count_fields(dialect, &row);
+        widest = row.used > most ? widest : PSKV_MAX(widest, row.used);
+    }
+    return widest;
+}
+
 static void split_rows(pskv_span text, pskv_csv_sample *sample)
 {
     const pskv_csv_dialect *dialect = &sample->dialect;
@@ -47,14 +70,7 @@ static void split_rows(pskv_span text, pskv_csv_sample *sample)
         pskv_csv_row row = {.text = take_row(&view, dialect, &spans_lines), .after_gap = gap};
         if (pskv_csv_is_comment(dialect, row.text))
             continue;
-        for (pskv_csv_fields fields = pskv_csv_split(row.text);
-             fields.at && row.used <= PSKV_CSV_MAX_COLUMNS;) {
-            row.fields++;
-            if (pskv_csv_next_field(dialect, &fields).size || fields.malformed) {
-                row.filled++;
-                row.used = row.fields;
-            }
-        }
+        count_fields(dialect, &row);
         gap = row.filled == 0;
         if (!gap)
             sample->rows[sample->count++] = row;
@@ -198,43 +214,4 @@ bool pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_cs
     if (!given->decimal)
         choose_decimal_mark(sample);
     return true;
-}
-
-void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_row,
-                                    bool *by_column)
-{
-    const pskv_csv_dialect *dialect = &sample->dialect;
-    for (size_t i = first_row; i < sample->count; i++) {
-        pskv_csv_fields fields = pskv_csv_split(sample->rows[i].text);
-        for (size_t column = 0; column < dialect->width && fields.at; column++) {
-            float value;
-            pskv_span field = pskv_csv_next_field(dialect, &fields);
-            pskv_csv_value kind = pskv_csv_read_value(dialect, field, &value);
-            by_column[column] |=
-                sample->numeric[column] && kind == PSKV_CSV_NUMBER && value != truncf(value);
-        }
-    }
-}
-
-void pskv_csv_sample_find_formatted(const pskv_csv_sample *sample, size_t first_row,
-                                    pskv_span *by_column)
-{
-    const pskv_csv_dialect *dialect = &sample->dialect;
-    bool *has_words = pskv_memory_new(dialect->width, sizeof(bool));
-    for (size_t i = first_row; i < sample->count; i++) {
-        pskv_csv_fields fields = pskv_csv_split(sample->rows[i].text);
-        for (size_t column = 0; column < dialect->width && fields.at; column++) {
-            float value;
-            pskv_span field = pskv_csv_next_field(dialect, &fields);
-            if (has_words[column] || pskv_csv_read_value(dialect, field, &value) != PSKV_CSV_TEXT)
-                continue;
-            pskv_number_look look = pskv_number_judge(field.text, field.text + field.size);
-            has_words[column] = look == PSKV_NUMBER_NONE;
-            if (has_words[column])
-                by_column[column] = (pskv_span){0};
-            else if (look == PSKV_NUMBER_FRACTION && !by_column[column].size)
-                by_column[column] = field;
-        }
-    }
-    free(has_words);
 }

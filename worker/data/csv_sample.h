@@ -27,14 +27,8 @@ typedef struct pskv_csv_sample {
  * `sample` starts from zeroes. False if a row has too many columns. */
 bool pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample);
 
-/* Marks the columns of numbers in which some row, from `first_row` on, has a fraction. */
-void pskv_csv_sample_find_fractions(const pskv_csv_sample *sample, size_t first_row,
-                                    bool *by_column);
-
-/* Gives each column that holds only numbers, from `first_row` on, a field that is too richly
- * formatted to be read, if it has one. `by_column` starts from zeroes. */
-void pskv_csv_sample_find_formatted(const pskv_csv_sample *sample, size_t first_row,
-                                    pskv_span *by_column);
+/* The most fields that any row of `text` fills, up to `most`. */
+size_t pskv_csv_widest_row(pskv_span text, const pskv_csv_dialect *dialect, size_t most);
 
 /* Whether any row of `text` has a line break within quotes. */
 bool pskv_csv_spans_lines(pskv_span text, const pskv_csv_dialect *dialect);

@@ -5,9 +5,12 @@
 #include "common/memory.h"
 #include "worker/data/number.h"
 
-static bool is_delimiter(const pskv_csv_dialect *dialect, char c)
+static bool is_delimiter(const pskv_csv_dialect *dialect, const char *at, const char *end)
 {
-    return c == dialect->delimiter || (dialect->delimiter == ' ' && c == '\t');
+    if (*at != dialect->delimiter)
+        return dialect->delimiter == ' ' && *at == '\t';
+    size_t more = dialect->rest_size;
+    return !more || ((size_t)(end - at) > more && memcmp(at + 1, dialect->rest, more) == 0);
 }
 
 static const char *skip_padding(const pskv_csv_dialect *dialect, const char *at, const char *end)
@@ -19,7 +22,7 @@ static const char *skip_padding(const pskv_csv_dialect *dialect, const char *at,
 
 static const char *find_delimiter(const pskv_csv_dialect *dialect, const char *at, const char *end)
 {
-    while (at < end && !is_delimiter(dialect, *at))
+    while (at < end && !is_delimiter(dialect, at, end))
         at++;
     return at;
 }
@@ -45,7 +48,7 @@ pskv_span pskv_csv_next_field(const pskv_csv_dialect *dialect, pskv_csv_fields *
         stop = next = end;
         fields->malformed = true;
     }
-    fields->at = next < end ? next + 1 : NULL;
+    fields->at = next < end ? next + 1 + dialect->rest_size : NULL;
     pskv_span field = {at, (size_t)(stop - at)};
     bool padded = field.size && (pskv_is_blank(*at) || pskv_is_blank(stop[-1]));
     return padded ? pskv_span_trim(field) : field;
@@ -64,7 +67,7 @@ bool pskv_csv_ends_in_quotes(const pskv_csv_dialect *dialect, pskv_span line, bo
     const char *at = line.text, *end = at + line.size;
     if (!dialect->quotes || !memchr(at, '"', line.size))
         return in_quotes;
-    for (;; at++, in_quotes = false) {
+    for (;; at += 1 + dialect->rest_size, in_quotes = false) {
         if (!in_quotes) {
             at = skip_padding(dialect, at, end);
             in_quotes = at < end && *at == '"';

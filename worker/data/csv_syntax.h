@@ -3,9 +3,13 @@
 
 #include "worker/data/lines.h"
 
+#define PSKV_CSV_MAX_DELIMITER_BYTES 8
+
 typedef struct pskv_csv_dialect {
-    char delimiter; /* a space stands for any run of blanks */
-    char decimal;   /* '.', ',', or 0 while nothing has shown which */
+    char delimiter; /* its first byte; a space stands for any run of blanks */
+    char rest[PSKV_CSV_MAX_DELIMITER_BYTES]; /* of the delimiter */
+    uint8_t rest_size;
+    char decimal; /* '.', ',', or 0 while nothing has shown which */
     bool quotes, comments;
     size_t width;        /* fields in a row, not counting empty ones after them */
     bool starts_numeric; /* the first column holds numbers */

@@ -89,6 +89,49 @@ static pskv_status sniff(pskv_source *source, pskv_format *format, pskv_error *e
     return PSKV_OK;
 }
 
+/* The flag of some option that only CSV has, or NULL. */
+static const char *find_csv_option(const pskv_reader_options *o)
+{
+    const struct {
+        bool given;
+        const char *flag;
+    } all[] = {
+        {o->delimiter, "delimiter"},
+        {o->decimal, "decimal"},
+        {o->header, "header"},
+        {o->multiline, "multiline"},
+        {o->no_quotes, "no-quotes"},
+        {o->no_comments, "no-comments"},
+        {o->label_column, "label-column"},
+        {o->weight_column, "weight-column"},
+        {o->columns, "columns"},
+        {o->ignore_columns, "ignore-columns"},
+        {o->numeric_columns, "numeric-columns"},
+        {o->id_columns, "id-columns"},
+    };
+    for (size_t i = 0; i < PSKV_COUNT(all); i++)
+        if (all[i].given)
+            return all[i].flag;
+    return NULL;
+}
+
+/* `found` is what the options, the names or the content have shown, if anything. */
+static pskv_status settle_format(pskv_dataset *dataset, pskv_format found, pskv_error *error)
+{
+    const char *flag = find_csv_option(&dataset->options);
+    if (!found && dataset->like && dataset->like->format->is_text)
+        found = dataset->like->format->id;
+    if (!flag && dataset->options.hash_columns && (!found || found == PSKV_FORMAT_LINES))
+        flag = "hash-columns";
+    dataset->format = formats[found ? found : flag ? PSKV_FORMAT_CSV : PSKV_FORMAT_LINES];
+    if (!flag || dataset->format == &pskv_format_csv)
+        return PSKV_OK;
+    return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                     "%s is %s, which has no columns to name or describe: leave out the option "
+                     "for CSV (--%s)",
+                     dataset->files[0].stored.path, dataset->format->name, flag);
+}
+
 static pskv_status choose_format(pskv_dataset *dataset, pskv_error *error)
 {
     pskv_format chosen = dataset->options.format;
@@ -111,8 +154,7 @@ static pskv_status choose_format(pskv_dataset *dataset, pskv_error *error)
         }
     }
     pskv_source_close(&source);
-    dataset->format = formats[chosen ? chosen : PSKV_FORMAT_LINES];
-    return status;
+    return status == PSKV_OK ? settle_format(dataset, chosen, error) : status;
 }
 
 static bool find_companion(const pskv_reader_options *options, const char *of, char path[PATH_MAX])
@@ -131,7 +173,7 @@ static pskv_status adopt_files(pskv_dataset *dataset, pskv_listing *listing, psk
     pskv_status status = PSKV_OK;
     for (size_t i = 0; i < listing->count && status == PSKV_OK; i++) {
         char path[PATH_MAX];
-        if (!find_companion(&dataset->options, listing->files[i].path, path))
+        if (!find_companion(&dataset->options, listing->files[i].stored.path, path))
             continue;
         status = pskv_stored_find(path, &companions[i], error);
         if (status == PSKV_OK && !pskv_map_get(&accompanying, path, strlen(path)))
@@ -139,11 +181,12 @@ static pskv_status adopt_files(pskv_dataset *dataset, pskv_listing *listing, psk
     }
     dataset->files = pskv_memory_new(listing->count, sizeof *dataset->files);
     for (size_t i = 0; i < listing->count; i++) {
-        pskv_stored *stored = &listing->files[i];
+        pskv_stored *stored = &listing->files[i].stored;
         if (!companions[i].path && pskv_map_get(&accompanying, stored->path, strlen(stored->path)))
             continue;
-        dataset->files[dataset->num_files++] =
-            (pskv_file){.stored = *stored, .companion = companions[i]};
+        dataset->files[dataset->num_files++] = (pskv_file){
+            .stored = *stored, .companion = companions[i], .number = dataset->info.num_files};
+        dataset->info.num_files += !listing->files[i].is_marker;
         dataset->file_bytes += stored->size;
         stored->path = NULL;
     }
@@ -217,11 +260,11 @@ pskv_status pskv_dataset_open(const char *const *paths, uint64_t num_paths,
     status = inspect_files(dataset, error);
     dataset->options.label_column = dataset->options.weight_column = NULL;
     dataset->options.columns = dataset->options.ignore_columns = NULL;
-    dataset->options.numeric_columns = NULL;
+    dataset->options.numeric_columns = dataset->options.id_columns = NULL;
+    dataset->options.long_delimiter = NULL;
     dataset->options.like = NULL;
     dataset->like = NULL;
     dataset->info.format = dataset->format->id;
-    dataset->info.num_files = dataset->num_files;
     dataset->info.file_bytes = dataset->file_bytes;
     dataset->info.notes = dataset->notes;
     return status;

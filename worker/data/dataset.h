@@ -1,5 +1,5 @@
-/* A dataset: its files, and what their first bytes say about how to read them. It does not change
- * once open, and is the same for every shard. */
+/* A dataset: its files, and what their first bytes say about how to read them. It is the same for
+ * every shard, and reading does not change it. */
 #pragma once
 
 #include "worker/data/source.h"
@@ -7,6 +7,7 @@
 typedef struct pskv_file {
     pskv_stored stored;
     pskv_stored companion; /* a RecordIO index or IDX labels; its path is NULL if there is none */
+    uint64_t number;       /* for pskv_origin: the files before it, without markers */
     uint64_t data_start;   /* the offset after any header */
     /* What shards divide: records in a counted dataset, else bytes as stored. */
     uint64_t extent;
@@ -25,6 +26,10 @@ typedef struct pskv_dataset {
     const struct pskv_dataset *like; /* whose columns it takes; NULL once it is open */
     bool counted;                    /* every file says how many records it has */
     uint64_t extent, file_bytes;
+    size_t num_ids; /* CSV: per row */
+    /* For test data; set them once it is open. Either way such a label is NaN. */
+    bool may_miss_labels; /* CSV: a label's field may be missing */
+    bool lacks_labels;    /* libsvm: rows begin with their features */
     pskv_reader_info info;
     char notes[1024];
 } pskv_dataset;

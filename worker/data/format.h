@@ -10,7 +10,7 @@ typedef struct pskv_entry {
     uint64_t offset, key;
     uint32_t file, size;
     float label; /* IDX */
-    uint32_t unused;
+    uint32_t label_was_rounded;
 } pskv_entry;
 
 /* Where a format is within one file. */
@@ -30,6 +30,8 @@ typedef struct pskv_rows {
     uint64_t count, num_labels, minus_ones;
     pskv_pile labels, weights, ids, offsets, indices, values, bytes, origins;
     pskv_pile scratch; /* for the format, within one row */
+    struct pskv_csv_evidence
+        *evidence; /* by feature, for the unsettled; borrowed, and may be NULL */
 } pskv_rows;
 
 typedef struct pskv_file_format {
@@ -64,6 +66,11 @@ bool pskv_idx_labels_path(const char *of, char *path);
 bool pskv_recordio_recognise(const char *bytes, size_t size);
 bool pskv_idx_recognise(const char *bytes, size_t size);
 bool pskv_libsvm_recognise(const char *bytes, size_t size);
+/* Fails if the line is libffm's `label field:index:value...`, which no format reads. */
+pskv_status pskv_libffm_refuse(const char *line, size_t size, pskv_error *error);
+
+/* The remedy for a whole number that float32 would change. */
+#define PSKV_ACCEPT_ROUNDING "accept rounding (--allow-rounding)"
 
 /* Adds the row's bytes, and the offset at which they end. */
 static inline pskv_status pskv_rows_add_bytes(pskv_rows *rows, const char *bytes, size_t size,

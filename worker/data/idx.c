@@ -70,6 +70,11 @@ static float decode(uint32_t type, const char *bytes)
     }
 }
 
+static bool was_rounded(uint32_t type, const char *bytes, float value)
+{
+    return type == INT32 && (double)value != (int32_t)big_endian(bytes, 4);
+}
+
 bool pskv_idx_recognise(const char *bytes, size_t size)
 {
     return size >= 4 && !bytes[0] && !bytes[1] && type_bytes((unsigned char)bytes[2]) && bytes[3];
@@ -240,8 +245,10 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
         return status;
     const char *label = NULL;
     status = read_item(&scan->companion, &l->labels, entry->key, &label, error);
-    if (label)
+    if (label) {
         entry->label = decode(l->labels.type, label);
+        entry->label_was_rounded = was_rounded(l->labels.type, label, entry->label);
+    }
     return status;
 }
 
@@ -256,12 +263,20 @@ static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, c
     if (type == UINT8)
         for (size_t i = 0; i < width; i++)
             values[i] = (unsigned char)data[i];
-    for (size_t i = 0; type != UINT8 && i < width; i++)
-        if (isinf(values[i] = decode(type, data + i * type_bytes(type))) &&
-            dataset->options.refuse_infinity)
+    bool rounded = entry->label_was_rounded;
+    for (size_t i = 0; type != UINT8 && i < width; i++) {
+        const char *bytes = data + i * type_bytes(type);
+        if (isinf(values[i] = decode(type, bytes)) && dataset->options.refuse_infinity)
             return pskv_fail(error, PSKV_ERR_DATA,
                              "value %zu of item %" PRIu64 " is infinite as a float32", i,
                              entry->key);
+        rounded |= was_rounded(type, bytes, values[i]);
+    }
+    if (rounded && !dataset->options.allow_rounding)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "float32 would change %s of item %" PRIu64
+                         ": read the records unparsed, or " PSKV_ACCEPT_ROUNDING,
+                         entry->label_was_rounded ? "the label" : "a value", entry->key);
     if (!dataset->files[entry->file].companion.path)
         return PSKV_OK;
     rows->num_labels = 1;

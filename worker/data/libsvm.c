@@ -6,6 +6,7 @@
 #include "worker/data/number.h"
 
 typedef struct row {
+    bool unlabelled, refuses_rounding;
     float label, weight;
     uint64_t qid, count;
     uint64_t *indices; /* NULL to check only; else with room for all */
@@ -24,14 +25,27 @@ static bool ends_word(const char *at, const char *end)
     return at && (at == end || pskv_is_blank(*at) || *at == '#');
 }
 
-static pskv_status unexpected(const char *expected, const char *at, const char *end,
-                              pskv_error *error)
+static pskv_span word_at(const char *at, const char *end)
 {
     pskv_span word = {at, 0};
     while (!ends_word(at + word.size, end))
         word.size++;
+    return word;
+}
+
+static pskv_status unexpected(const char *expected, const char *at, const char *end,
+                              pskv_error *error)
+{
     return pskv_fail(error, PSKV_ERR_DATA, "expected %s, found %s", expected,
-                     pskv_span_quote(word).text);
+                     pskv_span_quote(word_at(at, end)).text);
+}
+
+static pskv_status rounded(const char *word, const char *end, pskv_error *error)
+{
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "float32 would change the whole number in %s: write an id as an index or a "
+                     "qid, or " PSKV_ACCEPT_ROUNDING,
+                     pskv_span_quote(word_at(word, end)).text);
 }
 
 static const char *scan_finite(const char *at, const char *end, float *value)
@@ -40,21 +54,33 @@ static const char *scan_finite(const char *at, const char *end, float *value)
     return at && isfinite(*value) ? at : NULL;
 }
 
+/* A finite number, or NaN for one that is missing. */
+static const char *scan_value(const char *at, const char *end, float *value)
+{
+    const char *rest = scan_finite(at, end, value);
+    if (rest)
+        return rest;
+    pskv_span word = word_at(at, end);
+    *value = NAN;
+    return pskv_span_is(word, "nan") || pskv_span_is(word, "-nan") ? at + word.size : NULL;
+}
+
 static pskv_status scan_features(const char *at, const char *end, row *r, pskv_error *error)
 {
     bool valued = false;
     for (; (at = skip_blanks(at, end)) < end && *at != '#'; r->count++) {
         uint64_t index;
         float value = 1;
-        const char *rest = pskv_number_scan_whole(at, end, &index);
-        bool has_value = rest && rest < end && *rest == ':';
-        if (has_value)
-            rest = scan_finite(rest + 1, end, &value);
+        const char *colon = pskv_number_scan_whole(at, end, &index);
+        bool has_value = colon && colon < end && *colon == ':';
+        const char *rest = has_value ? scan_value(colon + 1, end, &value) : colon;
         if (!ends_word(rest, end))
-            return unexpected("index:value, a whole number below 2^64 and a finite one", at, end,
-                              error);
+            return unexpected("index:value, a whole number below 2^64 and a finite one or nan", at,
+                              end, error);
         if (r->count && has_value != valued)
             return unexpected("a value for every index of the row, or for none", at, end, error);
+        if (r->refuses_rounding && pskv_number_was_rounded(colon + 1, rest, value))
+            return rounded(at, end, error);
         if (r->indices) {
             r->indices[r->count] = index;
             r->values[r->count] = value;
@@ -65,21 +91,63 @@ static pskv_status scan_features(const char *at, const char *end, row *r, pskv_e
     return PSKV_OK;
 }
 
-static pskv_status scan_row(const char *at, const char *end, row *r, pskv_error *error)
+/* Moves `*at` past the label and any weight. */
+static pskv_status scan_label(const char **at, const char *end, row *r, pskv_error *error)
+{
+    const char *word = *at, *colon = scan_finite(word, end, &r->label), *rest = colon;
+    if (colon && colon < end && *colon == ':')
+        rest = scan_finite(colon + 1, end, &r->weight);
+    if (!ends_word(rest, end) || r->weight < 0)
+        return unexpected("one label, or label:weight", word, end, error);
+    if (r->refuses_rounding && (pskv_number_was_rounded(word, colon, r->label) ||
+                                pskv_number_was_rounded(colon + 1, rest, r->weight)))
+        return rounded(word, end, error);
+    *at = skip_blanks(rest, end);
+    return PSKV_OK;
+}
+
+static pskv_status scan_words(const char *at, const char *end, row *r, pskv_error *error)
 {
     at = skip_blanks(at, end);
+    r->label = NAN;
     r->weight = 1;
-    const char *rest = scan_finite(at, end, &r->label);
-    if (rest && rest < end && *rest == ':')
-        rest = scan_finite(rest + 1, end, &r->weight);
-    if (!ends_word(rest, end) || r->weight < 0)
-        return unexpected("one label, or label:weight", at, end, error);
-    at = rest = skip_blanks(rest, end);
+    pskv_status status = r->unlabelled ? PSKV_OK : scan_label(&at, end, r, error);
+    if (status != PSKV_OK)
+        return status;
+    const char *rest = at;
     if (end - at >= 4 && memcmp(at, "qid:", 4) == 0)
         rest = pskv_number_scan_whole(at + 4, end, &r->qid);
     if (rest != at && !ends_word(rest, end))
         return unexpected("qid: and a whole number", at, end, error);
     return scan_features(rest, end, r, error);
+}
+
+pskv_status pskv_libffm_refuse(const char *line, size_t size, pskv_error *error)
+{
+    const char *end = line + size, *at = skip_blanks(line, end);
+    row r = {0};
+    if (scan_label(&at, end, &r, NULL) != PSKV_OK || at == end)
+        return PSKV_OK;
+    for (; at < end; at = skip_blanks(at, end)) {
+        uint64_t number;
+        for (int i = 0; i < 2; i++)
+            if (!(at = pskv_number_scan_whole(at, end, &number)) || at == end || *at++ != ':')
+                return PSKV_OK;
+        if (!ends_word(at = scan_value(at, end, &(float){0}), end))
+            return PSKV_OK;
+    }
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s is libffm (field:index:value), which pskv does not read: convert it to "
+                     "libsvm (index:value), with indices that no two fields share",
+                     pskv_span_quote((pskv_span){line, size}).text);
+}
+
+static pskv_status scan_row(const char *at, const char *end, row *r, pskv_error *error)
+{
+    pskv_status status = scan_words(at, end, r, error);
+    if (status != PSKV_OK) /* this names the better cause, if it applies */
+        pskv_libffm_refuse(at, (size_t)(end - at), error);
+    return status;
 }
 
 static bool is_comment(const char *text, size_t size)
@@ -125,20 +193,20 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
 static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
                          pskv_error *error)
 {
-    (void)dataset;
-    return scan_row(data, data + entry->size, &(row){0}, error);
+    return scan_row(data, data + entry->size, &(row){.unlabelled = dataset->lacks_labels}, error);
 }
 
 static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
                          pskv_rows *rows, pskv_error *error)
 {
-    (void)dataset;
-    size_t most = entry->size / 2; /* a feature takes a blank and a digit */
+    size_t most = entry->size / 2 + 1; /* a feature takes a blank and a digit */
     if (pskv_pile_reserve(&rows->indices, most * sizeof(uint64_t), error) != PSKV_OK ||
         pskv_pile_reserve(&rows->values, most * sizeof(float), error) != PSKV_OK)
         return PSKV_ERR_MEMORY;
     uint64_t before = rows->values.size / sizeof(float);
-    row r = {.indices = (uint64_t *)rows->indices.data + before,
+    row r = {.unlabelled = dataset->lacks_labels,
+             .refuses_rounding = !dataset->options.allow_rounding,
+             .indices = (uint64_t *)rows->indices.data + before,
              .values = (float *)rows->values.data + before};
     pskv_status status = scan_row(data, data + entry->size, &r, error);
     if (status != PSKV_OK)

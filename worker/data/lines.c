@@ -5,6 +5,8 @@
 #include "common/error.h"
 #include "common/memory.h"
 
+#define QUOTED_BYTES ((size_t)60)
+
 pskv_span pskv_span_trim(pskv_span span)
 {
     while (span.size && pskv_is_blank(span.text[span.size - 1]))
@@ -25,11 +27,19 @@ bool pskv_span_is(pskv_span span, const char *word)
     return i == span.size && !word[i];
 }
 
+bool pskv_span_is_utf8(pskv_span span)
+{
+    char text[QUOTED_BYTES + 1] = "";
+    memcpy(text, span.text, PSKV_MIN(span.size, QUOTED_BYTES));
+    pskv_text_copy(text, QUOTED_BYTES, text); /* so that no character is cut in half */
+    return pskv_text_is_utf8(text);
+}
+
 pskv_phrase pskv_span_quote(pskv_span span)
 {
     char text[80];
     size_t length = 0, i = 0;
-    for (; i < span.size && length < 60; i++) {
+    for (; i < span.size && length < QUOTED_BYTES; i++) {
         const char *shown = span.text[i] ? &span.text[i] : "<NUL>";
         size_t size = span.text[i] ? 1 : strlen(shown);
         memcpy(text + length, shown, size);

@@ -19,6 +19,8 @@ static inline bool pskv_is_blank(char c)
 pskv_span pskv_span_trim(pskv_span span);
 /* Whether it is `word`, which is in lower case, in any letter case. */
 bool pskv_span_is(pskv_span span, const char *word);
+/* Judges only as much as pskv_span_quote shows. */
+bool pskv_span_is_utf8(pskv_span span);
 /* Its beginning, for a message. */
 pskv_phrase pskv_span_quote(pskv_span span);
 

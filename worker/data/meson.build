@@ -1,7 +1,9 @@
 data_sources = files(
   'batch.c',
   'csv.c',
+  'csv_field.c',
   'csv_hash.c',
+  'csv_kinds.c',
   'csv_layout.c',
   'csv_roles.c',
   'csv_sample.c',

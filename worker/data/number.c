@@ -77,6 +77,36 @@ const char *pskv_number_scan(const char *at, const char *end, char mark, float *
     return rest;
 }
 
+static bool is_mark(char c)
+{
+    return c == '.' || c == ',';
+}
+
+pskv_number_digits pskv_number_magnitude(const char *at, const char *end, uint64_t *magnitude)
+{
+    while (at < end && (unsigned)(*at - '0') >= 10 && !is_mark(*at))
+        at++;
+    uint64_t ignored = 0;
+    const char *stop = scan_digits(at, end, &ignored);
+    int64_t whole_digits = stop - at;
+    if (stop < end && is_mark(*stop))
+        stop = scan_digits(stop + 1, end, &ignored);
+    scan_exponent(stop, end, &whole_digits);
+    bool overflows = false;
+    for (*magnitude = 0; at < stop; at++) {
+        if (is_mark(*at))
+            continue;
+        if (whole_digits-- > 0)
+            overflows |= __builtin_mul_overflow(*magnitude, 10, magnitude) ||
+                         __builtin_add_overflow(*magnitude, (unsigned)(*at - '0'), magnitude);
+        else if (*at != '0')
+            return PSKV_DIGITS_INEXACT;
+    }
+    if (whole_digits > 0)
+        return PSKV_DIGITS_INEXACT;
+    return overflows ? PSKV_DIGITS_TOO_MANY : PSKV_DIGITS_WHOLE;
+}
+
 /* Passes over one of the NULL-terminated `signs`, if one is next. */
 static const char *skip_sign(const char *at, const char *end, const char *const *signs)
 {
@@ -86,9 +116,9 @@ static const char *skip_sign(const char *at, const char *end, const char *const 
     return at;
 }
 
-/* Blanks and currencies in UTF-8, and in Windows' code page 1252. */
-#define SPACES " ", "\xc2\xa0", "\xe2\x80\xaf", "\xa0"
-#define CURRENCIES "$", "\xe2\x82\xac", "\xc2\xa3", "\xc2\xa5", "\xe2\x82\xb9", "\x80", "\xa3"
+/* Blanks and currencies in UTF-8. */
+#define SPACES " ", "\xc2\xa0", "\xe2\x80\xaf"
+#define CURRENCIES "$", "\xe2\x82\xac", "\xc2\xa3", "\xc2\xa5", "\xe2\x82\xb9"
 
 static const char *skip_ornaments(const char *at, const char *end)
 {
@@ -108,7 +138,7 @@ pskv_number_look pskv_number_judge(const char *at, const char *end)
     for (char grouping = 0; skip_ornaments(at, end) != end;) {
         const char *digits = skip_sign(at, end, separators);
         const char *rest = scan_digits(digits, end, &ignored);
-        bool may_be_mark = (*at == '.' || *at == ',') && *at != grouping;
+        bool may_be_mark = is_mark(*at) && *at != grouping;
         if (may_be_mark && rest > digits && skip_ornaments(rest, end) == end)
             return PSKV_NUMBER_FRACTION;
         if (rest - digits != 3)

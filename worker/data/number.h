@@ -2,6 +2,7 @@
  * number that starts at `at`, or NULL if none does. */
 #pragma once
 
+#include <math.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -21,6 +22,27 @@ static inline const char *pskv_number_scan_whole(const char *at, const char *end
             return NULL;
     *value = whole;
     return at > start ? at : NULL;
+}
+
+typedef enum pskv_number_digits {
+    PSKV_DIGITS_WHOLE,
+    PSKV_DIGITS_TOO_MANY, /* whole, and 2^64 or more */
+    PSKV_DIGITS_INEXACT   /* it has a fraction, or an exponent stands for digits, as in 1.2e17 */
+} pskv_number_digits;
+
+/* Of text that was read as a number, with any sign and either mark. */
+pskv_number_digits pskv_number_magnitude(const char *at, const char *end, uint64_t *magnitude);
+
+/* Whether the text is a whole number, and `value`, which was read from it, is another. */
+static inline bool pskv_number_was_rounded(const char *at, const char *end, float value)
+{
+    if (fabsf(value) < 0x1p24f || !isfinite(value))
+        return false;
+    uint64_t magnitude;
+    pskv_number_digits digits = pskv_number_magnitude(at, end, &magnitude);
+    if (digits != PSKV_DIGITS_WHOLE)
+        return digits == PSKV_DIGITS_TOO_MANY;
+    return fabsf(value) >= 0x1p64f || (uint64_t)fabsf(value) != magnitude;
 }
 
 typedef enum pskv_number_look {

@@ -12,7 +12,8 @@
 #include "common/error.h"
 #include "common/memory.h"
 
-static pskv_status add_path(pskv_listing *listing, const char *path, pskv_error *error);
+static pskv_status add_path(pskv_listing *listing, const char *path, bool hidden,
+                            pskv_error *error);
 
 static int is_visible(const struct dirent *entry)
 {
@@ -43,21 +44,25 @@ static pskv_status add_directory(pskv_listing *listing, const char *path, pskv_e
         char inner[PATH_MAX + NAME_MAX + 2];
         snprintf(inner, sizeof inner, "%s%s%s", path, slash, entries[i]->d_name);
         if (status == PSKV_OK)
-            status = add_path(listing, inner, error);
+            status = add_path(listing, inner, entries[i]->d_name[0] == '_', error);
         free(entries[i]);
     }
     free(entries);
     return status;
 }
 
-static pskv_status add_path(pskv_listing *listing, const char *path, pskv_error *error)
+static pskv_status add_path(pskv_listing *listing, const char *path, bool hidden, pskv_error *error)
 {
     struct stat facts;
-    if (stat(path, &facts) == 0 && S_ISDIR(facts.st_mode))
+    bool exists = stat(path, &facts) == 0;
+    if (hidden && !(exists && S_ISREG(facts.st_mode) && facts.st_size == 0))
+        return PSKV_OK;
+    if (exists && S_ISDIR(facts.st_mode))
         return add_directory(listing, path, error);
     listing->files = pskv_memory_grow(listing->files, &listing->capacity, listing->count + 1,
                                       sizeof *listing->files);
-    pskv_status status = pskv_stored_find(path, &listing->files[listing->count], error);
+    listing->files[listing->count].is_marker = hidden;
+    pskv_status status = pskv_stored_find(path, &listing->files[listing->count].stored, error);
     listing->count += status == PSKV_OK;
     return status;
 }
@@ -67,6 +72,21 @@ static int stops_glob(const char *path, int cause)
 {
     (void)path;
     return cause != ENOENT && cause != ENOTDIR;
+}
+
+static const char *next_name(const char *path)
+{
+    path += strcspn(path, "/");
+    return path + strspn(path, "/");
+}
+
+/* Whether a wildcard stands for the underscore at the start of some name in `match`. */
+static bool is_hidden(const char *match, const char *pattern)
+{
+    for (; *match && *pattern; match = next_name(match), pattern = next_name(pattern))
+        if (*match == '_' && (*pattern == '*' || *pattern == '?'))
+            return true;
+    return false;
 }
 
 static pskv_status add_glob(pskv_listing *listing, const char *pattern, pskv_error *error)
@@ -81,7 +101,8 @@ static pskv_status add_glob(pskv_listing *listing, const char *pattern, pskv_err
     else
         status = pskv_fail(error, PSKV_ERR_SYSTEM, "cannot list every directory of %s", pattern);
     for (size_t i = 0; status == PSKV_OK && i < matches.gl_pathc; i++)
-        status = add_path(listing, matches.gl_pathv[i], error);
+        status =
+            add_path(listing, matches.gl_pathv[i], is_hidden(matches.gl_pathv[i], pattern), error);
     globfree(&matches);
     return status;
 }
@@ -91,7 +112,8 @@ pskv_status pskv_listing_add(pskv_listing *listing, const char *path, pskv_error
     size_t before = listing->count;
     struct stat facts;
     bool is_glob = strpbrk(path, "*?[") && lstat(path, &facts) != 0;
-    pskv_status status = (is_glob ? add_glob : add_path)(listing, path, error);
+    pskv_status status =
+        is_glob ? add_glob(listing, path, error) : add_path(listing, path, false, error);
     if (status == PSKV_OK && listing->count == before)
         return pskv_fail(error, PSKV_ERR_DATA, "there are no files in %s", path);
     return status;
@@ -100,7 +122,7 @@ pskv_status pskv_listing_add(pskv_listing *listing, const char *path, pskv_error
 void pskv_listing_free(pskv_listing *listing)
 {
     for (size_t i = 0; i < listing->count; i++)
-        free(listing->files[i].path);
+        free(listing->files[i].stored.path);
     free(listing->files);
     *listing = (pskv_listing){0};
 }

@@ -3,14 +3,22 @@
 
 #include "worker/data/source.h"
 
+typedef struct pskv_listed {
+    pskv_stored stored;
+    /* An empty file whose name begins with an underscore, such as Spark's _SUCCESS. It is no data,
+     * but keeps its place in the list, because stored positions and shuffles count it. */
+    bool is_marker;
+} pskv_listed;
+
 /* Start from zeroes; it owns its files. */
 typedef struct pskv_listing {
-    pskv_stored *files;
+    pskv_listed *files;
     size_t count, capacity;
 } pskv_listing;
 
-/* Adds a file, the matches of a glob, or all that lies under a directory except hidden names.
- * Matches and directories are sorted by bytes. It is an error if nothing is there. */
+/* Adds a file, the matches of a glob, or all that lies under a directory. A name that begins with a
+ * dot or an underscore is left out, unless `path` spells out that beginning. Matches and
+ * directories are sorted by bytes. It is an error if nothing is there. */
 pskv_status pskv_listing_add(pskv_listing *listing, const char *path, pskv_error *error);
 void pskv_listing_free(pskv_listing *listing);
 

@@ -5,8 +5,27 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/sized.h"
+#include "worker/data/csv_syntax.h"
 
 #define DEFAULT_SHUFFLE_BYTES (UINT64_C(64) << 20)
+
+/* Leaves the delimiter's first byte in `delimiter`, and `long_delimiter` only if there are more. */
+static pskv_status check_delimiter(pskv_reader_options *o, pskv_error *error)
+{
+    char one[] = {o->delimiter, '\0'};
+    const char *text = o->long_delimiter && *o->long_delimiter ? o->long_delimiter : one;
+    size_t size = strlen(text);
+    if (strpbrk(text, "\r\n\"#"))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "the delimiter cannot hold a line end, a quote or #");
+    if (size > PSKV_CSV_MAX_DELIMITER_BYTES || (size > 1 && strpbrk(text, " \t")))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "a delimiter is one character, or up to %d bytes without blanks: not %s",
+                         PSKV_CSV_MAX_DELIMITER_BYTES, pskv_quote(text).text);
+    o->delimiter = *text;
+    o->long_delimiter = size > 1 ? o->long_delimiter : NULL;
+    return PSKV_OK;
+}
 
 static pskv_status check_options(const pskv_reader_options *given, pskv_reader_options *o,
                                  pskv_error *error)
@@ -21,9 +40,8 @@ static pskv_status check_options(const pskv_reader_options *given, pskv_reader_o
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "format, labels or header is out of range");
     if (o->decimal && o->decimal != '.' && o->decimal != ',')
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "the decimal mark must be a point or a comma");
-    if (o->delimiter && strchr("\r\n\"#", o->delimiter))
-        return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "the delimiter cannot be a line end, a quote or #");
+    if ((status = check_delimiter(o, error)) != PSKV_OK)
+        return status;
     if (o->hash_columns && o->labels == PSKV_LABELS_NAMES)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "with hashed columns, labels must be numbers");
     if (o->numeric_columns && !o->hash_columns)
@@ -191,6 +209,8 @@ pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_erro
 pskv_status pskv_reader_blame(const pskv_reader *reader, pskv_origin origin, pskv_error *error)
 {
     const pskv_dataset *dataset = &reader->dataset;
-    return pskv_dataset_blame(dataset, &dataset->files[origin.file], origin.offset, PSKV_ERR_DATA,
-                              error);
+    const pskv_file *file = &dataset->files[dataset->num_files - 1];
+    while (file->number > origin.file) /* a marker has the number of the file after it */
+        file--;
+    return pskv_dataset_blame(dataset, file, origin.offset, PSKV_ERR_DATA, error);
 }

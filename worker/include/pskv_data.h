@@ -58,10 +58,11 @@ typedef enum pskv_header {
 typedef enum pskv_labels {
     PSKV_LABELS_NUMBERS = 0, /* as written */
     PSKV_LABELS_BINARY = 1,  /* -1 becomes 0, and anything but 0, 1 and -1 is an error */
-    PSKV_LABELS_NAMES = 2    /* CSV labels may be words, for which the number is NaN */
+    PSKV_LABELS_NAMES = 2    /* CSV labels may be words or long ids, for which the number is NaN */
 } pskv_labels;
 
-/* Zeroes and NULL choose the defaults. Strings are copied. */
+/* Zeroes and NULL choose the defaults. Strings are copied. An option for CSV makes text of no known
+ * format CSV, and is an error with any other format; hash_columns is one only with lines. */
 typedef struct pskv_reader_options {
     size_t size;
     pskv_format format;
@@ -90,11 +91,21 @@ typedef struct pskv_reader_options {
      * a hash of its text and its place among the features, and its value is 1. A number's index is
      * a hash of its place alone. */
     int hash_columns;
-    /* NULL-terminated; by default those whose first rows hold numbers, some with a fraction. */
+    /* NULL-terminated; by default those whose first rows hold numbers, some with a fraction. A
+     * later fraction in a column whose first rows are whole or missing is then an error. */
     const char *const *numeric_columns;
     /* CSV: read the same columns as this reader of CSV does, matched by name where both have a
-     * header. It overrides the choices of columns above, and is used only while opening. */
+     * header. The label may be absent. It overrides the other choices of columns, and is used only
+     * while opening. */
     const pskv_reader *like;
+
+    /* Without it, a whole number that float32 would change, such as 16777217, is an error. */
+    int allow_rounding;
+    /* CSV, NULL-terminated: whole numbers that go exactly into a batch's ids, and are no features.
+     * A negative one has the bits of an int64_t. */
+    const char *const *id_columns;
+    /* CSV: a delimiter of up to 8 bytes, such as "::". It overrides `delimiter`. */
+    const char *long_delimiter;
 } pskv_reader_options;
 #define PSKV_READER_OPTIONS_INIT ((pskv_reader_options){.size = sizeof(pskv_reader_options)})
 
@@ -130,6 +141,8 @@ typedef struct pskv_reader_info {
      * a number and not a hashed category. */
     const uint32_t *column_numbers;
     const uint8_t *numeric;
+    int has_label;         /* CSV: some column is the label */
+    uint32_t label_number; /* that column in the first file, counted from 0 */
 } pskv_reader_info;
 #define PSKV_READER_INFO_INIT ((pskv_reader_info){.size = sizeof(pskv_reader_info)})
 
@@ -160,9 +173,9 @@ typedef struct pskv_origin {
 /* Parsed records. What a format lacks is NULL. Its pointers last until the reader's next read.
  *
  *   libsvm    labels, weights, ids (qid); row r is indices and values [offsets[r], offsets[r+1])
- *   CSV       labels, weights; values is count x width, NaN where missing; with
- *             PSKV_LABELS_NAMES, row r's label is also bytes [offsets[r], offsets[r+1])
- *   hashed    labels, weights; offsets, indices and values as for libsvm, `width` to a row
+ *   CSV       labels, weights, ids; values is count x width; with PSKV_LABELS_NAMES, row r's label
+ *             is also bytes [offsets[r], offsets[r+1])
+ *   hashed    labels, weights, ids; offsets, indices and values as for libsvm, `width` to a row
  *   IDX       labels, from the labels file beside the images; values is count x width
  *   RecordIO  labels and ids from MXNet's record header; the content is in bytes, by offsets
  *   lines     bytes, by offsets
@@ -177,10 +190,11 @@ typedef struct pskv_batch {
     const uint64_t *ids;  /* 0 where a row gives none */
     const uint64_t *offsets;
     const uint64_t *indices; /* as written */
-    const float *values;
+    const float *values;     /* NaN where missing */
     const char *bytes;
     const pskv_origin *origins;
     uint64_t minus_ones; /* labels that PSKV_LABELS_BINARY turned from -1 to 0 */
+    uint64_t num_ids;    /* per row; above 1 only in CSV */
 } pskv_batch;
 #define PSKV_BATCH_INIT ((pskv_batch){.size = sizeof(pskv_batch)})
 

@@ -101,6 +101,16 @@ def check_a_dataset_of_parsed_batches(kv):
     assert all_sum(kv, count) == [50]
 
 
+def check_a_dataset_keeps_ids_apart(kv):
+    ids = [2**24, 2**24 + 1, -(2**62) - 1]
+    path = write_once(kv, "ids.csv", ["label,user", *(f"1,{each}" for each in ids)])
+    options = {"num_parts": 1, "part_index": 0, "batch_size": 4}
+    [batch] = ShardDataset(path, **options, id_columns="user")
+    assert batch["ids"][:, 0].tolist() == ids
+    [batch] = ShardDataset(path, **options, allow_rounding=True)
+    assert torch.equal(batch["values"][:, 0], torch.tensor(ids).float())
+
+
 def check_the_sampler(kv):
     for size, parts, seed in itertools.product((0, 2, 17), (1, 3), (None, 4)):
         samplers = [

@@ -51,7 +51,7 @@ PyObject *pskv_py_shard(PyObject *module, PyObject *args)
 
 /* Tuples of names, or None. */
 typedef struct column_lists {
-    PyObject *features, *ignored, *numeric;
+    PyObject *features, *ignored, *numeric, *ids;
 } column_lists;
 
 static bool read_options(PyObject *fields, pskv_reader_options *to, column_lists *lists)
@@ -59,11 +59,14 @@ static bool read_options(PyObject *fields, pskv_reader_options *to, column_lists
     int format;
     int labels;
     int header;
-    if (!PyArg_ParseTuple(fields, "iipO&O&iccpppzzOOppO", &format, &labels, &to->refuse_infinity,
-                          pskv_py_uint64, &to->shuffle_bytes, pskv_py_uint64, &to->skip_lines,
-                          &header, &to->delimiter, &to->decimal, &to->no_quotes, &to->no_comments,
-                          &to->multiline, &to->label_column, &to->weight_column, &lists->features,
-                          &lists->ignored, &to->ignore_index, &to->hash_columns, &lists->numeric))
+    Py_ssize_t ignored;
+    lists->ids = Py_None; /* a pickled reader need not have the last two fields */
+    if (!PyArg_ParseTuple(fields, "iipO&O&iy#cpppzzOOppO|pO", &format, &labels,
+                          &to->refuse_infinity, pskv_py_uint64, &to->shuffle_bytes, pskv_py_uint64,
+                          &to->skip_lines, &header, &to->long_delimiter, &ignored, &to->decimal,
+                          &to->no_quotes, &to->no_comments, &to->multiline, &to->label_column,
+                          &to->weight_column, &lists->features, &lists->ignored, &to->ignore_index,
+                          &to->hash_columns, &lists->numeric, &to->allow_rounding, &lists->ids))
         return false;
     to->format = (pskv_format)format;
     to->labels = (pskv_labels)labels;
@@ -95,6 +98,7 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     options.columns = optional_strings(lists.features);
     options.ignore_columns = optional_strings(lists.ignored);
     options.numeric_columns = optional_strings(lists.numeric);
+    options.id_columns = optional_strings(lists.ids);
     reader *self = PyErr_Occurred() ? NULL : (reader *)type->tp_alloc(type, 0);
     if (self) {
         uint64_t num_paths = (uint64_t)PyTuple_GET_SIZE(names);
@@ -106,6 +110,7 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         if (!pskv_py_call_succeeded(status, &error))
             Py_CLEAR(self);
     }
+    PyMem_Free((void *)options.id_columns);
     PyMem_Free((void *)options.numeric_columns);
     PyMem_Free((void *)options.ignore_columns);
     PyMem_Free((void *)options.columns);
@@ -214,13 +219,14 @@ static PyObject *build_batch(const pskv_batch *batch)
         Py_RETURN_NONE;
     uint64_t ragged = batch->offsets ? batch->offsets[count] : 0;
     uint64_t num_values = batch->indices ? ragged : count * batch->width;
-    return Py_BuildValue(
-        "KNNNNNNy#", (unsigned long long)count,
-        copy_of(batch->labels, count * batch->num_labels, sizeof(float)),
-        copy_of(batch->weights, count, sizeof(float)), copy_of(batch->ids, count, sizeof(uint64_t)),
-        copy_of(batch->offsets, count + 1, sizeof(uint64_t)),
-        copy_of(batch->indices, ragged, sizeof(uint64_t)),
-        copy_of(batch->values, num_values, sizeof(float)), batch->bytes, (Py_ssize_t)ragged);
+    return Py_BuildValue("KNNNNNNy#", (unsigned long long)count,
+                         copy_of(batch->labels, count * batch->num_labels, sizeof(float)),
+                         copy_of(batch->weights, count, sizeof(float)),
+                         copy_of(batch->ids, count * batch->num_ids, sizeof(uint64_t)),
+                         copy_of(batch->offsets, count + 1, sizeof(uint64_t)),
+                         copy_of(batch->indices, ragged, sizeof(uint64_t)),
+                         copy_of(batch->values, num_values, sizeof(float)), batch->bytes,
+                         (Py_ssize_t)ragged);
 }
 
 static PyObject *reader_next_batch(PyObject *object, PyObject *size)

@@ -45,7 +45,7 @@ class Batch:
     size: int
     labels: Array | None  # float32, (size,); (size, n) where RecordIO has several
     weights: Array | None  # float32, (size,)
-    ids: Array | None  # uint64, (size,): libsvm's qid, or the id in MXNet's record header
+    ids: Array | None  # uint64. libsvm's qid or MXNet's id: (size,). CSV: (size, id_columns)
     values: Array | None  # float32. CSV and IDX: (size, *shape). libsvm: one for each index
     indices: Array | None  # uint64, shaped like `values`. libsvm: as written. Hashed CSV: hashes
     offsets: Array | None  # libsvm: int64, (size + 1,); row r is offsets[r]:offsets[r + 1]
@@ -93,11 +93,12 @@ def to_batch(fields: tuple[Any, ...], info: ReaderInfo) -> Batch:
         values = np.frombuffer(values or bytearray(), np.float32).reshape(size, *info.shape)
     indices = _array(indices, np.uint64)
     is_csv = info.format == "csv"
+    ids = _array(ids, np.uint64)
     return Batch(
         size,
         labels,
         _array(weights, np.float32),
-        _array(ids, np.uint64),
+        ids.reshape(size, -1) if is_csv and ids is not None else ids,
         values,
         None if indices is None else indices.reshape(np.shape(values)),
         offsets,

@@ -115,11 +115,13 @@ _BY_STATUS: dict[int, type[Error]] = {
 }
 
 _KEYWORDS = {
+    "allow-rounding": "allow_rounding=True",
     "decimal comma": 'decimal=","',
     "hash-columns": "hash_columns=True",
     "header yes or no": "header=True or False",
     "ignore-index": "ignore_index=True",
     "multiline": "multiline=True",
+    "no-comments": "comments=False",
     "no-quotes": "quotes=False",
 }
 

@@ -75,6 +75,8 @@ class Reader:
         hash_columns: bool = False,
         numeric_columns: Iterable[Column] | None = None,
         like: Reader | None = None,
+        allow_rounding: bool = False,
+        id_columns: Iterable[Column] | None = None,
     ) -> None:
         if (num_parts is None) != (part_index is None):
             raise ArgumentError("num_parts and part_index go together: give both, or neither")
@@ -87,14 +89,14 @@ class Reader:
         part = (1, 0) if num_parts is None else (num_parts, part_index)
         shard = Shard.checked(*part, num_loaders, loader_index, seed, epoch)
         is_tsv = str(format).lower() == "tsv"
-        options = (  # in the order of pskv_reader_options
+        options = (  # in the order in which the extension reads them
             _arguments.choice(format, _FORMATS, "format"),
             _arguments.choice(labels, _LABELS, "kind of labels"),
             bool(refuse_infinity),
             0 if shuffle_bytes is None else _count(shuffle_bytes, "shuffle_bytes", 1),
             _count(skip_lines, "skip_lines", 0),
             {None: 0, True: 1, False: 2}[header],
-            _character("\t" if delimiter is None and is_tsv else delimiter, "delimiter"),
+            _delimiter("\t" if delimiter is None and is_tsv else delimiter),
             _character(decimal, "decimal"),
             not quotes,
             not comments,
@@ -106,6 +108,8 @@ class Reader:
             bool(ignore_index),
             hashed,
             _columns(numeric_columns),
+            bool(allow_rounding),
+            _columns(id_columns),
         )
         self._recipe: _Recipe = _Recipe(_paths(paths), options, hashed, model)
         self._open(shard, None if like is None else like._core)
@@ -264,6 +268,14 @@ def _character(value: object, what: str) -> bytes:
     if not (isinstance(value, str) and len(value) == 1 and "\0" < value < "\x7f"):
         raise ArgumentError(f"{what} must be one ASCII character, not {value!r}")
     return value.encode()
+
+
+def _delimiter(value: object) -> bytes:
+    if value is None:
+        return b""
+    if not (isinstance(value, str) and value):
+        raise ArgumentError(f"delimiter must be one or more characters, not {value!r}")
+    return _arguments.text(value, "delimiter").encode()
 
 
 def _column(column: object) -> str:
