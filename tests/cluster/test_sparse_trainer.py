@@ -300,23 +300,12 @@ def test_mistakes_are_named(cluster, tmp_path):
     assert "use --model logistic" in refusal(cluster, "--data", good)
 
 
-def test_workers_whose_columns_differ_are_refused(cluster, tmp_path):
-    job = cluster.prepare([])
-    for name in "scheduler", "server 0":
-        job.start(name)
-    for rank, header in enumerate(["label,a,b", "label,b,a"]):
-        data = write(tmp_path / f"{rank}.csv", header + "\n0,p,q\n1,r,s\n")
-        own = ["--data", data, "--num-parts", 1, "--part-index", 0]
-        job.worker_command = ["pskv-worker", "train", *LOGISTIC, *own]
-        job.start(f"worker {rank}")
-    assert "1.csv has other columns" in job.wait()["worker 0"].stderr
-
-
 def test_agaricus(cluster):
     data, test = public_sample("agaricus.txt.train"), public_sample("agaricus.txt.test")
     output = train(cluster, *LOGISTIC, "--data", data, "--test", test, workers=3, servers=2)
     assert output.startswith("logistic on 6513 examples, with 3 workers and 2 servers")
     assert figure(output, "test accuracy") >= 0.995
+    assert figure(output, "test log loss") < 0.018
 
 
 @pytest.mark.slow

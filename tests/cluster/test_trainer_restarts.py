@@ -86,3 +86,29 @@ def test_a_worker_that_returns_to_an_empty_job_fails_only_if_work_is_left(
     else:
         assert job["scheduler"].status == job["worker 1"].status == 1
         assert "no other is left to tell it" in job["worker 1"].stderr
+
+
+@pytest.mark.parametrize("model", ["softmax", "logistic"])
+def test_workers_that_all_died_in_the_start_up_still_resume(cluster, tmp_path, model):
+    data = tmp_path / "data.csv"
+    data.write_text("0,1.5\n1,2.5\n" * 8)
+    flags = ["--model", model, "--data", data, "--schedule", "constant"]
+    expected = train(cluster, *flags, "--epochs", 4, workers=2)
+    flags += ["--checkpoint", tmp_path / "ckpt", "--resume"]
+    train(cluster, *flags, "--epochs", 2, workers=2)
+
+    env = {"PSKV_MAX_RESTARTS": 2}
+    job = cluster.prepare(["pskv-worker", "train", *flags, "--epochs", 4], env=env)
+    for name in ("scheduler", "server 0"):
+        job.start(name)
+    dies = python_command("-c", "import os, pskv; pskv.create().barrier(); os._exit(1)")
+    for rank in range(2):
+        job.spawn(f"worker {rank}", dies, {"DMLC_WORKER_ID": rank})
+    for rank in range(2):
+        job[f"worker {rank}"].wait()
+    for rank in range(2):
+        job.start(f"worker {rank}")
+    assert set(job.wait().statuses.values()) == {0}
+    output = job["worker 0"].stdout + job["worker 1"].stdout
+    assert output.count("resumed after step 2, before epoch 3") == 1
+    assert output.partition("training ")[2] == expected.partition("training ")[2]

@@ -1,15 +1,17 @@
 #include "worker/cli/bookmark.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/claim.h"
-#include "common/checkpoint/directory.h"
 #include "common/error.h"
 #include "common/memory.h"
 
 /* "pskvrun" and a version. */
-#define SIGNATURE UINT64_C(0x016e7572766b7370)
+#define SIGNATURE UINT64_C(0x026e7572766b7370)
+#define SIGNATURE_WITHOUT_FEATURES UINT64_C(0x016e7572766b7370)
 
 /* What must be the same for the middle of an epoch to mean anything. */
 enum {
@@ -28,7 +30,7 @@ static const char *const term_names[] = {
     "--no-shuffle",      "--seed",      "a shard of size",
 };
 
-/* The model's own bytes follow it. */
+/* It is followed by the size of the features' record, that record, and the model's own bytes. */
 typedef struct bookmark {
     uint64_t signature, epoch, midway, steps;
     uint64_t terms[NUM_TERMS];
@@ -54,7 +56,12 @@ pskv_status pskv_bookmark_save(pskv_course *course, const pskv_pupil *pupil, psk
 {
     bookmark own = mark(course, pupil);
     pskv_pile state = {0};
+    uint64_t size = pupil->features.size;
     pskv_status status = pskv_pile_add(&state, &own, sizeof own, error);
+    if (status == PSKV_OK)
+        status = pskv_pile_add(&state, &size, sizeof size, error);
+    if (status == PSKV_OK)
+        status = pskv_pile_add(&state, pupil->features.data, size, error);
     if (status == PSKV_OK && course->midway && pupil->pack)
         status = pupil->pack(pupil->context, &state, error);
     pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
@@ -65,12 +72,67 @@ pskv_status pskv_bookmark_save(pskv_course *course, const pskv_pupil *pupil, psk
     return status;
 }
 
-static bool read_mark(pskv_bytes state, bookmark *saved)
+/* A worker's bytes in a checkpoint, taken apart. */
+typedef struct saved_state {
+    bookmark mark;
+    pskv_bytes features, model;
+} saved_state;
+
+/* Moves `size` bytes from the front of `state` to `front`, if there are so many. */
+static bool take(pskv_bytes *state, size_t size, pskv_bytes *front)
 {
-    if (state.size < sizeof *saved)
+    if (state->size < size)
         return false;
-    memcpy(saved, state.data, sizeof *saved);
-    return saved->signature == SIGNATURE;
+    *front = (pskv_bytes){state->data, size};
+    *state = (pskv_bytes){(const char *)state->data + size, state->size - size};
+    return true;
+}
+
+static bool read_state(pskv_bytes state, saved_state *saved)
+{
+    *saved = (saved_state){.model = state};
+    pskv_bytes part;
+    if (!take(&saved->model, sizeof saved->mark, &part))
+        return false;
+    memcpy(&saved->mark, part.data, part.size);
+    if (saved->mark.signature != SIGNATURE)
+        return saved->mark.signature == SIGNATURE_WITHOUT_FEATURES;
+    uint64_t size;
+    if (!take(&saved->model, sizeof size, &part))
+        return false;
+    memcpy(&size, part.data, part.size);
+    return take(&saved->model, size, &saved->features);
+}
+
+/* That of the lowest rank that was alive. */
+static bool read_first_state(const pskv_bytes *states, uint32_t count, saved_state *saved)
+{
+    uint32_t rank = 0;
+    while (rank + 1 < count && !states[rank].data)
+        rank++;
+    return count > 0 && read_state(states[rank], saved);
+}
+
+pskv_status pskv_bookmark_peek(const char *directory, bool *found, pskv_pile *features,
+                               pskv_error *error)
+{
+    pskv_path path;
+    pskv_status status = pskv_directory_newest(directory, &path, found, error);
+    if (status != PSKV_OK || !*found)
+        return status;
+    pskv_checkpoint checkpoint;
+    pskv_bytes *states = NULL;
+    saved_state first;
+    if ((status = pskv_checkpoint_open(&path, false, &checkpoint, error)) != PSKV_OK)
+        pskv_directory_suggest_older(&path, error);
+    else
+        status = pskv_checkpoint_states(&checkpoint, &states, error);
+    *found = status == PSKV_OK && read_first_state(states, checkpoint.num_workers, &first);
+    if (*found)
+        status = pskv_pile_add(features, first.features.data, first.features.size, error);
+    free(states);
+    pskv_checkpoint_close(&checkpoint);
+    return status;
 }
 
 static pskv_status compare(const bookmark *saved, const bookmark *own, pskv_error *error)
@@ -89,25 +151,24 @@ static pskv_status resume_midway(pskv_course *course, const pskv_pupil *pupil,
 {
     pskv_bytes state =
         states[count == pskv_num_workers(course->store) ? pskv_rank(course->store) : 0];
-    bookmark own = mark(course, pupil), saved = {0}, other;
-    pskv_status status = read_mark(state, &saved)
-                             ? compare(&saved, &own, error)
+    bookmark own = mark(course, pupil);
+    saved_state saved, other;
+    pskv_status status = read_state(state, &saved)
+                             ? compare(&saved.mark, &own, error)
                              : pskv_fail(error, PSKV_ERR_MISMATCH, "it had lost a worker");
     if (status == PSKV_OK && pupil->unpack)
-        status = pupil->unpack(
-            pupil->context,
-            (pskv_bytes){(const char *)state.data + sizeof saved, state.size - sizeof saved},
-            error);
+        status = pupil->unpack(pupil->context, saved.model, error);
     if (status == PSKV_ERR_MISMATCH)
         pskv_error_prefix(error,
                           "only with --restart-epoch can this run go on from the one that %s saved "
                           "in the middle of epoch %" PRIu64,
                           course->flags->checkpoint, course->shard.epoch + 1);
     course->midway = true;
-    course->skew = saved.skew;
-    course->score = saved.score;
+    course->skew = saved.mark.skew;
+    course->score = saved.mark.score;
     for (uint32_t rank = 0; rank < count; rank++)
-        course->progress.rows_before += read_mark(states[rank], &other) ? other.score.rows : 0;
+        course->progress.rows_before +=
+            read_state(states[rank], &other) ? other.mark.score.rows : 0;
     return status;
 }
 
@@ -124,18 +185,15 @@ static pskv_status resume_at_start(pskv_course *course, const pskv_pupil *pupil,
 static pskv_status resume(pskv_course *course, const pskv_pupil *pupil, const pskv_bytes *states,
                           uint32_t count, pskv_error *error)
 {
-    bookmark first;
-    uint32_t rank = 0;
-    while (rank + 1 < count && !states[rank].data) /* it was dead */
-        rank++;
-    if (!read_mark(states[rank], &first))
+    saved_state first;
+    if (!read_first_state(states, count, &first))
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "the newest checkpoint in %s was not saved by pskv-worker train: name "
                          "another directory",
                          course->flags->checkpoint);
-    course->shard.epoch = first.epoch;
-    course->steps = first.steps;
-    pskv_status status = first.midway && !course->flags->restart_epoch
+    course->shard.epoch = first.mark.epoch;
+    course->steps = first.mark.steps;
+    pskv_status status = first.mark.midway && !course->flags->restart_epoch
                              ? resume_midway(course, pupil, states, count, error)
                              : resume_at_start(course, pupil, error);
     if (status == PSKV_OK && pskv_team_leads(course->team))

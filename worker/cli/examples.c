@@ -8,7 +8,6 @@
 #include "common/error.h"
 #include "common/memory.h"
 #include "common/text.h"
-#include "worker/cli/moments.h"
 #include "worker/cli/reader_flags.h"
 #include "worker/data/lines.h"
 #include "worker/data/reader.h"
@@ -82,7 +81,7 @@ static pskv_status no_labels(const loading *l, pskv_error *error)
                          "%s: found no labels file: its name must be that of the images, with "
                          "\"labels\" for \"images\" and \"idx1\" for \"idx3\"",
                          l->path);
-    return pskv_reader_no_label_column(l->path, error);
+    return pskv_fail(error, PSKV_ERR_DATA, "%s has no column of labels", l->path);
 }
 
 static pskv_status add_batch(loading *l, const pskv_batch *batch, pskv_error *error)
@@ -112,39 +111,18 @@ static pskv_status add_batch(loading *l, const pskv_batch *batch, pskv_error *er
     return PSKV_OK;
 }
 
-static pskv_status open_as(loading *l, const pskv_reader_options *options, pskv_error *error)
+static pskv_status check_format(const loading *l, pskv_error *error)
 {
-    pskv_reader_free(l->reader);
-    l->reader = NULL;
-    return pskv_reader_open_examples(l->path, options, PSKV_FORMAT_CSV, &l->reader, &l->info,
-                                     error);
-}
-
-static pskv_status open_reader(loading *l, pskv_reader_options options, pskv_error *error)
-{
-    options.labels = PSKV_LABELS_NAMES;
-    options.refuse_infinity = 1;
-    pskv_status status = open_as(l, &options, error);
-    if (status != PSKV_OK)
-        return status;
-    if (l->info.format != PSKV_FORMAT_CSV && l->info.format != PSKV_FORMAT_IDX)
-        return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s: the dense models read only IDX and CSV files; for libsvm use --model "
-                         "logistic or fm",
-                         l->path);
-    if (l->training || !l->schema->columns || !l->info.columns)
+    if (l->info.format == PSKV_FORMAT_CSV || l->info.format == PSKV_FORMAT_IDX)
         return PSKV_OK;
-    /* A test file may have its columns in another order. */
-    options.columns = (const char *const *)l->schema->columns;
-    options.label_column = l->schema->label_column;
-    options.ignore_columns = NULL;
-    return open_as(l, &options, error);
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s: the dense models read only IDX and CSV files; for libsvm use --model "
+                     "logistic or fm",
+                     l->path);
 }
 
 static pskv_status read_all(loading *l, pskv_error *error)
 {
-    if (l->info.header && !l->info.label_column)
-        return no_labels(l, error);
     l->examples->as_bytes = l->info.idx_type == IDX_BYTES;
     pskv_batch batch = PSKV_BATCH_INIT;
     pskv_status status;
@@ -155,7 +133,10 @@ static pskv_status read_all(loading *l, pskv_error *error)
     if (status == PSKV_OK && !l->examples->count)
         return pskv_fail(error, PSKV_ERR_DATA, "%s: there are no examples in it", l->path);
     if (status == PSKV_OK && !l->info.width)
-        return pskv_fail(error, PSKV_ERR_DATA, "%s: there are labels but no features", l->path);
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s: there are labels but no features: if there is more than one column, "
+                         "name the delimiter (--delimiter)",
+                         l->path);
     return status;
 }
 
@@ -183,11 +164,12 @@ static void sort_classes(pskv_schema *schema, pskv_examples *examples)
     free(renumbered);
 }
 
-/* The columns of a table each have their own unit; the pixels of an image share one. */
-static void measure_scales(pskv_schema *schema, const pskv_examples *examples, bool by_column)
+/* The columns of a table each have their own unit; the pixels of an image share one. The caller
+ * frees the result, which has an element for each input. */
+static pskv_moments *find_moments(const pskv_examples *examples, size_t width, bool by_column)
 {
-    size_t width = schema->width, groups = by_column ? width : 1;
-    pskv_moments *all = pskv_memory_new(groups, sizeof *all);
+    size_t groups = by_column ? width : 1;
+    pskv_moments *all = pskv_memory_new(width, sizeof *all);
     if (examples->as_bytes) {
         uint64_t times[256] = {0};
         const uint8_t *bytes = examples->values.data;
@@ -200,61 +182,80 @@ static void measure_scales(pskv_schema *schema, const pskv_examples *examples, b
         for (size_t i = 0; i < examples->count * width; i++)
             pskv_moments_add(&all[i % groups], values[i], 1);
     }
-    schema->mean = pskv_memory_new(width, sizeof(float));
-    schema->scale = pskv_memory_new(width, sizeof(float));
+    for (size_t i = groups; i < width; i++)
+        all[i] = all[0];
+    return all;
+}
+
+/* With `own_files`, a column may well be constant in the leader's file alone. */
+static pskv_status agree_on_scales(const loading *l, pskv_team *team, bool own_files,
+                                   pskv_error *error)
+{
+    pskv_features *features = &l->schema->features;
+    size_t width = features->width, bytes = width * sizeof(float);
+    pskv_moments *moments = find_moments(l->examples, width, l->info.format == PSKV_FORMAT_CSV);
+    float *means = pskv_memory_new(2, bytes), *scales = means + width;
     for (size_t i = 0; i < width; i++) {
-        const pskv_moments *m = &all[i % groups];
-        schema->mean[i] = (float)m->mean;
-        schema->scale[i] = pskv_moments_scale(m);
+        means[i] = (float)moments[i].mean;
+        scales[i] = pskv_moments_scale(&moments[i]);
     }
-    free(all);
-}
-
-static void copy_columns(pskv_schema *schema, const pskv_reader_info *info)
-{
-    schema->width = info->width;
-    if (!info->columns)
-        return;
-    schema->label_column = pskv_memory_string(info->label_column);
-    schema->columns = pskv_memory_new(info->width + 1, sizeof(char *));
-    for (size_t i = 0; i < info->width; i++)
-        schema->columns[i] = pskv_memory_string(info->columns[i]);
-}
-
-pskv_status pskv_examples_load_training(const char *path, const pskv_reader_options *options,
-                                        bool speak, pskv_schema *schema, pskv_examples *examples,
-                                        pskv_error *error)
-{
-    loading l = {.path = path, .training = true, .schema = schema, .examples = examples};
-    pskv_status status = open_reader(&l, *options, error);
-    if (status == PSKV_OK && speak)
-        pskv_reader_notes_print(&l.info);
-    if (status == PSKV_OK)
-        status = read_all(&l, error);
-    if (status == PSKV_OK && schema->classes.count < 2)
-        status = pskv_fail(error, PSKV_ERR_DATA,
-                           "%s: all examples have the same label: is --label-column right?", path);
-    if (status == PSKV_OK) {
-        copy_columns(schema, &l.info);
-        sort_classes(schema, examples);
-        measure_scales(schema, examples, l.info.format == PSKV_FORMAT_CSV);
+    pskv_status status = pskv_team_broadcast(team, means, 2 * bytes, error);
+    l->schema->means_hash = pskv_hash(means, bytes);
+    if (status == PSKV_OK && own_files && features->source == PSKV_FEATURES_NEW) {
+        status = pskv_features_measure(features, team, moments, error);
+    } else if (features->source != PSKV_FEATURES_SAVED) {
+        memcpy(features->mean, means, bytes);
+        memcpy(features->scale, scales, bytes);
     }
-    pskv_reader_free(l.reader);
+    free(means);
+    free(moments);
     return status;
 }
 
-pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options *options,
+pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags *flags,
+                                        const char *path, pskv_schema *schema,
+                                        pskv_examples *examples, pskv_error *error)
+{
+    pskv_reader_options options = flags->reader.options;
+    options.labels = PSKV_LABELS_NAMES;
+    pskv_status status = pskv_features_open(team, flags, path, options, &schema->reader,
+                                            &schema->info, &schema->features, error);
+    loading l = {path, true, schema, examples, schema->reader, schema->info};
+    if (status == PSKV_OK)
+        status = check_format(&l, error);
+    if (status == PSKV_OK && pskv_team_speaks(team))
+        pskv_reader_notes_print(&l.info);
+    if (status == PSKV_OK)
+        status = read_all(&l, error);
+    if (status != PSKV_OK)
+        return status;
+    if (schema->classes.count < 2)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s: all examples have the same label: is --label-column right?", path);
+    sort_classes(schema, examples);
+    bool own_files = flags->num_parts == 1 && pskv_num_workers(team->store) > 1;
+    return agree_on_scales(&l, team, own_files, error);
+}
+
+pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options *given,
                                     pskv_schema *schema, pskv_examples *examples, pskv_error *error)
 {
     loading l = {.path = path, .schema = schema, .examples = examples};
-    pskv_status status = open_reader(&l, *options, error);
+    pskv_reader_options options = *given;
+    options.labels = PSKV_LABELS_NAMES;
+    options.like = schema->info.format == PSKV_FORMAT_CSV ? schema->reader : NULL;
+    pskv_status status = pskv_reader_open_examples(path, &options, &l.reader, &l.info, error);
+    if (status == PSKV_OK)
+        status = check_format(&l, error);
+    if (status == PSKV_OK)
+        status = pskv_features_check_test(&schema->features, &schema->info, path, &l.info, error);
     if (status == PSKV_OK)
         pskv_reader_notes_print(&l.info);
-    if (status == PSKV_OK && l.info.width && l.info.width != schema->width)
+    if (status == PSKV_OK && l.info.width && l.info.width != schema->features.width)
         status = pskv_fail(error, PSKV_ERR_DATA,
                            "%s: its examples have %zu features, but the training examples have "
                            "%zu: give --test data with the same features",
-                           path, (size_t)l.info.width, schema->width);
+                           path, (size_t)l.info.width, schema->features.width);
     if (status == PSKV_OK)
         status = read_all(&l, error);
     pskv_reader_free(l.reader);
@@ -274,19 +275,15 @@ void pskv_schema_free(pskv_schema *schema)
         free(class);
     pskv_map_clear(&schema->classes);
     free(schema->sorted_classes);
-    for (char **name = schema->columns; name && *name; name++)
-        free(*name);
-    free(schema->columns);
-    free(schema->label_column);
-    free(schema->mean);
-    free(schema->scale);
+    pskv_reader_free(schema->reader);
+    pskv_features_free(&schema->features);
 }
 
 void pskv_examples_feed(const pskv_examples *examples, const pskv_schema *schema,
                         const uint64_t *indices, size_t rows, pskv_network *network)
 {
-    size_t width = schema->width;
-    const float *mean = schema->mean, *scale = schema->scale;
+    size_t width = schema->features.width;
+    const float *mean = schema->features.mean, *scale = schema->features.scale;
     for (size_t row = 0; row < rows; row++) {
         float *restrict input = network->input + row * width;
         network->labels[row] = ((const uint32_t *)examples->labels.data)[indices[row]];

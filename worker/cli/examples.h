@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "common/map.h"
+#include "worker/cli/feature_list.h"
 #include "worker/cli/network.h"
 #include "worker/data/pile.h"
 
@@ -15,12 +16,12 @@ typedef struct pskv_class {
 
 /* What training and test examples have in common. Start from zeroes; it owns everything. */
 typedef struct pskv_schema {
-    size_t width;
-    char **columns;              /* NULL-terminated; NULL unless the training file has a header */
-    char *label_column;          /* likewise */
+    pskv_features features;
+    pskv_reader *reader; /* of the training data, whose columns the test data takes */
+    pskv_reader_info info;
     pskv_map classes;            /* of pskv_class, by name */
     pskv_class **sorted_classes; /* by number */
-    float *mean, *scale;         /* an input is (value - mean) * scale */
+    uint64_t means_hash;         /* of the leader's data; it stands for the values */
 } pskv_schema;
 
 /* Start from zeroes; it owns everything. */
@@ -31,10 +32,10 @@ typedef struct pskv_examples {
     pskv_pile labels; /* uint32_t */
 } pskv_examples;
 
-/* Fills `schema` too. `speak` shows the reader's notes. Free both even after a failure. */
-pskv_status pskv_examples_load_training(const char *path, const pskv_reader_options *options,
-                                        bool speak, pskv_schema *schema, pskv_examples *examples,
-                                        pskv_error *error);
+/* A barrier. It fills `schema` too. Free both even after a failure. */
+pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags *flags,
+                                        const char *path, pskv_schema *schema,
+                                        pskv_examples *examples, pskv_error *error);
 pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options *options,
                                     pskv_schema *schema, pskv_examples *examples,
                                     pskv_error *error);

@@ -36,9 +36,10 @@ static pskv_buffer *make_header(const pskv_parameter *tensors, size_t count,
 pskv_status pskv_model_file_write(const char *path, const pskv_network *network,
                                   const pskv_schema *schema, pskv_error *error)
 {
+    const pskv_features *inputs = &schema->features;
     pskv_parameter tensors[2 + 2 * PSKV_NETWORK_MAX_LAYERS] = {
-        {"input.mean", 1, {schema->width}, schema->width, schema->mean, NULL},
-        {"input.scale", 1, {schema->width}, schema->width, schema->scale, NULL},
+        {"input.mean", 1, {inputs->width}, inputs->width, inputs->mean, NULL},
+        {"input.scale", 1, {inputs->width}, inputs->width, inputs->scale, NULL},
     };
     size_t count = 2;
     for (size_t i = 0; i < network->num_layers; i++) {

@@ -1,5 +1,6 @@
 #include "worker/cli/reader_flags.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,7 +19,7 @@ static const pskv_option reader_table[] = {
     {"header", .type = PSKV_OPTION_CHOICE, FIELD(header), .fallback = "auto",
      .help = "CSV: whether the first row names the columns", .choices = "auto|yes|no"},
     {"delimiter", FIELD(delimiter),
-     .help = "CSV: one character, tab or space (default: found from the file)"},
+     .help = "CSV: tab, space, or characters such as ; or :: (default: found from the file)"},
     {"decimal", .type = PSKV_OPTION_CHOICE, FIELD(decimal), .fallback = "auto",
      .help = "CSV: the decimal mark", .choices = "auto|point|comma"},
     {"no-quotes", .type = PSKV_OPTION_SWITCH, FIELD(no_quotes),
@@ -39,8 +40,7 @@ static const pskv_option reader_table[] = {
     {0},
 };
 
-/* One allocation: the NULL-terminated array, then the words. */
-static char **split_at_commas(const char *text)
+char **pskv_reader_flags_split(const char *text)
 {
     if (!text)
         return NULL;
@@ -52,27 +52,19 @@ static char **split_at_commas(const char *text)
     return list;
 }
 
-static pskv_status parse_delimiter(const char *text, char *delimiter, pskv_error *error)
+static const char *spell_delimiter(const char *text)
 {
     if (strcmp(text, "tab") == 0 || strcmp(text, "\\t") == 0)
-        *delimiter = '\t';
-    else if (strcmp(text, "space") == 0)
-        *delimiter = ' ';
-    else if (strlen(text) == 1)
-        *delimiter = text[0];
-    else
-        return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "--delimiter: expected one character, tab or space, found %s",
-                         pskv_quote(text).text);
-    return PSKV_OK;
+        return "\t";
+    return strcmp(text, "space") == 0 ? " " : text;
 }
 
 static pskv_status fill_options(pskv_reader_flags *flags, pskv_error *error)
 {
     bool tsv = flags->format > PSKV_FORMAT_IDX;
-    flags->column_list = split_at_commas(flags->columns);
-    flags->ignore_list = split_at_commas(flags->ignore_columns);
-    flags->numeric_list = split_at_commas(flags->numeric_columns);
+    flags->column_list = pskv_reader_flags_split(flags->columns);
+    flags->ignore_list = pskv_reader_flags_split(flags->ignore_columns);
+    flags->numeric_list = pskv_reader_flags_split(flags->numeric_columns);
     flags->options = (pskv_reader_options){
         .size = sizeof flags->options,
         .format = tsv ? PSKV_FORMAT_CSV : flags->format,
@@ -87,10 +79,11 @@ static pskv_status fill_options(pskv_reader_flags *flags, pskv_error *error)
         .columns = (const char *const *)flags->column_list,
         .ignore_columns = (const char *const *)flags->ignore_list,
         .numeric_columns = (const char *const *)flags->numeric_list,
+        .long_delimiter = flags->delimiter ? spell_delimiter(flags->delimiter) : NULL,
     };
-    if (!flags->delimiter)
-        return PSKV_OK;
-    return parse_delimiter(flags->delimiter, &flags->options.delimiter, error);
+    if (flags->delimiter && !*flags->delimiter)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "--delimiter is empty");
+    return PSKV_OK;
 }
 
 pskv_status pskv_reader_flags_parse(const pskv_option *table, const char *usage,
@@ -124,26 +117,39 @@ void pskv_reader_flags_free(pskv_reader_flags *flags)
 }
 
 pskv_status pskv_reader_open_examples(const char *path, const pskv_reader_options *options,
-                                      pskv_format fallback, pskv_reader **reader,
-                                      pskv_reader_info *info, pskv_error *error)
+                                      pskv_reader **reader, pskv_reader_info *info,
+                                      pskv_error *error)
 {
     *info = PSKV_READER_INFO_INIT;
     pskv_reader_options chosen = *options;
-    for (;; chosen.format = fallback) {
+    chosen.allow_rounding = chosen.refuse_infinity = 1;
+    for (;; chosen.format = PSKV_FORMAT_CSV) {
+        pskv_reader_free(*reader);
+        *reader = NULL;
         pskv_status status = pskv_reader_open(&path, 1, NULL, &chosen, reader, error);
         if (status == PSKV_OK)
             status = pskv_reader_describe(*reader, info, error);
         if (status != PSKV_OK || chosen.format || info->format != PSKV_FORMAT_LINES)
             return status;
-        pskv_reader_free(*reader);
-        *reader = NULL;
     }
 }
 
-pskv_status pskv_reader_no_label_column(const char *path, pskv_error *error)
+pskv_status pskv_reader_require_label(const char *path, const pskv_reader_info *info,
+                                      pskv_error *error)
 {
+    if (info->format != PSKV_FORMAT_CSV || info->has_label || !info->width)
+        return PSKV_OK;
     return pskv_fail(error, PSKV_ERR_DATA,
-                     "%s: no column is the label by default: choose one with --label-column", path);
+                     "%s: no column is the label by default: choose one with --label-column%s",
+                     path, info->width == 1 ? ", and name the delimiter with --delimiter" : "");
+}
+
+void pskv_reader_label_print(const pskv_reader_info *info)
+{
+    if (info->label_column)
+        printf("label column %s\n", pskv_quote(info->label_column).text);
+    else if (info->has_label)
+        printf("label column %" PRIu32 " (from 0; the file has no header)\n", info->label_number);
 }
 
 void pskv_reader_notes_print(const pskv_reader_info *info)

@@ -22,13 +22,21 @@ pskv_status pskv_reader_flags_parse(const pskv_option *table, const char *usage,
                                     pskv_reader_flags *flags, pskv_error *error);
 void pskv_reader_flags_free(pskv_reader_flags *flags);
 
-/* Opens and describes files of labelled examples. Text of no known format, whatever it is called,
- * is read as `fallback`. `*reader` starts as NULL; free it whether or not this succeeds. */
+/* The NULL-terminated words between commas, in one allocation that the caller frees; NULL for NULL.
+ */
+char **pskv_reader_flags_split(const char *text);
+
+/* Opens and describes files of examples, whose numbers are measurements: they may be rounded, and
+ * must be finite. Text of no known format, whatever it is called, is read as CSV. It frees any
+ * reader in `*reader`; free the new one whether or not this succeeds. */
 pskv_status pskv_reader_open_examples(const char *path, const pskv_reader_options *options,
-                                      pskv_format fallback, pskv_reader **reader,
-                                      pskv_reader_info *info, pskv_error *error);
-/* The failure for a CSV file whose label must be named. */
-pskv_status pskv_reader_no_label_column(const char *path, pskv_error *error);
+                                      pskv_reader **reader, pskv_reader_info *info,
+                                      pskv_error *error);
+/* Fails for CSV in which no column is the label. */
+pskv_status pskv_reader_require_label(const char *path, const pskv_reader_info *info,
+                                      pskv_error *error);
+/* Says on standard output which column of CSV is the label. */
+void pskv_reader_label_print(const pskv_reader_info *info);
 
 /* Shows a reader's notes on standard error. */
 void pskv_reader_notes_print(const pskv_reader_info *info);

@@ -9,6 +9,8 @@
 #include "common/error.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/reader_flags.h"
+#include "worker/data/csv_layout.h"
+#include "worker/data/reader.h"
 
 enum {
     RECORDS,
@@ -23,7 +25,9 @@ enum {
 typedef struct sharding {
     int64_t num_parts, part_index, num_loaders, loader_index, seed, epoch, shuffle_bytes;
     int print;
-    bool with_header, ignore_index, hash_columns;
+    bool with_header, ignore_index, hash_columns, allow_rounding;
+    const char *id_columns;
+    char **id_list;
     pskv_reader_flags flags;
     pskv_shard_options shard;
     pskv_reader *reader;
@@ -51,8 +55,12 @@ static const pskv_option table[] = {
      .help = "Records in their own format; labels and values as they are understood; the number "
              "of records; or that number after parsing them all",
      .choices = "records|parsed|count|check"},
-    {"with-header", .type = PSKV_OPTION_SWITCH, FIELD(with_header),
-     .help = "CSV: begin with the header, if there is one"},
+    {"with-header", .type = PSKV_OPTION_SWITCH, FIELD(with_header), .fallback = "yes",
+     .help = "CSV: begin with the header, if there is one; --with-header=no leaves it out"},
+    {"id-columns", FIELD(id_columns),
+     .help = "CSV: columns of whole numbers to parse exactly, with commas between"},
+    {"allow-rounding", .type = PSKV_OPTION_SWITCH, FIELD(allow_rounding),
+     .help = "Parse whole numbers that float32 changes, such as 16777217, and round them"},
     {"hash-columns", .type = PSKV_OPTION_SWITCH, FIELD(hash_columns),
      .help = "CSV: parse rows into ids and values, as the sparse models do"},
     {"ignore-index", .type = PSKV_OPTION_SWITCH, FIELD(ignore_index),
@@ -127,6 +135,17 @@ static pskv_status write_idx_header(sharding *s, pskv_error *error)
     return pskv_reader_restart(s->reader, &s->shard, error);
 }
 
+/* Records are written as they are stored, so one header must fit those of every file. */
+static pskv_status write_csv_header(const sharding *s, pskv_error *error)
+{
+    pskv_status status = pskv_csv_check_alike(&s->reader->dataset, error);
+    if (status != PSKV_OK)
+        pskv_error_prefix(error, "the rows cannot go into one file, so shard their files apart");
+    else if (s->info.header)
+        puts(s->info.header);
+    return status;
+}
+
 static pskv_status write_records(sharding *s, pskv_error *error)
 {
     pskv_format format = s->info.format;
@@ -134,8 +153,8 @@ static pskv_status write_records(sharding *s, pskv_error *error)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "the records are binary: redirect them to a file, or use --print parsed");
     pskv_status status = s->info.idx_type ? write_idx_header(s, error) : PSKV_OK;
-    if (s->with_header && s->info.header)
-        puts(s->info.header);
+    if (format == PSKV_FORMAT_CSV && s->with_header)
+        status = write_csv_header(s, error);
     uint64_t count;
     return status == PSKV_OK ? read_records(s, true, &count, error) : status;
 }
@@ -166,12 +185,14 @@ static void print_row(pskv_format format, const pskv_batch *b, uint64_t row)
         printf(" id:%" PRIu64 " bytes:%" PRIu64, b->ids[row], end - begin);
     if (format == PSKV_FORMAT_LIBSVM && b->ids[row])
         printf(" qid:%" PRIu64, b->ids[row]);
+    for (uint64_t i = 0; format == PSKV_FORMAT_CSV && i < b->num_ids; i++)
+        printf("%sid:%" PRIu64, i || b->labels ? " " : "", b->ids[row * b->num_ids + i]);
     for (uint64_t i = begin; b->indices && i < end; i++) {
         printf(" %" PRIu64, b->indices[i]);
         print_number(":", b->values[i]);
     }
     for (uint64_t i = 0; !b->indices && i < b->width; i++)
-        print_number(i || b->labels ? " " : "", b->values[row * b->width + i]);
+        print_number(i || b->labels || b->ids ? " " : "", b->values[row * b->width + i]);
     putchar('\n');
 }
 
@@ -219,6 +240,9 @@ static pskv_status run(sharding *s, const pskv_arguments *paths, pskv_error *err
     options->hash_columns = s->hash_columns;
     options->shuffle_bytes = (uint64_t)s->shuffle_bytes;
     options->ignore_index = s->ignore_index;
+    options->allow_rounding = s->allow_rounding;
+    s->id_list = pskv_reader_flags_split(s->id_columns);
+    options->id_columns = (const char *const *)s->id_list;
     pskv_status status = choose_shard(s, error);
     if (status == PSKV_OK)
         status = pskv_reader_open((const char *const *)paths->words, (uint64_t)paths->count,
@@ -226,6 +250,10 @@ static pskv_status run(sharding *s, const pskv_arguments *paths, pskv_error *err
     if (status != PSKV_OK || (status = pskv_reader_describe(s->reader, &s->info, error)) != PSKV_OK)
         return status;
     pskv_reader_notes_print(&s->info);
+    if (s->print == CHECK && s->info.format == PSKV_FORMAT_LINES && !options->format)
+        fputs("pskv-worker: note: the files are taken as plain lines, in which there is nothing "
+              "to check: if they have a format, name it (--format)\n",
+              stderr);
     if (s->print == RECORDS)
         return write_records(s, error);
     uint64_t count;
@@ -244,6 +272,7 @@ pskv_status pskv_command_shard(pskv_arguments *arguments, pskv_error *error)
     if (status == PSKV_OK && !arguments->help)
         status = run(&s, arguments, error);
     pskv_reader_free(s.reader);
+    free(s.id_list);
     pskv_reader_flags_free(&s.flags);
     return status;
 }

@@ -10,14 +10,6 @@
 /* Counts the workers that have concluded. It outlasts them, unlike all else that they agreed on. */
 #define FINISHED_KEY "finished"
 
-pskv_team pskv_team_start(pskv_store *store)
-{
-    return (pskv_team){.store = store,
-                       .present = pskv_num_workers(store),
-                       .position = pskv_rank(store),
-                       .waits = pskv_restarted(store)};
-}
-
 void pskv_team_free(pskv_team *team)
 {
     pskv_pile_free(&team->minutes);
@@ -36,7 +28,12 @@ bool pskv_team_leads(const pskv_team *team)
 
 bool pskv_team_is_catching_up(const pskv_team *team)
 {
-    return !team->under_way && pskv_restarted(team->store);
+    return !team->under_way && team->was_briefed;
+}
+
+bool pskv_team_speaks(const pskv_team *team)
+{
+    return pskv_team_leads(team) && !pskv_team_is_catching_up(team);
 }
 
 static pskv_status out_of_step(uint32_t rank, pskv_error *error)
@@ -75,7 +72,11 @@ static pskv_status learn_outcome(pskv_team *team, pskv_error *error)
 {
     uint64_t finished = 0;
     pskv_status status = pskv_version(team->store, FINISHED_KEY, &finished, error);
-    if (status != PSKV_OK && status != PSKV_ERR_NO_KEY)
+    if (status == PSKV_ERR_NO_KEY) { /* they died in the start-up */
+        team->waits = false;
+        return PSKV_OK;
+    }
+    if (status != PSKV_OK)
         return status;
     if (finished)
         return pskv_fail(error, PSKV_ERR_CLOSED,
@@ -92,6 +93,7 @@ static pskv_status take_briefing(pskv_team *team, const pskv_bytes *all, pskv_er
         if (all[rank].size < head)
             continue;
         team->waits = false;
+        team->was_briefed = true;
         memcpy(&team->milestone, all[rank].data, head);
         return pskv_pile_add(&team->minutes, (const char *)all[rank].data + head,
                              all[rank].size - head, error);
@@ -119,6 +121,15 @@ static pskv_status meet(pskv_team *team, pskv_error *error)
     return status;
 }
 
+pskv_status pskv_team_start(pskv_store *store, pskv_team *team, pskv_error *error)
+{
+    *team = (pskv_team){.store = store,
+                        .present = pskv_num_workers(store),
+                        .position = pskv_rank(store),
+                        .waits = pskv_restarted(store)};
+    return team->waits ? meet(team, error) : PSKV_OK;
+}
+
 pskv_status pskv_team_muster(pskv_team *team, pskv_error *error)
 {
     return team->present < pskv_num_workers(team->store) ? meet(team, error) : PSKV_OK;
@@ -126,9 +137,6 @@ pskv_status pskv_team_muster(pskv_team *team, pskv_error *error)
 
 static pskv_status replay(pskv_team *team, void *bytes, size_t size, pskv_error *error)
 {
-    pskv_status status = team->waits ? meet(team, error) : PSKV_OK;
-    if (status != PSKV_OK)
-        return status;
     if (size > team->minutes.size - team->replayed)
         return out_of_step(pskv_rank(team->store), error);
     memcpy(bytes, (const char *)team->minutes.data + team->replayed, size);
@@ -175,6 +183,38 @@ static pskv_status agree(pskv_team *team, void *bytes, size_t size, combiner *wi
 pskv_status pskv_team_broadcast(pskv_team *team, void *bytes, size_t size, pskv_error *error)
 {
     return agree(team, bytes, size, NULL, error);
+}
+
+static pskv_status replay_pile(pskv_team *team, pskv_pile *pile, pskv_error *error)
+{
+    size_t size = 0;
+    pskv_status status = replay(team, &size, sizeof size, error);
+    if (status != PSKV_OK)
+        return status;
+    pile->size = 0;
+    void *room = pskv_pile_extend(pile, size, error);
+    return room ? replay(team, room, size, error) : PSKV_ERR_MEMORY;
+}
+
+pskv_status pskv_team_broadcast_pile(pskv_team *team, pskv_pile *pile, pskv_error *error)
+{
+    if (pskv_team_is_catching_up(team))
+        return replay_pile(team, pile, error);
+    pskv_bytes *all;
+    pskv_status status = gather(team, pile->data, pile->size, &all, error);
+    if (status == PSKV_OK) {
+        const pskv_bytes *leader = all;
+        while (!leader->size)
+            leader++;
+        pile->size = 0;
+        status = pskv_pile_add(pile, leader->data, leader->size, error);
+    }
+    pskv_bytes_free(all);
+    if (status != PSKV_OK || team->under_way)
+        return status;
+    status = pskv_pile_add(&team->minutes, &pile->size, sizeof pile->size, error);
+    return status == PSKV_OK ? pskv_pile_add(&team->minutes, pile->data, pile->size, error)
+                             : status;
 }
 
 static double add(double a, double b)

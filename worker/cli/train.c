@@ -46,7 +46,8 @@ static pskv_status find_file(const char *directory, const char *pattern, char pa
     pskv_status status = PSKV_OK;
     for (int i = 0; i < count && status == PSKV_OK; i++) {
         const char *name = entries[i]->d_name;
-        if (fnmatch(pattern, name, FNM_PERIOD) != 0 || (found && is_unpacked_from(found, name)))
+        if (*name == '_' || fnmatch(pattern, name, FNM_PERIOD) != 0 ||
+            (found && is_unpacked_from(found, name)))
             continue;
         if (found)
             status = pskv_fail(error, PSKV_ERR_DATA,
@@ -92,7 +93,7 @@ static pskv_status load(training *t, pskv_error *error)
     if (status == PSKV_OK && t->leads && t->flags.output)
         status = pskv_output_check(t->flags.output, &t->flags, error);
     if (status == PSKV_OK)
-        status = pskv_examples_load_training(t->train_path, options, t->leads, &t->schema,
+        status = pskv_examples_load_training(&t->team, &t->flags, t->train_path, &t->schema,
                                              &t->train, error);
     if (status == PSKV_OK && t->leads && t->test_path[0])
         status = pskv_examples_load_test(t->test_path, options, &t->schema, &t->test, error);
@@ -104,13 +105,12 @@ static pskv_status load(training *t, pskv_error *error)
 }
 
 typedef struct data_summary {
-    uint64_t classes_hash, width, count, shuffle;
+    uint64_t classes_hash, count, shuffle;
 } data_summary;
 
 static data_summary summarise(const training *t)
 {
-    data_summary summary = {.width = t->schema.width,
-                            .count = t->train.count,
+    data_summary summary = {.count = t->train.count,
                             .shuffle = t->flags.no_shuffle ? UINT64_MAX : (uint64_t)t->flags.seed};
     for (size_t i = 0; i < t->schema.classes.count; i++) {
         const char *name = t->schema.sorted_classes[i]->name;
@@ -119,14 +119,14 @@ static data_summary summarise(const training *t)
     return summary;
 }
 
-/* With --num-parts 1 each worker may have a file of its own, so all adopt rank 0's scales. */
+/* With --num-parts 1 each worker may have a file of its own. */
 static pskv_status agree_on_data(training *t, pskv_error *error)
 {
     data_summary own = summarise(t), first = own;
     pskv_status status = pskv_team_broadcast(&t->team, &first, sizeof first, error);
     if (status != PSKV_OK)
         return status;
-    if (own.classes_hash != first.classes_hash || own.width != first.width)
+    if (own.classes_hash != first.classes_hash)
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "%s has other classes or features than worker 0's data: every worker's "
                          "must have them all",
@@ -135,16 +135,13 @@ static pskv_status agree_on_data(training *t, pskv_error *error)
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "this worker's --data or --seed is not worker 0's, so their shards would "
                          "overlap: if each has its own data, use --num-parts 1 --part-index 0");
-    status = pskv_team_broadcast(&t->team, t->schema.mean, own.width * sizeof(float), error);
-    if (status == PSKV_OK)
-        status = pskv_team_broadcast(&t->team, t->schema.scale, own.width * sizeof(float), error);
-    return status;
+    return PSKV_OK;
 }
 
 static pskv_status create_network(training *t, pskv_error *error)
 {
     const pskv_train_flags *flags = &t->flags;
-    size_t widths[PSKV_NETWORK_MAX_LAYERS + 1] = {t->schema.width};
+    size_t widths[PSKV_NETWORK_MAX_LAYERS + 1] = {t->schema.features.width};
     memcpy(widths + 1, flags->hidden_widths, flags->num_hidden * sizeof *widths);
     widths[flags->num_hidden + 1] = t->schema.classes.count;
     size_t max_rows = PSKV_MIN((uint64_t)flags->batch_size, t->train.count);
@@ -154,11 +151,13 @@ static pskv_status create_network(training *t, pskv_error *error)
 
 static void introduce(const training *t, const pskv_store *store)
 {
-    printf("%s %zu", t->flags.model == PSKV_MODEL_MLP ? "mlp" : "softmax", t->schema.width);
+    printf("%s %zu", t->flags.model == PSKV_MODEL_MLP ? "mlp" : "softmax",
+           t->schema.features.width);
     for (size_t i = 0; i < t->network.num_layers; i++)
         printf("-%zu", t->network.layers[i].outputs);
     printf(" on %" PRIu64 " examples", t->train.count);
     pskv_course_print_job(store);
+    pskv_reader_label_print(&t->schema.info);
     /* A misspelt label is a class of its own, which only a reader of this line can notice. */
     size_t count = t->schema.classes.count;
     for (size_t i = 0; i < PSKV_MIN(count, (size_t)MAX_CLASSES_SHOWN); i++)
@@ -185,9 +184,11 @@ static pskv_status conclude(void *context, pskv_error *error)
 static pskv_status work(pskv_store *store, void *context, pskv_error *error)
 {
     training *t = context;
-    t->team = pskv_team_start(store);
-    t->leads = pskv_rank(store) == 0 && !pskv_restarted(store);
-    pskv_status status = load(t, error);
+    pskv_status status = pskv_team_start(store, &t->team, error);
+    if (status != PSKV_OK)
+        return status;
+    t->leads = pskv_team_speaks(&t->team);
+    status = load(t, error);
     if (status == PSKV_OK)
         status = agree_on_data(t, error);
     if (status == PSKV_OK)

@@ -53,7 +53,9 @@ static const pskv_option table[] = {
     {"test", FIELD(test), .help = "Test data (default: the test images in the --data directory)"},
     {"output", FIELD(output), .help = "Dense: write the trained model to this safetensors file"},
     {"predictions", FIELD(predictions),
-     .help = "Sparse: write the probability of each test example's being positive to this file"},
+     .help =
+         "Sparse: write the probability of each test example's being positive to this file; the "
+         "test data then needs no labels"},
     {"checkpoint", FIELD(checkpoint),
      .help = "Save to this directory after each epoch, and on SIGTERM or Ctrl-C before stopping"},
     {"checkpoint-every", .type = PSKV_OPTION_INTEGER, FIELD(checkpoint_every),
@@ -80,7 +82,7 @@ static const pskv_option table[] = {
      .max = 1e18},
     {"epochs", .type = PSKV_OPTION_INTEGER, FIELD(epochs),
      .help = "Passes over the data (default: 10, or on small data enough for 1000 updates; sparse "
-             "1, or enough for 500)",
+             "1, or on small data as many as help on examples that are held out)",
      .max = 1e9},
     {"batch-size", .type = PSKV_OPTION_INTEGER, FIELD(batch_size), .fallback = "128",
      .help = "Examples per step on each worker", .min = 1, .max = 1e9},
@@ -89,7 +91,7 @@ static const pskv_option table[] = {
      .choices = "adam|adamw|sgd|adagrad|rmsprop|ftrl"},
     {"lr", .type = PSKV_OPTION_NUMBER, FIELD(lr),
      .help = "The highest learning rate (default: 0.002; sgd 0.05, adagrad 0.02, rmsprop 0.001. "
-             "Sparse: 0.1; adam, adamw and rmsprop 0.01, sgd 0.002)",
+             "Sparse: 0.1, or less with many features; adam, adamw and rmsprop 0.01, sgd 0.002)",
      .max = 1e30},
     {"momentum", .type = PSKV_OPTION_NUMBER, FIELD(momentum),
      .help = "For sgd (default: 0.9; sparse 0) and rmsprop (default: 0)", .max = 1},
@@ -156,7 +158,7 @@ static pskv_status check_against_model(const pskv_train_flags *flags, pskv_error
     return PSKV_OK;
 }
 
-/* With ids among its features, a model begins to memorise in its second epoch. */
+/* For a sparse model these give the most epochs, of which a rehearsal may keep fewer. */
 static void choose_defaults(pskv_train_flags *flags)
 {
     flags->least_epochs = flags->sparse ? 1 : 10;

@@ -117,13 +117,6 @@ static pskv_status train(void *context, pskv_error *error)
     return status;
 }
 
-/* The means stand for the features, and are quicker to read. */
-static uint64_t hash_data(const pskv_examples *examples, const pskv_schema *schema)
-{
-    return pskv_hash(examples->labels.data, examples->labels.size) ^
-           pskv_hash(schema->mean, schema->width * sizeof *schema->mean);
-}
-
 pskv_status pskv_trainer_run(pskv_team *team, const pskv_train_flags *flags,
                              const pskv_examples *examples, const pskv_schema *schema,
                              pskv_network *network, pskv_error *error)
@@ -139,8 +132,15 @@ pskv_status pskv_trainer_run(pskv_team *team, const pskv_train_flags *flags,
     if (status == PSKV_OK)
         status = pskv_course_plan(&t.course, shard_rows, error);
     t.indices = pskv_memory_new(network->max_rows, sizeof *t.indices);
-    pskv_pupil pupil = {&t, t.items[0].key, hash_data(examples, schema), .train = train,
-                        .set_rules = set_rules};
+    uint64_t data_hash =
+        pskv_hash(examples->labels.data, examples->labels.size) ^ schema->means_hash;
+    const pskv_pile *record = &schema->features.record;
+    pskv_pupil pupil = {&t,
+                        t.items[0].key,
+                        data_hash,
+                        .train = train,
+                        .set_rules = set_rules,
+                        .features = {record->data, record->size}};
     if (status == PSKV_OK)
         status = pskv_course_run(&t.course, &pupil, error);
     /* The ballot is about to go out of scope, and the store may still borrow it. */

@@ -9,8 +9,8 @@
 
 #define FILTER_BITS ((size_t)2048)
 #define MOST_COLUMNS 256
-/* A few new categories are ordinary. */
-#define REMARKABLE_SHARE 0.1
+/* Of the test examples, beyond those whose new categories the training data leads one to expect. */
+#define REMARKABLE_SHARE 0.5
 
 void pskv_categories_start(pskv_categories *categories, const pskv_reader_info *info)
 {
@@ -65,14 +65,26 @@ void pskv_categories_check(pskv_categories *categories, const pskv_batch *batch)
         }
 }
 
+/* The share of the training examples that set a new bit. The last of them did so more rarely, so a
+ * further sample of the same data has a smaller share of strange categories. */
+static double share_of_new(const pskv_categories *categories, size_t column, uint64_t training_rows)
+{
+    size_t bits = 0;
+    for (size_t i = 0; i < FILTER_BITS / 8; i++)
+        bits += (size_t)__builtin_popcount(categories->seen[column * FILTER_BITS / 8 + i]);
+    return (double)bits / (double)training_rows;
+}
+
 pskv_status pskv_categories_report(pskv_categories *categories, pskv_team *team, const char *path,
-                                   const pskv_reader_info *info, uint64_t rows, pskv_error *error)
+                                   const pskv_reader_info *info, uint64_t training_rows,
+                                   uint64_t rows, pskv_error *error)
 {
     pskv_status status = pskv_team_sum(team, categories->strange, categories->width, error);
-    if (status != PSKV_OK || !pskv_team_leads(team) || pskv_team_is_catching_up(team))
+    if (status != PSKV_OK || !pskv_team_speaks(team))
         return status;
     for (size_t i = 0; i < categories->width; i++) {
-        if (categories->strange[i] < REMARKABLE_SHARE * (double)rows)
+        double remarkable = REMARKABLE_SHARE + share_of_new(categories, i, training_rows);
+        if (categories->strange[i] < remarkable * (double)rows)
             continue;
         char number[16];
         snprintf(number, sizeof number, "%" PRIu32, info->column_numbers[i]);

@@ -1,6 +1,6 @@
 /* Notices test data whose categories are spelt otherwise than the training data's, as dates often
- * are. Each column keeps a small filter of the categories that training saw. A column of ids fills
- * its filter, and rightly draws no remark. */
+ * are. Each column keeps a small filter of the categories that training saw. A column of ids or of
+ * rare categories has new ones in any sample, and draws no remark. */
 #pragma once
 
 #include "worker/cli/team.h"
@@ -22,4 +22,5 @@ pskv_status pskv_categories_share(pskv_categories *categories, pskv_team *team, 
 /* For each batch of the test data, and then a barrier after which the leader prints remarks. */
 void pskv_categories_check(pskv_categories *categories, const pskv_batch *batch);
 pskv_status pskv_categories_report(pskv_categories *categories, pskv_team *team, const char *path,
-                                   const pskv_reader_info *info, uint64_t rows, pskv_error *error);
+                                   const pskv_reader_info *info, uint64_t training_rows,
+                                   uint64_t rows, pskv_error *error);

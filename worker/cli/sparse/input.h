@@ -4,40 +4,54 @@
 
 #include <stdbool.h>
 
+#include "worker/cli/feature_list.h"
 #include "worker/cli/sparse/categories.h"
 #include "worker/data/pile.h"
 
 /* Of all workers' shards together, except for `own_rows`. */
 typedef struct pskv_census {
-    uint64_t own_rows, rows;
+    uint64_t own_rows, rows, unlabelled_rows;
     double positive_weight, negative_weight;
+    bool has_weights; /* other than 1 */
+    double row_size;  /* the mean sum of a row's absolute values; in CSV, the number of features */
 } pskv_census;
 
-/* Start from zeroes. It owns all its pointers except `path` and, in test data, `categories`. */
+/* An example's fold depends only on where it lies. */
+#define PSKV_NUM_FOLDS 5
+
+/* Which examples count: the others are given a weight of 0. */
+typedef enum pskv_selection {
+    PSKV_SELECT_ALL,
+    PSKV_SELECT_FOLD,
+    PSKV_SELECT_THE_REST
+} pskv_selection;
+
+/* Start from zeroes. It borrows `path` and `training`. */
 typedef struct pskv_input {
     const char *path;
     pskv_reader *reader;
     pskv_reader_info info;
     pskv_census census;
-    float *mean, *scale; /* CSV, by column: a number becomes (value - mean) * scale */
-    bool is_test;
-    pskv_categories *categories; /* the training data's, which test data borrows */
+    pskv_selection selection;
+    uint32_t fold;
+    struct pskv_input *training; /* NULL in the training data, which alone has the next two */
+    pskv_features features;
+    pskv_categories categories;
 } pskv_input;
 
-/* For test data, `training` gives the columns and their scales; otherwise it is NULL. Free the
- * input whether or not this succeeds. */
-pskv_status pskv_input_open(const char *path, const pskv_reader_options *options,
-                            const pskv_input *training, pskv_input *input, pskv_error *error);
+/* Each is a barrier, in which every worker reads its shard once, so that damage shows before any
+ * training. Free the input whether or not it succeeds. */
+pskv_status pskv_input_open_training(pskv_input *input, pskv_team *team,
+                                     const pskv_train_flags *flags, const pskv_shard_options *shard,
+                                     pskv_error *error);
+pskv_status pskv_input_open_test(pskv_input *input, pskv_team *team, const pskv_train_flags *flags,
+                                 const pskv_shard_options *shard, pskv_input *training,
+                                 pskv_error *error);
 void pskv_input_free(pskv_input *input);
-
-/* A barrier. Each worker reads its shard once, so that damage shows before any training. With
- * `shared`, all must have the same files. */
-pskv_status pskv_input_survey(pskv_input *input, pskv_team *team, const pskv_shard_options *shard,
-                              bool shared, pskv_error *error);
 
 /* A batch that outlasts the reader's next read. Start from zeroes. */
 typedef struct pskv_held_batch {
-    pskv_batch batch; /* points into the piles, and always has weights */
+    pskv_batch batch; /* points into the piles, and always has labels and weights */
     uint64_t num_indices;
     pskv_pile labels, weights, offsets, indices, values, origins;
 } pskv_held_batch;

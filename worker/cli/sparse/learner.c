@@ -32,7 +32,7 @@ static pskv_status set_rules(void *context, pskv_error *error)
 /* Gradients are summed and not averaged, so that a rare feature's step does not shrink as batches
  * and workers grow. The bias starts at the log odds, or else the first features seen would learn
  * how rare positives are. */
-static pskv_status init_keys(pskv_learner *l, pskv_error *error)
+pskv_status pskv_learner_start(pskv_learner *l, pskv_error *error)
 {
     const pskv_train_flags *flags = l->course->flags;
     pskv_table_options table = PSKV_TABLE_OPTIONS_INIT;
@@ -150,16 +150,20 @@ static pskv_status unpack(void *context, pskv_bytes state, pskv_error *error)
 
 pskv_status pskv_learner_run(pskv_learner *learner, pskv_error *error)
 {
-    pskv_status status = init_keys(learner, error);
-    if (status == PSKV_OK)
-        status = pskv_course_plan(learner->course, learner->input->census.own_rows, error);
     learner->feed->keeps_place = learner->course->flags->checkpoint != NULL;
-    pskv_pupil pupil = {learner, PSKV_BIAS_KEY, 0, train, set_rules, pack, unpack};
-    if (status == PSKV_OK)
-        status = pskv_course_run(learner->course, &pupil, error);
+    const pskv_pile *record = &learner->input->features.record;
+    pskv_pupil pupil = {learner,   PSKV_BIAS_KEY, 0,      train,
+                        set_rules, pack,          unpack, {record->data, record->size}};
+    pskv_status status = pskv_course_run(learner->course, &pupil, error);
     learner->feed->keeps_place = false;
     if (status == PSKV_ERR_FULL)
         pskv_error_prefix(error, "the model does not fit (--table-bytes limits it)");
+    return status == PSKV_OK ? pull_bias(learner, &learner->bias, error) : status;
+}
+
+pskv_status pskv_learner_run_epoch(pskv_learner *learner, pskv_error *error)
+{
+    pskv_status status = train(learner, error);
     return status == PSKV_OK ? pull_bias(learner, &learner->bias, error) : status;
 }
 

@@ -16,7 +16,11 @@ typedef struct pskv_learner {
     bool in_flight;
 } pskv_learner;
 
-/* Creates the keys, trains, and leaves the job's final bias in `learner->bias`. After a failure the
- * store may still be using the learner, until it is aborted. */
+/* Creates the keys. After a failure here or below, the store may still be using the learner, until
+ * it is aborted or freed. */
+pskv_status pskv_learner_start(pskv_learner *learner, pskv_error *error);
+/* Each leaves the job's latest bias in `learner->bias`. One runs the whole course, once it is
+ * planned; the other only trains on the course's shard once. */
 pskv_status pskv_learner_run(pskv_learner *learner, pskv_error *error);
+pskv_status pskv_learner_run_epoch(pskv_learner *learner, pskv_error *error);
 void pskv_learner_free(pskv_learner *learner);

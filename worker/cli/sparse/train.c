@@ -9,12 +9,13 @@
 #include "worker/cli/output.h"
 #include "worker/cli/sparse/evaluation.h"
 #include "worker/cli/sparse/learner.h"
+#include "worker/cli/sparse/rehearsal.h"
 
 #define MAX_COLUMNS_SHOWN 20
 
 /* All that the store may borrow is here, so that it outlasts the job. */
 typedef struct training {
-    const pskv_train_flags *flags;
+    pskv_train_flags *flags;
     pskv_team team;
     bool leads; /* one worker alone speaks and writes the predictions */
     pskv_course course;
@@ -25,36 +26,18 @@ typedef struct training {
     pskv_evaluation evaluation;
 } training;
 
-static pskv_status open_input(training *t, const char *path, const pskv_shard_options *shard,
-                              pskv_input *input, pskv_error *error)
-{
-    bool is_test = input == &t->test;
-    pskv_status status =
-        pskv_input_open(path, &t->flags->reader.options, is_test ? &t->train : NULL, input, error);
-    if (status != PSKV_OK)
-        return status;
-    if (t->leads)
-        pskv_reader_notes_print(&input->info);
-    return pskv_input_survey(input, &t->team, shard, is_test || t->flags->num_parts != 1, error);
-}
-
 static pskv_status open_data(training *t, pskv_error *error)
 {
     const pskv_train_flags *flags = t->flags;
-    pskv_status status = open_input(t, flags->data, &t->course.shard, &t->train, error);
-    if (status != PSKV_OK)
-        return status;
-    if (!t->train.census.positive_weight || !t->train.census.negative_weight)
-        return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s: all examples have the same label: training needs both classes",
-                         flags->data);
+    pskv_status status =
+        pskv_input_open_training(&t->train, &t->team, flags, &t->course.shard, error);
     t->test_shard = t->course.shard;
     t->test_shard.shuffle = 0;
-    if (!flags->test)
-        return PSKV_OK;
+    if (status != PSKV_OK || !flags->test)
+        return status;
     t->test_shard.num_parts = pskv_num_workers(t->course.store);
     t->test_shard.part_index = pskv_rank(t->course.store);
-    return open_input(t, flags->test, &t->test_shard, &t->test, error);
+    return pskv_input_open_test(&t->test, &t->team, flags, &t->test_shard, &t->train, error);
 }
 
 /* Whether a column holds numbers is a guess, which only a reader of these lines can check. */
@@ -83,8 +66,10 @@ static void introduce(const training *t)
         fputs("logistic", stdout);
     printf(" on %" PRIu64 " examples", t->train.census.rows);
     pskv_course_print_job(t->course.store);
+    pskv_reader_label_print(&t->train.info);
     list_columns(&t->train.info, false);
     list_columns(&t->train.info, true);
+    printf("learning rate %.3g\n", t->flags->optimizer.lr);
     fflush(stdout);
 }
 
@@ -112,22 +97,30 @@ static pskv_status work(pskv_store *store, void *context, pskv_error *error)
 {
     training *t = context;
     const pskv_train_flags *flags = t->flags;
-    t->team = pskv_team_start(store);
-    t->leads = pskv_rank(store) == 0 && !pskv_restarted(store);
+    pskv_status status = pskv_team_start(store, &t->team, error);
+    if (status != PSKV_OK)
+        return status;
+    t->leads = pskv_team_speaks(&t->team);
     t->course = pskv_course_start(&t->team, flags);
     t->feed = (pskv_feed){.store = store,
                           .dim = 1 + (uint32_t)flags->factors,
                           .batch_rows = (uint64_t)flags->batch_size};
     t->learner = (pskv_learner){.course = &t->course, .feed = &t->feed, .input = &t->train};
     bool writes = t->leads && flags->predictions;
-    pskv_status status = writes ? pskv_output_check(flags->predictions, flags, error) : PSKV_OK;
+    status = writes ? pskv_output_check(flags->predictions, flags, error) : PSKV_OK;
     if (status == PSKV_OK)
         status = open_data(t, error);
+    if (status == PSKV_OK)
+        status = pskv_course_plan(&t->course, t->train.census.own_rows, error);
+    if (status == PSKV_OK)
+        status = pskv_rehearsal_choose(&t->course, &t->train, &t->flags->optimizer.lr, error);
     if (status != PSKV_OK)
         return status;
     if (t->leads)
         introduce(t);
-    status = pskv_learner_run(&t->learner, error);
+    status = pskv_learner_start(&t->learner, error);
+    if (status == PSKV_OK)
+        status = pskv_learner_run(&t->learner, error);
     return status == PSKV_OK ? pskv_team_conclude(&t->team, conclude, t, error) : status;
 }
 
@@ -135,6 +128,12 @@ static void report(training *t)
 {
     const char *name = t->flags->test ? "test" : "training";
     const pskv_score *score = &t->evaluation.score;
+    const pskv_census *test = &t->test.census;
+    if (test->unlabelled_rows)
+        printf("%" PRIu64 " of %" PRIu64 " test examples have no label, and are only predicted\n",
+               test->unlabelled_rows, test->rows);
+    if (score->weight == 0)
+        return;
     printf("%s log loss %.4f\n", name, score->loss / score->weight);
     double auc = t->flags->test ? pskv_evaluation_auc(&t->evaluation) : NAN;
     if (!isnan(auc))
@@ -144,7 +143,7 @@ static void report(training *t)
     printf("%s accuracy %.4f\n", name, score->correct / score->weight);
 }
 
-pskv_status pskv_sparse_train(const pskv_train_flags *flags, pskv_error *error)
+pskv_status pskv_sparse_train(pskv_train_flags *flags, pskv_error *error)
 {
     training t = {.flags = flags};
     pskv_status status = pskv_job_run(&flags->store, work, &t, error);

@@ -4,4 +4,5 @@
 
 #include "worker/cli/train_flags.h"
 
-pskv_status pskv_sparse_train(const pskv_train_flags *flags, pskv_error *error);
+/* It sets the learning rate in `flags`, if they leave it open. */
+pskv_status pskv_sparse_train(pskv_train_flags *flags, pskv_error *error);
