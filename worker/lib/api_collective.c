@@ -171,7 +171,7 @@ static pskv_status check_choices(const pskv_restore_options *options, pskv_error
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "the choices given to restore are NULL");
     for (size_t i = 0; i < options->num_choices; i++) {
         const pskv_key_choice *choice = &options->choices[i];
-        if (pskv_key_check_name(choice->saved, error) != PSKV_OK ||
+        if (pskv_key_check_name(choice->saved ? choice->saved : choice->key, error) != PSKV_OK ||
             (choice->key && pskv_key_check_name(choice->key, error) != PSKV_OK))
             return PSKV_ERR_ARGUMENT;
     }
