@@ -384,7 +384,8 @@ PSKV_API pskv_status pskv_save(pskv_store *store, const char *directory,
                                const pskv_save_options *options, pskv_error *error);
 
 /* What a restore is to do with one of the checkpoint's keys, which then never counts as extra. If
- * that creates a dense key, it has the store's mode and no compression. */
+ * that creates a dense key, it has the store's mode and no compression. With `saved` NULL, `key`
+ * is the start of names that count neither as missing nor as extra. */
 typedef struct pskv_key_choice {
     const char *saved;
     const char *key; /* its name in the job; NULL leaves it out, unless the job has it */

@@ -115,7 +115,7 @@ class Store:
         missing_ok: bool,
         partial: bool,
         states: list[bytes | None],
-        choices: tuple[tuple[str, str | None, bool], ...] = ...,
+        choices: tuple[tuple[str | None, str | None, bool], ...] = ...,
         /,
     ) -> None: ...
     def inspect(
