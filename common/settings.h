@@ -25,7 +25,7 @@ typedef struct pskv_settings {
 
     double timeout_s, join_timeout_s, grace_s, stop_timeout_s;
     int64_t replicas, max_restarts, min_workers;
-    const char *state_file;
+    const char *state_file, *scratch;
     int deadlock_warns;
     bool check_finite, events;
     pskv_log_level log_level;

@@ -30,6 +30,8 @@ const pskv_option pskv_settings_table[] = {
      .audience = WORKER, .help = "Set by the launcher: this worker's number on its host"},
     {NULL, "PSKV_LOCAL_SIZE", AT(INTEGER, local_size), .min = 1, .max = PSKV_MAX_WORKERS,
      .audience = WORKER, .help = "Set by the launcher: the number of workers on this host"},
+    {NULL, "PSKV_SCRATCH", AT(TEXT, scratch), .audience = WORKER,
+     .help = "Set by the launcher: a folder on this host that lasts as long as the job"},
     {"job", "PSKV_JOB", AT(TEXT, job),
      .help = "The job's name; a node that gives another is refused"},
     {"host-name", "PSKV_HOST_NAME", AT(TEXT, host_name),
