@@ -78,9 +78,8 @@ def _tasks_per_host(options: Options, environment: Mapping[str, str]) -> Counter
 def _mpirun(options: Options, exported: list[str], counts: Counter[str]) -> list[str]:
     argv = ["mpirun", *(["-n", str(options.num_workers)] if options.num_workers else [])]
     if _mpi_maker() == _INTEL_MPI:
-        # It takes no count after a name. In a batch job it would ignore -ppn, but for the variable.
-        in_turn = ["-genv", "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT", "0", "-ppn", "1"]
-        return argv + ([*in_turn, "-hosts", ",".join(counts.elements())] if counts else [])
+        # It takes no count after a name, but a name may repeat.
+        return argv + (["-ppn", "1", "-hosts", ",".join(counts.elements())] if counts else [])
     if _mpi_maker() == _MPICH:
         host_list = ",".join(f"{name}:{count}" for name, count in counts.items())
         return argv + (["-hosts", host_list] if counts else [])

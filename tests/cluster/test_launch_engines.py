@@ -59,7 +59,6 @@ while :; do
     case $1 in
     -n) size=$2 ;;
     -ppn) tasks_in_turn=$2 ;;
-    -genv) shift ;;
     -hosts) names=$2 ;;
     *) break ;;
     esac
