@@ -84,6 +84,10 @@ class Agent:
         except OSError as error:
             self._reply(error=error.strerror)
             return
+        # Workers note their close there, for later processes. A job runs without it too.
+        self._environment.pop("PSKV_SCRATCH", None)
+        with contextlib.suppress(OSError):
+            self._environment["PSKV_SCRATCH"] = self._scratch_folder()
         self._environment["PWD"] = directory if os.path.isabs(directory) else os.getcwd()
         self._reply(
             directory=os.getcwd(),

@@ -1,5 +1,6 @@
 """The end of a launched job: services that die or freeze after the work, and time to save."""
 
+import re
 import secrets
 import signal
 import time
@@ -9,7 +10,7 @@ import pytest
 
 import pskv
 from harness import python_command, wait_until
-from launching import add_ranks, start_tasks, wait_for_lines
+from launching import add_ranks, last_line, start_tasks, wait_for_lines
 
 # No timeout runs out within a test, so the launcher must not wait for one.
 PATIENT = {"PSKV_TIMEOUT": 600}
@@ -105,3 +106,19 @@ def test_a_worker_that_a_shell_script_runs_has_time_to_save(cluster):
     assert launcher.wait() == 128 + signal.SIGTERM
     assert job.results == [3, 3]
     assert cluster.running() == {}
+
+
+@pytest.mark.parametrize("under_engine", [False, True])
+def test_a_second_program_of_a_workers_command_is_refused_at_once(cluster, under_engine):
+    program = python_command("-c", "import pskv; kv = pskv.create(); print('joined')")
+    twice = ["sh", "-c", '"$@" && "$@"', "sh", *program]
+    (cluster.folder / "tmp").mkdir()
+    env = {"PSKV_JOIN_TIMEOUT": 600, "TMPDIR": cluster.folder / "tmp"}
+    job = (
+        start_tasks(cluster, twice, [0], env) if under_engine else cluster.launch(twice, 2, 1, env)
+    )
+    [launcher] = job.wait().processes.values()
+    assert launcher.status == 1
+    assert launcher.stdout.count("joined") == len(job.workers)
+    assert re.search(r"an earlier process was worker \d .* already closed", last_line(launcher))
+    assert not list((cluster.folder / "tmp").iterdir())

@@ -1,6 +1,10 @@
 #include "worker/lib/joined.h"
 
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
@@ -17,6 +21,7 @@ struct pskv_joined {
     uint32_t rank;
     pid_t process;
     bool is_launched, is_closed;
+    char closed_file[PATH_MAX];
 };
 
 /* A forked child keeps the list, as its parent's place in a job is not free for it either. */
@@ -45,15 +50,30 @@ static uint64_t job_of(const pskv_settings *settings)
            pskv_hash(name, strlen(name));
 }
 
+/* The file by which a worker tells later processes of its command that it has closed. Empty if
+ * there is no folder for it. */
+static void name_closed_file(const pskv_settings *settings, char path[PATH_MAX])
+{
+    path[0] = '\0';
+    if (settings->scratch)
+        snprintf(path, PATH_MAX, "%s/closed-%" PRIx64 "-%" PRId64, settings->scratch,
+                 job_of(settings), settings->worker_rank);
+}
+
+static pskv_status refuse_closed(const char *who, uint32_t rank, pskv_error *error)
+{
+    return pskv_fail(error, PSKV_ERR_REFUSED,
+                     "%s was worker %u of the job, and has already closed its store, which is "
+                     "final: keep one store open, with other keys for each part of the work, or "
+                     "launch a job for each",
+                     who, rank);
+}
+
 static pskv_status refuse(const pskv_joined *joined, pskv_error *error)
 {
     const char *who = joined->process == getpid() ? "this process" : "this process's parent";
     if (joined->is_closed)
-        return pskv_fail(error, PSKV_ERR_REFUSED,
-                         "%s was worker %u of the job, and has already closed its store, which "
-                         "is final: keep one store open, with other keys for each part of the "
-                         "work, or launch a job for each",
-                         who, joined->rank);
+        return refuse_closed(who, joined->rank, error);
     return pskv_fail(error, PSKV_ERR_REFUSED,
                      "%s already has a store open, as worker %u of the job: use that one, in "
                      "which each key can have a mode of its own",
@@ -72,6 +92,10 @@ pskv_status pskv_joined_check(const pskv_settings *settings, pskv_error *error)
             (settings->worker_rank < 0 || settings->worker_rank == joined->rank))
             status = refuse(joined, error);
     unlock();
+    char closed_file[PATH_MAX];
+    name_closed_file(settings, closed_file);
+    if (status == PSKV_OK && access(closed_file, F_OK) == 0)
+        return refuse_closed("an earlier process", (uint32_t)settings->worker_rank, error);
     return status;
 }
 
@@ -82,6 +106,7 @@ pskv_joined *pskv_joined_add(const pskv_settings *settings, uint32_t rank)
                             .rank = rank,
                             .process = getpid(),
                             .is_launched = settings->local_rank >= 0};
+    name_closed_file(settings, joined->closed_file);
     lock();
     LIST_INSERT_HEAD(&all, joined, link);
     unlock();
@@ -90,6 +115,10 @@ pskv_joined *pskv_joined_add(const pskv_settings *settings, uint32_t rank)
 
 void pskv_joined_end(pskv_joined *joined, bool closed)
 {
+    /* Without the file, a later process only waits longer for its error. */
+    int descriptor = closed ? open(joined->closed_file, O_WRONLY | O_CREAT | O_CLOEXEC, 0600) : -1;
+    if (descriptor >= 0)
+        close(descriptor);
     lock();
     /* A worker that failed may come back as a restarted one. By hand, a new job may have the same
      * address as the last, but the launcher starts only one. */
