@@ -6,7 +6,8 @@
 
 typedef struct pskv_joined pskv_joined;
 
-/* Refuses a worker's second store in the job that `settings` describe. */
+/* Refuses a worker's second store in the job that `settings` describe: under the launcher, also
+ * if an earlier process had the first. */
 pskv_status pskv_joined_check(const pskv_settings *settings, pskv_error *error);
 /* Notes a store that has joined. Give the result to pskv_joined_end, once. */
 pskv_joined *pskv_joined_add(const pskv_settings *settings, uint32_t rank);
