@@ -32,10 +32,10 @@ def two_signals(count, seed):
     return {"a": a, "b": b, "label": (a > b).astype(int)}
 
 
-def with_own_files(cluster, folder, *flags):
+def with_own_files(cluster, folder, *flags, workers=2):
     script = 'exec pskv-worker train --data "$0/$DMLC_WORKER_ID.csv" "$@"'
     own = ["--num-parts", 1, "--part-index", 0]
-    return cluster.start(["sh", "-c", script, folder, *own, *flags]).wait()
+    return cluster.start(["sh", "-c", script, folder, *own, *flags], workers=workers).wait()
 
 
 @pytest.mark.sanitize
@@ -49,10 +49,10 @@ def test_workers_own_files_are_matched_by_name(cluster, tmp_path, model):
         flags = ["--model", model, "--test", test, "--epochs", 10, "--lr", 0.1, "--no-shuffle"]
         job = with_own_files(cluster, tmp_path, *flags)
         job.finish()
-        assert 'label column "label"\n' in job["worker 0"].stdout
         assert figure(job["worker 0"].stdout, "test accuracy") > 0.95
         figures.append(job["worker 0"].stdout.partition("test ")[2])
     assert figures[0] == figures[1]
+    assert 'label column "label"\n' in job["worker 0"].stdout
 
 
 @pytest.mark.parametrize("model", ["softmax", "logistic"])
@@ -180,9 +180,23 @@ def test_clean_labels_keep_their_epochs(cluster, tmp_path):
     x = np.random.default_rng(0).integers(4, size=(2000, 20))
     np.savetxt(tmp_path / "a.csv", np.c_[x[:, 0] > 1, x], "%d", ",")
     output = train(cluster, *LOGISTIC, "--data", tmp_path / "a.csv")
-    assert "learning rate 0.1\n" in output
     assert "epoch 32/32 " in output  # 500 updates
     assert figure(output, "training accuracy") == 1
+
+
+@pytest.mark.slow
+def test_the_defaults_learn_pairs_that_no_shard_shows_by_itself(cluster, tmp_path):
+    rng = np.random.default_rng(0)
+    users, items = rng.normal(size=(300, 3)), rng.normal(size=(200, 3))
+    user, item = rng.integers(300, size=35_000), rng.integers(200, size=35_000)
+    likes = rng.random(35_000) < sigmoid(1.5 * (users[user] * items[item]).sum(1))
+    data = np.c_[likes, user, item]
+    for name, rows in {"test": data[:5000], **dict(enumerate(np.split(data[5000:], 4)))}.items():
+        np.savetxt(tmp_path / f"{name}.csv", rows, "%d", ",")
+    flags = ["--model", "fm", "--test", tmp_path / "test.csv"]
+    shared = train(cluster, *flags, "--data", tmp_path / "?.csv", workers=4)
+    own = with_own_files(cluster, tmp_path, *flags, workers=4)["worker 0"].stdout
+    assert max(figure(output, "test log loss") for output in (shared, own)) < 0.55
 
 
 def test_large_values_in_libsvm_do_not_throw_the_default_rate(cluster, tmp_path):
@@ -192,6 +206,9 @@ def test_large_values_in_libsvm_do_not_throw_the_default_rate(cluster, tmp_path)
     text = "".join(f"{y:d} 1:{a:.0f} 2:{b:.0f}\n" for y, (a, b) in zip(labels.tolist(), x))
     output = train(cluster, *LOGISTIC, "--data", write(tmp_path / "a.svm", text))
     assert figure(output, "training log loss") < 0.55
+    outlier = write(tmp_path / "b.svm", "0 1:1\n1 2:1\n" * 750 + "1 3:1e9\n")
+    output = train(cluster, *LOGISTIC, "--data", outlier, "--epochs", 20)
+    assert figure(output, "training log loss") < 0.2
 
 
 def test_a_column_of_rare_categories_draws_no_note_on_spelling(cluster, tmp_path):

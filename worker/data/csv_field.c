@@ -134,19 +134,23 @@ static pskv_status parse_number(const cell *c, float *value, pskv_error *error)
     return is_value ? PSKV_OK : bad_value(c, kind, error);
 }
 
-static pskv_status parse_category(const cell *c, pskv_rows *rows, uint64_t *index,
-                                  pskv_error *error)
+/* Most fields of an unsettled column are ids, so those take no call. */
+static pskv_status watch_unsettled(const cell *c, pskv_csv_evidence *collected, pskv_error *error)
 {
-    pskv_csv_evidence own = {0};
-    if (((const pskv_csv_layout *)c->dataset->first->layout)->unsettled[c->role])
-        pskv_csv_evidence_add(rows->evidence ? &rows->evidence[c->role] : &own, c->dialect,
-                              c->field);
-    if (own.fractions)
-        return pskv_fail(error, PSKV_ERR_DATA,
-                         "%s has a fraction, but the first rows have none, so they were read as "
-                         "categories: list the columns that are numeric (--numeric-columns)",
-                         pskv_span_quote(c->field).text);
-    return pskv_csv_hash_category(c->dialect, c->field, c->quoted, &rows->scratch, index, error);
+    pskv_csv_evidence own = {0}, *evidence = collected ? &collected[c->role] : &own;
+    size_t digits = 0;
+    while (digits < c->field.size && (unsigned)(c->field.text[digits] - '0') < 10)
+        digits++;
+    if (digits == c->field.size)
+        evidence->numbers += digits > 0;
+    else
+        pskv_csv_evidence_add(evidence, c->dialect, c->field);
+    if (!own.fractions)
+        return PSKV_OK;
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s has a fraction, but the first rows have none, so they were read as "
+                     "categories: list the columns that are numeric (--numeric-columns)",
+                     pskv_span_quote(c->field).text);
 }
 
 static pskv_status parse_feature(const cell *c, pskv_rows *rows, pskv_error *error)
@@ -156,7 +160,11 @@ static pskv_status parse_feature(const cell *c, pskv_rows *rows, pskv_error *err
     if (c->dataset->info.numeric[c->role])
         return parse_number(c, value, error);
     *value = 1;
-    return parse_category(c, rows, (uint64_t *)rows->indices.data + place, error);
+    const pskv_csv_layout *first = c->dataset->first->layout;
+    if (first->unsettled[c->role] && watch_unsettled(c, rows->evidence, error) != PSKV_OK)
+        return PSKV_ERR_DATA;
+    return pskv_csv_hash_category(c->dialect, c->field, c->quoted, &rows->scratch,
+                                  (uint64_t *)rows->indices.data + place, error);
 }
 
 pskv_status pskv_csv_parse_field(const pskv_dataset *dataset, const pskv_csv_layout *layout,

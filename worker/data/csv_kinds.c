@@ -55,10 +55,6 @@ void pskv_csv_glimpse_columns(const pskv_csv_sample *sample, size_t first_row,
 
 static pskv_number_look judge_field(const pskv_csv_dialect *dialect, pskv_span field, bool *missing)
 {
-    /* Most fields of an unsettled column are ids. */
-    const char *end = field.text + field.size;
-    if (pskv_number_scan_whole(field.text, end, &(uint64_t){0}) == end)
-        return PSKV_NUMBER_WHOLE;
     float value;
     pskv_csv_value kind = pskv_csv_read_value(dialect, field, &value);
     *missing = kind == PSKV_CSV_MISSING;

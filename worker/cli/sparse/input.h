@@ -13,7 +13,8 @@ typedef struct pskv_census {
     uint64_t own_rows, rows, unlabelled_rows;
     double positive_weight, negative_weight;
     bool has_weights; /* other than 1 */
-    double row_size;  /* the mean sum of a row's absolute values; in CSV, the number of features */
+    double
+        row_size; /* the typical sum of a row's absolute values; in CSV, the number of features */
 } pskv_census;
 
 /* An example's fold depends only on where it lies. */

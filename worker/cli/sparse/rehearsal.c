@@ -7,7 +7,7 @@
 #include "worker/cli/sparse/learner.h"
 
 /* These bound a rehearsal's time and memory, whatever the batch size and the model. */
-#define MOST_ROWS 65536
+#define MOST_ROWS (1 << 18)
 #define MOST_TABLE_BYTES (INT64_C(256) << 20)
 
 /* Fewer held-out examples give a noisy verdict, so the other folds then take their turns. */
@@ -48,23 +48,32 @@ static size_t find_rates(const pskv_course *course, const pskv_census *census, d
     return rates[1] < rates[0] ? 2 : 1;
 }
 
-/* A large shard is thinned out, and its batches with it, so that an epoch keeps its updates. The
- * shard stays the same in every epoch, or the model would meet each example less often. */
+/* Of all the files that this worker can read. */
+static uint64_t count_visible_rows(const pskv_course *course, const pskv_census *census)
+{
+    return course->flags->num_parts < 0 ? census->rows
+                                        : course->shard_rows * course->shard.num_parts;
+}
+
+/* One worker plays all those that share its files, since a shard alone may be too small to learn
+ * from. Large files are thinned out, and the batches with them, so that an epoch keeps its updates.
+ * The sample stays the same in every epoch, or the model would meet each example less often. */
 static void set_stage(rehearsal *r, const pskv_course *real, pskv_input *input, double lr)
 {
-    uint64_t thinning = real->shard_rows / MOST_ROWS + 1;
+    uint64_t rows = count_visible_rows(real, &input->census), thinning = rows / MOST_ROWS + 1;
+    uint64_t batch_rows = (uint64_t)real->flags->batch_size * real->shard.num_parts;
     r->flags = *real->flags;
     r->flags.checkpoint = NULL;
     r->flags.optimizer.lr = lr;
     r->flags.table_bytes = MOST_TABLE_BYTES;
     r->course = pskv_course_start(&r->team, &r->flags);
-    r->course.shard = real->shard;
-    r->course.shard.num_loaders = (uint32_t)thinning;
-    r->course.shard_rows = real->shard_rows / thinning + 1;
+    r->course.shard.num_parts = (uint32_t)thinning;
+    r->course.shard.part_index = 0;
+    r->course.shard_rows = rows / thinning + 1;
     r->course.epochs = real->epochs;
     r->feed = (pskv_feed){.store = r->team.store,
                           .dim = 1 + (uint32_t)r->flags.factors,
-                          .batch_rows = PSKV_MAX((uint64_t)r->flags.batch_size / thinning, 1)};
+                          .batch_rows = PSKV_MAX(batch_rows / thinning, 1)};
     r->course.updates_per_epoch = ceil((double)r->course.shard_rows / (double)r->feed.batch_rows);
     r->learner = (pskv_learner){.course = &r->course, .feed = &r->feed, .input = input};
 }
@@ -141,6 +150,28 @@ static size_t find_best(double *losses, size_t num_rates, size_t epochs, double 
     return best;
 }
 
+/* Workers that share their files deal out the folds, and each takes at least one. */
+static pskv_status rehearse_folds(const pskv_course *course, pskv_input *input, uint32_t folds,
+                                  const double *rates, size_t num_rates, double *losses,
+                                  pskv_error *error)
+{
+    uint32_t first = course->shard.part_index % PSKV_NUM_FOLDS, step = course->shard.num_parts;
+    pskv_status status = PSKV_OK;
+    for (input->fold = first; input->fold == first || input->fold < folds; input->fold += step)
+        for (size_t i = 0; i < num_rates && status == PSKV_OK; i++)
+            status = rehearse(course, input, rates[i], losses + i * course->epochs, error);
+    return status;
+}
+
+/* Pairs of features may show only in all the data together. After a rehearsal on a part of it, the
+ * factors get at least the epochs that, at one step an epoch, could move a logit by 2. */
+static double find_least_epochs(const pskv_course *course, const pskv_census *census, double lr)
+{
+    bool saw_all = census->rows < MOST_ROWS &&
+                   (course->flags->num_parts != 1 || pskv_num_workers(course->store) == 1);
+    return saw_all || !course->flags->factors ? 1 : ceil(2 / (lr * census->row_size));
+}
+
 pskv_status pskv_rehearsal_choose(pskv_course *course, pskv_input *input, double *lr,
                                   pskv_error *error)
 {
@@ -150,18 +181,18 @@ pskv_status pskv_rehearsal_choose(pskv_course *course, pskv_input *input, double
     if (course->flags->epochs >= 0 || epochs == 1)
         return PSKV_OK;
     double *losses = pskv_memory_new(num_rates * epochs, sizeof *losses);
-    pskv_status status = PSKV_OK;
     double fold_rows = (double)input->census.rows / PSKV_NUM_FOLDS;
-    double folds = fmin(ceil(ENOUGH_HELD_OUT_ROWS / fold_rows), PSKV_NUM_FOLDS);
-    bool takes_part = !pskv_team_is_catching_up(course->team);
-    for (input->fold = 0; takes_part && input->fold < folds; input->fold++)
-        for (size_t i = 0; i < num_rates && status == PSKV_OK; i++)
-            status = rehearse(course, input, rates[i], losses + i * epochs, error);
+    uint32_t folds = (uint32_t)fmin(ceil(ENOUGH_HELD_OUT_ROWS / fold_rows), PSKV_NUM_FOLDS);
+    pskv_status status =
+        pskv_team_is_catching_up(course->team)
+            ? PSKV_OK
+            : rehearse_folds(course, input, folds, rates, num_rates, losses, error);
     if (status == PSKV_OK)
         status = pskv_team_sum(course->team, losses, num_rates * epochs, error);
     size_t best = find_best(losses, num_rates, epochs, fold_rows * folds);
     free(losses);
     *lr = rates[best / epochs];
-    course->epochs = best % epochs + 1;
+    double least = fmin(find_least_epochs(course, &input->census, *lr), (double)epochs);
+    course->epochs = PSKV_MAX(best % epochs + 1, (uint64_t)least);
     return status;
 }

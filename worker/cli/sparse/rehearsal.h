@@ -3,7 +3,7 @@
  * Every feature of an example takes a step of its own, so the rate must fall as examples have more.
  * Small data needs several epochs if its labels are clean, and is memorised by them if they are
  * not, which only examples that were held out can show. So each worker first trains a throwaway
- * model on four fifths of its shard, in a store of its own, and tests it on the rest. */
+ * model on four fifths of the data, in a store of its own, and tests it on the rest. */
 #pragma once
 
 #include "worker/cli/course.h"

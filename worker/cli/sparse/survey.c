@@ -16,7 +16,7 @@ enum {
     NEGATIVES,
     MINUS_ONES,
     FEATURES,
-    MAGNITUDE,
+    LOG_SIZES,
     POSITIVE_WEIGHT,
     NEGATIVE_WEIGHT,
     NUM_TALLIES
@@ -50,8 +50,12 @@ static void tally_values(survey *s, const pskv_batch *batch)
 {
     uint64_t count = batch->offsets ? batch->offsets[batch->count] : 0;
     s->tallies[FEATURES] += (double)count;
-    for (uint64_t i = 0; !batch->width && i < count; i++)
-        s->tallies[MAGNITUDE] += isnan(batch->values[i]) ? 0 : fabsf(batch->values[i]);
+    for (uint64_t row = 0; !batch->width && count && row < batch->count; row++) {
+        double size = 0;
+        for (uint64_t i = batch->offsets[row]; i < batch->offsets[row + 1]; i++)
+            size += isnan(batch->values[i]) ? 0 : fabsf(batch->values[i]);
+        s->tallies[LOG_SIZES] += log1p(size); /* so that an outlier does not rule the mean */
+    }
     for (uint64_t row = 0; s->moments && row < batch->count; row++)
         for (size_t column = 0; column < batch->width; column++)
             if (s->input->info.numeric[column])
@@ -160,7 +164,7 @@ static pskv_status take_census(survey *s, pskv_error *error)
         .positive_weight = tallies[POSITIVE_WEIGHT],
         .negative_weight = tallies[NEGATIVE_WEIGHT],
         .has_weights = tallies[WEIGHTED] > 0,
-        .row_size = width ? (double)width : tallies[MAGNITUDE] / fmax(tallies[ROWS], 1),
+        .row_size = width ? (double)width : expm1(tallies[LOG_SIZES] / fmax(tallies[ROWS], 1)),
     };
     return status == PSKV_OK ? judge(s->input, tallies, error) : status;
 }
