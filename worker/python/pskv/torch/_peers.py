@@ -19,6 +19,11 @@ from ._compression import Coding
 _names: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
 
 
+def names_in(kv: Store) -> set[str]:
+    """Of every wrapper that the store has had."""
+    return set(_names.get(kv, ()))
+
+
 class Peers:
     """One wrapper's keys. NAME/... hold weights; NAME.scratch/... are left out of checkpoints."""
 
