@@ -1,12 +1,15 @@
 """What the tests of checkpoints share: a small model with a key of every kind, and the command."""
 
+import contextlib
+import re
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pskv
-from harness import PATIENCE_S
+from harness import PATIENCE_S, wait_until
 
 IDS = np.array([0, 7, 2**24 + 1, 2**53 + 1, 2**64 - 1, *range(100, 160)], np.uint64)
 
@@ -74,3 +77,37 @@ def in_own_mounts(folder, words, size="64m"):
     if trial.returncode:
         pytest.skip(f"needs mount namespaces: {trial.stderr}")
     return [*prefix, *words]
+
+
+def peak_bytes(pid, reset=False):
+    """The most memory that a process has had; 0 once it has ended."""
+    if reset:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return 1024 * int(found[1])
+    return 0
+
+
+def build_file_faults(folder):
+    """The library for LD_PRELOAD that file_faults.c describes."""
+    library, source = folder / "file_faults.so", Path(__file__).with_name("file_faults.c")
+    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", source, "-o", library], check=True)
+    return library
+
+
+def start_and_stop_saver(job, folder, name, call):
+    """Starts the job, and returns once worker 0 has stopped at that call on a file of this name."""
+    faults = {"FAULT": "stop", "FAULT_FOLDER": folder, "FAULT_NAME": name, "FAULT_AT": call}
+    faults.update(FAULT_LOG=job.folder / "calls", LD_PRELOAD=build_file_faults(job.folder))
+    for node in "scheduler", *job.servers, *job.workers:
+        job.start(node, faults if node == "worker 0" else None)
+    status = Path(f"/proc/{job.pid('worker 0')}/status")
+    wait_until(lambda: "T (stopped)" in status.read_text(), "the saver to stop")
+
+
+def manuals_recipe(words):
+    """The program in docs/checkpoints.md that has these words."""
+    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    [recipe] = [each for each in re.findall(r"(?s)```python\n(.*?)```", page) if words in each]
+    return recipe

@@ -1,6 +1,9 @@
-/* For LD_PRELOAD. Lists in the file FAULT_LOG each call that changes anything under FAULT_FOLDER.
- * The one whose number, over all processes, is FAULT_AT kills its process if FAULT is "kill", and
- * otherwise fails for want of space. */
+/* For LD_PRELOAD. Lists in the file FAULT_LOG each call that changes anything under FAULT_FOLDER,
+ * or only those on paths that contain FAULT_NAME. The one whose number, over all processes, is
+ * FAULT_AT kills its process if FAULT is "kill", stops it if that is "stop", and otherwise fails
+ * for want of space. As on NFS, FAULT "no-locks" makes flock fail, and "stale" makes readdir fail.
+ */
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -10,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -17,10 +21,18 @@
 #define LINE_BYTES 512
 #define REAL(name) ((__typeof__(&(name)))dlsym(RTLD_NEXT, #name))
 
+static bool fault_is(const char *kind)
+{
+    const char *fault = getenv("FAULT");
+    return fault && strcmp(fault, kind) == 0;
+}
+
 static bool fails(const char *call, const char *path)
 {
-    const char *folder = getenv("FAULT_FOLDER"), *at = getenv("FAULT_AT"), *kind = getenv("FAULT");
-    if (!folder || !at || !kind || strncmp(path, folder, strlen(folder)) != 0)
+    const char *folder = getenv("FAULT_FOLDER"), *at = getenv("FAULT_AT"),
+               *name = getenv("FAULT_NAME");
+    if (!folder || !at || strncmp(path, folder, strlen(folder)) != 0 ||
+        (name && !strstr(path, name)))
         return false;
     char line[LINE_BYTES + 1];
     snprintf(line, sizeof line, "%-8s %-*.*s\n", call, LINE_BYTES - 10, LINE_BYTES - 10, path);
@@ -31,10 +43,10 @@ static bool fails(const char *call, const char *path)
     close((int)log);
     if (number != strtol(at, NULL, 10))
         return false;
-    if (strcmp(kind, "kill") == 0)
-        kill(getpid(), SIGKILL);
+    if (fault_is("kill") || fault_is("stop"))
+        kill(getpid(), fault_is("kill") ? SIGKILL : SIGSTOP);
     errno = ENOSPC;
-    return true;
+    return !fault_is("stop");
 }
 
 static bool fails_on(const char *call, int descriptor)
@@ -76,4 +88,20 @@ int rename(const char *from, const char *to)
 int unlinkat(int directory, const char *name, int flags)
 {
     return fails_on("unlink", directory) ? -1 : REAL(unlinkat)(directory, name, flags);
+}
+
+int flock(int descriptor, int operation)
+{
+    if (!fault_is("no-locks"))
+        return REAL(flock)(descriptor, operation);
+    errno = ENOLCK;
+    return -1;
+}
+
+struct dirent64 *readdir64(DIR *listing)
+{
+    if (!fault_is("stale"))
+        return REAL(readdir64)(listing);
+    errno = ESTALE;
+    return NULL;
 }

@@ -7,14 +7,13 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import pskv
-from checkpoints import in_own_mounts, output, refusal
+from checkpoints import build_file_faults, in_own_mounts, output, refusal
 
 SIZE = 400_000  # of float64: a part takes several writes
 
@@ -51,12 +50,9 @@ def first(tmp_path):
     return tmp_path / "first"
 
 
-@pytest.fixture(scope="module")
-def file_faults(tmp_path_factory):
-    library = tmp_path_factory.mktemp("faults") / "file_faults.so"
-    source = Path(__file__).with_name("file_faults.c")
-    subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", source, "-o", library], check=True)
-    return library
+@pytest.fixture
+def file_faults(tmp_path):
+    return build_file_faults(tmp_path)
 
 
 def save_step_2(kv, directory):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -13,7 +12,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pskv
-from checkpoints import IDS, declare, everything, in_own_mounts, output, train
+from checkpoints import (
+    IDS,
+    declare,
+    everything,
+    in_own_mounts,
+    manuals_recipe,
+    output,
+    peak_bytes,
+    train,
+)
 
 
 @pytest.mark.sanitize
@@ -83,7 +91,7 @@ def test_an_unsaved_key_is_left_out_and_left_alone(cluster, tmp_path):
 
 @pytest.mark.slow
 def test_a_job_killed_in_an_epoch_of_uneven_shards_repeats_no_data(cluster, tmp_path):
-    """This is the loop of docs/checkpoints.md. At step 50, rank 2 waits in the barrier."""
+    """The manual's loop, with smaller numbers. At step 50, rank 2 waits in the barrier."""
     data = tmp_path / "data.libsvm"
     lines = [f"1 {row}:1" + " " * (row // 2) for row in range(220)]
     data.write_text("\n".join(lines))
@@ -91,23 +99,17 @@ def test_a_job_killed_in_an_epoch_of_uneven_shards_repeats_no_data(cluster, tmp_
     def worker(kv, directory, kill_at=None):
         declare(kv)
         kv.init("seen", np.zeros(220, np.int32), optimizer=pskv.Add())
-        states = kv.restore(directory, missing_ok=True)
-        reader = pskv.Reader(data, num_parts=kv.num_workers, part_index=kv.rank)
-        first = max((state[0] for state in states if state), default=0)
-        for epoch in range(first, 2):
-            reader.restart(epoch)
-            if states and states[kv.rank]:
-                reader.restore(states[kv.rank][1:])
-            for batch in reader.batches(1) if not states or states[kv.rank] else []:
-                kv.push("seen", np.bincount(batch.indices.astype(int), minlength=220).astype("i4"))
-                train(kv, 1)
-                if kv.version("w") % 25 == 0:
-                    kv.save(directory, state=bytes([epoch]) + reader.save())
-                if kv.version("w") == kill_at:
-                    os.kill(os.getpid(), signal.SIGKILL)
-            states = []
-            kv.barrier()
+
+        def step(kv, batch):
             kv.set_lr(0.01 / (1 + kv.version("w")), keys=["w", "adam"])
+            if kv.version("w") == kill_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            kv.push("seen", np.bincount(batch.indices.astype(int), minlength=220).astype("i4"))
+            train(kv, 1)
+
+        recipe = manuals_recipe("pskv.Reader").replace("% 1000", "% 25").replace("(256)", "(1)")
+        recipe = recipe.replace("first, 10", "first, 2").replace('"ckpt"', repr(str(directory)))
+        exec(recipe.replace("clicks.libsvm", str(data)), {"kv": kv, "pskv": pskv, "step": step})
         return [kv.pull("seen"), *everything(kv)]
 
     expected = cluster.run(lambda kv: worker(kv, tmp_path / "whole"), workers=3)[0]
@@ -215,6 +217,39 @@ def test_keys_that_are_missing_extra_or_different_are_named(tmp_path):
             kv.restore(tmp_path, partial=True)
 
 
+@pytest.mark.sanitize
+def test_a_table_may_gain_rows_in_a_partial_restore(cluster, tmp_path):
+    def declare_table(kv, rows, first):
+        values = np.full((rows, 2), first, np.float32)
+        rule = pskv.Adagrad(lr=1, initial_accumulator_value=9, eps=0)
+        kv.init_table("t", 2, rows=rows, values=values, optimizer=rule)
+
+    def step(kv, rows, gradient):
+        kv.push_rows("t", np.arange(rows), np.full((rows, 2), gradient, np.float32))
+        return kv.pull_rows("t", np.arange(rows))[:, 0]
+
+    def grown(kv):
+        declare_table(kv, 60, first=20)
+        with pytest.raises(
+            pskv.MismatchError, match=r"60 rows.*40 rows.*A partial restore accepts"
+        ):
+            kv.restore(tmp_path / "ckpt")
+        assert {*kv.pull_rows("t", np.arange(60)).flat} == {20}
+        kv.restore(tmp_path / "ckpt", partial=True)
+        return step(kv, 60, 4)
+
+    with pskv.create("local") as kv:
+        declare_table(kv, 40, first=10)
+        assert_allclose(step(kv, 40, 4), 10 - 4 / 5)
+        kv.save(tmp_path / "ckpt")
+    [rows] = cluster.run(grown, workers=1, servers=2)
+    assert_allclose(rows, [10 - 4 / 5 - 4 / 41**0.5] * 40 + [20 - 4 / 5] * 20, rtol=1e-6)
+    with pskv.create("local") as kv:
+        declare_table(kv, 39, first=20)
+        with pytest.raises(pskv.MismatchError, match=r"39 rows in the job, but 40 rows in \S+$"):
+            kv.restore(tmp_path / "ckpt", partial=True)
+
+
 def test_directories_that_cannot_be_used(tmp_path):
     with pskv.create("local") as kv:
         assert kv.restore(tmp_path / "none", missing_ok=True) == []
@@ -233,12 +268,6 @@ def test_directories_that_cannot_be_used(tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["checkpoint-00000002", "notes"]
     with pytest.raises(pskv.ClosedError):
         kv.save(tmp_path)
-
-
-def peak_bytes(pid, reset=False):
-    if reset:
-        Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
 @pytest.mark.parametrize("shared", [True, pytest.param(False, marks=pytest.mark.slow)])

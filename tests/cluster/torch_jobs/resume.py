@@ -94,8 +94,7 @@ def run_phase(kv, kind, phase, folder):
     def save(position):
         if optimizer.steps != SAVED_STEP:
             return False
-        # Only in LocalSGD does a save leave a mark on training: it ends the round.
-        if phase == "killed" or kind == "local":
+        if phase == "killed":
             optimizer.save(folder / phase / kind, *run.others, position=position)
         if phase == "killed" and kv.rank == 1:
             torch.save(run.outcome(), f"{directory}.saved")

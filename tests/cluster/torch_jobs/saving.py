@@ -88,10 +88,9 @@ def check_what_cannot_be_saved_or_restored(kv):
     with mismatch(match=r"has \['StepLR', 'Linear'\], but the checkpoint in good has \['StepLR'\]"):
         optimizer.restore("good", scheduler, model[0])
     _, newer = wrapped(kv, name="newer")
-    with mismatch(match='Missing from it: "newer/'):
-        newer.restore("good")
-    with mismatch(match='no optimizer named "newer"'):
-        newer.restore("good", partial=True)
+    for partial in False, True:
+        with mismatch(match='no optimizer named "newer"'):
+            newer.restore("good", partial=partial)
 
 
 def check_a_save_on_one_worker_alone(kv):
@@ -116,19 +115,60 @@ def check_a_failed_save_leaves_a_waiting_worker_waiting(kv):
     checks.assert_same_everywhere(kv, model.state_dict())
 
 
-def check_a_frozen_parameter_that_changed_after_a_save(kv):
-    """The servers have its old value, which must not quietly come back when it is thawed."""
+def check_a_frozen_parameter_may_change_after_a_save(kv):
+    """The value that was saved must not quietly come back when it is thawed."""
     for wrap in (
         functools.partial(pskv.torch.DistributedOptimizer, on_servers=True),
         functools.partial(pskv.torch.LocalSGD, local_steps=1),
     ):
         model = checks.mlp()
         model[0].requires_grad_(False)
-        optimizer = wrap(checks.sgd(model), model, kv)
+        optimizer = wrap(optim.SGD(model.parameters(), lr=1e-9), model, kv)
         optimizer.save("frozen", keep=1)
-        nn.init.ones_(model[0].bias).requires_grad_()
-        with refused(match=r'"0\.bias" was changed'):
-            checks.train(kv, model, optimizer, range(1))
+        nn.init.constant_(model[0].bias, 5).requires_grad_()
+        checks.train(kv, model, optimizer, range(1))
+        optimizer.join()
+        assert_close(model[0].bias, torch.full((8,), 5.0), within=1e-6)
+
+
+def check_a_refusal_in_one_worker_changes_nothing_in_any(kv):
+    class Fussy(nn.Linear):
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            if kv.rank == 1 and not state["bias"].equal(latest):
+                raise RuntimeError("not this bias")
+
+    for options in {}, {"on_servers": True}:
+        (model, optimizer), fussy = wrapped(kv, **options), Fussy(1, 1)
+        optimizer.save("fussy", fussy, keep=1)
+        checks.train(kv, model, optimizer, range(2))
+        latest = fussy.bias.data.add_(1).clone()
+        with mismatch(match="not this bias"):
+            optimizer.restore("fussy", fussy)
+        assert fussy.bias.equal(latest)
+        checks.train(kv, model, optimizer, range(2, 4))
+        serial = checks.seeded(checks.mlp)
+        serial_optimizer = checks.sgd(serial)
+        for step in range(4):
+            checks.plain_step(serial, serial_optimizer, *checks.together(range(2), step))
+        assert_close(model.state_dict(), serial.state_dict())
+
+
+def check_large_values_of_every_kind(kv):
+    """They travel apart from the record. Each rank has its own."""
+    numbers = torch.rand(7, 9, 11, 3, generator=torch.Generator().manual_seed(kv.rank))
+    position = {
+        "odd bytes": (numbers * 99).to(torch.uint8),
+        "channels last": numbers.bfloat16().contiguous(memory_format=torch.channels_last),
+        "lazily conjugated": torch.complex(numbers, numbers).conj(),
+        "a slice": numbers[1:, ::2],
+        "others": [numbers.to_sparse(), numbers.numpy(), (1, numbers > 0.5, numbers)],
+    }
+    _, optimizer = wrapped(kv)
+    optimizer.save("large", position=position)
+    restored = optimizer.restore("large")
+    assert_close(restored, position, within=0)
+    assert restored["channels last"].stride() == position["channels last"].stride()
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ typedef struct standing {
 
 typedef struct matching {
     pskv_checkpoint *checkpoint;
-    bool partial;
+    const pskv_restore_options *options;
     standing *standings;
     name_list missing;
 } matching;
@@ -47,11 +47,23 @@ static pskv_saved_key *find(const pskv_checkpoint *checkpoint, const char *name)
     return pskv_map_get(&checkpoint->keys_by_name, name, strlen(name));
 }
 
-static pskv_status take_choices(matching *self, const pskv_restore_options *options,
-                                pskv_error *error)
+static bool may_be_unmatched(const matching *self, const char *name)
 {
+    for (size_t i = 0; i < self->options->num_choices; i++) {
+        const pskv_key_choice *choice = &self->options->choices[i];
+        if (!choice->saved && strncmp(name, choice->key, strlen(choice->key)) == 0)
+            return true;
+    }
+    return false;
+}
+
+static pskv_status take_choices(matching *self, pskv_error *error)
+{
+    const pskv_restore_options *options = self->options;
     pskv_checkpoint *checkpoint = self->checkpoint;
     for (size_t i = 0; i < options->num_choices; i++) {
+        if (!options->choices[i].saved)
+            continue;
         const pskv_saved_key *key = find(checkpoint, options->choices[i].saved);
         if (!key)
             return pskv_fail(error, PSKV_ERR_MISMATCH, "%s has no key %s", checkpoint->path.text,
@@ -99,7 +111,7 @@ static pskv_status compare(const matching *self, pskv_key_spec own, const pskv_s
         without_growth(own, saved, self->standings[key - self->checkpoint->keys].choice);
     bool fits = !pskv_key_difference(&before, saved, false).text[0];
     pskv_phrase difference = pskv_key_difference(&own, saved, false);
-    if (!difference.text[0] || (fits && self->partial))
+    if (!difference.text[0] || (fits && self->options->partial))
         return PSKV_OK;
     return pskv_fail(error, PSKV_ERR_MISMATCH, "key %s has %s in the job, but %s in %s%s",
                      pskv_quote(own.name).text, difference.text,
@@ -118,7 +130,7 @@ static pskv_status match_key(matching *self, pskv_bytes encoded, pskv_error *err
     if (status == PSKV_OK && saved) {
         self->standings[saved - self->checkpoint->keys].in_job = true;
         status = compare(self, spec, saved, error);
-    } else if (status == PSKV_OK && !spec.unsaved) {
+    } else if (status == PSKV_OK && !spec.unsaved && !may_be_unmatched(self, spec.name)) {
         list_name(&self->missing, spec.name);
     }
     pskv_key_clear(&spec);
@@ -132,7 +144,8 @@ static pskv_status check_same_keys(matching *self, const bool *loaded, pskv_erro
     bool any_in_job = false;
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
         any_in_job |= self->standings[i].in_job;
-        if (loaded[i] && !self->standings[i].in_job && !self->standings[i].choice)
+        if (loaded[i] && !self->standings[i].in_job && !self->standings[i].choice &&
+            !may_be_unmatched(self, checkpoint->keys[i].spec.name))
             list_name(&extra, checkpoint->keys[i].spec.name);
     }
     /* A job that has no key to save yet takes all of them. */
@@ -148,9 +161,9 @@ pskv_status pskv_match_keys(const pskv_store *store, pskv_checkpoint *checkpoint
                             const pskv_restore_options *options, const pskv_bytes *job_keys,
                             size_t num_job_keys, bool *loaded, pskv_error *error)
 {
-    matching self = {checkpoint, options->partial,
+    matching self = {checkpoint, options,
                      .standings = pskv_memory_new(checkpoint->num_keys, sizeof(standing))};
-    pskv_status status = take_choices(&self, options, error);
+    pskv_status status = take_choices(&self, error);
     for (size_t i = 0; i < num_job_keys && status == PSKV_OK; i++)
         status = match_key(&self, job_keys[i], error);
     for (size_t i = 0; i < checkpoint->num_keys; i++) {

@@ -98,7 +98,7 @@ static pskv_key_choice *parse_choices(PyObject *tuple, uint64_t count)
     if (!choices)
         PyErr_NoMemory();
     for (uint64_t i = 0; choices && i < count; i++) {
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tuple, (Py_ssize_t)i), "szp", &choices[i].saved,
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tuple, (Py_ssize_t)i), "zzp", &choices[i].saved,
                               &choices[i].key, &choices[i].may_grow)) {
             PyMem_Free(choices);
             return NULL;

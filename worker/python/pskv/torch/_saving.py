@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from .. import _arguments
-from .._errors import Error, FatalError, MismatchError
-from . import _checkpoint, _meeting
-from ._checkpoint import ModelKeys, Record
+from .._errors import Error, FatalError, MismatchError, NoKeyError
+from . import _checkpoint, _meeting, _peers, _random, _unjoined
+from ._checkpoint import Record
 from ._meeting import News
+from ._restoring import Plan, refusing_together
 from ._state import State, Stateful
+from ._stored import Checkpoint, Choice, Outgoing, resolve
 from ._wrapper import SAVE, Wrapper
+
+Parts = list[tuple["SavingWrapper", State]]
 
 
 class SavingWrapper(Wrapper):
@@ -35,20 +40,22 @@ class SavingWrapper(Wrapper):
         if self.sitting_out:
             return
         # Refused here, it leaves no other worker waiting in the middle of a save.
-        _checkpoint.encode({"own": [position, *(each.state_dict() for each in parts[0][1].others)]})
+        Outgoing(kv).encode([position, *(state.take() for _, state in parts)])
         for wrapper, _ in parts:
             wrapper._check_between_steps(SAVE)
             wrapper._check_servers_agree()
-        news = self._news([wrapper for wrapper, _ in parts])
-        met = _meeting.meet(kv, SAVE, path=path, keep=keep, **news)
-        leads = self._leader_of_save(met) == kv.rank
-        taken = {each._peers.name: each._take(state, met, leads) for each, state in parts}
-        own = {"leads": leads, "position": position, "random": _checkpoint.random_state()}
-        kv.save(path, _checkpoint.encode({**own, "parts": taken}), keep=keep)
+        while True:
+            news = self._news([wrapper for wrapper, _ in parts])
+            met = _meeting.meet(kv, SAVE, path=path, keep=keep, **news)
+            # If a worker dies with its part, those who are left save without it.
+            with contextlib.suppress(NoKeyError):
+                self._save_with(met, parts, position)
+                break
         for wrapper, _ in parts:
             wrapper._note_saved(wrapper._served_in(met))
         _meeting.raise_setback(kv)
 
+    @_unjoined.allowed()
     def restore(
         self,
         directory: str | os.PathLike[str],
@@ -58,41 +65,49 @@ class SavingWrapper(Wrapper):
     ) -> Any:
         """Loads all that save() stored, and returns this worker's `position`, if it has one.
 
-        Every worker calls it, with `others` as they were given to save(). `missing_ok` and
-        `partial` are those of Store.restore. In a restarted worker it does nothing.
+        Every worker calls it, with `others` as they were given to save(). `missing_ok` is that of
+        Store.restore. With `partial`, the model may have gained or lost parameters and tables, and
+        embeddings may have gained rows. A restore that is refused changes nothing. In a restarted
+        worker it does nothing, unless no worker has done it.
         """
         parts, kv = self._parts_with(others, "restore()"), self._peers.kv
-        if self._returning:
-            return None
-        for wrapper, state in parts:
+        for wrapper, _ in parts:
             wrapper._check_between_steps("restore()")
-            ModelKeys(wrapper._peers, state.tensors()).create()
-        saved = kv.restore(directory, missing_ok=missing_ok, partial=partial)
-        if not saved:
+        checkpoint = Checkpoint.find(kv, _arguments.directory(directory), missing_ok)
+        if checkpoint is None:
             return None
-        where = f"the checkpoint in {os.fsdecode(directory)}"
-        leader, own = _checkpoint.choose(saved, kv.rank, kv.num_workers, where)
-        for wrapper, state in parts:
-            name = wrapper._peers.name
-            if name not in leader["parts"]:
-                raise MismatchError(f'{where} has no optimizer named "{name}"')
-            wrapper._put(state, leader["parts"][name], own.get("parts", {}).get(name, {}), where)
-            wrapper._peers.sitting_out = own.get("joined", False)
-        if "random" in own:
-            _checkpoint.set_random_state(own["random"])
+        with refusing_together(kv, checkpoint):
+            leader, own = _checkpoint.choose_records(checkpoint, kv.rank, kv.num_workers)
+            plans = [Plan(*each, leader, own, checkpoint, partial) for each in parts]
+        choices = [choice for plan in plans for choice in plan.choices.values()]
+        # Which keys the store's other wrappers have made depends on what they have thawed.
+        absent = _peers.names_in(kv) - {wrapper._peers.name for wrapper, _ in parts}
+        choices += [Choice(None, f"{name}/") for name in absent]
+        wanted = [own.get("position"), own.get("random"), *(plan.part for plan in plans)]
+        hosts = checkpoint.read(wanted)
+        # The store comes last, as only its restore cannot be taken back.
+        with contextlib.ExitStack() as trials:
+            with refusing_together(kv, checkpoint):
+                position, random, *values = resolve(wanted, hosts, checkpoint.where)
+                for plan, part in zip(plans, values):
+                    trials.enter_context(plan.put_on_trial(part))
+            checkpoint.restore(partial, choices)
+        for plan in plans:
+            plan.resume(sitting_out=own.get("joined", False))
+        if random is not None:
+            _random.set_random_state(random, *(state.model for _, state in parts))
         # Batches that a worker runs while it sits out must leave no trace.
-        self._random_after_join = own.get("random") if self.sitting_out else None
-        if len(saved) != kv.num_workers and leader["position"] is not None and kv.rank == 0:
+        self._random_after_join = random if self.sitting_out else None
+        if not own and leader["position"] is not None and kv.rank == 0:
             warnings.warn(
-                f"pskv: {where} was saved by {len(saved)} workers, and the job has "
-                f"{kv.num_workers}: their positions in the data do not apply, so none is returned",
-                stacklevel=2,
+                f"pskv: {checkpoint.where} was saved by {len(checkpoint.states)} workers, and the "
+                f"job has {kv.num_workers}: their positions in the data do not apply, so none is "
+                "returned",
+                stacklevel=3,
             )
-        return own.get("position")
+        return position
 
-    def _parts_with(
-        self, others: Sequence[Stateful | None], call: str
-    ) -> list[tuple[SavingWrapper, State]]:
+    def _parts_with(self, others: Sequence[Stateful | None], call: str) -> Parts:
         wrappers = [each for each in others if isinstance(each, SavingWrapper) and each is not self]
         own = self._state_with(
             [each for each in others if not isinstance(each, SavingWrapper)], call
@@ -114,47 +129,48 @@ class SavingWrapper(Wrapper):
             )
         return leader
 
+    def _save_with(self, met: dict[int, News], parts: Parts, position: object) -> None:
+        kv, asked = self._peers.kv, met[self._peers.kv.rank]
+        leads, outgoing = self._leader_of_save(met) == kv.rank, Outgoing(kv)
+        record = {
+            "leads": leads,
+            "position": position,
+            "random": _random.random_state(*(state.model for _, state in parts)),
+            "parts": {
+                each._peers.name: each._take(state, met, outgoing if leads else None)
+                for each, state in parts
+            },
+        }
+        outgoing.save(
+            asked["path"], _checkpoint.MARK + outgoing.encode(record), asked["keep"], leads
+        )
+
     def _save_from_join(self, met: dict[int, News]) -> None:
-        asked = met[self._leader_of_save(met)]
-        part = {"state": {"moments": self.optimizer.state_dict()}} if self._moments_differ else {}
-        part["own"] = self._own_state()
-        record = {"joined": True, "random": self._random_after_join or _checkpoint.random_state()}
-        data = _checkpoint.encode({**record, "parts": {self._peers.name: part}})
+        kv, asked = self._peers.kv, met[self._leader_of_save(met)]
+        wrappers = {each._peers.name: each for each in _meeting.wrappers_of(kv)}
+        saved = [wrappers[name] for name in asked["served"] if name in wrappers]
+        parts = {each._peers.name: {"own": each._own_state()} for each in saved}
+        for each in filter(lambda each: each._moments_differ, saved):
+            moments = State(each._model, each.optimizer).moments()
+            parts[each._peers.name]["state"] = {"moments": moments}
+        random = self._random_after_join or _random.random_state(*(e._model for e in saved))
+        outgoing = Outgoing(kv)
+        data = outgoing.encode({"joined": True, "random": random, "parts": parts})
         try:
-            self._peers.kv.save(asked["path"], data, keep=asked["keep"])
+            outgoing.save(asked["path"], _checkpoint.MARK + data, asked["keep"], leads=False)
         except Error as error:
             # Those who called save() are told of a full disk, and decide.
             if isinstance(error, FatalError):
                 raise
 
-    def _take(self, state: State, met: dict[int, News], leads: bool) -> Record:
+    def _take(self, state: State, met: dict[int, News], leading: Outgoing | None) -> Record:
         served = self._served_in(met)
-        taken = state.take(moments=self._moments_differ or leads)
-        keys = ModelKeys(self._peers, taken["tensors"])
-        if leads:
-            keys.write(served)
-            taken["tensors"] = keys.rest
+        if leading is None:
+            part = {
+                "state": {**state.take(moments=self._moments_differ), "tensors": state.buffers()}
+            }
         else:
-            taken["tensors"] = state.buffers()
+            part = _checkpoint.leaders_part(state, served, self._peers.weight_key, leading)
         counts = {"steps": self._steps, "epochs": self._epochs, "progress": self._progress()}
-        return {
-            "kind": self._kind,
-            "served": sorted(served),
-            "state": taken,
-            "own": self._own_state(),
-            **counts,
-        }
-
-    def _put(self, state: State, leader: Record, own: Record, where: str) -> None:
-        if leader["kind"] != self._kind:
-            raise MismatchError(f"{where} is of {leader['kind']}, but this is {self._kind}")
-        served = set(leader["served"])
-        tensors = ModelKeys(self._peers, state.tensors()).read(served)
-        mine = {what: each for what, each in own.get("state", {}).items() if each is not None}
-        taken = {**leader["state"], **mine}
-        taken["tensors"] = {**tensors, **leader["state"]["tensors"], **taken["tensors"]}
-        state.put(taken, where)
-        counts = {**leader, **own}
-        self._steps, self._epochs = counts["steps"], counts["epochs"]
-        self._resume(served, counts["progress"], (own or leader).get("own", {}))
-        self._note_step()
+        own = self._own_state()
+        return {"kind": self._kind, "served": sorted(served), "own": own, **part, **counts}

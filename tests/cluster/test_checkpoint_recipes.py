@@ -1,0 +1,66 @@
+"""The programs of docs/checkpoints.md, as they stand there."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import pskv
+from checkpoints import manuals_recipe, output
+
+
+def test_the_first_recipe_resumes_after_rank_0_died(cluster, tmp_path):
+    def worker(kv, deaths):
+        epochs = []
+
+        def train_one_epoch(kv, epoch):
+            if deaths.get(kv.rank) == epoch:
+                os.kill(os.getpid(), signal.SIGKILL)
+            epochs.append(epoch)
+            kv.pushpull("w", np.ones(1))
+            kv.barrier()
+
+        os.chdir(tmp_path)
+        names = {"kv": kv, "pskv": pskv, "w": np.zeros(1), "train_one_epoch": train_one_epoch}
+        exec(manuals_recipe("train_one_epoch"), names)
+        return epochs, kv.version("w")
+
+    cluster.start(lambda kv: worker(kv, {0: 2, 1: 7}), env={"PSKV_MIN_WORKERS": 1}).wait()
+    assert b"worker 0: was in a barrier, or" in output(cluster, "inspect", tmp_path / "ckpt")
+    assert cluster.run(lambda kv: worker(kv, {})) == [([7, 8, 9], 10)] * 2
+
+
+def test_the_recipe_for_sigterm_saves_in_one_round(cluster, tmp_path):
+    def worker(kv):
+        names = {"kv": kv, "np": np}
+
+        def batches():
+            for number in range(9):
+                names["signalled"] = (kv.rank, number) == (1, 4)
+                yield number
+
+        os.chdir(tmp_path)
+        recipe = manuals_recipe("signalled").replace("state=...", "state=bytes([batch])")
+        names["batches"] = batches()
+        exec(recipe, names)
+        return kv.restore("ckpt")
+
+    assert cluster.run(worker) == [[b"\4", b"\4"]] * 2
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_the_lookup_in_an_export_gives_each_ids_own_row(cluster, tmp_path, monkeypatch, dtype):
+    hashes = np.random.default_rng(0).integers(-(2**63), 2**63, 500)
+    used = np.concatenate([hashes, (7 << 56) + 2 * np.arange(500)]).astype(dtype)
+    unused = np.array([0, (7 << 56) + 1, -1]).astype(dtype)
+    with pskv.create("local") as kv:
+        kv.init_table("emb", 4)
+        expected = np.concatenate([kv.pull_rows("emb", used), np.zeros((3, 4))])
+        kv.save(tmp_path / "ckpt")
+    output(cluster, "export", tmp_path / "ckpt", tmp_path / "model.safetensors")
+    monkeypatch.chdir(tmp_path)
+    names = {"np": np, "ids": np.concatenate([used, unused])}
+    exec(manuals_recipe("load_file"), names)
+    assert_array_equal(names["rows"], expected)
