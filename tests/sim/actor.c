@@ -8,13 +8,14 @@
 #include "common/memory.h"
 #include "common/random.h"
 #include "common/wire/gather.h"
+#include "tests/sim/courier.h"
 #include "tests/sim/request.h"
 #include "tests/sim/restorer.h"
 #include "tests/sim/saver.h"
 #include "worker/lib/core/state.h"
 
 #define MAX_MOVES                                                                                  \
-    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 3) + SIM_KEYS + 7)
+    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 3) + SIM_KEYS + 8)
 
 typedef enum move_type {
     OPEN,
@@ -25,7 +26,8 @@ typedef enum move_type {
     COMPUTE,
     PLAN, /* the rest, from the generation that a barrier has admitted it to */
     COLLECTIVE,
-    LATE_RESTORE /* of a restarted worker */
+    LATE_RESTORE,   /* of a restarted worker, which may begin with a read */
+    REST_OF_RESTORE /* after such a read, unless that was skipped */
 } move_type;
 
 typedef struct move {
@@ -45,6 +47,8 @@ struct sim_actor {
     move *awaited;
     sim_saver *saver;       /* while it does the work of a save */
     sim_restorer *restorer; /* or of a restore */
+    sim_courier *courier;   /* or moves the tensors of a save or a read */
+    sim_own own;
     bool untold_skip[SIM_KEYS], known[SIM_KEYS], ended;
     pskv_error outcome;
 };
@@ -137,7 +141,8 @@ static void plan_generation(sim_actor *actor, uint32_t generation)
     }
     for (uint32_t step = 0; step < steps; step++)
         plan_step(actor, generation, step + 1);
-    static const pskv_collective kinds[] = {PSKV_BARRIER, PSKV_ALLGATHER, PSKV_SAVE, PSKV_RESTORE};
+    static const pskv_collective kinds[] = {PSKV_BARRIER, PSKV_ALLGATHER, PSKV_SAVE, PSKV_RESTORE,
+                                            PSKV_READ};
     bool closes = generation == script->closes_in[actor->rank];
     bool saves = !closes && script->endings[generation] == SIM_SAVE;
     move *end = add(actor, COLLECTIVE, 0, generation);
@@ -175,8 +180,12 @@ static void plan_return(sim_actor *actor)
         add(actor, INIT, key, 0);
         actor->known[key] = true;
     }
-    if (actor->script->endings[0] == SIM_RESTORE || roll(actor, 2))
-        add(actor, LATE_RESTORE, 0, 0)->collective = PSKV_RESTORE;
+    bool restores = actor->script->endings[0] == SIM_RESTORE || roll(actor, 2);
+    bool reads = restores && roll(actor, 2);
+    if (restores)
+        add(actor, LATE_RESTORE, 0, 0)->collective = reads ? PSKV_READ : PSKV_RESTORE;
+    if (reads)
+        add(actor, REST_OF_RESTORE, 0, 0)->collective = PSKV_RESTORE;
     add(actor, COLLECTIVE, 0, 0)->collective = PSKV_BARRIER;
     add(actor, PLAN, 0, 0);
 }
@@ -207,6 +216,7 @@ void sim_actor_free(sim_actor *actor)
         pskv_client_await(actor->client, actor->awaited->request->call, false, 0);
     sim_saver_free(actor->saver);
     sim_restorer_free(actor->restorer);
+    sim_courier_free(actor->courier);
     for (size_t i = 0; i < actor->num_moves; i++) {
         if (actor->moves[i].request->call)
             pskv_client_release(actor->client, actor->moves[i].request->call);
@@ -255,11 +265,25 @@ static void check_late_restore(const sim_actor *actor)
     facts->late_restores += !skipped;
 }
 
+static void start_collective(sim_actor *actor, const move *next)
+{
+    sim_request *request = next->request;
+    bool lends = next->collective == PSKV_SAVE || next->collective == PSKV_READ;
+    pskv_buffer *bytes = NULL;
+    if (lends || next->collective == PSKV_ALLGATHER) {
+        bytes = pskv_buffer_small(gathered_size(actor->rank, request->generation));
+        memset(bytes->data, (int)actor->rank, bytes->size);
+    }
+    request->call = pskv_client_collective(actor->client, next->collective, bytes);
+    if (lends)
+        sim_own_lend(&actor->own, request->call, next->collective, actor->rank,
+                     request->generation);
+}
+
 static void start(sim_actor *actor, move *next, uint64_t now_us)
 {
     sim_request *request = next->request;
     const char *name = actor->script->keys[request->key].name;
-    pskv_buffer *bytes = NULL;
     if (next->type == OPEN) {
         request->call = pskv_client_open(actor->client);
     } else if (next->type == INIT) {
@@ -278,12 +302,11 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
     } else if (next->type == COMPUTE) {
         actor->resume_us =
             now_us + (roll(actor, 50) ? roll(actor, 20) * PSKV_MS : 25 * PSKV_SECOND);
-    } else if (next->type == COLLECTIVE || next->type == LATE_RESTORE) {
-        if (next->collective == PSKV_ALLGATHER || next->collective == PSKV_SAVE) {
-            bytes = pskv_buffer_small(gathered_size(actor->rank, request->generation));
-            memset(bytes->data, (int)actor->rank, bytes->size);
-        }
-        request->call = pskv_client_collective(actor->client, next->collective, bytes);
+    } else if (next->type == COLLECTIVE) {
+        start_collective(actor, next);
+    } else if (next->type == LATE_RESTORE ||
+               (next->type == REST_OF_RESTORE && !pskv_client_is_returning(actor->client))) {
+        request->call = pskv_client_collective(actor->client, next->collective, NULL);
     }
 }
 
@@ -302,7 +325,12 @@ static void collect(sim_actor *actor, move *done)
         sim_fail(actor->script->seed, "wrong result: worker %u got status %d", actor->rank, status);
     } else if (done->type == COLLECTIVE && done->collective == PSKV_ALLGATHER) {
         check_gathered(actor, request);
-    } else if (done->type == LATE_RESTORE) {
+    } else if (done->type == COLLECTIVE && done->collective == PSKV_READ) {
+        if (!sim_own_is_filled(&actor->own, actor->rank, request->generation))
+            sim_fail(actor->script->seed, "wrong result: worker %u read other tensors",
+                     actor->rank);
+    } else if (done->type >= LATE_RESTORE &&
+               (done->collective == PSKV_RESTORE || pskv_client_is_returning(actor->client))) {
         check_late_restore(actor);
     }
     pskv_client_release(actor->client, request->call);
@@ -314,15 +342,26 @@ static void collect(sim_actor *actor, move *done)
 }
 
 /* Each returns whether the work is over. */
+static bool move_tensors(sim_actor *actor, const sim_request *request, pskv_collective kind)
+{
+    if (!actor->courier)
+        actor->courier = sim_courier_new(actor->script, request->generation, actor->client, kind,
+                                         pskv_call_take_gathered(request->call));
+    if (!sim_courier_run(actor->courier))
+        return false;
+    sim_courier_free(actor->courier);
+    actor->courier = NULL;
+    return true;
+}
+
 static bool save(sim_actor *actor, const sim_request *request)
 {
     if (!actor->saver)
         actor->saver = sim_saver_new(actor->script, request->generation, actor->client);
-    if (!sim_saver_run(actor->saver))
+    if (!sim_saver_run(actor->saver) || !move_tensors(actor, request, PSKV_SAVE))
         return false;
     sim_saver_free(actor->saver);
     actor->saver = NULL;
-    pskv_buffer_unref(pskv_call_take_gathered(request->call));
     return true;
 }
 
@@ -363,9 +402,13 @@ static bool await(sim_actor *actor, move *each, uint64_t now_us)
             collect(actor, each);
             continue;
         }
-        if (!(each->collective == PSKV_RESTORE ? restore : save)(actor, each->request))
+        bool reads = each->collective == PSKV_READ;
+        if (reads ? !move_tensors(actor, each->request, PSKV_READ)
+                  : !(each->collective == PSKV_RESTORE ? restore : save)(actor, each->request))
             return false;
-        pskv_client_performed(actor->client, call, &(pskv_error){0}, NULL);
+        /* A read with no result would mean that there is no checkpoint. */
+        pskv_client_performed(actor->client, call, &(pskv_error){0},
+                              reads ? pskv_gather_pack(NULL, 0) : NULL);
     }
     return !actor->ended;
 }
@@ -418,7 +461,7 @@ const pskv_error *sim_actor_outcome(const sim_actor *actor)
 
 bool sim_actor_is_saving(const sim_actor *actor)
 {
-    return actor->saver;
+    return actor->saver || actor->courier;
 }
 
 bool sim_actor_is_restoring(const sim_actor *actor)

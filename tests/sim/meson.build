@@ -1,6 +1,6 @@
-sim_library = static_library('sim', 'actor.c', 'main.c', 'mishap.c', 'network.c', 'observer.c',
-                             'process.c', 'request.c', 'restorer.c', 'saver.c', 'script.c', 'world.c',
-                             dependencies: common)
+sim_library = static_library('sim', 'actor.c', 'courier.c', 'main.c', 'mishap.c', 'network.c',
+                             'observer.c', 'process.c', 'request.c', 'restorer.c', 'saver.c',
+                             'script.c', 'world.c', dependencies: common)
 sim_needs = [worker_core, scheduler_core, server_core]
 test('sim', executable('sim', link_whole: sim_library, dependencies: sim_needs), suite: 'sim',
      timeout: 600)

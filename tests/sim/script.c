@@ -178,7 +178,7 @@ void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_fac
         script->steps[rank][0] += has_mortal && script->steps[rank][0] == 0;
     }
     for (uint32_t generation = 0; generation < SIM_GENERATIONS; generation++)
-        script->endings[generation] = below(&random, 5) % 4;
+        script->endings[generation] = below(&random, 6) % 5;
     if (has_mortal && below(&random, 2)) /* as programs begin */
         script->endings[0] = SIM_RESTORE;
     script->facts = facts;

@@ -40,7 +40,8 @@ typedef enum sim_ending {
     SIM_BARRIER,
     SIM_ALLGATHER,
     SIM_SAVE,
-    SIM_RESTORE /* gives new values to the keys that are modelled */
+    SIM_RESTORE, /* gives new values to the keys that are modelled */
+    SIM_READ
 } sim_ending;
 
 /* What the workers have done with a key so far, over all their incarnations. */

@@ -1,0 +1,123 @@
+#include "tests/sim/courier.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/memory.h"
+#include "common/random.h"
+#include "common/wire/gather.h"
+
+#define BLOCK_BYTES 25
+
+struct sim_courier {
+    const sim_script *script;
+    uint32_t generation;
+    pskv_client *client;
+    pskv_bytes *entries;
+    pskv_errand errand; /* that is on its way, or is next */
+    pskv_call *call;
+};
+
+static void fill(uint8_t *bytes, uint32_t rank, uint32_t generation, size_t offset, size_t size)
+{
+    for (size_t i = 0; i < size; i++)
+        bytes[i] =
+            (uint8_t)pskv_mix((generation * SIM_WORKERS + rank) * SIM_OWN_BYTES + offset + i);
+}
+
+static bool is_right(const uint8_t *bytes, uint32_t rank, uint32_t generation, size_t offset,
+                     size_t size)
+{
+    uint8_t right[SIM_OWN_BYTES];
+    fill(right, rank, generation, offset, size);
+    return memcmp(bytes, right, size) == 0;
+}
+
+void sim_own_lend(sim_own *own, pskv_call *call, pskv_collective kind, uint32_t rank,
+                  uint32_t generation)
+{
+    *own = (sim_own){.spans = {{own->bytes, 40}, {NULL, 40}, {own->bytes + 40, SIM_OWN_BYTES}}};
+    if (kind == PSKV_SAVE)
+        fill(own->bytes, rank, generation, 0, SIM_OWN_BYTES);
+    pskv_call_lend_spans(call, own->spans, PSKV_COUNT(own->spans));
+}
+
+bool sim_own_is_filled(const sim_own *own, uint32_t rank, uint32_t generation)
+{
+    return is_right(own->bytes, rank, generation, 0, SIM_OWN_BYTES);
+}
+
+sim_courier *sim_courier_new(const sim_script *script, uint32_t generation, pskv_client *client,
+                             pskv_collective kind, pskv_buffer *gathered)
+{
+    size_t count;
+    sim_courier *courier = pskv_memory_new(1, sizeof *courier);
+    *courier = (sim_courier){script, generation, client, pskv_gather_unpack(gathered, &count),
+                             .errand = {kind == PSKV_SAVE ? PSKV_ERRAND_FETCH : PSKV_ERRAND_DELIVER,
+                                        .size = BLOCK_BYTES}};
+    pskv_buffer_unref(gathered);
+    return courier;
+}
+
+void sim_courier_free(sim_courier *courier)
+{
+    if (!courier)
+        return;
+    if (courier->call)
+        pskv_client_release(courier->client, courier->call);
+    free(courier->entries);
+    free(courier);
+}
+
+static void start(sim_courier *courier)
+{
+    const pskv_errand *errand = &courier->errand;
+    pskv_slice block = {0};
+    if (errand->verb == PSKV_ERRAND_DELIVER) {
+        block = pskv_slice_of(pskv_buffer_small(BLOCK_BYTES));
+        fill(block.owner->data, errand->rank, courier->generation, errand->offset, BLOCK_BYTES);
+    }
+    uint32_t partition = (uint32_t)(errand->offset / BLOCK_BYTES % courier->script->num_servers);
+    courier->call = pskv_client_errand(courier->client, partition, *errand, block);
+    pskv_slice_drop(&block);
+}
+
+static void take_answer(sim_courier *courier)
+{
+    pskv_errand *errand = &courier->errand;
+    pskv_error error;
+    pskv_slice block;
+    pskv_status status = pskv_call_outcome(courier->call, &error);
+    pskv_call_errand_result(courier->call, &block);
+    bool died = status == PSKV_ERR_NO_KEY && errand->rank == courier->script->mortal;
+    if (status != PSKV_OK && !died)
+        sim_fail(courier->script->seed, "an errand to a worker failed: %s", error.message);
+    if (!died && errand->verb == PSKV_ERRAND_FETCH &&
+        (block.size != BLOCK_BYTES ||
+         !is_right(block.data, errand->rank, courier->generation, errand->offset, BLOCK_BYTES)))
+        sim_fail(courier->script->seed, "wrong result: a save fetched other tensors of worker %u",
+                 errand->rank);
+    pskv_slice_drop(&block);
+    errand->offset = died ? 0 : (errand->offset + BLOCK_BYTES) % SIM_OWN_BYTES;
+    errand->rank += errand->offset == 0;
+}
+
+bool sim_courier_run(sim_courier *courier)
+{
+    while (courier->errand.rank < courier->script->num_workers) {
+        if (!courier->entries[courier->errand.rank].data) {
+            courier->errand.rank++;
+            continue;
+        }
+        if (!courier->call)
+            start(courier);
+        if (!pskv_call_is_over(courier->call))
+            return false;
+        if (pskv_client_check(courier->client, NULL) != PSKV_OK)
+            return true;
+        take_answer(courier);
+        pskv_client_release(courier->client, courier->call);
+        courier->call = NULL;
+    }
+    return true;
+}
