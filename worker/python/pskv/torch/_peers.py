@@ -47,23 +47,18 @@ class Peers:
     def weight_key(self, parameter_name: str) -> str:
         return f"{self.name}/{parameter_name}"
 
-    def has_weight_key(self, name: str) -> bool:
-        return self.weight_key(name) in self._made
-
     def compress_weights(self, parameters: Mapping[str, Tensor]) -> None:
-        """Only those that are trained from the start. Until another is, a save assigns to its key,
-        which must then keep every bit; and a key's compression never changes."""
+        """Only those that are trained from the start. One that is thawed later is compared with
+        its key, which must therefore give back every bit."""
         trained = {name: each for name, each in parameters.items() if each.requires_grad}
         self._weight_codings = {name: self.coding.of(each) for name, each in trained.items()}
 
-    def weight_coding(self, name: str) -> Coding:
-        return self._weight_codings.get(name, Coding())
-
     def create_weight_keys(self, names: Sequence[str], values: Sequence[Tensor]) -> list[str]:
-        """Each starts with Assign: a save may need it before a rule does, and an init must agree
-        even with that of a worker that got here at another rate."""
+        """Each starts with Assign: an init must agree even with that of a worker that got here at
+        another rate."""
         keys = list(map(self.weight_key, names))
-        self._create(keys, values, list(map(self.weight_coding, names)), optimizer=Assign())
+        codings = [self._weight_codings.get(name, Coding()) for name in names]
+        self._create(keys, values, codings, optimizer=Assign())
         return keys
 
     def create_gradient_keys(self, names: Sequence[str], zeros: Sequence[Tensor]) -> list[str]:

@@ -56,7 +56,7 @@ class Serving(Exchange):
         keys = self._peers.create_weight_keys([slot.name for slot in slots], values)
         self._keeper.keep(keys)
         for slot, key in zip(slots, keys):
-            # A save may have made the key long ago, so check_untouched must look.
+            # A restore may have made the key earlier, so check_untouched must look.
             slot.key, self._versions[slot] = key, -1
         self._rules = []
 
