@@ -415,6 +415,8 @@ void pskv_row_store_resume(pskv_row_store *store, const pskv_optimizer *optimize
     store->optimizer = *optimizer;
     store->steps = steps;
     memcpy(store->slot_bytes, slot_bytes, sizeof store->slot_bytes);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        store->unfunded_bytes += slot_bytes[slot];
     set_most_rows(store);
 }
 
@@ -426,12 +428,32 @@ size_t pskv_row_store_saved_bytes(const pskv_row_store *store)
     return bytes;
 }
 
+static bool is_starting_state(const pskv_row_store *store, const uint8_t *state, size_t bytes)
+{
+    double first;
+    size_t element_bytes = pskv_dtype_size(store->spec->dtype);
+    start_state(store, &first, element_bytes);
+    for (size_t offset = 0; offset < bytes; offset += element_bytes)
+        if (memcmp(state + offset, &first, element_bytes) != 0)
+            return false;
+    return true;
+}
+
+/* A server that had no room for the state saved it as it would start, and has no room for it now.
+ * So the state takes room only once some row has any other. */
 void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved)
 {
     uint64_t id;
     memcpy(&id, saved, sizeof id);
     uint32_t row = pskv_row_store_use(store, id);
-    if (row != PSKV_NO_ROW)
+    if (row == PSKV_NO_ROW)
+        return;
+    const uint8_t *value = saved + sizeof id;
+    if (!is_starting_state(store, value + store->row_bytes, store->unfunded_bytes))
+        store->unfunded_bytes = 0;
+    if (store->unfunded_bytes > 0)
+        memcpy(pskv_row_store_value(store, row), value, store->row_bytes);
+    else
         pskv_row_store_write(store, row, saved);
 }
 

@@ -250,6 +250,21 @@ def test_a_table_may_gain_rows_in_a_partial_restore(cluster, tmp_path):
             kv.restore(tmp_path / "ckpt", partial=True)
 
 
+def test_a_table_that_had_no_room_for_its_state_restores_in_the_same_room(tmp_path):
+    ids, values = np.arange(20_000), np.random.default_rng(0).random((20_000, 64), np.float32)
+    with pskv.create("local", settings={"PSKV_SERVER_MEMORY": "6M"}) as kv:
+        kv.init_table("t", 64, values=values)
+        kv.set_optimizer(pskv.Adam(), "t")
+        with pytest.raises(pskv.FullError):
+            kv.push_rows("t", ids, values)
+            kv.barrier()
+        kv.save(tmp_path)
+    for memory in "6M", "60M":
+        with pskv.create("local", settings={"PSKV_SERVER_MEMORY": memory}) as kv:
+            kv.restore(tmp_path)
+            assert_array_equal(kv.pull_rows("t", ids), values)
+
+
 def test_directories_that_cannot_be_used(tmp_path):
     with pskv.create("local") as kv:
         assert kv.restore(tmp_path / "none", missing_ok=True) == []
