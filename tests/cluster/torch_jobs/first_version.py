@@ -24,7 +24,8 @@ KINDS = {
 class Model(nn.Module):
     def __init__(self, kv, kind, changed):
         super().__init__()
-        if changed:
+        # Such a checkpoint cannot tell to which of several groups each lost parameter belonged.
+        if changed and kind != "default":
             self.gained = nn.Linear(2, 2)
         else:
             self.lost = nn.Linear(2, 2)
@@ -45,6 +46,15 @@ class Model(nn.Module):
         return (self.tied(self.frozen(self.first(hidden)).tanh()) + self.mask)[:, :3]
 
 
+def groups_of(model, kind):
+    if kind == "default":  # a table's parameter had one dimension, and has two
+        return [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
+    # One group is in the model's order, and the other is not.
+    late = [model.tied.bias, model.first.bias]
+    early = [each for each in model.parameters() if all(each is not other for other in late)]
+    return [{"params": early}, {"params": late, "lr": 0.03}]
+
+
 class Run:
     def __init__(self, kv, seed, compiled=False, changed=False):
         torch.manual_seed(seed)
@@ -53,10 +63,7 @@ class Run:
             model = Model(kv, kind, changed)
             if compiled:
                 model.first = torch.compile(model.first, backend="eager")
-            # One group is in the model's order, and the other is not.
-            late = [model.tied.bias, model.first.bias]
-            early = [each for each in model.parameters() if all(each is not b for b in late)]
-            adam = optim.Adam([{"params": early}, {"params": late, "lr": 0.03}], lr=0.01)
+            adam = optim.Adam(groups_of(model, kind), lr=0.01)
             shown = torch.compile(model, backend="eager") if compiled else model
             self.optimizers.append(wrap(adam, shown, kv, name=kind, **options))
             self.models.append(model)

@@ -99,8 +99,8 @@ def _members(
     order = {each: number for number, each in enumerate(in_model)}
     lost = {name for name in names if name not in parameters}
     members = []
-    for group, size in zip(state.optimizer.param_groups, sizes):
-        places = {id(each): place for place, each in enumerate(group["params"])}
+    for group, size in zip(_groups_as_saved(state, sizes, order), sizes):
+        places = {id(each): place for place, each in enumerate(group)}
         found = {name for name in names if id(parameters.get(name)) in places}
         follows_model = sorted(places, key=order.__getitem__) == list(places)
         if len(found) < size and follows_model:
@@ -116,3 +116,19 @@ def _members(
             "optimizer that saved it, and save it again"
         )
     return members
+
+
+def _groups_as_saved(
+    state: State, sizes: list[int], order: Mapping[int, int]
+) -> list[list[Tensor]]:
+    """A table's parameter had one dimension, so a program that groups by that put it elsewhere."""
+    groups = [group["params"] for group in state.optimizer.param_groups]
+    if all(len(group) <= size for group, size in zip(groups, sizes)):
+        return groups
+    tables = [each for group in groups for each in group if table_of(each)]
+    moved = [[each for each in group if not table_of(each)] for group in groups]
+    short = [group for group, size in zip(moved, sizes) if len(group) < size]
+    if len(short) != 1 or any(len(group) > size for group, size in zip(moved, sizes)):
+        return groups
+    short[0][:] = sorted(short[0] + tables, key=lambda each: order[id(each)])
+    return moved

@@ -108,7 +108,9 @@ class Fit:
 
     def _match_groups(self, saved: Sequence[Sequence[str]]) -> list[int | None]:
         """For each group, the saved one that had the first of its parameters to be saved."""
-        if list(map(set, self._members)) == list(map(set, saved)):
+        # A table keeps its state on the servers, in whichever group it is.
+        tables = {each for group in saved for each in group if each.startswith("table ")}
+        if [{*each} - tables for each in self._members] == [{*each} - tables for each in saved]:
             return list(range(len(saved)))
         if not self._partial:
             own, theirs = ([len(group) for group in each] for each in (self._members, saved))
