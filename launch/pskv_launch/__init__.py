@@ -6,4 +6,4 @@ relays their output and kills all that is left when the launcher says so or disa
 Its interface is the command line: these modules may change in any release.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -17,7 +17,7 @@ extern "C" {
 
 #define PSKV_API __attribute__((visibility("default")))
 
-#define PSKV_VERSION "0.1.0"
+#define PSKV_VERSION "0.2.0"
 #define PSKV_MAX_KEY_BYTES 511
 #define PSKV_MAX_DIMS 16
 #define PSKV_MAX_NUMBERS 32

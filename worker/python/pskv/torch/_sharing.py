@@ -51,9 +51,7 @@ def share(kv: Store, own: Any, source: int) -> Any:
     differing = _raised_by_any(kv, [digests.get(place) != each for place, each in wanted.items()])
     alike = {place for place, differs in zip(wanted, differing) if not differs}
     if kv.rank == source:
-        broadcast(
-            kv, map_leaves(lambda place, leaf: None if place in alike else leaf, own), source
-        )
+        broadcast(kv, map_leaves(lambda place, leaf: None if place in alike else leaf, own), source)
         return None
     theirs = broadcast(kv, None, source)
     return map_leaves(lambda place, leaf: tensors[place] if place in alike else leaf, theirs)
