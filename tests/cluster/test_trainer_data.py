@@ -101,6 +101,75 @@ def test_a_resumed_run_keeps_the_checkpoints_columns_and_scales(cluster, tmp_pat
     assert "the columns must be those of the checkpoint's model" in refusal(cluster, *flags)
 
 
+def test_a_resumed_run_keeps_the_checkpoints_classes(cluster, tmp_path):
+    def animals(**places):
+        rows = "".join(f"{name},{x}\n" for name, x in places.items())
+        return "label,x\n" + rows * 10
+
+    data = write(tmp_path / "a.csv", animals(cat=-1, dog=0, emu=1))
+    flags = ["--model", "softmax", "--data", data, "--lr", 0.5, "--schedule", "constant"]
+    flags += ["--checkpoint", tmp_path / "ckpt", "--checkpoint-every", 100, "--resume", "--epochs"]
+    train(cluster, *flags, 30)
+    write(data, animals(dog=0, emu=1))
+    for epochs in (31, 32):
+        output = train(cluster, *flags, epochs, "--output", tmp_path / "model")
+        assert figure(output, "training accuracy") == 1
+        assert re.search(rb"cat\W+dog\W+emu", (tmp_path / "model").read_bytes())
+    write(data, animals(dog=0, emu=1, fox=2))
+    assert 'a.csv:4: no class of the checkpoint\'s model has the label "fox"' in refusal(
+        cluster, *flags, 33
+    )
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("model", ["softmax", "logistic"])
+@pytest.mark.parametrize("header", [True, False])
+def test_a_resumed_run_must_have_the_checkpoints_label(cluster, tmp_path, model, header):
+    columns = two_signals(20, 0)
+    data = table(tmp_path / "a.csv", {**columns, "buy": 1 - columns["label"]}, header=header)
+    flags = ["--model", model, "--data", data, "--epochs", 1, "--checkpoint", tmp_path / "ckpt"]
+    same = [*flags, "--resume", "--label-column", 2, "--ignore-columns", 3]
+    train(cluster, *same)
+    message = refusal(cluster, *flags, "--resume", "--label-column", 3, "--ignore-columns", 2)
+    new, old = ('"buy"', '"label"') if header else ("3 (from 0)", "2")
+    assert f"column is {new} in {data}, but {old} in the checkpoint's model" in message
+    assert "resumed" in train(cluster, *same)
+
+
+def notes(cluster, *flags):
+    job = cluster.alone(["pskv-worker", "train", "--kv-store", "local", *flags])
+    job.finish(quiet=False)
+    return job.stderr
+
+
+@pytest.mark.parametrize("model", ["softmax", "logistic"])
+@pytest.mark.parametrize("headers", [(False, True), (True, False), (True, True), (False, False)])
+def test_a_header_that_is_ignored_draws_a_note(cluster, tmp_path, model, headers):
+    first, second = (
+        table(tmp_path / f"{i}.csv", two_signals(20, i), ["label", "a", "b"], header)
+        for i, header in enumerate(headers)
+    )
+    flags = ["--model", model, "--epochs", 1]
+    saving = [*flags, "--checkpoint", tmp_path / "ckpt", "--resume"]
+    for other, text in [
+        (first, notes(cluster, *saving, "--data", first, "--test", second)),
+        (first, notes(cluster, *flags, "--data", tmp_path / "?.csv")),
+        ("the checkpoint's model", notes(cluster, *saving, "--data", second)),
+        ("worker 0's data", with_own_files(cluster, tmp_path, *flags)["worker 1"].stderr),
+    ]:
+        note = f"{second}: its header is ignored, because {other} has none"
+        assert note in text if headers == (False, True) else "note" not in text
+
+
+def test_y_is_the_label_unless_it_may_be_a_coordinate(cluster, tmp_path):
+    flags = [*LOGISTIC, "--epochs", 1, "--data", tmp_path / "a.csv"]
+    for text in ("x,y\n0.5,0\n1.5,1\n", "a,y,b\n0.5,0,1\n1.5,1,0\n"):
+        write(tmp_path / "a.csv", text)
+        assert 'label column "y"' in train(cluster, *flags)
+    write(tmp_path / "a.csv", "x,y,clicked\n0.5,0,1\n1.5,1,0\n")
+    assert "choose one with --label-column" in refusal(cluster, *flags)
+
+
 def test_the_label_is_named_and_large_whole_numbers_are_features(cluster, tmp_path):
     seconds = 1_700_000_001 + 86_400 * np.arange(200)
     columns = {"time": seconds, "late": (seconds > seconds.mean()).astype(int)}
@@ -279,14 +348,21 @@ def test_other_dialects_are_read_or_named(cluster, tmp_path):
         assert "is libffm" in refusal(cluster, *flags, ffm)
 
 
-def resume_stored(cluster, tmp_path, model, *more):
+def resume_stored(cluster, tmp_path, model, *more, run=train):
     """The checkpoints are from the middle of the first epoch. The data has a _SUCCESS file, and a
     price whose fractions come late. The expected results are those of the runs that saved them."""
     if not (tmp_path / "ckpt").exists():
         shutil.copytree(STORED / model, tmp_path / "ckpt/checkpoint-00000001")
     flags = ["--model", model, "--data", STORED / "parts", "--test", STORED / "test.csv"]
     flags += ["--epochs", 2, "--batch-size", 30, "--checkpoint", tmp_path / "ckpt", "--resume"]
-    return train(cluster, *flags, *more)
+    return run(cluster, *flags, *more)
+
+
+@pytest.mark.parametrize("flags", [("fm", "--factors", 2), ("softmax", "--ignore-columns", "town")])
+def test_a_stored_checkpoint_without_names_draws_a_note_until_it_is_saved(cluster, tmp_path, flags):
+    note = "the checkpoint names no columns or classes"
+    assert note in resume_stored(cluster, tmp_path, *flags, run=notes)
+    assert note not in resume_stored(cluster, tmp_path, *flags, run=notes)
 
 
 @pytest.mark.sanitize

@@ -20,7 +20,7 @@ enum {
 
 typedef struct loading {
     const char *path;
-    bool training;
+    const char *classes_owner; /* for a message; NULL while a new label makes a new class */
     pskv_schema *schema;
     pskv_examples *examples;
     pskv_reader *reader;
@@ -36,9 +36,9 @@ static pskv_status find_class(loading *l, const char *name, size_t length, uint3
         *number = class->number;
         return PSKV_OK;
     }
-    if (!l->training)
+    if (l->classes_owner)
         return pskv_fail(error, PSKV_ERR_DATA,
-                         "no training example has the label %s: mend it, or leave the row out",
+                         "no %s has the label %s: mend it, or leave the row out", l->classes_owner,
                          pskv_span_quote((pskv_span){name, length}).text);
     if (classes->count == MAX_CLASSES)
         return pskv_fail(error, PSKV_ERR_DATA, "over %d different labels: is --label-column right?",
@@ -164,6 +164,28 @@ static void sort_classes(pskv_schema *schema, pskv_examples *examples)
     free(renumbered);
 }
 
+/* The checkpoint's classes are the model's outputs, also those that this data lacks. */
+static pskv_status take_saved_classes(loading *l, pskv_error *error)
+{
+    const char **saved = l->schema->features.classes;
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; saved && saved[i] && status == PSKV_OK; i++)
+        status = find_class(l, saved[i], strlen(saved[i]), &(uint32_t){0}, error);
+    l->classes_owner = saved ? "class of the checkpoint's model" : NULL;
+    return status;
+}
+
+static pskv_status record_classes(pskv_schema *schema, pskv_error *error)
+{
+    size_t count = schema->classes.count;
+    const char **names = pskv_memory_new(count, sizeof *names);
+    for (size_t i = 0; i < count; i++)
+        names[i] = schema->sorted_classes[i]->name;
+    pskv_status status = pskv_features_add_classes(&schema->features, names, count, error);
+    free(names);
+    return status;
+}
+
 /* The columns of a table each have their own unit; the pixels of an image share one. The caller
  * frees the result, which has an element for each input. */
 static pskv_moments *find_moments(const pskv_examples *examples, size_t width, bool by_column)
@@ -220,11 +242,13 @@ pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags 
     options.labels = PSKV_LABELS_NAMES;
     pskv_status status = pskv_features_open(team, flags, path, options, &schema->reader,
                                             &schema->info, &schema->features, error);
-    loading l = {path, true, schema, examples, schema->reader, schema->info};
+    loading l = {path, NULL, schema, examples, schema->reader, schema->info};
     if (status == PSKV_OK)
         status = check_format(&l, error);
     if (status == PSKV_OK && pskv_team_speaks(team))
         pskv_reader_notes_print(&l.info);
+    if (status == PSKV_OK)
+        status = take_saved_classes(&l, error);
     if (status == PSKV_OK)
         status = read_all(&l, error);
     if (status != PSKV_OK)
@@ -233,6 +257,8 @@ pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags 
         return pskv_fail(error, PSKV_ERR_DATA,
                          "%s: all examples have the same label: is --label-column right?", path);
     sort_classes(schema, examples);
+    if (!schema->features.classes && (status = record_classes(schema, error)) != PSKV_OK)
+        return status;
     bool own_files = flags->num_parts == 1 && pskv_num_workers(team->store) > 1;
     return agree_on_scales(&l, team, own_files, error);
 }
@@ -240,7 +266,8 @@ pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags 
 pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options *given,
                                     pskv_schema *schema, pskv_examples *examples, pskv_error *error)
 {
-    loading l = {.path = path, .schema = schema, .examples = examples};
+    loading l = {
+        .path = path, .classes_owner = "training example", .schema = schema, .examples = examples};
     pskv_reader_options options = *given;
     options.labels = PSKV_LABELS_NAMES;
     options.like = schema->info.format == PSKV_FORMAT_CSV ? schema->reader : NULL;

@@ -1,5 +1,6 @@
 #include "worker/cli/feature_list.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -7,10 +8,11 @@
 #include "common/memory.h"
 #include "worker/cli/bookmark.h"
 
-/* In a record it is followed by the means, scales, column numbers, kinds, and terminated names. */
+/* In a record it is followed by the means, scales, column numbers, kinds, and terminated names:
+ * with a header those of the inputs and the label, and then those of the classes. */
 typedef struct head {
     uint64_t width;
-    uint32_t source, has_names;
+    uint32_t source, has_names, label_number, num_classes;
 } head;
 
 #define BYTES_PER_INPUT (2 * sizeof(float) + sizeof(uint32_t) + 1)
@@ -19,6 +21,22 @@ static pskv_status damaged(pskv_error *error)
 {
     return pskv_fail(error, PSKV_ERR_DATA,
                      "the checkpoint's list of columns is damaged: resume from an older one");
+}
+
+/* Sets `*names` to a NULL-terminated list of the next `count` names, and moves `*at` past them. */
+static bool take_names(const char **at, const char *end, size_t count, const char ***names)
+{
+    free(*names);
+    *names = NULL;
+    if (count > (size_t)(end - *at))
+        return false;
+    *names = count ? pskv_memory_new(count + 1, sizeof **names) : NULL;
+    for (size_t i = 0; i < count; i++, ++*at) {
+        (*names)[i] = *at;
+        if (!(*at = memchr(*at, '\0', (size_t)(end - *at))))
+            return false;
+    }
+    return true;
 }
 
 /* Points the arrays into the record. */
@@ -33,16 +51,20 @@ static pskv_status unpack(pskv_features *f, pskv_error *error)
     f->scale = f->mean + f->width;
     f->column_numbers = (uint32_t *)(f->scale + f->width);
     f->numeric = (uint8_t *)(f->column_numbers + f->width);
-    free(f->names);
-    f->names = h->has_names ? pskv_memory_new(f->width + 1, sizeof *f->names) : NULL;
+    f->label_number = h->label_number;
     const char *at = (char *)f->numeric + f->width, *end = (char *)f->record.data + f->record.size;
-    for (size_t i = 0; f->names && i < f->width; i++) {
-        f->names[i] = at;
-        if (!(at = memchr(at, '\0', (size_t)(end - at))))
-            return damaged(error);
-        at++;
-    }
+    if (!take_names(&at, end, h->has_names ? f->width + 1 : 0, &f->names) ||
+        !take_names(&at, end, h->num_classes, &f->classes))
+        return damaged(error);
+    f->label = f->names ? f->names[f->width] : NULL;
+    if (f->names)
+        f->names[f->width] = NULL;
     return PSKV_OK;
+}
+
+static pskv_status add_name(pskv_features *f, const char *name, pskv_error *error)
+{
+    return pskv_pile_add(&f->record, name, strlen(name) + 1, error);
 }
 
 static uint32_t column_number(const pskv_reader_info *info, size_t input)
@@ -57,10 +79,14 @@ static pskv_status describe(const pskv_reader_info *info, pskv_features *f, pskv
     if (!h)
         return PSKV_ERR_MEMORY;
     memset(h, 0, size);
-    *h = (head){.width = info->width, .has_names = info->columns != NULL};
+    *h = (head){.width = info->width,
+                .has_names = info->columns != NULL,
+                .label_number = info->label_number};
     pskv_status status = PSKV_OK;
     for (size_t i = 0; info->columns && i < info->width && status == PSKV_OK; i++)
-        status = pskv_pile_add(&f->record, info->columns[i], strlen(info->columns[i]) + 1, error);
+        status = add_name(f, info->columns[i], error);
+    if (status == PSKV_OK && info->columns)
+        status = add_name(f, info->label_column ? info->label_column : "", error);
     if (status == PSKV_OK)
         status = unpack(f, error);
     for (size_t i = 0; i < f->width && status == PSKV_OK; i++) {
@@ -110,6 +136,40 @@ static pskv_status other_columns(const pskv_features *f, const char *path,
                      pskv_features_owner(f));
 }
 
+static pskv_status check_label(const pskv_features *f, const char *path,
+                               const pskv_reader_info *info, pskv_error *error)
+{
+    bool by_name = f->label && info->label_column;
+    if (by_name && strcasecmp(f->label, info->label_column) != 0)
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "the label's column is %s in %s, but %s in %s: choose the same "
+                         "(--label-column), or rename it",
+                         pskv_quote(info->label_column).text, path, pskv_quote(f->label).text,
+                         pskv_features_owner(f));
+    if (!by_name && info->has_label && info->width == f->width &&
+        f->label_number != info->label_number)
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "the label's column is %u (from 0) in %s, but %u in %s: choose the same "
+                         "(--label-column), or give both a header",
+                         info->label_number, path, f->label_number, pskv_features_owner(f));
+    return PSKV_OK;
+}
+
+/* Nothing can check the order of the columns against features that have no names. */
+static void note_positions(const pskv_features *f, const char *path, const pskv_reader_info *info)
+{
+    if (f->source == PSKV_FEATURES_UNSAVED)
+        fprintf(stderr,
+                "pskv-worker: note: the checkpoint names no columns or classes: %s must have "
+                "those that it was trained on, with the columns in the same order\n",
+                path);
+    if (info->columns && !f->names)
+        fprintf(stderr,
+                "pskv-worker: note: %s: its header is ignored, because %s has none: the columns "
+                "must be in the same order, unless both have a header\n",
+                path, pskv_features_owner(f));
+}
+
 /* The other flags still say which columns are left out and which is the label. */
 static pskv_status reorder(const pskv_features *f, const char *path, pskv_reader_options options,
                            pskv_reader **reader, pskv_reader_info *info, pskv_error *error)
@@ -134,17 +194,33 @@ pskv_status pskv_features_open(pskv_team *team, const pskv_train_flags *flags, c
         status = pskv_team_broadcast_pile(team, &f->record, error);
     if (status == PSKV_OK)
         status = unpack(f, error);
-    if (status != PSKV_OK || has_same_columns(f, info))
-        return status;
-    if (f->names && info->columns && info->width == f->width)
+    if (status == PSKV_OK)
+        status = check_label(f, path, info, error);
+    if (status == PSKV_OK && f->names && info->columns && info->width == f->width &&
+        !has_same_columns(f, info))
         status = reorder(f, path, options, reader, info, error);
-    return status != PSKV_OK || has_same_columns(f, info) ? status
-                                                          : other_columns(f, path, info, error);
+    if (status == PSKV_OK && !has_same_columns(f, info))
+        status = other_columns(f, path, info, error);
+    if (status == PSKV_OK && info->format == PSKV_FORMAT_CSV &&
+        (pskv_team_speaks(team) || flags->num_parts == 1))
+        note_positions(f, path, info);
+    return status;
+}
+
+pskv_status pskv_features_add_classes(pskv_features *features, const char *const *names,
+                                      size_t count, pskv_error *error)
+{
+    pskv_status status = PSKV_OK;
+    ((head *)features->record.data)->num_classes += (uint32_t)count;
+    for (size_t i = 0; i < count && status == PSKV_OK; i++)
+        status = add_name(features, names[i], error);
+    return status == PSKV_OK ? unpack(features, error) : status;
 }
 
 void pskv_features_free(pskv_features *features)
 {
     free(features->names);
+    free(features->classes);
     pskv_pile_free(&features->record);
 }
 

@@ -1,6 +1,7 @@
-/* A model's inputs: which column each is, whether it is a number, and how it is standardised. A
- * weight or a hashed id stands for an input's place, so all workers must have the same, and so must
- * a run that resumes. They are those of the checkpoint, or else of the leader's data. */
+/* A model's inputs: which column each is, whether it is a number, and how it is standardised; and
+ * what it predicts. A weight or a hashed id stands for an input's place, so all workers must have
+ * the same, and so must a run that resumes. They are those of the checkpoint, or else of the
+ * leader's data. */
 #pragma once
 
 #include "worker/cli/moments.h"
@@ -23,17 +24,23 @@ typedef struct pskv_features {
     uint32_t *column_numbers;
     uint8_t *numeric;
     const char **names; /* NULL-terminated; NULL without a header */
-    pskv_pile record;   /* what a checkpoint keeps */
+    const char *label;  /* its column's name; NULL without a header */
+    uint32_t label_number;
+    const char **classes; /* NULL-terminated; the dense models', once saved or added */
+    pskv_pile record;     /* what a checkpoint keeps */
 } pskv_features;
 
 /* A barrier. Agrees on the features of the training data at `path`, and opens it so that its
  * columns come in their order. The kinds of columns and the scales are final only if they were
- * saved. Free
- * `*reader` and the features whether or not this succeeds. */
+ * saved. Free `*reader` and the features whether or not this succeeds. */
 pskv_status pskv_features_open(pskv_team *team, const pskv_train_flags *flags, const char *path,
                                pskv_reader_options options, pskv_reader **reader,
                                pskv_reader_info *info, pskv_features *features, pskv_error *error);
 void pskv_features_free(pskv_features *features);
+
+/* Adds to the record, which may move. */
+pskv_status pskv_features_add_classes(pskv_features *features, const char *const *names,
+                                      size_t count, pskv_error *error);
 
 /* Test data without a header takes the positions of this worker's `training` columns, so this fails
  * for it unless those are the positions that all workers agreed on. */

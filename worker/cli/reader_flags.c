@@ -29,7 +29,8 @@ static const pskv_option reader_table[] = {
     {"multiline", .type = PSKV_OPTION_SWITCH, FIELD(multiline),
      .help = "CSV: quoted fields may hold line breaks, even if the first rows have none"},
     {"label-column", FIELD(label_column),
-     .help = "CSV: a name, or a number from 0 (default: label, target, class or y; with no header "
+     .help = "CSV: a name, or a number from 0 (default: label, target, class, or y if it is no "
+             "coordinate; with no header "
              "0, or the last if it alone holds words)"},
     {"columns", FIELD(columns),
      .help = "CSV: the feature columns, with commas between (default: all the others)"},

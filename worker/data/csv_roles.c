@@ -358,6 +358,12 @@ pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_e
     index_names(&t);
     pskv_status status = assign(dataset, file, &t, error);
     pskv_map_clear(&t.by_name);
+    const pskv_file *model = dataset->like ? dataset->like->first : dataset->first;
+    if (status == PSKV_OK && layout->names && model && !((pskv_csv_layout *)model->layout)->names)
+        pskv_dataset_note(dataset, file,
+                          "its header is ignored, because %s has none: the columns must be in the "
+                          "same order, unless both have a header",
+                          model->stored.path);
     if (status != PSKV_OK) {
         pskv_error_prefix(error, "%s", file->stored.path);
         pskv_csv_doubt_delimiter(dataset, t.width, error);
