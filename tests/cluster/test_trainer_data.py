@@ -136,6 +136,15 @@ def test_a_resumed_run_must_have_the_checkpoints_label(cluster, tmp_path, model,
     assert "resumed" in train(cluster, *same)
 
 
+def test_without_resume_every_worker_names_the_checkpoint_that_is_in_the_way(cluster, tmp_path):
+    flags = ["--data", table(tmp_path / "a.csv", two_signals(20, 0)), "--epochs", 1]
+    flags += ["--checkpoint", tmp_path / "ckpt"]
+    train(cluster, *flags, workers=3)
+    for model in ("mlp", "softmax", "logistic"):
+        job = cluster.start(["pskv-worker", "train", *flags, "--model", model], workers=3).wait()
+        assert all("already has a checkpoint" in job[name].stderr for name in job.workers)
+
+
 def notes(cluster, *flags):
     job = cluster.alone(["pskv-worker", "train", "--kv-store", "local", *flags])
     job.finish(quiet=False)

@@ -225,8 +225,9 @@ pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, psk
     /* A restarted worker would find the claim of its own job. */
     if (status == PSKV_OK && leads && !pskv_restarted(course->store))
         status = pskv_claim_check_free(flags->checkpoint, error);
-    if (status != PSKV_OK || !flags->resume)
+    if (status != PSKV_OK)
         return status;
+    /* Without --resume this finds nothing, and lets a save notice another job's checkpoints. */
     pskv_restore_options options = PSKV_RESTORE_OPTIONS_INIT;
     options.missing_ok = 1;
     pskv_bytes *states = NULL;
@@ -234,7 +235,7 @@ pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, psk
     status = pskv_restore(course->store, flags->checkpoint, &options, &states, &count, error);
     if (status == PSKV_OK && count > 0)
         status = resume(course, pupil, states, count, error);
-    else if (status == PSKV_OK && leads)
+    else if (status == PSKV_OK && leads && flags->resume)
         printf("%s has no checkpoint yet: starting afresh\n", flags->checkpoint);
     fflush(stdout);
     pskv_bytes_free(states);
