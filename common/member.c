@@ -236,7 +236,8 @@ void pskv_member_sign(const pskv_member *member, pskv_error *error)
 {
     const pskv_join *join = &member->join;
     if (join->rank == PSKV_NO_RANK)
-        pskv_error_prefix(error, "a %s on %s", pskv_role_name(join->role), join->host);
+        pskv_error_prefix(error, "%s %s on %s", pskv_role_article(join->role),
+                          pskv_role_name(join->role), join->host);
     else
         pskv_error_prefix(error, "%s %u on %s", pskv_role_name(join->role), join->rank, join->host);
 }

@@ -35,3 +35,8 @@ static inline double pskv_seconds(uint64_t us)
 {
     return (double)us / 1e6;
 }
+
+static inline const char *pskv_role_article(pskv_role role)
+{
+    return role == PSKV_OBSERVER ? "an" : "a";
+}

@@ -256,8 +256,8 @@ void pskv_membership_join(pskv_scheduler *scheduler, uint64_t peer, const pskv_c
         take_in(scheduler, node, peer, join, reached_at);
     } else {
         pskv_phrase who = {""};
-        pskv_text_append(who.text, sizeof who.text, "a %s on %s", pskv_role_name(join->role),
-                         join->host);
+        pskv_text_append(who.text, sizeof who.text, "%s %s on %s", pskv_role_article(join->role),
+                         pskv_role_name(join->role), join->host);
         pskv_membership_refuse(scheduler, peer, who.text, &why);
     }
 }

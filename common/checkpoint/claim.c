@@ -18,10 +18,12 @@
 
 #include "common/checkpoint/directory.h"
 #include "common/error.h"
+#include "common/map.h"
 #include "common/member.h"
 #include "common/memory.h"
 #include "common/text.h"
 
+#define NOT_SEEN UINT64_MAX
 #define PREFIX ".pskv-job-"
 /* Two jobs that come at once may both give way. Each tries again after a random pause. */
 #define ATTEMPTS 8
@@ -218,8 +220,49 @@ pskv_status pskv_claims_take(pskv_claims *claims, const char *directory, uint64_
     return status;
 }
 
+/* The directory's sighting, now the first. A new one takes the place of the oldest. */
+static pskv_sighting *sighting_of(pskv_claims *claims, const char *directory)
+{
+    pskv_path here = {""}; /* the directory need not exist, so it has no real path */
+    if (directory[0] != '/' && !getcwd(here.text, sizeof here.text))
+        here.text[0] = '\0';
+    pskv_path whole = pskv_path_join(here.text, directory);
+    pskv_sighting *all = claims->sightings;
+    pskv_sighting own = {pskv_hash(whole.text, strlen(whole.text)), NOT_SEEN};
+    size_t index = 0;
+    while (index < PSKV_MAX_CLAIMS - 1 && all[index].directory != own.directory)
+        index++;
+    own = all[index].directory == own.directory ? all[index] : own;
+    memmove(all + 1, all, index * sizeof *all);
+    *all = own;
+    return all;
+}
+
+void pskv_claims_look(pskv_claims *claims, const char *directory)
+{
+    pskv_sighting *sighting = sighting_of(claims, directory);
+    if (pskv_directory_highest(directory, &sighting->highest, NULL) != PSKV_OK)
+        sighting->highest = NOT_SEEN;
+}
+
+pskv_status pskv_claims_check_unchanged(pskv_claims *claims, const char *directory, uint64_t job_id,
+                                        pskv_error *error)
+{
+    uint64_t seen = sighting_of(claims, directory)->highest, highest = 0;
+    if (seen == NOT_SEEN || access(path_of(directory, job_id).text, F_OK) == 0)
+        return PSKV_OK;
+    pskv_status status = pskv_directory_highest(directory, &highest, error);
+    if (status != PSKV_OK || highest <= seen)
+        return status;
+    return pskv_fail(error, PSKV_ERR_SYSTEM,
+                     "another job has saved to %.300s since this one looked for a checkpoint "
+                     "there: save to another directory, or restore again",
+                     directory);
+}
+
 void pskv_claims_share(pskv_claims *claims, const char *directory, uint64_t job_id)
 {
+    sighting_of(claims, directory)->highest = NOT_SEEN;
     char absolute[PATH_MAX];
     if (!realpath(directory, absolute))
         return;

@@ -17,11 +17,25 @@ typedef struct pskv_claim {
     uint64_t spared; /* checkpoints up to this number may be those of a job that still runs */
 } pskv_claim;
 
+/* What a directory held when the job went to restore from it. */
+typedef struct pskv_sighting {
+    uint64_t directory; /* a hash of its path */
+    uint64_t highest;   /* the number of its newest checkpoint, or 0; UINT64_MAX after a save */
+} pskv_sighting;
+
 /* One worker's, with the latest last. Start from zeroes. One thread uses them at a time. */
 typedef struct pskv_claims {
     pskv_claim list[PSKV_MAX_CLAIMS];
     size_t count;
+    pskv_sighting sightings[PSKV_MAX_CLAIMS]; /* with the latest first */
 } pskv_claims;
+
+/* Before a restore, for the worker that reads. */
+void pskv_claims_look(pskv_claims *claims, const char *directory);
+/* Before a save. Fails if another job has saved to `directory` since this one looked: the save
+ * would bury those checkpoints and then remove them, although that job may have ended by now. */
+pskv_status pskv_claims_check_unchanged(pskv_claims *claims, const char *directory, uint64_t job_id,
+                                        pskv_error *error);
 
 /* Before each save, for the worker that writes. `directory` is absolute, and exists. On success,
  * the save must not remove checkpoints with a number up to `*spared`. */

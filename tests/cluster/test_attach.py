@@ -206,3 +206,30 @@ def test_a_primary_that_was_replaced_does_not_answer(cluster):
         flags.set("read")
         job.wait()
     assert job["scheduler"].status == 0
+
+
+def test_a_wait_for_a_version_ends_when_a_restore_goes_back(cluster, tmp_path):
+    flags = cluster.flags
+
+    def worker(kv):
+        kv.init("w", np.zeros(1), optimizer=pskv.Add())
+        for step in range(5):
+            kv.pushpull("w", np.ones(1))
+            if step == 1:
+                kv.save(tmp_path / "ckpt")
+        flags.set("trained")
+        flags.wait("seen")
+        kv.restore(tmp_path / "ckpt")
+        flags.wait("done")
+
+    job = cluster.start(worker, workers=1)
+    flags.wait("trained")
+    with pskv.attach(settings=settings_of(job)) as kv:
+        assert kv.wait_version("w", 0) == 5
+        flags.set("seen")
+        assert kv.wait_version("w", 5, timeout=PATIENCE_S) == 2
+        for newer_than in 2, 6:
+            with pytest.raises(pskv.PendingError):
+                kv.wait_version("w", newer_than, timeout=0.02)
+    flags.set("done")
+    job.finish()

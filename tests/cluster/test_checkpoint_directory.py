@@ -70,6 +70,7 @@ def test_a_job_keeps_its_directory_between_saves_until_it_closes(tmp_path):
         first.save(ckpt)
         assert saved_values(ckpt) == [1, 1]
         first.close()
+        second.restore(ckpt)
         second.save(ckpt, keep=1)
         descriptors = len(os.listdir("/proc/self/fd"))
         for number in range(40):
@@ -177,3 +178,23 @@ def test_a_listing_that_fails_is_not_an_empty_directory(cluster, tmp_path):
         worker, env={"LD_PRELOAD": build_file_faults(tmp_path), "PSKV_LOG": "error"}
     ).finish()
     assert b"checkpoint-00000001 is whole" in output(cluster, "verify", ckpt)
+
+
+@pytest.mark.parametrize("earlier", [[], [0]])
+def test_a_job_does_not_bury_what_another_has_saved_since_it_restored(tmp_path, earlier):
+    ckpt = tmp_path / "ckpt"
+    for value in earlier:
+        with store(value) as kv:
+            kv.save(ckpt)
+    with store(1) as slow:
+        slow.restore(ckpt, missing_ok=True)
+        with store(2) as fast:
+            fast.save(ckpt)
+        for _ in range(2):
+            with pytest.raises(pskv.SystemCallError, match="since this one looked"):
+                slow.save(ckpt, keep=1)
+        assert saved_values(ckpt) == [*earlier, 2]
+        slow.restore(ckpt)
+        for _ in range(2):
+            slow.save(ckpt, keep=2)
+    assert saved_values(ckpt) == [2, 2]

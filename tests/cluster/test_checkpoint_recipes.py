@@ -2,7 +2,9 @@
 
 import os
 import signal
+import sys
 
+import cloudpickle
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -10,26 +12,44 @@ from numpy.testing import assert_array_equal
 import pskv
 from checkpoints import manuals_recipe, output
 
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def run_first_recipe(kv, folder, deaths):
+    """`deaths` gives the epoch in which a rank's first process dies; -1 is before it restores."""
+    epochs = []
+
+    def die_if_due(epoch):
+        if deaths.get(kv.rank) == epoch and not kv.restarted:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def train_one_epoch(kv, epoch):
+        die_if_due(epoch)
+        epochs.append(epoch)
+        kv.pushpull("w", np.ones(1))
+
+    os.chdir(folder)
+    kv.init("w", np.zeros(1), optimizer=pskv.Adam())
+    die_if_due(-1)
+    names = {"kv": kv, "np": np, "pskv": pskv, "w": np.zeros(1), "train_one_epoch": train_one_epoch}
+    exec(manuals_recipe("train_one_epoch"), names)
+    return epochs, kv.version("w")
+
 
 def test_the_first_recipe_resumes_after_rank_0_died(cluster, tmp_path):
-    def worker(kv, deaths):
-        epochs = []
-
-        def train_one_epoch(kv, epoch):
-            if deaths.get(kv.rank) == epoch:
-                os.kill(os.getpid(), signal.SIGKILL)
-            epochs.append(epoch)
-            kv.pushpull("w", np.ones(1))
-            kv.barrier()
-
-        os.chdir(tmp_path)
-        names = {"kv": kv, "pskv": pskv, "w": np.zeros(1), "train_one_epoch": train_one_epoch}
-        exec(manuals_recipe("train_one_epoch"), names)
-        return epochs, kv.version("w")
-
-    cluster.start(lambda kv: worker(kv, {0: 2, 1: 7}), env={"PSKV_MIN_WORKERS": 1}).wait()
+    env = {"PSKV_MIN_WORKERS": 1}
+    cluster.start(lambda kv: run_first_recipe(kv, tmp_path, {0: 2, 1: 7}), env=env).wait()
     assert b"worker 0: was in a barrier, or" in output(cluster, "inspect", tmp_path / "ckpt")
-    assert cluster.run(lambda kv: worker(kv, {})) == [([7, 8, 9], 10)] * 2
+    assert cluster.run(lambda kv: run_first_recipe(kv, tmp_path, {})) == [([7, 8, 9], 10)] * 2
+
+
+@pytest.mark.parametrize(
+    ("deaths", "firsts"), [({1: -1}, [0, 0]), ({0: 4}, [5, 0]), ({0: 4, 1: 4}, [4, 4])]
+)
+def test_the_first_recipe_repeats_no_epoch_after_a_restart(cluster, tmp_path, deaths, firsts):
+    flags = ["--max-restarts", 2]
+    job = cluster.launch(lambda kv: run_first_recipe(kv, tmp_path, deaths), flags=flags)
+    assert job.finish(quiet=False) == [([*range(first, 10)], 10) for first in firsts]
 
 
 def test_the_recipe_for_sigterm_saves_in_one_round(cluster, tmp_path):

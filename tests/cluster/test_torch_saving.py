@@ -57,3 +57,10 @@ def test_the_leader_dies_in_a_save_and_then_everybody_before_the_restore(cluster
     job = cluster.launch(command, 2, 1, ENV, flags=["--max-restarts", 2])
     job.finish(quiet=False, timeout_s=LONG_JOB_S)
     assert re.findall(r"took (\d+) steps", job["launcher"].stdout) == ["5", "5"]
+
+
+def test_workers_that_all_died_before_the_first_checkpoint_start_afresh(cluster, tmp_path):
+    command = torch_command(JOBS / "dying.py", "afresh", tmp_path / "ckpt")
+    job = cluster.launch(command, 2, 1, ENV, flags=["--max-restarts", 2])
+    job.finish(quiet=False, timeout_s=LONG_JOB_S)
+    assert re.findall(r"took (\d+) steps", job["launcher"].stdout) == ["2"] * 6

@@ -36,3 +36,4 @@ def test_local_sgd_does_not_end_with_models_that_differ(cluster, tmp_path):
     for worker, wrapper in zip(job.workers, ["short", "uneven"]):
         assert job[worker].status == 1
         assert f'LocalSGD "{wrapper}" ends with a model that differs' in job[worker].stderr
+        assert 'UserWarning: pskv: LocalSGD "saved" ends with a model' in job[worker].stderr

@@ -8,6 +8,8 @@
 #include "common/error.h"
 #include "common/memory.h"
 
+/* A worker's tensor NAME#export is exported as NAME, in place of that key. */
+#define STAND_IN "#export"
 #define BLOCK_BYTES PSKV_MAX_ROW_BYTES
 
 typedef struct row_place {
@@ -62,6 +64,30 @@ static int compare_keys(const void *left, const void *right)
     return strcmp(a->spec.name, b->spec.name);
 }
 
+/* The length of the name under which a key is exported. */
+static size_t name_length(const pskv_saved_key *key)
+{
+    size_t length = strlen(key->spec.name), suffix = strlen(STAND_IN);
+    bool stands_in = key->from_worker && length > suffix &&
+                     strcmp(key->spec.name + length - suffix, STAND_IN) == 0;
+    return stands_in ? length - suffix : length;
+}
+
+/* Chooses each stand-in in place of its key. */
+static void choose_stand_ins(exporting *self)
+{
+    const pskv_checkpoint *checkpoint = self->checkpoint;
+    for (size_t i = 0; i < checkpoint->num_keys; i++) {
+        const pskv_saved_key *stand_in = &checkpoint->keys[i];
+        const pskv_saved_key *key =
+            pskv_map_get(&checkpoint->keys_by_name, stand_in->spec.name, name_length(stand_in));
+        if (key && key != stand_in && self->chosen[number_of(self, key)]) {
+            self->chosen[number_of(self, key)] = false;
+            self->chosen[i] = true;
+        }
+    }
+}
+
 static pskv_status choose_keys(exporting *self, char *const *names, size_t num_names,
                                pskv_error *error)
 {
@@ -74,7 +100,10 @@ static pskv_status choose_keys(exporting *self, char *const *names, size_t num_n
         self->chosen[number_of(self, key)] = true;
     }
     for (size_t i = 0; i < checkpoint->num_keys; i++)
-        if ((self->chosen[i] |= num_names == 0 && !checkpoint->keys[i].is_private))
+        self->chosen[i] |= num_names == 0 && !checkpoint->keys[i].is_private;
+    choose_stand_ins(self);
+    for (size_t i = 0; i < checkpoint->num_keys; i++)
+        if (self->chosen[i])
             self->keys[self->num_keys++] = &checkpoint->keys[i];
     qsort(self->keys, self->num_keys, sizeof(pskv_saved_key *), compare_keys);
     return PSKV_OK;
@@ -86,7 +115,7 @@ static pskv_status add_tensor(const exporting *self, const pskv_saved_key *key, 
     const pskv_key_spec *spec = &key->spec;
     bool ids = array == PSKV_ARRAY_IDS;
     pskv_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s%s", spec->name,
+    snprintf(name.text, sizeof name.text, "%.*s%s", (int)name_length(key), spec->name,
              !spec->table ? ""
              : ids        ? ".ids"
                           : ".rows");

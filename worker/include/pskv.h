@@ -147,8 +147,11 @@ PSKV_API uint32_t pskv_num_workers(const pskv_store *store);
 PSKV_API uint32_t pskv_num_servers(const pskv_store *store);
 /* Whether this process took the place of a worker that died. It sits out until the others' next
  * pskv_barrier, which its own first barrier meets; any other first request or collective waits for
- * that. Until then, pskv_restore changes nothing and gives no states. */
+ * that. Until then, a pskv_restore that the job has done changes nothing and gives no states. One
+ * that no worker is left to do admits the restarted ones, which do it. */
 PSKV_API int pskv_restarted(const pskv_store *store);
+/* False in a restarted worker that has yet to call a barrier, or to do a restore. */
+PSKV_API int pskv_admitted(pskv_store *store);
 
 /* ---- Keys ---- */
 
@@ -214,7 +217,8 @@ PSKV_API pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_
 /* The number of updates so far, the caller's own included. */
 PSKV_API pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version,
                                   pskv_error *error);
-/* For an observer: waits until every chunk of the key has a version above `newer_than`.
+/* For an observer: waits until every chunk of the key has a version above `newer_than`, or until
+ * a restore has taken it below `newer_than`, if the observer has seen it that high.
  * PSKV_ERR_PENDING follows `timeout_ms` (negative is no limit), or an interruption. */
 PSKV_API pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
                                        int64_t timeout_ms, uint64_t *version, pskv_error *error);

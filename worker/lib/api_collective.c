@@ -43,6 +43,8 @@ static void perform(pskv_store *store, pskv_call *call, const meeting *what)
     size_t count;
     if (unpack(call, &given, &count, &outcome) == PSKV_OK) {
         pskv_store_leave(store, PSKV_OK, NULL);
+        if (what->kind == PSKV_RESTORE || what->inspects)
+            pskv_saver_look(store, what->directory);
         if (what->kind == PSKV_RESTORE)
             outcome.status = pskv_perform_restore(store, what->directory, &what->restore, given,
                                                   count, &result, &outcome);

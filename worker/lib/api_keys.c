@@ -87,6 +87,15 @@ pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, 
     return pskv_store_leave(store, status, error);
 }
 
+/* Whether the observer has seen the key at this version or above. */
+static bool has_reached(pskv_store *store, const char *key, uint64_t version)
+{
+    pskv_store_enter(store, NULL);
+    bool reached = pskv_client_highest_version(store->client, key) >= version;
+    pskv_store_leave(store, PSKV_OK, NULL);
+    return reached;
+}
+
 pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
                               int64_t timeout_ms, uint64_t *version, pskv_error *error)
 {
@@ -100,10 +109,12 @@ pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer
     uint64_t began_us = pskv_clock_us(), found = 0;
     for (uint64_t asked_us = began_us;; asked_us = pskv_clock_us()) {
         pskv_status status = pskv_version(store, key, &found, error);
-        if (status == PSKV_OK && found > newer_than)
-            *version = found;
-        if (status != PSKV_OK || found > newer_than)
+        if (status != PSKV_OK)
             return status;
+        if (found > newer_than || (found < newer_than && has_reached(store, key, newer_than))) {
+            *version = found;
+            return PSKV_OK;
+        }
         uint64_t now_us = pskv_clock_us();
         if (timeout_ms >= 0 && (now_us - began_us) / PSKV_MS >= (uint64_t)timeout_ms)
             return pskv_fail(error, PSKV_ERR_PENDING, "key %s is still at version %" PRIu64,

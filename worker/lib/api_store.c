@@ -203,6 +203,15 @@ int pskv_restarted(const pskv_store *store)
     return store->restarted;
 }
 
+int pskv_admitted(pskv_store *store)
+{
+    if (pskv_store_enter(store, NULL) != PSKV_OK)
+        return false;
+    bool admitted = !pskv_client_is_returning(store->client);
+    pskv_store_leave(store, PSKV_OK, NULL);
+    return admitted;
+}
+
 pskv_status pskv_report(pskv_store *store, const pskv_number *numbers, uint64_t num_numbers,
                         pskv_error *error)
 {

@@ -1,4 +1,4 @@
-"""Workers that die around a checkpoint: dying.py save|restore FOLDER."""
+"""Workers that die around a checkpoint: dying.py save|restore|afresh FOLDER."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ import checks
 import torch
 from torch import nn
 
-import pskv
+import pskv.torch
 
 
 class Fatal(nn.Module):
@@ -45,6 +45,28 @@ def restore(kv, folder):
     optimizer.join()
     checks.train(kv, model, optimizer, range(2))
     print(f"rank {kv.rank} took {optimizer.steps} steps")
+
+
+def afresh(kv, folder):
+    """The same, with no checkpoint yet. Each process starts from other weights."""
+    wrappers = [
+        (pskv.torch.DistributedOptimizer, {}),
+        (pskv.torch.DistributedOptimizer, {"on_servers": True}),
+        (pskv.torch.LocalSGD, {"local_steps": 2}),
+    ]
+    models = [checks.seeded(checks.mlp, kv.rank + 2 * kv.restarted) for _ in wrappers]
+    optimizers = [
+        wrap(checks.sgd(model), model, kv, **options)
+        for (wrap, options), model in zip(wrappers, models)
+    ]
+    kv.restarted or kv.barrier()
+    kv.restarted or os.kill(os.getpid(), signal.SIGKILL)
+    assert optimizers[0].restore(folder, *optimizers[1:], missing_ok=True) is None
+    for model, optimizer in zip(models, optimizers):
+        checks.train(kv, model, optimizer, range(2))
+        assert len(set(kv.allgather(model[0].weight.detach().numpy().tobytes()))) == 1
+        optimizer.join()
+        print(f"rank {kv.rank} took {optimizer.steps} steps")
 
 
 if __name__ == "__main__":

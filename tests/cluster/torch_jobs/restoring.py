@@ -5,6 +5,7 @@ import copy
 import functools
 import re
 import subprocess
+import tempfile
 from pathlib import Path
 
 import checks
@@ -248,6 +249,35 @@ def check_the_manuals_export_recipe_on_tied_weights(_):
         model = checks.seeded(make, 1)
         exec(recipe, {"model": model, "torch": torch})
         assert_close(model.state_dict(), trained.state_dict(), kind, within=0)
+
+
+def check_an_export_within_a_round_has_the_trained_weights(_):
+    with pskv.create("local") as kv, tempfile.TemporaryDirectory() as directory:
+        model = checks.mlp()
+        optimizer = pskv.torch.LocalSGD(checks.sgd(model), model, kv, local_steps=2)
+        checks.train(kv, model, optimizer, range(3))
+        optimizer.save(directory)
+        trained = {f"model/{name}": each for name, each in model.state_dict().items()}
+        checks.assert_close(export(directory), trained, within=0)
+
+
+def check_a_partial_restore_of_nothing_is_refused(_):
+    with tempfile.TemporaryDirectory() as directory:
+        with pskv.create("local") as kv:
+            checks.wrapped(kv)[1].save(directory)
+        with pskv.create("local") as kv:
+            _, optimizer = checks.wrapped(kv, lambda: nn.ModuleDict({"renamed": checks.mlp()}))
+            with mismatch(match='begins with parameter "0.weight"'):
+                optimizer.restore(directory, partial=True)
+
+
+def check_arithmetic_over_a_state_dict_works_with_a_table(_):
+    with pskv.create("local") as kv:
+        model = nn.Sequential(pskv.torch.Embedding(9, 2, kv, "t"), nn.Linear(2, 1))
+        average = {name: each.clone() for name, each in model.state_dict().items()}
+        for name, each in model.state_dict().items():
+            average[name].mul_(0.5).add_(each, alpha=0.5)
+        checks.assert_close(average, model.state_dict(), within=0)
 
 
 def check_a_save_after_a_bare_restore(_):

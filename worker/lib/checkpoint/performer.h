@@ -29,6 +29,8 @@ pskv_status pskv_residuals_restore(pskv_store *store, const pskv_checkpoint *che
 
 /* For every worker that has called save: helps to keep other jobs out of the directory. */
 void pskv_saver_share_claim(pskv_store *store, const char *directory);
+/* Before a restore: notes what the directory holds, for a later save to it. */
+void pskv_saver_look(pskv_store *store, const char *directory);
 
 /* Borrows `payload` for the call. Every errand that is started must be finished. */
 pskv_call *pskv_errand_start(pskv_store *store, uint32_t partition, pskv_errand errand,

@@ -243,12 +243,23 @@ static pskv_status begin(saving *self, pskv_error *error)
     if (status != PSKV_OK)
         return status;
     pthread_mutex_lock(&store->stop_lock);
-    status = pskv_claims_take(&store->claims, directory.text, store->job_id, &self->spared, error);
+    status = pskv_claims_check_unchanged(&store->claims, self->request.directory.text,
+                                         store->job_id, error);
+    if (status == PSKV_OK)
+        status =
+            pskv_claims_take(&store->claims, directory.text, store->job_id, &self->spared, error);
     pthread_mutex_unlock(&store->stop_lock);
     if (status != PSKV_OK)
         return status;
     pskv_directory_clear_drafts(directory.text);
     return pskv_draft_begin(directory.text, &self->draft, error);
+}
+
+void pskv_saver_look(pskv_store *store, const char *directory)
+{
+    pthread_mutex_lock(&store->stop_lock);
+    pskv_claims_look(&store->claims, directory);
+    pthread_mutex_unlock(&store->stop_lock);
 }
 
 void pskv_saver_share_claim(pskv_store *store, const char *directory)

@@ -113,6 +113,8 @@ pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *na
                                       const pskv_optimizer *optimizer, pskv_error *error);
 pskv_status pskv_client_set_lr(pskv_client *client, const char *const *names, size_t count,
                                double lr, pskv_error *error);
+/* The highest that pskv_client_version has given. */
+uint64_t pskv_client_highest_version(const pskv_client *client, const char *name);
 /* Sets `*version` now and returns NULL, or sets it when the call is over. */
 pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *version);
 

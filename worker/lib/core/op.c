@@ -146,8 +146,10 @@ static void deliver(pskv_client *client, pskv_op *op)
     }
     if (op->plan)
         pskv_plan_finish(op);
-    if (op->flags == 0)
+    if (op->flags == 0) {
         *(uint64_t *)op->out = key->version;
+        key->highest_version = PSKV_MAX(key->highest_version, key->version);
+    }
 }
 
 void pskv_op_complete(pskv_client *client, pskv_op *op)

@@ -104,8 +104,9 @@ struct pskv_known_key {
     uint64_t pushes;
     uint32_t version_in; /* 1 + the generation in which `version` was learnt */
     uint64_t version;
-    pskv_setback untold; /* that no call has reported yet */
-    uint64_t first_rows; /* the digest of those in this worker's first init of a table; or 0 */
+    uint64_t highest_version; /* that a request for it has given; a restore can go below */
+    pskv_setback untold;      /* that no call has reported yet */
+    uint64_t first_rows;      /* the digest of those in this worker's first init of a table; or 0 */
     /* If it is compressed. Each is NULL until needed. */
     float *residual;
     float *restored_residual; /* takes its place when the restore ends */

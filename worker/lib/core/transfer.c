@@ -291,6 +291,11 @@ void pskv_client_submit(pskv_client *client, pskv_call *call)
     }
 }
 
+uint64_t pskv_client_highest_version(const pskv_client *client, const char *name)
+{
+    return pskv_keys_usable(client, name)->highest_version;
+}
+
 pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *version)
 {
     pskv_known_key *key = pskv_keys_usable(client, name);

@@ -128,6 +128,12 @@ static PyObject *store_membership(PyObject *object, PyObject *unused)
                          pskv_restarted(store));
 }
 
+static PyObject *store_admitted(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(pskv_admitted(((pskv_py_store *)object)->store));
+}
+
 /* Takes a tuple of (name, value). */
 static PyObject *store_report(PyObject *object, PyObject *args)
 {
@@ -158,6 +164,7 @@ static PyMethodDef store_methods[] = {
     {"keep_until_exit", store_keep_until_exit, METH_NOARGS, NULL},
     {"close", store_close, METH_NOARGS, NULL},
     {"abort", store_abort, METH_VARARGS, NULL},
+    {"admitted", store_admitted, METH_NOARGS, NULL},
     {"membership", store_membership, METH_NOARGS, NULL},
     {"init", pskv_py_init, METH_VARARGS, NULL},
     {"init_table", pskv_py_init_table, METH_VARARGS, NULL},

@@ -108,7 +108,8 @@ class Store(DenseCalls, TableCalls):
     def wait_version(self, key: Key, newer_than: int, timeout: float | None = None) -> int:
         """For an observer: returns the key's version once it is above `newer_than`.
 
-        After `timeout` seconds it raises PendingError.
+        It also returns if a restore takes the key back below `newer_than`, having been seen that
+        high. After `timeout` seconds it raises PendingError.
         """
         return self._core.wait_version(
             _arguments.key_name(key),

@@ -96,6 +96,12 @@ class Fit:
                 weight = self._tensors[growing[what]]
                 self.grown.update(name for name, each in self._tensors.items() if each is weight)
         matched = {self._labels[what] for what in self._layout}
+        held = [what for what in saved if what not in (GROUP_SIZES, OTHERS)]
+        if held and matched.isdisjoint(held):
+            raise MismatchError(
+                f"{self._where} has nothing that this model has, so nothing would be restored: "
+                f"names are matched, and it begins with {held[0]}"
+            )
         for what in () if self._partial else saved:
             if what not in matched:
                 self._refuse(what, None, saved[what], _PARTIAL)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -41,13 +42,18 @@ class _Ending:
 
     name: str
     needs_join: bool = False
+    is_saved: bool = False  # since the last step
 
     def check(self) -> None:
-        if self.needs_join:
+        if not self.needs_join:
+            return
+        fact = f'LocalSGD "{self.name}" ends with a model that differs from the other workers\''
+        if not self.is_saved:
             raise ArgumentError(
-                f'LocalSGD "{self.name}" ends with a model that differs from the other workers\': '
-                "call its join() after the last step, before you use or save the model"
+                f"{fact}: call its join() after the last step, before you use or save the model"
             )
+        # A job that stops here loses nothing, and may be meant to be resumed.
+        warnings.warn(f"pskv: {fact}: resume from its checkpoint, or call join()", stacklevel=1)
 
 
 class LocalSGD(SavingWrapper):
@@ -101,11 +107,12 @@ class LocalSGD(SavingWrapper):
         self._restored_statistics: Tensor | None = None
         self._adopt()
         if not self.sitting_out:
-            self._pull(
-                {each.name for each in self._shared.values() if each.parameter.requires_grad}
-            )
+            self._pull_first()
         self._enrol()
         kv._check_at_end(self._ending.check)
+
+    def _pull_first(self) -> None:
+        self._pull({each.name for each in self._shared.values() if each.parameter.requires_grad})
 
     def _step(self, closure: Closure | None) -> Any:
         self._adopt()
@@ -118,7 +125,7 @@ class LocalSGD(SavingWrapper):
         self._steps += 1
         self._round_steps += 1
         self._round_weight += self._weight
-        self._ending.needs_join = self._peers.kv.num_workers > 1
+        self._ending.needs_join, self._ending.is_saved = self._peers.kv.num_workers > 1, False
         if self._round_steps >= self._local_steps:
             self._finish_round()
         return loss
@@ -164,8 +171,7 @@ class LocalSGD(SavingWrapper):
         }
 
     def _note_saved(self, served: set[str]) -> None:
-        # A job that stops here loses nothing, and is meant to be resumed.
-        self._ending.needs_join = False
+        self._ending.is_saved = True
 
     def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
         for shared in self._shared.values():

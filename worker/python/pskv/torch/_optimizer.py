@@ -68,9 +68,11 @@ class DistributedOptimizer(SavingWrapper):
         self._exchange.adopt()
         self._kind = f"a DistributedOptimizer with on_servers={bool(on_servers)}"
         if not self.sitting_out:
-            # The keys may have been there already.
-            self._pull(set(self._served()))
+            self._pull_first()
         self._enrol()
+
+    def _pull_first(self) -> None:
+        self._pull(set(self._served()))
 
     @uncompiled
     def set_weight(self, weight: float | Tensor) -> None:

@@ -75,6 +75,9 @@ class SavingWrapper(Wrapper):
             wrapper._check_between_steps("restore()")
         checkpoint = Checkpoint.find(kv, _arguments.directory(directory), missing_ok)
         if checkpoint is None:
+            if self._returning and kv._core.admitted():
+                for each in _meeting.wrappers_of(kv):
+                    each._start_afresh()
             return None
         with refusing_together(kv, checkpoint):
             leader, own = _checkpoint.choose_records(checkpoint, kv.rank, kv.num_workers)
@@ -173,4 +176,10 @@ class SavingWrapper(Wrapper):
             part = _checkpoint.leaders_part(state, served, self._peers.weight_key, leading)
         counts = {"steps": self._steps, "epochs": self._epochs, "progress": self._progress()}
         own = self._own_state()
+        # Within a round, the servers have the weights of its start.
+        if own and leading is not None:
+            own["parameters"] = {
+                name: leading.export(f"{self._peers.weight_key(name)}#export", value)
+                for name, value in own["parameters"].items()
+            }
         return {"kind": self._kind, "served": sorted(served), "own": own, **part, **counts}

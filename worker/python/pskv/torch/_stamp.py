@@ -25,7 +25,10 @@ def take_stamp(table: Table) -> Tensor:
     with contextlib.suppress(Error):
         if not has_yet_to_join(table.kv):
             version = table.kv.version(table.key)
-    return torch.tensor([zlib.crc32(table.key.encode()), version], device="cpu")
+    # Not integers, on which a program's arithmetic over a whole state dict would fail.
+    return torch.tensor(
+        [zlib.crc32(table.key.encode()), version], dtype=torch.float64, device="cpu"
+    )
 
 
 def check_stamp(table: Table, stamp: Tensor, name: str) -> None:

@@ -165,7 +165,19 @@ class Wrapper(optim.Optimizer, ABC):
         self._guard.lift()
         _meeting.note_join(self._peers.kv)
 
+    def _start_afresh(self) -> None:
+        """In restarted workers that find no peer and no checkpoint: what a constructor leaves out
+        for them."""
+        self._take_part()
+        self._start_alike()
+        self._resume(set(), 0, {})
+        self._pull_first()
+
     # ---- What each kind of wrapper does in its own way ----
+
+    @abstractmethod
+    def _pull_first(self) -> None:
+        """Takes on the servers' weights, whose keys may have been there before this wrapper."""
 
     @abstractmethod
     def _step(self, closure: Closure | None) -> Any: ...
