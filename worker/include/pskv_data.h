@@ -78,8 +78,9 @@ typedef struct pskv_reader_options {
     int no_quotes;   /* a double quote is an ordinary character */
     int no_comments; /* so is # at the start of a line */
     int multiline;   /* quoted fields may hold line breaks, even if the first rows have none */
-    /* By default the column named label, target, class or y; without a header, column 0, or
-     * the last if it alone holds words. An empty string means that there is none. */
+    /* By default the column named label, target, class or y (but not y beside x and a third);
+     * without a header, column 0, or the last if it alone holds words. An empty string means that
+     * there is none. */
     const char *label_column;
     const char *weight_column;
     const char *const *columns;        /* NULL-terminated; by default all the others */
