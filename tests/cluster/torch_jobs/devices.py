@@ -20,14 +20,13 @@ def check_random_state_follows_the_model_to_another_device(kv):
         def buffers(self):
             return [on_gpu(self.index)]
 
+    current = on_gpu(0).device
     generators = {index: torch.tensor([index]) for index in range(3)}
     with mock.patch.multiple(
         torch.cuda,
         is_initialized=lambda: True,
-        get_rng_state=lambda device=on_gpu(0).device: generators[device.index],
-        set_rng_state=lambda state, device=on_gpu(0).device: generators.update(
-            {device.index: state}
-        ),
+        get_rng_state=lambda device=current: generators[device.index],
+        set_rng_state=lambda state, device=current: generators.update({device.index: state}),
     ):
         model, optimizer = checks.wrapped(kv, lambda: Placed(6, 3))
         model.index = 1
