@@ -2,8 +2,8 @@
 
 #include <math.h>
 
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 
 json_t *pskv_json_text(const char *text)
 {

@@ -1,14 +1,14 @@
 /* pskv-scheduler: one thread that drives the scheduler's core. */
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/member.h"
-#include "common/program.h"
-#include "scheduler/diagnosis.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/node/member.h"
+#include "common/node/program.h"
 #include "scheduler/events.h"
 #include "scheduler/http/http.h"
-#include "scheduler/journal.h"
+#include "scheduler/journal/journal.h"
+#include "scheduler/monitor/diagnosis.h"
 #include "scheduler/status_command.h"
 
 #define ABOUT                                                                                      \

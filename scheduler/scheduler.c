@@ -1,9 +1,9 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "scheduler/state.h"
 
 /* How long nodes get to acknowledge a failure. One of them may be the cause. */

@@ -3,7 +3,7 @@
  * Peers are the driver's numbers for sessions: never 0, and higher for a later one. */
 #pragma once
 
-#include "common/settings.h"
+#include "common/config/settings.h"
 #include "common/wire/control.h"
 
 typedef struct pskv_scheduler pskv_scheduler;

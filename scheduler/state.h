@@ -1,10 +1,10 @@
 /* The scheduler's state, shared by the files of its core and by nothing else. */
 #pragma once
 
-#include "common/map.h"
-#include "common/text.h"
+#include "common/base/map.h"
+#include "common/base/text.h"
 #include "common/wire/channel.h"
-#include "scheduler/history.h"
+#include "scheduler/monitor/history.h"
 
 typedef enum pskv_node_state {
     PSKV_NODE_MISSING,

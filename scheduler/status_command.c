@@ -3,9 +3,9 @@
 #include <signal.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "scheduler/http/fetch.h"
 
 #define USAGE                                                                                      \

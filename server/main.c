@@ -2,14 +2,14 @@
 #include <malloc.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/host.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/host.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/net/address.h"
-#include "common/program.h"
-#include "common/tether.h"
-#include "common/text.h"
+#include "common/node/program.h"
+#include "common/node/scheduler_link.h"
 #include "server/service.h"
 
 #define ABOUT                                                                                      \

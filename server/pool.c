@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "common/host.h"
-#include "common/memory.h"
-#include "common/thread.h"
+#include "common/base/host.h"
+#include "common/base/memory.h"
+#include "common/base/thread.h"
 
 struct pskv_pool {
     pthread_mutex_t lock;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/net/net.h"
-#include "server/task.h"
+#include "server/partition/task.h"
 
 typedef struct pskv_pool pskv_pool;
 

@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "server/replica/follower.h"
-#include "server/replica/leader.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "server/replica/backup.h"
+#include "server/replica/primary.h"
 
 typedef struct session {
     uint64_t peer;

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/wire/control.h"
-#include "server/partition.h"
+#include "server/partition/partition.h"
 
 typedef struct pskv_server pskv_server;
 

@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/program.h"
-#include "common/thread.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/thread.h"
+#include "common/node/program.h"
 #include "common/wire/data.h"
 #include "server/pool.h"
 

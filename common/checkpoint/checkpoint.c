@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 
 static pskv_status check_size(const pskv_saved_file *file, pskv_error *error)
 {

@@ -2,10 +2,10 @@
  * format. Errors name the file at fault. */
 #pragma once
 
+#include "common/base/map.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/lineage.h"
 #include "common/checkpoint/saved_key.h"
-#include "common/map.h"
 
 #define PSKV_CHECKPOINT_FORMAT 1
 

@@ -16,13 +16,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/stable_hash.h"
+#include "common/base/text.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/lineage.h"
-#include "common/error.h"
-#include "common/map.h"
-#include "common/member.h"
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/node/member.h"
 
 #define NOT_SEEN UINT64_MAX
 #define PREFIX ".pskv-job-"

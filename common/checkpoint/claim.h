@@ -4,8 +4,8 @@
  * that was killed is seen to be void. */
 #pragma once
 
-#include "common/checkpoint/file.h"
-#include "common/net/descriptor.h"
+#include "common/base/descriptor.h"
+#include "common/base/file.h"
 
 /* A job that saves to ever new directories gives up the oldest, or it would run out of
  * descriptors. */

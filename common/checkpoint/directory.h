@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "common/checkpoint/file.h"
+#include "common/base/file.h"
 
 #define PSKV_MANIFEST "manifest.json"
 #define PSKV_MANIFEST_SUM "manifest.json.sha256"

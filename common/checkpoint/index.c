@@ -2,11 +2,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/text.h"
 
 /* `*data_start` is where the tensors' offsets count from. */
 static pskv_status read_header(const pskv_saved_file *file, json_t **header, uint64_t *data_start,

@@ -7,9 +7,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/base/memory.h"
+#include "common/base/stable_hash.h"
 #include "common/checkpoint/directory.h"
-#include "common/map.h"
-#include "common/memory.h"
 
 /* Metadata comes first in a header. So each save reads a few bytes of each checkpoint, where a
  * manifest may take megabytes. */

@@ -7,12 +7,12 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/role.h"
-#include "common/text.h"
+#include "common/model/role.h"
 
 pskv_file_name pskv_part_name(uint32_t partition)
 {

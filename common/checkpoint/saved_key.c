@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/memory.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/model/optimizer.h"
 
 static const char *const array_names[] = {"value",  "master", "state0", "state1",
                                           "state2", "ids",    NULL};

@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "common/key.h"
+#include "common/model/key.h"
 
 typedef enum pskv_array {
     PSKV_ARRAY_VALUE,

@@ -1,8 +1,8 @@
 /* Network addresses as users and peers name them. */
 #pragma once
 
+#include "common/base/text.h"
 #include "common/net/net.h"
-#include "common/text.h"
 
 /* The numeric address of an interface, IPv4 for choice, or this host's address in a subnet such as
  * 10.1.0.0/16. The error lists the interfaces. */

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 
 /* A strand keeps its turn until it has carried this much, so that small messages stay together. */
 #define TURN_BYTES ((size_t)256 << 10)

@@ -4,8 +4,8 @@
  * and has the number of the first. */
 #pragma once
 
-#include "common/map.h"
-#include "common/net/session.h"
+#include "common/base/map.h"
+#include "common/net/session/session.h"
 
 typedef struct pskv_bundle pskv_bundle;
 

@@ -5,11 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/net/address.h"
-#include "common/net/zap.h"
+#include "common/net/session/zap.h"
 
 #define FIRST_PAUSE_US (10 * PSKV_MS)
 #define LAST_PAUSE_US (100 * PSKV_MS)

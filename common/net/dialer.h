@@ -2,7 +2,7 @@
  * by itself, ZeroMQ would carry one session's messages over into the next. */
 #pragma once
 
-#include "common/net/session.h"
+#include "common/net/session/session.h"
 
 typedef struct pskv_dialer pskv_dialer;
 

@@ -10,12 +10,12 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/map.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/map.h"
+#include "common/base/memory.h"
 #include "common/net/port.h"
-#include "common/net/zap.h"
+#include "common/net/session/zap.h"
 
 #define EVENTS                                                                                     \
     (ZMQ_EVENT_ACCEPTED | ZMQ_EVENT_ACCEPT_FAILED | ZMQ_EVENT_DISCONNECTED |                       \

@@ -1,7 +1,7 @@
 /* The accepting end: one ROUTER socket, with a session for each connection that greets it. */
 #pragma once
 
-#include "common/net/session.h"
+#include "common/net/session/session.h"
 
 /* Accepted peers are numbered from just above it, and dialled peers below it. */
 #define PSKV_ACCEPTED_PEERS (UINT64_C(1) << 32)

@@ -8,9 +8,9 @@
  */
 #pragma once
 
-#include "common/log.h"
-#include "common/net/region.h"
-#include "common/wire/message.h"
+#include "common/base/log.h"
+#include "common/base/message.h"
+#include "common/net/shm/region.h"
 #include "pskv.h"
 
 typedef struct pskv_net pskv_net;

@@ -10,8 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/checkpoint/file.h"
-#include "common/error.h"
+#include "common/base/error.h"
+#include "common/base/file.h"
 
 #define MIN_SECRET_BYTES 32
 /* With room for a byte-order mark and line ends, and to notice a secret that is too long. */

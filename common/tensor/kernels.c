@@ -3,8 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/half.h"
 #include "common/tensor/loops/loops.h"

@@ -1,6 +1,6 @@
 #include "common/wire/channel.h"
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 
 void pskv_channel_init(pskv_channel *channel, pskv_messages *outbox)
 {

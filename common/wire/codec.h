@@ -7,8 +7,8 @@
 
 #include <msgpack.h>
 
-#include "common/buffer.h"
-#include "common/key.h"
+#include "common/base/buffer.h"
+#include "common/model/key.h"
 
 #define PSKV_LAST_RULE PSKV_RULE_ROWWISE_ADAGRAD
 

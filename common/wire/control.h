@@ -1,11 +1,11 @@
 /* Messages between the scheduler and the other nodes. */
 #pragma once
 
-#include "common/host.h"
-#include "common/key.h"
+#include "common/base/host.h"
+#include "common/base/message.h"
+#include "common/model/key.h"
+#include "common/model/role.h"
 #include "common/net/net.h"
-#include "common/role.h"
-#include "common/wire/message.h"
 #include "common/wire/stats.h"
 
 #define PSKV_JOB_NAME_BYTES 128

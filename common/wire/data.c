@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
 #include "common/wire/codec.h"
 
 static void code_start(pskv_codec *codec, pskv_data_type *type, pskv_ends *ends)

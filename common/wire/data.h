@@ -7,8 +7,8 @@
 
 #include <string.h>
 
-#include "common/key.h"
-#include "common/wire/message.h"
+#include "common/base/message.h"
+#include "common/model/key.h"
 
 #define PSKV_MAX_PIECES 1024
 

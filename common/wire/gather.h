@@ -2,7 +2,7 @@
  * is absent), all as 64 bits, and then their bytes. */
 #pragma once
 
-#include "common/buffer.h"
+#include "common/base/buffer.h"
 #include "pskv.h"
 
 /* NULL when memory is refused. */

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
-#include "common/role.h"
+#include "common/base/memory.h"
+#include "common/model/role.h"
 #include "common/wire/codec.h"
 
 void pskv_stats_clear(pskv_stats *stats)

@@ -4,8 +4,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
 #include "scheduler/json.h"
 
 /* Bounds a search among millions of keys; the answer's `next` carries it on. */

@@ -1,7 +1,7 @@
 /* The bodies of the endpoints. Each returns text that the caller frees. */
 #pragma once
 
-#include "scheduler/view.h"
+#include "scheduler/monitor/view.h"
 
 /* Bounds what one answer costs, in nodes of each role or in keys. */
 #define PSKV_MAX_PAGE 256

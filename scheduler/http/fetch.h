@@ -3,7 +3,7 @@
 
 #include <jansson.h>
 
-#include "common/settings.h"
+#include "common/config/settings.h"
 
 /* Gets /status from the scheduler at `url`, with the settings' token, and trusting their
  * certificate beside the system's authorities. `*status` is the caller's. */

@@ -1,8 +1,8 @@
 /* Where the HTTP endpoint listens, and whom it answers. */
 #pragma once
 
+#include "common/config/settings.h"
 #include "common/net/address.h"
-#include "common/settings.h"
 
 #define PSKV_MAX_TOKEN_BYTES 256
 

@@ -10,10 +10,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/program.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/node/program.h"
 #include "scheduler/http/gate.h"
 #include "scheduler/http/routes.h"
 

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "scheduler/http/documents.h"
 
 /* Higher ranks are taken together as rank="other", so that sums stay right. */

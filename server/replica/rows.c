@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 #include "server/replica/snapshot.h"
 
 /* A record is the row's number, its heat, and then the row as it is saved. */

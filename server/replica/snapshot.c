@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
 
 /* An array that may be NULL. Returns it, or what was read. */
 static void *code_optional(pskv_codec *codec, void *array, size_t size)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/wire/codec.h"
-#include "server/state.h"
+#include "server/partition/state.h"
 
 /* All that belongs to no key. */
 void pskv_snapshot_workers(pskv_codec *codec, pskv_partition *partition);

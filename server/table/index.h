@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 
 #define PSKV_INDEX_SHARDS 64
 #define PSKV_NO_ROW UINT32_MAX

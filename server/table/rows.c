@@ -4,10 +4,10 @@
 #include <string.h>
 #include <sys/mman.h>
 
-#include "common/memory.h"
-#include "common/optimizer.h"
-#include "common/random.h"
-#include "server/table/fill.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/model/optimizer.h"
+#include "server/table/initializer.h"
 
 #define BLOCK_BYTES ((size_t)256 << 10)
 #define CACHE_LINE 64

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/id_set.h"
+#include "common/base/id_set.h"
 #include "common/tensor/dtype.h"
-#include "server/table/fill.h"
+#include "server/table/initializer.h"
 
 /* Rows are scattered over all of memory, so the work would otherwise wait for each in turn. */
 #define INDEX_AHEAD 12

@@ -2,8 +2,8 @@
  * them. A record is a row's id followed by its elements; nothing need be aligned. */
 #pragma once
 
+#include "server/dense/update.h"
 #include "server/table/rows.h"
-#include "server/update.h"
 
 /* Sums the records of the terms by id, in the terms' order, divides a weighted sum by
  * `total_weight`, and applies the rule to those rows. With `vet`, a sum that is not finite changes

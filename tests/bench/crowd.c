@@ -5,12 +5,12 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/options.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/config/options.h"
 #include "scheduler/scheduler.h"
-#include "server/partition.h"
+#include "server/partition/partition.h"
 #include "worker/lib/core/client.h"
 
 enum {

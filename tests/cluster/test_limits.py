@@ -1,6 +1,6 @@
 """At each limit of docs/limits.md things work, and past it comes a refusal in little memory.
 
-Messages are tested in tests/unit/test_net_wire.c, and the number of keys in test_placement.c.
+Messages are tested in tests/unit/net/test_frames.c, and the number of keys in test_placement.c.
 """
 
 import gzip

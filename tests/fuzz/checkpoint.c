@@ -5,8 +5,8 @@
 #include <ctype.h>
 #include <openssl/sha.h>
 
+#include "common/base/random.h"
 #include "common/checkpoint/checkpoint.h"
-#include "common/random.h"
 #include "tests/fuzz/fuzz.h"
 #include "worker/cli/export.h"
 

@@ -1,6 +1,6 @@
 /* What the scheduler and a partition make of wrong messages that decode well. It plays the recorded
  * job to new cores. The input is a byte of choices, and edits. */
-#include "scheduler/view.h"
+#include "scheduler/monitor/view.h"
 #include "tests/fuzz/edit.h"
 #include "tests/fuzz/recording.h"
 

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "common/net/record.h"
+#include "common/net/session/record.h"
 #include "tests/fuzz/fuzz.h"
 
 #define PREFIX_BYTES 16

@@ -6,10 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/checkpoint/file.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/wire/message.h"
+#include "common/base/error.h"
+#include "common/base/file.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

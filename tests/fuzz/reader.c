@@ -4,7 +4,7 @@
  * The input is three bytes of options, the file and, for IDX or RecordIO, the one beside it. */
 #include <unistd.h>
 
-#include "common/map.h"
+#include "common/base/stable_hash.h"
 #include "tests/fuzz/fuzz.h"
 
 #define MOST_RECORDS 20000

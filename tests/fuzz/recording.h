@@ -3,7 +3,7 @@
 #pragma once
 
 #include "scheduler/scheduler.h"
-#include "server/partition.h"
+#include "server/partition/partition.h"
 
 #define FUZZ_FOR_PARTITION 0 /* in place of a peer of the scheduler */
 

@@ -2,10 +2,10 @@
  * gets a backup on the way, and later dies. The input is a byte of choices, the message at which
  * the backup begins, how many more the primary lives for, how many the log lags by, and edits to
  * the log. With no edit, the backup must end with the keys of a primary that lived. */
-#include "server/image.h"
+#include "server/snapshot/checkpoint_part.h"
 #include "tests/fuzz/edit.h"
 #include "tests/fuzz/recording.h"
-#include "tests/unit/replica_rig.h"
+#include "tests/unit/support/replica_rig.h"
 
 typedef struct trial {
     replica_rig rig;

@@ -4,10 +4,10 @@
 #include <openssl/sha.h>
 #include <unistd.h>
 
-#include "scheduler/journal.h"
-#include "scheduler/view.h"
+#include "scheduler/journal/journal.h"
+#include "scheduler/monitor/view.h"
 #include "tests/fuzz/edit.h"
-#include "tests/unit/scheduler_rig.h"
+#include "tests/unit/support/scheduler_rig.h"
 
 #define HEADING_BYTES 80
 #define END_OFFSET 64

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdlib.h>
 
-#include "common/options.h"
+#include "common/config/options.h"
 #include "tests/sim/actor.h"
 #include "tests/sim/world.h"
 

@@ -1,7 +1,7 @@
 /* What goes wrong in a simulated job. Strikes come after a random number of messages, and so fall
  * evenly on all that the job does. */
-#include "common/clock.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/memory.h"
 #include "tests/sim/state.h"
 
 bool sim_mishap_choose(sim_world *world)

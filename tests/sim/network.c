@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
 
 static bool chance(sim_network *network, double probability)
 {

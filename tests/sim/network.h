@@ -5,7 +5,7 @@
  * those of workers to servers do not. */
 #pragma once
 
-#include "common/wire/message.h"
+#include "common/base/message.h"
 
 typedef struct sim_link {
     struct sim_process *dialler, *listener;

@@ -1,9 +1,9 @@
 /* The drivers of the simulation: what the real programs do with sockets, threads and files. */
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "tests/sim/state.h"
 
 #define JOB_ID 7

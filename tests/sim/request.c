@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 
 /* Each worker counts its pushes in bits of its own. */
 #define COUNT_BITS 8

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
 #include "common/wire/load.h"
 
 #define ELEMENTS_AT_ONCE 24

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/memory.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/memory.h"
 
 #define PIECE_BYTES 1500
 

@@ -4,8 +4,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
 
 /* One job in so many has only small, synchronous keys, whose pushes can travel in convoys. */
 #define SMALL_KEYS_EVERY 5

@@ -1,9 +1,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "tests/sim/state.h"
 
 #define LONGEST_JOB_US (1000 * PSKV_SECOND)

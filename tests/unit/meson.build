@@ -1,52 +1,54 @@
 cunit = dependency('cunit')
-unit_main = static_library('unit-main', 'main.c', include_directories: includes,
+unit_main = static_library('unit-main', 'support/main.c', include_directories: includes,
                            dependencies: cunit)
 
 net_rig = declare_dependency(dependencies: common, link_with: static_library(
-  'net-rig', 'net_rig.c', include_directories: includes, dependencies: cunit))
+  'net-rig', 'support/net_rig.c', include_directories: includes, dependencies: cunit))
 
 # The fuzz targets use these too.
-replica_rig = declare_dependency(sources: files('replica_rig.c'), dependencies: server_core)
-scheduler_rig = declare_dependency(sources: files('scheduler_rig.c'), dependencies: scheduler_core)
+replica_rig = declare_dependency(sources: files('support/replica_rig.c'), dependencies: server_core)
+scheduler_rig = declare_dependency(sources: files('support/scheduler_rig.c'), dependencies: scheduler_core)
 
-# test_NAME.c, in alphabetical order, and what each links.
+# SUBJECT/test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
-  'convoy': [server_core],
-  'diagnosis': [scheduler_core],
-  'diagnosis_history': [scheduler_rig],
-  'index': [server_core],
-  'kernels': [common],
-  'map': [common],
-  'net': [net_rig],
-  'net_bundle': [net_rig],
-  'net_lending': [net_rig],
-  'net_process': [net_rig],
-  'net_security': [net_rig],
-  'net_shared': [net_rig],
-  'net_wire': [net_rig],
-  'optimizer': [common],
-  'partition': [server_core],
-  'placement': [scheduler_core],
-  'reader': [worker_data],
-  'recovery': [scheduler_rig],
-  'replica': [replica_rig],
-  'settings': [common],
-  'rows': [server_core],
-  'runs': [worker_core],
-  'shards': [worker_data],
-  'update': [server_core],
-  'gauge': [worker_core],
-  'window': [worker_core],
-  'wire': [common],
-  'workload': [cli_models, worker_static],
+  'common/kernels': [common],
+  'common/map': [common],
+  'common/optimizer': [common],
+  'common/settings': [common],
+  'common/wire': [common],
+  'data/reader': [worker_data],
+  'data/shards': [worker_data],
+  'net/bundle': [net_rig],
+  'net/frames': [net_rig],
+  'net/lending': [net_rig],
+  'net/process': [net_rig],
+  'net/security': [net_rig],
+  'net/sessions': [net_rig],
+  'net/shared': [net_rig],
+  'scheduler/diagnosis': [scheduler_core],
+  'scheduler/diagnosis_history': [scheduler_rig],
+  'scheduler/placement': [scheduler_core],
+  'scheduler/recovery': [scheduler_rig],
+  'server/convoy': [server_core],
+  'server/index': [server_core],
+  'server/partition': [server_core],
+  'server/replica': [replica_rig],
+  'server/rows': [server_core],
+  'server/update': [server_core],
+  'worker/bandwidth_probe': [worker_core],
+  'worker/send_queue': [worker_core],
+  'worker/window': [worker_core],
+  'worker/workload': [cli_models, worker_static],
 }
-foreach name, needs : unit_tests
-  test(name, executable('test_' + name, 'test_' + name + '.c', link_with: unit_main,
+foreach path, needs : unit_tests
+  name = path.split('/')[1]
+  test(name, executable('test_' + name, path.replace('/', '/test_') + '.c', link_with: unit_main,
                         dependencies: needs + [cunit]),
        suite: 'unit', timeout: 120)
 endforeach
 
-settings_page = executable('settings-page', 'settings_page.c', dependencies: [common, libm])
+settings_page = executable('settings-page', 'common/settings_page.c',
+                           dependencies: [common, libm])
 settings_md = files('../../docs/settings.md')
 test('settings_page', settings_page, args: ['check', settings_md], suite: 'unit')
 run_target('settings-page', command: [settings_page, 'write', settings_md])

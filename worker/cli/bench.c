@@ -4,11 +4,11 @@
 #include <jansson.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/tensor/compression.h"
-#include "common/text.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/job.h"
 #include "worker/cli/row_workload.h"

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/claim.h"
-#include "common/error.h"
-#include "common/memory.h"
 
 /* "pskvrun" and a version. */
 #define SIGNATURE UINT64_C(0x026e7572766b7370)

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/export.h"
 

@@ -2,7 +2,7 @@
  * PSKV_ERR_CONFIG means that the command line or the environment is wrong. */
 #pragma once
 
-#include "common/options.h"
+#include "common/config/options.h"
 
 pskv_status pskv_command_train(pskv_arguments *arguments, pskv_error *error);
 pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error);

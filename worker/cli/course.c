@@ -4,8 +4,8 @@
 #include <math.h>
 #include <signal.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "worker/cli/bookmark.h"
 
 pskv_course pskv_course_start(pskv_team *team, const pskv_train_flags *flags)

@@ -2,7 +2,7 @@
  * learning rate's schedule, the reports of progress, and when to save and to stop. */
 #pragma once
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "worker/cli/progress.h"
 #include "worker/cli/stop.h"
 #include "worker/cli/team.h"

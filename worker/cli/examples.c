@@ -5,9 +5,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/stable_hash.h"
+#include "common/base/text.h"
 #include "worker/cli/reader_flags.h"
 #include "worker/data/lines.h"
 #include "worker/data/reader.h"

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "common/map.h"
+#include "common/base/map.h"
 #include "worker/cli/feature_list.h"
 #include "worker/cli/network.h"
 #include "worker/data/pile.h"

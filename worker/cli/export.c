@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/error.h"
-#include "common/memory.h"
 
 /* A worker's tensor NAME#export is exported as NAME, in place of that key. */
 #define STAND_IN "#export"

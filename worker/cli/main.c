@@ -4,10 +4,10 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/text.h"
-#include "common/wire/message.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/message.h"
+#include "common/base/text.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/stop.h"
 

@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "common/base/text.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/text.h"
 #include "worker/cli/output.h"
 
 /* The caller frees the text. */

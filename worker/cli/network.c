@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/map.h"
-#include "common/random.h"
+#include "common/base/error.h"
+#include "common/base/random.h"
+#include "common/base/stable_hash.h"
 
 /* Uniform within 1/sqrt(inputs), as PyTorch starts a linear layer. */
 static bool fill_parameter(pskv_parameter *parameter, size_t inputs, uint64_t *random)

@@ -1,8 +1,8 @@
 /* The flags that say how files are read, shared by the commands that read datasets. */
 #pragma once
 
-#include "common/options.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/config/options.h"
 
 typedef struct pskv_reader_flags {
     pskv_format format;

@@ -4,9 +4,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
 
 enum {
     MAX_DIM = PSKV_BENCH_ROW_FLOATS,

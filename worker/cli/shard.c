@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/reader_flags.h"
 #include "worker/data/csv_layout.h"

@@ -3,7 +3,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 #include "worker/cli/job.h"
 
 #define KEY "stop"

@@ -3,8 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "worker/cli/job.h"
 
 /* Counts the workers that have concluded. It outlasts them, unlike all else that they agreed on. */

@@ -6,10 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/random.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/base/stable_hash.h"
+#include "common/base/text.h"
 #include "worker/cli/commands.h"
 #include "worker/cli/course.h"
 #include "worker/cli/job.h"

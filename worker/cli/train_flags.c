@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/tensor/compression.h"
-#include "common/text.h"
 #include "worker/cli/sparse/machine.h"
 
 enum {

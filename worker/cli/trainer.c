@@ -3,8 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/stable_hash.h"
 #include "worker/cli/course.h"
 
 typedef struct trainer {

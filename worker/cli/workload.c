@@ -4,10 +4,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/random.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/base/text.h"
 
 enum {
     LINE_FLOATS = 16,  /* a cache line: keys start on one, and one lies unused after each key */

@@ -1,8 +1,8 @@
 /* Parsed batches: records in, the arrays of a pskv_batch out. */
 #include <math.h>
 
-#include "common/error.h"
-#include "common/sized.h"
+#include "common/base/error.h"
+#include "common/base/sized.h"
 #include "worker/data/reader.h"
 
 void pskv_rows_free(pskv_rows *rows)

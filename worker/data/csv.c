@@ -1,7 +1,7 @@
 /* CSV and TSV: finding rows, and checking their shape. */
 #include <stdlib.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "worker/data/csv_field.h"
 
 static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,

@@ -1,6 +1,6 @@
 #include "worker/data/csv_field.h"
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "worker/data/csv_hash.h"
 #include "worker/data/csv_rounding.h"
 #include "worker/data/number.h"

@@ -1,7 +1,7 @@
 #include "worker/data/csv_hash.h"
 
-#include "common/map.h"
-#include "common/random.h"
+#include "common/base/random.h"
+#include "common/base/stable_hash.h"
 
 #define LONGEST_SPECIAL_WORD 5 /* "false" */
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "common/error.h"
-#include "common/map.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/map.h"
+#include "common/base/memory.h"
 #include "worker/data/csv_layout.h"
 #include "worker/data/number.h"
 

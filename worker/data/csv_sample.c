@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 
 /* Takes a row or a comment from text in memory. Quotes that never close take the rest. */
 static pskv_span take_row(pskv_source *view, const pskv_csv_dialect *dialect, bool *spans_lines)

@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 #include "worker/data/number.h"
 
 static bool is_delimiter(const pskv_csv_dialect *dialect, const char *at, const char *end)

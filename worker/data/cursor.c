@@ -1,7 +1,7 @@
 #include "worker/data/cursor.h"
 
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
 
 pskv_range pskv_range_within(pskv_range wanted, uint64_t start, uint64_t extent)
 {

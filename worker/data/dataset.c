@@ -7,10 +7,10 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/error.h"
-#include "common/map.h"
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/map.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "worker/data/format.h"
 #include "worker/data/lines.h"
 #include "worker/data/paths.h"

@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "worker/data/format.h"
 
 enum {

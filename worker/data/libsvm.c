@@ -1,7 +1,7 @@
 /* libsvm text: `label[:weight] [qid:N] index[:value]... [# comment]`. */
 #include <math.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "worker/data/lines.h"
 #include "worker/data/number.h"
 

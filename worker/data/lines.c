@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 
 #define QUOTED_BYTES ((size_t)60)
 

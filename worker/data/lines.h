@@ -2,7 +2,7 @@
  * and belongs to the range in which it starts. */
 #pragma once
 
-#include "common/text.h"
+#include "common/base/text.h"
 #include "worker/data/format.h"
 
 /* Borrowed, and not terminated. */

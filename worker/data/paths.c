@@ -9,8 +9,8 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 
 static pskv_status add_path(pskv_listing *listing, const char *path, bool hidden,
                             pskv_error *error);

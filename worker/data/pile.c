@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 
 pskv_status pskv_pile_reserve(pskv_pile *pile, size_t more, pskv_error *error)
 {

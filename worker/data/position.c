@@ -7,10 +7,10 @@
 #include <endian.h>
 #include <inttypes.h>
 
-#include "common/error.h"
-#include "common/map.h"
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/base/stable_hash.h"
 #include "worker/data/reader.h"
 
 /* "pskvpos" and a version, which must change whenever the order of a shard's records does. */

@@ -2,9 +2,9 @@
 
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/sized.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/sized.h"
 #include "worker/data/csv_syntax.h"
 
 #define DEFAULT_SHUFFLE_BYTES (UINT64_C(64) << 20)

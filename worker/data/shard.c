@@ -2,10 +2,10 @@
 
 #include <inttypes.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/random.h"
-#include "common/sized.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/base/sized.h"
 
 static const pskv_shard_options everything = {
     .size = sizeof everything, .num_parts = 1, .num_loaders = 1};

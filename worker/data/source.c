@@ -9,10 +9,10 @@
 #include <unistd.h>
 #include <zlib.h>
 
-#include "common/error.h"
-#include "common/map.h"
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
+#include "common/base/stable_hash.h"
 
 enum {
     MIN_READ_BYTES = 512,

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 
 /* /tmp is often memory, which is what this is meant to spare. */
 static const char *directory(void)

@@ -6,7 +6,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "common/tensor/loops/loops.h"
 
 #define SPECIALISED static inline __attribute__((always_inline))

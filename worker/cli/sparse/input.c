@@ -1,8 +1,8 @@
 #include "worker/cli/sparse/input.h"
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
 #include "worker/cli/sparse/labels.h"
 #include "worker/cli/sparse/survey.h"
 #include "worker/data/reader.h"

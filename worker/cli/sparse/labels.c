@@ -1,6 +1,6 @@
 #include "worker/cli/sparse/labels.h"
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "worker/data/lines.h"
 #include "worker/data/number.h"
 #include "worker/data/reader.h"

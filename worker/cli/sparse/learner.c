@@ -3,8 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "worker/cli/sparse/machine.h"
 
 /* Factors that all started at zero would have no gradient. */

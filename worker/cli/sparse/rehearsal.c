@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 #include "worker/cli/sparse/evaluation.h"
 #include "worker/cli/sparse/learner.h"
 

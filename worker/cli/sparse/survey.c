@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "worker/data/csv_kinds.h"
 #include "worker/data/reader.h"
 

@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "common/error.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/text.h"
 #include "worker/cli/job.h"
 #include "worker/cli/output.h"
 #include "worker/cli/sparse/evaluation.h"

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 #include "common/wire/load.h"
-#include "worker/lib/checkpoint/performer.h"
+#include "worker/lib/checkpoint/coordinator.h"
 
 /* Of what is read at once, and of what waits to be sent to one partition. It holds any row. */
 #define BLOCK_BYTES PSKV_MAX_ROW_BYTES

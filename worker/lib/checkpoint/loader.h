@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/checkpoint/checkpoint.h"
-#include "worker/lib/store.h"
+#include "worker/lib/driver/store.h"
 
 /* `placed` has the spec that the scheduler gave for each of the checkpoint's keys, or NULL for one
  * that is left out. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/checkpoint/checkpoint.h"
-#include "worker/lib/store.h"
+#include "worker/lib/driver/store.h"
 
 /* Gives the keys of `checkpoint` the names and options that they are to have in the job, and sets
  * `loaded` for each that is to be loaded. `job_keys` holds the encoded spec of each key that the

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/wire/gather.h"
-#include "worker/lib/checkpoint/performer.h"
+#include "worker/lib/checkpoint/coordinator.h"
 #include "worker/lib/checkpoint/tensors.h"
 
 static char *describe_keys(const pskv_checkpoint *checkpoint)

@@ -2,8 +2,8 @@
  * so know nothing of the call. */
 #pragma once
 
-#include "common/checkpoint/file.h"
-#include "worker/lib/store.h"
+#include "common/base/file.h"
+#include "worker/lib/driver/store.h"
 
 /* Called without the store's lock. NULL when memory is refused. */
 pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory,

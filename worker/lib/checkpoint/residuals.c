@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "worker/lib/checkpoint/performer.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "worker/lib/checkpoint/coordinator.h"
 
 #define BLOCK_ELEMENTS (PSKV_GATHER_PART_BYTES / sizeof(float))
 

@@ -2,12 +2,12 @@
  * changes. A failure after that would leave keys half restored, so it fails the job. */
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/wire/gather.h"
+#include "worker/lib/checkpoint/coordinator.h"
 #include "worker/lib/checkpoint/loader.h"
 #include "worker/lib/checkpoint/matching.h"
-#include "worker/lib/checkpoint/performer.h"
 
 /* Sets `placed` to the job's spec of each key that is `loaded`, creating those that it lacks. */
 static pskv_status place(pskv_store *store, pskv_checkpoint *checkpoint, const bool *loaded,

@@ -5,13 +5,13 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/optimizer.h"
+#include "common/model/optimizer.h"
 #include "common/wire/codec.h"
-#include "worker/lib/checkpoint/performer.h"
+#include "worker/lib/checkpoint/coordinator.h"
 #include "worker/lib/checkpoint/request.h"
 #include "worker/lib/checkpoint/workers_part.h"
 

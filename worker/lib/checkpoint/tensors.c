@@ -2,10 +2,10 @@
 
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/optimizer.h"
-#include "worker/lib/checkpoint/performer.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
+#include "worker/lib/checkpoint/coordinator.h"
 
 static pskv_status add(const pskv_options *defaults, const pskv_tensor *tensor, bool is_private,
                        pskv_codec *codec, pskv_tensor_list *list, pskv_error *error)

@@ -3,9 +3,9 @@
  * caller's memory, and travel a few blocks at a time by way of the servers. */
 #pragma once
 
-#include "common/checkpoint/file.h"
+#include "common/base/file.h"
 #include "common/wire/codec.h"
-#include "worker/lib/store.h"
+#include "worker/lib/driver/store.h"
 
 /* ---- In the worker that has them ---- */
 

@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/error.h"
-#include "common/memory.h"
 #include "worker/lib/checkpoint/tensors.h"
 
 /* A reader counts a piece's elements in 32 bits. */

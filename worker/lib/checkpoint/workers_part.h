@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/checkpoint/checkpoint.h"
-#include "worker/lib/store.h"
+#include "worker/lib/driver/store.h"
 
 /* Start from zeroes. The caller reads `num_keys` and `keys_by_name`. */
 typedef struct pskv_workers_part {

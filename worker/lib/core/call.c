@@ -2,8 +2,8 @@
  * first, and any other call is finished first. */
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "worker/lib/core/state.h"
 
 pskv_call *pskv_call_new(pskv_client *client, size_t num_ops)

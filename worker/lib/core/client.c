@@ -1,8 +1,8 @@
 /* The core's life, and its conversation with the scheduler. */
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
 #include "worker/lib/core/state.h"
 
 pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_config *config,

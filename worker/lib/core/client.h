@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/checkpoint/saved_key.h"
-#include "common/member.h"
+#include "common/node/member.h"
 #include "common/wire/data.h"
 
 typedef struct pskv_client pskv_client;

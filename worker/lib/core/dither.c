@@ -4,8 +4,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/memory.h"
-#include "common/random.h"
+#include "common/base/memory.h"
+#include "common/base/random.h"
 #include "common/tensor/compression.h"
 
 #define BLOCK_ELEMENTS 1024

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "worker/lib/core/dither.h"
 #include "worker/lib/core/state.h"
 

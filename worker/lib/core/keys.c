@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/optimizer.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/model/optimizer.h"
 #include "worker/lib/core/state.h"
 
 pskv_known_key *pskv_keys_usable(const pskv_client *client, const char *name)

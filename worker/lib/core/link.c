@@ -1,8 +1,8 @@
 /* The traffic of one link: pieces go out within a window of bytes, and answers come back. */
 #include <string.h>
 
-#include "common/clock.h"
-#include "common/memory.h"
+#include "common/base/clock.h"
+#include "common/base/memory.h"
 #include "worker/lib/core/state.h"
 
 /* Above this, the kernels' copy is worth its call. */

@@ -1,9 +1,9 @@
 /* Each key's queue of ops: starting the first, and what follows when it is answered. */
 #include <stdlib.h>
 
-#include "common/error.h"
-#include "common/memory.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
 #include "worker/lib/core/state.h"
 
 static void append(pskv_client *client, pskv_op *op)

@@ -1,5 +1,5 @@
 /* What a heartbeat says of this worker: what it waits for, and whether it is stuck. */
-#include "common/text.h"
+#include "common/base/text.h"
 #include "worker/lib/core/state.h"
 
 static void describe_op(const pskv_op *op, pskv_pulse *report)

@@ -1,8 +1,8 @@
 /* The optimizer that this worker sends with its pushes to each key. A push keeps the one that was
  * set when it was made, so a change never alters the buffer that holds it. */
-#include "common/error.h"
-#include "common/optimizer.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/text.h"
+#include "common/model/optimizer.h"
 #include "common/wire/codec.h"
 #include "worker/lib/core/state.h"
 

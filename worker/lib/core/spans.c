@@ -2,7 +2,7 @@
  * fills block by block. The caller waits in the collective meanwhile, so they do not change. */
 #include <string.h>
 
-#include "common/error.h"
+#include "common/base/error.h"
 #include "worker/lib/core/state.h"
 
 void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count)

@@ -1,11 +1,11 @@
 /* The state of the worker's core, shared by its files and by nothing else. */
 #pragma once
 
-#include "common/map.h"
-#include "common/memory.h"
-#include "common/wire/parcel.h"
+#include "common/base/map.h"
+#include "common/base/memory.h"
+#include "common/wire/message_builder.h"
+#include "worker/lib/core/bandwidth_probe.h"
 #include "worker/lib/core/client.h"
-#include "worker/lib/core/gauge.h"
 #include "worker/lib/core/window.h"
 
 typedef struct pskv_known_key pskv_known_key;

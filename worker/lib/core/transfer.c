@@ -3,11 +3,11 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/error.h"
-#include "common/id_set.h"
-#include "common/memory.h"
-#include "common/optimizer.h"
-#include "common/text.h"
+#include "common/base/error.h"
+#include "common/base/id_set.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/model/optimizer.h"
 #include "worker/lib/core/state.h"
 
 /* Up to this size, copying a push takes less time than waiting for its receipt. */

@@ -1,6 +1,6 @@
 #include "worker/lib/core/window.h"
 
-#include "common/memory.h"
+#include "common/base/memory.h"
 
 /* Each trip that carries less takes this part off the estimate, so that short calls and waits for
  * other workers between long transfers do not undo it. */

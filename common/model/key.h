@@ -1,0 +1,166 @@
+/* What every role knows of a key: how it was declared, and where its chunks live. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "common/base/random.h"
+#include "common/base/text.h"
+#include "common/tensor/compression.h"
+#include "common/tensor/dtype.h"
+#include "pskv.h"
+
+#define PSKV_MAX_KEYS (UINT32_C(1) << 22)
+#define PSKV_MAX_KEY_ELEMENTS (UINT64_C(1) << 40)
+
+#define PSKV_MAX_ROW_BYTES ((size_t)1 << 20)
+#define PSKV_MAX_TABLE_CHUNKS 4096
+/* What a server keeps for a row beside its elements and their state, at most. */
+#define PSKV_ROW_OVERHEAD_BYTES 32
+
+#define PSKV_MAX_LAP 256
+
+/* How a dense key is cut where some partitions are to get less of it. Otherwise all zeroes. */
+typedef struct pskv_key_laps {
+    uint32_t length;                   /* the number of partitions */
+    uint32_t light_elements;           /* in place of `chunk_elements`, for the light chunks */
+    uint64_t light[PSKV_MAX_LAP / 64]; /* a bit for each chunk of a lap */
+} pskv_key_laps;
+
+typedef struct pskv_key_spec {
+    /* As init declares it. What every request reads lies together, from `name` on. */
+    uint32_t ndim;
+    uint64_t shape[PSKV_MAX_DIMS];
+    pskv_optimizer optimizer;
+    pskv_initializer fill;
+    double std;
+    uint64_t seed, rows, max_bytes;
+    char *name; /* owned */
+    pskv_dtype dtype;
+    pskv_reduce reduce;
+    pskv_mode mode;
+    uint32_t staleness;
+    pskv_coding coding;
+    bool unsaved;
+    bool table; /* then its shape and count are those of one row */
+
+    /* As the scheduler places it. Chunk c lives on partition (first_partition + c) mod their
+     * number. An empty key has one empty chunk. A table's rows are dealt to its chunks by
+     * their ids, and `chunk_elements` is the most rows in a piece. */
+    uint32_t id;
+    uint32_t first_partition;
+    uint32_t chunk_elements;
+    uint32_t num_chunks; /* for a dense key, derived by pskv_key_check_placement */
+
+    uint64_t count; /* derived by pskv_key_check */
+    pskv_key_laps laps;
+} pskv_key_spec;
+
+pskv_status pskv_key_check_name(const char *name, pskv_error *error);
+/* Checks a declaration from a user or a peer. */
+pskv_status pskv_key_check(pskv_key_spec *spec, pskv_error *error);
+/* Checks the declaration and the placement. */
+bool pskv_key_check_placement(pskv_key_spec *spec, uint32_t num_partitions);
+
+/* Refuses an imported rule that cannot update this key. */
+pskv_status pskv_key_check_rule(const pskv_key_spec *spec, const pskv_optimizer *optimizer,
+                                pskv_error *error);
+
+/* What `spec` says on the first point where it differs from `other`; empty if they agree. */
+pskv_phrase pskv_key_difference(const pskv_key_spec *spec, const pskv_key_spec *other,
+                                bool with_optimizer);
+
+/* A copy with its own name. */
+pskv_key_spec pskv_key_copy(const pskv_key_spec *spec);
+void pskv_key_clear(pskv_key_spec *spec);
+
+static inline uint32_t pskv_key_partition(const pskv_key_spec *spec, uint32_t chunk,
+                                          uint32_t num_partitions)
+{
+    return (spec->first_partition + chunk) % num_partitions;
+}
+
+/* The lowest chunk on a partition; it has none if that is not below num_chunks. */
+static inline uint32_t pskv_key_first_chunk(const pskv_key_spec *spec, uint32_t partition,
+                                            uint32_t num_partitions)
+{
+    return (partition + num_partitions - spec->first_partition) % num_partitions;
+}
+
+uint64_t pskv_key_uneven_start(const pskv_key_spec *spec, uint32_t chunk);
+/* The chunks that are not light, in the laps before that of `chunk`. */
+uint32_t pskv_key_heavy_chunks_before_lap(const pskv_key_spec *spec, uint32_t chunk);
+uint64_t pskv_key_chunk_of_element(const pskv_key_spec *spec, uint64_t element);
+
+/* The first element of a dense key's chunk. */
+static inline uint64_t pskv_key_chunk_start(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return spec->laps.length ? pskv_key_uneven_start(spec, chunk)
+                             : (uint64_t)chunk * spec->chunk_elements;
+}
+
+static inline bool pskv_key_chunk_is_light(const pskv_key_spec *spec, uint32_t chunk)
+{
+    const pskv_key_laps *laps = &spec->laps;
+    return laps->length && laps->light[chunk % laps->length / 64] >> chunk % laps->length % 64 & 1;
+}
+
+/* The chunk's elements, unless the key ends within it. */
+static inline uint32_t pskv_key_chunk_capacity(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return pskv_key_chunk_is_light(spec, chunk) ? spec->laps.light_elements : spec->chunk_elements;
+}
+
+static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return pskv_key_chunk_start(spec, chunk) * pskv_dtype_size(spec->dtype);
+}
+
+static inline size_t pskv_key_chunk_elements(const pskv_key_spec *spec, uint32_t chunk)
+{
+    uint64_t rest = spec->count - pskv_key_chunk_start(spec, chunk);
+    uint32_t capacity = pskv_key_chunk_capacity(spec, chunk);
+    return rest < capacity ? rest : capacity;
+}
+
+static inline size_t pskv_key_chunk_bytes(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return pskv_key_chunk_elements(spec, chunk) * pskv_dtype_size(spec->dtype);
+}
+
+/* What a push or a pull of the chunk carries, compressed or not. */
+static inline size_t pskv_key_push_bytes(const pskv_key_spec *spec, uint32_t chunk)
+{
+    if (!spec->coding.kind)
+        return pskv_key_chunk_bytes(spec, chunk);
+    return pskv_coding_push_bytes(spec->coding, pskv_key_chunk_elements(spec, chunk));
+}
+
+static inline size_t pskv_key_pull_bytes(const pskv_key_spec *spec, uint32_t chunk)
+{
+    return pskv_key_chunk_elements(spec, chunk) *
+           pskv_dtype_size(pskv_coding_pull_dtype(spec->coding, spec->dtype));
+}
+
+/* ---- Tables ---- */
+
+static inline size_t pskv_key_row_bytes(const pskv_key_spec *spec)
+{
+    return spec->count * pskv_dtype_size(spec->dtype);
+}
+
+/* A row as it is pushed: its id, then its elements. */
+static inline size_t pskv_key_record_bytes(const pskv_key_spec *spec)
+{
+    return sizeof(uint64_t) + pskv_key_row_bytes(spec);
+}
+
+static inline uint32_t pskv_key_chunk_of_row(const pskv_key_spec *spec, uint64_t id)
+{
+    return (uint32_t)(((pskv_mix(id) >> 32) * spec->num_chunks) >> 32);
+}
+
+/* What the optimizer keeps for each row in one of its slots. */
+size_t pskv_key_row_slot_bytes(const pskv_key_spec *spec, const pskv_optimizer *optimizer,
+                               size_t slot);
+/* What a row costs its server under the table's first optimizer. */
+size_t pskv_key_row_cost(const pskv_key_spec *spec);

@@ -1,0 +1,290 @@
+/* Keeps the nodes' statistics: their totals, marks to subtract from those, and points for plots. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "scheduler/state.h"
+
+#define MARK_GAP_US PSKV_SECOND
+#define LONGEST_MARK_GAP_US (60 * PSKV_SECOND)
+
+static uint64_t less(uint64_t total, uint64_t earlier)
+{
+    return total > earlier ? total - earlier : 0;
+}
+
+static pskv_usage usage_since(const pskv_usage *now, const pskv_usage *then)
+{
+    return (pskv_usage){
+        .span_us = less(now->span_us, then->span_us),
+        .compute_us = less(now->compute_us, then->compute_us),
+        .others_us = less(now->others_us, then->others_us),
+        .transfer_us = less(now->transfer_us, then->transfer_us),
+        .busy_us = less(now->busy_us, then->busy_us),
+        .link_us = less(now->link_us, then->link_us),
+        .sent_bytes = less(now->sent_bytes, then->sent_bytes),
+        .received_bytes = less(now->received_bytes, then->received_bytes),
+        .shared_bytes = less(now->shared_bytes, then->shared_bytes),
+        .pushed_bytes = less(now->pushed_bytes, then->pushed_bytes),
+        .pulled_bytes = less(now->pulled_bytes, then->pulled_bytes),
+        .requests = less(now->requests, then->requests),
+        .updates = less(now->updates, then->updates),
+    };
+}
+
+static void take_totals(pskv_node_record *record, const pskv_stats *stats, uint64_t now_us)
+{
+    pskv_usage before = record->now;
+    record->now = (pskv_usage){
+        .span_us = now_us,
+        .compute_us = stats->compute_us,
+        .others_us = stats->others_us,
+        .transfer_us = stats->transfer_us,
+        .busy_us = stats->busy_us,
+        .link_us = record->link_us,
+        .sent_bytes = stats->net.sent_bytes,
+        .received_bytes = stats->net.received_bytes,
+        .shared_bytes = stats->net.shared_bytes,
+        .pushed_bytes = stats->pushed_bytes,
+        .pulled_bytes = stats->pulled_bytes,
+        .requests = stats->pushes + stats->pulls,
+        .updates = stats->updates,
+    };
+    pskv_usage change = usage_since(&record->now, &before);
+    if (change.compute_us || change.others_us || change.transfer_us)
+        record->latest = pskv_usage_split(&change);
+}
+
+static void take_links(pskv_scheduler *scheduler, pskv_node *worker, const pskv_stats *stats)
+{
+    const pskv_stats *before = &worker->stats;
+    uint64_t slowest_us = 0;
+    for (size_t i = 0; i < PSKV_MIN(stats->num_links, scheduler->num_servers); i++) {
+        uint64_t more_us =
+            less(stats->link_busy_us[i], i < before->num_links ? before->link_busy_us[i] : 0);
+        pskv_job_primary(scheduler, (uint32_t)i)->record.link_us += more_us;
+        slowest_us = PSKV_MAX(slowest_us, more_us);
+    }
+    worker->record.link_us += slowest_us;
+}
+
+static uint8_t place_number(pskv_history *history, const char *name)
+{
+    size_t index = 0;
+    while (index < history->num_numbers && strcmp(history->number_names[index], name) != 0)
+        index++;
+    if (index == PSKV_MAX_NUMBERS || !pskv_text_is_utf8(name))
+        return 0;
+    if (index == history->num_numbers)
+        pskv_text_copy(history->number_names[history->num_numbers++],
+                       sizeof history->number_names[0], name);
+    return (uint8_t)(index + 1);
+}
+
+static void take_table_share(pskv_key_record *key, const pskv_key_news *news,
+                             uint32_t num_partitions)
+{
+    if (!key->shares)
+        key->shares = pskv_memory_new(num_partitions, sizeof *key->shares);
+    pskv_table_share *share = &key->shares[news->partition];
+    key->news.rows += news->rows - share->rows;
+    key->news.evictions += news->evictions - share->evictions;
+    *share = (pskv_table_share){news->rows, news->evictions};
+}
+
+static void take_key_news(pskv_scheduler *scheduler, pskv_node *server, const pskv_stats *stats)
+{
+    pskv_history *history = &scheduler->history;
+    uint64_t steps = 0;
+    for (size_t i = 0; i < stats->num_key_news; i++) {
+        const pskv_key_news *news = &stats->key_news[i];
+        if (news->key >= scheduler->num_keys || news->partition >= scheduler->num_servers)
+            continue;
+        history->keys = pskv_memory_grow(history->keys, &history->keys_capacity, news->key + 1,
+                                         sizeof *history->keys);
+        pskv_key_record *key = &history->keys[news->key];
+        if (news->version > key->news.version) {
+            steps = PSKV_MAX(steps, news->version - key->news.version);
+            key->news.version = news->version;
+            key->news.rule = news->rule;
+            key->news.lr = news->lr;
+        }
+        if (key->shares || news->rows || news->evictions)
+            take_table_share(key, news, scheduler->num_servers);
+    }
+    server->record.steps += steps;
+    history->steps = PSKV_MAX(history->steps, server->record.steps);
+}
+
+void pskv_history_take(pskv_scheduler *scheduler, pskv_node *node, pskv_stats *stats)
+{
+    if (node->role == PSKV_SERVER)
+        take_key_news(scheduler, node, stats);
+    else
+        take_links(scheduler, node, stats);
+    take_totals(&node->record, stats, scheduler->now_us);
+    /* A worker's names keep their order, so only new ones need looking up. */
+    for (size_t i = node->stats.num_numbers; i < stats->num_numbers; i++)
+        node->record.number_places[i] = place_number(&scheduler->history, stats->numbers[i].name);
+    pskv_stats_clear(&node->stats);
+    node->stats = *stats;
+    *stats = (pskv_stats){0};
+}
+
+size_t pskv_history_numbers(const pskv_scheduler *scheduler, pskv_number_view *numbers)
+{
+    const pskv_history *history = &scheduler->history;
+    for (size_t i = 0; i < history->num_numbers; i++)
+        numbers[i] = (pskv_number_view){.name = history->number_names[i], .min = NAN, .max = NAN};
+    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
+        const pskv_node *worker = &scheduler->workers[rank];
+        for (size_t i = 0; i < worker->stats.num_numbers; i++) {
+            if (!worker->record.number_places[i])
+                continue;
+            pskv_number_view *number = &numbers[worker->record.number_places[i] - 1];
+            double value = worker->stats.numbers[i].value;
+            number->num_workers++;
+            number->mean += value;
+            number->min = fmin(number->min, value);
+            number->max = fmax(number->max, value);
+        }
+    }
+    for (size_t i = 0; i < history->num_numbers; i++)
+        numbers[i].mean = numbers[i].num_workers ? numbers[i].mean / numbers[i].num_workers : NAN;
+    return history->num_numbers;
+}
+
+static void add_split(pskv_split *sum, pskv_split split, double weight)
+{
+    sum->compute += weight * split.compute;
+    sum->others += weight * split.others;
+    sum->transfer += weight * split.transfer;
+}
+
+/* Rates are each node's own, as its reports do not keep time with the points. */
+static pskv_point make_point(pskv_scheduler *scheduler)
+{
+    pskv_point point = {.at_us = scheduler->now_us - scheduler->created_us};
+    pskv_usage workers = {0};
+    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
+        pskv_node_record *record = &scheduler->workers[i].record;
+        pskv_usage usage = usage_since(&record->now, &record->at_point);
+        record->at_point = record->now;
+        point.update_rate += pskv_usage_rate(&usage, usage.updates);
+        if (i >= scheduler->num_workers)
+            continue;
+        point.pushed_rate += pskv_usage_rate(&usage, usage.pushed_bytes);
+        point.pulled_rate += pskv_usage_rate(&usage, usage.pulled_bytes);
+        workers.compute_us += usage.compute_us;
+        workers.others_us += usage.others_us;
+        workers.transfer_us += usage.transfer_us;
+    }
+    point.split = pskv_usage_split(&workers);
+    pskv_number_view numbers[PSKV_MAX_NUMBERS];
+    size_t num_numbers = pskv_history_numbers(scheduler, numbers);
+    for (size_t i = 0; i < PSKV_MAX_NUMBERS; i++)
+        point.numbers[i] = i < num_numbers ? numbers[i].mean : NAN;
+    return point;
+}
+
+static void merge_pairs(pskv_history *history)
+{
+    for (size_t i = 0; i < history->num_points / 2; i++) {
+        pskv_point first = history->points[2 * i], second = history->points[2 * i + 1];
+        pskv_point *merged = &history->points[i];
+        *merged = (pskv_point){
+            .at_us = second.at_us,
+            .pushed_rate = (first.pushed_rate + second.pushed_rate) / 2,
+            .pulled_rate = (first.pulled_rate + second.pulled_rate) / 2,
+            .update_rate = (first.update_rate + second.update_rate) / 2,
+        };
+        add_split(&merged->split, first.split, 0.5);
+        add_split(&merged->split, second.split, 0.5);
+        memcpy(merged->numbers, second.numbers, sizeof merged->numbers);
+    }
+    history->num_points /= 2;
+    history->point_gap_us *= 2;
+}
+
+static void add_point(pskv_scheduler *scheduler)
+{
+    pskv_history *history = &scheduler->history;
+    history->points = pskv_memory_grow(history->points, &history->points_capacity,
+                                       history->num_points + 1, sizeof *history->points);
+    history->points[history->num_points++] = make_point(scheduler);
+    if (history->num_points == PSKV_MAX_POINTS)
+        merge_pairs(history);
+    history->next_point_us = scheduler->now_us + history->point_gap_us;
+}
+
+static void add_mark(pskv_scheduler *scheduler)
+{
+    pskv_history *history = &scheduler->history;
+    size_t slot = history->num_marks++ % PSKV_NUM_MARKS;
+    history->marks[slot] = (pskv_mark){scheduler->now_us, history->steps};
+    for (uint32_t i = 0; i < scheduler->num_nodes; i++)
+        scheduler->workers[i].record.at_mark[slot] = scheduler->workers[i].record.now;
+}
+
+static size_t oldest_slot(const pskv_history *history)
+{
+    return history->num_marks < PSKV_NUM_MARKS ? 0 : history->num_marks % PSKV_NUM_MARKS;
+}
+
+static const pskv_mark *newest_mark(const pskv_history *history)
+{
+    return &history->marks[(history->num_marks + PSKV_NUM_MARKS - 1) % PSKV_NUM_MARKS];
+}
+
+void pskv_history_start(pskv_scheduler *scheduler)
+{
+    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
+        pskv_node_record *record = &scheduler->workers[i].record;
+        record->now.span_us = scheduler->now_us;
+        record->at_start = record->at_point = record->now;
+    }
+    scheduler->history.point_gap_us = PSKV_SECOND;
+    scheduler->history.next_point_us = scheduler->now_us + PSKV_SECOND;
+    add_mark(scheduler);
+}
+
+void pskv_history_tick(pskv_scheduler *scheduler)
+{
+    pskv_history *history = &scheduler->history;
+    const pskv_mark *newest = newest_mark(history);
+    bool stepped = history->steps == 0 || history->steps > newest->steps;
+    if (scheduler->now_us >= newest->at_us + (stepped ? MARK_GAP_US : LONGEST_MARK_GAP_US))
+        add_mark(scheduler);
+    if (scheduler->now_us >= history->next_point_us)
+        add_point(scheduler);
+    pskv_job_wake_at(scheduler, history->next_point_us);
+}
+
+pskv_usage pskv_history_recent(const pskv_scheduler *scheduler, const pskv_node *node)
+{
+    return usage_since(&node->record.now, &node->record.at_mark[oldest_slot(&scheduler->history)]);
+}
+
+pskv_usage pskv_history_total(const pskv_node *node)
+{
+    return usage_since(&node->record.now, &node->record.at_start);
+}
+
+uint64_t pskv_history_step_us(const pskv_scheduler *scheduler)
+{
+    const pskv_history *history = &scheduler->history;
+    const pskv_mark *oldest = &history->marks[oldest_slot(history)], *newest = newest_mark(history);
+    if (newest->steps <= oldest->steps)
+        return 0;
+    return (newest->at_us - oldest->at_us) / (newest->steps - oldest->steps);
+}
+
+void pskv_history_clear(pskv_history *history)
+{
+    for (size_t id = 0; id < history->keys_capacity; id++)
+        free(history->keys[id].shares);
+    free(history->keys);
+    free(history->points);
+}

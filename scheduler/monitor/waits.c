@@ -1,0 +1,183 @@
+/* Who waits for whom. The scheduler itself knows of joining, inits and collectives; servers tell
+ * of rounds, and workers of transfers. */
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "scheduler/state.h"
+
+/* A shorter transfer is simply work. */
+#define NOTABLE_TRANSFER_US PSKV_SECOND
+
+static bool is_same_wait(const pskv_group_wait *a, const pskv_group_wait *b)
+{
+    return a->kind == b->kind && a->key == b->key;
+}
+
+/* Keeps the oldest waits, in order, and of two accounts of the same wait the older. */
+static void offer(pskv_view *view, const pskv_group_wait *wait)
+{
+    size_t slot = 0;
+    while (slot < view->num_waits && !is_same_wait(&view->waits[slot], wait))
+        slot++;
+    slot = PSKV_MIN(slot, PSKV_MAX_WAITS - 1);
+    if (slot == view->num_waits)
+        view->num_waits++;
+    else if (view->waits[slot].age_us >= wait->age_us)
+        return;
+    for (; slot > 0 && view->waits[slot - 1].age_us < wait->age_us; slot--)
+        view->waits[slot] = view->waits[slot - 1];
+    view->waits[slot] = *wait;
+}
+
+static void list_start(const pskv_scheduler *scheduler, pskv_view *view)
+{
+    bool joining = scheduler->state == PSKV_JOB_JOINING;
+    pskv_group_wait wait = {.kind = joining ? PSKV_HOLD_UP_JOIN : PSKV_HOLD_UP_CONNECT};
+    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
+        const pskv_node *node = &scheduler->workers[i];
+        bool there = node->state != PSKV_NODE_MISSING;
+        if (node->role == PSKV_WORKER)
+            pskv_ranks_add((joining ? there : node->ready) ? &wait.waiting : &wait.missing,
+                           node->rank);
+        else if (!there)
+            pskv_ranks_add(&wait.missing_servers, node->rank);
+    }
+    wait.age_us = scheduler->now_us - scheduler->created_us;
+    offer(view, &wait);
+}
+
+static void list_collective(const pskv_scheduler *scheduler, pskv_view *view)
+{
+    const pskv_node *performer = scheduler->performer;
+    bool too_few = scheduler->num_members + scheduler->num_closed < scheduler->min_workers;
+    pskv_group_wait wait = {.kind = performer ? PSKV_HOLD_UP_CHECKPOINT : PSKV_HOLD_UP_COLLECTIVE};
+    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
+        const pskv_node *worker = &scheduler->workers[rank];
+        bool needed = pskv_node_is_member(worker) || (too_few && !performer);
+        if (worker == performer || (needed && !worker->arrived))
+            pskv_ranks_add(&wait.missing, rank);
+        if (worker == performer || !worker->arrived || worker->state != PSKV_NODE_ACTIVE)
+            continue;
+        pskv_ranks_add(&wait.waiting, rank);
+        if (scheduler->now_us - worker->arrived_us >= wait.age_us) {
+            wait.age_us = scheduler->now_us - worker->arrived_us;
+            wait.collective = worker->collective;
+        }
+    }
+    if (wait.waiting.count > 0 && wait.missing.count > 0)
+        offer(view, &wait);
+}
+
+static void list_rounds(const pskv_scheduler *scheduler, const pskv_stats *stats, pskv_view *view)
+{
+    for (size_t i = 0; i < stats->num_open_rounds; i++) {
+        const pskv_open_round *round = &stats->open_rounds[i];
+        if (round->key >= scheduler->num_keys || round->missing.count == 0)
+            continue;
+        const pskv_registered_key *key = scheduler->keys[round->key];
+        pskv_group_wait wait = {
+            .kind = key->spec.mode == PSKV_MODE_SYNC ? PSKV_HOLD_UP_ROUND : PSKV_HOLD_UP_STALENESS,
+            .key = key->name,
+            .age_us = round->age_us,
+            .waiting = round->waiting,
+            .missing = round->missing,
+        };
+        offer(view, &wait);
+    }
+}
+
+/* The worker whose value a key is to have. */
+static uint32_t giver_of(const pskv_scheduler *scheduler, const pskv_registered_key *key)
+{
+    if (key->state != PSKV_KEY_AWAITED)
+        return key->creator;
+    return PSKV_MIN(pskv_registry_leader(scheduler), scheduler->num_workers - 1);
+}
+
+static void merge_ranks(pskv_ranks *into, const pskv_ranks *more)
+{
+    pskv_ranks all = {0};
+    uint32_t i = 0, j = 0;
+    while (i < pskv_ranks_listed(into) || j < pskv_ranks_listed(more)) {
+        uint32_t a = i < pskv_ranks_listed(into) ? into->lowest[i] : PSKV_NO_RANK;
+        uint32_t b = j < pskv_ranks_listed(more) ? more->lowest[j] : PSKV_NO_RANK;
+        pskv_ranks_add(&all, PSKV_MIN(a, b));
+        i += a <= b;
+        j += b <= a;
+    }
+    all.count = PSKV_MAX(all.count, PSKV_MAX(into->count, more->count));
+    *into = all;
+}
+
+static pskv_ranks primaries_of(const pskv_scheduler *scheduler, const pskv_ranks *partitions)
+{
+    pskv_ranks servers = {0};
+    for (uint32_t i = 0; i < pskv_ranks_listed(partitions); i++)
+        if (partitions->lowest[i] < scheduler->num_servers)
+            merge_ranks(
+                &servers,
+                &(pskv_ranks){1, {pskv_job_primary(scheduler, partitions->lowest[i])->rank}});
+    if (servers.count == PSKV_MAX_LISTED_RANKS)
+        servers.count = partitions->count;
+    return servers;
+}
+
+/* The wait that a worker's heartbeat tells of, if nobody else can. */
+static bool read_pulse(const pskv_scheduler *scheduler, const pskv_node *worker,
+                       pskv_group_wait *wait)
+{
+    const pskv_pulse *pulse = &worker->report;
+    const pskv_registered_key *key =
+        pskv_map_get(&scheduler->keys_by_name, pulse->key, strlen(pulse->key));
+    if (!key)
+        return false;
+    *wait = (pskv_group_wait){.key = key->name, .age_us = pulse->waited_us};
+    if (pulse->waits_for == PSKV_WAIT_INIT) {
+        wait->kind = PSKV_HOLD_UP_INIT;
+        pskv_ranks_add(&wait->missing, giver_of(scheduler, key));
+        return key->state != PSKV_KEY_READY && wait->missing.lowest[0] != worker->rank;
+    }
+    wait->kind = PSKV_HOLD_UP_TRANSFER;
+    wait->missing_servers = primaries_of(scheduler, &worker->stats.awaited_links);
+    return pulse->waits_for == PSKV_WAIT_TRANSFER && pulse->waited_us >= NOTABLE_TRANSFER_US &&
+           wait->missing_servers.count > 0;
+}
+
+static void list_pulses(const pskv_scheduler *scheduler, pskv_view *view)
+{
+    pskv_group_wait groups[PSKV_MAX_WAITS], wait;
+    size_t num_groups = 0;
+    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
+        const pskv_node *worker = &scheduler->workers[rank];
+        if (worker->state != PSKV_NODE_ACTIVE ||
+            view->workers[rank].activity == PSKV_ACTIVITY_SILENT ||
+            !read_pulse(scheduler, worker, &wait))
+            continue;
+        size_t i = 0;
+        while (i < num_groups && !is_same_wait(&groups[i], &wait))
+            i++;
+        if (i == PSKV_MAX_WAITS)
+            continue;
+        if (i == num_groups)
+            groups[num_groups++] = wait;
+        pskv_ranks_add(&groups[i].waiting, rank);
+        merge_ranks(&groups[i].missing_servers, &wait.missing_servers);
+        groups[i].age_us = PSKV_MAX(groups[i].age_us, wait.age_us);
+    }
+    for (size_t i = 0; i < num_groups; i++)
+        offer(view, &groups[i]);
+}
+
+void pskv_waits_list(const pskv_scheduler *scheduler, pskv_view *view)
+{
+    if (scheduler->state < PSKV_JOB_RUNNING)
+        list_start(scheduler, view);
+    if (scheduler->state != PSKV_JOB_RUNNING)
+        return;
+    list_collective(scheduler, view);
+    list_pulses(scheduler, view);
+    for (uint32_t rank = 0; rank < scheduler->num_servers; rank++)
+        if (view->servers[rank].activity != PSKV_ACTIVITY_SILENT)
+            list_rounds(scheduler, &scheduler->servers[rank].stats, view);
+}

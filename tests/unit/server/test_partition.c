@@ -1,0 +1,239 @@
+/* The server's core against a worker that is wrong. What a right one sees is in the simulation. */
+#include <stdlib.h>
+
+#include "common/base/clock.h"
+#include "common/model/optimizer.h"
+#include "common/model/role.h"
+#include "common/wire/message_builder.h"
+#include "server/partition/partition.h"
+#include "tests/unit/support/unit.h"
+
+#define WORKERS 3
+#define ELEMENTS 8
+
+enum {
+    DENSE,
+    TABLE,
+    BYSTANDER
+};
+
+static pskv_partition *partition;
+static pskv_messages answers = STAILQ_HEAD_INITIALIZER(answers);
+
+static pskv_key_spec spec_of(uint32_t id)
+{
+    pskv_key_spec spec = {.name = "key",
+                          .dtype = PSKV_FLOAT32,
+                          .ndim = 1,
+                          .shape = {id == TABLE ? 2 : ELEMENTS},
+                          .mode = PSKV_MODE_SYNC,
+                          .table = id == TABLE,
+                          .id = id,
+                          .chunk_elements = ELEMENTS,
+                          .num_chunks = 1};
+    pskv_optimizer_import(NULL, &spec.optimizer, NULL);
+    return spec;
+}
+
+/* As it would arrive, with all its floats equal to `value`. */
+static pskv_message *encode(uint32_t rank, pskv_piece piece, float value,
+                            const pskv_optimizer *optimizer)
+{
+    pskv_messages outbox = STAILQ_HEAD_INITIALIZER(outbox);
+    pskv_parcel parcel = {
+        PSKV_REQUESTS, {.job_id = 1, .rank = rank, .incarnation = 1}, .outbox = &outbox};
+    pskv_key_spec spec = spec_of(piece.key);
+    pskv_buffer *bytes = pskv_buffer_small(piece.bytes);
+    for (size_t i = 0; i < piece.bytes / sizeof value; i++)
+        ((float *)bytes->data)[i] = value;
+    pskv_parcel_add(&parcel, piece, pskv_slice_of(bytes), optimizer,
+                    piece.flags & PSKV_PIECE_INIT ? &spec : NULL);
+    pskv_parcel_flush(&parcel);
+    pskv_parcel_clear(&parcel);
+    pskv_buffer_unref(bytes);
+    return pskv_messages_pop(&outbox);
+}
+
+static void deliver(pskv_message *message, uint64_t now_us)
+{
+    pskv_messages_clear(&answers);
+    pskv_partition_receive(partition, message, now_us);
+    pskv_message_free(message);
+    for (pskv_task *task; (task = pskv_partition_next_task(partition));) {
+        pskv_task_run(task);
+        pskv_partition_finish(partition, task, now_us);
+    }
+    pskv_partition_tick(partition, now_us);
+    pskv_partition_flush(partition, &answers);
+}
+
+/* The flags of the first answer, or -1 if there is none; `value` gets its first float. */
+static int ask(uint32_t rank, pskv_piece piece, float *value)
+{
+    deliver(encode(rank, piece, *value, NULL), 0);
+    pskv_data data;
+    if (STAILQ_EMPTY(&answers) || !pskv_data_decode(STAILQ_FIRST(&answers), &data))
+        return -1;
+    if (data.payload.size > 0)
+        memcpy(value, data.payload.data, sizeof *value);
+    int flags = pskv_data_piece(&data, 0).flags;
+    pskv_data_clear(&data);
+    return flags;
+}
+
+static void start(void)
+{
+    partition =
+        pskv_partition_new(&(pskv_partition_config){.job_id = 1,
+                                                    .num_partitions = 1,
+                                                    .num_workers = WORKERS,
+                                                    .memory_bytes = 1 << 24,
+                                                    .hold_bytes = 64,
+                                                    .kernels = pskv_kernels_select("auto")});
+    for (uint32_t key = DENSE; key <= BYSTANDER; key++) {
+        float value = 7;
+        pskv_piece init = {key, .serial = 1, .bytes = 4 * ELEMENTS, .flags = PSKV_PIECE_INIT};
+        CU_ASSERT_EQUAL(ask(0, init, &value), 0);
+    }
+}
+
+static void stop(void)
+{
+    CU_ASSERT_PTR_NULL(pskv_partition_failure(partition));
+    pskv_messages_clear(&answers);
+    pskv_partition_free(partition);
+}
+
+static void refuses_wrong_requests_and_goes_on(void)
+{
+    const pskv_piece good = {DENSE, .serial = 2, .weight = 1, .bytes = 4 * ELEMENTS,
+                             .flags = PSKV_PIECE_PUSH | PSKV_PIECE_PULL};
+    pskv_piece wrong[] = {good, good, good, good, good, good, good, good, good};
+    wrong[0].key = 99;
+    wrong[1].chunk = 1;
+    wrong[2].bytes -= 4;
+    wrong[3].round = 1;
+    wrong[4].weight = -1;
+    wrong[5].detail = 1;
+    wrong[6].flags |= PSKV_PIECE_AGAIN;
+    wrong[7].flags |= PSKV_PIECE_MORE;
+    wrong[8].key = TABLE;
+    start();
+    float value = 100;
+    for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++)
+        CU_ASSERT_EQUAL(ask(1, wrong[i], &value), PSKV_PIECE_REFUSED);
+    CU_ASSERT_EQUAL(ask(WORKERS, good, &value), PSKV_PIECE_REFUSED); /* an observer */
+    CU_ASSERT_EQUAL(ask(WORKERS + PSKV_MAX_OBSERVERS, good, &value), -1);
+    for (uint32_t rank = 0; rank < WORKERS; rank++) {
+        value = (float)(1 << rank);
+        CU_ASSERT_EQUAL(ask(rank, good, &value), rank + 1 < WORKERS ? -1 : 0);
+    }
+    CU_ASSERT_EQUAL(value, 1 + 2 + 4);
+    stop();
+}
+
+/* When a push at time 0 gets its receipt, while other requests come every `gap_ms`. */
+static uint64_t receipt_ms(uint64_t gap_ms)
+{
+    start();
+    pskv_piece push = {DENSE, .serial = 2, .weight = 1, .bytes = 4 * ELEMENTS,
+                       .flags = PSKV_PIECE_PUSH};
+    deliver(encode(0, push, 1, NULL), 0);
+    for (uint32_t i = 1; i < 100 && i * gap_ms * PSKV_MS < pskv_partition_deadline(partition); i++)
+        deliver(encode(1, (pskv_piece){BYSTANDER, .serial = i}, 0, NULL), i * gap_ms * PSKV_MS);
+    uint64_t due_us = pskv_partition_deadline(partition);
+    pskv_messages_clear(&answers);
+    pskv_partition_tick(partition, due_us);
+    pskv_partition_flush(partition, &answers);
+    pskv_data data;
+    CU_ASSERT(!STAILQ_EMPTY(&answers) && pskv_data_decode(STAILQ_FIRST(&answers), &data) &&
+              pskv_data_piece(&data, 0).flags == PSKV_PIECE_RECEIPT);
+    stop();
+    return due_us / PSKV_MS;
+}
+
+static void a_receipt_waits_longer_while_there_is_other_work(void)
+{
+    CU_ASSERT_EQUAL(receipt_ms(5), 4);
+    CU_ASSERT_EQUAL(receipt_ms(3), 24);
+}
+
+static void a_row_that_all_workers_push_is_reserved_once(void)
+{
+    start();
+    float value = 0;
+    CU_ASSERT_EQUAL(ask(0, (pskv_piece){TABLE, .serial = 1, .flags = PSKV_PIECE_INIT}, &value), 0);
+    /* Records enough for the room to count as tight, and all with one id. */
+    pskv_piece push = {TABLE, .serial = 2, .weight = 1, .bytes = 16 * 4096,
+                       .flags = PSKV_PIECE_PUSH};
+    for (uint32_t rank = 0; rank < WORKERS; rank++) {
+        pskv_message *message = encode(rank, push, 1, NULL);
+        pskv_partition_receive(partition, message, 0);
+        pskv_message_free(message);
+    }
+    pskv_task *task = pskv_partition_next_task(partition);
+    CU_ASSERT_FATAL(task != NULL);
+    CU_ASSERT_EQUAL(task->rows->allowance, 1);
+    pskv_task_run(task);
+    pskv_partition_finish(partition, task, 0);
+    stop();
+}
+
+static void a_late_repeat_of_init_changes_nothing(void)
+{
+    start();
+    float value = 1;
+    pskv_piece init = {DENSE, .serial = 1, .bytes = 4 * ELEMENTS, .flags = PSKV_PIECE_INIT};
+    CU_ASSERT_EQUAL(ask(0, init, &value), 0);
+    CU_ASSERT_EQUAL(ask(0, (pskv_piece){DENSE, .serial = 2, .flags = PSKV_PIECE_PULL}, &value), 0);
+    CU_ASSERT_EQUAL(value, 7);
+    stop();
+}
+
+static pskv_message *random_request(uint64_t *seed)
+{
+    pskv_piece piece = {
+        .key = (uint32_t)pskv_random_below(seed, BYSTANDER),
+        .serial = (uint32_t)pskv_random_below(seed, 9),
+        .generation = pskv_random_below(seed, 50) == 0,
+        .round = pskv_random_below(seed, 3),
+        .weight = (double)pskv_random_below(seed, 3),
+        .bytes =
+            pskv_random_below(seed, 3) ? 4 * ELEMENTS : 8 * (uint32_t)pskv_random_below(seed, 4),
+        .flags = (uint16_t)(pskv_random_below(seed, 2) ? 2 * pskv_random_below(seed, 4)
+                                                       : pskv_random_next(seed)),
+    };
+    pskv_optimizer optimizer = PSKV_OPTIMIZER_INIT;
+    pskv_optimizer_defaults(pskv_random_below(seed, PSKV_RULE_ROWWISE_ADAGRAD + 1), &optimizer,
+                            NULL);
+    return encode((uint32_t)pskv_random_below(seed, WORKERS), piece, 1, &optimizer);
+}
+
+static void nonsense_leaves_other_keys_whole(void)
+{
+    for (uint64_t job = 0; job < 400; job++) {
+        uint64_t seed = job;
+        start();
+        for (uint64_t step = 0; step < 150; step++) {
+            pskv_message *message = random_request(&seed);
+            uint8_t *header = message->header.owner->data;
+            size_t at = pskv_random_below(&seed, 4 * message->header.size);
+            if (at < message->header.size && pskv_random_below(&seed, 4))
+                header[at] = (uint8_t)(pskv_random_next(&seed) | 4); /* never the bystander's id */
+            else if (at < message->header.size)
+                message->header.size = at;
+            deliver(message, step * PSKV_MS);
+        }
+        float value = 0;
+        CU_ASSERT_EQUAL(
+            ask(0, (pskv_piece){BYSTANDER, .serial = 2, .flags = PSKV_PIECE_PULL}, &value), 0);
+        CU_ASSERT_EQUAL(value, 7);
+        stop();
+    }
+}
+
+UNIT_CASES(UNIT_CASE(refuses_wrong_requests_and_goes_on),
+           UNIT_CASE(a_receipt_waits_longer_while_there_is_other_work),
+           UNIT_CASE(a_row_that_all_workers_push_is_reserved_once),
+           UNIT_CASE(a_late_repeat_of_init_changes_nothing),
+           UNIT_CASE(nonsense_leaves_other_keys_whole))

@@ -1,0 +1,204 @@
+#include "common/base/random.h"
+#include "server/table/rows.h"
+#include "tests/unit/support/unit.h"
+
+enum {
+    DIM = 3,
+    ROW_BYTES = DIM * sizeof(double),
+    IDS = 3000
+};
+
+static const pskv_optimizer sgd = {.rule = PSKV_RULE_SGD, .rescale = 1};
+static const pskv_optimizer adam = {.rule = PSKV_RULE_ADAM, .rescale = 1};
+static const pskv_optimizer adagrad = {
+    .rule = PSKV_RULE_ADAGRAD, .rescale = 1, .initial_accumulator_value = 7};
+
+static pskv_key_spec table_of(pskv_optimizer optimizer, uint64_t max_bytes)
+{
+    static char name[] = "t";
+    return (pskv_key_spec){.name = name,
+                           .dtype = PSKV_FLOAT64,
+                           .ndim = 1,
+                           .count = DIM,
+                           .table = true,
+                           .optimizer = optimizer,
+                           .max_bytes = max_bytes,
+                           .num_chunks = 1};
+}
+
+static pskv_row_store *open_store(const pskv_key_spec *spec)
+{
+    pskv_row_store *store = pskv_row_store_new(spec);
+    store->allowance = UINT64_MAX;
+    return store;
+}
+
+/* They differ only in their high bits, and the first is 2^64 - 1. */
+static uint64_t id_of(size_t number)
+{
+    return ~((uint64_t)number << 50);
+}
+
+static double *value_of(const pskv_row_store *store, uint32_t row)
+{
+    return (void *)pskv_row_store_value(store, row);
+}
+
+static double *state_of(pskv_row_store *store, uint32_t row)
+{
+    void *slots[PSKV_STEP_SLOTS];
+    CU_ASSERT_FATAL(pskv_row_store_state(store, row, slots));
+    return slots[0];
+}
+
+static bool all_equal(const double *elements, double value)
+{
+    return elements[0] == value && elements[1] == value && elements[2] == value;
+}
+
+static void add_to(double *elements, double amount)
+{
+    for (size_t i = 0; i < DIM; i++)
+        elements[i] += amount;
+}
+
+/* Which row is evicted is the store's choice, so the model learns that from it. */
+typedef struct model {
+    bool present[IDS];
+    double value[IDS], state[IDS];
+    uint64_t created;
+} model;
+
+static void use_one(pskv_row_store *store, model *expected, size_t number, double amount)
+{
+    if (pskv_row_store_find(store, id_of(number)) == PSKV_NO_ROW) {
+        CU_ASSERT_FATAL(!expected->present[number] || store->most_rows);
+        expected->present[number] = true;
+        expected->value[number] = 0;
+        expected->state[number] = store->optimizer.initial_accumulator_value;
+        expected->created++;
+    }
+    uint32_t row = pskv_row_store_use(store, id_of(number));
+    CU_ASSERT_FATAL(row < store->count);
+    add_to(value_of(store, row), amount);
+    expected->value[number] += amount;
+    if (state_of(store, row)) {
+        add_to(state_of(store, row), -amount);
+        expected->state[number] -= amount;
+    }
+}
+
+static void compare(pskv_row_store *store, const model *expected)
+{
+    uint64_t found = 0;
+    for (size_t number = 0; number < IDS; number++) {
+        uint32_t row = pskv_row_store_find(store, id_of(number));
+        if (row == PSKV_NO_ROW)
+            continue;
+        found++;
+        CU_ASSERT_FATAL(expected->present[number]);
+        CU_ASSERT_FATAL(all_equal(value_of(store, row), expected->value[number]));
+        const double *state = state_of(store, row);
+        CU_ASSERT_FATAL(!state || all_equal(state, expected->state[number]));
+    }
+    CU_ASSERT_FATAL(found == store->count);
+    CU_ASSERT_FATAL(found + store->evictions == expected->created);
+    uint64_t max_bytes = store->spec->max_bytes;
+    CU_ASSERT_FATAL(max_bytes ? found * pskv_row_store_cost(store, NULL) <= max_bytes
+                              : store->evictions == 0);
+}
+
+static void compare_under_changing_rules(uint64_t max_bytes)
+{
+    pskv_optimizer amsgrad = adam;
+    amsgrad.amsgrad = 1;
+    const pskv_optimizer *rules[] = {&sgd, &adagrad, &adam, &amsgrad, &sgd, &amsgrad, &adam};
+    pskv_key_spec spec = table_of(sgd, max_bytes);
+    spec.rows = IDS; /* for small blocks, so that there are many */
+    pskv_row_store *store = open_store(&spec);
+    static model expected;
+    expected = (model){0};
+    uint64_t seed = 1;
+    for (size_t phase = 0; phase < sizeof rules / sizeof(void *); phase++) {
+        for (size_t i = 0; i < IDS && rules[phase]->rule != store->optimizer.rule; i++)
+            expected.state[i] = rules[phase]->initial_accumulator_value;
+        for (int update = 0; update < 20; update++) {
+            pskv_row_store_begin_update(store, rules[phase]);
+            compare(store, &expected);
+            for (int i = 1; i <= 100; i++)
+                use_one(store, &expected, pskv_random_below(&seed, IDS), i);
+        }
+    }
+    compare(store, &expected);
+    CU_ASSERT(!max_bytes || store->evictions > IDS);
+    pskv_row_store_free(store);
+}
+
+static void agrees_with_a_model(void)
+{
+    compare_under_changing_rules(0);
+}
+
+static void agrees_with_a_model_while_it_evicts(void)
+{
+    compare_under_changing_rules(200);
+    compare_under_changing_rules(50000);
+}
+
+static void hot_rows_outlast_a_stream_of_cold_ones(void)
+{
+    pskv_key_spec spec = table_of(sgd, UINT64_C(1000) * (ROW_BYTES + PSKV_ROW_OVERHEAD_BYTES));
+    pskv_row_store *store = open_store(&spec);
+    uint64_t cold = 1000;
+    for (int pass = 0; pass < 50; pass++) {
+        for (uint64_t hot = 0; hot < 300; hot++)
+            add_to(value_of(store, pskv_row_store_use(store, hot)), 1);
+        for (int i = 0; i < 600; i++)
+            pskv_row_store_use(store, cold++);
+    }
+    for (uint64_t hot = 0; hot < 300; hot++)
+        CU_ASSERT_FATAL(all_equal(value_of(store, pskv_row_store_use(store, hot)), 50));
+    CU_ASSERT_EQUAL(store->count, 1000);
+
+    /* Rows that were hot once do not stay for ever. */
+    for (int i = 0; i < 20000; i++)
+        pskv_row_store_use(store, cold++);
+    for (uint64_t hot = 0; hot < 300; hot++)
+        CU_ASSERT_FATAL(pskv_row_store_find(store, hot) == PSKV_NO_ROW);
+    pskv_row_store_free(store);
+}
+
+static void without_allowance_it_keeps_its_rows_and_makes_none(void)
+{
+    pskv_key_spec spec = table_of(sgd, 0);
+    pskv_row_store *store = open_store(&spec);
+    store->allowance = 2;
+    CU_ASSERT_EQUAL(pskv_row_store_use(store, 10), 0);
+    CU_ASSERT_EQUAL(pskv_row_store_use(store, 20), 1);
+    CU_ASSERT_EQUAL(pskv_row_store_use(store, 10), 0);
+    CU_ASSERT_FALSE(store->full);
+    CU_ASSERT_EQUAL(pskv_row_store_use(store, 30), PSKV_NO_ROW);
+    CU_ASSERT(store->full && store->count == 2);
+    CU_ASSERT_EQUAL(pskv_row_store_find(store, 30), PSKV_NO_ROW);
+    pskv_row_store_free(store);
+}
+
+static void all_rows_state_starts_as_at_the_first_update(void)
+{
+    pskv_key_spec spec = table_of(adagrad, 0);
+    pskv_row_store *store = open_store(&spec);
+    uint32_t early = pskv_row_store_use(store, 0);
+    pskv_row_store_begin_update(store, &adagrad);
+    CU_ASSERT(all_equal(state_of(store, early), 7));
+    pskv_optimizer changed = adagrad;
+    changed.initial_accumulator_value = 9;
+    pskv_row_store_begin_update(store, &changed);
+    for (uint64_t id = 0; id < 20000; id++)
+        CU_ASSERT_FATAL(all_equal(state_of(store, pskv_row_store_use(store, id)), 7));
+    pskv_row_store_free(store);
+}
+
+UNIT_CASES(UNIT_CASE(agrees_with_a_model), UNIT_CASE(agrees_with_a_model_while_it_evicts),
+           UNIT_CASE(hot_rows_outlast_a_stream_of_cold_ones),
+           UNIT_CASE(without_allowance_it_keeps_its_rows_and_makes_none),
+           UNIT_CASE(all_rows_state_starts_as_at_the_first_update))

@@ -1,0 +1,137 @@
+#include "tests/unit/support/scheduler_rig.h"
+
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
+#include "scheduler/state.h"
+
+#define JOB_ID 1
+
+static void hear(rig_node *node, const pskv_message *message)
+{
+    pskv_control control;
+    if (!pskv_control_decode(message, &control))
+        return;
+    node->heard = PSKV_MAX(node->heard, control.number);
+    if (control.type == PSKV_WELCOME)
+        node->join.job_id = control.welcome.job_id;
+    if (control.type == PSKV_KEY_DENIED || control.type == PSKV_REFUSE || control.type == PSKV_END)
+        node->outcome = control.outcome;
+    pskv_control_clear(&control);
+}
+
+static void deliver(scheduler_rig *rig)
+{
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_scheduler_flush(rig->scheduler, &messages);
+    if (rig->before_sending)
+        rig->before_sending(rig);
+    for (pskv_message *each; (each = pskv_messages_pop(&messages)); pskv_message_free(each))
+        for (rig_node *node = rig->nodes; node < rig->nodes + RIG_NODES; node++)
+            if (node->peer == each->peer)
+                hear(node, each);
+}
+
+void rig_say(scheduler_rig *rig, size_t node, pskv_control control)
+{
+    rig_node *from = &rig->nodes[node];
+    control.number = pskv_control_is_numbered(control.type) ? ++from->sent : 0;
+    control.acknowledged = from->heard;
+    pskv_message *message = pskv_control_encode(&control, 0);
+    if (from->peer)
+        pskv_scheduler_receive(rig->scheduler, from->peer, message, NULL, rig->now_us);
+    pskv_message_free(message);
+    deliver(rig);
+}
+
+void rig_open(scheduler_rig *rig, pskv_settings settings)
+{
+    settings.chunk_bytes = 1024;
+    settings.stall_s = 60;
+    settings.replicas = PSKV_MAX(settings.replicas, 1);
+    settings.log.level = PSKV_LOG_SILENT;
+    settings.patience =
+        (pskv_patience){RIG_BEAT_US, 30 * PSKV_SECOND, RIG_BEAT_US, 30 * PSKV_SECOND};
+    *rig = (scheduler_rig){.settings = settings};
+    rig->scheduler = pskv_scheduler_new(&settings, JOB_ID, (pskv_witness){0}, 0);
+}
+
+void rig_connect(scheduler_rig *rig, size_t node)
+{
+    rig->nodes[node].peer = ++rig->last_peer;
+    rig->nodes[node].join.settled = rig->nodes[node].sent;
+    rig_say(rig, node, (pskv_control){.type = PSKV_JOIN, .join = rig->nodes[node].join});
+}
+
+void rig_spawn(scheduler_rig *rig, size_t node)
+{
+    uint32_t workers = (uint32_t)rig->settings.num_workers;
+    uint32_t servers = (uint32_t)rig->settings.num_servers;
+    pskv_join join = {PSKV_OBSERVER, PSKV_NO_RANK, rig->last_peer + 1, .host = "h"};
+    if (node < workers + servers) {
+        join.role = node < workers ? PSKV_WORKER : PSKV_SERVER;
+        join.rank = (uint32_t)(node < workers ? node : node - workers);
+    }
+    join.num_workers = workers;
+    join.num_servers = servers;
+    join.beat_us = RIG_BEAT_US;
+    join.memory_bytes = RIG_MEMORY_BYTES * (uint64_t)rig->settings.replicas;
+    rig->nodes[node] = (rig_node){.join = join};
+    rig_connect(rig, node);
+}
+
+void rig_kill(scheduler_rig *rig, size_t node)
+{
+    rig_say(rig, node, (pskv_control){PSKV_FAIL, .outcome = {PSKV_ERR_JOB_FAILED, "was killed"}});
+    rig->nodes[node].peer = 0;
+}
+
+void rig_serve(scheduler_rig *rig)
+{
+    const pskv_scheduler *scheduler = rig->scheduler;
+    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++) {
+        const pskv_holding *holding = &scheduler->holdings[partition];
+        pskv_serving news = {partition, holding->epoch, .roster = scheduler->roster.number};
+        news.backing = holding->backup == PSKV_NO_RANK ? PSKV_BACKING_NONE : PSKV_BACKING_WHOLE;
+        rig_say(rig, scheduler->num_workers + holding->primary,
+                (pskv_control){PSKV_SERVING, .serving = news});
+    }
+}
+
+void rig_start(scheduler_rig *rig)
+{
+    for (size_t node = 0; node < rig->scheduler->num_nodes; node++)
+        rig_spawn(rig, node);
+    rig_serve(rig);
+    for (size_t worker = 0; worker < rig->scheduler->num_workers; worker++)
+        rig_say(rig, worker, (pskv_control){.type = PSKV_READY});
+}
+
+void rig_meet(scheduler_rig *rig, size_t worker, pskv_collective kind)
+{
+    rig_say(rig, worker, (pskv_control){PSKV_ENTER, .collective = kind});
+    rig_say(rig, worker, (pskv_control){.type = PSKV_ARRIVE});
+}
+
+void rig_init(scheduler_rig *rig, size_t worker, const char *name, uint64_t bytes)
+{
+    pskv_key_spec spec = {.name = (char *)name,
+                          .dtype = PSKV_FLOAT32,
+                          .ndim = 1,
+                          .shape = {bytes / sizeof(float)},
+                          .mode = PSKV_MODE_SYNC};
+    pskv_optimizer_import(NULL, &spec.optimizer, NULL);
+    rig->nodes[worker].outcome = (pskv_error){0};
+    rig_say(rig, worker, (pskv_control){.type = PSKV_KEY_INIT, .query = 1, .spec = spec});
+}
+
+void rig_wait(scheduler_rig *rig, uint64_t span_us)
+{
+    for (uint64_t end_us = rig->now_us + span_us; rig->now_us < end_us;) {
+        rig->now_us += RIG_BEAT_US;
+        for (size_t node = 0; node < RIG_NODES; node++)
+            if (rig->nodes[node].peer)
+                rig_say(rig, node, (pskv_control){.type = PSKV_BEAT});
+        pskv_scheduler_tick(rig->scheduler, rig->now_us);
+        deliver(rig);
+    }
+}

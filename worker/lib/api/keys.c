@@ -1,0 +1,151 @@
+/* The public calls that create keys, describe them, and set their optimizers. */
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/base/sized.h"
+#include "worker/lib/driver/store.h"
+
+#define SHORTEST_PAUSE_US (5 * PSKV_MS)
+#define LONGEST_PAUSE_US (50 * PSKV_MS)
+
+pskv_status pskv_store_find(pskv_store *store, const char *const *names, size_t count,
+                            size_t stride, pskv_error *error)
+{
+    if (count > 0 && !names)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the list of keys is NULL");
+    pskv_call *call;
+    pskv_status status = pskv_client_find(store->client, names, count, stride, &call, error);
+    return status != PSKV_OK ? status : pskv_store_run(store, call, error);
+}
+
+/* pskv_store_enter_open, with the keys made known. */
+static pskv_status enter_with_keys(pskv_store *store, const char *const *keys, size_t count,
+                                   pskv_error *error)
+{
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_store_find(store, keys, count, sizeof *keys, error);
+    return status == PSKV_OK ? PSKV_OK : pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_init(pskv_store *store, const pskv_tensor *tensors, uint64_t num_tensors,
+                      const pskv_key_options *options, pskv_error *error)
+{
+    if ((num_tensors > 0 && !tensors) || num_tensors > PSKV_MAX_KEYS)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "init needs a list of at most 2^22 tensors");
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_key_options known = PSKV_KEY_OPTIONS_INIT;
+    pskv_call *call = NULL;
+    status = pskv_sized_read(options, &known, sizeof known, "pskv_key_options", error);
+    if (status == PSKV_OK)
+        status = pskv_client_init(store->client, tensors, num_tensors, &known, &call, error);
+    if (status == PSKV_OK)
+        status = pskv_store_run(store, call, error);
+    return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *info,
+                          pskv_error *error)
+{
+    if (pskv_sized_check(info, "pskv_key_info", error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
+    pskv_status status = enter_with_keys(store, &key, 1, error);
+    if (status != PSKV_OK)
+        return status;
+    const pskv_key_spec *spec = pskv_client_spec(store->client, key);
+    pskv_key_info full = {
+        .dtype = spec->dtype,
+        .ndim = spec->ndim,
+        .count = spec->count,
+        .reduce = spec->reduce,
+        .mode = spec->mode,
+        .staleness = spec->staleness,
+        .table = spec->table,
+        .rows = spec->rows,
+        .compression = spec->coding.kind,
+        .threshold = spec->coding.threshold,
+    };
+    memcpy(full.shape, spec->shape, sizeof full.shape);
+    pskv_sized_write(info, &full, sizeof full);
+    return pskv_store_leave(store, PSKV_OK, error);
+}
+
+pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, pskv_error *error)
+{
+    if (!version)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "pskv_version needs a place for the version");
+    pskv_status status = enter_with_keys(store, &key, 1, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_store_run(store, pskv_client_version(store->client, key, version), error);
+    return pskv_store_leave(store, status, error);
+}
+
+/* Whether the observer has seen the key at this version or above. */
+static bool has_reached(pskv_store *store, const char *key, uint64_t version)
+{
+    pskv_store_enter(store, NULL);
+    bool reached = pskv_client_highest_version(store->client, key) >= version;
+    pskv_store_leave(store, PSKV_OK, NULL);
+    return reached;
+}
+
+pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
+                              int64_t timeout_ms, uint64_t *version, pskv_error *error)
+{
+    if (!store || !version)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "pskv_wait_version needs a store, and a place for the version");
+    if (!store->options.attach)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "only an observer waits for a version, as rounds would wait for a "
+                         "worker that did: attach to the job, or use pull or barrier");
+    uint64_t began_us = pskv_clock_us(), found = 0;
+    for (uint64_t asked_us = began_us;; asked_us = pskv_clock_us()) {
+        pskv_status status = pskv_version(store, key, &found, error);
+        if (status != PSKV_OK)
+            return status;
+        if (found > newer_than || (found < newer_than && has_reached(store, key, newer_than))) {
+            *version = found;
+            return PSKV_OK;
+        }
+        uint64_t now_us = pskv_clock_us();
+        if (timeout_ms >= 0 && (now_us - began_us) / PSKV_MS >= (uint64_t)timeout_ms)
+            return pskv_fail(error, PSKV_ERR_PENDING, "key %s is still at version %" PRIu64,
+                             pskv_quote(key).text, found);
+        if (store->options.interrupted &&
+            store->options.interrupted(store->options.interrupted_context))
+            return pskv_fail(error, PSKV_ERR_PENDING, "the wait for a version was interrupted");
+        /* Asking again and again keeps no state on the servers, and takes a tenth of the time. */
+        usleep((useconds_t)PSKV_MIN(PSKV_MAX(10 * (now_us - asked_us), SHORTEST_PAUSE_US),
+                                    LONGEST_PAUSE_US));
+    }
+}
+
+pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys, uint64_t num_keys,
+                               const pskv_optimizer *optimizer, pskv_error *error)
+{
+    if (!keys)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "say which keys the optimizer is for");
+    pskv_status status = enter_with_keys(store, keys, num_keys, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_client_set_optimizer(store->client, keys, num_keys, optimizer, error);
+    return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_set_lr(pskv_store *store, const char *const *keys, uint64_t num_keys, double lr,
+                        pskv_error *error)
+{
+    pskv_status status = enter_with_keys(store, keys, keys ? num_keys : 0, error);
+    if (status != PSKV_OK)
+        return status;
+    status = pskv_client_set_lr(store->client, keys, num_keys, lr, error);
+    return pskv_store_leave(store, status, error);
+}

@@ -1,0 +1,292 @@
+/* The driver of a store in a job. One thread keeps the link to the scheduler and another carries
+ * tensors, each on a net of its own, so that neither a busy caller nor bulk traffic delays a
+ * heartbeat. Each thread destroys its net when it ends.
+ *
+ * With nothing in flight the data thread parks. The next caller that waits may then run the data
+ * net itself, which spares a short call two hand-offs between threads. */
+#include <stdlib.h>
+
+#include "common/base/host.h"
+#include "common/base/memory.h"
+#include "common/base/thread.h"
+#include "common/node/scheduler_link.h"
+#include "worker/lib/driver/store.h"
+
+#define LINK_TICK_US (50 * PSKV_MS)
+#define PARKED_US (100 * PSKV_MS)
+
+typedef struct lane {
+    pskv_net *net; /* under the store's lock; NULL once its thread has let go of it */
+    pthread_t thread;
+    bool started;
+    bool asleep; /* under the lock: it must be woken to see anything new */
+} lane;
+
+typedef struct remote {
+    lane control, data;
+    pskv_net_counters counters; /* of the data net, under the lock */
+    bool dialled;
+    uint64_t next_tick_us;
+
+    /* Under the lock. */
+    bool parked; /* the data thread has let go of its net, and waits for `unparked` */
+    bool lent;   /* a caller runs that net */
+    pthread_cond_t unparked;
+} remote;
+
+static void wake(lane *sleeper)
+{
+    if (sleeper->net && sleeper->asleep)
+        pskv_net_wake(sleeper->net);
+    sleeper->asleep = false;
+}
+
+static bool has_ended(pskv_store *store)
+{
+    return pskv_client_member(store->client)->state >= PSKV_MEMBER_FAILING;
+}
+
+static void unpark(remote *self)
+{
+    self->parked = false;
+    pthread_cond_signal(&self->unparked);
+}
+
+static void kick(pskv_store *store, pskv_client_news news)
+{
+    remote *self = store->driver_state;
+    /* Before any caller has its buffers back, which a server may not be done with. */
+    if (pskv_client_member(store->client)->outcome.status != PSKV_OK)
+        pskv_region_recall(store->region);
+    bool has_work = news.data || has_ended(store);
+    if (has_work && self->parked && !self->lent)
+        unpark(self);
+    else if (has_work || (news.calls && self->lent))
+        wake(&self->data);
+    if (!STAILQ_EMPTY(&pskv_client_member(store->client)->outbox) || has_ended(store))
+        wake(&self->control);
+}
+
+/* Takes the net from a lane, whose thread holds the lock, and drops the lock. */
+static pskv_net *leave_lane(pskv_store *store, lane *own)
+{
+    pskv_net *net = own->net;
+    own->net = NULL;
+    pthread_mutex_unlock(&store->lock);
+    return net;
+}
+
+static void *keep_control(void *argument)
+{
+    pskv_store *store = argument;
+    pthread_mutex_lock(&store->lock);
+    remote *self = store->driver_state;
+    lane *own = &self->control;
+    pskv_net *net = own->net;
+    pskv_member *member = pskv_client_member(store->client);
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    pskv_net_event event;
+    for (bool active = false;;) {
+        uint64_t now_us = pskv_clock_read(&store->clock);
+        own->asleep = false;
+        if (active && event.type == PSKV_NET_MESSAGE) {
+            pskv_client_control(store->client, event.message, now_us);
+            pskv_message_free(event.message);
+        } else if (active) {
+            pskv_tether_event(member, &event, now_us);
+        }
+        if (pskv_client_control_tick(store->client, now_us)) {
+            pskv_client_note_usage(store->client, pskv_host_resident_bytes(), self->counters);
+            pskv_client_beat(store->client, pskv_store_all_threads_wait(store), now_us);
+        }
+        pskv_tether_collect(net, member, &messages);
+        pskv_store_notify(store);
+        if (member->state == PSKV_MEMBER_ENDED)
+            break;
+        int timeout_ms = pskv_clock_timeout_ms(now_us, pskv_member_deadline(member));
+        own->asleep = true;
+        pthread_mutex_unlock(&store->lock);
+
+        pskv_tether_send(net, &messages);
+        active = pskv_net_next(net, &event);
+        if (!active) {
+            pskv_net_wait(net, timeout_ms);
+            active = pskv_net_next(net, &event);
+        }
+        pthread_mutex_lock(&store->lock);
+    }
+    leave_lane(store, own);
+    pskv_tether_send(net, &messages);
+    pskv_tether_hang_up(net);
+    return NULL;
+}
+
+/* Partitions are dialled in order, so that each is the peer of its number plus one. */
+static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
+{
+    pskv_net *net = self->data.net;
+    if (!pskv_client_route(store->client, 0) || (self->dialled && now_us < self->next_tick_us))
+        return;
+    for (uint32_t partition = 0; partition < pskv_client_member(store->client)->join.num_servers;
+         partition++) {
+        const pskv_route *route = pskv_client_route(store->client, partition);
+        pskv_net_peer_info info;
+        if (!self->dialled)
+            pskv_net_dial(net, route->address, route->port);
+        else if (pskv_client_link_is_stale(store->client, partition))
+            pskv_net_redial(net, partition + 1, route->address, route->port);
+        else if (pskv_net_peer(net, partition + 1, &info) && info.trouble[0])
+            pskv_client_link_trouble(store->client, partition, info.trouble, false, now_us);
+    }
+    self->dialled = true;
+    self->next_tick_us = now_us + LINK_TICK_US;
+    pskv_client_data_tick(store->client, now_us);
+}
+
+static pskv_reach reach_of(const pskv_net *net, uint64_t peer)
+{
+    pskv_net_peer_info info = {0};
+    pskv_net_peer(net, peer, &info);
+    if (info.shared_memory)
+        return PSKV_REACH_SHARED_MEMORY;
+    return info.same_host ? PSKV_REACH_SAME_HOST : PSKV_REACH_OTHER_HOST;
+}
+
+static void take_data_event(pskv_client *client, const pskv_net *net, const pskv_net_event *event,
+                            uint64_t now_us)
+{
+    uint32_t partition = (uint32_t)event->peer - 1;
+    if (event->type == PSKV_NET_MESSAGE)
+        pskv_client_receive(client, partition, event->message, now_us);
+    else if (event->type == PSKV_NET_UP)
+        pskv_client_link_up(client, partition, reach_of(net, event->peer), now_us);
+    else if (event->type == PSKV_NET_DOWN)
+        pskv_client_link_down(client, partition);
+    else if (event->peer > 0)
+        pskv_client_link_trouble(client, partition, event->error->message, true, now_us);
+}
+
+/* Sends what may be sent, and takes in one event if any comes by the deadline. It drops the lock
+ * meanwhile. */
+static void exchange(pskv_store *store, remote *self, uint64_t deadline_us)
+{
+    pskv_net *net = self->data.net;
+    pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    uint64_t now_us = pskv_clock_read(&store->clock);
+    tend_links(store, self, now_us);
+    pskv_client_flush(store->client, &messages, now_us);
+    if (has_ended(store)) {
+        pskv_messages_clear(&messages);
+        return;
+    }
+    pskv_store_notify(store);
+    int timeout_ms = pskv_clock_timeout_ms(store->clock.read_us, deadline_us);
+    self->data.asleep = true;
+    pthread_mutex_unlock(&store->lock);
+
+    for (pskv_message *message; (message = pskv_messages_pop(&messages));)
+        pskv_net_send(net, message->peer + 1, message);
+    pskv_net_event event;
+    bool active = pskv_net_next(net, &event);
+    if (!active) {
+        pskv_net_wait(net, timeout_ms);
+        active = pskv_net_next(net, &event);
+    }
+
+    pthread_mutex_lock(&store->lock);
+    self->data.asleep = false;
+    if (active)
+        take_data_event(store->client, net, &event, pskv_clock_read(&store->clock));
+    if (active && event.type == PSKV_NET_MESSAGE)
+        pskv_message_free(event.message);
+    self->counters = pskv_net_count(net);
+}
+
+/* It looks up now and then, to see whether a connection has been lost. */
+static void park(pskv_store *store, remote *self)
+{
+    pskv_region_settle(store->region);
+    self->parked = true;
+    pskv_store_notify(store);
+    for (bool due = false; self->lent || (self->parked && !due); due = true)
+        pskv_store_sleep(store, &self->unparked, pskv_clock_us() + PARKED_US);
+    self->parked = false;
+}
+
+static void *carry_data(void *argument)
+{
+    pskv_store *store = argument;
+    pthread_mutex_lock(&store->lock);
+    remote *self = store->driver_state;
+    while (!has_ended(store)) {
+        if (pskv_client_is_idle(store->client))
+            park(store, self);
+        exchange(store, self, pskv_client_is_idle(store->client) ? 0 : PSKV_NEVER);
+    }
+    pskv_store_notify(store);
+    pskv_net_destroy(leave_lane(store, &self->data), 0);
+    return NULL;
+}
+
+static bool carry(pskv_store *store, const pskv_call *call, uint64_t deadline_us)
+{
+    remote *self = store->driver_state;
+    if (!self->parked || self->lent)
+        return false;
+    self->lent = true;
+    do
+        exchange(store, self, deadline_us);
+    while (!pskv_call_is_over(call) && !has_ended(store) && pskv_clock_us() < deadline_us);
+    self->lent = false;
+    if (pskv_client_is_idle(store->client))
+        pskv_region_settle(store->region);
+    else
+        unpark(self);
+    pskv_store_notify(store);
+    return true;
+}
+
+static void stop_lane(lane *each)
+{
+    if (each->started)
+        pthread_join(each->thread, NULL);
+    else
+        pskv_net_destroy(each->net, 0);
+}
+
+static void stop(pskv_store *store)
+{
+    remote *self = store->driver_state;
+    stop_lane(&self->data);
+    stop_lane(&self->control);
+    pthread_mutex_lock(&store->lock);
+    store->driven = false;
+    pthread_mutex_unlock(&store->lock);
+    pthread_cond_destroy(&self->unparked);
+    free(self);
+}
+
+static pskv_status start_lane(pskv_store *store, lane *each, const char *name, void *(*run)(void *),
+                              pskv_error *error)
+{
+    pskv_status status = pskv_thread_start(name, run, store, &each->thread, error);
+    each->started = status == PSKV_OK;
+    return status;
+}
+
+pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, pskv_error *error)
+{
+    static const pskv_driver driver = {kick, stop, carry};
+    remote *self = pskv_memory_new(1, sizeof *self);
+    pthread_cond_init(&self->unparked, NULL);
+    store->driver = &driver;
+    store->driver_state = self;
+    store->driven = true;
+    pskv_net_config config = pskv_settings_data_net(settings);
+    config.region = store->region;
+    if (pskv_net_create(&config, &self->data.net, error) != PSKV_OK ||
+        pskv_tether_dial(settings, &self->control.net, error) != PSKV_OK ||
+        start_lane(store, &self->data, "pskv-data", carry_data, error) != PSKV_OK)
+        return error->status;
+    return start_lane(store, &self->control, "pskv-control", keep_control, error);
+}
