@@ -87,7 +87,7 @@ static pskv_status take_event(server *self, const pskv_net_event *event, uint64_
         open_port(self, event->peer, error) != PSKV_OK)
         return error->status;
     if (event->type != PSKV_NET_MESSAGE) {
-        pskv_tether_event(member, event, now_us);
+        pskv_scheduler_link_event(member, event, now_us);
         return PSKV_OK;
     }
     pskv_control control;
@@ -136,8 +136,8 @@ static void run(server *self)
         if (failure.status != PSKV_OK)
             pskv_member_fail(member, &failure, now_us);
         keep_in_touch(self, now_us);
-        pskv_tether_collect(self->control, member, &messages);
-        pskv_tether_send(self->control, &messages);
+        pskv_scheduler_link_collect(self->control, member, &messages);
+        pskv_scheduler_link_send(self->control, &messages);
         if (!active && member->state != PSKV_MEMBER_ENDED)
             pskv_net_wait(self->control,
                           pskv_clock_timeout_ms(now_us, pskv_member_deadline(member)));
@@ -156,7 +156,7 @@ static pskv_status prepare(server *self, pskv_error *error)
              PSKV_OK) ||
         pskv_net_create(&config, &self->data, error) != PSKV_OK)
         return error->status;
-    return pskv_tether_dial(settings, &self->control, error);
+    return pskv_scheduler_link_dial(settings, &self->control, error);
 }
 
 int main(int argc, char **argv)
@@ -175,7 +175,7 @@ int main(int argc, char **argv)
 
     pskv_service_stop(self.service);
     uint64_t refused = self.data ? pskv_net_count(self.data).refused : 0;
-    pskv_tether_hang_up(self.control);
+    pskv_scheduler_link_hang_up(self.control);
     pskv_net_destroy(self.data, 0);
     pskv_member_clear(&self.member);
     pskv_member_sign(&self.member, outcome);

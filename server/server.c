@@ -207,7 +207,7 @@ static void settle_roster(pskv_replica *replica)
     replica->settled_roster = partition->roster;
     replica->settled_at = replica->leader ? pskv_leader_position(replica->leader) : 0;
     /* A worker that died while it saved has left one, which would lack the keys that come next. */
-    pskv_errand_drop_image(partition);
+    pskv_checkpoint_op_drop_image(partition);
 }
 
 static pskv_serving serving_of(const pskv_server *server, const pskv_replica *replica)
@@ -338,7 +338,7 @@ void pskv_server_finish(pskv_server *server, pskv_task *task, uint64_t now_us)
             free_replica(&server->dropped, replica);
     } else if (replica->follower) {
         pskv_follower_finish(replica->follower, task);
-    } else if (task == &partition->errands.task) {
+    } else if (task == &partition->checkpoint_ops.task) {
         pskv_partition_finish(partition, task, now_us + replica->clock_offset_us);
     } else {
         const pskv_round *round = (pskv_round *)task;

@@ -5,46 +5,46 @@
 
 #include "common/base/memory.h"
 
-/* A strand keeps its turn until it has carried this much, so that small messages stay together. */
+/* A stripe keeps its turn until it has carried this much, so that small messages stay together. */
 #define TURN_BYTES ((size_t)256 << 10)
 
 typedef struct turn {
-    size_t strand, bytes;
+    size_t stripe, bytes;
 } turn;
 
-typedef struct strand {
+typedef struct stripe {
     uint64_t peer; /* 0 before it is up */
     pskv_messages inbox;
-} strand;
+} stripe;
 
 struct pskv_bundle {
     uint8_t id[PSKV_BUNDLE_ID_BYTES];
     size_t count, num_present;
     bool whole;  /* the caller has had its UP, and not its DOWN */
-    bool broken; /* it only waits for the DOWN of each strand */
+    bool broken; /* it only waits for the DOWN of each stripe */
     turn sending, receiving;
-    strand strands[];
+    stripe stripes[];
 };
 
 static size_t take_turn(const pskv_bundle *bundle, turn *now, const pskv_message *message)
 {
-    size_t own = now->strand;
+    size_t own = now->stripe;
     now->bytes += message->header.size + message->payload_bytes;
     if (now->bytes >= TURN_BYTES)
         *now = (turn){(own + 1) % bundle->count, 0};
     return own;
 }
 
-static pskv_bundle *open_bundle(pskv_bundles *bundles, const pskv_strand *place)
+static pskv_bundle *open_bundle(pskv_bundles *bundles, const pskv_stripe *place)
 {
     pskv_bundle *bundle = pskv_map_get(&bundles->by_id, place->bundle, sizeof place->bundle);
     if (bundle)
         return bundle;
-    bundle = pskv_memory_new(1, sizeof *bundle + place->count * sizeof(strand));
+    bundle = pskv_memory_new(1, sizeof *bundle + place->count * sizeof(stripe));
     memcpy(bundle->id, place->bundle, sizeof bundle->id);
     bundle->count = place->count;
     for (size_t i = 0; i < bundle->count; i++)
-        STAILQ_INIT(&bundle->strands[i].inbox);
+        STAILQ_INIT(&bundle->stripes[i].inbox);
     pskv_map_put(&bundles->by_id, bundle->id, sizeof bundle->id, bundle);
     return bundle;
 }
@@ -52,7 +52,7 @@ static pskv_bundle *open_bundle(pskv_bundles *bundles, const pskv_strand *place)
 static void free_bundle(pskv_bundle *bundle)
 {
     for (size_t i = 0; i < bundle->count; i++)
-        pskv_messages_clear(&bundle->strands[i].inbox);
+        pskv_messages_clear(&bundle->stripes[i].inbox);
     free(bundle);
 }
 
@@ -68,23 +68,23 @@ static void let_write(const pskv_bundles *bundles, uint64_t peer)
 static bool take_up(pskv_bundles *bundles, pskv_notice *notice)
 {
     const pskv_session *session = bundles->find(bundles->net, notice->peer);
-    if (!session || session->strand.count <= 1) {
+    if (!session || session->stripe.count <= 1) {
         let_write(bundles, notice->peer);
         return true;
     }
-    pskv_bundle *bundle = open_bundle(bundles, &session->strand);
-    if (bundle->broken || bundle->count != session->strand.count ||
-        bundle->strands[session->strand.index].peer) {
+    pskv_bundle *bundle = open_bundle(bundles, &session->stripe);
+    if (bundle->broken || bundle->count != session->stripe.count ||
+        bundle->stripes[session->stripe.index].peer) {
         bundles->end(bundles->net, notice->peer);
         return true; /* as a peer by itself, whose DOWN is next */
     }
-    strand *own = &bundle->strands[session->strand.index];
+    stripe *own = &bundle->stripes[session->stripe.index];
     own->peer = notice->peer;
     pskv_map_put(&bundles->by_peer, &own->peer, sizeof own->peer, bundle);
     bundle->whole = ++bundle->num_present == bundle->count;
     for (size_t i = 0; bundle->whole && i < bundle->count; i++)
-        let_write(bundles, bundle->strands[i].peer);
-    notice->peer = bundle->strands[0].peer;
+        let_write(bundles, bundle->stripes[i].peer);
+    notice->peer = bundle->stripes[0].peer;
     bundles->latest = bundle;
     return bundle->whole;
 }
@@ -93,12 +93,12 @@ static bool take_down(pskv_bundles *bundles, pskv_bundle *bundle, pskv_notice *n
 {
     bool was_whole = bundle->whole;
     for (size_t i = 0; !bundle->broken && i < bundle->count; i++)
-        if (bundle->strands[i].peer && bundle->strands[i].peer != notice->peer)
-            bundles->end(bundles->net, bundle->strands[i].peer);
+        if (bundle->stripes[i].peer && bundle->stripes[i].peer != notice->peer)
+            bundles->end(bundles->net, bundle->stripes[i].peer);
     bundle->whole = false;
     bundle->broken = true;
     pskv_map_remove(&bundles->by_peer, &notice->peer, sizeof notice->peer);
-    notice->peer = bundle->strands[0].peer;
+    notice->peer = bundle->stripes[0].peer;
     if (--bundle->num_present == 0) {
         pskv_map_remove(&bundles->by_id, bundle->id, sizeof bundle->id);
         free_bundle(bundle);
@@ -115,7 +115,7 @@ bool pskv_bundles_take(pskv_bundles *bundles, pskv_notice *notice)
         return true;
     if (notice->type == PSKV_NET_DOWN)
         return take_down(bundles, bundle, notice);
-    strand *own = bundle->strands;
+    stripe *own = bundle->stripes;
     while (own->peer != notice->peer)
         own++;
     STAILQ_INSERT_TAIL(&own->inbox, notice->message, link);
@@ -128,13 +128,13 @@ bool pskv_bundles_next(pskv_bundles *bundles, pskv_notice *notice)
     pskv_bundle *bundle = bundles->latest;
     pskv_message *message = NULL;
     if (bundle && bundle->whole)
-        message = pskv_messages_pop(&bundle->strands[bundle->receiving.strand].inbox);
+        message = pskv_messages_pop(&bundle->stripes[bundle->receiving.stripe].inbox);
     if (!message) {
         bundles->latest = NULL;
         return false;
     }
     take_turn(bundle, &bundle->receiving, message);
-    message->peer = bundle->strands[0].peer;
+    message->peer = bundle->stripes[0].peer;
     *notice = (pskv_notice){PSKV_NET_MESSAGE, message->peer, message, NULL};
     return true;
 }
@@ -145,7 +145,7 @@ pskv_session *pskv_bundles_route(pskv_bundles *bundles, uint64_t peer, const psk
     if (bundle && !bundle->whole)
         return NULL;
     if (bundle)
-        peer = bundle->strands[take_turn(bundle, &bundle->sending, message)].peer;
+        peer = bundle->stripes[take_turn(bundle, &bundle->sending, message)].peer;
     return bundles->find(bundles->net, peer);
 }
 

@@ -1,6 +1,6 @@
-/* Several sessions, called strands, that serve as one peer: one TCP connection is bound by one core
- * and by one socket's buffers. Both ends work out from the messages' sizes which strand carries
- * each, so their order is kept without numbering them. The peer is up while all its strands are,
+/* Several sessions, called stripes, that serve as one peer: one TCP connection is bound by one core
+ * and by one socket's buffers. Both ends work out from the messages' sizes which stripe carries
+ * each, so their order is kept without numbering them. The peer is up while all its stripes are,
  * and has the number of the first. */
 #pragma once
 

@@ -315,8 +315,8 @@ void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port)
 void pskv_dialer_follow(pskv_dialer *dialer, const pskv_dialer *first, size_t index)
 {
     pskv_dialer_aim(dialer, first->session.info.address, first->port);
-    dialer->session.strand = first->session.strand;
-    dialer->session.strand.index = (uint8_t)index;
+    dialer->session.stripe = first->session.stripe;
+    dialer->session.stripe.index = (uint8_t)index;
 }
 
 pskv_dialer *pskv_dialer_open(pskv_node *node, uint64_t peer, const char *host, uint16_t port)

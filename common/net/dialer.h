@@ -15,7 +15,7 @@ void pskv_dialer_close(pskv_dialer *dialer);
 pskv_session *pskv_dialer_session(pskv_dialer *dialer);
 /* Ends the session or the attempt, and starts afresh towards `host`, or idles if that is NULL. */
 void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port);
-/* Dials where `first`, which is up, has connected, as the strand of its bundle with this index. */
+/* Dials where `first`, which is up, has connected, as the stripe of its bundle with this index. */
 void pskv_dialer_follow(pskv_dialer *dialer, const pskv_dialer *first, size_t index);
 /* Ends the session or the attempt, and dials again. */
 void pskv_dialer_retry(pskv_dialer *dialer);

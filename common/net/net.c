@@ -13,14 +13,14 @@
 
 /* A busy socket is read this often before quiet ones and the timers are looked at again. */
 #define READS_PER_LOOK 32
-/* Inside the net, each further strand of a dialled peer is numbered this much higher. */
-#define STRAND_STEP (PSKV_ACCEPTED_PEERS / PSKV_MAX_CONNECTIONS)
+/* Inside the net, each further stripe of a dialled peer is numbered this much higher. */
+#define STRIPE_STEP (PSKV_ACCEPTED_PEERS / PSKV_MAX_CONNECTIONS)
 
 struct pskv_net {
     pskv_node node;
     pid_t process;
     pskv_listener *listener;
-    pskv_dialer **dialers; /* the strands of peer 1 first */
+    pskv_dialer **dialers; /* the stripes of peer 1 first */
     size_t num_dialers, dialer_capacity;
     pskv_bundles bundles;
     bool looked; /* for readable sockets, since pskv_net_next last found nothing */
@@ -28,18 +28,18 @@ struct pskv_net {
     pskv_error *lent_error;
 };
 
-static size_t num_strands(const pskv_net *net)
+static size_t num_stripes(const pskv_net *net)
 {
     return (size_t)net->node.config.connections;
 }
 
-/* NULL unless the peer is dialled. Those of its further strands follow a first one's. */
+/* NULL unless the peer is dialled. Those of its further stripes follow a first one's. */
 static pskv_dialer **dialer_of(const pskv_net *net, uint64_t peer)
 {
-    uint64_t first = peer % STRAND_STEP, strand = peer / STRAND_STEP;
-    if (first == 0 || first * num_strands(net) > net->num_dialers || strand >= num_strands(net))
+    uint64_t first = peer % STRIPE_STEP, stripe = peer / STRIPE_STEP;
+    if (first == 0 || first * num_stripes(net) > net->num_dialers || stripe >= num_stripes(net))
         return NULL;
-    return &net->dialers[(first - 1) * num_strands(net) + strand];
+    return &net->dialers[(first - 1) * num_stripes(net) + stripe];
 }
 
 static pskv_session *find(const void *context, uint64_t peer)
@@ -50,7 +50,7 @@ static pskv_session *find(const void *context, uint64_t peer)
     return net->listener ? pskv_listener_find(net->listener, peer) : NULL;
 }
 
-static void end_strand(void *net, uint64_t peer)
+static void end_stripe(void *net, uint64_t peer)
 {
     pskv_net_reset(net, peer);
 }
@@ -59,7 +59,7 @@ pskv_status pskv_net_create(const pskv_net_config *config, pskv_net **net, pskv_
 {
     pskv_net *new = pskv_memory_new(1, sizeof *new);
     new->process = getpid();
-    new->bundles = (pskv_bundles){.net = new, .find = find, .end = end_strand};
+    new->bundles = (pskv_bundles){.net = new, .find = find, .end = end_stripe};
     pskv_status status = pskv_node_init(&new->node, config, error);
     if (status == PSKV_OK)
         *net = new;
@@ -119,13 +119,13 @@ pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port
 
 uint64_t pskv_net_dial(pskv_net *net, const char *host, uint16_t port)
 {
-    size_t strands = num_strands(net);
-    uint64_t peer = net->num_dialers / strands + 1;
+    size_t stripes = num_stripes(net);
+    uint64_t peer = net->num_dialers / stripes + 1;
     net->dialers =
-        pskv_memory_grow(net->dialers, &net->dialer_capacity, peer * strands, sizeof(void *));
-    for (size_t i = 0; i < strands; i++)
+        pskv_memory_grow(net->dialers, &net->dialer_capacity, peer * stripes, sizeof(void *));
+    for (size_t i = 0; i < stripes; i++)
         net->dialers[net->num_dialers++] =
-            pskv_dialer_open(&net->node, peer + i * STRAND_STEP, i == 0 ? host : NULL, port);
+            pskv_dialer_open(&net->node, peer + i * STRIPE_STEP, i == 0 ? host : NULL, port);
     return peer;
 }
 
@@ -186,17 +186,17 @@ static bool advance(pskv_net *net)
     return net->looked;
 }
 
-/* A dialled peer's further strands come and go with its first. */
-static void lead_strands(pskv_net *net, const pskv_notice *notice)
+/* A dialled peer's further stripes come and go with its first. */
+static void lead_stripes(pskv_net *net, const pskv_notice *notice)
 {
-    pskv_dialer **strands = notice->peer < STRAND_STEP ? dialer_of(net, notice->peer) : NULL;
-    const pskv_session *first = strands ? pskv_dialer_session(strands[0]) : NULL;
-    for (size_t i = 1; first && i < num_strands(net); i++) {
+    pskv_dialer **stripes = notice->peer < STRIPE_STEP ? dialer_of(net, notice->peer) : NULL;
+    const pskv_session *first = stripes ? pskv_dialer_session(stripes[0]) : NULL;
+    for (size_t i = 1; first && i < num_stripes(net); i++) {
         if (notice->type == PSKV_NET_DOWN)
-            pskv_dialer_aim(strands[i], NULL, 0);
+            pskv_dialer_aim(stripes[i], NULL, 0);
         else if (notice->type == PSKV_NET_UP && pskv_session_is_up(first) &&
-                 i < first->strand.count)
-            pskv_dialer_follow(strands[i], strands[0], i);
+                 i < first->stripe.count)
+            pskv_dialer_follow(stripes[i], stripes[0], i);
     }
 }
 
@@ -206,12 +206,12 @@ static bool next_notice(pskv_net *net, pskv_notice *notice)
         while (!pskv_node_take_notice(&net->node, notice))
             if (!advance(net))
                 return false;
-        lead_strands(net, notice);
+        lead_stripes(net, notice);
         if (pskv_bundles_take(&net->bundles, notice))
             break;
     }
     if (dialer_of(net, notice->peer))
-        notice->peer %= STRAND_STEP;
+        notice->peer %= STRIPE_STEP;
     return true;
 }
 
@@ -255,9 +255,9 @@ bool pskv_net_peer(const pskv_net *net, uint64_t peer, pskv_net_peer_info *info)
     const pskv_session *session = find(net, peer);
     if (session)
         *info = session->info;
-    pskv_dialer **strands = dialer_of(net, peer);
-    for (size_t i = 1; strands && i < num_strands(net) && !info->trouble[0]; i++)
-        memcpy(info->trouble, pskv_dialer_session(strands[i])->info.trouble, sizeof info->trouble);
+    pskv_dialer **stripes = dialer_of(net, peer);
+    for (size_t i = 1; stripes && i < num_stripes(net) && !info->trouble[0]; i++)
+        memcpy(info->trouble, pskv_dialer_session(stripes[i])->info.trouble, sizeof info->trouble);
     return session != NULL;
 }
 

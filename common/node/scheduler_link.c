@@ -6,7 +6,8 @@
 #define SCHEDULER_PEER 1
 #define LAST_WORDS_MS 200
 
-pskv_status pskv_tether_dial(const pskv_settings *settings, pskv_net **net, pskv_error *error)
+pskv_status pskv_scheduler_link_dial(const pskv_settings *settings, pskv_net **net,
+                                     pskv_error *error)
 {
     pskv_net_config config = pskv_settings_net(settings);
     pskv_status status = pskv_net_create(&config, net, error);
@@ -15,7 +16,7 @@ pskv_status pskv_tether_dial(const pskv_settings *settings, pskv_net **net, pskv
     return status;
 }
 
-void pskv_tether_event(pskv_member *member, const pskv_net_event *event, uint64_t now_us)
+void pskv_scheduler_link_event(pskv_member *member, const pskv_net_event *event, uint64_t now_us)
 {
     if (event->type == PSKV_NET_UP) {
         pskv_member_up(member, now_us);
@@ -29,7 +30,7 @@ void pskv_tether_event(pskv_member *member, const pskv_net_event *event, uint64_
     }
 }
 
-void pskv_tether_collect(pskv_net *net, pskv_member *member, pskv_messages *messages)
+void pskv_scheduler_link_collect(pskv_net *net, pskv_member *member, pskv_messages *messages)
 {
     pskv_net_peer_info info;
     if (member->state == PSKV_MEMBER_JOINING && pskv_net_peer(net, SCHEDULER_PEER, &info)) {
@@ -42,13 +43,13 @@ void pskv_tether_collect(pskv_net *net, pskv_member *member, pskv_messages *mess
     STAILQ_CONCAT(messages, &member->outbox);
 }
 
-void pskv_tether_send(pskv_net *net, pskv_messages *messages)
+void pskv_scheduler_link_send(pskv_net *net, pskv_messages *messages)
 {
     for (pskv_message *message; (message = pskv_messages_pop(messages));)
         pskv_net_send(net, SCHEDULER_PEER, message);
 }
 
-void pskv_tether_hang_up(pskv_net *net)
+void pskv_scheduler_link_hang_up(pskv_net *net)
 {
     pskv_net_destroy(net, LAST_WORDS_MS);
 }

@@ -70,13 +70,13 @@ static void code_data(pskv_codec *codec, pskv_data *data)
         return;
     }
     pskv_codec_u32(codec, &data->generation);
-    if (data->type >= PSKV_ERRAND) {
-        pskv_codec_enum(codec, &data->errand.verb, PSKV_ERRAND_DELIVER);
-        pskv_codec_enum(codec, &data->errand.status, PSKV_ERR_FULL);
-        pskv_codec_u64(codec, &data->errand.offset);
-        pskv_codec_u64(codec, &data->errand.size);
-        if (pskv_errand_is_for_worker(&data->errand))
-            pskv_codec_u32(codec, &data->errand.rank);
+    if (data->type >= PSKV_CHECKPOINT_OP) {
+        pskv_codec_enum(codec, &data->checkpoint_op.verb, PSKV_OP_DELIVER);
+        pskv_codec_enum(codec, &data->checkpoint_op.status, PSKV_ERR_FULL);
+        pskv_codec_u64(codec, &data->checkpoint_op.offset);
+        pskv_codec_u64(codec, &data->checkpoint_op.size);
+        if (pskv_checkpoint_op_is_for_worker(&data->checkpoint_op))
+            pskv_codec_u32(codec, &data->checkpoint_op.rank);
         return;
     }
     pskv_codec_bool(codec, &data->closing);
@@ -98,7 +98,7 @@ static bool payload_fits(const pskv_data *data)
 {
     if (data->type == PSKV_SIT_OUT || data->type == PSKV_SIT_OUT_KEYS)
         return data->payload.size % sizeof(uint32_t) == 0;
-    if (data->type == PSKV_PING || data->type >= PSKV_ERRAND)
+    if (data->type == PSKV_PING || data->type >= PSKV_CHECKPOINT_OP)
         return true;
     uint64_t bytes = 0;
     for (size_t i = 0; i < data->num_pieces; i++)

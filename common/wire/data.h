@@ -21,38 +21,38 @@ typedef enum pskv_data_type {
     PSKV_SAT_OUT,      /* acknowledges either */
     PSKV_PING,
     PSKV_PONG,
-    PSKV_ERRAND,      /* from the worker that saves or restores; one at a time */
-    PSKV_ERRAND_DONE, /* a failure's payload is its message */
+    PSKV_CHECKPOINT_OP,   /* from the worker that saves or restores; one at a time */
+    PSKV_CHECKPOINT_DONE, /* a failure's payload is its message */
     /* From a primary to its backup, and back. The incarnation is the partition's epoch. */
     PSKV_LOG,
     PSKV_LOGGED /* acknowledges all up to the number */
 } pskv_data_type;
 
-typedef enum pskv_errand_verb {
+typedef enum pskv_checkpoint_verb {
     /* Write your part of a checkpoint into the draft whose path is the payload. The answer has its
      * size, which is 0 if the draft is not visible there, and its SHA-256 as the payload. */
-    PSKV_ERRAND_WRITE,
-    PSKV_ERRAND_MEASURE, /* the answer has the part's size, and the offset of its tensors */
-    PSKV_ERRAND_READ,    /* send `size` bytes of the part, from `offset` */
-    PSKV_ERRAND_LOAD,    /* see load.h */
-    PSKV_ERRAND_END,
+    PSKV_OP_WRITE,
+    PSKV_OP_MEASURE, /* the answer has the part's size, and the offset of its tensors */
+    PSKV_OP_READ,    /* send `size` bytes of the part, from `offset` */
+    PSKV_OP_LOAD,    /* see load.h */
+    PSKV_OP_END,
     /* For the worker `rank`, whose own tensors count as one run of bytes. The partition passes on
-     * the errand and its answer, each with the sender's rank. For a dead worker it answers
-     * PSKV_ERR_NO_KEY itself. */
-    PSKV_ERRAND_FETCH,  /* send `size` bytes, from `offset` */
-    PSKV_ERRAND_DELIVER /* put the payload at `offset` */
-} pskv_errand_verb;
+     * the checkpoint operation and its answer, each with the sender's rank. For a dead worker it
+     * answers PSKV_ERR_NO_KEY itself. */
+    PSKV_OP_FETCH,  /* send `size` bytes, from `offset` */
+    PSKV_OP_DELIVER /* put the payload at `offset` */
+} pskv_checkpoint_verb;
 
-typedef struct pskv_errand {
-    pskv_errand_verb verb;
+typedef struct pskv_checkpoint_op {
+    pskv_checkpoint_verb verb;
     pskv_status status;
     uint64_t offset, size;
     uint32_t rank;
-} pskv_errand;
+} pskv_checkpoint_op;
 
-static inline bool pskv_errand_is_for_worker(const pskv_errand *errand)
+static inline bool pskv_checkpoint_op_is_for_worker(const pskv_checkpoint_op *checkpoint_op)
 {
-    return errand->verb >= PSKV_ERRAND_FETCH;
+    return checkpoint_op->verb >= PSKV_OP_FETCH;
 }
 
 enum {
@@ -60,9 +60,9 @@ enum {
     PSKV_PIECE_INIT = 1 << 0, /* `detail` is the index of the key's spec */
     PSKV_PIECE_PUSH = 1 << 1, /* `detail` is 1 + the index of the optimizer, or 0 */
     PSKV_PIECE_PULL = 1 << 2,
-    PSKV_PIECE_PROMPT = 1 << 3, /* the caller waits for the receipt */
-    PSKV_PIECE_AGAIN = 1 << 4,  /* it has a receipt, so its bytes are left out */
-    PSKV_PIECE_VETTED = 1 << 5, /* the worker has seen to NaN and infinity */
+    PSKV_PIECE_PROMPT = 1 << 3,  /* the caller waits for the receipt */
+    PSKV_PIECE_AGAIN = 1 << 4,   /* it has a receipt, so its bytes are left out */
+    PSKV_PIECE_CHECKED = 1 << 5, /* the worker has seen to NaN and infinity */
     /* In a request, the push held NaN or infinity, and its bytes are left out. In an answer, the
      * round was skipped for that, and `detail` is the rank to blame. */
     PSKV_PIECE_NONFINITE = 1 << 6,
@@ -108,13 +108,13 @@ typedef struct pskv_data {
     pskv_data_type type;
     pskv_ends ends;
 
-    /* Sitting out, pings and errands. The answer repeats the number. */
+    /* Sitting out, pings and checkpoint operations. The answer repeats the number. */
     uint64_t number;
     uint32_t generation;
     bool closing;    /* it sits out all later generations too */
     uint64_t parked; /* pong: the worker's requests that wait for other workers */
 
-    pskv_errand errand;
+    pskv_checkpoint_op checkpoint_op;
     pskv_slice entries; /* of the log; borrowed, with no owner */
 
     /* Requests and answers. */

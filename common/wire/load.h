@@ -1,5 +1,5 @@
-/* What a worker that restores a checkpoint sends to a partition. An errand's payload is a run of
- * these, written with the codec. */
+/* What a worker that restores a checkpoint sends to a partition. A checkpoint operation's payload
+ * is a run of these, written with the codec. */
 #pragma once
 
 #include "common/checkpoint/saved_key.h"

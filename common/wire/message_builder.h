@@ -5,7 +5,7 @@
 #include "common/wire/data.h"
 
 /* Set the first four fields, and leave the rest zero. */
-typedef struct pskv_parcel {
+typedef struct pskv_message_builder {
     pskv_data_type type;
     pskv_ends ends;
     uint64_t peer;
@@ -22,16 +22,16 @@ typedef struct pskv_parcel {
     bool lendable;                 /* its latest part */
     bool is_merged;                /* some part holds several pieces */
     uint8_t *room;
-} pskv_parcel;
+} pskv_message_builder;
 
 /* Takes its own reference to `bytes`, and sets the piece's size. `optimizer` or `spec` may be
- * given, and sets its detail; a spec's name is borrowed until the parcel is flushed. */
-void pskv_parcel_add(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
-                     const pskv_optimizer *optimizer, const pskv_key_spec *spec);
+ * given, and sets its detail; a spec's name is borrowed until the builder is flushed. */
+void pskv_builder_add(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
+                      const pskv_optimizer *optimizer, const pskv_key_spec *spec);
 /* The same for bytes, not empty, that are lendable (see pskv_message) if they travel alone. */
-void pskv_parcel_lend(pskv_parcel *parcel, pskv_piece piece, pskv_slice bytes,
-                      const pskv_optimizer *optimizer, uint8_t *room);
+void pskv_builder_lend(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
+                       const pskv_optimizer *optimizer, uint8_t *room);
 /* Moves what has been added to the outbox. */
-void pskv_parcel_flush(pskv_parcel *parcel);
-/* Frees a parcel that has been flushed. */
-void pskv_parcel_clear(pskv_parcel *parcel);
+void pskv_builder_flush(pskv_message_builder *builder);
+/* Frees a builder that has been flushed. */
+void pskv_builder_clear(pskv_message_builder *builder);

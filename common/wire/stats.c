@@ -11,7 +11,7 @@ void pskv_stats_clear(pskv_stats *stats)
     free(stats->link_busy_us);
     free(stats->numbers);
     free(stats->open_rounds);
-    free(stats->key_news);
+    free(stats->key_stats);
     *stats = (pskv_stats){0};
 }
 
@@ -59,10 +59,10 @@ static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
         code_ranks(codec, &round->waiting);
         code_ranks(codec, &round->missing);
     }
-    stats->key_news = code_array(codec, stats->key_news, &stats->num_key_news, PSKV_MAX_KEY_NEWS,
-                                 sizeof *stats->key_news);
-    for (size_t i = 0; i < stats->num_key_news; i++) {
-        pskv_key_news *news = &stats->key_news[i];
+    stats->key_stats = code_array(codec, stats->key_stats, &stats->num_key_stats,
+                                  PSKV_MAX_KEY_STATS, sizeof *stats->key_stats);
+    for (size_t i = 0; i < stats->num_key_stats; i++) {
+        pskv_key_stats *news = &stats->key_stats[i];
         pskv_codec_u32(codec, &news->key);
         pskv_codec_u32(codec, &news->partition);
         pskv_codec_u64(codec, &news->version);

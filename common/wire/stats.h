@@ -6,7 +6,7 @@
 
 #define PSKV_MAX_OPEN_ROUNDS 16
 #define PSKV_MAX_LISTED_RANKS 32
-#define PSKV_MAX_KEY_NEWS 8192
+#define PSKV_MAX_KEY_STATS 8192
 
 /* A set of ranks, of which only the lowest are kept. Start from zeroes, and add in order. */
 typedef struct pskv_ranks {
@@ -40,13 +40,13 @@ typedef struct pskv_open_round {
 } pskv_open_round;
 
 /* A key that changed. For a dense key, only the partition of its first chunk tells. */
-typedef struct pskv_key_news {
+typedef struct pskv_key_stats {
     uint32_t key, partition;
     uint64_t version;
     pskv_rule rule;
     double lr;
     uint64_t rows, evictions; /* of a table, on this partition */
-} pskv_key_news;
+} pskv_key_stats;
 
 /* Start from zeroes. It owns its arrays. */
 typedef struct pskv_stats {
@@ -75,8 +75,8 @@ typedef struct pskv_stats {
     uint64_t rows, evictions;
     pskv_open_round *open_rounds;
     size_t num_open_rounds;
-    pskv_key_news *key_news; /* since the last message */
-    size_t num_key_news;
+    pskv_key_stats *key_stats; /* since the last message */
+    size_t num_key_stats;
 } pskv_stats;
 
 void pskv_stats_clear(pskv_stats *stats);

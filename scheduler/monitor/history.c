@@ -83,7 +83,7 @@ static uint8_t place_number(pskv_history *history, const char *name)
     return (uint8_t)(index + 1);
 }
 
-static void take_table_share(pskv_key_record *key, const pskv_key_news *news,
+static void take_table_share(pskv_key_record *key, const pskv_key_stats *news,
                              uint32_t num_partitions)
 {
     if (!key->shares)
@@ -94,12 +94,12 @@ static void take_table_share(pskv_key_record *key, const pskv_key_news *news,
     *share = (pskv_table_share){news->rows, news->evictions};
 }
 
-static void take_key_news(pskv_scheduler *scheduler, pskv_node *server, const pskv_stats *stats)
+static void take_key_stats(pskv_scheduler *scheduler, pskv_node *server, const pskv_stats *stats)
 {
     pskv_history *history = &scheduler->history;
     uint64_t steps = 0;
-    for (size_t i = 0; i < stats->num_key_news; i++) {
-        const pskv_key_news *news = &stats->key_news[i];
+    for (size_t i = 0; i < stats->num_key_stats; i++) {
+        const pskv_key_stats *news = &stats->key_stats[i];
         if (news->key >= scheduler->num_keys || news->partition >= scheduler->num_servers)
             continue;
         history->keys = pskv_memory_grow(history->keys, &history->keys_capacity, news->key + 1,
@@ -121,7 +121,7 @@ static void take_key_news(pskv_scheduler *scheduler, pskv_node *server, const ps
 void pskv_history_take(pskv_scheduler *scheduler, pskv_node *node, pskv_stats *stats)
 {
     if (node->role == PSKV_SERVER)
-        take_key_news(scheduler, node, stats);
+        take_key_stats(scheduler, node, stats);
     else
         take_links(scheduler, node, stats);
     take_totals(&node->record, stats, scheduler->now_us);

@@ -21,7 +21,7 @@ typedef struct pskv_table_share {
 } pskv_table_share;
 
 typedef struct pskv_key_record {
-    pskv_key_news news;       /* with rows and evictions summed over partitions */
+    pskv_key_stats news;      /* with rows and evictions summed over partitions */
     pskv_table_share *shares; /* by partition; NULL until there is a row */
 } pskv_key_record;
 

@@ -113,7 +113,8 @@ bool pskv_view_key(const pskv_scheduler *scheduler, size_t id, pskv_key_view *ke
         return false;
     const pskv_key_spec *spec = &scheduler->keys[id]->spec;
     const pskv_history *history = &scheduler->history;
-    pskv_key_news news = id < history->keys_capacity ? history->keys[id].news : (pskv_key_news){0};
+    pskv_key_stats news =
+        id < history->keys_capacity ? history->keys[id].news : (pskv_key_stats){0};
     *key = (pskv_key_view){
         .spec = spec,
         .stored = scheduler->keys[id]->state == PSKV_KEY_READY,

@@ -85,7 +85,7 @@ static bool opens_round(const pskv_chunk *chunk, const pskv_piece *piece)
 static bool is_plain(const pskv_partition *partition, const pskv_request *request)
 {
     const pskv_piece *piece = &request->piece;
-    if ((piece->flags & ~(PSKV_PIECE_PULL | PSKV_PIECE_VETTED)) != PSKV_PIECE_PUSH ||
+    if ((piece->flags & ~(PSKV_PIECE_PULL | PSKV_PIECE_CHECKED)) != PSKV_PIECE_PUSH ||
         piece->bytes == 0 || piece->bytes > MAX_PUSH_BYTES || piece->chunk != 0 ||
         piece->generation != partition->convoy.generation ||
         (piece->detail && !request->optimizer.data))
@@ -101,8 +101,8 @@ static bool may_hold(pskv_partition *partition, const pskv_data *data)
     pskv_convoy *convoy = &partition->convoy;
     /* A backup would have to know when each was let in, and an image points at the values. */
     if (data->type != PSKV_REQUESTS || data->num_pieces < 2 || data->num_specs > 0 ||
-        partition->stance != PSKV_ALONE || partition->errands.image ||
-        partition->errands.is_waiting)
+        partition->stance != PSKV_ALONE || partition->checkpoint_ops.image ||
+        partition->checkpoint_ops.is_waiting)
         return false;
     if (partition->counters.held_bytes + data->payload.size >
         PSKV_MIN(partition->config.hold_bytes, MAX_HELD_BYTES))
@@ -172,7 +172,7 @@ static bool line_up(pskv_partition *partition, abreast *all)
         convoy->terms[rank] = (pskv_term){request->bytes.data, .weight = request->piece.weight};
         all->weight += request->piece.weight;
         all->complete_us = PSKV_MAX(all->complete_us, held->arrived_us);
-        all->vetted &= (request->piece.flags & PSKV_PIECE_VETTED) != 0;
+        all->vetted &= (request->piece.flags & PSKV_PIECE_CHECKED) != 0;
     }
     return true;
 }
@@ -249,7 +249,7 @@ static void answer(pskv_partition *partition, const pskv_stored_key *key, uint32
     held->cursor.offset += request->bytes.size;
     if (++held->cursor.index < held->data.num_pieces)
         return;
-    pskv_parcel_flush(&partition->workers[rank].answers);
+    pskv_builder_flush(&partition->workers[rank].answers);
     drop(partition, held);
 }
 

@@ -35,12 +35,12 @@ static pskv_buffer *read_chunk(pskv_partition *partition, const pskv_stored_key 
 static void answer(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
                    const pskv_visit *visit)
 {
-    pskv_parcel *parcel = &partition->visit_answers;
-    if (parcel->ends.rank != visit->ends.rank ||
-        parcel->ends.incarnation != visit->ends.incarnation)
-        pskv_parcel_flush(parcel);
-    parcel->ends = visit->ends;
-    parcel->peer = visit->ends.rank;
+    pskv_message_builder *builder = &partition->visit_answers;
+    if (builder->ends.rank != visit->ends.rank ||
+        builder->ends.incarnation != visit->ends.incarnation)
+        pskv_builder_flush(builder);
+    builder->ends = visit->ends;
+    builder->peer = visit->ends.rank;
     pskv_piece piece = {
         .key = visit->piece.key,
         .chunk = visit->piece.chunk,
@@ -55,7 +55,7 @@ static void answer(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *
         pskv_partition_out_of_memory(partition, key);
         return;
     }
-    pskv_parcel_add(parcel, piece, bytes ? pskv_slice_of(bytes) : (pskv_slice){0}, NULL, NULL);
+    pskv_builder_add(builder, piece, bytes ? pskv_slice_of(bytes) : (pskv_slice){0}, NULL, NULL);
     pskv_buffer_unref(bytes);
 }
 

@@ -21,7 +21,7 @@ pskv_partition *pskv_partition_new(const pskv_partition_config *config)
     partition->is_unflushed = pskv_memory_new(config->num_workers, sizeof(bool));
     for (uint32_t rank = 0; rank < config->num_workers; rank++) {
         partition->workers[rank].standing.incarnation = 1;
-        partition->workers[rank].answers = (pskv_parcel){
+        partition->workers[rank].answers = (pskv_message_builder){
             .type = PSKV_ANSWERS,
             .ends = {config->job_id, rank, .incarnation = 1, .partition = config->index},
             .peer = rank,
@@ -29,7 +29,8 @@ pskv_partition *pskv_partition_new(const pskv_partition_config *config)
         };
     }
     pskv_convoy_init(partition);
-    partition->visit_answers = (pskv_parcel){.type = PSKV_ANSWERS, .outbox = &partition->outbox};
+    partition->visit_answers =
+        (pskv_message_builder){.type = PSKV_ANSWERS, .outbox = &partition->outbox};
     return partition;
 }
 
@@ -38,14 +39,14 @@ void pskv_partition_free(pskv_partition *partition)
     if (!partition)
         return;
     for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
-        pskv_parcel_flush(&partition->workers[rank].answers);
-        pskv_parcel_clear(&partition->workers[rank].answers);
+        pskv_builder_flush(&partition->workers[rank].answers);
+        pskv_builder_clear(&partition->workers[rank].answers);
     }
-    pskv_parcel_flush(&partition->visit_answers);
-    pskv_parcel_clear(&partition->visit_answers);
+    pskv_builder_flush(&partition->visit_answers);
+    pskv_builder_clear(&partition->visit_answers);
     pskv_messages_clear(&partition->outbox);
     pskv_convoy_clear(partition);
-    pskv_errand_clear(partition);
+    pskv_checkpoint_op_clear(partition);
     pskv_visit_drop_all(&partition->visits);
     pskv_round_clear_all(partition);
     pskv_partition_clear_keys(partition);
@@ -98,7 +99,7 @@ void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece 
         partition->is_unflushed[rank] = true;
         partition->unflushed[partition->num_unflushed++] = rank;
     }
-    pskv_parcel_add(&partition->workers[rank].answers, answer, bytes, NULL, NULL);
+    pskv_builder_add(&partition->workers[rank].answers, answer, bytes, NULL, NULL);
 }
 
 void pskv_partition_acknowledge(pskv_partition *partition, const pskv_request *request,
@@ -177,7 +178,7 @@ static void reply(pskv_partition *partition, const pskv_data *to, pskv_data_type
     pskv_data data = {.type = type, .ends = to->ends, .number = to->number};
     if (type == PSKV_PONG)
         data.parked = count_parked(partition, rank);
-    pskv_parcel_flush(&partition->workers[rank].answers);
+    pskv_builder_flush(&partition->workers[rank].answers);
     pskv_message *message = pskv_data_encode(&data, rank, 0);
     STAILQ_INSERT_TAIL(&partition->outbox, message, link);
 }
@@ -213,12 +214,12 @@ static bool dispatch(pskv_partition *partition, pskv_slice header, const pskv_da
     case PSKV_PING:
         reply(partition, data, PSKV_PONG);
         return true;
-    case PSKV_ERRAND:
-    case PSKV_ERRAND_DONE:
-        if (pskv_errand_is_for_worker(&data->errand))
-            pskv_errand_pass_on(partition, data);
-        else if (data->type == PSKV_ERRAND)
-            pskv_errand_take(partition, data);
+    case PSKV_CHECKPOINT_OP:
+    case PSKV_CHECKPOINT_DONE:
+        if (pskv_checkpoint_op_is_for_worker(&data->checkpoint_op))
+            pskv_checkpoint_op_pass_on(partition, data);
+        else if (data->type == PSKV_CHECKPOINT_OP)
+            pskv_checkpoint_op_take(partition, data);
         else
             return false;
         return true;
@@ -241,23 +242,23 @@ bool pskv_partition_receive(pskv_partition *partition, const pskv_message *messa
 pskv_task *pskv_partition_next_task(pskv_partition *partition)
 {
     const pskv_task *first = STAILQ_FIRST(&partition->tasks);
-    if (!first || first == &partition->errands.task)
+    if (!first || first == &partition->checkpoint_ops.task)
         return pskv_tasks_pop(&partition->tasks);
     /* Any other task may change what an image points to. */
-    if (partition->errands.writing)
+    if (partition->checkpoint_ops.writing)
         return NULL;
-    pskv_errand_drop_image(partition);
+    pskv_checkpoint_op_drop_image(partition);
     return pskv_tasks_pop(&partition->tasks);
 }
 
 void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us)
 {
     pskv_partition_begin(partition, now_us);
-    if (task == &partition->errands.task)
-        pskv_errand_finish_writing(partition);
+    if (task == &partition->checkpoint_ops.task)
+        pskv_checkpoint_op_finish_writing(partition);
     else
         pskv_round_finish_task(partition, (pskv_round *)task);
-    pskv_errand_resume(partition);
+    pskv_checkpoint_op_resume(partition);
 }
 
 static uint64_t receipts_due_us(const pskv_partition *partition)
@@ -290,10 +291,10 @@ void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages)
     for (uint32_t i = 0; i < partition->num_unflushed; i++) {
         uint32_t rank = partition->unflushed[i];
         partition->is_unflushed[rank] = false;
-        pskv_parcel_flush(&partition->workers[rank].answers);
+        pskv_builder_flush(&partition->workers[rank].answers);
     }
     partition->num_unflushed = 0;
-    pskv_parcel_flush(&partition->visit_answers);
+    pskv_builder_flush(&partition->visit_answers);
     STAILQ_CONCAT(messages, &partition->outbox);
 }
 

@@ -93,7 +93,7 @@ void pskv_roster_sit_out(pskv_partition *partition, const pskv_data *data)
 static void forget_worker(pskv_partition *partition, uint32_t rank, uint32_t successor)
 {
     pskv_worker_state *worker = &partition->workers[rank];
-    pskv_parcel_flush(&worker->answers);
+    pskv_builder_flush(&worker->answers);
     *worker = (pskv_worker_state){.answers = worker->answers};
     worker->answers.ends.incarnation = successor;
     for (size_t id = 0; id < partition->keys_capacity; id++) {
@@ -129,5 +129,5 @@ bool pskv_roster_is_settled(const pskv_partition *partition)
     TAILQ_FOREACH (round, &partition->open, link)
         if (round->chunk->generation < partition->first_generation)
             return false;
-    return !partition->errands.is_waiting && !partition->errands.writing;
+    return !partition->checkpoint_ops.is_waiting && !partition->checkpoint_ops.writing;
 }

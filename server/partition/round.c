@@ -223,7 +223,7 @@ static tally take_tally(pskv_partition *partition, const pskv_round *round)
         }
         if (!result.nonfinite && (seat->flags & PSKV_PIECE_NONFINITE))
             result.nonfinite = rank + 1;
-        if (!result.unvetted && !(seat->flags & PSKV_PIECE_VETTED))
+        if (!result.unvetted && !(seat->flags & PSKV_PIECE_CHECKED))
             result.unvetted = rank + 1;
         result.weight += seat->weight;
     }

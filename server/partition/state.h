@@ -47,7 +47,7 @@ typedef struct pskv_stored_key {
     pskv_key_spec spec;
     /* For each rank, 1 + the generation in which it sits out other keys but not yet this one. */
     uint32_t *busy_in;
-    pskv_key_news news;
+    pskv_key_stats news;
     bool has_news;
     STAILQ_ENTRY(pskv_stored_key) news_link;
     uint32_t num_chunks; /* here: chunk c of the key is chunks[c / number of partitions] */
@@ -132,22 +132,22 @@ typedef struct pskv_worker_state {
     uint64_t last_sit_out; /* the number of the last such message that took effect */
     uint32_t sat_out;      /* 1 + the latest generation that it sits out, or 0 */
     bool closing;
-    uint64_t last_errand;
-    pskv_parcel answers;
+    uint64_t last_checkpoint_op;
+    pskv_message_builder answers;
 } pskv_worker_state;
 
-/* The latest errand, and what one leaves for the next. */
-typedef struct pskv_errands {
+/* The latest checkpoint operation, and what one leaves for the next. */
+typedef struct pskv_checkpoint_ops {
     uint32_t rank;
     bool is_waiting; /* for tasks to end */
-    pskv_errand waiting;
+    pskv_checkpoint_op waiting;
     pskv_slice payload;
     pskv_message *reply; /* kept in case it is lost */
     pskv_image *image;
     bool writing; /* the task is out */
     pskv_task task;
     pskv_image_job job;
-} pskv_errands;
+} pskv_checkpoint_ops;
 
 /* A backup replays what its primary was given, and so comes to the same state. The few decisions
  * that depend on more than one chunk are the primary's choices, which it records. */
@@ -157,7 +157,7 @@ typedef enum pskv_stance {
     PSKV_FOLLOWING
 } pskv_stance;
 
-/* In place of a key, for a choice that is about an errand. */
+/* In place of a key, for a choice that is about a checkpoint operation. */
 #define PSKV_NO_KEY UINT32_MAX
 
 typedef struct pskv_choice {
@@ -211,20 +211,20 @@ struct pskv_partition {
     pskv_convoy convoy;
     pskv_tasks tasks;
     pskv_messages outbox;
-    uint32_t *unflushed; /* ranks whose parcels may hold answers */
+    uint32_t *unflushed; /* ranks whose builders may hold answers */
     bool *is_unflushed;
     uint32_t num_unflushed;
     bool warned_of_optimizers;
     uint64_t reserved_bytes; /* for rows that running tasks may create */
     pskv_stats counters;     /* without its lists */
     STAILQ_HEAD(, pskv_stored_key) keys_with_news;
-    pskv_errands errands;
+    pskv_checkpoint_ops checkpoint_ops;
     uint32_t first_generation; /* requests of earlier ones are repeats, and are dropped */
     uint64_t roster;           /* the number of the last */
     uint32_t restored_in;      /* 1 + the generation of the latest restore that has begun, or 0 */
     bool restoring;            /* from its first load to its end */
     pskv_visit *visits;        /* that wait for that end */
-    pskv_parcel visit_answers;
+    pskv_message_builder visit_answers;
     pskv_stance stance;
     pskv_choices choices;
     uint32_t filling_in; /* a backup ignores chunks that were not copied in this epoch; or 0 */
@@ -320,15 +320,15 @@ void pskv_table_finish_read(pskv_partition *partition, pskv_round *round);
 bool pskv_table_settle(pskv_partition *partition, pskv_stored_key *key, pskv_table_chunk *table);
 void pskv_table_free(const pskv_partition *partition, pskv_table_chunk *table);
 
-/* errand.c, load.c and relay.c: saving and restoring. */
-/* For an errand to a worker, or its answer. */
-void pskv_errand_pass_on(pskv_partition *partition, const pskv_data *data);
-void pskv_errand_take(pskv_partition *partition, const pskv_data *data);
-/* Runs the errand that waits, if no task is out. */
-void pskv_errand_resume(pskv_partition *partition);
-void pskv_errand_finish_writing(pskv_partition *partition);
-void pskv_errand_drop_image(pskv_partition *partition);
-void pskv_errand_clear(pskv_partition *partition);
+/* checkpoint operation.c, load.c and relay.c: saving and restoring. */
+/* For a checkpoint operation to a worker, or its answer. */
+void pskv_checkpoint_op_pass_on(pskv_partition *partition, const pskv_data *data);
+void pskv_checkpoint_op_take(pskv_partition *partition, const pskv_data *data);
+/* Runs the checkpoint operation that waits, if no task is out. */
+void pskv_checkpoint_op_resume(pskv_partition *partition);
+void pskv_checkpoint_op_finish_writing(pskv_partition *partition);
+void pskv_checkpoint_op_drop_image(pskv_partition *partition);
+void pskv_checkpoint_op_clear(pskv_partition *partition);
 pskv_status pskv_load_all(pskv_partition *partition, pskv_slice loads, pskv_error *error);
 
 /* roster.c: who takes part in rounds. */

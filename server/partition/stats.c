@@ -64,17 +64,17 @@ static void list_open_rounds(const pskv_partition *partition, pskv_stats *stats)
     }
 }
 
-static void list_key_news(pskv_partition *partition, pskv_stats *stats)
+static void list_key_stats(pskv_partition *partition, pskv_stats *stats)
 {
-    size_t capacity = stats->num_key_news;
-    while (!STAILQ_EMPTY(&partition->keys_with_news) && stats->num_key_news < PSKV_MAX_KEY_NEWS) {
+    size_t capacity = stats->num_key_stats;
+    while (!STAILQ_EMPTY(&partition->keys_with_news) && stats->num_key_stats < PSKV_MAX_KEY_STATS) {
         pskv_stored_key *key = STAILQ_FIRST(&partition->keys_with_news);
         STAILQ_REMOVE_HEAD(&partition->keys_with_news, news_link);
         key->has_news = false;
         key->news.partition = partition->config.index;
-        stats->key_news = pskv_memory_grow(stats->key_news, &capacity, stats->num_key_news + 1,
-                                           sizeof *stats->key_news);
-        stats->key_news[stats->num_key_news++] = key->news;
+        stats->key_stats = pskv_memory_grow(stats->key_stats, &capacity, stats->num_key_stats + 1,
+                                            sizeof *stats->key_stats);
+        stats->key_stats[stats->num_key_stats++] = key->news;
     }
 }
 
@@ -93,5 +93,5 @@ void pskv_partition_survey(pskv_partition *partition, uint64_t now_us, pskv_stat
     stats->rows += own->rows;
     stats->evictions += own->evictions;
     list_open_rounds(partition, stats);
-    list_key_news(partition, stats);
+    list_key_stats(partition, stats);
 }

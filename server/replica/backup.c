@@ -44,7 +44,7 @@ void pskv_follower_free(pskv_follower *follower)
     partition->config.log.level = follower->log_level;
     for (pskv_task *task; (task = pskv_tasks_pop(&follower->back));)
         pskv_partition_finish(partition, task, follower->now_us);
-    pskv_errand_resume(partition);
+    pskv_checkpoint_op_resume(partition);
     pskv_messages_clear(&follower->inbox);
     pskv_buffer_unref(follower->snapshot);
     free(follower);
@@ -71,7 +71,7 @@ static outcome replay_finish(pskv_follower *follower, const pskv_entry *entry)
     pskv_chunk *chunk =
         pskv_partition_chunk(partition, pskv_partition_key(partition, entry->key), entry->chunk);
     if (pskv_partition_lacks(partition, chunk)) {
-        pskv_errand_resume(partition);
+        pskv_checkpoint_op_resume(partition);
         return REPLAYED;
     }
     if (!chunk || !chunk->open || !chunk->open->busy)

@@ -67,11 +67,13 @@ static size_t copy_chunk(pskv_partition *partition, pskv_leader *leader, pskv_st
     return log_snapshot(leader, (pskv_entry){PSKV_ENTRY_CHUNK, .chunk = number}, &codec);
 }
 
-/* Until the errand that ends a restore. A backup that has missed its beginning stops loading at the
- * first part of a key that it lacks, and would leave out those of chunks that it has. */
-static bool is_in_errand(const pskv_partition *partition)
+/* Until the checkpoint operation that ends a restore. A backup that has missed its beginning stops
+ * loading at the first part of a key that it lacks, and would leave out those of chunks that it
+ * has. */
+static bool is_in_checkpoint_op(const pskv_partition *partition)
 {
-    return partition->restoring || partition->errands.is_waiting || partition->errands.writing;
+    return partition->restoring || partition->checkpoint_ops.is_waiting ||
+           partition->checkpoint_ops.writing;
 }
 
 pskv_fill_result pskv_fill_step(pskv_fill_state *fill, pskv_partition *partition,
@@ -79,7 +81,7 @@ pskv_fill_result pskv_fill_step(pskv_fill_state *fill, pskv_partition *partition
 {
     const pskv_partition_config *config = &partition->config;
     size_t bytes = 0;
-    if (is_in_errand(partition))
+    if (is_in_checkpoint_op(partition))
         return PSKV_FILL_WAITS;
     for (size_t chunks = 0; bytes < BURST_BYTES && chunks < BURST_CHUNKS; chunks++) {
         pskv_stored_key *key = find_next(fill, partition, epoch);

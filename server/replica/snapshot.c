@@ -69,7 +69,7 @@ void pskv_snapshot_workers(pskv_codec *codec, pskv_partition *partition)
         pskv_codec_u64(codec, &worker->last_sit_out);
         pskv_codec_u32(codec, &worker->sat_out);
         pskv_codec_bool(codec, &worker->closing);
-        pskv_codec_u64(codec, &worker->last_errand);
+        pskv_codec_u64(codec, &worker->last_checkpoint_op);
         worker->answers.ends.incarnation = worker->standing.incarnation;
     }
 }

@@ -11,16 +11,16 @@ static bool is_present(const pskv_partition *partition, uint32_t rank, uint32_t 
     return standing->incarnation > 0 && standing->first_generation <= generation;
 }
 
-void pskv_errand_pass_on(pskv_partition *partition, const pskv_data *data)
+void pskv_checkpoint_op_pass_on(pskv_partition *partition, const pskv_data *data)
 {
     pskv_data passed = *data;
-    uint32_t to = data->errand.rank;
+    uint32_t to = data->checkpoint_op.rank;
     if (is_present(partition, to, data->generation)) {
-        passed.errand.rank = data->ends.rank;
-    } else if (data->type == PSKV_ERRAND) {
+        passed.checkpoint_op.rank = data->ends.rank;
+    } else if (data->type == PSKV_CHECKPOINT_OP) {
         to = data->ends.rank;
-        passed.type = PSKV_ERRAND_DONE;
-        passed.errand.status = PSKV_ERR_NO_KEY;
+        passed.type = PSKV_CHECKPOINT_DONE;
+        passed.checkpoint_op.status = PSKV_ERR_NO_KEY;
         passed.payload = (pskv_slice){0};
     } else {
         return;

@@ -71,20 +71,20 @@ static move *add(sim_actor *actor, move_type type, uint32_t key, uint32_t genera
 }
 
 static void add_request(sim_actor *actor, uint32_t key, uint32_t generation, uint32_t pushes,
-                        uint16_t verbs, bool hasty)
+                        uint16_t verbs, bool returns_early)
 {
     move *made = add(actor, REQUEST, key, generation);
     sim_request *request = made->request;
     request->pushes = pushes;
     request->verbs = verbs;
-    request->hasty = made->blocks = hasty;
+    request->returns_early = made->blocks = returns_early;
     bool skipped =
         (verbs & PSKV_PIECE_PUSH) && actor->script->keys[key].skipped[generation][pushes - 1];
     request->tells_skip =
-        (skipped && !hasty) || ((verbs & PSKV_PIECE_PULL) && actor->untold_skip[key]);
+        (skipped && !returns_early) || ((verbs & PSKV_PIECE_PULL) && actor->untold_skip[key]);
     if (verbs & PSKV_PIECE_PULL)
         actor->untold_skip[key] = false;
-    actor->untold_skip[key] |= skipped && hasty;
+    actor->untold_skip[key] |= skipped && returns_early;
 }
 
 /* The keys that exist in this generation, in an order of the actor's own. */

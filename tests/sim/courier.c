@@ -14,7 +14,7 @@ struct sim_courier {
     uint32_t generation;
     pskv_client *client;
     pskv_bytes *entries;
-    pskv_errand errand; /* that is on its way, or is next */
+    pskv_checkpoint_op checkpoint_op; /* that is on its way, or is next */
     pskv_call *call;
 };
 
@@ -53,8 +53,8 @@ sim_courier *sim_courier_new(const sim_script *script, uint32_t generation, pskv
     size_t count;
     sim_courier *courier = pskv_memory_new(1, sizeof *courier);
     *courier = (sim_courier){script, generation, client, pskv_gather_unpack(gathered, &count),
-                             .errand = {kind == PSKV_SAVE ? PSKV_ERRAND_FETCH : PSKV_ERRAND_DELIVER,
-                                        .size = BLOCK_BYTES}};
+                             .checkpoint_op = {kind == PSKV_SAVE ? PSKV_OP_FETCH : PSKV_OP_DELIVER,
+                                               .size = BLOCK_BYTES}};
     pskv_buffer_unref(gathered);
     return courier;
 }
@@ -71,42 +71,45 @@ void sim_courier_free(sim_courier *courier)
 
 static void start(sim_courier *courier)
 {
-    const pskv_errand *errand = &courier->errand;
+    const pskv_checkpoint_op *checkpoint_op = &courier->checkpoint_op;
     pskv_slice block = {0};
-    if (errand->verb == PSKV_ERRAND_DELIVER) {
+    if (checkpoint_op->verb == PSKV_OP_DELIVER) {
         block = pskv_slice_of(pskv_buffer_small(BLOCK_BYTES));
-        fill(block.owner->data, errand->rank, courier->generation, errand->offset, BLOCK_BYTES);
+        fill(block.owner->data, checkpoint_op->rank, courier->generation, checkpoint_op->offset,
+             BLOCK_BYTES);
     }
-    uint32_t partition = (uint32_t)(errand->offset / BLOCK_BYTES % courier->script->num_servers);
-    courier->call = pskv_client_errand(courier->client, partition, *errand, block);
+    uint32_t partition =
+        (uint32_t)(checkpoint_op->offset / BLOCK_BYTES % courier->script->num_servers);
+    courier->call = pskv_client_checkpoint_op(courier->client, partition, *checkpoint_op, block);
     pskv_slice_drop(&block);
 }
 
 static void take_answer(sim_courier *courier)
 {
-    pskv_errand *errand = &courier->errand;
+    pskv_checkpoint_op *checkpoint_op = &courier->checkpoint_op;
     pskv_error error;
     pskv_slice block;
     pskv_status status = pskv_call_outcome(courier->call, &error);
-    pskv_call_errand_result(courier->call, &block);
-    bool died = status == PSKV_ERR_NO_KEY && errand->rank == courier->script->mortal;
+    pskv_call_checkpoint_result(courier->call, &block);
+    bool died = status == PSKV_ERR_NO_KEY && checkpoint_op->rank == courier->script->mortal;
     if (status != PSKV_OK && !died)
         sim_fail(courier->script->seed, "an errand to a worker failed: %s", error.message);
-    if (!died && errand->verb == PSKV_ERRAND_FETCH &&
+    if (!died && checkpoint_op->verb == PSKV_OP_FETCH &&
         (block.size != BLOCK_BYTES ||
-         !is_right(block.data, errand->rank, courier->generation, errand->offset, BLOCK_BYTES)))
+         !is_right(block.data, checkpoint_op->rank, courier->generation, checkpoint_op->offset,
+                   BLOCK_BYTES)))
         sim_fail(courier->script->seed, "wrong result: a save fetched other tensors of worker %u",
-                 errand->rank);
+                 checkpoint_op->rank);
     pskv_slice_drop(&block);
-    errand->offset = died ? 0 : (errand->offset + BLOCK_BYTES) % SIM_OWN_BYTES;
-    errand->rank += errand->offset == 0;
+    checkpoint_op->offset = died ? 0 : (checkpoint_op->offset + BLOCK_BYTES) % SIM_OWN_BYTES;
+    checkpoint_op->rank += checkpoint_op->offset == 0;
 }
 
 bool sim_courier_run(sim_courier *courier)
 {
-    while (courier->errand.rank < courier->script->num_workers) {
-        if (!courier->entries[courier->errand.rank].data) {
-            courier->errand.rank++;
+    while (courier->checkpoint_op.rank < courier->script->num_workers) {
+        if (!courier->entries[courier->checkpoint_op.rank].data) {
+            courier->checkpoint_op.rank++;
             continue;
         }
         if (!courier->call)

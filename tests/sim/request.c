@@ -132,7 +132,7 @@ void sim_request_start(sim_request *request, pskv_client *client, int32_t priori
     bool weighted = key->kind == SIM_DESCENT && (request->verbs & PSKV_PIECE_PUSH);
     pskv_transfer transfer = {
         .verbs = request->verbs,
-        .hasty = request->hasty,
+        .returns_early = request->returns_early,
         .items = key->table ? NULL : &item,
         .tables = key->table ? &rows : NULL,
         .count = 1,
@@ -227,7 +227,7 @@ void sim_request_check(const sim_request *request, pskv_status status)
         check_version(request, key);
     /* A hasty push may be over before any server has it. */
     if (request->rank == request->script->mortal && (request->verbs & PSKV_PIECE_PUSH) &&
-        !request->hasty)
+        !request->returns_early)
         facts->acknowledged_pushes++;
     for (uint32_t i = 0; i < key->count && (request->verbs & PSKV_PIECE_PULL); i++) {
         uint32_t element = key->table ? (SIM_ROWS - 1 - i / SIM_DIM) * SIM_DIM + i % SIM_DIM : i;

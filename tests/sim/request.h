@@ -19,7 +19,7 @@ typedef struct sim_request {
     uint32_t rank, key, generation;
     uint32_t pushes; /* of this worker to the key in this generation, this one's included */
     uint16_t verbs;  /* none asks for the version */
-    bool hasty;
+    bool returns_early;
     bool tells_skip; /* it must report a skipped round */
     pskv_call *call;
     uint32_t known_pushes; /* of the mortal worker, which were acknowledged when it began */

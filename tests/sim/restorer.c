@@ -9,13 +9,13 @@
 #include "common/wire/load.h"
 
 #define ELEMENTS_AT_ONCE 24
-#define MOST_ERRANDS (SIM_KEYS * (SIM_SERVERS + SIM_ELEMENTS) + 2 * SIM_SERVERS)
+#define MOST_OPS (SIM_KEYS * (SIM_SERVERS + SIM_ELEMENTS) + 2 * SIM_SERVERS)
 
-typedef struct errand {
+typedef struct checkpoint_op {
     uint32_t partition;
-    pskv_errand_verb verb;
+    pskv_checkpoint_verb verb;
     pskv_slice loads;
-} errand;
+} checkpoint_op;
 
 struct sim_restorer {
     const sim_script *script;
@@ -24,8 +24,8 @@ struct sim_restorer {
     pskv_saved_key keys[SIM_KEYS];
     size_t num_keys;
     pskv_call *call;
-    errand errands[MOST_ERRANDS];
-    size_t num_errands, next;
+    checkpoint_op checkpoint_ops[MOST_OPS];
+    size_t num_checkpoint_ops, next;
 };
 
 static const sim_key *key_of(const sim_restorer *restorer, const pskv_saved_key *saved)
@@ -72,8 +72,8 @@ void sim_restorer_free(sim_restorer *restorer)
         pskv_client_release(restorer->client, restorer->call);
     for (size_t i = 0; i < restorer->num_keys; i++)
         pskv_key_clear(&restorer->keys[i].spec);
-    for (size_t i = 0; i < restorer->num_errands; i++)
-        pskv_slice_drop(&restorer->errands[i].loads);
+    for (size_t i = 0; i < restorer->num_checkpoint_ops; i++)
+        pskv_slice_drop(&restorer->checkpoint_ops[i].loads);
     free(restorer);
 }
 
@@ -83,9 +83,9 @@ static void add_load(sim_restorer *restorer, const pskv_key_spec *spec, pskv_loa
     pskv_codec_write(&codec, 0);
     load.key = spec->id;
     pskv_codec_load(&codec, &load);
-    restorer->errands[restorer->num_errands++] =
-        (errand){pskv_key_partition(spec, load.chunk, restorer->script->num_servers),
-                 PSKV_ERRAND_LOAD, pskv_codec_output(&codec)};
+    restorer->checkpoint_ops[restorer->num_checkpoint_ops++] =
+        (checkpoint_op){pskv_key_partition(spec, load.chunk, restorer->script->num_servers),
+                        PSKV_OP_LOAD, pskv_codec_output(&codec)};
 }
 
 static void add_elements(sim_restorer *restorer, const pskv_key_spec *spec, const float *values)
@@ -115,15 +115,16 @@ static void add_rows(sim_restorer *restorer, const pskv_key_spec *spec, const fl
     }
 }
 
-static void add_for_all(sim_restorer *restorer, pskv_errand_verb verb)
+static void add_for_all(sim_restorer *restorer, pskv_checkpoint_verb verb)
 {
     for (uint32_t partition = 0; partition < restorer->script->num_servers; partition++)
-        restorer->errands[restorer->num_errands++] = (errand){partition, .verb = verb};
+        restorer->checkpoint_ops[restorer->num_checkpoint_ops++] =
+            (checkpoint_op){partition, .verb = verb};
 }
 
-static void plan_errands(sim_restorer *restorer)
+static void plan_checkpoint_ops(sim_restorer *restorer)
 {
-    add_for_all(restorer, PSKV_ERRAND_LOAD);
+    add_for_all(restorer, PSKV_OP_LOAD);
     for (const pskv_saved_key *saved = restorer->keys; saved < restorer->keys + restorer->num_keys;
          saved++) {
         const pskv_key_spec *spec = &saved->spec;
@@ -133,7 +134,7 @@ static void plan_errands(sim_restorer *restorer)
         const float *values = key_of(restorer, saved)->values[restorer->generation + 1][0];
         (spec->table ? add_rows : add_elements)(restorer, spec, values);
     }
-    add_for_all(restorer, PSKV_ERRAND_END);
+    add_for_all(restorer, PSKV_OP_END);
 }
 
 bool sim_restorer_run(sim_restorer *restorer)
@@ -144,14 +145,15 @@ bool sim_restorer_run(sim_restorer *restorer)
         pskv_error error;
         if (pskv_call_outcome(restorer->call, &error) != PSKV_OK)
             sim_fail(restorer->script->seed, "a restore failed: %s", error.message);
-        if (restorer->num_errands == 0)
-            plan_errands(restorer);
-        if (restorer->next == restorer->num_errands)
+        if (restorer->num_checkpoint_ops == 0)
+            plan_checkpoint_ops(restorer);
+        if (restorer->next == restorer->num_checkpoint_ops)
             return true;
-        const errand *next = &restorer->errands[restorer->next++];
+        const checkpoint_op *next = &restorer->checkpoint_ops[restorer->next++];
         pskv_client_release(restorer->client, restorer->call);
-        restorer->call = pskv_client_errand(restorer->client, next->partition,
-                                            (pskv_errand){.verb = next->verb}, next->loads);
+        restorer->call =
+            pskv_client_checkpoint_op(restorer->client, next->partition,
+                                      (pskv_checkpoint_op){.verb = next->verb}, next->loads);
     }
     return false;
 }

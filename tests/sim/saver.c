@@ -13,7 +13,7 @@ struct sim_saver {
     uint32_t generation, partition;
     pskv_client *client;
     pskv_call *call;
-    pskv_errand errand;
+    pskv_checkpoint_op checkpoint_op;
     uint8_t *part;
     uint64_t header_bytes, part_bytes, elements_seen;
 };
@@ -21,7 +21,8 @@ struct sim_saver {
 sim_saver *sim_saver_new(const sim_script *script, uint32_t generation, pskv_client *client)
 {
     sim_saver *saver = pskv_memory_new(1, sizeof *saver);
-    *saver = (sim_saver){script, generation, .client = client, .errand.verb = PSKV_ERRAND_MEASURE};
+    *saver =
+        (sim_saver){script, generation, .client = client, .checkpoint_op.verb = PSKV_OP_MEASURE};
     return saver;
 }
 
@@ -85,27 +86,27 @@ static void check_all(const sim_saver *saver)
         sim_fail(saver->script->seed, "wrong result: a save lacks some elements");
 }
 
-/* Takes the answer to an errand, and chooses the next. */
-static void take_answer(sim_saver *saver, pskv_errand result, pskv_slice bytes)
+/* Takes the answer to a checkpoint operation, and chooses the next. */
+static void take_answer(sim_saver *saver, pskv_checkpoint_op result, pskv_slice bytes)
 {
-    pskv_errand *errand = &saver->errand;
-    if (errand->verb == PSKV_ERRAND_END) {
-        *errand = (pskv_errand){.verb = PSKV_ERRAND_MEASURE};
+    pskv_checkpoint_op *checkpoint_op = &saver->checkpoint_op;
+    if (checkpoint_op->verb == PSKV_OP_END) {
+        *checkpoint_op = (pskv_checkpoint_op){.verb = PSKV_OP_MEASURE};
         saver->partition++;
         return;
     }
-    if (errand->verb == PSKV_ERRAND_MEASURE) {
+    if (checkpoint_op->verb == PSKV_OP_MEASURE) {
         free(saver->part);
         saver->part = pskv_memory_new(result.size, 1);
         saver->header_bytes = result.offset;
         saver->part_bytes = result.size;
     } else {
-        memcpy(saver->part + errand->offset, bytes.data, bytes.size);
-        errand->offset += bytes.size;
+        memcpy(saver->part + checkpoint_op->offset, bytes.data, bytes.size);
+        checkpoint_op->offset += bytes.size;
     }
-    errand->size = PSKV_MIN(PIECE_BYTES, saver->part_bytes - errand->offset);
-    errand->verb = errand->size > 0 ? PSKV_ERRAND_READ : PSKV_ERRAND_END;
-    if (errand->verb == PSKV_ERRAND_END)
+    checkpoint_op->size = PSKV_MIN(PIECE_BYTES, saver->part_bytes - checkpoint_op->offset);
+    checkpoint_op->verb = checkpoint_op->size > 0 ? PSKV_OP_READ : PSKV_OP_END;
+    if (checkpoint_op->verb == PSKV_OP_END)
         check_part(saver);
 }
 
@@ -113,8 +114,8 @@ bool sim_saver_run(sim_saver *saver)
 {
     while (saver->partition < saver->script->num_servers) {
         if (!saver->call)
-            saver->call =
-                pskv_client_errand(saver->client, saver->partition, saver->errand, (pskv_slice){0});
+            saver->call = pskv_client_checkpoint_op(saver->client, saver->partition,
+                                                    saver->checkpoint_op, (pskv_slice){0});
         if (!pskv_call_is_over(saver->call))
             return false;
         if (pskv_client_check(saver->client, NULL) != PSKV_OK)
@@ -123,7 +124,7 @@ bool sim_saver_run(sim_saver *saver)
         if (pskv_call_outcome(saver->call, &error) != PSKV_OK)
             sim_fail(saver->script->seed, "an errand failed: %s", error.message);
         pskv_slice bytes;
-        pskv_errand result = pskv_call_errand_result(saver->call, &bytes);
+        pskv_checkpoint_op result = pskv_call_checkpoint_result(saver->call, &bytes);
         take_answer(saver, result, bytes);
         pskv_slice_drop(&bytes);
         pskv_client_release(saver->client, saver->call);

@@ -90,7 +90,7 @@ static pskv_status take_keys(pskv_session *session, pskv_error *error)
 static uint32_t wanted_blocks(const pskv_session *session)
 {
     size_t blocks = session->node->config.shared_bytes / PSKV_BLOCK_BYTES;
-    return session->strand.index > 0 ? 0 : (uint32_t)PSKV_MIN(blocks, PSKV_MAX_BLOCKS);
+    return session->stripe.index > 0 ? 0 : (uint32_t)PSKV_MIN(blocks, PSKV_MAX_BLOCKS);
 }
 
 static void write_terms(const pskv_session *session, uint32_t blocks, uint8_t *to)
@@ -133,7 +133,7 @@ static void come_up(pskv_session *session, bool same_host)
     session->info.same_host = same_host;
     session->info.shared_memory = session->arena != NULL;
     if (session->arena)
-        session->strand.count = 1;
+        session->stripe.count = 1;
     session->expected = PSKV_FRAME_DATA;
     pskv_log_write(&node->config.log, PSKV_LOG_DEBUG, "connected with %s: security %s, %s",
                    session->info.address, pskv_security_word(security),
@@ -156,18 +156,18 @@ static pskv_status finish_and_offer(pskv_session *session, const flight *finish,
     if (status != PSKV_OK)
         return status;
     pskv_rendezvous_open(&session->rendezvous);
-    pskv_strand *strand = &session->strand;
-    if (strand->index == 0) {
-        bool named = RAND_bytes(strand->bundle, sizeof strand->bundle) == 1;
-        strand->count = named ? (uint8_t)session->node->config.connections : 1;
+    pskv_stripe *stripe = &session->stripe;
+    if (stripe->index == 0) {
+        bool named = RAND_bytes(stripe->bundle, sizeof stripe->bundle) == 1;
+        stripe->count = named ? (uint8_t)session->node->config.connections : 1;
     }
-    uint8_t offer[OFFER_BYTES + sizeof *strand];
-    memcpy(offer + OFFER_BYTES, strand, sizeof *strand);
+    uint8_t offer[OFFER_BYTES + sizeof *stripe];
+    memcpy(offer + OFFER_BYTES, stripe, sizeof *stripe);
     write_terms(session, wanted_blocks(session), offer);
     memcpy(offer + TERMS_BYTES, &session->rendezvous.invitation, sizeof(pskv_invitation));
     session->expected = PSKV_FRAME_ANSWER;
     return send_record(session, PSKV_FRAME_OFFER, offer,
-                       strand->count > 1 ? sizeof offer : OFFER_BYTES, error);
+                       stripe->count > 1 ? sizeof offer : OFFER_BYTES, error);
 }
 
 static pskv_status on_hello(pskv_session *session, const uint8_t *frame, size_t size,
@@ -221,11 +221,11 @@ static uint32_t visit(pskv_session *session, const pskv_invitation *invitation, 
 
 static pskv_status on_offer(pskv_session *session, pskv_slice offer, pskv_error *error)
 {
-    pskv_strand *strand = &session->strand;
-    if (offer.size == OFFER_BYTES + sizeof *strand)
-        memcpy(strand, offer.data + OFFER_BYTES, sizeof *strand);
+    pskv_stripe *stripe = &session->stripe;
+    if (offer.size == OFFER_BYTES + sizeof *stripe)
+        memcpy(stripe, offer.data + OFFER_BYTES, sizeof *stripe);
     if (offer.size != OFFER_BYTES &&
-        (strand->index >= strand->count || strand->count > PSKV_MAX_CONNECTIONS))
+        (stripe->index >= stripe->count || stripe->count > PSKV_MAX_CONNECTIONS))
         return malformed(error);
     uint8_t answer[TERMS_BYTES];
     pskv_status status = agree_on_security(session, offer.data[0], error);

@@ -9,20 +9,20 @@
 #define PREFETCH_BYTES 1024
 #define MIN_SHARED_BYTES PSKV_BLOCK_BYTES
 
-typedef enum carriage {
+typedef enum payload_mode {
     JOINED,   /* after the header, in its frame */
     SEPARATE, /* in a second frame */
     SHARED,   /* in the sender's half of the arena */
     RETURNED, /* in the run that the receiver had sent */
     LENT      /* in the sender's region, where a `loan` after the header says */
-} carriage;
+} payload_mode;
 
 typedef struct loan {
     uint64_t offset, room;
 } loan;
 
 typedef struct prefix {
-    uint8_t type, carriage;
+    uint8_t type, payload_mode;
     uint8_t renews; /* this is the last record under its key */
     uint32_t header_bytes, payload_bytes, block;
     loan loan; /* known to the sender only */
@@ -31,7 +31,7 @@ typedef struct prefix {
 static void write_prefix(const prefix *record, uint8_t *to)
 {
     to[0] = record->type;
-    to[1] = record->carriage;
+    to[1] = record->payload_mode;
     to[2] = record->renews;
     to[3] = 0;
     pskv_put_u32(to + 4, record->header_bytes);
@@ -53,9 +53,9 @@ static prefix read_prefix(const uint8_t *from)
 /* What follows the header in the first frame. */
 static size_t joined_bytes(const prefix *record)
 {
-    if (record->carriage == LENT)
+    if (record->payload_mode == LENT)
         return sizeof(loan);
-    return record->carriage == JOINED ? record->payload_bytes : 0;
+    return record->payload_mode == JOINED ? record->payload_bytes : 0;
 }
 
 /* Where the tag starts in the first frame. */
@@ -66,7 +66,8 @@ static size_t tag_offset(const prefix *record)
 
 static bool seals_payload(const pskv_session *session, const prefix *record)
 {
-    return session->info.encrypted && record->type == PSKV_FRAME_DATA && record->carriage < SHARED;
+    return session->info.encrypted && record->type == PSKV_FRAME_DATA &&
+           record->payload_mode < SHARED;
 }
 
 bool pskv_record_route(pskv_session *session)
@@ -137,22 +138,22 @@ static prefix plan(pskv_session *session, pskv_frame_type type, const pskv_messa
     PSKV_ASSERT(message->payload_bytes <= PSKV_MAX_PAYLOAD_BYTES);
     size_t size = message->payload_bytes;
     prefix record = {.type = type,
-                     .carriage = size <= MAX_JOINED_BYTES ? JOINED : SEPARATE,
+                     .payload_mode = size <= MAX_JOINED_BYTES ? JOINED : SEPARATE,
                      .renews = session->sending.worn_bytes >= session->node->config.key_life_bytes,
                      .header_bytes = (uint32_t)message->header.size,
                      .payload_bytes = (uint32_t)size};
     if (!session->arena || type != PSKV_FRAME_DATA || size < MIN_SHARED_BYTES)
         return record;
     if (lend(session, message, &record.loan)) {
-        record.carriage = LENT;
+        record.payload_mode = LENT;
     } else if (message->num_parts == 1 &&
                pskv_arena_return(session->arena, message->parts[0], &record.block)) {
-        record.carriage = RETURNED;
+        record.payload_mode = RETURNED;
     } else {
         uint8_t *room = pskv_arena_claim(session->arena, size, &record.block);
         if (!room)
             return record;
-        record.carriage = SHARED;
+        record.payload_mode = SHARED;
         gather(session, &record, message, room);
     }
     session->node->counters.shared_bytes += size;
@@ -167,11 +168,11 @@ static bool fill(pskv_session *session, const prefix *record, const pskv_message
     pskv_seal_begin(seal, first, PREFIX_BYTES);
     pskv_seal_pass(seal, first + PREFIX_BYTES, message->header.data, message->header.size);
     uint8_t *joined = first + PREFIX_BYTES + message->header.size;
-    if (record->carriage == JOINED)
+    if (record->payload_mode == JOINED)
         gather(session, record, message, joined);
-    if (record->carriage == LENT)
+    if (record->payload_mode == LENT)
         pskv_seal_pass(seal, joined, (const uint8_t *)&record->loan, sizeof(loan));
-    if (record->carriage == SEPARATE && !make_second_frame(session, record, message, second))
+    if (record->payload_mode == SEPARATE && !make_second_frame(session, record, message, second))
         return false;
     bool sealed = pskv_seal_finish(seal, first + tag_offset(record));
     if (record->renews)
@@ -192,7 +193,7 @@ bool pskv_record_send(pskv_session *session, pskv_frame_type type, const pskv_me
         zmq_msg_close(&second);
         return false;
     }
-    if (record.carriage != SEPARATE)
+    if (record.payload_mode != SEPARATE)
         return pskv_socket_send(session->polled, &first, false);
     if (!pskv_socket_send(session->polled, &first, true)) {
         zmq_msg_close(&second);
@@ -204,16 +205,16 @@ bool pskv_record_send(pskv_session *session, pskv_frame_type type, const pskv_me
 /* The prefix is not yet known to be true, but nothing is read or allocated beyond the frames. */
 static bool fits(const pskv_session *session, const prefix *record, zmq_msg_t *frames, size_t count)
 {
-    if (record->carriage > LENT || record->renews > 1 ||
+    if (record->payload_mode > LENT || record->renews > 1 ||
         record->header_bytes > PSKV_MAX_HEADER_BYTES ||
         record->payload_bytes > PSKV_MAX_PAYLOAD_BYTES ||
         zmq_msg_size(&frames[0]) != tag_offset(record) + pskv_seal_tag_bytes(&session->receiving))
         return false;
-    if (record->carriage == SEPARATE)
+    if (record->payload_mode == SEPARATE)
         return count == 2 && zmq_msg_size(&frames[1]) == record->payload_bytes;
-    if (record->carriage == LENT)
+    if (record->payload_mode == LENT)
         return count == 1 && session->loans;
-    return count == 1 && (record->carriage == JOINED || session->arena);
+    return count == 1 && (record->payload_mode == JOINED || session->arena);
 }
 
 /* Opens the first frame into `copy`, payload first so that it is aligned, and the second frame in
@@ -226,9 +227,9 @@ static bool unseal(pskv_session *session, const prefix *record, zmq_msg_t *frame
     size_t size = joined_bytes(record);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
     pskv_seal_pass(seal, copy + size, first + PREFIX_BYTES, record->header_bytes);
-    if (!seals_payload(session, record) && record->carriage != LENT)
+    if (!seals_payload(session, record) && record->payload_mode != LENT)
         memcpy(copy, joined, size);
-    else if (record->carriage != SEPARATE)
+    else if (record->payload_mode != SEPARATE)
         pskv_seal_pass(seal, copy, joined, size);
     else
         pskv_seal_pass(seal, zmq_msg_data(&frames[1]), zmq_msg_data(&frames[1]),
@@ -243,16 +244,16 @@ static bool unseal(pskv_session *session, const prefix *record, zmq_msg_t *frame
 static pskv_buffer *find_payload(pskv_session *session, const prefix *record, zmq_msg_t *frames,
                                  pskv_buffer *copy)
 {
-    if (record->carriage == JOINED)
+    if (record->payload_mode == JOINED)
         return pskv_buffer_ref(copy);
-    if (record->carriage == SEPARATE)
+    if (record->payload_mode == SEPARATE)
         return pskv_heap_adopt(&session->node->heap, &frames[1]);
     const loan *terms = (const loan *)copy->data;
     pskv_buffer *run =
-        record->carriage == LENT
+        record->payload_mode == LENT
             ? pskv_loans_take(session->loans, terms->offset, terms->room, record->payload_bytes)
             : pskv_arena_receive(session->arena, record->block, record->payload_bytes,
-                                 record->carriage == RETURNED);
+                                 record->payload_mode == RETURNED);
     if (run)
         session->node->counters.shared_bytes += run->size;
     return run;

@@ -25,10 +25,10 @@ typedef enum pskv_frame_type {
 #define PSKV_BUNDLE_ID_BYTES 16
 
 /* A session's place in a bundle (bundle.h), as it is sent. With a count below 2, it is alone. */
-typedef struct pskv_strand {
+typedef struct pskv_stripe {
     uint8_t bundle[PSKV_BUNDLE_ID_BYTES];
     uint8_t index, count;
-} pskv_strand;
+} pskv_stripe;
 
 /* Its owner fills in the first group of fields, zeroes the rest, and calls pskv_session_start. */
 typedef struct pskv_session {
@@ -39,7 +39,7 @@ typedef struct pskv_session {
     pskv_net_peer_info info;
     uint8_t route[PSKV_MAX_ROUTE_BYTES]; /* a listener's name for the peer; a dialler has none */
     size_t route_size;
-    pskv_strand strand; /* for a dialler that is not the first of its bundle */
+    pskv_stripe stripe; /* for a dialler that is not the first of its bundle */
 
     /* DATA once the session is up, and NONE when it is over. */
     pskv_frame_type expected;

@@ -8,10 +8,10 @@
 #include "common/net/address.h"
 #include "tests/unit/support/net_rig.h"
 
-#define STRANDS 3
+#define STRIPES 3
 
 static const pskv_net_config bundled = {
-    .secret = RIG_SECRET, .security = PSKV_SECURITY_ENCRYPT, .connections = STRANDS};
+    .secret = RIG_SECRET, .security = PSKV_SECURITY_ENCRYPT, .connections = STRIPES};
 
 /* This process's connections to the port. */
 static size_t find_connections(uint16_t port, int *found)
@@ -46,8 +46,8 @@ static void messages_keep_their_order_and_use_every_connection(void)
     rig_side *listener = rig_listen(bundled), *dialer = rig_join(bundled, listener, listener->port);
     exchange(dialer, listener, 0, 200);
     int found[512];
-    CU_ASSERT_EQUAL_FATAL(find_connections(listener->port, found), STRANDS);
-    for (size_t i = 0; i < STRANDS; i++) {
+    CU_ASSERT_EQUAL_FATAL(find_connections(listener->port, found), STRIPES);
+    for (size_t i = 0; i < STRIPES; i++) {
         struct tcp_info info;
         CU_ASSERT(getsockopt(found[i], IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info}) ==
                   0);
@@ -60,9 +60,9 @@ static void messages_keep_their_order_and_use_every_connection(void)
 static void losing_any_connection_ends_the_session_without_a_gap_in_it(void)
 {
     rig_side *listener = rig_listen(bundled), *dialer = rig_join(bundled, listener, listener->port);
-    for (size_t round = 1; round <= 3 * STRANDS; round++) {
+    for (size_t round = 1; round <= 3 * STRIPES; round++) {
         int found[512];
-        RIG_UNTIL(find_connections(listener->port, found) == STRANDS);
+        RIG_UNTIL(find_connections(listener->port, found) == STRIPES);
         exchange(dialer, listener, 20 * round, 10);
         for (uint64_t id = 0; id < 30; id++)
             rig_send(dialer, id, size_of(id));
@@ -73,7 +73,7 @@ static void losing_any_connection_ends_the_session_without_a_gap_in_it(void)
         else if (round == 3)
             pskv_net_redial(dialer->net, dialer->peer, "127.0.0.1", listener->port);
         else
-            shutdown(found[round % STRANDS], SHUT_RDWR);
+            shutdown(found[round % STRIPES], SHUT_RDWR);
         RIG_UNTIL(dialer->ups > round && listener->ups > round && listener->downs == round);
         CU_ASSERT(dialer->downs == round && dialer->peer == 1);
         for (uint64_t id = 0; !STAILQ_EMPTY(&listener->inbox); id++)

@@ -16,7 +16,7 @@ enum {
 static scheduler_rig rig;
 static struct {
     pskv_stats stats[NUM_NODES];
-    pskv_key_news news[NUM_NODES];
+    pskv_key_stats news[NUM_NODES];
     pskv_view *view;
 } job;
 
@@ -28,8 +28,8 @@ static void begin(void)
     rig_start(&rig);
     rig_init(&rig, 0, "w", 4);
     for (size_t node = NUM_WORKERS; node < NUM_NODES; node++) {
-        job.stats[node].key_news = &job.news[node];
-        job.stats[node].num_key_news = 1;
+        job.stats[node].key_stats = &job.news[node];
+        job.stats[node].num_key_stats = 1;
     }
 }
 
@@ -120,12 +120,12 @@ static void plots_cover_the_whole_job_in_bounded_memory(void)
 static void rows_are_summed_over_partitions_as_they_rise_and_fall(void)
 {
     begin();
-    job.news[2] = (pskv_key_news){.version = 3, .rows = 10};
-    job.news[3] = (pskv_key_news){.partition = 1, .rows = 5, .evictions = 1};
+    job.news[2] = (pskv_key_stats){.version = 3, .rows = 10};
+    job.news[3] = (pskv_key_stats){.partition = 1, .rows = 5, .evictions = 1};
     beat(0);
-    job.news[3] = (pskv_key_news){.partition = 1, .rows = 2, .evictions = 4};
+    job.news[3] = (pskv_key_stats){.partition = 1, .rows = 2, .evictions = 4};
     beat(0);
-    job.news[3] = (pskv_key_news){.partition = 1, .key = 1, .rows = 99};
+    job.news[3] = (pskv_key_stats){.partition = 1, .key = 1, .rows = 99};
     beat(0);
     pskv_key_view key;
     CU_ASSERT_FATAL(pskv_view_key(rig.scheduler, 0, &key));

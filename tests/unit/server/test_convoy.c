@@ -81,7 +81,7 @@ static void pass_time(rig *self, uint64_t us)
 static void deliver(rig *self, uint32_t rank, const push *pushes, size_t count, bool room)
 {
     pskv_messages outbox = STAILQ_HEAD_INITIALIZER(outbox);
-    pskv_parcel parcel = {
+    pskv_message_builder builder = {
         PSKV_REQUESTS, {.job_id = 1, .rank = rank, .incarnation = 1}, .outbox = &outbox};
     pskv_buffer *payload = pskv_buffer_small(count * sizeof pushes->values);
     payload->room = room ? payload->data : NULL;
@@ -100,11 +100,12 @@ static void deliver(rig *self, uint32_t rank, const push *pushes, size_t count, 
         pskv_optimizer_import(NULL, &spec.optimizer, NULL);
         pskv_slice bytes = {payload, to, each->piece.weight ? elements_of(key) * sizeof(float) : 0};
         to = mempcpy(to, each->values, bytes.size);
-        pskv_parcel_add(&parcel, each->piece, bytes, each->optimizer.size ? &each->optimizer : NULL,
-                        each->piece.flags & PSKV_PIECE_INIT ? &spec : NULL);
+        pskv_builder_add(&builder, each->piece, bytes,
+                         each->optimizer.size ? &each->optimizer : NULL,
+                         each->piece.flags & PSKV_PIECE_INIT ? &spec : NULL);
     }
-    pskv_parcel_flush(&parcel);
-    pskv_parcel_clear(&parcel);
+    pskv_builder_flush(&builder);
+    pskv_builder_clear(&builder);
     pskv_buffer_unref(payload);
     CU_ASSERT(pskv_partition_receive(self->partition, STAILQ_FIRST(&outbox), self->now_us));
     pskv_messages_clear(&outbox);
@@ -133,7 +134,7 @@ static push make_push(uint64_t *seed, uint32_t key, uint32_t step, uint64_t oddn
     static const pskv_rule rules[] = {PSKV_RULE_NONE, PSKV_RULE_SGD, PSKV_RULE_ADAM};
     push made = {.piece = {key, .serial = 2 + step, .generation = step / 4, .round = step % 4,
                            .weight = 1 + (double)pskv_random_below(seed, 3),
-                           .flags = PSKV_PIECE_PUSH | PSKV_PIECE_PULL | PSKV_PIECE_VETTED}};
+                           .flags = PSKV_PIECE_PUSH | PSKV_PIECE_PULL | PSKV_PIECE_CHECKED}};
     for (size_t i = 0; i < ELEMENTS; i++)
         made.values[i] = (float)pskv_random_unit(seed);
     if (key % 3 != 0 && step != 2) { /* a round with none keeps the last optimizer */
@@ -146,7 +147,7 @@ static push make_push(uint64_t *seed, uint32_t key, uint32_t step, uint64_t oddn
         made.piece.flags &= ~PSKV_PIECE_PULL;
         break;
     case 1:
-        made.piece.flags &= ~PSKV_PIECE_VETTED;
+        made.piece.flags &= ~PSKV_PIECE_CHECKED;
         made.values[0] = made.optimizer.size ? NAN : 0;
         break;
     case 2:

@@ -40,16 +40,16 @@ static pskv_message *encode(uint32_t rank, pskv_piece piece, float value,
                             const pskv_optimizer *optimizer)
 {
     pskv_messages outbox = STAILQ_HEAD_INITIALIZER(outbox);
-    pskv_parcel parcel = {
+    pskv_message_builder builder = {
         PSKV_REQUESTS, {.job_id = 1, .rank = rank, .incarnation = 1}, .outbox = &outbox};
     pskv_key_spec spec = spec_of(piece.key);
     pskv_buffer *bytes = pskv_buffer_small(piece.bytes);
     for (size_t i = 0; i < piece.bytes / sizeof value; i++)
         ((float *)bytes->data)[i] = value;
-    pskv_parcel_add(&parcel, piece, pskv_slice_of(bytes), optimizer,
-                    piece.flags & PSKV_PIECE_INIT ? &spec : NULL);
-    pskv_parcel_flush(&parcel);
-    pskv_parcel_clear(&parcel);
+    pskv_builder_add(&builder, piece, pskv_slice_of(bytes), optimizer,
+                     piece.flags & PSKV_PIECE_INIT ? &spec : NULL);
+    pskv_builder_flush(&builder);
+    pskv_builder_clear(&builder);
     pskv_buffer_unref(bytes);
     return pskv_messages_pop(&outbox);
 }

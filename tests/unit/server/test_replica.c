@@ -52,9 +52,9 @@ static void add_value(uint32_t id, float value)
         &loads, &(pskv_load){PSKV_LOAD_ELEMENTS, .key = id, .data = &value, .size = sizeof value});
 }
 
-static void send_errand(uint64_t number, pskv_errand_verb verb)
+static void send_checkpoint_op(uint64_t number, pskv_checkpoint_verb verb)
 {
-    pskv_data data = {PSKV_ERRAND, ends, number, .errand.verb = verb};
+    pskv_data data = {PSKV_CHECKPOINT_OP, ends, number, .checkpoint_op.verb = verb};
     data.payload = pskv_codec_output(&loads);
     rig_to_primary(&rig, pskv_data_encode(&data, 0, 0));
     pskv_slice_drop(&data.payload);
@@ -88,14 +88,14 @@ static void a_backup_that_begins_during_a_restore_gets_all_of_it(void)
         add_key(id);
         add_value(id, 1);
     }
-    send_errand(1, PSKV_ERRAND_LOAD);
+    send_checkpoint_op(1, PSKV_OP_LOAD);
     rig_assign_backup(&rig);
     rig_to_backup(&rig, pskv_messages_pop(&rig.log));
     add_value(KEYS - 1, 2);
     add_value(0, 3);
-    send_errand(2, PSKV_ERRAND_LOAD);
+    send_checkpoint_op(2, PSKV_OP_LOAD);
     follow();
-    send_errand(3, PSKV_ERRAND_END);
+    send_checkpoint_op(3, PSKV_OP_END);
     follow();
 
     CU_ASSERT_FATAL(rig.is_whole);
@@ -108,13 +108,13 @@ static void a_backup_that_begins_during_a_restore_gets_all_of_it(void)
 static void init(uint32_t id)
 {
     pskv_messages outbox = STAILQ_HEAD_INITIALIZER(outbox);
-    pskv_parcel parcel = {PSKV_REQUESTS, ends, .outbox = &outbox};
+    pskv_message_builder builder = {PSKV_REQUESTS, ends, .outbox = &outbox};
     pskv_key_spec spec = spec_of(id);
     pskv_buffer *value = pskv_buffer_copy(&(float){1}, sizeof(float));
-    pskv_parcel_add(&parcel, (pskv_piece){id, .serial = 1, .flags = PSKV_PIECE_INIT},
-                    pskv_slice_of(value), NULL, &spec);
-    pskv_parcel_flush(&parcel);
-    pskv_parcel_clear(&parcel);
+    pskv_builder_add(&builder, (pskv_piece){id, .serial = 1, .flags = PSKV_PIECE_INIT},
+                     pskv_slice_of(value), NULL, &spec);
+    pskv_builder_flush(&builder);
+    pskv_builder_clear(&builder);
     pskv_buffer_unref(value);
     rig_to_primary(&rig, pskv_messages_pop(&outbox));
 }
@@ -123,11 +123,11 @@ static void init(uint32_t id)
 static uint64_t measure_bytes(void)
 {
     pskv_messages_clear(&rig.answers);
-    send_errand(1, PSKV_ERRAND_MEASURE);
+    send_checkpoint_op(1, PSKV_OP_MEASURE);
     pskv_data data = {0};
     CU_ASSERT_FATAL(!STAILQ_EMPTY(&rig.answers) &&
                     pskv_data_decode(STAILQ_FIRST(&rig.answers), &data));
-    return data.errand.size - data.errand.offset;
+    return data.checkpoint_op.size - data.checkpoint_op.offset;
 }
 
 static void the_save_after_one_whose_worker_died_has_the_keys_that_came_since(void)

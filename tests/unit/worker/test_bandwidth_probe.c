@@ -14,14 +14,15 @@ typedef struct outcome {
 /* The first `stalled` tries take `stall_us` longer. */
 static outcome gauge_link(double rate, uint64_t trip_us, uint32_t stalled, uint64_t stall_us)
 {
-    pskv_gauge gauge = {0};
+    pskv_bandwidth_probe bandwidth = {0};
     uint32_t tries = 0;
-    for (uint64_t now_us = 7; tries < 100 && pskv_gauge_try(&gauge, trip_us, now_us); tries++) {
-        now_us += trip_us + (uint64_t)(PSKV_GAUGE_BYTES / rate * PSKV_SECOND);
+    for (uint64_t now_us = 7; tries < 100 && pskv_bandwidth_probe_try(&bandwidth, trip_us, now_us);
+         tries++) {
+        now_us += trip_us + (uint64_t)(PSKV_BANDWIDTH_PROBE_BYTES / rate * PSKV_SECOND);
         now_us += tries < stalled ? stall_us : 0;
-        pskv_gauge_note(&gauge, now_us);
+        pskv_bandwidth_probe_note(&bandwidth, now_us);
     }
-    return (outcome){(double)pskv_gauge_slow_rate(&gauge, trip_us), tries};
+    return (outcome){(double)pskv_bandwidth_probe_slow_rate(&bandwidth, trip_us), tries};
 }
 
 static void a_slow_link_is_measured_in_few_tries(void)
@@ -50,12 +51,12 @@ static void stalls_and_distance_are_not_taken_for_slowness(void)
 
 static void pings_that_are_never_answered_end_the_tries(void)
 {
-    pskv_gauge gauge = {0};
+    pskv_bandwidth_probe bandwidth = {0};
     uint32_t tries = 0;
-    while (tries < 100 && pskv_gauge_try(&gauge, 200, tries))
+    while (tries < 100 && pskv_bandwidth_probe_try(&bandwidth, 200, tries))
         tries++;
     CU_ASSERT(tries > 0 && tries < 10);
-    CU_ASSERT_EQUAL(pskv_gauge_slow_rate(&gauge, 200), 0);
+    CU_ASSERT_EQUAL(pskv_bandwidth_probe_slow_rate(&bandwidth, 200), 0);
 }
 
 UNIT_CASES(UNIT_CASE(a_slow_link_is_measured_in_few_tries), UNIT_CASE(a_fast_link_takes_one_try),

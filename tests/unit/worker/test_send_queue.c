@@ -8,7 +8,7 @@
 static void the_highest_priority_comes_first_and_then_the_oldest(void)
 {
     uint64_t seed = 1, order = 0;
-    pskv_runs runs = {0};
+    pskv_send_queue runs = {0};
     pskv_run model[2000];
     size_t count = 0;
     for (size_t phase = 0; phase < 300; phase++) {
@@ -17,7 +17,7 @@ static void the_highest_priority_comes_first_and_then_the_oldest(void)
             if (count < PSKV_COUNT(model) && pskv_random_below(&seed, 10) < pushes_in_ten) {
                 model[count] = (pskv_run){
                     .order = order++, .priority = (int32_t)pskv_random_below(&seed, priorities)};
-                pskv_runs_push(&runs, model[count++]);
+                pskv_send_queue_push(&runs, model[count++]);
             } else if (count > 0) {
                 size_t first = 0;
                 for (size_t i = 1; i < count; i++)
@@ -25,7 +25,7 @@ static void the_highest_priority_comes_first_and_then_the_oldest(void)
                         first = i;
                 CU_ASSERT_FATAL(runs.count == count && runs.heap[0].order == model[first].order);
                 memmove(&model[first], &model[first + 1], (--count - first) * sizeof *model);
-                pskv_runs_pop(&runs);
+                pskv_send_queue_pop(&runs);
             }
         }
     }

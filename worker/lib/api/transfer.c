@@ -56,7 +56,7 @@ static pskv_status run(pskv_store *store, pskv_transfer transfer, const pskv_cal
     pskv_status status = pskv_store_enter_open(store, error);
     if (status != PSKV_OK)
         return status;
-    transfer.hasty = transfer.verbs == PUSH;
+    transfer.returns_early = transfer.verbs == PUSH;
     pskv_call *call = NULL;
     status = start(store, &transfer, options, &call, error);
     if (status == PSKV_OK)

@@ -32,12 +32,13 @@ void pskv_saver_share_claim(pskv_store *store, const char *directory);
 /* Before a restore: notes what the directory holds, for a later save to it. */
 void pskv_saver_look(pskv_store *store, const char *directory);
 
-/* Borrows `payload` for the call. Every errand that is started must be finished. */
-pskv_call *pskv_errand_start(pskv_store *store, uint32_t partition, pskv_errand errand,
-                             pskv_slice payload);
+/* Borrows `payload` for the call. Every checkpoint operation that is started must be finished. */
+pskv_call *pskv_checkpoint_op_start(pskv_store *store, uint32_t partition,
+                                    pskv_checkpoint_op checkpoint_op, pskv_slice payload);
 /* Waits for it, and returns `status` or else its failure. `result` and `bytes` may be NULL; the
  * caller drops the bytes. `call` may be NULL. */
-pskv_status pskv_errand_finish(pskv_store *store, pskv_call *call, pskv_status status,
-                               pskv_errand *result, pskv_slice *bytes, pskv_error *error);
+pskv_status pskv_checkpoint_op_finish(pskv_store *store, pskv_call *call, pskv_status status,
+                                      pskv_checkpoint_op *result, pskv_slice *bytes,
+                                      pskv_error *error);
 /* Lets every partition go back to work. Returns `status` or else its own failure. */
-pskv_status pskv_errands_end(pskv_store *store, pskv_status status, pskv_error *error);
+pskv_status pskv_checkpoint_ops_end(pskv_store *store, pskv_status status, pskv_error *error);

@@ -27,13 +27,13 @@ typedef struct loader {
 static void flush(loader *self, uint32_t partition)
 {
     outlet *out = &self->outlets[partition];
-    self->status =
-        pskv_errand_finish(self->store, out->on_its_way, self->status, NULL, NULL, self->error);
+    self->status = pskv_checkpoint_op_finish(self->store, out->on_its_way, self->status, NULL, NULL,
+                                             self->error);
     out->on_its_way = NULL;
     pskv_slice loads = pskv_codec_output(&out->codec);
     if (loads.size > 0 && self->status == PSKV_OK)
-        out->on_its_way = pskv_errand_start(self->store, partition,
-                                            (pskv_errand){.verb = PSKV_ERRAND_LOAD}, loads);
+        out->on_its_way = pskv_checkpoint_op_start(
+            self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, loads);
     pskv_slice_drop(&loads);
     pskv_codec_write(&out->codec, 0);
 }
@@ -141,8 +141,8 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
     /* Every partition must count the restore, for observers, even if it gets no key. */
     for (uint32_t partition = 0; partition < store->num_servers; partition++) {
         pskv_codec_write(&self.outlets[partition].codec, 0);
-        self.outlets[partition].on_its_way = pskv_errand_start(
-            store, partition, (pskv_errand){.verb = PSKV_ERRAND_LOAD}, (pskv_slice){0});
+        self.outlets[partition].on_its_way = pskv_checkpoint_op_start(
+            store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, (pskv_slice){0});
     }
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
         const pskv_key_spec *saved = &checkpoint->keys[i].spec;
@@ -167,5 +167,5 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
         pskv_buffer_unref(self.outlets[partition].codec.output);
     free(self.outlets);
     free(block);
-    return pskv_errands_end(store, self.status, error);
+    return pskv_checkpoint_ops_end(store, self.status, error);
 }

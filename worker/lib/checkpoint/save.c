@@ -81,13 +81,13 @@ static pskv_status have_servers_write(saving *self, pskv_error *error)
     pskv_buffer *path = pskv_buffer_small(strlen(self->draft.text));
     memcpy(path->data, self->draft.text, path->size);
     for (uint32_t i = 0; i < count; i++)
-        calls[i] = pskv_errand_start(self->store, i, (pskv_errand){.verb = PSKV_ERRAND_WRITE},
-                                     pskv_slice_of(path));
+        calls[i] = pskv_checkpoint_op_start(
+            self->store, i, (pskv_checkpoint_op){.verb = PSKV_OP_WRITE}, pskv_slice_of(path));
     pskv_status status = PSKV_OK;
     for (uint32_t i = 0; i < count; i++) {
-        pskv_errand result;
+        pskv_checkpoint_op result;
         pskv_slice sha256;
-        status = pskv_errand_finish(self->store, calls[i], status, &result, &sha256, error);
+        status = pskv_checkpoint_op_finish(self->store, calls[i], status, &result, &sha256, error);
         if (status == PSKV_OK && sha256.size == sizeof self->parts[i].sha256) {
             self->parts[i].bytes = result.size;
             memcpy(self->parts[i].sha256, sha256.data, sha256.size - 1);
@@ -102,9 +102,11 @@ static pskv_status have_servers_write(saving *self, pskv_error *error)
 static pskv_call *start_reading(const saving *self, uint32_t partition, uint64_t offset,
                                 uint64_t end)
 {
-    pskv_errand errand = {PSKV_ERRAND_READ, .offset = offset,
-                          .size = PSKV_MIN(READ_BYTES, end - offset)};
-    return offset < end ? pskv_errand_start(self->store, partition, errand, (pskv_slice){0}) : NULL;
+    pskv_checkpoint_op checkpoint_op = {PSKV_OP_READ, .offset = offset,
+                                        .size = PSKV_MIN(READ_BYTES, end - offset)};
+    return offset < end
+               ? pskv_checkpoint_op_start(self->store, partition, checkpoint_op, (pskv_slice){0})
+               : NULL;
 }
 
 /* Copies the first `end` bytes of a part: its header to `header`, and all to `file` if there is
@@ -116,7 +118,7 @@ static pskv_status fetch(const saving *self, uint32_t partition, uint64_t end, p
     pskv_call *call = start_reading(self, partition, 0, end);
     for (uint64_t offset = 0; call; offset += READ_BYTES) {
         pskv_slice block;
-        status = pskv_errand_finish(self->store, call, status, NULL, &block, error);
+        status = pskv_checkpoint_op_finish(self->store, call, status, NULL, &block, error);
         if (status == PSKV_OK && block.size != PSKV_MIN(READ_BYTES, end - offset))
             status =
                 pskv_fail(error, PSKV_ERR_DATA, "server %u sent too little of its part", partition);
@@ -185,10 +187,10 @@ static pskv_status take_keys(saving *self, uint32_t partition, const pskv_buffer
 
 static pskv_status collect_part(saving *self, uint32_t partition, pskv_error *error)
 {
-    pskv_errand sizes;
-    pskv_call *call = pskv_errand_start(
-        self->store, partition, (pskv_errand){.verb = PSKV_ERRAND_MEASURE}, (pskv_slice){0});
-    pskv_status status = pskv_errand_finish(self->store, call, PSKV_OK, &sizes, NULL, error);
+    pskv_checkpoint_op sizes;
+    pskv_call *call = pskv_checkpoint_op_start(
+        self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_MEASURE}, (pskv_slice){0});
+    pskv_status status = pskv_checkpoint_op_finish(self->store, call, PSKV_OK, &sizes, NULL, error);
     if (status != PSKV_OK)
         return status;
     pskv_buffer *header = pskv_buffer_new(PSKV_MAX(sizes.offset, sizeof(uint64_t)));
@@ -297,7 +299,7 @@ static pskv_status save(saving *self, pskv_error *error)
     status = have_servers_write(self, error);
     for (uint32_t part = 0; part < self->store->num_servers && status == PSKV_OK; part++)
         status = collect_part(self, part, error);
-    status = pskv_errands_end(self->store, status, error);
+    status = pskv_checkpoint_ops_end(self->store, status, error);
     if (status == PSKV_OK && self->given.num_keys > 0)
         status = pskv_workers_part_write(&self->given, self->store, &self->draft, self->keys,
                                          &self->parts[self->store->num_servers], error);

@@ -93,19 +93,21 @@ static size_t num_lanes(const pskv_stream *stream)
     return PSKV_MIN(stream->store->num_servers, PSKV_STREAM_LANES);
 }
 
-/* Waits for the oldest block that is on its way, and starts `errand` in its place, unless that has
- * no bytes or something has failed. `bytes` may be NULL. */
-static pskv_status turn(pskv_stream *stream, pskv_status status, pskv_errand errand,
+/* Waits for the oldest block that is on its way, and starts `checkpoint operation` in its place,
+ * unless that has no bytes or something has failed. `bytes` may be NULL. */
+static pskv_status turn(pskv_stream *stream, pskv_status status, pskv_checkpoint_op checkpoint_op,
                         pskv_slice payload, pskv_slice *bytes, pskv_error *error)
 {
     uint32_t lane = (uint32_t)(stream->num_turns++ % num_lanes(stream));
-    status = pskv_errand_finish(stream->store, stream->calls[lane], status, NULL, bytes, error);
-    errand.rank = stream->rank;
-    errand.offset = stream->offset;
-    stream->offset += errand.size;
-    stream->calls[lane] = status == PSKV_OK && errand.size > 0
-                              ? pskv_errand_start(stream->store, lane, errand, payload)
-                              : NULL;
+    status =
+        pskv_checkpoint_op_finish(stream->store, stream->calls[lane], status, NULL, bytes, error);
+    checkpoint_op.rank = stream->rank;
+    checkpoint_op.offset = stream->offset;
+    stream->offset += checkpoint_op.size;
+    stream->calls[lane] =
+        status == PSKV_OK && checkpoint_op.size > 0
+            ? pskv_checkpoint_op_start(stream->store, lane, checkpoint_op, payload)
+            : NULL;
     return status;
 }
 
@@ -114,8 +116,8 @@ pskv_status pskv_stream_fetch(pskv_stream *stream, uint64_t size, pskv_file *fil
 {
     pskv_status status = PSKV_OK;
     for (uint64_t written = 0; written < size && status == PSKV_OK;) {
-        pskv_errand next = {PSKV_ERRAND_FETCH,
-                            .size = PSKV_MIN(PSKV_STREAM_BLOCK_BYTES, size - stream->offset)};
+        pskv_checkpoint_op next = {
+            PSKV_OP_FETCH, .size = PSKV_MIN(PSKV_STREAM_BLOCK_BYTES, size - stream->offset)};
         bool is_due = stream->num_turns >= num_lanes(stream);
         pskv_slice block = {0};
         status = turn(stream, status, next, (pskv_slice){0}, &block, error);
@@ -132,13 +134,13 @@ pskv_status pskv_stream_fetch(pskv_stream *stream, uint64_t size, pskv_file *fil
 
 pskv_status pskv_stream_deliver(pskv_stream *stream, pskv_slice block, pskv_error *error)
 {
-    return turn(stream, PSKV_OK, (pskv_errand){PSKV_ERRAND_DELIVER, .size = block.size}, block,
+    return turn(stream, PSKV_OK, (pskv_checkpoint_op){PSKV_OP_DELIVER, .size = block.size}, block,
                 NULL, error);
 }
 
 pskv_status pskv_stream_finish(pskv_stream *stream, pskv_status status, pskv_error *error)
 {
     for (size_t i = 0; i < num_lanes(stream); i++)
-        status = turn(stream, status, (pskv_errand){0}, (pskv_slice){0}, NULL, error);
+        status = turn(stream, status, (pskv_checkpoint_op){0}, (pskv_slice){0}, NULL, error);
     return status;
 }

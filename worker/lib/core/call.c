@@ -27,8 +27,8 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
 {
     for (size_t i = 0; i < call->num_ops; i++) {
         pskv_op *op = &call->ops[i];
-        if (op->plan)
-            pskv_plan_free(op->plan);
+        if (op->row_batch)
+            pskv_row_batch_free(op->row_batch);
         if (op->optimizer)
             pskv_buffer_unref(op->optimizer);
         if (op->codes)
@@ -39,7 +39,7 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
     client->copied_bytes -= call->charged_bytes;
     pskv_buffer_unref(call->values);
     pskv_buffer_unref(call->gathered);
-    pskv_slice_drop(&call->errand_bytes);
+    pskv_slice_drop(&call->checkpoint_bytes);
     free(call->init_list);
     free(call->failure);
     free(call);
@@ -66,7 +66,7 @@ void pskv_call_finish(pskv_client *client, pskv_call *call)
     else
         client->news.calls = true;
     if (client->closing && !client->failed)
-        pskv_sitting_try_arrive(client);
+        pskv_collective_try_arrive(client);
 }
 
 /* An observer has read some parts before a restore, and some after it. */
@@ -94,7 +94,7 @@ void pskv_call_finish_op(pskv_client *client, pskv_op *op)
 bool pskv_call_is_over(const pskv_call *call)
 {
     return call->finished || call->copied || call->must_perform ||
-           (call->hasty && call->unreceived_ops == 0);
+           (call->returns_early && call->unreceived_ops == 0);
 }
 
 bool pskv_call_is_borrowing(const pskv_call *call)

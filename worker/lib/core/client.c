@@ -34,11 +34,11 @@ static void abandon(pskv_client *client)
     client->failed = true;
     for (uint32_t partition = 0; partition < client->num_links; partition++) {
         pskv_link *link = &client->links[partition];
-        pskv_parcel_flush(&link->requests);
-        link->runs.count = 0;
+        pskv_builder_flush(&link->requests);
+        link->queue.count = 0;
         pskv_message_free(link->sit_out);
-        pskv_message_free(link->errand);
-        link->sit_out = link->errand = NULL;
+        pskv_message_free(link->checkpoint_op);
+        link->sit_out = link->checkpoint_op = NULL;
     }
     pskv_messages_clear(&client->outbox);
     pskv_known_key *key;
@@ -63,8 +63,8 @@ void pskv_client_free(pskv_client *client)
     abandon(client);
     for (uint32_t partition = 0; partition < client->num_links; partition++) {
         pskv_link *link = &client->links[partition];
-        pskv_parcel_clear(&link->requests);
-        free(link->runs.room);
+        pskv_builder_clear(&link->requests);
+        free(link->queue.room);
         free(link->listed_keys);
     }
     pskv_keys_clear(client);
@@ -109,8 +109,8 @@ static void follow_member(pskv_client *client)
     if (member->outcome.status != PSKV_OK)
         abandon(client);
     else if (member->state == PSKV_MEMBER_ENDED && client->arrived)
-        pskv_sitting_release(client, &(pskv_control){.outcome = member->outcome,
-                                                     .generation = client->generation + 1});
+        pskv_collective_release(client, &(pskv_control){.outcome = member->outcome,
+                                                        .generation = client->generation + 1});
     else if (member->state == PSKV_MEMBER_ENDED && pskv_client_is_observer(client) &&
              (!client->closing || client->num_collectives > 0))
         end_observer(client);
@@ -158,10 +158,10 @@ static void take_control(pskv_client *client, pskv_control *control)
     client->progress += control->type != PSKV_PROBE;
     if (control->type == PSKV_START || control->type == PSKV_RELEASE ||
         control->type == PSKV_KEY_FOUND)
-        pskv_account_released(client);
+        pskv_wait_time_released(client);
     switch (control->type) {
     case PSKV_ROUTE:
-        pskv_contact_route(client, &control->route);
+        pskv_link_route(client, &control->route);
         break;
     case PSKV_START:
         client->generation = control->generation;
@@ -178,19 +178,19 @@ static void take_control(pskv_client *client, pskv_control *control)
         pskv_keys_answer(client, control);
         break;
     case PSKV_GATHER:
-        pskv_sitting_gather(client, control);
+        pskv_collective_take_gathered(client, control);
         break;
     case PSKV_RELEASE:
-        pskv_sitting_release(client, control);
+        pskv_collective_release(client, control);
         break;
     case PSKV_PERFORM:
-        pskv_sitting_perform(client);
+        pskv_collective_perform(client);
         break;
     case PSKV_REENTER:
-        pskv_sitting_reenter(client, control->generation);
+        pskv_collective_reenter(client, control->generation);
         break;
     case PSKV_SKIP:
-        pskv_sitting_skip(client);
+        pskv_collective_skip(client);
         break;
     case PSKV_RESIDUAL_READ:
     case PSKV_RESIDUAL_ADD:
@@ -200,7 +200,7 @@ static void take_control(pskv_client *client, pskv_control *control)
     case PSKV_PROBE:
         client->probe = control->probe;
         for (uint32_t partition = 0; partition < client->num_links; partition++)
-            pskv_contact_ping(client, partition);
+            pskv_link_ping(client, partition);
         break;
     default:
         break;

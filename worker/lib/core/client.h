@@ -120,7 +120,7 @@ pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *
 
 typedef struct pskv_transfer {
     uint16_t verbs;         /* PSKV_PIECE_PUSH, PSKV_PIECE_PULL or both */
-    bool hasty;             /* a push that is over once its values may be reused */
+    bool returns_early;     /* a push that is over once its values may be reused */
     const pskv_item *items; /* one of these two */
     const pskv_row_item *tables;
     size_t count;
@@ -164,14 +164,14 @@ bool pskv_call_was_skipped(const pskv_call *call);
 void pskv_client_performed(pskv_client *client, pskv_call *call, const pskv_error *outcome,
                            pskv_buffer *result);
 /* A partition takes one at a time. */
-pskv_call *pskv_client_errand(pskv_client *client, uint32_t partition, pskv_errand errand,
-                              pskv_slice payload);
+pskv_call *pskv_client_checkpoint_op(pskv_client *client, uint32_t partition,
+                                     pskv_checkpoint_op checkpoint_op, pskv_slice payload);
 /* Adds `to_add` to a block of the residual that a worker is to have after the restore; or if that
- * is empty, reads the block of the one it has. The result is like an errand's. */
+ * is empty, reads the block of the one it has. The result is like a checkpoint operation's. */
 pskv_call *pskv_client_residual(pskv_client *client, const pskv_key_spec *spec,
                                 pskv_residual_block block, pskv_slice to_add);
 /* The caller drops `bytes`. */
-pskv_errand pskv_call_errand_result(const pskv_call *call, pskv_slice *bytes);
+pskv_checkpoint_op pskv_call_checkpoint_result(const pskv_call *call, pskv_slice *bytes);
 /* Has the scheduler place the keys, which are borrowed until the call is over, and makes them
  * known. One that has no rule gets this worker's. */
 pskv_call *pskv_client_restore_keys(pskv_client *client, pskv_saved_key *keys, size_t count);

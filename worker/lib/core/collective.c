@@ -73,7 +73,7 @@ static void enter(pskv_client *client)
             list_key(client, key);
     for (uint32_t partition = 0; partition < client->num_links && takes_part(client); partition++)
         send_list(client, partition, PSKV_SIT_OUT, call->collective == PSKV_CLOSE);
-    pskv_sitting_try_arrive(client);
+    pskv_collective_try_arrive(client);
 }
 
 static pskv_call *new_collective(pskv_client *client, pskv_collective kind)
@@ -88,7 +88,7 @@ static pskv_call *new_collective(pskv_client *client, pskv_collective kind)
 pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered)
 {
     if (kind == PSKV_ALLGATHER || kind == PSKV_SAVE)
-        pskv_sitting_seek_admission(client);
+        pskv_collective_seek_admission(client);
     pskv_call *call = new_collective(client, kind);
     call->values = gathered;
     client->closing |= kind == PSKV_CLOSE;
@@ -98,26 +98,26 @@ pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, psk
     return call;
 }
 
-void pskv_sitting_seek_admission(pskv_client *client)
+void pskv_collective_seek_admission(pskv_client *client)
 {
     if (pskv_client_is_returning(client))
         pskv_client_collective(client, PSKV_BARRIER, NULL)->released = true;
 }
 
-void pskv_sitting_key_done(pskv_client *client, const pskv_known_key *key)
+void pskv_collective_key_done(pskv_client *client, const pskv_known_key *key)
 {
     list_key(client, key);
     client->news.data = true;
 }
 
-void pskv_sitting_flush(pskv_client *client, uint32_t partition)
+void pskv_collective_flush(pskv_client *client, uint32_t partition)
 {
     const pskv_link *link = &client->links[partition];
     if (!link->sit_out && link->num_listed_keys > 0)
         send_list(client, partition, PSKV_SIT_OUT_KEYS, false);
 }
 
-void pskv_sitting_acknowledged(pskv_client *client, uint32_t partition, uint64_t number)
+void pskv_collective_acknowledged(pskv_client *client, uint32_t partition, uint64_t number)
 {
     pskv_link *link = &client->links[partition];
     if (!link->sit_out || number != link->sit_out_number)
@@ -126,7 +126,7 @@ void pskv_sitting_acknowledged(pskv_client *client, uint32_t partition, uint64_t
     link->sit_out = NULL;
     client->progress++;
     client->news.data |= link->num_listed_keys > 0;
-    pskv_sitting_try_arrive(client);
+    pskv_collective_try_arrive(client);
 }
 
 /* A worker that leaves cannot send anything again, nor store a key that it was to store. */
@@ -138,7 +138,7 @@ static bool may_leave(const pskv_client *client, const pskv_call *closing)
     return TAILQ_FIRST(&client->calls) == closing && !TAILQ_NEXT(closing, link);
 }
 
-void pskv_sitting_try_arrive(pskv_client *client)
+void pskv_collective_try_arrive(pskv_client *client)
 {
     const pskv_call *call = STAILQ_FIRST(&client->collectives);
     if (!call || client->arrived || client->open_ops > 0 ||
@@ -146,11 +146,11 @@ void pskv_sitting_try_arrive(pskv_client *client)
         return;
     client->arrived = true;
     if (call->collective == PSKV_CLOSE)
-        pskv_account_send(client);
+        pskv_wait_time_send(client);
     pskv_channel_send(&client->member.channel, &(pskv_control){.type = PSKV_ARRIVE});
 }
 
-void pskv_sitting_gather(pskv_client *client, const pskv_control *control)
+void pskv_collective_take_gathered(pskv_client *client, const pskv_control *control)
 {
     pskv_call *call = STAILQ_FIRST(&client->collectives);
     if (!call || pskv_gather_add_part(&call->gathered, control->gather.offset,
@@ -170,7 +170,7 @@ pskv_buffer *pskv_call_take_gathered(pskv_call *call)
     return gathered;
 }
 
-void pskv_sitting_perform(pskv_client *client)
+void pskv_collective_perform(pskv_client *client)
 {
     pskv_call *call = STAILQ_FIRST(&client->collectives);
     if (!call || !client->arrived)
@@ -232,7 +232,7 @@ static void begin_generation(pskv_client *client, uint32_t generation)
     }
 }
 
-void pskv_sitting_release(pskv_client *client, const pskv_control *release)
+void pskv_collective_release(pskv_client *client, const pskv_control *release)
 {
     pskv_call *call = STAILQ_FIRST(&client->collectives);
     if (!call || !client->arrived)
@@ -244,7 +244,7 @@ void pskv_sitting_release(pskv_client *client, const pskv_control *release)
                           call->collective != PSKV_BARRIER && call->collective != PSKV_ALLGATHER;
     for (size_t id = 0; id < client->keys_capacity && client->num_untold > 0; id++)
         if (client->keys[id])
-            pskv_op_tell_setback(client, client->keys[id], call);
+            pskv_op_tell_deferred_error(client, client->keys[id], call);
     pskv_call_finish(client, call);
     begin_generation(client, release->generation);
     if (client->num_collectives > 0)
@@ -252,7 +252,7 @@ void pskv_sitting_release(pskv_client *client, const pskv_control *release)
 }
 
 /* Ops that were made after the collective must still wait for its end. */
-void pskv_sitting_reenter(pskv_client *client, uint32_t generation)
+void pskv_collective_reenter(pskv_client *client, uint32_t generation)
 {
     if (STAILQ_EMPTY(&client->collectives) || !client->arrived)
         return;
@@ -271,7 +271,7 @@ static bool has_later_ops(const pskv_client *client)
     return false;
 }
 
-void pskv_sitting_skip(pskv_client *client)
+void pskv_collective_skip(pskv_client *client)
 {
     pskv_call *call = STAILQ_FIRST(&client->collectives);
     if (!call || !client->arrived)

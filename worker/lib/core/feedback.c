@@ -159,7 +159,7 @@ void pskv_feedback_take_control(pskv_client *client, pskv_control *control)
         pskv_op *op = pskv_map_remove(&client->queries, &control->query, sizeof control->query);
         if (!op)
             return;
-        op->call->errand_bytes = pskv_slice_ref(control->payload);
+        op->call->checkpoint_bytes = pskv_slice_ref(control->payload);
         pskv_call_finish_op(client, op);
         return;
     }

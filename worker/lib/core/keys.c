@@ -141,7 +141,8 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
     if (pskv_client_check_worker(client, "init_table", error) != PSKV_OK ||
         pskv_optimizer_import(options->optimizer, &question.spec.optimizer, error) != PSKV_OK ||
         settle(client, &question.spec, error) != PSKV_OK ||
-        pskv_plan_check_ids(&question.spec, options->ids, options->num_values, error) != PSKV_OK)
+        pskv_row_batch_check_ids(&question.spec, options->ids, options->num_values, error) !=
+            PSKV_OK)
         return PSKV_ERR_ARGUMENT;
     *call = pskv_call_new(client, 1);
     pskv_call_start(client, *call);
@@ -172,7 +173,7 @@ pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
     op->key = pskv_map_get(&client->keys_by_name, name, strlen(name));
     op->flags = PSKV_PIECE_INIT;
     op->value = options->values;
-    op->plan = pskv_plan_new(op, options->ids, options->num_values);
+    op->row_batch = pskv_row_batch_new(op, options->ids, options->num_values);
     call->of_tables = true;
     call->load_bytes = options->num_values * pskv_key_record_bytes(&op->key->spec);
     return call;

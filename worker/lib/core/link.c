@@ -27,8 +27,8 @@ void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *messa
 static size_t chunk_tensor_bytes(const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
-    if (op->plan)
-        return pskv_plan_part(op, chunk).count * pskv_key_row_bytes(spec);
+    if (op->row_batch)
+        return pskv_row_batch_part(op, chunk).count * pskv_key_row_bytes(spec);
     if (op->flags & PSKV_PIECE_PULL)
         return pskv_key_pull_bytes(spec, chunk);
     if (op->flags & PSKV_PIECE_PUSH)
@@ -52,8 +52,8 @@ static size_t window_cost(const pskv_op *op, uint32_t chunk)
 static inline pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
-    if (op->plan)
-        return pskv_plan_part(op, chunk).bytes;
+    if (op->row_batch)
+        return pskv_row_batch_part(op, chunk).bytes;
     if (!(op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) || (op->flags & PSKV_PIECE_NONFINITE) ||
         op->call->weight == 0 || spec->count == 0)
         return (pskv_slice){0};
@@ -67,19 +67,19 @@ static inline pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
 
 static uint32_t serial_of(const pskv_op *op, uint32_t chunk)
 {
-    return op->serial + (op->plan ? pskv_plan_part(op, chunk).number : 0);
+    return op->serial + (op->row_batch ? pskv_row_batch_part(op, chunk).number : 0);
 }
 
 static bool is_last_part(const pskv_op *op, uint32_t chunk)
 {
-    return !op->plan || pskv_plan_part(op, chunk).is_last;
+    return !op->row_batch || pskv_row_batch_part(op, chunk).is_last;
 }
 
 /* Whether the caller leaves the values alone until the answer, and the partition keeps none. */
 static bool may_lend(const pskv_client *client, const pskv_op *op)
 {
-    return client->lends && (op->flags & PSKV_PIECE_PUSH) && !op->plan && !op->codes &&
-           !op->call->hasty;
+    return client->lends && (op->flags & PSKV_PIECE_PUSH) && !op->row_batch && !op->codes &&
+           !op->call->returns_early;
 }
 
 /* A partition reads and writes block by block, so `out` must not be the values shifted. */
@@ -113,10 +113,10 @@ static void send_piece(const pskv_client *client, pskv_link *link, const pskv_op
         bytes = request_bytes(op, chunk);
     const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
     if (bytes.size > 0 && may_lend(client, op))
-        pskv_parcel_lend(&link->requests, piece, bytes, optimizer, room_for_answer(op, chunk));
+        pskv_builder_lend(&link->requests, piece, bytes, optimizer, room_for_answer(op, chunk));
     else
-        pskv_parcel_add(&link->requests, piece, bytes, optimizer,
-                        op->flags & PSKV_PIECE_INIT ? spec : NULL);
+        pskv_builder_add(&link->requests, piece, bytes, optimizer,
+                         op->flags & PSKV_PIECE_INIT ? spec : NULL);
 }
 
 /* Light chunks keep pace with the others. Left to TCP they would go first, and the links of the
@@ -136,21 +136,21 @@ static bool is_ahead(const pskv_op *op, uint32_t chunk)
 static void fill_window(const pskv_client *client, pskv_link *link)
 {
     size_t window_bytes = pskv_window_bytes(&link->window);
-    while (link->runs.count > 0 && pskv_window_used(&link->window) < window_bytes) {
-        pskv_run *run = &link->runs.heap[0];
+    while (link->queue.count > 0 && pskv_window_used(&link->window) < window_bytes) {
+        pskv_run *run = &link->queue.heap[0];
         pskv_op *op = run->op;
         if (!run->alone && is_ahead(op, run->chunk))
             break;
-        if (link->runs.count > 2) /* next but one, unless priorities differ */
+        if (link->queue.count > 2) /* next but one, unless priorities differ */
             pskv_known_key_prefetch(run[2].op->key);
         op->chunks[run->chunk] = PSKV_CHUNK_SENT;
         pskv_window_send(&link->window, window_cost(op, run->chunk), client->now_us);
-        pskv_account_request(client, link, op);
+        pskv_wait_time_request(client, link, op);
         link->num_sent++;
         send_piece(client, link, op, run->chunk);
         run->chunk += client->num_links;
         if (run->chunk >= op->num_chunks || run->alone)
-            pskv_runs_pop(&link->runs);
+            pskv_send_queue_pop(&link->queue);
     }
 }
 
@@ -176,9 +176,9 @@ void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t no
         pskv_link *link = &client->links[partition];
         if (!link->up)
             continue;
-        pskv_sitting_flush(client, partition);
+        pskv_collective_flush(client, partition);
         fill_window(client, link);
-        pskv_parcel_flush(&link->requests);
+        pskv_builder_flush(&link->requests);
     }
     STAILQ_CONCAT(messages, &client->outbox);
     client->news.data = false;
@@ -196,11 +196,11 @@ void pskv_link_resend(pskv_client *client, uint32_t partition)
                 if (op->chunks[chunk] == PSKV_CHUNK_SENT || op->chunks[chunk] == PSKV_CHUNK_PARKED)
                     send_piece(client, link, op, chunk);
     }
-    pskv_parcel_flush(&link->requests);
+    pskv_builder_flush(&link->requests);
     if (link->sit_out)
         pskv_link_send(client, partition, pskv_message_joined(link->sit_out));
-    if (link->errand)
-        pskv_link_send(client, partition, pskv_message_joined(link->errand));
+    if (link->checkpoint_op)
+        pskv_link_send(client, partition, pskv_message_joined(link->checkpoint_op));
 }
 
 /* The op that waits for this answer; NULL if it is a repeat. */
@@ -225,13 +225,13 @@ static void take_receipt(pskv_client *client, pskv_link *link, pskv_op *op, uint
     link->num_sent--;
     link->num_parked++;
     client->progress++;
-    client->news.data |= link->runs.count > 0;
+    client->news.data |= link->queue.count > 0;
     if (op->key->spec.laps.length && !pskv_key_chunk_is_light(&op->key->spec, chunk)) {
         op->heavy_received++;
         client->news.data = true;
     }
     if (is_last_part(op, chunk) && --op->unreceived == 0 && --op->call->unreceived_ops == 0 &&
-        op->call->hasty)
+        op->call->returns_early)
         client->news.calls = true;
 }
 
@@ -264,9 +264,9 @@ static void note_answer(pskv_client *client, const pskv_link *link, pskv_op *op,
         op->key->optimized = answer->flags & PSKV_PIECE_OPTIMIZED;
     }
     if (answer->flags & PSKV_PIECE_NONFINITE)
-        op->setback = (pskv_setback){PSKV_ERR_NONFINITE, answer->detail};
+        op->deferred_error = (pskv_deferred_error){PSKV_ERR_NONFINITE, answer->detail};
     else if (answer->flags & PSKV_PIECE_FULL)
-        op->setback = (pskv_setback){PSKV_ERR_FULL, link->route.partition};
+        op->deferred_error = (pskv_deferred_error){PSKV_ERR_FULL, link->route.partition};
     client->progress++;
     if (op->flags & PSKV_PIECE_PUSH)
         client->stats.pushed_bytes += request_bytes(op, answer->chunk).size;
@@ -282,13 +282,13 @@ static bool take_answer(pskv_client *client, pskv_link *link, pskv_op *op, const
     client->stats.pulled_bytes += pulled_bytes;
     note_answer(client, link, op, answer);
     link->num_parked--;
-    if (op->plan && !pskv_plan_take_answer(op, answer->chunk, bytes)) {
+    if (op->row_batch && !pskv_row_batch_take_answer(op, answer->chunk, bytes)) {
         pskv_op_send_alone(client, op, answer->chunk, ++client->next_order);
         return true;
     }
     if (op->is_whole && answer->bytes > 0 && answer->bytes < LARGE_COPY_BYTES)
         memcpy(op->out, bytes, answer->bytes);
-    else if (!op->plan && answer->bytes > 0)
+    else if (!op->row_batch && answer->bytes > 0)
         copy_out(client, op, answer, bytes);
     op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
     pskv_op *follower = STAILQ_NEXT(op, link);
@@ -316,7 +316,7 @@ static void look_ahead(const pskv_client *client, const pskv_data *data, size_t 
         pskv_memory_prefetch(STAILQ_FIRST(&key->ops), sizeof(pskv_op));
     key = key_of_answer(client, data, index + 1);
     const pskv_op *op = key ? STAILQ_FIRST(&key->ops) : NULL;
-    if (!op || op->plan || !(op->flags & PSKV_PIECE_PULL) || op->bytes >= LARGE_COPY_BYTES)
+    if (!op || op->row_batch || !(op->flags & PSKV_PIECE_PULL) || op->bytes >= LARGE_COPY_BYTES)
         return;
     pskv_memory_prefetch(op->out, op->bytes);
     if (offset + LARGE_COPY_BYTES + op->bytes <= data->payload.size)
@@ -337,7 +337,7 @@ bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_
             continue;
         if (answer.flags & PSKV_PIECE_REFUSED)
             return false;
-        pskv_account_reply(client, link, op, &answer);
+        pskv_wait_time_reply(client, link, op, &answer);
         if (op->chunks[answer.chunk] == PSKV_CHUNK_SENT)
             take_receipt(client, link, op, answer.chunk);
         if (!(answer.flags & PSKV_PIECE_RECEIPT) && !take_answer(client, link, op, &answer, bytes))

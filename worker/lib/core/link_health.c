@@ -11,9 +11,9 @@
 /* A host that is busy starting the job delays some of them. */
 #define TIMED_PINGS 6
 /* The number of a padded ping, which no probe has. */
-#define GAUGE_NUMBER UINT64_MAX
+#define PADDED_PING_NUMBER UINT64_MAX
 
-void pskv_contact_route(pskv_client *client, const pskv_route *route)
+void pskv_link_route(pskv_client *client, const pskv_route *route)
 {
     if (route->partition >= client->num_links)
         return;
@@ -32,7 +32,7 @@ void pskv_contact_route(pskv_client *client, const pskv_route *route)
     }
     /* To a server, observers are the ranks after the workers'. */
     uint32_t rank = welcome->rank + (pskv_client_is_observer(client) ? welcome->num_workers : 0);
-    link->requests = (pskv_parcel){
+    link->requests = (pskv_message_builder){
         .type = PSKV_REQUESTS,
         .ends = {welcome->job_id, rank, welcome->incarnation, route->partition},
         .peer = route->partition,
@@ -48,7 +48,7 @@ const pskv_route *pskv_client_route(const pskv_client *client, uint32_t partitio
                : NULL;
 }
 
-void pskv_contact_ping(pskv_client *client, uint32_t partition)
+void pskv_link_ping(pskv_client *client, uint32_t partition)
 {
     pskv_link *link = &client->links[partition];
     pskv_data ping = {.type = PSKV_PING, .ends = link->requests.ends, .number = client->probe};
@@ -63,13 +63,13 @@ void pskv_client_link_up(pskv_client *client, uint32_t partition, pskv_reach rea
     client->now_us = now_us;
     client->links[partition].reach = reach;
     client->links[partition].up = true;
-    client->links[partition].gauging = false;
+    client->links[partition].measuring = false;
     client->links[partition].trouble[0] = '\0';
     pskv_window_restart(&client->links[partition].window);
     pskv_link_size_window(client, &client->links[partition]);
     client->links[partition].pings_to_time = TIMED_PINGS;
     pskv_link_resend(client, partition);
-    pskv_contact_ping(client, partition);
+    pskv_link_ping(client, partition);
 }
 
 void pskv_client_link_down(pskv_client *client, uint32_t partition)
@@ -108,9 +108,9 @@ bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition)
     return stale;
 }
 
-/* Rank 0 gauges one link for the whole job, before any tensor is on the network. Over several
+/* Rank 0 measures one link for the whole job, before any tensor is on the network. Over several
  * connections, each ping would take a new one, and time only TCP's slow start. */
-static pskv_link *link_to_gauge(const pskv_client *client)
+static pskv_link *link_to_measure(const pskv_client *client)
 {
     const pskv_welcome *welcome = &client->member.welcome;
     if (welcome->rank > 0 || welcome->incarnation > 1 || pskv_client_is_observer(client) ||
@@ -126,9 +126,9 @@ static void send_padded_ping(pskv_client *client, const pskv_link *link)
 {
     pskv_data ping = {.type = PSKV_PING,
                       .ends = link->requests.ends,
-                      .number = GAUGE_NUMBER,
-                      .payload = pskv_slice_of(pskv_buffer_small(PSKV_GAUGE_BYTES))};
-    memset(ping.payload.owner->data, 0, PSKV_GAUGE_BYTES);
+                      .number = PADDED_PING_NUMBER,
+                      .payload = pskv_slice_of(pskv_buffer_small(PSKV_BANDWIDTH_PROBE_BYTES))};
+    memset(ping.payload.owner->data, 0, PSKV_BANDWIDTH_PROBE_BYTES);
     uint32_t partition = link->route.partition;
     pskv_link_send(client, partition, pskv_data_encode(&ping, partition, 1));
     pskv_slice_drop(&ping.payload);
@@ -138,16 +138,17 @@ static void send_padded_ping(pskv_client *client, const pskv_link *link)
 static void get_ready(pskv_client *client)
 {
     pskv_control ready = {.type = PSKV_READY};
-    pskv_link *link = link_to_gauge(client);
-    if (link && (link->pings_to_time > 0 || link->gauging))
+    pskv_link *link = link_to_measure(client);
+    if (link && (link->pings_to_time > 0 || link->measuring))
         return;
-    if (link && pskv_gauge_try(&client->gauge, link->window.trip_us, client->now_us)) {
-        link->gauging = true;
+    if (link &&
+        pskv_bandwidth_probe_try(&client->bandwidth, link->window.trip_us, client->now_us)) {
+        link->measuring = true;
         send_padded_ping(client, link);
         return;
     }
     if (link)
-        ready.slow_rate = pskv_gauge_slow_rate(&client->gauge, link->window.trip_us);
+        ready.slow_rate = pskv_bandwidth_probe_slow_rate(&client->bandwidth, link->window.trip_us);
     client->ready = true;
     pskv_channel_send(&client->member.channel, &ready);
 }
@@ -158,13 +159,13 @@ static void take_pong(pskv_client *client, pskv_link *link, const pskv_data *pon
         link->ponged_probe = pong->number;
         link->all_parked = pong->parked == link->num_parked;
     }
-    if (link->gauging && pong->number == GAUGE_NUMBER)
-        pskv_gauge_note(&client->gauge, client->now_us);
-    link->gauging = false; /* the answer to a later ping shows that the padded one was lost */
+    if (link->measuring && pong->number == PADDED_PING_NUMBER)
+        pskv_bandwidth_probe_note(&client->bandwidth, client->now_us);
+    link->measuring = false; /* the answer to a later ping shows that the padded one was lost */
     if (link->pings_to_time > 0) {
         pskv_window_note_trip(&link->window, client->now_us - link->pinged_us);
         if (--link->pings_to_time > 0)
-            pskv_contact_ping(client, (uint32_t)(link - client->links));
+            pskv_link_ping(client, (uint32_t)(link - client->links));
     }
     client->num_tried += !link->tried;
     link->tried = true;
@@ -187,10 +188,10 @@ void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_mes
     if (understood && data.type == PSKV_ANSWERS)
         understood = pskv_link_take_answers(client, partition, &data);
     else if (understood && data.type == PSKV_SAT_OUT)
-        pskv_sitting_acknowledged(client, partition, data.number);
-    else if (understood && data.type == PSKV_ERRAND_DONE)
-        pskv_errand_done(client, link, &data);
-    else if (understood && data.type == PSKV_ERRAND)
+        pskv_collective_acknowledged(client, partition, data.number);
+    else if (understood && data.type == PSKV_CHECKPOINT_DONE)
+        pskv_checkpoint_op_done(client, link, &data);
+    else if (understood && data.type == PSKV_CHECKPOINT_OP)
         pskv_spans_answer(client, partition, &data);
     else if (understood && data.type == PSKV_PONG)
         take_pong(client, link, &data);
@@ -219,8 +220,8 @@ static void give_up(pskv_client *client, const pskv_link *link)
 
 static bool is_expecting(const pskv_client *client, const pskv_link *link)
 {
-    return !link->tried || link->num_sent || link->num_parked || link->runs.count ||
-           link->sit_out || link->errand || client->probe || !client->ready ||
+    return !link->tried || link->num_sent || link->num_parked || link->queue.count ||
+           link->sit_out || link->checkpoint_op || client->probe || !client->ready ||
            pskv_spans_are_lent(client);
 }
 
@@ -248,7 +249,7 @@ static void watch(pskv_client *client, uint32_t partition)
         link->stale = link->was_stale = true; /* a firewall may have forgotten the connection */
     } else if (quiet_us >= patience->silence_us / 4 &&
                client->now_us - link->pinged_us >= patience->silence_us / 4) {
-        pskv_contact_ping(client, partition);
+        pskv_link_ping(client, partition);
     }
 }
 
@@ -270,7 +271,7 @@ void pskv_client_data_tick(pskv_client *client, uint64_t now_us)
     if (client->num_routed < client->num_links)
         return;
     for (uint32_t partition = 0; partition < client->num_links && !client->failed; partition++) {
-        pskv_errand_tick(client, partition);
+        pskv_checkpoint_op_tick(client, partition);
         watch(client, partition);
     }
 }

@@ -10,7 +10,7 @@ static void append(pskv_client *client, pskv_op *op)
 {
     pskv_known_key *key = op->key;
     op->serial = key->serial + 1;
-    key->serial += op->plan ? pskv_plan_num_parts(op) : 1;
+    key->serial += op->row_batch ? pskv_row_batch_num_parts(op) : 1;
     if (STAILQ_EMPTY(&key->ops))
         TAILQ_INSERT_TAIL(&client->busy_keys, key, busy_link);
     STAILQ_INSERT_TAIL(&key->ops, op, link);
@@ -23,7 +23,7 @@ void pskv_op_enqueue(pskv_client *client, pskv_op *op)
     op->generation = client->generation;
     /* A first value belongs to no generation: nobody can use the key before it is stored. */
     if (!(op->flags & PSKV_PIECE_INIT)) {
-        pskv_sitting_seek_admission(client);
+        pskv_collective_seek_admission(client);
         op->generation += client->num_collectives;
         client->open_ops += client->num_collectives == 0;
     }
@@ -46,8 +46,8 @@ void pskv_op_repeat(pskv_client *client, pskv_op *op)
     memset(op->few_chunks, 0, sizeof op->few_chunks);
     op->num_chunks = op->heavy_received = 0;
     op->done = false;
-    if (op->plan)
-        pskv_plan_rewind(op);
+    if (op->row_batch)
+        pskv_row_batch_rewind(op);
     client->open_ops++;
     append(client, op);
 }
@@ -66,8 +66,8 @@ void pskv_op_send_alone(pskv_client *client, pskv_op *op, uint32_t chunk, uint64
 {
     uint32_t partition = pskv_key_partition(&op->key->spec, chunk, client->num_links);
     op->chunks[chunk] = PSKV_CHUNK_QUEUED;
-    pskv_runs_push(&client->links[partition].runs,
-                   (pskv_run){op, order, op->call->priority, chunk, .alone = true});
+    pskv_send_queue_push(&client->links[partition].queue,
+                         (pskv_run){op, order, op->call->priority, chunk, .alone = true});
     client->news.data = true;
 }
 
@@ -93,30 +93,30 @@ void pskv_op_start_first(pskv_client *client, pskv_known_key *key)
         pskv_run run = {.op = op, .order = ++client->next_order, .priority = op->call->priority};
         for (; run.chunk < PSKV_MIN(op->num_chunks, client->num_links); run.chunk++) {
             uint32_t partition = pskv_key_partition(&key->spec, run.chunk, client->num_links);
-            pskv_runs_push(&client->links[partition].runs, run);
+            pskv_send_queue_push(&client->links[partition].queue, run);
         }
         client->news.data = true;
     }
     start_follower(client, op);
 }
 
-static void report(const pskv_client *client, const pskv_known_key *key, pskv_setback setback,
-                   pskv_call *call)
+static void report(const pskv_client *client, const pskv_known_key *key,
+                   pskv_deferred_error deferred_error, pskv_call *call)
 {
     pskv_error failure;
-    if (setback.status == PSKV_ERR_NONFINITE && setback.culprit == PSKV_NO_CULPRIT) {
-        pskv_fail(&failure, setback.status,
+    if (deferred_error.status == PSKV_ERR_NONFINITE && deferred_error.culprit == PSKV_NO_CULPRIT) {
+        pskv_fail(&failure, deferred_error.status,
                   "an update of key %s left out elements that would not have stayed finite in %s: "
                   "lower the learning rate, or clip the gradients",
                   pskv_quote(key->spec.name).text, pskv_dtype_name(key->spec.dtype));
-    } else if (setback.status == PSKV_ERR_NONFINITE) {
-        pskv_fail(&failure, setback.status,
+    } else if (deferred_error.status == PSKV_ERR_NONFINITE) {
+        pskv_fail(&failure, deferred_error.status,
                   "a round of key %s was skipped: worker %u pushed NaN or infinity, or values that "
                   "would overflow",
-                  pskv_quote(key->spec.name).text, setback.culprit);
+                  pskv_quote(key->spec.name).text, deferred_error.culprit);
     } else {
-        const pskv_route *route = &client->links[setback.culprit].route;
-        pskv_fail(&failure, setback.status,
+        const pskv_route *route = &client->links[deferred_error.culprit].route;
+        pskv_fail(&failure, deferred_error.status,
                   "server %u on %s is full, so table %s keeps the rows that it has there, but gets "
                   "no new ones, and no update by a rule that needs more state: add servers, give "
                   "the table a max_bytes, or raise PSKV_SERVER_MEMORY",
@@ -125,7 +125,7 @@ static void report(const pskv_client *client, const pskv_known_key *key, pskv_se
     pskv_call_set_failure(call, &failure);
 }
 
-void pskv_op_tell_setback(pskv_client *client, pskv_known_key *key, pskv_call *call)
+void pskv_op_tell_deferred_error(pskv_client *client, pskv_known_key *key, pskv_call *call)
 {
     if (key->untold.status == PSKV_OK)
         return;
@@ -138,16 +138,16 @@ static void deliver(pskv_client *client, pskv_op *op)
 {
     pskv_known_key *key = op->key;
     if (op->flags & PSKV_PIECE_PULL)
-        pskv_op_tell_setback(client, key, op->call);
-    if (op->setback.status != PSKV_OK && !op->call->hasty) {
-        report(client, key, op->setback, op->call);
-    } else if (op->setback.status != PSKV_OK && key->untold.status == PSKV_OK) {
+        pskv_op_tell_deferred_error(client, key, op->call);
+    if (op->deferred_error.status != PSKV_OK && !op->call->returns_early) {
+        report(client, key, op->deferred_error, op->call);
+    } else if (op->deferred_error.status != PSKV_OK && key->untold.status == PSKV_OK) {
         /* Even if the push has not returned yet: every worker then hears of it in the same call. */
-        key->untold = op->setback;
+        key->untold = op->deferred_error;
         client->num_untold++;
     }
-    if (op->plan)
-        pskv_plan_finish(op);
+    if (op->row_batch)
+        pskv_row_batch_finish(op);
     if (op->flags == 0) {
         *(uint64_t *)op->out = key->version;
         key->highest_version = PSKV_MAX(key->highest_version, key->version);
@@ -175,8 +175,8 @@ void pskv_op_complete(pskv_client *client, pskv_op *op)
     client->stats.pulls += (op->flags & PSKV_PIECE_PULL) != 0;
     client->open_ops--;
     if (client->num_collectives > 0 && (!next || next->generation != client->generation))
-        pskv_sitting_key_done(client, key);
+        pskv_collective_key_done(client, key);
     pskv_call_finish_op(client, op);
     if (client->open_ops == 0)
-        pskv_sitting_try_arrive(client);
+        pskv_collective_try_arrive(client);
 }

@@ -36,8 +36,8 @@ static void describe_call(const pskv_client *client, const pskv_call *call, pskv
 
 static bool is_quiet(const pskv_link *link)
 {
-    return link->up && link->num_sent == 0 && link->runs.count == 0 && !link->sit_out &&
-           !link->errand && link->num_listed_keys == 0;
+    return link->up && link->num_sent == 0 && link->queue.count == 0 && !link->sit_out &&
+           !link->checkpoint_op && link->num_listed_keys == 0;
 }
 
 static pskv_pulse make_report(const pskv_client *client, bool all_threads_wait)
@@ -80,5 +80,5 @@ void pskv_client_beat(pskv_client *client, bool all_threads_wait, uint64_t now_u
         answer_probe(client, report);
     pskv_member_beat(&client->member, &report, now_us);
     if (!client->arrived || !client->closing)
-        pskv_account_send(client);
+        pskv_wait_time_send(client);
 }

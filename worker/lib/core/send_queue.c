@@ -9,41 +9,41 @@ static bool goes_before(const pskv_run *a, const pskv_run *b)
     return a->priority != b->priority ? a->priority > b->priority : a->order < b->order;
 }
 
-static void make_room(pskv_runs *runs)
+static void make_room(pskv_send_queue *queue)
 {
-    if (runs->count > 0)
-        memmove(runs->room, runs->heap, runs->count * sizeof(pskv_run));
-    runs->heap = runs->room =
-        pskv_memory_grow(runs->room, &runs->capacity, 2 * runs->count + 1, sizeof(pskv_run));
+    if (queue->count > 0)
+        memmove(queue->room, queue->heap, queue->count * sizeof(pskv_run));
+    queue->heap = queue->room =
+        pskv_memory_grow(queue->room, &queue->capacity, 2 * queue->count + 1, sizeof(pskv_run));
 }
 
-void pskv_runs_push(pskv_runs *runs, pskv_run run)
+void pskv_send_queue_push(pskv_send_queue *queue, pskv_run run)
 {
-    if (runs->count == 0 || runs->heap + runs->count == runs->room + runs->capacity)
-        make_room(runs);
-    runs->sorted =
-        runs->count == 0 || (runs->sorted && !goes_before(&run, &runs->heap[runs->count - 1]));
-    size_t at = runs->count++;
-    for (; at > 0 && goes_before(&run, &runs->heap[(at - 1) / 2]); at = (at - 1) / 2)
-        runs->heap[at] = runs->heap[(at - 1) / 2];
-    runs->heap[at] = run;
+    if (queue->count == 0 || queue->heap + queue->count == queue->room + queue->capacity)
+        make_room(queue);
+    queue->sorted =
+        queue->count == 0 || (queue->sorted && !goes_before(&run, &queue->heap[queue->count - 1]));
+    size_t at = queue->count++;
+    for (; at > 0 && goes_before(&run, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2)
+        queue->heap[at] = queue->heap[(at - 1) / 2];
+    queue->heap[at] = run;
 }
 
-void pskv_runs_pop(pskv_runs *runs)
+void pskv_send_queue_pop(pskv_send_queue *queue)
 {
-    pskv_run last = runs->heap[--runs->count];
-    if (runs->sorted) {
-        runs->heap++;
+    pskv_run last = queue->heap[--queue->count];
+    if (queue->sorted) {
+        queue->heap++;
         return;
     }
     size_t at = 0;
-    for (size_t child = 1; child < runs->count; child = 2 * at + 1) {
-        if (child + 1 < runs->count && goes_before(&runs->heap[child + 1], &runs->heap[child]))
+    for (size_t child = 1; child < queue->count; child = 2 * at + 1) {
+        if (child + 1 < queue->count && goes_before(&queue->heap[child + 1], &queue->heap[child]))
             child++;
-        if (!goes_before(&runs->heap[child], &last))
+        if (!goes_before(&queue->heap[child], &last))
             break;
-        runs->heap[at] = runs->heap[child];
+        queue->heap[at] = queue->heap[child];
         at = child;
     }
-    runs->heap[at] = last;
+    queue->heap[at] = last;
 }

@@ -42,20 +42,21 @@ static void copy(const pskv_call *call, uint64_t offset, size_t size, uint8_t *t
     }
 }
 
-pskv_status pskv_spans_serve(const pskv_client *client, const pskv_errand *errand,
+pskv_status pskv_spans_serve(const pskv_client *client, const pskv_checkpoint_op *checkpoint_op,
                              pskv_slice payload, pskv_slice *bytes)
 {
     const pskv_call *call = STAILQ_FIRST(&client->collectives);
-    bool fetches = errand->verb == PSKV_ERRAND_FETCH;
+    bool fetches = checkpoint_op->verb == PSKV_OP_FETCH;
     uint64_t total = pskv_spans_are_lent(client) ? call->spans[call->num_spans - 1].end : 0;
-    uint64_t size = fetches ? errand->size : payload.size;
+    uint64_t size = fetches ? checkpoint_op->size : payload.size;
     if (total == 0 || call->collective != (fetches ? PSKV_SAVE : PSKV_READ) ||
-        errand->offset > total || size > PSKV_MIN(total - errand->offset, PSKV_MAX_PAYLOAD_BYTES))
+        checkpoint_op->offset > total ||
+        size > PSKV_MIN(total - checkpoint_op->offset, PSKV_MAX_PAYLOAD_BYTES))
         return PSKV_ERR_DATA;
     pskv_buffer *block = fetches ? pskv_buffer_new(size) : NULL;
     if (fetches && !block)
         return PSKV_ERR_MEMORY;
-    copy(call, errand->offset, size, block ? block->data : NULL, payload.data);
+    copy(call, checkpoint_op->offset, size, block ? block->data : NULL, payload.data);
     if (block)
         *bytes = pskv_slice_of(block);
     return PSKV_OK;
@@ -66,11 +67,11 @@ void pskv_spans_answer(pskv_client *client, uint32_t partition, const pskv_data 
     /* A late repeat must not touch the tensors of a later collective. */
     if (request->generation != client->generation || !client->arrived)
         return;
-    pskv_data answer = {PSKV_ERRAND_DONE, client->links[partition].requests.ends,
+    pskv_data answer = {PSKV_CHECKPOINT_DONE, client->links[partition].requests.ends,
                         .number = request->number, .generation = request->generation,
-                        .errand = request->errand};
-    answer.errand.status =
-        pskv_spans_serve(client, &request->errand, request->payload, &answer.payload);
+                        .checkpoint_op = request->checkpoint_op};
+    answer.checkpoint_op.status =
+        pskv_spans_serve(client, &request->checkpoint_op, request->payload, &answer.payload);
     pskv_link_send(client, partition, pskv_data_encode(&answer, partition, 0));
     pskv_slice_drop(&answer.payload);
 }

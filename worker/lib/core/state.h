@@ -9,14 +9,14 @@
 #include "worker/lib/core/window.h"
 
 typedef struct pskv_known_key pskv_known_key;
-typedef struct pskv_row_plan pskv_row_plan;
+typedef struct pskv_row_batch pskv_row_batch;
 typedef struct pskv_init_list pskv_init_list;
 
 /* Why an update was not made, or not in full. */
-typedef struct pskv_setback {
+typedef struct pskv_deferred_error {
     pskv_status status; /* PSKV_OK, PSKV_ERR_NONFINITE or PSKV_ERR_FULL */
     uint32_t culprit;   /* the worker's rank, or the partition */
-} pskv_setback;
+} pskv_deferred_error;
 
 typedef enum pskv_chunk_state {
     PSKV_CHUNK_QUEUED,
@@ -43,10 +43,10 @@ typedef struct pskv_op {
     uint32_t generation, serial;
     uint32_t num_chunks, unanswered, unreceived; /* all 0 until it starts */
     uint32_t heavy_received; /* of a key with light chunks, how many others have receipts */
-    pskv_setback setback;
-    pskv_row_plan *plan; /* for a table */
-    uint16_t flags;      /* of its pieces */
-    bool to_vet, done;
+    pskv_deferred_error deferred_error;
+    pskv_row_batch *row_batch; /* for a table */
+    uint16_t flags;            /* of its pieces */
+    bool must_check_finite, done;
     bool is_whole; /* a push or pull whose one chunk travels as it is */
     uint8_t few_chunks[8];
     uint8_t *chunks; /* a pskv_chunk_state for each */
@@ -63,7 +63,7 @@ struct pskv_call {
     /* Every slice of the values holds a reference to this: a copy of them, or a mere count. */
     pskv_buffer *values;
     size_t charged_bytes; /* against the budget for copies */
-    bool hasty, copied, of_tables, gives_first_rows;
+    bool returns_early, copied, of_tables, gives_first_rows;
     int32_t priority;
     double weight;
     uint64_t bytes, load_bytes; /* of all its ops; that loading reads */
@@ -81,8 +81,8 @@ struct pskv_call {
     size_t num_spans;
     bool must_perform, was_skipped;
     bool is_relayed; /* to another worker, which answers whatever its program does */
-    pskv_errand errand_result;
-    pskv_slice errand_bytes;
+    pskv_checkpoint_op checkpoint_result;
+    pskv_slice checkpoint_bytes;
 
     size_t num_ops, open_ops, unreceived_ops;
     pskv_op ops[];
@@ -107,9 +107,9 @@ struct pskv_known_key {
     uint64_t pushes;
     uint32_t version_in; /* 1 + the generation in which `version` was learnt */
     uint64_t version;
-    uint64_t highest_version; /* that a request for it has given; a restore can go below */
-    pskv_setback untold;      /* that no call has reported yet */
-    uint64_t first_rows;      /* the digest of those in this worker's first init of a table; or 0 */
+    uint64_t highest_version;   /* that a request for it has given; a restore can go below */
+    pskv_deferred_error untold; /* that no call has reported yet */
+    uint64_t first_rows; /* the digest of those in this worker's first init of a table; or 0 */
     /* If it is compressed. Each is NULL until needed. */
     float *residual;
     float *restored_residual; /* takes its place when the restore ends */
@@ -138,18 +138,18 @@ typedef struct pskv_run {
 
 /* A binary heap: highest priority first, then oldest. While it happens to be sorted, as it is when
  * priorities are equal, it loses its first by starting one place further into `room`. */
-typedef struct pskv_runs {
+typedef struct pskv_send_queue {
     pskv_run *heap, *room;
     bool sorted;
     size_t count, capacity;
-} pskv_runs;
+} pskv_send_queue;
 
 /* Waiting time, as it is split into what other workers caused and the rest. */
-typedef struct pskv_ledger {
+typedef struct pskv_wait_split {
     uint64_t others_us, own_us;
     uint64_t booked_us; /* they hold the time up to here */
     uint64_t heard_us;  /* when the last receipt or answer came */
-} pskv_ledger;
+} pskv_wait_split;
 
 typedef struct pskv_link {
     pskv_route route;
@@ -158,13 +158,13 @@ typedef struct pskv_link {
     char trouble[sizeof(pskv_error)];
     uint64_t quiet_since_us, pinged_us;
 
-    pskv_runs runs;
-    pskv_parcel requests;
+    pskv_send_queue queue;
+    pskv_message_builder requests;
     pskv_window window;
     uint32_t pings_to_time; /* one after another, as a session starts */
-    bool gauging;           /* a padded ping is on its way */
+    bool measuring;         /* a padded ping is on its way */
     uint64_t num_sent, num_parked;
-    pskv_ledger ledger; /* of the time with requests that are sent or parked */
+    pskv_wait_split waited; /* of the time with requests that are sent or parked */
 
     /* One message about sitting out is on its way at a time. */
     pskv_message *sit_out;
@@ -172,19 +172,19 @@ typedef struct pskv_link {
     uint32_t *listed_keys;
     size_t num_listed_keys, listed_keys_capacity;
 
-    pskv_message *errand; /* that has no answer yet */
-    pskv_call *errand_call;
-    uint64_t errand_number;
-    uint64_t errand_sent_us, repeat_after_us; /* the second is 0 unless it is for a worker */
+    pskv_message *checkpoint_op; /* that has no answer yet */
+    pskv_call *checkpoint_call;
+    uint64_t checkpoint_number;
+    uint64_t checkpoint_sent_us, repeat_after_us; /* the second is 0 unless it is for a worker */
 
     uint64_t ponged_probe;
     bool all_parked; /* as that pong said */
 } pskv_link;
 
-typedef struct pskv_account {
+typedef struct pskv_wait_time {
     uint32_t num_waiting; /* threads */
-    pskv_ledger ledger;
-} pskv_account;
+    pskv_wait_split waited;
+} pskv_wait_time;
 
 struct pskv_client {
     pskv_member member;
@@ -201,10 +201,10 @@ struct pskv_client {
     bool window_is_set; /* by the user */
     bool has_bundles;   /* of several connections for each link */
     bool ready;         /* it has told the scheduler so */
-    pskv_gauge gauge;
+    pskv_bandwidth_probe bandwidth;
     uint64_t slow_rate; /* as the scheduler gave it */
     pskv_stats stats;
-    pskv_account account;
+    pskv_wait_time wait_time;
 
     pskv_link *links;
     uint32_t num_links, num_routed, num_tried;
@@ -288,17 +288,17 @@ void pskv_op_send_alone(pskv_client *client, pskv_op *op, uint32_t chunk, uint64
 /* Starts a pull, or a request for the version, again after it was answered. */
 void pskv_op_repeat(pskv_client *client, pskv_op *op);
 void pskv_op_complete(pskv_client *client, pskv_op *op);
-/* Makes the call report the key's untold setback. */
-void pskv_op_tell_setback(pskv_client *client, pskv_known_key *key, pskv_call *call);
+/* Makes the call report the key's untold deferred error. */
+void pskv_op_tell_deferred_error(pskv_client *client, pskv_known_key *key, pskv_call *call);
 
 /* account.c */
 /* Before a link's counts change for a request that is sent, or for a receipt or an answer. */
-void pskv_account_request(const pskv_client *client, pskv_link *link, pskv_op *op);
-void pskv_account_reply(pskv_client *client, pskv_link *link, const pskv_op *op,
-                        const pskv_piece *reply);
+void pskv_wait_time_request(const pskv_client *client, pskv_link *link, pskv_op *op);
+void pskv_wait_time_reply(pskv_client *client, pskv_link *link, const pskv_op *op,
+                          const pskv_piece *reply);
 /* The scheduler has ended a wait: for the job to start, for a key, or in a collective. */
-void pskv_account_released(pskv_client *client);
-void pskv_account_send(pskv_client *client);
+void pskv_wait_time_released(pskv_client *client);
+void pskv_wait_time_send(pskv_client *client);
 
 /* plan.c: requests on tables. */
 typedef struct pskv_row_part {
@@ -309,23 +309,23 @@ typedef struct pskv_row_part {
 } pskv_row_part;
 
 /* Borrows `ids`, which may be NULL for 0, 1, 2 and so on, until the op is loaded. */
-pskv_row_plan *pskv_plan_new(const pskv_op *op, const uint64_t *ids, size_t count);
-void pskv_plan_free(pskv_row_plan *plan);
-pskv_status pskv_plan_check_ids(const pskv_key_spec *spec, const uint64_t *ids, size_t count,
-                                pskv_error *error);
-pskv_status pskv_plan_load(pskv_op *op, pskv_error *error);
-uint32_t pskv_plan_num_parts(const pskv_op *op);
+pskv_row_batch *pskv_row_batch_new(const pskv_op *op, const uint64_t *ids, size_t count);
+void pskv_row_batch_free(pskv_row_batch *row_batch);
+pskv_status pskv_row_batch_check_ids(const pskv_key_spec *spec, const uint64_t *ids, size_t count,
+                                     pskv_error *error);
+pskv_status pskv_row_batch_load(pskv_op *op, pskv_error *error);
+uint32_t pskv_row_batch_num_parts(const pskv_op *op);
 /* The part that the chunk is at. */
-pskv_row_part pskv_plan_part(const pskv_op *op, uint32_t chunk);
+pskv_row_part pskv_row_batch_part(const pskv_op *op, uint32_t chunk);
 /* Takes a part's rows, or NULL, and moves on. Returns whether that was the chunk's last. */
-bool pskv_plan_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows);
-void pskv_plan_finish(const pskv_op *op);
+bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows);
+void pskv_row_batch_finish(const pskv_op *op);
 /* Takes every chunk back to its first part. */
-void pskv_plan_rewind(pskv_op *op);
+void pskv_row_batch_rewind(pskv_op *op);
 
 /* runs.c */
-void pskv_runs_push(pskv_runs *runs, pskv_run run);
-void pskv_runs_pop(pskv_runs *runs);
+void pskv_send_queue_push(pskv_send_queue *queue, pskv_run run);
+void pskv_send_queue_pop(pskv_send_queue *queue);
 
 /* link.c: pieces out and answers in. */
 void pskv_link_send(pskv_client *client, uint32_t partition, pskv_message *message);
@@ -336,30 +336,30 @@ void pskv_link_resend(pskv_client *client, uint32_t partition);
 bool pskv_link_take_answers(pskv_client *client, uint32_t partition, const pskv_data *data);
 
 /* contact.c: whether links are alive. */
-void pskv_contact_route(pskv_client *client, const pskv_route *route);
-void pskv_contact_ping(pskv_client *client, uint32_t partition);
+void pskv_link_route(pskv_client *client, const pskv_route *route);
+void pskv_link_ping(pskv_client *client, uint32_t partition);
 
 /* spans.c: the caller's own tensors in a save or a read. */
 bool pskv_spans_are_lent(const pskv_client *client);
-/* Does an errand for this worker. After a fetch, the caller drops `bytes`. */
-pskv_status pskv_spans_serve(const pskv_client *client, const pskv_errand *errand,
+/* Does a checkpoint operation for this worker. After a fetch, the caller drops `bytes`. */
+pskv_status pskv_spans_serve(const pskv_client *client, const pskv_checkpoint_op *checkpoint_op,
                              pskv_slice payload, pskv_slice *bytes);
 void pskv_spans_answer(pskv_client *client, uint32_t partition, const pskv_data *request);
 
-/* errand.c */
-void pskv_errand_tick(pskv_client *client, uint32_t partition);
-void pskv_errand_done(pskv_client *client, pskv_link *link, const pskv_data *data);
+/* checkpoint operation.c */
+void pskv_checkpoint_op_tick(pskv_client *client, uint32_t partition);
+void pskv_checkpoint_op_done(pskv_client *client, pskv_link *link, const pskv_data *data);
 
 /* sitting.c: collectives. */
-void pskv_sitting_key_done(pskv_client *client, const pskv_known_key *key);
-void pskv_sitting_acknowledged(pskv_client *client, uint32_t partition, uint64_t number);
-void pskv_sitting_flush(pskv_client *client, uint32_t partition);
-void pskv_sitting_try_arrive(pskv_client *client);
-void pskv_sitting_gather(pskv_client *client, const pskv_control *control);
-void pskv_sitting_release(pskv_client *client, const pskv_control *release);
+void pskv_collective_key_done(pskv_client *client, const pskv_known_key *key);
+void pskv_collective_acknowledged(pskv_client *client, uint32_t partition, uint64_t number);
+void pskv_collective_flush(pskv_client *client, uint32_t partition);
+void pskv_collective_try_arrive(pskv_client *client);
+void pskv_collective_take_gathered(pskv_client *client, const pskv_control *control);
+void pskv_collective_release(pskv_client *client, const pskv_control *release);
 /* Makes a returning worker's later requests wait for a barrier to admit it. */
-void pskv_sitting_seek_admission(pskv_client *client);
-void pskv_sitting_perform(pskv_client *client);
-void pskv_sitting_reenter(pskv_client *client, uint32_t generation);
+void pskv_collective_seek_admission(pskv_client *client);
+void pskv_collective_perform(pskv_client *client);
+void pskv_collective_reenter(pskv_client *client, uint32_t generation);
 /* Ends the restore of a returning worker, which stays outside. */
-void pskv_sitting_skip(pskv_client *client);
+void pskv_collective_skip(pskv_client *client);

@@ -1,4 +1,5 @@
-/* Turning a push, pull or pushpull into ops: checking it whole, then vetting and copying values. */
+/* Turning a push, pull or pushpull into ops: checking it whole, then checking and copying values.
+ */
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -120,13 +121,13 @@ static void prepare_push(const pskv_client *client, pskv_op *op)
 {
     op->optimizer = pskv_buffer_ref(op->key->optimizer);
     if (!client->check_finite || op->call->weight == 0) {
-        op->flags |= PSKV_PIECE_VETTED;
+        op->flags |= PSKV_PIECE_CHECKED;
         return;
     }
     bool optimized = is_optimized(op);
-    op->flags |= optimized ? PSKV_PIECE_VETTED : 0;
-    op->to_vet = optimized || could_overflow(op);
-    op->call->load_bytes += op->to_vet ? op->bytes : 0;
+    op->flags |= optimized ? PSKV_PIECE_CHECKED : 0;
+    op->must_check_finite = optimized || could_overflow(op);
+    op->call->load_bytes += op->must_check_finite ? op->bytes : 0;
 }
 
 /* Programs name their keys in the same order step after step, which spares the search. */
@@ -161,7 +162,7 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
     if (rows) {
         op->bytes *= rows->count;
         op->flags |= transfer->options.no_create ? PSKV_PIECE_PEEK : 0;
-        op->plan = pskv_plan_new(op, rows->ids, rows->count);
+        op->row_batch = pskv_row_batch_new(op, rows->ids, rows->count);
         op->call->load_bytes += op->bytes;
     }
     op->is_whole = !rows && op->key->spec.num_chunks == 1 && !op->key->spec.coding.kind;
@@ -216,7 +217,7 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
     if (options->no_create && (transfer->items || transfer->verbs != PSKV_PIECE_PULL))
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "only a pull of rows takes no_create");
     pskv_call *made = pskv_call_new(client, transfer->count);
-    made->hasty = transfer->hasty;
+    made->returns_early = transfer->returns_early;
     made->of_tables = transfer->tables;
     made->priority = options->priority;
     made->weight = options->weighted ? options->weight : 1;
@@ -229,7 +230,7 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
             return status;
         }
     }
-    if (made->hasty)
+    if (made->returns_early)
         plan_copy(client, made);
     if (!made->values)
         made->values = pskv_buffer_small(0);
@@ -243,13 +244,13 @@ uint64_t pskv_call_load_bytes(const pskv_call *call)
 }
 
 /* Chunks are applied one by one, so the whole push is judged before any of it leaves. */
-static void vet(const pskv_call *call, pskv_op *op)
+static void check_finite(const pskv_call *call, pskv_op *op)
 {
     const pskv_key_spec *spec = &op->key->spec;
     size_t elements = op->bytes / pskv_dtype_size(spec->dtype);
     double largest = fmax(pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, elements),
                           spec->coding.threshold);
-    bool must_be_finite = op->flags & PSKV_PIECE_VETTED;
+    bool must_be_finite = op->flags & PSKV_PIECE_CHECKED;
     if (largest > push_limit(call, op) && (must_be_finite || isfinite(largest)))
         op->flags |= PSKV_PIECE_NONFINITE;
 }
@@ -260,13 +261,13 @@ void pskv_call_load(pskv_call *call)
     for (size_t i = 0; i < call->num_ops && (call->load_bytes > 0 || call->of_tables); i++) {
         pskv_op *op = &call->ops[i];
         pskv_error refusal;
-        if (op->to_vet)
-            vet(call, op);
-        if (op->plan && pskv_plan_load(op, &refusal) != PSKV_OK) {
+        if (op->must_check_finite)
+            check_finite(call, op);
+        if (op->row_batch && pskv_row_batch_load(op, &refusal) != PSKV_OK) {
             pskv_call_set_failure(call, &refusal);
             return;
         }
-        if (!op->plan && call->copied && op->bytes > 0) {
+        if (!op->row_batch && call->copied && op->bytes > 0) {
             pskv_kernels_copy(call->kernels, call->values->data + offset, op->value, op->bytes);
             op->value = call->values->data + offset;
             offset += op->bytes;
@@ -285,7 +286,7 @@ void pskv_client_submit(pskv_client *client, pskv_call *call)
     }
     for (size_t i = 0; i < call->num_ops; i++) {
         pskv_op *op = &call->ops[i];
-        if (call->hasty && !call->copied)
+        if (call->returns_early && !call->copied)
             op->flags |= PSKV_PIECE_PROMPT;
         if ((op->flags & PSKV_PIECE_NONFINITE) && op->key->spec.mode != PSKV_MODE_SYNC) {
             pskv_fail(&failure, PSKV_ERR_NONFINITE,

@@ -10,37 +10,37 @@
 #include "common/base/text.h"
 #include "worker/lib/core/state.h"
 
-static void book(pskv_ledger *ledger, uint64_t *total_us, uint64_t until_us)
+static void book(pskv_wait_split *waited, uint64_t *total_us, uint64_t until_us)
 {
-    if (until_us <= ledger->booked_us)
+    if (until_us <= waited->booked_us)
         return;
-    *total_us += until_us - ledger->booked_us;
-    ledger->booked_us = until_us;
+    *total_us += until_us - waited->booked_us;
+    waited->booked_us = until_us;
 }
 
-static void book_held(pskv_ledger *ledger, uint64_t from_us, uint64_t until_us)
+static void book_held(pskv_wait_split *waited, uint64_t from_us, uint64_t until_us)
 {
-    book(ledger, &ledger->own_us, from_us);
-    book(ledger, &ledger->others_us, until_us);
+    book(waited, &waited->own_us, from_us);
+    book(waited, &waited->others_us, until_us);
 }
 
 /* A long wait cannot be left until it ends. Its last part is, as an answer may yet explain it. */
-static void book_so_far(const pskv_client *client, pskv_ledger *ledger, bool unconfirmed)
+static void book_so_far(const pskv_client *client, pskv_wait_split *waited, bool unconfirmed)
 {
     uint64_t until_us = client->now_us - PSKV_MIN(client->now_us, client->member.patience.beat_us);
-    book_held(ledger, unconfirmed ? until_us : PSKV_MIN(ledger->heard_us, until_us), until_us);
+    book_held(waited, unconfirmed ? until_us : PSKV_MIN(waited->heard_us, until_us), until_us);
 }
 
 void pskv_client_time_wait(pskv_client *client, bool waiting, uint64_t now_us)
 {
-    pskv_account *account = &client->account;
-    pskv_ledger *ledger = &account->ledger;
+    pskv_wait_time *wait_time = &client->wait_time;
+    pskv_wait_split *waited = &wait_time->waited;
     client->now_us = now_us;
-    if (!client->opening && waiting && account->num_waiting == 0)
-        book(ledger, &client->stats.compute_us, now_us);
-    else if (!client->opening && !waiting && account->num_waiting == 1)
-        book(ledger, &ledger->own_us, now_us);
-    account->num_waiting = waiting ? account->num_waiting + 1 : account->num_waiting - 1;
+    if (!client->opening && waiting && wait_time->num_waiting == 0)
+        book(waited, &client->stats.compute_us, now_us);
+    else if (!client->opening && !waiting && wait_time->num_waiting == 1)
+        book(waited, &waited->own_us, now_us);
+    wait_time->num_waiting = waiting ? wait_time->num_waiting + 1 : wait_time->num_waiting - 1;
 }
 
 static uint64_t count_open(const pskv_link *link)
@@ -48,38 +48,38 @@ static uint64_t count_open(const pskv_link *link)
     return link->num_sent + link->num_parked;
 }
 
-void pskv_account_request(const pskv_client *client, pskv_link *link, pskv_op *op)
+void pskv_wait_time_request(const pskv_client *client, pskv_link *link, pskv_op *op)
 {
     if (op->started_us == 0)
         op->started_us = client->now_us;
     if (count_open(link) == 0)
-        link->ledger.booked_us = client->now_us;
+        link->waited.booked_us = client->now_us;
 }
 
-void pskv_account_reply(pskv_client *client, pskv_link *link, const pskv_op *op,
-                        const pskv_piece *reply)
+void pskv_wait_time_reply(pskv_client *client, pskv_link *link, const pskv_op *op,
+                          const pskv_piece *reply)
 {
-    link->ledger.heard_us = client->account.ledger.heard_us = client->now_us;
+    link->waited.heard_us = client->wait_time.waited.heard_us = client->now_us;
     if (reply->flags & PSKV_PIECE_RECEIPT)
         return;
     if (reply->held_up_us > 0) {
         uint64_t started_us = op->started_us;
         uint64_t until_us = started_us + PSKV_MIN(reply->held_up_us, client->now_us - started_us);
-        book_held(&link->ledger, started_us, until_us);
-        if (client->account.num_waiting > 0)
-            book_held(&client->account.ledger, started_us, until_us);
+        book_held(&link->waited, started_us, until_us);
+        if (client->wait_time.num_waiting > 0)
+            book_held(&client->wait_time.waited, started_us, until_us);
     }
     if (count_open(link) == 1)
-        book(&link->ledger, &link->ledger.own_us, client->now_us);
+        book(&link->waited, &link->waited.own_us, client->now_us);
 }
 
-void pskv_account_released(pskv_client *client)
+void pskv_wait_time_released(pskv_client *client)
 {
-    pskv_ledger *ledger = &client->account.ledger;
+    pskv_wait_split *waited = &client->wait_time.waited;
     if (client->opening)
-        ledger->booked_us = client->now_us;
-    else if (client->account.num_waiting > 0)
-        book_held(ledger, ledger->heard_us, client->now_us);
+        waited->booked_us = client->now_us;
+    else if (client->wait_time.num_waiting > 0)
+        book_held(waited, waited->heard_us, client->now_us);
 }
 
 void pskv_client_note_usage(pskv_client *client, uint64_t resident_bytes, pskv_net_counters net)
@@ -97,24 +97,24 @@ static void survey_links(pskv_client *client)
         if (link->num_sent > 0)
             pskv_ranks_add(&stats->awaited_links, partition);
         if (count_open(link) > 0)
-            book_so_far(client, &link->ledger, link->num_sent > 0);
-        stats->link_busy_us[partition] = link->ledger.own_us;
+            book_so_far(client, &link->waited, link->num_sent > 0);
+        stats->link_busy_us[partition] = link->waited.own_us;
     }
 }
 
-void pskv_account_send(pskv_client *client)
+void pskv_wait_time_send(pskv_client *client)
 {
     pskv_stats *stats = &client->stats;
-    pskv_ledger *ledger = &client->account.ledger;
+    pskv_wait_split *waited = &client->wait_time.waited;
     survey_links(client);
     if (client->opening)
-        ledger->booked_us = client->now_us;
-    else if (client->account.num_waiting == 0)
-        book(ledger, &stats->compute_us, client->now_us);
+        waited->booked_us = client->now_us;
+    else if (client->wait_time.num_waiting == 0)
+        book(waited, &stats->compute_us, client->now_us);
     else
-        book_so_far(client, ledger, stats->awaited_links.count > 0);
-    stats->others_us = ledger->others_us;
-    stats->transfer_us = ledger->own_us;
+        book_so_far(client, waited, stats->awaited_links.count > 0);
+    stats->others_us = waited->others_us;
+    stats->transfer_us = waited->own_us;
     pskv_channel_send(&client->member.channel,
                       &(pskv_control){.type = PSKV_STATS, .stats = *stats});
 }

@@ -93,13 +93,13 @@ static void *keep_control(void *argument)
             pskv_client_control(store->client, event.message, now_us);
             pskv_message_free(event.message);
         } else if (active) {
-            pskv_tether_event(member, &event, now_us);
+            pskv_scheduler_link_event(member, &event, now_us);
         }
         if (pskv_client_control_tick(store->client, now_us)) {
             pskv_client_note_usage(store->client, pskv_host_resident_bytes(), self->counters);
             pskv_client_beat(store->client, pskv_store_all_threads_wait(store), now_us);
         }
-        pskv_tether_collect(net, member, &messages);
+        pskv_scheduler_link_collect(net, member, &messages);
         pskv_store_notify(store);
         if (member->state == PSKV_MEMBER_ENDED)
             break;
@@ -107,7 +107,7 @@ static void *keep_control(void *argument)
         own->asleep = true;
         pthread_mutex_unlock(&store->lock);
 
-        pskv_tether_send(net, &messages);
+        pskv_scheduler_link_send(net, &messages);
         active = pskv_net_next(net, &event);
         if (!active) {
             pskv_net_wait(net, timeout_ms);
@@ -116,8 +116,8 @@ static void *keep_control(void *argument)
         pthread_mutex_lock(&store->lock);
     }
     leave_lane(store, own);
-    pskv_tether_send(net, &messages);
-    pskv_tether_hang_up(net);
+    pskv_scheduler_link_send(net, &messages);
+    pskv_scheduler_link_hang_up(net);
     return NULL;
 }
 
@@ -285,7 +285,7 @@ pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, 
     pskv_net_config config = pskv_settings_data_net(settings);
     config.region = store->region;
     if (pskv_net_create(&config, &self->data.net, error) != PSKV_OK ||
-        pskv_tether_dial(settings, &self->control.net, error) != PSKV_OK ||
+        pskv_scheduler_link_dial(settings, &self->control.net, error) != PSKV_OK ||
         start_lane(store, &self->data, "pskv-data", carry_data, error) != PSKV_OK)
         return error->status;
     return start_lane(store, &self->control, "pskv-control", keep_control, error);
