@@ -15,6 +15,7 @@ common_sources = files(
   'base/stable_hash.c',
   'base/text.c',
   'base/thread.c',
+  'base/thread_pool.c',
   'checkpoint/checkpoint.c',
   'checkpoint/claim.c',
   'checkpoint/directory.c',
