@@ -1,4 +1,4 @@
-"""The `cluster` fixture: see harness.py."""
+"""The `cluster` fixture: see support/harness.py."""
 
 import os
 import signal

@@ -6,7 +6,7 @@ import struct
 import sys
 from pathlib import Path
 
-SAMPLE = Path(__file__).parents[1] / "cluster/checkpoint-format-1"
+SAMPLE = Path(__file__).parents[1] / "cluster/stored/checkpoint-format-1"
 BREAK = b"\n--\n"
 
 

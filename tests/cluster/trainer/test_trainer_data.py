@@ -15,7 +15,7 @@ from data_files import write
 from training import refusal, train
 
 LOGISTIC = ["--model", "logistic"]
-STORED = Path(__file__).parent / "trainer-format-1"
+STORED = Path(__file__).parents[1] / "stored/trainer-format-1"
 
 
 def figure(output, name):

@@ -17,7 +17,7 @@ from data_files import idx_bytes, recordio_bytes, write
 
 pytestmark = pytest.mark.sanitize
 
-STORED = Path(__file__).parent / "trainer-format-1"
+STORED = Path(__file__).parents[1] / "stored/trainer-format-1"
 COUNT, PARTS = 2400, 3
 FORMATS = {
     "a.txt": b"\n".join,

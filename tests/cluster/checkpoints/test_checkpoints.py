@@ -346,7 +346,7 @@ def sample_steps(kv, steps):
 @pytest.mark.sanitize
 def test_the_first_format_still_loads(cluster):
     """The sample must never be written again."""
-    sample = Path(__file__).with_name("checkpoint-format-1")
+    sample = Path(__file__).parents[1] / "stored/checkpoint-format-1"
     assert json.loads((sample / "manifest.json").read_text())["format"] == 1
 
     def resumed(kv):

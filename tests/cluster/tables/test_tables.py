@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import pskv
 from proxy import Proxy
 from reference import noise
+from rules import RULES, lr_changes
 from table_reference import Table
-from test_optimizers import RULES, lr_changes
 
 pytestmark = pytest.mark.sanitize
 

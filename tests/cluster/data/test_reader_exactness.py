@@ -14,7 +14,7 @@ from data_files import idx_bytes, write
 
 pytestmark = pytest.mark.sanitize
 
-STORED = Path(__file__).parent / "trainer-format-1"
+STORED = Path(__file__).parents[1] / "stored/trainer-format-1"
 
 
 def whole(path, **options):

@@ -2,7 +2,8 @@
 
 interface.txt records them. After adding to any of them, write it again:
 
-    PATH=$PWD/build/venv/bin:$PATH python tests/cluster/test_interface.py
+    PATH=$PWD/build/venv/bin:$PATH PYTHONPATH=tests/cluster/support \
+        python tests/cluster/guards/test_interface.py
 
 Lines may only be added, or gain a choice or an optional argument at the end. Any other change
 breaks the scripts that were written for a release.
@@ -24,7 +25,7 @@ from monitoring import Endpoint
 from pskv_launch import options
 
 RECORD = Path(__file__).with_name("interface.txt")
-SETTINGS_PAGE = Path(__file__).parents[2] / "docs/settings.md"
+SETTINGS_PAGE = Path(__file__).parents[3] / "docs/settings.md"
 PACKAGE = Path(pskv.__file__).parent
 MODULES = {"pskv": "__init__.py", "pskv.mxnet": "mxnet.py", "pskv.torch": "torch/__init__.py"}
 MADE_BY_CALLS = ("Store", "Ticket")

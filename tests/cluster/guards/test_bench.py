@@ -75,7 +75,7 @@ def test_a_workload_takes_another_size(cluster):
 
 @pytest.mark.slow
 def test_the_runner_compares_and_judges(cluster, tmp_path):
-    runner = Path(__file__).parents[1] / "bench/run"
+    runner = Path(__file__).parents[2] / "bench/run"
     flags = ["--sections", "steps", "readers", "--workloads", "small", "--workers", 2]
     flags += ["--repeats", 2, "--steps", 5, "--reader-mb", 2, "--out", tmp_path]
     job = cluster.alone([runner, *flags])

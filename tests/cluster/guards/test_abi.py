@@ -2,7 +2,7 @@
 
 abi.txt records them. After adding to the headers, write it again:
 
-    build/venv/bin/python tests/cluster/test_abi.py
+    build/venv/bin/python tests/cluster/guards/test_abi.py
 
 Lines may only be added, and a struct that starts with its size may grow past its old size
 (not into its padding). Any other change breaks the programs that were built against a release.
@@ -19,7 +19,7 @@ import pytest
 import pskv
 
 RECORD = Path(__file__).with_name("abi.txt")
-INCLUDE = Path(__file__).parents[2] / "worker/include"
+INCLUDE = Path(__file__).parents[3] / "worker/include"
 
 
 def declarations(include):

@@ -17,7 +17,7 @@ from harness import LONG_JOB_S
 pytestmark = pytest.mark.slow
 
 JOBS = Path(__file__).with_name("torch_jobs")
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[3] / "docs"
 ENV = {
     "PYTHONPATH": Path(pskv.__file__).parents[1],
     "OMP_NUM_THREADS": 1,

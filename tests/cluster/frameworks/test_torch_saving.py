@@ -21,7 +21,7 @@ def test_restoring_into_another_model(cluster):
 
 
 def test_a_checkpoint_of_the_first_version_resumes(cluster):
-    sample = Path(__file__).with_name("checkpoint-torch-1")
+    sample = Path(__file__).parents[1] / "stored/checkpoint-torch-1"
     outputs(cluster, JOBS / "first_version.py", sample, servers=1)
 
 

@@ -108,6 +108,6 @@ def start_and_stop_saver(job, folder, name, call):
 
 def manuals_recipe(words):
     """The program in docs/checkpoints.md that has these words."""
-    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/checkpoints.md").read_text()
     [recipe] = [each for each in re.findall(r"(?s)```python\n(.*?)```", page) if words in each]
     return recipe

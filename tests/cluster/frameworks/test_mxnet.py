@@ -54,7 +54,7 @@ def test_a_worker_that_ends_early_fails_the_job(in_mxnet, flags):
 
 
 def test_the_gluon_example(in_mxnet):
-    printed = in_mxnet(HERE.parents[1] / "docs/examples/gluon_mlp.py", workers=2)
+    printed = in_mxnet(HERE.parents[2] / "docs/examples/gluon_mlp.py", workers=2)
     assert float(printed.split()[-1]) > 0.95
 
 

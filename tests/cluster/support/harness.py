@@ -308,6 +308,9 @@ def python_command(*arguments):
 def _worker_command(worker, folder, store_options):
     if callable(worker):
         (folder / "worker.pickle").write_bytes(cloudpickle.dumps((worker, store_options)))
+        # A function at the top of a test's module is pickled by name, so the worker imports it.
+        subjects = [path for path in sys.path if Path(path).parent == Path(__file__).parents[1]]
+        (folder / "path.json").write_text(json.dumps(subjects))
         return python_command(Path(__file__).with_name("worker_main.py"), folder)
     assert not store_options, "only a function's store is created by the harness"
     if isinstance(worker, str):

@@ -17,7 +17,7 @@ import pytest
 import pskv
 from harness import python_command
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "docs/examples"
 PROGRAMS = ["pskv-launch", "pskv-scheduler", "pskv-server", "pskv-worker"]
 OUTER_PROJECT = """

@@ -169,7 +169,7 @@ def test_errors_are_also_the_builtin_ones_and_read_cleanly(kv):
 
 
 def test_every_status_of_the_header_has_a_class_of_its_own():
-    header = (Path(__file__).parents[2] / "worker/include/pskv.h").read_text()
+    header = (Path(__file__).parents[3] / "worker/include/pskv.h").read_text()
     statuses = re.findall(r"PSKV_ERR_\w+ = (\d+),? +/\* (fatal)?", header)
     errors = [pskv._errors.from_status(int(number), b"") for number, _ in statuses]
     assert len({type(error) for error in errors} - {pskv.Error}) == header.count("    PSKV_ERR_")

@@ -38,7 +38,7 @@ def recordio_bytes(payload):
 
 def public_sample(name):
     """Other projects' files are not kept in this one: docs/data.md says where they come from."""
-    folder = Path(os.environ.get("TEST_SAMPLES", Path(__file__).parents[3] / "shared/data"))
+    folder = Path(os.environ.get("TEST_SAMPLES", Path(__file__).parents[4] / "shared/data"))
     if not (folder / name).exists():
         pytest.skip(f"the public sample {name} is absent: set TEST_SAMPLES to its folder")
     return folder / name

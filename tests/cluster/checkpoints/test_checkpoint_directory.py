@@ -257,7 +257,7 @@ def test_a_restore_that_was_refused_continues_nothing(tmp_path):
 
 @pytest.mark.parametrize(("source", "left"), [("ckpt", [3]), ("other", [1, 2, 3])])
 def test_released_checkpoints_are_removed_only_by_a_job_that_resumes_them(tmp_path, source, left):
-    released = Path(__file__).with_name("checkpoint-format-1")
+    released = Path(__file__).parents[1] / "stored/checkpoint-format-1"
     for copy in "ckpt/checkpoint-00000001", "ckpt/checkpoint-00000002", "other/checkpoint-00000001":
         shutil.copytree(released, tmp_path / copy)
     with pskv.create("local") as kv:

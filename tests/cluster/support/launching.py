@@ -13,7 +13,7 @@ import pytest
 from data_files import FASHION_MNIST
 from harness import wait_until
 
-TEMPLATES = Path(__file__).parents[2] / "launch/templates"
+TEMPLATES = Path(__file__).parents[3] / "launch/templates"
 AS_ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1}
 
 # Text that each shell, locale or careless parser would change in its own way.

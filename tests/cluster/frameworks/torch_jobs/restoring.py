@@ -238,7 +238,7 @@ def check_the_manuals_export_recipe_on_tied_weights(_):
         model.register_buffer("phase", torch.randn(3, dtype=torch.complex128))
         return model
 
-    page = (Path(__file__).parents[3] / "docs/pytorch-saving.md").read_text()
+    page = (Path(__file__).parents[4] / "docs/pytorch-saving.md").read_text()
     [recipe] = [
         each for each in re.findall(r"(?s)```python\n(.*?)```", page) if "load_file" in each
     ]
