@@ -1,7 +1,10 @@
-/* Seeded pseudo-random numbers (SplitMix64), the same on every host. Not for secrets. */
+/* Random numbers. The seeded ones (SplitMix64) are the same on every host, and not for secrets. */
 #pragma once
 
 #include <stdint.h>
+
+/* From the system's random source; never 0. */
+uint64_t pskv_random_nonce(void);
 
 /* A bijection that spreads every input bit over the output. */
 static inline uint64_t pskv_mix(uint64_t x)

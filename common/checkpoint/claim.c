@@ -18,11 +18,11 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "common/base/stable_hash.h"
 #include "common/base/text.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/lineage.h"
-#include "common/node/member.h"
 
 #define NOT_SEEN UINT64_MAX
 #define PREFIX ".pskv-job-"
@@ -194,7 +194,7 @@ pskv_status pskv_claims_take(pskv_claims *claims, const char *directory, uint64_
         if (tries == ATTEMPTS)
             return refuse(directory, &found, error);
         if (tries > 0)
-            usleep((useconds_t)(pskv_member_nonce() % LONGEST_PAUSE_US));
+            usleep((useconds_t)(pskv_random_nonce() % LONGEST_PAUSE_US));
         found = (rivals){.own = claim->path, .clear = true};
         status = attempt(claim, directory, &found, error);
     }

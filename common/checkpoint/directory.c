@@ -12,8 +12,8 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "common/base/text.h"
-#include "common/node/member.h"
 
 #define PREFIX "checkpoint-"
 #define DRAFT_PREFIX ".pskv-draft-"
@@ -116,7 +116,7 @@ static void remove_flat(const char *path)
 static pskv_path new_draft_path(const char *directory)
 {
     char name[64];
-    snprintf(name, sizeof name, DRAFT_PREFIX "%016" PRIx64, pskv_member_nonce());
+    snprintf(name, sizeof name, DRAFT_PREFIX "%016" PRIx64, pskv_random_nonce());
     return pskv_path_join(directory, name);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/text.h"
-#include "common/net/net.h"
+#include "common/net/session/types.h"
 
 /* The numeric address of an interface, IPv4 for choice, or this host's address in a subnet such as
  * 10.1.0.0/16. The error lists the interfaces. */

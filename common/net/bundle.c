@@ -65,40 +65,40 @@ static void let_write(const pskv_bundles *bundles, uint64_t peer)
 
 /* Nothing is read while notices wait, so a session that is up now is the one that the notice tells
  * of, and not a later one. */
-static bool take_up(pskv_bundles *bundles, pskv_notice *notice)
+static bool take_up(pskv_bundles *bundles, pskv_net_event *event)
 {
-    const pskv_session *session = bundles->find(bundles->net, notice->peer);
+    const pskv_session *session = bundles->find(bundles->net, event->peer);
     if (!session || session->stripe.count <= 1) {
-        let_write(bundles, notice->peer);
+        let_write(bundles, event->peer);
         return true;
     }
     pskv_bundle *bundle = open_bundle(bundles, &session->stripe);
     if (bundle->broken || bundle->count != session->stripe.count ||
         bundle->stripes[session->stripe.index].peer) {
-        bundles->end(bundles->net, notice->peer);
+        bundles->end(bundles->net, event->peer);
         return true; /* as a peer by itself, whose DOWN is next */
     }
     stripe *own = &bundle->stripes[session->stripe.index];
-    own->peer = notice->peer;
+    own->peer = event->peer;
     pskv_map_put(&bundles->by_peer, &own->peer, sizeof own->peer, bundle);
     bundle->whole = ++bundle->num_present == bundle->count;
     for (size_t i = 0; bundle->whole && i < bundle->count; i++)
         let_write(bundles, bundle->stripes[i].peer);
-    notice->peer = bundle->stripes[0].peer;
+    event->peer = bundle->stripes[0].peer;
     bundles->latest = bundle;
     return bundle->whole;
 }
 
-static bool take_down(pskv_bundles *bundles, pskv_bundle *bundle, pskv_notice *notice)
+static bool take_down(pskv_bundles *bundles, pskv_bundle *bundle, pskv_net_event *event)
 {
     bool was_whole = bundle->whole;
     for (size_t i = 0; !bundle->broken && i < bundle->count; i++)
-        if (bundle->stripes[i].peer && bundle->stripes[i].peer != notice->peer)
+        if (bundle->stripes[i].peer && bundle->stripes[i].peer != event->peer)
             bundles->end(bundles->net, bundle->stripes[i].peer);
     bundle->whole = false;
     bundle->broken = true;
-    pskv_map_remove(&bundles->by_peer, &notice->peer, sizeof notice->peer);
-    notice->peer = bundle->stripes[0].peer;
+    pskv_map_remove(&bundles->by_peer, &event->peer, sizeof event->peer);
+    event->peer = bundle->stripes[0].peer;
     if (--bundle->num_present == 0) {
         pskv_map_remove(&bundles->by_id, bundle->id, sizeof bundle->id);
         free_bundle(bundle);
@@ -106,24 +106,24 @@ static bool take_down(pskv_bundles *bundles, pskv_bundle *bundle, pskv_notice *n
     return was_whole;
 }
 
-bool pskv_bundles_take(pskv_bundles *bundles, pskv_notice *notice)
+bool pskv_bundles_take(pskv_bundles *bundles, pskv_net_event *event)
 {
-    if (notice->type == PSKV_NET_UP)
-        return take_up(bundles, notice);
-    pskv_bundle *bundle = pskv_map_get(&bundles->by_peer, &notice->peer, sizeof notice->peer);
-    if (!bundle || notice->type == PSKV_NET_REFUSED)
+    if (event->type == PSKV_NET_UP)
+        return take_up(bundles, event);
+    pskv_bundle *bundle = pskv_map_get(&bundles->by_peer, &event->peer, sizeof event->peer);
+    if (!bundle || event->type == PSKV_NET_REFUSED)
         return true;
-    if (notice->type == PSKV_NET_DOWN)
-        return take_down(bundles, bundle, notice);
+    if (event->type == PSKV_NET_DOWN)
+        return take_down(bundles, bundle, event);
     stripe *own = bundle->stripes;
-    while (own->peer != notice->peer)
+    while (own->peer != event->peer)
         own++;
-    STAILQ_INSERT_TAIL(&own->inbox, notice->message, link);
+    STAILQ_INSERT_TAIL(&own->inbox, event->message, link);
     bundles->latest = bundle;
     return false;
 }
 
-bool pskv_bundles_next(pskv_bundles *bundles, pskv_notice *notice)
+bool pskv_bundles_next(pskv_bundles *bundles, pskv_net_event *event)
 {
     pskv_bundle *bundle = bundles->latest;
     pskv_message *message = NULL;
@@ -135,7 +135,7 @@ bool pskv_bundles_next(pskv_bundles *bundles, pskv_notice *notice)
     }
     take_turn(bundle, &bundle->receiving, message);
     message->peer = bundle->stripes[0].peer;
-    *notice = (pskv_notice){PSKV_NET_MESSAGE, message->peer, message, NULL};
+    *event = (pskv_net_event){PSKV_NET_MESSAGE, message->peer, message, NULL};
     return true;
 }
 

@@ -21,8 +21,8 @@ typedef struct pskv_bundles {
 
 void pskv_bundles_clear(pskv_bundles *bundles);
 /* Takes a notice about a session. True if it is now one for the net's caller. */
-bool pskv_bundles_take(pskv_bundles *bundles, pskv_notice *notice);
+bool pskv_bundles_take(pskv_bundles *bundles, pskv_net_event *event);
 /* The next message whose turn has come. Call it until it fails before taking another notice. */
-bool pskv_bundles_next(pskv_bundles *bundles, pskv_notice *notice);
+bool pskv_bundles_next(pskv_bundles *bundles, pskv_net_event *event);
 /* The session that is to carry the peer's next message, which this is; or NULL. */
 pskv_session *pskv_bundles_route(pskv_bundles *bundles, uint64_t peer, const pskv_message *message);

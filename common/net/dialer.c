@@ -34,7 +34,7 @@ typedef enum dialer_state {
 } dialer_state;
 
 struct pskv_dialer {
-    pskv_node *node;
+    pskv_transport *transport;
     char *host; /* NULL while it is idle */
     uint16_t port;
     pskv_addresses addresses;
@@ -53,7 +53,7 @@ struct pskv_dialer {
 static void set_deadline(pskv_dialer *dialer, uint64_t time_us)
 {
     dialer->deadline_us = time_us;
-    pskv_node_schedule(dialer->node, time_us);
+    pskv_transport_schedule(dialer->transport, time_us);
 }
 
 static pskv_phrase target_of(const pskv_dialer *dialer)
@@ -65,7 +65,7 @@ static void note_trouble(pskv_dialer *dialer, const char *trouble)
 {
     pskv_net_peer_info *info = &dialer->session.info;
     if (strncmp(info->trouble, trouble, sizeof info->trouble - 1) != 0)
-        pskv_log_write(&dialer->node->config.log, PSKV_LOG_DEBUG, "connecting to %s: %s",
+        pskv_log_write(&dialer->transport->config.log, PSKV_LOG_DEBUG, "connecting to %s: %s",
                        target_of(dialer).text, trouble);
     pskv_text_copy(info->trouble, sizeof info->trouble, trouble);
 }
@@ -109,7 +109,7 @@ static void on_refused(pskv_dialer *dialer, const char *reason)
     pskv_error error;
     pskv_fail(&error, PSKV_ERR_REFUSED, "%s refused the connection: %s", target_of(dialer).text,
               reason);
-    pskv_node_refuse(dialer->node, dialer->session.peer, &error);
+    pskv_transport_refuse(dialer->transport, dialer->session.peer, &error);
     fail(dialer, reason);
     set_deadline(dialer, pskv_clock_us() + REFUSED_PAUSE_US);
 }
@@ -122,9 +122,9 @@ static void on_failure(pskv_dialer *dialer, const pskv_error *error)
     }
     /* A new connection may mend this, so the caller is not told that it was refused. */
     if (error->status == PSKV_ERR_DATA) {
-        dialer->node->counters.refused++;
+        dialer->transport->counters.refused++;
         if (strcmp(dialer->session.info.trouble, error->message) != 0)
-            pskv_log_write(&dialer->node->config.log, PSKV_LOG_WARNING,
+            pskv_log_write(&dialer->transport->config.log, PSKV_LOG_WARNING,
                            "refused a message from %s: %s", target_of(dialer).text, error->message);
     }
     fail(dialer, error->message);
@@ -167,7 +167,7 @@ static void on_connected(pskv_dialer *dialer, int number)
     pskv_endpoint local, remote;
     dialer->state = CONNECTED;
     dialer->connected_us = pskv_clock_us();
-    set_deadline(dialer, pskv_node_handshake_deadline(dialer->node));
+    set_deadline(dialer, pskv_transport_handshake_deadline(dialer->transport));
     /* The connection may have ended already, and its number be that of some other socket. If that
      * one leads to the same port, the event that says so is waiting, and clears this again. */
     if (pskv_endpoint_local(number, &local) && pskv_endpoint_remote(number, &remote) &&
@@ -201,7 +201,7 @@ static bool handle_event(pskv_dialer *dialer)
         on_disconnected(dialer);
     } else if (event == ZMQ_EVENT_HANDSHAKE_FAILED_AUTH) {
         pskv_descriptor_forget(&dialer->session.connection);
-        on_refused(dialer, pskv_zap_explain(dialer->node, value));
+        on_refused(dialer, pskv_zap_explain(dialer->transport, value));
     } else if (dialer->state == CONNECTING) {
         fail(dialer, dialer->routed ? "connection refused, or the host is unreachable"
                                     : "there is no route to that address");
@@ -246,16 +246,17 @@ static bool find_addresses(pskv_dialer *dialer, uint64_t now_us)
 
 static bool connect_to(pskv_dialer *dialer, const char *address)
 {
-    pskv_node *node = dialer->node;
+    pskv_transport *transport = dialer->transport;
     pskv_polled *dealer = &dialer->dealer;
     char endpoint[sizeof(pskv_phrase) + 8];
     snprintf(endpoint, sizeof endpoint, "tcp://%s",
              pskv_phrase_endpoint(address, dialer->port).text);
-    return pskv_polled_open(dealer, &node->poller, ZMQ_DEALER, read_message, dialer) &&
-           pskv_socket_limit(dealer) && pskv_zap_present(node, dealer) &&
+    return pskv_polled_open(dealer, &transport->poller, ZMQ_DEALER, read_message, dialer) &&
+           pskv_socket_limit(dealer) && pskv_zap_present(transport, dealer) &&
            pskv_socket_set(dealer, ZMQ_IPV6, strchr(address, ':') != NULL) &&
            pskv_socket_set(dealer, ZMQ_RECONNECT_IVL, NEVER_RECONNECT_MS) &&
-           pskv_socket_monitor(dealer, EVENTS, ++node->monitors, &dialer->monitor, read_events) &&
+           pskv_socket_monitor(dealer, EVENTS, ++transport->monitors, &dialer->monitor,
+                               read_events) &&
            pskv_socket_connect(dealer, endpoint);
 }
 
@@ -272,7 +273,7 @@ static void attempt(pskv_dialer *dialer, uint64_t now_us)
     dialer->state = CONNECTING;
     dialer->routed = false;
     dialer->forks = pskv_descriptor_count_forks();
-    uint64_t limit_us = pskv_node_handshake_deadline(dialer->node);
+    uint64_t limit_us = pskv_transport_handshake_deadline(dialer->transport);
     set_deadline(dialer, PSKV_MIN(limit_us, pskv_clock_us() + dialer->patience_us));
     if (!connect_to(dialer, address)) {
         pskv_error error;
@@ -286,7 +287,7 @@ void pskv_dialer_run_timers(pskv_dialer *dialer, uint64_t now_us)
     if (dialer->deadline_us <= now_us)
         read_events(dialer);
     if (dialer->deadline_us > now_us) {
-        pskv_node_schedule(dialer->node, dialer->deadline_us);
+        pskv_transport_schedule(dialer->transport, dialer->deadline_us);
     } else if (dialer->state == PAUSED) {
         attempt(dialer, now_us);
     } else if (dialer->state == CONNECTING) {
@@ -319,11 +320,13 @@ void pskv_dialer_follow(pskv_dialer *dialer, const pskv_dialer *first, size_t in
     dialer->session.stripe.index = (uint8_t)index;
 }
 
-pskv_dialer *pskv_dialer_open(pskv_node *node, uint64_t peer, const char *host, uint16_t port)
+pskv_dialer *pskv_dialer_open(pskv_transport *transport, uint64_t peer, const char *host,
+                              uint16_t port)
 {
     pskv_dialer *dialer = pskv_memory_new(1, sizeof *dialer);
-    dialer->node = node;
-    dialer->session = (pskv_session){.node = node, .polled = &dialer->dealer, .peer = peer};
+    dialer->transport = transport;
+    dialer->session =
+        (pskv_session){.transport = transport, .polled = &dialer->dealer, .peer = peer};
     pskv_dialer_aim(dialer, host, port);
     return dialer;
 }

@@ -6,8 +6,9 @@
 
 typedef struct pskv_dialer pskv_dialer;
 
-/* Makes its first attempt when the timers next run. `node` must outlive it. */
-pskv_dialer *pskv_dialer_open(pskv_node *node, uint64_t peer, const char *host, uint16_t port);
+/* Makes its first attempt when the timers next run. `transport` must outlive it. */
+pskv_dialer *pskv_dialer_open(pskv_transport *transport, uint64_t peer, const char *host,
+                              uint16_t port);
 /* Drops whatever is queued. */
 void pskv_dialer_close(pskv_dialer *dialer);
 

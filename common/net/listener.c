@@ -43,7 +43,7 @@ typedef struct guest {
 typedef LIST_HEAD(guests, guest) guests;
 
 struct pskv_listener {
-    pskv_node *node;
+    pskv_transport *transport;
     pskv_polled router, monitor;
     pskv_zap zap;
     uint16_t port;
@@ -65,7 +65,7 @@ static void refuse(pskv_listener *listener, const char *address, const char *wha
     pskv_error error;
     pskv_fail(&error, PSKV_ERR_REFUSED, "refused %s from %s at port %u: %s", what,
               address[0] ? address : "a stranger", listener->port, reason);
-    pskv_node_refuse(listener->node, 0, &error);
+    pskv_transport_refuse(listener->transport, 0, &error);
 }
 
 static void remove_guest(pskv_listener *listener, guest *gone)
@@ -128,8 +128,8 @@ static void on_accepted(pskv_listener *listener, int number)
         pskv_endpoint_remote(number, &new->remote))
         new->descriptor = descriptor;
     pskv_descriptor_register(&new->descriptor);
-    new->deadline_us = pskv_node_handshake_deadline(listener->node);
-    pskv_node_schedule(listener->node, new->deadline_us);
+    new->deadline_us = pskv_transport_handshake_deadline(listener->transport);
+    pskv_transport_schedule(listener->transport, new->deadline_us);
     pskv_map_put(&listener->by_descriptor, &new->number, sizeof new->number, new);
     LIST_INSERT_HEAD(&listener->connections, new, link);
     listener->silent_connections++;
@@ -140,7 +140,7 @@ static void on_accept_failed(pskv_listener *listener, int failure)
     if ((failure != EMFILE && failure != ENFILE) || listener->warned_of_descriptors)
         return;
     listener->warned_of_descriptors = true;
-    pskv_log_write(&listener->node->config.log, PSKV_LOG_ERROR,
+    pskv_log_write(&listener->transport->config.log, PSKV_LOG_ERROR,
                    "cannot accept connections at port %u: %s; raise the limit with `ulimit -n`",
                    listener->port, strerror(failure));
 }
@@ -178,10 +178,10 @@ static guest *add_guest(pskv_listener *listener, zmq_msg_t *route, zmq_msg_t *fi
 
     guest *new = pskv_memory_new(1, sizeof *new);
     new->connection = from;
-    new->deadline_us = pskv_node_handshake_deadline(listener->node);
-    pskv_node_schedule(listener->node, new->deadline_us);
+    new->deadline_us = pskv_transport_handshake_deadline(listener->transport);
+    pskv_transport_schedule(listener->transport, new->deadline_us);
     pskv_session *session = &new->session;
-    *session = (pskv_session){.node = listener->node,
+    *session = (pskv_session){.transport = listener->transport,
                               .polled = &listener->router,
                               .peer = ++listener->last_peer,
                               .connection = from->descriptor,
@@ -215,7 +215,7 @@ static void hear(pskv_listener *listener, guest *from, zmq_msg_t *frames, size_t
         if (from->connection)
             from->connection->refused = true;
     } else {
-        pskv_log_write(&listener->node->config.log, PSKV_LOG_INFO, "dropped %s: %s",
+        pskv_log_write(&listener->transport->config.log, PSKV_LOG_INFO, "dropped %s: %s",
                        session->info.address, error.message);
     }
     /* A peer that does not fit must first read why. It hangs up, or else its deadline comes. */
@@ -267,7 +267,7 @@ void pskv_listener_run_timers(pskv_listener *listener, uint64_t now_us)
             each->deadline_us = PSKV_NEVER;
             pskv_descriptor_sever(&each->descriptor);
         }
-        pskv_node_schedule(listener->node, each->deadline_us);
+        pskv_transport_schedule(listener->transport, each->deadline_us);
     }
     /* A guest that outstays its connection's deadline was joined to the wrong one. */
     for (guest *late = LIST_FIRST(&listener->present), *next; late; late = next) {
@@ -275,18 +275,19 @@ void pskv_listener_run_timers(pskv_listener *listener, uint64_t now_us)
         if (late->deadline_us <= now_us)
             remove_guest(listener, late);
         else
-            pskv_node_schedule(listener->node, late->deadline_us);
+            pskv_transport_schedule(listener->transport, late->deadline_us);
     }
 }
 
 static bool open_sockets(pskv_listener *listener)
 {
-    pskv_node *node = listener->node;
+    pskv_transport *transport = listener->transport;
     pskv_polled *router = &listener->router;
-    return pskv_polled_open(router, &node->poller, ZMQ_ROUTER, read_message, listener) &&
+    return pskv_polled_open(router, &transport->poller, ZMQ_ROUTER, read_message, listener) &&
            pskv_socket_limit(router) && pskv_socket_set(router, ZMQ_ROUTER_MANDATORY, 1) &&
-           pskv_zap_guard(&listener->zap, node, router) &&
-           pskv_socket_monitor(router, EVENTS, ++node->monitors, &listener->monitor, read_event);
+           pskv_zap_guard(&listener->zap, transport, router) &&
+           pskv_socket_monitor(router, EVENTS, ++transport->monitors, &listener->monitor,
+                               read_event);
 }
 
 /* ZeroMQ closes the descriptor from now on, and ignores the endpoint's address. */
@@ -298,7 +299,7 @@ static bool hand_over(pskv_listener *listener, int number, pskv_descriptor *desc
            pskv_socket_bind(&listener->router, "tcp://127.0.0.1:*");
 }
 
-pskv_status pskv_listener_open(pskv_node *node, const char *host, uint16_t first_port,
+pskv_status pskv_listener_open(pskv_transport *transport, const char *host, uint16_t first_port,
                                uint16_t last_port, pskv_listener **listener, pskv_error *error)
 {
     pskv_port port;
@@ -309,7 +310,7 @@ pskv_status pskv_listener_open(pskv_node *node, const char *host, uint16_t first
     if (status != PSKV_OK)
         return status;
     pskv_listener *new = pskv_memory_new(1, sizeof *new);
-    new->node = node;
+    new->transport = transport;
     new->port = port.number;
     new->last_peer = PSKV_ACCEPTED_PEERS;
     size_t handed = 0;

@@ -8,8 +8,8 @@
 
 typedef struct pskv_listener pskv_listener;
 
-/* As pskv_net_listen. `node` must outlive the listener. */
-pskv_status pskv_listener_open(pskv_node *node, const char *host, uint16_t first_port,
+/* As pskv_net_listen. `transport` must outlive the listener. */
+pskv_status pskv_listener_open(pskv_transport *transport, const char *host, uint16_t first_port,
                                uint16_t last_port, pskv_listener **listener, pskv_error *error);
 /* Drops whatever is queued. Accepts NULL. */
 void pskv_listener_close(pskv_listener *listener);

@@ -17,7 +17,7 @@
 #define STRIPE_STEP (PSKV_ACCEPTED_PEERS / PSKV_MAX_CONNECTIONS)
 
 struct pskv_net {
-    pskv_node node;
+    pskv_transport transport;
     pid_t process;
     pskv_listener *listener;
     pskv_dialer **dialers; /* the stripes of peer 1 first */
@@ -25,12 +25,12 @@ struct pskv_net {
     pskv_bundles bundles;
     bool looked; /* for readable sockets, since pskv_net_next last found nothing */
     unsigned reads;
-    pskv_error *lent_error;
+    const pskv_error *last_error; /* of the last event, which the caller borrows */
 };
 
 static size_t num_stripes(const pskv_net *net)
 {
-    return (size_t)net->node.config.connections;
+    return (size_t)net->transport.config.connections;
 }
 
 /* NULL unless the peer is dialled. Those of its further stripes follow a first one's. */
@@ -60,7 +60,7 @@ pskv_status pskv_net_create(const pskv_net_config *config, pskv_net **net, pskv_
     pskv_net *new = pskv_memory_new(1, sizeof *new);
     new->process = getpid();
     new->bundles = (pskv_bundles){.net = new, .find = find, .end = end_stripe};
-    pskv_status status = pskv_node_init(&new->node, config, error);
+    pskv_status status = pskv_transport_init(&new->transport, config, error);
     if (status == PSKV_OK)
         *net = new;
     else
@@ -81,11 +81,11 @@ static bool flush(pskv_net *net)
 static void linger(pskv_net *net, int linger_ms)
 {
     uint64_t deadline_us = pskv_clock_us() + (uint64_t)linger_ms * PSKV_MS;
-    pskv_poller_watch(&net->node.poller, -1);
+    pskv_poller_watch(&net->transport.poller, -1);
     while (!flush(net) && pskv_clock_us() < deadline_us) {
-        pskv_poller_wait(&net->node.poller, 1);
-        for (int i = 0; i < READS_PER_LOOK && pskv_poller_serve(&net->node.poller); i++)
-            pskv_node_drop_notices(&net->node);
+        pskv_poller_wait(&net->transport.poller, 1);
+        for (int i = 0; i < READS_PER_LOOK && pskv_poller_serve(&net->transport.poller); i++)
+            pskv_transport_drop_events(&net->transport);
     }
 }
 
@@ -101,8 +101,8 @@ void pskv_net_destroy(pskv_net *net, int linger_ms)
     free(net->dialers);
     pskv_bundles_clear(&net->bundles);
     pskv_listener_close(net->listener);
-    pskv_node_clear(&net->node);
-    free(net->lent_error);
+    pskv_transport_clear(&net->transport);
+    free((void *)net->last_error);
     free(net);
 }
 
@@ -110,8 +110,8 @@ pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port
                             uint16_t last_port, uint16_t *port, pskv_error *error)
 {
     PSKV_ASSERT(!net->listener);
-    pskv_status status = pskv_listener_open(&net->node, host && host[0] ? host : NULL, first_port,
-                                            last_port, &net->listener, error);
+    pskv_status status = pskv_listener_open(&net->transport, host && host[0] ? host : NULL,
+                                            first_port, last_port, &net->listener, error);
     if (status == PSKV_OK && port)
         *port = pskv_listener_port(net->listener);
     return status;
@@ -125,7 +125,7 @@ uint64_t pskv_net_dial(pskv_net *net, const char *host, uint16_t port)
         pskv_memory_grow(net->dialers, &net->dialer_capacity, peer * stripes, sizeof(void *));
     for (size_t i = 0; i < stripes; i++)
         net->dialers[net->num_dialers++] =
-            pskv_dialer_open(&net->node, peer + i * STRIPE_STEP, i == 0 ? host : NULL, port);
+            pskv_dialer_open(&net->transport, peer + i * STRIPE_STEP, i == 0 ? host : NULL, port);
     return peer;
 }
 
@@ -158,12 +158,12 @@ void pskv_net_send(pskv_net *net, uint64_t peer, pskv_message *message)
 
 static void run_timers(pskv_net *net)
 {
-    if (net->node.deadline_us == PSKV_NEVER)
+    if (net->transport.deadline_us == PSKV_NEVER)
         return;
     uint64_t now_us = pskv_clock_us();
-    if (now_us < net->node.deadline_us)
+    if (now_us < net->transport.deadline_us)
         return;
-    net->node.deadline_us = PSKV_NEVER;
+    net->transport.deadline_us = PSKV_NEVER;
     for (size_t i = 0; i < net->num_dialers; i++)
         pskv_dialer_run_timers(net->dialers[i], now_us);
     if (net->listener)
@@ -173,81 +173,72 @@ static void run_timers(pskv_net *net)
 /* Does one piece of work; false if there is none. */
 static bool advance(pskv_net *net)
 {
-    if (net->reads < READS_PER_LOOK && pskv_poller_serve(&net->node.poller)) {
+    if (net->reads < READS_PER_LOOK && pskv_poller_serve(&net->transport.poller)) {
         net->reads++;
         return true;
     }
     bool must_look = !net->looked || net->reads == READS_PER_LOOK;
     if (must_look)
-        pskv_poller_look(&net->node.poller);
+        pskv_poller_look(&net->transport.poller);
     run_timers(net);
     net->reads = 0;
-    net->looked = must_look || net->node.num_notices > 0;
+    net->looked = must_look || net->transport.num_events > 0;
     return net->looked;
 }
 
 /* A dialled peer's further stripes come and go with its first. */
-static void lead_stripes(pskv_net *net, const pskv_notice *notice)
+static void lead_stripes(pskv_net *net, const pskv_net_event *event)
 {
-    pskv_dialer **stripes = notice->peer < STRIPE_STEP ? dialer_of(net, notice->peer) : NULL;
+    pskv_dialer **stripes = event->peer < STRIPE_STEP ? dialer_of(net, event->peer) : NULL;
     const pskv_session *first = stripes ? pskv_dialer_session(stripes[0]) : NULL;
     for (size_t i = 1; first && i < num_stripes(net); i++) {
-        if (notice->type == PSKV_NET_DOWN)
+        if (event->type == PSKV_NET_DOWN)
             pskv_dialer_aim(stripes[i], NULL, 0);
-        else if (notice->type == PSKV_NET_UP && pskv_session_is_up(first) &&
-                 i < first->stripe.count)
+        else if (event->type == PSKV_NET_UP && pskv_session_is_up(first) && i < first->stripe.count)
             pskv_dialer_follow(stripes[i], stripes[0], i);
     }
 }
 
-static bool next_notice(pskv_net *net, pskv_notice *notice)
-{
-    while (!pskv_bundles_next(&net->bundles, notice)) {
-        while (!pskv_node_take_notice(&net->node, notice))
-            if (!advance(net))
-                return false;
-        lead_stripes(net, notice);
-        if (pskv_bundles_take(&net->bundles, notice))
-            break;
-    }
-    if (dialer_of(net, notice->peer))
-        notice->peer %= STRIPE_STEP;
-    return true;
-}
-
 bool pskv_net_next(pskv_net *net, pskv_net_event *event)
 {
-    pskv_notice notice;
-    if (!next_notice(net, &notice))
-        return false;
-    free(net->lent_error);
-    net->lent_error = notice.error;
-    *event = (pskv_net_event){notice.type, notice.peer, notice.message, notice.error};
+    while (!pskv_bundles_next(&net->bundles, event)) {
+        while (!pskv_transport_take_event(&net->transport, event))
+            if (!advance(net))
+                return false;
+        lead_stripes(net, event);
+        if (pskv_bundles_take(&net->bundles, event))
+            break;
+    }
+    if (dialer_of(net, event->peer))
+        event->peer %= STRIPE_STEP;
+    free((void *)net->last_error);
+    net->last_error = event->error;
     return true;
 }
 
 void pskv_net_wait(pskv_net *net, int timeout_ms)
 {
-    if (net->node.num_notices > 0 || net->bundles.latest) {
+    if (net->transport.num_events > 0 || net->bundles.latest) {
         timeout_ms = 0;
-    } else if (net->node.deadline_us != PSKV_NEVER) {
-        uint64_t now_us = pskv_clock_us(), deadline_us = PSKV_MAX(net->node.deadline_us, now_us);
+    } else if (net->transport.deadline_us != PSKV_NEVER) {
+        uint64_t now_us = pskv_clock_us(),
+                 deadline_us = PSKV_MAX(net->transport.deadline_us, now_us);
         uint64_t left_ms = (deadline_us - now_us + PSKV_MS - 1) / PSKV_MS;
         if (timeout_ms < 0 || left_ms < (uint64_t)timeout_ms)
             timeout_ms = (int)left_ms;
     }
-    pskv_poller_wait(&net->node.poller, timeout_ms);
+    pskv_poller_wait(&net->transport.poller, timeout_ms);
     net->looked = true;
 }
 
 void pskv_net_wake(pskv_net *net)
 {
-    pskv_poller_wake(&net->node.poller);
+    pskv_poller_wake(&net->transport.poller);
 }
 
 void pskv_net_watch(pskv_net *net, int descriptor)
 {
-    pskv_poller_watch(&net->node.poller, descriptor);
+    pskv_poller_watch(&net->transport.poller, descriptor);
 }
 
 bool pskv_net_peer(const pskv_net *net, uint64_t peer, pskv_net_peer_info *info)
@@ -263,5 +254,5 @@ bool pskv_net_peer(const pskv_net *net, uint64_t peer, pskv_net_peer_info *info)
 
 pskv_net_counters pskv_net_count(const pskv_net *net)
 {
-    return net->node.counters;
+    return net->transport.counters;
 }

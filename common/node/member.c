@@ -1,6 +1,5 @@
 #include "common/node/member.h"
 
-#include <openssl/rand.h>
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -14,13 +13,6 @@ void pskv_endpoint_format(char *to, size_t capacity, const char *host, unsigned 
 {
     bool bare_ipv6 = host[0] != '[' && strchr(host, ':');
     snprintf(to, capacity, bare_ipv6 ? "[%s]:%u" : "%s:%u", host, port);
-}
-
-uint64_t pskv_member_nonce(void)
-{
-    uint64_t nonce;
-    PSKV_ASSERT(RAND_bytes((unsigned char *)&nonce, sizeof nonce) == 1);
-    return nonce | 1;
 }
 
 void pskv_member_init(pskv_member *member, const pskv_settings *settings, pskv_role role,

@@ -2,6 +2,7 @@
  * its part in the job. It has no socket, clock or thread. */
 #pragma once
 
+#include "common/base/random.h"
 #include "common/config/settings.h"
 #include "common/wire/channel.h"
 
@@ -60,8 +61,7 @@ void pskv_member_complete_route(const pskv_member *member, pskv_route *route);
 /* Puts this node's name before the message of `error`. */
 void pskv_member_sign(const pskv_member *member, pskv_error *error);
 
-/* From the system's random source; never 0. */
-uint64_t pskv_member_nonce(void);
+#define pskv_member_nonce pskv_random_nonce
 
 /* Such as "gpu-a:9000" or "[::1]:9000". */
 void pskv_endpoint_format(char *to, size_t capacity, const char *host, unsigned port);

@@ -7,7 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/tensor/half.h"
-#include "common/tensor/loops/loops.h"
+#include "common/tensor/loops.h"
 
 #define DEFAULT_THRESHOLD 0.5
 /* Intermediate results stay in the first-level cache. */

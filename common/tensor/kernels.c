@@ -7,7 +7,7 @@
 #include "common/base/memory.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/half.h"
-#include "common/tensor/loops/loops.h"
+#include "common/tensor/loops.h"
 
 #define AHEAD_FROM_BYTES ((size_t)16 << 10)
 

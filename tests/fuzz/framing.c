@@ -113,9 +113,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     static const uint8_t key[PSKV_KEY_BYTES] = {1};
     fuzz_input input = {data, size};
     uint8_t choices = fuzz_byte(&input), tag_bytes = fuzz_byte(&input);
-    pskv_node node = {0};
-    pskv_heap_init(&node.heap);
-    pskv_session session = {.node = &node};
+    pskv_transport transport = {0};
+    pskv_heap_init(&transport.heap);
+    pskv_session session = {.transport = &transport};
     pskv_seal sender = {0};
     if (choices & HAS_KEY) {
         PSKV_ASSERT(pskv_seal_init(&sender, key, true) &&
@@ -130,6 +130,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     pskv_seal_clear(&session.receiving);
     pskv_arena_close(session.arena);
     pskv_loans_close(session.loans);
-    pskv_heap_clear(&node.heap);
+    pskv_heap_clear(&transport.heap);
     return 0;
 }

@@ -44,7 +44,7 @@ static pskv_status send_flight(pskv_session *session, pskv_frame_type type, cons
 {
     uint8_t frame[GREETING_BYTES + MAX_FLIGHT_BYTES] = {type};
     size_t start = type == PSKV_FRAME_HELLO ? GREETING_BYTES : 1;
-    pskv_put_u32(frame + 1, session->node->config.protocol);
+    pskv_put_u32(frame + 1, session->transport->config.protocol);
     memcpy(frame + start, tls->bytes, tls->size);
     return sent(pskv_record_route(session) &&
                     pskv_socket_send_copy(session->polled, frame, start + tls->size, false),
@@ -65,10 +65,11 @@ static pskv_status step_tls(pskv_session *session, const uint8_t *input, size_t 
     reply->size = 0;
     if (size > MAX_FLIGHT_BYTES)
         return malformed(error);
-    if (!pskv_node_has_secret(session->node))
+    if (!pskv_transport_has_secret(session->transport))
         return size ? malformed(error) : PSKV_OK;
     if (!session->tls)
-        session->tls = pskv_tls_new(&session->node->credentials, pskv_session_is_dialled(session));
+        session->tls =
+            pskv_tls_new(&session->transport->credentials, pskv_session_is_dialled(session));
     if (!session->tls)
         return pskv_fail(error, PSKV_ERR_MEMORY, "there is no memory for a handshake");
     reply->size = sizeof reply->bytes;
@@ -78,10 +79,10 @@ static pskv_status step_tls(pskv_session *session, const uint8_t *input, size_t 
 
 static pskv_status take_keys(pskv_session *session, pskv_error *error)
 {
-    if (!pskv_node_has_secret(session->node))
+    if (!pskv_transport_has_secret(session->transport))
         return PSKV_OK;
-    bool keyed = pskv_tls_export(session->tls, session->node->config.protocol, &session->sending,
-                                 &session->receiving);
+    bool keyed = pskv_tls_export(session->tls, session->transport->config.protocol,
+                                 &session->sending, &session->receiving);
     SSL_free(session->tls);
     session->tls = NULL;
     return keyed ? PSKV_OK : unproved(error);
@@ -89,13 +90,13 @@ static pskv_status take_keys(pskv_session *session, pskv_error *error)
 
 static uint32_t wanted_blocks(const pskv_session *session)
 {
-    size_t blocks = session->node->config.shared_bytes / PSKV_BLOCK_BYTES;
+    size_t blocks = session->transport->config.shared_bytes / PSKV_BLOCK_BYTES;
     return session->stripe.index > 0 ? 0 : (uint32_t)PSKV_MIN(blocks, PSKV_MAX_BLOCKS);
 }
 
 static void write_terms(const pskv_session *session, uint32_t blocks, uint8_t *to)
 {
-    to[0] = (uint8_t)session->node->config.security;
+    to[0] = (uint8_t)session->transport->config.security;
     pskv_put_u32(to + 1, blocks);
 }
 
@@ -104,7 +105,7 @@ static pskv_status agree_on_security(pskv_session *session, uint8_t setting, psk
 {
     if (setting > PSKV_SECURITY_NONE)
         return malformed(error);
-    pskv_security own = session->node->config.security, other = setting;
+    pskv_security own = session->transport->config.security, other = setting;
     session->peer_security = other;
     bool has_auto = own == PSKV_SECURITY_AUTO || other == PSKV_SECURITY_AUTO;
     bool has_none = own == PSKV_SECURITY_NONE || other == PSKV_SECURITY_NONE;
@@ -118,8 +119,8 @@ static pskv_status agree_on_security(pskv_session *session, uint8_t setting, psk
 
 static void come_up(pskv_session *session, bool same_host)
 {
-    pskv_node *node = session->node;
-    pskv_security security = node->config.security;
+    pskv_transport *transport = session->transport;
+    pskv_security security = transport->config.security;
     if (security == PSKV_SECURITY_AUTO)
         security = session->peer_security;
     /* Even within a host: a forwarder may take the connection anywhere on its way. */
@@ -135,10 +136,10 @@ static void come_up(pskv_session *session, bool same_host)
     if (session->arena)
         session->stripe.count = 1;
     session->expected = PSKV_FRAME_DATA;
-    pskv_log_write(&node->config.log, PSKV_LOG_DEBUG, "connected with %s: security %s, %s",
+    pskv_log_write(&transport->config.log, PSKV_LOG_DEBUG, "connected with %s: security %s, %s",
                    session->info.address, pskv_security_word(security),
                    session->arena ? "shared memory" : "TCP");
-    pskv_node_notify(node, PSKV_NET_UP, session->peer, NULL);
+    pskv_transport_notify(transport, PSKV_NET_UP, session->peer, NULL);
 }
 
 pskv_status pskv_handshake_greet(pskv_session *session, pskv_error *error)
@@ -159,7 +160,7 @@ static pskv_status finish_and_offer(pskv_session *session, const flight *finish,
     pskv_stripe *stripe = &session->stripe;
     if (stripe->index == 0) {
         bool named = RAND_bytes(stripe->bundle, sizeof stripe->bundle) == 1;
-        stripe->count = named ? (uint8_t)session->node->config.connections : 1;
+        stripe->count = named ? (uint8_t)session->transport->config.connections : 1;
     }
     uint8_t offer[OFFER_BYTES + sizeof *stripe];
     memcpy(offer + OFFER_BYTES, stripe, sizeof *stripe);
@@ -176,7 +177,7 @@ static pskv_status on_hello(pskv_session *session, const uint8_t *frame, size_t 
     if (size < GREETING_BYTES)
         return malformed(error);
     flight reply = {0};
-    uint32_t own = session->node->config.protocol, other = pskv_get_u32(frame + 1);
+    uint32_t own = session->transport->config.protocol, other = pskv_get_u32(frame + 1);
     if (own != other) {
         if (!pskv_session_is_dialled(session))
             send_flight(session, PSKV_FRAME_HELLO, &reply, NULL);
@@ -249,7 +250,7 @@ static pskv_status on_answer(pskv_session *session, pskv_slice answer, pskv_erro
     pskv_status status = agree_on_security(session, answer.data[0], error);
     if (status != PSKV_OK)
         return status;
-    const pskv_region *region = session->node->config.region;
+    const pskv_region *region = session->transport->config.region;
     int file = -1, region_file = region ? pskv_region_file(region) : -1;
     bool same_host = pskv_rendezvous_collect(&session->rendezvous, &file, &region_file);
     session->lends = region_file >= 0;

@@ -87,7 +87,7 @@ static void gather(pskv_session *session, const prefix *record, const pskv_messa
         if (sealed)
             pskv_seal_pass(&session->sending, to, part->data, part->size);
         else
-            pskv_kernels_copy(session->node->kernels, to, part->data, part->size);
+            pskv_kernels_copy(session->transport->kernels, to, part->data, part->size);
         to += part->size;
     }
 }
@@ -106,7 +106,7 @@ static bool make_second_frame(pskv_session *session, const prefix *record,
     if (message->num_parts == 1 && message->parts[0].owner && !seals_payload(session, record)) {
         payload = pskv_slice_ref(message->parts[0]);
     } else {
-        pskv_buffer *buffer = pskv_heap_borrow(&session->node->heap, message->payload_bytes);
+        pskv_buffer *buffer = pskv_heap_borrow(&session->transport->heap, message->payload_bytes);
         if (!buffer)
             return false;
         gather(session, record, message, buffer->data);
@@ -122,7 +122,7 @@ static bool make_second_frame(pskv_session *session, const prefix *record,
 
 static bool lend(const pskv_session *session, const pskv_message *message, loan *terms)
 {
-    pskv_region *region = session->node->config.region;
+    pskv_region *region = session->transport->config.region;
     size_t size = message->payload_bytes;
     if (!session->lends || !message->lendable ||
         !pskv_region_lend(region, message->parts[0].data, size, &terms->offset))
@@ -139,7 +139,8 @@ static prefix plan(pskv_session *session, pskv_frame_type type, const pskv_messa
     size_t size = message->payload_bytes;
     prefix record = {.type = type,
                      .payload_mode = size <= MAX_JOINED_BYTES ? JOINED : SEPARATE,
-                     .renews = session->sending.worn_bytes >= session->node->config.key_life_bytes,
+                     .renews =
+                         session->sending.worn_bytes >= session->transport->config.key_life_bytes,
                      .header_bytes = (uint32_t)message->header.size,
                      .payload_bytes = (uint32_t)size};
     if (!session->arena || type != PSKV_FRAME_DATA || size < MIN_SHARED_BYTES)
@@ -156,7 +157,7 @@ static prefix plan(pskv_session *session, pskv_frame_type type, const pskv_messa
         record.payload_mode = SHARED;
         gather(session, &record, message, room);
     }
-    session->node->counters.shared_bytes += size;
+    session->transport->counters.shared_bytes += size;
     return record;
 }
 
@@ -247,7 +248,7 @@ static pskv_buffer *find_payload(pskv_session *session, const prefix *record, zm
     if (record->payload_mode == JOINED)
         return pskv_buffer_ref(copy);
     if (record->payload_mode == SEPARATE)
-        return pskv_heap_adopt(&session->node->heap, &frames[1]);
+        return pskv_heap_adopt(&session->transport->heap, &frames[1]);
     const loan *terms = (const loan *)copy->data;
     pskv_buffer *run =
         record->payload_mode == LENT
@@ -255,7 +256,7 @@ static pskv_buffer *find_payload(pskv_session *session, const prefix *record, zm
             : pskv_arena_receive(session->arena, record->block, record->payload_bytes,
                                  record->payload_mode == RETURNED);
     if (run)
-        session->node->counters.shared_bytes += run->size;
+        session->transport->counters.shared_bytes += run->size;
     return run;
 }
 

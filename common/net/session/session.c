@@ -36,8 +36,8 @@ pskv_status pskv_session_receive(pskv_session *session, zmq_msg_t *frames, size_
         pskv_message_free(message);
         return PSKV_OK;
     }
-    session->node->counters.received_bytes += message->header.size + message->payload_bytes;
-    pskv_node_notify(session->node, PSKV_NET_MESSAGE, session->peer, message);
+    session->transport->counters.received_bytes += message->header.size + message->payload_bytes;
+    pskv_transport_notify(session->transport, PSKV_NET_MESSAGE, session->peer, message);
     return PSKV_OK;
 }
 
@@ -46,7 +46,7 @@ void pskv_session_send(pskv_session *session, const pskv_message *message)
     if (!session->writable)
         return;
     if (pskv_record_send(session, PSKV_FRAME_DATA, message)) {
-        session->node->counters.sent_bytes += message->header.size + message->payload_bytes;
+        session->transport->counters.sent_bytes += message->header.size + message->payload_bytes;
         return;
     }
     /* The session ends as any other does, after what has already arrived. */
@@ -79,7 +79,7 @@ bool pskv_session_flush(pskv_session *session)
 void pskv_session_end(pskv_session *session)
 {
     if (pskv_session_is_up(session))
-        pskv_node_notify(session->node, PSKV_NET_DOWN, session->peer, NULL);
+        pskv_transport_notify(session->transport, PSKV_NET_DOWN, session->peer, NULL);
     session->expected = PSKV_FRAME_NONE;
     session->writable = false;
     pskv_buffer_unref(session->padding);

@@ -2,7 +2,7 @@
  * sealed records (record.c). docs/transport.md gives the bytes. */
 #pragma once
 
-#include "common/net/session/node.h"
+#include "common/net/session/transport.h"
 #include "common/net/shm/arena.h"
 #include "common/net/shm/loans.h"
 #include "common/net/shm/rendezvous.h"
@@ -32,7 +32,7 @@ typedef struct pskv_stripe {
 
 /* Its owner fills in the first group of fields, zeroes the rest, and calls pskv_session_start. */
 typedef struct pskv_session {
-    pskv_node *node;
+    pskv_transport *transport;
     pskv_polled *polled;
     uint64_t peer;
     pskv_descriptor connection; /* the owner's */

@@ -7,7 +7,7 @@
 #include <math.h>
 
 #include "common/base/error.h"
-#include "common/tensor/loops/loops.h"
+#include "common/tensor/loops.h"
 
 #define SPECIALISED static inline __attribute__((always_inline))
 

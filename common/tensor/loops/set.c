@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "common/tensor/half.h"
-#include "common/tensor/loops/loops.h"
+#include "common/tensor/loops.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "common/tensor/loops/loops.h"
+#include "common/tensor/loops.h"
 
 #define BLOCK_ELEMENTS 1024
 

@@ -2,7 +2,7 @@
 
 #include "common/base/memory.h"
 #include "common/tensor/half.h"
-#include "common/tensor/loops/loops.h"
+#include "common/tensor/loops.h"
 #include "tests/unit/support/elements.h"
 #include "tests/unit/support/unit.h"
 

@@ -1,4 +1,4 @@
-/* The table of loops behind kernels.h. The sources in this folder are compiled once for each
+/* The table of loops behind kernels.h. The sources in loops/ are compiled once for each
  * instruction set, with PSKV_SET defined as its name, and rely on the compiler to vectorise. */
 #pragma once
 
