@@ -8,7 +8,7 @@
 #include "common/base/random.h"
 #include "common/checkpoint/checkpoint.h"
 #include "tests/fuzz/fuzz.h"
-#include "worker/cli/export.h"
+#include "worker/cli/checkpoint/export.h"
 
 #define DATA_BYTES 2048
 

@@ -9,11 +9,11 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/tensor/compression.h"
+#include "worker/cli/bench/row_workload.h"
+#include "worker/cli/bench/workload.h"
 #include "worker/cli/commands.h"
-#include "worker/cli/job.h"
-#include "worker/cli/row_workload.h"
-#include "worker/cli/team.h"
-#include "worker/cli/workload.h"
+#include "worker/cli/common/job.h"
+#include "worker/cli/common/worker_group.h"
 
 enum {
     SPARSE = PSKV_WORKLOAD_TINY + 1,

@@ -8,8 +8,8 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/model/optimizer.h"
+#include "worker/cli/checkpoint/export.h"
 #include "worker/cli/commands.h"
-#include "worker/cli/export.h"
 
 static const char usage[] =
     "usage: pskv-worker checkpoint inspect DIR\n"

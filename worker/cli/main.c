@@ -9,7 +9,7 @@
 #include "common/base/message.h"
 #include "common/base/text.h"
 #include "worker/cli/commands.h"
-#include "worker/cli/stop.h"
+#include "worker/cli/train/stop.h"
 
 static const struct {
     const char *name;

@@ -8,8 +8,8 @@
 
 #include "common/base/error.h"
 #include "worker/cli/commands.h"
-#include "worker/cli/reader_flags.h"
-#include "worker/data/csv_layout.h"
+#include "worker/cli/common/reader_flags.h"
+#include "worker/data/formats/csv/layout.h"
 #include "worker/data/reader.h"
 
 enum {

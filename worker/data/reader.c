@@ -5,7 +5,8 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/sized.h"
-#include "worker/data/csv_syntax.h"
+#include "worker/data/formats/csv/syntax.h"
+#include "worker/data/open.h"
 
 #define DEFAULT_SHUFFLE_BYTES (UINT64_C(64) << 20)
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pskv.h"
+#include "worker/data/io/range.h"
 
 /* Copies and checks the caller's options. NULL is everything, in order. `num_loaders` is at least
  * 1 afterwards. */
@@ -10,10 +11,6 @@ pskv_status pskv_shard_check(const pskv_shard_options *given, pskv_shard_options
 
 /* One number for the seed and the epoch. */
 uint64_t pskv_shard_key(const pskv_shard_options *shard);
-
-typedef struct pskv_range {
-    uint64_t begin, end;
-} pskv_range;
 
 /* The shard's consecutive share of [0, total). */
 pskv_range pskv_shard_range(const pskv_shard_options *shard, uint64_t total);

@@ -5,8 +5,8 @@
  * it. Its share of the sequential files is first copied into blocks of a spool. */
 #pragma once
 
-#include "worker/data/cursor.h"
-#include "worker/data/spool.h"
+#include "worker/data/io/spool.h"
+#include "worker/data/record_cursor.h"
 
 /* It owns all but `cursor`. */
 typedef struct pskv_shuffle {

@@ -5,7 +5,7 @@
 
 #include "common/base/memory.h"
 #include "tests/unit/support/data_files.h"
-#include "worker/data/number.h"
+#include "worker/data/io/number.h"
 
 #define SAME(array, type, ...)                                                                     \
     same_bits(array, (type[]){__VA_ARGS__}, sizeof((type[]){__VA_ARGS__}))

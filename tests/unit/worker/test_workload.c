@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "tests/unit/support/unit.h"
-#include "worker/cli/row_workload.h"
-#include "worker/cli/workload.h"
+#include "worker/cli/bench/row_workload.h"
+#include "worker/cli/bench/workload.h"
 
 static pskv_workload workers[3];
 

@@ -1,6 +1,7 @@
 #include "block.h"
 
 #include "arguments.h"
+#include "store_type.h"
 
 typedef struct block {
     PyObject ob_base;

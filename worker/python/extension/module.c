@@ -4,7 +4,7 @@
 #include "exit.h"
 #include "reader.h"
 #include "request.h"
-#include "store.h"
+#include "store_type.h"
 
 static PyObject *fail_exit(PyObject *module, PyObject *args)
 {

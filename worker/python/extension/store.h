@@ -1,4 +1,4 @@
-/* pskv._core.Store: a pskv_store as a Python object. */
+/* A pskv_store as a Python object: its fields, and what all its methods share. */
 #pragma once
 
 #include <sys/types.h>
@@ -16,7 +16,8 @@ typedef struct pskv_py_store {
     struct pskv_py_store *next_kept;       /* for exit.c */
 } pskv_py_store;
 
-extern PyTypeObject pskv_py_store_type;
+/* Sets `ended`, so that the exit leaves the store alone. */
+void pskv_py_store_mark_ended(pskv_py_store *self);
 
 /* pskv_py_call_succeeded, which also notes when the store has ended. */
 bool pskv_py_store_succeeded(pskv_py_store *self, pskv_status status, const pskv_error *error);

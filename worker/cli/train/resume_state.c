@@ -1,0 +1,255 @@
+#include "worker/cli/train/resume_state.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+#include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/claim.h"
+
+/* "pskvrun" and a version. */
+#define SIGNATURE UINT64_C(0x026e7572766b7370)
+#define SIGNATURE_WITHOUT_FEATURES UINT64_C(0x016e7572766b7370)
+
+/* What must be the same for the middle of an epoch to mean anything. */
+enum {
+    WORKERS,
+    NUM_PARTS,
+    PART_INDEX,
+    BATCH_SIZE,
+    NO_SHUFFLE,
+    SEED,
+    SHARD_ROWS,
+    DATA_HASH,
+    NUM_TERMS
+};
+static const char *const term_names[] = {
+    "a worker count of", "--num-parts", "--part-index",    "--batch-size",
+    "--no-shuffle",      "--seed",      "a shard of size",
+};
+
+/* It is followed by the size of the features' record, that record, and the model's own bytes. */
+typedef struct bookmark {
+    uint64_t signature, epoch, midway, steps;
+    uint64_t terms[NUM_TERMS];
+    double skew;
+    pskv_score score;
+} bookmark;
+
+static bookmark mark(const pskv_course *course, const pskv_pupil *pupil)
+{
+    const pskv_shard_options *shard = &course->shard;
+    return (bookmark){SIGNATURE,
+                      shard->epoch,
+                      course->midway,
+                      course->steps,
+                      {pskv_num_workers(course->store), shard->num_parts, shard->part_index,
+                       (uint64_t)course->flags->batch_size, !shard->shuffle, shard->seed,
+                       course->shard_rows, pupil->data_hash ^ pupil->records_hash},
+                      course->skew,
+                      course->score};
+}
+
+pskv_status pskv_bookmark_save(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    bookmark own = mark(course, pupil);
+    pskv_pile state = {0};
+    uint64_t size = pupil->features.size;
+    pskv_status status = pskv_pile_add(&state, &own, sizeof own, error);
+    if (status == PSKV_OK)
+        status = pskv_pile_add(&state, &size, sizeof size, error);
+    if (status == PSKV_OK)
+        status = pskv_pile_add(&state, pupil->features.data, size, error);
+    if (status == PSKV_OK && course->midway && pupil->pack)
+        status = pupil->pack(pupil->context, &state, error);
+    pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
+    options.state = (pskv_bytes){state.data, state.size};
+    if (status == PSKV_OK)
+        status = pskv_save(course->store, course->flags->checkpoint, &options, error);
+    pskv_pile_free(&state);
+    return status;
+}
+
+/* A worker's bytes in a checkpoint, taken apart. */
+typedef struct saved_state {
+    bookmark mark;
+    pskv_bytes features, model;
+} saved_state;
+
+/* Moves `size` bytes from the front of `state` to `front`, if there are so many. */
+static bool take(pskv_bytes *state, size_t size, pskv_bytes *front)
+{
+    if (state->size < size)
+        return false;
+    *front = (pskv_bytes){state->data, size};
+    *state = (pskv_bytes){(const char *)state->data + size, state->size - size};
+    return true;
+}
+
+static bool read_state(pskv_bytes state, saved_state *saved)
+{
+    *saved = (saved_state){.model = state};
+    pskv_bytes part;
+    if (!take(&saved->model, sizeof saved->mark, &part))
+        return false;
+    memcpy(&saved->mark, part.data, part.size);
+    if (saved->mark.signature != SIGNATURE)
+        return saved->mark.signature == SIGNATURE_WITHOUT_FEATURES;
+    uint64_t size;
+    if (!take(&saved->model, sizeof size, &part))
+        return false;
+    memcpy(&size, part.data, part.size);
+    return take(&saved->model, size, &saved->features);
+}
+
+/* That of the lowest rank that was alive. */
+static bool read_first_state(const pskv_bytes *states, uint32_t count, saved_state *saved)
+{
+    uint32_t rank = 0;
+    while (rank + 1 < count && !states[rank].data)
+        rank++;
+    return count > 0 && read_state(states[rank], saved);
+}
+
+pskv_status pskv_bookmark_peek(const char *directory, bool *found, pskv_pile *features,
+                               pskv_error *error)
+{
+    pskv_path path;
+    pskv_status status = pskv_directory_newest(directory, &path, found, error);
+    if (status != PSKV_OK || !*found)
+        return status;
+    pskv_checkpoint checkpoint;
+    pskv_bytes *states = NULL;
+    saved_state first;
+    if ((status = pskv_checkpoint_open(&path, false, &checkpoint, error)) != PSKV_OK)
+        pskv_directory_suggest_older(&path, error);
+    else
+        status = pskv_checkpoint_states(&checkpoint, &states, error);
+    *found = status == PSKV_OK && read_first_state(states, checkpoint.num_workers, &first);
+    if (*found)
+        status = pskv_pile_add(features, first.features.data, first.features.size, error);
+    free(states);
+    pskv_checkpoint_close(&checkpoint);
+    return status;
+}
+
+static pskv_status compare(const bookmark *saved, const bookmark *own, pskv_error *error)
+{
+    for (size_t i = 0; i < PSKV_COUNT(term_names); i++)
+        if (saved->terms[i] != own->terms[i])
+            return pskv_fail(error, PSKV_ERR_MISMATCH, "it had %s %" PRIu64 ", not %" PRIu64,
+                             term_names[i], saved->terms[i], own->terms[i]);
+    if (saved->terms[DATA_HASH] != own->terms[DATA_HASH])
+        return pskv_fail(error, PSKV_ERR_MISMATCH, "it had other data");
+    return PSKV_OK;
+}
+
+static pskv_status resume_midway(pskv_course *course, const pskv_pupil *pupil,
+                                 const pskv_bytes *states, uint32_t count, pskv_error *error)
+{
+    pskv_bytes state =
+        states[count == pskv_num_workers(course->store) ? pskv_rank(course->store) : 0];
+    bookmark own = mark(course, pupil);
+    saved_state saved, other;
+    bool found = read_state(state, &saved);
+    if (saved.mark.signature == SIGNATURE_WITHOUT_FEATURES)
+        own.terms[DATA_HASH] = pupil->data_hash;
+    pskv_status status = found ? compare(&saved.mark, &own, error)
+                               : pskv_fail(error, PSKV_ERR_MISMATCH, "it had lost a worker");
+    if (status == PSKV_OK && pupil->unpack)
+        status = pupil->unpack(pupil->context, saved.model, error);
+    if (status == PSKV_ERR_MISMATCH)
+        pskv_error_prefix(error,
+                          "only with --restart-epoch can this run go on from the one that %s saved "
+                          "in the middle of epoch %" PRIu64,
+                          course->flags->checkpoint, course->shard.epoch + 1);
+    course->midway = true;
+    course->skew = saved.mark.skew;
+    course->score = saved.mark.score;
+    for (uint32_t rank = 0; rank < count; rank++)
+        course->progress.rows_before +=
+            read_state(states[rank], &other) ? other.mark.score.rows : 0;
+    return status;
+}
+
+/* An epoch may now have more or fewer updates, and the schedule must not jump for that. */
+static pskv_status resume_at_start(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    uint64_t version = 0;
+    pskv_status status = pskv_version(course->store, pupil->key, &version, error);
+    course->skew = (double)course->shard.epoch * course->updates_per_epoch - (double)version;
+    /* Where pushes are applied on arrival, none must come before all have read the version. */
+    return status != PSKV_OK ? status : pskv_team_count(course->team, error);
+}
+
+static pskv_status resume(pskv_course *course, const pskv_pupil *pupil, const pskv_bytes *states,
+                          uint32_t count, pskv_error *error)
+{
+    saved_state first;
+    if (!read_first_state(states, count, &first))
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "the newest checkpoint in %s was not saved by pskv-worker train: name "
+                         "another directory",
+                         course->flags->checkpoint);
+    course->shard.epoch = first.mark.epoch;
+    course->steps = first.mark.steps;
+    pskv_status status = first.mark.midway && !course->flags->restart_epoch
+                             ? resume_midway(course, pupil, states, count, error)
+                             : resume_at_start(course, pupil, error);
+    if (status == PSKV_OK && pskv_team_leads(course->team))
+        printf("resumed %s\n", pskv_course_phrase_place(course).text);
+    return status != PSKV_OK ? status : pupil->set_rules(pupil->context, error);
+}
+
+/* A new run must not push out an old one. */
+static pskv_status check_directory(const pskv_train_flags *flags, pskv_error *error)
+{
+    pskv_path path;
+    bool found;
+    pskv_status status = pskv_directory_newest(flags->checkpoint, &path, &found, error);
+    if (status == PSKV_OK && found && !flags->resume)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "%s already has a checkpoint: add --resume, or name another directory",
+                         flags->checkpoint);
+    return status;
+}
+
+/* A mistake should show before the training. */
+static pskv_status check_writable(const char *directory, pskv_error *error)
+{
+    pskv_path path;
+    pskv_status status = pskv_draft_begin(directory, &path, error);
+    if (status == PSKV_OK)
+        pskv_draft_abandon(&path);
+    return status;
+}
+
+pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+{
+    const pskv_train_flags *flags = course->flags;
+    bool leads = pskv_team_leads(course->team);
+    pskv_status status = leads ? check_directory(flags, error) : PSKV_OK;
+    /* A restarted worker would find the claim of its own job. */
+    if (status == PSKV_OK && leads && !pskv_restarted(course->store))
+        status = pskv_claim_check_free(flags->checkpoint, error);
+    if (status != PSKV_OK)
+        return status;
+    /* Without --resume this finds nothing, and lets a save notice another job's checkpoints. */
+    pskv_restore_options options = PSKV_RESTORE_OPTIONS_INIT;
+    options.missing_ok = 1;
+    pskv_bytes *states = NULL;
+    uint32_t count = 0;
+    status = pskv_restore(course->store, flags->checkpoint, &options, &states, &count, error);
+    if (status == PSKV_OK && count > 0)
+        status = resume(course, pupil, states, count, error);
+    else if (status == PSKV_OK && leads && flags->resume)
+        printf("%s has no checkpoint yet: starting afresh\n", flags->checkpoint);
+    fflush(stdout);
+    pskv_bytes_free(states);
+    if (status == PSKV_OK && leads && course->shard.epoch < course->epochs)
+        status = check_writable(flags->checkpoint, error);
+    /* The team tells a restarted worker where the job is. */
+    return status == PSKV_ERR_SKIPPED ? PSKV_OK : status;
+}

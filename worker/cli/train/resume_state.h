@@ -1,0 +1,15 @@
+/* The trainer's checkpoints: what a worker saves beside the keys, so as to go on where it was. */
+#pragma once
+
+#include "worker/cli/train/train_loop.h"
+
+/* Once the keys exist: checks the directory and, with --resume, restores its newest
+ * checkpoint and moves the course to where that was saved. */
+pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, pskv_error *error);
+/* A collective. */
+pskv_status pskv_bookmark_save(pskv_course *course, const pskv_pupil *pupil, pskv_error *error);
+
+/* Looks ahead at what pskv_bookmark_open will resume from: `*found` says whether the trainer has a
+ * checkpoint there, and its record of the features, if it has one, is added to `features`. */
+pskv_status pskv_bookmark_peek(const char *directory, bool *found, pskv_pile *features,
+                               pskv_error *error);

@@ -1,0 +1,115 @@
+#include "worker/cli/train/sparse/feed.h"
+
+#include <string.h>
+
+#include "common/base/error.h"
+#include "common/base/memory.h"
+
+static size_t next_rows_bytes(const pskv_feed *feed)
+{
+    size_t count = pskv_feed_has_more(feed) ? feed->portions[feed->next].held.num_indices : 0;
+    return count * feed->dim * sizeof(float);
+}
+
+static pskv_status read_next(pskv_feed *feed, pskv_error *error)
+{
+    pskv_portion *portion = &feed->portions[feed->next];
+    pskv_status status =
+        feed->keeps_place ? pskv_reader_save(feed->input->reader, &feed->place, error) : PSKV_OK;
+    if (status == PSKV_OK)
+        status = pskv_input_read(feed->input, feed->batch_rows, &portion->held, error);
+    return status != PSKV_OK ? status
+                             : pskv_pile_reserve(&portion->rows, next_rows_bytes(feed), error);
+}
+
+static pskv_status request_next(pskv_feed *feed, pskv_error *error)
+{
+    pskv_portion *portion = &feed->portions[feed->next];
+    const pskv_held_batch *held = &portion->held;
+    pskv_status status = read_next(feed, error);
+    if (status != PSKV_OK || !held->batch.count)
+        return status;
+    pskv_row_item item = {.key = PSKV_FEATURES_KEY,
+                          .dtype = PSKV_FLOAT32,
+                          .dim = feed->dim,
+                          .count = held->num_indices,
+                          .ids = held->batch.indices,
+                          .out = portion->rows.data};
+    pskv_call_options options = PSKV_CALL_OPTIONS_INIT;
+    options.no_create = !feed->creates_rows;
+    status = pskv_pull_rows_async(feed->store, &item, 1, &options, &portion->ticket, error);
+    portion->in_flight = status == PSKV_OK;
+    return status;
+}
+
+static pskv_status await(const pskv_feed *feed, pskv_portion *portion, pskv_error *error)
+{
+    if (!portion->in_flight)
+        return PSKV_OK;
+    portion->in_flight = false;
+    return pskv_wait(feed->store, portion->ticket, -1, error);
+}
+
+pskv_status pskv_feed_start(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
+                            bool creates_rows, pskv_error *error)
+{
+    feed->input = input;
+    feed->creates_rows = creates_rows;
+    pskv_status status = pskv_reader_restart(input->reader, shard, error);
+    return status == PSKV_OK ? request_next(feed, error) : status;
+}
+
+pskv_status pskv_feed_take(pskv_feed *feed, const pskv_portion **portion, pskv_error *error)
+{
+    pskv_portion *taken = &feed->portions[feed->next];
+    *portion = NULL;
+    if (!taken->held.batch.count)
+        return PSKV_OK;
+    feed->next = !feed->next;
+    pskv_status status = request_next(feed, error);
+    if (status == PSKV_OK)
+        status = await(feed, taken, error);
+    if (status == PSKV_OK)
+        *portion = taken;
+    return status;
+}
+
+pskv_status pskv_feed_settle(pskv_feed *feed, pskv_error *error)
+{
+    return await(feed, &feed->portions[feed->next], error);
+}
+
+pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_pile *state, pskv_error *error)
+{
+    pskv_status status = pskv_pile_add(state, &feed->place, sizeof feed->place, error);
+    if (status != PSKV_OK || next_rows_bytes(feed) == 0)
+        return status;
+    return pskv_pile_add(state, feed->portions[feed->next].rows.data, next_rows_bytes(feed), error);
+}
+
+pskv_status pskv_feed_unpack(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
+                             pskv_bytes state, pskv_error *error)
+{
+    feed->input = input;
+    feed->creates_rows = true;
+    memcpy(&feed->place, state.data, PSKV_MIN(state.size, sizeof feed->place));
+    pskv_status status = pskv_reader_restart(input->reader, shard, error);
+    if (status == PSKV_OK)
+        status = pskv_reader_restore(input->reader, &feed->place, NULL, error);
+    if (status == PSKV_OK)
+        status = read_next(feed, error);
+    if (status == PSKV_OK && state.size != sizeof feed->place + next_rows_bytes(feed))
+        return pskv_fail(error, PSKV_ERR_MISMATCH, "it read other features from the data");
+    if (status == PSKV_OK && next_rows_bytes(feed) > 0)
+        memcpy(feed->portions[feed->next].rows.data, (const char *)state.data + sizeof feed->place,
+               next_rows_bytes(feed));
+    return status;
+}
+
+void pskv_feed_free(pskv_feed *feed)
+{
+    for (size_t i = 0; i < PSKV_COUNT(feed->portions); i++) {
+        pskv_held_batch_free(&feed->portions[i].held);
+        pskv_pile_free(&feed->portions[i].rows);
+    }
+}

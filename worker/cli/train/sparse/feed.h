@@ -1,0 +1,49 @@
+/* Batches of a shard together with their rows of the table. The next batch's rows are on their way
+ * while the caller works on this one's. Requests on a key run in order, so those rows include the
+ * pushes made before this batch was taken, and never the push for this batch. */
+#pragma once
+
+#include "worker/cli/train/sparse/input.h"
+
+#define PSKV_FEATURES_KEY "features"
+#define PSKV_BIAS_KEY "bias"
+
+typedef struct pskv_portion {
+    pskv_held_batch held;
+    pskv_pile rows;
+    pskv_ticket ticket;
+    bool in_flight;
+} pskv_portion;
+
+/* Set the first three fields, and leave the others zero. It owns only its portions. */
+typedef struct pskv_feed {
+    pskv_store *store;
+    uint32_t dim;
+    uint64_t batch_rows;
+    pskv_input *input;
+    bool creates_rows;
+    pskv_portion portions[2];
+    size_t next;
+    bool keeps_place;           /* set it for pskv_feed_pack */
+    pskv_reader_position place; /* before the next batch */
+} pskv_feed;
+
+/* Begins a pass, which must be taken to its end before another. */
+pskv_status pskv_feed_start(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
+                            bool creates_rows, pskv_error *error);
+/* `*portion` lasts until the next call, and is NULL at the end of the shard. */
+pskv_status pskv_feed_take(pskv_feed *feed, const pskv_portion **portion, pskv_error *error);
+static inline bool pskv_feed_has_more(const pskv_feed *feed)
+{
+    return feed->portions[feed->next].held.batch.count > 0;
+}
+/* Waits for the next batch's rows, so that no request is in flight. */
+pskv_status pskv_feed_settle(pskv_feed *feed, pskv_error *error);
+/* Adds the place of a settled feed, with those rows: the table has moved on since they were read.
+ */
+pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_pile *state, pskv_error *error);
+/* Goes on with the training pass that was packed. */
+pskv_status pskv_feed_unpack(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
+                             pskv_bytes state, pskv_error *error);
+/* After a failure, the store may write to the rows until it is aborted. */
+void pskv_feed_free(pskv_feed *feed);

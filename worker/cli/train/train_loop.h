@@ -1,0 +1,67 @@
+/* What every training run has, whatever the model: this worker's shard, the number of epochs, the
+ * learning rate's schedule, the reports of progress, and when to save and to stop. */
+#pragma once
+
+#include "common/base/text.h"
+#include "worker/cli/common/worker_group.h"
+#include "worker/cli/train/flags.h"
+#include "worker/cli/train/progress.h"
+#include "worker/cli/train/stop.h"
+#include "worker/data/io/byte_vector.h"
+
+/* It borrows its pointers. */
+typedef struct pskv_course {
+    pskv_team *team;
+    pskv_store *store; /* the team's */
+    const pskv_train_flags *flags;
+    pskv_shard_options shard; /* its epoch is the current one */
+    uint64_t shard_rows, epochs;
+    double updates_per_epoch;
+    double skew; /* the schedule's count of updates, less the version */
+    pskv_progress progress;
+
+    bool midway;      /* the current epoch has begun */
+    bool paused;      /* and this worker has broken off before its shard's end */
+    pskv_score score; /* this worker's, in the current epoch */
+    uint64_t steps;   /* of all epochs; after a pause, those of the worker with the most */
+    uint64_t pause_at;
+    pskv_ballot ballot;
+} pskv_course;
+
+pskv_course pskv_course_start(pskv_team *team, const pskv_train_flags *flags);
+/* A barrier. Works out the number of epochs and of updates. */
+pskv_status pskv_course_plan(pskv_course *course, uint64_t shard_rows, pskv_error *error);
+
+/* A model, as the course drives it. */
+typedef struct pskv_pupil {
+    void *context;
+    const char *key;    /* one that every step updates */
+    uint64_t data_hash; /* changes with the training data, unless `unpack` sees to that */
+    /* Trains on the shard, from where it was if the course is `midway`, while pskv_course_may_step
+     * allows. It adds to the course's `score`, and leaves no request in flight. */
+    pskv_status (*train)(void *context, pskv_error *error);
+    /* Gives the keys the optimizers of this run's flags. */
+    pskv_status (*set_rules)(void *context, pskv_error *error);
+    /* What else it needs to go on in the middle of an epoch. Both may be NULL. */
+    pskv_status (*pack)(void *context, pskv_pile *state, pskv_error *error);
+    pskv_status (*unpack)(void *context, pskv_bytes state, pskv_error *error);
+    pskv_bytes features;   /* the record of a pskv_features, for checkpoints */
+    uint64_t records_hash; /* as data_hash, but it changes with the order too */
+} pskv_pupil;
+
+/* Runs each epoch, and a barrier after it. PSKV_ERR_INTERRUPTED means that the workers have saved
+ * and stopped for a signal, and leaves the store fit to close. */
+pskv_status pskv_course_run(pskv_course *course, const pskv_pupil *pupil, pskv_error *error);
+/* Call before each step. If it sets `paused`, do not take the step. */
+pskv_status pskv_course_may_step(pskv_course *course, pskv_error *error);
+/* Such as "after step 50, in epoch 2". */
+pskv_phrase pskv_course_phrase_place(const pskv_course *course);
+
+/* Call before each push. Sets the rate of all keys from the version of `key`, which waits for
+ * that key's requests unless the rate is constant. */
+pskv_status pskv_course_follow_schedule(pskv_course *course, const char *key, pskv_error *error);
+/* Call after each step. */
+void pskv_course_note_step(pskv_course *course);
+
+/* Prints ", with 2 workers and 1 server" and ends the line. */
+void pskv_course_print_job(const pskv_store *store);

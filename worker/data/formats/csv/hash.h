@@ -1,0 +1,13 @@
+/* The ids of hashed CSV features. They are the same on every host and in every release. */
+#pragma once
+
+#include "worker/data/formats/csv/syntax.h"
+
+/* `place` counts the features from 0. */
+uint64_t pskv_csv_hash_column(size_t place);
+
+/* Turns `*id` from the column's into that of this category in the column. Spellings that only
+ * depend on what wrote the file give one id: quotes, 7 and 7.0, true and 1, and all that mean
+ * "missing". */
+pskv_status pskv_csv_hash_category(const pskv_csv_dialect *dialect, pskv_span field, bool quoted,
+                                   pskv_pile *scratch, uint64_t *id, pskv_error *error);

@@ -1,0 +1,34 @@
+/* Spans of text, and the lines of a source. A line ends at LF, CR or the end of the file. */
+#pragma once
+
+#include "common/base/text.h"
+#include "worker/data/io/source.h"
+
+/* Borrowed, and not terminated. */
+typedef struct pskv_span {
+    const char *text;
+    size_t size;
+} pskv_span;
+
+static inline bool pskv_is_blank(char c)
+{
+    return c == ' ' || c == '\t';
+}
+
+pskv_span pskv_span_trim(pskv_span span);
+/* Whether it is `word`, which is in lower case, in any letter case. */
+bool pskv_span_is(pskv_span span, const char *word);
+/* Judges only as much as pskv_span_quote shows. */
+bool pskv_span_is_utf8(pskv_span span);
+/* Its beginning, for a message. */
+pskv_phrase pskv_span_quote(pskv_span span);
+
+/* The first LF or CR from `at` on, or `end` if there is none. */
+const char *pskv_line_find_end(const char *at, const char *end);
+
+/* Sets `*size` to where the first line end after that many bytes from `source->at` lies. */
+pskv_status pskv_line_measure(pskv_source *source, size_t *size, pskv_error *error);
+/* Consumes a measured line and its line end. The bytes stay where they are. */
+void pskv_line_consume(pskv_source *source, size_t size);
+/* Counted from 1; 0 if the file cannot be read that far. */
+uint64_t pskv_line_number(const pskv_stored *stored, uint64_t offset);
