@@ -17,8 +17,8 @@ from .outcome import ENGINE, SCHEDULER, WORKER, Outcome, Process
 from .recovery import Actions, Recovery, Tolerance
 
 # After a failure: for the others to say what they saw, and for the culprit to exit by itself.
-_SETTLE_S = 2.0
-_SETTLE_UNSTARTED_S = 0.5
+_REPORTS_S = 2.0
+_REPORTS_UNSTARTED_S = 0.5
 _CULPRIT_S = 4.0
 # For workers in other tasks to join, when the scheduler's own worker left without joining.
 _OTHER_TASKS_S = 3.0
@@ -227,34 +227,36 @@ class Job:
             left = ", ".join(sorted(map(str, self._running)))
             self._give_up(f"still running {limit_s:g} s after the last worker: {left}")
 
-    def _settle(self) -> None:
+    def _wait_for_reports(self) -> None:
         outcome = self.outcome
         began = time.monotonic()
 
-        def settled() -> bool:
+        def done() -> bool:
             busy = {process for process in self._running if not process.frozen}
-            limit_s = _SETTLE_S if outcome.started or not outcome.scheduler else _SETTLE_UNSTARTED_S
+            limit_s = (
+                _REPORTS_S if outcome.started or not outcome.scheduler else _REPORTS_UNSTARTED_S
+            )
             if outcome.started and outcome.blamed in busy:
                 limit_s = _CULPRIT_S
             return not busy or time.monotonic() - began > limit_s
 
-        self._wait(settled, None)
+        self._wait(done, None)
 
     def _signal(self, process: Process, number: int) -> None:
         self._links[process].channel.send("interrupt", name=process.name, number=number)
 
     def _interrupt(self, number: int, limit_s: float, whole: bool) -> None:
         """Lets the workers act on the signal while the servers and the scheduler still serve."""
-        guests = {p for p in self._running if not (p.is_service or p.frozen)}
-        for process in guests:
+        others = {p for p in self._running if not (p.is_service or p.frozen)}
+        for process in others:
             as_is = number == signal.SIGINT and process.role == WORKER
             other = self.signal_for_engine(process) if process.role == ENGINE else signal.SIGTERM
             self._signal(process, number if as_is else other)
 
         def done() -> bool:
             # Other tasks' workers may still need this task's services, which end with the job.
-            served = whole or not self._running or any((p.status or 0) < 0 for p in guests)
-            return served and not guests & self._running
+            served = whole or not self._running or any((p.status or 0) < 0 for p in others)
+            return served and not others & self._running
 
         if number != signal.SIGTERM:
             limit_s = min(limit_s, _INTERRUPT_S)
@@ -263,7 +265,7 @@ class Job:
     def conclude(self, stop_timeout_s: float, whole: bool = True) -> None:
         """Raises the first cause, if anything went wrong. The caller then stops the fleet."""
         if self.outcome.failed:
-            self._settle()
+            self._wait_for_reports()
             cause = self.outcome.first_cause()
         elif self._fleet.signals:
             cause = interruption(self._fleet.signals[0])

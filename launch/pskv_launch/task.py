@@ -196,9 +196,9 @@ def _servers_of(task: Task, size: int, num_servers: int, layout: str) -> list[in
     """Hosts take the servers in turn, so that replicas are apart however the tasks are laid out."""
     counts = [int(count) for count in re.findall(r"[0-9]+", layout)]
     if sum(counts) == size:
-        seats = [(host, seat) for host, count in enumerate(counts) for seat in range(count)]
-        host, seat = seats[task.rank]
-        return list(range(num_servers)[host :: len(counts)][seat :: counts[host]])
+        slots = [(host, slot) for host, count in enumerate(counts) for slot in range(count)]
+        host, slot = slots[task.rank]
+        return list(range(num_servers)[host :: len(counts)][slot :: counts[host]])
     if task.num_hosts:
         on_this_host = range(num_servers)[task.host_rank :: task.num_hosts]
         return list(on_this_host[task.local_rank :: task.local_size])

@@ -179,9 +179,9 @@ static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double
         status = take_step(store, b, error);
     b->ended_us = pskv_clock_us();
     *ms_per_step = (double)(b->ended_us - b->began_us) / PSKV_MS / (double)steps;
-    pskv_team team = {.store = store, .under_way = true};
+    pskv_worker_group group = {.store = store, .startup_ended = true};
     if (status == PSKV_OK)
-        status = pskv_team_max(&team, ms_per_step, 1, error);
+        status = pskv_worker_group_max(&group, ms_per_step, 1, error);
     if (status != PSKV_OK)
         return status;
     if (b->kind == SPARSE)

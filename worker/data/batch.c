@@ -7,15 +7,15 @@
 
 void pskv_rows_free(pskv_rows *rows)
 {
-    pskv_pile_free(&rows->labels);
-    pskv_pile_free(&rows->weights);
-    pskv_pile_free(&rows->ids);
-    pskv_pile_free(&rows->offsets);
-    pskv_pile_free(&rows->indices);
-    pskv_pile_free(&rows->values);
-    pskv_pile_free(&rows->bytes);
-    pskv_pile_free(&rows->origins);
-    pskv_pile_free(&rows->scratch);
+    pskv_byte_vector_free(&rows->labels);
+    pskv_byte_vector_free(&rows->weights);
+    pskv_byte_vector_free(&rows->ids);
+    pskv_byte_vector_free(&rows->offsets);
+    pskv_byte_vector_free(&rows->indices);
+    pskv_byte_vector_free(&rows->values);
+    pskv_byte_vector_free(&rows->bytes);
+    pskv_byte_vector_free(&rows->origins);
+    pskv_byte_vector_free(&rows->scratch);
 }
 
 static pskv_status empty_rows(pskv_rows *rows, pskv_error *error)
@@ -23,7 +23,7 @@ static pskv_status empty_rows(pskv_rows *rows, pskv_error *error)
     rows->count = rows->num_labels = rows->minus_ones = 0;
     rows->labels.size = rows->weights.size = rows->ids.size = rows->offsets.size = 0;
     rows->indices.size = rows->values.size = rows->bytes.size = rows->origins.size = 0;
-    return pskv_pile_add(&rows->offsets, &(uint64_t){0}, sizeof(uint64_t), error);
+    return pskv_byte_vector_add(&rows->offsets, &(uint64_t){0}, sizeof(uint64_t), error);
 }
 
 static pskv_status make_binary(pskv_rows *rows, pskv_error *error)
@@ -47,7 +47,7 @@ static void fill_rows(pskv_reader *reader, uint64_t max_rows)
     pskv_rows *rows = &reader->rows;
     pskv_error *failure = &reader->failure;
     for (pskv_status status = empty_rows(rows, failure); !status && rows->count < max_rows;) {
-        pskv_entry entry;
+        pskv_record_info entry;
         const char *data;
         pskv_reader_read(reader, &entry, &data);
         if (!data)
@@ -57,7 +57,7 @@ static void fill_rows(pskv_reader *reader, uint64_t max_rows)
             status = make_binary(rows, failure);
         pskv_origin origin = {dataset->files[entry.file].number, entry.offset};
         if (status == PSKV_OK)
-            status = pskv_pile_add(&rows->origins, &origin, sizeof origin, failure);
+            status = pskv_byte_vector_add(&rows->origins, &origin, sizeof origin, failure);
         pskv_dataset_blame(dataset, &dataset->files[entry.file], entry.offset, status, failure);
         rows->count++;
     }
@@ -74,7 +74,7 @@ pskv_status pskv_reader_next_batch(pskv_reader *reader, uint64_t max_rows, pskv_
     fill_rows(reader, max_rows);
     if (reader->failure.status != PSKV_OK)
         return pskv_reader_result(reader, error);
-    /* A pile has memory only if the format has put something in it. */
+    /* A vector has memory only if the format has put something in it. */
     const pskv_rows *rows = &reader->rows;
     pskv_batch made = {
         .count = rows->count,

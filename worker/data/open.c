@@ -112,7 +112,7 @@ static const char *find_csv_option(const pskv_reader_options *o)
 }
 
 /* `found` is what the options, the names or the content have shown, if anything. */
-static pskv_status settle_format(pskv_dataset *dataset, pskv_format found, pskv_error *error)
+static pskv_status set_format(pskv_dataset *dataset, pskv_format found, pskv_error *error)
 {
     const char *flag = find_csv_option(&dataset->options);
     if (!found && dataset->like && dataset->like->format->is_text)
@@ -150,7 +150,7 @@ static pskv_status choose_format(pskv_dataset *dataset, pskv_error *error)
         }
     }
     pskv_source_close(&source);
-    return status == PSKV_OK ? settle_format(dataset, chosen, error) : status;
+    return status == PSKV_OK ? set_format(dataset, chosen, error) : status;
 }
 
 static bool find_companion(const pskv_reader_options *options, const char *of, char path[PATH_MAX])
@@ -180,7 +180,7 @@ static pskv_status adopt_files(pskv_dataset *dataset, pskv_listing *listing, psk
         pskv_stored *stored = &listing->files[i].stored;
         if (!companions[i].path && pskv_map_get(&accompanying, stored->path, strlen(stored->path)))
             continue;
-        dataset->files[dataset->num_files++] = (pskv_file){
+        dataset->files[dataset->num_files++] = (pskv_data_file){
             .stored = *stored, .companion = companions[i], .number = dataset->info.num_files};
         dataset->info.num_files += !listing->files[i].is_marker;
         dataset->file_bytes += stored->size;
@@ -202,7 +202,7 @@ static pskv_status list_files(pskv_dataset *dataset, const char *const *paths, u
                      : pskv_fail(error, PSKV_ERR_ARGUMENT, "path %" PRIu64 " is empty", i);
     for (size_t i = 0; i < listing.num_passed_over; i++)
         if (!pskv_listing_has(&listing, listing.passed_over[i]))
-            pskv_dataset_note(dataset, &(pskv_file){.stored.path = listing.passed_over[i]},
+            pskv_dataset_note(dataset, &(pskv_data_file){.stored.path = listing.passed_over[i]},
                               "left out, like every name that begins with _: if it is data, "
                               "rename it, or write the _ in the path");
     if (status == PSKV_OK)
@@ -215,8 +215,8 @@ static bool is_counted(pskv_dataset *dataset)
 {
     if (dataset->format != &pskv_format_recordio || dataset->options.ignore_index)
         return dataset->format == &pskv_format_idx;
-    const pskv_file *with = NULL, *without = NULL;
-    for (const pskv_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
+    const pskv_data_file *with = NULL, *without = NULL;
+    for (const pskv_data_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
         if (f->stored.size)
             *(f->companion.path ? &with : &without) = f;
     if (with && without)
@@ -229,7 +229,7 @@ static pskv_status inspect_files(pskv_dataset *dataset, pskv_error *error)
     pskv_source source = {0};
     pskv_status status = PSKV_OK;
     for (size_t i = 0; i < dataset->num_files && status == PSKV_OK; i++) {
-        pskv_file *file = &dataset->files[i];
+        pskv_data_file *file = &dataset->files[i];
         status = pskv_source_open(&source, &file->stored, error);
         source.horizon = 1;
         if (status == PSKV_OK)

@@ -69,7 +69,7 @@ pskv_status pskv_reader_hash_files(pskv_reader *reader, pskv_error *error)
         return PSKV_OK;
     uint64_t hash = 0, times = 1;
     for (size_t i = 0; i < dataset->num_files; i++) {
-        const pskv_file *file = &dataset->files[i];
+        const pskv_data_file *file = &dataset->files[i];
         pskv_status status = pskv_stored_hash(&file->stored, &hash, error);
         if (status == PSKV_OK && dataset->counted && file->companion.path)
             status = pskv_stored_hash(&file->companion, &hash, error);
@@ -87,7 +87,7 @@ static uint64_t hash_layout(const pskv_dataset *dataset)
 {
     uint64_t hash = pskv_mix(dataset->format->id << 2 | !dataset->options.no_quotes << 1 |
                              !dataset->options.no_comments);
-    for (const pskv_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
+    for (const pskv_data_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
         hash = pskv_mix(pskv_mix(hash ^ f->extent) ^ (f->data_start << 1 | f->sequential));
     return hash;
 }
@@ -109,8 +109,8 @@ static void describe(const pskv_reader *reader, uint64_t words[NUM_WORDS])
     words[WORD_FILES_HASH] = reader->files_hash;
     words[WORD_LAYOUT_HASH] = hash_layout(dataset);
     words[WORD_EPOCH] = shard->epoch;
-    words[WORD_MAJOR] = pskv_reader_mark(reader).major;
-    words[WORD_MINOR] = pskv_reader_mark(reader).minor;
+    words[WORD_MAJOR] = pskv_reader_tell(reader).major;
+    words[WORD_MINOR] = pskv_reader_tell(reader).minor;
 }
 
 static uint64_t checksum(const pskv_reader_position *position)
@@ -190,7 +190,7 @@ static pskv_status compare(const pskv_reader *reader, const pskv_reader_position
 /* How far a reader has come. */
 typedef struct progress {
     uint64_t epoch;
-    pskv_mark mark;
+    pskv_reader_place place;
     uint64_t records_hash;
     bool lacks_history;
 } progress;
@@ -198,12 +198,12 @@ typedef struct progress {
 static void jump(pskv_reader *reader, progress to)
 {
     reader->shard.epoch = to.epoch;
-    pskv_reader_move(reader, to.mark);
+    pskv_reader_seek(reader, to.place);
     reader->records_hash = to.records_hash;
     reader->lacks_history = to.lacks_history;
 }
 
-static bool is_past(pskv_mark a, pskv_mark b)
+static bool is_past(pskv_reader_place a, pskv_reader_place b)
 {
     return a.major != b.major ? a.major > b.major : a.minor > b.minor;
 }
@@ -211,14 +211,14 @@ static bool is_past(pskv_mark a, pskv_mark b)
 /* A failure leaves the reader as it was. */
 static pskv_status read_again(pskv_reader *reader, progress to, pskv_error *error)
 {
-    progress before = {reader->shard.epoch, pskv_reader_mark(reader), reader->records_hash,
+    progress before = {reader->shard.epoch, pskv_reader_tell(reader), reader->records_hash,
                        reader->lacks_history};
     pskv_error failure = reader->failure;
     jump(reader, (progress){.epoch = to.epoch});
-    pskv_entry entry;
+    pskv_record_info entry;
     const char *data = "";
     while (reader->records_hash != to.records_hash && data &&
-           !is_past(pskv_reader_mark(reader), to.mark))
+           !is_past(pskv_reader_tell(reader), to.place))
         pskv_reader_read(reader, &entry, &data);
     if (reader->records_hash == to.records_hash)
         return PSKV_OK;

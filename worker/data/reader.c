@@ -85,28 +85,29 @@ void pskv_reader_free(pskv_reader *reader)
         return;
     pskv_rows_free(&reader->rows);
     pskv_shuffle_free(&reader->shuffle);
-    pskv_cursor_close(&reader->cursor);
+    pskv_record_cursor_close(&reader->cursor);
     pskv_dataset_close(&reader->dataset);
     free(reader);
 }
 
-pskv_mark pskv_reader_mark(const pskv_reader *reader)
+pskv_reader_place pskv_reader_tell(const pskv_reader *reader)
 {
     if (reader->shard.shuffle)
-        return (pskv_mark){reader->shuffle.first_block, reader->shuffle.taken};
-    return reader->in_file ? (pskv_mark){reader->mark.major, pskv_cursor_place(&reader->cursor)}
-                           : reader->mark;
+        return (pskv_reader_place){reader->shuffle.first_block, reader->shuffle.taken};
+    return reader->in_file
+               ? (pskv_reader_place){reader->place.major, pskv_record_cursor_place(&reader->cursor)}
+               : reader->place;
 }
 
-void pskv_reader_move(pskv_reader *reader, pskv_mark mark)
+void pskv_reader_seek(pskv_reader *reader, pskv_reader_place place)
 {
     pskv_shuffle_free(&reader->shuffle);
-    pskv_cursor_close(&reader->cursor);
-    reader->shuffle = pskv_shuffle_start(&reader->cursor, &reader->shard, mark.major, mark.minor);
-    reader->mark = mark;
+    pskv_record_cursor_close(&reader->cursor);
+    reader->shuffle = pskv_shuffle_start(&reader->cursor, &reader->shard, place.major, place.minor);
+    reader->place = place;
     reader->in_file = false;
     reader->file_start = 0;
-    for (size_t i = 0; i < PSKV_MIN(mark.major, reader->dataset.num_files); i++)
+    for (size_t i = 0; i < PSKV_MIN(place.major, reader->dataset.num_files); i++)
         reader->file_start += reader->dataset.files[i].extent;
     reader->failure.status = PSKV_OK;
     reader->records_hash = 0;
@@ -120,7 +121,7 @@ pskv_status pskv_reader_restart(pskv_reader *reader, const pskv_shard_options *s
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "reader is NULL");
     pskv_status status = pskv_shard_check(shard, &reader->shard, error);
     if (status == PSKV_OK)
-        pskv_reader_move(reader, (pskv_mark){0});
+        pskv_reader_seek(reader, (pskv_reader_place){0});
     return status;
 }
 
@@ -135,26 +136,27 @@ pskv_status pskv_reader_describe(const pskv_reader *reader, pskv_reader_info *in
     return status;
 }
 
-static pskv_status next_in_order(pskv_reader *reader, pskv_entry *entry, const char **data,
+static pskv_status next_in_order(pskv_reader *reader, pskv_record_info *entry, const char **data,
                                  pskv_error *error)
 {
     const pskv_dataset *dataset = &reader->dataset;
-    for (pskv_mark *mark = &reader->mark; mark->major < dataset->num_files;) {
-        uint64_t extent = dataset->files[mark->major].extent;
+    for (pskv_reader_place *place = &reader->place; place->major < dataset->num_files;) {
+        uint64_t extent = dataset->files[place->major].extent;
         pskv_status status = PSKV_OK;
         if (!reader->in_file) {
             pskv_range wanted = pskv_shard_range(&reader->shard, dataset->extent);
-            pskv_piece piece = {.file = mark->major,
-                                .range = pskv_range_within(wanted, reader->file_start, extent)};
-            reader->in_file = piece.range.begin < piece.range.end;
+            pskv_file_segment segment = {.file = place->major,
+                                         .range =
+                                             pskv_range_within(wanted, reader->file_start, extent)};
+            reader->in_file = segment.range.begin < segment.range.end;
             if (reader->in_file)
-                status = pskv_cursor_start(&reader->cursor, piece, mark->minor, error);
+                status = pskv_record_cursor_start(&reader->cursor, segment, place->minor, error);
         }
         if (status == PSKV_OK && reader->in_file)
-            status = pskv_cursor_next(&reader->cursor, entry, data, error);
+            status = pskv_record_cursor_next(&reader->cursor, entry, data, error);
         if (status != PSKV_OK || *data)
             return status;
-        *mark = (pskv_mark){mark->major + 1, 0};
+        *place = (pskv_reader_place){place->major + 1, 0};
         reader->file_start += extent;
         reader->in_file = false;
     }
@@ -182,7 +184,7 @@ static uint64_t add_record(uint64_t hash, const char *data, size_t size)
     return hash + hash_pair(memcpy(words, last, sizeof words), key);
 }
 
-void pskv_reader_read(pskv_reader *reader, pskv_entry *entry, const char **data)
+void pskv_reader_read(pskv_reader *reader, pskv_record_info *entry, const char **data)
 {
     pskv_error *failure = &reader->failure;
     *data = NULL;
@@ -211,12 +213,12 @@ pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_erro
     if (status != PSKV_OK)
         return status;
     const pskv_dataset *dataset = &reader->dataset;
-    pskv_entry entry;
+    pskv_record_info entry;
     const char *data;
     pskv_reader_read(reader, &entry, &data);
     pskv_record found = PSKV_RECORD_INIT;
     if (data) {
-        const pskv_file *file = &dataset->files[entry.file];
+        const pskv_data_file *file = &dataset->files[entry.file];
         if (dataset->format->check)
             status = dataset->format->check(dataset, &entry, data, &reader->failure);
         pskv_dataset_blame(dataset, file, entry.offset, status, &reader->failure);
@@ -235,7 +237,7 @@ pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_erro
 pskv_status pskv_reader_blame(const pskv_reader *reader, pskv_origin origin, pskv_error *error)
 {
     const pskv_dataset *dataset = &reader->dataset;
-    const pskv_file *file = &dataset->files[dataset->num_files - 1];
+    const pskv_data_file *file = &dataset->files[dataset->num_files - 1];
     while (file->number > origin.file) /* a marker has the number of the file after it */
         file--;
     return pskv_dataset_blame(dataset, file, origin.offset, PSKV_ERR_DATA, error);

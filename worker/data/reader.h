@@ -4,18 +4,18 @@
 #include "worker/data/shuffle.h"
 
 /* In order: a file, and the cursor's place in it. Shuffled: see pskv_shuffle. */
-typedef struct pskv_mark {
+typedef struct pskv_reader_place {
     uint64_t major, minor;
-} pskv_mark;
+} pskv_reader_place;
 
 struct pskv_reader {
     pskv_dataset dataset;
     pskv_shard_options shard;
-    pskv_cursor cursor;
+    pskv_record_cursor cursor;
     pskv_shuffle shuffle;
-    pskv_mark mark;      /* in order only */
-    uint64_t file_start; /* the extent of the files before that one */
-    bool in_file;        /* the cursor is at the mark */
+    pskv_reader_place place; /* in order only */
+    uint64_t file_start;     /* the extent of the files before that one */
+    bool in_file;            /* the cursor is at the mark */
     pskv_rows rows;
     pskv_error failure; /* its status is PSKV_OK while there is none */
     bool has_files_hash;
@@ -24,10 +24,10 @@ struct pskv_reader {
     bool lacks_history;    /* it went on from a position without that hash */
 };
 
-pskv_mark pskv_reader_mark(const pskv_reader *reader);
-/* Forgets any failure and the records given so far, and goes on from `mark` in `reader->shard` at
+pskv_reader_place pskv_reader_tell(const pskv_reader *reader);
+/* Forgets any failure and the records given so far, and goes on from `place` in `reader->shard` at
  * the next read. */
-void pskv_reader_move(pskv_reader *reader, pskv_mark mark);
+void pskv_reader_seek(pskv_reader *reader, pskv_reader_place place);
 
 /* Sets `files_hash`, of the files' sizes and a sample of their bytes, and `times_hash`. */
 pskv_status pskv_reader_hash_files(pskv_reader *reader, pskv_error *error);
@@ -35,7 +35,7 @@ pskv_status pskv_reader_hash_files(pskv_reader *reader, pskv_error *error);
 /* Reports `reader->failure`, if there is one. */
 pskv_status pskv_reader_result(const pskv_reader *reader, pskv_error *error);
 /* Sets `*data` to NULL at the end of the shard, and after a failure, which it records. */
-void pskv_reader_read(pskv_reader *reader, pskv_entry *entry, const char **data);
+void pskv_reader_read(pskv_reader *reader, pskv_record_info *entry, const char **data);
 /* For a fault that the caller found in a record: puts its file and line before the message, and
  * returns PSKV_ERR_DATA. */
 pskv_status pskv_reader_blame(const pskv_reader *reader, pskv_origin origin, pskv_error *error);

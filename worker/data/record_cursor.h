@@ -1,37 +1,37 @@
-/* Reads a piece: the records of one file that belong to a range of its extent.
+/* Reads a segment: the records of one file that belong to a range of its extent.
  *
  * Where a file can be entered anywhere, those are the records that start in the range. A sequential
  * file has no such places, so its records are scattered over its extent by their number: all who
- * have a piece of it read all of it, and each keeps its share. */
+ * have a segment of it read all of it, and each keeps its share. */
 #pragma once
 
 #include "worker/data/formats/format.h"
 #include "worker/data/shard.h"
 
-typedef struct pskv_piece {
+typedef struct pskv_file_segment {
     size_t file;
     pskv_range range;
     bool shuffled;
     uint64_t key; /* of the shuffle */
-} pskv_piece;
+} pskv_file_segment;
 
 /* Start from zeroes and `scan.dataset`, which is borrowed. */
-typedef struct pskv_cursor {
+typedef struct pskv_record_cursor {
     pskv_scan scan;
-    pskv_piece piece;
+    pskv_file_segment segment;
     bool scattered;
     uint64_t number; /* of the next record, when scattered */
-} pskv_cursor;
+} pskv_record_cursor;
 
-/* `place` is 0, or what pskv_cursor_place gave for the same piece. */
-pskv_status pskv_cursor_start(pskv_cursor *cursor, pskv_piece piece, uint64_t place,
-                              pskv_error *error);
-/* Sets `*data` to NULL at the end of the piece. The bytes last until the next call. */
-pskv_status pskv_cursor_next(pskv_cursor *cursor, pskv_entry *entry, const char **data,
-                             pskv_error *error);
-uint64_t pskv_cursor_place(const pskv_cursor *cursor);
+/* `place` is 0, or what pskv_record_cursor_place gave for the same segment. */
+pskv_status pskv_record_cursor_start(pskv_record_cursor *cursor, pskv_file_segment segment,
+                                     uint64_t place, pskv_error *error);
+/* Sets `*data` to NULL at the end of the segment. The bytes last until the next call. */
+pskv_status pskv_record_cursor_next(pskv_record_cursor *cursor, pskv_record_info *entry,
+                                    const char **data, pskv_error *error);
+uint64_t pskv_record_cursor_place(const pskv_record_cursor *cursor);
 /* It may be started again. */
-void pskv_cursor_close(pskv_cursor *cursor);
+void pskv_record_cursor_close(pskv_record_cursor *cursor);
 
 /* The part of `wanted` that falls on a file that begins at `start`, counted from there. It is
  * empty if there is none. */

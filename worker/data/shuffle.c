@@ -10,7 +10,7 @@ enum {
     MIN_BLOCKS_PER_PART = 512 /* so that each part of a small file is a fair sample of it */
 };
 
-pskv_shuffle pskv_shuffle_start(pskv_cursor *cursor, const pskv_shard_options *shard,
+pskv_shuffle pskv_shuffle_start(pskv_record_cursor *cursor, const pskv_shard_options *shard,
                                 uint64_t first_block, uint64_t taken)
 {
     return (pskv_shuffle){
@@ -36,19 +36,19 @@ static uint64_t own_key(const pskv_shuffle *shuffle)
 }
 
 /* With `spool`, full blocks move from `to` into it. */
-static pskv_status copy_piece(pskv_shuffle *shuffle, pskv_piece piece, pskv_pile *to,
-                              pskv_spool *spool, pskv_error *error)
+static pskv_status copy_segment(pskv_shuffle *shuffle, pskv_file_segment segment,
+                                pskv_byte_vector *to, pskv_spool *spool, pskv_error *error)
 {
-    if (piece.range.begin == piece.range.end)
+    if (segment.range.begin == segment.range.end)
         return PSKV_OK;
-    pskv_status status = pskv_cursor_start(shuffle->cursor, piece, 0, error);
+    pskv_status status = pskv_record_cursor_start(shuffle->cursor, segment, 0, error);
     while (status == PSKV_OK) {
-        pskv_entry entry;
+        pskv_record_info entry;
         const char *data;
-        status = pskv_cursor_next(shuffle->cursor, &entry, &data, error);
+        status = pskv_record_cursor_next(shuffle->cursor, &entry, &data, error);
         if (status != PSKV_OK || !data)
             break;
-        char *room = pskv_pile_extend(to, sizeof entry + entry.size, error);
+        char *room = pskv_byte_vector_extend(to, sizeof entry + entry.size, error);
         if (!room)
             return PSKV_ERR_MEMORY;
         memcpy(mempcpy(room, &entry, sizeof entry), data, entry.size);
@@ -70,12 +70,12 @@ static pskv_status fill_spool(pskv_shuffle *shuffle, uint64_t sequential_extent,
     pskv_status status = PSKV_OK;
     for (size_t i = 0; i < dataset->num_files && start < wanted.end && status == PSKV_OK; i++) {
         size_t index = pskv_permute(i, dataset->num_files, key);
-        const pskv_file *file = &dataset->files[index];
+        const pskv_data_file *file = &dataset->files[index];
         if (!file->sequential)
             continue;
-        pskv_piece piece = {index, pskv_range_within(wanted, start, file->extent), true,
-                            pskv_mix(key + index)};
-        status = copy_piece(shuffle, piece, &shuffle->window, &shuffle->spool, error);
+        pskv_file_segment segment = {index, pskv_range_within(wanted, start, file->extent), true,
+                                     pskv_mix(key + index)};
+        status = copy_segment(shuffle, segment, &shuffle->window, &shuffle->spool, error);
         start += file->extent;
     }
     if (status == PSKV_OK && shuffle->window.size)
@@ -89,7 +89,7 @@ static pskv_status prepare(pskv_shuffle *shuffle, pskv_error *error)
     shuffle->starts = pskv_memory_new(dataset->num_files + 1, sizeof *shuffle->starts);
     uint64_t extent = 0, bytes = 1;
     for (size_t i = 0; i < dataset->num_files; i++) {
-        const pskv_file *file = &dataset->files[i];
+        const pskv_data_file *file = &dataset->files[i];
         shuffle->starts[i + 1] = extent += file->sequential ? 0 : file->extent;
         bytes += file->sequential ? 0 : file->stored.size;
     }
@@ -130,16 +130,16 @@ static pskv_status load_block(pskv_shuffle *shuffle, uint64_t number, pskv_error
     pskv_status status = PSKV_OK;
     for (size_t i = find_file(shuffle, begin);
          i < dataset_of(shuffle)->num_files && starts[i] < wanted.end && status == PSKV_OK; i++) {
-        pskv_piece piece = {
+        pskv_file_segment segment = {
             .file = i, .range = pskv_range_within(wanted, starts[i], starts[i + 1] - starts[i])};
-        status = copy_piece(shuffle, piece, &shuffle->window, NULL, error);
+        status = copy_segment(shuffle, segment, &shuffle->window, NULL, error);
     }
     return status;
 }
 
-static pskv_entry entry_at(const pskv_shuffle *shuffle, size_t offset)
+static pskv_record_info entry_at(const pskv_shuffle *shuffle, size_t offset)
 {
-    pskv_entry entry;
+    pskv_record_info entry;
     memcpy(&entry, (const char *)shuffle->window.data + offset, sizeof entry);
     return entry;
 }
@@ -157,17 +157,17 @@ static pskv_status load_window(pskv_shuffle *shuffle, pskv_error *error)
     }
     uint64_t random = pskv_mix(own_key(shuffle) + shuffle->first_block);
     for (size_t at = 0, count = 0; at < shuffle->window.size; count++) {
-        if (pskv_pile_add(&shuffle->order, &at, sizeof at, error) != PSKV_OK)
+        if (pskv_byte_vector_add(&shuffle->order, &at, sizeof at, error) != PSKV_OK)
             return PSKV_ERR_MEMORY;
         size_t *order = shuffle->order.data, other = pskv_random_below(&random, count + 1);
         order[count] = order[other];
         order[other] = at;
-        at += sizeof(pskv_entry) + entry_at(shuffle, at).size;
+        at += sizeof(pskv_record_info) + entry_at(shuffle, at).size;
     }
     return PSKV_OK;
 }
 
-pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_entry *entry, const char **data,
+pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_record_info *entry, const char **data,
                               pskv_error *error)
 {
     *data = NULL;
@@ -195,8 +195,8 @@ pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_entry *entry, const ch
 
 void pskv_shuffle_free(pskv_shuffle *shuffle)
 {
-    pskv_pile_free(&shuffle->order);
-    pskv_pile_free(&shuffle->window);
+    pskv_byte_vector_free(&shuffle->order);
+    pskv_byte_vector_free(&shuffle->window);
     pskv_spool_free(&shuffle->spool);
     free(shuffle->starts);
     *shuffle = (pskv_shuffle){0};

@@ -17,9 +17,9 @@ enum {
 #define TOLERANCE 1e-4
 
 /* The server's state for one of the rows that are checked. */
-typedef struct replica {
+typedef struct expected_row {
     float gradient[MAX_DIM], squares[MAX_DIM], value[MAX_DIM];
-} replica;
+} expected_row;
 
 static uint64_t seed_of(uint64_t step, uint32_t rank)
 {
@@ -65,7 +65,7 @@ void pskv_row_workload_select(pskv_row_workload *workload, uint64_t step)
 }
 
 /* Leaves the gradient zero, so that a second call for the same step changes nothing. */
-static void apply(replica *row)
+static void apply(expected_row *row)
 {
     for (size_t i = 0; i < MAX_DIM; i++) {
         double gradient = row->gradient[i];
@@ -76,7 +76,7 @@ static void apply(replica *row)
     }
 }
 
-static void add_gradient(replica *row, const float *gradient, size_t dim)
+static void add_gradient(expected_row *row, const float *gradient, size_t dim)
 {
     for (size_t i = 0; i < dim; i++)
         row->gradient[i] += gradient[i];
@@ -84,14 +84,14 @@ static void add_gradient(replica *row, const float *gradient, size_t dim)
 
 /* Goes through all workers' ids twice: to sum the round, and to apply it. */
 static void replay(const pskv_row_workload *workload, uint64_t step, uint32_t num_workers,
-                   replica *const *by_id)
+                   expected_row *const *by_id)
 {
     for (int summing = 1; summing >= 0; summing--) {
         for (uint32_t rank = 0; rank < num_workers; rank++) {
             uint64_t random = seed_of(step, rank);
             const float *gradients = gradients_of(workload, step, rank);
             for (size_t i = 0; i < STEP_ROWS; i++) {
-                replica *row = by_id[pskv_random_below(&random, workload->table_rows)];
+                expected_row *row = by_id[pskv_random_below(&random, workload->table_rows)];
                 if (row && summing)
                     add_gradient(row, gradients + i * workload->item.dim, workload->item.dim);
                 else if (row)
@@ -104,10 +104,10 @@ static void replay(const pskv_row_workload *workload, uint64_t step, uint32_t nu
 pskv_status pskv_row_workload_check(const pskv_row_workload *workload, uint64_t step,
                                     uint32_t num_workers, pskv_error *error)
 {
-    replica *replicas = pskv_memory_new(STEP_ROWS, sizeof *replicas);
-    replica **by_id = pskv_memory_new(workload->table_rows, sizeof(replica *));
+    expected_row *expected_rows = pskv_memory_new(STEP_ROWS, sizeof *expected_rows);
+    expected_row **by_id = pskv_memory_new(workload->table_rows, sizeof(expected_row *));
     for (size_t i = 0; i < STEP_ROWS; i++)
-        by_id[workload->ids[i]] = &replicas[i];
+        by_id[workload->ids[i]] = &expected_rows[i];
     for (uint64_t earlier = 0; earlier <= step; earlier++)
         replay(workload, earlier, num_workers, by_id);
     pskv_status status = PSKV_OK;
@@ -122,6 +122,6 @@ pskv_status pskv_row_workload_check(const pskv_row_workload *workload, uint64_t 
                                step, i % dim, id, found, expected);
     }
     free(by_id);
-    free(replicas);
+    free(expected_rows);
     return status;
 }

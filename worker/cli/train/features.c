@@ -13,10 +13,10 @@
 
 /* In a record it is followed by the means, scales, column numbers, kinds, and terminated names:
  * with a header those of the inputs and the label, and then those of the classes. */
-typedef struct head {
+typedef struct packed_header {
     uint64_t width;
     uint32_t source, has_names, label_number, num_classes;
-} head;
+} packed_header;
 
 #define BYTES_PER_INPUT (2 * sizeof(float) + sizeof(uint32_t) + 1)
 
@@ -45,17 +45,17 @@ static bool take_names(const char **at, const char *end, size_t count, const cha
 /* Points the arrays into the record. */
 static pskv_status unpack(pskv_features *f, pskv_error *error)
 {
-    const head *h = f->record.data;
-    if (f->record.size < sizeof *h || h->width > (f->record.size - sizeof *h) / BYTES_PER_INPUT)
+    const packed_header *h = f->packed.data;
+    if (f->packed.size < sizeof *h || h->width > (f->packed.size - sizeof *h) / BYTES_PER_INPUT)
         return damaged(error);
     f->source = h->source;
     f->width = h->width;
-    f->mean = (float *)((head *)f->record.data + 1);
+    f->mean = (float *)((packed_header *)f->packed.data + 1);
     f->scale = f->mean + f->width;
     f->column_numbers = (uint32_t *)(f->scale + f->width);
     f->numeric = (uint8_t *)(f->column_numbers + f->width);
     f->label_number = h->label_number;
-    const char *at = (char *)f->numeric + f->width, *end = (char *)f->record.data + f->record.size;
+    const char *at = (char *)f->numeric + f->width, *end = (char *)f->packed.data + f->packed.size;
     if (!take_names(&at, end, h->has_names ? f->width + 1 : 0, &f->names) ||
         !take_names(&at, end, h->num_classes, &f->classes))
         return damaged(error);
@@ -67,7 +67,7 @@ static pskv_status unpack(pskv_features *f, pskv_error *error)
 
 static pskv_status add_name(pskv_features *f, const char *name, pskv_error *error)
 {
-    return pskv_pile_add(&f->record, name, strlen(name) + 1, error);
+    return pskv_byte_vector_add(&f->packed, name, strlen(name) + 1, error);
 }
 
 static uint32_t column_number(const pskv_reader_info *info, size_t input)
@@ -77,14 +77,14 @@ static uint32_t column_number(const pskv_reader_info *info, size_t input)
 
 static pskv_status describe(const pskv_reader_info *info, pskv_features *f, pskv_error *error)
 {
-    size_t size = sizeof(head) + info->width * BYTES_PER_INPUT;
-    head *h = pskv_pile_extend(&f->record, size, error);
+    size_t size = sizeof(packed_header) + info->width * BYTES_PER_INPUT;
+    packed_header *h = pskv_byte_vector_extend(&f->packed, size, error);
     if (!h)
         return PSKV_ERR_MEMORY;
     memset(h, 0, size);
-    *h = (head){.width = info->width,
-                .has_names = info->columns != NULL,
-                .label_number = info->label_number};
+    *h = (packed_header){.width = info->width,
+                         .has_names = info->columns != NULL,
+                         .label_number = info->label_number};
     pskv_status status = PSKV_OK;
     for (size_t i = 0; info->columns && i < info->width && status == PSKV_OK; i++)
         status = add_name(f, info->columns[i], error);
@@ -100,18 +100,20 @@ static pskv_status describe(const pskv_reader_info *info, pskv_features *f, pskv
 }
 
 /* Makes the record that holds for all if this worker leads. */
-static pskv_status propose(const pskv_team *team, const pskv_train_flags *flags,
+static pskv_status propose(const pskv_worker_group *group, const pskv_train_flags *flags,
                            const pskv_reader_info *info, pskv_features *f, pskv_error *error)
 {
     bool resumes = false;
-    pskv_status status = flags->resume && !pskv_team_is_catching_up(team)
-                             ? pskv_bookmark_peek(flags->checkpoint, &resumes, &f->record, error)
-                             : PSKV_OK;
-    bool saved = f->record.size > 0;
+    pskv_status status =
+        flags->resume && !pskv_worker_group_is_catching_up(group)
+            ? pskv_resume_state_peek(flags->checkpoint, &resumes, &f->packed, error)
+            : PSKV_OK;
+    bool saved = f->packed.size > 0;
     if (status == PSKV_OK)
         status = saved ? unpack(f, error) : describe(info, f, error);
     if (status == PSKV_OK && resumes)
-        ((head *)f->record.data)->source = saved ? PSKV_FEATURES_SAVED : PSKV_FEATURES_UNSAVED;
+        ((packed_header *)f->packed.data)->source =
+            saved ? PSKV_FEATURES_SAVED : PSKV_FEATURES_UNSAVED;
     return status;
 }
 
@@ -159,13 +161,13 @@ static pskv_status check_label(const pskv_features *f, const char *path,
 }
 
 /* A barrier. Nothing can check a header against features that have no names. */
-static pskv_status check_header(const pskv_features *f, pskv_team *team, const char *path,
+static pskv_status check_header(const pskv_features *f, pskv_worker_group *group, const char *path,
                                 const pskv_reader_info *info, pskv_error *error)
 {
     char owner[256] = "the data of the checkpoint's model";
     if (f->source != PSKV_FEATURES_SAVED)
         snprintf(owner, sizeof owner, "worker 0's %s", path);
-    pskv_status status = pskv_team_broadcast(team, owner, sizeof owner, error);
+    pskv_status status = pskv_worker_group_broadcast(group, owner, sizeof owner, error);
     if (status != PSKV_OK || f->names || !info->columns)
         return status;
     status = pskv_csv_refuse_header(owner, error);
@@ -191,21 +193,21 @@ static void watch_rounding(pskv_features *f, pskv_reader *reader)
         f->rounding[i] = PSKV_CSV_ROUNDING_INIT;
 }
 
-pskv_status pskv_features_open(pskv_team *team, const pskv_train_flags *flags, const char *path,
-                               pskv_reader_options options, pskv_reader **reader,
+pskv_status pskv_features_open(pskv_worker_group *group, const pskv_train_flags *flags,
+                               const char *path, pskv_reader_options options, pskv_reader **reader,
                                pskv_reader_info *info, pskv_features *f, pskv_error *error)
 {
     pskv_status status = pskv_reader_open_examples(path, &options, reader, info, error);
     if (status == PSKV_OK)
         status = pskv_reader_require_label(path, info, error);
     if (status == PSKV_OK)
-        status = propose(team, flags, info, f, error);
+        status = propose(group, flags, info, f, error);
     if (status == PSKV_OK)
-        status = pskv_team_broadcast_pile(team, &f->record, error);
+        status = pskv_worker_group_broadcast_vector(group, &f->packed, error);
     if (status == PSKV_OK)
         status = unpack(f, error);
     if (status == PSKV_OK)
-        status = check_header(f, team, path, info, error);
+        status = check_header(f, group, path, info, error);
     if (status == PSKV_OK)
         status = check_label(f, path, info, error);
     if (status == PSKV_OK && f->names && info->columns && info->width == f->width &&
@@ -215,7 +217,8 @@ pskv_status pskv_features_open(pskv_team *team, const pskv_train_flags *flags, c
         status = other_columns(f, path, info, error);
     if (status != PSKV_OK || info->format != PSKV_FORMAT_CSV)
         return status;
-    if (f->source == PSKV_FEATURES_UNSAVED && (pskv_team_speaks(team) || flags->num_parts == 1))
+    if (f->source == PSKV_FEATURES_UNSAVED &&
+        (pskv_worker_group_prints(group) || flags->num_parts == 1))
         fprintf(stderr,
                 "pskv-worker: note: the checkpoint names no columns or classes: %s must have "
                 "those that it was trained on, with the columns in the same order\n",
@@ -225,14 +228,14 @@ pskv_status pskv_features_open(pskv_team *team, const pskv_train_flags *flags, c
     return PSKV_OK;
 }
 
-pskv_status pskv_features_check_rounding(pskv_features *f, pskv_team *team, const char *path,
-                                         pskv_reader *reader, pskv_error *error)
+pskv_status pskv_features_check_rounding(pskv_features *f, pskv_worker_group *group,
+                                         const char *path, pskv_reader *reader, pskv_error *error)
 {
     if (!f->rounding)
         return PSKV_OK;
     reader->rows.rounding = NULL;
-    pskv_status status = pskv_team_max(team, (double *)f->rounding,
-                                       f->width * sizeof *f->rounding / sizeof(double), error);
+    pskv_status status = pskv_worker_group_max(
+        group, (double *)f->rounding, f->width * sizeof *f->rounding / sizeof(double), error);
     for (size_t i = 0; i < f->width && status == PSKV_OK; i++)
         if (pskv_csv_rounding_wipes_out(&f->rounding[i]))
             return pskv_fail(error, PSKV_ERR_DATA,
@@ -248,7 +251,7 @@ pskv_status pskv_features_add_classes(pskv_features *features, const char *const
                                       size_t count, pskv_error *error)
 {
     pskv_status status = PSKV_OK;
-    ((head *)features->record.data)->num_classes += (uint32_t)count;
+    ((packed_header *)features->packed.data)->num_classes += (uint32_t)count;
     for (size_t i = 0; i < count && status == PSKV_OK; i++)
         status = add_name(features, names[i], error);
     return status == PSKV_OK ? unpack(features, error) : status;
@@ -259,7 +262,7 @@ void pskv_features_free(pskv_features *features)
     free(features->names);
     free(features->classes);
     free(features->rounding);
-    pskv_pile_free(&features->record);
+    pskv_byte_vector_free(&features->packed);
 }
 
 pskv_status pskv_features_check_test(const pskv_features *features,
@@ -281,8 +284,8 @@ const char *pskv_features_owner(const pskv_features *features)
 }
 
 /* First the common means, then each worker's squared distances from those. */
-pskv_status pskv_features_measure(pskv_features *features, pskv_team *team, const pskv_moments *own,
-                                  pskv_error *error)
+pskv_status pskv_features_measure(pskv_features *features, pskv_worker_group *group,
+                                  const pskv_moments *own, pskv_error *error)
 {
     size_t width = features->width;
     double *counts = pskv_memory_new(3 * width + 1, sizeof *counts);
@@ -291,13 +294,13 @@ pskv_status pskv_features_measure(pskv_features *features, pskv_team *team, cons
         counts[i] = own[i].count;
         means[i] = own[i].count * own[i].mean;
     }
-    pskv_status status = pskv_team_sum(team, counts, 2 * width, error);
+    pskv_status status = pskv_worker_group_sum(group, counts, 2 * width, error);
     for (size_t i = 0; i < width; i++) {
         means[i] /= fmax(counts[i], 1);
         squares[i] = own[i].squares + own[i].count * pow(own[i].mean - means[i], 2);
     }
     if (status == PSKV_OK)
-        status = pskv_team_sum(team, squares, width, error);
+        status = pskv_worker_group_sum(group, squares, width, error);
     for (size_t i = 0; i < width; i++) {
         features->mean[i] = (float)means[i];
         features->scale[i] = pskv_moments_scale(&(pskv_moments){counts[i], means[i], squares[i]});

@@ -1,7 +1,7 @@
 /* A model's inputs: which column each is, whether it is a number, and how it is standardised; and
  * what it predicts. A weight or a hashed id stands for an input's place, so all workers must have
  * the same, and so must a run that resumes. They are those of the checkpoint, or else of the
- * leader's data. */
+ * chief's data. */
 #pragma once
 
 #include "worker/cli/common/worker_group.h"
@@ -12,11 +12,11 @@ typedef enum pskv_features_source {
     PSKV_FEATURES_NEW,
     PSKV_FEATURES_SAVED,
     /* The run resumes from a checkpoint without them. Its trainer took the kinds of columns from
-     * their first rows, and the dense models' scales from the leader's data. */
+     * their first rows, and the dense models' scales from the chief's data. */
     PSKV_FEATURES_UNSAVED
 } pskv_features_source;
 
-/* Start from zeroes. The arrays have one element for each input; the first four lie in `record`. */
+/* Start from zeroes. The arrays have one element for each input; the first four lie in `packed`. */
 typedef struct pskv_features {
     pskv_features_source source;
     size_t width;
@@ -26,16 +26,16 @@ typedef struct pskv_features {
     const char **names; /* NULL-terminated; NULL without a header */
     const char *label;  /* its column's name; NULL without a header */
     uint32_t label_number;
-    const char **classes; /* NULL-terminated; the dense models', once saved or added */
-    pskv_pile record;     /* what a checkpoint keeps */
+    const char **classes;    /* NULL-terminated; the dense models', once saved or added */
+    pskv_byte_vector packed; /* what a checkpoint keeps */
     struct pskv_csv_rounding *rounding; /* for new features of CSV; the reader fills it */
 } pskv_features;
 
 /* A barrier. Agrees on the features of the training data at `path`, and opens it so that its
  * columns come in their order. The kinds of columns and the scales are final only if they were
  * saved. Free `*reader` and the features whether or not this succeeds. */
-pskv_status pskv_features_open(pskv_team *team, const pskv_train_flags *flags, const char *path,
-                               pskv_reader_options options, pskv_reader **reader,
+pskv_status pskv_features_open(pskv_worker_group *group, const pskv_train_flags *flags,
+                               const char *path, pskv_reader_options options, pskv_reader **reader,
                                pskv_reader_info *info, pskv_features *features, pskv_error *error);
 void pskv_features_free(pskv_features *features);
 
@@ -51,12 +51,12 @@ pskv_status pskv_features_check_test(const pskv_features *features,
 
 /* A barrier, after the first pass of pskv_features_open's reader. Fails if float32 has wiped out
  * the differences in some column, unless a checkpoint was trained so. */
-pskv_status pskv_features_check_rounding(pskv_features *features, pskv_team *team, const char *path,
-                                         pskv_reader *reader, pskv_error *error);
+pskv_status pskv_features_check_rounding(pskv_features *features, pskv_worker_group *group,
+                                         const char *path, pskv_reader *reader, pskv_error *error);
 
 /* For a message: "worker 0's data", or the checkpoint's. */
 const char *pskv_features_owner(const pskv_features *features);
 
 /* A barrier. Sets the means and scales from the moments of all workers' values together. */
-pskv_status pskv_features_measure(pskv_features *features, pskv_team *team, const pskv_moments *own,
-                                  pskv_error *error);
+pskv_status pskv_features_measure(pskv_features *features, pskv_worker_group *group,
+                                  const pskv_moments *own, pskv_error *error);

@@ -31,50 +31,51 @@ static const char *const term_names[] = {
 };
 
 /* It is followed by the size of the features' record, that record, and the model's own bytes. */
-typedef struct bookmark {
+typedef struct resume_header {
     uint64_t signature, epoch, midway, steps;
     uint64_t terms[NUM_TERMS];
-    double skew;
+    double schedule_offset;
     pskv_score score;
-} bookmark;
+} resume_header;
 
-static bookmark mark(const pskv_course *course, const pskv_pupil *pupil)
+static resume_header make_header(const pskv_train_loop *loop, const pskv_model_ops *model)
 {
-    const pskv_shard_options *shard = &course->shard;
-    return (bookmark){SIGNATURE,
-                      shard->epoch,
-                      course->midway,
-                      course->steps,
-                      {pskv_num_workers(course->store), shard->num_parts, shard->part_index,
-                       (uint64_t)course->flags->batch_size, !shard->shuffle, shard->seed,
-                       course->shard_rows, pupil->data_hash ^ pupil->records_hash},
-                      course->skew,
-                      course->score};
+    const pskv_shard_options *shard = &loop->shard;
+    return (resume_header){SIGNATURE,
+                           shard->epoch,
+                           loop->midway,
+                           loop->steps,
+                           {pskv_num_workers(loop->store), shard->num_parts, shard->part_index,
+                            (uint64_t)loop->flags->batch_size, !shard->shuffle, shard->seed,
+                            loop->shard_rows, model->data_hash ^ model->records_hash},
+                           loop->schedule_offset,
+                           loop->score};
 }
 
-pskv_status pskv_bookmark_save(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model,
+                                   pskv_error *error)
 {
-    bookmark own = mark(course, pupil);
-    pskv_pile state = {0};
-    uint64_t size = pupil->features.size;
-    pskv_status status = pskv_pile_add(&state, &own, sizeof own, error);
+    resume_header own = make_header(loop, model);
+    pskv_byte_vector state = {0};
+    uint64_t size = model->features.size;
+    pskv_status status = pskv_byte_vector_add(&state, &own, sizeof own, error);
     if (status == PSKV_OK)
-        status = pskv_pile_add(&state, &size, sizeof size, error);
+        status = pskv_byte_vector_add(&state, &size, sizeof size, error);
     if (status == PSKV_OK)
-        status = pskv_pile_add(&state, pupil->features.data, size, error);
-    if (status == PSKV_OK && course->midway && pupil->pack)
-        status = pupil->pack(pupil->context, &state, error);
+        status = pskv_byte_vector_add(&state, model->features.data, size, error);
+    if (status == PSKV_OK && loop->midway && model->pack)
+        status = model->pack(model->context, &state, error);
     pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
     options.state = (pskv_bytes){state.data, state.size};
     if (status == PSKV_OK)
-        status = pskv_save(course->store, course->flags->checkpoint, &options, error);
-    pskv_pile_free(&state);
+        status = pskv_save(loop->store, loop->flags->checkpoint, &options, error);
+    pskv_byte_vector_free(&state);
     return status;
 }
 
 /* A worker's bytes in a checkpoint, taken apart. */
 typedef struct saved_state {
-    bookmark mark;
+    resume_header header;
     pskv_bytes features, model;
 } saved_state;
 
@@ -92,11 +93,11 @@ static bool read_state(pskv_bytes state, saved_state *saved)
 {
     *saved = (saved_state){.model = state};
     pskv_bytes part;
-    if (!take(&saved->model, sizeof saved->mark, &part))
+    if (!take(&saved->model, sizeof saved->header, &part))
         return false;
-    memcpy(&saved->mark, part.data, part.size);
-    if (saved->mark.signature != SIGNATURE)
-        return saved->mark.signature == SIGNATURE_WITHOUT_FEATURES;
+    memcpy(&saved->header, part.data, part.size);
+    if (saved->header.signature != SIGNATURE)
+        return saved->header.signature == SIGNATURE_WITHOUT_FEATURES;
     uint64_t size;
     if (!take(&saved->model, sizeof size, &part))
         return false;
@@ -113,8 +114,8 @@ static bool read_first_state(const pskv_bytes *states, uint32_t count, saved_sta
     return count > 0 && read_state(states[rank], saved);
 }
 
-pskv_status pskv_bookmark_peek(const char *directory, bool *found, pskv_pile *features,
-                               pskv_error *error)
+pskv_status pskv_resume_state_peek(const char *directory, bool *found, pskv_byte_vector *features,
+                                   pskv_error *error)
 {
     pskv_path path;
     pskv_status status = pskv_directory_newest(directory, &path, found, error);
@@ -129,13 +130,13 @@ pskv_status pskv_bookmark_peek(const char *directory, bool *found, pskv_pile *fe
         status = pskv_checkpoint_states(&checkpoint, &states, error);
     *found = status == PSKV_OK && read_first_state(states, checkpoint.num_workers, &first);
     if (*found)
-        status = pskv_pile_add(features, first.features.data, first.features.size, error);
+        status = pskv_byte_vector_add(features, first.features.data, first.features.size, error);
     free(states);
     pskv_checkpoint_close(&checkpoint);
     return status;
 }
 
-static pskv_status compare(const bookmark *saved, const bookmark *own, pskv_error *error)
+static pskv_status compare(const resume_header *saved, const resume_header *own, pskv_error *error)
 {
     for (size_t i = 0; i < PSKV_COUNT(term_names); i++)
         if (saved->terms[i] != own->terms[i])
@@ -146,61 +147,61 @@ static pskv_status compare(const bookmark *saved, const bookmark *own, pskv_erro
     return PSKV_OK;
 }
 
-static pskv_status resume_midway(pskv_course *course, const pskv_pupil *pupil,
+static pskv_status resume_midway(pskv_train_loop *loop, const pskv_model_ops *model,
                                  const pskv_bytes *states, uint32_t count, pskv_error *error)
 {
-    pskv_bytes state =
-        states[count == pskv_num_workers(course->store) ? pskv_rank(course->store) : 0];
-    bookmark own = mark(course, pupil);
+    pskv_bytes state = states[count == pskv_num_workers(loop->store) ? pskv_rank(loop->store) : 0];
+    resume_header own = make_header(loop, model);
     saved_state saved, other;
     bool found = read_state(state, &saved);
-    if (saved.mark.signature == SIGNATURE_WITHOUT_FEATURES)
-        own.terms[DATA_HASH] = pupil->data_hash;
-    pskv_status status = found ? compare(&saved.mark, &own, error)
+    if (saved.header.signature == SIGNATURE_WITHOUT_FEATURES)
+        own.terms[DATA_HASH] = model->data_hash;
+    pskv_status status = found ? compare(&saved.header, &own, error)
                                : pskv_fail(error, PSKV_ERR_MISMATCH, "it had lost a worker");
-    if (status == PSKV_OK && pupil->unpack)
-        status = pupil->unpack(pupil->context, saved.model, error);
+    if (status == PSKV_OK && model->unpack)
+        status = model->unpack(model->context, saved.model, error);
     if (status == PSKV_ERR_MISMATCH)
         pskv_error_prefix(error,
                           "only with --restart-epoch can this run go on from the one that %s saved "
                           "in the middle of epoch %" PRIu64,
-                          course->flags->checkpoint, course->shard.epoch + 1);
-    course->midway = true;
-    course->skew = saved.mark.skew;
-    course->score = saved.mark.score;
+                          loop->flags->checkpoint, loop->shard.epoch + 1);
+    loop->midway = true;
+    loop->schedule_offset = saved.header.schedule_offset;
+    loop->score = saved.header.score;
     for (uint32_t rank = 0; rank < count; rank++)
-        course->progress.rows_before +=
-            read_state(states[rank], &other) ? other.mark.score.rows : 0;
+        loop->progress.rows_before +=
+            read_state(states[rank], &other) ? other.header.score.rows : 0;
     return status;
 }
 
 /* An epoch may now have more or fewer updates, and the schedule must not jump for that. */
-static pskv_status resume_at_start(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+static pskv_status resume_at_start(pskv_train_loop *loop, const pskv_model_ops *model,
+                                   pskv_error *error)
 {
     uint64_t version = 0;
-    pskv_status status = pskv_version(course->store, pupil->key, &version, error);
-    course->skew = (double)course->shard.epoch * course->updates_per_epoch - (double)version;
+    pskv_status status = pskv_version(loop->store, model->key, &version, error);
+    loop->schedule_offset = (double)loop->shard.epoch * loop->updates_per_epoch - (double)version;
     /* Where pushes are applied on arrival, none must come before all have read the version. */
-    return status != PSKV_OK ? status : pskv_team_count(course->team, error);
+    return status != PSKV_OK ? status : pskv_worker_group_count(loop->group, error);
 }
 
-static pskv_status resume(pskv_course *course, const pskv_pupil *pupil, const pskv_bytes *states,
-                          uint32_t count, pskv_error *error)
+static pskv_status resume(pskv_train_loop *loop, const pskv_model_ops *model,
+                          const pskv_bytes *states, uint32_t count, pskv_error *error)
 {
     saved_state first;
     if (!read_first_state(states, count, &first))
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "the newest checkpoint in %s was not saved by pskv-worker train: name "
                          "another directory",
-                         course->flags->checkpoint);
-    course->shard.epoch = first.mark.epoch;
-    course->steps = first.mark.steps;
-    pskv_status status = first.mark.midway && !course->flags->restart_epoch
-                             ? resume_midway(course, pupil, states, count, error)
-                             : resume_at_start(course, pupil, error);
-    if (status == PSKV_OK && pskv_team_leads(course->team))
-        printf("resumed %s\n", pskv_course_phrase_place(course).text);
-    return status != PSKV_OK ? status : pupil->set_rules(pupil->context, error);
+                         loop->flags->checkpoint);
+    loop->shard.epoch = first.header.epoch;
+    loop->steps = first.header.steps;
+    pskv_status status = first.header.midway && !loop->flags->restart_epoch
+                             ? resume_midway(loop, model, states, count, error)
+                             : resume_at_start(loop, model, error);
+    if (status == PSKV_OK && pskv_worker_group_is_chief(loop->group))
+        printf("resumed %s\n", pskv_train_loop_phrase_place(loop).text);
+    return status != PSKV_OK ? status : model->set_rules(model->context, error);
 }
 
 /* A new run must not push out an old one. */
@@ -226,13 +227,14 @@ static pskv_status check_writable(const char *directory, pskv_error *error)
     return status;
 }
 
-pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+pskv_status pskv_resume_state_open(pskv_train_loop *loop, const pskv_model_ops *model,
+                                   pskv_error *error)
 {
-    const pskv_train_flags *flags = course->flags;
-    bool leads = pskv_team_leads(course->team);
-    pskv_status status = leads ? check_directory(flags, error) : PSKV_OK;
+    const pskv_train_flags *flags = loop->flags;
+    bool is_chief = pskv_worker_group_is_chief(loop->group);
+    pskv_status status = is_chief ? check_directory(flags, error) : PSKV_OK;
     /* A restarted worker would find the claim of its own job. */
-    if (status == PSKV_OK && leads && !pskv_restarted(course->store))
+    if (status == PSKV_OK && is_chief && !pskv_restarted(loop->store))
         status = pskv_claim_check_free(flags->checkpoint, error);
     if (status != PSKV_OK)
         return status;
@@ -241,15 +243,15 @@ pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, psk
     options.missing_ok = 1;
     pskv_bytes *states = NULL;
     uint32_t count = 0;
-    status = pskv_restore(course->store, flags->checkpoint, &options, &states, &count, error);
+    status = pskv_restore(loop->store, flags->checkpoint, &options, &states, &count, error);
     if (status == PSKV_OK && count > 0)
-        status = resume(course, pupil, states, count, error);
-    else if (status == PSKV_OK && leads && flags->resume)
+        status = resume(loop, model, states, count, error);
+    else if (status == PSKV_OK && is_chief && flags->resume)
         printf("%s has no checkpoint yet: starting afresh\n", flags->checkpoint);
     fflush(stdout);
     pskv_bytes_free(states);
-    if (status == PSKV_OK && leads && course->shard.epoch < course->epochs)
+    if (status == PSKV_OK && is_chief && loop->shard.epoch < loop->epochs)
         status = check_writable(flags->checkpoint, error);
-    /* The team tells a restarted worker where the job is. */
+    /* The group tells a restarted worker where the job is. */
     return status == PSKV_ERR_SKIPPED ? PSKV_OK : status;
 }

@@ -4,12 +4,14 @@
 #include "worker/cli/train/train_loop.h"
 
 /* Once the keys exist: checks the directory and, with --resume, restores its newest
- * checkpoint and moves the course to where that was saved. */
-pskv_status pskv_bookmark_open(pskv_course *course, const pskv_pupil *pupil, pskv_error *error);
+ * checkpoint and moves the loop to where that was saved. */
+pskv_status pskv_resume_state_open(pskv_train_loop *loop, const pskv_model_ops *model,
+                                   pskv_error *error);
 /* A collective. */
-pskv_status pskv_bookmark_save(pskv_course *course, const pskv_pupil *pupil, pskv_error *error);
+pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model,
+                                   pskv_error *error);
 
-/* Looks ahead at what pskv_bookmark_open will resume from: `*found` says whether the trainer has a
- * checkpoint there, and its record of the features, if it has one, is added to `features`. */
-pskv_status pskv_bookmark_peek(const char *directory, bool *found, pskv_pile *features,
-                               pskv_error *error);
+/* Looks ahead at what pskv_resume_state_open will resume from: `*found` says whether the trainer
+ * has a checkpoint there, and its record of the features, if it has one, is added to `features`. */
+pskv_status pskv_resume_state_peek(const char *directory, bool *found, pskv_byte_vector *features,
+                                   pskv_error *error);

@@ -8,147 +8,150 @@
 #include "common/base/memory.h"
 #include "worker/cli/train/resume_state.h"
 
-pskv_course pskv_course_start(pskv_team *team, const pskv_train_flags *flags)
+pskv_train_loop pskv_train_loop_start(pskv_worker_group *group, const pskv_train_flags *flags)
 {
-    pskv_store *store = team->store;
+    pskv_store *store = group->store;
     pskv_shard_options shard = PSKV_SHARD_OPTIONS_INIT;
     shard.num_parts = flags->num_parts >= 0 ? (uint32_t)flags->num_parts : pskv_num_workers(store);
     shard.part_index = flags->part_index >= 0 ? (uint32_t)flags->part_index : pskv_rank(store);
     shard.shuffle = !flags->no_shuffle;
     shard.seed = (uint64_t)flags->seed;
-    return (pskv_course){.team = team, .store = store, .flags = flags, .shard = shard};
+    return (pskv_train_loop){.group = group, .store = store, .flags = flags, .shard = shard};
 }
 
 /* A round is one update however many workers are in it; otherwise every push is one. */
-pskv_status pskv_course_plan(pskv_course *course, uint64_t shard_rows, pskv_error *error)
+pskv_status pskv_train_loop_plan(pskv_train_loop *loop, uint64_t shard_rows, pskv_error *error)
 {
-    const pskv_train_flags *flags = course->flags;
+    const pskv_train_flags *flags = loop->flags;
     double per_epoch = ceil((double)shard_rows / (double)flags->batch_size);
     bool in_rounds = flags->store.mode == PSKV_MODE_SYNC;
-    pskv_status status =
-        (in_rounds ? pskv_team_max : pskv_team_sum)(course->team, &per_epoch, 1, error);
+    pskv_status status = (in_rounds ? pskv_worker_group_max
+                                    : pskv_worker_group_sum)(loop->group, &per_epoch, 1, error);
     if (status != PSKV_OK)
         return status;
     if (per_epoch == 0)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "every worker's shard is empty: check --num-parts and --part-index");
     double enough = fmax(flags->least_epochs, ceil(flags->least_updates / per_epoch));
-    course->shard_rows = shard_rows;
-    course->epochs = flags->epochs >= 0 ? (uint64_t)flags->epochs : (uint64_t)enough;
-    course->updates_per_epoch = per_epoch;
+    loop->shard_rows = shard_rows;
+    loop->epochs = flags->epochs >= 0 ? (uint64_t)flags->epochs : (uint64_t)enough;
+    loop->updates_per_epoch = per_epoch;
     return PSKV_OK;
 }
 
-pskv_status pskv_course_may_step(pskv_course *course, pskv_error *error)
+pskv_status pskv_train_loop_may_step(pskv_train_loop *loop, pskv_error *error)
 {
-    if (!course->flags->checkpoint)
+    if (!loop->flags->checkpoint)
         return PSKV_OK;
-    pskv_status status = pskv_ballot_count(&course->ballot, error);
-    course->paused =
-        status != PSKV_OK || course->ballot.total > 0 || course->steps == course->pause_at;
-    if (course->paused)
+    pskv_status status = pskv_ballot_count(&loop->ballot, error);
+    loop->paused = status != PSKV_OK || loop->ballot.total > 0 || loop->steps == loop->pause_at;
+    if (loop->paused)
         return status;
-    course->steps++;
-    return pskv_ballot_cast(&course->ballot, error);
+    loop->steps++;
+    return pskv_ballot_cast(&loop->ballot, error);
 }
 
-pskv_phrase pskv_course_phrase_place(const pskv_course *course)
+pskv_phrase pskv_train_loop_phrase_place(const pskv_train_loop *loop)
 {
     pskv_phrase phrase;
     snprintf(phrase.text, sizeof phrase.text, "after step %" PRIu64 ", %s epoch %" PRIu64,
-             course->steps, course->midway ? "in" : "before", course->shard.epoch + 1);
+             loop->steps, loop->midway ? "in" : "before", loop->shard.epoch + 1);
     return phrase;
 }
 
 /* A barrier. `*stop` is a signal that some worker has had, or 0. */
-static pskv_status confer(pskv_course *course, int *stop, pskv_error *error)
+static pskv_status agree_on_pause(pskv_train_loop *loop, int *stop, pskv_error *error)
 {
-    pskv_status status = pskv_ballot_count(&course->ballot, error);
-    double highest[] = {course->paused, (double)course->steps, pskv_stop_signal()};
+    pskv_status status = pskv_ballot_count(&loop->ballot, error);
+    double highest[] = {loop->paused, (double)loop->steps, pskv_stop_signal()};
     if (status == PSKV_OK)
-        status = pskv_team_max(course->team, highest, PSKV_COUNT(highest), error);
-    course->midway = highest[0] > 0;
-    course->steps = (uint64_t)highest[1];
+        status = pskv_worker_group_max(loop->group, highest, PSKV_COUNT(highest), error);
+    loop->midway = highest[0] > 0;
+    loop->steps = (uint64_t)highest[1];
     *stop = (int)highest[2];
     return status;
 }
 
-static pskv_status end_epoch(pskv_course *course, pskv_error *error)
+static pskv_status end_epoch(pskv_train_loop *loop, pskv_error *error)
 {
-    pskv_status status = pskv_team_sum_score(course->team, &course->score, error);
-    course->progress.silent = !pskv_team_leads(course->team);
+    pskv_status status = pskv_worker_group_sum_score(loop->group, &loop->score, error);
+    loop->progress.silent = !pskv_worker_group_is_chief(loop->group);
     if (status == PSKV_OK)
-        pskv_progress_end_epoch(&course->progress, &course->score);
-    course->score = (pskv_score){0};
-    pskv_progress_begin_epoch(&course->progress, ++course->shard.epoch);
+        pskv_progress_end_epoch(&loop->progress, &loop->score);
+    loop->score = (pskv_score){0};
+    pskv_progress_begin_epoch(&loop->progress, ++loop->shard.epoch);
     return status;
 }
 
 /* Between epochs, restarted workers come in. */
-static pskv_status muster(pskv_course *course, pskv_error *error)
+static pskv_status readmit(pskv_train_loop *loop, pskv_error *error)
 {
-    course->team->milestone = (pskv_milestone){course->shard.epoch, course->steps, course->skew};
-    pskv_status status = pskv_team_muster(course->team, error);
-    course->progress.silent = !pskv_team_leads(course->team);
+    loop->group->train_position =
+        (pskv_train_position){loop->shard.epoch, loop->steps, loop->schedule_offset};
+    pskv_status status = pskv_worker_group_readmit(loop->group, error);
+    loop->progress.silent = !pskv_worker_group_is_chief(loop->group);
     return status;
 }
 
 /* Trains until the epoch ends or the workers pause. One with a shorter shard sits out the others'
  * last rounds in the barrier that follows. */
-static pskv_status run_stretch(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+static pskv_status run_until_pause(pskv_train_loop *loop, const pskv_model_ops *model,
+                                   pskv_error *error)
 {
-    const pskv_train_flags *flags = course->flags;
+    const pskv_train_flags *flags = loop->flags;
     uint64_t every = (uint64_t)flags->checkpoint_every;
-    course->pause_at = every ? (course->steps / every + 1) * every : UINT64_MAX;
-    course->paused = false;
+    loop->pause_at = every ? (loop->steps / every + 1) * every : UINT64_MAX;
+    loop->paused = false;
     int stop = 0;
-    pskv_status status = pupil->train(pupil->context, error);
+    pskv_status status = model->train(model->context, error);
     if (status == PSKV_OK && flags->checkpoint)
-        status = confer(course, &stop, error);
-    if (status == PSKV_OK && !course->midway)
-        status = end_epoch(course, error);
-    bool due = !every || course->steps == course->pause_at || course->shard.epoch == course->epochs;
+        status = agree_on_pause(loop, &stop, error);
+    if (status == PSKV_OK && !loop->midway)
+        status = end_epoch(loop, error);
+    bool due = !every || loop->steps == loop->pause_at || loop->shard.epoch == loop->epochs;
     if (status == PSKV_OK && flags->checkpoint && (due || stop))
-        status = pskv_bookmark_save(course, pupil, error);
-    if (status == PSKV_OK && !stop && !course->midway)
-        status = muster(course, error);
+        status = pskv_resume_state_save(loop, model, error);
+    if (status == PSKV_OK && !stop && !loop->midway)
+        status = readmit(loop, error);
     if (status != PSKV_OK || !stop)
         return status;
     pskv_stop_adopt(stop);
     return pskv_fail(error, PSKV_ERR_INTERRUPTED,
                      "stopped by %s %s, and saved in %s: --resume goes on",
-                     stop == SIGINT ? "SIGINT" : "SIGTERM", pskv_course_phrase_place(course).text,
+                     stop == SIGINT ? "SIGINT" : "SIGTERM", pskv_train_loop_phrase_place(loop).text,
                      flags->checkpoint);
 }
 
-/* Moves the course to where the other workers are, or to the checkpoint that it resumes from. */
-static pskv_status find_place(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+/* Moves the loop to where the other workers are, or to the checkpoint that it resumes from. */
+static pskv_status find_place(pskv_train_loop *loop, const pskv_model_ops *model, pskv_error *error)
 {
-    pskv_team *team = course->team;
+    pskv_worker_group *group = loop->group;
     pskv_status status = PSKV_OK;
-    if (pskv_team_is_catching_up(team)) {
-        course->shard.epoch = team->milestone.epoch;
-        course->steps = team->milestone.steps;
-        course->skew = team->milestone.skew;
-    } else if (course->flags->checkpoint) {
-        status = pskv_bookmark_open(course, pupil, error);
+    if (pskv_worker_group_is_catching_up(group)) {
+        loop->shard.epoch = group->train_position.epoch;
+        loop->steps = group->train_position.steps;
+        loop->schedule_offset = group->train_position.schedule_offset;
+    } else if (loop->flags->checkpoint) {
+        status = pskv_resume_state_open(loop, model, error);
     }
-    team->milestone = (pskv_milestone){course->shard.epoch, course->steps, course->skew};
-    return status == PSKV_OK ? pskv_team_get_under_way(team, error) : status;
+    group->train_position =
+        (pskv_train_position){loop->shard.epoch, loop->steps, loop->schedule_offset};
+    return status == PSKV_OK ? pskv_worker_group_end_startup(group, error) : status;
 }
 
-pskv_status pskv_course_run(pskv_course *course, const pskv_pupil *pupil, pskv_error *error)
+pskv_status pskv_train_loop_run(pskv_train_loop *loop, const pskv_model_ops *model,
+                                pskv_error *error)
 {
-    const pskv_train_flags *flags = course->flags;
-    course->progress = pskv_progress_start(course->epochs, !pskv_team_leads(course->team));
-    pskv_status status = find_place(course, pupil, error);
+    const pskv_train_flags *flags = loop->flags;
+    loop->progress = pskv_progress_start(loop->epochs, !pskv_worker_group_is_chief(loop->group));
+    pskv_status status = find_place(loop, model, error);
     if (status == PSKV_OK && flags->checkpoint)
-        status = pskv_ballot_open(course->store, flags->store.mode == PSKV_MODE_SYNC,
-                                  &course->ballot, error);
-    pskv_progress_begin_epoch(&course->progress, course->shard.epoch);
-    while (status == PSKV_OK && course->shard.epoch < course->epochs)
-        status = run_stretch(course, pupil, error);
-    pskv_progress_clear(&course->progress);
+        status = pskv_ballot_open(loop->store, flags->store.mode == PSKV_MODE_SYNC, &loop->ballot,
+                                  error);
+    pskv_progress_begin_epoch(&loop->progress, loop->shard.epoch);
+    while (status == PSKV_OK && loop->shard.epoch < loop->epochs)
+        status = run_until_pause(loop, model, error);
+    pskv_progress_clear(&loop->progress);
     if (status == PSKV_OK && flags->checkpoint)
         pskv_stop_release();
     if (status == PSKV_ERR_NONFINITE)
@@ -156,47 +159,48 @@ pskv_status pskv_course_run(pskv_course *course, const pskv_pupil *pupil, pskv_e
     return status;
 }
 
-static double schedule_factor(const pskv_course *course, double updates)
+static double schedule_factor(const pskv_train_loop *loop, double updates)
 {
-    double warmup = (double)course->flags->warmup;
+    double warmup = (double)loop->flags->warmup;
     if (updates < warmup)
         return (updates + 1) / warmup;
-    double total = course->updates_per_epoch * (double)course->epochs;
+    double total = loop->updates_per_epoch * (double)loop->epochs;
     double done = fmin((updates - warmup) / fmax(total - warmup, 1), 1);
-    if (course->flags->schedule == PSKV_SCHEDULE_COSINE)
+    if (loop->flags->schedule == PSKV_SCHEDULE_COSINE)
         return (1 + cos(M_PI * done)) / 2;
-    return course->flags->schedule == PSKV_SCHEDULE_LINEAR ? 1 - done : 1;
+    return loop->flags->schedule == PSKV_SCHEDULE_LINEAR ? 1 - done : 1;
 }
 
 /* Workers with uneven shards take different numbers of steps, but see the same version. */
-pskv_status pskv_course_follow_schedule(pskv_course *course, const char *key, pskv_error *error)
+pskv_status pskv_train_loop_follow_schedule(pskv_train_loop *loop, const char *key,
+                                            pskv_error *error)
 {
-    if (course->flags->schedule == PSKV_SCHEDULE_CONSTANT && !course->flags->warmup)
+    if (loop->flags->schedule == PSKV_SCHEDULE_CONSTANT && !loop->flags->warmup)
         return PSKV_OK;
     uint64_t version;
-    pskv_status status = pskv_version(course->store, key, &version, error);
+    pskv_status status = pskv_version(loop->store, key, &version, error);
     if (status != PSKV_OK)
         return status;
     double lr =
-        course->flags->optimizer.lr * schedule_factor(course, (double)version + course->skew);
-    return pskv_set_lr(course->store, NULL, 0, lr, error);
+        loop->flags->optimizer.lr * schedule_factor(loop, (double)version + loop->schedule_offset);
+    return pskv_set_lr(loop->store, NULL, 0, lr, error);
 }
 
-void pskv_course_note_step(pskv_course *course)
+void pskv_train_loop_note_step(pskv_train_loop *loop)
 {
-    const pskv_score *so_far = &course->score;
+    const pskv_score *so_far = &loop->score;
     if (so_far->weight == 0)
         return;
-    double fraction = fmin(so_far->rows / (double)course->shard_rows, 1);
-    pskv_progress_step(&course->progress, fraction, so_far);
-    pskv_number numbers[] = {{"epoch", (double)course->shard.epoch + fraction},
+    double fraction = fmin(so_far->rows / (double)loop->shard_rows, 1);
+    pskv_progress_step(&loop->progress, fraction, so_far);
+    pskv_number numbers[] = {{"epoch", (double)loop->shard.epoch + fraction},
                              {"loss", so_far->loss / so_far->weight},
                              {"accuracy", so_far->correct / so_far->weight}};
     /* If the store has failed, the next request says so. */
-    pskv_report(course->store, numbers, PSKV_COUNT(numbers), NULL);
+    pskv_report(loop->store, numbers, PSKV_COUNT(numbers), NULL);
 }
 
-void pskv_course_print_job(const pskv_store *store)
+void pskv_train_loop_print_job(const pskv_store *store)
 {
     uint32_t workers = pskv_num_workers(store), servers = pskv_num_servers(store);
     printf(", with %u worker%s and %u server%s\n", workers, workers == 1 ? "" : "s", servers,

@@ -10,14 +10,14 @@
 #include "worker/data/io/byte_vector.h"
 
 /* It borrows its pointers. */
-typedef struct pskv_course {
-    pskv_team *team;
-    pskv_store *store; /* the team's */
+typedef struct pskv_train_loop {
+    pskv_worker_group *group;
+    pskv_store *store; /* the group's */
     const pskv_train_flags *flags;
     pskv_shard_options shard; /* its epoch is the current one */
     uint64_t shard_rows, epochs;
     double updates_per_epoch;
-    double skew; /* the schedule's count of updates, less the version */
+    double schedule_offset; /* the schedule's count of updates, less the version */
     pskv_progress progress;
 
     bool midway;      /* the current epoch has begun */
@@ -26,42 +26,45 @@ typedef struct pskv_course {
     uint64_t steps;   /* of all epochs; after a pause, those of the worker with the most */
     uint64_t pause_at;
     pskv_ballot ballot;
-} pskv_course;
+} pskv_train_loop;
 
-pskv_course pskv_course_start(pskv_team *team, const pskv_train_flags *flags);
+pskv_train_loop pskv_train_loop_start(pskv_worker_group *group, const pskv_train_flags *flags);
 /* A barrier. Works out the number of epochs and of updates. */
-pskv_status pskv_course_plan(pskv_course *course, uint64_t shard_rows, pskv_error *error);
+pskv_status pskv_train_loop_plan(pskv_train_loop *loop, uint64_t shard_rows, pskv_error *error);
 
-/* A model, as the course drives it. */
-typedef struct pskv_pupil {
+/* A model, as the loop drives it. */
+typedef struct pskv_model_ops {
     void *context;
     const char *key;    /* one that every step updates */
     uint64_t data_hash; /* changes with the training data, unless `unpack` sees to that */
-    /* Trains on the shard, from where it was if the course is `midway`, while pskv_course_may_step
-     * allows. It adds to the course's `score`, and leaves no request in flight. */
+    /* Trains on the shard, from where it was if the loop is `midway`, while
+     * pskv_train_loop_may_step allows. It adds to the loop's `score`, and leaves no request in
+     * flight. */
     pskv_status (*train)(void *context, pskv_error *error);
     /* Gives the keys the optimizers of this run's flags. */
     pskv_status (*set_rules)(void *context, pskv_error *error);
     /* What else it needs to go on in the middle of an epoch. Both may be NULL. */
-    pskv_status (*pack)(void *context, pskv_pile *state, pskv_error *error);
+    pskv_status (*pack)(void *context, pskv_byte_vector *state, pskv_error *error);
     pskv_status (*unpack)(void *context, pskv_bytes state, pskv_error *error);
     pskv_bytes features;   /* the record of a pskv_features, for checkpoints */
     uint64_t records_hash; /* as data_hash, but it changes with the order too */
-} pskv_pupil;
+} pskv_model_ops;
 
 /* Runs each epoch, and a barrier after it. PSKV_ERR_INTERRUPTED means that the workers have saved
  * and stopped for a signal, and leaves the store fit to close. */
-pskv_status pskv_course_run(pskv_course *course, const pskv_pupil *pupil, pskv_error *error);
+pskv_status pskv_train_loop_run(pskv_train_loop *loop, const pskv_model_ops *model,
+                                pskv_error *error);
 /* Call before each step. If it sets `paused`, do not take the step. */
-pskv_status pskv_course_may_step(pskv_course *course, pskv_error *error);
+pskv_status pskv_train_loop_may_step(pskv_train_loop *loop, pskv_error *error);
 /* Such as "after step 50, in epoch 2". */
-pskv_phrase pskv_course_phrase_place(const pskv_course *course);
+pskv_phrase pskv_train_loop_phrase_place(const pskv_train_loop *loop);
 
 /* Call before each push. Sets the rate of all keys from the version of `key`, which waits for
  * that key's requests unless the rate is constant. */
-pskv_status pskv_course_follow_schedule(pskv_course *course, const char *key, pskv_error *error);
+pskv_status pskv_train_loop_follow_schedule(pskv_train_loop *loop, const char *key,
+                                            pskv_error *error);
 /* Call after each step. */
-void pskv_course_note_step(pskv_course *course);
+void pskv_train_loop_note_step(pskv_train_loop *loop);
 
 /* Prints ", with 2 workers and 1 server" and ends the line. */
-void pskv_course_print_job(const pskv_store *store);
+void pskv_train_loop_print_job(const pskv_store *store);

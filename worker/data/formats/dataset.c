@@ -13,7 +13,7 @@
 void pskv_dataset_close(pskv_dataset *dataset)
 {
     for (size_t i = 0; i < dataset->num_files; i++) {
-        pskv_file *file = &dataset->files[i];
+        pskv_data_file *file = &dataset->files[i];
         if (file->layout)
             dataset->format->free_layout(file->layout);
         free(file->companion.path);
@@ -22,7 +22,7 @@ void pskv_dataset_close(pskv_dataset *dataset)
     free(dataset->files);
 }
 
-void pskv_dataset_note(pskv_dataset *dataset, const pskv_file *file, const char *format, ...)
+void pskv_dataset_note(pskv_dataset *dataset, const pskv_data_file *file, const char *format, ...)
 {
     static const char more[] = "and more of the kind\n";
     char note[512];
@@ -40,8 +40,8 @@ void pskv_dataset_note(pskv_dataset *dataset, const pskv_file *file, const char 
         pskv_text_append(dataset->notes, sizeof dataset->notes, "%s", more);
 }
 
-pskv_status pskv_dataset_blame(const pskv_dataset *dataset, const pskv_file *file, uint64_t offset,
-                               pskv_status status, pskv_error *error)
+pskv_status pskv_dataset_blame(const pskv_dataset *dataset, const pskv_data_file *file,
+                               uint64_t offset, pskv_status status, pskv_error *error)
 {
     if (status != PSKV_ERR_DATA || !error)
         return status;

@@ -4,7 +4,7 @@
 
 #include "worker/data/io/source.h"
 
-typedef struct pskv_file {
+typedef struct pskv_data_file {
     pskv_stored stored;
     pskv_stored companion; /* a RecordIO index or IDX labels; its path is NULL if there is none */
     uint64_t number;       /* for pskv_origin: the files before it, without markers */
@@ -14,15 +14,15 @@ typedef struct pskv_file {
     /* Records cannot be found from the middle: gzip, UTF-16, line breaks within quotes. */
     bool sequential;
     void *layout; /* the format's own, which it frees */
-} pskv_file;
+} pskv_data_file;
 
 /* It owns all its pointers except `format`. */
 typedef struct pskv_dataset {
     const struct pskv_file_format *format;
     pskv_reader_options options; /* its strings are NULL once the dataset is open */
-    pskv_file *files;
+    pskv_data_file *files;
     size_t num_files;
-    const pskv_file *first; /* the first file with content, which the others must agree with */
+    const pskv_data_file *first; /* the first file with content, which the others must agree with */
     const struct pskv_dataset *like; /* whose columns it takes; NULL once it is open */
     bool counted;                    /* every file says how many records it has */
     uint64_t extent, file_bytes;
@@ -37,10 +37,10 @@ typedef struct pskv_dataset {
 void pskv_dataset_close(pskv_dataset *dataset);
 
 /* Adds a line about `file` for the user. Past the first few, lines are dropped. */
-void pskv_dataset_note(pskv_dataset *dataset, const pskv_file *file, const char *format, ...)
+void pskv_dataset_note(pskv_dataset *dataset, const pskv_data_file *file, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 
 /* Puts the file, and the line or the offset, before the message of a PSKV_ERR_DATA. Returns
  * `status`. Lines are counted only now, as a shard starts in the middle of a file. */
-pskv_status pskv_dataset_blame(const pskv_dataset *dataset, const pskv_file *file, uint64_t offset,
-                               pskv_status status, pskv_error *error);
+pskv_status pskv_dataset_blame(const pskv_dataset *dataset, const pskv_data_file *file,
+                               uint64_t offset, pskv_status status, pskv_error *error);

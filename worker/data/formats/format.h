@@ -6,30 +6,30 @@
 #include "worker/data/io/range.h"
 
 /* A record, apart from its bytes. */
-typedef struct pskv_entry {
+typedef struct pskv_record_info {
     uint64_t offset, key;
     uint32_t file, size;
     float label; /* IDX */
     uint32_t label_was_rounded;
-} pskv_entry;
+} pskv_record_info;
 
 /* Where a format is within one file. */
 typedef struct pskv_scan {
     const pskv_dataset *dataset;
-    const pskv_file *file;
+    const pskv_data_file *file;
     pskv_source source, companion;
     /* In the unit of the file's extent: `begin` advances, and a record is ours if it starts before
      * `end`. */
     pskv_range range;
-    bool whole_file;  /* nobody starts in its middle */
-    pskv_pile joined; /* for a record that is stored in parts */
+    bool whole_file;         /* nobody starts in its middle */
+    pskv_byte_vector joined; /* for a record that is stored in parts */
 } pskv_scan;
 
 /* The arrays of a pskv_batch, while it is built. A format leaves empty what it lacks. */
 typedef struct pskv_rows {
     uint64_t count, num_labels, minus_ones;
-    pskv_pile labels, weights, ids, offsets, indices, values, bytes, origins;
-    pskv_pile scratch; /* for the format, within one row */
+    pskv_byte_vector labels, weights, ids, offsets, indices, values, bytes, origins;
+    pskv_byte_vector scratch; /* for the format, within one row */
     /* By feature. Each is borrowed, and may be NULL. */
     struct pskv_csv_evidence *evidence; /* of the unsettled */
     struct pskv_csv_rounding *rounding; /* of the numeric */
@@ -40,18 +40,19 @@ typedef struct pskv_file_format {
     const char *name;
     bool is_text;
     /* Fills in `file` from `source`, which has content and is at its start. */
-    pskv_status (*inspect)(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+    pskv_status (*inspect)(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                            pskv_error *error);
     /* Moves to the first record that starts in the scan's range. */
     pskv_status (*start)(pskv_scan *scan, pskv_error *error);
     /* Leaves `*data` NULL at the end of the range. The bytes last until the next call. */
-    pskv_status (*next)(pskv_scan *scan, pskv_entry *entry, const char **data, pskv_error *error);
+    pskv_status (*next)(pskv_scan *scan, pskv_record_info *entry, const char **data,
+                        pskv_error *error);
     /* Whether a record that is handed out unparsed is well formed. May be NULL. */
-    pskv_status (*check)(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_error *error);
-    /* Adds a row to the piles; the caller counts it. */
-    pskv_status (*parse)(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_rows *rows, pskv_error *error);
+    pskv_status (*check)(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_error *error);
+    /* Adds a row to the vectors; the caller counts it. */
+    pskv_status (*parse)(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_rows *rows, pskv_error *error);
     void (*free_layout)(void *layout);
 } pskv_file_format;
 
@@ -78,6 +79,7 @@ static inline pskv_status pskv_rows_add_bytes(pskv_rows *rows, const char *bytes
                                               pskv_error *error)
 {
     uint64_t end = rows->bytes.size + size;
-    pskv_status status = pskv_pile_add(&rows->bytes, bytes, size, error);
-    return status == PSKV_OK ? pskv_pile_add(&rows->offsets, &end, sizeof end, error) : status;
+    pskv_status status = pskv_byte_vector_add(&rows->bytes, bytes, size, error);
+    return status == PSKV_OK ? pskv_byte_vector_add(&rows->offsets, &end, sizeof end, error)
+                             : status;
 }

@@ -148,7 +148,7 @@ static pskv_status read_header(pskv_source *source, array *a, pskv_error *error)
     return PSKV_OK;
 }
 
-static pskv_status inspect_labels(const pskv_file *file, layout *l, pskv_error *error)
+static pskv_status inspect_labels(const pskv_data_file *file, layout *l, pskv_error *error)
 {
     pskv_source source = {0};
     pskv_status status = pskv_source_open(&source, &file->companion, error);
@@ -165,7 +165,7 @@ static pskv_status inspect_labels(const pskv_file *file, layout *l, pskv_error *
     return status;
 }
 
-static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+static pskv_status inspect(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                            pskv_error *error)
 {
     layout *l = file->layout = pskv_memory_new(1, sizeof *l);
@@ -176,7 +176,7 @@ static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *
         return status;
     file->extent = l->items.count;
     pskv_reader_info *info = &dataset->info;
-    const pskv_file *first = dataset->first;
+    const pskv_data_file *first = dataset->first;
     if (!first) {
         info->width = l->items.width;
         info->idx_type = l->items.type;
@@ -232,7 +232,8 @@ static pskv_status read_item(pskv_source *source, const array *a, uint64_t numbe
     return PSKV_OK;
 }
 
-static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, pskv_error *error)
+static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+                        pskv_error *error)
 {
     const layout *l = scan->file->layout;
     if (scan->range.begin >= PSKV_MIN(scan->range.end, l->items.count))
@@ -252,12 +253,12 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
     return status;
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_rows *rows, pskv_error *error)
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_rows *rows, pskv_error *error)
 {
     uint32_t type = dataset->info.idx_type;
     size_t width = dataset->info.width;
-    float *restrict values = pskv_pile_extend(&rows->values, width * sizeof(float), error);
+    float *restrict values = pskv_byte_vector_extend(&rows->values, width * sizeof(float), error);
     if (!values)
         return PSKV_ERR_MEMORY;
     if (type == UINT8)
@@ -280,7 +281,7 @@ static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, c
     if (!dataset->files[entry->file].companion.path)
         return PSKV_OK;
     rows->num_labels = 1;
-    return pskv_pile_add(&rows->labels, &entry->label, sizeof entry->label, error);
+    return pskv_byte_vector_add(&rows->labels, &entry->label, sizeof entry->label, error);
 }
 
 const pskv_file_format pskv_format_idx = {

@@ -25,9 +25,9 @@ static bool ends_word(const char *at, const char *end)
     return at && (at == end || pskv_is_blank(*at) || *at == '#');
 }
 
-static pskv_span word_at(const char *at, const char *end)
+static pskv_text_span word_at(const char *at, const char *end)
 {
-    pskv_span word = {at, 0};
+    pskv_text_span word = {at, 0};
     while (!ends_word(at + word.size, end))
         word.size++;
     return word;
@@ -37,7 +37,7 @@ static pskv_status unexpected(const char *expected, const char *at, const char *
                               pskv_error *error)
 {
     return pskv_fail(error, PSKV_ERR_DATA, "expected %s, found %s", expected,
-                     pskv_span_quote(word_at(at, end)).text);
+                     pskv_text_span_quote(word_at(at, end)).text);
 }
 
 static pskv_status rounded(const char *word, const char *end, pskv_error *error)
@@ -45,7 +45,7 @@ static pskv_status rounded(const char *word, const char *end, pskv_error *error)
     return pskv_fail(error, PSKV_ERR_DATA,
                      "float32 would change the whole number in %s: write an id as an index or a "
                      "qid, or " PSKV_ACCEPT_ROUNDING,
-                     pskv_span_quote(word_at(word, end)).text);
+                     pskv_text_span_quote(word_at(word, end)).text);
 }
 
 static const char *scan_finite(const char *at, const char *end, float *value)
@@ -60,9 +60,10 @@ static const char *scan_value(const char *at, const char *end, float *value)
     const char *rest = scan_finite(at, end, value);
     if (rest)
         return rest;
-    pskv_span word = word_at(at, end);
+    pskv_text_span word = word_at(at, end);
     *value = NAN;
-    return pskv_span_is(word, "nan") || pskv_span_is(word, "-nan") ? at + word.size : NULL;
+    return pskv_text_span_is(word, "nan") || pskv_text_span_is(word, "-nan") ? at + word.size
+                                                                             : NULL;
 }
 
 static pskv_status scan_features(const char *at, const char *end, row *r, pskv_error *error)
@@ -139,7 +140,7 @@ pskv_status pskv_libffm_refuse(const char *line, size_t size, pskv_error *error)
     return pskv_fail(error, PSKV_ERR_DATA,
                      "%s is libffm (field:index:value), which pskv does not read: convert it to "
                      "libsvm (index:value), with indices that no two fields share",
-                     pskv_span_quote((pskv_span){line, size}).text);
+                     pskv_text_span_quote((pskv_text_span){line, size}).text);
 }
 
 static pskv_status scan_row(const char *at, const char *end, row *r, pskv_error *error)
@@ -166,7 +167,7 @@ bool pskv_libsvm_recognise(const char *bytes, size_t size)
     for (size_t length = 0; view.at < view.end; pskv_line_consume(&view, length)) {
         length = 0;
         pskv_line_measure(&view, &length, NULL);
-        pskv_span line = pskv_span_trim((pskv_span){view.at, length});
+        pskv_text_span line = pskv_text_span_trim((pskv_text_span){view.at, length});
         const char *last_blank = memrchr(line.text, ' ', line.size);
         if (view.at + length == view.end && line.size > 1024 && last_blank)
             line.size = (size_t)(last_blank - line.text); /* its last word may be cut */
@@ -180,7 +181,8 @@ bool pskv_libsvm_recognise(const char *bytes, size_t size)
     return with_values && right >= wrong;
 }
 
-static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, pskv_error *error)
+static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+                        pskv_error *error)
 {
     pskv_status status;
     do {
@@ -190,18 +192,18 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
     return status;
 }
 
-static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_error *error)
+static pskv_status check(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_error *error)
 {
     return scan_row(data, data + entry->size, &(row){.unlabelled = dataset->lacks_labels}, error);
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_rows *rows, pskv_error *error)
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_rows *rows, pskv_error *error)
 {
     size_t most = entry->size / 2 + 1; /* a feature takes a blank and a digit */
-    if (pskv_pile_reserve(&rows->indices, most * sizeof(uint64_t), error) != PSKV_OK ||
-        pskv_pile_reserve(&rows->values, most * sizeof(float), error) != PSKV_OK)
+    if (pskv_byte_vector_reserve(&rows->indices, most * sizeof(uint64_t), error) != PSKV_OK ||
+        pskv_byte_vector_reserve(&rows->values, most * sizeof(float), error) != PSKV_OK)
         return PSKV_ERR_MEMORY;
     uint64_t before = rows->values.size / sizeof(float);
     row r = {.unlabelled = dataset->lacks_labels,
@@ -215,11 +217,11 @@ static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, c
     rows->values.size += r.count * sizeof(float);
     rows->num_labels = 1;
     uint64_t after = before + r.count;
-    if (pskv_pile_add(&rows->offsets, &after, sizeof after, error) != PSKV_OK ||
-        pskv_pile_add(&rows->labels, &r.label, sizeof r.label, error) != PSKV_OK ||
-        pskv_pile_add(&rows->weights, &r.weight, sizeof r.weight, error) != PSKV_OK)
+    if (pskv_byte_vector_add(&rows->offsets, &after, sizeof after, error) != PSKV_OK ||
+        pskv_byte_vector_add(&rows->labels, &r.label, sizeof r.label, error) != PSKV_OK ||
+        pskv_byte_vector_add(&rows->weights, &r.weight, sizeof r.weight, error) != PSKV_OK)
         return PSKV_ERR_MEMORY;
-    return pskv_pile_add(&rows->ids, &r.qid, sizeof r.qid, error);
+    return pskv_byte_vector_add(&rows->ids, &r.qid, sizeof r.qid, error);
 }
 
 const pskv_file_format pskv_format_libsvm = {

@@ -1,6 +1,6 @@
 #include "worker/data/formats/lines.h"
 
-pskv_status pskv_lines_inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+pskv_status pskv_lines_inspect(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                                pskv_error *error)
 {
     pskv_status status = pskv_source_need(source, 3, error);
@@ -39,7 +39,7 @@ pskv_status pskv_lines_start(pskv_scan *scan, pskv_error *error)
     return status;
 }
 
-pskv_status pskv_lines_next(pskv_scan *scan, pskv_entry *entry, const char **data,
+pskv_status pskv_lines_next(pskv_scan *scan, pskv_record_info *entry, const char **data,
                             pskv_error *error)
 {
     pskv_source *source = &scan->source;
@@ -48,11 +48,11 @@ pskv_status pskv_lines_next(pskv_scan *scan, pskv_entry *entry, const char **dat
         pskv_status status = pskv_line_measure(source, &size, error);
         if (status != PSKV_OK || !pskv_source_available(source))
             return status;
-        pskv_span line = {source->at, size};
+        pskv_text_span line = {source->at, size};
         entry->offset = scan->range.begin;
         pskv_line_consume(source, size);
         scan->range.begin = pskv_source_offset(source);
-        if (pskv_span_trim(line).size) {
+        if (pskv_text_span_trim(line).size) {
             entry->size = (uint32_t)size;
             *data = line.text;
             break;
@@ -61,8 +61,8 @@ pskv_status pskv_lines_next(pskv_scan *scan, pskv_entry *entry, const char **dat
     return PSKV_OK;
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_rows *rows, pskv_error *error)
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_rows *rows, pskv_error *error)
 {
     (void)dataset;
     return pskv_rows_add_bytes(rows, data, entry->size, error);

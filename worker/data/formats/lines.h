@@ -7,8 +7,8 @@
 
 /* Inspection passes over the byte order mark and `skip_lines`; `next` gives lines that are not
  * blank. */
-pskv_status pskv_lines_inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+pskv_status pskv_lines_inspect(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                                pskv_error *error);
 pskv_status pskv_lines_start(pskv_scan *scan, pskv_error *error);
-pskv_status pskv_lines_next(pskv_scan *scan, pskv_entry *entry, const char **data,
+pskv_status pskv_lines_next(pskv_scan *scan, pskv_record_info *entry, const char **data,
                             pskv_error *error);

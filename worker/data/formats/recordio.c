@@ -49,36 +49,37 @@ bool pskv_recordio_index_path(const char *of, char *path)
     return snprintf(path, PATH_MAX, "%.*s.idx", (int)(length - 4), of) < PATH_MAX;
 }
 
-static bool scan_listed(pskv_span line, listed *record)
+static bool scan_listed(pskv_text_span line, listed *record)
 {
     const char *end = line.text + line.size;
     const char *at = pskv_number_scan_whole(line.text, end, &record->key);
     if (!at || at == end || !pskv_is_blank(*at))
         return false;
-    line = pskv_span_trim((pskv_span){at, (size_t)(end - at)});
+    line = pskv_text_span_trim((pskv_text_span){at, (size_t)(end - at)});
     return pskv_number_scan_whole(line.text, end, &record->offset) == end;
 }
 
-static pskv_status read_index(const pskv_file *file, pskv_pile *index, pskv_error *error)
+static pskv_status read_index(const pskv_data_file *file, pskv_byte_vector *index,
+                              pskv_error *error)
 {
     pskv_scan scan = {.range = {0, UINT64_MAX}};
     pskv_status status = pskv_source_open(&scan.source, &file->companion, error);
     while (status == PSKV_OK) {
-        pskv_entry entry;
+        pskv_record_info entry;
         const char *text = NULL;
         if ((status = pskv_lines_next(&scan, &entry, &text, error)) != PSKV_OK || !text)
             break;
-        pskv_span line = pskv_span_trim((pskv_span){text, entry.size});
+        pskv_text_span line = pskv_text_span_trim((pskv_text_span){text, entry.size});
         listed record;
         if (scan_listed(line, &record) && record.offset < file->stored.size &&
             record.offset % 4 == 0)
-            status = pskv_pile_add(index, &record, sizeof record, error);
+            status = pskv_byte_vector_add(index, &record, sizeof record, error);
         else
             status = pskv_fail(
                 error, PSKV_ERR_DATA,
                 "%s:%" PRIu64 ": expected a number and the offset of a record in %s, found %s",
                 file->companion.path, pskv_line_number(&file->companion, entry.offset),
-                file->stored.path, pskv_span_quote(line).text);
+                file->stored.path, pskv_text_span_quote(line).text);
     }
     pskv_source_close(&scan.source);
     return status;
@@ -90,7 +91,7 @@ static int compare_offsets(const void *a, const void *b)
     return (x > y) - (x < y);
 }
 
-static pskv_status stale_index(const pskv_file *file, uint64_t offset, pskv_error *error)
+static pskv_status stale_index(const pskv_data_file *file, uint64_t offset, pskv_error *error)
 {
     return pskv_fail(error, PSKV_ERR_DATA,
                      "%s: offset %" PRIu64 ": the records do not follow one another as %s says: "
@@ -98,7 +99,7 @@ static pskv_status stale_index(const pskv_file *file, uint64_t offset, pskv_erro
                      file->stored.path, offset, file->companion.path);
 }
 
-static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+static pskv_status inspect(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                            pskv_error *error)
 {
     pskv_status status = pskv_source_need(source, sizeof MAGIC, error);
@@ -110,7 +111,7 @@ static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *
     if (file->sequential)
         return pskv_fail(error, PSKV_ERR_DATA, "%s is gzipped, so %s cannot be used: unpack it",
                          file->stored.path, file->companion.path);
-    pskv_pile index = {0};
+    pskv_byte_vector index = {0};
     status = read_index(file, &index, error);
     listed *records = file->layout = index.data;
     file->extent = index.size / sizeof *records;
@@ -121,7 +122,7 @@ static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *
     return records && records[0].offset == 0 ? PSKV_OK : stale_index(file, 0, error);
 }
 
-static uint64_t listed_offset(const pskv_file *file, uint64_t number)
+static uint64_t listed_offset(const pskv_data_file *file, uint64_t number)
 {
     return number < file->extent ? ((const listed *)file->layout)[number].offset
                                  : file->stored.size;
@@ -161,7 +162,7 @@ static pskv_status damaged(const pskv_scan *scan, uint64_t offset, const char *c
 }
 
 /* Also reads the next part's header, if there is one. */
-static pskv_status read_part(pskv_scan *scan, bool first, uint32_t *flag, pskv_span *part,
+static pskv_status read_part(pskv_scan *scan, bool first, uint32_t *flag, pskv_text_span *part,
                              pskv_error *error)
 {
     pskv_source *source = &scan->source;
@@ -182,7 +183,7 @@ static pskv_status read_part(pskv_scan *scan, bool first, uint32_t *flag, pskv_s
         return status;
     if (pskv_source_available(source) < stored)
         return damaged(scan, offset, "the record runs past the end of the file", error);
-    *part = (pskv_span){source->at + PART_HEADER_BYTES, size};
+    *part = (pskv_text_span){source->at + PART_HEADER_BYTES, size};
     source->at += stored;
     /* A wrong length that happens to end on a later record would swallow those between. */
     for (const char *at = part->text; (at = memmem(at, (size_t)(source->at - at), MAGIC, 4)); at++)
@@ -191,28 +192,29 @@ static pskv_status read_part(pskv_scan *scan, bool first, uint32_t *flag, pskv_s
     return PSKV_OK;
 }
 
-static pskv_status read_record(pskv_scan *scan, pskv_span *record, pskv_error *error)
+static pskv_status read_record(pskv_scan *scan, pskv_text_span *record, pskv_error *error)
 {
     uint64_t offset = pskv_source_offset(&scan->source);
     uint32_t flag = WHOLE;
     pskv_status status = read_part(scan, true, &flag, record, error);
     if (status != PSKV_OK || flag == WHOLE)
         return status;
-    pskv_pile *joined = &scan->joined;
+    pskv_byte_vector *joined = &scan->joined;
     joined->size = 0;
-    while ((status = pskv_pile_add(joined, record->text, record->size, error)) == PSKV_OK &&
+    while ((status = pskv_byte_vector_add(joined, record->text, record->size, error)) == PSKV_OK &&
            flag != LAST) {
         if (joined->size > PSKV_MAX_RECORD_BYTES)
             return damaged(scan, offset, "the record is longer than RecordIO allows", error);
-        status = pskv_pile_add(joined, MAGIC, sizeof MAGIC, error);
+        status = pskv_byte_vector_add(joined, MAGIC, sizeof MAGIC, error);
         if (status != PSKV_OK || (status = read_part(scan, false, &flag, record, error)) != PSKV_OK)
             break;
     }
-    *record = (pskv_span){joined->data, joined->size};
+    *record = (pskv_text_span){joined->data, joined->size};
     return status;
 }
 
-static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, pskv_error *error)
+static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+                        pskv_error *error)
 {
     pskv_source *source = &scan->source;
     if (scan->range.begin >= scan->range.end)
@@ -221,7 +223,7 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
     if (status != PSKV_OK || !pskv_source_available(source))
         return status;
     entry->offset = pskv_source_offset(source);
-    pskv_span record = {0};
+    pskv_text_span record = {0};
     if ((status = read_record(scan, &record, error)) != PSKV_OK)
         return status;
     /* Whoever starts after this record searches for the next, and would pass over damage. */
@@ -244,8 +246,8 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
 }
 
 /* MXNet's header: a count of labels that follow it, a label for when that is 0, and two ids. */
-static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_rows *rows, pskv_error *error)
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_rows *rows, pskv_error *error)
 {
     (void)dataset;
     uint64_t extra = entry->size >= LABEL_HEADER_BYTES ? word_at(data) : 0;
@@ -262,10 +264,10 @@ static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, c
                          num_labels, rows->num_labels);
     rows->num_labels = num_labels;
     uint64_t id = word_at(data + 8) | (uint64_t)word_at(data + 12) << 32;
-    pskv_status status = pskv_pile_add(&rows->ids, &id, sizeof id, error);
+    pskv_status status = pskv_byte_vector_add(&rows->ids, &id, sizeof id, error);
     for (uint64_t i = 0; i < num_labels && status == PSKV_OK; i++) {
         uint32_t bits = word_at(data + (extra ? LABEL_HEADER_BYTES + 4 * i : 4));
-        status = pskv_pile_add(&rows->labels, &bits, sizeof bits, error);
+        status = pskv_byte_vector_add(&rows->labels, &bits, sizeof bits, error);
     }
     if (status != PSKV_OK)
         return status;

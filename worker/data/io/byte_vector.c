@@ -6,22 +6,22 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 
-pskv_status pskv_pile_reserve(pskv_pile *pile, size_t more, pskv_error *error)
+pskv_status pskv_byte_vector_reserve(pskv_byte_vector *vector, size_t more, pskv_error *error)
 {
-    if (pile->data && more <= pile->capacity - pile->size)
+    if (vector->data && more <= vector->capacity - vector->size)
         return PSKV_OK;
-    size_t capacity = PSKV_MAX(pile->size + more, 2 * pile->capacity + 64);
-    void *data = more < SIZE_MAX / 4 ? realloc(pile->data, capacity) : NULL;
+    size_t capacity = PSKV_MAX(vector->size + more, 2 * vector->capacity + 64);
+    void *data = more < SIZE_MAX / 4 ? realloc(vector->data, capacity) : NULL;
     if (!data)
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for %s of data",
                          pskv_phrase_bytes(capacity).text);
-    pile->data = data;
-    pile->capacity = capacity;
+    vector->data = data;
+    vector->capacity = capacity;
     return PSKV_OK;
 }
 
-void pskv_pile_free(pskv_pile *pile)
+void pskv_byte_vector_free(pskv_byte_vector *vector)
 {
-    free(pile->data);
-    *pile = (pskv_pile){0};
+    free(vector->data);
+    *vector = (pskv_byte_vector){0};
 }

@@ -6,28 +6,30 @@
 
 #include "pskv.h"
 
-typedef struct pskv_pile {
+typedef struct pskv_byte_vector {
     void *data;
     size_t size, capacity;
-} pskv_pile;
+} pskv_byte_vector;
 
 /* Makes room for `more` bytes after `size`, and leaves `data` non-NULL. */
-pskv_status pskv_pile_reserve(pskv_pile *pile, size_t more, pskv_error *error);
-void pskv_pile_free(pskv_pile *pile);
+pskv_status pskv_byte_vector_reserve(pskv_byte_vector *vector, size_t more, pskv_error *error);
+void pskv_byte_vector_free(pskv_byte_vector *vector);
 
 /* Adds `size` uninitialised bytes and returns them, or NULL for PSKV_ERR_MEMORY. */
-static inline void *pskv_pile_extend(pskv_pile *pile, size_t size, pskv_error *error)
+static inline void *pskv_byte_vector_extend(pskv_byte_vector *vector, size_t size,
+                                            pskv_error *error)
 {
-    if (size >= pile->capacity - pile->size && pskv_pile_reserve(pile, size, error) != PSKV_OK)
+    if (size >= vector->capacity - vector->size &&
+        pskv_byte_vector_reserve(vector, size, error) != PSKV_OK)
         return NULL;
-    pile->size += size;
-    return (char *)pile->data + pile->size - size;
+    vector->size += size;
+    return (char *)vector->data + vector->size - size;
 }
 
-static inline pskv_status pskv_pile_add(pskv_pile *pile, const void *bytes, size_t size,
-                                        pskv_error *error)
+static inline pskv_status pskv_byte_vector_add(pskv_byte_vector *vector, const void *bytes,
+                                               size_t size, pskv_error *error)
 {
-    void *room = pskv_pile_extend(pile, size, error);
+    void *room = pskv_byte_vector_extend(vector, size, error);
     if (room && size)
         memcpy(room, bytes, size);
     return room ? PSKV_OK : PSKV_ERR_MEMORY;

@@ -180,13 +180,13 @@ static size_t read_size(const pskv_source *source, size_t missing)
 
 pskv_status pskv_source_need(pskv_source *source, size_t size, pskv_error *error)
 {
-    pskv_pile *buffer = &source->buffer;
+    pskv_byte_vector *buffer = &source->buffer;
     while (pskv_source_available(source) < size && !source->ended) {
         buffer->size = pskv_source_available(source);
         size_t more = read_size(source, size - buffer->size);
         if (source->at != buffer->data)
             memmove(buffer->data, source->at, buffer->size);
-        pskv_status status = pskv_pile_reserve(buffer, more, error);
+        pskv_status status = pskv_byte_vector_reserve(buffer, more, error);
         source->at = buffer->data;
         source->end = source->at + buffer->size;
         if (status == PSKV_OK)
@@ -263,7 +263,7 @@ pskv_status pskv_source_open(pskv_source *source, const pskv_stored *stored, psk
     pskv_source_close(source);
     pskv_status status = open_stored(source, stored, error);
     if (status == PSKV_OK)
-        status = pskv_pile_reserve(&source->buffer, MIN_READ_BYTES, error);
+        status = pskv_byte_vector_reserve(&source->buffer, MIN_READ_BYTES, error);
     empty_buffer(source, 0);
     source->horizon = 2;
     if (status == PSKV_OK)
@@ -286,7 +286,7 @@ void pskv_source_close(pskv_source *source)
     if (source->inflater)
         inflateEnd(&source->inflater->stream);
     free(source->inflater);
-    pskv_pile_free(&source->buffer);
+    pskv_byte_vector_free(&source->buffer);
     if (source->stored && source->fd >= 0)
         close(source->fd);
     *source = (pskv_source){0};

@@ -33,7 +33,7 @@ typedef struct pskv_source {
     uint64_t stored_offset;
     struct pskv_inflater *inflater;
     struct pskv_transcoder *transcoder;
-    pskv_pile buffer;
+    pskv_byte_vector buffer;
 } pskv_source;
 
 /* Closes whatever was open. Fails if the file is not as it was listed. */

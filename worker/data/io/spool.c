@@ -46,25 +46,25 @@ static pskv_status flush(pskv_spool *spool, pskv_error *error)
     return PSKV_OK;
 }
 
-pskv_status pskv_spool_add(pskv_spool *spool, const pskv_pile *block, pskv_error *error)
+pskv_status pskv_spool_add(pskv_spool *spool, const pskv_byte_vector *block, pskv_error *error)
 {
     uint64_t end = spool->file_bytes + spool->tail.size + block->size;
-    pskv_status status = pskv_pile_add(&spool->tail, block->data, block->size, error);
+    pskv_status status = pskv_byte_vector_add(&spool->tail, block->data, block->size, error);
     if (status == PSKV_OK)
-        status = pskv_pile_add(&spool->ends, &end, sizeof end, error);
+        status = pskv_byte_vector_add(&spool->ends, &end, sizeof end, error);
     return status == PSKV_OK && spool->tail.size > spool->memory_bytes ? flush(spool, error)
                                                                        : status;
 }
 
-pskv_status pskv_spool_read(const pskv_spool *spool, uint64_t index, pskv_pile *to,
+pskv_status pskv_spool_read(const pskv_spool *spool, uint64_t index, pskv_byte_vector *to,
                             pskv_error *error)
 {
     const uint64_t *ends = spool->ends.data;
     uint64_t begin = index ? ends[index - 1] : 0, size = ends[index] - begin;
     if (begin >= spool->file_bytes)
-        return pskv_pile_add(to, (char *)spool->tail.data + (begin - spool->file_bytes), size,
-                             error);
-    char *room = pskv_pile_extend(to, size, error);
+        return pskv_byte_vector_add(to, (char *)spool->tail.data + (begin - spool->file_bytes),
+                                    size, error);
+    char *room = pskv_byte_vector_extend(to, size, error);
     if (!room)
         return PSKV_ERR_MEMORY;
     for (size_t done = 0; done < size;) {
@@ -81,7 +81,7 @@ void pskv_spool_free(pskv_spool *spool)
 {
     if (spool->has_file)
         close(spool->fd);
-    pskv_pile_free(&spool->ends);
-    pskv_pile_free(&spool->tail);
+    pskv_byte_vector_free(&spool->ends);
+    pskv_byte_vector_free(&spool->tail);
     *spool = (pskv_spool){0};
 }

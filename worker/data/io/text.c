@@ -7,7 +7,7 @@
 
 #define QUOTED_BYTES ((size_t)60)
 
-pskv_span pskv_span_trim(pskv_span span)
+pskv_text_span pskv_text_span_trim(pskv_text_span span)
 {
     while (span.size && pskv_is_blank(span.text[span.size - 1]))
         span.size--;
@@ -16,7 +16,7 @@ pskv_span pskv_span_trim(pskv_span span)
     return span;
 }
 
-bool pskv_span_is(pskv_span span, const char *word)
+bool pskv_text_span_is(pskv_text_span span, const char *word)
 {
     size_t i = 0;
     for (; i < span.size && word[i]; i++) {
@@ -27,7 +27,7 @@ bool pskv_span_is(pskv_span span, const char *word)
     return i == span.size && !word[i];
 }
 
-bool pskv_span_is_utf8(pskv_span span)
+bool pskv_text_span_is_utf8(pskv_text_span span)
 {
     char text[QUOTED_BYTES + 1] = "";
     memcpy(text, span.text, PSKV_MIN(span.size, QUOTED_BYTES));
@@ -35,7 +35,7 @@ bool pskv_span_is_utf8(pskv_span span)
     return pskv_text_is_utf8(text);
 }
 
-pskv_phrase pskv_span_quote(pskv_span span)
+pskv_phrase pskv_text_span_quote(pskv_text_span span)
 {
     char text[80];
     size_t length = 0, i = 0;

@@ -5,23 +5,23 @@
 #include "worker/data/io/source.h"
 
 /* Borrowed, and not terminated. */
-typedef struct pskv_span {
+typedef struct pskv_text_span {
     const char *text;
     size_t size;
-} pskv_span;
+} pskv_text_span;
 
 static inline bool pskv_is_blank(char c)
 {
     return c == ' ' || c == '\t';
 }
 
-pskv_span pskv_span_trim(pskv_span span);
+pskv_text_span pskv_text_span_trim(pskv_text_span span);
 /* Whether it is `word`, which is in lower case, in any letter case. */
-bool pskv_span_is(pskv_span span, const char *word);
-/* Judges only as much as pskv_span_quote shows. */
-bool pskv_span_is_utf8(pskv_span span);
+bool pskv_text_span_is(pskv_text_span span, const char *word);
+/* Judges only as much as pskv_text_span_quote shows. */
+bool pskv_text_span_is_utf8(pskv_text_span span);
 /* Its beginning, for a message. */
-pskv_phrase pskv_span_quote(pskv_span span);
+pskv_phrase pskv_text_span_quote(pskv_text_span span);
 
 /* The first LF or CR from `at` on, or `end` if there is none. */
 const char *pskv_line_find_end(const char *at, const char *end);

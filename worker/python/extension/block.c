@@ -3,11 +3,11 @@
 #include "arguments.h"
 #include "store_type.h"
 
-typedef struct block {
+typedef struct shared_block {
     PyObject ob_base;
     void *memory;
     uint64_t size;
-} block;
+} shared_block;
 
 static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
@@ -16,7 +16,7 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     uint64_t size;
     if (!PyArg_ParseTuple(args, "O!O&", &pskv_py_store_type, &store, pskv_py_uint64, &size))
         return NULL;
-    block *self = (block *)type->tp_alloc(type, 0);
+    shared_block *self = (shared_block *)type->tp_alloc(type, 0);
     if (!self)
         return NULL;
     self->size = size;
@@ -32,13 +32,13 @@ static PyObject *block_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 
 static void block_dealloc(PyObject *object)
 {
-    pskv_shared_free(((block *)object)->memory);
+    pskv_shared_free(((shared_block *)object)->memory);
     Py_TYPE(object)->tp_free(object);
 }
 
 static int block_view(PyObject *object, Py_buffer *view, int flags)
 {
-    const block *self = (block *)object;
+    const shared_block *self = (shared_block *)object;
     return PyBuffer_FillInfo(view, object, self->memory, (Py_ssize_t)self->size, 0, flags);
 }
 
@@ -47,7 +47,7 @@ static PyBufferProcs block_buffer = {.bf_getbuffer = block_view};
 PyTypeObject pskv_py_block_type = {
     .ob_base = {.ob_base = {.ob_refcnt = 1}},
     .tp_name = "pskv._core.Block",
-    .tp_basicsize = sizeof(block),
+    .tp_basicsize = sizeof(shared_block),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_new = block_new,
     .tp_dealloc = block_dealloc,

@@ -40,7 +40,7 @@ static pskv_status find_class(loading *l, const char *name, size_t length, uint3
     if (l->classes_owner)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "no %s has the label %s: mend it, or leave the row out", l->classes_owner,
-                         pskv_span_quote((pskv_span){name, length}).text);
+                         pskv_text_span_quote((pskv_text_span){name, length}).text);
     if (classes->count == MAX_CLASSES)
         return pskv_fail(error, PSKV_ERR_DATA, "over %d different labels: is --label-column right?",
                          MAX_CLASSES);
@@ -72,7 +72,7 @@ static pskv_status add_label(loading *l, const pskv_batch *batch, uint64_t row, 
     pskv_status status = find_class(l, name, length, &number, error);
     if (status != PSKV_OK)
         return status;
-    return pskv_pile_add(&l->examples->labels, &number, sizeof number, error);
+    return pskv_byte_vector_add(&l->examples->labels, &number, sizeof number, error);
 }
 
 static pskv_status no_labels(const loading *l, pskv_error *error)
@@ -102,9 +102,9 @@ static pskv_status add_batch(loading *l, const pskv_batch *batch, pskv_error *er
     if (!examples->as_bytes) {
         for (size_t i = 0; i < count; i++)
             examples->missing_values += isnan(batch->values[i]) != 0;
-        return pskv_pile_add(&examples->values, batch->values, count * sizeof(float), error);
+        return pskv_byte_vector_add(&examples->values, batch->values, count * sizeof(float), error);
     }
-    uint8_t *bytes = pskv_pile_extend(&examples->values, count, error);
+    uint8_t *bytes = pskv_byte_vector_extend(&examples->values, count, error);
     if (!bytes)
         return PSKV_ERR_MEMORY;
     for (size_t i = 0; i < count; i++)
@@ -176,7 +176,7 @@ static pskv_status take_saved_classes(loading *l, pskv_error *error)
     return status;
 }
 
-static pskv_status record_classes(pskv_schema *schema, pskv_error *error)
+static pskv_status add_classes_to_features(pskv_schema *schema, pskv_error *error)
 {
     size_t count = schema->classes.count;
     const char **names = pskv_memory_new(count, sizeof *names);
@@ -210,8 +210,8 @@ static pskv_moments *find_moments(const pskv_examples *examples, size_t width, b
     return all;
 }
 
-/* With `own_files`, a column may well be constant in the leader's file alone. */
-static pskv_status agree_on_scales(const loading *l, pskv_team *team, bool own_files,
+/* With `own_files`, a column may well be constant in the chief's file alone. */
+static pskv_status agree_on_scales(const loading *l, pskv_worker_group *group, bool own_files,
                                    pskv_error *error)
 {
     pskv_features *features = &l->schema->features;
@@ -222,10 +222,10 @@ static pskv_status agree_on_scales(const loading *l, pskv_team *team, bool own_f
         means[i] = (float)moments[i].mean;
         scales[i] = pskv_moments_scale(&moments[i]);
     }
-    pskv_status status = pskv_team_broadcast(team, means, 2 * bytes, error);
+    pskv_status status = pskv_worker_group_broadcast(group, means, 2 * bytes, error);
     l->schema->means_hash = pskv_hash(means, bytes);
     if (status == PSKV_OK && own_files && features->source == PSKV_FEATURES_NEW) {
-        status = pskv_features_measure(features, team, moments, error);
+        status = pskv_features_measure(features, group, moments, error);
     } else if (features->source != PSKV_FEATURES_SAVED) {
         memcpy(features->mean, means, bytes);
         memcpy(features->scale, scales, bytes);
@@ -235,25 +235,25 @@ static pskv_status agree_on_scales(const loading *l, pskv_team *team, bool own_f
     return status;
 }
 
-pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags *flags,
+pskv_status pskv_examples_load_training(pskv_worker_group *group, const pskv_train_flags *flags,
                                         const char *path, pskv_schema *schema,
                                         pskv_examples *examples, pskv_error *error)
 {
     pskv_reader_options options = flags->reader.options;
     options.labels = PSKV_LABELS_NAMES;
-    pskv_status status = pskv_features_open(team, flags, path, options, &schema->reader,
+    pskv_status status = pskv_features_open(group, flags, path, options, &schema->reader,
                                             &schema->info, &schema->features, error);
     loading l = {path, NULL, schema, examples, schema->reader, schema->info};
     if (status == PSKV_OK)
         status = check_format(&l, error);
-    if (status == PSKV_OK && pskv_team_speaks(team))
+    if (status == PSKV_OK && pskv_worker_group_prints(group))
         pskv_reader_notes_print(&l.info);
     if (status == PSKV_OK)
         status = take_saved_classes(&l, error);
     if (status == PSKV_OK)
         status = read_all(&l, error);
     if (status == PSKV_OK)
-        status = pskv_features_check_rounding(&schema->features, team, path, l.reader, error);
+        status = pskv_features_check_rounding(&schema->features, group, path, l.reader, error);
     if (status != PSKV_OK)
         return status;
     if (schema->classes.count < 2)
@@ -261,10 +261,10 @@ pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags 
                          "%s: all examples have the same label: is --label-column right?", path);
     schema->records_hash = l.reader->records_hash;
     sort_classes(schema, examples);
-    if (!schema->features.classes && (status = record_classes(schema, error)) != PSKV_OK)
+    if (!schema->features.classes && (status = add_classes_to_features(schema, error)) != PSKV_OK)
         return status;
-    bool own_files = flags->num_parts == 1 && pskv_num_workers(team->store) > 1;
-    return agree_on_scales(&l, team, own_files, error);
+    bool own_files = flags->num_parts == 1 && pskv_num_workers(group->store) > 1;
+    return agree_on_scales(&l, group, own_files, error);
 }
 
 pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options *given,
@@ -295,8 +295,8 @@ pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options 
 
 void pskv_examples_free(pskv_examples *examples)
 {
-    pskv_pile_free(&examples->labels);
-    pskv_pile_free(&examples->values);
+    pskv_byte_vector_free(&examples->labels);
+    pskv_byte_vector_free(&examples->values);
 }
 
 void pskv_schema_free(pskv_schema *schema)

@@ -22,19 +22,19 @@ typedef struct pskv_schema {
     pskv_map classes;            /* of pskv_class, by name */
     pskv_class **sorted_classes; /* by number */
     uint64_t records_hash;       /* of this worker's training data */
-    uint64_t means_hash;         /* of the leader's data; it stands for the values */
+    uint64_t means_hash;         /* of the chief's data; it stands for the values */
 } pskv_schema;
 
 /* Start from zeroes; it owns everything. */
 typedef struct pskv_examples {
     uint64_t count, missing_values;
     bool as_bytes; /* images keep their bytes, a quarter of the size of floats */
-    pskv_pile values;
-    pskv_pile labels; /* uint32_t */
+    pskv_byte_vector values;
+    pskv_byte_vector labels; /* uint32_t */
 } pskv_examples;
 
 /* A barrier. It fills `schema` too. Free both even after a failure. */
-pskv_status pskv_examples_load_training(pskv_team *team, const pskv_train_flags *flags,
+pskv_status pskv_examples_load_training(pskv_worker_group *group, const pskv_train_flags *flags,
                                         const char *path, pskv_schema *schema,
                                         pskv_examples *examples, pskv_error *error);
 pskv_status pskv_examples_load_test(const char *path, const pskv_reader_options *options,

@@ -20,15 +20,15 @@
 
 #define MAX_CLASSES_SHOWN 20
 
-typedef struct training {
+typedef struct dense_run {
     const pskv_train_flags *flags;
     char train_path[PATH_MAX], test_path[PATH_MAX];
-    pskv_team team;
-    bool leads; /* one worker alone speaks, tests and writes the model */
+    pskv_worker_group group;
+    bool is_chief; /* one worker alone speaks, tests and writes the model */
     pskv_schema schema;
     pskv_examples train, test;
     pskv_network network;
-} training;
+} dense_run;
 
 static bool is_unpacked_from(const char *plain, const char *packed)
 {
@@ -64,7 +64,7 @@ static pskv_status find_file(const char *directory, const char *pattern, char pa
 }
 
 /* A directory laid out like MNIST holds both sets. Any other path is all training data. */
-static pskv_status find_data(training *t, pskv_error *error)
+static pskv_status find_data(dense_run *t, pskv_error *error)
 {
     const char *data = t->flags->data;
     pskv_status status = find_file(data, "*train*images*", t->train_path, error);
@@ -86,19 +86,19 @@ static pskv_status find_data(training *t, pskv_error *error)
     return status;
 }
 
-static pskv_status load(training *t, pskv_error *error)
+static pskv_status load(dense_run *t, pskv_error *error)
 {
     const pskv_reader_options *options = &t->flags->reader.options;
     pskv_status status = find_data(t, error);
-    if (status == PSKV_OK && t->leads && t->flags->output)
+    if (status == PSKV_OK && t->is_chief && t->flags->output)
         status = pskv_output_check(t->flags->output, t->flags, error);
     if (status == PSKV_OK)
-        status = pskv_examples_load_training(&t->team, t->flags, t->train_path, &t->schema,
+        status = pskv_examples_load_training(&t->group, t->flags, t->train_path, &t->schema,
                                              &t->train, error);
-    if (status == PSKV_OK && t->leads && t->test_path[0])
+    if (status == PSKV_OK && t->is_chief && t->test_path[0])
         status = pskv_examples_load_test(t->test_path, options, &t->schema, &t->test, error);
     uint64_t missing = t->train.missing_values + t->test.missing_values;
-    if (status == PSKV_OK && t->leads && missing)
+    if (status == PSKV_OK && t->is_chief && missing)
         fprintf(stderr, "pskv-worker: note: missing values (%" PRIu64 ") take the training mean\n",
                 missing);
     return status;
@@ -108,7 +108,7 @@ typedef struct data_summary {
     uint64_t classes_hash, records_hash, shuffle;
 } data_summary;
 
-static data_summary summarise(const training *t)
+static data_summary summarise(const dense_run *t)
 {
     data_summary summary = {.records_hash = t->schema.records_hash,
                             .shuffle =
@@ -121,10 +121,10 @@ static data_summary summarise(const training *t)
 }
 
 /* With --num-parts 1 each worker may have a file of its own. */
-static pskv_status agree_on_data(training *t, pskv_error *error)
+static pskv_status agree_on_data(dense_run *t, pskv_error *error)
 {
     data_summary own = summarise(t), first = own;
-    pskv_status status = pskv_team_broadcast(&t->team, &first, sizeof first, error);
+    pskv_status status = pskv_worker_group_broadcast(&t->group, &first, sizeof first, error);
     if (status != PSKV_OK)
         return status;
     if (own.classes_hash != first.classes_hash)
@@ -140,7 +140,7 @@ static pskv_status agree_on_data(training *t, pskv_error *error)
     return PSKV_OK;
 }
 
-static pskv_status create_network(training *t, pskv_error *error)
+static pskv_status create_network(dense_run *t, pskv_error *error)
 {
     const pskv_train_flags *flags = t->flags;
     size_t widths[PSKV_NETWORK_MAX_LAYERS + 1] = {t->schema.features.width};
@@ -151,14 +151,14 @@ static pskv_status create_network(training *t, pskv_error *error)
                                &t->network, error);
 }
 
-static void introduce(const training *t, const pskv_store *store)
+static void introduce(const dense_run *t, const pskv_store *store)
 {
     printf("%s %zu", t->flags->model == PSKV_MODEL_MLP ? "mlp" : "softmax",
            t->schema.features.width);
     for (size_t i = 0; i < t->network.num_layers; i++)
         printf("-%zu", t->network.layers[i].outputs);
     printf(" on %" PRIu64 " examples", t->train.count);
-    pskv_course_print_job(store);
+    pskv_train_loop_print_job(store);
     pskv_reader_label_print(&t->schema.info);
     /* A misspelt label is a class of its own, which only a reader of this line can notice. */
     size_t count = t->schema.classes.count;
@@ -171,13 +171,13 @@ static void introduce(const training *t, const pskv_store *store)
 /* A worker that has taken over the lead has yet to load the test data. */
 static pskv_status conclude(void *context, pskv_error *error)
 {
-    training *t = context;
-    t->leads = pskv_team_leads(&t->team);
+    dense_run *t = context;
+    t->is_chief = pskv_worker_group_is_chief(&t->group);
     pskv_status status = PSKV_OK;
-    if (t->leads && t->test_path[0] && !t->test.count)
+    if (t->is_chief && t->test_path[0] && !t->test.count)
         status = pskv_examples_load_test(t->test_path, &t->flags->reader.options, &t->schema,
                                          &t->test, error);
-    if (status == PSKV_OK && t->leads && t->flags->output)
+    if (status == PSKV_OK && t->is_chief && t->flags->output)
         status = pskv_model_file_write(t->flags->output, &t->network, &t->schema, error);
     return status;
 }
@@ -185,11 +185,11 @@ static pskv_status conclude(void *context, pskv_error *error)
 /* Data is loaded after joining, so that a bad file on one host ends the job with its reason. */
 static pskv_status work(pskv_store *store, void *context, pskv_error *error)
 {
-    training *t = context;
-    pskv_status status = pskv_team_start(store, &t->team, error);
+    dense_run *t = context;
+    pskv_status status = pskv_worker_group_start(store, &t->group, error);
     if (status != PSKV_OK)
         return status;
-    t->leads = pskv_team_speaks(&t->team);
+    t->is_chief = pskv_worker_group_prints(&t->group);
     status = load(t, error);
     if (status == PSKV_OK)
         status = agree_on_data(t, error);
@@ -197,13 +197,13 @@ static pskv_status work(pskv_store *store, void *context, pskv_error *error)
         status = create_network(t, error);
     if (status != PSKV_OK)
         return status;
-    if (t->leads)
+    if (t->is_chief)
         introduce(t, store);
-    status = pskv_trainer_run(&t->team, t->flags, &t->train, &t->schema, &t->network, error);
-    return status == PSKV_OK ? pskv_team_conclude(&t->team, conclude, t, error) : status;
+    status = pskv_trainer_run(&t->group, t->flags, &t->train, &t->schema, &t->network, error);
+    return status == PSKV_OK ? pskv_worker_group_conclude(&t->group, conclude, t, error) : status;
 }
 
-static void report(training *t)
+static void report(dense_run *t)
 {
     const char *name = t->test.count ? "test" : "training";
     pskv_score score =
@@ -215,12 +215,12 @@ static void report(training *t)
 
 pskv_status pskv_dense_train(const pskv_train_flags *flags, pskv_error *error)
 {
-    training t = {.flags = flags};
+    dense_run t = {.flags = flags};
     pskv_network_use_threads((int)flags->threads);
     pskv_status status = pskv_job_run(&flags->store, work, &t, error);
-    if (status == PSKV_OK && t.leads)
+    if (status == PSKV_OK && t.is_chief)
         report(&t);
-    pskv_team_free(&t.team);
+    pskv_worker_group_free(&t.group);
     pskv_network_free(&t.network);
     pskv_examples_free(&t.test);
     pskv_examples_free(&t.train);

@@ -17,7 +17,7 @@ typedef struct trainer {
     pskv_item items[2 * PSKV_NETWORK_MAX_LAYERS]; /* each layer's weight, then its bias */
     pskv_ticket tickets[PSKV_NETWORK_MAX_LAYERS];
     bool in_flight[PSKV_NETWORK_MAX_LAYERS];
-    pskv_course course;
+    pskv_train_loop loop;
     uint64_t *indices; /* of one batch */
 } trainer;
 
@@ -79,7 +79,7 @@ static pskv_status step(trainer *t, uint64_t first, size_t rows, pskv_score *sco
 {
     pskv_network *network = t->network;
     pskv_status status =
-        pskv_shard_indices(t->examples->count, &t->course.shard, first, rows, t->indices, error);
+        pskv_shard_indices(t->examples->count, &t->loop.shard, first, rows, t->indices, error);
     if (status != PSKV_OK)
         return status;
     pskv_examples_feed(t->examples, t->schema, t->indices, rows, network);
@@ -91,7 +91,7 @@ static pskv_status step(trainer *t, uint64_t first, size_t rows, pskv_score *sco
     pskv_network_score(network, rows, score);
     if (!isfinite(score->loss))
         return pskv_fail(error, PSKV_ERR_NONFINITE, "the loss is not finite");
-    status = pskv_course_follow_schedule(&t->course, t->items[0].key, error);
+    status = pskv_train_loop_follow_schedule(&t->loop, t->items[0].key, error);
     for (size_t layer = network->num_layers; status == PSKV_OK && layer-- > 0;) {
         pskv_network_backward(network, layer, rows);
         status = send_layer(t, layer, rows, error);
@@ -103,50 +103,50 @@ static pskv_status step(trainer *t, uint64_t first, size_t rows, pskv_score *sco
 static pskv_status train(void *context, pskv_error *error)
 {
     trainer *t = context;
-    pskv_course *course = &t->course;
+    pskv_train_loop *loop = &t->loop;
     pskv_status status = pull_all(t, error);
     for (uint64_t done;
-         (done = (uint64_t)course->score.rows) < course->shard_rows && status == PSKV_OK;) {
-        if ((status = pskv_course_may_step(course, error)) != PSKV_OK || course->paused)
+         (done = (uint64_t)loop->score.rows) < loop->shard_rows && status == PSKV_OK;) {
+        if ((status = pskv_train_loop_may_step(loop, error)) != PSKV_OK || loop->paused)
             break;
-        size_t rows = PSKV_MIN(course->shard_rows - done, (uint64_t)t->flags->batch_size);
-        status = step(t, done, rows, &course->score, error);
-        pskv_course_note_step(course);
+        size_t rows = PSKV_MIN(loop->shard_rows - done, (uint64_t)t->flags->batch_size);
+        status = step(t, done, rows, &loop->score, error);
+        pskv_train_loop_note_step(loop);
     }
     for (size_t layer = 0; layer < t->network->num_layers && status == PSKV_OK; layer++)
         status = await_layer(t, layer, error);
     return status;
 }
 
-pskv_status pskv_trainer_run(pskv_team *team, const pskv_train_flags *flags,
+pskv_status pskv_trainer_run(pskv_worker_group *group, const pskv_train_flags *flags,
                              const pskv_examples *examples, const pskv_schema *schema,
                              pskv_network *network, pskv_error *error)
 {
-    pskv_store *store = team->store;
+    pskv_store *store = group->store;
     trainer t = {
         .store = store, .flags = flags, .examples = examples, .schema = schema, .network = network};
-    t.course = pskv_course_start(team, flags);
+    t.loop = pskv_train_loop_start(group, flags);
     uint64_t shard_rows = 0;
-    pskv_status status = pskv_shard_count(examples->count, &t.course.shard, &shard_rows, error);
+    pskv_status status = pskv_shard_count(examples->count, &t.loop.shard, &shard_rows, error);
     if (status == PSKV_OK)
         status = init_keys(&t, error);
     if (status == PSKV_OK)
-        status = pskv_course_plan(&t.course, shard_rows, error);
+        status = pskv_train_loop_plan(&t.loop, shard_rows, error);
     t.indices = pskv_memory_new(network->max_rows, sizeof *t.indices);
     uint64_t data_hash =
         pskv_hash(examples->labels.data, examples->labels.size) ^ schema->means_hash;
-    const pskv_pile *record = &schema->features.record;
-    pskv_pupil pupil = {&t,
-                        t.items[0].key,
-                        data_hash,
-                        .train = train,
-                        .set_rules = set_rules,
-                        .features = {record->data, record->size},
-                        .records_hash = schema->records_hash};
+    const pskv_byte_vector *packed = &schema->features.packed;
+    pskv_model_ops model = {&t,
+                            t.items[0].key,
+                            data_hash,
+                            .train = train,
+                            .set_rules = set_rules,
+                            .features = {packed->data, packed->size},
+                            .records_hash = schema->records_hash};
     if (status == PSKV_OK)
-        status = pskv_course_run(&t.course, &pupil, error);
+        status = pskv_train_loop_run(&t.loop, &model, error);
     /* The ballot is about to go out of scope, and the store may still borrow it. */
-    if (status != PSKV_OK && t.course.ballot.is_out)
+    if (status != PSKV_OK && t.loop.ballot.is_out)
         pskv_abort(store, error->message);
     free(t.indices);
     return status == PSKV_OK ? pull_all(&t, error) : status;

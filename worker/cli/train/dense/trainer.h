@@ -8,7 +8,7 @@
 
 /* Trains on this worker's shard, and leaves the job's final weights in `network`. After a failure
  * the store may still be using the network's arrays, until it is aborted. */
-pskv_status pskv_trainer_run(pskv_team *team, const pskv_train_flags *flags,
+pskv_status pskv_trainer_run(pskv_worker_group *group, const pskv_train_flags *flags,
                              const pskv_examples *examples, const pskv_schema *schema,
                              pskv_network *network, pskv_error *error);
 

@@ -104,11 +104,11 @@ void pskv_categories_learn(pskv_categories *c, const pskv_batch *batch)
 }
 
 /* For each column, its highest id and its size in the form of a category, and then its sample. */
-static pskv_status pack(const pskv_categories *c, pskv_pile *packed, pskv_error *error)
+static pskv_status pack(const pskv_categories *c, pskv_byte_vector *packed, pskv_error *error)
 {
     for (size_t column = 0; column < c->width; column++) {
         const column_sample *sample = &c->columns[column];
-        category *to = pskv_pile_extend(packed, (1 + sample->size) * sizeof *to, error);
+        category *to = pskv_byte_vector_extend(packed, (1 + sample->size) * sizeof *to, error);
         if (!to)
             return PSKV_ERR_MEMORY;
         *to++ = (category){sample->highest_id, sample->size};
@@ -137,12 +137,12 @@ static void merge(pskv_categories *c, pskv_bytes packed)
     }
 }
 
-pskv_status pskv_categories_share(pskv_categories *c, pskv_team *team, pskv_error *error)
+pskv_status pskv_categories_share(pskv_categories *c, pskv_worker_group *group, pskv_error *error)
 {
-    if (pskv_team_is_catching_up(team)) /* the remarks have been made */
+    if (pskv_worker_group_is_catching_up(group)) /* the remarks have been made */
         return PSKV_OK;
-    pskv_store *store = team->store;
-    pskv_pile packed = {0};
+    pskv_store *store = group->store;
+    pskv_byte_vector packed = {0};
     pskv_bytes *all = NULL;
     pskv_status status = pack(c, &packed, error);
     if (status == PSKV_OK)
@@ -151,7 +151,7 @@ pskv_status pskv_categories_share(pskv_categories *c, pskv_team *team, pskv_erro
         if (rank != pskv_rank(store))
             merge(c, all[rank]);
     pskv_bytes_free(all);
-    pskv_pile_free(&packed);
+    pskv_byte_vector_free(&packed);
     return status;
 }
 
@@ -187,12 +187,12 @@ static bool is_remarkable(const pskv_categories *c, size_t column, uint64_t rows
     return expected >= 0.25 && found < expected / 3 && expected - found > least_gap;
 }
 
-pskv_status pskv_categories_report(pskv_categories *c, pskv_team *team, const char *path,
+pskv_status pskv_categories_report(pskv_categories *c, pskv_worker_group *group, const char *path,
                                    const pskv_reader_info *info, uint64_t rows, pskv_error *error)
 {
-    pskv_status status = pskv_team_sum(team, (double *)c->tallies,
-                                       c->width * sizeof *c->tallies / sizeof(double), error);
-    for (size_t i = 0; status == PSKV_OK && pskv_team_speaks(team) && i < c->width; i++)
+    pskv_status status = pskv_worker_group_sum(
+        group, (double *)c->tallies, c->width * sizeof *c->tallies / sizeof(double), error);
+    for (size_t i = 0; status == PSKV_OK && pskv_worker_group_prints(group) && i < c->width; i++)
         if (is_remarkable(c, i, rows))
             fprintf(stderr,
                     "pskv-worker: note: %s: column %s: %.0f of %.0f sampled examples have a "

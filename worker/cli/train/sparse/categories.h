@@ -22,9 +22,11 @@ void pskv_categories_free(pskv_categories *categories);
 
 /* For each batch of the training data, and then a barrier that joins all workers' samples. */
 void pskv_categories_learn(pskv_categories *categories, const pskv_batch *batch);
-pskv_status pskv_categories_share(pskv_categories *categories, pskv_team *team, pskv_error *error);
+pskv_status pskv_categories_share(pskv_categories *categories, pskv_worker_group *group,
+                                  pskv_error *error);
 
-/* For each batch of the test data, and then a barrier after which the leader prints remarks. */
+/* For each batch of the test data, and then a barrier after which the chief prints remarks. */
 void pskv_categories_check(pskv_categories *categories, const pskv_batch *batch);
-pskv_status pskv_categories_report(pskv_categories *categories, pskv_team *team, const char *path,
-                                   const pskv_reader_info *info, uint64_t rows, pskv_error *error);
+pskv_status pskv_categories_report(pskv_categories *categories, pskv_worker_group *group,
+                                   const char *path, const pskv_reader_info *info, uint64_t rows,
+                                   pskv_error *error);

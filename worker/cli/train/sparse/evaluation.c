@@ -17,16 +17,15 @@ typedef struct prediction {
     float weight; /* negated for a negative example */
 } prediction;
 
-static pskv_status predict(pskv_evaluation *e, const pskv_machine *machine, const pskv_batch *batch,
+static pskv_status predict(pskv_evaluation *e, const pskv_fm *fm, const pskv_batch *batch,
                            pskv_error *error)
 {
-    prediction *made = pskv_pile_extend(&e->unsent, batch->count * sizeof *made, error);
+    prediction *made = pskv_byte_vector_extend(&e->unsent, batch->count * sizeof *made, error);
     if (!made)
         return PSKV_ERR_MEMORY;
     for (uint64_t i = 0; i < batch->count; i++)
-        made[i] =
-            (prediction){batch->origins[i], pskv_machine_predict(machine, batch, i, &e->score),
-                         batch->labels[i] ? batch->weights[i] : -batch->weights[i]};
+        made[i] = (prediction){batch->origins[i], pskv_fm_predict(fm, batch, i, &e->score),
+                               batch->labels[i] ? batch->weights[i] : -batch->weights[i]};
     if (!isfinite(e->score.loss))
         return pskv_fail(error, PSKV_ERR_NONFINITE,
                          "a prediction is not finite: try a lower --lr, or smaller feature values");
@@ -34,24 +33,25 @@ static pskv_status predict(pskv_evaluation *e, const pskv_machine *machine, cons
 }
 
 /* Sets `*any` if some worker had predictions to send. */
-static pskv_status exchange(pskv_evaluation *e, const pskv_team *team, bool *any, pskv_error *error)
+static pskv_status exchange(pskv_evaluation *e, const pskv_worker_group *group, bool *any,
+                            pskv_error *error)
 {
-    pskv_store *store = team->store;
+    pskv_store *store = group->store;
     pskv_bytes *all = NULL;
     pskv_status status = pskv_allgather(store, e->unsent.data, e->unsent.size, &all, error);
     e->unsent.size = 0;
     *any = false;
     for (uint32_t rank = 0; status == PSKV_OK && rank < pskv_num_workers(store); rank++) {
         *any |= all[rank].size > 0;
-        if (pskv_team_leads(team) && all[rank].data)
-            status = pskv_pile_add(&e->predictions, all[rank].data, all[rank].size, error);
+        if (pskv_worker_group_is_chief(group) && all[rank].data)
+            status = pskv_byte_vector_add(&e->predictions, all[rank].data, all[rank].size, error);
     }
     if (all)
         pskv_bytes_free(all);
     return status;
 }
 
-pskv_status pskv_evaluation_run(pskv_evaluation *e, pskv_team *team, pskv_feed *feed,
+pskv_status pskv_evaluation_run(pskv_evaluation *e, pskv_worker_group *group, pskv_feed *feed,
                                 pskv_input *input, const pskv_shard_options *shard, float bias,
                                 bool collect, pskv_error *error)
 {
@@ -61,27 +61,27 @@ pskv_status pskv_evaluation_run(pskv_evaluation *e, pskv_team *team, pskv_feed *
     e->predictions.size = 0;
     pskv_status status = pskv_feed_start(feed, input, shard, false, error);
     while (status == PSKV_OK) {
-        const pskv_portion *portion;
-        status = pskv_feed_take(feed, &portion, error);
-        if (!portion)
+        const pskv_feed_batch *fed;
+        status = pskv_feed_take(feed, &fed, error);
+        if (!fed)
             break;
-        pskv_machine machine = {feed->dim - 1, bias, portion->rows.data};
-        status = predict(e, &machine, &portion->held.batch, error);
+        pskv_fm fm = {feed->dim - 1, bias, fed->rows.data};
+        status = predict(e, &fm, &fed->held.batch, error);
         if (!collect)
             e->unsent.size = 0;
         else if (status == PSKV_OK && e->unsent.size >= share_bytes)
-            status = exchange(e, team, &any, error);
+            status = exchange(e, group, &any, error);
     }
     /* A worker whose shard has ended goes on listening, until none has more. */
     while (status == PSKV_OK && any)
-        status = exchange(e, team, &any, error);
-    return status == PSKV_OK ? pskv_team_sum_score(team, &e->score, error) : status;
+        status = exchange(e, group, &any, error);
+    return status == PSKV_OK ? pskv_worker_group_sum_score(group, &e->score, error) : status;
 }
 
 void pskv_evaluation_free(pskv_evaluation *evaluation)
 {
-    pskv_pile_free(&evaluation->predictions);
-    pskv_pile_free(&evaluation->unsent);
+    pskv_byte_vector_free(&evaluation->predictions);
+    pskv_byte_vector_free(&evaluation->unsent);
 }
 
 static int by_logit(const void *a, const void *b)
@@ -131,6 +131,6 @@ pskv_status pskv_evaluation_write(pskv_evaluation *evaluation, const char *path,
     if (status != PSKV_OK)
         return status;
     for (size_t i = 0; i < count; i++)
-        fprintf(file, "%.9g\n", pskv_machine_probability(sorted[i].logit));
+        fprintf(file, "%.9g\n", pskv_fm_probability(sorted[i].logit));
     return pskv_output_close(path, file, error);
 }

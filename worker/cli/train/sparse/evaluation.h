@@ -1,4 +1,4 @@
-/* Testing a sparse model. Each worker predicts its shard, creating no rows, and the leader collects
+/* Testing a sparse model. Each worker predicts its shard, creating no rows, and the chief collects
  * the predictions, because an exact AUC needs them all. */
 #pragma once
 
@@ -6,18 +6,18 @@
 #include "worker/cli/common/worker_group.h"
 #include "worker/cli/train/sparse/feed.h"
 
-/* Start from zeroes; it owns its piles. */
+/* Start from zeroes; it owns its vectors. */
 typedef struct pskv_evaluation {
-    pskv_score score;      /* of all workers */
-    pskv_pile predictions; /* on the leader */
-    pskv_pile unsent;
+    pskv_score score;             /* of all workers */
+    pskv_byte_vector predictions; /* on the chief */
+    pskv_byte_vector unsent;
 } pskv_evaluation;
 
 /* A barrier. It replaces any earlier results. Without `collect` it finds only the score, in bounded
  * memory. */
-pskv_status pskv_evaluation_run(pskv_evaluation *evaluation, pskv_team *team, pskv_feed *feed,
-                                pskv_input *input, const pskv_shard_options *shard, float bias,
-                                bool collect, pskv_error *error);
+pskv_status pskv_evaluation_run(pskv_evaluation *evaluation, pskv_worker_group *group,
+                                pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
+                                float bias, bool collect, pskv_error *error);
 void pskv_evaluation_free(pskv_evaluation *evaluation);
 
 /* The chance that a positive example is put above a negative one, where a tie counts as half. NaN

@@ -7,25 +7,25 @@
 
 static size_t next_rows_bytes(const pskv_feed *feed)
 {
-    size_t count = pskv_feed_has_more(feed) ? feed->portions[feed->next].held.num_indices : 0;
+    size_t count = pskv_feed_has_more(feed) ? feed->batches[feed->next].held.num_indices : 0;
     return count * feed->dim * sizeof(float);
 }
 
 static pskv_status read_next(pskv_feed *feed, pskv_error *error)
 {
-    pskv_portion *portion = &feed->portions[feed->next];
+    pskv_feed_batch *fed = &feed->batches[feed->next];
     pskv_status status =
         feed->keeps_place ? pskv_reader_save(feed->input->reader, &feed->place, error) : PSKV_OK;
     if (status == PSKV_OK)
-        status = pskv_input_read(feed->input, feed->batch_rows, &portion->held, error);
+        status = pskv_input_read(feed->input, feed->batch_rows, &fed->held, error);
     return status != PSKV_OK ? status
-                             : pskv_pile_reserve(&portion->rows, next_rows_bytes(feed), error);
+                             : pskv_byte_vector_reserve(&fed->rows, next_rows_bytes(feed), error);
 }
 
 static pskv_status request_next(pskv_feed *feed, pskv_error *error)
 {
-    pskv_portion *portion = &feed->portions[feed->next];
-    const pskv_held_batch *held = &portion->held;
+    pskv_feed_batch *fed = &feed->batches[feed->next];
+    const pskv_held_batch *held = &fed->held;
     pskv_status status = read_next(feed, error);
     if (status != PSKV_OK || !held->batch.count)
         return status;
@@ -34,20 +34,20 @@ static pskv_status request_next(pskv_feed *feed, pskv_error *error)
                           .dim = feed->dim,
                           .count = held->num_indices,
                           .ids = held->batch.indices,
-                          .out = portion->rows.data};
+                          .out = fed->rows.data};
     pskv_call_options options = PSKV_CALL_OPTIONS_INIT;
     options.no_create = !feed->creates_rows;
-    status = pskv_pull_rows_async(feed->store, &item, 1, &options, &portion->ticket, error);
-    portion->in_flight = status == PSKV_OK;
+    status = pskv_pull_rows_async(feed->store, &item, 1, &options, &fed->ticket, error);
+    fed->in_flight = status == PSKV_OK;
     return status;
 }
 
-static pskv_status await(const pskv_feed *feed, pskv_portion *portion, pskv_error *error)
+static pskv_status await(const pskv_feed *feed, pskv_feed_batch *fed, pskv_error *error)
 {
-    if (!portion->in_flight)
+    if (!fed->in_flight)
         return PSKV_OK;
-    portion->in_flight = false;
-    return pskv_wait(feed->store, portion->ticket, -1, error);
+    fed->in_flight = false;
+    return pskv_wait(feed->store, fed->ticket, -1, error);
 }
 
 pskv_status pskv_feed_start(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
@@ -59,10 +59,10 @@ pskv_status pskv_feed_start(pskv_feed *feed, pskv_input *input, const pskv_shard
     return status == PSKV_OK ? request_next(feed, error) : status;
 }
 
-pskv_status pskv_feed_take(pskv_feed *feed, const pskv_portion **portion, pskv_error *error)
+pskv_status pskv_feed_take(pskv_feed *feed, const pskv_feed_batch **fed, pskv_error *error)
 {
-    pskv_portion *taken = &feed->portions[feed->next];
-    *portion = NULL;
+    pskv_feed_batch *taken = &feed->batches[feed->next];
+    *fed = NULL;
     if (!taken->held.batch.count)
         return PSKV_OK;
     feed->next = !feed->next;
@@ -70,21 +70,22 @@ pskv_status pskv_feed_take(pskv_feed *feed, const pskv_portion **portion, pskv_e
     if (status == PSKV_OK)
         status = await(feed, taken, error);
     if (status == PSKV_OK)
-        *portion = taken;
+        *fed = taken;
     return status;
 }
 
-pskv_status pskv_feed_settle(pskv_feed *feed, pskv_error *error)
+pskv_status pskv_feed_wait(pskv_feed *feed, pskv_error *error)
 {
-    return await(feed, &feed->portions[feed->next], error);
+    return await(feed, &feed->batches[feed->next], error);
 }
 
-pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_pile *state, pskv_error *error)
+pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_byte_vector *state, pskv_error *error)
 {
-    pskv_status status = pskv_pile_add(state, &feed->place, sizeof feed->place, error);
+    pskv_status status = pskv_byte_vector_add(state, &feed->place, sizeof feed->place, error);
     if (status != PSKV_OK || next_rows_bytes(feed) == 0)
         return status;
-    return pskv_pile_add(state, feed->portions[feed->next].rows.data, next_rows_bytes(feed), error);
+    return pskv_byte_vector_add(state, feed->batches[feed->next].rows.data, next_rows_bytes(feed),
+                                error);
 }
 
 pskv_status pskv_feed_unpack(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
@@ -101,15 +102,15 @@ pskv_status pskv_feed_unpack(pskv_feed *feed, pskv_input *input, const pskv_shar
     if (status == PSKV_OK && state.size != sizeof feed->place + next_rows_bytes(feed))
         return pskv_fail(error, PSKV_ERR_MISMATCH, "it read other features from the data");
     if (status == PSKV_OK && next_rows_bytes(feed) > 0)
-        memcpy(feed->portions[feed->next].rows.data, (const char *)state.data + sizeof feed->place,
+        memcpy(feed->batches[feed->next].rows.data, (const char *)state.data + sizeof feed->place,
                next_rows_bytes(feed));
     return status;
 }
 
 void pskv_feed_free(pskv_feed *feed)
 {
-    for (size_t i = 0; i < PSKV_COUNT(feed->portions); i++) {
-        pskv_held_batch_free(&feed->portions[i].held);
-        pskv_pile_free(&feed->portions[i].rows);
+    for (size_t i = 0; i < PSKV_COUNT(feed->batches); i++) {
+        pskv_held_batch_free(&feed->batches[i].held);
+        pskv_byte_vector_free(&feed->batches[i].rows);
     }
 }

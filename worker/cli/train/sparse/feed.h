@@ -8,12 +8,12 @@
 #define PSKV_FEATURES_KEY "features"
 #define PSKV_BIAS_KEY "bias"
 
-typedef struct pskv_portion {
+typedef struct pskv_feed_batch {
     pskv_held_batch held;
-    pskv_pile rows;
+    pskv_byte_vector rows;
     pskv_ticket ticket;
     bool in_flight;
-} pskv_portion;
+} pskv_feed_batch;
 
 /* Set the first three fields, and leave the others zero. It owns only its portions. */
 typedef struct pskv_feed {
@@ -22,7 +22,7 @@ typedef struct pskv_feed {
     uint64_t batch_rows;
     pskv_input *input;
     bool creates_rows;
-    pskv_portion portions[2];
+    pskv_feed_batch batches[2];
     size_t next;
     bool keeps_place;           /* set it for pskv_feed_pack */
     pskv_reader_position place; /* before the next batch */
@@ -32,16 +32,16 @@ typedef struct pskv_feed {
 pskv_status pskv_feed_start(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
                             bool creates_rows, pskv_error *error);
 /* `*portion` lasts until the next call, and is NULL at the end of the shard. */
-pskv_status pskv_feed_take(pskv_feed *feed, const pskv_portion **portion, pskv_error *error);
+pskv_status pskv_feed_take(pskv_feed *feed, const pskv_feed_batch **fed, pskv_error *error);
 static inline bool pskv_feed_has_more(const pskv_feed *feed)
 {
-    return feed->portions[feed->next].held.batch.count > 0;
+    return feed->batches[feed->next].held.batch.count > 0;
 }
 /* Waits for the next batch's rows, so that no request is in flight. */
-pskv_status pskv_feed_settle(pskv_feed *feed, pskv_error *error);
+pskv_status pskv_feed_wait(pskv_feed *feed, pskv_error *error);
 /* Adds the place of a settled feed, with those rows: the table has moved on since they were read.
  */
-pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_pile *state, pskv_error *error);
+pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_byte_vector *state, pskv_error *error);
 /* Goes on with the training pass that was packed. */
 pskv_status pskv_feed_unpack(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
                              pskv_bytes state, pskv_error *error);

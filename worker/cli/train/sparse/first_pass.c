@@ -22,13 +22,13 @@ enum {
     NUM_TALLIES
 };
 
-typedef struct survey {
+typedef struct first_pass {
     pskv_input *input;
-    pskv_team *team;
+    pskv_worker_group *group;
     pskv_shard_options shard;
     double tallies[NUM_TALLIES];
     pskv_moments *moments; /* by feature; NULL for test data */
-} survey;
+} first_pass;
 
 static void tally_labels(const pskv_batch *batch, double *tallies)
 {
@@ -46,7 +46,7 @@ static void tally_labels(const pskv_batch *batch, double *tallies)
     tallies[MINUS_ONES] += (double)batch->minus_ones;
 }
 
-static void tally_values(survey *s, const pskv_batch *batch)
+static void tally_values(first_pass *s, const pskv_batch *batch)
 {
     uint64_t count = batch->offsets ? batch->offsets[batch->count] : 0;
     s->tallies[FEATURES] += (double)count;
@@ -64,7 +64,7 @@ static void tally_values(survey *s, const pskv_batch *batch)
 }
 
 /* It replaces the results of any earlier pass. */
-static pskv_status read_shard(survey *s, pskv_error *error)
+static pskv_status read_shard(first_pass *s, pskv_error *error)
 {
     pskv_input *input = s->input;
     memset(s->tallies, 0, sizeof s->tallies);
@@ -72,7 +72,7 @@ static pskv_status read_shard(survey *s, pskv_error *error)
         memset(s->moments, 0, input->info.width * sizeof *s->moments);
         pskv_categories_free(&input->categories);
         pskv_categories_start(&input->categories, input->info.width,
-                              pskv_num_workers(s->team->store));
+                              pskv_num_workers(s->group->store));
     }
     s->shard.shuffle = 0;
     pskv_batch batch = PSKV_BATCH_INIT;
@@ -99,7 +99,7 @@ static bool has_same_kinds(const pskv_input *input)
 
 /* A column is numeric if the first rows of any worker say so, or all workers' rows together. A
  * worker that has read such a column as categories reads its shard again. */
-static pskv_status read_and_find_kinds(survey *s, pskv_error *error)
+static pskv_status read_and_find_kinds(first_pass *s, pskv_error *error)
 {
     pskv_input *input = s->input;
     size_t width = input->info.width;
@@ -111,20 +111,20 @@ static pskv_status read_and_find_kinds(survey *s, pskv_error *error)
     pskv_status status = read_shard(s, error);
     input->reader->rows.evidence = NULL;
     if (status == PSKV_OK)
-        status = pskv_team_sum(s->team, (double *)evidence,
-                               width * sizeof *evidence / sizeof(double), error);
+        status = pskv_worker_group_sum(s->group, (double *)evidence,
+                                       width * sizeof *evidence / sizeof(double), error);
     if (status == PSKV_OK)
-        status = pskv_team_sum(s->team, votes, width, error);
+        status = pskv_worker_group_sum(s->group, votes, width, error);
     for (size_t i = 0; i < width; i++)
         input->features.numeric[i] = votes[i] > 0 || pskv_csv_evidence_is_numeric(&evidence[i]);
     free(votes);
     free(evidence);
     bool misread = !has_same_kinds(input);
-    pskv_csv_settle_kinds(&input->reader->dataset, input->features.numeric);
+    pskv_csv_set_kinds(&input->reader->dataset, input->features.numeric);
     return status == PSKV_OK && misread ? read_shard(s, error) : status;
 }
 
-static pskv_status read_training(survey *s, bool listed, pskv_error *error)
+static pskv_status read_training(first_pass *s, bool listed, pskv_error *error)
 {
     pskv_input *input = s->input;
     if (listed && !has_same_kinds(input))
@@ -133,7 +133,7 @@ static pskv_status read_training(survey *s, bool listed, pskv_error *error)
                          pskv_features_owner(&input->features));
     if (!listed && input->features.source == PSKV_FEATURES_NEW)
         return read_and_find_kinds(s, error);
-    pskv_csv_settle_kinds(&input->reader->dataset, input->features.numeric);
+    pskv_csv_set_kinds(&input->reader->dataset, input->features.numeric);
     return read_shard(s, error);
 }
 
@@ -153,12 +153,12 @@ static pskv_status judge(const pskv_input *input, const double *tallies, pskv_er
     return fault ? pskv_fail(error, PSKV_ERR_DATA, "%s: %s", input->path, fault) : PSKV_OK;
 }
 
-static pskv_status take_census(survey *s, pskv_error *error)
+static pskv_status sum_stats(first_pass *s, pskv_error *error)
 {
     const double *tallies = s->tallies;
     uint64_t own_rows = (uint64_t)tallies[ROWS], width = s->input->info.width;
-    pskv_status status = pskv_team_sum(s->team, s->tallies, NUM_TALLIES, error);
-    s->input->census = (pskv_census){
+    pskv_status status = pskv_worker_group_sum(s->group, s->tallies, NUM_TALLIES, error);
+    s->input->stats = (pskv_data_stats){
         .own_rows = own_rows,
         .rows = (uint64_t)tallies[ROWS],
         .unlabelled_rows = (uint64_t)tallies[UNLABELLED],
@@ -170,32 +170,33 @@ static pskv_status take_census(survey *s, pskv_error *error)
     return status == PSKV_OK ? judge(s->input, tallies, error) : status;
 }
 
-pskv_status pskv_survey_training(pskv_input *input, pskv_team *team,
-                                 const pskv_shard_options *shard, bool listed, pskv_error *error)
+pskv_status pskv_first_pass_training(pskv_input *input, pskv_worker_group *group,
+                                     const pskv_shard_options *shard, bool listed,
+                                     pskv_error *error)
 {
-    survey s = {input, team, *shard,
-                .moments = pskv_memory_new(input->info.width + 1, sizeof *s.moments)};
+    first_pass s = {input, group, *shard,
+                    .moments = pskv_memory_new(input->info.width + 1, sizeof *s.moments)};
     pskv_status status = read_training(&s, listed, error);
     if (status == PSKV_OK)
-        status = take_census(&s, error);
+        status = sum_stats(&s, error);
     if (status == PSKV_OK)
-        status =
-            pskv_features_check_rounding(&input->features, team, input->path, input->reader, error);
+        status = pskv_features_check_rounding(&input->features, group, input->path, input->reader,
+                                              error);
     if (status == PSKV_OK && input->features.source != PSKV_FEATURES_SAVED)
-        status = pskv_features_measure(&input->features, team, s.moments, error);
+        status = pskv_features_measure(&input->features, group, s.moments, error);
     free(s.moments);
-    return status == PSKV_OK ? pskv_categories_share(&input->categories, team, error) : status;
+    return status == PSKV_OK ? pskv_categories_share(&input->categories, group, error) : status;
 }
 
-pskv_status pskv_survey_test(pskv_input *input, pskv_team *team, const pskv_shard_options *shard,
-                             pskv_error *error)
+pskv_status pskv_first_pass_test(pskv_input *input, pskv_worker_group *group,
+                                 const pskv_shard_options *shard, pskv_error *error)
 {
-    survey s = {input, team, *shard, .moments = NULL};
+    first_pass s = {input, group, *shard, .moments = NULL};
     pskv_status status = read_shard(&s, error);
     if (status == PSKV_OK)
-        status = take_census(&s, error);
+        status = sum_stats(&s, error);
     if (status != PSKV_OK)
         return status;
-    return pskv_categories_report(&input->training->categories, team, input->path, &input->info,
-                                  input->census.rows, error);
+    return pskv_categories_report(&input->training->categories, group, input->path, &input->info,
+                                  input->stats.rows, error);
 }

@@ -3,23 +3,23 @@
 #include <math.h>
 #include <string.h>
 
-double pskv_machine_probability(double logit)
+double pskv_fm_probability(double logit)
 {
     return 1 / (1 + exp(-logit));
 }
 
 /* Leaves the sum of v[i] x[i] in `sums`. Pairing each feature with the sum of those before it
  * takes linear time, and unlike the usual difference of squares it cancels nothing. */
-static float forward(const pskv_machine *machine, const pskv_batch *batch, uint64_t example,
+static float forward(const pskv_fm *fm, const pskv_batch *batch, uint64_t example,
                      float *restrict sums)
 {
-    size_t factors = machine->num_factors;
+    size_t factors = fm->num_factors;
     float pairs[PSKV_MAX_FACTORS];
     memset(sums, 0, factors * sizeof *sums);
     memset(pairs, 0, factors * sizeof *pairs);
-    double logit = machine->bias;
+    double logit = fm->bias;
     for (uint64_t i = batch->offsets[example]; i < batch->offsets[example + 1]; i++) {
-        const float *row = machine->rows + i * (1 + factors), x = batch->values[i];
+        const float *row = fm->rows + i * (1 + factors), x = batch->values[i];
         logit += (double)row[0] * x;
         for (size_t f = 0; f < factors; f++) {
             float term = row[1 + f] * x;
@@ -44,29 +44,29 @@ static void add_to_score(const pskv_batch *batch, uint64_t example, double logit
         score->loss = NAN;
 }
 
-float pskv_machine_predict(const pskv_machine *machine, const pskv_batch *batch, uint64_t example,
-                           pskv_score *score)
+float pskv_fm_predict(const pskv_fm *fm, const pskv_batch *batch, uint64_t example,
+                      pskv_score *score)
 {
     float sums[PSKV_MAX_FACTORS];
-    float logit = forward(machine, batch, example, sums);
+    float logit = forward(fm, batch, example, sums);
     add_to_score(batch, example, logit, score);
     return logit;
 }
 
-float pskv_machine_differentiate(const pskv_machine *machine, const pskv_batch *batch,
-                                 float *gradients, pskv_score *score)
+float pskv_fm_differentiate(const pskv_fm *fm, const pskv_batch *batch, float *gradients,
+                            pskv_score *score)
 {
-    size_t factors = machine->num_factors;
+    size_t factors = fm->num_factors;
     double bias_gradient = 0;
     for (uint64_t example = 0; example < batch->count; example++) {
         float sums[PSKV_MAX_FACTORS];
-        float logit = forward(machine, batch, example, sums);
+        float logit = forward(fm, batch, example, sums);
         add_to_score(batch, example, logit, score);
-        float slope = batch->weights[example] *
-                      (float)(pskv_machine_probability(logit) - batch->labels[example]);
+        float slope =
+            batch->weights[example] * (float)(pskv_fm_probability(logit) - batch->labels[example]);
         bias_gradient += slope;
         for (uint64_t i = batch->offsets[example]; i < batch->offsets[example + 1]; i++) {
-            const float *row = machine->rows + i * (1 + factors), x = batch->values[i];
+            const float *row = fm->rows + i * (1 + factors), x = batch->values[i];
             float *restrict gradient = gradients + i * (1 + factors);
             gradient[0] = slope * x;
             for (size_t f = 0; f < factors; f++)

@@ -10,19 +10,19 @@
 #include "worker/cli/train/model_limits.h"
 
 /* `rows` has a row of 1 + num_factors values for each index of the batch, in the batch's order. */
-typedef struct pskv_machine {
+typedef struct pskv_fm {
     uint32_t num_factors;
     float bias;
     const float *rows;
-} pskv_machine;
+} pskv_fm;
 
 /* Adds one example of the batch to `score`, and returns its logit. */
-float pskv_machine_predict(const pskv_machine *machine, const pskv_batch *batch, uint64_t example,
-                           pskv_score *score);
+float pskv_fm_predict(const pskv_fm *fm, const pskv_batch *batch, uint64_t example,
+                      pskv_score *score);
 
 /* Adds the batch to `score`, and gives the gradients of its summed, weighted log loss: those of
  * the rows in `gradients`, laid out like them, and that of the bias as the result. */
-float pskv_machine_differentiate(const pskv_machine *machine, const pskv_batch *batch,
-                                 float *gradients, pskv_score *score);
+float pskv_fm_differentiate(const pskv_fm *fm, const pskv_batch *batch, float *gradients,
+                            pskv_score *score);
 
-double pskv_machine_probability(double logit);
+double pskv_fm_probability(double logit);

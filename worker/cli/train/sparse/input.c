@@ -35,20 +35,20 @@ static pskv_status check_format(const pskv_input *input, pskv_error *error)
 }
 
 /* A barrier. With `shared`, all workers must have the same files. */
-static pskv_status accept_files(const pskv_input *input, pskv_team *team,
+static pskv_status accept_files(const pskv_input *input, pskv_worker_group *group,
                                 const pskv_shard_options *shard, bool shared, pskv_error *error)
 {
     pskv_status status = check_format(input, error);
-    if (status == PSKV_OK && shared && pskv_num_workers(team->store) > 1)
+    if (status == PSKV_OK && shared && pskv_num_workers(group->store) > 1)
         status = pskv_reader_hash_files(input->reader, error);
     if (status != PSKV_OK)
         return status;
-    if (pskv_team_speaks(team))
+    if (pskv_worker_group_prints(group))
         pskv_reader_notes_print(&input->info);
     struct {
         uint64_t files_hash, shuffle;
     } own = {input->reader->files_hash, shard->shuffle ? shard->seed : UINT64_MAX}, first = own;
-    status = pskv_team_broadcast(team, &first, sizeof first, error);
+    status = pskv_worker_group_broadcast(group, &first, sizeof first, error);
     if (status == PSKV_OK && shared && memcmp(&own, &first, sizeof own) != 0)
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "%s or --seed is not the same as on worker 0, so their shards would "
@@ -58,23 +58,24 @@ static pskv_status accept_files(const pskv_input *input, pskv_team *team,
     return status;
 }
 
-pskv_status pskv_input_open_training(pskv_input *input, pskv_team *team,
+pskv_status pskv_input_open_training(pskv_input *input, pskv_worker_group *group,
                                      const pskv_train_flags *flags, const pskv_shard_options *shard,
                                      pskv_error *error)
 {
     input->path = flags->data;
-    pskv_status status = pskv_features_open(team, flags, input->path, options_of(flags),
+    pskv_status status = pskv_features_open(group, flags, input->path, options_of(flags),
                                             &input->reader, &input->info, &input->features, error);
     if (status == PSKV_OK)
-        status = accept_files(input, team, shard, flags->num_parts != 1, error);
+        status = accept_files(input, group, shard, flags->num_parts != 1, error);
     if (status != PSKV_OK)
         return status;
-    return pskv_survey_training(input, team, shard, flags->reader.numeric_columns != NULL, error);
+    return pskv_first_pass_training(input, group, shard, flags->reader.numeric_columns != NULL,
+                                    error);
 }
 
-pskv_status pskv_input_open_test(pskv_input *input, pskv_team *team, const pskv_train_flags *flags,
-                                 const pskv_shard_options *shard, pskv_input *training,
-                                 pskv_error *error)
+pskv_status pskv_input_open_test(pskv_input *input, pskv_worker_group *group,
+                                 const pskv_train_flags *flags, const pskv_shard_options *shard,
+                                 pskv_input *training, pskv_error *error)
 {
     input->path = flags->test;
     input->training = training;
@@ -86,12 +87,12 @@ pskv_status pskv_input_open_test(pskv_input *input, pskv_team *team, const pskv_
         status = pskv_features_check_test(&training->features, &training->info, input->path,
                                           &input->info, error);
     if (status == PSKV_OK)
-        status = accept_files(input, team, shard, true, error);
+        status = accept_files(input, group, shard, true, error);
     if (status == PSKV_OK && flags->predictions)
-        status = pskv_labels_allow_missing(input, team, shard, error);
+        status = pskv_labels_allow_missing(input, group, shard, error);
     if (status == PSKV_OK)
-        status = pskv_survey_test(input, team, shard, error);
-    if (status == PSKV_OK && input->census.unlabelled_rows && !flags->predictions)
+        status = pskv_first_pass_test(input, group, shard, error);
+    if (status == PSKV_OK && input->stats.unlabelled_rows && !flags->predictions)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "%s has no column of labels, so there is nothing to score: add one, or "
                          "ask for --predictions",
@@ -107,10 +108,10 @@ void pskv_input_free(pskv_input *input)
 }
 
 /* Returns the copy, or NULL for PSKV_ERR_MEMORY. NULL `bytes` only make room. */
-static void *hold(pskv_pile *pile, const void *bytes, size_t size, pskv_error *error)
+static void *hold(pskv_byte_vector *vector, const void *bytes, size_t size, pskv_error *error)
 {
-    pile->size = 0;
-    void *room = pskv_pile_extend(pile, size, error);
+    vector->size = 0;
+    void *room = pskv_byte_vector_extend(vector, size, error);
     return room && bytes ? memcpy(room, bytes, size) : room;
 }
 
@@ -165,10 +166,10 @@ pskv_status pskv_input_read(pskv_input *input, uint64_t max_rows, pskv_held_batc
 
 void pskv_held_batch_free(pskv_held_batch *held)
 {
-    pskv_pile_free(&held->labels);
-    pskv_pile_free(&held->weights);
-    pskv_pile_free(&held->offsets);
-    pskv_pile_free(&held->indices);
-    pskv_pile_free(&held->values);
-    pskv_pile_free(&held->origins);
+    pskv_byte_vector_free(&held->labels);
+    pskv_byte_vector_free(&held->weights);
+    pskv_byte_vector_free(&held->offsets);
+    pskv_byte_vector_free(&held->indices);
+    pskv_byte_vector_free(&held->values);
+    pskv_byte_vector_free(&held->origins);
 }

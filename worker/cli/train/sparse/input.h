@@ -1,5 +1,5 @@
 /* A sparse model's data: libsvm, or CSV with hashed columns. It is read from its files again for
- * every pass, and only a census stays in memory. */
+ * every pass, and only a statistics stays in memory. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,13 +9,13 @@
 #include "worker/data/io/byte_vector.h"
 
 /* Of all workers' shards together, except for `own_rows`. */
-typedef struct pskv_census {
+typedef struct pskv_data_stats {
     uint64_t own_rows, rows, unlabelled_rows;
     double positive_weight, negative_weight;
     bool has_weights; /* other than 1 */
     double
         row_size; /* the typical sum of a row's absolute values; in CSV, the number of features */
-} pskv_census;
+} pskv_data_stats;
 
 /* An example's fold depends only on where it lies. */
 #define PSKV_NUM_FOLDS 5
@@ -32,7 +32,7 @@ typedef struct pskv_input {
     const char *path;
     pskv_reader *reader;
     pskv_reader_info info;
-    pskv_census census;
+    pskv_data_stats stats;
     pskv_selection selection;
     uint32_t fold;
     struct pskv_input *training; /* NULL in the training data, which alone has the next two */
@@ -42,19 +42,19 @@ typedef struct pskv_input {
 
 /* Each is a barrier, in which every worker reads its shard once, so that damage shows before any
  * training. Free the input whether or not it succeeds. */
-pskv_status pskv_input_open_training(pskv_input *input, pskv_team *team,
+pskv_status pskv_input_open_training(pskv_input *input, pskv_worker_group *group,
                                      const pskv_train_flags *flags, const pskv_shard_options *shard,
                                      pskv_error *error);
-pskv_status pskv_input_open_test(pskv_input *input, pskv_team *team, const pskv_train_flags *flags,
-                                 const pskv_shard_options *shard, pskv_input *training,
-                                 pskv_error *error);
+pskv_status pskv_input_open_test(pskv_input *input, pskv_worker_group *group,
+                                 const pskv_train_flags *flags, const pskv_shard_options *shard,
+                                 pskv_input *training, pskv_error *error);
 void pskv_input_free(pskv_input *input);
 
 /* A batch that outlasts the reader's next read. Start from zeroes. */
 typedef struct pskv_held_batch {
-    pskv_batch batch; /* points into the piles, and always has labels and weights */
+    pskv_batch batch; /* points into the vectors, and always has labels and weights */
     uint64_t num_indices;
-    pskv_pile labels, weights, offsets, indices, values, origins;
+    pskv_byte_vector labels, weights, offsets, indices, values, origins;
 } pskv_held_batch;
 
 pskv_status pskv_input_read(pskv_input *input, uint64_t max_rows, pskv_held_batch *held,

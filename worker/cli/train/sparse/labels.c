@@ -14,7 +14,7 @@ enum {
     NUM_BEGINNINGS
 };
 
-static size_t classify(pskv_span row)
+static size_t classify(pskv_text_span row)
 {
     const char *end = row.text + row.size;
     if (row.size > 4 && memcmp(row.text, "qid:", 4) == 0)
@@ -32,17 +32,17 @@ static pskv_status count_beginnings(pskv_reader *reader, const pskv_shard_option
 {
     pskv_status status = pskv_reader_restart(reader, shard, error);
     while (status == PSKV_OK && !counts[LABEL]) {
-        pskv_entry entry;
+        pskv_record_info entry;
         const char *data;
         pskv_reader_read(reader, &entry, &data);
         if (!data)
             return pskv_reader_result(reader, error);
-        counts[classify(pskv_span_trim((pskv_span){data, entry.size}))]++;
+        counts[classify(pskv_text_span_trim((pskv_text_span){data, entry.size}))]++;
     }
     return status;
 }
 
-pskv_status pskv_labels_allow_missing(pskv_input *input, pskv_team *team,
+pskv_status pskv_labels_allow_missing(pskv_input *input, pskv_worker_group *group,
                                       const pskv_shard_options *shard, pskv_error *error)
 {
     pskv_dataset *dataset = &input->reader->dataset;
@@ -52,14 +52,14 @@ pskv_status pskv_labels_allow_missing(pskv_input *input, pskv_team *team,
     double counts[NUM_BEGINNINGS] = {0};
     pskv_status status = count_beginnings(input->reader, shard, counts, error);
     if (status == PSKV_OK)
-        status = pskv_team_sum(team, counts, NUM_BEGINNINGS, error);
+        status = pskv_worker_group_sum(group, counts, NUM_BEGINNINGS, error);
     if (status != PSKV_OK || counts[LABEL] ||
         !(counts[FEATURE] + counts[ZERO_AND_VALUE] + counts[ONE_AND_VALUE]))
         return status;
     /* Where either reading is possible, labels with weights would have both classes, and the
      * training data would have weights too. */
     bool has_both = counts[ZERO_AND_VALUE] && counts[ONE_AND_VALUE];
-    if (!counts[FEATURE] && has_both != input->training->census.has_weights)
+    if (!counts[FEATURE] && has_both != input->training->stats.has_weights)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "%s: cannot tell whether its rows begin with label:weight or with a "
                          "feature: write the labels as -1 and +1, or put a 0 before each row",

@@ -19,14 +19,13 @@ static pskv_optimizer bias_rule(const pskv_train_flags *flags)
 
 static pskv_status set_rules(void *context, pskv_error *error)
 {
-    const pskv_course *course = ((pskv_learner *)context)->course;
-    pskv_optimizer unpenalised = bias_rule(course->flags);
-    pskv_status status = pskv_set_optimizer(course->store, &(const char *){PSKV_FEATURES_KEY}, 1,
-                                            &course->flags->optimizer, error);
+    const pskv_train_loop *loop = ((pskv_learner *)context)->loop;
+    pskv_optimizer unpenalised = bias_rule(loop->flags);
+    pskv_status status = pskv_set_optimizer(loop->store, &(const char *){PSKV_FEATURES_KEY}, 1,
+                                            &loop->flags->optimizer, error);
     if (status != PSKV_OK)
         return status;
-    return pskv_set_optimizer(course->store, &(const char *){PSKV_BIAS_KEY}, 1, &unpenalised,
-                              error);
+    return pskv_set_optimizer(loop->store, &(const char *){PSKV_BIAS_KEY}, 1, &unpenalised, error);
 }
 
 /* Gradients are summed and not averaged, so that a rare feature's step does not shrink as batches
@@ -34,7 +33,7 @@ static pskv_status set_rules(void *context, pskv_error *error)
  * how rare positives are. */
 pskv_status pskv_learner_start(pskv_learner *l, pskv_error *error)
 {
-    const pskv_train_flags *flags = l->course->flags;
+    const pskv_train_flags *flags = l->loop->flags;
     pskv_table_options table = PSKV_TABLE_OPTIONS_INIT;
     table.dim = l->feed->dim;
     table.init = flags->factors ? PSKV_INIT_NORMAL : PSKV_INIT_ZEROS;
@@ -42,21 +41,21 @@ pskv_status pskv_learner_start(pskv_learner *l, pskv_error *error)
     table.seed = (uint64_t)flags->seed;
     table.max_bytes = (uint64_t)flags->table_bytes;
     table.optimizer = &flags->optimizer;
-    pskv_status status = pskv_init_table(l->course->store, PSKV_FEATURES_KEY, &table, error);
+    pskv_status status = pskv_init_table(l->loop->store, PSKV_FEATURES_KEY, &table, error);
     if (status != PSKV_OK)
         return status;
     pskv_optimizer unpenalised = bias_rule(flags);
     pskv_key_options options = PSKV_KEY_OPTIONS_INIT;
     options.optimizer = &unpenalised;
-    float bias = (float)log(l->input->census.positive_weight / l->input->census.negative_weight);
+    float bias = (float)log(l->input->stats.positive_weight / l->input->stats.negative_weight);
     pskv_tensor tensor = {PSKV_BIAS_KEY, PSKV_FLOAT32, 1, (uint64_t[]){1}, &bias};
-    return pskv_init(l->course->store, &tensor, 1, &options, error);
+    return pskv_init(l->loop->store, &tensor, 1, &options, error);
 }
 
 static pskv_status pull_bias(pskv_learner *l, float *bias, pskv_error *error)
 {
     pskv_item item = {PSKV_BIAS_KEY, PSKV_FLOAT32, 1, NULL, bias};
-    return pskv_pull(l->course->store, &item, 1, NULL, error);
+    return pskv_pull(l->loop->store, &item, 1, NULL, error);
 }
 
 static pskv_status await_pushes(pskv_learner *l, pskv_error *error)
@@ -64,16 +63,16 @@ static pskv_status await_pushes(pskv_learner *l, pskv_error *error)
     if (!l->in_flight)
         return PSKV_OK;
     l->in_flight = false;
-    pskv_status status = pskv_wait(l->course->store, l->rows_ticket, -1, error);
+    pskv_status status = pskv_wait(l->loop->store, l->rows_ticket, -1, error);
     if (status == PSKV_OK)
-        status = pskv_wait(l->course->store, l->bias_ticket, -1, error);
+        status = pskv_wait(l->loop->store, l->bias_ticket, -1, error);
     return status;
 }
 
 static pskv_status push(pskv_learner *l, const pskv_held_batch *held, float bias_gradient,
                         pskv_error *error)
 {
-    pskv_store *store = l->course->store;
+    pskv_store *store = l->loop->store;
     pskv_row_item rows = {.key = PSKV_FEATURES_KEY,
                           .dtype = PSKV_FLOAT32,
                           .dim = l->feed->dim,
@@ -89,53 +88,52 @@ static pskv_status push(pskv_learner *l, const pskv_held_batch *held, float bias
     return status;
 }
 
-static pskv_status step(pskv_learner *l, const pskv_portion *portion, pskv_score *score,
+static pskv_status step(pskv_learner *l, const pskv_feed_batch *fed, pskv_score *score,
                         pskv_error *error)
 {
-    size_t bytes = portion->held.num_indices * l->feed->dim * sizeof(float);
-    pskv_status status = pskv_pile_reserve(&l->gradients, bytes, error);
+    size_t bytes = fed->held.num_indices * l->feed->dim * sizeof(float);
+    pskv_status status = pskv_byte_vector_reserve(&l->gradients, bytes, error);
     if (status != PSKV_OK)
         return status;
-    pskv_machine machine = {l->feed->dim - 1, l->bias, portion->rows.data};
-    float bias_gradient =
-        pskv_machine_differentiate(&machine, &portion->held.batch, l->gradients.data, score);
+    pskv_fm fm = {l->feed->dim - 1, l->bias, fed->rows.data};
+    float bias_gradient = pskv_fm_differentiate(&fm, &fed->held.batch, l->gradients.data, score);
     if (!isfinite(score->loss))
         return pskv_fail(error, PSKV_ERR_NONFINITE, "the loss is not finite");
-    pskv_course_note_step(l->course);
+    pskv_train_loop_note_step(l->loop);
     status = await_pushes(l, error);
     /* The bias that came back is as recent as the rows that were requested after those pushes. */
     if (status == PSKV_OK)
         l->bias = l->next_bias;
     if (status == PSKV_OK)
-        status = pskv_course_follow_schedule(l->course, PSKV_BIAS_KEY, error);
-    return status == PSKV_OK ? push(l, &portion->held, bias_gradient, error) : status;
+        status = pskv_train_loop_follow_schedule(l->loop, PSKV_BIAS_KEY, error);
+    return status == PSKV_OK ? push(l, &fed->held, bias_gradient, error) : status;
 }
 
 static pskv_status train(void *context, pskv_error *error)
 {
     pskv_learner *l = context;
-    pskv_course *course = l->course;
+    pskv_train_loop *loop = l->loop;
     pskv_status status = pull_bias(l, &l->next_bias, error);
-    if (status == PSKV_OK && !course->midway) {
+    if (status == PSKV_OK && !loop->midway) {
         l->bias = l->next_bias;
-        status = pskv_feed_start(l->feed, l->input, &course->shard, true, error);
+        status = pskv_feed_start(l->feed, l->input, &loop->shard, true, error);
     }
     while (status == PSKV_OK && pskv_feed_has_more(l->feed)) {
-        if ((status = pskv_course_may_step(course, error)) != PSKV_OK || course->paused)
+        if ((status = pskv_train_loop_may_step(loop, error)) != PSKV_OK || loop->paused)
             break;
-        const pskv_portion *portion;
-        if ((status = pskv_feed_take(l->feed, &portion, error)) == PSKV_OK)
-            status = step(l, portion, &course->score, error);
+        const pskv_feed_batch *fed;
+        if ((status = pskv_feed_take(l->feed, &fed, error)) == PSKV_OK)
+            status = step(l, fed, &loop->score, error);
     }
     if (status == PSKV_OK)
-        status = pskv_feed_settle(l->feed, error);
+        status = pskv_feed_wait(l->feed, error);
     return status == PSKV_OK ? await_pushes(l, error) : status;
 }
 
-static pskv_status pack(void *context, pskv_pile *state, pskv_error *error)
+static pskv_status pack(void *context, pskv_byte_vector *state, pskv_error *error)
 {
     const pskv_learner *l = context;
-    pskv_status status = pskv_pile_add(state, &l->bias, sizeof l->bias, error);
+    pskv_status status = pskv_byte_vector_add(state, &l->bias, sizeof l->bias, error);
     return status != PSKV_OK ? status : pskv_feed_pack(l->feed, state, error);
 }
 
@@ -145,21 +143,21 @@ static pskv_status unpack(void *context, pskv_bytes state, pskv_error *error)
     size_t size = PSKV_MIN(state.size, sizeof l->bias);
     memcpy(&l->bias, state.data, size);
     pskv_bytes rest = {(const char *)state.data + size, state.size - size};
-    return pskv_feed_unpack(l->feed, l->input, &l->course->shard, rest, error);
+    return pskv_feed_unpack(l->feed, l->input, &l->loop->shard, rest, error);
 }
 
 pskv_status pskv_learner_run(pskv_learner *learner, pskv_error *error)
 {
-    learner->feed->keeps_place = learner->course->flags->checkpoint != NULL;
-    const pskv_pile *record = &learner->input->features.record;
-    pskv_pupil pupil = {learner,
-                        PSKV_BIAS_KEY,
-                        .train = train,
-                        .set_rules = set_rules,
-                        .pack = pack,
-                        .unpack = unpack,
-                        .features = {record->data, record->size}};
-    pskv_status status = pskv_course_run(learner->course, &pupil, error);
+    learner->feed->keeps_place = learner->loop->flags->checkpoint != NULL;
+    const pskv_byte_vector *packed = &learner->input->features.packed;
+    pskv_model_ops model = {learner,
+                            PSKV_BIAS_KEY,
+                            .train = train,
+                            .set_rules = set_rules,
+                            .pack = pack,
+                            .unpack = unpack,
+                            .features = {packed->data, packed->size}};
+    pskv_status status = pskv_train_loop_run(learner->loop, &model, error);
     learner->feed->keeps_place = false;
     if (status == PSKV_ERR_FULL)
         pskv_error_prefix(error, "the model does not fit (--table-bytes limits it)");
@@ -174,5 +172,5 @@ pskv_status pskv_learner_run_epoch(pskv_learner *learner, pskv_error *error)
 
 void pskv_learner_free(pskv_learner *learner)
 {
-    pskv_pile_free(&learner->gradients);
+    pskv_byte_vector_free(&learner->gradients);
 }

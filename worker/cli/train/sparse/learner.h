@@ -7,10 +7,10 @@
 
 /* Set the first three fields, and leave the others zero. It owns only `gradients`. */
 typedef struct pskv_learner {
-    pskv_course *course;
+    pskv_train_loop *loop;
     pskv_feed *feed;
     pskv_input *input;
-    pskv_pile gradients;
+    pskv_byte_vector gradients;
     float bias, next_bias, bias_gradient;
     pskv_ticket rows_ticket, bias_ticket;
     bool in_flight;
@@ -19,8 +19,8 @@ typedef struct pskv_learner {
 /* Creates the keys. After a failure here or below, the store may still be using the learner, until
  * it is aborted or freed. */
 pskv_status pskv_learner_start(pskv_learner *learner, pskv_error *error);
-/* Each leaves the job's latest bias in `learner->bias`. One runs the whole course, once it is
- * planned; the other only trains on the course's shard once. */
+/* Each leaves the job's latest bias in `learner->bias`. One runs the whole loop, once it is
+ * planned; the other only trains on the loop's shard once. */
 pskv_status pskv_learner_run(pskv_learner *learner, pskv_error *error);
 pskv_status pskv_learner_run_epoch(pskv_learner *learner, pskv_error *error);
 void pskv_learner_free(pskv_learner *learner);

@@ -20,8 +20,8 @@ enum {
 
 typedef struct rehearsal {
     pskv_train_flags flags;
-    pskv_team team;
-    pskv_course course;
+    pskv_worker_group group;
+    pskv_train_loop loop;
     pskv_feed feed;
     pskv_learner learner;
     pskv_evaluation evaluation;
@@ -34,48 +34,47 @@ typedef struct rehearsal {
  * pairs. The bold rate keeps the pairs' move to 1. Weights recover from larger steps, which shrink
  * with the root of their number, so it keeps theirs to 1 only by the first epoch's end. The careful
  * rate is for noisy data so small that the model would still be swinging when training stops. */
-static size_t find_rates(const pskv_course *course, const pskv_census *census, double *rates)
+static size_t find_rates(const pskv_train_loop *loop, const pskv_data_stats *stats, double *rates)
 {
-    const pskv_train_flags *flags = course->flags;
+    const pskv_train_flags *flags = loop->flags;
     pskv_rule rule = flags->optimizer.rule;
     rates[0] = flags->optimizer.lr;
     if (flags->lr >= 0 || (rule != PSKV_RULE_ADAGRAD && rule != PSKV_RULE_FTRL))
         return 1;
     double bold = flags->factors ? 1 / sqrt(fmax((double)flags->factors / 2, 1))
-                                 : sqrt(course->updates_per_epoch);
-    rates[0] = fmin(rates[0], bold / census->row_size);
-    rates[1] = CAREFUL_MOVE / census->row_size;
+                                 : sqrt(loop->updates_per_epoch);
+    rates[0] = fmin(rates[0], bold / stats->row_size);
+    rates[1] = CAREFUL_MOVE / stats->row_size;
     return rates[1] < rates[0] ? 2 : 1;
 }
 
 /* Of all the files that this worker can read. */
-static uint64_t count_visible_rows(const pskv_course *course, const pskv_census *census)
+static uint64_t count_visible_rows(const pskv_train_loop *loop, const pskv_data_stats *stats)
 {
-    return course->flags->num_parts < 0 ? census->rows
-                                        : course->shard_rows * course->shard.num_parts;
+    return loop->flags->num_parts < 0 ? stats->rows : loop->shard_rows * loop->shard.num_parts;
 }
 
 /* One worker plays all those that share its files, since a shard alone may be too small to learn
  * from. Large files are thinned out, and the batches with them, so that an epoch keeps its updates.
  * The sample stays the same in every epoch, or the model would meet each example less often. */
-static void set_stage(rehearsal *r, const pskv_course *real, pskv_input *input, double lr)
+static void set_up(rehearsal *r, const pskv_train_loop *real, pskv_input *input, double lr)
 {
-    uint64_t rows = count_visible_rows(real, &input->census), thinning = rows / MOST_ROWS + 1;
+    uint64_t rows = count_visible_rows(real, &input->stats), thinning = rows / MOST_ROWS + 1;
     uint64_t batch_rows = (uint64_t)real->flags->batch_size * real->shard.num_parts;
     r->flags = *real->flags;
     r->flags.checkpoint = NULL;
     r->flags.optimizer.lr = lr;
     r->flags.table_bytes = MOST_TABLE_BYTES;
-    r->course = pskv_course_start(&r->team, &r->flags);
-    r->course.shard.num_parts = (uint32_t)thinning;
-    r->course.shard.part_index = 0;
-    r->course.shard_rows = rows / thinning + 1;
-    r->course.epochs = real->epochs;
-    r->feed = (pskv_feed){.store = r->team.store,
+    r->loop = pskv_train_loop_start(&r->group, &r->flags);
+    r->loop.shard.num_parts = (uint32_t)thinning;
+    r->loop.shard.part_index = 0;
+    r->loop.shard_rows = rows / thinning + 1;
+    r->loop.epochs = real->epochs;
+    r->feed = (pskv_feed){.store = r->group.store,
                           .dim = 1 + (uint32_t)r->flags.factors,
                           .batch_rows = PSKV_MAX(batch_rows / thinning, 1)};
-    r->course.updates_per_epoch = ceil((double)r->course.shard_rows / (double)r->feed.batch_rows);
-    r->learner = (pskv_learner){.course = &r->course, .feed = &r->feed, .input = input};
+    r->loop.updates_per_epoch = ceil((double)r->loop.shard_rows / (double)r->feed.batch_rows);
+    r->learner = (pskv_learner){.loop = &r->loop, .feed = &r->feed, .input = input};
 }
 
 static pskv_status run_epoch(rehearsal *r, pskv_input *input, double *loss, pskv_error *error)
@@ -84,7 +83,7 @@ static pskv_status run_epoch(rehearsal *r, pskv_input *input, double *loss, pskv
     pskv_status status = pskv_learner_run_epoch(&r->learner, error);
     input->selection = PSKV_SELECT_FOLD;
     if (status == PSKV_OK)
-        status = pskv_evaluation_run(&r->evaluation, &r->team, &r->feed, input, &r->course.shard,
+        status = pskv_evaluation_run(&r->evaluation, &r->group, &r->feed, input, &r->loop.shard,
                                      r->learner.bias, false, error);
     input->selection = PSKV_SELECT_ALL;
     *loss = status == PSKV_OK ? r->evaluation.score.loss : INFINITY;
@@ -93,11 +92,11 @@ static pskv_status run_epoch(rehearsal *r, pskv_input *input, double *loss, pskv
 
 /* Adds the summed loss of the held-out examples after each epoch. Once the model has diverged, or
  * is long past its best and clearly worse, the last loss stands for the remaining epochs. */
-static pskv_status perform(rehearsal *r, pskv_input *input, double *losses, pskv_error *error)
+static pskv_status run_epochs(rehearsal *r, pskv_input *input, double *losses, pskv_error *error)
 {
     pskv_status status = pskv_learner_start(&r->learner, error);
     double loss = 0, least = INFINITY;
-    for (uint64_t epoch = 0, best = 0; epoch < r->course.epochs; epoch++) {
+    for (uint64_t epoch = 0, best = 0; epoch < r->loop.epochs; epoch++) {
         if (status == PSKV_OK && (loss <= 1.02 * least || epoch <= 2 * best + 3))
             status = run_epoch(r, input, &loss, error);
         best = loss < least ? epoch : best;
@@ -107,8 +106,8 @@ static pskv_status perform(rehearsal *r, pskv_input *input, double *losses, pskv
     return status == PSKV_ERR_NONFINITE ? PSKV_OK : status;
 }
 
-static pskv_status rehearse(const pskv_course *real, pskv_input *input, double lr, double *losses,
-                            pskv_error *error)
+static pskv_status rehearse(const pskv_train_loop *real, pskv_input *input, double lr,
+                            double *losses, pskv_error *error)
 {
     /* The job's own settings must not change the outcome. */
     static const char *const alone[] = {"DMLC_NUM_WORKER=1", "DMLC_WORKER_ID=0",
@@ -121,16 +120,16 @@ static pskv_status rehearse(const pskv_course *real, pskv_input *input, double l
     if (status != PSKV_OK)
         return status;
     rehearsal r = {0};
-    if ((status = pskv_team_start(store, &r.team, error)) == PSKV_OK) {
-        set_stage(&r, real, input, lr);
-        status = perform(&r, input, losses, error);
+    if ((status = pskv_worker_group_start(store, &r.group, error)) == PSKV_OK) {
+        set_up(&r, real, input, lr);
+        status = run_epochs(&r, input, losses, error);
     }
     pskv_close(store, NULL);
     pskv_free(store);
     pskv_evaluation_free(&r.evaluation);
     pskv_learner_free(&r.learner);
     pskv_feed_free(&r.feed);
-    pskv_team_free(&r.team);
+    pskv_worker_group_free(&r.group);
     return status;
 }
 
@@ -151,48 +150,48 @@ static size_t find_best(double *losses, size_t num_rates, size_t epochs, double 
 }
 
 /* Workers that share their files deal out the folds, and each takes at least one. */
-static pskv_status rehearse_folds(const pskv_course *course, pskv_input *input, uint32_t folds,
+static pskv_status rehearse_folds(const pskv_train_loop *loop, pskv_input *input, uint32_t folds,
                                   const double *rates, size_t num_rates, double *losses,
                                   pskv_error *error)
 {
-    uint32_t first = course->shard.part_index % PSKV_NUM_FOLDS, step = course->shard.num_parts;
+    uint32_t first = loop->shard.part_index % PSKV_NUM_FOLDS, step = loop->shard.num_parts;
     pskv_status status = PSKV_OK;
     for (input->fold = first; input->fold == first || input->fold < folds; input->fold += step)
         for (size_t i = 0; i < num_rates && status == PSKV_OK; i++)
-            status = rehearse(course, input, rates[i], losses + i * course->epochs, error);
+            status = rehearse(loop, input, rates[i], losses + i * loop->epochs, error);
     return status;
 }
 
 /* Pairs of features may show only in all the data together. After a rehearsal on a part of it, the
  * factors get at least the epochs that, at one step an epoch, could move a logit by 2. */
-static double find_least_epochs(const pskv_course *course, const pskv_census *census, double lr)
+static double find_least_epochs(const pskv_train_loop *loop, const pskv_data_stats *stats,
+                                double lr)
 {
-    bool saw_all = census->rows < MOST_ROWS &&
-                   (course->flags->num_parts != 1 || pskv_num_workers(course->store) == 1);
-    return saw_all || !course->flags->factors ? 1 : ceil(2 / (lr * census->row_size));
+    bool saw_all = stats->rows < MOST_ROWS &&
+                   (loop->flags->num_parts != 1 || pskv_num_workers(loop->store) == 1);
+    return saw_all || !loop->flags->factors ? 1 : ceil(2 / (lr * stats->row_size));
 }
 
-pskv_status pskv_rehearsal_choose(pskv_course *course, pskv_input *input, double *lr,
+pskv_status pskv_rehearsal_choose(pskv_train_loop *loop, pskv_input *input, double *lr,
                                   pskv_error *error)
 {
     double rates[MOST_RATES];
-    size_t num_rates = find_rates(course, &input->census, rates), epochs = course->epochs;
+    size_t num_rates = find_rates(loop, &input->stats, rates), epochs = loop->epochs;
     *lr = rates[0];
-    if (course->flags->epochs >= 0 || epochs == 1)
+    if (loop->flags->epochs >= 0 || epochs == 1)
         return PSKV_OK;
     double *losses = pskv_memory_new(num_rates * epochs, sizeof *losses);
-    double fold_rows = (double)input->census.rows / PSKV_NUM_FOLDS;
+    double fold_rows = (double)input->stats.rows / PSKV_NUM_FOLDS;
     uint32_t folds = (uint32_t)fmin(ceil(ENOUGH_HELD_OUT_ROWS / fold_rows), PSKV_NUM_FOLDS);
-    pskv_status status =
-        pskv_team_is_catching_up(course->team)
-            ? PSKV_OK
-            : rehearse_folds(course, input, folds, rates, num_rates, losses, error);
+    pskv_status status = pskv_worker_group_is_catching_up(loop->group)
+                             ? PSKV_OK
+                             : rehearse_folds(loop, input, folds, rates, num_rates, losses, error);
     if (status == PSKV_OK)
-        status = pskv_team_sum(course->team, losses, num_rates * epochs, error);
+        status = pskv_worker_group_sum(loop->group, losses, num_rates * epochs, error);
     size_t best = find_best(losses, num_rates, epochs, fold_rows * folds);
     free(losses);
     *lr = rates[best / epochs];
-    double least = fmin(find_least_epochs(course, &input->census, *lr), (double)epochs);
-    course->epochs = PSKV_MAX(best % epochs + 1, (uint64_t)least);
+    double least = fmin(find_least_epochs(loop, &input->stats, *lr), (double)epochs);
+    loop->epochs = PSKV_MAX(best % epochs + 1, (uint64_t)least);
     return status;
 }

@@ -14,30 +14,30 @@
 #define MAX_COLUMNS_SHOWN 20
 
 /* All that the store may borrow is here, so that it outlasts the job. */
-typedef struct training {
+typedef struct sparse_run {
     pskv_train_flags *flags;
-    pskv_team team;
-    bool leads; /* one worker alone speaks and writes the predictions */
-    pskv_course course;
+    pskv_worker_group group;
+    bool is_chief; /* one worker alone speaks and writes the predictions */
+    pskv_train_loop loop;
     pskv_input train, test;
     pskv_shard_options test_shard;
     pskv_feed feed;
     pskv_learner learner;
     pskv_evaluation evaluation;
-} training;
+} sparse_run;
 
-static pskv_status open_data(training *t, pskv_error *error)
+static pskv_status open_data(sparse_run *t, pskv_error *error)
 {
     const pskv_train_flags *flags = t->flags;
     pskv_status status =
-        pskv_input_open_training(&t->train, &t->team, flags, &t->course.shard, error);
-    t->test_shard = t->course.shard;
+        pskv_input_open_training(&t->train, &t->group, flags, &t->loop.shard, error);
+    t->test_shard = t->loop.shard;
     t->test_shard.shuffle = 0;
     if (status != PSKV_OK || !flags->test)
         return status;
-    t->test_shard.num_parts = pskv_num_workers(t->course.store);
-    t->test_shard.part_index = pskv_rank(t->course.store);
-    return pskv_input_open_test(&t->test, &t->team, flags, &t->test_shard, &t->train, error);
+    t->test_shard.num_parts = pskv_num_workers(t->loop.store);
+    t->test_shard.part_index = pskv_rank(t->loop.store);
+    return pskv_input_open_test(&t->test, &t->group, flags, &t->test_shard, &t->train, error);
 }
 
 /* Whether a column holds numbers is a guess, which only a reader of these lines can check. */
@@ -55,14 +55,14 @@ static void list_columns(const pskv_reader_info *info, bool numeric)
         puts(count > MAX_COLUMNS_SHOWN ? " ..." : "");
 }
 
-static void introduce(const training *t)
+static void introduce(const sparse_run *t)
 {
     if (t->flags->factors)
         printf("fm of %" PRId64 " factors", t->flags->factors);
     else
         fputs("logistic", stdout);
-    printf(" on %" PRIu64 " examples", t->train.census.rows);
-    pskv_course_print_job(t->course.store);
+    printf(" on %" PRIu64 " examples", t->train.stats.rows);
+    pskv_train_loop_print_job(t->loop.store);
     pskv_reader_label_print(&t->train.info);
     list_columns(&t->train.info, false);
     list_columns(&t->train.info, true);
@@ -73,18 +73,18 @@ static void introduce(const training *t)
 /* The live workers share the examples, unless the flags chose their shards. */
 static pskv_status conclude(void *context, pskv_error *error)
 {
-    training *t = context;
+    sparse_run *t = context;
     const pskv_train_flags *flags = t->flags;
-    uint32_t present = t->team.present;
-    t->leads = pskv_team_leads(&t->team);
+    uint32_t present = t->group.present;
+    t->is_chief = pskv_worker_group_is_chief(&t->group);
     if (flags->test || (flags->num_parts < 0 && flags->part_index < 0)) {
         t->test_shard.num_parts = present;
-        t->test_shard.part_index = t->team.position;
+        t->test_shard.part_index = t->group.position;
     }
     pskv_status status =
-        pskv_evaluation_run(&t->evaluation, &t->team, &t->feed, flags->test ? &t->test : &t->train,
+        pskv_evaluation_run(&t->evaluation, &t->group, &t->feed, flags->test ? &t->test : &t->train,
                             &t->test_shard, t->learner.bias, flags->test != NULL, error);
-    if (status == PSKV_OK && t->leads && flags->predictions && t->team.present == present)
+    if (status == PSKV_OK && t->is_chief && flags->predictions && t->group.present == present)
         status = pskv_evaluation_write(&t->evaluation, flags->predictions, error);
     return status;
 }
@@ -92,40 +92,40 @@ static pskv_status conclude(void *context, pskv_error *error)
 /* Data is opened after joining, so that a bad file on one host ends the job with its reason. */
 static pskv_status work(pskv_store *store, void *context, pskv_error *error)
 {
-    training *t = context;
+    sparse_run *t = context;
     const pskv_train_flags *flags = t->flags;
-    pskv_status status = pskv_team_start(store, &t->team, error);
+    pskv_status status = pskv_worker_group_start(store, &t->group, error);
     if (status != PSKV_OK)
         return status;
-    t->leads = pskv_team_speaks(&t->team);
-    t->course = pskv_course_start(&t->team, flags);
+    t->is_chief = pskv_worker_group_prints(&t->group);
+    t->loop = pskv_train_loop_start(&t->group, flags);
     t->feed = (pskv_feed){.store = store,
                           .dim = 1 + (uint32_t)flags->factors,
                           .batch_rows = (uint64_t)flags->batch_size};
-    t->learner = (pskv_learner){.course = &t->course, .feed = &t->feed, .input = &t->train};
-    bool writes = t->leads && flags->predictions;
+    t->learner = (pskv_learner){.loop = &t->loop, .feed = &t->feed, .input = &t->train};
+    bool writes = t->is_chief && flags->predictions;
     status = writes ? pskv_output_check(flags->predictions, flags, error) : PSKV_OK;
     if (status == PSKV_OK)
         status = open_data(t, error);
     if (status == PSKV_OK)
-        status = pskv_course_plan(&t->course, t->train.census.own_rows, error);
+        status = pskv_train_loop_plan(&t->loop, t->train.stats.own_rows, error);
     if (status == PSKV_OK)
-        status = pskv_rehearsal_choose(&t->course, &t->train, &t->flags->optimizer.lr, error);
+        status = pskv_rehearsal_choose(&t->loop, &t->train, &t->flags->optimizer.lr, error);
     if (status != PSKV_OK)
         return status;
-    if (t->leads)
+    if (t->is_chief)
         introduce(t);
     status = pskv_learner_start(&t->learner, error);
     if (status == PSKV_OK)
         status = pskv_learner_run(&t->learner, error);
-    return status == PSKV_OK ? pskv_team_conclude(&t->team, conclude, t, error) : status;
+    return status == PSKV_OK ? pskv_worker_group_conclude(&t->group, conclude, t, error) : status;
 }
 
-static void report(training *t)
+static void report(sparse_run *t)
 {
     const char *name = t->flags->test ? "test" : "training";
     const pskv_score *score = &t->evaluation.score;
-    const pskv_census *test = &t->test.census;
+    const pskv_data_stats *test = &t->test.stats;
     if (test->unlabelled_rows)
         printf("%" PRIu64 " of %" PRIu64 " test examples have no label, and are only predicted\n",
                test->unlabelled_rows, test->rows);
@@ -142,11 +142,11 @@ static void report(training *t)
 
 pskv_status pskv_sparse_train(pskv_train_flags *flags, pskv_error *error)
 {
-    training t = {.flags = flags};
+    sparse_run t = {.flags = flags};
     pskv_status status = pskv_job_run(&flags->store, work, &t, error);
-    if (status == PSKV_OK && t.leads)
+    if (status == PSKV_OK && t.is_chief)
         report(&t);
-    pskv_team_free(&t.team);
+    pskv_worker_group_free(&t.group);
     pskv_evaluation_free(&t.evaluation);
     pskv_learner_free(&t.learner);
     pskv_feed_free(&t.feed);

@@ -4,7 +4,7 @@
 #include "common/base/error.h"
 #include "worker/data/formats/csv/field.h"
 
-static pskv_status inspect(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+static pskv_status inspect(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                            pskv_error *error)
 {
     pskv_status status = pskv_lines_inspect(dataset, file, source, error);
@@ -21,8 +21,8 @@ static void free_layout(void *memory)
     free(layout->names);
     free(layout->header);
     free(layout->roles);
-    free(layout->glimpses);
-    free(layout->unsettled);
+    free(layout->summaries);
+    free(layout->kind_unknown);
     free(layout->features);
     free(layout->column_numbers);
     free(layout->numeric);
@@ -44,14 +44,16 @@ static pskv_status measure_rest(pskv_scan *scan, const pskv_csv_dialect *dialect
         size_t from = ++*size;
         pskv_status status = pskv_line_measure(source, size, error);
         if (status != PSKV_OK ||
-            !pskv_csv_ends_in_quotes(dialect, (pskv_span){source->at + from, *size - from}, true))
+            !pskv_csv_ends_in_quotes(dialect, (pskv_text_span){source->at + from, *size - from},
+                                     true))
             return status;
     }
     pskv_fail(error, PSKV_ERR_DATA, "%s", fault);
     return pskv_dataset_blame(scan->dataset, scan->file, scan->range.begin, PSKV_ERR_DATA, error);
 }
 
-static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, pskv_error *error)
+static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+                        pskv_error *error)
 {
     const pskv_csv_dialect *dialect = &((const pskv_csv_layout *)scan->file->layout)->dialect;
     pskv_source *source = &scan->source;
@@ -60,7 +62,7 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
         pskv_status status = pskv_line_measure(source, &size, error);
         if (status != PSKV_OK || !pskv_source_available(source))
             return status;
-        pskv_span line = {source->at, size};
+        pskv_text_span line = {source->at, size};
         bool is_row = !pskv_csv_is_comment(dialect, line) && !pskv_csv_is_empty(dialect, line);
         if (is_row && pskv_csv_ends_in_quotes(dialect, line, false) &&
             (status = measure_rest(scan, dialect, &size, error)) != PSKV_OK)
@@ -74,11 +76,11 @@ static pskv_status next(pskv_scan *scan, pskv_entry *entry, const char **data, p
     return PSKV_OK;
 }
 
-static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_error *error)
+static pskv_status check(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_error *error)
 {
     const pskv_csv_layout *layout = dataset->files[entry->file].layout;
-    pskv_span row = {data, entry->size};
+    pskv_text_span row = {data, entry->size};
     pskv_csv_fields fields = pskv_csv_split(row);
     size_t count = 0, used = 0, width = layout->dialect.width;
     for (; fields.at; count++)
@@ -87,15 +89,15 @@ static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, c
         return pskv_fail(error, PSKV_ERR_DATA,
                          "text follows a closing quote in %s: double the quotes within a field, or "
                          "treat quotes as text (--no-quotes)",
-                         pskv_span_quote(row).text);
+                         pskv_text_span_quote(row).text);
     if (used > width && count == layout->row_fields && !layout->header)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "expected %zu field%s, found %zu in %s: without a header, last columns "
                          "that are empty at the top of the file do not count, so add one",
-                         width, width == 1 ? "" : "s", count, pskv_span_quote(row).text);
+                         width, width == 1 ? "" : "s", count, pskv_text_span_quote(row).text);
     if (count < width || used > width)
         return pskv_fail(error, PSKV_ERR_DATA, "expected %zu field%s, found %zu in %s", width,
-                         width == 1 ? "" : "s", count, pskv_span_quote(row).text);
+                         width == 1 ? "" : "s", count, pskv_text_span_quote(row).text);
     if (layout->header && data && strlen(layout->header) == row.size &&
         memcmp(layout->header, data, row.size) == 0)
         return pskv_fail(error, PSKV_ERR_DATA,
@@ -103,13 +105,13 @@ static pskv_status check(const pskv_dataset *dataset, const pskv_entry *entry, c
     return PSKV_OK;
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_entry *entry, const char *data,
-                         pskv_rows *rows, pskv_error *error)
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+                         const char *data, pskv_rows *rows, pskv_error *error)
 {
     const pskv_csv_layout *layout = dataset->files[entry->file].layout;
     if (pskv_csv_begin_row(dataset, rows, error) != PSKV_OK)
         return PSKV_ERR_MEMORY;
-    pskv_csv_fields fields = pskv_csv_split((pskv_span){data, entry->size});
+    pskv_csv_fields fields = pskv_csv_split((pskv_text_span){data, entry->size});
     pskv_status status = PSKV_OK;
     size_t column = 0;
     for (; column < layout->dialect.width && fields.at && status == PSKV_OK; column++)

@@ -10,7 +10,7 @@ typedef struct cell {
     const pskv_dataset *dataset;
     const pskv_csv_dialect *dialect;
     int32_t role;
-    pskv_span field;
+    pskv_text_span field;
     bool quoted;
 } cell;
 
@@ -38,10 +38,10 @@ static pskv_status bad_value(const cell *c, pskv_csv_value kind, pskv_error *err
     if (kind == PSKV_CSV_UNCLEAR)
         advice = ", whose comma may mark decimals or thousands: say that it is the decimal mark "
                  "(--decimal comma), or remove it";
-    if (!pskv_span_is_utf8(c->field))
+    if (!pskv_text_span_is_utf8(c->field))
         advice = ", which is not UTF-8: write numbers plainly, and save the file as UTF-8";
     return pskv_fail(error, PSKV_ERR_DATA, "expected %s, found %s%s", expected,
-                     pskv_span_quote(c->field).text, advice);
+                     pskv_text_span_quote(c->field).text, advice);
 }
 
 static bool was_rounded(const cell *c, float value)
@@ -55,22 +55,23 @@ static pskv_status refuse_rounding(const cell *c, float value, pskv_error *error
     return pskv_fail(error, PSKV_ERR_DATA,
                      "float32 would change %s to %.0f: read the column exactly (--id-columns), "
                      "or " PSKV_ACCEPT_ROUNDING,
-                     pskv_span_quote(c->field).text, value);
+                     pskv_text_span_quote(c->field).text, value);
 }
 
-static pskv_status add_label_text(pskv_rows *rows, pskv_span field, bool quoted, pskv_error *error)
+static pskv_status add_label_text(pskv_rows *rows, pskv_text_span field, bool quoted,
+                                  pskv_error *error)
 {
-    pskv_status status = pskv_pile_reserve(&rows->bytes, field.size, error);
+    pskv_status status = pskv_byte_vector_reserve(&rows->bytes, field.size, error);
     if (status != PSKV_OK)
         return status;
     rows->bytes.size +=
         pskv_csv_unquote(field, quoted, (char *)rows->bytes.data + rows->bytes.size);
     uint64_t end = rows->bytes.size;
-    return pskv_pile_add(&rows->offsets, &end, sizeof end, error);
+    return pskv_byte_vector_add(&rows->offsets, &end, sizeof end, error);
 }
 
 /* What a spreadsheet writes where a formula failed: #DIV/0!, #REF!, #NAME? and the like. */
-static bool is_failed_formula(pskv_span field)
+static bool is_failed_formula(pskv_text_span field)
 {
     return field.size > 2 && field.text[0] == '#' &&
            (field.text[field.size - 1] == '!' || field.text[field.size - 1] == '?');
@@ -84,7 +85,7 @@ static pskv_status parse_label(const cell *c, pskv_rows *rows, pskv_error *error
         kind = PSKV_CSV_MISSING;
     bool named = c->dataset->options.labels == PSKV_LABELS_NAMES;
     bool rounded = kind == PSKV_CSV_NUMBER && was_rounded(c, value);
-    if (named ? rounded || kind == PSKV_CSV_TEXT || pskv_span_is(c->field, "none")
+    if (named ? rounded || kind == PSKV_CSV_TEXT || pskv_text_span_is(c->field, "none")
               : kind == PSKV_CSV_MISSING && c->dataset->may_miss_labels)
         value = NAN;
     else if (kind != PSKV_CSV_NUMBER)
@@ -92,7 +93,7 @@ static pskv_status parse_label(const cell *c, pskv_rows *rows, pskv_error *error
     else if (rounded)
         return refuse_rounding(c, value, error);
     rows->num_labels = 1;
-    pskv_status status = pskv_pile_add(&rows->labels, &value, sizeof value, error);
+    pskv_status status = pskv_byte_vector_add(&rows->labels, &value, sizeof value, error);
     return status == PSKV_OK && named ? add_label_text(rows, c->field, c->quoted, error) : status;
 }
 
@@ -104,7 +105,7 @@ static pskv_status parse_weight(const cell *c, pskv_rows *rows, pskv_error *erro
         return bad_value(c, kind, error);
     if (was_rounded(c, value))
         return refuse_rounding(c, value, error);
-    return pskv_pile_add(&rows->weights, &value, sizeof value, error);
+    return pskv_byte_vector_add(&rows->weights, &value, sizeof value, error);
 }
 
 static pskv_status parse_id(const cell *c, pskv_rows *rows, pskv_error *error)
@@ -119,7 +120,7 @@ static pskv_status parse_id(const cell *c, pskv_rows *rows, pskv_error *error)
         (value < 0 && id > UINT64_C(1) << 63))
         return pskv_fail(error, PSKV_ERR_DATA,
                          "expected an id, a whole number of 64 bits with all its digits, found %s",
-                         pskv_span_quote(c->field).text);
+                         pskv_text_span_quote(c->field).text);
     size_t place = rows->count * c->dataset->num_ids + (size_t)(PSKV_CSV_FIRST_ID - c->role);
     ((uint64_t *)rows->ids.data)[place] = value < 0 ? -id : id;
     return PSKV_OK;
@@ -139,7 +140,8 @@ static pskv_status parse_number(const cell *c, pskv_csv_rounding *rounding, floa
 }
 
 /* Most fields of an unsettled column are ids, so those take no call. */
-static pskv_status watch_unsettled(const cell *c, pskv_csv_evidence *collected, pskv_error *error)
+static pskv_status watch_unknown_kind(const cell *c, pskv_csv_evidence *collected,
+                                      pskv_error *error)
 {
     pskv_csv_evidence own = {0}, *evidence = collected ? &collected[c->role] : &own;
     size_t digits = 0;
@@ -155,7 +157,7 @@ static pskv_status watch_unsettled(const cell *c, pskv_csv_evidence *collected, 
         error, PSKV_ERR_DATA,
         "%s has a fraction, but the first rows show none in float32, so they were read as "
         "categories: list the columns that are numeric (--numeric-columns)",
-        pskv_span_quote(c->field).text);
+        pskv_text_span_quote(c->field).text);
 }
 
 static pskv_status parse_feature(const cell *c, pskv_rows *rows, pskv_error *error)
@@ -166,7 +168,7 @@ static pskv_status parse_feature(const cell *c, pskv_rows *rows, pskv_error *err
         return parse_number(c, rows->rounding, value, error);
     *value = 1;
     const pskv_csv_layout *first = c->dataset->first->layout;
-    if (first->unsettled[c->role] && watch_unsettled(c, rows->evidence, error) != PSKV_OK)
+    if (first->kind_unknown[c->role] && watch_unknown_kind(c, rows->evidence, error) != PSKV_OK)
         return PSKV_ERR_DATA;
     return pskv_csv_hash_category(c->dialect, c->field, c->quoted, &rows->scratch,
                                   (uint64_t *)rows->indices.data + place, error);
@@ -176,7 +178,7 @@ pskv_status pskv_csv_parse_field(const pskv_dataset *dataset, const pskv_csv_lay
                                  size_t column, pskv_csv_fields *fields, pskv_rows *rows,
                                  pskv_error *error)
 {
-    pskv_span field = pskv_csv_next_field(&layout->dialect, fields);
+    pskv_text_span field = pskv_csv_next_field(&layout->dialect, fields);
     cell c = {dataset, &layout->dialect, layout->roles[column], field, fields->quoted};
     pskv_status status = PSKV_OK;
     if (c.role >= 0)
@@ -197,20 +199,20 @@ pskv_status pskv_csv_parse_field(const pskv_dataset *dataset, const pskv_csv_lay
 /* Gives each feature the index of its column, which a category then changes. */
 static pskv_status begin_hashed_row(size_t width, pskv_rows *rows, pskv_error *error)
 {
-    uint64_t *indices = pskv_pile_extend(&rows->indices, width * sizeof *indices, error);
+    uint64_t *indices = pskv_byte_vector_extend(&rows->indices, width * sizeof *indices, error);
     if (!indices)
         return PSKV_ERR_MEMORY;
     for (size_t i = 0; i < width; i++)
         indices[i] = pskv_csv_hash_column(i);
     uint64_t end = (rows->count + 1) * width;
-    return pskv_pile_add(&rows->offsets, &end, sizeof end, error);
+    return pskv_byte_vector_add(&rows->offsets, &end, sizeof end, error);
 }
 
 pskv_status pskv_csv_begin_row(const pskv_dataset *dataset, pskv_rows *rows, pskv_error *error)
 {
     size_t width = dataset->info.width, num_ids = dataset->num_ids;
-    if (!pskv_pile_extend(&rows->values, width * sizeof(float), error) ||
-        (num_ids && !pskv_pile_extend(&rows->ids, num_ids * sizeof(uint64_t), error)))
+    if (!pskv_byte_vector_extend(&rows->values, width * sizeof(float), error) ||
+        (num_ids && !pskv_byte_vector_extend(&rows->ids, num_ids * sizeof(uint64_t), error)))
         return PSKV_ERR_MEMORY;
     return dataset->options.hash_columns ? begin_hashed_row(width, rows, error) : PSKV_OK;
 }

@@ -4,7 +4,7 @@
 #include "worker/data/io/number.h"
 
 /* Whether a field that is not UTF-8 could be a number with a fraction and a currency sign. */
-static bool may_hide_fraction(pskv_span field)
+static bool may_hide_fraction(pskv_text_span field)
 {
     bool has_digit = false, has_mark = false;
     for (size_t i = 0; i < field.size; i++) {
@@ -14,47 +14,47 @@ static bool may_hide_fraction(pskv_span field)
         has_digit |= c >= '0' && c <= '9';
         has_mark |= c == '.' || c == ',';
     }
-    return has_digit && has_mark && !pskv_span_is_utf8(field);
+    return has_digit && has_mark && !pskv_text_span_is_utf8(field);
 }
 
 /* Of a field that cannot be read as a number. */
-static pskv_number_look judge_text(pskv_span field)
+static pskv_number_look judge_text(pskv_text_span field)
 {
     return may_hide_fraction(field) ? PSKV_NUMBER_FRACTION
                                     : pskv_number_judge(field.text, field.text + field.size);
 }
 
-static void glimpse_field(const pskv_csv_sample *sample, size_t column, pskv_span field,
-                          pskv_csv_glimpse *glimpse)
+static void summarise_field(const pskv_csv_sample *sample, size_t column, pskv_text_span field,
+                            pskv_csv_column_summary *summary)
 {
     float value;
     pskv_csv_value kind = pskv_csv_read_value(&sample->dialect, field, &value);
-    glimpse->has_fractions |=
+    summary->has_fractions |=
         sample->numeric[column] && kind == PSKV_CSV_NUMBER && value != truncf(value);
-    if (glimpse->has_words || kind != PSKV_CSV_TEXT)
+    if (summary->has_words || kind != PSKV_CSV_TEXT)
         return;
     pskv_number_look look = judge_text(field);
-    glimpse->has_words = look == PSKV_NUMBER_NONE;
-    if (glimpse->has_words)
-        glimpse->formatted = (pskv_span){0};
-    else if (look == PSKV_NUMBER_FRACTION && !glimpse->formatted.size)
-        glimpse->formatted = field;
+    summary->has_words = look == PSKV_NUMBER_NONE;
+    if (summary->has_words)
+        summary->formatted = (pskv_text_span){0};
+    else if (look == PSKV_NUMBER_FRACTION && !summary->formatted.size)
+        summary->formatted = field;
 }
 
-void pskv_csv_glimpse_columns(const pskv_csv_sample *sample, size_t first_row,
-                              pskv_csv_glimpse *by_column)
+void pskv_csv_summarise_columns(const pskv_csv_sample *sample, size_t first_row,
+                                pskv_csv_column_summary *by_column)
 {
     const pskv_csv_dialect *dialect = &sample->dialect;
     for (size_t i = first_row; i < sample->count; i++) {
         pskv_csv_fields fields = pskv_csv_split(sample->rows[i].text);
         for (size_t column = 0; column < dialect->width && fields.at; column++)
-            glimpse_field(sample, column, pskv_csv_next_field(dialect, &fields),
-                          &by_column[column]);
+            summarise_field(sample, column, pskv_csv_next_field(dialect, &fields),
+                            &by_column[column]);
     }
 }
 
 /* Rounding takes the fraction from a large number, such as the time 1700000000.5. */
-static bool has_fraction(pskv_span field, float value)
+static bool has_fraction(pskv_text_span field, float value)
 {
     if (value != truncf(value))
         return true;
@@ -65,7 +65,8 @@ static bool has_fraction(pskv_span field, float value)
     return number != trunc(number);
 }
 
-static pskv_number_look judge_field(const pskv_csv_dialect *dialect, pskv_span field, bool *missing)
+static pskv_number_look judge_field(const pskv_csv_dialect *dialect, pskv_text_span field,
+                                    bool *missing)
 {
     float value;
     pskv_csv_value kind = pskv_csv_read_value(dialect, field, &value);
@@ -76,7 +77,7 @@ static pskv_number_look judge_field(const pskv_csv_dialect *dialect, pskv_span f
 }
 
 void pskv_csv_evidence_add(pskv_csv_evidence *evidence, const pskv_csv_dialect *dialect,
-                           pskv_span field)
+                           pskv_text_span field)
 {
     bool missing = false;
     pskv_number_look look = judge_field(dialect, field, &missing);
@@ -91,11 +92,11 @@ bool pskv_csv_evidence_is_numeric(const pskv_csv_evidence *evidence)
     return evidence->fractions > 0 && 2 * evidence->numbers > evidence->words;
 }
 
-void pskv_csv_settle_kinds(pskv_dataset *dataset, const uint8_t *numeric)
+void pskv_csv_set_kinds(pskv_dataset *dataset, const uint8_t *numeric)
 {
     if (dataset->format->id != PSKV_FORMAT_CSV || !dataset->first)
         return;
     pskv_csv_layout *layout = dataset->first->layout;
     memcpy(layout->numeric, numeric, dataset->info.width);
-    memset(layout->unsettled, false, dataset->info.width);
+    memset(layout->kind_unknown, false, dataset->info.width);
 }

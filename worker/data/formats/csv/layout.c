@@ -29,15 +29,15 @@ typedef struct profile {
 
 typedef struct finding {
     pskv_dataset *dataset;
-    pskv_file *file;
+    pskv_data_file *file;
     pskv_source *source;
     pskv_csv_sample sample;
 } finding;
 
-bool pskv_csv_is_label_name(pskv_span name)
+bool pskv_csv_is_label_name(pskv_text_span name)
 {
-    return pskv_span_is(name, "label") || pskv_span_is(name, "target") ||
-           pskv_span_is(name, "class") || pskv_span_is(name, "y");
+    return pskv_text_span_is(name, "label") || pskv_text_span_is(name, "target") ||
+           pskv_text_span_is(name, "class") || pskv_text_span_is(name, "y");
 }
 
 void pskv_csv_blame_column(const pskv_csv_layout *layout, size_t column, pskv_error *error)
@@ -60,7 +60,7 @@ static profile profile_row(const pskv_csv_sample *sample, size_t row)
     profile p = {.is_run = true};
     pskv_csv_fields fields = pskv_csv_split(sample->rows[row].text);
     for (size_t column = 0; column < sample->dialect.width && fields.at; column++) {
-        pskv_span field = pskv_csv_next_field(&sample->dialect, &fields);
+        pskv_text_span field = pskv_csv_next_field(&sample->dialect, &fields);
         float value;
         pskv_csv_value kind = pskv_csv_read_value(&sample->dialect, field, &value);
         p.first_is_empty |= column == 0 && field.size == 0;
@@ -80,7 +80,7 @@ static profile profile_row(const pskv_csv_sample *sample, size_t row)
 
 static bool same_field(const pskv_csv_sample *sample, size_t column, size_t a, size_t b)
 {
-    pskv_span found[2] = {{"", 0}, {"", 0}};
+    pskv_text_span found[2] = {{"", 0}, {"", 0}};
     for (size_t i = 0; i < 2; i++) {
         pskv_csv_fields fields = pskv_csv_split(sample->rows[i ? b : a].text);
         for (size_t c = 0; c <= column && fields.at; c++)
@@ -145,9 +145,9 @@ static uint64_t offset_of(const finding *f, const char *text)
     return pskv_source_offset(f->source) + (uint64_t)(text - f->source->at);
 }
 
-static pskv_status ask(finding *f, pskv_span text, const char *question, pskv_error *error)
+static pskv_status ask(finding *f, pskv_text_span text, const char *question, pskv_error *error)
 {
-    pskv_fail(error, PSKV_ERR_DATA, "cannot tell whether %s %s", pskv_span_quote(text).text,
+    pskv_fail(error, PSKV_ERR_DATA, "cannot tell whether %s %s", pskv_text_span_quote(text).text,
               question);
     pskv_csv_doubt_delimiter(f->dataset, f->sample.dialect.width, error);
     return pskv_dataset_blame(f->dataset, f->file, offset_of(f, text.text), PSKV_ERR_DATA, error);
@@ -175,7 +175,7 @@ static bool is_named_by_model(const finding *f, size_t row)
     const pskv_dataset *like = f->dataset->like;
     const char *name = like && like->info.columns ? like->info.columns[0] : NULL;
     for (pskv_csv_fields fields = pskv_csv_split(f->sample.rows[row].text); name && fields.at;) {
-        pskv_span field = pskv_csv_next_field(&f->sample.dialect, &fields);
+        pskv_text_span field = pskv_csv_next_field(&f->sample.dialect, &fields);
         if (field.size == strlen(name) && strncasecmp(field.text, name, field.size) == 0)
             return true;
     }
@@ -214,7 +214,7 @@ static pskv_status find_table(finding *f, size_t *row, bool *has_header, pskv_er
     return PSKV_OK;
 }
 
-static char *copy_span(pskv_span span, bool quoted)
+static char *copy_span(pskv_text_span span, bool quoted)
 {
     char *text = pskv_memory_new(span.size + 1, 1);
     pskv_csv_unquote(span, quoted, text);
@@ -241,7 +241,8 @@ static pskv_status read_names(finding *f, size_t row, pskv_csv_layout *layout, p
         fields.at[1] != dialect->delimiter)
         fields.at++;
     for (size_t column = 0; column < dialect->width; column++) {
-        pskv_span name = fields.at ? pskv_csv_next_field(dialect, &fields) : (pskv_span){"", 0};
+        pskv_text_span name =
+            fields.at ? pskv_csv_next_field(dialect, &fields) : (pskv_text_span){"", 0};
         layout->names[column] = copy_span(name, fields.quoted);
     }
     return PSKV_OK;
@@ -255,17 +256,18 @@ static pskv_status skip_preamble(pskv_source *source, pskv_csv_dialect *given, p
         pskv_status status = pskv_line_measure(source, &size, error);
         if (status != PSKV_OK || !pskv_source_available(source))
             return status;
-        pskv_span line = {source->at, size};
-        if (size == 5 && pskv_span_is((pskv_span){line.text, 4}, "sep="))
+        pskv_text_span line = {source->at, size};
+        if (size == 5 && pskv_text_span_is((pskv_text_span){line.text, 4}, "sep="))
             given->delimiter = (char)(given->delimiter ? given->delimiter : line.text[4]);
-        else if (pskv_span_trim(line).size && !pskv_csv_is_comment(given, line))
+        else if (pskv_text_span_trim(line).size && !pskv_csv_is_comment(given, line))
             return PSKV_OK;
         pskv_line_consume(source, size);
     }
 }
 
 /* Whole lines: `bytes` of them, and enough to judge by. */
-static pskv_status read_top(pskv_source *source, size_t bytes, pskv_span *text, pskv_error *error)
+static pskv_status read_top(pskv_source *source, size_t bytes, pskv_text_span *text,
+                            pskv_error *error)
 {
     size_t size = 0;
     source->horizon = pskv_source_offset(source) + bytes;
@@ -278,15 +280,15 @@ static pskv_status read_top(pskv_source *source, size_t bytes, pskv_span *text, 
             break;
         lines += size++ > before;
     }
-    *text = (pskv_span){source->at, size};
+    *text = (pskv_text_span){source->at, size};
     return PSKV_OK;
 }
 
-static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
+static pskv_status describe_table(finding *f, pskv_text_span top, pskv_error *error)
 {
     size_t row = 0;
     bool has_header = false;
-    pskv_span line = f->sample.rows[0].text;
+    pskv_text_span line = f->sample.rows[0].text;
     if (!f->dataset->options.delimiter &&
         pskv_libffm_refuse(line.text, line.size, error) != PSKV_OK)
         return pskv_dataset_blame(f->dataset, f->file, offset_of(f, line.text), PSKV_ERR_DATA,
@@ -308,11 +310,11 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
         f->sample.rows[f->sample.count - 1].used > last;
     if (row)
         pskv_dataset_note(f->dataset, f->file, "left out %zu line%s above the table, from %s", row,
-                          row == 1 ? "" : "s", pskv_span_quote(f->sample.rows[0].text).text);
-    pskv_span first = f->sample.rows[row].text;
+                          row == 1 ? "" : "s", pskv_text_span_quote(f->sample.rows[0].text).text);
+    pskv_text_span first = f->sample.rows[row].text;
     const char *data = has_header ? first.text + first.size : first.text;
     f->file->data_start = offset_of(f, data);
-    pskv_span rest = {data, (size_t)(top.text + top.size - data)};
+    pskv_text_span rest = {data, (size_t)(top.text + top.size - data)};
     f->file->sequential |=
         f->dataset->options.multiline || pskv_csv_spans_lines(rest, &layout->dialect);
     if (has_header && f->dataset->options.header != PSKV_HEADER_IGNORE)
@@ -320,12 +322,12 @@ static pskv_status describe_table(finding *f, pskv_span top, pskv_error *error)
     else if (layout->row_fields > layout->dialect.width) /* the last may be filled further down */
         layout->dialect.width = PSKV_MAX(
             layout->dialect.width, pskv_csv_widest_row(rest, &layout->dialect, layout->row_fields));
-    layout->glimpses = pskv_memory_new(layout->dialect.width, sizeof *layout->glimpses);
-    pskv_csv_glimpse_columns(&f->sample, row + has_header, layout->glimpses);
+    layout->summaries = pskv_memory_new(layout->dialect.width, sizeof *layout->summaries);
+    pskv_csv_summarise_columns(&f->sample, row + has_header, layout->summaries);
     return status;
 }
 
-pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                                  pskv_error *error)
 {
     const pskv_reader_options *options = &dataset->options;
@@ -338,7 +340,7 @@ pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_so
         given.rest_size = (uint8_t)strlen(given.rest);
     }
     bool search_all = dataset->file_bytes <= SMALL_DATASET_BYTES && !file->sequential;
-    pskv_span top = {0};
+    pskv_text_span top = {0};
     pskv_status status = skip_preamble(source, &given, error);
     if (status == PSKV_OK)
         status = read_top(source, search_all ? SMALL_DATASET_BYTES : SAMPLE_BYTES, &top, error);

@@ -15,25 +15,25 @@ enum {
 /* It owns all its pointers. */
 typedef struct pskv_csv_layout {
     pskv_csv_dialect dialect;
-    bool ends_in_words;         /* and all the other columns hold numbers */
-    char *header;               /* NULL if there is none */
-    char **names;               /* by column; NULL without a header */
-    int32_t *roles;             /* by column */
-    size_t row_fields;          /* of a row at the top, with any empty ones at its end */
-    pskv_csv_glimpse *glimpses; /* by column, while the file is being inspected */
+    bool ends_in_words;                 /* and all the other columns hold numbers */
+    char *header;                       /* NULL if there is none */
+    char **names;                       /* by column; NULL without a header */
+    int32_t *roles;                     /* by column */
+    size_t row_fields;                  /* of a row at the top, with any empty ones at its end */
+    pskv_csv_column_summary *summaries; /* by column, while the file is being inspected */
     /* In the first file only, by feature; see pskv_reader_info. Names are borrowed from `names`. */
     const char **features;
     uint32_t *column_numbers;
     uint8_t *numeric;
-    bool *unsettled; /* see kinds.h */
+    bool *kind_unknown; /* see kinds.h */
 } pskv_csv_layout;
 
 /* Sets the file's layout, data_start and sequential; or its extent to 0, if it has no rows. */
-pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_file *file, pskv_source *source,
+pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                                  pskv_error *error);
 
 /* Sets `roles`: from the options for the dataset's first file, and to match it for the others. */
-pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_error *error);
+pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_data_file *file, pskv_error *error);
 
 /* For a file with a header, whose columns must be those of `model`, which has none. The caller adds
  * the file's name. */
@@ -43,7 +43,7 @@ pskv_status pskv_csv_refuse_header(const char *model, pskv_error *error);
 pskv_status pskv_csv_check_alike(const pskv_dataset *dataset, pskv_error *error);
 
 /* Whether a column of this name is the label by default. */
-bool pskv_csv_is_label_name(pskv_span name);
+bool pskv_csv_is_label_name(pskv_text_span name);
 /* Adds to the message that a delimiter may have been missed, if the file seems to have one column.
  */
 void pskv_csv_doubt_delimiter(const pskv_dataset *dataset, size_t width, pskv_error *error);

@@ -106,11 +106,11 @@ static pskv_status choose_default_label(table *t, bool hashed, pskv_error *error
     size_t best = 0, best_rank = 0, ties = 0;
     bool has_x = false;
     for (size_t i = 0; layout->names && i < t->width; i++) {
-        pskv_span name = {layout->names[i], strlen(layout->names[i])};
-        has_x |= pskv_span_is(name, "x");
+        pskv_text_span name = {layout->names[i], strlen(layout->names[i])};
+        has_x |= pskv_text_span_is(name, "x");
         if (layout->roles[i] != UNDECIDED || !pskv_csv_is_label_name(name))
             continue;
-        size_t rank = pskv_span_is(name, "label") ? 3 : pskv_span_is(name, "y") ? 1 : 2;
+        size_t rank = pskv_text_span_is(name, "label") ? 3 : pskv_text_span_is(name, "y") ? 1 : 2;
         ties = rank > best_rank ? 0 : ties + (rank == best_rank);
         best = rank > best_rank ? i : best;
         best_rank = PSKV_MAX(best_rank, rank);
@@ -128,7 +128,8 @@ static pskv_status choose_default_label(table *t, bool hashed, pskv_error *error
     return PSKV_OK;
 }
 
-static void take_remaining(pskv_dataset *dataset, const pskv_file *file, table *t, bool as_features)
+static void take_remaining(pskv_dataset *dataset, const pskv_data_file *file, table *t,
+                           bool as_features)
 {
     pskv_csv_layout *layout = t->layout;
     /* pandas and R write the rows' numbers or names thus. */
@@ -144,11 +145,12 @@ static void take_remaining(pskv_dataset *dataset, const pskv_file *file, table *
 /* Hashing prices as categories would pass unnoticed, and give a worse model. */
 static pskv_status doubt_column(const pskv_csv_layout *layout, size_t column, pskv_error *error)
 {
-    pskv_span field = layout->glimpses[column].formatted;
+    pskv_text_span field = layout->summaries[column].formatted;
     pskv_fail(error, PSKV_ERR_DATA,
               "cannot tell whether %s%s is a number or a category: write numbers plainly, or list "
               "the numeric columns without this one (--numeric-columns)",
-              pskv_span_quote(field).text, pskv_span_is_utf8(field) ? "" : ", which is not UTF-8,");
+              pskv_text_span_quote(field).text,
+              pskv_text_span_is_utf8(field) ? "" : ", which is not UTF-8,");
     pskv_csv_blame_column(layout, column, error);
     return PSKV_ERR_DATA;
 }
@@ -160,13 +162,13 @@ static pskv_status choose_numeric(const pskv_reader_options *options, const tabl
     pskv_csv_layout *layout = t->layout;
     bool guess = !options->numeric_columns;
     for (size_t i = 0; options->hash_columns && i < t->width; i++) {
-        const pskv_csv_glimpse *top = &layout->glimpses[i];
+        const pskv_csv_column_summary *top = &layout->summaries[i];
         if (layout->roles[i] < 0)
             continue;
         if (guess && !top->has_fractions && top->formatted.size)
             return doubt_column(layout, i, error);
         layout->numeric[layout->roles[i]] = guess && top->has_fractions;
-        layout->unsettled[layout->roles[i]] = guess && !top->has_fractions && !top->has_words;
+        layout->kind_unknown[layout->roles[i]] = guess && !top->has_fractions && !top->has_words;
     }
     for (const char *const *name = options->numeric_columns; name && *name; name++) {
         size_t column = 0;
@@ -188,7 +190,7 @@ static void publish_columns(pskv_dataset *dataset, const table *t)
     dataset->info.numeric = layout->numeric = memset(pskv_memory_new(width + 1, 1), true, width);
     dataset->info.column_numbers = layout->column_numbers =
         pskv_memory_new(width + 1, sizeof(uint32_t));
-    layout->unsettled = pskv_memory_new(width + 1, sizeof(bool));
+    layout->kind_unknown = pskv_memory_new(width + 1, sizeof(bool));
     for (size_t i = 0; i < t->width; i++) {
         if (layout->roles[i] >= 0)
             layout->column_numbers[layout->roles[i]] = (uint32_t)i;
@@ -210,7 +212,7 @@ static void publish_columns(pskv_dataset *dataset, const table *t)
     dataset->info.header = layout->header;
 }
 
-static pskv_status follow_options(pskv_dataset *dataset, const pskv_file *file, table *t,
+static pskv_status follow_options(pskv_dataset *dataset, const pskv_data_file *file, table *t,
                                   pskv_error *error)
 {
     const pskv_reader_options *o = &dataset->options;
@@ -234,7 +236,7 @@ static pskv_status follow_options(pskv_dataset *dataset, const pskv_file *file, 
     return choose_numeric(o, t, error);
 }
 
-static pskv_status follow_names(const pskv_file *model, bool needs_label, table *t,
+static pskv_status follow_names(const pskv_data_file *model, bool needs_label, table *t,
                                 pskv_error *error)
 {
     const pskv_csv_layout *first = model->layout;
@@ -255,7 +257,7 @@ static pskv_status follow_names(const pskv_file *model, bool needs_label, table 
     return PSKV_OK;
 }
 
-static pskv_status other_width(const pskv_file *model, const table *t, pskv_error *error)
+static pskv_status other_width(const pskv_data_file *model, const table *t, pskv_error *error)
 {
     const pskv_csv_layout *first = model->layout;
     return pskv_fail(error, PSKV_ERR_DATA, "it has %zu columns, but %s has %zu", t->width,
@@ -263,7 +265,7 @@ static pskv_status other_width(const pskv_file *model, const table *t, pskv_erro
 }
 
 /* The file's last columns may be empty in all its first rows, and so not yet be counted. */
-static pskv_status follow_places(const pskv_file *model, bool without_label, table *t,
+static pskv_status follow_places(const pskv_data_file *model, bool without_label, table *t,
                                  pskv_error *error)
 {
     const pskv_csv_layout *first = model->layout;
@@ -297,10 +299,10 @@ static pskv_status follow_first_file(const pskv_dataset *dataset, table *t, pskv
     return follow_names(dataset->first, true, t, error);
 }
 
-static pskv_status follow_model(pskv_dataset *dataset, const pskv_file *file, table *t,
+static pskv_status follow_model(pskv_dataset *dataset, const pskv_data_file *file, table *t,
                                 pskv_error *error)
 {
-    const pskv_file *model = dataset->like->first;
+    const pskv_data_file *model = dataset->like->first;
     const pskv_csv_layout *first = model->layout;
     if (goes_by_name(first, t->layout))
         return follow_names(model, false, t, error);
@@ -312,7 +314,7 @@ static pskv_status follow_model(pskv_dataset *dataset, const pskv_file *file, ta
     return follow_places(model, without_label, t, error);
 }
 
-static pskv_status follow_other_dataset(pskv_dataset *dataset, const pskv_file *file, table *t,
+static pskv_status follow_other_dataset(pskv_dataset *dataset, const pskv_data_file *file, table *t,
                                         pskv_error *error)
 {
     const pskv_dataset *like = dataset->like;
@@ -347,7 +349,8 @@ pskv_status pskv_csv_refuse_header(const char *model, pskv_error *error)
                      model);
 }
 
-static pskv_status assign(pskv_dataset *dataset, const pskv_file *file, table *t, pskv_error *error)
+static pskv_status assign(pskv_dataset *dataset, const pskv_data_file *file, table *t,
+                          pskv_error *error)
 {
     const pskv_dataset *owner = dataset->like ? dataset->like : dataset;
     if (t->layout->names && owner->format == dataset->format && owner->first && !owner->info.header)
@@ -359,7 +362,7 @@ static pskv_status assign(pskv_dataset *dataset, const pskv_file *file, table *t
     return follow_options(dataset, file, t, error);
 }
 
-pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_file *file, pskv_error *error)
+pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_data_file *file, pskv_error *error)
 {
     pskv_csv_layout *layout = file->layout;
     table t = {.layout = layout, .width = layout->dialect.width};
@@ -386,7 +389,7 @@ static bool is_alike(const pskv_csv_layout *a, const pskv_csv_layout *b)
 
 pskv_status pskv_csv_check_alike(const pskv_dataset *dataset, pskv_error *error)
 {
-    for (const pskv_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
+    for (const pskv_data_file *f = dataset->files; f < dataset->files + dataset->num_files; f++)
         if (f->layout && !is_alike(f->layout, dataset->first->layout))
             return pskv_fail(error, PSKV_ERR_DATA,
                              "%s has another delimiter, decimal mark or order of columns than %s",

@@ -18,7 +18,7 @@ static bool is_wide(const pskv_csv_rounding *r)
     return highest - lowest > NARROW_RANGE * fabsf(highest);
 }
 
-void pskv_csv_rounding_add(pskv_csv_rounding *r, pskv_span field, float value)
+void pskv_csv_rounding_add(pskv_csv_rounding *r, pskv_text_span field, float value)
 {
     double number = pskv_number_as_double(field.text, field.text + field.size, value);
     r->highest = fmax(r->highest, number);

@@ -16,5 +16,5 @@ typedef struct pskv_csv_rounding {
 #define PSKV_CSV_ROUNDING_INIT ((pskv_csv_rounding){-INFINITY, -INFINITY, NAN, 0, 0})
 
 /* `value` is the finite number that was read from `field`. */
-void pskv_csv_rounding_add(pskv_csv_rounding *rounding, pskv_span field, float value);
+void pskv_csv_rounding_add(pskv_csv_rounding *rounding, pskv_text_span field, float value);
 bool pskv_csv_rounding_wipes_out(const pskv_csv_rounding *rounding);

@@ -5,29 +5,31 @@
 #include "common/base/memory.h"
 
 /* Takes a row or a comment from text in memory. Quotes that never close take the rest. */
-static pskv_span take_row(pskv_source *view, const pskv_csv_dialect *dialect, bool *spans_lines)
+static pskv_text_span take_row(pskv_source *view, const pskv_csv_dialect *dialect,
+                               bool *spans_lines)
 {
     size_t size = 0;
     pskv_line_measure(view, &size, NULL);
-    pskv_span line = {view->at, size};
+    pskv_text_span line = {view->at, size};
     bool open =
         !pskv_csv_is_comment(dialect, line) && pskv_csv_ends_in_quotes(dialect, line, false);
     *spans_lines |= open;
     while (open && size < pskv_source_available(view)) {
         size_t from = ++size;
         pskv_line_measure(view, &size, NULL);
-        open = pskv_csv_ends_in_quotes(dialect, (pskv_span){view->at + from, size - from}, true);
+        open =
+            pskv_csv_ends_in_quotes(dialect, (pskv_text_span){view->at + from, size - from}, true);
     }
     pskv_line_consume(view, size);
-    return (pskv_span){line.text, size};
+    return (pskv_text_span){line.text, size};
 }
 
-static pskv_source view_of(pskv_span text)
+static pskv_source view_of(pskv_text_span text)
 {
     return (pskv_source){.at = text.text, .end = text.text + text.size, .ended = true};
 }
 
-bool pskv_csv_spans_lines(pskv_span text, const pskv_csv_dialect *dialect)
+bool pskv_csv_spans_lines(pskv_text_span text, const pskv_csv_dialect *dialect)
 {
     pskv_source view = view_of(text);
     bool spans_lines = false;
@@ -48,7 +50,7 @@ static void count_fields(const pskv_csv_dialect *dialect, pskv_csv_row *row)
     }
 }
 
-size_t pskv_csv_widest_row(pskv_span text, const pskv_csv_dialect *dialect, size_t most)
+size_t pskv_csv_widest_row(pskv_text_span text, const pskv_csv_dialect *dialect, size_t most)
 {
     pskv_source view = view_of(text);
     size_t widest = 0;
@@ -61,7 +63,7 @@ size_t pskv_csv_widest_row(pskv_span text, const pskv_csv_dialect *dialect, size
     return widest;
 }
 
-static void split_rows(pskv_span text, pskv_csv_sample *sample)
+static void split_rows(pskv_text_span text, pskv_csv_sample *sample)
 {
     const pskv_csv_dialect *dialect = &sample->dialect;
     pskv_source view = view_of(text);
@@ -98,7 +100,7 @@ static size_t vote_on_width(pskv_csv_sample *sample)
     return best_votes;
 }
 
-static bool is_numeric(const pskv_csv_dialect *dialect, pskv_span field, bool *missing)
+static bool is_numeric(const pskv_csv_dialect *dialect, pskv_text_span field, bool *missing)
 {
     float value;
     pskv_csv_value kind = pskv_csv_read_value(dialect, field, &value);
@@ -120,7 +122,7 @@ static bool ends_with_numbers(const pskv_csv_sample *sample)
 }
 
 /* The comma comes after the others, because a decimal comma in every row looks like one. */
-static char choose_delimiter(pskv_span text, pskv_csv_sample *sample)
+static char choose_delimiter(pskv_text_span text, pskv_csv_sample *sample)
 {
     char best = ',';
     size_t best_votes = 0;
@@ -167,12 +169,12 @@ static void choose_decimal_mark(pskv_csv_sample *sample)
     pskv_csv_dialect *dialect = &sample->dialect;
     size_t commas = 0, points = 0, like_thousands = 0;
     bool *has_whole = pskv_memory_new(dialect->width, sizeof(bool));
-    pskv_span *marked = pskv_memory_new(dialect->width, sizeof *marked);
+    pskv_text_span *marked = pskv_memory_new(dialect->width, sizeof *marked);
     for (size_t i = 0; i < sample->count; i++) {
         pskv_csv_fields fields = pskv_csv_split(sample->rows[i].text);
         for (size_t column = 0; column < dialect->width && fields.at; column++) {
             float value;
-            pskv_span field = pskv_csv_next_field(dialect, &fields);
+            pskv_text_span field = pskv_csv_next_field(dialect, &fields);
             if (!sample->numeric[column] ||
                 pskv_csv_read_value(dialect, field, &value) != PSKV_CSV_NUMBER)
                 continue;
@@ -195,7 +197,8 @@ static void choose_decimal_mark(pskv_csv_sample *sample)
     free(has_whole);
 }
 
-bool pskv_csv_sample_take(pskv_span text, const pskv_csv_dialect *given, pskv_csv_sample *sample)
+bool pskv_csv_sample_take(pskv_text_span text, const pskv_csv_dialect *given,
+                          pskv_csv_sample *sample)
 {
     pskv_csv_dialect *dialect = &sample->dialect;
     *dialect = *given;

@@ -35,7 +35,7 @@ static const char *find_closing_quote(const char *at, const char *end)
     return at;
 }
 
-pskv_span pskv_csv_next_field(const pskv_csv_dialect *dialect, pskv_csv_fields *fields)
+pskv_text_span pskv_csv_next_field(const pskv_csv_dialect *dialect, pskv_csv_fields *fields)
 {
     const char *end = fields->end, *at = skip_padding(dialect, fields->at, end), *stop, *next;
     fields->quoted = dialect->quotes && at < end && *at == '"';
@@ -49,12 +49,12 @@ pskv_span pskv_csv_next_field(const pskv_csv_dialect *dialect, pskv_csv_fields *
         fields->malformed = true;
     }
     fields->at = next < end ? next + 1 + dialect->rest_size : NULL;
-    pskv_span field = {at, (size_t)(stop - at)};
+    pskv_text_span field = {at, (size_t)(stop - at)};
     bool padded = field.size && (pskv_is_blank(*at) || pskv_is_blank(stop[-1]));
-    return padded ? pskv_span_trim(field) : field;
+    return padded ? pskv_text_span_trim(field) : field;
 }
 
-size_t pskv_csv_unquote(pskv_span field, bool quoted, char *to)
+size_t pskv_csv_unquote(pskv_text_span field, bool quoted, char *to)
 {
     size_t size = 0;
     for (size_t i = 0; i < field.size; i += 1 + (quoted && field.text[i] == '"'))
@@ -62,7 +62,7 @@ size_t pskv_csv_unquote(pskv_span field, bool quoted, char *to)
     return size;
 }
 
-bool pskv_csv_ends_in_quotes(const pskv_csv_dialect *dialect, pskv_span line, bool in_quotes)
+bool pskv_csv_ends_in_quotes(const pskv_csv_dialect *dialect, pskv_text_span line, bool in_quotes)
 {
     const char *at = line.text, *end = at + line.size;
     if (!dialect->quotes || !memchr(at, '"', line.size))
@@ -80,7 +80,7 @@ bool pskv_csv_ends_in_quotes(const pskv_csv_dialect *dialect, pskv_span line, bo
     }
 }
 
-bool pskv_csv_is_empty(const pskv_csv_dialect *dialect, pskv_span line)
+bool pskv_csv_is_empty(const pskv_csv_dialect *dialect, pskv_text_span line)
 {
     pskv_csv_fields fields = pskv_csv_split(line);
     while (fields.at)
@@ -89,7 +89,7 @@ bool pskv_csv_is_empty(const pskv_csv_dialect *dialect, pskv_span line)
     return true;
 }
 
-bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_span line)
+bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_text_span line)
 {
     const char *end = line.text + line.size, *at = skip_padding(dialect, line.text, end);
     if (!dialect->comments || at == end || *at++ != '#')
@@ -108,7 +108,7 @@ bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_span line)
     return dialect->width && (count < dialect->width || used > dialect->width);
 }
 
-bool pskv_csv_could_be_thousands(pskv_span field)
+bool pskv_csv_could_be_thousands(pskv_text_span field)
 {
     size_t sign = *field.text == '-' || *field.text == '+', size = field.size - sign;
     const char *text = field.text + sign;
@@ -118,26 +118,27 @@ bool pskv_csv_could_be_thousands(pskv_span field)
            pskv_number_scan_whole(text + size - 3, text + size, &ignored) == text + size;
 }
 
-pskv_csv_value pskv_csv_read_word(pskv_span field, float *value)
+pskv_csv_value pskv_csv_read_word(pskv_text_span field, float *value)
 {
     static const char *const missing[] = {"",     "na",   "n/a", "nan",  "-nan", "null",
                                           "none", "<na>", "?",   "#n/a", "\\n"};
     static const char *const infinite[] = {"inf", "+inf", "-inf", "infinity", "-infinity"};
-    *value = pskv_span_is(field, "true") ? 1 : pskv_span_is(field, "false") ? 0 : NAN;
+    *value = pskv_text_span_is(field, "true") ? 1 : pskv_text_span_is(field, "false") ? 0 : NAN;
     if (!isnan(*value))
         return PSKV_CSV_NUMBER;
     for (size_t i = 0; i < PSKV_COUNT(missing); i++)
-        if (pskv_span_is(field, missing[i]))
+        if (pskv_text_span_is(field, missing[i]))
             return PSKV_CSV_MISSING;
     for (size_t i = 0; i < PSKV_COUNT(infinite); i++)
-        if (pskv_span_is(field, infinite[i])) {
+        if (pskv_text_span_is(field, infinite[i])) {
             *value = *field.text == '-' ? -INFINITY : INFINITY;
             return PSKV_CSV_INFINITE;
         }
     return PSKV_CSV_TEXT;
 }
 
-static pskv_csv_value read_plain(const pskv_csv_dialect *dialect, pskv_span field, float *value)
+static pskv_csv_value read_plain(const pskv_csv_dialect *dialect, pskv_text_span field,
+                                 float *value)
 {
     const char *end = field.text + field.size;
     char mark = dialect->decimal == ',' ? ',' : '.';
@@ -153,13 +154,15 @@ static pskv_csv_value read_plain(const pskv_csv_dialect *dialect, pskv_span fiel
     return isfinite(*value) ? PSKV_CSV_NUMBER : PSKV_CSV_TOO_LARGE;
 }
 
-pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_span field, float *value)
+pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_text_span field,
+                                   float *value)
 {
     /* The typographic minus sign, as in tables copied from a page. */
     if (field.size < 4 || memcmp(field.text, "\xe2\x88\x92", 3) != 0 || field.text[3] < '0' ||
         field.text[3] > '9')
         return read_plain(dialect, field, value);
-    pskv_csv_value kind = read_plain(dialect, (pskv_span){field.text + 3, field.size - 3}, value);
+    pskv_csv_value kind =
+        read_plain(dialect, (pskv_text_span){field.text + 3, field.size - 3}, value);
     *value = -*value;
     return kind;
 }

@@ -21,26 +21,26 @@ typedef struct pskv_csv_fields {
     bool malformed;       /* some field had text after its closing quote, or none */
 } pskv_csv_fields;
 
-static inline pskv_csv_fields pskv_csv_split(pskv_span row)
+static inline pskv_csv_fields pskv_csv_split(pskv_text_span row)
 {
     return (pskv_csv_fields){.at = row.text, .end = row.text + row.size};
 }
 
 /* Without its quotes and the blanks around it. Call only while `fields->at` is set. */
-pskv_span pskv_csv_next_field(const pskv_csv_dialect *dialect, pskv_csv_fields *fields);
+pskv_text_span pskv_csv_next_field(const pskv_csv_dialect *dialect, pskv_csv_fields *fields);
 /* Writes at most `field.size` bytes, with doubled quotes undone, and returns how many. */
-size_t pskv_csv_unquote(pskv_span field, bool quoted, char *to);
+size_t pskv_csv_unquote(pskv_text_span field, bool quoted, char *to);
 
 /* Whether a line, which may begin within quotes, ends within them. */
-bool pskv_csv_ends_in_quotes(const pskv_csv_dialect *dialect, pskv_span line, bool in_quotes);
+bool pskv_csv_ends_in_quotes(const pskv_csv_dialect *dialect, pskv_text_span line, bool in_quotes);
 
 /* Nothing but blanks, delimiters and empty quotes. */
-bool pskv_csv_is_empty(const pskv_csv_dialect *dialect, pskv_span line);
+bool pskv_csv_is_empty(const pskv_csv_dialect *dialect, pskv_text_span line);
 /* "# text" always is. "#text" is not if it has the shape of a row, as "#N/A,1" or "#ff0000,2". */
-bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_span line);
+bool pskv_csv_is_comment(const pskv_csv_dialect *dialect, pskv_text_span line);
 
 /* For a number: one to three digits, not 0, then a comma or a point and exactly three more. */
-bool pskv_csv_could_be_thousands(pskv_span field);
+bool pskv_csv_could_be_thousands(pskv_text_span field);
 
 typedef enum pskv_csv_value {
     PSKV_CSV_NUMBER,
@@ -53,5 +53,6 @@ typedef enum pskv_csv_value {
 } pskv_csv_value;
 
 /* Of a field that is not a number in digits: true and false are numbers too. */
-pskv_csv_value pskv_csv_read_word(pskv_span field, float *value);
-pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_span field, float *value);
+pskv_csv_value pskv_csv_read_word(pskv_text_span field, float *value);
+pskv_csv_value pskv_csv_read_value(const pskv_csv_dialect *dialect, pskv_text_span field,
+                                   float *value);

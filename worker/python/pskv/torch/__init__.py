@@ -7,8 +7,8 @@ optimizer = pskv.torch.DistributedOptimizer(optimizer, model, kv)
 
 from ._data import ShardDataset, ShardSampler
 from ._embedding import Embedding, EmbeddingBag
+from ._join import all_sum
 from ._local_sgd import LocalSGD
-from ._meeting import all_sum
 from ._optimizer import DistributedOptimizer
 
 __all__ = [

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._errors import ArgumentError
 from ._compiling import uncompiled
-from ._sealed import DESCRIBING, Probe, Withheld, instances_in, seal
+from ._guarded_grad import DESCRIBING, Probe, Withheld, guard_grad, instances_in
 
 # Calls that neither read nor write the value.
 _HARMLESS = DESCRIBING | frozenset({
@@ -97,4 +97,4 @@ def _is_harmless(name: str, attribute: str, args: tuple[Any, ...]) -> bool:
 
 def _withheld(parameter: object, gradient: Tensor | None) -> Tensor | None:
     is_of_table = isinstance(parameter, Anchor) and gradient is not None
-    return seal(gradient, Withheld) if is_of_table else gradient  # type: ignore[arg-type]
+    return guard_grad(gradient, Withheld) if is_of_table else gradient  # type: ignore[arg-type]

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from .._errors import ArgumentError
-from ._census import GREW_AFTER_SENDING, SPARSE, USED, Flags, Tally
 from ._exchange import Exchange, Pass, Slot, zero_gradient
 from ._staging import as_real, placed_like
+from ._used_parameters import GREW_AFTER_SENDING, SPARSE, USED, Flags, Tally
 from ._wrapper import Closure
 
 

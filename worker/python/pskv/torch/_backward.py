@@ -16,7 +16,7 @@ class Task(Protocol):
     def announce(self) -> None:
         """Sends what the other workers wait for, without waiting for them."""
 
-    def settle(self) -> None: ...
+    def complete(self) -> None: ...
 
 
 _lock = threading.Lock()
@@ -47,7 +47,7 @@ def _finish(number: int) -> None:
     for task in tasks:
         task.announce()
     for task in tasks:
-        task.settle()
+        task.complete()
 
 
 def _hand_over(tasks: list[Task], node: Any) -> None:

@@ -1,6 +1,6 @@
 """What the wrappers put in a checkpoint.
 
-Each worker saves a record, with a part for each wrapper. The leader's also has what is the same on
+Each worker saves a payload, with a part for each wrapper. The leader's also has what is the same on
 all workers. The model's tensors are keys of the checkpoint, so that an export has them by name.
 """
 
@@ -16,14 +16,14 @@ from ._state import State, named_parameters
 from ._stored import Checkpoint, Outgoing
 from ._table import table_of
 
-Record = dict[str, Any]
+Payload = dict[str, Any]
 MARK, _FIRST_MARK = TORCH_MARK + b"2\n", TORCH_MARK + b"1\n"
-NO_PLACE: Record = {"joined": False}  # of a worker that was absent, and takes part from the start
+NO_PLACE: Payload = {"joined": False}  # of a worker that was absent, and takes part from the start
 
 
 def leaders_part(
     state: State, served: Collection[str], key_of: Callable[[str], str], outgoing: Outgoing
-) -> Record:
+) -> Payload:
     """What only the leader saves. The servers save the `served` parameters themselves."""
     taken, ties = state.take(), state.ties()
     keys = {name: key_of(name) for name in taken["tensors"] if name not in ties}
@@ -46,11 +46,11 @@ def leaders_part(
     }
 
 
-def choose_records(checkpoint: Checkpoint, rank: int, num_workers: int) -> tuple[Record, Record]:
-    """The leader's record, and this worker's, which is empty in a job of another size."""
+def choose_payloads(checkpoint: Checkpoint, rank: int, num_workers: int) -> tuple[Payload, Payload]:
+    """The leader's payload, and this worker's, which is empty in a job of another size."""
     saved, where = checkpoint.states, checkpoint.where
-    records = (_decode(data, where) for data in saved if data is not None)
-    leader = next((record for record in records if record.get("leads")), None)
+    payloads = (_decode(data, where) for data in saved if data is not None)
+    leader = next((payload for payload in payloads if payload.get("leads")), None)
     if leader is None:
         raise DataError(f"{where} lacks the optimizer: the worker that had it died in the save")
     if len(saved) != num_workers:
@@ -61,13 +61,13 @@ def choose_records(checkpoint: Checkpoint, rank: int, num_workers: int) -> tuple
     return leader, {"joined": True} if sits_out else NO_PLACE
 
 
-def has_place(record: Record) -> bool:
+def has_place(payload: Payload) -> bool:
     """Whether its position is anything but the start."""
-    position = record["position"]
+    position = payload["position"]
     return not (position is None or (isinstance(position, int) and position == 0))
 
 
-def _decode(data: bytes, where: str) -> Record:
+def _decode(data: bytes, where: str) -> Payload:
     if not data.startswith((MARK, _FIRST_MARK)):
         raise MismatchError(f"{where} was not written by the save() of this version of pskv.torch")
     return {**_encoding.decode(data[len(MARK) :], where), "is_first": data.startswith(_FIRST_MARK)}

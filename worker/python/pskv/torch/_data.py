@@ -60,7 +60,7 @@ class ShardSampler(data.Sampler[int]):
 class ShardDataset(data.IterableDataset[Any]):
     """Part `part_index` of `num_parts` of some files, split again among a DataLoader's processes.
 
-    It yields each record's bytes. With `batch_size` it yields parsed batches instead, as dicts of
+    It yields each payload's bytes. With `batch_size` it yields parsed batches instead, as dicts of
     the fields of pskv.Batch that the format has: use DataLoader(batch_size=None) for those.
     `transform` is applied to either. The other options are those of pskv.Reader.
     """

@@ -40,9 +40,9 @@ class Sample:
         self._chosen: list[tuple[str, Tensor]] = []
         count = min(_PARAMETERS, len(parameters))
         for row, number in zip(self.weights, range(turn * count, (turn + 1) * count)):
-            lap, index = divmod(number, len(parameters))
+            cycle, index = divmod(number, len(parameters))
             self._chosen.append(parameters[index])
-            values = _some_elements(parameters[index][1], lap)
+            values = _some_elements(parameters[index][1], cycle)
             projection = float(values @ _DIRECTION[: len(values)])
             row[:] = projection, projection * projection, values @ values
 
@@ -67,11 +67,11 @@ class Sample:
                 )
 
 
-def _some_elements(parameter: Tensor, lap: int) -> Numbers:
+def _some_elements(parameter: Tensor, cycle: int) -> Numbers:
     """Evenly spread, and others in each lap."""
     flat = as_real(parameter.detach()).reshape(-1)
     stride = max(1, -(-len(flat) // _ELEMENTS))
-    some = flat[lap % stride :: stride].cpu().double()
+    some = flat[cycle % stride :: stride].cpu().double()
     # NumPy would warn of these, and the store or a GradScaler reports them.
     values: Numbers = some.nan_to_num(0, 0, 0).clamp_(-1e100, 1e100).numpy()
     return values

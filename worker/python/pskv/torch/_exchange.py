@@ -25,7 +25,6 @@ from .._optimizers import Optimizer
 from .._ticket import Ticket
 from . import _sharing
 from ._backward import after_backward
-from ._census import NONFINITE, NUM_FLAGS, USED, Census, Flags, Tally
 from ._compiling import uncompiled
 from ._drift import Sample
 from ._outbox import Outbox
@@ -34,6 +33,7 @@ from ._rules import server_rule
 from ._staging import copy_back
 from ._state import named_parameters
 from ._table import Table, table_of
+from ._used_parameters import NONFINITE, NUM_FLAGS, USED, Flags, Tally, UsedParameters
 from ._wrapper import Closure
 
 _orders = itertools.count()
@@ -82,10 +82,10 @@ class Exchange(ABC):
         self.lockstep = lockstep
         self.passes = 0
         self.fresh_table: str | None = None  # one whose state was an earlier optimizer's
-        self.settled_weight: float | None = None  # None while .grad is not what a pass left
+        self.synced_weight: float | None = None  # None while .grad is not what a pass left
         self._optimizer, self._model, self._peers = optimizer, model, peers
         self._broadcast_buffers = broadcast_buffers and lockstep and peers.kv.num_workers > 1
-        self._census = Census(peers) if lockstep else None
+        self._used = UsedParameters(peers) if lockstep else None
         self._outbox = Outbox(peers.kv)
         self._slots: dict[Tensor, Slot] = {}
         self._group_sizes: list[int] = []
@@ -144,8 +144,8 @@ class Exchange(ABC):
         if self._group_sizes:
             self._share_values([slot for slot in new if not slot.table])
         self._group_sizes = sizes
-        if self._census:
-            self._census.grow_to(len(self._slots))
+        if self._used:
+            self._used.grow_to(len(self._slots))
         self.need_keys([slot for slot in new if slot.parameter.requires_grad and not slot.table])
 
     def need_keys(self, slots: list[Slot]) -> None:
@@ -196,7 +196,7 @@ class Exchange(ABC):
                 return
             if self._pass is None:
                 self._before_gradients()
-            self.settled_weight = None
+            self.synced_weight = None
             if slot.table:
                 slot.table.accumulate()
             if self.paused:
@@ -211,8 +211,8 @@ class Exchange(ABC):
 
     def _begin(self) -> Pass:
         if self._pass is None:
-            if self._census:
-                self._census.check_in_step()
+            if self._used:
+                self._used.check_in_step()
             self._pass = Pass(self.weight)
         return self._pass
 
@@ -227,15 +227,15 @@ class Exchange(ABC):
         for slot, table in self.table_slots():
             if table.has_gradient() and now.weight > 0:
                 now.flags[slot.index, [USED, NONFINITE]] = 1, not table.is_finite()
-        if self._census:
+        if self._used:
             stepped = [(s.name, s.parameter) for s in self.dense_slots() if s.group is not None]
-            self._census.start(now.flags, now.weight, Sample(self._optimizer, stepped, self.passes))
+            self._used.start(now.flags, now.weight, Sample(self._optimizer, stepped, self.passes))
 
-    def settle(self) -> None:
+    def complete(self) -> None:
         now, self._pass = self._pass, None
         assert now is not None and now.flags is not None
         alone = {self._peers.kv.rank: now.weight}
-        tally = self._census.wait() if self._census else Tally(now.flags.tolist(), alone)
+        tally = self._used.wait() if self._used else Tally(now.flags.tolist(), alone)
         self._finish(now, tally)
         for slot, table in self.table_slots():
             flags = tally.flags[slot.index]
@@ -246,14 +246,14 @@ class Exchange(ABC):
             elif not table.has_gradient():
                 slot.parameter.grad = None
         self.passes += 1
-        self.settled_weight = now.weight
-        if self._census:
-            self._census.check_for_drift()
+        self.synced_weight = now.weight
+        if self._used:
+            self._used.check_for_drift()
 
     def synchronize(self) -> None:
-        if self.settled_weight is None and not self._peers.sitting_out:
+        if self.synced_weight is None and not self._peers.sitting_out:
             self.announce()
-            self.settle()
+            self.complete()
 
     def _takes_part(self, slot: Slot, tally: Tally) -> bool:
         # With no census, a worker that left out a push would hold up those that bound staleness.
@@ -279,9 +279,9 @@ class Exchange(ABC):
 
     def catch_up(self, passes: int) -> None:
         """After a join, a save or a restore."""
-        self.passes, self.settled_weight = passes, None
-        if self._census:
-            self._census.catch_up()
+        self.passes, self.synced_weight = passes, None
+        if self._used:
+            self._used.catch_up()
         for _, table in self.table_slots():
             table.forget_prefetches()
 
@@ -305,7 +305,7 @@ class Exchange(ABC):
 
     def _evaluate(self, closure: Closure) -> Any:
         """The job's loss, since an optimizer such as LBFGS must decide alike on all workers."""
-        self.settled_weight = None
+        self.synced_weight = None
         with torch.enable_grad():
             loss = closure()
         self.synchronize()

@@ -1,6 +1,6 @@
-"""Reads a wrapper's part of a record that starts with "pskv.torch 1".
+"""Reads a wrapper's part of a payload that starts with "pskv.torch 1".
 
-Such a record has no references: the model's tensors are the keys with the wrapper's prefix. Its
+Such a payload has no references: the model's tensors are the keys with the wrapper's prefix. Its
 names are as torch.compile made them. It does not say which parameters are tied or are in which
 group, and it lists a table as a parameter, once for each module that uses the table.
 """

@@ -13,9 +13,9 @@ from .. import _arguments, _optimizers
 from .._errors import ArgumentError
 from .._keys import Compression, RuleKeeper, Threshold
 from .._store import Store
-from . import _meeting, _sharing
+from . import _join, _sharing
 from ._compression import Coding
-from ._meeting import News
+from ._join import PeerInfo
 from ._outbox import Outbox
 from ._saving import SavingWrapper
 from ._staging import Staged, as_real, copy_back, empty_host
@@ -79,13 +79,13 @@ class LocalSGD(SavingWrapper):
         self._outbox: Outbox | None = None  # of a round that has left
         self._compress_weights()
         self._start_alike()
-        self._roll = self._peers.sum_key("roll", (3,), np.int64)
+        self._attendance = self._peers.sum_key("roll", (3,), np.int64)
         self._statistics = Statistics(model, self._peers)
         self._restored_statistics: Tensor | None = None
         self._adopt()
         if not self.sitting_out:
             self._pull_first()
-        self._enrol()
+        self._register()
 
     def _pull_first(self) -> None:
         self._pull({each.name for each in self._shared.values() if each.parameter.requires_grad})
@@ -130,11 +130,11 @@ class LocalSGD(SavingWrapper):
         limited = {id(each.weight) for each in modules if _has_max_norm(each)}
         self._start_from_servers([each for each in written if id(each.parameter) not in limited])
 
-    def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
+    def _align(self, state: State, met: dict[int, PeerInfo], furthest: int) -> None:
         known = self._pull(self._outdated_in(met))
-        moments = any(news["returning"] for news in met.values())
+        moments = any(info["returning"] for info in met.values())
         self._follow(furthest, state, without=known, moments=moments)
-        self._copy.update(self._last_roll())
+        self._copy.update(self._last_round())
 
     def _own_state(self) -> dict[str, Any]:
         if self._round_steps == 0:
@@ -148,7 +148,7 @@ class LocalSGD(SavingWrapper):
 
     def _note_saved(self, served: set[str]) -> None:
         # The roll has moved on if others are within a round, or have finished one.
-        if self._copy.differs or self._last_roll() != self._copy.progress:
+        if self._copy.differs or self._last_round() != self._copy.progress:
             self._copy.allow_stop(self._model)
 
     def _resume(self, served: set[str], progress: int, own_state: dict[str, Any]) -> None:
@@ -162,7 +162,7 @@ class LocalSGD(SavingWrapper):
             if (value := own_state.get("parameters", {}).get(shared.name)) is not None:
                 shared.was_trained = True
                 copy_back(shared.parameter, value)
-        self._copy.update(self._last_roll())
+        self._copy.update(self._last_round())
         if self._round_steps > 0 and self._peers.kv.num_workers > 1:
             self._copy.allow_stop(self._model)
 
@@ -220,16 +220,16 @@ class LocalSGD(SavingWrapper):
     def _finish_round(self) -> None:
         """The roll counts who finishes the round and who holds a part of it in a meeting."""
         kv, checksum = self._peers.kv, self._checksum_of_other_buffers()
-        finishing, holding, checksums = kv.pushpull(self._roll, [1, 0, checksum]).tolist()
-        self._copy.update(self._last_roll(), differs=checksums != finishing * checksum)
+        finishing, holding, checksums = kv.pushpull(self._attendance, [1, 0, checksum]).tolist()
+        self._copy.update(self._last_round(), differs=checksums != finishing * checksum)
         if holding:
-            _meeting.fetch_held_rounds(kv, self._peers.name)
+            _join.fetch_held_rounds(kv, self._peers.name)
         self._send_round(is_whole=True)
         self._collect_round()
 
-    def _last_roll(self) -> int:
+    def _last_round(self) -> int:
         """Workers whose last round is the same have the same weights, whatever their steps."""
-        return self._peers.kv.version(self._roll)
+        return self._peers.kv.version(self._attendance)
 
     def _checksum_of_other_buffers(self) -> int:
         """Of those that only a join makes alike."""
@@ -239,7 +239,7 @@ class LocalSGD(SavingWrapper):
 
     def _hold_round(self) -> bool:
         if self._round_steps > 0:
-            self._peers.kv.push(self._roll, [0, 1, 0])
+            self._peers.kv.push(self._attendance, [0, 1, 0])
         return self._round_steps > 0
 
     def _send_round(self, is_whole: bool) -> None:

@@ -14,10 +14,10 @@ from .._store import Store
 from ._averaging import Averaging
 from ._compiling import uncompiled
 from ._compression import Coding
-from ._meeting import News
+from ._join import PeerInfo
 from ._rules import refuse_clearing
 from ._saving import SavingWrapper
-from ._serving import Serving, check_optimizer
+from ._server_step import ServerStep, check_optimizer
 from ._state import State
 from ._wrapper import Closure
 
@@ -58,7 +58,7 @@ class DistributedOptimizer(SavingWrapper):
                 'to step on: use on_servers=True, or a "dist_sync" store'
             )
         self._start_alike()
-        self._exchange = (Serving if on_servers else Averaging)(
+        self._exchange = (ServerStep if on_servers else Averaging)(
             optimizer,
             model,
             self._peers,
@@ -70,7 +70,7 @@ class DistributedOptimizer(SavingWrapper):
         self._kind = f"a DistributedOptimizer with on_servers={bool(on_servers)}"
         if not self.sitting_out:
             self._pull_first()
-        self._enrol()
+        self._register()
 
     def _pull_first(self) -> None:
         self._pull(set(self._served()))
@@ -102,13 +102,13 @@ class DistributedOptimizer(SavingWrapper):
         self._exchange.synchronize()
 
     def _step(self, closure: Closure | None) -> Any:
-        if closure is None and self._exchange.settled_weight not in (None, self._weight):
+        if closure is None and self._exchange.synced_weight not in (None, self._weight):
             raise ArgumentError("set_weight() must come before backward, which sends the gradients")
         try:
             loss = self._exchange.step(closure)
         finally:
-            self._exchange.settled_weight = None
-        if isinstance(self._exchange, Serving) or any(
+            self._exchange.synced_weight = None
+        if isinstance(self._exchange, ServerStep) or any(
             table.rule is None for _, table in self._exchange.table_slots()
         ):
             refuse_clearing(self.optimizer)
@@ -120,7 +120,7 @@ class DistributedOptimizer(SavingWrapper):
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._exchange.check_nothing_is_sent("zero_grad()")
         self._exchange.adopt()
-        self._exchange.settled_weight = None
+        self._exchange.synced_weight = None
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -142,16 +142,16 @@ class DistributedOptimizer(SavingWrapper):
         super().load_state_dict(state_dict)
 
     def _check_state_is_here(self) -> None:
-        if isinstance(self._exchange, Serving):
+        if isinstance(self._exchange, ServerStep):
             raise ArgumentError(
                 "with on_servers=True the optimizer's state is on the servers: use save()"
             )
 
     def _served(self) -> list[str]:
-        return self._exchange.served_names() if isinstance(self._exchange, Serving) else []
+        return self._exchange.served_names() if isinstance(self._exchange, ServerStep) else []
 
     def _pull(self, served: set[str]) -> list[Tensor]:
-        return self._exchange.pull(served) if isinstance(self._exchange, Serving) else []
+        return self._exchange.pull(served) if isinstance(self._exchange, ServerStep) else []
 
     def _progress(self) -> int:
         return self._exchange.passes
@@ -164,14 +164,14 @@ class DistributedOptimizer(SavingWrapper):
         self._exchange.adopt()
 
     def _check_servers_agree(self) -> None:
-        if isinstance(self._exchange, Serving) and not self.sitting_out:
+        if isinstance(self._exchange, ServerStep) and not self.sitting_out:
             self._exchange.check_untouched()
 
-    def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
-        places = {(news["standing"], news["progress"]) for news in met.values()}
+    def _align(self, state: State, met: dict[int, PeerInfo], furthest: int) -> None:
+        places = {(info["standing"], info["progress"]) for info in met.values()}
         alike = self._exchange.lockstep and len(places) == 1
         known = [] if alike else self._pull(self._outdated_in(met))
-        moments = not (alike or isinstance(self._exchange, Serving))
+        moments = not (alike or isinstance(self._exchange, ServerStep))
         self._follow(furthest, state, without=known, moments=moments)
         self._exchange.catch_up(met[furthest]["progress"])
         self._copy.update(self._steps)
@@ -186,14 +186,14 @@ class DistributedOptimizer(SavingWrapper):
         self._resume(served, self._progress(), {})
 
     def _before_scaled_step(self) -> None:
-        if isinstance(self._exchange, Serving):
+        if isinstance(self._exchange, ServerStep):
             self._exchange.overlap = False
         elif self._peers.coding.has_fixed_threshold:
             raise ArgumentError(
                 "a GradScaler changes the size of the gradients, but you gave a fixed threshold: "
                 "leave it out, or use on_servers=True, which sends them unscaled"
             )
-        if self._exchange.settled_weight is None and not self.sitting_out:
+        if self._exchange.synced_weight is None and not self.sitting_out:
             raise ArgumentError(
                 "the GradScaler would judge this worker's gradients alone: after no_sync, or "
                 "with no backward pass, call synchronize() before it unscales or steps"

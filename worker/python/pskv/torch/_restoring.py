@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from .._errors import Error, MismatchError
 from .._store import Store
 from . import _first_version
-from ._checkpoint import Record
+from ._checkpoint import Payload
 from ._fitting import Fit
 from ._state import State, label_of, named_parameters
 from ._stored import Checkpoint, Choice, reference_to
@@ -26,8 +26,8 @@ class Plan:
         self,
         wrapper: Wrapper,
         state: State,
-        leader: Record,
-        own: Record,
+        leader: Payload,
+        own: Payload,
         checkpoint: Checkpoint,
         partial: bool,
     ) -> None:
@@ -42,11 +42,11 @@ class Plan:
             self.part = _first_version.upgrade(part, name, state, checkpoint)
         self._fit = Fit(state, self.part["state"], partial, self._where)
         self._served: set[str] = set()  # the parameters that the servers are to hold
-        self._round: Record = {}
+        self._round: Payload = {}
         self.choices: dict[str, Choice] = {}
         self._choose_keys(checkpoint)
 
-    def put_on_trial(self, part: Record) -> contextlib.AbstractContextManager[None]:
+    def put_on_trial(self, part: Payload) -> contextlib.AbstractContextManager[None]:
         """`part` is this plan's, with values in place of its references."""
         if part["own"]:
             self._round = {
@@ -94,7 +94,7 @@ class Plan:
         self._served.add(name)
 
 
-def _merged(shared: Record, own: Record, name: str) -> Record:
+def _merged(shared: Payload, own: Payload, name: str) -> Payload:
     """The leader's part, with whatever this worker saved for itself in its place."""
     mine = own.get("parts", {}).get(name, {})
     state = {what: each for what, each in mine.get("state", {}).items() if each is not None}

@@ -12,9 +12,9 @@ import torch
 
 from .. import _arguments
 from .._errors import Error, FatalError, MismatchError, NoKeyError
-from . import _checkpoint, _meeting, _peers, _random, _tying, _unjoined
-from ._checkpoint import Record
-from ._meeting import News
+from . import _checkpoint, _join, _peers, _random, _tying, _unjoined
+from ._checkpoint import Payload
+from ._join import PeerInfo
 from ._restoring import Plan, refusing_together
 from ._state import State, Stateful
 from ._stored import Checkpoint, Choice, Outgoing, resolve
@@ -47,8 +47,8 @@ class SavingWrapper(Wrapper):
             wrapper._check_between_steps(SAVE)
             wrapper._check_servers_agree()
         while True:
-            news = self._news([wrapper for wrapper, _ in parts])
-            met = _meeting.meet(kv, SAVE, path=path, keep=keep, **news)
+            info = self._peer_info([wrapper for wrapper, _ in parts])
+            met = _join.meet(kv, SAVE, path=path, keep=keep, **info)
             self._copy.check_none_left_behind(len(met))
             # If a worker dies with its part, those who are left save without it.
             with contextlib.suppress(NoKeyError):
@@ -56,7 +56,7 @@ class SavingWrapper(Wrapper):
                 break
         for wrapper, _ in parts:
             wrapper._note_saved(wrapper._served_in(met))
-        _meeting.raise_setback(kv)
+        _join.raise_setback(kv)
 
     @_unjoined.allowed()
     def restore(
@@ -79,11 +79,11 @@ class SavingWrapper(Wrapper):
         checkpoint = Checkpoint.find(kv, _arguments.directory(directory), missing_ok)
         if checkpoint is None:
             if self._returning and kv._core.admitted():
-                for each in _meeting.wrappers_of(kv):
+                for each in _join.wrappers_of(kv):
                     each._start_afresh()
             return None
         with refusing_together(kv, checkpoint):
-            leader, own = _checkpoint.choose_records(checkpoint, kv.rank, kv.num_workers)
+            leader, own = _checkpoint.choose_payloads(checkpoint, kv.rank, kv.num_workers)
             plans = [Plan(*each, leader, own, checkpoint, partial) for each in parts]
         choices = [choice for plan in plans for choice in plan.choices.values()]
         # Which keys the store's other wrappers have made depends on what they have thawed.
@@ -131,9 +131,9 @@ class SavingWrapper(Wrapper):
         )
         return [(self, own), *((each, State(each._model, each.optimizer)) for each in wrappers)]
 
-    def _leader_of_save(self, met: dict[int, News]) -> int:
+    def _leader_of_save(self, met: dict[int, PeerInfo]) -> int:
         """Every worker that has met comes to the same result, or error."""
-        _meeting.require({r: each for r, each in met.items() if "progress" not in each}, SAVE)
+        _join.require({r: each for r, each in met.items() if "progress" not in each}, SAVE)
         savers = [rank for rank in met if met[rank]["call"] == SAVE]
         leader = max(savers, key=lambda rank: met[rank]["progress"])
         peers = [rank for rank in met if met[rank]["name"] == met[leader]["name"]]
@@ -146,14 +146,14 @@ class SavingWrapper(Wrapper):
             )
         return leader
 
-    def _save_with(self, met: dict[int, News], parts: Parts, position: object) -> None:
+    def _save_with(self, met: dict[int, PeerInfo], parts: Parts, position: object) -> None:
         kv, asked = self._peers.kv, met[self._peers.kv.rank]
         leads, outgoing = self._leader_of_save(met) == kv.rank, Outgoing(kv)
         if leads:
             # The servers may have that row, as from a checkpoint or a pull, but no module reads it.
             for key, padding in _tying.zero_rows(kv).items():
                 outgoing.export(f"{key}#zeros", torch.tensor([padding], device="cpu"), private=True)
-        record = {
+        payload = {
             "leads": leads,
             "position": position,
             # A worker that is absent has ended its share of an epoch, unless none has begun, or it
@@ -167,12 +167,12 @@ class SavingWrapper(Wrapper):
             },
         }
         outgoing.save(
-            asked["path"], _checkpoint.MARK + outgoing.encode(record), asked["keep"], leads
+            asked["path"], _checkpoint.MARK + outgoing.encode(payload), asked["keep"], leads
         )
 
-    def _save_from_join(self, met: dict[int, News]) -> None:
+    def _save_from_join(self, met: dict[int, PeerInfo]) -> None:
         kv, asked = self._peers.kv, met[self._leader_of_save(met)]
-        wrappers = {each._peers.name: each for each in _meeting.wrappers_of(kv)}
+        wrappers = {each._peers.name: each for each in _join.wrappers_of(kv)}
         saved = [wrappers[name] for name in asked["served"] if name in wrappers]
         parts = {each._peers.name: {"own": each._own_state()} for each in saved}
         for each in filter(lambda each: each._moments_differ, saved):
@@ -190,7 +190,7 @@ class SavingWrapper(Wrapper):
             if isinstance(error, FatalError):
                 raise
 
-    def _take(self, state: State, met: dict[int, News], leading: Outgoing | None) -> Record:
+    def _take(self, state: State, met: dict[int, PeerInfo], leading: Outgoing | None) -> Payload:
         served = self._served_in(met)
         if leading is None:
             part = {

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._errors import Error
 from ._anchor import HOW_TO_COPY_ROWS, refuse
-from ._meeting import has_yet_to_join
+from ._join import has_yet_to_join
 from ._table import Table
 
 _UNKNOWN = -1

@@ -1,6 +1,6 @@
-"""The tensors of a worker's record, which go between its memory and a checkpoint's files.
+"""The tensors of a worker's payload, which go between its memory and a checkpoint's files.
 
-The record itself passes through the scheduler, so it must stay small. In place of each large value
+The payload itself passes through the scheduler, so it must stay small. In place of each large value
 it has a reference to a key of the checkpoint, which no server holds.
 """
 
@@ -40,7 +40,7 @@ _KEY_DTYPES = {
 
 
 class _Reference(NamedTuple):
-    """A record has it as a plain tuple. Its key holds bytes or, from `export`, numbers."""
+    """A payload has it as a plain tuple. Its key holds bytes or, from `export`, numbers."""
 
     mark: str
     key: str
@@ -83,9 +83,9 @@ class Outgoing:
         (self._for_export if private else self._exported)[key] = value
         return reference_to(key, value.dtype)
 
-    def encode(self, record: object) -> bytes:
+    def encode(self, payload: object) -> bytes:
         """Refuses what could not be restored."""
-        return _encoding.encode(map_leaves(self._set_aside, record), _REFUSAL)
+        return _encoding.encode(map_leaves(self._set_aside, payload), _REFUSAL)
 
     def save(self, path: str, state: bytes, keep: int, leads: bool) -> None:
         """NoKeyError means that a worker died with its part."""
@@ -139,8 +139,8 @@ class Checkpoint:
                 raise
         return cls(kv, directory, entries) if entries else None
 
-    def read(self, record: Any) -> dict[str, Tensor]:
-        """The keys to which `record` refers, for `resolve`."""
+    def read(self, payload: Any) -> dict[str, Tensor]:
+        """The keys to which `payload` refers, for `resolve`."""
         hosts: dict[str, Tensor] = {}
 
         def make_room(place: str, leaf: Any) -> None:
@@ -149,7 +149,7 @@ class Checkpoint:
                 dtype = getattr(torch, about["dtype"])
                 hosts[about["name"]] = torch.empty(about["shape"], dtype=dtype, device="cpu")
 
-        map_leaves(make_room, record)
+        map_leaves(make_room, payload)
         outs = tuple(to_write(host, key) for key, host in hosts.items())
         self._kv._core.read(self._path, tuple(map(Layout.of_array, hosts, outs)), outs)
         return hosts
@@ -163,8 +163,8 @@ class Checkpoint:
         self._kv._core.restore(self._path, False, partial, [], tuple(listed))
 
 
-def resolve(record: Any, hosts: Mapping[str, Tensor], where: str) -> Any:
-    """`record`, with values in place of its references."""
+def resolve(payload: Any, hosts: Mapping[str, Tensor], where: str) -> Any:
+    """`payload`, with values in place of its references."""
 
     def value_of(place: str, leaf: Any) -> object:
         if not _is_reference(leaf):
@@ -180,7 +180,7 @@ def resolve(record: Any, hosts: Mapping[str, Tensor], where: str) -> Any:
             return value
         return value.new_empty_strided(shape, strides).copy_(value)
 
-    return map_leaves(value_of, record)
+    return map_leaves(value_of, payload)
 
 
 def _is_reference(leaf: object) -> bool:

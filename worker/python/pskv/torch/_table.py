@@ -18,9 +18,9 @@ from .._store import Store
 from .._ticket import Ticket
 from ._anchor import Anchor
 from ._compiling import uncompiled
-from ._meeting import is_outside
+from ._guarded_grad import Probe, guard_grad, unguard_grad
+from ._join import is_outside
 from ._rules import has_state
-from ._sealed import Probe, seal, unseal
 from ._staging import Staged
 
 _MAX_PREFETCHES = 16  # for each module
@@ -116,7 +116,7 @@ class Table:
             rows[ids != padding] = fetched
         rows = rows.to(self.anchor, non_blocking=self.anchor.is_cuda)
         self._update_is_due |= learns
-        joined: Tensor = _Join.apply(self.anchor, rows, (self, ids, padding))  # type: ignore[no-untyped-call]
+        joined: Tensor = _AttachRows.apply(self.anchor, rows, (self, ids, padding))  # type: ignore[no-untyped-call]
         return joined
 
     def _learns(self) -> bool:
@@ -175,10 +175,10 @@ class Table:
         self._unweighted.clear()
 
     def set_probe(self, value: float) -> None:
-        self.anchor.grad = seal(torch.full_like(self.anchor, value), Probe)
+        self.anchor.grad = guard_grad(torch.full_like(self.anchor, value), Probe)
 
     def _factor(self) -> float:
-        return 0.0 if self.anchor.grad is None else float(unseal(self.anchor.grad))
+        return 0.0 if self.anchor.grad is None else float(unguard_grad(self.anchor.grad))
 
     def _drop_if_zeroed(self) -> None:
         if self._factor() == 0:
@@ -204,7 +204,7 @@ class Table:
         return ticket
 
 
-class _Join(torch.autograd.Function):
+class _AttachRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, rows: Tensor, lookup: object) -> Tensor:
         ctx.lookup = lookup

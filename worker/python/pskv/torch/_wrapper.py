@@ -12,11 +12,11 @@ from torch import Tensor, nn, optim
 from .. import _arguments
 from .._errors import ArgumentError, MismatchError
 from .._store import Store
-from . import _drift, _meeting, _random, _sharing, _unjoined
+from . import _drift, _join, _random, _sharing, _unjoined
 from ._broadcast import SourceLostError
 from ._compiling import uncompiled
 from ._compression import Coding
-from ._meeting import News
+from ._join import PeerInfo
 from ._peers import Peers
 from ._state import State, Stateful, named_parameters
 from ._watched_copy import WatchedCopy
@@ -52,13 +52,13 @@ class Wrapper(optim.Optimizer, ABC):
         self._copy = WatchedCopy(self._peers, type(self).__name__)
         self._progress_saved_in_join = 0
         self._is_in_epoch = self._stopped = False
-        _meeting.note_restart(kv)
-        self._returning = self._peers.sitting_out = _meeting.is_outside(kv)
+        _join.note_restart(kv)
+        self._returning = self._peers.sitting_out = _join.is_outside(kv)
 
-    def _enrol(self) -> None:
+    def _register(self) -> None:
         """The end of a constructor: a wrapper that was refused takes no part in the job."""
         kv = self._peers.kv
-        _meeting.note_wrapper(kv, self)
+        _join.note_wrapper(kv, self)
         kv._calls_for_model = {call: f"the optimizer's {call}()" for call in ("save", "restore")}
         kv._check_at_end(self._guard.check_at_end)
         if kv._is_sync:
@@ -181,13 +181,13 @@ class Wrapper(optim.Optimizer, ABC):
         self._epochs += 1
         self._peers.updated.clear()
         self._take_part()
-        _meeting.raise_setback(self._peers.kv)
+        _join.raise_setback(self._peers.kv)
 
     def _take_part(self) -> None:
         """Once this worker has the job's state, from a peer or from a checkpoint."""
         self._returning = self._peers.sitting_out = False
         self._guard.lift()
-        _meeting.note_join(self._peers.kv)
+        _join.note_join(self._peers.kv)
 
     def _start_afresh(self) -> None:
         """In restarted workers that find no peer and no checkpoint: what a constructor leaves out
@@ -214,7 +214,7 @@ class Wrapper(optim.Optimizer, ABC):
     def _progress(self) -> int: ...
 
     @abstractmethod
-    def _align(self, state: State, met: dict[int, News], furthest: int) -> None:
+    def _align(self, state: State, met: dict[int, PeerInfo], furthest: int) -> None:
         """The rest of a join, once all have met."""
 
     @abstractmethod
@@ -281,7 +281,7 @@ class Wrapper(optim.Optimizer, ABC):
             raise ArgumentError(f"this optimizer has a scheduler: pass that to {call}")
         return State(self._model, self.optimizer, others)
 
-    def _news(self, wrappers: Sequence[Wrapper]) -> News:
+    def _peer_info(self, wrappers: Sequence[Wrapper]) -> PeerInfo:
         return {
             "name": self._peers.name,
             # How far its state can be trusted: one that sits out may yet step its scheduler.
@@ -292,22 +292,22 @@ class Wrapper(optim.Optimizer, ABC):
         }
 
     @abstractmethod
-    def _save_from_join(self, met: dict[int, News]) -> None:
+    def _save_from_join(self, met: dict[int, PeerInfo]) -> None:
         """Takes part in the save() that other workers have called."""
 
-    def _served_in(self, met: dict[int, News]) -> set[str]:
-        return {name for news in met.values() for name in news["served"].get(self._peers.name, ())}
+    def _served_in(self, met: dict[int, PeerInfo]) -> set[str]:
+        return {name for info in met.values() for name in info["served"].get(self._peers.name, ())}
 
-    def _outdated_in(self, met: dict[int, News]) -> set[str]:
+    def _outdated_in(self, met: dict[int, PeerInfo]) -> set[str]:
         """What a join pulls. A parameter that has been frozen since the last one is current."""
-        if any(news["returning"] for news in met.values()):
+        if any(info["returning"] for info in met.values()):
             return self._served_in(met)
-        return {name for news in met.values() for name in news["updated"]}
+        return {name for info in met.values() for name in info["updated"]}
 
-    def _meet_in_join(self) -> dict[int, News]:
+    def _meet_in_join(self) -> dict[int, PeerInfo]:
         kv, call = self._peers.kv, f'join() of "{self._peers.name}"'
         while True:
-            met = _meeting.meet(kv, call, returning=self._returning, **self._news([self]))
+            met = _join.meet(kv, call, returning=self._returning, **self._peer_info([self]))
             if not met:
                 raise MismatchError(
                     f"worker {kv.rank} was restarted, but no other worker is left to give it the "
@@ -318,13 +318,13 @@ class Wrapper(optim.Optimizer, ABC):
                 if not any(each["holding"] for each in met.values()):
                     return met
                 # Those of other wrappers too, whose weights this join may replace.
-                for wrapper in _meeting.wrappers_of(kv):
+                for wrapper in _join.wrappers_of(kv):
                     wrapper._send_round(is_whole=False)
                 continue
             if self._returning:
                 continue
             if SAVE not in calls:
-                _meeting.require(met, call)
+                _join.require(met, call)
             self._save_from_join(met)
 
     def _follow(

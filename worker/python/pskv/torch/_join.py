@@ -24,7 +24,7 @@ from .._store import Store
 if TYPE_CHECKING:
     from ._wrapper import Wrapper
 
-News = dict[str, Any]
+PeerInfo = dict[str, Any]
 _MARK = b"pskv.torch "
 _ROUND = "the end of a round"
 
@@ -78,12 +78,12 @@ def has_yet_to_join(kv: Store) -> bool:
     return kv.restarted and not _is_back.get(kv, False)
 
 
-def meet(kv: Store, call: str, *, returning: bool = False, **news: Any) -> dict[int, News]:
+def meet(kv: Store, call: str, *, returning: bool = False, **info: Any) -> dict[int, PeerInfo]:
     """The news of each rank that is there, but for restarted ones that wait for another call."""
     wrappers = {each._peers.name: each for each in wrappers_of(kv)}
     while True:
         holding = [name for name, wrapper in wrappers.items() if wrapper._hold_round()]
-        met = _gather(kv, {"call": call, "returning": returning, "holding": holding, **news})
+        met = _gather(kv, {"call": call, "returning": returning, "holding": holding, **info})
         for wrapper in wrappers.values():
             _despite_setback(kv, wrapper._collect_round)
         ending = {each["name"] for each in met.values() if each["call"] == _ROUND}
@@ -99,10 +99,10 @@ def fetch_held_rounds(kv: Store, name: str) -> None:
     _gather(kv, {"call": _ROUND, "returning": False, "name": name})
 
 
-def _gather(kv: Store, news: News) -> dict[int, News]:
+def _gather(kv: Store, info: PeerInfo) -> dict[int, PeerInfo]:
     _despite_setback(kv, kv.barrier)
-    own, call = _MARK + json.dumps(news).encode(), news["call"]
-    met: dict[int, News] = {}
+    own, call = _MARK + json.dumps(info).encode(), info["call"]
+    met: dict[int, PeerInfo] = {}
     for rank, entry in enumerate(_despite_setback(kv, lambda: kv.allgather(own))):
         if entry is not None and not entry.startswith(_MARK):
             raise MismatchError(f"worker {rank} is in an allgather, where this one is in {call}")
@@ -112,10 +112,10 @@ def _gather(kv: Store, news: News) -> dict[int, News]:
     return {rank: each for rank, each in met.items() if each["call"] in calls}
 
 
-def require(met: dict[int, News], call: str) -> None:
-    for rank, news in met.items():
-        if news["call"] != call:
-            raise MismatchError(f"worker {rank} is in {news['call']}, where this one is in {call}")
+def require(met: dict[int, PeerInfo], call: str) -> None:
+    for rank, info in met.items():
+        if info["call"] != call:
+            raise MismatchError(f"worker {rank} is in {info['call']}, where this one is in {call}")
 
 
 def all_sum(kv: Store, *numbers: SupportsFloat) -> list[float]:
@@ -137,5 +137,5 @@ def all_sum(kv: Store, *numbers: SupportsFloat) -> list[float]:
             stacklevel=2,
         )
     raise_setback(kv)
-    columns = zip(*(news["numbers"] for news in met.values()))
+    columns = zip(*(info["numbers"] for info in met.values()))
     return [math.fsum(each) if math.isfinite(sum(each)) else sum(each) for each in columns]

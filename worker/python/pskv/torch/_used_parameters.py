@@ -34,10 +34,10 @@ class Tally(NamedTuple):
         return weight and weight * len(self.weights) / sum(self.weights.values())
 
 
-class Census:
+class UsedParameters:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
-        self._roll = peers.sum_key("roll", (peers.kv.num_workers, 3), np.float64)
+        self._attendance = peers.sum_key("roll", (peers.kv.num_workers, 3), np.float64)
         self._samples = peers.sum_key("samples", SAMPLE_SHAPE, np.float64)
         # A key's shape is fixed, so parameters that come later get a key of their own.
         self._keys: list[str] = []
@@ -54,10 +54,10 @@ class Census:
             self._ends.append(count)
 
     def catch_up(self) -> None:
-        self._version = self._peers.kv.version(self._roll)
+        self._version = self._peers.kv.version(self._attendance)
 
     def check_in_step(self) -> None:
-        missed = self._peers.kv.version(self._roll) - self._version
+        missed = self._peers.kv.version(self._attendance) - self._version
         if missed:
             raise MismatchError(
                 f"worker {self._peers.kv.rank} sat out {missed} step(s) in a barrier, so its model "
@@ -66,23 +66,23 @@ class Census:
 
     def start(self, flags: Flags, weight: float, sample: Sample) -> None:
         kv = self._peers.kv
-        roll = np.zeros((kv.num_workers, 3))
-        roll[kv.rank] = 1, weight, sample.rates
-        keys = [self._roll, self._samples, *self._keys]
-        values: list[Any] = [roll, sample.weights, *np.split(flags, self._ends)[:-1]]
+        attendance = np.zeros((kv.num_workers, 3))
+        attendance[kv.rank] = 1, weight, sample.rates
+        keys = [self._attendance, self._samples, *self._keys]
+        values: list[Any] = [attendance, sample.weights, *np.split(flags, self._ends)[:-1]]
         self._ticket, self._sample = kv.pushpull_async(keys, values, priority=_FIRST), sample
         self._version += 1
 
     def wait(self) -> Tally:
         assert self._ticket is not None
-        roll, _, *parts = self._ticket.wait()
-        return Tally([row for part in parts for row in part.tolist()], _by_rank(roll, 1))
+        attendance, _, *parts = self._ticket.wait()
+        return Tally([row for part in parts for row in part.tolist()], _by_rank(attendance, 1))
 
     def check_for_drift(self) -> None:
         assert self._ticket is not None
-        roll, samples, *_ = self._ticket.wait()
-        self._sample.check(_by_rank(roll, 2), samples)
+        attendance, samples, *_ = self._ticket.wait()
+        self._sample.check(_by_rank(attendance, 2), samples)
 
 
-def _by_rank(roll: npt.NDArray[np.float64], column: int) -> dict[int, float]:
-    return {rank: row[column] for rank, row in enumerate(roll.tolist()) if row[0]}
+def _by_rank(attendance: npt.NDArray[np.float64], column: int) -> dict[int, float]:
+    return {rank: row[column] for rank, row in enumerate(attendance.tolist()) if row[0]}

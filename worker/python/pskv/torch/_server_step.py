@@ -10,11 +10,11 @@ from torch import Tensor, optim
 from .._errors import ArgumentError
 from .._keys import RuleKeeper
 from .._optimizers import Optimizer
-from ._census import NONFINITE, USED, Flags, Tally
 from ._exchange import Exchange, Pass, Slot, zero_gradient
+from ._guarded_grad import GuardedGrad, Held, Sent, guard_grad, unguard_grad
 from ._rules import has_state, server_rule
-from ._sealed import Held, Sealed, Sent, seal, unseal
 from ._staging import Staged, copy_back, pull_into
+from ._used_parameters import NONFINITE, USED, Flags, Tally
 from ._wrapper import Closure
 
 _LEAVE_EARLY = (
@@ -35,7 +35,7 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
         )
 
 
-class Serving(Exchange):
+class ServerStep(Exchange):
     """What is pushed is applied, so gradients wait for step() where a GradScaler may yet change or
     drop them. That includes the first step, which shows whether there is one."""
 
@@ -45,7 +45,7 @@ class Serving(Exchange):
         super().__init__(*arguments, **options)
         self._keeper = RuleKeeper(self._peers.kv, "change the torch optimizer's parameter group")
         self._has_stepped = False
-        self._sealed: dict[Slot, Sealed | None] = {}  # the next step's slots, and their .grad
+        self._guarded: dict[Slot, GuardedGrad | None] = {}  # the next step's slots, and their .grad
         self._unused: set[Slot] = set()
         self._rules: list[Optimizer] = []  # by group, as the store has them
         self._versions: dict[Slot, int] = {}  # of each parameter, when it was the servers' value
@@ -116,16 +116,16 @@ class Serving(Exchange):
             raise ArgumentError(f"{call} came before step(), but {_LEAVE_EARLY}")
 
     def _before_gradients(self) -> None:
-        for slot, sealed in self._sealed.items():
-            is_there = sealed is not None and slot.parameter.grad is sealed
-            if self._outbox.keys or (is_there and not getattr(sealed, "was_zeroed", False)):
+        for slot, guarded in self._guarded.items():
+            is_there = guarded is not None and slot.parameter.grad is guarded
+            if self._outbox.keys or (is_there and not getattr(guarded, "was_zeroed", False)):
                 raise ArgumentError(
                     "on_servers=True takes one backward pass for each step: to accumulate, run "
                     "the earlier ones in `with optimizer.no_sync():`"
                 )
-            if sealed is not None and is_there:
-                slot.parameter.grad = unseal(sealed)
-        self._sealed = {}
+            if guarded is not None and is_there:
+                slot.parameter.grad = unguard_grad(guarded)
+        self._guarded = {}
 
     def _begin(self) -> Pass:
         if self._pass is not None:
@@ -143,7 +143,7 @@ class Serving(Exchange):
         assert slot.parameter.grad is not None
         flags[USED] = 1
         if slot.key not in self._outbox.keys:
-            gradient = slot.parameter.grad = unseal(slot.parameter.grad).to_dense()
+            gradient = slot.parameter.grad = unguard_grad(slot.parameter.grad).to_dense()
             flags[NONFINITE] = not gradient.isfinite().all()
         elif slot in now.seen_again:
             raise ArgumentError(
@@ -151,7 +151,7 @@ class Serving(Exchange):
             )
 
     def _finish(self, now: Pass, tally: Tally) -> None:
-        self._sealed, self._unused = {}, set()
+        self._guarded, self._unused = {}, set()
         for slot in self.dense_slots():
             parameter, flags = slot.parameter, tally.flags[slot.index]
             if not self._takes_part(slot, tally):
@@ -166,8 +166,8 @@ class Serving(Exchange):
             if flags[NONFINITE] and not was_sent:
                 # As in a mean. Every worker's GradScaler must see an overflow on any one.
                 gradient = torch.full_like(gradient, torch.nan)
-            sealed = seal(gradient.to_dense(), Sent if was_sent else Held)
-            parameter.grad = self._sealed[slot] = sealed
+            guarded = guard_grad(gradient.to_dense(), Sent if was_sent else Held)
+            parameter.grad = self._guarded[slot] = guarded
         self._share_buffers(tally)
 
     # ---- The step ----
@@ -182,17 +182,17 @@ class Serving(Exchange):
     def _check_sent_still_holds(self) -> None:
         if self._current_rules()[: len(self._rules)] != self._rules:
             raise ArgumentError(f"a hyperparameter changed after backward, but {_LEAVE_EARLY}")
-        for slot, sealed in self._sealed.items():
-            if isinstance(sealed, Sent) and slot.parameter.grad is not sealed:
+        for slot, guarded in self._guarded.items():
+            if isinstance(guarded, Sent) and slot.parameter.grad is not guarded:
                 raise ArgumentError(
                     f'the gradient of "{slot.name}" was changed, but {_LEAVE_EARLY}'
                 )
 
     def _apply(self) -> None:
-        assert self.settled_weight is not None
+        assert self.synced_weight is not None
         if self._outbox.keys:
             self._check_sent_still_holds()
-        slots, self._sealed = list(self._sealed), {}
+        slots, self._guarded = list(self._guarded), {}
         if any(slot.key is None for slot in slots):
             self.need_keys(slots)
             self.check_untouched()
@@ -201,8 +201,8 @@ class Serving(Exchange):
             gradient, slot.parameter.grad = slot.parameter.grad, None
             if slot.key is None or slot.key in self._outbox.keys:
                 continue
-            weight = 0 if gradient is None or slot in self._unused else self.settled_weight
-            gradient = zero_gradient(slot.parameter) if gradient is None else unseal(gradient)
+            weight = 0 if gradient is None or slot in self._unused else self.synced_weight
+            gradient = zero_gradient(slot.parameter) if gradient is None else unguard_grad(gradient)
             self._outbox.add(slot.key, gradient, weight, -slot.index)
         self._peers.updated.update(slot.name for slot in slots)
         self._outbox.flush()

@@ -27,7 +27,7 @@ _ZEROING = frozenset({"zero_", "_foreach_zero_"})
 _UNSCALING = frozenset({"_amp_foreach_non_finite_check_and_unscale_"})
 
 
-class Sealed(Tensor):
+class GuardedGrad(Tensor):
     allowed: ClassVar[frozenset[str]] = frozenset()
     refusal: ClassVar[str]
     was_zeroed = False
@@ -45,7 +45,7 @@ class Sealed(Tensor):
         if name == "__repr__":
             return "<a gradient for the servers>"
         given = args, [*(kwargs or {}).values()]
-        for tensor in () if name in _HARMLESS else instances_in(given, Sealed):
+        for tensor in () if name in _HARMLESS else instances_in(given, GuardedGrad):
             if name not in tensor.allowed:
                 raise ArgumentError(f"{name} of a gradient is refused: {tensor.refusal}")
             tensor.was_zeroed |= name in _ZEROING
@@ -53,10 +53,10 @@ class Sealed(Tensor):
             result = func(*args, **(kwargs or {}))
             # Or `grad.data` would be a way around.
             is_view = name == "__get__" and type(result) is Tensor
-            return seal(result, cls) if is_view else result
+            return guard_grad(result, cls) if is_view else result
 
 
-class Held(Sealed):
+class Held(GuardedGrad):
     """Leaves in step(). Until then a GradScaler may unscale it, and it may be dropped."""
 
     allowed = _ZEROING | _UNSCALING
@@ -66,14 +66,14 @@ class Held(Sealed):
     )
 
 
-class Sent(Sealed):
+class Sent(GuardedGrad):
     refusal = (
         f"{Held.refusal}. To unscale or drop them, use overlap=False: otherwise they leave "
         "during backward"
     )
 
 
-class Probe(Sealed):
+class Probe(GuardedGrad):
     """A table's stand-in. It starts as 1, so it ends as the factor that unscales the rows."""
 
     allowed = Held.allowed
@@ -83,7 +83,7 @@ class Probe(Sealed):
     )
 
 
-class Withheld(Sealed):
+class Withheld(GuardedGrad):
     """What autograd.grad gives for a table."""
 
     refusal = (
@@ -92,13 +92,13 @@ class Withheld(Sealed):
     )
 
 
-def seal(gradient: Tensor, kind: type[Sealed]) -> Sealed:
+def guard_grad(gradient: Tensor, kind: type[GuardedGrad]) -> GuardedGrad:
     # as_subclass would make a view, and torch.compile would follow its sealed bases without end.
-    return Tensor._make_subclass(kind, unseal(gradient))
+    return Tensor._make_subclass(kind, unguard_grad(gradient))
 
 
-def unseal(gradient: Tensor) -> Tensor:
-    if not isinstance(gradient, Sealed):
+def unguard_grad(gradient: Tensor) -> Tensor:
+    if not isinstance(gradient, GuardedGrad):
         return gradient
     with torch._C.DisableTorchFunctionSubclass():
         return gradient.as_subclass(Tensor)
