@@ -1,6 +1,6 @@
 #include "scheduler/events.h"
 
-#include "scheduler/json.h"
+#include "scheduler/http/json.h"
 
 /* Takes over `event`. */
 static void print(json_t *event)

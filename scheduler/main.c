@@ -3,11 +3,11 @@
 
 #include "common/base/clock.h"
 #include "common/base/error.h"
-#include "common/node/member.h"
+#include "common/base/random.h"
 #include "common/node/program.h"
 #include "scheduler/events.h"
 #include "scheduler/http/http.h"
-#include "scheduler/journal/journal.h"
+#include "scheduler/journal/state_file.h"
 #include "scheduler/monitor/diagnosis.h"
 #include "scheduler/status_command.h"
 
@@ -25,8 +25,8 @@ typedef struct driver {
     pskv_settings settings;
     pskv_net *net;
     pskv_scheduler *core;
-    pskv_http *http;       /* or NULL */
-    pskv_journal *journal; /* or NULL */
+    pskv_http *http;             /* or NULL */
+    pskv_state_file *state_file; /* or NULL */
     int watched;
     uint64_t num_refusals, served_us, sent_us;
 } driver;
@@ -41,9 +41,11 @@ static pskv_status open_ports(driver *self, pskv_error *error)
     uint16_t port = (uint16_t)settings->scheduler_port;
     if (pskv_net_create(&config, &self->net, error) != PSKV_OK ||
         pskv_net_listen(self->net, bind, port, port, &port, error) != PSKV_OK ||
-        pskv_http_open(settings, self->core, &self->http, error) != PSKV_OK ||
+        pskv_http_open(settings, pskv_scheduler_monitor(self->core), &self->http, error) !=
+            PSKV_OK ||
         (settings->state_file &&
-         pskv_journal_open(settings->state_file, self->core, &self->journal, error) != PSKV_OK)) {
+         pskv_state_file_open(settings->state_file, pskv_scheduler_journal(self->core),
+                              &self->state_file, error) != PSKV_OK)) {
         pskv_error_prefix(error, "the scheduler on %s", settings->host);
         return error->status;
     }
@@ -92,8 +94,8 @@ static void send_all(driver *self, uint64_t now_us)
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     pskv_scheduler_flush(self->core, &messages);
     pskv_error cause;
-    if (self->journal && !STAILQ_EMPTY(&messages) &&
-        pskv_journal_commit(self->journal, &cause) != PSKV_OK) {
+    if (self->state_file && !STAILQ_EMPTY(&messages) &&
+        pskv_state_file_commit(self->state_file, &cause) != PSKV_OK) {
         pskv_scheduler_abort(self->core, &cause, now_us);
         pskv_scheduler_flush(self->core, &messages);
     }
@@ -116,7 +118,7 @@ static void run(driver *self)
         if (active)
             take_event(self, &event, now_us);
         pskv_scheduler_tick(self->core, now_us);
-        if (!self->journal || !active || now_us - self->sent_us >= LONGEST_BATCH_US ||
+        if (!self->state_file || !active || now_us - self->sent_us >= LONGEST_BATCH_US ||
             pskv_scheduler_outcome(self->core))
             send_all(self, now_us);
         if (self->http && (!active || now_us - self->served_us >= LONGEST_HTTP_WAIT_US)) {
@@ -131,7 +133,7 @@ static void run(driver *self)
 static void print_summary(const driver *self)
 {
     char text[4096];
-    pskv_view *view = pskv_view_new(self->core);
+    pskv_view *view = pskv_view_new(pskv_scheduler_monitor(self->core));
     pskv_summary_write(view, text, sizeof text);
     pskv_view_free(view);
     if (text[0] && self->settings.events)
@@ -148,13 +150,13 @@ int main(int argc, char **argv)
     static driver self = {.watched = -1};
     pskv_program_start(PSKV_SCHEDULER, ABOUT, argc, argv, &self.settings);
     pskv_witness witness = {.notice = self.settings.events ? pskv_events_notice : NULL};
-    self.core = pskv_scheduler_new(&self.settings, pskv_member_nonce(), witness, 0);
+    self.core = pskv_scheduler_new(&self.settings, pskv_random_nonce(), witness, 0);
     pskv_error outcome;
     if (open_ports(&self, &outcome) == PSKV_OK) {
         run(&self);
         outcome = *pskv_scheduler_outcome(self.core);
         print_summary(&self);
-        pskv_journal_close(self.journal);
+        pskv_state_file_close(self.state_file);
     }
     uint64_t refused = self.net ? pskv_net_count(self.net).refused : 0;
     pskv_net_destroy(self.net, LAST_WORDS_MS);

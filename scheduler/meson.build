@@ -1,12 +1,13 @@
 scheduler_core_sources = files(
-  'journal/record.c',
+  'job/job.c',
+  'job/roster.c',
+  'journal/journal.c',
   'journal/recovery.c',
   'keys/placement.c',
   'keys/registry.c',
   'members/deaths.c',
   'members/liveness.c',
   'members/membership.c',
-  'members/roster.c',
   'monitor/bottleneck.c',
   'monitor/diagnosis.c',
   'monitor/history.c',
@@ -29,5 +30,5 @@ scheduler_core = declare_dependency(
 
 subdir('http')
 
-executable('pskv-scheduler', 'events.c', 'journal/journal.c', 'json.c', 'main.c',
+executable('pskv-scheduler', 'events.c', 'journal/state_file.c', 'main.c',
            'status_command.c', dependencies: [scheduler_core, scheduler_http, jansson], install: true)

@@ -186,7 +186,8 @@ static void print_status(json_t *status)
     print_nodes(json_object_get(status, "servers"), number_of(status, "num_servers"), "SERVER",
                 " BUSY     STORED   UPDATES       ROWS    EVICTED");
     if (number_of(status, "replicas") > 1)
-        print_partitions(json_object_get(status, "partitions"), number_of(status, "num_servers"));
+        print_partitions(json_object_get(status, "partitions"),
+                         number_of(status, "num_partitions"));
     if (number_of(status, "num_observers") > 0)
         print_observers(json_object_get(status, "observers"), number_of(status, "num_observers"));
     print_numbers(json_object_get(status, "reported"));

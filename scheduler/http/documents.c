@@ -6,7 +6,7 @@
 
 #include "common/base/memory.h"
 #include "common/model/optimizer.h"
-#include "scheduler/json.h"
+#include "scheduler/http/json.h"
 
 /* Bounds a search among millions of keys; the answer's `next` carries it on. */
 #define MAX_KEYS_SEARCHED 20000
@@ -130,7 +130,7 @@ static json_t *list_observers(const pskv_view *view, const pskv_page *page)
 static json_t *list_partitions(const pskv_view *view, const pskv_page *page)
 {
     json_t *list = json_array();
-    for (size_t i = page->offset; i < end_of(page, view->num_servers); i++) {
+    for (size_t i = page->offset; i < end_of(page, view->num_partitions); i++) {
         const pskv_partition_view *partition = &view->partitions[i];
         json_t *to = json_object();
         put(to, "partition", count(i));
@@ -233,6 +233,7 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
     put(to, "generation", count(view->generation));
     put(to, "num_workers", count(view->num_workers));
     put(to, "num_servers", count(view->num_servers));
+    put(to, "num_partitions", count(view->num_partitions));
     put(to, "num_observers", count(view->num_observers));
     put(to, "replicas", count(view->replicas));
     put(to, "num_unbacked", count(view->num_unbacked));
@@ -247,14 +248,14 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
 }
 
 /* Chunks go round the partitions, so these numbers say where each is. */
-static json_t *describe_placement(const pskv_key_spec *spec, uint32_t num_servers)
+static json_t *describe_placement(const pskv_key_spec *spec, uint32_t num_partitions)
 {
     return json_pack("{s:o, s:o, s:o}", "first_partition", count(spec->first_partition),
-                     "num_partitions", count(PSKV_MIN(spec->num_chunks, num_servers)), "num_chunks",
-                     count(spec->num_chunks));
+                     "num_partitions", count(PSKV_MIN(spec->num_chunks, num_partitions)),
+                     "num_chunks", count(spec->num_chunks));
 }
 
-static json_t *describe_key(const pskv_key_view *key, uint32_t num_servers)
+static json_t *describe_key(const pskv_key_view *key, uint32_t num_partitions)
 {
     static const char *const modes[] = {[PSKV_MODE_DEFAULT] = "sync",
                                         [PSKV_MODE_SYNC] = "sync",
@@ -281,21 +282,20 @@ static json_t *describe_key(const pskv_key_view *key, uint32_t num_servers)
     put(to, "lr", pskv_rule_is_optimizer(key->rule) ? pskv_json_number(key->lr) : json_null());
     put(to, "version", count(key->version));
     put(to, "stored", json_boolean(key->stored));
-    put(to, "placement", describe_placement(spec, num_servers));
+    put(to, "placement", describe_placement(spec, num_partitions));
     return to;
 }
 
-char *pskv_document_keys(const pskv_scheduler *scheduler, const pskv_view *view,
-                         const pskv_page *page)
+char *pskv_document_keys(const pskv_monitor *monitor, const pskv_view *view, const pskv_page *page)
 {
     json_t *list = json_array();
     size_t id = page->offset;
     for (pskv_key_view key;
          json_array_size(list) < page->limit && id < page->offset + MAX_KEYS_SEARCHED &&
-         pskv_view_key(scheduler, id, &key);
+         pskv_view_key(monitor, id, &key);
          id++)
         if (strstr(key.spec->name, page->match))
-            json_array_append_new(list, describe_key(&key, view->num_servers));
+            json_array_append_new(list, describe_key(&key, view->num_partitions));
     return dump(json_pack("{s:o, s:o, s:o, s:o}", "num_keys", count(view->num_keys), "offset",
                           count(page->offset), "next",
                           id < view->num_keys ? count(id) : json_null(), "keys", list));
@@ -313,7 +313,7 @@ static json_t *list_column(const pskv_point *points, size_t num_points, size_t o
     return list;
 }
 
-char *pskv_document_history(const pskv_scheduler *scheduler, const pskv_view *view)
+char *pskv_document_history(const pskv_monitor *monitor, const pskv_view *view)
 {
     static const struct {
         const char *name;
@@ -327,7 +327,7 @@ char *pskv_document_history(const pskv_scheduler *scheduler, const pskv_view *vi
         {"transfer", offsetof(pskv_point, split.transfer)},
     };
     size_t num_points;
-    const pskv_point *points = pskv_view_points(scheduler, &num_points);
+    const pskv_point *points = pskv_view_points(monitor, &num_points);
     json_t *to = json_object(), *times = json_array(), *reported = json_object();
     for (size_t i = 0; i < num_points; i++)
         json_array_append_new(times, seconds(points[i].at_us));

@@ -13,9 +13,8 @@ typedef struct pskv_page {
 
 /* documents.c: JSON. */
 char *pskv_document_status(const pskv_view *view, const pskv_page *page);
-char *pskv_document_keys(const pskv_scheduler *scheduler, const pskv_view *view,
-                         const pskv_page *page);
-char *pskv_document_history(const pskv_scheduler *scheduler, const pskv_view *view);
+char *pskv_document_keys(const pskv_monitor *monitor, const pskv_view *view, const pskv_page *page);
+char *pskv_document_history(const pskv_monitor *monitor, const pskv_view *view);
 
 /* metrics.c: Prometheus's text format. */
 char *pskv_document_metrics(const pskv_view *view);

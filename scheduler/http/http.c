@@ -315,7 +315,7 @@ static pskv_status start_daemon(pskv_http *http, pskv_error *error)
                  : pskv_fail(error, PSKV_ERR_SYSTEM, "cannot start serving: %s", strerror(errno));
 }
 
-pskv_status pskv_http_open(const pskv_settings *settings, const pskv_scheduler *scheduler,
+pskv_status pskv_http_open(const pskv_settings *settings, const pskv_monitor *monitor,
                            pskv_http **http, pskv_error *error)
 {
     *http = NULL;
@@ -323,7 +323,7 @@ pskv_status pskv_http_open(const pskv_settings *settings, const pskv_scheduler *
         return PSKV_OK;
     pskv_http *made = pskv_memory_new(1, sizeof *made);
     made->epoll = -1;
-    made->routes = pskv_routes_new(scheduler);
+    made->routes = pskv_routes_new(monitor);
     TAILQ_INIT(&made->clients);
     STAILQ_INIT(&made->put_off);
     if (pskv_gate_open(&made->gate, settings, error) != PSKV_OK ||

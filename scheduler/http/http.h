@@ -2,12 +2,12 @@
  * turns between messages, and it rests after each so as to take at most a tenth of the time. */
 #pragma once
 
-#include "scheduler/scheduler.h"
+#include "scheduler/monitor/view.h"
 
 typedef struct pskv_http pskv_http;
 
-/* Borrows `scheduler` until pskv_http_close. With PSKV_HTTP off, `*http` is NULL. */
-pskv_status pskv_http_open(const pskv_settings *settings, const pskv_scheduler *scheduler,
+/* Borrows `monitor` until pskv_http_close. With PSKV_HTTP off, `*http` is NULL. */
+pskv_status pskv_http_open(const pskv_settings *settings, const pskv_monitor *monitor,
                            pskv_http **http, pskv_error *error);
 /* Accepts NULL. */
 void pskv_http_close(pskv_http *http);

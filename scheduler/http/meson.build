@@ -17,6 +17,6 @@ dashboard = custom_target('dashboard',
 
 # Only the program has these: libpskv links the scheduler's core, and must not need libmicrohttpd.
 scheduler_http = declare_dependency(
-  sources: [dashboard, files('documents.c', 'fetch.c', 'gate.c', 'http.c', 'metrics.c',
-                             'peer_user.c', 'routes.c')],
+  sources: [dashboard, files('documents.c', 'fetch.c', 'gate.c', 'http.c', 'json.c',
+                             'metrics.c', 'peer_user.c', 'routes.c')],
   dependencies: dependency('libmicrohttpd', version: '>=0.9.71'))

@@ -45,15 +45,15 @@ typedef struct kept {
 } kept;
 
 struct pskv_routes {
-    const pskv_scheduler *scheduler;
+    const pskv_monitor *monitor;
     kept kept[MAX_KEPT];
     uint64_t watched_us;
 };
 
-pskv_routes *pskv_routes_new(const pskv_scheduler *scheduler)
+pskv_routes *pskv_routes_new(const pskv_monitor *monitor)
 {
     pskv_routes *routes = pskv_memory_new(1, sizeof *routes);
-    routes->scheduler = scheduler;
+    routes->monitor = monitor;
     return routes;
 }
 
@@ -157,16 +157,16 @@ static pskv_status read_page(struct MHD_Connection *connection, route wanted, ps
     return PSKV_OK;
 }
 
-static char *write_body(const pskv_scheduler *scheduler, const pskv_view *view, const kept *answer)
+static char *write_body(const pskv_monitor *monitor, const pskv_view *view, const kept *answer)
 {
     char word[32];
     switch (answer->route) {
     case STATUS:
         return pskv_document_status(view, &answer->page);
     case KEYS:
-        return pskv_document_keys(scheduler, view, &answer->page);
+        return pskv_document_keys(monitor, view, &answer->page);
     case HISTORY:
-        return pskv_document_history(scheduler, view);
+        return pskv_document_history(monitor, view);
     case METRICS:
         return pskv_document_metrics(view);
     default:
@@ -175,11 +175,11 @@ static char *write_body(const pskv_scheduler *scheduler, const pskv_view *view, 
     }
 }
 
-static void render(const pskv_scheduler *scheduler, kept *answer)
+static void render(const pskv_monitor *monitor, kept *answer)
 {
-    pskv_view *view = pskv_view_new(scheduler);
+    pskv_view *view = pskv_view_new(monitor);
     bool unhealthy = answer->route == HEALTH && view->outcome->status != PSKV_OK;
-    char *body = write_body(scheduler, view, answer);
+    char *body = write_body(monitor, view, answer);
     answer->status = unhealthy ? MHD_HTTP_SERVICE_UNAVAILABLE : MHD_HTTP_OK;
     answer->response =
         make_response(body, strlen(body), table[answer->route].type, MHD_RESPMEM_MUST_FREE);
@@ -228,7 +228,7 @@ bool pskv_routes_answer(pskv_routes *routes, struct MHD_Connection *connection, 
     if (!fresh) {
         forget(answer);
         *answer = (kept){.route = wanted, .page = page, .fresh_until_us = now_us + FRESH_US};
-        render(routes->scheduler, answer);
+        render(routes->monitor, answer);
     }
     *result = MHD_queue_response(connection, answer->status, answer->response);
     return true;

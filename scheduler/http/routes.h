@@ -4,12 +4,12 @@
 
 #include <microhttpd.h>
 
-#include "scheduler/scheduler.h"
+#include "scheduler/monitor/view.h"
 
 typedef struct pskv_routes pskv_routes;
 
-/* Borrows `scheduler`. */
-pskv_routes *pskv_routes_new(const pskv_scheduler *scheduler);
+/* Borrows `monitor`. */
+pskv_routes *pskv_routes_new(const pskv_monitor *monitor);
 void pskv_routes_free(pskv_routes *routes);
 
 /* Queues the answer and sets `result`. False if that needs rendering, and it may not render. */

@@ -1,271 +1,318 @@
+/* An entry has the scheduler's state as bytes, including the messages that nodes have yet to
+ * acknowledge. A scheduler that recovers from it thus goes on with every conversation where it was,
+ * and can contradict nothing that its predecessor has said. One function describes each part in
+ * both directions. Nodes are in every entry; keys, messages and gathered bytes only when new. */
 #include "scheduler/journal/journal.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <libgen.h>
-#include <openssl/sha.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "common/base/error.h"
-#include "common/base/file.h"
 #include "common/base/memory.h"
-#include "common/base/text.h"
+#include "common/wire/codec.h"
+#include "common/wire/gather.h"
 
-#define SLACK_BYTES ((uint64_t)1 << 20)
-#define MAGIC "pskv state file"
+typedef struct entry_coder {
+    pskv_codec codec;
+    pskv_journal *journal;
+    bool whole;
+    /* The result of a collective goes to every worker, and is written once. */
+    pskv_slice shared;
+} entry_coder;
 
-/* Only the first two fields must stay as they are in later versions. */
-typedef struct heading {
-    char magic[16], version[48];
-    /* Records up to here are durable, and messages that depend on them may have been sent. */
-    uint64_t end, end_inverted;
-} heading;
-
-typedef struct frame {
-    uint64_t size;
-    unsigned char sha256[SHA256_DIGEST_LENGTH];
-} frame;
-
-struct pskv_journal {
-    pskv_scheduler *core;
-    pskv_path path, next_path, lock_path;
-    int file, lock;
-    bool failed;
-    uint64_t bytes, whole_bytes;
-};
-
-static heading heading_for(uint64_t end)
+static void code_job(entry_coder *coder)
 {
-    heading own = {MAGIC, .end = end, .end_inverted = ~end};
-    snprintf(own.version, sizeof own.version, "%s (protocol %d)", PSKV_VERSION, PSKV_PROTOCOL);
+    pskv_job *job = coder->journal->job;
+    pskv_codec *codec = &coder->codec;
+    uint32_t coordinator = job->coordinator ? job->coordinator->rank : PSKV_NO_RANK;
+    pskv_codec_u64(codec, &job->id);
+    pskv_codec_enum(codec, &job->state, PSKV_JOB_ENDED);
+    pskv_codec_outcome(codec, &job->outcome);
+    pskv_codec_u64(codec, &job->patience.beat_us);
+    pskv_codec_u64(codec, &job->slow_rate);
+    pskv_codec_u32(codec, &job->generation);
+    pskv_codec_u32(codec, &coder->journal->collectives->num_restores);
+    pskv_codec_u32(codec, &coder->journal->collectives->num_idle_restores);
+    pskv_codec_u32(codec, &job->num_deaths);
+    pskv_codec_u64(codec, &job->roster.number);
+    pskv_codec_u32(codec, &job->roster.first_generation);
+    pskv_codec_bool(codec, &job->roster_changed);
+    pskv_codec_u64(codec, &coder->journal->deadlock->probe);
+    pskv_codec_u32(codec, &coordinator);
+    job->coordinator = coordinator < job->num_workers ? &job->workers[coordinator] : NULL;
+    pskv_partitions_code(coder->journal->partitions, codec);
+}
+
+static void code_payload(entry_coder *coder, pskv_slice *payload)
+{
+    pskv_codec *codec = &coder->codec;
+    uint64_t size = payload->size;
+    pskv_codec_u64(codec, &size);
+    if (size == 0)
+        return;
+    bool is_new = !codec->reading && payload->owner != coder->shared.owner;
+    pskv_codec_bool(codec, &is_new);
+    if (is_new) {
+        pskv_slice_drop(&coder->shared);
+        if (!codec->reading)
+            coder->shared = pskv_slice_of(pskv_buffer_ref(payload->owner));
+        pskv_codec_slice(codec, &coder->shared);
+    }
+    uint64_t offset = codec->reading ? 0 : (uint64_t)(payload->data - coder->shared.data);
+    pskv_codec_u64(codec, &offset);
+    codec->failed |= offset > coder->shared.size || size > coder->shared.size - offset;
+    if (codec->reading && !codec->failed)
+        *payload =
+            (pskv_slice){pskv_buffer_ref(coder->shared.owner), coder->shared.data + offset, size};
+}
+
+static void write_channel(entry_coder *coder, pskv_node *node)
+{
+    pskv_channel *channel = &node->channel;
+    uint64_t known = coder->whole ? 0 : node->journaled_sent, number = channel->acknowledged;
+    pskv_codec_u64(&coder->codec, &known);
+    pskv_codec_u64(&coder->codec, &channel->acknowledged);
+    pskv_codec_u64(&coder->codec, &channel->sent);
+    pskv_message *message;
+    STAILQ_FOREACH (message, &channel->unacknowledged, link) {
+        if (++number <= known)
+            continue;
+        pskv_slice payload = pskv_message_payload(message);
+        pskv_codec_slice(&coder->codec, &message->header);
+        code_payload(coder, &payload);
+    }
+}
+
+static void read_channel(entry_coder *coder, pskv_channel *channel)
+{
+    uint64_t known = 0, acknowledged = 0, sent = 0;
+    pskv_codec_u64(&coder->codec, &known);
+    pskv_codec_u64(&coder->codec, &acknowledged);
+    pskv_codec_u64(&coder->codec, &sent);
+    coder->codec.failed |=
+        acknowledged > sent || known > sent ||
+        (known > 0 && (known != channel->sent || acknowledged < channel->acknowledged));
+    if (coder->codec.failed)
+        return;
+    if (known == 0)
+        pskv_channel_clear(channel);
+    for (; channel->acknowledged < PSKV_MIN(acknowledged, known); channel->acknowledged++)
+        pskv_message_free(pskv_messages_pop(&channel->unacknowledged));
+    channel->acknowledged = acknowledged;
+    channel->sent = sent;
+    for (known = PSKV_MAX(known, acknowledged); known < sent && !coder->codec.failed; known++) {
+        pskv_slice header = {0}, payload = {0};
+        pskv_codec_slice(&coder->codec, &header);
+        code_payload(coder, &payload);
+        coder->codec.failed |=
+            header.size > PSKV_MAX_HEADER_BYTES || payload.size > PSKV_MAX_PAYLOAD_BYTES;
+        pskv_message *message = pskv_message_new(0, header, 1);
+        pskv_message_add(message, payload);
+        STAILQ_INSERT_TAIL(&channel->unacknowledged, message, link);
+    }
+}
+
+static void code_call(entry_coder *coder, pskv_collective_call *call)
+{
+    pskv_codec *codec = &coder->codec;
+    pskv_codec_u32(codec, &call->skipped_restores);
+    pskv_codec_bool(codec, &call->arrived);
+    pskv_codec_enum(codec, &call->kind, PSKV_CLOSE);
+    pskv_codec_u64(codec, &call->rounds);
+    for (size_t i = 0; i < PSKV_OPEN_RESIDUAL_BLOCKS; i++)
+        pskv_codec_u64(codec, &call->relayed[i]);
+    bool present = call->gathered;
+    uint64_t known = coder->whole ? 0 : call->journaled_bytes;
+    uint64_t total = present ? call->gathered->size : 0;
+    pskv_codec_bool(codec, &present);
+    pskv_codec_u64(codec, &known);
+    pskv_codec_u64(codec, &total);
+    pskv_codec_u64(codec, &call->gathered_bytes);
+    if (codec->reading && known == 0) {
+        pskv_buffer_unref(call->gathered);
+        call->gathered = present ? pskv_buffer_new(total) : NULL;
+    }
+    codec->failed |= present && (!call->gathered || known > call->gathered_bytes ||
+                                 call->gathered_bytes > call->gathered->size);
+    if (present && !codec->failed)
+        pskv_codec_array(codec, call->gathered->data + known, call->gathered_bytes - known);
+    call->journaled_bytes = call->gathered_bytes;
+}
+
+static void code_node(entry_coder *coder, pskv_node *node)
+{
+    pskv_codec *codec = &coder->codec;
+    bool is_new = coder->whole || node->incarnation != node->journaled_incarnation;
+    pskv_codec_bool(codec, &is_new);
+    if (is_new) {
+        pskv_codec_join(codec, &node->join);
+        pskv_codec_text(codec, node->reached_at, sizeof node->reached_at);
+    }
+    pskv_codec_enum(codec, &node->state, PSKV_NODE_DEAD);
+    pskv_codec_u32(codec, &node->incarnation);
+    pskv_codec_bool(codec, &node->is_expected);
+    pskv_codec_bool(codec, &node->routed);
+    pskv_codec_bool(codec, &node->ready);
+    pskv_codec_u32(codec, &node->first_generation);
+    pskv_codec_u64(codec, &node->known_in_roster);
+    pskv_codec_bool(codec, &node->entered);
+    pskv_codec_u64(codec, &node->channel.received);
+    if (codec->reading)
+        read_channel(coder, &node->channel);
+    else
+        write_channel(coder, node);
+    if (node->role == PSKV_WORKER)
+        code_call(coder, &coder->journal->collectives->calls[node->rank]);
+    node->journaled_incarnation = node->incarnation;
+    node->journaled_sent = node->channel.sent;
+}
+
+static void code_waiters(entry_coder *coder, pskv_registered_key *key)
+{
+    pskv_codec *codec = &coder->codec;
+    uint32_t count = (uint32_t)key->num_waiters;
+    pskv_codec_u32(codec, &count);
+    if (codec->reading)
+        pskv_registry_drop_waiters(key);
+    for (uint32_t i = 0; i < count && !codec->failed; i++) {
+        key->waiters =
+            pskv_memory_grow(key->waiters, &key->waiters_capacity, i + 1, sizeof *key->waiters);
+        key->num_waiters = PSKV_MAX(key->num_waiters, i + 1);
+        pskv_key_waiter *waiter = &key->waiters[i];
+        bool declares = waiter->spec.name;
+        pskv_codec_enum(codec, &waiter->rank, coder->journal->job->num_workers - 1);
+        pskv_codec_u64(codec, &waiter->query);
+        pskv_codec_bool(codec, &declares);
+        if (declares)
+            pskv_codec_key(codec, &waiter->spec);
+        if (declares && codec->reading)
+            codec->failed |= pskv_key_check(&waiter->spec, NULL) != PSKV_OK;
+    }
+}
+
+static void code_key(entry_coder *coder, pskv_registered_key *key)
+{
+    pskv_codec *codec = &coder->codec;
+    pskv_codec_enum(codec, &key->state, PSKV_KEY_READY);
+    pskv_codec_enum(codec, &key->creator, coder->journal->job->num_workers - 1);
+    pskv_codec_optimizer(codec, &key->optimizer);
+    pskv_codec_bool(codec, &key->rule_was_set);
+    pskv_codec_bool(codec, &key->restored);
+    pskv_codec_bool(codec, &key->restoring);
+    if (codec->reading)
+        pskv_key_clear(&key->spec);
+    if (key->state != PSKV_KEY_AWAITED)
+        pskv_codec_key(codec, &key->spec);
+    code_waiters(coder, key);
+    key->unjournaled = false;
+}
+
+static void write_key(entry_coder *coder, pskv_registered_key *key)
+{
+    pskv_codec_name(&coder->codec, &key->name);
+    code_key(coder, key);
+}
+
+static void read_key(entry_coder *coder)
+{
+    pskv_registry *registry = coder->journal->registry;
+    char *name = NULL;
+    pskv_codec_name(&coder->codec, &name);
+    pskv_registered_key *key = pskv_map_get(&registry->keys_by_name, name, strlen(name));
+    key = key ? key : pskv_registry_add(registry, name);
+    free(name);
+    bool was_awaited = key->state == PSKV_KEY_AWAITED;
+    uint32_t id = key->spec.id;
+    code_key(coder, key);
+    if (key->state != PSKV_KEY_AWAITED)
+        coder->codec.failed |=
+            !pskv_key_check_placement(&key->spec, coder->journal->partitions->num_partitions) ||
+            strcmp(key->spec.name, key->name) != 0;
+    if (!was_awaited)
+        coder->codec.failed |= key->state == PSKV_KEY_AWAITED || key->spec.id != id;
+    if (!was_awaited || key->state == PSKV_KEY_AWAITED || coder->codec.failed)
+        return;
+    TAILQ_REMOVE(&registry->awaited_keys, key, link);
+    registry->keys = pskv_memory_grow(registry->keys, &registry->keys_capacity, key->spec.id + 1,
+                                      sizeof(pskv_registered_key *));
+    registry->keys[key->spec.id] = key;
+    registry->num_keys++;
+}
+
+/* What a scheduler must have been started with, to recover the job. */
+typedef struct identity {
+    uint32_t num_workers, num_servers, replicas;
+    char job[PSKV_JOB_NAME_BYTES];
+} identity;
+
+static identity code_identity(entry_coder *coder, identity own)
+{
+    pskv_codec_u32(&coder->codec, &own.num_workers);
+    pskv_codec_u32(&coder->codec, &own.num_servers);
+    pskv_codec_u32(&coder->codec, &own.replicas);
+    pskv_codec_text(&coder->codec, own.job, sizeof own.job);
     return own;
 }
 
-/* An open file that is being read. */
-typedef struct source {
-    const char *path;
-    int file;
-    uint64_t size, offset;
-} source;
-
-static pskv_status take(source *from, void *data, size_t size, pskv_error *error)
+static identity identity_of(const pskv_job *job)
 {
-    from->offset += size;
-    return pskv_file_read(from->file, from->path, from->offset - size, data, size, error);
+    identity own = {job->num_workers, job->num_servers, job->replicas, ""};
+    pskv_text_copy(own.job, sizeof own.job, job->name);
+    return own;
 }
 
-static pskv_status read_heading(source *from, heading *found, pskv_error *error)
+static void code_all_but_keys(entry_coder *coder)
 {
-    *found = (heading){0};
-    if (take(from, found, PSKV_MIN(sizeof *found, from->size), error) != PSKV_OK)
-        return error->status;
-    const heading own = heading_for(found->end);
-    char version[sizeof own.version + 1] = "";
-    memcpy(version, found->version, sizeof found->version);
-    if (memcmp(found->magic, own.magic, sizeof own.magic) != 0)
-        return pskv_fail(error, PSKV_ERR_DATA,
-                         "it is damaged, or no scheduler's state file: for a new job, name a file "
-                         "that does not exist");
-    if (from->size >= sizeof *found && strcmp(version, own.version) != 0)
+    pskv_job *job = coder->journal->job;
+    uint32_t num_observers = job->num_observers;
+    code_job(coder);
+    pskv_codec_enum(&coder->codec, &num_observers, PSKV_MAX_OBSERVERS);
+    while (job->num_observers < num_observers)
+        pskv_job_add_observer(job);
+    for (uint32_t i = 0; i < pskv_job_places(job); i++)
+        code_node(coder, pskv_job_node(job, i));
+    pskv_slice_drop(&coder->shared);
+}
+
+bool pskv_journal_needs_entry(const pskv_journal *self)
+{
+    const pskv_job *job = self->job;
+    bool changed = job->unjournaled;
+    for (uint32_t i = 0; i < pskv_job_places(job) && !changed; i++)
+        changed = pskv_job_node(job, i)->channel.sent != pskv_job_node(job, i)->journaled_sent;
+    return changed;
+}
+
+pskv_slice pskv_journal_entry(pskv_journal *self, bool whole)
+{
+    entry_coder coder = {.journal = self, .whole = whole};
+    pskv_codec_write(&coder.codec, 4096);
+    code_identity(&coder, identity_of(self->job));
+    code_all_but_keys(&coder);
+    size_t cursor = 0;
+    for (pskv_registered_key *key;
+         whole && (key = pskv_map_next(&self->registry->keys_by_name, &cursor));)
+        write_key(&coder, key);
+    for (size_t i = 0; i < self->registry->num_unjournaled_keys && !whole; i++)
+        write_key(&coder, self->registry->unjournaled_keys[i]);
+    self->registry->num_unjournaled_keys = 0;
+    self->job->unjournaled = false;
+    return pskv_codec_output(&coder.codec);
+}
+
+pskv_status pskv_journal_replay(pskv_journal *self, pskv_slice entry, pskv_error *error)
+{
+    entry_coder coder = {.journal = self};
+    pskv_codec_read(&coder.codec, entry);
+    identity own = identity_of(self->job), found = code_identity(&coder, (identity){0});
+    if (!coder.codec.failed && memcmp(&own, &found, sizeof own) != 0)
         return pskv_fail(error, PSKV_ERR_CONFIG,
-                         "it is of pskv %s, and this is %s: recover the job with the version that "
-                         "began it, or remove the file to start a new one",
-                         pskv_quote(version).text, pskv_quote(own.version).text);
-    if (memcmp(found, &own, sizeof own) != 0 || found->end <= sizeof *found)
-        return pskv_fail(error, PSKV_ERR_DATA, PSKV_RECORD_DAMAGED);
-    return PSKV_OK;
-}
-
-/* Leaves `record` NULL if the next one is cut short, or has changed. */
-static pskv_status read_record(source *from, pskv_buffer **record, pskv_error *error)
-{
-    frame found, right;
-    *record = NULL;
-    if (from->size - from->offset < sizeof found)
-        return PSKV_OK;
-    if (take(from, &found, sizeof found, error) != PSKV_OK)
-        return error->status;
-    if (found.size > from->size - from->offset)
-        return PSKV_OK;
-    pskv_buffer *bytes = pskv_buffer_new(found.size);
-    if (!bytes)
-        return pskv_fail(error, PSKV_ERR_MEMORY, "there is no memory to read it");
-    pskv_status status = take(from, bytes->data, found.size, error);
-    SHA256(bytes->data, found.size, right.sha256);
-    if (status == PSKV_OK && memcmp(found.sha256, right.sha256, sizeof right.sha256) == 0)
-        *record = bytes;
-    else
-        pskv_buffer_unref(bytes);
-    return status;
-}
-
-/* Past the heading's end, a crash may have left anything, or a record that it does not count yet.
- */
-static pskv_status replay_all(pskv_scheduler *core, source *from, pskv_error *error)
-{
-    heading found;
-    pskv_status status = read_heading(from, &found, error);
-    while (status == PSKV_OK) {
-        bool is_due = from->offset < found.end;
-        pskv_buffer *record;
-        if (read_record(from, &record, error) != PSKV_OK)
-            return error->status;
-        if (!record)
-            return is_due ? pskv_fail(error, PSKV_ERR_DATA, PSKV_RECORD_DAMAGED)
-                          : pskv_scheduler_recover(core, error);
-        status = pskv_scheduler_replay(core, pskv_slice_of(record), error);
-        pskv_buffer_unref(record);
-    }
-    return status;
-}
-
-static pskv_status recover(pskv_journal *journal, pskv_error *error)
-{
-    const char *path = journal->path.text;
-    int file = open(path, O_RDONLY | O_CLOEXEC);
-    struct stat about;
-    if (file < 0)
-        return errno == ENOENT ? PSKV_OK : pskv_file_fail("open", path, error);
-    pskv_status status =
-        fstat(file, &about) != 0
-            ? pskv_file_fail("read", path, error)
-            : replay_all(journal->core, &(source){path, file, (uint64_t)about.st_size, 0}, error);
-    close(file);
-    if (status != PSKV_OK)
-        pskv_error_prefix(error, "cannot recover from %s", path);
-    return status;
-}
-
-static bool write_at(int file, uint64_t offset, const void *data, size_t size)
-{
-    for (size_t done = 0; done < size;) {
-        ssize_t written =
-            pwrite(file, (const char *)data + done, size - done, (off_t)(offset + done));
-        if (written < 0 && errno != EINTR)
-            return false;
-        done += (size_t)PSKV_MAX(written, 0);
-    }
-    return true;
-}
-
-static bool write_heading(const pskv_journal *journal)
-{
-    heading own = heading_for(journal->bytes);
-    return write_at(journal->file, 0, &own, sizeof own);
-}
-
-static bool write_record(pskv_journal *journal, bool whole)
-{
-    pskv_slice record = pskv_scheduler_record(journal->core, whole);
-    frame head = {.size = record.size};
-    SHA256(record.data, record.size, head.sha256);
-    bool written = write_at(journal->file, journal->bytes, &head, sizeof head) &&
-                   write_at(journal->file, journal->bytes + sizeof head, record.data, record.size);
-    journal->bytes += sizeof head + record.size;
-    pskv_slice_drop(&record);
-    return written;
-}
-
-/* The heading must not reach the disk before its record, and need not wait for the disk itself. */
-static bool append(pskv_journal *journal)
-{
-    return write_record(journal, false) && fdatasync(journal->file) == 0 && write_heading(journal);
-}
-
-static bool start_anew(pskv_journal *journal)
-{
-    if (journal->file >= 0)
-        close(journal->file);
-    journal->bytes = sizeof(heading);
-    /* A file that is already there would keep its owner, its permissions and its readers. */
-    unlink(journal->next_path.text);
-    journal->file = open(journal->next_path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (journal->file < 0 || !write_record(journal, true) || !write_heading(journal) ||
-        fdatasync(journal->file) != 0 || rename(journal->next_path.text, journal->path.text) != 0)
-        return false;
-    journal->whole_bytes = journal->bytes;
-    pskv_path path = journal->path;
-    int directory = open(dirname(path.text), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    bool synced = directory >= 0 && fsync(directory) == 0;
-    if (directory >= 0)
-        close(directory);
-    return synced;
-}
-
-static void destroy(pskv_journal *journal)
-{
-    if (journal->file >= 0)
-        close(journal->file);
-    if (journal->lock >= 0)
-        close(journal->lock);
-    free(journal);
-}
-
-static pskv_status lock(pskv_journal *journal, pskv_error *error)
-{
-    const char *path = journal->lock_path.text;
-    journal->lock = open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
-    if (journal->lock < 0)
-        return pskv_file_fail("create", path, error);
-    bool locked = flock(journal->lock, LOCK_EX | LOCK_NB) == 0;
-    if (!locked && errno != EWOULDBLOCK)
-        return pskv_fail(error, PSKV_ERR_SYSTEM,
-                         "cannot lock %s: %s: put PSKV_STATE_FILE on a file system that has locks, "
-                         "such as a local disk",
-                         path, strerror(errno));
-    /* A scheduler that ends removes the file, and a lock on a removed file keeps nobody out. */
-    struct stat held, named;
-    if (!locked || fstat(journal->lock, &held) != 0 || stat(path, &named) != 0 ||
-        held.st_ino != named.st_ino)
-        return pskv_fail(error, PSKV_ERR_CONFIG, "another scheduler is using %s",
-                         journal->path.text);
-    return PSKV_OK;
-}
-
-pskv_status pskv_journal_open(const char *path, pskv_scheduler *core, pskv_journal **journal,
-                              pskv_error *error)
-{
-    pskv_journal *made = pskv_memory_new(1, sizeof *made);
-    made->core = core;
-    made->file = -1;
-    snprintf(made->path.text, sizeof made->path.text, "%s", path);
-    snprintf(made->next_path.text, sizeof made->next_path.text, "%s.new", path);
-    snprintf(made->lock_path.text, sizeof made->lock_path.text, "%s.lock", path);
-    pskv_status status = lock(made, error);
-    if (status == PSKV_OK)
-        status = recover(made, error);
-    if (status == PSKV_OK && !start_anew(made))
-        status = pskv_file_fail("write", path, error);
-    if (status == PSKV_OK)
-        *journal = made;
-    else
-        destroy(made);
-    return status;
-}
-
-pskv_status pskv_journal_commit(pskv_journal *journal, pskv_error *error)
-{
-    if (journal->failed || !pskv_scheduler_needs_record(journal->core))
-        return PSKV_OK;
-    bool outgrown = journal->bytes > 4 * journal->whole_bytes + SLACK_BYTES;
-    journal->failed = !(outgrown ? start_anew(journal) : append(journal));
-    if (!journal->failed)
-        return PSKV_OK;
-    pskv_file_fail("write", journal->path.text, error);
-    unlink(journal->path.text);
-    return error->status;
-}
-
-void pskv_journal_close(pskv_journal *journal)
-{
-    if (!journal)
-        return;
-    unlink(journal->path.text);
-    unlink(journal->next_path.text);
-    unlink(journal->lock_path.text);
-    destroy(journal);
+                         "it is of job %s, with %u workers, %u servers and %u replicas: start the "
+                         "scheduler as before, or remove the file",
+                         pskv_quote(found.job).text, found.num_workers, found.num_servers,
+                         found.replicas);
+    code_all_but_keys(&coder);
+    while (!coder.codec.failed && !pskv_codec_done(&coder.codec))
+        read_key(&coder);
+    return coder.codec.failed ? pskv_fail(error, PSKV_ERR_DATA, PSKV_JOURNAL_DAMAGED) : PSKV_OK;
 }

@@ -1,16 +1,27 @@
-/* The state file: a heading, a whole record of the scheduler, then those of its changes. Each has
- * its size and its SHA-256 before it. When the changes outgrow the first, a new file takes its
- * place. Only the version of pskv that wrote it reads it, so the records are free to change. */
+/* The journal: entries of bytes from which another scheduler can recover the job. The first entry
+ * is the whole state, and each later one has what changed. */
 #pragma once
 
-#include "scheduler/scheduler.h"
+#include "scheduler/sync/collective.h"
+#include "scheduler/sync/deadlock.h"
 
-typedef struct pskv_journal pskv_journal;
+#define PSKV_JOURNAL_DAMAGED                                                                       \
+    "it is damaged, so the job is lost: remove the file, and start again from a checkpoint"
 
-/* Recovers the job in `core`, which is new, if the file exists. Borrows `path` and `core`. */
-pskv_status pskv_journal_open(const char *path, pskv_scheduler *core, pskv_journal **journal,
-                              pskv_error *error);
-/* Makes the core's state durable. After a failure the file is gone, and nothing more is written. */
-pskv_status pskv_journal_commit(pskv_journal *journal, pskv_error *error);
-/* Removes the file, as the job is over. Accepts NULL. */
-void pskv_journal_close(pskv_journal *journal);
+/* The parts of the core that the entries describe, all borrowed. */
+typedef struct pskv_journal {
+    pskv_job *job;
+    pskv_partition_map *partitions;
+    pskv_registry *registry;
+    pskv_collectives *collectives;
+    pskv_deadlock *deadlock;
+} pskv_journal;
+
+/* Whether an entry must be made durable before the messages that were flushed are sent. */
+bool pskv_journal_needs_entry(const pskv_journal *self);
+/* All of the state, or what has changed since the last entry. The slice is the caller's. */
+pskv_slice pskv_journal_entry(pskv_journal *self, bool whole);
+/* Takes a whole entry, and then each that followed it, in a scheduler that is new. */
+pskv_status pskv_journal_replay(pskv_journal *self, pskv_slice entry, pskv_error *error);
+/* Goes on from the last entry. After either call fails, the scheduler can only be freed. */
+pskv_status pskv_journal_recover(pskv_journal *self, pskv_error *error);

@@ -1,79 +1,79 @@
-/* Going on from a state that was read from records: all that follows from it is worked out anew. */
+/* Going on from a state that was read from entries: all that follows from it is worked out anew. */
 #include "common/base/error.h"
-#include "scheduler/state.h"
+#include "scheduler/journal/journal.h"
 
-static void count_node(pskv_scheduler *scheduler, pskv_node *node)
+static void count_node(pskv_journal *self, pskv_node *node)
 {
+    pskv_job *job = self->job;
     node->is_recovered = true;
-    scheduler->num_present += node->state == PSKV_NODE_ACTIVE || node->state == PSKV_NODE_DISMISSED;
-    scheduler->num_joined += node->role != PSKV_OBSERVER && node->state != PSKV_NODE_MISSING;
+    job->num_present += node->state == PSKV_NODE_ACTIVE || node->state == PSKV_NODE_DISMISSED;
+    job->num_joined += node->role != PSKV_OBSERVER && node->state != PSKV_NODE_MISSING;
     if (node->role != PSKV_WORKER)
         return;
-    bool closed = node->arrived && node->collective == PSKV_CLOSE;
+    bool closed = pskv_collective_has_closed(self->collectives, node);
     bool member = !closed && node->first_generation != PSKV_NO_GENERATION;
-    scheduler->num_ready += node->ready;
-    scheduler->num_closed += closed;
-    scheduler->num_dead += node->state == PSKV_NODE_DEAD;
-    scheduler->num_members += member;
-    scheduler->num_arrived += member && node->arrived;
+    job->num_ready += node->ready;
+    job->num_closed += closed;
+    job->num_dead += node->state == PSKV_NODE_DEAD;
+    job->num_members += member;
+    self->collectives->num_arrived += member && self->collectives->calls[node->rank].arrived;
 }
 
-static bool is_consistent_node(const pskv_scheduler *scheduler, const pskv_node *node)
+static bool is_consistent_node(const pskv_journal *self, const pskv_node *node)
 {
     if ((node->state == PSKV_NODE_MISSING) != (node->incarnation == 0) ||
-        (node->arrived && !node->entered))
+        (node->role == PSKV_WORKER && self->collectives->calls[node->rank].arrived &&
+         !node->entered))
         return false;
-    if (node->role == PSKV_OBSERVER || scheduler->state >= PSKV_JOB_ENDING)
+    if (node->role == PSKV_OBSERVER || self->job->state >= PSKV_JOB_ENDING)
         return true;
     bool left = node->state == PSKV_NODE_DISMISSED || node->state == PSKV_NODE_GONE;
-    if (left != (node->role == PSKV_WORKER && node->arrived && node->collective == PSKV_CLOSE))
+    if (left != pskv_collective_has_closed(self->collectives, node))
         return false;
     return node->role == PSKV_SERVER || node->state != PSKV_NODE_DEAD ||
            node->first_generation == PSKV_NO_GENERATION;
 }
 
-/* What the rest of the core takes for granted, and no one field of a record can show. */
-static bool is_consistent(const pskv_scheduler *scheduler)
+/* What the rest of the core takes for granted, and no one field of an entry can show. */
+static bool is_consistent(const pskv_journal *self)
 {
-    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++)
-        if (!is_consistent_node(scheduler, pskv_job_node(scheduler, i)))
+    const pskv_job *job = self->job;
+    for (uint32_t i = 0; i < pskv_job_places(job); i++)
+        if (!is_consistent_node(self, pskv_job_node(job, i)))
             return false;
-    for (size_t id = 0; id < scheduler->num_keys; id++)
-        if (id >= scheduler->keys_capacity || !scheduler->keys[id])
+    for (size_t id = 0; id < self->registry->num_keys; id++)
+        if (id >= self->registry->keys_capacity || !self->registry->keys[id])
             return false;
-    if (scheduler->patience.beat_us == 0)
+    if (job->patience.beat_us == 0)
         return false;
-    return scheduler->state >= PSKV_JOB_ENDING ||
-           ((scheduler->state == PSKV_JOB_JOINING) ==
-                (scheduler->num_joined < scheduler->num_nodes) &&
-            (!scheduler->performer || pskv_node_is_member(scheduler->performer)));
+    return job->state >= PSKV_JOB_ENDING ||
+           ((job->state == PSKV_JOB_JOINING) == (job->num_joined < job->num_nodes) &&
+            (!job->coordinator || pskv_node_is_member(job->coordinator)));
 }
 
-pskv_status pskv_scheduler_recover(pskv_scheduler *scheduler, pskv_error *error)
+pskv_status pskv_journal_recover(pskv_journal *self, pskv_error *error)
 {
-    scheduler->num_members = 0;
-    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++)
-        count_node(scheduler, pskv_job_node(scheduler, i));
-    if (!is_consistent(scheduler))
-        return pskv_fail(error, PSKV_ERR_DATA, PSKV_RECORD_DAMAGED);
-    for (size_t id = 0; id < scheduler->num_keys; id++) {
-        scheduler->num_storing += scheduler->keys[id]->state == PSKV_KEY_STORING;
-        pskv_placement_reserve(scheduler, &scheduler->keys[id]->spec);
+    pskv_job *job = self->job;
+    job->num_members = 0;
+    for (uint32_t i = 0; i < pskv_job_places(job); i++)
+        count_node(self, pskv_job_node(job, i));
+    if (!is_consistent(self))
+        return pskv_fail(error, PSKV_ERR_DATA, PSKV_JOURNAL_DAMAGED);
+    for (size_t id = 0; id < self->registry->num_keys; id++) {
+        self->registry->num_storing += self->registry->keys[id]->state == PSKV_KEY_STORING;
+        pskv_placement_reserve(self->registry, &self->registry->keys[id]->spec);
     }
-    scheduler->num_deaths++; /* its predecessor's */
-    scheduler->unrecorded = true;
-    pskv_log_write(&scheduler->log, PSKV_LOG_WARNING,
-                   "recovered the job, in generation %u and with %zu keys", scheduler->generation,
-                   scheduler->num_keys);
-    if (scheduler->state == PSKV_JOB_RUNNING)
-        pskv_history_start(scheduler);
-    if (scheduler->state < PSKV_JOB_ENDING) {
-        pskv_memory_allot(scheduler);
+    job->num_deaths++; /* its predecessor's */
+    job->unjournaled = true;
+    pskv_log_write(&job->log, PSKV_LOG_WARNING,
+                   "recovered the job, in generation %u and with %zu keys", job->generation,
+                   self->registry->num_keys);
+    if (job->state < PSKV_JOB_ENDING) {
+        pskv_memory_allot(self->partitions);
         return PSKV_OK;
     }
-    pskv_job_notice(
-        scheduler, scheduler->outcome.status == PSKV_OK ? PSKV_NOTICE_FINISHED : PSKV_NOTICE_FAILED,
-        NULL, scheduler->outcome.message);
-    pskv_job_end(scheduler);
+    pskv_job_notice(job, job->outcome.status == PSKV_OK ? PSKV_NOTICE_FINISHED : PSKV_NOTICE_FAILED,
+                    NULL, job->outcome.message);
+    pskv_job_end(job);
     return PSKV_OK;
 }

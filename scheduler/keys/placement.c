@@ -5,7 +5,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/model/optimizer.h"
-#include "scheduler/state.h"
+#include "scheduler/keys/registry.h"
 
 /* A server's bookkeeping for a chunk. Counting it also spreads keys that have no bytes. */
 #define CHUNK_OVERHEAD_BYTES 256
@@ -20,31 +20,31 @@
 #define SMALLEST_CHUNK_BYTES ((uint64_t)32 << 10)
 #define SLOW_CHUNKS_PER_SECOND 500
 
-static uint64_t largest_chunk_bytes(const pskv_scheduler *scheduler)
+static uint64_t largest_chunk_bytes(const pskv_job *job)
 {
-    return LARGEST_CHUNK_BYTES >> (scheduler->num_servers > MOST_SERVERS_FOR_LARGEST);
+    return LARGEST_CHUNK_BYTES >> (job->num_servers > MOST_SERVERS_FOR_LARGEST);
 }
 
-static uint64_t chunk_bytes(const pskv_scheduler *scheduler)
+static uint64_t chunk_bytes(const pskv_registry *self)
 {
-    if (scheduler->chunk_bytes)
-        return scheduler->chunk_bytes;
-    uint64_t bytes = largest_chunk_bytes(scheduler);
-    while (scheduler->slow_rate && bytes > SMALLEST_CHUNK_BYTES &&
-           bytes * SLOW_CHUNKS_PER_SECOND > scheduler->slow_rate)
+    if (self->chunk_bytes)
+        return self->chunk_bytes;
+    uint64_t bytes = largest_chunk_bytes(self->job);
+    while (self->job->slow_rate && bytes > SMALLEST_CHUNK_BYTES &&
+           bytes * SLOW_CHUNKS_PER_SECOND > self->job->slow_rate)
         bytes /= 2;
     return bytes;
 }
 
-void pskv_placement_note_rate(pskv_scheduler *scheduler, uint64_t slow_rate)
+void pskv_placement_note_rate(pskv_registry *self, uint64_t slow_rate)
 {
-    scheduler->slow_rate = slow_rate;
+    self->job->slow_rate = slow_rate;
     if (slow_rate)
-        pskv_log_write(&scheduler->log, PSKV_LOG_INFO,
+        pskv_log_write(&self->job->log, PSKV_LOG_INFO,
                        "worker 0's link carries %s a second, so windows start small and chunks are "
                        "about %s; PSKV_WINDOW_BYTES and PSKV_CHUNK_BYTES override that",
                        pskv_phrase_bytes(slow_rate).text,
-                       pskv_phrase_bytes(chunk_bytes(scheduler)).text);
+                       pskv_phrase_bytes(chunk_bytes(self)).text);
 }
 
 static uint64_t divide_up(uint64_t amount, uint64_t unit)
@@ -58,14 +58,15 @@ static double weight_of(const pskv_node *server, pskv_shares shares)
 }
 
 /* The server that is furthest below its share. */
-static uint32_t choose_first(const pskv_scheduler *scheduler, pskv_shares shares, uint64_t bytes)
+static uint32_t choose_first(const pskv_registry *self, pskv_shares shares, uint64_t bytes)
 {
     uint32_t best = 0;
     double least = INFINITY;
-    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
-        double weight = weight_of(&scheduler->servers[i], shares);
-        double load =
-            weight > 0 ? (double)(scheduler->holdings[i].placed_bytes + bytes) / weight : INFINITY;
+    for (uint32_t i = 0; i < self->partitions->num_partitions; i++) {
+        double weight = weight_of(&self->job->servers[i], shares);
+        double load = weight > 0
+                          ? (double)(self->partitions->holdings[i].placed_bytes + bytes) / weight
+                          : INFINITY;
         if (load < least) {
             least = load;
             best = i;
@@ -79,21 +80,21 @@ static uint32_t align_up(uint64_t elements, uint64_t most)
     return (uint32_t)PSKV_MIN(divide_up(elements, ALIGN_ELEMENTS) * ALIGN_ELEMENTS, most);
 }
 
-static void cut_dense(const pskv_scheduler *scheduler, pskv_shares shares, pskv_key_spec *spec)
+static void cut_dense(const pskv_registry *self, pskv_shares shares, pskv_key_spec *spec)
 {
-    uint64_t most = chunk_bytes(scheduler) / pskv_dtype_size(spec->dtype);
+    uint64_t most = chunk_bytes(self) / pskv_dtype_size(spec->dtype);
     spec->chunk_elements = (uint32_t)most;
     /* A key that is near the largest chunk is still worth sharing out. */
-    if (spec->count <= (scheduler->chunk_bytes ? most : most / 2))
+    if (spec->count <= (self->chunk_bytes ? most : most / 2))
         return;
     double lap = 0, lightest = fmin(shares.beside, shares.apart);
-    for (uint32_t i = 0; i < scheduler->num_servers; i++)
-        lap += weight_of(&scheduler->servers[i], shares);
+    for (uint32_t i = 0; i < self->partitions->num_partitions; i++)
+        lap += weight_of(&self->job->servers[i], shares);
     /* On a slow link a worker has about one chunk on its way to each server. So that they are as
      * many bytes as with equal shares, it is their mean that has the usual size. */
-    if (!scheduler->chunk_bytes)
-        most = align_up((uint64_t)((double)most * scheduler->num_servers / lap),
-                        largest_chunk_bytes(scheduler) / pskv_dtype_size(spec->dtype));
+    if (!self->chunk_bytes)
+        most = align_up((uint64_t)((double)most * self->partitions->num_partitions / lap),
+                        largest_chunk_bytes(self->job) / pskv_dtype_size(spec->dtype));
     /* Whole laps of the servers, unless that would make the chunks inefficiently small. */
     double laps = ceil((double)spec->count / (lap * (double)most));
     uint64_t elements = (uint64_t)ceil((double)spec->count / (lap * laps));
@@ -101,25 +102,24 @@ static void cut_dense(const pskv_scheduler *scheduler, pskv_shares shares, pskv_
     if (lightest == 1)
         return;
     uint64_t light = (uint64_t)ceil(lightest * spec->chunk_elements);
-    spec->laps.length = scheduler->num_servers;
+    spec->laps.length = self->partitions->num_partitions;
     spec->laps.light_elements = align_up(PSKV_MAX(light, 1), spec->chunk_elements);
     for (uint32_t place = 0; place < spec->laps.length; place++)
-        if (weight_of(&scheduler->servers[pskv_key_partition(spec, place, spec->laps.length)],
+        if (weight_of(&self->job->servers[pskv_key_partition(spec, place, spec->laps.length)],
                       shares) < 1)
             spec->laps.light[place / 64] |= UINT64_C(1) << place % 64;
 }
 
 /* Several chunks on each server let it work on one while the next arrives, and use its cores. */
-static pskv_status cut_table(const pskv_scheduler *scheduler, pskv_key_spec *spec,
-                             pskv_error *error)
+static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, pskv_error *error)
 {
     uint64_t rows_that_fit = spec->max_bytes / pskv_key_row_cost(spec);
     /* Each part of a request waits for the one before it, so a slow link wants no smaller ones. */
-    uint64_t piece_bytes = scheduler->chunk_bytes
-                               ? PSKV_MIN(4 * scheduler->chunk_bytes, PSKV_MAX_PAYLOAD_BYTES / 2)
+    uint64_t piece_bytes = self->chunk_bytes
+                               ? PSKV_MIN(4 * self->chunk_bytes, PSKV_MAX_PAYLOAD_BYTES / 2)
                                : 2 * LARGEST_CHUNK_BYTES;
     spec->chunk_elements = (uint32_t)PSKV_MAX(1, piece_bytes / pskv_key_record_bytes(spec));
-    spec->num_chunks = scheduler->num_servers * TABLE_CHUNKS_PER_SERVER;
+    spec->num_chunks = self->job->num_servers * TABLE_CHUNKS_PER_SERVER;
     if (spec->max_bytes == 0)
         return PSKV_OK;
     if (rows_that_fit == 0)
@@ -129,15 +129,15 @@ static pskv_status cut_table(const pskv_scheduler *scheduler, pskv_key_spec *spe
     /* Each chunk evicts by itself, which is fair to hot rows only if it has many. */
     if (rows_that_fit / spec->num_chunks < FEWEST_EVICTING_ROWS)
         spec->num_chunks = (uint32_t)PSKV_MAX(
-            1, PSKV_MIN(scheduler->num_servers, rows_that_fit / FEWEST_EVICTING_ROWS));
+            1, PSKV_MIN(self->partitions->num_partitions, rows_that_fit / FEWEST_EVICTING_ROWS));
     return PSKV_OK;
 }
 
 /* What the key costs a partition, with its optimizer's state. */
-static uint64_t share_bytes(const pskv_scheduler *scheduler, const pskv_key_spec *spec,
+static uint64_t share_bytes(const pskv_registry *self, const pskv_key_spec *spec,
                             uint32_t partition)
 {
-    uint32_t stride = scheduler->num_servers, last = spec->num_chunks - 1;
+    uint32_t stride = self->partitions->num_partitions, last = spec->num_chunks - 1;
     uint32_t first = pskv_key_first_chunk(spec, partition, stride);
     if (first > last)
         return 0;
@@ -157,29 +157,29 @@ typedef struct burden {
     uint64_t partitions, placed_bytes;
 } burden;
 
-static pskv_status check_room(const pskv_scheduler *scheduler, const pskv_key_spec *spec,
+static pskv_status check_room(const pskv_registry *self, const pskv_key_spec *spec,
                               pskv_error *error)
 {
-    const pskv_holding *holdings = scheduler->holdings;
+    const pskv_holding *holdings = self->partitions->holdings;
     burden burdens[PSKV_MAX_SERVERS];
-    memset(burdens, 0, scheduler->num_servers * sizeof *burdens);
-    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
+    memset(burdens, 0, self->job->num_servers * sizeof *burdens);
+    for (uint32_t i = 0; i < self->partitions->num_partitions; i++) {
         burdens[holdings[i].primary].partitions++;
         burdens[holdings[i].primary].placed_bytes += holdings[i].placed_bytes;
     }
-    for (uint32_t i = 0; i < scheduler->num_servers; i++) {
-        const pskv_node *server = pskv_job_primary(scheduler, i);
+    for (uint32_t i = 0; i < self->partitions->num_partitions; i++) {
+        const pskv_node *server = pskv_partitions_primary(self->partitions, i);
         const burden *all = &burdens[server->rank];
         /* Only the server knows what its tables have grown to, and they grow evenly. */
         uint64_t grown =
             PSKV_MAX(server->stats.stored_bytes, all->placed_bytes) - all->placed_bytes;
         uint64_t held = holdings[i].placed_bytes + grown / all->partitions;
-        uint64_t needed = share_bytes(scheduler, spec, i);
-        uint64_t limit = pskv_memory_of_partition(scheduler, i);
+        uint64_t needed = share_bytes(self, spec, i);
+        uint64_t limit = pskv_memory_of_partition(self->partitions, i);
         if (held + needed <= limit)
             continue;
         char where[32] = "";
-        if (scheduler->replicas > 1)
+        if (self->job->replicas > 1)
             snprintf(where, sizeof where, "partition %u at ", i);
         return pskv_fail(error, PSKV_ERR_MEMORY,
                          "no room for key %s: it needs %s of %s%s, which holds %s of its %s; "
@@ -191,42 +191,41 @@ static pskv_status check_room(const pskv_scheduler *scheduler, const pskv_key_sp
     return PSKV_OK;
 }
 
-static pskv_status plan(const pskv_scheduler *scheduler, pskv_shares shares, pskv_key_spec *spec,
+static pskv_status plan(const pskv_registry *self, pskv_shares shares, pskv_key_spec *spec,
                         pskv_error *error)
 {
-    uint64_t first_bytes =
-        PSKV_MIN(spec->count * pskv_dtype_size(spec->dtype), chunk_bytes(scheduler));
+    uint64_t first_bytes = PSKV_MIN(spec->count * pskv_dtype_size(spec->dtype), chunk_bytes(self));
     spec->id = 0;
     spec->laps = (pskv_key_laps){0};
-    spec->first_partition = choose_first(scheduler, shares, first_bytes);
+    spec->first_partition = choose_first(self, shares, first_bytes);
     if (!spec->table)
-        cut_dense(scheduler, shares, spec);
-    else if (cut_table(scheduler, spec, error) != PSKV_OK)
+        cut_dense(self, shares, spec);
+    else if (cut_table(self, spec, error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;
-    if (scheduler->num_keys == PSKV_MAX_KEYS ||
-        !pskv_key_check_placement(spec, scheduler->num_servers))
+    if (self->num_keys == PSKV_MAX_KEYS ||
+        !pskv_key_check_placement(spec, self->partitions->num_partitions))
         return pskv_fail(error, PSKV_ERR_MEMORY,
                          "no room for key %s: a job has at most 2^22 keys, of 2^31 chunks each",
                          pskv_quote(spec->name).text);
-    return check_room(scheduler, spec, error);
+    return check_room(self, spec, error);
 }
 
 /* Room comes before balance: a key that does not fit goes more and more to the other servers. */
-pskv_status pskv_placement_plan(pskv_scheduler *scheduler, pskv_key_spec *spec, pskv_error *error)
+pskv_status pskv_placement_plan(pskv_registry *self, pskv_key_spec *spec, pskv_error *error)
 {
-    pskv_shares best = pskv_balance_shares(scheduler);
+    pskv_shares best = pskv_balance_shares(self->partitions);
     if (spec->table || best.beside == best.apart)
-        return plan(scheduler, PSKV_EQUAL_SHARES, spec, error);
+        return plan(self, PSKV_EQUAL_SHARES, spec, error);
     pskv_shares opposite = {best.beside < 1, best.apart < 1};
-    if (plan(scheduler, best, spec, NULL) == PSKV_OK ||
-        plan(scheduler, PSKV_EQUAL_SHARES, spec, error) == PSKV_OK ||
-        plan(scheduler, opposite, spec, NULL) == PSKV_OK)
+    if (plan(self, best, spec, NULL) == PSKV_OK ||
+        plan(self, PSKV_EQUAL_SHARES, spec, error) == PSKV_OK ||
+        plan(self, opposite, spec, NULL) == PSKV_OK)
         return PSKV_OK;
     return PSKV_ERR_MEMORY;
 }
 
-void pskv_placement_reserve(pskv_scheduler *scheduler, const pskv_key_spec *spec)
+void pskv_placement_reserve(pskv_registry *self, const pskv_key_spec *spec)
 {
-    for (uint32_t i = 0; i < scheduler->num_servers; i++)
-        scheduler->holdings[i].placed_bytes += share_bytes(scheduler, spec, i);
+    for (uint32_t i = 0; i < self->partitions->num_partitions; i++)
+        self->partitions->holdings[i].placed_bytes += share_bytes(self, spec, i);
 }

@@ -1,17 +1,17 @@
 /* Heartbeats, and the deadlines for nodes that are missing, disconnected or silent. */
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "scheduler/state.h"
+#include "scheduler/members/membership.h"
 
 #define MAX_LISTED 12
 
 /* Such as "worker 1, server 0". */
-static pskv_phrase list_missing(const pskv_scheduler *scheduler)
+static pskv_phrase list_missing(const pskv_job *job)
 {
     pskv_phrase list = {""};
     uint32_t count = 0;
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        const pskv_node *node = &scheduler->workers[i];
+    for (uint32_t i = 0; i < job->num_nodes; i++) {
+        const pskv_node *node = &job->workers[i];
         if (node->state == PSKV_NODE_MISSING && count++ < MAX_LISTED)
             pskv_text_append(list.text, sizeof list.text, "%s%s %u", count > 1 ? ", " : "",
                              pskv_role_name(node->role), node->rank);
@@ -21,99 +21,100 @@ static pskv_phrase list_missing(const pskv_scheduler *scheduler)
     return list;
 }
 
-static const pskv_node *first_missing(const pskv_scheduler *scheduler)
+static const pskv_node *first_missing(const pskv_job *job)
 {
-    const pskv_node *node = scheduler->workers;
+    const pskv_node *node = job->workers;
     while (node->state != PSKV_NODE_MISSING)
         node++;
     return node;
 }
 
-static void watch_joining(pskv_scheduler *scheduler)
+static void watch_joining(pskv_membership *self)
 {
-    const pskv_error *refusal = &scheduler->last_refusal;
-    uint64_t give_up_us = scheduler->created_us + scheduler->patience.join_us;
-    if (scheduler->now_us >= give_up_us) {
-        pskv_job_fail(scheduler, first_missing(scheduler), PSKV_ERR_JOB_FAILED,
+    pskv_job *job = self->job;
+    const pskv_error *refusal = &self->last_refusal;
+    uint64_t give_up_us = job->created_us + job->patience.join_us;
+    if (job->now_us >= give_up_us) {
+        pskv_job_fail(job, first_missing(job), PSKV_ERR_JOB_FAILED,
                       "%s did not join the scheduler on %s within %g s (PSKV_JOIN_TIMEOUT); %s%s",
-                      list_missing(scheduler).text, scheduler->host,
-                      pskv_seconds(scheduler->patience.join_us),
+                      list_missing(job).text, job->host, pskv_seconds(job->patience.join_us),
                       refusal->status ? "meanwhile, it " : "",
                       refusal->status ? refusal->message
                                       : "check that as many were started as the job expects");
-    } else if (scheduler->now_us >= scheduler->next_reminder_us) {
-        pskv_log_write(&scheduler->log, PSKV_LOG_WARNING, "still waiting for %s to join",
-                       list_missing(scheduler).text);
-        scheduler->next_reminder_us = scheduler->now_us + scheduler->patience.silence_us;
+    } else if (job->now_us >= self->next_reminder_us) {
+        pskv_log_write(&job->log, PSKV_LOG_WARNING, "still waiting for %s to join",
+                       list_missing(job).text);
+        self->next_reminder_us = job->now_us + job->patience.silence_us;
     }
-    pskv_job_wake_at(scheduler, give_up_us);
+    pskv_job_wake_at(job, give_up_us);
 }
 
 /* How long a node that is not connected has. */
-static uint64_t grace_us(const pskv_scheduler *scheduler, const pskv_node *node)
+static uint64_t grace_us(const pskv_job *job, const pskv_node *node)
 {
-    const pskv_patience *patience = &scheduler->patience;
+    const pskv_patience *patience = &job->patience;
     if (!node->is_recovered)
         return patience->grace_us;
     return PSKV_MAX(patience->grace_us,
                     node->state == PSKV_NODE_ACTIVE ? patience->silence_us : 2 * PSKV_SECOND);
 }
 
-static void watch_node(pskv_scheduler *scheduler, pskv_node *node)
+static void watch_node(pskv_membership *self, pskv_node *node)
 {
-    const pskv_patience *patience = &scheduler->patience;
+    pskv_job *job = self->job;
+    const pskv_patience *patience = &job->patience;
     uint64_t silent_us = node->heard_us + patience->silence_us;
     /* A connection that ends after a long silence does not put the verdict off. */
     bool silent =
         node->channel.peer || (!node->is_recovered && patience->grace_us < patience->silence_us &&
                                silent_us < node->down_us + patience->grace_us);
-    uint64_t dead_us = silent ? silent_us : node->down_us + grace_us(scheduler, node);
-    if (scheduler->now_us < dead_us) {
-        pskv_job_wake_at(scheduler, dead_us);
+    uint64_t dead_us = silent ? silent_us : node->down_us + grace_us(job, node);
+    if (job->now_us < dead_us) {
+        pskv_job_wake_at(job, dead_us);
         return;
     }
     if (node->state == PSKV_NODE_ACTIVE && silent)
-        pskv_deaths_declare(scheduler, node, "has been silent for %g s: it is frozen, or cut off",
+        pskv_deaths_declare(self, node, "has been silent for %g s: it is frozen, or cut off",
                             pskv_seconds(patience->silence_us));
     else if (node->state == PSKV_NODE_ACTIVE)
         pskv_deaths_declare(
-            scheduler, node, "disconnected, and was not back in %g s: it was killed, crashed%s",
-            pskv_seconds(grace_us(scheduler, node)),
+            self, node, "disconnected, and was not back in %g s: it was killed, crashed%s",
+            pskv_seconds(grace_us(job, node)),
             node->role == PSKV_WORKER ? ", or exited without closing the store" : "");
     if (node->state != PSKV_NODE_DEAD)
-        pskv_membership_forget(scheduler, node);
+        pskv_membership_forget(job, node);
 }
 
-static void watch_restart(pskv_scheduler *scheduler, const pskv_node *worker)
+static void watch_restart(pskv_job *job, const pskv_node *worker)
 {
-    uint64_t give_up_us = worker->down_us + scheduler->patience.join_us;
-    if (scheduler->now_us >= give_up_us)
-        pskv_job_fail(scheduler, worker, PSKV_ERR_JOB_FAILED,
+    uint64_t give_up_us = worker->down_us + job->patience.join_us;
+    if (job->now_us >= give_up_us)
+        pskv_job_fail(job, worker, PSKV_ERR_JOB_FAILED,
                       "%s died, and was not restarted within %g s (PSKV_JOIN_TIMEOUT); that leaves "
                       "fewer than %u workers",
-                      pskv_node_name(worker).text, pskv_seconds(scheduler->patience.join_us),
-                      scheduler->min_workers);
+                      pskv_node_name(worker).text, pskv_seconds(job->patience.join_us),
+                      job->min_workers);
     else
-        pskv_job_wake_at(scheduler, give_up_us);
+        pskv_job_wake_at(job, give_up_us);
 }
 
-void pskv_liveness_tick(pskv_scheduler *scheduler)
+void pskv_liveness_tick(pskv_membership *self)
 {
-    if (scheduler->state == PSKV_JOB_JOINING)
-        watch_joining(scheduler);
-    bool beat = scheduler->now_us >= scheduler->beat_at_us + scheduler->patience.beat_us;
+    pskv_job *job = self->job;
+    if (job->state == PSKV_JOB_JOINING)
+        watch_joining(self);
+    bool beat = job->now_us >= self->beat_at_us + job->patience.beat_us;
     if (beat)
-        scheduler->beat_at_us = scheduler->now_us;
-    pskv_job_wake_at(scheduler, scheduler->beat_at_us + scheduler->patience.beat_us);
-    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++) {
-        pskv_node *node = pskv_job_node(scheduler, i);
+        self->beat_at_us = job->now_us;
+    pskv_job_wake_at(job, self->beat_at_us + job->patience.beat_us);
+    for (uint32_t i = 0; i < pskv_job_places(job); i++) {
+        pskv_node *node = pskv_job_node(job, i);
         if (node->state == PSKV_NODE_DEAD && node->role == PSKV_WORKER && node->is_expected &&
-            pskv_deaths_leave_too_few(scheduler))
-            watch_restart(scheduler, node);
+            pskv_job_has_too_few_workers(job))
+            watch_restart(job, node);
         if (node->state == PSKV_NODE_ACTIVE || node->state == PSKV_NODE_DISMISSED)
-            watch_node(scheduler, node);
+            watch_node(self, node);
         if (beat)
-            pskv_node_send(node,
-                           &(pskv_control){.type = PSKV_BEAT, .deaths = scheduler->num_deaths});
+            pskv_node_send(node, &(pskv_control){.type = PSKV_BEAT, .deaths = job->num_deaths});
     }
 }

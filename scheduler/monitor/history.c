@@ -5,10 +5,31 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "scheduler/state.h"
+#include "scheduler/monitor/monitor.h"
 
 #define MARK_GAP_US PSKV_SECOND
 #define LONGEST_MARK_GAP_US (60 * PSKV_SECOND)
+
+void pskv_monitor_init(pskv_monitor *self, const pskv_collectives *collectives, double stall_s)
+{
+    *self = (pskv_monitor){collectives->job, collectives->partitions, collectives->registry,
+                           collectives, .stall_us = (uint64_t)(stall_s * 1e6)};
+    self->history.nodes = pskv_memory_new(self->job->num_nodes, sizeof *self->history.nodes);
+}
+
+void pskv_monitor_clear(pskv_monitor *self)
+{
+    for (size_t id = 0; id < self->history.keys_capacity; id++)
+        free(self->history.keys[id].shares);
+    free(self->history.keys);
+    free(self->history.nodes);
+    free(self->history.points);
+}
+
+static pskv_node_history *history_of(const pskv_monitor *self, const pskv_node *node)
+{
+    return &self->history.nodes[node - self->job->workers];
+}
 
 static uint64_t less(uint64_t total, uint64_t earlier)
 {
@@ -34,16 +55,16 @@ static pskv_usage usage_since(const pskv_usage *now, const pskv_usage *then)
     };
 }
 
-static void take_totals(pskv_node_record *record, const pskv_stats *stats, uint64_t now_us)
+static void take_totals(pskv_node_history *own, const pskv_stats *stats, uint64_t now_us)
 {
-    pskv_usage before = record->now;
-    record->now = (pskv_usage){
+    pskv_usage before = own->now;
+    own->now = (pskv_usage){
         .span_us = now_us,
         .compute_us = stats->compute_us,
         .others_us = stats->others_us,
         .transfer_us = stats->transfer_us,
         .busy_us = stats->busy_us,
-        .link_us = record->link_us,
+        .link_us = own->link_us,
         .sent_bytes = stats->net.sent_bytes,
         .received_bytes = stats->net.received_bytes,
         .shared_bytes = stats->net.shared_bytes,
@@ -52,22 +73,23 @@ static void take_totals(pskv_node_record *record, const pskv_stats *stats, uint6
         .requests = stats->pushes + stats->pulls,
         .updates = stats->updates,
     };
-    pskv_usage change = usage_since(&record->now, &before);
+    pskv_usage change = usage_since(&own->now, &before);
     if (change.compute_us || change.others_us || change.transfer_us)
-        record->latest = pskv_usage_split(&change);
+        own->latest = pskv_usage_split(&change);
 }
 
-static void take_links(pskv_scheduler *scheduler, pskv_node *worker, const pskv_stats *stats)
+static void take_links(pskv_monitor *self, pskv_node *worker, const pskv_stats *stats)
 {
     const pskv_stats *before = &worker->stats;
     uint64_t slowest_us = 0;
-    for (size_t i = 0; i < PSKV_MIN(stats->num_links, scheduler->num_servers); i++) {
+    for (size_t i = 0; i < PSKV_MIN(stats->num_links, self->partitions->num_partitions); i++) {
         uint64_t more_us =
             less(stats->link_busy_us[i], i < before->num_links ? before->link_busy_us[i] : 0);
-        pskv_job_primary(scheduler, (uint32_t)i)->record.link_us += more_us;
+        history_of(self, pskv_partitions_primary(self->partitions, (uint32_t)i))->link_us +=
+            more_us;
         slowest_us = PSKV_MAX(slowest_us, more_us);
     }
-    worker->record.link_us += slowest_us;
+    history_of(self, worker)->link_us += slowest_us;
 }
 
 static uint8_t place_number(pskv_history *history, const char *name)
@@ -83,67 +105,69 @@ static uint8_t place_number(pskv_history *history, const char *name)
     return (uint8_t)(index + 1);
 }
 
-static void take_table_share(pskv_key_record *key, const pskv_key_stats *news,
+static void take_table_share(pskv_key_history *key, const pskv_key_stats *report,
                              uint32_t num_partitions)
 {
     if (!key->shares)
         key->shares = pskv_memory_new(num_partitions, sizeof *key->shares);
-    pskv_table_share *share = &key->shares[news->partition];
-    key->news.rows += news->rows - share->rows;
-    key->news.evictions += news->evictions - share->evictions;
-    *share = (pskv_table_share){news->rows, news->evictions};
+    pskv_table_share *share = &key->shares[report->partition];
+    key->stats.rows += report->rows - share->rows;
+    key->stats.evictions += report->evictions - share->evictions;
+    *share = (pskv_table_share){report->rows, report->evictions};
 }
 
-static void take_key_stats(pskv_scheduler *scheduler, pskv_node *server, const pskv_stats *stats)
+static void take_key_stats(pskv_monitor *self, pskv_node *server, const pskv_stats *stats)
 {
-    pskv_history *history = &scheduler->history;
+    pskv_history *history = &self->history;
     uint64_t steps = 0;
     for (size_t i = 0; i < stats->num_key_stats; i++) {
-        const pskv_key_stats *news = &stats->key_stats[i];
-        if (news->key >= scheduler->num_keys || news->partition >= scheduler->num_servers)
+        const pskv_key_stats *report = &stats->key_stats[i];
+        if (report->key >= self->registry->num_keys ||
+            report->partition >= self->partitions->num_partitions)
             continue;
-        history->keys = pskv_memory_grow(history->keys, &history->keys_capacity, news->key + 1,
+        history->keys = pskv_memory_grow(history->keys, &history->keys_capacity, report->key + 1,
                                          sizeof *history->keys);
-        pskv_key_record *key = &history->keys[news->key];
-        if (news->version > key->news.version) {
-            steps = PSKV_MAX(steps, news->version - key->news.version);
-            key->news.version = news->version;
-            key->news.rule = news->rule;
-            key->news.lr = news->lr;
+        pskv_key_history *key = &history->keys[report->key];
+        if (report->version > key->stats.version) {
+            steps = PSKV_MAX(steps, report->version - key->stats.version);
+            key->stats.version = report->version;
+            key->stats.rule = report->rule;
+            key->stats.lr = report->lr;
         }
-        if (key->shares || news->rows || news->evictions)
-            take_table_share(key, news, scheduler->num_servers);
+        if (key->shares || report->rows || report->evictions)
+            take_table_share(key, report, self->partitions->num_partitions);
     }
-    server->record.steps += steps;
-    history->steps = PSKV_MAX(history->steps, server->record.steps);
+    history_of(self, server)->steps += steps;
+    history->steps = PSKV_MAX(history->steps, history_of(self, server)->steps);
 }
 
-void pskv_history_take(pskv_scheduler *scheduler, pskv_node *node, pskv_stats *stats)
+void pskv_history_take(pskv_monitor *self, pskv_node *node, pskv_stats *stats)
 {
     if (node->role == PSKV_SERVER)
-        take_key_stats(scheduler, node, stats);
+        take_key_stats(self, node, stats);
     else
-        take_links(scheduler, node, stats);
-    take_totals(&node->record, stats, scheduler->now_us);
+        take_links(self, node, stats);
+    take_totals(history_of(self, node), stats, self->job->now_us);
     /* A worker's names keep their order, so only new ones need looking up. */
     for (size_t i = node->stats.num_numbers; i < stats->num_numbers; i++)
-        node->record.number_places[i] = place_number(&scheduler->history, stats->numbers[i].name);
+        history_of(self, node)->number_places[i] =
+            place_number(&self->history, stats->numbers[i].name);
     pskv_stats_clear(&node->stats);
     node->stats = *stats;
     *stats = (pskv_stats){0};
 }
 
-size_t pskv_history_numbers(const pskv_scheduler *scheduler, pskv_number_view *numbers)
+size_t pskv_history_numbers(const pskv_monitor *self, pskv_number_view *numbers)
 {
-    const pskv_history *history = &scheduler->history;
+    const pskv_history *history = &self->history;
     for (size_t i = 0; i < history->num_numbers; i++)
         numbers[i] = (pskv_number_view){.name = history->number_names[i], .min = NAN, .max = NAN};
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        const pskv_node *worker = &scheduler->workers[rank];
+    for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
+        const pskv_node *worker = &self->job->workers[rank];
         for (size_t i = 0; i < worker->stats.num_numbers; i++) {
-            if (!worker->record.number_places[i])
+            if (!history_of(self, worker)->number_places[i])
                 continue;
-            pskv_number_view *number = &numbers[worker->record.number_places[i] - 1];
+            pskv_number_view *number = &numbers[history_of(self, worker)->number_places[i] - 1];
             double value = worker->stats.numbers[i].value;
             number->num_workers++;
             number->mean += value;
@@ -164,16 +188,17 @@ static void add_split(pskv_split *sum, pskv_split split, double weight)
 }
 
 /* Rates are each node's own, as its reports do not keep time with the points. */
-static pskv_point make_point(pskv_scheduler *scheduler)
+static pskv_point make_point(pskv_monitor *self)
 {
-    pskv_point point = {.at_us = scheduler->now_us - scheduler->created_us};
+    pskv_job *job = self->job;
+    pskv_point point = {.at_us = job->now_us - job->created_us};
     pskv_usage workers = {0};
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        pskv_node_record *record = &scheduler->workers[i].record;
-        pskv_usage usage = usage_since(&record->now, &record->at_point);
-        record->at_point = record->now;
+    for (uint32_t i = 0; i < job->num_nodes; i++) {
+        pskv_node_history *own = &self->history.nodes[i];
+        pskv_usage usage = usage_since(&own->now, &own->at_point);
+        own->at_point = own->now;
         point.update_rate += pskv_usage_rate(&usage, usage.updates);
-        if (i >= scheduler->num_workers)
+        if (i >= job->num_workers)
             continue;
         point.pushed_rate += pskv_usage_rate(&usage, usage.pushed_bytes);
         point.pulled_rate += pskv_usage_rate(&usage, usage.pulled_bytes);
@@ -183,7 +208,7 @@ static pskv_point make_point(pskv_scheduler *scheduler)
     }
     point.split = pskv_usage_split(&workers);
     pskv_number_view numbers[PSKV_MAX_NUMBERS];
-    size_t num_numbers = pskv_history_numbers(scheduler, numbers);
+    size_t num_numbers = pskv_history_numbers(self, numbers);
     for (size_t i = 0; i < PSKV_MAX_NUMBERS; i++)
         point.numbers[i] = i < num_numbers ? numbers[i].mean : NAN;
     return point;
@@ -208,24 +233,24 @@ static void merge_pairs(pskv_history *history)
     history->point_gap_us *= 2;
 }
 
-static void add_point(pskv_scheduler *scheduler)
+static void add_point(pskv_monitor *self)
 {
-    pskv_history *history = &scheduler->history;
+    pskv_history *history = &self->history;
     history->points = pskv_memory_grow(history->points, &history->points_capacity,
                                        history->num_points + 1, sizeof *history->points);
-    history->points[history->num_points++] = make_point(scheduler);
+    history->points[history->num_points++] = make_point(self);
     if (history->num_points == PSKV_MAX_POINTS)
         merge_pairs(history);
-    history->next_point_us = scheduler->now_us + history->point_gap_us;
+    history->next_point_us = self->job->now_us + history->point_gap_us;
 }
 
-static void add_mark(pskv_scheduler *scheduler)
+static void add_mark(pskv_monitor *self)
 {
-    pskv_history *history = &scheduler->history;
+    pskv_history *history = &self->history;
     size_t slot = history->num_marks++ % PSKV_NUM_MARKS;
-    history->marks[slot] = (pskv_mark){scheduler->now_us, history->steps};
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++)
-        scheduler->workers[i].record.at_mark[slot] = scheduler->workers[i].record.now;
+    history->marks[slot] = (pskv_mark){self->job->now_us, history->steps};
+    for (uint32_t i = 0; i < self->job->num_nodes; i++)
+        history->nodes[i].at_mark[slot] = history->nodes[i].now;
 }
 
 static size_t oldest_slot(const pskv_history *history)
@@ -238,53 +263,49 @@ static const pskv_mark *newest_mark(const pskv_history *history)
     return &history->marks[(history->num_marks + PSKV_NUM_MARKS - 1) % PSKV_NUM_MARKS];
 }
 
-void pskv_history_start(pskv_scheduler *scheduler)
+void pskv_history_start(pskv_monitor *self)
 {
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        pskv_node_record *record = &scheduler->workers[i].record;
-        record->now.span_us = scheduler->now_us;
-        record->at_start = record->at_point = record->now;
+    pskv_job *job = self->job;
+    if (job->state != PSKV_JOB_RUNNING || self->history.num_marks > 0)
+        return;
+    for (uint32_t i = 0; i < job->num_nodes; i++) {
+        pskv_node_history *own = &self->history.nodes[i];
+        own->now.span_us = job->now_us;
+        own->at_start = own->at_point = own->now;
     }
-    scheduler->history.point_gap_us = PSKV_SECOND;
-    scheduler->history.next_point_us = scheduler->now_us + PSKV_SECOND;
-    add_mark(scheduler);
+    self->history.point_gap_us = PSKV_SECOND;
+    self->history.next_point_us = job->now_us + PSKV_SECOND;
+    add_mark(self);
 }
 
-void pskv_history_tick(pskv_scheduler *scheduler)
+void pskv_history_tick(pskv_monitor *self)
 {
-    pskv_history *history = &scheduler->history;
+    pskv_history *history = &self->history;
+    pskv_history_start(self); /* for a job that was recovered */
     const pskv_mark *newest = newest_mark(history);
     bool stepped = history->steps == 0 || history->steps > newest->steps;
-    if (scheduler->now_us >= newest->at_us + (stepped ? MARK_GAP_US : LONGEST_MARK_GAP_US))
-        add_mark(scheduler);
-    if (scheduler->now_us >= history->next_point_us)
-        add_point(scheduler);
-    pskv_job_wake_at(scheduler, history->next_point_us);
+    if (self->job->now_us >= newest->at_us + (stepped ? MARK_GAP_US : LONGEST_MARK_GAP_US))
+        add_mark(self);
+    if (self->job->now_us >= history->next_point_us)
+        add_point(self);
+    pskv_job_wake_at(self->job, history->next_point_us);
 }
 
-pskv_usage pskv_history_recent(const pskv_scheduler *scheduler, const pskv_node *node)
+pskv_split pskv_history_usage(const pskv_monitor *self, const pskv_node *node, pskv_node_view *view)
 {
-    return usage_since(&node->record.now, &node->record.at_mark[oldest_slot(&scheduler->history)]);
+    if (node->role == PSKV_OBSERVER)
+        return (pskv_split){0};
+    const pskv_node_history *own = history_of(self, node);
+    view->recent = usage_since(&own->now, &own->at_mark[oldest_slot(&self->history)]);
+    view->total = usage_since(&own->now, &own->at_start);
+    return own->latest;
 }
 
-pskv_usage pskv_history_total(const pskv_node *node)
+uint64_t pskv_history_step_us(const pskv_monitor *self)
 {
-    return usage_since(&node->record.now, &node->record.at_start);
-}
-
-uint64_t pskv_history_step_us(const pskv_scheduler *scheduler)
-{
-    const pskv_history *history = &scheduler->history;
+    const pskv_history *history = &self->history;
     const pskv_mark *oldest = &history->marks[oldest_slot(history)], *newest = newest_mark(history);
     if (newest->steps <= oldest->steps)
         return 0;
     return (newest->at_us - oldest->at_us) / (newest->steps - oldest->steps);
-}
-
-void pskv_history_clear(pskv_history *history)
-{
-    for (size_t id = 0; id < history->keys_capacity; id++)
-        free(history->keys[id].shares);
-    free(history->keys);
-    free(history->points);
 }

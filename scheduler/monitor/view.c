@@ -4,7 +4,7 @@
 
 #include "common/base/memory.h"
 #include "scheduler/monitor/diagnosis.h"
-#include "scheduler/state.h"
+#include "scheduler/monitor/monitor.h"
 
 /* Heartbeats that must be overdue before a node counts as silent. A timeout is at least eight. */
 #define LATE_BEATS 4
@@ -17,57 +17,59 @@ static pskv_activity main_activity(const pskv_split *split)
     return split->others >= split->transfer ? PSKV_ACTIVITY_WAITING : PSKV_ACTIVITY_TRANSFERRING;
 }
 
-static pskv_activity activity_of(const pskv_scheduler *scheduler, const pskv_node *node)
+static pskv_activity activity_of(const pskv_monitor *monitor, const pskv_node *node,
+                                 pskv_split latest)
 {
+    const pskv_job *job = monitor->job;
     if (node->state == PSKV_NODE_MISSING)
         return PSKV_ACTIVITY_MISSING;
-    if (node == scheduler->culprit || node->state == PSKV_NODE_DEAD)
+    if (node == job->culprit || node->state == PSKV_NODE_DEAD)
         return PSKV_ACTIVITY_FAILED;
     if (node->state != PSKV_NODE_ACTIVE)
-        return node->arrived && node->collective == PSKV_CLOSE ? PSKV_ACTIVITY_CLOSED
-                                                               : PSKV_ACTIVITY_ENDED;
-    if (scheduler->now_us - node->heard_us >= LATE_BEATS * scheduler->patience.beat_us)
+        return pskv_collective_has_closed(monitor->collectives, node) ? PSKV_ACTIVITY_CLOSED
+                                                                      : PSKV_ACTIVITY_ENDED;
+    if (job->now_us - node->heard_us >= LATE_BEATS * job->patience.beat_us)
         return PSKV_ACTIVITY_SILENT;
-    if (scheduler->state < PSKV_JOB_RUNNING)
+    if (job->state < PSKV_JOB_RUNNING)
         return PSKV_ACTIVITY_JOINED;
-    return node->role == PSKV_SERVER ? PSKV_ACTIVITY_SERVING : main_activity(&node->record.latest);
+    return node->role == PSKV_SERVER ? PSKV_ACTIVITY_SERVING : main_activity(&latest);
 }
 
-static pskv_node_view view_node(const pskv_scheduler *scheduler, const pskv_node *node)
+static pskv_node_view view_node(const pskv_monitor *monitor, const pskv_node *node)
 {
-    return (pskv_node_view){
+    pskv_node_view view = {
         .role = node->role,
         .rank = node->rank,
         .host = node->join.host,
-        .activity = activity_of(scheduler, node),
-        .silent_us = node->state == PSKV_NODE_MISSING ? 0 : scheduler->now_us - node->heard_us,
-        .recent = pskv_history_recent(scheduler, node),
-        .total = pskv_history_total(node),
+        .silent_us = node->state == PSKV_NODE_MISSING ? 0 : monitor->job->now_us - node->heard_us,
         .stats = &node->stats,
         .stands_by = node->role == PSKV_SERVER,
     };
+    view.activity = activity_of(monitor, node, pskv_history_usage(monitor, node, &view));
+    return view;
 }
 
-static void view_nodes(const pskv_scheduler *scheduler, pskv_view *view)
+static void view_nodes(const pskv_monitor *monitor, pskv_view *view)
 {
-    view->workers = pskv_memory_new(pskv_job_places(scheduler), sizeof *view->workers);
+    const pskv_job *job = monitor->job;
+    view->workers = pskv_memory_new(pskv_job_places(job), sizeof *view->workers);
     view->servers = view->workers + view->num_workers;
     view->observers = view->servers + view->num_servers;
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        view->workers[i] = view_node(scheduler, &scheduler->workers[i]);
-        if (scheduler->culprit == &scheduler->workers[i])
+    for (uint32_t i = 0; i < job->num_nodes; i++) {
+        view->workers[i] = view_node(monitor, &job->workers[i]);
+        if (job->culprit == &job->workers[i])
             view->first_cause = &view->workers[i];
     }
-    for (uint32_t i = 0; i < scheduler->num_observers; i++)
-        if (scheduler->observers[i]->state == PSKV_NODE_ACTIVE)
-            view->observers[view->num_observers++] = view_node(scheduler, scheduler->observers[i]);
+    for (uint32_t i = 0; i < job->num_observers; i++)
+        if (job->observers[i]->state == PSKV_NODE_ACTIVE)
+            view->observers[view->num_observers++] = view_node(monitor, job->observers[i]);
 }
 
-static void view_partitions(const pskv_scheduler *scheduler, pskv_view *view)
+static void view_partitions(const pskv_monitor *monitor, pskv_view *view)
 {
-    view->partitions = pskv_memory_new(view->num_servers, sizeof *view->partitions);
-    for (uint32_t i = 0; i < view->num_servers; i++) {
-        const pskv_holding *holding = &scheduler->holdings[i];
+    view->partitions = pskv_memory_new(view->num_partitions, sizeof *view->partitions);
+    for (uint32_t i = 0; i < view->num_partitions; i++) {
+        const pskv_holding *holding = &monitor->partitions->holdings[i];
         view->partitions[i] =
             (pskv_partition_view){holding->primary, holding->backup, holding->is_whole};
         view->servers[holding->primary].stands_by = false;
@@ -75,25 +77,27 @@ static void view_partitions(const pskv_scheduler *scheduler, pskv_view *view)
     }
 }
 
-pskv_view *pskv_view_new(const pskv_scheduler *scheduler)
+pskv_view *pskv_view_new(const pskv_monitor *monitor)
 {
+    const pskv_job *job = monitor->job;
     pskv_view *view = pskv_memory_new(1, sizeof *view);
-    view->state = scheduler->state;
-    view->outcome = &scheduler->outcome;
-    view->job_id = scheduler->job_id;
-    view->uptime_us = scheduler->now_us - scheduler->created_us;
-    view->job = scheduler->job;
-    view->host = scheduler->host;
-    view->generation = scheduler->generation;
-    view->step_us = pskv_history_step_us(scheduler);
-    view->num_keys = scheduler->num_keys;
-    view->num_workers = scheduler->num_workers;
-    view->num_servers = scheduler->num_servers;
-    view->replicas = scheduler->replicas;
-    view_nodes(scheduler, view);
-    view_partitions(scheduler, view);
-    view->num_numbers = pskv_history_numbers(scheduler, view->numbers);
-    pskv_waits_list(scheduler, view);
+    view->state = job->state;
+    view->outcome = &job->outcome;
+    view->job_id = job->id;
+    view->uptime_us = job->now_us - job->created_us;
+    view->job = job->name;
+    view->host = job->host;
+    view->generation = job->generation;
+    view->step_us = pskv_history_step_us(monitor);
+    view->num_keys = monitor->registry->num_keys;
+    view->num_workers = job->num_workers;
+    view->num_servers = job->num_servers;
+    view->num_partitions = monitor->partitions->num_partitions;
+    view->replicas = job->replicas;
+    view_nodes(monitor, view);
+    view_partitions(monitor, view);
+    view->num_numbers = pskv_history_numbers(monitor, view->numbers);
+    pskv_waits_list(monitor, view);
     view->diagnosis = pskv_diagnose(view);
     return view;
 }
@@ -107,30 +111,30 @@ void pskv_view_free(pskv_view *view)
     free(view);
 }
 
-bool pskv_view_key(const pskv_scheduler *scheduler, size_t id, pskv_key_view *key)
+bool pskv_view_key(const pskv_monitor *monitor, size_t id, pskv_key_view *key)
 {
-    if (id >= scheduler->num_keys)
+    if (id >= monitor->registry->num_keys)
         return false;
-    const pskv_key_spec *spec = &scheduler->keys[id]->spec;
-    const pskv_history *history = &scheduler->history;
-    pskv_key_stats news =
-        id < history->keys_capacity ? history->keys[id].news : (pskv_key_stats){0};
+    const pskv_key_spec *spec = &monitor->registry->keys[id]->spec;
+    const pskv_history *history = &monitor->history;
+    pskv_key_stats stats =
+        id < history->keys_capacity ? history->keys[id].stats : (pskv_key_stats){0};
     *key = (pskv_key_view){
         .spec = spec,
-        .stored = scheduler->keys[id]->state == PSKV_KEY_READY,
-        .version = news.version,
-        .rule = news.version ? news.rule : spec->optimizer.rule,
-        .lr = news.version ? news.lr : spec->optimizer.lr,
-        .rows = news.rows,
-        .evictions = news.evictions,
+        .stored = monitor->registry->keys[id]->state == PSKV_KEY_READY,
+        .version = stats.version,
+        .rule = stats.version ? stats.rule : spec->optimizer.rule,
+        .lr = stats.version ? stats.lr : spec->optimizer.lr,
+        .rows = stats.rows,
+        .evictions = stats.evictions,
     };
     return true;
 }
 
-const pskv_point *pskv_view_points(const pskv_scheduler *scheduler, size_t *count)
+const pskv_point *pskv_view_points(const pskv_monitor *monitor, size_t *count)
 {
-    *count = scheduler->history.num_points;
-    return scheduler->history.points;
+    *count = monitor->history.num_points;
+    return monitor->history.points;
 }
 
 const char *pskv_view_state_name(const pskv_view *view)
@@ -164,23 +168,4 @@ const char *pskv_group_wait_name(const pskv_group_wait *wait)
     static const char *const names[] = {"join",      "connect", "init",     "round",
                                         "staleness", NULL,      "transfer", "checkpoint"};
     return names[wait->kind] ? names[wait->kind] : pskv_collective_name(wait->collective);
-}
-
-pskv_split pskv_usage_split(const pskv_usage *usage)
-{
-    double all = (double)usage->compute_us + (double)usage->others_us + (double)usage->transfer_us;
-    if (all == 0)
-        return (pskv_split){0};
-    return (pskv_split){(double)usage->compute_us / all, (double)usage->others_us / all,
-                        (double)usage->transfer_us / all};
-}
-
-double pskv_usage_rate(const pskv_usage *usage, uint64_t amount)
-{
-    return usage->span_us ? (double)amount / pskv_seconds(usage->span_us) : 0;
-}
-
-double pskv_usage_busy(const pskv_usage *usage)
-{
-    return usage->span_us ? PSKV_MIN((double)usage->busy_us / (double)usage->span_us, 1.0) : 0;
 }

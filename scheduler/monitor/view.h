@@ -2,18 +2,15 @@
  * Strings and arrays that a view points to are the scheduler's, and last until its next event. */
 #pragma once
 
-#include "scheduler/scheduler.h"
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "common/wire/control.h"
+#include "scheduler/job/notice.h"
 
 #define PSKV_MAX_WAITS 16
 #define PSKV_MAX_POINTS 300
 
-typedef enum pskv_job_state {
-    PSKV_JOB_JOINING,
-    PSKV_JOB_CONNECTING, /* workers try their links to the servers */
-    PSKV_JOB_RUNNING,
-    PSKV_JOB_ENDING, /* nodes are being told the outcome */
-    PSKV_JOB_ENDED
-} pskv_job_state;
+typedef struct pskv_monitor pskv_monitor;
 
 typedef enum pskv_activity {
     PSKV_ACTIVITY_MISSING,
@@ -123,11 +120,11 @@ typedef struct pskv_view {
     uint64_t step_us; /* the recent time between updates of a key; 0 if unknown */
     size_t num_keys;
 
-    uint32_t num_workers, num_servers, num_observers, replicas;
+    uint32_t num_workers, num_servers, num_observers, num_partitions, replicas;
     /* One array, the view's own. It has only the observers that are attached. */
     pskv_node_view *workers, *servers, *observers;
     const pskv_node_view *first_cause; /* of the job's failure, or NULL */
-    pskv_partition_view *partitions;   /* as many as servers; the view's own */
+    pskv_partition_view *partitions;   /* the view's own */
     uint32_t num_unbacked;             /* partitions that should have a whole backup, and lack it */
     size_t num_waits;
     pskv_group_wait waits[PSKV_MAX_WAITS]; /* oldest first */
@@ -137,7 +134,7 @@ typedef struct pskv_view {
 } pskv_view;
 
 /* Takes time in proportion to the number of nodes, whatever the number of keys. */
-pskv_view *pskv_view_new(const pskv_scheduler *scheduler);
+pskv_view *pskv_view_new(const pskv_monitor *monitor);
 void pskv_view_free(pskv_view *view);
 
 /* Such as "running". */
@@ -146,11 +143,26 @@ const char *pskv_activity_name(pskv_activity activity);
 const char *pskv_finding_name(pskv_finding finding);
 const char *pskv_group_wait_name(const pskv_group_wait *wait);
 
-pskv_split pskv_usage_split(const pskv_usage *usage);
+static inline pskv_split pskv_usage_split(const pskv_usage *usage)
+{
+    double all = (double)usage->compute_us + (double)usage->others_us + (double)usage->transfer_us;
+    if (all == 0)
+        return (pskv_split){0};
+    return (pskv_split){(double)usage->compute_us / all, (double)usage->others_us / all,
+                        (double)usage->transfer_us / all};
+}
+
 /* `amount` for each second of the span; 0 for an empty one. */
-double pskv_usage_rate(const pskv_usage *usage, uint64_t amount);
+static inline double pskv_usage_rate(const pskv_usage *usage, uint64_t amount)
+{
+    return usage->span_us ? (double)amount / pskv_seconds(usage->span_us) : 0;
+}
+
 /* The share of its time in which a server worked. */
-double pskv_usage_busy(const pskv_usage *usage);
+static inline double pskv_usage_busy(const pskv_usage *usage)
+{
+    return usage->span_us ? PSKV_MIN((double)usage->busy_us / (double)usage->span_us, 1.0) : 0;
+}
 
 typedef struct pskv_key_view {
     const pskv_key_spec *spec;
@@ -162,7 +174,7 @@ typedef struct pskv_key_view {
 } pskv_key_view;
 
 /* Keys are numbered as they were created. False past the last. */
-bool pskv_view_key(const pskv_scheduler *scheduler, size_t id, pskv_key_view *key);
+bool pskv_view_key(const pskv_monitor *monitor, size_t id, pskv_key_view *key);
 
 /* The whole job over a short span that ends at `at_us`. */
 typedef struct pskv_point {
@@ -173,4 +185,4 @@ typedef struct pskv_point {
 } pskv_point;
 
 /* Points from the job's start until now. They are spread thinner as it grows older. */
-const pskv_point *pskv_view_points(const pskv_scheduler *scheduler, size_t *count);
+const pskv_point *pskv_view_points(const pskv_monitor *monitor, size_t *count);

@@ -4,7 +4,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "scheduler/state.h"
+#include "scheduler/monitor/monitor.h"
 
 /* A shorter transfer is simply work. */
 #define NOTABLE_TRANSFER_US PSKV_SECOND
@@ -30,12 +30,12 @@ static void offer(pskv_view *view, const pskv_group_wait *wait)
     view->waits[slot] = *wait;
 }
 
-static void list_start(const pskv_scheduler *scheduler, pskv_view *view)
+static void list_start(const pskv_job *job, pskv_view *view)
 {
-    bool joining = scheduler->state == PSKV_JOB_JOINING;
+    bool joining = job->state == PSKV_JOB_JOINING;
     pskv_group_wait wait = {.kind = joining ? PSKV_HOLD_UP_JOIN : PSKV_HOLD_UP_CONNECT};
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        const pskv_node *node = &scheduler->workers[i];
+    for (uint32_t i = 0; i < job->num_nodes; i++) {
+        const pskv_node *node = &job->workers[i];
         bool there = node->state != PSKV_NODE_MISSING;
         if (node->role == PSKV_WORKER)
             pskv_ranks_add((joining ? there : node->ready) ? &wait.waiting : &wait.missing,
@@ -43,39 +43,42 @@ static void list_start(const pskv_scheduler *scheduler, pskv_view *view)
         else if (!there)
             pskv_ranks_add(&wait.missing_servers, node->rank);
     }
-    wait.age_us = scheduler->now_us - scheduler->created_us;
+    wait.age_us = job->now_us - job->created_us;
     offer(view, &wait);
 }
 
-static void list_collective(const pskv_scheduler *scheduler, pskv_view *view)
+static void list_collective(const pskv_monitor *self, pskv_view *view)
 {
-    const pskv_node *performer = scheduler->performer;
-    bool too_few = scheduler->num_members + scheduler->num_closed < scheduler->min_workers;
-    pskv_group_wait wait = {.kind = performer ? PSKV_HOLD_UP_CHECKPOINT : PSKV_HOLD_UP_COLLECTIVE};
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        const pskv_node *worker = &scheduler->workers[rank];
-        bool needed = pskv_node_is_member(worker) || (too_few && !performer);
-        if (worker == performer || (needed && !worker->arrived))
+    const pskv_job *job = self->job;
+    const pskv_node *coordinator = job->coordinator;
+    bool too_few = job->num_members + job->num_closed < job->min_workers;
+    pskv_group_wait wait = {.kind =
+                                coordinator ? PSKV_HOLD_UP_CHECKPOINT : PSKV_HOLD_UP_COLLECTIVE};
+    for (uint32_t rank = 0; rank < job->num_workers; rank++) {
+        const pskv_node *worker = &job->workers[rank];
+        const pskv_collective_call *call = &self->collectives->calls[rank];
+        bool needed = pskv_node_is_member(worker) || (too_few && !coordinator);
+        if (worker == coordinator || (needed && !call->arrived))
             pskv_ranks_add(&wait.missing, rank);
-        if (worker == performer || !worker->arrived || worker->state != PSKV_NODE_ACTIVE)
+        if (worker == coordinator || !call->arrived || worker->state != PSKV_NODE_ACTIVE)
             continue;
         pskv_ranks_add(&wait.waiting, rank);
-        if (scheduler->now_us - worker->arrived_us >= wait.age_us) {
-            wait.age_us = scheduler->now_us - worker->arrived_us;
-            wait.collective = worker->collective;
+        if (job->now_us - call->arrived_us >= wait.age_us) {
+            wait.age_us = job->now_us - call->arrived_us;
+            wait.collective = call->kind;
         }
     }
     if (wait.waiting.count > 0 && wait.missing.count > 0)
         offer(view, &wait);
 }
 
-static void list_rounds(const pskv_scheduler *scheduler, const pskv_stats *stats, pskv_view *view)
+static void list_rounds(const pskv_monitor *self, const pskv_stats *stats, pskv_view *view)
 {
     for (size_t i = 0; i < stats->num_open_rounds; i++) {
         const pskv_open_round *round = &stats->open_rounds[i];
-        if (round->key >= scheduler->num_keys || round->missing.count == 0)
+        if (round->key >= self->registry->num_keys || round->missing.count == 0)
             continue;
-        const pskv_registered_key *key = scheduler->keys[round->key];
+        const pskv_registered_key *key = self->registry->keys[round->key];
         pskv_group_wait wait = {
             .kind = key->spec.mode == PSKV_MODE_SYNC ? PSKV_HOLD_UP_ROUND : PSKV_HOLD_UP_STALENESS,
             .key = key->name,
@@ -88,11 +91,11 @@ static void list_rounds(const pskv_scheduler *scheduler, const pskv_stats *stats
 }
 
 /* The worker whose value a key is to have. */
-static uint32_t giver_of(const pskv_scheduler *scheduler, const pskv_registered_key *key)
+static uint32_t giver_of(const pskv_monitor *self, const pskv_registered_key *key)
 {
     if (key->state != PSKV_KEY_AWAITED)
         return key->creator;
-    return PSKV_MIN(pskv_registry_leader(scheduler), scheduler->num_workers - 1);
+    return PSKV_MIN(pskv_registry_source_rank(self->registry), self->job->num_workers - 1);
 }
 
 static void merge_ranks(pskv_ranks *into, const pskv_ranks *more)
@@ -110,49 +113,49 @@ static void merge_ranks(pskv_ranks *into, const pskv_ranks *more)
     *into = all;
 }
 
-static pskv_ranks primaries_of(const pskv_scheduler *scheduler, const pskv_ranks *partitions)
+static pskv_ranks primaries_of(const pskv_monitor *self, const pskv_ranks *partitions)
 {
     pskv_ranks servers = {0};
     for (uint32_t i = 0; i < pskv_ranks_listed(partitions); i++)
-        if (partitions->lowest[i] < scheduler->num_servers)
+        if (partitions->lowest[i] < self->partitions->num_partitions)
             merge_ranks(
                 &servers,
-                &(pskv_ranks){1, {pskv_job_primary(scheduler, partitions->lowest[i])->rank}});
+                &(pskv_ranks){
+                    1, {pskv_partitions_primary(self->partitions, partitions->lowest[i])->rank}});
     if (servers.count == PSKV_MAX_LISTED_RANKS)
         servers.count = partitions->count;
     return servers;
 }
 
 /* The wait that a worker's heartbeat tells of, if nobody else can. */
-static bool read_pulse(const pskv_scheduler *scheduler, const pskv_node *worker,
-                       pskv_group_wait *wait)
+static bool read_pulse(const pskv_monitor *self, const pskv_node *worker, pskv_group_wait *wait)
 {
     const pskv_pulse *pulse = &worker->report;
     const pskv_registered_key *key =
-        pskv_map_get(&scheduler->keys_by_name, pulse->key, strlen(pulse->key));
+        pskv_map_get(&self->registry->keys_by_name, pulse->key, strlen(pulse->key));
     if (!key)
         return false;
     *wait = (pskv_group_wait){.key = key->name, .age_us = pulse->waited_us};
     if (pulse->waits_for == PSKV_WAIT_INIT) {
         wait->kind = PSKV_HOLD_UP_INIT;
-        pskv_ranks_add(&wait->missing, giver_of(scheduler, key));
+        pskv_ranks_add(&wait->missing, giver_of(self, key));
         return key->state != PSKV_KEY_READY && wait->missing.lowest[0] != worker->rank;
     }
     wait->kind = PSKV_HOLD_UP_TRANSFER;
-    wait->missing_servers = primaries_of(scheduler, &worker->stats.awaited_links);
+    wait->missing_servers = primaries_of(self, &worker->stats.awaited_links);
     return pulse->waits_for == PSKV_WAIT_TRANSFER && pulse->waited_us >= NOTABLE_TRANSFER_US &&
            wait->missing_servers.count > 0;
 }
 
-static void list_pulses(const pskv_scheduler *scheduler, pskv_view *view)
+static void list_pulses(const pskv_monitor *self, pskv_view *view)
 {
     pskv_group_wait groups[PSKV_MAX_WAITS], wait;
     size_t num_groups = 0;
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        const pskv_node *worker = &scheduler->workers[rank];
+    for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
+        const pskv_node *worker = &self->job->workers[rank];
         if (worker->state != PSKV_NODE_ACTIVE ||
             view->workers[rank].activity == PSKV_ACTIVITY_SILENT ||
-            !read_pulse(scheduler, worker, &wait))
+            !read_pulse(self, worker, &wait))
             continue;
         size_t i = 0;
         while (i < num_groups && !is_same_wait(&groups[i], &wait))
@@ -169,15 +172,16 @@ static void list_pulses(const pskv_scheduler *scheduler, pskv_view *view)
         offer(view, &groups[i]);
 }
 
-void pskv_waits_list(const pskv_scheduler *scheduler, pskv_view *view)
+void pskv_waits_list(const pskv_monitor *self, pskv_view *view)
 {
-    if (scheduler->state < PSKV_JOB_RUNNING)
-        list_start(scheduler, view);
-    if (scheduler->state != PSKV_JOB_RUNNING)
+    const pskv_job *job = self->job;
+    if (job->state < PSKV_JOB_RUNNING)
+        list_start(job, view);
+    if (job->state != PSKV_JOB_RUNNING)
         return;
-    list_collective(scheduler, view);
-    list_pulses(scheduler, view);
-    for (uint32_t rank = 0; rank < scheduler->num_servers; rank++)
+    list_collective(self, view);
+    list_pulses(self, view);
+    for (uint32_t rank = 0; rank < job->num_servers; rank++)
         if (view->servers[rank].activity != PSKV_ACTIVITY_SILENT)
-            list_rounds(scheduler, &scheduler->servers[rank].stats, view);
+            list_rounds(self, &job->servers[rank].stats, view);
 }

@@ -9,7 +9,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "scheduler/state.h"
+#include "scheduler/partitions/partitions.h"
 
 #define SEARCH_STEPS 1000
 /* A smaller gain is not worth unequal memory. */
@@ -19,19 +19,19 @@ typedef struct host {
     uint32_t workers, servers;
 } host;
 
-typedef struct census {
+typedef struct host_counts {
     host *hosts;
     uint32_t num_hosts, num_workers;
     uint32_t beside, apart; /* servers that share a host with a worker, and the others */
-} census;
+} host_counts;
 
-static census take_census(pskv_scheduler *scheduler)
+static host_counts count_hosts(pskv_job *job)
 {
-    census c = {pskv_memory_new(scheduler->num_nodes, sizeof(host)),
-                .num_workers = scheduler->num_workers};
+    host_counts c = {pskv_memory_new(job->num_nodes, sizeof(host)),
+                     .num_workers = job->num_workers};
     pskv_map by_name = {0};
-    for (uint32_t i = 0; i < scheduler->num_nodes; i++) {
-        pskv_node *node = &scheduler->workers[i];
+    for (uint32_t i = 0; i < job->num_nodes; i++) {
+        pskv_node *node = &job->workers[i];
         const char *name = node->join.host;
         host *own = pskv_map_get(&by_name, name, strlen(name));
         if (!own)
@@ -49,7 +49,7 @@ static census take_census(pskv_scheduler *scheduler)
 }
 
 /* In models a step, if the servers beside workers hold `fraction` of it between them. */
-static double busiest_link(const census *c, double fraction)
+static double busiest_link(const host_counts *c, double fraction)
 {
     double most = 0;
     for (const host *h = c->hosts; h < c->hosts + c->num_hosts; h++) {
@@ -59,7 +59,7 @@ static double busiest_link(const census *c, double fraction)
     return most;
 }
 
-static pskv_shares best_shares(const census *c)
+static pskv_shares best_shares(const host_counts *c)
 {
     if (!c->beside || !c->apart)
         return PSKV_EQUAL_SHARES;
@@ -78,13 +78,12 @@ static pskv_shares best_shares(const census *c)
     return (pskv_shares){beside / fmax(beside, apart), apart / fmax(beside, apart)};
 }
 
-pskv_shares pskv_balance_shares(pskv_scheduler *scheduler)
+pskv_shares pskv_balance_shares(pskv_partition_map *self)
 {
-    if (scheduler->shares.beside > 0 || scheduler->shares.apart > 0)
-        return scheduler->shares;
-    census c = take_census(scheduler);
-    scheduler->shares =
-        scheduler->num_servers <= PSKV_MAX_LAP ? best_shares(&c) : PSKV_EQUAL_SHARES;
+    if (self->shares.beside > 0 || self->shares.apart > 0)
+        return self->shares;
+    host_counts c = count_hosts(self->job);
+    self->shares = self->job->num_servers <= PSKV_MAX_LAP ? best_shares(&c) : PSKV_EQUAL_SHARES;
     free(c.hosts);
-    return scheduler->shares;
+    return self->shares;
 }

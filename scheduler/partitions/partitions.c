@@ -1,11 +1,28 @@
-/* The map: which server is the primary of each partition, and which its backup. Workers hear of a
- * primary once it serves, and a backup can take over once its primary has said that it is whole. */
+/* Workers hear of a primary once it serves. A backup can take over once its primary has said that
+ * the backup is whole. */
+#include "scheduler/partitions/partitions.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/net/address.h"
-#include "scheduler/state.h"
+
+void pskv_partitions_init(pskv_partition_map *self, pskv_job *job, const pskv_settings *settings)
+{
+    *self = (pskv_partition_map){job, .num_partitions = job->num_servers};
+    if (settings->even_placement)
+        self->shares = PSKV_EQUAL_SHARES;
+    self->holdings = pskv_memory_new(self->num_partitions, sizeof *self->holdings);
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++)
+        self->holdings[partition] = (pskv_holding){.primary = partition, .backup = PSKV_NO_RANK};
+}
+
+void pskv_partitions_clear(pskv_partition_map *self)
+{
+    free(self->holdings);
+}
 
 static pskv_route route_to(const pskv_node *server, uint32_t partition, const pskv_node *dialler)
 {
@@ -19,29 +36,30 @@ static pskv_route route_to(const pskv_node *server, uint32_t partition, const ps
     return route;
 }
 
-static void send_route(const pskv_scheduler *scheduler, uint32_t partition, pskv_node *client)
+static void send_route(const pskv_partition_map *self, uint32_t partition, pskv_node *client)
 {
-    const pskv_node *primary = pskv_job_primary(scheduler, partition);
+    const pskv_node *primary = pskv_partitions_primary(self, partition);
     pskv_node_send(
         client, &(pskv_control){.type = PSKV_ROUTE, .route = route_to(primary, partition, client)});
 }
 
 /* On another host if it can be, and then with the fewest copies. */
-static uint32_t choose_backup(const pskv_scheduler *scheduler, const pskv_holding *holding)
+static uint32_t choose_backup(const pskv_partition_map *self, const pskv_holding *holding)
 {
-    uint32_t count = scheduler->num_servers, best = PSKV_NO_RANK, best_cost = UINT32_MAX;
+    const pskv_job *job = self->job;
+    uint32_t count = job->num_servers, best = PSKV_NO_RANK, best_cost = UINT32_MAX;
     uint32_t copies[PSKV_MAX_SERVERS] = {0};
-    for (const pskv_holding *each = scheduler->holdings; each < scheduler->holdings + count;
+    for (const pskv_holding *each = self->holdings; each < self->holdings + self->num_partitions;
          each++) {
         copies[each->primary]++;
         if (each->backup != PSKV_NO_RANK)
             copies[each->backup]++;
     }
-    const char *host = scheduler->servers[holding->primary].join.host;
-    for (uint32_t step = 1; step < count && scheduler->replicas > 1; step++) {
-        const pskv_node *server = &scheduler->servers[(holding->primary + step) % count];
+    const char *host = job->servers[holding->primary].join.host;
+    for (uint32_t step = 1; step < count && job->replicas > 1; step++) {
+        const pskv_node *server = &job->servers[(holding->primary + step) % count];
         uint32_t cost = copies[server->rank] + (strcmp(server->join.host, host) ? 0 : 2 * count);
-        bool shunned = server->rank == holding->shunned && scheduler->now_us < holding->shunned_us;
+        bool shunned = server->rank == holding->shunned && job->now_us < holding->shunned_us;
         if (server->state == PSKV_NODE_ACTIVE && !shunned && cost < best_cost) {
             best = server->rank;
             best_cost = cost;
@@ -50,154 +68,173 @@ static uint32_t choose_backup(const pskv_scheduler *scheduler, const pskv_holdin
     return best;
 }
 
-static void order(pskv_scheduler *scheduler, uint32_t partition, uint32_t rank, pskv_duty duty)
+static void order(pskv_partition_map *self, uint32_t partition, uint32_t rank, pskv_duty duty)
 {
-    const pskv_holding *holding = &scheduler->holdings[partition];
-    pskv_node *server = &scheduler->servers[rank];
+    const pskv_holding *holding = &self->holdings[partition];
+    pskv_node *server = &self->job->servers[rank];
     pskv_control control = {PSKV_ASSIGN, .assignment = {partition, holding->epoch, .duty = duty}};
     if (duty == PSKV_DUTY_PRIMARY && holding->backup != PSKV_NO_RANK)
         control.assignment.backup =
-            route_to(&scheduler->servers[holding->backup], partition, server);
+            route_to(&self->job->servers[holding->backup], partition, server);
     pskv_node_send(server, &control);
 }
 
 /* Begins an epoch, with a new backup if one can be had. */
-static void assign(pskv_scheduler *scheduler, uint32_t partition)
+static void assign(pskv_partition_map *self, uint32_t partition)
 {
-    pskv_holding *holding = &scheduler->holdings[partition];
+    pskv_holding *holding = &self->holdings[partition];
     uint32_t former = holding->backup;
     holding->backup = PSKV_NO_RANK;
-    holding->backup = choose_backup(scheduler, holding);
+    holding->backup = choose_backup(self, holding);
     holding->is_whole = false;
     holding->epoch++;
-    order(scheduler, partition, holding->primary, PSKV_DUTY_PRIMARY);
+    order(self, partition, holding->primary, PSKV_DUTY_PRIMARY);
     if (holding->backup != PSKV_NO_RANK)
-        order(scheduler, partition, holding->backup, PSKV_DUTY_BACKUP);
+        order(self, partition, holding->backup, PSKV_DUTY_BACKUP);
     if (former != PSKV_NO_RANK && former != holding->backup)
-        order(scheduler, partition, former, PSKV_DUTY_NONE);
+        order(self, partition, former, PSKV_DUTY_NONE);
 }
 
-void pskv_partitions_assign(pskv_scheduler *scheduler)
+void pskv_partitions_assign(pskv_partition_map *self)
 {
-    if (scheduler->replicas == 1 && scheduler->holdings[0].epoch > 0)
+    if (self->job->replicas == 1 && self->holdings[0].epoch > 0)
         return;
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++) {
-        const pskv_holding *holding = &scheduler->holdings[partition];
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
+        const pskv_holding *holding = &self->holdings[partition];
         if (holding->epoch == 0 ||
-            (holding->backup == PSKV_NO_RANK && choose_backup(scheduler, holding) != PSKV_NO_RANK))
-            assign(scheduler, partition);
+            (holding->backup == PSKV_NO_RANK && choose_backup(self, holding) != PSKV_NO_RANK))
+            assign(self, partition);
     }
-    pskv_memory_allot(scheduler);
+    pskv_memory_allot(self);
 }
 
-uint64_t pskv_partitions_roster(const pskv_scheduler *scheduler)
+uint64_t pskv_partitions_roster(const pskv_partition_map *self)
 {
     uint64_t roster = UINT64_MAX;
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++)
-        roster = PSKV_MIN(roster, scheduler->holdings[partition].roster);
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++)
+        roster = PSKV_MIN(roster, self->holdings[partition].roster);
     return roster;
 }
 
-void pskv_partitions_route(pskv_scheduler *scheduler)
+void pskv_partitions_route(pskv_partition_map *self)
 {
+    pskv_job *job = self->job;
     /* A job starts with its replicas in place, so that the links between servers are tried too. */
-    bool needs_backup = scheduler->replicas > 1 && scheduler->state < PSKV_JOB_RUNNING;
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++) {
-        const pskv_holding *holding = &scheduler->holdings[partition];
+    bool needs_backup = job->replicas > 1 && job->state < PSKV_JOB_RUNNING;
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
+        const pskv_holding *holding = &self->holdings[partition];
         if (!holding->serves || (needs_backup && !holding->is_whole))
             return;
     }
-    uint64_t roster = pskv_partitions_roster(scheduler);
-    for (uint32_t i = 0; i < pskv_job_places(scheduler); i++) {
-        pskv_node *node = pskv_job_node(scheduler, i);
+    uint64_t roster = pskv_partitions_roster(self);
+    for (uint32_t i = 0; i < pskv_job_places(job); i++) {
+        pskv_node *node = pskv_job_node(job, i);
         if (node->role == PSKV_SERVER || node->state != PSKV_NODE_ACTIVE || node->routed ||
             roster < node->known_in_roster)
             continue;
         node->routed = true;
-        for (uint32_t partition = 0; partition < scheduler->num_servers; partition++)
-            send_route(scheduler, partition, node);
+        for (uint32_t partition = 0; partition < self->num_partitions; partition++)
+            send_route(self, partition, node);
     }
 }
 
-static void drop_backup(pskv_scheduler *scheduler, uint32_t partition)
+static void drop_backup(pskv_partition_map *self, uint32_t partition)
 {
-    pskv_holding *holding = &scheduler->holdings[partition];
-    const pskv_node *primary = &scheduler->servers[holding->primary];
-    const pskv_node *backup = &scheduler->servers[holding->backup];
-    if (scheduler->state < PSKV_JOB_RUNNING) {
-        pskv_job_fail(scheduler, primary, PSKV_ERR_NETWORK,
+    pskv_job *job = self->job;
+    pskv_holding *holding = &self->holdings[partition];
+    const pskv_node *primary = &job->servers[holding->primary];
+    const pskv_node *backup = &job->servers[holding->backup];
+    if (job->state < PSKV_JOB_RUNNING) {
+        pskv_job_fail(job, primary, PSKV_ERR_NETWORK,
                       "%s cannot reach its backup, %s, at %s port %u: with replicas, the servers' "
                       "ports must be open to each other too",
                       pskv_node_name(primary).text, pskv_node_name(backup).text,
                       backup->join.address, backup->join.port);
         return;
     }
-    pskv_log_write(&scheduler->log, PSKV_LOG_WARNING,
+    pskv_log_write(&job->log, PSKV_LOG_WARNING,
                    "%s gets no answer from %s, which is no longer the backup of partition %u",
                    pskv_node_name(primary).text, pskv_node_name(backup).text, partition);
     holding->shunned = holding->backup;
-    holding->shunned_us = scheduler->now_us + scheduler->patience.silence_us;
-    assign(scheduler, partition);
-    pskv_memory_allot(scheduler);
+    holding->shunned_us = job->now_us + job->patience.silence_us;
+    assign(self, partition);
+    pskv_memory_allot(self);
 }
 
-static bool are_all_backed(const pskv_scheduler *scheduler)
+static bool are_all_backed(const pskv_partition_map *self)
 {
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++)
-        if (!scheduler->holdings[partition].is_whole)
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++)
+        if (!self->holdings[partition].is_whole)
             return false;
     return true;
 }
 
-void pskv_partitions_serving(pskv_scheduler *scheduler, const pskv_node *server,
-                             const pskv_serving *news)
+bool pskv_partitions_serving(pskv_partition_map *self, const pskv_node *server,
+                             const pskv_serving *report)
 {
-    if (news->partition >= scheduler->num_servers)
-        return;
-    pskv_holding *holding = &scheduler->holdings[news->partition];
-    if (server->rank != holding->primary || news->epoch != holding->epoch)
-        return;
-    for (uint32_t i = 0; i < pskv_job_places(scheduler) && !holding->serves; i++)
-        if (pskv_job_node(scheduler, i)->routed)
-            send_route(scheduler, news->partition, pskv_job_node(scheduler, i));
+    pskv_job *job = self->job;
+    if (report->partition >= self->num_partitions)
+        return false;
+    pskv_holding *holding = &self->holdings[report->partition];
+    if (server->rank != holding->primary || report->epoch != holding->epoch)
+        return false;
+    for (uint32_t i = 0; i < pskv_job_places(job) && !holding->serves; i++)
+        if (pskv_job_node(job, i)->routed)
+            send_route(self, report->partition, pskv_job_node(job, i));
     holding->serves = true;
-    holding->roster = news->roster;
-    if (news->backing == PSKV_BACKING_LOST && holding->backup != PSKV_NO_RANK) {
-        drop_backup(scheduler, news->partition);
-    } else if (news->backing == PSKV_BACKING_WHOLE && !holding->is_whole) {
+    holding->roster = report->roster;
+    if (report->backing == PSKV_BACKING_LOST && holding->backup != PSKV_NO_RANK) {
+        drop_backup(self, report->partition);
+    } else if (report->backing == PSKV_BACKING_WHOLE && !holding->is_whole) {
         holding->is_whole = true;
-        if (are_all_backed(scheduler))
-            pskv_job_notice(scheduler, PSKV_NOTICE_REPLICATED, NULL, "");
+        if (are_all_backed(self))
+            pskv_job_notice(job, PSKV_NOTICE_REPLICATED, NULL, "");
     }
-    pskv_partitions_route(scheduler);
-    pskv_collective_proceed(scheduler);
+    pskv_partitions_route(self);
+    return true;
 }
 
-uint32_t pskv_partitions_only_on(const pskv_scheduler *scheduler, const pskv_node *server)
+uint32_t pskv_partitions_only_on(const pskv_partition_map *self, const pskv_node *server)
 {
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++) {
-        const pskv_holding *holding = &scheduler->holdings[partition];
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
+        const pskv_holding *holding = &self->holdings[partition];
         if (holding->primary == server->rank && !holding->is_whole)
             return partition;
     }
     return PSKV_NO_RANK;
 }
 
-void pskv_partitions_replace(pskv_scheduler *scheduler, const pskv_node *dead)
+void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead)
 {
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++) {
-        pskv_holding *holding = &scheduler->holdings[partition];
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
+        pskv_holding *holding = &self->holdings[partition];
         if (holding->primary == dead->rank) {
             *holding = (pskv_holding){holding->epoch, holding->backup, .backup = PSKV_NO_RANK,
                                       .placed_bytes = holding->placed_bytes};
-            pskv_log_write(&scheduler->log, PSKV_LOG_WARNING, "%s takes over partition %u",
-                           pskv_node_name(&scheduler->servers[holding->primary]).text, partition);
-            assign(scheduler, partition);
+            pskv_log_write(&self->job->log, PSKV_LOG_WARNING, "%s takes over partition %u",
+                           pskv_node_name(&self->job->servers[holding->primary]).text, partition);
+            assign(self, partition);
         } else if (holding->backup == dead->rank) {
-            assign(scheduler, partition);
+            assign(self, partition);
         }
         if (holding->shunned == dead->rank)
             holding->shunned_us = 0;
     }
-    pskv_memory_allot(scheduler);
+    pskv_memory_allot(self);
+}
+
+void pskv_partitions_code(pskv_partition_map *self, pskv_codec *codec)
+{
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
+        pskv_holding *holding = &self->holdings[partition];
+        pskv_codec_u32(codec, &holding->epoch);
+        pskv_codec_enum(codec, &holding->primary, self->job->num_servers - 1);
+        pskv_codec_u32(codec, &holding->backup);
+        pskv_codec_bool(codec, &holding->serves);
+        pskv_codec_bool(codec, &holding->is_whole);
+        pskv_codec_u64(codec, &holding->roster);
+        codec->failed |= holding->backup == PSKV_NO_RANK
+                             ? holding->is_whole
+                             : holding->backup >= self->job->num_servers;
+    }
 }

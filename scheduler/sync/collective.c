@@ -1,319 +1,351 @@
-/* The collectives. A worker enters when it makes the call, and arrives once all its requests are
- * answered. One that has closed counts as arrived from then on, and one in a barrier does for a
- * save. In a save or a restore, the lowest rank that has not closed does the work before all go on,
- * so that hosts with disks of their own keep all checkpoints on one.
- * A dead worker is not waited for, and its successor is admitted at a barrier. The successor's
- * restore is skipped if the job has done it; if no member is left to do it, it admits too. */
+#include "scheduler/sync/collective.h"
+
 #include <stdlib.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/wire/gather.h"
-#include "scheduler/state.h"
 
-void pskv_collective_enter(pskv_scheduler *scheduler, pskv_node *worker, pskv_collective kind)
+void pskv_collective_init(pskv_collectives *self, pskv_registry *registry)
 {
+    *self = (pskv_collectives){registry->job, registry->partitions, .registry = registry};
+    self->calls = pskv_memory_new(self->job->num_workers, sizeof *self->calls);
+}
+
+void pskv_collective_clear(pskv_collectives *self)
+{
+    for (uint32_t rank = 0; rank < self->job->num_workers; rank++)
+        pskv_buffer_unref(self->calls[rank].gathered);
+    free(self->calls);
+}
+
+static pskv_collective_call *call_of(const pskv_collectives *self, const pskv_node *worker)
+{
+    return &self->calls[worker->rank];
+}
+
+bool pskv_collective_has_closed(const pskv_collectives *self, const pskv_node *node)
+{
+    return node->role == PSKV_WORKER && call_of(self, node)->arrived &&
+           call_of(self, node)->kind == PSKV_CLOSE;
+}
+
+void pskv_collective_enter(pskv_collectives *self, pskv_node *worker, const pskv_control *control)
+{
+    call_of(self, worker)->rounds = control->rounds;
     if (worker->entered)
         return;
     worker->entered = true;
-    worker->collective = kind;
-    pskv_registry_reconsider(scheduler);
+    call_of(self, worker)->kind = control->collective;
+    pskv_registry_reconsider(self->registry);
 }
 
-static void fail_for_memory(pskv_scheduler *scheduler)
+static void fail_for_memory(pskv_job *job)
 {
-    pskv_job_fail(scheduler, NULL, PSKV_ERR_MEMORY,
+    pskv_job_fail(job, NULL, PSKV_ERR_MEMORY,
                   "the scheduler on %s has no memory for the bytes that the workers gave it",
-                  scheduler->host);
+                  job->host);
 }
 
-void pskv_collective_gather(pskv_scheduler *scheduler, pskv_node *worker,
-                            const pskv_control *control)
+void pskv_collective_gather(pskv_collectives *self, pskv_node *worker, const pskv_control *control)
 {
-    if (!pskv_gather_add_part(&worker->gathered, control->gather.offset, control->gather.total,
-                              control->payload))
-        fail_for_memory(scheduler);
-    worker->gathered_bytes += control->payload.size;
+    if (!pskv_gather_add_part(&call_of(self, worker)->gathered, control->gather.offset,
+                              control->gather.total, control->payload))
+        fail_for_memory(self->job);
+    call_of(self, worker)->gathered_bytes += control->payload.size;
 }
 
-static void drop_gathered(pskv_node *worker)
+static void drop_gathered(pskv_collective_call *call)
 {
-    pskv_buffer_unref(worker->gathered);
-    worker->gathered = NULL;
-    worker->gathered_bytes = worker->recorded_gathered_bytes = 0;
+    pskv_buffer_unref(call->gathered);
+    call->gathered = NULL;
+    call->gathered_bytes = call->journaled_bytes = 0;
 }
 
-static pskv_buffer *pack_gathered(pskv_scheduler *scheduler)
+static pskv_buffer *pack_gathered(pskv_collectives *self)
 {
-    pskv_bytes *entries = pskv_memory_new(scheduler->num_workers, sizeof *entries);
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        const pskv_buffer *own = scheduler->workers[rank].gathered;
+    pskv_bytes *entries = pskv_memory_new(self->job->num_workers, sizeof *entries);
+    for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
+        const pskv_buffer *own = self->calls[rank].gathered;
         entries[rank] = own ? (pskv_bytes){own->data, own->size} : (pskv_bytes){0};
     }
-    pskv_buffer *all = pskv_gather_pack(entries, scheduler->num_workers);
+    pskv_buffer *all = pskv_gather_pack(entries, self->job->num_workers);
     free(entries);
     return all;
 }
 
-static bool is_in(const pskv_node *worker, pskv_collective kind)
+static bool is_in(const pskv_collectives *self, const pskv_node *worker, pskv_collective kind)
 {
-    return pskv_node_is_member(worker) && worker->collective == kind;
+    return pskv_node_is_member(worker) && call_of(self, worker)->kind == kind;
 }
 
 /* Reading a checkpoint is a part of restoring it. */
-static pskv_collective purpose_of(const pskv_node *worker)
+static pskv_collective purpose_of(const pskv_collectives *self, const pskv_node *worker)
 {
-    return worker->collective == PSKV_READ ? PSKV_RESTORE : worker->collective;
+    return call_of(self, worker)->kind == PSKV_READ ? PSKV_RESTORE : call_of(self, worker)->kind;
 }
 
-static pskv_node *first_in(const pskv_scheduler *scheduler, pskv_collective kind)
+static pskv_node *first_in(const pskv_collectives *self, pskv_collective kind)
 {
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
-        if (is_in(&scheduler->workers[rank], kind))
-            return &scheduler->workers[rank];
+    for (uint32_t rank = 0; rank < self->job->num_workers; rank++)
+        if (is_in(self, &self->job->workers[rank], kind))
+            return &self->job->workers[rank];
     return NULL;
 }
 
-static pskv_node *first_member(const pskv_scheduler *scheduler)
+static pskv_node *first_member(const pskv_job *job)
 {
-    pskv_node *worker = scheduler->workers;
+    pskv_node *worker = job->workers;
     while (!pskv_node_is_member(worker))
         worker++;
     return worker;
 }
 
 /* The first worker in the collective that all met in. If they did not, `outcome` says so. */
-static pskv_node *agree(const pskv_scheduler *scheduler, pskv_error *outcome)
+static pskv_node *agree(const pskv_collectives *self, pskv_error *outcome)
 {
-    pskv_node *first = first_in(scheduler, PSKV_SAVE);
-    for (uint32_t rank = 0; rank < scheduler->num_workers && outcome->status == PSKV_OK; rank++) {
-        pskv_node *worker = &scheduler->workers[rank];
+    pskv_node *first = first_in(self, PSKV_SAVE);
+    for (uint32_t rank = 0; rank < self->job->num_workers && outcome->status == PSKV_OK; rank++) {
+        pskv_node *worker = &self->job->workers[rank];
         if (!pskv_node_is_member(worker))
             continue;
         first = first ? first : worker;
-        if (worker->collective != first->collective &&
-            !(is_in(first, PSKV_SAVE) && is_in(worker, PSKV_BARRIER)))
+        if (call_of(self, worker)->kind != call_of(self, first)->kind &&
+            !(is_in(self, first, PSKV_SAVE) && is_in(self, worker, PSKV_BARRIER)))
             pskv_fail(outcome, PSKV_ERR_MISMATCH,
                       "%s called %s where %s called %s: all workers must call the same "
                       "collectives in the same order",
-                      pskv_node_name(first).text, pskv_collective_name(first->collective),
-                      pskv_node_name(worker).text, pskv_collective_name(worker->collective));
+                      pskv_node_name(first).text, pskv_collective_name(call_of(self, first)->kind),
+                      pskv_node_name(worker).text,
+                      pskv_collective_name(call_of(self, worker)->kind));
     }
     return first;
 }
 
 /* Whether a member's collective goes on in the next generation: a barrier that a save has
  * interrupted, or a restore that has only admitted the worker so far. */
-static bool must_reenter(const pskv_scheduler *scheduler, const pskv_node *worker)
+static bool must_reenter(const pskv_collectives *self, const pskv_node *worker)
 {
-    if (is_in(worker, PSKV_BARRIER))
-        return scheduler->performer && purpose_of(scheduler->performer) != PSKV_RESTORE;
-    return purpose_of(worker) == PSKV_RESTORE && worker->first_generation > scheduler->generation;
+    if (is_in(self, worker, PSKV_BARRIER))
+        return self->job->coordinator && purpose_of(self, self->job->coordinator) != PSKV_RESTORE;
+    return purpose_of(self, worker) == PSKV_RESTORE &&
+           worker->first_generation > self->job->generation;
 }
 
 /* The most rounds of any worker that has left a save or a restore to the others. That is right for
  * one whose data has run out, and then none of the others has had fewer. Any worker may close at
  * any time, so that counts only where all but one have. */
-static uint64_t rounds_of_bystanders(const pskv_scheduler *scheduler)
+static uint64_t rounds_of_bystanders(const pskv_collectives *self)
 {
+    const pskv_job *job = self->job;
     uint64_t most = 0;
-    for (uint32_t rank = 0; rank < scheduler->num_workers && scheduler->performer; rank++) {
-        const pskv_node *worker = &scheduler->workers[rank];
-        if (worker->collective == PSKV_BARRIER ||
-            (worker->collective == PSKV_CLOSE &&
-             scheduler->num_closed + 1 == scheduler->num_workers))
-            most = PSKV_MAX(most, worker->rounds);
+    for (uint32_t rank = 0; rank < job->num_workers && job->coordinator; rank++) {
+        const pskv_node *worker = &job->workers[rank];
+        pskv_collective_call *call = call_of(self, worker);
+        if (call->kind == PSKV_BARRIER ||
+            (call->kind == PSKV_CLOSE && job->num_closed + 1 == job->num_workers))
+            most = PSKV_MAX(most, call->rounds);
     }
     return most;
 }
 
 /* Takes over `result`, which may be NULL. */
-static void release(pskv_scheduler *scheduler, const pskv_error *outcome, pskv_buffer *result)
+static void release(pskv_collectives *self, const pskv_error *outcome, pskv_buffer *result)
 {
-    pskv_control control = {.outcome = *outcome, .generation = scheduler->generation + 1};
-    uint64_t rounds = rounds_of_bystanders(scheduler);
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        pskv_node *worker = &scheduler->workers[rank];
-        control.was_alone = worker->rounds < rounds;
-        worker->rounds = 0;
+    pskv_job *job = self->job;
+    pskv_control control = {.outcome = *outcome, .generation = job->generation + 1};
+    uint64_t rounds = rounds_of_bystanders(self);
+    for (uint32_t rank = 0; rank < job->num_workers; rank++) {
+        pskv_node *worker = &job->workers[rank];
+        pskv_collective_call *call = call_of(self, worker);
+        control.was_alone = call->rounds < rounds;
+        call->rounds = 0;
         if (!pskv_node_is_member(worker))
             continue;
-        if (worker->first_generation > scheduler->generation)
-            pskv_registry_announce_rules(scheduler, rank);
+        if (worker->first_generation > job->generation)
+            pskv_registry_announce_rules(self->registry, rank);
         if (result)
             pskv_channel_send_gather(&worker->channel, pskv_slice_of(result));
-        control.type = must_reenter(scheduler, worker) ? PSKV_REENTER : PSKV_RELEASE;
+        control.type = must_reenter(self, worker) ? PSKV_REENTER : PSKV_RELEASE;
         pskv_node_send(worker, &control);
-        worker->entered = worker->arrived = false;
-        drop_gathered(worker);
+        worker->entered = call->arrived = false;
+        drop_gathered(call);
     }
     pskv_buffer_unref(result);
-    scheduler->performer = NULL;
-    scheduler->generation++;
-    scheduler->roster_changed = false;
-    scheduler->num_arrived = 0;
-    pskv_registry_reconsider(scheduler);
+    job->coordinator = NULL;
+    job->generation++;
+    job->roster_changed = false;
+    self->num_arrived = 0;
+    pskv_registry_reconsider(self->registry);
 }
 
 /* Whether this is the successor of a dead worker, and has arrived in such a collective. */
-static bool waits_outside(const pskv_node *worker, pskv_collective kind)
+static bool waits_outside(const pskv_collectives *self, const pskv_node *worker,
+                          pskv_collective kind)
 {
-    return worker->state == PSKV_NODE_ACTIVE && !pskv_node_is_member(worker) && worker->arrived &&
-           purpose_of(worker) == kind;
+    return worker->state == PSKV_NODE_ACTIVE && !pskv_node_is_member(worker) &&
+           call_of(self, worker)->arrived && purpose_of(self, worker) == kind;
 }
 
 /* Admits the successors that wait in such a collective, if they bring the job to `needed` workers.
  * Returns whether it admitted any. */
-static bool admit(pskv_scheduler *scheduler, pskv_collective kind, uint32_t needed)
+static bool admit(pskv_collectives *self, pskv_collective kind, uint32_t needed)
 {
+    pskv_job *job = self->job;
     uint32_t count = 0;
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
-        count += waits_outside(&scheduler->workers[rank], kind);
-    if (scheduler->num_members + scheduler->num_closed + count < needed)
+    for (uint32_t rank = 0; rank < job->num_workers; rank++)
+        count += waits_outside(self, &job->workers[rank], kind);
+    if (job->num_members + job->num_closed + count < needed)
         return false;
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++)
-        if (waits_outside(&scheduler->workers[rank], kind))
-            scheduler->workers[rank].first_generation = scheduler->generation + 1;
-    scheduler->num_members += count;
-    scheduler->num_arrived += count;
+    for (uint32_t rank = 0; rank < job->num_workers; rank++)
+        if (waits_outside(self, &job->workers[rank], kind))
+            job->workers[rank].first_generation = job->generation + 1;
+    job->num_members += count;
+    self->num_arrived += count;
     return count > 0;
 }
 
 /* Ends the restore of each successor that comes too late for it: the job has done that restore, or
  * with `all`, its members have come to a barrier without one. The successor stays outside. */
-static void skip_restores(pskv_scheduler *scheduler, bool all)
+static void skip_restores(pskv_collectives *self, bool all)
 {
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        pskv_node *worker = &scheduler->workers[rank];
-        if (!waits_outside(worker, PSKV_RESTORE) ||
-            (!all && worker->skipped_restores >= scheduler->num_restores))
+    for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
+        pskv_node *worker = &self->job->workers[rank];
+        pskv_collective_call *call = call_of(self, worker);
+        if (!waits_outside(self, worker, PSKV_RESTORE) ||
+            (!all && call->skipped_restores >= self->num_restores))
             continue;
-        worker->skipped_restores++;
-        worker->entered = worker->arrived = false;
+        call->skipped_restores++;
+        worker->entered = call->arrived = false;
         pskv_node_send(worker, &(pskv_control){.type = PSKV_SKIP});
     }
 }
 
 /* Restores that found nothing count only once the job has gone on from them. Until then the
  * successors of all its workers must find nothing too, as they may then restore from elsewhere. */
-static void count_restores(pskv_scheduler *scheduler, uint32_t more)
+static void count_restores(pskv_collectives *self, uint32_t more)
 {
-    scheduler->num_restores += scheduler->num_idle_restores + more;
-    scheduler->num_idle_restores = 0;
-    skip_restores(scheduler, false);
+    self->num_restores += self->num_idle_restores + more;
+    self->num_idle_restores = 0;
+    skip_restores(self, false);
 }
 
 /* Nobody waits for the answers to a dead worker's pushes, and no server knows of a new member by
- * itself. So a generation in which the roster changed ends only when the servers have settled it.
+ * itself. So a generation in which the roster changed ends only when the servers have applied it.
  */
-static bool is_settled(pskv_scheduler *scheduler, bool admitted)
+static bool is_roster_applied(pskv_collectives *self, bool admitted)
 {
-    if (admitted || (scheduler->roster_changed &&
-                     scheduler->roster.first_generation <= scheduler->generation)) {
-        scheduler->roster.first_generation = scheduler->generation + 1;
-        pskv_roster_change(scheduler);
+    pskv_job *job = self->job;
+    if (admitted || (job->roster_changed && job->roster.first_generation <= job->generation)) {
+        job->roster.first_generation = job->generation + 1;
+        pskv_roster_change(job);
     }
-    return !scheduler->roster_changed ||
-           pskv_partitions_roster(scheduler) == scheduler->roster.number;
+    return !job->roster_changed || pskv_partitions_roster(self->partitions) == job->roster.number;
 }
 
-void pskv_collective_proceed(pskv_scheduler *scheduler)
+void pskv_collective_proceed(pskv_collectives *self)
 {
+    pskv_job *job = self->job;
     /* A key that a worker's other thread is still storing would be saved in part. */
-    if (scheduler->state != PSKV_JOB_RUNNING || scheduler->num_arrived < scheduler->num_members ||
-        scheduler->performer || scheduler->num_storing > 0 || pskv_deaths_leave_too_few(scheduler))
+    if (job->state != PSKV_JOB_RUNNING || self->num_arrived < job->num_members ||
+        job->coordinator || self->registry->num_storing > 0 || pskv_job_has_too_few_workers(job))
         return;
-    if (scheduler->num_closed + scheduler->num_dead == scheduler->num_workers) {
-        pskv_job_notice(scheduler, PSKV_NOTICE_FINISHED, NULL, "");
-        pskv_job_end(scheduler);
+    if (job->num_closed + job->num_dead == job->num_workers) {
+        pskv_job_notice(job, PSKV_NOTICE_FINISHED, NULL, "");
+        pskv_job_end(job);
         return;
     }
     pskv_error outcome = {0};
-    pskv_node *first = agree(scheduler, &outcome);
-    bool admits = !first || (outcome.status == PSKV_OK && first->collective == PSKV_BARRIER);
-    bool admitted = admits && admit(scheduler, PSKV_BARRIER, 0);
-    if (scheduler->num_members == 0) {
-        scheduler->num_idle_restores = 0;
-        admitted = admit(scheduler, PSKV_RESTORE, scheduler->min_workers);
+    pskv_node *first = agree(self, &outcome);
+    bool admits =
+        !first || (outcome.status == PSKV_OK && call_of(self, first)->kind == PSKV_BARRIER);
+    bool admitted = admits && admit(self, PSKV_BARRIER, 0);
+    if (job->num_members == 0) {
+        self->num_idle_restores = 0;
+        admitted = admit(self, PSKV_RESTORE, job->min_workers);
     } else if (admits) {
-        skip_restores(scheduler, true);
+        skip_restores(self, true);
     }
-    first = first ? first : agree(scheduler, &outcome);
-    if (first && purpose_of(first) != PSKV_RESTORE)
-        count_restores(scheduler, 0);
-    if (!first || !is_settled(scheduler, admitted) ||
-        (admits && scheduler->num_members + scheduler->num_closed < scheduler->min_workers))
+    first = first ? first : agree(self, &outcome);
+    if (first && purpose_of(self, first) != PSKV_RESTORE)
+        count_restores(self, 0);
+    if (!first || !is_roster_applied(self, admitted) ||
+        (admits && job->num_members + job->num_closed < job->min_workers))
         return;
-    if (outcome.status != PSKV_OK || first->collective == PSKV_BARRIER ||
-        must_reenter(scheduler, first)) {
-        release(scheduler, &outcome, NULL);
+    if (outcome.status != PSKV_OK || call_of(self, first)->kind == PSKV_BARRIER ||
+        must_reenter(self, first)) {
+        release(self, &outcome, NULL);
         return;
     }
     pskv_buffer *all =
-        is_in(first, PSKV_RESTORE) ? pskv_registry_pack(scheduler) : pack_gathered(scheduler);
+        is_in(self, first, PSKV_RESTORE) ? pskv_registry_pack(self->registry) : pack_gathered(self);
     if (!all) {
-        fail_for_memory(scheduler);
-    } else if (first->collective == PSKV_ALLGATHER) {
-        release(scheduler, &outcome, all);
+        fail_for_memory(job);
+    } else if (call_of(self, first)->kind == PSKV_ALLGATHER) {
+        release(self, &outcome, all);
     } else {
-        scheduler->performer = first = first_member(scheduler);
-        drop_gathered(first);
-        pskv_relay_forget(scheduler);
+        job->coordinator = first = first_member(job);
+        drop_gathered(call_of(self, first));
+        pskv_relay_forget(self);
         pskv_channel_send_gather(&first->channel, pskv_slice_of(all));
         pskv_node_send(first, &(pskv_control){.type = PSKV_PERFORM});
         pskv_buffer_unref(all);
     }
 }
 
-void pskv_collective_performed(pskv_scheduler *scheduler, pskv_node *worker, pskv_error *outcome)
+void pskv_collective_end_checkpoint(pskv_collectives *self, pskv_node *worker, pskv_error *outcome)
 {
-    if (worker != scheduler->performer)
+    pskv_collective_call *call = call_of(self, worker);
+    if (worker != self->job->coordinator)
         return;
     if (outcome->status != PSKV_OK)
         pskv_error_prefix(outcome, "%s could not %s", pskv_node_name(worker).text,
-                          purpose_of(worker) == PSKV_RESTORE ? "restore" : "save");
+                          purpose_of(self, worker) == PSKV_RESTORE ? "restore" : "save");
     /* A read with no result has found no checkpoint, so no restore follows it. */
     bool ends_restore =
-        is_in(worker, PSKV_RESTORE) || (is_in(worker, PSKV_READ) && !worker->gathered);
-    bool is_idle = is_in(worker, PSKV_RESTORE) && pskv_gather_is_empty(worker->gathered);
-    pskv_registry_announce_restored(scheduler);
+        is_in(self, worker, PSKV_RESTORE) || (is_in(self, worker, PSKV_READ) && !call->gathered);
+    bool is_idle = is_in(self, worker, PSKV_RESTORE) && pskv_gather_is_empty(call->gathered);
+    pskv_registry_announce_restored(self->registry);
     if (outcome->status == PSKV_OK && is_idle)
-        scheduler->num_idle_restores++;
+        self->num_idle_restores++;
     else if (outcome->status == PSKV_OK && ends_restore)
-        count_restores(scheduler, 1);
-    release(scheduler, outcome,
-            outcome->status == PSKV_OK ? pskv_buffer_ref(worker->gathered) : NULL);
+        count_restores(self, 1);
+    release(self, outcome, outcome->status == PSKV_OK ? pskv_buffer_ref(call->gathered) : NULL);
 }
 
-void pskv_collective_arrive(pskv_scheduler *scheduler, pskv_node *worker)
+void pskv_collective_arrive(pskv_collectives *self, pskv_node *worker)
 {
-    if (!worker->entered || worker->arrived)
+    pskv_job *job = self->job;
+    pskv_collective_call *call = call_of(self, worker);
+    call->arrived_us = job->now_us;
+    if (!worker->entered || call->arrived)
         return;
-    worker->arrived = true;
-    if (worker->collective == PSKV_CLOSE) {
-        scheduler->num_members -= pskv_node_is_member(worker);
-        scheduler->num_closed++;
-        pskv_membership_dismiss(worker, &(pskv_error){PSKV_OK, ""});
-        pskv_job_notice(scheduler, PSKV_NOTICE_CLOSED, worker, "");
+    call->arrived = true;
+    if (call->kind == PSKV_CLOSE) {
+        job->num_members -= pskv_node_is_member(worker);
+        job->num_closed++;
+        pskv_node_dismiss(worker, &(pskv_error){PSKV_OK, ""});
+        pskv_job_notice(job, PSKV_NOTICE_CLOSED, worker, "");
     } else if (pskv_node_is_member(worker)) {
-        scheduler->num_arrived++;
+        self->num_arrived++;
     } else {
-        skip_restores(scheduler, false);
+        skip_restores(self, false);
     }
-    pskv_collective_proceed(scheduler);
+    pskv_collective_proceed(self);
 }
 
-void pskv_collective_withdraw(pskv_scheduler *scheduler, pskv_node *worker)
+void pskv_collective_withdraw(pskv_collectives *self, pskv_node *worker)
 {
+    pskv_collective_call *call = call_of(self, worker);
     if (worker->first_generation != PSKV_NO_GENERATION) {
-        scheduler->num_members--;
-        scheduler->num_arrived -= worker->arrived;
+        self->job->num_members--;
+        self->num_arrived -= call->arrived;
     }
     worker->first_generation = PSKV_NO_GENERATION;
-    worker->skipped_restores = 0;
-    worker->rounds = 0;
-    worker->entered = worker->arrived = false;
-    drop_gathered(worker);
-    if (scheduler->performer == worker) /* the next member starts again */
-        scheduler->performer = NULL;
+    call->skipped_restores = 0;
+    call->rounds = 0;
+    worker->entered = call->arrived = false;
+    drop_gathered(call);
+    if (self->job->coordinator == worker) /* the next member starts again */
+        self->job->coordinator = NULL;
 }

@@ -1,54 +1,64 @@
-/* Deadlock detection, in two waves so that it cannot mistake a slow job for a stuck one.
- *
- * First, every worker's heartbeats say for a while that it is blocked with nothing in flight. Then
- * each is probed: it asks its servers whether all its requests wait for other workers, and reports
- * again. If none has moved, all were stuck at the instant the probe was sent. */
+#include "scheduler/sync/deadlock.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "scheduler/state.h"
 
 /* A thread that has not used the store yet gets this long to come to the rescue. */
 #define STEADY_US (2 * PSKV_SECOND)
 #define MAX_LISTED_WAITS 6
 
-void pskv_deadlock_progress(pskv_scheduler *scheduler, pskv_node *worker)
+void pskv_deadlock_init(pskv_deadlock *self, const pskv_partition_map *partitions, bool only_warns)
 {
-    worker->report.blocked = false;
-    scheduler->probing = scheduler->deadlock_told = false;
+    *self = (pskv_deadlock){partitions->job, partitions, .only_warns = only_warns};
+    self->workers = pskv_memory_new(self->job->num_workers, sizeof *self->workers);
 }
 
-void pskv_deadlock_report(pskv_scheduler *scheduler, pskv_node *worker, const pskv_pulse *report)
+void pskv_deadlock_clear(pskv_deadlock *self)
+{
+    free(self->workers);
+}
+
+void pskv_deadlock_progress(pskv_deadlock *self, pskv_node *worker)
+{
+    worker->report.blocked = false;
+    self->probing = self->was_reported = false;
+}
+
+void pskv_deadlock_report(pskv_deadlock *self, pskv_node *worker, const pskv_pulse *report)
 {
     if (!report->blocked || !worker->report.blocked ||
         report->progress != worker->report.progress) {
-        pskv_deadlock_progress(scheduler, worker);
-        worker->steady_since_us = scheduler->now_us;
+        pskv_deadlock_progress(self, worker);
+        self->workers[worker->rank].steady_since_us = self->job->now_us;
     }
     worker->report = *report;
 }
 
-void pskv_deadlock_tick(pskv_scheduler *scheduler)
+void pskv_deadlock_tick(pskv_deadlock *self)
 {
+    pskv_job *job = self->job;
     /* After a death, workers may wait for a restart, or for servers to hear of it. */
-    if (scheduler->probing || scheduler->deadlock_told || pskv_deaths_leave_too_few(scheduler) ||
-        pskv_partitions_roster(scheduler) < scheduler->roster.number)
+    if (self->probing || self->was_reported || pskv_job_has_too_few_workers(job) ||
+        pskv_partitions_roster(self->partitions) < job->roster.number)
         return;
-    uint64_t steady_us = PSKV_MIN(STEADY_US, scheduler->patience.silence_us / 2);
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        const pskv_node *worker = &scheduler->workers[rank];
+    uint64_t steady_us = PSKV_MIN(STEADY_US, job->patience.silence_us / 2);
+    for (uint32_t rank = 0; rank < job->num_workers; rank++) {
+        const pskv_node *worker = &job->workers[rank];
         if (worker->state == PSKV_NODE_ACTIVE &&
-            (!worker->report.blocked || scheduler->now_us < worker->steady_since_us + steady_us))
+            (!worker->report.blocked ||
+             job->now_us < self->workers[worker->rank].steady_since_us + steady_us))
             return;
     }
-    scheduler->probing = true;
-    scheduler->num_probed = 0;
-    scheduler->probe++;
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        scheduler->workers[rank].probed = false;
-        pskv_node_send(&scheduler->workers[rank],
-                       &(pskv_control){.type = PSKV_PROBE, .probe = scheduler->probe});
+    self->probing = true;
+    self->num_probed = 0;
+    self->probe++;
+    for (uint32_t rank = 0; rank < job->num_workers; rank++) {
+        self->workers[rank].probed = false;
+        pskv_node_send(&job->workers[rank],
+                       &(pskv_control){.type = PSKV_PROBE, .probe = self->probe});
     }
 }
 
@@ -80,12 +90,12 @@ static bool wait_alike(const pskv_node *a, const pskv_node *b)
 }
 
 /* One clause for each different wait, so that the odd worker out shows in a large job too. */
-static void describe_waits(pskv_scheduler *scheduler, char *text, size_t capacity)
+static void describe_waits(pskv_deadlock *self, char *text, size_t capacity)
 {
-    pskv_node *workers = scheduler->workers;
+    pskv_node *workers = self->job->workers;
     uint32_t clauses = 0;
-    for (uint32_t rank = 0; rank < scheduler->num_workers; rank++) {
-        if (!workers[rank].probed)
+    for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
+        if (!self->workers[rank].probed)
             continue;
         if (clauses++ == MAX_LISTED_WAITS) {
             pskv_text_append(text, capacity, "; and more");
@@ -95,10 +105,10 @@ static void describe_waits(pskv_scheduler *scheduler, char *text, size_t capacit
                          pskv_node_name(&workers[rank]).text,
                          describe_wait(&workers[rank].report).text);
         uint32_t alike = 0;
-        for (uint32_t other = rank + 1; other < scheduler->num_workers; other++) {
+        for (uint32_t other = rank + 1; other < self->job->num_workers; other++) {
             if (!wait_alike(&workers[rank], &workers[other]))
                 continue;
-            workers[other].probed = false;
+            self->workers[other].probed = false;
             if (++alike <= 3)
                 pskv_text_append(text, capacity, ", as does worker %u", other);
         }
@@ -107,22 +117,21 @@ static void describe_waits(pskv_scheduler *scheduler, char *text, size_t capacit
     }
 }
 
-void pskv_deadlock_probed(pskv_scheduler *scheduler, pskv_node *worker, const pskv_control *control)
+void pskv_deadlock_probed(pskv_deadlock *self, pskv_node *worker, const pskv_control *control)
 {
-    if (!scheduler->probing || control->probe != scheduler->probe || worker->probed)
+    pskv_job *job = self->job;
+    if (!self->probing || control->probe != self->probe || self->workers[worker->rank].probed)
         return;
-    pskv_deadlock_report(scheduler, worker, &control->report);
-    worker->probed = true;
-    if (!scheduler->probing || ++scheduler->num_probed < scheduler->num_workers -
-                                                             scheduler->num_closed -
-                                                             scheduler->num_dead)
+    pskv_deadlock_report(self, worker, &control->report);
+    self->workers[worker->rank].probed = true;
+    if (!self->probing || ++self->num_probed < job->num_workers - job->num_closed - job->num_dead)
         return;
-    scheduler->probing = false;
-    scheduler->deadlock_told = true;
-    char waits[sizeof scheduler->outcome.message] = "";
-    describe_waits(scheduler, waits, sizeof waits);
-    if (scheduler->deadlock_warns)
-        pskv_log_write(&scheduler->log, PSKV_LOG_WARNING, "deadlock: %s", waits);
+    self->probing = false;
+    self->was_reported = true;
+    char waits[sizeof job->outcome.message] = "";
+    describe_waits(self, waits, sizeof waits);
+    if (self->only_warns)
+        pskv_log_write(&job->log, PSKV_LOG_WARNING, "deadlock: %s", waits);
     else
-        pskv_job_fail(scheduler, NULL, PSKV_ERR_DEADLOCK, "deadlock: %s", waits);
+        pskv_job_fail(job, NULL, PSKV_ERR_DEADLOCK, "deadlock: %s", waits);
 }

@@ -76,7 +76,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     pskv_stats stats = {0};
     pskv_partition_survey(self.partition, self.now_us, &stats);
     pskv_stats_clear(&stats);
-    pskv_view_free(pskv_view_new(self.scheduler));
+    pskv_view_free(pskv_view_new(pskv_scheduler_monitor(self.scheduler)));
     pskv_partition_free(self.partition);
     pskv_scheduler_free(self.scheduler);
     return 0;

@@ -11,7 +11,7 @@ foreach name, more : {
   'framing': dependency('libzmq'),
   'reader': [],
   'replica': [recording, replica_rig],
-  'state': [scheduler_rig, declare_dependency(sources: files('../../scheduler/journal/journal.c'))],
+  'state': [scheduler_rig, declare_dependency(sources: files('../../scheduler/journal/state_file.c'))],
   'wire': [],
 }
   executable(name, name + '.c', dependencies: [worker_static, more], build_by_default: false,

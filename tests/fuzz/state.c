@@ -4,7 +4,7 @@
 #include <openssl/sha.h>
 #include <unistd.h>
 
-#include "scheduler/journal/journal.h"
+#include "scheduler/journal/state_file.h"
 #include "scheduler/monitor/view.h"
 #include "tests/fuzz/edit.h"
 #include "tests/unit/support/scheduler_rig.h"
@@ -19,12 +19,12 @@ enum {
     OBSERVER
 };
 
-static pskv_journal *journal;
+static pskv_state_file *state_file;
 
 static void commit(scheduler_rig *rig)
 {
     (void)rig;
-    PSKV_ASSERT(!journal || pskv_journal_commit(journal, &(pskv_error){0}) == PSKV_OK);
+    PSKV_ASSERT(!state_file || pskv_state_file_commit(state_file, &(pskv_error){0}) == PSKV_OK);
 }
 
 static void gather(scheduler_rig *rig, size_t worker, pskv_collective kind)
@@ -70,7 +70,7 @@ static bool step(scheduler_rig *rig, size_t number)
     default: return false;
     }
     /* clang-format on */
-    pskv_view_free(pskv_view_new(rig->scheduler));
+    pskv_view_free(pskv_view_new(pskv_scheduler_monitor(rig->scheduler)));
     return true;
 }
 
@@ -129,8 +129,8 @@ static bool change_file(fuzz_input edits, bool mends_checksums)
     pskv_slice changed = mends_checksums ? edit_records(sound, edits) : pskv_slice_ref(sound);
     if (!mends_checksums)
         apply(edits, -1, &changed);
-    pskv_journal_close(journal);
-    journal = NULL;
+    pskv_state_file_close(state_file);
+    state_file = NULL;
     fuzz_write("state", changed.data, changed.size);
     bool same = changed.size >= sound.size && memcmp(sound.data, changed.data, sound.size) == 0;
     pskv_slice_drop(&sound);
@@ -140,7 +140,7 @@ static bool change_file(fuzz_input edits, bool mends_checksums)
 
 static void go_on(scheduler_rig *rig, size_t next)
 {
-    pskv_view_free(pskv_view_new(rig->scheduler));
+    pskv_view_free(pskv_view_new(pskv_scheduler_monitor(rig->scheduler)));
     for (size_t node = 0; node < RIG_NODES; node++)
         if (rig->nodes[node].peer)
             rig_connect(rig, node);
@@ -171,7 +171,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     rig.before_sending = commit;
     for (size_t number = 0; number <= steps; number++) {
         if (number == begins)
-            PSKV_ASSERT(pskv_journal_open(path.text, rig.scheduler, &journal, &error) == PSKV_OK);
+            PSKV_ASSERT(pskv_state_file_open(path.text, pskv_scheduler_journal(rig.scheduler),
+                                             &state_file, &error) == PSKV_OK);
         if (number < steps)
             step(&rig, number);
     }
@@ -179,7 +180,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     pskv_scheduler_free(rig.scheduler);
 
     rig.scheduler = pskv_scheduler_new(&rig.settings, 2, (pskv_witness){0}, 0);
-    if (pskv_journal_open(path.text, rig.scheduler, &journal, &error) == PSKV_OK) {
+    if (pskv_state_file_open(path.text, pskv_scheduler_journal(rig.scheduler), &state_file,
+                             &error) == PSKV_OK) {
         PSKV_ASSERT(same || mends_checksums);
         go_on(&rig, steps);
         const pskv_error *outcome = pskv_scheduler_outcome(rig.scheduler);
@@ -187,8 +189,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     } else {
         PSKV_ASSERT(!same && strstr(error.message, path.text));
     }
-    pskv_journal_close(journal);
-    journal = NULL;
+    pskv_state_file_close(state_file);
+    state_file = NULL;
     unlink(path.text);
     pskv_scheduler_free(rig.scheduler);
     return 0;

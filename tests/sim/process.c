@@ -4,6 +4,7 @@
 #include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "scheduler/journal/journal.h"
 #include "tests/sim/state.h"
 
 #define JOB_ID 7
@@ -73,9 +74,11 @@ static void start_scheduler(sim_world *world, sim_process *self)
                                          (pskv_witness){sim_mishap_notice, world}, 0);
     pskv_error error;
     for (size_t i = 0; i < world->num_records; i++)
-        if (pskv_scheduler_replay(self->scheduler, world->records[i], &error) != PSKV_OK)
+        if (pskv_journal_replay(pskv_scheduler_journal(self->scheduler), world->records[i],
+                                &error) != PSKV_OK)
             sim_fail(world->script.seed, "the scheduler cannot recover: %s", error.message);
-    if (world->num_records > 0 && pskv_scheduler_recover(self->scheduler, &error) != PSKV_OK)
+    if (world->num_records > 0 &&
+        pskv_journal_recover(pskv_scheduler_journal(self->scheduler), &error) != PSKV_OK)
         sim_fail(world->script.seed, "the scheduler cannot go on: %s", error.message);
     for (sim_process *each = world->processes; each < self; each++)
         if (each->member && !each->stopped)
@@ -300,14 +303,15 @@ static void keep_record(sim_world *world, pskv_scheduler *scheduler)
 {
     world->start_is_recorded = world->started;
     world->replication_is_recorded = true;
-    if (!world->settings.state_file || !pskv_scheduler_needs_record(scheduler))
+    if (!world->settings.state_file || !pskv_journal_needs_entry(pskv_scheduler_journal(scheduler)))
         return;
     bool whole = world->num_records == 0 || sim_roll(world, 20) == 0;
     while (whole && world->num_records > 0)
         pskv_slice_drop(&world->records[--world->num_records]);
     world->records = pskv_memory_grow(world->records, &world->records_capacity,
                                       world->num_records + 1, sizeof *world->records);
-    world->records[world->num_records++] = pskv_scheduler_record(scheduler, whole);
+    world->records[world->num_records++] =
+        pskv_journal_entry(pskv_scheduler_journal(scheduler), whole);
 }
 
 static uint64_t step_scheduler(sim_world *world, sim_process *self, uint64_t now_us)

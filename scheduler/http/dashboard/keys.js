@@ -72,8 +72,8 @@ export class Keys {
     const part = keys.length && !this.next.hidden ? `${first + 1}–${first + keys.length} of ` : "";
     this.note.textContent = match ? "" : part + format.count(page.num_keys);
     const empty = match ? "No further key has that in its name." : "No key has been initialised.";
-    // Without replicas, a partition stays with the server of its number.
-    const noun = status.replicas > 1 ? "partition" : "server";
+    // With one partition for each server and no replicas, the two have the same number.
+    const noun = status.replicas > 1 || status.num_partitions > status.num_servers ? "partition" : "server";
     const placement = ["Placement", "", (key) => describePlacement(key, noun)];
     fill(this.rows, table([...COLUMNS, placement], keys, { empty }));
   }

@@ -25,6 +25,6 @@ export function showReplicas(status) {
   section.querySelector(".heading .quiet").textContent = status.num_unbacked
     ? `${format.plural(status.num_unbacked, "partition")} without a whole backup`
     : "every partition has a whole backup";
-  const listed = status.partitions.filter(({ whole }) => !whole || status.num_servers <= FEW);
+  const listed = status.partitions.filter(({ whole }) => !whole || status.num_partitions <= FEW);
   fill(section.querySelector(".scroller"), ...(listed.length ? [table(COLUMNS, listed)] : []));
 }

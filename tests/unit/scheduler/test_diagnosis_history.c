@@ -53,7 +53,7 @@ static void beat(size_t waiter)
     }
     pskv_scheduler_tick(rig.scheduler, rig.now_us);
     pskv_view_free(job.view);
-    job.view = pskv_view_new(rig.scheduler);
+    job.view = pskv_view_new(pskv_scheduler_monitor(rig.scheduler));
 }
 
 static void step(unsigned beats, unsigned waiting_beats, size_t waiter)
@@ -104,7 +104,7 @@ static void plots_cover_the_whole_job_in_bounded_memory(void)
         step(1, 1, 0);
     }
     size_t count;
-    const pskv_point *points = pskv_view_points(rig.scheduler, &count);
+    const pskv_point *points = pskv_view_points(pskv_scheduler_monitor(rig.scheduler), &count);
     CU_ASSERT_FATAL(count >= PSKV_MAX_POINTS / 2 && count < PSKV_MAX_POINTS);
     CU_ASSERT(points[0].at_us <= rig.now_us / 100);
     CU_ASSERT(points[count - 1].at_us >= rig.now_us / 100 * 99);
@@ -128,9 +128,9 @@ static void rows_are_summed_over_partitions_as_they_rise_and_fall(void)
     job.news[3] = (pskv_key_stats){.partition = 1, .key = 1, .rows = 99};
     beat(0);
     pskv_key_view key;
-    CU_ASSERT_FATAL(pskv_view_key(rig.scheduler, 0, &key));
+    CU_ASSERT_FATAL(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 0, &key));
     CU_ASSERT(key.version == 3 && key.rows == 12 && key.evictions == 4);
-    CU_ASSERT_FALSE(pskv_view_key(rig.scheduler, 1, &key));
+    CU_ASSERT_FALSE(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 1, &key));
     end();
 }
 

@@ -1,25 +1,26 @@
 /* The size of chunks, and the limit on keys, which a real job would need gigabytes to reach. */
 #include <string.h>
 
-#include "scheduler/state.h"
+#include "scheduler/keys/registry.h"
 #include "tests/unit/support/unit.h"
 
 static void the_key_after_the_last_is_refused(void)
 {
     pskv_node server = {.join.memory_bytes = UINT64_MAX};
     pskv_holding holding = {0};
-    pskv_scheduler scheduler = {
-        .servers = &server, .holdings = &holding, .num_servers = 1, .chunk_bytes = 1024};
+    pskv_job job = {.servers = &server, .num_servers = 1};
+    pskv_partition_map map = {&job, .num_partitions = 1, .holdings = &holding};
+    pskv_registry registry = {&job, &map, .chunk_bytes = 1024};
     pskv_key_spec spec = {.name = "w",
                           .dtype = PSKV_FLOAT32,
                           .mode = PSKV_MODE_SYNC,
                           .optimizer = PSKV_OPTIMIZER_INIT};
     pskv_error error;
     CU_ASSERT_FATAL(pskv_key_check(&spec, &error) == PSKV_OK);
-    scheduler.num_keys = (1 << 22) - 1;
-    CU_ASSERT(pskv_placement_plan(&scheduler, &spec, &error) == PSKV_OK);
-    scheduler.num_keys++;
-    CU_ASSERT_FATAL(pskv_placement_plan(&scheduler, &spec, &error) == PSKV_ERR_MEMORY);
+    registry.num_keys = (1 << 22) - 1;
+    CU_ASSERT(pskv_placement_plan(&registry, &spec, &error) == PSKV_OK);
+    registry.num_keys++;
+    CU_ASSERT_FATAL(pskv_placement_plan(&registry, &spec, &error) == PSKV_ERR_MEMORY);
     CU_ASSERT(strstr(error.message, "at most 2^22 keys") != NULL);
 }
 
@@ -32,12 +33,9 @@ static size_t chunk_kib(uint32_t num_servers, uint64_t slow_rate, uint64_t set_b
         servers[i] = (pskv_node){.join.memory_bytes = UINT64_MAX, .beside_worker = i % 2};
         holdings[i] = (pskv_holding){.primary = i};
     }
-    pskv_scheduler scheduler = {.servers = servers,
-                                .holdings = holdings,
-                                .num_servers = num_servers,
-                                .shares = {.beside = beside, .apart = 1},
-                                .chunk_bytes = set_bytes,
-                                .slow_rate = slow_rate};
+    pskv_job job = {.servers = servers, .num_servers = num_servers, .slow_rate = slow_rate};
+    pskv_partition_map map = {&job, num_servers, holdings, {.beside = beside, .apart = 1}};
+    pskv_registry registry = {&job, &map, .chunk_bytes = set_bytes};
     pskv_key_spec spec = {.name = "w",
                           .dtype = PSKV_FLOAT32,
                           .ndim = 1,
@@ -45,7 +43,7 @@ static size_t chunk_kib(uint32_t num_servers, uint64_t slow_rate, uint64_t set_b
                           .mode = PSKV_MODE_SYNC,
                           .optimizer = PSKV_OPTIMIZER_INIT};
     CU_ASSERT(pskv_key_check(&spec, NULL) == PSKV_OK &&
-              pskv_placement_plan(&scheduler, &spec, NULL) == PSKV_OK);
+              pskv_placement_plan(&registry, &spec, NULL) == PSKV_OK);
     return spec.chunk_elements * sizeof(float) >> 10;
 }
 

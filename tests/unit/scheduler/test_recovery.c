@@ -1,5 +1,6 @@
 /* What the scheduler's core decides and shows after deaths. Whole jobs are in the simulation. */
 #include "common/base/memory.h"
+#include "scheduler/journal/journal.h"
 #include "scheduler/monitor/view.h"
 #include "tests/unit/support/scheduler_rig.h"
 #include "tests/unit/support/unit.h"
@@ -36,7 +37,7 @@ static void end(void)
 static const pskv_diagnosis *look(void)
 {
     pskv_view_free(view);
-    view = pskv_view_new(rig.scheduler);
+    view = pskv_view_new(pskv_scheduler_monitor(rig.scheduler));
     return &view->diagnosis;
 }
 
@@ -184,18 +185,19 @@ static void recover_from(pskv_slice record)
 {
     pskv_scheduler_free(rig.scheduler);
     rig.scheduler = pskv_scheduler_new(&rig.settings, 2, (pskv_witness){0}, rig.now_us);
-    CU_ASSERT_FATAL(pskv_scheduler_replay(rig.scheduler, record, NULL) == PSKV_OK);
-    CU_ASSERT_FATAL(pskv_scheduler_recover(rig.scheduler, NULL) == PSKV_OK);
+    CU_ASSERT_FATAL(pskv_journal_replay(pskv_scheduler_journal(rig.scheduler), record, NULL) ==
+                    PSKV_OK);
+    CU_ASSERT_FATAL(pskv_journal_recover(pskv_scheduler_journal(rig.scheduler), NULL) == PSKV_OK);
     pskv_slice_drop(&record);
 }
 
 static void an_old_copy_of_the_state_file_ends_the_job(void)
 {
     begin();
-    pskv_slice old = pskv_scheduler_record(rig.scheduler, true);
+    pskv_slice old = pskv_journal_entry(pskv_scheduler_journal(rig.scheduler), true);
     rig_meet(&rig, 0, PSKV_BARRIER);
     rig_meet(&rig, 1, PSKV_BARRIER);
-    recover_from(pskv_scheduler_record(rig.scheduler, true));
+    recover_from(pskv_journal_entry(pskv_scheduler_journal(rig.scheduler), true));
     rig_connect(&rig, 1);
     CU_ASSERT_NOT_EQUAL(look()->finding, PSKV_FINDING_FAILED);
     recover_from(old);
@@ -209,7 +211,7 @@ static void a_new_job_is_told_of_the_state_file_that_an_old_one_left(void)
 {
     rig_open(&rig, (pskv_settings){.num_workers = 2, .num_servers = 2, .state_file = "state"});
     rig_start(&rig);
-    recover_from(pskv_scheduler_record(rig.scheduler, true));
+    recover_from(pskv_journal_entry(pskv_scheduler_journal(rig.scheduler), true));
     rig_spawn(&rig, SERVER_0);
     ASSERT_CONTAINS(rig.nodes[SERVER_0].outcome.message, "remove that file to start a new job");
     end();

@@ -2,7 +2,7 @@
 
 #include "common/base/memory.h"
 #include "common/model/optimizer.h"
-#include "scheduler/state.h"
+#include "scheduler/monitor/monitor.h"
 
 #define JOB_ID 1
 
@@ -87,22 +87,23 @@ void rig_kill(scheduler_rig *rig, size_t node)
 
 void rig_serve(scheduler_rig *rig)
 {
-    const pskv_scheduler *scheduler = rig->scheduler;
-    for (uint32_t partition = 0; partition < scheduler->num_servers; partition++) {
-        const pskv_holding *holding = &scheduler->holdings[partition];
-        pskv_serving news = {partition, holding->epoch, .roster = scheduler->roster.number};
-        news.backing = holding->backup == PSKV_NO_RANK ? PSKV_BACKING_NONE : PSKV_BACKING_WHOLE;
-        rig_say(rig, scheduler->num_workers + holding->primary,
-                (pskv_control){PSKV_SERVING, .serving = news});
+    const pskv_partition_map *map = pskv_scheduler_monitor(rig->scheduler)->partitions;
+    for (uint32_t partition = 0; partition < map->num_partitions; partition++) {
+        const pskv_holding *holding = &map->holdings[partition];
+        pskv_serving report = {partition, holding->epoch, .roster = map->job->roster.number};
+        report.backing = holding->backup == PSKV_NO_RANK ? PSKV_BACKING_NONE : PSKV_BACKING_WHOLE;
+        rig_say(rig, map->job->num_workers + holding->primary,
+                (pskv_control){PSKV_SERVING, .serving = report});
     }
 }
 
 void rig_start(scheduler_rig *rig)
 {
-    for (size_t node = 0; node < rig->scheduler->num_nodes; node++)
+    const pskv_job *job = pskv_scheduler_monitor(rig->scheduler)->job;
+    for (size_t node = 0; node < job->num_nodes; node++)
         rig_spawn(rig, node);
     rig_serve(rig);
-    for (size_t worker = 0; worker < rig->scheduler->num_workers; worker++)
+    for (size_t worker = 0; worker < job->num_workers; worker++)
         rig_say(rig, worker, (pskv_control){.type = PSKV_READY});
 }
 

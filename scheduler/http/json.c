@@ -1,4 +1,4 @@
-#include "scheduler/json.h"
+#include "scheduler/http/json.h"
 
 #include <math.h>
 

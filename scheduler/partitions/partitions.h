@@ -1,0 +1,62 @@
+/* The partition map: which server is the primary of each partition and which its backup, and how
+ * much memory and how much of each key the partition gets. */
+#pragma once
+
+#include "common/wire/codec.h"
+#include "scheduler/job/job.h"
+
+/* Where a partition is. */
+typedef struct pskv_holding {
+    uint32_t epoch;
+    uint32_t primary, backup; /* ranks; the second may be PSKV_NO_RANK */
+    bool serves, is_whole; /* as the primary said: that it serves, and that the backup is whole */
+    uint64_t roster;       /* the last that the primary has applied */
+    uint32_t shunned;      /* a backup that did not answer: not chosen again before `shunned_us` */
+    uint64_t shunned_us;
+    uint64_t placed_bytes;
+    uint64_t allotted_bytes; /* as its primary was last told; or 0 */
+} pskv_holding;
+
+/* How much of a key a server gets, by whether its host has a worker. The greater is 1. */
+typedef struct pskv_shares {
+    double beside, apart;
+} pskv_shares;
+#define PSKV_EQUAL_SHARES ((pskv_shares){1, 1})
+
+typedef struct pskv_partition_map {
+    pskv_job *job; /* borrowed */
+    uint32_t num_partitions;
+    pskv_holding *holdings; /* by partition */
+    pskv_shares shares;     /* zeroes until they are worked out */
+} pskv_partition_map;
+
+static inline pskv_node *pskv_partitions_primary(const pskv_partition_map *self, uint32_t partition)
+{
+    return &self->job->servers[self->holdings[partition].primary];
+}
+
+void pskv_partitions_init(pskv_partition_map *self, pskv_job *job, const pskv_settings *settings);
+void pskv_partitions_clear(pskv_partition_map *self);
+/* Gives each partition the primary or the backup that it lacks and can have. */
+void pskv_partitions_assign(pskv_partition_map *self);
+/* Sends the routes to new workers and observers, once every partition would accept them. */
+void pskv_partitions_route(pskv_partition_map *self);
+/* Takes a primary's report. Returns false if it is outdated. */
+bool pskv_partitions_serving(pskv_partition_map *self, const pskv_node *server,
+                             const pskv_serving *report);
+/* The last roster that every partition has applied. */
+uint64_t pskv_partitions_roster(const pskv_partition_map *self);
+/* A partition that would be lost with the server, or PSKV_NO_RANK. */
+uint32_t pskv_partitions_only_on(const pskv_partition_map *self, const pskv_node *server);
+/* Moves a dead server's duties to other servers. */
+void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead);
+/* Writes the map to a journal entry, or reads it. */
+void pskv_partitions_code(pskv_partition_map *self, pskv_codec *codec);
+
+/* memory.c. Tells the primaries whose share of memory has changed, after partitions have moved. */
+void pskv_memory_allot(pskv_partition_map *self);
+/* The bytes that a partition's keys may take. */
+uint64_t pskv_memory_of_partition(const pskv_partition_map *self, uint32_t partition);
+
+/* balance.c. Call it only once all nodes have joined. */
+pskv_shares pskv_balance_shares(pskv_partition_map *self);
