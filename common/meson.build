@@ -40,6 +40,7 @@ common_sources = files(
   'net/port.c',
   'net/secret.c',
   'net/session/handshake.c',
+  'net/session/pipeline.c',
   'net/session/record.c',
   'net/session/seal.c',
   'net/session/session.c',

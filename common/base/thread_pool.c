@@ -20,6 +20,7 @@ struct pskv_thread_pool {
     atomic_bool has_done; /* spares an idle caller the lock */
     pthread_mutex_t lock; /* guards the lists, and `stopping` */
     pskv_work_list done;
+    pthread_cond_t finished;
     bool stopping;
     size_t num_threads;
     runner runners[];
@@ -52,6 +53,7 @@ static void *run(void *argument)
             continue;
         /* Without the lock, which the woken thread takes first of all. */
         pthread_mutex_unlock(&pool->lock);
+        pthread_cond_signal(&pool->finished);
         pool->wake(pool->context);
         pthread_mutex_lock(&pool->lock);
     }
@@ -67,6 +69,7 @@ pskv_status pskv_thread_pool_create(const char *name, size_t num_threads,
     made->wake = wake;
     made->context = context;
     pthread_mutex_init(&made->lock, NULL);
+    pthread_cond_init(&made->finished, NULL);
     STAILQ_INIT(&made->done);
     for (; made->num_threads < num_threads; made->num_threads++) {
         runner *each = &made->runners[made->num_threads];
@@ -94,6 +97,7 @@ void pskv_thread_pool_destroy(pskv_thread_pool *pool)
         pthread_join(each->thread, NULL);
         pthread_cond_destroy(&each->has_work);
     }
+    pthread_cond_destroy(&pool->finished);
     pthread_mutex_destroy(&pool->lock);
     free(pool);
 }
@@ -116,4 +120,12 @@ pskv_work *pskv_thread_pool_collect(pskv_thread_pool *pool)
     pool->has_done = !STAILQ_EMPTY(&pool->done);
     pthread_mutex_unlock(&pool->lock);
     return work;
+}
+
+void pskv_thread_pool_wait(pskv_thread_pool *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    while (STAILQ_EMPTY(&pool->done))
+        pthread_cond_wait(&pool->finished, &pool->lock);
+    pthread_mutex_unlock(&pool->lock);
 }

@@ -26,3 +26,5 @@ void pskv_thread_pool_destroy(pskv_thread_pool *pool);
 void pskv_thread_pool_submit(pskv_thread_pool *pool, size_t thread, pskv_work *work);
 /* The work that finished first and has not been collected, or NULL. */
 pskv_work *pskv_thread_pool_collect(pskv_thread_pool *pool);
+/* Waits until there is work to collect. Some must have been submitted, and not collected. */
+void pskv_thread_pool_wait(pskv_thread_pool *pool);

@@ -209,7 +209,7 @@ pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
     config.io_threads = (int)settings->io_threads;
     int cores = pskv_host_cores();
     if (config.io_threads < 0)
-        config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(cores / 4, 4));
+        config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(cores / 2, 4));
     /* Beyond the window, there is room for replies to rounds that ended together. */
     config.shared_bytes = settings->tcp_only
                               ? 0

@@ -114,7 +114,7 @@ static void on_refused(pskv_dialer *dialer, const char *reason)
     set_deadline(dialer, pskv_clock_us() + REFUSED_PAUSE_US);
 }
 
-static void on_failure(pskv_dialer *dialer, const pskv_error *error)
+void pskv_dialer_fail(pskv_dialer *dialer, const pskv_error *error)
 {
     if (error->status == PSKV_ERR_REFUSED) {
         on_refused(dialer, error->message);
@@ -136,7 +136,7 @@ static bool read_message(void *owner)
     pskv_session *session = &dialer->session;
     pskv_frames frames;
     if (!pskv_socket_receive(&dialer->dealer, &frames)) {
-        if (dialer->state == DRAINING)
+        if (dialer->state == DRAINING && !pskv_session_has_incoming(session))
             fail(dialer, "the connection was closed in the handshake: is that port pskv's?");
         return false;
     }
@@ -148,7 +148,7 @@ static bool read_message(void *owner)
             : pskv_session_receive(session, frames.frame, frames.count, &error);
     pskv_frames_close(&frames);
     if (status != PSKV_OK) {
-        on_failure(dialer, &error);
+        pskv_dialer_fail(dialer, &error);
     } else if (!was_up && pskv_session_is_up(session)) {
         dialer->deadline_us = PSKV_NEVER;
         dialer->patience_us = FIRST_PATIENCE_US;
@@ -178,7 +178,7 @@ static void on_connected(pskv_dialer *dialer, int number)
     }
     pskv_error error;
     if (pskv_session_start(session, &error) != PSKV_OK && error.status != PSKV_ERR_NETWORK)
-        on_failure(dialer, &error);
+        pskv_dialer_fail(dialer, &error);
 }
 
 static void on_disconnected(pskv_dialer *dialer)

@@ -196,6 +196,24 @@ static guest *add_guest(pskv_listener *listener, zmq_msg_t *route, zmq_msg_t *fi
     return new;
 }
 
+void pskv_listener_fail(pskv_listener *listener, pskv_session *session, const pskv_error *error)
+{
+    guest *from = (guest *)session;
+    if (error->status == PSKV_ERR_DATA || error->status == PSKV_ERR_REFUSED) {
+        refuse(listener, session->info.address,
+               pskv_session_is_up(session) ? "a message" : "a connection", error->message);
+        if (from->connection)
+            from->connection->refused = true;
+    } else {
+        pskv_log_write(&listener->transport->config.log, PSKV_LOG_INFO, "dropped %s: %s",
+                       session->info.address, error->message);
+    }
+    /* A peer that does not fit must first read why. It hangs up, or else its deadline comes. */
+    if (error->status != PSKV_ERR_REFUSED)
+        pskv_descriptor_sever(&session->connection);
+    pskv_session_end(session);
+}
+
 static void hear(pskv_listener *listener, guest *from, zmq_msg_t *frames, size_t count)
 {
     pskv_session *session = &from->session;
@@ -203,25 +221,10 @@ static void hear(pskv_listener *listener, guest *from, zmq_msg_t *frames, size_t
     if (session->expected == PSKV_FRAME_NONE)
         return;
     pskv_error error;
-    pskv_status status = pskv_session_receive(session, frames, count, &error);
-    if (status == PSKV_OK) {
-        if (pskv_session_is_up(session) && from->connection)
-            from->deadline_us = from->connection->deadline_us = PSKV_NEVER;
-        return;
-    }
-    if (status == PSKV_ERR_DATA || status == PSKV_ERR_REFUSED) {
-        refuse(listener, session->info.address,
-               pskv_session_is_up(session) ? "a message" : "a connection", error.message);
-        if (from->connection)
-            from->connection->refused = true;
-    } else {
-        pskv_log_write(&listener->transport->config.log, PSKV_LOG_INFO, "dropped %s: %s",
-                       session->info.address, error.message);
-    }
-    /* A peer that does not fit must first read why. It hangs up, or else its deadline comes. */
-    if (status != PSKV_ERR_REFUSED)
-        pskv_descriptor_sever(&session->connection);
-    pskv_session_end(session);
+    if (pskv_session_receive(session, frames, count, &error) != PSKV_OK)
+        pskv_listener_fail(listener, session, &error);
+    else if (pskv_session_is_up(session) && from->connection)
+        from->deadline_us = from->connection->deadline_us = PSKV_NEVER;
 }
 
 /* A leaving guest has no more to say when the socket is empty. That may never happen while others
@@ -231,7 +234,8 @@ static void see_off(pskv_listener *listener, bool socket_is_empty)
     uint64_t two_rounds = 2 * (listener->by_route.count + listener->silent_connections) + 64;
     for (guest *each = LIST_FIRST(&listener->leaving), *next; each; each = next) {
         next = LIST_NEXT(each, link);
-        if (socket_is_empty || listener->turns - each->heard_turn > two_rounds)
+        if ((socket_is_empty || listener->turns - each->heard_turn > two_rounds) &&
+            !pskv_session_has_incoming(&each->session))
             remove_guest(listener, each);
     }
 }

@@ -10,6 +10,7 @@
 #include "common/net/bundle.h"
 #include "common/net/dialer.h"
 #include "common/net/listener.h"
+#include "common/net/session/pipeline.h"
 
 /* A busy socket is read this often before quiet ones and the timers are looked at again. */
 #define READS_PER_LOOK 32
@@ -68,6 +69,26 @@ pskv_status pskv_net_create(const pskv_net_config *config, pskv_net **net, pskv_
     return status;
 }
 
+static void collect_records(pskv_net *net)
+{
+    pskv_error error;
+    for (pskv_session *failed; (failed = pskv_pipeline_collect(&net->transport, &error));) {
+        if (pskv_session_is_dialled(failed))
+            pskv_dialer_fail(*dialer_of(net, failed->peer), &error);
+        else
+            pskv_listener_fail(net->listener, failed, &error);
+    }
+}
+
+/* Reads one message, or makes room for one; false if no socket has any. */
+static bool serve(pskv_net *net)
+{
+    bool served =
+        pskv_pipeline_wait_if_full(&net->transport) || pskv_poller_serve(&net->transport.poller);
+    collect_records(net);
+    return served;
+}
+
 static bool flush(pskv_net *net)
 {
     bool flushed = !net->listener || pskv_listener_flush(net->listener);
@@ -84,7 +105,7 @@ static void linger(pskv_net *net, int linger_ms)
     pskv_poller_watch(&net->transport.poller, -1);
     while (!flush(net) && pskv_clock_us() < deadline_us) {
         pskv_poller_wait(&net->transport.poller, 1);
-        for (int i = 0; i < READS_PER_LOOK && pskv_poller_serve(&net->transport.poller); i++)
+        for (int i = 0; i < READS_PER_LOOK && serve(net); i++)
             pskv_transport_drop_events(&net->transport);
     }
 }
@@ -101,6 +122,7 @@ void pskv_net_destroy(pskv_net *net, int linger_ms)
     free(net->dialers);
     pskv_bundles_clear(&net->bundles);
     pskv_listener_close(net->listener);
+    pskv_pipeline_stop(&net->transport);
     pskv_transport_clear(&net->transport);
     free((void *)net->last_error);
     free(net);
@@ -150,10 +172,7 @@ void pskv_net_reset(pskv_net *net, uint64_t peer)
 
 void pskv_net_send(pskv_net *net, uint64_t peer, pskv_message *message)
 {
-    pskv_session *session = pskv_bundles_route(&net->bundles, peer, message);
-    if (session)
-        pskv_session_send(session, message);
-    pskv_message_free(message);
+    pskv_session_send(pskv_bundles_route(&net->bundles, peer, message), message);
 }
 
 static void run_timers(pskv_net *net)
@@ -173,7 +192,7 @@ static void run_timers(pskv_net *net)
 /* Does one piece of work; false if there is none. */
 static bool advance(pskv_net *net)
 {
-    if (net->reads < READS_PER_LOOK && pskv_poller_serve(&net->transport.poller)) {
+    if (net->reads < READS_PER_LOOK && serve(net)) {
         net->reads++;
         return true;
     }
@@ -201,6 +220,7 @@ static void lead_stripes(pskv_net *net, const pskv_net_event *event)
 
 bool pskv_net_next(pskv_net *net, pskv_net_event *event)
 {
+    collect_records(net);
     while (!pskv_bundles_next(&net->bundles, event)) {
         while (!pskv_transport_take_event(&net->transport, event))
             if (!advance(net))

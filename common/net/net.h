@@ -34,12 +34,14 @@ void pskv_net_redial(pskv_net *net, uint64_t peer, const char *host, uint16_t po
 void pskv_net_reset(pskv_net *net, uint64_t peer);
 
 /* Takes over `message`, and never blocks. It is dropped unless the caller has seen the peer's UP
- * and the session still lasts. Its header and payload must be within PSKV_MAX_*_BYTES. */
+ * and the session still lasts. Its header and payload must be within PSKV_MAX_*_BYTES. Bytes that
+ * have an owner must stay as they are until the net drops its reference, on any thread. */
 void pskv_net_send(pskv_net *net, uint64_t peer, pskv_message *message);
 /* The next event, without blocking; false if there is none now. */
 bool pskv_net_next(pskv_net *net, pskv_net_event *event);
 /* Sleeps until there may be an event, a wake, a signal or a readable watched descriptor. A
- * negative timeout is none. Connecting and accepting advance only in pskv_net_next. */
+ * negative timeout is none. Connecting, accepting and the sending of what other threads have sealed
+ * advance only in pskv_net_next. */
 void pskv_net_wait(pskv_net *net, int timeout_ms);
 /* Ends the current or the next wait. Safe on any thread, and in a signal handler. */
 void pskv_net_wake(pskv_net *net);

@@ -55,7 +55,8 @@ static pskv_status send_record(pskv_session *session, pskv_frame_type type, cons
                                size_t size, pskv_error *error)
 {
     pskv_message message = {.header = {NULL, bytes, size}};
-    return sent(pskv_record_send(session, type, &message), error);
+    pskv_net_record record = pskv_record_plan(session, type, &message);
+    return sent(pskv_record_send(&record, session, &message), error);
 }
 
 /* Without a secret there is no TLS, and every flight is empty. */

@@ -17,18 +17,7 @@ typedef enum payload_mode {
     LENT      /* in the sender's region, where a `loan` after the header says */
 } payload_mode;
 
-typedef struct loan {
-    uint64_t offset, room;
-} loan;
-
-typedef struct prefix {
-    uint8_t type, payload_mode;
-    uint8_t renews; /* this is the last record under its key */
-    uint32_t header_bytes, payload_bytes, block;
-    loan loan; /* known to the sender only */
-} prefix;
-
-static void write_prefix(const prefix *record, uint8_t *to)
+static void write_prefix(const pskv_net_record *record, uint8_t *to)
 {
     to[0] = record->type;
     to[1] = record->payload_mode;
@@ -39,32 +28,31 @@ static void write_prefix(const prefix *record, uint8_t *to)
     pskv_put_u32(to + 12, record->block);
 }
 
-static prefix read_prefix(const uint8_t *from)
+static pskv_net_record read_prefix(const uint8_t *from)
 {
-    return (prefix){from[0],
-                    from[1],
-                    from[2],
-                    pskv_get_u32(from + 4),
-                    pskv_get_u32(from + 8),
-                    pskv_get_u32(from + 12),
-                    {0}};
+    return (pskv_net_record){.type = from[0],
+                             .payload_mode = from[1],
+                             .renews = from[2],
+                             .header_bytes = pskv_get_u32(from + 4),
+                             .payload_bytes = pskv_get_u32(from + 8),
+                             .block = pskv_get_u32(from + 12)};
 }
 
 /* What follows the header in the first frame. */
-static size_t joined_bytes(const prefix *record)
+static size_t joined_bytes(const pskv_net_record *record)
 {
     if (record->payload_mode == LENT)
-        return sizeof(loan);
+        return sizeof(pskv_loan);
     return record->payload_mode == JOINED ? record->payload_bytes : 0;
 }
 
 /* Where the tag starts in the first frame. */
-static size_t tag_offset(const prefix *record)
+static size_t tag_offset(const pskv_net_record *record)
 {
     return PREFIX_BYTES + (size_t)record->header_bytes + joined_bytes(record);
 }
 
-static bool seals_payload(const pskv_session *session, const prefix *record)
+static bool seals_payload(const pskv_session *session, const pskv_net_record *record)
 {
     return session->info.encrypted && record->type == PSKV_FRAME_DATA &&
            record->payload_mode < SHARED;
@@ -76,51 +64,23 @@ bool pskv_record_route(pskv_session *session)
            pskv_socket_send_copy(session->polled, session->route, session->route_size, true);
 }
 
-static void gather(pskv_session *session, const prefix *record, const pskv_message *message,
+/* `seal` is NULL for a payload that is not sealed. */
+static void gather(const pskv_transport *transport, pskv_seal *seal, const pskv_message *message,
                    uint8_t *to)
 {
-    bool sealed = seals_payload(session, record);
     for (size_t i = 0; i < message->num_parts; i++) {
         const pskv_slice *part = &message->parts[i];
         if (i + 2 < message->num_parts)
             pskv_memory_prefetch(part[2].data, PSKV_MIN(part[2].size, PREFETCH_BYTES));
-        if (sealed)
-            pskv_seal_pass(&session->sending, to, part->data, part->size);
+        if (seal)
+            pskv_seal_pass(seal, to, part->data, part->size);
         else
-            pskv_kernels_copy(session->transport->kernels, to, part->data, part->size);
+            pskv_kernels_copy(transport->kernels, to, part->data, part->size);
         to += part->size;
     }
 }
 
-static void release_sent(void *data, void *buffer)
-{
-    (void)data;
-    pskv_buffer_unref(buffer);
-}
-
-/* A payload that is already what the wire needs is lent to ZeroMQ as it is. */
-static bool make_second_frame(pskv_session *session, const prefix *record,
-                              const pskv_message *message, zmq_msg_t *frame)
-{
-    pskv_slice payload;
-    if (message->num_parts == 1 && message->parts[0].owner && !seals_payload(session, record)) {
-        payload = pskv_slice_ref(message->parts[0]);
-    } else {
-        pskv_buffer *buffer = pskv_heap_borrow(&session->transport->heap, message->payload_bytes);
-        if (!buffer)
-            return false;
-        gather(session, record, message, buffer->data);
-        payload = pskv_slice_of(buffer);
-    }
-    if (zmq_msg_init_data(frame, (void *)payload.data, payload.size, release_sent, payload.owner)) {
-        pskv_slice_drop(&payload);
-        zmq_msg_init(frame);
-        return false;
-    }
-    return true;
-}
-
-static bool lend(const pskv_session *session, const pskv_message *message, loan *terms)
+static bool lend(const pskv_session *session, const pskv_message *message, pskv_loan *terms)
 {
     pskv_region *region = session->transport->config.region;
     size_t size = message->payload_bytes;
@@ -132,48 +92,90 @@ static bool lend(const pskv_session *session, const pskv_message *message, loan 
     return true;
 }
 
-static prefix plan(pskv_session *session, pskv_frame_type type, const pskv_message *message)
+/* Moves the payload to shared memory, if it can go there. */
+static void share(pskv_session *session, const pskv_message *message, pskv_net_record *record)
+{
+    if (lend(session, message, &record->loan)) {
+        record->payload_mode = LENT;
+    } else if (message->num_parts == 1 &&
+               pskv_arena_return(session->arena, message->parts[0], &record->block)) {
+        record->payload_mode = RETURNED;
+    } else {
+        uint8_t *room = pskv_arena_claim(session->arena, message->payload_bytes, &record->block);
+        if (!room)
+            return;
+        record->payload_mode = SHARED;
+        gather(session->transport, NULL, message, room);
+    }
+    session->transport->counters.shared_bytes += message->payload_bytes;
+}
+
+pskv_net_record pskv_record_plan(pskv_session *session, pskv_frame_type type,
+                                 const pskv_message *message)
 {
     PSKV_ASSERT(message->header.size <= PSKV_MAX_HEADER_BYTES);
     PSKV_ASSERT(message->payload_bytes <= PSKV_MAX_PAYLOAD_BYTES);
     size_t size = message->payload_bytes;
-    prefix record = {.type = type,
-                     .payload_mode = size <= MAX_JOINED_BYTES ? JOINED : SEPARATE,
-                     .renews =
-                         session->sending.worn_bytes >= session->transport->config.key_life_bytes,
-                     .header_bytes = (uint32_t)message->header.size,
-                     .payload_bytes = (uint32_t)size};
-    if (!session->arena || type != PSKV_FRAME_DATA || size < MIN_SHARED_BYTES)
-        return record;
-    if (lend(session, message, &record.loan)) {
-        record.payload_mode = LENT;
-    } else if (message->num_parts == 1 &&
-               pskv_arena_return(session->arena, message->parts[0], &record.block)) {
-        record.payload_mode = RETURNED;
-    } else {
-        uint8_t *room = pskv_arena_claim(session->arena, size, &record.block);
-        if (!room)
-            return record;
-        record.payload_mode = SHARED;
-        gather(session, &record, message, room);
-    }
-    session->transport->counters.shared_bytes += size;
+    pskv_net_record record = {.type = type,
+                              .payload_mode = size <= MAX_JOINED_BYTES ? JOINED : SEPARATE,
+                              .renews = session->sending.worn_bytes >=
+                                        session->transport->config.key_life_bytes,
+                              .header_bytes = (uint32_t)message->header.size,
+                              .payload_bytes = (uint32_t)size};
+    if (session->arena && type == PSKV_FRAME_DATA && size >= MIN_SHARED_BYTES)
+        share(session, message, &record);
+    record.seals_payload = seals_payload(session, &record);
     return record;
 }
 
-static bool fill(pskv_session *session, const prefix *record, const pskv_message *message,
-                 uint8_t *first, zmq_msg_t *second)
+static void release_sent(void *data, void *buffer)
 {
-    pskv_seal *seal = &session->sending;
+    (void)data;
+    pskv_buffer_unref(buffer);
+}
+
+/* A payload that needs no sealing or joining is lent to ZeroMQ as it is. */
+static bool make_second_frame(pskv_transport *transport, pskv_seal *seal,
+                              const pskv_message *message, zmq_msg_t *frame)
+{
+    pskv_slice payload;
+    if (message->num_parts == 1 && message->parts[0].owner && !seal) {
+        payload = pskv_slice_ref(message->parts[0]);
+    } else {
+        pskv_buffer *buffer = pskv_heap_borrow(&transport->heap, message->payload_bytes);
+        if (!buffer)
+            return false;
+        gather(transport, seal, message, buffer->data);
+        payload = pskv_slice_of(buffer);
+    }
+    if (zmq_msg_init_data(frame, (void *)payload.data, payload.size, release_sent, payload.owner)) {
+        pskv_slice_drop(&payload);
+        zmq_msg_init(frame);
+        return false;
+    }
+    return true;
+}
+
+bool pskv_record_seal(const pskv_net_record *record, pskv_transport *transport, pskv_seal *seal,
+                      const pskv_message *message, zmq_msg_t frames[2])
+{
+    zmq_msg_init(&frames[1]);
+    if (zmq_msg_init_size(&frames[0], tag_offset(record) + pskv_seal_tag_bytes(seal))) {
+        zmq_msg_init(&frames[0]);
+        return false;
+    }
+    uint8_t *first = zmq_msg_data(&frames[0]),
+            *joined = first + PREFIX_BYTES + record->header_bytes;
+    pskv_seal *payload_seal = record->seals_payload ? seal : NULL;
     write_prefix(record, first);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
     pskv_seal_pass(seal, first + PREFIX_BYTES, message->header.data, message->header.size);
-    uint8_t *joined = first + PREFIX_BYTES + message->header.size;
     if (record->payload_mode == JOINED)
-        gather(session, record, message, joined);
+        gather(transport, payload_seal, message, joined);
     if (record->payload_mode == LENT)
-        pskv_seal_pass(seal, joined, (const uint8_t *)&record->loan, sizeof(loan));
-    if (record->payload_mode == SEPARATE && !make_second_frame(session, record, message, second))
+        pskv_seal_pass(seal, joined, (const uint8_t *)&record->loan, sizeof(pskv_loan));
+    if (record->payload_mode == SEPARATE &&
+        !make_second_frame(transport, payload_seal, message, &frames[1]))
         return false;
     bool sealed = pskv_seal_finish(seal, first + tag_offset(record));
     if (record->renews)
@@ -181,30 +183,27 @@ static bool fill(pskv_session *session, const prefix *record, const pskv_message
     return sealed;
 }
 
-bool pskv_record_send(pskv_session *session, pskv_frame_type type, const pskv_message *message)
+bool pskv_record_write(const pskv_net_record *record, pskv_session *session, zmq_msg_t frames[2])
 {
-    prefix record = plan(session, type, message);
-    zmq_msg_t first, second;
-    if (zmq_msg_init_size(&first, tag_offset(&record) + pskv_seal_tag_bytes(&session->sending)))
-        return false;
-    zmq_msg_init(&second);
-    if (!fill(session, &record, message, zmq_msg_data(&first), &second) ||
-        !pskv_record_route(session)) {
-        zmq_msg_close(&first);
-        zmq_msg_close(&second);
-        return false;
-    }
-    if (record.payload_mode != SEPARATE)
-        return pskv_socket_send(session->polled, &first, false);
-    if (!pskv_socket_send(session->polled, &first, true)) {
-        zmq_msg_close(&second);
-        return false;
-    }
-    return pskv_socket_send(session->polled, &second, false);
+    bool separate = record->payload_mode == SEPARATE;
+    return pskv_record_route(session) && pskv_socket_send(session->polled, &frames[0], separate) &&
+           (!separate || pskv_socket_send(session->polled, &frames[1], false));
+}
+
+bool pskv_record_send(const pskv_net_record *record, pskv_session *session,
+                      const pskv_message *message)
+{
+    zmq_msg_t frames[2];
+    bool sent = pskv_record_seal(record, session->transport, &session->sending, message, frames) &&
+                pskv_record_write(record, session, frames);
+    zmq_msg_close(&frames[0]);
+    zmq_msg_close(&frames[1]);
+    return sent;
 }
 
 /* The prefix is not yet known to be true, but nothing is read or allocated beyond the frames. */
-static bool fits(const pskv_session *session, const prefix *record, zmq_msg_t *frames, size_t count)
+static bool fits(const pskv_session *session, const pskv_net_record *record, zmq_msg_t *frames,
+                 size_t count)
 {
     if (record->payload_mode > LENT || record->renews > 1 ||
         record->header_bytes > PSKV_MAX_HEADER_BYTES ||
@@ -218,38 +217,50 @@ static bool fits(const pskv_session *session, const prefix *record, zmq_msg_t *f
     return count == 1 && (record->payload_mode == JOINED || session->arena);
 }
 
-/* Opens the first frame into `copy`, payload first so that it is aligned, and the second frame in
- * place. Copying also lets go of the batch that ZeroMQ read a small frame into. */
-static bool unseal(pskv_session *session, const prefix *record, zmq_msg_t *frames, uint8_t *copy)
+pskv_status pskv_record_parse(const pskv_session *session, zmq_msg_t *frames, size_t count,
+                              pskv_net_record *record, pskv_error *error)
 {
-    pskv_seal *seal = &session->receiving;
-    uint8_t *first = zmq_msg_data(&frames[0]);
+    if (zmq_msg_size(&frames[0]) < PREFIX_BYTES)
+        return pskv_fail(error, PSKV_ERR_DATA, "a frame is too short");
+    *record = read_prefix(zmq_msg_data(&frames[0]));
+    if (!fits(session, record, frames, count))
+        return pskv_fail(error, PSKV_ERR_DATA, "a frame disagrees with its own prefix");
+    record->seals_payload = seals_payload(session, record);
+    record->copy = pskv_buffer_new(tag_offset(record) - PREFIX_BYTES);
+    return record->copy ? PSKV_OK
+                        : pskv_fail(error, PSKV_ERR_MEMORY, "there is no memory for a message");
+}
+
+/* The first frame is opened into the copy, payload first so that it is aligned, and the second
+ * frame in place. Copying also lets go of the batch that ZeroMQ read a small frame into. */
+void pskv_record_unseal(pskv_net_record *record, pskv_seal *seal, zmq_msg_t *frames)
+{
+    uint8_t *first = zmq_msg_data(&frames[0]), *copy = record->copy->data;
     const uint8_t *joined = first + PREFIX_BYTES + record->header_bytes;
     size_t size = joined_bytes(record);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
     pskv_seal_pass(seal, copy + size, first + PREFIX_BYTES, record->header_bytes);
-    if (!seals_payload(session, record) && record->payload_mode != LENT)
+    if (!record->seals_payload && record->payload_mode != LENT)
         memcpy(copy, joined, size);
     else if (record->payload_mode != SEPARATE)
         pskv_seal_pass(seal, copy, joined, size);
     else
         pskv_seal_pass(seal, zmq_msg_data(&frames[1]), zmq_msg_data(&frames[1]),
                        record->payload_bytes);
-    bool genuine = pskv_seal_finish(seal, first + tag_offset(record));
-    if (genuine && record->renews)
+    record->genuine = pskv_seal_finish(seal, first + tag_offset(record));
+    if (record->genuine && record->renews)
         pskv_seal_renew(seal);
-    return genuine;
 }
 
 /* The buffer that holds the payload, with a reference for the caller; NULL if there is none. */
-static pskv_buffer *find_payload(pskv_session *session, const prefix *record, zmq_msg_t *frames,
-                                 pskv_buffer *copy)
+static pskv_buffer *find_payload(pskv_session *session, const pskv_net_record *record,
+                                 zmq_msg_t *frames)
 {
     if (record->payload_mode == JOINED)
-        return pskv_buffer_ref(copy);
+        return pskv_buffer_ref(record->copy);
     if (record->payload_mode == SEPARATE)
         return pskv_heap_adopt(&session->transport->heap, &frames[1]);
-    const loan *terms = (const loan *)copy->data;
+    const pskv_loan *terms = (const pskv_loan *)record->copy->data;
     pskv_buffer *run =
         record->payload_mode == LENT
             ? pskv_loans_take(session->loans, terms->offset, terms->room, record->payload_bytes)
@@ -260,27 +271,32 @@ static pskv_buffer *find_payload(pskv_session *session, const prefix *record, zm
     return run;
 }
 
-pskv_status pskv_record_open(pskv_session *session, zmq_msg_t *frames, size_t count,
-                             pskv_message **message, pskv_error *error)
+pskv_status pskv_record_finish(pskv_net_record *record, pskv_session *session, zmq_msg_t *frames,
+                               pskv_message **message, pskv_error *error)
 {
-    if (zmq_msg_size(&frames[0]) < PREFIX_BYTES)
-        return pskv_fail(error, PSKV_ERR_DATA, "a frame is too short");
-    prefix record = read_prefix(zmq_msg_data(&frames[0]));
-    if (!fits(session, &record, frames, count))
-        return pskv_fail(error, PSKV_ERR_DATA, "a frame disagrees with its own prefix");
-    pskv_buffer *copy = pskv_buffer_new(tag_offset(&record) - PREFIX_BYTES);
-    if (!copy)
-        return pskv_fail(error, PSKV_ERR_MEMORY, "there is no memory for a message");
-    bool genuine = unseal(session, &record, frames, copy->data);
-    pskv_buffer *payload = genuine ? find_payload(session, &record, frames, copy) : NULL;
+    pskv_buffer *payload = record->genuine ? find_payload(session, record, frames) : NULL;
+    pskv_buffer *copy = record->copy;
+    record->copy = NULL;
     if (!payload) {
         pskv_buffer_unref(copy);
         return pskv_fail(error, PSKV_ERR_DATA, "%s",
-                         genuine ? "a frame points at shared memory that it does not hold"
-                                 : "a frame was changed or replayed on its way");
+                         record->genuine ? "a frame points at shared memory that it does not hold"
+                                         : "a frame was changed or replayed on its way");
     }
-    pskv_slice header = {copy, copy->data + copy->size - record.header_bytes, record.header_bytes};
+    pskv_slice header = {copy, copy->data + copy->size - record->header_bytes,
+                         record->header_bytes};
     *message = pskv_message_new(session->peer, header, 1);
-    pskv_message_add(*message, (pskv_slice){payload, payload->data, record.payload_bytes});
+    pskv_message_add(*message, (pskv_slice){payload, payload->data, record->payload_bytes});
     return PSKV_OK;
+}
+
+pskv_status pskv_record_open(pskv_session *session, zmq_msg_t *frames, size_t count,
+                             pskv_message **message, pskv_error *error)
+{
+    pskv_net_record record = {0};
+    pskv_status status = pskv_record_parse(session, frames, count, &record, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_record_unseal(&record, &session->receiving, frames);
+    return pskv_record_finish(&record, session, frames, message, error);
 }

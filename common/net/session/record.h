@@ -7,12 +7,48 @@
 
 #include "common/net/session/session.h"
 
-/* `message` stays the caller's. False if the connection is gone or memory is refused, after which
- * the session can send nothing more. */
-bool pskv_record_send(pskv_session *session, pskv_frame_type type, const pskv_message *message);
+typedef struct pskv_loan {
+    uint64_t offset, room;
+} pskv_loan;
+
+typedef struct pskv_net_record {
+    /* The prefix. */
+    uint8_t type, payload_mode;
+    uint8_t renews; /* this is the last record under its key */
+    uint32_t header_bytes, payload_bytes, block;
+
+    bool seals_payload;
+    pskv_loan loan;    /* the sender's */
+    pskv_buffer *copy; /* the receiver's, of the first frame: owned from parse until finish */
+    bool genuine;      /* the receiver has found its tag right */
+} pskv_net_record;
+
+/* Each direction has three steps. The middle one does not use the session, so with a seal from
+ * pskv_seal_split it may run on any thread. Messages and frames stay the caller's. */
+
+/* Chooses where the payload goes. The record must be sealed, or split off, before the next is
+ * planned. */
+pskv_net_record pskv_record_plan(pskv_session *session, pskv_frame_type type,
+                                 const pskv_message *message);
+/* Initialises the frames, on failure too. After a failure of this or of the write, for want of
+ * memory or of a connection, the session can send nothing more. */
+bool pskv_record_seal(const pskv_net_record *record, pskv_transport *transport, pskv_seal *seal,
+                      const pskv_message *message, zmq_msg_t frames[2]);
+bool pskv_record_write(const pskv_net_record *record, pskv_session *session, zmq_msg_t frames[2]);
+/* Seals and writes. */
+bool pskv_record_send(const pskv_net_record *record, pskv_session *session,
+                      const pskv_message *message);
+
+pskv_status pskv_record_parse(const pskv_session *session, zmq_msg_t *frames, size_t count,
+                              pskv_net_record *record, pskv_error *error);
+void pskv_record_unseal(pskv_net_record *record, pskv_seal *seal, zmq_msg_t *frames);
 /* The new message is the caller's, and may have taken over the second frame. */
+pskv_status pskv_record_finish(pskv_net_record *record, pskv_session *session, zmq_msg_t *frames,
+                               pskv_message **message, pskv_error *error);
+/* Parses, unseals and finishes. */
 pskv_status pskv_record_open(pskv_session *session, zmq_msg_t *frames, size_t count,
                              pskv_message **message, pskv_error *error);
+
 /* Names the peer, where the socket has many. Call it before a message's first frame. */
 bool pskv_record_route(pskv_session *session);
 

@@ -28,13 +28,34 @@ bool pskv_seal_derive(const void *secret, size_t secret_size, const char *label,
     return derived;
 }
 
+static bool start(pskv_seal *seal, const EVP_CIPHER *algorithm, bool sending)
+{
+    seal->cipher = EVP_CIPHER_CTX_new();
+    seal->failed |= !seal->cipher ||
+                    EVP_CipherInit_ex(seal->cipher, algorithm, NULL, seal->key, NULL, sending) != 1;
+    return !seal->failed;
+}
+
 bool pskv_seal_init(pskv_seal *seal, const uint8_t key[PSKV_KEY_BYTES], bool sending)
 {
     memcpy(seal->key, key, sizeof seal->key);
-    seal->cipher = EVP_CIPHER_CTX_new();
-    seal->failed = !seal->cipher || EVP_CipherInit_ex(seal->cipher, EVP_aes_128_gcm(), NULL, key,
-                                                      NULL, sending) != 1;
-    return !seal->failed;
+    return start(seal, EVP_aes_128_gcm(), sending);
+}
+
+bool pskv_seal_split(pskv_seal *seal, size_t size, bool renews, pskv_seal *single)
+{
+    *single = *seal;
+    /* Looking the algorithm up again would take a lock, which a forked child could inherit. */
+    if (!start(single, EVP_CIPHER_CTX_get0_cipher(seal->cipher),
+               EVP_CIPHER_CTX_is_encrypting(seal->cipher))) {
+        pskv_seal_clear(single);
+        return false;
+    }
+    seal->records++;
+    seal->worn_bytes += RECORD_WEAR_BYTES + size;
+    if (renews)
+        pskv_seal_renew(seal);
+    return true;
 }
 
 void pskv_seal_clear(pskv_seal *seal)

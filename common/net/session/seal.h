@@ -23,6 +23,9 @@ bool pskv_seal_derive(const void *secret, size_t secret_size, const char *label,
                       size_t key_size);
 
 bool pskv_seal_init(pskv_seal *seal, const uint8_t key[PSKV_KEY_BYTES], bool sending);
+/* Makes `single` a seal for only the next record, which seals `size` bytes, and moves `seal` past
+ * that record. `single` may then be used on another thread. A failure leaves `seal` as it was. */
+bool pskv_seal_split(pskv_seal *seal, size_t size, bool renews, pskv_seal *single);
 /* Wipes the key and leaves zeroes. */
 void pskv_seal_clear(pskv_seal *seal);
 /* Moves on to the next key, from which this one cannot be found. */

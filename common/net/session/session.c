@@ -5,7 +5,7 @@
 
 #include "common/base/error.h"
 #include "common/net/session/handshake.h"
-#include "common/net/session/record.h"
+#include "common/net/session/pipeline.h"
 
 /* ZeroMQ releases a frame when it has copied the last of it into its batch of 8 KiB. Once it has
  * released one of twice that size, whatever came before is with the kernel. */
@@ -13,6 +13,8 @@
 
 pskv_status pskv_session_start(pskv_session *session, pskv_error *error)
 {
+    STAILQ_INIT(&session->outgoing);
+    STAILQ_INIT(&session->incoming);
     session->expected = PSKV_FRAME_HELLO;
     return pskv_session_is_dialled(session) ? pskv_handshake_greet(session, error) : PSKV_OK;
 }
@@ -25,33 +27,18 @@ pskv_status pskv_session_receive(pskv_session *session, zmq_msg_t *frames, size_
     bool padding = type == PSKV_FRAME_PADDING && pskv_session_is_up(session);
     if (type != session->expected && !padding)
         return pskv_fail(error, PSKV_ERR_DATA, "a frame is not of the type that was due");
-    if (!pskv_session_is_up(session))
-        return pskv_handshake_receive(session, frames, count, error);
-
-    pskv_message *message;
-    pskv_status status = pskv_record_open(session, frames, count, &message, error);
-    if (status != PSKV_OK)
-        return status;
-    if (padding) {
-        pskv_message_free(message);
-        return PSKV_OK;
-    }
-    session->transport->counters.received_bytes += message->header.size + message->payload_bytes;
-    pskv_transport_notify(session->transport, PSKV_NET_MESSAGE, session->peer, message);
-    return PSKV_OK;
+    return pskv_session_is_up(session) ? pskv_pipeline_receive(session, frames, count, error)
+                                       : pskv_handshake_receive(session, frames, count, error);
 }
 
-void pskv_session_send(pskv_session *session, const pskv_message *message)
+void pskv_session_send(pskv_session *session, pskv_message *message)
 {
-    if (!session->writable)
-        return;
-    if (pskv_record_send(session, PSKV_FRAME_DATA, message)) {
-        session->transport->counters.sent_bytes += message->header.size + message->payload_bytes;
+    if (!session || !session->writable) {
+        pskv_message_free(message);
         return;
     }
-    /* The session ends as any other does, after what has already arrived. */
-    session->writable = false;
-    pskv_descriptor_sever(&session->connection);
+    session->transport->counters.sent_bytes += message->header.size + message->payload_bytes;
+    pskv_pipeline_send(session, PSKV_FRAME_DATA, message);
 }
 
 static void send_padding(pskv_session *session)
@@ -62,9 +49,8 @@ static void send_padding(pskv_session *session)
     memset(padding->data, 0, padding->size);
     pskv_message *message = pskv_message_new(session->peer, (pskv_slice){0}, 1);
     pskv_message_add(message, pskv_slice_of(padding));
-    if (pskv_record_send(session, PSKV_FRAME_PADDING, message))
-        session->padding = pskv_buffer_ref(padding);
-    pskv_message_free(message);
+    session->padding = pskv_buffer_ref(padding);
+    pskv_pipeline_send(session, PSKV_FRAME_PADDING, message);
 }
 
 bool pskv_session_flush(pskv_session *session)
@@ -82,6 +68,7 @@ void pskv_session_end(pskv_session *session)
         pskv_transport_notify(session->transport, PSKV_NET_DOWN, session->peer, NULL);
     session->expected = PSKV_FRAME_NONE;
     session->writable = false;
+    pskv_pipeline_cancel(session);
     pskv_buffer_unref(session->padding);
     session->padding = NULL;
     pskv_arena_close(session->arena);

@@ -30,6 +30,8 @@ typedef struct pskv_stripe {
     uint8_t index, count;
 } pskv_stripe;
 
+typedef STAILQ_HEAD(pskv_record_queue, pskv_queued_record) pskv_record_queue;
+
 /* Its owner fills in the first group of fields, zeroes the rest, and calls pskv_session_start. */
 typedef struct pskv_session {
     pskv_transport *transport;
@@ -49,6 +51,7 @@ typedef struct pskv_session {
     SSL *tls;
     pskv_rendezvous rendezvous;
     pskv_seal sending, receiving;
+    pskv_record_queue outgoing, incoming; /* see pipeline.h */
     pskv_arena *arena;
     bool lends;        /* a dialler has passed its region */
     pskv_loans *loans; /* a listener has got it */
@@ -65,14 +68,20 @@ static inline bool pskv_session_is_up(const pskv_session *session)
     return session->expected == PSKV_FRAME_DATA;
 }
 
+/* Whether records have been read and not yet reported. Ending the session would drop them. */
+static inline bool pskv_session_has_incoming(const pskv_session *session)
+{
+    return !STAILQ_EMPTY(&session->incoming);
+}
+
 pskv_status pskv_session_start(pskv_session *session, pskv_error *error);
-/* Takes in one message, whose frames stay the caller's, and notifies the node of what comes of it.
+/* Takes in one message, whose frames the caller still closes, and reports the events that follow.
  * End the session after any failure. PSKV_ERR_REFUSED means that the two sides do not fit, and
  * that the peer is being told so; PSKV_ERR_DATA, that the message was not the peer's true one. */
 pskv_status pskv_session_receive(pskv_session *session, zmq_msg_t *frames, size_t count,
                                  pskv_error *error);
-/* `message` stays the caller's. A failure severs the connection. */
-void pskv_session_send(pskv_session *session, const pskv_message *message);
+/* Takes over `message`. `session` may be NULL. A failure severs the connection. */
+void pskv_session_send(pskv_session *session, pskv_message *message);
 /* Stops sending, and says whether all that was sent has left this host. Call it until it has. */
 bool pskv_session_flush(pskv_session *session);
 /* Notifies DOWN if it was up, and frees all but the connection. It may be repeated. */

@@ -2,6 +2,7 @@
  * through which they report to its caller. */
 #pragma once
 
+#include "common/base/thread_pool.h"
 #include "common/net/session/tls.h"
 #include "common/net/session/types.h"
 #include "common/net/zmq/heap.h"
@@ -20,6 +21,11 @@ typedef struct pskv_transport {
     uint64_t deadline_us; /* no timer is due before it */
     pskv_net_event *events;
     size_t first_event, num_events, event_capacity;
+
+    /* For pipeline.h. */
+    pskv_thread_pool *pool; /* NULL until a record needs it */
+    size_t num_submitted, num_collected;
+    size_t read_ahead_bytes; /* of received records that have not been reported */
 } pskv_transport;
 
 /* Clear the node whether or not this succeeds. */

@@ -23,7 +23,7 @@ typedef struct pskv_net_config {
     /* Shared memory for each direction of a link within a host; 0 never shares. */
     size_t shared_bytes;
     pskv_region *region; /* whose memory dialled links lend within a host; borrowed, or NULL */
-    int io_threads;
+    int io_threads;      /* ZeroMQ's; if more than one, as many again seal and open large records */
     /* That a dialled peer's session is spread over, unless it shares memory; 0 is 1. */
     int connections;
     pskv_log log;

@@ -60,7 +60,6 @@ bool pskv_socket_send(pskv_polled *polled, zmq_msg_t *frame, bool more)
         if (zmq_msg_send(frame, polled->socket, ZMQ_DONTWAIT | (more ? ZMQ_SNDMORE : 0)) >= 0)
             return true;
     } while (again(&interruptions));
-    zmq_msg_close(frame);
     return false;
 }
 
@@ -71,7 +70,9 @@ bool pskv_socket_send_copy(pskv_polled *polled, const void *data, size_t size, b
         return false;
     if (size)
         memcpy(zmq_msg_data(&frame), data, size);
-    return pskv_socket_send(polled, &frame, more);
+    bool sent = pskv_socket_send(polled, &frame, more);
+    zmq_msg_close(&frame);
+    return sent;
 }
 
 bool pskv_socket_set_bytes(pskv_polled *polled, int option, const void *bytes, size_t size)

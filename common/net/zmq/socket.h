@@ -16,7 +16,7 @@ typedef struct pskv_frames {
 /* False if no message is waiting; otherwise close `frames`. */
 bool pskv_socket_receive(pskv_polled *polled, pskv_frames *frames);
 void pskv_frames_close(pskv_frames *frames);
-/* Takes over `frame`, on failure too. */
+/* Moves the contents out of `frame`, which the caller still closes. */
 bool pskv_socket_send(pskv_polled *polled, zmq_msg_t *frame, bool more);
 bool pskv_socket_send_copy(pskv_polled *polled, const void *data, size_t size, bool more);
 
