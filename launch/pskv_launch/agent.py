@@ -128,7 +128,7 @@ class Agent:
         return os.fsdecode(result.stdout).strip().rpartition("\n")[2]
 
     def listen(self, port: int, token: str) -> None:
-        """Says the token to whoever connects, so that hosts can learn which address works."""
+        """Sends the token to whoever connects, so that hosts can learn which address works."""
         try:
             self._listener = machine.listen(port)
         except OSError as error:
@@ -226,7 +226,7 @@ class Agent:
             reaper.signal_descendants(signal.SIGTERM)
 
     def _leave(self, reason: str) -> None:
-        """Stops unasked, and says so first: the deaths that follow are not the cause."""
+        """Stops unasked. It tells the launcher first, which would blame the deaths that follow."""
         if self._kill_at is None:
             self._channel.send("leaving", reason=reason)
         self.stop()
@@ -255,7 +255,8 @@ class Agent:
             self._channel.send("unfinished", name=name, stream=number)
 
     def _watch_unfinished(self, readers: list[int]) -> None:
-        """Only here can a line that its process left open be told from one still on its way."""
+        """Reports lines that a process has left unfinished. Only the agent can tell those from
+        lines that are still on their way."""
         due = time.monotonic() - _UNFINISHED_S
         for fd, since in list(self._unfinished_since.items()):
             if since < due and fd in readers and not self._relay(fd):
@@ -353,7 +354,7 @@ class Agent:
         self._hand_over()
 
     def _hand_over(self) -> None:
-        """Offers the last output for as long as the launcher is there, however slowly it reads."""
+        """Sends the last output for as long as the launcher is there, however slowly it reads."""
         channel = self._channel
         while channel.unsent and not channel.ended:
             if not wait_for([channel.read_fd], [channel.write_fd], _LINGER_S):
@@ -363,7 +364,7 @@ class Agent:
 
 
 def main() -> None:
-    """Runs the agent under a keeper, which clears up even if the agent is killed."""
+    """Runs the agent under a parent process, which clears up even if the agent is killed."""
     channel = Channel(os.dup(0), os.dup(1))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

@@ -20,7 +20,7 @@ from .startup import Startup
 
 
 def _fill_closed_descriptors() -> None:
-    """Otherwise a pipe would be given the number of a closed standard stream."""
+    """Opens /dev/null for closed standard streams, or a pipe would be given their number."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)

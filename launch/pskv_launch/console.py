@@ -54,7 +54,7 @@ class _Writer:
 
 
 class _Screen:
-    """Where one stream, or both, end up: who has left a line open there, and what it shows."""
+    """Where one stream, or both, end up: the source with an unfinished line there, and its bar."""
 
     def __init__(self) -> None:
         self.owner: Source | None = None

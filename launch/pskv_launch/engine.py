@@ -1,4 +1,4 @@
-"""The short forms: runs srun or mpirun, whose tasks are this launcher again."""
+"""--launcher slurm and mpi: runs srun or mpirun, whose tasks are this launcher again."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def _tasks_per_host(options: Options, environment: Mapping[str, str]) -> Counter
         )
     names = [host.name for host in placed]
     if _mpi_maker() != _OPEN_MPI:
-        # In an allocation the others start their tasks by srun, which takes nodes in its own order.
+        # In an allocation, other MPIs start tasks by srun, which takes nodes in its own order.
         order = {name: at for at, name in enumerate(task.slurm_hosts(environment, "JOB"))}
         names.sort(key=lambda name: order.get(name, len(order)))
     return Counter(names)
@@ -78,7 +78,7 @@ def _tasks_per_host(options: Options, environment: Mapping[str, str]) -> Counter
 def _mpirun(options: Options, exported: list[str], counts: Counter[str]) -> list[str]:
     argv = ["mpirun", *(["-n", str(options.num_workers)] if options.num_workers else [])]
     if _mpi_maker() == _INTEL_MPI:
-        # It takes no count after a name, but a name may repeat.
+        # Intel MPI takes no count after a name, but a name may repeat.
         return argv + (["-ppn", "1", "-hosts", ",".join(counts.elements())] if counts else [])
     if _mpi_maker() == _MPICH:
         host_list = ",".join(f"{name}:{count}" for name, count in counts.items())
@@ -118,7 +118,7 @@ def command(
 
 
 def prepare_task(options: Options, environment: Mapping[str, str], console: Console) -> None:
-    """The task's side of `_signal_tasks`."""
+    """Prepares a task for the way in which `_signal_tasks` will stop it."""
     if options.launcher == "mpi":
         signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
     elif environment.get("SLURM_PROCID") == "0":

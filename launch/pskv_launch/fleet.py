@@ -57,7 +57,7 @@ class Link:
         self.host = host
         self.remote = remote
         self.greeted = False
-        self.lost = ""  # why, once it is
+        self.lost = ""  # why the agent was lost, once it is
         self.reply: Message | None = None
         self.pong = 0
         self.redial_pauses: list[float] = []
@@ -157,7 +157,7 @@ class Fleet:
 
     @property
     def signals(self) -> list[int]:
-        """An agent's SIGTERM counts as the launcher's first, never as a second."""
+        """The signals so far. An agent's SIGTERM counts as the launcher's first, never a second."""
         return self._signals or ([signal.SIGTERM] if self._agent_terminated else [])
 
     def connect(self, host: str, argv: list[str], remote: bool) -> Link:

@@ -160,7 +160,7 @@ def _line(line: str) -> list[Entry]:
 
 def _decode(data: bytes) -> str:
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Comments may be in any encoding. Files joined with cat have a mark in the middle.
+    # Comments may be in any encoding. Files joined with cat have a BOM in the middle.
     return data.decode("utf-16" if wide else "utf-8", "replace").replace("\ufeff", "")
 
 

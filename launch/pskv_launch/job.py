@@ -16,13 +16,13 @@ from .fleet import Fleet, Link, interruption
 from .outcome import ENGINE, SCHEDULER, WORKER, Outcome, Process
 from .recovery import Actions, Recovery, Tolerance
 
-# After a failure: for the others to say what they saw, and for the culprit to exit by itself.
+# Waits after a failure: for the others to report it, and for the culprit to exit by itself.
 _REPORTS_S = 2.0
 _REPORTS_UNSTARTED_S = 0.5
 _CULPRIT_S = 4.0
-# For workers in other tasks to join, when the scheduler's own worker left without joining.
+# The wait for workers in other tasks to join, when the scheduler's own worker left without joining.
 _OTHER_TASKS_S = 3.0
-# For the services of a finished job to exit by themselves, and the scheduler to give its summary.
+# The wait for a finished job's services to exit, and for the scheduler's summary.
 _FAREWELL_S = 10.0
 
 # Only SIGTERM asks for a save. After Ctrl-C or a hangup, the job is gone within 10 s.
@@ -55,7 +55,7 @@ class Job:
     def tolerate(
         self, tolerance: Tolerance, restart: Callable[[Process], bool], timeout_s: float
     ) -> None:
-        """`restart` is to call `move`, and then `start`."""
+        """Sets which deaths the job survives. `restart` must call `move`, and then `start`."""
         actions = Actions(restart, lambda p: self._signal(p, signal.SIGKILL), self._console.note)
         self._recovery = Recovery(tolerance, self.outcome, actions, timeout_s)
 
@@ -130,7 +130,7 @@ class Job:
         self.outcome.on_event(event)
 
     def _where(self) -> str:
-        """A URL on loopback means something only on the scheduler's host."""
+        """Names a remote scheduler's host, since a URL on loopback works only there."""
         scheduler = self.outcome.scheduler
         return f" on {scheduler.host}" if scheduler and self._links[scheduler].remote else ""
 
@@ -156,7 +156,7 @@ class Job:
                 self.outcome.on_absent(worker)
 
     def _lose(self, link: Link) -> None:
-        """An agent that loses the launcher kills its processes."""
+        """Counts a lost host's processes as dead, since an agent that is cut off kills them."""
         lost = [process for process in self._running if self._links[process] is link]
         needless = self.outcome.finished and all(process.is_service for process in lost)
         survived = needless or self._recovery.takes_host(lost)

@@ -109,7 +109,7 @@ def listen(port: int) -> socket.socket:
 
 
 def reachable(candidates: list[str], port: int, token: str) -> list[str]:
-    """The addresses at which a listener says the token. Nothing is sent to any of them."""
+    """The addresses at which a listener sends the token. Nothing is sent to any of them."""
     found = []
     with contextlib.ExitStack() as sockets:
         pending = {}

@@ -30,13 +30,13 @@ class Process:
     role: str
     rank: int | None
     host: str
-    title: str = ""  # the name of one that is no node
+    title: str = ""  # for a process that is not a node
     status: int | None = None  # negative for a signal
     frozen: bool = False
     joined: bool = False
     closed: bool = False
     errors_tail: bytes = b""
-    task_failure: str = ""  # of an engine: the first that one of its tasks reported
+    task_failure: str = ""  # of an engine: the first failure that a task reported
     slurm_step: str = ""  # of srun
 
     @property
@@ -69,7 +69,7 @@ class Process:
         return re.sub(signature, "", lines[-1].strip()) if lines else ""
 
     def failure(self, reason: str = "") -> LaunchError:
-        """How it ended and why: by default, the last line of its standard error."""
+        """How the process ended and why: by default, the last line of its standard error."""
         status = self.status or 0
         if self.task_failure:
             return LaunchError(self.task_failure, status if status > 0 else 1)
@@ -85,7 +85,7 @@ class Process:
 
 
 class Outcome:
-    """Has no clock and does no I/O. Under an engine it sees only one task's processes."""
+    """The job's result so far, with no clock or I/O. Under an engine it sees one task only."""
 
     def __init__(self, processes: list[Process]) -> None:
         self.processes = processes
@@ -129,8 +129,8 @@ class Outcome:
         process.status = status
         if self.finished and process.is_service:
             return
-        # A server that follows an unseen scheduler out, after this task's worker has succeeded,
-        # has nothing to add: the scheduler's task reports how the job went.
+        # A server that exits because another task's scheduler has gone, after this task's worker
+        # has succeeded, is no failure: the scheduler's task reports how the job went.
         succeeded = all(worker.status == 0 for worker in self.workers)
         follows = process.role == SERVER and status == 1 and succeeded and not self.scheduler
         if (status != 0 and not follows) or process.role == SCHEDULER:

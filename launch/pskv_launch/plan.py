@@ -21,7 +21,7 @@ from .hosts import Host
 from .options import MAX_SERVERS, Options
 from .outcome import SCHEDULER, SERVER, WORKER
 
-# None is this machine, without ssh.
+# A Place of None is this machine, without ssh.
 Place = Optional[Host]
 
 LOOPBACK = "127.0.0.1"
@@ -126,7 +126,7 @@ def _check_secret(secret: str, origin: str) -> None:
 
 
 def read_secret_file(variables: Mapping[str, str]) -> str | None:
-    """The secret stays out of the variables: programs log theirs, and pass them on."""
+    """The secret in PSKV_SECRET_FILE. It stays out of the variables, which programs log."""
     if not (path := variables.get("PSKV_SECRET_FILE")):
         return None
     try:
@@ -167,7 +167,7 @@ def job_variables(options: Options, environment: Mapping[str, str]) -> dict[str,
 
 
 def subnet_of(interface: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
-    """None for the name of an interface, which can have no slash."""
+    """The subnet, or None for the name of an interface, which can have no slash."""
     if "/" not in interface:
         return None
     with contextlib.suppress(ValueError):
@@ -185,7 +185,7 @@ def add_fresh_identity(variables: dict[str, str]) -> None:
 
 
 def timeout_s(variables: Mapping[str, str]) -> float:
-    """The nodes themselves refuse a malformed PSKV_TIMEOUT."""
+    """PSKV_TIMEOUT, or the default if it is malformed: the nodes themselves refuse that."""
     try:
         seconds = float(variables.get("PSKV_TIMEOUT", _DEFAULT_TIMEOUT_S))
     except ValueError:

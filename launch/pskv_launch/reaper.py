@@ -61,7 +61,7 @@ def handlers_of(number: int) -> dict[int, int]:
 
 
 def signal_descendants(number: int) -> None:
-    """Signals them all. A frozen one could not act on it, so it is killed."""
+    """Signals every descendant. A frozen one could not act on the signal, so it is killed."""
     for pid, status in _descendants().items():
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL if status.state in b"Tt" else number)

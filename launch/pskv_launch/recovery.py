@@ -30,7 +30,7 @@ class Tolerance:
 
     @staticmethod
     def of(variables: Mapping[str, str], whole: bool) -> Tolerance:
-        """A malformed value is the scheduler's to refuse. An engine restarts its own tasks."""
+        """Malformed values are left to the scheduler. An engine restarts its own tasks."""
 
         def number(name: str) -> int:
             text = variables.get(name, "").strip()
@@ -65,7 +65,7 @@ class Recovery:
         self._actions = actions
         self._timeout_s = timeout_s
         self._restarts = 0
-        self.undecided: dict[Process, int] = {}  # they have exited, with this status
+        self.undecided: dict[Process, int] = {}  # exited processes, and their statuses
         self.abandoned: set[Process] = set()
         self._declared_dead: dict[Process, float] = {}
         self._frozen_since: float | None = None
@@ -81,13 +81,13 @@ class Recovery:
         return running and self._tolerance.covers(process.role) and not outcome.failed
 
     def takes_exit(self, process: Process, status: int) -> bool:
-        """If so, the outcome hears of it later, and only if the job does not survive it."""
+        """Whether the job may survive this exit. If it does, the Outcome never hears of it."""
         if self._may_survive(process, status):
             self.undecided[process] = status
         return process in self.undecided
 
     def takes_host(self, processes: list[Process]) -> bool:
-        """The same, for all that ran on a lost host. A scheduler's record is lost with it."""
+        """As `takes_exit`, for all on a lost host. A scheduler's state file is lost too."""
         killed = -signal.SIGKILL
         if self._tolerance == Tolerance() or not all(
             process.role != SCHEDULER and self._may_survive(process, killed)
@@ -103,7 +103,7 @@ class Recovery:
             self._declared_dead.setdefault(process, time.monotonic())
 
     def _give_up(self) -> None:
-        """The exits count as they are."""
+        """Hands all undecided exits to the Outcome."""
         while self.undecided:
             process = next(iter(self.undecided))
             self._outcome.on_exit(process, self.undecided.pop(process))

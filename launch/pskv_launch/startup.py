@@ -33,7 +33,7 @@ def own_folders() -> list[str]:
 
 
 def working_directory() -> str:
-    """By the name that the shell uses: other hosts may mount what a link points to elsewhere."""
+    """The working directory as the shell names it: a link may lead elsewhere on other hosts."""
     try:
         named = os.environ.get("PWD", "")
         same = os.path.isabs(named) and os.path.exists(named) and os.path.samefile(named, ".")
@@ -205,7 +205,7 @@ class Startup:
         )
 
     def _place_scheduler(self) -> tuple[Place, str]:
-        """The first place that will do, and its address. Names would often mislead."""
+        """The first place that can run the scheduler, and its address. Host names often mislead."""
         problems = []
         for place in self._plan.scheduler_places:
             address = self._plan.address
@@ -247,7 +247,7 @@ class Startup:
         job.start(process, argv, {**variables, **self._threads(process, place), **own})
 
     def _restart(self, job: Job, address: str, process: Process) -> bool:
-        """Where it ran, or if that host is lost, on the least busy one that runs its like."""
+        """Restarts a process on its host or, if that is lost, on its role's least busy one."""
         plan = self._plan
         place = self._places[process]
         if self._links[place].lost:

@@ -128,7 +128,8 @@ def _mpich(variables: Mapping[str, str]) -> Task | None:
 
 
 def in_slurm_shell(variables: Mapping[str, str]) -> bool:
-    """Of `salloc` or `srun --pty`. Tasks started there inherit its variables, not its terminal."""
+    """Whether this is a shell of `salloc` or `srun --pty`. Tasks started there inherit its
+    variables, but not its terminal."""
     with contextlib.suppress(OSError), open(os.ctermid(), "rb"):
         return "SLURM_PTY_PORT" in variables
     return False

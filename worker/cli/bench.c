@@ -19,7 +19,7 @@ enum {
     SPARSE = PSKV_WORKLOAD_TINY + 1,
     SPARSE_DEFAULT_STEPS = 500,
     MAX_BLOCKS = 5,
-    WARM_UP_STEPS = 3 /* each checked; a block that is not counted follows them */
+    WARM_UP_STEPS = 3 /* each is checked; one untimed block follows */
 };
 
 typedef struct bench {
@@ -27,14 +27,14 @@ typedef struct bench {
     int64_t steps, keys, key_bytes, table_rows, row_floats; /* 0 unless given */
     pskv_compression compression;
     bool json, in_place;
-    pskv_workload workload; /* for SPARSE, only what describes it */
+    pskv_workload workload; /* for SPARSE, only the name and sizes */
     pskv_row_workload rows;
     uint64_t next_step;
     uint32_t rank, num_workers, num_servers;
     size_t num_blocks;
     double ms_per_step[MAX_BLOCKS]; /* of the slowest worker */
-    uint64_t began_us, ended_us;    /* the latest block, on this worker */
-    json_t *blocks_us;              /* those two for each timed block */
+    uint64_t began_us, ended_us;    /* of the latest block, on this worker */
+    json_t *blocks_us;              /* began_us and ended_us of each timed block */
 } bench;
 
 static const pskv_option flags[] = {

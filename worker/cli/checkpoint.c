@@ -104,7 +104,7 @@ static bool lies_in(const pskv_checkpoint *checkpoint, const char *path)
            a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
-/* A draft must not exist yet, and is made durable. */
+/* With `draft`, the file must not exist yet, and is synced to disk. */
 static pskv_status export_to(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
                              const char *path, bool draft, pskv_error *error)
 {
@@ -121,7 +121,7 @@ static pskv_status export_to(const pskv_checkpoint *checkpoint, const pskv_argum
     return status;
 }
 
-/* A file is replaced only by a whole one. */
+/* Writes a draft and renames it, so that a failure leaves any earlier file whole. */
 static pskv_status export(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
                           pskv_error *error)
 {

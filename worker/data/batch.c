@@ -47,7 +47,7 @@ static void fill_rows(pskv_reader *reader, uint64_t max_rows)
     pskv_rows *rows = &reader->rows;
     pskv_error *failure = &reader->failure;
     for (pskv_status status = empty_rows(rows, failure); !status && rows->count < max_rows;) {
-        pskv_record_info entry;
+        pskv_record_entry entry;
         const char *data;
         pskv_reader_read(reader, &entry, &data);
         if (!data)

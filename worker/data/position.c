@@ -1,9 +1,9 @@
-/* Saving and restoring where a reader is, with all that must be the same for that to mean
- * anything. A position is sixteen little-endian words.
+/* Saves and restores a reader's position, and checks that the shard, the files and the options are
+ * still the same. A position is sixteen little-endian words.
  *
- * Files that have the times that they had are taken to be the same. In others, which were copied or
- * edited, the reader goes through its shard again until it has given the same records. It is then
- * where a reader of the present files would be, so the shards still hold each record once. */
+ * Files whose times have not changed are taken to be the same. If they were copied or edited, the
+ * reader reads its shard again until it has given the same records. It is then where a reader of
+ * the present files would be, so the shards still hold each record once. */
 #include <endian.h>
 #include <inttypes.h>
 
@@ -37,8 +37,8 @@ enum {
 };
 _Static_assert(sizeof(pskv_reader_position) == NUM_WORDS * sizeof(uint64_t), "a position is full");
 
-/* The four counts need 32 bits. The upper halves of each two hold a hash, or 0 in a position that
- * has none. */
+/* The first four counts need only 32 bits, so the upper halves of each pair of words hold a hash.
+ * They are 0 in a position that has no such hashes. */
 enum {
     HALVES_RECORDS_HASH = WORD_NUM_PARTS,
     HALVES_TIMES_HASH = WORD_NUM_LOADERS
@@ -61,7 +61,7 @@ static uint64_t add_times(uint64_t hash, const pskv_stored *stored)
     return pskv_mix(pskv_mix(hash ^ (uint64_t)stored->modified_ns) ^ (uint64_t)stored->changed_ns);
 }
 
-/* Content and times apart, since times change when a dataset is copied. */
+/* Hashes content and times separately, since times change when a dataset is copied. */
 pskv_status pskv_reader_hash_files(pskv_reader *reader, pskv_error *error)
 {
     const pskv_dataset *dataset = &reader->dataset;
@@ -215,7 +215,7 @@ static pskv_status read_again(pskv_reader *reader, progress to, pskv_error *erro
                        reader->lacks_history};
     pskv_error failure = reader->failure;
     jump(reader, (progress){.epoch = to.epoch});
-    pskv_record_info entry;
+    pskv_record_entry entry;
     const char *data = "";
     while (reader->records_hash != to.records_hash && data &&
            !is_past(pskv_reader_tell(reader), to.place))

@@ -136,7 +136,7 @@ pskv_status pskv_reader_describe(const pskv_reader *reader, pskv_reader_info *in
     return status;
 }
 
-static pskv_status next_in_order(pskv_reader *reader, pskv_record_info *entry, const char **data,
+static pskv_status next_in_order(pskv_reader *reader, pskv_record_entry *entry, const char **data,
                                  pskv_error *error)
 {
     const pskv_dataset *dataset = &reader->dataset;
@@ -171,8 +171,9 @@ static uint64_t hash_pair(const uint64_t words[2], uint64_t key)
     return (uint64_t)product ^ (uint64_t)(product >> 64);
 }
 
-/* pskv_hash takes longer than reading a record does. This has one multiplication for 16 bytes, and
- * none waits for another. Stored positions hold the result. */
+/* Mixes a record into `hash`. pskv_hash would take longer than reading the record; this has one
+ * independent multiplication for each 16 bytes. Stored positions hold the result, so it must not
+ * change. */
 static uint64_t add_record(uint64_t hash, const char *data, size_t size)
 {
     uint64_t words[2] = {0}, key = hash + (size + 1) * KEY_STEP;
@@ -184,7 +185,7 @@ static uint64_t add_record(uint64_t hash, const char *data, size_t size)
     return hash + hash_pair(memcpy(words, last, sizeof words), key);
 }
 
-void pskv_reader_read(pskv_reader *reader, pskv_record_info *entry, const char **data)
+void pskv_reader_read(pskv_reader *reader, pskv_record_entry *entry, const char **data)
 {
     pskv_error *failure = &reader->failure;
     *data = NULL;
@@ -213,7 +214,7 @@ pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_erro
     if (status != PSKV_OK)
         return status;
     const pskv_dataset *dataset = &reader->dataset;
-    pskv_record_info entry;
+    pskv_record_entry entry;
     const char *data;
     pskv_reader_read(reader, &entry, &data);
     pskv_record found = PSKV_RECORD_INIT;

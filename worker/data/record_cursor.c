@@ -9,10 +9,10 @@ pskv_range pskv_range_within(pskv_range wanted, uint64_t start, uint64_t extent)
     return (pskv_range){PSKV_MIN(wanted.begin - PSKV_MIN(wanted.begin, start), end), end};
 }
 
-static pskv_status read_record(pskv_record_cursor *cursor, pskv_record_info *entry,
+static pskv_status read_record(pskv_record_cursor *cursor, pskv_record_entry *entry,
                                const char **data, pskv_error *error)
 {
-    *entry = (pskv_record_info){.file = (uint32_t)cursor->segment.file};
+    *entry = (pskv_record_entry){.file = (uint32_t)cursor->segment.file};
     *data = NULL;
     return cursor->scan.dataset->format->next(&cursor->scan, entry, data, error);
 }
@@ -36,7 +36,7 @@ pskv_status pskv_record_cursor_start(pskv_record_cursor *cursor, pskv_file_segme
     scan->source.horizon = scan->range.end;
     if (status == PSKV_OK)
         status = dataset->format->start(scan, error);
-    pskv_record_info entry;
+    pskv_record_entry entry;
     const char *data = "";
     for (; cursor->scattered && cursor->number < place && data && !status; cursor->number++)
         status = read_record(cursor, &entry, &data, error);
@@ -54,7 +54,7 @@ static uint64_t scatter(const pskv_record_cursor *cursor, uint64_t number)
     return (uint64_t)(((__uint128_t)fraction * extent) >> 64);
 }
 
-pskv_status pskv_record_cursor_next(pskv_record_cursor *cursor, pskv_record_info *entry,
+pskv_status pskv_record_cursor_next(pskv_record_cursor *cursor, pskv_record_entry *entry,
                                     const char **data, pskv_error *error)
 {
     for (;;) {

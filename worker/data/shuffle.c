@@ -27,7 +27,7 @@ static uint64_t block_bytes(const pskv_shuffle *shuffle)
     return dataset_of(shuffle)->options.shuffle_bytes / BLOCKS_PER_WINDOW + 1;
 }
 
-/* Differs between readers, unlike the key by which they divide the data. */
+/* A shuffle key of this reader's own, unlike pskv_shard_key, by which all divide the data. */
 static uint64_t own_key(const pskv_shuffle *shuffle)
 {
     const pskv_shard_options *shard = &shuffle->shard;
@@ -43,7 +43,7 @@ static pskv_status copy_segment(pskv_shuffle *shuffle, pskv_file_segment segment
         return PSKV_OK;
     pskv_status status = pskv_record_cursor_start(shuffle->cursor, segment, 0, error);
     while (status == PSKV_OK) {
-        pskv_record_info entry;
+        pskv_record_entry entry;
         const char *data;
         status = pskv_record_cursor_next(shuffle->cursor, &entry, &data, error);
         if (status != PSKV_OK || !data)
@@ -137,9 +137,9 @@ static pskv_status load_block(pskv_shuffle *shuffle, uint64_t number, pskv_error
     return status;
 }
 
-static pskv_record_info entry_at(const pskv_shuffle *shuffle, size_t offset)
+static pskv_record_entry entry_at(const pskv_shuffle *shuffle, size_t offset)
 {
-    pskv_record_info entry;
+    pskv_record_entry entry;
     memcpy(&entry, (const char *)shuffle->window.data + offset, sizeof entry);
     return entry;
 }
@@ -162,12 +162,12 @@ static pskv_status load_window(pskv_shuffle *shuffle, pskv_error *error)
         size_t *order = shuffle->order.data, other = pskv_random_below(&random, count + 1);
         order[count] = order[other];
         order[other] = at;
-        at += sizeof(pskv_record_info) + entry_at(shuffle, at).size;
+        at += sizeof(pskv_record_entry) + entry_at(shuffle, at).size;
     }
     return PSKV_OK;
 }
 
-pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_record_info *entry, const char **data,
+pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_record_entry *entry, const char **data,
                               pskv_error *error)
 {
     *data = NULL;

@@ -8,7 +8,7 @@
 #include "worker/data/io/spool.h"
 #include "worker/data/record_cursor.h"
 
-/* It owns all but `cursor`. */
+/* The shuffle owns all its pointers but `cursor`. */
 typedef struct pskv_shuffle {
     pskv_record_cursor *cursor;
     pskv_shard_options shard;
@@ -29,6 +29,6 @@ typedef struct pskv_shuffle {
 pskv_shuffle pskv_shuffle_start(pskv_record_cursor *cursor, const pskv_shard_options *shard,
                                 uint64_t first_block, uint64_t taken);
 /* Sets `*data` to NULL at the end of the shard. The bytes last until the next call. */
-pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_record_info *entry, const char **data,
+pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_record_entry *entry, const char **data,
                               pskv_error *error);
 void pskv_shuffle_free(pskv_shuffle *shuffle);

@@ -13,10 +13,10 @@ enum {
     STEP_ROWS = PSKV_BENCH_STEP_ROWS,
     SLIDE_ROWS = 251 /* gradients slide along one array, so that a step writes none */
 };
-/* Far above rounding, and far below what one push adds to a row. */
+/* For checking a value: far above rounding, and far below what one push adds to a row. */
 #define TOLERANCE 1e-4
 
-/* The server's state for one of the rows that are checked. */
+/* What the server should hold for one of the rows that are checked. */
 typedef struct expected_row {
     float gradient[MAX_DIM], squares[MAX_DIM], value[MAX_DIM];
 } expected_row;

@@ -12,7 +12,7 @@ enum {
 #define PSKV_BENCH_ADAGRAD_LR 0.5
 #define PSKV_BENCH_ADAGRAD_EPS 1e-10
 
-/* It owns its arrays, and `item` points into them. */
+/* The workload owns its arrays, and `item` points into them. */
 typedef struct pskv_row_workload {
     uint32_t rank;
     uint64_t table_rows;

@@ -28,7 +28,7 @@ typedef struct pskv_workload_key {
     uint64_t start, count; /* within `values` and `sums` */
 } pskv_workload_key;
 
-/* It owns all its arrays. */
+/* The workload owns all its arrays. */
 typedef struct pskv_workload {
     const char *name;
     uint64_t default_steps;
@@ -37,11 +37,11 @@ typedef struct pskv_workload {
     uint64_t bytes; /* of all keys */
     bool coarse;
     float *values, *sums;
-    bool shared;      /* those two are from pskv_shared_alloc */
+    bool shared;      /* `values` and `sums` are from pskv_shared_alloc */
     pskv_item *items; /* one for each key */
 } pskv_workload;
 
-/* Free it whether or not this succeeds. */
+/* Free the workload whether or not this succeeds. */
 pskv_status pskv_workload_create(pskv_workload_kind kind, pskv_workload_size size, uint32_t rank,
                                  pskv_workload *workload, pskv_error *error);
 void pskv_workload_free(pskv_workload *workload);
@@ -49,6 +49,6 @@ void pskv_workload_free(pskv_workload *workload);
 /* Points `items` at the values of a step. They differ by step, place and rank, yet nothing is
  * written: the keys slide along one array. */
 void pskv_workload_select(pskv_workload *workload, uint64_t step);
-/* Whether `sums` holds exactly that step's sum over all workers, and nothing between the keys. */
+/* Whether `sums` holds exactly the sum of `step` over all workers, and nothing between the keys. */
 pskv_status pskv_workload_check(const pskv_workload *workload, uint64_t step, uint32_t num_workers,
                                 pskv_error *error);

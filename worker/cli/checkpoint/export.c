@@ -142,7 +142,7 @@ static pskv_status put(const exporting *self, const void *data, size_t size, psk
                                                    : pskv_file_fail("write", self->path, error);
 }
 
-/* All the ids come first, as they are the widest. */
+/* The tables' ids come before all values, as no element is wider. */
 static pskv_status write_header(const exporting *self, pskv_error *error)
 {
     pskv_safetensors header = {0};
@@ -214,7 +214,7 @@ static pskv_status find_rows(const exporting *self, size_t key, row_place *place
     return PSKV_OK;
 }
 
-/* Sets `*zero_row` to its place among the sorted `places`, or to NULL. */
+/* Sets `*zero_row` to the place of the table's ZERO_ROW among the sorted `places`, or to NULL. */
 static pskv_status find_zero_row(const exporting *self, size_t key, const row_place *places,
                                  uint64_t count, const row_place **zero_row, pskv_error *error)
 {
@@ -237,7 +237,7 @@ static pskv_status find_zero_row(const exporting *self, size_t key, const row_pl
     return status;
 }
 
-/* It sorts for each array, so that only one table's places are in memory at a time. */
+/* Sorts the ids again for each array, so that only one table's places are in memory at a time. */
 static pskv_status write_table(const exporting *self, size_t key, pskv_array array,
                                pskv_error *error)
 {

@@ -1,5 +1,6 @@
 /* A checkpoint's values as one safetensors file: a dense key under its name, and a table as
- * NAME.ids, in rising order, and NAME.rows. The bytes do not depend on how the job was cut. */
+ * NAME.ids, in rising order, and NAME.rows. The bytes do not depend on the job's servers or
+ * chunks. */
 #pragma once
 
 #include <stdio.h>

@@ -5,9 +5,9 @@
 
 typedef pskv_status pskv_job_work(pskv_store *store, void *context, pskv_error *error);
 
-/* Joins, runs `work` and closes. If `work` fails, the job is aborted with its message, unless it
- * was interrupted: the workers then agreed to stop, and it no longer matters if servers go first.
- * With PSKV_ERR_CLOSED it says that it came too late to be needed, which is a success. */
+/* Joins, runs `work` and closes. If `work` fails, the job is aborted with its message, except for
+ * two statuses. PSKV_ERR_INTERRUPTED means that the workers agreed to stop. PSKV_ERR_CLOSED means
+ * that this worker came too late to be needed, which is a success. */
 pskv_status pskv_job_run(const pskv_options *options, pskv_job_work *work, void *context,
                          pskv_error *error);
 

@@ -11,7 +11,7 @@ typedef struct pskv_reader_flags {
     int64_t skip_lines;
     bool no_quotes, no_comments, multiline;
     const char *delimiter, *label_column, *columns, *ignore_columns, *numeric_columns;
-    /* Set by pskv_reader_flags_parse; `options` points into the lists, which this owns. */
+    /* Set by pskv_reader_flags_parse; `options` points into the lists, which the flags own. */
     pskv_reader_options options;
     char **column_list, **ignore_list, **numeric_list;
 } pskv_reader_flags;
@@ -23,13 +23,13 @@ pskv_status pskv_reader_flags_parse(const pskv_option *table, const char *usage,
                                     pskv_reader_flags *flags, pskv_error *error);
 void pskv_reader_flags_free(pskv_reader_flags *flags);
 
-/* The NULL-terminated words between commas, in one allocation that the caller frees; NULL for NULL.
- */
+/* The words between commas, as a NULL-terminated list in one allocation that the caller frees. NULL
+ * gives NULL. */
 char **pskv_reader_flags_split(const char *text);
 
 /* Opens and describes files of examples, whose numbers are measurements: they may be rounded, and
- * must be finite. Text of no known format, whatever it is called, is read as CSV. It frees any
- * reader in `*reader`; free the new one whether or not this succeeds. */
+ * must be finite. Text of no known format, whatever it is called, is read as CSV. Frees any reader
+ * in `*reader`; free the new one whether or not this succeeds. */
 pskv_status pskv_reader_open_examples(const char *path, const pskv_reader_options *options,
                                       pskv_reader **reader, pskv_reader_info *info,
                                       pskv_error *error);
@@ -41,5 +41,6 @@ void pskv_reader_label_print(const pskv_reader_info *info);
 
 /* Shows a reader's notes on standard error. */
 void pskv_reader_notes_print(const pskv_reader_info *info);
-/* Of CSV: the feature's quoted name, or without a header its column's number. */
+/* Names a CSV feature for a message: by its quoted name, or without a header by its column's
+ * number. */
 pskv_phrase pskv_reader_phrase_column(const pskv_reader_info *info, size_t feature);

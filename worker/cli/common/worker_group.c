@@ -7,7 +7,7 @@
 #include "common/base/memory.h"
 #include "worker/cli/common/job.h"
 
-/* Counts the workers that have concluded. It outlasts them, unlike all else that they agreed on. */
+/* A key that counts the workers that have finished. Unlike the start-up log, it outlasts them. */
 #define FINISHED_KEY "finished"
 
 void pskv_worker_group_free(pskv_worker_group *group)
@@ -42,7 +42,8 @@ static pskv_status out_of_step(uint32_t rank, pskv_error *error)
                      "worker %u is out of step: give every worker the same flags", rank);
 }
 
-/* The caller frees `*all`, which may be NULL. Only the dead give no bytes, unless all do. */
+/* An allgather that also counts the live workers, unless `size` is 0: a rank that gives no bytes is
+ * dead. The caller frees `*all`, which may be NULL. */
 static pskv_status gather(pskv_worker_group *group, const void *bytes, size_t size,
                           pskv_bytes **all, pskv_error *error)
 {
@@ -72,7 +73,7 @@ static pskv_status learn_outcome(pskv_worker_group *group, pskv_error *error)
 {
     uint64_t finished = 0;
     pskv_status status = pskv_version(group->store, FINISHED_KEY, &finished, error);
-    if (status == PSKV_ERR_NO_KEY) { /* they died in the start-up */
+    if (status == PSKV_ERR_NO_KEY) { /* the others died in the start-up */
         group->waits = false;
         return PSKV_OK;
     }
@@ -101,7 +102,8 @@ static pskv_status take_log(pskv_worker_group *group, const pskv_bytes *all, psk
     return learn_outcome(group, error);
 }
 
-/* A newcomer has nothing to tell, and gives one byte. */
+/* A barrier that admits restarted workers, and gives them the others' training position and log. A
+ * restarted worker has neither, and sends one byte to be counted. */
 static pskv_status exchange_logs(pskv_worker_group *group, pskv_error *error)
 {
     pskv_byte_vector offer = {0};

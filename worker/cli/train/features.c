@@ -11,8 +11,8 @@
 #include "worker/data/formats/csv/rounding.h"
 #include "worker/data/reader.h"
 
-/* In a record it is followed by the means, scales, column numbers, kinds, and terminated names:
- * with a header those of the inputs and the label, and then those of the classes. */
+/* The start of pskv_features.packed. The means, scales, column numbers and kinds follow, and then
+ * terminated names: of the inputs and the label if the data has a header, and of the classes. */
 typedef struct packed_header {
     uint64_t width;
     uint32_t source, has_names, label_number, num_classes;
@@ -42,7 +42,7 @@ static bool take_names(const char **at, const char *end, size_t count, const cha
     return true;
 }
 
-/* Points the arrays into the record. */
+/* Points the arrays into `packed`. */
 static pskv_status unpack(pskv_features *f, pskv_error *error)
 {
     const packed_header *h = f->packed.data;
@@ -99,7 +99,7 @@ static pskv_status describe(const pskv_reader_info *info, pskv_features *f, pskv
     return status;
 }
 
-/* Makes the record that holds for all if this worker leads. */
+/* Packs the checkpoint's features, or else those of this worker's data. All take the chief's. */
 static pskv_status propose(const pskv_worker_group *group, const pskv_train_flags *flags,
                            const pskv_reader_info *info, pskv_features *f, pskv_error *error)
 {
@@ -117,7 +117,7 @@ static pskv_status propose(const pskv_worker_group *group, const pskv_train_flag
     return status;
 }
 
-/* By name where both have a header, and otherwise by position in the file. */
+/* Compares by name where both have a header, and otherwise by position in the file. */
 static bool has_same_columns(const pskv_features *f, const pskv_reader_info *info)
 {
     if (info->width != f->width)
@@ -175,7 +175,8 @@ static pskv_status check_header(const pskv_features *f, pskv_worker_group *group
     return status;
 }
 
-/* The other flags still say which columns are left out and which is the label. */
+/* Opens the data again with its columns in the order of `f`. The flags still say which columns are
+ * left out and which is the label. */
 static pskv_status reorder(const pskv_features *f, const char *path, pskv_reader_options options,
                            pskv_reader **reader, pskv_reader_info *info, pskv_error *error)
 {
@@ -283,7 +284,7 @@ const char *pskv_features_owner(const pskv_features *features)
     return features->source == PSKV_FEATURES_SAVED ? "the checkpoint's model" : "worker 0's data";
 }
 
-/* First the common means, then each worker's squared distances from those. */
+/* Two sums: first for the common means, then of each worker's squared distances from those. */
 pskv_status pskv_features_measure(pskv_features *features, pskv_worker_group *group,
                                   const pskv_moments *own, pskv_error *error)
 {

@@ -1,7 +1,7 @@
-/* A model's inputs: which column each is, whether it is a number, and how it is standardised; and
- * what it predicts. A weight or a hashed id stands for an input's place, so all workers must have
- * the same, and so must a run that resumes. They are those of the checkpoint, or else of the
- * chief's data. */
+/* A model's features: which column each input is, whether it is a number, and how it is
+ * standardised; and what the model predicts. Weights and hashed ids go by an input's place, so all
+ * workers, and a run that resumes, must have the same features. They come from the checkpoint, or
+ * else from the chief's data. */
 #pragma once
 
 #include "worker/cli/common/worker_group.h"
@@ -11,8 +11,9 @@
 typedef enum pskv_features_source {
     PSKV_FEATURES_NEW,
     PSKV_FEATURES_SAVED,
-    /* The run resumes from a checkpoint without them. Its trainer took the kinds of columns from
-     * their first rows, and the dense models' scales from the chief's data. */
+    /* The run resumes from a checkpoint that has no features. The trainer that saved it took the
+     * kinds of columns from their first rows, and the dense models' scales from the chief's
+     * data. */
     PSKV_FEATURES_UNSAVED
 } pskv_features_source;
 
@@ -24,7 +25,7 @@ typedef struct pskv_features {
     uint32_t *column_numbers;
     uint8_t *numeric;
     const char **names; /* NULL-terminated; NULL without a header */
-    const char *label;  /* its column's name; NULL without a header */
+    const char *label;  /* the label column's name; NULL without a header */
     uint32_t label_number;
     const char **classes;    /* NULL-terminated; the dense models', once saved or added */
     pskv_byte_vector packed; /* what a checkpoint keeps */
@@ -39,18 +40,18 @@ pskv_status pskv_features_open(pskv_worker_group *group, const pskv_train_flags 
                                pskv_reader_info *info, pskv_features *features, pskv_error *error);
 void pskv_features_free(pskv_features *features);
 
-/* Adds to the record, which may move. */
+/* Appends to `packed`, which may move the arrays. */
 pskv_status pskv_features_add_classes(pskv_features *features, const char *const *names,
                                       size_t count, pskv_error *error);
 
-/* Test data without a header takes the positions of this worker's `training` columns, so this fails
- * for it unless those are the positions that all workers agreed on. */
+/* Test data without a header is read by the positions of this worker's `training` columns. Fails
+ * for such data unless those are the positions that all workers agreed on. */
 pskv_status pskv_features_check_test(const pskv_features *features,
                                      const pskv_reader_info *training, const char *path,
                                      const pskv_reader_info *test, pskv_error *error);
 
 /* A barrier, after the first pass of pskv_features_open's reader. Fails if float32 has wiped out
- * the differences in some column, unless a checkpoint was trained so. */
+ * the differences in some column, unless the run resumes from a checkpoint. */
 pskv_status pskv_features_check_rounding(pskv_features *features, pskv_worker_group *group,
                                          const char *path, pskv_reader *reader, pskv_error *error);
 

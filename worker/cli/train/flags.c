@@ -157,7 +157,7 @@ static pskv_status check_against_model(const pskv_train_flags *flags, pskv_error
     return PSKV_OK;
 }
 
-/* For a sparse model these give the most epochs, of which a rehearsal may keep fewer. */
+/* For a sparse model the defaults give the most epochs, of which a rehearsal may keep fewer. */
 static void choose_defaults(pskv_train_flags *flags)
 {
     flags->least_epochs = flags->sparse ? 1 : 10;

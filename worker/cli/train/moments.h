@@ -4,7 +4,7 @@
 #include <math.h>
 
 typedef struct pskv_moments {
-    double count, mean, squares; /* the last: of the distances from the mean */
+    double count, mean, squares; /* `squares` sums the squared distances from the mean */
 } pskv_moments;
 
 /* Welford's update, which stays accurate for large values that hardly differ. NaN is left out. */

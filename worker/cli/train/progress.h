@@ -10,7 +10,7 @@ typedef struct pskv_progress {
     bool silent, on_terminal, bar_is_shown;
     uint64_t epoch, epochs; /* `epoch` counts from 1 */
     uint64_t epoch_start_us, drawn_us;
-    double rows_before; /* of this epoch, that an earlier run took */
+    double rows_before; /* of this epoch, trained before a resume */
 } pskv_progress;
 
 pskv_progress pskv_progress_start(uint64_t epochs, bool silent);

@@ -13,7 +13,7 @@
 #define SIGNATURE UINT64_C(0x026e7572766b7370)
 #define SIGNATURE_WITHOUT_FEATURES UINT64_C(0x016e7572766b7370)
 
-/* What must be the same for the middle of an epoch to mean anything. */
+/* The terms that must be as they were at the save, for a resume in mid-epoch. */
 enum {
     WORKERS,
     NUM_PARTS,
@@ -30,7 +30,8 @@ static const char *const term_names[] = {
     "--no-shuffle",      "--seed",      "a shard of size",
 };
 
-/* It is followed by the size of the features' record, that record, and the model's own bytes. */
+/* The start of a worker's saved bytes. The size of the packed features follows, then those, and
+ * then the model's own bytes. */
 typedef struct resume_header {
     uint64_t signature, epoch, midway, steps;
     uint64_t terms[NUM_TERMS];
@@ -105,7 +106,7 @@ static bool read_state(pskv_bytes state, saved_state *saved)
     return take(&saved->model, size, &saved->features);
 }
 
-/* That of the lowest rank that was alive. */
+/* Reads the state of the lowest rank that was alive at the save. */
 static bool read_first_state(const pskv_bytes *states, uint32_t count, saved_state *saved)
 {
     uint32_t rank = 0;
@@ -204,7 +205,7 @@ static pskv_status resume(pskv_train_loop *loop, const pskv_model_ops *model,
     return status != PSKV_OK ? status : model->set_rules(model->context, error);
 }
 
-/* A new run must not push out an old one. */
+/* Refuses to start afresh in a directory with checkpoints, which later saves would remove. */
 static pskv_status check_directory(const pskv_train_flags *flags, pskv_error *error)
 {
     pskv_path path;
@@ -217,7 +218,7 @@ static pskv_status check_directory(const pskv_train_flags *flags, pskv_error *er
     return status;
 }
 
-/* A mistake should show before the training. */
+/* Tries the directory, so that a mistake shows before the training and not at the first save. */
 static pskv_status check_writable(const char *directory, pskv_error *error)
 {
     pskv_path path;

@@ -7,11 +7,12 @@
  * checkpoint and moves the loop to where that was saved. */
 pskv_status pskv_resume_state_open(pskv_train_loop *loop, const pskv_model_ops *model,
                                    pskv_error *error);
-/* A collective. */
+/* A collective that adds a checkpoint. */
 pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model,
                                    pskv_error *error);
 
-/* Looks ahead at what pskv_resume_state_open will resume from: `*found` says whether the trainer
- * has a checkpoint there, and its record of the features, if it has one, is added to `features`. */
+/* Reads the checkpoint that pskv_resume_state_open will restore, without restoring it. `*found`
+ * says whether the trainer saved one there. Its packed features, if any, are added to
+ * `features`. */
 pskv_status pskv_resume_state_peek(const char *directory, bool *found, pskv_byte_vector *features,
                                    pskv_error *error);

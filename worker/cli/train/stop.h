@@ -6,7 +6,7 @@
 
 #include "pskv.h"
 
-/* The store borrows it while a vote is out. */
+/* The store borrows the ballot while a vote is in flight. */
 typedef struct pskv_ballot {
     pskv_store *store;
     int32_t vote, total;
@@ -18,12 +18,13 @@ typedef struct pskv_ballot {
 pskv_status pskv_ballot_open(pskv_store *store, bool in_rounds, pskv_ballot *ballot,
                              pskv_error *error);
 pskv_status pskv_ballot_cast(pskv_ballot *ballot, pskv_error *error);
-/* Waits for the last vote, if it is out. `total` is then above 0 if any worker wants to stop. */
+/* Waits for the last vote, if it is in flight. `total` is then above 0 if any worker wants to
+ * stop. */
 pskv_status pskv_ballot_count(pskv_ballot *ballot, pskv_error *error);
 
 /* The signal that this process has caught, or 0. */
 int pskv_stop_signal(void);
-/* Takes another worker's signal for this one's. */
+/* Makes pskv_stop_signal give a signal that another worker has caught. */
 void pskv_stop_adopt(int number);
 /* Lets the signals end the process again, at once if one has come. */
 void pskv_stop_release(void);

@@ -59,7 +59,8 @@ pskv_phrase pskv_train_loop_phrase_place(const pskv_train_loop *loop)
     return phrase;
 }
 
-/* A barrier. `*stop` is a signal that some worker has had, or 0. */
+/* A barrier in which the workers agree on whether the epoch is unfinished, and on the step count.
+ * `*stop` becomes a signal that some worker has caught, or 0. */
 static pskv_status agree_on_pause(pskv_train_loop *loop, int *stop, pskv_error *error)
 {
     pskv_status status = pskv_ballot_count(&loop->ballot, error);
@@ -93,8 +94,8 @@ static pskv_status readmit(pskv_train_loop *loop, pskv_error *error)
     return status;
 }
 
-/* Trains until the epoch ends or the workers pause. One with a shorter shard sits out the others'
- * last rounds in the barrier that follows. */
+/* Trains until the epoch ends or the workers pause. A worker with a shorter shard sits out the
+ * others' last rounds in the barrier that follows. */
 static pskv_status run_until_pause(pskv_train_loop *loop, const pskv_model_ops *model,
                                    pskv_error *error)
 {

@@ -9,7 +9,7 @@
 #include "worker/cli/train/stop.h"
 #include "worker/data/io/byte_vector.h"
 
-/* It borrows its pointers. */
+/* The loop borrows its pointers. */
 typedef struct pskv_train_loop {
     pskv_worker_group *group;
     pskv_store *store; /* the group's */
@@ -21,7 +21,7 @@ typedef struct pskv_train_loop {
     pskv_progress progress;
 
     bool midway;      /* the current epoch has begun */
-    bool paused;      /* and this worker has broken off before its shard's end */
+    bool paused;      /* this worker has stopped before its shard's end */
     pskv_score score; /* this worker's, in the current epoch */
     uint64_t steps;   /* of all epochs; after a pause, those of the worker with the most */
     uint64_t pause_at;
@@ -32,22 +32,21 @@ pskv_train_loop pskv_train_loop_start(pskv_worker_group *group, const pskv_train
 /* A barrier. Works out the number of epochs and of updates. */
 pskv_status pskv_train_loop_plan(pskv_train_loop *loop, uint64_t shard_rows, pskv_error *error);
 
-/* A model, as the loop drives it. */
+/* What the loop needs of a model. */
 typedef struct pskv_model_ops {
     void *context;
-    const char *key;    /* one that every step updates */
-    uint64_t data_hash; /* changes with the training data, unless `unpack` sees to that */
-    /* Trains on the shard, from where it was if the loop is `midway`, while
-     * pskv_train_loop_may_step allows. It adds to the loop's `score`, and leaves no request in
-     * flight. */
+    const char *key;    /* a key that every step updates */
+    uint64_t data_hash; /* changes with the training data; 0 if `unpack` checks that */
+    /* Trains on the shard while pskv_train_loop_may_step allows, going on from its last place if
+     * the loop is `midway`. Adds to the loop's `score`, and leaves no request in flight. */
     pskv_status (*train)(void *context, pskv_error *error);
     /* Gives the keys the optimizers of this run's flags. */
     pskv_status (*set_rules)(void *context, pskv_error *error);
-    /* What else it needs to go on in the middle of an epoch. Both may be NULL. */
+    /* Save and load what else the model needs to go on in mid-epoch. Both may be NULL. */
     pskv_status (*pack)(void *context, pskv_byte_vector *state, pskv_error *error);
     pskv_status (*unpack)(void *context, pskv_bytes state, pskv_error *error);
-    pskv_bytes features;   /* the record of a pskv_features, for checkpoints */
-    uint64_t records_hash; /* as data_hash, but it changes with the order too */
+    pskv_bytes features;   /* pskv_features.packed, for checkpoints */
+    uint64_t records_hash; /* as data_hash, but changes with the order too */
 } pskv_model_ops;
 
 /* Runs each epoch, and a barrier after it. PSKV_ERR_INTERRUPTED means that the workers have saved

@@ -13,21 +13,21 @@ typedef struct pskv_data_file {
     uint64_t extent;
     /* Records cannot be found from the middle: gzip, UTF-16, line breaks within quotes. */
     bool sequential;
-    void *layout; /* the format's own, which it frees */
+    void *layout; /* what the format found; freed by its `free_layout` */
 } pskv_data_file;
 
-/* It owns all its pointers except `format`. */
+/* The dataset owns all its pointers except `format`. */
 typedef struct pskv_dataset {
     const struct pskv_file_format *format;
     pskv_reader_options options; /* its strings are NULL once the dataset is open */
     pskv_data_file *files;
     size_t num_files;
     const pskv_data_file *first; /* the first file with content, which the others must agree with */
-    const struct pskv_dataset *like; /* whose columns it takes; NULL once it is open */
+    const struct pskv_dataset *like; /* the dataset whose columns this takes; NULL once open */
     bool counted;                    /* every file says how many records it has */
     uint64_t extent, file_bytes;
     size_t num_ids; /* CSV: per row */
-    /* For test data; set them once it is open. Either way such a label is NaN. */
+    /* For test data; set these two once the dataset is open. An absent label is then NaN. */
     bool may_miss_labels; /* CSV: a label's field may be missing */
     bool lacks_labels;    /* libsvm: rows begin with their features */
     pskv_reader_info info;

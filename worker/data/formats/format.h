@@ -6,22 +6,22 @@
 #include "worker/data/io/range.h"
 
 /* A record, apart from its bytes. */
-typedef struct pskv_record_info {
+typedef struct pskv_record_entry {
     uint64_t offset, key;
     uint32_t file, size;
     float label; /* IDX */
     uint32_t label_was_rounded;
-} pskv_record_info;
+} pskv_record_entry;
 
 /* Where a format is within one file. */
 typedef struct pskv_scan {
     const pskv_dataset *dataset;
     const pskv_data_file *file;
     pskv_source source, companion;
-    /* In the unit of the file's extent: `begin` advances, and a record is ours if it starts before
-     * `end`. */
+    /* In the unit of the file's extent: `begin` advances, and a record belongs to the scan if it
+     * starts before `end`. */
     pskv_range range;
-    bool whole_file;         /* nobody starts in its middle */
+    bool whole_file;         /* no other reader starts in the middle of this file */
     pskv_byte_vector joined; /* for a record that is stored in parts */
 } pskv_scan;
 
@@ -30,9 +30,9 @@ typedef struct pskv_rows {
     uint64_t count, num_labels, minus_ones;
     pskv_byte_vector labels, weights, ids, offsets, indices, values, bytes, origins;
     pskv_byte_vector scratch; /* for the format, within one row */
-    /* By feature. Each is borrowed, and may be NULL. */
-    struct pskv_csv_evidence *evidence; /* of the unsettled */
-    struct pskv_csv_rounding *rounding; /* of the numeric */
+    /* Statistics to collect, by feature. Each array is borrowed, and may be NULL. */
+    struct pskv_csv_evidence *evidence; /* for columns of unknown kind */
+    struct pskv_csv_rounding *rounding; /* for numeric columns */
 } pskv_rows;
 
 typedef struct pskv_file_format {
@@ -45,13 +45,13 @@ typedef struct pskv_file_format {
     /* Moves to the first record that starts in the scan's range. */
     pskv_status (*start)(pskv_scan *scan, pskv_error *error);
     /* Leaves `*data` NULL at the end of the range. The bytes last until the next call. */
-    pskv_status (*next)(pskv_scan *scan, pskv_record_info *entry, const char **data,
+    pskv_status (*next)(pskv_scan *scan, pskv_record_entry *entry, const char **data,
                         pskv_error *error);
     /* Whether a record that is handed out unparsed is well formed. May be NULL. */
-    pskv_status (*check)(const pskv_dataset *dataset, const pskv_record_info *entry,
+    pskv_status (*check)(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_error *error);
     /* Adds a row to the vectors; the caller counts it. */
-    pskv_status (*parse)(const pskv_dataset *dataset, const pskv_record_info *entry,
+    pskv_status (*parse)(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_rows *rows, pskv_error *error);
     void (*free_layout)(void *layout);
 } pskv_file_format;
@@ -64,7 +64,7 @@ extern const pskv_file_format pskv_format_lines, pskv_format_libsvm, pskv_format
 bool pskv_recordio_index_path(const char *of, char *path);
 bool pskv_idx_labels_path(const char *of, char *path);
 
-/* Whether content that starts thus is in the format. */
+/* Each says whether a file that starts with `bytes` is in its format. */
 bool pskv_recordio_recognise(const char *bytes, size_t size);
 bool pskv_idx_recognise(const char *bytes, size_t size);
 bool pskv_libsvm_recognise(const char *bytes, size_t size);

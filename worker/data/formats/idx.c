@@ -232,7 +232,7 @@ static pskv_status read_item(pskv_source *source, const array *a, uint64_t numbe
     return PSKV_OK;
 }
 
-static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+static pskv_status next(pskv_scan *scan, pskv_record_entry *entry, const char **data,
                         pskv_error *error)
 {
     const layout *l = scan->file->layout;
@@ -253,7 +253,7 @@ static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **d
     return status;
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_rows *rows, pskv_error *error)
 {
     uint32_t type = dataset->info.idx_type;

@@ -156,8 +156,8 @@ static bool is_comment(const char *text, size_t size)
     return *skip_blanks(text, text + size) == '#';
 }
 
-/* Most lines must be right, and some must hold index:value, so that a damaged file is reported
- * as such and a column of numbers stays plain text. */
+/* Most lines must parse, and some must hold index:value, so that a damaged file is reported as such
+ * and a column of numbers stays plain text. */
 bool pskv_libsvm_recognise(const char *bytes, size_t size)
 {
     pskv_source view = {.at = bytes, .end = bytes + size, .ended = true};
@@ -181,7 +181,7 @@ bool pskv_libsvm_recognise(const char *bytes, size_t size)
     return with_values && right >= wrong;
 }
 
-static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+static pskv_status next(pskv_scan *scan, pskv_record_entry *entry, const char **data,
                         pskv_error *error)
 {
     pskv_status status;
@@ -192,13 +192,13 @@ static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **d
     return status;
 }
 
-static pskv_status check(const pskv_dataset *dataset, const pskv_record_info *entry,
+static pskv_status check(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_error *error)
 {
     return scan_row(data, data + entry->size, &(row){.unlabelled = dataset->lacks_labels}, error);
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_rows *rows, pskv_error *error)
 {
     size_t most = entry->size / 2 + 1; /* a feature takes a blank and a digit */

@@ -39,7 +39,7 @@ pskv_status pskv_lines_start(pskv_scan *scan, pskv_error *error)
     return status;
 }
 
-pskv_status pskv_lines_next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+pskv_status pskv_lines_next(pskv_scan *scan, pskv_record_entry *entry, const char **data,
                             pskv_error *error)
 {
     pskv_source *source = &scan->source;
@@ -61,7 +61,7 @@ pskv_status pskv_lines_next(pskv_scan *scan, pskv_record_info *entry, const char
     return PSKV_OK;
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_rows *rows, pskv_error *error)
 {
     (void)dataset;

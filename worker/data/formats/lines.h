@@ -10,5 +10,5 @@
 pskv_status pskv_lines_inspect(pskv_dataset *dataset, pskv_data_file *file, pskv_source *source,
                                pskv_error *error);
 pskv_status pskv_lines_start(pskv_scan *scan, pskv_error *error);
-pskv_status pskv_lines_next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+pskv_status pskv_lines_next(pskv_scan *scan, pskv_record_entry *entry, const char **data,
                             pskv_error *error);

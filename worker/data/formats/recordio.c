@@ -65,7 +65,7 @@ static pskv_status read_index(const pskv_data_file *file, pskv_byte_vector *inde
     pskv_scan scan = {.range = {0, UINT64_MAX}};
     pskv_status status = pskv_source_open(&scan.source, &file->companion, error);
     while (status == PSKV_OK) {
-        pskv_record_info entry;
+        pskv_record_entry entry;
         const char *text = NULL;
         if ((status = pskv_lines_next(&scan, &entry, &text, error)) != PSKV_OK || !text)
             break;
@@ -213,7 +213,7 @@ static pskv_status read_record(pskv_scan *scan, pskv_text_span *record, pskv_err
     return status;
 }
 
-static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+static pskv_status next(pskv_scan *scan, pskv_record_entry *entry, const char **data,
                         pskv_error *error)
 {
     pskv_source *source = &scan->source;
@@ -226,7 +226,7 @@ static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **d
     pskv_text_span record = {0};
     if ((status = read_record(scan, &record, error)) != PSKV_OK)
         return status;
-    /* Whoever starts after this record searches for the next, and would pass over damage. */
+    /* A reader that starts after this record searches for the next, and would skip damage here. */
     uint64_t after = pskv_source_offset(source);
     if (pskv_source_available(source) && !at_record(source))
         return damaged(scan, after,
@@ -246,7 +246,7 @@ static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **d
 }
 
 /* MXNet's header: a count of labels that follow it, a label for when that is 0, and two ids. */
-static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_rows *rows, pskv_error *error)
 {
     (void)dataset;

@@ -57,8 +57,8 @@ static const char *scan_exponent(const char *at, const char *end, int64_t *expon
     return rest;
 }
 
-/* The library takes several times as long as the rest of a reader, so it gets only what one
- * multiplication or division cannot settle. */
+/* strtod takes several times as long as the rest of a reader, so it gets only the numbers that one
+ * multiplication or division cannot give exactly. */
 const char *pskv_number_scan(const char *at, const char *end, char mark, float *value)
 {
     const char *start = at;
@@ -100,7 +100,7 @@ static const char *skip_to_digits(const char *at, const char *end)
 
 double pskv_number_as_double(const char *at, const char *end, float value)
 {
-    /* Such as the 0 or 0.0 that fills many columns; the library would take most of their time. */
+    /* Short whole numbers, such as 0 or 0.0, fill many columns, and strtod is slow. */
     if (end - at <= 4 && fabsf(value) < 0x1p24f && value == truncf(value))
         return value;
     double size;

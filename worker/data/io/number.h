@@ -11,8 +11,8 @@
  * rounded to float; one too large for that is infinite. */
 const char *pskv_number_scan(const char *at, const char *end, char mark, float *value);
 
-/* Reads text again that was read as `value`, with any sign and either mark. It is slow. A word,
- * such as "true", keeps its value. */
+/* Reads as a double the text that gave the float `value`, with any sign and either decimal mark. It
+ * is slow. A word, such as "true", keeps `value`. */
 double pskv_number_as_double(const char *at, const char *end, float value);
 
 /* Digits only, and NULL past 2^64 - 1. */
@@ -34,10 +34,11 @@ typedef enum pskv_number_digits {
     PSKV_DIGITS_INEXACT   /* it has a fraction, or an exponent stands for digits, as in 1.2e17 */
 } pskv_number_digits;
 
-/* Of text that was read as a number, with any sign and either mark. */
+/* The exact absolute value, if it is whole, of text that was read as a number, with any sign and
+ * either decimal mark. */
 pskv_number_digits pskv_number_magnitude(const char *at, const char *end, uint64_t *magnitude);
 
-/* Whether the text is a whole number, and `value`, which was read from it, is another. */
+/* Whether the text is a whole number that differs from `value`, the float that was read from it. */
 static inline bool pskv_number_was_rounded(const char *at, const char *end, float value)
 {
     if (fabsf(value) < 0x1p24f || !isfinite(value))
@@ -52,9 +53,9 @@ static inline bool pskv_number_was_rounded(const char *at, const char *end, floa
 typedef enum pskv_number_look {
     PSKV_NUMBER_NONE,
     PSKV_NUMBER_WHOLE,
-    PSKV_NUMBER_FRACTION /* or may be, as $1,234 */
+    PSKV_NUMBER_FRACTION /* or may have one, as $1,234 */
 } pskv_number_look;
 
-/* Allows for how spreadsheets display numbers: grouped digits, a currency, a percent sign, or an
- * accountant's way of being negative. */
+/* Whether the text looks like a number. Allows for how spreadsheets display numbers: grouped
+ * digits, a currency, a percent sign, or an accountant's way of being negative. */
 pskv_number_look pskv_number_judge(const char *at, const char *end);

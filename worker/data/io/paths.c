@@ -20,7 +20,7 @@ static int is_visible(const struct dirent *entry)
     return entry->d_name[0] != '.';
 }
 
-/* The library's own orders depend on the locale. */
+/* Sorts by bytes, because alphasort and glob sort by the locale. */
 static int compare_entries(const struct dirent **a, const struct dirent **b)
 {
     return strcmp((*a)->d_name, (*b)->d_name);
@@ -31,7 +31,7 @@ static int compare_paths(const void *a, const void *b)
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
-/* A loop of links ends in ELOOP. */
+/* Recurses. A loop of symbolic links ends in ELOOP. */
 static pskv_status add_directory(pskv_listing *listing, const char *path, pskv_error *error)
 {
     struct dirent **entries;

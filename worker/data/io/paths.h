@@ -1,4 +1,5 @@
-/* From the paths that a user gives to files, in an order that is the same on every host. */
+/* Turns the paths that a user gives into a list of files, in an order that is the same on every
+ * host. */
 #pragma once
 
 #include "worker/data/io/source.h"
@@ -10,7 +11,7 @@ typedef struct pskv_listed {
     bool is_marker;
 } pskv_listed;
 
-/* Start from zeroes; it owns its pointers. */
+/* Start from zeroes; the listing owns its pointers. */
 typedef struct pskv_listing {
     pskv_listed *files;
     size_t count, capacity;
@@ -27,5 +28,5 @@ pskv_status pskv_listing_add(pskv_listing *listing, const char *path, pskv_error
 bool pskv_listing_has(const pskv_listing *listing, const char *path);
 void pskv_listing_free(pskv_listing *listing);
 
-/* Whether the name ends thus, in any letter case, with or without a further ".gz". */
+/* Whether the path ends in `suffix`, in any letter case, with or without a further ".gz". */
 bool pskv_path_has_suffix(const char *path, const char *suffix);

@@ -74,7 +74,8 @@ static pskv_status open_stored(pskv_source *source, const pskv_stored *stored, p
     return PSKV_OK;
 }
 
-/* The three layers below each set `*size` to what they gave, which is 0 only at the end. */
+/* read_stored, read_inflated and read_content each set `*size` to the bytes that they gave, which
+ * is 0 only at the end. */
 static pskv_status read_stored(pskv_source *source, void *to, size_t *size, pskv_error *error)
 {
     *size = PSKV_MIN(*size, source->stored->size - source->stored_offset);
@@ -168,7 +169,8 @@ static void empty_buffer(pskv_source *source, uint64_t offset)
     source->ended = false;
 }
 
-/* Reads up to the horizon, and past it no more than doubles what a long record has needed. */
+/* How much to read: up to the horizon, and past it at most as much again as a long record has
+ * needed so far. */
 static size_t read_size(const pskv_source *source, size_t missing)
 {
     if (!source->horizon || pskv_source_is_encoded(source))

@@ -27,7 +27,7 @@ typedef struct pskv_source {
     const char *at, *end; /* bytes not yet consumed; the caller advances `at` */
     bool ended;           /* nothing follows `end` */
     uint64_t end_offset;
-    uint64_t horizon;          /* a hint, so as not to read far past it; 0 is none */
+    uint64_t horizon;          /* a hint: read little past this offset; 0 is none */
     const pskv_stored *stored; /* borrowed; NULL while closed */
     int fd;
     uint64_t stored_offset;

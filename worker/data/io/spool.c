@@ -9,7 +9,7 @@
 
 #include "common/base/error.h"
 
-/* /tmp is often memory, which is what this is meant to spare. */
+/* Prefers /var/tmp, because /tmp is often in memory, which the spool is meant to spare. */
 static const char *directory(void)
 {
     const char *chosen = getenv("TMPDIR");

@@ -50,8 +50,8 @@ pskv_phrase pskv_text_span_quote(pskv_text_span span)
     return pskv_quote(text);
 }
 
-/* In short stretches, or a file with only one kind of line end would be searched to the end of the
- * buffer for the other kind, for every line. */
+/* Searches in short stretches, or a file with only one kind of line end would be searched to the
+ * end of the buffer for the other kind, for every line. */
 const char *pskv_line_find_end(const char *at, const char *end)
 {
     while (at < end) {

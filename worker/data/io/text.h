@@ -4,7 +4,7 @@
 #include "common/base/text.h"
 #include "worker/data/io/source.h"
 
-/* Borrowed, and not terminated. */
+/* Text that is borrowed, and not terminated. */
 typedef struct pskv_text_span {
     const char *text;
     size_t size;
@@ -16,11 +16,11 @@ static inline bool pskv_is_blank(char c)
 }
 
 pskv_text_span pskv_text_span_trim(pskv_text_span span);
-/* Whether it is `word`, which is in lower case, in any letter case. */
+/* Whether the span equals the lower-case `word`, ignoring letter case. */
 bool pskv_text_span_is(pskv_text_span span, const char *word);
 /* Judges only as much as pskv_text_span_quote shows. */
 bool pskv_text_span_is_utf8(pskv_text_span span);
-/* Its beginning, for a message. */
+/* Quotes the span's beginning, for a message. */
 pskv_phrase pskv_text_span_quote(pskv_text_span span);
 
 /* The first LF or CR from `at` on, or `end` if there is none. */
@@ -30,5 +30,5 @@ const char *pskv_line_find_end(const char *at, const char *end);
 pskv_status pskv_line_measure(pskv_source *source, size_t *size, pskv_error *error);
 /* Consumes a measured line and its line end. The bytes stay where they are. */
 void pskv_line_consume(pskv_source *source, size_t size);
-/* Counted from 1; 0 if the file cannot be read that far. */
+/* The line that holds `offset`, counted from 1; 0 if the file cannot be read that far. */
 uint64_t pskv_line_number(const pskv_stored *stored, uint64_t offset);

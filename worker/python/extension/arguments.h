@@ -13,5 +13,5 @@ int pskv_py_optimizer(PyObject *object, void *optimizer);
 /* An "O&" converter from an int to a uint64_t. */
 int pskv_py_uint64(PyObject *object, void *number);
 
-/* The other way: a new tuple of int. */
+/* Makes a new tuple of int. */
 PyObject *pskv_py_integers(const int64_t *numbers, int64_t count);

@@ -42,7 +42,8 @@ static bool read_layout(PyObject *layout, pskv_item *item)
     return !PyErr_Occurred();
 }
 
-/* The buffer protocol's format would take longer to get, and cannot say bfloat16. */
+/* Compares dtypes, because the buffer protocol's format is slower to get and cannot say
+ * bfloat16. */
 static bool is_ndarray_of(PyObject *array, PyObject *dtype)
 {
     static PyObject *attribute;
@@ -67,7 +68,8 @@ static bool has_shape(const Py_buffer *view, PyObject *shape)
     return true;
 }
 
-/* The usual case, kept in C so that a call with a thousand keys is cheap. */
+/* Borrows an array that needs no conversion. This usual case is in C so that a call with a thousand
+ * keys is cheap. */
 static bool borrow_as_is(PyObject *array, PyObject *layout, const pskv_item *item, bool writes,
                          Py_buffer *view)
 {
@@ -113,7 +115,8 @@ static Py_buffer *borrow(pskv_py_batch *batch, PyObject *arrays, Py_ssize_t inde
     return view;
 }
 
-/* Chunks come back in any order, so they would overwrite values that are not yet sent. */
+/* Refuses an `out` that partly overlaps the value. Chunks come back in any order, so they would
+ * overwrite values that are not yet sent. */
 static bool check_overlap(const pskv_item *item, size_t bytes)
 {
     uintptr_t value = (uintptr_t)item->value;

@@ -16,7 +16,7 @@ typedef struct pskv_py_call {
     struct pskv_py_call *outer;
 } pskv_py_call;
 
-/* The GIL is released between these two. */
+/* `begin` releases the GIL, and `end` takes it again. */
 void pskv_py_call_begin(pskv_py_call *call, unsigned long main_thread_id);
 void pskv_py_call_end(pskv_py_call *call);
 

@@ -14,7 +14,7 @@ static void append_gathered(PyObject *list, const pskv_bytes *all, uint32_t coun
     }
 }
 
-/* Fills the caller's list, as there is an answer beside some errors too. Takes over `all`. */
+/* Fills the caller's list, since some errors come with an answer. Takes over `all`. */
 static PyObject *end_collective(pskv_py_store *self, pskv_status status, const pskv_error *error,
                                 pskv_bytes *all, uint32_t count, PyObject *list)
 {
@@ -90,8 +90,8 @@ PyObject *pskv_py_save(PyObject *object, PyObject *args)
     return result;
 }
 
-/* From a tuple of (saved, key, may_grow), whose strings they borrow. NULL comes with an exception.
- */
+/* Converts a tuple of (saved, key, may_grow), whose strings the result borrows. NULL comes with an
+ * exception. */
 static pskv_key_choice *parse_choices(PyObject *tuple, uint64_t count)
 {
     pskv_key_choice *choices = PyMem_Calloc(count, sizeof *choices);

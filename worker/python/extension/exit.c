@@ -6,7 +6,7 @@
 
 static pskv_py_store *kept;
 static char exit_reason[512];
-/* Why a process must not succeed, and which one: a forked child inherits these. */
+/* The reason from pskv_py_exit_fail, and the process that gave it: a forked child inherits both. */
 static char failure[sizeof exit_reason];
 static pid_t failed_process;
 

@@ -92,7 +92,7 @@ static PyObject *reader_new(PyTypeObject *type, PyObject *args, PyObject *keywor
                           type, &like) ||
         !read_options(fields, &options, &lists))
         return NULL;
-    /* Only its columns are read, and those never change, so it may be in use meanwhile. */
+    /* Only the columns of `like` are read, and they never change, so another thread may use it. */
     options.like = like ? ((reader *)like)->reader : NULL;
     const char **paths = pskv_py_strings(names);
     options.columns = optional_strings(lists.features);
@@ -126,7 +126,8 @@ static void reader_dealloc(PyObject *object)
 
 /* ---- One thread at a time ---- */
 
-/* A flag, as a lock that a fork found held would hang the child. */
+/* Admits one thread at a time. It uses a flag, because a lock held at a fork would hang the
+ * child. */
 static bool enter(reader *self)
 {
     static const pskv_error busy = {
@@ -137,7 +138,8 @@ static bool enter(reader *self)
     return true;
 }
 
-/* Passes `result` on. It has been built by now, which needed the reader's own memory. */
+/* Lets other threads in, and returns `result`, which the caller has already built from the reader's
+ * memory. */
 static PyObject *leave(reader *self, PyObject *result)
 {
     self->busy = false;

@@ -1,6 +1,6 @@
 #include "request.h"
 
-/* More than the one that a call can add, so that the whole list is seen in time. */
+/* A call adds at most one dropped request, so sweeps of two reach the whole list in time. */
 #define MAX_PENDING_PER_SWEEP 2
 
 typedef struct request {
@@ -175,7 +175,7 @@ static void await_outcome(request *self, int64_t timeout_ms)
     pskv_status status = pskv_wait(self->store->store, batch->ticket, timeout_ms, &self->outcome);
     pskv_py_call_end(&call);
     self->outcome.status = status;
-    /* Without an interruption of this very wait, that status is the store's own failure. */
+    /* PSKV_ERR_INTERRUPTED is the store's own failure, unless a signal interrupted this wait. */
     if (status == PSKV_ERR_PENDING || (status == PSKV_ERR_INTERRUPTED && call.interrupted))
         return;
     self->batch = NULL;

@@ -16,5 +16,5 @@ PyObject *pskv_py_request_start(PyObject *store, PyObject *args);
  * those that have not. False comes with an exception. */
 bool pskv_py_request_sweep(pskv_py_store *store);
 
-/* Frees them all, after pskv_free. */
+/* Frees all dropped requests, after pskv_free. */
 void pskv_py_request_free_dropped(pskv_py_store *store);

@@ -19,7 +19,7 @@ class SupportsDLPack(Protocol):
 Tensor = Union[npt.ArrayLike, SupportsDLPack]
 Out = TypeVar("Out", bound=Tensor)
 
-# By pskv_dtype.
+# The keys are the values of pskv_dtype.
 DTYPE_NAMES = {1: "float32", 2: "float64", 3: "float16", 4: "bfloat16", 5: "int32", 6: "int64"}
 DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 
@@ -27,14 +27,14 @@ DTYPE_CODES = {name: code for code, name in DTYPE_NAMES.items()}
 class Layout(NamedTuple):
     """A key's name, dtype and shape. The extension reads these fields by position.
 
-    It takes an array that fits as it is, and calls `source` or `target` for anything else.
+    The extension takes an array that fits as it is, and calls `source` or `target` for others.
     """
 
     name: str
     dtype_code: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any] | None  # None for bfloat16 without ml_dtypes
-    is_table: bool  # then the shape is that of one row, or of one call's rows
+    is_table: bool  # if so, the shape is that of one row, or of one call's rows
 
     @staticmethod
     def of_key(name: str, dtype_code: int, shape: tuple[int, ...], table: bool = False) -> Layout:
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
         return f'{"table" if self.is_table else "key"} "{self.name}"'
 
     def repeated(self, shape: tuple[int, ...]) -> Layout:
-        """From the layout of a table's row, that of the rows for ids of this shape."""
+        """Turns the layout of a table's row into that of the rows for ids of this shape."""
         return Layout(self.name, self.dtype_code, shape + self.shape, self.dtype, True)
 
     def empty(self) -> Array:

@@ -19,7 +19,7 @@ _MAX_REASON_BYTES = 400
 # How long a worker that closed in an `except` block has to show that it is failing.
 _DOUBT_S = 3
 
-# Of the stores that are part of a job, and have not ended.
+# The endings of the stores that are part of a job, and have not ended.
 _in_jobs: list[Ending] = []
 
 
@@ -60,9 +60,9 @@ class Ending:
             self.finish()
 
     def close(self) -> bool:
-        """The program's own call, which may be its cleaning up after a failure.
+        """Store.close, which the program may be calling to clean up after a failure.
 
-        Returns False if that is not known yet, so that the store is left for the exit to end.
+        Returns False if success or failure is not known yet: the exit then ends the store.
         """
         if self not in _in_jobs:
             self.finish()

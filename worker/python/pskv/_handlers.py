@@ -1,6 +1,6 @@
 """Whether the code that is handling an exception will pass it on, as `finally` and `with` do.
 
-sys.exc_info says the same there as in an `except` that settles the matter, so this reads the
+sys.exc_info says the same there as in an `except` that swallows the exception, so this reads the
 handler's instructions.
 """
 

@@ -28,7 +28,7 @@ Mode = Literal["sync", "stale", "async"]
 Compression = Literal["float16", "bfloat16", "2bit"]
 Threshold = Union[float, Literal["auto"]]
 
-# In place of a pull's value, or a push's out.
+# Stands for the value that a pull lacks, or the out that a push lacks.
 ABSENT: Any = object()
 
 _PerKey = Optional[tuple[object, ...]]

@@ -16,7 +16,7 @@ from ._errors import Error, MismatchError
 from ._optimizers import Add
 from ._store import Store
 
-# The key has a row for each rank: its progress, and 0 or else how it has ended.
+# The key has a row for each rank: its progress, and one of these once it has ended.
 _STOPPED, _FINISHED = 1, 2
 
 
@@ -25,8 +25,8 @@ class ModelCopy:
 
     def __init__(self, kv: Store, key: str, what: str, remedy: str) -> None:
         self.progress = 0  # the same on workers whose copies are alike
-        self.differs = False  # whatever the others' progress, as within a round of LocalSGD
-        self.may_stop = False  # it differs, but a checkpoint has the job, and it is unused since
+        self.differs = False  # unlike the others' at any progress, as in a round of LocalSGD
+        self.may_stop = False  # the copy differs, but was saved and not used since
         self.is_final = False  # this worker can no longer get the others' model
         self._is_alone = False
         self._kv, self._key, self._what, self.remedy = kv, key, what, remedy
@@ -44,7 +44,8 @@ class ModelCopy:
         return self in self._kv._model_copies and bool(self._kv.pull(self._key).any())
 
     def check_none_left_behind(self, met: int) -> None:
-        """Before a save or the end of an epoch, for which so many workers have met."""
+        """Raises if a worker has finished with an older model. `met` workers have come to a save or
+        to the end of an epoch."""
         if met < self._kv.num_workers and self in self._kv._model_copies:
             self._compare()
 

@@ -91,9 +91,9 @@ class Store(DenseCalls, TableCalls):
         self._rank, self._num_workers, self._num_servers, self._restarted = core.membership()
         self._ending = Ending(core)
         self._model_copies: list[ModelCopy] = []
-        # If the workers hold a model: what stands in for "save" and for "restore".
+        # If the workers hold a model: the calls to use in place of "save" and "restore".
         self._calls_for_model: Mapping[str, str] = {}
-        self._has_half_a_restore = False  # the keys of a wrapper's checkpoint, without its model
+        self._has_half_a_restore = False  # restored a wrapper's keys, but not its model
 
     @property
     def rank(self) -> int:
@@ -263,7 +263,7 @@ class _Closed:
 
 
 class _NoStates:
-    """The result of a skipped restore, which is an error only in a program that goes by it."""
+    """The result of a skipped restore, which is an error only in a program that reads it."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason

@@ -25,7 +25,7 @@ _DTYPES: dict[tuple[int, int, int], np.dtype[Any]] = {
     (6, 8, 1): np.dtype(bool),
 }
 _HOST_DEVICES = (1, 3, 11)  # DLPack's CPU, and the pinned memory of CUDA and of ROCm
-_IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # their capsules do not say so
+_IMMUTABLE = ("jax", "jaxlib", "tensorflow")  # their DLPack capsules claim to be writable
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
@@ -122,7 +122,7 @@ def _from_dlpack(tensor: Any, what: str, writes: bool) -> Array:
 
 def _capsule(tensor: Any, writes: bool) -> object:
     if hasattr(tensor, "to_dlpack_for_read"):
-        # MXNet's two wait for the operations that it has queued.
+        # These two methods of MXNet's wait for the operations that it has queued.
         return tensor.to_dlpack_for_write() if writes else tensor.to_dlpack_for_read()
     try:
         return tensor.__dlpack__(max_version=(1, 0))

@@ -210,7 +210,8 @@ static pskv_moments *find_moments(const pskv_examples *examples, size_t width, b
     return all;
 }
 
-/* With `own_files`, a column may well be constant in the chief's file alone. */
+/* Takes the chief's means and scales. With `own_files` it measures all workers' data instead, since
+ * a column may be constant in the chief's file alone. */
 static pskv_status agree_on_scales(const loading *l, pskv_worker_group *group, bool own_files,
                                    pskv_error *error)
 {

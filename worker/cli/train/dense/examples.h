@@ -14,7 +14,7 @@ typedef struct pskv_class {
     char name[];
 } pskv_class;
 
-/* What training and test examples have in common. Start from zeroes; it owns everything. */
+/* What training and test examples have in common. Start from zeroes; the schema owns everything. */
 typedef struct pskv_schema {
     pskv_features features;
     pskv_reader *reader; /* of the training data, whose columns the test data takes */
@@ -22,10 +22,10 @@ typedef struct pskv_schema {
     pskv_map classes;            /* of pskv_class, by name */
     pskv_class **sorted_classes; /* by number */
     uint64_t records_hash;       /* of this worker's training data */
-    uint64_t means_hash;         /* of the chief's data; it stands for the values */
+    uint64_t means_hash;         /* of the chief's means, as a cheap hash of its values */
 } pskv_schema;
 
-/* Start from zeroes; it owns everything. */
+/* Start from zeroes. The examples own their vectors. */
 typedef struct pskv_examples {
     uint64_t count, missing_values;
     bool as_bytes; /* images keep their bytes, a quarter of the size of floats */
@@ -33,7 +33,7 @@ typedef struct pskv_examples {
     pskv_byte_vector labels; /* uint32_t */
 } pskv_examples;
 
-/* A barrier. It fills `schema` too. Free both even after a failure. */
+/* A barrier that fills `schema` too. Free both even after a failure. */
 pskv_status pskv_examples_load_training(pskv_worker_group *group, const pskv_train_flags *flags,
                                         const char *path, pskv_schema *schema,
                                         pskv_examples *examples, pskv_error *error);

@@ -21,12 +21,12 @@ typedef struct pskv_layer {
     float *delta;  /* the loss's gradient with respect to `output`, before any ReLU */
 } pskv_layer;
 
-/* It owns all its arrays. */
+/* The network owns all its arrays. */
 typedef struct pskv_network {
     size_t num_layers, max_rows;
     pskv_layer layers[PSKV_NETWORK_MAX_LAYERS];
     float *input;     /* rows x inputs, for the caller to fill */
-    uint32_t *labels; /* likewise */
+    uint32_t *labels; /* one for each row, for the caller to fill */
 } pskv_network;
 
 /* `widths` has num_layers + 1 entries, from the inputs to the classes. Free the network whether

@@ -24,7 +24,7 @@ typedef struct dense_run {
     const pskv_train_flags *flags;
     char train_path[PATH_MAX], test_path[PATH_MAX];
     pskv_worker_group group;
-    bool is_chief; /* one worker alone speaks, tests and writes the model */
+    bool is_chief; /* only the chief prints, tests and writes the model */
     pskv_schema schema;
     pskv_examples train, test;
     pskv_network network;
@@ -168,7 +168,7 @@ static void introduce(const dense_run *t, const pskv_store *store)
     fflush(stdout);
 }
 
-/* A worker that has taken over the lead has yet to load the test data. */
+/* Writes the model. A worker that became the chief after a death has yet to load the test data. */
 static pskv_status conclude(void *context, pskv_error *error)
 {
     dense_run *t = context;

@@ -99,7 +99,7 @@ static pskv_status step(trainer *t, uint64_t first, size_t rows, pskv_score *sco
     return status;
 }
 
-/* It begins by catching up with the rounds that this worker sat out. */
+/* The first pull catches up with the rounds that this worker sat out. */
 static pskv_status train(void *context, pskv_error *error)
 {
     trainer *t = context;

@@ -12,6 +12,6 @@ pskv_status pskv_trainer_run(pskv_worker_group *group, const pskv_train_flags *f
                              const pskv_examples *examples, const pskv_schema *schema,
                              pskv_network *network, pskv_error *error);
 
-/* Needs no store. */
+/* Scores the examples in this process, without the store. */
 pskv_score pskv_trainer_evaluate(const pskv_examples *examples, const pskv_schema *schema,
                                  pskv_network *network);

@@ -21,13 +21,14 @@ typedef struct pskv_category {
 typedef struct pskv_column_sample {
     uint64_t highest_id; /* the sample is every category up to this */
     uint64_t size;
-    /* Of the latest training examples, and so the commonest ones, which a sample may well miss. */
+    /* The categories of the latest training examples. They include the commonest ones, which the
+     * sample may miss. */
     uint64_t recent_ids[RECENT_SLOTS];
 } column_sample;
 
 /* Counts of test examples, as doubles so that workers can add up theirs. */
 typedef struct pskv_column_tally {
-    double common; /* their category is among the recent ones */
+    double common; /* examples whose category is among the recent ones */
     double sampled, known;
 } column_tally;
 
@@ -103,7 +104,8 @@ void pskv_categories_learn(pskv_categories *c, const pskv_batch *batch)
         }
 }
 
-/* For each column, its highest id and its size in the form of a category, and then its sample. */
+/* Packs, for each column, its highest id and its size in the form of a category, and then its
+ * sample. */
 static pskv_status pack(const pskv_categories *c, pskv_byte_vector *packed, pskv_error *error)
 {
     for (size_t column = 0; column < c->width; column++) {
@@ -139,7 +141,7 @@ static void merge(pskv_categories *c, pskv_bytes packed)
 
 pskv_status pskv_categories_share(pskv_categories *c, pskv_worker_group *group, pskv_error *error)
 {
-    if (pskv_worker_group_is_catching_up(group)) /* the remarks have been made */
+    if (pskv_worker_group_is_catching_up(group)) /* the warnings were printed earlier */
         return PSKV_OK;
     pskv_store *store = group->store;
     pskv_byte_vector packed = {0};

@@ -8,7 +8,7 @@
 #include "worker/cli/train/output.h"
 #include "worker/cli/train/sparse/fm.h"
 
-/* Of all workers together, in one allgather. */
+/* About the most that all workers together send in one allgather. */
 #define EXCHANGE_BYTES (4 << 20)
 
 typedef struct prediction {
@@ -72,7 +72,7 @@ pskv_status pskv_evaluation_run(pskv_evaluation *e, pskv_worker_group *group, ps
         else if (status == PSKV_OK && e->unsent.size >= share_bytes)
             status = exchange(e, group, &any, error);
     }
-    /* A worker whose shard has ended goes on listening, until none has more. */
+    /* A worker whose shard has ended stays in the allgathers until no worker has more to send. */
     while (status == PSKV_OK && any)
         status = exchange(e, group, &any, error);
     return status == PSKV_OK ? pskv_worker_group_sum_score(group, &e->score, error) : status;
@@ -98,7 +98,7 @@ static int by_origin(const void *a, const void *b)
     return (x.offset > y.offset) - (x.offset < y.offset);
 }
 
-/* Returns how many there are. */
+/* Sorts the predictions, and returns their number. */
 static size_t sort(pskv_evaluation *e, int (*order)(const void *, const void *))
 {
     size_t count = e->predictions.size / sizeof(prediction);

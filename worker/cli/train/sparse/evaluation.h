@@ -6,15 +6,15 @@
 #include "worker/cli/common/worker_group.h"
 #include "worker/cli/train/sparse/feed.h"
 
-/* Start from zeroes; it owns its vectors. */
+/* Start from zeroes; the evaluation owns its vectors. */
 typedef struct pskv_evaluation {
     pskv_score score;             /* of all workers */
     pskv_byte_vector predictions; /* on the chief */
     pskv_byte_vector unsent;
 } pskv_evaluation;
 
-/* A barrier. It replaces any earlier results. Without `collect` it finds only the score, in bounded
- * memory. */
+/* A barrier that replaces any earlier results. Without `collect` it finds only the score, in
+ * bounded memory. */
 pskv_status pskv_evaluation_run(pskv_evaluation *evaluation, pskv_worker_group *group,
                                 pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
                                 float bias, bool collect, pskv_error *error);

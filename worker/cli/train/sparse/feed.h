@@ -15,7 +15,7 @@ typedef struct pskv_feed_batch {
     bool in_flight;
 } pskv_feed_batch;
 
-/* Set the first three fields, and leave the others zero. It owns only its portions. */
+/* Set the first three fields, and leave the others zero. The feed owns only its batches. */
 typedef struct pskv_feed {
     pskv_store *store;
     uint32_t dim;
@@ -25,13 +25,13 @@ typedef struct pskv_feed {
     pskv_feed_batch batches[2];
     size_t next;
     bool keeps_place;           /* set it for pskv_feed_pack */
-    pskv_reader_position place; /* before the next batch */
+    pskv_reader_position place; /* the reader's, before the next batch */
 } pskv_feed;
 
 /* Begins a pass, which must be taken to its end before another. */
 pskv_status pskv_feed_start(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
                             bool creates_rows, pskv_error *error);
-/* `*portion` lasts until the next call, and is NULL at the end of the shard. */
+/* `*fed` lasts until the next call, and is NULL at the end of the shard. */
 pskv_status pskv_feed_take(pskv_feed *feed, const pskv_feed_batch **fed, pskv_error *error);
 static inline bool pskv_feed_has_more(const pskv_feed *feed)
 {
@@ -39,8 +39,8 @@ static inline bool pskv_feed_has_more(const pskv_feed *feed)
 }
 /* Waits for the next batch's rows, so that no request is in flight. */
 pskv_status pskv_feed_wait(pskv_feed *feed, pskv_error *error);
-/* Adds the place of a settled feed, with those rows: the table has moved on since they were read.
- */
+/* After pskv_feed_wait: appends the reader's place and the next batch's rows. A resume cannot pull
+ * those rows again, since later pushes have changed them. */
 pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_byte_vector *state, pskv_error *error);
 /* Goes on with the training pass that was packed. */
 pskv_status pskv_feed_unpack(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,

@@ -63,7 +63,7 @@ static void tally_values(first_pass *s, const pskv_batch *batch)
                                  1);
 }
 
-/* It replaces the results of any earlier pass. */
+/* Tallies this worker's shard, in place of the results of any earlier pass. */
 static pskv_status read_shard(first_pass *s, pskv_error *error)
 {
     pskv_input *input = s->input;

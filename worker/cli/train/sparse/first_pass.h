@@ -1,11 +1,10 @@
-/* The first pass over a sparse model's data. Each is a barrier, and fills in the input's
+/* The first pass over a sparse model's data. Both functions are barriers, and fill in the input's
  * statistics. */
 #pragma once
 
 #include "worker/cli/train/sparse/input.h"
 
-/* It also settles which columns are numeric, unless the user has `listed` them, and their scales.
- */
+/* Also decides which columns are numeric, unless the user has `listed` them, and their scales. */
 pskv_status pskv_first_pass_training(pskv_input *input, pskv_worker_group *group,
                                      const pskv_shard_options *shard, bool listed,
                                      pskv_error *error);

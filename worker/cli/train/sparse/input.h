@@ -1,5 +1,5 @@
 /* A sparse model's data: libsvm, or CSV with hashed columns. It is read from its files again for
- * every pass, and only a statistics stays in memory. */
+ * every pass, and only its statistics stay in memory. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,16 +8,16 @@
 #include "worker/cli/train/sparse/categories.h"
 #include "worker/data/io/byte_vector.h"
 
-/* Of all workers' shards together, except for `own_rows`. */
+/* Statistics of all workers' shards together, except for `own_rows`. */
 typedef struct pskv_data_stats {
     uint64_t own_rows, rows, unlabelled_rows;
     double positive_weight, negative_weight;
-    bool has_weights; /* other than 1 */
-    double
-        row_size; /* the typical sum of a row's absolute values; in CSV, the number of features */
+    bool has_weights; /* some weight is not 1 */
+    /* The typical sum of a row's absolute values; in CSV, the number of features. */
+    double row_size;
 } pskv_data_stats;
 
-/* An example's fold depends only on where it lies. */
+/* An example's fold depends only on its file and offset. */
 #define PSKV_NUM_FOLDS 5
 
 /* Which examples count: the others are given a weight of 0. */
@@ -27,7 +27,7 @@ typedef enum pskv_selection {
     PSKV_SELECT_THE_REST
 } pskv_selection;
 
-/* Start from zeroes. It borrows `path` and `training`. */
+/* Start from zeroes. The input borrows `path` and `training`. */
 typedef struct pskv_input {
     const char *path;
     pskv_reader *reader;
@@ -35,13 +35,13 @@ typedef struct pskv_input {
     pskv_data_stats stats;
     pskv_selection selection;
     uint32_t fold;
-    struct pskv_input *training; /* NULL in the training data, which alone has the next two */
+    struct pskv_input *training; /* NULL in the training data, which alone has the fields below */
     pskv_features features;
     pskv_categories categories;
 } pskv_input;
 
-/* Each is a barrier, in which every worker reads its shard once, so that damage shows before any
- * training. Free the input whether or not it succeeds. */
+/* Both functions are barriers in which every worker reads its shard once, so that damage shows
+ * before any training. Free the input whether or not they succeed. */
 pskv_status pskv_input_open_training(pskv_input *input, pskv_worker_group *group,
                                      const pskv_train_flags *flags, const pskv_shard_options *shard,
                                      pskv_error *error);

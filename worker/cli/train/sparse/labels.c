@@ -5,7 +5,7 @@
 #include "worker/data/io/number.h"
 #include "worker/data/reader.h"
 
-/* How a row of libsvm begins. The first two are a feature, or else a label and its weight. */
+/* How a row of libsvm begins. "0:x" and "1:x" may be a feature, or a label and its weight. */
 enum {
     ZERO_AND_VALUE,
     ONE_AND_VALUE,
@@ -26,13 +26,13 @@ static size_t classify(pskv_text_span row)
     return number > 1 || colon[1] == '-' ? FEATURE : number ? ONE_AND_VALUE : ZERO_AND_VALUE;
 }
 
-/* One row with a plain label settles it, so labelled data is hardly read. */
+/* Stops at the first row with a plain label, so little of labelled data is read. */
 static pskv_status count_beginnings(pskv_reader *reader, const pskv_shard_options *shard,
                                     double *counts, pskv_error *error)
 {
     pskv_status status = pskv_reader_restart(reader, shard, error);
     while (status == PSKV_OK && !counts[LABEL]) {
-        pskv_record_info entry;
+        pskv_record_entry entry;
         const char *data;
         pskv_reader_read(reader, &entry, &data);
         if (!data)

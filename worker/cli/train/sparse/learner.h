@@ -5,7 +5,7 @@
 #include "worker/cli/train/sparse/feed.h"
 #include "worker/cli/train/train_loop.h"
 
-/* Set the first three fields, and leave the others zero. It owns only `gradients`. */
+/* Set the first three fields, and leave the others zero. The learner owns only `gradients`. */
 typedef struct pskv_learner {
     pskv_train_loop *loop;
     pskv_feed *feed;
@@ -19,8 +19,8 @@ typedef struct pskv_learner {
 /* Creates the keys. After a failure here or below, the store may still be using the learner, until
  * it is aborted or freed. */
 pskv_status pskv_learner_start(pskv_learner *learner, pskv_error *error);
-/* Each leaves the job's latest bias in `learner->bias`. One runs the whole loop, once it is
- * planned; the other only trains on the loop's shard once. */
+/* Both leave the job's latest bias in `learner->bias`. `run` runs the whole loop, which must be
+ * planned; `run_epoch` only trains once on the loop's shard. */
 pskv_status pskv_learner_run(pskv_learner *learner, pskv_error *error);
 pskv_status pskv_learner_run_epoch(pskv_learner *learner, pskv_error *error);
 void pskv_learner_free(pskv_learner *learner);

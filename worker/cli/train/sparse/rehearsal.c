@@ -10,7 +10,7 @@
 #define MOST_ROWS (1 << 18)
 #define MOST_TABLE_BYTES (INT64_C(256) << 20)
 
-/* Fewer held-out examples give a noisy verdict, so the other folds then take their turns. */
+/* With fewer held-out examples the loss is noisy, so further folds are held out in turn. */
 #define ENOUGH_HELD_OUT_ROWS 2000
 #define CAREFUL_MOVE 0.25 /* of a logit, in one step */
 
@@ -32,8 +32,9 @@ typedef struct rehearsal {
  * Adagrad's and FTRL's first step moves each parameter by up to the rate, and so a logit by up to
  * rate * row_size through the weights, and by factors / 2 times the square of that through the
  * pairs. The bold rate keeps the pairs' move to 1. Weights recover from larger steps, which shrink
- * with the root of their number, so it keeps theirs to 1 only by the first epoch's end. The careful
- * rate is for noisy data so small that the model would still be swinging when training stops. */
+ * with the root of their number, so the bold rate keeps the weights' move to 1 only by the first
+ * epoch's end. The careful rate is for noisy data so small that the model would still be swinging
+ * when training stops. */
 static size_t find_rates(const pskv_train_loop *loop, const pskv_data_stats *stats, double *rates)
 {
     const pskv_train_flags *flags = loop->flags;
@@ -48,13 +49,13 @@ static size_t find_rates(const pskv_train_loop *loop, const pskv_data_stats *sta
     return rates[1] < rates[0] ? 2 : 1;
 }
 
-/* Of all the files that this worker can read. */
+/* The rows of all the files that this worker can read. */
 static uint64_t count_visible_rows(const pskv_train_loop *loop, const pskv_data_stats *stats)
 {
     return loop->flags->num_parts < 0 ? stats->rows : loop->shard_rows * loop->shard.num_parts;
 }
 
-/* One worker plays all those that share its files, since a shard alone may be too small to learn
+/* One worker stands in for all that share its files, since a shard alone may be too small to learn
  * from. Large files are thinned out, and the batches with them, so that an epoch keeps its updates.
  * The sample stays the same in every epoch, or the model would meet each example less often. */
 static void set_up(rehearsal *r, const pskv_train_loop *real, pskv_input *input, double lr)
@@ -133,9 +134,9 @@ static pskv_status rehearse(const pskv_train_loop *real, pskv_input *input, doub
     return status;
 }
 
-/* The lowest loss on a few examples is partly luck. So a loss counts only as far as the next epoch
- * bears it out, and the fewer the examples, the more an epoch must gain. With none at all, the
- * first rate and the most epochs stay. */
+/* The lowest loss on a few examples is partly luck. So an epoch's loss counts as no lower than the
+ * next epoch's, and the fewer the examples, the more an epoch must gain. With no examples at all,
+ * the first rate and the most epochs stay. */
 static size_t find_best(double *losses, size_t num_rates, size_t epochs, double held_out_rows)
 {
     for (size_t i = 0; i < num_rates * epochs; i++) {

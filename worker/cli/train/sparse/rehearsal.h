@@ -9,6 +9,6 @@
 #include "worker/cli/train/sparse/input.h"
 #include "worker/cli/train/train_loop.h"
 
-/* A barrier, for a loop that is planned. Sets its epochs, and `*lr`. */
+/* A barrier, after pskv_train_loop_plan. Sets the loop's epochs, and `*lr`. */
 pskv_status pskv_rehearsal_choose(pskv_train_loop *loop, pskv_input *input, double *lr,
                                   pskv_error *error);

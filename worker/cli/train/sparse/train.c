@@ -17,7 +17,7 @@
 typedef struct sparse_run {
     pskv_train_flags *flags;
     pskv_worker_group group;
-    bool is_chief; /* one worker alone speaks and writes the predictions */
+    bool is_chief; /* only the chief prints and writes the predictions */
     pskv_train_loop loop;
     pskv_input train, test;
     pskv_shard_options test_shard;
@@ -70,7 +70,7 @@ static void introduce(const sparse_run *t)
     fflush(stdout);
 }
 
-/* The live workers share the examples, unless the flags chose their shards. */
+/* Evaluates the model. The live workers share the examples, unless the flags chose their shards. */
 static pskv_status conclude(void *context, pskv_error *error)
 {
     sparse_run *t = context;

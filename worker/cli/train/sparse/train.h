@@ -4,5 +4,5 @@
 
 #include "worker/cli/train/flags.h"
 
-/* It sets the learning rate in `flags`, if they leave it open. */
+/* Sets the learning rate in `flags`, if they leave it open. */
 pskv_status pskv_sparse_train(pskv_train_flags *flags, pskv_error *error);

@@ -34,7 +34,7 @@ static pskv_status measure_rest(pskv_scan *scan, const pskv_csv_dialect *dialect
                                 pskv_error *error)
 {
     pskv_source *source = &scan->source;
-    /* Whoever starts in the middle of this row takes the rest of it for rows of their own. */
+    /* A reader that starts in the middle of this row would take its rest for rows of its own. */
     const char *fault = "a quote is still open at the end of the line: allow line breaks in fields "
                         "(--multiline), or treat quotes as text (--no-quotes)";
     while (scan->whole_file) {
@@ -52,7 +52,7 @@ static pskv_status measure_rest(pskv_scan *scan, const pskv_csv_dialect *dialect
     return pskv_dataset_blame(scan->dataset, scan->file, scan->range.begin, PSKV_ERR_DATA, error);
 }
 
-static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **data,
+static pskv_status next(pskv_scan *scan, pskv_record_entry *entry, const char **data,
                         pskv_error *error)
 {
     const pskv_csv_dialect *dialect = &((const pskv_csv_layout *)scan->file->layout)->dialect;
@@ -76,7 +76,7 @@ static pskv_status next(pskv_scan *scan, pskv_record_info *entry, const char **d
     return PSKV_OK;
 }
 
-static pskv_status check(const pskv_dataset *dataset, const pskv_record_info *entry,
+static pskv_status check(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_error *error)
 {
     const pskv_csv_layout *layout = dataset->files[entry->file].layout;
@@ -105,7 +105,7 @@ static pskv_status check(const pskv_dataset *dataset, const pskv_record_info *en
     return PSKV_OK;
 }
 
-static pskv_status parse(const pskv_dataset *dataset, const pskv_record_info *entry,
+static pskv_status parse(const pskv_dataset *dataset, const pskv_record_entry *entry,
                          const char *data, pskv_rows *rows, pskv_error *error)
 {
     const pskv_csv_layout *layout = dataset->files[entry->file].layout;

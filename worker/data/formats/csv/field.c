@@ -139,7 +139,8 @@ static pskv_status parse_number(const cell *c, pskv_csv_rounding *rounding, floa
     return is_value ? PSKV_OK : bad_value(c, kind, error);
 }
 
-/* Most fields of an unsettled column are ids, so those take no call. */
+/* Collects evidence on a column of unknown kind, or without `collected` fails at a fraction. Most
+ * such fields are ids, so plain digits are counted here without a call. */
 static pskv_status watch_unknown_kind(const cell *c, pskv_csv_evidence *collected,
                                       pskv_error *error)
 {

@@ -6,8 +6,8 @@
 /* `place` counts the features from 0. */
 uint64_t pskv_csv_hash_column(size_t place);
 
-/* Turns `*id` from the column's into that of this category in the column. Spellings that only
- * depend on what wrote the file give one id: quotes, 7 and 7.0, true and 1, and all that mean
+/* Turns `*id` from the column's id into that of this category in the column. Spellings that depend
+ * only on what wrote the file give one id: quotes, 7 and 7.0, true and 1, and all that mean
  * "missing". */
 pskv_status pskv_csv_hash_category(const pskv_csv_dialect *dialect, pskv_text_span field,
                                    bool quoted, pskv_byte_vector *scratch, uint64_t *id,

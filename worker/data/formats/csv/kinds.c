@@ -17,7 +17,7 @@ static bool may_hide_fraction(pskv_text_span field)
     return has_digit && has_mark && !pskv_text_span_is_utf8(field);
 }
 
-/* Of a field that cannot be read as a number. */
+/* What a field that cannot be read as a number looks like. */
 static pskv_number_look judge_text(pskv_text_span field)
 {
     return may_hide_fraction(field) ? PSKV_NUMBER_FRACTION

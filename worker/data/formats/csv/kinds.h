@@ -1,7 +1,8 @@
 /* Which hashed columns hold numbers, and which categories. A column is numeric if it mostly holds
  * numbers and some have a fraction; whole numbers are often ids. Opening a file shows only its
- * first rows, so a column that is whole or empty there is unsettled: it is read as categories, and
- * a later fraction is an error, unless the caller collects evidence in order to settle it. */
+ * first rows, so a column that is whole or empty there is of unknown kind: it is read as
+ * categories, and a later fraction is an error, unless the caller collects evidence in order to
+ * decide. */
 #pragma once
 
 #include "worker/data/formats/csv/sample.h"

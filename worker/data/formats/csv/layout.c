@@ -11,7 +11,8 @@ enum {
     SAMPLE_BYTES = 64 << 10,
     MAX_SAMPLE_BYTES = 64 << 20, /* for rows so long that SAMPLE_BYTES holds too few */
     MIN_SAMPLE_LINES = 16,
-    SMALL_DATASET_BYTES = 4 << 20 /* is searched whole for line breaks within quotes */
+    SMALL_DATASET_BYTES =
+        4 << 20 /* a dataset up to this size is searched whole for line breaks within quotes */
 };
 
 typedef enum verdict {
@@ -22,7 +23,7 @@ typedef enum verdict {
 
 /* What a row holds. A run is numbers that count up by one, as columns named 0, 1, 2 do. */
 typedef struct profile {
-    size_t words, numbers, misplaced_words; /* the last: in columns of numbers */
+    size_t words, numbers, misplaced_words; /* a misplaced word is one in a column of numbers */
     bool has_label_name, has_fraction, is_run, first_is_empty;
     float first_number;
 } profile;
@@ -126,7 +127,7 @@ static verdict judge(const pskv_csv_sample *sample, size_t row)
     return !below.is_run && (years || (p.first_number == 0 && below.has_fraction)) ? UNCLEAR : DATA;
 }
 
-/* A title, or a line such as "Exported,2024-01-31": words, in few of the columns. */
+/* Whether a row has words in only a few columns, like a title or "Exported,2024-01-31". */
 static bool is_sparse(const pskv_csv_sample *sample, size_t row)
 {
     const pskv_csv_row *r = &sample->rows[row];
@@ -153,7 +154,7 @@ static pskv_status ask(finding *f, pskv_text_span text, const char *question, ps
     return pskv_dataset_blame(f->dataset, f->file, offset_of(f, text.text), PSKV_ERR_DATA, error);
 }
 
-/* Without a header below it, only a lone field of words is taken for a title. */
+/* Counts the title rows of a file with no header, where a title is a lone field of words. */
 static size_t count_bare_titles(const pskv_csv_sample *sample)
 {
     size_t row = 0;
@@ -265,7 +266,7 @@ static pskv_status skip_preamble(pskv_source *source, pskv_csv_dialect *given, p
     }
 }
 
-/* Whole lines: `bytes` of them, and enough to judge by. */
+/* Reads whole lines: at least `bytes`, and enough lines to judge the layout by. */
 static pskv_status read_top(pskv_source *source, size_t bytes, pskv_text_span *text,
                             pskv_error *error)
 {
@@ -319,7 +320,7 @@ static pskv_status describe_table(finding *f, pskv_text_span top, pskv_error *er
         f->dataset->options.multiline || pskv_csv_spans_lines(rest, &layout->dialect);
     if (has_header && f->dataset->options.header != PSKV_HEADER_IGNORE)
         status = read_names(f, row, layout, error);
-    else if (layout->row_fields > layout->dialect.width) /* the last may be filled further down */
+    else if (layout->row_fields > layout->dialect.width) /* later rows may fill the last column */
         layout->dialect.width = PSKV_MAX(
             layout->dialect.width, pskv_csv_widest_row(rest, &layout->dialect, layout->row_fields));
     layout->summaries = pskv_memory_new(layout->dialect.width, sizeof *layout->summaries);

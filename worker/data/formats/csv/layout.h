@@ -12,10 +12,10 @@ enum {
     PSKV_CSV_FIRST_ID = -4 /* the other ids count down from it */
 };
 
-/* It owns all its pointers. */
+/* The layout owns all its pointers. */
 typedef struct pskv_csv_layout {
     pskv_csv_dialect dialect;
-    bool ends_in_words;                 /* and all the other columns hold numbers */
+    bool ends_in_words;                 /* only the last column holds words */
     char *header;                       /* NULL if there is none */
     char **names;                       /* by column; NULL without a header */
     int32_t *roles;                     /* by column */
@@ -35,8 +35,8 @@ pskv_status pskv_csv_find_layout(pskv_dataset *dataset, pskv_data_file *file, ps
 /* Sets `roles`: from the options for the dataset's first file, and to match it for the others. */
 pskv_status pskv_csv_assign_roles(pskv_dataset *dataset, pskv_data_file *file, pskv_error *error);
 
-/* For a file with a header, whose columns must be those of `model`, which has none. The caller adds
- * the file's name. */
+/* The error for a file with a header, whose columns must be those of `model`, which has none. The
+ * caller adds the file's name. */
 pskv_status pskv_csv_refuse_header(const char *model, pskv_error *error);
 
 /* Fails unless the rows of every file have the first file's delimiter and order of columns. */
@@ -44,8 +44,7 @@ pskv_status pskv_csv_check_alike(const pskv_dataset *dataset, pskv_error *error)
 
 /* Whether a column of this name is the label by default. */
 bool pskv_csv_is_label_name(pskv_text_span name);
-/* Adds to the message that a delimiter may have been missed, if the file seems to have one column.
- */
+/* If the file seems to have one column, adds to the message that the delimiter may be wrong. */
 void pskv_csv_doubt_delimiter(const pskv_dataset *dataset, size_t width, pskv_error *error);
 /* Puts the column's name, or its number, before the message. */
 void pskv_csv_blame_column(const pskv_csv_layout *layout, size_t column, pskv_error *error);

@@ -132,7 +132,7 @@ static void take_remaining(pskv_dataset *dataset, const pskv_data_file *file, ta
                            bool as_features)
 {
     pskv_csv_layout *layout = t->layout;
-    /* pandas and R write the rows' numbers or names thus. */
+    /* pandas and R write the rows' numbers or names in a first column with no name. */
     if (as_features && layout->names && !layout->names[0][0] && layout->roles[0] == UNDECIDED) {
         layout->roles[0] = PSKV_CSV_UNUSED;
         pskv_dataset_note(dataset, file, "the first column has no name, so it is not a feature");

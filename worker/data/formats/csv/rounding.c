@@ -2,8 +2,8 @@
 
 #include "worker/data/io/number.h"
 
-/* Relative to a number's size: 8 to 16 steps of float32, and what arithmetic in doubles leaves
- * between numbers that were meant to be equal. */
+/* Both are relative to a number's size. NARROW_RANGE is 8 to 16 steps of float32. NOISE is what
+ * arithmetic in doubles leaves between numbers that were meant to be equal. */
 #define NARROW_RANGE 0x1p-20f
 #define NOISE 0x1p-48
 

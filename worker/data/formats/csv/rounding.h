@@ -6,8 +6,9 @@
 
 #include "worker/data/io/text.h"
 
-/* Of one column's numbers as written. All are doubles, so that workers can take the maximum of
- * each. Nothing changes once `is_wide` is set, which most columns reach in their first rows. */
+/* The range of one column's numbers as written. All fields are doubles, so that workers can take
+ * the maximum of each. Nothing changes once `is_wide` is set, which most columns reach in their
+ * first rows. */
 typedef struct pskv_csv_rounding {
     double highest, negated_lowest, last;
     double has_merged; /* two different numbers became one float32 */

@@ -80,7 +80,7 @@ static void split_rows(pskv_text_span text, pskv_csv_sample *sample)
 }
 
 /* Sets the width from the most common number of fields above one, and returns how many rows have
- * that number. Of two as common the later wins, as titles come first. */
+ * that number. In a tie the later row wins, as titles come first. */
 static size_t vote_on_width(pskv_csv_sample *sample)
 {
     size_t best_votes = 0, best_fields = 0;
@@ -121,7 +121,7 @@ static bool ends_with_numbers(const pskv_csv_sample *sample)
     return true;
 }
 
-/* The comma comes after the others, because a decimal comma in every row looks like one. */
+/* The comma is tried after the others, because a decimal comma in every row looks like one. */
 static char choose_delimiter(pskv_text_span text, pskv_csv_sample *sample)
 {
     char best = ',';
@@ -140,7 +140,7 @@ static char choose_delimiter(pskv_text_span text, pskv_csv_sample *sample)
     return best;
 }
 
-/* From the later half of the rows, which is clear of any title and header. */
+/* Judges by the later half of the rows, which is clear of any title and header. */
 static void find_numeric_columns(pskv_csv_sample *sample)
 {
     pskv_csv_dialect *dialect = &sample->dialect;

@@ -13,14 +13,14 @@ typedef struct pskv_csv_row {
     bool after_gap;        /* an empty line comes before it */
 } pskv_csv_row;
 
-/* The rows point into the sampled text. It owns `numeric`, which the caller frees. */
+/* The rows point into the sampled text. The caller frees `numeric`. */
 typedef struct pskv_csv_sample {
     pskv_csv_dialect dialect;
     pskv_csv_row rows[PSKV_CSV_SAMPLE_ROWS]; /* without empty lines and comments */
     size_t count;
     bool *numeric; /* by column: whether it mostly holds numbers */
     bool any_numeric;
-    pskv_text_span doubtful_number; /* whose mark may stand for thousands; usually empty */
+    pskv_text_span doubtful_number; /* a number whose mark may stand for thousands; usually empty */
 } pskv_csv_sample;
 
 /* `given` holds what the user chose, and zeroes for the rest. `text` ends with a whole line.

@@ -40,7 +40,7 @@ class Averaging(Exchange):
         flags[USED] = 1
         flags[SPARSE] = gradient is not None and gradient.is_sparse
         flags[GREW_AFTER_SENDING] = slot in now.seen_again and slot.key in self._outbox.keys
-        # The first part would be sent twice, and much of it would stay in the residual.
+        # The gradient's first part would be sent twice, and much of it would stay in the residual.
         if flags[GREW_AFTER_SENDING] and self._peers.coding.of(slot.parameter).has_fixed_threshold:
             raise ArgumentError(
                 f'the gradient of "{slot.name}" came in several parts, which a fixed threshold '

@@ -24,7 +24,7 @@ _tasks: dict[int, list[Task]] = {}  # by the id of the pass
 
 
 def after_backward(task: Task) -> None:
-    """For a hook to call, as often as it likes."""
+    """Has `task` run once when this backward pass ends, however often a hook asks."""
     number = torch._C._current_graph_task_id()
     with _lock:
         if number not in _tasks:
@@ -51,7 +51,8 @@ def _finish(number: int) -> None:
 
 
 def _hand_over(tasks: list[Task], node: Any) -> None:
-    """This pass ran inside a node of another, as a reentrant checkpoint's does."""
+    """Defers the tasks to the outer pass, for a pass that ran inside a node of another, as a
+    reentrant checkpoint's does."""
 
     def hook(*gradients: object) -> None:
         while tasks:

@@ -1,4 +1,4 @@
-"""Carries one worker's bytes to all others that are not sitting out, who send none.
+"""Carries one worker's bytes to all other workers that are not sitting out.
 
 The source assigns each piece to keys that apply a push on arrival. One small round tells the
 others that it is there, and a second tells the source that they have read it. No collective is
@@ -18,7 +18,8 @@ from .._store import Store
 
 Bytes = npt.NDArray[np.uint8]
 
-# A key's size is fixed, so a piece travels in those of these whose sizes add up to its own.
+# A key's size is fixed, so these keys have sizes that double, and a piece travels in those whose
+# sizes add up to its own.
 _UNIT_BYTES = 4 << 10
 _CARRIERS = {f"pskv.torch.scratch/bytes/{_UNIT_BYTES << bit}": 1 << bit for bit in range(10)}
 _PIECE_BYTES = _UNIT_BYTES * sum(_CARRIERS.values())

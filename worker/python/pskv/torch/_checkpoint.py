@@ -1,7 +1,8 @@
 """What the wrappers put in a checkpoint.
 
-Each worker saves a payload, with a part for each wrapper. The leader's also has what is the same on
-all workers. The model's tensors are keys of the checkpoint, so that an export has them by name.
+Each worker saves a payload: a dict with a part for each wrapper. One worker, the leader, also saves
+what is the same on all. The model's tensors are keys of the checkpoint, so that an export has them
+by name.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from ._table import table_of
 
 Payload = dict[str, Any]
 MARK, _FIRST_MARK = TORCH_MARK + b"2\n", TORCH_MARK + b"1\n"
-NO_PLACE: Payload = {"joined": False}  # of a worker that was absent, and takes part from the start
+NO_PLACE: Payload = {"joined": False}  # for a worker that missed the save, and does not sit out
 
 
 def leaders_part(
@@ -62,7 +63,7 @@ def choose_payloads(checkpoint: Checkpoint, rank: int, num_workers: int) -> tupl
 
 
 def has_place(payload: Payload) -> bool:
-    """Whether its position is anything but the start."""
+    """Whether the payload's position is anything but the start."""
     position = payload["position"]
     return not (position is None or (isinstance(position, int) and position == 0))
 

@@ -26,7 +26,7 @@ class Coding:
         return self.threshold not in (None, "auto")
 
     def of(self, tensor: Tensor) -> Coding:
-        """This one, or none for a tensor that cannot take it or would not gain."""
+        """This coding, or none for a tensor that cannot take it or would not gain."""
         suits = tensor.dtype == torch.float32 and tensor.numel() >= _MIN_ELEMENTS
         if suits and str(self.compression).lower() == "2bit" and self.threshold is None:
             # No fixed one suits every model, every layer and every stage of training.

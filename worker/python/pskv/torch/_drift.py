@@ -27,7 +27,7 @@ Numbers = npt.NDArray[np.float64]
 
 
 class Sample:
-    """A few numbers on a worker's rates and weights, small enough to go with every census."""
+    """A few numbers on a worker's rates and weights, small enough to send after every pass."""
 
     def __init__(
         self, optimizer: optim.Optimizer, parameters: Sequence[tuple[str, Tensor]], turn: int
@@ -47,7 +47,7 @@ class Sample:
             row[:] = projection, projection * projection, values @ values
 
     def check(self, rates: Mapping[int, float], weights: Numbers) -> None:
-        """Takes each rank's `rates`, and the sum of their `weights`. All come to one verdict."""
+        """Takes each rank's `rates`, and the sum of their `weights`. All workers raise, or none."""
         first = min(rates)
         for rank in rates:
             if abs(rates[rank] - rates[first]) > _RATE_TOLERANCE:
@@ -68,11 +68,11 @@ class Sample:
 
 
 def _some_elements(parameter: Tensor, cycle: int) -> Numbers:
-    """Evenly spread, and others in each lap."""
+    """Evenly spread elements of the parameter, and different ones in each cycle."""
     flat = as_real(parameter.detach()).reshape(-1)
     stride = max(1, -(-len(flat) // _ELEMENTS))
     some = flat[cycle % stride :: stride].cpu().double()
-    # NumPy would warn of these, and the store or a GradScaler reports them.
+    # NumPy would warn of values that are not finite, and the store or a GradScaler reports them.
     values: Numbers = some.nan_to_num(0, 0, 0).clamp_(-1e100, 1e100).numpy()
     return values
 

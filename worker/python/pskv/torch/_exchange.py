@@ -1,6 +1,6 @@
-"""The course of a backward pass, which both of DistributedOptimizer's modes follow.
+"""The steps of a backward pass, which both of DistributedOptimizer's modes follow.
 
-Hooks send gradients as they appear. At the end of the pass a census says which parameters any
+Hooks send gradients as they appear. At the end of the pass a small round says which parameters any
 worker used, and each worker sends what is still missing, as zeros where it has nothing.
 """
 
@@ -42,7 +42,8 @@ _slot_of = WeakIdKeyDictionary()
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter's place. Its `index` is the same on all workers, and lowest at the front."""
+    """What an exchange keeps for a parameter. `index` is the same on all workers, and lowest for
+    the model's first layers."""
 
     index: int
     name: str
@@ -81,8 +82,8 @@ class Exchange(ABC):
         self.overlap = overlap
         self.lockstep = lockstep
         self.passes = 0
-        self.fresh_table: str | None = None  # one whose state was an earlier optimizer's
-        self.synced_weight: float | None = None  # None while .grad is not what a pass left
+        self.fresh_table: str | None = None  # a table that lost an earlier optimizer's state
+        self.synced_weight: float | None = None  # the last pass's, while .grad is what it left
         self._optimizer, self._model, self._peers = optimizer, model, peers
         self._broadcast_buffers = broadcast_buffers and lockstep and peers.kv.num_workers > 1
         self._used = UsedParameters(peers) if lockstep else None
@@ -99,11 +100,11 @@ class Exchange(ABC):
 
     @abstractmethod
     def _send_early(self, slot: Slot, now: Pass) -> None:
-        """From the hook of a dense parameter that has a key."""
+        """Called from the hook of a dense parameter that has a key."""
 
     @abstractmethod
     def _mark(self, slot: Slot, now: Pass, flags: Flags) -> None:
-        """Fills in the census for a dense parameter that has a gradient."""
+        """Sets the flags of a dense parameter that has a gradient."""
 
     @abstractmethod
     def _finish(self, now: Pass, tally: Tally) -> None: ...
@@ -113,7 +114,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def _before_gradients(self) -> None:
-        """Before the first hook of a pass, and before every one in no_sync."""
+        """Called before the first hook of a pass, and in no_sync before every hook."""
 
     # ---- Parameters ----
 
@@ -149,7 +150,7 @@ class Exchange(ABC):
         self.need_keys([slot for slot in new if slot.parameter.requires_grad and not slot.table])
 
     def need_keys(self, slots: list[Slot]) -> None:
-        """It waits for the lowest rank, so all workers must have the same slots in mind."""
+        """Creates missing keys. That waits for the lowest rank, so all must give the same slots."""
         missing = [slot for slot in slots if slot.key is None]
         if missing:
             self._create_keys(missing)
@@ -256,7 +257,7 @@ class Exchange(ABC):
             self.complete()
 
     def _takes_part(self, slot: Slot, tally: Tally) -> bool:
-        # With no census, a worker that left out a push would hold up those that bound staleness.
+        # Without lockstep, a worker that left out a push would hold up those that bound staleness.
         regardless = not self.lockstep and slot.parameter.requires_grad
         return regardless or tally.flags[slot.index][USED] > 0
 
@@ -278,7 +279,7 @@ class Exchange(ABC):
         self._pass = None
 
     def catch_up(self, passes: int) -> None:
-        """After a join, a save or a restore."""
+        """Takes the job's count of passes, after a join, a save or a restore."""
         self.passes, self.synced_weight = passes, None
         if self._used:
             self._used.catch_up()

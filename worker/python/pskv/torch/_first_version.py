@@ -48,7 +48,7 @@ def upgrade(
         for key, about in checkpoint.keys.items()
         if key.startswith(f"{name}/") and "table" not in about
     }
-    # Any other is the program's own key, or a buffer that the model has lost.
+    # Any other key is the program's own, or a buffer that the model has lost.
     keys = {each: key for each, key in keys.items() if each in described or each in own}
     served = set(map(plain_name, part["served"]))
     tensors = {

@@ -51,7 +51,7 @@ class Fit:
         self._groups = [] if self._is_new_optimizer else self._match_groups(saved["members"])
 
     def state(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """For `put`. `saved` is as before, but has its values in place of references."""
+        """The state for State.put. `saved` is the constructor's, with references resolved."""
         own_groups = self._state.optimizer.param_groups
         groups = [
             options_of(own if number is None else saved["groups"][number])
@@ -78,7 +78,7 @@ class Fit:
         raise MismatchError(difference(what, own, theirs, self._where) + remedy)
 
     def _check_optimizer(self, saved: Mapping[str, Any]) -> bool:
-        """Returns whether it is of another class, which cannot use the saved rates and state."""
+        """Returns whether the optimizer's class differs, so that the saved state is of no use."""
         own = self._state.optimizer_name()
         options = self._state.optimizer.param_groups[0].keys() ^ saved["groups"][0].keys()
         theirs = saved.get("optimizer", "another" if options & _TELLING_OPTIONS else own)
@@ -127,7 +127,7 @@ class Fit:
             self._refuse(f'buffer "{name}"', None, "it", _PARTIAL)
 
     def _match_groups(self, saved: Sequence[Sequence[str]]) -> list[int | None]:
-        """For each group, the saved one that had the first of its parameters to be saved."""
+        """For each group, the saved group that held the first of its saved parameters, or None."""
         # A table keeps its state on the servers, in whichever group it is.
         tables = {each for group in saved for each in group if each.startswith("table ")}
         if [{*each} - tables for each in self._members] == [{*each} - tables for each in saved]:
@@ -171,7 +171,7 @@ class Fit:
                 continue
             fresh = state.pop(number, {})
             if theirs[label] is not None:
-                # Parameters that were tied must not share it.
+                # Parameters that were tied must not share their state.
                 state[number] = (copy.deepcopy if repeats[label] > 1 else dict)(theirs[label])
             for name, value in state.get(number, {}).items() if id(parameter) in grown else ():
                 if isinstance(value, Tensor) and value.shape[:1] == (_rows_in(layout[label]),):
@@ -197,12 +197,12 @@ class Fit:
 
 
 def _goes_with_groups(other: object) -> bool:
-    """Such as a scheduler, which keeps a rate for each group by its number."""
+    """Whether `other` may keep something for each group by its number, as a scheduler does."""
     return not isinstance(other, (nn.Module, torch.amp.GradScaler))
 
 
 def _match(tensors: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
-    """A tied tensor was saved under one of its names, which any of its names here may lead to."""
+    """Each tensor's saved name. A tied one was saved once, and is found by any of its names."""
     found: dict[int, str] = {}
     sources = {}
     for name, each in tensors.items():
@@ -232,7 +232,7 @@ def _embedding_weights(model: nn.Module) -> set[int]:
 
 
 def _rows_in(description: str) -> int:
-    """Of a layout's entry, which starts with a shape."""
+    """The first dimension in a layout's entry, which starts with a shape."""
     found = re.match(r"\((\d+)", description)
     return int(found[1]) if found else 0
 

@@ -51,13 +51,13 @@ class GuardedGrad(Tensor):
             tensor.was_zeroed |= name in _ZEROING
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
-            # Or `grad.data` would be a way around.
+            # Views are guarded too, or `grad.data` would get around the guard.
             is_view = name == "__get__" and type(result) is Tensor
             return guard_grad(result, cls) if is_view else result
 
 
 class Held(GuardedGrad):
-    """Leaves in step(). Until then a GradScaler may unscale it, and it may be dropped."""
+    """A gradient that step() will send. Until then it may be unscaled or dropped."""
 
     allowed = _ZEROING | _UNSCALING
     refusal = (
@@ -74,7 +74,7 @@ class Sent(GuardedGrad):
 
 
 class Probe(GuardedGrad):
-    """A table's stand-in. It starts as 1, so it ends as the factor that unscales the rows."""
+    """A table's stand-in gradient. It starts as 1, and ends as the factor that unscales rows."""
 
     allowed = Held.allowed
     refusal = (
@@ -93,7 +93,7 @@ class Withheld(GuardedGrad):
 
 
 def guard_grad(gradient: Tensor, kind: type[GuardedGrad]) -> GuardedGrad:
-    # as_subclass would make a view, and torch.compile would follow its sealed bases without end.
+    # as_subclass would make a view, and torch.compile would follow its guarded bases without end.
     return Tensor._make_subclass(kind, unguard_grad(gradient))
 
 

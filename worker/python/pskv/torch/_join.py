@@ -1,4 +1,4 @@
-"""How workers meet in join(), save() and all_sum(): a barrier, then an allgather of their news.
+"""How workers meet in join(), save() and all_sum(): a barrier, then an allgather of PeerInfo.
 
 The barrier admits a restarted worker. As all three calls meet alike, one that waits in join()
 learns what the others are doing: it takes part in a save, and waits again.
@@ -28,7 +28,7 @@ PeerInfo = dict[str, Any]
 _MARK = b"pskv.torch "
 _ROUND = "the end of a round"
 
-# Of a restarted worker that has a wrapper: whether it has passed a join().
+# For a restarted worker that has a wrapper: whether it has passed a join().
 _is_back: weakref.WeakKeyDictionary[Store, bool] = weakref.WeakKeyDictionary()
 _wrappers: weakref.WeakKeyDictionary[Store, list[weakref.ref[Wrapper]]] = (
     weakref.WeakKeyDictionary()
@@ -46,7 +46,7 @@ def _despite_setback(kv: Store, call: Callable[[], Any]) -> Any:
 
 
 def raise_setback(kv: Store) -> None:
-    """Once the others no longer depend on this worker to finish the call."""
+    """Raises the SetbackError that a meeting put off. Call it once no worker waits for this one."""
     if kv in _setbacks:
         raise _setbacks.pop(kv)
 
@@ -69,7 +69,8 @@ def note_join(kv: Store) -> None:
 
 
 def is_outside(kv: Store) -> bool:
-    """Then a push or pull would use up the barrier with which the others begin their join()."""
+    """Whether this is a restarted worker that has not passed a join(). Its push or pull would use
+    up the barrier with which the others begin their join()."""
     return not _is_back.get(kv, True)
 
 
@@ -79,7 +80,7 @@ def has_yet_to_join(kv: Store) -> bool:
 
 
 def meet(kv: Store, call: str, *, returning: bool = False, **info: Any) -> dict[int, PeerInfo]:
-    """The news of each rank that is there, but for restarted ones that wait for another call."""
+    """The info of each rank that came, except restarted ones that wait for another call."""
     wrappers = {each._peers.name: each for each in wrappers_of(kv)}
     while True:
         holding = [name for name, wrapper in wrappers.items() if wrapper._hold_round()]

@@ -76,7 +76,7 @@ class LocalSGD(SavingWrapper):
         self._shared: dict[Tensor, _Shared] = {}
         self._group_sizes: list[int] = []
         self._round_steps, self._round_weight = 0, 0.0
-        self._outbox: Outbox | None = None  # of a round that has left
+        self._outbox: Outbox | None = None  # of a round whose pushes have been sent
         self._compress_weights()
         self._start_alike()
         self._attendance = self._peers.sum_key("roll", (3,), np.int64)
@@ -116,7 +116,7 @@ class LocalSGD(SavingWrapper):
         self._adopt()
 
     def _check_servers_agree(self) -> None:
-        """Weights that were loaded here would count as training, which the outer step magnifies."""
+        """Refuses weights loaded here, which the outer step would magnify as if trained."""
         written = [
             each
             for each in self._shared.values()
@@ -147,7 +147,7 @@ class LocalSGD(SavingWrapper):
         }
 
     def _note_saved(self, served: set[str]) -> None:
-        # The roll has moved on if others are within a round, or have finished one.
+        # The count of rounds has moved on if others are within a round, or have finished one.
         if self._copy.differs or self._last_round() != self._copy.progress:
             self._copy.allow_stop(self._model)
 
@@ -197,7 +197,7 @@ class LocalSGD(SavingWrapper):
         return [each.parameter for each in shared]
 
     def _start_from_servers(self, shared: list[_Shared]) -> None:
-        """Their value there must be the one here."""
+        """Sets `start` from the servers, whose values must equal this worker's."""
         for each, value in zip(shared, self._fetch(shared) if shared else ()):
             each.start = value
             if not _is_at_start(each):
@@ -218,7 +218,8 @@ class LocalSGD(SavingWrapper):
         return self._statistics.read()
 
     def _finish_round(self) -> None:
-        """The roll counts who finishes the round and who holds a part of it in a meeting."""
+        """Ends a round. The attendance key counts the workers that finish it, and those that hold a
+        part of it back in a meeting."""
         kv, checksum = self._peers.kv, self._checksum_of_other_buffers()
         finishing, holding, checksums = kv.pushpull(self._attendance, [1, 0, checksum]).tolist()
         self._copy.update(self._last_round(), differs=checksums != finishing * checksum)
@@ -232,7 +233,7 @@ class LocalSGD(SavingWrapper):
         return self._peers.kv.version(self._attendance)
 
     def _checksum_of_other_buffers(self) -> int:
-        """Of those that only a join makes alike."""
+        """A checksum of the buffers that only a join makes alike."""
         averaged = set(self._statistics.names)
         others = (each for name, each in self._model.named_buffers() if name not in averaged)
         return zlib.crc32(b"".join(map(_sharing.digest, filter(_sharing.has_digest, others))))

@@ -182,7 +182,7 @@ class DistributedOptimizer(SavingWrapper):
         self._copy.update(self._steps)
 
     def _note_saved(self, served: set[str]) -> None:
-        """This job goes on from just where a resumed one would."""
+        """Makes this job go on from just where a resumed one would."""
         self._resume(served, self._progress(), {})
 
     def _before_scaled_step(self) -> None:

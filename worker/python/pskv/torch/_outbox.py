@@ -15,7 +15,7 @@ from .._tensors import Array
 from .._ticket import Ticket
 from ._staging import Staged, empty_host, for_store
 
-# A smaller tensor waits for company, as a call costs more than sending it.
+# Tensors are gathered into calls of this size, as a call costs more than sending a small one.
 _CALL_BYTES = 256 << 10
 # From this size, a server on the same host gains by working in the store's own memory.
 _IN_PLACE_BYTES = 128 << 10
@@ -99,7 +99,7 @@ class Outbox:
             return host, empty_host(host)
         spare = self._spare[item.key]
         memory = spare.pop() if spare else self._kv.empty(host.nbytes, "uint8")
-        # It is used again only once no tensor refers to it, as the program may keep a gradient.
+        # The memory is reused only once no tensor refers to it, as the program may keep a gradient.
         lease = memory[:]
         weakref.finalize(lease, spare.append, memory).atexit = False
         buffer = torch.from_numpy(lease).view(host.dtype).view(host.shape).copy_(host)

@@ -20,7 +20,7 @@ _names: weakref.WeakKeyDictionary[Store, set[str]] = weakref.WeakKeyDictionary()
 
 
 def names_in(kv: Store) -> set[str]:
-    """Of every wrapper that the store has had."""
+    """The names of all wrappers that the store has had."""
     return set(_names.get(kv, ()))
 
 
@@ -48,14 +48,14 @@ class Peers:
         return f"{self.name}/{parameter_name}"
 
     def compress_weights(self, parameters: Mapping[str, Tensor]) -> None:
-        """Only those that are trained from the start. One that is thawed later is compared with
-        its key, which must therefore give back every bit."""
+        """Compresses only parameters that are trained from the start. One that is thawed later is
+        compared with its key, which must therefore give back every bit."""
         trained = {name: each for name, each in parameters.items() if each.requires_grad}
         self._weight_codings = {name: self.coding.of(each) for name, each in trained.items()}
 
     def create_weight_keys(self, names: Sequence[str], values: Sequence[Tensor]) -> list[str]:
-        """Each starts with Assign: an init must agree even with that of a worker that got here at
-        another rate."""
+        """Each key starts with Assign as its rule, because all workers' inits must agree even if
+        their learning rates differ by now."""
         keys = list(map(self.weight_key, names))
         codings = [self._weight_codings.get(name, Coding()) for name in names]
         self._create(keys, values, codings, optimizer=Assign())

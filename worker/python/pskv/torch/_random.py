@@ -24,7 +24,7 @@ def set_random_state(state: Mapping[str, Tensor], *models: nn.Module) -> None:
 
 
 def _gpus(models: tuple[nn.Module, ...]) -> dict[str, torch.device]:
-    """Named by their order in the models, as a resumed worker may be given other devices."""
+    """The GPUs, named by their order in the models, as a resumed worker may get other devices."""
     tensors = (each for m in models for each in itertools.chain(m.parameters(), m.buffers()))
     devices = dict.fromkeys(each.device for each in tensors if each.is_cuda)
     return {f"cuda{number or ''}": device for number, device in enumerate(devices)}

@@ -17,7 +17,7 @@ from ._wrapper import Wrapper
 
 
 class Plan:
-    """Making it refuses what does not fit, and changes nothing.
+    """What a restore would do to one wrapper. The constructor only refuses what does not fit.
 
     `part` is what this worker is to take on, and `choices` say what becomes of its keys.
     """
@@ -54,11 +54,11 @@ class Plan:
                 "parameters": self._fit.tensors(part["own"]["parameters"]),
             }
         if list(part["state"]["layout"].items()) != list(self._state.layout().items()):
-            self._round.pop("statistics", None)  # they go by their order, not by name
+            self._round.pop("statistics", None)  # these go by their order, not by name
         return self._state.put_on_trial(self._fit.state(part["state"]), self._where)
 
     def resume(self, sitting_out: bool) -> None:
-        """Once the store is restored."""
+        """Sets the wrapper's counts and weights, once the store is restored."""
         wrapper = self._wrapper
         wrapper._take_part()
         wrapper._steps, wrapper._epochs = self.part["steps"], self.part["epochs"]

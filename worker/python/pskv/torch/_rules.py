@@ -65,7 +65,7 @@ class _PartialState(defaultdict[Any, Any]):
 
 
 def refuse_clearing(optimizer: optim.Optimizer) -> None:
-    """Loading a state undoes this."""
+    """Makes optimizer.state.clear() raise, until a state is loaded."""
     if not isinstance(optimizer.state, _PartialState):
         optimizer.state = _PartialState(dict, optimizer.state)
 

@@ -41,7 +41,7 @@ class SavingWrapper(Wrapper):
         parts, kv = self._parts_with(others, SAVE), self._peers.kv
         if self.sitting_out or self.stopped:
             return
-        # Refused here, it leaves no other worker waiting in the middle of a save.
+        # A state that cannot be stored is refused here, before other workers wait in the save.
         Outgoing(kv).encode([position, *(state.take() for _, state in parts)])
         for wrapper, _ in parts:
             wrapper._check_between_steps(SAVE)
@@ -132,7 +132,7 @@ class SavingWrapper(Wrapper):
         return [(self, own), *((each, State(each._model, each.optimizer)) for each in wrappers)]
 
     def _leader_of_save(self, met: dict[int, PeerInfo]) -> int:
-        """Every worker that has met comes to the same result, or error."""
+        """The furthest worker in save(). All that have met get the same result or error."""
         _join.require({r: each for r, each in met.items() if "progress" not in each}, SAVE)
         savers = [rank for rank in met if met[rank]["call"] == SAVE]
         leader = max(savers, key=lambda rank: met[rank]["progress"])
@@ -150,7 +150,7 @@ class SavingWrapper(Wrapper):
         kv, asked = self._peers.kv, met[self._peers.kv.rank]
         leads, outgoing = self._leader_of_save(met) == kv.rank, Outgoing(kv)
         if leads:
-            # The servers may have that row, as from a checkpoint or a pull, but no module reads it.
+            # The servers may have a padding row, from a checkpoint or a pull, that no module reads.
             for key, padding in _tying.zero_rows(kv).items():
                 outgoing.export(f"{key}#zeros", torch.tensor([padding], device="cpu"), private=True)
         payload = {

@@ -36,8 +36,9 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
 
 
 class ServerStep(Exchange):
-    """What is pushed is applied, so gradients wait for step() where a GradScaler may yet change or
-    drop them. That includes the first step, which shows whether there is one."""
+    """The servers apply what is pushed, so gradients wait for step() where a GradScaler may yet
+    change or drop them. They wait in the first step too, which shows whether there is a
+    GradScaler."""
 
     takes_whole_model = False
 
@@ -94,7 +95,7 @@ class ServerStep(Exchange):
         self._versions.update((slot, slot.parameter._version) for slot in slots)
 
     def check_untouched(self) -> None:
-        """A step would undo what the program has written, unless that is what was there."""
+        """Refuses a parameter that the program has changed, since a step would undo that."""
         slots = [slot for slot in self.dense_slots() if slot.key is not None]
         for slot in slots if self.lockstep else ():
             if self._versions.get(slot, slot.parameter._version) == slot.parameter._version:
@@ -164,7 +165,7 @@ class ServerStep(Exchange):
                 gradient = zero_gradient(parameter)
             was_sent = slot.key in self._outbox.keys
             if flags[NONFINITE] and not was_sent:
-                # As in a mean. Every worker's GradScaler must see an overflow on any one.
+                # As a mean would be NaN: every worker's GradScaler must see any one's overflow.
                 gradient = torch.full_like(gradient, torch.nan)
             guarded = guard_grad(gradient.to_dense(), Sent if was_sent else Held)
             parameter.grad = self._guarded[slot] = guarded

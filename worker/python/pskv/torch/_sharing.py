@@ -24,7 +24,7 @@ _REFUSAL = "this state cannot go to the other workers"
 
 
 def create_keys(kv: Store) -> None:
-    """All that sharing needs, so that it still works once the servers are full."""
+    """Creates all keys that sharing needs, so that it still works once the servers are full."""
     _broadcast.create_keys(kv)
     zeros = [np.zeros(size, np.int32) for size in (kv.num_workers, _VOTES_PER_ROUND)]
     kv.init([_HERE, _VOTES], zeros, mode="sync", saved=False)
@@ -44,7 +44,7 @@ def share(kv: Store, own: Any, source: int) -> Any:
             return None
         return leaf
 
-    # Every worker tries this, so that all are refused and none is left waiting.
+    # Every worker encodes its own, so that all are refused and none is left waiting.
     _encoding.encode(map_leaves(set_aside, own), _REFUSAL)
     digests = {place: digest(tensor).hex() for place, tensor in tensors.items()}
     wanted = broadcast(kv, digests, source)
@@ -76,7 +76,7 @@ def broadcast(kv: Store, value: Any, source: int) -> Any:
 
 
 def broadcast_in_place(kv: Store, tensors: Sequence[Tensor], source: int) -> None:
-    """For dense tensors of the same sizes everywhere. If the source is lost, they stay."""
+    """Broadcasts dense tensors of the same sizes everywhere. If the source dies, none changes."""
     if kv.rank == source:
         staged = list(map(Staged, tensors))
         _broadcast.send(kv, np.concatenate([_bytes_of(each.host()) for each in staged]))

@@ -34,7 +34,7 @@ class State:
     others: Sequence[Stateful] = ()
 
     def take(self, without: Collection[Tensor] = (), moments: bool = True) -> dict[str, Any]:
-        """It shares memory with its parts. `moments` is the optimizer's state by parameter."""
+        """The state, sharing the model's memory. `moments` is the optimizer's, by parameter."""
         left_out = set(map(id, without))
         tensors = self.tensors()
         return {
@@ -74,7 +74,7 @@ class State:
 
     @contextlib.contextmanager
     def put_on_trial(self, state: Mapping[str, Any], source: str) -> Iterator[None]:
-        """Puts it, and takes that back if it fails or the body does."""
+        """Puts the state, and undoes that if `put` or the body fails."""
         before, by_parameter = self.take(), self.optimizer.state
         tensors = before["tensors"]
         before["tensors"] = {name: _copy_of(tensors[name]) for name in state["tensors"]}
@@ -96,13 +96,13 @@ class State:
         return moments
 
     def buffers(self) -> dict[str, Any]:
-        """A tied one once."""
+        """The model's buffers, a tied one only under its first name."""
         entries, ties = self.model.state_dict(keep_vars=True).items(), self.ties()
         buffers = with_plain_names(e for e in entries if not isinstance(e[1], nn.Parameter))
         return {name: each for name, each in buffers.items() if name not in ties}
 
     def tensors(self) -> dict[str, Any]:
-        """A tied one under each of its names."""
+        """The parameters and buffers, a tied one under each of its names."""
         named = named_parameters(self.model, self.optimizer)
         named = {name: each for name, each in named.items() if table_of(each) is None}
         return {**named, **with_plain_names(self.model.state_dict(keep_vars=True).items())}
@@ -126,7 +126,7 @@ class State:
         return layout
 
     def optimizer_name(self) -> str:
-        """A subclass of one of PyTorch's optimizers counts as that."""
+        """A subclass of one of PyTorch's optimizers counts as its base."""
         kinds = type(self.optimizer).__mro__
         base = next(each for each in kinds if each.__module__.startswith("torch.optim"))
         return (kinds[0] if base is optim.Optimizer else base).__name__
@@ -164,7 +164,7 @@ def with_plain_names(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def named_parameters(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Tensor]:
-    """The model's, front first and a tied one once; then those that only the optimizer has."""
+    """The model's parameters in order, a tied one once; then those that only the optimizer has."""
     named: dict[str, Tensor] = with_plain_names(model.named_parameters())
     in_model = set(named.values())
     for number, group in enumerate(optimizer.param_groups):
@@ -189,7 +189,7 @@ def _as_named_in(other: Stateful, saved: Any) -> Any:
     """The reverse of `state_of`."""
     if not isinstance(other, nn.Module):
         return saved
-    # Its own has the versions of its modules, as an attribute.
+    # The module's own state_dict has the versions of its submodules, as an attribute.
     entries = other.state_dict()
     names = {plain_name(name): name for name in entries}
     for name in entries.keys() - _names_of_tables(other):

@@ -22,7 +22,7 @@ class Statistics:
         self._ticket: Ticket[Array] | None = None
 
     def read(self) -> Tensor:
-        """All of them in a row, on the CPU."""
+        """All the statistics as one vector, on the CPU."""
         nothing = torch.empty(0, dtype=torch.float64, device="cpu")
         return torch.cat([nothing, *(each.detach().cpu().flatten() for each in self._buffers())])
 

@@ -40,7 +40,8 @@ _KEY_DTYPES = {
 
 
 class _Reference(NamedTuple):
-    """A payload has it as a plain tuple. Its key holds bytes or, from `export`, numbers."""
+    """Stands for a value in a payload, as a plain tuple. Its key holds bytes or, from `export`,
+    numbers."""
 
     mark: str
     key: str
@@ -84,11 +85,11 @@ class Outgoing:
         return reference_to(key, value.dtype)
 
     def encode(self, payload: object) -> bytes:
-        """Refuses what could not be restored."""
+        """The payload's bytes, with large values set aside. Refuses what could not be restored."""
         return _encoding.encode(map_leaves(self._set_aside, payload), _REFUSAL)
 
     def save(self, path: str, state: bytes, keep: int, leads: bool) -> None:
-        """NoKeyError means that a worker died with its part."""
+        """A collective. NoKeyError means that a worker died with its part."""
         arrays = {
             key: to_read(as_real(_on_host(each).to(_KEY_DTYPES[each.dtype])), key)
             for key, each in {**self._exported, **self._for_export}.items()
@@ -118,7 +119,7 @@ class Outgoing:
 
 
 class Checkpoint:
-    """Every method is a collective, and only `restore` changes the job."""
+    """A checkpoint being read. Every method is a collective, and only `restore` changes the job."""
 
     def __init__(self, kv: Store, directory: bytes, entries: list[Any]) -> None:
         self._kv, self._path = kv, entries[0]
@@ -195,11 +196,11 @@ def _is_plain_data(value: object) -> bool:
 
 
 def _on_host(tensor: Tensor) -> Tensor:
-    """Not in pinned memory, which PyTorch would keep for good."""
+    """A contiguous CPU tensor. It is not pinned, as PyTorch would keep such memory for good."""
     return tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def _as_words(host: Tensor) -> Array:
-    """No key holds single bytes."""
+    """The tensor's bytes padded to int32, since no key holds single bytes."""
     data = host.as_strided((host.numel(),), (1,)).view(torch.uint8).numpy()
     return (np.pad(data, (0, -len(data) % 4)) if len(data) % 4 else data).view(np.int32)

@@ -46,17 +46,17 @@ class _Fetch:
 
 
 class Table:
-    """`anchor` stands for it among the model's parameters, so that it can be frozen, grouped,
-    scheduled and zeroed like any other. Ids are distinct, sorted and on the CPU."""
+    """`anchor` stands for the table among the model's parameters, so that it can be frozen,
+    grouped, scheduled and zeroed like any other. Ids are distinct, sorted and on the CPU."""
 
     def __init__(
         self, kv: Store, anchor: Anchor, rule: Optimizer | None, zero_id: int | None
     ) -> None:
         self.kv, self.key, self.anchor, self.rule = kv, anchor.key, anchor, rule
-        # The padding of all its modules, whose row began as zeros. It is never fetched: a row that
-        # was evicted would come back as random numbers, and reach an export.
+        # The padding id of all its modules, whose row began as zeros. It is never fetched: a row
+        # that was evicted would come back as random numbers, and reach an export.
         self.zero_id = zero_id
-        self._optimizer: weakref.ref[optim.Optimizer] | None = None  # that was wrapped last
+        self._optimizer: weakref.ref[optim.Optimizer] | None = None  # the last to be wrapped
         self.dtype, self._dim = anchor.dtype, kv.describe(self.key).shape[0]
         self._keeper = RuleKeeper(kv, _HOW_TO_SET_THE_RULE, allows_writes=True)
         self._keeper.keep(self.key)
@@ -68,7 +68,7 @@ class Table:
         _by_anchor[anchor] = weakref.ref(self)
 
     def add_module(self, padding: int | None) -> None:
-        """For each module after the first."""
+        """Call it for each module after the first that uses this table."""
         if padding != self.zero_id:
             self.zero_id = None
         self._fetches = deque(self._fetches, (self._fetches.maxlen or 0) + _MAX_PREFETCHES)
@@ -149,7 +149,8 @@ class Table:
         self._computed.append((torch._C._current_graph_task_id(), ids, Staged(gradient)))
 
     def accumulate(self) -> None:
-        """For the anchor's hook, which autograd.grad does not run: what that offers is dropped."""
+        """Keeps this pass's gradients. The anchor's hook calls it, so those of autograd.grad, which
+        runs no hook, are dropped."""
         self._drop_if_zeroed()
         now = torch._C._current_graph_task_id()
         self._unweighted += [(ids, rows) for number, ids, rows in self._computed if number == now]
@@ -169,7 +170,7 @@ class Table:
         return all(rows.isfinite().all() for rows in parts)
 
     def weigh(self, share: float) -> None:
-        """Ends a backward pass. The next may have other weights, so the push cannot carry them."""
+        """Scales this pass's gradients. The push cannot: the next pass may have another weight."""
         for ids, rows in self._unweighted if share else ():
             self._weighted.append((ids, rows.host().to(self.dtype).mul_(share)))
         self._unweighted.clear()

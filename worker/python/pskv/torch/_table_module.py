@@ -184,7 +184,7 @@ class TableModule(nn.Module):
 
 
 def _padding_id(padding_idx: int | None, count: int | None) -> int | None:
-    """As an int64 tensor holds it."""
+    """The padding id as an int64 tensor holds it."""
     if padding_idx is None:
         return None
     if count is None:

@@ -32,7 +32,7 @@ class Options:
 
 @dataclass(frozen=True)
 class _Made:
-    table: weakref.ref[Table]  # which lives as long as a module or a wrapper uses it
+    table: weakref.ref[Table]  # the table lives as long as a module or a wrapper uses it
     options: Options
     padding: int | None
     has_weight: bool

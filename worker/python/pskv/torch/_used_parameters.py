@@ -1,7 +1,7 @@
-"""One small round at the end of each backward pass, in which the workers say what they have.
+"""A small round that ends each backward pass: the workers say which parameters they used.
 
-So nobody waits for a gradient that will not come, none is sent for what nobody used, and workers
-that have drifted apart find out.
+No worker then waits for a gradient that will not come, none is sent for an unused parameter, and
+workers that have drifted apart find out.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ _REMEDY = "call its join() after the last step, in every worker, before you use 
 
 
 class WatchedCopy(ModelCopy):
-    """While it may stop, this is a hook before every module's forward and state_dict."""
+    """A ModelCopy that, while `may_stop` is set, hooks every module's forward and state_dict."""
 
     def __init__(self, peers: Peers, kind: str) -> None:
         super().__init__(peers.kv, peers.scratch_key("ends"), f'{kind} "{peers.name}"', _REMEDY)
@@ -30,7 +30,7 @@ class WatchedCopy(ModelCopy):
         self.may_stop = self.is_final = False
 
     def allow_stop(self, model: nn.Module) -> None:
-        """For a model that is not the job's, while a checkpoint has the job."""
+        """Lets this worker end with a model that differs, since a checkpoint has the job's."""
         self.update(self.progress, differs=True)
         self.may_stop = True
         # A scripted module runs these hooks, though its own methods refuse to add one.
@@ -43,7 +43,7 @@ class WatchedCopy(ModelCopy):
             self.note_use()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Copying or pickling the model is a use. What the copy does later is none."""
+        """Copying or pickling the model is a use. Using the copy later is not."""
         self()
         return _idle_hook, ()
 

@@ -28,7 +28,7 @@ SAVE = "save()"
 class Wrapper(optim.Optimizer, ABC):
     """Groups, state and hooks are the inner optimizer's, so a scheduler may be built on either."""
 
-    _kind: str  # a checkpoint resumes only in the same one
+    _kind: str  # a checkpoint restores only into a wrapper of the same kind
     _moments_differ = False  # whether each worker has an optimizer state of its own
 
     def __init__(
@@ -56,7 +56,7 @@ class Wrapper(optim.Optimizer, ABC):
         self._returning = self._peers.sitting_out = _join.is_outside(kv)
 
     def _register(self) -> None:
-        """The end of a constructor: a wrapper that was refused takes no part in the job."""
+        """Ends a constructor, so that a wrapper that was refused takes no part in the job."""
         kv = self._peers.kv
         _join.note_wrapper(kv, self)
         kv._calls_for_model = {call: f"the optimizer's {call}()" for call in ("save", "restore")}
@@ -184,14 +184,13 @@ class Wrapper(optim.Optimizer, ABC):
         _join.raise_setback(self._peers.kv)
 
     def _take_part(self) -> None:
-        """Once this worker has the job's state, from a peer or from a checkpoint."""
+        """Stops sitting out, once this worker has the job's state from a peer or a checkpoint."""
         self._returning = self._peers.sitting_out = False
         self._guard.lift()
         _join.note_join(self._peers.kv)
 
     def _start_afresh(self) -> None:
-        """In restarted workers that find no peer and no checkpoint: what a constructor leaves out
-        for them."""
+        """Does what the constructor skipped, if a restarted worker finds no peer or checkpoint."""
         self._take_part()
         self._start_alike()
         self._resume(set(), 0, {})
@@ -229,7 +228,7 @@ class Wrapper(optim.Optimizer, ABC):
         return {}
 
     def _hold_round(self) -> bool:
-        """Before a meeting. If this worker is within a round, it tells those who may finish it."""
+        """Before a meeting: if this worker is within a round, tells those who may finish it."""
         return False
 
     def _send_round(self, is_whole: bool) -> None:
@@ -253,7 +252,7 @@ class Wrapper(optim.Optimizer, ABC):
     # ---- Meeting ----
 
     def _compress_weights(self) -> None:
-        """For a wrapper whose weights the servers hold, before it makes their keys."""
+        """Chooses which weights travel compressed. Call it before their keys are made."""
         own = {each for group in self.param_groups for each in group["params"]}
         named = named_parameters(self._model, self.optimizer)
         self._peers.compress_weights({name: each for name, each in named.items() if each in own})
@@ -284,7 +283,7 @@ class Wrapper(optim.Optimizer, ABC):
     def _peer_info(self, wrappers: Sequence[Wrapper]) -> PeerInfo:
         return {
             "name": self._peers.name,
-            # How far its state can be trusted: one that sits out may yet step its scheduler.
+            # How far this state can be trusted: a worker that sits out may yet step its scheduler.
             "standing": 0 if self._returning else 1 if self.sitting_out else 2,
             "progress": self._progress(),
             "updated": sorted(self._peers.updated),
@@ -299,7 +298,7 @@ class Wrapper(optim.Optimizer, ABC):
         return {name for info in met.values() for name in info["served"].get(self._peers.name, ())}
 
     def _outdated_in(self, met: dict[int, PeerInfo]) -> set[str]:
-        """What a join pulls. A parameter that has been frozen since the last one is current."""
+        """The parameters that a join pulls. One that was frozen since the last join is current."""
         if any(info["returning"] for info in met.values()):
             return self._served_in(met)
         return {name for info in met.values() for name in info["updated"]}
@@ -317,7 +316,7 @@ class Wrapper(optim.Optimizer, ABC):
             if calls == {call}:
                 if not any(each["holding"] for each in met.values()):
                     return met
-                # Those of other wrappers too, whose weights this join may replace.
+                # Ends the rounds of other wrappers too, whose weights this join may replace.
                 for wrapper in _join.wrappers_of(kv):
                     wrapper._send_round(is_whole=False)
                 continue
@@ -341,7 +340,7 @@ class Wrapper(optim.Optimizer, ABC):
         self._note_step()
 
     def _note_step(self) -> None:
-        """Or a scheduler warns that it is stepped before an optimizer that others have stepped."""
+        """Keeps a scheduler from warning that it steps first, where other workers have stepped."""
         for optimizer in (self, self.optimizer):
             vars(optimizer)["_opt_called"] = True
 
