@@ -36,6 +36,7 @@ common_sources = files(
   'net/bundle.c',
   'net/dialer.c',
   'net/listener.c',
+  'net/lookup.c',
   'net/net.c',
   'net/port.c',
   'net/secret.c',

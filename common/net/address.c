@@ -78,7 +78,8 @@ static void add_once(pskv_addresses *addresses, const char *address)
         pskv_text_copy(addresses->text[addresses->count++], sizeof addresses->text[0], address);
 }
 
-pskv_status pskv_address_resolve(const char *host, pskv_addresses *addresses, pskv_error *error)
+pskv_status pskv_address_resolve(const char *host, bool numeric_only, pskv_addresses *addresses,
+                                 pskv_error *error)
 {
     char bare[PSKV_ADDRESS_BYTES];
     size_t length = strlen(host);
@@ -87,7 +88,8 @@ pskv_status pskv_address_resolve(const char *host, pskv_addresses *addresses, ps
     bool bracketed = length > 2 && host[0] == '[' && host[length - 1] == ']';
     pskv_text_copy(bare, bracketed ? length - 1 : sizeof bare, bracketed ? host + 1 : host);
 
-    struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM};
+    struct addrinfo *found,
+        hints = {.ai_socktype = SOCK_STREAM, .ai_flags = numeric_only ? AI_NUMERICHOST : 0};
     int result = getaddrinfo(bare, NULL, &hints, &found);
     if (result != 0)
         return pskv_fail(error, PSKV_ERR_NETWORK, "cannot resolve the host name %s: %s",

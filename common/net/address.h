@@ -20,9 +20,10 @@ typedef struct pskv_addresses {
     char text[PSKV_MAX_ADDRESSES][PSKV_NUMERIC_ADDRESS_BYTES];
 } pskv_addresses;
 
-/* The numeric addresses of a name or an address: at least one, in the resolver's order. It takes
- * as long as the name service does. */
-pskv_status pskv_address_resolve(const char *host, pskv_addresses *addresses, pskv_error *error);
+/* The numeric addresses of a name or an address: at least one, in the resolver's order. A name
+ * takes as long as the name service does, or fails at once with `numeric_only`. */
+pskv_status pskv_address_resolve(const char *host, bool numeric_only, pskv_addresses *addresses,
+                                 pskv_error *error);
 
 /* One end of a TCP connection. An IPv4-mapped address is given as IPv4. */
 typedef struct pskv_endpoint {

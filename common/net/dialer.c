@@ -8,7 +8,7 @@
 #include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/net/address.h"
+#include "common/net/lookup.h"
 #include "common/net/session/zap.h"
 
 #define FIRST_PAUSE_US (10 * PSKV_MS)
@@ -18,6 +18,8 @@
 #define FIRST_PATIENCE_US PSKV_SECOND
 #define LAST_PATIENCE_US (4 * PSKV_SECOND)
 #define RESOLVE_EVERY_US PSKV_SECOND
+/* How long an attempt waits for a look-up, if it has addresses from an earlier one. */
+#define LOOKUP_PATIENCE_US (100 * PSKV_MS)
 #define MAX_FORK_RETRIES 3
 /* Turning reconnection off instead would make ZeroMQ discard what has arrived. */
 #define NEVER_RECONNECT_MS (1 << 29)
@@ -38,8 +40,9 @@ struct pskv_dialer {
     char *host; /* NULL while it is idle */
     uint16_t port;
     pskv_addresses addresses;
-    size_t current; /* the address in use, or to try next */
-    uint64_t resolve_after_us, pause_us, patience_us;
+    pskv_lookup *lookup; /* of `host`, or NULL */
+    size_t current;      /* the address in use, or to try next */
+    uint64_t lookup_started_us, resolve_after_us, pause_us, patience_us;
 
     dialer_state state;
     uint64_t deadline_us, connected_us;
@@ -225,23 +228,39 @@ static bool read_events(void *owner)
     return false;
 }
 
-/* Names come and go with a cluster's pods, so each round asks again; but not too often, and a
- * failure leaves the addresses that are known. */
-static bool find_addresses(pskv_dialer *dialer, uint64_t now_us)
+static void finish_lookup(pskv_dialer *dialer, uint64_t now_us)
 {
-    pskv_addresses found;
-    pskv_error error;
+    if (dialer->lookup->error.status == PSKV_OK)
+        dialer->addresses = dialer->lookup->addresses;
+    else
+        note_trouble(dialer, dialer->lookup->error.message);
+    pskv_lookup_free(dialer->lookup);
+    dialer->lookup = NULL;
+    dialer->resolve_after_us = now_us + RESOLVE_EVERY_US;
+}
+
+/* Returns the time at which to try for addresses again, or 0 if there is one to dial now. Names
+ * come and go with a cluster's pods, so each pass over the addresses asks again; but not too often,
+ * and a look-up that fails or is slow leaves the addresses that are known. */
+static uint64_t find_addresses(pskv_dialer *dialer, uint64_t now_us)
+{
     bool just_lost = dialer->connected_us && dialer->pause_us < LAST_PAUSE_US;
-    if (dialer->current > 0 || just_lost || now_us < dialer->resolve_after_us)
-        return dialer->addresses.count > 0;
-    pskv_status status = pskv_address_resolve(dialer->host, &found, &error);
-    dialer->resolve_after_us = pskv_clock_us() + RESOLVE_EVERY_US;
-    if (status != PSKV_OK) {
-        note_trouble(dialer, error.message);
-        return dialer->addresses.count > 0;
+    if (dialer->current > 0 || just_lost)
+        return 0;
+    if (!dialer->lookup && now_us >= dialer->resolve_after_us) {
+        dialer->lookup = pskv_lookup_start(dialer->host);
+        dialer->lookup_started_us = now_us;
     }
-    dialer->addresses = found;
-    return true;
+    if (dialer->lookup && dialer->lookup->done)
+        finish_lookup(dialer, now_us);
+    if (!dialer->lookup)
+        return dialer->addresses.count > 0 ? 0 : dialer->resolve_after_us;
+    uint64_t waited_us = now_us - dialer->lookup_started_us;
+    if (waited_us >= LOOKUP_PATIENCE_US && dialer->addresses.count > 0)
+        return 0;
+    if (waited_us >= FIRST_PATIENCE_US)
+        note_trouble(dialer, "the name service has not answered: repair it, or give an address");
+    return now_us + PSKV_MIN(PSKV_MS + waited_us / 4, LAST_PAUSE_US);
 }
 
 static bool connect_to(pskv_dialer *dialer, const char *address)
@@ -262,8 +281,9 @@ static bool connect_to(pskv_dialer *dialer, const char *address)
 
 static void attempt(pskv_dialer *dialer, uint64_t now_us)
 {
-    if (!find_addresses(dialer, now_us)) {
-        set_deadline(dialer, dialer->resolve_after_us);
+    uint64_t later_us = find_addresses(dialer, now_us);
+    if (later_us) {
+        set_deadline(dialer, later_us);
         return;
     }
     const char *address = dialer->addresses.text[dialer->current];
@@ -302,6 +322,11 @@ void pskv_dialer_run_timers(pskv_dialer *dialer, uint64_t now_us)
 void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port)
 {
     hang_up(dialer);
+    /* A look-up of the same name goes on, or stuck ones would pile up. */
+    if (dialer->lookup && (!host || strcmp(host, dialer->host) != 0)) {
+        pskv_lookup_free(dialer->lookup);
+        dialer->lookup = NULL;
+    }
     free(dialer->host);
     dialer->host = host ? pskv_memory_string(host) : NULL;
     dialer->port = port;
@@ -333,8 +358,7 @@ pskv_dialer *pskv_dialer_open(pskv_transport *transport, uint64_t peer, const ch
 
 void pskv_dialer_close(pskv_dialer *dialer)
 {
-    hang_up(dialer);
-    free(dialer->host);
+    pskv_dialer_aim(dialer, NULL, 0);
     free(dialer);
 }
 

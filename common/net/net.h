@@ -25,7 +25,7 @@ pskv_status pskv_net_listen(pskv_net *net, const char *host, uint16_t first_port
                             uint16_t last_port, uint16_t *port, pskv_error *error);
 /* Connects, and connects again whenever an attempt or a session ends, trying each address of
  * `host` in turn. The peer keeps its number: those of dialled peers count up from 1. A name is
- * looked up inside pskv_net_next, which then takes as long as the name service does. */
+ * looked up on another thread, for which no call waits. */
 uint64_t pskv_net_dial(pskv_net *net, const char *host, uint16_t port);
 /* Ends a dialled peer's session or attempt, and dials `host` at once under the same number. DOWN
  * follows if it was up. With `host` NULL, the peer stays idle until the next call. */

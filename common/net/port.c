@@ -65,7 +65,7 @@ static int listen_at_all(const pskv_addresses *addresses, uint16_t number, pskv_
 
 pskv_status pskv_port_find_addresses(const char *host, pskv_addresses *addresses, pskv_error *error)
 {
-    pskv_status status = host ? pskv_address_resolve(host, addresses, error) : PSKV_OK;
+    pskv_status status = host ? pskv_address_resolve(host, false, addresses, error) : PSKV_OK;
     if (!host || (status == PSKV_OK && strcmp(addresses->text[0], "::") == 0))
         *addresses = (pskv_addresses){2, {"0.0.0.0", "::"}};
     return status;

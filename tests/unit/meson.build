@@ -21,6 +21,7 @@ unit_tests = {
   'net/bundle': [net_rig],
   'net/frames': [net_rig],
   'net/lending': [net_rig],
+  'net/lookup': [net_rig],
   'net/pipeline': [net_rig],
   'net/process': [net_rig],
   'net/security': [net_rig],
