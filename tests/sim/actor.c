@@ -12,7 +12,7 @@
 #include "tests/sim/request.h"
 #include "tests/sim/restorer.h"
 #include "tests/sim/saver.h"
-#include "worker/lib/core/state.h"
+#include "worker/lib/core/modules.h"
 
 #define MAX_MOVES                                                                                  \
     (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 3) + SIM_KEYS + 8)
@@ -303,7 +303,7 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
     } else if (next->type == PLAN && pskv_client_is_returning(actor->client)) {
         plan_return(actor);
     } else if (next->type == PLAN) {
-        plan_from(actor, actor->client->generation);
+        plan_from(actor, actor->client->context.generation);
     } else if (next->type == COMPUTE) {
         actor->resume_us =
             now_us + (roll(actor, 50) ? roll(actor, 20) * PSKV_MS : 25 * PSKV_SECOND);
@@ -403,7 +403,7 @@ static bool await(sim_actor *actor, move *each, uint64_t now_us)
         }
         if (!over)
             return false;
-        if (!pskv_call_must_perform(call)) {
+        if (!pskv_call_must_coordinate(call)) {
             collect(actor, each);
             continue;
         }
@@ -414,8 +414,8 @@ static bool await(sim_actor *actor, move *each, uint64_t now_us)
         /* A read with no result would mean that there is no checkpoint. */
         bool is_empty = reads || (each->collective == PSKV_RESTORE &&
                                   sim_script_finds_no_checkpoint(actor->script));
-        pskv_client_performed(actor->client, call, &(pskv_error){0},
-                              is_empty ? pskv_gather_pack(NULL, 0) : NULL);
+        pskv_client_coordinated(actor->client, call, &(pskv_error){0},
+                                is_empty ? pskv_gather_pack(NULL, 0) : NULL);
     }
     return !actor->ended;
 }

@@ -12,7 +12,7 @@ faults = {
                     '/bool repeat = /s/= /= key->spec.mode != PSKV_MODE_SYNC ? false : /;' +
                     's/piece->round > applied ||/false ||/', 'pushes of worker'],
   'read in a restore': ['server/partition/observer.c', 's/ && !partition->restoring//', 'the observer'],
-  'read across a restore': ['worker/lib/core/call.c',
+  'read across a restore': ['worker/lib/core/key_queue.c',
                             's/< call->last_restore/== 12345/',
                             'the observer'],
   'read from a replaced primary': ['server/server.c', 's/pskv_leader_confirm(/(void)(/',

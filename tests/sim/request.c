@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "worker/lib/core/rules.h"
 
 /* Each worker counts its pushes in bits of its own. */
 #define COUNT_BITS 8
@@ -41,7 +42,8 @@ static void set_rule(const sim_request *request, pskv_client *client, const sim_
     pskv_optimizer optimizer = optimizer_of(key, 1);
     pskv_error error;
     expect_ok(request,
-              pskv_client_set_optimizer(client, &(const char *){key->name}, 1, &optimizer, &error),
+              pskv_rules_set_optimizer(pskv_client_keys(client), &(const char *){key->name}, 1,
+                                       &optimizer, &error),
               &error);
 }
 
@@ -142,7 +144,9 @@ void sim_request_start(sim_request *request, pskv_client *client, int32_t priori
     if (sim_script_has_mortal(request->script) && (request->verbs & PSKV_PIECE_PUSH))
         set_rule(request, client, key);
     if (weighted)
-        expect_ok(request, pskv_client_set_lr(client, &name, 1, request->push.lr, &error), &error);
+        expect_ok(request,
+                  pskv_rules_set_lr(pskv_client_keys(client), &name, 1, request->push.lr, &error),
+                  &error);
     expect_ok(request, pskv_client_prepare(client, &transfer, &request->call, &error), &error);
     pskv_call_load(request->call);
     pskv_client_submit(client, request->call);

@@ -36,7 +36,7 @@ static pskv_status unpack(pskv_call *call, pskv_bytes **entries, size_t *count, 
 }
 
 /* The scheduler chose this worker to do the work, and tells everybody how it went. */
-static void perform(pskv_store *store, pskv_call *call, const meeting *what)
+static void coordinate(pskv_store *store, pskv_call *call, const meeting *what)
 {
     pskv_error outcome = {0};
     pskv_buffer *result = NULL;
@@ -47,20 +47,20 @@ static void perform(pskv_store *store, pskv_call *call, const meeting *what)
         if (what->kind == PSKV_RESTORE || what->inspects)
             pskv_saver_look(store, what->directory);
         if (what->kind == PSKV_RESTORE)
-            outcome.status = pskv_perform_restore(store, what->directory, &what->restore, given,
-                                                  count, &result, &outcome);
+            outcome.status = pskv_coordinator_restore(store, what->directory, &what->restore, given,
+                                                      count, &result, &outcome);
         else if (what->inspects)
-            outcome.status =
-                pskv_perform_inspect(what->directory, what->restore.missing_ok, &result, &outcome);
+            outcome.status = pskv_coordinator_inspect(what->directory, what->restore.missing_ok,
+                                                      &result, &outcome);
         else if (what->kind == PSKV_READ)
             outcome.status =
-                pskv_perform_read(store, what->directory, given, count, &result, &outcome);
+                pskv_coordinator_read(store, what->directory, given, count, &result, &outcome);
         else
-            outcome.status = pskv_perform_save(store, given, count, &outcome);
+            outcome.status = pskv_coordinator_save(store, given, count, &outcome);
         free(given);
         pskv_store_enter(store, NULL);
     }
-    pskv_client_performed(store->client, call, &outcome, result);
+    pskv_client_coordinated(store->client, call, &outcome, result);
 }
 
 static pskv_status take_part(pskv_store *store, meeting *what, pskv_buffer *own, pskv_error *error)
@@ -79,8 +79,8 @@ static pskv_status take_part(pskv_store *store, meeting *what, pskv_buffer *own,
     pskv_call_lend_spans(call, what->tensors.spans, what->tensors.count);
     pskv_status status = pskv_store_complete(store, call, error);
     /* A barrier may last through several saves. */
-    while (pskv_call_must_perform(call)) {
-        perform(store, call, what);
+    while (pskv_call_must_coordinate(call)) {
+        coordinate(store, call, what);
         status = pskv_store_complete(store, call, error);
     }
     /* No states would mean no checkpoint, and the program would begin its epochs again. */

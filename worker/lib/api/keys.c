@@ -6,20 +6,11 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/sized.h"
+#include "worker/lib/core/rules.h"
 #include "worker/lib/driver/store.h"
 
 #define SHORTEST_PAUSE_US (5 * PSKV_MS)
 #define LONGEST_PAUSE_US (50 * PSKV_MS)
-
-pskv_status pskv_store_find(pskv_store *store, const char *const *names, size_t count,
-                            size_t stride, pskv_error *error)
-{
-    if (count > 0 && !names)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the list of keys is NULL");
-    pskv_call *call;
-    pskv_status status = pskv_client_find(store->client, names, count, stride, &call, error);
-    return status != PSKV_OK ? status : pskv_store_run(store, call, error);
-}
 
 /* pskv_store_enter_open, with the keys made known. */
 static pskv_status enter_with_keys(pskv_store *store, const char *const *keys, size_t count,
@@ -136,7 +127,8 @@ pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys, uint6
     pskv_status status = enter_with_keys(store, keys, num_keys, error);
     if (status != PSKV_OK)
         return status;
-    status = pskv_client_set_optimizer(store->client, keys, num_keys, optimizer, error);
+    status =
+        pskv_rules_set_optimizer(pskv_client_keys(store->client), keys, num_keys, optimizer, error);
     return pskv_store_leave(store, status, error);
 }
 
@@ -146,6 +138,6 @@ pskv_status pskv_set_lr(pskv_store *store, const char *const *keys, uint64_t num
     pskv_status status = enter_with_keys(store, keys, keys ? num_keys : 0, error);
     if (status != PSKV_OK)
         return status;
-    status = pskv_client_set_lr(store->client, keys, num_keys, lr, error);
+    status = pskv_rules_set_lr(pskv_client_keys(store->client), keys, num_keys, lr, error);
     return pskv_store_leave(store, status, error);
 }

@@ -4,8 +4,9 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "common/base/sized.h"
-#include "worker/lib/driver/store.h"
+#include "worker/lib/api/transfer.h"
 
 #define COPY_BUDGET_BYTES ((size_t)16 << 20)
 
@@ -67,7 +68,7 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
         .observer = options->attach,
         .mode = options->mode,
         .staleness = options->staleness,
-        .nonce = local ? 1 : pskv_member_nonce(),
+        .nonce = local ? 1 : pskv_random_nonce(),
         .copy_bytes = local ? 0 : COPY_BUDGET_BYTES,
     };
     store->client = pskv_client_new(settings, &config, pskv_clock_read(&store->clock));
@@ -89,7 +90,7 @@ static pskv_status join(pskv_store *store, const pskv_settings *settings, bool l
     store->job_id = welcome->job_id;
     store->rank = welcome->rank;
     store->num_workers = welcome->num_workers;
-    store->num_servers = welcome->num_servers;
+    store->num_servers = store->num_partitions = welcome->num_servers;
     store->restarted = welcome->incarnation > 1 && !store->options.attach;
     if (status == PSKV_OK && !local && !store->options.attach)
         store->joined = pskv_joined_add(settings, store->rank);

@@ -1,11 +1,11 @@
-/* The public calls that push and pull, and their tickets. */
+#include "worker/lib/api/transfer.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/sized.h"
-#include "worker/lib/driver/store.h"
 
 #define PUSH PSKV_PIECE_PUSH
 #define PULL PSKV_PIECE_PULL

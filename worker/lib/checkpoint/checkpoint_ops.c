@@ -1,7 +1,7 @@
 #include "worker/lib/checkpoint/coordinator.h"
 
-pskv_call *pskv_checkpoint_op_start(pskv_store *store, uint32_t partition,
-                                    pskv_checkpoint_op checkpoint_op, pskv_slice payload)
+pskv_call *pskv_coordinator_start_op(pskv_store *store, uint32_t partition,
+                                     pskv_checkpoint_op checkpoint_op, pskv_slice payload)
 {
     pskv_store_enter(store, NULL);
     pskv_call *call = pskv_client_checkpoint_op(store->client, partition, checkpoint_op, payload);
@@ -9,9 +9,9 @@ pskv_call *pskv_checkpoint_op_start(pskv_store *store, uint32_t partition,
     return call;
 }
 
-pskv_status pskv_checkpoint_op_finish(pskv_store *store, pskv_call *call, pskv_status status,
-                                      pskv_checkpoint_op *result, pskv_slice *bytes,
-                                      pskv_error *error)
+pskv_status pskv_coordinator_finish_op(pskv_store *store, pskv_call *call, pskv_status status,
+                                       pskv_checkpoint_op *result, pskv_slice *bytes,
+                                       pskv_error *error)
 {
     if (!call)
         return status;
@@ -30,12 +30,12 @@ pskv_status pskv_checkpoint_op_finish(pskv_store *store, pskv_call *call, pskv_s
     return status != PSKV_OK ? status : own;
 }
 
-pskv_status pskv_checkpoint_ops_end(pskv_store *store, pskv_status status, pskv_error *error)
+pskv_status pskv_coordinator_end(pskv_store *store, pskv_status status, pskv_error *error)
 {
-    for (uint32_t partition = 0; partition < store->num_servers; partition++) {
-        pskv_call *call = pskv_checkpoint_op_start(
+    for (uint32_t partition = 0; partition < store->num_partitions; partition++) {
+        pskv_call *call = pskv_coordinator_start_op(
             store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_END}, (pskv_slice){0});
-        status = pskv_checkpoint_op_finish(store, call, status, NULL, NULL, error);
+        status = pskv_coordinator_finish_op(store, call, status, NULL, NULL, error);
     }
     return status;
 }

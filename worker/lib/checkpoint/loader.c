@@ -27,12 +27,12 @@ typedef struct loader {
 static void flush(loader *self, uint32_t partition)
 {
     outlet *out = &self->outlets[partition];
-    self->status = pskv_checkpoint_op_finish(self->store, out->on_its_way, self->status, NULL, NULL,
-                                             self->error);
+    self->status = pskv_coordinator_finish_op(self->store, out->on_its_way, self->status, NULL,
+                                              NULL, self->error);
     out->on_its_way = NULL;
     pskv_slice loads = pskv_codec_output(&out->codec);
     if (loads.size > 0 && self->status == PSKV_OK)
-        out->on_its_way = pskv_checkpoint_op_start(
+        out->on_its_way = pskv_coordinator_start_op(
             self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, loads);
     pskv_slice_drop(&loads);
     pskv_codec_write(&out->codec, 0);
@@ -40,7 +40,7 @@ static void flush(loader *self, uint32_t partition)
 
 static void send_load(loader *self, const pskv_key_spec *spec, pskv_load *load)
 {
-    uint32_t partition = pskv_key_partition(spec, load->chunk, self->store->num_servers);
+    uint32_t partition = pskv_key_partition(spec, load->chunk, self->store->num_partitions);
     load->key = spec->id;
     pskv_codec_load(&self->outlets[partition].codec, load);
     if (self->outlets[partition].codec.offset >= BLOCK_BYTES)
@@ -135,13 +135,13 @@ static void send_piece(loader *self, const pskv_saved_piece *piece, const pskv_k
 pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint,
                             const pskv_key_spec *const *placed, pskv_error *error)
 {
-    loader self = {store, checkpoint, pskv_memory_new(store->num_servers, sizeof(outlet)), PSKV_OK,
-                   error};
+    loader self = {store, checkpoint, pskv_memory_new(store->num_partitions, sizeof(outlet)),
+                   PSKV_OK, error};
     uint8_t *block = pskv_memory_new(BLOCK_BYTES, 1);
     /* Every partition must count the restore, for observers, even if it gets no key. */
-    for (uint32_t partition = 0; partition < store->num_servers; partition++) {
+    for (uint32_t partition = 0; partition < store->num_partitions; partition++) {
         pskv_codec_write(&self.outlets[partition].codec, 0);
-        self.outlets[partition].on_its_way = pskv_checkpoint_op_start(
+        self.outlets[partition].on_its_way = pskv_coordinator_start_op(
             store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, (pskv_slice){0});
     }
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
@@ -154,18 +154,18 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
                           .saved_rows = saved->rows};
         load.saved.spec = *placed[i];
         load.saved.spec.optimizer = saved->optimizer;
-        for (; load.chunk < PSKV_MIN(placed[i]->num_chunks, store->num_servers); load.chunk++)
+        for (; load.chunk < PSKV_MIN(placed[i]->num_chunks, store->num_partitions); load.chunk++)
             send_load(&self, placed[i], &load);
     }
     for (size_t i = 0; i < checkpoint->num_pieces; i++)
         if (placed[checkpoint->pieces[i].key])
             send_piece(&self, &checkpoint->pieces[i], placed[checkpoint->pieces[i].key], block);
     /* The first pass sends what is left, and the second waits for it. */
-    for (uint32_t i = 0; i < 2 * store->num_servers; i++)
-        flush(&self, i % store->num_servers);
-    for (uint32_t partition = 0; partition < store->num_servers; partition++)
+    for (uint32_t i = 0; i < 2 * store->num_partitions; i++)
+        flush(&self, i % store->num_partitions);
+    for (uint32_t partition = 0; partition < store->num_partitions; partition++)
         pskv_buffer_unref(self.outlets[partition].codec.output);
     free(self.outlets);
     free(block);
-    return pskv_checkpoint_ops_end(store, self.status, error);
+    return pskv_coordinator_end(store, self.status, error);
 }

@@ -42,8 +42,8 @@ static pskv_status describe(const pskv_checkpoint *checkpoint, pskv_buffer **res
                                checkpoint->path.text);
 }
 
-pskv_status pskv_perform_inspect(const char *directory, bool missing_ok, pskv_buffer **result,
-                                 pskv_error *error)
+pskv_status pskv_coordinator_inspect(const char *directory, bool missing_ok, pskv_buffer **result,
+                                     pskv_error *error)
 {
     pskv_path path;
     bool found = true;
@@ -137,8 +137,8 @@ static pskv_status deliver_list(delivery *self, pskv_bytes encoded, pskv_error *
     return status == PSKV_ERR_NO_KEY ? PSKV_OK : status; /* a dead worker wants nothing */
 }
 
-pskv_status pskv_perform_read(pskv_store *store, const char *directory, const pskv_bytes *lists,
-                              size_t num_lists, pskv_buffer **result, pskv_error *error)
+pskv_status pskv_coordinator_read(pskv_store *store, const char *directory, const pskv_bytes *lists,
+                                  size_t num_lists, pskv_buffer **result, pskv_error *error)
 {
     pskv_path path;
     pskv_status status = pskv_directory_newest(directory, &path, NULL, error);

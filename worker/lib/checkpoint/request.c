@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/wire/codec.h"
+#include "worker/lib/core/rules.h"
 
 #define DEFAULT_KEEP 3
 
@@ -27,7 +28,7 @@ pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory,
                                     const pskv_save_options *options, pskv_slice tensors)
 {
     pskv_store_enter(store, NULL);
-    pskv_slice rules = pskv_client_unsent_rules(store->client);
+    pskv_slice rules = pskv_rules_unsent(pskv_client_keys(store->client));
     pskv_store_leave(store, PSKV_OK, NULL);
     pskv_bytes state = options->state;
     pskv_save_request request = {.keep = options->keep ? options->keep : DEFAULT_KEEP,

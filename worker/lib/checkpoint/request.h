@@ -1,4 +1,4 @@
-/* What a worker that calls save gives to the one that does the work, which may be in a barrier and
+/* What a worker that calls save gives to the coordinator, which may be in a barrier and
  * so know nothing of the call. */
 #pragma once
 
@@ -12,7 +12,7 @@ pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory,
 typedef struct pskv_save_request {
     pskv_path directory;
     uint32_t keep;
-    pskv_bytes unsent_rules;               /* as pskv_client_unsent_rules writes them */
+    pskv_bytes unsent_rules;               /* as pskv_rules_unsent writes them */
     pskv_bytes tensors;                    /* as tensors.h encodes their list */
     char required[PSKV_MAX_KEY_BYTES + 1]; /* empty if no tensor is */
     pskv_bytes state;

@@ -54,7 +54,7 @@ pskv_status pskv_residual_fetch(void *store, const pskv_key_spec *spec, uint32_t
             f.calls[i] = start(store, spec, f.blocks[i], (pskv_slice){0});
         for (size_t i = 0; i < f.count; i++) {
             pskv_slice bytes;
-            status = pskv_checkpoint_op_finish(store, f.calls[i], status, NULL, &bytes, error);
+            status = pskv_coordinator_finish_op(store, f.calls[i], status, NULL, &bytes, error);
             if (status == PSKV_OK)
                 status = write_block(file, bytes, f.blocks[i].count * sizeof(float), error);
             pskv_slice_drop(&bytes);
@@ -81,7 +81,7 @@ static pskv_status deliver(pskv_store *store, const pskv_saved_file *file, uint6
             pskv_buffer_unref(bytes);
         }
         for (size_t i = 0; i < f.count; i++)
-            status = pskv_checkpoint_op_finish(store, f.calls[i], status, NULL, NULL, error);
+            status = pskv_coordinator_finish_op(store, f.calls[i], status, NULL, NULL, error);
     }
     return status;
 }

@@ -52,9 +52,10 @@ static pskv_status load(pskv_store *store, pskv_checkpoint *checkpoint, const bo
     return status;
 }
 
-pskv_status pskv_perform_restore(pskv_store *store, const char *directory,
-                                 const pskv_restore_options *options, const pskv_bytes *job_keys,
-                                 size_t num_job_keys, pskv_buffer **states, pskv_error *error)
+pskv_status pskv_coordinator_restore(pskv_store *store, const char *directory,
+                                     const pskv_restore_options *options,
+                                     const pskv_bytes *job_keys, size_t num_job_keys,
+                                     pskv_buffer **states, pskv_error *error)
 {
     pskv_path path;
     bool found = true;

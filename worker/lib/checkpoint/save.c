@@ -76,18 +76,18 @@ static bool take_requests(saving *self, const pskv_bytes *requests, size_t count
 
 static pskv_status have_servers_write(saving *self, pskv_error *error)
 {
-    uint32_t count = self->store->num_servers;
+    uint32_t count = self->store->num_partitions;
     pskv_call **calls = pskv_memory_new(count, sizeof(pskv_call *));
     pskv_buffer *path = pskv_buffer_small(strlen(self->draft.text));
     memcpy(path->data, self->draft.text, path->size);
     for (uint32_t i = 0; i < count; i++)
-        calls[i] = pskv_checkpoint_op_start(
+        calls[i] = pskv_coordinator_start_op(
             self->store, i, (pskv_checkpoint_op){.verb = PSKV_OP_WRITE}, pskv_slice_of(path));
     pskv_status status = PSKV_OK;
     for (uint32_t i = 0; i < count; i++) {
         pskv_checkpoint_op result;
         pskv_slice sha256;
-        status = pskv_checkpoint_op_finish(self->store, calls[i], status, &result, &sha256, error);
+        status = pskv_coordinator_finish_op(self->store, calls[i], status, &result, &sha256, error);
         if (status == PSKV_OK && sha256.size == sizeof self->parts[i].sha256) {
             self->parts[i].bytes = result.size;
             memcpy(self->parts[i].sha256, sha256.data, sha256.size - 1);
@@ -105,7 +105,7 @@ static pskv_call *start_reading(const saving *self, uint32_t partition, uint64_t
     pskv_checkpoint_op checkpoint_op = {PSKV_OP_READ, .offset = offset,
                                         .size = PSKV_MIN(READ_BYTES, end - offset)};
     return offset < end
-               ? pskv_checkpoint_op_start(self->store, partition, checkpoint_op, (pskv_slice){0})
+               ? pskv_coordinator_start_op(self->store, partition, checkpoint_op, (pskv_slice){0})
                : NULL;
 }
 
@@ -118,7 +118,7 @@ static pskv_status fetch(const saving *self, uint32_t partition, uint64_t end, p
     pskv_call *call = start_reading(self, partition, 0, end);
     for (uint64_t offset = 0; call; offset += READ_BYTES) {
         pskv_slice block;
-        status = pskv_checkpoint_op_finish(self->store, call, status, NULL, &block, error);
+        status = pskv_coordinator_finish_op(self->store, call, status, NULL, &block, error);
         if (status == PSKV_OK && block.size != PSKV_MIN(READ_BYTES, end - offset))
             status =
                 pskv_fail(error, PSKV_ERR_DATA, "server %u sent too little of its part", partition);
@@ -188,9 +188,10 @@ static pskv_status take_keys(saving *self, uint32_t partition, const pskv_buffer
 static pskv_status collect_part(saving *self, uint32_t partition, pskv_error *error)
 {
     pskv_checkpoint_op sizes;
-    pskv_call *call = pskv_checkpoint_op_start(
+    pskv_call *call = pskv_coordinator_start_op(
         self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_MEASURE}, (pskv_slice){0});
-    pskv_status status = pskv_checkpoint_op_finish(self->store, call, PSKV_OK, &sizes, NULL, error);
+    pskv_status status =
+        pskv_coordinator_finish_op(self->store, call, PSKV_OK, &sizes, NULL, error);
     if (status != PSKV_OK)
         return status;
     pskv_buffer *header = pskv_buffer_new(PSKV_MAX(sizes.offset, sizeof(uint64_t)));
@@ -222,7 +223,7 @@ static pskv_status commit(saving *self, pskv_error *error)
                                   .num_compressed = self->num_compressed,
                                   .fetch = pskv_residual_fetch,
                                   .context = self->store};
-    uint32_t num_parts = self->store->num_servers + (self->given.num_keys > 0);
+    uint32_t num_parts = self->store->num_partitions + (self->given.num_keys > 0);
     pskv_status status =
         pskv_manifest_write(&self->draft, self->keys, self->parts, num_parts, &workers, error);
     if (status != PSKV_OK)
@@ -297,12 +298,12 @@ static pskv_status save(saving *self, pskv_error *error)
     if (status != PSKV_OK || (status = begin(self, error)) != PSKV_OK)
         return status;
     status = have_servers_write(self, error);
-    for (uint32_t part = 0; part < self->store->num_servers && status == PSKV_OK; part++)
+    for (uint32_t part = 0; part < self->store->num_partitions && status == PSKV_OK; part++)
         status = collect_part(self, part, error);
-    status = pskv_checkpoint_ops_end(self->store, status, error);
+    status = pskv_coordinator_end(self->store, status, error);
     if (status == PSKV_OK && self->given.num_keys > 0)
         status = pskv_workers_part_write(&self->given, self->store, &self->draft, self->keys,
-                                         &self->parts[self->store->num_servers], error);
+                                         &self->parts[self->store->num_partitions], error);
     if (status == PSKV_OK)
         status = commit(self, error);
     if (status != PSKV_OK)
@@ -310,11 +311,11 @@ static pskv_status save(saving *self, pskv_error *error)
     return status;
 }
 
-pskv_status pskv_perform_save(pskv_store *store, const pskv_bytes *requests, size_t num_requests,
-                              pskv_error *error)
+pskv_status pskv_coordinator_save(pskv_store *store, const pskv_bytes *requests,
+                                  size_t num_requests, pskv_error *error)
 {
     saving self = {.store = store,
-                   .parts = pskv_memory_new(store->num_servers + 1, sizeof(pskv_digest)),
+                   .parts = pskv_memory_new(store->num_partitions + 1, sizeof(pskv_digest)),
                    .states = pskv_memory_new(num_requests, sizeof(pskv_bytes)),
                    .tensor_lists = pskv_memory_new(num_requests, sizeof(pskv_bytes)),
                    .keys = json_array()};

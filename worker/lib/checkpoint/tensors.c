@@ -90,23 +90,23 @@ pskv_status pskv_tensor_list_next(pskv_codec *codec, pskv_saved_key *key, pskv_e
 
 static size_t num_lanes(const pskv_stream *stream)
 {
-    return PSKV_MIN(stream->store->num_servers, PSKV_STREAM_LANES);
+    return PSKV_MIN(stream->store->num_partitions, PSKV_STREAM_WINDOW);
 }
 
-/* Waits for the oldest block that is on its way, and starts `checkpoint operation` in its place,
+/* Waits for the oldest block that is on its way, and starts `checkpoint_op` in its place,
  * unless that has no bytes or something has failed. `bytes` may be NULL. */
 static pskv_status turn(pskv_stream *stream, pskv_status status, pskv_checkpoint_op checkpoint_op,
                         pskv_slice payload, pskv_slice *bytes, pskv_error *error)
 {
     uint32_t lane = (uint32_t)(stream->num_turns++ % num_lanes(stream));
     status =
-        pskv_checkpoint_op_finish(stream->store, stream->calls[lane], status, NULL, bytes, error);
+        pskv_coordinator_finish_op(stream->store, stream->calls[lane], status, NULL, bytes, error);
     checkpoint_op.rank = stream->rank;
     checkpoint_op.offset = stream->offset;
     stream->offset += checkpoint_op.size;
     stream->calls[lane] =
         status == PSKV_OK && checkpoint_op.size > 0
-            ? pskv_checkpoint_op_start(stream->store, lane, checkpoint_op, payload)
+            ? pskv_coordinator_start_op(stream->store, lane, checkpoint_op, payload)
             : NULL;
     return status;
 }

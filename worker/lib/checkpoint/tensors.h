@@ -1,5 +1,5 @@
 /* The tensors that a worker gives to a save, or wants from a checkpoint. Their list goes by way of
- * the scheduler to the worker that does the work. Their bytes, taken as one run, stay in the
+ * the scheduler to the coordinator. Their bytes, taken as one run, stay in the
  * caller's memory, and travel a few blocks at a time by way of the servers. */
 #pragma once
 
@@ -22,21 +22,21 @@ pskv_status pskv_tensor_list_wanted(const pskv_item *items, size_t count, pskv_t
                                     pskv_error *error);
 void pskv_tensor_list_clear(pskv_tensor_list *list);
 
-/* ---- In the worker that does the work ---- */
+/* ---- In the coordinator ---- */
 
 /* Reads the next tensor of an encoded list, as the key that it is in a checkpoint. Clear the key's
  * spec afterwards, also on failure. */
 pskv_status pskv_tensor_list_next(pskv_codec *codec, pskv_saved_key *key, pskv_error *error);
 
 #define PSKV_STREAM_BLOCK_BYTES ((size_t)2 << 20)
-#define PSKV_STREAM_LANES 8
+#define PSKV_STREAM_WINDOW 8
 
 /* The blocks on their way to or from one worker, each through another server. Start from zeroes,
  * but for the first two fields. */
 typedef struct pskv_stream {
     pskv_store *store;
     uint32_t rank;
-    pskv_call *calls[PSKV_STREAM_LANES];
+    pskv_call *calls[PSKV_STREAM_WINDOW];
     uint64_t num_turns, offset;
 } pskv_stream;
 

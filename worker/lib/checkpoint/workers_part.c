@@ -69,7 +69,7 @@ pskv_status pskv_workers_part_write(const pskv_workers_part *part, pskv_store *s
     pskv_buffer *start = pskv_safetensors_finish(&header);
     pskv_file *file = NULL;
     pskv_status status = pskv_file_create(
-        pskv_path_join(draft->text, pskv_part_name(store->num_servers).text).text, &file, error);
+        pskv_path_join(draft->text, pskv_part_name(store->num_partitions).text).text, &file, error);
     if (status == PSKV_OK)
         status = pskv_file_write(file, start->data, start->size, error);
     pskv_buffer_unref(start);

@@ -1,12 +1,12 @@
-/* The life of a call. It is freed once it is both finished and released: a hasty push is released
- * first, and any other call is finished first. */
+#include "worker/lib/core/call.h"
+
 #include <stdlib.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "worker/lib/core/state.h"
+#include "worker/lib/core/row_batch.h"
 
-pskv_call *pskv_call_new(pskv_client *client, size_t num_ops)
+pskv_call *pskv_call_new(pskv_calls *calls, size_t num_ops)
 {
     pskv_call *call = pskv_memory_new(1, sizeof *call + num_ops * sizeof(pskv_op));
     call->num_ops = call->open_ops = call->unreceived_ops = num_ops;
@@ -14,16 +14,16 @@ pskv_call *pskv_call_new(pskv_client *client, size_t num_ops)
     call->first_restore = UINT32_MAX;
     for (size_t i = 0; i < num_ops; i++)
         call->ops[i].call = call;
-    client->progress++;
+    calls->context->progress++;
     return call;
 }
 
-void pskv_call_start(pskv_client *client, pskv_call *call)
+void pskv_call_start(pskv_calls *calls, pskv_call *call)
 {
-    TAILQ_INSERT_TAIL(&client->calls, call, link);
+    TAILQ_INSERT_TAIL(&calls->unfinished, call, link);
 }
 
-void pskv_call_free(pskv_client *client, pskv_call *call)
+void pskv_call_free(pskv_calls *calls, pskv_call *call)
 {
     for (size_t i = 0; i < call->num_ops; i++) {
         pskv_op *op = &call->ops[i];
@@ -36,7 +36,7 @@ void pskv_call_free(pskv_client *client, pskv_call *call)
         if (op->chunks != op->few_chunks)
             free(op->chunks);
     }
-    client->copied_bytes -= call->charged_bytes;
+    calls->copied_bytes -= call->charged_bytes;
     pskv_buffer_unref(call->values);
     pskv_buffer_unref(call->gathered);
     pskv_slice_drop(&call->checkpoint_bytes);
@@ -57,73 +57,50 @@ void pskv_call_set_failure(pskv_call *call, const pskv_error *failure)
     *call->failure = *failure;
 }
 
-void pskv_call_finish(pskv_client *client, pskv_call *call)
+void pskv_call_finish(pskv_calls *calls, pskv_call *call)
 {
-    TAILQ_REMOVE(&client->calls, call, link);
+    TAILQ_REMOVE(&calls->unfinished, call, link);
     call->finished = true;
     if (call->released)
-        pskv_call_free(client, call);
+        pskv_call_free(calls, call);
     else
-        client->news.calls = true;
-    if (client->closing && !client->failed)
-        pskv_collective_try_arrive(client);
+        calls->context->due.calls = true;
 }
 
-/* An observer has read some parts before a restore, and some after it. */
-static void read_again(pskv_client *client, pskv_call *call)
+void pskv_call_finish_op(pskv_calls *calls, pskv_op *op)
 {
-    call->first_restore = UINT32_MAX;
-    call->last_restore = 0;
-    call->open_ops = call->unreceived_ops = call->num_ops;
-    for (size_t i = 0; i < call->num_ops; i++)
-        pskv_op_repeat(client, &call->ops[i]);
-}
-
-void pskv_call_finish_op(pskv_client *client, pskv_op *op)
-{
-    pskv_call *call = op->call;
     op->done = true;
-    if (--call->open_ops > 0)
-        return;
-    if (call->first_restore < call->last_restore)
-        read_again(client, call);
-    else
-        pskv_call_finish(client, call);
+    if (--op->call->open_ops == 0)
+        pskv_call_finish(calls, op->call);
 }
 
-bool pskv_call_is_over(const pskv_call *call)
+void pskv_calls_init(pskv_calls *calls, pskv_context *context)
 {
-    return call->finished || call->copied || call->must_perform ||
-           (call->returns_early && call->unreceived_ops == 0);
+    calls->context = context;
+    TAILQ_INIT(&calls->unfinished);
+    TAILQ_INIT(&calls->awaited);
 }
 
-bool pskv_call_is_borrowing(const pskv_call *call)
+void pskv_calls_abandon(pskv_calls *calls)
 {
-    return call->values && !call->copied && pskv_buffer_is_shared(call->values);
-}
-
-pskv_status pskv_call_outcome(const pskv_call *call, pskv_error *error)
-{
-    if (call->failure && error)
-        *error = *call->failure;
-    return call->failure ? call->failure->status : PSKV_OK;
-}
-
-void pskv_client_release(pskv_client *client, pskv_call *call)
-{
-    PSKV_ASSERT(pskv_call_is_over(call) && call->num_waiters == 0);
-    call->released = true;
-    if (call->finished)
-        pskv_call_free(client, call);
-}
-
-void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us)
-{
-    client->progress++;
-    if (waiting && call->num_waiters++ == 0) {
-        call->awaited_since_us = now_us;
-        TAILQ_INSERT_TAIL(&client->awaited, call, awaited_link);
-    } else if (!waiting && --call->num_waiters == 0) {
-        TAILQ_REMOVE(&client->awaited, call, awaited_link);
+    pskv_map_clear(&calls->queries);
+    for (pskv_call *call = TAILQ_FIRST(&calls->unfinished), *next; call; call = next) {
+        next = TAILQ_NEXT(call, link);
+        pskv_call_set_failure(call, &calls->context->member.outcome);
+        pskv_call_finish(calls, call);
     }
+}
+
+void pskv_calls_ask(pskv_calls *calls, pskv_op *op, pskv_control *question)
+{
+    op->name = question->spec.name;
+    op->query = question->query = ++calls->next_query;
+    question->first_query = op->call->ops[0].query;
+    pskv_map_put(&calls->queries, &op->query, sizeof op->query, op);
+    pskv_context_send(calls->context, question);
+}
+
+pskv_op *pskv_calls_take_answer(pskv_calls *calls, const pskv_control *answer)
+{
+    return pskv_map_remove(&calls->queries, &answer->query, sizeof answer->query);
 }

@@ -1,7 +1,9 @@
-/* Checkpoint operations to the partitions, and through them to other workers, for the worker that
- * saves or restores a checkpoint. A link has one on its way at a time. */
+#include "worker/lib/core/checkpoint_op.h"
+
+#include <stdlib.h>
+
 #include "common/base/error.h"
-#include "worker/lib/core/state.h"
+#include "worker/lib/core/spans.h"
 
 static void note_workers_answer(pskv_call *call, const pskv_checkpoint_op *answer)
 {
@@ -14,79 +16,93 @@ static void note_workers_answer(pskv_call *call, const pskv_checkpoint_op *answe
     pskv_call_set_failure(call, &failure);
 }
 
-pskv_call *pskv_client_checkpoint_op(pskv_client *client, uint32_t partition,
-                                     pskv_checkpoint_op checkpoint_op, pskv_slice payload)
+void pskv_checkpoint_ops_resend(pskv_checkpoint_ops *self, uint32_t partition)
 {
-    pskv_call *call = pskv_call_new(client, 0);
-    pskv_link *link = &client->links[partition];
-    pskv_call_start(client, call);
-    if (client->failed) {
-        pskv_call_set_failure(call, &client->member.outcome);
-        pskv_call_finish(client, call);
-        return call;
-    }
+    if (self->partitions[partition].unanswered)
+        pskv_links_send(self->links, pskv_message_joined(self->partitions[partition].unanswered));
+}
+
+void pskv_checkpoint_ops_send(pskv_checkpoint_ops *self, pskv_call *call, uint32_t partition,
+                              pskv_checkpoint_op checkpoint_op, pskv_slice payload)
+{
+    pskv_sent_op *sent = &self->partitions[partition];
     if (pskv_checkpoint_op_is_for_worker(&checkpoint_op) &&
-        checkpoint_op.rank == client->member.welcome.rank) {
-        checkpoint_op.status =
-            pskv_spans_serve(client, &checkpoint_op, payload, &call->checkpoint_bytes);
+        checkpoint_op.rank == self->context->member.welcome.rank) {
+        checkpoint_op.status = pskv_spans_serve(STAILQ_FIRST(&self->collectives->waiting),
+                                                &checkpoint_op, payload, &call->checkpoint_bytes);
         note_workers_answer(call, &checkpoint_op);
-        pskv_call_finish(client, call);
-        return call;
+        pskv_call_finish(self->calls, call);
+        return;
     }
-    PSKV_ASSERT(!link->checkpoint_op);
-    link->repeat_after_us = pskv_checkpoint_op_is_for_worker(&checkpoint_op)
-                                ? client->member.patience.silence_us / 4
+    PSKV_ASSERT(!sent->unanswered);
+    sent->repeat_after_us = pskv_checkpoint_op_is_for_worker(&checkpoint_op)
+                                ? self->context->member.patience.silence_us / 4
                                 : 0;
-    link->checkpoint_sent_us = client->now_us;
-    pskv_data data = {PSKV_CHECKPOINT_OP,
-                      link->requests.ends,
-                      .number = ++link->checkpoint_number,
-                      .generation = client->generation,
-                      .checkpoint_op = checkpoint_op,
+    sent->sent_us = self->context->now_us;
+    pskv_data data = {PSKV_CHECKPOINT_OP, .number = ++sent->number,
+                      .generation = self->context->generation, .checkpoint_op = checkpoint_op,
                       .payload = payload};
-    link->checkpoint_op = pskv_data_encode(&data, partition, 0);
-    link->checkpoint_call = call;
-    pskv_link_send(client, partition, pskv_message_joined(link->checkpoint_op));
-    return call;
+    sent->unanswered = pskv_links_encode(self->links, partition, &data);
+    sent->call = call;
+    pskv_checkpoint_ops_resend(self, partition);
 }
 
-/* This worker does not see the other's link break, or the other die. The wait doubles, so that
- * repeats do not choke a slow link. */
-void pskv_checkpoint_op_tick(pskv_client *client, uint32_t partition)
+/* An operation for a worker is repeated, since this one does not see that one's link break, or see
+ * it die. The wait doubles, so that repeats do not choke a slow link. */
+void pskv_checkpoint_ops_tick(pskv_checkpoint_ops *self, uint32_t partition)
 {
-    pskv_link *link = &client->links[partition];
-    if (!link->checkpoint_op || !link->repeat_after_us ||
-        client->now_us < link->checkpoint_sent_us + link->repeat_after_us)
+    pskv_sent_op *sent = &self->partitions[partition];
+    if (!sent->unanswered || !sent->repeat_after_us ||
+        self->context->now_us < sent->sent_us + sent->repeat_after_us)
         return;
-    link->checkpoint_sent_us = client->now_us;
-    link->repeat_after_us *= 2;
-    pskv_link_send(client, partition, pskv_message_joined(link->checkpoint_op));
+    sent->sent_us = self->context->now_us;
+    sent->repeat_after_us *= 2;
+    pskv_checkpoint_ops_resend(self, partition);
 }
 
-void pskv_checkpoint_op_done(pskv_client *client, pskv_link *link, const pskv_data *data)
+void pskv_checkpoint_ops_take_answer(pskv_checkpoint_ops *self, uint32_t partition,
+                                     const pskv_data *data)
 {
-    if (!link->checkpoint_op || data->number != link->checkpoint_number)
+    pskv_sent_op *sent = &self->partitions[partition];
+    if (!sent->unanswered || data->number != sent->number)
         return;
-    pskv_call *call = link->checkpoint_call;
-    pskv_message_free(link->checkpoint_op);
-    link->checkpoint_op = NULL;
-    client->progress++;
+    pskv_call *call = sent->call;
+    pskv_message_free(sent->unanswered);
+    sent->unanswered = NULL;
+    self->context->progress++;
     call->checkpoint_result = data->checkpoint_op;
     call->checkpoint_bytes = pskv_slice_ref(data->payload);
     if (pskv_checkpoint_op_is_for_worker(&data->checkpoint_op)) {
         note_workers_answer(call, &data->checkpoint_op);
     } else if (data->checkpoint_op.status != PSKV_OK) {
+        const pskv_route *route = &self->links->of_partition[partition]->route;
         pskv_error failure;
-        pskv_fail(&failure, data->checkpoint_op.status, "server %u on %s: %.*s", link->route.server,
-                  link->route.host, (int)data->payload.size,
+        pskv_fail(&failure, data->checkpoint_op.status, "server %u on %s: %.*s", route->server,
+                  route->host, (int)data->payload.size,
                   data->payload.size ? (const char *)data->payload.data : "");
         pskv_call_set_failure(call, &failure);
     }
-    pskv_call_finish(client, call);
+    pskv_call_finish(self->calls, call);
 }
 
-pskv_checkpoint_op pskv_call_checkpoint_result(const pskv_call *call, pskv_slice *bytes)
+void pskv_checkpoint_ops_serve(pskv_checkpoint_ops *self, uint32_t partition,
+                               const pskv_data *request)
 {
-    *bytes = pskv_slice_ref(call->checkpoint_bytes);
-    return call->checkpoint_result;
+    /* A late repeat must not touch the tensors of a later collective. */
+    if (request->generation != self->context->generation || !self->collectives->arrived)
+        return;
+    pskv_data answer = {PSKV_CHECKPOINT_DONE, .number = request->number,
+                        .generation = request->generation, .checkpoint_op = request->checkpoint_op};
+    answer.checkpoint_op.status =
+        pskv_spans_serve(STAILQ_FIRST(&self->collectives->waiting), &request->checkpoint_op,
+                         request->payload, &answer.payload);
+    pskv_links_send(self->links, pskv_links_encode(self->links, partition, &answer));
+    pskv_slice_drop(&answer.payload);
+}
+
+void pskv_checkpoint_ops_clear(pskv_checkpoint_ops *self)
+{
+    for (uint32_t partition = 0; partition < self->links->num_partitions; partition++)
+        pskv_message_free(self->partitions[partition].unanswered);
+    free(self->partitions);
 }

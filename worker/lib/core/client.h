@@ -5,10 +5,9 @@
 #include "common/checkpoint/saved_key.h"
 #include "common/node/member.h"
 #include "common/wire/data.h"
+#include "worker/lib/core/types.h"
 
 typedef struct pskv_client pskv_client;
-/* One call of the API, from its start until it is released. */
-typedef struct pskv_call pskv_call;
 
 typedef struct pskv_client_config {
     bool observer;
@@ -35,39 +34,29 @@ void pskv_client_beat(pskv_client *client, bool all_threads_wait, uint64_t now_u
 /* What only the driver knows, for the statistics that go with heartbeats. */
 void pskv_client_note_usage(pskv_client *client, uint64_t resident_bytes, pskv_net_counters net);
 
-/* ---- The links to the partitions ---- */
+/* ---- The links to the servers ---- */
 
-/* NULL until the scheduler has said where every partition is. */
-const pskv_route *pskv_client_route(const pskv_client *client, uint32_t partition);
-typedef enum pskv_reach {
-    PSKV_REACH_SAME_HOST,
-    PSKV_REACH_SHARED_MEMORY, /* its tensors go that way */
-    PSKV_REACH_OTHER_HOST
-} pskv_reach;
-void pskv_client_link_up(pskv_client *client, uint32_t partition, pskv_reach reach,
-                         uint64_t now_us);
-void pskv_client_link_down(pskv_client *client, uint32_t partition);
-/* The driver's word on why it cannot connect. `final` if trying again cannot help. */
-void pskv_client_link_trouble(pskv_client *client, uint32_t partition, const char *trouble,
-                              bool final, uint64_t now_us);
-/* True, once, when the partition has moved, or when its link has been silent for so long that a new
+/* NULL until the scheduler has said where every server is. */
+const pskv_route *pskv_client_route(const pskv_client *client, uint32_t server);
+void pskv_client_link_up(pskv_client *client, uint32_t server, pskv_reach reach, uint64_t now_us);
+void pskv_client_link_down(pskv_client *client, uint32_t server);
+/* Says why the driver cannot connect. `final` if trying again cannot help. */
+void pskv_client_link_trouble(pskv_client *client, uint32_t server, const char *trouble, bool final,
+                              uint64_t now_us);
+/* True, once, when the server has moved, or when its link has been silent for so long that a new
  * session is worth a try. */
-bool pskv_client_link_is_stale(pskv_client *client, uint32_t partition);
-void pskv_client_receive(pskv_client *client, uint32_t partition, const pskv_message *message,
+bool pskv_client_link_is_stale(pskv_client *client, uint32_t server);
+void pskv_client_receive(pskv_client *client, uint32_t server, const pskv_message *message,
                          uint64_t now_us);
 /* Call it a few times a second. */
 void pskv_client_data_tick(pskv_client *client, uint64_t now_us);
-/* Appends what may be sent now. Each message's peer is its partition. */
+/* Appends what may be sent now. Each message's peer is its server. */
 void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t now_us);
 
 /* ---- What the driver should attend to ---- */
 
-typedef struct pskv_client_news {
-    bool calls; /* one may be over */
-    bool data;  /* there may be something to flush, or a route to dial */
-} pskv_client_news;
 /* Since it was last asked. */
-pskv_client_news pskv_client_take_news(pskv_client *client);
+pskv_due pskv_client_take_due(pskv_client *client);
 /* Whether every link is up, with nothing to send on it and nothing to wait for. */
 bool pskv_client_is_idle(const pskv_client *client);
 
@@ -107,12 +96,10 @@ pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
 pskv_status pskv_client_find(pskv_client *client, const char *const *names, size_t count,
                              size_t stride, pskv_call **call, pskv_error *error);
 
+/* For rules.h. */
+struct pskv_known_keys *pskv_client_keys(pskv_client *client);
 /* These take keys that are known. */
 const pskv_key_spec *pskv_client_spec(const pskv_client *client, const char *name);
-pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *names, size_t count,
-                                      const pskv_optimizer *optimizer, pskv_error *error);
-pskv_status pskv_client_set_lr(pskv_client *client, const char *const *names, size_t count,
-                               double lr, pskv_error *error);
 /* The highest that pskv_client_version has given. */
 uint64_t pskv_client_highest_version(const pskv_client *client, const char *name);
 /* Sets `*version` now and returns NULL, or sets it when the call is over. */
@@ -143,26 +130,21 @@ pskv_status pskv_client_report(pskv_client *client, const pskv_number *numbers, 
 
 /* Takes over `gathered`, which is NULL except for an allgather, a save or a read. */
 pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered);
-/* One of the caller's own tensors. `end` counts its bytes, and those of all before it. */
-typedef struct pskv_span {
-    uint8_t *data;
-    uint64_t end;
-} pskv_span;
-/* For a save or a read that has just been made: lets the worker that does the work fetch or fill
+/* For a save or a read that has just been made: lets the coordinator fetch or fill
  * these. They are borrowed until the call is released. */
 void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count);
 /* What the scheduler sent for a collective that is over, as by pskv_gather_pack; or NULL. It is now
  * the caller's. */
 pskv_buffer *pskv_call_take_gathered(pskv_call *call);
 
-/* A save or restore is over early in the worker that is to do the work. That worker then makes the
- * calls below, and waits for the collective again after pskv_client_performed. */
-bool pskv_call_must_perform(const pskv_call *call);
+/* A save or restore is over early in the worker that is to coordinate it. That worker then makes
+ * the calls below, and waits for the collective again after pskv_client_coordinated. */
+bool pskv_call_must_coordinate(const pskv_call *call);
 /* Whether a restarted worker came too late for this restore or read. */
 bool pskv_call_was_skipped(const pskv_call *call);
 /* Takes over `result`, which may be NULL, for all workers. */
-void pskv_client_performed(pskv_client *client, pskv_call *call, const pskv_error *outcome,
-                           pskv_buffer *result);
+void pskv_client_coordinated(pskv_client *client, pskv_call *call, const pskv_error *outcome,
+                             pskv_buffer *result);
 /* A partition takes one at a time. */
 pskv_call *pskv_client_checkpoint_op(pskv_client *client, uint32_t partition,
                                      pskv_checkpoint_op checkpoint_op, pskv_slice payload);
@@ -175,9 +157,6 @@ pskv_checkpoint_op pskv_call_checkpoint_result(const pskv_call *call, pskv_slice
 /* Has the scheduler place the keys, which are borrowed until the call is over, and makes them
  * known. One that has no rule gets this worker's. */
 pskv_call *pskv_client_restore_keys(pskv_client *client, pskv_saved_key *keys, size_t count);
-/* The optimizers that the program has set and no push has carried yet, now the caller's. In the
- * codec, each is a key's name, whether its optimizer differs from the last, and if so that one. */
-pskv_slice pskv_client_unsent_rules(const pskv_client *client);
 
 /* Tells the core that a thread begins or ends an unlimited wait for the call. */
 void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us);

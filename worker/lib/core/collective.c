@@ -1,292 +1,164 @@
-/* Collectives, during which the worker sits out.
- *
- * It tells each partition at once that it sits out all keys but those that still have ops, and
- * then each of those as its last op is answered. Sitting a key out any sooner would let later
- * rounds change what an answer holds; waiting for all keys would deadlock. */
-#include <stdlib.h>
-#include <string.h>
+#include "worker/lib/core/collective.h"
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/wire/gather.h"
-#include "worker/lib/core/state.h"
+#include "worker/lib/core/rules.h"
 
-static bool takes_part(const pskv_client *client)
+static void enter(pskv_collectives *self)
 {
-    return !client->returning && !pskv_client_is_observer(client);
-}
-
-/* Adds the key to the list of each link that carries it. */
-static void list_key(pskv_client *client, const pskv_known_key *key)
-{
-    if (!takes_part(client))
-        return;
-    for (uint32_t chunk = 0; chunk < PSKV_MIN(key->spec.num_chunks, client->num_links); chunk++) {
-        pskv_link *link = &client->links[pskv_key_partition(&key->spec, chunk, client->num_links)];
-        link->listed_keys = pskv_memory_grow(link->listed_keys, &link->listed_keys_capacity,
-                                             link->num_listed_keys + 1, sizeof(uint32_t));
-        link->listed_keys[link->num_listed_keys++] = key->spec.id;
-    }
-}
-
-/* Sends the link's list of keys, and empties it. */
-static void send_list(pskv_client *client, uint32_t partition, pskv_data_type type, bool closing)
-{
-    pskv_link *link = &client->links[partition];
-    pskv_buffer *ids = pskv_buffer_small(link->num_listed_keys * sizeof(uint32_t));
-    if (ids->size > 0)
-        memcpy(ids->data, link->listed_keys, ids->size);
-    link->num_listed_keys = 0;
-    pskv_data data = {
-        .type = type,
-        .ends = link->requests.ends,
-        .number = ++link->sit_out_number,
-        .generation = client->generation,
-        .closing = closing,
-        .payload = pskv_slice_of(ids),
-    };
-    pskv_message_free(link->sit_out);
-    link->sit_out = pskv_data_encode(&data, partition, 0);
-    pskv_buffer_unref(ids);
-    pskv_link_send(client, partition, pskv_message_joined(link->sit_out));
-}
-
-static void enter(pskv_client *client)
-{
-    pskv_call *call = STAILQ_FIRST(&client->collectives);
-    pskv_channel *channel = &client->member.channel;
-    if (client->member.welcome.outlives && takes_part(client))
-        pskv_rules_tell(client);
-    pskv_channel_send(channel, &(pskv_control){.type = PSKV_ENTER,
-                                               .collective = call->collective,
-                                               .rounds = client->rounds});
-    client->rounds = 0;
+    pskv_call *call = STAILQ_FIRST(&self->waiting);
+    if (self->context->member.welcome.outlives && pskv_sit_outs_are_needed(self->sit_outs))
+        pskv_rules_tell(self->keys, self->context);
+    pskv_context_send(self->context, &(pskv_control){.type = PSKV_ENTER,
+                                                     .collective = call->collective,
+                                                     .rounds = self->queues->rounds});
+    self->queues->rounds = 0;
     if (call->values)
-        pskv_channel_send_gather(channel, pskv_slice_of(call->values));
+        pskv_channel_send_gather(&self->context->member.channel, pskv_slice_of(call->values));
     pskv_buffer_unref(call->values);
     call->values = NULL;
 
     const pskv_known_key *key;
-    TAILQ_FOREACH (key, &client->busy_keys, busy_link)
-        if (key->usable && STAILQ_FIRST(&key->ops)->generation == client->generation)
-            list_key(client, key);
-    for (uint32_t partition = 0; partition < client->num_links && takes_part(client); partition++)
-        send_list(client, partition, PSKV_SIT_OUT, call->collective == PSKV_CLOSE);
-    pskv_collective_try_arrive(client);
+    TAILQ_FOREACH (key, &self->queues->busy_keys, busy_link)
+        if (key->usable && STAILQ_FIRST(&key->ops)->generation == self->context->generation)
+            pskv_sit_outs_list(self->sit_outs, key);
+    pskv_sit_outs_begin(self->sit_outs, call->collective == PSKV_CLOSE);
+    pskv_collectives_try_arrive(self);
 }
 
-static pskv_call *new_collective(pskv_client *client, pskv_collective kind)
+static pskv_call *new_collective(pskv_collectives *self, pskv_collective kind)
 {
-    pskv_call *call = pskv_call_new(client, 0);
+    pskv_call *call = pskv_call_new(self->calls, 0);
     call->is_collective = true;
     call->collective = kind;
-    pskv_call_start(client, call);
+    pskv_call_start(self->calls, call);
     return call;
 }
 
-pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered)
+pskv_call *pskv_collectives_add(pskv_collectives *self, pskv_collective kind, pskv_buffer *gathered)
 {
     if (kind == PSKV_ALLGATHER || kind == PSKV_SAVE)
-        pskv_collective_seek_admission(client);
-    pskv_call *call = new_collective(client, kind);
+        pskv_collectives_seek_admission(self);
+    pskv_call *call = new_collective(self, kind);
     call->values = gathered;
-    client->closing |= kind == PSKV_CLOSE;
-    STAILQ_INSERT_TAIL(&client->collectives, call, collective_link);
-    if (client->num_collectives++ == 0)
-        enter(client);
+    self->closing |= kind == PSKV_CLOSE;
+    STAILQ_INSERT_TAIL(&self->waiting, call, collective_link);
+    if (self->context->num_collectives++ == 0)
+        enter(self);
     return call;
 }
 
-void pskv_collective_seek_admission(pskv_client *client)
+void pskv_collectives_seek_admission(pskv_collectives *self)
 {
-    if (pskv_client_is_returning(client))
-        pskv_client_collective(client, PSKV_BARRIER, NULL)->released = true;
-}
-
-void pskv_collective_key_done(pskv_client *client, const pskv_known_key *key)
-{
-    list_key(client, key);
-    client->news.data = true;
-}
-
-void pskv_collective_flush(pskv_client *client, uint32_t partition)
-{
-    const pskv_link *link = &client->links[partition];
-    if (!link->sit_out && link->num_listed_keys > 0)
-        send_list(client, partition, PSKV_SIT_OUT_KEYS, false);
-}
-
-void pskv_collective_acknowledged(pskv_client *client, uint32_t partition, uint64_t number)
-{
-    pskv_link *link = &client->links[partition];
-    if (!link->sit_out || number != link->sit_out_number)
-        return;
-    pskv_message_free(link->sit_out);
-    link->sit_out = NULL;
-    client->progress++;
-    client->news.data |= link->num_listed_keys > 0;
-    pskv_collective_try_arrive(client);
+    if (self->context->returning && self->context->num_collectives == 0)
+        pskv_collectives_add(self, PSKV_BARRIER, NULL)->released = true;
 }
 
 /* A worker that leaves cannot send anything again, nor store a key that it was to store. */
-static bool may_leave(const pskv_client *client, const pskv_call *closing)
+static bool may_leave(const pskv_collectives *self, const pskv_call *closing)
 {
-    for (uint32_t partition = 0; partition < client->num_links; partition++)
-        if (client->links[partition].sit_out || client->links[partition].num_listed_keys > 0)
+    for (uint32_t partition = 0; partition < self->sit_outs->links->num_partitions; partition++)
+        if (!pskv_sit_outs_are_told(self->sit_outs, partition))
             return false;
-    return TAILQ_FIRST(&client->calls) == closing && !TAILQ_NEXT(closing, link);
+    return TAILQ_FIRST(&self->calls->unfinished) == closing && !TAILQ_NEXT(closing, link);
 }
 
-void pskv_collective_try_arrive(pskv_client *client)
+void pskv_collectives_try_arrive(pskv_collectives *self)
 {
-    const pskv_call *call = STAILQ_FIRST(&client->collectives);
-    if (!call || client->arrived || client->open_ops > 0 ||
-        (call->collective == PSKV_CLOSE && !may_leave(client, call)))
+    const pskv_call *call = STAILQ_FIRST(&self->waiting);
+    if (!call || self->arrived || self->queues->open_ops > 0 ||
+        (call->collective == PSKV_CLOSE && !may_leave(self, call)))
         return;
-    client->arrived = true;
+    self->arrived = true;
     if (call->collective == PSKV_CLOSE)
-        pskv_wait_time_send(client);
-    pskv_channel_send(&client->member.channel, &(pskv_control){.type = PSKV_ARRIVE});
+        pskv_wait_time_send(self->wait_time);
+    pskv_context_send(self->context, &(pskv_control){.type = PSKV_ARRIVE});
 }
 
-void pskv_collective_take_gathered(pskv_client *client, const pskv_control *control)
+static void take_gathered(pskv_collectives *self, pskv_call *call, const pskv_control *control)
 {
-    pskv_call *call = STAILQ_FIRST(&client->collectives);
-    if (!call || pskv_gather_add_part(&call->gathered, control->gather.offset,
-                                      control->gather.total, control->payload))
+    if (pskv_gather_add_part(&call->gathered, control->gather.offset, control->gather.total,
+                             control->payload))
         return;
     pskv_error cause;
     pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for the %s of its %s",
               pskv_phrase_bytes(control->gather.total).text,
               pskv_collective_name(call->collective));
-    pskv_client_fail(client, &cause, client->now_us);
+    pskv_context_fail(self->context, &cause);
 }
 
-pskv_buffer *pskv_call_take_gathered(pskv_call *call)
-{
-    pskv_buffer *gathered = call->gathered;
-    call->gathered = NULL;
-    return gathered;
-}
-
-void pskv_collective_perform(pskv_client *client)
-{
-    pskv_call *call = STAILQ_FIRST(&client->collectives);
-    if (!call || !client->arrived)
-        return;
-    call->must_perform = true;
-    client->news.calls = true;
-}
-
-bool pskv_call_must_perform(const pskv_call *call)
-{
-    return call->must_perform;
-}
-
-bool pskv_call_was_skipped(const pskv_call *call)
-{
-    return call->was_skipped;
-}
-
-void pskv_client_performed(pskv_client *client, pskv_call *call, const pskv_error *outcome,
-                           pskv_buffer *result)
-{
-    pskv_channel *channel = &client->member.channel;
-    call->must_perform = false;
-    client->progress++;
-    if (result && !client->failed)
-        pskv_channel_send_gather(channel, pskv_slice_of(result));
-    if (!client->failed)
-        pskv_channel_send(channel, &(pskv_control){.type = PSKV_PERFORMED, .outcome = *outcome});
-    pskv_buffer_unref(result);
-}
-
-/* Puts off the ops that wait for the collective to end, and all later ones. */
-static void postpone_ops(pskv_client *client, uint32_t generations)
-{
-    pskv_known_key *key;
-    TAILQ_FOREACH (key, &client->busy_keys, busy_link) {
-        pskv_op *op;
-        STAILQ_FOREACH (op, &key->ops, link)
-            op->generation += generations;
-        key->pushes_in += generations;
-    }
-}
-
-static void begin_generation(pskv_client *client, uint32_t generation)
+static void begin_generation(pskv_collectives *self, uint32_t generation)
 {
     /* The others may have passed many collectives while a returning worker waited. */
-    postpone_ops(client, generation - (client->generation + 1));
-    client->generation = generation;
-    client->returning = false;
-    client->arrived = false;
-    for (uint32_t partition = 0; partition < client->num_links; partition++)
-        client->links[partition].num_listed_keys = 0;
-    pskv_known_key *key;
-    TAILQ_FOREACH (key, &client->busy_keys, busy_link) {
-        const pskv_op *op;
-        STAILQ_FOREACH (op, &key->ops, link)
-            client->open_ops += key->usable && op->generation == client->generation;
-        pskv_op_start_first(client, key);
-    }
+    pskv_key_queues_postpone(self->queues, generation - (self->context->generation + 1));
+    self->context->generation = generation;
+    self->context->returning = false;
+    self->arrived = false;
+    pskv_sit_outs_end(self->sit_outs);
+    pskv_key_queues_resume(self->queues);
 }
 
-void pskv_collective_release(pskv_client *client, const pskv_control *release)
+static void take_release(pskv_collectives *self, pskv_call *call, const pskv_control *release)
 {
-    pskv_call *call = STAILQ_FIRST(&client->collectives);
-    if (!call || !client->arrived)
-        return;
-    STAILQ_REMOVE_HEAD(&client->collectives, collective_link);
-    client->num_collectives--;
+    STAILQ_REMOVE_HEAD(&self->waiting, collective_link);
+    self->context->num_collectives--;
     pskv_call_set_failure(call, &release->outcome);
-    client->saved_alone = (client->saved_alone || release->was_alone) &&
-                          call->collective != PSKV_BARRIER && call->collective != PSKV_ALLGATHER;
-    for (size_t id = 0; id < client->keys_capacity && client->num_untold > 0; id++)
-        if (client->keys[id])
-            pskv_op_tell_deferred_error(client, client->keys[id], call);
-    pskv_call_finish(client, call);
-    begin_generation(client, release->generation);
-    if (client->num_collectives > 0)
-        enter(client);
-}
-
-/* Ops that were made after the collective must still wait for its end. */
-void pskv_collective_reenter(pskv_client *client, uint32_t generation)
-{
-    if (STAILQ_EMPTY(&client->collectives) || !client->arrived)
-        return;
-    postpone_ops(client, 1);
-    begin_generation(client, generation);
-    enter(client);
+    self->saved_alone = (self->saved_alone || release->was_alone) &&
+                        call->collective != PSKV_BARRIER && call->collective != PSKV_ALLGATHER;
+    pskv_key_queues_report_errors(self->queues, call);
+    pskv_call_finish(self->calls, call);
+    begin_generation(self, release->generation);
+    if (self->context->num_collectives > 0)
+        enter(self);
 }
 
 /* Whether another thread has made a request that is to follow the collective. */
-static bool has_later_ops(const pskv_client *client)
+static bool has_later_ops(const pskv_collectives *self)
 {
     const pskv_known_key *key;
-    TAILQ_FOREACH (key, &client->busy_keys, busy_link)
+    TAILQ_FOREACH (key, &self->queues->busy_keys, busy_link)
         if (key->usable)
             return true;
     return false;
 }
 
-void pskv_collective_skip(pskv_client *client)
+/* Ends the restore of a returning worker, which stays outside. */
+static void skip(pskv_collectives *self, pskv_call *call)
 {
-    pskv_call *call = STAILQ_FIRST(&client->collectives);
-    if (!call || !client->arrived)
-        return;
-    STAILQ_REMOVE_HEAD(&client->collectives, collective_link);
-    client->arrived = false;
+    STAILQ_REMOVE_HEAD(&self->waiting, collective_link);
+    self->arrived = false;
     /* Whatever waited for the restore now waits for admission, as a first request would. */
-    if (client->num_collectives > 1 || has_later_ops(client)) {
-        pskv_call *barrier = new_collective(client, PSKV_BARRIER);
+    if (self->context->num_collectives > 1 || has_later_ops(self)) {
+        pskv_call *barrier = new_collective(self, PSKV_BARRIER);
         barrier->released = true;
-        STAILQ_INSERT_HEAD(&client->collectives, barrier, collective_link);
-        enter(client);
+        STAILQ_INSERT_HEAD(&self->waiting, barrier, collective_link);
+        enter(self);
     } else {
-        client->num_collectives--;
+        self->context->num_collectives--;
     }
     call->was_skipped = true;
-    pskv_call_finish(client, call);
+    pskv_call_finish(self->calls, call);
+}
+
+void pskv_collectives_take(pskv_collectives *self, const pskv_control *control)
+{
+    pskv_call *call = STAILQ_FIRST(&self->waiting);
+    if (call && control->type == PSKV_GATHER)
+        take_gathered(self, call, control);
+    if (!call || !self->arrived)
+        return;
+    if (control->type == PSKV_RELEASE) {
+        take_release(self, call, control);
+    } else if (control->type == PSKV_SKIP) {
+        skip(self, call);
+    } else if (control->type == PSKV_PERFORM) {
+        call->must_coordinate = self->context->due.calls = true;
+    } else if (control->type == PSKV_REENTER) {
+        /* Ops that were made after the collective must still wait for its end. */
+        pskv_key_queues_postpone(self->queues, 1);
+        begin_generation(self, control->generation);
+        enter(self);
+    }
 }

@@ -1,11 +1,10 @@
-/* Pushes to compressed keys. A key's residual holds what earlier codes did not carry. A chunk is
- * coded when it first leaves, so coding overlaps sending and follows the order of the key's ops. */
+#include "worker/lib/core/feedback.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/error.h"
 #include "worker/lib/core/dither.h"
-#include "worker/lib/core/state.h"
 
 /* An op's buffer has each chunk's codes, then a byte for each that says whether they are made, and
  * then an automatic threshold, or 0 until it is chosen. A chunk's last byte of codes may be part
@@ -84,48 +83,15 @@ void pskv_feedback_adopt_restored(pskv_known_key *key)
     }
 }
 
-void pskv_feedback_clear(pskv_known_key *key)
-{
-    free(key->residual);
-    free(key->restored_residual);
-    pskv_buffer_unref(key->codes);
-}
-
-/* ---- Checkpoints: the worker that saves or restores reaches the others through the scheduler.
- * All have arrived by then, so no residual changes. ---- */
-
-pskv_call *pskv_client_residual(pskv_client *client, const pskv_key_spec *spec,
-                                pskv_residual_block block, pskv_slice to_add)
-{
-    pskv_call *call = pskv_call_new(client, 1);
-    pskv_call_start(client, call);
-    if (client->failed) {
-        pskv_call_set_failure(call, &client->member.outcome);
-        pskv_call_finish(client, call);
-        return call;
-    }
-    pskv_op *op = call->ops;
-    call->is_relayed = true;
-    op->query = ++client->next_query;
-    pskv_map_put(&client->queries, &op->query, sizeof op->query, op);
-    pskv_channel_send(&client->member.channel,
-                      &(pskv_control){.type = to_add.owner ? PSKV_RESIDUAL_ADD : PSKV_RESIDUAL_READ,
-                                      .query = op->query,
-                                      .spec = *spec,
-                                      .block = block,
-                                      .payload = to_add});
-    return call;
-}
-
 static bool lies_within(const pskv_known_key *key, pskv_residual_block block)
 {
     return block.first <= key->spec.count && block.count <= key->spec.count - block.first;
 }
 
 /* Sets `*bytes` unless the block is all zeroes for want of a push. */
-static bool read_block(const pskv_client *client, const pskv_control *request, pskv_slice *bytes)
+static bool read_block(const pskv_known_keys *keys, const pskv_control *request, pskv_slice *bytes)
 {
-    const pskv_known_key *key = pskv_keys_usable(client, request->spec.name);
+    const pskv_known_key *key = pskv_known_keys_usable(keys, request->spec.name);
     if (!key || !key->residual)
         return true;
     pskv_buffer *copy = lies_within(key, request->block)
@@ -137,41 +103,34 @@ static bool read_block(const pskv_client *client, const pskv_control *request, p
     return copy;
 }
 
-static bool add_block(pskv_client *client, pskv_control *request)
+static bool add_block(pskv_known_keys *keys, const pskv_kernels *kernels, pskv_control *request)
 {
-    if (!pskv_key_check_placement(&request->spec, client->num_links))
-        return false;
-    pskv_known_key *key = pskv_keys_learn(client, &request->spec, &request->spec.optimizer);
+    pskv_known_key *key = pskv_known_keys_learn(keys, &request->spec, &request->spec.optimizer);
     if (!key->restored_residual)
         key->restored_residual = calloc(key->spec.count + 1, sizeof(float));
     if (!key->restored_residual || !lies_within(key, request->block) ||
         request->payload.size != request->block.count * sizeof(float))
         return false;
     float *sum = key->restored_residual + request->block.first;
-    pskv_kernels_combine(client->kernels, PSKV_FLOAT32, sum, 1, sum, 1, request->payload.data,
+    pskv_kernels_combine(kernels, PSKV_FLOAT32, sum, 1, sum, 1, request->payload.data,
                          request->block.count);
     return true;
 }
 
-void pskv_feedback_take_control(pskv_client *client, pskv_control *control)
+void pskv_feedback_serve(pskv_known_keys *keys, pskv_context *context, uint32_t num_partitions,
+                         pskv_control *request)
 {
-    if (control->type == PSKV_RESIDUAL_DONE) {
-        pskv_op *op = pskv_map_remove(&client->queries, &control->query, sizeof control->query);
-        if (!op)
-            return;
-        op->call->checkpoint_bytes = pskv_slice_ref(control->payload);
-        pskv_call_finish_op(client, op);
-        return;
-    }
-    pskv_control done = {.type = PSKV_RESIDUAL_DONE, .query = control->query};
-    if (control->type == PSKV_RESIDUAL_READ ? read_block(client, control, &done.payload)
-                                            : add_block(client, control)) {
-        pskv_channel_send(&client->member.channel, &done);
+    pskv_control done = {.type = PSKV_RESIDUAL_DONE, .query = request->query};
+    if (request->type == PSKV_RESIDUAL_READ
+            ? read_block(keys, request, &done.payload)
+            : pskv_key_check_placement(&request->spec, num_partitions) &&
+                  add_block(keys, context->kernels, request)) {
+        pskv_context_send(context, &done);
         pskv_slice_drop(&done.payload);
         return;
     }
     pskv_error cause;
     pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for its residual of key %s",
-              pskv_quote(control->spec.name).text);
-    pskv_client_fail(client, &cause, client->now_us);
+              pskv_quote(request->spec.name).text);
+    pskv_context_fail(context, &cause);
 }

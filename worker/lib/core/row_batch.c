@@ -1,6 +1,5 @@
-/* Requests on tables. The caller's ids are made distinct, dealt to the table's chunks and packed,
- * so the caller's arrays are read only while the call starts. A chunk with many rows takes them in
- * parts, one after another; every chunk gets a piece of every push, so that its round can end. */
+#include "worker/lib/core/row_batch.h"
+
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,19 +8,18 @@
 #include "common/base/id_set.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "worker/lib/core/state.h"
 
 /* The processor sees no pattern in rows that are scattered, unless they are long. */
 #define ROWS_AHEAD 6
 #define LONG_ROW_BYTES 1024
 
-typedef struct lane {
+typedef struct chunk_rows {
     uint32_t first, count; /* of its records */
-    uint32_t part;         /* that is on its way */
-} lane;
+    uint32_t part;         /* the one that is being sent */
+} chunk_rows;
 
 struct pskv_row_batch {
-    const uint64_t *ids; /* the caller's, until the plan is made */
+    const uint64_t *ids; /* the caller's, until the batch is loaded */
     size_t count;
     pskv_buffer *records; /* by chunk; for a pull, ids alone */
     size_t record_bytes;
@@ -29,14 +27,14 @@ struct pskv_row_batch {
     uint32_t *record_of; /* for each of the caller's ids */
     uint32_t *first_use; /* for each record, the caller's first row with its id */
     bool has_repeats;
-    lane lanes[];
+    chunk_rows chunks[];
 };
 
 pskv_row_batch *pskv_row_batch_new(const pskv_op *op, const uint64_t *ids, size_t count)
 {
     const pskv_key_spec *spec = &op->key->spec;
     pskv_row_batch *row_batch =
-        pskv_memory_new(1, sizeof *row_batch + spec->num_chunks * sizeof(lane));
+        pskv_memory_new(1, sizeof *row_batch + spec->num_chunks * sizeof(chunk_rows));
     row_batch->ids = ids;
     row_batch->count = count;
     row_batch->record_bytes =
@@ -75,10 +73,11 @@ static void deal(pskv_row_batch *row_batch, const pskv_key_spec *spec, const psk
 {
     for (uint32_t i = 0; i < distinct->count; i++) {
         places[i] = pskv_key_chunk_of_row(spec, distinct->ids[i]);
-        row_batch->lanes[places[i]].count++;
+        row_batch->chunks[places[i]].count++;
     }
     uint32_t first = 0;
-    for (lane *each = row_batch->lanes; each < row_batch->lanes + spec->num_chunks; each++) {
+    for (chunk_rows *each = row_batch->chunks; each < row_batch->chunks + spec->num_chunks;
+         each++) {
         uint32_t parts = (each->count + spec->chunk_elements - 1) / spec->chunk_elements;
         row_batch->num_parts = PSKV_MAX(row_batch->num_parts, parts);
         each->first = first;
@@ -86,7 +85,7 @@ static void deal(pskv_row_batch *row_batch, const pskv_key_spec *spec, const psk
         each->count = 0;
     }
     for (uint32_t i = 0; i < distinct->count; i++) {
-        lane *own = &row_batch->lanes[places[i]];
+        chunk_rows *own = &row_batch->chunks[places[i]];
         places[i] = own->first + own->count++;
     }
 }
@@ -161,7 +160,7 @@ uint32_t pskv_row_batch_num_parts(const pskv_op *op)
 pskv_row_part pskv_row_batch_part(const pskv_op *op, uint32_t chunk)
 {
     const pskv_row_batch *row_batch = op->row_batch;
-    const lane *own = &row_batch->lanes[chunk];
+    const chunk_rows *own = &row_batch->chunks[chunk];
     uint32_t most = op->key->spec.chunk_elements, done = own->part * most;
     pskv_row_part part = {
         .number = own->part,
@@ -189,7 +188,7 @@ bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows
         }
         memcpy((uint8_t *)op->out + uses[i] * row_bytes, rows + i * row_bytes, row_bytes);
     }
-    row_batch->lanes[chunk].part += !part.is_last;
+    row_batch->chunks[chunk].part += !part.is_last;
     return part.is_last;
 }
 
@@ -209,5 +208,5 @@ void pskv_row_batch_finish(const pskv_op *op)
 void pskv_row_batch_rewind(pskv_op *op)
 {
     for (uint32_t chunk = 0; chunk < op->key->spec.num_chunks; chunk++)
-        op->row_batch->lanes[chunk].part = 0;
+        op->row_batch->chunks[chunk].part = 0;
 }

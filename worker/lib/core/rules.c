@@ -1,10 +1,9 @@
-/* The optimizer that this worker sends with its pushes to each key. A push keeps the one that was
- * set when it was made, so a change never alters the buffer that holds it. */
+#include "worker/lib/core/rules.h"
+
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "common/model/optimizer.h"
 #include "common/wire/codec.h"
-#include "worker/lib/core/state.h"
 
 void pskv_rules_assign(pskv_known_key *key, const pskv_optimizer *optimizer,
                        const pskv_known_key *neighbour)
@@ -54,27 +53,27 @@ pskv_status pskv_rules_refuse(const pskv_known_key *key, pskv_error *error)
                      pskv_optimizer_describe(pskv_optimizer_in(key->optimizer)).text);
 }
 
-void pskv_rules_tell(pskv_client *client)
+void pskv_rules_tell(const pskv_known_keys *keys, pskv_context *context)
 {
-    for (size_t id = 0; id < client->keys_capacity; id++) {
-        pskv_known_key *key = client->keys[id];
+    for (size_t id = 0; id < keys->capacity; id++) {
+        pskv_known_key *key = keys->by_id[id];
         if (!key || !key->rule_is_untold)
             continue;
         key->rule_is_untold = false;
-        pskv_channel_send(&client->member.channel,
+        pskv_context_send(context,
                           &(pskv_control){.type = PSKV_KEY_RULE,
                                           .spec = key->spec,
                                           .optimizer = *pskv_optimizer_in(key->optimizer)});
     }
 }
 
-pskv_slice pskv_client_unsent_rules(const pskv_client *client)
+pskv_slice pskv_rules_unsent(const pskv_known_keys *keys)
 {
     pskv_codec codec;
     pskv_codec_write(&codec, 0);
     const pskv_buffer *last = NULL;
-    for (size_t id = 0; id < client->keys_capacity; id++) {
-        pskv_known_key *key = client->keys[id];
+    for (size_t id = 0; id < keys->capacity; id++) {
+        pskv_known_key *key = keys->by_id[id];
         if (!key || !key->rule_is_unsent)
             continue;
         pskv_optimizer optimizer = *pskv_optimizer_in(key->optimizer);
@@ -88,20 +87,20 @@ pskv_slice pskv_client_unsent_rules(const pskv_client *client)
     return pskv_codec_output(&codec);
 }
 
-pskv_status pskv_client_set_optimizer(pskv_client *client, const char *const *names, size_t count,
-                                      const pskv_optimizer *optimizer, pskv_error *error)
+pskv_status pskv_rules_set_optimizer(pskv_known_keys *keys, const char *const *names, size_t count,
+                                     const pskv_optimizer *optimizer, pskv_error *error)
 {
     pskv_optimizer checked;
     pskv_status status = pskv_optimizer_import(optimizer, &checked, error);
     for (size_t i = 0; i < count && status == PSKV_OK; i++) {
-        const pskv_known_key *key = pskv_keys_usable(client, names[i]);
+        const pskv_known_key *key = pskv_known_keys_usable(keys, names[i]);
         status = pskv_key_check_rule(&key->spec, &checked, error);
         if (status != PSKV_OK)
             pskv_error_prefix(error, "key %s", pskv_quote(names[i]).text);
     }
     pskv_known_key *previous = NULL;
     for (size_t i = 0; i < count && status == PSKV_OK; i++) {
-        pskv_known_key *key = pskv_keys_usable(client, names[i]);
+        pskv_known_key *key = pskv_known_keys_usable(keys, names[i]);
         pskv_rules_assign(key, &checked, previous);
         pskv_buffer_unref(key->overruled);
         key->overruled = NULL;
@@ -118,17 +117,18 @@ static bool has_rate(const pskv_known_key *key)
     return key && key->optimizer && pskv_rule_is_optimizer(pskv_optimizer_in(key->optimizer)->rule);
 }
 
-static pskv_known_key *chosen_key(const pskv_client *client, const char *const *names, size_t index)
+static pskv_known_key *chosen_key(const pskv_known_keys *keys, const char *const *names,
+                                  size_t index)
 {
-    return names ? pskv_keys_usable(client, names[index]) : client->keys[index];
+    return names ? pskv_known_keys_usable(keys, names[index]) : keys->by_id[index];
 }
 
-static pskv_status check_rates(const pskv_client *client, const char *const *names, size_t count,
+static pskv_status check_rates(const pskv_known_keys *keys, const char *const *names, size_t count,
                                double lr, pskv_error *error)
 {
     const pskv_known_key *first = NULL;
     for (size_t i = 0; i < count; i++) {
-        const pskv_known_key *key = chosen_key(client, names, i);
+        const pskv_known_key *key = chosen_key(keys, names, i);
         if (names && !has_rate(key))
             return pskv_fail(error, PSKV_ERR_ARGUMENT,
                              "key %s has no optimizer, and so no learning rate",
@@ -154,14 +154,14 @@ static pskv_status check_rates(const pskv_client *client, const char *const *nam
     return PSKV_OK;
 }
 
-pskv_status pskv_client_set_lr(pskv_client *client, const char *const *names, size_t count,
-                               double lr, pskv_error *error)
+pskv_status pskv_rules_set_lr(pskv_known_keys *keys, const char *const *names, size_t count,
+                              double lr, pskv_error *error)
 {
-    count = names ? count : client->keys_capacity;
-    pskv_status status = check_rates(client, names, count, lr, error);
+    count = names ? count : keys->capacity;
+    pskv_status status = check_rates(keys, names, count, lr, error);
     pskv_known_key *previous = NULL;
     for (size_t i = 0; i < count && status == PSKV_OK; i++) {
-        pskv_known_key *key = chosen_key(client, names, i);
+        pskv_known_key *key = chosen_key(keys, names, i);
         if (!has_rate(key))
             continue;
         pskv_optimizer changed = *pskv_optimizer_in(key->optimizer);

@@ -1,10 +1,10 @@
-/* The order in which a link sends what is queued on it. */
+#include "worker/lib/core/send_queue.h"
+
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "worker/lib/core/state.h"
 
-static bool goes_before(const pskv_run *a, const pskv_run *b)
+static bool goes_before(const pskv_queued *a, const pskv_queued *b)
 {
     return a->priority != b->priority ? a->priority > b->priority : a->order < b->order;
 }
@@ -12,26 +12,26 @@ static bool goes_before(const pskv_run *a, const pskv_run *b)
 static void make_room(pskv_send_queue *queue)
 {
     if (queue->count > 0)
-        memmove(queue->room, queue->heap, queue->count * sizeof(pskv_run));
-    queue->heap = queue->room =
-        pskv_memory_grow(queue->room, &queue->capacity, 2 * queue->count + 1, sizeof(pskv_run));
+        memmove(queue->storage, queue->heap, queue->count * sizeof(pskv_queued));
+    queue->heap = queue->storage = pskv_memory_grow(queue->storage, &queue->capacity,
+                                                    2 * queue->count + 1, sizeof(pskv_queued));
 }
 
-void pskv_send_queue_push(pskv_send_queue *queue, pskv_run run)
+void pskv_send_queue_push(pskv_send_queue *queue, pskv_queued entry)
 {
-    if (queue->count == 0 || queue->heap + queue->count == queue->room + queue->capacity)
+    if (queue->count == 0 || queue->heap + queue->count == queue->storage + queue->capacity)
         make_room(queue);
-    queue->sorted =
-        queue->count == 0 || (queue->sorted && !goes_before(&run, &queue->heap[queue->count - 1]));
+    queue->sorted = queue->count == 0 ||
+                    (queue->sorted && !goes_before(&entry, &queue->heap[queue->count - 1]));
     size_t at = queue->count++;
-    for (; at > 0 && goes_before(&run, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2)
+    for (; at > 0 && goes_before(&entry, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2)
         queue->heap[at] = queue->heap[(at - 1) / 2];
-    queue->heap[at] = run;
+    queue->heap[at] = entry;
 }
 
 void pskv_send_queue_pop(pskv_send_queue *queue)
 {
-    pskv_run last = queue->heap[--queue->count];
+    pskv_queued last = queue->heap[--queue->count];
     if (queue->sorted) {
         queue->heap++;
         return;

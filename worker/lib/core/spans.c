@@ -1,21 +1,6 @@
-/* The caller's own tensors in a save or a read, which the worker that does the work fetches or
- * fills block by block. The caller waits in the collective meanwhile, so they do not change. */
+#include "worker/lib/core/spans.h"
+
 #include <string.h>
-
-#include "common/base/error.h"
-#include "worker/lib/core/state.h"
-
-void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count)
-{
-    call->spans = spans;
-    call->num_spans = count;
-}
-
-bool pskv_spans_are_lent(const pskv_client *client)
-{
-    const pskv_call *call = STAILQ_FIRST(&client->collectives);
-    return call && call->num_spans > 0;
-}
 
 static const pskv_span *span_at(const pskv_call *call, uint64_t offset)
 {
@@ -42,12 +27,11 @@ static void copy(const pskv_call *call, uint64_t offset, size_t size, uint8_t *t
     }
 }
 
-pskv_status pskv_spans_serve(const pskv_client *client, const pskv_checkpoint_op *checkpoint_op,
+pskv_status pskv_spans_serve(const pskv_call *call, const pskv_checkpoint_op *checkpoint_op,
                              pskv_slice payload, pskv_slice *bytes)
 {
-    const pskv_call *call = STAILQ_FIRST(&client->collectives);
     bool fetches = checkpoint_op->verb == PSKV_OP_FETCH;
-    uint64_t total = pskv_spans_are_lent(client) ? call->spans[call->num_spans - 1].end : 0;
+    uint64_t total = call && call->num_spans > 0 ? call->spans[call->num_spans - 1].end : 0;
     uint64_t size = fetches ? checkpoint_op->size : payload.size;
     if (total == 0 || call->collective != (fetches ? PSKV_SAVE : PSKV_READ) ||
         checkpoint_op->offset > total ||
@@ -60,18 +44,4 @@ pskv_status pskv_spans_serve(const pskv_client *client, const pskv_checkpoint_op
     if (block)
         *bytes = pskv_slice_of(block);
     return PSKV_OK;
-}
-
-void pskv_spans_answer(pskv_client *client, uint32_t partition, const pskv_data *request)
-{
-    /* A late repeat must not touch the tensors of a later collective. */
-    if (request->generation != client->generation || !client->arrived)
-        return;
-    pskv_data answer = {PSKV_CHECKPOINT_DONE, client->links[partition].requests.ends,
-                        .number = request->number, .generation = request->generation,
-                        .checkpoint_op = request->checkpoint_op};
-    answer.checkpoint_op.status =
-        pskv_spans_serve(client, &request->checkpoint_op, request->payload, &answer.payload);
-    pskv_link_send(client, partition, pskv_data_encode(&answer, partition, 0));
-    pskv_slice_drop(&answer.payload);
 }

@@ -1,5 +1,4 @@
-/* Turning a push, pull or pushpull into ops: checking it whole, then checking and copying values.
- */
+/* Turning a push, pull or pushpull into ops: checking the call, then its values. */
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -9,7 +8,10 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/model/optimizer.h"
-#include "worker/lib/core/state.h"
+#include "worker/lib/core/feedback.h"
+#include "worker/lib/core/modules.h"
+#include "worker/lib/core/row_batch.h"
+#include "worker/lib/core/rules.h"
 
 /* Up to this size, copying a push takes less time than waiting for its receipt. */
 #define CHEAP_COPY_BYTES ((size_t)1 << 20)
@@ -136,7 +138,7 @@ static pskv_known_key *find_key(const pskv_client *client, pskv_known_key *previ
 {
     pskv_known_key *key = previous ? previous->successor : NULL;
     if (!key || !name || !key->usable || strcmp(key->spec.name, name) != 0)
-        key = pskv_keys_usable(client, name);
+        key = pskv_known_keys_usable(&client->keys, name);
     if (previous)
         previous->successor = key;
     if (key)
@@ -171,7 +173,7 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
         return PSKV_OK;
     if (op->key->overruled)
         return pskv_rules_refuse(op->key, error);
-    if (client->saved_alone && op->key->spec.mode == PSKV_MODE_SYNC)
+    if (client->collectives.saved_alone && op->key->spec.mode == PSKV_MODE_SYNC)
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "this worker waited in save or restore while others, which did not call "
                          "it, trained on without it: every worker must call it after the same "
@@ -191,14 +193,14 @@ static void plan_copy(pskv_client *client, pskv_call *call)
     size_t charge = bytes + sizeof *call + call->num_ops * sizeof(pskv_op);
     /* Rows are copied anyway, as they are packed. */
     if ((bytes <= CHEAP_COPY_BYTES || queued || call->of_tables) &&
-        client->copied_bytes + charge <= client->config.copy_bytes)
+        client->calls.copied_bytes + charge <= client->config.copy_bytes)
         call->values = pskv_buffer_new(call->of_tables ? 0 : bytes);
     if (!call->values)
         return;
     call->copied = true;
     call->charged_bytes = charge;
     call->load_bytes += bytes;
-    client->copied_bytes += charge;
+    client->calls.copied_bytes += charge;
 }
 
 pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transfer,
@@ -216,17 +218,17 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
                          "a weight must be 0, or from 1e-30 to 1e30, but is %g", options->weight);
     if (options->no_create && (transfer->items || transfer->verbs != PSKV_PIECE_PULL))
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "only a pull of rows takes no_create");
-    pskv_call *made = pskv_call_new(client, transfer->count);
+    pskv_call *made = pskv_call_new(&client->calls, transfer->count);
     made->returns_early = transfer->returns_early;
     made->of_tables = transfer->tables;
     made->priority = options->priority;
     made->weight = options->weighted ? options->weight : 1;
-    made->kernels = client->kernels;
-    made->num_workers = client->member.join.num_workers;
+    made->kernels = client->context.kernels;
+    made->num_workers = client->context.member.join.num_workers;
     for (size_t i = 0; i < transfer->count; i++) {
         pskv_status status = prepare_op(client, transfer, i, &made->ops[i], error);
         if (status != PSKV_OK) {
-            pskv_call_free(client, made);
+            pskv_call_free(&client->calls, made);
             return status;
         }
     }
@@ -236,11 +238,6 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
         made->values = pskv_buffer_small(0);
     *call = made;
     return PSKV_OK;
-}
-
-uint64_t pskv_call_load_bytes(const pskv_call *call)
-{
-    return call->load_bytes;
 }
 
 /* Chunks are applied one by one, so the whole push is judged before any of it leaves. */
@@ -278,12 +275,14 @@ void pskv_call_load(pskv_call *call)
 void pskv_client_submit(pskv_client *client, pskv_call *call)
 {
     pskv_error failure = {0};
-    pskv_call_start(client, call);
+    pskv_call_start(&client->calls, call);
     if (pskv_client_check(client, &failure) != PSKV_OK || call->num_ops == 0 || call->failure) {
         pskv_call_set_failure(call, &failure);
-        pskv_call_finish(client, call);
+        pskv_call_finish(&client->calls, call);
         return;
     }
+    if (!(call->ops[0].flags & PSKV_PIECE_INIT))
+        pskv_collectives_seek_admission(&client->collectives);
     for (size_t i = 0; i < call->num_ops; i++) {
         pskv_op *op = &call->ops[i];
         if (call->returns_early && !call->copied)
@@ -295,26 +294,26 @@ void pskv_client_submit(pskv_client *client, pskv_call *call)
                       pskv_quote(op->key->spec.name).text);
             pskv_call_set_failure(call, &failure);
         }
-        pskv_op_enqueue(client, op);
+        pskv_key_queues_add(&client->queues, op);
     }
 }
 
 uint64_t pskv_client_highest_version(const pskv_client *client, const char *name)
 {
-    return pskv_keys_usable(client, name)->highest_version;
+    return pskv_known_keys_usable(&client->keys, name)->highest_version;
 }
 
 pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *version)
 {
-    pskv_known_key *key = pskv_keys_usable(client, name);
+    pskv_known_key *key = pskv_known_keys_usable(&client->keys, name);
     /* Within a generation, no sync round ends without this worker. */
     if (key->spec.mode == PSKV_MODE_SYNC && STAILQ_EMPTY(&key->ops) &&
-        !pskv_client_is_observer(client) &&
-        key->version_in == client->generation + client->num_collectives + 1) {
+        !pskv_context_is_observer(&client->context) &&
+        key->version_in == client->context.generation + client->context.num_collectives + 1) {
         *version = key->version;
         return NULL;
     }
-    pskv_call *call = pskv_call_new(client, 1);
+    pskv_call *call = pskv_call_new(&client->calls, 1);
     call->ops[0].key = key;
     call->ops[0].out = version;
     pskv_client_submit(client, call);

@@ -5,6 +5,7 @@
 #include "common/base/error.h"
 #include "common/base/host.h"
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "scheduler/scheduler.h"
 #include "server/partition/partition.h"
 #include "worker/lib/driver/store.h"
@@ -88,9 +89,9 @@ static bool carry_data(local *self, pskv_client *client)
     return carried;
 }
 
-static void kick(pskv_store *store, pskv_client_news news)
+static void kick(pskv_store *store, pskv_due due)
 {
-    (void)news;
+    (void)due;
     local *self = store->driver_state;
     for (bool carried = true; carried && self->partition;) {
         carried = carry_data(self, store->client);
@@ -120,7 +121,7 @@ void pskv_local_start(pskv_store *store, const pskv_settings *settings)
 {
     static const pskv_driver driver = {kick, stop, NULL};
     local *self = pskv_memory_new(1, sizeof *self);
-    uint64_t job_id = pskv_member_nonce();
+    uint64_t job_id = pskv_random_nonce();
     self->scheduler = pskv_scheduler_new(settings, job_id, (pskv_witness){0}, 0);
     self->partition = pskv_partition_new(&(pskv_partition_config){
         .job_id = job_id,

@@ -15,15 +15,15 @@
 #define LINK_TICK_US (50 * PSKV_MS)
 #define PARKED_US (100 * PSKV_MS)
 
-typedef struct lane {
+typedef struct net_thread {
     pskv_net *net; /* under the store's lock; NULL once its thread has let go of it */
     pthread_t thread;
     bool started;
     bool asleep; /* under the lock: it must be woken to see anything new */
-} lane;
+} net_thread;
 
 typedef struct remote {
-    lane control, data;
+    net_thread control, data;
     pskv_net_counters counters; /* of the data net, under the lock */
     bool dialled;
     uint64_t next_tick_us;
@@ -34,7 +34,7 @@ typedef struct remote {
     pthread_cond_t unparked;
 } remote;
 
-static void wake(lane *sleeper)
+static void wake(net_thread *sleeper)
 {
     if (sleeper->net && sleeper->asleep)
         pskv_net_wake(sleeper->net);
@@ -52,23 +52,23 @@ static void unpark(remote *self)
     pthread_cond_signal(&self->unparked);
 }
 
-static void kick(pskv_store *store, pskv_client_news news)
+static void kick(pskv_store *store, pskv_due due)
 {
     remote *self = store->driver_state;
     /* Before any caller has its buffers back, which a server may not be done with. */
     if (pskv_client_member(store->client)->outcome.status != PSKV_OK)
         pskv_region_recall(store->region);
-    bool has_work = news.data || has_ended(store);
+    bool has_work = due.data || has_ended(store);
     if (has_work && self->parked && !self->lent)
         unpark(self);
-    else if (has_work || (news.calls && self->lent))
+    else if (has_work || (due.calls && self->lent))
         wake(&self->data);
     if (!STAILQ_EMPTY(&pskv_client_member(store->client)->outbox) || has_ended(store))
         wake(&self->control);
 }
 
-/* Takes the net from a lane, whose thread holds the lock, and drops the lock. */
-static pskv_net *leave_lane(pskv_store *store, lane *own)
+/* Takes the net from the calling thread, which holds the lock, and drops the lock. */
+static pskv_net *let_go(pskv_store *store, net_thread *own)
 {
     pskv_net *net = own->net;
     own->net = NULL;
@@ -81,7 +81,7 @@ static void *keep_control(void *argument)
     pskv_store *store = argument;
     pthread_mutex_lock(&store->lock);
     remote *self = store->driver_state;
-    lane *own = &self->control;
+    net_thread *own = &self->control;
     pskv_net *net = own->net;
     pskv_member *member = pskv_client_member(store->client);
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
@@ -115,28 +115,28 @@ static void *keep_control(void *argument)
         }
         pthread_mutex_lock(&store->lock);
     }
-    leave_lane(store, own);
+    let_go(store, own);
     pskv_scheduler_link_send(net, &messages);
     pskv_scheduler_link_hang_up(net);
     return NULL;
 }
 
-/* Partitions are dialled in order, so that each is the peer of its number plus one. */
+/* Servers are dialled in order, so that each is the peer of its number plus one. */
 static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
 {
     pskv_net *net = self->data.net;
     if (!pskv_client_route(store->client, 0) || (self->dialled && now_us < self->next_tick_us))
         return;
-    for (uint32_t partition = 0; partition < pskv_client_member(store->client)->join.num_servers;
-         partition++) {
-        const pskv_route *route = pskv_client_route(store->client, partition);
+    for (uint32_t server = 0; server < pskv_client_member(store->client)->join.num_servers;
+         server++) {
+        const pskv_route *route = pskv_client_route(store->client, server);
         pskv_net_peer_info info;
         if (!self->dialled)
             pskv_net_dial(net, route->address, route->port);
-        else if (pskv_client_link_is_stale(store->client, partition))
-            pskv_net_redial(net, partition + 1, route->address, route->port);
-        else if (pskv_net_peer(net, partition + 1, &info) && info.trouble[0])
-            pskv_client_link_trouble(store->client, partition, info.trouble, false, now_us);
+        else if (pskv_client_link_is_stale(store->client, server))
+            pskv_net_redial(net, server + 1, route->address, route->port);
+        else if (pskv_net_peer(net, server + 1, &info) && info.trouble[0])
+            pskv_client_link_trouble(store->client, server, info.trouble, false, now_us);
     }
     self->dialled = true;
     self->next_tick_us = now_us + LINK_TICK_US;
@@ -155,15 +155,15 @@ static pskv_reach reach_of(const pskv_net *net, uint64_t peer)
 static void take_data_event(pskv_client *client, const pskv_net *net, const pskv_net_event *event,
                             uint64_t now_us)
 {
-    uint32_t partition = (uint32_t)event->peer - 1;
+    uint32_t server = (uint32_t)event->peer - 1;
     if (event->type == PSKV_NET_MESSAGE)
-        pskv_client_receive(client, partition, event->message, now_us);
+        pskv_client_receive(client, server, event->message, now_us);
     else if (event->type == PSKV_NET_UP)
-        pskv_client_link_up(client, partition, reach_of(net, event->peer), now_us);
+        pskv_client_link_up(client, server, reach_of(net, event->peer), now_us);
     else if (event->type == PSKV_NET_DOWN)
-        pskv_client_link_down(client, partition);
+        pskv_client_link_down(client, server);
     else if (event->peer > 0)
-        pskv_client_link_trouble(client, partition, event->error->message, true, now_us);
+        pskv_client_link_trouble(client, server, event->error->message, true, now_us);
 }
 
 /* Sends what may be sent, and takes in one event if any comes by the deadline. It drops the lock
@@ -224,7 +224,7 @@ static void *carry_data(void *argument)
         exchange(store, self, pskv_client_is_idle(store->client) ? 0 : PSKV_NEVER);
     }
     pskv_store_notify(store);
-    pskv_net_destroy(leave_lane(store, &self->data), 0);
+    pskv_net_destroy(let_go(store, &self->data), 0);
     return NULL;
 }
 
@@ -246,7 +246,7 @@ static bool carry(pskv_store *store, const pskv_call *call, uint64_t deadline_us
     return true;
 }
 
-static void stop_lane(lane *each)
+static void stop_thread(net_thread *each)
 {
     if (each->started)
         pthread_join(each->thread, NULL);
@@ -257,8 +257,8 @@ static void stop_lane(lane *each)
 static void stop(pskv_store *store)
 {
     remote *self = store->driver_state;
-    stop_lane(&self->data);
-    stop_lane(&self->control);
+    stop_thread(&self->data);
+    stop_thread(&self->control);
     pthread_mutex_lock(&store->lock);
     store->driven = false;
     pthread_mutex_unlock(&store->lock);
@@ -266,8 +266,8 @@ static void stop(pskv_store *store)
     free(self);
 }
 
-static pskv_status start_lane(pskv_store *store, lane *each, const char *name, void *(*run)(void *),
-                              pskv_error *error)
+static pskv_status start_thread(pskv_store *store, net_thread *each, const char *name,
+                                void *(*run)(void *), pskv_error *error)
 {
     pskv_status status = pskv_thread_start(name, run, store, &each->thread, error);
     each->started = status == PSKV_OK;
@@ -286,7 +286,7 @@ pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, 
     config.region = store->region;
     if (pskv_net_create(&config, &self->data.net, error) != PSKV_OK ||
         pskv_scheduler_link_dial(settings, &self->control.net, error) != PSKV_OK ||
-        start_lane(store, &self->data, "pskv-data", carry_data, error) != PSKV_OK)
+        start_thread(store, &self->data, "pskv-data", carry_data, error) != PSKV_OK)
         return error->status;
-    return start_lane(store, &self->control, "pskv-control", keep_control, error);
+    return start_thread(store, &self->control, "pskv-control", keep_control, error);
 }

@@ -85,10 +85,10 @@ pskv_status pskv_store_leave(pskv_store *store, pskv_status status, pskv_error *
 
 void pskv_store_notify(pskv_store *store)
 {
-    pskv_client_news news = pskv_client_take_news(store->client);
+    pskv_due due = pskv_client_take_due(store->client);
     if (store->driven)
-        store->driver->kick(store, news);
-    if (news.calls)
+        store->driver->kick(store, due);
+    if (due.calls)
         pthread_cond_broadcast(&store->changed);
 }
 
@@ -197,4 +197,14 @@ pskv_status pskv_store_run(pskv_store *store, pskv_call *call, pskv_error *error
     pskv_status status = pskv_store_complete(store, call, error);
     pskv_client_release(store->client, call);
     return status;
+}
+
+pskv_status pskv_store_find(pskv_store *store, const char *const *names, size_t count,
+                            size_t stride, pskv_error *error)
+{
+    if (count > 0 && !names)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "the list of keys is NULL");
+    pskv_call *call;
+    pskv_status status = pskv_client_find(store->client, names, count, stride, &call, error);
+    return status != PSKV_OK ? status : pskv_store_run(store, call, error);
 }

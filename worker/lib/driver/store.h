@@ -9,13 +9,13 @@
 #include "common/checkpoint/claim.h"
 #include "common/checkpoint/lineage.h"
 #include "common/net/shm/region.h"
-#include "worker/lib/api/joined.h"
 #include "worker/lib/core/client.h"
+#include "worker/lib/driver/joined.h"
 
 /* Carries the core's messages, to other processes or within this one. */
 typedef struct pskv_driver {
     /* The core may have something to send. Called with the lock held. */
-    void (*kick)(pskv_store *store, pskv_client_news news);
+    void (*kick)(pskv_store *store, pskv_due due);
     /* Once the core has failed or closed: waits until nothing runs, and no message borrows
      * anything. Called once, without the lock. */
     void (*stop)(pskv_store *store);
@@ -32,7 +32,7 @@ typedef struct pskv_user {
 struct pskv_store {
     pid_t process;
     uint64_t job_id;
-    uint32_t rank, num_workers, num_servers;
+    uint32_t rank, num_workers, num_servers, num_partitions;
     bool restarted;
     pskv_options options;
     pskv_log log;
@@ -89,6 +89,3 @@ pskv_status pskv_store_find(pskv_store *store, const char *const *names, size_t 
 /* Each sets the store's driver, also where it fails after something has started. */
 pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, pskv_error *error);
 void pskv_local_start(pskv_store *store, const pskv_settings *settings);
-
-/* Frees the tickets of a store that has stopped. */
-void pskv_tickets_clear(pskv_store *store);

@@ -1,4 +1,4 @@
-#include "worker/lib/api/joined.h"
+#include "worker/lib/driver/joined.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-/* The keys that this worker knows: declaring them, and asking the scheduler for others. */
+/* Declaring keys, and asking the scheduler for others. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,22 +6,19 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/model/optimizer.h"
-#include "worker/lib/core/state.h"
-
-pskv_known_key *pskv_keys_usable(const pskv_client *client, const char *name)
-{
-    pskv_known_key *key = name ? pskv_map_get(&client->keys_by_name, name, strlen(name)) : NULL;
-    return key && key->usable ? key : NULL;
-}
+#include "worker/lib/core/feedback.h"
+#include "worker/lib/core/modules.h"
+#include "worker/lib/core/row_batch.h"
+#include "worker/lib/core/rules.h"
 
 const pskv_key_spec *pskv_client_spec(const pskv_client *client, const char *name)
 {
-    const pskv_known_key *key = pskv_keys_usable(client, name);
+    const pskv_known_key *key = pskv_known_keys_usable(&client->keys, name);
     return key ? &key->spec : NULL;
 }
 
-/* Completes a declaration that has the key's own mode and staleness, and checks it. */
-static pskv_status settle(const pskv_client *client, pskv_key_spec *spec, pskv_error *error)
+/* Gives a key with no mode the store's, and checks its declaration. */
+static pskv_status complete_spec(const pskv_client *client, pskv_key_spec *spec, pskv_error *error)
 {
     if (spec->mode == PSKV_MODE_DEFAULT && spec->staleness > 0) {
         spec->mode = PSKV_MODE_STALE;
@@ -52,20 +49,11 @@ static pskv_status declare(const pskv_client *client, const pskv_tensor *tensor,
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a tensor with dimensions needs a shape");
     for (uint32_t i = 0; i < PSKV_MIN(tensor->ndim, PSKV_MAX_DIMS); i++)
         spec->shape[i] = tensor->shape[i];
-    pskv_status status = settle(client, spec, error);
+    pskv_status status = complete_spec(client, spec, error);
     if (status == PSKV_OK && spec->count > 0 && !tensor->value)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "key %s: init needs a value",
                          pskv_quote(spec->name).text);
     return status;
-}
-
-static void ask(pskv_client *client, pskv_op *op, pskv_control *question)
-{
-    op->name = question->spec.name;
-    op->query = question->query = ++client->next_query;
-    question->first_query = op->call->ops[0].query;
-    pskv_map_put(&client->queries, &op->query, sizeof op->query, op);
-    pskv_channel_send(&client->member.channel, question);
 }
 
 /* The rest of an init. Asking for a window of keys at a time bounds what the scheduler holds. */
@@ -84,7 +72,7 @@ static void ask_for_next(pskv_client *client, pskv_call *call)
     pskv_control question = {.type = PSKV_KEY_INIT};
     declare(client, &list->tensors[list->num_asked], &list->options, &list->optimizer,
             &question.spec, NULL);
-    ask(client, &call->ops[list->num_asked++], &question);
+    pskv_calls_ask(&client->calls, &call->ops[list->num_asked++], &question);
 }
 
 pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, size_t count,
@@ -99,9 +87,9 @@ pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, si
         status = declare(client, &tensors[i], options, &optimizer, &spec, error);
     if (status != PSKV_OK)
         return status;
-    *call = pskv_call_new(client, count);
+    *call = pskv_call_new(&client->calls, count);
     (*call)->values = pskv_buffer_small(0);
-    pskv_call_start(client, *call);
+    pskv_call_start(&client->calls, *call);
     (*call)->init_list = pskv_memory_new(1, sizeof(pskv_init_list));
     *(*call)->init_list = (pskv_init_list){tensors, *options, optimizer, .num_asked = 0};
     for (size_t i = 0; i < count; i++) {
@@ -111,7 +99,7 @@ pskv_status pskv_client_init(pskv_client *client, const pskv_tensor *tensors, si
     for (size_t i = 0; i < PSKV_MIN(count, PSKV_INIT_WINDOW); i++)
         ask_for_next(client, *call);
     if (count == 0)
-        pskv_call_finish(client, *call);
+        pskv_call_finish(&client->calls, *call);
     return PSKV_OK;
 }
 
@@ -140,26 +128,21 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
     };
     if (pskv_client_check_worker(client, "init_table", error) != PSKV_OK ||
         pskv_optimizer_import(options->optimizer, &question.spec.optimizer, error) != PSKV_OK ||
-        settle(client, &question.spec, error) != PSKV_OK ||
+        complete_spec(client, &question.spec, error) != PSKV_OK ||
         pskv_row_batch_check_ids(&question.spec, options->ids, options->num_values, error) !=
             PSKV_OK)
         return PSKV_ERR_ARGUMENT;
-    *call = pskv_call_new(client, 1);
-    pskv_call_start(client, *call);
+    *call = pskv_call_new(&client->calls, 1);
+    pskv_call_start(&client->calls, *call);
     (*call)->init_list = pskv_memory_new(1, sizeof(pskv_init_list));
     *(*call)->init_list = (pskv_init_list){.optimizer = question.spec.optimizer, .num_asked = 1};
-    ask(client, (*call)->ops, &question);
+    pskv_calls_ask(&client->calls, (*call)->ops, &question);
     return PSKV_OK;
-}
-
-bool pskv_call_gives_first_rows(const pskv_call *call)
-{
-    return call->gives_first_rows;
 }
 
 bool pskv_client_note_first_rows(pskv_client *client, const char *name, uint64_t digest)
 {
-    pskv_known_key *key = pskv_keys_usable(client, name);
+    pskv_known_key *key = pskv_known_keys_usable(&client->keys, name);
     if (key->first_rows == 0)
         key->first_rows = digest;
     return key->first_rows == digest;
@@ -168,9 +151,9 @@ bool pskv_client_note_first_rows(pskv_client *client, const char *name, uint64_t
 pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
                                           const pskv_table_options *options)
 {
-    pskv_call *call = pskv_call_new(client, 1);
+    pskv_call *call = pskv_call_new(&client->calls, 1);
     pskv_op *op = call->ops;
-    op->key = pskv_map_get(&client->keys_by_name, name, strlen(name));
+    op->key = pskv_map_get(&client->keys.by_name, name, strlen(name));
     op->flags = PSKV_PIECE_INIT;
     op->value = options->values;
     op->row_batch = pskv_row_batch_new(op, options->ids, options->num_values);
@@ -190,7 +173,7 @@ pskv_status pskv_client_find(pskv_client *client, const char *const *names, size
     size_t unknown = 0;
     for (size_t i = 0; i < count; i++) {
         const char *name = name_at(names, i, stride);
-        if (pskv_keys_usable(client, name))
+        if (pskv_known_keys_usable(&client->keys, name))
             continue;
         if (pskv_key_check_name(name, error) != PSKV_OK)
             return PSKV_ERR_ARGUMENT;
@@ -199,58 +182,42 @@ pskv_status pskv_client_find(pskv_client *client, const char *const *names, size
     *call = NULL;
     if (unknown == 0)
         return PSKV_OK;
-    *call = pskv_call_new(client, unknown);
-    pskv_call_start(client, *call);
+    *call = pskv_call_new(&client->calls, unknown);
+    pskv_call_start(&client->calls, *call);
     for (size_t i = 0, asked = 0; i < count; i++) {
         const char *name = name_at(names, i, stride);
-        if (!pskv_keys_usable(client, name))
-            ask(client, &(*call)->ops[asked++],
-                &(pskv_control){.type = PSKV_KEY_FIND, .spec.name = (char *)name});
+        if (!pskv_known_keys_usable(&client->keys, name))
+            pskv_calls_ask(&client->calls, &(*call)->ops[asked++],
+                           &(pskv_control){.type = PSKV_KEY_FIND, .spec.name = (char *)name});
     }
     return PSKV_OK;
 }
 
 pskv_call *pskv_client_restore_keys(pskv_client *client, pskv_saved_key *keys, size_t count)
 {
-    pskv_call *call = pskv_call_new(client, count);
-    pskv_call_start(client, call);
-    for (size_t i = 0; i < count && !client->failed; i++) {
+    pskv_call *call = pskv_call_new(&client->calls, count);
+    pskv_call_start(&client->calls, call);
+    for (size_t i = 0; i < count && !client->context.failed; i++) {
         pskv_key_spec *spec = &keys[i].spec;
-        const pskv_known_key *own = pskv_keys_usable(client, spec->name);
+        const pskv_known_key *own = pskv_known_keys_usable(&client->keys, spec->name);
         /* With no rule, the job's gradients would replace the weights. */
         if (spec->optimizer.rule == PSKV_RULE_NONE && own && own->optimizer)
             spec->optimizer = *pskv_optimizer_in(own->optimizer);
         pskv_control question = {PSKV_KEY_RESTORE, .spec = *spec, .optimizer = spec->optimizer};
         if (keys[i].first.rule != PSKV_RULE_NONE)
             question.spec.optimizer = keys[i].first;
-        ask(client, &call->ops[i], &question);
+        pskv_calls_ask(&client->calls, &call->ops[i], &question);
     }
-    pskv_call_set_failure(call, &client->member.outcome);
-    if (count == 0 || client->failed)
-        pskv_call_finish(client, call);
+    pskv_call_set_failure(call, &client->context.member.outcome);
+    if (count == 0 || client->context.failed)
+        pskv_call_finish(&client->calls, call);
     return call;
-}
-
-pskv_known_key *pskv_keys_learn(pskv_client *client, const pskv_key_spec *spec,
-                                const pskv_optimizer *optimizer)
-{
-    client->keys = pskv_memory_grow(client->keys, &client->keys_capacity, spec->id + 1,
-                                    sizeof(pskv_known_key *));
-    if (client->keys[spec->id])
-        return client->keys[spec->id];
-    pskv_known_key *key = pskv_memory_new(1, sizeof *key);
-    key->spec = pskv_key_copy(spec);
-    STAILQ_INIT(&key->ops);
-    pskv_rules_adopt(key, optimizer);
-    client->keys[spec->id] = key;
-    pskv_map_put(&client->keys_by_name, key->spec.name, strlen(key->spec.name), key);
-    return key;
 }
 
 /* With no `op`, the key has been restored, or this restarted worker is about to be admitted. */
 static void take_found(pskv_client *client, pskv_op *op, const pskv_control *found)
 {
-    pskv_known_key *key = pskv_keys_learn(client, &found->spec, &found->optimizer);
+    pskv_known_key *key = pskv_known_keys_learn(&client->keys, &found->spec, &found->optimizer);
     key->usable = true;
     const pskv_optimizer *own = NULL;
     if (!op)
@@ -258,7 +225,7 @@ static void take_found(pskv_client *client, pskv_op *op, const pskv_control *fou
     else if (op->call->init_list && !key->rule_was_chosen)
         own = &op->call->init_list->optimizer;
     /* A restarted worker goes on as the job does. */
-    if (!client->returning)
+    if (!client->context.returning)
         pskv_rules_compare(key, own, found);
     if (!op) {
         key->rule_was_chosen = false;
@@ -268,12 +235,12 @@ static void take_found(pskv_client *client, pskv_op *op, const pskv_control *fou
     }
     if (own && own->rule != PSKV_RULE_NONE && !key->optimizer)
         pskv_rules_assign(key, own, NULL);
-    pskv_call_finish_op(client, op);
+    pskv_call_finish_op(&client->calls, op);
 }
 
-void pskv_keys_answer(pskv_client *client, pskv_control *control)
+void pskv_client_take_key(pskv_client *client, pskv_control *control)
 {
-    pskv_op *op = pskv_map_remove(&client->queries, &control->query, sizeof control->query);
+    pskv_op *op = pskv_calls_take_answer(&client->calls, control);
     bool found = control->type == PSKV_KEY_FOUND;
     if (!op && (control->query != 0 || !found))
         return;
@@ -281,42 +248,18 @@ void pskv_keys_answer(pskv_client *client, pskv_control *control)
         ask_for_next(client, op->call);
     if (control->type == PSKV_KEY_DENIED) {
         pskv_call_set_failure(op->call, &control->outcome);
-        pskv_call_finish_op(client, op);
-    } else if (!pskv_key_check_placement(&control->spec, client->num_links)) {
-        pskv_client_fail(client, &(pskv_error){PSKV_ERR_REFUSED, "got a malformed key"},
-                         client->now_us);
+        pskv_call_finish_op(&client->calls, op);
+    } else if (!pskv_key_check_placement(&control->spec, client->links.num_partitions)) {
+        pskv_context_fail(&client->context, &(pskv_error){PSKV_ERR_REFUSED, "got a malformed key"});
     } else if (found) {
         take_found(client, op, control);
     } else if (control->spec.table) {
-        pskv_keys_learn(client, &control->spec, &control->spec.optimizer);
+        pskv_known_keys_learn(&client->keys, &control->spec, &control->spec.optimizer);
         op->call->gives_first_rows = true;
-        pskv_call_finish_op(client, op);
+        pskv_call_finish_op(&client->calls, op);
     } else {
-        op->key = pskv_keys_learn(client, &control->spec, &control->spec.optimizer);
+        op->key = pskv_known_keys_learn(&client->keys, &control->spec, &control->spec.optimizer);
         op->flags = PSKV_PIECE_INIT;
-        pskv_op_enqueue(client, op);
+        pskv_key_queues_add(&client->queues, op);
     }
-}
-
-void pskv_keys_stored(pskv_client *client, pskv_known_key *key)
-{
-    key->usable = true;
-    pskv_channel_send(&client->member.channel,
-                      &(pskv_control){.type = PSKV_KEY_STORED, .spec.name = key->spec.name});
-}
-
-void pskv_keys_clear(pskv_client *client)
-{
-    for (size_t id = 0; id < client->keys_capacity; id++) {
-        pskv_known_key *key = client->keys[id];
-        if (!key)
-            continue;
-        pskv_buffer_unref(key->optimizer);
-        pskv_buffer_unref(key->overruled);
-        pskv_feedback_clear(key);
-        pskv_key_clear(&key->spec);
-        free(key);
-    }
-    free(client->keys);
-    pskv_map_clear(&client->keys_by_name);
 }

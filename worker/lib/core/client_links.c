@@ -1,0 +1,140 @@
+/* What the driver tells and asks the core about the links to the servers. */
+#include "common/base/error.h"
+#include "worker/lib/core/modules.h"
+
+const pskv_route *pskv_client_route(const pskv_client *client, uint32_t server)
+{
+    const pskv_links *links = &client->links;
+    return links->all && client->health.num_routed == links->num_links ? &links->all[server].route
+                                                                       : NULL;
+}
+
+void pskv_client_link_up(pskv_client *client, uint32_t server, pskv_reach reach, uint64_t now_us)
+{
+    if (client->context.failed)
+        return;
+    client->context.now_us = now_us;
+    pskv_health_link_up(&client->health, server, reach);
+    for (uint32_t partition = 0; partition < client->links.num_partitions; partition++) {
+        if (client->links.of_partition[partition]->server != server)
+            continue;
+        pskv_traffic_resend(&client->traffic, partition);
+        pskv_sit_outs_resend(&client->sit_outs, partition);
+        pskv_checkpoint_ops_resend(&client->checkpoint_ops, partition);
+    }
+    pskv_health_ping(&client->health, server);
+}
+
+void pskv_client_link_down(pskv_client *client, uint32_t server)
+{
+    client->links.all[server].up = false;
+}
+
+void pskv_client_link_trouble(pskv_client *client, uint32_t server, const char *trouble, bool final,
+                              uint64_t now_us)
+{
+    client->context.now_us = now_us;
+    pskv_health_note_trouble(&client->health, server, trouble, final);
+    pskv_client_end_event(client);
+}
+
+bool pskv_client_link_is_stale(pskv_client *client, uint32_t server)
+{
+    bool stale = client->health.servers[server].stale;
+    client->health.servers[server].stale = false;
+    return stale;
+}
+
+void pskv_client_receive(pskv_client *client, uint32_t server, const pskv_message *message,
+                         uint64_t now_us)
+{
+    if (client->context.failed)
+        return;
+    const pskv_link *link = &client->links.all[server];
+    uint32_t partition = link->route.partition;
+    client->context.now_us = client->health.servers[server].quiet_since_us = now_us;
+    client->health.servers[server].was_stale = false;
+    pskv_data data;
+    bool understood = pskv_data_decode(message, &data);
+    if (understood && data.ends.incarnation != link->requests.ends.incarnation)
+        data.type = PSKV_PING; /* it was for a predecessor, and is ignored */
+    if (understood && data.type == PSKV_ANSWERS)
+        understood = pskv_traffic_take_answers(&client->traffic, partition, &data);
+    else if (understood && data.type == PSKV_SAT_OUT)
+        pskv_sit_outs_take_answer(&client->sit_outs, partition, data.number);
+    else if (understood && data.type == PSKV_CHECKPOINT_DONE)
+        pskv_checkpoint_ops_take_answer(&client->checkpoint_ops, partition, &data);
+    else if (understood && data.type == PSKV_CHECKPOINT_OP)
+        pskv_checkpoint_ops_serve(&client->checkpoint_ops, partition, &data);
+    else if (understood && data.type == PSKV_PONG)
+        pskv_health_take_pong(&client->health, server, &data);
+    pskv_data_clear(&data);
+    if (understood) {
+        pskv_collectives_try_arrive(&client->collectives);
+        return;
+    }
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_REFUSED,
+              "and %s do not understand each other: check that both run the same build of pskv",
+              pskv_link_describe(link).text);
+    pskv_client_fail(client, &cause, now_us);
+}
+
+void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t now_us)
+{
+    client->context.now_us = now_us;
+    if (!client->context.failed) {
+        pskv_sit_outs_flush(&client->sit_outs);
+        pskv_traffic_flush(&client->traffic);
+    }
+    STAILQ_CONCAT(messages, &client->links.outbox);
+    client->context.due.data = false;
+}
+
+bool pskv_client_has_unanswered(const pskv_client *client, uint32_t server)
+{
+    for (uint32_t partition = 0; partition < client->links.num_partitions; partition++)
+        if (client->links.of_partition[partition]->server == server &&
+            (!pskv_sit_outs_are_told(&client->sit_outs, partition) ||
+             client->checkpoint_ops.partitions[partition].unanswered))
+            return true;
+    return false;
+}
+
+/* The coordinator of a checkpoint may ask for this worker's tensors on any link. */
+static bool lends_tensors(const pskv_client *client)
+{
+    const pskv_call *call = STAILQ_FIRST(&client->collectives.waiting);
+    return call && call->num_spans > 0;
+}
+
+bool pskv_client_is_idle(const pskv_client *client)
+{
+    const pskv_links *links = &client->links;
+    if (!TAILQ_EMPTY(&client->calls.unfinished) || !STAILQ_EMPTY(&links->outbox) ||
+        client->context.failed || !links->all)
+        return false;
+    for (uint32_t server = 0; server < links->num_links; server++) {
+        const pskv_link_health *own = &client->health.servers[server];
+        if (!links->all[server].up || own->stale || own->pings_to_time > 0 ||
+            pskv_health_is_expecting(&client->health, server))
+            return false;
+    }
+    for (uint32_t partition = 0; partition < links->num_partitions; partition++)
+        if (!pskv_sit_outs_are_told(&client->sit_outs, partition))
+            return false;
+    return true;
+}
+
+void pskv_client_data_tick(pskv_client *client, uint64_t now_us)
+{
+    client->context.now_us = now_us;
+    if (client->health.num_routed < client->links.num_links || client->context.failed)
+        return;
+    for (uint32_t partition = 0; partition < client->links.num_partitions; partition++)
+        pskv_checkpoint_ops_tick(&client->checkpoint_ops, partition);
+    for (uint32_t server = 0; server < client->links.num_links; server++)
+        pskv_health_watch(&client->health, server,
+                          lends_tensors(client) || pskv_client_has_unanswered(client, server));
+    pskv_client_end_event(client);
+}

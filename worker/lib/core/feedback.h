@@ -1,0 +1,14 @@
+/* Pushes to compressed keys. A key's residual holds what earlier codes did not carry. A chunk is
+ * coded when it first leaves, so coding overlaps sending and follows the order of the key's ops. */
+#pragma once
+
+#include "worker/lib/core/call.h"
+
+pskv_status pskv_feedback_prepare(pskv_op *op, pskv_error *error);
+/* Borrowed. Only the first call for a chunk codes it, and changes the residual. */
+pskv_slice pskv_feedback_codes(const pskv_op *op, uint32_t chunk);
+void pskv_feedback_adopt_restored(pskv_known_key *key);
+/* Reads or adds to a block of a residual, for the coordinator of a checkpoint, whose request comes
+ * through the scheduler. All workers have arrived by then, so no push changes a residual. */
+void pskv_feedback_serve(pskv_known_keys *keys, pskv_context *context, uint32_t num_partitions,
+                         pskv_control *request);

@@ -1,0 +1,316 @@
+#include "worker/lib/core/traffic.h"
+
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "worker/lib/core/feedback.h"
+#include "worker/lib/core/row_batch.h"
+
+/* Above this, the kernels' copy is worth its call. */
+#define LARGE_COPY_BYTES 4096
+/* A call that pulls this much would push its first bytes out of the cache with its last. */
+#define UNCACHED_CALL_BYTES ((uint64_t)2 << 20)
+
+/* The tensor bytes that a piece of the op moves, whichever way. */
+static size_t chunk_tensor_bytes(const pskv_op *op, uint32_t chunk)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    if (op->row_batch)
+        return pskv_row_batch_part(op, chunk).count * pskv_key_row_bytes(spec);
+    if (op->flags & PSKV_PIECE_PULL)
+        return pskv_key_pull_bytes(spec, chunk);
+    if (op->flags & PSKV_PIECE_PUSH)
+        return pskv_key_push_bytes(spec, chunk);
+    return op->flags ? pskv_key_chunk_bytes(spec, chunk) : 0;
+}
+
+static inline size_t tensor_bytes(const pskv_op *op, uint32_t chunk)
+{
+    return op->is_whole ? op->bytes : chunk_tensor_bytes(op, chunk);
+}
+
+/* Pulls count too: their answers share the link, and only what is queued here can be overtaken by
+ * a higher priority. */
+static size_t window_cost(const pskv_op *op, uint32_t chunk)
+{
+    return sizeof(pskv_piece) + tensor_bytes(op, chunk);
+}
+
+/* What a piece of the op carries to its partition. */
+static inline pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    if (op->row_batch)
+        return pskv_row_batch_part(op, chunk).bytes;
+    if (!(op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) || (op->flags & PSKV_PIECE_NONFINITE) ||
+        op->call->weight == 0 || spec->count == 0)
+        return (pskv_slice){0};
+    if (op->is_whole)
+        return (pskv_slice){op->call->values, op->value, op->bytes};
+    if (op->codes)
+        return pskv_feedback_codes(op, chunk);
+    return (pskv_slice){op->call->values, op->value + pskv_key_chunk_offset(spec, chunk),
+                        pskv_key_chunk_bytes(spec, chunk)};
+}
+
+static uint32_t serial_of(const pskv_op *op, uint32_t chunk)
+{
+    return op->serial + (op->row_batch ? pskv_row_batch_part(op, chunk).number : 0);
+}
+
+static bool is_last_part(const pskv_op *op, uint32_t chunk)
+{
+    return !op->row_batch || pskv_row_batch_part(op, chunk).is_last;
+}
+
+/* Whether the caller leaves the values alone until the answer, and the partition keeps none. */
+static bool may_lend(const pskv_traffic *traffic, const pskv_op *op)
+{
+    return traffic->lends && (op->flags & PSKV_PIECE_PUSH) && !op->row_batch && !op->codes &&
+           !op->call->returns_early;
+}
+
+/* A partition reads and writes block by block, so `out` must not be the values shifted. */
+static uint8_t *reply_buffer(const pskv_op *op, uint32_t chunk)
+{
+    uintptr_t from = (uintptr_t)op->value, to = (uintptr_t)op->out;
+    if (!(op->flags & PSKV_PIECE_PULL) ||
+        (from != to && from < to + op->bytes && to < from + op->bytes))
+        return NULL;
+    return (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, chunk);
+}
+
+static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_op *op,
+                       uint32_t chunk)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    bool push = op->flags & PSKV_PIECE_PUSH;
+    pskv_piece piece = {
+        .key = spec->id,
+        .chunk = chunk,
+        .serial = serial_of(op, chunk),
+        .generation = op->generation,
+        .round = op->round,
+        .weight = op->call->weight,
+        .flags = op->flags | (push && !is_last_part(op, chunk) ? PSKV_PIECE_MORE : 0),
+    };
+    pskv_slice bytes = {0};
+    if (push && op->chunks[chunk] == PSKV_CHUNK_PARKED)
+        piece.flags |= PSKV_PIECE_AGAIN;
+    else
+        bytes = request_bytes(op, chunk);
+    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
+    if (bytes.size > 0 && may_lend(traffic, op))
+        pskv_builder_lend(&link->requests, piece, bytes, optimizer, reply_buffer(op, chunk));
+    else
+        pskv_builder_add(&link->requests, piece, bytes, optimizer,
+                         op->flags & PSKV_PIECE_INIT ? spec : NULL);
+}
+
+/* Light chunks keep pace with the others. Left to TCP they would go first, and the links of the
+ * servers that have most to carry would be part idle meanwhile. They go a heavy chunk's worth at a
+ * time, which can share a message. */
+static bool is_ahead(const pskv_op *op, uint32_t chunk)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    if (!pskv_key_chunk_is_light(spec, chunk))
+        return false;
+    uint32_t lap = chunk / spec->laps.length;
+    uint32_t first_lap = lap - lap % (spec->chunk_elements / spec->laps.light_elements);
+    return op->heavy_received <
+           pskv_key_heavy_chunks_before_lap(spec, first_lap * spec->laps.length);
+}
+
+static void fill_window(const pskv_traffic *traffic, pskv_link *link)
+{
+    size_t window_bytes = pskv_window_bytes(&link->window);
+    while (link->queue.count > 0 && pskv_window_used(&link->window) < window_bytes) {
+        pskv_queued *first = &link->queue.heap[0];
+        pskv_op *op = first->op;
+        if (!first->alone && is_ahead(op, first->chunk))
+            break;
+        if (link->queue.count > 2) /* next but one, unless priorities differ */
+            pskv_known_key_prefetch(first[2].op->key);
+        op->chunks[first->chunk] = PSKV_CHUNK_SENT;
+        pskv_window_send(&link->window, window_cost(op, first->chunk), traffic->context->now_us);
+        pskv_wait_time_request(traffic->wait_time, link, op);
+        link->num_sent++;
+        send_piece(traffic, link, op, first->chunk);
+        first->chunk += traffic->links->num_partitions;
+        if (first->chunk >= op->num_chunks || first->alone)
+            pskv_send_queue_pop(&link->queue);
+    }
+}
+
+void pskv_traffic_flush(const pskv_traffic *traffic)
+{
+    for (uint32_t server = 0; server < traffic->links->num_links; server++) {
+        pskv_link *link = &traffic->links->all[server];
+        if (!link->up)
+            continue;
+        fill_window(traffic, link);
+        pskv_builder_flush(&link->requests);
+    }
+}
+
+void pskv_traffic_resend(const pskv_traffic *traffic, uint32_t partition)
+{
+    pskv_link *link = traffic->links->of_partition[partition];
+    const pskv_known_key *key;
+    TAILQ_FOREACH (key, &traffic->queues->busy_keys, busy_link) {
+        uint32_t first =
+            pskv_key_first_chunk(&key->spec, partition, traffic->links->num_partitions);
+        for (const pskv_op *op = STAILQ_FIRST(&key->ops); op && op->chunks;
+             op = STAILQ_NEXT(op, link))
+            for (uint32_t chunk = first; chunk < op->num_chunks;
+                 chunk += traffic->links->num_partitions)
+                if (op->chunks[chunk] == PSKV_CHUNK_SENT || op->chunks[chunk] == PSKV_CHUNK_PARKED)
+                    send_piece(traffic, link, op, chunk);
+    }
+    pskv_builder_flush(&link->requests);
+}
+
+/* The op that waits for this answer; NULL if it is a repeat. */
+static pskv_op *find_op(const pskv_traffic *traffic, uint32_t partition, const pskv_piece *answer)
+{
+    const pskv_known_key *key =
+        answer->key < traffic->keys->capacity ? traffic->keys->by_id[answer->key] : NULL;
+    pskv_op *op = key ? STAILQ_FIRST(&key->ops) : NULL;
+    if (op && answer->chunk < op->num_chunks && op->chunks[answer->chunk] == PSKV_CHUNK_ANSWERED)
+        op = STAILQ_NEXT(op, link);
+    if (!op || answer->chunk >= op->num_chunks || serial_of(op, answer->chunk) != answer->serial ||
+        pskv_key_partition(&key->spec, answer->chunk, traffic->links->num_partitions) != partition)
+        return NULL;
+    uint8_t state = op->chunks[answer->chunk];
+    return state == PSKV_CHUNK_SENT || state == PSKV_CHUNK_PARKED ? op : NULL;
+}
+
+static void take_receipt(const pskv_traffic *traffic, pskv_link *link, pskv_op *op, uint32_t chunk)
+{
+    op->chunks[chunk] = PSKV_CHUNK_PARKED;
+    pskv_window_deliver(&link->window, window_cost(op, chunk), traffic->context->now_us);
+    link->num_sent--;
+    link->num_parked++;
+    traffic->context->progress++;
+    traffic->context->due.data |= link->queue.count > 0;
+    if (op->key->spec.laps.length && !pskv_key_chunk_is_light(&op->key->spec, chunk)) {
+        op->heavy_received++;
+        traffic->context->due.data = true;
+    }
+    if (is_last_part(op, chunk) && --op->unreceived == 0 && --op->call->unreceived_ops == 0 &&
+        op->call->returns_early)
+        traffic->context->due.calls = true;
+}
+
+static void copy_out(const pskv_traffic *traffic, const pskv_op *op, const pskv_piece *answer,
+                     const uint8_t *bytes)
+{
+    uint8_t *to = (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, answer->chunk);
+    pskv_dtype pulled = pskv_coding_pull_dtype(op->key->spec.coding, op->key->spec.dtype);
+    if (pulled != op->key->spec.dtype) {
+        pskv_kernels_widen(traffic->context->kernels, pulled, to, bytes,
+                           answer->bytes / pskv_dtype_size(pulled));
+    } else if (op->call->bytes < UNCACHED_CALL_BYTES) {
+        pskv_kernels_copy(traffic->context->kernels, to, bytes, answer->bytes);
+    } else {
+        pskv_kernels_stream(traffic->context->kernels, to, bytes, answer->bytes);
+        pskv_kernels_settle();
+    }
+}
+
+static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv_op *op,
+                        const pskv_piece *answer)
+{
+    if (pskv_context_is_observer(traffic->context)) {
+        bool first = op->unanswered == op->num_chunks;
+        op->key->version = first ? answer->version : PSKV_MIN(op->key->version, answer->version);
+        op->call->first_restore = PSKV_MIN(op->call->first_restore, answer->generation);
+        op->call->last_restore = PSKV_MAX(op->call->last_restore, answer->generation);
+    } else if (answer->chunk == 0) {
+        op->key->version = answer->version;
+        op->key->optimized = answer->flags & PSKV_PIECE_OPTIMIZED;
+    }
+    if (answer->flags & PSKV_PIECE_NONFINITE)
+        op->deferred_error = (pskv_deferred_error){PSKV_ERR_NONFINITE, answer->detail};
+    else if (answer->flags & PSKV_PIECE_FULL)
+        op->deferred_error = (pskv_deferred_error){PSKV_ERR_FULL, link->route.partition};
+    traffic->context->progress++;
+    if (op->flags & PSKV_PIECE_PUSH)
+        traffic->context->stats.pushed_bytes += request_bytes(op, answer->chunk).size;
+}
+
+static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
+                        const pskv_piece *answer, const uint8_t *bytes)
+{
+    size_t pulled_bytes = op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0;
+    bool placed = (answer->flags & PSKV_PIECE_PLACED) && may_lend(traffic, op);
+    if (answer->bytes != (placed ? 0 : pulled_bytes))
+        return false;
+    traffic->context->stats.pulled_bytes += pulled_bytes;
+    note_answer(traffic, link, op, answer);
+    link->num_parked--;
+    if (op->row_batch && !pskv_row_batch_take_answer(op, answer->chunk, bytes)) {
+        pskv_key_queues_send_alone(traffic->queues, op, answer->chunk,
+                                   ++traffic->queues->next_order);
+        return true;
+    }
+    if (op->is_whole && answer->bytes > 0 && answer->bytes < LARGE_COPY_BYTES)
+        memcpy(op->out, bytes, answer->bytes);
+    else if (!op->row_batch && answer->bytes > 0)
+        copy_out(traffic, op, answer, bytes);
+    op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
+    pskv_op *follower = STAILQ_NEXT(op, link);
+    if (follower && follower->chunks)
+        pskv_key_queues_send_alone(traffic->queues, follower, answer->chunk, PSKV_FIRST_IN_ORDER);
+    if (--op->unanswered == 0)
+        pskv_key_queues_complete(traffic->queues, op);
+    return true;
+}
+
+static inline const pskv_known_key *key_of_answer(const pskv_traffic *traffic,
+                                                  const pskv_data *data, size_t index)
+{
+    uint32_t id = index < data->num_pieces ? pskv_data_piece(data, index).key : UINT32_MAX;
+    return id < traffic->keys->capacity ? traffic->keys->by_id[id] : NULL;
+}
+
+/* With many small answers, the time goes in waiting for memory. */
+static void look_ahead(const pskv_traffic *traffic, const pskv_data *data, size_t index,
+                       size_t offset)
+{
+    pskv_known_key_prefetch(key_of_answer(traffic, data, index + 4));
+    const pskv_known_key *key = key_of_answer(traffic, data, index + 2);
+    if (key && !STAILQ_EMPTY(&key->ops))
+        pskv_memory_prefetch(STAILQ_FIRST(&key->ops), sizeof(pskv_op));
+    key = key_of_answer(traffic, data, index + 1);
+    const pskv_op *op = key ? STAILQ_FIRST(&key->ops) : NULL;
+    if (!op || op->row_batch || !(op->flags & PSKV_PIECE_PULL) || op->bytes >= LARGE_COPY_BYTES)
+        return;
+    pskv_memory_prefetch(op->out, op->bytes);
+    if (offset + LARGE_COPY_BYTES + op->bytes <= data->payload.size)
+        pskv_memory_prefetch(data->payload.data + offset + LARGE_COPY_BYTES, op->bytes);
+}
+
+bool pskv_traffic_take_answers(const pskv_traffic *traffic, uint32_t partition,
+                               const pskv_data *data)
+{
+    pskv_link *link = traffic->links->of_partition[partition];
+    size_t offset = 0;
+    for (size_t i = 0; i < data->num_pieces; i++) {
+        pskv_piece answer = pskv_data_piece(data, i);
+        look_ahead(traffic, data, i, offset);
+        const uint8_t *bytes = answer.bytes ? data->payload.data + offset : NULL;
+        offset += answer.bytes;
+        pskv_op *op = find_op(traffic, partition, &answer);
+        if (!op)
+            continue;
+        if (answer.flags & PSKV_PIECE_REFUSED)
+            return false;
+        pskv_wait_time_reply(traffic->wait_time, link, op, &answer);
+        if (op->chunks[answer.chunk] == PSKV_CHUNK_SENT)
+            take_receipt(traffic, link, op, answer.chunk);
+        if (!(answer.flags & PSKV_PIECE_RECEIPT) && !take_answer(traffic, link, op, &answer, bytes))
+            return false;
+    }
+    return true;
+}

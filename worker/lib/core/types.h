@@ -1,0 +1,26 @@
+/* The types that the core's modules share with its callers (client.h). */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* One call of the API, from its start until it is released. */
+typedef struct pskv_call pskv_call;
+
+/* One of the caller's own tensors. `end` counts its bytes, and those of all before it. */
+typedef struct pskv_span {
+    uint8_t *data;
+    uint64_t end;
+} pskv_span;
+
+typedef enum pskv_reach {
+    PSKV_REACH_SAME_HOST,
+    PSKV_REACH_SHARED_MEMORY, /* its tensors go that way */
+    PSKV_REACH_OTHER_HOST
+} pskv_reach;
+
+/* What the driver should attend to. */
+typedef struct pskv_due {
+    bool calls; /* a call may be over */
+    bool data;  /* there may be something to flush, or a route to dial */
+} pskv_due;
