@@ -20,10 +20,10 @@ faults = {
   'forgotten rule': ['scheduler/keys/registry.c', 's/rule_was_set = true/rule_was_set = false/',
                      'pushes of worker'],
   'hidden restore': ['scheduler/sync/collective.c',
-                     's/is_idle = is_in(worker, PSKV_RESTORE)/is_idle = false/',
+                     's/is_idle = is_in(self, worker, PSKV_RESTORE)/is_idle = false/',
                      'skipped its restore'],
   'skipped restore': ['scheduler/sync/collective.c',
-                      's/skip_restores(scheduler, false)/skip_restores(scheduler, true)/',
+                      's/skip_restores(self, false)/skip_restores(self, true)/',
                       'skipped its restore'],
 }
 foreach name, fault : faults
