@@ -4,23 +4,30 @@ import argparse
 import json
 import os
 import platform
+import sys
 import time
 from pathlib import Path
 
+import against
 import figures
 import links
 import readers
 import scale
+import small_keys
 import steps
+import threads
 import training
-from contenders import CONTENDERS
+from contenders import CONTENDERS, Pskv
 from jobs import ROOT, say
 from workloads import WORKLOADS
 
 # Each has install(options); measure(options), which returns a dictionary fit for JSON; and
-# present(that), which returns {name: table} and {name: (panels, unit)}.
+# present(that), which returns {name: table} and {name: (panels, unit)}. Those that can be set
+# beside another commit also have cases(options), which against.py describes.
 SECTIONS = {
     "steps": steps,
+    "small-keys": small_keys,
+    "threads": threads,
     "placement": links.Placement(),
     "compression": links.Compression(),
     "scale": scale,
@@ -85,21 +92,49 @@ def parse_options():
         metavar="JSON",
         help="measure nothing, and show earlier results; later files override",
     )
+    add(
+        "--against",
+        metavar="COMMIT",
+        help="set pskv's rows beside those of that commit; shaped only if --workloads names it",
+    )
+    add("--rows", default="", metavar="REGEX", help="with --against, only the rows that match")
     add("--install", action="store_true", help="only build, and install what the rest needs")
     options = parser.parse_args()
     options.sections = [name for name in SECTIONS if {name, "all"} & set(options.sections)]
+    if options.against:
+        if options.docs:
+            parser.error("docs/performance.md has no place for the results of --against")
+        if options.workloads is parser.get_default("workloads"):
+            options.workloads = [name for name in WORKLOADS if name != "shaped"]
+        options.contenders = [n for n in options.contenders if issubclass(CONTENDERS[n][1], Pskv)]
+        options.sections = [name for name in options.sections if hasattr(SECTIONS[name], "cases")]
+    elif options.rows:
+        parser.error("--rows needs --against")
     return options
+
+
+def save(options, results):
+    options.out.mkdir(parents=True, exist_ok=True)
+    (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
 
 
 def measure(options):
     results = {"machine": machine(), "sections": {}}
-    options.out.mkdir(parents=True, exist_ok=True)
     for name in options.sections:
         start = time.monotonic()
         results["sections"][name] = SECTIONS[name].measure(options)
-        (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+        save(options, results)
         say(f"{name} took {time.monotonic() - start:.0f} s; every run is in {options.out}")
     return results
+
+
+def measure_against(options, sections, sides):
+    rows = {}
+    results = {"machine": machine(), "sections": {"against": rows}}
+    for name, runs in against.measure(options, sections, sides):
+        rows[name] = runs
+        save(options, results)
+    return results if rows else sys.exit("no row was chosen: see --sections, --rows and the like")
 
 
 def replay(files):
@@ -111,16 +146,11 @@ def replay(files):
     return merged
 
 
-def main():
-    options = parse_options()
-    for name in [] if options.replay else options.sections:
-        SECTIONS[name].install(options)
-    if options.install:
-        return
-    results = replay(options.replay) if options.replay else measure(options)
+def show(options, results):
     blocks, plots = {"machine": f"The machine is {results['machine']}."}, {}
     for name, section in results["sections"].items():
-        more_blocks, more_plots = SECTIONS[name].present(section) if section else ({}, {})
+        module = against if name == "against" else SECTIONS[name]
+        more_blocks, more_plots = module.present(section) if section else ({}, {})
         blocks |= more_blocks
         plots |= more_plots
     for name, text in blocks.items():
@@ -130,6 +160,27 @@ def main():
         figures.draw_bars(folder / f"{name}.svg", panels, unit)
     if options.docs:
         figures.rewrite_page(blocks)
+
+
+def main():
+    options = parse_options()
+    sections = [] if options.replay else [SECTIONS[name] for name in options.sections]
+    sides = {"ours": ROOT}
+    if options.against and not options.replay:
+        sides["theirs"] = against.build(options.against)
+    for checkout in sides.values():
+        with against.programs_of(checkout):
+            for section in sections:
+                section.install(options)
+    if options.install:
+        return
+    if options.replay:
+        results = replay(options.replay)
+    elif options.against:
+        results = measure_against(options, sections, sides)
+    else:
+        results = measure(options)
+    show(options, results)
 
 
 if __name__ == "__main__":

@@ -22,9 +22,23 @@ def median_of(runs, field="ms_per_step"):
     return statistics.median(run[field] for run in runs)
 
 
+def _ratios(runs, other_runs, field):
+    return [a[field] / b[field] for a, b in zip(runs, other_runs)]
+
+
 def ratio(runs, other_runs, field="ms_per_step"):
     """The median of the ratios within repeats."""
-    return statistics.median(a[field] / b[field] for a, b in zip(runs, other_runs))
+    return statistics.median(_ratios(runs, other_runs, field))
+
+
+def ratio_spread(runs, other_runs, field="ms_per_step"):
+    values = _ratios(runs, other_runs, field)
+    middle = f"{statistics.median(values):.2f}x"
+    return f"{middle} ({min(values):.2f}-{max(values):.2f})" if values[1:] else middle
+
+
+def verdict(holds):
+    return "met" if holds else "**missed**"
 
 
 def number(value):

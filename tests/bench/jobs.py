@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import select
+import shutil
 import socket
 import subprocess
 import sys
@@ -25,10 +26,15 @@ def say(text):
 
 
 @functools.cache
-def from_setup(commands, variable):
+def from_setup(commands, variable, checkout=ROOT):
     """Runs functions of tests/setup.sh, which install things, and returns a variable of theirs."""
     script = f'set -e; source tests/setup.sh; {commands}; printf %s "${{{variable}-}}"'
-    return subprocess.check_output(["bash", "-c", script], cwd=ROOT, text=True)
+    return subprocess.check_output(["bash", "-c", script], cwd=checkout, text=True)
+
+
+def checkout_in_use():
+    """The folder of the sources whose programs, built in its build/bench, are first on PATH."""
+    return Path(shutil.which("pskv-server")).parents[3]
 
 
 def free_port():
@@ -88,6 +94,10 @@ class Meter:
     def busy_cores(self, blocks_us):
         used_s = sum(self._total_s_at(end) - self._total_s_at(start) for start, end in blocks_us)
         return used_s * 1e6 / sum(end - start for start, end in blocks_us)
+
+    def figures(self, blocks_us, ms_per_step):
+        """What a run's result gains from the samples within its timed blocks."""
+        return {"cpu_ms_per_step": self.busy_cores(blocks_us) * ms_per_step}
 
     def peak_bytes(self):
         """For each role, its largest process."""
@@ -157,8 +167,7 @@ class Job(contextlib.AbstractContextManager):
         self.wait_until_readable(file, meter)
         result = json.loads(file.readline() or self.fail("no result"))
         if "blocks_us" in result:
-            cores = meter.busy_cores(result.pop("blocks_us"))
-            result["cpu_ms_per_step"] = cores * result["ms_per_step"]
+            result |= meter.figures(result.pop("blocks_us"), result["ms_per_step"])
         return {**result, "peak_bytes": meter.peak_bytes()}
 
     def finish(self):

@@ -1,8 +1,9 @@
 """On shaped links: what compression saves, and what the servers' number and places do."""
 
+import functools
 import re
 
-from figures import median_of, number, ratio, rotations, spread, table
+from figures import median_of, number, ratio, ratio_spread, rotations, spread, table, verdict
 from jobs import Job, from_setup, run_pskv, say
 from networks import LINK_MBIT, Loopback, Shaped, can_shape
 
@@ -19,6 +20,10 @@ def _time(network, servers, flags=(), env=()):
     result = run_pskv(network, words, WORKERS, servers, env)
     down, up = ((now - then) / ALL_STEPS for now, then in zip(network.link_bytes(1), before))
     return {**result, "up_bytes": up, "down_bytes": down}
+
+
+def _cost(*arguments):
+    return {"ms": _time(*arguments)["ms_per_step"]}
 
 
 def _bars(runs):
@@ -51,6 +56,13 @@ class Compression:
         seeds = range(options.repeats or 3)
         trained = {kind: [self._train(options, kind, seed) for seed in seeds] for kind in runs}
         return {"runs": runs, "trained": trained}
+
+    def cases(self, options):
+        if can_shape():
+            with Shaped(WORKERS) as network:
+                for kind in self.KINDS:
+                    run = functools.partial(_cost, network, WORKERS, ["--compression", kind])
+                    yield f"compression {kind}", run
 
     def present(self, results):
         runs = results["runs"]
@@ -101,16 +113,32 @@ class Placement:
             return {}
         runs = {name: [] for name, *_ in self.LAYOUTS}
         with Shaped(WORKERS) as network:
-            for name, hosts, placement, _ in rotations(self.LAYOUTS, options.repeats or 2):
+            for name, hosts, placement, _ in rotations(self.LAYOUTS, options.repeats or 3):
                 network.server_hosts = hosts
                 runs[name].append(_time(network, len(hosts), env={"PSKV_PLACEMENT": placement}))
         return runs
 
+    def cases(self, options):
+        if can_shape():
+            with Shaped(WORKERS) as network:
+                for name, hosts, placement, _ in self.LAYOUTS:
+                    network.server_hosts, env = hosts, {"PSKV_PLACEMENT": placement}
+                    yield (
+                        f"placement {name}",
+                        functools.partial(_cost, network, len(hosts), (), env),
+                    )
+
     def present(self, runs):
+        def beside_even(name):
+            if not (even := runs.get(f"{name}, even")):
+                return "", ""
+            # Judged as it is shown: where both place alike, the ratio is 1 but for noise.
+            return ratio_spread(runs[name], even), verdict(round(ratio(runs[name], even), 2) <= 1)
+
         rows = [
-            [name, f"{load:.2f}", number(load * LINK_MS), spread(runs[name])]
+            [name, f"{load:.2f}", number(load * LINK_MS), spread(runs[name]), *beside_even(name)]
             for name, _, _, load in self.LAYOUTS
         ]
-        heading = ["Servers", "Busiest link, in models", "Its ms", "ms per step"]
+        heading = ["Servers", "Busiest link, in models", "Its ms", "ms per step", "/ even", "≤ 1x"]
         plot = {"4 workers, 16 MiB, 500 Mbit/s": _bars(runs)}, "ms per step"
         return {"placement": table(heading, rows)}, {"placement": plot}

@@ -3,6 +3,7 @@
 Each file is about a megabyte of seeded random records, repeated.
 """
 
+import functools
 import gzip
 import random
 import struct
@@ -107,17 +108,31 @@ def install(options):
     pass
 
 
-def measure(options):
-    """For each format and each way of reading it, the rate of every run."""
-    rates = {}
+def _samples(options):
+    """Yields each format's name and its file, which lasts until the next is asked for."""
     for name, write in WRITERS.items():
         with tempfile.TemporaryDirectory(prefix="pskv-bench-") as folder:
-            sample = write(Path(folder), options.reader_mb * 1_000_000)
-            rates[name] = {
-                way: [{"mb_per_s": _mb_per_s(sample, flags)} for _ in range(options.repeats or 3)]
-                for way, flags in WAYS.items()
-            }
-    return rates
+            yield name, write(Path(folder), options.reader_mb * 1_000_000)
+
+
+def measure(options):
+    """For each format and each way of reading it, the rate of every run."""
+    return {
+        name: {
+            way: [{"mb_per_s": _mb_per_s(sample, flags)} for _ in range(options.repeats or 3)]
+            for way, flags in WAYS.items()
+        }
+        for name, sample in _samples(options)
+    }
+
+
+def cases(options):
+    def run(sample, flags):
+        return {"ms per MB": 1000 / _mb_per_s(sample, flags)}
+
+    for name, sample in _samples(options):
+        for way, flags in WAYS.items():
+            yield f"reading {name}, {way}", functools.partial(run, sample, flags)
 
 
 def present(rates):

@@ -1,5 +1,6 @@
 """Whether costs stay flat as a job grows: in workers, keys, bytes and rows."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -8,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from contenders import TCP
-from figures import number, table
-from jobs import ROOT, Job, Meter, run_pskv, say
+from figures import number, table, verdict
+from jobs import Job, Meter, checkout_in_use, run_pskv, say
 from networks import Loopback
 
 
@@ -71,7 +72,6 @@ def _available_gib():
 
 
 def _run(case):
-    say(case.name)
     start = time.monotonic()
     words = ["pskv-worker", "bench", "--json", *case.flags.split()]
     result = run_pskv(Loopback(), words, case.workers, case.servers, TCP)
@@ -79,7 +79,8 @@ def _run(case):
 
 
 def _idle_cores():
-    words = [sys.executable, "-c", IDLER, ROOT / "build/bench/worker/lib/libpskv.so.0"]
+    library = checkout_in_use() / "build/bench/worker/lib/libpskv.so.0"
+    words = [sys.executable, "-c", IDLER, library]
     with Job(Loopback()) as job:
         job.start_pskv(words, 2, 1).readline()
         meter = Meter(job.roles)
@@ -93,20 +94,46 @@ def _idle_cores():
     return cores
 
 
-def measure(options):
-    results = {}
+def _crowd(workers):
+    lines = subprocess.check_output(["crowd", "--workers", str(workers)]).splitlines()
+    return list(map(json.loads, lines))
+
+
+def _chosen(options):
     for case in (case for kind in options.scales for case in CASES.get(kind, ())):
         if case.needs_gib < _available_gib():
-            results[case.name] = _run(case)
+            yield case
         else:
             say(f"Leaving out {case.name}, as it needs {case.needs_gib} GiB of memory")
+
+
+def measure(options):
+    results = {}
+    for case in _chosen(options):
+        say(case.name)
+        results[case.name] = _run(case)
     if "crowd" in options.scales:
         for workers in CROWDS:
-            lines = subprocess.check_output(["crowd", "--workers", str(workers)]).splitlines()
-            results[f"crowd of {workers}"] = list(map(json.loads, lines))
+            results[f"crowd of {workers}"] = _crowd(workers)
     if "idle" in options.scales:
         results["idle"] = _idle_cores()
     return results
+
+
+def cases(options):
+    def job_costs(case):
+        run = _run(case)
+        return {"ms": run["ms_per_step"], "whole job, s": run["job_s"]}
+
+    def crowd_costs(workers):
+        return {f"{p['phase']}, ms": p["scheduler_ms"] + p["servers_ms"] for p in _crowd(workers)}
+
+    for case in _chosen(options):
+        yield case.name, functools.partial(job_costs, case)
+    for workers in CROWDS if "crowd" in options.scales else ():
+        yield f"crowd of {workers}", functools.partial(crowd_costs, workers)
+    if "idle" in options.scales:
+        yield "idle", lambda: {"% of a core": 100 * _idle_cores()}
 
 
 def _crowd_table(results):
@@ -139,8 +166,8 @@ def present(results):
                 for role in ("worker", "server", "scheduler")
             ),
         ]
-        for cases in CASES.values()
-        for case in cases
+        for pair in CASES.values()
+        for case in pair
         if (run := results.get(case.name))
     ]
     if rows:
@@ -149,9 +176,8 @@ def present(results):
     if f"crowd of {CROWDS[0]}" in results:
         blocks["crowd"] = _crowd_table(results)
     if "idle" in results:
-        verdict = "met" if results["idle"] < 0.01 else "**missed**"
         blocks["idle"] = (
             f"An idle job of two workers and a server uses {results['idle']:.2%} of a core in all. "
-            f"The target is under 1%: {verdict}."
+            f"The target is under 1%: {verdict(results['idle'] < 0.01)}."
         )
     return blocks, {}

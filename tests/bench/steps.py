@@ -1,9 +1,11 @@
 """The time of a step: pskv beside the wire floor and its peers, with a verdict on each target."""
 
 import contextlib
+import functools
+import itertools
 
 from contenders import CONTENDERS
-from figures import median_of, number, peak_mib, ratio, rotations, spread, table
+from figures import median_of, number, peak_mib, ratio, rotations, spread, table, verdict
 from jobs import say
 from networks import LINK_MBIT, Loopback, Shaped, can_shape
 from workloads import ROW_FLOATS, TABLE_ROWS, WORKLOADS
@@ -35,6 +37,10 @@ def install(options):
     return [name for name in options.contenders if CONTENDERS[name][1].install()]
 
 
+def _steps(options, workload, workers):
+    return options.steps or max(min(workload.steps, 3), workload.steps * 2 // workers)
+
+
 def _tune(contender, workload, steps):
     """A short trial of each tuning, and another of the best two."""
     tunings = contender.tunings(workload)
@@ -60,7 +66,7 @@ def _compare(options, network, workers, servers, workloads, repeats):
         for workload in workloads:
             title = f"{workload.name}, {workers} workers"
             say(title)
-            steps = options.steps or max(min(workload.steps, 3), workload.steps * 2 // workers)
+            steps = _steps(options, workload, workers)
             takers = {name: one for name, one in everyone.items() if one.takes(workload)}
             # To all but MXNet, the two large workloads are the same stream of bytes.
             kinds = {name: (name, workload.name) for name in takers}
@@ -82,17 +88,34 @@ def _compare(options, network, workers, servers, workloads, repeats):
     return results
 
 
-def measure(options):
-    results = {}
+def _setups(options):
+    """Yields a network, the numbers of workers and servers, the workloads, and usual repeats."""
     chosen = [w for name, w in WORKLOADS.items() if name in options.workloads and name != "shaped"]
     for workers in options.workers:
-        repeats = options.repeats or (5 if workers <= 2 else 2)
-        results |= _compare(options, Loopback(), workers, options.servers, chosen, repeats)
+        yield Loopback(), workers, options.servers, chosen, 5 if workers <= 2 else 2
     if "shaped" in options.workloads and can_shape():
         with Shaped(SHAPED_HOSTS) as network:
-            chosen, repeats = [WORKLOADS["shaped"]], options.repeats or 3
-            results |= _compare(options, network, SHAPED_HOSTS, SHAPED_HOSTS, chosen, repeats)
+            yield network, SHAPED_HOSTS, SHAPED_HOSTS, [WORKLOADS["shaped"]], 3
+
+
+def measure(options):
+    results = {}
+    for *setup, repeats in _setups(options):
+        results |= _compare(options, *setup, options.repeats or repeats)
     return results
+
+
+def cases(options):
+    def run(contender, workload):
+        steps = _steps(options, workload, contender.workers)
+        return {"ms": contender.run(workload, steps)["ms_per_step"]}
+
+    for network, workers, servers, workloads, _ in _setups(options):
+        for workload, name in itertools.product(workloads, options.contenders):
+            kind = CONTENDERS[name][1]
+            if kind.takes(workload):
+                title = f"{workload.name}, {workers} workers, {name}"
+                yield title, functools.partial(run, kind(network, workers, servers), workload)
 
 
 def _judged(results, workload):
@@ -177,6 +200,6 @@ def present(results):
     if panels:
         plots["steps"] = panels, "ms per step"
     verdicts = [*_speed_verdicts(results), *_memory_verdicts(results)]
-    rows = [[*row, "met" if holds else "**missed**"] for *row, holds in verdicts]
+    rows = [[*row, verdict(holds)] for *row, holds in verdicts]
     blocks["targets"] = table(["Workload", "", "Target", "Measured", ""], rows)
     return blocks, plots

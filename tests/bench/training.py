@@ -1,12 +1,13 @@
 """End to end: PyTorch models on pskv and on DistributedDataParallel, and a job with a straggler."""
 
+import functools
 import json
 import tempfile
 from pathlib import Path
 
 from contenders import Gloo, gloo_variables
 from figures import median_of, number, ratio, spread, table
-from jobs import Job, from_setup, say
+from jobs import Job, checkout_in_use, from_setup, say
 from networks import Loopback, Shaped, can_shape
 
 WORKER = Path(__file__).with_name("training_worker.py")
@@ -19,12 +20,12 @@ def install(options):
     """Returns PyTorch's environment, the one that has pskv, and the folder of Fashion-MNIST."""
     package = 'need_venv "$venv"; install_project "$venv" "$build/wheel" "$werror"'
     data = from_setup('need_packages "${data_packages[@]}"', "fashion_mnist")
-    return Gloo.install(), from_setup(package, "venv"), data
+    return Gloo.install(), from_setup(package, "venv", checkout_in_use()), data
 
 
-def _run(options, network, workers, servers, experiment):
+def _run(options, repeats, network, workers, servers, experiment):
     torch, venv, data = install(options)
-    words = [f"{torch}/bin/python", "-B", WORKER, experiment, options.repeats or 3, data]
+    words = [f"{torch}/bin/python", "-B", WORKER, experiment, repeats, data]
     with tempfile.TemporaryDirectory() as lent, Job(network) as job:
         (Path(lent) / "pskv").symlink_to(next(Path(venv).glob("lib/*/site-packages/pskv")))
         env = {**gloo_variables(network, workers), "PYTHONPATH": lent, "PSKV_SECURITY": "auth"}
@@ -35,18 +36,44 @@ def _run(options, network, workers, servers, experiment):
     return results
 
 
+def _settings(experiment):
+    """Yields each setting's name, with its network and its numbers of workers and servers."""
+    if experiment == "straggler":
+        yield "one host, 4 workers", (Loopback(), 4, 1)
+        return
+    yield ONE_HOST, (Loopback(), 2, 1)
+    if can_shape():
+        with Shaped(4) as network:
+            yield SHAPED, (network, 4, 4)
+
+
 def measure(options):
     results = {}
     for experiment in options.experiments:
         say(experiment)
-        if experiment == "straggler":
-            results[experiment] = _run(options, Loopback(), 4, 1, experiment)
-            continue
-        results[experiment] = {ONE_HOST: _run(options, Loopback(), 2, 1, experiment)}
-        if can_shape():
-            with Shaped(4) as network:
-                results[experiment][SHAPED] = _run(options, network, 4, 4, experiment)
+        runs = {
+            name: _run(options, options.repeats or 3, *setting, experiment)
+            for name, setting in _settings(experiment)
+        }
+        results[experiment] = runs.popitem()[1] if experiment == "straggler" else runs
     return results
+
+
+def cases(options):
+    def costs(setting, experiment):
+        results = _run(options, 3, *setting, experiment)
+        if experiment == "straggler":
+            return {
+                f"{pattern}, staleness {staleness}, s": run["losses"][-1][0]
+                for pattern, runs in results.items()
+                for staleness, run in runs.items()
+            }
+        ours = {name: runs for name, runs in results.items() if name.startswith("pskv")}
+        return {f"{name}, ms": 1000 / median_of(runs, "steps_per_s") for name, runs in ours.items()}
+
+    for experiment in options.experiments:
+        for name, setting in _settings(experiment):
+            yield f"{experiment}, {name}", functools.partial(costs, setting, experiment)
 
 
 def _speed_table(settings):

@@ -10,6 +10,8 @@ import pytest
 
 from harness import LONG_JOB_S
 
+RUNNER = Path(__file__).parents[2] / "bench/run"
+
 
 @pytest.mark.parametrize(
     ("workload", "keys", "size"),
@@ -48,6 +50,15 @@ def test_a_wrong_sum_fails_the_job(cluster):
     assert "wrong sum in step 0" in job.wait()["worker 1"].stderr
 
 
+def test_the_last_rank_can_sit_out(cluster):
+    command = ["pskv-worker", "bench", "--workload", "tiny", "--steps", 2, "--sit-out"]
+    job = cluster.start(command, workers=3)
+    job.finish()
+    [summary] = job.events("summary")
+    assert re.findall(r"pushed (\d+)", summary["text"]) == ["24", "24", "0"]
+    assert "--sit-out needs two workers" in cluster.alone(command).wait()["worker 0"].stderr
+
+
 def test_help_and_version():
     def output(*words):
         return subprocess.check_output(["pskv-worker", *words], text=True)
@@ -75,10 +86,9 @@ def test_a_workload_takes_another_size(cluster):
 
 @pytest.mark.slow
 def test_the_runner_compares_and_judges(cluster, tmp_path):
-    runner = Path(__file__).parents[2] / "bench/run"
     flags = ["--sections", "steps", "readers", "--workloads", "small", "--workers", 2]
     flags += ["--repeats", 2, "--steps", 5, "--reader-mb", 2, "--out", tmp_path]
-    job = cluster.alone([runner, *flags])
+    job = cluster.alone([RUNNER, *flags])
     job.finish(quiet=False, timeout_s=LONG_JOB_S)
     sections = json.loads((tmp_path / "results.json").read_text())["sections"]
     runs = sections["steps"]["small, 2 workers"]["runs"]
@@ -91,3 +101,38 @@ def test_the_runner_compares_and_judges(cluster, tmp_path):
     )
     assert sections["readers"]["CSV"]["parsed"][0]["mb_per_s"] > 0
     assert "pskv, encrypted" in (tmp_path / "steps.svg").read_text()
+
+
+@pytest.mark.slow
+def test_the_runner_judges_by_the_ratios_within_turns(cluster, tmp_path):
+    def runs(*values, field="ms_per_step"):
+        return [{"ms_per_step": 1, field: value} for value in values]
+
+    def beside_old(*ours):
+        theirs = runs(1, 2, 4, field="cost")
+        return {"commit": "old", "theirs": theirs, "ours": runs(*ours, field="cost")}
+
+    layouts = ["1 apart", "2 apart", "4 apart", "4 beside"]
+    layouts += [f"4 beside, {count} apart, even" for count in (2, 4)]
+    sections = {
+        # By their medians alone, both rows would get the other verdict.
+        "against": {"slower": beside_old(1.2, 2, 4.8), "level": beside_old(1, 3, 4)},
+        "small-keys": {"TCP": {"plain": runs(2), "cheap": runs(3), "dear": runs(3.2)}},
+        "threads": {"big": runs(29, 50, 31, field="busiest_percent")},
+        "placement": dict.fromkeys(layouts, runs(10))
+        | {"4 beside, 2 apart": runs(11), "4 beside, 4 apart": runs(9)},
+    }
+    (tmp_path / "given.json").write_text(json.dumps({"machine": "any", "sections": sections}))
+    job = cluster.alone([RUNNER, "--replay", tmp_path / "given.json", "--out", tmp_path])
+    job.finish(quiet=False, timeout_s=LONG_JOB_S)
+    printed = re.sub(" +", " ", job["worker 0"].stdout)
+    for row in (
+        "slower | 2.00 | 2.00 | 1.20x (1.00-1.20) | 3 | **missed**",
+        "level | 2.00 | 3.00 | 1.00x (1.00-1.50) | 3 | met",
+        "cheap | 3.00 | 1.50x | met",
+        "dear | 3.20 | 1.60x | **missed**",
+        "31.0 (29.0-50.0) | **missed**",
+        "11.0 | 1.10x | **missed**",
+        "9.00 | 0.90x | met",
+    ):
+        assert row in printed
