@@ -17,7 +17,7 @@ typedef struct pskv_descriptor {
 
 /* None if `number` is not an open socket. */
 pskv_descriptor pskv_descriptor_identify(int number);
-/* Children forked from now on close it. */
+/* Has children that are forked from now on close the descriptor. */
 void pskv_descriptor_register(const pskv_descriptor *descriptor);
 /* Takes it off the list, without closing it, and leaves none. */
 void pskv_descriptor_forget(pskv_descriptor *descriptor);

@@ -5,7 +5,7 @@
 
 #include "pskv.h"
 
-/* It leaves room for the names of a checkpoint and its files. */
+/* The longest directory, which leaves room for the names of a checkpoint and its files. */
 #define PSKV_MAX_DIRECTORY_BYTES 4000
 
 typedef struct pskv_path {
@@ -15,7 +15,7 @@ typedef struct pskv_path {
 /* Too long a result names no file, so using it fails with a message. */
 pskv_path pskv_path_join(const char *directory, const char *name);
 
-/* What a file must be. */
+/* A file's size and checksum. */
 typedef struct pskv_digest {
     uint64_t bytes;
     char sha256[65]; /* hexadecimal */
@@ -30,7 +30,7 @@ pskv_status pskv_file_write(pskv_file *file, const void *data, size_t size, pskv
  * `digest`, which may be NULL. Returns `status`, or else its own failure. */
 pskv_status pskv_file_finish(pskv_file *file, pskv_status status, pskv_digest *digest,
                              pskv_error *error);
-/* All three at once. */
+/* Creates, writes and finishes a file. */
 pskv_status pskv_file_put(const char *path, const void *data, size_t size, pskv_digest *digest,
                           pskv_error *error);
 

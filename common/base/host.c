@@ -13,7 +13,7 @@
 #include "common/base/random.h"
 #include "common/base/stable_hash.h"
 
-/* Of each pool, an eighth is never spare, up to this much. */
+/* An eighth of each pool is kept in reserve, up to this much. */
 #define MOST_RESERVE_BYTES ((uint64_t)1 << 30)
 #define SPARE_AGE_US (20 * PSKV_MS)
 
@@ -40,7 +40,8 @@ static uint64_t host_id(void)
     return pskv_hash(text, strlen(text));
 }
 
-/* The other quarter is for pushes that are held, for links, and for the job's other nodes. */
+/* Keys get three quarters. The rest is for pushes that are held, for links, and for the job's other
+ * nodes. */
 static pskv_memory_pool pool_of(uint64_t id, uint64_t total_bytes)
 {
     return (pskv_memory_pool){id, total_bytes / 4 * 3};

@@ -16,7 +16,7 @@ typedef struct pskv_memory_pools {
     pskv_memory_pool each[PSKV_MAX_POOLS];
 } pskv_memory_pools;
 
-/* Those that this process draws on. There is at least one. */
+/* The pools that this process draws on. There is at least one. */
 pskv_memory_pools pskv_host_memory_pools(void);
 /* How much more this process can take, as other processes stand, and still keep clear of the
  * kernel's killer. It is cheap, and at most a few hundredths of a second old. */

@@ -19,9 +19,9 @@ typedef struct pskv_workers_share {
     pskv_lineage lineage;
     const pskv_bytes *states;
     uint32_t count;
-    const pskv_key_spec *compressed; /* the keys of which each has a residual */
+    const pskv_key_spec *compressed; /* the keys for which each worker has a residual */
     size_t num_compressed;
-    /* Appends all the elements of one to the file. */
+    /* Appends all the elements of one residual to the file. */
     pskv_status (*fetch)(void *context, const pskv_key_spec *spec, uint32_t rank, pskv_file *file,
                          pskv_error *error);
     void *context;
@@ -68,7 +68,7 @@ typedef struct pskv_checkpoint {
     size_t num_residuals;
 } pskv_checkpoint;
 
-/* Opens the one at `path`, which pskv_directory_newest gave, and checks its structure. With
+/* Opens the checkpoint at `path`, which pskv_directory_newest gave, and checks its structure. With
  * `verify`, it first reads every byte against its checksum. Close it even after a failure. */
 pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkpoint *checkpoint,
                                  pskv_error *error);

@@ -49,7 +49,7 @@ static bool probe(const char *path, bool clear)
 /* What a look at the claims of other jobs finds. */
 typedef struct rivals {
     const char *own;
-    bool clear;       /* those that are not seen to be held */
+    bool clear;       /* remove the claims that nobody is seen to hold */
     bool any_holds;   /* whether or not it is seen to be held */
     pskv_path holder; /* empty if there is none */
 } rivals;
@@ -166,7 +166,7 @@ static pskv_claim *entry_for(pskv_claims *claims, const char *path)
     return &claims->list[claims->count++];
 }
 
-/* Afterwards the claim is intact, or else worth another try unless this fails. */
+/* Tries once to claim the directory. If the claim is not intact after a success, try again. */
 static pskv_status attempt(pskv_claim *claim, const char *directory, rivals *found,
                            pskv_error *error)
 {
@@ -185,7 +185,8 @@ pskv_status pskv_claims_take(pskv_claims *claims, const char *directory, uint64_
     pskv_claim *claim = entry_for(claims, path_of(directory, job_id).text);
     rivals found = {.own = claim->path, .any_holds = true};
     pskv_status status = PSKV_OK;
-    /* Its file is gone. Unless the user has emptied the directory, another job has taken over. */
+    /* The claim's file is gone. Unless the user has emptied the directory, another job has taken
+     * over. */
     if (claim->file.inode && !is_intact(claim))
         status = pskv_directory_visit(directory, PREFIX, note_rival, &found, error);
     if (status == PSKV_OK && found.holder.text[0])

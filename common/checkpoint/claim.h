@@ -22,21 +22,22 @@ typedef struct pskv_sighting {
     uint64_t highest;   /* the number of its newest checkpoint, or 0 */
 } pskv_sighting;
 
-/* One worker's, with the latest last. Start from zeroes. One thread uses them at a time. */
+/* One worker's claims, with the latest last. Start from zeroes. One thread uses them at a time. */
 typedef struct pskv_claims {
     pskv_claim list[PSKV_MAX_CLAIMS];
     size_t count;
     pskv_sighting sightings[PSKV_MAX_CLAIMS]; /* with the latest first */
 } pskv_claims;
 
-/* Before a restore, for the worker that reads. */
+/* Notes what `directory` holds. The worker that reads calls it before a restore. */
 void pskv_claims_look(pskv_claims *claims, const char *directory);
 /* Before a save. Fails if another job has saved to `directory` since this one looked: the save
  * would bury those checkpoints and might remove them, although that job may have ended by now. */
 pskv_status pskv_claims_check_unchanged(pskv_claims *claims, const char *directory, uint64_t job_id,
                                         pskv_error *error);
 
-/* Before each save, for the worker that writes. `directory` is absolute, and exists. */
+/* Claims `directory`. The worker that writes calls it before each save. `directory` is absolute,
+ * and exists. */
 pskv_status pskv_claims_take(pskv_claims *claims, const char *directory, uint64_t job_id,
                              pskv_error *error);
 /* After a save, for every worker: holds the job's claim too, if this host sees it. */

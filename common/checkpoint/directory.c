@@ -100,7 +100,7 @@ pskv_status pskv_directory_highest(const char *directory, uint64_t *highest, psk
     return highest_below(directory, UINT64_MAX, highest, error);
 }
 
-/* Removes the files in it, and then the directory if that has left it empty. */
+/* Removes a directory's files, and then the directory if that has left it empty. */
 static void remove_flat(const char *path)
 {
     int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
@@ -120,8 +120,8 @@ static pskv_path new_draft_path(const char *directory)
     return pskv_path_join(directory, name);
 }
 
-/* It first gets a new hidden name. So a kill never leaves half of a checkpoint, and the writer of a
- * draft, who may only have been frozen, cannot commit half of it. */
+/* The folder first gets a new hidden name. So a kill never leaves half of a checkpoint, and the
+ * writer of a draft, who may only have been frozen, cannot commit half of it. */
 void pskv_directory_discard(const char *directory, const char *path)
 {
     pskv_path hidden = new_draft_path(directory);

@@ -163,7 +163,7 @@ pskv_status pskv_checkpoint_states(const pskv_checkpoint *checkpoint, pskv_bytes
                                    pskv_error *error)
 {
     pskv_saved_file file_start = checkpoint->files[checkpoint->num_parts];
-    if (checkpoint->num_residuals > 0) /* they come last, and are large */
+    if (checkpoint->num_residuals > 0) /* residuals come last, and are large */
         file_start.digest.bytes = checkpoint->residuals[0].offset;
     const pskv_saved_file *file = &file_start;
     pskv_bytes *all = calloc(1, checkpoint->num_workers * sizeof *all + file->digest.bytes);

@@ -20,7 +20,7 @@
 pskv_lineage pskv_lineage_read(const char *checkpoint)
 {
     char text[sizeof OPENING + IDS_BYTES] = "", *rest;
-    /* It must not wait for a pipe's writer. */
+    /* O_NONBLOCK, so that a pipe in the file's place cannot hang the open. */
     int descriptor =
         open(pskv_path_join(checkpoint, PSKV_WORKERS_FILE).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     bool given = descriptor >= 0 && pread(descriptor, text, sizeof text - 1, sizeof(uint64_t)) > 0;

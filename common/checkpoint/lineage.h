@@ -17,7 +17,7 @@ typedef struct pskv_lineage {
 
 /* Zeroes for a checkpoint that does not say. */
 pskv_lineage pskv_lineage_read(const char *checkpoint);
-/* Adds it to the header of the workers' file, which has no other metadata. */
+/* Adds the lineage to the header of the workers' file, which has no other metadata. */
 void pskv_lineage_write(pskv_lineage lineage, pskv_safetensors *header);
 
 /* The checkpoints that a worker has restored most recently. Start from zeroes. */

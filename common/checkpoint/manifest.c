@@ -1,4 +1,5 @@
-/* The manifest: the format, the keys, and each file's checksum. Its own is in a file beside it. */
+/* The manifest: the format, the keys, and each file's checksum. Its own checksum is in a file
+ * beside it. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -104,7 +105,7 @@ pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv
 
 static pskv_status open_file(const char *path, int *descriptor, pskv_error *error)
 {
-    /* It must not wait for a pipe's writer. */
+    /* O_NONBLOCK, so that a pipe in the file's place cannot hang the open. */
     *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     struct stat facts;
     if (*descriptor < 0 && errno == ENOENT)
@@ -204,7 +205,7 @@ pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
     pskv_status status = open_file(path.text, &descriptor, error);
     if (status != PSKV_OK)
         return status;
-    /* The format comes before the checksum, which a later one may keep elsewhere. */
+    /* The format comes before the checksum, which a later format may keep elsewhere. */
     json_error_t fault;
     json_t *manifest = json_load_file(path.text, JSON_REJECT_DUPLICATES, &fault);
     json_int_t format = json_integer_value(json_object_get(manifest, "format"));

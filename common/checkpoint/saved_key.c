@@ -68,7 +68,7 @@ static bool optimizer_from_json(const json_t *json, pskv_optimizer *optimizer)
         const json_t *given = json_object_get(json, name);
         if (given && !json_is_number(given))
             return false;
-        /* One that pskv has gained since the save keeps its default. */
+        /* A hyperparameter that pskv has gained since the save keeps its default. */
         if (given)
             pskv_optimizer_set_field(optimizer, cursor, json_number_value(given));
     }

@@ -16,12 +16,12 @@ typedef enum pskv_array {
 typedef struct pskv_saved_key {
     pskv_key_spec spec; /* without placement; its optimizer is the one for the next push */
     uint64_t version;
-    pskv_optimizer last;  /* of the last update: the state is its rule's */
+    pskv_optimizer last;  /* of the last update, whose rule the state belongs to */
     uint64_t steps;       /* updates under that rule */
-    uint32_t arrays;      /* a bit for each that it has */
-    pskv_optimizer first; /* that its program began with, if that has changed since; or none */
+    uint32_t arrays;      /* a bit for each pskv_array that the key has */
+    pskv_optimizer first; /* the key's first optimizer, if it has changed since; or none */
     bool from_worker;     /* a worker gave it to the save, and it lies in the last part */
-    bool is_private;      /* and it is restored or exported only where it is named */
+    bool is_private;      /* a worker's key that is restored or exported only by name */
 } pskv_saved_key;
 
 static inline bool pskv_saved_key_has(const pskv_saved_key *key, pskv_array array)

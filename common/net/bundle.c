@@ -21,7 +21,7 @@ struct pskv_bundle {
     uint8_t id[PSKV_BUNDLE_ID_BYTES];
     size_t count, num_present;
     bool whole;  /* the caller has had its UP, and not its DOWN */
-    bool broken; /* it only waits for the DOWN of each stripe */
+    bool broken; /* a stripe has ended, and the bundle only waits for the others' DOWN */
     turn sending, receiving;
     stripe stripes[];
 };
@@ -63,7 +63,7 @@ static void let_write(const pskv_bundles *bundles, uint64_t peer)
         session->writable = pskv_session_is_up(session);
 }
 
-/* Nothing is read while notices wait, so a session that is up now is the one that the notice tells
+/* No socket is read while events wait, so a session that is up now is the one that the event tells
  * of, and not a later one. */
 static bool take_up(pskv_bundles *bundles, pskv_net_event *event)
 {
@@ -76,7 +76,7 @@ static bool take_up(pskv_bundles *bundles, pskv_net_event *event)
     if (bundle->broken || bundle->count != session->stripe.count ||
         bundle->stripes[session->stripe.index].peer) {
         bundles->end(bundles->net, event->peer);
-        return true; /* as a peer by itself, whose DOWN is next */
+        return true; /* the stray stripe is reported as a peer by itself, whose DOWN is next */
     }
     stripe *own = &bundle->stripes[session->stripe.index];
     own->peer = event->peer;

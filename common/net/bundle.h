@@ -16,13 +16,13 @@ typedef struct pskv_bundles {
     /* Ends the session if it is up. */
     void (*end)(void *net, uint64_t peer);
     pskv_map by_id, by_peer;
-    pskv_bundle *latest; /* that took a notice, while it may have messages to give */
+    pskv_bundle *latest; /* the bundle that took the last event, while it may have messages */
 } pskv_bundles;
 
 void pskv_bundles_clear(pskv_bundles *bundles);
-/* Takes a notice about a session. True if it is now one for the net's caller. */
+/* Takes in a session's event. True if the net's caller is to get it, as rewritten. */
 bool pskv_bundles_take(pskv_bundles *bundles, pskv_net_event *event);
-/* The next message whose turn has come. Call it until it fails before taking another notice. */
+/* The next message whose turn has come. Call it until it fails before taking another event. */
 bool pskv_bundles_next(pskv_bundles *bundles, pskv_net_event *event);
-/* The session that is to carry the peer's next message, which this is; or NULL. */
+/* The session that is to carry `message`, which must be the next sent to the peer; or NULL. */
 pskv_session *pskv_bundles_route(pskv_bundles *bundles, uint64_t peer, const pskv_message *message);

@@ -14,7 +14,7 @@
 #define FIRST_PAUSE_US (10 * PSKV_MS)
 #define LAST_PAUSE_US (100 * PSKV_MS)
 #define REFUSED_PAUSE_US PSKV_SECOND
-/* Short at first, to get past an address that is a dead end; then long enough for a slow one. */
+/* The wait for TCP to connect: short at first, to get past a dead address, then longer. */
 #define FIRST_PATIENCE_US PSKV_SECOND
 #define LAST_PATIENCE_US (4 * PSKV_SECOND)
 #define RESOLVE_EVERY_US PSKV_SECOND
@@ -41,7 +41,7 @@ struct pskv_dialer {
     uint16_t port;
     pskv_addresses addresses;
     pskv_lookup *lookup; /* of `host`, or NULL */
-    size_t current;      /* the address in use, or to try next */
+    size_t current;      /* the index of the address in use, or to try next */
     uint64_t lookup_started_us, resolve_after_us, pause_us, patience_us;
 
     dialer_state state;
@@ -172,7 +172,7 @@ static void on_connected(pskv_dialer *dialer, int number)
     dialer->connected_us = pskv_clock_us();
     set_deadline(dialer, pskv_transport_handshake_deadline(dialer->transport));
     /* The connection may have ended already, and its number be that of some other socket. If that
-     * one leads to the same port, the event that says so is waiting, and clears this again. */
+     * one leads to the same port, a disconnection event is waiting, and clears this again. */
     if (pskv_endpoint_local(number, &local) && pskv_endpoint_remote(number, &remote) &&
         remote.port == dialer->port) {
         session->connection = descriptor;

@@ -20,7 +20,7 @@ void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port);
 void pskv_dialer_follow(pskv_dialer *dialer, const pskv_dialer *first, size_t index);
 /* Ends the session or the attempt, and dials again. */
 void pskv_dialer_retry(pskv_dialer *dialer);
-/* The same, for a failure of pskv_session_receive or its like, which it reports. */
+/* Reports that a received message has failed with `error`, and then retries. */
 void pskv_dialer_fail(pskv_dialer *dialer, const pskv_error *error);
 /* Starts or gives up an attempt if it is time, and schedules the next look. */
 void pskv_dialer_run_timers(pskv_dialer *dialer, uint64_t now_us);

@@ -27,16 +27,17 @@ typedef struct connection {
     int number;
     pskv_descriptor descriptor; /* none if it closed before we looked */
     pskv_endpoint local, remote;
-    uint64_t deadline_us; /* to come up */
+    uint64_t deadline_us; /* for the handshake */
     bool greeted;         /* it has had a session */
-    bool refused;         /* and has been counted */
+    bool refused;         /* its refusal has been reported */
 } connection;
 
+/* An accepted session. */
 typedef struct guest {
     pskv_session session;
     LIST_ENTRY(guest) link;
-    connection *connection; /* NULL once it is leaving */
-    uint64_t deadline_us;   /* to come up */
+    connection *connection; /* NULL once it has disconnected */
+    uint64_t deadline_us;   /* for the handshake */
     uint64_t heard_turn;    /* of its last message, or of its disconnection if that is later */
 } guest;
 
@@ -53,8 +54,9 @@ struct pskv_listener {
     guests present, leaving; /* leaving: disconnected, perhaps with messages still to be read */
     pskv_map by_route, by_peer;
     uint64_t last_peer, turns;
-    /* ZeroMQ drops a stranger without a word. All other ends of a handshake have an event, though
-     * not one that names the connection: so a silent end that no event accounts for is one. */
+    /* ZeroMQ reports every end of its handshake, without naming the connection, except when it
+     * drops a peer that does not speak ZMTP. So a connection that closes before its first message,
+     * with no such report left to account for it, was a stranger's. */
     size_t silent_connections, accounted_for;
     bool warned_of_descriptors;
 };
@@ -78,7 +80,7 @@ static void remove_guest(pskv_listener *listener, guest *gone)
     free(gone);
 }
 
-/* Returns whether an event has accounted for the connection. */
+/* Stops counting a connection as silent. Returns whether a report accounts for it. */
 static bool end_silence(pskv_listener *listener)
 {
     bool accounted = listener->accounted_for > 0;
@@ -208,7 +210,7 @@ void pskv_listener_fail(pskv_listener *listener, pskv_session *session, const ps
         pskv_log_write(&listener->transport->config.log, PSKV_LOG_INFO, "dropped %s: %s",
                        session->info.address, error->message);
     }
-    /* A peer that does not fit must first read why. It hangs up, or else its deadline comes. */
+    /* A refused peer must first read the reason. Then it hangs up, or its deadline comes. */
     if (error->status != PSKV_ERR_REFUSED)
         pskv_descriptor_sever(&session->connection);
     pskv_session_end(session);
@@ -227,9 +229,10 @@ static void hear(pskv_listener *listener, guest *from, zmq_msg_t *frames, size_t
         from->deadline_us = from->connection->deadline_us = PSKV_NEVER;
 }
 
-/* A leaving guest has no more to say when the socket is empty. That may never happen while others
- * talk; but the socket serves its routes in turn, so one that has missed two rounds is empty. */
-static void see_off(pskv_listener *listener, bool socket_is_empty)
+/* Removes the disconnected guests whose messages have all been reported. An empty socket shows that
+ * all were read. Under load it may never be empty, but it serves its routes in turn, so a route
+ * that has missed two turns has no message left either. */
+static void remove_departed(pskv_listener *listener, bool socket_is_empty)
 {
     uint64_t two_rounds = 2 * (listener->by_route.count + listener->silent_connections) + 64;
     for (guest *each = LIST_FIRST(&listener->leaving), *next; each; each = next) {
@@ -253,7 +256,7 @@ static bool read_message(void *owner)
             hear(listener, from, first, frames.count - 1);
     }
     pskv_frames_close(&frames);
-    see_off(listener, !received);
+    remove_departed(listener, !received);
     return received;
 }
 

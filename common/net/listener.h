@@ -17,7 +17,7 @@ uint16_t pskv_listener_port(const pskv_listener *listener);
 
 /* Borrowed until the listener next reads or runs its timers; NULL unless it is up. */
 pskv_session *pskv_listener_find(const pskv_listener *listener, uint64_t peer);
-/* Ends one of its sessions for a failure of pskv_session_receive or its like, which it reports. */
+/* Reports that a message received by one of its sessions has failed, and ends that session. */
 void pskv_listener_fail(pskv_listener *listener, pskv_session *session, const pskv_error *error);
 /* pskv_session_flush for every session. */
 bool pskv_listener_flush(pskv_listener *listener);

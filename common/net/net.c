@@ -24,7 +24,7 @@ struct pskv_net {
     pskv_dialer **dialers; /* the stripes of peer 1 first */
     size_t num_dialers, dialer_capacity;
     pskv_bundles bundles;
-    bool looked; /* for readable sockets, since pskv_net_next last found nothing */
+    bool looked; /* the poller has looked for readable sockets since the last idle return */
     unsigned reads;
     const pskv_error *last_error; /* of the last event, which the caller borrows */
 };
@@ -34,7 +34,7 @@ static size_t num_stripes(const pskv_net *net)
     return (size_t)net->transport.config.connections;
 }
 
-/* NULL unless the peer is dialled. Those of its further stripes follow a first one's. */
+/* NULL unless the peer is dialled. In the array, a bundle's other dialers follow its first. */
 static pskv_dialer **dialer_of(const pskv_net *net, uint64_t peer)
 {
     uint64_t first = peer % STRIPE_STEP, stripe = peer / STRIPE_STEP;
@@ -205,7 +205,7 @@ static bool advance(pskv_net *net)
     return net->looked;
 }
 
-/* A dialled peer's further stripes come and go with its first. */
+/* Dials a bundle's other stripes when its first comes up, and hangs them up when it goes down. */
 static void lead_stripes(pskv_net *net, const pskv_net_event *event)
 {
     pskv_dialer **stripes = event->peer < STRIPE_STEP ? dialer_of(net, event->peer) : NULL;

@@ -99,7 +99,8 @@ static void take_welcome(pskv_member *member, const pskv_welcome *welcome)
     member->join.job_id = welcome->job_id;
     member->join.num_workers = welcome->num_workers;
     member->join.num_servers = welcome->num_servers;
-    /* Their timeouts may differ: both beat at the rate that the stricter one needs. */
+    /* This node's timeout may differ from the scheduler's: both beat at the rate that the stricter
+     * one needs. */
     member->patience.beat_us = PSKV_MIN(member->patience.beat_us, welcome->beat_us);
     member->next_beat_us = 0;
     if (member->state == PSKV_MEMBER_JOINING) {

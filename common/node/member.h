@@ -22,14 +22,14 @@ typedef struct pskv_member {
     pskv_patience patience;
     pskv_log log;
     char scheduler[PSKV_ADDRESS_BYTES + 8];     /* HOST:PORT */
-    char scheduler_address[PSKV_ADDRESS_BYTES]; /* the driver's word on where it found it */
-    char trouble[160];                          /* the driver's word on why it cannot connect */
+    char scheduler_address[PSKV_ADDRESS_BYTES]; /* numeric; the driver sets it */
+    char trouble[160];                          /* why it cannot connect; the driver sets it */
 
     bool redial; /* the driver is to try a new session, and clear this */
 
     pskv_channel channel;
     pskv_messages outbox;
-    bool overdue; /* the scheduler has been silent for one timeout, and gets another to come back */
+    bool overdue; /* the scheduler has been silent for one timeout, and gets one more */
     uint32_t deaths;
     uint64_t
         upheaval_us; /* when it last heard of a death, or had not heard the scheduler for long */

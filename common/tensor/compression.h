@@ -12,7 +12,7 @@ typedef struct pskv_coding {
 } pskv_coding;
 
 const char *pskv_compression_name(pskv_compression kind);
-/* Checks one from a user or a peer, and fills in the default threshold. */
+/* Checks a coding from a user or a peer, and fills in the default threshold. */
 pskv_status pskv_coding_check(pskv_coding *coding, pskv_error *error);
 
 /* The dtype in which values are pulled. */

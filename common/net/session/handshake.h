@@ -4,7 +4,7 @@
 
 #include "common/net/session/session.h"
 
-/* The dialler's first move. */
+/* Sends the dialler's HELLO. */
 pskv_status pskv_handshake_greet(pskv_session *session, pskv_error *error);
 /* Takes in a message of the expected type, and notifies UP after the last. */
 pskv_status pskv_handshake_receive(pskv_session *session, zmq_msg_t *frames, size_t count,

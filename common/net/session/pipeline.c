@@ -18,7 +18,7 @@ typedef struct pskv_queued_record {
     pskv_transport *transport;
     pskv_session *session; /* NULL once it is cancelled */
     bool pooled;           /* until it is collected, the fields below are another thread's */
-    size_t received_bytes; /* its part of the transport's; 0 if it is being sent */
+    size_t received_bytes; /* counted in read_ahead_bytes; 0 if it is being sent */
 
     pskv_net_record record;
     pskv_seal seal;
@@ -80,7 +80,7 @@ static void wake(void *poller)
     pskv_poller_wake(poller);
 }
 
-/* Starts the threads for the first such record. If they are refused, the net's does all. */
+/* Starts the threads for the first such record. If they cannot start, none is used. */
 static bool is_for_pool(pskv_transport *transport, const pskv_net_record *record)
 {
     int *threads = &transport->config.io_threads;
@@ -106,7 +106,7 @@ static bool submit(queued *each, pskv_seal *seal, void (*run)(pskv_work *work))
     return true;
 }
 
-/* The message is freed at once: its sender may be waiting for its memory, and not calling the net.
+/* Frees the message at once: its sender may be waiting for its memory, outside the net.
  */
 static void seal_with(queued *each, pskv_seal *seal)
 {
@@ -121,7 +121,7 @@ static void run_seal(pskv_work *work)
     seal_with(each, &each->seal);
 }
 
-/* The session ends as any other does, after what has already arrived. */
+/* Severing the connection ends the session in the usual way, after what has already arrived. */
 static void stop_sending(pskv_session *session)
 {
     session->writable = false;

@@ -37,7 +37,7 @@ typedef struct pskv_session {
     pskv_transport *transport;
     pskv_polled *polled;
     uint64_t peer;
-    pskv_descriptor connection; /* the owner's */
+    pskv_descriptor connection; /* the dialer or the listener owns it */
     pskv_net_peer_info info;
     uint8_t route[PSKV_MAX_ROUTE_BYTES]; /* a listener's name for the peer; a dialler has none */
     size_t route_size;
@@ -46,7 +46,7 @@ typedef struct pskv_session {
     /* DATA once the session is up, and NONE when it is over. */
     pskv_frame_type expected;
     bool writable; /* the caller has seen its UP, and no send has failed */
-    bool visited;  /* a listener has been to the dialler's rendezvous */
+    bool visited;  /* the listener has reached the dialler's Unix socket */
     pskv_security peer_security;
     SSL *tls;
     pskv_rendezvous rendezvous;
@@ -54,7 +54,7 @@ typedef struct pskv_session {
     pskv_record_queue outgoing, incoming; /* see pipeline.h */
     pskv_arena *arena;
     bool lends;        /* a dialler has passed its region */
-    pskv_loans *loans; /* a listener has got it */
+    pskv_loans *loans; /* the region that a listener was passed, or NULL */
     pskv_buffer *padding;
 } pskv_session;
 
@@ -76,8 +76,8 @@ static inline bool pskv_session_has_incoming(const pskv_session *session)
 
 pskv_status pskv_session_start(pskv_session *session, pskv_error *error);
 /* Takes in one message, whose frames the caller still closes, and reports the events that follow.
- * End the session after any failure. PSKV_ERR_REFUSED means that the two sides do not fit, and
- * that the peer is being told so; PSKV_ERR_DATA, that the message was not the peer's true one. */
+ * End the session after any failure. PSKV_ERR_REFUSED means that versions or settings differ, and
+ * that the peer is being told so; PSKV_ERR_DATA, that the message was malformed or forged. */
 pskv_status pskv_session_receive(pskv_session *session, zmq_msg_t *frames, size_t count,
                                  pskv_error *error);
 /* Takes over `message`. `session` may be NULL. A failure severs the connection. */

@@ -17,7 +17,7 @@ typedef struct pskv_transport {
     pskv_heap heap;
     const pskv_kernels *kernels;
     pskv_net_counters counters;
-    uint64_t monitors;    /* made so far */
+    uint64_t monitors;    /* ZeroMQ's socket monitors made so far, to name each */
     uint64_t deadline_us; /* no timer is due before it */
     pskv_net_event *events;
     size_t first_event, num_events, event_capacity;
@@ -31,7 +31,7 @@ typedef struct pskv_transport {
 /* Clear the node whether or not this succeeds. */
 pskv_status pskv_transport_init(pskv_transport *transport, const pskv_net_config *config,
                                 pskv_error *error);
-/* After every socket is closed. */
+/* Call it after every socket is closed. */
 void pskv_transport_clear(pskv_transport *transport);
 
 static inline bool pskv_transport_has_secret(const pskv_transport *transport)
@@ -51,6 +51,6 @@ void pskv_transport_notify(pskv_transport *transport, pskv_net_event_type type, 
                            pskv_message *message);
 /* Counts a refusal, and reports it with a copy of `error`. */
 void pskv_transport_refuse(pskv_transport *transport, uint64_t peer, const pskv_error *error);
-/* The oldest notice, whose message and error are now the caller's; false if there is none. */
+/* The oldest event, whose message and error are now the caller's; false if there is none. */
 bool pskv_transport_take_event(pskv_transport *transport, pskv_net_event *event);
 void pskv_transport_drop_events(pskv_transport *transport);

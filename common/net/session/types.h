@@ -22,9 +22,9 @@ typedef struct pskv_net_config {
     const char *secret; /* may be NULL or empty only if security is NONE */
     /* Shared memory for each direction of a link within a host; 0 never shares. */
     size_t shared_bytes;
-    pskv_region *region; /* whose memory dialled links lend within a host; borrowed, or NULL */
+    pskv_region *region; /* memory to lend to listeners on this host; borrowed, or NULL */
     int io_threads;      /* ZeroMQ's; if more than one, as many again seal and open large records */
-    /* That a dialled peer's session is spread over, unless it shares memory; 0 is 1. */
+    /* TCP connections for each dialled peer that shares no memory; 0 is 1. */
     int connections;
     pskv_log log;
     int handshake_ms;        /* for a connection to become a session; 0 is 10 s */

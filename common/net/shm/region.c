@@ -10,7 +10,7 @@
 #include "common/base/memory.h"
 #include "common/net/shm/memfd.h"
 
-/* It lies in a private page in front of its bytes. */
+/* An allocation's header, which lies in a private page in front of its bytes. */
 typedef struct allocation {
     pskv_region *region;
     uint8_t *data;
@@ -32,7 +32,7 @@ struct pskv_region {
     size_t references;
     bool recalled;
     uint64_t period, file_bytes;
-    allocation **by_address; /* those in the file */
+    allocation **by_address; /* the allocations that are in the file */
     size_t count, capacity;
     span *gaps; /* free parts of the file, in order; the last is endless */
     size_t num_gaps, gaps_capacity;
@@ -87,7 +87,7 @@ static size_t count_up_to(const pskv_region *region, const void *address)
     return low;
 }
 
-/* By half again, as a peer maps the file anew whenever it has grown. */
+/* Grows it by at least half, as a peer maps the file anew whenever it has grown. */
 static bool grow_file(pskv_region *region, uint64_t least_bytes)
 {
     if (least_bytes <= region->file_bytes)

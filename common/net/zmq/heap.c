@@ -96,7 +96,7 @@ pskv_buffer *pskv_heap_borrow(pskv_heap *heap, size_t size)
     return &spare->buffer;
 }
 
-/* The heap cannot shrink below a frame that is alive. */
+/* Keeps the highest frame alive, since malloc's heap cannot shrink below it. */
 static void anchor(pskv_heap *heap, zmq_msg_t *frame)
 {
     if (++heap->period_frames == PERIOD_FRAMES) {

@@ -10,7 +10,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 
-/* A dialled peer takes three. */
+/* A dialled peer takes three sockets. */
 #define MAX_SOCKETS 32768
 
 enum {
@@ -104,7 +104,7 @@ void pskv_poller_wait(pskv_poller *poller, int timeout_ms)
         dequeue(polled);
     bool woken = atomic_exchange(&poller->sleep, ASLEEP) == WOKEN;
     collect(poller, polled || woken ? 0 : timeout_ms);
-    /* An exchange, to see whatever was written before a wake that this swallows. */
+    /* This may swallow a wake. Unlike a store, an exchange sees what was written before it. */
     atomic_exchange(&poller->sleep, AWAKE);
 }
 

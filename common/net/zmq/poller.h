@@ -31,7 +31,7 @@ struct pskv_poller {
 
 /* Close the poller whether or not this succeeds. */
 pskv_status pskv_poller_open(pskv_poller *poller, int io_threads, pskv_error *error);
-/* After every socket. Returns once ZeroMQ has released all that it was sending. */
+/* Call it after closing every socket. Returns once ZeroMQ has released all that it was sending. */
 void pskv_poller_close(pskv_poller *poller);
 /* Queues the sockets that have become readable, without sleeping or using up a wake. */
 void pskv_poller_look(pskv_poller *poller);

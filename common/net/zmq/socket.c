@@ -150,7 +150,8 @@ bool pskv_socket_next_event(pskv_polled *monitor, int *event, int *value)
 
 void pskv_socket_close(pskv_polled *polled, pskv_polled *monitor)
 {
-    /* First, as an event with no reader would block ZeroMQ's I/O thread for good. */
+    /* The monitor stops first, as an event with no reader would block ZeroMQ's I/O thread for
+     * good. */
     if (polled->socket)
         zmq_socket_monitor(polled->socket, NULL, 0);
     pskv_polled_close(polled);
