@@ -26,7 +26,7 @@ typedef struct bench {
     int kind;                                               /* a pskv_workload_kind, or SPARSE */
     int64_t steps, keys, key_bytes, table_rows, row_floats; /* 0 unless given */
     pskv_compression compression;
-    bool json, in_place;
+    bool json, in_place, sit_out;
     pskv_workload workload; /* for SPARSE, only the name and sizes */
     pskv_row_workload rows;
     uint64_t next_step;
@@ -86,6 +86,10 @@ static const pskv_option flags[] = {
      .offset = offsetof(bench, in_place),
      .help = "Keep dense keys in memory from pskv_shared_alloc, for servers on this host to sum in "
              "place"},
+    {.flag = "sit-out",
+     .type = PSKV_OPTION_SWITCH,
+     .offset = offsetof(bench, sit_out),
+     .help = "Have the last rank wait in a barrier while the others take the steps"},
     {.flag = "json",
      .type = PSKV_OPTION_SWITCH,
      .offset = offsetof(bench, json),
@@ -173,20 +177,21 @@ static pskv_status take_step(pskv_store *store, bench *b, pskv_error *error)
 static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double *ms_per_step,
                              pskv_error *error)
 {
+    uint32_t stepping = b->num_workers - b->sit_out;
     pskv_status status = pskv_barrier(store, error);
     b->began_us = pskv_clock_us();
-    for (uint64_t i = 0; i < steps && status == PSKV_OK; i++)
+    for (uint64_t i = 0; i < steps && b->rank < stepping && status == PSKV_OK; i++)
         status = take_step(store, b, error);
     b->ended_us = pskv_clock_us();
     *ms_per_step = (double)(b->ended_us - b->began_us) / PSKV_MS / (double)steps;
     pskv_worker_group group = {.store = store, .startup_ended = true};
     if (status == PSKV_OK)
         status = pskv_worker_group_max(&group, ms_per_step, 1, error);
-    if (status != PSKV_OK)
+    if (status != PSKV_OK || b->rank >= stepping)
         return status;
     if (b->kind == SPARSE)
         return pskv_row_workload_check(&b->rows, b->next_step - 1, b->num_workers, error);
-    return pskv_workload_check(&b->workload, b->next_step - 1, b->num_workers, error);
+    return pskv_workload_check(&b->workload, b->next_step - 1, stepping, error);
 }
 
 static pskv_status measure(pskv_store *store, void *context, pskv_error *error)
@@ -195,6 +200,8 @@ static pskv_status measure(pskv_store *store, void *context, pskv_error *error)
     b->rank = pskv_rank(store);
     b->num_workers = pskv_num_workers(store);
     b->num_servers = pskv_num_servers(store);
+    if (b->sit_out && b->num_workers < 2)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "--sit-out needs two workers or more");
     pskv_status status = prepare(store, b, error);
     if (!b->steps)
         b->steps = (int64_t)b->workload.default_steps;
@@ -266,6 +273,8 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
                          "--keys and --key-bytes are for big, small and tiny");
     if (b.in_place && b.kind == SPARSE)
         return pskv_fail(error, PSKV_ERR_CONFIG, "--in-place is for dense workloads");
+    if (b.sit_out && b.kind == SPARSE)
+        return pskv_fail(error, PSKV_ERR_CONFIG, "--sit-out is for dense workloads");
     if ((b.table_rows || b.row_floats) && b.kind != SPARSE)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "--rows and --row-floats are for --workload sparse");
