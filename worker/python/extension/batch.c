@@ -222,12 +222,17 @@ bool pskv_py_batch_add_ids(pskv_py_batch *batch, PyObject *ids)
     return ok;
 }
 
+void pskv_py_batch_release_buffers(pskv_py_batch *batch)
+{
+    while (batch->num_views > 0)
+        PyBuffer_Release(&batch->views[--batch->num_views]);
+}
+
 void pskv_py_batch_free(pskv_py_batch *batch)
 {
     if (!batch)
         return;
-    for (size_t index = 0; index < batch->num_views; index++)
-        PyBuffer_Release(&batch->views[index]);
+    pskv_py_batch_release_buffers(batch);
     Py_DECREF(batch->layouts);
     PyMem_Free(batch->views);
     PyMem_Free(batch->tables);

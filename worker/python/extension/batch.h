@@ -23,7 +23,9 @@ pskv_py_batch *pskv_py_batch_new(PyObject *layouts, PyObject *values, PyObject *
  * uint64 array for each, or None for 0, 1, 2 and so on. False comes with an exception. */
 bool pskv_py_batch_add_ids(pskv_py_batch *batch, PyObject *ids);
 
-/* Releases the buffers, which libpskv must have handed back. Does nothing for NULL. */
+/* Releases the buffers, which libpskv must have handed back. */
+void pskv_py_batch_release_buffers(pskv_py_batch *batch);
+/* Also releases any buffers that are left. Does nothing for NULL. */
 void pskv_py_batch_free(pskv_py_batch *batch);
 
 /* The sizes of item `index`, of which `shape` has room for PSKV_MAX_DIMS. */

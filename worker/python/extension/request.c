@@ -156,6 +156,8 @@ PyObject *pskv_py_request_start(PyObject *store, PyObject *args)
     pskv_py_call_begin(&call, owner->main_thread_id);
     pskv_status status = start(owner->store, &what, &error);
     pskv_py_call_end(&call);
+    if (what.batch->tables && !what.pulls) /* its ids and rows have been copied */
+        pskv_py_batch_release_buffers(what.batch);
     if (status == PSKV_OK)
         self->batch = what.batch;
     else
