@@ -34,8 +34,8 @@ void pskv_net_redial(pskv_net *net, uint64_t peer, const char *host, uint16_t po
 void pskv_net_reset(pskv_net *net, uint64_t peer);
 
 /* Takes over `message`, and never blocks. It is dropped unless the caller has seen the peer's UP
- * and the session still lasts. Its header and payload must be within PSKV_MAX_*_BYTES. Bytes that
- * have an owner must stay as they are until the net drops its reference, on any thread. */
+ * and the session still lasts. Its header and payload must be within PSKV_MAX_*_BYTES. All its
+ * bytes must stay as they are until the net drops its references, later and on any thread. */
 void pskv_net_send(pskv_net *net, uint64_t peer, pskv_message *message);
 /* The next event, without blocking; false if there is none now. */
 bool pskv_net_next(pskv_net *net, pskv_net_event *event);

@@ -136,19 +136,10 @@ static void write_ready(pskv_session *session)
             stop_sending(session);
 }
 
-/* Bytes without an owner last only as long as the call that sends them. */
-static bool owns_its_bytes(const pskv_message *message)
-{
-    bool owns = message->header.owner || message->header.size == 0;
-    for (size_t i = 0; i < message->num_parts; i++)
-        owns &= message->parts[i].owner != NULL;
-    return owns;
-}
-
 void pskv_pipeline_send(pskv_session *session, pskv_frame_type type, pskv_message *message)
 {
     pskv_net_record record = pskv_record_plan(session, type, message);
-    bool for_pool = is_for_pool(session->transport, &record) && owns_its_bytes(message);
+    bool for_pool = is_for_pool(session->transport, &record);
     if (!for_pool && STAILQ_EMPTY(&session->outgoing)) {
         if (!pskv_record_send(&record, session, message))
             stop_sending(session);

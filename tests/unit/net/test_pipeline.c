@@ -60,7 +60,11 @@ static void threads_start_for_the_first_large_encrypted_record(void)
         rig_send(dialer, 0, 60 * KIB);
         rig_expect(listener, 0, 60 * KIB);
         CU_ASSERT_EQUAL(count_sealing_threads(), 0);
-        rig_send(dialer, 1, LARGE);
+        /* As in a batch, the parts of one buffer share a reference. */
+        pskv_message *batch = rig_message(1, LARGE, 2);
+        pskv_buffer_unref(batch->parts[1].owner);
+        batch->parts[1].owner = NULL;
+        pskv_net_send(dialer->net, dialer->peer, batch);
         rig_expect(listener, 1, LARGE);
         CU_ASSERT_EQUAL(count_sealing_threads(), i == 3 ? 2 * THREADS : 0);
         rig_finish();
