@@ -119,7 +119,8 @@ bool pskv_member_receive(pskv_member *member, const pskv_message *message, uint6
         return false;
     }
     if (pskv_member_misses_scheduler(member, now_us) ||
-        (control->type == PSKV_BEAT && control->deaths > member->deaths))
+        (control->type == PSKV_BEAT &&
+         (control->deaths > member->deaths || control->report.blocked)))
         member->upheaval_us = now_us;
     if (control->type == PSKV_BEAT)
         member->deaths = PSKV_MAX(member->deaths, control->deaths);

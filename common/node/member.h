@@ -31,8 +31,8 @@ typedef struct pskv_member {
     pskv_messages outbox;
     bool overdue; /* the scheduler has been silent for one timeout, and gets one more */
     uint32_t deaths;
-    uint64_t
-        upheaval_us; /* when it last heard of a death, or had not heard the scheduler for long */
+    /* When it last heard of a death, or found the scheduler missing or waiting for its disk. */
+    uint64_t upheaval_us;
     uint64_t heard_us, next_beat_us, give_up_us, remind_us;
 } pskv_member;
 
