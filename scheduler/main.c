@@ -1,14 +1,16 @@
-/* pskv-scheduler: one thread that drives the scheduler's core. */
+/* pskv-scheduler: one thread drives the core, and another writes the state file. */
 #include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/random.h"
+#include "common/base/thread_pool.h"
 #include "common/node/program.h"
 #include "scheduler/events.h"
 #include "scheduler/http/http.h"
 #include "scheduler/journal/state_file.h"
 #include "scheduler/monitor/diagnosis.h"
+#include "scheduler/scheduler.h"
 #include "scheduler/status_command.h"
 
 #define ABOUT                                                                                      \
@@ -18,18 +20,40 @@
 #define LAST_WORDS_MS 200
 /* Nodes come first, but a flood of their messages must not make the endpoint look dead. */
 #define LONGEST_HTTP_WAIT_US (20 * PSKV_MS)
-/* Where each record waits for the disk, messages that come close together share one. */
+/* Messages that come close together share one write to the state file. */
 #define LONGEST_BATCH_US (5 * PSKV_MS)
 
 typedef struct driver {
+    pskv_work write; /* of one entry to the state file */
+    pskv_error write_outcome;
     pskv_settings settings;
     pskv_net *net;
     pskv_scheduler *core;
     pskv_http *http;             /* or NULL */
-    pskv_state_file *state_file; /* or NULL */
+    pskv_state_file *state_file; /* or NULL, and then so is `writer` */
+    pskv_thread_pool *writer;
     int watched;
     uint64_t num_refusals, served_us, sent_us;
 } driver;
+
+static void write_entry(pskv_work *work)
+{
+    driver *self = (driver *)work;
+    pskv_state_file_write(self->state_file, &self->write_outcome);
+}
+
+static void wake(void *net)
+{
+    pskv_net_wake(net);
+}
+
+static pskv_status open_state_file(driver *self, pskv_error *error)
+{
+    if (pskv_state_file_open(self->settings.state_file, pskv_scheduler_journal(self->core),
+                             &self->state_file, error) != PSKV_OK)
+        return error->status;
+    return pskv_thread_pool_create("pskv-state", 1, wake, self->net, &self->writer, error);
+}
 
 static pskv_status open_ports(driver *self, pskv_error *error)
 {
@@ -43,9 +67,7 @@ static pskv_status open_ports(driver *self, pskv_error *error)
         pskv_net_listen(self->net, bind, port, port, &port, error) != PSKV_OK ||
         pskv_http_open(settings, pskv_scheduler_monitor(self->core), &self->http, error) !=
             PSKV_OK ||
-        (settings->state_file &&
-         pskv_state_file_open(settings->state_file, pskv_scheduler_journal(self->core),
-                              &self->state_file, error) != PSKV_OK)) {
+        (settings->state_file && open_state_file(self, error) != PSKV_OK)) {
         pskv_error_prefix(error, "the scheduler on %s", settings->host);
         return error->status;
     }
@@ -89,16 +111,24 @@ static void wait_for_work(driver *self, uint64_t now_us)
     pskv_net_wait(self->net, timeout_ms);
 }
 
+static void collect_write(driver *self, uint64_t now_us)
+{
+    if (!self->writer || !pskv_thread_pool_collect(self->writer))
+        return;
+    pskv_journal_end_write(pskv_scheduler_journal(self->core),
+                           self->write_outcome.status == PSKV_OK);
+    if (self->write_outcome.status != PSKV_OK)
+        pskv_scheduler_abort(self->core, &self->write_outcome, now_us);
+}
+
 static void send_all(driver *self, uint64_t now_us)
 {
+    if (pskv_journal_begin_write(pskv_scheduler_journal(self->core))) {
+        pskv_state_file_take_entry(self->state_file);
+        pskv_thread_pool_submit(self->writer, 0, &self->write);
+    }
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     pskv_scheduler_flush(self->core, &messages);
-    pskv_error cause;
-    if (self->state_file && !STAILQ_EMPTY(&messages) &&
-        pskv_state_file_commit(self->state_file, &cause) != PSKV_OK) {
-        pskv_scheduler_abort(self->core, &cause, now_us);
-        pskv_scheduler_flush(self->core, &messages);
-    }
     for (pskv_message *message; (message = pskv_messages_pop(&messages));)
         pskv_net_send(self->net, message->peer, message);
     self->sent_us = now_us;
@@ -117,6 +147,7 @@ static void run(driver *self)
         bool active = pskv_net_next(self->net, &event);
         if (active)
             take_event(self, &event, now_us);
+        collect_write(self, now_us);
         pskv_scheduler_tick(self->core, now_us);
         if (!self->state_file || !active || now_us - self->sent_us >= LONGEST_BATCH_US ||
             pskv_scheduler_outcome(self->core))
@@ -147,7 +178,7 @@ int main(int argc, char **argv)
 {
     if (argc > 1 && strcmp(argv[1], "status") == 0)
         return pskv_status_command(argc - 2, argv + 2);
-    static driver self = {.watched = -1};
+    static driver self = {.write.run = write_entry, .watched = -1};
     pskv_program_start(PSKV_SCHEDULER, ABOUT, argc, argv, &self.settings);
     pskv_witness witness = {.notice = self.settings.events ? pskv_events_notice : NULL};
     self.core = pskv_scheduler_new(&self.settings, pskv_random_nonce(), witness, 0);
@@ -156,6 +187,7 @@ int main(int argc, char **argv)
         run(&self);
         outcome = *pskv_scheduler_outcome(self.core);
         print_summary(&self);
+        pskv_thread_pool_destroy(self.writer);
         pskv_state_file_close(self.state_file);
     }
     uint64_t refused = self.net ? pskv_net_count(self.net).refused : 0;

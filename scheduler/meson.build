@@ -1,6 +1,7 @@
 scheduler_core_sources = files(
   'job/job.c',
   'job/roster.c',
+  'journal/hold.c',
   'journal/journal.c',
   'journal/recovery.c',
   'keys/placement.c',

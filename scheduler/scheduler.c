@@ -2,11 +2,15 @@
 
 #include <stdlib.h>
 
+#include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "scheduler/journal/journal.h"
 #include "scheduler/members/membership.h"
 #include "scheduler/monitor/monitor.h"
+
+/* How long nodes get to acknowledge a failure. One of them may be the cause. */
+#define FAREWELL_US PSKV_SECOND
 
 /* Each part may use those before it. */
 struct pskv_scheduler {
@@ -33,8 +37,9 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
         &made->job,      &made->partitions,
         &made->registry, &made->collectives,
         &made->deadlock, .next_reminder_us = now_us + settings->patience.silence_us};
-    made->journal = (pskv_journal){&made->job, &made->partitions, &made->registry,
-                                   &made->collectives, &made->deadlock};
+    made->journal = (pskv_journal){&made->job,      &made->partitions,
+                                   &made->registry, &made->collectives,
+                                   &made->deadlock, STAILQ_HEAD_INITIALIZER(made->journal.held)};
     pskv_monitor_init(&made->monitor, &made->collectives, settings->stall_s);
     return made;
 }
@@ -44,6 +49,7 @@ void pskv_scheduler_free(pskv_scheduler *scheduler)
     if (!scheduler)
         return;
     pskv_monitor_clear(&scheduler->monitor);
+    pskv_messages_clear(&scheduler->journal.held);
     pskv_map_clear(&scheduler->membership.nodes_by_peer);
     pskv_deadlock_clear(&scheduler->deadlock);
     pskv_collective_clear(&scheduler->collectives);
@@ -199,23 +205,27 @@ void pskv_scheduler_abort(pskv_scheduler *scheduler, const pskv_error *cause, ui
 
 void pskv_scheduler_tick(pskv_scheduler *scheduler, uint64_t now_us)
 {
-    scheduler->job.now_us = now_us;
-    if (now_us < scheduler->job.deadline_us)
+    pskv_job *job = &scheduler->job;
+    job->now_us = now_us;
+    if (now_us < job->deadline_us)
         return;
-    scheduler->job.deadline_us = now_us + scheduler->job.patience.beat_us;
+    job->deadline_us = now_us + job->patience.beat_us;
     pskv_liveness_tick(&scheduler->membership);
-    if (scheduler->job.state == PSKV_JOB_RUNNING) {
+    if (job->state == PSKV_JOB_RUNNING) {
         pskv_partitions_assign(&scheduler->partitions);
         pskv_deadlock_tick(&scheduler->deadlock);
         pskv_history_tick(&scheduler->monitor);
-        pskv_stall_tick(&scheduler->monitor);
     }
-    if (scheduler->job.state != PSKV_JOB_ENDING)
+    if (job->state == PSKV_JOB_RUNNING || job->is_writing)
+        pskv_stall_tick(&scheduler->monitor);
+    if (job->state != PSKV_JOB_ENDING || pskv_journal_holds_messages(&scheduler->journal))
         return;
-    pskv_job_wake_at(&scheduler->job, scheduler->job.end_by_us);
-    if (scheduler->job.num_present == 0 || now_us >= scheduler->job.end_by_us) {
-        scheduler->job.state = PSKV_JOB_ENDED;
-        scheduler->job.deadline_us = PSKV_NEVER;
+    if (job->outcome.status != PSKV_OK)
+        job->end_by_us = PSKV_MIN(job->end_by_us, now_us + FAREWELL_US);
+    pskv_job_wake_at(job, job->end_by_us);
+    if (job->num_present == 0 || now_us >= job->end_by_us) {
+        job->state = PSKV_JOB_ENDED;
+        job->deadline_us = PSKV_NEVER;
     }
 }
 
@@ -226,7 +236,9 @@ uint64_t pskv_scheduler_deadline(const pskv_scheduler *scheduler)
 
 void pskv_scheduler_flush(pskv_scheduler *scheduler, pskv_messages *messages)
 {
-    STAILQ_CONCAT(messages, &scheduler->job.outbox);
+    STAILQ_CONCAT(messages, &scheduler->job.sendable);
+    if (!pskv_journal_holds_messages(&scheduler->journal))
+        STAILQ_CONCAT(messages, &scheduler->job.outbox);
 }
 
 const pskv_error *pskv_scheduler_outcome(const pskv_scheduler *scheduler)

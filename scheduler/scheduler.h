@@ -24,7 +24,7 @@ void pskv_scheduler_note_refusal(pskv_scheduler *scheduler, const pskv_error *wh
 void pskv_scheduler_abort(pskv_scheduler *scheduler, const pskv_error *cause, uint64_t now_us);
 void pskv_scheduler_tick(pskv_scheduler *scheduler, uint64_t now_us);
 uint64_t pskv_scheduler_deadline(const pskv_scheduler *scheduler);
-/* Appends all that there is to send. */
+/* Appends all that may be sent. With a state file, most messages wait for journal/journal.h. */
 void pskv_scheduler_flush(pskv_scheduler *scheduler, pskv_messages *messages);
 
 /* Whether all nodes have joined. */

@@ -7,9 +7,6 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 
-/* How long nodes get to acknowledge a failure. One of them may be the cause. */
-#define FAREWELL_US PSKV_SECOND
-
 void pskv_job_init(pskv_job *job, const pskv_settings *settings, uint64_t id, pskv_witness witness,
                    uint64_t now_us)
 {
@@ -29,6 +26,7 @@ void pskv_job_init(pskv_job *job, const pskv_settings *settings, uint64_t id, ps
     job->log = settings->log;
     job->now_us = job->created_us = job->deadline_us = now_us;
     STAILQ_INIT(&job->outbox);
+    STAILQ_INIT(&job->sendable);
 
     job->workers = pskv_memory_new(job->num_nodes, sizeof(pskv_node));
     job->servers = job->workers + job->num_workers;
@@ -50,6 +48,7 @@ void pskv_job_clear(pskv_job *job)
             free(node);
     }
     pskv_messages_clear(&job->outbox);
+    pskv_messages_clear(&job->sendable);
     free(job->observers);
     free(job->workers);
 }
@@ -108,9 +107,8 @@ void pskv_job_wake_at(pskv_job *job, uint64_t when_us)
 
 void pskv_job_end(pskv_job *job)
 {
-    bool failed = job->outcome.status != PSKV_OK;
     job->state = PSKV_JOB_ENDING;
-    job->end_by_us = failed ? job->now_us + FAREWELL_US : PSKV_NEVER;
+    job->end_by_us = PSKV_NEVER;
     for (uint32_t i = 0; i < pskv_job_places(job); i++)
         pskv_node_dismiss(pskv_job_node(job, i), &job->outcome);
     pskv_job_wake_at(job, job->now_us);

@@ -47,14 +47,19 @@ typedef struct pskv_job {
     pskv_patience patience;
     pskv_log log;
     pskv_witness witness;
-    bool has_journal, unjournaled; /* the second: it has changed since the journal's last entry */
+
+    bool has_journal;
+    bool unjournaled; /* the job has changed since the journal's last entry */
+    bool is_writing;  /* that entry is not durable yet */
+    uint64_t write_began_us;
 
     pskv_job_state state;
     pskv_error outcome;
     const pskv_node *culprit; /* of a failure, or NULL */
-    uint64_t now_us, created_us, deadline_us, end_by_us;
+    uint64_t now_us, created_us, deadline_us;
+    uint64_t end_by_us; /* of an ending job, even if some nodes have not left */
     uint64_t slow_rate; /* bytes a second, if rank 0 found the links slow before the start; or 0 */
-    pskv_messages outbox;
+    pskv_messages outbox, sendable; /* the first may have to wait for the journal */
 
     pskv_node *workers, *servers; /* one array of `num_nodes`, workers first */
     pskv_node **observers;        /* `num_observers` places, which may be free */
@@ -84,6 +89,12 @@ static inline pskv_node *pskv_job_node(const pskv_job *job, uint32_t index)
 static inline bool pskv_job_has_too_few_workers(const pskv_job *job)
 {
     return job->num_workers - job->num_dead < job->min_workers;
+}
+
+/* How long the journal's last entry has waited for the disk, or 0 once it is durable. */
+static inline uint64_t pskv_job_disk_wait_us(const pskv_job *job)
+{
+    return job->is_writing ? job->now_us - job->write_began_us : 0;
 }
 
 /* Members are the workers that take part in collectives. */

@@ -274,15 +274,6 @@ static void code_all_but_keys(entry_coder *coder)
     pskv_slice_drop(&coder->shared);
 }
 
-bool pskv_journal_needs_entry(const pskv_journal *self)
-{
-    const pskv_job *job = self->job;
-    bool changed = job->unjournaled;
-    for (uint32_t i = 0; i < pskv_job_places(job) && !changed; i++)
-        changed = pskv_job_node(job, i)->channel.sent != pskv_job_node(job, i)->journaled_sent;
-    return changed;
-}
-
 pskv_slice pskv_journal_entry(pskv_journal *self, bool whole)
 {
     entry_coder coder = {.journal = self, .whole = whole};

@@ -8,17 +8,23 @@
 #define PSKV_JOURNAL_DAMAGED                                                                       \
     "it is damaged, so the job is lost: remove the file, and start again from a checkpoint"
 
-/* The parts of the core that the entries describe, all borrowed. */
 typedef struct pskv_journal {
-    pskv_job *job;
+    pskv_job *job; /* borrowed, as are the other parts that the entries describe */
     pskv_partition_map *partitions;
     pskv_registry *registry;
     pskv_collectives *collectives;
     pskv_deadlock *deadlock;
+    pskv_messages held; /* until the entry that is being written is durable */
 } pskv_journal;
 
-/* Whether an entry must be made durable before the messages that were flushed are sent. */
-bool pskv_journal_needs_entry(const pskv_journal *self);
+/* hold.c. Whether messages wait for an entry, which may not have been begun. */
+bool pskv_journal_holds_messages(const pskv_journal *self);
+/* Returns whether an entry is due. If so, take it at once, write it, and then end the write. The
+ * core goes on meanwhile, but sends only heartbeats. */
+bool pskv_journal_begin_write(pskv_journal *self);
+/* If the entry is not durable, the journal must be gone: nothing is held back any more. */
+void pskv_journal_end_write(pskv_journal *self, bool is_durable);
+
 /* All of the state, or what has changed since the last entry. The slice is the caller's. */
 pskv_slice pskv_journal_entry(pskv_journal *self, bool whole);
 /* Takes a whole entry, and then each that followed it, in a scheduler that is new. */

@@ -34,7 +34,8 @@ struct pskv_state_file {
     pskv_journal *journal;
     pskv_path path, next_path, lock_path;
     int file, lock;
-    bool failed;
+    pskv_slice entry; /* to be written next */
+    bool is_whole;
     uint64_t bytes, whole_bytes;
 };
 
@@ -158,22 +159,21 @@ static bool write_heading(const pskv_state_file *self)
     return write_at(self->file, 0, &own, sizeof own);
 }
 
-static bool write_entry(pskv_state_file *self, bool whole)
+static bool write_entry(pskv_state_file *self)
 {
-    pskv_slice entry = pskv_journal_entry(self->journal, whole);
+    pskv_slice entry = self->entry;
     frame head = {.size = entry.size};
     SHA256(entry.data, entry.size, head.sha256);
     bool written = write_at(self->file, self->bytes, &head, sizeof head) &&
                    write_at(self->file, self->bytes + sizeof head, entry.data, entry.size);
     self->bytes += sizeof head + entry.size;
-    pskv_slice_drop(&entry);
     return written;
 }
 
 /* The heading must not reach the disk before its entry, and need not wait for the disk itself. */
 static bool append(pskv_state_file *self)
 {
-    return write_entry(self, false) && fdatasync(self->file) == 0 && write_heading(self);
+    return write_entry(self) && fdatasync(self->file) == 0 && write_heading(self);
 }
 
 static bool start_anew(pskv_state_file *self)
@@ -184,7 +184,7 @@ static bool start_anew(pskv_state_file *self)
     /* A file that is already there would keep its owner, its permissions and its readers. */
     unlink(self->next_path.text);
     self->file = open(self->next_path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (self->file < 0 || !write_entry(self, true) || !write_heading(self) ||
+    if (self->file < 0 || !write_entry(self) || !write_heading(self) ||
         fdatasync(self->file) != 0 || rename(self->next_path.text, self->path.text) != 0)
         return false;
     self->whole_bytes = self->bytes;
@@ -237,8 +237,11 @@ pskv_status pskv_state_file_open(const char *path, pskv_journal *journal, pskv_s
     pskv_status status = lock(made, error);
     if (status == PSKV_OK)
         status = recover(made, error);
-    if (status == PSKV_OK && !start_anew(made))
-        status = pskv_file_fail("write", path, error);
+    /* A new job finds out at once if it cannot write. A recovered job's nodes cannot wait. */
+    if (status == PSKV_OK && access(path, F_OK) != 0) {
+        pskv_state_file_take_entry(made);
+        status = pskv_state_file_write(made, error);
+    }
     if (status == PSKV_OK)
         *self = made;
     else
@@ -246,17 +249,21 @@ pskv_status pskv_state_file_open(const char *path, pskv_journal *journal, pskv_s
     return status;
 }
 
-pskv_status pskv_state_file_commit(pskv_state_file *self, pskv_error *error)
+void pskv_state_file_take_entry(pskv_state_file *self)
 {
-    if (self->failed || !pskv_journal_needs_entry(self->journal))
-        return PSKV_OK;
-    bool outgrown = self->bytes > 4 * self->whole_bytes + SLACK_BYTES;
-    self->failed = !(outgrown ? start_anew(self) : append(self));
-    if (!self->failed)
-        return PSKV_OK;
-    pskv_file_fail("write", self->path.text, error);
-    unlink(self->path.text);
-    return error->status;
+    self->is_whole = self->file < 0 || self->bytes > 4 * self->whole_bytes + SLACK_BYTES;
+    self->entry = pskv_journal_entry(self->journal, self->is_whole);
+}
+
+pskv_status pskv_state_file_write(pskv_state_file *self, pskv_error *error)
+{
+    pskv_status status = PSKV_OK;
+    if (!(self->is_whole ? start_anew(self) : append(self))) {
+        status = pskv_file_fail("write", self->path.text, error);
+        unlink(self->path.text);
+    }
+    pskv_slice_drop(&self->entry);
+    return status;
 }
 
 void pskv_state_file_close(pskv_state_file *self)

@@ -98,6 +98,22 @@ static void watch_restart(pskv_job *job, const pskv_node *worker)
         pskv_job_wake_at(job, give_up_us);
 }
 
+/* An ordinary beat acknowledges messages, and so waits for the journal. A beat that acknowledges
+ * nothing need not. If the disk is slow, it also asks the node to wait longer for a failover. */
+static void send_beat(pskv_job *job, pskv_node *node)
+{
+    bool is_slow = pskv_job_disk_wait_us(job) >= job->patience.beat_us;
+    pskv_control beat = {PSKV_BEAT, .deaths = job->num_deaths, .report.blocked = is_slow};
+    if (node->channel.peer && job->has_journal && (job->is_writing || job->unjournaled)) {
+        pskv_message *message = pskv_control_encode(&beat, node->channel.peer);
+        STAILQ_INSERT_TAIL(&job->sendable, message, link);
+    }
+    if (!is_slow)
+        pskv_node_send(node, &beat);
+    else if (node->channel.acknowledged == 0) /* a node beats only once it has its WELCOME */
+        node->heard_us = job->now_us;
+}
+
 void pskv_liveness_tick(pskv_membership *self)
 {
     pskv_job *job = self->job;
@@ -115,6 +131,6 @@ void pskv_liveness_tick(pskv_membership *self)
         if (node->state == PSKV_NODE_ACTIVE || node->state == PSKV_NODE_DISMISSED)
             watch_node(self, node);
         if (beat)
-            pskv_node_send(node, &(pskv_control){.type = PSKV_BEAT, .deaths = job->num_deaths});
+            send_beat(job, node);
     }
 }

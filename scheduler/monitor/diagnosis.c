@@ -1,5 +1,5 @@
-/* The most pressing thing to say of a job: its end, a silent node, a missing one, a wait that
- * lasts, and only then where its time goes. */
+/* The most pressing thing to say of a job: a slow state file, its end, a silent node, a missing
+ * one, a wait that lasts, and only then where its time goes. */
 #include "scheduler/monitor/diagnosis.h"
 
 #include <stdarg.h>
@@ -83,6 +83,17 @@ static const pskv_node_view *find_silent(const pskv_view *view, uint32_t *count)
             found = node;
     }
     return found;
+}
+
+static pskv_diagnosis tell_disk_wait(const pskv_view *view)
+{
+    pskv_diagnosis diagnosis =
+        pskv_diagnosis_make(PSKV_FINDING_STALLED, NULL,
+                            "the scheduler has waited %.0f s for the disk of PSKV_STATE_FILE on "
+                            "%s, which holds up collectives, new keys and failover",
+                            pskv_seconds(view->disk_wait_us), view->host);
+    diagnosis.stalled_us = view->disk_wait_us;
+    return diagnosis;
 }
 
 static pskv_diagnosis tell_end(const pskv_view *view)
@@ -204,6 +215,8 @@ static const pskv_group_wait *find_stall(const pskv_view *view)
 
 pskv_diagnosis pskv_diagnose(const pskv_view *view)
 {
+    if (view->disk_wait_us >= SHORTEST_STALL_US)
+        return tell_disk_wait(view);
     if (view->state > PSKV_JOB_RUNNING)
         return tell_end(view);
     uint32_t num_silent;

@@ -89,6 +89,7 @@ pskv_view *pskv_view_new(const pskv_monitor *monitor)
     view->host = job->host;
     view->generation = job->generation;
     view->step_us = pskv_history_step_us(monitor);
+    view->disk_wait_us = pskv_job_disk_wait_us(job);
     view->num_keys = monitor->registry->num_keys;
     view->num_workers = job->num_workers;
     view->num_servers = job->num_servers;

@@ -117,7 +117,8 @@ typedef struct pskv_view {
     uint64_t job_id, uptime_us;
     const char *job, *host;
     uint32_t generation;
-    uint64_t step_us; /* the recent time between updates of a key; 0 if unknown */
+    uint64_t step_us;      /* the recent time between updates of a key; 0 if unknown */
+    uint64_t disk_wait_us; /* of the write to the state file that is under way, or 0 */
     size_t num_keys;
 
     uint32_t num_workers, num_servers, num_observers, num_partitions, replicas;

@@ -21,10 +21,13 @@ enum {
 
 static pskv_state_file *state_file;
 
-static void commit(scheduler_rig *rig)
+static bool write_entry(void)
 {
-    (void)rig;
-    PSKV_ASSERT(!state_file || pskv_state_file_commit(state_file, &(pskv_error){0}) == PSKV_OK);
+    if (!state_file)
+        return false;
+    pskv_state_file_take_entry(state_file);
+    PSKV_ASSERT(pskv_state_file_write(state_file, NULL) == PSKV_OK);
+    return true;
 }
 
 static void gather(scheduler_rig *rig, size_t worker, pskv_collective kind)
@@ -90,7 +93,7 @@ static void apply(fuzz_input edits, int target, pskv_slice *bytes)
             fuzz_edit_bytes(&edit, bytes);
 }
 
-static size_t count_records(pskv_slice file)
+static size_t count_entries(pskv_slice file)
 {
     size_t count = 0;
     for (uint64_t offset = HEADING_BYTES, size; offset < file.size; offset += FRAME_BYTES + size) {
@@ -100,22 +103,22 @@ static size_t count_records(pskv_slice file)
     return count;
 }
 
-/* Records are counted from the last, which has the last word on most things. */
-static pskv_slice edit_records(pskv_slice file, fuzz_input edits)
+/* Entries are counted from the last, since it overrides most of what the others say. */
+static pskv_slice edit_entries(pskv_slice file, fuzz_input edits)
 {
     static uint8_t bytes[2 * MAX_FILE_BYTES];
     uint8_t *to = mempcpy(bytes, file.data, HEADING_BYTES);
     const uint8_t *from = file.data + HEADING_BYTES;
-    for (size_t left = count_records(file); left-- > 0;) {
+    for (size_t left = count_entries(file); left-- > 0;) {
         uint64_t size;
         memcpy(&size, from, sizeof size);
-        pskv_slice record = pskv_slice_of(pskv_buffer_copy(from + FRAME_BYTES, size));
+        pskv_slice entry = pskv_slice_of(pskv_buffer_copy(from + FRAME_BYTES, size));
         from += FRAME_BYTES + size;
-        apply(edits, (int)left, &record);
-        memcpy(to, &(uint64_t){record.size}, sizeof size);
-        SHA256(record.data, record.size, to + sizeof size);
-        to = mempcpy(to + FRAME_BYTES, record.data, record.size);
-        pskv_slice_drop(&record);
+        apply(edits, (int)left, &entry);
+        memcpy(to, &(uint64_t){entry.size}, sizeof size);
+        SHA256(entry.data, entry.size, to + sizeof size);
+        to = mempcpy(to + FRAME_BYTES, entry.data, entry.size);
+        pskv_slice_drop(&entry);
     }
     uint64_t end = (uint64_t)(to - bytes);
     memcpy(bytes + END_OFFSET, (uint64_t[]){end, ~end}, 2 * sizeof end);
@@ -126,7 +129,7 @@ static pskv_slice edit_records(pskv_slice file, fuzz_input edits)
 static bool change_file(fuzz_input edits, bool mends_checksums)
 {
     pskv_slice sound = read_file();
-    pskv_slice changed = mends_checksums ? edit_records(sound, edits) : pskv_slice_ref(sound);
+    pskv_slice changed = mends_checksums ? edit_entries(sound, edits) : pskv_slice_ref(sound);
     if (!mends_checksums)
         apply(edits, -1, &changed);
     pskv_state_file_close(state_file);
@@ -168,7 +171,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                                    .max_restarts = 5,
                                    .min_workers = 1,
                                    .state_file = path.text});
-    rig.before_sending = commit;
+    rig.write_entry = write_entry;
     for (size_t number = 0; number <= steps; number++) {
         if (number == begins)
             PSKV_ASSERT(pskv_state_file_open(path.text, pskv_scheduler_journal(rig.scheduler),

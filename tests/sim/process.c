@@ -68,8 +68,24 @@ static sim_process *latest_scheduler(sim_world *world)
     return process;
 }
 
+static void keep_entry(sim_world *world, sim_process *self)
+{
+    while (self->entry_is_whole && world->num_records > 0)
+        pskv_slice_drop(&world->records[--world->num_records]);
+    world->records = pskv_memory_grow(world->records, &world->records_capacity,
+                                      world->num_records + 1, sizeof *world->records);
+    world->records[world->num_records++] = self->entry;
+    self->entry = (pskv_slice){0};
+}
+
 static void start_scheduler(sim_world *world, sim_process *self)
 {
+    /* The entry that its predecessor was writing may have reached the disk, or not. */
+    for (sim_process *each = world->processes; each < self; each++) {
+        if (each->entry.owner && sim_roll(world, 2))
+            keep_entry(world, each);
+        pskv_slice_drop(&each->entry);
+    }
     self->scheduler = pskv_scheduler_new(&world->settings, JOB_ID + world->num_records,
                                          (pskv_witness){sim_mishap_notice, world}, 0);
     pskv_error error;
@@ -299,32 +315,36 @@ static uint64_t step_server(sim_world *world, sim_process *self, uint64_t now_us
     return PSKV_MIN(deadline_us, pskv_member_deadline(self->member));
 }
 
-static void keep_record(sim_world *world, pskv_scheduler *scheduler)
+/* Most writes are quick, and a few outlast every timeout but the one for joining. */
+static void begin_write(sim_world *world, sim_process *self, uint64_t now_us)
 {
-    world->start_is_recorded = world->started;
-    world->replication_is_recorded = true;
-    if (!world->settings.state_file || !pskv_journal_needs_entry(pskv_scheduler_journal(scheduler)))
-        return;
-    bool whole = world->num_records == 0 || sim_roll(world, 20) == 0;
-    while (whole && world->num_records > 0)
-        pskv_slice_drop(&world->records[--world->num_records]);
-    world->records = pskv_memory_grow(world->records, &world->records_capacity,
-                                      world->num_records + 1, sizeof *world->records);
-    world->records[world->num_records++] =
-        pskv_journal_entry(pskv_scheduler_journal(scheduler), whole);
+    self->entry_is_whole = world->num_records == 0 || sim_roll(world, 20) == 0;
+    self->entry = pskv_journal_entry(pskv_scheduler_journal(self->scheduler), self->entry_is_whole);
+    uint32_t longest_us = sim_roll(world, 100) ? 10u << 3 * sim_roll(world, 5) : 35 * PSKV_SECOND;
+    self->durable_at_us = now_us + sim_roll(world, longest_us);
 }
 
 static uint64_t step_scheduler(sim_world *world, sim_process *self, uint64_t now_us)
 {
+    pskv_journal *journal = pskv_scheduler_journal(self->scheduler);
+    if (self->entry.owner && now_us >= self->durable_at_us) {
+        keep_entry(world, self);
+        pskv_journal_end_write(journal, true);
+    }
     pskv_scheduler_tick(self->scheduler, now_us);
+    if (pskv_journal_begin_write(journal))
+        begin_write(world, self, now_us);
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     pskv_scheduler_flush(self->scheduler, &messages);
-    if (!STAILQ_EMPTY(&messages))
-        keep_record(world, self->scheduler);
+    if (!world->settings.state_file || (!self->entry.owner && !journal->job->unjournaled)) {
+        world->start_is_recorded = world->started;
+        world->replication_is_recorded = true;
+    }
     send_all(world, self, &messages, 0);
     if (pskv_scheduler_outcome(self->scheduler))
         sim_process_stop(world, self);
-    return pskv_scheduler_deadline(self->scheduler);
+    uint64_t deadline_us = pskv_scheduler_deadline(self->scheduler);
+    return self->entry.owner ? PSKV_MIN(deadline_us, self->durable_at_us) : deadline_us;
 }
 
 uint64_t sim_process_step(sim_world *world, sim_process *process)
@@ -353,5 +373,6 @@ void sim_process_free(sim_world *world, sim_process *process)
         pskv_server_free(process->server);
         pskv_member_clear(process->member);
     }
+    pskv_slice_drop(&process->entry);
     pskv_scheduler_free(process->scheduler);
 }

@@ -37,6 +37,9 @@ typedef struct sim_process {
     uint64_t task_ends_us[SIM_RUNNING_TASKS];
 
     pskv_scheduler *scheduler;
+    pskv_slice entry; /* of the journal, on its way to the disk until `durable_at_us` */
+    bool entry_is_whole;
+    uint64_t durable_at_us;
 } sim_process;
 
 typedef enum sim_mishap {

@@ -2,6 +2,7 @@
 
 #include "common/base/memory.h"
 #include "common/model/optimizer.h"
+#include "scheduler/journal/journal.h"
 #include "scheduler/monitor/monitor.h"
 
 #define JOB_ID 1
@@ -21,10 +22,16 @@ static void hear(rig_node *node, const pskv_message *message)
 
 static void deliver(scheduler_rig *rig)
 {
+    pskv_journal *journal = pskv_scheduler_journal(rig->scheduler);
+    if (pskv_journal_begin_write(journal)) {
+        if (!rig->write_entry || !rig->write_entry()) {
+            pskv_slice entry = pskv_journal_entry(journal, false);
+            pskv_slice_drop(&entry);
+        }
+        pskv_journal_end_write(journal, true);
+    }
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     pskv_scheduler_flush(rig->scheduler, &messages);
-    if (rig->before_sending)
-        rig->before_sending(rig);
     for (pskv_message *each; (each = pskv_messages_pop(&messages)); pskv_message_free(each))
         for (rig_node *node = rig->nodes; node < rig->nodes + RIG_NODES; node++)
             if (node->peer == each->peer)

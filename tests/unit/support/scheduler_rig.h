@@ -21,7 +21,7 @@ typedef struct scheduler_rig {
     pskv_scheduler *scheduler; /* the caller frees it */
     uint64_t now_us, last_peer;
     rig_node nodes[RIG_NODES];
-    void (*before_sending)(struct scheduler_rig *rig); /* may be NULL */
+    bool (*write_entry)(void); /* if it is NULL or returns false, the journal's entry is dropped */
 } scheduler_rig;
 
 /* With nobody joined. `settings` needs only the counts. */
