@@ -18,9 +18,9 @@ void pskv_scheduler_free(pskv_scheduler *scheduler);
 void pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer, const pskv_message *message,
                             const char *reached_at, uint64_t now_us);
 void pskv_scheduler_down(pskv_scheduler *scheduler, uint64_t peer, uint64_t now_us);
-/* Someone was turned away before joining: a likely reason if a node turns out to be missing. */
+/* Notes a refused connection, as the likely reason if a node turns out to be missing. */
 void pskv_scheduler_note_refusal(pskv_scheduler *scheduler, const pskv_error *why);
-/* Ends the job for a reason of the driver's. */
+/* Fails the job for a cause that the driver found, such as a signal. */
 void pskv_scheduler_abort(pskv_scheduler *scheduler, const pskv_error *cause, uint64_t now_us);
 void pskv_scheduler_tick(pskv_scheduler *scheduler, uint64_t now_us);
 uint64_t pskv_scheduler_deadline(const pskv_scheduler *scheduler);
@@ -32,6 +32,6 @@ bool pskv_scheduler_has_started(const pskv_scheduler *scheduler);
 /* How the job ended, once every node has been told; until then NULL. */
 const pskv_error *pskv_scheduler_outcome(const pskv_scheduler *scheduler);
 
-/* The ways in for monitor/view.h and journal/journal.h. They last as long as the scheduler. */
+/* For monitor/view.h and journal/journal.h. Both last as long as the scheduler. */
 const struct pskv_monitor *pskv_scheduler_monitor(const pskv_scheduler *scheduler);
 struct pskv_journal *pskv_scheduler_journal(pskv_scheduler *scheduler);

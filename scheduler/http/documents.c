@@ -8,7 +8,7 @@
 #include "common/model/optimizer.h"
 #include "scheduler/http/json.h"
 
-/* Bounds a search among millions of keys; the answer's `next` carries it on. */
+/* Bounds a search among millions of keys. The answer's `next` says where to continue. */
 #define MAX_KEYS_SEARCHED 20000
 
 /* Takes over `document`. */
@@ -247,7 +247,7 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
     return dump(to);
 }
 
-/* Chunks go round the partitions, so these numbers say where each is. */
+/* Chunks are dealt to the partitions in turn, so these numbers locate every chunk. */
 static json_t *describe_placement(const pskv_key_spec *spec, uint32_t num_partitions)
 {
     return json_pack("{s:o, s:o, s:o}", "first_partition", count(spec->first_partition),

@@ -61,7 +61,8 @@ static pskv_status connect_to(session *self, const pskv_settings *settings, pskv
 {
     self->link = pskv_memory_must_have(BIO_new_connect(self->host));
     BIO_set_conn_port(self->link, self->port);
-    /* Blocking, so that a refusal is told at once rather than tried until the timeout. */
+    /* The connect blocks, so that a refusal is reported at once and not retried until the
+     * timeout. */
     if (BIO_do_connect(self->link) <= 0)
         return explain(self, error);
     BIO_socket_nbio((int)BIO_get_fd(self->link, NULL), 1);
@@ -71,7 +72,7 @@ static pskv_status connect_to(session *self, const pskv_settings *settings, pskv
     return PSKV_OK;
 }
 
-/* After a read or a write that did nothing: waits until another is worth trying, if ever. */
+/* After a read or a write that moved nothing: waits for the socket, and says whether to retry. */
 static bool may_retry(const session *self)
 {
     return BIO_should_retry(self->link) && BIO_wait(self->link, self->deadline, 10) > 0;

@@ -16,10 +16,10 @@
 #include "scheduler/http/peer_user.h"
 
 #define MIN_TOKEN_BYTES 16
-/* Until a client says something, or for this long, it costs the scheduler nothing at all. */
+/* The kernel holds a new connection until its client sends something, for at most this long. */
 #define DEFER_ACCEPT_S 5
 
-/* Splits HOST or [HOST] from what follows it, which it returns. NULL if it is malformed. */
+/* Splits off HOST or [HOST], and returns the rest of the text, or NULL if it is malformed. */
 static const char *split_host(const char *text, char host[PSKV_ADDRESS_BYTES])
 {
     bool bracketed = text[0] == '[';

@@ -24,6 +24,6 @@ pskv_status pskv_gate_read_token(const pskv_settings *settings,
 
 /* Without a token, only a process of the scheduler's own user may be at the other end. */
 bool pskv_gate_admits_user(const pskv_gate *gate, int connection);
-/* Each takes the value of that header, or NULL. */
+/* These take the value of the request's Host or Authorization header, or NULL. */
 bool pskv_gate_admits_host(const pskv_gate *gate, const char *host);
 bool pskv_gate_admits_authorization(const pskv_gate *gate, const char *authorization);

@@ -1,4 +1,4 @@
-/* Connections, and the rationing of time among them. */
+/* The HTTP connections, and the limits on how much of the scheduler's time they take. */
 #include "scheduler/http/http.h"
 
 #include <errno.h>
@@ -19,7 +19,7 @@
 
 #define MAX_CONNECTIONS 256
 #define IDLE_TIMEOUT_S 15
-/* For a request's line and headers. Cookies of other programs on localhost count too. */
+/* Room for a request's line and headers, with any cookies of other programs on localhost. */
 #define REQUEST_BYTES ((size_t)32 << 10)
 #define MAX_PEM_BYTES ((size_t)1 << 20)
 /* Once a turn has lasted this long, requests that need rendering wait for a later one. */
@@ -28,7 +28,7 @@
 /* A dashboard asks every second, or later on a busy host. */
 #define WATCHED_US (5 * PSKV_SECOND)
 #define LINGER_US (1400 * PSKV_MS)
-/* By then no answer from before the end is kept, and the requests of one refresh have all come. */
+/* After this time, cached answers have expired and all requests of one refresh have come. */
 #define REFRESH_US (400 * PSKV_MS)
 
 typedef struct client {
@@ -46,10 +46,10 @@ struct pskv_http {
     int epoll; /* of the listeners and the daemon */
     char *certificate, *key;
 
-    TAILQ_HEAD(, client) clients; /* the one that has gone longest without a request first */
+    TAILQ_HEAD(, client) clients; /* least recently active first */
     size_t num_clients;
     STAILQ_HEAD(, client) put_off;
-    const client *favoured; /* it has had its wait */
+    const client *favoured; /* was put off, and may render in this turn */
     uint64_t turn_us, rest_until_us;
     bool resting, unfinished;
 };
@@ -90,7 +90,7 @@ static bool has_body(struct MHD_Connection *connection)
            header(connection, MHD_HTTP_HEADER_TRANSFER_ENCODING);
 }
 
-/* The status with which to turn a request away, or 0. */
+/* The HTTP status with which to refuse a request, or 0 to accept it. */
 static unsigned screen(const pskv_http *http, struct MHD_Connection *connection, const char *path,
                        const char *method, const char **why)
 {
@@ -109,7 +109,7 @@ static unsigned screen(const pskv_http *http, struct MHD_Connection *connection,
     if (!pskv_gate_admits_authorization(&http->gate,
                                         header(connection, MHD_HTTP_HEADER_AUTHORIZATION)))
         return MHD_HTTP_UNAUTHORIZED;
-    /* Prometheus runs as a user of its own. */
+    /* /metrics is open to other users, since Prometheus runs as a user of its own. */
     *why = "without a token, only the job's own user gets more than /healthz and /metrics: start "
            "the job with PSKV_HTTP_TOKEN to let others in";
     if (strcmp(path, "/metrics") != 0 &&
@@ -124,7 +124,7 @@ static enum MHD_Result take_request(void *context, struct MHD_Connection *connec
 {
     (void)version, (void)body, (void)body_bytes;
     pskv_http *http = context;
-    /* An answer at the first call closes the connection, and reads no body. */
+    /* libmicrohttpd calls twice. Answering the first call closes the connection, body unread. */
     if (!*request) {
         const char *why;
         unsigned refusal = screen(http, connection, path, method, &why);
@@ -157,7 +157,7 @@ static const client *resume_next(pskv_http *http)
     return next;
 }
 
-/* Clients that say nothing, or say it slowly, must not lock out those that ask. */
+/* Closes the idlest connection, so that silent or slow clients cannot lock out the others. */
 static void make_room(pskv_http *http)
 {
     client *idlest = TAILQ_FIRST(&http->clients);
@@ -167,7 +167,7 @@ static void make_room(pskv_http *http)
         shutdown(idlest->descriptor, SHUT_RDWR);
 }
 
-/* One at a time, as a TLS handshake takes milliseconds. */
+/* Accepts only one connection, since a TLS handshake takes milliseconds. */
 static void admit(pskv_http *http, int listener)
 {
     if (http->num_clients >= MAX_CONNECTIONS) {
@@ -182,7 +182,7 @@ static void admit(pskv_http *http, int listener)
         MHD_add_connection(http->daemon, descriptor, (struct sockaddr *)&address, size);
 }
 
-/* Time on a core, so that a loaded host does not make the rests longer as well. */
+/* The thread's processor time. By the wall clock, a loaded host would lengthen the rests too. */
 static uint64_t worked_us(void)
 {
     struct timespec time;

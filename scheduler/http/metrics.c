@@ -1,4 +1,4 @@
-/* No series names a key, and only so many name a rank: a job of any size has a few thousand. */
+/* Prometheus metrics. No series names a key and few name a rank, so their number is bounded. */
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>

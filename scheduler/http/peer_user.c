@@ -63,8 +63,8 @@ bool pskv_peer_user(int connection, uid_t *user)
                     recv(kernel, &reply, sizeof reply, 0) == (ssize_t)sizeof reply &&
                     reply.head.nlmsg_type == SOCK_DIAG_BY_FAMILY;
     close(kernel);
-    /* Where there is no such connection, the kernel offers a socket that listens on that port. One
-     * that its process has closed has no inode, and may be shown as root's. */
+    /* If there is no such connection, the kernel returns a socket that listens on that port. A
+     * socket that its process has closed has no inode, and may be shown as root's. */
     if (!answered || reply.found.id.idiag_dport != request.query.id.idiag_dport ||
         reply.found.idiag_inode == 0)
         return false;

@@ -186,7 +186,7 @@ static void render(const pskv_monitor *monitor, kept *answer)
     pskv_view_free(view);
 }
 
-/* The fresh answer to this request, or else the place of the stalest. */
+/* The cached answer to this request if it is fresh, or else the oldest slot, to be reused. */
 static kept *find_kept(pskv_routes *routes, route wanted, const pskv_page *page, uint64_t now_us,
                        bool *fresh)
 {

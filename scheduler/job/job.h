@@ -115,7 +115,7 @@ void pskv_job_clear(pskv_job *job);
 pskv_node *pskv_job_add_observer(pskv_job *job);
 void pskv_job_notice(pskv_job *job, pskv_notice_type type, const pskv_node *node,
                      const char *message);
-/* Makes sure of a tick by then. */
+/* Brings the scheduler's deadline forward to `when_us`, if that is sooner. */
 void pskv_job_wake_at(pskv_job *job, uint64_t when_us);
 /* Sends the outcome to every node. */
 void pskv_job_end(pskv_job *job);

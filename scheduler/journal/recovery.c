@@ -1,4 +1,4 @@
-/* Going on from a state that was read from entries: all that follows from it is worked out anew. */
+/* Recovery after the journal is replayed: checks the state, and recomputes what derives from it. */
 #include "common/base/error.h"
 #include "scheduler/journal/journal.h"
 
@@ -34,7 +34,7 @@ static bool is_consistent_node(const pskv_journal *self, const pskv_node *node)
            node->first_generation == PSKV_NO_GENERATION;
 }
 
-/* What the rest of the core takes for granted, and no one field of an entry can show. */
+/* Checks the invariants that span several fields, which replaying an entry cannot check. */
 static bool is_consistent(const pskv_journal *self)
 {
     const pskv_job *job = self->job;
@@ -63,7 +63,7 @@ pskv_status pskv_journal_recover(pskv_journal *self, pskv_error *error)
         self->registry->num_storing += self->registry->keys[id]->state == PSKV_KEY_STORING;
         pskv_placement_reserve(self->registry, &self->registry->keys[id]->spec);
     }
-    job->num_deaths++; /* its predecessor's */
+    job->num_deaths++; /* the scheduler before this one has died */
     job->unjournaled = true;
     pskv_log_write(&job->log, PSKV_LOG_WARNING,
                    "recovered the job, in generation %u and with %zu keys", job->generation,

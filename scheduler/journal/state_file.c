@@ -81,7 +81,7 @@ static pskv_status read_heading(source *from, heading *found, pskv_error *error)
     return PSKV_OK;
 }
 
-/* Leaves `entry` NULL if the next one is cut short, or has changed. */
+/* Leaves `entry` NULL if the next entry is cut short, or its checksum is wrong. */
 static pskv_status read_entry(source *from, pskv_buffer **entry, pskv_error *error)
 {
     frame found, right;
@@ -104,8 +104,7 @@ static pskv_status read_entry(source *from, pskv_buffer **entry, pskv_error *err
     return status;
 }
 
-/* Past the heading's end, a crash may have left anything, or an entry that it does not count yet.
- */
+/* Entries after the heading's `end` are replayed if they are intact: a crash may have torn one. */
 static pskv_status replay_all(pskv_journal *journal, source *from, pskv_error *error)
 {
     heading found;
@@ -170,7 +169,7 @@ static bool write_entry(pskv_state_file *self)
     return written;
 }
 
-/* The heading must not reach the disk before its entry, and need not wait for the disk itself. */
+/* The entry is synced before the heading counts it. The heading needs no sync of its own. */
 static bool append(pskv_state_file *self)
 {
     return write_entry(self) && fdatasync(self->file) == 0 && write_heading(self);
@@ -237,7 +236,7 @@ pskv_status pskv_state_file_open(const char *path, pskv_journal *journal, pskv_s
     pskv_status status = lock(made, error);
     if (status == PSKV_OK)
         status = recover(made, error);
-    /* A new job finds out at once if it cannot write. A recovered job's nodes cannot wait. */
+    /* A new job fails at once if it cannot write. A recovered job must resume heartbeats first. */
     if (status == PSKV_OK && access(path, F_OK) != 0) {
         pskv_state_file_take_entry(made);
         status = pskv_state_file_write(made, error);

@@ -130,7 +130,7 @@ uint32_t pskv_registry_source_rank(const pskv_registry *self)
 
 static void create_if_source_waits(pskv_registry *self, pskv_registered_key *key, uint32_t source)
 {
-    /* A rank below the source has one thread in a collective and another in init. */
+    /* A waiter may be below the source rank, if another of its threads is in a collective. */
     size_t lowest = 0;
     for (size_t i = 1; i < key->num_waiters; i++)
         if (key->waiters[i].rank < key->waiters[lowest].rank)
@@ -166,7 +166,7 @@ void pskv_registry_declare(pskv_registry *self, pskv_node *worker, pskv_control 
         answer(self->job, key, &waiter);
         return;
     }
-    /* Each worker is refused on its own, so that none waits for a value that cannot come. */
+    /* Each init is checked for room, so that no worker waits for a value that cannot be stored. */
     if ((!key || key->state == PSKV_KEY_AWAITED) &&
         pskv_placement_plan(self, &waiter.spec, &why) != PSKV_OK) {
         deny(worker, control->query, &why);
@@ -195,7 +195,7 @@ void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_contr
         return;
     }
     pskv_suggestion suggestion = {.word = control->spec.name};
-    /* A call reports only its first failure. */
+    /* A worker's call reports only its first failure, so one suggestion for each call is enough. */
     size_t candidates = worker->suggested_for == control->first_query ? 0 : self->num_keys;
     worker->suggested_for = control->first_query;
     for (size_t id = 0; id < PSKV_MIN(candidates, MAX_SUGGESTED); id++)

@@ -52,7 +52,7 @@ static void go_on_without_worker(pskv_membership *self, pskv_node *worker)
     pskv_relay_withdraw(self->collectives, worker);
     pskv_collective_withdraw(self->collectives, worker);
     pskv_registry_withdraw(self->registry, worker->rank);
-    pskv_roster_change(self->job); /* the servers' answers let a collective go on */
+    pskv_roster_change(self->job); /* their SERVING replies resume a collective */
     pskv_deadlock_progress(self->deadlock, worker);
     pskv_registry_reconsider(self->registry);
 }

@@ -49,7 +49,7 @@ static void watch_joining(pskv_membership *self)
     pskv_job_wake_at(job, give_up_us);
 }
 
-/* How long a node that is not connected has. */
+/* How long a node that is not connected has to come back. */
 static uint64_t grace_us(const pskv_job *job, const pskv_node *node)
 {
     const pskv_patience *patience = &job->patience;
@@ -64,7 +64,7 @@ static void watch_node(pskv_membership *self, pskv_node *node)
     pskv_job *job = self->job;
     const pskv_patience *patience = &job->patience;
     uint64_t silent_us = node->heard_us + patience->silence_us;
-    /* A connection that ends after a long silence does not put the verdict off. */
+    /* A node that was already silent gets no more time because its connection then ends. */
     bool silent =
         node->channel.peer || (!node->is_recovered && patience->grace_us < patience->silence_us &&
                                silent_us < node->down_us + patience->grace_us);

@@ -14,7 +14,7 @@ static const pskv_error shut_out = {
 
 static pskv_status check_job(const pskv_job *job, const pskv_join *join, pskv_error *error)
 {
-    bool observer = join->role == PSKV_OBSERVER; /* it need know no more than the secret */
+    bool observer = join->role == PSKV_OBSERVER; /* it needs to know only the secret */
     if (strcmp(join->job, job->name) != 0 && (!observer || join->job[0]))
         return pskv_fail(error, PSKV_ERR_REFUSED,
                          "it belongs to job %s, but the scheduler to job %s: check PSKV_JOB and "
@@ -104,7 +104,7 @@ static pskv_node *free_place(pskv_membership *self, const pskv_join *join, pskv_
     return NULL;
 }
 
-/* A place for a process that has none. */
+/* Finds a place for a process that has not joined before, or says why it gets none. */
 static pskv_node *find_place(pskv_membership *self, const pskv_join *join, bool is_dead,
                              pskv_error *error)
 {
@@ -211,7 +211,7 @@ static void take_in(pskv_membership *self, pskv_node *node, uint64_t peer, const
     pskv_partitions_route(self->partitions);
 }
 
-/* Whether it comes from a session that is over, or of a process that has been replaced since. */
+/* Whether a JOIN is from a session that is over, or from a process that has been replaced. */
 static bool is_outdated(const pskv_job *job, uint64_t peer, const pskv_join *join,
                         const pskv_node *node)
 {
@@ -239,9 +239,9 @@ void pskv_membership_join(pskv_membership *self, uint64_t peer, const pskv_contr
                       "the scheduler's state file is older than what %s has heard: it must be the "
                       "very file that the last scheduler wrote, and not a copy",
                       pskv_node_name(node).text);
-        turn_away(job, peer, &job->outcome); /* it would take END for a repeat */
+        turn_away(job, peer, &job->outcome); /* the node would drop END as a repeat */
     } else if (node && node->state != PSKV_NODE_DEAD) {
-        /* A record leaves out statistics, although they were acknowledged. */
+        /* The journal leaves out STATS messages, so the node may know of later acknowledgements. */
         node->channel.received = PSKV_MAX(node->channel.received, join->settled);
         attach(self, node, peer);
     } else if (belongs && (node = find_place(self, join, node, &why))) {

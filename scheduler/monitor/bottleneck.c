@@ -50,7 +50,7 @@ typedef struct evidence {
     group workers, servers;
     pskv_split mean;
     uint64_t requests, tensor_bytes, step_us;
-    bool past; /* it is about a job that is over */
+    bool past; /* the job is over, so verbs are in the past tense */
 } evidence;
 
 static uint64_t moved_bytes(const pskv_usage *usage)
@@ -98,7 +98,7 @@ static int compare_numbers(const void *a, const void *b)
     return (left > right) - (left < right);
 }
 
-/* The median of all but one, or NaN, with which no comparison holds, if there are no others. Of
+/* The median of all samples except `but`; NaN, which fails every comparison, if there are none. Of
  * two middle values it takes the healthier, so that a fault which half the nodes share shows. */
 static double peers(const group *all, const sample *but, measure what)
 {
@@ -138,7 +138,7 @@ static const char *tense(const evidence *facts, const char *present, const char 
     return facts->past ? past : present;
 }
 
-/* Tells of the other workers that exceed `limit` too. */
+/* Adds to the sentence how many workers reach `limit`, if several do. */
 static void mention_alike(const evidence *facts, measure what, double limit, pskv_diagnosis *found)
 {
     size_t count = 0;
@@ -168,7 +168,7 @@ static bool find_slow_worker(const evidence *facts, pskv_diagnosis *found)
     return true;
 }
 
-/* Where nobody waits, a slow worker shows only in how little it gets done. */
+/* Finds a slow worker by its pace, for jobs in which workers do not wait for each other. */
 static bool find_straggler(const evidence *facts, pskv_diagnosis *found)
 {
     const sample *worst = NULL;

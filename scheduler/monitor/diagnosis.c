@@ -131,7 +131,7 @@ static pskv_diagnosis tell_start(const pskv_view *view)
                                pskv_seconds(wait->age_us));
 }
 
-/* A push leaves a round open while its worker carries on, which holds up nobody. */
+/* Whether a worker is blocked by the wait. A push can leave a round open while its worker runs. */
 static bool holds_anyone(const pskv_view *view, const pskv_group_wait *wait)
 {
     for (uint32_t i = 0; i < pskv_ranks_listed(&wait->waiting); i++) {
@@ -142,7 +142,7 @@ static bool holds_anyone(const pskv_view *view, const pskv_group_wait *wait)
     return false;
 }
 
-/* Of those that are waited for, the first that does not itself wait for other workers. */
+/* The first node that is waited for and does not itself wait for other workers, or NULL. */
 static const pskv_node_view *find_cause(const pskv_view *view, const pskv_group_wait *wait)
 {
     for (uint32_t i = 0; i < pskv_ranks_listed(&wait->missing); i++) {
@@ -153,7 +153,7 @@ static const pskv_node_view *find_cause(const pskv_view *view, const pskv_group_
     }
     if (wait->missing_servers.count == 0 || wait->missing_servers.lowest[0] >= view->num_servers)
         return NULL;
-    /* The one party that all the unfinished transfers have in common. */
+    /* Blames the worker or the server that all the unfinished transfers have in common. */
     if (wait->waiting.count == 1 && (view->num_workers > 1 || wait->missing_servers.count > 1))
         return &view->workers[wait->waiting.lowest[0]];
     return wait->missing_servers.count == 1 ? &view->servers[wait->missing_servers.lowest[0]]

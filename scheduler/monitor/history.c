@@ -187,7 +187,7 @@ static void add_split(pskv_split *sum, pskv_split split, double weight)
     sum->transfer += weight * split.transfer;
 }
 
-/* Rates are each node's own, as its reports do not keep time with the points. */
+/* Rates are computed for each node, since its reports do not come at the times of the points. */
 static pskv_point make_point(pskv_monitor *self)
 {
     pskv_job *job = self->job;

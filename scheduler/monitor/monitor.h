@@ -4,17 +4,17 @@
 #include "scheduler/monitor/view.h"
 #include "scheduler/sync/collective.h"
 
-/* "Recent" is the time since the oldest mark. Marks are a second and a step apart, so that it
- * covers several whole steps however long they take. */
+/* A mark is a copy of the running totals, and "recent" is the time since the oldest mark. Marks are
+ * at least a second and a step apart, so that "recent" covers several whole steps. */
 #define PSKV_NUM_MARKS 6
 
-/* One node's. Each usage is a running total, whose span is the time of the report. */
+/* A node's running totals at several times. The `span_us` of each is the time of its report. */
 typedef struct pskv_node_history {
     pskv_usage now, at_start, at_point, at_mark[PSKV_NUM_MARKS];
     pskv_split latest; /* between its last two reports */
-    uint64_t link_us;  /* as the workers have told it so far */
+    uint64_t link_us;  /* the running total, from the workers' reports */
     uint64_t steps;    /* a server's: it rises as fast as the version of its busiest key */
-    uint8_t number_places[PSKV_MAX_NUMBERS]; /* 1 + each one's index among the job's, or 0 */
+    uint8_t number_places[PSKV_MAX_NUMBERS]; /* 1 + each number's index in the job's, or 0 */
 } pskv_node_history;
 
 typedef struct pskv_table_share {
@@ -31,7 +31,7 @@ typedef struct pskv_mark {
 } pskv_mark;
 
 typedef struct pskv_history {
-    uint64_t steps;     /* the most of any server */
+    uint64_t steps;     /* the most `steps` of any server */
     uint64_t num_marks; /* ever made; the arrays are rings */
     pskv_mark marks[PSKV_NUM_MARKS];
 

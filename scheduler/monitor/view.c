@@ -9,7 +9,8 @@
 /* Heartbeats that must be overdue before a node counts as silent. A timeout is at least eight. */
 #define LATE_BEATS 4
 
-/* What took most of the time between a worker's last two reports. An instant would flicker. */
+/* What took most of the time between a worker's last two reports, which flickers less than a state
+ * sampled at one instant. */
 static pskv_activity main_activity(const pskv_split *split)
 {
     if (split->compute >= PSKV_MAX(split->others, split->transfer))

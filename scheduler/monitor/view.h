@@ -31,8 +31,8 @@ typedef struct pskv_usage {
     uint64_t span_us;
     uint64_t compute_us, others_us, transfer_us; /* a worker's */
     uint64_t busy_us;                            /* a server's */
-    /* Time that requests took, whether or not anyone waited: on a worker's slowest link, or
-     * summed over the workers of a server. */
+    /* Time for which requests were open, whether or not anyone waited: for a worker, on its slowest
+     * link; for a server, summed over the workers. */
     uint64_t link_us;
     uint64_t sent_bytes, received_bytes, shared_bytes;
     uint64_t pushed_bytes, pulled_bytes;
@@ -169,7 +169,7 @@ typedef struct pskv_key_view {
     const pskv_key_spec *spec;
     bool stored;
     uint64_t version;
-    pskv_rule rule; /* of the last update, or else of init; so is `lr` */
+    pskv_rule rule; /* as in the last update, or else in init; so is `lr` */
     double lr;
     uint64_t rows, evictions;
 } pskv_key_view;

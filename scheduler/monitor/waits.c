@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "scheduler/monitor/monitor.h"
 
-/* A shorter transfer is simply work. */
+/* A transfer that is shorter than this is not listed as a wait. */
 #define NOTABLE_TRANSFER_US PSKV_SECOND
 
 static bool is_same_wait(const pskv_group_wait *a, const pskv_group_wait *b)
@@ -14,7 +14,7 @@ static bool is_same_wait(const pskv_group_wait *a, const pskv_group_wait *b)
     return a->kind == b->kind && a->key == b->key;
 }
 
-/* Keeps the oldest waits, in order, and of two accounts of the same wait the older. */
+/* Adds a wait to the view, which keeps only the oldest, sorted. Of duplicates the older stays. */
 static void offer(pskv_view *view, const pskv_group_wait *wait)
 {
     size_t slot = 0;
@@ -127,7 +127,7 @@ static pskv_ranks primaries_of(const pskv_monitor *self, const pskv_ranks *parti
     return servers;
 }
 
-/* The wait that a worker's heartbeat tells of, if nobody else can. */
+/* Reads a wait for an init or a transfer from a worker's heartbeat: nothing else reports those. */
 static bool read_pulse(const pskv_monitor *self, const pskv_node *worker, pskv_group_wait *wait)
 {
     const pskv_pulse *pulse = &worker->report;

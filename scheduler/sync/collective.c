@@ -101,7 +101,7 @@ static pskv_node *first_member(const pskv_job *job)
     return worker;
 }
 
-/* The first worker in the collective that all met in. If they did not, `outcome` says so. */
+/* The first member in the collective that all are in. If they differ, `outcome` says so. */
 static pskv_node *agree(const pskv_collectives *self, pskv_error *outcome)
 {
     pskv_node *first = first_in(self, PSKV_SAVE);
@@ -132,9 +132,9 @@ static bool must_reenter(const pskv_collectives *self, const pskv_node *worker)
            worker->first_generation > self->job->generation;
 }
 
-/* The most rounds of any worker that has left a save or a restore to the others. That is right for
- * one whose data has run out, and then none of the others has had fewer. Any worker may close at
- * any time, so that counts only where all but one have. */
+/* The most rounds of any worker that is in a barrier or has closed while others save or restore.
+ * That is fine if its data ran out, and then no other worker has had fewer rounds. Workers may
+ * close at any time, so closed workers count only if all but one have closed. */
 static uint64_t rounds_of_bystanders(const pskv_collectives *self)
 {
     const pskv_job *job = self->job;
@@ -149,7 +149,7 @@ static uint64_t rounds_of_bystanders(const pskv_collectives *self)
     return most;
 }
 
-/* Takes over `result`, which may be NULL. */
+/* Ends the generation, and answers every member. Takes over `result`, which may be NULL. */
 static void release(pskv_collectives *self, const pskv_error *outcome, pskv_buffer *result)
 {
     pskv_job *job = self->job;
@@ -179,7 +179,7 @@ static void release(pskv_collectives *self, const pskv_error *outcome, pskv_buff
     pskv_registry_reconsider(self->registry);
 }
 
-/* Whether this is the successor of a dead worker, and has arrived in such a collective. */
+/* Whether the worker replaces a dead one, is no member yet, and has arrived in a `kind` call. */
 static bool waits_outside(const pskv_collectives *self, const pskv_node *worker,
                           pskv_collective kind)
 {
@@ -187,8 +187,8 @@ static bool waits_outside(const pskv_collectives *self, const pskv_node *worker,
            call_of(self, worker)->arrived && purpose_of(self, worker) == kind;
 }
 
-/* Admits the successors that wait in such a collective, if they bring the job to `needed` workers.
- * Returns whether it admitted any. */
+/* Admits the restarted workers that wait in a `kind` call, if they bring the job to `needed`
+ * workers. Returns whether it admitted any. */
 static bool admit(pskv_collectives *self, pskv_collective kind, uint32_t needed)
 {
     pskv_job *job = self->job;
@@ -205,8 +205,8 @@ static bool admit(pskv_collectives *self, pskv_collective kind, uint32_t needed)
     return count > 0;
 }
 
-/* Ends the restore of each successor that comes too late for it: the job has done that restore, or
- * with `all`, its members have come to a barrier without one. The successor stays outside. */
+/* Tells each restarted worker to skip its restore, if the job has done that restore or, with `all`,
+ * if the members have reached a barrier without one. The worker is still not admitted. */
 static void skip_restores(pskv_collectives *self, bool all)
 {
     for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
@@ -221,8 +221,8 @@ static void skip_restores(pskv_collectives *self, bool all)
     }
 }
 
-/* Restores that found nothing count only once the job has gone on from them. Until then the
- * successors of all its workers must find nothing too, as they may then restore from elsewhere. */
+/* A restore that found nothing counts only once the job has gone on from it. Until then, if all
+ * workers are restarted, they must find nothing too, since they may then restore from elsewhere. */
 static void count_restores(pskv_collectives *self, uint32_t more)
 {
     self->num_restores += self->num_idle_restores + more;
@@ -230,9 +230,8 @@ static void count_restores(pskv_collectives *self, uint32_t more)
     skip_restores(self, false);
 }
 
-/* Nobody waits for the answers to a dead worker's pushes, and no server knows of a new member by
- * itself. So a generation in which the roster changed ends only when the servers have applied it.
- */
+/* Nobody waits for the answers to a dead worker's pushes, and servers must be told of new members.
+ * So a generation in which the roster changed ends only once every partition has applied it. */
 static bool is_roster_applied(pskv_collectives *self, bool admitted)
 {
     pskv_job *job = self->job;

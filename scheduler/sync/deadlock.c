@@ -6,7 +6,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 
-/* A thread that has not used the store yet gets this long to come to the rescue. */
+/* Workers must be blocked for this long, since a thread new to the store may yet unblock them. */
 #define STEADY_US (2 * PSKV_SECOND)
 #define MAX_LISTED_WAITS 6
 
@@ -89,7 +89,7 @@ static bool wait_alike(const pskv_node *a, const pskv_node *b)
            strcmp(a->report.key, b->report.key) == 0;
 }
 
-/* One clause for each different wait, so that the odd worker out shows in a large job too. */
+/* Writes one clause for each different wait, so that the odd worker stands out in a large job. */
 static void describe_waits(pskv_deadlock *self, char *text, size_t capacity)
 {
     pskv_node *workers = self->job->workers;

@@ -20,7 +20,7 @@ void pskv_relay_residual(pskv_collectives *self, pskv_node *worker, const pskv_c
         memmove(asked->relayed + 1, asked->relayed, sizeof asked->relayed - sizeof *asked->relayed);
         asked->relayed[0] = passed.query;
         pskv_node_send(&job->workers[rank], &passed);
-    } else { /* it has left, and its residuals with it */
+    } else { /* that worker has left, and its residuals are lost */
         pskv_node_send(worker, &(pskv_control){.type = PSKV_RESIDUAL_DONE, .query = passed.query});
     }
 }

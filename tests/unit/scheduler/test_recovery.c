@@ -180,15 +180,15 @@ static void the_view_follows_backups_and_observers(void)
     end();
 }
 
-/* Takes over `record`. */
-static void recover_from(pskv_slice record)
+/* Takes over `entry`. */
+static void recover_from(pskv_slice entry)
 {
     pskv_scheduler_free(rig.scheduler);
     rig.scheduler = pskv_scheduler_new(&rig.settings, 2, (pskv_witness){0}, rig.now_us);
-    CU_ASSERT_FATAL(pskv_journal_replay(pskv_scheduler_journal(rig.scheduler), record, NULL) ==
+    CU_ASSERT_FATAL(pskv_journal_replay(pskv_scheduler_journal(rig.scheduler), entry, NULL) ==
                     PSKV_OK);
     CU_ASSERT_FATAL(pskv_journal_recover(pskv_scheduler_journal(rig.scheduler), NULL) == PSKV_OK);
-    pskv_slice_drop(&record);
+    pskv_slice_drop(&entry);
 }
 
 static void an_old_copy_of_the_state_file_ends_the_job(void)
