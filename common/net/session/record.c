@@ -148,12 +148,16 @@ static bool make_second_frame(pskv_transport *transport, pskv_seal *seal,
         gather(transport, seal, message, buffer->data);
         payload = pskv_slice_of(buffer);
     }
-    if (zmq_msg_init_data(frame, (void *)payload.data, payload.size, release_sent, payload.owner)) {
-        pskv_slice_drop(&payload);
+    bool made = zmq_msg_init_data(frame, (void *)payload.data, payload.size, release_sent,
+                                  payload.owner) == 0;
+    /* ZeroMQ gets a reference of its own. Dropping this one orders our writes before the buffer's
+     * next use in a way that ThreadSanitizer sees, unlike ZeroMQ's queues. */
+    if (made)
+        pskv_buffer_ref(payload.owner);
+    else
         zmq_msg_init(frame);
-        return false;
-    }
-    return true;
+    pskv_slice_drop(&payload);
+    return made;
 }
 
 bool pskv_record_seal(const pskv_net_record *record, pskv_transport *transport, pskv_seal *seal,
