@@ -6,14 +6,9 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/net/address.h"
 
 #define FAREWELL_US PSKV_SECOND
-
-void pskv_endpoint_format(char *to, size_t capacity, const char *host, unsigned port)
-{
-    bool bare_ipv6 = host[0] != '[' && strchr(host, ':');
-    snprintf(to, capacity, bare_ipv6 ? "[%s]:%u" : "%s:%u", host, port);
-}
 
 void pskv_member_init(pskv_member *member, const pskv_settings *settings, pskv_role role,
                       uint64_t nonce, uint64_t now_us)
@@ -36,8 +31,10 @@ void pskv_member_init(pskv_member *member, const pskv_settings *settings, pskv_r
     pskv_text_copy(member->join.job, sizeof member->join.job, settings->job ? settings->job : "");
     pskv_text_copy(member->join.host, sizeof member->join.host, settings->host);
     if (settings->scheduler_host)
-        pskv_endpoint_format(member->scheduler, sizeof member->scheduler, settings->scheduler_host,
-                             (unsigned)settings->scheduler_port);
+        pskv_text_copy(
+            member->scheduler, sizeof member->scheduler,
+            pskv_phrase_endpoint(settings->scheduler_host, (uint16_t)settings->scheduler_port)
+                .text);
     STAILQ_INIT(&member->outbox);
     pskv_channel_init(&member->channel, &member->outbox);
 }

@@ -62,6 +62,3 @@ void pskv_member_complete_route(const pskv_member *member, pskv_route *route);
 void pskv_member_sign(const pskv_member *member, pskv_error *error);
 
 #define pskv_member_nonce pskv_random_nonce
-
-/* Such as "gpu-a:9000" or "[::1]:9000". */
-void pskv_endpoint_format(char *to, size_t capacity, const char *host, unsigned port);
