@@ -4,6 +4,18 @@
 
 /* So that a shard stays between 57% and 80% full. */
 #define GROWTH 1.4
+/* With this many rows, the overhead of many shards is under a byte a row. */
+#define SPLIT_FROM_ROWS 4096
+
+static size_t num_shards(const pskv_index *index)
+{
+    return index->shards ? PSKV_INDEX_SHARDS : 1;
+}
+
+static pskv_index_shard *shards_of(pskv_index *index)
+{
+    return index->shards ? index->shards : &index->only;
+}
 
 static uint32_t after(const pskv_index_shard *shard, uint32_t at)
 {
@@ -48,14 +60,30 @@ static bool resize(pskv_index_shard *shard, uint32_t capacity)
     return true;
 }
 
+/* Spreads the only shard's rows over many shards. Changes nothing if memory is refused. */
+static void split(pskv_index *index)
+{
+    pskv_index larger = {.shards = calloc(PSKV_INDEX_SHARDS, sizeof *larger.shards)};
+    bool whole = larger.shards != NULL;
+    for (uint32_t at = 0; whole && at < index->only.capacity; at++) {
+        pskv_index_slot slot = index->only.slots[at];
+        whole = !slot.row || pskv_index_add(&larger, slot.tag, slot.row - 1);
+    }
+    pskv_index_clear(whole ? index : &larger);
+    if (whole)
+        *index = larger;
+}
+
 bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row)
 {
-    size_t number = pskv_index_shard_of(hash);
-    pskv_index_shard *shard = &index->shards[number];
+    size_t number = hash & (num_shards(index) - 1);
+    pskv_index_shard *shard = &shards_of(index)[number];
     uint32_t count = shard->count + 1;
     if (!fits(count, shard->capacity) && !resize(shard, capacity_for(number, count)))
         return false;
     place(shard, (pskv_index_slot){(uint32_t)hash, row + 1});
+    if (index->only.count == SPLIT_FROM_ROWS)
+        split(index);
     return true;
 }
 
@@ -66,11 +94,12 @@ static uint32_t distance(const pskv_index_shard *shard, uint32_t from, uint32_t 
 
 void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row)
 {
-    pskv_index_shard *shard = &index->shards[pskv_index_shard_of(hash)];
+    pskv_index_shard *shard = &shards_of(index)[hash & (num_shards(index) - 1)];
     uint32_t hole = pskv_index_home(shard, (uint32_t)hash);
     while (shard->slots[hole].row != row + 1)
         hole = after(shard, hole);
-    /* Moves later slots of the run into the hole where their search would pass it. */
+    /* A search stops at an empty slot, so each later slot whose search crosses the hole moves
+     * into it. */
     for (uint32_t at = after(shard, hole); shard->slots[at].row; at = after(shard, at)) {
         uint32_t home = pskv_index_home(shard, shard->slots[at].tag);
         if (distance(shard, home, at) >= distance(shard, hole, at)) {
@@ -84,8 +113,8 @@ void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row)
 
 void pskv_index_trim(pskv_index *index)
 {
-    for (size_t number = 0; number < PSKV_INDEX_SHARDS; number++) {
-        pskv_index_shard *shard = &index->shards[number];
+    for (size_t number = 0; number < num_shards(index); number++) {
+        pskv_index_shard *shard = &shards_of(index)[number];
         uint32_t capacity = capacity_for(number, shard->count);
         if (capacity < shard->capacity)
             resize(shard, capacity); /* if refused, it merely stays large */
@@ -94,7 +123,8 @@ void pskv_index_trim(pskv_index *index)
 
 void pskv_index_clear(pskv_index *index)
 {
-    for (size_t i = 0; i < PSKV_INDEX_SHARDS; i++)
-        free(index->shards[i].slots);
+    for (size_t i = 0; i < num_shards(index); i++)
+        free(shards_of(index)[i].slots);
+    free(index->shards);
     *index = (pskv_index){0};
 }

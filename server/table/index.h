@@ -1,6 +1,7 @@
-/* Finds a table's rows by the hashes of their ids, at under 16 bytes a row. It is many small hash
- * tables, each of which grows alone, so that growth never stops the server for long. It keeps no
- * ids: whoever looks one up compares the candidates. Start from zeroes. */
+/* Finds a table's rows by the hashes of their ids, at under 16 bytes a row. A small index is one
+ * hash table, called a shard. A large one is many shards, each of which grows alone, so that growth
+ * never stops the server for long. It keeps no ids, so the caller compares each candidate row's id
+ * with the one that it wants. A zeroed pskv_index is empty. */
 #pragma once
 
 #include <stdbool.h>
@@ -23,7 +24,8 @@ typedef struct pskv_index_shard {
 } pskv_index_shard;
 
 typedef struct pskv_index {
-    pskv_index_shard shards[PSKV_INDEX_SHARDS];
+    pskv_index_shard only;    /* in use while `shards` is NULL */
+    pskv_index_shard *shards; /* PSKV_INDEX_SHARDS of them, chosen by a tag's low bits */
 } pskv_index;
 
 typedef struct pskv_index_cursor {
@@ -31,12 +33,7 @@ typedef struct pskv_index_cursor {
     uint32_t tag, at;
 } pskv_index_cursor;
 
-/* The hash's top bits chose the chunk, so they are much alike here. */
-static inline size_t pskv_index_shard_of(uint64_t hash)
-{
-    return (hash >> 32) % PSKV_INDEX_SHARDS;
-}
-
+/* The slot where the search for a tag starts. */
 static inline uint32_t pskv_index_home(const pskv_index_shard *shard, uint32_t tag)
 {
     return (uint32_t)(((uint64_t)tag * shard->capacity) >> 32);
@@ -44,7 +41,8 @@ static inline uint32_t pskv_index_home(const pskv_index_shard *shard, uint32_t t
 
 static inline pskv_index_cursor pskv_index_search(const pskv_index *index, uint64_t hash)
 {
-    const pskv_index_shard *shard = &index->shards[pskv_index_shard_of(hash)];
+    const pskv_index_shard *shard =
+        index->shards ? &index->shards[hash % PSKV_INDEX_SHARDS] : &index->only;
     return (pskv_index_cursor){shard, (uint32_t)hash, pskv_index_home(shard, (uint32_t)hash)};
 }
 
@@ -67,9 +65,9 @@ static inline void pskv_index_prefetch(const pskv_index *index, uint64_t hash)
         pskv_memory_prefetch(&cursor.shard->slots[cursor.at], sizeof(pskv_index_slot));
 }
 
-/* False when memory is refused. It never is just after a removal of the same hash. */
+/* False when memory is refused. Adding a hash that was just removed needs no memory. */
 bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row);
-/* The row must be there. */
+/* The index must hold `row` under `hash`. */
 void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row);
 /* Gives back the memory that removals have left unused. */
 void pskv_index_trim(pskv_index *index);

@@ -1,73 +1,112 @@
 #include "server/table/rows.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/model/optimizer.h"
 #include "server/table/initializer.h"
 
-#define BLOCK_BYTES ((size_t)256 << 10)
-#define CACHE_LINE 64
-/* A row that is used once outlasts one pass of eviction, and a hot one this many. */
+/* The most bytes of values and ids in the smallest and largest blocks, unless one row has more. */
+#define SMALLEST_BLOCK_BYTES 384
+#define LARGEST_BLOCK_BYTES ((size_t)512 << 10)
+#define BLOCKS_PER_SIZE 16
+/* Aligning an array to a cache line wastes up to a line, which smaller arrays cannot afford. */
+#define ALIGN_FROM_BYTES 2048
+/* Each use lets a row outlast one more pass of eviction, up to this many. */
 #define MAX_HEAT 15
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
-#define HUGE_FROM_BLOCKS 16
+#define HUGE_FROM_BYTES ((size_t)1 << 20) /* of values in a store */
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* from Linux 6.1; earlier ones refuse it, which does no harm */
 #endif
 
-/* Rows are used at random, and in small pages each use would miss the TLB. Blocks follow one
- * another in the heap, so one that crosses the end of a huge page has filled it, and none is
- * wasted. */
-static void *new_array(const pskv_row_store *store, size_t bytes)
+struct pskv_row_block {
+    uint64_t *ids;                   /* followed by the rows' values, and then by their heat */
+    uint8_t *slots[PSKV_STEP_SLOTS]; /* each allocated when an update first needs it */
+};
+
+typedef struct row_place {
+    size_t block, block_rows, within;
+} row_place;
+
+/* Gives 0 for 0. */
+static unsigned floor_log2(size_t number)
 {
-    uint8_t *array = aligned_alloc(CACHE_LINE, (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE);
+    return 63 ^ (unsigned)__builtin_clzll(number | 1);
+}
+
+/* The first 2 * BLOCKS_PER_SIZE blocks are the smallest. From there the size doubles after every
+ * BLOCKS_PER_SIZE, up to the largest. So the last block is small beside those before it. */
+static inline row_place place_of(const pskv_row_store *store, uint32_t row)
+{
+    size_t doublings = floor_log2(row / BLOCKS_PER_SIZE >> store->block_shift);
+    doublings = PSKV_MIN(doublings, store->most_doublings);
+    size_t shift = store->block_shift + doublings, rows = (size_t)1 << shift;
+    return (row_place){(row >> shift) + doublings * BLOCKS_PER_SIZE, rows, row & (rows - 1)};
+}
+
+/* Rows are used at random, and in small pages each use of a large store would miss the TLB. Arrays
+ * follow one another in the heap, so when one crosses the end of a huge page, that page is full and
+ * can be made huge without waste. */
+static void *new_array(pskv_row_store *store, size_t bytes)
+{
+    void *array;
+    size_t alignment = bytes >= ALIGN_FROM_BYTES ? PSKV_CACHE_LINE : sizeof(void *);
+    if (posix_memalign(&array, alignment, bytes) != 0) {
+        store->no_memory = true;
+        return NULL;
+    }
     size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
-    if (array && before + bytes >= HUGE_PAGE_BYTES &&
-        store->count >> store->block_shift >= HUGE_FROM_BLOCKS)
-        madvise(array - before, HUGE_PAGE_BYTES, MADV_COLLAPSE);
+    if (before + bytes >= HUGE_PAGE_BYTES && store->count * store->row_bytes >= HUGE_FROM_BYTES)
+        madvise((uint8_t *)array - before, HUGE_PAGE_BYTES, MADV_COLLAPSE);
     return array;
 }
 
-static size_t block_rows(const pskv_row_store *store)
+/* The arrays that come later may be too large for the hole that this one leaves in the heap, so its
+ * pages go back to the system. Accepts NULL. */
+static void free_array(void *array)
 {
-    return (size_t)1 << store->block_shift;
-}
-
-static pskv_row_block *block_of(const pskv_row_store *store, uint32_t row)
-{
-    return &store->blocks[row >> store->block_shift];
-}
-
-static size_t place_of(const pskv_row_store *store, uint32_t row)
-{
-    return row & (block_rows(store) - 1);
+    size_t page_bytes = (size_t)getpagesize(), bytes = malloc_usable_size(array);
+    size_t skipped = -(uintptr_t)array % page_bytes;
+    if (bytes >= skipped + page_bytes)
+        madvise((uint8_t *)array + skipped, (bytes - skipped) & -page_bytes, MADV_DONTNEED);
+    free(array);
 }
 
 static uint64_t *id_of(const pskv_row_store *store, uint32_t row)
 {
-    return &block_of(store, row)->ids[place_of(store, row)];
+    row_place place = place_of(store, row);
+    return store->blocks[place.block].ids + place.within;
+}
+
+static uint8_t *values_of(const pskv_row_store *store, row_place place)
+{
+    return (uint8_t *)(store->blocks[place.block].ids + place.block_rows);
 }
 
 uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
 {
-    return block_of(store, row)->values + place_of(store, row) * store->row_bytes;
+    row_place place = place_of(store, row);
+    return values_of(store, place) + place.within * store->row_bytes;
 }
 
 uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row)
 {
-    return &block_of(store, row)->heat[place_of(store, row)];
+    row_place place = place_of(store, row);
+    return values_of(store, place) + place.block_rows * store->row_bytes + place.within;
 }
 
 /* NULL while the row's block has no state in this slot. */
-static uint8_t *state_of(const pskv_row_store *store, uint32_t row, size_t slot)
+static uint8_t *state_of(const pskv_row_store *store, row_place place, size_t slot)
 {
-    uint8_t *states = block_of(store, row)->slots[slot];
-    return states ? states + place_of(store, row) * store->slot_bytes[slot] : NULL;
+    uint8_t *states = store->blocks[place.block].slots[slot];
+    return states ? states + place.within * store->slot_bytes[slot] : NULL;
 }
 
 static void note_change(pskv_row_store *store, uint32_t row)
@@ -128,18 +167,16 @@ pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec)
     store->row_bytes = pskv_key_row_bytes(spec);
     store->optimizer = spec->optimizer;
     set_most_rows(store);
-    /* A small table takes small blocks. */
-    uint64_t expected = store->most_rows ? store->most_rows : spec->rows ? spec->rows : UINT64_MAX;
-    while (2 * block_rows(store) * (store->row_bytes + sizeof(uint64_t)) <= BLOCK_BYTES &&
-           16 * block_rows(store) < expected)
-        store->block_shift++;
+    size_t record_bytes = pskv_key_record_bytes(spec);
+    store->block_shift = floor_log2(SMALLEST_BLOCK_BYTES / record_bytes);
+    store->most_doublings = floor_log2(LARGEST_BLOCK_BYTES / record_bytes) - store->block_shift;
     return store;
 }
 
 static void free_state(pskv_row_block *block)
 {
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
-        free(block->slots[slot]);
+        free_array(block->slots[slot]);
         block->slots[slot] = NULL;
     }
 }
@@ -147,7 +184,7 @@ static void free_state(pskv_row_block *block)
 static void free_block(pskv_row_block *block)
 {
     free_state(block);
-    free(block->ids);
+    free_array(block->ids);
     block->ids = NULL;
 }
 
@@ -171,17 +208,17 @@ static void start_state(const pskv_row_store *store, void *state, size_t bytes)
 
 bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_STEP_SLOTS])
 {
-    pskv_row_block *block = block_of(store, row);
+    row_place place = place_of(store, row);
+    pskv_row_block *block = &store->blocks[place.block];
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
         size_t bytes = store->slot_bytes[slot];
         if (bytes > 0 && !block->slots[slot]) {
-            block->slots[slot] = new_array(store, block_rows(store) * bytes);
-            store->no_memory |= !block->slots[slot];
+            block->slots[slot] = new_array(store, place.block_rows * bytes);
             if (!block->slots[slot])
                 return false;
-            start_state(store, block->slots[slot], block_rows(store) * bytes);
+            start_state(store, block->slots[slot], place.block_rows * bytes);
         }
-        slots[slot] = bytes > 0 ? state_of(store, row, slot) : NULL;
+        slots[slot] = state_of(store, place, slot);
     }
     return true;
 }
@@ -237,8 +274,9 @@ static void shrink(pskv_row_store *store)
         uint32_t hole = evict(store), last = --store->count;
         if (hole != last)
             move_row(store, last, hole);
-        if (place_of(store, last) == 0)
-            free_block(block_of(store, last));
+        row_place place = place_of(store, last);
+        if (place.within == 0)
+            free_block(&store->blocks[place.block]);
     }
     pskv_index_trim(&store->index);
 }
@@ -257,7 +295,8 @@ bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *op
             pskv_row_store_forget_copy(store);
         store->slot_bytes[slot] = bytes;
     }
-    /* When a row's state is made depends on its block, and so on the number of servers. */
+    /* A block's state is made when first needed, which depends on the number of servers. Results
+     * must not, so the accumulators' starting value stays that of the rule's first update. */
     double start = (store->steps ? &store->optimizer : optimizer)->initial_accumulator_value;
     store->optimizer = *optimizer;
     store->optimizer.initial_accumulator_value = start;
@@ -271,24 +310,20 @@ bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *op
     return true;
 }
 
-static bool add_block(pskv_row_store *store, size_t number)
+/* Makes sure that the row after the last has a block. False when memory is refused. */
+static bool make_next_block(pskv_row_store *store)
 {
-    store->blocks =
-        pskv_memory_grow(store->blocks, &store->blocks_capacity, number + 1, sizeof *store->blocks);
-    pskv_row_block *block = &store->blocks[number];
-    size_t rows = block_rows(store);
-    if (!block->ids)
-        block->ids =
-            new_array(store, rows * (sizeof(uint64_t) + store->row_bytes + 1) + CACHE_LINE);
-    if (!block->ids)
-        return false;
-    uint8_t *after_ids = (uint8_t *)(block->ids + rows);
-    block->values = after_ids + (-(uintptr_t)after_ids & (CACHE_LINE - 1));
-    block->heat = block->values + rows * store->row_bytes;
-    return true;
+    row_place place = place_of(store, store->count);
+    if (place.within > 0)
+        return true;
+    store->blocks = pskv_memory_grow(store->blocks, &store->blocks_capacity, place.block + 1,
+                                     sizeof *store->blocks);
+    store->blocks[place.block].ids =
+        new_array(store, place.block_rows * (sizeof(uint64_t) + store->row_bytes + 1));
+    return store->blocks[place.block].ids != NULL;
 }
 
-/* A row that is free to take a new id. */
+/* Returns a row for a new id, evicted or added, or else PSKV_NO_ROW. */
 static uint32_t make_room(pskv_row_store *store)
 {
     if (store->most_rows && store->count >= store->most_rows)
@@ -297,11 +332,8 @@ static uint32_t make_room(pskv_row_store *store)
         store->full = true;
         return PSKV_NO_ROW;
     }
-    if (place_of(store, store->count) == 0 &&
-        !add_block(store, store->count >> store->block_shift)) {
-        store->no_memory = true;
+    if (!make_next_block(store))
         return PSKV_NO_ROW;
-    }
     store->allowance--;
     return store->count++;
 }
@@ -319,7 +351,7 @@ static uint32_t create_row(pskv_row_store *store, uint64_t id)
     *pskv_row_store_heat(store, row) = 0;
     pskv_fill_row(store->spec, store->salt, id, pskv_row_store_value(store, row));
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
-        uint8_t *state = state_of(store, row, slot);
+        uint8_t *state = state_of(store, place_of(store, row), slot);
         if (state)
             start_state(store, state, store->slot_bytes[slot]);
     }
@@ -342,7 +374,7 @@ uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
 bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
 {
     if (row > store->count || row == PSKV_NO_ROW ||
-        (row == store->count && !add_block(store, row >> store->block_shift)))
+        (row == store->count && !make_next_block(store)))
         return false;
     uint64_t *own = id_of(store, row);
     if (row < store->count)
@@ -359,7 +391,7 @@ void pskv_row_store_prefetch_index(const pskv_row_store *store, uint64_t id)
 
 static void prefetch_bytes(const uint8_t *start, size_t bytes)
 {
-    pskv_memory_prefetch(start, PSKV_MIN(bytes, 8 * CACHE_LINE));
+    pskv_memory_prefetch(start, PSKV_MIN(bytes, 8 * PSKV_CACHE_LINE));
 }
 
 void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool with_state)
@@ -371,7 +403,7 @@ void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool 
     pskv_memory_prefetch(id_of(store, row), sizeof id);
     prefetch_bytes(pskv_row_store_value(store, row), store->row_bytes);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++) {
-        const uint8_t *state = state_of(store, row, slot);
+        const uint8_t *state = state_of(store, place_of(store, row), slot);
         if (state)
             prefetch_bytes(state, store->slot_bytes[slot]);
     }
@@ -390,17 +422,19 @@ size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array)
 size_t pskv_row_store_export(const pskv_row_store *store, pskv_array array, uint64_t offset,
                              size_t size, uint8_t *to)
 {
-    size_t block_bytes = block_rows(store) * pskv_row_store_array_bytes(store, array);
-    const pskv_row_block *block = &store->blocks[offset / block_bytes];
+    size_t bytes = pskv_row_store_array_bytes(store, array);
+    row_place place = place_of(store, (uint32_t)(offset / bytes));
+    const pskv_row_block *block = &store->blocks[place.block];
     const uint8_t *from = array == PSKV_ARRAY_IDS     ? (const uint8_t *)block->ids
-                          : array == PSKV_ARRAY_VALUE ? block->values
+                          : array == PSKV_ARRAY_VALUE ? values_of(store, place)
                                                       : block->slots[array - PSKV_ARRAY_SLOT];
-    size_t within = offset % block_bytes, count = PSKV_MIN(size, block_bytes - within);
+    size_t within = place.within * bytes + offset % bytes;
+    size_t count = PSKV_MIN(size, place.block_rows * bytes - within);
     if (from) {
         memcpy(to, from + within, count);
         return count;
     }
-    /* No update has needed this block's state, which is therefore as it would start. */
+    /* No update has needed this block's state yet, so every element has its starting value. */
     double first;
     size_t element_bytes = pskv_dtype_size(store->spec->dtype);
     start_state(store, &first, element_bytes);
@@ -439,8 +473,8 @@ static bool is_starting_state(const pskv_row_store *store, const uint8_t *state,
     return true;
 }
 
-/* A server that had no room for the state saved it as it would start, and has no room for it now.
- * So the state takes room only once some row has any other. */
+/* A server that had no room for a rule's state saved the state's starting values. That checkpoint
+ * must fit the same server, so the state is made and charged only once a row has other values. */
 void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved)
 {
     uint64_t id;

@@ -1,48 +1,52 @@
 /* The rows of one chunk of a table, with their optimizer state. Rows are numbered without gaps,
- * and lie in blocks that never move, so growth copies nothing. One thread uses it at a time. */
+ * and lie in blocks that never move, so growth copies nothing. Blocks get larger as the store
+ * does, so that its memory follows its number of rows. One thread uses a store at a time. */
 #pragma once
 
 #include "common/checkpoint/saved_key.h"
 #include "common/tensor/step.h"
 #include "server/table/index.h"
 
-typedef struct pskv_row_block {
-    uint64_t *ids; /* one allocation, with the next two */
-    uint8_t *values;
-    uint8_t *heat;                   /* recent uses, less the times that eviction passed it */
-    uint8_t *slots[PSKV_STEP_SLOTS]; /* each allocated when an update first needs it */
-} pskv_row_block;
+/* A store's memory is at most this, plus pskv_row_store_bytes, plus an eighth of that. The last
+ * part shrinks as the store grows: from 512 KiB on it is at most 8%. */
+#define PSKV_ROW_STORE_FIXED_BYTES 2048
+
+typedef struct pskv_row_block pskv_row_block;
 
 typedef struct pskv_row_store {
     const pskv_key_spec *spec; /* borrowed */
     uint64_t salt;
     size_t row_bytes;
-    unsigned block_shift;
+    unsigned block_shift;    /* the smallest blocks have 2^block_shift rows */
+    unsigned most_doublings; /* of that size */
     pskv_row_block *blocks;
     size_t blocks_capacity;
     uint32_t count;
     pskv_index index;
 
-    pskv_optimizer optimizer;           /* of the last update; before any, the table's first */
-    uint64_t steps;                     /* updates under its rule */
+    pskv_optimizer optimizer;           /* that of the last update, or the table's first */
+    uint64_t steps;                     /* updates since the optimizer's rule last changed */
     size_t slot_bytes[PSKV_STEP_SLOTS]; /* for each row; 0 if the rule has not used the slot */
-    /* Of each row's cost, the state that there was no room for. While there is any, updates are
-     * counted but change no row: all chunks of a table must keep one rule, to be saved together. */
+    /* The bytes of each row's state that the server had no room for. While this is not 0, updates
+     * are counted but change no row. The store still takes the new rule, because all chunks of a
+     * table must have one rule to be saved together. */
     size_t unfunded_bytes;
 
-    uint32_t most_rows; /* past which the coldest are evicted */
-    uint32_t hand;      /* where eviction looks next */
+    uint32_t most_rows; /* with this many, a new row evicts a cold one; 0 for no limit */
+    uint32_t hand;      /* the row that eviction looks at next */
     uint64_t evictions;
 
-    /* While a backup is filled: a bit for each row that it has as it is here. */
+    /* During a resync: a bit for each row, set if the backup's copy of the row is up to date. */
     uint64_t *copied;
     size_t copied_capacity;
 
-    /* The caller sets how many rows may be added, and clears the flags. */
-    uint64_t allowance;
-    bool cramped;   /* and whether the next update lacks room for its rule's state */
+    /* The caller sets these two before a task. */
+    uint64_t allowance; /* how many more rows may be added */
+    bool cramped;       /* there is no room for the state that the next update's rule needs */
+
+    /* The store sets these, and the caller clears them. */
     bool full;      /* a row was not created, or an update not made, for want of room */
-    bool no_memory; /* the system refused it */
+    bool no_memory; /* an allocation failed */
 
     bool overflowed; /* the last update left out an element, to keep it finite */
 } pskv_row_store;
@@ -51,20 +55,23 @@ pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec);
 /* Accepts NULL. */
 void pskv_row_store_free(pskv_row_store *store);
 
-/* What a row costs now, or would under `optimizer`, with its state and its share of the index. */
+/* The bytes that a row is charged under `optimizer`, or under the current one if that is NULL. */
 size_t pskv_row_store_cost(const pskv_row_store *store, const pskv_optimizer *optimizer);
-/* What all rows cost now, or would after an update by `optimizer` that made no new ones. */
+/* The bytes that all rows are charged now if `optimizer` is NULL, and otherwise after an update by
+ * it that creates no row. */
 uint64_t pskv_row_store_bytes(const pskv_row_store *store, const pskv_optimizer *optimizer);
-/* Begins an update. Another rule drops all state; more state for each row may evict rows.
+/* Begins an update. A change of rule drops all state, and a rule with more state may evict rows.
  * Returns whether the update may change rows. */
 bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer);
 
-/* Row numbers hold until the next row is created. Each of these gives PSKV_NO_ROW if it cannot. */
+/* The row with this id, or PSKV_NO_ROW. A row keeps its number until the next row is created or
+ * the next update begins. */
 uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id);
-/* Counts as a use. A missing row is created, with its first value. */
+/* Finds a row and counts a use of it, or creates it with its first value. Gives PSKV_NO_ROW if it
+ * cannot be created. */
 uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id);
 
-/* Hints, for ids that are about 16 and about 8 rows ahead of the work. */
+/* Call the first about 16 ids ahead of the one in use, and the second about 8 ahead. */
 void pskv_row_store_prefetch_index(const pskv_row_store *store, uint64_t id);
 void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool with_state);
 
@@ -74,12 +81,12 @@ bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_
 
 /* ---- Saving and restoring ---- */
 
-/* What each row has in an array; 0 if the store has no such array. */
+/* The bytes that each row has in an array; 0 if the store has no such array. */
 size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array);
-/* Copies from `offset` bytes into an array of all the rows. Returns how many of `size` it did. */
+/* Copies up to `size` bytes of an array of all the rows, from `offset` on. Returns how many. */
 size_t pskv_row_store_export(const pskv_row_store *store, pskv_array array, uint64_t offset,
                              size_t size, uint8_t *to);
-/* Makes an empty store what it was after `steps` updates, of which `optimizer` made the last. */
+/* Gives an empty store the last optimizer, number of updates and state sizes of a saved one. */
 void pskv_row_store_resume(pskv_row_store *store, const pskv_optimizer *optimizer, uint64_t steps,
                            const size_t slot_bytes[PSKV_STEP_SLOTS]);
 /* A saved row is its id, its value and each slot of its state. */
@@ -91,8 +98,10 @@ void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved);
 
 /* Makes every row count as not copied, and leaves `copied` NULL. */
 void pskv_row_store_forget_copy(pskv_row_store *store);
+/* A row's heat is its recent uses, less the times that eviction has passed it. */
 uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row);
-/* Gives an id to a row that exists, or is the next. False if it is neither, or without memory. */
+/* Sets the id of an existing row, or appends a row if `row` is the store's count. False if `row`
+ * is larger than that, or memory is refused. */
 bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id);
 /* Sets a row's value and state to those of a saved one. */
 void pskv_row_store_write(pskv_row_store *store, uint32_t row, const uint8_t *saved);

@@ -13,6 +13,12 @@ from harness import LONG_JOB_S
 from monitoring import Endpoint
 
 OVERHEAD_BYTES = 32
+# Makes malloc ask for huge pages, which it gets unasked where the kernel's setting is "always".
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
+without_asan = pytest.mark.skipif(
+    "asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan pads allocations"
+)
 
 
 def mark(kv, ids, dim, key="t"):
@@ -24,12 +30,13 @@ def count_kept(kv, ids, key="t"):
     return np.count_nonzero(kv.pull_rows(key, ids, create=False)[:, 0])
 
 
-def server_memory(cluster, job, flag):
-    """The server's own resident bytes once the worker has set `flag`. The worker then goes on."""
+def server_memory(cluster, job, flag, field="RssAnon"):
+    """The server's own resident bytes, or another field of its status, once the worker has set
+    `flag`. The worker then goes on."""
     cluster.flags.wait(flag, timeout_s=LONG_JOB_S)
     status = Path(f"/proc/{job.pid('server 0')}/status").read_text()
     cluster.flags.set(f"{flag} seen")
-    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", status)[1])
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
 
 
 def pause_at(flags, flag):
@@ -180,7 +187,85 @@ def test_a_dense_key_is_refused_once_tables_have_filled_the_server(cluster):
     assert job.finish() == [(1, len(ids))]
 
 
-@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan pads allocations")
+@without_asan
+def test_500_small_tables_take_little_memory(cluster):
+    keys, flags = [f"t{i}" for i in range(500)], cluster.flags
+    ids = [np.arange(100)] * len(keys)
+
+    def worker(kv):
+        for key in keys:
+            kv.init_table(key, 16, init="zeros", optimizer=pskv.Adam(lr=0.5))
+        kv.push_rows(keys, ids, [np.ones((100, 16), np.float32)] * len(keys))
+        rows = kv.pull_rows(keys, ids)
+        pause_at(flags, "filled")
+        return rows
+
+    job = cluster.start(worker, workers=1, env={"PSKV_SERVER_MEMORY": "200M", **HUGE_PAGES})
+    peak_bytes = server_memory(cluster, job, "filled", "VmHWM")
+    [rows] = job.finish()
+    print(f"{peak_bytes / 2**20:.0f} MiB")
+    np.testing.assert_allclose(rows, -0.5, rtol=1e-6)
+    assert peak_bytes < 64 << 20
+
+
+@without_asan
+def test_a_rule_with_less_state_gives_the_memory_back(cluster):
+    dim, batch, rows, flags = 256, 500, 20_000, cluster.flags
+    sample = np.arange(0, rows, 97)
+
+    def worker(kv):
+        kv.init_table("t", dim, optimizer=pskv.Adam(lr=0.5))
+        for start in range(0, rows, batch):
+            mark(kv, np.arange(start, start + batch), dim)
+            kv.barrier()
+        before = kv.pull_rows("t", sample)
+        pause_at(flags, "adam")
+        kv.set_optimizer(pskv.SGD(lr=1), "t")
+        mark(kv, np.arange(batch), dim)
+        kv.barrier()
+        pause_at(flags, "sgd")
+        return before, kv.pull_rows("t", sample)
+
+    job = cluster.start(worker, workers=1)
+    freed_bytes = server_memory(cluster, job, "adam") - server_memory(cluster, job, "sgd")
+    [(before, after)] = job.finish()
+    np.testing.assert_array_equal(after, before - (sample < batch)[:, None])
+    assert freed_bytes > 0.8 * rows * 8 * dim
+
+
+@without_asan
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tables", "dim", "evicting"),
+    [(1, 16, 0), (26, 16, 0), (500, 16, 0), (26, 1024, 0), (500, 128, 0), (100, 16, 50)],
+)
+def test_a_full_server_peaks_near_its_limit(cluster, tables, dim, evicting):
+    """The tables grow in step. The evicting ones stop at half of an even share."""
+    limit_bytes, row_bytes, flags = 200 << 20, 12 * dim + OVERHEAD_BYTES, cluster.flags
+    keys = [f"t{i}" for i in range(tables)]
+    batch = limit_bytes // 100 // tables // row_bytes + 1
+    ones = [np.ones((batch, dim), np.float32)] * tables
+
+    def worker(kv):
+        for i, key in enumerate(keys):
+            max_bytes = limit_bytes // tables // 2 if i < evicting else None
+            kv.init_table(key, dim, init="zeros", optimizer=pskv.Adam(), max_bytes=max_bytes)
+        with pytest.raises(pskv.FullError):
+            for step in range(200):
+                ids = np.arange(step * batch, (step + 1) * batch)
+                kv.push_rows_async(keys, [ids] * tables, ones).wait()
+        pause_at(flags, "full")
+        return sum(count_kept(kv, np.arange(ids[-1] + 1), key) for key in keys)
+
+    job = cluster.start(worker, workers=1, env={"PSKV_SERVER_MEMORY": limit_bytes, **HUGE_PAGES})
+    peak_bytes = server_memory(cluster, job, "full", "VmHWM")
+    [kept] = job.finish(quiet=False)
+    print(f"{peak_bytes / 2**20:.0f} MiB for {kept * row_bytes / 2**20:.0f} MiB of rows")
+    assert 0.9 * limit_bytes < kept * row_bytes <= limit_bytes
+    assert peak_bytes < 235 << 20
+
+
+@without_asan
 @pytest.mark.slow
 def test_a_cap_bounds_the_servers_real_memory(cluster):
     dim, max_bytes, batch, flags = 16, 32 << 20, 10_000, cluster.flags

@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include "common/base/random.h"
 #include "server/table/rows.h"
 #include "tests/unit/support/unit.h"
@@ -114,7 +116,6 @@ static void compare_under_changing_rules(uint64_t max_bytes)
     amsgrad.amsgrad = 1;
     const pskv_optimizer *rules[] = {&sgd, &adagrad, &adam, &amsgrad, &sgd, &amsgrad, &adam};
     pskv_key_spec spec = table_of(sgd, max_bytes);
-    spec.rows = IDS; /* for small blocks, so that there are many */
     pskv_row_store *store = open_store(&spec);
     static model expected;
     expected = (model){0};
@@ -198,7 +199,85 @@ static void all_rows_state_starts_as_at_the_first_update(void)
     pskv_row_store_free(store);
 }
 
+/* Pieces of an odd size start inside rows and elements, and end at blocks of every size. */
+static void exports_the_rows_in_order_in_pieces_of_any_size(void)
+{
+    enum {
+        ROWS = 600000,
+        PIECE_BYTES = 1001
+    };
+    pskv_key_spec spec = table_of(adagrad, 0);
+    pskv_row_store *store = open_store(&spec);
+    pskv_row_store_begin_update(store, &adagrad);
+    for (uint32_t row = 0; row < ROWS; row++) {
+        CU_ASSERT_FATAL(pskv_row_store_use(store, row) == row);
+        add_to(value_of(store, row), row);
+        if (row % 50000 == 0) /* so that most blocks have no state yet */
+            add_to(state_of(store, row), 1);
+    }
+    static double values[ROWS][DIM], states[ROWS][DIM];
+    static uint64_t ids[ROWS];
+    void *copies[] = {
+        [PSKV_ARRAY_VALUE] = values, [PSKV_ARRAY_SLOT] = states, [PSKV_ARRAY_IDS] = ids};
+    for (pskv_array array = 0; array < PSKV_COUNT(copies); array++) {
+        size_t size = ROWS * pskv_row_store_array_bytes(store, array);
+        for (size_t at = 0; at < size;)
+            at += pskv_row_store_export(store, array, at, PSKV_MIN(PIECE_BYTES, size - at),
+                                        (uint8_t *)copies[array] + at);
+    }
+    for (uint32_t row = 0; row < ROWS; row++)
+        CU_ASSERT_FATAL(ids[row] == row && all_equal(values[row], row) &&
+                        all_equal(states[row], row % 50000 ? 7 : 8));
+    pskv_row_store_free(store);
+}
+
+/* Sanitizers have their own heap, for which this gives 0. */
+static size_t heap_bytes(void)
+{
+    struct mallinfo2 heap = mallinfo2();
+    return heap.uordblks + heap.hblkhd;
+}
+
+/* It averages over several stores, because malloc counts the few freed pieces that it caches. */
+static void compare_memory_with_charge(uint64_t dim, const pskv_optimizer *optimizer)
+{
+    pskv_key_spec spec = table_of(*optimizer, 0);
+    spec.dtype = PSKV_FLOAT32;
+    spec.count = dim;
+    pskv_row_store *stores[32];
+    size_t before = heap_bytes();
+    for (size_t i = 0; i < PSKV_COUNT(stores); i++) {
+        stores[i] = open_store(&spec);
+        pskv_row_store_begin_update(stores[i], optimizer);
+    }
+    for (uint64_t id = 0, charged = 0; charged < 600 << 10; id++) {
+        for (size_t i = 0; i < PSKV_COUNT(stores); i++)
+            state_of(stores[i], pskv_row_store_use(stores[i], id));
+        charged = pskv_row_store_bytes(stores[0], NULL);
+        if (id > 300 && id % 64 != 0)
+            continue;
+        size_t used = (PSKV_MAX(heap_bytes(), before) - before) / PSKV_COUNT(stores);
+        size_t extra = charged < 512 << 10 ? charged / 8 : charged * 8 / 100;
+        CU_ASSERT_FATAL(used <= PSKV_ROW_STORE_FIXED_BYTES + charged + extra);
+    }
+    for (size_t i = 0; i < PSKV_COUNT(stores); i++)
+        pskv_row_store_free(stores[i]);
+}
+
+static void memory_follows_the_charge_at_every_size(void)
+{
+    pskv_optimizer amsgrad = adam;
+    amsgrad.amsgrad = 1;
+    const uint64_t dims[] = {1, 4, 16, 22, 47, 64, 128, 1000, 20000};
+    for (size_t i = 0; i < PSKV_COUNT(dims); i++) {
+        compare_memory_with_charge(dims[i], &sgd);
+        compare_memory_with_charge(dims[i], &amsgrad);
+    }
+}
+
 UNIT_CASES(UNIT_CASE(agrees_with_a_model), UNIT_CASE(agrees_with_a_model_while_it_evicts),
            UNIT_CASE(hot_rows_outlast_a_stream_of_cold_ones),
            UNIT_CASE(without_allowance_it_keeps_its_rows_and_makes_none),
-           UNIT_CASE(all_rows_state_starts_as_at_the_first_update))
+           UNIT_CASE(all_rows_state_starts_as_at_the_first_update),
+           UNIT_CASE(exports_the_rows_in_order_in_pieces_of_any_size),
+           UNIT_CASE(memory_follows_the_charge_at_every_size))
