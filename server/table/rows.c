@@ -13,7 +13,7 @@
 
 /* The most bytes of values and ids in the smallest and largest blocks, unless one row has more. */
 #define SMALLEST_BLOCK_BYTES 384
-#define LARGEST_BLOCK_BYTES ((size_t)512 << 10)
+#define LARGEST_BLOCK_BYTES ((size_t)256 << 10)
 #define BLOCKS_PER_SIZE 16
 /* Aligning an array to a cache line wastes up to a line, which smaller arrays cannot afford. */
 #define ALIGN_FROM_BYTES 2048

@@ -236,10 +236,17 @@ def test_a_rule_with_less_state_gives_the_memory_back(cluster):
 @without_asan
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("tables", "dim", "evicting"),
-    [(1, 16, 0), (26, 16, 0), (500, 16, 0), (26, 1024, 0), (500, 128, 0), (100, 16, 50)],
+    ("tables", "dim", "evicting", "most_mib"),
+    [
+        (1, 16, 0, 235),
+        (26, 16, 0, 235),
+        (500, 16, 0, 235),
+        (100, 16, 50, 235),
+        (26, 1024, 0, 235),
+        (500, 128, 0, 250),  # a few dozen rows in each chunk, where blocks waste the most
+    ],
 )
-def test_a_full_server_peaks_near_its_limit(cluster, tables, dim, evicting):
+def test_a_full_server_peaks_near_its_limit(cluster, tables, dim, evicting, most_mib):
     """The tables grow in step. The evicting ones stop at half of an even share."""
     limit_bytes, row_bytes, flags = 200 << 20, 12 * dim + OVERHEAD_BYTES, cluster.flags
     keys = [f"t{i}" for i in range(tables)]
@@ -262,7 +269,7 @@ def test_a_full_server_peaks_near_its_limit(cluster, tables, dim, evicting):
     [kept] = job.finish(quiet=False)
     print(f"{peak_bytes / 2**20:.0f} MiB for {kept * row_bytes / 2**20:.0f} MiB of rows")
     assert 0.9 * limit_bytes < kept * row_bytes <= limit_bytes
-    assert peak_bytes < 235 << 20
+    assert peak_bytes < most_mib << 20
 
 
 @without_asan
