@@ -3,12 +3,12 @@
 /* A call adds at most one dropped request, so sweeps of two reach the whole list in time. */
 #define MAX_PENDING_PER_SWEEP 2
 
-typedef struct request {
+typedef struct request_object {
     PyObject ob_base;
     pskv_py_store *store;
     pskv_py_batch *batch; /* NULL once the outcome is known */
     pskv_error outcome;
-} request;
+} request_object;
 
 /* ---- Dropped requests ---- */
 
@@ -144,7 +144,7 @@ PyObject *pskv_py_request_start(PyObject *store, PyObject *args)
     exchange what;
     if (!pskv_py_request_sweep(owner) || !read_exchange(args, &what))
         return NULL;
-    request *self = (request *)PyType_GenericAlloc(&pskv_py_request_type, 0);
+    request_object *self = (request_object *)PyType_GenericAlloc(&pskv_py_request_type, 0);
     if (!self) {
         pskv_py_batch_free(what.batch);
         return NULL;
@@ -169,7 +169,7 @@ PyObject *pskv_py_request_start(PyObject *store, PyObject *args)
 
 /* ---- The Request object ---- */
 
-static void await_outcome(request *self, int64_t timeout_ms)
+static void await_outcome(request_object *self, int64_t timeout_ms)
 {
     pskv_py_batch *batch = self->batch;
     pskv_py_call call;
@@ -187,7 +187,7 @@ static void await_outcome(request *self, int64_t timeout_ms)
 /* One thread at a time: pskv.Ticket holds a lock. */
 static PyObject *request_wait(PyObject *object, PyObject *args)
 {
-    request *self = (request *)object;
+    request_object *self = (request_object *)object;
     long long timeout_ms;
     if (!PyArg_ParseTuple(args, "L", &timeout_ms))
         return NULL;
@@ -202,7 +202,7 @@ static PyObject *request_wait(PyObject *object, PyObject *args)
 static PyObject *request_done(PyObject *object, PyObject *unused)
 {
     (void)unused;
-    request *self = (request *)object;
+    request_object *self = (request_object *)object;
     if (self->batch)
         await_outcome(self, 0);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(!self->batch);
@@ -210,7 +210,7 @@ static PyObject *request_done(PyObject *object, PyObject *unused)
 
 static void request_dealloc(PyObject *object)
 {
-    request *self = (request *)object;
+    request_object *self = (request_object *)object;
     if (self->batch)
         append_dropped(self->store, self->batch);
     Py_DECREF(self->store);
@@ -226,7 +226,7 @@ static PyMethodDef request_methods[] = {
 PyTypeObject pskv_py_request_type = {
     .ob_base = {.ob_base = {.ob_refcnt = 1}},
     .tp_name = "pskv._core.Request",
-    .tp_basicsize = sizeof(request),
+    .tp_basicsize = sizeof(request_object),
     .tp_flags = Py_TPFLAGS_DEFAULT,
     .tp_dealloc = request_dealloc,
     .tp_methods = request_methods,
