@@ -39,6 +39,7 @@ unit_tests = {
   'server/update': [server_core],
   'worker/bandwidth_probe': [worker_core],
   'worker/send_queue': [worker_core],
+  'worker/tickets': [worker_static],
   'worker/window': [worker_core],
   'worker/workload': [cli_models, worker_static],
 }

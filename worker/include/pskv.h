@@ -40,7 +40,7 @@ typedef enum pskv_status {
     PSKV_ERR_REFUSED = 11,    /* fatal: wrong secret, version, job, rank or counts */
     PSKV_ERR_FORKED = 12,     /* the store belongs to the parent of this process */
     PSKV_ERR_CLOSED = 13,     /* the store was closed */
-    PSKV_ERR_MEMORY = 14,     /* there is no room for the key or the buffer */
+    PSKV_ERR_MEMORY = 14,     /* there is no room for the key, the buffer or the ticket */
     PSKV_ERR_SYSTEM = 15,     /* the operating system refused something */
     PSKV_ERR_DATA = 16,       /* a file is damaged or ambiguous */
     PSKV_ERR_FULL = 17,       /* the call completed, but a server had no room for new rows */
@@ -262,8 +262,9 @@ PSKV_API pskv_status pskv_pull(pskv_store *store, const pskv_item *items, uint64
 PSKV_API pskv_status pskv_pushpull(pskv_store *store, const pskv_item *items, uint64_t num_items,
                                    const pskv_call_options *options, pskv_error *error);
 
-/* The same without waiting. `value` and `out` stay borrowed until the ticket is spent, or until
- * pskv_close, pskv_abort or pskv_free returns; `items` and the names are copied. */
+/* The same without waiting, unless this worker is far ahead of its answers (docs/limits.md).
+ * `value` and `out` stay borrowed until the ticket is spent, or until pskv_close, pskv_abort or
+ * pskv_free returns; `items` and the names are copied. */
 typedef uint64_t pskv_ticket;
 PSKV_API pskv_status pskv_push_async(pskv_store *store, const pskv_item *items, uint64_t num_items,
                                      const pskv_call_options *options, pskv_ticket *ticket,

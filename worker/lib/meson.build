@@ -30,6 +30,7 @@ worker_api_sources = files(
   'api/memory.c',
   'api/store.c',
   'api/tables.c',
+  'api/tickets.c',
   'api/transfer.c',
   'checkpoint/checkpoint_ops.c',
   'checkpoint/loader.c',

@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/sized.h"
-#include "worker/lib/api/transfer.h"
+#include "worker/lib/api/tickets.h"
 
 #define COPY_BUDGET_BYTES ((size_t)16 << 20)
 
@@ -60,6 +60,7 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
     store->options = *options;
     store->options.settings = NULL;
     store->log = settings->log;
+    store->tickets = pskv_tickets_new();
     store->region = pskv_region_new(!local && !settings->tcp_only);
     pthread_mutex_init(&store->stop_lock, NULL);
     pthread_mutex_init(&store->lock, NULL);
@@ -175,7 +176,7 @@ void pskv_free(pskv_store *store)
     if (!store || getpid() != store->process)
         return;
     pskv_abort(store, "its store was freed without being closed");
-    pskv_tickets_clear(store);
+    pskv_tickets_free(store);
     pskv_client_free(store->client);
     pskv_region_close(store->region);
     pthread_cond_destroy(&store->changed);

@@ -1,21 +1,11 @@
-#include "worker/lib/api/transfer.h"
-
-#include <inttypes.h>
-#include <stdlib.h>
-
+/* The public calls that push and pull. */
 #include "common/base/error.h"
-#include "common/base/memory.h"
 #include "common/base/sized.h"
+#include "common/base/text.h"
+#include "worker/lib/api/tickets.h"
 
 #define PUSH PSKV_PIECE_PUSH
 #define PULL PSKV_PIECE_PULL
-
-typedef struct ticket_entry {
-    pskv_ticket ticket;
-    pskv_call *call;
-    uint32_t num_waiters;
-    bool spent; /* the last waiter frees it */
-} ticket_entry;
 
 static pskv_status find_keys(pskv_store *store, const pskv_transfer *transfer, pskv_error *error)
 {
@@ -25,7 +15,21 @@ static pskv_status find_keys(pskv_store *store, const pskv_transfer *transfer, p
     return pskv_store_find(store, &transfer->items->key, transfer->count, sizeof(pskv_item), error);
 }
 
-static pskv_status start(pskv_store *store, pskv_transfer *transfer,
+/* Waits until the backlog has room for the call. That fails only if the store does. */
+static pskv_status reserve(pskv_store *store, pskv_call *call, pskv_error *error)
+{
+    pskv_status status = PSKV_OK;
+    for (pskv_call *wait; status == PSKV_OK && (wait = pskv_client_reserve(store->client, call));)
+        status = pskv_store_run(store, wait, error);
+    if (status == PSKV_ERR_DEADLOCK)
+        pskv_error_prefix(error,
+                          "an _async call waited, as %s of requests were queued (let all workers "
+                          "take turns between their keys)",
+                          pskv_phrase_bytes(PSKV_MAX_BACKLOG_BYTES).text);
+    return status;
+}
+
+static pskv_status start(pskv_store *store, pskv_transfer *transfer, bool gets_ticket,
                          const pskv_call_options *options, pskv_call **call, pskv_error *error)
 {
     if ((transfer->count > 0 && !transfer->items && !transfer->tables) ||
@@ -42,8 +46,12 @@ static pskv_status start(pskv_store *store, pskv_transfer *transfer,
     }
     if (status != PSKV_OK)
         return status;
-    pskv_store_load(store, *call);
-    status = pskv_call_outcome(*call, error);
+    if (gets_ticket)
+        status = reserve(store, *call, error);
+    if (status == PSKV_OK) {
+        pskv_store_load(store, *call);
+        status = pskv_call_outcome(*call, error);
+    }
     pskv_client_submit(store->client, *call);
     if (status != PSKV_OK)
         pskv_client_release(store->client, *call);
@@ -58,7 +66,7 @@ static pskv_status run(pskv_store *store, pskv_transfer transfer, const pskv_cal
         return status;
     transfer.returns_early = transfer.verbs == PUSH;
     pskv_call *call = NULL;
-    status = start(store, &transfer, options, &call, error);
+    status = start(store, &transfer, false, options, &call, error);
     if (status == PSKV_OK)
         status = pskv_store_run(store, call, error);
     return pskv_store_leave(store, status, error);
@@ -74,13 +82,11 @@ static pskv_status issue_ticket(pskv_store *store, pskv_transfer transfer,
     if (status != PSKV_OK)
         return status;
     pskv_call *call = NULL;
-    status = start(store, &transfer, options, &call, error);
-    if (status == PSKV_OK) {
-        ticket_entry *entry = pskv_memory_new(1, sizeof *entry);
-        entry->ticket = *ticket = ++store->last_ticket;
-        entry->call = call;
-        pskv_map_put(&store->tickets, &entry->ticket, sizeof entry->ticket, entry);
-    }
+    status = pskv_tickets_check_room(store, error);
+    if (status == PSKV_OK)
+        status = start(store, &transfer, true, options, &call, error);
+    if (status == PSKV_OK)
+        *ticket = pskv_tickets_add(store, call);
     return pskv_store_leave(store, status, error);
 }
 
@@ -157,54 +163,4 @@ pskv_status pskv_pull_rows_async(pskv_store *store, const pskv_row_item *tables,
                                  pskv_ticket *ticket, pskv_error *error)
 {
     return issue_ticket(store, of_tables(PULL, tables, num_tables), options, ticket, error);
-}
-
-static void free_entry(pskv_store *store, ticket_entry *entry)
-{
-    pskv_client_release(store->client, entry->call);
-    free(entry);
-}
-
-static pskv_status wait_for(pskv_store *store, pskv_ticket ticket, int64_t timeout_ms,
-                            pskv_error *error)
-{
-    ticket_entry *entry = pskv_map_get(&store->tickets, &ticket, sizeof ticket);
-    if (!entry)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "ticket %" PRIu64 " is spent, or is not from this store", ticket);
-    entry->num_waiters++;
-    pskv_status status = pskv_store_wait(store, entry->call, timeout_ms);
-    entry->num_waiters--;
-    if (status == PSKV_OK) {
-        status = pskv_call_outcome(entry->call, error);
-        pskv_map_remove(&store->tickets, &ticket, sizeof ticket);
-        entry->spent = true;
-    } else {
-        pskv_fail(error, status, "%s; the request goes on under its ticket",
-                  status == PSKV_ERR_PENDING ? "not done yet" : "the wait was interrupted");
-    }
-    if (entry->spent && entry->num_waiters == 0)
-        free_entry(store, entry);
-    return status;
-}
-
-pskv_status pskv_wait(pskv_store *store, pskv_ticket ticket, int64_t timeout_ms, pskv_error *error)
-{
-    pskv_status status = pskv_store_enter(store, error);
-    if (status != PSKV_OK)
-        return status;
-    return pskv_store_leave(store, wait_for(store, ticket, timeout_ms, error), error);
-}
-
-pskv_status pskv_test(pskv_store *store, pskv_ticket ticket, pskv_error *error)
-{
-    return pskv_wait(store, ticket, 0, error);
-}
-
-void pskv_tickets_clear(pskv_store *store)
-{
-    size_t cursor = 0;
-    for (ticket_entry *entry; (entry = pskv_map_next(&store->tickets, &cursor));)
-        free_entry(store, entry);
-    pskv_map_clear(&store->tickets);
 }

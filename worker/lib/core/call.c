@@ -6,6 +6,9 @@
 #include "common/base/memory.h"
 #include "worker/lib/core/row_batch.h"
 
+/* What an op and its share of a call and a ticket take, here and in a language's bindings. */
+#define OP_BYTES 1024
+
 pskv_call *pskv_call_new(pskv_calls *calls, size_t num_ops)
 {
     pskv_call *call = pskv_memory_new(1, sizeof *call + num_ops * sizeof(pskv_op));
@@ -61,10 +64,56 @@ void pskv_call_finish(pskv_calls *calls, pskv_call *call)
 {
     TAILQ_REMOVE(&calls->unfinished, call, link);
     call->finished = true;
+    calls->backlog_bytes -= call->backlog_bytes;
     if (call->released)
         pskv_call_free(calls, call);
     else
         calls->context->due.calls = true;
+}
+
+static bool has_long_queue(const pskv_known_key *key)
+{
+    const pskv_op *op = STAILQ_FIRST(&key->ops);
+    for (int count = 1; op && count < PSKV_FREE_REQUESTS; count++)
+        op = STAILQ_NEXT(op, link);
+    return op;
+}
+
+/* The caller's buffers count, as bindings keep them alive for a ticket that was dropped. One that
+ * is given again and again takes no more memory, and shows in the first ops of the queue. */
+static uint64_t count_backlog(const pskv_op *op)
+{
+    bool new_value = op->value && !op->row_batch && op->value != op->out, new_out = op->out;
+    const pskv_op *earlier = STAILQ_FIRST(&op->key->ops);
+    for (int count = 0; earlier && count < PSKV_FREE_REQUESTS; count++) {
+        new_value &= op->value != earlier->value;
+        new_out &= op->out != earlier->out;
+        earlier = STAILQ_NEXT(earlier, link);
+    }
+    return OP_BYTES + (new_value + new_out) * op->bytes;
+}
+
+pskv_call *pskv_calls_reserve(pskv_calls *calls, pskv_call *call)
+{
+    pskv_known_key *key = NULL;
+    for (size_t i = 0; i < call->num_ops && !key; i++)
+        key = has_long_queue(call->ops[i].key) ? call->ops[i].key : NULL;
+    if (!key)
+        return NULL;
+    uint64_t bytes = call->packed_bytes;
+    for (size_t i = 0; i < call->num_ops; i++)
+        bytes += count_backlog(&call->ops[i]);
+    if (calls->backlog_bytes + bytes <= PSKV_MAX_BACKLOG_BYTES) {
+        calls->backlog_bytes += call->backlog_bytes = bytes;
+        return NULL;
+    }
+    /* Its op is in no queue. It names the key, also for the report of a deadlock. */
+    pskv_call *wait = pskv_call_new(calls, 1);
+    wait->ops[0].key = key;
+    wait->bytes = bytes;
+    pskv_call_start(calls, wait);
+    LIST_INSERT_HEAD(&calls->waiting_for_room, wait, room_link);
+    return wait;
 }
 
 void pskv_call_finish_op(pskv_calls *calls, pskv_op *op)
@@ -72,6 +121,14 @@ void pskv_call_finish_op(pskv_calls *calls, pskv_op *op)
     op->done = true;
     if (--op->call->open_ops == 0)
         pskv_call_finish(calls, op->call);
+    for (pskv_call *wait = LIST_FIRST(&calls->waiting_for_room), *next; wait; wait = next) {
+        next = LIST_NEXT(wait, room_link);
+        if (calls->backlog_bytes + wait->bytes <= PSKV_MAX_BACKLOG_BYTES ||
+            !has_long_queue(wait->ops[0].key)) {
+            LIST_REMOVE(wait, room_link);
+            pskv_call_finish(calls, wait);
+        }
+    }
 }
 
 void pskv_calls_init(pskv_calls *calls, pskv_context *context)
@@ -84,6 +141,7 @@ void pskv_calls_init(pskv_calls *calls, pskv_context *context)
 void pskv_calls_abandon(pskv_calls *calls)
 {
     pskv_map_clear(&calls->queries);
+    LIST_INIT(&calls->waiting_for_room);
     for (pskv_call *call = TAILQ_FIRST(&calls->unfinished), *next; call; call = next) {
         next = TAILQ_NEXT(call, link);
         pskv_call_set_failure(call, &calls->context->member.outcome);

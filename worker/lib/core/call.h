@@ -46,6 +46,7 @@ typedef struct pskv_op {
 struct pskv_call {
     TAILQ_ENTRY(pskv_call) link, awaited_link;
     STAILQ_ENTRY(pskv_call) collective_link;
+    LIST_ENTRY(pskv_call) room_link;
     bool finished, released;
     pskv_error *failure; /* the first; NULL if there is none */
     uint32_t num_waiters;
@@ -54,12 +55,14 @@ struct pskv_call {
     /* Every slice of the values holds a reference to this: a copy of them, or an empty buffer that
      * counts borrowers. */
     pskv_buffer *values;
-    size_t charged_bytes; /* against the budget for copies */
+    size_t charged_bytes;   /* against the budget for copies */
+    uint64_t backlog_bytes; /* its part of the backlog, until it is finished */
     bool returns_early, copied, of_tables, gives_first_rows;
     int32_t priority;
     double weight;
-    uint64_t bytes;      /* of all its ops */
-    uint64_t load_bytes; /* that pskv_call_load reads */
+    uint64_t bytes;        /* of all its ops */
+    uint64_t load_bytes;   /* that pskv_call_load reads */
+    uint64_t packed_bytes; /* of its rows and codes */
     const pskv_kernels *kernels;
     uint32_t num_workers;
 
@@ -86,6 +89,8 @@ typedef struct pskv_calls {
     TAILQ_HEAD(, pskv_call) unfinished;
     TAILQ_HEAD(, pskv_call) awaited; /* without a time limit */
     size_t copied_bytes;
+    uint64_t backlog_bytes;
+    LIST_HEAD(, pskv_call) waiting_for_room;
     pskv_map queries; /* ops that wait for the scheduler, by `query` */
     uint64_t next_query;
 } pskv_calls;
@@ -93,6 +98,8 @@ typedef struct pskv_calls {
 void pskv_calls_init(pskv_calls *calls, pskv_context *context);
 /* Finishes every call with the job's failure. */
 void pskv_calls_abandon(pskv_calls *calls);
+/* See pskv_client_reserve. */
+pskv_call *pskv_calls_reserve(pskv_calls *calls, pskv_call *call);
 /* Sends the op's question to the scheduler. */
 void pskv_calls_ask(pskv_calls *calls, pskv_op *op, pskv_control *question);
 /* The op that asked, which now waits no more; or NULL. */

@@ -119,6 +119,11 @@ typedef struct pskv_transfer {
  * PSKV_ERR_NO_KEY, and no message, if a key must be found first. */
 pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transfer,
                                 pskv_call **call, pskv_error *error);
+/* For a prepared call that is to get a ticket: counts it in the backlog, and returns NULL. If there
+ * is no room, it returns a call to wait for before the next try. */
+pskv_call *pskv_client_reserve(pskv_client *client, pskv_call *call);
+/* About how much memory a prepared call keeps until it is released, apart from the caller's. */
+uint64_t pskv_call_own_bytes(const pskv_call *call);
 /* How many bytes the second step reads. */
 uint64_t pskv_call_load_bytes(const pskv_call *call);
 /* It can refuse the call, which is then over as soon as it is submitted. */

@@ -73,6 +73,11 @@ pskv_call *pskv_client_residual(pskv_client *client, const pskv_key_spec *spec,
     return call;
 }
 
+pskv_call *pskv_client_reserve(pskv_client *client, pskv_call *call)
+{
+    return pskv_calls_reserve(&client->calls, call);
+}
+
 void pskv_client_release(pskv_client *client, pskv_call *call)
 {
     PSKV_ASSERT(pskv_call_is_over(call) && call->num_waiters == 0);
@@ -114,6 +119,11 @@ pskv_status pskv_call_outcome(const pskv_call *call, pskv_error *error)
     if (call->failure && error)
         *error = *call->failure;
     return call->failure ? call->failure->status : PSKV_OK;
+}
+
+uint64_t pskv_call_own_bytes(const pskv_call *call)
+{
+    return sizeof *call + call->num_ops * sizeof(pskv_op) + call->packed_bytes;
 }
 
 uint64_t pskv_call_load_bytes(const pskv_call *call)

@@ -33,6 +33,7 @@ pskv_status pskv_feedback_prepare(pskv_op *op, pskv_error *error)
                          pskv_phrase_bytes(op->bytes).text, pskv_quote(spec->name).text);
     memset(key->codes->data + marks, 0, spec->num_chunks + sizeof(float));
     op->codes = pskv_buffer_ref(key->codes);
+    op->call->packed_bytes += op->codes->size;
     return PSKV_OK;
 }
 

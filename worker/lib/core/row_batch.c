@@ -53,6 +53,12 @@ void pskv_row_batch_free(pskv_row_batch *row_batch)
     free(row_batch);
 }
 
+uint64_t pskv_row_batch_bytes(const pskv_row_batch *row_batch)
+{
+    return row_batch->count *
+           (row_batch->record_bytes + sizeof *row_batch->record_of + sizeof *row_batch->first_use);
+}
+
 pskv_status pskv_row_batch_check_ids(const pskv_key_spec *spec, const uint64_t *ids, size_t count,
                                      pskv_error *error)
 {

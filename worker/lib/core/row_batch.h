@@ -15,6 +15,8 @@ typedef struct pskv_row_part {
 /* Borrows `ids`, which may be NULL for 0, 1, 2 and so on, until the op is loaded. */
 pskv_row_batch *pskv_row_batch_new(const pskv_op *op, const uint64_t *ids, size_t count);
 void pskv_row_batch_free(pskv_row_batch *row_batch);
+/* The most memory that it takes once it is loaded. */
+uint64_t pskv_row_batch_bytes(const pskv_row_batch *row_batch);
 pskv_status pskv_row_batch_check_ids(const pskv_key_spec *spec, const uint64_t *ids, size_t count,
                                      pskv_error *error);
 pskv_status pskv_row_batch_load(pskv_op *op, pskv_error *error);

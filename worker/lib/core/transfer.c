@@ -166,6 +166,7 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
         op->flags |= transfer->options.no_create ? PSKV_PIECE_PEEK : 0;
         op->row_batch = pskv_row_batch_new(op, rows->ids, rows->count);
         op->call->load_bytes += op->bytes;
+        op->call->packed_bytes += pskv_row_batch_bytes(op->row_batch);
     }
     op->is_whole = !rows && op->key->spec.num_chunks == 1 && !op->key->spec.coding.kind;
     op->call->bytes += op->bytes;

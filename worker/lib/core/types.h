@@ -7,6 +7,11 @@
 /* One call of the API, from its start until it is released. */
 typedef struct pskv_call pskv_call;
 
+/* A call with a ticket joins the backlog if one of its keys has this many requests unanswered. So
+ * a step, of any size and in any order of its keys, never waits for room. */
+#define PSKV_FREE_REQUESTS 4
+#define PSKV_MAX_BACKLOG_BYTES ((uint64_t)128 << 20)
+
 /* One of the caller's own tensors. `end` counts its bytes, and those of all before it. */
 typedef struct pskv_span {
     uint8_t *data;

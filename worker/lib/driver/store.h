@@ -53,8 +53,7 @@ struct pskv_store {
     pskv_joined *joined; /* of a worker in a job, until it has closed or failed */
     pskv_client *client;
     pskv_clock clock;
-    pskv_map tickets;
-    pskv_ticket last_ticket;
+    struct pskv_tickets *tickets;
     pskv_user *users; /* the threads that have used the store */
     size_t num_users, users_capacity;
 };
