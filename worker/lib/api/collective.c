@@ -11,7 +11,7 @@
 #include "worker/lib/checkpoint/request.h"
 #include "worker/lib/checkpoint/tensors.h"
 
-typedef struct meeting {
+typedef struct collective_call {
     pskv_collective kind;
     pskv_bytes own; /* for an allgather or a save */
     const char *directory;
@@ -22,7 +22,7 @@ typedef struct meeting {
     bool wants_states;        /* of a restore */
     pskv_bytes *all;          /* the result of an allgather, a read or a restore */
     size_t count;
-} meeting;
+} collective_call;
 
 static pskv_status unpack(pskv_call *call, pskv_bytes **entries, size_t *count, pskv_error *error)
 {
@@ -36,7 +36,7 @@ static pskv_status unpack(pskv_call *call, pskv_bytes **entries, size_t *count, 
 }
 
 /* The scheduler chose this worker to do the work, and tells everybody how it went. */
-static void coordinate(pskv_store *store, pskv_call *call, const meeting *what)
+static void coordinate(pskv_store *store, pskv_call *call, const collective_call *what)
 {
     pskv_error outcome = {0};
     pskv_buffer *result = NULL;
@@ -63,7 +63,8 @@ static void coordinate(pskv_store *store, pskv_call *call, const meeting *what)
     pskv_client_coordinated(store->client, call, &outcome, result);
 }
 
-static pskv_status take_part(pskv_store *store, meeting *what, pskv_buffer *own, pskv_error *error)
+static pskv_status take_part(pskv_store *store, collective_call *what, pskv_buffer *own,
+                             pskv_error *error)
 {
     if (pskv_client_check_worker(store->client, pskv_collective_name(what->kind), error) !=
         PSKV_OK) {
@@ -96,7 +97,7 @@ static pskv_status take_part(pskv_store *store, meeting *what, pskv_buffer *own,
     return status;
 }
 
-static pskv_status meet(pskv_store *store, meeting *what, pskv_error *error)
+static pskv_status meet(pskv_store *store, collective_call *what, pskv_error *error)
 {
     const char *name = pskv_collective_name(what->kind);
     pskv_buffer *own = NULL;
@@ -124,7 +125,7 @@ static pskv_status meet(pskv_store *store, meeting *what, pskv_error *error)
 
 pskv_status pskv_barrier(pskv_store *store, pskv_error *error)
 {
-    return meet(store, &(meeting){.kind = PSKV_BARRIER}, error);
+    return meet(store, &(collective_call){.kind = PSKV_BARRIER}, error);
 }
 
 pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size, pskv_bytes **all,
@@ -132,14 +133,14 @@ pskv_status pskv_allgather(pskv_store *store, const void *data, uint64_t size, p
 {
     if (!all)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "allgather needs a place for its result");
-    meeting what = {.kind = PSKV_ALLGATHER, .own = {data, size}};
+    collective_call what = {.kind = PSKV_ALLGATHER, .own = {data, size}};
     pskv_status status = meet(store, &what, error);
     if (what.all)
         *all = what.all;
     return status;
 }
 
-static pskv_status check_directory(const meeting *what, pskv_error *error)
+static pskv_status check_directory(const collective_call *what, pskv_error *error)
 {
     const char *name = pskv_collective_name(what->kind);
     if (!what->directory || !*what->directory)
@@ -153,7 +154,7 @@ static pskv_status check_directory(const meeting *what, pskv_error *error)
 pskv_status pskv_save(pskv_store *store, const char *directory, const pskv_save_options *options,
                       pskv_error *error)
 {
-    meeting what = {.kind = PSKV_SAVE, .directory = directory};
+    collective_call what = {.kind = PSKV_SAVE, .directory = directory};
     if (check_directory(&what, error) != PSKV_OK ||
         pskv_sized_read(options, &what.save, sizeof what.save, "pskv_save_options", error) !=
             PSKV_OK)
@@ -187,8 +188,8 @@ static pskv_status check_choices(const pskv_restore_options *options, pskv_error
     return PSKV_OK;
 }
 
-/* Hands over the result of a meeting. Either pointer may be NULL. */
-static void give_entries(const meeting *what, pskv_bytes **entries, uint32_t *count)
+/* Hands over the result of a collective. Either pointer may be NULL. */
+static void give_entries(const collective_call *what, pskv_bytes **entries, uint32_t *count)
 {
     if (what->all && count)
         *count = (uint32_t)what->count;
@@ -202,7 +203,7 @@ pskv_status pskv_restore(pskv_store *store, const char *directory,
                          const pskv_restore_options *options, pskv_bytes **states,
                          uint32_t *num_states, pskv_error *error)
 {
-    meeting what = {
+    collective_call what = {
         .kind = PSKV_RESTORE, .directory = directory, .wants_states = states || num_states};
     if (check_directory(&what, error) != PSKV_OK ||
         pskv_sized_read(options, &what.restore, sizeof what.restore, "pskv_restore_options",
@@ -217,10 +218,10 @@ pskv_status pskv_restore(pskv_store *store, const char *directory,
 pskv_status pskv_inspect(pskv_store *store, const char *directory, int missing_ok,
                          pskv_bytes **entries, uint32_t *count, pskv_error *error)
 {
-    meeting what = {.kind = PSKV_READ,
-                    .directory = directory,
-                    .restore.missing_ok = missing_ok,
-                    .inspects = true};
+    collective_call what = {.kind = PSKV_READ,
+                            .directory = directory,
+                            .restore.missing_ok = missing_ok,
+                            .inspects = true};
     if (check_directory(&what, error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;
     pskv_status status = meet(store, &what, error);
@@ -231,7 +232,7 @@ pskv_status pskv_inspect(pskv_store *store, const char *directory, int missing_o
 pskv_status pskv_read(pskv_store *store, const char *checkpoint, const pskv_item *items,
                       uint64_t num_items, pskv_error *error)
 {
-    meeting what = {.kind = PSKV_READ, .directory = checkpoint};
+    collective_call what = {.kind = PSKV_READ, .directory = checkpoint};
     pskv_status status = check_directory(&what, error);
     if (status == PSKV_OK)
         status = pskv_tensor_list_wanted(items, num_items, &what.tensors, error);

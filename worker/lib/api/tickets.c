@@ -7,7 +7,7 @@
 #include "common/base/memory.h"
 #include "worker/lib/core/known_keys.h"
 
-/* Beside PSKV_FREE_REQUESTS for each key. */
+/* A store may have this many unspent tickets, and PSKV_FREE_REQUESTS more for each key. */
 #define MAX_TICKETS ((size_t)1 << 20)
 #define SWEEP_BYTES ((uint64_t)4 << 20)
 /* The next sweep comes later by this much for each call that one leaves, which bounds its cost. */

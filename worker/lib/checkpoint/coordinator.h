@@ -1,4 +1,4 @@
-/* The work of the one worker that saves or restores a checkpoint while the others wait. These
+/* The coordinator: the one worker that saves or restores a checkpoint while the others wait. These
  * functions run in the caller's thread without the store's lock, since they wait for files. */
 #pragma once
 

@@ -7,32 +7,32 @@
 #include "common/wire/load.h"
 #include "worker/lib/checkpoint/coordinator.h"
 
-/* Of what is read at once, and of what waits to be sent to one partition. It holds any row. */
+/* The most that is read at once, or that waits to be sent to one partition. Any row fits. */
 #define BLOCK_BYTES PSKV_MAX_ROW_BYTES
 #define MAX_ROWS_AT_ONCE 16384
 
-typedef struct outlet {
+typedef struct load_buffer {
     pskv_codec codec;
-    pskv_call *on_its_way;
-} outlet;
+    pskv_call *unanswered;
+} load_buffer;
 
 typedef struct loader {
     pskv_store *store;
     const pskv_checkpoint *checkpoint;
-    outlet *outlets;
+    load_buffer *buffers;
     pskv_status status; /* after a failure, nothing more is read or sent */
     pskv_error *error;
 } loader;
 
 static void flush(loader *self, uint32_t partition)
 {
-    outlet *out = &self->outlets[partition];
-    self->status = pskv_coordinator_finish_op(self->store, out->on_its_way, self->status, NULL,
+    load_buffer *out = &self->buffers[partition];
+    self->status = pskv_coordinator_finish_op(self->store, out->unanswered, self->status, NULL,
                                               NULL, self->error);
-    out->on_its_way = NULL;
+    out->unanswered = NULL;
     pskv_slice loads = pskv_codec_output(&out->codec);
     if (loads.size > 0 && self->status == PSKV_OK)
-        out->on_its_way = pskv_coordinator_start_op(
+        out->unanswered = pskv_coordinator_start_op(
             self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, loads);
     pskv_slice_drop(&loads);
     pskv_codec_write(&out->codec, 0);
@@ -42,8 +42,8 @@ static void send_load(loader *self, const pskv_key_spec *spec, pskv_load *load)
 {
     uint32_t partition = pskv_key_partition(spec, load->chunk, self->store->num_partitions);
     load->key = spec->id;
-    pskv_codec_load(&self->outlets[partition].codec, load);
-    if (self->outlets[partition].codec.offset >= BLOCK_BYTES)
+    pskv_codec_load(&self->buffers[partition].codec, load);
+    if (self->buffers[partition].codec.offset >= BLOCK_BYTES)
         flush(self, partition);
 }
 
@@ -135,13 +135,13 @@ static void send_piece(loader *self, const pskv_saved_piece *piece, const pskv_k
 pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint,
                             const pskv_key_spec *const *placed, pskv_error *error)
 {
-    loader self = {store, checkpoint, pskv_memory_new(store->num_partitions, sizeof(outlet)),
+    loader self = {store, checkpoint, pskv_memory_new(store->num_partitions, sizeof(load_buffer)),
                    PSKV_OK, error};
     uint8_t *block = pskv_memory_new(BLOCK_BYTES, 1);
     /* Every partition must count the restore, for observers, even if it gets no key. */
     for (uint32_t partition = 0; partition < store->num_partitions; partition++) {
-        pskv_codec_write(&self.outlets[partition].codec, 0);
-        self.outlets[partition].on_its_way = pskv_coordinator_start_op(
+        pskv_codec_write(&self.buffers[partition].codec, 0);
+        self.buffers[partition].unanswered = pskv_coordinator_start_op(
             store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, (pskv_slice){0});
     }
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
@@ -164,8 +164,8 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
     for (uint32_t i = 0; i < 2 * store->num_partitions; i++)
         flush(&self, i % store->num_partitions);
     for (uint32_t partition = 0; partition < store->num_partitions; partition++)
-        pskv_buffer_unref(self.outlets[partition].codec.output);
-    free(self.outlets);
+        pskv_buffer_unref(self.buffers[partition].codec.output);
+    free(self.buffers);
     free(block);
     return pskv_coordinator_end(store, self.status, error);
 }

@@ -102,7 +102,7 @@ static pskv_status compare(const matching *self, pskv_key_spec own, const pskv_s
                            pskv_error *error)
 {
     const pskv_key_spec *saved = &key->spec;
-    /* These say nothing about what was saved, so the job may choose them anew. */
+    /* These options do not affect the saved values, so the job may change them. */
     own.mode = saved->mode;
     own.staleness = saved->staleness;
     own.max_bytes = saved->max_bytes;

@@ -1,4 +1,4 @@
-/* Holding a checkpoint's keys against the job's, before a restore changes anything. */
+/* Comparing a checkpoint's keys with the job's, before a restore changes anything. */
 #pragma once
 
 #include "common/checkpoint/checkpoint.h"

@@ -64,7 +64,7 @@ typedef struct delivery {
     const pskv_checkpoint *checkpoint;
     bool *verified; /* by file */
     pskv_stream stream;
-    pskv_buffer *block; /* that is being filled, or NULL */
+    pskv_buffer *block; /* the one being filled, or NULL */
     size_t filled;
 } delivery;
 

@@ -1,4 +1,4 @@
-/* Restoring. The whole checkpoint is checked, and held against the job's keys, before anything
+/* Restoring. The whole checkpoint is checked, and compared with the job's keys, before anything
  * changes. A failure after that would leave keys half restored, so it fails the job. */
 #include <stdlib.h>
 

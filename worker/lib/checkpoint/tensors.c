@@ -88,7 +88,7 @@ pskv_status pskv_tensor_list_next(pskv_codec *codec, pskv_saved_key *key, pskv_e
     return PSKV_OK;
 }
 
-static size_t num_lanes(const pskv_stream *stream)
+static size_t window_blocks(const pskv_stream *stream)
 {
     return PSKV_MIN(stream->store->num_partitions, PSKV_STREAM_WINDOW);
 }
@@ -98,15 +98,15 @@ static size_t num_lanes(const pskv_stream *stream)
 static pskv_status turn(pskv_stream *stream, pskv_status status, pskv_checkpoint_op checkpoint_op,
                         pskv_slice payload, pskv_slice *bytes, pskv_error *error)
 {
-    uint32_t lane = (uint32_t)(stream->num_turns++ % num_lanes(stream));
-    status =
-        pskv_coordinator_finish_op(stream->store, stream->calls[lane], status, NULL, bytes, error);
+    uint32_t partition = (uint32_t)(stream->num_turns++ % window_blocks(stream));
+    status = pskv_coordinator_finish_op(stream->store, stream->calls[partition], status, NULL,
+                                        bytes, error);
     checkpoint_op.rank = stream->rank;
     checkpoint_op.offset = stream->offset;
     stream->offset += checkpoint_op.size;
-    stream->calls[lane] =
+    stream->calls[partition] =
         status == PSKV_OK && checkpoint_op.size > 0
-            ? pskv_coordinator_start_op(stream->store, lane, checkpoint_op, payload)
+            ? pskv_coordinator_start_op(stream->store, partition, checkpoint_op, payload)
             : NULL;
     return status;
 }
@@ -118,7 +118,7 @@ pskv_status pskv_stream_fetch(pskv_stream *stream, uint64_t size, pskv_file *fil
     for (uint64_t written = 0; written < size && status == PSKV_OK;) {
         pskv_checkpoint_op next = {
             PSKV_OP_FETCH, .size = PSKV_MIN(PSKV_STREAM_BLOCK_BYTES, size - stream->offset)};
-        bool is_due = stream->num_turns >= num_lanes(stream);
+        bool is_due = stream->num_turns >= window_blocks(stream);
         pskv_slice block = {0};
         status = turn(stream, status, next, (pskv_slice){0}, &block, error);
         if (status == PSKV_OK && is_due)
@@ -140,7 +140,7 @@ pskv_status pskv_stream_deliver(pskv_stream *stream, pskv_slice block, pskv_erro
 
 pskv_status pskv_stream_finish(pskv_stream *stream, pskv_status status, pskv_error *error)
 {
-    for (size_t i = 0; i < num_lanes(stream); i++)
+    for (size_t i = 0; i < window_blocks(stream); i++)
         status = turn(stream, status, (pskv_checkpoint_op){0}, (pskv_slice){0}, NULL, error);
     return status;
 }

@@ -26,7 +26,7 @@ typedef struct pskv_driver {
 
 typedef struct pskv_user {
     pid_t thread;
-    uint32_t waits; /* unlimited ones that it is in */
+    uint32_t waits; /* how many waits without a limit it is in */
 } pskv_user;
 
 struct pskv_store {
