@@ -2,6 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/memory.h"
+#include "common/base/random.h"
 #include "tests/unit/support/unit.h"
 #include "worker/lib/core/send_queue.h"
 
