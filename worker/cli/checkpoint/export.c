@@ -14,10 +14,10 @@
 #define ZERO_ROW "#zeros"
 #define BLOCK_BYTES PSKV_MAX_ROW_BYTES
 
-typedef struct row_place {
+typedef struct saved_row {
     uint64_t id;
     uint32_t piece, row;
-} row_place;
+} saved_row;
 
 typedef struct exporting {
     const pskv_checkpoint *checkpoint;
@@ -188,11 +188,11 @@ static pskv_status write_dense(const exporting *self, size_t key, pskv_error *er
 
 static int compare_places(const void *left, const void *right)
 {
-    const row_place *a = left, *b = right;
+    const saved_row *a = left, *b = right;
     return (a->id > b->id) - (a->id < b->id);
 }
 
-static pskv_status find_rows(const exporting *self, size_t key, row_place *places,
+static pskv_status find_rows(const exporting *self, size_t key, saved_row *places,
                              pskv_error *error)
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
@@ -207,7 +207,7 @@ static pskv_status find_rows(const exporting *self, size_t key, row_place *place
             if (status != PSKV_OK)
                 return status;
             for (size_t j = 0; j < count; j++)
-                places[found++] = (row_place){ids[j], (uint32_t)i, (uint32_t)(first + j)};
+                places[found++] = (saved_row){ids[j], (uint32_t)i, (uint32_t)(first + j)};
         }
     }
     qsort(places, found, sizeof *places, compare_places);
@@ -215,8 +215,8 @@ static pskv_status find_rows(const exporting *self, size_t key, row_place *place
 }
 
 /* Sets `*zero_row` to the place of the table's ZERO_ROW among the sorted `places`, or to NULL. */
-static pskv_status find_zero_row(const exporting *self, size_t key, const row_place *places,
-                                 uint64_t count, const row_place **zero_row, pskv_error *error)
+static pskv_status find_zero_row(const exporting *self, size_t key, const saved_row *places,
+                                 uint64_t count, const saved_row **zero_row, pskv_error *error)
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
     pskv_tensor_name name;
@@ -229,7 +229,7 @@ static pskv_status find_zero_row(const exporting *self, size_t key, const row_pl
         return PSKV_OK;
     const pskv_saved_piece *piece =
         &checkpoint->pieces[checkpoint->first_pieces[number_of(self, note)]];
-    row_place wanted = {0};
+    saved_row wanted = {0};
     pskv_status status =
         pskv_checkpoint_read(checkpoint, piece, PSKV_ARRAY_VALUE, 0, 1, &wanted.id, error);
     if (status == PSKV_OK)
@@ -243,17 +243,17 @@ static pskv_status write_table(const exporting *self, size_t key, pskv_array arr
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
     uint64_t count = pskv_checkpoint_count(checkpoint, key);
-    row_place *places = calloc(count + 1, sizeof *places);
+    saved_row *places = calloc(count + 1, sizeof *places);
     if (!places)
         return pskv_fail(error, PSKV_ERR_MEMORY,
                          "no memory to sort the %" PRIu64 " ids of table %s", count,
                          pskv_quote(checkpoint->keys[key].spec.name).text);
     pskv_status status = find_rows(self, key, places, error);
-    const row_place *zero_row = NULL;
+    const saved_row *zero_row = NULL;
     if (status == PSKV_OK)
         status = find_zero_row(self, key, places, count, &zero_row, error);
     size_t row_bytes = pskv_saved_key_unit_bytes(&checkpoint->keys[key], PSKV_ARRAY_VALUE);
-    for (const row_place *place = places; place < places + count && status == PSKV_OK; place++) {
+    for (const saved_row *place = places; place < places + count && status == PSKV_OK; place++) {
         if (array == PSKV_ARRAY_IDS)
             status = put(self, &place->id, sizeof place->id, error);
         else if (place == zero_row)
