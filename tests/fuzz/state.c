@@ -179,6 +179,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         if (number < steps)
             step(&rig, number);
     }
+    /* Unlike real nodes, the rig does not send again what was not acknowledged. */
+    if (pskv_scheduler_journal(rig.scheduler)->job->unjournaled)
+        write_entry();
     bool same = change_file(input, mends_checksums);
     pskv_scheduler_free(rig.scheduler);
 
