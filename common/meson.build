@@ -30,7 +30,6 @@ common_sources = files(
   'config/settings_table.c',
   'model/key.c',
   'model/key_difference.c',
-  'model/key_layout.c',
   'model/optimizer.c',
   'net/address.c',
   'net/bundle.c',

@@ -13,7 +13,7 @@
 #include "server/service.h"
 
 #define ABOUT                                                                                      \
-    "Holds one partition of a job's keys, and applies the workers' updates to it. It exits when\n" \
+    "Holds its share of a job's keys, and applies the workers' updates to it. It exits when\n"     \
     "the job ends. pskv-launch starts it for you."
 
 typedef struct server {
@@ -55,28 +55,26 @@ static pskv_status start_service(server *self, pskv_error *error)
 {
     const pskv_settings *settings = &self->settings;
     const pskv_join *join = &self->member.join;
-    pskv_partition_config config = {
+    pskv_server_config config = {
         .job_id = join->job_id,
-        .num_partitions = join->num_servers,
         .num_workers = join->num_workers,
-        .hold_bytes = (uint64_t)settings->hold_bytes,
-        .hold_follows_memory = settings->hold_bytes < 0,
+        .num_servers = join->num_servers,
+        .num_partitions = self->member.welcome.num_partitions,
+        .memory_bytes = join->memory_bytes,
+        .hold_bytes = settings->hold_bytes,
         .spare_bytes = settings->server_memory_bytes < 0 ? pskv_host_spare_bytes : NULL,
+        .patience_us = settings->patience.silence_us / 2,
         .kernels = settings->kernels,
         .log = settings->log,
     };
-    /* Its memory is for a primary and, where there are replicas, as much for a backup. */
-    pskv_partition_config_set_memory(&config, join->memory_bytes /
-                                                  PSKV_MAX(1, self->member.welcome.replicas));
-    /* The service's thread and ZeroMQ's have a core each, if there are more than two. */
     int64_t threads = settings->server_threads;
     int cores = pskv_host_cores();
     if (threads < 0)
-        threads = cores == 1 ? 0 : PSKV_MAX(2, PSKV_MIN(8, cores - 2));
+        threads = cores == 1 ? 0 : PSKV_MIN(cores, PSKV_PARTITIONS_PER_SERVER);
     pskv_log_write(&settings->log, PSKV_LOG_INFO, "server %u is at %s port %u, with %s kernels",
                    join->rank, join->address, join->port, pskv_kernels_name(settings->kernels));
-    return pskv_service_start(&config, settings->patience.silence_us / 2, self->data,
-                              (size_t)threads, self->control, &self->service, error);
+    return pskv_service_start(&config, self->data, (size_t)threads, self->control, &self->service,
+                              error);
 }
 
 static pskv_status take_event(server *self, const pskv_net_event *event, uint64_t now_us,
@@ -168,7 +166,7 @@ int main(int argc, char **argv)
 
     static server self;
     pskv_program_start(PSKV_SERVER, ABOUT, argc, argv, &self.settings);
-    pskv_member_init(&self.member, &self.settings, PSKV_SERVER, pskv_member_nonce(), 0);
+    pskv_member_init(&self.member, &self.settings, PSKV_SERVER, pskv_random_nonce(), 0);
     pskv_error *outcome = &self.member.outcome;
     if (prepare(&self, outcome) == PSKV_OK)
         run(&self);

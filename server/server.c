@@ -1,178 +1,134 @@
 #include "server/server.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-#include "common/base/clock.h"
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "server/replica/backup.h"
-#include "server/replica/primary.h"
+#include "server/backup_links.h"
+#include "server/dense/store.h"
+#include "server/table/store.h"
 
 typedef struct session {
     uint64_t peer;
     uint32_t incarnation;
 } session;
 
-/* One copy of a partition. */
-typedef struct pskv_replica {
-    TAILQ_ENTRY(pskv_replica) link;
-    pskv_partition *partition;
-    pskv_follower *follower; /* while it is a backup */
-    pskv_leader *leader;     /* while it is a primary that has one */
-    /* A backup keeps its primary's time, and goes on from there when it takes over. */
-    uint64_t clock_offset_us;
-    size_t tasks_out;
-    bool is_dropped; /* it is freed when its tasks are back */
-
-    session *sessions; /* of workers and observers, by rank */
-    uint64_t primary;  /* a backup's session */
-    pskv_serving told;
-    uint64_t settled_roster, settled_at; /* and the log's position when it was seen to be */
-} pskv_replica;
-
-typedef struct slot {
-    uint32_t epoch; /* the highest that this server has heard of */
-    pskv_replica *replica;
-    pskv_route backup;
-    bool must_dial;
-} slot;
+/* What this server knows of a partition. */
+typedef struct place {
+    uint32_t epoch;  /* the highest that it has heard of */
+    uint32_t backup; /* of a primary: 1 + the rank of its backup's server, or 0 */
+    pskv_copy *copy; /* or NULL */
+} place;
 
 struct pskv_server {
     pskv_partition_config config;
+    uint32_t num_servers;
     uint64_t patience_us;
-    slot *slots; /* by partition */
-    size_t num_dials;
-    TAILQ_HEAD(replicas, pskv_replica) replicas, dropped;
+    place *places; /* by partition */
+    pskv_turns turns;
+    pskv_backup_links links;
+    session *sessions; /* of workers and observers, by rank */
     pskv_roster roster;
-    pskv_slice standings;
+    pskv_slice standings; /* empty before the first roster */
+
+    pskv_messages answers; /* by rank, as the partitions gave them */
+    size_t num_answering;  /* turns that added to those */
+    pskv_outbox outbox;    /* where they are joined */
+    pskv_messages addressed;
+    bool wants_stats;
+    pskv_stats stats;
     pskv_error failure;
 };
 
-pskv_server *pskv_server_new(const pskv_partition_config *config, uint64_t patience_us)
+pskv_server *pskv_server_new(const pskv_server_config *config)
 {
     pskv_server *server = pskv_memory_new(1, sizeof *server);
-    server->config = *config;
-    server->patience_us = patience_us;
-    server->slots = pskv_memory_new(config->num_partitions, sizeof *server->slots);
-    TAILQ_INIT(&server->replicas);
-    TAILQ_INIT(&server->dropped);
+    server->config =
+        (pskv_partition_config){config->job_id,
+                                config->num_partitions,
+                                config->num_workers,
+                                &pskv_dense_store,
+                                &pskv_table_store,
+                                config->kernels,
+                                config->log,
+                                .budget = {config->memory_bytes, config->memory_bytes,
+                                           config->hold_bytes, .spare_bytes = config->spare_bytes}};
+    server->num_servers = config->num_servers;
+    server->patience_us = config->patience_us;
+    server->places = pskv_memory_new(config->num_partitions, sizeof *server->places);
+    server->links.by_server = pskv_memory_new(config->num_servers, sizeof(pskv_backup_link));
+    server->sessions = pskv_memory_new(config->num_workers + PSKV_MAX_OBSERVERS, sizeof(session));
+    pskv_turns_init(&server->turns);
+    pskv_outbox_init(&server->outbox, config->job_id, config->num_workers);
+    STAILQ_INIT(&server->answers);
+    STAILQ_INIT(&server->addressed);
     return server;
-}
-
-static void free_replica(struct replicas *list, pskv_replica *replica)
-{
-    TAILQ_REMOVE(list, replica, link);
-    pskv_leader_free(replica->leader);
-    pskv_follower_free(replica->follower);
-    pskv_partition_free(replica->partition);
-    free(replica->sessions);
-    free(replica);
 }
 
 void pskv_server_free(pskv_server *server)
 {
     if (!server)
         return;
-    TAILQ_CONCAT(&server->replicas, &server->dropped, link);
-    for (pskv_replica *each = TAILQ_FIRST(&server->replicas), *next; each; each = next) {
-        next = TAILQ_NEXT(each, link);
-        free_replica(&server->replicas, each);
-    }
+    pskv_turns_clear(&server->turns);
+    pskv_outbox_clear(&server->outbox);
+    pskv_messages_clear(&server->answers);
+    pskv_messages_clear(&server->addressed);
     pskv_slice_drop(&server->standings);
-    free(server->slots);
+    pskv_stats_clear(&server->stats);
+    free(server->places);
+    free(server->links.by_server);
+    free(server->sessions);
     free(server);
 }
 
-static void set_backup(pskv_server *server, uint32_t partition, const pskv_route *backup)
+/* A route with no port is no backup. */
+static void set_backup(pskv_server *server, place *own, const pskv_route *route)
 {
-    slot *own = &server->slots[partition];
-    if (!own->must_dial && (own->backup.port || backup->port)) {
-        own->must_dial = true;
-        server->num_dials++;
-    }
-    own->backup = *backup;
-    own->backup.partition = partition;
+    if (route->port)
+        pskv_backup_links_use(&server->links, route);
+    if (own->backup)
+        pskv_backup_links_leave(&server->links, own->backup - 1);
+    own->backup = route->port ? route->server + 1 : 0;
 }
 
-static void drop_replica(pskv_server *server, uint32_t partition)
+static void drop_copy(pskv_server *server, place *own)
 {
-    pskv_replica *replica = server->slots[partition].replica;
-    server->slots[partition].replica = NULL;
-    set_backup(server, partition, &(pskv_route){0});
-    if (replica && replica->tasks_out == 0) {
-        free_replica(&server->replicas, replica);
-    } else if (replica) {
-        replica->is_dropped = true;
-        TAILQ_REMOVE(&server->replicas, replica, link);
-        TAILQ_INSERT_TAIL(&server->dropped, replica, link);
-    }
+    set_backup(server, own, &(pskv_route){0});
+    if (own->copy)
+        pskv_turns_drop(&server->turns, own->copy);
+    own->copy = NULL;
 }
 
-static pskv_replica *add_replica(pskv_server *server, uint32_t partition)
+static void queue_roster(const pskv_server *server, pskv_copy *copy)
 {
-    pskv_partition_config config = server->config;
-    config.index = partition;
-    drop_replica(server, partition);
-    pskv_replica *replica = pskv_memory_new(1, sizeof *replica);
-    replica->partition = pskv_partition_new(&config);
-    replica->sessions =
-        pskv_memory_new(config.num_workers + PSKV_MAX_OBSERVERS, sizeof *replica->sessions);
-    TAILQ_INSERT_TAIL(&server->replicas, replica, link);
-    return server->slots[partition].replica = replica;
+    if (copy->is_primary && server->standings.size > 0)
+        pskv_turns_queue(copy, (pskv_event){.kind = PSKV_EVENT_ROSTER,
+                                            .roster = server->roster,
+                                            .data.payload = pskv_slice_ref(server->standings)});
 }
 
-static void log_event(const pskv_replica *replica, pskv_entry event, pskv_slice payload)
+static void assign(pskv_server *server, const pskv_assignment *order)
 {
-    if (replica->leader)
-        pskv_leader_log(replica->leader, event, (pskv_slice){0}, payload);
-}
-
-static void enforce_roster(const pskv_server *server, pskv_replica *replica, uint64_t now_us)
-{
-    if (replica->follower || server->roster.number <= replica->partition->roster)
-        return;
-    pskv_partition_begin(replica->partition, now_us + replica->clock_offset_us);
-    pskv_roster_enforce(replica->partition, server->roster, server->standings);
-    log_event(replica,
-              (pskv_entry){PSKV_ENTRY_ROSTER, server->roster.first_generation,
-                           .value = server->roster.number, .bytes = server->standings},
-              (pskv_slice){0});
-}
-
-static void take_over(pskv_replica *replica, uint64_t now_us)
-{
-    replica->clock_offset_us = pskv_follower_time(replica->follower) + 1 - now_us;
-    pskv_follower_free(replica->follower);
-    replica->follower = NULL;
-    /* The traffic so far was counted at the former primary. */
-    pskv_stats *counters = &replica->partition->counters;
-    counters->pushed_bytes = counters->pulled_bytes = counters->repeats = 0;
-    counters->updates = counters->skipped = 0;
-}
-
-static void become_primary(pskv_server *server, const pskv_assignment *order, uint64_t now_us)
-{
-    pskv_replica *replica = server->slots[order->partition].replica;
-    if (order->epoch == 1) {
-        replica = add_replica(server, order->partition);
-    } else if (!replica || (replica->follower && !pskv_follower_is_whole(replica->follower))) {
-        pskv_fail(&server->failure, PSKV_ERR_JOB_FAILED,
-                  "was to take over partition %u, of which it has no whole copy", order->partition);
+    place *own = &server->places[order->partition];
+    own->epoch = order->epoch;
+    /* A backup's copy is made when its log begins, which may be before this order comes. */
+    if (order->duty != PSKV_DUTY_PRIMARY) {
+        drop_copy(server, own);
         return;
     }
-    if (replica->follower)
-        take_over(replica, now_us);
-    pskv_leader_free(replica->leader);
-    replica->leader = NULL;
-    enforce_roster(server, replica, now_us);
-    replica->settled_at = 0;
-    if (order->backup.port)
-        replica->leader =
-            pskv_leader_new(replica->partition, order->epoch, server->patience_us, now_us);
-    set_backup(server, order->partition, &order->backup);
+    if (!own->copy)
+        own->copy = pskv_turns_add(&server->turns, &server->config, order->partition, 0,
+                                   server->patience_us);
+    own->copy->is_primary = true;
+    set_backup(server, own, &order->backup);
+    pskv_turns_queue(own->copy, (pskv_event){.kind = PSKV_EVENT_LEAD,
+                                             .epoch = order->epoch,
+                                             .has_backup = own->backup > 0});
+    if (own->backup && server->links.by_server[own->backup - 1].is_up)
+        pskv_turns_queue(own->copy, (pskv_event){.kind = PSKV_EVENT_LINK, .is_up = true});
+    queue_roster(server, own->copy);
 }
 
-void pskv_server_obey(pskv_server *server, const pskv_control *control, uint64_t now_us)
+void pskv_server_obey(pskv_server *server, const pskv_control *control)
 {
     const pskv_assignment *order = &control->assignment;
     if (control->type == PSKV_ROSTER &&
@@ -180,236 +136,259 @@ void pskv_server_obey(pskv_server *server, const pskv_control *control, uint64_t
         server->roster = control->roster;
         pskv_slice_drop(&server->standings);
         server->standings = pskv_slice_ref(control->payload);
-        pskv_replica *replica;
-        TAILQ_FOREACH (replica, &server->replicas, link)
-            enforce_roster(server, replica, now_us);
-    } else if (control->type == PSKV_ALLOT &&
-               control->allotment.partition < server->config.num_partitions) {
-        pskv_replica *replica = server->slots[control->allotment.partition].replica;
-        if (replica)
-            pskv_partition_config_set_memory(&replica->partition->config, control->allotment.bytes);
+        pskv_copy *copy;
+        TAILQ_FOREACH (copy, &server->turns.copies, link)
+            queue_roster(server, copy);
+    } else if (control->type == PSKV_ALLOT) {
+        server->config.budget.limit_bytes = control->allotment.bytes;
+        server->config.budget.primary_limit_bytes = control->allotment.primary_bytes;
     } else if (control->type == PSKV_ASSIGN && order->partition < server->config.num_partitions &&
-               order->epoch > server->slots[order->partition].epoch) {
-        server->slots[order->partition].epoch = order->epoch;
-        /* A backup's copy is made when its log begins, which may be before this order comes. */
-        if (order->duty == PSKV_DUTY_PRIMARY)
-            become_primary(server, order, now_us);
-        else
-            drop_replica(server, order->partition);
+               order->backup.server < server->num_servers &&
+               order->epoch > server->places[order->partition].epoch) {
+        assign(server, order);
     }
-}
-
-static void settle_roster(pskv_replica *replica)
-{
-    pskv_partition *partition = replica->partition;
-    if (replica->settled_roster == partition->roster || !pskv_roster_is_settled(partition))
-        return;
-    replica->settled_roster = partition->roster;
-    replica->settled_at = replica->leader ? pskv_leader_position(replica->leader) : 0;
-    /* A worker that died while it saved has left one, which would lack the keys that come next. */
-    pskv_checkpoint_op_drop_image(partition);
-}
-
-static pskv_serving serving_of(const pskv_server *server, const pskv_replica *replica)
-{
-    const pskv_partition *partition = replica->partition;
-    const pskv_leader *leader = replica->leader;
-    bool safe = !leader || pskv_leader_is_safe(leader, replica->settled_at);
-    return (pskv_serving){
-        .partition = partition->config.index,
-        .epoch = server->slots[partition->config.index].epoch,
-        .backing = leader ? pskv_leader_backing(leader) : PSKV_BACKING_NONE,
-        .roster = safe ? replica->settled_roster : replica->told.roster,
-    };
 }
 
 bool pskv_server_next_report(pskv_server *server, pskv_serving *serving)
 {
-    pskv_replica *replica;
-    TAILQ_FOREACH (replica, &server->replicas, link) {
-        if (replica->follower)
+    pskv_copy *copy;
+    TAILQ_FOREACH (copy, &server->turns.copies, link) {
+        if (!copy->must_report)
             continue;
-        settle_roster(replica);
-        const pskv_serving told = replica->told;
-        *serving = replica->told = serving_of(server, replica);
-        if (serving->epoch != told.epoch || serving->backing != told.backing ||
-            serving->roster != told.roster)
-            return true;
+        copy->must_report = false;
+        *serving = copy->serving;
+        return true;
     }
     return false;
 }
 
-bool pskv_server_next_dial(pskv_server *server, pskv_route *backup)
+bool pskv_server_next_dial(pskv_server *server, pskv_route *route)
 {
-    for (slot *each = server->slots; server->num_dials > 0; each++) {
-        if (each->must_dial) {
-            each->must_dial = false;
-            server->num_dials--;
-            *backup = each->backup;
-            return true;
-        }
-    }
-    return false;
+    return pskv_backup_links_next_dial(&server->links, route);
 }
 
-void pskv_server_link(pskv_server *server, uint32_t partition, bool up)
+void pskv_server_link(pskv_server *server, uint32_t rank, bool up)
 {
-    const pskv_replica *replica = server->slots[partition].replica;
-    if (replica && replica->leader)
-        pskv_leader_link(replica->leader, up);
+    server->links.by_server[rank].is_up = up;
+    pskv_copy *copy;
+    TAILQ_FOREACH (copy, &server->turns.copies, link)
+        if (server->places[copy->partition].backup == rank + 1)
+            pskv_turns_queue(copy, (pskv_event){.kind = PSKV_EVENT_LINK, .is_up = up});
+}
+
+/* Takes over `data`. With no copy, it is dropped: its sender will hear where the partition is. */
+static void deliver(pskv_copy *copy, pskv_data *data)
+{
+    if (copy)
+        pskv_turns_queue(copy, (pskv_event){.kind = PSKV_EVENT_DATA, .data = *data});
+    else
+        pskv_data_clear(data);
+    *data = (pskv_data){0};
+}
+
+static pskv_copy *primary_of(const pskv_server *server, uint32_t partition)
+{
+    pskv_copy *copy =
+        partition < server->config.num_partitions ? server->places[partition].copy : NULL;
+    return copy && copy->is_primary ? copy : NULL;
 }
 
 /* The log of a former primary is ignored, which is what fences it. */
-static bool take_log(pskv_server *server, uint64_t peer, const pskv_message *message,
-                     uint64_t now_us)
+static void take_log(pskv_server *server, uint64_t peer, pskv_data *data)
 {
-    pskv_data data;
-    if (!pskv_data_decode(message, &data))
-        return false;
-    slot *own = &server->slots[data.ends.partition];
-    uint32_t epoch = data.ends.incarnation;
-    if (data.type == PSKV_LOG && data.number == 1 &&
-        (epoch > own->epoch || (epoch == own->epoch && !own->replica))) {
+    place *own = &server->places[data->partition];
+    uint32_t epoch = data->sender.incarnation;
+    bool is_log = data->type == PSKV_LOG;
+    if (is_log && data->number == 1 &&
+        (epoch > own->epoch || (epoch == own->epoch && !own->copy))) {
+        drop_copy(server, own);
         own->epoch = epoch;
-        add_replica(server, data.ends.partition);
-        own->replica->follower = pskv_follower_new(own->replica->partition, epoch);
+        own->copy = pskv_turns_add(&server->turns, &server->config, data->partition, epoch,
+                                   server->patience_us);
     }
-    pskv_replica *replica = epoch == own->epoch ? own->replica : NULL;
-    if (replica && replica->follower && data.type == PSKV_LOG) {
-        replica->primary = PSKV_MAX(replica->primary, peer);
-        pskv_follower_receive(replica->follower, message, data.number);
-        replica->clock_offset_us = pskv_follower_time(replica->follower) - now_us;
-    } else if (replica && replica->leader && data.type == PSKV_LOGGED) {
-        pskv_leader_acknowledged(replica->leader, data.number, now_us);
+    if (epoch != own->epoch || !own->copy || own->copy->is_primary == is_log)
+        return;
+    own->copy->primary_peer = PSKV_MAX(own->copy->primary_peer, peer);
+    deliver(own->copy, data);
+}
+
+/* Whether the sender is an observer or a living worker. If so, its answers go to this session
+ * unless it has a later one. */
+static bool admit(pskv_server *server, uint64_t peer, const pskv_sender *sender)
+{
+    pskv_standing standing = {.incarnation = 1};
+    if (sender->rank >= server->config.num_workers)
+        standing.incarnation = sender->incarnation;
+    else if (server->standings.size > 0)
+        memcpy(&standing, server->standings.data + sender->rank * sizeof standing, sizeof standing);
+    if (sender->rank >= server->config.num_workers + PSKV_MAX_OBSERVERS ||
+        sender->incarnation != standing.incarnation)
+        return false;
+    session *latest = &server->sessions[sender->rank];
+    if (sender->incarnation > latest->incarnation ||
+        (sender->incarnation == latest->incarnation && peer > latest->peer))
+        *latest = (session){peer, sender->incarnation};
+    return true;
+}
+
+/* A ping waits for no partition. While any has work, no worker can be stuck here. */
+static void answer_ping(pskv_server *server, const pskv_data *ping)
+{
+    pskv_data pong = {.type = PSKV_PONG, .sender = ping->sender, .number = ping->number};
+    uint32_t rank = ping->sender.rank;
+    const pskv_copy *copy;
+    TAILQ_FOREACH (copy, &server->turns.copies, link) {
+        if (!copy->is_primary || ping->number == 0 || rank >= server->config.num_workers)
+            continue;
+        if (!pskv_turns_is_idle(copy)) {
+            pong.parked = UINT64_MAX;
+            break;
+        }
+        pong.parked += pskv_partition_count_parked(copy->replica.partition, rank);
     }
+    pskv_message *message = pskv_data_encode(&pong, rank, 0);
+    STAILQ_INSERT_TAIL(&server->answers, message, link);
+}
+
+static bool dispatch(pskv_server *server, uint64_t peer, pskv_data *data)
+{
+    if (data->sender.job_id != server->config.job_id || data->sender.incarnation == 0 ||
+        data->partition >= server->config.num_partitions)
+        return false;
+    if (data->type >= PSKV_LOG) {
+        take_log(server, peer, data);
+        return true;
+    }
+    bool is_worker = data->sender.rank < server->config.num_workers;
+    if (!admit(server, peer, &data->sender))
+        return false;
+    pskv_batch_cursor cursor = {0};
+    if (data->type == PSKV_REQUESTS)
+        for (pskv_data batch; pskv_data_next_batch(data, &cursor, &batch);)
+            deliver(primary_of(server, batch.partition), &batch);
+    else if (data->type == PSKV_PING)
+        answer_ping(server, data);
+    else if (data->type >= PSKV_CHECKPOINT_OP && is_worker)
+        deliver(primary_of(server, data->partition), data);
+    else
+        return false;
     return true;
 }
 
 bool pskv_server_receive(pskv_server *server, uint64_t peer, const pskv_message *message,
                          uint64_t now_us)
 {
-    pskv_data_type type;
-    pskv_ends ends;
-    if (!pskv_data_peek(message, &type, &ends) || ends.job_id != server->config.job_id ||
-        ends.partition >= server->config.num_partitions)
-        return false;
-    if (type >= PSKV_LOG)
-        return take_log(server, peer, message, now_us);
-    pskv_replica *replica = server->slots[ends.partition].replica;
-    if (!replica || replica->follower)
-        return false;
-    pskv_slice payload = pskv_message_payload(message);
-    if (replica->leader && payload.owner)
-        payload.owner->room = NULL; /* the backup is to get the bytes as they came */
-    if (!pskv_partition_receive(replica->partition, message, now_us + replica->clock_offset_us))
-        return false;
-    session *latest = &replica->sessions[ends.rank];
-    if (ends.incarnation > latest->incarnation ||
-        (ends.incarnation == latest->incarnation && peer > latest->peer))
-        *latest = (session){peer, ends.incarnation};
-    if (type != PSKV_PING && ends.rank < server->config.num_workers)
-        log_event(replica, (pskv_entry){PSKV_ENTRY_MESSAGE, .bytes = message->header}, payload);
-    else if (type != PSKV_PING && replica->leader)
-        pskv_leader_confirm(replica->leader);
-    return true;
+    pskv_data data;
+    server->turns.active_us = now_us;
+    bool understood = pskv_data_decode(message, &data) && dispatch(server, peer, &data);
+    pskv_data_clear(&data);
+    return understood;
 }
 
-pskv_task *pskv_server_next_task(pskv_server *server)
+pskv_task *pskv_server_next_task(pskv_server *server, uint64_t now_us)
 {
-    pskv_replica *replica;
-    TAILQ_FOREACH (replica, &server->replicas, link) {
-        pskv_task *task = pskv_partition_next_task(replica->partition);
-        if (task) {
-            task->owner = replica;
-            replica->tasks_out++;
-            return task;
-        }
-    }
-    return NULL;
+    return pskv_turns_next(&server->turns, now_us);
+}
+
+static void add_stats(pskv_server *server, pskv_copy *copy, uint64_t now_us)
+{
+    copy->owes_stats = false;
+    copy->replica.partition->now_us = now_us;
+    if (!copy->replica.backup)
+        pskv_partition_add_stats(copy->replica.partition, &server->stats);
+}
+
+static void note_serving(pskv_server *server, pskv_copy *copy)
+{
+    const pskv_serving *now = &copy->replica.serving, *last = &copy->serving;
+    uint32_t backup = server->places[copy->partition].backup;
+    if (now->epoch == last->epoch && now->backing == last->backing && now->roster == last->roster)
+        return;
+    /* A firewall may have forgotten the connection, which other partitions would go on with. */
+    if (now->backing == PSKV_BACKING_LOST && last->backing != PSKV_BACKING_LOST && backup)
+        pskv_backup_links_dial_anew(&server->links, backup - 1);
+    copy->serving = *now;
+    copy->must_report = true;
 }
 
 void pskv_server_finish(pskv_server *server, pskv_task *task, uint64_t now_us)
 {
-    pskv_replica *replica = task->owner;
-    pskv_partition *partition = replica->partition;
-    replica->tasks_out--;
-    if (replica->is_dropped) {
-        if (replica->tasks_out == 0)
-            free_replica(&server->dropped, replica);
-    } else if (replica->follower) {
-        pskv_follower_finish(replica->follower, task);
-    } else if (task == &partition->checkpoint_ops.task) {
-        pskv_partition_finish(partition, task, now_us + replica->clock_offset_us);
-    } else {
-        const pskv_round *round = (pskv_round *)task;
-        pskv_entry event = {PSKV_ENTRY_FINISH, round->key->spec.id, .chunk = round->chunk_number};
-        pskv_partition_finish(partition, task, now_us + replica->clock_offset_us);
-        log_event(replica, event, (pskv_slice){0});
+    pskv_copy *copy = pskv_turns_finish(&server->turns, task, now_us);
+    if (!copy)
+        return;
+    pskv_replica *replica = &copy->replica;
+    if (server->failure.status == PSKV_OK && replica->partition->failure.status != PSKV_OK)
+        server->failure = replica->partition->failure;
+    server->num_answering += !STAILQ_EMPTY(&replica->messages);
+    for (pskv_message *message; (message = pskv_messages_pop(&replica->messages));) {
+        pskv_messages *queue = &server->answers;
+        if (message->peer == PSKV_TO_OTHER_COPY) {
+            message->peer =
+                replica->backup ? copy->primary_peer : server->places[copy->partition].backup;
+            queue = &server->addressed;
+        }
+        STAILQ_INSERT_TAIL(queue, message, link);
     }
+    note_serving(server, copy);
+    if (copy->owes_stats)
+        add_stats(server, copy, now_us);
 }
 
-bool pskv_server_tick(pskv_server *server, uint64_t now_us)
+void pskv_server_run_all(pskv_server *server, uint64_t now_us)
 {
-    bool went_on = false;
-    pskv_replica *replica;
-    TAILQ_FOREACH (replica, &server->replicas, link) {
-        went_on |= pskv_partition_tick(replica->partition, now_us + replica->clock_offset_us);
-        went_on |= replica->leader && pskv_leader_tick(replica->leader, now_us);
+    for (pskv_task *task; (task = pskv_server_next_task(server, now_us));) {
+        task->work.run(&task->work);
+        pskv_server_finish(server, task, now_us);
     }
-    return went_on;
 }
 
 uint64_t pskv_server_deadline(const pskv_server *server)
 {
-    uint64_t earliest_us = PSKV_NEVER;
-    const pskv_replica *replica;
-    TAILQ_FOREACH (replica, &server->replicas, link) {
-        uint64_t deadline_us = pskv_partition_deadline(replica->partition);
-        if (deadline_us != PSKV_NEVER)
-            earliest_us = PSKV_MIN(earliest_us, deadline_us - replica->clock_offset_us);
-    }
-    return earliest_us;
-}
-
-static void flush_replica(pskv_replica *replica, pskv_messages *messages)
-{
-    pskv_messages made = STAILQ_HEAD_INITIALIZER(made);
-    pskv_message *message = replica->follower ? pskv_follower_flush(replica->follower) : NULL;
-    if (message) {
-        message->peer = replica->primary;
-        STAILQ_INSERT_TAIL(messages, message, link);
-    } else if (replica->leader) {
-        pskv_leader_flush(replica->leader, &made);
-    } else {
-        pskv_partition_flush(replica->partition, &made);
-    }
-    STAILQ_FOREACH (message, &made, link)
-        message->peer = message->peer == PSKV_TO_BACKUP ? replica->partition->config.index + 1
-                                                        : replica->sessions[message->peer].peer;
-    STAILQ_CONCAT(messages, &made);
+    return pskv_turns_deadline(&server->turns);
 }
 
 void pskv_server_flush(pskv_server *server, pskv_messages *messages)
 {
-    pskv_replica *replica;
-    TAILQ_FOREACH (replica, &server->replicas, link)
-        flush_replica(replica, messages);
+    pskv_message *message;
+    if (server->num_answering > 1) {
+        while ((message = pskv_messages_pop(&server->answers)))
+            pskv_outbox_add(&server->outbox, message);
+        pskv_outbox_flush(&server->outbox, &server->answers);
+    }
+    server->num_answering = 0;
+    STAILQ_FOREACH (message, &server->answers, link)
+        message->peer = server->sessions[message->peer].peer;
+    STAILQ_CONCAT(messages, &server->addressed);
+    STAILQ_CONCAT(messages, &server->answers);
 }
 
 const pskv_error *pskv_server_failure(const pskv_server *server)
 {
-    const pskv_replica *replica;
-    TAILQ_FOREACH (replica, &server->replicas, link)
-        if (pskv_partition_failure(replica->partition))
-            return pskv_partition_failure(replica->partition);
     return server->failure.status == PSKV_OK ? NULL : &server->failure;
 }
 
-void pskv_server_survey(pskv_server *server, uint64_t now_us, pskv_stats *stats)
+void pskv_server_ask_for_stats(pskv_server *server, uint64_t now_us)
 {
-    *stats = (pskv_stats){0};
-    pskv_replica *replica;
-    TAILQ_FOREACH (replica, &server->replicas, link)
-        if (!replica->follower)
-            pskv_partition_survey(replica->partition, now_us + replica->clock_offset_us, stats);
+    pskv_copy *copy;
+    TAILQ_FOREACH (copy, &server->turns.copies, link) {
+        if (!server->wants_stats && copy->is_running)
+            copy->owes_stats = true;
+        else if (!server->wants_stats)
+            add_stats(server, copy, now_us);
+    }
+    server->wants_stats = true;
+}
+
+bool pskv_server_take_stats(pskv_server *server, pskv_stats *stats)
+{
+    if (!server->wants_stats)
+        return false;
+    const pskv_copy *copy;
+    TAILQ_FOREACH (copy, &server->turns.copies, link)
+        if (copy->owes_stats)
+            return false;
+    *stats = server->stats;
+    server->stats = (pskv_stats){0};
+    server->wants_stats = false;
+    return true;
 }

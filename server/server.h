@@ -1,43 +1,53 @@
-/* The server's core: the copies of partitions that the scheduler has given it, each as a primary or
- * as a backup. It has no socket, clock or thread. Messages, finished tasks and the time go in;
- * messages, tasks and a deadline come out.
+/* The server's core. It deals the batches of each message to its partitions, and gathers what they
+ * answer. It has no socket, clock or thread: messages, finished tasks and the time go in; messages,
+ * tasks and a deadline come out. One thread calls it, and any may run its tasks.
  *
  * Peers are the driver's numbers for accepted sessions: above 2^32, and higher for a later one. The
- * link to the backup of partition p, which the driver dials, is peer p + 1. */
+ * link to server s, which the driver dials for the backups there, is peer s + 1. */
 #pragma once
 
-#include "common/wire/control.h"
-#include "server/partition/partition.h"
+#include "server/turns.h"
 
 typedef struct pskv_server pskv_server;
 
-/* `config` is that of every partition, but for its index. A backup that has not answered in
- * `patience_us` is reported as lost. */
-pskv_server *pskv_server_new(const pskv_partition_config *config, uint64_t patience_us);
+typedef struct pskv_server_config {
+    uint64_t job_id;
+    uint32_t num_workers, num_servers, num_partitions;
+    uint64_t memory_bytes; /* until the scheduler allots it less */
+    int64_t hold_bytes;    /* this and the next are as in pskv_budget */
+    uint64_t (*spare_bytes)(void);
+    uint64_t patience_us; /* a backup that has not answered in this time is reported as lost */
+    const pskv_kernels *kernels;
+    pskv_log log;
+} pskv_server_config;
+
+pskv_server *pskv_server_new(const pskv_server_config *config);
 /* No task may be running. Accepts NULL. */
 void pskv_server_free(pskv_server *server);
 
-/* Takes an assignment or a roster from the scheduler, and ignores anything else. */
-void pskv_server_obey(pskv_server *server, const pskv_control *control, uint64_t now_us);
-/* The next news for the scheduler; ask after each flush. */
+/* Takes an assignment, an allotment or a roster from the scheduler, and ignores anything else. */
+void pskv_server_obey(pskv_server *server, const pskv_control *control);
+/* The next change to tell the scheduler of. */
 bool pskv_server_next_report(pskv_server *server, pskv_serving *serving);
 /* The next link to dial anew, or to drop if the route's port is 0. */
-bool pskv_server_next_dial(pskv_server *server, pskv_route *backup);
-void pskv_server_link(pskv_server *server, uint32_t partition, bool up);
+bool pskv_server_next_dial(pskv_server *server, pskv_route *route);
+void pskv_server_link(pskv_server *server, uint32_t rank, bool up);
 
 /* Borrows `message`. False if it is malformed, or its sender has no business here. */
 bool pskv_server_receive(pskv_server *server, uint64_t peer, const pskv_message *message,
                          uint64_t now_us);
-/* The next task to run, or NULL. Give each back, in any order, with pskv_server_finish. */
-pskv_task *pskv_server_next_task(pskv_server *server);
+/* The next task to run, or NULL. Ask after every event, and give each back, in any order. */
+pskv_task *pskv_server_next_task(pskv_server *server, uint64_t now_us);
 void pskv_server_finish(pskv_server *server, pskv_task *task, uint64_t now_us);
-/* Call it after every event. Returns whether there may be new tasks. */
-bool pskv_server_tick(pskv_server *server, uint64_t now_us);
+/* Runs all tasks on the caller's thread. */
+void pskv_server_run_all(pskv_server *server, uint64_t now_us);
 uint64_t pskv_server_deadline(const pskv_server *server);
 /* Appends all that there is to send. */
 void pskv_server_flush(pskv_server *server, pskv_messages *messages);
 
 /* Why it cannot go on, reading on from the server's name; or NULL. */
 const pskv_error *pskv_server_failure(const pskv_server *server);
-/* Of the partitions that it is the primary of. The caller clears `stats`. */
-void pskv_server_survey(pskv_server *server, uint64_t now_us, pskv_stats *stats);
+/* Begins to gather statistics of the partitions that it is the primary of. */
+void pskv_server_ask_for_stats(pskv_server *server, uint64_t now_us);
+/* Hands them over, once each partition has been between turns. The caller clears them. */
+bool pskv_server_take_stats(pskv_server *server, pskv_stats *stats);

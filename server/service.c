@@ -7,8 +7,6 @@
 #include "common/base/memory.h"
 #include "common/base/thread.h"
 #include "common/node/program.h"
-#include "common/wire/data.h"
-#include "server/pool.h"
 
 /* Handing over a smaller task costs more than doing it. */
 #define POOLED_TASK_BYTES ((size_t)64 << 10)
@@ -16,13 +14,13 @@
 struct pskv_service {
     pskv_net *net, *watcher;
     pskv_server *core;
-    pskv_pool *pool;  /* for arithmetic; may be NULL */
-    pskv_pool *clerk; /* for files */
+    pskv_thread_pool *partitions; /* or NULL */
+    pskv_thread_pool *writers;
     size_t num_pooled, num_threads;
     uint64_t started_us, idle_us;
     pskv_log log;
-    uint32_t num_partitions;
-    uint64_t *dialled; /* for each partition, the net's peer for its backup; or 0 */
+    uint32_t num_servers;
+    uint64_t *dialled; /* for each server, the net's peer for the link to it; or 0 */
     uint64_t num_refusals;
 
     pthread_t thread;
@@ -34,13 +32,13 @@ struct pskv_service {
     pskv_messages orders, reports;
 };
 
-/* The partition whose backup a peer is; past the last for one that was accepted. */
-static uint32_t backed_by(const pskv_service *service, uint64_t peer)
+/* The server that a peer is the link to; past the last for one that was accepted. */
+static uint32_t server_at(const pskv_service *service, uint64_t peer)
 {
-    uint32_t partition = 0;
-    while (partition < service->num_partitions && service->dialled[partition] != peer)
-        partition++;
-    return partition;
+    uint32_t rank = 0;
+    while (rank < service->num_servers && service->dialled[rank] != peer)
+        rank++;
+    return rank;
 }
 
 static void take_event(pskv_service *service, const pskv_net_event *event, uint64_t now_us)
@@ -50,9 +48,9 @@ static void take_event(pskv_service *service, const pskv_net_event *event, uint6
     if (event->type == PSKV_NET_REFUSED) {
         pskv_program_log_refusal(&service->log, event->error, ++service->num_refusals);
     } else if (event->type != PSKV_NET_MESSAGE) {
-        uint32_t partition = backed_by(service, event->peer);
-        if (partition < service->num_partitions)
-            pskv_server_link(service->core, partition, event->type == PSKV_NET_UP);
+        uint32_t rank = server_at(service, event->peer);
+        if (rank < service->num_servers)
+            pskv_server_link(service->core, rank, event->type == PSKV_NET_UP);
     } else if (!pskv_server_receive(service->core, event->peer, event->message, now_us)) {
         pskv_program_log_refusal(&service->log, &stranger, ++service->num_refusals);
         pskv_net_reset(service->net, event->peer);
@@ -61,7 +59,7 @@ static void take_event(pskv_service *service, const pskv_net_event *event, uint6
         pskv_message_free(event->message);
 }
 
-static void take_orders(pskv_service *service, uint64_t now_us)
+static void take_orders(pskv_service *service)
 {
     pskv_messages orders = STAILQ_HEAD_INITIALIZER(orders);
     pthread_mutex_lock(&service->lock);
@@ -70,7 +68,7 @@ static void take_orders(pskv_service *service, uint64_t now_us)
     for (pskv_message *order; (order = pskv_messages_pop(&orders));) {
         pskv_control control;
         PSKV_ASSERT(pskv_control_decode(order, &control));
-        pskv_server_obey(service->core, &control, now_us);
+        pskv_server_obey(service->core, &control);
         pskv_control_clear(&control);
         pskv_message_free(order);
     }
@@ -79,7 +77,7 @@ static void take_orders(pskv_service *service, uint64_t now_us)
 static void dial_backups(pskv_service *service)
 {
     for (pskv_route backup; pskv_server_next_dial(service->core, &backup);) {
-        uint64_t *peer = &service->dialled[backup.partition];
+        uint64_t *peer = &service->dialled[backup.server];
         if (*peer)
             pskv_net_redial(service->net, *peer, backup.port ? backup.address : NULL, backup.port);
         else if (backup.port)
@@ -87,26 +85,25 @@ static void dial_backups(pskv_service *service)
     }
 }
 
+static void collect(pskv_service *service, pskv_thread_pool *pool, uint64_t now_us)
+{
+    for (pskv_work *work; pool && (work = pskv_thread_pool_collect(pool)); service->num_pooled--)
+        pskv_server_finish(service->core, (pskv_task *)work, now_us);
+}
+
 static void run_tasks(pskv_service *service, uint64_t now_us)
 {
-    pskv_task *task;
-    if (service->num_pooled > 0) {
-        pskv_tasks done = STAILQ_HEAD_INITIALIZER(done);
-        if (service->pool)
-            pskv_pool_collect(service->pool, &done);
-        pskv_pool_collect(service->clerk, &done);
-        for (; (task = pskv_tasks_pop(&done)); service->num_pooled--)
-            pskv_server_finish(service->core, task, now_us);
-    }
-    while ((task = pskv_server_next_task(service->core))) {
-        pskv_pool *pool = task->kind == PSKV_TASK_WRITE_IMAGE ? service->clerk
-                          : task->bytes >= POOLED_TASK_BYTES  ? service->pool
-                                                              : NULL;
-        if (pool && pskv_pool_helps(pool, task)) {
-            pskv_pool_submit(pool, task);
+    collect(service, service->partitions, now_us);
+    collect(service, service->writers, now_us);
+    for (pskv_task *task; (task = pskv_server_next_task(service->core, now_us));) {
+        pskv_thread_pool *pool = task->waits_for_disk               ? service->writers
+                                 : task->bytes >= POOLED_TASK_BYTES ? service->partitions
+                                                                    : NULL;
+        if (pool) {
+            pskv_thread_pool_submit(pool, task->thread, &task->work);
             service->num_pooled++;
         } else {
-            pskv_task_run(task);
+            task->work.run(&task->work);
             pskv_server_finish(service->core, task, now_us);
         }
     }
@@ -118,9 +115,8 @@ static void send_answers(pskv_service *service)
     pskv_server_flush(service->core, &messages);
     for (pskv_message *message; (message = pskv_messages_pop(&messages));)
         pskv_net_send(service->net,
-                      message->peer - 1 < service->num_partitions
-                          ? service->dialled[message->peer - 1]
-                          : message->peer,
+                      message->peer - 1 < service->num_servers ? service->dialled[message->peer - 1]
+                                                               : message->peer,
                       message);
     for (pskv_control news = {PSKV_SERVING, .number = 1};
          pskv_server_next_report(service->core, &news.serving);) {
@@ -132,16 +128,18 @@ static void send_answers(pskv_service *service)
     }
 }
 
-static void publish(pskv_service *service, uint64_t now_us)
+static void publish_stats(pskv_service *service)
 {
+    pskv_stats stats;
+    if (!pskv_server_take_stats(service->core, &stats))
+        return;
+    stats.net = pskv_net_count(service->net);
+    stats.up_us = pskv_clock_us() - service->started_us;
+    stats.busy_us = stats.up_us - service->idle_us;
     pthread_mutex_lock(&service->lock);
-    if (!service->has_stats) {
-        pskv_server_survey(service->core, now_us, &service->stats);
-        service->stats.net = pskv_net_count(service->net);
-        service->stats.up_us = pskv_clock_us() - service->started_us;
-        service->stats.busy_us = service->stats.up_us - service->idle_us;
-        service->has_stats = true;
-    }
+    pskv_stats_clear(&service->stats);
+    service->stats = stats;
+    service->has_stats = true;
     pthread_mutex_unlock(&service->lock);
     pskv_net_wake(service->watcher);
 }
@@ -161,17 +159,17 @@ static void *serve(void *argument)
     while (!service->stopping && !pskv_server_failure(service->core)) {
         uint64_t now_us = pskv_clock_read(&clock);
         if (service->ordered && atomic_exchange(&service->ordered, false))
-            take_orders(service, now_us);
-        dial_backups(service);
+            take_orders(service);
         pskv_net_event event;
         bool active = pskv_net_next(service->net, &event);
         if (active)
             take_event(service, &event, now_us);
         run_tasks(service, now_us);
-        active |= pskv_server_tick(service->core, now_us);
+        dial_backups(service);
         send_answers(service);
         if (service->asked && atomic_exchange(&service->asked, false))
-            publish(service, now_us);
+            pskv_server_ask_for_stats(service->core, now_us);
+        publish_stats(service);
         if (!active)
             rest(service, now_us);
     }
@@ -185,8 +183,8 @@ static void *serve(void *argument)
 
 static void destroy(pskv_service *service)
 {
-    pskv_pool_destroy(service->pool);
-    pskv_pool_destroy(service->clerk);
+    pskv_thread_pool_destroy(service->partitions);
+    pskv_thread_pool_destroy(service->writers);
     pskv_server_free(service->core);
     pthread_mutex_destroy(&service->lock);
     pskv_stats_clear(&service->stats);
@@ -196,25 +194,30 @@ static void destroy(pskv_service *service)
     free(service);
 }
 
-pskv_status pskv_service_start(const pskv_partition_config *config, uint64_t patience_us,
-                               pskv_net *net, size_t extra_threads, pskv_net *watcher,
-                               pskv_service **service, pskv_error *error)
+static void wake(void *net)
+{
+    pskv_net_wake(net);
+}
+
+pskv_status pskv_service_start(const pskv_server_config *config, pskv_net *net, size_t num_threads,
+                               pskv_net *watcher, pskv_service **service, pskv_error *error)
 {
     pskv_service *made = pskv_memory_new(1, sizeof *made);
     made->net = net;
-    made->num_threads = extra_threads;
+    made->num_threads = num_threads;
     made->started_us = pskv_clock_us();
     made->watcher = watcher;
     made->log = config->log;
-    made->core = pskv_server_new(config, patience_us);
-    made->num_partitions = config->num_partitions;
-    made->dialled = pskv_memory_new(config->num_partitions, sizeof *made->dialled);
+    made->core = pskv_server_new(config);
+    made->num_servers = config->num_servers;
+    made->dialled = pskv_memory_new(config->num_servers, sizeof *made->dialled);
     STAILQ_INIT(&made->orders);
     STAILQ_INIT(&made->reports);
     pthread_mutex_init(&made->lock, NULL);
-    if ((extra_threads > 0 &&
-         pskv_pool_create(extra_threads, net, &made->pool, error) != PSKV_OK) ||
-        pskv_pool_create(1, net, &made->clerk, error) != PSKV_OK ||
+    if ((num_threads > 0 && pskv_thread_pool_create("pskv-partition", num_threads, wake, net,
+                                                    &made->partitions, error) != PSKV_OK) ||
+        pskv_thread_pool_create("pskv-write", PSKV_MAX(num_threads, 1), wake, net, &made->writers,
+                                error) != PSKV_OK ||
         pskv_thread_start("pskv-serve", serve, made, &made->thread, error) != PSKV_OK) {
         destroy(made);
         return PSKV_ERR_SYSTEM;

@@ -1,4 +1,5 @@
-/* The driver of a server's core: a thread that carries its messages and runs its tasks. */
+/* The driver of a server's core: a thread that carries its messages, and those that run its
+ * partitions. */
 #pragma once
 
 #include "common/net/net.h"
@@ -8,10 +9,9 @@
 typedef struct pskv_service pskv_service;
 
 /* Uses `net`, which listens, until it is stopped; the caller destroys the net afterwards. With no
- * extra threads, it does the arithmetic itself. It wakes `watcher` if it fails. */
-pskv_status pskv_service_start(const pskv_partition_config *config, uint64_t patience_us,
-                               pskv_net *net, size_t extra_threads, pskv_net *watcher,
-                               pskv_service **service, pskv_error *error);
+ * threads for the partitions, it runs them itself. It wakes `watcher` if it fails. */
+pskv_status pskv_service_start(const pskv_server_config *config, pskv_net *net, size_t num_threads,
+                               pskv_net *watcher, pskv_service **service, pskv_error *error);
 /* Accepts NULL. */
 void pskv_service_stop(pskv_service *service);
 

@@ -21,8 +21,8 @@ pskv_buffer *pskv_buffer_new(size_t size)
         return NULL;
     uint8_t *after = (uint8_t *)(buffer + 1);
     atomic_init(&buffer->references, 1);
-    buffer->transient = buffer->lent = false;
-    buffer->room = NULL;
+    buffer->transient = false;
+    buffer->reply = NULL;
     buffer->data = after + (-(uintptr_t)after & (ALIGNMENT - 1));
     buffer->size = size;
     buffer->release = release_own;

@@ -11,12 +11,11 @@ struct pskv_buffer {
     atomic_uint references;
     /* The memory is scarce (a peer's shared memory): copy it rather than keep it for long. */
     bool transient;
-    /* The memory is its sender's own, which stays as it is until the sender has its answer. */
-    bool lent;
     uint8_t *data;
-    /* Where whoever holds the only reference may write an answer of the same size: over `data`, or
-     * where the sender of a lent buffer wants it. NULL if nowhere. */
-    uint8_t *room;
+    /* The reply buffer of a payload that was received, or NULL. It has the same size, and may be
+     * `data` itself. Whoever has the only use for some of the payload may write an answer to the
+     * same place there, and send it as a slice of this buffer, which then takes no copy. */
+    uint8_t *reply;
     size_t size;
     /* Frees the buffer after its last reference, on whichever thread dropped it. */
     void (*release)(pskv_buffer *buffer);

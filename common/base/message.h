@@ -6,7 +6,7 @@
 #include "common/base/buffer.h"
 
 /* Changes whenever two builds could misunderstand each other. */
-#define PSKV_PROTOCOL 2
+#define PSKV_PROTOCOL 3
 #define PSKV_MAX_HEADER_BYTES ((size_t)1 << 20)
 #define PSKV_MAX_PAYLOAD_BYTES ((size_t)16 << 20)
 
@@ -17,9 +17,9 @@ typedef struct pskv_message {
     uint64_t peer; /* where it goes, as the core that made it numbers its peers */
     pskv_slice header;
     /* Its one part stays as it is until it is answered, so the receiver may read it in place, and
-     * may write an answer of that size to `room`, unless that is NULL. */
+     * has `reply` as its reply buffer, unless that is NULL. */
     bool lendable;
-    uint8_t *room;
+    uint8_t *reply;
     size_t payload_bytes;
     size_t num_parts;
     pskv_slice parts[];

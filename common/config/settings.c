@@ -52,7 +52,8 @@ pskv_status pskv_settings_load(const char *const *overrides, pskv_settings *sett
         if (!strchr(*each, '='))
             return pskv_fail(error, PSKV_ERR_CONFIG, "write the setting as %s=VALUE", name);
     }
-    *settings = (pskv_settings){.join_timeout_s = -1};
+    *settings =
+        (pskv_settings){.join_timeout_s = -1, .partitions_per_server = PSKV_PARTITIONS_PER_SERVER};
     for (const pskv_option *option = pskv_settings_table; option->help; option++)
         if (option->type == PSKV_OPTION_INTEGER || option->type == PSKV_OPTION_BYTES)
             *(int64_t *)((char *)settings + option->offset) = -1;

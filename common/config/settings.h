@@ -37,6 +37,7 @@ typedef struct pskv_settings {
     int64_t chunk_bytes, window_bytes, hold_bytes, server_memory_bytes;
     int64_t server_threads, io_threads, connections;
     int kernel_set;
+    int64_t partitions_per_server; /* no user sets this */
 
     /* Derived by pskv_settings_finish. */
     pskv_log log;

@@ -131,15 +131,12 @@ bool pskv_key_check_placement(pskv_key_spec *spec, uint32_t num_partitions)
     size_t unit_bytes = spec->table ? pskv_key_record_bytes(spec) : pskv_dtype_size(spec->dtype);
     if (spec->chunk_elements > PSKV_MAX_PAYLOAD_BYTES / unit_bytes)
         return false;
-    if (spec->table)
-        return spec->num_chunks >= 1 && spec->num_chunks <= PSKV_MAX_TABLE_CHUNKS;
-    const pskv_key_laps *laps = &spec->laps;
-    if (laps->length && (laps->length != num_partitions || laps->light_elements == 0 ||
-                         laps->light_elements > spec->chunk_elements))
-        return false;
-    uint64_t chunks = spec->count ? pskv_key_chunk_of_element(spec, spec->count - 1) + 1 : 1;
+    uint64_t chunks = spec->table   ? spec->num_chunks
+                      : spec->count ? (spec->count - 1) / spec->chunk_elements + 1
+                                    : 1;
     spec->num_chunks = (uint32_t)chunks;
-    return chunks <= INT32_MAX;
+    return chunks <= (spec->table ? num_partitions : INT32_MAX) && spec->spread >= 1 &&
+           spec->spread <= PSKV_MIN(chunks, num_partitions);
 }
 
 pskv_key_spec pskv_key_copy(const pskv_key_spec *spec)

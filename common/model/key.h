@@ -13,18 +13,8 @@
 #define PSKV_MAX_KEY_ELEMENTS (UINT64_C(1) << 40)
 
 #define PSKV_MAX_ROW_BYTES ((size_t)1 << 20)
-#define PSKV_MAX_TABLE_CHUNKS 4096
 /* What a server keeps for a row beside its elements and their state, at most. */
 #define PSKV_ROW_OVERHEAD_BYTES 32
-
-#define PSKV_MAX_LAP 256
-
-/* How a dense key is cut where some partitions are to get less of it. Otherwise all zeroes. */
-typedef struct pskv_key_laps {
-    uint32_t length;                   /* the number of partitions */
-    uint32_t light_elements;           /* in place of `chunk_elements`, for the light chunks */
-    uint64_t light[PSKV_MAX_LAP / 64]; /* a bit for each chunk of a lap */
-} pskv_key_laps;
 
 typedef struct pskv_key_spec {
     /* As init declares it. What every request reads lies together, from `name` on. */
@@ -43,16 +33,16 @@ typedef struct pskv_key_spec {
     bool unsaved;
     bool table; /* then its shape and count are those of one row */
 
-    /* As the scheduler places it. Chunk c lives on partition (first_partition + c) mod their
-     * number. An empty key has one empty chunk. A table's rows are dealt to its chunks by
-     * their ids, and `chunk_elements` is the most rows in a piece. */
+    /* As the scheduler places it. Its chunks go round `spread` partitions, which follow one
+     * another from the first, and from the job's last partition on to 0. An empty key has one empty
+     * chunk. A table's rows are dealt to its chunks by their ids, and `chunk_elements` is the most
+     * rows in a piece. */
     uint32_t id;
-    uint32_t first_partition;
+    uint32_t first_partition, spread;
     uint32_t chunk_elements;
     uint32_t num_chunks; /* for a dense key, derived by pskv_key_check_placement */
 
     uint64_t count; /* derived by pskv_key_check */
-    pskv_key_laps laps;
 } pskv_key_spec;
 
 pskv_status pskv_key_check_name(const char *name, pskv_error *error);
@@ -76,38 +66,29 @@ void pskv_key_clear(pskv_key_spec *spec);
 static inline uint32_t pskv_key_partition(const pskv_key_spec *spec, uint32_t chunk,
                                           uint32_t num_partitions)
 {
-    return (spec->first_partition + chunk) % num_partitions;
+    uint32_t sum = spec->first_partition + (chunk < spec->spread ? chunk : chunk % spec->spread);
+    return sum < num_partitions ? sum : sum - num_partitions;
 }
 
-/* The lowest chunk on a partition; it has none if that is not below num_chunks. */
+/* The lowest chunk in a partition, whose others follow at steps of `spread`; or else num_chunks. */
 static inline uint32_t pskv_key_first_chunk(const pskv_key_spec *spec, uint32_t partition,
                                             uint32_t num_partitions)
 {
-    return (partition + num_partitions - spec->first_partition) % num_partitions;
+    uint32_t chunk = partition - spec->first_partition;
+    chunk += partition < spec->first_partition ? num_partitions : 0;
+    return chunk < spec->spread ? chunk : spec->num_chunks;
 }
 
-uint64_t pskv_key_uneven_start(const pskv_key_spec *spec, uint32_t chunk);
-/* The chunks that are not light, in the laps before that of `chunk`. */
-uint32_t pskv_key_heavy_chunks_before_lap(const pskv_key_spec *spec, uint32_t chunk);
-uint64_t pskv_key_chunk_of_element(const pskv_key_spec *spec, uint64_t element);
+/* How many chunks the partition has whose lowest is `first`. */
+static inline uint32_t pskv_key_chunks_from(const pskv_key_spec *spec, uint32_t first)
+{
+    return (spec->num_chunks - first + spec->spread - 1) / spec->spread;
+}
 
 /* The first element of a dense key's chunk. */
 static inline uint64_t pskv_key_chunk_start(const pskv_key_spec *spec, uint32_t chunk)
 {
-    return spec->laps.length ? pskv_key_uneven_start(spec, chunk)
-                             : (uint64_t)chunk * spec->chunk_elements;
-}
-
-static inline bool pskv_key_chunk_is_light(const pskv_key_spec *spec, uint32_t chunk)
-{
-    const pskv_key_laps *laps = &spec->laps;
-    return laps->length && laps->light[chunk % laps->length / 64] >> chunk % laps->length % 64 & 1;
-}
-
-/* The chunk's elements, unless the key ends within it. */
-static inline uint32_t pskv_key_chunk_capacity(const pskv_key_spec *spec, uint32_t chunk)
-{
-    return pskv_key_chunk_is_light(spec, chunk) ? spec->laps.light_elements : spec->chunk_elements;
+    return (uint64_t)chunk * spec->chunk_elements;
 }
 
 static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t chunk)
@@ -118,8 +99,7 @@ static inline size_t pskv_key_chunk_offset(const pskv_key_spec *spec, uint32_t c
 static inline size_t pskv_key_chunk_elements(const pskv_key_spec *spec, uint32_t chunk)
 {
     uint64_t rest = spec->count - pskv_key_chunk_start(spec, chunk);
-    uint32_t capacity = pskv_key_chunk_capacity(spec, chunk);
-    return rest < capacity ? rest : capacity;
+    return rest < spec->chunk_elements ? rest : spec->chunk_elements;
 }
 
 static inline size_t pskv_key_chunk_bytes(const pskv_key_spec *spec, uint32_t chunk)

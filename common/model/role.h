@@ -6,6 +6,9 @@
 #define PSKV_HOST_BYTES 128
 #define PSKV_MAX_WORKERS 16384
 #define PSKV_MAX_SERVERS 1024
+/* That each server starts with. */
+#define PSKV_PARTITIONS_PER_SERVER 8
+#define PSKV_MAX_PARTITIONS (PSKV_MAX_SERVERS * PSKV_PARTITIONS_PER_SERVER)
 #define PSKV_MAX_OBSERVERS 1024
 #define PSKV_NO_RANK UINT32_MAX
 /* In place of the rank to blame for NaN or infinity, where the update itself overflowed. */

@@ -61,4 +61,3 @@ void pskv_member_complete_route(const pskv_member *member, pskv_route *route);
 /* Puts this node's name before the message of `error`. */
 void pskv_member_sign(const pskv_member *member, pskv_error *error);
 
-#define pskv_member_nonce pskv_random_nonce

@@ -226,9 +226,5 @@ void pskv_codec_key(pskv_codec *codec, pskv_key_spec *spec)
     pskv_codec_u32(codec, &spec->id);
     pskv_codec_u32(codec, &spec->first_partition);
     pskv_codec_u32(codec, &spec->chunk_elements);
-    pskv_codec_enum(codec, &spec->laps.length, spec->table ? 0 : PSKV_MAX_LAP);
-    if (spec->laps.length)
-        pskv_codec_u32(codec, &spec->laps.light_elements);
-    for (uint32_t word = 0; word * 64 < spec->laps.length; word++)
-        pskv_codec_u64(codec, &spec->laps.light[word]);
+    pskv_codec_u32(codec, &spec->spread);
 }

@@ -44,6 +44,7 @@ static void code_welcome(pskv_codec *codec, pskv_welcome *welcome)
     pskv_codec_u32(codec, &welcome->incarnation);
     pskv_codec_enum(codec, &welcome->num_workers, PSKV_MAX_WORKERS);
     pskv_codec_enum(codec, &welcome->num_servers, PSKV_MAX_SERVERS);
+    pskv_codec_enum(codec, &welcome->num_partitions, PSKV_MAX_PARTITIONS);
     pskv_codec_u32(codec, &welcome->replicas);
     pskv_codec_bool(codec, &welcome->recovers);
     pskv_codec_bool(codec, &welcome->outlives);
@@ -53,7 +54,6 @@ static void code_welcome(pskv_codec *codec, pskv_welcome *welcome)
 
 static void code_route(pskv_codec *codec, pskv_route *route)
 {
-    pskv_codec_u32(codec, &route->partition);
     pskv_codec_u32(codec, &route->server);
     TEXT(codec, route->host);
     TEXT(codec, route->address);
@@ -98,8 +98,8 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         code_route(codec, &control->assignment.backup);
         break;
     case PSKV_ALLOT:
-        pskv_codec_u32(codec, &control->allotment.partition);
         pskv_codec_u64(codec, &control->allotment.bytes);
+        pskv_codec_u64(codec, &control->allotment.primary_bytes);
         break;
     case PSKV_ROSTER:
         pskv_codec_u64(codec, &control->roster.number);
@@ -108,7 +108,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_SERVING:
         pskv_codec_u32(codec, &control->serving.partition);
         pskv_codec_u32(codec, &control->serving.epoch);
-        pskv_codec_enum(codec, &control->serving.backing, PSKV_BACKING_LOST);
+        pskv_codec_enum(codec, &control->serving.backing, PSKV_BACKING_NO_ROOM);
         pskv_codec_u64(codec, &control->serving.roster);
         break;
     case PSKV_READY:

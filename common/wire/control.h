@@ -24,8 +24,8 @@ typedef enum pskv_control_type {
     PSKV_GOODBYE, /* node: it has seen END */
     /* The rest are numbered, and take effect once and in order. */
     PSKV_WELCOME,     /* scheduler */
-    PSKV_ROUTE,       /* scheduler: where a partition is */
-    PSKV_READY,       /* worker: every partition answers */
+    PSKV_ROUTE,       /* scheduler: route, and as a payload the 32-bit partitions there */
+    PSKV_READY,       /* worker: every server answers */
     PSKV_START,       /* scheduler: generation; every worker is ready */
     PSKV_ASSIGN,      /* scheduler: assignment */
     PSKV_ALLOT,       /* scheduler: allotment */
@@ -88,15 +88,16 @@ typedef struct pskv_join {
 typedef struct pskv_welcome {
     uint64_t job_id;
     uint32_t rank, incarnation; /* the first process of a rank is its incarnation 1 */
-    uint32_t num_workers, num_servers, replicas;
+    uint32_t num_workers, num_servers, num_partitions, replicas;
     bool recovers; /* a scheduler that dies may come back */
     bool outlives; /* the job may go on after a worker or a server has died */
     uint64_t beat_us;
     char host[PSKV_HOST_BYTES]; /* the scheduler's */
 } pskv_welcome;
 
+/* Where a server is. */
 typedef struct pskv_route {
-    uint32_t partition, server;
+    uint32_t server;
     char host[PSKV_HOST_BYTES];
     char address[PSKV_ADDRESS_BYTES]; /* empty: wherever the worker finds the scheduler */
     uint16_t port;
@@ -116,10 +117,17 @@ typedef struct pskv_assignment {
     pskv_route backup; /* for the primary; its port is 0 if there is none */
 } pskv_assignment;
 
+/* A server's share of the memory that it has in common with others. */
+typedef struct pskv_allotment {
+    uint64_t bytes;
+    uint64_t primary_bytes; /* of those, for the keys of the partitions that it is the primary of */
+} pskv_allotment;
+
 typedef enum pskv_backing {
     PSKV_BACKING_NONE, /* there is no backup, or it is still being filled */
     PSKV_BACKING_WHOLE,
-    PSKV_BACKING_LOST /* the backup does not answer */
+    PSKV_BACKING_LOST,   /* the backup does not answer */
+    PSKV_BACKING_NO_ROOM /* its server has none for the copy */
 } pskv_backing;
 
 /* A primary's word on its partition, whenever that changes. */
@@ -178,10 +186,7 @@ typedef struct pskv_control {
         pskv_route route;
         pskv_assignment assignment;
         pskv_roster roster;
-        struct {
-            uint32_t partition;
-            uint64_t bytes; /* that its keys may take, in place of all of the primary's memory */
-        } allotment;
+        pskv_allotment allotment;
         pskv_serving serving;
         pskv_stats stats;
         struct {

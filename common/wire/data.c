@@ -7,15 +7,6 @@
 #include "common/model/optimizer.h"
 #include "common/wire/codec.h"
 
-static void code_start(pskv_codec *codec, pskv_data_type *type, pskv_ends *ends)
-{
-    pskv_codec_enum(codec, type, PSKV_LOGGED);
-    pskv_codec_u64(codec, &ends->job_id);
-    pskv_codec_u32(codec, &ends->rank);
-    pskv_codec_u32(codec, &ends->incarnation);
-    pskv_codec_u32(codec, &ends->partition);
-}
-
 static size_t code_count(pskv_codec *codec, size_t count)
 {
     unsigned number = (unsigned)count;
@@ -37,56 +28,89 @@ static void code_optimizers(pskv_codec *codec, pskv_data *data)
     }
 }
 
-static void code_pieces(pskv_codec *codec, pskv_data *data)
+static void release_specs(pskv_buffer *specs)
 {
-    const void *pieces = data->pieces;
-    size_t size = data->num_pieces * sizeof(pskv_piece);
-    pskv_codec_bytes(codec, &pieces, &size);
-    data->pieces = pieces;
-    data->num_pieces = size / sizeof(pskv_piece);
-    codec->failed |= size % sizeof(pskv_piece) != 0 || data->num_pieces > PSKV_MAX_PIECES;
-    if (data->type == PSKV_ANSWERS)
-        return;
-    code_optimizers(codec, data);
+    for (size_t i = 0; i < specs->size / sizeof(pskv_key_spec); i++)
+        pskv_key_clear((pskv_key_spec *)specs->data + i);
+    free(specs);
+}
+
+static void code_specs(pskv_codec *codec, pskv_data *data)
+{
     data->num_specs = code_count(codec, data->num_specs);
-    if (codec->reading && data->num_specs)
-        data->specs = pskv_memory_new(data->num_specs, sizeof *data->specs);
+    if (codec->reading && data->num_specs) {
+        data->specs = pskv_buffer_small(data->num_specs * sizeof(pskv_key_spec));
+        data->specs->release = release_specs;
+        memset(data->specs->data, 0, data->specs->size);
+    }
     for (size_t i = 0; i < data->num_specs; i++)
-        pskv_codec_key(codec, &data->specs[i]);
+        pskv_codec_key(codec, (pskv_key_spec *)data->specs->data + i);
+}
+
+/* Returns the list, or the one that was read. */
+static const uint8_t *code_list(pskv_codec *codec, const void *list, size_t *count,
+                                size_t item_bytes)
+{
+    size_t size = *count * item_bytes;
+    pskv_codec_bytes(codec, &list, &size);
+    *count = size / item_bytes;
+    codec->failed |= size % item_bytes != 0 || *count > PSKV_MAX_PIECES;
+    return list;
+}
+
+static void code_requests(pskv_codec *codec, pskv_data *data)
+{
+    pskv_batch_size only = {data->partition, (uint32_t)data->num_pieces};
+    if (codec->reading || data->batches)
+        data->batches = code_list(codec, data->batches, &data->num_batches, sizeof only);
+    else
+        code_list(codec, &only, &(size_t){1}, sizeof only);
+    code_optimizers(codec, data);
+    code_specs(codec, data);
+}
+
+static void code_checkpoint_op(pskv_codec *codec, pskv_checkpoint_op *op)
+{
+    pskv_codec_enum(codec, &op->verb, PSKV_OP_DELIVER);
+    pskv_codec_enum(codec, &op->status, PSKV_ERR_FULL);
+    pskv_codec_u64(codec, &op->offset);
+    pskv_codec_u64(codec, &op->size);
+    pskv_codec_u32(codec, &op->rank);
 }
 
 static void code_data(pskv_codec *codec, pskv_data *data)
 {
-    code_start(codec, &data->type, &data->ends);
-    if (data->type == PSKV_REQUESTS || data->type == PSKV_ANSWERS) {
-        code_pieces(codec, data);
+    pskv_codec_enum(codec, &data->type, PSKV_LOGGED);
+    pskv_codec_u64(codec, &data->sender.job_id);
+    pskv_codec_u32(codec, &data->sender.rank);
+    pskv_codec_u32(codec, &data->sender.incarnation);
+    if (data->type <= PSKV_ANSWERS) {
+        data->pieces = code_list(codec, data->pieces, &data->num_pieces, sizeof(pskv_piece));
+        if (data->type == PSKV_REQUESTS)
+            code_requests(codec, data);
         return;
     }
     pskv_codec_u64(codec, &data->number);
-    if (data->type >= PSKV_LOG) {
-        const void *entries = data->entries.data;
-        pskv_codec_bytes(codec, &entries, &data->entries.size);
-        data->entries.data = entries;
+    if (data->type <= PSKV_PONG) {
+        pskv_codec_u64(codec, &data->parked);
         return;
     }
-    pskv_codec_u32(codec, &data->generation);
-    if (data->type >= PSKV_CHECKPOINT_OP) {
-        pskv_codec_enum(codec, &data->checkpoint_op.verb, PSKV_OP_DELIVER);
-        pskv_codec_enum(codec, &data->checkpoint_op.status, PSKV_ERR_FULL);
-        pskv_codec_u64(codec, &data->checkpoint_op.offset);
-        pskv_codec_u64(codec, &data->checkpoint_op.size);
-        if (pskv_checkpoint_op_is_for_worker(&data->checkpoint_op))
-            pskv_codec_u32(codec, &data->checkpoint_op.rank);
+    pskv_codec_u32(codec, &data->partition);
+    if (data->type <= PSKV_CHECKPOINT_DONE) {
+        pskv_codec_u32(codec, &data->generation);
+        code_checkpoint_op(codec, &data->checkpoint_op);
         return;
     }
-    pskv_codec_bool(codec, &data->closing);
-    pskv_codec_u64(codec, &data->parked);
+    const void *entries = data->entries.data;
+    pskv_codec_bytes(codec, &entries, &data->entries.size);
+    data->entries.data = entries;
 }
 
 pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts)
 {
     pskv_codec codec;
-    pskv_codec_write(&codec, 64 + data->entries.size + data->num_pieces * sizeof(pskv_piece) +
+    pskv_codec_write(&codec, 80 + data->entries.size + data->num_pieces * sizeof(pskv_piece) +
+                                 data->num_batches * sizeof(pskv_batch_size) +
                                  data->num_optimizers * 136);
     code_data(&codec, data);
     pskv_message *message = pskv_message_new(peer, pskv_codec_output(&codec), 1 + more_parts);
@@ -94,45 +118,72 @@ pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts
     return message;
 }
 
-static bool payload_fits(const pskv_data *data)
+static pskv_batch_size batch_size(const pskv_data *data, size_t index)
 {
-    if (data->type == PSKV_SIT_OUT || data->type == PSKV_SIT_OUT_KEYS)
-        return data->payload.size % sizeof(uint32_t) == 0;
-    if (data->type == PSKV_PING || data->type >= PSKV_CHECKPOINT_OP)
-        return true;
+    pskv_batch_size size;
+    memcpy(&size, data->batches + index * sizeof size, sizeof size);
+    return size;
+}
+
+static uint64_t bytes_of_pieces(const pskv_data *data)
+{
     uint64_t bytes = 0;
     for (size_t i = 0; i < data->num_pieces; i++)
         bytes += pskv_data_piece(data, i).bytes;
-    return bytes == data->payload.size;
+    return bytes;
+}
+
+static bool lists_agree(const pskv_data *data, size_t payload_bytes)
+{
+    uint64_t pieces = 0;
+    for (size_t i = 0; i < data->num_batches; i++)
+        pieces += batch_size(data, i).num_pieces;
+    return data->type > PSKV_ANSWERS ||
+           (bytes_of_pieces(data) == payload_bytes &&
+            (data->type == PSKV_ANSWERS || pieces == data->num_pieces));
 }
 
 bool pskv_data_decode(const pskv_message *message, pskv_data *data)
 {
-    *data = (pskv_data){.payload = pskv_message_payload(message)};
+    *data = (pskv_data){.header = pskv_buffer_ref(message->header.owner),
+                        .payload = pskv_slice_ref(pskv_message_payload(message))};
     pskv_codec codec;
     pskv_codec_read(&codec, message->header);
     code_data(&codec, data);
-    if (pskv_codec_done(&codec) && payload_fits(data))
+    if (pskv_codec_done(&codec) && lists_agree(data, message->payload_bytes))
         return true;
     pskv_data_clear(data);
     return false;
 }
 
+bool pskv_data_next_batch(const pskv_data *data, pskv_batch_cursor *cursor, pskv_data *batch)
+{
+    if (cursor->batch == data->num_batches)
+        return false;
+    pskv_batch_size size = batch_size(data, cursor->batch++);
+    *batch = *data;
+    batch->partition = size.partition;
+    batch->batches = NULL;
+    batch->pieces += cursor->piece * sizeof(pskv_piece);
+    batch->num_pieces = size.num_pieces;
+    size_t bytes = data->num_batches == 1 ? data->payload.size : bytes_of_pieces(batch);
+    batch->payload = (pskv_slice){0};
+    if (bytes > 0)
+        batch->payload = (pskv_slice){pskv_buffer_ref(data->payload.owner),
+                                      data->payload.data + cursor->offset, bytes};
+    pskv_buffer_ref(data->header);
+    pskv_buffer_ref(data->optimizers);
+    pskv_buffer_ref(data->specs);
+    cursor->piece += size.num_pieces;
+    cursor->offset += bytes;
+    return true;
+}
+
 void pskv_data_clear(pskv_data *data)
 {
     pskv_buffer_unref(data->optimizers);
-    for (size_t i = 0; i < data->num_specs; i++)
-        pskv_key_clear(&data->specs[i]);
-    free(data->specs);
+    pskv_buffer_unref(data->specs);
+    pskv_buffer_unref(data->header);
+    pskv_buffer_unref(data->payload.owner);
     *data = (pskv_data){0};
-}
-
-bool pskv_data_peek(const pskv_message *message, pskv_data_type *type, pskv_ends *ends)
-{
-    pskv_codec codec;
-    *type = PSKV_REQUESTS;
-    *ends = (pskv_ends){0};
-    pskv_codec_read(&codec, message->header);
-    code_start(&codec, type, ends);
-    return !codec.failed;
 }

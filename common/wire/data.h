@@ -1,8 +1,8 @@
-/* Messages between a worker and a partition.
+/* Messages between a worker and a server, and between a partition's primary and its backup.
  *
  * A worker has at most one request open on a chunk. Requests and answers are pieces, of which a
- * message carries many; their bytes follow one another in its payload. Any of these messages may
- * be lost, repeated or overtaken without harm. */
+ * message carries many; their bytes follow one another in its payload. Neighbouring requests to one
+ * partition are a batch. A worker's messages may be lost, repeated or overtaken without harm. */
 #pragma once
 
 #include <string.h>
@@ -11,21 +11,19 @@
 #include "common/model/key.h"
 
 #define PSKV_MAX_PIECES 1024
+/* From a backup that has no room for its copy. */
+#define PSKV_LOG_DECLINED UINT64_MAX
 
 typedef enum pskv_data_type {
     PSKV_REQUESTS,
     PSKV_ANSWERS,
-    /* The worker sits out this generation, but for the keys whose 32-bit ids are the payload. */
-    PSKV_SIT_OUT,
-    PSKV_SIT_OUT_KEYS, /* it now sits those out too */
-    PSKV_SAT_OUT,      /* acknowledges either */
     PSKV_PING,
     PSKV_PONG,
     PSKV_CHECKPOINT_OP,   /* from the worker that saves or restores; one at a time */
     PSKV_CHECKPOINT_DONE, /* a failure's payload is its message */
     /* From a primary to its backup, and back. The incarnation is the partition's epoch. */
     PSKV_LOG,
-    PSKV_LOGGED /* acknowledges all up to the number */
+    PSKV_LOGGED /* acknowledges all up to the number, or is PSKV_LOG_DECLINED */
 } pskv_data_type;
 
 typedef enum pskv_checkpoint_verb {
@@ -75,9 +73,22 @@ enum {
     PSKV_PIECE_MORE = 1 << 10, /* a push of which this is not the last part */
     PSKV_PIECE_PEEK = 1 << 11, /* a pull that creates nothing */
     PSKV_PIECE_FULL = 1 << 12, /* answer: there was no room for some new rows, or for more state */
-    /* Answer: its bytes are left out, as they are in the room that the request lent. */
-    PSKV_PIECE_PLACED = 1 << 15,
+    /* In a request, a push that is only announced. In an answer, the partition had no room to hold
+     * the push. Either way the worker keeps the bytes until they are invited. */
+    PSKV_PIECE_DEFERRED = 1 << 13,
+    PSKV_PIECE_INVITED = 1 << 14,
+    PSKV_PIECE_INTERIM = PSKV_PIECE_RECEIPT | PSKV_PIECE_DEFERRED | PSKV_PIECE_INVITED,
+    /* Not about a key: see pskv_sit_out_kind. `chunk` is the partition, `round` counts the worker's
+     * such pieces to it, and the answer has that count as its version. */
+    PSKV_PIECE_SIT_OUT = 1 << 15,
 };
+
+/* The `detail` of a PSKV_PIECE_SIT_OUT, whose bytes are the 32-bit ids of keys. */
+typedef enum pskv_sit_out_kind {
+    PSKV_SITS_OUT_GENERATION, /* the worker sits out its generation, except for those keys */
+    PSKV_SITS_OUT_FOR_GOOD,   /* the same, and all later generations */
+    PSKV_SITS_OUT_KEYS        /* it now sits out those keys too */
+} pskv_sit_out_kind;
 
 /* Sent as it is, little-endian: a step can have many thousands. */
 typedef struct pskv_piece {
@@ -89,8 +100,9 @@ typedef struct pskv_piece {
         uint64_t version; /* answer */
     };
     union {
-        double weight;       /* request */
-        uint64_t held_up_us; /* answer: how long it waited for other workers */
+        double weight;           /* request */
+        uint64_t deferred_bytes; /* request that is only announced */
+        uint64_t held_up_us;     /* answer: how long it waited for other workers */
     };
     uint32_t bytes;
     uint16_t flags, detail;
@@ -98,44 +110,55 @@ typedef struct pskv_piece {
 _Static_assert(sizeof(pskv_piece) == 40, "pieces have no padding");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "pieces and tensors are little-endian");
 
-/* Both ends of a link, named in every message. */
-typedef struct pskv_ends {
+/* A batch, as a message lists it. */
+typedef struct pskv_batch_size {
+    uint32_t partition, num_pieces;
+} pskv_batch_size;
+
+/* The worker or observer that a message is from or for. */
+typedef struct pskv_sender {
     uint64_t job_id;
-    uint32_t rank, incarnation, partition;
-} pskv_ends;
+    uint32_t rank, incarnation;
+} pskv_sender;
 
 typedef struct pskv_data {
     pskv_data_type type;
-    pskv_ends ends;
+    pskv_sender sender;
+    uint32_t partition; /* of a checkpoint operation, a part of a log, or one batch */
 
-    /* Sitting out, pings and checkpoint operations. The answer repeats the number. */
+    /* All but requests and answers. The answer repeats the number. */
     uint64_t number;
-    uint32_t generation;
-    bool closing;    /* it sits out all later generations too */
     uint64_t parked; /* pong: the worker's requests that wait for other workers */
-
+    uint32_t generation;
     pskv_checkpoint_op checkpoint_op;
-    pskv_slice entries; /* of the log; borrowed, with no owner */
+    pskv_slice entries; /* of the log; with no owner */
 
-    /* Requests and answers. */
-    const uint8_t *pieces; /* not aligned */
+    /* Requests and answers. Neither list is aligned. */
+    const uint8_t *pieces;
     size_t num_pieces;
-    pskv_buffer *optimizers; /* an array of pskv_optimizer, or NULL */
-    size_t num_optimizers;
-    pskv_key_spec *specs;
-    size_t num_specs;
+    const uint8_t *batches; /* of pskv_batch_size; NULL if all requests are to `partition` */
+    size_t num_batches;
+    pskv_buffer *optimizers, *specs; /* arrays of pskv_optimizer and pskv_key_spec, or NULL */
+    size_t num_optimizers, num_specs;
 
-    pskv_slice payload; /* borrowed */
+    pskv_buffer *header; /* that a decoded message points into */
+    pskv_slice payload;
 } pskv_data;
 
-/* The message has its own reference to the payload, and room for `more_parts`. */
+/* A place among the requests of a message. Start from zeroes. */
+typedef struct pskv_batch_cursor {
+    size_t batch, piece, offset;
+} pskv_batch_cursor;
+
+/* Borrows all of `data`. The message has room for `more_parts`. */
 pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts);
-/* Checks the optimizers, and that the pieces' bytes add up to the payload. On success, `data`
- * borrows from `message`; call pskv_data_clear. */
+/* Checks the optimizers, and that the lists and the payload agree. On success, `data` has
+ * references of its own to the message's bytes; call pskv_data_clear. */
 bool pskv_data_decode(const pskv_message *message, pskv_data *data);
+/* Sets `batch` to the next batch of decoded requests, with references of its own. False after the
+ * last. */
+bool pskv_data_next_batch(const pskv_data *data, pskv_batch_cursor *cursor, pskv_data *batch);
 void pskv_data_clear(pskv_data *data);
-/* Reads only a message's type, and whom it is between. */
-bool pskv_data_peek(const pskv_message *message, pskv_data_type *type, pskv_ends *ends);
 
 static inline pskv_piece pskv_data_piece(const pskv_data *data, size_t index)
 {

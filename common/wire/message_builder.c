@@ -28,6 +28,17 @@ static uint16_t add_spec(pskv_message_builder *builder, const pskv_key_spec *spe
     return (uint16_t)builder->num_specs++;
 }
 
+static void count_in_batch(pskv_message_builder *builder, uint32_t partition)
+{
+    size_t count = builder->num_batches;
+    if (count == 0 || builder->batches[count - 1].partition != partition) {
+        builder->batches = pskv_memory_grow(builder->batches, &builder->batches_capacity, count + 1,
+                                            sizeof *builder->batches);
+        builder->batches[builder->num_batches++] = (pskv_batch_size){partition, 0};
+    }
+    builder->batches[builder->num_batches - 1].num_pieces++;
+}
+
 static void make_way(pskv_message_builder *builder, size_t bytes)
 {
     if (builder->num_parts > 0 &&
@@ -37,14 +48,14 @@ static void make_way(pskv_message_builder *builder, size_t bytes)
 
 /* Parts of one buffer share the reference that the first of them takes, and neighbours in it are
  * one part: a message of one part is sent without a copy. */
-static void add_part(pskv_message_builder *builder, pskv_slice bytes)
+static inline void add_part(pskv_message_builder *builder, pskv_slice bytes)
 {
     builder->payload_bytes += bytes.size;
+    builder->num_filled++;
     if (builder->num_parts > 0 && bytes.owner == builder->last_owner) {
         pskv_slice *last = &builder->parts[builder->num_parts - 1];
         if (bytes.data == last->data + last->size) {
             last->size += bytes.size;
-            builder->is_merged = true;
             return;
         }
         bytes.owner = NULL;
@@ -57,15 +68,9 @@ static void add_part(pskv_message_builder *builder, pskv_slice bytes)
     builder->parts[builder->num_parts++] = bytes;
 }
 
-void pskv_builder_add(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
-                      const pskv_optimizer *optimizer, const pskv_key_spec *spec)
+static inline void add_piece(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes)
 {
-    make_way(builder, bytes.size);
     piece.bytes = (uint32_t)bytes.size;
-    if (optimizer)
-        piece.detail = add_optimizer(builder, optimizer);
-    if (spec)
-        piece.detail = add_spec(builder, spec);
     if (builder->num_pieces == builder->pieces_capacity)
         builder->pieces = pskv_memory_grow(builder->pieces, &builder->pieces_capacity,
                                            builder->num_pieces + 1, sizeof piece);
@@ -76,13 +81,46 @@ void pskv_builder_add(pskv_message_builder *builder, pskv_piece piece, pskv_slic
         pskv_builder_flush(builder);
 }
 
-void pskv_builder_lend(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
-                       const pskv_optimizer *optimizer, uint8_t *room)
+void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
+                              const pskv_request_extras *extras)
 {
     make_way(builder, bytes.size);
-    builder->lendable = true;
-    builder->room = room;
-    pskv_builder_add(builder, piece, bytes, optimizer, NULL);
+    count_in_batch(builder, extras->partition);
+    if (extras->optimizer)
+        piece.detail = add_optimizer(builder, extras->optimizer);
+    if (extras->spec)
+        piece.detail = add_spec(builder, extras->spec);
+    if (bytes.size > 0) {
+        builder->lendable = extras->lendable;
+        builder->reply = extras->reply;
+    }
+    add_piece(builder, piece, bytes);
+}
+
+void pskv_builder_add_answer(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes)
+{
+    make_way(builder, bytes.size);
+    add_piece(builder, piece, bytes);
+}
+
+void pskv_builder_add_answers(pskv_message_builder *builder, const pskv_message *message,
+                              const pskv_data *answers)
+{
+    if (builder->num_pieces + answers->num_pieces >= PSKV_MAX_PIECES ||
+        builder->payload_bytes + message->payload_bytes > FULL_PAYLOAD_BYTES)
+        pskv_builder_flush(builder);
+    size_t count = builder->num_pieces + answers->num_pieces;
+    builder->pieces =
+        pskv_memory_grow(builder->pieces, &builder->pieces_capacity, count, sizeof(pskv_piece));
+    memcpy(builder->pieces + builder->num_pieces, answers->pieces,
+           answers->num_pieces * sizeof(pskv_piece));
+    builder->num_pieces = count;
+    pskv_buffer *owner = NULL;
+    for (const pskv_slice *part = message->parts; part < message->parts + message->num_parts;
+         part++) {
+        owner = part->owner ? part->owner : owner;
+        add_part(builder, (pskv_slice){owner, part->data, part->size});
+    }
 }
 
 void pskv_builder_flush(pskv_message_builder *builder)
@@ -90,31 +128,34 @@ void pskv_builder_flush(pskv_message_builder *builder)
     if (builder->num_pieces == 0)
         return;
     pskv_buffer optimizers = {.data = (uint8_t *)builder->optimizers};
+    pskv_buffer specs = {.data = (uint8_t *)builder->specs};
     pskv_data data = {
         .type = builder->type,
-        .ends = builder->ends,
+        .sender = builder->sender,
         .pieces = (const uint8_t *)builder->pieces,
         .num_pieces = builder->num_pieces,
+        .batches = (const uint8_t *)builder->batches,
+        .num_batches = builder->num_batches,
         .optimizers = &optimizers,
         .num_optimizers = builder->num_optimizers,
-        .specs = builder->specs,
+        .specs = &specs,
         .num_specs = builder->num_specs,
     };
     pskv_message *message = pskv_data_encode(&data, builder->peer, builder->num_parts);
     for (size_t i = 0; i < builder->num_parts; i++)
         pskv_message_add(message, builder->parts[i]);
-    message->lendable = builder->lendable && builder->num_parts == 1 && !builder->is_merged;
-    message->room = message->lendable ? builder->room : NULL;
-    builder->lendable = builder->is_merged = false;
+    message->lendable = builder->lendable && builder->num_filled == 1;
+    message->reply = message->lendable ? builder->reply : NULL;
     STAILQ_INSERT_TAIL(builder->outbox, message, link);
-    builder->num_pieces = builder->num_parts = builder->num_optimizers = builder->num_specs = 0;
-    builder->payload_bytes = 0;
+    builder->num_pieces = builder->num_parts = builder->num_batches = builder->num_optimizers = 0;
+    builder->num_specs = builder->num_filled = builder->payload_bytes = 0;
 }
 
 void pskv_builder_clear(pskv_message_builder *builder)
 {
     free(builder->pieces);
     free(builder->parts);
+    free(builder->batches);
     free(builder->optimizers);
     free(builder->specs);
 }

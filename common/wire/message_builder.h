@@ -7,30 +7,42 @@
 /* Set the first four fields, and leave the rest zero. */
 typedef struct pskv_message_builder {
     pskv_data_type type;
-    pskv_ends ends;
+    pskv_sender sender;
     uint64_t peer;
     pskv_messages *outbox;
 
     pskv_piece *pieces;
     pskv_slice *parts;
+    pskv_batch_size *batches;
     pskv_optimizer *optimizers;
     pskv_key_spec *specs;
-    size_t num_pieces, num_parts, num_optimizers, num_specs;
-    size_t pieces_capacity, parts_capacity, optimizers_capacity, specs_capacity;
+    size_t num_pieces, num_parts, num_batches, num_optimizers, num_specs;
+    size_t pieces_capacity, parts_capacity, batches_capacity, optimizers_capacity, specs_capacity;
     size_t payload_bytes;
     const pskv_buffer *last_owner; /* of the parts */
-    bool lendable;                 /* its latest part */
-    bool is_merged;                /* some part holds several pieces */
-    uint8_t *room;
+    size_t num_filled;             /* pieces that have bytes */
+    bool lendable;                 /* the last of those */
+    uint8_t *reply;
 } pskv_message_builder;
 
-/* Takes its own reference to `bytes`, and sets the piece's size. `optimizer` or `spec` may be
- * given, and sets its detail; a spec's name is borrowed until the builder is flushed. */
-void pskv_builder_add(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
-                      const pskv_optimizer *optimizer, const pskv_key_spec *spec);
-/* The same for bytes, not empty, that are lendable (see pskv_message) if they travel alone. */
-void pskv_builder_lend(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
-                       const pskv_optimizer *optimizer, uint8_t *room);
+/* What a request has beside its piece and its bytes. */
+typedef struct pskv_request_extras {
+    uint32_t partition;
+    const pskv_optimizer *optimizer; /* this or the spec, if either is given, sets the detail */
+    const pskv_key_spec *spec;       /* its name is borrowed until the builder is flushed */
+    /* As in pskv_message. They count only if the bytes are all of a message's payload. */
+    bool lendable;
+    uint8_t *reply;
+} pskv_request_extras;
+
+/* These take their own reference to `bytes`, and set the piece's size. */
+void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
+                              const pskv_request_extras *extras);
+void pskv_builder_add_answer(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes);
+/* Adds all the answers of another builder's message, which is borrowed, as is what it decodes to.
+ */
+void pskv_builder_add_answers(pskv_message_builder *builder, const pskv_message *message,
+                              const pskv_data *answers);
 /* Moves what has been added to the outbox. */
 void pskv_builder_flush(pskv_message_builder *builder);
 /* Frees a builder that has been flushed. */

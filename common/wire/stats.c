@@ -95,7 +95,7 @@ void pskv_codec_stats(pskv_codec *codec, pskv_stats *stats)
         &stats->updates,
         &stats->skipped,
         &stats->repeats,
-        &stats->unordered_sums,
+        &stats->deferrals,
         &stats->rows,
         &stats->evictions,
     };

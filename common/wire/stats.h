@@ -59,19 +59,20 @@ typedef struct pskv_stats {
      * waiting for the servers and the network. */
     uint64_t compute_us, others_us, transfer_us;
     uint64_t pushes, pulls; /* one for each key of each call */
-    uint64_t *link_busy_us; /* for each partition: time spent on requests to it */
+    uint64_t *link_busy_us; /* for each server: time spent on requests to it */
     size_t num_links;
-    pskv_ranks awaited_links; /* partitions that have yet to confirm a request */
+    pskv_ranks awaited_links; /* servers that have yet to confirm a request */
     pskv_named_number *numbers;
     size_t num_numbers;
 
     /* Servers. */
-    uint64_t up_us, busy_us; /* of the thread that runs the partition */
+    uint64_t up_us, busy_us; /* busy: it could not have taken more work */
     uint64_t stored_bytes, held_bytes;
     uint64_t updates;        /* rounds and single pushes applied; each key's are counted once */
     uint64_t skipped;        /* the same, of those that NaN or infinity cancelled */
     uint64_t repeats;        /* pushes that arrived again, and were not applied again */
-    uint64_t unordered_sums; /* while 0, results are reproducible */
+    uint64_t deferrals;      /* pieces that had no room to wait, and were left with their workers */
+    uint64_t unordered_sums; /* always 0, and never sent */
     uint64_t rows, evictions;
     pskv_open_round *open_rounds;
     size_t num_open_rounds;

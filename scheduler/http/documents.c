@@ -74,6 +74,7 @@ static void describe_server(const pskv_node_view *server, json_t *to)
     put(to, "held_bytes", count(stats->held_bytes));
     put(to, "updates", count(stats->updates));
     put(to, "skipped_updates", count(stats->skipped));
+    put(to, "deferred_pushes", count(stats->deferrals));
     put(to, "unordered_sums", count(stats->unordered_sums));
     put(to, "rows", count(stats->rows));
     put(to, "evictions", count(stats->evictions));

@@ -21,7 +21,6 @@ typedef struct pskv_node {
     bool is_expected;   /* dead, and due to be restarted */
     bool routed, ready; /* a worker or observer was sent the routes; it has reached the servers */
     bool is_recovered;  /* it has not connected since this scheduler replayed the journal */
-    bool beside_worker; /* a server that shares its host with a worker */
     pskv_join join;
     char reached_at[PSKV_ADDRESS_BYTES]; /* the scheduler's own address on this node's link */
     pskv_channel channel;

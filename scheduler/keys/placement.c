@@ -7,11 +7,11 @@
 #include "common/model/optimizer.h"
 #include "scheduler/keys/registry.h"
 
-/* A server's bookkeeping for a chunk. Counting it also spreads keys that have no bytes. */
+/* A partition's bookkeeping. Counting it also spreads keys that have no bytes. */
+#define KEY_OVERHEAD_BYTES 512
 #define CHUNK_OVERHEAD_BYTES 256
 /* Chunks start on a cache line in every dtype. */
 #define ALIGN_ELEMENTS 32
-#define TABLE_CHUNKS_PER_SERVER 4
 #define FEWEST_EVICTING_ROWS 1024
 /* A message costs as much as a few hundred KiB do, so chunks are large. But a worker has at least
  * one on its way to each server, and must have memory for them all. */
@@ -52,22 +52,43 @@ static uint64_t divide_up(uint64_t amount, uint64_t unit)
     return (amount + unit - 1) / unit;
 }
 
-static double weight_of(const pskv_node *server, pskv_shares shares)
+/* The partitions that a key may use. The servers have their shares in any `period` of them. */
+typedef struct range {
+    uint32_t first, count, period;
+} range;
+
+/* What a server is the primary of. */
+typedef struct burden {
+    uint64_t placed_bytes;
+    uint32_t in_range; /* partitions */
+} burden;
+
+static void count_burdens(const pskv_partition_map *map, range within, burden *burdens)
 {
-    return server->beside_worker ? shares.beside : shares.apart;
+    memset(burdens, 0, map->job->num_servers * sizeof *burdens);
+    for (uint32_t i = 0; i < map->num_partitions; i++) {
+        burdens[map->holdings[i].primary].placed_bytes += map->holdings[i].placed_bytes;
+        burdens[map->holdings[i].primary].in_range += i - within.first < within.count;
+    }
 }
 
-/* The server that is furthest below its share. */
-static uint32_t choose_first(const pskv_registry *self, pskv_shares shares, uint64_t bytes)
+/* A partition of the server that is furthest below its share. Small keys fill one with a chunk's
+ * worth before the next, so that those that were made together travel as one batch. */
+static uint32_t choose_first(const pskv_partition_map *map, range within, const burden *burdens,
+                             const pskv_key_spec *spec)
 {
-    uint32_t best = 0;
+    uint64_t bytes = PSKV_MIN(spec->count, spec->chunk_elements) * pskv_dtype_size(spec->dtype);
+    uint32_t count =
+        within.count == map->num_partitions ? within.count : within.count - spec->spread + 1;
+    uint32_t best = within.first;
     double least = INFINITY;
-    for (uint32_t i = 0; i < self->partitions->num_partitions; i++) {
-        double weight = weight_of(&self->job->servers[i], shares);
-        double load = weight > 0
-                          ? (double)(self->partitions->holdings[i].placed_bytes + bytes) / weight
-                          : INFINITY;
-        if (load < least) {
+    for (uint32_t i = within.first; i < within.first + count; i++) {
+        const pskv_holding *holding = &map->holdings[i];
+        const burden *all = &burdens[holding->primary];
+        double load = (double)(all->placed_bytes + bytes) / all->in_range;
+        if (load < least ||
+            (load == least && holding->placed_bytes / LARGEST_CHUNK_BYTES <
+                                  map->holdings[best].placed_bytes / LARGEST_CHUNK_BYTES)) {
             least = load;
             best = i;
         }
@@ -75,42 +96,20 @@ static uint32_t choose_first(const pskv_registry *self, pskv_shares shares, uint
     return best;
 }
 
-static uint32_t align_up(uint64_t elements, uint64_t most)
+static void cut_dense(const pskv_registry *self, uint32_t period, pskv_key_spec *spec)
 {
-    return (uint32_t)PSKV_MIN(divide_up(elements, ALIGN_ELEMENTS) * ALIGN_ELEMENTS, most);
+    uint64_t most = chunk_bytes(self) / pskv_dtype_size(spec->dtype), elements = most;
+    /* A key that is near the largest chunk is still worth sharing out. It is cut into whole
+     * periods, unless that would make the chunks inefficiently small. */
+    if (spec->count > (self->chunk_bytes ? most : most / 2))
+        elements = divide_up(spec->count, divide_up(spec->count, period * most) * period);
+    elements = divide_up(PSKV_MAX(elements, most / 8), ALIGN_ELEMENTS) * ALIGN_ELEMENTS;
+    spec->chunk_elements = (uint32_t)PSKV_MIN(elements, most);
+    spec->num_chunks =
+        (uint32_t)PSKV_MIN(divide_up(PSKV_MAX(spec->count, 1), spec->chunk_elements), UINT32_MAX);
 }
 
-static void cut_dense(const pskv_registry *self, pskv_shares shares, pskv_key_spec *spec)
-{
-    uint64_t most = chunk_bytes(self) / pskv_dtype_size(spec->dtype);
-    spec->chunk_elements = (uint32_t)most;
-    /* A key that is near the largest chunk is still worth sharing out. */
-    if (spec->count <= (self->chunk_bytes ? most : most / 2))
-        return;
-    double lap = 0, lightest = fmin(shares.beside, shares.apart);
-    for (uint32_t i = 0; i < self->partitions->num_partitions; i++)
-        lap += weight_of(&self->job->servers[i], shares);
-    /* On a slow link a worker has about one chunk on its way to each server. So that they are as
-     * many bytes as with equal shares, it is their mean that has the usual size. */
-    if (!self->chunk_bytes)
-        most = align_up((uint64_t)((double)most * self->partitions->num_partitions / lap),
-                        largest_chunk_bytes(self->job) / pskv_dtype_size(spec->dtype));
-    /* Whole laps of the servers, unless that would make the chunks inefficiently small. */
-    double laps = ceil((double)spec->count / (lap * (double)most));
-    uint64_t elements = (uint64_t)ceil((double)spec->count / (lap * laps));
-    spec->chunk_elements = align_up(PSKV_MAX(elements, most / 8), most);
-    if (lightest == 1)
-        return;
-    uint64_t light = (uint64_t)ceil(lightest * spec->chunk_elements);
-    spec->laps.length = self->partitions->num_partitions;
-    spec->laps.light_elements = align_up(PSKV_MAX(light, 1), spec->chunk_elements);
-    for (uint32_t place = 0; place < spec->laps.length; place++)
-        if (weight_of(&self->job->servers[pskv_key_partition(spec, place, spec->laps.length)],
-                      shares) < 1)
-            spec->laps.light[place / 64] |= UINT64_C(1) << place % 64;
-}
-
-/* Several chunks on each server let it work on one while the next arrives, and use its cores. */
+/* A table has a chunk in every partition, unless it is to stay small. */
 static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, pskv_error *error)
 {
     uint64_t rows_that_fit = spec->max_bytes / pskv_key_row_cost(spec);
@@ -119,7 +118,7 @@ static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, psk
                                ? PSKV_MIN(4 * self->chunk_bytes, PSKV_MAX_PAYLOAD_BYTES / 2)
                                : 2 * LARGEST_CHUNK_BYTES;
     spec->chunk_elements = (uint32_t)PSKV_MAX(1, piece_bytes / pskv_key_record_bytes(spec));
-    spec->num_chunks = self->job->num_servers * TABLE_CHUNKS_PER_SERVER;
+    spec->num_chunks = self->partitions->num_partitions;
     if (spec->max_bytes == 0)
         return PSKV_OK;
     if (rows_that_fit == 0)
@@ -127,105 +126,92 @@ static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, psk
                          "table %s: max_bytes is less than the %zu bytes that one row takes",
                          pskv_quote(spec->name).text, pskv_key_row_cost(spec));
     /* Each chunk evicts by itself, which is fair to hot rows only if it has many. */
-    if (rows_that_fit / spec->num_chunks < FEWEST_EVICTING_ROWS)
-        spec->num_chunks = (uint32_t)PSKV_MAX(
-            1, PSKV_MIN(self->partitions->num_partitions, rows_that_fit / FEWEST_EVICTING_ROWS));
+    uint64_t chunks = PSKV_MIN(spec->num_chunks, PSKV_MAX(1, rows_that_fit / FEWEST_EVICTING_ROWS));
+    uint32_t num_servers = self->job->num_servers;
+    spec->num_chunks = (uint32_t)(chunks < num_servers ? chunks : chunks - chunks % num_servers);
     return PSKV_OK;
 }
 
-/* What the key costs a partition, with its optimizer's state. */
-static uint64_t share_bytes(const pskv_registry *self, const pskv_key_spec *spec,
-                            uint32_t partition)
+/* What the key costs the partition of chunk `first`, its lowest there, with its optimizer's state.
+ */
+static uint64_t share_bytes(const pskv_key_spec *spec, uint32_t first)
 {
-    uint32_t stride = self->partitions->num_partitions, last = spec->num_chunks - 1;
-    uint32_t first = pskv_key_first_chunk(spec, partition, stride);
-    if (first > last)
-        return 0;
-    uint64_t chunks = (last - first) / stride + 1;
-    if (spec->table) /* its server counts its rows as they appear */
-        return chunks * CHUNK_OVERHEAD_BYTES;
-    uint64_t elements = chunks * pskv_key_chunk_capacity(spec, first);
-    if (pskv_key_partition(spec, last, stride) == partition)
-        elements -= pskv_key_chunk_capacity(spec, last) - pskv_key_chunk_elements(spec, last);
-    return chunks * CHUNK_OVERHEAD_BYTES +
+    uint64_t chunks = pskv_key_chunks_from(spec, first);
+    uint32_t last = first + (uint32_t)(chunks - 1) * spec->spread;
+    /* A table's server counts its rows as they appear. */
+    uint64_t elements =
+        spec->table ? 0 : (chunks - 1) * spec->chunk_elements + pskv_key_chunk_elements(spec, last);
+    return KEY_OVERHEAD_BYTES + chunks * CHUNK_OVERHEAD_BYTES +
            elements * (pskv_dtype_size(spec->dtype) +
                        pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype));
 }
 
-/* The partitions that a server is the primary of. */
-typedef struct burden {
-    uint64_t partitions, placed_bytes;
-} burden;
-
-static pskv_status check_room(const pskv_registry *self, const pskv_key_spec *spec,
-                              pskv_error *error)
+static pskv_status check_room(const pskv_partition_map *map, const burden *burdens,
+                              const pskv_key_spec *spec, pskv_error *error)
 {
-    const pskv_holding *holdings = self->partitions->holdings;
-    burden burdens[PSKV_MAX_SERVERS];
-    memset(burdens, 0, self->job->num_servers * sizeof *burdens);
-    for (uint32_t i = 0; i < self->partitions->num_partitions; i++) {
-        burdens[holdings[i].primary].partitions++;
-        burdens[holdings[i].primary].placed_bytes += holdings[i].placed_bytes;
-    }
-    for (uint32_t i = 0; i < self->partitions->num_partitions; i++) {
-        const pskv_node *server = pskv_partitions_primary(self->partitions, i);
-        const burden *all = &burdens[server->rank];
-        /* Only the server knows what its tables have grown to, and they grow evenly. */
-        uint64_t grown =
-            PSKV_MAX(server->stats.stored_bytes, all->placed_bytes) - all->placed_bytes;
-        uint64_t held = holdings[i].placed_bytes + grown / all->partitions;
-        uint64_t needed = share_bytes(self, spec, i);
-        uint64_t limit = pskv_memory_of_partition(self->partitions, i);
-        if (held + needed <= limit)
-            continue;
-        char where[32] = "";
-        if (self->job->replicas > 1)
-            snprintf(where, sizeof where, "partition %u at ", i);
-        return pskv_fail(error, PSKV_ERR_MEMORY,
-                         "no room for key %s: it needs %s of %s%s, which holds %s of its %s; "
-                         "add servers, or raise PSKV_SERVER_MEMORY",
-                         pskv_quote(spec->name).text, pskv_phrase_bytes(needed).text, where,
-                         pskv_node_name(server).text, pskv_phrase_bytes(held).text,
-                         pskv_phrase_bytes(limit).text);
+    uint64_t needed[PSKV_MAX_SERVERS];
+    memset(needed, 0, map->job->num_servers * sizeof *needed);
+    for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
+        needed[map->holdings[pskv_key_partition(spec, chunk, map->num_partitions)].primary] +=
+            share_bytes(spec, chunk);
+    for (uint32_t rank = 0; rank < map->job->num_servers; rank++) {
+        const pskv_node *server = &map->job->servers[rank];
+        /* Only the server knows what its tables have grown to. */
+        uint64_t held = PSKV_MAX(server->stats.stored_bytes, burdens[rank].placed_bytes);
+        uint64_t limit = map->allotments[rank].primary_bytes;
+        if (needed[rank] > 0 && held + needed[rank] > limit)
+            return pskv_fail(error, PSKV_ERR_MEMORY,
+                             "no room for key %s: it needs %s of %s, which holds %s of its %s%s; "
+                             "add servers, or raise PSKV_SERVER_MEMORY",
+                             pskv_quote(spec->name).text, pskv_phrase_bytes(needed[rank]).text,
+                             pskv_node_name(server).text, pskv_phrase_bytes(held).text,
+                             pskv_phrase_bytes(limit).text,
+                             map->job->replicas > 1 ? " beside the backups" : "");
     }
     return PSKV_OK;
 }
 
-static pskv_status plan(const pskv_registry *self, pskv_shares shares, pskv_key_spec *spec,
+static pskv_status plan(const pskv_registry *self, range within, pskv_key_spec *spec,
                         pskv_error *error)
 {
-    uint64_t first_bytes = PSKV_MIN(spec->count * pskv_dtype_size(spec->dtype), chunk_bytes(self));
-    spec->id = 0;
-    spec->laps = (pskv_key_laps){0};
-    spec->first_partition = choose_first(self, shares, first_bytes);
+    const pskv_partition_map *map = self->partitions;
+    burden burdens[PSKV_MAX_SERVERS];
+    count_burdens(map, within, burdens);
     if (!spec->table)
-        cut_dense(self, shares, spec);
+        cut_dense(self, within.period, spec);
     else if (cut_table(self, spec, error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;
-    if (self->num_keys == PSKV_MAX_KEYS ||
-        !pskv_key_check_placement(spec, self->partitions->num_partitions))
+    spec->id = 0;
+    spec->spread = PSKV_MIN(spec->num_chunks, within.count);
+    spec->first_partition = choose_first(map, within, burdens, spec);
+    if (self->num_keys == PSKV_MAX_KEYS || !pskv_key_check_placement(spec, map->num_partitions))
         return pskv_fail(error, PSKV_ERR_MEMORY,
                          "no room for key %s: a job has at most 2^22 keys, of 2^31 chunks each",
                          pskv_quote(spec->name).text);
-    return check_room(self, spec, error);
+    return check_room(map, burdens, spec, error);
 }
 
 /* Room comes before balance: a key that does not fit goes more and more to the other servers. */
 pskv_status pskv_placement_plan(pskv_registry *self, pskv_key_spec *spec, pskv_error *error)
 {
-    pskv_shares best = pskv_balance_shares(self->partitions);
-    if (spec->table || best.beside == best.apart)
-        return plan(self, PSKV_EQUAL_SHARES, spec, error);
-    pskv_shares opposite = {best.beside < 1, best.apart < 1};
-    if (plan(self, best, spec, NULL) == PSKV_OK ||
-        plan(self, PSKV_EQUAL_SHARES, spec, error) == PSKV_OK ||
-        plan(self, opposite, spec, NULL) == PSKV_OK)
+    const pskv_partition_map *map = self->partitions;
+    uint32_t all = map->num_partitions, rest = all - map->num_balanced;
+    range balanced = {0, map->num_balanced, map->period};
+    if (rest == 0)
+        return plan(self, balanced, spec, error);
+    if (!spec->table && plan(self, balanced, spec, NULL) == PSKV_OK)
         return PSKV_OK;
-    return PSKV_ERR_MEMORY;
+    pskv_status status = plan(self, (range){0, all, all}, spec, error);
+    if (status != PSKV_OK && !spec->table &&
+        plan(self, (range){map->num_balanced, rest, rest}, spec, NULL) == PSKV_OK)
+        return PSKV_OK;
+    return status;
 }
 
 void pskv_placement_reserve(pskv_registry *self, const pskv_key_spec *spec)
 {
-    for (uint32_t i = 0; i < self->partitions->num_partitions; i++)
-        self->partitions->holdings[i].placed_bytes += share_bytes(self, spec, i);
+    pskv_partition_map *map = self->partitions;
+    for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
+        map->holdings[pskv_key_partition(spec, chunk, map->num_partitions)].placed_bytes +=
+            share_bytes(spec, chunk);
 }

@@ -152,15 +152,17 @@ static void attach(pskv_membership *self, pskv_node *node, uint64_t peer)
     pskv_channel_resend(&node->channel);
 }
 
-static void welcome(pskv_job *job, pskv_node *node)
+static void welcome(const pskv_membership *self, pskv_node *node)
 {
+    pskv_job *job = self->job;
     uint64_t *beat_us = &job->patience.beat_us;
     *beat_us = PSKV_MIN(*beat_us, PSKV_MAX(node->join.beat_us, SHORTEST_BEAT_US));
     pskv_job_wake_at(job, job->now_us + *beat_us);
     pskv_control control = {
         .type = PSKV_WELCOME,
         .welcome = {job->id, node->rank, node->incarnation, job->num_workers, job->num_servers,
-                    job->replicas, job->has_journal, .beat_us = *beat_us},
+                    self->partitions->num_partitions, job->replicas, job->has_journal,
+                    .beat_us = *beat_us},
     };
     control.welcome.outlives = job->replicas > 1 || pskv_deaths_spare_workers(job);
     pskv_text_copy(control.welcome.host, sizeof control.welcome.host, job->host);
@@ -191,10 +193,9 @@ static void take_in(pskv_membership *self, pskv_node *node, uint64_t peer, const
     node->state = PSKV_NODE_ACTIVE;
     node->incarnation++;
     node->join = *join;
-    node->join.memory_bytes /= job->replicas;
     job->num_present++;
     pskv_text_copy(node->reached_at, sizeof node->reached_at, reached_at ? reached_at : "");
-    welcome(job, node);
+    welcome(self, node);
     if (node->role != PSKV_OBSERVER && node->incarnation == 1 &&
         ++job->num_joined == job->num_nodes)
         job->state = PSKV_JOB_CONNECTING;

@@ -82,11 +82,10 @@ static void take_links(pskv_monitor *self, pskv_node *worker, const pskv_stats *
 {
     const pskv_stats *before = &worker->stats;
     uint64_t slowest_us = 0;
-    for (size_t i = 0; i < PSKV_MIN(stats->num_links, self->partitions->num_partitions); i++) {
+    for (size_t i = 0; i < PSKV_MIN(stats->num_links, self->job->num_servers); i++) {
         uint64_t more_us =
             less(stats->link_busy_us[i], i < before->num_links ? before->link_busy_us[i] : 0);
-        history_of(self, pskv_partitions_primary(self->partitions, (uint32_t)i))->link_us +=
-            more_us;
+        history_of(self, &self->job->servers[i])->link_us += more_us;
         slowest_us = PSKV_MAX(slowest_us, more_us);
     }
     history_of(self, worker)->link_us += slowest_us;

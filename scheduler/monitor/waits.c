@@ -113,20 +113,6 @@ static void merge_ranks(pskv_ranks *into, const pskv_ranks *more)
     *into = all;
 }
 
-static pskv_ranks primaries_of(const pskv_monitor *self, const pskv_ranks *partitions)
-{
-    pskv_ranks servers = {0};
-    for (uint32_t i = 0; i < pskv_ranks_listed(partitions); i++)
-        if (partitions->lowest[i] < self->partitions->num_partitions)
-            merge_ranks(
-                &servers,
-                &(pskv_ranks){
-                    1, {pskv_partitions_primary(self->partitions, partitions->lowest[i])->rank}});
-    if (servers.count == PSKV_MAX_LISTED_RANKS)
-        servers.count = partitions->count;
-    return servers;
-}
-
 /* Reads a wait for an init or a transfer from a worker's heartbeat: nothing else reports those. */
 static bool read_pulse(const pskv_monitor *self, const pskv_node *worker, pskv_group_wait *wait)
 {
@@ -142,7 +128,7 @@ static bool read_pulse(const pskv_monitor *self, const pskv_node *worker, pskv_g
         return key->state != PSKV_KEY_READY && wait->missing.lowest[0] != worker->rank;
     }
     wait->kind = PSKV_HOLD_UP_TRANSFER;
-    wait->missing_servers = primaries_of(self, &worker->stats.awaited_links);
+    wait->missing_servers = worker->stats.awaited_links;
     return pulse->waits_for == PSKV_WAIT_TRANSFER && pulse->waited_us >= NOTABLE_TRANSFER_US &&
            wait->missing_servers.count > 0;
 }

@@ -11,7 +11,6 @@
 #include "common/base/memory.h"
 #include "scheduler/partitions/partitions.h"
 
-#define SEARCH_STEPS 1000
 /* A smaller gain is not worth unequal memory. */
 #define LEAST_GAIN 1.02
 
@@ -25,13 +24,13 @@ typedef struct host_counts {
     uint32_t beside, apart; /* servers that share a host with a worker, and the others */
 } host_counts;
 
-static host_counts count_hosts(pskv_job *job)
+static host_counts count_hosts(const pskv_job *job, bool *is_beside)
 {
     host_counts c = {pskv_memory_new(job->num_nodes, sizeof(host)),
                      .num_workers = job->num_workers};
     pskv_map by_name = {0};
     for (uint32_t i = 0; i < job->num_nodes; i++) {
-        pskv_node *node = &job->workers[i];
+        const pskv_node *node = &job->workers[i];
         const char *name = node->join.host;
         host *own = pskv_map_get(&by_name, name, strlen(name));
         if (!own)
@@ -41,8 +40,8 @@ static host_counts count_hosts(pskv_job *job)
             continue;
         }
         own->servers++;
-        node->beside_worker = own->workers > 0;
-        (node->beside_worker ? &c.beside : &c.apart)[0]++;
+        is_beside[node->rank] = own->workers > 0;
+        (is_beside[node->rank] ? &c.beside : &c.apart)[0]++;
     }
     pskv_map_clear(&by_name);
     return c;
@@ -59,31 +58,52 @@ static double busiest_link(const host_counts *c, double fraction)
     return most;
 }
 
-static pskv_shares best_shares(const host_counts *c)
+/* The partitions that a server has in each period, by whether its host has a worker. */
+typedef struct shares {
+    uint32_t beside, apart;
+} shares;
+
+static double load_of(const host_counts *c, shares each)
 {
-    if (!c->beside || !c->apart)
-        return PSKV_EQUAL_SHARES;
-    double even = (double)c->beside / (c->beside + c->apart), best = even;
-    double least = busiest_link(c, even);
-    for (int step = 0; step <= SEARCH_STEPS; step++) {
-        double fraction = (double)step / SEARCH_STEPS, load = busiest_link(c, fraction);
-        if (load < least) {
-            least = load;
-            best = fraction;
-        }
-    }
-    if (least * LEAST_GAIN > busiest_link(c, even))
-        return PSKV_EQUAL_SHARES;
-    double beside = best / c->beside, apart = (1 - best) / c->apart;
-    return (pskv_shares){beside / fmax(beside, apart), apart / fmax(beside, apart)};
+    double beside = (double)each.beside * c->beside;
+    return busiest_link(c, beside / (beside + (double)each.apart * c->apart));
 }
 
-pskv_shares pskv_balance_shares(pskv_partition_map *self)
+/* Smaller numbers come first, as they make for a shorter period. */
+static shares best_shares(const host_counts *c, uint32_t most)
 {
-    if (self->shares.beside > 0 || self->shares.apart > 0)
-        return self->shares;
-    host_counts c = count_hosts(self->job);
-    self->shares = self->job->num_servers <= PSKV_MAX_LAP ? best_shares(&c) : PSKV_EQUAL_SHARES;
+    shares even = {1, 1}, best = even;
+    for (uint32_t greater = 1; greater <= most && c->beside && c->apart; greater++) {
+        for (uint32_t lesser = 0; lesser < greater; lesser++) {
+            const shares both[] = {{lesser, greater}, {greater, lesser}};
+            for (size_t i = 0; i < PSKV_COUNT(both); i++)
+                if (load_of(c, both[i]) * LEAST_GAIN < load_of(c, best))
+                    best = both[i];
+        }
+    }
+    return best;
+}
+
+void pskv_balance_partitions(pskv_partition_map *self)
+{
+    uint32_t num_servers = self->job->num_servers, most = self->num_partitions / num_servers;
+    bool is_beside[PSKV_MAX_SERVERS];
+    uint32_t dealt[PSKV_MAX_SERVERS] = {0}, next = 0;
+    host_counts c = count_hosts(self->job, is_beside);
+    shares best = best_shares(&c, self->is_even ? 0 : most);
+    uint32_t greater = PSKV_MAX(best.beside, best.apart);
+    self->period = best.beside * c.beside + best.apart * c.apart;
+    self->num_balanced = most / greater * self->period;
+    /* Each pass deals a partition to the servers that have fallen behind their shares. Those that
+     * are left over make the servers equal again, for tables. */
+    for (uint32_t pass = 1; next < self->num_partitions; pass++) {
+        for (uint32_t rank = 0; rank < num_servers; rank++) {
+            uint32_t share = is_beside[rank] ? best.beside : best.apart;
+            if (dealt[rank] < (pass <= most / greater * greater ? pass * share / greater : most)) {
+                dealt[rank]++;
+                self->holdings[next++].primary = rank;
+            }
+        }
+    }
     free(c.hosts);
-    return self->shares;
 }

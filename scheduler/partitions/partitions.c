@@ -11,22 +11,28 @@
 
 void pskv_partitions_init(pskv_partition_map *self, pskv_job *job, const pskv_settings *settings)
 {
-    *self = (pskv_partition_map){job, .num_partitions = job->num_servers};
-    if (settings->even_placement)
-        self->shares = PSKV_EQUAL_SHARES;
-    self->holdings = pskv_memory_new(self->num_partitions, sizeof *self->holdings);
-    for (uint32_t partition = 0; partition < self->num_partitions; partition++)
-        self->holdings[partition] = (pskv_holding){.primary = partition, .backup = PSKV_NO_RANK};
+    uint32_t count = job->num_servers * (uint32_t)settings->partitions_per_server;
+    *self = (pskv_partition_map){job,
+                                 count,
+                                 pskv_memory_new(count, sizeof *self->holdings),
+                                 settings->even_placement,
+                                 count,
+                                 job->num_servers,
+                                 pskv_memory_new(job->num_servers, sizeof *self->allotments)};
+    for (uint32_t partition = 0; partition < count; partition++)
+        self->holdings[partition] =
+            (pskv_holding){.primary = partition % job->num_servers, .backup = PSKV_NO_RANK};
 }
 
 void pskv_partitions_clear(pskv_partition_map *self)
 {
     free(self->holdings);
+    free(self->allotments);
 }
 
-static pskv_route route_to(const pskv_node *server, uint32_t partition, const pskv_node *dialler)
+static pskv_route route_to(const pskv_node *server, const pskv_node *dialler)
 {
-    pskv_route route = {.partition = partition, .server = server->rank, .port = server->join.port};
+    pskv_route route = {.server = server->rank, .port = server->join.port};
     /* A server that came by loopback is on this host, which a node elsewhere knows otherwise. */
     const char *address = server->join.address;
     if (server->join.beside_scheduler)
@@ -36,11 +42,28 @@ static pskv_route route_to(const pskv_node *server, uint32_t partition, const ps
     return route;
 }
 
-static void send_route(const pskv_partition_map *self, uint32_t partition, pskv_node *client)
+static void send_route(const pskv_node *server, const uint32_t *partitions, size_t count,
+                       pskv_node *client)
 {
-    const pskv_node *primary = pskv_partitions_primary(self, partition);
-    pskv_node_send(
-        client, &(pskv_control){.type = PSKV_ROUTE, .route = route_to(primary, partition, client)});
+    pskv_slice list = pskv_slice_of(
+        pskv_memory_must_have(pskv_buffer_copy(partitions, count * sizeof *partitions)));
+    pskv_node_send(client,
+                   &(pskv_control){PSKV_ROUTE, .route = route_to(server, client), .payload = list});
+    pskv_slice_drop(&list);
+}
+
+static void send_all_routes(const pskv_partition_map *self, pskv_node *client)
+{
+    uint32_t *partitions = pskv_memory_new(self->num_partitions, sizeof *partitions);
+    for (uint32_t rank = 0; rank < self->job->num_servers; rank++) {
+        size_t count = 0;
+        for (uint32_t partition = 0; partition < self->num_partitions; partition++)
+            if (self->holdings[partition].primary == rank)
+                partitions[count++] = partition;
+        if (count > 0)
+            send_route(&self->job->servers[rank], partitions, count, client);
+    }
+    free(partitions);
 }
 
 /* On another host if it can be, and then with the fewest copies. */
@@ -58,7 +81,8 @@ static uint32_t choose_backup(const pskv_partition_map *self, const pskv_holding
     const char *host = job->servers[holding->primary].join.host;
     for (uint32_t step = 1; step < count && job->replicas > 1; step++) {
         const pskv_node *server = &job->servers[(holding->primary + step) % count];
-        uint32_t cost = copies[server->rank] + (strcmp(server->join.host, host) ? 0 : 2 * count);
+        uint32_t cost =
+            copies[server->rank] + (strcmp(server->join.host, host) ? 0 : 2 * self->num_partitions);
         bool shunned = server->rank == holding->shunned && job->now_us < holding->shunned_us;
         if (server->state == PSKV_NODE_ACTIVE && !shunned && cost < best_cost) {
             best = server->rank;
@@ -74,8 +98,7 @@ static void order(pskv_partition_map *self, uint32_t partition, uint32_t rank, p
     pskv_node *server = &self->job->servers[rank];
     pskv_control control = {PSKV_ASSIGN, .assignment = {partition, holding->epoch, .duty = duty}};
     if (duty == PSKV_DUTY_PRIMARY && holding->backup != PSKV_NO_RANK)
-        control.assignment.backup =
-            route_to(&self->job->servers[holding->backup], partition, server);
+        control.assignment.backup = route_to(&self->job->servers[holding->backup], server);
     pskv_node_send(server, &control);
 }
 
@@ -99,6 +122,8 @@ void pskv_partitions_assign(pskv_partition_map *self)
 {
     if (self->job->replicas == 1 && self->holdings[0].epoch > 0)
         return;
+    if (self->holdings[0].epoch == 0)
+        pskv_balance_partitions(self);
     for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
         const pskv_holding *holding = &self->holdings[partition];
         if (holding->epoch == 0 ||
@@ -133,12 +158,11 @@ void pskv_partitions_route(pskv_partition_map *self)
             roster < node->known_in_roster)
             continue;
         node->routed = true;
-        for (uint32_t partition = 0; partition < self->num_partitions; partition++)
-            send_route(self, partition, node);
+        send_all_routes(self, node);
     }
 }
 
-static void drop_backup(pskv_partition_map *self, uint32_t partition)
+static void drop_backup(pskv_partition_map *self, uint32_t partition, pskv_backing why)
 {
     pskv_job *job = self->job;
     pskv_holding *holding = &self->holdings[partition];
@@ -152,9 +176,15 @@ static void drop_backup(pskv_partition_map *self, uint32_t partition)
                       backup->join.address, backup->join.port);
         return;
     }
-    pskv_log_write(&job->log, PSKV_LOG_WARNING,
-                   "%s gets no answer from %s, which is no longer the backup of partition %u",
-                   pskv_node_name(primary).text, pskv_node_name(backup).text, partition);
+    if (why == PSKV_BACKING_LOST)
+        pskv_log_write(&job->log, PSKV_LOG_WARNING,
+                       "%s gets no answer from %s, which is no longer the backup of partition %u",
+                       pskv_node_name(primary).text, pskv_node_name(backup).text, partition);
+    else if (holding->shunned != holding->backup || holding->shunned_us == 0)
+        pskv_log_write(&job->log, PSKV_LOG_WARNING,
+                       "%s has no room for a backup of partition %u: add servers, or raise "
+                       "PSKV_SERVER_MEMORY",
+                       pskv_node_name(backup).text, partition);
     holding->shunned = holding->backup;
     holding->shunned_us = job->now_us + job->patience.silence_us;
     assign(self, partition);
@@ -180,11 +210,11 @@ bool pskv_partitions_serving(pskv_partition_map *self, const pskv_node *server,
         return false;
     for (uint32_t i = 0; i < pskv_job_places(job) && !holding->serves; i++)
         if (pskv_job_node(job, i)->routed)
-            send_route(self, report->partition, pskv_job_node(job, i));
+            send_route(server, &report->partition, 1, pskv_job_node(job, i));
     holding->serves = true;
     holding->roster = report->roster;
-    if (report->backing == PSKV_BACKING_LOST && holding->backup != PSKV_NO_RANK) {
-        drop_backup(self, report->partition);
+    if (report->backing >= PSKV_BACKING_LOST && holding->backup != PSKV_NO_RANK) {
+        drop_backup(self, report->partition, report->backing);
     } else if (report->backing == PSKV_BACKING_WHOLE && !holding->is_whole) {
         holding->is_whole = true;
         if (are_all_backed(self))
@@ -206,13 +236,13 @@ uint32_t pskv_partitions_only_on(const pskv_partition_map *self, const pskv_node
 
 void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead)
 {
+    uint32_t taken_over[PSKV_MAX_SERVERS] = {0};
     for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
         pskv_holding *holding = &self->holdings[partition];
         if (holding->primary == dead->rank) {
             *holding = (pskv_holding){holding->epoch, holding->backup, .backup = PSKV_NO_RANK,
                                       .placed_bytes = holding->placed_bytes};
-            pskv_log_write(&self->job->log, PSKV_LOG_WARNING, "%s takes over partition %u",
-                           pskv_node_name(&self->job->servers[holding->primary]).text, partition);
+            taken_over[holding->primary]++;
             assign(self, partition);
         } else if (holding->backup == dead->rank) {
             assign(self, partition);
@@ -220,11 +250,20 @@ void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead)
         if (holding->shunned == dead->rank)
             holding->shunned_us = 0;
     }
+    for (uint32_t rank = 0; rank < self->job->num_servers; rank++)
+        if (taken_over[rank] > 0)
+            pskv_log_write(&self->job->log, PSKV_LOG_WARNING,
+                           "%s takes over %u of the partitions of server %u",
+                           pskv_node_name(&self->job->servers[rank]).text, taken_over[rank],
+                           dead->rank);
     pskv_memory_allot(self);
 }
 
 void pskv_partitions_code(pskv_partition_map *self, pskv_codec *codec)
 {
+    pskv_codec_enum(codec, &self->num_balanced, self->num_partitions);
+    pskv_codec_enum(codec, &self->period, self->num_balanced);
+    codec->failed |= self->period == 0;
     for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
         pskv_holding *holding = &self->holdings[partition];
         pskv_codec_u32(codec, &holding->epoch);

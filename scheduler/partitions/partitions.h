@@ -14,20 +14,17 @@ typedef struct pskv_holding {
     uint32_t shunned;      /* a backup that did not answer: not chosen again before `shunned_us` */
     uint64_t shunned_us;
     uint64_t placed_bytes;
-    uint64_t allotted_bytes; /* as its primary was last told; or 0 */
 } pskv_holding;
-
-/* How much of a key a server gets, by whether its host has a worker. The greater is 1. */
-typedef struct pskv_shares {
-    double beside, apart;
-} pskv_shares;
-#define PSKV_EQUAL_SHARES ((pskv_shares){1, 1})
 
 typedef struct pskv_partition_map {
     pskv_job *job; /* borrowed */
     uint32_t num_partitions;
     pskv_holding *holdings; /* by partition */
-    pskv_shares shares;     /* zeroes until they are worked out */
+    bool is_even;           /* the user wants equal shares, whatever the hosts are */
+    /* Dense keys go round the first `num_balanced` partitions, in which each server has the share
+     * that suits its link. So it has in any `period` of those that follow one another. */
+    uint32_t num_balanced, period;
+    pskv_allotment *allotments; /* by server, as each was last told */
 } pskv_partition_map;
 
 static inline pskv_node *pskv_partitions_primary(const pskv_partition_map *self, uint32_t partition)
@@ -53,10 +50,8 @@ void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead);
 /* Writes the map to a journal entry, or reads it. */
 void pskv_partitions_code(pskv_partition_map *self, pskv_codec *codec);
 
-/* memory.c. Tells the primaries whose share of memory has changed, after partitions have moved. */
+/* memory.c. Tells the servers whose share of memory has changed, after partitions have moved. */
 void pskv_memory_allot(pskv_partition_map *self);
-/* The bytes that a partition's keys may take. */
-uint64_t pskv_memory_of_partition(const pskv_partition_map *self, uint32_t partition);
 
-/* balance.c. Call it only once all nodes have joined. */
-pskv_shares pskv_balance_shares(pskv_partition_map *self);
+/* balance.c. Gives each partition its first primary, once all nodes have joined. */
+void pskv_balance_partitions(pskv_partition_map *self);

@@ -11,6 +11,8 @@
 /* Every stage runs on one block before the next is read, so intermediate results stay in the
  * first-level cache, and each array crosses the memory bus once. */
 #define BLOCK_BYTES 2048
+/* From this many elements, a chunk is too large to stay in the cache until its next round. */
+#define LARGE_COUNT 16384
 
 typedef struct block {
     const pskv_sum *sum;
@@ -28,7 +30,8 @@ typedef struct update {
     const pskv_update_state *state;
     const void *value;
     void *new_value;
-    const pskv_term *first_echo; /* or NULL */
+    const pskv_term *first_reply; /* the first term that has one, or NULL */
+    bool is_large;
 } update;
 
 /* Not by an initialiser, which would clear the scratch space on every call. */
@@ -117,22 +120,28 @@ static void prepare_block(block *b, const update *u, void *out)
         pskv_kernels_clamp(kernels, b->wide, out, out, u->clip, b->count);
 }
 
-/* Whether the update has just read the room, which is then in the cache. */
-static bool is_warm(const pskv_buffer *echo)
+/* A reply that overwrites its push is in the cache, as the update has just read that. */
+static bool is_cached(const pskv_term *term)
 {
-    return echo->room == echo->data;
+    return term->reply == term->data;
 }
 
-/* Copies the block's new value to the echoes from `term` on, except where it is already. */
-static void echo_block(const block *b, const pskv_term *term, const void *new_value)
+/* Writes the block's new value to the replies, except where it is already. */
+static void reply_block(block *b, const update *u, const void *new_value)
 {
-    size_t size = b->count * pskv_dtype_size(b->sum->dtype);
-    for (; term < b->sum->terms + b->sum->num_terms; term++) {
-        void *room = term->echo ? block_of(b, term->echo->room, b->sum->dtype) : NULL;
-        if (room && !is_warm(term->echo))
-            pskv_kernels_stream(b->sum->kernels, room, new_value, size);
-        else if (room && room != new_value)
-            memcpy(room, new_value, size);
+    const pskv_sum *sum = b->sum;
+    pskv_dtype pulled = pskv_coding_pull_dtype(sum->coding, sum->dtype);
+    size_t size = b->count * pskv_dtype_size(pulled);
+    if (pulled != sum->dtype) {
+        pskv_kernels_narrow(sum->kernels, pulled, b->widened, new_value, b->count);
+        new_value = b->widened;
+    }
+    for (const pskv_term *term = u->first_reply; term < sum->terms + sum->num_terms; term++) {
+        void *to = term->reply ? block_of(b, term->reply, pulled) : NULL;
+        if (to && u->is_large && !is_cached(term))
+            pskv_kernels_stream(sum->kernels, to, new_value, size);
+        else if (to && to != new_value)
+            memcpy(to, new_value, size);
     }
 }
 
@@ -148,24 +157,24 @@ static void keep_in_range(block *b, const update *u)
                                                 b->widened, b->count);
 }
 
-/* Where answers come from echoes, the value itself is only stored, and need not pass the cache. */
+/* Where answers come from replies, a large value is only stored, and need not pass the cache. */
 static void replace_block(block *b, const update *u)
 {
     pskv_dtype dtype = b->sum->dtype;
     void *new_value = block_of(b, u->new_value, dtype), *result = new_value;
-    if (u->first_echo && is_warm(u->first_echo->echo))
-        result = block_of(b, u->first_echo->echo->room, dtype);
-    else if (u->first_echo)
+    if (u->first_reply && u->is_large && is_cached(u->first_reply) && !b->sum->coding.kind)
+        result = block_of(b, u->first_reply->reply, dtype);
+    else if (u->first_reply && u->is_large)
         result = dtype == b->wide ? b->total : b->widened;
     prepare_block(b, u, dtype == b->wide ? result : b->total);
     if (dtype != b->wide && u->step.optimizer.rule == PSKV_RULE_ASSIGN)
         keep_in_range(b, u);
     if (dtype != b->wide)
         pskv_kernels_narrow(b->sum->kernels, dtype, result, b->total, b->count);
-    if (!u->first_echo)
-        return;
-    echo_block(b, u->first_echo, result);
-    pskv_kernels_stream(b->sum->kernels, new_value, result, b->count * pskv_dtype_size(dtype));
+    if (u->first_reply)
+        reply_block(b, u, result);
+    if (result != new_value)
+        pskv_kernels_stream(b->sum->kernels, new_value, result, b->count * pskv_dtype_size(dtype));
 }
 
 static void advance_block(block *b, const update *u)
@@ -190,8 +199,8 @@ static void advance_block(block *b, const update *u)
     if (master)
         pskv_kernels_narrow(kernels, b->sum->dtype, block_of(b, u->new_value, b->sum->dtype),
                             arrays.new_weights, b->count);
-    if (u->first_echo)
-        echo_block(b, u->first_echo, block_of(b, u->new_value, b->sum->dtype));
+    if (u->first_reply)
+        reply_block(b, u, block_of(b, u->new_value, b->sum->dtype));
 }
 
 /* Frees the arrays of `state` that `kept` does not also have. */
@@ -266,23 +275,33 @@ static void prefetch_terms(const block *b)
                              b->count * element_bytes);
 }
 
-static const pskv_term *first_echo(const pskv_sum *sum)
+static const pskv_term *first_reply(const pskv_sum *sum)
 {
-    for (size_t i = 0; i < sum->num_terms; i++)
-        if (sum->terms[i].echo)
+    for (size_t i = 0; i < sum->num_terms && pskv_update_writes_replies(sum); i++)
+        if (sum->terms[i].reply)
             return &sum->terms[i];
     return NULL;
+}
+
+bool pskv_update_is_finite(const pskv_sum *sum)
+{
+    pskv_dtype wide = pskv_dtype_wide(sum->dtype);
+    double bound = 0;
+    if (sum->partial)
+        bound = pskv_kernels_max_abs(sum->kernels, wide, sum->partial, sum->count);
+    for (const pskv_term *term = sum->terms; term < sum->terms + sum->num_terms; term++) {
+        if (!sum->coding.kind)
+            bound += pskv_kernels_max_abs(sum->kernels, sum->dtype, term->data, sum->count) *
+                     weight_of(sum, term);
+        else if (!pskv_coding_is_finite(sum->kernels, sum->coding, term->data, sum->count))
+            return false;
+    }
+    return bound <= pskv_dtype_largest(wide) * PSKV_SUM_MARGIN;
 }
 
 bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
                        pskv_update_state *state, const void *value, void *new_value)
 {
-    if (sum->weighted && total_weight == 0) {
-        PSKV_ASSERT(!first_echo(sum));
-        state->overflowed = false;
-        pskv_kernels_copy(sum->kernels, new_value, value, sum->count * pskv_dtype_size(sum->dtype));
-        return true;
-    }
     pskv_rule rule = optimizer->rule;
     bool starts_momentum = state->rule != rule || !state->slots[0];
     if (!ready_state(state, sum, optimizer, value))
@@ -295,18 +314,19 @@ bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_opti
         .state = state,
         .value = value,
         .new_value = new_value,
-        .first_echo = first_echo(sum),
+        .first_reply = first_reply(sum),
+        .is_large = sum->count >= LARGE_COUNT,
     };
     block b;
     for (block_start(&b, sum); block_next(&b);) {
-        if (sum->lent)
+        if (u.is_large && !sum->coding.kind)
             prefetch_terms(&b);
         if (rule == PSKV_RULE_NONE || rule == PSKV_RULE_ASSIGN)
             replace_block(&b, &u);
         else
             advance_block(&b, &u);
     }
-    if (u.first_echo)
+    if (u.first_reply && u.is_large)
         pskv_kernels_settle();
     state->overflowed = b.overflowed;
     return true;

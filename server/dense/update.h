@@ -1,19 +1,7 @@
-/* The arithmetic of a round: combining contributions, and applying the result to a chunk. These
- * functions touch only their arguments, so any thread may run them. */
+/* The arithmetic of a dense key: combining pushes, and applying the result to a chunk. */
 #pragma once
 
-#include <stdbool.h>
-
-#include "common/base/buffer.h"
-#include "common/tensor/compression.h"
-
-typedef struct pskv_term {
-    const void *data; /* in the key's dtype or codes; need not be aligned */
-    double weight;    /* ignored unless the sum is weighted */
-    size_t size;      /* of a table's records, in bytes */
-    /* The buffer that `data` fills, if an update is to leave the new value in its room; or NULL. */
-    pskv_buffer *echo;
-} pskv_term;
+#include "server/store/store.h"
 
 /* `partial`, then each term in order. The bits do not depend on how the terms were divided
  * between earlier folds and this sum. There is a partial sum, or at least one term. */
@@ -26,7 +14,6 @@ typedef struct pskv_sum {
     const void *partial; /* from an earlier fold, in the wide dtype; or NULL */
     const pskv_term *terms;
     size_t num_terms;
-    bool lent; /* a term lies in its worker's own memory, and so is not in the cache */
 } pskv_sum;
 
 /* What a chunk's rule remembers between updates. Start from zeroes. */
@@ -42,11 +29,19 @@ typedef struct pskv_update_state {
 /* Writes the sum to `partial` in the wide dtype. It may be the sum's own partial. */
 void pskv_update_fold(const pskv_sum *sum, void *partial);
 
-/* Divides a weighted sum by `total_weight`, applies the rule to `value` and writes the outcome to
- * `new_value`, which may be the same memory as it or as a term. A total weight of 0 only copies the
- * value, and takes no echo. A rule other than the state's starts afresh, from the master weights if
- * both keep them. Returns false, with value and state unchanged, when memory for the state is
- * refused. */
+/* Whether the terms are finite, and their sum is sure to be. */
+bool pskv_update_is_finite(const pskv_sum *sum);
+
+/* A reply has the size of its push, and 2-bit codes leave no room for the value. */
+static inline bool pskv_update_writes_replies(const pskv_sum *sum)
+{
+    return sum->coding.kind != PSKV_COMPRESSION_2BIT;
+}
+
+/* Divides a weighted sum by `total_weight`, which is above 0, applies the rule to `value` and
+ * writes the outcome to `new_value`, which may be the same memory as it or as a term, and to the
+ * terms' replies. A rule other than the state's starts afresh, from the master weights if both keep
+ * them. Returns false, with value and state unchanged, when memory for the state is refused. */
 bool pskv_update_apply(const pskv_sum *sum, double total_weight, const pskv_optimizer *optimizer,
                        pskv_update_state *state, const void *value, void *new_value);
 

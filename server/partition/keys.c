@@ -1,128 +1,78 @@
-/* The keys of a partition, and their first values. */
+#include "server/partition/keys.h"
+
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/memory.h"
-#include "server/partition/state.h"
 
-pskv_stored_key *pskv_partition_key(const pskv_partition *partition, uint32_t id)
+void pskv_keys_init(pskv_keys *keys, pskv_partition_config *config, pskv_account *account,
+                    uint32_t partition)
 {
-    return id < partition->keys_capacity ? partition->keys[id] : NULL;
+    *keys = (pskv_keys){config, account, partition, .by_id = NULL};
+    STAILQ_INIT(&keys->changed);
 }
 
-void pskv_partition_prefetch(const pskv_partition *partition, uint32_t id, uint32_t fetched_id)
+void pskv_keys_free_all(pskv_keys *keys)
 {
-    const pskv_stored_key *key = pskv_partition_key(partition, id);
-    if (key)
-        pskv_memory_prefetch(&key->spec.name,
-                             sizeof *key + sizeof(pskv_chunk) - offsetof(pskv_key_spec, name));
-    key = pskv_partition_key(partition, fetched_id);
-    if (!key || !key->chunks->open)
-        return;
-    pskv_memory_prefetch(key->chunks->open, sizeof(pskv_round) + 2 * sizeof(pskv_seat));
-    pskv_memory_prefetch(key->chunks->value, sizeof(pskv_buffer));
-}
-
-static bool lives_here(const pskv_partition *partition, const pskv_key_spec *spec, uint32_t chunk)
-{
-    return chunk < spec->num_chunks &&
-           pskv_key_partition(spec, chunk, partition->config.num_partitions) ==
-               partition->config.index;
-}
-
-pskv_chunk *pskv_partition_chunk(const pskv_partition *partition, pskv_stored_key *key,
-                                 uint32_t number)
-{
-    if (!key || !lives_here(partition, &key->spec, number))
-        return NULL;
-    return &key->chunks[number / partition->config.num_partitions];
-}
-
-void *pskv_chunk_array(const pskv_chunk *chunk, pskv_array array)
-{
-    if (array == PSKV_ARRAY_VALUE)
-        return chunk->value->data;
-    if (array == PSKV_ARRAY_MASTER)
-        return chunk->state.master;
-    return array == PSKV_ARRAY_IDS ? NULL : chunk->state.slots[array - PSKV_ARRAY_SLOT];
-}
-
-pskv_buffer *pskv_chunk_narrow(pskv_partition *partition, const pskv_stored_key *key,
-                               const pskv_chunk *chunk, pskv_dtype half)
-{
-    const pskv_buffer *value = chunk->value;
-    pskv_buffer *narrowed = pskv_buffer_new(value->size / 2);
-    if (narrowed)
-        pskv_kernels_narrow(partition->config.kernels, half, narrowed->data, value->data,
-                            value->size / sizeof(float));
-    else
-        pskv_partition_out_of_memory(partition, key);
-    return narrowed;
-}
-
-pskv_stored_key *pskv_partition_add_key(pskv_partition *partition, pskv_key_spec *spec)
-{
-    uint32_t stride = partition->config.num_partitions;
-    if (!pskv_key_check_placement(spec, stride))
-        return NULL;
-    if (pskv_partition_key(partition, spec->id))
-        return partition->keys[spec->id];
-    uint32_t first = pskv_key_first_chunk(spec, partition->config.index, stride);
-    if (first >= spec->num_chunks)
-        return NULL;
-    uint32_t num_chunks = (spec->num_chunks - first + stride - 1) / stride;
-    pskv_stored_key *key = calloc(1, sizeof *key + num_chunks * sizeof(pskv_chunk));
-    if (!key)
-        return NULL;
-    key->spec = pskv_key_copy(spec);
-    key->num_chunks = num_chunks;
-    partition->keys = pskv_memory_grow(partition->keys, &partition->keys_capacity, spec->id + 1,
-                                       sizeof(pskv_stored_key *));
-    partition->keys[spec->id] = key;
-    return key;
-}
-
-uint16_t pskv_partition_init_chunk(pskv_partition *partition, pskv_key_spec *spec,
-                                   const pskv_request *request)
-{
-    uint32_t number = request->piece.chunk;
-    if (spec->id != request->piece.key)
-        return PSKV_PIECE_REFUSED;
-    pskv_stored_key *key = pskv_partition_add_key(partition, spec);
-    pskv_chunk *chunk = pskv_partition_chunk(partition, key, number);
-    if (chunk && key->spec.table)
-        return pskv_table_init(partition, key, chunk, request);
-    if (!chunk || request->bytes.size != pskv_key_chunk_bytes(&key->spec, number))
-        return PSKV_PIECE_REFUSED;
-    if (chunk->value)
-        return 0;
-    chunk->value = pskv_buffer_copy(request->bytes.data, request->bytes.size);
-    if (!chunk->value)
-        pskv_partition_out_of_memory(partition, key);
-    partition->counters.stored_bytes += request->bytes.size;
-    return 0;
-}
-
-void pskv_partition_clear_chunk(const pskv_partition *partition, pskv_chunk *chunk)
-{
-    pskv_buffer_unref(chunk->value);
-    pskv_slice_drop(&chunk->optimizer);
-    pskv_update_state_clear(&chunk->state);
-    pskv_table_free(partition, chunk->table);
-    free(chunk->applied);
-    *chunk = (pskv_chunk){0};
-}
-
-void pskv_partition_clear_keys(pskv_partition *partition)
-{
-    for (size_t id = 0; id < partition->keys_capacity; id++) {
-        pskv_stored_key *key = partition->keys[id];
+    for (size_t id = 0; id < keys->capacity; id++) {
+        pskv_stored_key *key = keys->by_id[id];
         if (!key)
             continue;
-        for (uint32_t i = 0; i < key->num_chunks; i++)
-            pskv_partition_clear_chunk(partition, &key->chunks[i]);
+        for (pskv_chunk *chunk = key->chunks; chunk < key->chunks + key->num_chunks; chunk++) {
+            chunk->store->kind->clear(chunk->store);
+            pskv_slice_drop(&chunk->optimizer);
+            free(chunk->applied);
+        }
         pskv_key_clear(&key->spec);
         free(key->busy_in);
         free(key);
     }
-    free(partition->keys);
+    free((void *)keys->by_id);
+}
+
+/* The stores follow the chunks in the key's allocation, so that a small key lies together. */
+pskv_stored_key *pskv_keys_add(pskv_keys *keys, const pskv_key_spec *given)
+{
+    const pskv_partition_config *config = keys->config;
+    pskv_key_spec spec = *given;
+    if (!pskv_key_check_placement(&spec, config->num_partitions))
+        return NULL;
+    uint32_t first = pskv_key_first_chunk(&spec, keys->partition, config->num_partitions);
+    if (pskv_keys_find(keys, spec.id) || first == spec.num_chunks)
+        return pskv_keys_find(keys, spec.id);
+    const pskv_store_kind *kind = spec.table ? config->table : config->dense;
+    uint32_t count = pskv_key_chunks_from(&spec, first);
+    size_t bytes = sizeof(pskv_stored_key) + count * (sizeof(pskv_chunk) + kind->struct_bytes);
+    pskv_stored_key *key = calloc(1, bytes);
+    if (!key)
+        return NULL;
+    pskv_account_charge(keys->account, (int64_t)(bytes + strlen(spec.name)));
+    key->spec = pskv_key_copy(&spec);
+    key->first_chunk = first;
+    key->num_chunks = count;
+    for (uint32_t i = 0; i < count; i++) {
+        void *store = (uint8_t *)(key->chunks + count) + i * kind->struct_bytes;
+        key->chunks[i].store = store;
+        *key->chunks[i].store = (pskv_chunk_store){kind, &key->spec, config->kernels, keys->account,
+                                                   .chunk = first + i * spec.spread};
+    }
+    keys->by_id = (pskv_stored_key **)pskv_memory_grow((void *)keys->by_id, &keys->capacity,
+                                                       spec.id + 1, sizeof(pskv_stored_key *));
+    return keys->by_id[spec.id] = key;
+}
+
+void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats)
+{
+    size_t capacity = stats->num_key_stats;
+    while (!STAILQ_EMPTY(&keys->changed) && stats->num_key_stats < PSKV_MAX_KEY_STATS) {
+        pskv_stored_key *key = STAILQ_FIRST(&keys->changed);
+        STAILQ_REMOVE_HEAD(&keys->changed, changed_link);
+        key->has_changed = false;
+        const pskv_contents *contents = &key->chunks->store->contents; /* a table has no other */
+        stats->key_stats = pskv_memory_grow(stats->key_stats, &capacity, stats->num_key_stats + 1,
+                                            sizeof *stats->key_stats);
+        stats->key_stats[stats->num_key_stats++] =
+            (pskv_key_stats){key->spec.id, keys->partition, key->chunks->version, key->rule,
+                             key->lr,      contents->rows,  contents->evictions};
+    }
 }

@@ -1,304 +1,208 @@
+#include "server/partition/partition.h"
+
 #include <stdlib.h>
+#include <string.h>
 
-#include "common/base/clock.h"
-#include "common/base/error.h"
-#include "common/base/memory.h"
-#include "common/base/text.h"
-#include "server/partition/state.h"
+#include "server/partition/request.h"
+#include "server/partition/round.h"
 
-pskv_partition *pskv_partition_new(const pskv_partition_config *config)
+/* With many small requests, the time goes in waiting for their keys to come from memory. */
+#define LOOK_AHEAD 4
+
+pskv_partition *pskv_partition_new(pskv_partition_config *config, uint32_t index)
 {
     pskv_partition *partition = pskv_memory_new(1, sizeof *partition);
-    partition->config = *config;
+    partition->config = config;
+    partition->account.budget = &config->budget;
+    pskv_keys_init(&partition->keys, config, &partition->account, index);
+    pskv_outbox_init(&partition->outbox, config->job_id, config->num_workers);
+    partition->attendance.workers = pskv_memory_new(config->num_workers, sizeof(pskv_worker_state));
+    for (uint32_t rank = 0; rank < config->num_workers; rank++)
+        partition->attendance.workers[rank].standing.incarnation = 1;
+    partition->terms = pskv_memory_new(config->num_workers, sizeof *partition->terms);
     TAILQ_INIT(&partition->open);
-    TAILQ_INIT(&partition->lingering);
     TAILQ_INIT(&partition->spare);
-    STAILQ_INIT(&partition->tasks);
-    STAILQ_INIT(&partition->keys_with_news);
-    STAILQ_INIT(&partition->outbox);
-    partition->workers = pskv_memory_new(config->num_workers, sizeof *partition->workers);
-    partition->unflushed = pskv_memory_new(config->num_workers, sizeof *partition->unflushed);
-    partition->is_unflushed = pskv_memory_new(config->num_workers, sizeof(bool));
-    for (uint32_t rank = 0; rank < config->num_workers; rank++) {
-        partition->workers[rank].standing.incarnation = 1;
-        partition->workers[rank].answers = (pskv_message_builder){
-            .type = PSKV_ANSWERS,
-            .ends = {config->job_id, rank, .incarnation = 1, .partition = config->index},
-            .peer = rank,
-            .outbox = &partition->outbox,
-        };
-    }
-    pskv_convoy_init(partition);
-    partition->visit_answers =
-        (pskv_message_builder){.type = PSKV_ANSWERS, .outbox = &partition->outbox};
+    TAILQ_INIT(&partition->lingering);
+    TAILQ_INIT(&partition->to_review);
+    TAILQ_INIT(&partition->uninvited);
     return partition;
 }
 
 void pskv_partition_free(pskv_partition *partition)
 {
-    if (!partition)
-        return;
-    for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
-        pskv_builder_flush(&partition->workers[rank].answers);
-        pskv_builder_clear(&partition->workers[rank].answers);
-    }
-    pskv_builder_flush(&partition->visit_answers);
-    pskv_builder_clear(&partition->visit_answers);
-    pskv_messages_clear(&partition->outbox);
-    pskv_convoy_clear(partition);
-    pskv_checkpoint_op_clear(partition);
-    pskv_visit_drop_all(&partition->visits);
-    pskv_round_clear_all(partition);
-    pskv_partition_clear_keys(partition);
-    free(partition->choices.list);
-    free(partition->workers);
-    free(partition->unflushed);
-    free(partition->is_unflushed);
+    pskv_outbox_clear(&partition->outbox);
+    pskv_round_free_all(partition);
+    pskv_keys_free_all(&partition->keys);
+    pskv_account_close(&partition->account);
+    free(partition->attendance.workers);
+    free(partition->terms);
+    free(partition->decisions);
     free(partition);
 }
 
-void pskv_partition_begin(pskv_partition *partition, uint64_t now_us)
+/* For a round in which somebody may no longer take part. */
+static void go_on(pskv_partition *partition, pskv_round *round)
 {
-    partition->now_us = partition->active_us = now_us;
-    if (partition->stance != PSKV_FOLLOWING)
-        partition->choices.over_budget =
-            partition->counters.held_bytes > partition->config.hold_bytes;
+    round->unblocked_us = partition->now_us;
+    pskv_round_advance(partition, round);
 }
 
-void pskv_partition_add_choice(pskv_partition *partition, pskv_choice choice)
+static void go_on_everywhere(pskv_partition *partition)
 {
-    pskv_choices *choices = &partition->choices;
-    choices->list =
-        pskv_memory_grow(choices->list, &choices->capacity, choices->count + 1, sizeof choice);
-    choices->list[choices->count++] = choice;
-}
-
-uint64_t pskv_partition_choose(pskv_partition *partition, uint32_t key, uint32_t chunk,
-                               uint64_t own)
-{
-    pskv_choices *choices = &partition->choices;
-    if (partition->stance == PSKV_LEADING)
-        pskv_partition_add_choice(partition, (pskv_choice){key, chunk, own, false});
-    if (partition->stance != PSKV_FOLLOWING)
-        return own;
-    for (size_t i = choices->first_untaken; i < choices->count; i++) {
-        pskv_choice *choice = &choices->list[i];
-        if (!choice->taken && choice->key == key && choice->chunk == chunk) {
-            choice->taken = true;
-            choices->first_untaken += i == choices->first_untaken;
-            return choice->value;
-        }
+    for (pskv_round *round = TAILQ_FIRST(&partition->open), *next; round; round = next) {
+        next = TAILQ_NEXT(round, link);
+        go_on(partition, round);
     }
-    return own; /* for a chunk that is yet to be copied */
 }
 
-void pskv_partition_answer(pskv_partition *partition, uint32_t rank, pskv_piece answer,
-                           pskv_slice bytes)
+static void sit_out(pskv_partition *partition, const pskv_arrival *arrival)
 {
-    if (!partition->is_unflushed[rank]) {
-        partition->is_unflushed[rank] = true;
-        partition->unflushed[partition->num_unflushed++] = rank;
+    pskv_worker_state *worker = &partition->attendance.workers[arrival->rank];
+    bool is_first = arrival->piece.detail != PSKV_SITS_OUT_KEYS;
+    if (arrival->piece.round <= worker->last_sit_out)
+        return;
+    worker->last_sit_out = arrival->piece.round;
+    if (is_first) {
+        worker->sat_out = arrival->piece.generation + 1;
+        worker->is_closing = arrival->piece.detail == PSKV_SITS_OUT_FOR_GOOD;
     }
-    pskv_builder_add(&partition->workers[rank].answers, answer, bytes, NULL, NULL);
+    for (size_t i = 0; i < arrival->bytes.size / sizeof(uint32_t); i++) {
+        uint32_t id;
+        memcpy(&id, arrival->bytes.data + i * sizeof id, sizeof id);
+        pskv_stored_key *key = pskv_keys_find(&partition->keys, id);
+        if (!key)
+            continue;
+        if (!key->busy_in)
+            key->busy_in = pskv_memory_new(partition->config->num_workers, sizeof *key->busy_in);
+        key->busy_in[arrival->rank] = is_first ? worker->sat_out : 0;
+        for (uint32_t chunk = 0; !is_first && chunk < key->num_chunks; chunk++)
+            if (key->chunks[chunk].open)
+                go_on(partition, key->chunks[chunk].open);
+    }
+    if (is_first)
+        go_on_everywhere(partition);
 }
 
-void pskv_partition_acknowledge(pskv_partition *partition, const pskv_request *request,
-                                uint16_t flags)
+/* Returns the answer's flags. */
+static uint16_t init_chunk(pskv_partition *partition, const pskv_data *batch,
+                           const pskv_arrival *arrival)
 {
-    const pskv_piece *piece = &request->piece;
-    pskv_piece answer = {
-        .key = piece->key, .chunk = piece->chunk, .serial = piece->serial, .flags = flags};
-    if (partition->failure.status == PSKV_OK)
-        pskv_partition_answer(partition, request->rank, answer, (pskv_slice){0});
+    const pskv_piece *piece = &arrival->piece;
+    const pskv_key_spec *spec = piece->detail < batch->num_specs
+                                    ? (const pskv_key_spec *)batch->specs->data + piece->detail
+                                    : NULL;
+    pskv_stored_key *key =
+        spec && spec->id == piece->key ? pskv_keys_add(&partition->keys, spec) : NULL;
+    pskv_chunk *chunk = pskv_key_chunk(key, piece->chunk);
+    if (!chunk)
+        return PSKV_PIECE_REFUSED;
+    pskv_store_result result =
+        chunk->store->kind->init(chunk->store, piece->serial, arrival->bytes);
+    if (result & PSKV_STORE_NO_MEMORY)
+        pskv_partition_out_of_memory(partition, key);
+    if (chunk->store->contents.rows > 0)
+        pskv_keys_note_change(&partition->keys, key, chunk->store);
+    return result & PSKV_STORE_REFUSED ? PSKV_PIECE_REFUSED
+           : result & PSKV_STORE_FULL  ? PSKV_PIECE_FULL
+                                       : 0;
 }
 
-void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key)
+static void take_arrival(pskv_partition *partition, const pskv_data *batch, pskv_arrival *arrival)
 {
-    if (partition->failure.status == PSKV_OK)
-        pskv_fail(&partition->failure, PSKV_ERR_MEMORY,
-                  "ran out of memory for key %s, with %s stored: add servers",
-                  pskv_quote(key->spec.name).text,
-                  pskv_phrase_bytes(partition->counters.stored_bytes).text);
-}
-
-/* Answers an init or a refusal itself; other requests are answered from their seat. */
-static void take_request(pskv_partition *partition, const pskv_data *data,
-                         const pskv_request *request)
-{
-    const pskv_piece *piece = &request->piece;
-    uint16_t flags = PSKV_PIECE_REFUSED;
-    if (partition->filling_in &&
-        pskv_partition_lacks(
-            partition, pskv_partition_chunk(partition, pskv_partition_key(partition, piece->key),
-                                            piece->chunk)))
+    const pskv_piece *piece = &arrival->piece;
+    if (piece->flags & PSKV_PIECE_SIT_OUT) {
+        sit_out(partition, arrival);
+        pskv_request_acknowledge(partition, arrival, PSKV_PIECE_SIT_OUT);
+        return;
+    }
+    pskv_stored_key *key = pskv_keys_find(&partition->keys, piece->key);
+    pskv_chunk *chunk = pskv_key_chunk(key, piece->chunk);
+    if (pskv_partition_lacks(partition, chunk))
         return;
     if (piece->flags & PSKV_PIECE_INIT) {
-        if (piece->detail < data->num_specs)
-            flags = pskv_partition_init_chunk(partition, &data->specs[piece->detail], request);
-    } else if (piece->detail <= data->num_optimizers && pskv_seat_take(partition, request)) {
+        pskv_request_acknowledge(partition, arrival, init_chunk(partition, batch, arrival));
         return;
     }
-    pskv_partition_acknowledge(partition, request, flags);
+    bool is_sound = chunk && chunk->store->is_ready && piece->detail <= batch->num_optimizers;
+    if (is_sound && piece->detail > 0)
+        arrival->optimizer = (pskv_slice){
+            batch->optimizers,
+            batch->optimizers->data + (piece->detail - 1) * sizeof(pskv_optimizer),
+            sizeof(pskv_optimizer),
+        };
+    if (!is_sound || !pskv_request_take(partition, key, chunk, arrival))
+        pskv_request_acknowledge(partition, arrival, PSKV_PIECE_REFUSED);
 }
 
-/* With many small requests, the time goes in waiting for their keys to come from memory. */
-#define LOOK_AHEAD 4
-
-void pskv_partition_look_ahead(const pskv_partition *partition, const pskv_data *data, size_t index)
+static void look_ahead(const pskv_partition *partition, const pskv_data *batch, size_t index)
 {
-    if (index + LOOK_AHEAD < data->num_pieces)
-        pskv_partition_prefetch(partition, pskv_data_piece(data, index + LOOK_AHEAD).key,
-                                pskv_data_piece(data, index + LOOK_AHEAD / 2).key);
+    if (index + LOOK_AHEAD >= batch->num_pieces)
+        return;
+    const pskv_keys *keys = &partition->keys;
+    const pskv_stored_key *key =
+        pskv_keys_find(keys, pskv_data_piece(batch, index + LOOK_AHEAD).key);
+    if (key)
+        pskv_memory_prefetch(&key->spec.name, (size_t)7 * PSKV_CACHE_LINE);
+    key = pskv_keys_find(keys, pskv_data_piece(batch, index + LOOK_AHEAD / 2).key);
+    if (key && key->chunks->open)
+        pskv_memory_prefetch(key->chunks->open, sizeof(pskv_round) + 2 * sizeof(pskv_request));
 }
 
-void pskv_partition_take_requests(pskv_partition *partition, const pskv_data *data,
-                                  pskv_cursor cursor)
+void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch, bool may_reply)
 {
-    while (cursor.index < data->num_pieces) {
-        pskv_partition_look_ahead(partition, data, cursor.index);
-        pskv_request request = pskv_request_next(data, &cursor);
-        take_request(partition, data, &request);
+    pskv_buffer *owner = batch->payload.owner;
+    const uint8_t *bytes = batch->payload.data;
+    for (size_t i = 0; i < batch->num_pieces && partition->failure.status == PSKV_OK; i++) {
+        look_ahead(partition, batch, i);
+        pskv_arrival arrival = {batch->sender.rank, .piece = pskv_data_piece(batch, i)};
+        if (arrival.piece.bytes > 0) {
+            arrival.bytes = (pskv_slice){owner, bytes, arrival.piece.bytes};
+            if (may_reply && owner->reply)
+                arrival.reply = owner->reply + (bytes - owner->data);
+            bytes += arrival.piece.bytes;
+        }
+        take_arrival(partition, batch, &arrival);
     }
 }
 
-/* The worker's requests on which nothing can happen until another worker acts. */
-static uint64_t count_parked(const pskv_partition *partition, uint32_t rank)
+/* The pushes that a dead worker has made in full stay in their rounds. */
+static void forget_worker(pskv_partition *partition, uint32_t rank)
 {
-    uint64_t parked = 0;
+    partition->attendance.workers[rank] = (pskv_worker_state){0};
+    for (size_t id = 0; id < partition->keys.capacity; id++)
+        if (partition->keys.by_id[id] && partition->keys.by_id[id]->busy_in)
+            partition->keys.by_id[id]->busy_in[rank] = 0;
+    pskv_round *round;
+    TAILQ_FOREACH (round, &partition->open, link) {
+        if (pskv_request_is_coming(&round->requests[rank]))
+            pskv_round_drop_request(partition, round, &round->requests[rank]);
+        round->requests[rank].is_kept = true;
+    }
+}
+
+void pskv_partition_take_roster(pskv_partition *partition, pskv_roster roster, pskv_slice standings)
+{
+    pskv_attendance *attendance = &partition->attendance;
+    if (roster.number <= attendance->roster.number)
+        return;
+    roster.first_generation =
+        PSKV_MAX(attendance->roster.first_generation, roster.first_generation);
+    attendance->roster = roster;
+    for (uint32_t rank = 0; rank < partition->config->num_workers; rank++) {
+        pskv_standing standing;
+        memcpy(&standing, standings.data + rank * sizeof standing, sizeof standing);
+        if (standing.incarnation != attendance->workers[rank].standing.incarnation)
+            forget_worker(partition, rank);
+        attendance->workers[rank].standing = standing;
+    }
+    go_on_everywhere(partition);
+}
+
+bool pskv_partition_has_caught_up(const pskv_partition *partition)
+{
     const pskv_round *round;
     TAILQ_FOREACH (round, &partition->open, link)
-        parked +=
-            !round->busy && !round->chunk->paused && round->seats[rank].state != PSKV_SEAT_EMPTY;
-    return parked;
-}
-
-static void reply(pskv_partition *partition, const pskv_data *to, pskv_data_type type)
-{
-    uint32_t rank = to->ends.rank;
-    pskv_data data = {.type = type, .ends = to->ends, .number = to->number};
-    if (type == PSKV_PONG)
-        data.parked = count_parked(partition, rank);
-    pskv_builder_flush(&partition->workers[rank].answers);
-    pskv_message *message = pskv_data_encode(&data, rank, 0);
-    STAILQ_INSERT_TAIL(&partition->outbox, message, link);
-}
-
-static bool admit(const pskv_partition *partition, const pskv_ends *ends)
-{
-    const pskv_partition_config *config = &partition->config;
-    if (ends->job_id != config->job_id || ends->partition != config->index ||
-        ends->rank >= config->num_workers + PSKV_MAX_OBSERVERS || ends->incarnation == 0)
-        return false;
-    return ends->rank >= config->num_workers ||
-           ends->incarnation == partition->workers[ends->rank].standing.incarnation;
-}
-
-static bool dispatch(pskv_partition *partition, pskv_slice header, const pskv_data *data)
-{
-    if (data->ends.rank >= partition->config.num_workers) {
-        pskv_visit_take(partition, data);
-        return data->type == PSKV_REQUESTS || data->type == PSKV_PING;
-    }
-    if (pskv_convoy_hold(partition, header, data))
-        return true;
-    pskv_convoy_disband(partition);
-    switch (data->type) {
-    case PSKV_REQUESTS:
-        pskv_partition_take_requests(partition, data, (pskv_cursor){0});
-        return true;
-    case PSKV_SIT_OUT:
-    case PSKV_SIT_OUT_KEYS:
-        pskv_roster_sit_out(partition, data);
-        reply(partition, data, PSKV_SAT_OUT);
-        return true;
-    case PSKV_PING:
-        reply(partition, data, PSKV_PONG);
-        return true;
-    case PSKV_CHECKPOINT_OP:
-    case PSKV_CHECKPOINT_DONE:
-        if (pskv_checkpoint_op_is_for_worker(&data->checkpoint_op))
-            pskv_checkpoint_op_pass_on(partition, data);
-        else if (data->type == PSKV_CHECKPOINT_OP)
-            pskv_checkpoint_op_take(partition, data);
-        else
+        if (round->chunk->generation < partition->attendance.roster.first_generation)
             return false;
-        return true;
-    default:
-        return false;
-    }
-}
-
-bool pskv_partition_receive(pskv_partition *partition, const pskv_message *message, uint64_t now_us)
-{
-    pskv_data data;
-    if (!pskv_data_decode(message, &data))
-        return false;
-    pskv_partition_begin(partition, now_us);
-    bool understood = admit(partition, &data.ends) && dispatch(partition, message->header, &data);
-    pskv_data_clear(&data);
-    return understood;
-}
-
-pskv_task *pskv_partition_next_task(pskv_partition *partition)
-{
-    const pskv_task *first = STAILQ_FIRST(&partition->tasks);
-    if (!first || first == &partition->checkpoint_ops.task)
-        return pskv_tasks_pop(&partition->tasks);
-    /* Any other task may change what an image points to. */
-    if (partition->checkpoint_ops.writing)
-        return NULL;
-    pskv_checkpoint_op_drop_image(partition);
-    return pskv_tasks_pop(&partition->tasks);
-}
-
-void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us)
-{
-    pskv_partition_begin(partition, now_us);
-    if (task == &partition->checkpoint_ops.task)
-        pskv_checkpoint_op_finish_writing(partition);
-    else
-        pskv_round_finish_task(partition, (pskv_round *)task);
-    pskv_checkpoint_op_resume(partition);
-}
-
-static uint64_t receipts_due_us(const pskv_partition *partition)
-{
-    const pskv_round *first = TAILQ_FIRST(&partition->lingering);
-    return first ? pskv_round_receipts_due_us(partition, first->lingering_since_us) : PSKV_NEVER;
-}
-
-bool pskv_partition_tick(pskv_partition *partition, uint64_t now_us)
-{
-    partition->now_us = now_us;
-    bool went_on = pskv_convoy_tick(partition);
-    while (receipts_due_us(partition) <= now_us) {
-        pskv_round *round = TAILQ_FIRST(&partition->lingering);
-        TAILQ_REMOVE(&partition->lingering, round, linger_link);
-        round->lingering = false;
-        if (!pskv_seat_send_receipts(partition, round, false))
-            pskv_round_linger(partition, round);
-    }
-    return went_on;
-}
-
-uint64_t pskv_partition_deadline(const pskv_partition *partition)
-{
-    return PSKV_MIN(receipts_due_us(partition), pskv_convoy_deadline(partition));
-}
-
-void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages)
-{
-    for (uint32_t i = 0; i < partition->num_unflushed; i++) {
-        uint32_t rank = partition->unflushed[i];
-        partition->is_unflushed[rank] = false;
-        pskv_builder_flush(&partition->workers[rank].answers);
-    }
-    partition->num_unflushed = 0;
-    pskv_builder_flush(&partition->visit_answers);
-    STAILQ_CONCAT(messages, &partition->outbox);
-}
-
-const pskv_error *pskv_partition_failure(const pskv_partition *partition)
-{
-    return partition->failure.status == PSKV_OK ? NULL : &partition->failure;
+    return true;
 }

@@ -1,52 +1,81 @@
-/* The core of a partition: its share of every key, with the open rounds. It has no socket,
- * clock or thread. Messages, finished tasks and the time go in; messages, tasks and a deadline
- * come out. Outgoing messages name their worker's rank as the peer. */
+/* One partition, which puts the requests to its chunks in order: it tells repeats from new pushes,
+ * gathers rounds, and knows who takes part in them. What a chunk holds is its store's business.
+ *
+ * Each call runs to completion, arithmetic included, and leaves its answers in the outbox. A backup
+ * is given what its primary was, and so comes to the same state. Only what depends on the server's
+ * memory is the primary's to decide: the account's grants, and the decisions below. */
 #pragma once
 
-#include "common/base/log.h"
-#include "common/base/message.h"
-#include "common/wire/stats.h"
-#include "server/partition/task.h"
+#include "server/partition/outbox.h"
+#include "server/partition/roster.h"
 
-typedef struct pskv_partition pskv_partition;
+typedef enum pskv_decision_kind {
+    PSKV_DECIDED_TO_DEFER, /* the push of `rank` */
+    PSKV_DECIDED_TO_SUM    /* the pushes that are in order so far */
+} pskv_decision_kind;
 
-typedef struct pskv_partition_config {
-    uint64_t job_id;
-    uint32_t index, num_partitions, num_workers;
-    uint64_t memory_bytes; /* past this, tables get no new rows */
-    uint64_t hold_bytes;   /* past this, pushes are summed as they come */
-    const pskv_kernels *kernels;
-    pskv_log log;
-    bool hold_follows_memory; /* `hold_bytes` is a quarter of `memory_bytes` */
-    /* What the host can spare at present, which limits new rows too; or NULL. */
-    uint64_t (*spare_bytes)(void);
-} pskv_partition_config;
+typedef struct pskv_decision {
+    pskv_decision_kind kind;
+    uint32_t key, chunk, rank;
+} pskv_decision;
 
-static inline void pskv_partition_config_set_memory(pskv_partition_config *config, uint64_t bytes)
-{
-    config->memory_bytes = bytes;
-    if (config->hold_follows_memory)
-        config->hold_bytes = bytes / 4;
-}
+typedef TAILQ_HEAD(pskv_rounds, pskv_round) pskv_rounds;
 
-pskv_partition *pskv_partition_new(const pskv_partition_config *config);
-/* No task may be running. Accepts NULL. */
+typedef struct pskv_partition {
+    pskv_partition_config *config;
+    uint64_t now_us;
+    pskv_keys keys;
+    pskv_account account;
+    pskv_attendance attendance;
+    pskv_outbox outbox;
+
+    pskv_rounds open, spare;
+    size_t num_spare;
+    pskv_rounds lingering; /* that owe receipts, oldest first */
+    pskv_rounds to_review; /* by holding.c, after the current events */
+    pskv_rounds uninvited; /* that lack only room for their deferred pushes */
+    pskv_term *terms;      /* room for one from each rank */
+
+    pskv_decision *decisions; /* of a primary with a backup, that are not logged yet */
+    size_t num_decisions, decisions_capacity;
+    uint32_t resync_epoch; /* a backup ignores chunks that were not copied in this epoch; or 0 */
+    uint64_t num_applied;  /* updates of any chunk */
+    uint32_t restored_in;  /* 1 + the generation of the latest restore that has begun, or 0 */
+
+    uint64_t pushed_bytes, pulled_bytes, updates, skipped, repeats, deferrals; /* see pskv_stats */
+    pskv_error failure; /* why it cannot go on, reading on from the server's name */
+} pskv_partition;
+
+/* Borrows the config until it is freed. */
+pskv_partition *pskv_partition_new(pskv_partition_config *config, uint32_t index);
 void pskv_partition_free(pskv_partition *partition);
 
-/* Borrows `message`. False if it is malformed, or is not from an observer or a living worker of
- * this job. */
-bool pskv_partition_receive(pskv_partition *partition, const pskv_message *message,
-                            uint64_t now_us);
-/* The next task to run, or NULL. Give each back, in any order, with pskv_partition_finish. */
-pskv_task *pskv_partition_next_task(pskv_partition *partition);
-void pskv_partition_finish(pskv_partition *partition, pskv_task *task, uint64_t now_us);
-/* Call it after every event. Returns whether there may be new tasks. */
-bool pskv_partition_tick(pskv_partition *partition, uint64_t now_us);
-uint64_t pskv_partition_deadline(const pskv_partition *partition);
-/* Appends all that there is to send. */
-void pskv_partition_flush(pskv_partition *partition, pskv_messages *messages);
+/* Whether this is a living worker's latest process. */
+static inline bool pskv_partition_hears(const pskv_partition *partition, const pskv_sender *sender)
+{
+    return sender->rank < partition->config->num_workers && sender->incarnation > 0 &&
+           sender->incarnation == partition->attendance.workers[sender->rank].standing.incarnation;
+}
 
-/* Why it cannot go on, reading on from the server's name; or NULL. */
-const pskv_error *pskv_partition_failure(const pskv_partition *partition);
-/* Adds to `stats`, which the caller then clears. News of a key is given once. */
-void pskv_partition_survey(pskv_partition *partition, uint64_t now_us, pskv_stats *stats);
+/* Whether it is a backup that has yet to get the chunk, which may be NULL. */
+static inline bool pskv_partition_lacks(const pskv_partition *partition, const pskv_chunk *chunk)
+{
+    return partition->resync_epoch && (!chunk || chunk->copied_in != partition->resync_epoch);
+}
+
+/* Borrows a batch from a worker that it hears. With `may_reply`, answers may overwrite the reply
+ * buffer of its payload. */
+void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch, bool may_reply);
+/* Does nothing with a roster that it has seen. There is a standing for every rank. */
+void pskv_partition_take_roster(pskv_partition *partition, pskv_roster roster,
+                                pskv_slice standings);
+/* Whether nothing is left to do of the generations that everybody sits out. */
+bool pskv_partition_has_caught_up(const pskv_partition *partition);
+
+/* observer.c: answers a batch of an observer's, which changes nothing. */
+void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch);
+
+/* stats.c */
+void pskv_partition_add_stats(pskv_partition *partition, pskv_stats *stats);
+/* The worker's requests on which nothing can happen until another worker acts. */
+uint64_t pskv_partition_count_parked(const pskv_partition *partition, uint32_t rank);

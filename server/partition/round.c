@@ -1,51 +1,73 @@
-/* Combining the pushes to a chunk, and applying them. A sync round waits for every worker that
- * does not sit out, and is summed in rank order; a push to any other key is a round by itself. */
+#include "server/partition/round.h"
+
 #include <stdlib.h>
 
-#include "common/base/clock.h"
-#include "common/base/memory.h"
+#include "common/base/error.h"
 #include "common/model/optimizer.h"
-#include "server/partition/state.h"
 
-/* A receipt waits for the answer that would make it needless. That keeps workers that are nearly
- * in step together, and lets their bytes be summed where they arrived. It waits longer while the
- * partition has other work, as the missing push is then likely to be behind that. */
-#define IDLE_LINGER_US (4 * PSKV_MS)
-#define BUSY_LINGER_US (24 * PSKV_MS)
-/* Summing fewer pushes than this ahead of their round's end costs more than it frees. */
-#define FOLD_AT_PUSHES 4
-#define MAX_SPARE_SEATS 16384
+/* Closed rounds are kept for the next, up to this many requests in all. */
+#define MAX_SPARE_REQUESTS 4096
 
-pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, uint32_t number)
+void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key)
 {
-    size_t num_workers = partition->config.num_workers;
+    const pskv_budget *budget = &partition->config->budget;
+    if (partition->failure.status == PSKV_OK)
+        pskv_fail(&partition->failure, PSKV_ERR_MEMORY,
+                  "ran out of memory for key %s, with %s stored: add servers",
+                  pskv_quote(key->spec.name).text,
+                  pskv_phrase_bytes(budget->primary_bytes + budget->backup_bytes).text);
+    partition->outbox.is_muted = true;
+}
+
+pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk)
+{
+    if (chunk->open)
+        return chunk->open;
+    uint32_t num_workers = partition->config->num_workers;
     pskv_round *round = TAILQ_FIRST(&partition->spare);
     if (round) {
         TAILQ_REMOVE(&partition->spare, round, link);
         partition->num_spare--;
     } else {
-        round = pskv_memory_new(1, sizeof *round +
-                                       num_workers * (sizeof(pskv_seat) + sizeof(pskv_term)));
-        round->terms = (pskv_term *)(round->seats + num_workers);
+        round = pskv_memory_new(1, sizeof *round + num_workers * sizeof(pskv_request));
+        round->count[PSKV_REQUEST_NONE] = num_workers;
     }
     round->key = key;
-    round->chunk_number = number;
-    round->chunk = pskv_partition_chunk(partition, key, number);
-    round->chunk->open = round;
-    round->next_rank = 0;
-    round->since_us = partition->now_us;
+    round->chunk = chunk;
     TAILQ_INSERT_TAIL(&partition->open, round, link);
-    return round;
+    return chunk->open = round;
 }
 
-static void retire(pskv_partition *partition, pskv_round *round)
+void pskv_round_enqueue(pskv_round *round, pskv_rounds *queue)
+{
+    if (round->queue == queue)
+        return;
+    if (round->queue)
+        TAILQ_REMOVE(round->queue, round, queue_link);
+    if (queue)
+        TAILQ_INSERT_TAIL(queue, round, queue_link);
+    round->queue = queue;
+}
+
+void pskv_round_linger(pskv_partition *partition, pskv_round *round)
+{
+    if (round->is_lingering)
+        return;
+    round->is_lingering = true;
+    round->lingering_since_us = partition->now_us;
+    TAILQ_INSERT_TAIL(&partition->lingering, round, linger_link);
+}
+
+static void close_round(pskv_partition *partition, pskv_round *round)
 {
     round->chunk->open = NULL;
     TAILQ_REMOVE(&partition->open, round, link);
-    if (round->lingering)
+    if (round->is_lingering)
         TAILQ_REMOVE(&partition->lingering, round, linger_link);
-    round->lingering = false;
-    if (partition->num_spare * partition->config.num_workers >= MAX_SPARE_SEATS) {
+    pskv_round_enqueue(round, NULL);
+    round->is_lingering = round->is_prompt = false;
+    round->next_rank = 0;
+    if (partition->num_spare * partition->config->num_workers >= MAX_SPARE_REQUESTS) {
         free(round);
         return;
     }
@@ -53,341 +75,293 @@ static void retire(pskv_partition *partition, pskv_round *round)
     partition->num_spare++;
 }
 
-void pskv_round_linger(pskv_partition *partition, pskv_round *round)
+void pskv_round_drop_request(pskv_partition *partition, pskv_round *round, pskv_request *request)
 {
-    if (round->lingering)
-        return;
-    round->lingering = true;
-    round->lingering_since_us = partition->now_us;
-    TAILQ_INSERT_TAIL(&partition->lingering, round, linger_link);
-}
-
-uint64_t pskv_round_receipts_due_us(const pskv_partition *partition, uint64_t since_us)
-{
-    uint64_t idle_since_us = PSKV_MAX(since_us, partition->active_us);
-    return PSKV_MIN(idle_since_us + IDLE_LINGER_US, since_us + BUSY_LINGER_US);
-}
-
-/* Starts a task on the held pushes of the ranks that the round now covers. */
-static void start_task(pskv_partition *partition, pskv_round *round, pskv_task task)
-{
-    const pskv_key_spec *spec = &round->key->spec;
-    size_t num_terms = 0, bytes = 0;
-    bool lent = false;
-    for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
-        pskv_seat *seat = &round->seats[rank];
-        if (seat->state != PSKV_SEAT_HELD)
-            continue;
-        seat->state = PSKV_SEAT_SUMMING;
-        round->terms[num_terms++] =
-            (pskv_term){.data = seat->bytes.data, .weight = seat->weight, .size = seat->bytes.size};
-        bytes += seat->bytes.size;
-        lent |= seat->bytes.owner->lent;
+    pskv_round_hold(partition, &request->bytes, (pskv_slice){0});
+    if (request->state != PSKV_REQUEST_READING) {
+        pskv_round_hold(partition, &request->staged, (pskv_slice){0});
+        pskv_slice_drop(&request->optimizer);
     }
-    round->num_held -= (uint32_t)num_terms;
-    round->num_ordered = 0;
-    round->task = task;
-    round->task.bytes = bytes;
-    round->task.sum = (pskv_sum){
-        .kernels = partition->config.kernels,
-        .dtype = spec->dtype,
-        .coding = spec->coding,
-        .count = spec->table ? spec->count : pskv_key_chunk_elements(spec, round->chunk_number),
-        .weighted = spec->reduce == PSKV_MEAN,
-        .partial = round->partial ? round->partial->data : NULL,
-        .lent = lent,
-        .terms = round->terms,
-        .num_terms = num_terms,
-    };
-    round->busy = true;
-    STAILQ_INSERT_TAIL(&partition->tasks, &round->task, link);
+    pskv_round_set_state(round, request, PSKV_REQUEST_NONE);
+    request->has_answer = request->awaits_receipt = request->is_invited = false;
 }
 
-static void start_fold(pskv_partition *partition, pskv_round *round, uint32_t end_rank)
+void pskv_round_send(pskv_partition *partition, const pskv_round *round, uint32_t rank,
+                     pskv_piece answer, pskv_slice bytes)
 {
-    const pskv_key_spec *spec = &round->key->spec;
-    pskv_buffer *partial = round->partial;
-    if (!partial)
-        partial = pskv_buffer_new(pskv_key_chunk_elements(spec, round->chunk_number) *
-                                  pskv_dtype_size(pskv_dtype_wide(spec->dtype)));
-    if (!partial) {
+    const pskv_standing *standing = &partition->attendance.workers[rank].standing;
+    answer.key = round->key->spec.id;
+    answer.chunk = round->chunk->store->chunk;
+    answer.serial = round->requests[rank].serial;
+    /* The answer to a dead worker must not reach its successor. */
+    if (round->chunk->generation >= standing->first_generation)
+        pskv_outbox_answer(&partition->outbox, rank, standing->incarnation, answer, bytes);
+}
+
+static void answer(pskv_partition *partition, pskv_round *round, uint32_t rank, pskv_slice bytes,
+                   bool is_full)
+{
+    const pskv_chunk *chunk = round->chunk;
+    pskv_request *request = &round->requests[rank];
+    bool pushed = request->flags & PSKV_PIECE_PUSH;
+    pskv_piece piece = {.version = chunk->version};
+    if (pskv_rule_is_optimizer(round->key->rule))
+        piece.flags |= PSKV_PIECE_OPTIMIZED;
+    if (round->unblocked_us > request->arrived_us && round->key->spec.mode != PSKV_MODE_ASYNC)
+        piece.held_up_us = round->unblocked_us - request->arrived_us;
+    if (pushed && chunk->skipped_for) {
+        piece.flags |= PSKV_PIECE_NONFINITE;
+        piece.detail = (uint16_t)(chunk->skipped_for - 1);
+    }
+    if (is_full || (pushed && chunk->was_full))
+        piece.flags |= PSKV_PIECE_FULL;
+    if (!request->is_repeat)
+        partition->pulled_bytes += bytes.size;
+    pskv_round_send(partition, round, rank, piece, bytes);
+    pskv_round_drop_request(partition, round, request);
+}
+
+/* The most pushes that a worker may have made and still read. */
+static uint64_t furthest_reader(const pskv_partition *partition, const pskv_round *round)
+{
+    const pskv_stored_key *key = round->key;
+    uint64_t furthest = UINT64_MAX;
+    if (key->spec.mode != PSKV_MODE_STALE)
+        return furthest;
+    for (uint32_t rank = 0; rank < partition->config->num_workers; rank++)
+        if (!pskv_roster_is_absent(&partition->attendance, key, rank, round->chunk->generation))
+            furthest = PSKV_MIN(furthest,
+                                pskv_chunk_applied(key, round->chunk, rank) + key->spec.staleness);
+    return furthest;
+}
+
+static void answer_readers(pskv_partition *partition, pskv_round *round)
+{
+    pskv_chunk_store *store = round->chunk->store;
+    uint64_t furthest = furthest_reader(partition, round);
+    pskv_slice read = {0};
+    bool is_of_all = false; /* it was read with no query, and so serves the next such reader too */
+    for (uint32_t rank = 0;
+         rank < partition->config->num_workers && round->count[PSKV_REQUEST_READING]; rank++) {
+        const pskv_request *request = &round->requests[rank];
+        bool pulls = request->flags & PSKV_PIECE_PULL;
+        if (request->state != PSKV_REQUEST_READING || (pulls && request->pushes > furthest))
+            continue;
+        if (!pulls || request->has_answer) {
+            answer(partition, round, rank, request->bytes, false);
+            continue;
+        }
+        pskv_store_result result = 0;
+        if (!is_of_all || request->bytes.size > 0) {
+            pskv_slice_drop(&read);
+            result = store->kind->read(store, request->bytes, !(request->flags & PSKV_PIECE_PEEK),
+                                       &read);
+            is_of_all = request->bytes.size == 0;
+        }
+        if (!is_of_all)
+            pskv_keys_note_change(&partition->keys, round->key, store);
+        if (result & PSKV_STORE_NO_MEMORY)
+            pskv_partition_out_of_memory(partition, round->key);
+        answer(partition, round, rank, read, result & PSKV_STORE_FULL);
+    }
+    pskv_slice_drop(&read);
+}
+
+/* The held pushes of the ranks from `first` to before `end`, after the partial sum. */
+static pskv_terms list_terms(const pskv_partition *partition, const pskv_round *round,
+                             uint32_t first, uint32_t end)
+{
+    pskv_term *term = partition->terms;
+    for (const pskv_request *each = round->requests + first; each < round->requests + end; each++)
+        if (each->state == PSKV_REQUEST_HELD)
+            *term++ = (pskv_term){each->bytes.data, each->weight, each->bytes.size, each->reply};
+    return (pskv_terms){round->partial, partition->terms, (size_t)(term - partition->terms)};
+}
+
+void pskv_round_sum_ordered(pskv_partition *partition, pskv_round *round)
+{
+    const pskv_chunk_store *store = round->chunk->store;
+    pskv_terms terms = list_terms(partition, round, 0, round->next_rank);
+    pskv_slice partial = store->kind->sum(store, &terms);
+    if (!partial.owner) {
         pskv_partition_out_of_memory(partition, round->key);
         return;
     }
-    round->first_rank = 0;
-    round->end_rank = end_rank;
-    start_task(partition, round, (pskv_task){.kind = PSKV_TASK_FOLD, .output = partial->data});
-    round->partial = partial;
-}
-
-/* Sums ahead where that frees memory: in rank order if it can, and past the budget regardless. */
-static void fold_early(pskv_partition *partition, pskv_round *round)
-{
-    if (round->key->spec.table)
-        return;
-    bool over_budget = partition->choices.over_budget;
-    uint32_t enough = round->partial ? 1 : 2;
-    if (round->num_ordered >= (over_budget ? enough : FOLD_AT_PUSHES)) {
-        start_fold(partition, round, round->next_rank);
-    } else if (over_budget && round->num_held >= enough) {
-        if (partition->counters.unordered_sums++ == 0)
-            pskv_log_write(&partition->config.log, PSKV_LOG_WARNING,
-                           "pushes that wait for a slower worker take over %s, so they are now "
-                           "summed as they come, and this run is no longer reproducible to the "
-                           "bit: raise PSKV_HOLD_BYTES, or add servers",
-                           pskv_phrase_bytes(partition->config.hold_bytes).text);
-        start_fold(partition, round, partition->config.num_workers);
-    }
-}
-
-/* Ends the round for the ranks that it covers: only their answers are left. */
-static void complete(pskv_partition *partition, pskv_round *round, uint32_t skipped_for)
-{
-    pskv_chunk *chunk = round->chunk;
-    for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
-        pskv_seat *seat = &round->seats[rank];
-        if (!pskv_seat_has_pushed(seat))
+    pskv_round_hold(partition, &round->partial, partial);
+    for (pskv_request *each = round->requests; each < round->requests + round->next_rank; each++) {
+        if (each->state != PSKV_REQUEST_HELD)
             continue;
-        round->num_held -= seat->state == PSKV_SEAT_HELD;
-        pskv_seat_drop_bytes(partition, seat);
-        pskv_slice_drop(&seat->optimizer);
-        seat->state = PSKV_SEAT_READING;
-        round->num_pushes--;
-        round->num_readers++;
+        pskv_round_hold(partition, &each->bytes, (pskv_slice){0});
+        pskv_round_set_state(round, each, PSKV_REQUEST_SUMMED);
     }
-    partition->counters.skipped += skipped_for && round->chunk_number == 0;
-    pskv_buffer_unref(round->partial);
-    round->partial = NULL;
     round->num_ordered = 0;
-    if (round->key->spec.mode == PSKV_MODE_SYNC) {
-        round->next_rank = 0;
-        chunk->rounds++;
-        chunk->skipped_for = skipped_for;
-        return;
-    }
-    if (!chunk->applied)
-        chunk->applied = pskv_memory_new(partition->config.num_workers, sizeof *chunk->applied);
-    chunk->applied[round->first_rank]++;
 }
 
-void pskv_chunk_count_update(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
-                             uint32_t number, const pskv_optimizer *optimizer)
-{
-    partition->counters.updates += number == 0;
-    pskv_survey_update(partition, key, number, ++chunk->version, optimizer);
-}
-
-const pskv_optimizer *pskv_chunk_optimizer(const pskv_chunk *chunk)
+static const pskv_optimizer *optimizer_in(pskv_slice slice)
 {
     static const pskv_optimizer no_rule = {.size = sizeof no_rule, .rescale = 1};
-    return chunk->optimizer.data ? (const pskv_optimizer *)chunk->optimizer.data : &no_rule;
+    return slice.data ? (const pskv_optimizer *)slice.data : &no_rule;
 }
 
-/* What the contributors of a round have to say together. Ranks are 1 + the lowest, or 0. */
-typedef struct tally {
-    const pskv_optimizer *optimizer;
-    uint32_t leader, nonfinite, unvetted;
-    double weight;
-} tally;
-
-static void compare_optimizers(pskv_partition *partition, const pskv_round *round,
-                               const tally *so_far, uint32_t rank, const pskv_optimizer *optimizer)
+static void warn_of_optimizers(pskv_partition *partition, const pskv_round *round, uint32_t chosen,
+                               uint32_t other)
 {
     /* Only a key's first chunk speaks, so that one server warns and not all. */
-    if (round->chunk_number > 0 || partition->warned_of_optimizers ||
-        optimizer == so_far->optimizer || pskv_optimizer_equal(optimizer, so_far->optimizer))
+    if (round->chunk->store->chunk > 0 || partition->account.is_backup ||
+        atomic_exchange(&partition->config->has_warned_of_optimizers, true))
         return;
-    partition->warned_of_optimizers = true;
-    pskv_log_write(&partition->config.log, PSKV_LOG_WARNING,
+    pskv_log_write(&partition->config->log, PSKV_LOG_WARNING,
                    "key %s: worker %u pushed with %s, but worker %u with %s; the lowest rank's "
                    "hyperparameters apply. Run schedules on the key's version, not on a worker's "
                    "own count of steps",
-                   pskv_quote(round->key->spec.name).text, so_far->leader - 1,
-                   pskv_optimizer_describe(so_far->optimizer).text, rank,
-                   pskv_optimizer_describe(optimizer).text);
+                   pskv_quote(round->key->spec.name).text, chosen,
+                   pskv_optimizer_describe(optimizer_in(round->requests[chosen].optimizer)).text,
+                   other,
+                   pskv_optimizer_describe(optimizer_in(round->requests[other].optimizer)).text);
 }
 
-static tally take_tally(pskv_partition *partition, const pskv_round *round)
+/* What the pushes of a round say together. Each rank is 1 + the lowest such, or 0. */
+typedef struct tally {
+    uint32_t with_optimizer, nonfinite, unchecked;
+    double weight;
+} tally;
+
+/* Also gives the chunk the optimizer of the lowest rank that names one. */
+static tally take_tally(pskv_partition *partition, pskv_round *round, uint32_t first, uint32_t end)
 {
-    tally result = {.optimizer = pskv_chunk_optimizer(round->chunk)};
-    for (uint32_t rank = round->first_rank; rank < round->end_rank; rank++) {
-        const pskv_seat *seat = &round->seats[rank];
-        if (!pskv_seat_has_pushed(seat))
+    pskv_slice *chosen = &round->chunk->optimizer;
+    tally all = {0};
+    for (uint32_t rank = first; rank < end; rank++) {
+        const pskv_request *request = &round->requests[rank];
+        if (!pskv_request_has_pushed(request))
             continue;
-        const pskv_optimizer *optimizer = (const pskv_optimizer *)seat->optimizer.data;
-        if (optimizer && result.leader) {
-            compare_optimizers(partition, round, &result, rank, optimizer);
-        } else if (optimizer) {
-            result.leader = rank + 1;
-            result.optimizer = optimizer;
+        bool differs = request->optimizer.data &&
+                       !(chosen->data && pskv_optimizer_equal(optimizer_in(request->optimizer),
+                                                              optimizer_in(*chosen)));
+        if (differs && all.with_optimizer) {
+            warn_of_optimizers(partition, round, all.with_optimizer - 1, rank);
+        } else if (differs) {
+            pskv_slice_drop(chosen);
+            *chosen = pskv_slice_ref(request->optimizer);
         }
-        if (!result.nonfinite && (seat->flags & PSKV_PIECE_NONFINITE))
-            result.nonfinite = rank + 1;
-        if (!result.unvetted && !(seat->flags & PSKV_PIECE_CHECKED))
-            result.unvetted = rank + 1;
-        result.weight += seat->weight;
+        if (!all.with_optimizer && request->optimizer.data)
+            all.with_optimizer = rank + 1;
+        if (!all.nonfinite && (request->flags & PSKV_PIECE_NONFINITE))
+            all.nonfinite = rank + 1;
+        if (!all.unchecked && !(request->flags & PSKV_PIECE_CHECKED))
+            all.unchecked = rank + 1;
+        all.weight += request->weight;
     }
+    return all;
+}
+
+static pskv_store_result update_store(pskv_partition *partition, const pskv_round *round,
+                                      pskv_terms terms, const tally *all)
+{
+    pskv_chunk *chunk = round->chunk;
+    const pskv_optimizer *optimizer = optimizer_in(chunk->optimizer);
+    pskv_update update = {terms, all->weight, optimizer,
+                          all->unchecked && pskv_rule_is_optimizer(optimizer->rule)};
+    pskv_store_result result = chunk->store->kind->apply(chunk->store, &update);
+    if (result & PSKV_STORE_NO_MEMORY)
+        pskv_partition_out_of_memory(partition, round->key);
+    if (result & PSKV_STORE_NONFINITE)
+        return result;
+    chunk->version++;
+    partition->num_applied++;
+    partition->updates += chunk->store->chunk == 0;
+    round->key->rule = optimizer->rule;
+    round->key->lr = optimizer->lr;
+    pskv_keys_note_change(&partition->keys, round->key, chunk->store);
     return result;
 }
 
+/* Applies the pushes of the ranks from `first` to before `end`, which then only await answers. */
 static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, uint32_t end)
 {
     pskv_chunk *chunk = round->chunk;
-    round->first_rank = first;
-    round->end_rank = end;
-    chunk->was_full = false;
-    chunk->skipped_for = 0;
-    tally all = take_tally(partition, round);
-    if (all.leader) {
-        pskv_slice_drop(&chunk->optimizer);
-        chunk->optimizer = pskv_slice_ref(round->seats[all.leader - 1].optimizer);
+    bool is_sync = round->key->spec.mode == PSKV_MODE_SYNC;
+    tally all = take_tally(partition, round, first, end);
+    pskv_store_result result = 0;
+    if (!all.nonfinite && all.weight > 0)
+        result = update_store(partition, round, list_terms(partition, round, first, end), &all);
+    uint32_t culprit = result & PSKV_STORE_NONFINITE ? all.unchecked : all.nonfinite;
+    partition->skipped += culprit && chunk->store->chunk == 0;
+    chunk->skipped_for = result & PSKV_STORE_OVERFLOWED ? 1 + PSKV_NO_CULPRIT
+                         : is_sync                      ? culprit
+                                                        : 0;
+    chunk->was_full = result & PSKV_STORE_FULL;
+
+    for (pskv_request *each = round->requests + first; each < round->requests + end; each++) {
+        if (!pskv_request_has_pushed(each))
+            continue;
+        each->has_answer =
+            each->state == PSKV_REQUEST_HELD && each->reply && (result & PSKV_STORE_REPLIED);
+        if (each->has_answer)
+            each->bytes.data = each->reply;
+        else
+            pskv_round_hold(partition, &each->bytes, (pskv_slice){0});
+        pskv_slice_drop(&each->optimizer);
+        pskv_round_set_state(round, each, PSKV_REQUEST_READING);
     }
-    if (all.nonfinite || all.weight == 0 || round->key->spec.count == 0) {
-        if (!all.nonfinite && all.weight > 0)
-            pskv_chunk_count_update(partition, round->key, chunk, round->chunk_number,
-                                    all.optimizer);
-        complete(partition, round, all.nonfinite);
-        return;
-    }
-    pskv_task task = {
-        .kind = PSKV_TASK_UPDATE,
-        .optimizer = all.optimizer,
-        .vet = all.unvetted && pskv_rule_is_optimizer(all.optimizer->rule),
-        .total_weight = all.weight,
-    };
-    if (chunk->table) {
-        start_task(partition, round, task);
-        pskv_table_prepare_update(partition, round);
-        return;
-    }
-    if (pskv_buffer_is_shared(chunk->value)) {
-        round->output = pskv_buffer_new(chunk->value->size);
-        if (!round->output) {
-            pskv_partition_out_of_memory(partition, round->key);
-            return;
-        }
-    }
-    round->state_bytes = chunk->state.bytes;
-    task.state = &chunk->state;
-    task.value = chunk->value->data;
-    task.output = (round->output ? round->output : chunk->value)->data;
-    start_task(partition, round, task);
-    pskv_echo_offer(round);
+    pskv_round_hold(partition, &round->partial, (pskv_slice){0});
+    round->next_rank = round->num_ordered = 0;
+    if (!is_sync && !chunk->applied)
+        chunk->applied = pskv_memory_new(partition->config->num_workers, sizeof *chunk->applied);
+    ++*(is_sync ? &chunk->rounds : &chunk->applied[first]);
 }
 
-/* Returns whether it applied the round. */
-static bool advance_sync(pskv_partition *partition, pskv_round *round)
+/* Returns whether it applied any push. */
+static bool try_to_apply(pskv_partition *partition, pskv_round *round)
 {
-    uint32_t num_workers = partition->config.num_workers;
+    uint32_t num_workers = partition->config->num_workers;
+    if (round->key->spec.mode != PSKV_MODE_SYNC) {
+        uint32_t rank = 0;
+        while (!pskv_request_has_pushed(&round->requests[rank]))
+            rank++;
+        apply(partition, round, rank, rank + 1);
+        return true;
+    }
     for (; round->next_rank < num_workers; round->next_rank++) {
-        const pskv_seat *seat = &round->seats[round->next_rank];
-        if (!pskv_seat_has_pushed(seat) &&
-            !pskv_roster_is_absent(partition, round->key, round->next_rank,
-                                   round->chunk->generation)) {
-            fold_early(partition, round);
+        const pskv_request *request = &round->requests[round->next_rank];
+        if (!pskv_request_has_pushed(request) &&
+            (pskv_request_is_coming(request) ||
+             !pskv_roster_is_absent(&partition->attendance, round->key, round->next_rank,
+                                    round->chunk->generation)))
             return false;
-        }
-        round->num_ordered += seat->state == PSKV_SEAT_HELD;
+        round->num_ordered += request->state == PSKV_REQUEST_HELD;
     }
     apply(partition, round, 0, num_workers);
     return true;
 }
 
-/* Workers take turns, so that none starves while tasks queue. */
-static void apply_next_push(pskv_partition *partition, pskv_round *round)
-{
-    uint32_t rank = round->next_rank % partition->config.num_workers;
-    while (!pskv_seat_has_pushed(&round->seats[rank]))
-        rank = (rank + 1) % partition->config.num_workers;
-    round->next_rank = rank + 1;
-    apply(partition, round, rank, rank + 1);
-}
-
 void pskv_round_advance(pskv_partition *partition, pskv_round *round)
 {
-    while (!round->busy && !round->chunk->paused && partition->failure.status == PSKV_OK) {
-        pskv_seat_answer_readers(partition, round);
-        if (round->num_pushes == 0 || round->busy)
-            break;
-        if (round->key->spec.mode != PSKV_MODE_SYNC)
-            apply_next_push(partition, round);
-        else if (!advance_sync(partition, round))
-            break;
+    do {
+        if (round->count[PSKV_REQUEST_READING] > 0)
+            answer_readers(partition, round);
+    } while (pskv_round_count_pushed(round) > 0 && try_to_apply(partition, round));
+    uint32_t num_coming = pskv_round_count_coming(round);
+    if (round->invited_bytes > 0 && num_coming == 0) {
+        partition->config->budget.invited_bytes -= round->invited_bytes;
+        round->invited_bytes = 0;
     }
-    if (round->num_pushes + round->num_readers == 0 && !round->busy)
-        retire(partition, round);
-    else if (round->num_prompt > 0)
-        pskv_seat_send_receipts(partition, round, true);
+    if (round->count[PSKV_REQUEST_NONE] == partition->config->num_workers)
+        close_round(partition, round);
+    else if (num_coming > 0 || round->is_prompt ||
+             round->num_ordered >= (round->partial.owner ? 1 : PSKV_SUM_AHEAD_AT))
+        pskv_round_enqueue(round, &partition->to_review);
 }
 
-static void finish_fold(pskv_partition *partition, pskv_round *round)
-{
-    for (uint32_t rank = 0; rank < round->end_rank; rank++) {
-        pskv_seat *seat = &round->seats[rank];
-        if (seat->state == PSKV_SEAT_SUMMING) {
-            seat->state = PSKV_SEAT_SUMMED;
-            pskv_seat_drop_bytes(partition, seat);
-        }
-    }
-}
-
-static void finish_update(pskv_partition *partition, pskv_round *round)
-{
-    pskv_chunk *chunk = round->chunk;
-    pskv_buffer *spent = round->output;
-    round->output = NULL;
-    if (chunk->table)
-        chunk->was_full = pskv_table_settle(partition, round->key, chunk->table);
-    else
-        partition->counters.stored_bytes += chunk->state.bytes - round->state_bytes;
-    if (round->task.result == PSKV_TASK_NO_MEMORY) {
-        pskv_partition_out_of_memory(partition, round->key);
-    } else if (round->task.result == PSKV_TASK_NONFINITE) {
-        complete(partition, round, take_tally(partition, round).unvetted);
-    } else {
-        if (spent) {
-            pskv_buffer *old = chunk->value;
-            chunk->value = spent;
-            spent = old;
-        }
-        pskv_chunk_count_update(partition, round->key, chunk, round->chunk_number,
-                                round->task.optimizer);
-        pskv_echo_keep(round);
-        complete(partition, round, 0);
-        if (round->task.result == PSKV_TASK_OVERFLOWED)
-            chunk->skipped_for = 1 + PSKV_NO_CULPRIT;
-    }
-    pskv_buffer_unref(spent);
-}
-
-void pskv_round_finish_task(pskv_partition *partition, pskv_round *round)
-{
-    round->busy = false;
-    if (round->task.kind == PSKV_TASK_FOLD)
-        finish_fold(partition, round);
-    else if (round->task.optimizer)
-        finish_update(partition, round);
-    else
-        pskv_table_finish_read(partition, round);
-    if (round->visits)
-        pskv_visit_resume_all(partition, &round->visits);
-    pskv_round_advance(partition, round);
-}
-
-void pskv_round_clear_all(pskv_partition *partition)
+void pskv_round_free_all(pskv_partition *partition)
 {
     TAILQ_CONCAT(&partition->open, &partition->spare, link);
     for (pskv_round *round = TAILQ_FIRST(&partition->open), *next; round; round = next) {
         next = TAILQ_NEXT(round, link);
-        for (uint32_t rank = 0; rank < partition->config.num_workers; rank++) {
-            pskv_slice_drop(&round->seats[rank].bytes);
-            pskv_slice_drop(&round->seats[rank].optimizer);
-            pskv_buffer_unref(round->seats[rank].echo);
-        }
-        pskv_buffer_unref(round->partial);
-        pskv_buffer_unref(round->output);
-        pskv_slice_drop(&round->task.ids);
-        pskv_visit_drop_all(&round->visits);
+        for (uint32_t rank = 0; rank < partition->config->num_workers; rank++)
+            pskv_round_drop_request(partition, round, &round->requests[rank]);
+        pskv_slice_drop(&round->partial);
+        partition->config->budget.invited_bytes -= round->invited_bytes;
         free(round);
     }
 }

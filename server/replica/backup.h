@@ -1,22 +1,16 @@
-/* A backup: it replays the primary's log on a partition of its own, whose answers go nowhere. */
+/* A backup: it replays its primary's log on a partition of its own, whose answers go nowhere. */
 #pragma once
 
-#include "server/partition/state.h"
+#include "server/snapshot/checkpoint_service.h"
 
-typedef struct pskv_follower pskv_follower;
+typedef struct pskv_backup pskv_backup;
 
-/* Borrows the partition, which is new. */
-pskv_follower *pskv_follower_new(pskv_partition *partition, uint32_t epoch);
-/* Leaves the partition to go on by itself, from the last event that was replayed. Accepts NULL. */
-void pskv_follower_free(pskv_follower *follower);
+/* Borrows the checkpoint operations and their partition, which is new. */
+pskv_backup *pskv_backup_new(pskv_checkpoint_service *checkpoints, uint32_t epoch);
+/* Leaves the partition to go on by itself, from the last entry that was replayed. Accepts NULL. */
+void pskv_backup_free(pskv_backup *backup);
 
-/* Borrows `message`, a part of the log whose number is `number`. */
-void pskv_follower_receive(pskv_follower *follower, const pskv_message *message, uint64_t number);
-/* In place of pskv_partition_finish. */
-void pskv_follower_finish(pskv_follower *follower, pskv_task *task);
+/* Borrows a message of the log. If it cannot follow that, the partition fails. */
+void pskv_backup_take(pskv_backup *backup, const pskv_data *log);
 /* Returns an acknowledgement, or NULL if none is due. */
-pskv_message *pskv_follower_flush(pskv_follower *follower);
-
-bool pskv_follower_is_whole(const pskv_follower *follower);
-/* The primary's time at the last event. */
-uint64_t pskv_follower_time(const pskv_follower *follower);
+pskv_message *pskv_backup_flush(pskv_backup *backup, uint64_t peer);

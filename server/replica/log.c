@@ -9,6 +9,4 @@ void pskv_codec_entry(pskv_codec *codec, pskv_entry *entry)
     pskv_codec_u64(codec, &entry->value);
     pskv_codec_bytes(codec, &bytes, &entry->bytes.size);
     entry->bytes.data = bytes;
-    pskv_codec_u64(codec, &entry->now_us);
-    pskv_codec_bool(codec, &entry->over_budget);
 }

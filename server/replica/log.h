@@ -1,20 +1,22 @@
-/* The log that a primary sends to its backup: every event that it was given, in order. A message
- * carries a run of entries, and the payload of the last. */
+/* The log that a primary sends to its backup: all that it was given or has decided, in order. A
+ * message carries a run of entries, and the payload of the last. */
 #pragma once
 
 #include "common/wire/codec.h"
 
 typedef enum pskv_entry_kind {
-    PSKV_ENTRY_CHOICE, /* `key`, `chunk` and `value`; it belongs to the next event */
-    PSKV_ENTRY_PART,   /* `bytes` of a snapshot whose size is `value`, for the next event */
-    /* Events. */
-    PSKV_ENTRY_MESSAGE, /* from a worker; `bytes` is its header */
-    PSKV_ENTRY_FINISH,  /* the task of `key` and `chunk` has ended */
+    /* These belong to the next entry of the other kinds. */
+    PSKV_ENTRY_GRANT, /* of `value` bytes, to `key` and `chunk` */
+    PSKV_ENTRY_PART,  /* `bytes` of a copy whose size is `value` */
+
+    PSKV_ENTRY_MESSAGE, /* a worker's batch or checkpoint operation; `bytes` is its header */
     PSKV_ENTRY_ROSTER,  /* its number is `value`, its generation `key`, its payload `bytes` */
-    /* Filling. Each of the first three has a snapshot. */
+    /* Decisions on the round of `key` and `chunk`. */
+    PSKV_ENTRY_DEFER, /* for the rank `value` */
+    PSKV_ENTRY_SUM,
+    /* Filling a new backup. The first two have a copy. */
     PSKV_ENTRY_WORKERS,
-    PSKV_ENTRY_ROWS,  /* some of a table's `chunk`; `value` is 1 if they are the first */
-    PSKV_ENTRY_CHUNK, /* all else of it; events count for it from here on */
+    PSKV_ENTRY_CHUNK, /* from its last step on, the other entries count for the chunk */
     PSKV_ENTRY_WHOLE
 } pskv_entry_kind;
 
@@ -22,10 +24,7 @@ typedef struct pskv_entry {
     pskv_entry_kind kind;
     uint32_t key, chunk;
     uint64_t value;
-    pskv_slice bytes; /* borrowed, with no owner */
-    /* Of an event. */
-    uint64_t now_us;
-    bool over_budget;
+    pskv_slice bytes; /* borrowed */
 } pskv_entry;
 
 void pskv_codec_entry(pskv_codec *codec, pskv_entry *entry);

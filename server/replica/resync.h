@@ -1,26 +1,15 @@
-/* Copying a partition to a new backup, chunk by chunk, while it goes on serving. A chunk is paused
- * only until its task ends, and a table's is copied in many such turns. */
+/* Copying a partition to a new backup, chunk by chunk, while it goes on serving. */
 #pragma once
 
-#include "server/replica/primary.h"
+#include "server/partition/copy.h"
 
 /* Start from zeroes. */
-typedef struct pskv_fill_state {
-    size_t id;      /* of the key that it has come to */
-    uint32_t index; /* of the chunk in that key */
-    bool found_any; /* in this pass over the keys; new ones may appear behind it */
-    uint32_t row;
-    uint64_t rows_sent;
-} pskv_fill_state;
+typedef struct pskv_resync {
+    size_t id;                   /* of the key that it has come to */
+    uint32_t index;              /* of the chunk in that key */
+    bool found_any;              /* in this pass over the keys; new ones may appear behind it */
+    pskv_copy_progress progress; /* of that chunk */
+} pskv_resync;
 
-typedef enum pskv_fill_result {
-    PSKV_FILL_WAITS,
-    PSKV_FILL_WENT_ON,
-    PSKV_FILL_DONE
-} pskv_fill_result;
-
-/* Logs about one burst of snapshots. */
-pskv_fill_result pskv_fill_step(pskv_fill_state *fill, pskv_partition *partition,
-                                pskv_leader *leader, uint32_t epoch);
-/* Lets a paused chunk go on. */
-void pskv_fill_abandon(const pskv_fill_state *fill, pskv_partition *partition);
+/* The next step of the copy, which is the caller's; or empty when all is copied in this epoch. */
+pskv_slice pskv_resync_next(pskv_resync *resync, pskv_partition *partition, uint32_t epoch);

@@ -7,169 +7,137 @@
 #include "common/base/memory.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/safetensors.h"
-#include "server/partition/state.h"
 
 #define WRITE_BYTES ((size_t)1 << 20)
 
-/* One tensor: bytes that lie together, or an array of a table. */
-typedef struct segment {
+/* An array of a store. */
+typedef struct tensor {
     uint64_t end; /* counted from the end of the header */
-    const uint8_t *data;
-    const pskv_row_store *rows;
+    const pskv_chunk_store *store;
     pskv_array array;
-} segment;
+} tensor;
 
-struct pskv_image {
+struct pskv_checkpoint_part {
     uint32_t partition;
     pskv_safetensors builder;
     pskv_buffer *header;
-    segment *segments;
-    size_t num_segments, capacity;
+    tensor *tensors;
+    size_t num_tensors, capacity;
 };
 
-/* It borrows the key's name. */
-static pskv_saved_key describe(const pskv_stored_key *key, const pskv_chunk *chunk)
-{
-    const pskv_row_store *rows = chunk->table ? chunk->table->rows : NULL;
-    pskv_saved_key saved = {key->spec, chunk->version, PSKV_OPTIMIZER_INIT,
-                            .steps = chunk->state.steps};
-    if (chunk->optimizer.data)
-        saved.spec.optimizer = *(const pskv_optimizer *)chunk->optimizer.data;
-    /* A chunk that was restored, or whose last round was skipped, may know only the last rule. */
-    if (saved.spec.optimizer.rule == chunk->state.rule)
-        saved.last = saved.spec.optimizer;
-    else
-        pskv_optimizer_defaults(chunk->state.rule, &saved.last, NULL);
-    if (rows) {
-        saved.last = rows->optimizer;
-        saved.steps = rows->steps;
-    }
-    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
-        if (rows ? pskv_row_store_array_bytes(rows, array) > 0
-                 : pskv_chunk_array(chunk, array) != NULL)
-            saved.arrays |= 1u << array;
-    return saved;
-}
-
-static void add_array(pskv_image *image, const pskv_saved_key *saved, const pskv_chunk *chunk,
-                      uint32_t number, pskv_array array)
+/* `units` are the chunk's elements, or its rows. */
+static void add_array(pskv_checkpoint_part *part, const pskv_saved_key *saved,
+                      const pskv_chunk_store *store, uint64_t units, pskv_array array)
 {
     const pskv_key_spec *spec = &saved->spec;
-    const pskv_row_store *rows = chunk->table ? chunk->table->rows : NULL;
     size_t unit_bytes = pskv_saved_key_unit_bytes(saved, array);
-    uint64_t shape[] = {rows ? rows->count : pskv_key_chunk_elements(spec, number),
-                        unit_bytes / pskv_dtype_size(spec->dtype)};
-    uint64_t piece = rows ? number : pskv_key_chunk_start(spec, number);
-    bool ids = array == PSKV_ARRAY_IDS;
-    pskv_safetensors_add(&image->builder, pskv_tensor_name_make(spec->name, piece, array).text,
-                         pskv_saved_key_dtype(saved, array), shape, rows && !ids ? 2 : 1,
-                         shape[0] * unit_bytes);
-    image->segments = pskv_memory_grow(image->segments, &image->capacity, image->num_segments + 1,
-                                       sizeof *image->segments);
-    image->segments[image->num_segments++] = (segment){
-        image->builder.data_bytes, rows ? NULL : pskv_chunk_array(chunk, array), rows, array};
+    uint64_t shape[] = {units, unit_bytes / pskv_dtype_size(spec->dtype)};
+    uint64_t piece = spec->table ? store->chunk : pskv_key_chunk_start(spec, store->chunk);
+    pskv_safetensors_add(&part->builder, pskv_tensor_name_make(spec->name, piece, array).text,
+                         pskv_saved_key_dtype(saved, array), shape,
+                         spec->table && array != PSKV_ARRAY_IDS ? 2 : 1, units * unit_bytes);
+    part->tensors = pskv_memory_grow(part->tensors, &part->capacity, part->num_tensors + 1,
+                                     sizeof *part->tensors);
+    part->tensors[part->num_tensors++] = (tensor){part->builder.data_bytes, store, array};
 }
 
-static void add_key(pskv_image *image, const pskv_partition_config *config,
-                    const pskv_stored_key *key)
+static void add_chunk(pskv_checkpoint_part *part, const pskv_stored_key *key,
+                      const pskv_chunk *chunk)
 {
-    uint32_t number = pskv_key_first_chunk(&key->spec, config->index, config->num_partitions);
-    for (uint32_t i = 0; i < key->num_chunks; i++, number += config->num_partitions) {
-        const pskv_chunk *chunk = &key->chunks[i];
-        if (!chunk->value && !chunk->table)
-            continue;
-        pskv_saved_key saved = describe(key, chunk);
-        for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
-            if (pskv_saved_key_has(&saved, array))
-                add_array(image, &saved, chunk, number, array);
-        if (number > 0)
-            continue;
-        json_t *json = pskv_saved_key_to_json(&saved);
-        char *text = pskv_memory_must_have(json_dumps(json, JSON_COMPACT));
-        pskv_safetensors_add_metadata(&image->builder, key->spec.name, text);
-        free(text);
-        json_decref(json);
-    }
-}
-
-pskv_image *pskv_image_new(const pskv_partition *partition)
-{
-    pskv_image *image = pskv_memory_new(1, sizeof *image);
-    image->partition = partition->config.index;
-    for (size_t id = 0; id < partition->keys_capacity; id++)
-        if (partition->keys[id] && !partition->keys[id]->spec.unsaved)
-            add_key(image, &partition->config, partition->keys[id]);
-    image->header = pskv_safetensors_finish(&image->builder);
-    return image;
-}
-
-void pskv_image_free(pskv_image *image)
-{
-    if (!image)
+    pskv_saved_key saved = {key->spec, chunk->version, .last = PSKV_OPTIMIZER_INIT};
+    if (chunk->optimizer.data)
+        saved.spec.optimizer = *(const pskv_optimizer *)chunk->optimizer.data;
+    uint64_t units = chunk->store->kind->describe(chunk->store, &saved);
+    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
+        if (pskv_saved_key_has(&saved, array))
+            add_array(part, &saved, chunk->store, units, array);
+    if (chunk->store->chunk > 0)
         return;
-    pskv_buffer_unref(image->header);
-    free(image->segments);
-    free(image);
+    json_t *json = pskv_saved_key_to_json(&saved);
+    char *text = pskv_memory_must_have(json_dumps(json, JSON_COMPACT));
+    pskv_safetensors_add_metadata(&part->builder, key->spec.name, text);
+    free(text);
+    json_decref(json);
 }
 
-uint64_t pskv_image_header_bytes(const pskv_image *image)
+pskv_checkpoint_part *pskv_part_new(const pskv_keys *keys)
 {
-    return image->header->size;
+    pskv_checkpoint_part *part = pskv_memory_new(1, sizeof *part);
+    part->partition = keys->partition;
+    for (size_t id = 0; id < keys->capacity; id++) {
+        const pskv_stored_key *key = keys->by_id[id];
+        for (uint32_t i = 0; key && !key->spec.unsaved && i < key->num_chunks; i++)
+            if (key->chunks[i].store->is_ready)
+                add_chunk(part, key, &key->chunks[i]);
+    }
+    part->header = pskv_safetensors_finish(&part->builder);
+    return part;
 }
 
-uint64_t pskv_image_bytes(const pskv_image *image)
+void pskv_part_free(pskv_checkpoint_part *part)
 {
-    return image->header->size + image->builder.data_bytes;
+    if (!part)
+        return;
+    pskv_buffer_unref(part->header);
+    free(part->tensors);
+    free(part);
 }
 
-static const segment *segment_at(const pskv_image *image, uint64_t offset)
+uint64_t pskv_part_header_bytes(const pskv_checkpoint_part *part)
 {
-    size_t low = 0, high = image->num_segments;
+    return part->header->size;
+}
+
+uint64_t pskv_part_bytes(const pskv_checkpoint_part *part)
+{
+    return part->header->size + part->builder.data_bytes;
+}
+
+static const tensor *tensor_at(const pskv_checkpoint_part *part, uint64_t offset)
+{
+    size_t low = 0, high = part->num_tensors;
     while (low < high) {
         size_t middle = low + (high - low) / 2;
-        if (image->segments[middle].end <= offset)
+        if (part->tensors[middle].end <= offset)
             low = middle + 1;
         else
             high = middle;
     }
-    return &image->segments[low];
+    return &part->tensors[low];
 }
 
-void pskv_image_read(const pskv_image *image, uint64_t offset, size_t size, uint8_t *to)
+void pskv_part_read(const pskv_checkpoint_part *part, uint64_t offset, size_t size, uint8_t *to)
 {
     for (size_t count; size > 0; offset += count, to += count, size -= count) {
-        if (offset < image->header->size) {
-            count = PSKV_MIN(size, image->header->size - offset);
-            memcpy(to, image->header->data + offset, count);
+        if (offset < part->header->size) {
+            count = PSKV_MIN(size, part->header->size - offset);
+            memcpy(to, part->header->data + offset, count);
             continue;
         }
-        uint64_t at = offset - image->header->size;
-        const segment *found = segment_at(image, at);
-        uint64_t within = at - (found == image->segments ? 0 : found[-1].end);
+        uint64_t at = offset - part->header->size;
+        const tensor *found = tensor_at(part, at);
+        uint64_t within = at - (found == part->tensors ? 0 : found[-1].end);
         count = PSKV_MIN(size, found->end - at);
-        if (found->rows)
-            count = pskv_row_store_export(found->rows, found->array, within, count, to);
-        else
-            memcpy(to, found->data + within, count);
+        count = found->store->kind->scan(found->store, found->array, within, count, to);
     }
 }
 
-pskv_status pskv_image_write(const pskv_image *image, const char *draft, pskv_digest *digest,
-                             pskv_error *error)
+pskv_status pskv_part_write(const pskv_checkpoint_part *part, const char *draft,
+                            pskv_digest *digest, pskv_error *error)
 {
     *digest = (pskv_digest){0};
     pskv_file *file;
     /* Also where it sees the draft but may not write there, the worker can fetch the bytes. */
     if (access(pskv_path_join(draft, PSKV_DRAFT_MARK).text, F_OK) != 0 ||
-        pskv_file_create(pskv_path_join(draft, pskv_part_name(image->partition).text).text, &file,
+        pskv_file_create(pskv_path_join(draft, pskv_part_name(part->partition).text).text, &file,
                          NULL) != PSKV_OK)
         return PSKV_OK;
     uint8_t *block = pskv_memory_new(WRITE_BYTES, 1);
     pskv_status status = PSKV_OK;
-    uint64_t total = pskv_image_bytes(image);
+    uint64_t total = pskv_part_bytes(part);
     for (uint64_t offset = 0; offset < total && status == PSKV_OK; offset += WRITE_BYTES) {
         size_t count = PSKV_MIN(WRITE_BYTES, total - offset);
-        pskv_image_read(image, offset, count, block);
+        pskv_part_read(part, offset, count, block);
         status = pskv_file_write(file, block, count, error);
     }
     free(block);

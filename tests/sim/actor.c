@@ -403,6 +403,11 @@ static bool await(sim_actor *actor, move *each, uint64_t now_us)
         }
         if (!over)
             return false;
+        if (pskv_call_must_copy(call)) {
+            pskv_client_take_copy(actor->client, call, pskv_call_copy_values(call));
+            actor->script->facts->late_copies++;
+            continue;
+        }
         if (!pskv_call_must_coordinate(call)) {
             collect(actor, each);
             continue;

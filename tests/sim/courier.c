@@ -79,7 +79,7 @@ static void start(sim_courier *courier)
              BLOCK_BYTES);
     }
     uint32_t partition =
-        (uint32_t)(checkpoint_op->offset / BLOCK_BYTES % courier->script->num_servers);
+        (uint32_t)(checkpoint_op->offset / BLOCK_BYTES % courier->script->num_partitions);
     courier->call = pskv_client_checkpoint_op(courier->client, partition, *checkpoint_op, block);
     pskv_slice_drop(&block);
 }

@@ -55,15 +55,16 @@ int main(int argc, char **argv)
         sim_world_run((uint64_t)(chosen.first_seed + job), chosen.verbose, &all);
     printf("%" PRIu64 " jobs finished, %" PRIu64 " named a death or a cut link, %" PRIu64
            " named a deadlock\n%" PRIu64 " messages: %" PRIu64 " lost, %" PRIu64 " repeated\n"
-           "%" PRIu64 " pushes arrived again; %" PRIu64 " sums were past the budget for holding\n",
+           "%" PRIu64 " pushes arrived again; %" PRIu64 " were deferred, and %" PRIu64
+           " copied late\n",
            all.finished, all.deaths, all.deadlocks, all.messages, all.lost, all.repeated,
-           all.repeated_pushes, all.unordered_sums);
+           all.repeated_pushes, all.deferrals, all.late_copies);
     printf("observers read %" PRIu64 " times, %" PRIu64 " of them in a restore\n"
            "restarted workers did %" PRIu64 " restores, and skipped %" PRIu64 "\n",
            all.reads, all.reads_in_restores, all.late_restores, all.skipped_restores);
     bool varied = all.reads_in_restores && all.late_restores && all.skipped_restores &&
                   all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
-                  all.repeated_pushes && all.unordered_sums;
+                  all.repeated_pushes && all.deferrals && all.late_copies;
     for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {
         printf("%" PRIu64 " times a %s died or was cut off in a job set up for it: %" PRIu64
                " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in a restore, %" PRIu64

@@ -59,19 +59,33 @@ void sim_network_hang_up(sim_network *network, sim_link *link)
                                   .link = link, .session = link->session});
 }
 
+static void release_loan(pskv_buffer *loan)
+{
+    free(loan);
+}
+
 /* A copy shares no memory with the sender. */
 static pskv_message *copy_of(sim_network *network, const pskv_message *message)
 {
     pskv_buffer *header = pskv_buffer_copy(message->header.data, message->header.size);
     pskv_buffer *payload = pskv_buffer_small(message->payload_bytes);
     payload->transient = chance(network, 0.5);
-    payload->room = payload->data;
+    payload->reply = payload->data;
     uint8_t *to = payload->data;
     for (size_t i = 0; i < message->num_parts; i++)
         to = mempcpy(to, message->parts[i].data, message->parts[i].size);
     pskv_message *copy = pskv_message_new(0, pskv_slice_of(header), 1);
     pskv_message_add(copy, pskv_slice_of(payload));
     return copy;
+}
+
+/* The worker may have that memory back before the message arrives. */
+static bool lies_in_loan(const pskv_message *message)
+{
+    for (size_t i = 0; i < message->num_parts; i++)
+        if (message->parts[i].owner && message->parts[i].owner->release == release_loan)
+            return true;
+    return false;
 }
 
 void sim_network_send(sim_network *network, sim_link *link, bool to_listener, uint64_t session,
@@ -93,6 +107,11 @@ void sim_network_send(sim_network *network, sim_link *link, bool to_listener, ui
     if (!open) {
         pskv_message_free(message);
         return;
+    }
+    if (!to_listener && lies_in_loan(message)) {
+        event.message = copy_of(network, message);
+        pskv_message_free(message);
+        message = event.message;
     }
     if (link->ordered)
         event.at_us = PSKV_MAX(event.at_us, link->last_arrival_us[to_listener]);
@@ -118,8 +137,8 @@ static void lend(const pskv_message *sent, pskv_message *copy)
 {
     pskv_buffer *payload = copy->parts[0].owner;
     payload->transient = false;
-    payload->lent = true;
-    payload->room = sent->room;
+    payload->release = release_loan;
+    payload->reply = sent->reply;
     copy->parts[0].data = payload->data = (uint8_t *)sent->parts[0].data;
 }
 

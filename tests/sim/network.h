@@ -9,7 +9,7 @@
 
 typedef struct sim_link {
     struct sim_process *dialler, *listener;
-    uint32_t partition; /* of a link to a server */
+    uint32_t server; /* the rank that a link to a server was dialled for */
     struct sim_link *next;
     bool ordered;
     bool dialled, breaking;

@@ -29,19 +29,19 @@ static bool is_cut(const sim_world *world, const sim_link *link)
 {
     return !hears(link->dialler, link->listener) || !hears(link->listener, link->dialler) ||
            (world->mishap == SIM_CUT && link->dialler == world->victim && !link->ordered &&
-            link->partition == 0);
+            link->server == 0);
 }
 
 /* In place of `former`, which may be NULL. With no listener, it dials nobody. */
 static sim_link *dial(sim_world *world, sim_process *self, sim_link *former, sim_process *listener,
-                      uint32_t partition)
+                      uint32_t server)
 {
     if (former)
         sim_network_break(&world->network, former, false);
     if (!listener)
         return NULL;
     sim_link *link = pskv_memory_new(1, sizeof *link);
-    *link = (sim_link){self, listener, partition, world->links,
+    *link = (sim_link){self, listener, server, world->links,
                        .ordered = self->role == PSKV_SERVER || listener->role == PSKV_SCHEDULER};
     link->cut = is_cut(world, link);
     sim_network_dial(&world->network, link);
@@ -107,6 +107,12 @@ sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
     sim_process *self = &world->processes[world->num_processes++];
     *self = (sim_process){role, rank, .lag_us = world->network.now_us};
     world->settings.worker_rank = world->settings.server_rank = rank;
+    /* In some jobs the last server has a host to itself, and so a greater share. */
+    bool shares_host = role != PSKV_SERVER || rank + 1 < world->script.num_servers;
+    snprintf(world->settings.host, sizeof world->settings.host, "sim");
+    if (world->script.seed % 3 == 1 && role != PSKV_SCHEDULER && world->mishap != SIM_CUT)
+        snprintf(world->settings.host, sizeof world->settings.host, "sim%u",
+                 shares_host ? rank : SIM_WORKERS);
     if (role == PSKV_SCHEDULER) {
         start_scheduler(world, self);
         return self;
@@ -129,11 +135,11 @@ sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
         self->member->join.port = (uint16_t)world->num_processes;
         self->member->join.memory_bytes = UINT32_MAX;
         self->server = pskv_server_new(
-            &(pskv_partition_config){
-                JOB_ID, 0, world->script.num_servers, world->script.num_workers,
-                .memory_bytes = UINT32_MAX, .hold_bytes = world->script.exact_sums ? 0 : UINT32_MAX,
-                .kernels = world->settings.kernels, .log = world->settings.log},
-            world->settings.patience.silence_us / 2);
+            &(pskv_server_config){JOB_ID, world->script.num_workers, world->script.num_servers,
+                                  world->script.num_partitions, .memory_bytes = UINT32_MAX,
+                                  .hold_bytes = world->settings.hold_bytes,
+                                  .patience_us = world->settings.patience.silence_us / 2,
+                                  .kernels = world->settings.kernels, .log = world->settings.log});
     }
     self->control = dial(world, self, NULL, latest_scheduler(world), 0);
     return self;
@@ -176,7 +182,7 @@ static void take_control(sim_process *self, const sim_event *event, uint64_t now
     } else if (self->client) {
         pskv_client_control(self->client, event->message, now_us);
     } else if (pskv_member_receive(self->member, event->message, now_us, &control)) {
-        pskv_server_obey(self->server, &control, now_us);
+        pskv_server_obey(self->server, &control);
         pskv_control_clear(&control);
     }
 }
@@ -184,7 +190,7 @@ static void take_control(sim_process *self, const sim_event *event, uint64_t now
 void sim_process_take(sim_world *world, const sim_event *event)
 {
     sim_process *self = event->at_listener ? event->link->listener : event->link->dialler;
-    uint32_t partition = event->link->partition;
+    uint32_t server = event->link->server;
     uint64_t now_us = clock_of(world, self);
     if (self->stopped || self->frozen)
         return;
@@ -193,29 +199,29 @@ void sim_process_take(sim_world *world, const sim_event *event)
     else if (event->link->listener->scheduler)
         take_control(self, event, now_us);
     else if (self->server && event->type != SIM_MESSAGE)
-        pskv_server_link(self->server, partition, event->type == SIM_UP);
+        pskv_server_link(self->server, server, event->type == SIM_UP);
     else if (self->server)
-        pskv_server_receive(self->server, partition + 1, event->message, now_us);
+        pskv_server_receive(self->server, server + 1, event->message, now_us);
     else if (event->type == SIM_UP)
-        pskv_client_link_up(self->client, partition,
+        pskv_client_link_up(self->client, server,
                             sim_roll(world, 16) ? PSKV_REACH_SAME_HOST : PSKV_REACH_OTHER_HOST,
                             now_us);
     else if (event->type == SIM_DOWN)
-        pskv_client_link_down(self->client, partition);
+        pskv_client_link_down(self->client, server);
     else
-        pskv_client_receive(self->client, partition, event->message, now_us);
+        pskv_client_receive(self->client, server, event->message, now_us);
 }
 
-/* Each message's peer is an accepted session, or `first_dialled` + a partition. */
+/* Each message's peer is an accepted session, or `first_dialled` + a server. */
 static void send_all(sim_world *world, sim_process *self, pskv_messages *messages,
                      uint64_t first_dialled)
 {
     for (pskv_message *message; (message = pskv_messages_pop(messages));) {
         bool accepted = message->peer > FIRST_ACCEPTED_PEER;
-        uint64_t partition = message->peer - first_dialled;
-        sim_link *link = accepted                  ? world->links
-                         : partition < SIM_SERVERS ? self->links[partition]
-                                                   : NULL;
+        uint64_t server = message->peer - first_dialled;
+        sim_link *link = accepted               ? world->links
+                         : server < SIM_SERVERS ? self->links[server]
+                                                : NULL;
         while (accepted && link && link->session != message->peer - FIRST_ACCEPTED_PEER)
             link = link->next;
         if (link)
@@ -250,6 +256,11 @@ static void observe(sim_world *world, sim_process *self)
         self->read_at_message = world->network.sent + sim_roll(world, 10u << sim_roll(world, 6));
 }
 
+static sim_process *at_route(sim_world *world, const pskv_route *route)
+{
+    return route->port ? &world->processes[route->port - 1] : NULL;
+}
+
 static uint64_t step_client(sim_world *world, sim_process *self, uint64_t now_us)
 {
     if (pskv_client_control_tick(self->client, now_us))
@@ -260,10 +271,9 @@ static uint64_t step_client(sim_world *world, sim_process *self, uint64_t now_us
     else
         observe(world, self);
     for (uint32_t i = 0; i < world->script.num_servers && pskv_client_route(self->client, i); i++)
-        if (pskv_client_link_is_stale(self->client, i) || !self->links[i])
-            self->links[i] =
-                dial(world, self, self->links[i],
-                     &world->processes[pskv_client_route(self->client, i)->port - 1], i);
+        if (pskv_client_link_is_stale(self->client, i))
+            self->links[i] = dial(world, self, self->links[i],
+                                  at_route(world, pskv_client_route(self->client, i)), i);
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     pskv_client_flush(self->client, &messages, now_us);
     send_all(world, self, &messages, 0);
@@ -276,32 +286,34 @@ static uint64_t step_client(sim_world *world, sim_process *self, uint64_t now_us
 static uint64_t run_tasks(sim_world *world, sim_process *self, uint64_t now_us)
 {
     uint64_t deadline_us = PSKV_NEVER;
+    bool has_free_thread = false;
     for (size_t i = 0; i < SIM_RUNNING_TASKS; i++) {
         if (self->tasks[i] && self->task_ends_us[i] <= now_us) {
-            pskv_task_run(self->tasks[i]);
+            self->tasks[i]->work.run(&self->tasks[i]->work);
             pskv_server_finish(self->server, self->tasks[i], now_us);
             self->tasks[i] = NULL;
         }
     }
-    pskv_server_tick(self->server, now_us);
     for (size_t i = 0; i < SIM_RUNNING_TASKS; i++) {
-        if (!self->tasks[i] && (self->tasks[i] = pskv_server_next_task(self->server)))
+        if (!self->tasks[i] && (self->tasks[i] = pskv_server_next_task(self->server, now_us)))
             self->task_ends_us[i] = now_us + sim_roll(world, sim_roll(world, 10) ? 100 : 10000);
         if (self->tasks[i])
             deadline_us = PSKV_MIN(deadline_us, self->task_ends_us[i]);
+        else
+            has_free_thread = true;
     }
-    return deadline_us;
+    uint64_t due_us = has_free_thread ? pskv_server_deadline(self->server) : PSKV_NEVER;
+    return PSKV_MIN(deadline_us, due_us);
 }
 
 static uint64_t step_server(sim_world *world, sim_process *self, uint64_t now_us)
 {
     if (pskv_member_tick(self->member, now_us))
         pskv_member_beat(self->member, &(pskv_pulse){0}, now_us);
-    for (pskv_route to; pskv_server_next_dial(self->server, &to);)
-        self->links[to.partition] =
-            dial(world, self, self->links[to.partition],
-                 to.port ? &world->processes[to.port - 1] : NULL, to.partition);
     uint64_t deadline_us = run_tasks(world, self, now_us);
+    for (pskv_route to; pskv_server_next_dial(self->server, &to);)
+        self->links[to.server] =
+            dial(world, self, self->links[to.server], at_route(world, &to), to.server);
     if (pskv_server_failure(self->server))
         sim_fail(world->script.seed, "a server %s", pskv_server_failure(self->server)->message);
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
@@ -311,7 +323,6 @@ static uint64_t step_server(sim_world *world, sim_process *self, uint64_t now_us
          pskv_server_next_report(self->server, &news.serving);)
         pskv_channel_send(&self->member->channel, &news);
     send_control(world, self);
-    deadline_us = PSKV_MIN(deadline_us, pskv_server_deadline(self->server));
     return PSKV_MIN(deadline_us, pskv_member_deadline(self->member));
 }
 
@@ -365,10 +376,11 @@ void sim_process_free(sim_world *world, sim_process *process)
         sim_observer_free(process->observer);
         pskv_client_free(process->client);
     } else if (process->server) {
-        pskv_stats stats;
-        pskv_server_survey(process->server, clock_of(world, process), &stats);
+        pskv_stats stats = {0};
+        pskv_server_ask_for_stats(process->server, clock_of(world, process));
+        pskv_server_take_stats(process->server, &stats);
         world->totals->repeated_pushes += stats.repeats;
-        world->totals->unordered_sums += stats.unordered_sums;
+        world->totals->deferrals += stats.deferrals;
         pskv_stats_clear(&stats);
         pskv_server_free(process->server);
         pskv_member_clear(process->member);

@@ -9,7 +9,7 @@
 #include "common/wire/load.h"
 
 #define ELEMENTS_AT_ONCE 24
-#define MOST_OPS (SIM_KEYS * (SIM_SERVERS + SIM_ELEMENTS) + 2 * SIM_SERVERS)
+#define MOST_OPS (SIM_KEYS * (SIM_PARTITIONS + SIM_ELEMENTS) + 2 * SIM_PARTITIONS)
 
 typedef struct checkpoint_op {
     uint32_t partition;
@@ -46,7 +46,7 @@ sim_restorer *sim_restorer_new(const sim_script *script, uint32_t generation, ps
         pskv_codec codec;
         pskv_codec_read(&codec, (pskv_slice){.data = job_keys[i].data, .size = job_keys[i].size});
         pskv_codec_key(&codec, &saved->spec);
-        PSKV_ASSERT(pskv_key_check_placement(&saved->spec, script->num_servers));
+        PSKV_ASSERT(pskv_key_check_placement(&saved->spec, script->num_partitions));
         const sim_key *key = key_of(restorer, saved);
         if (!sim_key_is_modelled(key)) {
             pskv_key_clear(&saved->spec);
@@ -84,7 +84,7 @@ static void add_load(sim_restorer *restorer, const pskv_key_spec *spec, pskv_loa
     load.key = spec->id;
     pskv_codec_load(&codec, &load);
     restorer->checkpoint_ops[restorer->num_checkpoint_ops++] =
-        (checkpoint_op){pskv_key_partition(spec, load.chunk, restorer->script->num_servers),
+        (checkpoint_op){pskv_key_partition(spec, load.chunk, restorer->script->num_partitions),
                         PSKV_OP_LOAD, pskv_codec_output(&codec)};
 }
 
@@ -117,7 +117,7 @@ static void add_rows(sim_restorer *restorer, const pskv_key_spec *spec, const fl
 
 static void add_for_all(sim_restorer *restorer, pskv_checkpoint_verb verb)
 {
-    for (uint32_t partition = 0; partition < restorer->script->num_servers; partition++)
+    for (uint32_t partition = 0; partition < restorer->script->num_partitions; partition++)
         restorer->checkpoint_ops[restorer->num_checkpoint_ops++] =
             (checkpoint_op){partition, .verb = verb};
 }
@@ -128,8 +128,7 @@ static void plan_checkpoint_ops(sim_restorer *restorer)
     for (const pskv_saved_key *saved = restorer->keys; saved < restorer->keys + restorer->num_keys;
          saved++) {
         const pskv_key_spec *spec = &saved->spec;
-        for (uint32_t chunk = 0; chunk < PSKV_MIN(spec->num_chunks, restorer->script->num_servers);
-             chunk++)
+        for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
             add_load(restorer, spec, (pskv_load){PSKV_LOAD_KEY, *saved, .chunk = chunk});
         const float *values = key_of(restorer, saved)->values[restorer->generation + 1][0];
         (spec->table ? add_rows : add_elements)(restorer, spec, values);

@@ -112,7 +112,7 @@ static void take_answer(sim_saver *saver, pskv_checkpoint_op result, pskv_slice 
 
 bool sim_saver_run(sim_saver *saver)
 {
-    while (saver->partition < saver->script->num_servers) {
+    while (saver->partition < saver->script->num_partitions) {
         if (!saver->call)
             saver->call = pskv_client_checkpoint_op(saver->client, saver->partition,
                                                     saver->checkpoint_op, (pskv_slice){0});

@@ -7,7 +7,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 
-/* One job in so many has only small, synchronous keys, whose pushes can travel in convoys. */
+/* One job in so many has only small, synchronous keys, whose pushes travel in batches. */
 #define SMALL_KEYS_EVERY 5
 
 static uint32_t below(uint64_t *random, uint32_t bound)
@@ -32,9 +32,7 @@ void sim_script_push(const sim_script *script, uint32_t key, uint32_t rank, uint
         pskv_mix(script->seed) + pskv_mix(key << 24 | rank << 16 | generation << 8 | step);
     bool descent = script->keys[key].kind == SIM_DESCENT;
     for (size_t i = 0; i < SIM_ELEMENTS; i++)
-        push->values[i] = script->exact_sums ? (float)below(&random, 9)
-                                             : ldexpf((float)pskv_random_unit(&random) - 0.5f,
-                                                      (int)below(&random, 12));
+        push->values[i] = ldexpf((float)pskv_random_unit(&random) - 0.5f, (int)below(&random, 12));
     push->num_rows = below(&random, 4) ? below(&random, SIM_ROWS + 1) : 0;
     for (size_t i = 0; i < push->num_rows; i++)
         push->rows[i] = below(&random, SIM_ROWS);
@@ -181,9 +179,10 @@ void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_fac
     script->seed = seed;
     script->num_workers = 1 + below(&random, SIM_WORKERS);
     script->num_servers = 1 + below(&random, SIM_SERVERS);
+    script->num_partitions =
+        script->num_servers * (1 + below(&random, SIM_PARTITIONS / SIM_SERVERS));
     script->num_keys = 1 + below(&random, SIM_KEYS);
     script->num_generations = 2 + below(&random, SIM_GENERATIONS - 1);
-    script->exact_sums = below(&random, 5) == 0;
     uint32_t last = script->num_generations - 1;
     for (uint32_t rank = 0; rank < script->num_workers; rank++) {
         script->closes_in[rank] = below(&random, 5) ? last : below(&random, last);

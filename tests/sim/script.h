@@ -6,6 +6,7 @@
 
 #define SIM_WORKERS 5
 #define SIM_SERVERS 3
+#define SIM_PARTITIONS (3 * SIM_SERVERS)
 #define SIM_KEYS 5
 #define SIM_GENERATIONS 4 /* the last one only reads */
 #define SIM_STEPS 5
@@ -59,13 +60,13 @@ typedef struct sim_facts {
     uint32_t restores; /* that have ended */
     bool has_gone_on;  /* a worker has called another collective after a restore */
     uint32_t late_restores, skipped_restores; /* of restarted workers */
+    uint32_t late_copies;                     /* of pushes that were deferred for long */
     uint32_t reads, reads_in_restores;        /* of the observer */
 } sim_facts;
 
 typedef struct sim_script {
     uint64_t seed;
-    uint32_t num_workers, num_servers, num_keys, num_generations;
-    bool exact_sums; /* values are small integers, so the order of summing does not show */
+    uint32_t num_workers, num_servers, num_partitions, num_keys, num_generations;
     uint32_t steps[SIM_WORKERS][SIM_GENERATIONS];
     uint32_t closes_in[SIM_WORKERS]; /* the generation at whose end it closes */
     sim_ending endings[SIM_GENERATIONS];

@@ -24,7 +24,7 @@ typedef struct sim_process {
 
     pskv_member *member;
     sim_link *control;
-    sim_link *links[SIM_SERVERS]; /* by partition: a worker's to it, a primary's to its backup */
+    sim_link *links[SIM_SERVERS]; /* by server: a worker's, or a primary's to its backups */
 
     pskv_client *client;
     sim_actor *actor; /* one of these two */

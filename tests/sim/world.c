@@ -23,6 +23,9 @@ static void choose_conditions(sim_world *world, bool verbose)
     world->network.repetition = chances[sim_roll(world, 4)] * 3;
     world->settings.num_workers = world->script.num_workers;
     world->settings.num_servers = world->script.num_servers;
+    world->settings.partitions_per_server =
+        world->script.num_partitions / world->script.num_servers;
+    world->settings.hold_bytes = sim_roll(world, 2) ? -1 : 300 * (int64_t)sim_roll(world, 3);
     world->settings.chunk_bytes = 64 << sim_roll(world, 4);
     world->settings.window_bytes = 1 << (6 + sim_roll(world, 8));
 }
@@ -111,6 +114,7 @@ static void judge(const sim_world *world, sim_totals *totals)
     totals->finished += !failed;
     totals->deaths += failed && world->mishap != SIM_DEADLOCK;
     totals->deadlocks += failed && world->mishap == SIM_DEADLOCK;
+    totals->late_copies += world->facts.late_copies;
     totals->reads += world->facts.reads;
     totals->reads_in_restores += world->facts.reads_in_restores;
     totals->late_restores += world->facts.late_restores;

@@ -5,9 +5,10 @@
 #include <stdint.h>
 
 typedef struct sim_totals {
-    uint64_t finished, deaths, deadlocks;     /* jobs */
-    uint64_t messages, lost, repeated;        /* by the network */
-    uint64_t repeated_pushes, unordered_sums; /* as the servers counted */
+    uint64_t finished, deaths, deadlocks; /* jobs */
+    uint64_t messages, lost, repeated;    /* by the network */
+    uint64_t late_copies;
+    uint64_t repeated_pushes, deferrals;      /* as the servers counted */
     uint64_t reads, reads_in_restores;        /* of observers */
     uint64_t late_restores, skipped_restores; /* of restarted workers */
     /* By role: strikes that a job was set up to survive, and what was going on at the time. */

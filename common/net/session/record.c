@@ -13,8 +13,9 @@ typedef enum payload_mode {
     JOINED,   /* after the header, in its frame */
     SEPARATE, /* in a second frame */
     SHARED,   /* in the sender's half of the arena */
-    RETURNED, /* in the run that the receiver had sent */
-    LENT      /* in the sender's region, where a `loan` after the header says */
+    /* For these, a pskv_loan follows the header. */
+    REPLY, /* in a reply buffer of the receiver's: at that address, or that offset into a run */
+    LENT   /* in the sender's region */
 } payload_mode;
 
 static void write_prefix(const pskv_net_record *record, uint8_t *to)
@@ -41,7 +42,7 @@ static pskv_net_record read_prefix(const uint8_t *from)
 /* What follows the header in the first frame. */
 static size_t joined_bytes(const pskv_net_record *record)
 {
-    if (record->payload_mode == LENT)
+    if (record->payload_mode >= REPLY)
         return sizeof(pskv_loan);
     return record->payload_mode == JOINED ? record->payload_bytes : 0;
 }
@@ -87,19 +88,29 @@ static bool lend(const pskv_session *session, const pskv_message *message, pskv_
     if (!session->lends || !message->lendable ||
         !pskv_region_lend(region, message->parts[0].data, size, &terms->offset))
         return false;
-    if (!message->room || !pskv_region_lend(region, message->room, size, &terms->room))
-        terms->room = PSKV_NO_ROOM;
+    if (message->reply && pskv_region_lend(region, message->reply, size, &terms->reply_offset))
+        terms->reply_address = (uintptr_t)message->reply;
     return true;
+}
+
+/* Whether the payload lies in a reply buffer that the peer can see. */
+static bool is_reply(const pskv_session *session, const pskv_message *message,
+                     pskv_net_record *record)
+{
+    if (message->num_parts != 1)
+        return false;
+    record->place.reply_address = session->loans ? pskv_loans_reply_address(message->parts[0]) : 0;
+    return record->place.reply_address || pskv_arena_reply(session->arena, message->parts[0],
+                                                           &record->block, &record->place.offset);
 }
 
 /* Moves the payload to shared memory, if it can go there. */
 static void share(pskv_session *session, const pskv_message *message, pskv_net_record *record)
 {
-    if (lend(session, message, &record->loan)) {
+    if (lend(session, message, &record->place)) {
         record->payload_mode = LENT;
-    } else if (message->num_parts == 1 &&
-               pskv_arena_return(session->arena, message->parts[0], &record->block)) {
-        record->payload_mode = RETURNED;
+    } else if (is_reply(session, message, record)) {
+        record->payload_mode = REPLY;
     } else {
         uint8_t *room = pskv_arena_claim(session->arena, message->payload_bytes, &record->block);
         if (!room)
@@ -176,8 +187,8 @@ bool pskv_record_seal(const pskv_net_record *record, pskv_transport *transport, 
     pskv_seal_pass(seal, first + PREFIX_BYTES, message->header.data, message->header.size);
     if (record->payload_mode == JOINED)
         gather(transport, payload_seal, message, joined);
-    if (record->payload_mode == LENT)
-        pskv_seal_pass(seal, joined, (const uint8_t *)&record->loan, sizeof(pskv_loan));
+    if (record->payload_mode >= REPLY)
+        pskv_seal_pass(seal, joined, (const uint8_t *)&record->place, sizeof(pskv_loan));
     if (record->payload_mode == SEPARATE &&
         !make_second_frame(transport, payload_seal, message, &frames[1]))
         return false;
@@ -244,7 +255,7 @@ void pskv_record_unseal(pskv_net_record *record, pskv_seal *seal, zmq_msg_t *fra
     size_t size = joined_bytes(record);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
     pskv_seal_pass(seal, copy + size, first + PREFIX_BYTES, record->header_bytes);
-    if (!record->seals_payload && record->payload_mode != LENT)
+    if (!record->seals_payload && record->payload_mode < REPLY)
         memcpy(copy, joined, size);
     else if (record->payload_mode != SEPARATE)
         pskv_seal_pass(seal, copy, joined, size);
@@ -260,16 +271,23 @@ void pskv_record_unseal(pskv_net_record *record, pskv_seal *seal, zmq_msg_t *fra
 static pskv_buffer *find_payload(pskv_session *session, const pskv_net_record *record,
                                  zmq_msg_t *frames)
 {
-    if (record->payload_mode == JOINED)
+    if (record->payload_mode == JOINED) {
+        record->copy->reply = record->copy->data;
         return pskv_buffer_ref(record->copy);
+    }
     if (record->payload_mode == SEPARATE)
         return pskv_heap_adopt(&session->transport->heap, &frames[1]);
-    const pskv_loan *terms = (const pskv_loan *)record->copy->data;
-    pskv_buffer *run =
-        record->payload_mode == LENT
-            ? pskv_loans_take(session->loans, terms->offset, terms->room, record->payload_bytes)
-            : pskv_arena_receive(session->arena, record->block, record->payload_bytes,
-                                 record->payload_mode == RETURNED);
+    pskv_loan place =
+        record->payload_mode == SHARED ? (pskv_loan){0} : *(const pskv_loan *)record->copy->data;
+    size_t size = record->payload_bytes;
+    pskv_buffer *run = NULL;
+    if (record->payload_mode == LENT)
+        run = pskv_loans_take(session->loans, &place, size);
+    else if (!place.reply_address)
+        run = pskv_arena_receive(session->arena, record->block, place.offset, size,
+                                 record->payload_mode == REPLY);
+    else if (session->lends)
+        run = pskv_region_view(session->transport->config.region, place.reply_address, size);
     if (run)
         session->transport->counters.shared_bytes += run->size;
     return run;

@@ -7,10 +7,6 @@
 
 #include "common/net/session/session.h"
 
-typedef struct pskv_loan {
-    uint64_t offset, room;
-} pskv_loan;
-
 typedef struct pskv_net_record {
     /* The prefix. */
     uint8_t type, payload_mode;
@@ -18,7 +14,7 @@ typedef struct pskv_net_record {
     uint32_t header_bytes, payload_bytes, block;
 
     bool seals_payload;
-    pskv_loan loan;    /* the sender's */
+    pskv_loan place;   /* the sender's, for a payload that is lent or in a reply buffer */
     pskv_buffer *copy; /* the receiver's, of the first frame: owned from parse until finish */
     bool genuine;      /* the receiver has found its tag right */
 } pskv_net_record;

@@ -9,7 +9,7 @@
 #include "common/net/shm/memfd.h"
 
 typedef struct direction {
-    _Atomic uint32_t *claimed; /* for each block: whether a run in use starts there */
+    _Atomic uint32_t *claimed; /* for each block: the users of the run that starts there */
     uint8_t *data;
 } direction;
 
@@ -31,8 +31,7 @@ typedef struct received {
     pskv_buffer buffer;
     pskv_arena *arena;
     uint32_t block;
-    bool is_peers;           /* the run is in the peer's half */
-    _Atomic uint32_t *claim; /* to clear on release; NULL once the run has been returned */
+    _Atomic uint32_t *claim;
 } received;
 
 static size_t blocks_for(size_t bytes)
@@ -121,42 +120,42 @@ uint8_t *pskv_arena_claim(pskv_arena *arena, size_t size, uint32_t *block)
 static void release_received(pskv_buffer *buffer)
 {
     received *own = (received *)buffer;
-    if (own->claim)
-        atomic_store_explicit(own->claim, 0, memory_order_release);
+    atomic_fetch_sub_explicit(own->claim, 1, memory_order_release);
     pskv_arena_close(own->arena);
     free(own);
 }
 
-pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, size_t size, bool returned)
+pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, uint64_t offset, size_t size,
+                                bool is_reply)
 {
-    const direction *half = returned ? &arena->out : &arena->in;
-    if (block >= arena->blocks || size == 0 || size > (arena->blocks - block) * PSKV_BLOCK_BYTES ||
+    const direction *half = is_reply ? &arena->out : &arena->in;
+    size_t most = block < arena->blocks ? (arena->blocks - block) * PSKV_BLOCK_BYTES : 0;
+    if (size == 0 || offset > most || size > most - offset ||
         !atomic_load_explicit(&half->claimed[block], memory_order_acquire))
         return NULL;
     atomic_fetch_add_explicit(&arena->references, 1, memory_order_relaxed);
     received *own = pskv_memory_new(1, sizeof *own);
     own->arena = arena;
     own->block = block;
-    own->is_peers = !returned;
     own->claim = &half->claimed[block];
+    uint8_t *data = half->data + block * PSKV_BLOCK_BYTES + offset;
     own->buffer = (pskv_buffer){.references = 1,
                                 .transient = true,
-                                .data = half->data + block * PSKV_BLOCK_BYTES,
+                                .data = data,
+                                .reply = is_reply ? NULL : data,
                                 .size = size,
                                 .release = release_received};
-    own->buffer.room = own->buffer.data;
     return &own->buffer;
 }
 
-bool pskv_arena_return(pskv_arena *arena, pskv_slice bytes, uint32_t *block)
+bool pskv_arena_reply(pskv_arena *arena, pskv_slice bytes, uint32_t *block, uint64_t *offset)
 {
-    if (!bytes.owner || bytes.owner->release != release_received)
+    const received *own = (const received *)bytes.owner;
+    if (!own || own->buffer.release != release_received || own->arena != arena ||
+        !own->buffer.reply)
         return false;
-    received *own = (received *)bytes.owner;
-    if (own->arena != arena || !own->is_peers || !own->claim || bytes.data != own->buffer.data ||
-        pskv_buffer_is_shared(&own->buffer))
-        return false;
-    own->claim = NULL;
+    atomic_fetch_add_explicit(own->claim, 1, memory_order_release);
     *block = own->block;
+    *offset = (uint64_t)(bytes.data - own->buffer.reply);
     return true;
 }

@@ -1,5 +1,5 @@
 /* The memory that two peers on one host share: an arena of blocks for each direction. The sender
- * claims a run of blocks, and the receiver hands it back by clearing a flag in the mapping. */
+ * claims a run of blocks, which is free again when its count of users, in the mapping, is 0. */
 #pragma once
 
 #include "common/base/buffer.h"
@@ -19,9 +19,11 @@ void pskv_arena_close(pskv_arena *arena);
 
 /* The lowest free run that holds `size` bytes, now the receiver's to free; NULL if none is. */
 uint8_t *pskv_arena_claim(pskv_arena *arena, size_t size, uint32_t *block);
-/* A run that the peer has filled, as a transient buffer whose release, on any thread, frees it.
- * A `returned` one is this side's own. NULL if it is not inside the arena, or is not claimed. */
-pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, size_t size, bool returned);
-/* If `bytes` start a run that came from the peer, and are its last reference, leaves the freeing
- * of the run to the peer, who must be told its `block`. The caller may then only drop `bytes`. */
-bool pskv_arena_return(pskv_arena *arena, pskv_slice bytes, uint32_t *block);
+/* Bytes from `offset` into a run, as a transient buffer whose release, on any thread, gives up one
+ * use of the run. The run is the peer's, and then its own reply buffer; or for a reply this side's
+ * own. NULL if the bytes are not inside the arena, or the run is not in use. */
+pskv_buffer *pskv_arena_receive(pskv_arena *arena, uint32_t block, uint64_t offset, size_t size,
+                                bool is_reply);
+/* If `bytes` lie in a run that came from the peer, counts one more use of it, for the peer to give
+ * up once it has been told the `block` and the `offset`. */
+bool pskv_arena_reply(pskv_arena *arena, pskv_slice bytes, uint32_t *block, uint64_t *offset);

@@ -16,6 +16,7 @@ struct pskv_loans {
 typedef struct loan {
     pskv_buffer buffer;
     pskv_buffer *mapping;
+    uint64_t reply_address;
 } loan;
 
 pskv_loans *pskv_loans_open(int file)
@@ -70,20 +71,30 @@ static void release_loan(pskv_buffer *buffer)
     free(buffer);
 }
 
-pskv_buffer *pskv_loans_take(pskv_loans *loans, uint64_t offset, uint64_t room, size_t size)
+pskv_buffer *pskv_loans_take(pskv_loans *loans, const pskv_loan *terms, size_t size)
 {
-    uint64_t last = room == PSKV_NO_ROOM ? offset : PSKV_MAX(offset, room);
+    uint64_t last = PSKV_MAX(terms->offset, terms->reply_address ? terms->reply_offset : 0);
     if (!holds(loans->mapping, last, size))
         map_anew(loans);
     if (!holds(loans->mapping, last, size))
         return NULL;
     loan *new = pskv_memory_new(1, sizeof *new);
     new->mapping = pskv_buffer_ref(loans->mapping);
+    new->reply_address = terms->reply_address;
     new->buffer = (pskv_buffer){.references = 1,
-                                .lent = true,
-                                .data = new->mapping->data + offset,
-                                .room = room == PSKV_NO_ROOM ? NULL : new->mapping->data + room,
+                                .data = new->mapping->data + terms->offset,
                                 .size = size,
                                 .release = release_loan};
+    if (terms->reply_address)
+        new->buffer.reply = new->mapping->data + terms->reply_offset;
     return &new->buffer;
+}
+
+uint64_t pskv_loans_reply_address(pskv_slice bytes)
+{
+    const loan *own = (const loan *)bytes.owner;
+    if (!own || own->buffer.release != release_loan || !own->reply_address)
+        return 0;
+    size_t offset = (uintptr_t)bytes.data - (uintptr_t)own->buffer.reply;
+    return offset < own->buffer.size ? own->reply_address + offset : 0;
 }

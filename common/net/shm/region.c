@@ -74,12 +74,12 @@ int pskv_region_file(const pskv_region *region)
 }
 
 /* How many allocations start at or below `address`. */
-static size_t count_up_to(const pskv_region *region, const void *address)
+static size_t count_up_to(const pskv_region *region, uintptr_t address)
 {
     size_t low = 0, high = region->count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        if ((uintptr_t)region->by_address[middle]->data <= (uintptr_t)address)
+        if ((uintptr_t)region->by_address[middle]->data <= address)
             low = middle + 1;
         else
             high = middle;
@@ -126,7 +126,7 @@ static bool move_into_file(pskv_region *region, allocation *new)
     if (gap->size == 0)
         remove_gap(region, gap);
 
-    size_t place = count_up_to(region, new->data);
+    size_t place = count_up_to(region, (uintptr_t) new->data);
     region->by_address = (allocation **)pskv_memory_grow(
         (void *)region->by_address, &region->capacity, region->count + 1, sizeof(void *));
     memmove((void *)&region->by_address[place + 1], (void *)&region->by_address[place],
@@ -179,7 +179,7 @@ static void add_gap(pskv_region *region, span freed)
 
 static void leave_file(pskv_region *region, const allocation *gone)
 {
-    size_t place = count_up_to(region, gone->data) - 1;
+    size_t place = count_up_to(region, (uintptr_t)gone->data) - 1;
     memmove((void *)&region->by_address[place], (void *)&region->by_address[place + 1],
             (--region->count - place) * sizeof(void *));
     if (region->recalled && gone->lent_in == region->period)
@@ -204,19 +204,38 @@ void pskv_region_free(void *memory)
         pskv_region_close(region);
 }
 
+/* The allocation in the file that the bytes lie in, or NULL. */
+static allocation *holder_of(const pskv_region *region, uintptr_t address, size_t size)
+{
+    size_t below = count_up_to(region, address);
+    allocation *holder = below ? region->by_address[below - 1] : NULL;
+    size_t start = holder ? address - (uintptr_t)holder->data : 0;
+    return holder && start < holder->size && size <= holder->size - start ? holder : NULL;
+}
+
 bool pskv_region_lend(pskv_region *region, const void *bytes, size_t size, uint64_t *offset)
 {
     pthread_mutex_lock(&region->lock);
-    size_t below = region->recalled ? 0 : count_up_to(region, bytes);
-    allocation *holder = below ? region->by_address[below - 1] : NULL;
-    size_t start = holder ? (uintptr_t)bytes - (uintptr_t)holder->data : 0;
-    bool inside = holder && start < holder->size && size <= holder->size - start;
-    if (inside) {
+    allocation *holder = region->recalled ? NULL : holder_of(region, (uintptr_t)bytes, size);
+    if (holder) {
         holder->lent_in = region->period;
-        *offset = holder->offset + start;
+        *offset = holder->offset + (uint64_t)((const uint8_t *)bytes - holder->data);
     }
     pthread_mutex_unlock(&region->lock);
-    return inside;
+    return holder;
+}
+
+pskv_buffer *pskv_region_view(pskv_region *region, uint64_t address, size_t size)
+{
+    pthread_mutex_lock(&region->lock);
+    const allocation *holder = holder_of(region, address, size);
+    pskv_buffer *view = holder && holder->lent_in ? pskv_buffer_small(0) : NULL;
+    if (view) {
+        view->data = holder->data + (address - (uintptr_t)holder->data);
+        view->size = size;
+    }
+    pthread_mutex_unlock(&region->lock);
+    return view;
 }
 
 void pskv_region_settle(pskv_region *region)

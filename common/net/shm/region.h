@@ -2,9 +2,7 @@
  * it passes to each in the handshake. Any thread may make these calls. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "common/base/buffer.h"
 
 typedef struct pskv_region pskv_region;
 
@@ -22,6 +20,9 @@ void pskv_region_free(void *memory);
 
 /* Whether the bytes lie in one allocation that can be lent, which then counts as lent. */
 bool pskv_region_lend(pskv_region *region, const void *bytes, size_t size, uint64_t *offset);
+/* A buffer that is the bytes at `address`, for as long as those are allocated. NULL unless they lie
+ * in one allocation that has been lent. */
+pskv_buffer *pskv_region_view(pskv_region *region, uint64_t address, size_t size);
 /* No peer will use again anything that has been lent so far. */
 void pskv_region_settle(pskv_region *region);
 /* Takes back what is lent without any peer's help: the allocations keep their addresses and

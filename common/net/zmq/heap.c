@@ -122,7 +122,7 @@ pskv_buffer *pskv_heap_adopt(pskv_heap *heap, zmq_msg_t *frame)
     zmq_msg_init(&own->frame);
     zmq_msg_move(&own->frame, frame);
     own->buffer = (pskv_buffer){.references = 1,
-                                .room = zmq_msg_data(&own->frame),
+                                .reply = zmq_msg_data(&own->frame),
                                 .data = zmq_msg_data(&own->frame),
                                 .size = zmq_msg_size(&own->frame),
                                 .release = release_adopted};

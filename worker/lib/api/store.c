@@ -46,7 +46,7 @@ static pskv_status read_settings(const pskv_options *options, pskv_settings *set
         pskv_log_write(&settings->log, PSKV_LOG_WARNING,
                        "no job is described in the environment, so this is a one-process store; "
                        "pskv-launch starts a job with several workers");
-    settings->num_workers = settings->num_servers = 1;
+    settings->num_workers = settings->num_servers = settings->partitions_per_server = 1;
     settings->worker_rank = settings->server_rank = 0;
     settings->replicas = settings->min_workers = 1;
     settings->state_file = NULL;
@@ -91,7 +91,8 @@ static pskv_status join(pskv_store *store, const pskv_settings *settings, bool l
     store->job_id = welcome->job_id;
     store->rank = welcome->rank;
     store->num_workers = welcome->num_workers;
-    store->num_servers = store->num_partitions = welcome->num_servers;
+    store->num_servers = welcome->num_servers;
+    store->num_partitions = welcome->num_partitions;
     store->restarted = welcome->incarnation > 1 && !store->options.attach;
     if (status == PSKV_OK && !local && !store->options.attach)
         store->joined = pskv_joined_add(settings, store->rank);

@@ -60,11 +60,10 @@ static void send_elements(loader *self, const pskv_saved_piece *piece, const psk
 {
     size_t unit_bytes = pskv_saved_key_unit_bytes(&self->checkpoint->keys[piece->key], array);
     for (uint64_t done = 0, count; done < piece->count && self->status == PSKV_OK; done += count) {
-        uint32_t chunk = (uint32_t)pskv_key_chunk_of_element(spec, piece->first + done);
+        uint32_t chunk = (uint32_t)((piece->first + done) / spec->chunk_elements);
         uint64_t within = piece->first + done - pskv_key_chunk_start(spec, chunk);
-        count =
-            PSKV_MIN(PSKV_MIN(piece->count - done, pskv_key_chunk_capacity(spec, chunk) - within),
-                     BLOCK_BYTES / unit_bytes);
+        count = PSKV_MIN(PSKV_MIN(piece->count - done, spec->chunk_elements - within),
+                         BLOCK_BYTES / unit_bytes);
         read_array(self, piece, array, done, count, block);
         send_load(self, spec,
                   &(pskv_load){PSKV_LOAD_ELEMENTS, .chunk = chunk, .array = array,
@@ -154,7 +153,7 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
                           .saved_rows = saved->rows};
         load.saved.spec = *placed[i];
         load.saved.spec.optimizer = saved->optimizer;
-        for (; load.chunk < PSKV_MIN(placed[i]->num_chunks, store->num_partitions); load.chunk++)
+        for (; load.chunk < placed[i]->spread; load.chunk++)
             send_load(&self, placed[i], &load);
     }
     for (size_t i = 0; i < checkpoint->num_pieces; i++)

@@ -41,6 +41,7 @@ void pskv_call_free(pskv_calls *calls, pskv_call *call)
     }
     calls->copied_bytes -= call->charged_bytes;
     pskv_buffer_unref(call->values);
+    pskv_buffer_unref(call->borrowed);
     pskv_buffer_unref(call->gathered);
     pskv_slice_drop(&call->checkpoint_bytes);
     free(call->init_list);

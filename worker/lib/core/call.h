@@ -11,8 +11,10 @@ typedef struct pskv_init_list pskv_init_list;
 
 typedef enum pskv_chunk_state {
     PSKV_CHUNK_QUEUED,
-    PSKV_CHUNK_SENT,   /* it counts against the link's window */
-    PSKV_CHUNK_PARKED, /* the partition holds it */
+    PSKV_CHUNK_SENT,     /* it counts against the link's window */
+    PSKV_CHUNK_PARKED,   /* the partition holds it */
+    PSKV_CHUNK_DEFERRED, /* the partition knows of it, but has no room for its bytes yet */
+    PSKV_CHUNK_INVITED,  /* it has now, and the chunk is queued again */
     PSKV_CHUNK_ANSWERED
 } pskv_chunk_state;
 
@@ -33,7 +35,6 @@ typedef struct pskv_op {
     uint64_t started_us; /* when its first piece left; 0 before */
     uint32_t generation, serial;
     uint32_t num_chunks, unanswered, unreceived; /* all 0 until it starts */
-    uint32_t heavy_received; /* of a key with light chunks, how many others have receipts */
     pskv_deferred_error deferred_error;
     pskv_row_batch *row_batch; /* for a table */
     uint16_t flags;            /* of its pieces */
@@ -57,6 +58,11 @@ struct pskv_call {
     pskv_buffer *values;
     size_t charged_bytes;   /* against the budget for copies */
     uint64_t backlog_bytes; /* its part of the backlog, until it is finished */
+    /* A push that returns early, and whose deferred chunks have waited too long, is copied late. */
+    size_t num_deferred;
+    uint64_t deferred_since_us; /* when a chunk was last deferred or invited */
+    bool must_copy;
+    pskv_buffer *borrowed; /* what `values` was before that */
     bool returns_early, copied, of_tables, gives_first_rows;
     int32_t priority;
     double weight;
@@ -83,6 +89,12 @@ struct pskv_call {
     size_t num_ops, open_ops, unreceived_ops;
     pskv_op ops[];
 };
+
+/* Whether its caller waits only because chunks of its push are deferred. */
+static inline bool pskv_call_may_be_copied_late(const pskv_call *call)
+{
+    return call->returns_early && !call->copied && call->num_deferred > 0;
+}
 
 typedef struct pskv_calls {
     pskv_context *context;

@@ -18,8 +18,11 @@ static void note_workers_answer(pskv_call *call, const pskv_checkpoint_op *answe
 
 void pskv_checkpoint_ops_resend(pskv_checkpoint_ops *self, uint32_t partition)
 {
-    if (self->partitions[partition].unanswered)
-        pskv_links_send(self->links, pskv_message_joined(self->partitions[partition].unanswered));
+    pskv_message *unanswered = self->partitions[partition].unanswered;
+    if (!unanswered)
+        return;
+    unanswered->peer = self->links->of_partition[partition]->server;
+    pskv_links_send(self->links, pskv_message_joined(unanswered));
 }
 
 void pskv_checkpoint_ops_send(pskv_checkpoint_ops *self, pskv_call *call, uint32_t partition,
@@ -44,6 +47,7 @@ void pskv_checkpoint_ops_send(pskv_checkpoint_ops *self, pskv_call *call, uint32
                       .payload = payload};
     sent->unanswered = pskv_links_encode(self->links, partition, &data);
     sent->call = call;
+    self->num_unanswered++;
     pskv_checkpoint_ops_resend(self, partition);
 }
 
@@ -69,6 +73,7 @@ void pskv_checkpoint_ops_take_answer(pskv_checkpoint_ops *self, uint32_t partiti
     pskv_call *call = sent->call;
     pskv_message_free(sent->unanswered);
     sent->unanswered = NULL;
+    self->num_unanswered--;
     self->context->progress++;
     call->checkpoint_result = data->checkpoint_op;
     call->checkpoint_bytes = pskv_slice_ref(data->payload);

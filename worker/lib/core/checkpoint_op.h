@@ -17,6 +17,7 @@ typedef struct pskv_checkpoint_ops {
     pskv_links *links;
     const pskv_collectives *collectives;
     pskv_sent_op *partitions;
+    size_t num_unanswered;
 } pskv_checkpoint_ops;
 
 /* Finishes `call`, which has started, when the operation is answered. */

@@ -149,7 +149,7 @@ static void take_control(pskv_client *client, pskv_control *control)
         pskv_wait_time_released(&client->wait_time);
     switch (control->type) {
     case PSKV_ROUTE:
-        pskv_health_route(&client->health, &control->route);
+        pskv_client_take_route(client, &control->route, control->payload);
         break;
     case PSKV_START:
         client->context.generation = control->generation;

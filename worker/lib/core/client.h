@@ -129,6 +129,12 @@ uint64_t pskv_call_load_bytes(const pskv_call *call);
 /* It can refuse the call, which is then over as soon as it is submitted. */
 void pskv_call_load(pskv_call *call);
 void pskv_client_submit(pskv_client *client, pskv_call *call);
+/* A push that returns early is also over when the servers have no room for it, and it has waited
+ * for long enough. The caller then copies its values, without the driver's lock, gives the call
+ * that copy, which is NULL if memory was refused, and waits for it again. */
+bool pskv_call_must_copy(const pskv_call *call);
+pskv_buffer *pskv_call_copy_values(const pskv_call *call);
+void pskv_client_take_copy(pskv_client *client, pskv_call *call, pskv_buffer *copy);
 
 pskv_status pskv_client_report(pskv_client *client, const pskv_number *numbers, size_t count,
                                pskv_error *error);

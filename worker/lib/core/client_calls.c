@@ -105,13 +105,14 @@ void pskv_client_time_wait(pskv_client *client, bool waiting, uint64_t now_us)
 
 bool pskv_call_is_over(const pskv_call *call)
 {
-    return call->finished || call->copied || call->must_coordinate ||
+    return call->finished || call->copied || call->must_copy || call->must_coordinate ||
            (call->returns_early && call->unreceived_ops == 0);
 }
 
 bool pskv_call_is_borrowing(const pskv_call *call)
 {
-    return call->values && !call->copied && pskv_buffer_is_shared(call->values);
+    const pskv_buffer *count = call->copied ? call->borrowed : call->values;
+    return count && pskv_buffer_is_shared(count);
 }
 
 pskv_status pskv_call_outcome(const pskv_call *call, pskv_error *error)

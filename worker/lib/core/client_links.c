@@ -2,11 +2,52 @@
 #include "common/base/error.h"
 #include "worker/lib/core/modules.h"
 
+static bool is_routed(const pskv_links *links)
+{
+    return links->all && links->num_routed == links->num_partitions;
+}
+
 const pskv_route *pskv_client_route(const pskv_client *client, uint32_t server)
 {
-    const pskv_links *links = &client->links;
-    return links->all && client->health.num_routed == links->num_links ? &links->all[server].route
-                                                                       : NULL;
+    return is_routed(&client->links) ? &client->links.all[server].route : NULL;
+}
+
+static void resend(pskv_client *client, uint32_t partition)
+{
+    pskv_sit_outs_resend(&client->sit_outs, partition);
+    pskv_traffic_resend(&client->traffic, partition);
+    pskv_checkpoint_ops_resend(&client->checkpoint_ops, partition);
+}
+
+static void move_partition(pskv_client *client, uint32_t partition, pskv_link *link)
+{
+    pskv_link *former = client->links.of_partition[partition];
+    client->links.of_partition[partition] = link;
+    client->links.num_routed += !former;
+    link->num_partitions++;
+    if (!former)
+        return;
+    if (--former->num_partitions == 0)
+        pskv_health_route(&client->health, &(pskv_route){.server = former->server});
+    if (former != link)
+        pskv_traffic_move(&client->traffic, partition, former);
+    if (link->up)
+        resend(client, partition);
+}
+
+void pskv_client_take_route(pskv_client *client, const pskv_route *route, pskv_slice partitions)
+{
+    if (route->server >= client->links.num_links || client->context.failed)
+        return;
+    pskv_health_route(&client->health, route);
+    for (size_t i = 0; i < partitions.size / sizeof(uint32_t); i++) {
+        uint32_t partition;
+        memcpy(&partition, partitions.data + i * sizeof partition, sizeof partition);
+        if (partition < client->links.num_partitions)
+            move_partition(client, partition, &client->links.all[route->server]);
+    }
+    if (!client->health.ready) /* this may have become the last link that it waited for */
+        pskv_health_ping(&client->health, route->server);
 }
 
 void pskv_client_link_up(pskv_client *client, uint32_t server, pskv_reach reach, uint64_t now_us)
@@ -15,13 +56,9 @@ void pskv_client_link_up(pskv_client *client, uint32_t server, pskv_reach reach,
         return;
     client->context.now_us = now_us;
     pskv_health_link_up(&client->health, server, reach);
-    for (uint32_t partition = 0; partition < client->links.num_partitions; partition++) {
-        if (client->links.of_partition[partition]->server != server)
-            continue;
-        pskv_traffic_resend(&client->traffic, partition);
-        pskv_sit_outs_resend(&client->sit_outs, partition);
-        pskv_checkpoint_ops_resend(&client->checkpoint_ops, partition);
-    }
+    for (uint32_t partition = 0; partition < client->links.num_partitions; partition++)
+        if (client->links.of_partition[partition] == &client->links.all[server])
+            resend(client, partition);
     pskv_health_ping(&client->health, server);
 }
 
@@ -50,23 +87,24 @@ void pskv_client_receive(pskv_client *client, uint32_t server, const pskv_messag
 {
     if (client->context.failed)
         return;
-    const pskv_link *link = &client->links.all[server];
-    uint32_t partition = link->route.partition;
+    pskv_link *link = &client->links.all[server];
     client->context.now_us = client->health.servers[server].quiet_since_us = now_us;
     client->health.servers[server].was_stale = false;
     pskv_data data;
     bool understood = pskv_data_decode(message, &data);
-    if (understood && data.ends.incarnation != link->requests.ends.incarnation)
-        data.type = PSKV_PING; /* it was for a predecessor, and is ignored */
-    if (understood && data.type == PSKV_ANSWERS)
-        understood = pskv_traffic_take_answers(&client->traffic, partition, &data);
-    else if (understood && data.type == PSKV_SAT_OUT)
-        pskv_sit_outs_take_answer(&client->sit_outs, partition, data.number);
-    else if (understood && data.type == PSKV_CHECKPOINT_DONE)
-        pskv_checkpoint_ops_take_answer(&client->checkpoint_ops, partition, &data);
-    else if (understood && data.type == PSKV_CHECKPOINT_OP)
-        pskv_checkpoint_ops_serve(&client->checkpoint_ops, partition, &data);
-    else if (understood && data.type == PSKV_PONG)
+    bool is_of_checkpoint = data.type == PSKV_CHECKPOINT_OP || data.type == PSKV_CHECKPOINT_DONE;
+    /* What is for a predecessor, or from a partition's former primary, is ignored. */
+    if (data.sender.incarnation != link->requests.sender.incarnation ||
+        (is_of_checkpoint && (data.partition >= client->links.num_partitions ||
+                              client->links.of_partition[data.partition] != link)))
+        data.type = PSKV_PING;
+    if (data.type == PSKV_ANSWERS)
+        understood = pskv_traffic_take_answers(&client->traffic, link, &data);
+    else if (data.type == PSKV_CHECKPOINT_DONE)
+        pskv_checkpoint_ops_take_answer(&client->checkpoint_ops, data.partition, &data);
+    else if (data.type == PSKV_CHECKPOINT_OP)
+        pskv_checkpoint_ops_serve(&client->checkpoint_ops, data.partition, &data);
+    else if (data.type == PSKV_PONG)
         pskv_health_take_pong(&client->health, server, &data);
     pskv_data_clear(&data);
     if (understood) {
@@ -93,6 +131,8 @@ void pskv_client_flush(pskv_client *client, pskv_messages *messages, uint64_t no
 
 bool pskv_client_has_unanswered(const pskv_client *client, uint32_t server)
 {
+    if (pskv_sit_outs_are_all_told(&client->sit_outs) && client->checkpoint_ops.num_unanswered == 0)
+        return false;
     for (uint32_t partition = 0; partition < client->links.num_partitions; partition++)
         if (client->links.of_partition[partition]->server == server &&
             (!pskv_sit_outs_are_told(&client->sit_outs, partition) ||
@@ -112,27 +152,26 @@ bool pskv_client_is_idle(const pskv_client *client)
 {
     const pskv_links *links = &client->links;
     if (!TAILQ_EMPTY(&client->calls.unfinished) || !STAILQ_EMPTY(&links->outbox) ||
-        client->context.failed || !links->all)
+        client->context.failed || !is_routed(links))
         return false;
     for (uint32_t server = 0; server < links->num_links; server++) {
         const pskv_link_health *own = &client->health.servers[server];
-        if (!links->all[server].up || own->stale || own->pings_to_time > 0 ||
-            pskv_health_is_expecting(&client->health, server))
+        if (own->stale || (links->all[server].num_partitions > 0 &&
+                           (!links->all[server].up || own->pings_to_time > 0 ||
+                            pskv_health_is_expecting(&client->health, server))))
             return false;
     }
-    for (uint32_t partition = 0; partition < links->num_partitions; partition++)
-        if (!pskv_sit_outs_are_told(&client->sit_outs, partition))
-            return false;
-    return true;
+    return pskv_sit_outs_are_all_told(&client->sit_outs);
 }
 
 void pskv_client_data_tick(pskv_client *client, uint64_t now_us)
 {
     client->context.now_us = now_us;
-    if (client->health.num_routed < client->links.num_links || client->context.failed)
+    if (!is_routed(&client->links) || client->context.failed)
         return;
     for (uint32_t partition = 0; partition < client->links.num_partitions; partition++)
         pskv_checkpoint_ops_tick(&client->checkpoint_ops, partition);
+    pskv_traffic_tick(&client->traffic);
     for (uint32_t server = 0; server < client->links.num_links; server++)
         pskv_health_watch(&client->health, server,
                           lends_tensors(client) || pskv_client_has_unanswered(client, server));

@@ -59,9 +59,8 @@ void pskv_collectives_seek_admission(pskv_collectives *self)
 /* A worker that leaves cannot send anything again, nor store a key that it was to store. */
 static bool may_leave(const pskv_collectives *self, const pskv_call *closing)
 {
-    for (uint32_t partition = 0; partition < self->sit_outs->links->num_partitions; partition++)
-        if (!pskv_sit_outs_are_told(self->sit_outs, partition))
-            return false;
+    if (!pskv_sit_outs_are_all_told(self->sit_outs))
+        return false;
     return TAILQ_FIRST(&self->calls->unfinished) == closing && !TAILQ_NEXT(closing, link);
 }
 

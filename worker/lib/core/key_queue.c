@@ -20,9 +20,8 @@ static void count_chunks(const pskv_key_queues *queues, pskv_op *op)
 void pskv_key_queues_send_alone(pskv_key_queues *queues, pskv_op *op, uint32_t chunk,
                                 uint64_t order)
 {
-    uint32_t partition = pskv_key_partition(&op->key->spec, chunk, queues->links->num_partitions);
     op->chunks[chunk] = PSKV_CHUNK_QUEUED;
-    pskv_send_queue_push(&queues->links->of_partition[partition]->queue,
+    pskv_send_queue_push(&pskv_links_of_chunk(queues->links, &op->key->spec, chunk)->queue,
                          (pskv_queued){op, order, op->call->priority, chunk, .alone = true});
     queues->context->due.data = true;
 }
@@ -49,12 +48,9 @@ static void start_first(pskv_key_queues *queues, pskv_known_key *key)
         count_chunks(queues, op);
         pskv_queued entry = {
             .op = op, .order = ++queues->next_order, .priority = op->call->priority};
-        for (; entry.chunk < PSKV_MIN(op->num_chunks, queues->links->num_partitions);
-             entry.chunk++) {
-            uint32_t partition =
-                pskv_key_partition(&key->spec, entry.chunk, queues->links->num_partitions);
-            pskv_send_queue_push(&queues->links->of_partition[partition]->queue, entry);
-        }
+        for (; entry.chunk < PSKV_MIN(op->num_chunks, key->spec.spread); entry.chunk++)
+            pskv_send_queue_push(
+                &pskv_links_of_chunk(queues->links, &key->spec, entry.chunk)->queue, entry);
         queues->context->due.data = true;
     }
     start_follower(queues, op);
@@ -98,7 +94,7 @@ static void repeat(pskv_key_queues *queues, pskv_op *op)
         free(op->chunks);
     op->chunks = NULL;
     memset(op->few_chunks, 0, sizeof op->few_chunks);
-    op->num_chunks = op->heavy_received = 0;
+    op->num_chunks = 0;
     op->done = false;
     if (op->row_batch)
         pskv_row_batch_rewind(op);
@@ -131,7 +127,7 @@ static void report(const pskv_key_queues *queues, const pskv_known_key *key,
                   "would overflow",
                   pskv_quote(key->spec.name).text, deferred_error.culprit);
     } else {
-        const pskv_route *route = &queues->links->of_partition[deferred_error.culprit]->route;
+        const pskv_route *route = &queues->links->all[deferred_error.culprit].route;
         pskv_fail(&failure, deferred_error.status,
                   "server %u on %s is full, so table %s keeps the rows that it has there, but gets "
                   "no new ones, and no update by a rule that needs more state: add servers, give "

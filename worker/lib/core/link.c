@@ -24,16 +24,17 @@ void pskv_links_make(pskv_links *links)
     /* To a server, observers are the ranks after the workers'. */
     uint32_t rank =
         welcome->rank + (pskv_context_is_observer(links->context) ? welcome->num_workers : 0);
-    links->num_links = links->num_partitions = welcome->num_servers;
+    links->num_links = welcome->num_servers;
+    links->num_partitions = welcome->num_partitions;
     links->all = pskv_memory_new(links->num_links, sizeof *links->all);
     links->of_partition = pskv_memory_new(links->num_partitions, sizeof(pskv_link *));
     for (uint32_t server = 0; server < links->num_links; server++) {
-        pskv_link *link = links->of_partition[server] = &links->all[server];
+        pskv_link *link = &links->all[server];
         link->server = server;
         link->window = links->first_window;
         link->requests = (pskv_message_builder){
             .type = PSKV_REQUESTS,
-            .ends = {welcome->job_id, rank, welcome->incarnation, server},
+            .sender = {welcome->job_id, rank, welcome->incarnation},
             .peer = server,
             .outbox = &links->outbox,
         };
@@ -76,8 +77,8 @@ void pskv_links_size_window(const pskv_links *links, pskv_link *link)
 pskv_message *pskv_links_encode(const pskv_links *links, uint32_t partition, pskv_data *data)
 {
     const pskv_link *link = links->of_partition[partition];
-    data->ends = link->requests.ends;
-    data->ends.partition = partition;
+    data->sender = link->requests.sender;
+    data->partition = partition;
     return pskv_data_encode(data, link->server, 0);
 }
 

@@ -15,29 +15,26 @@
 
 void pskv_health_route(pskv_health *health, const pskv_route *route)
 {
-    if (route->partition >= health->links->num_partitions)
-        return;
-    pskv_link *link = health->links->of_partition[route->partition];
-    pskv_link_health *own = &health->servers[link->server];
-    bool moved = link->route.port != 0;
+    pskv_link *link = &health->links->all[route->server];
+    pskv_link_health *own = &health->servers[route->server];
+    pskv_route former = link->route;
     link->route = *route;
     pskv_member_complete_route(&health->context->member, &link->route);
     own->quiet_since_us = health->context->now_us;
+    own->tried |= health->ready;
     health->context->due.data = true;
-    if (moved) { /* the new session sends again all that has no answer */
-        own->stale = true;
-        own->was_stale = false;
-        own->trouble[0] = '\0';
+    if (former.port == route->port && strcmp(former.address, link->route.address) == 0)
         return;
-    }
-    health->num_routed++;
+    own->stale = true; /* the new session sends again all that has no answer */
+    own->was_stale = false;
+    own->trouble[0] = '\0';
 }
 
 void pskv_health_ping(pskv_health *health, uint32_t server)
 {
     pskv_link *link = &health->links->all[server];
     pskv_link_health *own = &health->servers[server];
-    pskv_data ping = {.type = PSKV_PING, .ends = link->requests.ends, .number = health->probe};
+    pskv_data ping = {.type = PSKV_PING, .sender = link->requests.sender, .number = health->probe};
     own->pinged_us = health->context->now_us;
     pskv_links_send(health->links, pskv_data_encode(&ping, server, 0));
 }
@@ -96,7 +93,7 @@ static pskv_link *link_to_measure(const pskv_health *health)
 static void send_padded_ping(pskv_health *health, const pskv_link *link)
 {
     pskv_data ping = {.type = PSKV_PING,
-                      .ends = link->requests.ends,
+                      .sender = link->requests.sender,
                       .number = PADDED_PING_NUMBER,
                       .payload = pskv_slice_of(pskv_buffer_small(PSKV_BANDWIDTH_PROBE_BYTES))};
     memset(ping.payload.owner->data, 0, PSKV_BANDWIDTH_PROBE_BYTES);
@@ -107,6 +104,9 @@ static void send_padded_ping(pskv_health *health, const pskv_link *link)
 /* Once every link has answered: measures one, and then tells the scheduler. */
 static void get_ready(pskv_health *health)
 {
+    for (uint32_t server = 0; server < health->links->num_links; server++)
+        if (health->links->all[server].num_partitions > 0 && !health->servers[server].tried)
+            return;
     pskv_control ready = {.type = PSKV_READY};
     pskv_link *link = link_to_measure(health);
     pskv_link_health *own = link ? &health->servers[link->server] : NULL;
@@ -140,9 +140,8 @@ void pskv_health_take_pong(pskv_health *health, uint32_t server, const pskv_data
         if (--own->pings_to_time > 0)
             pskv_health_ping(health, server);
     }
-    health->num_tried += !own->tried;
     own->tried = true;
-    if (health->num_tried == health->links->num_links && !health->ready)
+    if (!health->ready)
         get_ready(health);
 }
 
@@ -174,7 +173,7 @@ void pskv_health_watch(pskv_health *health, uint32_t server, bool is_needed)
     /* A failover waits for the scheduler, and so does the verdict on a link. */
     const pskv_member *member = &health->context->member;
     own->quiet_since_us = PSKV_MAX(own->quiet_since_us, member->upheaval_us);
-    if (!(is_needed || pskv_health_is_expecting(health, server)) ||
+    if (link->num_partitions == 0 || !(is_needed || pskv_health_is_expecting(health, server)) ||
         pskv_member_misses_scheduler(member, health->context->now_us)) {
         own->quiet_since_us = health->context->now_us;
         return;

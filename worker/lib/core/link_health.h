@@ -21,13 +21,13 @@ typedef struct pskv_health {
     pskv_context *context;
     pskv_links *links;
     pskv_link_health *servers;
-    uint32_t num_routed, num_tried;
     bool has_bundles; /* of several connections for each link */
     bool ready;       /* the scheduler has been told that every link works */
     pskv_bandwidth_probe bandwidth;
     uint64_t probe; /* the scheduler's check for a deadlock that is to be answered, or 0 */
 } pskv_health;
 
+/* Says where a server is; with no port, that it has no partitions left. */
 void pskv_health_route(pskv_health *health, const pskv_route *route);
 /* Starts a session. Ping the link once what it lacks has been sent again. */
 void pskv_health_link_up(pskv_health *health, uint32_t server, pskv_reach reach);

@@ -29,6 +29,8 @@ struct pskv_client {
 void pskv_client_end_event(pskv_client *client);
 /* declare.c: takes a KEY_FOUND, KEY_UPLOAD or KEY_DENIED. */
 void pskv_client_take_key(pskv_client *client, pskv_control *control);
-/* client_links.c: whether a message about sitting out, or a checkpoint operation, waits for the
+/* client_links.c: takes a ROUTE. */
+void pskv_client_take_route(pskv_client *client, const pskv_route *route, pskv_slice partitions);
+/* client_links.c: whether a piece about sitting out, or a checkpoint operation, waits for the
  * link. */
 bool pskv_client_has_unanswered(const pskv_client *client, uint32_t server);

@@ -41,8 +41,9 @@ static void describe_call(const pskv_client *client, const pskv_call *call, pskv
 static bool is_quiet(const pskv_client *client, uint32_t server)
 {
     const pskv_link *link = &client->links.all[server];
-    return link->up && link->num_sent == 0 && link->queue.count == 0 &&
-           !pskv_client_has_unanswered(client, server);
+    return link->num_partitions == 0 ||
+           (link->up && link->num_sent == 0 && link->queue.count == 0 &&
+            !pskv_client_has_unanswered(client, server));
 }
 
 static pskv_pulse make_report(const pskv_client *client, bool all_threads_wait)
@@ -54,7 +55,7 @@ static pskv_pulse make_report(const pskv_client *client, bool all_threads_wait)
     };
     const pskv_call *call;
     TAILQ_FOREACH (call, &client->calls.awaited, awaited_link) {
-        if (pskv_call_is_over(call) || call->is_relayed)
+        if (pskv_call_is_over(call) || call->is_relayed || pskv_call_may_be_copied_late(call))
             report.blocked = false;
         else if (report.waits_for == PSKV_WAIT_NONE)
             describe_call(client, call, &report);
@@ -68,6 +69,8 @@ static void answer_probe(pskv_client *client, pskv_pulse report)
 {
     for (uint32_t server = 0; server < client->links.num_links && report.blocked; server++) {
         const pskv_link_health *link = &client->health.servers[server];
+        if (client->links.all[server].num_partitions == 0)
+            continue;
         if (link->ponged_probe != client->health.probe)
             return;
         report.blocked = link->all_parked;

@@ -6,7 +6,9 @@
 
 static bool goes_before(const pskv_queued *a, const pskv_queued *b)
 {
-    return a->priority != b->priority ? a->priority > b->priority : a->order < b->order;
+    if (a->priority != b->priority)
+        return a->priority > b->priority;
+    return a->order != b->order ? a->order < b->order : a->chunk < b->chunk;
 }
 
 static void make_room(pskv_send_queue *queue)

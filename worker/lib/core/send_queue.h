@@ -16,9 +16,9 @@ typedef struct pskv_queued {
     bool alone; /* only that chunk: a table's next part, or a pull that follows a push */
 } pskv_queued;
 
-/* A binary heap: highest priority first, then oldest. While it happens to be sorted, as it is when
- * priorities are equal, a pop only moves `heap` one place further into `storage`. Start from
- * zeroes, and free `storage` at the end. */
+/* A binary heap: highest priority first, then oldest, then lowest chunk. While it happens to be
+ * sorted, as it is when priorities are equal, a pop only moves `heap` one place further into
+ * `storage`. Start from zeroes, and free `storage` at the end. */
 typedef struct pskv_send_queue {
     pskv_queued *heap, *storage;
     bool sorted;

@@ -7,8 +7,7 @@ void pskv_sit_outs_list(pskv_sit_outs *self, const pskv_known_key *key)
 {
     if (!pskv_sit_outs_are_needed(self))
         return;
-    for (uint32_t chunk = 0; chunk < PSKV_MIN(key->spec.num_chunks, self->links->num_partitions);
-         chunk++) {
+    for (uint32_t chunk = 0; chunk < key->spec.spread; chunk++, self->num_listed++) {
         pskv_sit_out *own =
             &self->partitions[pskv_key_partition(&key->spec, chunk, self->links->num_partitions)];
         own->listed_keys = pskv_memory_grow(own->listed_keys, &own->listed_keys_capacity,
@@ -18,33 +17,32 @@ void pskv_sit_outs_list(pskv_sit_outs *self, const pskv_known_key *key)
 }
 
 /* Sends the partition's list of keys, and empties it. */
-static void send_list(pskv_sit_outs *self, uint32_t partition, pskv_data_type type, bool closing)
+static void send_list(pskv_sit_outs *self, uint32_t partition, pskv_sit_out_kind kind)
 {
     pskv_sit_out *own = &self->partitions[partition];
-    pskv_buffer *ids = pskv_buffer_small(own->num_listed_keys * sizeof(uint32_t));
-    if (ids->size > 0)
-        memcpy(ids->data, own->listed_keys, ids->size);
+    self->num_unanswered += !own->unanswered;
+    pskv_buffer_unref(own->unanswered);
+    own->unanswered = pskv_memory_must_have(
+        pskv_buffer_copy(own->listed_keys, own->num_listed_keys * sizeof(uint32_t)));
+    self->num_listed -= own->num_listed_keys;
     own->num_listed_keys = 0;
-    pskv_data data = {
-        .type = type,
-        .number = ++own->number,
-        .generation = self->context->generation,
-        .closing = closing,
-        .payload = pskv_slice_of(ids),
-    };
-    pskv_message_free(own->unanswered);
-    own->unanswered = pskv_links_encode(self->links, partition, &data);
-    pskv_buffer_unref(ids);
+    own->piece = (pskv_piece){.chunk = partition,
+                              .generation = self->context->generation,
+                              .round = own->piece.round + 1,
+                              .flags = PSKV_PIECE_SIT_OUT,
+                              .detail = kind};
     pskv_sit_outs_resend(self, partition);
 }
 
 void pskv_sit_outs_take_answer(pskv_sit_outs *self, uint32_t partition, uint64_t number)
 {
-    pskv_sit_out *own = &self->partitions[partition];
-    if (!own->unanswered || number != own->number)
+    pskv_sit_out *own =
+        partition < self->links->num_partitions ? &self->partitions[partition] : NULL;
+    if (!own || !own->unanswered || number != own->piece.round)
         return;
-    pskv_message_free(own->unanswered);
+    pskv_buffer_unref(own->unanswered);
     own->unanswered = NULL;
+    self->num_unanswered--;
     self->context->progress++;
     self->context->due.data |= own->num_listed_keys > 0;
 }
@@ -54,23 +52,29 @@ void pskv_sit_outs_begin(pskv_sit_outs *self, bool closing)
     if (!pskv_sit_outs_are_needed(self))
         return;
     for (uint32_t partition = 0; partition < self->links->num_partitions; partition++)
-        send_list(self, partition, PSKV_SIT_OUT, closing);
+        send_list(self, partition, closing ? PSKV_SITS_OUT_FOR_GOOD : PSKV_SITS_OUT_GENERATION);
 }
 
 void pskv_sit_outs_flush(pskv_sit_outs *self)
 {
-    for (uint32_t partition = 0; partition < self->links->num_partitions; partition++) {
+    for (uint32_t partition = 0; partition < self->links->num_partitions && self->num_listed > 0;
+         partition++) {
         const pskv_sit_out *own = &self->partitions[partition];
         if (own->num_listed_keys > 0 && !own->unanswered &&
             self->links->of_partition[partition]->up)
-            send_list(self, partition, PSKV_SIT_OUT_KEYS, false);
+            send_list(self, partition, PSKV_SITS_OUT_KEYS);
     }
 }
 
 void pskv_sit_outs_resend(pskv_sit_outs *self, uint32_t partition)
 {
-    if (self->partitions[partition].unanswered)
-        pskv_links_send(self->links, pskv_message_joined(self->partitions[partition].unanswered));
+    const pskv_sit_out *own = &self->partitions[partition];
+    pskv_link *link = self->links->of_partition[partition];
+    if (!own->unanswered || !link->up)
+        return;
+    pskv_builder_add_request(&link->requests, own->piece, pskv_slice_of(own->unanswered),
+                             &(pskv_request_extras){.partition = partition});
+    self->context->due.data = true;
 }
 
 bool pskv_sit_outs_are_told(const pskv_sit_outs *self, uint32_t partition)
@@ -83,12 +87,13 @@ void pskv_sit_outs_end(pskv_sit_outs *self)
 {
     for (uint32_t partition = 0; partition < self->links->num_partitions; partition++)
         self->partitions[partition].num_listed_keys = 0;
+    self->num_listed = 0;
 }
 
 void pskv_sit_outs_clear(pskv_sit_outs *self)
 {
     for (uint32_t partition = 0; partition < self->links->num_partitions; partition++) {
-        pskv_message_free(self->partitions[partition].unanswered);
+        pskv_buffer_unref(self->partitions[partition].unanswered);
         free(self->partitions[partition].listed_keys);
     }
     free(self->partitions);

@@ -1,5 +1,6 @@
 #include "worker/lib/core/traffic.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -80,6 +81,50 @@ static uint8_t *reply_buffer(const pskv_op *op, uint32_t chunk)
     return (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, chunk);
 }
 
+/* Counts a chunk on its link, as its state says. */
+static inline void count_in(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
+                            uint32_t chunk, pskv_chunk_state state)
+{
+    op->chunks[chunk] = state;
+    if (state == PSKV_CHUNK_SENT) {
+        pskv_window_send(&link->window, window_cost(op, chunk), traffic->context->now_us);
+        link->num_sent++;
+        return;
+    }
+    link->num_parked++;
+    if (state == PSKV_CHUNK_PARKED)
+        return;
+    pskv_call *call = op->call;
+    link->num_deferred++;
+    call->num_deferred++;
+    call->deferred_since_us = traffic->context->now_us;
+    if (traffic->has_copied_late && pskv_call_may_be_copied_late(call))
+        traffic->context->due.calls = call->must_copy = true;
+}
+
+static inline void count_out(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
+                             uint32_t chunk)
+{
+    if (op->chunks[chunk] == PSKV_CHUNK_SENT) {
+        pskv_window_deliver(&link->window, window_cost(op, chunk), traffic->context->now_us);
+        link->num_sent--;
+        traffic->context->due.data |= link->queue.count > 0;
+        return;
+    }
+    link->num_parked--;
+    if (op->chunks[chunk] == PSKV_CHUNK_PARKED)
+        return;
+    link->num_deferred--;
+    op->call->num_deferred--;
+    op->call->deferred_since_us = traffic->context->now_us;
+}
+
+/* Whether its partition has, or has been sent, a request for it. */
+static bool is_open(pskv_chunk_state state)
+{
+    return state == PSKV_CHUNK_SENT || state == PSKV_CHUNK_PARKED || state == PSKV_CHUNK_DEFERRED;
+}
+
 static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_op *op,
                        uint32_t chunk)
 {
@@ -95,50 +140,49 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
         .flags = op->flags | (push && !is_last_part(op, chunk) ? PSKV_PIECE_MORE : 0),
     };
     pskv_slice bytes = {0};
-    if (push && op->chunks[chunk] == PSKV_CHUNK_PARKED)
+    if (push && op->chunks[chunk] == PSKV_CHUNK_PARKED) {
         piece.flags |= PSKV_PIECE_AGAIN;
-    else
+    } else if (op->chunks[chunk] == PSKV_CHUNK_DEFERRED) {
+        piece.flags |= PSKV_PIECE_DEFERRED;
+        piece.deferred_bytes = request_bytes(op, chunk).size;
+    } else {
         bytes = request_bytes(op, chunk);
-    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
-    if (bytes.size > 0 && may_lend(traffic, op))
-        pskv_builder_lend(&link->requests, piece, bytes, optimizer, reply_buffer(op, chunk));
-    else
-        pskv_builder_add(&link->requests, piece, bytes, optimizer,
-                         op->flags & PSKV_PIECE_INIT ? spec : NULL);
+    }
+    pskv_request_extras extras = {
+        .partition = pskv_key_partition(spec, chunk, traffic->links->num_partitions),
+        .optimizer = pskv_optimizer_in(op->optimizer),
+        .spec = op->flags & PSKV_PIECE_INIT ? spec : NULL,
+        .lendable = may_lend(traffic, op),
+    };
+    if (extras.lendable)
+        extras.reply = reply_buffer(op, chunk);
+    pskv_builder_add_request(&link->requests, piece, bytes, &extras);
 }
 
-/* Light chunks keep pace with the others. Left to TCP they would go first, and the links of the
- * servers that have most to carry would be part idle meanwhile. They go a heavy chunk's worth at a
- * time, which can share a message. */
-static bool is_ahead(const pskv_op *op, uint32_t chunk)
+/* While a server has no room for some pushes, the next ones are only announced to it. */
+static bool is_only_announced(const pskv_link *link, const pskv_op *op, uint32_t chunk)
 {
-    const pskv_key_spec *spec = &op->key->spec;
-    if (!pskv_key_chunk_is_light(spec, chunk))
-        return false;
-    uint32_t lap = chunk / spec->laps.length;
-    uint32_t first_lap = lap - lap % (spec->chunk_elements / spec->laps.light_elements);
-    return op->heavy_received <
-           pskv_key_heavy_chunks_before_lap(spec, first_lap * spec->laps.length);
+    return link->num_deferred > 0 && op->chunks[chunk] == PSKV_CHUNK_QUEUED &&
+           (op->flags & PSKV_PIECE_PUSH) && op->key->spec.mode == PSKV_MODE_SYNC &&
+           serial_of(op, chunk) == op->serial && request_bytes(op, chunk).size > 0;
 }
 
 static void fill_window(const pskv_traffic *traffic, pskv_link *link)
 {
     size_t window_bytes = pskv_window_bytes(&link->window);
     while (link->queue.count > 0 && pskv_window_used(&link->window) < window_bytes) {
-        pskv_queued *first = &link->queue.heap[0];
-        pskv_op *op = first->op;
-        if (!first->alone && is_ahead(op, first->chunk))
-            break;
+        pskv_queued first = link->queue.heap[0];
+        pskv_op *op = first.op;
         if (link->queue.count > 2) /* next but one, unless priorities differ */
-            pskv_known_key_prefetch(first[2].op->key);
-        op->chunks[first->chunk] = PSKV_CHUNK_SENT;
-        pskv_window_send(&link->window, window_cost(op, first->chunk), traffic->context->now_us);
+            pskv_known_key_prefetch(link->queue.heap[2].op->key);
+        pskv_send_queue_pop(&link->queue);
         pskv_wait_time_request(traffic->wait_time, link, op);
-        link->num_sent++;
-        send_piece(traffic, link, op, first->chunk);
-        first->chunk += traffic->links->num_partitions;
-        if (first->chunk >= op->num_chunks || first->alone)
-            pskv_send_queue_pop(&link->queue);
+        count_in(traffic, link, op, first.chunk,
+                 is_only_announced(link, op, first.chunk) ? PSKV_CHUNK_DEFERRED : PSKV_CHUNK_SENT);
+        send_piece(traffic, link, op, first.chunk);
+        first.chunk += op->key->spec.spread;
+        if (first.chunk < op->num_chunks && !first.alone)
+            pskv_send_queue_push(&link->queue, first);
     }
 }
 
@@ -153,25 +197,59 @@ void pskv_traffic_flush(const pskv_traffic *traffic)
     }
 }
 
-void pskv_traffic_resend(const pskv_traffic *traffic, uint32_t partition)
+/* Counts the partition's open chunks on its link in place of `former`, or with none sends them. */
+static void visit_open_chunks(const pskv_traffic *traffic, uint32_t partition, pskv_link *former)
 {
     pskv_link *link = traffic->links->of_partition[partition];
     const pskv_known_key *key;
     TAILQ_FOREACH (key, &traffic->queues->busy_keys, busy_link) {
         uint32_t first =
             pskv_key_first_chunk(&key->spec, partition, traffic->links->num_partitions);
-        for (const pskv_op *op = STAILQ_FIRST(&key->ops); op && op->chunks;
-             op = STAILQ_NEXT(op, link))
-            for (uint32_t chunk = first; chunk < op->num_chunks;
-                 chunk += traffic->links->num_partitions)
-                if (op->chunks[chunk] == PSKV_CHUNK_SENT || op->chunks[chunk] == PSKV_CHUNK_PARKED)
+        for (pskv_op *op = STAILQ_FIRST(&key->ops); op && op->chunks; op = STAILQ_NEXT(op, link)) {
+            for (uint32_t chunk = first; chunk < op->num_chunks; chunk += key->spec.spread) {
+                if (is_open(op->chunks[chunk]) && former) {
+                    count_out(traffic, former, op, chunk);
+                    pskv_wait_time_request(traffic->wait_time, link, op);
+                    count_in(traffic, link, op, chunk, op->chunks[chunk]);
+                } else if (is_open(op->chunks[chunk])) {
                     send_piece(traffic, link, op, chunk);
+                }
+            }
+        }
     }
-    pskv_builder_flush(&link->requests);
 }
 
-/* The op that waits for this answer; NULL if it is a repeat. */
-static pskv_op *find_op(const pskv_traffic *traffic, uint32_t partition, const pskv_piece *answer)
+void pskv_traffic_resend(const pskv_traffic *traffic, uint32_t partition)
+{
+    visit_open_chunks(traffic, partition, NULL);
+    pskv_builder_flush(&traffic->links->of_partition[partition]->requests);
+}
+
+void pskv_traffic_move(const pskv_traffic *traffic, uint32_t partition, pskv_link *former)
+{
+    visit_open_chunks(traffic, partition, former);
+    pskv_send_queue queue = former->queue;
+    former->queue = (pskv_send_queue){0};
+    for (const pskv_queued *each = queue.heap; queue.count > 0; each++, queue.count--)
+        pskv_send_queue_push(
+            &pskv_links_of_chunk(traffic->links, &each->op->key->spec, each->chunk)->queue, *each);
+    free(queue.storage);
+}
+
+/* Waiting spares the worker's memory. But the others may be waiting for what this one does next. */
+void pskv_traffic_tick(pskv_traffic *traffic)
+{
+    pskv_context *context = traffic->context;
+    pskv_call *call;
+    TAILQ_FOREACH (call, &traffic->queues->calls->awaited, awaited_link)
+        if (pskv_call_may_be_copied_late(call) &&
+            context->now_us >= call->deferred_since_us + context->member.patience.silence_us / 10)
+            traffic->has_copied_late = context->due.calls = call->must_copy = true;
+}
+
+/* The op that waits for this answer; NULL if it is a repeat, or comes from a former primary. */
+static pskv_op *find_op(const pskv_traffic *traffic, const pskv_link *link,
+                        const pskv_piece *answer)
 {
     const pskv_known_key *key =
         answer->key < traffic->keys->capacity ? traffic->keys->by_id[answer->key] : NULL;
@@ -179,27 +257,33 @@ static pskv_op *find_op(const pskv_traffic *traffic, uint32_t partition, const p
     if (op && answer->chunk < op->num_chunks && op->chunks[answer->chunk] == PSKV_CHUNK_ANSWERED)
         op = STAILQ_NEXT(op, link);
     if (!op || answer->chunk >= op->num_chunks || serial_of(op, answer->chunk) != answer->serial ||
-        pskv_key_partition(&key->spec, answer->chunk, traffic->links->num_partitions) != partition)
+        pskv_links_of_chunk(traffic->links, &key->spec, answer->chunk) != link)
         return NULL;
-    uint8_t state = op->chunks[answer->chunk];
-    return state == PSKV_CHUNK_SENT || state == PSKV_CHUNK_PARKED ? op : NULL;
+    return is_open(op->chunks[answer->chunk]) ? op : NULL;
 }
 
 static void take_receipt(const pskv_traffic *traffic, pskv_link *link, pskv_op *op, uint32_t chunk)
 {
-    op->chunks[chunk] = PSKV_CHUNK_PARKED;
-    pskv_window_deliver(&link->window, window_cost(op, chunk), traffic->context->now_us);
-    link->num_sent--;
-    link->num_parked++;
+    count_out(traffic, link, op, chunk);
+    count_in(traffic, link, op, chunk, PSKV_CHUNK_PARKED);
     traffic->context->progress++;
-    traffic->context->due.data |= link->queue.count > 0;
-    if (op->key->spec.laps.length && !pskv_key_chunk_is_light(&op->key->spec, chunk)) {
-        op->heavy_received++;
-        traffic->context->due.data = true;
-    }
     if (is_last_part(op, chunk) && --op->unreceived == 0 && --op->call->unreceived_ops == 0 &&
         op->call->returns_early)
         traffic->context->due.calls = true;
+}
+
+/* An invitation may overtake the word that the chunk was deferred. */
+static void take_deferral(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
+                          const pskv_piece *answer)
+{
+    traffic->context->progress++;
+    count_out(traffic, link, op, answer->chunk);
+    if (answer->flags & PSKV_PIECE_DEFERRED) {
+        count_in(traffic, link, op, answer->chunk, PSKV_CHUNK_DEFERRED);
+        return;
+    }
+    pskv_key_queues_send_alone(traffic->queues, op, answer->chunk, PSKV_FIRST_IN_ORDER);
+    op->chunks[answer->chunk] = PSKV_CHUNK_INVITED;
 }
 
 static void copy_out(const pskv_traffic *traffic, const pskv_op *op, const pskv_piece *answer,
@@ -207,6 +291,8 @@ static void copy_out(const pskv_traffic *traffic, const pskv_op *op, const pskv_
 {
     uint8_t *to = (uint8_t *)op->out + pskv_key_chunk_offset(&op->key->spec, answer->chunk);
     pskv_dtype pulled = pskv_coding_pull_dtype(op->key->spec.coding, op->key->spec.dtype);
+    if (to == bytes) /* it was the request's reply buffer */
+        return;
     if (pulled != op->key->spec.dtype) {
         pskv_kernels_widen(traffic->context->kernels, pulled, to, bytes,
                            answer->bytes / pskv_dtype_size(pulled));
@@ -233,7 +319,7 @@ static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv
     if (answer->flags & PSKV_PIECE_NONFINITE)
         op->deferred_error = (pskv_deferred_error){PSKV_ERR_NONFINITE, answer->detail};
     else if (answer->flags & PSKV_PIECE_FULL)
-        op->deferred_error = (pskv_deferred_error){PSKV_ERR_FULL, link->route.partition};
+        op->deferred_error = (pskv_deferred_error){PSKV_ERR_FULL, link->server};
     traffic->context->progress++;
     if (op->flags & PSKV_PIECE_PUSH)
         traffic->context->stats.pushed_bytes += request_bytes(op, answer->chunk).size;
@@ -243,8 +329,7 @@ static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *o
                         const pskv_piece *answer, const uint8_t *bytes)
 {
     size_t pulled_bytes = op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0;
-    bool placed = (answer->flags & PSKV_PIECE_PLACED) && may_lend(traffic, op);
-    if (answer->bytes != (placed ? 0 : pulled_bytes))
+    if (answer->bytes != pulled_bytes)
         return false;
     traffic->context->stats.pulled_bytes += pulled_bytes;
     note_answer(traffic, link, op, answer);
@@ -291,25 +376,30 @@ static void look_ahead(const pskv_traffic *traffic, const pskv_data *data, size_
         pskv_memory_prefetch(data->payload.data + offset + LARGE_COPY_BYTES, op->bytes);
 }
 
-bool pskv_traffic_take_answers(const pskv_traffic *traffic, uint32_t partition,
-                               const pskv_data *data)
+bool pskv_traffic_take_answers(const pskv_traffic *traffic, pskv_link *link, const pskv_data *data)
 {
-    pskv_link *link = traffic->links->of_partition[partition];
     size_t offset = 0;
     for (size_t i = 0; i < data->num_pieces; i++) {
         pskv_piece answer = pskv_data_piece(data, i);
         look_ahead(traffic, data, i, offset);
         const uint8_t *bytes = answer.bytes ? data->payload.data + offset : NULL;
         offset += answer.bytes;
-        pskv_op *op = find_op(traffic, partition, &answer);
+        if (answer.flags & PSKV_PIECE_SIT_OUT) {
+            pskv_sit_outs_take_answer(traffic->queues->sit_outs, answer.chunk, answer.version);
+            continue;
+        }
+        pskv_op *op = find_op(traffic, link, &answer);
         if (!op)
             continue;
         if (answer.flags & PSKV_PIECE_REFUSED)
             return false;
         pskv_wait_time_reply(traffic->wait_time, link, op, &answer);
-        if (op->chunks[answer.chunk] == PSKV_CHUNK_SENT)
+        bool defers = answer.flags & (PSKV_PIECE_DEFERRED | PSKV_PIECE_INVITED);
+        if (op->chunks[answer.chunk] != PSKV_CHUNK_PARKED && defers)
+            take_deferral(traffic, link, op, &answer);
+        else if (op->chunks[answer.chunk] != PSKV_CHUNK_PARKED)
             take_receipt(traffic, link, op, answer.chunk);
-        if (!(answer.flags & PSKV_PIECE_RECEIPT) && !take_answer(traffic, link, op, &answer, bytes))
+        if (!(answer.flags & PSKV_PIECE_INTERIM) && !take_answer(traffic, link, op, &answer, bytes))
             return false;
     }
     return true;

@@ -320,3 +320,37 @@ pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *
     pskv_client_submit(client, call);
     return call;
 }
+
+bool pskv_call_must_copy(const pskv_call *call)
+{
+    return call->must_copy && !call->finished && !call->copied && call->unreceived_ops > 0;
+}
+
+pskv_buffer *pskv_call_copy_values(const pskv_call *call)
+{
+    pskv_buffer *copy = pskv_buffer_new(call->of_tables ? 0 : call->bytes);
+    for (size_t i = 0, offset = 0; copy && offset < copy->size; offset += call->ops[i++].bytes)
+        if (call->ops[i].bytes > 0)
+            pskv_kernels_copy(call->kernels, copy->data + offset, call->ops[i].value,
+                              call->ops[i].bytes);
+    return copy;
+}
+
+void pskv_client_take_copy(pskv_client *client, pskv_call *call, pskv_buffer *copy)
+{
+    if (!copy) {
+        pskv_error cause;
+        pskv_fail(
+            &cause, PSKV_ERR_MEMORY,
+            "has no memory to keep a push of %s, for which the servers have no room until the "
+            "other workers push too: raise PSKV_HOLD_BYTES, or add servers",
+            pskv_phrase_bytes(call->bytes).text);
+        pskv_client_fail(client, &cause, client->context.now_us);
+        return;
+    }
+    for (size_t i = 0, offset = 0; offset < copy->size; offset += call->ops[i++].bytes)
+        call->ops[i].value = copy->data + offset;
+    call->borrowed = call->values;
+    call->values = copy;
+    call->copied = true;
+}

@@ -53,7 +53,7 @@ void pskv_wait_time_reply(pskv_wait_time *self, pskv_link *link, const pskv_op *
                           const pskv_piece *reply)
 {
     link->waited.heard_us = self->waited.heard_us = self->context->now_us;
-    if (reply->flags & PSKV_PIECE_RECEIPT)
+    if (reply->flags & PSKV_PIECE_INTERIM)
         return;
     if (reply->held_up_us > 0) {
         uint64_t started_us = op->started_us;

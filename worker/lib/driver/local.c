@@ -7,7 +7,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "scheduler/scheduler.h"
-#include "server/partition/partition.h"
+#include "server/server.h"
 #include "worker/lib/driver/store.h"
 
 enum {
@@ -18,7 +18,7 @@ enum {
 typedef struct local {
     pskv_scheduler *scheduler;
     pskv_member server;
-    pskv_partition *partition;
+    pskv_server *core;
     bool linked;
 } local;
 
@@ -41,9 +41,8 @@ static bool carry_control(local *self, pskv_client *client)
         pskv_control control;
         if (message->peer == WORKER_PEER)
             pskv_client_control(client, message, 0);
-        else if (pskv_member_receive(&self->server, message, 0, &control)) /* its assignment */
-            pskv_channel_send(&self->server.channel,
-                              &(pskv_control){PSKV_SERVING, .serving = {.epoch = 1}});
+        else if (pskv_member_receive(&self->server, message, 0, &control) && self->core)
+            pskv_server_obey(self->core, &control);
         pskv_message_free(message);
     }
     return carried;
@@ -64,6 +63,10 @@ static pskv_message *next_joined(pskv_messages *messages, pskv_client *client)
 
 static bool carry_data(local *self, pskv_client *client)
 {
+    pskv_server_run_all(self->core, 0);
+    for (pskv_control report = {.type = PSKV_SERVING};
+         pskv_server_next_report(self->core, &report.serving);)
+        pskv_channel_send(&self->server.channel, &report);
     if (!self->linked && pskv_client_route(client, 0)) {
         self->linked = true;
         pskv_client_link_up(client, 0, PSKV_REACH_SAME_HOST, 0);
@@ -73,14 +76,10 @@ static bool carry_data(local *self, pskv_client *client)
     pskv_client_flush(client, &requests, 0);
     bool carried = !STAILQ_EMPTY(&requests);
     for (pskv_message *request; (request = next_joined(&requests, client));) {
-        pskv_partition_receive(self->partition, request, 0);
+        pskv_server_receive(self->core, WORKER_PEER, request, 0);
         pskv_message_free(request);
-        pskv_partition_tick(self->partition, 0);
-        for (pskv_task *task; (task = pskv_partition_next_task(self->partition));) {
-            pskv_task_run(task);
-            pskv_partition_finish(self->partition, task, 0);
-        }
-        pskv_partition_flush(self->partition, &answers);
+        pskv_server_run_all(self->core, 0);
+        pskv_server_flush(self->core, &answers);
         for (pskv_message *answer; (answer = next_joined(&answers, client));) {
             pskv_client_receive(client, 0, answer, 0);
             pskv_message_free(answer);
@@ -93,13 +92,13 @@ static void kick(pskv_store *store, pskv_due due)
 {
     (void)due;
     local *self = store->driver_state;
-    for (bool carried = true; carried && self->partition;) {
+    for (bool carried = true; carried && self->core;) {
         carried = carry_data(self, store->client);
-        const pskv_error *failure = pskv_partition_failure(self->partition);
+        const pskv_error *failure = pskv_server_failure(self->core);
         if (failure) { /* it may still hold the caller's buffers */
             pskv_client_fail(store->client, failure, 0);
-            pskv_partition_free(self->partition);
-            self->partition = NULL;
+            pskv_server_free(self->core);
+            self->core = NULL;
         }
         carried |= carry_control(self, store->client);
     }
@@ -111,7 +110,7 @@ static void stop(pskv_store *store)
     pthread_mutex_lock(&store->lock);
     store->driven = false;
     pthread_mutex_unlock(&store->lock);
-    pskv_partition_free(self->partition);
+    pskv_server_free(self->core);
     pskv_member_clear(&self->server);
     pskv_scheduler_free(self->scheduler);
     free(self);
@@ -123,12 +122,13 @@ void pskv_local_start(pskv_store *store, const pskv_settings *settings)
     local *self = pskv_memory_new(1, sizeof *self);
     uint64_t job_id = pskv_random_nonce();
     self->scheduler = pskv_scheduler_new(settings, job_id, (pskv_witness){0}, 0);
-    self->partition = pskv_partition_new(&(pskv_partition_config){
+    self->core = pskv_server_new(&(pskv_server_config){
         .job_id = job_id,
-        .num_partitions = 1,
         .num_workers = 1,
+        .num_servers = 1,
+        .num_partitions = 1,
         .memory_bytes = pskv_settings_server_memory_bytes(settings),
-        .hold_bytes = UINT64_MAX,
+        .hold_bytes = -1,
         .spare_bytes = settings->server_memory_bytes < 0 ? pskv_host_spare_bytes : NULL,
         .kernels = settings->kernels,
         .log = settings->log,

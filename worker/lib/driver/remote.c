@@ -132,9 +132,9 @@ static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
         const pskv_route *route = pskv_client_route(store->client, server);
         pskv_net_peer_info info;
         if (!self->dialled)
-            pskv_net_dial(net, route->address, route->port);
-        else if (pskv_client_link_is_stale(store->client, server))
-            pskv_net_redial(net, server + 1, route->address, route->port);
+            pskv_net_dial(net, NULL, 0);
+        if (pskv_client_link_is_stale(store->client, server))
+            pskv_net_redial(net, server + 1, route->port ? route->address : NULL, route->port);
         else if (pskv_net_peer(net, server + 1, &info) && info.trouble[0])
             pskv_client_link_trouble(store->client, server, info.trouble, false, now_us);
     }

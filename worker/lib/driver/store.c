@@ -170,7 +170,15 @@ pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_
 
 pskv_status pskv_store_complete(pskv_store *store, pskv_call *call, pskv_error *error)
 {
-    if (pskv_store_wait(store, call, -1) == PSKV_OK)
+    pskv_status status = pskv_store_wait(store, call, -1);
+    if (status == PSKV_OK && pskv_call_must_copy(call)) {
+        pthread_mutex_unlock(&store->lock);
+        pskv_buffer *copy = pskv_call_copy_values(call);
+        pthread_mutex_lock(&store->lock);
+        pskv_client_take_copy(store->client, call, copy);
+        status = pskv_store_wait(store, call, -1);
+    }
+    if (status == PSKV_OK)
         return pskv_call_outcome(call, error);
     /* The caller wants its buffers back, and half a push cannot be taken back. */
     pskv_error cause = {PSKV_ERR_INTERRUPTED, "was interrupted while it waited"};

@@ -1,11 +1,10 @@
-/* Copying a table's rows while they are in use. They keep their numbers and their heat, so that the
- * backup goes on to evict the same ones. */
+#include "server/table/copy.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/base/memory.h"
-#include "server/replica/snapshot.h"
-
+/* A store is outrun when it has sent each of its rows this often, on average. */
+#define MOST_PASSES 3
 /* A record is the row's number, its heat, and then the row as it is saved. */
 #define PREFIX_BYTES (sizeof(uint32_t) + 1)
 
@@ -34,7 +33,7 @@ static void code_slot_bytes(pskv_codec *codec, pskv_row_store *store, size_t slo
 
 static void code_store(pskv_codec *codec, pskv_row_store *store)
 {
-    pskv_snapshot_optimizer(codec, store->spec, &store->optimizer);
+    pskv_store_code_optimizer(codec, store->spec, &store->optimizer);
     pskv_codec_u64(codec, &store->steps);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         code_slot_bytes(codec, store, slot);
@@ -57,23 +56,25 @@ static uint8_t *write_record(const pskv_row_store *store, uint32_t row, uint8_t 
     return to;
 }
 
-size_t pskv_snapshot_write_rows(pskv_codec *codec, pskv_row_store *store, uint32_t *cursor,
-                                size_t budget_bytes, bool *more)
+void pskv_rows_write_copy(pskv_codec *codec, pskv_row_store *store, pskv_copy_progress *progress)
 {
+    /* As much as a piece of a request, so that a step takes no longer than one of those. */
+    size_t step_bytes = store->spec->chunk_elements * pskv_key_record_bytes(store->spec);
     size_t record_bytes = PREFIX_BYTES + pskv_row_store_saved_bytes(store);
-    size_t most = budget_bytes / record_bytes + 1, count = 0;
+    size_t most = step_bytes / record_bytes + 1, count = 0;
+    uint32_t *cursor = &progress->position;
     if (!store->copied)
         *cursor = 0;
     store->copied = pskv_memory_grow(store->copied, &store->copied_capacity, store->count / 64 + 1,
                                      sizeof *store->copied);
     uint8_t *records = pskv_memory_new(PSKV_MIN(most, store->count) + 1, record_bytes);
     uint8_t *to = records;
-    *more = false;
+    progress->has_more = false;
     for (uint32_t seen = 0; seen < store->count; seen++, ++*cursor) {
         uint32_t row = *cursor = *cursor < store->count ? *cursor : 0;
         if (store->copied[row / 64] >> row % 64 & 1)
             continue;
-        if ((*more = count == most))
+        if ((progress->has_more = count == most))
             break;
         store->copied[row / 64] |= UINT64_C(1) << row % 64;
         to = write_record(store, row, to);
@@ -83,10 +84,14 @@ size_t pskv_snapshot_write_rows(pskv_codec *codec, pskv_row_store *store, uint32
     code_store(codec, store);
     pskv_codec_bytes(codec, &(const void *){records}, &size);
     free(records);
-    return count;
+    progress->sent += count;
+    progress->is_outrun =
+        progress->has_more && progress->sent >= MOST_PASSES * (uint64_t)store->count;
+    if (!progress->has_more)
+        pskv_row_store_forget_copy(store);
 }
 
-void pskv_snapshot_read_rows(pskv_codec *codec, pskv_row_store *store)
+void pskv_rows_read_copy(pskv_codec *codec, pskv_row_store *store)
 {
     const void *records = NULL;
     size_t size = 0;

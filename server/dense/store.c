@@ -1,0 +1,269 @@
+#include "server/dense/store.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/model/optimizer.h"
+#include "common/wire/data.h"
+#include "server/dense/update.h"
+
+typedef struct dense {
+    pskv_chunk_store store;
+    pskv_buffer *value; /* replaced, not changed, while an answer shares it */
+    size_t count;       /* elements */
+    pskv_update_state state;
+} dense;
+
+static size_t wide_bytes(const dense *self)
+{
+    return self->count * pskv_dtype_size(pskv_dtype_wide(self->store.spec->dtype));
+}
+
+/* The state of the key's first optimizer is charged before it exists, so that tables leave room. */
+static void count_bytes(dense *self)
+{
+    const pskv_key_spec *spec = self->store.spec;
+    size_t declared = self->count * pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype);
+    pskv_store_account_for(&self->store,
+                           (pskv_contents){.bytes = self->value->size + self->state.bytes},
+                           self->value->size + PSKV_MAX(self->state.bytes, declared));
+}
+
+/* Gives it a value that is not initialised, and no state. The former value is the caller's. */
+static bool start_afresh(dense *self)
+{
+    pskv_update_state_clear(&self->state);
+    self->count = pskv_key_chunk_elements(self->store.spec, self->store.chunk);
+    self->value = pskv_buffer_new(pskv_key_chunk_bytes(self->store.spec, self->store.chunk));
+    return self->store.is_ready = self->value != NULL;
+}
+
+static void clear(pskv_chunk_store *store)
+{
+    pskv_buffer_unref(((dense *)store)->value);
+    pskv_update_state_clear(&((dense *)store)->state);
+}
+
+static bool accepts(const pskv_chunk_store *store, uint16_t flags, size_t size)
+{
+    return size == 0 ? !(flags & PSKV_PIECE_PUSH) || ((const dense *)store)->count == 0
+                     : (flags & PSKV_PIECE_PUSH) &&
+                           size == pskv_key_push_bytes(store->spec, store->chunk);
+}
+
+static pskv_store_result init(pskv_chunk_store *store, uint32_t serial, pskv_slice bytes)
+{
+    (void)serial;
+    dense *self = (dense *)store;
+    if (bytes.size != pskv_key_chunk_bytes(store->spec, store->chunk))
+        return PSKV_STORE_REFUSED;
+    if (store->is_ready)
+        return 0;
+    if (!start_afresh(self))
+        return PSKV_STORE_NO_MEMORY;
+    if (bytes.size > 0)
+        memcpy(self->value->data, bytes.data, bytes.size);
+    count_bytes(self);
+    return 0;
+}
+
+static pskv_sum sum_of(const dense *self, const pskv_terms *terms)
+{
+    const pskv_key_spec *spec = self->store.spec;
+    return (pskv_sum){
+        .kernels = self->store.kernels,
+        .dtype = spec->dtype,
+        .coding = spec->coding,
+        .count = self->count,
+        .weighted = spec->reduce == PSKV_MEAN,
+        .partial = terms->partial.data,
+        .terms = terms->list,
+        .num_terms = terms->count,
+    };
+}
+
+static pskv_slice sum_terms(const pskv_chunk_store *store, const pskv_terms *terms)
+{
+    const dense *self = (const dense *)store;
+    pskv_sum sum = sum_of(self, terms);
+    pskv_buffer *partial = terms->partial.owner ? pskv_buffer_ref(terms->partial.owner)
+                                                : pskv_buffer_new(wide_bytes(self));
+    if (!partial)
+        return (pskv_slice){0};
+    pskv_update_fold(&sum, partial->data);
+    return pskv_slice_of(partial);
+}
+
+static bool accepts_sum(const pskv_chunk_store *store, size_t size)
+{
+    return size == wide_bytes((const dense *)store);
+}
+
+static pskv_store_result apply(pskv_chunk_store *store, const pskv_update *update)
+{
+    dense *self = (dense *)store;
+    pskv_sum sum = sum_of(self, &update->terms);
+    if (self->count == 0)
+        return 0;
+    if (update->check_finite && !pskv_update_is_finite(&sum))
+        return PSKV_STORE_NONFINITE;
+    pskv_buffer *old = self->value;
+    pskv_buffer *new = pskv_buffer_is_shared(old) ? pskv_buffer_new(old->size) : old;
+    size_t state_bytes = self->state.bytes;
+    bool applied = new &&pskv_update_apply(&sum, update->total_weight, update->optimizer,
+                                           &self->state, old->data, new->data);
+    if (new != old)
+        pskv_buffer_unref(applied ? old : new);
+    if (!applied)
+        return PSKV_STORE_NO_MEMORY;
+    self->value = new;
+    if (self->state.bytes != state_bytes)
+        count_bytes(self);
+    return (self->state.overflowed ? PSKV_STORE_OVERFLOWED : 0) |
+           (pskv_update_writes_replies(&sum) ? PSKV_STORE_REPLIED : 0);
+}
+
+static pskv_store_result read_value(pskv_chunk_store *store, pskv_slice query, bool create,
+                                    pskv_slice *answer)
+{
+    (void)query, (void)create;
+    dense *self = (dense *)store;
+    pskv_dtype pulled = pskv_coding_pull_dtype(store->spec->coding, store->spec->dtype);
+    pskv_buffer *value = pulled == store->spec->dtype
+                             ? pskv_buffer_ref(self->value)
+                             : pskv_buffer_new(self->count * pskv_dtype_size(pulled));
+    if (!value)
+        return PSKV_STORE_NO_MEMORY;
+    if (value != self->value)
+        pskv_kernels_narrow(store->kernels, pulled, value->data, self->value->data, self->count);
+    *answer = pskv_slice_of(value);
+    return 0;
+}
+
+/* NULL if it has no such array. */
+static uint8_t *array_of(const dense *self, pskv_array array)
+{
+    if (array == PSKV_ARRAY_VALUE)
+        return self->value->data;
+    if (array == PSKV_ARRAY_MASTER)
+        return self->state.master;
+    return array == PSKV_ARRAY_IDS ? NULL : self->state.slots[array - PSKV_ARRAY_SLOT];
+}
+
+static uint64_t describe(const pskv_chunk_store *store, pskv_saved_key *saved)
+{
+    const dense *self = (const dense *)store;
+    /* A chunk that was restored, or whose last round was skipped, may know only the last rule. */
+    if (saved->spec.optimizer.rule == self->state.rule)
+        saved->last = saved->spec.optimizer;
+    else
+        pskv_optimizer_defaults(self->state.rule, &saved->last, NULL);
+    saved->steps = self->state.steps;
+    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
+        saved->arrays |= (array_of(self, array) != NULL) << array;
+    return self->count;
+}
+
+static size_t scan(const pskv_chunk_store *store, pskv_array array, uint64_t offset, size_t size,
+                   uint8_t *to)
+{
+    memcpy(to, array_of((const dense *)store, array) + offset, size);
+    return size;
+}
+
+/* For a key that has grown: the loads that follow cover only the elements that were saved. The
+ * others keep their values, with the state that they would start with. */
+static void keep_elements(dense *self, const pskv_saved_key *saved, const pskv_buffer *former)
+{
+    pskv_dtype dtype = saved->spec.dtype;
+    memcpy(self->value->data, former->data, former->size);
+    if (self->state.master)
+        pskv_kernels_widen(self->store.kernels, dtype, self->state.master, former->data,
+                           self->count);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        if (self->state.slots[slot])
+            pskv_step_start_slot(&saved->last, pskv_dtype_wide(dtype), self->state.slots[slot],
+                                 self->count);
+}
+
+static pskv_store_result load_key(dense *self, const pskv_load *load)
+{
+    const pskv_saved_key *saved = &load->saved;
+    pskv_update_state *state = &self->state;
+    pskv_buffer *former = self->value;
+    bool made = start_afresh(self);
+    state->rule = saved->last.rule;
+    state->steps = saved->steps;
+    for (pskv_array array = PSKV_ARRAY_MASTER; array < PSKV_ARRAY_IDS && made; array++) {
+        if (!pskv_saved_key_has(saved, array) || self->count == 0)
+            continue;
+        void **to =
+            array == PSKV_ARRAY_MASTER ? &state->master : &state->slots[array - PSKV_ARRAY_SLOT];
+        *to = calloc(1, wide_bytes(self));
+        state->bytes += wide_bytes(self);
+        made = *to;
+    }
+    if (made && former && load->has_grown)
+        keep_elements(self, saved, former);
+    pskv_buffer_unref(former);
+    if (made)
+        count_bytes(self);
+    return made ? 0 : PSKV_STORE_NO_MEMORY;
+}
+
+static pskv_store_result load_part(pskv_chunk_store *store, const pskv_load *load)
+{
+    dense *self = (dense *)store;
+    if (load->kind == PSKV_LOAD_KEY)
+        return load_key(self, load);
+    if (load->kind != PSKV_LOAD_ELEMENTS || !store->is_ready)
+        return PSKV_STORE_REFUSED;
+    size_t size = load->array == PSKV_ARRAY_VALUE ? self->value->size : wide_bytes(self);
+    uint8_t *array = array_of(self, load->array);
+    if (!array || load->offset > size || load->size > size - load->offset)
+        return PSKV_STORE_REFUSED;
+    if (load->size > 0)
+        memcpy(array + load->offset, load->data, load->size);
+    return 0;
+}
+
+static void copy(pskv_chunk_store *store, pskv_codec *codec, pskv_copy_progress *progress)
+{
+    (void)progress; /* one step copies all of it */
+    dense *self = (dense *)store;
+    pskv_update_state *state = &self->state;
+    if (codec->reading) {
+        pskv_buffer_unref(self->value); /* a restore may have given it one, ahead of the copy */
+        codec->failed |= !start_afresh(self);
+    }
+    if (codec->failed)
+        return;
+    pskv_codec_array(codec, self->value->data, self->value->size);
+    pskv_codec_enum(codec, &state->rule, PSKV_LAST_RULE);
+    pskv_codec_u64(codec, &state->steps);
+    state->master = pskv_store_code_array(codec, state->master, wide_bytes(self));
+    state->bytes = state->master ? wide_bytes(self) : 0;
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
+        state->slots[slot] = pskv_store_code_array(codec, state->slots[slot], wide_bytes(self));
+        state->bytes += state->slots[slot] ? wide_bytes(self) : 0;
+    }
+    codec->failed |= state->master && pskv_dtype_size(store->spec->dtype) != 2;
+    count_bytes(self);
+}
+
+const pskv_store_kind pskv_dense_store = {
+    .struct_bytes = sizeof(dense),
+    .sums_in_place = true,
+    .clear = clear,
+    .accepts = accepts,
+    .init = init,
+    .sum = sum_terms,
+    .apply = apply,
+    .read = read_value,
+    .describe = describe,
+    .scan = scan,
+    .load = load_part,
+    .copy = copy,
+    .accepts_sum = accepts_sum,
+};

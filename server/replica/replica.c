@@ -1,0 +1,214 @@
+#include "server/replica/replica.h"
+
+#include <stdlib.h>
+
+#include "common/base/clock.h"
+#include "common/base/error.h"
+#include "server/partition/holding.h"
+
+#define RESYNC_TURN_BYTES ((uint64_t)1 << 20)
+
+static pskv_event *pop(pskv_events *events)
+{
+    pskv_event *event = STAILQ_FIRST(events);
+    if (event)
+        STAILQ_REMOVE_HEAD(events, link);
+    return event;
+}
+
+static void free_event(pskv_event *event)
+{
+    pskv_data_clear(&event->data);
+    free(event);
+}
+
+void pskv_events_clear(pskv_events *events)
+{
+    for (pskv_event *event; (event = pop(events));)
+        free_event(event);
+}
+
+void pskv_replica_init(pskv_replica *replica, pskv_partition_config *config, uint32_t partition,
+                       uint32_t backup_epoch, uint64_t patience_us)
+{
+    *replica = (pskv_replica){pskv_partition_new(config, partition), .patience_us = patience_us,
+                              .serving.partition = partition};
+    replica->checkpoints.partition = replica->partition;
+    STAILQ_INIT(&replica->for_workers);
+    STAILQ_INIT(&replica->for_observers);
+    STAILQ_INIT(&replica->messages);
+    if (backup_epoch)
+        replica->backup = pskv_backup_new(&replica->checkpoints, backup_epoch);
+}
+
+void pskv_replica_clear(pskv_replica *replica)
+{
+    pskv_primary_free(replica->primary);
+    pskv_backup_free(replica->backup);
+    pskv_checkpoint_service_clear(&replica->checkpoints);
+    pskv_partition_free(replica->partition);
+    pskv_events_clear(&replica->for_workers);
+    pskv_events_clear(&replica->for_observers);
+    pskv_messages_clear(&replica->messages);
+}
+
+static void lead(pskv_replica *replica, const pskv_event *event)
+{
+    pskv_partition *partition = replica->partition;
+    if (partition->resync_epoch ||
+        (event->epoch > 1 && !replica->backup && !replica->serving.epoch)) {
+        pskv_fail(&partition->failure, PSKV_ERR_JOB_FAILED,
+                  "was to take over partition %u, of which it has no whole copy",
+                  replica->serving.partition);
+        return;
+    }
+    pskv_backup_free(replica->backup);
+    replica->backup = NULL;
+    pskv_primary_free(replica->primary);
+    replica->primary =
+        event->has_backup ? pskv_primary_new(partition, event->epoch, replica->patience_us) : NULL;
+    replica->serving.epoch = event->epoch;
+    replica->caught_up_at = 0;
+}
+
+static void take_from_worker(pskv_replica *replica, pskv_data *data)
+{
+    if (!pskv_partition_hears(replica->partition, &data->sender))
+        return;
+    /* The backup is to get the bytes as they came, so no answer may overwrite them. */
+    if (data->type == PSKV_REQUESTS)
+        pskv_partition_take_batch(replica->partition, data, !replica->primary);
+    else if (!pskv_checkpoint_service_take(&replica->checkpoints, data))
+        return;
+    if (!replica->primary)
+        return;
+    pskv_message *message = pskv_data_encode(data, 0, 0);
+    pskv_primary_log(replica->primary, (pskv_entry){PSKV_ENTRY_MESSAGE, .bytes = message->header},
+                     data->payload);
+    pskv_message_free(message);
+}
+
+static void take_data(pskv_replica *replica, pskv_data *data)
+{
+    if (data->type == PSKV_LOG) {
+        pskv_backup_take(replica->backup, data);
+    } else if (data->type == PSKV_LOGGED) {
+        if (replica->primary)
+            pskv_primary_acknowledged(replica->primary, data->number);
+    } else if (data->sender.rank < replica->partition->config->num_workers) {
+        take_from_worker(replica, data);
+    } else {
+        pskv_partition_observe(replica->partition, data);
+        if (replica->primary)
+            pskv_primary_confirm(replica->primary);
+    }
+}
+
+static void take_roster(pskv_replica *replica, const pskv_event *event)
+{
+    pskv_partition_take_roster(replica->partition, event->roster, event->data.payload);
+    pskv_checkpoint_service_drop_part(&replica->checkpoints);
+    if (replica->primary)
+        pskv_primary_log(replica->primary,
+                         (pskv_entry){PSKV_ENTRY_ROSTER, event->roster.first_generation,
+                                      .value = event->roster.number, .bytes = event->data.payload},
+                         (pskv_slice){0});
+}
+
+static void take_event(pskv_replica *replica, pskv_event *event)
+{
+    if (event->kind == PSKV_EVENT_DATA)
+        take_data(replica, &event->data);
+    else if (event->kind == PSKV_EVENT_ROSTER)
+        take_roster(replica, event);
+    else if (event->kind == PSKV_EVENT_LEAD)
+        lead(replica, event);
+    else if (event->kind == PSKV_EVENT_WRITTEN)
+        pskv_checkpoint_service_finish_writing(&replica->checkpoints);
+    else if (replica->primary)
+        pskv_primary_link(replica->primary, event->is_up);
+}
+
+static bool keeps_workers_waiting(const pskv_replica *replica)
+{
+    return replica->checkpoints.is_writing ||
+           (replica->primary && pskv_primary_is_outrun(replica->primary));
+}
+
+/* The next event that need not wait. Workers wait while the keys must stay as they are, and
+ * observers while the keys are half restored. */
+static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
+{
+    bool workers_wait = keeps_workers_waiting(replica);
+    bool observers_wait = replica->partition->account.restoring;
+    pskv_event *event = workers_wait ? NULL : pop(&replica->for_workers);
+    if (event || (!observers_wait && (event = pop(&replica->for_observers))))
+        return event;
+    while ((event = pop(events))) {
+        bool is_request = event->kind == PSKV_EVENT_DATA && event->data.type < PSKV_LOG;
+        if (is_request && event->data.sender.rank >= replica->partition->config->num_workers) {
+            if (!observers_wait)
+                break;
+            STAILQ_INSERT_TAIL(&replica->for_observers, event, link);
+        } else if (workers_wait && (is_request || event->kind == PSKV_EVENT_ROSTER)) {
+            STAILQ_INSERT_TAIL(&replica->for_workers, event, link);
+        } else {
+            break;
+        }
+    }
+    return event;
+}
+
+static void report(pskv_replica *replica)
+{
+    const pskv_primary *primary = replica->primary;
+    uint64_t roster = replica->partition->attendance.roster.number;
+    if (replica->caught_up_with != roster && pskv_partition_has_caught_up(replica->partition)) {
+        replica->caught_up_with = roster;
+        replica->caught_up_at = primary ? pskv_primary_position(primary) : 0;
+    }
+    if (!primary || pskv_primary_is_safe(primary, replica->caught_up_at))
+        replica->serving.roster = replica->caught_up_with;
+    replica->serving.backing = primary ? pskv_primary_backing(primary) : PSKV_BACKING_NONE;
+}
+
+void pskv_replica_run(pskv_replica *replica, pskv_events *events, uint64_t now_us,
+                      uint64_t active_us)
+{
+    pskv_partition *partition = replica->partition;
+    partition->now_us = now_us;
+    do {
+        for (pskv_event *event; (event = next_event(replica, events)); free_event(event))
+            if (partition->failure.status == PSKV_OK)
+                take_event(replica, event);
+        pskv_holding_review(partition, active_us);
+        if (replica->primary) {
+            pskv_primary_log_decisions(replica->primary);
+            pskv_primary_resync(replica->primary);
+        }
+    } while (!STAILQ_EMPTY(&replica->for_workers) && !keeps_workers_waiting(replica));
+
+    pskv_message *acknowledgement =
+        replica->backup ? pskv_backup_flush(replica->backup, PSKV_TO_OTHER_COPY) : NULL;
+    if (acknowledgement)
+        STAILQ_INSERT_TAIL(&replica->messages, acknowledgement, link);
+    if (replica->primary)
+        pskv_primary_flush(replica->primary, &replica->messages);
+    else
+        pskv_outbox_flush(&partition->outbox, &replica->messages);
+    if (!replica->backup)
+        report(replica);
+}
+
+uint64_t pskv_replica_deadline(const pskv_replica *replica, uint64_t active_us)
+{
+    uint64_t holding_us = pskv_holding_deadline(replica->partition, active_us);
+    uint64_t lost_us = replica->primary ? pskv_primary_deadline(replica->primary) : PSKV_NEVER;
+    return PSKV_MIN(holding_us, lost_us);
+}
+
+uint64_t pskv_replica_backlog_bytes(const pskv_replica *replica)
+{
+    bool is_resyncing = replica->primary && replica->serving.backing == PSKV_BACKING_NONE;
+    return replica->partition->account.held_bytes + (is_resyncing ? RESYNC_TURN_BYTES : 0);
+}

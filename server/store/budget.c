@@ -1,0 +1,128 @@
+#include "server/store/budget.h"
+
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+
+/* Enough to keep the links busy. It is about what the workers' windows bring in any case. */
+#define LEAST_INVITED_BYTES ((uint64_t)16 << 20)
+
+static uint64_t left_of(uint64_t limit, uint64_t used)
+{
+    return used < limit ? limit - used : 0;
+}
+
+static _Atomic uint64_t *total_of(const pskv_account *account)
+{
+    return account->is_backup ? &account->budget->backup_bytes : &account->budget->primary_bytes;
+}
+
+void pskv_account_charge(pskv_account *account, int64_t bytes)
+{
+    account->key_bytes += (uint64_t)bytes;
+    if (bytes != 0)
+        *total_of(account) += (uint64_t)bytes;
+}
+
+void pskv_account_close(pskv_account *account)
+{
+    pskv_account_charge(account, -(int64_t)account->key_bytes);
+    account->held_bytes = 0;
+    pskv_account_publish(account);
+    free(account->grants);
+}
+
+void pskv_account_take_over(pskv_account *account)
+{
+    *total_of(account) -= account->key_bytes;
+    account->is_backup = false;
+    *total_of(account) += account->key_bytes;
+}
+
+static uint64_t room_beside(const pskv_account *account, uint64_t used)
+{
+    const pskv_budget *budget = account->budget;
+    /* What a full server saved must restore, although the state of its dense keys may have taken it
+     * past its limit since it filled. */
+    if (account->restoring)
+        return left_of(budget->primary_limit_bytes / 4 * 5, used);
+    /* Workers and other jobs may have taken what the limit counts on. */
+    uint64_t spare = budget->spare_bytes ? budget->spare_bytes() : UINT64_MAX;
+    uint64_t room = left_of(budget->primary_limit_bytes, used);
+    return PSKV_MIN(room, spare);
+}
+
+uint64_t pskv_account_room(const pskv_account *account)
+{
+    return room_beside(account, account->budget->primary_bytes);
+}
+
+void pskv_account_add_grant(pskv_account *account, pskv_grant grant)
+{
+    account->grants = pskv_memory_grow(account->grants, &account->grants_capacity,
+                                       account->num_grants + 1, sizeof grant);
+    account->grants[account->num_grants++] = grant;
+}
+
+/* Grants for chunks that the backup has yet to get are passed over. */
+static uint64_t follow_grant(pskv_account *account, pskv_grant wanted)
+{
+    for (size_t i = account->first_grant; i < account->num_grants; i++) {
+        const pskv_grant *grant = &account->grants[i];
+        if (grant->key == wanted.key && grant->chunk == wanted.chunk) {
+            account->first_grant = i + 1;
+            return PSKV_MIN(grant->bytes, wanted.bytes);
+        }
+    }
+    return wanted.bytes;
+}
+
+uint64_t pskv_account_reserve(pskv_account *account, pskv_grant wanted)
+{
+    pskv_grant grant = wanted;
+    if (account->is_backup) {
+        grant.bytes = follow_grant(account, wanted);
+        pskv_account_charge(account, (int64_t)grant.bytes);
+        return grant.bytes;
+    }
+    uint64_t used = account->budget->primary_bytes;
+    do {
+        uint64_t room = room_beside(account, used);
+        grant.bytes = PSKV_MIN(wanted.bytes, room);
+    } while (!atomic_compare_exchange_weak(total_of(account), &used, used + grant.bytes));
+    account->key_bytes += grant.bytes;
+    if (account->has_backup)
+        pskv_account_add_grant(account, grant);
+    return grant.bytes;
+}
+
+void pskv_account_publish(pskv_account *account)
+{
+    if (account->held_bytes != account->published_held_bytes)
+        account->budget->held_bytes += account->held_bytes - account->published_held_bytes;
+    account->published_held_bytes = account->held_bytes;
+}
+
+static uint64_t room_to_hold(const pskv_budget *budget)
+{
+    uint64_t limit = budget->limit_bytes;
+    uint64_t most = budget->hold_limit_bytes < 0 ? limit / 4 : (uint64_t)budget->hold_limit_bytes;
+    uint64_t left = left_of(limit, budget->primary_bytes + budget->backup_bytes);
+    return PSKV_MIN(most, left);
+}
+
+bool pskv_budget_holds_too_much(const pskv_budget *budget)
+{
+    return budget->held_bytes > room_to_hold(budget);
+}
+
+bool pskv_budget_invite(pskv_budget *budget, uint64_t bytes)
+{
+    uint64_t room = left_of(room_to_hold(budget), budget->held_bytes);
+    uint64_t invited = budget->invited_bytes;
+    do {
+        if (invited > 0 && invited + bytes > PSKV_MAX(room, LEAST_INVITED_BYTES))
+            return false;
+    } while (!atomic_compare_exchange_weak(&budget->invited_bytes, &invited, invited + bytes));
+    return true;
+}
