@@ -159,13 +159,13 @@ static pskv_status prepare(server *self, pskv_error *error)
 
 int main(int argc, char **argv)
 {
-    /* Chunks come and go all the time. Given back to the system, each would fault in anew. */
-    mallopt(M_MMAP_THRESHOLD, 32 << 20);
-    mallopt(M_TRIM_THRESHOLD, 32 << 20);
-    mallopt(M_TOP_PAD, 8 << 20);
-
     static server self;
     pskv_program_start(PSKV_SERVER, ABOUT, argc, argv, &self.settings);
+    /* Chunks come and go all the time. Given back to the system, each would fault in anew. What is
+     * larger is rare, and would leave holes. */
+    mallopt(M_MMAP_THRESHOLD, (int)PSKV_MAX(3 << 20, 2 * self.settings.chunk_bytes));
+    mallopt(M_TRIM_THRESHOLD, 16 << 20);
+    mallopt(M_TOP_PAD, 8 << 20);
     pskv_member_init(&self.member, &self.settings, PSKV_SERVER, pskv_random_nonce(), 0);
     pskv_error *outcome = &self.member.outcome;
     if (prepare(&self, outcome) == PSKV_OK)

@@ -193,7 +193,14 @@ size_t pskv_settings_most_window_bytes(const pskv_settings *settings)
 static size_t starting_window_bytes(const pskv_settings *settings, size_t wish)
 {
     size_t most = pskv_settings_most_window_bytes(settings);
-    return settings->window_bytes >= 0 ? most : PSKV_MIN(most, wish);
+    /* A server has the windows of all workers in its memory. */
+    size_t share = PSKV_MAX(MIB, 16 * MIB / (size_t)PSKV_MAX(settings->num_workers, 1));
+    return settings->window_bytes >= 0 ? most : PSKV_MIN(PSKV_MIN(most, share), wish);
+}
+
+size_t pskv_settings_shared_window_bytes(const pskv_settings *settings)
+{
+    return starting_window_bytes(settings, 4 * MIB);
 }
 
 size_t pskv_settings_least_window_bytes(const pskv_settings *settings)
@@ -214,7 +221,7 @@ pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
     /* Beyond the window, there is room for replies to rounds that ended together. */
     config.shared_bytes = settings->tcp_only
                               ? 0
-                              : 2 * starting_window_bytes(settings, PSKV_SHARED_WINDOW_BYTES) + MIB;
+                              : 2 * pskv_settings_shared_window_bytes(settings) + MIB;
     return config;
 }
 

@@ -63,7 +63,7 @@ pskv_status pskv_settings_finish_job(pskv_settings *settings, pskv_role role, ps
 /* For a net that shares no memory; it borrows from `settings`. */
 pskv_net_config pskv_settings_net(const pskv_settings *settings);
 /* The least window through shared memory, where no socket buffers compete for the cache. */
-#define PSKV_SHARED_WINDOW_BYTES ((size_t)4 << 20)
+size_t pskv_settings_shared_window_bytes(const pskv_settings *settings);
 /* The bounds on the bytes that a worker may have on their way to one server. */
 size_t pskv_settings_least_window_bytes(const pskv_settings *settings);
 size_t pskv_settings_most_window_bytes(const pskv_settings *settings);

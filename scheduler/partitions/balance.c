@@ -77,11 +77,11 @@ static shares best_shares(const host_counts *c, uint32_t most)
         for (uint32_t lesser = 0; lesser < greater; lesser++) {
             const shares both[] = {{lesser, greater}, {greater, lesser}};
             for (size_t i = 0; i < PSKV_COUNT(both); i++)
-                if (load_of(c, both[i]) * LEAST_GAIN < load_of(c, best))
+                if (load_of(c, both[i]) < load_of(c, best) - 1e-9)
                     best = both[i];
         }
     }
-    return best;
+    return load_of(c, best) * LEAST_GAIN < load_of(c, even) ? best : even;
 }
 
 void pskv_balance_partitions(pskv_partition_map *self)

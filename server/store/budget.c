@@ -4,8 +4,8 @@
 
 #include "common/base/memory.h"
 
-/* Enough to keep the links busy. It is about what the workers' windows bring in any case. */
-#define LEAST_INVITED_BYTES ((uint64_t)16 << 20)
+/* Enough to keep the links busy. */
+#define LEAST_INVITED_BYTES ((uint64_t)8 << 20)
 
 static uint64_t left_of(uint64_t limit, uint64_t used)
 {

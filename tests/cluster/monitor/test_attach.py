@@ -40,12 +40,12 @@ def trainer(flags, progress):
 def check_status_after_failover(job):
     endpoint = Endpoint.of(job)
     status = endpoint.status()
-    assert (status["replicas"], status["num_unbacked"], status["num_observers"]) == (2, 2, 1)
+    assert (status["replicas"], status["num_unbacked"], status["num_observers"]) == (2, 16, 1)
     assert status["partitions"] == [
-        {"partition": number, "primary": 1, "backup": None, "whole": False} for number in (0, 1)
+        {"partition": number, "primary": 1, "backup": None, "whole": False} for number in range(16)
     ]
     assert [(each["rank"], each["host"]) for each in status["observers"]] == [(0, status["host"])]
-    assert "\npskv_unbacked_partitions 2\n" in endpoint.text("/metrics")
+    assert "\npskv_unbacked_partitions 16\n" in endpoint.text("/metrics")
     printed = status_command(job.cluster, endpoint.url).stdout
     assert "PRIMARY  BACKUP\n        0        1    none\n" in printed
     assert "OBSERVER    HEARD  HOST\n       0 " in printed

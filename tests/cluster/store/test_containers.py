@@ -127,7 +127,7 @@ def test_shares_hold_after_a_server_and_the_scheduler_are_restarted(cluster, tmp
         flags.set("started")
         flags.wait("restarted")
         kv.barrier()
-        with pytest.raises(pskv.OutOfMemoryError, match=r"of its 6(.0)? MiB"):
+        with pytest.raises(pskv.OutOfMemoryError, match=r"of its 12(.0)? MiB"):
             kv.init("w", np.zeros(14 * MIB // 8))
         return fill(kv)
 

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import pskv
+from monitoring import Endpoint
 from reference import noise
 
 SMALL_CHUNKS = {"PSKV_CHUNK_BYTES": "64K"}
@@ -13,9 +14,13 @@ SMALL_CHUNKS = {"PSKV_CHUNK_BYTES": "64K"}
 def run_on_hosts(cluster, worker, worker_hosts, server_hosts, env=()):
     """Hosts are letters. Returns the results, and each server's share of the bytes."""
 
+    flags = cluster.flags
+
     def saving(kv):
         result = worker(kv)
         kv.save("parts")
+        flags.set("saved")
+        flags.wait("seen")
         return result
 
     job = cluster.prepare(
@@ -24,9 +29,13 @@ def run_on_hosts(cluster, worker, worker_hosts, server_hosts, env=()):
     job.start("scheduler")
     for name, host in zip(job.workers + job.servers, worker_hosts + server_hosts):
         job.start(name, {"PSKV_HOST_NAME": host})
+    flags.wait("saved")
+    primaries = [each["primary"] for each in Endpoint.of(job).status()["partitions"]]
+    flags.set("seen")
     results = job.finish()
-    parts = sorted(job.folder.glob("parts/*/part-*"))
-    sizes = np.array([part.stat().st_size for part in parts])
+    [folder] = job.folder.glob("parts/checkpoint-*")
+    parts = [(folder / f"part-{i}.safetensors").stat().st_size for i in range(len(primaries))]
+    sizes = np.bincount(primaries, parts)
     return results, sizes / sizes.sum()
 
 
@@ -87,3 +96,11 @@ def test_room_comes_before_balance(cluster):
 
     results, _ = run_on_hosts(cluster, worker, "abc", "ax", {"PSKV_SERVER_MEMORY": "1M"})
     assert results[0] >= 13  # of 128 KiB each, in 2 MiB
+
+
+def test_tables_are_spread_evenly_whatever_the_shares(cluster):
+    def worker(kv):
+        kv.init_table("t", 16)
+        kv.pull_rows("t", np.arange(60_000))
+
+    assert_allclose(run_on_hosts(cluster, worker, "abcd", "abcdxy")[1], 1 / 6, atol=0.012)

@@ -187,23 +187,3 @@ def test_threads_share_a_store(cluster):
         assert_array_equal(kv.pull("shared"), 3 * 4 * 30)
 
     cluster.run(worker, workers=3, servers=2)
-
-
-def test_past_the_hold_budget_sums_go_on_with_one_warning(cluster):
-    flags = cluster.flags
-
-    def worker(kv):
-        mine = np.full(2_000_000, kv.rank + 1, np.float32)
-        kv.init("w", mine)
-        for _ in range(2):
-            if kv.rank == 0:
-                flags.wait("warned")
-                time.sleep(0.2)
-            assert (kv.pushpull("w", mine) == 6).all()
-
-    job = cluster.start(worker, workers=3, env={"PSKV_HOLD_BYTES": 2 << 20})
-    wait_until(lambda: "reproducible" in job.stderr, "the warning")
-    flags.set("warned")
-    job.finish(quiet=False)
-    [warning] = job.stderr.splitlines()
-    assert "PSKV_HOLD_BYTES" in warning

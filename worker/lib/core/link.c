@@ -14,6 +14,7 @@ void pskv_links_init(pskv_links *links, pskv_context *context, const pskv_settin
     links->context = context;
     links->first_window = (pskv_window){.least_bytes = pskv_settings_least_window_bytes(settings),
                                         .most_bytes = pskv_settings_most_window_bytes(settings)};
+    links->shared_window_bytes = pskv_settings_shared_window_bytes(settings);
     links->window_is_set = settings->window_bytes >= 0;
     STAILQ_INIT(&links->outbox);
 }
@@ -66,7 +67,7 @@ void pskv_links_size_window(const pskv_links *links, pskv_link *link)
     window->least_bytes = links->first_window.least_bytes;
     if (link->reach == PSKV_REACH_SHARED_MEMORY) {
         window->least_bytes =
-            PSKV_MAX(window->least_bytes, PSKV_MIN(PSKV_SHARED_WINDOW_BYTES, window->most_bytes));
+            links->shared_window_bytes;
         pskv_window_note_trip(window, 0); /* so it never outgrows the shared memory */
     } else if (link->reach == PSKV_REACH_OTHER_HOST && links->slow_rate && !links->window_is_set) {
         uint64_t share = links->slow_rate / (PSKV_SECOND / SLOW_QUEUE_US) / links->num_links;

@@ -35,6 +35,7 @@ typedef struct pskv_links {
     uint32_t num_links, num_partitions, num_routed;
     pskv_messages outbox;
     pskv_window first_window;
+    size_t shared_window_bytes;
     bool window_is_set; /* by the user */
     uint64_t slow_rate; /* as the scheduler gave it */
 } pskv_links;
