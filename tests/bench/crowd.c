@@ -10,7 +10,7 @@
 #include "common/base/memory.h"
 #include "common/config/options.h"
 #include "scheduler/scheduler.h"
-#include "server/partition/partition.h"
+#include "server/server.h"
 #include "worker/lib/core/client.h"
 
 enum {
@@ -19,6 +19,8 @@ enum {
     STEPS = 3,
     IDLE_S = 10
 };
+
+#define FIRST_PEER ((UINT64_C(1) << 32) + 1) /* of a server's workers */
 
 typedef struct worker {
     pskv_client *client;
@@ -29,7 +31,7 @@ typedef struct worker {
 
 typedef struct server {
     pskv_member member;
-    pskv_partition *partition;
+    pskv_server *core;
 } server;
 
 /* Of the phase so far. */
@@ -116,6 +118,19 @@ static void run_scheduler(crowd *c, const pskv_messages *incoming, pskv_messages
     c->scheduler_bytes += heap_bytes() - before;
 }
 
+static void obey(server *s, const pskv_message *message, uint64_t now_us)
+{
+    pskv_control control;
+    if (!pskv_member_receive(&s->member, message, now_us, &control))
+        return;
+    pskv_server_obey(s->core, &control);
+    pskv_control_clear(&control);
+    pskv_server_run_all(s->core, now_us);
+    for (pskv_control report = {.type = PSKV_SERVING};
+         pskv_server_next_report(s->core, &report.serving);)
+        pskv_channel_send(&s->member.channel, &report);
+}
+
 static bool carry_control(crowd *c)
 {
     pskv_messages incoming = STAILQ_HEAD_INITIALIZER(incoming);
@@ -135,36 +150,27 @@ static bool carry_control(crowd *c)
     pskv_messages_clear(&incoming);
     for (pskv_message *m; (m = pskv_messages_pop(&outgoing)); pskv_message_free(m)) {
         int64_t node = (int64_t)m->peer - 1;
-        pskv_control control;
         if (node < c->num_workers)
             pskv_client_control(c->workers[node].client, m, c->now_us);
-        else if (pskv_member_receive(member_of(c, node), m, c->now_us,
-                                     &control)) /* its assignment */
-            pskv_channel_send(
-                &member_of(c, node)->channel,
-                &(pskv_control){PSKV_SERVING,
-                                .serving = {control.assignment.partition, .epoch = 1}});
+        else
+            obey(&c->servers[node - c->num_workers], m, c->now_us);
     }
     return carried;
 }
 
-static void serve(crowd *c, uint32_t index, const pskv_message *request)
+static void serve(crowd *c, uint32_t index, uint64_t rank, const pskv_message *request)
 {
-    pskv_partition *partition = c->servers[index].partition;
+    pskv_server *core = c->servers[index].core;
     pskv_messages sent = STAILQ_HEAD_INITIALIZER(sent), answers = STAILQ_HEAD_INITIALIZER(answers);
     uint64_t start_ns = cpu_ns();
-    PSKV_ASSERT(pskv_partition_receive(partition, request, c->now_us));
-    pskv_partition_tick(partition, c->now_us);
-    for (pskv_task *task; (task = pskv_partition_next_task(partition));) {
-        pskv_task_run(task);
-        pskv_partition_finish(partition, task, c->now_us);
-    }
-    pskv_partition_flush(partition, &sent);
+    PSKV_ASSERT(pskv_server_receive(core, FIRST_PEER + rank, request, c->now_us));
+    pskv_server_run_all(core, c->now_us);
+    pskv_server_flush(core, &sent);
     c->costs.server_ns += cpu_ns() - start_ns;
     for (pskv_message *m; (m = pskv_messages_pop(&sent)); pskv_message_free(m))
         transmit(m, m->peer, &answers, &(costs){0});
     for (pskv_message *m; (m = pskv_messages_pop(&answers)); pskv_message_free(m))
-        pskv_client_receive(c->workers[m->peer].client, index, m, c->now_us);
+        pskv_client_receive(c->workers[m->peer - FIRST_PEER].client, index, m, c->now_us);
 }
 
 static bool carry_data(crowd *c)
@@ -178,11 +184,11 @@ static bool carry_data(crowd *c)
         pskv_messages sent = STAILQ_HEAD_INITIALIZER(sent);
         pskv_client_flush(w->client, &sent, c->now_us);
         for (pskv_message *m; (m = pskv_messages_pop(&sent)); pskv_message_free(m))
-            transmit(m, m->peer, &requests, &(costs){0});
+            transmit(m, (uint64_t)(w - c->workers) * PSKV_MAX_SERVERS + m->peer, &requests, &(costs){0});
     }
     bool carried = !STAILQ_EMPTY(&requests);
     for (pskv_message *m; (m = pskv_messages_pop(&requests)); pskv_message_free(m))
-        serve(c, (uint32_t)m->peer, m);
+        serve(c, m->peer % PSKV_MAX_SERVERS, m->peer / PSKV_MAX_SERVERS, m);
     return carried;
 }
 
@@ -227,9 +233,10 @@ static void join(crowd *c)
         pskv_member_init(&s->member, &settings, PSKV_SERVER, PSKV_MAX_WORKERS + 1 + rank, 0);
         s->member.join.port = 1;
         s->member.join.memory_bytes = UINT32_MAX;
-        s->partition = pskv_partition_new(&(pskv_partition_config){
-            JOB_ID, rank, (uint32_t)c->num_servers, (uint32_t)c->num_workers,
-            .memory_bytes = UINT32_MAX, .hold_bytes = UINT32_MAX, .kernels = settings.kernels});
+        s->core = pskv_server_new(&(pskv_server_config){
+            JOB_ID, (uint32_t)c->num_workers, (uint32_t)c->num_servers,
+            (uint32_t)(c->num_servers * settings.partitions_per_server), .memory_bytes = UINT32_MAX,
+            .hold_bytes = UINT32_MAX, .kernels = settings.kernels});
         pskv_member_up(&s->member, 0);
     }
     for (uint32_t rank = 0; rank < c->num_workers; rank++) {

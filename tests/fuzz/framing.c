@@ -63,8 +63,8 @@ static void check(const pskv_message *message, fuzz_input first, fuzz_input seco
                0) { /* ASan does not watch mappings, so see that they are one's own */
         for (size_t i = 0; i < payload.size; i++)
             PSKV_ASSERT(payload.data[i] == 0);
-        if (payload.owner->room)
-            memset(payload.owner->room, 0, payload.size);
+        if (payload.owner->reply)
+            memset(payload.owner->reply, 0, payload.size);
     }
 }
 

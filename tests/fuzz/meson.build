@@ -1,5 +1,5 @@
 interposed = []
-foreach name : ['scheduler_new', 'scheduler_receive', 'partition_new', 'partition_receive']
+foreach name : ['scheduler_new', 'scheduler_receive', 'server_new', 'server_receive']
   interposed += '-Wl,--wrap=pskv_' + name
 endforeach
 recording = declare_dependency(sources: files('recording.c'), link_args: interposed)
@@ -7,10 +7,10 @@ recording = declare_dependency(sources: files('recording.c'), link_args: interpo
 # NAME.c, and what else it needs. Only tests/fuzz/run links them, which takes clang.
 foreach name, more : {
   'checkpoint': declare_dependency(sources: files('../../worker/cli/checkpoint/export.c')),
-  'cores': recording,
+  'cores': [recording, server_rig],
   'framing': dependency('libzmq'),
   'reader': [],
-  'replica': [recording, replica_rig],
+  'replica': [recording, server_rig],
   'state': [scheduler_rig, declare_dependency(sources: files('../../scheduler/journal/state_file.c'))],
   'wire': [],
 }

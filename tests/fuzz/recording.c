@@ -11,8 +11,8 @@ static bool is_over;
     __typeof__(name) real_##name __asm__("__real_" #name), noting_##name __asm__("__wrap_" #name)
 INTERPOSE(pskv_scheduler_new);
 INTERPOSE(pskv_scheduler_receive);
-INTERPOSE(pskv_partition_new);
-INTERPOSE(pskv_partition_receive);
+INTERPOSE(pskv_server_new);
+INTERPOSE(pskv_server_receive);
 
 static void note(uint64_t peer, const pskv_message *message)
 {
@@ -39,18 +39,18 @@ void noting_pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer,
     real_pskv_scheduler_receive(scheduler, peer, message, reached_at, now_us);
 }
 
-pskv_partition *noting_pskv_partition_new(const pskv_partition_config *config)
+pskv_server *noting_pskv_server_new(const pskv_server_config *config)
 {
     if (!is_over)
         recording.config = *config;
-    return recording.newest = real_pskv_partition_new(config);
+    return real_pskv_server_new(config);
 }
 
-bool noting_pskv_partition_receive(pskv_partition *partition, const pskv_message *message,
-                                   uint64_t now_us)
+bool noting_pskv_server_receive(pskv_server *server, uint64_t peer, const pskv_message *message,
+                                uint64_t now_us)
 {
-    note(FUZZ_FOR_PARTITION, message);
-    return real_pskv_partition_receive(partition, message, now_us);
+    note(FUZZ_FOR_SERVER, message);
+    return real_pskv_server_receive(server, peer, message, now_us);
 }
 
 static void use_keys(pskv_store *store)
@@ -104,9 +104,34 @@ pskv_message *fuzz_recorded(size_t number, uint32_t rank)
     if (rank == 0)
         return copy;
     PSKV_ASSERT(pskv_data_decode(copy, &data));
-    data.ends.rank = rank;
-    pskv_message *other = pskv_data_encode(&data, FUZZ_FOR_PARTITION, 0);
+    data.sender.rank = rank;
+    pskv_message *other = pskv_data_encode(&data, FUZZ_FOR_SERVER, 0);
     pskv_data_clear(&data);
     pskv_message_free(copy);
     return other;
+}
+
+pskv_message *fuzz_announced(const pskv_message *message)
+{
+    pskv_data data;
+    pskv_piece pieces[PSKV_MAX_PIECES];
+    if (!pskv_data_decode(message, &data))
+        return NULL;
+    size_t count = 0;
+    for (size_t i = 0; i < data.num_pieces && data.type == PSKV_REQUESTS; i++) {
+        pskv_piece piece = pskv_data_piece(&data, i);
+        piece.flags |= PSKV_PIECE_DEFERRED;
+        piece.deferred_bytes = piece.bytes;
+        piece.bytes = 0;
+        if (piece.flags & PSKV_PIECE_PUSH)
+            pieces[count++] = piece;
+    }
+    pskv_data announced = data;
+    announced.pieces = (const uint8_t *)pieces;
+    announced.num_pieces = count;
+    announced.batches = NULL;
+    announced.payload = (pskv_slice){0};
+    pskv_message *encoded = count ? pskv_data_encode(&announced, FUZZ_FOR_SERVER, 0) : NULL;
+    pskv_data_clear(&data);
+    return encoded;
 }

@@ -5,10 +5,10 @@
 #include "server/snapshot/checkpoint_part.h"
 #include "tests/fuzz/edit.h"
 #include "tests/fuzz/recording.h"
-#include "tests/unit/support/replica_rig.h"
+#include "tests/unit/support/server_rig.h"
 
 typedef struct trial {
-    replica_rig rig;
+    server_rig rig;
     fuzz_input edits;
     uint8_t num_logged;
 } trial;
@@ -26,18 +26,18 @@ static void follow(trial *self)
     }
 }
 
-static pskv_buffer *image_of(const pskv_partition *partition)
+static pskv_buffer *part_of(const pskv_partition *partition)
 {
-    pskv_image *image = pskv_image_new(partition);
-    pskv_buffer *bytes = pskv_buffer_new(pskv_image_bytes(image));
-    pskv_image_read(image, 0, bytes->size, bytes->data);
-    pskv_image_free(image);
+    pskv_checkpoint_part *part = pskv_part_new(&partition->keys);
+    pskv_buffer *bytes = pskv_buffer_new(pskv_part_bytes(part));
+    pskv_part_read(part, 0, bytes->size, bytes->data);
+    pskv_part_free(part);
     return bytes;
 }
 
 static void compare(const pskv_partition *one, const pskv_partition *other)
 {
-    pskv_buffer *first = image_of(one), *second = image_of(other);
+    pskv_buffer *first = part_of(one), *second = part_of(other);
     PSKV_ASSERT(first->size == second->size && memcmp(first->data, second->data, first->size) == 0);
     pskv_buffer_unref(first);
     pskv_buffer_unref(second);
@@ -48,38 +48,43 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     const fuzz_recording *recording = fuzz_record_job();
     fuzz_input input = {data, size};
     uint8_t choices = fuzz_byte(&input);
-    size_t begins = fuzz_byte(&input) % 64, dies = begins + fuzz_byte(&input) % 64;
+    size_t begins = fuzz_byte(&input) % 96, dies = begins + fuzz_byte(&input) % 96;
     size_t lag = 1 + fuzz_byte(&input) % 8, played = 0;
-    pskv_partition_config config = recording->config;
+    pskv_server_config config = recording->config;
     config.num_workers = 1 + (choices & 1);
     config.hold_bytes = choices & 2 ? 0 : config.hold_bytes;
 
-    replica_rig undisturbed;
-    rig_open(&undisturbed, &config);
-    const pskv_partition *expected = recording->newest;
+    server_rig undisturbed;
+    rig_open(&undisturbed, config);
     trial self = {.edits = input};
-    replica_rig *rig = &self.rig;
-    rig_open(rig, &config);
+    server_rig *rig = &self.rig;
+    rig_open(rig, config);
     for (size_t number = 0; number < recording->count; number++) {
-        if (recording->messages[number]->peer != FUZZ_FOR_PARTITION)
+        if (recording->messages[number]->peer != FUZZ_FOR_SERVER)
             continue;
-        for (uint32_t rank = config.num_workers; rank-- > 0; played++) {
+        /* Rank 1 sends it before and after rank 0: again, for pushes that were deferred. */
+        for (uint32_t turn = 0; turn < 2 * config.num_workers - 1; turn++, played++) {
+            uint32_t rank = config.num_workers > 1 && turn != 1;
             if (played == begins)
                 rig_assign_backup(rig);
             if (played % lag == 0 || played >= dies)
                 follow(&self);
-            if (played >= dies && rig->is_whole && !pskv_server_failure(rig->backup))
+            if (played >= dies && rig_is_whole(rig) && !pskv_server_failure(rig->backup.core))
                 rig_fail_over(rig);
             rig_to_primary(rig, fuzz_recorded(number, rank));
+            /* In the longer time, a push that waits has its receipt or is deferred. */
+            rig->now_us += choices & 4 ? 5 * PSKV_MS : PSKV_MS;
+            rig_to_primary(rig, NULL);
             if (input.size == 0)
                 rig_to_primary(&undisturbed, fuzz_recorded(number, rank));
         }
     }
     follow(&self);
     if (input.size == 0) {
-        PSKV_ASSERT(!pskv_server_failure(rig->primary));
-        PSKV_ASSERT(!rig->backup || rig->is_whole || begins >= played);
-        compare(expected, recording->newest);
+        PSKV_ASSERT(!pskv_server_failure(rig->primary.core));
+        PSKV_ASSERT(!rig->backup.core || rig_is_whole(rig));
+        compare(undisturbed.primary.partitions[0],
+(rig->backup.core ? &rig->backup : &rig->primary)->partitions[0]);
     }
     rig_close(rig);
     rig_close(&undisturbed);

@@ -48,21 +48,24 @@ def reader():
 
 
 def cores():
-    yield from (bytes([choices]) + bytes(10) for choices in range(4))
+    for choices in range(8):
+        yield bytes([choices])
+        yield bytes([choices]) + bytes(10)
 
 
 def framing():
+    places = {3: struct.pack("<QQQ", 64, 0, 0), 4: struct.pack("<QQQ", 64, 128, 4096)}
     for choices in range(16):
         for carriage in range(5):
-            joined = b"payload" if carriage == 0 else struct.pack("<QQ", 64, 128) * (carriage == 4)
+            joined = b"payload" if carriage == 0 else places.get(carriage, b"")
             prefix = struct.pack("<BBBxIII", 6, carriage, choices >> 3, 6, 7, 0)
             frames = prefix + b"header" + joined + (BREAK + b"payload") * (carriage == 1)
             yield bytes([choices, 16]) + frames + b"\n==\n" + frames
 
 
 def replica():
-    for choices in range(4):
-        for start in range(0, 48, 3):
+    for choices in 0, 1, 3, 5, 7:
+        for start in range(0, 72, 4):
             yield bytes([choices, start, 20, 3])
             yield bytes([choices, start, 0, 0, 1, 0, 37 * start % 256, start, 1])
 

@@ -21,11 +21,13 @@ static pskv_message *recode_control(const pskv_message *message)
 static pskv_message *recode_data(const pskv_message *message)
 {
     pskv_data data;
-    pskv_ends ends;
-    bool has_ends = pskv_data_peek(message, &(pskv_data_type){0}, &ends);
     if (!pskv_data_decode(message, &data))
         return NULL;
-    PSKV_ASSERT(has_ends && ends.rank == data.ends.rank);
+    pskv_batch_cursor cursor = {0};
+    for (pskv_data batch; pskv_data_next_batch(&data, &cursor, &batch);)
+        pskv_data_clear(&batch);
+    PSKV_ASSERT(data.type != PSKV_REQUESTS ||
+                (cursor.piece == data.num_pieces && cursor.offset == data.payload.size));
     pskv_message *again = pskv_data_encode(&data, 0, 0);
     pskv_data_clear(&data);
     return again;

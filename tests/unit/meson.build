@@ -6,7 +6,7 @@ net_rig = declare_dependency(dependencies: common, link_with: static_library(
   'net-rig', 'support/net_rig.c', include_directories: includes, dependencies: cunit))
 
 # The fuzz targets use these too.
-replica_rig = declare_dependency(sources: files('support/replica_rig.c'), dependencies: server_core)
+server_rig = declare_dependency(sources: files('support/server_rig.c'), dependencies: server_core)
 scheduler_rig = declare_dependency(sources: files('support/scheduler_rig.c'), dependencies: scheduler_core)
 
 # SUBJECT/test_NAME.c, in alphabetical order, and what each links.
@@ -31,12 +31,14 @@ unit_tests = {
   'scheduler/diagnosis_history': [scheduler_rig],
   'scheduler/placement': [scheduler_core],
   'scheduler/recovery': [scheduler_rig],
-  'server/convoy': [server_core],
+  'server/batches': [server_rig],
   'server/index': [server_core],
-  'server/partition': [server_core],
-  'server/replica': [replica_rig],
+  'server/partition': [server_rig],
+  'server/replica': [server_rig],
   'server/rows': [server_core],
   'server/update': [server_core],
+  'server/update_limits': [server_core],
+  'server/update_rules': [server_core],
   'worker/bandwidth_probe': [worker_core],
   'worker/send_queue': [worker_core],
   'worker/tickets': [worker_static],

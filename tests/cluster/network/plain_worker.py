@@ -16,12 +16,14 @@ import msgpack
 import numpy as np
 import zmq
 
-PROTOCOL = 2
+PROTOCOL = 3
 HELLO, FINISH, OFFER, ANSWER, CONFIRM, DATA, PADDING = range(1, 8)
 SECURITY_NONE = 3
 RECORD = struct.Struct("<BBBBIII")
 PIECE = struct.Struct("<IIIIQdIHH")
+ANNOUNCEMENT = struct.Struct("<IIIIQQIHH")
 INIT, PUSH, PULL, RECEIPT, REFUSED = (1 << bit for bit in (0, 1, 2, 7, 8))
+DEFERRED, INVITED, SIT_OUT = (1 << bit for bit in (13, 14, 15))
 BARRIER, CLOSE = 0, 5
 FLOAT32, SYNC, RULE_ADD = 1, 1, 2
 HEARTBEAT_US = 500_000
@@ -36,7 +38,7 @@ Control = enum.IntEnum(
     STATS FAIL END""",
     start=0,
 )
-Data = enum.IntEnum("Data", "REQUESTS ANSWERS SIT_OUT SIT_OUT_KEYS SAT_OUT PING PONG", start=0)
+Data = enum.IntEnum("Data", "REQUESTS ANSWERS PING PONG", start=0)
 
 
 class Session:
@@ -96,16 +98,8 @@ class Key:
         self.optimizer = [rule, *take(17)] if rule else []
         _compression, _unsaved, table = take(3)
         table_fields = take(6 if table else 0)
-        self.id, self.first_partition, chunk_elements, self.lap_length = take(4)
-        lap = [chunk_elements]
-        if self.lap_length:
-            light_elements, *words = rest
-            lap = [
-                light_elements if words[place // 64] >> place % 64 & 1 else chunk_elements
-                for place in range(self.lap_length)
-            ]
-        starts = itertools.accumulate(itertools.cycle(lap), initial=0)
-        self.starts = list(itertools.takewhile(math.prod(self.shape).__gt__, starts))
+        self.id, self.first_partition, chunk_elements, self.spread = take(4)
+        self.starts = list(range(0, math.prod(self.shape), chunk_elements))
         self.num_chunks = table_fields[-1] if table else len(self.starts)
 
     def cut(self, value):
@@ -131,8 +125,11 @@ class Key:
 class Worker:
     def __init__(self, context, address, port, rank, workers, servers, host):
         self.keys = {}
+        self.announces = False  # its pushes, whose bytes then wait to be invited
+        self.invitations = 0
         self._scheduler = Session(context, address, port)
-        self._partitions = {}
+        self._servers = []
+        self._partitions = {}  # the session of each one's server
         self._control, self._data = collections.deque(), collections.deque()
         self._sent = self._taken = self._next_beat = 0
         self._queries, self._sit_outs = itertools.count(1), itertools.count(1)
@@ -143,9 +140,12 @@ class Worker:
         )
         self._job, self.rank, self._incarnation, *_ = self._expect(Control.WELCOME)
         for _ in range(servers):
-            partition, _, _, server_address, port = self._expect(Control.ROUTE)
-            self._partitions[partition] = Session(context, server_address or address, port)
-        self._ask_partitions(Data.PING, Data.PONG, 0, 0, 0, 0)
+            _, _, server_address, port, partitions = self._expect(Control.ROUTE)
+            session = Session(context, server_address or address, port)
+            self._servers.append(session)
+            self._partitions.update((p, session) for (p,) in struct.iter_unpack("<I", partitions))
+            self._send(session, Data.PING, 0, 0)
+            assert self._next(self._data) == (Data.PONG, [0, 0], b"")
         self._tell(Control.READY, 0)
         self._generation, _ = self._expect(Control.START)
 
@@ -214,38 +214,61 @@ class Worker:
         has_optimizer = int(bool(flags & PUSH and key.optimizer))
         optimizers = (1, *key.optimizer) if has_optimizer else (0,)
         keys = (1, *key.fields) if flags & INIT else (0,)
-        for chunk, payload in enumerate(payloads):
-            place = (key.id, chunk, key.serial, self._generation, key.pushes)
-            piece = PIECE.pack(*place, 1, len(payload), flags, has_optimizer)
-            partition = (key.first_partition + chunk) % len(self._partitions)
-            self._send(partition, Data.REQUESTS, piece, *optimizers, *keys, payload=payload)
+        place = (key.serial, self._generation, key.pushes)
         key.pushes += bool(flags & PUSH)
+
+        def send(chunk, announces=False):
+            head, payload = (key.id, chunk, *place), payloads[chunk]
+            piece = PIECE.pack(*head, 1, len(payload), flags, has_optimizer)
+            if announces:
+                piece = ANNOUNCEMENT.pack(*head, len(payload), 0, flags | DEFERRED, has_optimizer)
+                payload = b""
+            partition = (key.first_partition + chunk % key.spread) % len(self._partitions)
+            self._send_piece(partition, piece, *optimizers, *keys, payload=payload)
+
+        for chunk in range(len(payloads)):
+            send(chunk, self.announces and flags & PUSH)
         answers = {}
         while len(answers) < len(payloads):
-            kind, (pieces,), payload = self._next(self._data)
-            assert kind == Data.ANSWERS
-            for id, chunk, serial, _, _, _, size, flags, _ in PIECE.iter_unpack(pieces):
+            for (id, chunk, serial, *_, answer_flags, _), payload in self._next_answers():
                 assert (id, serial) == (key.id, key.serial)
-                assert not flags & REFUSED
-                if not flags & RECEIPT:
-                    answers[chunk], payload = payload[:size], payload[size:]
+                if answer_flags & INVITED:
+                    self.invitations += 1
+                    send(chunk)
+                elif not answer_flags & (RECEIPT | DEFERRED):
+                    answers[chunk] = payload
         return [answers[chunk] for chunk in range(len(payloads))]
 
     def _arrive(self, collective):
         self._tell(Control.ENTER, collective, 0)
-        fields = (next(self._sit_outs), self._generation, int(collective == CLOSE), 0)
-        self._ask_partitions(Data.SIT_OUT, Data.SAT_OUT, *fields)
+        number, for_good = next(self._sit_outs), int(collective == CLOSE)
+        for partition in self._partitions:
+            piece = PIECE.pack(0, partition, 0, self._generation, number, 0, 0, SIT_OUT, for_good)
+            self._send_piece(partition, piece, 0, 0)
+        unanswered = set(self._partitions)
+        while unanswered:
+            for (_, partition, _, _, version, *_, flags, _), _ in self._next_answers():
+                assert (version, flags) == (number, SIT_OUT)
+                unanswered.remove(partition)
         self._tell(Control.ARRIVE)
 
-    def _ask_partitions(self, question, answer, number, *fields):
-        for partition in self._partitions:
-            self._send(partition, question, number, *fields)
-        for _ in self._partitions:
-            assert self._next(self._data) == (answer, [number, 0, 0, 0], b"")
+    def _next_answers(self):
+        """The pieces of the next message, each with its bytes."""
+        kind, (pieces,), payload = self._next(self._data)
+        assert kind == Data.ANSWERS
+        for piece in PIECE.iter_unpack(pieces):
+            *_, size, flags, _ = piece
+            assert not flags & REFUSED
+            yield piece, payload[:size]
+            payload = payload[size:]
 
-    def _send(self, partition, kind, *fields, payload=b""):
-        header = [kind, self._job, self.rank, self._incarnation, partition, *fields]
-        self._partitions[partition].send(header, payload)
+    def _send_piece(self, partition, piece, *lists, payload=b""):
+        batch = struct.pack("<II", partition, 1)
+        session = self._partitions[partition]
+        self._send(session, Data.REQUESTS, piece, batch, *lists, payload=payload)
+
+    def _send(self, session, kind, *fields, payload=b""):
+        session.send([kind, self._job, self.rank, self._incarnation, *fields], payload)
 
     def _tell(self, kind, *fields):
         numbered = kind > Control.GOODBYE
@@ -259,7 +282,7 @@ class Worker:
 
     def _next(self, queue):
         """Beats and reads until `queue` has a message."""
-        sessions = {s.socket: s for s in (self._scheduler, *self._partitions.values())}
+        sessions = {s.socket: s for s in (self._scheduler, *self._servers)}
         while not queue:
             if time.monotonic() >= self._next_beat:
                 self._tell(Control.BEAT, 0, 0, *IDLE_PULSE)
@@ -269,9 +292,9 @@ class Worker:
                     continue
                 header, payload = message
                 if sessions[socket] is self._scheduler:
-                    self._hear(Control(header[0]), header[1], header[3:])
+                    self._hear(Control(header[0]), header[1], header[3:] + [payload] * bool(payload))
                 else:
-                    self._data.append((Data(header[0]), header[5:], payload))
+                    self._data.append((Data(header[0]), header[4:], payload))
         return queue.popleft()
 
     def _hear(self, kind, number, fields):

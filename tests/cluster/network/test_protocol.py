@@ -30,27 +30,30 @@ def train(kv, ids, **table_options):
         assert np.array_equal(kv.pushpull("w", -RAMP), -RAMP)
 
 
-@pytest.mark.parametrize(("rank", "light"), [(0, True), (1, False)])
-def test_a_worker_written_from_the_docs(cluster, rank, light):
+@pytest.mark.parametrize(("rank", "apart", "holds"), [(0, True, True), (1, False, False)])
+def test_a_worker_written_from_the_docs(cluster, rank, apart, holds):
     def worker(kv):
         train(kv, np.array(IDS, np.uint64), init="zeros", optimizer=pskv.Add())
 
     env = {"PSKV_SECRET": None, "PSKV_SECURITY": "none", "PSKV_HOST_NAME": "near"}
+    if not holds:
+        env["PSKV_HOLD_BYTES"] = "0"
     job = cluster.prepare(worker, servers=2, env=env)
     for name in ("scheduler", "server 0", f"worker {1 - rank}"):
         job.start(name)
-    # The workers' own host then gets nearly all, and the far server light chunks.
-    job.start("server 1", {"PSKV_HOST_NAME": "far"} if light else {})
+    # The workers' own host then gets nearly all, so dense keys go round only some of the partitions.
+    job.start("server 1", {"PSKV_HOST_NAME": "far"} if apart else {})
     context = zmq.Context()
     try:
         port = job.env["DMLC_PS_ROOT_PORT"]
         kv = plain_worker.Worker(
             context, "127.0.0.1", port, rank, workers=2, servers=2, host="near"
         )
+        kv.announces = not holds
         train(kv, IDS)
         kv.close()
         job.finish()
     finally:
         context.destroy(linger=0)
     assert all(key.num_chunks > 2 for key in kv.keys.values())
-    assert bool(kv.keys["w"].lap_length) == light
+    assert holds or kv.invitations > 0

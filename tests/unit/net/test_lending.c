@@ -27,8 +27,8 @@ static pskv_buffer *borrow(pskv_loans *loans, pskv_region *region, uint8_t *byte
 {
     uint64_t offset;
     CU_ASSERT_FATAL(pskv_region_lend(region, bytes, size, &offset));
-    pskv_buffer *loan = pskv_loans_take(loans, offset, offset, size);
-    CU_ASSERT_FATAL(loan && loan->lent && loan->room == loan->data);
+    pskv_buffer *loan = pskv_loans_take(loans, &(pskv_loan){offset, offset, (uintptr_t)bytes}, size);
+    CU_ASSERT_FATAL(loan && loan->reply == loan->data);
     return loan;
 }
 
@@ -57,8 +57,8 @@ static void allocations_never_overlap_and_give_their_room_back(void)
     struct stat status;
     CU_ASSERT(fstat(pskv_region_file(region), &status) == 0 && status.st_blocks == 0);
     CU_ASSERT((size_t)status.st_size < 3 * PSKV_COUNT(held) * 64 * KIB);
-    CU_ASSERT_PTR_NULL(pskv_loans_take(loans, (uint64_t)status.st_size, PSKV_NO_ROOM, 1));
-    CU_ASSERT_PTR_NULL(pskv_loans_take(loans, 0, UINT64_MAX - 1, 2));
+    CU_ASSERT_PTR_NULL(pskv_loans_take(loans, &(pskv_loan){.offset = (uint64_t)status.st_size}, 1));
+    CU_ASSERT_PTR_NULL(pskv_loans_take(loans, &(pskv_loan){0, UINT64_MAX - 1, 1}, 2));
     CU_ASSERT_PTR_NULL(pskv_region_alloc(region, SIZE_MAX));
     CU_ASSERT_PTR_NULL(pskv_loans_open(memfd_create("unsealed", MFD_ALLOW_SEALING)));
     pskv_loans_close(loans);
@@ -79,7 +79,7 @@ static void after_a_recall_neither_side_sees_the_other_write(void)
     pskv_loans_close(loans);
     pskv_region_close(region);
 
-    memset(writing->room, 3, MIB);
+    memset(writing->reply, 3, MIB);
     CU_ASSERT(is_all(written, MIB, 2));
     memset(read, 4, MIB);
     pskv_region_free(read);
@@ -122,12 +122,12 @@ static void a_limit_on_file_sizes_gives_ordinary_memory(void)
 
 /* The buffer in which the bytes arrive. */
 static pskv_buffer *pass(rig_side *from, rig_side *to, pskv_slice bytes, bool lendable,
-                         uint8_t *room)
+                         uint8_t *reply)
 {
     pskv_message *message = pskv_message_new(0, pskv_slice_of(pskv_buffer_copy("head", 4)), 1);
     pskv_message_add(message, bytes);
     message->lendable = lendable;
-    message->room = room;
+    message->reply = reply;
     pskv_net_send(from->net, from->peer, message);
     message = rig_take(to);
     CU_ASSERT(message->header.size == 4 && memcmp(message->header.data, "head", 4) == 0);
@@ -155,9 +155,11 @@ static void a_link_lends_only_what_it_may(void)
             pass(dialer, listener, bytes, false, NULL),
             pass(dialer, listener, (pskv_slice){NULL, outside, sizeof outside}, true, out),
         };
-        CU_ASSERT(got[0]->lent && got[1]->lent && !got[1]->room && !got[2]->lent && !got[3]->lent);
+        values[8] = 9; /* which only a loan shows */
+        CU_ASSERT(got[0]->data[0] == 9 && got[1]->data[0] == 9 && !got[1]->reply);
+        CU_ASSERT(got[2]->data[0] == 1 && got[3]->transient);
         rig_finish();
-        memset(got[0]->room, 5, bytes.size);
+        memset(got[0]->reply, 5, bytes.size);
         CU_ASSERT(out[3] == 0 && is_all(out + 4, bytes.size, 5) && out[4 + bytes.size] == 0);
         for (size_t k = 0; k < PSKV_COUNT(got); k++)
             pskv_buffer_unref(got[k]);
@@ -167,8 +169,38 @@ static void a_link_lends_only_what_it_may(void)
     }
 }
 
+static void replies_to_a_loan_arrive_where_its_lender_wants_them(void)
+{
+    pskv_net_config config = {.secret = RIG_SECRET, .shared_bytes = MIB};
+    rig_side *listener = rig_listen(config);
+    config.region = pskv_region_new(true);
+    rig_side *dialer = rig_join(config, listener, listener->port);
+    uint8_t *values = filled(config.region, MIB, 1), *out = filled(config.region, MIB, 0);
+    pskv_buffer *loan = pass(dialer, listener, (pskv_slice){NULL, values, MIB / 2}, true, out + 8);
+    for (size_t offset = 0; offset < MIB / 2; offset += MIB / 4) {
+        pskv_slice reply = {pskv_buffer_ref(loan), memset(loan->reply + offset, 5, MIB / 4), MIB / 4};
+        pskv_buffer *arrived = pass(listener, dialer, reply, false, NULL);
+        CU_ASSERT(arrived->data == out + 8 + offset && is_all(arrived->data, MIB / 4, 5));
+        pskv_buffer_unref(arrived);
+    }
+    /* The lent bytes themselves are no reply. */
+    pskv_buffer *copy = pass(listener, dialer, pskv_slice_of(loan), false, NULL);
+    CU_ASSERT(copy->transient && is_all(values, MIB, 1));
+    pskv_buffer_unref(copy);
+    /* A peer cannot name memory that was never lent, or more than an allocation has. */
+    uint8_t *kept = filled(config.region, MIB, 2);
+    CU_ASSERT_PTR_NULL(pskv_region_view(config.region, (uintptr_t)kept, 1));
+    CU_ASSERT_PTR_NULL(pskv_region_view(config.region, (uintptr_t)out + 1, MIB));
+    CU_ASSERT_PTR_NULL(pskv_region_view(config.region, (uintptr_t)&config, 1));
+    rig_finish();
+    pskv_region_close(config.region);
+    pskv_region_free(values);
+    pskv_region_free(out);
+    pskv_region_free(kept);
+}
+
 UNIT_CASES(UNIT_CASE(allocations_never_overlap_and_give_their_room_back),
            UNIT_CASE(after_a_recall_neither_side_sees_the_other_write),
            UNIT_CASE(a_child_that_frees_its_copy_leaves_the_parents_bytes),
            UNIT_CASE(a_limit_on_file_sizes_gives_ordinary_memory),
-           UNIT_CASE(a_link_lends_only_what_it_may))
+           UNIT_CASE(a_link_lends_only_what_it_may), UNIT_CASE(replies_to_a_loan_arrive_where_its_lender_wants_them))

@@ -71,7 +71,7 @@ static void the_arena_agrees_with_a_model_under_any_order_of_release(void)
         if (!room)
             continue;
         memset(room, (uint8_t)size, size);
-        pskv_buffer *buffer = pskv_arena_receive(receiver, block, size, false);
+        pskv_buffer *buffer = pskv_arena_receive(receiver, block, 0, size, false);
         CU_ASSERT_FATAL(buffer && buffer->transient);
         for (size_t i = 0; i < blocks; i++)
             holders[block + i] = buffer;
@@ -82,6 +82,42 @@ static void the_arena_agrees_with_a_model_under_any_order_of_release(void)
     for (size_t i = 0; i < BLOCKS; i++)
         release(holders, holders[i]);
     CU_ASSERT_EQUAL(count_mappings(), 0);
+}
+
+static void a_run_with_several_replies_is_free_after_the_last_release(void)
+{
+    enum {
+        REPLIES = 4,
+        EACH_BYTES = BLOCKS * PSKV_BLOCK_BYTES / REPLIES
+    };
+    int file = pskv_arena_create_file(BLOCKS);
+    pskv_arena *worker = pskv_arena_map(file, BLOCKS, true);
+    pskv_arena *server = pskv_arena_map(file, BLOCKS, false);
+    close(file);
+    for (uint64_t seed = 0; seed < 30; seed++) {
+        uint32_t block;
+        uint8_t *run = pskv_arena_claim(worker, (size_t)REPLIES * EACH_BYTES, &block);
+        CU_ASSERT_FATAL(run != NULL);
+        pskv_buffer *users[1 + REPLIES] = {
+            pskv_arena_receive(server, block, 0, (size_t)REPLIES * EACH_BYTES, false)};
+        for (size_t i = 0; i < REPLIES; i++) {
+            pskv_slice reply = {users[0], users[0]->reply + i * EACH_BYTES, EACH_BYTES};
+            uint64_t offset;
+            CU_ASSERT_FATAL(pskv_arena_reply(server, reply, &block, &offset));
+            users[1 + i] = pskv_arena_receive(worker, block, offset, reply.size, true);
+            CU_ASSERT_PTR_EQUAL(users[1 + i]->data, run + i * EACH_BYTES);
+            CU_ASSERT_FALSE(pskv_arena_reply(worker, pskv_slice_of(users[1 + i]), &block, &offset));
+        }
+        uint64_t random = seed;
+        for (size_t left = PSKV_COUNT(users); left > 0; left--) {
+            CU_ASSERT_PTR_NULL(pskv_arena_claim(worker, 1, &block));
+            size_t next = pskv_random_below(&random, left);
+            pskv_buffer_unref(users[next]);
+            users[next] = users[left - 1];
+        }
+    }
+    pskv_arena_close(worker);
+    pskv_arena_close(server);
 }
 
 static void the_arena_takes_nothing_on_trust(void)
@@ -95,13 +131,15 @@ static void the_arena_takes_nothing_on_trust(void)
     pskv_arena *sender = pskv_arena_map(file, BLOCKS, true);
     pskv_arena *receiver = pskv_arena_map(file, BLOCKS, false);
     uint32_t block;
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 0, 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 0, 0, 1, false));
     CU_ASSERT_PTR_NULL(pskv_arena_claim(sender, BLOCKS * PSKV_BLOCK_BYTES + 1, &block));
     CU_ASSERT(pskv_arena_claim(sender, 1, &block) && pskv_arena_claim(sender, 1, &block));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 1, (BLOCKS - 1) * PSKV_BLOCK_BYTES + 1, false));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, BLOCKS, 1, false));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, UINT32_MAX, 1, false));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 1, 0, (BLOCKS - 1) * PSKV_BLOCK_BYTES + 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, (BLOCKS - 1) * PSKV_BLOCK_BYTES, 1, true));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, UINT64_MAX, 2, true));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, BLOCKS, 0, 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, UINT32_MAX, 0, 1, false));
+    CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, 0, 1, false));
     pskv_arena_close(sender);
     pskv_arena_close(receiver);
     close(unsealed);
@@ -190,7 +228,7 @@ static pskv_message *send_back(rig_side *from, rig_side *to, pskv_message *messa
     return rig_take(to);
 }
 
-static void a_run_goes_back_to_its_sender_unless_somebody_else_reads_it(void)
+static void a_run_goes_back_to_its_sender_and_stays_claimed_while_either_reads_it(void)
 {
     rig_side *listener = rig_listen(sharing), *dialer = rig_join(sharing, listener, listener->port);
     /* With the listener's half full, only the dialler's own run can carry the reply. */
@@ -204,7 +242,7 @@ static void a_run_goes_back_to_its_sender_unless_somebody_else_reads_it(void)
     pskv_message *request = pass(dialer, listener, 3, MIB, true);
     pskv_message *kept = pskv_message_joined(request);
     back = send_back(listener, dialer, request);
-    CU_ASSERT(rig_is_message(back, 3, MIB) && !back->parts[0].owner->transient);
+    CU_ASSERT(rig_is_message(back, 3, MIB) && back->parts[0].owner->transient);
     pskv_message_free(back);
     pskv_message_free(pass(dialer, listener, 4, MIB, false));
     pskv_message_free(filler);
@@ -248,9 +286,9 @@ static void a_limit_on_file_sizes_only_turns_sharing_off(void)
 }
 
 UNIT_CASES(UNIT_CASE(the_arena_agrees_with_a_model_under_any_order_of_release),
-           UNIT_CASE(the_arena_takes_nothing_on_trust),
+           UNIT_CASE(a_run_with_several_replies_is_free_after_the_last_release), UNIT_CASE(the_arena_takes_nothing_on_trust),
            UNIT_CASE(only_the_token_opens_a_rendezvous),
            UNIT_CASE(a_full_arena_falls_back_to_the_link_and_recovers),
-           UNIT_CASE(a_run_goes_back_to_its_sender_unless_somebody_else_reads_it),
+           UNIT_CASE(a_run_goes_back_to_its_sender_and_stays_claimed_while_either_reads_it),
            UNIT_CASE(the_smaller_wish_decides),
            UNIT_CASE(a_limit_on_file_sizes_only_turns_sharing_off))

@@ -60,7 +60,7 @@ static bool has_room(const char *name, uint64_t bytes)
     return rig.nodes[0].outcome.status == PSKV_OK;
 }
 
-static void each_partition_keeps_its_own_room_after_a_failover(void)
+static void a_server_has_room_for_each_partition_that_it_takes_over(void)
 {
     begin();
     CU_ASSERT(has_room("first", 800 * KIB));
@@ -73,7 +73,7 @@ static void each_partition_keeps_its_own_room_after_a_failover(void)
     stats[SERVER_1].stored_bytes = 2000 * KIB;
     report(SERVER_1);
     CU_ASSERT_FALSE(has_room("third", 100 * KIB));
-    ASSERT_CONTAINS(rig.nodes[0].outcome.message, "of partition 0 at server 1 on h, which holds");
+    ASSERT_CONTAINS(rig.nodes[0].outcome.message, "of server 1 on h, which holds");
     CU_ASSERT(has_room("fourth", 20 * KIB));
     end();
 }
@@ -83,7 +83,6 @@ static void a_transfer_waits_for_the_server_that_now_has_the_partition(void)
     begin();
     rig_init(&rig, 0, "w", KIB);
     fail_over();
-    pskv_ranks_add(&stats[0].awaited_links, 0);
     pskv_ranks_add(&stats[0].awaited_links, 1);
     report(0);
     pskv_pulse pulse = {.waits_for = PSKV_WAIT_TRANSFER, .key = "w", .waited_us = 5 * PSKV_SECOND};
@@ -101,11 +100,11 @@ static void a_server_with_only_backups_is_no_measure_for_the_others(void)
     fail_over();
     uint64_t link_us[2] = {0};
     for (int beat = 0; beat < 20; beat++) {
-        link_us[0] = link_us[1] += RIG_BEAT_US / 2;
+        link_us[1] += RIG_BEAT_US / 2;
         for (size_t node = 0; node < OBSERVER; node++) {
             stats[node].net.received_bytes += 100 * KIB;
             if (node < SERVER_0) {
-                stats[node].compute_us = stats[node].transfer_us = link_us[0];
+                stats[node].compute_us = stats[node].transfer_us = link_us[1];
                 stats[node].pushes++;
                 stats[node].link_busy_us = link_us;
                 stats[node].num_links = 2;
@@ -217,7 +216,7 @@ static void a_new_job_is_told_of_the_state_file_that_an_old_one_left(void)
     end();
 }
 
-UNIT_CASES(UNIT_CASE(each_partition_keeps_its_own_room_after_a_failover),
+UNIT_CASES(UNIT_CASE(a_server_has_room_for_each_partition_that_it_takes_over),
            UNIT_CASE(a_transfer_waits_for_the_server_that_now_has_the_partition),
            UNIT_CASE(a_server_with_only_backups_is_no_measure_for_the_others),
            UNIT_CASE(a_failure_is_not_blamed_on_a_death_that_was_survived),

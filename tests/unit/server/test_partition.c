@@ -1,11 +1,9 @@
 /* The server's core against a worker that is wrong. What a right one sees is in the simulation. */
 #include <stdlib.h>
 
-#include "common/base/clock.h"
 #include "common/model/optimizer.h"
 #include "common/model/role.h"
-#include "common/wire/message_builder.h"
-#include "server/partition/partition.h"
+#include "tests/unit/support/server_rig.h"
 #include "tests/unit/support/unit.h"
 
 #define WORKERS 3
@@ -17,62 +15,31 @@ enum {
     BYSTANDER
 };
 
-static pskv_partition *partition;
-static pskv_messages answers = STAILQ_HEAD_INITIALIZER(answers);
-
-static pskv_key_spec spec_of(uint32_t id)
-{
-    pskv_key_spec spec = {.name = "key",
-                          .dtype = PSKV_FLOAT32,
-                          .ndim = 1,
-                          .shape = {id == TABLE ? 2 : ELEMENTS},
-                          .mode = PSKV_MODE_SYNC,
-                          .table = id == TABLE,
-                          .id = id,
-                          .chunk_elements = ELEMENTS,
-                          .num_chunks = 1};
-    pskv_optimizer_import(NULL, &spec.optimizer, NULL);
-    return spec;
-}
+static server_rig rig;
 
 /* As it would arrive, with all its floats equal to `value`. */
 static pskv_message *encode(uint32_t rank, pskv_piece piece, float value,
                             const pskv_optimizer *optimizer)
 {
-    pskv_messages outbox = STAILQ_HEAD_INITIALIZER(outbox);
-    pskv_message_builder builder = {
-        PSKV_REQUESTS, {.job_id = 1, .rank = rank, .incarnation = 1}, .outbox = &outbox};
-    pskv_key_spec spec = spec_of(piece.key);
-    pskv_buffer *bytes = pskv_buffer_small(piece.bytes);
-    for (size_t i = 0; i < piece.bytes / sizeof value; i++)
-        ((float *)bytes->data)[i] = value;
-    pskv_builder_add(&builder, piece, pskv_slice_of(bytes), optimizer,
-                     piece.flags & PSKV_PIECE_INIT ? &spec : NULL);
-    pskv_builder_flush(&builder);
-    pskv_builder_clear(&builder);
-    pskv_buffer_unref(bytes);
-    return pskv_messages_pop(&outbox);
+    float values[ELEMENTS];
+    for (size_t i = 0; i < ELEMENTS; i++)
+        values[i] = value;
+    pskv_key_spec spec = rig_key(piece.key, piece.key == TABLE ? 2 : ELEMENTS, piece.key == TABLE);
+    return rig_request(&rig, rank, &spec, piece, values, optimizer);
 }
 
 static void deliver(pskv_message *message, uint64_t now_us)
 {
-    pskv_messages_clear(&answers);
-    pskv_partition_receive(partition, message, now_us);
-    pskv_message_free(message);
-    for (pskv_task *task; (task = pskv_partition_next_task(partition));) {
-        pskv_task_run(task);
-        pskv_partition_finish(partition, task, now_us);
-    }
-    pskv_partition_tick(partition, now_us);
-    pskv_partition_flush(partition, &answers);
+    pskv_messages_clear(&rig.answers);
+    rig.now_us = now_us;
+    rig_to_primary(&rig, message);
 }
 
 /* The flags of the first answer, or -1 if there is none; `value` gets its first float. */
-static int ask(uint32_t rank, pskv_piece piece, float *value)
+static int first_answer(float *value)
 {
-    deliver(encode(rank, piece, *value, NULL), 0);
     pskv_data data;
-    if (STAILQ_EMPTY(&answers) || !pskv_data_decode(STAILQ_FIRST(&answers), &data))
+    if (!rig_next_answers(&rig, &data))
         return -1;
     if (data.payload.size > 0)
         memcpy(value, data.payload.data, sizeof *value);
@@ -81,15 +48,16 @@ static int ask(uint32_t rank, pskv_piece piece, float *value)
     return flags;
 }
 
+static int ask(uint32_t rank, pskv_piece piece, float *value)
+{
+    deliver(encode(rank, piece, *value, NULL), rig.now_us);
+    return first_answer(value);
+}
+
 static void start(void)
 {
-    partition =
-        pskv_partition_new(&(pskv_partition_config){.job_id = 1,
-                                                    .num_partitions = 1,
-                                                    .num_workers = WORKERS,
-                                                    .memory_bytes = 1 << 24,
-                                                    .hold_bytes = 64,
-                                                    .kernels = pskv_kernels_select("auto")});
+    rig_open(&rig, (pskv_server_config){
+                       .num_workers = WORKERS, .memory_bytes = 1 << 24, .hold_bytes = 64});
     for (uint32_t key = DENSE; key <= BYSTANDER; key++) {
         float value = 7;
         pskv_piece init = {key, .serial = 1, .bytes = 4 * ELEMENTS, .flags = PSKV_PIECE_INIT};
@@ -99,9 +67,8 @@ static void start(void)
 
 static void stop(void)
 {
-    CU_ASSERT_PTR_NULL(pskv_partition_failure(partition));
-    pskv_messages_clear(&answers);
-    pskv_partition_free(partition);
+    CU_ASSERT_PTR_NULL(pskv_server_failure(rig.primary.core));
+    rig_close(&rig);
 }
 
 static void refuses_wrong_requests_and_goes_on(void)
@@ -139,15 +106,11 @@ static uint64_t receipt_ms(uint64_t gap_ms)
     pskv_piece push = {DENSE, .serial = 2, .weight = 1, .bytes = 4 * ELEMENTS,
                        .flags = PSKV_PIECE_PUSH};
     deliver(encode(0, push, 1, NULL), 0);
-    for (uint32_t i = 1; i < 100 && i * gap_ms * PSKV_MS < pskv_partition_deadline(partition); i++)
+    for (uint32_t i = 1; i < 100 && i * gap_ms * PSKV_MS < pskv_server_deadline(rig.primary.core); i++)
         deliver(encode(1, (pskv_piece){BYSTANDER, .serial = i}, 0, NULL), i * gap_ms * PSKV_MS);
-    uint64_t due_us = pskv_partition_deadline(partition);
-    pskv_messages_clear(&answers);
-    pskv_partition_tick(partition, due_us);
-    pskv_partition_flush(partition, &answers);
-    pskv_data data;
-    CU_ASSERT(!STAILQ_EMPTY(&answers) && pskv_data_decode(STAILQ_FIRST(&answers), &data) &&
-              pskv_data_piece(&data, 0).flags == PSKV_PIECE_RECEIPT);
+    uint64_t due_us = pskv_server_deadline(rig.primary.core);
+    deliver(NULL, due_us);
+    CU_ASSERT_EQUAL(first_answer(&(float){0}), PSKV_PIECE_RECEIPT);
     stop();
     return due_us / PSKV_MS;
 }
@@ -163,19 +126,17 @@ static void a_row_that_all_workers_push_is_reserved_once(void)
     start();
     float value = 0;
     CU_ASSERT_EQUAL(ask(0, (pskv_piece){TABLE, .serial = 1, .flags = PSKV_PIECE_INIT}, &value), 0);
+    pskv_account *account = &rig.primary.partitions[0]->account;
+    account->has_backup = true; /* so that it lists what it reserves */
     /* Records enough for the room to count as tight, and all with one id. */
-    pskv_piece push = {TABLE, .serial = 2, .weight = 1, .bytes = 16 * 4096,
+    static const uint8_t records[16 * 4096];
+    pskv_key_spec spec = rig_key(TABLE, 2, true);
+    pskv_piece push = {TABLE, .serial = 2, .weight = 1, .bytes = sizeof records,
                        .flags = PSKV_PIECE_PUSH};
-    for (uint32_t rank = 0; rank < WORKERS; rank++) {
-        pskv_message *message = encode(rank, push, 1, NULL);
-        pskv_partition_receive(partition, message, 0);
-        pskv_message_free(message);
-    }
-    pskv_task *task = pskv_partition_next_task(partition);
-    CU_ASSERT_FATAL(task != NULL);
-    CU_ASSERT_EQUAL(task->rows->allowance, 1);
-    pskv_task_run(task);
-    pskv_partition_finish(partition, task, 0);
+    for (uint32_t rank = 0; rank < WORKERS; rank++)
+        deliver(rig_request(&rig, rank, &spec, push, records, NULL), 0);
+    CU_ASSERT_FATAL(account->num_grants == 1 && pskv_key_check(&spec, NULL) == PSKV_OK);
+    CU_ASSERT_EQUAL(account->grants[0].bytes / pskv_key_row_cost(&spec), 1);
     stop();
 }
 

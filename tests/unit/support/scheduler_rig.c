@@ -53,6 +53,7 @@ void rig_say(scheduler_rig *rig, size_t node, pskv_control control)
 void rig_open(scheduler_rig *rig, pskv_settings settings)
 {
     settings.chunk_bytes = 1024;
+    settings.partitions_per_server = PSKV_MAX(settings.partitions_per_server, 1);
     settings.stall_s = 60;
     settings.replicas = PSKV_MAX(settings.replicas, 1);
     settings.log.level = PSKV_LOG_SILENT;
