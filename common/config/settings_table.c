@@ -102,25 +102,27 @@ const pskv_option pskv_settings_table[] = {
     {"chunk-bytes", "PSKV_CHUNK_BYTES", AT(BYTES, chunk_bytes), .min = 64, .max = 8 * MIB,
      .audience = SCHEDULER,
      .help = "The largest piece into which keys are cut; unset, 1M, or 512K with over 8 servers, "
-             "or what a slow link carries in 2 ms, down to 32K (more under unequal shares), and keys of over half that are shared out"},
+             "or what a slow link carries in 2 ms, down to 32K, and keys of over half that are "
+             "shared out"},
     {"placement", "PSKV_PLACEMENT", AT(CHOICE, even_placement), "links", .choices = "links|even",
      .audience = SCHEDULER,
-     .help = "links gives servers that share a host with workers less of each key, so that all hosts' links carry as much"},
+     .help = "links gives servers that share a host with workers less of each dense key, so that "
+             "all hosts' links carry as much"},
     {"window-bytes", "PSKV_WINDOW_BYTES", AT(BYTES, window_bytes), .min = KIB, .max = 1024 * MIB,
      .audience = WORKER | SERVER,
      .help = "Bytes in flight from a worker to each server; unset, it follows the link's speed "
              "and delay, up to 24M for all servers together, or 1M each"},
     {"server-memory", "PSKV_SERVER_MEMORY", AT(BYTES, server_memory_bytes), .min = KIB,
      .max = HUGE_BYTES, .audience = SERVER,
-     .help = "Keys that would take a server past this are refused; unset, its share of three "
+     .help = "A server's memory for keys, backups and waiting pushes; unset, its share of three "
              "quarters of its host or container"},
     {"hold-bytes", "PSKV_HOLD_BYTES", AT(BYTES, hold_bytes), .max = HUGE_BYTES, .audience = SERVER,
-     .help = "Pushes that a server holds so as to sum them in rank order; unset, a quarter of "
-             "its memory"},
+     .help = "Bytes of pushes that a server holds for their rounds; past that, workers keep "
+             "them until they can be summed. Unset, a quarter of its memory"},
     {"server-threads", "PSKV_SERVER_THREADS", AT(INTEGER, server_threads), .max = 256,
      .audience = SERVER,
-     .help = "A server's extra threads for arithmetic; unset, its cores or CPU quota less two, from 2 "
-             "to 8. Two threads on two cores take only tables, and what is summed in place"},
+     .help = "Threads that run a server's partitions; work of under 64K, or all with 0, stays on "
+             "its network thread. Unset, its cores or CPU quota up to 8, or 0 with one core"},
     {"connections", "PSKV_CONNECTIONS", AT(INTEGER, connections), "1", .min = 1,
      .max = PSKV_MAX_CONNECTIONS, .audience = WORKER | SERVER,
      .help = "TCP connections to each server, for links that are too fast or too long for one"},
