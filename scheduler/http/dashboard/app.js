@@ -62,7 +62,7 @@ async function update() {
   showOverview(status, history);
   for (const panel of panels) panel.show(status, first);
   showReplicas(status);
-  await keys.update(status);
+  await keys.update();
 }
 
 function showGone() {

@@ -16,9 +16,9 @@ function describeShape({ table: isTable, shape }) {
   return shape.length ? shape.join(" × ") : "scalar";
 }
 
-function describePlacement({ table: isTable, placement }, noun) {
+function describePlacement({ table: isTable, placement }) {
   const { first_partition: first, num_partitions: count, num_chunks: chunks } = placement;
-  const where = count === 1 ? `${noun} ${first}` : format.plural(count, noun);
+  const where = count === 1 ? `partition ${first}` : format.plural(count, "partition");
   return isTable || chunks === 1 ? where : `${format.plural(chunks, "chunk")} on ${where}`;
 }
 
@@ -31,6 +31,7 @@ const COLUMNS = [
   ["Optimizer", "", (key) => key.optimizer ?? format.NOTHING],
   ["Learning rate", "number", (key) => format.number(key.lr)],
   ["Version", "number", (key) => (key.stored ? format.count(key.version) : element("em", "quiet", "storing"))],
+  ["Placement", "", describePlacement],
 ];
 
 export class Keys {
@@ -53,7 +54,7 @@ export class Keys {
   }
 
   // One answer searches only so many keys, so filling a page may take several.
-  async update(status) {
+  async update() {
     const { starts } = this;
     const match = this.match.value;
     const keys = [];
@@ -72,9 +73,6 @@ export class Keys {
     const part = keys.length && !this.next.hidden ? `${first + 1}–${first + keys.length} of ` : "";
     this.note.textContent = match ? "" : part + format.count(page.num_keys);
     const empty = match ? "No further key has that in its name." : "No key has been initialised.";
-    // With one partition for each server and no replicas, the two have the same number.
-    const noun = status.replicas > 1 || status.num_partitions > status.num_servers ? "partition" : "server";
-    const placement = ["Placement", "", (key) => describePlacement(key, noun)];
-    fill(this.rows, table([...COLUMNS, placement], keys, { empty }));
+    fill(this.rows, table(COLUMNS, keys, { empty }));
   }
 }

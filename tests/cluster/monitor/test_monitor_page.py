@@ -86,18 +86,21 @@ def test_the_page_shows_where_partitions_and_their_backups_are(cluster):
     job = cluster.start(trainer(cluster.flags), servers=2, env={"PSKV_REPLICAS": 2})
 
     def await_rows(*rows):
-        cells = [cell for row in rows for cell in row.split(", ")]
+        cells = [cell for row in rows for cell in row.split(" | ")]
         page.wait("#replicas td", lambda texts: texts == cells)
 
     with contextlib.closing(Browser(job)) as page:
         page.open(Endpoint.of(job).url)
-        await_rows("0, server 0, server 1, whole", "1, server 1, server 0, whole")
+        await_rows(
+            "server 0 | 0, 2, 4, 6, 8, 10, 12, 14 | server 1 | whole",
+            "server 1 | 1, 3, 5, 7, 9, 11, 13, 15 | server 0 | whole",
+        )
         page.wait("#keys td", lambda texts: texts[-1:] == ["partition 0"])
         job.signal("server 0", signal.SIGKILL)
-        page.wait("#replicas .pill", lambda texts: texts == ["no backup"] * 2)
+        await_rows("server 1 | 0\N{EN DASH}15 | \N{EN DASH} | no backup")
         job["server 0"].wait()
         job.start("server 0")
-        await_rows("0, server 1, server 0, whole", "1, server 1, server 0, whole")
+        await_rows("server 1 | 0\N{EN DASH}15 | server 0 | whole")
         page.screenshot(job.folder / "replicas.png")
         assert page.problems == []
 
