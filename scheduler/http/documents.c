@@ -249,14 +249,13 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
 }
 
 /* Chunks are dealt to the partitions in turn, so these numbers locate every chunk. */
-static json_t *describe_placement(const pskv_key_spec *spec, uint32_t num_partitions)
+static json_t *describe_placement(const pskv_key_spec *spec)
 {
     return json_pack("{s:o, s:o, s:o}", "first_partition", count(spec->first_partition),
-                     "num_partitions", count(PSKV_MIN(spec->num_chunks, num_partitions)),
-                     "num_chunks", count(spec->num_chunks));
+                     "num_partitions", count(spec->spread), "num_chunks", count(spec->num_chunks));
 }
 
-static json_t *describe_key(const pskv_key_view *key, uint32_t num_partitions)
+static json_t *describe_key(const pskv_key_view *key)
 {
     static const char *const modes[] = {[PSKV_MODE_DEFAULT] = "sync",
                                         [PSKV_MODE_SYNC] = "sync",
@@ -283,7 +282,7 @@ static json_t *describe_key(const pskv_key_view *key, uint32_t num_partitions)
     put(to, "lr", pskv_rule_is_optimizer(key->rule) ? pskv_json_number(key->lr) : json_null());
     put(to, "version", count(key->version));
     put(to, "stored", json_boolean(key->stored));
-    put(to, "placement", describe_placement(spec, num_partitions));
+    put(to, "placement", describe_placement(spec));
     return to;
 }
 
@@ -296,7 +295,7 @@ char *pskv_document_keys(const pskv_monitor *monitor, const pskv_view *view, con
          pskv_view_key(monitor, id, &key);
          id++)
         if (strstr(key.spec->name, page->match))
-            json_array_append_new(list, describe_key(&key, view->num_partitions));
+            json_array_append_new(list, describe_key(&key));
     return dump(json_pack("{s:o, s:o, s:o, s:o}", "num_keys", count(view->num_keys), "offset",
                           count(page->offset), "next",
                           id < view->num_keys ? count(id) : json_null(), "keys", list));

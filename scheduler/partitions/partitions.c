@@ -18,7 +18,8 @@ void pskv_partitions_init(pskv_partition_map *self, pskv_job *job, const pskv_se
                                  settings->even_placement,
                                  count,
                                  job->num_servers,
-                                 pskv_memory_new(job->num_servers, sizeof *self->allotments)};
+                                 pskv_memory_new(job->num_servers, sizeof *self->allotments),
+                                 pskv_memory_new(job->num_servers, sizeof *self->full_until_us)};
     for (uint32_t partition = 0; partition < count; partition++)
         self->holdings[partition] =
             (pskv_holding){.primary = partition % job->num_servers, .backup = PSKV_NO_RANK};
@@ -28,6 +29,7 @@ void pskv_partitions_clear(pskv_partition_map *self)
 {
     free(self->holdings);
     free(self->allotments);
+    free(self->full_until_us);
 }
 
 static pskv_route route_to(const pskv_node *server, const pskv_node *dialler)
@@ -83,7 +85,8 @@ static uint32_t choose_backup(const pskv_partition_map *self, const pskv_holding
         const pskv_node *server = &job->servers[(holding->primary + step) % count];
         uint32_t cost =
             copies[server->rank] + (strcmp(server->join.host, host) ? 0 : 2 * self->num_partitions);
-        bool shunned = server->rank == holding->shunned && job->now_us < holding->shunned_us;
+        bool shunned = (server->rank == holding->shunned && job->now_us < holding->shunned_us) ||
+                       job->now_us < self->full_until_us[server->rank];
         if (server->state == PSKV_NODE_ACTIVE && !shunned && cost < best_cost) {
             best = server->rank;
             best_cost = cost;
@@ -176,17 +179,21 @@ static void drop_backup(pskv_partition_map *self, uint32_t partition, pskv_backi
                       backup->join.address, backup->join.port);
         return;
     }
-    if (why == PSKV_BACKING_LOST)
+    uint64_t again_us = job->now_us + job->patience.silence_us;
+    if (why == PSKV_BACKING_LOST) {
         pskv_log_write(&job->log, PSKV_LOG_WARNING,
                        "%s gets no answer from %s, which is no longer the backup of partition %u",
                        pskv_node_name(primary).text, pskv_node_name(backup).text, partition);
-    else if (holding->shunned != holding->backup || holding->shunned_us == 0)
-        pskv_log_write(&job->log, PSKV_LOG_WARNING,
-                       "%s has no room for a backup of partition %u: add servers, or raise "
-                       "PSKV_SERVER_MEMORY",
-                       pskv_node_name(backup).text, partition);
-    holding->shunned = holding->backup;
-    holding->shunned_us = job->now_us + job->patience.silence_us;
+        holding->shunned = holding->backup;
+        holding->shunned_us = again_us;
+    } else {
+        if (self->full_until_us[backup->rank] == 0)
+            pskv_log_write(&job->log, PSKV_LOG_WARNING,
+                           "%s has no room for more backups: add servers, or raise "
+                           "PSKV_SERVER_MEMORY",
+                           pskv_node_name(backup).text);
+        self->full_until_us[backup->rank] = again_us;
+    }
     assign(self, partition);
     pskv_memory_allot(self);
 }
@@ -237,6 +244,7 @@ uint32_t pskv_partitions_only_on(const pskv_partition_map *self, const pskv_node
 void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead)
 {
     uint32_t taken_over[PSKV_MAX_SERVERS] = {0};
+    self->full_until_us[dead->rank] = 0;
     for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
         pskv_holding *holding = &self->holdings[partition];
         if (holding->primary == dead->rank) {

@@ -25,6 +25,7 @@ typedef struct pskv_partition_map {
      * that suits its link. So it has in any `period` of those that follow one another. */
     uint32_t num_balanced, period;
     pskv_allotment *allotments; /* by server, as each was last told */
+    uint64_t *full_until_us;    /* by server: it declined a backup, and gets no other before this */
 } pskv_partition_map;
 
 static inline pskv_node *pskv_partitions_primary(const pskv_partition_map *self, uint32_t partition)

@@ -99,6 +99,41 @@ def test_a_table_that_evicts_is_copied_with_its_heat(cluster, tmp_path):
     assert_array_equal(rows, expected)
 
 
+@pytest.mark.slow
+def test_full_servers_decline_backups_until_one_has_room(cluster, tmp_path):
+    progress, flags = Progress(tmp_path), cluster.flags
+
+    def worker(kv):
+        kv.init_table("t", 256, init="zeros", optimizer=pskv.Add())
+        ones, filled = np.ones((1000, 256), np.float32), 0
+        with pytest.raises(pskv.FullError):
+            while True:
+                kv.push_rows("t", np.arange(filled, filled + 1000), ones)
+                kv.pull_rows("t", [0])
+                filled += 1000
+        steps = 0
+        while not flags.is_set("stop"):
+            kv.push_rows("t", np.arange(1000), ones)
+            steps += 1
+            progress.step()
+        rows = kv.pull_rows("t", np.arange(filled - 1000), create=False)
+        assert len(rows) > 40_000
+        assert (rows[:1000] == 1 + steps).all() and (rows[1000:] == 1).all()
+
+    env = {**REPLICATED, "PSKV_SERVER_MEMORY": "32M"}
+    job = cluster.start(worker, workers=1, servers=4, env=env)
+    progress.await_steps()
+    job.signal("server 0", signal.SIGKILL)
+    job["server 0"].wait()
+    wait_until(lambda: "no room for more backups" in job["scheduler"].stderr, "a refusal")
+    progress.await_steps(200)
+    job.start("server 0")
+    await_new_backups(job, 1)
+    flags.set("stop")
+    job.finish(quiet=False)
+    assert job["scheduler"].stderr.count("no room for more backups") <= 4
+
+
 def test_the_job_fails_when_every_copy_is_lost(cluster, tmp_path):
     progress = Progress(tmp_path)
     job = cluster.start(push_ones(cluster.flags, progress), servers=3, env=REPLICATED)
