@@ -93,6 +93,9 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     case PSKV_KEY_RESTORE:
         pskv_registry_restore(&scheduler->registry, worker, control);
         break;
+    case PSKV_KEY_RESERVE:
+        pskv_registry_reserve(&scheduler->registry, worker, control);
+        break;
     case PSKV_KEY_RULE:
         pskv_registry_take_rule(&scheduler->registry, control);
         break;

@@ -142,6 +142,7 @@ void pskv_server_obey(pskv_server *server, const pskv_control *control)
     } else if (control->type == PSKV_ALLOT) {
         server->config.budget.limit_bytes = control->allotment.bytes;
         server->config.budget.primary_limit_bytes = control->allotment.primary_bytes;
+        server->config.budget.promised_dense_bytes = control->allotment.dense_bytes;
     } else if (control->type == PSKV_ASSIGN && order->partition < server->config.num_partitions &&
                order->backup.server < server->num_servers &&
                order->epoch > server->places[order->partition].epoch) {

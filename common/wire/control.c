@@ -76,6 +76,14 @@ void pskv_codec_outcome(pskv_codec *codec, pskv_error *outcome)
     TEXT(codec, outcome->message);
 }
 
+/* In 32 bits, so that one payload holds the needs of all the keys that a job may have. */
+void pskv_codec_state_need(pskv_codec *codec, pskv_state_need *need)
+{
+    uint32_t both = need->key << 8 | need->bytes;
+    pskv_codec_u32(codec, &both);
+    *need = (pskv_state_need){both >> 8, both & UINT8_MAX};
+}
+
 static void code_control(pskv_codec *codec, pskv_control *control)
 {
     pskv_codec_enum(codec, &control->type, PSKV_END);
@@ -100,6 +108,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_ALLOT:
         pskv_codec_u64(codec, &control->allotment.bytes);
         pskv_codec_u64(codec, &control->allotment.primary_bytes);
+        pskv_codec_u64(codec, &control->allotment.dense_bytes);
         break;
     case PSKV_ROSTER:
         pskv_codec_u64(codec, &control->roster.number);
@@ -143,6 +152,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_name(codec, &control->spec.name);
         break;
     case PSKV_KEY_DENIED:
+    case PSKV_KEY_RESERVED:
         pskv_codec_u64(codec, &control->query);
         pskv_codec_outcome(codec, &control->outcome);
         break;
@@ -162,6 +172,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u64(codec, &control->block.count);
         pskv_codec_u64(codec, &control->query);
         break;
+    case PSKV_KEY_RESERVE:
     case PSKV_RESIDUAL_DONE:
         pskv_codec_u64(codec, &control->query);
         break;

@@ -23,32 +23,34 @@ typedef enum pskv_control_type {
     PSKV_BEAT,    /* both: report */
     PSKV_GOODBYE, /* node: it has seen END */
     /* The rest are numbered, and take effect once and in order. */
-    PSKV_WELCOME,     /* scheduler */
-    PSKV_ROUTE,       /* scheduler: route, and as a payload the 32-bit partitions there */
-    PSKV_READY,       /* worker: every server answers */
-    PSKV_START,       /* scheduler: generation; every worker is ready */
-    PSKV_ASSIGN,      /* scheduler: assignment */
-    PSKV_ALLOT,       /* scheduler: allotment */
-    PSKV_ROSTER,      /* scheduler: roster, and a payload */
-    PSKV_SERVING,     /* server: serving */
-    PSKV_KEY_INIT,    /* worker: key */
-    PSKV_KEY_RESTORE, /* worker that restores: key and optimizer */
-    PSKV_KEY_RULE,    /* worker: key and optimizer, for restarted workers to go on with */
-    PSKV_KEY_FIND,    /* worker: key, by name alone */
-    PSKV_KEY_FOUND,   /* scheduler: key and optimizer */
-    PSKV_KEY_UPLOAD,  /* scheduler: key; the worker is to store its value */
-    PSKV_KEY_STORED,  /* worker: key, by name alone */
-    PSKV_KEY_DENIED,  /* scheduler: key.query and outcome */
-    PSKV_ENTER,       /* worker: collective and rounds; it sits out from now on */
-    PSKV_GATHER,      /* both: gather, and a payload */
-    PSKV_ARRIVE,      /* worker: all its requests are answered */
-    PSKV_RELEASE,     /* scheduler: outcome of the collective, the next generation, and was_alone */
-    PSKV_PERFORM,     /* scheduler: this worker is to do the saving or restoring */
-    PSKV_PERFORMED,   /* worker: outcome */
-    PSKV_REENTER,     /* scheduler: the generation has ended, but not this worker's collective */
-    PSKV_SKIP,        /* scheduler: this restarted worker's restore has nothing to do */
-    PSKV_PROBE,       /* scheduler: probe; is the worker really stuck? */
-    PSKV_PROBED,      /* worker: probe and report */
+    PSKV_WELCOME,      /* scheduler */
+    PSKV_ROUTE,        /* scheduler: route, and as a payload the 32-bit partitions there */
+    PSKV_READY,        /* worker: every server answers */
+    PSKV_START,        /* scheduler: generation; every worker is ready */
+    PSKV_ASSIGN,       /* scheduler: assignment */
+    PSKV_ALLOT,        /* scheduler: allotment */
+    PSKV_ROSTER,       /* scheduler: roster, and a payload */
+    PSKV_SERVING,      /* server: serving */
+    PSKV_KEY_INIT,     /* worker: key */
+    PSKV_KEY_RESTORE,  /* worker that restores: key and optimizer */
+    PSKV_KEY_RULE,     /* worker: key and optimizer, for restarted workers to go on with */
+    PSKV_KEY_FIND,     /* worker: key, by name alone */
+    PSKV_KEY_FOUND,    /* scheduler: key and optimizer */
+    PSKV_KEY_UPLOAD,   /* scheduler: key; the worker is to store its value */
+    PSKV_KEY_STORED,   /* worker: key, by name alone */
+    PSKV_KEY_DENIED,   /* scheduler: key.query and outcome */
+    PSKV_KEY_RESERVE,  /* worker: key.query, and a payload of pskv_state_need */
+    PSKV_KEY_RESERVED, /* scheduler: key.query and outcome, which is for all the keys or none */
+    PSKV_ENTER,        /* worker: collective and rounds; it sits out from now on */
+    PSKV_GATHER,       /* both: gather, and a payload */
+    PSKV_ARRIVE,       /* worker: all its requests are answered */
+    PSKV_RELEASE,   /* scheduler: outcome of the collective, the next generation, and was_alone */
+    PSKV_PERFORM,   /* scheduler: this worker is to do the saving or restoring */
+    PSKV_PERFORMED, /* worker: outcome */
+    PSKV_REENTER,   /* scheduler: the generation has ended, but not this worker's collective */
+    PSKV_SKIP,      /* scheduler: this restarted worker's restore has nothing to do */
+    PSKV_PROBE,     /* scheduler: probe; is the worker really stuck? */
+    PSKV_PROBED,    /* worker: probe and report */
     /* From the worker that saves or restores to another, by way of the scheduler: key, and block.
      */
     PSKV_RESIDUAL_READ,
@@ -121,7 +123,13 @@ typedef struct pskv_assignment {
 typedef struct pskv_allotment {
     uint64_t bytes;
     uint64_t primary_bytes; /* of those, for the keys of the partitions that it is the primary of */
+    uint64_t dense_bytes;   /* of those again, promised to dense keys and their optimizers' state */
 } pskv_allotment;
+
+/* What a dense key's optimizer is to keep for each element. */
+typedef struct pskv_state_need {
+    uint32_t key, bytes;
+} pskv_state_need;
 
 typedef enum pskv_backing {
     PSKV_BACKING_NONE, /* there is no backup, or it is still being filled */
@@ -232,4 +240,5 @@ void pskv_control_clear(pskv_control *control);
 
 struct pskv_codec;
 void pskv_codec_join(struct pskv_codec *codec, pskv_join *join);
+void pskv_codec_state_need(struct pskv_codec *codec, pskv_state_need *need);
 void pskv_codec_outcome(struct pskv_codec *codec, pskv_error *outcome);

@@ -91,6 +91,7 @@ void pskv_codec_stats(pskv_codec *codec, pskv_stats *stats)
         &stats->up_us,
         &stats->busy_us,
         &stats->stored_bytes,
+        &stats->table_bytes,
         &stats->held_bytes,
         &stats->updates,
         &stats->skipped,

@@ -68,6 +68,7 @@ typedef struct pskv_stats {
     /* Servers. */
     uint64_t up_us, busy_us; /* busy: it could not have taken more work */
     uint64_t stored_bytes, held_bytes;
+    uint64_t table_bytes;    /* charged for tables' rows, and for all keys' bookkeeping */
     uint64_t updates;        /* rounds and single pushes applied; each key's are counted once */
     uint64_t skipped;        /* the same, of those that NaN or infinity cancelled */
     uint64_t repeats;        /* pushes that arrived again, and were not applied again */

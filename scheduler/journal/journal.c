@@ -196,6 +196,7 @@ static void code_key(entry_coder *coder, pskv_registered_key *key)
     pskv_codec_enum(codec, &key->state, PSKV_KEY_READY);
     pskv_codec_enum(codec, &key->creator, coder->journal->job->num_workers - 1);
     pskv_codec_optimizer(codec, &key->optimizer);
+    pskv_codec_enum(codec, &key->state_bytes, UINT8_MAX);
     pskv_codec_bool(codec, &key->rule_was_set);
     pskv_codec_bool(codec, &key->restored);
     pskv_codec_bool(codec, &key->restoring);

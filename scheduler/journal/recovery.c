@@ -61,7 +61,7 @@ pskv_status pskv_journal_recover(pskv_journal *self, pskv_error *error)
         return pskv_fail(error, PSKV_ERR_DATA, PSKV_JOURNAL_DAMAGED);
     for (size_t id = 0; id < self->registry->num_keys; id++) {
         self->registry->num_storing += self->registry->keys[id]->state == PSKV_KEY_STORING;
-        pskv_placement_reserve(self->registry, &self->registry->keys[id]->spec);
+        pskv_placement_reserve(self->registry, self->registry->keys[id]);
     }
     job->num_deaths++; /* the scheduler before this one has died */
     job->unjournaled = true;

@@ -59,7 +59,7 @@ typedef struct range {
 
 /* What a server is the primary of. */
 typedef struct burden {
-    uint64_t placed_bytes;
+    uint64_t placed_bytes, dense_bytes;
     uint32_t in_range; /* partitions */
 } burden;
 
@@ -68,6 +68,7 @@ static void count_burdens(const pskv_partition_map *map, range within, burden *b
     memset(burdens, 0, map->job->num_servers * sizeof *burdens);
     for (uint32_t i = 0; i < map->num_partitions; i++) {
         burdens[map->holdings[i].primary].placed_bytes += map->holdings[i].placed_bytes;
+        burdens[map->holdings[i].primary].dense_bytes += map->holdings[i].dense_bytes;
         burdens[map->holdings[i].primary].in_range += i - within.first < within.count;
     }
 }
@@ -132,18 +133,54 @@ static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, psk
     return PSKV_OK;
 }
 
-/* What the key costs the partition of chunk `first`, its lowest there, with its optimizer's state.
- */
-static uint64_t share_bytes(const pskv_key_spec *spec, uint32_t first)
+/* The dense elements in the partition of chunk `first`, the key's lowest there. A table's server
+ * counts its rows as they appear. */
+static uint64_t share_elements(const pskv_key_spec *spec, uint32_t first)
 {
     uint64_t chunks = pskv_key_chunks_from(spec, first);
     uint32_t last = first + (uint32_t)(chunks - 1) * spec->spread;
-    /* A table's server counts its rows as they appear. */
-    uint64_t elements =
-        spec->table ? 0 : (chunks - 1) * spec->chunk_elements + pskv_key_chunk_elements(spec, last);
-    return KEY_OVERHEAD_BYTES + chunks * CHUNK_OVERHEAD_BYTES +
-           elements * (pskv_dtype_size(spec->dtype) +
-                       pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype));
+    return spec->table ? 0
+                       : (chunks - 1) * spec->chunk_elements + pskv_key_chunk_elements(spec, last);
+}
+
+static uint64_t share_overhead_bytes(const pskv_key_spec *spec, uint32_t first)
+{
+    return KEY_OVERHEAD_BYTES + (uint64_t)pskv_key_chunks_from(spec, first) * CHUNK_OVERHEAD_BYTES;
+}
+
+static pskv_holding *holding_of(const pskv_partition_map *map, const pskv_key_spec *spec,
+                                uint32_t chunk)
+{
+    return &map->holdings[pskv_key_partition(spec, chunk, map->num_partitions)];
+}
+
+/* Only the server knows what its tables have grown to. */
+static uint64_t held_bytes(const pskv_node *server, const burden *own)
+{
+    uint64_t reported =
+        PSKV_MAX(server->stats.stored_bytes, own->dense_bytes + server->stats.table_bytes);
+    return PSKV_MAX(reported, own->placed_bytes);
+}
+
+static bool has_room(const pskv_partition_map *map, const burden *burdens, uint32_t rank,
+                     uint64_t bytes)
+{
+    return bytes == 0 || held_bytes(&map->job->servers[rank], &burdens[rank]) + bytes <=
+                             map->allotments[rank].primary_bytes;
+}
+
+/* The caller says in front of the message what has no room. */
+static pskv_status refuse(const pskv_partition_map *map, const burden *burdens, uint32_t rank,
+                          uint64_t bytes, pskv_error *error)
+{
+    const pskv_node *server = &map->job->servers[rank];
+    return pskv_fail(error, PSKV_ERR_MEMORY,
+                     "it needs %s of %s, which holds %s of its %s%s; add servers, or raise "
+                     "PSKV_SERVER_MEMORY",
+                     pskv_phrase_bytes(bytes).text, pskv_node_name(server).text,
+                     pskv_phrase_bytes(held_bytes(server, &burdens[rank])).text,
+                     pskv_phrase_bytes(map->allotments[rank].primary_bytes).text,
+                     map->job->replicas > 1 ? " beside the backups" : "");
 }
 
 static pskv_status check_room(const pskv_partition_map *map, const burden *burdens,
@@ -151,22 +188,17 @@ static pskv_status check_room(const pskv_partition_map *map, const burden *burde
 {
     uint64_t needed[PSKV_MAX_SERVERS];
     memset(needed, 0, map->job->num_servers * sizeof *needed);
+    size_t element_bytes =
+        pskv_dtype_size(spec->dtype) + pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype);
     for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
-        needed[map->holdings[pskv_key_partition(spec, chunk, map->num_partitions)].primary] +=
-            share_bytes(spec, chunk);
+        needed[holding_of(map, spec, chunk)->primary] +=
+            share_overhead_bytes(spec, chunk) + share_elements(spec, chunk) * element_bytes;
     for (uint32_t rank = 0; rank < map->job->num_servers; rank++) {
-        const pskv_node *server = &map->job->servers[rank];
-        /* Only the server knows what its tables have grown to. */
-        uint64_t held = PSKV_MAX(server->stats.stored_bytes, burdens[rank].placed_bytes);
-        uint64_t limit = map->allotments[rank].primary_bytes;
-        if (needed[rank] > 0 && held + needed[rank] > limit)
-            return pskv_fail(error, PSKV_ERR_MEMORY,
-                             "no room for key %s: it needs %s of %s, which holds %s of its %s%s; "
-                             "add servers, or raise PSKV_SERVER_MEMORY",
-                             pskv_quote(spec->name).text, pskv_phrase_bytes(needed[rank]).text,
-                             pskv_node_name(server).text, pskv_phrase_bytes(held).text,
-                             pskv_phrase_bytes(limit).text,
-                             map->job->replicas > 1 ? " beside the backups" : "");
+        if (has_room(map, burdens, rank, needed[rank]))
+            continue;
+        refuse(map, burdens, rank, needed[rank], error);
+        pskv_error_prefix(error, "no room for key %s", pskv_quote(spec->name).text);
+        return PSKV_ERR_MEMORY;
     }
     return PSKV_OK;
 }
@@ -208,10 +240,59 @@ pskv_status pskv_placement_plan(pskv_registry *self, pskv_key_spec *spec, pskv_e
     return status;
 }
 
-void pskv_placement_reserve(pskv_registry *self, const pskv_key_spec *spec)
+static void add_dense(pskv_partition_map *map, const pskv_key_spec *spec, size_t element_bytes)
 {
-    pskv_partition_map *map = self->partitions;
+    for (uint32_t chunk = 0; chunk < spec->spread; chunk++) {
+        uint64_t bytes = share_elements(spec, chunk) * element_bytes;
+        holding_of(map, spec, chunk)->placed_bytes += bytes;
+        holding_of(map, spec, chunk)->dense_bytes += bytes;
+    }
+}
+
+void pskv_placement_reserve(pskv_registry *self, const pskv_registered_key *key)
+{
+    const pskv_key_spec *spec = &key->spec;
     for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
-        map->holdings[pskv_key_partition(spec, chunk, map->num_partitions)].placed_bytes +=
-            share_bytes(spec, chunk);
+        holding_of(self->partitions, spec, chunk)->placed_bytes +=
+            share_overhead_bytes(spec, chunk);
+    add_dense(self->partitions, spec, pskv_dtype_size(spec->dtype) + key->state_bytes);
+    self->has_grown |= key->state_bytes > pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype);
+}
+
+pskv_status pskv_placement_check_growth(const pskv_registry *self, const pskv_state_need *needs,
+                                        size_t count, pskv_error *error)
+{
+    const pskv_partition_map *map = self->partitions;
+    burden burdens[PSKV_MAX_SERVERS];
+    uint64_t needed[PSKV_MAX_SERVERS] = {0};
+    const char *culprit = NULL; /* the first key that does not fit */
+    uint32_t full = 0;
+    count_burdens(map, (range){0}, burdens);
+    for (size_t i = 0; i < count; i++) {
+        const pskv_registered_key *key = self->keys[needs[i].key];
+        for (uint32_t chunk = 0; chunk < key->spec.spread && needs[i].bytes > key->state_bytes;
+             chunk++) {
+            uint32_t rank = holding_of(map, &key->spec, chunk)->primary;
+            needed[rank] += share_elements(&key->spec, chunk) * (needs[i].bytes - key->state_bytes);
+            if (!culprit && !has_room(map, burdens, rank, needed[rank])) {
+                culprit = key->name;
+                full = rank;
+            }
+        }
+    }
+    if (!culprit)
+        return PSKV_OK;
+    refuse(map, burdens, full, needed[full], error);
+    pskv_error_prefix(error, "no room for the optimizer's state of key %s%s",
+                      pskv_quote(culprit).text, count > 1 ? " and the other keys" : "");
+    return PSKV_ERR_MEMORY;
+}
+
+bool pskv_placement_grow(pskv_registry *self, pskv_registered_key *key, uint32_t state_bytes)
+{
+    if (key->spec.table || state_bytes <= key->state_bytes)
+        return false;
+    add_dense(self->partitions, &key->spec, state_bytes - key->state_bytes);
+    key->state_bytes = state_bytes;
+    return self->has_grown = true;
 }

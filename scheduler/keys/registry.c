@@ -26,26 +26,6 @@ static void send_key(pskv_node *worker, uint64_t query, const pskv_registered_ke
                                            .optimizer = key->optimizer});
 }
 
-static void answer(pskv_job *job, const pskv_registered_key *key, const pskv_key_waiter *waiter)
-{
-    pskv_node *worker = &job->workers[waiter->rank];
-    pskv_phrase given = {""};
-    if (waiter->spec.name)
-        given = pskv_key_difference(&waiter->spec, &key->spec, !key->restored);
-    if (!given.text[0]) {
-        send_key(worker, waiter->query, key);
-        return;
-    }
-    pskv_error why;
-    pskv_fail(&why, PSKV_ERR_MISMATCH,
-              "init of key %s with %s disagrees with %s, which created it with %s",
-              pskv_quote(key->name).text, given.text,
-              key->restored ? "the job that saved the checkpoint"
-                            : pskv_node_name(&job->workers[key->creator]).text,
-              pskv_key_difference(&key->spec, &waiter->spec, true).text);
-    deny(worker, waiter->query, &why);
-}
-
 static void note_change(pskv_registry *self, pskv_registered_key *key)
 {
     if (key->unjournaled || !self->job->has_journal)
@@ -55,6 +35,67 @@ static void note_change(pskv_registry *self, pskv_registered_key *key)
         pskv_memory_grow(self->unjournaled_keys, &self->unjournaled_keys_capacity,
                          self->num_unjournaled_keys + 1, sizeof(pskv_registered_key *));
     self->unjournaled_keys[self->num_unjournaled_keys++] = key;
+}
+
+static uint32_t state_bytes_of(const pskv_optimizer *optimizer, const pskv_key_spec *spec)
+{
+    return (uint32_t)pskv_optimizer_state_bytes(optimizer, spec->dtype);
+}
+
+/* Servers count a first optimizer's state by themselves, so they need telling only in a job that
+ * has reserved more. */
+static void tell_servers(pskv_registry *self)
+{
+    if (self->has_grown)
+        pskv_memory_allot(self->partitions);
+}
+
+/* Meets all the needs, or none. */
+static pskv_status reserve(pskv_registry *self, const pskv_state_need *needs, size_t count,
+                           pskv_error *error)
+{
+    if (pskv_placement_check_growth(self, needs, count, error) != PSKV_OK)
+        return PSKV_ERR_MEMORY;
+    for (size_t i = 0; i < count; i++)
+        if (pskv_placement_grow(self, self->keys[needs[i].key], needs[i].bytes))
+            note_change(self, self->keys[needs[i].key]);
+    tell_servers(self);
+    return PSKV_OK;
+}
+
+/* A key that was saved with no rule takes that of a later init. */
+static pskv_status reserve_for_init(pskv_registry *self, const pskv_registered_key *key,
+                                    const pskv_key_spec *declared, pskv_error *error)
+{
+    if (!declared->name || key->optimizer.rule != PSKV_RULE_NONE)
+        return PSKV_OK;
+    pskv_state_need need = {key->spec.id, state_bytes_of(&declared->optimizer, &key->spec)};
+    return need.bytes > key->state_bytes ? reserve(self, &need, 1, error) : PSKV_OK;
+}
+
+static void answer(pskv_registry *self, const pskv_registered_key *key,
+                   const pskv_key_waiter *waiter)
+{
+    pskv_job *job = self->job;
+    pskv_node *worker = &job->workers[waiter->rank];
+    pskv_phrase given = {""};
+    if (waiter->spec.name)
+        given = pskv_key_difference(&waiter->spec, &key->spec, !key->restored);
+    pskv_error why;
+    if (!given.text[0]) {
+        if (reserve_for_init(self, key, &waiter->spec, &why) == PSKV_OK)
+            send_key(worker, waiter->query, key);
+        else
+            deny(worker, waiter->query, &why);
+        return;
+    }
+    pskv_fail(&why, PSKV_ERR_MISMATCH,
+              "init of key %s with %s disagrees with %s, which created it with %s",
+              pskv_quote(key->name).text, given.text,
+              key->restored ? "the job that saved the checkpoint"
+                            : pskv_node_name(&job->workers[key->creator]).text,
+              pskv_key_difference(&key->spec, &waiter->spec, true).text);
+    deny(worker, waiter->query, &why);
 }
 
 static void add_waiter(pskv_registry *self, pskv_registered_key *key, pskv_key_waiter waiter)
@@ -86,7 +127,6 @@ static void refuse_key(pskv_registry *self, pskv_registered_key *key, const pskv
 static void enrol(pskv_registry *self, pskv_registered_key *key, pskv_key_spec spec,
                   uint32_t creator)
 {
-    pskv_placement_reserve(self, &spec);
     TAILQ_REMOVE(&self->awaited_keys, key, link);
     key->state = PSKV_KEY_STORING;
     self->num_storing++;
@@ -98,6 +138,9 @@ static void enrol(pskv_registry *self, pskv_registered_key *key, pskv_key_spec s
     self->keys = pskv_memory_grow(self->keys, &self->keys_capacity, self->num_keys + 1,
                                   sizeof(pskv_registered_key *));
     self->keys[self->num_keys++] = key;
+    key->state_bytes = state_bytes_of(&spec.optimizer, &spec);
+    pskv_placement_reserve(self, key);
+    tell_servers(self);
 }
 
 static void create(pskv_registry *self, pskv_registered_key *key, size_t waiter_index)
@@ -163,7 +206,7 @@ void pskv_registry_declare(pskv_registry *self, pskv_node *worker, pskv_control 
     pskv_key_waiter waiter = {worker->rank, control->query, control->spec};
     pskv_registered_key *key = find_key(self, waiter.spec.name);
     if (key && key->state == PSKV_KEY_READY) {
-        answer(self->job, key, &waiter);
+        answer(self, key, &waiter);
         return;
     }
     /* Each init is checked for room, so that no worker waits for a value that cannot be stored. */
@@ -215,7 +258,7 @@ static void make_ready(pskv_registry *self, pskv_registered_key *key)
     self->num_storing--;
     note_change(self, key);
     for (size_t i = 0; i < key->num_waiters; i++)
-        answer(self->job, key, &key->waiters[i]);
+        answer(self, key, &key->waiters[i]);
     pskv_registry_drop_waiters(key);
 }
 
@@ -247,6 +290,18 @@ pskv_buffer *pskv_registry_pack(const pskv_registry *self)
     return packed;
 }
 
+/* Places a restored key for the heavier of its first optimizer and its saved one. */
+static pskv_status plan_restored(pskv_registry *self, pskv_control *control, pskv_error *error)
+{
+    pskv_key_spec *spec = &control->spec;
+    pskv_optimizer first = spec->optimizer;
+    if (!spec->table && state_bytes_of(&control->optimizer, spec) > state_bytes_of(&first, spec))
+        spec->optimizer = control->optimizer;
+    pskv_status status = pskv_placement_plan(self, spec, error);
+    spec->optimizer = first;
+    return status;
+}
+
 void pskv_registry_restore(pskv_registry *self, pskv_node *worker, pskv_control *control)
 {
     pskv_key_spec *spec = &control->spec;
@@ -255,7 +310,7 @@ void pskv_registry_restore(pskv_registry *self, pskv_node *worker, pskv_control 
     pskv_error why = {PSKV_ERR_REFUSED, "only the worker that restores may do that"};
     if (worker != self->job->coordinator || pskv_key_check(spec, &why) != PSKV_OK ||
         pskv_optimizer_import(&control->optimizer, &control->optimizer, &why) != PSKV_OK ||
-        (is_new && pskv_placement_plan(self, spec, &why) != PSKV_OK)) {
+        (is_new && plan_restored(self, control, &why) != PSKV_OK)) {
         deny(worker, control->query, &why);
         return;
     }
@@ -263,6 +318,8 @@ void pskv_registry_restore(pskv_registry *self, pskv_node *worker, pskv_control 
         key = pskv_registry_add(self, spec->name);
     if (is_new)
         enrol(self, key, pskv_key_copy(spec), worker->rank);
+    if (pskv_placement_grow(self, key, state_bytes_of(&control->optimizer, spec)))
+        tell_servers(self);
     key->spec.optimizer = spec->optimizer;
     key->optimizer = control->optimizer;
     key->rule_was_set = false;
@@ -284,6 +341,34 @@ void pskv_registry_announce_restored(pskv_registry *self)
         if (key->state == PSKV_KEY_STORING)
             make_ready(self, key);
     }
+}
+
+void pskv_registry_reserve(pskv_registry *self, pskv_node *worker, const pskv_control *control)
+{
+    pskv_state_need *needs = NULL;
+    size_t count = 0, capacity = 0;
+    bool *is_listed =
+        pskv_memory_new(self->num_keys, sizeof *is_listed); /* a key may be named twice */
+    pskv_codec codec;
+    pskv_codec_read(&codec, control->payload);
+    while (!codec.failed && !pskv_codec_done(&codec)) {
+        pskv_state_need need = {0};
+        pskv_codec_state_need(&codec, &need);
+        codec.failed |= need.key >= self->num_keys;
+        if (codec.failed || is_listed[need.key])
+            continue;
+        is_listed[need.key] = true;
+        needs = pskv_memory_grow(needs, &capacity, count + 1, sizeof need);
+        needs[count++] = need;
+    }
+    pskv_control reply = {.type = PSKV_KEY_RESERVED, .query = control->query};
+    if (codec.failed)
+        pskv_fail(&reply.outcome, PSKV_ERR_REFUSED, "the list of keys that need room is malformed");
+    else
+        reserve(self, needs, count, &reply.outcome);
+    pskv_node_send(worker, &reply);
+    free(is_listed);
+    free(needs);
 }
 
 void pskv_registry_take_rule(pskv_registry *self, pskv_control *control)

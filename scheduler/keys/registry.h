@@ -23,9 +23,10 @@ typedef struct pskv_registered_key {
     pskv_key_spec spec; /* once it is no longer awaited */
     uint32_t creator;
     pskv_optimizer optimizer; /* as a checkpoint or a worker last gave it; at first, the spec's */
-    bool rule_was_set;        /* by a worker, since the key was created or restored */
-    bool restored;            /* its optimizer is a checkpoint's, which an init need not repeat */
-    bool restoring;           /* workers are yet to be told that it was restored */
+    uint32_t state_bytes; /* for each element, that the heaviest of its optimizers has room for */
+    bool rule_was_set;    /* by a worker, since the key was created or restored */
+    bool restored;        /* its optimizer is a checkpoint's, which an init need not repeat */
+    bool restoring;       /* workers are yet to be told that it was restored */
     bool unjournaled;
     pskv_key_waiter *waiters;
     size_t num_waiters, waiters_capacity;
@@ -36,6 +37,7 @@ typedef struct pskv_registry {
     pskv_job *job; /* borrowed, as is `partitions` */
     pskv_partition_map *partitions;
     uint64_t chunk_bytes; /* as set; or 0, to follow the links */
+    bool has_grown;       /* some key has room for more state than its first optimizer's */
     pskv_map keys_by_name;
     pskv_registered_key **keys; /* by id; an awaited key has none */
     size_t num_keys, keys_capacity, num_storing;
@@ -48,10 +50,11 @@ void pskv_registry_init(pskv_registry *self, pskv_partition_map *partitions,
                         const pskv_settings *settings);
 void pskv_registry_clear(pskv_registry *self);
 
-/* These handle KEY_INIT, KEY_FIND, KEY_RESTORE, KEY_RULE and KEY_STORED. */
+/* These handle KEY_INIT, KEY_FIND, KEY_RESTORE, KEY_RESERVE, KEY_RULE and KEY_STORED. */
 void pskv_registry_declare(pskv_registry *self, pskv_node *worker, pskv_control *control);
 void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_control *control);
 void pskv_registry_restore(pskv_registry *self, pskv_node *worker, pskv_control *control);
+void pskv_registry_reserve(pskv_registry *self, pskv_node *worker, const pskv_control *control);
 void pskv_registry_take_rule(pskv_registry *self, pskv_control *control);
 /* Returns whether the key has become ready. */
 bool pskv_registry_stored(pskv_registry *self, pskv_node *worker, const char *name);
@@ -75,6 +78,11 @@ void pskv_registry_drop_waiters(pskv_registered_key *key);
 
 /* placement.c. Fills in the spec's placement, except the id. Fails if the servers have no room. */
 pskv_status pskv_placement_plan(pskv_registry *self, pskv_key_spec *spec, pskv_error *error);
-void pskv_placement_reserve(pskv_registry *self, const pskv_key_spec *spec);
+void pskv_placement_reserve(pskv_registry *self, const pskv_registered_key *key);
+/* Fails unless the servers have room for all the needs together, each of another placed key. */
+pskv_status pskv_placement_check_growth(const pskv_registry *self, const pskv_state_need *needs,
+                                        size_t count, pskv_error *error);
+/* Reserves room for so much state. Returns whether that is more than the key had. */
+bool pskv_placement_grow(pskv_registry *self, pskv_registered_key *key, uint32_t state_bytes);
 /* Takes what rank 0 has measured: the bytes a second of a slow link, or 0. */
 void pskv_placement_note_rate(pskv_registry *self, uint64_t slow_rate);

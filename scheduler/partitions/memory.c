@@ -37,8 +37,10 @@ void pskv_memory_allot(pskv_partition_map *self)
     const pskv_holding *end = self->holdings + self->num_partitions;
     uint32_t usual = self->num_partitions / job->num_servers * job->replicas;
     uint32_t copies[PSKV_MAX_SERVERS] = {0};
+    uint64_t dense_bytes[PSKV_MAX_SERVERS] = {0};
     uint64_t copy_bytes[PSKV_MAX_SERVERS], primary_bytes[PSKV_MAX_SERVERS] = {0};
     for (const pskv_holding *each = self->holdings; each < end; each++) {
+        dense_bytes[each->primary] += each->dense_bytes;
         copies[each->primary]++;
         if (each->backup != PSKV_NO_RANK)
             copies[each->backup]++;
@@ -51,12 +53,13 @@ void pskv_memory_allot(pskv_partition_map *self)
             PSKV_MIN(copy_bytes[each->primary],
                      copy_bytes[each->backup == PSKV_NO_RANK ? each->primary : each->backup]);
     for (uint32_t rank = 0; rank < job->num_servers && self->holdings[0].epoch > 0; rank++) {
-        pskv_allotment due = {copy_bytes[rank] * PSKV_MAX(copies[rank], usual),
-                              primary_bytes[rank]};
+        pskv_allotment due = {copy_bytes[rank] * PSKV_MAX(copies[rank], usual), primary_bytes[rank],
+                              dense_bytes[rank]};
         pskv_allotment *told = &self->allotments[rank];
         if (job->servers[rank].state != PSKV_NODE_ACTIVE) {
             *told = (pskv_allotment){0};
-        } else if (due.bytes != told->bytes || due.primary_bytes != told->primary_bytes) {
+        } else if (due.bytes != told->bytes || due.primary_bytes != told->primary_bytes ||
+                   due.dense_bytes != told->dense_bytes) {
             *told = due;
             pskv_node_send(&job->servers[rank], &(pskv_control){PSKV_ALLOT, .allotment = due});
         }

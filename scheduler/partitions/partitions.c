@@ -249,7 +249,8 @@ void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead)
         pskv_holding *holding = &self->holdings[partition];
         if (holding->primary == dead->rank) {
             *holding = (pskv_holding){holding->epoch, holding->backup, .backup = PSKV_NO_RANK,
-                                      .placed_bytes = holding->placed_bytes};
+                                      .placed_bytes = holding->placed_bytes,
+                                      .dense_bytes = holding->dense_bytes};
             taken_over[holding->primary]++;
             assign(self, partition);
         } else if (holding->backup == dead->rank) {

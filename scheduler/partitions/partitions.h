@@ -14,6 +14,7 @@ typedef struct pskv_holding {
     uint32_t shunned;      /* a backup that did not answer: not chosen again before `shunned_us` */
     uint64_t shunned_us;
     uint64_t placed_bytes;
+    uint64_t dense_bytes; /* of those, the values and state of dense keys */
 } pskv_holding;
 
 typedef struct pskv_partition_map {

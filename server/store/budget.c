@@ -24,8 +24,16 @@ void pskv_account_charge(pskv_account *account, int64_t bytes)
         *total_of(account) += (uint64_t)bytes;
 }
 
+void pskv_account_note_dense(pskv_account *account, int64_t bytes)
+{
+    account->dense_bytes += (uint64_t)bytes;
+    if (!account->is_backup)
+        account->budget->dense_bytes += (uint64_t)bytes;
+}
+
 void pskv_account_close(pskv_account *account)
 {
+    pskv_account_note_dense(account, -(int64_t)account->dense_bytes);
     pskv_account_charge(account, -(int64_t)account->key_bytes);
     account->held_bytes = 0;
     pskv_account_publish(account);
@@ -37,6 +45,7 @@ void pskv_account_take_over(pskv_account *account)
     *total_of(account) -= account->key_bytes;
     account->is_backup = false;
     *total_of(account) += account->key_bytes;
+    account->budget->dense_bytes += account->dense_bytes;
 }
 
 static uint64_t room_beside(const pskv_account *account, uint64_t used)
@@ -48,7 +57,8 @@ static uint64_t room_beside(const pskv_account *account, uint64_t used)
         return left_of(budget->primary_limit_bytes / 4 * 5, used);
     /* Workers and other jobs may have taken what the limit counts on. */
     uint64_t spare = budget->spare_bytes ? budget->spare_bytes() : UINT64_MAX;
-    uint64_t room = left_of(budget->primary_limit_bytes, used);
+    uint64_t owed = left_of(budget->promised_dense_bytes, budget->dense_bytes);
+    uint64_t room = left_of(budget->primary_limit_bytes, used + owed);
     return PSKV_MIN(room, spare);
 }
 

@@ -15,8 +15,11 @@ typedef struct pskv_budget {
     uint64_t (*spare_bytes)(void); /* what the host can spare, which limits rows too; or NULL */
 
     _Atomic uint64_t primary_bytes, backup_bytes; /* of keys */
-    _Atomic uint64_t held_bytes;                  /* of requests that wait, and of partial sums */
-    _Atomic uint64_t invited_bytes;               /* of deferred pushes that have been asked for */
+    /* What the scheduler has promised to the primaries' dense keys, and what those are charged. A
+     * new optimizer's state is charged only at its first update, so rows must leave it room. */
+    _Atomic uint64_t promised_dense_bytes, dense_bytes;
+    _Atomic uint64_t held_bytes;    /* of requests that wait, and of partial sums */
+    _Atomic uint64_t invited_bytes; /* of deferred pushes that have been asked for */
 } pskv_budget;
 
 /* What a primary's store was allowed to grow by. Its backup's must be allowed the same. */
@@ -36,7 +39,7 @@ typedef struct pskv_account {
     bool is_backup;
     bool has_backup; /* then grants are listed, for the log */
     bool restoring;
-    uint64_t key_bytes;
+    uint64_t key_bytes, dense_bytes;
     uint64_t held_bytes, published_held_bytes;
     pskv_contents contents; /* of all its stores */
     /* Of the current event: those that a primary has made, or that a backup has yet to follow. */
@@ -51,6 +54,8 @@ void pskv_account_take_over(pskv_account *account);
 
 /* Charges for keys whether or not there is room; a negative amount gives back. */
 void pskv_account_charge(pskv_account *account, int64_t bytes);
+/* Says that so much of what was charged is for dense keys. */
+void pskv_account_note_dense(pskv_account *account, int64_t bytes);
 /* What keys may grow by at the moment. */
 uint64_t pskv_account_room(const pskv_account *account);
 /* Charges for as much of what a chunk wants as there is room for, and returns that. */

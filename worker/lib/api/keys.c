@@ -127,8 +127,15 @@ pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys, uint6
     pskv_status status = enter_with_keys(store, keys, num_keys, error);
     if (status != PSKV_OK)
         return status;
-    status =
-        pskv_rules_set_optimizer(pskv_client_keys(store->client), keys, num_keys, optimizer, error);
+    pskv_known_keys *known = pskv_client_keys(store->client);
+    pskv_slice needs;
+    status = pskv_rules_list_needs(known, keys, num_keys, optimizer, &needs, error);
+    if (status == PSKV_OK)
+        status = pskv_store_run(
+            store, pskv_client_ask_for_room(store->client, needs, num_keys ? keys[0] : NULL),
+            error);
+    if (status == PSKV_OK)
+        status = pskv_rules_set_optimizer(known, keys, num_keys, optimizer, error);
     return pskv_store_leave(store, status, error);
 }
 

@@ -1,13 +1,52 @@
 /* Restoring. The whole checkpoint is checked, and compared with the job's keys, before anything
  * changes. A failure after that would leave keys half restored, so it fails the job. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/model/optimizer.h"
+#include "common/wire/codec.h"
 #include "common/wire/gather.h"
 #include "worker/lib/checkpoint/coordinator.h"
 #include "worker/lib/checkpoint/loader.h"
 #include "worker/lib/checkpoint/matching.h"
+
+/* The saved arrays may be those of an optimizer that the key had before its present one. */
+static size_t state_bytes_of(const pskv_saved_key *key)
+{
+    size_t bytes = 0;
+    for (pskv_array array = PSKV_ARRAY_MASTER; array < PSKV_ARRAY_IDS; array++)
+        bytes += pskv_saved_key_has(key, array) ? pskv_saved_key_unit_bytes(key, array) : 0;
+    return PSKV_MAX(bytes, pskv_optimizer_state_bytes(&key->spec.optimizer, key->spec.dtype));
+}
+
+/* Has the servers set room aside for the state that the checkpoint brings to the job's keys. */
+static pskv_status reserve(pskv_store *store, const pskv_checkpoint *checkpoint,
+                           const pskv_bytes *job_keys, size_t num_job_keys, pskv_error *error)
+{
+    const char *name = NULL;
+    pskv_codec needs, codec;
+    pskv_codec_write(&needs, 0);
+    for (size_t i = 0; i < num_job_keys; i++) {
+        pskv_key_spec spec = {0};
+        pskv_codec_read(&codec, (pskv_slice){.data = job_keys[i].data, .size = job_keys[i].size});
+        pskv_codec_key(&codec, &spec);
+        const pskv_saved_key *saved =
+            pskv_map_get(&checkpoint->keys_by_name, spec.name, strlen(spec.name));
+        pskv_state_need need = {spec.id, saved && !spec.table ? state_bytes_of(saved) : 0};
+        if (saved && need.bytes > 0) {
+            pskv_codec_state_need(&needs, &need);
+            name = saved->spec.name;
+        }
+        pskv_key_clear(&spec);
+    }
+    pskv_store_enter(store, NULL);
+    pskv_status status = pskv_store_run(
+        store, pskv_client_ask_for_room(store->client, pskv_codec_output(&needs), name), error);
+    pskv_store_leave(store, PSKV_OK, NULL);
+    return status;
+}
 
 /* Sets `placed` to the job's spec of each key that is `loaded`, creating those that it lacks. */
 static pskv_status place(pskv_store *store, pskv_checkpoint *checkpoint, const bool *loaded,
@@ -80,6 +119,8 @@ pskv_status pskv_coordinator_restore(pskv_store *store, const char *directory,
         status =
             pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the workers' bytes in %s", path.text);
     free(saved_states);
+    if (status == PSKV_OK)
+        status = reserve(store, &checkpoint, job_keys, num_job_keys, error);
     if (status == PSKV_OK)
         status = load(store, &checkpoint, loaded, error);
     if (status == PSKV_OK) {

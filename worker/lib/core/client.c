@@ -163,6 +163,7 @@ static void take_control(pskv_client *client, pskv_control *control)
     case PSKV_KEY_FOUND:
     case PSKV_KEY_UPLOAD:
     case PSKV_KEY_DENIED:
+    case PSKV_KEY_RESERVED:
         pskv_client_take_key(client, control);
         break;
     case PSKV_GATHER:

@@ -96,6 +96,10 @@ pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
 pskv_status pskv_client_find(pskv_client *client, const char *const *names, size_t count,
                              size_t stride, pskv_call **call, pskv_error *error);
 
+/* Asks for room for optimizers' state: `needs` is a list of pskv_state_need, and is taken over.
+ * `name` is one of the keys, borrowed until the call is over. NULL if there is nothing to ask. */
+pskv_call *pskv_client_ask_for_room(pskv_client *client, pskv_slice needs, const char *name);
+
 /* For rules.h. */
 struct pskv_known_keys *pskv_client_keys(pskv_client *client);
 /* These take keys that are known. */

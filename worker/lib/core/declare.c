@@ -193,6 +193,22 @@ pskv_status pskv_client_find(pskv_client *client, const char *const *names, size
     return PSKV_OK;
 }
 
+pskv_call *pskv_client_ask_for_room(pskv_client *client, pskv_slice needs, const char *name)
+{
+    pskv_call *call = NULL;
+    /* An observer never pushes, and so its optimizers take no room. */
+    if (needs.size > 0 && !client->context.failed &&
+        pskv_client_check_worker(client, "reserve", NULL) == PSKV_OK) {
+        call = pskv_call_new(&client->calls, 1);
+        pskv_call_start(&client->calls, call);
+        pskv_calls_ask(
+            &client->calls, call->ops,
+            &(pskv_control){PSKV_KEY_RESERVE, .spec.name = (char *)name, .payload = needs});
+    }
+    pskv_slice_drop(&needs);
+    return call;
+}
+
 pskv_call *pskv_client_restore_keys(pskv_client *client, pskv_saved_key *keys, size_t count)
 {
     pskv_call *call = pskv_call_new(&client->calls, count);
@@ -246,7 +262,7 @@ void pskv_client_take_key(pskv_client *client, pskv_control *control)
         return;
     if (op)
         ask_for_next(client, op->call);
-    if (control->type == PSKV_KEY_DENIED) {
+    if (control->type == PSKV_KEY_DENIED || control->type == PSKV_KEY_RESERVED) {
         pskv_call_set_failure(op->call, &control->outcome);
         pskv_call_finish_op(&client->calls, op);
     } else if (!pskv_key_check_placement(&control->spec, client->links.num_partitions)) {

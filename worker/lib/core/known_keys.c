@@ -11,6 +11,12 @@ pskv_known_key *pskv_known_keys_usable(const pskv_known_keys *keys, const char *
     return key && key->usable ? key : NULL;
 }
 
+void pskv_known_key_note_room(pskv_known_key *key, const pskv_optimizer *optimizer)
+{
+    size_t bytes = pskv_optimizer_state_bytes(optimizer, key->spec.dtype);
+    key->state_bytes = (uint8_t)PSKV_MAX(key->state_bytes, bytes);
+}
+
 pskv_known_key *pskv_known_keys_learn(pskv_known_keys *keys, const pskv_key_spec *spec,
                                       const pskv_optimizer *optimizer)
 {
@@ -21,6 +27,7 @@ pskv_known_key *pskv_known_keys_learn(pskv_known_keys *keys, const pskv_key_spec
     pskv_known_key *key = pskv_memory_new(1, sizeof *key);
     key->spec = pskv_key_copy(spec);
     STAILQ_INIT(&key->ops);
+    pskv_known_key_note_room(key, optimizer);
     if (optimizer->rule != PSKV_RULE_NONE)
         key->optimizer = pskv_optimizer_share(optimizer);
     keys->by_id[spec->id] = key;

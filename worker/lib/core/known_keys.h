@@ -24,6 +24,7 @@ struct pskv_known_key {
     bool rule_is_unsent;       /* the program set `optimizer` after its last push */
     bool rule_is_untold;       /* the scheduler has not heard of `optimizer` */
     bool rule_was_chosen;      /* by set_optimizer, since any restore */
+    uint8_t state_bytes;       /* for each element, that the servers are known to have room for */
     pskv_buffer *overruled;    /* the program's optimizer, if it is at odds with a checkpoint's */
     pskv_buffer *optimizer;
     STAILQ_HEAD(, pskv_op) ops;
@@ -63,6 +64,8 @@ pskv_known_key *pskv_known_keys_usable(const pskv_known_keys *keys, const char *
 /* The key with this placed spec. A new one gets `optimizer`, and is not usable yet. */
 pskv_known_key *pskv_known_keys_learn(pskv_known_keys *keys, const pskv_key_spec *spec,
                                       const pskv_optimizer *optimizer);
+/* Notes that the servers have room for the state of this optimizer. */
+void pskv_known_key_note_room(pskv_known_key *key, const pskv_optimizer *optimizer);
 void pskv_known_keys_clear(pskv_known_keys *keys);
 
 static inline const pskv_optimizer *pskv_optimizer_in(const pskv_buffer *buffer)

@@ -24,6 +24,7 @@ void pskv_rules_adopt(pskv_known_key *key, const pskv_optimizer *optimizer)
 {
     if (optimizer->rule != PSKV_RULE_NONE)
         pskv_rules_assign(key, optimizer, NULL);
+    pskv_known_key_note_room(key, optimizer);
     key->rule_is_unsent = key->rule_is_untold = optimizer->rule == PSKV_RULE_NONE && key->optimizer;
 }
 
@@ -87,21 +88,51 @@ pskv_slice pskv_rules_unsent(const pskv_known_keys *keys)
     return pskv_codec_output(&codec);
 }
 
+static pskv_status check_optimizer(const pskv_known_keys *keys, const char *const *names,
+                                   size_t count, const pskv_optimizer *optimizer,
+                                   pskv_optimizer *checked, pskv_error *error)
+{
+    pskv_status status = pskv_optimizer_import(optimizer, checked, error);
+    for (size_t i = 0; i < count && status == PSKV_OK; i++) {
+        const pskv_known_key *key = pskv_known_keys_usable(keys, names[i]);
+        status = pskv_key_check_rule(&key->spec, checked, error);
+        if (status != PSKV_OK)
+            pskv_error_prefix(error, "key %s", pskv_quote(names[i]).text);
+    }
+    return status;
+}
+
+pskv_status pskv_rules_list_needs(const pskv_known_keys *keys, const char *const *names,
+                                  size_t count, const pskv_optimizer *optimizer, pskv_slice *needs,
+                                  pskv_error *error)
+{
+    pskv_optimizer checked;
+    pskv_status status = check_optimizer(keys, names, count, optimizer, &checked, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_codec codec;
+    pskv_codec_write(&codec, 0);
+    for (size_t i = 0; i < count; i++) {
+        const pskv_known_key *key = pskv_known_keys_usable(keys, names[i]);
+        pskv_state_need need = {key->spec.id,
+                                pskv_optimizer_state_bytes(&checked, key->spec.dtype)};
+        if (!key->spec.table && need.bytes > key->state_bytes)
+            pskv_codec_state_need(&codec, &need);
+    }
+    *needs = pskv_codec_output(&codec);
+    return PSKV_OK;
+}
+
 pskv_status pskv_rules_set_optimizer(pskv_known_keys *keys, const char *const *names, size_t count,
                                      const pskv_optimizer *optimizer, pskv_error *error)
 {
     pskv_optimizer checked;
-    pskv_status status = pskv_optimizer_import(optimizer, &checked, error);
-    for (size_t i = 0; i < count && status == PSKV_OK; i++) {
-        const pskv_known_key *key = pskv_known_keys_usable(keys, names[i]);
-        status = pskv_key_check_rule(&key->spec, &checked, error);
-        if (status != PSKV_OK)
-            pskv_error_prefix(error, "key %s", pskv_quote(names[i]).text);
-    }
+    pskv_status status = check_optimizer(keys, names, count, optimizer, &checked, error);
     pskv_known_key *previous = NULL;
     for (size_t i = 0; i < count && status == PSKV_OK; i++) {
         pskv_known_key *key = pskv_known_keys_usable(keys, names[i]);
         pskv_rules_assign(key, &checked, previous);
+        pskv_known_key_note_room(key, &checked);
         pskv_buffer_unref(key->overruled);
         key->overruled = NULL;
         key->rule_was_chosen = true;

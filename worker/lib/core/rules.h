@@ -17,7 +17,11 @@ pskv_status pskv_rules_refuse(const pskv_known_key *key, pskv_error *error);
 /* Tells the scheduler of the optimizers that the program has set, for restarted workers. */
 void pskv_rules_tell(const pskv_known_keys *keys, pskv_context *context);
 
-/* These take names that are known. */
+/* These take names that are known. `*needs`, which is the caller's, lists the dense keys that may
+ * have no room for the optimizer's state. Reserve that before setting it. */
+pskv_status pskv_rules_list_needs(const pskv_known_keys *keys, const char *const *names,
+                                  size_t count, const pskv_optimizer *optimizer, pskv_slice *needs,
+                                  pskv_error *error);
 pskv_status pskv_rules_set_optimizer(pskv_known_keys *keys, const char *const *names, size_t count,
                                      const pskv_optimizer *optimizer, pskv_error *error);
 pskv_status pskv_rules_set_lr(pskv_known_keys *keys, const char *const *names, size_t count,
