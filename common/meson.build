@@ -24,6 +24,7 @@ common_sources = files(
   'checkpoint/lineage.c',
   'checkpoint/manifest.c',
   'checkpoint/safetensors.c',
+  'checkpoint/saved_file.c',
   'checkpoint/saved_key.c',
   'config/options.c',
   'config/settings.c',

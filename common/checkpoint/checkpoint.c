@@ -9,7 +9,7 @@
 
 static pskv_status check_size(const pskv_saved_file *file, pskv_error *error)
 {
-    uint64_t bytes = (uint64_t)lseek(file->descriptor, 0, SEEK_END);
+    uint64_t bytes = (uint64_t)file->facts.st_size;
     if (bytes != file->digest.bytes)
         return pskv_fail(error, PSKV_ERR_DATA,
                          "%s is damaged: it has %" PRIu64 " bytes, and the manifest says %" PRIu64,
@@ -22,7 +22,7 @@ pskv_status pskv_checkpoint_verify(const pskv_checkpoint *checkpoint, uint32_t n
 {
     const pskv_saved_file *file = &checkpoint->files[number];
     pskv_digest digest;
-    pskv_status status = pskv_file_digest(file->descriptor, file->path, &digest, error);
+    pskv_status status = pskv_saved_file_digest(file, &digest, error);
     if (status == PSKV_OK && strcmp(digest.sha256, file->digest.sha256) != 0)
         return pskv_fail(error, PSKV_ERR_DATA, "%s is damaged: it does not match its checksum",
                          file->path);
@@ -73,6 +73,6 @@ pskv_status pskv_checkpoint_read(const pskv_checkpoint *checkpoint, const pskv_s
 {
     const pskv_saved_file *file = &checkpoint->files[piece->file];
     size_t unit_bytes = pskv_saved_key_unit_bytes(&checkpoint->keys[piece->key], array);
-    return pskv_file_read(file->descriptor, file->path, piece->offsets[array] + first * unit_bytes,
-                          data, count * unit_bytes, error);
+    return pskv_saved_file_read(file, piece->offsets[array] + first * unit_bytes, data,
+                                count * unit_bytes, error);
 }

@@ -5,6 +5,7 @@
 #include "common/base/map.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/lineage.h"
+#include "common/checkpoint/saved_file.h"
 #include "common/checkpoint/saved_key.h"
 
 #define PSKV_CHECKPOINT_FORMAT 1
@@ -19,6 +20,7 @@ typedef struct pskv_workers_share {
     pskv_lineage lineage;
     const pskv_bytes *states;
     uint32_t count;
+    uint32_t num_servers;            /* of their job */
     const pskv_key_spec *compressed; /* the keys for which each worker has a residual */
     size_t num_compressed;
     /* Appends all the elements of one residual to the file. */
@@ -32,12 +34,6 @@ typedef struct pskv_workers_share {
 pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv_digest *parts,
                                 uint32_t num_parts, const pskv_workers_share *workers,
                                 pskv_error *error);
-
-typedef struct pskv_saved_file {
-    char *path;
-    int descriptor;
-    pskv_digest digest;
-} pskv_saved_file;
 
 /* The arrays of a run of a dense key's elements, or of some of a table's rows. */
 typedef struct pskv_saved_piece {
@@ -57,6 +53,7 @@ typedef struct pskv_checkpoint {
     pskv_path path;
     char created[32];
     uint32_t num_workers, num_parts;
+    uint32_t num_servers; /* 0 if the manifest does not say: then each server wrote one part */
     pskv_saved_key *keys;
     size_t num_keys;
     pskv_map keys_by_name;

@@ -13,10 +13,10 @@ static pskv_status read_header(const pskv_saved_file *file, json_t **header, uin
                                pskv_error *error)
 {
     uint64_t size = 0;
-    pskv_status status = pskv_file_read(file->descriptor, file->path, 0, &size, sizeof size, error);
+    pskv_status status = pskv_saved_file_read(file, 0, &size, sizeof size, error);
     char *text = status == PSKV_OK && size < file->digest.bytes ? malloc(size + 1) : NULL;
     if (text)
-        status = pskv_file_read(file->descriptor, file->path, sizeof size, text, size, error);
+        status = pskv_saved_file_read(file, sizeof size, text, size, error);
     *header = text && status == PSKV_OK ? pskv_safetensors_parse(text, size) : NULL;
     *data_start = sizeof size + size;
     free(text);
@@ -174,8 +174,7 @@ pskv_status pskv_checkpoint_states(const pskv_checkpoint *checkpoint, pskv_bytes
     uint64_t data_start, offset;
     pskv_status status = read_header(file, &header, &data_start, error);
     if (status == PSKV_OK)
-        status =
-            pskv_file_read(file->descriptor, file->path, 0, content, file->digest.bytes, error);
+        status = pskv_saved_file_read(file, 0, content, file->digest.bytes, error);
     for (uint32_t rank = 0; rank < checkpoint->num_workers && status == PSKV_OK; rank++) {
         char name[16];
         snprintf(name, sizeof name, "%u", rank);

@@ -1,10 +1,7 @@
 /* The manifest: the format, the keys, and each file's checksum. Its own checksum is in a file
  * beside it. */
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -87,10 +84,10 @@ pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv
     char created[32];
     time_t now = time(NULL);
     strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &(struct tm){0}));
-    json_t *manifest =
-        json_pack("{s:i, s:s, s:s, s:i, s:i, s:o, s:O}", "format", PSKV_CHECKPOINT_FORMAT, "pskv",
-                  PSKV_VERSION, "created", created, "workers", (int)workers->count, "parts",
-                  (int)num_parts, "files", files, "keys", keys);
+    json_t *manifest = json_pack(
+        "{s:i, s:s, s:s, s:i, s:i, s:i, s:o, s:O}", "format", PSKV_CHECKPOINT_FORMAT, "pskv",
+        PSKV_VERSION, "created", created, "workers", (int)workers->count, "servers",
+        (int)workers->num_servers, "parts", (int)num_parts, "files", files, "keys", keys);
     char *text = pskv_memory_must_have(json_dumps(manifest, JSON_INDENT(1)));
     json_decref(manifest);
     status = pskv_file_put(pskv_path_join(draft->text, PSKV_MANIFEST).text, text, strlen(text),
@@ -103,22 +100,6 @@ pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv
                          strlen(line.text), NULL, error);
 }
 
-static pskv_status open_file(const char *path, int *descriptor, pskv_error *error)
-{
-    /* O_NONBLOCK, so that a pipe in the file's place cannot hang the open. */
-    *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    struct stat facts;
-    if (*descriptor < 0 && errno == ENOENT)
-        return pskv_fail(error, PSKV_ERR_DATA, "%s is missing", path);
-    if (*descriptor < 0)
-        return pskv_file_fail("read", path, error);
-    if (fstat(*descriptor, &facts) == 0 && S_ISREG(facts.st_mode))
-        return PSKV_OK;
-    close(*descriptor);
-    *descriptor = -1;
-    return pskv_fail(error, PSKV_ERR_DATA, "%s is not a regular file", path);
-}
-
 static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest, const char *path,
                                  pskv_error *error)
 {
@@ -126,7 +107,7 @@ static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest
     pskv_digest digest;
     pskv_phrase found;
     int sum;
-    pskv_status status = open_file(sum_path.text, &sum, error);
+    pskv_status status = pskv_saved_file_open(sum_path.text, &sum, &(struct stat){0}, error);
     if (status != PSKV_OK)
         return status;
     size_t size = PSKV_MIN((size_t)lseek(sum, 0, SEEK_END), sizeof found.text);
@@ -179,19 +160,22 @@ static bool take_files(pskv_checkpoint *checkpoint, json_t *files)
 
 static pskv_status take_manifest(pskv_checkpoint *checkpoint, json_t *manifest, pskv_error *error)
 {
-    json_int_t format, num_workers, num_parts;
+    json_int_t format, num_workers, num_parts, num_servers = 0;
     const char *created;
     json_t *files, *keys;
     json_error_t fault;
-    if (json_unpack_ex(manifest, &fault, 0, "{s:I, s:s, s:I, s:I, s:o, s:o}", "format", &format,
-                       "created", &created, "workers", &num_workers, "parts", &num_parts, "files",
-                       &files, "keys", &keys) != 0)
+    if (json_unpack_ex(manifest, &fault, 0, "{s:I, s:s, s:I, s?I, s:I, s:o, s:o}", "format",
+                       &format, "created", &created, "workers", &num_workers, "servers",
+                       &num_servers, "parts", &num_parts, "files", &files, "keys", &keys) != 0)
         return pskv_fail(error, PSKV_ERR_DATA, "%s", pskv_quote(fault.text).text);
     if (format != PSKV_CHECKPOINT_FORMAT || num_workers < 1 || num_workers > PSKV_MAX_WORKERS ||
-        num_parts < 1 || num_parts > PSKV_MAX_SERVERS + 1 || !json_is_array(keys))
-        return pskv_fail(error, PSKV_ERR_DATA, "its format, workers, parts or keys are wrong");
+        num_servers < 0 || num_servers > PSKV_MAX_SERVERS || num_parts < 1 ||
+        num_parts > PSKV_MAX_PARTITIONS + 1 || !json_is_array(keys))
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "its format, workers, servers, parts or keys are wrong");
     pskv_text_copy(checkpoint->created, sizeof checkpoint->created, created);
     checkpoint->num_workers = (uint32_t)num_workers;
+    checkpoint->num_servers = (uint32_t)num_servers;
     checkpoint->num_parts = (uint32_t)num_parts;
     if (!take_files(checkpoint, files))
         return pskv_fail(error, PSKV_ERR_DATA, "it lacks a file's size or checksum");
@@ -202,7 +186,7 @@ pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
 {
     pskv_path path = pskv_path_join(checkpoint->path.text, PSKV_MANIFEST);
     int descriptor;
-    pskv_status status = open_file(path.text, &descriptor, error);
+    pskv_status status = pskv_saved_file_open(path.text, &descriptor, &(struct stat){0}, error);
     if (status != PSKV_OK)
         return status;
     /* The format comes before the checksum, which a later format may keep elsewhere. */
@@ -223,7 +207,14 @@ pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
     if (status == PSKV_OK && (status = take_manifest(checkpoint, manifest, error)) != PSKV_OK)
         pskv_error_prefix(error, "%s is not a checkpoint's manifest", path.text);
     json_decref(manifest);
-    for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++)
-        status = open_file(checkpoint->files[i].path, &checkpoint->files[i].descriptor, error);
+    uint64_t most_open = pskv_saved_file_most_open();
+    for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++) {
+        pskv_saved_file *file = &checkpoint->files[i];
+        status = pskv_saved_file_open(file->path, &descriptor, &file->facts, error);
+        if (status == PSKV_OK && i < most_open)
+            file->descriptor = descriptor;
+        else if (status == PSKV_OK)
+            close(descriptor);
+    }
     return status;
 }

@@ -63,7 +63,8 @@ static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_argumen
         any_from_worker |= key->from_worker;
         private_bytes += key->is_private * key->spec.count * pskv_dtype_size(key->spec.dtype);
     }
-    uint32_t num_servers = checkpoint->num_parts - any_from_worker;
+    uint32_t num_servers =
+        checkpoint->num_servers ? checkpoint->num_servers : checkpoint->num_parts - any_from_worker;
     printf("%s: %s, saved at %s by %u worker%s and %u server%s\n", checkpoint->path.text,
            phrase_size(checkpoint).text, checkpoint->created, checkpoint->num_workers,
            plural(checkpoint->num_workers), num_servers, plural(num_servers));

@@ -169,7 +169,7 @@ def test_a_disk_that_really_fills_up(cluster, tmp_path):
 
 @pytest.fixture
 def small(cluster, tmp_path):
-    """The second checkpoint of a directory, with two parts."""
+    """The second checkpoint of a directory, with the 16 parts of two servers."""
 
     def worker(kv):
         kv.init(["a", "b"], [np.arange(4.0), np.ones(3)], optimizer=pskv.Adam())
@@ -183,7 +183,7 @@ def small(cluster, tmp_path):
 
 @pytest.mark.sanitize
 def test_any_flipped_byte_is_refused_by_file_name_and_changes_nothing(cluster, small):
-    assert len(names(small)) == 5
+    assert len(names(small)) == 16 + 3
     with pskv.create("local") as kv:
         kv.init(["a", "b"], [np.full(4, 9.0), np.ones(3)], optimizer=pskv.Adam())
         for path in small.iterdir():
@@ -242,7 +242,7 @@ def test_a_manifest_that_was_edited_and_given_a_new_checksum(cluster, small):
     for change, message in [
         (lambda m: m.update(format=2), "manifest.json has format 2, and pskv"),
         (lambda m: m.pop("parts"), "not found: parts"),
-        (lambda m: m.update(parts=3), "lacks a file's size"),
+        (lambda m: m.update(parts=17), "lacks a file's size"),
         (lambda m: m["keys"].append(m["keys"][0]), 'entry 3 of "keys" is wrong or repeated'),
         (lambda m: m["keys"][0].update(version=-1), 'entry 1 of "keys"'),
         (lambda m: m["keys"][0]["optimizer"].update(lr="n/a"), 'entry 1 of "keys"'),

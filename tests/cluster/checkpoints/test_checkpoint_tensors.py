@@ -84,9 +84,9 @@ def test_mistakes_and_damage_are_refused_in_every_worker(cluster, tmp_path):
         with pytest.raises(pskv.MismatchError, match="2 elements of float64 that worker 1 wants"):
             assert_reads(kv, ckpt, {"0": np.ones(1 + kv.rank)})
         if kv.rank == 0:
-            [part] = ckpt.glob("*/part-1.safetensors")
+            [part] = ckpt.glob("*/part-8.safetensors")
             part.write_bytes(part.read_bytes()[:-1] + b"!")
-        with pytest.raises(pskv.DataError, match=r"part-1\.safetensors is damaged"):
+        with pytest.raises(pskv.DataError, match=r"part-8\.safetensors is damaged"):
             assert_reads(kv, ckpt, {"0": one})
 
     cluster.run(worker)
@@ -107,7 +107,7 @@ def test_a_death_while_they_are_on_their_way(cluster, tmp_path, victim):
 
     env = {"PSKV_MIN_WORKERS": 1, "PSKV_REPLICAS": 2, "PSKV_TIMEOUT": 12}
     job = cluster.prepare(worker, servers=2, env=env)
-    start_and_stop_saver(job, ckpt, "part-2", call=3)
+    start_and_stop_saver(job, ckpt, "part-16", call=3)
     wait_until(lambda: job.events("replicated"), "the backups")
     job.signal(victim, signal.SIGKILL)
     job[victim].wait()

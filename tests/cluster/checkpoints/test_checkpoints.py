@@ -314,8 +314,8 @@ def test_saving_and_exporting_take_little_memory(cluster, tmp_path, shared):
     growth = peak_bytes(pid) - before
     flags.set("end")
     job.finish()
-    [part] = ckpt.glob("*/part-0.safetensors")
-    assert part.stat().st_size > 192e6
+    parts = [*ckpt.glob("*/part-*.safetensors")]
+    assert sum(part.stat().st_size for part in parts) > 192e6
     script = (
         "import resource, subprocess, sys;"
         "subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True);"
@@ -323,7 +323,8 @@ def test_saving_and_exporting_take_little_memory(cluster, tmp_path, shared):
     )
     export = [sys.executable, "-S", "-c", script, "pskv-worker", "checkpoint", "export", ckpt, "-"]
     exporting = int(subprocess.check_output(export))
-    part.unlink()
+    for part in parts:
+        part.unlink()
     print(f"exporting took {exporting / 1e6:.0f} MB")
     assert exporting < 30e6, "either key alone has 32 MB"
     print(f"the server grew by {growth / 1e6:.1f} MB from {before / 1e6:.0f} MB")

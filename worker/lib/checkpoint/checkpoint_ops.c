@@ -1,5 +1,9 @@
 #include "worker/lib/checkpoint/coordinator.h"
 
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+
 pskv_call *pskv_coordinator_start_op(pskv_store *store, uint32_t partition,
                                      pskv_checkpoint_op checkpoint_op, pskv_slice payload)
 {
@@ -32,10 +36,12 @@ pskv_status pskv_coordinator_finish_op(pskv_store *store, pskv_call *call, pskv_
 
 pskv_status pskv_coordinator_end(pskv_store *store, pskv_status status, pskv_error *error)
 {
-    for (uint32_t partition = 0; partition < store->num_partitions; partition++) {
-        pskv_call *call = pskv_coordinator_start_op(
-            store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_END}, (pskv_slice){0});
-        status = pskv_coordinator_finish_op(store, call, status, NULL, NULL, error);
-    }
+    pskv_call **calls = pskv_memory_new(store->num_partitions, sizeof(pskv_call *));
+    for (uint32_t i = 0; i < store->num_partitions; i++)
+        calls[i] = pskv_coordinator_start_op(store, i, (pskv_checkpoint_op){.verb = PSKV_OP_END},
+                                             (pskv_slice){0});
+    for (uint32_t i = 0; i < store->num_partitions; i++)
+        status = pskv_coordinator_finish_op(store, calls[i], status, NULL, NULL, error);
+    free(calls);
     return status;
 }

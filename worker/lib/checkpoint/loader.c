@@ -9,11 +9,16 @@
 
 /* The most that is read at once, or that waits to be sent to one partition. Any row fits. */
 #define BLOCK_BYTES PSKV_MAX_ROW_BYTES
+/* The partitions share this much for loads that wait to be sent, and as much for unanswered ones.
+ * But a message that is smaller than the least is not worth its cost. */
+#define ALL_BUFFERS_BYTES (8 * BLOCK_BYTES)
+#define LEAST_BUFFER_BYTES (BLOCK_BYTES / 64)
 #define MAX_ROWS_AT_ONCE 16384
 
 typedef struct load_buffer {
     pskv_codec codec;
     pskv_call *unanswered;
+    size_t unanswered_bytes;
 } load_buffer;
 
 typedef struct loader {
@@ -22,15 +27,29 @@ typedef struct loader {
     load_buffer *buffers;
     pskv_status status; /* after a failure, nothing more is read or sent */
     pskv_error *error;
+    size_t unanswered_bytes; /* of all partitions */
+    uint32_t next_awaited;   /* the partition to wait for when that is too much */
 } loader;
 
-static void flush(loader *self, uint32_t partition)
+static void await_answer(loader *self, uint32_t partition)
 {
     load_buffer *out = &self->buffers[partition];
     self->status = pskv_coordinator_finish_op(self->store, out->unanswered, self->status, NULL,
                                               NULL, self->error);
     out->unanswered = NULL;
+    self->unanswered_bytes -= out->unanswered_bytes;
+    out->unanswered_bytes = 0;
+}
+
+static void flush(loader *self, uint32_t partition)
+{
+    load_buffer *out = &self->buffers[partition];
+    await_answer(self, partition);
+    for (; self->unanswered_bytes > ALL_BUFFERS_BYTES; self->next_awaited++)
+        await_answer(self, self->next_awaited % self->store->num_partitions);
     pskv_slice loads = pskv_codec_output(&out->codec);
+    out->unanswered_bytes = loads.size;
+    self->unanswered_bytes += loads.size;
     if (loads.size > 0 && self->status == PSKV_OK)
         out->unanswered = pskv_coordinator_start_op(
             self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, loads);
@@ -43,7 +62,8 @@ static void send_load(loader *self, const pskv_key_spec *spec, pskv_load *load)
     uint32_t partition = pskv_key_partition(spec, load->chunk, self->store->num_partitions);
     load->key = spec->id;
     pskv_codec_load(&self->buffers[partition].codec, load);
-    if (self->buffers[partition].codec.offset >= BLOCK_BYTES)
+    size_t share = PSKV_MAX(ALL_BUFFERS_BYTES / self->store->num_partitions, LEAST_BUFFER_BYTES);
+    if (self->buffers[partition].codec.offset >= PSKV_MIN(share, BLOCK_BYTES))
         flush(self, partition);
 }
 
@@ -112,30 +132,45 @@ static void send_some_rows(loader *self, const pskv_saved_piece *piece, const ps
     free(records);
 }
 
-static void send_piece(loader *self, const pskv_saved_piece *piece, const pskv_key_spec *spec,
-                       uint8_t *block)
+/* A piece's rows mostly go to one partition, so the pieces take turns, and partitions load at once.
+ */
+static void send_table(loader *self, size_t key, const pskv_key_spec *spec, uint8_t *block)
 {
-    const pskv_saved_key *key = &self->checkpoint->keys[piece->key];
+    const pskv_checkpoint *checkpoint = self->checkpoint;
+    const pskv_saved_key *saved = &checkpoint->keys[key];
     size_t record_bytes = 0;
-    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++) {
-        if (pskv_saved_key_has(key, array) && spec->table)
-            record_bytes += pskv_saved_key_unit_bytes(key, array);
-        else if (pskv_saved_key_has(key, array))
-            send_elements(self, piece, spec, array, block);
-    }
+    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
+        record_bytes +=
+            pskv_saved_key_has(saved, array) ? pskv_saved_key_unit_bytes(saved, array) : 0;
     if (record_bytes == 0)
         return;
     size_t at_once = PSKV_MAX(1, PSKV_MIN(BLOCK_BYTES / record_bytes, MAX_ROWS_AT_ONCE));
-    for (uint64_t first = 0; first < piece->count && self->status == PSKV_OK; first += at_once)
-        send_some_rows(self, piece, spec, first, PSKV_MIN(at_once, piece->count - first),
-                       record_bytes, block);
+    for (uint64_t first = 0, most = 1; first < most; first += at_once) {
+        for (size_t i = checkpoint->first_pieces[key];
+             i < checkpoint->first_pieces[key + 1] && self->status == PSKV_OK; i++) {
+            const pskv_saved_piece *piece = &checkpoint->pieces[i];
+            most = PSKV_MAX(most, piece->count);
+            if (first < piece->count)
+                send_some_rows(self, piece, spec, first, PSKV_MIN(at_once, piece->count - first),
+                               record_bytes, block);
+        }
+    }
+}
+
+static void send_dense(loader *self, size_t key, const pskv_key_spec *spec, uint8_t *block)
+{
+    const pskv_checkpoint *checkpoint = self->checkpoint;
+    for (size_t i = checkpoint->first_pieces[key]; i < checkpoint->first_pieces[key + 1]; i++)
+        for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
+            if (pskv_saved_key_has(&checkpoint->keys[key], array))
+                send_elements(self, &checkpoint->pieces[i], spec, array, block);
 }
 
 pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint,
                             const pskv_key_spec *const *placed, pskv_error *error)
 {
     loader self = {store, checkpoint, pskv_memory_new(store->num_partitions, sizeof(load_buffer)),
-                   PSKV_OK, error};
+                   PSKV_OK, .error = error};
     uint8_t *block = pskv_memory_new(BLOCK_BYTES, 1);
     /* Every partition must count the restore, for observers, even if it gets no key. */
     for (uint32_t partition = 0; partition < store->num_partitions; partition++) {
@@ -156,9 +191,12 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
         for (; load.chunk < placed[i]->spread; load.chunk++)
             send_load(&self, placed[i], &load);
     }
-    for (size_t i = 0; i < checkpoint->num_pieces; i++)
-        if (placed[checkpoint->pieces[i].key])
-            send_piece(&self, &checkpoint->pieces[i], placed[checkpoint->pieces[i].key], block);
+    for (size_t i = 0; i < checkpoint->num_keys; i++) {
+        if (placed[i] && placed[i]->table)
+            send_table(&self, i, placed[i], block);
+        else if (placed[i])
+            send_dense(&self, i, placed[i], block);
+    }
     /* The first pass sends what is left, and the second waits for it. */
     for (uint32_t i = 0; i < 2 * store->num_partitions; i++)
         flush(&self, i % store->num_partitions);

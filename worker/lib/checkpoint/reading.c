@@ -92,9 +92,8 @@ static pskv_status deliver_piece(delivery *self, const pskv_saved_piece *piece, 
         if (!self->block)
             self->block = pskv_buffer_small(PSKV_STREAM_BLOCK_BYTES);
         count = PSKV_MIN(size - done, PSKV_STREAM_BLOCK_BYTES - self->filled);
-        status =
-            pskv_file_read(file->descriptor, file->path, piece->offsets[PSKV_ARRAY_VALUE] + done,
-                           self->block->data + self->filled, count, error);
+        status = pskv_saved_file_read(file, piece->offsets[PSKV_ARRAY_VALUE] + done,
+                                      self->block->data + self->filled, count, error);
         self->filled += count;
         if (self->filled == PSKV_STREAM_BLOCK_BYTES)
             status = flush(self, status, error);

@@ -73,9 +73,8 @@ static pskv_status deliver(pskv_store *store, const pskv_saved_file *file, uint6
         flight f = plan_flight(rank, first, count);
         for (size_t i = 0; i < f.count && status == PSKV_OK; i++) {
             pskv_buffer *bytes = pskv_buffer_small(f.blocks[i].count * sizeof(float));
-            status = pskv_file_read(file->descriptor, file->path,
-                                    offset + f.blocks[i].first * sizeof(float), bytes->data,
-                                    bytes->size, error);
+            status = pskv_saved_file_read(file, offset + f.blocks[i].first * sizeof(float),
+                                          bytes->data, bytes->size, error);
             if (status == PSKV_OK)
                 f.calls[i] = start(store, spec, f.blocks[i], pskv_slice_of(bytes));
             pskv_buffer_unref(bytes);

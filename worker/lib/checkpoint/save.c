@@ -1,4 +1,4 @@
-/* Saving. Each server that sees the directory writes its own part, all at once; this worker fetches
+/* Saving. Each server that sees the directory writes its partitions' parts; this worker fetches
  * the parts of the others, and the tensors that workers gave. It then writes the manifest, and
  * makes the checkpoint visible. */
 #include <stdlib.h>
@@ -16,6 +16,9 @@
 #include "worker/lib/checkpoint/workers_part.h"
 
 #define READ_BYTES ((uint64_t)2 << 20)
+/* So many parts are asked for together, each with a first block that is all of a small one. */
+#define PARTS_AT_ONCE 32
+#define FIRST_READ_BYTES (READ_BYTES / 8)
 
 typedef struct saving {
     pskv_store *store;
@@ -99,34 +102,43 @@ static pskv_status have_servers_write(saving *self, pskv_error *error)
     return status;
 }
 
-static pskv_call *start_reading(const saving *self, uint32_t partition, uint64_t offset,
-                                uint64_t end)
+/* A partition's part, whose header this worker fetches, and the rest unless a server wrote it. */
+typedef struct incoming {
+    uint32_t partition;
+    uint64_t header_bytes, wanted_bytes;
+    pskv_call *call;
+    uint64_t asked_bytes; /* by that call */
+    pskv_file *file;      /* or NULL */
+} incoming;
+
+static void start_reading(const saving *self, incoming *part, uint64_t offset)
 {
-    pskv_checkpoint_op checkpoint_op = {PSKV_OP_READ, .offset = offset,
-                                        .size = PSKV_MIN(READ_BYTES, end - offset)};
-    return offset < end
-               ? pskv_coordinator_start_op(self->store, partition, checkpoint_op, (pskv_slice){0})
-               : NULL;
+    part->asked_bytes =
+        PSKV_MIN(offset ? READ_BYTES : FIRST_READ_BYTES, part->wanted_bytes - offset);
+    pskv_checkpoint_op read = {PSKV_OP_READ, .offset = offset, .size = part->asked_bytes};
+    if (read.size > 0)
+        part->call = pskv_coordinator_start_op(self->store, part->partition, read, (pskv_slice){0});
 }
 
-/* Copies the first `end` bytes of a part: its header to `header`, and all to `file` if there is
- * one. The next block is on its way while this one is written. */
-static pskv_status fetch(const saving *self, uint32_t partition, uint64_t end, pskv_buffer *header,
-                         pskv_file *file, pskv_error *error)
+/* Finishes the part's calls whatever `status` is. The next block is on its way while one is
+ * written. */
+static pskv_status fetch(const saving *self, incoming *part, pskv_status status,
+                         pskv_buffer *header, pskv_error *error)
 {
-    pskv_status status = PSKV_OK;
-    pskv_call *call = start_reading(self, partition, 0, end);
-    for (uint64_t offset = 0; call; offset += READ_BYTES) {
+    for (uint64_t offset = 0; part->call;) {
         pskv_slice block;
-        status = pskv_coordinator_finish_op(self->store, call, status, NULL, &block, error);
-        if (status == PSKV_OK && block.size != PSKV_MIN(READ_BYTES, end - offset))
-            status =
-                pskv_fail(error, PSKV_ERR_DATA, "server %u sent too little of its part", partition);
-        call = status == PSKV_OK ? start_reading(self, partition, offset + READ_BYTES, end) : NULL;
+        status = pskv_coordinator_finish_op(self->store, part->call, status, NULL, &block, error);
+        part->call = NULL;
+        if (status == PSKV_OK && block.size != part->asked_bytes)
+            status = pskv_fail(error, PSKV_ERR_DATA, "a server sent too little of %s",
+                               pskv_part_name(part->partition).text);
+        if (status == PSKV_OK)
+            start_reading(self, part, offset + block.size);
         if (status == PSKV_OK && offset < header->size)
             memcpy(header->data + offset, block.data, PSKV_MIN(block.size, header->size - offset));
-        if (status == PSKV_OK && file)
-            status = pskv_file_write(file, block.data, block.size, error);
+        if (status == PSKV_OK && part->file)
+            status = pskv_file_write(part->file, block.data, block.size, error);
+        offset += block.size;
         pskv_slice_drop(&block);
     }
     return status;
@@ -180,36 +192,67 @@ static pskv_status take_keys(saving *self, uint32_t partition, const pskv_buffer
         sound &= add_key(self, json_string_value(text));
     }
     json_decref(json);
-    return sound
-               ? PSKV_OK
-               : pskv_fail(error, PSKV_ERR_DATA, "server %u described its part wrongly", partition);
+    return sound ? PSKV_OK
+                 : pskv_fail(error, PSKV_ERR_DATA, "a server described %s wrongly",
+                             pskv_part_name(partition).text);
 }
 
-static pskv_status collect_part(saving *self, uint32_t partition, pskv_error *error)
+/* Takes the part's sizes, and asks for its first block. */
+static pskv_status begin_part(saving *self, incoming *part, pskv_status status, pskv_error *error)
 {
     pskv_checkpoint_op sizes;
-    pskv_call *call = pskv_coordinator_start_op(
-        self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_MEASURE}, (pskv_slice){0});
-    pskv_status status =
-        pskv_coordinator_finish_op(self->store, call, PSKV_OK, &sizes, NULL, error);
+    status = pskv_coordinator_finish_op(self->store, part->call, status, &sizes, NULL, error);
+    part->call = NULL;
+    if (status == PSKV_OK && self->parts[part->partition].bytes == 0) {
+        pskv_path path = pskv_path_join(self->draft.text, pskv_part_name(part->partition).text);
+        unlink(path.text); /* a primary that has died may have begun it */
+        status = pskv_file_create(path.text, &part->file, error);
+    }
     if (status != PSKV_OK)
         return status;
-    pskv_buffer *header = pskv_buffer_new(PSKV_MAX(sizes.offset, sizeof(uint64_t)));
-    if (!header)
-        return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the list of server %u's tensors",
-                         partition);
-    pskv_file *file = NULL;
-    if (self->parts[partition].bytes == 0) {
-        pskv_path path = pskv_path_join(self->draft.text, pskv_part_name(partition).text);
-        unlink(path.text); /* a primary that has died may have begun it */
-        status = pskv_file_create(path.text, &file, error);
-    }
+    part->header_bytes = PSKV_MAX(sizes.offset, sizeof(uint64_t));
+    part->wanted_bytes = part->file ? sizes.size : part->header_bytes;
+    start_reading(self, part, 0);
+    return PSKV_OK;
+}
+
+static pskv_status collect_part(saving *self, incoming *part, pskv_status status, pskv_error *error)
+{
+    pskv_buffer *header = pskv_buffer_new(part->header_bytes);
+    if (!header && status == PSKV_OK)
+        status = pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the list of tensors in %s",
+                           pskv_part_name(part->partition).text);
+    status = fetch(self, part, status, header, error);
     if (status == PSKV_OK)
-        status = fetch(self, partition, file ? sizes.size : header->size, header, file, error);
-    status = pskv_file_finish(file, status, &self->parts[partition], error);
-    if (status == PSKV_OK)
-        status = take_keys(self, partition, header, error);
+        status = take_keys(self, part->partition, header, error);
     pskv_buffer_unref(header);
+    /* A partition keeps its last answer, which is a whole block, until it is asked again. */
+    if (status == PSKV_OK && part->wanted_bytes > FIRST_READ_BYTES)
+        part->call =
+            pskv_coordinator_start_op(self->store, part->partition,
+                                      (pskv_checkpoint_op){.verb = PSKV_OP_END}, (pskv_slice){0});
+    return status;
+}
+
+/* Each step is taken for all the parts before the next, so that they share its wait. */
+static pskv_status collect_parts(saving *self, uint32_t first, pskv_error *error)
+{
+    incoming parts[PARTS_AT_ONCE];
+    uint32_t count = PSKV_MIN(PARTS_AT_ONCE, self->store->num_partitions - first);
+    pskv_status status = PSKV_OK;
+    for (uint32_t i = 0; i < count; i++)
+        parts[i] = (incoming){first + i,
+                              .call = pskv_coordinator_start_op(
+                                  self->store, first + i,
+                                  (pskv_checkpoint_op){.verb = PSKV_OP_MEASURE}, (pskv_slice){0})};
+    for (uint32_t i = 0; i < count; i++)
+        status = begin_part(self, &parts[i], status, error);
+    for (uint32_t i = 0; i < count; i++)
+        status = collect_part(self, &parts[i], status, error);
+    for (uint32_t i = 0; i < count; i++) {
+        status = pskv_coordinator_finish_op(self->store, parts[i].call, status, NULL, NULL, error);
+        status = pskv_file_finish(parts[i].file, status, &self->parts[first + i], error);
+    }
     return status;
 }
 
@@ -219,6 +262,7 @@ static pskv_status commit(saving *self, pskv_error *error)
     pskv_workers_share workers = {.lineage = self->lineage,
                                   .states = self->states,
                                   .count = self->store->num_workers,
+                                  .num_servers = self->store->num_servers,
                                   .compressed = self->compressed,
                                   .num_compressed = self->num_compressed,
                                   .fetch = pskv_residual_fetch,
@@ -298,8 +342,9 @@ static pskv_status save(saving *self, pskv_error *error)
     if (status != PSKV_OK || (status = begin(self, error)) != PSKV_OK)
         return status;
     status = have_servers_write(self, error);
-    for (uint32_t part = 0; part < self->store->num_partitions && status == PSKV_OK; part++)
-        status = collect_part(self, part, error);
+    for (uint32_t first = 0; first < self->store->num_partitions && status == PSKV_OK;
+         first += PARTS_AT_ONCE)
+        status = collect_parts(self, first, error);
     status = pskv_coordinator_end(self->store, status, error);
     if (status == PSKV_OK && self->given.num_keys > 0)
         status = pskv_workers_part_write(&self->given, self->store, &self->draft, self->keys,
