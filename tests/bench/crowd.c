@@ -184,7 +184,8 @@ static bool carry_data(crowd *c)
         pskv_messages sent = STAILQ_HEAD_INITIALIZER(sent);
         pskv_client_flush(w->client, &sent, c->now_us);
         for (pskv_message *m; (m = pskv_messages_pop(&sent)); pskv_message_free(m))
-            transmit(m, (uint64_t)(w - c->workers) * PSKV_MAX_SERVERS + m->peer, &requests, &(costs){0});
+            transmit(m, (uint64_t)(w - c->workers) * PSKV_MAX_SERVERS + m->peer, &requests,
+                     &(costs){0});
     }
     bool carried = !STAILQ_EMPTY(&requests);
     for (pskv_message *m; (m = pskv_messages_pop(&requests)); pskv_message_free(m))

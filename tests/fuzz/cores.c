@@ -76,7 +76,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     self.step_us = choices & 4 ? 5 * PSKV_MS : PSKV_MS / 2;
     rig_open(&self.server, config);
     for (size_t number = 0; number < recording->count; number++) {
-        bool is_doubled = recording->messages[number]->peer == FUZZ_FOR_SERVER && self.num_workers > 1;
+        bool is_doubled =
+            recording->messages[number]->peer == FUZZ_FOR_SERVER && self.num_workers > 1;
         /* Rank 1 sends it again, for pushes that were deferred. */
         for (uint32_t turn = 0; turn < (is_doubled ? 3 : 1); turn++)
             play(&self, number, is_doubled && turn != 1, input);

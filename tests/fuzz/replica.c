@@ -84,7 +84,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         PSKV_ASSERT(!pskv_server_failure(rig->primary.core));
         PSKV_ASSERT(!rig->backup.core || rig_is_whole(rig));
         compare(undisturbed.primary.partitions[0],
-(rig->backup.core ? &rig->backup : &rig->primary)->partitions[0]);
+                (rig->backup.core ? &rig->backup : &rig->primary)->partitions[0]);
     }
     rig_close(rig);
     rig_close(&undisturbed);

@@ -27,7 +27,8 @@ static pskv_buffer *borrow(pskv_loans *loans, pskv_region *region, uint8_t *byte
 {
     uint64_t offset;
     CU_ASSERT_FATAL(pskv_region_lend(region, bytes, size, &offset));
-    pskv_buffer *loan = pskv_loans_take(loans, &(pskv_loan){offset, offset, (uintptr_t)bytes}, size);
+    pskv_buffer *loan =
+        pskv_loans_take(loans, &(pskv_loan){offset, offset, (uintptr_t)bytes}, size);
     CU_ASSERT_FATAL(loan && loan->reply == loan->data);
     return loan;
 }
@@ -178,7 +179,8 @@ static void replies_to_a_loan_arrive_where_its_lender_wants_them(void)
     uint8_t *values = filled(config.region, MIB, 1), *out = filled(config.region, MIB, 0);
     pskv_buffer *loan = pass(dialer, listener, (pskv_slice){NULL, values, MIB / 2}, true, out + 8);
     for (size_t offset = 0; offset < MIB / 2; offset += MIB / 4) {
-        pskv_slice reply = {pskv_buffer_ref(loan), memset(loan->reply + offset, 5, MIB / 4), MIB / 4};
+        pskv_slice reply = {pskv_buffer_ref(loan), memset(loan->reply + offset, 5, MIB / 4),
+                            MIB / 4};
         pskv_buffer *arrived = pass(listener, dialer, reply, false, NULL);
         CU_ASSERT(arrived->data == out + 8 + offset && is_all(arrived->data, MIB / 4, 5));
         pskv_buffer_unref(arrived);
@@ -203,4 +205,5 @@ UNIT_CASES(UNIT_CASE(allocations_never_overlap_and_give_their_room_back),
            UNIT_CASE(after_a_recall_neither_side_sees_the_other_write),
            UNIT_CASE(a_child_that_frees_its_copy_leaves_the_parents_bytes),
            UNIT_CASE(a_limit_on_file_sizes_gives_ordinary_memory),
-           UNIT_CASE(a_link_lends_only_what_it_may), UNIT_CASE(replies_to_a_loan_arrive_where_its_lender_wants_them))
+           UNIT_CASE(a_link_lends_only_what_it_may),
+           UNIT_CASE(replies_to_a_loan_arrive_where_its_lender_wants_them))

@@ -134,7 +134,8 @@ static void the_arena_takes_nothing_on_trust(void)
     CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 0, 0, 1, false));
     CU_ASSERT_PTR_NULL(pskv_arena_claim(sender, BLOCKS * PSKV_BLOCK_BYTES + 1, &block));
     CU_ASSERT(pskv_arena_claim(sender, 1, &block) && pskv_arena_claim(sender, 1, &block));
-    CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, 1, 0, (BLOCKS - 1) * PSKV_BLOCK_BYTES + 1, false));
+    CU_ASSERT_PTR_NULL(
+        pskv_arena_receive(receiver, 1, 0, (BLOCKS - 1) * PSKV_BLOCK_BYTES + 1, false));
     CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, (BLOCKS - 1) * PSKV_BLOCK_BYTES, 1, true));
     CU_ASSERT_PTR_NULL(pskv_arena_receive(sender, 1, UINT64_MAX, 2, true));
     CU_ASSERT_PTR_NULL(pskv_arena_receive(receiver, BLOCKS, 0, 1, false));
@@ -286,7 +287,8 @@ static void a_limit_on_file_sizes_only_turns_sharing_off(void)
 }
 
 UNIT_CASES(UNIT_CASE(the_arena_agrees_with_a_model_under_any_order_of_release),
-           UNIT_CASE(a_run_with_several_replies_is_free_after_the_last_release), UNIT_CASE(the_arena_takes_nothing_on_trust),
+           UNIT_CASE(a_run_with_several_replies_is_free_after_the_last_release),
+           UNIT_CASE(the_arena_takes_nothing_on_trust),
            UNIT_CASE(only_the_token_opens_a_rendezvous),
            UNIT_CASE(a_full_arena_falls_back_to_the_link_and_recovers),
            UNIT_CASE(a_run_goes_back_to_its_sender_and_stays_claimed_while_either_reads_it),

@@ -137,7 +137,8 @@ static void start(rig *self, pskv_compression compression)
 static push make_push(uint64_t *seed, uint32_t key, uint32_t step, uint64_t oddness)
 {
     static const pskv_rule rules[] = {PSKV_RULE_NONE, PSKV_RULE_SGD, PSKV_RULE_ADAM};
-    push made = {.piece = {key, .serial = 2 + step, .generation = step / STEPS_IN_GENERATION, .round = step % STEPS_IN_GENERATION,
+    push made = {.piece = {key, .serial = 2 + step, .generation = step / STEPS_IN_GENERATION,
+                           .round = step % STEPS_IN_GENERATION,
                            .weight = 1 + (double)pskv_random_below(seed, 3),
                            .flags = PSKV_PIECE_PUSH | PSKV_PIECE_PULL | PSKV_PIECE_CHECKED}};
     for (size_t i = 0; i < ELEMENTS; i++)

@@ -106,7 +106,8 @@ static uint64_t receipt_ms(uint64_t gap_ms)
     pskv_piece push = {DENSE, .serial = 2, .weight = 1, .bytes = 4 * ELEMENTS,
                        .flags = PSKV_PIECE_PUSH};
     deliver(encode(0, push, 1, NULL), 0);
-    for (uint32_t i = 1; i < 100 && i * gap_ms * PSKV_MS < pskv_server_deadline(rig.primary.core); i++)
+    for (uint32_t i = 1; i < 100 && i * gap_ms * PSKV_MS < pskv_server_deadline(rig.primary.core);
+         i++)
         deliver(encode(1, (pskv_piece){BYSTANDER, .serial = i}, 0, NULL), i * gap_ms * PSKV_MS);
     uint64_t due_us = pskv_server_deadline(rig.primary.core);
     deliver(NULL, due_us);

@@ -205,9 +205,11 @@ static void replies_hold_the_bits_of_a_plain_update(void)
         size_t count = (round < 180 ? 1 : LARGE_COUNT) + pskv_random_below(&seed, 2500);
         size_t type = round / 3 % 6;
         compare_replies(type < 4 ? PSKV_FLOAT32 + type : PSKV_FLOAT32,
-                        type < 4 ? PSKV_COMPRESSION_NONE : kinds[type - 4], rules[round % 3],
-                        count, &seed);
+                        type < 4 ? PSKV_COMPRESSION_NONE : kinds[type - 4], rules[round % 3], count,
+                        &seed);
     }
 }
 
-UNIT_CASES(UNIT_CASE(sums_are_exact_in_rank_order), UNIT_CASE(integers_wrap), UNIT_CASE(bits_do_not_depend_on_set_chunks_or_folds), UNIT_CASE(replies_hold_the_bits_of_a_plain_update))
+UNIT_CASES(UNIT_CASE(sums_are_exact_in_rank_order), UNIT_CASE(integers_wrap),
+           UNIT_CASE(bits_do_not_depend_on_set_chunks_or_folds),
+           UNIT_CASE(replies_hold_the_bits_of_a_plain_update))

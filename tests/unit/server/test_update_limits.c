@@ -120,4 +120,6 @@ static void refused_memory_changes_nothing(void)
 SANITIZER_OPTIONS(__asan_default_options)
 SANITIZER_OPTIONS(__tsan_default_options)
 
-UNIT_CASES(UNIT_CASE(finite_pushes_leave_weights_and_state_finite), UNIT_CASE(degenerate_settings_give_no_nan), UNIT_CASE(an_empty_key_needs_no_memory), UNIT_CASE(refused_memory_changes_nothing))
+UNIT_CASES(UNIT_CASE(finite_pushes_leave_weights_and_state_finite),
+           UNIT_CASE(degenerate_settings_give_no_nan), UNIT_CASE(an_empty_key_needs_no_memory),
+           UNIT_CASE(refused_memory_changes_nothing))

@@ -172,4 +172,6 @@ static void a_new_rule_starts_afresh(void)
     CU_ASSERT(!state.slots[0] && state.steps == 0 && state.bytes == 0);
 }
 
-UNIT_CASES(UNIT_CASE(rules_follow_their_formulas), UNIT_CASE(master_weights_gather_small_updates_across_rules), UNIT_CASE(a_new_rule_starts_afresh))
+UNIT_CASES(UNIT_CASE(rules_follow_their_formulas),
+           UNIT_CASE(master_weights_gather_small_updates_across_rules),
+           UNIT_CASE(a_new_rule_starts_afresh))

@@ -27,7 +27,10 @@ void rig_to_primary(server_rig *rig, pskv_message *message)
     work(&rig->primary, message, rig->now_us, &sent);
     for (pskv_message *each; (each = pskv_messages_pop(&sent));) {
         pskv_messages *queue = each->peer == RIG_PEER ? &rig->answers : &rig->log;
-        STAILQ_INSERT_TAIL(queue, each, link);
+        if (each->peer == 0) /* for a worker that has no session here yet */
+            pskv_message_free(each);
+        else
+            STAILQ_INSERT_TAIL(queue, each, link);
     }
     for (pskv_serving news; pskv_server_next_report(rig->primary.core, &news);)
         rig->backing[news.partition] = news.backing;
@@ -136,9 +139,8 @@ pskv_message *rig_request(const server_rig *rig, uint32_t rank, const pskv_key_s
 {
     pskv_messages outbox = STAILQ_HEAD_INITIALIZER(outbox);
     pskv_message_builder builder = {PSKV_REQUESTS, {RIG_JOB_ID, rank, 1}, .outbox = &outbox};
-    pskv_request_extras extras = {
-        pskv_key_partition(spec, piece.chunk, rig->config.num_partitions), optimizer,
-        .spec = piece.flags & PSKV_PIECE_INIT ? spec : NULL};
+    pskv_request_extras extras = {pskv_key_partition(spec, piece.chunk, rig->config.num_partitions),
+                                  optimizer, .spec = piece.flags & PSKV_PIECE_INIT ? spec : NULL};
     pskv_buffer *copy = pskv_buffer_copy(bytes, piece.bytes);
     copy->reply = copy->data;
     pskv_builder_add_request(&builder, piece, pskv_slice_of(copy), &extras);

@@ -54,7 +54,7 @@ typedef struct contributions {
 } contributions;
 
 static inline void contribute(contributions *c, pskv_dtype dtype, size_t count, filler *fill,
-                       uint64_t *seed)
+                              uint64_t *seed)
 {
     c->sum = (pskv_sum){.kernels = pskv_kernels_select("auto"), .dtype = dtype, .count = count};
     c->sum.weighted = pskv_dtype_is_float(dtype) && pskv_random_below(seed, 2);
@@ -95,7 +95,7 @@ static inline double reference_sum(const contributions *c, size_t index, pskv_dt
 
 /* Updates a key of one element. */
 static inline double push(pskv_dtype dtype, const pskv_optimizer *o, pskv_update_state *state,
-                   double value, double gradient, double weight)
+                          double value, double gradient, double weight)
 {
     any_element x, old, updated = {0};
     element_set(dtype, &x, 0, gradient);
