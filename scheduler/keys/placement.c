@@ -227,15 +227,15 @@ static pskv_status plan(const pskv_registry *self, range within, pskv_key_spec *
 pskv_status pskv_placement_plan(pskv_registry *self, pskv_key_spec *spec, pskv_error *error)
 {
     const pskv_partition_map *map = self->partitions;
-    uint32_t all = map->num_partitions, rest = all - map->num_balanced;
+    uint32_t all = map->num_partitions, spare = map->num_spare;
     range balanced = {0, map->num_balanced, map->period};
-    if (rest == 0)
+    if (spare == 0)
         return plan(self, balanced, spec, error);
     if (!spec->table && plan(self, balanced, spec, NULL) == PSKV_OK)
         return PSKV_OK;
     pskv_status status = plan(self, (range){0, all, all}, spec, error);
     if (status != PSKV_OK && !spec->table &&
-        plan(self, (range){map->num_balanced, rest, rest}, spec, NULL) == PSKV_OK)
+        plan(self, (range){all - spare, spare, spare}, spec, NULL) == PSKV_OK)
         return PSKV_OK;
     return status;
 }

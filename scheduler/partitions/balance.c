@@ -94,6 +94,7 @@ void pskv_balance_partitions(pskv_partition_map *self)
     uint32_t greater = PSKV_MAX(best.beside, best.apart);
     self->period = best.beside * c.beside + best.apart * c.apart;
     self->num_balanced = most / greater * self->period;
+    self->num_spare = 0;
     /* Each pass deals a partition to the servers that have fallen behind their shares. Those that
      * are left over make the servers equal again, for tables. */
     for (uint32_t pass = 1; next < self->num_partitions; pass++) {
@@ -102,6 +103,7 @@ void pskv_balance_partitions(pskv_partition_map *self)
             if (dealt[rank] < (pass <= most / greater * greater ? pass * share / greater : most)) {
                 dealt[rank]++;
                 self->holdings[next++].primary = rank;
+                self->num_spare += pass > most;
             }
         }
     }

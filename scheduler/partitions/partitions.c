@@ -18,7 +18,8 @@ void pskv_partitions_init(pskv_partition_map *self, pskv_job *job, const pskv_se
                                  settings->even_placement,
                                  count,
                                  job->num_servers,
-                                 pskv_memory_new(job->num_servers, sizeof *self->allotments),
+                                 .allotments =
+                                     pskv_memory_new(job->num_servers, sizeof *self->allotments),
                                  pskv_memory_new(job->num_servers, sizeof *self->full_until_us)};
     for (uint32_t partition = 0; partition < count; partition++)
         self->holdings[partition] =
@@ -271,6 +272,7 @@ void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead)
 void pskv_partitions_code(pskv_partition_map *self, pskv_codec *codec)
 {
     pskv_codec_enum(codec, &self->num_balanced, self->num_partitions);
+    pskv_codec_enum(codec, &self->num_spare, self->num_partitions);
     pskv_codec_enum(codec, &self->period, self->num_balanced);
     codec->failed |= self->period == 0;
     for (uint32_t partition = 0; partition < self->num_partitions; partition++) {

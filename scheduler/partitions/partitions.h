@@ -25,6 +25,7 @@ typedef struct pskv_partition_map {
     /* Dense keys go round the first `num_balanced` partitions, in which each server has the share
      * that suits its link. So it has in any `period` of those that follow one another. */
     uint32_t num_balanced, period;
+    uint32_t num_spare; /* the last partitions, which only servers with the lesser share have */
     pskv_allotment *allotments; /* by server, as each was last told */
     uint64_t *full_until_us;    /* by server: it declined a backup, and gets no other before this */
 } pskv_partition_map;
