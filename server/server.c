@@ -370,11 +370,17 @@ const pskv_error *pskv_server_failure(const pskv_server *server)
 
 void pskv_server_ask_for_stats(pskv_server *server, uint64_t now_us)
 {
-    pskv_copy *copy;
+    pskv_copy *copy = TAILQ_FIRST(&server->turns.copies);
+    if (server->wants_stats)
+        return;
+    if (copy) { /* a report's lists are limited, so the partitions take turns to come first */
+        TAILQ_REMOVE(&server->turns.copies, copy, link);
+        TAILQ_INSERT_TAIL(&server->turns.copies, copy, link);
+    }
     TAILQ_FOREACH (copy, &server->turns.copies, link) {
-        if (!server->wants_stats && copy->is_running)
+        if (copy->is_running)
             copy->owes_stats = true;
-        else if (!server->wants_stats)
+        else
             add_stats(server, copy, now_us);
     }
     server->wants_stats = true;
