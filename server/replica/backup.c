@@ -120,6 +120,7 @@ void pskv_backup_take(pskv_backup *backup, const pskv_data *log)
     backup->owes_acknowledgement |= log->number <= backup->replayed + 1;
     if (log->number != backup->replayed + 1 || backup->has_declined)
         return;
+    bool is_filling = partition->resync_epoch;
     pskv_codec codec;
     pskv_codec_read(&codec, log->entries);
     while (!pskv_codec_done(&codec) && partition->failure.status == PSKV_OK) {
@@ -136,8 +137,8 @@ void pskv_backup_take(pskv_backup *backup, const pskv_data *log)
             partition->account.first_grant = partition->account.num_grants = 0;
     }
     const pskv_budget *budget = &partition->config->budget;
-    backup->has_declined = partition->resync_epoch &&
-                           budget->primary_bytes + budget->backup_bytes > budget->limit_bytes;
+    backup->has_declined =
+        is_filling && budget->primary_bytes + budget->backup_bytes > budget->limit_bytes;
     backup->replayed += partition->failure.status == PSKV_OK;
 }
 
