@@ -48,7 +48,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     const fuzz_recording *recording = fuzz_record_job();
     fuzz_input input = {data, size};
     uint8_t choices = fuzz_byte(&input);
-    size_t begins = fuzz_byte(&input) % 96, dies = begins + fuzz_byte(&input) % 96;
+    size_t begins = fuzz_byte(&input), dies = begins + fuzz_byte(&input) % 96;
     size_t lag = 1 + fuzz_byte(&input) % 8, played = 0;
     pskv_server_config config = recording->config;
     config.num_workers = 1 + (choices & 1);
@@ -82,6 +82,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     follow(&self);
     if (input.size == 0) {
         PSKV_ASSERT(!pskv_server_failure(rig->primary.core));
+        PSKV_ASSERT(begins < played || choices % 8 != 7 ||
+                    rig->primary.partitions[0]->deferrals > 0);
         PSKV_ASSERT(!rig->backup.core || rig_is_whole(rig));
         compare(undisturbed.primary.partitions[0],
                 (rig->backup.core ? &rig->backup : &rig->primary)->partitions[0]);

@@ -64,6 +64,7 @@ def framing():
 
 
 def replica():
+    yield bytes([7, 255, 0, 0])
     for choices in 0, 1, 3, 5, 7:
         for start in range(0, 72, 4):
             yield bytes([choices, start, 20, 3])

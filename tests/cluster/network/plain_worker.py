@@ -292,7 +292,9 @@ class Worker:
                     continue
                 header, payload = message
                 if sessions[socket] is self._scheduler:
-                    self._hear(Control(header[0]), header[1], header[3:] + [payload] * bool(payload))
+                    self._hear(
+                        Control(header[0]), header[1], header[3:] + [payload] * bool(payload)
+                    )
                 else:
                     self._data.append((Data(header[0]), header[4:], payload))
         return queue.popleft()

@@ -41,7 +41,7 @@ def test_a_worker_written_from_the_docs(cluster, rank, apart, holds):
     job = cluster.prepare(worker, servers=2, env=env)
     for name in ("scheduler", "server 0", f"worker {1 - rank}"):
         job.start(name)
-    # The workers' own host then gets nearly all, so dense keys go round only some of the partitions.
+    # The workers' own host then gets nearly all, so dense keys have only some partitions.
     job.start("server 1", {"PSKV_HOST_NAME": "far"} if apart else {})
     context = zmq.Context()
     try:

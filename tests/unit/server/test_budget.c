@@ -55,11 +55,13 @@ static void some_pushes_may_always_be_invited_but_not_all(void)
     pskv_budget budget = {MIB, MIB, .primary_bytes = 2 * MIB, .held_bytes = MIB};
     CU_ASSERT(pskv_budget_invite(&budget, 1024 * MIB));
     CU_ASSERT_FALSE(pskv_budget_invite(&budget, 1));
-    budget.invited_bytes = 0;
+
+    /* With room, as many as fit in it. */
+    budget = (pskv_budget){1024 * MIB, .hold_limit_bytes = 100 * MIB, .held_bytes = 30 * MIB};
     uint64_t count = 0;
     while (count < 1000 && pskv_budget_invite(&budget, MIB))
         count++;
-    CU_ASSERT(count == 16 && budget.invited_bytes == 16 * MIB);
+    CU_ASSERT(count == 70 && budget.invited_bytes == 70 * MIB);
 }
 
 /* ---- In a server ---- */

@@ -273,6 +273,9 @@ static void take_random_step(job *self)
     else if (choice == 15)
         wait_us(self, pskv_random_below(&self->seed, 6 * PSKV_MS));
     note_partial_sums(self);
+    if (rig_is_whole(&self->rig) && STAILQ_EMPTY(&self->rig.log))
+        CU_ASSERT_FATAL(self->rig.backup.budget->held_bytes ==
+                        self->rig.primary.budget->held_bytes);
 }
 
 /* Lets all but the rank `late` go as far as they can. */
