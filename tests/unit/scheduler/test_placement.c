@@ -170,7 +170,7 @@ static bool place(cluster *c, pskv_key_spec *spec, double *amounts)
     uint32_t count = c->map.num_partitions;
     if (pskv_placement_plan(&c->registry, spec, NULL) != PSKV_OK)
         return false;
-    pskv_placement_reserve(&c->registry, spec);
+    pskv_placement_reserve(&c->registry, &(pskv_registered_key){.spec = *spec});
     for (uint32_t chunk = 0; chunk < spec->num_chunks; chunk++) {
         uint32_t partition = pskv_key_partition(spec, chunk, count);
         CU_ASSERT_EQUAL(pskv_key_first_chunk(spec, partition, count), chunk % spec->spread);
