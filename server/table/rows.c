@@ -79,7 +79,7 @@ static void free_array(void *array)
     free(array);
 }
 
-static uint64_t *id_of(const pskv_row_store *store, uint32_t row)
+static inline uint64_t *id_of(const pskv_row_store *store, uint32_t row)
 {
     row_place place = place_of(store, row);
     return store->blocks[place.block].ids + place.within;
@@ -384,28 +384,35 @@ bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
     return pskv_index_add(&store->index, pskv_mix(id), row);
 }
 
-void pskv_row_store_prefetch_index(const pskv_row_store *store, uint64_t id)
-{
-    pskv_index_prefetch(&store->index, pskv_mix(id));
-}
-
 static void prefetch_bytes(const uint8_t *start, size_t bytes)
 {
     pskv_memory_prefetch(start, PSKV_MIN(bytes, 8 * PSKV_CACHE_LINE));
 }
 
-void pskv_row_store_prefetch_row(const pskv_row_store *store, uint64_t id, bool with_state)
+/* Each loop is short, so that the processor has many loads on their way at once. */
+void pskv_row_store_prefetch(const pskv_row_store *store, const void *ids, size_t count,
+                             bool with_state)
 {
-    pskv_index_cursor cursor = pskv_index_search(&store->index, pskv_mix(id));
-    uint32_t row = pskv_index_next(&cursor);
-    if (row == PSKV_NO_ROW)
-        return;
-    pskv_memory_prefetch(id_of(store, row), sizeof id);
-    prefetch_bytes(pskv_row_store_value(store, row), store->row_bytes);
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++) {
-        const uint8_t *state = state_of(store, place_of(store, row), slot);
-        if (state)
-            prefetch_bytes(state, store->slot_bytes[slot]);
+    uint64_t hashes[PSKV_PREFETCH_ROWS];
+    uint32_t rows[PSKV_PREFETCH_ROWS];
+    memcpy(hashes, ids, count * sizeof *hashes);
+    for (size_t i = 0; i < count; i++)
+        pskv_index_prefetch(&store->index, hashes[i] = pskv_mix(hashes[i]));
+    for (size_t i = 0; i < count; i++) {
+        pskv_index_cursor cursor = pskv_index_search(&store->index, hashes[i]);
+        rows[i] = pskv_index_next(&cursor);
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (rows[i] == PSKV_NO_ROW)
+            continue;
+        row_place place = place_of(store, rows[i]);
+        __builtin_prefetch(store->blocks[place.block].ids + place.within);
+        prefetch_bytes(values_of(store, place) + place.within * store->row_bytes, store->row_bytes);
+        for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++) {
+            const uint8_t *state = state_of(store, place, slot);
+            if (state)
+                prefetch_bytes(state, store->slot_bytes[slot]);
+        }
     }
 }
 

@@ -8,10 +8,6 @@
 #include "common/tensor/dtype.h"
 #include "server/table/initializer.h"
 
-/* Rows are scattered over all of memory, so the work would otherwise wait for each in turn. */
-#define INDEX_AHEAD 12
-#define ROW_AHEAD 4
-
 static uint64_t id_at(const void *ids, size_t index, size_t stride)
 {
     uint64_t id;
@@ -22,11 +18,9 @@ static uint64_t id_at(const void *ids, size_t index, size_t stride)
 static void look_ahead(const pskv_row_store *store, const void *ids, size_t index, size_t count,
                        bool with_state)
 {
-    if (index + INDEX_AHEAD < count)
-        pskv_row_store_prefetch_index(store, id_at(ids, index + INDEX_AHEAD, sizeof(uint64_t)));
-    if (index + ROW_AHEAD < count)
-        pskv_row_store_prefetch_row(store, id_at(ids, index + ROW_AHEAD, sizeof(uint64_t)),
-                                    with_state);
+    if (index % PSKV_PREFETCH_ROWS == 0)
+        pskv_row_store_prefetch(store, (const uint8_t *)ids + index * sizeof(uint64_t),
+                                PSKV_MIN(count - index, PSKV_PREFETCH_ROWS), with_state);
 }
 
 void pskv_sparse_read(pskv_row_store *store, const uint8_t *ids, size_t count, bool create,
