@@ -165,6 +165,25 @@ void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch
     }
 }
 
+bool pskv_partition_would_only_hold(const pskv_partition *partition, const pskv_data *batch)
+{
+    pskv_piece piece = batch->num_pieces == 1 ? pskv_data_piece(batch, 0) : (pskv_piece){0};
+    pskv_stored_key *key = pskv_keys_find(&partition->keys, piece.key);
+    const pskv_chunk *chunk = pskv_key_chunk(key, piece.chunk);
+    if (!chunk || key->spec.mode != PSKV_MODE_SYNC || !(piece.flags & PSKV_PIECE_PUSH))
+        return false;
+    const pskv_round *round = chunk->open;
+    if (round && (round->partial.owner || pskv_round_count_coming(round) > 0 ||
+                  round->count[PSKV_REQUEST_HELD] + 1 >= PSKV_SUM_AHEAD_AT))
+        return false;
+    for (uint32_t rank = 0; rank < partition->config->num_workers; rank++)
+        if (rank != batch->sender.rank &&
+            !(round && pskv_request_has_pushed(&round->requests[rank])) &&
+            !pskv_roster_is_absent(&partition->attendance, key, rank, piece.generation))
+            return true;
+    return false;
+}
+
 /* The pushes that a dead worker has made in full stay in their rounds. */
 static void forget_worker(pskv_partition *partition, uint32_t rank)
 {

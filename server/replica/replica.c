@@ -207,8 +207,14 @@ uint64_t pskv_replica_deadline(const pskv_replica *replica, uint64_t active_us)
     return PSKV_MIN(holding_us, lost_us);
 }
 
-uint64_t pskv_replica_backlog_bytes(const pskv_replica *replica)
+uint64_t pskv_replica_turn_bytes(const pskv_replica *replica, const pskv_events *events,
+                                 uint64_t event_bytes)
 {
-    bool is_resyncing = replica->primary && replica->serving.backing == PSKV_BACKING_NONE;
-    return replica->partition->account.held_bytes + (is_resyncing ? RESYNC_TURN_BYTES : 0);
+    if (replica->primary && replica->serving.backing == PSKV_BACKING_NONE)
+        return RESYNC_TURN_BYTES;
+    const pskv_event *first = STAILQ_FIRST(events);
+    if (first && !STAILQ_NEXT(first, link) &&
+        pskv_partition_would_only_hold(replica->partition, &first->data))
+        return 0;
+    return event_bytes + replica->partition->account.held_bytes;
 }

@@ -51,5 +51,6 @@ void pskv_replica_run(pskv_replica *replica, pskv_events *events, uint64_t now_u
                       uint64_t active_us);
 /* When it needs a turn, even with no events. */
 uint64_t pskv_replica_deadline(const pskv_replica *replica, uint64_t active_us);
-/* The bytes that its next turn may have to go through, beside those of its events. */
-uint64_t pskv_replica_backlog_bytes(const pskv_replica *replica);
+/* About how many bytes a turn will go through, whose events bring `event_bytes`. */
+uint64_t pskv_replica_turn_bytes(const pskv_replica *replica, const pskv_events *events,
+                                 uint64_t event_bytes);
