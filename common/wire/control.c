@@ -126,6 +126,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_START:
         pskv_codec_u32(codec, &control->generation);
         pskv_codec_u64(codec, &control->slow_rate);
+        pskv_codec_bool(codec, &control->has_unequal_shares);
         break;
     case PSKV_RELEASE:
     case PSKV_REENTER:

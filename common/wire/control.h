@@ -215,6 +215,7 @@ typedef struct pskv_control {
             bool
                 was_alone; /* it saved or restored while others, who did not, went on with rounds */
             uint64_t slow_rate; /* bytes a second, if the links between hosts are slow; or 0 */
+            bool has_unequal_shares; /* of the dense keys, among the servers */
         };
         struct {
             uint64_t probe;

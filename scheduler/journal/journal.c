@@ -30,6 +30,7 @@ static void code_job(entry_coder *coder)
     pskv_codec_outcome(codec, &job->outcome);
     pskv_codec_u64(codec, &job->patience.beat_us);
     pskv_codec_u64(codec, &job->slow_rate);
+    pskv_codec_bool(codec, &job->has_unequal_shares);
     pskv_codec_u32(codec, &job->generation);
     pskv_codec_u32(codec, &coder->journal->collectives->num_restores);
     pskv_codec_u32(codec, &coder->journal->collectives->num_idle_restores);

@@ -30,8 +30,10 @@ static uint64_t chunk_bytes(const pskv_registry *self)
     if (self->chunk_bytes)
         return self->chunk_bytes;
     uint64_t bytes = largest_chunk_bytes(self->job);
+    /* With unequal shares, links wait for each other, so each window needs several chunks. */
+    uint64_t per_second = SLOW_CHUNKS_PER_SECOND << self->job->has_unequal_shares;
     while (self->job->slow_rate && bytes > SMALLEST_CHUNK_BYTES &&
-           bytes * SLOW_CHUNKS_PER_SECOND > self->job->slow_rate)
+           bytes * per_second > self->job->slow_rate)
         bytes /= 2;
     return bytes;
 }

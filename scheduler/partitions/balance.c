@@ -92,6 +92,7 @@ void pskv_balance_partitions(pskv_partition_map *self)
     host_counts c = count_hosts(self->job, is_beside);
     shares best = best_shares(&c, self->is_even ? 0 : most);
     uint32_t greater = PSKV_MAX(best.beside, best.apart);
+    self->job->has_unequal_shares = best.beside != best.apart;
     self->period = best.beside * c.beside + best.apart * c.apart;
     self->num_balanced = most / greater * self->period;
     self->num_spare = 0;

@@ -1,4 +1,4 @@
-/* 2-bit codes, four to a byte from its low end. Each direction is two plain loops, with a byte for
+/* 2-bit codes, four to a byte from its low end. Encoding is two plain loops, with a byte for
  * each code between them, which compilers vectorise where they would not the whole. */
 #include <float.h>
 #include <math.h>
@@ -44,28 +44,29 @@ static void encode(uint8_t *packed, const void *values, float *residual, float t
                      threshold, count - first < BLOCK_ELEMENTS ? count - first : BLOCK_ELEMENTS);
 }
 
-static inline void decode_block(single *out, const uint8_t *packed, float threshold, size_t count)
+/* `count` is at most the 16 codes of a word. */
+static inline void decode_word(single *out, const uint8_t *packed, float threshold, size_t count)
 {
-    uint32_t quads[BLOCK_ELEMENTS / 4];
-    const uint8_t *codes = (const uint8_t *)quads;
-    for (size_t i = 0; i < (count + 3) / 4; i++) {
-        uint32_t byte = packed[i];
-        quads[i] = (byte | byte << 6 | byte << 12 | byte << 18) & 0x03030303;
-    }
+    static const uint32_t low_bits[] = {1U << 0,  1U << 2,  1U << 4,  1U << 6,  1U << 8,  1U << 10,
+                                        1U << 12, 1U << 14, 1U << 16, 1U << 18, 1U << 20, 1U << 22,
+                                        1U << 24, 1U << 26, 1U << 28, 1U << 30};
+    uint32_t word = 0;
+    memcpy(&word, packed, (count + 3) / 4);
+#pragma GCC unroll 1
     for (size_t i = 0; i < count; i++) {
-        /* The analyzer supposes that the loop above may not run when this one does.
-         * NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign) */
-        int32_t code = codes[i];
-        float high = code == PLUS ? threshold : -threshold, low = code == ZERO ? 0 : NAN;
-        out[i] = code >= MINUS ? high : low;
+        bool is_odd = word & low_bits[i], is_signed = word >> 1 & low_bits[i];
+        float high = is_odd ? threshold : -threshold, low = is_odd ? NAN : 0;
+        out[i] = is_signed ? high : low;
     }
 }
 
 static void decode(void *out, const uint8_t *packed, float threshold, size_t count)
 {
-    for (size_t first = 0; first < count; first += BLOCK_ELEMENTS)
-        decode_block((single *)out + first, packed + first / 4, threshold,
-                     count - first < BLOCK_ELEMENTS ? count - first : BLOCK_ELEMENTS);
+    size_t first = 0;
+    for (; first + 16 <= count; first += 16)
+        decode_word((single *)out + first, packed + first / 4, threshold, 16);
+    if (first < count)
+        decode_word((single *)out + first, packed + first / 4, threshold, count - first);
 }
 
 const pskv_two_bit_loops PSKV_IN_SET(pskv_two_bit_) = {encode, decode};

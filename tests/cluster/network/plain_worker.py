@@ -147,7 +147,7 @@ class Worker:
             self._send(session, Data.PING, 0, 0)
             assert self._next(self._data) == (Data.PONG, [0, 0], b"")
         self._tell(Control.READY, 0)
-        self._generation, _ = self._expect(Control.START)
+        self._generation, *_ = self._expect(Control.START)
 
     def init(self, name, value):
         self._init(name, value.shape, [0], [0], lambda key: key.cut(value))

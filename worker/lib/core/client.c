@@ -154,6 +154,7 @@ static void take_control(pskv_client *client, pskv_control *control)
     case PSKV_START:
         client->context.generation = control->generation;
         client->links.slow_rate = control->slow_rate;
+        client->links.has_unequal_shares = control->has_unequal_shares;
         for (uint32_t server = 0; server < client->links.num_links; server++)
             pskv_links_size_window(&client->links, &client->links.all[server]);
         if (client->context.opening)

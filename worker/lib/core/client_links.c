@@ -65,6 +65,7 @@ void pskv_client_link_up(pskv_client *client, uint32_t server, pskv_reach reach,
 void pskv_client_link_down(pskv_client *client, uint32_t server)
 {
     client->links.all[server].up = false;
+    client->context.due.data = true; /* others may have waited for its window */
 }
 
 void pskv_client_link_trouble(pskv_client *client, uint32_t server, const char *trouble, bool final,

@@ -4,7 +4,11 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "worker/lib/core/dither.h"
+
+/* The processor finds the pattern in longer arrays by itself. */
+#define PREFETCHED_BYTES 2048
 
 /* An op's buffer has each chunk's codes, then a byte for each that says whether they are made, and
  * then an automatic threshold, or 0 until it is chosen. A chunk's last byte of codes may be part
@@ -71,6 +75,16 @@ pskv_slice pskv_feedback_codes(const pskv_op *op, uint32_t chunk)
         encode_chunk(op, chunk, codes);
     *made = true;
     return (pskv_slice){op->codes, codes, pskv_key_push_bytes(spec, chunk)};
+}
+
+void pskv_feedback_prefetch(const pskv_op *op)
+{
+    if (op->bytes > PREFETCHED_BYTES)
+        return;
+    pskv_memory_prefetch(op->codes, sizeof *op->codes + op->bytes / 2);
+    pskv_memory_prefetch(op->value, op->bytes);
+    if (op->key->residual)
+        pskv_memory_prefetch(op->key->residual, op->bytes);
 }
 
 void pskv_feedback_adopt_restored(pskv_known_key *key)

@@ -7,6 +7,8 @@
 pskv_status pskv_feedback_prepare(pskv_op *op, pskv_error *error);
 /* Borrowed. Only the first call for a chunk codes it, and changes the residual. */
 pskv_slice pskv_feedback_codes(const pskv_op *op, uint32_t chunk);
+/* Starts to bring what a small op's codes are made of into the cache. */
+void pskv_feedback_prefetch(const pskv_op *op);
 void pskv_feedback_adopt_restored(pskv_known_key *key);
 /* Reads or adds to a block of a residual, for the coordinator of a checkpoint, whose request comes
  * through the scheduler. All workers have arrived by then, so no push changes a residual. */

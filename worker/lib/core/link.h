@@ -37,7 +37,8 @@ typedef struct pskv_links {
     pskv_window first_window;
     size_t shared_window_bytes;
     bool window_is_set; /* by the user */
-    uint64_t slow_rate; /* as the scheduler gave it */
+    uint64_t slow_rate; /* this and the next as the scheduler gave them */
+    bool has_unequal_shares;
 } pskv_links;
 
 void pskv_links_init(pskv_links *links, pskv_context *context, const pskv_settings *settings);

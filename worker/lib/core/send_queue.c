@@ -4,13 +4,6 @@
 
 #include "common/base/memory.h"
 
-static bool goes_before(const pskv_queued *a, const pskv_queued *b)
-{
-    if (a->priority != b->priority)
-        return a->priority > b->priority;
-    return a->order != b->order ? a->order < b->order : a->chunk < b->chunk;
-}
-
 static void make_room(pskv_send_queue *queue)
 {
     if (queue->count > 0)
@@ -24,9 +17,9 @@ void pskv_send_queue_push(pskv_send_queue *queue, pskv_queued entry)
     if (queue->count == 0 || queue->heap + queue->count == queue->storage + queue->capacity)
         make_room(queue);
     queue->sorted = queue->count == 0 ||
-                    (queue->sorted && !goes_before(&entry, &queue->heap[queue->count - 1]));
+                    (queue->sorted && !pskv_queued_goes_before(&entry, &queue->heap[queue->count - 1]));
     size_t at = queue->count++;
-    for (; at > 0 && goes_before(&entry, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2)
+    for (; at > 0 && pskv_queued_goes_before(&entry, &queue->heap[(at - 1) / 2]); at = (at - 1) / 2)
         queue->heap[at] = queue->heap[(at - 1) / 2];
     queue->heap[at] = entry;
 }
@@ -40,9 +33,9 @@ void pskv_send_queue_pop(pskv_send_queue *queue)
     }
     size_t at = 0;
     for (size_t child = 1; child < queue->count; child = 2 * at + 1) {
-        if (child + 1 < queue->count && goes_before(&queue->heap[child + 1], &queue->heap[child]))
+        if (child + 1 < queue->count && pskv_queued_goes_before(&queue->heap[child + 1], &queue->heap[child]))
             child++;
-        if (!goes_before(&queue->heap[child], &last))
+        if (!pskv_queued_goes_before(&queue->heap[child], &last))
             break;
         queue->heap[at] = queue->heap[child];
         at = child;

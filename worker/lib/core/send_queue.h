@@ -16,7 +16,15 @@ typedef struct pskv_queued {
     bool alone; /* only that chunk: a table's next part, or a pull that follows a push */
 } pskv_queued;
 
-/* A binary heap: highest priority first, then oldest, then lowest chunk. While it happens to be
+/* Highest priority first, then oldest, then lowest chunk. */
+static inline bool pskv_queued_goes_before(const pskv_queued *a, const pskv_queued *b)
+{
+    if (a->priority != b->priority)
+        return a->priority > b->priority;
+    return a->order != b->order ? a->order < b->order : a->chunk < b->chunk;
+}
+
+/* A binary heap. While it happens to be
  * sorted, as it is when priorities are equal, a pop only moves `heap` one place further into
  * `storage`. Start from zeroes, and free `storage` at the end. */
 typedef struct pskv_send_queue {

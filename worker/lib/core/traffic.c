@@ -108,7 +108,7 @@ static inline void count_out(const pskv_traffic *traffic, pskv_link *link, pskv_
     if (op->chunks[chunk] == PSKV_CHUNK_SENT) {
         pskv_window_deliver(&link->window, window_cost(op, chunk), traffic->context->now_us);
         link->num_sent--;
-        traffic->context->due.data |= link->queue.count > 0;
+        traffic->context->due.data |= link->queue.count > 0 || traffic->links->has_unequal_shares;
         return;
     }
     link->num_parked--;
@@ -167,33 +167,54 @@ static bool is_only_announced(const pskv_link *link, const pskv_op *op, uint32_t
            serial_of(op, chunk) == op->serial && request_bytes(op, chunk).size > 0;
 }
 
-static void fill_window(const pskv_traffic *traffic, pskv_link *link)
+static bool has_room(const pskv_link *link)
 {
-    size_t window_bytes = pskv_window_bytes(&link->window);
-    while (link->queue.count > 0 && pskv_window_used(&link->window) < window_bytes) {
-        pskv_queued first = link->queue.heap[0];
-        pskv_op *op = first.op;
-        if (link->queue.count > 2) /* next but one, unless priorities differ */
-            pskv_known_key_prefetch(link->queue.heap[2].op->key);
-        pskv_send_queue_pop(&link->queue);
-        pskv_wait_time_request(traffic->wait_time, link, op);
-        count_in(traffic, link, op, first.chunk,
-                 is_only_announced(link, op, first.chunk) ? PSKV_CHUNK_DEFERRED : PSKV_CHUNK_SENT);
-        send_piece(traffic, link, op, first.chunk);
-        first.chunk += op->key->spec.spread;
-        if (first.chunk < op->num_chunks && !first.alone)
-            pskv_send_queue_push(&link->queue, first);
-    }
+    return pskv_window_used(&link->window) < pskv_window_bytes(&link->window);
 }
 
+static inline void send_first(const pskv_traffic *traffic, pskv_link *link)
+{
+    pskv_queued first = link->queue.heap[0];
+    pskv_op *op = first.op;
+    if (link->queue.count > 2) /* next but one, unless priorities differ */
+        pskv_known_key_prefetch(link->queue.heap[2].op->key);
+    if (link->queue.count > 1 && link->queue.heap[1].op->codes)
+        pskv_feedback_prefetch(link->queue.heap[1].op);
+    pskv_send_queue_pop(&link->queue);
+    pskv_wait_time_request(traffic->wait_time, link, op);
+    count_in(traffic, link, op, first.chunk,
+             is_only_announced(link, op, first.chunk) ? PSKV_CHUNK_DEFERRED : PSKV_CHUNK_SENT);
+    send_piece(traffic, link, op, first.chunk);
+    first.chunk += op->key->spec.spread;
+    if (first.chunk < op->num_chunks && !first.alone)
+        pskv_send_queue_push(&link->queue, first);
+}
+
+/* The link whose first entry goes before those of all others; or NULL. */
+static pskv_link *next_in_order(const pskv_links *links)
+{
+    pskv_link *next = NULL;
+    for (pskv_link *link = links->all; link < links->all + links->num_links; link++)
+        if (link->up && link->queue.count > 0 &&
+            (!next || pskv_queued_goes_before(link->queue.heap, next->queue.heap)))
+            next = link;
+    return next;
+}
+
+/* TCP shares a host's link equally among its connections. So where the servers' shares differ,
+ * those with less would be served first, and the links of the others left part idle meanwhile.
+ * There all links send in one order, and wait for each other's windows. */
 void pskv_traffic_flush(const pskv_traffic *traffic)
 {
-    for (uint32_t server = 0; server < traffic->links->num_links; server++) {
-        pskv_link *link = &traffic->links->all[server];
-        if (!link->up)
-            continue;
-        fill_window(traffic, link);
-        pskv_builder_flush(&link->requests);
+    const pskv_links *links = traffic->links;
+    pskv_link *link;
+    while (links->has_unequal_shares && (link = next_in_order(links)) && has_room(link))
+        send_first(traffic, link);
+    for (link = links->all; link < links->all + links->num_links; link++) {
+        while (!links->has_unequal_shares && link->up && link->queue.count > 0 && has_room(link))
+            send_first(traffic, link);
+        if (link->up)
+            pskv_builder_flush(&link->requests);
     }
 }
 
@@ -322,7 +343,7 @@ static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv
         op->deferred_error = (pskv_deferred_error){PSKV_ERR_FULL, link->server};
     traffic->context->progress++;
     if (op->flags & PSKV_PIECE_PUSH)
-        traffic->context->stats.pushed_bytes += request_bytes(op, answer->chunk).size;
+        traffic->context->stats.pushed_bytes += op->codes ? pskv_key_push_bytes(&op->key->spec, answer->chunk) : request_bytes(op, answer->chunk).size;
 }
 
 static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
