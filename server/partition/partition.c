@@ -167,7 +167,7 @@ void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch
 
 bool pskv_partition_would_only_hold(const pskv_partition *partition, const pskv_data *batch)
 {
-    pskv_piece piece = batch->num_pieces == 1 ? pskv_data_piece(batch, 0) : (pskv_piece){0};
+    pskv_piece piece = batch->num_pieces > 0 ? pskv_data_piece(batch, 0) : (pskv_piece){0};
     pskv_stored_key *key = pskv_keys_find(&partition->keys, piece.key);
     const pskv_chunk *chunk = pskv_key_chunk(key, piece.chunk);
     if (!chunk || key->spec.mode != PSKV_MODE_SYNC || !(piece.flags & PSKV_PIECE_PUSH))
