@@ -64,7 +64,7 @@ static void defer(pskv_partition *partition, pskv_round *round, uint32_t rank)
     pskv_round_hold(partition, &request->bytes, (pskv_slice){0});
     pskv_slice_drop(&request->optimizer);
     pskv_round_set_state(round, request, PSKV_REQUEST_DEFERRED);
-    round->next_rank = round->num_ordered = 0;
+    round->next_rank = round->num_ordered = round->first_held = 0;
     partition->deferrals++;
 }
 

@@ -66,7 +66,7 @@ static void close_round(pskv_partition *partition, pskv_round *round)
         TAILQ_REMOVE(&partition->lingering, round, linger_link);
     pskv_round_enqueue(round, NULL);
     round->is_lingering = round->is_prompt = false;
-    round->next_rank = 0;
+    round->next_rank = round->first_held = 0;
     if (partition->num_spare * partition->config->num_workers >= MAX_SPARE_REQUESTS) {
         free(round);
         return;
@@ -181,14 +181,15 @@ static pskv_terms list_terms(const pskv_partition *partition, const pskv_round *
 void pskv_round_sum_ordered(pskv_partition *partition, pskv_round *round)
 {
     const pskv_chunk_store *store = round->chunk->store;
-    pskv_terms terms = list_terms(partition, round, 0, round->next_rank);
+    pskv_terms terms = list_terms(partition, round, round->first_held, round->next_rank);
     pskv_slice partial = store->kind->sum(store, &terms);
     if (!partial.owner) {
         pskv_partition_out_of_memory(partition, round->key);
         return;
     }
     pskv_round_hold(partition, &round->partial, partial);
-    for (pskv_request *each = round->requests; each < round->requests + round->next_rank; each++) {
+    for (; round->first_held < round->next_rank; round->first_held++) {
+        pskv_request *each = &round->requests[round->first_held];
         if (each->state != PSKV_REQUEST_HELD)
             continue;
         pskv_round_hold(partition, &each->bytes, (pskv_slice){0});
@@ -305,7 +306,7 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
         pskv_round_set_state(round, each, PSKV_REQUEST_READING);
     }
     pskv_round_hold(partition, &round->partial, (pskv_slice){0});
-    round->next_rank = round->num_ordered = 0;
+    round->next_rank = round->num_ordered = round->first_held = 0;
     if (!is_sync && !chunk->applied)
         chunk->applied = pskv_memory_new(partition->config->num_workers, sizeof *chunk->applied);
     ++*(is_sync ? &chunk->rounds : &chunk->applied[first]);

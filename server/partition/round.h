@@ -53,8 +53,9 @@ typedef struct pskv_round {
     pskv_stored_key *key;
     pskv_chunk *chunk;
     uint32_t count[PSKV_REQUEST_SUMMED + 1]; /* of the requests in each state */
-    /* Every rank below `next_rank` has pushed or sits out; `num_ordered` of them are held. */
-    uint32_t next_rank, num_ordered;
+    /* Every rank below `next_rank` has pushed or sits out. `num_ordered` of them are held, and none
+     * of those is below `first_held`. */
+    uint32_t next_rank, num_ordered, first_held;
     pskv_slice partial;
 
     TAILQ_ENTRY(pskv_round) link, linger_link, queue_link;
