@@ -2,6 +2,7 @@ server_core_sources = files(
   'backup_links.c',
   'dense/store.c',
   'dense/update.c',
+  'idle_sit_outs.c',
   'partition/copy.c',
   'partition/holding.c',
   'partition/keys.c',

@@ -5,6 +5,7 @@
 
 #include "server/backup_links.h"
 #include "server/dense/store.h"
+#include "server/idle_sit_outs.h"
 #include "server/table/store.h"
 
 typedef struct session {
@@ -26,6 +27,7 @@ struct pskv_server {
     place *places; /* by partition */
     pskv_turns turns;
     pskv_backup_links links;
+    pskv_idle_sit_outs sit_outs;
     session *sessions; /* of workers and observers, by rank */
     pskv_roster roster;
     pskv_slice standings; /* empty before the first roster */
@@ -57,6 +59,7 @@ pskv_server *pskv_server_new(const pskv_server_config *config)
     server->places = pskv_memory_new(config->num_partitions, sizeof *server->places);
     server->links.by_server = pskv_memory_new(config->num_servers, sizeof(pskv_backup_link));
     server->sessions = pskv_memory_new(config->num_workers + PSKV_MAX_OBSERVERS, sizeof(session));
+    server->sit_outs.by_rank = pskv_memory_new(config->num_workers, sizeof(pskv_piece));
     pskv_turns_init(&server->turns);
     pskv_outbox_init(&server->outbox, config->job_id, config->num_workers);
     STAILQ_INIT(&server->answers);
@@ -77,7 +80,13 @@ void pskv_server_free(pskv_server *server)
     free(server->places);
     free(server->links.by_server);
     free(server->sessions);
+    free(server->sit_outs.by_rank);
     free(server);
+}
+
+static void end_idleness(pskv_server *server)
+{
+    pskv_idle_sit_outs_hand_on(&server->sit_outs, &server->turns, server->config.num_workers);
 }
 
 /* A route with no port is no backup. */
@@ -131,6 +140,8 @@ static void assign(pskv_server *server, const pskv_assignment *order)
 void pskv_server_obey(pskv_server *server, const pskv_control *control)
 {
     const pskv_assignment *order = &control->assignment;
+    if (control->type == PSKV_ROSTER || control->type == PSKV_ASSIGN)
+        end_idleness(server);
     if (control->type == PSKV_ROSTER &&
         control->payload.size == server->config.num_workers * sizeof(pskv_standing)) {
         server->roster = control->roster;
@@ -170,6 +181,7 @@ bool pskv_server_next_dial(pskv_server *server, pskv_route *route)
 
 void pskv_server_link(pskv_server *server, uint32_t rank, bool up)
 {
+    end_idleness(server);
     server->links.by_server[rank].is_up = up;
     pskv_copy *copy;
     TAILQ_FOREACH (copy, &server->turns.copies, link)
@@ -200,6 +212,7 @@ static void take_log(pskv_server *server, uint64_t peer, pskv_data *data)
     place *own = &server->places[data->partition];
     uint32_t epoch = data->sender.incarnation;
     bool is_log = data->type == PSKV_LOG;
+    end_idleness(server);
     if (is_log && data->number == 1 &&
         (epoch > own->epoch || (epoch == own->epoch && !own->copy))) {
         drop_copy(server, own);
@@ -251,6 +264,33 @@ static void answer_ping(pskv_server *server, const pskv_data *ping)
     STAILQ_INSERT_TAIL(&server->answers, message, link);
 }
 
+/* Takes over a batch, or a checkpoint operation. */
+static void take_batch(pskv_server *server, pskv_data *batch)
+{
+    const pskv_sender *sender = &batch->sender;
+    if (batch->partition != PSKV_ALL_PARTITIONS || sender->rank >= server->config.num_workers) {
+        end_idleness(server);
+        deliver(primary_of(server, batch->partition), batch);
+        return;
+    }
+    if (pskv_idle_sit_outs_keep(&server->sit_outs, &server->turns, batch)) {
+        pskv_piece answer = {.chunk = PSKV_ALL_PARTITIONS,
+                             .version = pskv_data_piece(batch, 0).round,
+                             .flags = PSKV_PIECE_SIT_OUT};
+        pskv_outbox_answer(&server->outbox, sender->rank, sender->incarnation, answer,
+                           (pskv_slice){0});
+    } else {
+        end_idleness(server);
+        pskv_copy *copy;
+        TAILQ_FOREACH (copy, &server->turns.copies, link) {
+            pskv_data own = pskv_data_ref(batch);
+            own.partition = copy->partition;
+            deliver(copy->is_primary ? copy : NULL, &own);
+        }
+    }
+    pskv_data_clear(batch);
+}
+
 static bool dispatch(pskv_server *server, uint64_t peer, pskv_data *data)
 {
     if (data->sender.job_id != server->config.job_id || data->sender.incarnation == 0 ||
@@ -266,11 +306,11 @@ static bool dispatch(pskv_server *server, uint64_t peer, pskv_data *data)
     pskv_batch_cursor cursor = {0};
     if (data->type == PSKV_REQUESTS)
         for (pskv_data batch; pskv_data_next_batch(data, &cursor, &batch);)
-            deliver(primary_of(server, batch.partition), &batch);
+            take_batch(server, &batch);
     else if (data->type == PSKV_PING)
         answer_ping(server, data);
     else if (data->type >= PSKV_CHECKPOINT_OP && is_worker)
-        deliver(primary_of(server, data->partition), data);
+        take_batch(server, data);
     else
         return false;
     return true;
@@ -351,11 +391,9 @@ uint64_t pskv_server_deadline(const pskv_server *server)
 void pskv_server_flush(pskv_server *server, pskv_messages *messages)
 {
     pskv_message *message;
-    if (server->num_answering > 1) {
-        while ((message = pskv_messages_pop(&server->answers)))
-            pskv_outbox_add(&server->outbox, message);
-        pskv_outbox_flush(&server->outbox, &server->answers);
-    }
+    while (server->num_answering > 1 && (message = pskv_messages_pop(&server->answers)))
+        pskv_outbox_add(&server->outbox, message);
+    pskv_outbox_flush(&server->outbox, &server->answers);
     server->num_answering = 0;
     STAILQ_FOREACH (message, &server->answers, link)
         message->peer = server->sessions[message->peer].peer;

@@ -98,7 +98,8 @@ pskv_task *pskv_turns_next(pskv_turns *turns, uint64_t now_us)
             continue;
         copy->is_running = true;
         copy->had_events = !STAILQ_EMPTY(&copy->queued);
-        copy->turn.bytes = pskv_replica_turn_bytes(&copy->replica, &copy->queued, copy->queued_bytes);
+        copy->turn.bytes =
+            pskv_replica_turn_bytes(&copy->replica, &copy->queued, copy->queued_bytes);
         copy->queued_bytes = 0;
         STAILQ_CONCAT(&copy->running, &copy->queued);
         copy->now_us = now_us;

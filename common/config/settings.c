@@ -219,9 +219,8 @@ pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
     if (config.io_threads < 0)
         config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(cores / 2, 4));
     /* Beyond the window, there is room for replies to rounds that ended together. */
-    config.shared_bytes = settings->tcp_only
-                              ? 0
-                              : 2 * pskv_settings_shared_window_bytes(settings) + MIB;
+    config.shared_bytes =
+        settings->tcp_only ? 0 : 2 * pskv_settings_shared_window_bytes(settings) + MIB;
     return config;
 }
 

@@ -60,4 +60,3 @@ void pskv_member_fail(pskv_member *member, const pskv_error *cause, uint64_t now
 void pskv_member_complete_route(const pskv_member *member, pskv_route *route);
 /* Puts this node's name before the message of `error`. */
 void pskv_member_sign(const pskv_member *member, pskv_error *error);
-

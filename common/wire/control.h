@@ -214,7 +214,7 @@ typedef struct pskv_control {
             uint32_t generation;
             bool
                 was_alone; /* it saved or restored while others, who did not, went on with rounds */
-            uint64_t slow_rate; /* bytes a second, if the links between hosts are slow; or 0 */
+            uint64_t slow_rate;      /* bytes a second, if the links between hosts are slow; or 0 */
             bool has_unequal_shares; /* of the dense keys, among the servers */
         };
         struct {

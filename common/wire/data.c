@@ -169,14 +169,21 @@ bool pskv_data_next_batch(const pskv_data *data, pskv_batch_cursor *cursor, pskv
     size_t bytes = data->num_batches == 1 ? data->payload.size : bytes_of_pieces(batch);
     batch->payload = (pskv_slice){0};
     if (bytes > 0)
-        batch->payload = (pskv_slice){pskv_buffer_ref(data->payload.owner),
-                                      data->payload.data + cursor->offset, bytes};
-    pskv_buffer_ref(data->header);
-    pskv_buffer_ref(data->optimizers);
-    pskv_buffer_ref(data->specs);
+        batch->payload =
+            (pskv_slice){data->payload.owner, data->payload.data + cursor->offset, bytes};
+    pskv_data_ref(batch);
     cursor->piece += size.num_pieces;
     cursor->offset += bytes;
     return true;
+}
+
+pskv_data pskv_data_ref(const pskv_data *data)
+{
+    pskv_buffer_ref(data->optimizers);
+    pskv_buffer_ref(data->specs);
+    pskv_buffer_ref(data->header);
+    pskv_buffer_ref(data->payload.owner);
+    return *data;
 }
 
 void pskv_data_clear(pskv_data *data)

@@ -78,8 +78,8 @@ enum {
     PSKV_PIECE_DEFERRED = 1 << 13,
     PSKV_PIECE_INVITED = 1 << 14,
     PSKV_PIECE_INTERIM = PSKV_PIECE_RECEIPT | PSKV_PIECE_DEFERRED | PSKV_PIECE_INVITED,
-    /* Not about a key: see pskv_sit_out_kind. `chunk` is the partition, `round` counts the worker's
-     * such pieces to it, and the answer has that count as its version. */
+    /* Not about a key: see pskv_sit_out_kind. `round` grows with each such piece of the worker's.
+     * The answer has that as its version, and its batch's partition as its chunk. */
     PSKV_PIECE_SIT_OUT = 1 << 15,
 };
 
@@ -109,6 +109,9 @@ typedef struct pskv_piece {
 } pskv_piece;
 _Static_assert(sizeof(pskv_piece) == 40, "pieces have no padding");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "pieces and tensors are little-endian");
+
+/* A batch for every partition that its server is the primary of. */
+#define PSKV_ALL_PARTITIONS UINT32_MAX
 
 /* A batch, as a message lists it. */
 typedef struct pskv_batch_size {
@@ -158,6 +161,8 @@ bool pskv_data_decode(const pskv_message *message, pskv_data *data);
 /* Sets `batch` to the next batch of decoded requests, with references of its own. False after the
  * last. */
 bool pskv_data_next_batch(const pskv_data *data, pskv_batch_cursor *cursor, pskv_data *batch);
+/* A copy with references of its own. */
+pskv_data pskv_data_ref(const pskv_data *data);
 void pskv_data_clear(pskv_data *data);
 
 static inline pskv_piece pskv_data_piece(const pskv_data *data, size_t index)

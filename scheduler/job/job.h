@@ -58,7 +58,7 @@ typedef struct pskv_job {
     uint64_t now_us, created_us, deadline_us;
     uint64_t end_by_us; /* of an ending job, even if some nodes have not left */
     uint64_t slow_rate; /* bytes a second, if rank 0 found the links slow before the start; or 0 */
-    bool has_unequal_shares; /* of the dense keys, among the servers */
+    bool has_unequal_shares;        /* of the dense keys, among the servers */
     pskv_messages outbox, sendable; /* the first may have to wait for the journal */
 
     pskv_node *workers, *servers; /* one array of `num_nodes`, workers first */

@@ -260,7 +260,7 @@ static void start(const pskv_job *job, pskv_node *node)
     pskv_node_send(node, &(pskv_control){.type = PSKV_START,
                                          .generation = job->generation,
                                          .slow_rate = job->slow_rate,
- .has_unequal_shares = job->has_unequal_shares});
+                                         .has_unequal_shares = job->has_unequal_shares});
 }
 
 void pskv_membership_ready(pskv_job *job, pskv_node *worker)

@@ -55,26 +55,27 @@ static void go_on_everywhere(pskv_partition *partition)
     }
 }
 
-static void sit_out(pskv_partition *partition, const pskv_arrival *arrival)
+void pskv_partition_sit_out(pskv_partition *partition, uint32_t rank, const pskv_piece *piece,
+                            pskv_slice keys)
 {
-    pskv_worker_state *worker = &partition->attendance.workers[arrival->rank];
-    bool is_first = arrival->piece.detail != PSKV_SITS_OUT_KEYS;
-    if (arrival->piece.round <= worker->last_sit_out)
+    pskv_worker_state *worker = &partition->attendance.workers[rank];
+    bool is_first = piece->detail != PSKV_SITS_OUT_KEYS;
+    if (piece->round <= worker->last_sit_out)
         return;
-    worker->last_sit_out = arrival->piece.round;
+    worker->last_sit_out = piece->round;
     if (is_first) {
-        worker->sat_out = arrival->piece.generation + 1;
-        worker->is_closing = arrival->piece.detail == PSKV_SITS_OUT_FOR_GOOD;
+        worker->sat_out = piece->generation + 1;
+        worker->is_closing = piece->detail == PSKV_SITS_OUT_FOR_GOOD;
     }
-    for (size_t i = 0; i < arrival->bytes.size / sizeof(uint32_t); i++) {
+    for (size_t i = 0; i < keys.size / sizeof(uint32_t); i++) {
         uint32_t id;
-        memcpy(&id, arrival->bytes.data + i * sizeof id, sizeof id);
+        memcpy(&id, keys.data + i * sizeof id, sizeof id);
         pskv_stored_key *key = pskv_keys_find(&partition->keys, id);
         if (!key)
             continue;
         if (!key->busy_in)
             key->busy_in = pskv_memory_new(partition->config->num_workers, sizeof *key->busy_in);
-        key->busy_in[arrival->rank] = is_first ? worker->sat_out : 0;
+        key->busy_in[rank] = is_first ? worker->sat_out : 0;
         for (uint32_t chunk = 0; !is_first && chunk < key->num_chunks; chunk++)
             if (key->chunks[chunk].open)
                 go_on(partition, key->chunks[chunk].open);
@@ -111,7 +112,8 @@ static void take_arrival(pskv_partition *partition, const pskv_data *batch, pskv
 {
     const pskv_piece *piece = &arrival->piece;
     if (piece->flags & PSKV_PIECE_SIT_OUT) {
-        sit_out(partition, arrival);
+        pskv_partition_sit_out(partition, arrival->rank, piece, arrival->bytes);
+        arrival->piece.chunk = partition->keys.partition;
         pskv_request_acknowledge(partition, arrival, PSKV_PIECE_SIT_OUT);
         return;
     }

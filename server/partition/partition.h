@@ -66,7 +66,11 @@ static inline bool pskv_partition_lacks(const pskv_partition *partition, const p
 /* Borrows a batch from a worker that it hears. With `may_reply`, answers may overwrite the reply
  * buffer of its payload. */
 void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch, bool may_reply);
-/* Whether the batch, to judge by its first piece, would only wait for others, which costs little. */
+/* Takes a PSKV_PIECE_SIT_OUT, whose bytes are `keys`, and does not answer it. */
+void pskv_partition_sit_out(pskv_partition *partition, uint32_t rank, const pskv_piece *piece,
+                            pskv_slice keys);
+/* Whether the batch, to judge by its first piece, would only wait for others, which costs little.
+ */
 bool pskv_partition_would_only_hold(const pskv_partition *partition, const pskv_data *batch);
 /* Does nothing with a roster that it has seen. There is a standing for every rank. */
 void pskv_partition_take_roster(pskv_partition *partition, pskv_roster roster,

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import time
 from pathlib import Path
 
 import ml_dtypes
@@ -11,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import pskv
-from harness import LONG_JOB_S, wait_until
+from harness import LONG_JOB_S
 from reference import noise
 
 DTYPES = [np.float32, np.float64, np.float16, ml_dtypes.bfloat16, np.int32, np.int64]

@@ -66,8 +66,7 @@ void pskv_links_size_window(const pskv_links *links, pskv_link *link)
     pskv_window *window = &link->window;
     window->least_bytes = links->first_window.least_bytes;
     if (link->reach == PSKV_REACH_SHARED_MEMORY) {
-        window->least_bytes =
-            links->shared_window_bytes;
+        window->least_bytes = links->shared_window_bytes;
         pskv_window_note_trip(window, 0); /* so it never outgrows the shared memory */
     } else if (link->reach == PSKV_REACH_OTHER_HOST && links->slow_rate && !links->window_is_set) {
         uint64_t share = links->slow_rate / (PSKV_SECOND / SLOW_QUEUE_US) / links->num_links;

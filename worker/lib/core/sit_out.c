@@ -16,43 +16,71 @@ void pskv_sit_outs_list(pskv_sit_outs *self, const pskv_known_key *key)
     }
 }
 
-/* Sends the partition's list of keys, and empties it. */
-static void send_list(pskv_sit_outs *self, uint32_t partition, pskv_sit_out_kind kind)
+/* Makes the partition's next piece of its list of keys, and empties that. */
+static void prepare(pskv_sit_outs *self, uint32_t partition, pskv_sit_out_kind kind)
 {
     pskv_sit_out *own = &self->partitions[partition];
-    self->num_unanswered += !own->unanswered;
-    pskv_buffer_unref(own->unanswered);
-    own->unanswered = pskv_memory_must_have(
-        pskv_buffer_copy(own->listed_keys, own->num_listed_keys * sizeof(uint32_t)));
+    self->num_unanswered += !own->is_unanswered;
+    own->is_unanswered = true;
+    pskv_slice_drop(&own->keys);
+    if (own->num_listed_keys > 0)
+        own->keys = pskv_slice_of(pskv_memory_must_have(
+            pskv_buffer_copy(own->listed_keys, own->num_listed_keys * sizeof(uint32_t))));
     self->num_listed -= own->num_listed_keys;
     own->num_listed_keys = 0;
-    own->piece = (pskv_piece){.chunk = partition,
-                              .generation = self->context->generation,
-                              .round = own->piece.round + 1,
+    own->piece = (pskv_piece){.generation = self->context->generation,
+                              .round = self->number,
                               .flags = PSKV_PIECE_SIT_OUT,
                               .detail = kind};
-    pskv_sit_outs_resend(self, partition);
 }
 
-void pskv_sit_outs_take_answer(pskv_sit_outs *self, uint32_t partition, uint64_t number)
+static void send_on(pskv_sit_outs *self, pskv_link *link, const pskv_sit_out *own,
+                    uint32_t partition)
 {
-    pskv_sit_out *own =
-        partition < self->links->num_partitions ? &self->partitions[partition] : NULL;
-    if (!own || !own->unanswered || number != own->piece.round)
+    if (!own->is_unanswered || !link->up)
         return;
-    pskv_buffer_unref(own->unanswered);
-    own->unanswered = NULL;
+    pskv_builder_add_request(&link->requests, own->piece, own->keys,
+                             &(pskv_request_extras){.partition = partition});
+    self->context->due.data = true;
+}
+
+static void take_answer(pskv_sit_outs *self, pskv_sit_out *own, uint64_t number)
+{
+    if (!own->is_unanswered || number != own->piece.round)
+        return;
+    own->is_unanswered = false;
+    pskv_slice_drop(&own->keys);
     self->num_unanswered--;
     self->context->progress++;
     self->context->due.data |= own->num_listed_keys > 0;
+}
+
+void pskv_sit_outs_take_answer(pskv_sit_outs *self, const pskv_link *link, uint32_t partition,
+                               uint64_t number)
+{
+    const pskv_links *links = self->links;
+    if (partition < links->num_partitions)
+        take_answer(self, &self->partitions[partition], number);
+    for (uint32_t i = 0; partition == PSKV_ALL_PARTITIONS && i < links->num_partitions; i++)
+        if (links->of_partition[i] == link)
+            take_answer(self, &self->partitions[i], number);
 }
 
 void pskv_sit_outs_begin(pskv_sit_outs *self, bool closing)
 {
     if (!pskv_sit_outs_are_needed(self))
         return;
-    for (uint32_t partition = 0; partition < self->links->num_partitions; partition++)
-        send_list(self, partition, closing ? PSKV_SITS_OUT_FOR_GOOD : PSKV_SITS_OUT_GENERATION);
+    const pskv_links *links = self->links;
+    /* With replicas partitions move, so a server might answer for others than were meant. */
+    bool is_for_all = self->num_listed == 0 && self->context->member.welcome.replicas == 1;
+    self->number++;
+    for (uint32_t partition = 0; partition < links->num_partitions; partition++) {
+        prepare(self, partition, closing ? PSKV_SITS_OUT_FOR_GOOD : PSKV_SITS_OUT_GENERATION);
+        if (!is_for_all)
+            pskv_sit_outs_resend(self, partition);
+    }
+    for (uint32_t server = 0; is_for_all && server < links->num_links; server++)
+        send_on(self, &links->all[server], self->partitions, PSKV_ALL_PARTITIONS);
 }
 
 void pskv_sit_outs_flush(pskv_sit_outs *self)
@@ -60,27 +88,24 @@ void pskv_sit_outs_flush(pskv_sit_outs *self)
     for (uint32_t partition = 0; partition < self->links->num_partitions && self->num_listed > 0;
          partition++) {
         const pskv_sit_out *own = &self->partitions[partition];
-        if (own->num_listed_keys > 0 && !own->unanswered &&
-            self->links->of_partition[partition]->up)
-            send_list(self, partition, PSKV_SITS_OUT_KEYS);
+        if (own->num_listed_keys > 0 && !own->is_unanswered &&
+            self->links->of_partition[partition]->up) {
+            self->number++;
+            prepare(self, partition, PSKV_SITS_OUT_KEYS);
+            pskv_sit_outs_resend(self, partition);
+        }
     }
 }
 
 void pskv_sit_outs_resend(pskv_sit_outs *self, uint32_t partition)
 {
-    const pskv_sit_out *own = &self->partitions[partition];
-    pskv_link *link = self->links->of_partition[partition];
-    if (!own->unanswered || !link->up)
-        return;
-    pskv_builder_add_request(&link->requests, own->piece, pskv_slice_of(own->unanswered),
-                             &(pskv_request_extras){.partition = partition});
-    self->context->due.data = true;
+    send_on(self, self->links->of_partition[partition], &self->partitions[partition], partition);
 }
 
 bool pskv_sit_outs_are_told(const pskv_sit_outs *self, uint32_t partition)
 {
     const pskv_sit_out *own = &self->partitions[partition];
-    return !own->unanswered && own->num_listed_keys == 0;
+    return !own->is_unanswered && own->num_listed_keys == 0;
 }
 
 void pskv_sit_outs_end(pskv_sit_outs *self)
@@ -93,7 +118,7 @@ void pskv_sit_outs_end(pskv_sit_outs *self)
 void pskv_sit_outs_clear(pskv_sit_outs *self)
 {
     for (uint32_t partition = 0; partition < self->links->num_partitions; partition++) {
-        pskv_buffer_unref(self->partitions[partition].unanswered);
+        pskv_slice_drop(&self->partitions[partition].keys);
         free(self->partitions[partition].listed_keys);
     }
     free(self->partitions);

@@ -9,9 +9,10 @@
 #include "worker/lib/core/link.h"
 
 typedef struct pskv_sit_out {
-    pskv_piece piece;        /* the latest; a partition is sent one at a time */
-    pskv_buffer *unanswered; /* its bytes, until it is answered */
-    uint32_t *listed_keys;   /* for the next piece */
+    pskv_piece piece; /* the latest; a partition is sent one at a time */
+    pskv_slice keys;  /* its bytes, until it is answered */
+    bool is_unanswered;
+    uint32_t *listed_keys; /* for the next piece */
     size_t num_listed_keys, listed_keys_capacity;
 } pskv_sit_out;
 
@@ -20,6 +21,7 @@ typedef struct pskv_sit_outs {
     pskv_links *links;
     pskv_sit_out *partitions;
     size_t num_unanswered, num_listed; /* over all partitions */
+    uint64_t number;                   /* of the latest piece */
 } pskv_sit_outs;
 
 /* Whether rounds wait for this worker at all. If not, it tells the partitions nothing. */
@@ -34,7 +36,8 @@ void pskv_sit_outs_list(pskv_sit_outs *self, const pskv_known_key *key);
 void pskv_sit_outs_begin(pskv_sit_outs *self, bool closing);
 /* Sits out the keys that were listed since, on each partition that can be told now. */
 void pskv_sit_outs_flush(pskv_sit_outs *self);
-void pskv_sit_outs_take_answer(pskv_sit_outs *self, uint32_t partition, uint64_t number);
+void pskv_sit_outs_take_answer(pskv_sit_outs *self, const pskv_link *link, uint32_t partition,
+                               uint64_t number);
 void pskv_sit_outs_resend(pskv_sit_outs *self, uint32_t partition);
 /* Whether the partition has acknowledged all that there is to tell it. */
 bool pskv_sit_outs_are_told(const pskv_sit_outs *self, uint32_t partition);

@@ -343,7 +343,9 @@ static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv
         op->deferred_error = (pskv_deferred_error){PSKV_ERR_FULL, link->server};
     traffic->context->progress++;
     if (op->flags & PSKV_PIECE_PUSH)
-        traffic->context->stats.pushed_bytes += op->codes ? pskv_key_push_bytes(&op->key->spec, answer->chunk) : request_bytes(op, answer->chunk).size;
+        traffic->context->stats.pushed_bytes +=
+            op->codes ? pskv_key_push_bytes(&op->key->spec, answer->chunk)
+                      : request_bytes(op, answer->chunk).size;
 }
 
 static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
@@ -406,7 +408,8 @@ bool pskv_traffic_take_answers(const pskv_traffic *traffic, pskv_link *link, con
         const uint8_t *bytes = answer.bytes ? data->payload.data + offset : NULL;
         offset += answer.bytes;
         if (answer.flags & PSKV_PIECE_SIT_OUT) {
-            pskv_sit_outs_take_answer(traffic->queues->sit_outs, answer.chunk, answer.version);
+            pskv_sit_outs_take_answer(traffic->queues->sit_outs, link, answer.chunk,
+                                      answer.version);
             continue;
         }
         pskv_op *op = find_op(traffic, link, &answer);
