@@ -100,9 +100,10 @@ static void pass_on(pskv_partition *partition, const pskv_data *data)
 {
     pskv_data passed = *data;
     uint32_t to = data->checkpoint_op.rank;
-    const pskv_standing *standing =
-        to < partition->config->num_workers ? &partition->attendance.workers[to].standing : NULL;
-    if (standing && standing->incarnation > 0 && standing->first_generation <= data->generation) {
+    pskv_standing standing = {0};
+    if (to < partition->config->num_workers)
+        standing = partition->attendance.workers[to].standing;
+    if (standing.incarnation > 0 && standing.first_generation <= data->generation) {
         passed.checkpoint_op.rank = data->sender.rank;
     } else if (data->type == PSKV_CHECKPOINT_OP) {
         to = data->sender.rank;

@@ -116,7 +116,7 @@ static void start(void)
 
 static void allot(const rig_server *server, uint64_t bytes)
 {
-    pskv_server_obey(server->core, &(pskv_control){PSKV_ALLOT, .allotment = {bytes, bytes}});
+    pskv_server_obey(server->core, &(pskv_control){PSKV_ALLOT, .allotment = {bytes, bytes, 0}});
 }
 
 static void kill_rank_0(void)

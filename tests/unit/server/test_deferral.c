@@ -228,7 +228,7 @@ static void reconnect(job *self)
 static void allot(job *self, uint64_t bytes)
 {
     pskv_server_obey(self->rig.primary.core,
-                     &(pskv_control){PSKV_ALLOT, .allotment = {bytes, AMPLE_BYTES}});
+                     &(pskv_control){PSKV_ALLOT, .allotment = {bytes, AMPLE_BYTES, 0}});
 }
 
 static void disturb(job *self)
