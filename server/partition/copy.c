@@ -143,6 +143,8 @@ pskv_chunk *pskv_partition_code_chunk(pskv_codec *codec, pskv_partition *partiti
         pskv_key_clear(&read);
         codec->failed |= !chunk || !pskv_partition_lacks(partition, chunk);
     }
+    if (!chunk)
+        return NULL;
     if (is_ready && !codec->failed)
         chunk->store->kind->copy(chunk->store, codec, progress);
     pskv_codec_bool(codec, &progress->has_more);

@@ -21,6 +21,7 @@ typedef enum move_type {
     OPEN,
     INIT,
     FIND,
+    RESERVE,
     REQUEST,
     WAIT_ALL,
     COMPUTE,
@@ -115,6 +116,8 @@ static void plan_step(sim_actor *actor, uint32_t generation, uint32_t pushes)
             add_request(actor, keys[i], generation, pushes, PSKV_PIECE_PULL, false);
         if (roll(actor, 5) == 0)
             add_request(actor, keys[i], generation, pushes, 0, false);
+        else if (roll(actor, 10) == 0)
+            add(actor, RESERVE, keys[i], generation);
     }
     if (roll(actor, 3))
         add(actor, WAIT_ALL, 0, generation);
@@ -296,6 +299,8 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
     } else if (next->type == FIND) {
         /* The name is borrowed through this pointer only while the call starts. */
         pskv_client_find(actor->client, &name, 1, 0, &request->call, NULL);
+    } else if (next->type == RESERVE) {
+        sim_request_reserve(request, actor->client);
     } else if (next->type == REQUEST) {
         sim_request_start(request, actor->client, (int32_t)roll(actor, 3));
         if (!request->call)

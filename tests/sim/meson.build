@@ -11,6 +11,8 @@ faults = {
   'repeated push': ['server/partition/request.c',
                     '/bool repeat = /s/= /= key->spec.mode != PSKV_MODE_SYNC ? false : /;' +
                     's/piece->round > applied ||/false ||/', 'pushes of worker'],
+  'reply over a logged push': ['server/replica/replica.c', 's/data, !replica->primary)/data, true)/',
+                               'worker'],
   'read in a restore': ['server/replica/replica.c', 's/observers_wait = .*/observers_wait = false;/',
                         'the observer'],
   'read across a restore': ['worker/lib/core/key_queue.c',

@@ -47,6 +47,16 @@ static void set_rule(const sim_request *request, pskv_client *client, const sim_
               &error);
 }
 
+void sim_request_reserve(sim_request *request, pskv_client *client)
+{
+    const char *name = request->script->keys[request->key].name;
+    pskv_optimizer adam = PSKV_OPTIMIZER_INIT;
+    pskv_optimizer_defaults(PSKV_RULE_ADAM, &adam, NULL);
+    pskv_slice needs;
+    if (pskv_rules_list_needs(pskv_client_keys(client), &name, 1, &adam, &needs, NULL) == PSKV_OK)
+        request->call = pskv_client_ask_for_room(client, needs, name);
+}
+
 void sim_request_init(sim_request *request, pskv_client *client, bool first_rows)
 {
     static const pskv_mode modes[] = {PSKV_MODE_SYNC, PSKV_MODE_SYNC, PSKV_MODE_STALE,

@@ -33,5 +33,7 @@ typedef struct sim_request {
 void sim_request_start(sim_request *request, pskv_client *client, int32_t priority);
 /* Starts the key's init. For a table, call it again, if the first call says to give rows. */
 void sim_request_init(sim_request *request, pskv_client *client, bool first_rows);
+/* Asks for room for a heavier rule, if the key could have one. */
+void sim_request_reserve(sim_request *request, pskv_client *client);
 /* Checks the results of a call that has completed. */
 void sim_request_check(const sim_request *request, pskv_status status);
