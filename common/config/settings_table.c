@@ -106,8 +106,8 @@ const pskv_option pskv_settings_table[] = {
              "shared out"},
     {"placement", "PSKV_PLACEMENT", AT(CHOICE, even_placement), "links", .choices = "links|even",
      .audience = SCHEDULER,
-     .help = "links gives servers that share a host with workers less of each dense key, so that "
-             "all hosts' links carry as much"},
+     .help = "links shares dense keys out so that the busiest host's link carries least: as a "
+             "rule, servers that share a host with workers get less"},
     {"window-bytes", "PSKV_WINDOW_BYTES", AT(BYTES, window_bytes), .min = KIB, .max = 1024 * MIB,
      .audience = WORKER | SERVER,
      .help = "Bytes in flight from a worker to each server; unset, it follows the link's speed "

@@ -13,6 +13,7 @@
 /* Chunks start on a cache line in every dtype. */
 #define ALIGN_ELEMENTS 32
 #define FEWEST_EVICTING_ROWS 1024
+#define EVICTING_CHUNKS_PER_SERVER 4
 /* A message costs as much as a few hundred KiB do, so chunks are large. But a worker has at least
  * one on its way to each server, and must have memory for them all. */
 #define LARGEST_CHUNK_BYTES ((uint64_t)1 << 20)
@@ -112,7 +113,7 @@ static void cut_dense(const pskv_registry *self, uint32_t period, pskv_key_spec 
         (uint32_t)PSKV_MIN(divide_up(PSKV_MAX(spec->count, 1), spec->chunk_elements), UINT32_MAX);
 }
 
-/* A table has a chunk in every partition, unless it is to stay small. */
+/* A table has a chunk in every partition, unless it evicts. */
 static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, pskv_error *error)
 {
     uint64_t rows_that_fit = spec->max_bytes / pskv_key_row_cost(spec);
@@ -128,10 +129,13 @@ static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, psk
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "table %s: max_bytes is less than the %zu bytes that one row takes",
                          pskv_quote(spec->name).text, pskv_key_row_cost(spec));
-    /* Each chunk evicts by itself, which is fair to hot rows only if it has many. */
-    uint64_t chunks = PSKV_MIN(spec->num_chunks, PSKV_MAX(1, rows_that_fit / FEWEST_EVICTING_ROWS));
+    /* Each chunk evicts by itself, which is fair to hot rows only if it has many. A saved table
+     * that is full fits only one that is cut as it was, so these numbers cannot change. */
     uint32_t num_servers = self->job->num_servers;
-    spec->num_chunks = (uint32_t)(chunks < num_servers ? chunks : chunks - chunks % num_servers);
+    spec->num_chunks = PSKV_MIN(spec->num_chunks, num_servers * EVICTING_CHUNKS_PER_SERVER);
+    if (rows_that_fit / spec->num_chunks < FEWEST_EVICTING_ROWS)
+        spec->num_chunks =
+            (uint32_t)PSKV_MAX(1, PSKV_MIN(num_servers, rows_that_fit / FEWEST_EVICTING_ROWS));
     return PSKV_OK;
 }
 

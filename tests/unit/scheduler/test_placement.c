@@ -228,7 +228,23 @@ static void room_comes_before_balance(void)
             }
 }
 
-UNIT_CASES(UNIT_CASE(servers_have_equal_counts_and_each_period_suits_the_links),
+/* Or a full table of a checkpoint in format 1 would lose rows on the servers that saved it. */
+static void tables_that_evict_keep_their_chunks(void)
+{
+    const uint32_t rows[] = {1, 2047, 2048, 12287, 12288, 1 << 24}, chunks[] = {1, 1, 2, 3, 12, 12};
+    cluster *c = deal(2, 3, 0, (pskv_settings){0});
+    for (size_t i = 0; i < PSKV_COUNT(rows); i++) {
+        pskv_key_spec table = key_of(4);
+        table.table = true;
+        table.max_bytes = (uint64_t)rows[i] * pskv_key_row_cost(&table);
+        CU_ASSERT_EQUAL(pskv_placement_plan(&c->registry, &table, NULL), PSKV_OK);
+        CU_ASSERT_EQUAL(table.num_chunks, chunks[i]);
+    }
+    dismiss(c);
+}
+
+UNIT_CASES(UNIT_CASE(tables_that_evict_keep_their_chunks),
+           UNIT_CASE(servers_have_equal_counts_and_each_period_suits_the_links),
            UNIT_CASE(keys_of_all_sizes_load_the_servers_by_their_shares),
            UNIT_CASE(room_comes_before_balance), UNIT_CASE(the_key_after_the_last_is_refused),
            UNIT_CASE(chunks_suit_the_links_unless_they_are_set))

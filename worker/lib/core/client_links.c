@@ -39,6 +39,10 @@ void pskv_client_take_route(pskv_client *client, const pskv_route *route, pskv_s
 {
     if (route->server >= client->links.num_links || client->context.failed)
         return;
+    /* No link is dialled before the last route has come, however late that is. */
+    for (uint32_t server = 0; !is_routed(&client->links) && server < client->links.num_links;
+         server++)
+        client->health.servers[server].quiet_since_us = client->context.now_us;
     pskv_health_route(&client->health, route);
     for (size_t i = 0; i < partitions.size / sizeof(uint32_t); i++) {
         uint32_t partition;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "worker/lib/core/feedback.h"
 #include "worker/lib/core/row_batch.h"
@@ -261,10 +262,11 @@ void pskv_traffic_move(const pskv_traffic *traffic, uint32_t partition, pskv_lin
 void pskv_traffic_tick(pskv_traffic *traffic)
 {
     pskv_context *context = traffic->context;
+    uint64_t wait_us = PSKV_MIN(PSKV_SECOND, context->member.patience.silence_us / 10);
     pskv_call *call;
     TAILQ_FOREACH (call, &traffic->queues->calls->awaited, awaited_link)
         if (pskv_call_may_be_copied_late(call) &&
-            context->now_us >= call->deferred_since_us + context->member.patience.silence_us / 10)
+            context->now_us >= call->deferred_since_us + wait_us)
             traffic->has_copied_late = context->due.calls = call->must_copy = true;
 }
 
