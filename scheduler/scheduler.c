@@ -17,7 +17,7 @@ struct pskv_scheduler {
     pskv_job job;
     pskv_partition_map partitions;
     pskv_registry registry;
-    pskv_collectives collectives;
+    pskv_job_collectives collectives;
     pskv_deadlock deadlock;
     pskv_membership membership;
     pskv_journal journal;

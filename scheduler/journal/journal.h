@@ -12,7 +12,7 @@ typedef struct pskv_journal {
     pskv_job *job; /* borrowed, as are the other parts that the entries describe */
     pskv_partition_map *partitions;
     pskv_registry *registry;
-    pskv_collectives *collectives;
+    pskv_job_collectives *collectives;
     pskv_deadlock *deadlock;
     pskv_messages held; /* until the entry that is being written is durable */
 } pskv_journal;

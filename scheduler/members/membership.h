@@ -8,7 +8,7 @@ typedef struct pskv_membership {
     pskv_job *job; /* borrowed, as are the next four */
     pskv_partition_map *partitions;
     pskv_registry *registry;
-    pskv_collectives *collectives;
+    pskv_job_collectives *collectives;
     pskv_deadlock *deadlock;
     pskv_map nodes_by_peer;
     pskv_error last_refusal;

@@ -10,7 +10,7 @@
 #define MARK_GAP_US PSKV_SECOND
 #define LONGEST_MARK_GAP_US (60 * PSKV_SECOND)
 
-void pskv_monitor_init(pskv_monitor *self, const pskv_collectives *collectives, double stall_s)
+void pskv_monitor_init(pskv_monitor *self, const pskv_job_collectives *collectives, double stall_s)
 {
     *self = (pskv_monitor){collectives->job, collectives->partitions, collectives->registry,
                            collectives, .stall_us = (uint64_t)(stall_s * 1e6)};

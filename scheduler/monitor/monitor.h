@@ -51,13 +51,13 @@ struct pskv_monitor {
     pskv_job *job; /* borrowed, as are the next three */
     const pskv_partition_map *partitions;
     const pskv_registry *registry;
-    const pskv_collectives *collectives;
+    const pskv_job_collectives *collectives;
     pskv_history history;
     uint64_t stall_us, next_stall_check_us;
     uint64_t stall_told_us; /* how long the stall had lasted when it was last logged, or 0 */
 };
 
-void pskv_monitor_init(pskv_monitor *self, const pskv_collectives *collectives, double stall_s);
+void pskv_monitor_init(pskv_monitor *self, const pskv_job_collectives *collectives, double stall_s);
 void pskv_monitor_clear(pskv_monitor *self);
 
 /* Takes over the arrays of a worker's or a server's `stats`. */

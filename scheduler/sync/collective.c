@@ -6,31 +6,32 @@
 #include "common/base/memory.h"
 #include "common/wire/gather.h"
 
-void pskv_collective_init(pskv_collectives *self, pskv_registry *registry)
+void pskv_collective_init(pskv_job_collectives *self, pskv_registry *registry)
 {
-    *self = (pskv_collectives){registry->job, registry->partitions, .registry = registry};
+    *self = (pskv_job_collectives){registry->job, registry->partitions, .registry = registry};
     self->calls = pskv_memory_new(self->job->num_workers, sizeof *self->calls);
 }
 
-void pskv_collective_clear(pskv_collectives *self)
+void pskv_collective_clear(pskv_job_collectives *self)
 {
     for (uint32_t rank = 0; rank < self->job->num_workers; rank++)
         pskv_buffer_unref(self->calls[rank].gathered);
     free(self->calls);
 }
 
-static pskv_collective_call *call_of(const pskv_collectives *self, const pskv_node *worker)
+static pskv_collective_call *call_of(const pskv_job_collectives *self, const pskv_node *worker)
 {
     return &self->calls[worker->rank];
 }
 
-bool pskv_collective_has_closed(const pskv_collectives *self, const pskv_node *node)
+bool pskv_collective_has_closed(const pskv_job_collectives *self, const pskv_node *node)
 {
     return node->role == PSKV_WORKER && call_of(self, node)->arrived &&
            call_of(self, node)->kind == PSKV_CLOSE;
 }
 
-void pskv_collective_enter(pskv_collectives *self, pskv_node *worker, const pskv_control *control)
+void pskv_collective_enter(pskv_job_collectives *self, pskv_node *worker,
+                           const pskv_control *control)
 {
     call_of(self, worker)->rounds = control->rounds;
     if (worker->entered)
@@ -47,7 +48,8 @@ static void fail_for_memory(pskv_job *job)
                   job->host);
 }
 
-void pskv_collective_gather(pskv_collectives *self, pskv_node *worker, const pskv_control *control)
+void pskv_collective_gather(pskv_job_collectives *self, pskv_node *worker,
+                            const pskv_control *control)
 {
     if (!pskv_gather_add_part(&call_of(self, worker)->gathered, control->gather.offset,
                               control->gather.total, control->payload))
@@ -62,7 +64,7 @@ static void drop_gathered(pskv_collective_call *call)
     call->gathered_bytes = call->journaled_bytes = 0;
 }
 
-static pskv_buffer *pack_gathered(pskv_collectives *self)
+static pskv_buffer *pack_gathered(pskv_job_collectives *self)
 {
     pskv_bytes *entries = pskv_memory_new(self->job->num_workers, sizeof *entries);
     for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
@@ -74,18 +76,18 @@ static pskv_buffer *pack_gathered(pskv_collectives *self)
     return all;
 }
 
-static bool is_in(const pskv_collectives *self, const pskv_node *worker, pskv_collective kind)
+static bool is_in(const pskv_job_collectives *self, const pskv_node *worker, pskv_collective kind)
 {
     return pskv_node_is_member(worker) && call_of(self, worker)->kind == kind;
 }
 
 /* Reading a checkpoint is a part of restoring it. */
-static pskv_collective purpose_of(const pskv_collectives *self, const pskv_node *worker)
+static pskv_collective purpose_of(const pskv_job_collectives *self, const pskv_node *worker)
 {
     return call_of(self, worker)->kind == PSKV_READ ? PSKV_RESTORE : call_of(self, worker)->kind;
 }
 
-static pskv_node *first_in(const pskv_collectives *self, pskv_collective kind)
+static pskv_node *first_in(const pskv_job_collectives *self, pskv_collective kind)
 {
     for (uint32_t rank = 0; rank < self->job->num_workers; rank++)
         if (is_in(self, &self->job->workers[rank], kind))
@@ -102,7 +104,7 @@ static pskv_node *first_member(const pskv_job *job)
 }
 
 /* The first member in the collective that all are in. If they differ, `outcome` says so. */
-static pskv_node *agree(const pskv_collectives *self, pskv_error *outcome)
+static pskv_node *agree(const pskv_job_collectives *self, pskv_error *outcome)
 {
     pskv_node *first = first_in(self, PSKV_SAVE);
     for (uint32_t rank = 0; rank < self->job->num_workers && outcome->status == PSKV_OK; rank++) {
@@ -124,7 +126,7 @@ static pskv_node *agree(const pskv_collectives *self, pskv_error *outcome)
 
 /* Whether a member's collective goes on in the next generation: a barrier that a save has
  * interrupted, or a restore that has only admitted the worker so far. */
-static bool must_reenter(const pskv_collectives *self, const pskv_node *worker)
+static bool must_reenter(const pskv_job_collectives *self, const pskv_node *worker)
 {
     if (is_in(self, worker, PSKV_BARRIER))
         return self->job->coordinator && purpose_of(self, self->job->coordinator) != PSKV_RESTORE;
@@ -135,7 +137,7 @@ static bool must_reenter(const pskv_collectives *self, const pskv_node *worker)
 /* The most rounds of any worker that is in a barrier or has closed while others save or restore.
  * That is fine if its data ran out, and then no other worker has had fewer rounds. Workers may
  * close at any time, so closed workers count only if all but one have closed. */
-static uint64_t rounds_of_bystanders(const pskv_collectives *self)
+static uint64_t rounds_of_bystanders(const pskv_job_collectives *self)
 {
     const pskv_job *job = self->job;
     uint64_t most = 0;
@@ -150,7 +152,7 @@ static uint64_t rounds_of_bystanders(const pskv_collectives *self)
 }
 
 /* Ends the generation, and answers every member. Takes over `result`, which may be NULL. */
-static void release(pskv_collectives *self, const pskv_error *outcome, pskv_buffer *result)
+static void release(pskv_job_collectives *self, const pskv_error *outcome, pskv_buffer *result)
 {
     pskv_job *job = self->job;
     pskv_control control = {.outcome = *outcome, .generation = job->generation + 1};
@@ -180,7 +182,7 @@ static void release(pskv_collectives *self, const pskv_error *outcome, pskv_buff
 }
 
 /* Whether the worker replaces a dead one, is no member yet, and has arrived in a `kind` call. */
-static bool waits_outside(const pskv_collectives *self, const pskv_node *worker,
+static bool waits_outside(const pskv_job_collectives *self, const pskv_node *worker,
                           pskv_collective kind)
 {
     return worker->state == PSKV_NODE_ACTIVE && !pskv_node_is_member(worker) &&
@@ -189,7 +191,7 @@ static bool waits_outside(const pskv_collectives *self, const pskv_node *worker,
 
 /* Admits the restarted workers that wait in a `kind` call, if they bring the job to `needed`
  * workers. Returns whether it admitted any. */
-static bool admit(pskv_collectives *self, pskv_collective kind, uint32_t needed)
+static bool admit(pskv_job_collectives *self, pskv_collective kind, uint32_t needed)
 {
     pskv_job *job = self->job;
     uint32_t count = 0;
@@ -207,7 +209,7 @@ static bool admit(pskv_collectives *self, pskv_collective kind, uint32_t needed)
 
 /* Tells each restarted worker to skip its restore, if the job has done that restore or, with `all`,
  * if the members have reached a barrier without one. The worker is still not admitted. */
-static void skip_restores(pskv_collectives *self, bool all)
+static void skip_restores(pskv_job_collectives *self, bool all)
 {
     for (uint32_t rank = 0; rank < self->job->num_workers; rank++) {
         pskv_node *worker = &self->job->workers[rank];
@@ -223,7 +225,7 @@ static void skip_restores(pskv_collectives *self, bool all)
 
 /* A restore that found nothing counts only once the job has gone on from it. Until then, if all
  * workers are restarted, they must find nothing too, since they may then restore from elsewhere. */
-static void count_restores(pskv_collectives *self, uint32_t more)
+static void count_restores(pskv_job_collectives *self, uint32_t more)
 {
     self->num_restores += self->num_idle_restores + more;
     self->num_idle_restores = 0;
@@ -232,7 +234,7 @@ static void count_restores(pskv_collectives *self, uint32_t more)
 
 /* Nobody waits for the answers to a dead worker's pushes, and servers must be told of new members.
  * So a generation in which the roster changed ends only once every partition has applied it. */
-static bool is_roster_applied(pskv_collectives *self, bool admitted)
+static bool is_roster_applied(pskv_job_collectives *self, bool admitted)
 {
     pskv_job *job = self->job;
     if (admitted || (job->roster_changed && job->roster.first_generation <= job->generation)) {
@@ -242,7 +244,7 @@ static bool is_roster_applied(pskv_collectives *self, bool admitted)
     return !job->roster_changed || pskv_partitions_roster(self->partitions) == job->roster.number;
 }
 
-void pskv_collective_proceed(pskv_collectives *self)
+void pskv_collective_proceed(pskv_job_collectives *self)
 {
     pskv_job *job = self->job;
     /* A key that a worker's other thread is still storing would be saved in part. */
@@ -292,7 +294,8 @@ void pskv_collective_proceed(pskv_collectives *self)
     }
 }
 
-void pskv_collective_end_checkpoint(pskv_collectives *self, pskv_node *worker, pskv_error *outcome)
+void pskv_collective_end_checkpoint(pskv_job_collectives *self, pskv_node *worker,
+                                    pskv_error *outcome)
 {
     pskv_collective_call *call = call_of(self, worker);
     if (worker != self->job->coordinator)
@@ -312,7 +315,7 @@ void pskv_collective_end_checkpoint(pskv_collectives *self, pskv_node *worker, p
     release(self, outcome, outcome->status == PSKV_OK ? pskv_buffer_ref(call->gathered) : NULL);
 }
 
-void pskv_collective_arrive(pskv_collectives *self, pskv_node *worker)
+void pskv_collective_arrive(pskv_job_collectives *self, pskv_node *worker)
 {
     pskv_job *job = self->job;
     pskv_collective_call *call = call_of(self, worker);
@@ -333,7 +336,7 @@ void pskv_collective_arrive(pskv_collectives *self, pskv_node *worker)
     pskv_collective_proceed(self);
 }
 
-void pskv_collective_withdraw(pskv_collectives *self, pskv_node *worker)
+void pskv_collective_withdraw(pskv_job_collectives *self, pskv_node *worker)
 {
     pskv_collective_call *call = call_of(self, worker);
     if (worker->first_generation != PSKV_NO_GENERATION) {

@@ -20,7 +20,7 @@ typedef struct pskv_collective_call {
     uint32_t skipped_restores;                   /* since its predecessor died */
 } pskv_collective_call;
 
-typedef struct pskv_collectives {
+typedef struct pskv_job_collectives {
     pskv_job *job; /* borrowed, as are the next two */
     pskv_partition_map *partitions;
     pskv_registry *registry;
@@ -28,24 +28,28 @@ typedef struct pskv_collectives {
     uint32_t num_arrived;        /* members */
     uint32_t num_restores;       /* that have succeeded */
     uint32_t num_idle_restores;  /* beside those: that found nothing, with no collective since */
-} pskv_collectives;
+} pskv_job_collectives;
 
-void pskv_collective_init(pskv_collectives *self, pskv_registry *registry);
-void pskv_collective_clear(pskv_collectives *self);
+void pskv_collective_init(pskv_job_collectives *self, pskv_registry *registry);
+void pskv_collective_clear(pskv_job_collectives *self);
 /* These handle ENTER, GATHER, ARRIVE and PERFORMED. */
-void pskv_collective_enter(pskv_collectives *self, pskv_node *worker, const pskv_control *control);
-void pskv_collective_gather(pskv_collectives *self, pskv_node *worker, const pskv_control *control);
-void pskv_collective_arrive(pskv_collectives *self, pskv_node *worker);
-void pskv_collective_end_checkpoint(pskv_collectives *self, pskv_node *worker, pskv_error *outcome);
+void pskv_collective_enter(pskv_job_collectives *self, pskv_node *worker,
+                           const pskv_control *control);
+void pskv_collective_gather(pskv_job_collectives *self, pskv_node *worker,
+                            const pskv_control *control);
+void pskv_collective_arrive(pskv_job_collectives *self, pskv_node *worker);
+void pskv_collective_end_checkpoint(pskv_job_collectives *self, pskv_node *worker,
+                                    pskv_error *outcome);
 /* Goes on with the collective, or ends the job, if all workers have arrived or closed. */
-void pskv_collective_proceed(pskv_collectives *self);
+void pskv_collective_proceed(pskv_job_collectives *self);
 /* Stops waiting for a worker that has died. */
-void pskv_collective_withdraw(pskv_collectives *self, pskv_node *worker);
-bool pskv_collective_has_closed(const pskv_collectives *self, const pskv_node *node);
+void pskv_collective_withdraw(pskv_job_collectives *self, pskv_node *worker);
+bool pskv_collective_has_closed(const pskv_job_collectives *self, const pskv_node *node);
 
 /* relay.c. Passes a RESIDUAL message between the coordinator and another worker. */
-void pskv_relay_residual(pskv_collectives *self, pskv_node *worker, const pskv_control *control);
+void pskv_relay_residual(pskv_job_collectives *self, pskv_node *worker,
+                         const pskv_control *control);
 /* Answers the coordinator in place of a worker that has died. */
-void pskv_relay_withdraw(pskv_collectives *self, pskv_node *dead);
+void pskv_relay_withdraw(pskv_job_collectives *self, pskv_node *dead);
 /* Forgets the queries of the last coordinator. */
-void pskv_relay_forget(pskv_collectives *self);
+void pskv_relay_forget(pskv_job_collectives *self);

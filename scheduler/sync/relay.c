@@ -3,7 +3,7 @@
 
 #include "scheduler/sync/collective.h"
 
-void pskv_relay_residual(pskv_collectives *self, pskv_node *worker, const pskv_control *control)
+void pskv_relay_residual(pskv_job_collectives *self, pskv_node *worker, const pskv_control *control)
 {
     pskv_job *job = self->job;
     pskv_control passed = *control;
@@ -25,7 +25,7 @@ void pskv_relay_residual(pskv_collectives *self, pskv_node *worker, const pskv_c
     }
 }
 
-void pskv_relay_withdraw(pskv_collectives *self, pskv_node *dead)
+void pskv_relay_withdraw(pskv_job_collectives *self, pskv_node *dead)
 {
     for (size_t i = 0;
          i < PSKV_OPEN_RESIDUAL_BLOCKS && self->job->coordinator && self->job->coordinator != dead;
@@ -36,7 +36,7 @@ void pskv_relay_withdraw(pskv_collectives *self, pskv_node *dead)
                                            .query = self->calls[dead->rank].relayed[i]});
 }
 
-void pskv_relay_forget(pskv_collectives *self)
+void pskv_relay_forget(pskv_job_collectives *self)
 {
     for (uint32_t rank = 0; rank < self->job->num_workers; rank++)
         memset(self->calls[rank].relayed, 0, sizeof self->calls[rank].relayed);
