@@ -166,6 +166,8 @@ int main(int argc, char **argv)
     mallopt(M_MMAP_THRESHOLD, (int)PSKV_MAX(3 << 20, 2 * self.settings.chunk_bytes));
     mallopt(M_TRIM_THRESHOLD, 16 << 20);
     mallopt(M_TOP_PAD, 8 << 20);
+    /* With an arena for each thread, each would keep spare memory that no budget counts. */
+    mallopt(M_ARENA_MAX, 1);
     pskv_member_init(&self.member, &self.settings, PSKV_SERVER, pskv_random_nonce(), 0);
     pskv_error *outcome = &self.member.outcome;
     if (prepare(&self, outcome) == PSKV_OK)

@@ -123,7 +123,7 @@ def test_six_workers_early_pushes_stay_within_the_budget(cluster, kind, transpor
         return total.min(), total.max()
 
     env = {"PSKV_SERVER_MEMORY": "200M", "PSKV_TRANSPORT": transport, "PSKV_TIMEOUT": 15}
-    job = cluster.start(worker, workers=6, env=env)
+    job = cluster.start(worker, workers=6, env={**env, "PSKV_SERVER_THREADS": 8})
     flags.wait("pulled", timeout_s=LONG_JOB_S)
     peak = peak_bytes(job.pid("server 0"))
     flags.set("measured")
