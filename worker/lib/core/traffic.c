@@ -211,7 +211,8 @@ void pskv_traffic_flush(const pskv_traffic *traffic)
     pskv_link *link;
     while (links->has_unequal_shares && (link = next_in_order(links)) && has_room(link))
         send_first(traffic, link);
-    for (link = links->all; link < links->all + links->num_links; link++) {
+    for (uint32_t server = 0; server < links->num_links; server++) {
+        link = &links->all[server];
         while (!links->has_unequal_shares && link->up && link->queue.count > 0 && has_room(link))
             send_first(traffic, link);
         if (link->up)
