@@ -69,7 +69,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                 rig_assign_backup(rig);
             if (played % lag == 0 || played >= dies)
                 follow(&self);
-            if (played >= dies && rig_is_whole(rig) && !pskv_server_failure(rig->backup.core))
+            if (played >= dies && rig->backup.core && rig_is_whole(rig) &&
+                !pskv_server_failure(rig->backup.core))
                 rig_fail_over(rig);
             rig_to_primary(rig, fuzz_recorded(number, rank));
             /* In the longer time, a push that waits has its receipt or is deferred. */
