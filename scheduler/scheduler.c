@@ -128,6 +128,39 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
     }
 }
 
+/* Goes on with what has waited for the servers to keep room. */
+static void resume_keys(pskv_scheduler *scheduler)
+{
+    if (pskv_memory_is_unsettled(&scheduler->partitions))
+        return;
+    pskv_messages questions = STAILQ_HEAD_INITIALIZER(questions);
+    STAILQ_CONCAT(&questions, &scheduler->registry.postponed);
+    for (pskv_message *question; (question = pskv_messages_pop(&questions));) {
+        pskv_control control;
+        if (pskv_control_decode(question, &control)) {
+            take_from_worker(scheduler, &scheduler->job.workers[question->peer], &control);
+            pskv_control_clear(&control);
+        }
+        pskv_message_free(question);
+    }
+    pskv_registry_reconsider(&scheduler->registry);
+    pskv_memory_release(&scheduler->partitions);
+}
+
+static void take_from_server(pskv_scheduler *scheduler, pskv_node *server, pskv_control *control)
+{
+    if (control->type == PSKV_BEAT) {
+        server->report = control->report;
+    } else if (control->type == PSKV_ALLOTTED) {
+        pskv_memory_take_answer(&scheduler->partitions, server, &control->allotted);
+        resume_keys(scheduler);
+    } else if (control->type == PSKV_SERVING &&
+               pskv_partitions_serving(&scheduler->partitions, server, &control->serving)) {
+        resume_keys(scheduler);
+        pskv_collective_proceed(&scheduler->collectives);
+    }
+}
+
 static void take_from_observer(pskv_scheduler *scheduler, pskv_node *observer,
                                pskv_control *control)
 {
@@ -157,11 +190,8 @@ static void take_from_node(pskv_scheduler *scheduler, pskv_node *node, pskv_cont
         pskv_history_take(&scheduler->monitor, node, &control->stats);
     else if (node->role == PSKV_WORKER)
         take_from_worker(scheduler, node, control);
-    else if (control->type == PSKV_BEAT)
-        node->report = control->report;
-    else if (control->type == PSKV_SERVING &&
-             pskv_partitions_serving(&scheduler->partitions, node, &control->serving))
-        pskv_collective_proceed(&scheduler->collectives);
+    else
+        take_from_server(scheduler, node, control);
 }
 
 void pskv_scheduler_receive(pskv_scheduler *scheduler, uint64_t peer, const pskv_message *message,

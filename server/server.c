@@ -36,6 +36,7 @@ struct pskv_server {
     size_t num_answering;  /* turns that added to those */
     pskv_outbox outbox;    /* where they are joined */
     pskv_messages addressed;
+    pskv_allotted allotted; /* not yet reported, unless its number is 0 */
     bool wants_stats;
     pskv_stats stats;
     pskv_error failure;
@@ -137,6 +138,15 @@ static void assign(pskv_server *server, const pskv_assignment *order)
     queue_roster(server, own->copy);
 }
 
+static void allot(pskv_server *server, const pskv_allotment *share, uint64_t number)
+{
+    pskv_budget *budget = &server->config.budget;
+    budget->limit_bytes = share->bytes;
+    budget->primary_limit_bytes = share->primary_bytes;
+    server->allotted = (pskv_allotted){
+        number, pskv_budget_promise(budget, share->dense_bytes, share->spare_bytes)};
+}
+
 void pskv_server_obey(pskv_server *server, const pskv_control *control)
 {
     const pskv_assignment *order = &control->assignment;
@@ -151,9 +161,7 @@ void pskv_server_obey(pskv_server *server, const pskv_control *control)
         TAILQ_FOREACH (copy, &server->turns.copies, link)
             queue_roster(server, copy);
     } else if (control->type == PSKV_ALLOT) {
-        server->config.budget.limit_bytes = control->allotment.bytes;
-        server->config.budget.primary_limit_bytes = control->allotment.primary_bytes;
-        server->config.budget.promised_dense_bytes = control->allotment.dense_bytes;
+        allot(server, &control->allotment, control->number);
     } else if (control->type == PSKV_ASSIGN && order->partition < server->config.num_partitions &&
                order->backup.server < server->num_servers &&
                order->epoch > server->places[order->partition].epoch) {
@@ -161,14 +169,19 @@ void pskv_server_obey(pskv_server *server, const pskv_control *control)
     }
 }
 
-bool pskv_server_next_report(pskv_server *server, pskv_serving *serving)
+bool pskv_server_next_report(pskv_server *server, pskv_control *report)
 {
+    if (server->allotted.number > 0) {
+        *report = (pskv_control){PSKV_ALLOTTED, .allotted = server->allotted};
+        server->allotted.number = 0;
+        return true;
+    }
     pskv_copy *copy;
     TAILQ_FOREACH (copy, &server->turns.copies, link) {
         if (!copy->must_report)
             continue;
         copy->must_report = false;
-        *serving = copy->serving;
+        *report = (pskv_control){PSKV_SERVING, .serving = copy->serving};
         return true;
     }
     return false;

@@ -27,8 +27,8 @@ void pskv_server_free(pskv_server *server);
 
 /* Takes an assignment, an allotment or a roster from the scheduler, and ignores anything else. */
 void pskv_server_obey(pskv_server *server, const pskv_control *control);
-/* The next change to tell the scheduler of. */
-bool pskv_server_next_report(pskv_server *server, pskv_serving *serving);
+/* The next message for the scheduler. */
+bool pskv_server_next_report(pskv_server *server, pskv_control *report);
 /* The next link to dial anew, or to drop if the route's port is 0. */
 bool pskv_server_next_dial(pskv_server *server, pskv_route *route);
 void pskv_server_link(pskv_server *server, uint32_t rank, bool up);

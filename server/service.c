@@ -118,8 +118,8 @@ static void send_answers(pskv_service *service)
                       message->peer - 1 < service->num_servers ? service->dialled[message->peer - 1]
                                                                : message->peer,
                       message);
-    for (pskv_control news = {PSKV_SERVING, .number = 1};
-         pskv_server_next_report(service->core, &news.serving);) {
+    for (pskv_control news; pskv_server_next_report(service->core, &news);) {
+        news.number = 1; /* to be decoded, it needs one */
         pskv_message *report = pskv_control_encode(&news, 0);
         pthread_mutex_lock(&service->lock);
         STAILQ_INSERT_TAIL(&service->reports, report, link);

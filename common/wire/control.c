@@ -109,6 +109,11 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u64(codec, &control->allotment.bytes);
         pskv_codec_u64(codec, &control->allotment.primary_bytes);
         pskv_codec_u64(codec, &control->allotment.dense_bytes);
+        pskv_codec_u64(codec, &control->allotment.spare_bytes);
+        break;
+    case PSKV_ALLOTTED:
+        pskv_codec_u64(codec, &control->allotted.number);
+        pskv_codec_u64(codec, &control->allotted.table_bytes);
         break;
     case PSKV_ROSTER:
         pskv_codec_u64(codec, &control->roster.number);

@@ -29,6 +29,7 @@ typedef enum pskv_control_type {
     PSKV_START,        /* scheduler: generation; every worker is ready */
     PSKV_ASSIGN,       /* scheduler: assignment */
     PSKV_ALLOT,        /* scheduler: allotment */
+    PSKV_ALLOTTED,     /* server: allotted */
     PSKV_ROSTER,       /* scheduler: roster, and a payload */
     PSKV_SERVING,      /* server: serving */
     PSKV_KEY_INIT,     /* worker: key */
@@ -124,7 +125,14 @@ typedef struct pskv_allotment {
     uint64_t bytes;
     uint64_t primary_bytes; /* of those, for the keys of the partitions that it is the primary of */
     uint64_t dense_bytes;   /* of those again, promised to dense keys and their optimizers' state */
+    uint64_t spare_bytes;   /* to be promised as well, if the tables leave room for them all */
 } pskv_allotment;
+
+/* A server's answer to an allotment. */
+typedef struct pskv_allotted {
+    uint64_t number;      /* of that message */
+    uint64_t table_bytes; /* as in its statistics, at the moment of the promise */
+} pskv_allotted;
 
 /* What a dense key's optimizer is to keep for each element. */
 typedef struct pskv_state_need {
@@ -195,6 +203,7 @@ typedef struct pskv_control {
         pskv_assignment assignment;
         pskv_roster roster;
         pskv_allotment allotment;
+        pskv_allotted allotted;
         pskv_serving serving;
         pskv_stats stats;
         struct {

@@ -241,6 +241,33 @@ static void read_key(entry_coder *coder)
     registry->num_keys++;
 }
 
+static void code_postponed(entry_coder *coder)
+{
+    pskv_codec *codec = &coder->codec;
+    pskv_messages *questions = &coder->journal->registry->postponed;
+    if (codec->reading)
+        pskv_messages_clear(questions);
+    for (pskv_message *next = STAILQ_FIRST(questions);;) {
+        bool goes_on = next;
+        pskv_codec_bool(codec, &goes_on);
+        if (!goes_on || codec->failed)
+            return;
+        uint32_t rank = next ? (uint32_t)next->peer : 0;
+        pskv_slice header = next ? next->header : (pskv_slice){0};
+        pskv_slice payload = next ? pskv_message_payload(next) : (pskv_slice){0};
+        pskv_codec_enum(codec, &rank, coder->journal->job->num_workers - 1);
+        pskv_codec_slice(codec, &header);
+        pskv_codec_slice(codec, &payload);
+        if (next) {
+            next = STAILQ_NEXT(next, link);
+        } else {
+            pskv_message *question = pskv_message_new(rank, header, 1);
+            pskv_message_add(question, payload);
+            STAILQ_INSERT_TAIL(questions, question, link);
+        }
+    }
+}
+
 /* What a scheduler must have been started with, to recover the job. */
 typedef struct identity {
     uint32_t num_workers, num_servers, replicas;
@@ -273,6 +300,7 @@ static void code_all_but_keys(entry_coder *coder)
         pskv_job_add_observer(job);
     for (uint32_t i = 0; i < pskv_job_places(job); i++)
         code_node(coder, pskv_job_node(job, i));
+    code_postponed(coder);
     pskv_slice_drop(&coder->shared);
 }
 

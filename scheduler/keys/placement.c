@@ -172,7 +172,7 @@ static bool has_room(const pskv_partition_map *map, const burden *burdens, uint3
                      uint64_t bytes)
 {
     return bytes == 0 || held_bytes(&map->job->servers[rank], &burdens[rank]) + bytes <=
-                             map->allotments[rank].primary_bytes;
+                             map->rooms[rank].told.primary_bytes;
 }
 
 /* The caller says in front of the message what has no room. */
@@ -185,20 +185,25 @@ static pskv_status refuse(const pskv_partition_map *map, const burden *burdens, 
                      "PSKV_SERVER_MEMORY",
                      pskv_phrase_bytes(bytes).text, pskv_node_name(server).text,
                      pskv_phrase_bytes(held_bytes(server, &burdens[rank])).text,
-                     pskv_phrase_bytes(map->allotments[rank].primary_bytes).text,
+                     pskv_phrase_bytes(map->rooms[rank].told.primary_bytes).text,
                      map->job->replicas > 1 ? " beside the backups" : "");
 }
 
-static pskv_status check_room(const pskv_partition_map *map, const burden *burdens,
-                              const pskv_key_spec *spec, pskv_error *error)
+static void count_needs(const pskv_partition_map *map, const pskv_key_spec *spec, uint64_t *needed)
 {
-    uint64_t needed[PSKV_MAX_SERVERS];
     memset(needed, 0, map->job->num_servers * sizeof *needed);
     size_t element_bytes =
         pskv_dtype_size(spec->dtype) + pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype);
     for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
         needed[holding_of(map, spec, chunk)->primary] +=
             share_overhead_bytes(spec, chunk) + share_elements(spec, chunk) * element_bytes;
+}
+
+static pskv_status check_room(const pskv_partition_map *map, const burden *burdens,
+                              const pskv_key_spec *spec, pskv_error *error)
+{
+    uint64_t needed[PSKV_MAX_SERVERS];
+    count_needs(map, spec, needed);
     for (uint32_t rank = 0; rank < map->job->num_servers; rank++) {
         if (has_room(map, burdens, rank, needed[rank]))
             continue;
@@ -246,6 +251,13 @@ pskv_status pskv_placement_plan(pskv_registry *self, pskv_key_spec *spec, pskv_e
     return status;
 }
 
+bool pskv_placement_secure(pskv_registry *self, const pskv_key_spec *spec)
+{
+    uint64_t needed[PSKV_MAX_SERVERS];
+    count_needs(self->partitions, spec, needed);
+    return pskv_memory_secure(self->partitions, needed);
+}
+
 static void add_dense(pskv_partition_map *map, const pskv_key_spec *spec, size_t element_bytes)
 {
     for (uint32_t chunk = 0; chunk < spec->spread; chunk++) {
@@ -262,11 +274,10 @@ void pskv_placement_reserve(pskv_registry *self, const pskv_registered_key *key)
         holding_of(self->partitions, spec, chunk)->placed_bytes +=
             share_overhead_bytes(spec, chunk);
     add_dense(self->partitions, spec, pskv_dtype_size(spec->dtype) + key->state_bytes);
-    self->has_grown |= key->state_bytes > pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype);
 }
 
-pskv_status pskv_placement_check_growth(const pskv_registry *self, const pskv_state_need *needs,
-                                        size_t count, pskv_error *error)
+pskv_room pskv_placement_secure_growth(pskv_registry *self, const pskv_state_need *needs,
+                                       size_t count, pskv_error *error)
 {
     const pskv_partition_map *map = self->partitions;
     burden burdens[PSKV_MAX_SERVERS];
@@ -287,11 +298,11 @@ pskv_status pskv_placement_check_growth(const pskv_registry *self, const pskv_st
         }
     }
     if (!culprit)
-        return PSKV_OK;
+        return pskv_memory_secure(self->partitions, needed) ? PSKV_ROOM_KEPT : PSKV_ROOM_ASKED_FOR;
     refuse(map, burdens, full, needed[full], error);
     pskv_error_prefix(error, "no room for the optimizer's state of key %s%s",
                       pskv_quote(culprit).text, count > 1 ? " and the other keys" : "");
-    return PSKV_ERR_MEMORY;
+    return PSKV_ROOM_LACKING;
 }
 
 bool pskv_placement_grow(pskv_registry *self, pskv_registered_key *key, uint32_t state_bytes)
@@ -300,5 +311,5 @@ bool pskv_placement_grow(pskv_registry *self, pskv_registered_key *key, uint32_t
         return false;
     add_dense(self->partitions, &key->spec, state_bytes - key->state_bytes);
     key->state_bytes = state_bytes;
-    return self->has_grown = true;
+    return true;
 }

@@ -42,35 +42,31 @@ static uint32_t state_bytes_of(const pskv_optimizer *optimizer, const pskv_key_s
     return (uint32_t)pskv_optimizer_state_bytes(optimizer, spec->dtype);
 }
 
-/* Servers count a first optimizer's state by themselves, so they need telling only in a job that
- * has reserved more. */
-static void tell_servers(pskv_registry *self)
+static void postpone(pskv_registry *self, const pskv_node *worker, pskv_control *question)
 {
-    if (self->has_grown)
-        pskv_memory_allot(self->partitions);
+    pskv_message *message = pskv_control_encode(question, worker->rank);
+    STAILQ_INSERT_TAIL(&self->postponed, message, link);
 }
 
 /* Meets all the needs, or none. */
-static pskv_status reserve(pskv_registry *self, const pskv_state_need *needs, size_t count,
-                           pskv_error *error)
+static pskv_room reserve(pskv_registry *self, const pskv_state_need *needs, size_t count,
+                         pskv_error *error)
 {
-    if (pskv_placement_check_growth(self, needs, count, error) != PSKV_OK)
-        return PSKV_ERR_MEMORY;
-    for (size_t i = 0; i < count; i++)
+    pskv_room room = pskv_placement_secure_growth(self, needs, count, error);
+    for (size_t i = 0; i < count && room == PSKV_ROOM_KEPT; i++)
         if (pskv_placement_grow(self, self->keys[needs[i].key], needs[i].bytes))
             note_change(self, self->keys[needs[i].key]);
-    tell_servers(self);
-    return PSKV_OK;
+    return room;
 }
 
 /* A key that was saved with no rule takes that of a later init. */
-static pskv_status reserve_for_init(pskv_registry *self, const pskv_registered_key *key,
-                                    const pskv_key_spec *declared, pskv_error *error)
+static pskv_room reserve_for_init(pskv_registry *self, const pskv_registered_key *key,
+                                  const pskv_key_spec *declared, pskv_error *error)
 {
     if (!declared->name || key->optimizer.rule != PSKV_RULE_NONE)
-        return PSKV_OK;
+        return PSKV_ROOM_KEPT;
     pskv_state_need need = {key->spec.id, state_bytes_of(&declared->optimizer, &key->spec)};
-    return need.bytes > key->state_bytes ? reserve(self, &need, 1, error) : PSKV_OK;
+    return need.bytes > key->state_bytes ? reserve(self, &need, 1, error) : PSKV_ROOM_KEPT;
 }
 
 static void answer(pskv_registry *self, const pskv_registered_key *key,
@@ -83,8 +79,13 @@ static void answer(pskv_registry *self, const pskv_registered_key *key,
         given = pskv_key_difference(&waiter->spec, &key->spec, !key->restored);
     pskv_error why;
     if (!given.text[0]) {
-        if (reserve_for_init(self, key, &waiter->spec, &why) == PSKV_OK)
+        pskv_room room = reserve_for_init(self, key, &waiter->spec, &why);
+        if (room == PSKV_ROOM_KEPT)
             send_key(worker, waiter->query, key);
+        else if (room == PSKV_ROOM_ASKED_FOR)
+            postpone(self, worker,
+                     &(pskv_control){PSKV_KEY_INIT, .number = 1, .query = waiter->query,
+                                     .spec = waiter->spec});
         else
             deny(worker, waiter->query, &why);
         return;
@@ -140,7 +141,6 @@ static void enrol(pskv_registry *self, pskv_registered_key *key, pskv_key_spec s
     self->keys[self->num_keys++] = key;
     key->state_bytes = state_bytes_of(&spec.optimizer, &spec);
     pskv_placement_reserve(self, key);
-    tell_servers(self);
 }
 
 static void create(pskv_registry *self, pskv_registered_key *key, size_t waiter_index)
@@ -151,6 +151,8 @@ static void create(pskv_registry *self, pskv_registered_key *key, size_t waiter_
         refuse_key(self, key, &why);
         return;
     }
+    if (!pskv_placement_secure(self, &creator.spec))
+        return;
     key->waiters[waiter_index] = key->waiters[--key->num_waiters];
     enrol(self, key, creator.spec, creator.rank);
     pskv_node_send(
@@ -291,13 +293,15 @@ pskv_buffer *pskv_registry_pack(const pskv_registry *self)
 }
 
 /* Places a restored key for the heavier of its first optimizer and its saved one. */
-static pskv_status plan_restored(pskv_registry *self, pskv_control *control, pskv_error *error)
+static pskv_status plan_restored(pskv_registry *self, pskv_control *control, bool *has_room,
+                                 pskv_error *error)
 {
     pskv_key_spec *spec = &control->spec;
     pskv_optimizer first = spec->optimizer;
     if (!spec->table && state_bytes_of(&control->optimizer, spec) > state_bytes_of(&first, spec))
         spec->optimizer = control->optimizer;
     pskv_status status = pskv_placement_plan(self, spec, error);
+    *has_room = status == PSKV_OK && pskv_placement_secure(self, spec);
     spec->optimizer = first;
     return status;
 }
@@ -306,20 +310,23 @@ void pskv_registry_restore(pskv_registry *self, pskv_node *worker, pskv_control 
 {
     pskv_key_spec *spec = &control->spec;
     pskv_registered_key *key = find_key(self, spec->name);
-    bool is_new = !key || key->state == PSKV_KEY_AWAITED;
+    bool is_new = !key || key->state == PSKV_KEY_AWAITED, has_room = true;
     pskv_error why = {PSKV_ERR_REFUSED, "only the worker that restores may do that"};
     if (worker != self->job->coordinator || pskv_key_check(spec, &why) != PSKV_OK ||
         pskv_optimizer_import(&control->optimizer, &control->optimizer, &why) != PSKV_OK ||
-        (is_new && plan_restored(self, control, &why) != PSKV_OK)) {
+        (is_new && plan_restored(self, control, &has_room, &why) != PSKV_OK)) {
         deny(worker, control->query, &why);
+        return;
+    }
+    if (!has_room) {
+        postpone(self, worker, control);
         return;
     }
     if (!key)
         key = pskv_registry_add(self, spec->name);
     if (is_new)
         enrol(self, key, pskv_key_copy(spec), worker->rank);
-    if (pskv_placement_grow(self, key, state_bytes_of(&control->optimizer, spec)))
-        tell_servers(self);
+    pskv_placement_grow(self, key, state_bytes_of(&control->optimizer, spec));
     key->spec.optimizer = spec->optimizer;
     key->optimizer = control->optimizer;
     key->rule_was_set = false;
@@ -330,6 +337,7 @@ void pskv_registry_restore(pskv_registry *self, pskv_node *worker, pskv_control 
 
 void pskv_registry_announce_restored(pskv_registry *self)
 {
+    pskv_memory_allot(self->partitions); /* keys that were there may have heavier optimizers now */
     for (size_t id = 0; id < self->num_keys; id++) {
         pskv_registered_key *key = self->keys[id];
         if (!key->restoring)
@@ -343,7 +351,7 @@ void pskv_registry_announce_restored(pskv_registry *self)
     }
 }
 
-void pskv_registry_reserve(pskv_registry *self, pskv_node *worker, const pskv_control *control)
+void pskv_registry_reserve(pskv_registry *self, pskv_node *worker, pskv_control *control)
 {
     pskv_state_need *needs = NULL;
     size_t count = 0, capacity = 0;
@@ -364,9 +372,10 @@ void pskv_registry_reserve(pskv_registry *self, pskv_node *worker, const pskv_co
     pskv_control reply = {.type = PSKV_KEY_RESERVED, .query = control->query};
     if (codec.failed)
         pskv_fail(&reply.outcome, PSKV_ERR_REFUSED, "the list of keys that need room is malformed");
+    if (!codec.failed && reserve(self, needs, count, &reply.outcome) == PSKV_ROOM_ASKED_FOR)
+        postpone(self, worker, control);
     else
-        reserve(self, needs, count, &reply.outcome);
-    pskv_node_send(worker, &reply);
+        pskv_node_send(worker, &reply);
     free(is_listed);
     free(needs);
 }
@@ -410,6 +419,14 @@ const char *pskv_registry_stored_by(const pskv_registry *self, uint32_t rank)
 
 void pskv_registry_withdraw(pskv_registry *self, uint32_t rank)
 {
+    pskv_messages questions = STAILQ_HEAD_INITIALIZER(questions);
+    STAILQ_CONCAT(&questions, &self->postponed);
+    for (pskv_message *question; (question = pskv_messages_pop(&questions));) {
+        if (question->peer == rank)
+            pskv_message_free(question);
+        else
+            STAILQ_INSERT_TAIL(&self->postponed, question, link);
+    }
     size_t cursor = 0;
     for (pskv_registered_key *key; (key = pskv_map_next(&self->keys_by_name, &cursor));) {
         for (size_t i = key->num_waiters; i-- > 0;) {
@@ -428,6 +445,7 @@ void pskv_registry_init(pskv_registry *self, pskv_partition_map *partitions,
     *self = (pskv_registry){partitions->job, partitions,
                             .chunk_bytes = (uint64_t)PSKV_MAX(settings->chunk_bytes, 0)};
     TAILQ_INIT(&self->awaited_keys);
+    STAILQ_INIT(&self->postponed);
 }
 
 void pskv_registry_clear(pskv_registry *self)
@@ -440,6 +458,7 @@ void pskv_registry_clear(pskv_registry *self)
         free(key);
     }
     pskv_map_clear(&self->keys_by_name);
+    pskv_messages_clear(&self->postponed);
     free(self->keys);
     free(self->unjournaled_keys);
 }

@@ -33,15 +33,22 @@ typedef struct pskv_registered_key {
     TAILQ_ENTRY(pskv_registered_key) link; /* while it is awaited */
 } pskv_registered_key;
 
+typedef enum pskv_room {
+    PSKV_ROOM_KEPT,
+    PSKV_ROOM_ASKED_FOR, /* try again when the servers have answered */
+    PSKV_ROOM_LACKING
+} pskv_room;
+
 typedef struct pskv_registry {
     pskv_job *job; /* borrowed, as is `partitions` */
     pskv_partition_map *partitions;
     uint64_t chunk_bytes; /* as set; or 0, to follow the links */
-    bool has_grown;       /* some key has room for more state than its first optimizer's */
     pskv_map keys_by_name;
     pskv_registered_key **keys; /* by id; an awaited key has none */
     size_t num_keys, keys_capacity, num_storing;
     TAILQ_HEAD(, pskv_registered_key) awaited_keys;
+    /* Questions that wait for servers to keep room. The peer of each is its worker's rank. */
+    pskv_messages postponed;
     pskv_registered_key **unjournaled_keys; /* changed since the journal's last entry */
     size_t num_unjournaled_keys, unjournaled_keys_capacity;
 } pskv_registry;
@@ -54,14 +61,15 @@ void pskv_registry_clear(pskv_registry *self);
 void pskv_registry_declare(pskv_registry *self, pskv_node *worker, pskv_control *control);
 void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_control *control);
 void pskv_registry_restore(pskv_registry *self, pskv_node *worker, pskv_control *control);
-void pskv_registry_reserve(pskv_registry *self, pskv_node *worker, const pskv_control *control);
+void pskv_registry_reserve(pskv_registry *self, pskv_node *worker, pskv_control *control);
 void pskv_registry_take_rule(pskv_registry *self, pskv_control *control);
 /* Returns whether the key has become ready. */
 bool pskv_registry_stored(pskv_registry *self, pskv_node *worker, const char *name);
 
 /* The lowest rank that is not sitting out, or else the number of workers. */
 uint32_t pskv_registry_source_rank(const pskv_registry *self);
-/* A worker began to sit out, so another may now be the one to give a key its value. */
+/* Creates the awaited keys that now can be: a worker began to sit out, so another may be the one to
+ * give a key its value; or the servers have made room. */
 void pskv_registry_reconsider(pskv_registry *self);
 /* Each key's encoded spec, as by pskv_gather_pack. */
 pskv_buffer *pskv_registry_pack(const pskv_registry *self);
@@ -70,7 +78,7 @@ void pskv_registry_announce_restored(pskv_registry *self);
 void pskv_registry_announce_rules(pskv_registry *self, uint32_t rank);
 /* The name of a key that the worker is storing, or NULL. */
 const char *pskv_registry_stored_by(const pskv_registry *self, uint32_t rank);
-/* Forgets the unanswered inits and look-ups of a worker that has died. */
+/* Forgets the unanswered questions of a worker that has died. */
 void pskv_registry_withdraw(pskv_registry *self, uint32_t rank);
 /* Adds a key in the awaited state. */
 pskv_registered_key *pskv_registry_add(pskv_registry *self, const char *name);
@@ -79,9 +87,11 @@ void pskv_registry_drop_waiters(pskv_registered_key *key);
 /* placement.c. Fills in the spec's placement, except the id. Fails if the servers have no room. */
 pskv_status pskv_placement_plan(pskv_registry *self, pskv_key_spec *spec, pskv_error *error);
 void pskv_placement_reserve(pskv_registry *self, const pskv_registered_key *key);
-/* Fails unless the servers have room for all the needs together, each of another placed key. */
-pskv_status pskv_placement_check_growth(const pskv_registry *self, const pskv_state_need *needs,
-                                        size_t count, pskv_error *error);
+/* As pskv_memory_secure, for a planned key. */
+bool pskv_placement_secure(pskv_registry *self, const pskv_key_spec *spec);
+/* Room for all the needs together, each of another placed key. `error` says what is lacking. */
+pskv_room pskv_placement_secure_growth(pskv_registry *self, const pskv_state_need *needs,
+                                       size_t count, pskv_error *error);
 /* Reserves room for so much state. Returns whether that is more than the key had. */
 bool pskv_placement_grow(pskv_registry *self, pskv_registered_key *key, uint32_t state_bytes);
 /* Takes what rank 0 has measured: the bytes a second of a slow link, or 0. */

@@ -18,8 +18,7 @@ void pskv_partitions_init(pskv_partition_map *self, pskv_job *job, const pskv_se
                                  settings->even_placement,
                                  count,
                                  job->num_servers,
-                                 .allotments =
-                                     pskv_memory_new(job->num_servers, sizeof *self->allotments),
+                                 .rooms = pskv_memory_new(job->num_servers, sizeof *self->rooms),
                                  pskv_memory_new(job->num_servers, sizeof *self->full_until_us)};
     for (uint32_t partition = 0; partition < count; partition++)
         self->holdings[partition] =
@@ -29,7 +28,7 @@ void pskv_partitions_init(pskv_partition_map *self, pskv_job *job, const pskv_se
 void pskv_partitions_clear(pskv_partition_map *self)
 {
     free(self->holdings);
-    free(self->allotments);
+    free(self->rooms);
     free(self->full_until_us);
 }
 

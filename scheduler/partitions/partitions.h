@@ -17,6 +17,13 @@ typedef struct pskv_holding {
     uint64_t dense_bytes; /* of those, the values and state of dense keys */
 } pskv_holding;
 
+/* A server's memory, as the scheduler and the server have agreed it. */
+typedef struct pskv_server_room {
+    pskv_allotment told;
+    uint64_t unanswered; /* the number of that message, until the server has answered it; then 0 */
+    uint64_t kept_bytes; /* its rows leave room for its primaries' `placed_bytes` up to this */
+} pskv_server_room;
+
 typedef struct pskv_partition_map {
     pskv_job *job; /* borrowed */
     uint32_t num_partitions;
@@ -26,8 +33,8 @@ typedef struct pskv_partition_map {
      * that suits its link. So it has in any `period` of those that follow one another. */
     uint32_t num_balanced, period;
     uint32_t num_spare; /* the last partitions, which only servers with the lesser share have */
-    pskv_allotment *allotments; /* by server, as each was last told */
-    uint64_t *full_until_us;    /* by server: it declined a backup, and gets no other before this */
+    pskv_server_room *rooms; /* by server */
+    uint64_t *full_until_us; /* by server: it declined a backup, and gets no other before this */
 } pskv_partition_map;
 
 static inline pskv_node *pskv_partitions_primary(const pskv_partition_map *self, uint32_t partition)
@@ -55,6 +62,15 @@ void pskv_partitions_code(pskv_partition_map *self, pskv_codec *codec);
 
 /* memory.c. Tells the servers whose share of memory has changed, after partitions have moved. */
 void pskv_memory_allot(pskv_partition_map *self);
+/* Whether the servers keep `needed` bytes, by rank, free of rows. If not, they are asked to, and
+ * their answers say how large their tables are. Check that the bytes fit, and call this again. */
+bool pskv_memory_secure(pskv_partition_map *self, const uint64_t *needed);
+void pskv_memory_take_answer(pskv_partition_map *self, pskv_node *server,
+                             const pskv_allotted *answer);
+/* Whether a server has yet to answer, or to take over a partition and its rows. */
+bool pskv_memory_is_unsettled(const pskv_partition_map *self);
+/* Lets rows have the room that was secured for keys that have not come. */
+void pskv_memory_release(pskv_partition_map *self);
 
 /* balance.c. Gives each partition its first primary, once all nodes have joined. */
 void pskv_balance_partitions(pskv_partition_map *self);

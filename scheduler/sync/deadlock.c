@@ -40,9 +40,11 @@ void pskv_deadlock_report(pskv_deadlock *self, pskv_node *worker, const pskv_pul
 void pskv_deadlock_tick(pskv_deadlock *self)
 {
     pskv_job *job = self->job;
-    /* After a death, workers may wait for a restart, or for servers to hear of it. */
+    /* After a death, workers may wait for a restart, or for servers to hear of it. An init may
+     * wait for servers to make room. */
     if (self->probing || self->was_reported || pskv_job_has_too_few_workers(job) ||
-        pskv_partitions_roster(self->partitions) < job->roster.number)
+        pskv_partitions_roster(self->partitions) < job->roster.number ||
+        pskv_memory_is_unsettled(self->partitions))
         return;
     uint64_t steady_us = PSKV_MIN(STEADY_US, job->patience.silence_us / 2);
     for (uint32_t rank = 0; rank < job->num_workers; rank++) {

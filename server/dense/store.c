@@ -25,11 +25,9 @@ static void count_bytes(dense *self)
 {
     const pskv_key_spec *spec = self->store.spec;
     size_t declared = self->count * pskv_optimizer_state_bytes(&spec->optimizer, spec->dtype);
-    uint64_t before = self->store.charged_bytes;
     pskv_store_account_for(&self->store,
                            (pskv_contents){.bytes = self->value->size + self->state.bytes},
                            self->value->size + PSKV_MAX(self->state.bytes, declared));
-    pskv_account_note_dense(self->store.account, (int64_t)(self->store.charged_bytes - before));
 }
 
 /* Gives it a value that is not initialised, and no state. The former value is the caller's. */

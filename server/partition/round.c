@@ -15,7 +15,7 @@ void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_k
         pskv_fail(&partition->failure, PSKV_ERR_MEMORY,
                   "ran out of memory for key %s, with %s stored: add servers",
                   pskv_quote(key->spec.name).text,
-                  pskv_phrase_bytes(budget->primary_bytes + budget->backup_bytes).text);
+                  pskv_phrase_bytes(pskv_budget_key_bytes(budget)).text);
     partition->outbox.is_muted = true;
 }
 

@@ -63,7 +63,7 @@ void pskv_partition_add_stats(pskv_partition *partition, pskv_stats *stats)
     stats->deferrals += partition->deferrals;
     stats->held_bytes += account->held_bytes;
     stats->stored_bytes += account->contents.bytes;
-    stats->table_bytes += account->key_bytes - account->dense_bytes;
+    stats->table_bytes += account->table_bytes;
     stats->rows += account->contents.rows;
     stats->evictions += account->contents.evictions;
     list_open_rounds(partition, stats);

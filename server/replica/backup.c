@@ -137,8 +137,7 @@ void pskv_backup_take(pskv_backup *backup, const pskv_data *log)
             partition->account.first_grant = partition->account.num_grants = 0;
     }
     const pskv_budget *budget = &partition->config->budget;
-    backup->has_declined =
-        is_filling && budget->primary_bytes + budget->backup_bytes > budget->limit_bytes;
+    backup->has_declined = is_filling && pskv_budget_key_bytes(budget) > budget->limit_bytes;
     backup->replayed += partition->failure.status == PSKV_OK;
 }
 

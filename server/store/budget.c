@@ -12,29 +12,26 @@ static uint64_t left_of(uint64_t limit, uint64_t used)
     return used < limit ? limit - used : 0;
 }
 
-static _Atomic uint64_t *total_of(const pskv_account *account)
-{
-    return account->is_backup ? &account->budget->backup_bytes : &account->budget->primary_bytes;
-}
-
 void pskv_account_charge(pskv_account *account, int64_t bytes)
 {
-    account->key_bytes += (uint64_t)bytes;
+    pskv_budget *budget = account->budget;
+    account->table_bytes += (uint64_t)bytes;
     if (bytes != 0)
-        *total_of(account) += (uint64_t)bytes;
+        *(account->is_backup ? &budget->backup_bytes : &budget->table_bytes) += (uint64_t)bytes;
 }
 
-void pskv_account_note_dense(pskv_account *account, int64_t bytes)
+void pskv_account_charge_dense(pskv_account *account, int64_t bytes)
 {
+    pskv_budget *budget = account->budget;
     account->dense_bytes += (uint64_t)bytes;
-    if (!account->is_backup)
-        account->budget->dense_bytes += (uint64_t)bytes;
+    if (bytes != 0)
+        *(account->is_backup ? &budget->backup_bytes : &budget->dense_bytes) += (uint64_t)bytes;
 }
 
 void pskv_account_close(pskv_account *account)
 {
-    pskv_account_note_dense(account, -(int64_t)account->dense_bytes);
-    pskv_account_charge(account, -(int64_t)account->key_bytes);
+    pskv_account_charge_dense(account, -(int64_t)account->dense_bytes);
+    pskv_account_charge(account, -(int64_t)account->table_bytes);
     account->held_bytes = 0;
     pskv_account_publish(account);
     free(account->grants);
@@ -42,29 +39,29 @@ void pskv_account_close(pskv_account *account)
 
 void pskv_account_take_over(pskv_account *account)
 {
-    *total_of(account) -= account->key_bytes;
     account->is_backup = false;
-    *total_of(account) += account->key_bytes;
+    account->budget->backup_bytes -= account->dense_bytes + account->table_bytes;
     account->budget->dense_bytes += account->dense_bytes;
+    account->budget->table_bytes += account->table_bytes;
 }
 
-static uint64_t room_beside(const pskv_account *account, uint64_t used)
+static uint64_t room_beside(const pskv_account *account, uint64_t table_bytes)
 {
     const pskv_budget *budget = account->budget;
+    uint64_t dense = budget->dense_bytes, promised = budget->promised_bytes;
     /* What a full server saved must restore, although the state of its dense keys may have taken it
      * past its limit since it filled. */
     if (account->restoring)
-        return left_of(budget->primary_limit_bytes / 4 * 5, used);
+        return left_of(budget->primary_limit_bytes / 4 * 5, dense + table_bytes);
     /* Workers and other jobs may have taken what the limit counts on. */
     uint64_t spare = budget->spare_bytes ? budget->spare_bytes() : UINT64_MAX;
-    uint64_t owed = left_of(budget->promised_dense_bytes, budget->dense_bytes);
-    uint64_t room = left_of(budget->primary_limit_bytes, used + owed);
+    uint64_t room = left_of(budget->primary_limit_bytes, PSKV_MAX(dense, promised) + table_bytes);
     return PSKV_MIN(room, spare);
 }
 
 uint64_t pskv_account_room(const pskv_account *account)
 {
-    return room_beside(account, account->budget->primary_bytes);
+    return room_beside(account, account->budget->table_bytes);
 }
 
 void pskv_account_add_grant(pskv_account *account, pskv_grant grant)
@@ -95,12 +92,18 @@ uint64_t pskv_account_reserve(pskv_account *account, pskv_grant wanted)
         pskv_account_charge(account, (int64_t)grant.bytes);
         return grant.bytes;
     }
-    uint64_t used = account->budget->primary_bytes;
-    do {
+    pskv_budget *budget = account->budget;
+    for (;;) {
+        uint64_t promised = budget->promised_bytes, used = budget->table_bytes;
         uint64_t room = room_beside(account, used);
         grant.bytes = PSKV_MIN(wanted.bytes, room);
-    } while (!atomic_compare_exchange_weak(total_of(account), &used, used + grant.bytes));
-    account->key_bytes += grant.bytes;
+        if (!atomic_compare_exchange_weak(&budget->table_bytes, &used, used + grant.bytes))
+            continue;
+        if (promised == budget->promised_bytes)
+            break;
+        budget->table_bytes -= grant.bytes; /* the new promise may not have counted them */
+    }
+    account->table_bytes += grant.bytes;
     if (account->has_backup)
         pskv_account_add_grant(account, grant);
     return grant.bytes;
@@ -113,11 +116,27 @@ void pskv_account_publish(pskv_account *account)
     account->published_held_bytes = account->held_bytes;
 }
 
+uint64_t pskv_budget_key_bytes(const pskv_budget *budget)
+{
+    return budget->dense_bytes + budget->table_bytes + budget->backup_bytes;
+}
+
+uint64_t pskv_budget_promise(pskv_budget *budget, uint64_t bytes, uint64_t spare_bytes)
+{
+    uint64_t used;
+    do {
+        used = budget->table_bytes;
+        bool fits = spare_bytes <= left_of(budget->primary_limit_bytes, bytes + used);
+        budget->promised_bytes = bytes + (fits ? spare_bytes : 0);
+    } while (used != budget->table_bytes);
+    return used;
+}
+
 static uint64_t room_to_hold(const pskv_budget *budget)
 {
     uint64_t limit = budget->limit_bytes;
     uint64_t most = budget->hold_limit_bytes < 0 ? limit / 4 : (uint64_t)budget->hold_limit_bytes;
-    uint64_t left = left_of(limit, budget->primary_bytes + budget->backup_bytes);
+    uint64_t left = left_of(limit, pskv_budget_key_bytes(budget));
     return PSKV_MIN(most, left);
 }
 

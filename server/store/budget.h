@@ -14,10 +14,11 @@ typedef struct pskv_budget {
     int64_t hold_limit_bytes;      /* for held pushes; if negative, a quarter of the limit */
     uint64_t (*spare_bytes)(void); /* what the host can spare, which limits rows too; or NULL */
 
-    _Atomic uint64_t primary_bytes, backup_bytes; /* of keys */
-    /* What the scheduler has promised to the primaries' dense keys, and what those are charged. A
-     * new optimizer's state is charged only at its first update, so rows must leave it room. */
-    _Atomic uint64_t promised_dense_bytes, dense_bytes;
+    /* Of the primaries: their dense keys, and their rows with all keys' bookkeeping. */
+    _Atomic uint64_t dense_bytes, table_bytes;
+    _Atomic uint64_t backup_bytes;
+    /* Rows leave this much to dense keys, which the scheduler places before they are charged. */
+    _Atomic uint64_t promised_bytes;
     _Atomic uint64_t held_bytes;    /* of requests that wait, and of partial sums */
     _Atomic uint64_t invited_bytes; /* of deferred pushes that have been asked for */
 } pskv_budget;
@@ -39,7 +40,7 @@ typedef struct pskv_account {
     bool is_backup;
     bool has_backup; /* then grants are listed, for the log */
     bool restoring;
-    uint64_t key_bytes, dense_bytes;
+    uint64_t dense_bytes, table_bytes;
     uint64_t held_bytes, published_held_bytes;
     pskv_contents contents; /* of all its stores */
     /* Of the current event: those that a primary has made, or that a backup has yet to follow. */
@@ -52,10 +53,9 @@ void pskv_account_close(pskv_account *account);
 /* Counts the keys of a backup that has taken over as a primary's. */
 void pskv_account_take_over(pskv_account *account);
 
-/* Charges for keys whether or not there is room; a negative amount gives back. */
+/* These charge whether or not there is room; a negative amount gives back. */
 void pskv_account_charge(pskv_account *account, int64_t bytes);
-/* Says that so much of what was charged is for dense keys. */
-void pskv_account_note_dense(pskv_account *account, int64_t bytes);
+void pskv_account_charge_dense(pskv_account *account, int64_t bytes);
 /* What keys may grow by at the moment. */
 uint64_t pskv_account_room(const pskv_account *account);
 /* Charges for as much of what a chunk wants as there is room for, and returns that. */
@@ -64,6 +64,11 @@ void pskv_account_add_grant(pskv_account *account, pskv_grant grant);
 
 /* Lets other partitions see this one's `held_bytes`. */
 void pskv_account_publish(pskv_account *account);
+/* Of primaries and backups together. */
+uint64_t pskv_budget_key_bytes(const pskv_budget *budget);
+/* Promises `bytes` to dense keys, and `spare_bytes` more if the tables leave room for them. Returns
+ * the tables' bytes that this rests on. No row that is made later breaks the promise. */
+uint64_t pskv_budget_promise(pskv_budget *budget, uint64_t bytes, uint64_t spare_bytes);
 /* Whether the server holds more than it has room for. */
 bool pskv_budget_holds_too_much(const pskv_budget *budget);
 /* Whether deferred pushes of this size may be asked for now. If so they count, until the caller

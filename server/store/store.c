@@ -11,7 +11,8 @@ void pskv_store_account_for(pskv_chunk_store *store, pskv_contents contents, uin
     all->rows += contents.rows - store->contents.rows;
     all->evictions += contents.evictions - store->contents.evictions;
     store->contents = contents;
-    pskv_account_charge(store->account, (int64_t)(charge_bytes - store->charged_bytes));
+    (store->spec->table ? pskv_account_charge : pskv_account_charge_dense)(
+        store->account, (int64_t)(charge_bytes - store->charged_bytes));
     store->charged_bytes = charge_bytes;
 }
 

@@ -126,8 +126,7 @@ static void obey(server *s, const pskv_message *message, uint64_t now_us)
     pskv_server_obey(s->core, &control);
     pskv_control_clear(&control);
     pskv_server_run_all(s->core, now_us);
-    for (pskv_control report = {.type = PSKV_SERVING};
-         pskv_server_next_report(s->core, &report.serving);)
+    for (pskv_control report; pskv_server_next_report(s->core, &report);)
         pskv_channel_send(&s->member.channel, &report);
 }
 

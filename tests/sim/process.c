@@ -133,10 +133,12 @@ sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
         self->member = &self->server_member;
         pskv_member_init(self->member, &world->settings, PSKV_SERVER, world->num_processes, 0);
         self->member->join.port = (uint16_t)world->num_processes;
-        self->member->join.memory_bytes = UINT32_MAX;
+        /* With little memory, servers keep little room ahead, and are asked for most keys. */
+        uint64_t memory_bytes = world->script.seed % 2 ? UINT32_MAX : 512 << 10;
+        self->member->join.memory_bytes = memory_bytes;
         self->server = pskv_server_new(
             &(pskv_server_config){JOB_ID, world->script.num_workers, world->script.num_servers,
-                                  world->script.num_partitions, .memory_bytes = UINT32_MAX,
+                                  world->script.num_partitions, .memory_bytes = memory_bytes,
                                   .hold_bytes = world->settings.hold_bytes,
                                   .patience_us = world->settings.patience.silence_us / 2,
                                   .kernels = world->settings.kernels, .log = world->settings.log});
@@ -319,8 +321,7 @@ static uint64_t step_server(sim_world *world, sim_process *self, uint64_t now_us
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
     pskv_server_flush(self->server, &messages);
     send_all(world, self, &messages, 1);
-    for (pskv_control news = {.type = PSKV_SERVING};
-         pskv_server_next_report(self->server, &news.serving);)
+    for (pskv_control news; pskv_server_next_report(self->server, &news);)
         pskv_channel_send(&self->member->channel, &news);
     send_control(world, self);
     return PSKV_MIN(deadline_us, pskv_member_deadline(self->member));

@@ -57,6 +57,28 @@ def test_tables_leave_the_room_of_a_rule_that_is_yet_to_be_used(cluster):
     assert MIB / 2 < part_bytes - 3 * MIB <= MIB + 64 * 1024
 
 
+@pytest.mark.parametrize("call", ["init", "set_optimizer"])
+def test_rows_count_from_the_moment_that_they_are_made(cluster, call):
+    ids = np.arange(5 * 1024)
+
+    def worker(kv):
+        kv.init("a", zeros(2), optimizer=pskv.SGD(lr=1))
+        kv.init_table("t", 256, init="zeros", optimizer=pskv.Add())
+        kv.push_rows("t", ids, np.ones((len(ids), 256), np.float32))
+        assert kv.pull_rows("t", ids).all()
+        if call == "init":
+            with pytest.raises(pskv.OutOfMemoryError, match='no room for key "b"'):
+                kv.init("b", zeros(2))
+        else:
+            with pytest.raises(pskv.OutOfMemoryError, match=NO_ROOM):
+                kv.set_optimizer(pskv.Adam(), "a")
+        assert step(kv, "a", 2) == {-1}
+        kv.save("ckpt")
+        kv.restore("ckpt")
+
+    cluster.run(worker, workers=1, env={**ENV, "PSKV_TIMEOUT": 300})
+
+
 @pytest.mark.parametrize("first", [None, pskv.SGD(lr=1)])
 def test_a_restore_that_brings_too_much_state_changes_nothing(tmp_path, monkeypatch, first):
     with pskv.create("local") as kv:

@@ -42,7 +42,7 @@ static cluster *deal(uint32_t num_workers, uint32_t num_servers, uint32_t beside
     pskv_partitions_init(&c->map, &c->job, &settings);
     pskv_balance_partitions(&c->map);
     for (uint32_t rank = 0; rank < num_servers; rank++)
-        c->map.allotments[rank].primary_bytes = UINT64_MAX;
+        c->map.rooms[rank].told.primary_bytes = UINT64_MAX;
     c->registry = (pskv_registry){&c->job, &c->map, .chunk_bytes = (uint64_t)settings.chunk_bytes};
     return c;
 }
@@ -218,7 +218,7 @@ static void room_comes_before_balance(void)
                 cluster *c = deal(workers, servers, workers, (pskv_settings){0});
                 double amounts[MOST_SERVERS] = {0}, total = 0;
                 for (uint32_t rank = 0; rank < servers; rank++)
-                    c->map.allotments[rank].primary_bytes = ROOM_BYTES;
+                    c->map.rooms[rank].told.primary_bytes = ROOM_BYTES;
                 for (pskv_key_spec spec = key_of(count); place(c, &spec, amounts);)
                     total += (double)count * sizeof(float);
                 for (uint32_t rank = 0; rank < servers; rank++)

@@ -23,10 +23,10 @@ static void *reserve_and_release(void *argument)
         uint64_t wanted = pskv_random_below(&self->seed, MIB / 4);
         self->refusals +=
             pskv_account_reserve(&self->account, (pskv_grant){.bytes = wanted}) < wanted;
-        uint64_t total = self->account.budget->primary_bytes;
+        uint64_t total = self->account.budget->table_bytes;
         self->most_bytes = PSKV_MAX(self->most_bytes, total);
         if (pskv_random_below(&self->seed, 8) == 0)
-            pskv_account_charge(&self->account, -(int64_t)self->account.key_bytes);
+            pskv_account_charge(&self->account, -(int64_t)self->account.table_bytes);
         self->account.held_bytes = wanted;
         pskv_account_publish(&self->account);
     }
@@ -47,12 +47,23 @@ static void accounts_on_many_threads_stay_within_the_limit_and_return_everything
         pthread_join(clients[i].thread, NULL);
         CU_ASSERT(clients[i].refusals > 0 && clients[i].most_bytes == MIB);
     }
-    CU_ASSERT(budget.primary_bytes == 0 && budget.held_bytes == 0);
+    CU_ASSERT(budget.table_bytes == 0 && budget.held_bytes == 0);
+}
+
+static void rows_leave_what_is_promised_and_spare_bytes_only_if_those_fit(void)
+{
+    pskv_budget budget = {8 * MIB, 8 * MIB, .table_bytes = 3 * MIB};
+    pskv_account account = {.budget = &budget};
+    CU_ASSERT_EQUAL(pskv_budget_promise(&budget, 2 * MIB, 4 * MIB), 3 * MIB);
+    CU_ASSERT_EQUAL(pskv_account_room(&account), 3 * MIB);
+    pskv_budget_promise(&budget, 2 * MIB, 2 * MIB);
+    pskv_account_charge_dense(&account, 3 * MIB);
+    CU_ASSERT_EQUAL(pskv_account_reserve(&account, (pskv_grant){.bytes = 2 * MIB}), MIB);
 }
 
 static void some_pushes_may_always_be_invited_but_not_all(void)
 {
-    pskv_budget budget = {MIB, MIB, .primary_bytes = 2 * MIB, .held_bytes = MIB};
+    pskv_budget budget = {MIB, MIB, .table_bytes = 2 * MIB, .held_bytes = MIB};
     CU_ASSERT(pskv_budget_invite(&budget, 1024 * MIB));
     CU_ASSERT_FALSE(pskv_budget_invite(&budget, 1));
 
@@ -114,9 +125,15 @@ static void start(void)
     init(rig_key(0, 1, false));
 }
 
+static uint64_t primary_bytes(void)
+{
+    return rig.primary.budget->dense_bytes + rig.primary.budget->table_bytes;
+}
+
 static void allot(const rig_server *server, uint64_t bytes)
 {
-    pskv_server_obey(server->core, &(pskv_control){PSKV_ALLOT, .allotment = {bytes, bytes, 0}});
+    pskv_server_obey(server->core,
+                     &(pskv_control){PSKV_ALLOT, .allotment = {.bytes = bytes, bytes}});
 }
 
 static void kill_rank_0(void)
@@ -211,22 +228,22 @@ static void tables_in_all_partitions_fill_one_limit(void)
         rig_to_primary(&rig, rig_request(&rig, 0, &specs[key], pull, ids, NULL));
         rig_follow(&rig);
         flags = answer_to(0);
-        CU_ASSERT(rig.primary.budget->primary_bytes <= MIB);
+        CU_ASSERT(primary_bytes() <= MIB);
     }
-    CU_ASSERT(flags == PSKV_PIECE_FULL && rig.primary.budget->primary_bytes > MIB - 1000);
-    CU_ASSERT(rig.primary.partitions[0]->account.key_bytes > MIB / 2);
+    CU_ASSERT(flags == PSKV_PIECE_FULL && primary_bytes() > MIB - 1000);
+    CU_ASSERT(rig.primary.partitions[0]->account.table_bytes > MIB / 2);
     for (uint32_t i = 0; i < RIG_PARTITIONS; i++)
         CU_ASSERT_EQUAL(rig.backup.partitions[i]->account.contents.rows,
                         rig.primary.partitions[i]->account.contents.rows);
 
-    uint64_t key_bytes = rig.primary.budget->primary_bytes;
+    uint64_t key_bytes = primary_bytes();
     rig_fail_over(&rig);
-    CU_ASSERT(rig.primary.budget->primary_bytes == key_bytes && !rig.primary.budget->backup_bytes);
+    CU_ASSERT(primary_bytes() == key_bytes && !rig.primary.budget->backup_bytes);
     for (uint32_t i = 0; i < RIG_PARTITIONS; i++)
         pskv_server_obey(
             rig.primary.core,
             &(pskv_control){PSKV_ASSIGN, .assignment = {i, 9, .duty = PSKV_DUTY_NONE}});
-    CU_ASSERT_EQUAL(rig.primary.budget->primary_bytes, 0);
+    CU_ASSERT_EQUAL(primary_bytes(), 0);
     rig_close(&rig);
 }
 
@@ -250,7 +267,7 @@ static void decline(uint64_t key_bytes, uint64_t room_bytes)
     rig_assign_backup(&rig);
     rig_follow(&rig);
     CU_ASSERT(answer_to(0) == 0 && pulled == 1 && rig_is_whole(&rig));
-    CU_ASSERT_EQUAL(rig.backup.budget->backup_bytes, rig.primary.budget->primary_bytes);
+    CU_ASSERT_EQUAL(rig.backup.budget->backup_bytes, primary_bytes());
     rig_close(&rig);
 }
 
@@ -265,6 +282,7 @@ static void a_backup_declines_a_copy_that_comes_in_one_message(void)
 }
 
 UNIT_CASES(UNIT_CASE(accounts_on_many_threads_stay_within_the_limit_and_return_everything),
+           UNIT_CASE(rows_leave_what_is_promised_and_spare_bytes_only_if_those_fit),
            UNIT_CASE(some_pushes_may_always_be_invited_but_not_all),
            UNIT_CASE(a_push_with_a_receipt_is_never_deferred),
            UNIT_CASE(a_dead_workers_push_counts_unless_it_was_deferred),

@@ -228,7 +228,7 @@ static void reconnect(job *self)
 static void allot(job *self, uint64_t bytes)
 {
     pskv_server_obey(self->rig.primary.core,
-                     &(pskv_control){PSKV_ALLOT, .allotment = {bytes, AMPLE_BYTES, 0}});
+                     &(pskv_control){PSKV_ALLOT, .allotment = {.bytes = bytes, AMPLE_BYTES}});
 }
 
 static void disturb(job *self)
@@ -370,7 +370,7 @@ static void finish(job *self)
         check_idle(&self->rig.backup);
         CU_ASSERT_FATAL(rig_is_whole(&self->rig));
         CU_ASSERT_EQUAL(self->rig.backup.budget->backup_bytes,
-                        self->rig.primary.budget->primary_bytes);
+                        pskv_budget_key_bytes(self->rig.primary.budget));
         rig_fail_over(&self->rig);
     }
     CU_ASSERT_FATAL(self->num_done == (size_t)self->num_workers * KEYS);

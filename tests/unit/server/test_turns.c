@@ -122,9 +122,9 @@ static void a_copy_that_is_dropped_lives_until_its_tasks_are_back(void)
     pskv_server_obey(rig.primary.core,
                      &(pskv_control){PSKV_ASSIGN, .assignment = {0, 9, .duty = PSKV_DUTY_NONE}});
     run(turn);
-    CU_ASSERT(rig.primary.budget->primary_bytes > 0);
+    CU_ASSERT(pskv_budget_key_bytes(rig.primary.budget) > 0);
     run(write);
-    CU_ASSERT_EQUAL(rig.primary.budget->primary_bytes, 0);
+    CU_ASSERT_EQUAL(pskv_budget_key_bytes(rig.primary.budget), 0);
     rig_to_primary(&rig, request(0, 0, 2, pushpull));
     CU_ASSERT(STAILQ_EMPTY(&rig.answers));
     rig_close(&rig);

@@ -17,6 +17,12 @@ static void hear(rig_node *node, const pskv_message *message)
         node->join.job_id = control.welcome.job_id;
     if (control.type == PSKV_KEY_DENIED || control.type == PSKV_REFUSE || control.type == PSKV_END)
         node->outcome = control.outcome;
+    if (control.type == PSKV_KEY_RESERVED)
+        node->outcome = control.outcome;
+    node->num_keys_placed += control.type == PSKV_KEY_UPLOAD;
+    node->num_reserved += control.type == PSKV_KEY_RESERVED && control.outcome.status == PSKV_OK;
+    if (control.type == PSKV_ALLOT)
+        node->unanswered = control.number;
     pskv_control_clear(&control);
 }
 
@@ -36,6 +42,14 @@ static void deliver(scheduler_rig *rig)
         for (rig_node *node = rig->nodes; node < rig->nodes + RIG_NODES; node++)
             if (node->peer == each->peer)
                 hear(node, each);
+    for (size_t i = 0; i < RIG_NODES; i++) {
+        rig_node *node = &rig->nodes[i];
+        pskv_allotted answer = {node->unanswered, node->table_bytes};
+        if (answer.number == 0 || node->is_slow)
+            continue;
+        node->unanswered = 0;
+        rig_say(rig, i, (pskv_control){PSKV_ALLOTTED, .allotted = answer});
+    }
 }
 
 void rig_say(scheduler_rig *rig, size_t node, pskv_control control)

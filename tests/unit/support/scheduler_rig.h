@@ -13,7 +13,11 @@ typedef struct rig_node {
     pskv_join join;
     uint64_t peer; /* 0 while there is no process */
     uint64_t sent, heard;
-    pskv_error outcome; /* of the last denial, refusal or end */
+    pskv_error outcome;                     /* of the last denial, refusal or end */
+    uint64_t num_keys_placed, num_reserved; /* a worker's answers that were no refusals */
+    /* A server answers each allotment with its `table_bytes`, unless it is slow. */
+    uint64_t table_bytes, unanswered;
+    bool is_slow;
 } rig_node;
 
 typedef struct scheduler_rig {

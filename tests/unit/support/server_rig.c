@@ -32,8 +32,9 @@ void rig_to_primary(server_rig *rig, pskv_message *message)
         else
             STAILQ_INSERT_TAIL(queue, each, link);
     }
-    for (pskv_serving news; pskv_server_next_report(rig->primary.core, &news);)
-        rig->backing[news.partition] = news.backing;
+    for (pskv_control news; pskv_server_next_report(rig->primary.core, &news);)
+        if (news.type == PSKV_SERVING)
+            rig->backing[news.serving.partition] = news.serving.backing;
 }
 
 void rig_to_backup(server_rig *rig, pskv_message *message)

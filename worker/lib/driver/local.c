@@ -64,8 +64,7 @@ static pskv_message *next_joined(pskv_messages *messages, pskv_client *client)
 static bool carry_data(local *self, pskv_client *client)
 {
     pskv_server_run_all(self->core, 0);
-    for (pskv_control report = {.type = PSKV_SERVING};
-         pskv_server_next_report(self->core, &report.serving);)
+    for (pskv_control report; pskv_server_next_report(self->core, &report);)
         pskv_channel_send(&self->server.channel, &report);
     if (!self->linked && pskv_client_route(client, 0)) {
         self->linked = true;
