@@ -223,8 +223,9 @@ void pskv_registry_declare(pskv_registry *self, pskv_node *worker, pskv_control 
         key = pskv_registry_add(self, waiter.spec.name);
     waiter.spec = pskv_key_copy(&waiter.spec);
     add_waiter(self, key, waiter);
-    if (key->state == PSKV_KEY_AWAITED)
-        create_if_source_waits(self, key, pskv_registry_source_rank(self));
+    uint32_t source = pskv_registry_source_rank(self);
+    if (key->state == PSKV_KEY_AWAITED && worker->rank <= source)
+        create_if_source_waits(self, key, source);
 }
 
 void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_control *control)

@@ -8,6 +8,9 @@
 #include "common/wire/data.h"
 #include "server/dense/update.h"
 
+/* From there the processor goes on by itself. */
+#define MOST_PREFETCHED_BYTES 1024
+
 typedef struct dense {
     pskv_chunk_store store;
     pskv_buffer *value; /* replaced, not changed, while an answer shares it */
@@ -98,6 +101,13 @@ static pskv_slice sum_terms(const pskv_chunk_store *store, const pskv_terms *ter
 static bool accepts_sum(const pskv_chunk_store *store, size_t size)
 {
     return size == wide_bytes((const dense *)store);
+}
+
+/* The value's bytes follow its buffer. */
+static void prefetch(const pskv_chunk_store *store)
+{
+    size_t bytes = PSKV_MIN(store->contents.bytes, MOST_PREFETCHED_BYTES);
+    pskv_memory_prefetch(((const dense *)store)->value, sizeof(pskv_buffer) + PSKV_CACHE_LINE + bytes);
 }
 
 static pskv_store_result apply(pskv_chunk_store *store, const pskv_update *update)
@@ -256,6 +266,7 @@ const pskv_store_kind pskv_dense_store = {
     .struct_bytes = sizeof(dense),
     .sums_in_place = true,
     .clear = clear,
+    .prefetch = prefetch,
     .accepts = accepts,
     .init = init,
     .sum = sum_terms,

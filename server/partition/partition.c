@@ -146,8 +146,12 @@ static void look_ahead(const pskv_partition *partition, const pskv_data *batch, 
     if (key)
         pskv_memory_prefetch(&key->spec.name, (size_t)7 * PSKV_CACHE_LINE);
     key = pskv_keys_find(keys, pskv_data_piece(batch, index + LOOK_AHEAD / 2).key);
-    if (key && key->chunks->open)
-        pskv_memory_prefetch(key->chunks->open, sizeof(pskv_round) + 2 * sizeof(pskv_request));
+    const pskv_chunk *chunk = key ? key->chunks : NULL;
+    if (!chunk || !chunk->open)
+        return;
+    pskv_memory_prefetch(chunk->open, PSKV_ROUND_PREFETCH_BYTES);
+    if (chunk->store->kind->prefetch)
+        chunk->store->kind->prefetch(chunk->store);
 }
 
 void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch, bool may_reply)

@@ -7,6 +7,7 @@
 
 /* Closed rounds are kept for the next, up to this many requests in all. */
 #define MAX_SPARE_REQUESTS 4096
+#define MOST_PREFETCHED_BYTES 2048
 
 void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key)
 {
@@ -27,7 +28,9 @@ pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, psk
     pskv_round *round = TAILQ_FIRST(&partition->spare);
     if (round) {
         TAILQ_REMOVE(&partition->spare, round, link);
-        partition->num_spare--;
+        if (--partition->num_spare >= 2)
+            pskv_memory_prefetch(TAILQ_NEXT(TAILQ_FIRST(&partition->spare), link),
+                                 PSKV_ROUND_PREFETCH_BYTES);
     } else {
         round = pskv_memory_new(1, sizeof *round + num_workers * sizeof(pskv_request));
         round->count[PSKV_REQUEST_NONE] = num_workers;
@@ -198,6 +201,16 @@ void pskv_round_sum_ordered(pskv_partition *partition, pskv_round *round)
     round->num_ordered = 0;
 }
 
+/* What follows a small push in its message is mostly the push that is applied next but one. */
+static void prefetch_following(const pskv_slice *push)
+{
+    if (push->size > MOST_PREFETCHED_BYTES || push->size == 0)
+        return;
+    size_t left = push->owner->size - (size_t)(push->data - push->owner->data);
+    if (left >= 3 * push->size)
+        pskv_memory_prefetch(push->data + 2 * push->size, push->size);
+}
+
 static const pskv_optimizer *optimizer_in(pskv_slice slice)
 {
     static const pskv_optimizer no_rule = {.size = sizeof no_rule, .rescale = 1};
@@ -236,6 +249,7 @@ static tally take_tally(pskv_partition *partition, pskv_round *round, uint32_t f
         const pskv_request *request = &round->requests[rank];
         if (!pskv_request_has_pushed(request))
             continue;
+        prefetch_following(&request->bytes);
         bool differs = request->optimizer.data &&
                        !(chosen->data && pskv_optimizer_equal(optimizer_in(request->optimizer),
                                                               optimizer_in(*chosen)));

@@ -68,6 +68,8 @@ typedef struct pskv_round {
     pskv_request requests[];
 } pskv_round;
 
+#define PSKV_ROUND_PREFETCH_BYTES (sizeof(pskv_round) + 2 * sizeof(pskv_request) + PSKV_CACHE_LINE)
+
 static inline uint32_t pskv_round_count_coming(const pskv_round *round)
 {
     return round->count[PSKV_REQUEST_STAGING] + round->count[PSKV_REQUEST_DEFERRED];

@@ -69,6 +69,8 @@ struct pskv_store_kind {
     bool has_parts;     /* a push may come in several pieces */
     bool sums_in_place; /* adding to a partial sum costs no more than the new terms */
     void (*clear)(pskv_chunk_store *store);
+    /* Says that an update is about to come. May be NULL. */
+    void (*prefetch)(const pskv_chunk_store *store);
 
     /* Whether a request with these flags, of PSKV_PIECE_PUSH and _PULL, may have so many bytes. */
     bool (*accepts)(const pskv_chunk_store *store, uint16_t flags, size_t size);

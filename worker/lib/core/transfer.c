@@ -13,6 +13,8 @@
 #include "worker/lib/core/row_batch.h"
 #include "worker/lib/core/rules.h"
 
+#define KEYS_AHEAD 4
+
 /* Up to this size, copying a push takes less time than waiting for its receipt. */
 #define CHEAP_COPY_BYTES ((size_t)1 << 20)
 
@@ -286,6 +288,8 @@ void pskv_client_submit(pskv_client *client, pskv_call *call)
         pskv_collectives_seek_admission(&client->collectives);
     for (size_t i = 0; i < call->num_ops; i++) {
         pskv_op *op = &call->ops[i];
+        if (i + KEYS_AHEAD < call->num_ops)
+            pskv_known_key_prefetch(op[KEYS_AHEAD].key);
         if (call->returns_early && !call->copied)
             op->flags |= PSKV_PIECE_PROMPT;
         if ((op->flags & PSKV_PIECE_NONFINITE) && op->key->spec.mode != PSKV_MODE_SYNC) {
