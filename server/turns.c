@@ -84,6 +84,13 @@ void pskv_turns_queue(pskv_copy *copy, pskv_event event)
     copy->queued_bytes += bytes_of(&event.data);
 }
 
+static uint64_t deadline_of(const pskv_turns *turns, const pskv_copy *copy)
+{
+    return copy->has_deadline && !copy->is_running
+               ? pskv_replica_deadline(&copy->replica, turns->active_us)
+               : PSKV_NEVER;
+}
+
 pskv_task *pskv_turns_next(pskv_turns *turns, uint64_t now_us)
 {
     pskv_copy *copy;
@@ -94,7 +101,7 @@ pskv_task *pskv_turns_next(pskv_turns *turns, uint64_t now_us)
             return &copy->write;
         }
         if (copy->is_running || (STAILQ_EMPTY(&copy->queued) &&
-                                 pskv_replica_deadline(&copy->replica, turns->active_us) > now_us))
+deadline_of(turns, copy) > now_us))
             continue;
         copy->is_running = true;
         copy->had_events = !STAILQ_EMPTY(&copy->queued);
@@ -126,6 +133,7 @@ pskv_copy *pskv_turns_finish(pskv_turns *turns, pskv_task *task, uint64_t now_us
     copy->replica.checkpoints.must_write = false;
     if (copy->had_events)
         turns->active_us = now_us;
+    copy->has_deadline = pskv_replica_deadline(&copy->replica, now_us) != PSKV_NEVER;
     return copy;
 }
 
@@ -134,8 +142,7 @@ uint64_t pskv_turns_deadline(const pskv_turns *turns)
     uint64_t earliest_us = PSKV_NEVER;
     const pskv_copy *copy;
     TAILQ_FOREACH (copy, &turns->copies, link) {
-        uint64_t due_us =
-            copy->is_running ? PSKV_NEVER : pskv_replica_deadline(&copy->replica, turns->active_us);
+        uint64_t due_us = deadline_of(turns, copy);
         earliest_us = PSKV_MIN(earliest_us, due_us);
     }
     return earliest_us;

@@ -23,10 +23,10 @@ typedef struct pskv_copy {
     uint64_t primary_peer; /* of a backup: its primary's latest session */
     pskv_events queued;
     uint64_t queued_bytes;
-    pskv_task turn, write;
     bool is_running, is_writing, must_write;
-    bool had_events; /* in its latest turn */
+    bool had_events, has_deadline; /* in its latest turn, and after it */
     bool owes_stats, must_report;
+    pskv_task turn, write;
     pskv_serving serving; /* after its latest turn */
 
     /* Only the turn touches these while it is running. */

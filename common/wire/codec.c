@@ -72,7 +72,11 @@ static uint64_t unsigned_up_to(pskv_codec *codec, uint64_t value, uint64_t most)
         msgpack_pack_uint64(&codec->packer, value);
         return value;
     }
-    value = next(codec, MSGPACK_OBJECT_POSITIVE_INTEGER).u64;
+    /* Most numbers are below 128, and then are their own byte. */
+    if (codec->offset < codec->input.size && codec->input.data[codec->offset] < 0x80)
+        value = codec->input.data[codec->offset++];
+    else
+        value = next(codec, MSGPACK_OBJECT_POSITIVE_INTEGER).u64;
     codec->failed |= value > most;
     return codec->failed ? 0 : value;
 }
