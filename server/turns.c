@@ -100,8 +100,7 @@ pskv_task *pskv_turns_next(pskv_turns *turns, uint64_t now_us)
             copy->is_writing = true;
             return &copy->write;
         }
-        if (copy->is_running || (STAILQ_EMPTY(&copy->queued) &&
-deadline_of(turns, copy) > now_us))
+        if (copy->is_running || (STAILQ_EMPTY(&copy->queued) && deadline_of(turns, copy) > now_us))
             continue;
         copy->is_running = true;
         copy->had_events = !STAILQ_EMPTY(&copy->queued);

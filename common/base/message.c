@@ -7,9 +7,10 @@
 
 pskv_message *pskv_message_new(uint64_t peer, pskv_slice header, size_t max_parts)
 {
-    pskv_message *message = pskv_memory_new(1, sizeof *message + max_parts * sizeof(pskv_slice));
-    message->peer = peer;
-    message->header = header;
+    /* Unlike calloc, malloc uses the thread's cache. */
+    pskv_message *message =
+        pskv_memory_must_have(malloc(sizeof *message + max_parts * sizeof(pskv_slice)));
+    *message = (pskv_message){.peer = peer, .header = header};
     return message;
 }
 

@@ -107,7 +107,8 @@ static bool accepts_sum(const pskv_chunk_store *store, size_t size)
 static void prefetch(const pskv_chunk_store *store)
 {
     size_t bytes = PSKV_MIN(store->contents.bytes, MOST_PREFETCHED_BYTES);
-    pskv_memory_prefetch(((const dense *)store)->value, sizeof(pskv_buffer) + PSKV_CACHE_LINE + bytes);
+    pskv_memory_prefetch(((const dense *)store)->value,
+                         sizeof(pskv_buffer) + PSKV_CACHE_LINE + bytes);
 }
 
 static pskv_store_result apply(pskv_chunk_store *store, const pskv_update *update)

@@ -5,8 +5,9 @@
 #include "common/base/memory.h"
 #include "common/model/role.h"
 
-/* So many builders keep their arrays from one flush to the next. */
+/* So many builders keep their arrays from one flush to the next, and the others only small ones. */
 #define KEPT_BUILDERS 8
+#define KEPT_PIECES 16
 /* Above this, a message is not worth the copy that it may take to join it to another. */
 #define MOST_JOINED_BYTES ((size_t)64 << 10)
 
@@ -67,7 +68,7 @@ void pskv_outbox_flush(pskv_outbox *outbox, pskv_messages *messages)
         pskv_message_builder *builder = &outbox->builders[i];
         pskv_builder_flush(builder);
         outbox->builder_of[builder->peer] = 0;
-        if (i >= KEPT_BUILDERS) {
+        if (i >= KEPT_BUILDERS && builder->pieces_capacity > KEPT_PIECES) {
             pskv_builder_clear(builder);
             *builder = (pskv_message_builder){0};
         }

@@ -5,7 +5,8 @@
 #include "common/base/error.h"
 #include "common/model/optimizer.h"
 
-/* Closed rounds are kept for the next, up to this many requests in all. */
+/* Closed rounds are kept for the next, up to this many requests in all, or else a few. */
+#define FEW_SPARE_ROUNDS 16
 #define MAX_SPARE_REQUESTS 4096
 #define MOST_PREFETCHED_BYTES 2048
 
@@ -70,7 +71,8 @@ static void close_round(pskv_partition *partition, pskv_round *round)
     pskv_round_enqueue(round, NULL);
     round->is_lingering = round->is_prompt = false;
     round->next_rank = round->first_held = 0;
-    if (partition->num_spare * partition->config->num_workers >= MAX_SPARE_REQUESTS) {
+    if (partition->num_spare >= FEW_SPARE_ROUNDS &&
+        partition->num_spare * partition->config->num_workers >= MAX_SPARE_REQUESTS) {
         free(round);
         return;
     }

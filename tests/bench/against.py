@@ -5,8 +5,10 @@ once, with the programs that are first on PATH, and returns {row: cost}. A lower
 """
 
 import contextlib
+import math
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +18,7 @@ from figures import median_of, number, ratio, ratio_spread, rotations, table, ve
 from jobs import ROOT, from_setup, say
 
 MAX_RATIO = 1.1
+FEWEST_TURNS, MOST_TURNS = 4, 40
 PROGRAM_FOLDERS = ("scheduler", "server", "worker/cli", "tests/bench")
 BUILD = """configure "$build/bench" -Dtests=true
 quietly ninja -C "$build/bench" scheduler/pskv-scheduler server/pskv-server \
@@ -52,6 +55,14 @@ def programs_of(checkout):
         os.environ["PATH"] = before
 
 
+def is_clear(ours, theirs):
+    """Whether the ratio is two standard errors from the limit, on either side."""
+    logs = [math.log(a["cost"] / b["cost"] / MAX_RATIO) for a, b in zip(ours, theirs)]
+    if len(logs) < FEWEST_TURNS or len(ours) != len(theirs):
+        return False
+    return abs(statistics.median(logs)) > 2 * statistics.stdev(logs) / math.sqrt(len(logs))
+
+
 def measure(options, sections, sides):
     """Yields each row's name and runs, as soon as it has had its turns. `sides` has the folders of
     the sources that are "ours" and "theirs"."""
@@ -59,11 +70,13 @@ def measure(options, sections, sides):
         if not re.search(options.rows, name):
             continue
         rows = {}
-        for side in rotations(sides, options.repeats or 3):
+        for side in rotations(sides, options.repeats or MOST_TURNS):
             with programs_of(sides[side]):
                 for row, cost in run().items():
                     runs = rows.setdefault(f"{name}: {row}", {"ours": [], "theirs": []})
                     runs[side].append({"cost": cost})
+            if not options.repeats and all(is_clear(**runs) for runs in rows.values()):
+                break
         for row, runs in rows.items():
             say(f"{row}: {ratio_spread(runs['ours'], runs['theirs'], 'cost')}")
             yield row, {"commit": options.against, **runs}
