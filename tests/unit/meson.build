@@ -44,6 +44,7 @@ unit_tests = {
   'server/update_limits': [server_core],
   'server/update_rules': [server_core],
   'worker/bandwidth_probe': [worker_core],
+  'worker/links': [worker_core],
   'worker/send_queue': [worker_core],
   'worker/tickets': [worker_static],
   'worker/window': [worker_core],

@@ -21,6 +21,8 @@ static void hear(rig_node *node, const pskv_message *message)
         node->outcome = control.outcome;
     node->num_keys_placed += control.type == PSKV_KEY_UPLOAD;
     node->num_reserved += control.type == PSKV_KEY_RESERVED && control.outcome.status == PSKV_OK;
+    if (control.type == PSKV_BEAT)
+        node->must_wait_longer = control.report.blocked;
     if (control.type == PSKV_ALLOT)
         node->unanswered = control.number;
     pskv_control_clear(&control);
