@@ -21,7 +21,11 @@ typedef struct pskv_request {
     pskv_request_state state;
     uint16_t flags;
     bool is_repeat;
-    bool has_answer; /* `bytes` is its reply buffer, which an update has filled */
+    /* A backup need not agree on these, nor on `reply` and `arrived_us`. */
+    bool has_answer : 1; /* `bytes` is its reply buffer, which an update has filled */
+    bool awaits_receipt : 1;
+    bool is_kept : 1; /* the worker may have had a receipt, so it cannot be deferred */
+    bool is_invited : 1;
     uint32_t serial;
     uint32_t deferred_bytes;
     uint64_t pushes; /* the worker's own in this generation, this request's included */
@@ -29,13 +33,8 @@ typedef struct pskv_request {
     pskv_slice bytes;     /* of its latest piece; for a pull, the query */
     pskv_slice staged;    /* the earlier parts of a push */
     pskv_slice optimizer; /* a pskv_optimizer, or empty */
-
-    /* What a backup need not agree on. */
     uint8_t *reply;
     uint64_t arrived_us;
-    bool awaits_receipt;
-    bool is_kept; /* the worker may have had a receipt, so it cannot be deferred */
-    bool is_invited;
 } pskv_request;
 
 static inline bool pskv_request_has_pushed(const pskv_request *request)
