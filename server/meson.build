@@ -11,6 +11,7 @@ server_core_sources = files(
   'partition/partition.c',
   'partition/request.c',
   'partition/round.c',
+  'partition/spare_rounds.c',
   'partition/stats.c',
   'replica/backup.c',
   'replica/log.c',

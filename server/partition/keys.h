@@ -6,6 +6,7 @@
 
 #include "common/base/log.h"
 #include "common/wire/stats.h"
+#include "server/partition/spare_rounds.h"
 #include "server/store/store.h"
 
 /* What all partitions of a server have in common. */
@@ -16,6 +17,7 @@ typedef struct pskv_partition_config {
     const pskv_kernels *kernels;
     pskv_log log;
     pskv_budget budget;
+    pskv_spare_rounds *_Atomic spare;
     atomic_bool has_warned_of_optimizers;
 } pskv_partition_config;
 

@@ -21,7 +21,6 @@ pskv_partition *pskv_partition_new(pskv_partition_config *config, uint32_t index
         partition->attendance.workers[rank].standing.incarnation = 1;
     partition->terms = pskv_memory_new(config->num_workers, sizeof *partition->terms);
     TAILQ_INIT(&partition->open);
-    TAILQ_INIT(&partition->spare);
     TAILQ_INIT(&partition->lingering);
     TAILQ_INIT(&partition->to_review);
     TAILQ_INIT(&partition->uninvited);

@@ -29,8 +29,8 @@ typedef struct pskv_partition {
     pskv_attendance attendance;
     pskv_outbox outbox;
 
-    pskv_rounds open, spare;
-    size_t num_spare;
+    pskv_rounds open;
+    pskv_spare_rounds *spare;
     pskv_rounds lingering; /* that owe receipts, oldest first */
     pskv_rounds to_review; /* by holding.c, after the current events */
     pskv_rounds uninvited; /* that lack only room for their deferred pushes */

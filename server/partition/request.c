@@ -149,7 +149,7 @@ static bool has_already(pskv_partition *partition, pskv_round *round, const pskv
     partition->repeats += (arrival->piece.flags & PSKV_PIECE_PUSH) != 0;
     if (newer_by == 0) { /* its receipt may have been lost */
         request->awaits_receipt = true;
-        pskv_round_linger(partition, round);
+        pskv_round_linger(partition, round, false);
     }
     return true;
 }
@@ -185,8 +185,10 @@ static bool take_in_generation(pskv_partition *partition, pskv_stored_key *key, 
     round->is_prompt |=
         (piece->flags & (PSKV_PIECE_PROMPT | PSKV_PIECE_MORE | PSKV_PIECE_DEFERRED)) != 0;
     pskv_round_advance(partition, round);
+    /* While a round goes on gaining pushes, its answers are likely to come soon. */
     if (chunk->open)
-        pskv_round_linger(partition, round);
+        pskv_round_linger(partition, round,
+                          pskv_request_has_pushed(&round->requests[arrival->rank]));
     return true;
 }
 

@@ -5,9 +5,6 @@
 #include "common/base/error.h"
 #include "common/model/optimizer.h"
 
-/* Closed rounds are kept for the next, up to this many requests in all, or else a few. */
-#define FEW_SPARE_ROUNDS 16
-#define MAX_SPARE_REQUESTS 4096
 #define MOST_PREFETCHED_BYTES 2048
 
 void pskv_partition_out_of_memory(pskv_partition *partition, const pskv_stored_key *key)
@@ -26,13 +23,8 @@ pskv_round *pskv_round_open(pskv_partition *partition, pskv_stored_key *key, psk
     if (chunk->open)
         return chunk->open;
     uint32_t num_workers = partition->config->num_workers;
-    pskv_round *round = TAILQ_FIRST(&partition->spare);
-    if (round) {
-        TAILQ_REMOVE(&partition->spare, round, link);
-        if (--partition->num_spare >= 2)
-            pskv_memory_prefetch(TAILQ_NEXT(TAILQ_FIRST(&partition->spare), link),
-                                 PSKV_ROUND_PREFETCH_BYTES);
-    } else {
+    pskv_round *round = pskv_spare_rounds_take(partition->spare, PSKV_ROUND_PREFETCH_BYTES);
+    if (!round) {
         round = pskv_memory_new(1, sizeof *round + num_workers * sizeof(pskv_request));
         round->count[PSKV_REQUEST_NONE] = num_workers;
     }
@@ -53,10 +45,12 @@ void pskv_round_enqueue(pskv_round *round, pskv_rounds *queue)
     round->queue = queue;
 }
 
-void pskv_round_linger(pskv_partition *partition, pskv_round *round)
+void pskv_round_linger(pskv_partition *partition, pskv_round *round, bool anew)
 {
-    if (round->is_lingering)
+    if (round->is_lingering && !anew)
         return;
+    if (round->is_lingering)
+        TAILQ_REMOVE(&partition->lingering, round, linger_link);
     round->is_lingering = true;
     round->lingering_since_us = partition->now_us;
     TAILQ_INSERT_TAIL(&partition->lingering, round, linger_link);
@@ -71,13 +65,7 @@ static void close_round(pskv_partition *partition, pskv_round *round)
     pskv_round_enqueue(round, NULL);
     round->is_lingering = round->is_prompt = false;
     round->next_rank = round->first_held = 0;
-    if (partition->num_spare >= FEW_SPARE_ROUNDS &&
-        partition->num_spare * partition->config->num_workers >= MAX_SPARE_REQUESTS) {
-        free(round);
-        return;
-    }
-    TAILQ_INSERT_HEAD(&partition->spare, round, link);
-    partition->num_spare++;
+    pskv_spare_rounds_add(&partition->spare, round, partition->config->num_workers);
 }
 
 void pskv_round_drop_request(pskv_partition *partition, pskv_round *round, pskv_request *request)
@@ -372,7 +360,8 @@ void pskv_round_advance(pskv_partition *partition, pskv_round *round)
 
 void pskv_round_free_all(pskv_partition *partition)
 {
-    TAILQ_CONCAT(&partition->open, &partition->spare, link);
+    pskv_spare_rounds_free(partition->spare);
+    pskv_spare_rounds_free(atomic_exchange(&partition->config->spare, NULL));
     for (pskv_round *round = TAILQ_FIRST(&partition->open), *next; round; round = next) {
         next = TAILQ_NEXT(round, link);
         for (uint32_t rank = 0; rank < partition->config->num_workers; rank++)

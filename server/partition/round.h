@@ -105,8 +105,8 @@ void pskv_round_drop_request(pskv_partition *partition, pskv_round *round, pskv_
 /* Sends the rank an answer to its request, which gets the key, the chunk and the serial. */
 void pskv_round_send(pskv_partition *partition, const pskv_round *round, uint32_t rank,
                      pskv_piece answer, pskv_slice bytes);
-/* Starts the wait after which the round's receipts are sent, unless it has begun. */
-void pskv_round_linger(pskv_partition *partition, pskv_round *round);
+/* Starts the wait after which the round's receipts are sent, or if it has begun, only `anew`. */
+void pskv_round_linger(pskv_partition *partition, pskv_round *round, bool anew);
 /* Moves the round to one of the partition's queues, or with NULL to neither. */
 void pskv_round_enqueue(pskv_round *round, pskv_rounds *queue);
 void pskv_round_free_all(pskv_partition *partition);

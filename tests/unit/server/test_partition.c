@@ -99,16 +99,21 @@ static void refuses_wrong_requests_and_goes_on(void)
     stop();
 }
 
-/* When a push at time 0 gets its receipt, while other requests come every `gap_ms`. */
-static uint64_t receipt_ms(uint64_t gap_ms)
+/* When a push at time 0 gets its receipt, while requests for another key come every `gap_ms`.
+ * In place of the second of those, its own key may get a request with `flags`. */
+static uint64_t receipt_ms(uint64_t gap_ms, uint16_t flags)
 {
     start();
     pskv_piece push = {DENSE, .serial = 2, .weight = 1, .bytes = 4 * ELEMENTS,
                        .flags = PSKV_PIECE_PUSH};
     deliver(encode(0, push, 1, NULL), 0);
     for (uint32_t i = 1; i < 100 && i * gap_ms * PSKV_MS < pskv_server_deadline(rig.primary.core);
-         i++)
-        deliver(encode(1, (pskv_piece){BYSTANDER, .serial = i}, 0, NULL), i * gap_ms * PSKV_MS);
+         i++) {
+        pskv_piece other = {BYSTANDER, .serial = i};
+        if (i == 2 && flags)
+            other = flags == PSKV_PIECE_PUSH ? push : (pskv_piece){DENSE, .flags = flags};
+        deliver(encode(1, other, 0, NULL), i * gap_ms * PSKV_MS);
+    }
     uint64_t due_us = pskv_server_deadline(rig.primary.core);
     deliver(NULL, due_us);
     CU_ASSERT_EQUAL(first_answer(&(float){0}), PSKV_PIECE_RECEIPT);
@@ -118,8 +123,10 @@ static uint64_t receipt_ms(uint64_t gap_ms)
 
 static void a_receipt_waits_longer_while_there_is_other_work(void)
 {
-    CU_ASSERT_EQUAL(receipt_ms(5), 4);
-    CU_ASSERT_EQUAL(receipt_ms(3), 24);
+    CU_ASSERT_EQUAL(receipt_ms(5, 0), 4);
+    CU_ASSERT_EQUAL(receipt_ms(3, 0), 24);
+    CU_ASSERT_EQUAL(receipt_ms(3, PSKV_PIECE_PULL), 24);
+    CU_ASSERT_EQUAL(receipt_ms(3, PSKV_PIECE_PUSH), 6 + 24);
 }
 
 static void a_row_that_all_workers_push_is_reserved_once(void)

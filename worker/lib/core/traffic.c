@@ -366,7 +366,7 @@ static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *o
         return true;
     }
     if (op->is_whole && answer->bytes > 0 && answer->bytes < LARGE_COPY_BYTES)
-        memcpy(op->out, bytes, answer->bytes);
+        memmove(op->out, bytes, answer->bytes); /* GCC makes a memcpy here a slow `rep movs` */
     else if (!op->row_batch && answer->bytes > 0)
         copy_out(traffic, op, answer, bytes);
     op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;

@@ -134,6 +134,17 @@ static void prepare_push(const pskv_client *client, pskv_op *op)
     op->call->load_bytes += op->must_check_finite ? op->bytes : 0;
 }
 
+/* Successors can be fetched only one by one. Further on, the order of init is the best guess. */
+static void look_ahead(const pskv_known_keys *keys, const pskv_known_key *key)
+{
+    pskv_known_key_prefetch(key->successor);
+    size_t soon = key->spec.id + KEYS_AHEAD, later = soon + KEYS_AHEAD;
+    if (later >= keys->capacity || !keys->by_id[soon])
+        return;
+    pskv_known_key_prefetch(keys->by_id[later]);
+    pskv_memory_prefetch(keys->by_id[soon]->spec.name, 1);
+}
+
 /* Programs name their keys in the same order step after step, which spares the search. */
 static pskv_known_key *find_key(const pskv_client *client, pskv_known_key *previous,
                                 const char *name)
@@ -144,7 +155,7 @@ static pskv_known_key *find_key(const pskv_client *client, pskv_known_key *previ
     if (previous)
         previous->successor = key;
     if (key)
-        pskv_known_key_prefetch(key->successor);
+        look_ahead(&client->keys, key);
     return key;
 }
 
