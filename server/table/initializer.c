@@ -3,39 +3,50 @@
 #include <math.h>
 #include <string.h>
 
+#include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/stable_hash.h"
 
+/* So many are drawn at a time, by loops with no branch that depends on a draw. */
+#define PAIRS 32
+
+typedef union real {
+    double value;
+    int64_t bits;
+} real;
+
 /* The C library's logarithm differs in its last bit between releases and processors. This one is
- * good to 1e-12, for x in (0, 1]. */
-static double portable_log(double x)
+ * good to 1e-12, for x in [2^-1022, 1]. */
+static double portable_log(real x)
 {
-    int exponent;
-    double fraction = frexp(x, &exponent);
-    if (fraction < M_SQRT1_2) {
-        fraction *= 2;
-        exponent--;
-    }
-    double z = (fraction - 1) / (fraction + 1), square = z * z, series = 0;
-    static const double terms[] = {1.0 / 13, 1.0 / 11, 1.0 / 9, 1.0 / 7, 1.0 / 5, 1.0 / 3, 1};
-    for (size_t i = 0; i < sizeof terms / sizeof *terms; i++)
-        series = series * square + terms[i];
-    return 2 * z * series + exponent * M_LN2;
+    /* x is fraction * 2^exponent, with the fraction from sqrt(1/2) to before sqrt(2). */
+    int64_t exponent = (x.bits - (real){M_SQRT1_2}.bits) >> 52;
+    double fraction = (real){.bits = x.bits - exponent * (INT64_C(1) << 52)}.value;
+    double z = (fraction - 1) / (fraction + 1), square = z * z, series = 1.0 / 13;
+    series = ((series * square + 1.0 / 11) * square + 1.0 / 9) * square + 1.0 / 7;
+    series = ((series * square + 1.0 / 5) * square + 1.0 / 3) * square + 1;
+    return 2 * z * series + (double)exponent * M_LN2;
 }
 
-/* Marsaglia's polar method. */
-static void draw_normal_pair(uint64_t *state, double pair[2])
+/* Marsaglia's polar method. A point outside the unit circle is overwritten by the next. */
+static void draw_normal_pairs(uint64_t *state, double std, size_t count, double pairs[][2])
 {
-    double radius;
-    do {
+    real radii[PAIRS];
+    for (size_t i = 0; i < count;) {
         uint64_t bits = pskv_random_next(state);
-        pair[0] = (double)(bits >> 32) * 0x1p-31 - 1;
-        pair[1] = (double)(bits & UINT32_MAX) * 0x1p-31 - 1;
-        radius = pair[0] * pair[0] + pair[1] * pair[1];
-    } while (radius >= 1 || radius == 0);
-    double factor = sqrt(-2 * portable_log(radius) / radius);
-    pair[0] *= factor;
-    pair[1] *= factor;
+        double x = pairs[i][0] = (double)(bits >> 32) * 0x1p-31 - 1;
+        double y = pairs[i][1] = (double)(bits & UINT32_MAX) * 0x1p-31 - 1;
+        double radius = radii[i].value = x * x + y * y;
+        i += (radius < 1) & (radius > 0);
+    }
+    double logs[PAIRS];
+    for (size_t i = 0; i < count; i++)
+        logs[i] = portable_log(radii[i]);
+    for (size_t i = 0; i < count; i++) {
+        double factor = sqrt(-2 * logs[i] / radii[i].value);
+        pairs[i][0] = pairs[i][0] * factor * std;
+        pairs[i][1] = pairs[i][1] * factor * std;
+    }
 }
 
 uint64_t pskv_fill_salt(const pskv_key_spec *spec)
@@ -50,15 +61,15 @@ void pskv_fill_row(const pskv_key_spec *spec, uint64_t salt, uint64_t id, void *
         return;
     }
     uint64_t state = pskv_mix(salt ^ pskv_mix(id));
-    double pair[2];
-    for (size_t i = 0; i < spec->count; i++) {
-        if (i % 2 == 0)
-            draw_normal_pair(&state, pair);
-        double wide = pair[i % 2] * spec->std;
-        float narrow = (float)wide;
-        if (spec->dtype == PSKV_FLOAT64)
-            row = mempcpy(row, &wide, sizeof wide);
-        else
-            row = mempcpy(row, &narrow, sizeof narrow);
+    for (size_t left = spec->count, count; left > 0; left -= count) {
+        double pairs[PAIRS][2];
+        count = PSKV_MIN(left, 2 * PAIRS);
+        draw_normal_pairs(&state, spec->std, (count + 1) / 2, pairs);
+        if (spec->dtype == PSKV_FLOAT64) {
+            row = mempcpy(row, pairs, count * sizeof(double));
+            continue;
+        }
+        for (size_t i = 0; i < count; i++)
+            row = mempcpy(row, &(float){(float)pairs[i / 2][i % 2]}, sizeof(float));
     }
 }

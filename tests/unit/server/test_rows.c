@@ -1,6 +1,8 @@
 #include <malloc.h>
 
 #include "common/base/random.h"
+#include "common/base/stable_hash.h"
+#include "server/table/initializer.h"
 #include "server/table/rows.h"
 #include "tests/unit/support/unit.h"
 
@@ -275,7 +277,21 @@ static void memory_follows_the_charge_at_every_size(void)
     }
 }
 
-UNIT_CASES(UNIT_CASE(agrees_with_a_model), UNIT_CASE(agrees_with_a_model_while_it_evicts),
+/* A restored table makes the rows that it never saw as the release that saved it would have. */
+static void a_long_new_row_has_the_bits_of_every_release(void)
+{
+    double row[131];
+    pskv_key_spec spec = {
+        .fill = PSKV_INIT_NORMAL, .std = 0.3, .dtype = PSKV_FLOAT32, .count = PSKV_COUNT(row)};
+    pskv_fill_row(&spec, 1, 2, row);
+    CU_ASSERT_EQUAL(pskv_hash(row, sizeof row / 2), UINT64_C(0x572ac2c6a2dee353));
+    spec.dtype = PSKV_FLOAT64;
+    pskv_fill_row(&spec, 1, 2, row);
+    CU_ASSERT_EQUAL(pskv_hash(row, sizeof row), UINT64_C(0xb57c9bff9fa9db57));
+}
+
+UNIT_CASES(UNIT_CASE(a_long_new_row_has_the_bits_of_every_release), UNIT_CASE(agrees_with_a_model),
+           UNIT_CASE(agrees_with_a_model_while_it_evicts),
            UNIT_CASE(hot_rows_outlast_a_stream_of_cold_ones),
            UNIT_CASE(without_allowance_it_keeps_its_rows_and_makes_none),
            UNIT_CASE(all_rows_state_starts_as_at_the_first_update),
