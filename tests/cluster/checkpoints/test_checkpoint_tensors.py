@@ -96,14 +96,16 @@ def test_mistakes_and_damage_are_refused_in_every_worker(cluster, tmp_path):
 @pytest.mark.parametrize("victim", ["worker 1", "server 0"])
 def test_a_death_while_they_are_on_their_way(cluster, tmp_path, victim):
     ckpt = tmp_path / "ckpt"
+    # More than the 18 MiB that the saver has asked for when it stops at its first block.
+    tensors = {"longer": np.arange(3e6), **tensors_of(1)}
 
     def worker(kv):
         try:
-            save(kv, ckpt, tensors_of(1) if kv.rank else {"own": np.ones(0)})
+            save(kv, ckpt, tensors if kv.rank else {"own": np.ones(0)})
         except pskv.NoKeyError as error:
             assert not list(ckpt.glob("checkpoint-*"))
             return str(error)
-        return assert_reads(kv, ckpt, tensors_of(1))[1]
+        return assert_reads(kv, ckpt, tensors)[1]
 
     env = {"PSKV_MIN_WORKERS": 1, "PSKV_REPLICAS": 2, "PSKV_TIMEOUT": 12}
     job = cluster.prepare(worker, servers=2, env=env)
