@@ -21,7 +21,7 @@ pskv_buffer *pskv_buffer_new(size_t size)
         return NULL;
     uint8_t *after = (uint8_t *)(buffer + 1);
     atomic_init(&buffer->references, 1);
-    buffer->transient = false;
+    buffer->transient = buffer->lent = false;
     buffer->reply = NULL;
     buffer->data = after + (-(uintptr_t)after & (ALIGNMENT - 1));
     buffer->size = size;

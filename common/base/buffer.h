@@ -11,6 +11,7 @@ struct pskv_buffer {
     atomic_uint references;
     /* The memory is scarce (a peer's shared memory): copy it rather than keep it for long. */
     bool transient;
+    bool lent; /* it is the memory of a peer's caller */
     uint8_t *data;
     /* The reply buffer of a payload that was received, or NULL. It has the same size, and may be
      * `data` itself. Whoever has the only use for some of the payload may write an answer to the

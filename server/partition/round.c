@@ -281,12 +281,32 @@ static pskv_store_result update_store(pskv_partition *partition, const pskv_roun
     return result;
 }
 
+/* The network copies an answer that is not in a worker's memory. Those that fill a message are all
+ * sent from one reply buffer, which stays in the cache. Returns it, with a reference; or nothing.
+ */
+static pskv_slice share_reply(pskv_round *round, uint32_t first, uint32_t end)
+{
+    pskv_slice shared = {0};
+    for (pskv_request *each = round->requests + first; each < round->requests + end; each++) {
+        pskv_buffer *owner = each->bytes.owner;
+        if (each->state != PSKV_REQUEST_HELD || !each->reply || owner->size != each->bytes.size ||
+            owner->transient || owner->lent)
+            continue;
+        if (shared.owner)
+            each->reply = NULL;
+        else
+            shared = (pskv_slice){pskv_buffer_ref(owner), each->reply, owner->size};
+    }
+    return shared;
+}
+
 /* Applies the pushes of the ranks from `first` to before `end`, which then only await answers. */
 static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, uint32_t end)
 {
     pskv_chunk *chunk = round->chunk;
     bool is_sync = round->key->spec.mode == PSKV_MODE_SYNC;
     tally all = take_tally(partition, round, first, end);
+    pskv_slice shared = share_reply(round, first, end);
     pskv_store_result result = 0;
     if (!all.nonfinite && all.weight > 0)
         result = update_store(partition, round, list_terms(partition, round, first, end), &all);
@@ -300,15 +320,18 @@ static void apply(pskv_partition *partition, pskv_round *round, uint32_t first, 
     for (pskv_request *each = round->requests + first; each < round->requests + end; each++) {
         if (!pskv_request_has_pushed(each))
             continue;
-        each->has_answer =
-            each->state == PSKV_REQUEST_HELD && each->reply && (result & PSKV_STORE_REPLIED);
-        if (each->has_answer)
+        bool has_own = each->state == PSKV_REQUEST_HELD && each->reply;
+        each->has_answer = (result & PSKV_STORE_REPLIED) &&
+                           (has_own || (shared.owner && (each->flags & PSKV_PIECE_PULL)));
+        if (each->has_answer && has_own)
             each->bytes.data = each->reply;
         else
-            pskv_round_hold(partition, &each->bytes, (pskv_slice){0});
+            pskv_round_hold(partition, &each->bytes,
+                            each->has_answer ? pskv_slice_ref(shared) : (pskv_slice){0});
         pskv_slice_drop(&each->optimizer);
         pskv_round_set_state(round, each, PSKV_REQUEST_READING);
     }
+    pskv_slice_drop(&shared);
     pskv_round_hold(partition, &round->partial, (pskv_slice){0});
     round->next_rank = round->num_ordered = round->first_held = 0;
     if (!is_sync && !chunk->applied)

@@ -22,7 +22,7 @@ typedef struct pskv_request {
     uint16_t flags;
     bool is_repeat;
     /* A backup need not agree on these, nor on `reply` and `arrived_us`. */
-    bool has_answer : 1; /* `bytes` is its reply buffer, which an update has filled */
+    bool has_answer : 1; /* `bytes` is a reply buffer, which an update has filled */
     bool awaits_receipt : 1;
     bool is_kept : 1; /* the worker may have had a receipt, so it cannot be deferred */
     bool is_invited : 1;

@@ -137,6 +137,7 @@ static void lend(const pskv_message *sent, pskv_message *copy)
 {
     pskv_buffer *payload = copy->parts[0].owner;
     payload->transient = false;
+    payload->lent = true;
     payload->release = release_loan;
     payload->reply = sent->reply;
     copy->parts[0].data = payload->data = (uint8_t *)sent->parts[0].data;

@@ -82,6 +82,7 @@ pskv_buffer *pskv_loans_take(pskv_loans *loans, const pskv_loan *terms, size_t s
     new->mapping = pskv_buffer_ref(loans->mapping);
     new->reply_address = terms->reply_address;
     new->buffer = (pskv_buffer){.references = 1,
+                                .lent = true,
                                 .data = new->mapping->data + terms->offset,
                                 .size = size,
                                 .release = release_loan};

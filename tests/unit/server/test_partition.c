@@ -99,6 +99,30 @@ static void refuses_wrong_requests_and_goes_on(void)
     stop();
 }
 
+static void one_buffer_answers_all_that_pull_unless_it_is_a_workers(void)
+{
+    for (int is_lent = 0; is_lent < 2; is_lent++) {
+        start();
+        const float *answers[WORKERS] = {0};
+        for (uint32_t rank = 0; rank < WORKERS; rank++) {
+            pskv_piece push = {DENSE, .serial = 2, .weight = 1, .bytes = 4 * ELEMENTS,
+                               .flags = PSKV_PIECE_PUSH | (rank > 0 ? PSKV_PIECE_PULL : 0)};
+            pskv_message *message = encode(rank, push, (float)(1 << rank), NULL);
+            message->parts[0].owner->lent = is_lent && rank == 1;
+            deliver(message, 0);
+        }
+        size_t count = 0;
+        const pskv_message *sent;
+        STAILQ_FOREACH (sent, &rig.answers, link)
+            if (sent->payload_bytes > 0)
+                answers[count++] = (const float *)sent->parts[0].data;
+        CU_ASSERT_FATAL(count == 2);
+        CU_ASSERT(answers[0][ELEMENTS - 1] == 7 && answers[1][ELEMENTS - 1] == 7);
+        CU_ASSERT_EQUAL(answers[0] != answers[1], is_lent);
+        stop();
+    }
+}
+
 /* When a push at time 0 gets its receipt, while requests for another key come every `gap_ms`.
  * In place of the second of those, its own key may get a request with `flags`. */
 static uint64_t receipt_ms(uint64_t gap_ms, uint16_t flags)
@@ -202,6 +226,7 @@ static void nonsense_leaves_other_keys_whole(void)
 }
 
 UNIT_CASES(UNIT_CASE(refuses_wrong_requests_and_goes_on),
+           UNIT_CASE(one_buffer_answers_all_that_pull_unless_it_is_a_workers),
            UNIT_CASE(a_receipt_waits_longer_while_there_is_other_work),
            UNIT_CASE(a_row_that_all_workers_push_is_reserved_once),
            UNIT_CASE(a_late_repeat_of_init_changes_nothing),
