@@ -95,6 +95,11 @@ void pskv_kernels_copy(const pskv_kernels *kernels, void *to, const void *from, 
         kernels->copy(to, from, size);
 }
 
+uint64_t pskv_kernels_digest(const pskv_kernels *kernels, const void *bytes, size_t size)
+{
+    return kernels->digest(bytes, size);
+}
+
 void pskv_kernels_stream(const pskv_kernels *kernels, void *to, const void *from, size_t size)
 {
     (is_early_xeon() ? kernels->copy_ahead : kernels->stream)(to, from, size);

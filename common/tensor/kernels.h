@@ -24,6 +24,9 @@ void pskv_kernels_copy(const pskv_kernels *kernels, void *to, const void *from, 
  * contents are not fetched. Call pskv_kernels_settle before another thread may look at them. */
 void pskv_kernels_stream(const pskv_kernels *kernels, void *to, const void *from, size_t size);
 void pskv_kernels_settle(void);
+/* Tells bytes apart from others of the same size at the speed of a copy, but is not well mixed.
+ * Readers' positions store it, so it must not change. */
+uint64_t pskv_kernels_digest(const pskv_kernels *kernels, const void *bytes, size_t size);
 
 /* ---- Between float32 and `dtype`, which is float16 or bfloat16 ---- */
 

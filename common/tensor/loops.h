@@ -35,6 +35,7 @@ struct pskv_kernels {
     void (*copy)(void *to, const void *from, size_t size);
     void (*stream)(void *to, const void *from, size_t size);
     void (*copy_ahead)(void *to, const void *from, size_t size);
+    uint64_t (*digest)(const void *bytes, size_t size);
 };
 
 extern const pskv_kernels pskv_set_portable, pskv_set_avx2, pskv_set_avx512, pskv_set_neon;

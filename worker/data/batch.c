@@ -58,7 +58,8 @@ static void fill_rows(pskv_reader *reader, uint64_t max_rows)
         pskv_origin origin = {dataset->files[entry.file].number, entry.offset};
         if (status == PSKV_OK)
             status = pskv_byte_vector_add(&rows->origins, &origin, sizeof origin, failure);
-        pskv_dataset_blame(dataset, &dataset->files[entry.file], entry.offset, status, failure);
+        if (status != PSKV_OK)
+            pskv_dataset_blame(dataset, &dataset->files[entry.file], entry.offset, status, failure);
         rows->count++;
     }
 }

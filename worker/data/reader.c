@@ -4,6 +4,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "common/base/sized.h"
 #include "worker/data/formats/csv/syntax.h"
 #include "worker/data/open.h"
@@ -63,6 +64,7 @@ pskv_status pskv_reader_open(const char *const *paths, uint64_t num_paths,
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          reader ? "no paths were given" : "reader is NULL");
     pskv_reader *made = pskv_memory_new(1, sizeof *made);
+    made->kernels = pskv_kernels_select("auto");
     made->cursor.scan.dataset = &made->dataset;
     pskv_reader_options checked;
     pskv_status status = pskv_reader_restart(made, shard, error);
@@ -163,28 +165,6 @@ static pskv_status next_in_order(pskv_reader *reader, pskv_record_entry *entry, 
     return PSKV_OK;
 }
 
-#define KEY_STEP UINT64_C(0x9e3779b97f4a7c15)
-
-static uint64_t hash_pair(const uint64_t words[2], uint64_t key)
-{
-    __uint128_t product = (__uint128_t)(words[0] ^ KEY_STEP) * (words[1] ^ key);
-    return (uint64_t)product ^ (uint64_t)(product >> 64);
-}
-
-/* Mixes a record into `hash`. pskv_hash would take longer than reading the record; this has one
- * independent multiplication for each 16 bytes. Stored positions hold the result, so it must not
- * change. */
-static uint64_t add_record(uint64_t hash, const char *data, size_t size)
-{
-    uint64_t words[2] = {0}, key = hash + (size + 1) * KEY_STEP;
-    if (size < sizeof words)
-        return hash + hash_pair(memcpy(words, data, size), key);
-    const char *last = data + size - sizeof words;
-    for (; data < last; data += sizeof words, key += KEY_STEP)
-        hash += hash_pair(memcpy(words, data, sizeof words), key);
-    return hash + hash_pair(memcpy(words, last, sizeof words), key);
-}
-
 void pskv_reader_read(pskv_reader *reader, pskv_record_entry *entry, const char **data)
 {
     pskv_error *failure = &reader->failure;
@@ -196,7 +176,8 @@ void pskv_reader_read(pskv_reader *reader, pskv_record_entry *entry, const char 
     if (failure->status != PSKV_OK)
         *data = NULL;
     if (*data)
-        reader->records_hash = add_record(reader->records_hash, *data, entry->size);
+        reader->records_hash = pskv_mix(reader->records_hash + entry->size + 1) +
+                               pskv_kernels_digest(reader->kernels, *data, entry->size);
 }
 
 pskv_status pskv_reader_result(const pskv_reader *reader, pskv_error *error)
@@ -217,22 +198,26 @@ pskv_status pskv_reader_next(pskv_reader *reader, pskv_record *record, pskv_erro
     pskv_record_entry entry;
     const char *data;
     pskv_reader_read(reader, &entry, &data);
-    pskv_record found = PSKV_RECORD_INIT;
-    if (data) {
-        const pskv_data_file *file = &dataset->files[entry.file];
-        if (dataset->format->check)
-            status = dataset->format->check(dataset, &entry, data, &reader->failure);
+    const pskv_data_file *file = data ? &dataset->files[entry.file] : NULL;
+    if (file && dataset->format->check)
+        status = dataset->format->check(dataset, &entry, data, &reader->failure);
+    if (status != PSKV_OK)
         pskv_dataset_blame(dataset, file, entry.offset, status, &reader->failure);
-        found = (pskv_record){.data = data,
-                              .length = entry.size,
-                              .path = file->stored.path,
-                              .offset = entry.offset,
-                              .has_key = dataset->counted,
-                              .key = entry.key};
-    }
-    if (reader->failure.status == PSKV_OK)
-        pskv_sized_write(record, &found, sizeof found);
-    return pskv_reader_result(reader, error);
+    if (reader->failure.status != PSKV_OK)
+        return pskv_reader_result(reader, error);
+    /* Copying fields that were just written would stall, so only an older struct gets a copy. */
+    pskv_record whole = PSKV_RECORD_INIT, *found = record->size < sizeof whole ? &whole : record;
+    *found = file ? (pskv_record){.size = found->size,
+                                  .data = data,
+                                  .length = entry.size,
+                                  .path = file->stored.path,
+                                  .offset = entry.offset,
+                                  .has_key = dataset->counted,
+                                  .key = entry.key}
+                  : (pskv_record){.size = found->size};
+    if (found == &whole)
+        pskv_sized_write(record, &whole, sizeof whole);
+    return PSKV_OK;
 }
 
 pskv_status pskv_reader_blame(const pskv_reader *reader, pskv_origin origin, pskv_error *error)

@@ -1,6 +1,7 @@
 /* The inside of a pskv_reader: one shard of a dataset, in the files' order or shuffled. */
 #pragma once
 
+#include "common/tensor/kernels.h"
 #include "worker/data/shuffle.h"
 
 /* A place in a shard. In the files' order, it is a file's index and the cursor's place in that
@@ -10,6 +11,7 @@ typedef struct pskv_reader_place {
 } pskv_reader_place;
 
 struct pskv_reader {
+    const pskv_kernels *kernels;
     pskv_dataset dataset;
     pskv_shard_options shard;
     pskv_record_cursor cursor;

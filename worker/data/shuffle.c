@@ -187,7 +187,7 @@ pskv_status pskv_shuffle_next(pskv_shuffle *shuffle, pskv_record_entry *entry, c
     const char *window = shuffle->window.data;
     size_t at = order[shuffle->taken++];
     if (shuffle->taken + 4 < shuffle->order.size / sizeof(size_t))
-        __builtin_prefetch(window + order[shuffle->taken + 4]);
+        pskv_memory_prefetch(window + order[shuffle->taken + 4], (size_t)4 * PSKV_CACHE_LINE);
     *entry = entry_at(shuffle, at);
     *data = window + at + sizeof *entry;
     return PSKV_OK;

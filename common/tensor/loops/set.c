@@ -198,6 +198,44 @@ static void copy_ahead(void *to, const void *from, size_t size)
         memcpy(out + done, in + done, size - done);
 }
 
+#define KEY_STEP UINT64_C(0x9e3779b97f4a7c15)
+
+/* Word number n, counted from 1 and padded with zeroes, is xored with n steps. The sum is of each
+ * result and the product of its halves, so a change within one word always shows. */
+static uint64_t digest(const void *bytes, size_t size)
+{
+#if defined(__AVX512F__)
+    typedef uint64_t words __attribute__((vector_size(LINE_BYTES)));
+    words keys = (words){1, 2, 3, 4, 5, 6, 7, 8} * KEY_STEP, sums = {0};
+    const char *at = bytes;
+    for (; size > LINE_BYTES; size -= LINE_BYTES, at += LINE_BYTES, keys += 8 * KEY_STEP) {
+        words x = (words)_mm512_loadu_si512(at) ^ keys;
+        sums += x + (words)_mm512_mul_epu32((__m512i)x, (__m512i)(x >> 32));
+    }
+    __m512i last = _mm512_maskz_loadu_epi8(size ? UINT64_MAX >> (LINE_BYTES - size) : 0, at);
+    words x = (words)_mm512_maskz_xor_epi64((1u << (size + 7) / 8) - 1, last, (__m512i)keys);
+    sums += x + (words)_mm512_mul_epu32((__m512i)x, (__m512i)(x >> 32));
+    sums += (words)_mm512_alignr_epi64((__m512i)sums, (__m512i)sums, 4);
+    sums += (words)_mm512_alignr_epi64((__m512i)sums, (__m512i)sums, 2);
+    return sums[0] + sums[1];
+#else
+    const bits64 *words = bytes;
+    uint64_t sum = 0, key = KEY_STEP, last = 0;
+    for (size_t i = 0; i < size / 8; i++, key += KEY_STEP) {
+        uint64_t x = words[i] ^ key;
+        sum += x + (x & UINT32_MAX) * (x >> 32);
+    }
+    if (size % 8 == 0)
+        return sum;
+    if (size > 8)
+        last = *(const bits64 *)((const char *)bytes + size - 8) >> (64 - size % 8 * 8);
+    else
+        memcpy(&last, bytes, size);
+    last ^= key;
+    return sum + last + (last & UINT32_MAX) * (last >> 32);
+#endif
+}
+
 const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .name = PSKV_SET_NAME,
     .float32 = &PSKV_IN_SET(pskv_float32_),
@@ -215,4 +253,5 @@ const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .copy = copy,
     .stream = stream,
     .copy_ahead = copy_ahead,
+    .digest = digest,
 };

@@ -141,6 +141,26 @@ static void copy_touches_exactly_its_bytes(void)
     }
 }
 
-UNIT_CASES(UNIT_CASE(sets_are_chosen_by_name), UNIT_CASE(every_half_widens_exactly),
+static void every_set_gives_the_digest_that_positions_store(void)
+{
+    uint8_t bytes[301];
+    for (size_t i = 0; i < sizeof bytes; i++)
+        bytes[i] = (uint8_t)(i * i + 7);
+    for (size_t size = 0; size < sizeof bytes; size++) {
+        uint64_t expected = 0;
+        for (size_t at = 0; at < size; at += 8) {
+            uint64_t x = 0;
+            memcpy(&x, bytes + 1 + at, PSKV_MIN(size - at, sizeof x));
+            x ^= (at / 8 + 1) * UINT64_C(0x9e3779b97f4a7c15);
+            expected += x + (x & UINT32_MAX) * (x >> 32);
+        }
+        const pskv_kernels *set;
+        for (size_t cursor = 0; (set = next_set(&cursor));)
+            CU_ASSERT_FATAL(pskv_kernels_digest(set, bytes + 1, size) == expected);
+    }
+}
+
+UNIT_CASES(UNIT_CASE(every_set_gives_the_digest_that_positions_store),
+           UNIT_CASE(sets_are_chosen_by_name), UNIT_CASE(every_half_widens_exactly),
            UNIT_CASE(narrowing_rounds_at_every_boundary), UNIT_CASE(narrowing_handles_any_float),
            UNIT_CASE(max_abs_finds_any_position), UNIT_CASE(copy_touches_exactly_its_bytes))

@@ -29,7 +29,7 @@ pskv_status pskv_lines_start(pskv_scan *scan, pskv_error *error)
     pskv_status status = pskv_source_seek(source, scan->range.begin - 1, error);
     while (status == PSKV_OK && pskv_source_offset(source) < scan->range.end) {
         status = pskv_source_need(source, 1, error);
-        source->at = pskv_line_find_end(source->at, source->end);
+        source->at = pskv_line_find_end(source, source->at);
         if (source->at < source->end || source->ended) {
             pskv_line_consume(source, 0);
             break;

@@ -45,7 +45,7 @@ static const char *scan_digits(const char *at, const char *end, uint64_t *digits
     return at;
 }
 
-static const char *scan_exponent(const char *at, const char *end, int64_t *exponent)
+static inline const char *scan_exponent(const char *at, const char *end, int64_t *exponent)
 {
     if (end - at < 2 || (*at | 0x20) != 'e')
         return at;
@@ -62,7 +62,9 @@ static const char *scan_exponent(const char *at, const char *end, int64_t *expon
 const char *pskv_number_scan(const char *at, const char *end, char mark, float *value)
 {
     const char *start = at;
-    at += at < end && (*at == '-' || *at == '+');
+    if (at == end)
+        return NULL;
+    at += (*at == '-') | (*at == '+');
     uint64_t digits = 0;
     const char *rest = scan_digits(at, end, &digits);
     int64_t num_digits = rest - at, exponent = 0;
@@ -82,7 +84,7 @@ const char *pskv_number_scan(const char *at, const char *end, char mark, float *
     /* Past 2^53 the digits were rounded too, which matters only next to a tie between floats. */
     if (digits >> 53 && (float)(number * (1 - 0x1p-50)) != (float)(number * (1 + 0x1p-50)))
         return scan_with_libc(start, rest, value);
-    *value = (float)(*start == '-' ? -number : number);
+    *value = copysignf((float)number, (float)(2 * (*start != '-') - 1)); /* signs defy prediction */
     return rest;
 }
 

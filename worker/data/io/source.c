@@ -65,7 +65,7 @@ pskv_status pskv_stored_find(const char *path, pskv_stored *stored, pskv_error *
 static pskv_status open_stored(pskv_source *source, const pskv_stored *stored, pskv_error *error)
 {
     int fd = open(stored->path, O_RDONLY | O_CLOEXEC);
-    *source = (pskv_source){.stored = stored, .fd = fd};
+    *source = (pskv_source){.lacks_carriage = true, .stored = stored, .fd = fd};
     struct stat facts;
     if (fd < 0 || fstat(fd, &facts) != 0)
         return cannot_read(stored->path, error);
@@ -195,6 +195,7 @@ pskv_status pskv_source_need(pskv_source *source, size_t size, pskv_error *error
             status = read_content(source, (char *)buffer->data + buffer->size, &more, error);
         if (status != PSKV_OK)
             return status;
+        source->lacks_carriage = source->lacks_carriage && !memchr(source->end, '\r', more);
         source->end += more;
         source->end_offset += more;
         source->ended = more == 0;

@@ -26,6 +26,7 @@ pskv_status pskv_stored_hash(const pskv_stored *stored, uint64_t *hash, pskv_err
 typedef struct pskv_source {
     const char *at, *end; /* bytes not yet consumed; the caller advances `at` */
     bool ended;           /* nothing follows `end` */
+    bool lacks_carriage;  /* it is known that no byte read so far is a CR */
     uint64_t end_offset;
     uint64_t horizon;          /* a hint: read little past this offset; 0 is none */
     const pskv_stored *stored; /* borrowed; NULL while closed */

@@ -52,8 +52,13 @@ pskv_phrase pskv_text_span_quote(pskv_text_span span)
 
 /* Searches in short stretches, or a file with only one kind of line end would be searched to the
  * end of the buffer for the other kind, for every line. */
-const char *pskv_line_find_end(const char *at, const char *end)
+const char *pskv_line_find_end(const pskv_source *source, const char *at)
 {
+    const char *end = source->end;
+    if (at < end && source->lacks_carriage) {
+        const char *feed = memchr(at, '\n', (size_t)(end - at));
+        return feed ? feed : end;
+    }
     while (at < end) {
         size_t stretch = PSKV_MIN((size_t)(end - at), 1024);
         const char *feed = memchr(at, '\n', stretch);
@@ -68,7 +73,7 @@ const char *pskv_line_find_end(const char *at, const char *end)
 pskv_status pskv_line_measure(pskv_source *source, size_t *size, pskv_error *error)
 {
     for (;;) {
-        const char *found = pskv_line_find_end(source->at + *size, source->end);
+        const char *found = pskv_line_find_end(source, source->at + *size);
         *size = (size_t)(found - source->at);
         if (*size > PSKV_MAX_RECORD_BYTES)
             return pskv_fail(error, PSKV_ERR_DATA,

@@ -23,8 +23,8 @@ bool pskv_text_span_is_utf8(pskv_text_span span);
 /* Quotes the span's beginning, for a message. */
 pskv_phrase pskv_text_span_quote(pskv_text_span span);
 
-/* The first LF or CR from `at` on, or `end` if there is none. */
-const char *pskv_line_find_end(const char *at, const char *end);
+/* The first LF or CR from `at` on, or the source's `end` if there is none. */
+const char *pskv_line_find_end(const pskv_source *source, const char *at);
 
 /* Sets `*size` to where the first line end after that many bytes from `source->at` lies. */
 pskv_status pskv_line_measure(pskv_source *source, size_t *size, pskv_error *error);

@@ -44,7 +44,7 @@ static pskv_status bad_value(const cell *c, pskv_csv_value kind, pskv_error *err
                      pskv_text_span_quote(c->field).text, advice);
 }
 
-static bool was_rounded(const cell *c, float value)
+static inline bool was_rounded(const cell *c, float value)
 {
     return pskv_number_was_rounded(c->field.text, c->field.text + c->field.size, value) &&
            !c->dataset->options.allow_rounding;
@@ -175,12 +175,33 @@ static pskv_status parse_feature(const cell *c, pskv_rows *rows, pskv_error *err
                                   (uint64_t *)rows->indices.data + place, error);
 }
 
+/* Most fields are bare numbers that float32 is sure to hold. Reading one also finds its end. */
+static bool take_bare_number(const pskv_csv_dialect *dialect, pskv_csv_fields *fields, float *value)
+{
+    char mark = dialect->decimal == ',' ? ',' : '.', delimiter = dialect->delimiter;
+    bool is_usual = delimiter == ',' || delimiter == ';' || delimiter == '\t' || delimiter == '|';
+    if (!is_usual || delimiter == mark || dialect->rest_size > 0)
+        return false;
+    const char *rest = pskv_number_scan(fields->at, fields->end, mark, value);
+    if (!rest || (rest < fields->end && *rest != delimiter) || !(fabsf(*value) < 0x1p24f))
+        return false;
+    fields->at = rest < fields->end ? rest + 1 : NULL;
+    fields->quoted = false;
+    return true;
+}
+
 pskv_status pskv_csv_parse_field(const pskv_dataset *dataset, const pskv_csv_layout *layout,
                                  size_t column, pskv_csv_fields *fields, pskv_rows *rows,
                                  pskv_error *error)
 {
+    int32_t role = layout->roles[column];
+    if (role >= 0 && dataset->info.numeric[role] &&
+        (!rows->rounding || rows->rounding[role].is_wide) &&
+        take_bare_number(&layout->dialect, fields,
+                         (float *)rows->values.data + rows->count * dataset->info.width + role))
+        return PSKV_OK;
     pskv_text_span field = pskv_csv_next_field(&layout->dialect, fields);
-    cell c = {dataset, &layout->dialect, layout->roles[column], field, fields->quoted};
+    cell c = {dataset, &layout->dialect, role, field, fields->quoted};
     pskv_status status = PSKV_OK;
     if (c.role >= 0)
         status = parse_feature(&c, rows, error);

@@ -5,11 +5,6 @@
 
 #define LONGEST_SPECIAL_WORD 5 /* "false" */
 
-uint64_t pskv_csv_hash_column(size_t place)
-{
-    return pskv_mix(place + 1);
-}
-
 static bool is_digit(char c)
 {
     return c >= '0' && c <= '9';

@@ -20,8 +20,13 @@ static const char *skip_padding(const pskv_csv_dialect *dialect, const char *at,
     return at;
 }
 
-static const char *find_delimiter(const pskv_csv_dialect *dialect, const char *at, const char *end)
+static inline const char *find_delimiter(const pskv_csv_dialect *dialect, const char *at,
+                                         const char *end)
 {
+    if (dialect->delimiter != ' ' && dialect->rest_size == 0) {
+        at = memchr(at, dialect->delimiter, (size_t)(end - at));
+        return at ? at : end;
+    }
     while (at < end && !is_delimiter(dialect, at, end))
         at++;
     return at;
