@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import against
+import clicks
 import figures
 import links
 import readers
@@ -25,6 +26,7 @@ from workloads import WORKLOADS
 # present(that), which returns {name: table} and {name: (panels, unit)}. Those that can be set
 # beside another commit also have cases(options), which against.py describes.
 SECTIONS = {
+    "clicks": clicks,
     "steps": steps,
     "small-keys": small_keys,
     "threads": threads,
@@ -60,6 +62,9 @@ def parse_options():
     add_subset("--sections", [*SECTIONS, "all"], ["steps"], "what to measure")
     add_subset("--workloads", WORKLOADS, WORKLOADS, "for steps")
     add_subset("--contenders", CONTENDERS, CONTENDERS, "for steps")
+    settings = [*clicks.SETTINGS, clicks.MANY_TABLES]
+    add_subset("--clicks", settings, settings, "for clicks")
+    add_subset("--sizes", clicks.SIZES, clicks.SIZES, "for clicks, as dim x batch")
     scales = [*scale.CASES, "crowd", "idle"]
     add_subset("--scales", scales, scales, "for scale")
     experiments = ["dense", "recommender", "straggler"]

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from jobs import Job, Meter, free_port, from_setup, job_variables, run_pskv
+from jobs import Job, Meter, checkout_in_use, free_port, from_setup, job_variables, run_pskv
 from networks import Shaped
 from workloads import STEP_ROWS
 
@@ -185,6 +185,21 @@ def gloo_variables(network, workers):
         "WORLD_SIZE": workers,
         "GLOO_SOCKET_IFNAME": network.interface,
     }
+
+
+def package_environment():
+    """The environment that has the Python package of the sources in use."""
+    package = 'need_venv "$venv"; install_project "$venv" "$build/wheel" "$werror"'
+    return Path(from_setup(package, "venv", checkout_in_use()))
+
+
+@contextlib.contextmanager
+def lent_package():
+    """A folder for PYTHONPATH, which gives PyTorch's environment that package and no other."""
+    with tempfile.TemporaryDirectory() as lent:
+        package = next(package_environment().glob("lib/*/site-packages/pskv"))
+        (Path(lent) / "pskv").symlink_to(package)
+        yield lent
 
 
 class Mpi(AllReduce):

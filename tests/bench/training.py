@@ -2,12 +2,11 @@
 
 import functools
 import json
-import tempfile
 from pathlib import Path
 
-from contenders import Gloo, gloo_variables
+from contenders import Gloo, gloo_variables, lent_package, package_environment
 from figures import median_of, number, ratio, spread, table
-from jobs import Job, checkout_in_use, from_setup, say
+from jobs import Job, from_setup, say
 from networks import Loopback, Shaped, can_shape
 
 WORKER = Path(__file__).with_name("training_worker.py")
@@ -17,17 +16,16 @@ TARGET_STEP = 60
 
 
 def install(options):
-    """Returns PyTorch's environment, the one that has pskv, and the folder of Fashion-MNIST."""
-    package = 'need_venv "$venv"; install_project "$venv" "$build/wheel" "$werror"'
+    """Returns PyTorch's environment, and the folder of Fashion-MNIST."""
+    package_environment()
     data = from_setup('need_packages "${data_packages[@]}"', "fashion_mnist")
-    return Gloo.install(), from_setup(package, "venv", checkout_in_use()), data
+    return Gloo.install(), data
 
 
 def _run(options, repeats, network, workers, servers, experiment):
-    torch, venv, data = install(options)
+    torch, data = install(options)
     words = [f"{torch}/bin/python", "-B", WORKER, experiment, repeats, data]
-    with tempfile.TemporaryDirectory() as lent, Job(network) as job:
-        (Path(lent) / "pskv").symlink_to(next(Path(venv).glob("lib/*/site-packages/pskv")))
+    with lent_package() as lent, Job(network) as job:
         env = {**gloo_variables(network, workers), "PYTHONPATH": lent, "PSKV_SECURITY": "auth"}
         output = job.start_pskv(words, workers, servers, env)
         job.wait_until_readable(output)
