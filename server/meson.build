@@ -27,6 +27,7 @@ server_core_sources = files(
   'table/copy.c',
   'table/index.c',
   'table/initializer.c',
+  'table/resolve.c',
   'table/rows.c',
   'table/sparse.c',
   'table/store.c',

@@ -1,24 +1,67 @@
 #include "common/base/id_set.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+#include "common/base/random.h"
+
+/* While the slots fit in the cache, more of them save more time in collisions than they cost. */
+#define MOST_ROOMY_IDS ((size_t)32 << 10)
+
+static size_t count_slots(size_t most)
+{
+    size_t wanted = 2 * most + 2 * (most < MOST_ROOMY_IDS ? most : MOST_ROOMY_IDS), count = 4;
+    while (count < wanted && count < 2 * (size_t)PSKV_MAX_IDS)
+        count *= 2;
+    return count;
+}
 
 bool pskv_id_set_init(pskv_id_set *set, size_t most)
 {
     *set = (pskv_id_set){0};
     if (most > PSKV_MAX_IDS)
         return false;
-    size_t capacity = 4;
-    while (capacity < 2 * most)
-        capacity *= 2;
-    set->mask = capacity - 1;
-    set->ids = malloc((most + 1) * sizeof *set->ids);
-    set->slots = calloc(capacity, sizeof *set->slots);
-    return set->ids && set->slots;
+    set->ids = malloc((most + 1) * sizeof *set->ids + count_slots(most) * sizeof *set->slots);
+    if (!set->ids)
+        return false;
+    set->slots = (uint32_t *)(set->ids + most + 1);
+    pskv_id_set_reset(set, most);
+    return true;
+}
+
+void pskv_id_set_reset(pskv_id_set *set, size_t most)
+{
+    set->count = 0;
+    set->mask = count_slots(most) - 1;
+    memset(set->slots, 0, (set->mask + 1) * sizeof *set->slots);
 }
 
 void pskv_id_set_clear(pskv_id_set *set)
 {
     free(set->ids);
-    free(set->slots);
     *set = (pskv_id_set){0};
+}
+
+/* Whether an id is new cannot be foreseen, so only a collision takes a branch. Each id is put after
+ * the last, where an empty slot finds it. */
+void pskv_id_set_add_all(pskv_id_set *set, const void *ids, size_t stride, size_t count,
+                         uint32_t *numbers)
+{
+    pskv_id_set own = *set;
+    for (size_t i = 0; i < count; i++) {
+        uint64_t id;
+        memcpy(&id, (const uint8_t *)ids + i * stride, sizeof id);
+        own.ids[own.count] = id;
+        size_t at = pskv_mix(id) - 1;
+        uint32_t number, is_new;
+        do {
+            uint32_t slot = own.slots[++at & own.mask];
+            is_new = slot == 0;
+            number = slot - 1 + (-is_new & (own.count + 1));
+        } while (own.ids[number] != id);
+        own.slots[at & own.mask] = number + 1;
+        own.count += is_new;
+        numbers[i] = number;
+    }
+    set->count = own.count;
 }

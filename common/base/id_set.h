@@ -5,8 +5,6 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "common/base/random.h"
-
 #define PSKV_MAX_IDS (UINT32_C(1) << 30)
 
 typedef struct pskv_id_set {
@@ -20,16 +18,17 @@ typedef struct pskv_id_set {
 bool pskv_id_set_init(pskv_id_set *set, size_t most);
 void pskv_id_set_clear(pskv_id_set *set);
 
-/* The id's number. It is new if that equals the count before the call. */
+/* Empties it, for up to `most` ids, which are no more than it was made for. */
+void pskv_id_set_reset(pskv_id_set *set, size_t most);
+
+/* Adds `count` ids that lie `stride` bytes apart, and writes their numbers. An id is new if its
+ * number equals the set's count just before it. */
+void pskv_id_set_add_all(pskv_id_set *set, const void *ids, size_t stride, size_t count,
+                         uint32_t *numbers);
+
 static inline uint32_t pskv_id_set_add(pskv_id_set *set, uint64_t id)
 {
-    for (size_t at = pskv_mix(id);; at++) {
-        uint32_t *slot = &set->slots[at & set->mask];
-        if (*slot == 0) {
-            set->ids[set->count] = id;
-            *slot = ++set->count;
-        }
-        if (set->ids[*slot - 1] == id)
-            return *slot - 1;
-    }
+    uint32_t number;
+    pskv_id_set_add_all(set, &id, 0, 1, &number);
+    return number;
 }

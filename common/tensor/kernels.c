@@ -186,5 +186,36 @@ bool pskv_kernels_rescale(const pskv_kernels *kernels, pskv_dtype wide, void *x,
 bool pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
                        const pskv_step_arrays *arrays, size_t count)
 {
-    return real_loops(kernels, wide)->step(step, arrays, count);
+    return real_loops(kernels, wide)->step(step, arrays, 1, count);
+}
+
+bool pskv_kernels_step_rows(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_step *step,
+                            const pskv_step_arrays *rows, size_t count, size_t dim)
+{
+    return real_loops(kernels, dtype)->step(step, rows, count, dim);
+}
+
+double pskv_kernels_add_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                             const pskv_row_term *terms, size_t count, size_t dim)
+{
+    return real_loops(kernels, dtype)->add_rows(terms, count, dim);
+}
+
+void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                            const pskv_row_term *terms, size_t count, size_t dim)
+{
+    real_loops(kernels, dtype)->copy_rows(terms, count, dim);
+}
+
+void pskv_kernels_dot_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *out,
+                           const pskv_row_term *terms, size_t count, size_t dim)
+{
+    real_loops(kernels, dtype)->dot_rows(out, terms, count, dim);
+}
+
+void pskv_kernels_max_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                           const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
+                           uint32_t first)
+{
+    real_loops(kernels, dtype)->max_rows(terms, count, dim, winners, first);
 }

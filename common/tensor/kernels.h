@@ -62,3 +62,36 @@ bool pskv_kernels_rescale(const pskv_kernels *kernels, pskv_dtype wide, void *x,
  * again from 0. Returns whether there was such an element. */
 bool pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_step *step,
                        const pskv_step_arrays *arrays, size_t count);
+
+/* ---- The scattered rows of a table, each of `dim` elements of float32 or float64 ---- */
+
+/* Callers list so many rows at a time, which stay in the cache until they have been used. */
+#define PSKV_ROWS_AT_ONCE 256
+
+typedef struct pskv_row_term {
+    void *to;
+    const void *row;
+    double weight;
+    bool adds; /* to what is there; otherwise it starts the sum */
+} pskv_row_term;
+
+/* pskv_kernels_step for each of `count` rows, whose unused slots are NULL. It takes RowwiseAdagrad
+ * too, whose scratch space is two rows long. */
+bool pskv_kernels_step_rows(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_step *step,
+                            const pskv_step_arrays *rows, size_t count, size_t dim);
+/* Adds each term's weighted row, in order. Returns the largest magnitude that any sum had on the
+ * way, as pskv_kernels_max_abs would. */
+double pskv_kernels_add_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                             const pskv_row_term *terms, size_t count, size_t dim);
+/* Copies each term's row as it is. */
+void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                            const pskv_row_term *terms, size_t count, size_t dim);
+/* Writes an element of `out` for each term: the dot product of its `to` and its `row`, or 0 unless
+ * it `adds`. */
+void pskv_kernels_dot_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *out,
+                           const pskv_row_term *terms, size_t count, size_t dim);
+/* For terms with one `to`: keeps there the largest of each element, and in `winners` the number of
+ * the earliest term that had it, counting from `first`. */
+void pskv_kernels_max_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                           const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
+                           uint32_t first);

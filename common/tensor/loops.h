@@ -10,7 +10,12 @@ typedef struct pskv_real_loops {
     void (*divide)(void *out, const void *x, double divisor, size_t count);
     void (*clamp)(void *out, const void *x, double limit, size_t count);
     bool (*replace_large)(void *x, double limit, const void *instead, size_t count);
-    bool (*step)(const pskv_step *step, const pskv_step_arrays *arrays, size_t count);
+    bool (*step)(const pskv_step *step, const pskv_step_arrays *rows, size_t count, size_t dim);
+    double (*add_rows)(const pskv_row_term *terms, size_t count, size_t dim);
+    void (*copy_rows)(const pskv_row_term *terms, size_t count, size_t dim);
+    void (*dot_rows)(void *out, const pskv_row_term *terms, size_t count, size_t dim);
+    void (*max_rows)(const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
+                     uint32_t first);
 } pskv_real_loops;
 
 /* See compression.h. */

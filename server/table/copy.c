@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/memory.h"
+
 /* A store is outrun when it has sent each of its rows this often, on average. */
 #define MOST_PASSES 3
 /* A record is the row's number, its heat, and then the row as it is saved. */

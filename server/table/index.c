@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "common/base/memory.h"
+
 /* So that a shard stays between 57% and 80% full. */
 #define GROWTH 1.4
 /* With this many rows, the overhead of many shards is under a byte a row. */
@@ -41,17 +43,18 @@ static bool fits(uint64_t count, uint64_t capacity)
 static uint32_t capacity_for(size_t number, uint32_t count)
 {
     double capacity = 4 * (1 + (GROWTH - 1) * (double)number / PSKV_INDEX_SHARDS);
-    while (!fits(count, (uint64_t)capacity))
+    while (!fits(count, (uint64_t)capacity & -PSKV_BUCKET_SLOTS) || capacity < PSKV_BUCKET_SLOTS)
         capacity *= GROWTH;
-    return (uint32_t)capacity;
+    return (uint32_t)capacity & -PSKV_BUCKET_SLOTS;
 }
 
 static bool resize(pskv_index_shard *shard, uint32_t capacity)
 {
     pskv_index_shard resized = {.capacity = capacity};
-    resized.slots = calloc(capacity, sizeof *resized.slots);
+    resized.slots = aligned_alloc(PSKV_CACHE_LINE, capacity * sizeof *resized.slots);
     if (!resized.slots)
         return false;
+    memset(resized.slots, 0, capacity * sizeof *resized.slots);
     for (uint32_t at = 0; at < shard->capacity; at++)
         if (shard->slots[at].row)
             place(&resized, shard->slots[at]);

@@ -7,10 +7,10 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-
-#include "common/base/memory.h"
+#include <string.h>
 
 #define PSKV_INDEX_SHARDS 64
+#define PSKV_BUCKET_SLOTS 8 /* a cache line */
 #define PSKV_NO_ROW UINT32_MAX
 
 typedef struct pskv_index_slot {
@@ -33,10 +33,10 @@ typedef struct pskv_index_cursor {
     uint32_t tag, at;
 } pskv_index_cursor;
 
-/* The slot where the search for a tag starts. */
+/* The slot where the search for a tag starts: the first of a bucket. */
 static inline uint32_t pskv_index_home(const pskv_index_shard *shard, uint32_t tag)
 {
-    return (uint32_t)(((uint64_t)tag * shard->capacity) >> 32);
+    return (uint32_t)(((uint64_t)tag * shard->capacity) >> 32) & -PSKV_BUCKET_SLOTS;
 }
 
 static inline pskv_index_cursor pskv_index_search(const pskv_index *index, uint64_t hash)
@@ -58,11 +58,26 @@ static inline uint32_t pskv_index_next(pskv_index_cursor *cursor)
     return PSKV_NO_ROW;
 }
 
-static inline void pskv_index_prefetch(const pskv_index *index, uint64_t hash)
+/* The bucket that nearly always has the hash's row, if any does. */
+static inline const pskv_index_slot *pskv_index_bucket(const pskv_index *index, uint64_t hash)
 {
+    static const pskv_index_slot empty[PSKV_BUCKET_SLOTS];
     pskv_index_cursor cursor = pskv_index_search(index, hash);
-    if (cursor.shard->slots)
-        pskv_memory_prefetch(&cursor.shard->slots[cursor.at], sizeof(pskv_index_slot));
+    return cursor.shard->slots ? &cursor.shard->slots[cursor.at] : empty;
+}
+
+/* A guess at the hash's row, which takes no branch. It may be any number at all. */
+static inline uint32_t pskv_index_guess(const pskv_index_slot *bucket, uint64_t hash)
+{
+    typedef int32_t words __attribute__((vector_size(16)));
+    typedef uint64_t slots __attribute__((vector_size(16)));
+    slots rows = {0};
+    for (size_t i = 0; i < PSKV_BUCKET_SLOTS; i += 2) {
+        words pair;
+        memcpy(&pair, bucket + i, sizeof pair);
+        rows |= (slots)(pair == (int32_t)hash) & (slots)pair >> 32;
+    }
+    return (uint32_t)(rows[0] | rows[1]) - 1;
 }
 
 /* False when memory is refused. Adding a hash that was just removed needs no memory. */

@@ -9,47 +9,20 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/model/optimizer.h"
+#include "server/table/blocks.h"
 #include "server/table/initializer.h"
 
 /* The most bytes of values and ids in the smallest and largest blocks, unless one row has more. */
 #define SMALLEST_BLOCK_BYTES 384
 #define LARGEST_BLOCK_BYTES ((size_t)256 << 10)
-#define BLOCKS_PER_SIZE 16
 /* Aligning an array to a cache line wastes up to a line, which smaller arrays cannot afford. */
 #define ALIGN_FROM_BYTES 2048
-/* Each use lets a row outlast one more pass of eviction, up to this many. */
-#define MAX_HEAT 15
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 #define HUGE_FROM_BYTES ((size_t)1 << 20) /* of values in a store */
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* from Linux 6.1; earlier ones refuse it, which does no harm */
 #endif
-
-struct pskv_row_block {
-    uint64_t *ids;                   /* followed by the rows' values, and then by their heat */
-    uint8_t *slots[PSKV_STEP_SLOTS]; /* each allocated when an update first needs it */
-};
-
-typedef struct row_place {
-    size_t block, block_rows, within;
-} row_place;
-
-/* Gives 0 for 0. */
-static unsigned floor_log2(size_t number)
-{
-    return 63 ^ (unsigned)__builtin_clzll(number | 1);
-}
-
-/* The first 2 * BLOCKS_PER_SIZE blocks are the smallest. From there the size doubles after every
- * BLOCKS_PER_SIZE, up to the largest. So the last block is small beside those before it. */
-static inline row_place place_of(const pskv_row_store *store, uint32_t row)
-{
-    size_t doublings = floor_log2(row / BLOCKS_PER_SIZE >> store->block_shift);
-    doublings = PSKV_MIN(doublings, store->most_doublings);
-    size_t shift = store->block_shift + doublings, rows = (size_t)1 << shift;
-    return (row_place){(row >> shift) + doublings * BLOCKS_PER_SIZE, rows, row & (rows - 1)};
-}
 
 /* Rows are used at random, and in small pages each use of a large store would miss the TLB. Arrays
  * follow one another in the heap, so when one crosses the end of a huge page, that page is full and
@@ -79,17 +52,6 @@ static void free_array(void *array)
     free(array);
 }
 
-static inline uint64_t *id_of(const pskv_row_store *store, uint32_t row)
-{
-    row_place place = place_of(store, row);
-    return store->blocks[place.block].ids + place.within;
-}
-
-static uint8_t *values_of(const pskv_row_store *store, row_place place)
-{
-    return (uint8_t *)(store->blocks[place.block].ids + place.block_rows);
-}
-
 uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
 {
     row_place place = place_of(store, row);
@@ -100,19 +62,6 @@ uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row)
 {
     row_place place = place_of(store, row);
     return values_of(store, place) + place.block_rows * store->row_bytes + place.within;
-}
-
-/* NULL while the row's block has no state in this slot. */
-static uint8_t *state_of(const pskv_row_store *store, row_place place, size_t slot)
-{
-    uint8_t *states = store->blocks[place.block].slots[slot];
-    return states ? states + place.within * store->slot_bytes[slot] : NULL;
-}
-
-static void note_change(pskv_row_store *store, uint32_t row)
-{
-    if (row / 64 < store->copied_capacity)
-        store->copied[row / 64] &= ~(UINT64_C(1) << row % 64);
 }
 
 void pskv_row_store_forget_copy(pskv_row_store *store)
@@ -233,21 +182,27 @@ uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id)
     return row;
 }
 
-/* The clock algorithm with counts: takes the next cold row out of the index, and returns it. */
-static uint32_t evict(pskv_row_store *store)
+/* The clock algorithm with counts. */
+uint32_t pskv_row_store_next_cold(pskv_row_store *store)
 {
-    for (;;) {
-        uint32_t row = store->hand < store->count ? store->hand : 0;
-        store->hand = row + 1;
-        uint8_t *heat = pskv_row_store_heat(store, row);
-        note_change(store, row);
-        if (*heat == 0) {
-            pskv_index_remove(&store->index, pskv_mix(*id_of(store, row)), row);
-            store->evictions++;
-            return row;
-        }
+    for (;; store->hand++) {
+        store->hand = store->hand < store->count ? store->hand : 0;
+        uint8_t *heat = pskv_row_store_heat(store, store->hand);
+        note_change(store, store->hand);
+        if (*heat == 0)
+            return store->hand;
         --*heat;
     }
+}
+
+/* Takes the next cold row out of the index, and returns it. */
+static uint32_t evict(pskv_row_store *store)
+{
+    uint32_t row = pskv_row_store_next_cold(store);
+    store->hand++;
+    store->evictions++;
+    pskv_index_remove(&store->index, pskv_mix(*id_of(store, row)), row);
+    return row;
 }
 
 static void move_row(pskv_row_store *store, uint32_t from, uint32_t to)
@@ -326,7 +281,7 @@ static bool make_next_block(pskv_row_store *store)
 /* Returns a row for a new id, evicted or added, or else PSKV_NO_ROW. */
 static uint32_t make_room(pskv_row_store *store)
 {
-    if (store->most_rows && store->count >= store->most_rows)
+    if (is_at_limit(store))
         return evict(store);
     if (store->allowance == 0 || store->count == PSKV_NO_ROW - 1) {
         store->full = true;
@@ -363,11 +318,7 @@ uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
     uint32_t row = pskv_row_store_find(store, id);
     if (row == PSKV_NO_ROW)
         return create_row(store, id);
-    note_change(store, row);
-    if (store->most_rows) {
-        uint8_t *heat = pskv_row_store_heat(store, row);
-        *heat += *heat < MAX_HEAT;
-    }
+    note_use(store, row);
     return row;
 }
 
@@ -382,38 +333,6 @@ bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
     store->count += row == store->count;
     *own = id;
     return pskv_index_add(&store->index, pskv_mix(id), row);
-}
-
-static void prefetch_bytes(const uint8_t *start, size_t bytes)
-{
-    pskv_memory_prefetch(start, PSKV_MIN(bytes, 8 * PSKV_CACHE_LINE));
-}
-
-/* Each loop is short, so that the processor has many loads on their way at once. */
-void pskv_row_store_prefetch(const pskv_row_store *store, const void *ids, size_t count,
-                             bool with_state)
-{
-    uint64_t hashes[PSKV_PREFETCH_ROWS];
-    uint32_t rows[PSKV_PREFETCH_ROWS];
-    memcpy(hashes, ids, count * sizeof *hashes);
-    for (size_t i = 0; i < count; i++)
-        pskv_index_prefetch(&store->index, hashes[i] = pskv_mix(hashes[i]));
-    for (size_t i = 0; i < count; i++) {
-        pskv_index_cursor cursor = pskv_index_search(&store->index, hashes[i]);
-        rows[i] = pskv_index_next(&cursor);
-    }
-    for (size_t i = 0; i < count; i++) {
-        if (rows[i] == PSKV_NO_ROW)
-            continue;
-        row_place place = place_of(store, rows[i]);
-        __builtin_prefetch(store->blocks[place.block].ids + place.within);
-        prefetch_bytes(values_of(store, place) + place.within * store->row_bytes, store->row_bytes);
-        for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++) {
-            const uint8_t *state = state_of(store, place, slot);
-            if (state)
-                prefetch_bytes(state, store->slot_bytes[slot]);
-        }
-    }
 }
 
 size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array)

@@ -71,12 +71,8 @@ uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id);
  * cannot be created. */
 uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id);
 
-/* Starts to bring the rows of up to PSKV_PREFETCH_ROWS ids, which need not be aligned, into the
- * cache. Rows are scattered over all of memory, so the work would otherwise wait for each in turn.
- */
-#define PSKV_PREFETCH_ROWS 64
-void pskv_row_store_prefetch(const pskv_row_store *store, const void *ids, size_t count,
-                             bool with_state);
+/* Moves eviction on to the row that it would take next, and returns that. */
+uint32_t pskv_row_store_next_cold(pskv_row_store *store);
 
 uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row);
 /* Points `slots` at the row's state. False when memory is refused. */

@@ -5,8 +5,10 @@
 #include <string.h>
 
 #include "common/base/id_set.h"
+#include "common/base/memory.h"
 #include "common/tensor/dtype.h"
 #include "server/table/initializer.h"
+#include "server/table/resolve.h"
 
 static uint64_t id_at(const void *ids, size_t index, size_t stride)
 {
@@ -15,25 +17,23 @@ static uint64_t id_at(const void *ids, size_t index, size_t stride)
     return id;
 }
 
-static void look_ahead(const pskv_row_store *store, const void *ids, size_t index, size_t count,
-                       bool with_state)
+void pskv_sparse_read(pskv_row_store *store, const pskv_kernels *kernels, const uint8_t *ids,
+                      size_t count, bool create, uint8_t *out)
 {
-    if (index % PSKV_PREFETCH_ROWS == 0)
-        pskv_row_store_prefetch(store, (const uint8_t *)ids + index * sizeof(uint64_t),
-                                PSKV_MIN(count - index, PSKV_PREFETCH_ROWS), with_state);
-}
-
-void pskv_sparse_read(pskv_row_store *store, const uint8_t *ids, size_t count, bool create,
-                      uint8_t *rows)
-{
-    for (size_t i = 0; i < count; i++, rows += store->row_bytes) {
-        look_ahead(store, ids, i, count, false);
-        uint64_t id = id_at(ids, i, sizeof id);
-        uint32_t row = create ? pskv_row_store_use(store, id) : pskv_row_store_find(store, id);
-        if (row == PSKV_NO_ROW)
-            pskv_fill_row(store->spec, store->salt, id, rows);
-        else
-            memcpy(rows, pskv_row_store_value(store, row), store->row_bytes);
+    const pskv_key_spec *spec = store->spec;
+    pskv_step_arrays rows[PSKV_ROWS_AT_ONCE];
+    pskv_row_term copies[PSKV_ROWS_AT_ONCE];
+    for (size_t done; count > 0; count -= done, ids += done * sizeof(uint64_t)) {
+        done = pskv_rows_resolve(store, ids, count, create ? PSKV_ROWS_TO_READ : PSKV_ROWS_TO_PEEK,
+                                 rows);
+        size_t found = 0;
+        for (size_t i = 0; i < done; i++, out += store->row_bytes) {
+            if (rows[i].weights)
+                copies[found++] = (pskv_row_term){out, .row = rows[i].weights};
+            else
+                pskv_fill_row(spec, store->salt, id_at(ids, i, sizeof(uint64_t)), out);
+        }
+        pskv_kernels_copy_rows(kernels, spec->dtype, copies, found, spec->count);
     }
 }
 
@@ -55,26 +55,32 @@ size_t pskv_sparse_count(const pskv_terms *terms, size_t stride)
     return bytes / stride;
 }
 
-/* Leaves the total of id number n at `totals + n * stride`. */
-static void combine(const pskv_key_spec *spec, const pskv_kernels *kernels, const pskv_terms *terms,
+/* Leaves the total of id number n at `totals + n * stride`. Returns whether all are finite. */
+static bool combine(const pskv_key_spec *spec, const pskv_kernels *kernels, const pskv_terms *terms,
                     pskv_id_set *ids, uint8_t *totals, size_t stride)
 {
     size_t record_bytes = pskv_key_record_bytes(spec);
-    for (size_t i = 0; i <= terms->count; i++) {
-        pskv_term term = pskv_sparse_term(terms, i);
+    uint32_t numbers[PSKV_ROWS_AT_ONCE];
+    pskv_row_term sums[PSKV_ROWS_AT_ONCE];
+    bool finite = true;
+    for (size_t t = 0; t <= terms->count; t++) {
+        pskv_term term = pskv_sparse_term(terms, t);
         double weight = spec->reduce == PSKV_MEAN ? term.weight : 1;
-        for (size_t offset = 0; offset < term.size; offset += record_bytes) {
-            const uint8_t *record = (const uint8_t *)term.data + offset;
-            const uint8_t *row = record + sizeof(uint64_t);
-            uint32_t known = ids->count, number = pskv_id_set_add(ids, id_at(record, 0, 0));
-            uint8_t *total = totals + number * stride;
-            if (number == known)
-                pskv_kernels_scale(kernels, spec->dtype, total, weight, row, spec->count);
-            else
-                pskv_kernels_combine(kernels, spec->dtype, total, 1, total, weight, row,
-                                     spec->count);
+        const uint8_t *record = term.data;
+        for (size_t left = term.size / record_bytes, count; left > 0; left -= count) {
+            uint32_t known = ids->count;
+            count = PSKV_MIN(left, PSKV_ROWS_AT_ONCE);
+            pskv_id_set_add_all(ids, record, record_bytes, count, numbers);
+            for (size_t i = 0; i < count; i++, record += record_bytes) {
+                sums[i] = (pskv_row_term){totals + numbers[i] * stride, record + sizeof(uint64_t),
+                                          weight, .adds = numbers[i] < known};
+                known += !sums[i].adds;
+            }
+            if (isinf(pskv_kernels_add_rows(kernels, spec->dtype, sums, count, spec->count)))
+                finite = false;
         }
     }
+    return finite;
 }
 
 pskv_slice pskv_sparse_sum(const pskv_key_spec *spec, const pskv_kernels *kernels,
@@ -111,34 +117,13 @@ static bool prepare(const pskv_key_spec *spec, const pskv_kernels *kernels,
     return overflowed;
 }
 
-/* One accumulator for the whole row: the mean of its gradient's squares. `descent` is plain SGD,
- * and gets the row's rate. Returns whether the row overflowed, as pskv_kernels_step does. */
-static bool step_rowwise(const pskv_key_spec *spec, const pskv_kernels *kernels,
-                         const pskv_step *step, pskv_step *descent, const pskv_step_arrays *arrays,
-                         void *gradient)
+static void assign_rows(const pskv_key_spec *spec, const pskv_kernels *kernels,
+                        const pskv_step_arrays *rows, size_t count)
 {
-    void *accumulator = arrays->slots[0];
-    const pskv_optimizer *optimizer = &step->optimizer;
-    bool wide = spec->dtype == PSKV_FLOAT64;
-    if (optimizer->weight_decay != 0)
-        pskv_kernels_combine(kernels, spec->dtype, gradient, 1, gradient, optimizer->weight_decay,
-                             arrays->weights, spec->count);
-    double squares = 0;
-    for (size_t i = 0; i < spec->count; i++) {
-        double element = wide ? ((double *)gradient)[i] : ((float *)gradient)[i];
-        squares += element * element;
-    }
-    double mean = squares / (double)spec->count;
-    double total = wide ? (*(double *)accumulator += mean) : (*(float *)accumulator += (float)mean);
-    if (!isfinite(total)) {
-        memset(accumulator, 0, pskv_dtype_size(spec->dtype));
-        return true;
-    }
-    double denominator = sqrt(total) + optimizer->eps;
-    if (denominator == 0)
-        return false;
-    descent->rate = step->rate / denominator;
-    return pskv_kernels_step(kernels, spec->dtype, descent, arrays, spec->count);
+    pskv_row_term copies[PSKV_ROWS_AT_ONCE];
+    for (size_t i = 0; i < count; i++)
+        copies[i] = (pskv_row_term){rows[i].new_weights, .row = rows[i].gradient};
+    pskv_kernels_copy_rows(kernels, spec->dtype, copies, count, spec->count);
 }
 
 static void update_rows(pskv_row_store *store, const pskv_kernels *kernels,
@@ -153,23 +138,23 @@ static void update_rows(pskv_row_store *store, const pskv_kernels *kernels,
     /* As in PyTorch's SparseAdam, eps is added before the bias correction and not after it. */
     if (optimizer->rule == PSKV_RULE_ADAM || optimizer->rule == PSKV_RULE_ADAMW)
         step.optimizer.eps /= step.root_c2;
-    pskv_step descent = {.optimizer.rule = PSKV_RULE_SGD, .largest = step.largest};
-    pskv_step_arrays arrays = {.scratch = scratch};
-    for (size_t i = 0; i < ids->count; i++) {
-        look_ahead(store, ids->ids, i, ids->count, true);
-        uint32_t row = pskv_row_store_use(store, ids->ids[i]);
-        if (row == PSKV_NO_ROW || !pskv_row_store_state(store, row, arrays.slots))
-            continue;
-        void *gradient = gradients + i * store->row_bytes;
-        arrays.gradient = gradient;
-        arrays.weights = arrays.new_weights = pskv_row_store_value(store, row);
+    pskv_step_arrays rows[PSKV_ROWS_AT_ONCE];
+    for (size_t first = 0, done; first < ids->count; first += done) {
+        done = pskv_rows_resolve(store, ids->ids + first, ids->count - first, PSKV_ROWS_TO_UPDATE,
+                                 rows);
+        size_t found = 0;
+        for (size_t i = 0; i < done; i++) {
+            if (found < i)
+                rows[found] = rows[i];
+            rows[found].gradient = gradients + (first + i) * store->row_bytes;
+            rows[found].scratch = scratch;
+            found += rows[found].weights != NULL;
+        }
         if (optimizer->rule == PSKV_RULE_NONE || optimizer->rule == PSKV_RULE_ASSIGN)
-            memcpy(arrays.new_weights, gradient, store->row_bytes);
-        else if (optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD)
-            store->overflowed |= step_rowwise(spec, kernels, &step, &descent, &arrays, gradient);
+            assign_rows(spec, kernels, rows, found);
         else
             store->overflowed |=
-                pskv_kernels_step(kernels, spec->dtype, &step, &arrays, spec->count);
+                pskv_kernels_step_rows(kernels, spec->dtype, &step, rows, found, spec->count);
     }
 }
 
@@ -179,23 +164,21 @@ bool pskv_sparse_update(pskv_row_store *store, const pskv_kernels *kernels,
     const pskv_key_spec *spec = store->spec;
     size_t records = pskv_sparse_count(&update->terms, pskv_key_record_bytes(spec));
     pskv_id_set ids;
-    /* The last row is scratch space. */
-    uint8_t *totals =
-        pskv_id_set_init(&ids, records) ? malloc((records + 1) * store->row_bytes) : NULL;
+    /* The last two rows are scratch space. */
+    pskv_buffer *totals =
+        pskv_id_set_init(&ids, records) ? pskv_buffer_new((records + 2) * store->row_bytes) : NULL;
     bool finite = true;
     store->no_memory |= !totals;
     if (totals) {
-        combine(spec, kernels, &update->terms, &ids, totals, store->row_bytes);
-        size_t elements = ids.count * spec->count;
-        finite = !update->check_finite ||
-                 isfinite(pskv_kernels_max_abs(kernels, spec->dtype, totals, elements));
-        if (finite) {
-            store->overflowed = prepare(spec, kernels, update, totals, elements);
-            update_rows(store, kernels, update->optimizer, &ids, totals,
-                        totals + records * store->row_bytes);
-        }
+        finite = combine(spec, kernels, &update->terms, &ids, totals->data, store->row_bytes) ||
+                 !update->check_finite;
     }
-    free(totals);
+    if (totals && finite) {
+        store->overflowed = prepare(spec, kernels, update, totals->data, ids.count * spec->count);
+        update_rows(store, kernels, update->optimizer, &ids, totals->data,
+                    totals->data + records * store->row_bytes);
+    }
+    pskv_buffer_unref(totals);
     pskv_id_set_clear(&ids);
     return finite;
 }

@@ -24,7 +24,7 @@ bool pskv_sparse_update(pskv_row_store *store, const pskv_kernels *kernels,
                         const pskv_update *update);
 /* Writes the rows of `count` ids. Without `create`, it changes nothing, and a missing row reads as
  * it would be created. */
-void pskv_sparse_read(pskv_row_store *store, const uint8_t *ids, size_t count, bool create,
-                      uint8_t *rows);
+void pskv_sparse_read(pskv_row_store *store, const pskv_kernels *kernels, const uint8_t *ids,
+                      size_t count, bool create, uint8_t *out);
 /* Sets rows to the values of `count` records. */
 void pskv_sparse_set(pskv_row_store *store, const uint8_t *records, size_t count);

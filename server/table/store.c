@@ -143,7 +143,7 @@ static pskv_store_result read_rows(pskv_chunk_store *store, pskv_slice ids, bool
         return PSKV_STORE_NO_MEMORY;
     if (create)
         reserve_for(self, ids.data, ids.size, sizeof(uint64_t));
-    pskv_sparse_read(self->rows, ids.data, count, create, rows->data);
+    pskv_sparse_read(self->rows, store->kernels, ids.data, count, create, rows->data);
     *answer = pskv_slice_of(rows);
     return create ? count_bytes(self) : 0;
 }

@@ -5,11 +5,15 @@
  * space, and return whether any result is unsound. Only then does `mend` look at each element. */
 #include <float.h>
 #include <math.h>
+#include <string.h>
 
 #include "common/base/error.h"
+#include "common/base/memory.h"
 #include "common/tensor/loops.h"
 
 #define SPECIALISED static inline __attribute__((always_inline))
+#define ROWS_AHEAD 12
+#define PREFETCHED_ROW_BYTES 512
 
 typedef REAL real;
 typedef REAL element PSKV_ANYWHERE;
@@ -86,7 +90,7 @@ static inline truth is_unsound(real weight, real largest)
     return REAL_ABS(weight) <= largest ? 0 : -1;
 }
 
-static bool add(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+SPECIALISED bool add(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
     const element *gradient = arrays->gradient, *weights = arrays->weights;
     element *new_weights = arrays->new_weights, *old = arrays->scratch;
@@ -174,7 +178,7 @@ SPECIALISED bool adam(const pskv_step *step, const pskv_step_arrays *arrays, siz
     return unsound;
 }
 
-static bool adagrad(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+SPECIALISED bool adagrad(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
     const pskv_optimizer *o = &step->optimizer;
     const real rate = (real)step->rate, decay = (real)o->weight_decay, eps = (real)o->eps;
@@ -234,7 +238,7 @@ SPECIALISED bool rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, 
     return unsound;
 }
 
-static bool ftrl(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+SPECIALISED bool ftrl(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
 {
     const pskv_optimizer *o = &step->optimizer;
     const real rate = (real)step->rate, l1 = (real)o->l1, l2 = (real)o->weight_decay;
@@ -260,48 +264,6 @@ static bool ftrl(const pskv_step *step, const pskv_step_arrays *arrays, size_t c
         unsound |= is_unsound(next + 0 * z * n, largest);
     }
     return unsound;
-}
-
-static bool choose_sgd(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
-{
-    if (step->optimizer.momentum == 0)
-        return sgd(step, arrays, count, false, false);
-    return step->starts_momentum ? sgd(step, arrays, count, true, true)
-                                 : sgd(step, arrays, count, true, false);
-}
-
-static bool choose_rmsprop(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
-{
-    if (step->optimizer.momentum != 0)
-        return step->optimizer.centered ? rmsprop(step, arrays, count, true, true)
-                                        : rmsprop(step, arrays, count, true, false);
-    return step->optimizer.centered ? rmsprop(step, arrays, count, false, true)
-                                    : rmsprop(step, arrays, count, false, false);
-}
-
-static bool choose_rule(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
-{
-    switch (step->optimizer.rule) {
-    case PSKV_RULE_ADD:
-        return add(step, arrays, count);
-    case PSKV_RULE_SGD:
-        return choose_sgd(step, arrays, count);
-    case PSKV_RULE_ADAM:
-    case PSKV_RULE_ADAMW:
-        return step->optimizer.amsgrad ? adam(step, arrays, count, true)
-                                       : adam(step, arrays, count, false);
-    case PSKV_RULE_ADAGRAD:
-        return adagrad(step, arrays, count);
-    case PSKV_RULE_RMSPROP:
-        return choose_rmsprop(step, arrays, count);
-    default:
-        PSKV_ASSERT(step->optimizer.rule == PSKV_RULE_FTRL);
-        if (step->rate >= REAL_MIN)
-            return ftrl(step, arrays, count);
-        /* FTRL divides by the learning rate, so a rate of 0 leaves weights and state alone. */
-        scale(arrays->new_weights, 1, arrays->weights, count);
-        return false;
-    }
 }
 
 /* Takes back each element that has overflowed, and returns whether there was one. Keeping its state
@@ -331,10 +293,66 @@ static __attribute__((cold)) bool mend(const pskv_step *step, const pskv_step_ar
     return any;
 }
 
-static bool take_step(const pskv_step *step, const pskv_step_arrays *arrays, size_t count)
+/* The processor sees no pattern in rows that are scattered, unless they are long. */
+SPECIALISED void prefetch_row(const void *row, size_t dim)
 {
-    return choose_rule(step, arrays, count) && mend(step, arrays, count);
+    pskv_memory_prefetch(row, PSKV_MIN(dim * sizeof(real), PREFETCHED_ROW_BYTES));
 }
+
+SPECIALISED void prefetch_arrays(const pskv_step_arrays *arrays, size_t dim)
+{
+    prefetch_row(arrays->weights, dim);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        if (arrays->slots[slot])
+            prefetch_row(arrays->slots[slot], dim);
+}
+
+/* Returns from take_steps, after a loop over the rows with `rule` inlined. */
+#define RETURN_EACH(rule)                                                                          \
+    do {                                                                                           \
+        bool overflowed = false;                                                                   \
+        for (size_t i = 0, ahead = 1; i < count; i++) {                                            \
+            const pskv_step_arrays *row = &rows[i];                                                \
+            for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++)                               \
+                prefetch_arrays(&rows[ahead], dim);                                                \
+            overflowed |= (rule) && mend(given, row, dim);                                         \
+        }                                                                                          \
+        return overflowed;                                                                         \
+    } while (0)
+
+/* A chunk of a dense key is one long row. */
+static bool take_steps(const pskv_step *given, const pskv_step_arrays *rows, size_t count,
+                       size_t dim)
+{
+    const pskv_step step = *given; /* which no store can change, so its fields are read once */
+    const pskv_optimizer *o = &step.optimizer;
+    if (o->rule == PSKV_RULE_ADD)
+        RETURN_EACH(add(&step, row, dim));
+    if (o->rule == PSKV_RULE_SGD && o->momentum == 0)
+        RETURN_EACH(sgd(&step, row, dim, false, false));
+    if (o->rule == PSKV_RULE_SGD)
+        RETURN_EACH(step.starts_momentum ? sgd(&step, row, dim, true, true)
+                                         : sgd(&step, row, dim, true, false));
+    if (o->rule == PSKV_RULE_ADAM || o->rule == PSKV_RULE_ADAMW)
+        RETURN_EACH(o->amsgrad ? adam(&step, row, dim, true) : adam(&step, row, dim, false));
+    if (o->rule == PSKV_RULE_ADAGRAD)
+        RETURN_EACH(adagrad(&step, row, dim));
+    if (o->rule == PSKV_RULE_RMSPROP && o->momentum != 0)
+        RETURN_EACH(o->centered ? rmsprop(&step, row, dim, true, true)
+                                : rmsprop(&step, row, dim, true, false));
+    if (o->rule == PSKV_RULE_RMSPROP)
+        RETURN_EACH(o->centered ? rmsprop(&step, row, dim, false, true)
+                                : rmsprop(&step, row, dim, false, false));
+    PSKV_ASSERT(o->rule == PSKV_RULE_FTRL);
+    if (step.rate >= REAL_MIN)
+        RETURN_EACH(ftrl(&step, row, dim));
+    /* FTRL divides by the learning rate, so a rate of 0 leaves weights and state alone. */
+    for (size_t i = 0; i < count; i++)
+        scale(rows[i].new_weights, 1, rows[i].weights, dim);
+    return false;
+}
+
+#include "common/tensor/loops/rows.h"
 
 const pskv_real_loops PSKV_IN_SET(REAL_LOOPS) = {
     .scale = scale,
@@ -342,5 +360,9 @@ const pskv_real_loops PSKV_IN_SET(REAL_LOOPS) = {
     .divide = divide,
     .clamp = clamp,
     .replace_large = replace_large,
-    .step = take_step,
+    .step = step_rows,
+    .add_rows = add_rows,
+    .copy_rows = copy_rows,
+    .dot_rows = dot_rows,
+    .max_rows = max_rows,
 };

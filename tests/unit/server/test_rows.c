@@ -1,5 +1,6 @@
 #include <malloc.h>
 
+#include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/stable_hash.h"
 #include "server/table/initializer.h"

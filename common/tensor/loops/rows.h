@@ -1,0 +1,167 @@
+/* Loops over the scattered rows of a table, in one floating-point type: a part of real.h.
+ *
+ * Rows are short, so these name their vectors. The compiler's own would be set up and reduced anew
+ * for each row. Only `dot` adds across lanes, of which it has the same number in every set. */
+
+#if defined(__AVX512F__)
+#define WIDEST_BYTES 64
+#elif defined(__AVX2__)
+#define WIDEST_BYTES 32
+#else
+#define WIDEST_BYTES 16
+#endif
+
+#define VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
+#define CHOOSE(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
+#define DOT_LANES 8
+
+static inline truth bits_of(real x)
+{
+    truth bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+/* Goes on from element `i` of a term, for as long as whole vectors of this size are left. A sum
+ * starts from -0, which alone changes nothing that is added to it. */
+#define ADD_VECTORS(bytes, peaks)                                                                  \
+    for (; i + (bytes) / sizeof(real) <= dim; i += (bytes) / sizeof(real)) {                       \
+        typedef VECTOR(real, bytes) reals;                                                         \
+        typedef VECTOR(truth, bytes) words;                                                        \
+        words held;                                                                                \
+        reals added;                                                                               \
+        memcpy(&held, to + i, bytes);                                                              \
+        memcpy(&added, row + i, bytes);                                                            \
+        words sum = (words)((reals)CHOOSE(adds, held, sign) + weight * added);                     \
+        words size = sum & ~sign;                                                                  \
+        sum = CHOOSE(size > bits_of(INFINITY), bits_of(NAN), sum);                                 \
+        memcpy(to + i, &sum, bytes);                                                               \
+        (peaks) = CHOOSE(size > (peaks), size, peaks);                                             \
+    }
+
+static double add_rows(const pskv_row_term *terms, size_t count, size_t dim)
+{
+    const truth sign = bits_of(-(real)0);
+    VECTOR(truth, WIDEST_BYTES) wide_peaks = {0};
+    VECTOR(truth, 16) narrow_peaks = {0};
+    VECTOR(truth, sizeof(real)) last_peaks = {0};
+    for (const pskv_row_term *term = terms; term < terms + count; term++) {
+        element *to = term->to;
+        const element *row = term->row;
+        const real weight = (real)term->weight;
+        const truth adds = -(truth)term->adds;
+        size_t i = 0;
+        ADD_VECTORS(WIDEST_BYTES, wide_peaks)
+        ADD_VECTORS(16, narrow_peaks)
+        ADD_VECTORS(sizeof(real), last_peaks)
+    }
+    truth peak = last_peaks[0];
+    for (size_t lane = 0; lane < WIDEST_BYTES / sizeof(real); lane++)
+        peak = PSKV_MAX(peak, wide_peaks[lane]);
+    for (size_t lane = 0; lane < 16 / sizeof(real); lane++)
+        peak = PSKV_MAX(peak, narrow_peaks[lane]);
+    real largest;
+    memcpy(&largest, &peak, sizeof largest);
+    return isnan(largest) ? INFINITY : largest;
+}
+
+SPECIALISED void copy_row(element *to, const element *row, size_t dim)
+{
+    size_t i = 0;
+    for (; i + WIDEST_BYTES / sizeof(real) <= dim; i += WIDEST_BYTES / sizeof(real))
+        memcpy(to + i, row + i, WIDEST_BYTES);
+    for (; i + 16 / sizeof(real) <= dim; i += 16 / sizeof(real))
+        memcpy(to + i, row + i, 16);
+    for (; i < dim; i++)
+        memcpy(to + i, row + i, sizeof(real));
+}
+
+static void copy_rows(const pskv_row_term *terms, size_t count, size_t dim)
+{
+    for (size_t i = 0, ahead = 0; i < count; i++) {
+        for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++)
+            prefetch_row(terms[ahead].row, dim);
+        copy_row(terms[i].to, terms[i].row, dim);
+    }
+}
+
+SPECIALISED double dot(const element *x, const element *y, size_t dim)
+{
+    typedef VECTOR(double, DOT_LANES * sizeof(double)) doubles;
+    doubles sums = {0};
+    size_t i = 0;
+    for (; i + DOT_LANES <= dim; i += DOT_LANES) {
+        VECTOR(real, DOT_LANES * sizeof(real)) xs, ys;
+        memcpy(&xs, x + i, sizeof xs);
+        memcpy(&ys, y + i, sizeof ys);
+        sums += __builtin_convertvector(xs, doubles) * __builtin_convertvector(ys, doubles);
+    }
+    double sum = ((sums[0] + sums[4]) + (sums[2] + sums[6])) +
+                 ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+    for (; i < dim; i++)
+        sum += (double)x[i] * y[i];
+    return sum;
+}
+
+static void dot_rows(void *out, const pskv_row_term *terms, size_t count, size_t dim)
+{
+    for (size_t i = 0; i < count; i++)
+        ((element *)out)[i] =
+            terms[i].adds ? canonical((real)dot(terms[i].to, terms[i].row, dim)) : 0;
+}
+
+static void max_rows(const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
+                     uint32_t first)
+{
+    for (uint32_t number = 0; number < count; number++) {
+        element *to = terms[number].to;
+        const element *row = terms[number].row;
+        const bool is_first = !terms[number].adds;
+        PSKV_INDEPENDENT
+        for (size_t i = 0; i < dim; i++) {
+            bool wins = is_first | (row[i] > to[i]);
+            to[i] = wins ? row[i] : to[i];
+            winners[i] = wins ? first + number : winners[i];
+        }
+    }
+}
+
+/* One accumulator for the whole row: the mean of its gradient's squares. */
+SPECIALISED bool rowwise_adagrad(const pskv_step *step, const pskv_step_arrays *arrays, size_t dim)
+{
+    const pskv_optimizer *o = &step->optimizer;
+    pskv_step_arrays decayed_arrays = *arrays;
+    if (o->weight_decay != 0) {
+        void *sum = (element *)arrays->scratch + dim;
+        combine(sum, 1, arrays->gradient, o->weight_decay, arrays->weights, dim);
+        decayed_arrays.gradient = sum;
+    }
+    element *accumulator = arrays->slots[0];
+    double squares = dot(decayed_arrays.gradient, decayed_arrays.gradient, dim);
+    real total = *accumulator + (real)(squares / (double)dim);
+    *accumulator = isfinite(total) ? total : 0;
+    double denominator = sqrt((double)total) + o->eps;
+    if (!isfinite(total) || denominator == 0)
+        return !isfinite(total);
+    pskv_step descent = {.rate = step->rate / denominator, .largest = step->largest};
+    if (!sgd(&descent, &decayed_arrays, dim, false, false))
+        return false;
+    return mend(&(pskv_step){.largest = step->largest}, &decayed_arrays, dim);
+}
+
+static bool step_rows(const pskv_step *given, const pskv_step_arrays *rows, size_t count,
+                      size_t dim)
+{
+    const pskv_step step = *given;
+    bool overflowed = false;
+    if (step.optimizer.rule != PSKV_RULE_ROWWISE_ADAGRAD)
+        return take_steps(given, rows, count, dim);
+    for (size_t i = 0, ahead = 0; i < count; i++) {
+        for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++) {
+            prefetch_row(rows[ahead].weights, dim);
+            prefetch_row(rows[ahead].slots[0], 1);
+        }
+        overflowed |= rowwise_adagrad(&step, &rows[i], dim);
+    }
+    return overflowed;
+}

@@ -1,0 +1,73 @@
+/* Where a row lies in its store's blocks. Only rows.c and resolve.c include this. */
+#pragma once
+
+#include "common/base/memory.h"
+#include "server/table/rows.h"
+
+#define BLOCKS_PER_SIZE 16
+/* Each use lets a row outlast one more pass of eviction, up to this many. */
+#define MAX_HEAT 15
+
+struct pskv_row_block {
+    uint64_t *ids;                   /* followed by the rows' values, and then by their heat */
+    uint8_t *slots[PSKV_STEP_SLOTS]; /* each allocated when an update first needs it */
+};
+
+typedef struct row_place {
+    size_t block, block_rows, within;
+} row_place;
+
+/* Gives 0 for 0. */
+static inline unsigned floor_log2(size_t number)
+{
+    return 63 ^ (unsigned)__builtin_clzll(number | 1);
+}
+
+/* The first 2 * BLOCKS_PER_SIZE blocks are the smallest. From there the size doubles after every
+ * BLOCKS_PER_SIZE, up to the largest. So the last block is small beside those before it. */
+static inline row_place place_of(const pskv_row_store *store, uint32_t row)
+{
+    size_t doublings = floor_log2(row / BLOCKS_PER_SIZE >> store->block_shift);
+    doublings = PSKV_MIN(doublings, store->most_doublings);
+    size_t shift = store->block_shift + doublings, rows = (size_t)1 << shift;
+    return (row_place){(row >> shift) + doublings * BLOCKS_PER_SIZE, rows, row & (rows - 1)};
+}
+
+static inline uint64_t *id_of(const pskv_row_store *store, uint32_t row)
+{
+    row_place place = place_of(store, row);
+    return store->blocks[place.block].ids + place.within;
+}
+
+static inline uint8_t *values_of(const pskv_row_store *store, row_place place)
+{
+    return (uint8_t *)(store->blocks[place.block].ids + place.block_rows);
+}
+
+/* NULL while the row's block has no state in this slot. */
+static inline uint8_t *state_of(const pskv_row_store *store, row_place place, size_t slot)
+{
+    uint8_t *states = store->blocks[place.block].slots[slot];
+    return states ? states + place.within * store->slot_bytes[slot] : NULL;
+}
+
+static inline void note_change(pskv_row_store *store, uint32_t row)
+{
+    if (row / 64 < store->copied_capacity)
+        store->copied[row / 64] &= ~(UINT64_C(1) << row % 64);
+}
+
+static inline void note_use(pskv_row_store *store, uint32_t row)
+{
+    note_change(store, row);
+    if (store->most_rows) {
+        uint8_t *heat = pskv_row_store_heat(store, row);
+        *heat += *heat < MAX_HEAT;
+    }
+}
+
+/* Whether a new row would evict another. */
+static inline bool is_at_limit(const pskv_row_store *store)
+{
+    return store->most_rows && store->count >= store->most_rows;
+}
