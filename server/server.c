@@ -316,6 +316,11 @@ static bool dispatch(pskv_server *server, uint64_t peer, pskv_data *data)
     bool is_worker = data->sender.rank < server->config.num_workers;
     if (!admit(server, peer, &data->sender))
         return false;
+    /* Its worker has sent it again since, and may have had the answer and used the room again. */
+    if (data->room && peer != server->sessions[data->sender.rank].peer) {
+        pskv_buffer_unref(data->room);
+        data->room = NULL;
+    }
     pskv_batch_cursor cursor = {0};
     if (data->type == PSKV_REQUESTS)
         for (pskv_data batch; pskv_data_next_batch(data, &cursor, &batch);)

@@ -72,8 +72,7 @@ static uint64_t bytes_of(const pskv_data *data)
     uint64_t bytes = data->payload.size + data->entries.size + data->num_pieces * BYTES_PER_ITEM;
     if (data->type == PSKV_CHECKPOINT_OP) /* it may list or read all of the partition */
         return bytes + PSKV_MAX_PAYLOAD_BYTES;
-    bool lists_ids = data->num_pieces > 0 && !(pskv_data_piece(data, 0).flags & PSKV_PIECE_PUSH);
-    return bytes + (lists_ids ? data->payload.size / sizeof(uint64_t) * BYTES_PER_ITEM : 0);
+    return bytes + data->queries.size / sizeof(uint64_t) * BYTES_PER_ITEM;
 }
 
 void pskv_turns_queue(pskv_copy *copy, pskv_event event)

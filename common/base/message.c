@@ -45,6 +45,7 @@ pskv_message *pskv_message_joined(const pskv_message *message)
     }
     pskv_message *joined = pskv_message_new(message->peer, pskv_slice_ref(message->header), 1);
     pskv_message_add(joined, payload);
+    joined->room = pskv_buffer_ref(message->room);
     return joined;
 }
 
@@ -53,6 +54,7 @@ void pskv_message_free(pskv_message *message)
     if (!message)
         return;
     pskv_slice_drop(&message->header);
+    pskv_buffer_unref(message->room);
     for (size_t i = 0; i < message->num_parts; i++)
         pskv_slice_drop(&message->parts[i]);
     free(message);

@@ -6,7 +6,7 @@
 #include "common/base/buffer.h"
 
 /* Changes whenever two builds could misunderstand each other. */
-#define PSKV_PROTOCOL 3
+#define PSKV_PROTOCOL 4
 #define PSKV_MAX_HEADER_BYTES ((size_t)1 << 20)
 #define PSKV_MAX_PAYLOAD_BYTES ((size_t)16 << 20)
 
@@ -20,6 +20,9 @@ typedef struct pskv_message {
      * has `reply` as its reply buffer, unless that is NULL. */
     bool lendable;
     uint8_t *reply;
+    /* Memory of the sender's that the receiver may write answers to, or NULL. It is received only
+     * where the two share it. The message holds a reference. */
+    pskv_buffer *room;
     size_t payload_bytes;
     size_t num_parts;
     pskv_slice parts[];

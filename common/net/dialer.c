@@ -8,7 +8,7 @@
 #include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/net/lookup.h"
+#include "common/net/name_lookup.h"
 #include "common/net/session/zap.h"
 
 #define FIRST_PAUSE_US (10 * PSKV_MS)
@@ -40,7 +40,7 @@ struct pskv_dialer {
     char *host; /* NULL while it is idle */
     uint16_t port;
     pskv_addresses addresses;
-    pskv_lookup *lookup; /* of `host`, or NULL */
+    pskv_name_lookup *lookup; /* of `host`, or NULL */
     size_t current;      /* the index of the address in use, or to try next */
     uint64_t lookup_started_us, resolve_after_us, pause_us, patience_us;
 
@@ -234,7 +234,7 @@ static void finish_lookup(pskv_dialer *dialer, uint64_t now_us)
         dialer->addresses = dialer->lookup->addresses;
     else
         note_trouble(dialer, dialer->lookup->error.message);
-    pskv_lookup_free(dialer->lookup);
+    pskv_name_lookup_free(dialer->lookup);
     dialer->lookup = NULL;
     dialer->resolve_after_us = now_us + RESOLVE_EVERY_US;
 }
@@ -248,7 +248,7 @@ static uint64_t find_addresses(pskv_dialer *dialer, uint64_t now_us)
     if (dialer->current > 0 || just_lost)
         return 0;
     if (!dialer->lookup && now_us >= dialer->resolve_after_us) {
-        dialer->lookup = pskv_lookup_start(dialer->host);
+        dialer->lookup = pskv_name_lookup_start(dialer->host);
         dialer->lookup_started_us = now_us;
     }
     if (dialer->lookup && dialer->lookup->done)
@@ -324,7 +324,7 @@ void pskv_dialer_aim(pskv_dialer *dialer, const char *host, uint16_t port)
     hang_up(dialer);
     /* A look-up of the same name goes on, or stuck ones would pile up. */
     if (dialer->lookup && (!host || strcmp(host, dialer->host) != 0)) {
-        pskv_lookup_free(dialer->lookup);
+        pskv_name_lookup_free(dialer->lookup);
         dialer->lookup = NULL;
     }
     free(dialer->host);

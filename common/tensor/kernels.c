@@ -219,3 +219,9 @@ void pskv_kernels_max_rows(const pskv_kernels *kernels, pskv_dtype dtype,
 {
     real_loops(kernels, dtype)->max_rows(terms, count, dim, winners, first);
 }
+
+void pskv_kernels_mask(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
+                       const uint32_t *winners, uint32_t number, size_t dim)
+{
+    real_loops(kernels, dtype)->mask(out, x, winners, number, dim);
+}

@@ -95,3 +95,6 @@ void pskv_kernels_dot_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *
 void pskv_kernels_max_rows(const pskv_kernels *kernels, pskv_dtype dtype,
                            const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
                            uint32_t first);
+/* Copies the elements of a row whose winner is `number`, and gives the others 0. */
+void pskv_kernels_mask(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
+                       const uint32_t *winners, uint32_t number, size_t dim);

@@ -16,6 +16,7 @@ typedef struct pskv_real_loops {
     void (*dot_rows)(void *out, const pskv_row_term *terms, size_t count, size_t dim);
     void (*max_rows)(const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
                      uint32_t first);
+    void (*mask)(void *out, const void *x, const uint32_t *winners, uint32_t number, size_t dim);
 } pskv_real_loops;
 
 /* See compression.h. */

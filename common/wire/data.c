@@ -67,6 +67,10 @@ static void code_requests(pskv_codec *codec, pskv_data *data)
         code_list(codec, &only, &(size_t){1}, sizeof only);
     code_optimizers(codec, data);
     code_specs(codec, data);
+    const void *queries = data->queries.data;
+    pskv_codec_bytes(codec, &queries, &data->queries.size);
+    data->queries = (pskv_slice){data->header, queries, data->queries.size};
+    codec->failed |= data->queries.size > PSKV_MAX_QUERY_BYTES;
 }
 
 static void code_checkpoint_op(pskv_codec *codec, pskv_checkpoint_op *op)
@@ -109,7 +113,7 @@ static void code_data(pskv_codec *codec, pskv_data *data)
 pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts)
 {
     pskv_codec codec;
-    pskv_codec_write(&codec, 80 + data->entries.size + data->num_pieces * sizeof(pskv_piece) +
+    pskv_codec_write(&codec, 88 + data->entries.size + data->queries.size + data->num_pieces * sizeof(pskv_piece) +
                                  data->num_batches * sizeof(pskv_batch_size) +
                                  data->num_optimizers * 136);
     code_data(&codec, data);
@@ -125,27 +129,38 @@ static pskv_batch_size batch_size(const pskv_data *data, size_t index)
     return size;
 }
 
-static uint64_t bytes_of_pieces(const pskv_data *data)
+typedef struct piece_sizes {
+    uint64_t bytes, query_bytes;
+} piece_sizes;
+
+static piece_sizes add_up_pieces(const pskv_data *data)
 {
-    uint64_t bytes = 0;
-    for (size_t i = 0; i < data->num_pieces; i++)
-        bytes += pskv_data_piece(data, i).bytes;
-    return bytes;
+    piece_sizes all = {0};
+    for (size_t i = 0; i < data->num_pieces; i++) {
+        pskv_piece piece = pskv_data_piece(data, i);
+        all.bytes += piece.bytes;
+        all.query_bytes += piece.query_bytes;
+    }
+    return all;
 }
 
 static bool lists_agree(const pskv_data *data, size_t payload_bytes)
 {
+    if (data->type > PSKV_ANSWERS)
+        return true;
     uint64_t pieces = 0;
     for (size_t i = 0; i < data->num_batches; i++)
         pieces += batch_size(data, i).num_pieces;
-    return data->type > PSKV_ANSWERS ||
-           (bytes_of_pieces(data) == payload_bytes &&
-            (data->type == PSKV_ANSWERS || pieces == data->num_pieces));
+    piece_sizes all = add_up_pieces(data);
+    return all.bytes == payload_bytes &&
+           (data->type == PSKV_ANSWERS ||
+            (pieces == data->num_pieces && all.query_bytes == data->queries.size));
 }
 
 bool pskv_data_decode(const pskv_message *message, pskv_data *data)
 {
     *data = (pskv_data){.header = pskv_buffer_ref(message->header.owner),
+                        .room = pskv_buffer_ref(message->room),
                         .payload = pskv_slice_ref(pskv_message_payload(message))};
     pskv_codec codec;
     pskv_codec_read(&codec, message->header);
@@ -166,14 +181,19 @@ bool pskv_data_next_batch(const pskv_data *data, pskv_batch_cursor *cursor, pskv
     batch->batches = NULL;
     batch->pieces += cursor->piece * sizeof(pskv_piece);
     batch->num_pieces = size.num_pieces;
-    size_t bytes = data->num_batches == 1 ? data->payload.size : bytes_of_pieces(batch);
-    batch->payload = (pskv_slice){0};
-    if (bytes > 0)
+    piece_sizes own = data->num_batches == 1 ? (piece_sizes){data->payload.size, data->queries.size}
+                                             : add_up_pieces(batch);
+    batch->payload = batch->queries = (pskv_slice){0};
+    if (own.bytes > 0)
         batch->payload =
-            (pskv_slice){data->payload.owner, data->payload.data + cursor->offset, bytes};
+            (pskv_slice){data->payload.owner, data->payload.data + cursor->offset, own.bytes};
+    if (own.query_bytes > 0)
+        batch->queries =
+            (pskv_slice){data->header, data->queries.data + cursor->query_offset, own.query_bytes};
     pskv_data_ref(batch);
     cursor->piece += size.num_pieces;
-    cursor->offset += bytes;
+    cursor->offset += own.bytes;
+    cursor->query_offset += own.query_bytes;
     return true;
 }
 
@@ -182,6 +202,7 @@ pskv_data pskv_data_ref(const pskv_data *data)
     pskv_buffer_ref(data->optimizers);
     pskv_buffer_ref(data->specs);
     pskv_buffer_ref(data->header);
+    pskv_buffer_ref(data->room);
     pskv_buffer_ref(data->payload.owner);
     return *data;
 }
@@ -191,6 +212,7 @@ void pskv_data_clear(pskv_data *data)
     pskv_buffer_unref(data->optimizers);
     pskv_buffer_unref(data->specs);
     pskv_buffer_unref(data->header);
+    pskv_buffer_unref(data->room);
     pskv_buffer_unref(data->payload.owner);
     *data = (pskv_data){0};
 }

@@ -1,8 +1,9 @@
 /* Messages between a worker and a server, and between a partition's primary and its backup.
  *
  * A worker has at most one request open on a chunk. Requests and answers are pieces, of which a
- * message carries many; their bytes follow one another in its payload. Neighbouring requests to one
- * partition are a batch. A worker's messages may be lost, repeated or overtaken without harm. */
+ * message carries many; their bytes follow one another in its payload, and the ids that they pull
+ * in its header. Neighbouring requests to one partition are a batch. A worker's messages may be
+ * lost, repeated or overtaken without harm. */
 #pragma once
 
 #include <string.h>
@@ -11,6 +12,7 @@
 #include "common/model/key.h"
 
 #define PSKV_MAX_PIECES 1024
+#define PSKV_MAX_QUERY_BYTES ((size_t)128 << 10) /* of all pieces of a message */
 /* From a backup that has no room for its copy. */
 #define PSKV_LOG_DECLINED UINT64_MAX
 
@@ -68,8 +70,8 @@ enum {
     PSKV_PIECE_RECEIPT = 1 << 7,   /* the request is held; its answer comes later */
     PSKV_PIECE_REFUSED = 1 << 8,   /* it broke the protocol */
     PSKV_PIECE_OPTIMIZED = 1 << 9, /* the key has an optimizer */
-    /* Tables. A push or an init carries records, each an id and a row; a pull carries ids. A long
-     * request goes in parts with successive serials, each sent once the last is answered. */
+    /* Tables. A push or an init carries records, each an id and a row; a pull has a query of ids.
+     * A long request goes in parts with successive serials, each sent once the last is answered. */
     PSKV_PIECE_MORE = 1 << 10, /* a push of which this is not the last part */
     PSKV_PIECE_PEEK = 1 << 11, /* a pull that creates nothing */
     PSKV_PIECE_FULL = 1 << 12, /* answer: there was no room for some new rows, or for more state */
@@ -106,8 +108,13 @@ typedef struct pskv_piece {
     };
     uint32_t bytes;
     uint16_t flags, detail;
+    union {
+        uint32_t query_bytes;  /* request */
+        uint32_t placed_bytes; /* answer: so many are in the request's room, and none follow */
+    };
+    uint32_t room_offset; /* request: 1 + where in the message's room its answer may go; or 0 */
 } pskv_piece;
-_Static_assert(sizeof(pskv_piece) == 40, "pieces have no padding");
+_Static_assert(sizeof(pskv_piece) == 48, "pieces have no padding");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "pieces and tensors are little-endian");
 
 /* A batch for every partition that its server is the primary of. */
@@ -143,6 +150,8 @@ typedef struct pskv_data {
     size_t num_batches;
     pskv_buffer *optimizers, *specs; /* arrays of pskv_optimizer and pskv_key_spec, or NULL */
     size_t num_optimizers, num_specs;
+    pskv_slice queries; /* of requests; it has no reference of its own */
+    pskv_buffer *room;  /* the message's, or NULL */
 
     pskv_buffer *header; /* that a decoded message points into */
     pskv_slice payload;
@@ -150,7 +159,7 @@ typedef struct pskv_data {
 
 /* A place among the requests of a message. Start from zeroes. */
 typedef struct pskv_batch_cursor {
-    size_t batch, piece, offset;
+    size_t batch, piece, offset, query_offset;
 } pskv_batch_cursor;
 
 /* Borrows all of `data`. The message has room for `more_parts`. */
@@ -170,4 +179,14 @@ static inline pskv_piece pskv_data_piece(const pskv_data *data, size_t index)
     pskv_piece piece;
     memcpy(&piece, data->pieces + index * sizeof piece, sizeof piece);
     return piece;
+}
+
+/* Takes the next `size` bytes off a payload or a list of queries. The result is borrowed. */
+static inline pskv_slice pskv_data_take(pskv_slice *rest, size_t size)
+{
+    if (size == 0)
+        return (pskv_slice){0};
+    pskv_slice taken = {rest->owner, rest->data, size};
+    rest->data += size;
+    return taken;
 }

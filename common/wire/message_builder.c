@@ -1,6 +1,7 @@
 #include "common/wire/message_builder.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/memory.h"
 #include "common/model/optimizer.h"
@@ -8,15 +9,19 @@
 /* Below this, copying a piece costs less than a message of its own. */
 #define LARGE_PIECE_BYTES ((size_t)128 << 10)
 #define FULL_PAYLOAD_BYTES ((size_t)512 << 10)
+#define FULL_RUN_BYTES ((size_t)1 << 20)
+/* Tables take turns in a message, so theirs is often not the latest. */
+#define OPTIMIZERS_SEARCHED 8
 
 static uint16_t add_optimizer(pskv_message_builder *builder, const pskv_optimizer *optimizer)
 {
     size_t count = builder->num_optimizers;
-    if (count == 0 || !pskv_optimizer_equal(&builder->optimizers[count - 1], optimizer)) {
-        builder->optimizers = pskv_memory_grow(builder->optimizers, &builder->optimizers_capacity,
-                                               count + 1, sizeof *optimizer);
-        builder->optimizers[builder->num_optimizers++] = *optimizer;
-    }
+    for (size_t i = count; i > 0 && i + OPTIMIZERS_SEARCHED > count; i--)
+        if (pskv_optimizer_equal(&builder->optimizers[i - 1], optimizer))
+            return (uint16_t)i;
+    builder->optimizers = pskv_memory_grow(builder->optimizers, &builder->optimizers_capacity,
+                                           count + 1, sizeof *optimizer);
+    builder->optimizers[builder->num_optimizers++] = *optimizer;
     return (uint16_t)builder->num_optimizers;
 }
 
@@ -46,12 +51,33 @@ static void make_way(pskv_message_builder *builder, size_t bytes)
         pskv_builder_flush(builder);
 }
 
+/* Whether the bytes follow all that the builder has, which is of rows. */
+static bool continues_run(const pskv_message_builder *builder, pskv_slice bytes)
+{
+    return builder->is_run && builder->num_parts == 1 &&
+           (bytes.size == 0 || (bytes.owner == builder->last_owner &&
+                                bytes.data == builder->parts->data + builder->parts->size));
+}
+
+static void add_query(pskv_message_builder *builder, pskv_piece *piece,
+                      const pskv_request_extras *extras)
+{
+    pskv_slice query = extras->query, room = extras->room;
+    builder->queries = pskv_memory_grow(builder->queries, &builder->queries_capacity,
+                                        builder->query_bytes + query.size, 1);
+    memcpy(builder->queries + builder->query_bytes, query.data, query.size);
+    builder->query_bytes += piece->query_bytes = (uint32_t)query.size;
+    if (!builder->room && room.owner && room.owner->size < UINT32_MAX)
+        builder->room = pskv_buffer_ref(room.owner);
+    if (room.owner && room.owner == builder->room)
+        piece->room_offset = 1 + (uint32_t)(room.data - room.owner->data);
+}
+
 /* Parts of one buffer share the reference that the first of them takes, and neighbours in it are
  * one part: a message of one part is sent without a copy. */
 static inline void add_part(pskv_message_builder *builder, pskv_slice bytes)
 {
     builder->payload_bytes += bytes.size;
-    builder->num_filled++;
     if (builder->num_parts > 0 && bytes.owner == builder->last_owner) {
         pskv_slice *last = &builder->parts[builder->num_parts - 1];
         if (bytes.data == last->data + last->size) {
@@ -77,21 +103,31 @@ static inline void add_piece(pskv_message_builder *builder, pskv_piece piece, ps
     builder->pieces[builder->num_pieces++] = piece;
     if (bytes.size > 0)
         add_part(builder, bytes);
-    if (bytes.size >= LARGE_PIECE_BYTES || builder->num_pieces == PSKV_MAX_PIECES)
+    if ((bytes.size >= LARGE_PIECE_BYTES && !builder->is_run) ||
+        builder->num_pieces == PSKV_MAX_PIECES)
         pskv_builder_flush(builder);
 }
 
 void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
                               const pskv_request_extras *extras)
 {
-    make_way(builder, bytes.size);
+    bool continues = extras->is_rows && continues_run(builder, bytes);
+    if (builder->query_bytes + extras->query.size > PSKV_MAX_QUERY_BYTES ||
+        (continues ? builder->payload_bytes + bytes.size > FULL_RUN_BYTES
+                   : builder->is_run && builder->payload_bytes >= LARGE_PIECE_BYTES))
+        pskv_builder_flush(builder);
+    else if (!continues)
+        make_way(builder, bytes.size);
     count_in_batch(builder, extras->partition);
     if (extras->optimizer)
         piece.detail = add_optimizer(builder, extras->optimizer);
     if (extras->spec)
         piece.detail = add_spec(builder, extras->spec);
+    if (extras->query.size > 0)
+        add_query(builder, &piece, extras);
     if (bytes.size > 0) {
-        builder->lendable = extras->lendable;
+        builder->is_run = extras->is_rows && (builder->num_parts == 0 || continues);
+        builder->lendable = extras->lendable && (builder->num_parts == 0 || builder->is_run);
         builder->reply = extras->reply;
     }
     add_piece(builder, piece, bytes);
@@ -140,15 +176,19 @@ void pskv_builder_flush(pskv_message_builder *builder)
         .num_optimizers = builder->num_optimizers,
         .specs = &specs,
         .num_specs = builder->num_specs,
+        .queries = {NULL, builder->queries, builder->query_bytes},
     };
     pskv_message *message = pskv_data_encode(&data, builder->peer, builder->num_parts);
     for (size_t i = 0; i < builder->num_parts; i++)
         pskv_message_add(message, builder->parts[i]);
-    message->lendable = builder->lendable && builder->num_filled == 1;
+    message->lendable = builder->lendable;
     message->reply = message->lendable ? builder->reply : NULL;
+    message->room = builder->room;
     STAILQ_INSERT_TAIL(builder->outbox, message, link);
     builder->num_pieces = builder->num_parts = builder->num_batches = builder->num_optimizers = 0;
-    builder->num_specs = builder->num_filled = builder->payload_bytes = 0;
+    builder->num_specs = builder->payload_bytes = builder->query_bytes = 0;
+    builder->lendable = builder->is_run = false;
+    builder->room = NULL;
 }
 
 void pskv_builder_clear(pskv_message_builder *builder)
@@ -158,4 +198,5 @@ void pskv_builder_clear(pskv_message_builder *builder)
     free(builder->batches);
     free(builder->optimizers);
     free(builder->specs);
+    free(builder->queries);
 }

@@ -20,9 +20,12 @@ typedef struct pskv_message_builder {
     size_t pieces_capacity, parts_capacity, batches_capacity, optimizers_capacity, specs_capacity;
     size_t payload_bytes;
     const pskv_buffer *last_owner; /* of the parts */
-    size_t num_filled;             /* pieces that have bytes */
-    bool lendable;                 /* the last of those */
+    bool is_run;                   /* they are one, of rows */
+    bool lendable;
     uint8_t *reply;
+    uint8_t *queries;
+    size_t query_bytes, queries_capacity;
+    pskv_buffer *room; /* with a reference; or NULL */
 } pskv_message_builder;
 
 /* What a request has beside its piece and its bytes. */
@@ -30,9 +33,14 @@ typedef struct pskv_request_extras {
     uint32_t partition;
     const pskv_optimizer *optimizer; /* this or the spec, if either is given, sets the detail */
     const pskv_key_spec *spec;       /* its name is borrowed until the builder is flushed */
-    /* As in pskv_message. They count only if the bytes are all of a message's payload. */
+    /* As in pskv_message. They count only if the bytes are all of a message's payload, or one
+     * run of rows with the rest. */
     bool lendable;
     uint8_t *reply;
+    /* Of a table. Its bytes may share a message with those just before them, however large. */
+    bool is_rows;
+    pskv_slice query; /* which is copied */
+    pskv_slice room;  /* where its answer belongs, if the receiver may put it there; or empty */
 } pskv_request_extras;
 
 /* These take their own reference to `bytes`, and set the piece's size. */

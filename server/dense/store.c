@@ -48,11 +48,9 @@ static void clear(pskv_chunk_store *store)
     pskv_update_state_clear(&((dense *)store)->state);
 }
 
-static bool accepts(const pskv_chunk_store *store, uint16_t flags, size_t size)
+static bool accepts(const pskv_chunk_store *store, uint16_t verb, size_t size)
 {
-    return size == 0 ? !(flags & PSKV_PIECE_PUSH) || ((const dense *)store)->count == 0
-                     : (flags & PSKV_PIECE_PUSH) &&
-                           size == pskv_key_push_bytes(store->spec, store->chunk);
+    return size == (verb == PSKV_PIECE_PUSH ? pskv_key_push_bytes(store->spec, store->chunk) : 0);
 }
 
 static pskv_store_result init(pskv_chunk_store *store, uint32_t serial, pskv_slice bytes)
@@ -135,10 +133,10 @@ static pskv_store_result apply(pskv_chunk_store *store, const pskv_update *updat
            (pskv_update_writes_replies(&sum) ? PSKV_STORE_REPLIED : 0);
 }
 
-static pskv_store_result read_value(pskv_chunk_store *store, pskv_slice query, bool create,
+static pskv_store_result read_value(pskv_chunk_store *store, const pskv_query *query,
                                     pskv_slice *answer)
 {
-    (void)query, (void)create;
+    (void)query;
     dense *self = (dense *)store;
     pskv_dtype pulled = pskv_coding_pull_dtype(store->spec->coding, store->spec->dtype);
     pskv_buffer *value = pulled == store->spec->dtype

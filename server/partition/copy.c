@@ -55,8 +55,8 @@ static bool is_sound(const pskv_round *round, const pskv_request *request)
         !(pskv_request_is_coming(request) && store->kind->has_parts &&
           store->kind->accepts(store, PSKV_PIECE_PUSH, request->staged.size)))
         return false;
-    if (request->state == PSKV_REQUEST_READING)
-        return store->kind->accepts(store, PSKV_PIECE_PULL, size);
+    if (!store->kind->accepts(store, PSKV_PIECE_PULL, request->query.size))
+        return false;
     if (request->state == PSKV_REQUEST_HELD || request->state == PSKV_REQUEST_STAGING)
         return store->kind->accepts(store, PSKV_PIECE_PUSH, size) &&
                (request->state == PSKV_REQUEST_HELD ? size > 0 : store->kind->has_parts);
@@ -82,6 +82,7 @@ static void code_request(pskv_codec *codec, pskv_partition *partition, pskv_roun
     pskv_codec_u64(codec, &request->pushes);
     pskv_codec_double(codec, &request->weight);
     code_held(codec, partition, &request->bytes);
+    code_held(codec, partition, &request->query);
     if (state != PSKV_REQUEST_READING)
         code_held(codec, partition, &request->staged);
     if (pskv_request_has_pushed(request))

@@ -31,21 +31,30 @@ static void tell(pskv_partition *partition, pskv_round *round, uint32_t rank, ui
     pskv_round_send(partition, round, rank, (pskv_piece){.flags = flags}, (pskv_slice){0});
 }
 
-/* A receipt lets the worker send more, so the bytes must no longer tie up its shared memory, nor
- * a message that is much larger than they are. The receipt for a part is its answer. */
+/* A receipt lets the worker send more, so held bytes must no longer tie up its arena, nor a message
+ * that is much larger than they are. Memory that it has lent stays lent. False if it failed. */
+static bool copy_if_costly(pskv_partition *partition, pskv_slice *held)
+{
+    const pskv_buffer *owner = held->owner;
+    if (!owner || owner->lent || (!owner->transient && owner->size <= 2 * held->size))
+        return true;
+    pskv_buffer *copy = pskv_buffer_copy(held->data, held->size);
+    if (copy)
+        pskv_round_hold(partition, held, pskv_slice_of(copy));
+    return copy;
+}
+
+/* The receipt for a part is its answer. */
 static void keep(pskv_partition *partition, pskv_round *round, uint32_t rank)
 {
     pskv_request *request = &round->requests[rank];
-    const pskv_buffer *owner = request->bytes.owner;
-    if (owner && (owner->transient || owner->size > 2 * request->bytes.size)) {
-        pskv_buffer *copy = pskv_buffer_copy(request->bytes.data, request->bytes.size);
-        if (!copy) {
-            pskv_partition_out_of_memory(partition, round->key);
-            return;
-        }
-        pskv_round_hold(partition, &request->bytes, pskv_slice_of(copy));
-        request->reply = NULL;
+    const uint8_t *before = request->bytes.data;
+    if (!copy_if_costly(partition, &request->bytes) || !copy_if_costly(partition, &request->query)) {
+        pskv_partition_out_of_memory(partition, round->key);
+        return;
     }
+    if (request->bytes.data != before)
+        request->reply = NULL;
     request->is_kept = true;
     tell(partition, round, rank, request->state == PSKV_REQUEST_STAGING ? 0 : PSKV_PIECE_RECEIPT);
 }
@@ -62,6 +71,7 @@ static void defer(pskv_partition *partition, pskv_round *round, uint32_t rank)
         partition->pushed_bytes -= request->bytes.size;
     request->deferred_bytes = (uint32_t)request->bytes.size;
     pskv_round_hold(partition, &request->bytes, (pskv_slice){0});
+    pskv_round_drop_query(partition, request);
     pskv_slice_drop(&request->optimizer);
     pskv_round_set_state(round, request, PSKV_REQUEST_DEFERRED);
     round->next_rank = round->num_ordered = round->first_held = 0;

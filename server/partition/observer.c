@@ -4,10 +4,10 @@
 
 void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
 {
-    for (size_t i = 0, offset = 0; i < batch->num_pieces; i++) {
+    pskv_slice queries = batch->queries;
+    for (size_t i = 0; i < batch->num_pieces; i++) {
         pskv_piece piece = pskv_data_piece(batch, i);
-        pskv_slice query = {NULL, piece.bytes ? batch->payload.data + offset : NULL, piece.bytes};
-        offset += piece.bytes;
+        pskv_query query = {.ids = pskv_data_take(&queries, piece.query_bytes)};
         pskv_stored_key *key = pskv_keys_find(&partition->keys, piece.key);
         const pskv_chunk *chunk = pskv_key_chunk(key, piece.chunk);
         pskv_chunk_store *store = chunk && chunk->store->is_ready ? chunk->store : NULL;
@@ -15,9 +15,9 @@ void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
                              .version = store ? chunk->version : 0};
         pskv_slice read = {0};
         if (!store || (piece.flags & ~(PSKV_PIECE_PULL | PSKV_PIECE_PEEK)) ||
-            !store->kind->accepts(store, piece.flags, piece.bytes))
+            piece.bytes > 0 || !store->kind->accepts(store, PSKV_PIECE_PULL, piece.query_bytes))
             answer.flags = PSKV_PIECE_REFUSED;
-        else if ((piece.flags & PSKV_PIECE_PULL) && store->kind->read(store, query, false, &read))
+        else if ((piece.flags & PSKV_PIECE_PULL) && store->kind->read(store, &query, &read))
             pskv_partition_out_of_memory(partition, key);
         pskv_outbox_answer(&partition->outbox, batch->sender.rank, batch->sender.incarnation,
                            answer, read);

@@ -155,17 +155,16 @@ static void look_ahead(const pskv_partition *partition, const pskv_data *batch, 
 
 void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch, bool may_reply)
 {
-    pskv_buffer *owner = batch->payload.owner;
-    const uint8_t *bytes = batch->payload.data;
+    const pskv_buffer *owner = batch->payload.owner;
+    pskv_slice payload = batch->payload, queries = batch->queries;
     for (size_t i = 0; i < batch->num_pieces && partition->failure.status == PSKV_OK; i++) {
         look_ahead(partition, batch, i);
         pskv_arrival arrival = {batch->sender.rank, .piece = pskv_data_piece(batch, i)};
-        if (arrival.piece.bytes > 0) {
-            arrival.bytes = (pskv_slice){owner, bytes, arrival.piece.bytes};
-            if (may_reply && owner->reply)
-                arrival.reply = owner->reply + (bytes - owner->data);
-            bytes += arrival.piece.bytes;
-        }
+        arrival.bytes = pskv_data_take(&payload, arrival.piece.bytes);
+        arrival.query = pskv_data_take(&queries, arrival.piece.query_bytes);
+        arrival.room = pskv_request_room(batch, &arrival.piece);
+        if (arrival.bytes.size > 0 && may_reply && owner->reply)
+            arrival.reply = owner->reply + (arrival.bytes.data - owner->data);
         take_arrival(partition, batch, &arrival);
     }
 }

@@ -22,7 +22,8 @@ static bool is_sound_push(const pskv_chunk_store *store, const pskv_arrival *arr
     const pskv_piece *piece = &arrival->piece;
     const pskv_optimizer *optimizer = (const pskv_optimizer *)arrival->optimizer.data;
     if ((piece->flags & PSKV_PIECE_AGAIN) ||
-        ((piece->flags & PSKV_PIECE_MORE) && !store->kind->has_parts))
+        ((piece->flags & PSKV_PIECE_MORE) &&
+         (!store->kind->has_parts || (piece->flags & PSKV_PIECE_PULL))))
         return false;
     if (piece->flags & PSKV_PIECE_DEFERRED)
         return piece->bytes == 0 && piece->deferred_bytes <= PSKV_MAX_PAYLOAD_BYTES;
@@ -34,7 +35,7 @@ static bool is_sound_push(const pskv_chunk_store *store, const pskv_arrival *arr
         return false;
     if ((piece->flags & PSKV_PIECE_NONFINITE) || piece->weight == 0)
         return piece->bytes == 0 && !(piece->flags & PSKV_PIECE_MORE);
-    return store->kind->accepts(store, piece->flags, piece->bytes);
+    return store->kind->accepts(store, PSKV_PIECE_PUSH, piece->bytes);
 }
 
 /* A barrier has passed, so every request of the earlier generation has had its answer. */
@@ -95,8 +96,9 @@ static void take_push(pskv_partition *partition, pskv_round *round, pskv_request
         pskv_round_set_state(round, request, PSKV_REQUEST_STAGING);
         return;
     }
-    /* A stale key's answer may wait, and must then show later updates. */
-    if ((piece->flags & PSKV_PIECE_PULL) && round->key->spec.mode != PSKV_MODE_STALE)
+    /* A stale key's answer may wait, and must then show later updates. A query's has its own size. */
+    if ((piece->flags & PSKV_PIECE_PULL) && round->key->spec.mode != PSKV_MODE_STALE &&
+        !round->key->spec.table)
         request->reply = arrival->reply;
     if (request->staged.owner) {
         stage(partition, round, request);
@@ -128,13 +130,16 @@ static void admit(pskv_partition *partition, pskv_round *round, const pskv_arriv
     request->reply = NULL;
     request->awaits_receipt = true;
     request->is_kept = false;
-    if (is_new_push) {
-        take_push(partition, round, request, arrival);
-        return;
+    pskv_round_drop_query(partition, request);
+    if (arrival->query.size > 0 && !(is_new_push && (piece->flags & PSKV_PIECE_DEFERRED))) {
+        pskv_round_hold(partition, &request->query, pskv_slice_ref(arrival->query));
+        /* The worker may have had a repeat's answer, and be using that memory for another. */
+        request->room = pskv_slice_ref(request->is_repeat ? (pskv_slice){0} : arrival->room);
     }
-    if (!pushes && (piece->flags & PSKV_PIECE_PULL))
-        pskv_round_hold(partition, &request->bytes, pskv_slice_ref(arrival->bytes));
-    pskv_round_set_state(round, request, PSKV_REQUEST_READING);
+    if (is_new_push)
+        take_push(partition, round, request, arrival);
+    else
+        pskv_round_set_state(round, request, PSKV_REQUEST_READING);
 }
 
 /* Whether the round has this piece already, or a later one of its worker's. */
@@ -171,8 +176,9 @@ static bool take_in_generation(pskv_partition *partition, pskv_stored_key *key, 
         (piece->round > applied || !is_sound_push(chunk->store, arrival) ||
          pskv_roster_is_absent(&partition->attendance, key, arrival->rank, piece->generation)))
         return false;
-    if (!pushes && (piece->flags & PSKV_PIECE_PULL) &&
-        !chunk->store->kind->accepts(chunk->store, piece->flags, piece->bytes))
+    if ((!pushes && piece->bytes > 0) ||
+        (piece->query_bytes > 0 &&
+         !chunk->store->kind->accepts(chunk->store, PSKV_PIECE_PULL, piece->query_bytes)))
         return false;
     partition->repeats += pushes && repeat;
     if (pushes && repeat && (piece->flags & PSKV_PIECE_MORE)) {

@@ -7,9 +7,18 @@
 typedef struct pskv_arrival {
     uint32_t rank;
     pskv_piece piece;
-    pskv_slice bytes, optimizer;
+    pskv_slice bytes, optimizer, query, room;
     uint8_t *reply;
 } pskv_arrival;
+
+/* What of the batch's room a piece may be answered in; borrowed. */
+static inline pskv_slice pskv_request_room(const pskv_data *batch, const pskv_piece *piece)
+{
+    size_t offset = (size_t)piece->room_offset - 1;
+    if (!batch->room || offset >= batch->room->size)
+        return (pskv_slice){0};
+    return (pskv_slice){batch->room, batch->room->data + offset, batch->room->size - offset};
+}
 
 /* False if the request is wrong. */
 bool pskv_request_take(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,

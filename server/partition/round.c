@@ -71,6 +71,7 @@ static void close_round(pskv_partition *partition, pskv_round *round)
 void pskv_round_drop_request(pskv_partition *partition, pskv_round *round, pskv_request *request)
 {
     pskv_round_hold(partition, &request->bytes, (pskv_slice){0});
+    pskv_round_drop_query(partition, request);
     if (request->state != PSKV_REQUEST_READING) {
         pskv_round_hold(partition, &request->staged, (pskv_slice){0});
         pskv_slice_drop(&request->optimizer);
@@ -110,6 +111,10 @@ static void answer(pskv_partition *partition, pskv_round *round, uint32_t rank, 
         piece.flags |= PSKV_PIECE_FULL;
     if (!request->is_repeat)
         partition->pulled_bytes += bytes.size;
+    if (bytes.size > 0 && bytes.owner == request->room.owner) {
+        piece.placed_bytes = (uint32_t)bytes.size;
+        bytes = (pskv_slice){0};
+    }
     pskv_round_send(partition, round, rank, piece, bytes);
     pskv_round_drop_request(partition, round, request);
 }
@@ -145,11 +150,11 @@ static void answer_readers(pskv_partition *partition, pskv_round *round)
             continue;
         }
         pskv_store_result result = 0;
-        if (!is_of_all || request->bytes.size > 0) {
+        if (!is_of_all || request->query.size > 0) {
+            pskv_query query = {request->query, !(request->flags & PSKV_PIECE_PEEK), request->room};
             pskv_slice_drop(&read);
-            result = store->kind->read(store, request->bytes, !(request->flags & PSKV_PIECE_PEEK),
-                                       &read);
-            is_of_all = request->bytes.size == 0;
+            result = store->kind->read(store, &query, &read);
+            is_of_all = request->query.size == 0;
         }
         if (!is_of_all)
             pskv_keys_note_change(&partition->keys, round->key, store);

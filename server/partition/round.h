@@ -21,7 +21,7 @@ typedef struct pskv_request {
     pskv_request_state state;
     uint16_t flags;
     bool is_repeat;
-    /* A backup need not agree on these, nor on `reply` and `arrived_us`. */
+    /* A backup need not agree on these, nor on `reply`, `room` and `arrived_us`. */
     bool has_answer : 1; /* `bytes` is a reply buffer, which an update has filled */
     bool awaits_receipt : 1;
     bool is_kept : 1; /* the worker may have had a receipt, so it cannot be deferred */
@@ -30,11 +30,13 @@ typedef struct pskv_request {
     uint32_t deferred_bytes;
     uint64_t pushes; /* the worker's own in this generation, this request's included */
     double weight;
-    pskv_slice bytes;     /* of its latest piece; for a pull, the query */
+    pskv_slice bytes;     /* of its latest piece */
     pskv_slice staged;    /* the earlier parts of a push */
     pskv_slice optimizer; /* a pskv_optimizer, or empty */
     uint8_t *reply;
     uint64_t arrived_us;
+    pskv_slice query; /* of a pull from a table */
+    pskv_slice room;  /* as in pskv_query */
 } pskv_request;
 
 static inline bool pskv_request_has_pushed(const pskv_request *request)
@@ -93,6 +95,14 @@ static inline void pskv_round_hold(pskv_partition *partition, pskv_slice *held, 
     partition->account.held_bytes += bytes.size - held->size;
     pskv_buffer_unref(held->owner);
     *held = bytes;
+}
+
+static inline void pskv_round_drop_query(pskv_partition *partition, pskv_request *request)
+{
+    if (request->query.size == 0)
+        return;
+    pskv_round_hold(partition, &request->query, (pskv_slice){0});
+    pskv_slice_drop(&request->room);
 }
 
 /* The chunk's round, made if need be. */

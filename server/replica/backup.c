@@ -46,7 +46,8 @@ void pskv_backup_free(pskv_backup *backup)
 
 static bool replay_message(pskv_backup *backup, pskv_slice header, pskv_slice payload)
 {
-    pskv_message *message = pskv_message_new(0, header, 1);
+    pskv_buffer *own = pskv_memory_must_have(pskv_buffer_copy(header.data, header.size));
+    pskv_message *message = pskv_message_new(0, pskv_slice_of(own), 1); /* a query may be held */
     pskv_message_add(message, pskv_slice_ref(payload));
     pskv_data data;
     bool is_sound =

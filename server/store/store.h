@@ -31,6 +31,12 @@ typedef struct pskv_update {
     bool check_finite;
 } pskv_update;
 
+typedef struct pskv_query {
+    pskv_slice ids;
+    bool creates;    /* otherwise it changes nothing */
+    pskv_slice room; /* whose start the answer may be written to, if it fits; or empty */
+} pskv_query;
+
 /* How a call went: any of these, or 0. */
 typedef unsigned pskv_store_result;
 enum {
@@ -72,17 +78,16 @@ struct pskv_store_kind {
     /* Says that an update is about to come. May be NULL. */
     void (*prefetch)(const pskv_chunk_store *store);
 
-    /* Whether a request with these flags, of PSKV_PIECE_PUSH and _PULL, may have so many bytes. */
-    bool (*accepts)(const pskv_chunk_store *store, uint16_t flags, size_t size);
+    /* Whether a push, or with PSKV_PIECE_PULL for its verb a query, may have so many bytes. */
+    bool (*accepts)(const pskv_chunk_store *store, uint16_t verb, size_t size);
     /* Takes the first value, or a part of it. A repeat changes nothing. */
     pskv_store_result (*init)(pskv_chunk_store *store, uint32_t serial, pskv_slice bytes);
     /* Returns the terms' partial sum, which is the caller's; or empty, when memory is refused. It
      * may have changed the former one. */
     pskv_slice (*sum)(const pskv_chunk_store *store, const pskv_terms *terms);
     pskv_store_result (*apply)(pskv_chunk_store *store, const pskv_update *update);
-    /* Sets `answer`, which is the caller's and never changes. Without `create`, nothing does. */
-    pskv_store_result (*read)(pskv_chunk_store *store, pskv_slice query, bool create,
-                              pskv_slice *answer);
+    /* Sets `answer`, which is the caller's and never changes. */
+    pskv_store_result (*read)(pskv_chunk_store *store, const pskv_query *query, pskv_slice *answer);
 
     /* Fills in the arrays that it has and the state's rule and steps. Returns how many elements or
      * rows each array has. */

@@ -94,10 +94,10 @@ static bool accepts_sum(const pskv_chunk_store *store, size_t size)
     return size % pskv_key_record_bytes(store->spec) == 0;
 }
 
-static bool accepts(const pskv_chunk_store *store, uint16_t flags, size_t size)
+static bool accepts(const pskv_chunk_store *store, uint16_t verb, size_t size)
 {
-    if (flags & PSKV_PIECE_PUSH)
-        return !(flags & PSKV_PIECE_PULL) && accepts_sum(store, size);
+    if (verb == PSKV_PIECE_PUSH)
+        return accepts_sum(store, size);
     return size % sizeof(uint64_t) == 0 && size / sizeof(uint64_t) <= store->spec->chunk_elements;
 }
 
@@ -131,21 +131,23 @@ static pskv_store_result apply(pskv_chunk_store *store, const pskv_update *updat
     return count_bytes(self) | (self->rows->overflowed ? PSKV_STORE_OVERFLOWED : 0);
 }
 
-static pskv_store_result read_rows(pskv_chunk_store *store, pskv_slice ids, bool create,
+static pskv_store_result read_rows(pskv_chunk_store *store, const pskv_query *query,
                                    pskv_slice *answer)
 {
     table *self = (table *)store;
-    size_t count = ids.size / sizeof(uint64_t);
+    size_t count = query->ids.size / sizeof(uint64_t), size = count * self->rows->row_bytes;
     if (count == 0)
         return 0;
-    pskv_buffer *rows = pskv_buffer_new(count * self->rows->row_bytes);
-    if (!rows)
+    bool fits = size <= query->room.size;
+    pskv_buffer *owner = fits ? pskv_buffer_ref(query->room.owner) : pskv_buffer_new(size);
+    if (!owner)
         return PSKV_STORE_NO_MEMORY;
-    if (create)
-        reserve_for(self, ids.data, ids.size, sizeof(uint64_t));
-    pskv_sparse_read(self->rows, store->kernels, ids.data, count, create, rows->data);
-    *answer = pskv_slice_of(rows);
-    return create ? count_bytes(self) : 0;
+    uint8_t *rows = fits ? (uint8_t *)query->room.data : owner->data;
+    if (query->creates)
+        reserve_for(self, query->ids.data, query->ids.size, sizeof(uint64_t));
+    pskv_sparse_read(self->rows, store->kernels, query->ids.data, count, query->creates, rows);
+    *answer = (pskv_slice){owner, rows, size};
+    return query->creates ? count_bytes(self) : 0;
 }
 
 static uint64_t describe(const pskv_chunk_store *store, pskv_saved_key *saved)

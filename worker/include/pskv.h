@@ -443,4 +443,5 @@ PSKV_API pskv_status pskv_report(pskv_store *store, const pskv_number *numbers,
 #endif
 
 #include "pskv_data.h"
+#include "pskv_lookup.h"
 #endif

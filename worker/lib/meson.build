@@ -8,6 +8,7 @@ worker_core_sources = files(
   'core/collective.c',
   'core/declare.c',
   'core/dither.c',
+  'core/exchange.c',
   'core/feedback.c',
   'core/key_queue.c',
   'core/known_keys.c',
@@ -23,6 +24,10 @@ worker_core_sources = files(
   'core/transfer.c',
   'core/wait_time.c',
   'core/window.c',
+  'rows/gradient.c',
+  'rows/lookup.c',
+  'rows/pooling.c',
+  'rows/sum.c',
 )
 worker_api_sources = files(
   'api/collective.c',
@@ -66,7 +71,8 @@ libpskv = shared_library('pskv',
   link_whole: worker_api,
   dependencies: [worker_core] + worker_needs,
   # Its fork handlers cannot be taken back, so it must stay loaded.
-  link_args: ['-Wl,-z,nodelete', '-Wl,--undefined=pskv_optimizer_defaults'],
+  link_args: ['-Wl,-z,nodelete', '-Wl,--undefined=pskv_optimizer_defaults',
+              '-Wl,--undefined=pskv_lookup_pool'],
   install: true,
   kwargs: where)
 pskv_dep = declare_dependency(link_with: libpskv,

@@ -23,7 +23,7 @@ static void write_prefix(const pskv_net_record *record, uint8_t *to)
     to[0] = record->type;
     to[1] = record->payload_mode;
     to[2] = record->renews;
-    to[3] = 0;
+    to[3] = record->has_room;
     pskv_put_u32(to + 4, record->header_bytes);
     pskv_put_u32(to + 8, record->payload_bytes);
     pskv_put_u32(to + 12, record->block);
@@ -34,6 +34,7 @@ static pskv_net_record read_prefix(const uint8_t *from)
     return (pskv_net_record){.type = from[0],
                              .payload_mode = from[1],
                              .renews = from[2],
+                             .has_room = from[3],
                              .header_bytes = pskv_get_u32(from + 4),
                              .payload_bytes = pskv_get_u32(from + 8),
                              .block = pskv_get_u32(from + 12)};
@@ -135,6 +136,12 @@ pskv_net_record pskv_record_plan(pskv_session *session, pskv_frame_type type,
                               .payload_bytes = (uint32_t)size};
     if (session->arena && type == PSKV_FRAME_DATA && size >= MIN_SHARED_BYTES)
         share(session, message, &record);
+    if (message->room && session->lends) {
+        record.room.size = message->room->size;
+        record.has_room = pskv_region_lend(session->transport->config.region, message->room->data,
+                                           record.room.size, &record.room.offset);
+        record.header_bytes += record.has_room * sizeof record.room;
+    }
     record.seals_payload = seals_payload(session, &record);
     return record;
 }
@@ -185,6 +192,9 @@ bool pskv_record_seal(const pskv_net_record *record, pskv_transport *transport, 
     write_prefix(record, first);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
     pskv_seal_pass(seal, first + PREFIX_BYTES, message->header.data, message->header.size);
+    if (record->has_room)
+        pskv_seal_pass(seal, joined - sizeof record->room, (const uint8_t *)&record->room,
+                       sizeof record->room);
     if (record->payload_mode == JOINED)
         gather(transport, payload_seal, message, joined);
     if (record->payload_mode >= REPLY)
@@ -224,6 +234,8 @@ static bool fits(const pskv_session *session, const pskv_net_record *record, zmq
         record->header_bytes > PSKV_MAX_HEADER_BYTES ||
         record->payload_bytes > PSKV_MAX_PAYLOAD_BYTES ||
         zmq_msg_size(&frames[0]) != tag_offset(record) + pskv_seal_tag_bytes(&session->receiving))
+        return false;
+    if (record->has_room > (session->loans && record->header_bytes >= sizeof record->room))
         return false;
     if (record->payload_mode == SEPARATE)
         return count == 2 && zmq_msg_size(&frames[1]) == record->payload_bytes;
@@ -307,7 +319,13 @@ pskv_status pskv_record_finish(pskv_net_record *record, pskv_session *session, z
     }
     pskv_slice header = {copy, copy->data + copy->size - record->header_bytes,
                          record->header_bytes};
+    header.size -= record->has_room * sizeof record->room;
     *message = pskv_message_new(session->peer, header, 1);
+    if (record->has_room) { /* if that cannot be mapped, the answers go as they otherwise would */
+        memcpy(&record->room, header.data + header.size, sizeof record->room);
+        (*message)->room = pskv_loans_take(
+            session->loans, &(pskv_loan){.offset = record->room.offset}, record->room.size);
+    }
     pskv_message_add(*message, (pskv_slice){payload, payload->data, record->payload_bytes});
     return PSKV_OK;
 }

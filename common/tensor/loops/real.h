@@ -365,4 +365,5 @@ const pskv_real_loops PSKV_IN_SET(REAL_LOOPS) = {
     .copy_rows = copy_rows,
     .dot_rows = dot_rows,
     .max_rows = max_rows,
+    .mask = mask,
 };

@@ -126,6 +126,15 @@ static void max_rows(const pskv_row_term *terms, size_t count, size_t dim, uint3
     }
 }
 
+static void mask(void *out, const void *x, const uint32_t *winners, uint32_t number, size_t dim)
+{
+    PSKV_INDEPENDENT
+    for (size_t i = 0; i < dim; i++) {
+        real value = ((const element *)x)[i];
+        ((element *)out)[i] = winners[i] == number ? value : 0;
+    }
+}
+
 /* One accumulator for the whole row: the mean of its gradient's squares. */
 SPECIALISED bool rowwise_adagrad(const pskv_step *step, const pskv_step_arrays *arrays, size_t dim)
 {

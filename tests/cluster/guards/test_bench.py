@@ -63,7 +63,7 @@ def test_help_and_version():
     def output(*words):
         return subprocess.check_output(["pskv-worker", *words], text=True)
 
-    assert output("--version") == "pskv-worker 0.2.0 (protocol 3)\n"
+    assert output("--version") == "pskv-worker 0.2.0 (protocol 4)\n"
     for command, flag in ("train", "--kv-store"), ("bench", "--workload"), ("shard", "--num-parts"):
         assert command in output("--help")
         assert flag in output(command, "--help")

@@ -193,4 +193,4 @@ def test_another_protocol_version(rig):
     job.worker_command[:0] = ["sh", "-c", relayed, "sh"]
     message = failure(rig.start(job, ["--scheduler-port", 9091]), rig)
     assert message.startswith("pskv-launch: worker 1 on beta exited with status 1: ")
-    assert "it speaks protocol 99 and this node speaks protocol 3" in message
+    assert "it speaks protocol 99 and this node speaks protocol 4" in message

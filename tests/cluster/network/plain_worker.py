@@ -16,7 +16,7 @@ import msgpack
 import numpy as np
 import zmq
 
-PROTOCOL = 3
+PROTOCOL = 4
 HELLO, FINISH, OFFER, ANSWER, CONFIRM, DATA, PADDING = range(1, 8)
 SECURITY_NONE = 3
 RECORD = struct.Struct("<BBBBIII")

@@ -47,9 +47,9 @@ static int join(rig_side *listener)
     size_t ups = listener->ups;
     int descriptor = connect_plain(listener);
     PUT(descriptor, "\0\5"
-                    "\1\3\0\0\0");
+                    "\1\4\0\0\0");
     EXPECT(descriptor, "\0\5"
-                       "\1\3\0\0\0");
+                       "\1\4\0\0\0");
     PUT(descriptor, "\0\1"
                     "\2");
     PUT(descriptor, "\0\x35"
@@ -99,11 +99,11 @@ static void malformed_frames_are_refused(void)
         rig_listen((pskv_net_config){.security = PSKV_SECURITY_NONE, .shared_bytes = MIB});
     /* In place of a greeting: nothing, half of one, two frames, and data. */
     REFUSED(connect_plain(listener), "\0\0");
-    REFUSED(connect_plain(listener), "\0\2\1\3");
-    REFUSED(connect_plain(listener), "\1\5\1\3\0\0\0\0\0");
+    REFUSED(connect_plain(listener), "\0\2\1\4");
+    REFUSED(connect_plain(listener), "\1\5\1\4\0\0\0\0\0");
     REFUSED(connect_plain(listener), "\0\x10\6\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0");
     /* A second greeting, a short prefix, and sizes that lie. */
-    REFUSED(join(listener), "\0\5\1\3\0\0\0");
+    REFUSED(join(listener), "\0\5\1\4\0\0\0");
     REFUSED(join(listener), "\0\3\6\0\0");
     REFUSED(join(listener), "\0\x10\6\0\0\0\xff\xff\xff\xff\1\0\0\0\0\0\0\0");
     REFUSED(join(listener), "\0\x10\6\0\0\0\0\0\0\0\1\0\0\0\0\0\0\0");
@@ -128,7 +128,7 @@ static void a_handshake_that_stalls_expires(void)
     rig_side *listener =
         rig_listen((pskv_net_config){.security = PSKV_SECURITY_NONE, .handshake_ms = 500});
     int silent = connect_plain(listener), stalled = connect_plain(listener);
-    PUT(stalled, "\0\5\1\3\0\0\0");
+    PUT(stalled, "\0\5\1\4\0\0\0");
     RIG_UNTIL(rig_tcp_is_closed(silent) && rig_tcp_is_closed(stalled));
     rig_run_ms(20);
     CU_ASSERT(listener->refusals == 2 && listener->ups == 0 && listener->downs == 0);

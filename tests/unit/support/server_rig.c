@@ -144,7 +144,10 @@ pskv_message *rig_request(const server_rig *rig, uint32_t rank, const pskv_key_s
                                   optimizer, .spec = piece.flags & PSKV_PIECE_INIT ? spec : NULL};
     pskv_buffer *copy = pskv_buffer_copy(bytes, piece.bytes);
     copy->reply = copy->data;
-    pskv_builder_add_request(&builder, piece, pskv_slice_of(copy), &extras);
+    bool is_query = piece.flags == PSKV_PIECE_PULL && spec->table;
+    extras.query = is_query ? pskv_slice_of(copy) : (pskv_slice){0};
+    pskv_builder_add_request(&builder, piece, is_query ? (pskv_slice){0} : pskv_slice_of(copy),
+                             &extras);
     pskv_builder_flush(&builder);
     pskv_builder_clear(&builder);
     pskv_buffer_unref(copy);

@@ -62,6 +62,7 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
     store->log = settings->log;
     store->tickets = pskv_tickets_new();
     store->region = pskv_region_new(!local && !settings->tcp_only);
+    store->pool = pskv_pool_new(store->region);
     pthread_mutex_init(&store->stop_lock, NULL);
     pthread_mutex_init(&store->lock, NULL);
     pthread_cond_init(&store->changed, NULL);
@@ -71,6 +72,7 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
         .staleness = options->staleness,
         .nonce = local ? 1 : pskv_random_nonce(),
         .copy_bytes = local ? 0 : COPY_BUDGET_BYTES,
+        .pool = store->pool,
     };
     store->client = pskv_client_new(settings, &config, pskv_clock_read(&store->clock));
     return store;
@@ -179,6 +181,7 @@ void pskv_free(pskv_store *store)
     pskv_abort(store, "its store was freed without being closed");
     pskv_tickets_free(store);
     pskv_client_free(store->client);
+    pskv_pool_close(store->pool);
     pskv_region_close(store->region);
     pthread_cond_destroy(&store->changed);
     pthread_mutex_destroy(&store->lock);

@@ -1,8 +1,10 @@
-/* The public call that creates a table. */
+/* The public calls that create a table, and a lookup in tables. */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "common/base/error.h"
 #include "common/base/id_set.h"
+#include "common/base/memory.h"
 #include "common/base/sized.h"
 #include "common/base/stable_hash.h"
 #include "common/base/text.h"
@@ -93,4 +95,26 @@ pskv_status pskv_init_table(pskv_store *store, const char *key, const pskv_table
     if (status == PSKV_OK)
         status = check_repeated_rows(store, key, &known, error);
     return pskv_store_leave(store, status, error);
+}
+
+pskv_status pskv_lookup_create(pskv_store *store, const pskv_feature *features,
+                               uint64_t num_features, pskv_lookup **lookup, pskv_error *error)
+{
+    if (!lookup || (num_features > 0 && !features) || num_features > PSKV_MAX_KEYS)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "a lookup needs a list of at most 2^22 features, and a place for itself");
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    pskv_id_list *lists = pskv_memory_new(num_features, sizeof *lists);
+    status = pskv_client_list_ids(store->client, features, num_features, lists, error);
+    if (status == PSKV_ERR_NO_KEY &&
+        (status = pskv_store_find(store, &features->key, num_features, sizeof *features, error)) ==
+            PSKV_OK)
+        status = pskv_client_list_ids(store->client, features, num_features, lists, error);
+    pskv_row_context context = pskv_client_row_context(store->client);
+    if (pskv_store_leave(store, status, error) == PSKV_OK)
+        status = pskv_lookup_new(&context, lists, num_features, lookup, error);
+    free(lists);
+    return status;
 }

@@ -9,6 +9,9 @@
 
 static pskv_status find_keys(pskv_store *store, const pskv_transfer *transfer, pskv_error *error)
 {
+    if (transfer->gradients)
+        return pskv_store_find(store, &transfer->gradients->key, transfer->count,
+                               sizeof(pskv_gradient_item), error);
     if (transfer->tables)
         return pskv_store_find(store, &transfer->tables->key, transfer->count,
                                sizeof(pskv_row_item), error);
@@ -32,8 +35,8 @@ static pskv_status reserve(pskv_store *store, pskv_call *call, pskv_error *error
 static pskv_status start(pskv_store *store, pskv_transfer *transfer, bool gets_ticket,
                          const pskv_call_options *options, pskv_call **call, pskv_error *error)
 {
-    if ((transfer->count > 0 && !transfer->items && !transfer->tables) ||
-        transfer->count > PSKV_MAX_KEYS)
+    if ((transfer->count > 0 && !transfer->items && !transfer->tables && !transfer->gradients) ||
+        transfer->count > PSKV_MAX_KEYS || transfer->num_lookups > PSKV_MAX_KEYS)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a call needs a list of at most 2^22 keys");
     pskv_status status = pskv_sized_read(options, &transfer->options, sizeof transfer->options,
                                          "pskv_call_options", error);
@@ -163,4 +166,18 @@ pskv_status pskv_pull_rows_async(pskv_store *store, const pskv_row_item *tables,
                                  pskv_ticket *ticket, pskv_error *error)
 {
     return issue_ticket(store, of_tables(PULL, tables, num_tables), options, ticket, error);
+}
+
+pskv_status pskv_exchange_rows_async(pskv_store *store, const pskv_gradient_item *pushes,
+                                     uint64_t num_pushes, pskv_lookup *const *pulls,
+                                     uint64_t num_pulls, const pskv_call_options *options,
+                                     pskv_ticket *ticket, pskv_error *error)
+{
+    pskv_transfer transfer = {.verbs = (num_pushes ? PUSH : 0) | (num_pulls ? PULL : 0),
+                              .gradients = pushes,
+                              .count = num_pushes,
+                              .is_exchange = true,
+                              .lookups = pulls,
+                              .num_lookups = num_pulls};
+    return issue_ticket(store, transfer, options, ticket, error);
 }

@@ -5,6 +5,7 @@
 #include "common/wire/data.h"
 #include "worker/lib/core/context.h"
 #include "worker/lib/core/known_keys.h"
+#include "worker/lib/rows/lookup.h"
 
 typedef struct pskv_row_batch pskv_row_batch;
 typedef struct pskv_init_list pskv_init_list;
@@ -38,7 +39,7 @@ typedef struct pskv_op {
     pskv_deferred_error deferred_error;
     pskv_row_batch *row_batch; /* for a table */
     uint16_t flags;            /* of its pieces */
-    bool must_check_finite, done;
+    bool must_check_finite, has_version, done;
     bool is_whole; /* a push or pull whose one chunk travels as it is */
     uint8_t few_chunks[8];
     uint8_t *chunks; /* a pskv_chunk_state for each */
@@ -63,7 +64,7 @@ struct pskv_call {
     uint64_t deferred_since_us; /* when a chunk was last deferred or invited */
     bool must_copy;
     pskv_buffer *borrowed; /* what `values` was before that */
-    bool returns_early, copied, of_tables, gives_first_rows;
+    bool returns_early, copied, of_tables, is_exchange, gives_first_rows;
     int32_t priority;
     double weight;
     uint64_t bytes;        /* of all its ops */
@@ -71,6 +72,8 @@ struct pskv_call {
     uint64_t packed_bytes; /* of its rows and codes */
     const pskv_kernels *kernels;
     uint32_t num_workers;
+    pskv_row_context rows;
+    uint64_t first_order; /* of the pieces of its tables, in the links' queues */
 
     /* For an observer: the least and the most `restored_in` of the partitions' answers. */
     uint32_t first_restore, last_restore;

@@ -6,6 +6,7 @@
 #include "common/node/member.h"
 #include "common/wire/data.h"
 #include "worker/lib/core/types.h"
+#include "worker/lib/rows/lookup.h"
 
 typedef struct pskv_client pskv_client;
 
@@ -15,6 +16,7 @@ typedef struct pskv_client_config {
     uint32_t staleness;
     uint64_t nonce;    /* random */
     size_t copy_bytes; /* for pushes that return before they are sent */
+    pskv_pool *pool;   /* for rows; borrowed, or NULL */
 } pskv_client_config;
 
 pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_config *config,
@@ -112,11 +114,20 @@ pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *
 typedef struct pskv_transfer {
     uint16_t verbs;         /* PSKV_PIECE_PUSH, PSKV_PIECE_PULL or both */
     bool returns_early;     /* a push that is over once its values may be reused */
-    const pskv_item *items; /* one of these two */
+    const pskv_item *items; /* one of these three */
     const pskv_row_item *tables;
+    const pskv_gradient_item *gradients;
     size_t count;
+    bool is_exchange; /* of those gradients, and of lookups */
+    pskv_lookup *const *lookups;
+    size_t num_lookups;
     pskv_call_options options;
 } pskv_transfer;
+
+/* What pskv_lookup_new needs. The second fails as pskv_client_prepare does. */
+pskv_row_context pskv_client_row_context(const pskv_client *client);
+pskv_status pskv_client_list_ids(const pskv_client *client, const pskv_feature *features,
+                                 size_t count, pskv_id_list *lists, pskv_error *error);
 
 /* A transfer starts in three steps, so that the second, which reads whole tensors and touches
  * nothing but the call, can run without the driver's lock. The first fails with

@@ -129,7 +129,9 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
     if (pskv_client_check_worker(client, "init_table", error) != PSKV_OK ||
         pskv_optimizer_import(options->optimizer, &question.spec.optimizer, error) != PSKV_OK ||
         complete_spec(client, &question.spec, error) != PSKV_OK ||
-        pskv_row_batch_check_ids(&question.spec, options->ids, options->num_values, error) !=
+        pskv_id_list_check(&(pskv_id_list){&question.spec, 0, options->ids, sizeof *options->ids,
+                                           .count = options->num_values},
+                           error) !=
             PSKV_OK)
         return PSKV_ERR_ARGUMENT;
     *call = pskv_call_new(&client->calls, 1);
@@ -156,7 +158,11 @@ pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
     op->key = pskv_map_get(&client->keys.by_name, name, strlen(name));
     op->flags = PSKV_PIECE_INIT;
     op->value = options->values;
-    op->row_batch = pskv_row_batch_new(op, options->ids, options->num_values);
+    op->row_batch = pskv_row_batch_new(&op->key->spec);
+    op->row_batch->ids = options->ids;
+    op->row_batch->num_ids = options->num_values;
+    call->rows = pskv_client_row_context(client);
+    call->rows.pool = NULL; /* it happens once */
     call->of_tables = true;
     call->load_bytes = options->num_values * pskv_key_record_bytes(&op->key->spec);
     return call;

@@ -15,6 +15,12 @@ static void count_chunks(const pskv_key_queues *queues, pskv_op *op)
     op->unanswered = op->unreceived = op->num_chunks;
     op->chunks = op->num_chunks <= sizeof op->few_chunks ? op->few_chunks
                                                          : pskv_memory_new(op->num_chunks, 1);
+    for (uint32_t chunk = 0; op->row_batch && chunk < op->num_chunks; chunk++) {
+        if (op->row_batch->parts[chunk].flags == 0) {
+            op->chunks[chunk] = PSKV_CHUNK_ANSWERED;
+            op->unanswered--;
+        }
+    }
 }
 
 void pskv_key_queues_send_alone(pskv_key_queues *queues, pskv_op *op, uint32_t chunk,
@@ -36,8 +42,32 @@ static void start_follower(pskv_key_queues *queues, const pskv_op *first)
         return;
     count_chunks(queues, next);
     for (uint32_t chunk = 0; chunk < first->num_chunks; chunk++)
-        if (first->chunks[chunk] == PSKV_CHUNK_ANSWERED)
+        if (first->chunks[chunk] == PSKV_CHUNK_ANSWERED && next->chunks[chunk] != PSKV_CHUNK_ANSWERED)
             pskv_key_queues_send_alone(queues, next, chunk, PSKV_FIRST_IN_ORDER);
+}
+
+/* The tables of a call go partition by partition, which is how their records lie. Each partition
+ * then gets all its pieces together. */
+static void queue_rows(pskv_key_queues *queues, pskv_op *op)
+{
+    const pskv_call *call = op->call;
+    for (uint32_t chunk = 0; chunk < op->num_chunks; chunk++) {
+        uint32_t partition =
+            pskv_key_partition(&op->key->spec, chunk, queues->links->num_partitions);
+        if (op->chunks[chunk] != PSKV_CHUNK_ANSWERED)
+            pskv_key_queues_send_alone(queues, op, chunk,
+                                       call->first_order + partition * call->num_ops +
+                                           (uint64_t)(op - call->ops));
+    }
+}
+
+static void queue_dense(pskv_key_queues *queues, pskv_op *op)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    pskv_queued entry = {.op = op, .order = ++queues->next_order, .priority = op->call->priority};
+    for (; entry.chunk < PSKV_MIN(op->num_chunks, spec->spread); entry.chunk++)
+        pskv_send_queue_push(&pskv_links_of_chunk(queues->links, spec, entry.chunk)->queue, entry);
+    queues->context->due.data = true;
 }
 
 /* Starts the key's first op, if its generation has come, and a pull that can follow it. */
@@ -46,12 +76,7 @@ static void start_first(pskv_key_queues *queues, pskv_known_key *key)
     pskv_op *op = STAILQ_FIRST(&key->ops);
     if (!op->chunks && op->generation == queues->context->generation) {
         count_chunks(queues, op);
-        pskv_queued entry = {
-            .op = op, .order = ++queues->next_order, .priority = op->call->priority};
-        for (; entry.chunk < PSKV_MIN(op->num_chunks, key->spec.spread); entry.chunk++)
-            pskv_send_queue_push(
-                &pskv_links_of_chunk(queues->links, &key->spec, entry.chunk)->queue, entry);
-        queues->context->due.data = true;
+        (op->row_batch ? queue_rows : queue_dense)(queues, op);
     }
     start_follower(queues, op);
 }
@@ -60,7 +85,7 @@ static void append(pskv_key_queues *queues, pskv_op *op)
 {
     pskv_known_key *key = op->key;
     op->serial = key->serial + 1;
-    key->serial += op->row_batch ? pskv_row_batch_num_parts(op) : 1;
+    key->serial += op->row_batch ? op->row_batch->num_parts : 1;
     if (STAILQ_EMPTY(&key->ops))
         TAILQ_INSERT_TAIL(&queues->busy_keys, key, busy_link);
     STAILQ_INSERT_TAIL(&key->ops, op, link);
@@ -96,8 +121,10 @@ static void repeat(pskv_key_queues *queues, pskv_op *op)
     memset(op->few_chunks, 0, sizeof op->few_chunks);
     op->num_chunks = 0;
     op->done = false;
-    if (op->row_batch)
+    if (op->row_batch) {
         pskv_row_batch_rewind(op);
+        op->row_batch->lookup->num_owed++;
+    }
     queues->open_ops++;
     append(queues, op);
 }
@@ -184,7 +211,8 @@ void pskv_key_queues_complete(pskv_key_queues *queues, pskv_op *op)
         pskv_call_finish_op(queues->calls, op);
         return;
     }
-    key->version_in = op->generation + 1;
+    if (op->has_version)
+        key->version_in = op->generation + 1;
     queues->context->stats.pushes += (op->flags & PSKV_PIECE_PUSH) != 0;
     queues->context->stats.pulls += (op->flags & PSKV_PIECE_PULL) != 0;
     queues->open_ops--;

@@ -1,218 +1,200 @@
 #include "worker/lib/core/row_batch.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/error.h"
-#include "common/base/id_set.h"
 #include "common/base/memory.h"
-#include "common/base/text.h"
 
-/* The processor sees no pattern in rows that are scattered, unless they are long. */
-#define ROWS_AHEAD 6
-#define LONG_ROW_BYTES 1024
+#define PULL_FLAGS (PSKV_PIECE_PULL | PSKV_PIECE_PEEK)
 
-typedef struct chunk_rows {
-    uint32_t first, count; /* of its records */
-    uint32_t part;         /* the one that is being sent */
-} chunk_rows;
-
-struct pskv_row_batch {
-    const uint64_t *ids; /* the caller's, until the batch is loaded */
-    size_t count;
-    pskv_buffer *records; /* by chunk; for a pull, ids alone */
-    size_t record_bytes;
-    uint32_t num_parts;
-    uint32_t *record_of; /* for each of the caller's ids */
-    uint32_t *first_use; /* for each record, the caller's first row with its id */
-    bool has_repeats;
-    chunk_rows chunks[];
-};
-
-pskv_row_batch *pskv_row_batch_new(const pskv_op *op, const uint64_t *ids, size_t count)
+pskv_row_batch *pskv_row_batch_new(const pskv_key_spec *spec)
 {
-    const pskv_key_spec *spec = &op->key->spec;
-    pskv_row_batch *row_batch =
-        pskv_memory_new(1, sizeof *row_batch + spec->num_chunks * sizeof(chunk_rows));
-    row_batch->ids = ids;
-    row_batch->count = count;
-    row_batch->record_bytes =
-        op->flags & PSKV_PIECE_PULL ? sizeof *ids : pskv_key_record_bytes(spec);
-    row_batch->num_parts = 1;
-    return row_batch;
+    return pskv_memory_new(1, sizeof(pskv_row_batch) + spec->num_chunks * sizeof(pskv_row_part));
 }
 
 void pskv_row_batch_free(pskv_row_batch *row_batch)
 {
     if (!row_batch)
         return;
-    pskv_buffer_unref(row_batch->records);
-    free(row_batch->record_of);
+    pskv_gradient_free(row_batch->gradient);
+    pskv_lookup_free(row_batch->lookup);
     free(row_batch->first_use);
     free(row_batch);
 }
 
-uint64_t pskv_row_batch_bytes(const pskv_row_batch *row_batch)
+static pskv_status load_pushes(pskv_call *call, const pskv_lookup *lookup, pskv_error *error)
 {
-    return row_batch->count *
-           (row_batch->record_bytes + sizeof *row_batch->record_of + sizeof *row_batch->first_use);
+    pskv_gradient_source *sources = pskv_memory_new(call->num_ops, sizeof *sources);
+    pskv_gradient **made = pskv_memory_new(call->num_ops, sizeof(pskv_gradient *));
+    for (size_t i = 0; i < call->num_ops; i++) {
+        const pskv_op *op = &call->ops[i];
+        if (!(op->flags & PSKV_PIECE_NONFINITE) && call->weight > 0)
+            sources[i] = (pskv_gradient_source){op->value, pskv_key_row_bytes(&op->key->spec), 1};
+    }
+    pskv_status status = pskv_gradients_new(lookup, sources, made, error);
+    for (size_t i = 0; i < call->num_ops; i++)
+        call->ops[i].row_batch->gradient = made[i];
+    free((void *)made);
+    free(sources);
+    return status;
 }
 
-pskv_status pskv_row_batch_check_ids(const pskv_key_spec *spec, const uint64_t *ids, size_t count,
-                                     pskv_error *error)
+static pskv_status load_pulls(pskv_call *call, pskv_lookup *lookup, pskv_error *error)
 {
-    for (size_t i = 0; spec->rows && i < count; i++) {
-        uint64_t id = ids ? ids[i] : i;
-        if (id >= spec->rows)
-            return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                             "table %s has %" PRIu64 " rows, but id %" PRIu64
-                             " (at position %zu) lies past them",
-                             pskv_quote(spec->name).text, spec->rows, id, i);
+    for (size_t i = 0; i < call->num_ops; i++) {
+        pskv_row_batch *own = call->ops[i].row_batch;
+        const pskv_lookup_feature *feature = &lookup->features[i];
+        own->lookup = pskv_lookup_ref(lookup);
+        own->table = feature->table;
+        own->first_use = malloc((own->table->count + 1) * sizeof *own->first_use);
+        if (!own->first_use)
+            return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to pull %u rows", feature->count);
+        for (uint32_t use = feature->count; use-- > 0;)
+            own->first_use[feature->places[use]] = use;
     }
     return PSKV_OK;
 }
 
-/* Leaves in `places` the record that each distinct id gets. */
-static void deal(pskv_row_batch *row_batch, const pskv_key_spec *spec, const pskv_id_set *distinct,
-                 uint32_t *places)
+pskv_status pskv_row_batches_load(pskv_call *call, pskv_error *error)
 {
-    for (uint32_t i = 0; i < distinct->count; i++) {
-        places[i] = pskv_key_chunk_of_row(spec, distinct->ids[i]);
-        row_batch->chunks[places[i]].count++;
+    pskv_id_list *lists = pskv_memory_new(call->num_ops, sizeof *lists);
+    for (size_t i = 0; i < call->num_ops; i++) {
+        const pskv_row_batch *own = call->ops[i].row_batch;
+        lists[i] = (pskv_id_list){&call->ops[i].key->spec, i, own->ids, sizeof(uint64_t),
+                                  .count = own->num_ids};
     }
-    uint32_t first = 0;
-    for (chunk_rows *each = row_batch->chunks; each < row_batch->chunks + spec->num_chunks;
-         each++) {
-        uint32_t parts = (each->count + spec->chunk_elements - 1) / spec->chunk_elements;
-        row_batch->num_parts = PSKV_MAX(row_batch->num_parts, parts);
-        each->first = first;
-        first += each->count;
-        each->count = 0;
-    }
-    for (uint32_t i = 0; i < distinct->count; i++) {
-        chunk_rows *own = &row_batch->chunks[places[i]];
-        places[i] = own->first + own->count++;
-    }
+    pskv_lookup *lookup = NULL;
+    pskv_status status = pskv_lookup_new(&call->rows, lists, call->num_ops, &lookup, error);
+    free(lists);
+    if (status == PSKV_OK && call->num_ops > 0)
+        status = call->ops[0].flags & PSKV_PIECE_PULL ? load_pulls(call, lookup, error)
+                                                      : load_pushes(call, lookup, error);
+    pskv_lookup_free(lookup);
+    return status;
 }
 
-/* Gradients of a repeated id are summed in the caller's order. */
-static void pack(const pskv_op *op, const pskv_id_set *distinct, const uint32_t *places)
+static uint32_t count_parts(uint32_t count, uint32_t most)
 {
-    pskv_row_batch *row_batch = op->row_batch;
+    return count <= most ? count > 0 : (count - 1) / most + 1;
+}
+
+/* Sets the chunk's part, and returns how many it has. */
+static uint32_t set_part(const pskv_op *op, uint32_t chunk, uint32_t number)
+{
+    pskv_row_batch *own = op->row_batch;
     const pskv_key_spec *spec = &op->key->spec;
-    size_t row_bytes = row_batch->record_bytes - sizeof(uint64_t);
-    for (uint32_t i = 0, seen = 0; i < row_batch->count; i++) {
-        uint32_t number = row_batch->record_of[i], place = places[number];
-        uint8_t *record = row_batch->records->data + place * row_batch->record_bytes;
-        uint8_t *row = record + sizeof(uint64_t);
-        row_batch->record_of[i] = place;
-        if (number == seen) {
-            seen++;
-            row_batch->first_use[place] = i;
-            memcpy(record, &distinct->ids[number], sizeof(uint64_t));
-            if (row_bytes > 0)
-                memcpy(row, op->value + i * row_bytes, row_bytes);
-        } else if (row_bytes > 0) {
-            pskv_kernels_combine(op->call->kernels, spec->dtype, row, 1, row, 1,
-                                 op->value + i * row_bytes, spec->count);
-        }
+    pskv_chunk_records records = own->gradient ? own->gradient->chunks[chunk] : (pskv_chunk_records){0};
+    uint32_t first_place = own->table ? own->table->starts[chunk] : 0;
+    uint32_t num_places = own->table ? own->table->starts[chunk + 1] - first_place : 0;
+    uint32_t most_records = spec->chunk_elements;
+    uint32_t most_places = PSKV_MIN(most_records, PSKV_MAX_QUERY_BYTES / sizeof(uint64_t));
+    uint32_t pushes = op->flags & (PSKV_PIECE_PUSH | PSKV_PIECE_INIT)
+                          ? PSKV_MAX(1, count_parts(records.count, most_records))
+                          : 0;
+    /* Even a pull of no rows waits for its turn, and for the bound on staleness. */
+    uint32_t pulls = own->table && own->table->count == 0 ? chunk == 0
+                                                          : count_parts(num_places, most_places);
+    uint32_t first_pull = pushes - (pushes > 0), count = PSKV_MAX(pushes, first_pull + pulls);
+
+    pskv_row_part *part = &own->parts[chunk];
+    *part = (pskv_row_part){number, .is_last = number + 1 >= count};
+    if (number < pushes) {
+        size_t record_bytes = pskv_key_record_bytes(spec), done = (size_t)number * most_records;
+        bool has_more = number + 1 < pushes && (op->flags & PSKV_PIECE_PUSH);
+        part->flags = (op->flags & ~PULL_FLAGS) | (has_more ? PSKV_PIECE_MORE : 0);
+        part->num_records = (uint32_t)PSKV_MIN(records.count - done, most_records);
+        if (part->num_records > 0)
+            part->records = (pskv_slice){own->gradient->buffer, records.data + done * record_bytes,
+                                         part->num_records * record_bytes};
     }
-}
-
-static bool make_batch(pskv_op *op, pskv_id_set *distinct, uint32_t *places)
-{
-    pskv_row_batch *row_batch = op->row_batch;
-    row_batch->record_of = malloc((row_batch->count + 1) * sizeof *row_batch->record_of);
-    row_batch->first_use = malloc((row_batch->count + 1) * sizeof *row_batch->first_use);
-    if (!row_batch->record_of || !row_batch->first_use)
-        return false;
-    for (size_t i = 0; i < row_batch->count; i++)
-        row_batch->record_of[i] = pskv_id_set_add(distinct, row_batch->ids ? row_batch->ids[i] : i);
-    row_batch->has_repeats = distinct->count < row_batch->count;
-    row_batch->records = pskv_buffer_new(distinct->count * row_batch->record_bytes);
-    if (!row_batch->records)
-        return false;
-    deal(row_batch, &op->key->spec, distinct, places);
-    pack(op, distinct, places);
-    return true;
-}
-
-pskv_status pskv_row_batch_load(pskv_op *op, pskv_error *error)
-{
-    pskv_row_batch *row_batch = op->row_batch;
-    const pskv_key_spec *spec = &op->key->spec;
-    if (pskv_row_batch_check_ids(spec, row_batch->ids, row_batch->count, error) != PSKV_OK)
-        return PSKV_ERR_ARGUMENT;
-    if ((op->flags & PSKV_PIECE_NONFINITE) || op->call->weight == 0)
-        return PSKV_OK; /* its pieces are empty */
-    pskv_id_set distinct;
-    uint32_t *places = malloc((row_batch->count + 1) * sizeof *places);
-    bool made = pskv_id_set_init(&distinct, row_batch->count) && places &&
-                make_batch(op, &distinct, places);
-    pskv_id_set_clear(&distinct);
-    free(places);
-    if (!made)
-        return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to pack %zu rows of table %s",
-                         row_batch->count, pskv_quote(spec->name).text);
-    return PSKV_OK;
-}
-
-uint32_t pskv_row_batch_num_parts(const pskv_op *op)
-{
-    return op->row_batch->num_parts;
-}
-
-pskv_row_part pskv_row_batch_part(const pskv_op *op, uint32_t chunk)
-{
-    const pskv_row_batch *row_batch = op->row_batch;
-    const chunk_rows *own = &row_batch->chunks[chunk];
-    uint32_t most = op->key->spec.chunk_elements, done = own->part * most;
-    pskv_row_part part = {
-        .number = own->part,
-        .first = own->first + done,
-        .count = PSKV_MIN(own->count - done, most),
-        .is_last = own->count - done <= most,
-    };
-    if (part.count > 0)
-        part.bytes = (pskv_slice){row_batch->records,
-                                  row_batch->records->data + part.first * row_batch->record_bytes,
-                                  part.count * row_batch->record_bytes};
-    return part;
-}
-
-bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows)
-{
-    pskv_row_batch *row_batch = op->row_batch;
-    pskv_row_part part = pskv_row_batch_part(op, chunk);
-    size_t row_bytes = pskv_key_row_bytes(&op->key->spec);
-    const uint32_t *uses = rows ? row_batch->first_use + part.first : NULL;
-    for (size_t i = 0; rows && i < part.count; i++) {
-        if (i + ROWS_AHEAD < part.count && row_bytes <= LONG_ROW_BYTES) {
-            pskv_memory_prefetch((uint8_t *)op->out + uses[i + ROWS_AHEAD] * row_bytes, row_bytes);
-            pskv_memory_prefetch(rows + (i + ROWS_AHEAD) * row_bytes, row_bytes);
-        }
-        memcpy((uint8_t *)op->out + uses[i] * row_bytes, rows + i * row_bytes, row_bytes);
+    if (number >= first_pull && number < first_pull + pulls) {
+        uint32_t done = (number - first_pull) * most_places;
+        part->flags |= op->flags & PULL_FLAGS;
+        part->first_place = first_place + done;
+        part->num_places = PSKV_MIN(num_places - done, most_places);
     }
-    row_batch->chunks[chunk].part += !part.is_last;
-    return part.is_last;
-}
-
-void pskv_row_batch_finish(const pskv_op *op)
-{
-    const pskv_row_batch *row_batch = op->row_batch;
-    size_t row_bytes = pskv_key_row_bytes(&op->key->spec);
-    uint8_t *out = op->out;
-    for (size_t i = 0;
-         (op->flags & PSKV_PIECE_PULL) && row_batch->has_repeats && i < row_batch->count; i++) {
-        size_t source = row_batch->first_use[row_batch->record_of[i]];
-        if (source != i)
-            memcpy(out + i * row_bytes, out + source * row_bytes, row_bytes);
-    }
+    return count;
 }
 
 void pskv_row_batch_rewind(pskv_op *op)
 {
-    for (uint32_t chunk = 0; chunk < op->key->spec.num_chunks; chunk++)
-        op->row_batch->chunks[chunk].part = 0;
+    for (uint32_t chunk = 0; chunk < op->key->spec.num_chunks; chunk++) {
+        uint32_t count = set_part(op, chunk, 0);
+        op->row_batch->num_parts = PSKV_MAX(op->row_batch->num_parts, count);
+    }
+}
+
+pskv_slice pskv_row_batch_query(const pskv_row_batch *row_batch, const pskv_row_part *part)
+{
+    if (part->num_places == 0)
+        return (pskv_slice){0};
+    return (pskv_slice){NULL, (const uint8_t *)(row_batch->table->ids + part->first_place),
+                        part->num_places * sizeof(uint64_t)};
+}
+
+pskv_slice pskv_row_batch_room(const pskv_op *op, const pskv_row_part *part)
+{
+    const pskv_row_batch *own = op->row_batch;
+    size_t row_bytes = pskv_key_row_bytes(&op->key->spec);
+    if (own->first_use || part->num_places == 0)
+        return (pskv_slice){0};
+    return (pskv_slice){own->lookup->rows, own->table->rows + part->first_place * row_bytes,
+                        part->num_places * row_bytes};
+}
+
+static void copy_rows(const pskv_op *op, const pskv_row_term *terms, size_t count)
+{
+    pskv_kernels_copy_rows(op->call->kernels, op->key->spec.dtype, terms, count,
+                           op->key->spec.count);
+}
+
+bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows)
+{
+    const pskv_row_batch *own = op->row_batch;
+    pskv_row_part part = own->parts[chunk];
+    size_t row_bytes = pskv_key_row_bytes(&op->key->spec);
+    pskv_slice room = pskv_row_batch_room(op, &part);
+    if (rows && room.size > 0)
+        pskv_kernels_copy(op->call->kernels, (void *)room.data, rows, room.size);
+    pskv_row_term terms[PSKV_ROWS_AT_ONCE];
+    for (size_t done = 0, count; own->first_use && done < part.num_places; done += count) {
+        count = PSKV_MIN(part.num_places - done, PSKV_ROWS_AT_ONCE);
+        const uint32_t *uses = own->first_use + part.first_place + done;
+        for (size_t i = 0; i < count; i++)
+            terms[i] = (pskv_row_term){(uint8_t *)op->out + uses[i] * row_bytes,
+                                       .row = rows + (done + i) * row_bytes};
+        copy_rows(op, terms, count);
+    }
+    if (!part.is_last)
+        set_part(op, chunk, part.number + 1);
+    return part.is_last;
+}
+
+/* Each later use of an id gets a copy of its first. */
+static void copy_repeats(const pskv_op *op)
+{
+    const pskv_row_batch *own = op->row_batch;
+    const pskv_lookup_feature *feature = own->table->features;
+    size_t row_bytes = pskv_key_row_bytes(&op->key->spec), count = 0;
+    pskv_row_term terms[PSKV_ROWS_AT_ONCE];
+    uint8_t *out = op->out;
+    for (size_t i = 0; i < feature->count; i++) {
+        size_t first = own->first_use[feature->places[i]];
+        terms[count] = (pskv_row_term){out + i * row_bytes, .row = out + first * row_bytes};
+        count += first != i;
+        if (count == PSKV_ROWS_AT_ONCE || i + 1 == feature->count) {
+            copy_rows(op, terms, count);
+            count = 0;
+        }
+    }
+}
+
+void pskv_row_batch_finish(const pskv_op *op)
+{
+    const pskv_row_batch *own = op->row_batch;
+    if (own->first_use && own->table->count < own->table->features->count)
+        copy_repeats(op);
+    if (own->lookup)
+        own->lookup->num_owed--;
 }

@@ -1,30 +1,54 @@
-/* Requests on tables. The caller's ids are made distinct, dealt to the table's chunks and packed,
- * so the caller's arrays are read only while the call starts. A chunk with many rows takes them in
- * parts, one after another; every chunk gets a piece of every push, so that its round can end. */
+/* What an op on a table pushes and pulls, and how that goes in parts.
+ *
+ * A chunk with many rows takes them in parts, one after another. The last part of a push carries
+ * the first of the op's pull. Every chunk gets a piece of every push, so that its round can end;
+ * a pull leaves out those that have none of its rows. */
 #pragma once
 
 #include "worker/lib/core/call.h"
+#include "worker/lib/rows/gradient.h"
 
+/* Everything in it is borrowed from the op. */
 typedef struct pskv_row_part {
     uint32_t number;
-    size_t first, count; /* records */
+    uint16_t flags; /* of its piece; none if the chunk gets no piece */
     bool is_last;
-    pskv_slice bytes; /* borrowed */
+    uint32_t num_records;
+    pskv_slice records;
+    uint32_t first_place, num_places; /* that it pulls */
 } pskv_row_part;
 
-/* Borrows `ids`, which may be NULL for 0, 1, 2 and so on, until the op is loaded. */
-pskv_row_batch *pskv_row_batch_new(const pskv_op *op, const uint64_t *ids, size_t count);
+struct pskv_row_batch {
+    /* The caller's, until the op is loaded: ids for its values or its out, or else gradients. */
+    const uint64_t *ids; /* NULL stands for 0, 1, 2 and so on */
+    size_t num_ids;
+    const pskv_gradient_item *items;
+    size_t num_items;
+
+    /* Both are owned, and either may be NULL. */
+    pskv_gradient *gradient;
+    pskv_lookup *lookup;
+    const pskv_lookup_table *table; /* of the lookup */
+    uint32_t *first_use;            /* with `out`: for each place, the first row that has it */
+
+    uint32_t num_parts;
+    pskv_row_part parts[]; /* each chunk's current one */
+};
+
+pskv_row_batch *pskv_row_batch_new(const pskv_key_spec *spec);
+/* Accepts NULL. */
 void pskv_row_batch_free(pskv_row_batch *row_batch);
-/* The most memory that it takes once it is loaded. */
-uint64_t pskv_row_batch_bytes(const pskv_row_batch *row_batch);
-pskv_status pskv_row_batch_check_ids(const pskv_key_spec *spec, const uint64_t *ids, size_t count,
-                                     pskv_error *error);
-pskv_status pskv_row_batch_load(pskv_op *op, pskv_error *error);
-uint32_t pskv_row_batch_num_parts(const pskv_op *op);
-/* The chunk's current part. */
-pskv_row_part pskv_row_batch_part(const pskv_op *op, uint32_t chunk);
-/* Takes a part's rows, or NULL, and moves on. Returns whether that was the chunk's last. */
+
+/* Makes the lookup and the gradients of a call whose ops have the caller's ids. */
+pskv_status pskv_row_batches_load(pskv_call *call, pskv_error *error);
+/* Sets every chunk to its first part. Call it once the op's flags are final. */
+void pskv_row_batch_rewind(pskv_op *op);
+
+/* The ids that a part pulls. */
+pskv_slice pskv_row_batch_query(const pskv_row_batch *row_batch, const pskv_row_part *part);
+/* Where in the lookup's rows its answer belongs; empty if the op has an `out`. */
+pskv_slice pskv_row_batch_room(const pskv_op *op, const pskv_row_part *part);
+/* Takes a part's rows, or NULL if it has none or they are in their room, and moves on. Returns
+ * whether that was the chunk's last. */
 bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows);
 void pskv_row_batch_finish(const pskv_op *op);
-/* Takes every chunk back to its first part. */
-void pskv_row_batch_rewind(pskv_op *op);

@@ -13,12 +13,23 @@
 /* A call that pulls this much would push its first bytes out of the cache with its last. */
 #define UNCACHED_CALL_BYTES ((uint64_t)2 << 20)
 
-/* The tensor bytes that a piece of the op moves, whichever way. */
+static inline const pskv_row_part *part_of(const pskv_op *op, uint32_t chunk)
+{
+    return &op->row_batch->parts[chunk];
+}
+
+static inline uint16_t flags_of(const pskv_op *op, uint32_t chunk)
+{
+    return op->row_batch ? part_of(op, chunk)->flags : op->flags;
+}
+
+/* The tensor bytes that a piece of the op moves, in the direction that has more. */
 static size_t chunk_tensor_bytes(const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
     if (op->row_batch)
-        return pskv_row_batch_part(op, chunk).count * pskv_key_row_bytes(spec);
+        return PSKV_MAX(part_of(op, chunk)->num_records, part_of(op, chunk)->num_places) *
+               pskv_key_row_bytes(spec);
     if (op->flags & PSKV_PIECE_PULL)
         return pskv_key_pull_bytes(spec, chunk);
     if (op->flags & PSKV_PIECE_PUSH)
@@ -43,7 +54,7 @@ static inline pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
 {
     const pskv_key_spec *spec = &op->key->spec;
     if (op->row_batch)
-        return pskv_row_batch_part(op, chunk).bytes;
+        return part_of(op, chunk)->records;
     if (!(op->flags & (PSKV_PIECE_INIT | PSKV_PIECE_PUSH)) || (op->flags & PSKV_PIECE_NONFINITE) ||
         op->call->weight == 0 || spec->count == 0)
         return (pskv_slice){0};
@@ -57,19 +68,19 @@ static inline pskv_slice request_bytes(const pskv_op *op, uint32_t chunk)
 
 static uint32_t serial_of(const pskv_op *op, uint32_t chunk)
 {
-    return op->serial + (op->row_batch ? pskv_row_batch_part(op, chunk).number : 0);
+    return op->serial + (op->row_batch ? part_of(op, chunk)->number : 0);
 }
 
 static bool is_last_part(const pskv_op *op, uint32_t chunk)
 {
-    return !op->row_batch || pskv_row_batch_part(op, chunk).is_last;
+    return !op->row_batch || part_of(op, chunk)->is_last;
 }
 
 /* Whether the caller leaves the values alone until the answer, and the partition keeps none. */
 static bool may_lend(const pskv_traffic *traffic, const pskv_op *op)
 {
-    return traffic->lends && (op->flags & PSKV_PIECE_PUSH) && !op->row_batch && !op->codes &&
-           !op->call->returns_early;
+    return traffic->lends && (op->flags & PSKV_PIECE_PUSH) && !op->codes &&
+           (op->row_batch || !op->call->returns_early);
 }
 
 /* A partition reads and writes block by block, so `out` must not be the values shifted. */
@@ -126,19 +137,21 @@ static bool is_open(pskv_chunk_state state)
     return state == PSKV_CHUNK_SENT || state == PSKV_CHUNK_PARKED || state == PSKV_CHUNK_DEFERRED;
 }
 
+/* A piece that is sent `again` has no room. The first may yet be answered, after which the room is
+ * no longer the request's. */
 static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_op *op,
-                       uint32_t chunk)
+                       uint32_t chunk, bool again)
 {
     const pskv_key_spec *spec = &op->key->spec;
-    bool push = op->flags & PSKV_PIECE_PUSH;
+    bool push = flags_of(op, chunk) & PSKV_PIECE_PUSH;
     pskv_piece piece = {
         .key = spec->id,
         .chunk = chunk,
         .serial = serial_of(op, chunk),
         .generation = op->generation,
-        .round = op->round,
+        .round = op->round + (!push && (op->flags & PSKV_PIECE_PUSH)),
         .weight = op->call->weight,
-        .flags = op->flags | (push && !is_last_part(op, chunk) ? PSKV_PIECE_MORE : 0),
+        .flags = flags_of(op, chunk),
     };
     pskv_slice bytes = {0};
     if (push && op->chunks[chunk] == PSKV_CHUNK_PARKED) {
@@ -151,11 +164,16 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
     }
     pskv_request_extras extras = {
         .partition = pskv_key_partition(spec, chunk, traffic->links->num_partitions),
-        .optimizer = pskv_optimizer_in(op->optimizer),
+        .optimizer = push ? pskv_optimizer_in(op->optimizer) : NULL,
         .spec = op->flags & PSKV_PIECE_INIT ? spec : NULL,
         .lendable = may_lend(traffic, op),
+        .is_rows = op->row_batch,
     };
-    if (extras.lendable)
+    if (op->row_batch)
+        extras.query = pskv_row_batch_query(op->row_batch, part_of(op, chunk));
+    if (op->row_batch && traffic->lends && !again)
+        extras.room = pskv_row_batch_room(op, part_of(op, chunk));
+    if (!op->row_batch && extras.lendable)
         extras.reply = reply_buffer(op, chunk);
     pskv_builder_add_request(&link->requests, piece, bytes, &extras);
 }
@@ -185,7 +203,7 @@ static inline void send_first(const pskv_traffic *traffic, pskv_link *link)
     pskv_wait_time_request(traffic->wait_time, link, op);
     count_in(traffic, link, op, first.chunk,
              is_only_announced(link, op, first.chunk) ? PSKV_CHUNK_DEFERRED : PSKV_CHUNK_SENT);
-    send_piece(traffic, link, op, first.chunk);
+    send_piece(traffic, link, op, first.chunk, false);
     first.chunk += op->key->spec.spread;
     if (first.chunk < op->num_chunks && !first.alone)
         pskv_send_queue_push(&link->queue, first);
@@ -235,7 +253,7 @@ static void visit_open_chunks(const pskv_traffic *traffic, uint32_t partition, p
                     pskv_wait_time_request(traffic->wait_time, link, op);
                     count_in(traffic, link, op, chunk, op->chunks[chunk]);
                 } else if (is_open(op->chunks[chunk])) {
-                    send_piece(traffic, link, op, chunk);
+                    send_piece(traffic, link, op, chunk, true);
                 }
             }
         }
@@ -337,6 +355,7 @@ static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv
         op->call->first_restore = PSKV_MIN(op->call->first_restore, answer->generation);
         op->call->last_restore = PSKV_MAX(op->call->last_restore, answer->generation);
     } else if (answer->chunk == 0) {
+        op->has_version = true;
         op->key->version = answer->version;
         op->key->optimized = answer->flags & PSKV_PIECE_OPTIMIZED;
     }
@@ -355,7 +374,13 @@ static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *o
                         const pskv_piece *answer, const uint8_t *bytes)
 {
     size_t pulled_bytes = op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0;
-    if (answer->bytes != pulled_bytes)
+    size_t room_bytes = 0;
+    if (op->row_batch) {
+        pulled_bytes = part_of(op, answer->chunk)->num_places * pskv_key_row_bytes(&op->key->spec);
+        room_bytes = pskv_row_batch_room(op, part_of(op, answer->chunk)).size;
+    }
+    if (answer->placed_bytes ? answer->placed_bytes != room_bytes || answer->bytes > 0
+                             : answer->bytes != pulled_bytes)
         return false;
     traffic->context->stats.pulled_bytes += pulled_bytes;
     note_answer(traffic, link, op, answer);
@@ -371,9 +396,12 @@ static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *o
         copy_out(traffic, op, answer, bytes);
     op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
     pskv_op *follower = STAILQ_NEXT(op, link);
-    if (follower && follower->chunks)
+    if (follower && follower->chunks && follower->chunks[answer->chunk] != PSKV_CHUNK_ANSWERED)
         pskv_key_queues_send_alone(traffic->queues, follower, answer->chunk, PSKV_FIRST_IN_ORDER);
-    if (--op->unanswered == 0)
+    op->unanswered--;
+    /* A follower that leaves out chunks may have all its answers before the push does. */
+    const pskv_known_key *key = op->key;
+    while ((op = STAILQ_FIRST(&key->ops)) && op->chunks && op->unanswered == 0)
         pskv_key_queues_complete(traffic->queues, op);
     return true;
 }

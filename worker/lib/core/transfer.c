@@ -1,4 +1,6 @@
 /* Turning a push, pull or pushpull into ops: checking the call, then its values. */
+#include "worker/lib/core/transfer.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -9,11 +11,11 @@
 #include "common/base/text.h"
 #include "common/model/optimizer.h"
 #include "worker/lib/core/feedback.h"
-#include "worker/lib/core/modules.h"
 #include "worker/lib/core/row_batch.h"
 #include "worker/lib/core/rules.h"
 
 #define KEYS_AHEAD 4
+#define LOOKUP_BYTES_PER_ID 20 /* at most, until the call is released */
 
 /* Up to this size, copying a push takes less time than waiting for its receipt. */
 #define CHEAP_COPY_BYTES ((size_t)1 << 20)
@@ -54,17 +56,26 @@ static pskv_status check_rows(const pskv_row_item *rows, uint16_t verbs, const p
     return PSKV_OK;
 }
 
-static pskv_status check_push(const pskv_transfer *transfer, const pskv_known_key *key,
-                              pskv_error *error)
+static pskv_status check_push(const pskv_client *client, const pskv_transfer *transfer,
+                              const pskv_known_key *key, pskv_error *error)
 {
     if (transfer->options.weighted && key->spec.reduce != PSKV_MEAN)
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "reduces by sum, which takes no weight: init it with reduce mean");
+                         "key %s reduces by sum, which takes no weight: init it with reduce mean",
+                         pskv_quote(key->spec.name).text);
     if (key->spec.mode != PSKV_MODE_SYNC &&
         (!key->optimizer || pskv_optimizer_in(key->optimizer)->rule == PSKV_RULE_NONE))
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "applies each push on arrival, so it needs a rule: give it an optimizer, "
-                         "Add or Assign");
+                         "key %s applies each push on arrival, so it needs a rule: give it an "
+                         "optimizer, Add or Assign",
+                         pskv_quote(key->spec.name).text);
+    if (key->overruled)
+        return pskv_rules_refuse(key, error);
+    if (client->collectives.saved_alone && key->spec.mode == PSKV_MODE_SYNC)
+        return pskv_fail(error, PSKV_ERR_MISMATCH,
+                         "this worker waited in save or restore while others, which did not call "
+                         "it, trained on without it: every worker must call it after the same "
+                         "step. Where that is meant, call barrier next");
     return PSKV_OK;
 }
 
@@ -74,8 +85,6 @@ static pskv_status check(const pskv_transfer *transfer, size_t index, const pskv
     pskv_status status =
         transfer->tables ? check_rows(&transfer->tables[index], transfer->verbs, &key->spec, error)
                          : check_item(&transfer->items[index], transfer->verbs, &key->spec, error);
-    if (status == PSKV_OK && (transfer->verbs & PSKV_PIECE_PUSH))
-        status = check_push(transfer, key, error);
     if (status != PSKV_OK && error)
         pskv_fail(error, status, "key %s %s", pskv_quote(key->spec.name).text, error->message);
     return status;
@@ -93,7 +102,7 @@ static double push_limit(const pskv_call *call, const pskv_op *op)
         return -1;
     double terms = spec->mode == PSKV_MODE_SYNC ? call->num_workers : 1;
     if (spec->table) /* all its rows might have one id */
-        terms *= (double)PSKV_MAX(1, op->bytes / pskv_key_row_bytes(spec));
+        terms *= (double)PSKV_MAX(1, op->row_batch->num_ids);
     double growth = terms * fmax(1, call->weight);
     double limit = largest / growth / fmax(1, rescale);
     if (growth > 1 || rescale > 1)
@@ -121,17 +130,22 @@ static bool could_overflow(const pskv_op *op)
            push_limit(op->call, op) < pskv_dtype_largest(dtype);
 }
 
-static void prepare_push(const pskv_client *client, pskv_op *op)
+pskv_status pskv_transfer_prepare_push(const pskv_client *client, const pskv_transfer *transfer,
+                                       pskv_op *op, pskv_error *error)
 {
+    pskv_status status = check_push(client, transfer, op->key, error);
+    if (status != PSKV_OK)
+        return status;
     op->optimizer = pskv_buffer_ref(op->key->optimizer);
     if (!client->check_finite || op->call->weight == 0) {
         op->flags |= PSKV_PIECE_CHECKED;
-        return;
+        return PSKV_OK;
     }
     bool optimized = is_optimized(op);
     op->flags |= optimized ? PSKV_PIECE_CHECKED : 0;
     op->must_check_finite = optimized || could_overflow(op);
     op->call->load_bytes += op->must_check_finite ? op->bytes : 0;
+    return PSKV_OK;
 }
 
 /* Successors can be fetched only one by one. Further on, the order of init is the best guess. */
@@ -177,23 +191,21 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
     if (rows) {
         op->bytes *= rows->count;
         op->flags |= transfer->options.no_create ? PSKV_PIECE_PEEK : 0;
-        op->row_batch = pskv_row_batch_new(op, rows->ids, rows->count);
-        op->call->load_bytes += op->bytes;
-        op->call->packed_bytes += pskv_row_batch_bytes(op->row_batch);
+        op->row_batch = pskv_row_batch_new(&op->key->spec);
+        op->row_batch->ids = rows->ids;
+        op->row_batch->num_ids = rows->count;
+        op->call->load_bytes += op->bytes + rows->count * LOOKUP_BYTES_PER_ID;
+        op->call->packed_bytes += op->key->spec.num_chunks * sizeof(pskv_row_part) +
+                                  rows->count * LOOKUP_BYTES_PER_ID +
+                                  (op->flags & PSKV_PIECE_PUSH ? op->bytes : 0);
     }
     op->is_whole = !rows && op->key->spec.num_chunks == 1 && !op->key->spec.coding.kind;
     op->call->bytes += op->bytes;
     if (!(op->flags & PSKV_PIECE_PUSH))
         return PSKV_OK;
-    if (op->key->overruled)
-        return pskv_rules_refuse(op->key, error);
-    if (client->collectives.saved_alone && op->key->spec.mode == PSKV_MODE_SYNC)
-        return pskv_fail(error, PSKV_ERR_MISMATCH,
-                         "this worker waited in save or restore while others, which did not call "
-                         "it, trained on without it: every worker must call it after the same "
-                         "step. Where that is meant, call barrier next");
-    prepare_push(client, op);
-    return op->key->spec.coding.kind ? pskv_feedback_prepare(op, error) : PSKV_OK;
+    status = pskv_transfer_prepare_push(client, transfer, op, error);
+    return status == PSKV_OK && op->key->spec.coding.kind ? pskv_feedback_prepare(op, error)
+                                                          : status;
 }
 
 /* A copy lets a push return at once. That also matters for a large one that is queued behind an
@@ -217,7 +229,7 @@ static void plan_copy(pskv_client *client, pskv_call *call)
     client->calls.copied_bytes += charge;
 }
 
-pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transfer,
+pskv_status pskv_transfer_begin(pskv_client *client, const pskv_transfer *transfer, size_t num_ops,
                                 pskv_call **call, pskv_error *error)
 {
     const pskv_call_options *options = &transfer->options;
@@ -230,15 +242,28 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
         !(options->weight == 0 || (options->weight >= 1e-30 && options->weight <= 1e30)))
         return pskv_fail(error, PSKV_ERR_ARGUMENT,
                          "a weight must be 0, or from 1e-30 to 1e30, but is %g", options->weight);
-    if (options->no_create && (transfer->items || transfer->verbs != PSKV_PIECE_PULL))
+    if (options->no_create &&
+        (transfer->items || transfer->is_exchange || transfer->verbs != PSKV_PIECE_PULL))
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "only a pull of rows takes no_create");
-    pskv_call *made = pskv_call_new(&client->calls, transfer->count);
+    pskv_call *made = *call = pskv_call_new(&client->calls, num_ops);
     made->returns_early = transfer->returns_early;
-    made->of_tables = transfer->tables;
+    made->of_tables = transfer->tables || transfer->is_exchange;
+    made->rows = pskv_client_row_context(client);
     made->priority = options->priority;
     made->weight = options->weighted ? options->weight : 1;
     made->kernels = client->context.kernels;
     made->num_workers = client->context.member.join.num_workers;
+    return PSKV_OK;
+}
+
+pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transfer,
+                                pskv_call **call, pskv_error *error)
+{
+    if (transfer->is_exchange)
+        return pskv_exchange_prepare(client, transfer, call, error);
+    pskv_call *made;
+    if (pskv_transfer_begin(client, transfer, transfer->count, &made, error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
     for (size_t i = 0; i < transfer->count; i++) {
         pskv_status status = prepare_op(client, transfer, i, &made->ops[i], error);
         if (status != PSKV_OK) {
@@ -248,6 +273,8 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
     }
     if (made->returns_early)
         plan_copy(client, made);
+    for (size_t i = 0; made->returns_early && !made->copied && i < made->num_ops; i++)
+        made->ops[i].flags |= PSKV_PIECE_PROMPT;
     if (!made->values)
         made->values = pskv_buffer_small(0);
     *call = made;
@@ -255,35 +282,43 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
 }
 
 /* Chunks are applied one by one, so the whole push is judged before any of it leaves. */
-static void check_finite(const pskv_call *call, pskv_op *op)
+void pskv_transfer_judge(pskv_op *op, double largest)
 {
-    const pskv_key_spec *spec = &op->key->spec;
-    size_t elements = op->bytes / pskv_dtype_size(spec->dtype);
-    double largest = fmax(pskv_kernels_max_abs(call->kernels, spec->dtype, op->value, elements),
-                          spec->coding.threshold);
     bool must_be_finite = op->flags & PSKV_PIECE_CHECKED;
-    if (largest > push_limit(call, op) && (must_be_finite || isfinite(largest)))
+    if (largest > push_limit(op->call, op) && (must_be_finite || isfinite(largest)))
         op->flags |= PSKV_PIECE_NONFINITE;
 }
 
-void pskv_call_load(pskv_call *call)
+static void load_values(pskv_call *call)
 {
     size_t offset = 0;
-    for (size_t i = 0; i < call->num_ops && (call->load_bytes > 0 || call->of_tables); i++) {
-        pskv_op *op = &call->ops[i];
-        pskv_error refusal;
+    for (pskv_op *op = call->ops; op < call->ops + call->num_ops && call->load_bytes > 0; op++) {
+        const pskv_key_spec *spec = &op->key->spec;
         if (op->must_check_finite)
-            check_finite(call, op);
-        if (op->row_batch && pskv_row_batch_load(op, &refusal) != PSKV_OK) {
-            pskv_call_set_failure(call, &refusal);
-            return;
-        }
+            pskv_transfer_judge(op, fmax(pskv_kernels_max_abs(call->kernels, spec->dtype, op->value,
+                                                              op->bytes / pskv_dtype_size(spec->dtype)),
+                                         spec->coding.threshold));
         if (!op->row_batch && call->copied && op->bytes > 0) {
             pskv_kernels_copy(call->kernels, call->values->data + offset, op->value, op->bytes);
             op->value = call->values->data + offset;
             offset += op->bytes;
         }
     }
+}
+
+void pskv_call_load(pskv_call *call)
+{
+    if (!call->is_exchange)
+        load_values(call);
+    if (!call->of_tables)
+        return;
+    pskv_error refusal;
+    if ((call->is_exchange ? pskv_exchange_load : pskv_row_batches_load)(call, &refusal) != PSKV_OK) {
+        pskv_call_set_failure(call, &refusal);
+        return;
+    }
+    for (size_t i = 0; i < call->num_ops; i++)
+        pskv_row_batch_rewind(&call->ops[i]);
 }
 
 void pskv_client_submit(pskv_client *client, pskv_call *call)
@@ -297,12 +332,18 @@ void pskv_client_submit(pskv_client *client, pskv_call *call)
     }
     if (!(call->ops[0].flags & PSKV_PIECE_INIT))
         pskv_collectives_seek_admission(&client->collectives);
+    if (call->of_tables) {
+        call->first_order = client->queues.next_order + 1;
+        client->queues.next_order += call->num_ops * client->links.num_partitions;
+    }
     for (size_t i = 0; i < call->num_ops; i++) {
         pskv_op *op = &call->ops[i];
         if (i + KEYS_AHEAD < call->num_ops)
             pskv_known_key_prefetch(op[KEYS_AHEAD].key);
-        if (call->returns_early && !call->copied)
-            op->flags |= PSKV_PIECE_PROMPT;
+        if (op->row_batch && op->row_batch->lookup) {
+            op->row_batch->lookup->was_pulled = true;
+            op->row_batch->lookup->num_owed++;
+        }
         if ((op->flags & PSKV_PIECE_NONFINITE) && op->key->spec.mode != PSKV_MODE_SYNC) {
             pskv_fail(&failure, PSKV_ERR_NONFINITE,
                       "the push to key %s was not applied: it holds NaN or infinity, or values "

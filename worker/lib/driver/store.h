@@ -37,6 +37,7 @@ struct pskv_store {
     pskv_options options;
     pskv_log log;
     pskv_region *region;
+    pskv_pool *pool;
 
     pthread_mutex_t stop_lock; /* taken before `lock`, and guards the next four */
     pskv_claims claims;

@@ -2,6 +2,7 @@
 #include "block.h"
 #include "dlpack.h"
 #include "exit.h"
+#include "lookup.h"
 #include "reader.h"
 #include "request.h"
 #include "store_type.h"
@@ -56,6 +57,8 @@ PyMODINIT_FUNC PyInit__core(void)
     if (module && (PyModule_AddType(module, &pskv_py_store_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_request_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_block_type) < 0 ||
+                   PyModule_AddType(module, &pskv_py_lookup_type) < 0 ||
+                   PyModule_AddType(module, &pskv_py_gradient_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_reader_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_tensor_type) < 0 ||
                    PyModule_AddStringConstant(module, "VERSION", PSKV_VERSION) < 0 ||

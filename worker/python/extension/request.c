@@ -1,5 +1,7 @@
 #include "request.h"
 
+#include "lookup.h"
+
 /* A call adds at most one dropped request, so sweeps of two reach the whole list in time. */
 #define MAX_PENDING_PER_SWEEP 2
 
@@ -138,19 +140,28 @@ PyObject *pskv_py_request_run(PyObject *store, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* One that has no batch yet. If it fails, it frees the batch that was meant for it. */
+static request_object *new_request(pskv_py_store *store, pskv_py_batch *batch)
+{
+    request_object *self = (request_object *)PyType_GenericAlloc(&pskv_py_request_type, 0);
+    if (!self) {
+        pskv_py_batch_free(batch);
+        return NULL;
+    }
+    Py_INCREF(store);
+    self->store = store;
+    return self;
+}
+
 PyObject *pskv_py_request_start(PyObject *store, PyObject *args)
 {
     pskv_py_store *owner = (pskv_py_store *)store;
     exchange what;
     if (!pskv_py_request_sweep(owner) || !read_exchange(args, &what))
         return NULL;
-    request_object *self = (request_object *)PyType_GenericAlloc(&pskv_py_request_type, 0);
-    if (!self) {
-        pskv_py_batch_free(what.batch);
+    request_object *self = new_request(owner, what.batch);
+    if (!self)
         return NULL;
-    }
-    Py_INCREF(store);
-    self->store = owner;
     pskv_error error;
     pskv_py_call call;
     pskv_py_call_begin(&call, owner->main_thread_id);
@@ -163,6 +174,26 @@ PyObject *pskv_py_request_start(PyObject *store, PyObject *args)
     else
         pskv_py_batch_free(what.batch);
     if (!pskv_py_store_succeeded(owner, status, &error))
+        Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+/* libpskv keeps all that this request needs, so its batch has only the ticket. */
+PyObject *pskv_py_request_start_rows(PyObject *store, PyObject *args)
+{
+    pskv_py_store *owner = (pskv_py_store *)store;
+    PyObject *nothing = pskv_py_request_sweep(owner) ? PyTuple_New(0) : NULL;
+    pskv_py_batch *batch = nothing ? pskv_py_batch_new(nothing, Py_None, Py_None) : NULL;
+    Py_XDECREF(nothing);
+    request_object *self = batch ? new_request(owner, batch) : NULL;
+    if (!self)
+        return NULL;
+    bool succeeded = pskv_py_exchange_rows(owner, args, &batch->ticket);
+    if (batch->ticket)
+        self->batch = batch;
+    else
+        pskv_py_batch_free(batch);
+    if (!succeeded)
         Py_CLEAR(self);
     return (PyObject *)self;
 }

@@ -8,9 +8,10 @@
 
 extern PyTypeObject pskv_py_request_type;
 
-/* The store's methods `exchange` and `exchange_async`. */
+/* The store's methods `exchange`, `exchange_async` and `exchange_rows`. */
 PyObject *pskv_py_request_run(PyObject *store, PyObject *args);
 PyObject *pskv_py_request_start(PyObject *store, PyObject *args);
+PyObject *pskv_py_request_start_rows(PyObject *store, PyObject *args);
 
 /* Frees dropped requests that have finished, at a cost that does not grow with the number of
  * those that have not. False comes with an exception. */

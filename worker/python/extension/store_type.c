@@ -162,6 +162,7 @@ static PyMethodDef store_methods[] = {
     {"set_lr", pskv_py_set_lr, METH_VARARGS, NULL},
     {"exchange", pskv_py_request_run, METH_VARARGS, NULL},
     {"exchange_async", pskv_py_request_start, METH_VARARGS, NULL},
+    {"exchange_rows", pskv_py_request_start_rows, METH_VARARGS, NULL},
     {"barrier", pskv_py_barrier, METH_NOARGS, NULL},
     {"allgather", pskv_py_allgather, METH_VARARGS, NULL},
     {"report", store_report, METH_VARARGS, NULL},

@@ -17,6 +17,25 @@ class Request:
     def wait(self, timeout_ms: int, /) -> None: ...
     def done(self) -> bool: ...
 
+# A key, its ids, a pskv_padding, the padding id and no_create.
+_Feature: TypeAlias = tuple[str, object, int, int, bool]
+
+@final
+class Gradient:
+    def is_finite(self) -> bool: ...
+
+@final
+class Lookup:
+    def __new__(cls, store: Store, features: tuple[_Feature, ...], /) -> Self: ...
+    def matches(self, features: tuple[_Feature, ...], /) -> bool: ...
+    def pool(self, bags: tuple[tuple[int, object, object, object], ...], /) -> None:
+        """For each feature: a pskv_pooling, the offsets, the weights and the result."""
+
+    def differentiate(
+        self, given: tuple[tuple[object, object] | None, ...], /
+    ) -> list[Gradient | None]:
+        """For each feature: the result's gradient, and a place for that of its weights."""
+
 @final
 class Store:
     def __new__(
@@ -99,6 +118,13 @@ class Store:
         priority: int,
         weight: float | None,
         no_create: bool,
+        /,
+    ) -> Request: ...
+    def exchange_rows(
+        self,
+        pushes: tuple[tuple[str, Gradient | None, float], ...],
+        pulls: tuple[Lookup, ...],
+        priority: int,
         /,
     ) -> Request: ...
     def barrier(self) -> None: ...

@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 
 import numpy as np
 
-from . import _arguments, _keys, _optimizers, _tensors
+from . import _arguments, _core, _keys, _optimizers, _tensors
 from ._arguments import MAX_WORD, Key, Keys
 from ._arrays import DTYPE_CODES, Layout, Out, Tensor, is_plain_numbers
 from ._errors import ArgumentError
@@ -140,6 +140,16 @@ class TableCalls(KeyCalls):
     ) -> Ticket[Any]:
         """`pull_rows` without waiting. `ids` may be reused at once."""
         return self._start(self._arrange_rows(key, ids, ABSENT, out), None, priority, create)
+
+    def _exchange_rows(
+        self,
+        pushes: Sequence[tuple[str, _core.Gradient | None, float]],
+        pulls: Sequence[_core.Lookup],
+        priority: int = 0,
+    ) -> Ticket[None]:
+        """pskv_exchange_rows_async. A push is a key, a gradient and its scale."""
+        request = self._core.exchange_rows(tuple(pushes), tuple(pulls), priority)
+        return Ticket(request, None, self._pid)
 
     def _arrange_rows(self, key: Keys, ids: object, values: object, out: object) -> Call:
         keys = _arguments.several_keys(key)

@@ -5,6 +5,7 @@ sampler = pskv.torch.ShardSampler(data, num_parts=kv.num_workers, part_index=kv.
 optimizer = pskv.torch.DistributedOptimizer(optimizer, model, kv)
 """
 
+from ._collection import EmbeddingCollection
 from ._data import ShardDataset, ShardSampler
 from ._embedding import Embedding, EmbeddingBag
 from ._join import all_sum
@@ -15,6 +16,7 @@ __all__ = [
     "DistributedOptimizer",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingCollection",
     "LocalSGD",
     "ShardDataset",
     "ShardSampler",

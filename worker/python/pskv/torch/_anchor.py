@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._errors import ArgumentError
 from ._compiling import uncompiled
-from ._guarded_grad import DESCRIBING, Probe, Withheld, guard_grad, instances_in
+from ._guarded_grad import DESCRIBING, Probe, Withheld, guard_grad, instances_in, unguarded
 
 # Calls that neither read nor write the value.
 _HARMLESS = DESCRIBING | frozenset({
@@ -24,6 +24,8 @@ _CONVERTING = frozenset({
     "__get__", "bfloat16", "contiguous", "cpu", "cuda", "detach", "double", "float", "half",
     "requires_grad_", "share_memory_", "to", "type", "type_as", "xpu",
 })  # fmt: skip
+
+_GRAD = vars(torch._C.TensorBase)["grad"]
 
 HOW_TO_USE_ROWS = (
     "Give the module weight= or std= to choose first values, and leave it out of nn.init. Call it "
@@ -50,6 +52,23 @@ class Anchor(nn.Parameter):
         anchor.key = key
         return anchor
 
+    # Optimizers ask for it several times a step, which would otherwise take the slow way below.
+    @property  # type: ignore[override,unused-ignore]
+    def grad(self) -> Tensor | None:
+        with unguarded():
+            return _GRAD.__get__(self)  # type: ignore[no-any-return]
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if not (gradient is None or isinstance(gradient, Probe)):
+            refuse(self.key, "assigning .grad of its parameter is refused", HOW_TO_USE_ROWS)
+        with unguarded():
+            _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
     def __repr__(self) -> str:  # type: ignore[override,unused-ignore]
         return f'<the parameter that stands for table "{self.key}">'
 
@@ -74,7 +93,7 @@ class Anchor(nn.Parameter):
             anchor = next(instances_in((args, [*kwargs.values()]), cls))
             what = f"assigning .{attribute}" if name == "__set__" else name
             refuse(anchor.key, f"{what} of its parameter is refused", HOW_TO_USE_ROWS)
-        with torch._C.DisableTorchFunctionSubclass():
+        with unguarded():
             result = func(*args, **kwargs)
             if func is torch.autograd.grad:
                 return tuple(map(_withheld, args[1], result))
@@ -86,8 +105,6 @@ class Anchor(nn.Parameter):
 
 
 def _is_harmless(name: str, attribute: str, args: tuple[Any, ...]) -> bool:
-    if name == "__set__" and attribute == "grad":
-        return args[1] is None or isinstance(args[1], Probe)
     if name == "copy_" or (name == "__set__" and attribute == "data"):
         # Module.to() and load_state_dict() give a parameter its own value.
         keys = [each.key for each in args if isinstance(each, Anchor)]

@@ -32,7 +32,7 @@ from ._peers import Peers
 from ._rules import server_rule
 from ._staging import copy_back
 from ._state import named_parameters
-from ._table import Table, table_of
+from ._table import Table, push_tables, table_of
 from ._used_parameters import NONFINITE, NUM_FLAGS, USED, Flags, Tally, UsedParameters
 from ._wrapper import Closure
 
@@ -165,7 +165,8 @@ class Exchange(ABC):
     def _attach(self, slot: Slot) -> None:
         parameter, owner = slot.parameter, _owner(slot.parameter)
         if slot.table:
-            self._table_rule(slot, slot.table)
+            if slot.table.rule is None:
+                self._group_rule(slot.group)
             if slot.table.give_to(self._optimizer, may_push=not self._peers.sitting_out):
                 self.fresh_table = slot.table.key
         if owner is not None and owner.hook is not None:
@@ -227,7 +228,8 @@ class Exchange(ABC):
                 self._mark(slot, now, now.flags[slot.index])
         for slot, table in self.table_slots():
             if table.has_gradient() and now.weight > 0:
-                now.flags[slot.index, [USED, NONFINITE]] = 1, not table.is_finite()
+                now.flags[slot.index, USED] = 1
+                now.flags[slot.index, NONFINITE] = not table.is_finite()
         if self._used:
             stepped = [(s.name, s.parameter) for s in self.dense_slots() if s.group is not None]
             self._used.start(now.flags, now.weight, Sample(self._optimizer, stepped, self.passes))
@@ -238,14 +240,16 @@ class Exchange(ABC):
         alone = {self._peers.kv.rank: now.weight}
         tally = self._used.wait() if self._used else Tally(now.flags.tolist(), alone)
         self._finish(now, tally)
+        share = tally.share(now.weight)
         for slot, table in self.table_slots():
             flags = tally.flags[slot.index]
-            table.weigh(tally.share(now.weight))
-            if self._takes_part(slot, tally):
+            table.weigh(share)
+            if not self._takes_part(slot, tally):
+                if not table.has_gradient():
+                    slot.parameter.grad = None
+            elif flags[NONFINITE] or slot not in now.seen:
                 # Every worker's GradScaler must see an overflow on any one.
                 table.set_probe(torch.nan if flags[NONFINITE] else 1.0)
-            elif not table.has_gradient():
-                slot.parameter.grad = None
         self.passes += 1
         self.synced_weight = now.weight
         if self._used:
@@ -286,10 +290,10 @@ class Exchange(ABC):
         for _, table in self.table_slots():
             table.forget_prefetches()
 
-    def _table_rule(self, slot: Slot, table: Table) -> Optimizer:
-        assert slot.group is not None
-        group = self._optimizer.param_groups[slot.group]
-        return table.rule or server_rule(self._optimizer, group, table=True)
+    def _group_rule(self, number: int | None) -> Optimizer:
+        """For a table that has no rule of its own."""
+        assert number is not None
+        return server_rule(self._optimizer, self._optimizer.param_groups[number], table=True)
 
     def _push_tables(self) -> list[Ticket[None]]:
         for slot in self._slots.values():
@@ -298,11 +302,14 @@ class Exchange(ABC):
                     f'table "{slot.table.key}" is trained by an optimizer that was wrapped later: '
                     "give it to one optimizer only, also where several modules share its key"
                 )
-        return [
-            table.push(self._table_rule(slot, table))
-            for slot, table in self.table_slots()
-            if slot.parameter.grad is not None
-        ]
+        by_group = functools.cache(self._group_rule)
+        return push_tables(
+            [
+                (table, table.rule or by_group(slot.group))
+                for slot, table in self.table_slots()
+                if slot.parameter.grad is not None
+            ]
+        )
 
     def _evaluate(self, closure: Closure) -> Any:
         """The job's loss, since an optimizer such as LBFGS must decide alike on all workers."""

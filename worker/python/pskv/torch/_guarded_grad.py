@@ -16,6 +16,9 @@ from ._compiling import uncompiled
 
 _Kind = TypeVar("_Kind")
 
+# In this context, guarded gradients and anchors are plain tensors, and as quick to use.
+unguarded = torch._C.DisableTorchFunctionSubclass
+
 # Calls that read only what kind of tensor it is, as torch.compile does with all that it meets.
 DESCRIBING = frozenset({
     "__hash__", "__len__", "_is_view", "dim", "element_size", "get_device", "is_complex",
@@ -49,7 +52,7 @@ class GuardedGrad(Tensor):
             if name not in tensor.allowed:
                 raise ArgumentError(f"{name} of a gradient is refused: {tensor.refusal}")
             tensor.was_zeroed |= name in _ZEROING
-        with torch._C.DisableTorchFunctionSubclass():
+        with unguarded():
             result = func(*args, **(kwargs or {}))
             # Views are guarded too, or `grad.data` would get around the guard.
             is_view = name == "__get__" and type(result) is Tensor
@@ -100,7 +103,7 @@ def guard_grad(gradient: Tensor, kind: type[GuardedGrad]) -> GuardedGrad:
 def unguard_grad(gradient: Tensor) -> Tensor:
     if not isinstance(gradient, GuardedGrad):
         return gradient
-    with torch._C.DisableTorchFunctionSubclass():
+    with unguarded():
         return gradient.as_subclass(Tensor)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -13,12 +15,17 @@ from .._optimizers import Optimizer
 from .._store import Store
 from ._anchor import HOW_TO_COPY_ROWS, HOW_TO_USE_ROWS, refuse
 from ._compiling import uncompiled
+from ._features import FROZEN, SKIPPED, UNPADDED, Feature, check_integers, words
+from ._guarded_grad import unguarded
+from ._lookups import Lookups
 from ._stamp import check_stamp, take_stamp
 from ._tying import Options, open_table
 
 _Module = TypeVar("_Module", bound="TableModule")
 
-_ID_DTYPES = torch.int32, torch.int64, torch.uint64
+# It takes the places of the ids among the distinct rows, those rows, and the padding's place.
+_Pool = Callable[[Tensor, Tensor, Any], Tensor]
+
 # PyTorch's options of which a table has only one value, and what to do for another.
 _FIXED = {
     "sparse": (True, "A step changes only the rows that were looked up: leave sparse out"),
@@ -73,6 +80,7 @@ class TableModule(nn.Module):
             device=device,
         )
         self.anchor = self._table.anchor
+        self._lookups = Lookups(kv)
 
     @classmethod
     def from_pretrained(
@@ -107,40 +115,72 @@ class TableModule(nn.Module):
         They include every step before that call, so the fetch may have to wait for one. With
         `stale` it starts at once, and misses the steps between.
         """
-        self._table.prefetch(self._distinct(input)[0], self.training, self.padding_idx, stale)
+        with unguarded():
+            self._lookups.prefetch([self._ids(input)], stale)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, key={self.key!r}"
 
     # ---- Lookups ----
 
-    def _distinct(self, input: Tensor) -> tuple[Tensor, Tensor]:
-        if not isinstance(input, Tensor) or input.dtype not in _ID_DTYPES:
-            given = input.dtype if isinstance(input, Tensor) else type(input).__name__
-            raise ArgumentError(
-                f'table "{self.key}": ids must be an int64, uint64 or int32 tensor, not {given}'
-            )
-        signed = input.view(torch.int64) if input.dtype == torch.uint64 else input
-        ids, places = torch.unique(signed, return_inverse=True)
-        ids = ids.to("cpu", torch.int64)
-        if self.num_embeddings is not None and signed is input and len(ids) and ids[0] < 0:
-            raise ArgumentError(
-                f'table "{self.key}" has {self.num_embeddings} rows, but id {ids[0]} is negative: '
-                "with num_embeddings=None, any 64-bit id is valid"
-            )
-        return ids, places
+    def _feature(self, *arguments: Any) -> Feature:
+        """Of the arguments of forward. Call this and `_ids` where anchors are unguarded."""
+        raise NotImplementedError
 
-    def _look_up(self, input: Tensor) -> tuple[Tensor, Tensor, int | None]:
-        """The place of each id among the distinct rows, those rows, and the padding's place."""
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
-            refuse(self.key, "it cannot be exported or traced", HOW_TO_COPY_ROWS)
-        if self.anchor is not self._table.anchor:
+    def _look_up(self, *arguments: Any) -> Tensor:
+        refuse_tracing(self.key)
+        with unguarded():
+            feature = self._feature(*arguments)
+            (rows,) = self._lookups.look_up([feature], joined=False)
+        return feature.finish(rows) if feature.finish else rows
+
+    def _pools_here(self) -> bool:
+        return self._table.anchor.is_cpu
+
+    def _ids(self, input: Tensor, pool: _Pool | None = None) -> Feature:
+        """A feature with a row for each id; or for a device, with its distinct rows, to `pool`."""
+        table, padding = self._table, self.padding_idx
+        anchor = table.anchor
+        if self._parameters["anchor"] is not anchor:
             remedy = "Make the module on the device where it runs, and give first rows as weight="
             refuse(self.key, "its parameter cannot be replaced", remedy)
-        ids, places = self._distinct(input)
+        check_integers(self.key, input, "ids")
+        has_bound = self.num_embeddings is not None and input.dtype != torch.uint64
+        finish = None
+        if not self._pools_here():
+            input, finish = self._distinct(input, pool)
+        elif anchor.dtype != table.dtype:
+            finish = functools.partial(Tensor.to, dtype=anchor.dtype)
+        is_read = padding != table.zero_id and isinstance(self, nn.Embedding)
+        kind = UNPADDED if padding is None else FROZEN if is_read else SKIPPED
+        creates = self.training and anchor.requires_grad and torch.is_grad_enabled()
+        ids = words(input)
+        shape = (*ids.shape, self.embedding_dim)
+        return Feature(table, ids, kind, padding or 0, creates, shape, shape, has_bound, finish=finish)
+
+    def _distinct(
+        self, input: Tensor, pool: _Pool | None
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Only the distinct ids leave the device, and only their rows cross to it."""
+        signed = input.view(torch.int64) if input.dtype == torch.uint64 else input
+        ids, places = torch.unique(signed, return_inverse=True)
+        ids, device, dtype = ids.to("cpu", torch.int64), self.anchor.device, self.anchor.dtype
         found = [] if self.padding_idx is None else (ids == self.padding_idx).nonzero().tolist()
-        rows = self._table.look_up(ids, self.training, self.padding_idx if found else None)
-        return places.to(rows.device), rows, found[0][0] if found else None
+
+        def finish(rows: Tensor) -> Tensor:
+            assert pool is not None
+            moved = rows.to(device, dtype, non_blocking=device.type == "cuda")
+            return pool(places.to(device), moved, found[0][0] if found else None)
+
+        return ids, finish
+
+    def _has_hooks(self) -> bool:
+        return bool(
+            self._forward_hooks
+            or self._forward_pre_hooks
+            or self._backward_hooks
+            or self._backward_pre_hooks
+        )
 
     # ---- What would need all the rows ----
 
@@ -181,6 +221,11 @@ class TableModule(nn.Module):
         if name in state_dict:
             check_stamp(self._table, state_dict[name], name)
         super()._load_from_state_dict({**state_dict, name: self.anchor}, prefix, *arguments)
+
+
+def refuse_tracing(key: str) -> None:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call,unused-ignore]
+        refuse(key, "it cannot be exported or traced", HOW_TO_COPY_ROWS)
 
 
 def _padding_id(padding_idx: int | None, count: int | None) -> int | None:

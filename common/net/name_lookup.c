@@ -1,4 +1,4 @@
-#include "common/net/lookup.h"
+#include "common/net/name_lookup.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -7,12 +7,12 @@
 #include "common/base/thread.h"
 
 typedef struct request {
-    pskv_lookup lookup;
+    pskv_name_lookup lookup;
     atomic_int references; /* the caller's and the thread's */
     char host[];
 } request;
 
-void pskv_lookup_free(pskv_lookup *lookup)
+void pskv_name_lookup_free(pskv_name_lookup *lookup)
 {
     if (lookup && --((request *)lookup)->references == 0)
         free(lookup);
@@ -23,11 +23,11 @@ static void *resolve(void *argument)
     request *own = argument;
     pskv_address_resolve(own->host, false, &own->lookup.addresses, &own->lookup.error);
     own->lookup.done = true;
-    pskv_lookup_free(&own->lookup);
+    pskv_name_lookup_free(&own->lookup);
     return NULL;
 }
 
-pskv_lookup *pskv_lookup_start(const char *host)
+pskv_name_lookup *pskv_name_lookup_start(const char *host)
 {
     request *new = pskv_memory_new(1, sizeof *new + strlen(host) + 1);
     memcpy(new->host, host, strlen(host) + 1);

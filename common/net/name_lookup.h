@@ -5,13 +5,13 @@
 #include "common/net/address.h"
 
 /* The other fields may be read once `done` is set. */
-typedef struct pskv_lookup {
+typedef struct pskv_name_lookup {
     atomic_bool done;
     pskv_error error; /* PSKV_OK if there are addresses */
     pskv_addresses addresses;
-} pskv_lookup;
+} pskv_name_lookup;
 
 /* For a numeric address it is done at once, without a thread. */
-pskv_lookup *pskv_lookup_start(const char *host);
+pskv_name_lookup *pskv_name_lookup_start(const char *host);
 /* At any time. Accepts NULL. */
-void pskv_lookup_free(pskv_lookup *lookup);
+void pskv_name_lookup_free(pskv_name_lookup *lookup);

@@ -1,0 +1,85 @@
+/* The ids of a batch's features: made distinct within each table, and dealt to its chunks. A
+ * distinct id's number is its place, and a chunk's ids have neighbouring places. Every request on
+ * a table starts from a lookup. Nothing in this folder knows the client, or needs its lock. */
+#pragma once
+
+#include "common/model/key.h"
+#include "common/net/shm/pool.h"
+#include "common/tensor/kernels.h"
+
+#define PSKV_NO_PLACE UINT32_MAX
+
+/* What lookups borrow from their store. */
+typedef struct pskv_row_context {
+    const pskv_kernels *kernels;
+    pskv_pool *pool; /* or NULL */
+    uint32_t num_partitions;
+} pskv_row_context;
+
+/* One feature, as it is given. */
+typedef struct pskv_id_list {
+    const pskv_key_spec *spec; /* borrowed until the lookup's last use */
+    size_t first;              /* the earliest list that it shares a table with, or else itself */
+    const void *ids;           /* NULL stands for 0, 1, 2 and so on */
+    size_t stride, count;
+    pskv_padding padding;
+    uint64_t padding_id;
+    bool creates;
+} pskv_id_list;
+
+typedef struct pskv_lookup_feature {
+    struct pskv_lookup_table *table;
+    struct pskv_lookup_feature *next; /* of that table */
+    uint32_t count;
+    uint32_t *places; /* of each id; PSKV_NO_PLACE for padding that is skipped */
+    pskv_padding padding;
+    uint64_t padding_id;
+    uint32_t padding_place; /* which gets no gradient; PSKV_NO_PLACE unless it is frozen */
+    bool has_padding;       /* among its ids */
+
+    /* As it was last pooled. Each array is NULL if it is not needed. */
+    pskv_pooling pooling;
+    uint32_t num_bags;
+    uint32_t *starts; /* of each bag, and then the end; NULL if they are equally long */
+    void *weights;
+    uint32_t *winners; /* of each element of a maximum: the number of the id that gave it */
+} pskv_lookup_feature;
+
+typedef struct pskv_lookup_table {
+    const pskv_key_spec *spec;
+    pskv_lookup_feature *features; /* the first */
+    bool creates;
+    uint32_t count;   /* of places */
+    uint64_t *ids;    /* by place */
+    uint32_t *starts; /* each chunk's first place, and then `count` */
+    uint8_t *rows;    /* by place, if the lookup has room for them */
+} pskv_lookup_table;
+
+struct pskv_lookup {
+    atomic_uint references;
+    pskv_row_context context;
+    pskv_lookup_table *tables;
+    size_t num_tables, num_features;
+    pskv_buffer *numbers;   /* which has the places, the ids and the chunks' starts */
+    pskv_buffer *rows;      /* of all tables; or NULL */
+    bool was_pulled;        /* or is being */
+    atomic_size_t num_owed; /* pulls of one table that have begun and not ended */
+    pskv_lookup_feature features[];
+};
+
+/* Refuses an id past the table's fixed number of rows. */
+pskv_status pskv_id_list_check(const pskv_id_list *list, pskv_error *error);
+
+/* Borrows the lists for the call. Release the result with pskv_lookup_free. */
+pskv_status pskv_lookup_new(const pskv_row_context *context, const pskv_id_list *lists,
+                            size_t count, pskv_lookup **lookup, pskv_error *error);
+pskv_lookup *pskv_lookup_ref(pskv_lookup *lookup);
+/* Gives it room for its rows, unless it has that. False when memory is refused. */
+bool pskv_lookup_make_room(pskv_lookup *lookup);
+/* Frees what pooling has left in the feature. */
+void pskv_lookup_forget_bags(pskv_lookup_feature *feature);
+
+static inline uint32_t pskv_bag_start(const pskv_lookup_feature *feature, uint32_t bag)
+{
+    return feature->starts ? feature->starts[bag] : bag * (feature->count / feature->num_bags);
+}

@@ -1,0 +1,102 @@
+/* What is done with gradients once they are made: scaling and summing them for a push. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "worker/lib/rows/gradient.h"
+#include "worker/lib/rows/terms.h"
+
+uint64_t pskv_gradient_bytes(const pskv_gradient *gradient)
+{
+    uint64_t count = 0;
+    for (uint32_t chunk = 0; gradient && chunk < gradient->spec->num_chunks; chunk++)
+        count += gradient->chunks[chunk].count;
+    return gradient ? count * pskv_key_record_bytes(gradient->spec) : 0;
+}
+
+int pskv_gradient_is_finite(const pskv_gradient *gradient)
+{
+    return !gradient || isfinite(gradient->largest);
+}
+
+void pskv_gradient_free(pskv_gradient *gradient)
+{
+    if (gradient)
+        pskv_buffer_unref(gradient->buffer);
+    free(gradient);
+}
+
+/* Takes over the records of the item's gradient, and scales them where they are. */
+static pskv_gradient *take_scaled(const pskv_gradient_item *item)
+{
+    const pskv_key_spec *spec = item->gradient->spec;
+    size_t bytes = sizeof(pskv_gradient) + spec->num_chunks * sizeof(pskv_chunk_records);
+    pskv_gradient *taken = memcpy(pskv_memory_new(1, bytes), item->gradient, bytes);
+    item->gradient->buffer = NULL;
+    if (item->scale == 1)
+        return taken;
+    pskv_term_list list;
+    pskv_term_list_start(&list, taken->context.kernels, spec);
+    for (const pskv_chunk_records *chunk = taken->chunks; chunk < taken->chunks + spec->num_chunks;
+         chunk++) {
+        for (size_t i = 0; i < chunk->count; i++) {
+            uint8_t *row = chunk->data + i * pskv_key_record_bytes(spec) + sizeof(uint64_t);
+            pskv_term_list_add(&list, (pskv_row_term){row, row, .weight = item->scale});
+        }
+    }
+    pskv_term_list_flush(&list);
+    taken->largest = list.largest;
+    return taken;
+}
+
+/* Each chunk of each gradient is a feature of a new lookup, whose gradient is the sum. */
+static pskv_status add_up(const pskv_gradient_item *items, size_t count, const pskv_gradient *any,
+                          pskv_gradient **sum, pskv_error *error)
+{
+    const pskv_key_spec *spec = any->spec;
+    size_t record_bytes = pskv_key_record_bytes(spec), most = count * spec->num_chunks, used = 0;
+    pskv_id_list *lists = pskv_memory_new(most, sizeof *lists);
+    pskv_gradient_source *sources = pskv_memory_new(most, sizeof *sources);
+    pskv_gradient **made = pskv_memory_new(most, sizeof(pskv_gradient *));
+    for (const pskv_gradient_item *item = items; item < items + count; item++) {
+        for (uint32_t chunk = 0; item->gradient && chunk < spec->num_chunks; chunk++, used++) {
+            pskv_chunk_records own = item->gradient->chunks[chunk];
+            lists[used] = (pskv_id_list){spec, 0, own.data, record_bytes, .count = own.count};
+            sources[used] =
+                (pskv_gradient_source){own.data + sizeof(uint64_t), record_bytes, item->scale};
+        }
+    }
+    pskv_lookup *lookup = NULL;
+    pskv_status status = pskv_lookup_new(&any->context, lists, used, &lookup, error);
+    if (status == PSKV_OK)
+        status = pskv_gradients_new(lookup, sources, made, error);
+    *sum = made[0];
+    pskv_lookup_free(lookup);
+    free((void *)made);
+    free(sources);
+    free(lists);
+    return status;
+}
+
+pskv_status pskv_gradients_take_sum(const pskv_gradient_item *items, size_t count,
+                                    pskv_gradient **sum, pskv_error *error)
+{
+    const pskv_gradient_item *last = NULL;
+    size_t num_given = 0;
+    for (size_t i = 0; i < count; i++) {
+        num_given += items[i].gradient != NULL;
+        last = items[i].gradient ? &items[i] : last;
+    }
+    if (num_given <= 1) {
+        *sum = last ? take_scaled(last) : NULL;
+        return PSKV_OK;
+    }
+    pskv_status status = add_up(items, count, last->gradient, sum, error);
+    for (size_t i = 0; i < count && status == PSKV_OK; i++) {
+        if (items[i].gradient) {
+            pskv_buffer_unref(items[i].gradient->buffer);
+            items[i].gradient->buffer = NULL;
+        }
+    }
+    return status;
+}

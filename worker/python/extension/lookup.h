@@ -1,0 +1,10 @@
+/* pskv._core.Lookup and pskv._core.Gradient, which own the objects of pskv_lookup.h. */
+#pragma once
+
+#include "store.h"
+
+extern PyTypeObject pskv_py_lookup_type, pskv_py_gradient_type;
+
+/* pskv_exchange_rows_async on the arguments of the store's method `exchange_rows`. False comes with
+ * an exception. */
+bool pskv_py_exchange_rows(pskv_py_store *store, PyObject *args, pskv_ticket *ticket);

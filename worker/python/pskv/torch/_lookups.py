@@ -1,0 +1,203 @@
+"""Looks up the features of a module or a collection: one pull, and one node in the graph."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .._core import Gradient, Lookup
+from .._errors import ArgumentError, SetbackError
+from .._store import Store
+from .._tensors import Array
+from .._ticket import Ticket
+from ._compiling import uncompiled
+from ._features import Feature
+from ._guarded_grad import unguarded
+from ._join import is_outside
+
+_MAX_PREFETCHES = 16
+
+
+@dataclass(eq=False)
+class _Fetch:
+    lookup: Lookup
+    may_be_stale: bool = False
+    ticket: Ticket[None] | None = None
+    is_carried: bool = False  # by a push, whose step reports what went wrong
+
+
+class Lookups:
+    """Call its methods where anchors are unguarded."""
+
+    def __init__(self, kv: Store) -> None:
+        self._kv = kv
+        self._fetches: deque[_Fetch] = deque(maxlen=_MAX_PREFETCHES)
+
+    def prefetch(self, features: Sequence[Feature], may_be_stale: bool) -> None:
+        fetch = _Fetch(self._make(features), may_be_stale)
+        self._fetches.append(fetch)
+        for feature in features:
+            feature.table.prefetchers.add(self)
+        waits = not may_be_stale and any(feature.table.update_is_due for feature in features)
+        if not waits and not is_outside(self._kv):
+            self._start(fetch)
+
+    def outdated(self) -> list[Lookup]:
+        return [fetch.lookup for fetch in self._fetches if not fetch.may_be_stale]
+
+    def carried_by(self, ticket: Ticket[None]) -> None:
+        for fetch in self._fetches:
+            if not fetch.may_be_stale:
+                fetch.ticket, fetch.is_carried = ticket, True
+
+    def forget(self) -> None:
+        self._fetches.clear()
+
+    def look_up(self, features: Sequence[Feature], joined: bool) -> Sequence[Tensor]:
+        """Each feature's result; or if they are `joined`, one matrix of them all."""
+        pooling = _Pooling(self._pull(features), features, joined)
+        if not torch.is_grad_enabled():
+            return pooling.forward()
+        learning = [each.table for each in features if each.table.anchor.requires_grad]
+        for table in learning:
+            table.update_is_due = True
+        inputs: list[Tensor] = [table.anchor for table in dict.fromkeys(learning)]
+        inputs += [e.weights for e in features if e.weights is not None and e.weights.requires_grad]
+        if not inputs:
+            return pooling.forward()
+        results: Sequence[Tensor] = _Pool.apply(pooling, *inputs)  # type: ignore[no-untyped-call]
+        return results
+
+    def _make(self, features: Sequence[Feature]) -> Lookup:
+        try:
+            return Lookup(self._kv._core, tuple([each.listed() for each in features]))
+        except ArgumentError:
+            for feature in features:
+                feature.refuse_negative()
+            raise
+
+    def _start(self, fetch: _Fetch) -> Ticket[None]:
+        fetch.ticket = self._kv._exchange_rows([], [fetch.lookup], priority=1)
+        return fetch.ticket
+
+    def _pull(self, features: Sequence[Feature]) -> Lookup | None:
+        """None in a restarted worker that may not pull yet."""
+        listed = tuple([each.listed() for each in features]) if self._fetches else ()
+        fetch = next((each for each in self._fetches if each.lookup.matches(listed)), None)
+        if fetch is None:
+            fetch = _Fetch(self._make(features))
+        else:
+            self._fetches.remove(fetch)
+        if is_outside(self._kv):
+            return None
+        with contextlib.suppress(*[SetbackError] * fetch.is_carried):
+            (fetch.ticket or self._start(fetch)).wait()
+        return fetch.lookup
+
+
+class _Pooling:
+    """From a lookup's rows to the results, and from their gradients to the tables'."""
+
+    def __init__(self, lookup: Lookup | None, features: Sequence[Feature], joined: bool) -> None:
+        self._lookup, self._features, self._joined = lookup, features, joined
+
+    def forward(self) -> tuple[Tensor, ...]:
+        features, first = self._features, self._features[0]
+        make = torch.zeros if self._lookup is None else torch.empty
+        if self._joined:
+            shape = first.shape[0], sum([each.shape[1] for each in features])
+            results = [make(shape, dtype=first.table.dtype, device="cpu")]
+        else:
+            results = [
+                make(e.shape, dtype=e.table.dtype, device="cpu", pin_memory=e.table.anchor.is_cuda)
+                for e in features
+            ]
+        if self._lookup is not None:
+            bags = [
+                (e.pooling, e.offsets, e.weights if e.weights is None else _array(e.weights), out)
+                for e, out in zip(features, self._split(results))
+            ]
+            self._lookup.pool(tuple(bags))
+        return tuple(results)
+
+    def constants(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """The results that depend on nothing that is trained."""
+        return [
+            result
+            for each, result in zip(() if self._joined else self._features, results)
+            if not (each.table.anchor.requires_grad or _has_trained_weights(each))
+        ]
+
+    def backward(self, given: Sequence[Tensor | None]) -> dict[int, Tensor]:
+        """Gives the tables their gradients. Returns those of the graph's inputs, by their ids."""
+        of_inputs: dict[int, Tensor] = {}
+        entries: list[tuple[Array, Array | None] | None] = []
+        for each, rows in zip(self._features, self._split(given)):
+            of_weights = None
+            if rows is not None and each.weights is not None and each.weights.requires_grad:
+                of_inputs[id(each.weights)] = zeros = torch.zeros_like(each.weights)
+                of_weights = zeros.numpy()
+            is_wanted = of_weights is not None or each.table.anchor.requires_grad
+            entries.append((rows, of_weights) if rows is not None and is_wanted else None)
+        gradients: Sequence[Gradient | None] = [None] * len(entries)
+        if self._lookup is not None:
+            gradients = self._lookup.differentiate(tuple(entries))
+        for each, entry, gradient in zip(self._features, entries, gradients):
+            anchor = each.table.anchor
+            if anchor.requires_grad and (entry or gradient):
+                each.table.offer(gradient)
+                if id(anchor) not in of_inputs:
+                    of_inputs[id(anchor)] = torch.zeros_like(anchor)
+        return of_inputs
+
+    def _split(self, tensors: Sequence[Tensor | None]) -> Sequence[Array | None]:
+        """A matrix for each feature."""
+        matrices = [each if each is None else _matrix(each) for each in tensors]
+        if not self._joined:
+            return matrices
+        (whole,), dims = matrices, [each.shape[1] for each in self._features]
+        ends = itertools.accumulate(dims)
+        return [whole if whole is None else whole[:, e - dim : e] for dim, e in zip(dims, ends)]
+
+
+def _has_trained_weights(feature: Feature) -> bool:
+    return feature.weights is not None and feature.weights.requires_grad
+
+
+def _array(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True)
+
+
+def _matrix(tensor: Tensor) -> Array:
+    """With contiguous rows. Columns of a wider matrix, as torch.cat gives back, are not copied."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.dim() == 2 and tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]:
+        return _array(tensor)
+    return _array(tensor.contiguous()).reshape(-1, tensor.shape[-1])
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pooling: _Pooling, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.pooling, ctx.input_ids = pooling, list(map(id, inputs))
+        results = pooling.forward()
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*pooling.constants(results))
+        return results
+
+    @staticmethod
+    @uncompiled
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        with unguarded():
+            by_id = ctx.pooling.backward(gradients)
+        return None, *map(by_id.get, ctx.input_ids)
