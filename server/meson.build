@@ -24,6 +24,7 @@ server_core_sources = files(
   'snapshot/load.c',
   'store/budget.c',
   'store/store.c',
+  'table/arrays.c',
   'table/copy.c',
   'table/index.c',
   'table/initializer.c',

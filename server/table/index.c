@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/base/memory.h"
+#include "server/table/arrays.h"
 
 /* So that a shard stays between 57% and 80% full. */
 #define GROWTH 1.4
@@ -51,14 +52,14 @@ static uint32_t capacity_for(size_t number, uint32_t count)
 static bool resize(pskv_index_shard *shard, uint32_t capacity)
 {
     pskv_index_shard resized = {.capacity = capacity};
-    resized.slots = aligned_alloc(PSKV_CACHE_LINE, capacity * sizeof *resized.slots);
+    resized.slots = pskv_array_new(capacity * sizeof *resized.slots, PSKV_CACHE_LINE);
     if (!resized.slots)
         return false;
     memset(resized.slots, 0, capacity * sizeof *resized.slots);
     for (uint32_t at = 0; at < shard->capacity; at++)
         if (shard->slots[at].row)
             place(&resized, shard->slots[at]);
-    free(shard->slots);
+    pskv_array_free(shard->slots, false);
     *shard = resized;
     return true;
 }
@@ -127,7 +128,7 @@ void pskv_index_trim(pskv_index *index)
 void pskv_index_clear(pskv_index *index)
 {
     for (size_t i = 0; i < num_shards(index); i++)
-        free(shards_of(index)[i].slots);
+        pskv_array_free(shards_of(index)[i].slots, false);
     free(index->shards);
     *index = (pskv_index){0};
 }

@@ -1,14 +1,12 @@
 #include "server/table/rows.h"
 
-#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/model/optimizer.h"
+#include "server/table/arrays.h"
 #include "server/table/blocks.h"
 #include "server/table/initializer.h"
 
@@ -18,38 +16,12 @@
 /* Aligning an array to a cache line wastes up to a line, which smaller arrays cannot afford. */
 #define ALIGN_FROM_BYTES 2048
 
-#define HUGE_PAGE_BYTES ((size_t)2 << 20)
-#define HUGE_FROM_BYTES ((size_t)1 << 20) /* of values in a store */
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25 /* from Linux 6.1; earlier ones refuse it, which does no harm */
-#endif
-
-/* Rows are used at random, and in small pages each use of a large store would miss the TLB. Arrays
- * follow one another in the heap, so when one crosses the end of a huge page, that page is full and
- * can be made huge without waste. */
 static void *new_array(pskv_row_store *store, size_t bytes)
 {
-    void *array;
-    size_t alignment = bytes >= ALIGN_FROM_BYTES ? PSKV_CACHE_LINE : sizeof(void *);
-    if (posix_memalign(&array, alignment, bytes) != 0) {
-        store->no_memory = true;
-        return NULL;
-    }
-    size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
-    if (before + bytes >= HUGE_PAGE_BYTES && store->count * store->row_bytes >= HUGE_FROM_BYTES)
-        madvise((uint8_t *)array - before, HUGE_PAGE_BYTES, MADV_COLLAPSE);
+    void *array =
+        pskv_array_new(bytes, bytes >= ALIGN_FROM_BYTES ? PSKV_CACHE_LINE : sizeof(void *));
+    store->no_memory |= !array;
     return array;
-}
-
-/* The arrays that come later may be too large for the hole that this one leaves in the heap, so its
- * pages go back to the system. Accepts NULL. */
-static void free_array(void *array)
-{
-    size_t page_bytes = (size_t)getpagesize(), bytes = malloc_usable_size(array);
-    size_t skipped = -(uintptr_t)array % page_bytes;
-    if (bytes >= skipped + page_bytes)
-        madvise((uint8_t *)array + skipped, (bytes - skipped) & -page_bytes, MADV_DONTNEED);
-    free(array);
 }
 
 uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
@@ -125,7 +97,7 @@ pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec)
 static void free_state(pskv_row_block *block)
 {
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
-        free_array(block->slots[slot]);
+        pskv_array_free(block->slots[slot], true);
         block->slots[slot] = NULL;
     }
 }
@@ -133,7 +105,7 @@ static void free_state(pskv_row_block *block)
 static void free_block(pskv_row_block *block)
 {
     free_state(block);
-    free_array(block->ids);
+    pskv_array_free(block->ids, true);
     block->ids = NULL;
 }
 

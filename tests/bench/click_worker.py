@@ -152,6 +152,11 @@ def torchrec_sharded(clicks, sharding):
     def arrange(ids):
         return torchrec.KeyedJaggedTensor([*clicks.sizes], ids, lengths=clicks.lengths).sync()
 
+    # The features come back in the order of their shards, so the first layer's columns follow.
+    with torch.no_grad():
+        names = sharded.module.tables(arrange(clicks.draw(0)[0])).keys()
+        columns = model.tower[0].weight.view(HIDDEN, -1, clicks.dim)
+        columns.copy_(columns[:, [*map([*clicks.sizes].index, names)]])
     return Contender(clicks, sharded, sgd(model.tower.parameters()), arrange)
 
 

@@ -1,0 +1,40 @@
+#include "server/table/arrays.h"
+
+#include <malloc.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define HUGE_PAGE_BYTES ((size_t)2 << 20)
+#define HUGE_FROM_BYTES ((size_t)8 << 20)
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* from Linux 6.1; earlier ones refuse it, which does no harm */
+#endif
+
+static atomic_size_t bytes_in_use;
+
+/* Arrays follow one another in the heap, so when one crosses the end of a huge page, that page is
+ * full and can be made huge without waste. */
+void *pskv_array_new(size_t bytes, size_t alignment)
+{
+    void *array;
+    if (posix_memalign(&array, alignment, bytes) != 0)
+        return NULL;
+    size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
+    size_t full_bytes = (before + bytes) & -HUGE_PAGE_BYTES;
+    if ((bytes_in_use += malloc_usable_size(array)) >= HUGE_FROM_BYTES && full_bytes > 0)
+        madvise((uint8_t *)array - before, full_bytes, MADV_COLLAPSE);
+    return array;
+}
+
+void pskv_array_free(void *array, bool gives_back)
+{
+    size_t page_bytes = (size_t)getpagesize(), bytes = malloc_usable_size(array);
+    size_t skipped = -(uintptr_t)array % page_bytes;
+    if (gives_back && bytes >= skipped + page_bytes)
+        madvise((uint8_t *)array + skipped, (bytes - skipped) & -page_bytes, MADV_DONTNEED);
+    bytes_in_use -= bytes;
+    free(array);
+}
