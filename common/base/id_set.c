@@ -3,14 +3,16 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/base/memory.h"
 #include "common/base/random.h"
 
+#define IDS_AT_ONCE 256
 /* While the slots fit in the cache, more of them save more time in collisions than they cost. */
 #define MOST_ROOMY_IDS ((size_t)32 << 10)
 
 static size_t count_slots(size_t most)
 {
-    size_t wanted = 2 * most + 2 * (most < MOST_ROOMY_IDS ? most : MOST_ROOMY_IDS), count = 4;
+    size_t wanted = 2 * most + 2 * PSKV_MIN(most, MOST_ROOMY_IDS), count = 4;
     while (count < wanted && count < 2 * (size_t)PSKV_MAX_IDS)
         count *= 2;
     return count;
@@ -44,24 +46,36 @@ void pskv_id_set_clear(pskv_id_set *set)
 
 /* Whether an id is new cannot be foreseen, so only a collision takes a branch. Each id is put after
  * the last, where an empty slot finds it. */
-void pskv_id_set_add_all(pskv_id_set *set, const void *ids, size_t stride, size_t count,
-                         uint32_t *numbers)
+static void add_hashed(pskv_id_set *set, const uint64_t *ids, size_t count, uint32_t *numbers)
 {
     pskv_id_set own = *set;
     for (size_t i = 0; i < count; i++) {
-        uint64_t id;
-        memcpy(&id, (const uint8_t *)ids + i * stride, sizeof id);
-        own.ids[own.count] = id;
-        size_t at = pskv_mix(id) - 1;
+        size_t at = (size_t)numbers[i] - 1;
         uint32_t number, is_new;
+        own.ids[own.count] = ids[i];
         do {
             uint32_t slot = own.slots[++at & own.mask];
             is_new = slot == 0;
             number = slot - 1 + (-is_new & (own.count + 1));
-        } while (own.ids[number] != id);
+        } while (own.ids[number] != ids[i]);
         own.slots[at & own.mask] = number + 1;
         own.count += is_new;
         numbers[i] = number;
     }
     set->count = own.count;
+}
+
+/* Ids are read and hashed in a loop of their own, where none waits for the one before it. */
+void pskv_id_set_add_all(pskv_id_set *set, const void *ids, size_t stride, size_t count,
+                         uint32_t *numbers)
+{
+    uint64_t some[IDS_AT_ONCE];
+    for (size_t first = 0; first < count; first += IDS_AT_ONCE) {
+        size_t size = PSKV_MIN(count - first, IDS_AT_ONCE);
+        for (size_t i = 0; i < size; i++) {
+            memcpy(&some[i], (const uint8_t *)ids + (first + i) * stride, sizeof *some);
+            numbers[first + i] = (uint32_t)pskv_mix(some[i]);
+        }
+        add_hashed(set, some, size, numbers + first);
+    }
 }

@@ -58,12 +58,14 @@ static inline uint32_t pskv_index_next(pskv_index_cursor *cursor)
     return PSKV_NO_ROW;
 }
 
-/* The bucket that nearly always has the hash's row, if any does. */
-static inline const pskv_index_slot *pskv_index_bucket(const pskv_index *index, uint64_t hash)
+/* The bucket where the search for a hash starts, or one that it comes to `later`. */
+static inline const pskv_index_slot *pskv_index_bucket(const pskv_index *index, uint64_t hash,
+                                                       uint32_t later)
 {
     static const pskv_index_slot empty[PSKV_BUCKET_SLOTS];
     pskv_index_cursor cursor = pskv_index_search(index, hash);
-    return cursor.shard->slots ? &cursor.shard->slots[cursor.at] : empty;
+    uint32_t at = cursor.at + later * PSKV_BUCKET_SLOTS;
+    return at < cursor.shard->capacity ? &cursor.shard->slots[at] : empty;
 }
 
 /* A guess at the hash's row, which takes no branch. It may be any number at all. */
