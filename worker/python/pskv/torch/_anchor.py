@@ -16,8 +16,7 @@ from ._guarded_grad import DESCRIBING, Probe, Withheld, guard_grad, instances_in
 _HARMLESS = DESCRIBING | frozenset({
     "__delete__", "__dir__", "__format__", "__set__", "_has_compatible_shallow_copy_type",
     "data_ptr", "empty_like", "full_like", "is_shared", "new", "new_empty", "new_full",
-    "new_ones", "new_tensor", "new_zeros", "ones_like", "register_post_accumulate_grad_hook",
-    "zeros_like",
+    "new_ones", "new_tensor", "new_zeros", "ones_like", "zeros_like",
 })  # fmt: skip
 # Calls that return the same value, which must refuse as the original does.
 _CONVERTING = frozenset({
@@ -25,7 +24,9 @@ _CONVERTING = frozenset({
     "requires_grad_", "share_memory_", "to", "type", "type_as", "xpu",
 })  # fmt: skip
 
-_GRAD = vars(torch._C.TensorBase)["grad"]
+# Tensor.grad itself, for where anchors are unguarded.
+get_grad: Callable[[Tensor], Tensor | None] = vars(torch._C.TensorBase)["grad"].__get__
+set_grad: Callable[[Tensor, Tensor | None], None] = vars(torch._C.TensorBase)["grad"].__set__
 
 HOW_TO_USE_ROWS = (
     "Give the module weight= or std= to choose first values, and leave it out of nn.init. Call it "
@@ -56,14 +57,14 @@ class Anchor(nn.Parameter):
     @property  # type: ignore[override,unused-ignore]
     def grad(self) -> Tensor | None:
         with unguarded():
-            return _GRAD.__get__(self)  # type: ignore[no-any-return]
+            return get_grad(self)
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if not (gradient is None or isinstance(gradient, Probe)):
             refuse(self.key, "assigning .grad of its parameter is refused", HOW_TO_USE_ROWS)
         with unguarded():
-            _GRAD.__set__(self, gradient)
+            set_grad(self, gradient)
 
     @grad.deleter
     def grad(self) -> None:

@@ -36,8 +36,7 @@ class EmbeddingCollection(nn.Module):
                 raise ArgumentError(f'a feature\'s name must be a string with no ".", not {name!r}')
             # Not add_module, which would refuse such names as "type".
             self._modules[name] = module
-        first = next(iter(modules.values()))
-        self._kv = first._table.kv if isinstance(first, TableModule) else None
+        self._checked: list[tuple[str, Any]] = []
         self._lookups = Lookups(self._members()[0][1]._table.kv)
 
     def __getitem__(self, name: str) -> TableModule:
@@ -54,7 +53,14 @@ class EmbeddingCollection(nn.Module):
 
     @uncompiled
     def forward(self, features: Any) -> Any:
-        refuse_tracing(self._members()[0][1].key)
+        members = self._members()
+        refuse_tracing(members[0][1].key)
+        for name, module in members:
+            if module._has_hooks():
+                raise ArgumentError(
+                    f'the module of feature "{name}" has a hook, which a collection would not '
+                    "run: put it on the collection"
+                )
         with unguarded():
             named = self._features(features, pools=True)
             listed = list(named.values())
@@ -80,22 +86,18 @@ class EmbeddingCollection(nn.Module):
         return f"concat={self.concat}"
 
     def _members(self) -> list[tuple[str, Any]]:
-        for name, module in self._modules.items():
+        members: list[tuple[str, Any]] = list(self._modules.items())
+        for name, module in members if members != self._checked else ():
             if getattr(type(module), "forward", None) not in _FORWARDS:
                 raise ArgumentError(
                     f'feature "{name}" needs a pskv.torch.Embedding or EmbeddingBag with their own '
                     f"forward, not {type(module).__module__}.{type(module).__qualname__}: apply "
                     "other layers to the collection's result"
                 )
-            assert isinstance(module, TableModule)
-            if module._table.kv is not self._kv:
+            if module._table.kv is not (self._checked or members)[0][1]._table.kv:
                 raise ArgumentError(f'feature "{name}" is of another store than the first')
-            if module._has_hooks():
-                raise ArgumentError(
-                    f'the module of feature "{name}" has a hook, which a collection would not '
-                    "run: put it on the collection"
-                )
-        return list(self._modules.items())
+        self._checked = members
+        return members
 
     def _features(self, given: Any, pools: bool) -> dict[str, Feature]:
         members = self._members()

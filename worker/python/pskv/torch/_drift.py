@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -22,6 +23,7 @@ SAMPLE_SHAPE = (_PARAMETERS, 3)
 # Unlike a plain sum, a projection on this sees changes that cancel, as a softmax layer's do.
 _DIRECTION = np.cos(np.arange(_ELEMENTS))
 _WEIGHT_TOLERANCE, _RATE_TOLERANCE = 1e-4, 1e-5
+_LARGEST = 1e100
 
 Numbers = npt.NDArray[np.float64]
 
@@ -69,12 +71,17 @@ class Sample:
 
 def _some_elements(parameter: Tensor, cycle: int) -> Numbers:
     """Evenly spread elements of the parameter, and different ones in each cycle."""
-    flat = as_real(parameter.detach()).reshape(-1)
+    flat: Any = as_real(parameter.detach())
+    # NumPy takes a few elements several times faster, where it can see them.
+    is_shared = flat.is_cpu and flat.dtype in (torch.float32, torch.float64)
+    flat = (flat.numpy(force=True) if is_shared else flat).reshape(-1)
     stride = max(1, -(-len(flat) // _ELEMENTS))
-    some = flat[cycle % stride :: stride].cpu().double()
+    some = flat[cycle % stride :: stride]
+    values: Numbers = some.astype(np.float64) if is_shared else some.cpu().double().numpy()
+    if np.abs(values).max(initial=0) <= _LARGEST:
+        return values
     # NumPy would warn of values that are not finite, and the store or a GradScaler reports them.
-    values: Numbers = some.nan_to_num(0, 0, 0).clamp_(-1e100, 1e100).numpy()
-    return values
+    return np.nan_to_num(values, posinf=0, neginf=0).clip(-_LARGEST, _LARGEST)
 
 
 def check_batch_norms(model: nn.Module, num_workers: int) -> None:

@@ -11,6 +11,7 @@ import itertools
 import threading
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,13 +21,16 @@ from torch import Tensor, nn, optim
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._core import Gradient
 from .._errors import ArgumentError
 from .._optimizers import Optimizer
 from .._ticket import Ticket
 from . import _sharing
+from ._anchor import get_grad
 from ._backward import after_backward
 from ._compiling import uncompiled
 from ._drift import Sample
+from ._guarded_grad import unguarded
 from ._outbox import Outbox
 from ._peers import Peers
 from ._rules import server_rule
@@ -51,7 +55,8 @@ class Slot:
     table: Table | None
     group: int | None = None
     key: str | None = None  # made once it is needed, so that a frozen parameter costs nothing
-    hook: RemovableHandle | None = None  # None once another wrapper has taken it over
+    is_own: bool = False  # false again once another wrapper has taken it over
+    hook: RemovableHandle | None = None  # of a dense parameter
 
 
 @dataclass
@@ -89,6 +94,7 @@ class Exchange(ABC):
         self._used = UsedParameters(peers) if lockstep else None
         self._outbox = Outbox(peers.kv)
         self._slots: dict[Tensor, Slot] = {}
+        self._of_table: dict[Table, Slot] = {}
         self._group_sizes: list[int] = []
         self._pass: Pass | None = None
         self._lock = threading.Lock()  # each device runs its hooks on a thread of its own
@@ -119,10 +125,10 @@ class Exchange(ABC):
     # ---- Parameters ----
 
     def dense_slots(self) -> list[Slot]:
-        return [slot for slot in self._slots.values() if slot.hook and slot.table is None]
+        return [slot for slot in self._slots.values() if slot.is_own and slot.table is None]
 
     def table_slots(self) -> list[tuple[Slot, Table]]:
-        return [(slot, slot.table) for slot in self._slots.values() if slot.hook and slot.table]
+        return [(slot, table) for table, slot in self._of_table.items() if slot.is_own]
 
     def adopt(self) -> None:
         """Takes in parameters that the optimizer has gained since the last call."""
@@ -169,10 +175,14 @@ class Exchange(ABC):
                 self._group_rule(slot.group)
             if slot.table.give_to(self._optimizer, may_push=not self._peers.sitting_out):
                 self.fresh_table = slot.table.key
-        if owner is not None and owner.hook is not None:
-            owner.hook.remove()
-            owner.hook = None
-        _slot_of[parameter] = weakref.ref(slot)
+        if owner is not None:
+            owner.is_own = False
+            if owner.hook is not None:
+                owner.hook.remove()
+        _slot_of[parameter], slot.is_own = weakref.ref(slot), True
+        if slot.table:
+            slot.table.trainer, self._of_table[slot.table] = self, slot
+            return
         # A frozen parameter takes no hook, but keeps one for when it is thawed.
         was_trained = parameter.requires_grad
         slot.hook = parameter.requires_grad_().register_post_accumulate_grad_hook(
@@ -192,24 +202,35 @@ class Exchange(ABC):
     @uncompiled
     def _on_gradient(self, slot: Slot, parameter: Tensor) -> None:
         with self._lock:
-            if self._peers.sitting_out:
-                if slot.table:
-                    slot.table.drop_gradients()
+            now = self._note_gradients() if not self._peers.sitting_out else None
+            if now is None:
                 return
-            if self._pass is None:
-                self._before_gradients()
-            self.synced_weight = None
-            if slot.table:
-                slot.table.accumulate()
-            if self.paused:
-                return
-            now = self._begin()
-            after_backward(self)
             if slot in now.seen:
                 now.seen_again.add(slot)
             elif slot.key is not None and self.overlap and now.weight > 0:
                 self._send_early(slot, now)
             now.seen.add(slot)
+
+    def take_gradients(self, gradients: Sequence[tuple[Table, Gradient | None]]) -> None:
+        with self._lock:
+            if self._peers.sitting_out:
+                return
+            now = self._note_gradients()
+            for table, gradient in gradients:
+                table.accumulate(gradient)
+                if now is not None:
+                    now.seen.add(self._of_table[table])
+
+    def _note_gradients(self) -> Pass | None:
+        """The pass that they belong to, or None in no_sync."""
+        if self._pass is None:
+            self._before_gradients()
+        self.synced_weight = None
+        if self.paused:
+            return None
+        now = self._begin()
+        after_backward(self)
+        return now
 
     def _begin(self) -> Pass:
         if self._pass is None:
@@ -226,10 +247,11 @@ class Exchange(ABC):
         for slot in self.dense_slots():
             if slot.parameter.grad is not None and now.weight > 0:
                 self._mark(slot, now, now.flags[slot.index])
-        for slot, table in self.table_slots():
-            if table.has_gradient() and now.weight > 0:
-                now.flags[slot.index, USED] = 1
-                now.flags[slot.index, NONFINITE] = not table.is_finite()
+        with unguarded():
+            for slot, table in self.table_slots() if now.weight > 0 else ():
+                if slot in now.seen or table.has_gradient():
+                    now.flags[slot.index, USED] = 1
+                    now.flags[slot.index, NONFINITE] = not table.is_finite()
         if self._used:
             stepped = [(s.name, s.parameter) for s in self.dense_slots() if s.group is not None]
             self._used.start(now.flags, now.weight, Sample(self._optimizer, stepped, self.passes))
@@ -240,20 +262,24 @@ class Exchange(ABC):
         alone = {self._peers.kv.rank: now.weight}
         tally = self._used.wait() if self._used else Tally(now.flags.tolist(), alone)
         self._finish(now, tally)
-        share = tally.share(now.weight)
-        for slot, table in self.table_slots():
-            flags = tally.flags[slot.index]
-            table.weigh(share)
-            if not self._takes_part(slot, tally):
-                if not table.has_gradient():
-                    slot.parameter.grad = None
-            elif flags[NONFINITE] or slot not in now.seen:
-                # Every worker's GradScaler must see an overflow on any one.
-                table.set_probe(torch.nan if flags[NONFINITE] else 1.0)
+        with unguarded():
+            self._finish_tables(now, tally)
         self.passes += 1
         self.synced_weight = now.weight
         if self._used:
             self._used.check_for_drift()
+
+    def _finish_tables(self, now: Pass, tally: Tally) -> None:
+        share = tally.share(now.weight)
+        for slot, table in self.table_slots():
+            is_nonfinite = tally.flags[slot.index][NONFINITE]
+            table.weigh(share)
+            if not self._takes_part(slot, tally):
+                if not table.has_gradient():
+                    slot.parameter.grad = None
+            elif is_nonfinite or slot not in now.seen:
+                # Every worker's GradScaler must see an overflow on any one.
+                table.set_probe(torch.nan if is_nonfinite else 1.0)
 
     def synchronize(self) -> None:
         if self.synced_weight is None and not self._peers.sitting_out:
@@ -296,20 +322,17 @@ class Exchange(ABC):
         return server_rule(self._optimizer, self._optimizer.param_groups[number], table=True)
 
     def _push_tables(self) -> list[Ticket[None]]:
-        for slot in self._slots.values():
-            if slot.table and not slot.hook and slot.parameter.requires_grad:
+        for table, slot in self._of_table.items():
+            if not slot.is_own and slot.parameter.requires_grad:
                 raise ArgumentError(
-                    f'table "{slot.table.key}" is trained by an optimizer that was wrapped later: '
+                    f'table "{table.key}" is trained by an optimizer that was wrapped later: '
                     "give it to one optimizer only, also where several modules share its key"
                 )
-        by_group = functools.cache(self._group_rule)
-        return push_tables(
-            [
-                (table, table.rule or by_group(slot.group))
-                for slot, table in self.table_slots()
-                if slot.parameter.grad is not None
-            ]
-        )
+        with unguarded():
+            due = [(s.group, t) for s, t in self.table_slots() if get_grad(s.parameter) is not None]
+        groups = {group for group, table in due if table.rule is None}
+        rules = {group: self._group_rule(group) for group in groups}
+        return push_tables([(table, table.rule or rules[group]) for group, table in due])
 
     def _evaluate(self, closure: Closure) -> Any:
         """The job's loss, since an optimizer such as LBFGS must decide alike on all workers."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from ._compiling import uncompiled
 from ._features import Feature
 from ._guarded_grad import unguarded
 from ._join import is_outside
+from ._table import Table, give_gradients
 
 _MAX_PREFETCHES = 16
 
@@ -44,9 +46,10 @@ class Lookups:
     def prefetch(self, features: Sequence[Feature], may_be_stale: bool) -> None:
         fetch = _Fetch(self._make(features), may_be_stale)
         self._fetches.append(fetch)
+        reference: weakref.ref[Any] = weakref.ref(self)
         for feature in features:
-            feature.table.prefetchers.add(self)
-        waits = not may_be_stale and any(feature.table.update_is_due for feature in features)
+            feature.table.prefetchers.add(reference)
+        waits = not may_be_stale and any([each.table.update_is_due for each in features])
         if not waits and not is_outside(self._kv):
             self._start(fetch)
 
@@ -66,14 +69,14 @@ class Lookups:
         pooling = _Pooling(self._pull(features), features, joined)
         if not torch.is_grad_enabled():
             return pooling.forward()
-        learning = [each.table for each in features if each.table.anchor.requires_grad]
-        for table in learning:
+        tables = [*{each.table: None for each in features if each.table.anchor.requires_grad}]
+        weights = [e.weights for e in features if e.weights is not None and e.weights.requires_grad]
+        for table in tables:
             table.update_is_due = True
-        inputs: list[Tensor] = [table.anchor for table in dict.fromkeys(learning)]
-        inputs += [e.weights for e in features if e.weights is not None and e.weights.requires_grad]
-        if not inputs:
+        if not (tables or weights):
             return pooling.forward()
-        results: Sequence[Tensor] = _Pool.apply(pooling, *inputs)  # type: ignore[no-untyped-call]
+        anchors = [table.anchor for table in tables]
+        results: Sequence[Tensor] = _Pool.apply((pooling, tables), *anchors, *weights)  # type: ignore[no-untyped-call]
         return results
 
     def _make(self, features: Sequence[Feature]) -> Lookup:
@@ -136,27 +139,28 @@ class _Pooling:
             if not (each.table.anchor.requires_grad or _has_trained_weights(each))
         ]
 
-    def backward(self, given: Sequence[Tensor | None]) -> dict[int, Tensor]:
-        """Gives the tables their gradients. Returns those of the graph's inputs, by their ids."""
-        of_inputs: dict[int, Tensor] = {}
+    def backward(
+        self, given: Sequence[Tensor | None], tables: Sequence[Table]
+    ) -> tuple[dict[Table, Gradient | None], list[Tensor | None]]:
+        """The gradients of those of the tables that have any, and of the weights that are trained."""
+        of_tables: dict[Table, Gradient | None] = {}
+        of_weights: list[Tensor | None] = []
         entries: list[tuple[Array, Array | None] | None] = []
+        wanted = set(tables)
         for each, rows in zip(self._features, self._split(given)):
-            of_weights = None
-            if rows is not None and each.weights is not None and each.weights.requires_grad:
-                of_inputs[id(each.weights)] = zeros = torch.zeros_like(each.weights)
-                of_weights = zeros.numpy()
-            is_wanted = of_weights is not None or each.table.anchor.requires_grad
-            entries.append((rows, of_weights) if rows is not None and is_wanted else None)
-        gradients: Sequence[Gradient | None] = [None] * len(entries)
-        if self._lookup is not None:
-            gradients = self._lookup.differentiate(tuple(entries))
-        for each, entry, gradient in zip(self._features, entries, gradients):
-            anchor = each.table.anchor
-            if anchor.requires_grad and (entry or gradient):
-                each.table.offer(gradient)
-                if id(anchor) not in of_inputs:
-                    of_inputs[id(anchor)] = torch.zeros_like(anchor)
-        return of_inputs
+            own = None
+            if each.weights is not None and each.weights.requires_grad:
+                own = None if rows is None else torch.zeros_like(each.weights)
+                of_weights.append(own)
+            if rows is not None and each.table in wanted:
+                of_tables[each.table] = None
+            is_needed = rows is not None and (own is not None or each.table in wanted)
+            entries.append((rows, own if own is None else own.numpy()) if is_needed else None)
+        made = () if self._lookup is None else self._lookup.differentiate(tuple(entries))
+        for each, gradient in zip(self._features, made):
+            if gradient is not None and each.table in wanted:
+                of_tables[each.table] = gradient
+        return of_tables, of_weights
 
     def _split(self, tensors: Sequence[Tensor | None]) -> Sequence[Array | None]:
         """A matrix for each feature."""
@@ -186,18 +190,37 @@ def _matrix(tensor: Tensor) -> Array:
 
 
 class _Pool(torch.autograd.Function):
+    """Its inputs are the anchors of the tables that are trained, and then such weights. A table's
+    gradient goes straight to its trainer, and does not pass through the anchor."""
+
     @staticmethod
-    def forward(ctx: Any, pooling: _Pooling, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.pooling, ctx.input_ids = pooling, list(map(id, inputs))
-        results = pooling.forward()
+    def forward(ctx: Any, what: tuple[_Pooling, list[Table]], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.pooling, ctx.tables = what
+        results: tuple[Tensor, ...] = ctx.pooling.forward()
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*pooling.constants(results))
+        ctx.mark_non_differentiable(*ctx.pooling.constants(results))
         return results
 
     @staticmethod
     @uncompiled
     @once_differentiable
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        # That is so unless the pass is autograd.grad's, or was given `inputs`.
+        reaches_all = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
         with unguarded():
-            by_id = ctx.pooling.backward(gradients)
-        return None, *map(by_id.get, ctx.input_ids)
+            of_tables, of_weights = ctx.pooling.backward(given, ctx.tables)
+            of_anchors: list[Tensor | None] = [None] * len(ctx.tables)
+            for number, table in enumerate(() if reaches_all else ctx.tables):
+                if table in of_tables and not _accumulates(ctx.next_functions[number][0]):
+                    del of_tables[table]
+                    of_anchors[number] = torch.zeros_like(table.anchor)
+            give_gradients([each for each in of_tables.items() if each[0].anchor.requires_grad])
+        return None, *of_anchors, *of_weights
+
+
+def _accumulates(node: Any) -> bool:
+    """Whether this pass is to add to the .grad of the node's parameter."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # which is how it says that autograd.grad is to return the gradient
+        return False

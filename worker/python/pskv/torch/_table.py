@@ -16,8 +16,8 @@ from .._keys import RuleKeeper
 from .._optimizers import Add, Optimizer
 from .._store import Store
 from .._ticket import Ticket
-from ._anchor import Anchor
-from ._guarded_grad import Probe, unguarded
+from ._anchor import Anchor, get_grad, set_grad
+from ._guarded_grad import Probe, guard_grad, unguarded
 from ._rules import has_state
 
 _HOW_TO_SET_THE_RULE = (
@@ -43,6 +43,13 @@ class Prefetcher(Protocol):
     def forget(self) -> None: ...
 
 
+class Trainer(Protocol):
+    """What steps on a table."""
+
+    def take_gradients(self, gradients: Sequence[tuple[Table, Gradient | None]]) -> None:
+        """Called in a backward pass, where anchors are unguarded."""
+
+
 class Table:
     """`anchor` stands for the table among the model's parameters, so that it can be frozen,
     grouped, scheduled and zeroed like any other."""
@@ -55,12 +62,13 @@ class Table:
         # that was evicted would come back as random numbers, and reach an export.
         self.zero_id = zero_id
         self.dtype = anchor.dtype
-        self.prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
+        self.prefetchers: set[weakref.ref[Prefetcher]] = set()
+        self.trainer: Trainer | None = None
         self.update_is_due = False
+        self._probe: Tensor | None = None
         self._optimizer: weakref.ref[optim.Optimizer] | None = None  # the last to be wrapped
         self._keeper = RuleKeeper(kv, _HOW_TO_SET_THE_RULE, allows_writes=True)
         self._keeper.keep(self.key)
-        self._computed: list[tuple[int, Gradient]] = []  # with the id of their pass
         self._unweighted: list[Gradient] = []
         self._weighted: list[tuple[Gradient, float]] = []
         _by_anchor[anchor] = weakref.ref(self)
@@ -83,56 +91,43 @@ class Table:
         return True
 
     def forget_prefetches(self) -> None:
-        for each in self.prefetchers:
+        for each in filter(None, (reference() for reference in self.prefetchers)):
             each.forget()
+        self.prefetchers.clear()
         self.update_is_due = False
 
-    # ---- Backward ----
+    # ---- Backward. Call all below where anchors are unguarded. ----
 
-    def offer(self, gradient: Gradient | None) -> None:
-        if self._optimizer is None:
-            raise ArgumentError(
-                f'nothing would train table "{self.key}": give its parameters() to an optimizer '
-                "that a DistributedOptimizer wraps, or call requires_grad_(False) on it"
-            )
-        if gradient is not None:
-            self._computed.append((torch._C._current_graph_task_id(), gradient))
-
-    def accumulate(self) -> None:
-        """Keeps this pass's gradients. The anchor's hook calls it, so those of autograd.grad, which
-        runs no hook, are dropped."""
+    def accumulate(self, gradient: Gradient | None) -> None:
         self._drop_if_zeroed()
-        now = torch._C._current_graph_task_id()
-        self._unweighted += [gradient for number, gradient in self._computed if number == now]
-        # The rest of an outer pass is still to come if this one is a reentrant checkpoint's.
-        self._computed = [each for each in self._computed if each[0] < now]
+        if gradient is not None:
+            self._unweighted.append(gradient)
         self.set_probe(1.0)
-
-    def drop_gradients(self) -> None:
-        self._computed.clear()
 
     def has_gradient(self) -> bool:
         self._drop_if_zeroed()
         return bool(self._unweighted or self._weighted)
 
     def is_finite(self) -> bool:
-        earlier = [gradient for gradient, _ in self._weighted]
-        return all(map(Gradient.is_finite, earlier + self._unweighted))
+        return all(map(Gradient.is_finite, self._unweighted)) and (
+            not self._weighted or all(gradient.is_finite() for gradient, _ in self._weighted)
+        )
 
     def weigh(self, share: float) -> None:
         """Scales this pass's gradients. The push cannot: the next pass may have another weight."""
-        if share:
-            self._weighted += [(gradient, share) for gradient in self._unweighted]
+        for gradient in self._unweighted if share else ():
+            self._weighted.append((gradient, share))
         self._unweighted.clear()
 
     def set_probe(self, value: float) -> None:
-        with unguarded():
-            self.anchor.grad = Tensor._make_subclass(Probe, torch.full_like(self.anchor, value))
+        anchor, probe = self.anchor, self._probe
+        if probe is None or probe.dtype != anchor.dtype or probe.device != anchor.device:
+            probe = self._probe = guard_grad(torch.empty_like(anchor), Probe)
+        set_grad(anchor, probe.fill_(value))
 
     def _factor(self) -> float:
-        with unguarded():
-            probe = self.anchor.grad
-            return 0.0 if probe is None else probe.item()
+        probe = get_grad(self.anchor)
+        return 0.0 if probe is None else probe.item()
 
     def _drop_if_zeroed(self) -> None:
         if (self._unweighted or self._weighted) and self._factor() == 0:
@@ -143,13 +138,24 @@ class Table:
 
     def _take_pushes(self) -> list[tuple[str, Gradient | None, float]]:
         factor, weighted, self._weighted = self._factor(), self._weighted, []
-        self._computed.clear()
         self.update_is_due = False
-        with unguarded():
-            self.anchor.grad = None
+        set_grad(self.anchor, None)
         if factor == 0 or not weighted:
             return [(self.key, None, 1.0)]
         return [(self.key, gradient, share * factor) for gradient, share in weighted]
+
+
+def give_gradients(gradients: Sequence[tuple[Table, Gradient | None]]) -> None:
+    by_trainer: dict[Trainer, list[tuple[Table, Gradient | None]]] = {}
+    for table, gradient in gradients:
+        if table.trainer is None:
+            raise ArgumentError(
+                f'nothing would train table "{table.key}": give its parameters() to an optimizer '
+                "that a DistributedOptimizer wraps, or call requires_grad_(False) on it"
+            )
+        by_trainer.setdefault(table.trainer, []).append((table, gradient))
+    for trainer, own in by_trainer.items():
+        trainer.take_gradients(own)
 
 
 def push_tables(rules: Sequence[tuple[Table, Optimizer]]) -> list[Ticket[None]]:
@@ -165,11 +171,11 @@ def push_tables(rules: Sequence[tuple[Table, Optimizer]]) -> list[Ticket[None]]:
 
 
 def _push(kv: Store, tables: Sequence[Table]) -> Ticket[None]:
-    prefetchers = dict.fromkeys(each for table in tables for each in table.prefetchers)
-    ticket = kv._exchange_rows(
-        [push for table in tables for push in table._take_pushes()],
-        [lookup for each in prefetchers for lookup in each.outdated()],
-    )
+    references = dict.fromkeys([each for table in tables for each in table.prefetchers])
+    prefetchers = [each for reference in references if (each := reference()) is not None]
+    with unguarded():
+        pushes = [push for table in tables for push in table._take_pushes()]
+    ticket = kv._exchange_rows(pushes, [one for each in prefetchers for one in each.outdated()])
     for each in prefetchers:
         each.carried_by(ticket)
     return ticket
