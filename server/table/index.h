@@ -72,13 +72,14 @@ static inline const pskv_index_slot *pskv_index_bucket(const pskv_index *index, 
 static inline uint32_t pskv_index_guess(const pskv_index_slot *bucket, uint64_t hash)
 {
     typedef int32_t words __attribute__((vector_size(16)));
-    typedef uint64_t slots __attribute__((vector_size(16)));
-    slots rows = {0};
-    for (size_t i = 0; i < PSKV_BUCKET_SLOTS; i += 2) {
-        words pair;
-        memcpy(&pair, bucket + i, sizeof pair);
-        rows |= (slots)(pair == (int32_t)hash) & (slots)pair >> 32;
-    }
+    words slots[4];
+    _Static_assert(sizeof slots == PSKV_BUCKET_SLOTS * sizeof *bucket, "they are one bucket");
+    memcpy(slots, bucket, sizeof slots);
+    /* A slot's row is the high half of the same 64 bits as its tag. */
+    typedef uint64_t pairs __attribute__((vector_size(16)));
+#define ROWS_IN(two) ((pairs)((two) == (int32_t)hash) & (pairs)(two) >> 32)
+    pairs rows = ROWS_IN(slots[0]) | ROWS_IN(slots[1]) | ROWS_IN(slots[2]) | ROWS_IN(slots[3]);
+#undef ROWS_IN
     return (uint32_t)(rows[0] | rows[1]) - 1;
 }
 

@@ -10,69 +10,103 @@
 
 typedef uint64_t any_id __attribute__((aligned(1), may_alias));
 
-static inline uint32_t guess(const pskv_row_store *store, const pskv_index_slot *bucket,
-                             uint32_t tag)
-{
-    uint32_t row = pskv_index_guess(bucket, tag);
-    __builtin_prefetch(&store->blocks[place_of(store, row < store->count ? row : 0).block]);
-    return row;
-}
-
 /* Rows are scattered over all of memory. Each loop is short and has no branch that depends on them,
- * so that the processor has many loads on their way at once. The store has rows. */
-static void guess_rows(const pskv_row_store *store, const any_id *ids, size_t count,
-                       uint32_t *guesses)
+ * so that the processor has many loads on their way at once. */
+static void guess_rows(const pskv_index *given, const any_id *ids, size_t count, uint32_t *guesses)
 {
+    const pskv_index index = *given;
     const pskv_index_slot *buckets[PSKV_ROWS_AT_ONCE];
     uint32_t tags[PSKV_ROWS_AT_ONCE];
     uint16_t spilled[PSKV_ROWS_AT_ONCE];
     size_t num_spilled = 0;
     for (size_t i = 0; i < count; i++) {
         tags[i] = (uint32_t)pskv_mix(ids[i]);
-        buckets[i] = pskv_index_bucket(&store->index, tags[i], 0);
-        __builtin_prefetch(buckets[i]);
+        __builtin_prefetch(buckets[i] = pskv_index_bucket(&index, tags[i], 0));
     }
-    for (size_t i = 0; i < count; i++)
-        guesses[i] = guess(store, buckets[i], tags[i]);
     for (size_t i = 0; i < count; i++) {
+        guesses[i] = pskv_index_guess(buckets[i], tags[i]);
         spilled[num_spilled] = (uint16_t)i;
         num_spilled += guesses[i] == PSKV_NO_ROW;
     }
     for (uint32_t later = 1; later < BUCKETS_GUESSED && num_spilled > 0; later++) {
         size_t tried = num_spilled;
         for (const uint16_t *i = spilled; i < spilled + tried; i++)
-            __builtin_prefetch(buckets[*i] = pskv_index_bucket(&store->index, tags[*i], later));
+            __builtin_prefetch(buckets[*i] = pskv_index_bucket(&index, tags[*i], later));
         num_spilled = 0;
         for (size_t each = 0; each < tried; each++) {
             size_t i = spilled[num_spilled] = spilled[each];
-            guesses[i] = guess(store, buckets[i], tags[i]);
+            guesses[i] = pskv_index_guess(buckets[i], tags[i]);
             num_spilled += guesses[i] == PSKV_NO_ROW && buckets[i][PSKV_BUCKET_SLOTS - 1].row;
         }
     }
 }
 
-static void prefetch_rows(const pskv_row_store *store, const uint32_t *guesses, size_t count,
-                          bool with_state)
-{
-    for (size_t i = 0; i < count; i++) {
-        row_place place = place_of(store, guesses[i] < store->count ? guesses[i] : 0);
-        pskv_memory_prefetch(store->blocks[place.block].ids + place.within, 1);
-        pskv_memory_prefetch(values_of(store, place) + place.within * store->row_bytes, 1);
-        if (with_state)
-            pskv_memory_prefetch(state_of(store, place, 0), store->slot_bytes[0] > 0);
-    }
-}
-
-static bool locate(pskv_row_store *store, uint32_t row, bool with_state, pskv_step_arrays *arrays)
+/* Returns where its id is. Its weights are NULL if its block has yet to get some state. */
+static inline __attribute__((always_inline)) const uint64_t *
+locate(const pskv_row_store *store, uint32_t row, size_t num_slots, pskv_step_arrays *arrays)
 {
     row_place place = place_of(store, row);
-    arrays->weights = arrays->new_weights =
-        values_of(store, place) + place.within * store->row_bytes;
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS && with_state; slot++) {
-        arrays->slots[slot] = state_of(store, place, slot);
-        if (!arrays->slots[slot] && store->slot_bytes[slot] > 0)
-            return pskv_row_store_state(store, row, arrays->slots);
+    const pskv_row_block *block = &store->blocks[place.block];
+    uint8_t *value = values_of(store, place) + place.within * store->row_bytes;
+    __builtin_prefetch(block->ids + place.within);
+    __builtin_prefetch(value);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
+        arrays->slots[slot] = slot < num_slots ? state_of(store, place, slot) : NULL;
+        if (slot < num_slots && !arrays->slots[slot] && store->slot_bytes[slot] > 0)
+            value = NULL;
     }
+    if (num_slots > 0)
+        __builtin_prefetch(arrays->slots[0]);
+    arrays->weights = arrays->new_weights = value;
+    return block->ids + place.within;
+}
+
+/* Locates each guess, or else any row, and lists the ids for which that is not the whole answer. */
+static inline __attribute__((always_inline)) size_t
+locate_guesses(const pskv_row_store *given, const any_id *ids, size_t count, uint32_t *guesses,
+               size_t num_slots, pskv_step_arrays *rows, uint16_t *unsettled)
+{
+    const pskv_row_store store = *given; /* which no write to `rows` can change */
+    const uint64_t *own_ids[PSKV_ROWS_AT_ONCE];
+    size_t num_unsettled = 0;
+    for (size_t i = 0; i < count; i++) {
+        guesses[i] = guesses[i] < store.count ? guesses[i] : 0;
+        __builtin_prefetch(&store.blocks[place_of(&store, guesses[i]).block]);
+    }
+    for (size_t i = 0; i < count; i++)
+        own_ids[i] = locate(&store, guesses[i], num_slots, &rows[i]);
+    for (size_t i = 0; i < count; i++) {
+        unsettled[num_unsettled] = (uint16_t)i;
+        num_unsettled += (*own_ids[i] != ids[i]) | !rows[i].weights;
+    }
+    return num_unsettled;
+}
+
+typedef struct resolving {
+    pskv_row_store *store;
+    pskv_row_purpose purpose;
+    uint64_t taken[TAKEN_BITS / 64]; /* the rows so far, by the last bits of their numbers */
+} resolving;
+
+/* Does all for one id. False, with no row evicted, if that might be one that is taken. */
+static bool settle(resolving *self, uint64_t id, uint32_t guess, pskv_step_arrays *arrays)
+{
+    pskv_row_store *store = self->store;
+    bool is_right = guess < store->count && *id_of(store, guess) == id;
+    uint32_t row = is_right ? guess : pskv_row_store_find(store, id);
+    if (self->purpose != PSKV_ROWS_TO_PEEK && row != PSKV_NO_ROW) {
+        note_use(store, row);
+    } else if (self->purpose != PSKV_ROWS_TO_PEEK) {
+        uint32_t cold = is_at_limit(store) ? pskv_row_store_next_cold(store) : PSKV_NO_ROW;
+        if (cold != PSKV_NO_ROW && (self->taken[cold % TAKEN_BITS / 64] >> cold % 64 & 1))
+            return false;
+        row = pskv_row_store_use(store, id);
+    }
+    if (store->most_rows)
+        self->taken[row % TAKEN_BITS / 64] |= UINT64_C(1) << row % 64;
+    bool has_row = row != PSKV_NO_ROW && (self->purpose != PSKV_ROWS_TO_UPDATE ||
+                                          pskv_row_store_state(store, row, arrays->slots));
+    arrays->weights = arrays->new_weights = has_row ? pskv_row_store_value(store, row) : NULL;
     return true;
 }
 
@@ -81,30 +115,27 @@ size_t pskv_rows_resolve(pskv_row_store *store, const void *given, size_t count,
 {
     const any_id *ids = given;
     uint32_t guesses[PSKV_ROWS_AT_ONCE];
-    uint64_t taken[TAKEN_BITS / 64] = {0}; /* the rows so far, by the last bits of their numbers */
-    count = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);
-    if (store->count > 0) {
-        guess_rows(store, ids, count, guesses);
-        prefetch_rows(store, guesses, count, purpose == PSKV_ROWS_TO_UPDATE);
-    } else {
-        memset(guesses, 0, count * sizeof *guesses);
-    }
-    for (size_t i = 0; i < count; i++) {
-        uint32_t row = guesses[i];
-        if (row >= store->count || *id_of(store, row) != ids[i])
-            row = pskv_row_store_find(store, ids[i]);
-        if (purpose != PSKV_ROWS_TO_PEEK && row != PSKV_NO_ROW) {
-            note_use(store, row);
-        } else if (purpose != PSKV_ROWS_TO_PEEK) {
-            uint32_t cold = is_at_limit(store) ? pskv_row_store_next_cold(store) : PSKV_NO_ROW;
-            if (cold != PSKV_NO_ROW && (taken[cold % TAKEN_BITS / 64] >> cold % 64 & 1))
-                return i;
-            row = pskv_row_store_use(store, ids[i]);
-        }
-        if (store->most_rows)
-            taken[row % TAKEN_BITS / 64] |= UINT64_C(1) << row % 64;
-        if (row == PSKV_NO_ROW || !locate(store, row, purpose == PSKV_ROWS_TO_UPDATE, &rows[i]))
-            rows[i].weights = NULL;
+    uint16_t unsettled[PSKV_ROWS_AT_ONCE];
+    size_t num_unsettled = count = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);
+    guess_rows(&store->index, ids, count, guesses);
+    if (store->count > 0 && purpose != PSKV_ROWS_TO_UPDATE)
+        num_unsettled = locate_guesses(store, ids, count, guesses, 0, rows, unsettled);
+    else if (store->count > 0 && store->slot_bytes[1] + store->slot_bytes[2] == 0)
+        num_unsettled = locate_guesses(store, ids, count, guesses, 1, rows, unsettled);
+    else if (store->count > 0)
+        num_unsettled = locate_guesses(store, ids, count, guesses, 3, rows, unsettled);
+    /* Eviction and a copy to a backup must hear of every use, in order. */
+    bool takes_all = store->count == 0 ||
+                     (purpose != PSKV_ROWS_TO_PEEK && (store->most_rows || store->copied));
+    resolving self;
+    self.store = store;
+    self.purpose = purpose;
+    if (store->most_rows)
+        memset(self.taken, 0, sizeof self.taken);
+    for (size_t each = 0; each < (takes_all ? count : num_unsettled); each++) {
+        size_t i = takes_all ? each : unsettled[each];
+        if (!settle(&self, ids[i], guesses[i], &rows[i]))
+            return i;
     }
     return count;
 }

@@ -45,7 +45,11 @@ static double add_rows(const pskv_row_term *terms, size_t count, size_t dim)
     VECTOR(truth, WIDEST_BYTES) wide_peaks = {0};
     VECTOR(truth, 16) narrow_peaks = {0};
     VECTOR(truth, sizeof(real)) last_peaks = {0};
-    for (const pskv_row_term *term = terms; term < terms + count; term++) {
+    for (const pskv_row_term *term = terms, *ahead = terms; term < terms + count; term++) {
+        for (; ahead < terms + count && ahead < term + 2 * ROWS_AHEAD; ahead++) {
+            prefetch_row(ahead->row, dim);
+            prefetch_row(ahead->to, dim);
+        }
         element *to = term->to;
         const element *row = term->row;
         const real weight = (real)term->weight;
