@@ -164,9 +164,9 @@ bool pskv_sparse_update(pskv_row_store *store, const pskv_kernels *kernels,
     const pskv_key_spec *spec = store->spec;
     size_t records = pskv_sparse_count(&update->terms, pskv_key_record_bytes(spec));
     pskv_id_set ids;
-    /* The last two rows are scratch space. */
+    /* The last row is scratch space. */
     pskv_buffer *totals =
-        pskv_id_set_init(&ids, records) ? pskv_buffer_new((records + 2) * store->row_bytes) : NULL;
+        pskv_id_set_init(&ids, records) ? pskv_buffer_new((records + 1) * store->row_bytes) : NULL;
     bool finite = true;
     store->no_memory |= !totals;
     if (totals) {

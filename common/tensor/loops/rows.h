@@ -14,6 +14,7 @@
 #define VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
 #define CHOOSE(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
 #define DOT_LANES 8
+#define SQUARED_ROWS 4
 
 static inline truth bits_of(real x)
 {
@@ -139,27 +140,36 @@ static void mask(void *out, const void *x, const uint32_t *winners, uint32_t num
     }
 }
 
+/* Each row's squares are added in order, which the bits of the release depend on. So the lanes are
+ * rows, of which the last is repeated if they are too few. */
+SPECIALISED void sum_squares(const pskv_step_arrays *rows, size_t count, size_t dim, double *sums)
+{
+    const element *gradients[SQUARED_ROWS];
+    double own[SQUARED_ROWS] = {0};
+    for (size_t lane = 0; lane < SQUARED_ROWS; lane++)
+        gradients[lane] = rows[PSKV_MIN(lane, count - 1)].gradient;
+    for (size_t i = 0; i < dim; i++)
+#pragma GCC unroll 4
+        for (size_t lane = 0; lane < SQUARED_ROWS; lane++)
+            own[lane] += (double)gradients[lane][i] * gradients[lane][i];
+    memcpy(sums, own, sizeof own);
+}
+
 /* One accumulator for the whole row: the mean of its gradient's squares. */
-SPECIALISED bool rowwise_adagrad(const pskv_step *step, const pskv_step_arrays *arrays, size_t dim)
+SPECIALISED bool rowwise_adagrad(const pskv_step *step, const pskv_step_arrays *arrays,
+                                 double squares, size_t dim)
 {
     const pskv_optimizer *o = &step->optimizer;
-    pskv_step_arrays decayed_arrays = *arrays;
-    if (o->weight_decay != 0) {
-        void *sum = (element *)arrays->scratch + dim;
-        combine(sum, 1, arrays->gradient, o->weight_decay, arrays->weights, dim);
-        decayed_arrays.gradient = sum;
-    }
     element *accumulator = arrays->slots[0];
-    double squares = dot(decayed_arrays.gradient, decayed_arrays.gradient, dim);
     real total = *accumulator + (real)(squares / (double)dim);
     *accumulator = isfinite(total) ? total : 0;
     double denominator = sqrt((double)total) + o->eps;
     if (!isfinite(total) || denominator == 0)
         return !isfinite(total);
     pskv_step descent = {.rate = step->rate / denominator, .largest = step->largest};
-    if (!sgd(&descent, &decayed_arrays, dim, false, false))
+    if (!sgd(&descent, arrays, dim, false, false))
         return false;
-    return mend(&(pskv_step){.largest = step->largest}, &decayed_arrays, dim);
+    return mend(&(pskv_step){.largest = step->largest}, arrays, dim);
 }
 
 static bool step_rows(const pskv_step *given, const pskv_step_arrays *rows, size_t count,
@@ -169,12 +179,20 @@ static bool step_rows(const pskv_step *given, const pskv_step_arrays *rows, size
     bool overflowed = false;
     if (step.optimizer.rule != PSKV_RULE_ROWWISE_ADAGRAD)
         return take_steps(given, rows, count, dim);
+    const double decay = step.optimizer.weight_decay;
+    for (size_t i = 0; decay != 0 && i < count; i++) {
+        element *gradient = (element *)rows[i].gradient;
+        combine(gradient, 1, gradient, decay, rows[i].weights, dim);
+    }
+    double squares[SQUARED_ROWS];
     for (size_t i = 0, ahead = 0; i < count; i++) {
         for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++) {
             prefetch_row(rows[ahead].weights, dim);
             prefetch_row(rows[ahead].slots[0], 1);
         }
-        overflowed |= rowwise_adagrad(&step, &rows[i], dim);
+        if (i % SQUARED_ROWS == 0)
+            sum_squares(rows + i, count - i, dim, squares);
+        overflowed |= rowwise_adagrad(&step, &rows[i], squares[i % SQUARED_ROWS], dim);
     }
     return overflowed;
 }

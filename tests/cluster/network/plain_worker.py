@@ -20,8 +20,8 @@ PROTOCOL = 4
 HELLO, FINISH, OFFER, ANSWER, CONFIRM, DATA, PADDING = range(1, 8)
 SECURITY_NONE = 3
 RECORD = struct.Struct("<BBBBIII")
-PIECE = struct.Struct("<IIIIQdIHH")
-ANNOUNCEMENT = struct.Struct("<IIIIQQIHH")
+PIECE = struct.Struct("<IIIIQdIHHII")
+ANNOUNCEMENT = struct.Struct("<IIIIQQIHHII")
 INIT, PUSH, PULL, RECEIPT, REFUSED = (1 << bit for bit in (0, 1, 2, 7, 8))
 DEFERRED, INVITED, SIT_OUT = (1 << bit for bit in (13, 14, 15))
 BARRIER, CLOSE = 0, 5
@@ -177,9 +177,10 @@ class Worker:
     def pull_rows(self, name, ids):
         key = self.keys[name]
         groups = key.group(ids)
-        payloads = [b"".join(struct.pack("<Q", ids[i]) for i in group) for group in groups]
+        queries = [b"".join(struct.pack("<Q", ids[i]) for i in group) for group in groups]
+        answers = self._request(key, PULL, [b""] * len(groups), queries)
         rows = np.empty((len(ids), *key.shape), "<f4")
-        for group, answer in zip(groups, self._request(key, PULL, payloads), strict=True):
+        for group, answer in zip(groups, answers, strict=True):
             rows[group] = np.frombuffer(answer, "<f4").reshape(len(group), *key.shape)
         return rows
 
@@ -208,8 +209,8 @@ class Worker:
             self._request(key, INIT, first_value(key))
             self._tell(Control.KEY_STORED, 0, 0, name)
 
-    def _request(self, key, flags, payloads):
-        """Sends each chunk its payload, and returns those of the answers."""
+    def _request(self, key, flags, payloads, queries=None):
+        """Sends each chunk its payload and its query, and returns those of the answers."""
         key.serial += 1
         has_optimizer = int(bool(flags & PUSH and key.optimizer))
         optimizers = (1, *key.optimizer) if has_optimizer else (0,)
@@ -219,18 +220,20 @@ class Worker:
 
         def send(chunk, announces=False):
             head, payload = (key.id, chunk, *place), payloads[chunk]
-            piece = PIECE.pack(*head, 1, len(payload), flags, has_optimizer)
+            query = queries[chunk] if queries else b""
+            piece = PIECE.pack(*head, 1, len(payload), flags, has_optimizer, len(query), 0)
             if announces:
-                piece = ANNOUNCEMENT.pack(*head, len(payload), 0, flags | DEFERRED, has_optimizer)
+                deferred = flags | DEFERRED
+                piece = ANNOUNCEMENT.pack(*head, len(payload), 0, deferred, has_optimizer, 0, 0)
                 payload = b""
             partition = (key.first_partition + chunk % key.spread) % len(self._partitions)
-            self._send_piece(partition, piece, *optimizers, *keys, payload=payload)
+            self._send_piece(partition, piece, *optimizers, *keys, query, payload=payload)
 
         for chunk in range(len(payloads)):
             send(chunk, self.announces and flags & PUSH)
         answers = {}
         while len(answers) < len(payloads):
-            for (id, chunk, serial, *_, answer_flags, _), payload in self._next_answers():
+            for (id, chunk, serial, *_, answer_flags, _, _, _), payload in self._next_answers():
                 assert (id, serial) == (key.id, key.serial)
                 if answer_flags & INVITED:
                     self.invitations += 1
@@ -243,11 +246,11 @@ class Worker:
         self._tell(Control.ENTER, collective, 0)
         number, for_good = next(self._sit_outs), int(collective == CLOSE)
         for partition in self._partitions:
-            piece = PIECE.pack(0, partition, 0, self._generation, number, 0, 0, SIT_OUT, for_good)
-            self._send_piece(partition, piece, 0, 0)
+            head = (0, partition, 0, self._generation, number)
+            self._send_piece(partition, PIECE.pack(*head, 0, 0, SIT_OUT, for_good, 0, 0), 0, 0, b"")
         unanswered = set(self._partitions)
         while unanswered:
-            for (_, partition, _, _, version, *_, flags, _), _ in self._next_answers():
+            for (_, partition, _, _, version, *_, flags, _, _, _), _ in self._next_answers():
                 assert (version, flags) == (number, SIT_OUT)
                 unanswered.remove(partition)
         self._tell(Control.ARRIVE)
@@ -257,7 +260,7 @@ class Worker:
         kind, (pieces,), payload = self._next(self._data)
         assert kind == Data.ANSWERS
         for piece in PIECE.iter_unpack(pieces):
-            *_, size, flags, _ = piece
+            *_, size, flags, _, _, _ = piece
             assert not flags & REFUSED
             yield piece, payload[:size]
             payload = payload[size:]

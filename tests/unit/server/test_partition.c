@@ -84,7 +84,7 @@ static void refuses_wrong_requests_and_goes_on(void)
     wrong[5].detail = 1;
     wrong[6].flags |= PSKV_PIECE_AGAIN;
     wrong[7].flags |= PSKV_PIECE_MORE;
-    wrong[8].key = TABLE;
+    wrong[8].key = TABLE, wrong[8].bytes -= 4;
     start();
     float value = 100;
     for (size_t i = 0; i < sizeof wrong / sizeof *wrong; i++)

@@ -126,11 +126,12 @@ static void scatter(scattering *self, const pskv_lookup_feature *given, uint8_t 
     pskv_gradient_source source = self->sources[index_of(self->lookup, given)];
     for (uint32_t bag = 0, i = 0; bag < feature.num_bags; bag++) {
         uint32_t end = pskv_bag_start(&feature, bag + 1);
-        double weight = pskv_bag_weight(&feature, i, end);
+        uint32_t divisor = pskv_bag_divisor(&feature, i, end);
+        double scale = divisor > 1 ? source.scale / divisor : source.scale;
         for (; i < end; i++)
             if (gets_gradient(&feature, feature.places[i]))
                 add_term(self, states, feature.places[i], source.values + bag * source.stride_bytes,
-                         source.scale * pskv_id_weight(&feature, i, weight));
+                         scale * pskv_id_weight(&feature, i));
     }
 }
 

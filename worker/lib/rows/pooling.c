@@ -81,13 +81,12 @@ static void add_up(const pskv_lookup_feature *given, const pskv_kernels *kernels
     pskv_term_list_start(&list, kernels, feature.table->spec);
     for (uint32_t bag = 0, i = 0; bag < feature.num_bags; bag++, out += stride_bytes) {
         uint32_t end = pskv_bag_start(&feature, bag + 1);
-        double weight = pskv_bag_weight(&feature, i, end);
         bool has_begun = false;
         for (; i < end; i++) {
             if (feature.places[i] == PSKV_NO_PLACE)
                 continue;
             pskv_term_list_add(&list, (pskv_row_term){out, rows + feature.places[i] * row_bytes,
-                                                      pskv_id_weight(&feature, i, weight),
+                                                      pskv_id_weight(&feature, i),
                                                       .adds = has_begun});
             has_begun = true;
         }
@@ -95,6 +94,20 @@ static void add_up(const pskv_lookup_feature *given, const pskv_kernels *kernels
             memset(out, 0, row_bytes);
     }
     pskv_term_list_flush(&list);
+}
+
+/* A mean is its sum divided, and so has the bits of PyTorch's. */
+static void average(const pskv_lookup_feature *feature, const pskv_kernels *kernels, uint8_t *out,
+                    size_t stride_bytes)
+{
+    const pskv_key_spec *spec = feature->table->spec;
+    add_up(feature, kernels, out, stride_bytes);
+    for (uint32_t bag = 0; bag < feature->num_bags; bag++, out += stride_bytes) {
+        uint32_t divisor = pskv_bag_divisor(feature, pskv_bag_start(feature, bag),
+                                            pskv_bag_start(feature, bag + 1));
+        if (divisor > 1)
+            pskv_kernels_divide(kernels, spec->dtype, out, out, divisor, spec->count);
+    }
 }
 
 /* The kernel numbers its terms one after another, so padding ends a run of them. */
@@ -121,6 +134,14 @@ static void take_largest(const pskv_lookup_feature *feature, const pskv_kernels 
     }
 }
 
+static void (*const poolers[])(const pskv_lookup_feature *, const pskv_kernels *, uint8_t *,
+                               size_t) = {
+    [PSKV_POOL_NONE] = add_up,
+    [PSKV_POOL_SUM] = add_up,
+    [PSKV_POOL_MEAN] = average,
+    [PSKV_POOL_MAX] = take_largest,
+};
+
 pskv_status pskv_lookup_pool(pskv_lookup *lookup, const pskv_bags *bags, pskv_error *error)
 {
     if (!lookup || (lookup->num_features > 0 && !bags))
@@ -143,8 +164,8 @@ pskv_status pskv_lookup_pool(pskv_lookup *lookup, const pskv_bags *bags, pskv_er
         const pskv_lookup_feature *feature = &lookup->features[i];
         const pskv_key_spec *spec = feature->table->spec;
         size_t stride = bags[i].stride ? bags[i].stride : spec->count;
-        (feature->pooling == PSKV_POOL_MAX ? take_largest : add_up)(
-            feature, lookup->context.kernels, bags[i].out, stride * pskv_dtype_size(spec->dtype));
+        poolers[feature->pooling](feature, lookup->context.kernels, bags[i].out,
+                                  stride * pskv_dtype_size(spec->dtype));
     }
     return PSKV_OK;
 }

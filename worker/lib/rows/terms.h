@@ -38,23 +38,22 @@ static inline void pskv_term_list_add(pskv_term_list *list, pskv_row_term term)
         pskv_term_list_flush(list);
 }
 
-/* The weight of each id of a bag, unless the ids have weights of their own. */
-static inline double pskv_bag_weight(const pskv_lookup_feature *feature, uint32_t start,
-                                     uint32_t end)
+/* What the sum of a bag is divided by; 0 for the mean of nothing. */
+static inline uint32_t pskv_bag_divisor(const pskv_lookup_feature *feature, uint32_t start,
+                                        uint32_t end)
 {
     if (feature->pooling != PSKV_POOL_MEAN)
         return 1;
     uint32_t count = end - start;
     for (uint32_t i = start; feature->has_padding && i < end; i++)
         count -= feature->places[i] == PSKV_NO_PLACE;
-    return count ? 1.0 / count : 0;
+    return count;
 }
 
-static inline double pskv_id_weight(const pskv_lookup_feature *feature, uint32_t index,
-                                    double of_bag)
+static inline double pskv_id_weight(const pskv_lookup_feature *feature, uint32_t index)
 {
     if (!feature->weights)
-        return of_bag;
+        return 1;
     return feature->table->spec->dtype == PSKV_FLOAT32 ? ((const float *)feature->weights)[index]
                                                        : ((const double *)feature->weights)[index];
 }

@@ -191,7 +191,7 @@ def check_prefetch(kv):
             table.prefetch(wanted, stale=stale)
         loss.backward()
         optimizer.step()
-        with mock.patch.object(kv, "pull_rows_async", side_effect=AssertionError):
+        with mock.patch.object(kv, "_exchange_rows", side_effect=AssertionError):
             assert_close(table(wanted).detach(), before if stale else before - 1, (stale, early))
 
 
