@@ -207,21 +207,21 @@ void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
     real_loops(kernels, dtype)->copy_rows(terms, count, dim);
 }
 
-void pskv_kernels_dot_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *out,
-                           const pskv_row_term *terms, size_t count, size_t dim)
+void pskv_kernels_pool(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
+                       const void *rows, void *out, size_t stride, size_t dim)
 {
-    real_loops(kernels, dtype)->dot_rows(out, terms, count, dim);
+    real_loops(kernels, dtype)->pool(bags, rows, out, stride, dim);
 }
 
-void pskv_kernels_max_rows(const pskv_kernels *kernels, pskv_dtype dtype,
-                           const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
-                           uint32_t first)
+double pskv_kernels_scatter(const pskv_kernels *kernels, pskv_dtype dtype,
+                            const pskv_bag_list *bags, const pskv_bag_sums *sums,
+                            const pskv_bag_source *source, size_t dim)
 {
-    real_loops(kernels, dtype)->max_rows(terms, count, dim, winners, first);
+    return real_loops(kernels, dtype)->scatter(bags, sums, source, dim);
 }
 
-void pskv_kernels_mask(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
-                       const uint32_t *winners, uint32_t number, size_t dim)
+void pskv_kernels_dot_bags(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
+                           const void *rows, const pskv_bag_source *source, void *out, size_t dim)
 {
-    real_loops(kernels, dtype)->mask(out, x, winners, number, dim);
+    real_loops(kernels, dtype)->dot_bags(bags, rows, source, out, dim);
 }

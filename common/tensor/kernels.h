@@ -86,15 +86,43 @@ double pskv_kernels_add_rows(const pskv_kernels *kernels, pskv_dtype dtype,
 /* Copies each term's row as it is. */
 void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
                             const pskv_row_term *terms, size_t count, size_t dim);
-/* Writes an element of `out` for each term: the dot product of its `to` and its `row`, or 0 unless
- * it `adds`. */
-void pskv_kernels_dot_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *out,
-                           const pskv_row_term *terms, size_t count, size_t dim);
-/* For terms with one `to`: keeps there the largest of each element, and in `winners` the number of
- * the earliest term that had it, counting from `first`. */
-void pskv_kernels_max_rows(const pskv_kernels *kernels, pskv_dtype dtype,
-                           const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
-                           uint32_t first);
-/* Copies the elements of a row whose winner is `number`, and gives the others 0. */
-void pskv_kernels_mask(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
-                       const uint32_t *winners, uint32_t number, size_t dim);
+
+/* ---- A feature's bags, whose ids are given as places among distinct rows ---- */
+
+#define PSKV_NO_PLACE UINT32_MAX
+
+typedef struct pskv_bag_list {
+    uint32_t count, *places; /* of each id; PSKV_NO_PLACE for padding that is skipped */
+    uint32_t frozen_place;   /* which is read but gets no gradient; or PSKV_NO_PLACE */
+    bool has_padding;        /* of either kind */
+    pskv_pooling pooling;
+    uint32_t num_bags, *starts; /* of each bag, and then the end; NULL if they are equally long */
+    void *weights;              /* of each id; or NULL */
+    uint32_t *winners; /* of each element of a maximum: the number of the id that gave it */
+} pskv_bag_list;
+
+/* The gradient of each bag's result. */
+typedef struct pskv_bag_source {
+    const uint8_t *values; /* NULL if there is none */
+    size_t stride_bytes;
+    double scale;
+} pskv_bag_source;
+
+/* Where the places' gradients are summed. */
+typedef struct pskv_bag_sums {
+    uint8_t **rows;
+    uint8_t *begun; /* whether each has a term yet */
+    void *scratch;  /* a row */
+} pskv_bag_sums;
+
+/* Writes each bag's result, `stride` elements after the last. A mean is its sum divided, and so has
+ * the bits of PyTorch's. */
+void pskv_kernels_pool(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
+                       const void *rows, void *out, size_t stride, size_t dim);
+/* Adds each id's gradient to its place's, in order. Returns what pskv_kernels_add_rows does. */
+double pskv_kernels_scatter(const pskv_kernels *kernels, pskv_dtype dtype,
+                            const pskv_bag_list *bags, const pskv_bag_sums *sums,
+                            const pskv_bag_source *source, size_t dim);
+/* Writes the gradient of each id's weight: its row times the gradient of its bag, unscaled. */
+void pskv_kernels_dot_bags(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
+                           const void *rows, const pskv_bag_source *source, void *out, size_t dim);

@@ -354,6 +354,8 @@ static bool take_steps(const pskv_step *given, const pskv_step_arrays *rows, siz
 
 #include "common/tensor/loops/rows.h"
 
+#include "common/tensor/loops/bags.h"
+
 const pskv_real_loops PSKV_IN_SET(REAL_LOOPS) = {
     .scale = scale,
     .combine = combine,
@@ -363,7 +365,7 @@ const pskv_real_loops PSKV_IN_SET(REAL_LOOPS) = {
     .step = step_rows,
     .add_rows = add_rows,
     .copy_rows = copy_rows,
-    .dot_rows = dot_rows,
-    .max_rows = max_rows,
-    .mask = mask,
+    .pool = pool,
+    .scatter = scatter,
+    .dot_bags = dot_bags,
 };

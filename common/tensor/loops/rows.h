@@ -1,7 +1,7 @@
 /* Loops over the scattered rows of a table, in one floating-point type: a part of real.h.
  *
  * Rows are short, so these name their vectors. The compiler's own would be set up and reduced anew
- * for each row. Only `dot` adds across lanes, of which it has the same number in every set. */
+ * for each row. */
 
 #if defined(__AVX512F__)
 #define WIDEST_BYTES 64
@@ -13,7 +13,6 @@
 
 #define VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
 #define CHOOSE(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
-#define DOT_LANES 8
 #define SQUARED_ROWS 4
 
 static inline truth bits_of(real x)
@@ -40,34 +39,47 @@ static inline truth bits_of(real x)
         (peaks) = CHOOSE(size > (peaks), size, peaks);                                             \
     }
 
+/* The bits of the largest magnitudes so far, for each size of vector. */
+typedef struct row_peaks {
+    VECTOR(truth, WIDEST_BYTES) wide;
+    VECTOR(truth, 16) narrow;
+    VECTOR(truth, sizeof(real)) last;
+} row_peaks;
+
+SPECIALISED void add_row(element *to, const element *row, real weight, bool has_begun, size_t dim,
+                         row_peaks *peaks)
+{
+    const truth sign = bits_of(-(real)0), adds = -(truth)has_begun;
+    size_t i = 0;
+    ADD_VECTORS(WIDEST_BYTES, peaks->wide)
+    ADD_VECTORS(16, peaks->narrow)
+    ADD_VECTORS(sizeof(real), peaks->last)
+}
+
+SPECIALISED double largest_of(const row_peaks *given)
+{
+    const row_peaks peaks = *given;
+    truth peak = peaks.last[0];
+    for (size_t lane = 0; lane < WIDEST_BYTES / sizeof(real); lane++)
+        peak = PSKV_MAX(peak, peaks.wide[lane]);
+    for (size_t lane = 0; lane < 16 / sizeof(real); lane++)
+        peak = PSKV_MAX(peak, peaks.narrow[lane]);
+    real largest;
+    memcpy(&largest, &peak, sizeof largest);
+    return isnan(largest) ? INFINITY : largest;
+}
+
 static double add_rows(const pskv_row_term *terms, size_t count, size_t dim)
 {
-    const truth sign = bits_of(-(real)0);
-    VECTOR(truth, WIDEST_BYTES) wide_peaks = {0};
-    VECTOR(truth, 16) narrow_peaks = {0};
-    VECTOR(truth, sizeof(real)) last_peaks = {0};
+    row_peaks peaks = {0};
     for (const pskv_row_term *term = terms, *ahead = terms; term < terms + count; term++) {
         for (; ahead < terms + count && ahead < term + 2 * ROWS_AHEAD; ahead++) {
             prefetch_row(ahead->row, dim);
             prefetch_row(ahead->to, dim);
         }
-        element *to = term->to;
-        const element *row = term->row;
-        const real weight = (real)term->weight;
-        const truth adds = -(truth)term->adds;
-        size_t i = 0;
-        ADD_VECTORS(WIDEST_BYTES, wide_peaks)
-        ADD_VECTORS(16, narrow_peaks)
-        ADD_VECTORS(sizeof(real), last_peaks)
+        add_row(term->to, term->row, (real)term->weight, term->adds, dim, &peaks);
     }
-    truth peak = last_peaks[0];
-    for (size_t lane = 0; lane < WIDEST_BYTES / sizeof(real); lane++)
-        peak = PSKV_MAX(peak, wide_peaks[lane]);
-    for (size_t lane = 0; lane < 16 / sizeof(real); lane++)
-        peak = PSKV_MAX(peak, narrow_peaks[lane]);
-    real largest;
-    memcpy(&largest, &peak, sizeof largest);
-    return isnan(largest) ? INFINITY : largest;
+    return largest_of(&peaks);
 }
 
 SPECIALISED void copy_row(element *to, const element *row, size_t dim)
@@ -87,56 +99,6 @@ static void copy_rows(const pskv_row_term *terms, size_t count, size_t dim)
         for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++)
             prefetch_row(terms[ahead].row, dim);
         copy_row(terms[i].to, terms[i].row, dim);
-    }
-}
-
-SPECIALISED double dot(const element *x, const element *y, size_t dim)
-{
-    typedef VECTOR(double, DOT_LANES * sizeof(double)) doubles;
-    doubles sums = {0};
-    size_t i = 0;
-    for (; i + DOT_LANES <= dim; i += DOT_LANES) {
-        VECTOR(real, DOT_LANES * sizeof(real)) xs, ys;
-        memcpy(&xs, x + i, sizeof xs);
-        memcpy(&ys, y + i, sizeof ys);
-        sums += __builtin_convertvector(xs, doubles) * __builtin_convertvector(ys, doubles);
-    }
-    double sum = ((sums[0] + sums[4]) + (sums[2] + sums[6])) +
-                 ((sums[1] + sums[5]) + (sums[3] + sums[7]));
-    for (; i < dim; i++)
-        sum += (double)x[i] * y[i];
-    return sum;
-}
-
-static void dot_rows(void *out, const pskv_row_term *terms, size_t count, size_t dim)
-{
-    for (size_t i = 0; i < count; i++)
-        ((element *)out)[i] =
-            terms[i].adds ? canonical((real)dot(terms[i].to, terms[i].row, dim)) : 0;
-}
-
-static void max_rows(const pskv_row_term *terms, size_t count, size_t dim, uint32_t *winners,
-                     uint32_t first)
-{
-    for (uint32_t number = 0; number < count; number++) {
-        element *to = terms[number].to;
-        const element *row = terms[number].row;
-        const bool is_first = !terms[number].adds;
-        PSKV_INDEPENDENT
-        for (size_t i = 0; i < dim; i++) {
-            bool wins = is_first | (row[i] > to[i]);
-            to[i] = wins ? row[i] : to[i];
-            winners[i] = wins ? first + number : winners[i];
-        }
-    }
-}
-
-static void mask(void *out, const void *x, const uint32_t *winners, uint32_t number, size_t dim)
-{
-    PSKV_INDEPENDENT
-    for (size_t i = 0; i < dim; i++) {
-        real value = ((const element *)x)[i];
-        ((element *)out)[i] = winners[i] == number ? value : 0;
     }
 }
 

@@ -25,12 +25,12 @@ void pskv_row_batch_free(pskv_row_batch *row_batch)
 
 static pskv_status load_pushes(pskv_call *call, const pskv_lookup *lookup, pskv_error *error)
 {
-    pskv_gradient_source *sources = pskv_memory_new(call->num_ops, sizeof *sources);
+    pskv_bag_source *sources = pskv_memory_new(call->num_ops, sizeof *sources);
     pskv_gradient **made = pskv_memory_new(call->num_ops, sizeof(pskv_gradient *));
     for (size_t i = 0; i < call->num_ops; i++) {
         const pskv_op *op = &call->ops[i];
         if (!(op->flags & PSKV_PIECE_NONFINITE) && call->weight > 0)
-            sources[i] = (pskv_gradient_source){op->value, pskv_key_row_bytes(&op->key->spec), 1};
+            sources[i] = (pskv_bag_source){op->value, pskv_key_row_bytes(&op->key->spec), 1};
     }
     pskv_status status = pskv_gradients_new(lookup, sources, made, error);
     for (size_t i = 0; i < call->num_ops; i++)
@@ -49,9 +49,9 @@ static pskv_status load_pulls(pskv_call *call, pskv_lookup *lookup, pskv_error *
         own->table = feature->table;
         own->first_use = malloc((own->table->count + 1) * sizeof *own->first_use);
         if (!own->first_use)
-            return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to pull %u rows", feature->count);
-        for (uint32_t use = feature->count; use-- > 0;)
-            own->first_use[feature->places[use]] = use;
+            return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to pull %u rows", feature->bags.count);
+        for (uint32_t use = feature->bags.count; use-- > 0;)
+            own->first_use[feature->bags.places[use]] = use;
     }
     return PSKV_OK;
 }
@@ -179,11 +179,11 @@ static void copy_repeats(const pskv_op *op)
     size_t row_bytes = pskv_key_row_bytes(&op->key->spec), count = 0;
     pskv_row_term terms[PSKV_ROWS_AT_ONCE];
     uint8_t *out = op->out;
-    for (size_t i = 0; i < feature->count; i++) {
-        size_t first = own->first_use[feature->places[i]];
+    for (size_t i = 0; i < feature->bags.count; i++) {
+        size_t first = own->first_use[feature->bags.places[i]];
         terms[count] = (pskv_row_term){out + i * row_bytes, .row = out + first * row_bytes};
         count += first != i;
-        if (count == PSKV_ROWS_AT_ONCE || i + 1 == feature->count) {
+        if (count == PSKV_ROWS_AT_ONCE || i + 1 == feature->bags.count) {
             copy_rows(op, terms, count);
             count = 0;
         }
@@ -193,7 +193,7 @@ static void copy_repeats(const pskv_op *op)
 void pskv_row_batch_finish(const pskv_op *op)
 {
     const pskv_row_batch *own = op->row_batch;
-    if (own->first_use && own->table->count < own->table->features->count)
+    if (own->first_use && own->table->count < own->table->features->bags.count)
         copy_repeats(op);
     if (own->lookup)
         own->lookup->num_owed--;

@@ -18,15 +18,8 @@ struct pskv_gradient {
     pskv_chunk_records chunks[];
 };
 
-/* Where the gradient of a feature's result lies. */
-typedef struct pskv_gradient_source {
-    const uint8_t *values; /* or NULL */
-    size_t stride_bytes;
-    double scale;
-} pskv_gradient_source;
-
 /* pskv_lookup_differentiate, for a source of each feature. */
-pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_gradient_source *sources,
+pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source *sources,
                                pskv_gradient **gradients, pskv_error *error);
 /* The scaled sum of the items' gradients, which are of one table and are spent by this. `*sum` is
  * NULL if there are none. */

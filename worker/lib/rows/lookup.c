@@ -79,13 +79,13 @@ static bool deal(pskv_lookup_table *table, const pskv_id_set *set, uint32_t *pla
 /* `place_of[-1]` is PSKV_NO_PLACE. */
 static void place_ids(pskv_lookup_feature *feature, const uint32_t *place_of)
 {
-    uint32_t *places = feature->places;
-    for (size_t i = 0, count = feature->count; i < count; i++)
+    uint32_t *places = feature->bags.places;
+    for (size_t i = 0, count = feature->bags.count; i < count; i++)
         places[i] = place_of[(int32_t)places[i]];
-    for (uint32_t i = 0; feature->padding == PSKV_PADDING_FROZEN && i < feature->count; i++) {
+    for (uint32_t i = 0; feature->padding == PSKV_PADDING_FROZEN && i < feature->bags.count; i++) {
         if (feature->table->ids[places[i]] == feature->padding_id) {
-            feature->padding_place = places[i];
-            feature->has_padding = true;
+            feature->bags.frozen_place = places[i];
+            feature->bags.has_padding = true;
         }
     }
 }
@@ -97,7 +97,7 @@ static pskv_status fill_table(pskv_lookup *lookup, pskv_lookup_table *table,
 {
     pskv_id_set_reset(set, table->count);
     for (pskv_lookup_feature *each = table->features; each; each = each->next)
-        each->has_padding = number_ids(&lists[each - lookup->features], set, each->places);
+        each->bags.has_padding = number_ids(&lists[each - lookup->features], set, each->bags.places);
     bool is_within = deal(table, set, place_of);
     for (pskv_lookup_feature *each = table->features; each; each = each->next) {
         if (!is_within && pskv_id_list_check(&lists[each - lookup->features], error) != PSKV_OK)
@@ -120,12 +120,10 @@ static pskv_status list_tables(pskv_lookup *lookup, const pskv_id_list *lists, p
         table->spec = list->spec;
         table->creates |= list->creates;
         table->count += (uint32_t)list->count;
-        lookup->features[i] = (pskv_lookup_feature){table,
-                                                    .count = (uint32_t)list->count,
-                                                    .padding = list->padding,
-                                                    .padding_id = list->padding_id,
-                                                    .padding_place = PSKV_NO_PLACE,
-                                                    .num_bags = (uint32_t)list->count};
+        lookup->features[i] = (pskv_lookup_feature){
+            table, .padding = list->padding, .padding_id = list->padding_id,
+            .bags = {(uint32_t)list->count, .frozen_place = PSKV_NO_PLACE,
+                     .num_bags = (uint32_t)list->count}};
     }
     for (pskv_lookup_feature *each = lookup->features + lookup->num_features;
          each-- > lookup->features;) {
@@ -154,8 +152,8 @@ static pskv_status fill_tables(pskv_lookup *lookup, const pskv_id_list *lists, p
     uint64_t *ids = (uint64_t *)lookup->numbers->data;
     uint32_t *place_of = (uint32_t *)(ids + num_ids) + 1, *next = place_of + most_ids;
     place_of[-1] = PSKV_NO_PLACE;
-    for (size_t i = 0; i < lookup->num_features; next += lookup->features[i++].count)
-        lookup->features[i].places = next;
+    for (size_t i = 0; i < lookup->num_features; next += lookup->features[i++].bags.count)
+        lookup->features[i].bags.places = next;
     pskv_status status = PSKV_OK;
     for (size_t i = 0; i < lookup->num_tables && status == PSKV_OK; i++) {
         pskv_lookup_table *table = &lookup->tables[i];
@@ -193,14 +191,14 @@ pskv_lookup *pskv_lookup_ref(pskv_lookup *lookup)
     return lookup;
 }
 
-void pskv_lookup_forget_bags(pskv_lookup_feature *feature)
+void pskv_lookup_forget_bags(pskv_bag_list *bags)
 {
-    free(feature->starts);
-    free(feature->weights);
-    free(feature->winners);
-    feature->starts = feature->weights = feature->winners = NULL;
-    feature->pooling = PSKV_POOL_NONE;
-    feature->num_bags = feature->count;
+    free(bags->starts);
+    free(bags->weights);
+    free(bags->winners);
+    bags->starts = bags->weights = bags->winners = NULL;
+    bags->pooling = PSKV_POOL_NONE;
+    bags->num_bags = bags->count;
 }
 
 void pskv_lookup_free(pskv_lookup *lookup)
@@ -208,7 +206,7 @@ void pskv_lookup_free(pskv_lookup *lookup)
     if (!lookup || --lookup->references > 0)
         return;
     for (size_t i = 0; i < lookup->num_features; i++)
-        pskv_lookup_forget_bags(&lookup->features[i]);
+        pskv_lookup_forget_bags(&lookup->features[i].bags);
     pskv_buffer_unref(lookup->numbers);
     pskv_buffer_unref(lookup->rows);
     free(lookup->tables);
@@ -249,8 +247,8 @@ uint32_t pskv_lookup_dim(const pskv_lookup *lookup, uint64_t feature, pskv_dtype
 static bool has_ids(const pskv_lookup_feature *feature, const uint64_t *ids)
 {
     const uint64_t *own = feature->table->ids;
-    for (size_t i = 0; i < feature->count; i++) {
-        uint32_t place = feature->places[i];
+    for (size_t i = 0; i < feature->bags.count; i++) {
+        uint32_t place = feature->bags.places[i];
         if (ids[i] != (place == PSKV_NO_PLACE ? feature->padding_id : own[place]))
             return false;
     }
@@ -265,7 +263,7 @@ int pskv_lookup_matches(const pskv_lookup *lookup, const pskv_feature *features,
     for (size_t i = 0; i < num_features; i++) {
         const pskv_lookup_feature *own = &lookup->features[i];
         const pskv_feature *given = &features[i];
-        if (given->count != own->count || given->padding != own->padding ||
+        if (given->count != own->bags.count || given->padding != own->padding ||
             (given->padding && given->padding_id != own->padding_id) || !given->key ||
             strcmp(given->key, own->table->spec->name) != 0 || (given->count > 0 && !given->ids) ||
             !has_ids(own, given->ids))

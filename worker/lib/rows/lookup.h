@@ -7,8 +7,6 @@
 #include "common/net/shm/pool.h"
 #include "common/tensor/kernels.h"
 
-#define PSKV_NO_PLACE UINT32_MAX
-
 /* What lookups borrow from their store. */
 typedef struct pskv_row_context {
     const pskv_kernels *kernels;
@@ -30,19 +28,9 @@ typedef struct pskv_id_list {
 typedef struct pskv_lookup_feature {
     struct pskv_lookup_table *table;
     struct pskv_lookup_feature *next; /* of that table */
-    uint32_t count;
-    uint32_t *places; /* of each id; PSKV_NO_PLACE for padding that is skipped */
     pskv_padding padding;
     uint64_t padding_id;
-    uint32_t padding_place; /* which gets no gradient; PSKV_NO_PLACE unless it is frozen */
-    bool has_padding;       /* among its ids */
-
-    /* As it was last pooled. Each array is NULL if it is not needed. */
-    pskv_pooling pooling;
-    uint32_t num_bags;
-    uint32_t *starts; /* of each bag, and then the end; NULL if they are equally long */
-    void *weights;
-    uint32_t *winners; /* of each element of a maximum: the number of the id that gave it */
+    pskv_bag_list bags; /* as it was last pooled */
 } pskv_lookup_feature;
 
 typedef struct pskv_lookup_table {
@@ -76,10 +64,5 @@ pskv_status pskv_lookup_new(const pskv_row_context *context, const pskv_id_list 
 pskv_lookup *pskv_lookup_ref(pskv_lookup *lookup);
 /* Gives it room for its rows, unless it has that. False when memory is refused. */
 bool pskv_lookup_make_room(pskv_lookup *lookup);
-/* Frees what pooling has left in the feature. */
-void pskv_lookup_forget_bags(pskv_lookup_feature *feature);
-
-static inline uint32_t pskv_bag_start(const pskv_lookup_feature *feature, uint32_t bag)
-{
-    return feature->starts ? feature->starts[bag] : bag * (feature->count / feature->num_bags);
-}
+/* Frees what pooling has left in them. */
+void pskv_lookup_forget_bags(pskv_bag_list *bags);

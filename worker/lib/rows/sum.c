@@ -1,10 +1,10 @@
 /* What is done with gradients once they are made: scaling and summing them for a push. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/memory.h"
 #include "worker/lib/rows/gradient.h"
-#include "worker/lib/rows/terms.h"
 
 uint64_t pskv_gradient_bytes(const pskv_gradient *gradient)
 {
@@ -26,6 +26,25 @@ void pskv_gradient_free(pskv_gradient *gradient)
     free(gradient);
 }
 
+/* Returns the largest magnitude. */
+static double scale_chunk(const pskv_gradient *gradient, uint32_t chunk, double scale)
+{
+    const pskv_key_spec *spec = gradient->spec;
+    pskv_chunk_records records = gradient->chunks[chunk];
+    pskv_row_term terms[PSKV_ROWS_AT_ONCE];
+    double largest = 0;
+    for (size_t done = 0, count; done < records.count; done += count) {
+        count = PSKV_MIN(records.count - done, PSKV_ROWS_AT_ONCE);
+        for (size_t i = 0; i < count; i++) {
+            uint8_t *row = records.data + (done + i) * pskv_key_record_bytes(spec) + sizeof(uint64_t);
+            terms[i] = (pskv_row_term){row, row, .weight = scale};
+        }
+        largest = fmax(largest, pskv_kernels_add_rows(gradient->context.kernels, spec->dtype, terms,
+                                                      count, spec->count));
+    }
+    return largest;
+}
+
 /* Takes over the records of the item's gradient, and scales them where they are. */
 static pskv_gradient *take_scaled(const pskv_gradient_item *item)
 {
@@ -35,17 +54,9 @@ static pskv_gradient *take_scaled(const pskv_gradient_item *item)
     item->gradient->buffer = NULL;
     if (item->scale == 1)
         return taken;
-    pskv_term_list list;
-    pskv_term_list_start(&list, taken->context.kernels, spec);
-    for (const pskv_chunk_records *chunk = taken->chunks; chunk < taken->chunks + spec->num_chunks;
-         chunk++) {
-        for (size_t i = 0; i < chunk->count; i++) {
-            uint8_t *row = chunk->data + i * pskv_key_record_bytes(spec) + sizeof(uint64_t);
-            pskv_term_list_add(&list, (pskv_row_term){row, row, .weight = item->scale});
-        }
-    }
-    pskv_term_list_flush(&list);
-    taken->largest = list.largest;
+    taken->largest = 0;
+    for (uint32_t chunk = 0; chunk < spec->num_chunks; chunk++)
+        taken->largest = fmax(taken->largest, scale_chunk(taken, chunk, item->scale));
     return taken;
 }
 
@@ -56,14 +67,14 @@ static pskv_status add_up(const pskv_gradient_item *items, size_t count, const p
     const pskv_key_spec *spec = any->spec;
     size_t record_bytes = pskv_key_record_bytes(spec), most = count * spec->num_chunks, used = 0;
     pskv_id_list *lists = pskv_memory_new(most, sizeof *lists);
-    pskv_gradient_source *sources = pskv_memory_new(most, sizeof *sources);
+    pskv_bag_source *sources = pskv_memory_new(most, sizeof *sources);
     pskv_gradient **made = pskv_memory_new(most, sizeof(pskv_gradient *));
     for (const pskv_gradient_item *item = items; item < items + count; item++) {
         for (uint32_t chunk = 0; item->gradient && chunk < spec->num_chunks; chunk++, used++) {
             pskv_chunk_records own = item->gradient->chunks[chunk];
             lists[used] = (pskv_id_list){spec, 0, own.data, record_bytes, .count = own.count};
             sources[used] =
-                (pskv_gradient_source){own.data + sizeof(uint64_t), record_bytes, item->scale};
+                (pskv_bag_source){own.data + sizeof(uint64_t), record_bytes, item->scale};
         }
     }
     pskv_lookup *lookup = NULL;
