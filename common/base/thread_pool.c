@@ -12,13 +12,14 @@ typedef struct runner {
     pthread_t thread;
     pthread_cond_t has_work;
     pskv_work_list waiting;
+    bool is_idle; /* and nobody has woken it */
 } runner;
 
 struct pskv_thread_pool {
     void (*wake)(void *context);
     void *context;
     atomic_bool has_done; /* spares an idle caller the lock */
-    pthread_mutex_t lock; /* guards the lists, and `stopping` */
+    pthread_mutex_t lock; /* guards the lists, `is_idle` and `stopping` */
     pskv_work_list done;
     pthread_cond_t finished;
     bool stopping;
@@ -34,13 +35,28 @@ static pskv_work *pop(pskv_work_list *list)
     return work;
 }
 
+static runner *after(const runner *self, size_t distance)
+{
+    pskv_thread_pool *pool = self->pool;
+    return &pool->runners[((size_t)(self - pool->runners) + distance) % pool->num_threads];
+}
+
+static pskv_work *take(const runner *self)
+{
+    pskv_work *work = NULL;
+    for (size_t i = 0; !work && i < self->pool->num_threads; i++)
+        work = pop(&after(self, i)->waiting);
+    return work;
+}
+
 static void *run(void *argument)
 {
     runner *self = argument;
     pskv_thread_pool *pool = self->pool;
     pthread_mutex_lock(&pool->lock);
     while (!pool->stopping) {
-        pskv_work *work = pop(&self->waiting);
+        pskv_work *work = take(self);
+        self->is_idle = !work;
         if (!work) {
             pthread_cond_wait(&self->has_work, &pool->lock);
             continue;
@@ -71,16 +87,19 @@ pskv_status pskv_thread_pool_create(const char *name, size_t num_threads,
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->finished, NULL);
     STAILQ_INIT(&made->done);
+    pthread_mutex_lock(&made->lock);
     for (; made->num_threads < num_threads; made->num_threads++) {
         runner *each = &made->runners[made->num_threads];
         each->pool = made;
         pthread_cond_init(&each->has_work, NULL);
         STAILQ_INIT(&each->waiting);
         if (pskv_thread_start(name, run, each, &each->thread, error) != PSKV_OK) {
+            pthread_mutex_unlock(&made->lock);
             pskv_thread_pool_destroy(made);
             return PSKV_ERR_SYSTEM;
         }
     }
+    pthread_mutex_unlock(&made->lock);
     *pool = made;
     return PSKV_OK;
 }
@@ -107,8 +126,14 @@ void pskv_thread_pool_submit(pskv_thread_pool *pool, size_t thread, pskv_work *w
     runner *own = &pool->runners[thread % pool->num_threads];
     pthread_mutex_lock(&pool->lock);
     STAILQ_INSERT_TAIL(&own->waiting, work, link);
+    runner *idle = NULL;
+    for (size_t i = 0; !idle && i < pool->num_threads; i++)
+        idle = after(own, i)->is_idle ? after(own, i) : NULL;
+    if (idle)
+        idle->is_idle = false;
     pthread_mutex_unlock(&pool->lock);
-    pthread_cond_signal(&own->has_work);
+    if (idle)
+        pthread_cond_signal(&idle->has_work);
 }
 
 pskv_work *pskv_thread_pool_collect(pskv_thread_pool *pool)

@@ -1,4 +1,5 @@
-/* Threads that each run the work given to them, in order. One thread at a time calls the pool. */
+/* Threads that run the work given to them, and then that which waits for another.
+ * One thread at a time calls the pool. */
 #pragma once
 
 #include <stddef.h>
