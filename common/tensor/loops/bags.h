@@ -42,7 +42,7 @@ SPECIALISED uint32_t count_read(const pskv_bag_list *bags, uint32_t start, uint3
     }
 
 SPECIALISED void add_bags(const pskv_bag_list *given, const element *rows, element *out,
-                          size_t stride, size_t dim, bool is_plain)
+                          size_t stride, bool is_plain, size_t dim)
 {
     const pskv_bag_list bags = *given;
     const element *weights = bags.weights;
@@ -90,13 +90,13 @@ static void pool(const pskv_bag_list *bags, const void *rows, void *out, size_t 
     if (bags->pooling == PSKV_POOL_MAX)
         take_largest(bags, rows, out, stride, dim);
     else if (bags->has_padding || bags->weights)
-        add_bags(bags, rows, out, stride, dim, false);
+        add_bags(bags, rows, out, stride, false, dim);
     else
-        add_bags(bags, rows, out, stride, dim, true);
+        BY_DIM(add_bags, bags, rows, out, stride, true);
 }
 
 SPECIALISED double scatter_bags(const pskv_bag_list *given, const pskv_bag_sums *sums,
-                                const pskv_bag_source *source, size_t dim, bool is_plain)
+                                const pskv_bag_source *source, bool is_plain, size_t dim)
 {
     const pskv_bag_list bags = *given;
     const element *weights = bags.weights;
@@ -136,8 +136,8 @@ static double scatter(const pskv_bag_list *bags, const pskv_bag_sums *sums,
                       const pskv_bag_source *source, size_t dim)
 {
     return bags->has_padding || bags->weights || bags->winners
-               ? scatter_bags(bags, sums, source, dim, false)
-               : scatter_bags(bags, sums, source, dim, true);
+               ? scatter_bags(bags, sums, source, false, dim)
+               : BY_DIM(scatter_bags, bags, sums, source, true);
 }
 
 #define DOT_LANES 8 /* in every instruction set, so that all give the same bits */

@@ -15,6 +15,14 @@
 #define CHOOSE(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
 #define SQUARED_ROWS 4
 
+/* Calls `loop` with `dim` as its last argument. The usual short rows get a copy of it in which that
+ * is a constant, since there the loops over a row cost more than their bodies. */
+#define BY_DIM(loop, ...)                                                                          \
+    (dim == 16   ? loop(__VA_ARGS__, 16)                                                           \
+     : dim == 32 ? loop(__VA_ARGS__, 32)                                                           \
+     : dim == 64 ? loop(__VA_ARGS__, 64)                                                           \
+                 : loop(__VA_ARGS__, dim))
+
 static inline truth bits_of(real x)
 {
     truth bits;
@@ -69,17 +77,22 @@ SPECIALISED double largest_of(const row_peaks *given)
     return isnan(largest) ? INFINITY : largest;
 }
 
-static double add_rows(const pskv_row_term *terms, size_t count, size_t dim)
+SPECIALISED double add_each(const pskv_row_term *terms, size_t count, size_t dim)
 {
     row_peaks peaks = {0};
-    for (const pskv_row_term *term = terms, *ahead = terms; term < terms + count; term++) {
-        for (; ahead < terms + count && ahead < term + 2 * ROWS_AHEAD; ahead++) {
-            prefetch_row(ahead->row, dim);
-            prefetch_row(ahead->to, dim);
+    for (const pskv_row_term *term = terms; term < terms + count; term++) {
+        if (term + 2 * ROWS_AHEAD < terms + count) {
+            prefetch_row(term[2 * ROWS_AHEAD].row, dim);
+            prefetch_row(term[2 * ROWS_AHEAD].to, dim);
         }
         add_row(term->to, term->row, (real)term->weight, term->adds, dim, &peaks);
     }
     return largest_of(&peaks);
+}
+
+static double add_rows(const pskv_row_term *terms, size_t count, size_t dim)
+{
+    return BY_DIM(add_each, terms, count);
 }
 
 SPECIALISED void copy_row(element *to, const element *row, size_t dim)
@@ -93,13 +106,18 @@ SPECIALISED void copy_row(element *to, const element *row, size_t dim)
         memcpy(to + i, row + i, sizeof(real));
 }
 
-static void copy_rows(const pskv_row_term *terms, size_t count, size_t dim)
+SPECIALISED void copy_each(const pskv_row_term *terms, size_t count, size_t dim)
 {
-    for (size_t i = 0, ahead = 0; i < count; i++) {
-        for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++)
-            prefetch_row(terms[ahead].row, dim);
+    for (size_t i = 0; i < count; i++) {
+        if (i + ROWS_AHEAD < count)
+            prefetch_row(terms[i + ROWS_AHEAD].row, dim);
         copy_row(terms[i].to, terms[i].row, dim);
     }
+}
+
+static void copy_rows(const pskv_row_term *terms, size_t count, size_t dim)
+{
+    BY_DIM(copy_each, terms, count);
 }
 
 /* Each row's squares are added in order, which the bits of the release depend on. So the lanes are
@@ -117,44 +135,50 @@ SPECIALISED void sum_squares(const pskv_step_arrays *rows, size_t count, size_t 
     memcpy(sums, own, sizeof own);
 }
 
-/* One accumulator for the whole row: the mean of its gradient's squares. */
-SPECIALISED bool rowwise_adagrad(const pskv_step *step, const pskv_step_arrays *arrays,
-                                 double squares, size_t dim)
+/* One accumulator for the whole row: the mean of its gradient's squares. It leaves each row's rate
+ * in `rates`, or NaN for one that is left as it is. Returns whether any accumulator overflowed. */
+SPECIALISED bool accumulate_rows(const pskv_step *step, const pskv_step_arrays *rows, size_t count,
+                                 double *rates, size_t dim)
 {
-    const pskv_optimizer *o = &step->optimizer;
-    element *accumulator = arrays->slots[0];
-    real total = *accumulator + (real)(squares / (double)dim);
-    *accumulator = isfinite(total) ? total : 0;
-    double denominator = sqrt((double)total) + o->eps;
-    if (!isfinite(total) || denominator == 0)
-        return !isfinite(total);
-    pskv_step descent = {.rate = step->rate / denominator, .largest = step->largest};
-    if (!sgd(&descent, arrays, dim, false, false))
-        return false;
-    return mend(&(pskv_step){.largest = step->largest}, arrays, dim);
+    const double rate = step->rate, eps = step->optimizer.eps;
+    bool overflowed = false;
+    for (size_t i = 0; i < count; i += SQUARED_ROWS)
+        sum_squares(rows + i, count - i, dim, rates + i);
+    for (size_t i = 0; i < count; i++) {
+        element *accumulator = rows[i].slots[0];
+        real total = *accumulator + (real)(rates[i] / (double)dim);
+        *accumulator = isfinite(total) ? total : 0;
+        overflowed |= !isfinite(total);
+        double denominator = sqrt((double)total) + eps;
+        rates[i] = isfinite(total) && denominator != 0 ? rate / denominator : NAN;
+    }
+    return overflowed;
 }
 
-static bool step_rows(const pskv_step *given, const pskv_step_arrays *rows, size_t count,
-                      size_t dim)
+SPECIALISED bool rowwise_adagrad(const pskv_step *step, const pskv_step_arrays *rows, size_t count,
+                                 size_t dim)
 {
-    const pskv_step step = *given;
-    bool overflowed = false;
-    if (step.optimizer.rule != PSKV_RULE_ROWWISE_ADAGRAD)
-        return take_steps(given, rows, count, dim);
-    const double decay = step.optimizer.weight_decay;
+    const double decay = step->optimizer.weight_decay;
     for (size_t i = 0; decay != 0 && i < count; i++) {
         element *gradient = (element *)rows[i].gradient;
         combine(gradient, 1, gradient, decay, rows[i].weights, dim);
     }
-    double squares[SQUARED_ROWS];
-    for (size_t i = 0, ahead = 0; i < count; i++) {
-        for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++) {
-            prefetch_row(rows[ahead].weights, dim);
-            prefetch_row(rows[ahead].slots[0], 1);
-        }
-        if (i % SQUARED_ROWS == 0)
-            sum_squares(rows + i, count - i, dim, squares);
-        overflowed |= rowwise_adagrad(&step, &rows[i], squares[i % SQUARED_ROWS], dim);
+    double rates[PSKV_ROWS_AT_ONCE];
+    bool overflowed = accumulate_rows(step, rows, count, rates, dim);
+    const pskv_step plain = {.largest = step->largest};
+    for (size_t i = 0; i < count; i++) {
+        if (i + ROWS_AHEAD < count)
+            prefetch_row(rows[i + ROWS_AHEAD].weights, dim);
+        const pskv_step descent = {.rate = rates[i], .largest = plain.largest};
+        if (!isnan(rates[i]) && sgd(&descent, &rows[i], dim, false, false))
+            overflowed |= mend(&plain, &rows[i], dim);
     }
     return overflowed;
+}
+
+static bool step_rows(const pskv_step *step, const pskv_step_arrays *rows, size_t count, size_t dim)
+{
+    return step->optimizer.rule == PSKV_RULE_ROWWISE_ADAGRAD
+               ? BY_DIM(rowwise_adagrad, step, rows, count)
+               : take_steps(step, rows, count, dim);
 }
