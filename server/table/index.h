@@ -7,7 +7,6 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
-#include <string.h>
 
 #define PSKV_INDEX_SHARDS 64
 #define PSKV_BUCKET_SLOTS 8 /* a cache line */
@@ -62,7 +61,7 @@ static inline uint32_t pskv_index_next(pskv_index_cursor *cursor)
 static inline const pskv_index_slot *pskv_index_bucket(const pskv_index *index, uint64_t hash,
                                                        uint32_t later)
 {
-    static const pskv_index_slot empty[PSKV_BUCKET_SLOTS];
+    _Alignas(16) static const pskv_index_slot empty[PSKV_BUCKET_SLOTS];
     pskv_index_cursor cursor = pskv_index_search(index, hash);
     uint32_t at = cursor.at + later * PSKV_BUCKET_SLOTS;
     return at < cursor.shard->capacity ? &cursor.shard->slots[at] : empty;
@@ -71,16 +70,15 @@ static inline const pskv_index_slot *pskv_index_bucket(const pskv_index *index, 
 /* A guess at the hash's row, which takes no branch. It may be any number at all. */
 static inline uint32_t pskv_index_guess(const pskv_index_slot *bucket, uint64_t hash)
 {
-    typedef int32_t words __attribute__((vector_size(16)));
-    words slots[4];
-    _Static_assert(sizeof slots == PSKV_BUCKET_SLOTS * sizeof *bucket, "they are one bucket");
-    memcpy(slots, bucket, sizeof slots);
-    /* A slot's row is the high half of the same 64 bits as its tag. */
+    typedef int32_t words __attribute__((vector_size(16), may_alias));
     typedef uint64_t pairs __attribute__((vector_size(16)));
-#define ROWS_IN(two) ((pairs)((two) == (int32_t)hash) & (pairs)(two) >> 32)
+    const words *slots = (const words *)bucket;
+    _Static_assert(4 * sizeof *slots == PSKV_BUCKET_SLOTS * sizeof *bucket, "they are one bucket");
+    /* A slot's row is the high half of the same 64 bits as its tag. */
+#define ROWS_IN(two) ((pairs)((two) == (int32_t)hash) << 32 & (pairs)(two))
     pairs rows = ROWS_IN(slots[0]) | ROWS_IN(slots[1]) | ROWS_IN(slots[2]) | ROWS_IN(slots[3]);
 #undef ROWS_IN
-    return (uint32_t)(rows[0] | rows[1]) - 1;
+    return (uint32_t)((rows[0] | rows[1]) >> 32) - 1;
 }
 
 /* False when memory is refused. Adding a hash that was just removed needs no memory. */

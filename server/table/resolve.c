@@ -1,5 +1,7 @@
 #include "server/table/resolve.h"
 
+#include <string.h>
+
 #include "common/base/random.h"
 #include "common/tensor/kernels.h"
 #include "server/table/blocks.h"

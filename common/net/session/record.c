@@ -18,12 +18,17 @@ typedef enum payload_mode {
     LENT   /* in the sender's region */
 } payload_mode;
 
+enum {
+    HAS_ROOM = 1,
+    SHARES_HEADER = 2
+};
+
 static void write_prefix(const pskv_net_record *record, uint8_t *to)
 {
     to[0] = record->type;
     to[1] = record->payload_mode;
     to[2] = record->renews;
-    to[3] = record->has_room;
+    to[3] = (record->has_room ? HAS_ROOM : 0) | (record->shares_header ? SHARES_HEADER : 0);
     pskv_put_u32(to + 4, record->header_bytes);
     pskv_put_u32(to + 8, record->payload_bytes);
     pskv_put_u32(to + 12, record->block);
@@ -34,7 +39,8 @@ static pskv_net_record read_prefix(const uint8_t *from)
     return (pskv_net_record){.type = from[0],
                              .payload_mode = from[1],
                              .renews = from[2],
-                             .has_room = from[3],
+                             .has_room = from[3] & HAS_ROOM,
+                             .shares_header = from[3] & SHARES_HEADER,
                              .header_bytes = pskv_get_u32(from + 4),
                              .payload_bytes = pskv_get_u32(from + 8),
                              .block = pskv_get_u32(from + 12)};
@@ -122,6 +128,18 @@ static void share(pskv_session *session, const pskv_message *message, pskv_net_r
     session->transport->counters.shared_bytes += message->payload_bytes;
 }
 
+/* The ids that a worker pulls make a header large. */
+static void share_header(pskv_session *session, pskv_slice header, pskv_net_record *record)
+{
+    uint8_t *run = pskv_arena_claim(session->arena, header.size, &record->shared_header.block);
+    if (!run)
+        return;
+    memcpy(run, header.data, header.size);
+    record->shares_header = true;
+    record->shared_header.size = (uint32_t)header.size;
+    record->header_bytes = sizeof record->shared_header;
+}
+
 pskv_net_record pskv_record_plan(pskv_session *session, pskv_frame_type type,
                                  const pskv_message *message)
 {
@@ -136,6 +154,8 @@ pskv_net_record pskv_record_plan(pskv_session *session, pskv_frame_type type,
                               .payload_bytes = (uint32_t)size};
     if (session->arena && type == PSKV_FRAME_DATA && size >= MIN_SHARED_BYTES)
         share(session, message, &record);
+    if (session->arena && type == PSKV_FRAME_DATA && message->header.size >= MIN_SHARED_BYTES)
+        share_header(session, message->header, &record);
     if (message->room && session->lends) {
         record.room.size = message->room->size;
         record.has_room = pskv_region_lend(session->transport->config.region, message->room->data,
@@ -191,7 +211,11 @@ bool pskv_record_seal(const pskv_net_record *record, pskv_transport *transport, 
     pskv_seal *payload_seal = record->seals_payload ? seal : NULL;
     write_prefix(record, first);
     pskv_seal_begin(seal, first, PREFIX_BYTES);
-    pskv_seal_pass(seal, first + PREFIX_BYTES, message->header.data, message->header.size);
+    if (record->shares_header)
+        pskv_seal_pass(seal, first + PREFIX_BYTES, (const uint8_t *)&record->shared_header,
+                       sizeof record->shared_header);
+    else
+        pskv_seal_pass(seal, first + PREFIX_BYTES, message->header.data, message->header.size);
     if (record->has_room)
         pskv_seal_pass(seal, joined - sizeof record->room, (const uint8_t *)&record->room,
                        sizeof record->room);
@@ -235,7 +259,11 @@ static bool fits(const pskv_session *session, const pskv_net_record *record, zmq
         record->payload_bytes > PSKV_MAX_PAYLOAD_BYTES ||
         zmq_msg_size(&frames[0]) != tag_offset(record) + pskv_seal_tag_bytes(&session->receiving))
         return false;
-    if (record->has_room > (session->loans && record->header_bytes >= sizeof record->room))
+    size_t room_bytes = record->has_room * sizeof record->room;
+    if (((const uint8_t *)zmq_msg_data(&frames[0]))[3] > (HAS_ROOM | SHARES_HEADER) ||
+        (record->has_room && (!session->loans || record->header_bytes < room_bytes)) ||
+        (record->shares_header &&
+         (!session->arena || record->header_bytes != sizeof record->shared_header + room_bytes)))
         return false;
     if (record->payload_mode == SEPARATE)
         return count == 2 && zmq_msg_size(&frames[1]) == record->payload_bytes;
@@ -305,27 +333,44 @@ static pskv_buffer *find_payload(pskv_session *session, const pskv_net_record *r
     return run;
 }
 
+/* The message's header, with a reference for the caller, or with no owner if there is none. One in
+ * shared memory is copied, so that it cannot change once it has been checked. */
+static pskv_slice find_header(const pskv_session *session, pskv_net_record *record)
+{
+    pskv_buffer *copy = record->copy;
+    pskv_slice header = {copy, copy->data + copy->size - record->header_bytes,
+                         record->header_bytes - record->has_room * sizeof record->room};
+    if (record->has_room)
+        memcpy(&record->room, header.data + header.size, sizeof record->room);
+    if (!record->shares_header)
+        return pskv_slice_ref(header);
+    memcpy(&record->shared_header, header.data, sizeof record->shared_header);
+    uint32_t block = record->shared_header.block, size = record->shared_header.size;
+    pskv_buffer *run = size <= PSKV_MAX_HEADER_BYTES
+                           ? pskv_arena_receive(session->arena, block, 0, size, false)
+                           : NULL;
+    copy = run ? pskv_buffer_copy(run->data, size) : NULL;
+    pskv_buffer_unref(run);
+    return copy ? pskv_slice_of(copy) : (pskv_slice){0};
+}
+
 pskv_status pskv_record_finish(pskv_net_record *record, pskv_session *session, zmq_msg_t *frames,
                                pskv_message **message, pskv_error *error)
 {
-    pskv_buffer *payload = record->genuine ? find_payload(session, record, frames) : NULL;
-    pskv_buffer *copy = record->copy;
+    pskv_slice header = record->genuine ? find_header(session, record) : (pskv_slice){0};
+    pskv_buffer *payload = header.owner ? find_payload(session, record, frames) : NULL;
+    pskv_buffer_unref(record->copy);
     record->copy = NULL;
     if (!payload) {
-        pskv_buffer_unref(copy);
+        pskv_slice_drop(&header);
         return pskv_fail(error, PSKV_ERR_DATA, "%s",
                          record->genuine ? "a frame points at shared memory that it does not hold"
                                          : "a frame was changed or replayed on its way");
     }
-    pskv_slice header = {copy, copy->data + copy->size - record->header_bytes,
-                         record->header_bytes};
-    header.size -= record->has_room * sizeof record->room;
     *message = pskv_message_new(session->peer, header, 1);
-    if (record->has_room) { /* if that cannot be mapped, the answers go as they otherwise would */
-        memcpy(&record->room, header.data + header.size, sizeof record->room);
+    if (record->has_room) /* if that cannot be mapped, the answers go as they otherwise would */
         (*message)->room = pskv_loans_take(
             session->loans, &(pskv_loan){.offset = record->room.offset}, record->room.size);
-    }
     pskv_message_add(*message, (pskv_slice){payload, payload->data, record->payload_bytes});
     return PSKV_OK;
 }

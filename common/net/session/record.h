@@ -16,12 +16,16 @@ typedef struct pskv_net_record {
     /* The prefix. */
     uint8_t type, payload_mode;
     uint8_t renews; /* this is the last record under its key */
-    uint8_t has_room; /* then the header ends with `room` */
+    bool has_room;      /* then the header ends with `room` */
+    bool shares_header; /* then `shared_header` stands for the message's */
     uint32_t header_bytes, payload_bytes, block;
 
     bool seals_payload;
     pskv_loan place;   /* the sender's, for a payload that is lent or in a reply buffer */
     pskv_room_place room;
+    struct {
+        uint32_t block, size;
+    } shared_header;
     pskv_buffer *copy; /* the receiver's, of the first frame: owned from parse until finish */
     bool genuine;      /* the receiver has found its tag right */
 } pskv_net_record;

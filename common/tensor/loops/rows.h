@@ -135,43 +135,48 @@ SPECIALISED void sum_squares(const pskv_step_arrays *rows, size_t count, size_t 
     memcpy(sums, own, sizeof own);
 }
 
-/* One accumulator for the whole row: the mean of its gradient's squares. It leaves each row's rate
- * in `rates`, or NaN for one that is left as it is. Returns whether any accumulator overflowed. */
-SPECIALISED bool accumulate_rows(const pskv_step *step, const pskv_step_arrays *rows, size_t count,
-                                 double *rates, size_t dim)
+/* A row whose step is too small to take any weight past the largest needs no check for that. */
+SPECIALISED bool descend(const pskv_step *plain, const pskv_step_arrays *row, double rate,
+                         double squares, size_t dim)
 {
-    const double rate = step->rate, eps = step->optimizer.eps;
-    bool overflowed = false;
-    for (size_t i = 0; i < count; i += SQUARED_ROWS)
-        sum_squares(rows + i, count - i, dim, rates + i);
-    for (size_t i = 0; i < count; i++) {
-        element *accumulator = rows[i].slots[0];
-        real total = *accumulator + (real)(rates[i] / (double)dim);
-        *accumulator = isfinite(total) ? total : 0;
-        overflowed |= !isfinite(total);
-        double denominator = sqrt((double)total) + eps;
-        rates[i] = isfinite(total) && denominator != 0 ? rate / denominator : NAN;
+    if (rate * (1 + squares) < plain->largest * 0x1p-60) {
+        add_row(row->new_weights, row->gradient, -(real)rate, true, dim, &(row_peaks){0});
+        return false;
     }
-    return overflowed;
+    return take_steps(&(pskv_step){plain->optimizer, rate, .largest = plain->largest}, row, 1, dim);
 }
 
+/* One accumulator for the whole row: the mean of its gradient's squares. */
 SPECIALISED bool rowwise_adagrad(const pskv_step *step, const pskv_step_arrays *rows, size_t count,
                                  size_t dim)
 {
-    const double decay = step->optimizer.weight_decay;
+    const double rate = step->rate, eps = step->optimizer.eps, decay = step->optimizer.weight_decay;
+    const pskv_step plain = {.optimizer.rule = PSKV_RULE_SGD, .largest = step->largest};
+    double squares[PSKV_ROWS_AT_ONCE], roots[PSKV_ROWS_AT_ONCE], rates[PSKV_ROWS_AT_ONCE];
     for (size_t i = 0; decay != 0 && i < count; i++) {
         element *gradient = (element *)rows[i].gradient;
         combine(gradient, 1, gradient, decay, rows[i].weights, dim);
     }
-    double rates[PSKV_ROWS_AT_ONCE];
-    bool overflowed = accumulate_rows(step, rows, count, rates, dim);
-    const pskv_step plain = {.largest = step->largest};
+    for (size_t i = 0; i < count; i += SQUARED_ROWS)
+        sum_squares(rows + i, count - i, dim, squares + i);
+    for (size_t i = 0; i < count; i++) {
+        element *accumulator = rows[i].slots[0];
+        real total = *accumulator + (real)(squares[i] / (double)dim);
+        *accumulator = isfinite(total) ? total : 0;
+        roots[i] = total;
+    }
+    for (size_t i = 0; i < count; i++) {
+        roots[i] = sqrt(roots[i]);
+        rates[i] = rate / (roots[i] + eps);
+    }
+    bool overflowed = false;
     for (size_t i = 0; i < count; i++) {
         if (i + ROWS_AHEAD < count)
             prefetch_row(rows[i + ROWS_AHEAD].weights, dim);
-        const pskv_step descent = {.rate = rates[i], .largest = plain.largest};
-        if (!isnan(rates[i]) && sgd(&descent, &rows[i], dim, false, false))
-            overflowed |= mend(&plain, &rows[i], dim);
+        if (!isfinite(roots[i]))
+            overflowed = true;
+        else if (roots[i] + eps != 0)
+            overflowed |= descend(&plain, &rows[i], rates[i], squares[i], dim);
     }
     return overflowed;
 }

@@ -137,7 +137,7 @@ pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source 
         most_places = PSKV_MAX(most_places, table->count);
     }
     pskv_gradient **made = pskv_memory_new(lookup->num_features, sizeof(pskv_gradient *));
-    scattering self = {lookup, sources};
+    scattering self = {lookup, sources, NULL};
     self.rows_of = (uint8_t **)malloc(most_places * sizeof(uint8_t *) + num_places + 1);
     uint8_t *first = self.rows_of ? (uint8_t *)(self.rows_of + most_places) : NULL, *states = first;
     for (table = lookup->tables; first && table < end; states += table++->count)

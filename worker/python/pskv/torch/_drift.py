@@ -16,6 +16,7 @@ from torch import Tensor, distributed, nn, optim
 
 from .._errors import ArgumentError, MismatchError
 from ._staging import as_real
+from ._state import all_modules
 
 # Each step looks at this many parameters, in turn, and at this many elements of each.
 _PARAMETERS, _ELEMENTS = 8, 1024
@@ -89,8 +90,9 @@ def check_batch_norms(model: nn.Module, num_workers: int) -> None:
     has_world = distributed.is_available() and distributed.is_initialized()
     if num_workers <= (distributed.get_world_size() if has_world else 1):
         return
-    for name, module in model.named_modules():
+    for module in all_modules(model):
         if isinstance(module, nn.SyncBatchNorm) and module.training and not module.process_group:
+            name = next(name for name, each in model.named_modules() if each is module)
             raise ArgumentError(
                 f'SyncBatchNorm "{name}" would see only this worker\'s batch: use a plain '
                 "BatchNorm, or first call torch.distributed.init_process_group with all "

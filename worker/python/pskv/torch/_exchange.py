@@ -35,7 +35,7 @@ from ._outbox import Outbox
 from ._peers import Peers
 from ._rules import server_rule
 from ._staging import copy_back
-from ._state import named_parameters
+from ._state import all_modules, named_parameters
 from ._table import Table, push_tables, table_of
 from ._used_parameters import NONFINITE, NUM_FLAGS, USED, Flags, Tally, UsedParameters
 from ._wrapper import Closure
@@ -251,7 +251,8 @@ class Exchange(ABC):
             for slot, table in self.table_slots() if now.weight > 0 else ():
                 if slot in now.seen or table.has_gradient():
                     now.flags[slot.index, USED] = 1
-                    now.flags[slot.index, NONFINITE] = not table.is_finite()
+                    if not table.is_finite():
+                        now.flags[slot.index, NONFINITE] = 1
         if self._used:
             stepped = [(s.name, s.parameter) for s in self.dense_slots() if s.group is not None]
             self._used.start(now.flags, now.weight, Sample(self._optimizer, stepped, self.passes))
@@ -292,7 +293,8 @@ class Exchange(ABC):
         return regardless or tally.flags[slot.index][USED] > 0
 
     def _share_buffers(self, tally: Tally) -> None:
-        buffers = self._model.buffers() if self._broadcast_buffers else ()
+        modules = all_modules(self._model) if self._broadcast_buffers else ()
+        buffers = self._model.buffers() if any([each._buffers for each in modules]) else ()
         dense = [each for each in buffers if each.layout == torch.strided and each.numel() > 0]
         if dense:
             source = min(tally.weights, key=lambda rank: (tally.weights[rank] == 0, rank))

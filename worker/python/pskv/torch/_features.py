@@ -62,7 +62,7 @@ def check_integers(key: str, tensor: object, what: str) -> None:
 def words(integers: Tensor) -> Array:
     """A contiguous array of 64-bit integers, which is the tensor's own memory where it can be."""
     array = integers.numpy() if integers.is_cpu else integers.cpu().numpy()
-    if array.itemsize == 8 and array.flags.c_contiguous and array.flags.aligned:
+    if array.itemsize == 8 and array.flags.carray:
         return array
     return np.array(array, np.int64 if array.itemsize < 8 else None, order="C")
 

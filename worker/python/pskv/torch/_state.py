@@ -163,6 +163,17 @@ def with_plain_names(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return {plain_name(name): each for name, each in entries}
 
 
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """model.modules() in another order, and quick enough for every step."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def named_parameters(model: nn.Module, optimizer: optim.Optimizer) -> dict[str, Tensor]:
     """The model's parameters in order, a tied one once; then those that only the optimizer has."""
     named: dict[str, Tensor] = with_plain_names(model.named_parameters())

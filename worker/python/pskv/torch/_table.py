@@ -15,6 +15,7 @@ from .._errors import ArgumentError
 from .._keys import RuleKeeper
 from .._optimizers import Add, Optimizer
 from .._store import Store
+from .._tensors import Array
 from .._ticket import Ticket
 from ._anchor import Anchor, get_grad, set_grad
 from ._guarded_grad import Probe, guard_grad, unguarded
@@ -66,6 +67,7 @@ class Table:
         self.trainer: Trainer | None = None
         self.update_is_due = False
         self._probe: Tensor | None = None
+        self._probe_value: Tensor | Array  # its memory, which NumPy reads and writes faster
         self._optimizer: weakref.ref[optim.Optimizer] | None = None  # the last to be wrapped
         self._keeper = RuleKeeper(kv, _HOW_TO_SET_THE_RULE, allows_writes=True)
         self._keeper.keep(self.key)
@@ -122,12 +124,17 @@ class Table:
     def set_probe(self, value: float) -> None:
         anchor, probe = self.anchor, self._probe
         if probe is None or probe.dtype != anchor.dtype or probe.device != anchor.device:
-            probe = self._probe = guard_grad(torch.empty_like(anchor), Probe)
-        set_grad(anchor, probe.fill_(value))
+            plain = torch.empty_like(anchor)
+            probe = self._probe = guard_grad(plain, Probe)
+            self._probe_value = plain.numpy() if plain.is_cpu and plain.itemsize >= 4 else plain
+        self._probe_value[0, 0] = value
+        set_grad(anchor, probe)
 
     def _factor(self) -> float:
         probe = get_grad(self.anchor)
-        return 0.0 if probe is None else probe.item()
+        if probe is None:
+            return 0.0
+        return (self._probe_value if probe is self._probe else probe).item()
 
     def _drop_if_zeroed(self) -> None:
         if (self._unweighted or self._weighted) and self._factor() == 0:
