@@ -14,6 +14,8 @@
 #define ALIGN_ELEMENTS 32
 #define FEWEST_EVICTING_ROWS 1024
 #define EVICTING_CHUNKS_PER_SERVER 4
+/* Each chunk of a table takes a piece of every push, so one that cannot grow large has few. */
+#define TABLE_CHUNK_BYTES ((uint64_t)8 << 20)
 /* A message costs as much as a few hundred KiB do, so chunks are large. But a worker has at least
  * one on its way to each server, and must have memory for them all. */
 #define LARGEST_CHUNK_BYTES ((uint64_t)1 << 20)
@@ -76,8 +78,14 @@ static void count_burdens(const pskv_partition_map *map, range within, burden *b
     }
 }
 
-/* A partition of the server that is furthest below its share. Small keys fill one with a chunk's
- * worth before the next, so that those that were made together travel as one batch. */
+/* Small keys fill one partition with a chunk's worth before the next, so that those that were made
+ * together travel as one batch. Tables are dealt evenly, for the server's threads. */
+static uint64_t fullness(const pskv_holding *holding, const pskv_key_spec *spec)
+{
+    return spec->table ? holding->table_chunks : holding->placed_bytes / LARGEST_CHUNK_BYTES;
+}
+
+/* A partition of the server that is furthest below its share. */
 static uint32_t choose_first(const pskv_partition_map *map, range within, const burden *burdens,
                              const pskv_key_spec *spec)
 {
@@ -91,8 +99,7 @@ static uint32_t choose_first(const pskv_partition_map *map, range within, const 
         const burden *all = &burdens[holding->primary];
         double load = (double)(all->placed_bytes + bytes) / all->in_range;
         if (load < least ||
-            (load == least && holding->placed_bytes / LARGEST_CHUNK_BYTES <
-                                  map->holdings[best].placed_bytes / LARGEST_CHUNK_BYTES)) {
+            (load == least && fullness(holding, spec) < fullness(&map->holdings[best], spec))) {
             least = load;
             best = i;
         }
@@ -113,7 +120,7 @@ static void cut_dense(const pskv_registry *self, uint32_t period, pskv_key_spec 
         (uint32_t)PSKV_MIN(divide_up(PSKV_MAX(spec->count, 1), spec->chunk_elements), UINT32_MAX);
 }
 
-/* A table has a chunk in every partition, unless it evicts. */
+/* A table has a chunk in every partition, unless it is small or evicts. */
 static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, pskv_error *error)
 {
     uint64_t rows_that_fit = spec->max_bytes / pskv_key_row_cost(spec);
@@ -123,6 +130,11 @@ static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, psk
                                : 2 * LARGEST_CHUNK_BYTES;
     spec->chunk_elements = (uint32_t)PSKV_MAX(1, piece_bytes / pskv_key_record_bytes(spec));
     spec->num_chunks = self->partitions->num_partitions;
+    uint32_t num_servers = self->job->num_servers;
+    uint64_t rows_in_chunk = divide_up(TABLE_CHUNK_BYTES, pskv_key_row_cost(spec));
+    if (spec->max_bytes == 0 && spec->rows > 0 && spec->rows / spec->num_chunks < rows_in_chunk)
+        spec->num_chunks =
+            num_servers * (uint32_t)divide_up(spec->rows, rows_in_chunk * num_servers);
     if (spec->max_bytes == 0)
         return PSKV_OK;
     if (rows_that_fit == 0)
@@ -131,7 +143,6 @@ static pskv_status cut_table(const pskv_registry *self, pskv_key_spec *spec, psk
                          pskv_quote(spec->name).text, pskv_key_row_cost(spec));
     /* Each chunk evicts by itself, which is fair to hot rows only if it has many. A saved table
      * that is full fits only one that is cut as it was, so these numbers cannot change. */
-    uint32_t num_servers = self->job->num_servers;
     spec->num_chunks = PSKV_MIN(spec->num_chunks, num_servers * EVICTING_CHUNKS_PER_SERVER);
     if (rows_that_fit / spec->num_chunks < FEWEST_EVICTING_ROWS)
         spec->num_chunks =
@@ -270,9 +281,11 @@ static void add_dense(pskv_partition_map *map, const pskv_key_spec *spec, size_t
 void pskv_placement_reserve(pskv_registry *self, const pskv_registered_key *key)
 {
     const pskv_key_spec *spec = &key->spec;
-    for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
-        holding_of(self->partitions, spec, chunk)->placed_bytes +=
-            share_overhead_bytes(spec, chunk);
+    for (uint32_t chunk = 0; chunk < spec->spread; chunk++) {
+        pskv_holding *holding = holding_of(self->partitions, spec, chunk);
+        holding->placed_bytes += share_overhead_bytes(spec, chunk);
+        holding->table_chunks += spec->table;
+    }
     add_dense(self->partitions, spec, pskv_dtype_size(spec->dtype) + key->state_bytes);
 }
 

@@ -15,6 +15,7 @@ typedef struct pskv_holding {
     uint64_t shunned_us;
     uint64_t placed_bytes;
     uint64_t dense_bytes; /* of those, the values and state of dense keys */
+    uint32_t table_chunks;
 } pskv_holding;
 
 /* A server's memory, as the scheduler and the server have agreed it. */

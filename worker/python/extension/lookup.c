@@ -1,18 +1,13 @@
+/* Lookups for pskv.torch, which gives its tensors by their addresses and answers for their sizes. */
 #include "lookup.h"
 
 #include "store_type.h"
-
-/* The rows that a feature's table has, against which its arrays are checked. */
-typedef struct row_shape {
-    Py_ssize_t dim, element_bytes, num_ids, num_bags;
-} row_shape;
 
 typedef struct lookup_object {
     PyObject ob_base;
     pskv_py_store *store;
     pskv_lookup *lookup;
     Py_ssize_t count;
-    row_shape *shapes;
 } lookup_object;
 
 typedef struct gradient_object {
@@ -21,15 +16,6 @@ typedef struct gradient_object {
     pskv_gradient *gradient;
 } gradient_object;
 
-/* An entry of libpskv's for each item of a tuple, and the buffers that they point into. */
-typedef struct borrowed {
-    void *entries;
-    Py_buffer *views;
-    Py_ssize_t count, num_views;
-} borrowed;
-
-#define VIEWS_PER_ENTRY 3
-
 static bool refuse(const char *what)
 {
     if (!PyErr_Occurred())
@@ -37,98 +23,52 @@ static bool refuse(const char *what)
     return false;
 }
 
-/* Call give_back even if it fails. `count` is what the tuple must have, unless it is negative. */
-static bool begin(borrowed *self, PyObject *tuple, Py_ssize_t count, size_t entry_bytes)
+/* For PyArg_ParseTuple's "O&". */
+static int read_address(PyObject *number, void *address)
 {
-    *self = (borrowed){.count = PyTuple_Size(tuple)};
-    if (self->count < 0 || (count >= 0 && self->count != count))
-        return refuse("a tuple with an item for each feature");
-    self->entries = PyMem_Calloc((size_t)self->count + 1, entry_bytes);
-    self->views = PyMem_Malloc(((size_t)self->count + 1) * VIEWS_PER_ENTRY * sizeof(Py_buffer));
-    return (self->entries && self->views) || PyErr_NoMemory();
+    *(void **)address = PyLong_AsVoidPtr(number);
+    return *(void **)address || !PyErr_Occurred();
 }
 
-static void give_back(borrowed *self)
+static bool read_feature(PyObject *item, void *entry)
 {
-    while (self->num_views > 0)
-        PyBuffer_Release(&self->views[--self->num_views]);
-    PyMem_Free(self->views);
-    PyMem_Free(self->entries);
+    pskv_feature *own = entry;
+    return PyArg_ParseTuple(item, "sO&KiKp", &own->key, read_address, &own->ids, &own->count,
+                            &own->padding, &own->padding_id, &own->no_create);
 }
 
-static const Py_buffer *borrow(borrowed *self, PyObject *array, int flags, Py_ssize_t element_bytes)
+static bool read_bags(PyObject *item, void *entry)
 {
-    Py_buffer *view = &self->views[self->num_views];
-    if (PyObject_GetBuffer(array, view, flags) < 0)
-        return NULL;
-    self->num_views++;
-    bool fits = view->itemsize == element_bytes && (uintptr_t)view->buf % (size_t)element_bytes == 0;
-    return fits || refuse("an aligned array of another dtype") ? view : NULL;
+    pskv_bags *own = entry;
+    return PyArg_ParseTuple(item, "iKO&O&O&K", &own->pooling, &own->count, read_address,
+                            &own->offsets, read_address, &own->weights, read_address, &own->out,
+                            &own->stride);
 }
 
-/* A contiguous array of `count` elements; or None, which gives NULL. */
-static bool borrow_list(borrowed *self, PyObject *array, int flags, Py_ssize_t element_bytes,
-                        Py_ssize_t count, void **data)
+static bool read_gradients(PyObject *item, void *entry)
 {
-    const Py_buffer *view =
-        array == Py_None ? NULL : borrow(self, array, flags | PyBUF_ND, element_bytes);
-    *data = view ? view->buf : NULL;
-    return array == Py_None || (view && view->len == count * element_bytes) ||
-           refuse("an array of another length");
+    pskv_bag_gradients *own = entry;
+    return PyArg_ParseTuple(item, "O&KO&", read_address, &own->values, &own->stride, read_address,
+                            &own->weights_out);
 }
 
-/* A matrix with a contiguous row for each bag. */
-static const Py_buffer *borrow_rows(borrowed *self, PyObject *array, int flags,
-                                    const row_shape *shape, uint64_t *stride)
+/* An entry for each of the tuple's `count` items, which are tuples of its fields; or NULL. Release
+ * it with PyMem_Free. */
+static void *read_entries(PyObject *tuple, Py_ssize_t count, size_t entry_bytes,
+                          bool (*read)(PyObject *item, void *entry))
 {
-    const Py_buffer *view = borrow(self, array, flags | PyBUF_STRIDES, shape->element_bytes);
-    if (!view || view->ndim != 2 || view->shape[1] != shape->dim ||
-        (view->shape[0] > 0 && shape->dim > 1 && view->strides[1] != view->itemsize) ||
-        (view->shape[0] > 1 && (view->strides[0] < shape->dim * view->itemsize ||
-                                view->strides[0] % view->itemsize != 0))) {
-        refuse("a matrix of contiguous rows");
+    if (PyTuple_Size(tuple) != count || count < 0) {
+        refuse("a tuple with an item for each feature");
         return NULL;
     }
-    *stride = view->shape[0] > 1 ? (uint64_t)(view->strides[0] / view->itemsize) : 0;
-    return view;
-}
-
-/* Each item is (key, ids, padding, padding_id, no_create). */
-static bool read_features(borrowed *self, PyObject *tuple)
-{
-    if (!begin(self, tuple, -1, sizeof(pskv_feature)))
-        return false;
-    for (Py_ssize_t i = 0; i < self->count; i++) {
-        pskv_feature *feature = (pskv_feature *)self->entries + i;
-        PyObject *ids;
-        int padding;
-        unsigned long long padding_id;
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tuple, i), "sOiKp", &feature->key, &ids, &padding,
-                              &padding_id, &feature->no_create))
-            return false;
-        const Py_buffer *view = borrow(self, ids, PyBUF_ND, sizeof(uint64_t));
-        if (!view)
-            return false;
-        feature->ids = view->buf;
-        feature->count = (uint64_t)view->len / sizeof(uint64_t);
-        feature->padding = (pskv_padding)padding;
-        feature->padding_id = padding_id;
+    char *entries = PyMem_Calloc((size_t)count + 1, entry_bytes);
+    for (Py_ssize_t i = 0; entries && i < count; i++) {
+        if (!read(PyTuple_GET_ITEM(tuple, i), entries + (size_t)i * entry_bytes)) {
+            PyMem_Free(entries);
+            return NULL;
+        }
     }
-    return true;
-}
-
-static pskv_status create(lookup_object *self, const pskv_feature *features, pskv_error *error)
-{
-    pskv_store *store = self->store->store;
-    pskv_status status =
-        pskv_lookup_create(store, features, (uint64_t)self->count, &self->lookup, error);
-    for (Py_ssize_t i = 0; i < self->count && status == PSKV_OK; i++) {
-        pskv_dtype dtype;
-        Py_ssize_t count = (Py_ssize_t)features[i].count;
-        uint32_t dim = pskv_lookup_dim(self->lookup, (uint64_t)i, &dtype);
-        self->shapes[i] = (row_shape){dim, dtype == PSKV_FLOAT32 ? 4 : 8, count, count};
-    }
-    return status;
+    return entries ? entries : (void *)PyErr_NoMemory();
 }
 
 static PyObject *lookup_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -138,23 +78,23 @@ static PyObject *lookup_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     PyObject *tuple;
     if (!PyArg_ParseTuple(args, "O!O", &pskv_py_store_type, &store, &tuple))
         return NULL;
-    borrowed features;
-    lookup_object *self =
-        read_features(&features, tuple) ? (lookup_object *)type->tp_alloc(type, 0) : NULL;
+    Py_ssize_t count = PyTuple_Size(tuple);
+    pskv_feature *features = read_entries(tuple, count, sizeof *features, read_feature);
+    lookup_object *self = features ? (lookup_object *)type->tp_alloc(type, 0) : NULL;
     if (self) {
         Py_INCREF(store);
         self->store = store;
-        self->count = features.count;
-        self->shapes = PyMem_Calloc((size_t)self->count + 1, sizeof *self->shapes);
-        pskv_error error = {PSKV_ERR_MEMORY, "no memory for a lookup"};
+        self->count = count;
+        pskv_error error;
         pskv_py_call call;
         pskv_py_call_begin(&call, store->main_thread_id);
-        pskv_status status = self->shapes ? create(self, features.entries, &error) : error.status;
+        pskv_status status =
+            pskv_lookup_create(store->store, features, (uint64_t)count, &self->lookup, &error);
         pskv_py_call_end(&call);
         if (!pskv_py_store_succeeded(store, status, &error))
             Py_CLEAR(self);
     }
-    give_back(&features);
+    PyMem_Free(features);
     return (PyObject *)self;
 }
 
@@ -162,7 +102,6 @@ static void lookup_dealloc(PyObject *object)
 {
     lookup_object *self = (lookup_object *)object;
     pskv_lookup_free(self->lookup);
-    PyMem_Free(self->shapes);
     Py_DECREF(self->store);
     Py_TYPE(object)->tp_free(object);
 }
@@ -170,71 +109,29 @@ static void lookup_dealloc(PyObject *object)
 static PyObject *lookup_matches(PyObject *object, PyObject *tuple)
 {
     const lookup_object *self = (lookup_object *)object;
-    borrowed features;
-    PyObject *result = NULL;
-    if (read_features(&features, tuple)) {
-        PyThreadState *thread = PyEval_SaveThread();
-        int matches = pskv_lookup_matches(self->lookup, features.entries, (uint64_t)features.count);
-        PyEval_RestoreThread(thread);
-        result = PyBool_FromLong(matches);
-    }
-    give_back(&features);
-    return result;
-}
-
-/* Each item is (pooling, offsets, weights, out). */
-static bool read_bags(borrowed *self, PyObject *item, const row_shape *shape, pskv_bags *bags)
-{
-    PyObject *offsets, *weights, *out;
-    int pooling;
-    if (!PyArg_ParseTuple(item, "iOOO", &pooling, &offsets, &weights, &out))
-        return false;
-    const Py_buffer *view = borrow_rows(self, out, PyBUF_WRITABLE, shape, &bags->stride);
-    void *offsets_data, *weights_data;
-    if (!view || !borrow_list(self, offsets, 0, sizeof(int64_t), view->shape[0], &offsets_data) ||
-        !borrow_list(self, weights, 0, shape->element_bytes, shape->num_ids, &weights_data))
-        return false;
-    *bags = (pskv_bags){(pskv_pooling)pooling, (uint64_t)view->shape[0], offsets_data,
-                        weights_data,          view->buf,                bags->stride};
-    return true;
+    Py_ssize_t count = PyTuple_Size(tuple);
+    pskv_feature *features = read_entries(tuple, count, sizeof *features, read_feature);
+    if (!features)
+        return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    int matches = pskv_lookup_matches(self->lookup, features, (uint64_t)count);
+    PyEval_RestoreThread(thread);
+    PyMem_Free(features);
+    return PyBool_FromLong(matches);
 }
 
 static PyObject *lookup_pool(PyObject *object, PyObject *tuple)
 {
-    lookup_object *self = (lookup_object *)object;
-    borrowed all;
-    bool ok = begin(&all, tuple, self->count, sizeof(pskv_bags));
-    pskv_bags *bags = all.entries;
-    for (Py_ssize_t i = 0; ok && i < self->count; i++)
-        ok = read_bags(&all, PyTuple_GET_ITEM(tuple, i), &self->shapes[i], &bags[i]);
-    if (ok) {
-        pskv_error error;
-        PyThreadState *thread = PyEval_SaveThread();
-        pskv_status status = pskv_lookup_pool(self->lookup, bags, &error);
-        PyEval_RestoreThread(thread);
-        ok = pskv_py_call_succeeded(status, &error);
-    }
-    for (Py_ssize_t i = 0; ok && i < self->count; i++)
-        self->shapes[i].num_bags = (Py_ssize_t)bags[i].count;
-    give_back(&all);
-    return ok ? Py_BuildValue("") : NULL;
-}
-
-/* Each item is None or (values, weights_out). */
-static bool read_gradients(borrowed *self, PyObject *item, const row_shape *shape,
-                           pskv_bag_gradients *given)
-{
-    PyObject *values, *weights_out;
-    if (item == Py_None)
-        return true;
-    if (!PyArg_ParseTuple(item, "OO", &values, &weights_out))
-        return false;
-    const Py_buffer *view = borrow_rows(self, values, 0, shape, &given->stride);
-    if (!view || view->shape[0] != shape->num_bags)
-        return refuse("a row for each bag");
-    given->values = view->buf ? view->buf : ""; /* a gradient of no rows is not none */
-    return borrow_list(self, weights_out, PyBUF_WRITABLE, shape->element_bytes, shape->num_ids,
-                       &given->weights_out);
+    const lookup_object *self = (lookup_object *)object;
+    pskv_bags *bags = read_entries(tuple, self->count, sizeof *bags, read_bags);
+    if (!bags)
+        return NULL;
+    pskv_error error;
+    PyThreadState *thread = PyEval_SaveThread();
+    pskv_status status = pskv_lookup_pool(self->lookup, bags, &error);
+    PyEval_RestoreThread(thread);
+    PyMem_Free(bags);
+    return pskv_py_call_succeeded(status, &error) ? Py_BuildValue("") : NULL;
 }
 
 /* Takes over the gradients. */
@@ -260,21 +157,19 @@ static PyObject *wrap_gradients(const lookup_object *self, pskv_gradient **gradi
 static PyObject *lookup_differentiate(PyObject *object, PyObject *tuple)
 {
     const lookup_object *self = (lookup_object *)object;
-    borrowed all;
-    bool ok = begin(&all, tuple, self->count, sizeof(pskv_bag_gradients) + sizeof(void *));
-    pskv_bag_gradients *given = all.entries;
-    for (Py_ssize_t i = 0; ok && i < self->count; i++)
-        ok = read_gradients(&all, PyTuple_GET_ITEM(tuple, i), &self->shapes[i], &given[i]);
+    pskv_bag_gradients *given = read_entries(tuple, self->count, sizeof *given, read_gradients);
+    pskv_gradient **gradients =
+        (pskv_gradient **)PyMem_Calloc((size_t)self->count + 1, sizeof(pskv_gradient *));
     PyObject *result = NULL;
-    if (ok) {
-        pskv_gradient **gradients = (pskv_gradient **)(given + self->count);
+    if (given && (gradients || PyErr_NoMemory())) {
         pskv_error error;
         PyThreadState *thread = PyEval_SaveThread();
         pskv_status status = pskv_lookup_differentiate(self->lookup, given, gradients, &error);
         PyEval_RestoreThread(thread);
         result = pskv_py_call_succeeded(status, &error) ? wrap_gradients(self, gradients) : NULL;
     }
-    give_back(&all);
+    PyMem_Free((void *)gradients);
+    PyMem_Free(given);
     return result;
 }
 

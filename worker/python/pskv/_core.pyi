@@ -18,7 +18,7 @@ class Request:
     def done(self) -> bool: ...
 
 # A key, its ids, a pskv_padding, the padding id and no_create.
-_Feature: TypeAlias = tuple[str, object, int, int, bool]
+_Feature: TypeAlias = tuple[str, int, int, int, int, bool]
 
 @final
 class Gradient:
@@ -28,13 +28,11 @@ class Gradient:
 class Lookup:
     def __new__(cls, store: Store, features: tuple[_Feature, ...], /) -> Self: ...
     def matches(self, features: tuple[_Feature, ...], /) -> bool: ...
-    def pool(self, bags: tuple[tuple[int, object, object, object], ...], /) -> None:
-        """For each feature: a pskv_pooling, the offsets, the weights and the result."""
+    def pool(self, bags: tuple[tuple[int, int, int, int, int, int], ...], /) -> None:
+        """A pskv_bags for each feature, with addresses for its pointers."""
 
-    def differentiate(
-        self, given: tuple[tuple[object, object] | None, ...], /
-    ) -> list[Gradient | None]:
-        """For each feature: the result's gradient, and a place for that of its weights."""
+    def differentiate(self, given: tuple[tuple[int, int, int], ...], /) -> list[Gradient | None]:
+        """The same, of pskv_bag_gradients."""
 
 @final
 class Store:

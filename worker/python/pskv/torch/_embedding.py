@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .._errors import ArgumentError
 from .._store import Store
 from ._compiling import uncompiled
-from ._features import POOLINGS, Feature, check_bags, refuse_input, words
+from ._device import OnDevice
+from ._features import POOLINGS, Feature, check_bags, check_integers, refuse_input, words
 from ._table_module import TableModule
 
 
@@ -29,8 +30,12 @@ class Embedding(TableModule, nn.Embedding):  # type: ignore[misc,unused-ignore]
         return self._look_up(input)
 
     def _feature(self, input: Tensor) -> Feature:
-        feature = self._ids(input, functional.embedding)
-        feature.result_shape = (*input.shape, self.embedding_dim)
+        feature = self._ids(input)
+        feature.result_shape = (*input.shape, feature.table.dim)
+        if isinstance(feature, OnDevice):
+            feature.pool_by(functional.embedding)
+        else:
+            feature.count, feature.shape = input.numel(), feature.result_shape
         return feature
 
 
@@ -62,45 +67,48 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc,unused-ig
     def _feature(
         self, input: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
     ) -> Feature:
-        feature = self._ids(input, functools.partial(self._pool_on_device, offsets, weights))
-        check_bags(self.key, input, offsets, weights)
+        feature, key = self._ids(input), self.key
+        is_here = type(feature) is Feature
+        if offsets is not None and is_here:
+            offsets = words(key, offsets, "offsets")
+        elif offsets is not None:
+            check_integers(key, offsets, "offsets")
+        check_bags(key, input, offsets, weights)
         if weights is not None and self.mode != "sum":
-            refuse_input(self.key, f'per_sample_weights needs mode="sum", not "{self.mode}"')
+            refuse_input(key, f'per_sample_weights needs mode="sum", not "{self.mode}"')
         has_end = offsets is not None and self.include_last_offset
-        count = input.shape[0] if offsets is None else offsets.shape[0] - has_end
+        count = input.shape[0] if offsets is None else offsets.numel() - has_end
         if count < 0:
-            refuse_input(self.key, "with include_last_offset, there must be at least one offset")
-        feature.result_shape = count, self.embedding_dim
-        if not self._pools_here():
+            refuse_input(key, "with include_last_offset, there must be at least one offset")
+        feature.result_shape = count, feature.table.dim
+        if not is_here:
+            self._pool_on_device(feature, offsets, weights)
             return feature
-        feature.shape, feature.pooling = feature.result_shape, POOLINGS[self.mode]
-        feature.offsets = None if offsets is None else words(offsets)
+        feature.count, feature.shape = count, feature.result_shape
+        feature.pooling, feature.offsets = POOLINGS[self.mode], offsets
         if weights is not None:
-            feature.weights = weights.to("cpu", self._table.dtype).contiguous().view(-1)
+            # Multiplying makes a plain tensor of any kind, and keeps the gradient.
+            feature.weights = (weights.to("cpu", feature.table.dtype) * 1).contiguous().view(-1)
         if has_end:
             _cut_at_last_offset(feature)
         return feature
 
-    def _pool_on_device(
-        self, offsets: Tensor | None, weights: Tensor | None, places: Tensor, rows: Tensor, pad: Any
-    ) -> Tensor:
-        return functional.embedding_bag(
-            places,
-            rows,
-            None if offsets is None else offsets.to(places),
+    def _pool_on_device(self, feature: Any, offsets: Tensor | None, weights: Tensor | None) -> None:
+        device, dtype = self.anchor.device, self.anchor.dtype
+        feature.pool_by(
+            functional.embedding_bag,
+            offsets=None if offsets is None else offsets.to(device, torch.int64),
             mode=self.mode,
-            per_sample_weights=None if weights is None else weights.to(rows),
+            per_sample_weights=None if weights is None else weights.to(device, dtype),
             include_last_offset=self.include_last_offset,
-            padding_idx=pad,
         )
 
 
 def _cut_at_last_offset(feature: Feature) -> None:
     """Ids from there on are in no bag."""
     assert feature.offsets is not None
-    feature.offsets, end = feature.offsets[:-1], int(feature.offsets[-1])
-    if not 0 <= end <= feature.ids.size:
-        refuse_input(feature.table.key, f"the last offset is {end}, of {feature.ids.size} ids")
-    if end < feature.ids.size:
-        feature.ids = feature.ids[:end]
-        feature.weights = None if feature.weights is None else feature.weights[:end]
+    end, count = int(feature.offsets[-1]), feature.ids.numel()
+    if not 0 <= end <= count:
+        refuse_input(feature.table.key, f"the last offset is {end}, of {count} ids")
+    if end < count:
+        feature.cut(end)

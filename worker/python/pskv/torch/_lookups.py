@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +16,15 @@ from torch.autograd.function import once_differentiable
 from .._core import Gradient, Lookup
 from .._errors import ArgumentError, SetbackError
 from .._store import Store
-from .._tensors import Array
 from .._ticket import Ticket
 from ._compiling import uncompiled
-from ._features import Feature
+from ._features import Feature, copied
 from ._guarded_grad import unguarded
 from ._join import is_outside
 from ._table import Table, give_gradients
 
 _MAX_PREFETCHES = 16
+_NO_ROWS = 64  # an address from which nothing is read
 
 
 @dataclass(eq=False)
@@ -69,7 +68,7 @@ class Lookups:
         pooling = _Pooling(self._pull(features), features, joined)
         if not torch.is_grad_enabled():
             return pooling.forward()
-        tables = [*{each.table: None for each in features if each.table.anchor.requires_grad}]
+        tables = {each.table: None for each in features if each.table.anchor.requires_grad}
         weights = [e.weights for e in features if e.weights is not None and e.weights.requires_grad]
         for table in tables:
             table.update_is_due = True
@@ -81,7 +80,7 @@ class Lookups:
 
     def _make(self, features: Sequence[Feature]) -> Lookup:
         try:
-            return Lookup(self._kv._core, tuple([each.listed() for each in features]))
+            return Lookup(self._kv._core, tuple([each.listed for each in features]))
         except ArgumentError:
             for feature in features:
                 feature.refuse_negative()
@@ -93,7 +92,7 @@ class Lookups:
 
     def _pull(self, features: Sequence[Feature]) -> Lookup | None:
         """None in a restarted worker that may not pull yet."""
-        listed = tuple([each.listed() for each in features]) if self._fetches else ()
+        listed = tuple([each.listed for each in features]) if self._fetches else ()
         fetch = next((each for each in self._fetches if each.lookup.matches(listed)), None)
         if fetch is None:
             fetch = _Fetch(self._make(features))
@@ -116,7 +115,7 @@ class _Pooling:
         features, first = self._features, self._features[0]
         make = torch.zeros if self._lookup is None else torch.empty
         if self._joined:
-            shape = first.shape[0], sum([each.shape[1] for each in features])
+            shape = first.count, sum([each.table.dim for each in features])
             results = [make(shape, dtype=first.table.dtype, device="cpu")]
         else:
             results = [
@@ -125,8 +124,14 @@ class _Pooling:
             ]
         if self._lookup is not None:
             bags = [
-                (e.pooling, e.offsets, e.weights if e.weights is None else _array(e.weights), out)
-                for e, out in zip(features, self._split(results))
+                (
+                    each.pooling,
+                    each.count,
+                    0 if each.offsets is None else each.offsets.data_ptr(),
+                    0 if each.weights is None else each.weights.data_ptr(),
+                    *place,
+                )
+                for each, place in zip(features, self._places(results))
             ]
             self._lookup.pool(tuple(bags))
         return tuple(results)
@@ -140,53 +145,58 @@ class _Pooling:
         ]
 
     def backward(
-        self, given: Sequence[Tensor | None], tables: Sequence[Table]
+        self, given: Sequence[Tensor | None], tables: Collection[Table]
     ) -> tuple[dict[Table, Gradient | None], list[Tensor | None]]:
-        """The gradients of those of the tables that have any, and of the weights that are trained."""
+        """The gradients of those of the tables that have any, and of weights that are trained."""
         of_tables: dict[Table, Gradient | None] = {}
         of_weights: list[Tensor | None] = []
-        entries: list[tuple[Array, Array | None] | None] = []
-        wanted = set(tables)
-        for each, rows in zip(self._features, self._split(given)):
+        entries = []
+        matrices = [each if each is None else _matrix(each) for each in given]
+        for each, (address, stride) in zip(self._features, self._places(matrices)):
             own = None
             if each.weights is not None and each.weights.requires_grad:
-                own = None if rows is None else torch.zeros_like(each.weights)
+                own = torch.zeros_like(each.weights) if address else None
                 of_weights.append(own)
-            if rows is not None and each.table in wanted:
+            if address and each.table in tables:
                 of_tables[each.table] = None
-            is_needed = rows is not None and (own is not None or each.table in wanted)
-            entries.append((rows, own if own is None else own.numpy()) if is_needed else None)
+            elif own is None:
+                address = 0
+            entries.append((address, stride, 0 if own is None else own.data_ptr()))
         made = () if self._lookup is None else self._lookup.differentiate(tuple(entries))
         for each, gradient in zip(self._features, made):
-            if gradient is not None and each.table in wanted:
+            if gradient is not None and each.table in tables:
                 of_tables[each.table] = gradient
         return of_tables, of_weights
 
-    def _split(self, tensors: Sequence[Tensor | None]) -> Sequence[Array | None]:
-        """A matrix for each feature."""
-        matrices = [each if each is None else _matrix(each) for each in tensors]
-        if not self._joined:
-            return matrices
-        (whole,), dims = matrices, [each.shape[1] for each in self._features]
-        ends = itertools.accumulate(dims)
-        return [whole if whole is None else whole[:, e - dim : e] for dim, e in zip(dims, ends)]
+    def _places(self, tensors: Sequence[Tensor | None]) -> list[tuple[int, int]]:
+        """The address of each feature's rows, which is 0 only for None, and their stride."""
+        if not self._joined or tensors[0] is None:
+            return [_place(each) for each in tensors] * (len(self._features) // len(tensors))
+        (address, stride), size, places = _place(tensors[0]), tensors[0].itemsize, []
+        for each in self._features:
+            places.append((address, stride))
+            address += each.table.dim * size
+        return places
 
 
 def _has_trained_weights(feature: Feature) -> bool:
     return feature.weights is not None and feature.weights.requires_grad
 
 
-def _array(tensor: Tensor) -> Array:
-    return tensor.numpy(force=True)
+def _place(rows: Tensor | None) -> tuple[int, int]:
+    if rows is None:
+        return 0, 0
+    is_matrix = rows.ndim == 2 and rows.shape[0] > 1
+    return rows.data_ptr() if rows.numel() else _NO_ROWS, rows.stride(0) if is_matrix else 0
 
 
-def _matrix(tensor: Tensor) -> Array:
+def _matrix(tensor: Tensor) -> Tensor:
     """With contiguous rows. Columns of a wider matrix, as torch.cat gives back, are not copied."""
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    if tensor.dim() == 2 and tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]:
-        return _array(tensor)
-    return _array(tensor.contiguous()).reshape(-1, tensor.shape[-1])
+    has_rows = tensor.ndim == 2 and tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1]
+    is_plain = type(tensor) is Tensor and tensor.data_ptr() and not tensor.is_neg()
+    return tensor if is_plain and (has_rows or tensor.is_contiguous()) else copied(tensor)
 
 
 class _Pool(torch.autograd.Function):
@@ -194,7 +204,7 @@ class _Pool(torch.autograd.Function):
     gradient goes straight to its trainer, and does not pass through the anchor."""
 
     @staticmethod
-    def forward(ctx: Any, what: tuple[_Pooling, list[Table]], *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, what: tuple[_Pooling, Collection[Table]], *_: Tensor) -> tuple[Tensor, ...]:
         ctx.pooling, ctx.tables = what
         results: tuple[Tensor, ...] = ctx.pooling.forward()
         ctx.set_materialize_grads(False)

@@ -56,13 +56,18 @@ class Table:
     grouped, scheduled and zeroed like any other."""
 
     def __init__(
-        self, kv: Store, anchor: Anchor, rule: Optimizer | None, zero_id: int | None
+        self,
+        kv: Store,
+        anchor: Anchor,
+        shape: tuple[int | None, int],
+        rule: Optimizer | None,
+        zero_id: int | None,
     ) -> None:
         self.kv, self.key, self.anchor, self.rule = kv, anchor.key, anchor, rule
         # The padding id of all its modules, whose row began as zeros. It is never fetched: a row
         # that was evicted would come back as random numbers, and reach an export.
         self.zero_id = zero_id
-        self.dtype = anchor.dtype
+        self.dtype, self.dim, self.has_bound = anchor.dtype, shape[1], shape[0] is not None
         self.prefetchers: set[weakref.ref[Prefetcher]] = set()
         self.trainer: Trainer | None = None
         self.update_is_due = False

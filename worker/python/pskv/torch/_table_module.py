@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -15,6 +14,7 @@ from .._optimizers import Optimizer
 from .._store import Store
 from ._anchor import HOW_TO_COPY_ROWS, HOW_TO_USE_ROWS, refuse
 from ._compiling import uncompiled
+from ._device import OnDevice, pools_here
 from ._features import FROZEN, SKIPPED, UNPADDED, Feature, check_integers, words
 from ._guarded_grad import unguarded
 from ._lookups import Lookups
@@ -22,9 +22,6 @@ from ._stamp import check_stamp, take_stamp
 from ._tying import Options, open_table
 
 _Module = TypeVar("_Module", bound="TableModule")
-
-# It takes the places of the ids among the distinct rows, those rows, and the padding's place.
-_Pool = Callable[[Tensor, Tensor, Any], Tensor]
 
 # PyTorch's options of which a table has only one value, and what to do for another.
 _FIXED = {
@@ -134,45 +131,25 @@ class TableModule(nn.Module):
             (rows,) = self._lookups.look_up([feature], joined=False)
         return feature.finish(rows) if feature.finish else rows
 
-    def _pools_here(self) -> bool:
-        return self._table.anchor.is_cpu
-
-    def _ids(self, input: Tensor, pool: _Pool | None = None) -> Feature:
-        """A feature with a row for each id; or for a device, with its distinct rows, to `pool`."""
+    def _ids(self, input: Tensor) -> Feature:
+        """A feature with a row for each id; or for a device, for each distinct one."""
         table, padding = self._table, self.padding_idx
         anchor = table.anchor
         if self._parameters["anchor"] is not anchor:
             remedy = "Make the module on the device where it runs, and give first rows as weight="
             refuse(self.key, "its parameter cannot be replaced", remedy)
-        check_integers(self.key, input, "ids")
-        has_bound = self.num_embeddings is not None and input.dtype != torch.uint64
-        finish = None
-        if not self._pools_here():
-            input, finish = self._distinct(input, pool)
-        elif anchor.dtype != table.dtype:
-            finish = functools.partial(Tensor.to, dtype=anchor.dtype)
-        is_read = padding != table.zero_id and isinstance(self, nn.Embedding)
-        kind = UNPADDED if padding is None else FROZEN if is_read else SKIPPED
+        kind = UNPADDED
+        if padding is not None:
+            is_read = padding != table.zero_id and isinstance(self, nn.Embedding)
+            kind = FROZEN if is_read else SKIPPED
         creates = self.training and anchor.requires_grad and torch.is_grad_enabled()
-        ids = words(input)
-        shape = (*ids.shape, self.embedding_dim)
-        return Feature(table, ids, kind, padding or 0, creates, shape, shape, has_bound, finish=finish)
-
-    def _distinct(
-        self, input: Tensor, pool: _Pool | None
-    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Only the distinct ids leave the device, and only their rows cross to it."""
-        signed = input.view(torch.int64) if input.dtype == torch.uint64 else input
-        ids, places = torch.unique(signed, return_inverse=True)
-        ids, device, dtype = ids.to("cpu", torch.int64), self.anchor.device, self.anchor.dtype
-        found = [] if self.padding_idx is None else (ids == self.padding_idx).nonzero().tolist()
-
-        def finish(rows: Tensor) -> Tensor:
-            assert pool is not None
-            moved = rows.to(device, dtype, non_blocking=device.type == "cuda")
-            return pool(places.to(device), moved, found[0][0] if found else None)
-
-        return ids, finish
+        if pools_here(anchor):
+            feature = Feature(table, words(table.key, input, "ids"), kind, padding or 0, creates)
+            if anchor.dtype is not table.dtype:
+                feature.finish = functools.partial(Tensor.to, dtype=anchor.dtype)
+            return feature
+        check_integers(table.key, input, "ids")
+        return OnDevice(table, input, kind, padding, creates)
 
     def _has_hooks(self) -> bool:
         return bool(

@@ -64,7 +64,8 @@ def open_table(
             with contextlib.suppress(MismatchError):
                 _init(kv, key, options, dtype, zeros, [zero_id])
         _init(kv, key, options, dtype, weight)
-        table = Table(kv, anchor, options.optimizer, zero_id)
+        shape = options.num_embeddings, int(options.embedding_dim)
+        table = Table(kv, anchor, shape, options.optimizer, zero_id)
         _made[kv][key] = _Made(weakref.ref(table), options, padding, weight is not None)
         return table
     _check_agrees(table, made.options, options, device)
