@@ -19,10 +19,10 @@ struct pskv_thread_pool {
     void (*wake)(void *context);
     void *context;
     atomic_bool has_done; /* spares an idle caller the lock */
-    pthread_mutex_t lock; /* guards the lists, `is_idle` and `stopping` */
+    pthread_mutex_t lock; /* guards the lists and the flags */
     pskv_work_list done;
     pthread_cond_t finished;
-    bool stopping;
+    bool stopping, has_woken;
     size_t num_threads;
     runner runners[];
 };
@@ -41,12 +41,13 @@ static runner *after(const runner *self, size_t distance)
     return &pool->runners[((size_t)(self - pool->runners) + distance) % pool->num_threads];
 }
 
-static pskv_work *take(const runner *self)
+/* The thread's own list, or else another that has work. */
+static pskv_work_list *next_list(runner *self)
 {
-    pskv_work *work = NULL;
-    for (size_t i = 0; !work && i < self->pool->num_threads; i++)
-        work = pop(&after(self, i)->waiting);
-    return work;
+    for (size_t i = 0; i < self->pool->num_threads; i++)
+        if (!STAILQ_EMPTY(&after(self, i)->waiting))
+            return &after(self, i)->waiting;
+    return &self->waiting;
 }
 
 static void *run(void *argument)
@@ -55,7 +56,7 @@ static void *run(void *argument)
     pskv_thread_pool *pool = self->pool;
     pthread_mutex_lock(&pool->lock);
     while (!pool->stopping) {
-        pskv_work *work = take(self);
+        pskv_work *work = pop(next_list(self));
         self->is_idle = !work;
         if (!work) {
             pthread_cond_wait(&self->has_work, &pool->lock);
@@ -65,8 +66,10 @@ static void *run(void *argument)
         work->run(work);
         pthread_mutex_lock(&pool->lock);
         STAILQ_INSERT_TAIL(&pool->done, work, link);
-        if (atomic_exchange(&pool->has_done, true))
+        pool->has_done = true;
+        if (pool->has_woken || (work->can_linger && !STAILQ_EMPTY(next_list(self))))
             continue;
+        pool->has_woken = true;
         /* Without the lock, which the woken thread takes first of all. */
         pthread_mutex_unlock(&pool->lock);
         pthread_cond_signal(&pool->finished);
@@ -143,6 +146,7 @@ pskv_work *pskv_thread_pool_collect(pskv_thread_pool *pool)
     pthread_mutex_lock(&pool->lock);
     pskv_work *work = pop(&pool->done);
     pool->has_done = !STAILQ_EMPTY(&pool->done);
+    pool->has_woken &= pool->has_done;
     pthread_mutex_unlock(&pool->lock);
     return work;
 }

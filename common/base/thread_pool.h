@@ -2,6 +2,7 @@
  * One thread at a time calls the pool. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <sys/queue.h>
 
@@ -11,6 +12,7 @@
 typedef struct pskv_work {
     STAILQ_ENTRY(pskv_work) link;
     void (*run)(struct pskv_work *work);
+    bool can_linger; /* if `run` sets it, the caller is not woken for it while other work waits */
 } pskv_work;
 typedef STAILQ_HEAD(pskv_work_list, pskv_work) pskv_work_list;
 

@@ -12,7 +12,7 @@
 #include "common/model/key.h"
 
 #define PSKV_MAX_PIECES 1024
-#define PSKV_MAX_QUERY_BYTES ((size_t)128 << 10) /* of all pieces of a message */
+#define PSKV_MAX_QUERY_BYTES ((size_t)512 << 10) /* of all pieces of a message */
 /* From a backup that has no room for its copy. */
 #define PSKV_LOG_DECLINED UINT64_MAX
 

@@ -9,7 +9,6 @@
 /* Below this, copying a piece costs less than a message of its own. */
 #define LARGE_PIECE_BYTES ((size_t)128 << 10)
 #define FULL_PAYLOAD_BYTES ((size_t)512 << 10)
-#define FULL_RUN_BYTES ((size_t)1 << 20)
 /* Tables take turns in a message, so theirs is often not the latest. */
 #define OPTIMIZERS_SEARCHED 8
 
@@ -111,9 +110,9 @@ static inline void add_piece(pskv_message_builder *builder, pskv_piece piece, ps
 void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
                               const pskv_request_extras *extras)
 {
-    bool continues = extras->is_rows && continues_run(builder, bytes);
+    bool continues = extras->most_run_bytes > 0 && continues_run(builder, bytes);
     if (builder->query_bytes + extras->query.size > PSKV_MAX_QUERY_BYTES ||
-        (continues ? builder->payload_bytes + bytes.size > FULL_RUN_BYTES
+        (continues ? builder->payload_bytes + bytes.size > extras->most_run_bytes
                    : builder->is_run && builder->payload_bytes >= LARGE_PIECE_BYTES))
         pskv_builder_flush(builder);
     else if (!continues)
@@ -126,7 +125,7 @@ void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, p
     if (extras->query.size > 0)
         add_query(builder, &piece, extras);
     if (bytes.size > 0) {
-        builder->is_run = extras->is_rows && (builder->num_parts == 0 || continues);
+        builder->is_run = extras->most_run_bytes > 0 && (builder->num_parts == 0 || continues);
         builder->lendable = extras->lendable && (builder->num_parts == 0 || builder->is_run);
         builder->reply = extras->reply;
     }

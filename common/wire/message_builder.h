@@ -37,8 +37,8 @@ typedef struct pskv_request_extras {
      * run of rows with the rest. */
     bool lendable;
     uint8_t *reply;
-    /* Of a table. Its bytes may share a message with those just before them, however large. */
-    bool is_rows;
+    /* The rest is of a table. Its bytes share a message with those just before them, up to this. */
+    size_t most_run_bytes;
     pskv_slice query; /* which is copied */
     pskv_slice room;  /* where its answer belongs, if the receiver may put it there; or empty */
 } pskv_request_extras;

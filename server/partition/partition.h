@@ -43,6 +43,7 @@ typedef struct pskv_partition {
     uint32_t restored_in;  /* 1 + the generation of the latest restore that has begun, or 0 */
 
     uint64_t pushed_bytes, pulled_bytes, updates, skipped, repeats, deferrals; /* see pskv_stats */
+    uint64_t placed_pieces; /* answers that were written into a room */
     pskv_error failure; /* why it cannot go on, reading on from the server's name */
 } pskv_partition;
 

@@ -114,6 +114,7 @@ static void answer(pskv_partition *partition, pskv_round *round, uint32_t rank, 
     if (bytes.size > 0 && bytes.owner == request->room.owner) {
         piece.placed_bytes = (uint32_t)bytes.size;
         bytes = (pskv_slice){0};
+        partition->placed_pieces++;
     }
     pskv_round_send(partition, round, rank, piece, bytes);
     pskv_round_drop_request(partition, round, request);

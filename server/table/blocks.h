@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "server/table/rows.h"
 
 #define BLOCKS_PER_SIZE 16
@@ -16,6 +17,15 @@ struct pskv_row_block {
 typedef struct row_place {
     size_t block, block_rows, within;
 } row_place;
+
+/* What the index knows an id by. Ids below 2^32 all have different ones. */
+static inline uint32_t tag_of(uint64_t id)
+{
+    uint32_t tag = (uint32_t)id ^ (id >> 32 ? (uint32_t)pskv_mix(id >> 32) : 0);
+    tag = (tag ^ tag >> 16) * 0x7feb352d;
+    tag = (tag ^ tag >> 15) * 0x846ca68b;
+    return tag ^ tag >> 16;
+}
 
 /* Gives 0 for 0. */
 static inline unsigned floor_log2(size_t number)

@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "common/base/random.h"
 #include "common/tensor/kernels.h"
 #include "server/table/blocks.h"
 
@@ -22,7 +21,7 @@ static void guess_rows(const pskv_index *given, const any_id *ids, size_t count,
     uint16_t spilled[PSKV_ROWS_AT_ONCE];
     size_t num_spilled = 0;
     for (size_t i = 0; i < count; i++) {
-        tags[i] = (uint32_t)pskv_mix(ids[i]);
+        tags[i] = tag_of(ids[i]);
         __builtin_prefetch(buckets[i] = pskv_index_bucket(&index, tags[i], 0));
     }
     for (size_t i = 0; i < count; i++) {
@@ -43,14 +42,12 @@ static void guess_rows(const pskv_index *given, const any_id *ids, size_t count,
     }
 }
 
-/* Returns where its id is. Its weights are NULL if its block has yet to get some state. */
-static inline __attribute__((always_inline)) const uint64_t *
+/* Its weights are NULL if its block has yet to get some state. */
+static inline __attribute__((always_inline)) void
 locate(const pskv_row_store *store, uint32_t row, size_t num_slots, pskv_step_arrays *arrays)
 {
     row_place place = place_of(store, row);
-    const pskv_row_block *block = &store->blocks[place.block];
     uint8_t *value = values_of(store, place) + place.within * store->row_bytes;
-    __builtin_prefetch(block->ids + place.within);
     __builtin_prefetch(value);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
         arrays->slots[slot] = slot < num_slots ? state_of(store, place, slot) : NULL;
@@ -60,26 +57,31 @@ locate(const pskv_row_store *store, uint32_t row, size_t num_slots, pskv_step_ar
     if (num_slots > 0)
         __builtin_prefetch(arrays->slots[0]);
     arrays->weights = arrays->new_weights = value;
-    return block->ids + place.within;
 }
 
 /* Locates each guess, or else any row, and lists the ids for which that is not the whole answer. */
 static inline __attribute__((always_inline)) size_t
-locate_guesses(const pskv_row_store *given, const any_id *ids, size_t count, uint32_t *guesses,
-               size_t num_slots, pskv_step_arrays *rows, uint16_t *unsettled)
+locate_guesses(const pskv_row_store *given, const any_id *ids, size_t count,
+               const uint32_t *guesses, size_t num_slots, pskv_step_arrays *rows,
+               uint16_t *unsettled)
 {
     const pskv_row_store store = *given; /* which no write to `rows` can change */
-    const uint64_t *own_ids[PSKV_ROWS_AT_ONCE];
+    const any_id *own_ids[PSKV_ROWS_AT_ONCE];
+    uint32_t found[PSKV_ROWS_AT_ONCE];
     size_t num_unsettled = 0;
     for (size_t i = 0; i < count; i++) {
-        guesses[i] = guesses[i] < store.count ? guesses[i] : 0;
-        __builtin_prefetch(&store.blocks[place_of(&store, guesses[i]).block]);
+        found[i] = guesses[i] < store.count ? guesses[i] : 0;
+        __builtin_prefetch(&store.blocks[place_of(&store, found[i]).block]);
     }
     for (size_t i = 0; i < count; i++)
-        own_ids[i] = locate(&store, guesses[i], num_slots, &rows[i]);
+        locate(&store, found[i], num_slots, &rows[i]);
+    for (size_t i = 0; store.may_share_tags && i < count; i++)
+        __builtin_prefetch(own_ids[i] = id_of(&store, found[i]));
     for (size_t i = 0; i < count; i++) {
+        bool is_other = store.may_share_tags ? *own_ids[i] != ids[i]
+                                             : (found[i] != guesses[i]) | (ids[i] > UINT32_MAX);
         unsettled[num_unsettled] = (uint16_t)i;
-        num_unsettled += (*own_ids[i] != ids[i]) | !rows[i].weights;
+        num_unsettled += is_other | !rows[i].weights;
     }
     return num_unsettled;
 }

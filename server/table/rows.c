@@ -146,7 +146,7 @@ bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_
 
 uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id)
 {
-    pskv_index_cursor cursor = pskv_index_search(&store->index, pskv_mix(id));
+    pskv_index_cursor cursor = pskv_index_search(&store->index, tag_of(id));
     uint32_t row;
     do
         row = pskv_index_next(&cursor);
@@ -173,7 +173,7 @@ static uint32_t evict(pskv_row_store *store)
     uint32_t row = pskv_row_store_next_cold(store);
     store->hand++;
     store->evictions++;
-    pskv_index_remove(&store->index, pskv_mix(*id_of(store, row)), row);
+    pskv_index_remove(&store->index, tag_of(*id_of(store, row)), row);
     return row;
 }
 
@@ -188,8 +188,8 @@ static void move_row(pskv_row_store *store, uint32_t from, uint32_t to)
     *pskv_row_store_heat(store, to) = *pskv_row_store_heat(store, from);
     uint64_t id = *id_of(store, from);
     *id_of(store, to) = id;
-    pskv_index_remove(&store->index, pskv_mix(id), from);
-    pskv_index_add(&store->index, pskv_mix(id), to);
+    pskv_index_remove(&store->index, tag_of(id), from);
+    pskv_index_add(&store->index, tag_of(id), to);
 }
 
 static void shrink(pskv_row_store *store)
@@ -270,11 +270,12 @@ static uint32_t create_row(pskv_row_store *store, uint64_t id)
     uint32_t row = store->no_memory ? PSKV_NO_ROW : make_room(store);
     if (row == PSKV_NO_ROW)
         return row;
-    if (!pskv_index_add(&store->index, pskv_mix(id), row)) {
+    if (!pskv_index_add(&store->index, tag_of(id), row)) {
         store->no_memory = true;
         return PSKV_NO_ROW;
     }
     *id_of(store, row) = id;
+    store->may_share_tags |= id > UINT32_MAX;
     *pskv_row_store_heat(store, row) = 0;
     pskv_fill_row(store->spec, store->salt, id, pskv_row_store_value(store, row));
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
@@ -301,10 +302,12 @@ bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
         return false;
     uint64_t *own = id_of(store, row);
     if (row < store->count)
-        pskv_index_remove(&store->index, pskv_mix(*own), row);
+        pskv_index_remove(&store->index, tag_of(*own), row);
+    /* Until a copy is whole, it can have an id in its old row and in its new one. */
+    store->may_share_tags |= id > UINT32_MAX || pskv_row_store_find(store, id) != PSKV_NO_ROW;
     store->count += row == store->count;
     *own = id;
-    return pskv_index_add(&store->index, pskv_mix(id), row);
+    return pskv_index_add(&store->index, tag_of(id), row);
 }
 
 size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array)

@@ -23,6 +23,7 @@ typedef struct pskv_row_store {
     size_t blocks_capacity;
     uint32_t count;
     pskv_index index;
+    bool may_share_tags; /* otherwise the index alone says which row a small id has */
 
     pskv_optimizer optimizer;           /* that of the last update, or the table's first */
     uint64_t steps;                     /* updates since the optimizer's rule last changed */

@@ -12,6 +12,9 @@
 #define LARGE_COPY_BYTES 4096
 /* A call that pulls this much would push its first bytes out of the cache with its last. */
 #define UNCACHED_CALL_BYTES ((uint64_t)2 << 20)
+/* Of rows in a message. A server starts on one while the next is on its way, unless it is lent. */
+#define RUN_BYTES ((size_t)1 << 20)
+#define LENT_RUN_BYTES ((size_t)4 << 20)
 
 static inline const pskv_row_part *part_of(const pskv_op *op, uint32_t chunk)
 {
@@ -167,10 +170,11 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
         .optimizer = push ? pskv_optimizer_in(op->optimizer) : NULL,
         .spec = op->flags & PSKV_PIECE_INIT ? spec : NULL,
         .lendable = may_lend(traffic, op),
-        .is_rows = op->row_batch,
     };
-    if (op->row_batch)
+    if (op->row_batch) {
+        extras.most_run_bytes = link->reach == PSKV_REACH_SHARED_MEMORY ? LENT_RUN_BYTES : RUN_BYTES;
         extras.query = pskv_row_batch_query(op->row_batch, part_of(op, chunk));
+    }
     if (op->row_batch && traffic->lends && !again)
         extras.room = pskv_row_batch_room(op, part_of(op, chunk));
     if (!op->row_batch && extras.lendable)
