@@ -146,8 +146,8 @@ class RuleKeeper:
     def keep(self, keys: Keys) -> None:
         self._kv._keepers.update(dict.fromkeys(_arguments.key_names(keys), self))
 
-    def set_optimizer(self, optimizer: Optimizer, keys: Keys) -> None:
-        self._kv._core.set_optimizer(_arguments.key_names(keys), _optimizers.encode(optimizer))
+    def set_optimizer(self, optimizer: Optimizer, names: Sequence[str]) -> None:
+        self._kv._core.set_optimizer(tuple(names), _optimizers.encode(optimizer))
 
 
 def call_of_one(layout: Layout, value: object, out: object, ids: _PerKey = None) -> Call:

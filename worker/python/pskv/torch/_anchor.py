@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -24,10 +25,6 @@ _CONVERTING = frozenset({
     "requires_grad_", "share_memory_", "to", "type", "type_as", "xpu",
 })  # fmt: skip
 
-# Tensor.grad itself, for where anchors are unguarded.
-get_grad: Callable[[Tensor], Tensor | None] = vars(torch._C.TensorBase)["grad"].__get__
-set_grad: Callable[[Tensor, Tensor | None], None] = vars(torch._C.TensorBase)["grad"].__set__
-
 HOW_TO_USE_ROWS = (
     "Give the module weight= or std= to choose first values, and leave it out of nn.init. Call it "
     "to read or penalise rows, or give its optimizer a weight_decay. Freeze it with "
@@ -45,6 +42,7 @@ def refuse(key: str, what: str, remedy: str) -> NoReturn:
 
 class Anchor(nn.Parameter):
     key: str
+    probe: Tensor | None = None
 
     @classmethod
     def of(cls, key: str, dtype: torch.dtype, device: torch.device | str | None) -> Anchor:
@@ -53,22 +51,13 @@ class Anchor(nn.Parameter):
         anchor.key = key
         return anchor
 
-    # Optimizers ask for it several times a step, which would otherwise take the slow way below.
-    @property  # type: ignore[override,unused-ignore]
-    def grad(self) -> Tensor | None:
-        with unguarded():
-            return get_grad(self)
-
-    @grad.setter
-    def grad(self, gradient: Tensor | None) -> None:
+    def _set_grad(self, gradient: Tensor | None = None) -> None:
         if not (gradient is None or isinstance(gradient, Probe)):
             refuse(self.key, "assigning .grad of its parameter is refused", HOW_TO_USE_ROWS)
-        with unguarded():
-            set_grad(self, gradient)
+        self.probe = gradient
 
-    @grad.deleter
-    def grad(self) -> None:
-        self.grad = None
+    # Autograd never adds to it, and optimizers ask for it several times a step.
+    grad = property(operator.attrgetter("probe"), _set_grad, _set_grad)  # type: ignore[assignment,unused-ignore]
 
     def __repr__(self) -> str:  # type: ignore[override,unused-ignore]
         return f'<the parameter that stands for table "{self.key}">'

@@ -26,7 +26,6 @@ from .._errors import ArgumentError
 from .._optimizers import Optimizer
 from .._ticket import Ticket
 from . import _sharing
-from ._anchor import get_grad
 from ._backward import after_backward
 from ._compiling import uncompiled
 from ._drift import Sample
@@ -330,8 +329,7 @@ class Exchange(ABC):
                     f'table "{table.key}" is trained by an optimizer that was wrapped later: '
                     "give it to one optimizer only, also where several modules share its key"
                 )
-        with unguarded():
-            due = [(s.group, t) for s, t in self.table_slots() if get_grad(s.parameter) is not None]
+        due = [(s.group, t) for s, t in self.table_slots() if t.anchor.probe is not None]
         groups = {group for group, table in due if table.rule is None}
         rules = {group: self._group_rule(group) for group in groups}
         return push_tables([(table, table.rule or rules[group]) for group, table in due])

@@ -21,9 +21,11 @@ from ._compiling import uncompiled
 from ._features import Feature, copied
 from ._guarded_grad import unguarded
 from ._join import is_outside
+from ._recycling import Recycler
 from ._table import Table, give_gradients
 
 _MAX_PREFETCHES = 16
+_RECYCLED_BYTES = 1 << 20  # malloc keeps smaller ones by itself
 _NO_ROWS = 64  # an address from which nothing is read
 
 
@@ -41,6 +43,7 @@ class Lookups:
     def __init__(self, kv: Store) -> None:
         self._kv = kv
         self._fetches: deque[_Fetch] = deque(maxlen=_MAX_PREFETCHES)
+        self._recycler = Recycler()
 
     def prefetch(self, features: Sequence[Feature], may_be_stale: bool) -> None:
         fetch = _Fetch(self._make(features), may_be_stale)
@@ -65,7 +68,7 @@ class Lookups:
 
     def look_up(self, features: Sequence[Feature], joined: bool) -> Sequence[Tensor]:
         """Each feature's result; or if they are `joined`, one matrix of them all."""
-        pooling = _Pooling(self._pull(features), features, joined)
+        pooling = _Pooling(self._pull(features), features, self._recycler if joined else None)
         if not torch.is_grad_enabled():
             return pooling.forward()
         tables = {each.table: None for each in features if each.table.anchor.requires_grad}
@@ -108,20 +111,26 @@ class Lookups:
 class _Pooling:
     """From a lookup's rows to the results, and from their gradients to the tables'."""
 
-    def __init__(self, lookup: Lookup | None, features: Sequence[Feature], joined: bool) -> None:
+    def __init__(
+        self, lookup: Lookup | None, features: Sequence[Feature], joined: Recycler | None
+    ) -> None:
+        """With `joined`, the results are the columns of one matrix from there."""
         self._lookup, self._features, self._joined = lookup, features, joined
 
     def forward(self) -> tuple[Tensor, ...]:
         features, first = self._features, self._features[0]
-        make = torch.zeros if self._lookup is None else torch.empty
         if self._joined:
             shape = first.count, sum([each.table.dim for each in features])
-            results = [make(shape, dtype=first.table.dtype, device="cpu")]
+            results = [_joined_result(self._joined, shape, first.table.dtype)]
         else:
             results = [
-                make(e.shape, dtype=e.table.dtype, device="cpu", pin_memory=e.table.anchor.is_cuda)
+                torch.empty(
+                    e.shape, dtype=e.table.dtype, device="cpu", pin_memory=e.table.anchor.is_cuda
+                )
                 for e in features
             ]
+        for result in results if self._lookup is None else ():
+            result.zero_()
         if self._lookup is not None:
             bags = [
                 (
@@ -177,6 +186,12 @@ class _Pooling:
             places.append((address, stride))
             address += each.table.dim * size
         return places
+
+
+def _joined_result(recycler: Recycler, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    if shape[0] * shape[1] * dtype.itemsize < _RECYCLED_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return recycler.empty(shape, dtype)
 
 
 def _has_trained_weights(feature: Feature) -> bool:

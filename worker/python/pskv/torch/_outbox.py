@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._errors import NonFiniteError
 from .._store import Store
-from .._tensors import Array
 from .._ticket import Ticket
+from ._recycling import Recycler
 from ._staging import Staged, empty_host, for_store
 
 # Tensors are gathered into calls of this size, as a call costs more than sending a small one.
@@ -33,7 +32,8 @@ class Outbox:
 
     def __init__(self, kv: Store) -> None:
         self._kv = kv
-        self._spare: defaultdict[str, list[Array]] = defaultdict(list)
+        allocate = functools.partial(kv.empty, dtype="uint8")
+        self._recyclers: defaultdict[str, Recycler] = defaultdict(lambda: Recycler(allocate))
         self._copying: deque[_Item] = deque()
         self._ready: list[_Item] = []
         self._ready_bytes = 0
@@ -97,10 +97,5 @@ class Outbox:
         # A gradient may share its memory with others that backward has yet to read.
         if host.nbytes < _IN_PLACE_BYTES:
             return host, empty_host(host)
-        spare = self._spare[item.key]
-        memory = spare.pop() if spare else self._kv.empty(host.nbytes, "uint8")
-        # The memory is reused only once no tensor refers to it, as the program may keep a gradient.
-        lease = memory[:]
-        weakref.finalize(lease, spare.append, memory).atexit = False
-        buffer = torch.from_numpy(lease).view(host.dtype).view(host.shape).copy_(host)
+        buffer = self._recyclers[item.key].empty(host.shape, host.dtype).copy_(host)
         return buffer, buffer

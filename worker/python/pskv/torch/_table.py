@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Protocol
@@ -17,7 +18,7 @@ from .._optimizers import Add, Optimizer
 from .._store import Store
 from .._tensors import Array
 from .._ticket import Ticket
-from ._anchor import Anchor, get_grad, set_grad
+from ._anchor import Anchor
 from ._guarded_grad import Probe, guard_grad, unguarded
 from ._rules import has_state
 
@@ -93,7 +94,7 @@ class Table:
         if not may_push or self.kv.version(self.key) == 0:
             return False
         # The servers drop the state when the rule changes, also in a round of no rows.
-        self._keeper.set_optimizer(Add(), self.key)
+        self._keeper.set_optimizer(Add(), [self.key])
         self.kv._exchange_rows([(self.key, None, 1.0)], []).wait()
         return True
 
@@ -106,14 +107,20 @@ class Table:
     # ---- Backward. Call all below where anchors are unguarded. ----
 
     def accumulate(self, gradient: Gradient | None) -> None:
-        self._drop_if_zeroed()
+        self.has_gradient()
         if gradient is not None:
             self._unweighted.append(gradient)
         self.set_probe(1.0)
 
     def has_gradient(self) -> bool:
-        self._drop_if_zeroed()
-        return bool(self._unweighted or self._weighted)
+        """It drops those that the program has zeroed."""
+        if not (self._unweighted or self._weighted):
+            return False
+        if self._factor() != 0:
+            return True
+        self._unweighted.clear()
+        self._weighted.clear()
+        return False
 
     def is_finite(self) -> bool:
         return all(map(Gradient.is_finite, self._unweighted)) and (
@@ -133,25 +140,20 @@ class Table:
             probe = self._probe = guard_grad(plain, Probe)
             self._probe_value = plain.numpy() if plain.is_cpu and plain.itemsize >= 4 else plain
         self._probe_value[0, 0] = value
-        set_grad(anchor, probe)
+        anchor.probe = probe
 
     def _factor(self) -> float:
-        probe = get_grad(self.anchor)
+        probe = self.anchor.probe
         if probe is None:
             return 0.0
         return (self._probe_value if probe is self._probe else probe).item()
-
-    def _drop_if_zeroed(self) -> None:
-        if (self._unweighted or self._weighted) and self._factor() == 0:
-            self._unweighted.clear()
-            self._weighted.clear()
 
     # ---- The step ----
 
     def _take_pushes(self) -> list[tuple[str, Gradient | None, float]]:
         factor, weighted, self._weighted = self._factor(), self._weighted, []
         self.update_is_due = False
-        set_grad(self.anchor, None)
+        self.anchor.probe = None
         if factor == 0 or not weighted:
             return [(self.key, None, 1.0)]
         return [(self.key, gradient, share * factor) for gradient, share in weighted]
@@ -172,14 +174,12 @@ def give_gradients(gradients: Sequence[tuple[Table, Gradient | None]]) -> None:
 
 def push_tables(rules: Sequence[tuple[Table, Optimizer]]) -> list[Ticket[None]]:
     """One exchange with each store, which also pulls what was prefetched for the next step."""
-    alike: dict[tuple[Store, int], list[Table]] = {}
-    by_id = {id(rule): rule for _, rule in rules}
-    for table, rule in rules:
-        alike.setdefault((table.kv, id(rule)), []).append(table)
-    for (_, rule_id), tables in alike.items():
-        tables[0]._keeper.set_optimizer(by_id[rule_id], [table.key for table in tables])
-    stores = dict.fromkeys(kv for kv, _ in alike)
-    return [_push(kv, [table for table, _ in rules if table.kv is kv]) for kv in stores]
+    by_store: dict[Store, list[Table]] = {}
+    for (kv, rule), alike in itertools.groupby(rules, lambda each: (each[0].kv, each[1])):
+        tables = [table for table, _ in alike]
+        tables[0]._keeper.set_optimizer(rule, [table.key for table in tables])
+        by_store.setdefault(kv, []).extend(tables)
+    return [_push(kv, tables) for kv, tables in by_store.items()]
 
 
 def _push(kv: Store, tables: Sequence[Table]) -> Ticket[None]:
