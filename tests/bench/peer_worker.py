@@ -5,6 +5,7 @@ sleeps while others are timed. Timing follows `pskv-worker bench`: a warm-up, bl
 slowest worker's time, the median block, and checks off the clock.
 """
 
+import collections
 import json
 import os
 import socket
@@ -54,16 +55,17 @@ class Gloo(AllReduce):
         table = torch.zeros(TABLE_ROWS, ROW_FLOATS)
         optimizer = torch.optim.Adagrad([table], lr=0.5)
         gradients, rows = torch.ones(2, STEP_ROWS, ROW_FLOATS)
+        drawn = collections.deque([torch.randint(TABLE_ROWS, (1, STEP_ROWS))], maxlen=2)
 
         def step():
-            ids = torch.randint(TABLE_ROWS, (1, STEP_ROWS))
-            table.grad = torch.sparse_coo_tensor(ids, gradients, table.shape)
+            drawn.append(torch.randint(TABLE_ROWS, (1, STEP_ROWS)))
+            table.grad = torch.sparse_coo_tensor(drawn[0], gradients, table.shape)
             self.dist.all_reduce(table.grad)
             optimizer.step()
-            torch.index_select(table, 0, ids[0], out=rows)
+            torch.index_select(table, 0, drawn[1][0], out=rows)
 
         def check():
-            assert (rows < -0.49).all(), "rows were not updated"
+            assert (table[drawn[0][0]] < -0.49).all(), "rows were not updated"
 
         return step, check
 
@@ -130,14 +132,20 @@ class Mxnet:
         gradients, rows = nd.ones((STEP_ROWS, ROW_FLOATS)), nd.sparse.zeros("row_sparse", shape)
         random = np.random.default_rng(self.rank)
 
-        def step():
+        def draw():
             ids = np.sort(random.choice(TABLE_ROWS, STEP_ROWS, replace=False, shuffle=False))
-            ids = nd.array(ids, dtype=np.int64)
-            self.kv.push(key, nd.sparse.row_sparse_array((gradients, ids), shape=shape))
-            self.kv.row_sparse_pull(key, out=rows, row_ids=ids)
+            return nd.array(ids, dtype=np.int64)
+
+        drawn = collections.deque([draw()], maxlen=2)
+
+        def step():
+            drawn.append(draw())
+            self.kv.push(key, nd.sparse.row_sparse_array((gradients, drawn[0]), shape=shape))
+            self.kv.row_sparse_pull(key, out=rows, row_ids=drawn[1])
             nd.waitall()
 
         def check():
+            self.kv.row_sparse_pull(key, out=rows, row_ids=drawn[0])
             found = rows.data.asnumpy()
             assert len(found) == STEP_ROWS and (found < 0.51).all(), "rows were not updated"
 

@@ -27,7 +27,7 @@ TARGETS = [
     ("small", "shared", "gloo", 2),
     ("tiny", "tcp", "gloo", 1),
     ("tiny", "shared", "gloo", 1),
-    ("sparse", "tcp", "floor", 2.5),
+    ("sparse", "tcp", "floor", 3),
     ("sparse", "shared", "tcp", 1),
     ("shaped", "encrypted", "gloo", 1.35),
 ]

@@ -1,5 +1,5 @@
 /* pskv-worker bench: times steps in which every worker sends a gradient and has the sum back, or
- * pushes rows of a table and pulls them. */
+ * pushes rows of a table and pulls others. */
 #include <inttypes.h>
 #include <jansson.h>
 #include <stdlib.h>
@@ -29,6 +29,7 @@ typedef struct bench {
     bool json, in_place, sit_out;
     pskv_workload workload; /* for SPARSE, only the name and sizes */
     pskv_row_workload rows;
+    pskv_lookup *lookup; /* of the rows that the next step pushes */
     uint64_t next_step;
     uint32_t rank, num_workers, num_servers;
     size_t num_blocks;
@@ -117,7 +118,7 @@ static pskv_status init_keys(pskv_store *store, const bench *b, pskv_error *erro
  * optimizer state. */
 static pskv_status fill_table(pskv_store *store, bench *b, pskv_error *error)
 {
-    pskv_row_item item = b->rows.item;
+    pskv_row_item item = b->rows.push;
     item.values = b->rows.rows;
     pskv_status status = PSKV_OK;
     for (uint64_t id = b->rank; id < b->rows.table_rows && status == PSKV_OK;) {
@@ -137,16 +138,16 @@ static pskv_status prepare_table(pskv_store *store, bench *b, pskv_error *error)
     b->workload = (pskv_workload){.name = "sparse",
                                   .default_steps = SPARSE_DEFAULT_STEPS,
                                   .num_keys = 1,
-                                  .bytes = sizeof(float) * PSKV_BENCH_STEP_ROWS * b->rows.item.dim};
+                                  .bytes = sizeof(float) * PSKV_BENCH_STEP_ROWS * b->rows.push.dim};
     pskv_optimizer adagrad = PSKV_OPTIMIZER_INIT;
     pskv_status status = pskv_optimizer_defaults(PSKV_RULE_ADAGRAD, &adagrad, error);
     adagrad.lr = PSKV_BENCH_ADAGRAD_LR;
     adagrad.eps = PSKV_BENCH_ADAGRAD_EPS;
     pskv_table_options options = PSKV_TABLE_OPTIONS_INIT;
-    options.dim = b->rows.item.dim;
+    options.dim = b->rows.push.dim;
     options.optimizer = &adagrad;
     if (status == PSKV_OK)
-        status = pskv_init_table(store, b->rows.item.key, &options, error);
+        status = pskv_init_table(store, b->rows.push.key, &options, error);
     return status == PSKV_OK ? fill_table(store, b, error) : status;
 }
 
@@ -161,15 +162,54 @@ static pskv_status prepare(pskv_store *store, bench *b, pskv_error *error)
     return status == PSKV_OK ? init_keys(store, b, error) : status;
 }
 
+static pskv_status look_up(pskv_store *store, const pskv_row_item *item, pskv_lookup **lookup,
+                           pskv_error *error)
+{
+    pskv_feature feature = {item->key, item->count, .ids = item->ids};
+    return pskv_lookup_create(store, &feature, 1, lookup, error);
+}
+
+/* As a model's: the push carries the pull of the next step's rows. */
+static pskv_status step_on_rows(pskv_store *store, bench *b, pskv_error *error)
+{
+    pskv_row_workload_select(&b->rows, b->next_step++);
+    pskv_gradient_item push = {b->rows.push.key, .scale = 1};
+    pskv_bag_gradients given = {.values = b->rows.push.values};
+    pskv_bags bags = {.count = b->rows.pull.count, .out = b->rows.pull.out};
+    pskv_ticket ticket;
+    pskv_status status = b->lookup ? PSKV_OK : look_up(store, &b->rows.push, &b->lookup, error);
+    if (status == PSKV_OK)
+        status = pskv_lookup_differentiate(b->lookup, &given, &push.gradient, error);
+    pskv_lookup_free(b->lookup);
+    b->lookup = NULL;
+    if (status == PSKV_OK)
+        status = look_up(store, &b->rows.pull, &b->lookup, error);
+    if (status == PSKV_OK)
+        status = pskv_exchange_rows_async(store, &push, 1, &b->lookup, 1, NULL, &ticket, error);
+    pskv_gradient_free(push.gradient);
+    if (status == PSKV_OK)
+        status = pskv_wait(store, ticket, -1, error);
+    return status == PSKV_OK ? pskv_lookup_pool(b->lookup, &bags, error) : status;
+}
+
 static pskv_status take_step(pskv_store *store, bench *b, pskv_error *error)
 {
-    if (b->kind != SPARSE) {
-        pskv_workload_select(&b->workload, b->next_step++);
-        return pskv_pushpull(store, b->workload.items, b->workload.num_keys, NULL, error);
-    }
-    pskv_row_workload_select(&b->rows, b->next_step++);
-    pskv_status status = pskv_push_rows(store, &b->rows.item, 1, NULL, error);
-    return status == PSKV_OK ? pskv_pull_rows(store, &b->rows.item, 1, NULL, error) : status;
+    if (b->kind == SPARSE)
+        return step_on_rows(store, b, error);
+    pskv_workload_select(&b->workload, b->next_step++);
+    return pskv_pushpull(store, b->workload.items, b->workload.num_keys, NULL, error);
+}
+
+/* Those that were pulled, and also those that were pushed, as few are both. */
+static pskv_status check_rows(pskv_store *store, bench *b, pskv_error *error)
+{
+    const pskv_row_workload *rows = &b->rows;
+    uint64_t step = b->next_step - 1;
+    pskv_status status = pskv_row_workload_check(rows, rows->next_ids, step, b->num_workers, error);
+    if (status == PSKV_OK)
+        status = pskv_pull_rows(store, &rows->push, 1, NULL, error);
+    return status == PSKV_OK ? pskv_row_workload_check(rows, rows->ids, step, b->num_workers, error)
+                             : status;
 }
 
 /* Times steps back to back, then checks the last. Barriers on both sides keep one worker's check
@@ -190,7 +230,7 @@ static pskv_status run_block(pskv_store *store, bench *b, uint64_t steps, double
     if (status != PSKV_OK || b->rank >= stepping)
         return status;
     if (b->kind == SPARSE)
-        return pskv_row_workload_check(&b->rows, b->next_step - 1, b->num_workers, error);
+        return check_rows(store, b, error);
     return pskv_workload_check(&b->workload, b->next_step - 1, stepping, error);
 }
 
@@ -285,6 +325,7 @@ pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error)
     if (status == PSKV_OK && b.rank == 0)
         report(&b);
     json_decref(b.blocks_us);
+    pskv_lookup_free(b.lookup);
     pskv_row_workload_free(&b.rows);
     pskv_workload_free(&b.workload);
     return status;

@@ -68,7 +68,7 @@ enum {
     DIM = PSKV_BENCH_ROW_FLOATS
 };
 
-/* Adagrad on the rows that worker 0 pulls last, with one push of worker 1 left out. */
+/* Adagrad on the rows that worker 0 pushes last, with one push of worker 1 left out. */
 static bool passes_without(uint64_t lost_step)
 {
     pskv_row_workload w[2];
@@ -86,7 +86,7 @@ static bool passes_without(uint64_t lost_step)
             pskv_row_workload_select(&w[rank], step);
             for (size_t i = 0; i < (size_t)PSKV_BENCH_STEP_ROWS * DIM; i++)
                 rows[place[w[rank].ids[i / DIM]]][i % DIM].gradient +=
-                    ((const float *)w[rank].item.values)[i];
+                    ((const float *)w[rank].push.values)[i];
         }
         for (size_t i = DIM; i < (size_t)(PSKV_BENCH_STEP_ROWS + 1) * DIM; i++) {
             __typeof__(**rows) *e = &rows[i / DIM][i % DIM];
@@ -97,7 +97,7 @@ static bool passes_without(uint64_t lost_step)
     }
     for (size_t i = 0; i < (size_t)PSKV_BENCH_STEP_ROWS * DIM; i++)
         w[0].rows[i] = (float)rows[place[w[0].ids[i / DIM]]][i % DIM].value;
-    bool passes = pskv_row_workload_check(&w[0], LAST_STEP, 2, NULL) == PSKV_OK;
+    bool passes = pskv_row_workload_check(&w[0], w[0].ids, LAST_STEP, 2, NULL) == PSKV_OK;
     free(place);
     free(rows);
     for (uint32_t rank = 0; rank < 2; rank++)

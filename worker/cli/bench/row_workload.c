@@ -28,7 +28,7 @@ static uint64_t seed_of(uint64_t step, uint32_t rank)
 
 static const float *gradients_of(const pskv_row_workload *workload, uint64_t step, uint32_t rank)
 {
-    return workload->gradients + seed_of(step, rank) % SLIDE_ROWS * workload->item.dim;
+    return workload->gradients + seed_of(step, rank) % SLIDE_ROWS * workload->push.dim;
 }
 
 void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, uint32_t dim,
@@ -39,29 +39,34 @@ void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, uint32_t dim,
         .rank = rank,
         .table_rows = table_rows,
         .ids = pskv_memory_new(STEP_ROWS, sizeof(uint64_t)),
+        .next_ids = pskv_memory_new(STEP_ROWS, sizeof(uint64_t)),
         .gradients = pskv_memory_new(count, sizeof(float)),
         .rows = pskv_memory_new(STEP_ROWS, dim * sizeof(float)),
     };
     /* Small whole numbers, whose sums are exact in any order. */
     for (size_t i = 0; i < count; i++)
         workload->gradients[i] = (float)(pskv_mix(i + 1) % 31) - 15;
-    workload->item = (pskv_row_item){"sparse",      PSKV_FLOAT32,        dim,           STEP_ROWS,
+    workload->push = workload->pull = (pskv_row_item){"sparse",      PSKV_FLOAT32,        dim,           STEP_ROWS,
                                      workload->ids, workload->gradients, workload->rows};
+    workload->pull.ids = workload->next_ids;
 }
 
 void pskv_row_workload_free(pskv_row_workload *workload)
 {
     free(workload->rows);
     free(workload->gradients);
+    free(workload->next_ids);
     free(workload->ids);
 }
 
 void pskv_row_workload_select(pskv_row_workload *workload, uint64_t step)
 {
-    uint64_t random = seed_of(step, workload->rank);
-    for (size_t i = 0; i < STEP_ROWS; i++)
+    uint64_t random = seed_of(step, workload->rank), next = seed_of(step + 1, workload->rank);
+    for (size_t i = 0; i < STEP_ROWS; i++) {
         workload->ids[i] = pskv_random_below(&random, workload->table_rows);
-    workload->item.values = gradients_of(workload, step, workload->rank);
+        workload->next_ids[i] = pskv_random_below(&next, workload->table_rows);
+    }
+    workload->push.values = gradients_of(workload, step, workload->rank);
 }
 
 /* Leaves the gradient zero, so that a second call for the same step changes nothing. */
@@ -93,7 +98,7 @@ static void replay(const pskv_row_workload *workload, uint64_t step, uint32_t nu
             for (size_t i = 0; i < STEP_ROWS; i++) {
                 expected_row *row = by_id[pskv_random_below(&random, workload->table_rows)];
                 if (row && summing)
-                    add_gradient(row, gradients + i * workload->item.dim, workload->item.dim);
+                    add_gradient(row, gradients + i * workload->push.dim, workload->push.dim);
                 else if (row)
                     apply(row);
             }
@@ -101,19 +106,19 @@ static void replay(const pskv_row_workload *workload, uint64_t step, uint32_t nu
     }
 }
 
-pskv_status pskv_row_workload_check(const pskv_row_workload *workload, uint64_t step,
+pskv_status pskv_row_workload_check(const pskv_row_workload *workload, const uint64_t *ids, uint64_t step,
                                     uint32_t num_workers, pskv_error *error)
 {
     expected_row *expected_rows = pskv_memory_new(STEP_ROWS, sizeof *expected_rows);
     expected_row **by_id = pskv_memory_new(workload->table_rows, sizeof(expected_row *));
     for (size_t i = 0; i < STEP_ROWS; i++)
-        by_id[workload->ids[i]] = &expected_rows[i];
+        by_id[ids[i]] = &expected_rows[i];
     for (uint64_t earlier = 0; earlier <= step; earlier++)
         replay(workload, earlier, num_workers, by_id);
     pskv_status status = PSKV_OK;
-    size_t dim = workload->item.dim;
+    size_t dim = workload->push.dim;
     for (size_t i = 0; i < STEP_ROWS * dim && status == PSKV_OK; i++) {
-        uint64_t id = workload->ids[i / dim];
+        uint64_t id = ids[i / dim];
         float expected = by_id[id]->value[i % dim], found = workload->rows[i];
         if (!(fabsf(found - expected) <= TOLERANCE))
             status = pskv_fail(error, PSKV_ERR_MISMATCH,
