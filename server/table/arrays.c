@@ -1,5 +1,6 @@
 #include "server/table/arrays.h"
 
+#include <errno.h>
 #include <malloc.h>
 #include <stdatomic.h>
 #include <stdint.h>
@@ -9,11 +10,20 @@
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 #define HUGE_FROM_BYTES ((size_t)8 << 20)
+#define COLLAPSE_TRIES 4
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* from Linux 6.1; earlier ones refuse it, which does no harm */
 #endif
 
 static atomic_size_t bytes_in_use;
+
+/* It fails for the moment while another thread is touching a new page there. */
+static void make_huge(void *pages, size_t bytes)
+{
+    for (int i = 0; i < COLLAPSE_TRIES; i++)
+        if (madvise(pages, bytes, MADV_COLLAPSE) == 0 || errno != EAGAIN)
+            return;
+}
 
 /* Arrays follow one another in the heap, so when one crosses the end of a huge page, that page is
  * full and can be made huge without waste. */
@@ -25,7 +35,7 @@ void *pskv_array_new(size_t bytes, size_t alignment)
     size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
     size_t full_bytes = (before + bytes) & -HUGE_PAGE_BYTES;
     if ((bytes_in_use += malloc_usable_size(array)) >= HUGE_FROM_BYTES && full_bytes > 0)
-        madvise((uint8_t *)array - before, full_bytes, MADV_COLLAPSE);
+        make_huge((uint8_t *)array - before, full_bytes);
     return array;
 }
 
