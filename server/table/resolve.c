@@ -42,19 +42,21 @@ static void guess_rows(const pskv_index *given, const any_id *ids, size_t count,
     }
 }
 
-/* Its weights are NULL if its block has yet to get some state. */
+/* Its weights are NULL if its block has yet to get some state. A long row is left for the kernels
+ * to fetch, as its lines come faster together. */
 static inline __attribute__((always_inline)) void
 locate(const pskv_row_store *store, uint32_t row, size_t num_slots, pskv_step_arrays *arrays)
 {
     row_place place = place_of(store, row);
     uint8_t *value = values_of(store, place) + place.within * store->row_bytes;
-    __builtin_prefetch(value);
+    if (store->row_bytes <= PSKV_CACHE_LINE)
+        __builtin_prefetch(value);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
         arrays->slots[slot] = slot < num_slots ? state_of(store, place, slot) : NULL;
         if (slot < num_slots && !arrays->slots[slot] && store->slot_bytes[slot] > 0)
             value = NULL;
     }
-    if (num_slots > 0)
+    if (num_slots > 0 && store->slot_bytes[0] <= PSKV_CACHE_LINE)
         __builtin_prefetch(arrays->slots[0]);
     arrays->weights = arrays->new_weights = value;
 }

@@ -12,7 +12,7 @@
 #include "common/tensor/loops.h"
 
 #define SPECIALISED static inline __attribute__((always_inline))
-#define ROWS_AHEAD 12
+#define ROWS_AHEAD 16
 #define PREFETCHED_ROW_BYTES 512
 
 typedef REAL real;
