@@ -111,7 +111,9 @@ void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, p
                               const pskv_request_extras *extras)
 {
     bool continues = extras->most_run_bytes > 0 && continues_run(builder, bytes);
-    if (builder->query_bytes + extras->query.size > PSKV_MAX_QUERY_BYTES ||
+    size_t query_bytes = builder->query_bytes + extras->query.size;
+    /* A header has no room for the most specs and the most queries together. */
+    if (query_bytes > (builder->num_specs > 0 || extras->spec ? 0 : PSKV_MAX_QUERY_BYTES) ||
         (continues ? builder->payload_bytes + bytes.size > extras->most_run_bytes
                    : builder->is_run && builder->payload_bytes >= LARGE_PIECE_BYTES))
         pskv_builder_flush(builder);

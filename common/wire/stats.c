@@ -70,6 +70,9 @@ static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
         pskv_codec_double(codec, &news->lr);
         pskv_codec_u64(codec, &news->rows);
         pskv_codec_u64(codec, &news->evictions);
+        pskv_codec_u64(codec, &news->stored_bytes);
+        pskv_codec_u64(codec, &news->pushed_rows);
+        pskv_codec_u64(codec, &news->pulled_rows);
     }
 }
 

@@ -45,7 +45,9 @@ typedef struct pskv_key_stats {
     uint64_t version;
     pskv_rule rule;
     double lr;
-    uint64_t rows, evictions; /* of a table, on this partition */
+    /* Of a table, on this partition. */
+    uint64_t rows, evictions, stored_bytes;
+    uint64_t pushed_rows, pulled_rows; /* since the last time that it told */
 } pskv_key_stats;
 
 /* Start from zeroes. It owns its arrays. */

@@ -269,9 +269,16 @@ static json_t *describe_key(const pskv_key_view *key)
     put(to, "shape", shape);
     put(to, "dtype", pskv_json_text(pskv_dtype_name(spec->dtype)));
     put(to, "table", json_boolean(spec->table));
-    put(to, "bytes", count((spec->table ? key->rows : 1) * pskv_key_row_bytes(spec)));
-    put(to, "rows", spec->table ? count(key->rows) : json_null());
-    put(to, "evictions", spec->table ? count(key->evictions) : json_null());
+    put(to, "bytes", count((spec->table ? key->table.rows : 1) * pskv_key_row_bytes(spec)));
+    put(to, "rows", spec->table ? count(key->table.rows) : json_null());
+    put(to, "evictions", spec->table ? count(key->table.evictions) : json_null());
+    if (spec->table) {
+        put(to, "stored_bytes", count(key->table.stored_bytes));
+        put(to, "pushed_rows", count(key->table.pushed_rows));
+        put(to, "pulled_rows", count(key->table.pulled_rows));
+        put(to, "pushed_rows_per_s", rounded(key->pushed_rate));
+        put(to, "pulled_rows_per_s", rounded(key->pulled_rate));
+    }
     put(to, "mode", pskv_json_text(modes[spec->mode]));
     put(to, "staleness", spec->mode == PSKV_MODE_STALE ? count(spec->staleness) : json_null());
     put(to, "reduce", pskv_json_text(spec->reduce == PSKV_MEAN ? "mean" : "sum"));

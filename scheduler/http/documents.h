@@ -9,6 +9,7 @@
 typedef struct pskv_page {
     size_t offset, limit;
     char match[PSKV_MAX_KEY_BYTES + 1]; /* keys: a part of the name */
+    bool shows_names;                   /* metrics: the reader may know those of keys */
 } pskv_page;
 
 /* documents.c: JSON. */
@@ -17,4 +18,4 @@ char *pskv_document_keys(const pskv_monitor *monitor, const pskv_view *view, con
 char *pskv_document_history(const pskv_monitor *monitor, const pskv_view *view);
 
 /* metrics.c: Prometheus's text format. */
-char *pskv_document_metrics(const pskv_view *view);
+char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view, const pskv_page *page);

@@ -137,8 +137,10 @@ static enum MHD_Result take_request(void *context, struct MHD_Connection *connec
     uint64_t now_us = pskv_clock_us();
     bool may_render = each == http->favoured ||
                       (STAILQ_EMPTY(&http->put_off) && now_us - http->turn_us < TURN_US);
+    bool shows_names =
+        strcmp(path, "/metrics") == 0 && pskv_gate_admits_user(&http->gate, each->descriptor);
     enum MHD_Result result = MHD_YES;
-    if (!pskv_routes_answer(http->routes, connection, path, may_render, now_us, &result)) {
+    if (!pskv_routes_answer(http->routes, connection, path, shows_names, may_render, now_us, &result)) {
         each->put_off = true;
         STAILQ_INSERT_TAIL(&http->put_off, each, queue_link);
         MHD_suspend_connection(connection);

@@ -1,4 +1,4 @@
-/* Prometheus metrics. No series names a key and few name a rank, so their number is bounded. */
+/* Prometheus metrics. Few series name a rank or a table, so their number is bounded. */
 #include <inttypes.h>
 #include <math.h>
 #include <string.h>
@@ -9,6 +9,8 @@
 
 /* Higher ranks are taken together as rank="other", so that sums stay right. */
 #define MAX_RANKS 128
+#define MAX_TABLES 256 /* the same, as key="other" */
+#define IN_TABLE(field) offsetof(pskv_table_totals, field)
 #define AT(field) offsetof(pskv_stats, field)
 
 typedef struct family {
@@ -46,6 +48,13 @@ static const family of_servers[] = {
     {"rows", AT(rows), "Rows of all tables."},
     {"evictions_total", AT(evictions), "Rows that tables gave up for room."},
     {"refused_total", AT(net.refused), "Connections and frames turned away."},
+    {0},
+};
+static const family of_tables[] = {
+    {"pskv_table_rows", IN_TABLE(rows), "Rows in a table."},
+    {"pskv_table_stored_bytes", IN_TABLE(stored_bytes), "Memory of its rows, ids and state."},
+    {"pskv_table_pushed_rows_total", IN_TABLE(pushed_rows), "Distinct rows of each push."},
+    {"pskv_table_pulled_rows_total", IN_TABLE(pulled_rows), "Distinct rows of each pull."},
     {0},
 };
 /* clang-format on */
@@ -170,6 +179,29 @@ static void write_numbers(FILE *to, const pskv_view *view)
     }
 }
 
+static void write_tables(FILE *to, const family *each, const pskv_monitor *monitor,
+                         bool shows_names)
+{
+    size_t count;
+    const uint32_t *ids = pskv_view_tables(monitor, &count);
+    write_head(to, each->name, each->help);
+    uint64_t others = 0;
+    pskv_key_view key;
+    for (size_t i = 0; i < count && pskv_view_key(monitor, ids[i], &key); i++) {
+        uint64_t value = *(const uint64_t *)((const char *)&key.table + each->offset);
+        if (i >= MAX_TABLES) {
+            others += value;
+            continue;
+        }
+        fprintf(to, "%s{key=\"%u\"%s", each->name, ids[i], shows_names ? "," : "");
+        if (shows_names)
+            write_label(to, "table", key.spec->name);
+        fprintf(to, "} %" PRIu64 "\n", value);
+    }
+    if (count > MAX_TABLES)
+        fprintf(to, "%s{key=\"other\"} %" PRIu64 "\n", each->name, others);
+}
+
 static void write_job(FILE *to, const pskv_view *view)
 {
     write_head(to, "pskv_info", "The job's name and pskv's version.");
@@ -193,7 +225,7 @@ static void write_job(FILE *to, const pskv_view *view)
                  view->generation);
 }
 
-char *pskv_document_metrics(const pskv_view *view)
+char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view, const pskv_page *page)
 {
     char *text = NULL;
     size_t size;
@@ -206,6 +238,8 @@ char *pskv_document_metrics(const pskv_view *view)
     write_liveness(to, view->servers, view->num_servers);
     write_families(to, of_all, view->servers, view->num_servers);
     write_families(to, of_servers, view->servers, view->num_servers);
+    for (const family *each = of_tables; each->name; each++)
+        write_tables(to, each, monitor, page->shows_names);
     fclose(to);
     return pskv_memory_must_have(text);
 }

@@ -168,7 +168,7 @@ static char *write_body(const pskv_monitor *monitor, const pskv_view *view, cons
     case HISTORY:
         return pskv_document_history(monitor, view);
     case METRICS:
-        return pskv_document_metrics(view);
+        return pskv_document_metrics(monitor, view, &answer->page);
     default:
         snprintf(word, sizeof word, "%s\n", view->outcome->status == PSKV_OK ? "ok" : "failed");
         return pskv_memory_string(word);
@@ -194,7 +194,7 @@ static kept *find_kept(pskv_routes *routes, route wanted, const pskv_page *page,
     for (kept *each = routes->kept; each < routes->kept + MAX_KEPT; each++) {
         *fresh = now_us < each->fresh_until_us && each->route == wanted &&
                  each->page.offset == page->offset && each->page.limit == page->limit &&
-                 strcmp(each->page.match, page->match) == 0;
+                 each->page.shows_names == page->shows_names && strcmp(each->page.match, page->match) == 0;
         if (*fresh)
             return each;
         if (each->fresh_until_us < stalest->fresh_until_us)
@@ -204,7 +204,7 @@ static kept *find_kept(pskv_routes *routes, route wanted, const pskv_page *page,
 }
 
 bool pskv_routes_answer(pskv_routes *routes, struct MHD_Connection *connection, const char *path,
-                        bool may_render, uint64_t now_us, enum MHD_Result *result)
+                        bool shows_names, bool may_render, uint64_t now_us, enum MHD_Result *result)
 {
     route wanted = 0;
     while (wanted < NUM_ROUTES && strcmp(table[wanted].path, path) != 0)
@@ -219,6 +219,7 @@ bool pskv_routes_answer(pskv_routes *routes, struct MHD_Connection *connection, 
         *result = pskv_routes_refuse(connection, MHD_HTTP_BAD_REQUEST, error.message);
         return true;
     }
+    page.shows_names = shows_names;
     if (wanted == HISTORY)
         routes->watched_us = now_us;
     bool fresh;

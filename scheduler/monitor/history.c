@@ -20,7 +20,8 @@ void pskv_monitor_init(pskv_monitor *self, const pskv_job_collectives *collectiv
 void pskv_monitor_clear(pskv_monitor *self)
 {
     for (size_t id = 0; id < self->history.keys_capacity; id++)
-        free(self->history.keys[id].shares);
+        free(self->history.keys[id].table);
+    free(self->history.tables);
     free(self->history.keys);
     free(self->history.nodes);
     free(self->history.points);
@@ -104,15 +105,24 @@ static uint8_t place_number(pskv_history *history, const char *name)
     return (uint8_t)(index + 1);
 }
 
-static void take_table_share(pskv_key_history *key, const pskv_key_stats *report,
-                             uint32_t num_partitions)
+static void take_table_share(pskv_monitor *self, const pskv_key_stats *report)
 {
-    if (!key->shares)
-        key->shares = pskv_memory_new(num_partitions, sizeof *key->shares);
-    pskv_table_share *share = &key->shares[report->partition];
-    key->stats.rows += report->rows - share->rows;
-    key->stats.evictions += report->evictions - share->evictions;
-    *share = (pskv_table_share){report->rows, report->evictions};
+    pskv_history *history = &self->history;
+    pskv_table_history *table = history->keys[report->key].table;
+    if (!table) {
+        size_t bytes = sizeof *table + self->partitions->num_partitions * sizeof *table->shares;
+        table = history->keys[report->key].table = pskv_memory_new(1, bytes);
+        history->tables = pskv_memory_grow(history->tables, &history->tables_capacity,
+                                           history->num_tables + 1, sizeof *history->tables);
+        history->tables[history->num_tables++] = report->key;
+    }
+    struct pskv_table_share *share = &table->shares[report->partition];
+    table->now.rows += report->rows - share->rows;
+    table->now.evictions += report->evictions - share->evictions;
+    table->now.stored_bytes += report->stored_bytes - share->stored_bytes;
+    table->now.pushed_rows += report->pushed_rows;
+    table->now.pulled_rows += report->pulled_rows;
+    *share = (struct pskv_table_share){report->rows, report->evictions, report->stored_bytes};
 }
 
 static void take_key_stats(pskv_monitor *self, pskv_node *server, const pskv_stats *stats)
@@ -127,14 +137,14 @@ static void take_key_stats(pskv_monitor *self, pskv_node *server, const pskv_sta
         history->keys = pskv_memory_grow(history->keys, &history->keys_capacity, report->key + 1,
                                          sizeof *history->keys);
         pskv_key_history *key = &history->keys[report->key];
-        if (report->version > key->stats.version) {
-            steps = PSKV_MAX(steps, report->version - key->stats.version);
-            key->stats.version = report->version;
-            key->stats.rule = report->rule;
-            key->stats.lr = report->lr;
+        if (report->version > key->version) {
+            steps = PSKV_MAX(steps, report->version - key->version);
+            key->version = report->version;
+            key->rule = report->rule;
+            key->lr = report->lr;
         }
-        if (key->shares || report->rows || report->evictions)
-            take_table_share(key, report, self->partitions->num_partitions);
+        if (self->registry->keys[report->key]->spec.table)
+            take_table_share(self, report);
     }
     history_of(self, server)->steps += steps;
     history->steps = PSKV_MAX(history->steps, history_of(self, server)->steps);
@@ -250,6 +260,10 @@ static void add_mark(pskv_monitor *self)
     history->marks[slot] = (pskv_mark){self->job->now_us, history->steps};
     for (uint32_t i = 0; i < self->job->num_nodes; i++)
         history->nodes[i].at_mark[slot] = history->nodes[i].now;
+    for (size_t i = 0; i < history->num_tables; i++) {
+        pskv_table_history *table = history->keys[history->tables[i]].table;
+        table->at_mark[slot] = table->now;
+    }
 }
 
 static size_t oldest_slot(const pskv_history *history)
@@ -298,6 +312,17 @@ pskv_split pskv_history_usage(const pskv_monitor *self, const pskv_node *node, p
     view->recent = usage_since(&own->now, &own->at_mark[oldest_slot(&self->history)]);
     view->total = usage_since(&own->now, &own->at_start);
     return own->latest;
+}
+
+void pskv_history_table(const pskv_monitor *self, const pskv_table_history *table,
+                        pskv_key_view *view)
+{
+    size_t slot = oldest_slot(&self->history);
+    pskv_usage recent = {.span_us = less(self->job->now_us, self->history.marks[slot].at_us)};
+    const pskv_table_totals *then = &table->at_mark[slot];
+    view->table = table->now;
+    view->pushed_rate = pskv_usage_rate(&recent, table->now.pushed_rows - then->pushed_rows);
+    view->pulled_rate = pskv_usage_rate(&recent, table->now.pulled_rows - then->pulled_rows);
 }
 
 uint64_t pskv_history_step_us(const pskv_monitor *self)

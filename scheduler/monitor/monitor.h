@@ -17,13 +17,18 @@ typedef struct pskv_node_history {
     uint8_t number_places[PSKV_MAX_NUMBERS]; /* 1 + each number's index in the job's, or 0 */
 } pskv_node_history;
 
-typedef struct pskv_table_share {
-    uint64_t rows, evictions;
-} pskv_table_share;
+typedef struct pskv_table_history {
+    pskv_table_totals now, at_mark[PSKV_NUM_MARKS];
+    struct pskv_table_share {
+        uint64_t rows, evictions, stored_bytes;
+    } shares[]; /* by partition */
+} pskv_table_history;
 
 typedef struct pskv_key_history {
-    pskv_key_stats stats;     /* with rows and evictions summed over partitions */
-    pskv_table_share *shares; /* by partition; NULL until there is a row */
+    uint64_t version;
+    pskv_rule rule;
+    double lr;
+    pskv_table_history *table; /* or NULL */
 } pskv_key_history;
 
 typedef struct pskv_mark {
@@ -45,6 +50,8 @@ typedef struct pskv_history {
     pskv_node_history *nodes; /* workers, then servers */
     pskv_key_history *keys;   /* by id */
     size_t keys_capacity;
+    uint32_t *tables; /* the ids of those that have a table's history */
+    size_t num_tables, tables_capacity;
 } pskv_history;
 
 struct pskv_monitor {
@@ -68,6 +75,9 @@ void pskv_history_tick(pskv_monitor *self);
 /* Fills in a node's recent and total usage, and returns how it last spent its time. */
 pskv_split pskv_history_usage(const pskv_monitor *self, const pskv_node *node,
                               pskv_node_view *view);
+/* Fills in a table's totals and rates. */
+void pskv_history_table(const pskv_monitor *self, const pskv_table_history *table,
+                        pskv_key_view *view);
 uint64_t pskv_history_step_us(const pskv_monitor *self);
 /* Fills up to PSKV_MAX_NUMBERS, and returns how many. */
 size_t pskv_history_numbers(const pskv_monitor *self, pskv_number_view *numbers);

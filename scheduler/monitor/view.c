@@ -119,18 +119,23 @@ bool pskv_view_key(const pskv_monitor *monitor, size_t id, pskv_key_view *key)
         return false;
     const pskv_key_spec *spec = &monitor->registry->keys[id]->spec;
     const pskv_history *history = &monitor->history;
-    pskv_key_stats stats =
-        id < history->keys_capacity ? history->keys[id].stats : (pskv_key_stats){0};
+    pskv_key_history stats = id < history->keys_capacity ? history->keys[id] : (pskv_key_history){0};
     *key = (pskv_key_view){
         .spec = spec,
         .stored = monitor->registry->keys[id]->state == PSKV_KEY_READY,
         .version = stats.version,
         .rule = stats.version ? stats.rule : spec->optimizer.rule,
         .lr = stats.version ? stats.lr : spec->optimizer.lr,
-        .rows = stats.rows,
-        .evictions = stats.evictions,
     };
+    if (stats.table)
+        pskv_history_table(monitor, stats.table, key);
     return true;
+}
+
+const uint32_t *pskv_view_tables(const pskv_monitor *monitor, size_t *count)
+{
+    *count = monitor->history.num_tables;
+    return monitor->history.tables;
 }
 
 const pskv_point *pskv_view_points(const pskv_monitor *monitor, size_t *count)

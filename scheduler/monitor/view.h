@@ -165,17 +165,25 @@ static inline double pskv_usage_busy(const pskv_usage *usage)
     return usage->span_us ? PSKV_MIN((double)usage->busy_us / (double)usage->span_us, 1.0) : 0;
 }
 
+/* Over all servers. A row that several workers push or pull counts for each. */
+typedef struct pskv_table_totals {
+    uint64_t rows, evictions, stored_bytes, pushed_rows, pulled_rows;
+} pskv_table_totals;
+
 typedef struct pskv_key_view {
     const pskv_key_spec *spec;
     bool stored;
     uint64_t version;
     pskv_rule rule; /* as in the last update, or else in init; so is `lr` */
     double lr;
-    uint64_t rows, evictions;
+    pskv_table_totals table;
+    double pushed_rate, pulled_rate; /* a table's rows a second, recently */
 } pskv_key_view;
 
 /* Keys are numbered as they were created. False past the last. */
 bool pskv_view_key(const pskv_monitor *monitor, size_t id, pskv_key_view *key);
+/* The numbers of the tables that servers have told of, in that order. */
+const uint32_t *pskv_view_tables(const pskv_monitor *monitor, size_t *count);
 
 /* The whole job over a short span that ends at `at_us`. */
 typedef struct pskv_point {

@@ -61,6 +61,18 @@ pskv_stored_key *pskv_keys_add(pskv_keys *keys, const pskv_key_spec *given)
     return keys->by_id[spec.id] = key;
 }
 
+/* A table has only one chunk in a partition. */
+static void describe_table(pskv_stored_key *key, pskv_key_stats *news)
+{
+    const pskv_contents *contents = &key->chunks->store->contents;
+    news->rows = contents->rows;
+    news->evictions = contents->evictions;
+    news->stored_bytes = contents->bytes;
+    news->pushed_rows = key->pushed_bytes / pskv_key_record_bytes(&key->spec);
+    news->pulled_rows = key->pulled_bytes / pskv_key_row_bytes(&key->spec);
+    key->pushed_bytes = key->pulled_bytes = 0;
+}
+
 void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats)
 {
     size_t capacity = stats->num_key_stats;
@@ -68,11 +80,19 @@ void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats)
         pskv_stored_key *key = STAILQ_FIRST(&keys->changed);
         STAILQ_REMOVE_HEAD(&keys->changed, changed_link);
         key->has_changed = false;
-        const pskv_contents *contents = &key->chunks->store->contents; /* a table has no other */
         stats->key_stats = pskv_memory_grow(stats->key_stats, &capacity, stats->num_key_stats + 1,
                                             sizeof *stats->key_stats);
-        stats->key_stats[stats->num_key_stats++] =
-            (pskv_key_stats){key->spec.id, keys->partition, key->chunks->version, key->rule,
-                             key->lr,      contents->rows,  contents->evictions};
+        pskv_key_stats *news = &stats->key_stats[stats->num_key_stats++];
+        *news = (pskv_key_stats){key->spec.id, keys->partition, key->chunks->version, key->rule,
+                                 .lr = key->lr};
+        if (key->spec.table)
+            describe_table(key, news);
     }
+}
+
+void pskv_keys_forget_traffic(pskv_keys *keys)
+{
+    for (size_t id = 0; id < keys->capacity; id++)
+        if (keys->by_id[id])
+            keys->by_id[id]->pushed_bytes = keys->by_id[id]->pulled_bytes = 0;
 }

@@ -44,7 +44,8 @@ typedef struct pskv_stored_key {
     STAILQ_ENTRY(pskv_stored_key) changed_link;
     double lr; /* this and the rule are those of the last update */
     pskv_rule rule;
-    bool has_changed; /* since the scheduler last heard of it */
+    bool has_changed;                    /* since the scheduler last heard of it */
+    uint64_t pushed_bytes, pulled_bytes; /* of a table, since then */
     uint32_t first_chunk, num_chunks;
     pskv_chunk chunks[];
 } pskv_stored_key;
@@ -102,3 +103,4 @@ static inline void pskv_keys_note_change(pskv_keys *keys, pskv_stored_key *key,
 
 /* Adds the keys that have changed to `stats`, as far as it has room. */
 void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats);
+void pskv_keys_forget_traffic(pskv_keys *keys);

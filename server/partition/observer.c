@@ -19,6 +19,10 @@ void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
             answer.flags = PSKV_PIECE_REFUSED;
         else if ((piece.flags & PSKV_PIECE_PULL) && store->kind->read(store, &query, &read))
             pskv_partition_out_of_memory(partition, key);
+        if (read.size > 0 && key->spec.table) {
+            key->pulled_bytes += read.size;
+            pskv_keys_note_change(&partition->keys, key, store);
+        }
         pskv_outbox_answer(&partition->outbox, batch->sender.rank, batch->sender.incarnation,
                            answer, read);
         pskv_slice_drop(&read);

@@ -111,6 +111,8 @@ static void answer(pskv_partition *partition, pskv_round *round, uint32_t rank, 
         piece.flags |= PSKV_PIECE_FULL;
     if (!request->is_repeat)
         partition->pulled_bytes += bytes.size;
+    if (!request->is_repeat && request->query.size > 0)
+        round->key->pulled_bytes += bytes.size;
     if (bytes.size > 0 && bytes.owner == request->room.owner) {
         piece.placed_bytes = (uint32_t)bytes.size;
         bytes = (pskv_slice){0};
@@ -166,14 +168,19 @@ static void answer_readers(pskv_partition *partition, pskv_round *round)
     pskv_slice_drop(&read);
 }
 
-/* The held pushes of the ranks from `first` to before `end`, after the partial sum. */
+/* The held pushes of the ranks from `first` to before `end`, after the partial sum. Each is
+ * listed once. */
 static pskv_terms list_terms(const pskv_partition *partition, const pskv_round *round,
                              uint32_t first, uint32_t end)
 {
     pskv_term *term = partition->terms;
-    for (const pskv_request *each = round->requests + first; each < round->requests + end; each++)
-        if (each->state == PSKV_REQUEST_HELD)
-            *term++ = (pskv_term){each->bytes.data, each->weight, each->bytes.size, each->reply};
+    for (const pskv_request *each = round->requests + first; each < round->requests + end; each++) {
+        if (each->state != PSKV_REQUEST_HELD)
+            continue;
+        *term++ = (pskv_term){each->bytes.data, each->weight, each->bytes.size, each->reply};
+        if (round->key->spec.table)
+            round->key->pushed_bytes += each->bytes.size;
+    }
     return (pskv_terms){round->partial, partition->terms, (size_t)(term - partition->terms)};
 }
 

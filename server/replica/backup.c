@@ -39,6 +39,7 @@ void pskv_backup_free(pskv_backup *backup)
     pskv_holding_take_over(partition);
     /* The traffic so far was counted at the former primary. */
     partition->pushed_bytes = partition->pulled_bytes = partition->repeats = 0;
+    pskv_keys_forget_traffic(&partition->keys);
     partition->updates = partition->skipped = partition->deferrals = 0;
     pskv_buffer_unref(backup->copy);
     free(backup);

@@ -79,6 +79,11 @@ static void add_request(sim_actor *actor, uint32_t key, uint32_t generation, uin
     request->pushes = pushes;
     request->verbs = verbs;
     request->returns_early = made->blocks = returns_early;
+    if (actor->script->keys[key].table && verbs) {
+        request->is_exchange =
+            verbs == (PSKV_PIECE_PUSH | PSKV_PIECE_PULL) || (!returns_early && roll(actor, 2));
+        request->pulled_rows = roll(actor, 3) ? SIM_ROWS : roll(actor, 4);
+    }
     bool skipped =
         (verbs & PSKV_PIECE_PUSH) && actor->script->keys[key].skipped[generation][pushes - 1];
     request->tells_skip =
@@ -109,7 +114,7 @@ static void plan_step(sim_actor *actor, uint32_t generation, uint32_t pushes)
     if (roll(actor, 2))
         add(actor, COMPUTE, 0, generation);
     for (uint32_t i = 0; i < count; i++) {
-        uint32_t style = roll(actor, actor->script->keys[keys[i]].table ? 2 : 3);
+        uint32_t style = roll(actor, 3);
         add_request(actor, keys[i], generation, pushes,
                     PSKV_PIECE_PUSH | (style == 2 ? PSKV_PIECE_PULL : 0), style == 0);
         if (style < 2 && roll(actor, 3))
@@ -223,7 +228,7 @@ void sim_actor_free(sim_actor *actor)
     for (size_t i = 0; i < actor->num_moves; i++) {
         if (actor->moves[i].request->call)
             pskv_client_release(actor->client, actor->moves[i].request->call);
-        free(actor->moves[i].request);
+        sim_request_free(actor->moves[i].request);
     }
     free(actor);
 }

@@ -59,9 +59,16 @@ void sim_network_hang_up(sim_network *network, sim_link *link)
                                   .link = link, .session = link->session});
 }
 
-static void release_loan(pskv_buffer *loan)
+/* Memory of the sender's, which stays mapped for as long as the receiver has it. */
+typedef struct loan {
+    pskv_buffer buffer;
+    pskv_buffer *owner; /* or NULL */
+} loan;
+
+static void release_loan(pskv_buffer *buffer)
 {
-    free(loan);
+    pskv_buffer_unref(((loan *)buffer)->owner);
+    free(buffer);
 }
 
 /* A copy shares no memory with the sender. */
@@ -135,12 +142,17 @@ uint64_t sim_network_deadline(const sim_network *network)
 /* As within a host, the receiver gets the sender's own memory. */
 static void lend(const pskv_message *sent, pskv_message *copy)
 {
-    pskv_buffer *payload = copy->parts[0].owner;
-    payload->transient = false;
-    payload->lent = true;
-    payload->release = release_loan;
-    payload->reply = sent->reply;
-    copy->parts[0].data = payload->data = (uint8_t *)sent->parts[0].data;
+    pskv_buffer *owner = sent->parts[0].owner; /* that of a caller's memory only counts borrowers */
+    loan *made = pskv_memory_new(1, sizeof *made);
+    *made = (loan){{.references = 1,
+                    .lent = true,
+                    .reply = sent->reply,
+                    .data = (uint8_t *)sent->parts[0].data,
+                    .size = sent->parts[0].size,
+                    .release = release_loan},
+                   pskv_buffer_ref(owner && owner->size > 0 ? owner : NULL)};
+    pskv_buffer_unref(copy->parts[0].owner);
+    copy->parts[0] = pskv_slice_of(&made->buffer);
 }
 
 static bool arrives(sim_network *network, sim_event *event)
@@ -152,6 +164,8 @@ static bool arrives(sim_network *network, sim_event *event)
     event->message = arrived ? copy_of(network, sent) : NULL;
     if (arrived && sent->lendable && chance(network, 0.5))
         lend(sent, event->message);
+    if (arrived && sent->room && chance(network, 0.7))
+        event->message->room = pskv_buffer_ref(sent->room);
     pskv_message_free(sent);
     return arrived;
 }

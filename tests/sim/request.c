@@ -2,13 +2,16 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "common/base/error.h"
 #include "common/base/memory.h"
 #include "worker/lib/core/rules.h"
 
 /* Each worker counts its pushes in bits of its own. */
 #define COUNT_BITS 8
+#define REUSED 0xEE
 
 static pskv_dtype dtype_of(const sim_key *key)
 {
@@ -99,7 +102,7 @@ void sim_request_init(sim_request *request, pskv_client *client, bool first_rows
     }
 }
 
-/* Returns the number of rows. A pull reads all rows, backwards, and a counting push adds to all. */
+/* Returns the number of rows. A counting push adds to all. */
 static uint32_t fill_push(sim_request *request, const sim_key *key)
 {
     sim_push *push = &request->push;
@@ -107,7 +110,7 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
     for (uint32_t row = 0; row < SIM_ROWS; row++)
         request->ids[row] = sim_row_id(SIM_ROWS - 1 - row);
     if (!pushing)
-        return SIM_ROWS;
+        return request->pulled_rows;
     sim_script_push(request->script, request->key, request->rank, request->generation,
                     request->pushes - 1, push);
     int64_t unit = INT64_C(1) << (COUNT_BITS * request->rank);
@@ -124,6 +127,41 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
     for (uint32_t i = 0; i < push->num_rows && sim_key_is_modelled(key); i++)
         request->ids[i] = sim_row_id(push->rows[i]);
     return sim_key_is_modelled(key) ? push->num_rows : SIM_ROWS;
+}
+
+static pskv_lookup *look_up(const sim_request *request, const pskv_client *client,
+                            const uint64_t *ids, uint32_t count)
+{
+    pskv_feature feature = {request->script->keys[request->key].name, count, .ids = ids};
+    pskv_row_context context = pskv_client_row_context(client);
+    pskv_id_list list;
+    pskv_lookup *lookup = NULL;
+    pskv_error error;
+    expect_ok(request, pskv_client_list_ids(client, &feature, 1, &list, &error), &error);
+    expect_ok(request, pskv_lookup_new(&context, &list, 1, &lookup, &error), &error);
+    return lookup;
+}
+
+static void make_exchange(sim_request *request, const pskv_client *client, uint32_t num_rows,
+                          pskv_gradient_item *push, pskv_transfer *transfer)
+{
+    transfer->is_exchange = true;
+    transfer->tables = NULL;
+    transfer->gradients = push;
+    transfer->count = (request->verbs & PSKV_PIECE_PUSH) != 0;
+    if (request->verbs & PSKV_PIECE_PUSH) {
+        pskv_lookup *pushed = look_up(request, client, request->ids, num_rows);
+        pskv_bag_gradients given = {.values = &request->value};
+        PSKV_ASSERT(pskv_lookup_differentiate(pushed, &given, &push->gradient, NULL) == PSKV_OK);
+        pskv_lookup_free(pushed);
+    }
+    if (request->verbs & PSKV_PIECE_PULL) {
+        for (uint32_t row = 0; row < SIM_ROWS; row++)
+            request->ids[row] = sim_row_id(SIM_ROWS - 1 - row);
+        request->lookup = look_up(request, client, request->ids, request->pulled_rows);
+        transfer->lookups = &request->lookup;
+        transfer->num_lookups = 1;
+    }
 }
 
 void sim_request_start(sim_request *request, pskv_client *client, int32_t priority)
@@ -150,6 +188,9 @@ void sim_request_start(sim_request *request, pskv_client *client, int32_t priori
         .count = 1,
         .options = {.priority = priority, .weighted = weighted, .weight = request->push.weight},
     };
+    pskv_gradient_item gradient = {name, .scale = 1};
+    if (request->is_exchange)
+        make_exchange(request, client, num_rows, &gradient, &transfer);
     pskv_error error;
     if (sim_script_has_mortal(request->script) && (request->verbs & PSKV_PIECE_PUSH))
         set_rule(request, client, key);
@@ -160,6 +201,7 @@ void sim_request_start(sim_request *request, pskv_client *client, int32_t priori
     expect_ok(request, pskv_client_prepare(client, &transfer, &request->call, &error), &error);
     pskv_call_load(request->call);
     pskv_client_submit(client, request->call);
+    pskv_gradient_free(gradient.gradient);
 }
 
 #define WRONG(request, format, ...)                                                                \
@@ -173,6 +215,12 @@ uint32_t sim_values_count(const sim_values *values, const sim_key *key, uint32_t
 {
     int64_t counts = key->table ? (int64_t)values->wide[element] : values->counts[element];
     return counts >> (COUNT_BITS * rank) & ((1 << COUNT_BITS) - 1);
+}
+
+/* Otherwise it says nothing of how far the chunks are that it has left out. */
+static bool reads_all(const sim_request *request, const sim_key *key)
+{
+    return (request->verbs & PSKV_PIECE_PULL) && (!key->table || request->pulled_rows == SIM_ROWS);
 }
 
 /* Each worker's count lies between what it must and what it can have pushed by now. */
@@ -198,7 +246,8 @@ static void check_counts(const sim_request *request, const sim_key *key, uint32_
         if (seen < before + least || seen > before + most)
             WRONG(request, "it sees %u pushes of worker %u, not %u to %u", seen, rank,
                   before + least, before + most);
-        facts->seen_pushes[rank] = PSKV_MAX(facts->seen_pushes[rank], before + least);
+        if (reads_all(request, key))
+            facts->seen_pushes[rank] = PSKV_MAX(facts->seen_pushes[rank], before + least);
     }
 }
 
@@ -228,11 +277,32 @@ static void check_version(const sim_request *request, const sim_key *key)
               most);
 }
 
-void sim_request_check(const sim_request *request, pskv_status status)
+static void take_rows(sim_request *request)
+{
+    pskv_bags each = {.count = request->pulled_rows, .out = &request->out};
+    pskv_error error;
+    expect_ok(request, pskv_lookup_pool(request->lookup, &each, &error), &error);
+    request->room = pskv_buffer_ref(request->lookup->rows);
+    memset(request->room->data, REUSED, request->room->size);
+}
+
+void sim_request_free(sim_request *request)
+{
+    for (size_t i = 0; request->room && i < request->room->size; i++)
+        if (request->room->data[i] != REUSED)
+            WRONG(request, "byte %zu of its room was written after the answer", i);
+    pskv_buffer_unref(request->room);
+    pskv_lookup_free(request->lookup);
+    free(request);
+}
+
+void sim_request_check(sim_request *request, pskv_status status)
 {
     const sim_key *key = &request->script->keys[request->key];
     sim_key_facts *facts = &request->script->facts->keys[request->key];
-    if (request->verbs & PSKV_PIECE_PULL)
+    if (request->lookup)
+        take_rows(request);
+    if (reads_all(request, key))
         facts->seen_moment =
             PSKV_MAX(facts->seen_moment, sim_moment(request->generation, request->pushes));
     if (status != (request->tells_skip ? PSKV_ERR_NONFINITE : PSKV_OK))
@@ -243,7 +313,8 @@ void sim_request_check(const sim_request *request, pskv_status status)
     if (request->rank == request->script->mortal && (request->verbs & PSKV_PIECE_PUSH) &&
         !request->returns_early)
         facts->acknowledged_pushes++;
-    for (uint32_t i = 0; i < key->count && (request->verbs & PSKV_PIECE_PULL); i++) {
+    uint32_t count = key->table ? request->pulled_rows * SIM_DIM : key->count;
+    for (uint32_t i = 0; i < count && (request->verbs & PSKV_PIECE_PULL); i++) {
         uint32_t element = key->table ? (SIM_ROWS - 1 - i / SIM_DIM) * SIM_DIM + i % SIM_DIM : i;
         float expected = key->values[request->generation][request->pushes][element];
         if (!sim_key_is_modelled(key))

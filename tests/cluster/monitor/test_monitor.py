@@ -228,6 +228,71 @@ def test_a_tables_rows_and_evictions_are_summed_over_servers(cluster):
     assert f"tables evicted at least {few['evictions']} rows" in summary(job)
 
 
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_each_tables_traffic_is_counted_once_also_across_a_failover(cluster, replicas):
+    names = ["plain", HOSTILE[1]]
+
+    def worker(kv):
+        kv.init("dense", np.zeros(1))
+        for name in names:
+            kv.init_table(name, dim=8, optimizer=pskv.Adagrad(lr=0.1))
+        for part in "first", "second":
+            for _ in range(5):
+                kv.push_rows(names[0], np.arange(200) // 2, np.ones((200, 8), np.float32))
+                kv.pull_rows(names, [np.arange(30), np.arange(7)])
+            kv.barrier()
+            cluster.flags.wait(part)
+
+    def await_counts(parts):
+        wanted = [[2 * 5 * parts * rows for rows in own] for own in ([100, 30], [0, 7])]
+        page = endpoint.wait(
+            lambda page: [[k["pushed_rows"], k["pulled_rows"]] for k in page["keys"]] == wanted,
+            "/keys?offset=1",
+        )
+        return page["keys"]
+
+    job = cluster.start(worker, servers=2, env={"PSKV_REPLICAS": replicas})
+    endpoint = Endpoint.of(job)
+    trained, read = await_counts(1)
+    assert trained["pushed_rows_per_s"] > trained["pulled_rows_per_s"] > 0
+    assert read["pushed_rows_per_s"] == 0 < read["pulled_rows_per_s"]
+    if replicas > 1:
+        endpoint.wait(lambda status: all(each["whole"] for each in status["partitions"]))
+        job.signal("server 0", signal.SIGKILL)
+        job["server 0"].wait()
+    cluster.flags.set("first")
+    trained, read = await_counts(2)
+    assert 100 * 64 < trained["stored_bytes"] <= 100 * (64 + 32)
+    labels = [{"key": str(1 + number), "table": name} for number, name in enumerate(names)]
+    for field in "rows", "stored_bytes", "pushed_rows_total", "pulled_rows_total":
+        wanted = [key[field.removesuffix("_total")] for key in (trained, read)]
+        watch(
+            lambda field=field: read_metrics(endpoint.text("/metrics"))[f"pskv_table_{field}"],
+            lambda found, wanted=wanted: all(each in found for each in zip(labels, wanted)),
+        )
+    cluster.flags.set("second")
+    assert [job[f"worker {rank}"].wait() for rank in range(2)] == [0, 0]
+
+
+def test_tables_past_the_limit_are_summed_in_the_metrics(cluster):
+    def worker(kv):
+        names = [f"t{number}" for number in range(300)]
+        for name in names:
+            kv.init_table(name, dim=1, rows=10)
+        kv.pull_rows(names, [[1, 2]] * len(names))
+        cluster.flags.wait("stop")
+
+    job = cluster.start(worker, workers=1)
+    endpoint = Endpoint.of(job)
+    rows = watch(
+        lambda: read_metrics(endpoint.text("/metrics")).get("pskv_table_rows", []),
+        lambda rows: sum(value for _, value in rows) == 600,
+    )
+    assert (len(rows), rows[-1]) == (257, ({"key": "other"}, 88))
+    cluster.flags.set("stop")
+    job.finish()
+
+
 def test_a_watcher_is_told_why_the_job_failed(cluster):
     def worker(kv):
         cluster.flags.wait("go")

@@ -100,6 +100,8 @@ def ask_as(uid, endpoint, path, token=None):
 def test_without_a_token_other_users_get_only_health_and_metrics(cluster, public, host):
     def worker(kv):
         kv.init("private key", np.zeros(1))
+        kv.init_table("private table", dim=1)
+        kv.pull_rows("private table", [1])
         kv.report(loss=0.25)
         cluster.flags.wait("fail")
         kv.abort("private text")
@@ -110,6 +112,8 @@ def test_without_a_token_other_users_get_only_health_and_metrics(cluster, public
     endpoint = Endpoint.of(job)
     endpoint.wait(lambda status: status["reported"])
     assert "private key" in endpoint.text("/keys")
+    watch(lambda: endpoint.text("/metrics"), lambda text: 'table="private table"' in text)
+    assert 'pskv_table_rows{key="1"} 1' in ask_as(STRANGER, endpoint, "/metrics")[1]
     assert status_command(cluster, endpoint.url).returncode == 0
     for path in {*PATHS, "/nothing"} - {"/metrics"}:
         status, text = ask_as(STRANGER, endpoint, path)

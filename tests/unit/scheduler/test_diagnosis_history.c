@@ -120,17 +120,37 @@ static void plots_cover_the_whole_job_in_bounded_memory(void)
 static void rows_are_summed_over_partitions_as_they_rise_and_fall(void)
 {
     begin();
-    job.news[2] = (pskv_key_stats){.version = 3, .rows = 10};
-    job.news[3] = (pskv_key_stats){.partition = 1, .rows = 5, .evictions = 1};
+    rig_init_table(&rig, 0, "t", 0, 4);
+    job.news[2] = (pskv_key_stats){1, .version = 3, .rows = 10, .stored_bytes = 100};
+    job.news[3] = (pskv_key_stats){1, 1, .rows = 5, .evictions = 1, .stored_bytes = 50};
     beat(0);
-    job.news[3] = (pskv_key_stats){.partition = 1, .rows = 2, .evictions = 4};
+    job.news[3] = (pskv_key_stats){1, 1, .rows = 2, .evictions = 4, .stored_bytes = 20};
     beat(0);
-    job.news[3] = (pskv_key_stats){.partition = 1, .key = 1, .rows = 99};
+    job.news[3] = (pskv_key_stats){2, 1, .rows = 99};
     beat(0);
     pskv_key_view key;
-    CU_ASSERT_FATAL(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 0, &key));
-    CU_ASSERT(key.version == 3 && key.rows == 12 && key.evictions == 4);
-    CU_ASSERT_FALSE(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 1, &key));
+    CU_ASSERT_FATAL(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 1, &key));
+    CU_ASSERT(key.version == 3 && key.table.rows == 12 && key.table.evictions == 4);
+    CU_ASSERT(key.table.stored_bytes == 120);
+    CU_ASSERT_FALSE(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 2, &key));
+    end();
+}
+
+static void a_tables_rates_are_those_of_the_last_seconds(void)
+{
+    begin();
+    rig_init_table(&rig, 0, "t", 0, 4);
+    for (uint64_t step = 1; step <= 60; step++) {
+        uint64_t rows = step <= 20 ? 1000 : 10;
+        job.news[2] = (pskv_key_stats){1, .version = step, .pushed_rows = rows};
+        job.news[3] = (pskv_key_stats){1, 1, .pushed_rows = rows, .pulled_rows = 3 * rows};
+        beat(0);
+    }
+    pskv_key_view key;
+    CU_ASSERT_FATAL(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 1, &key));
+    CU_ASSERT(key.table.pushed_rows == 2 * 20400 && key.table.pulled_rows == 3 * 20400);
+    CU_ASSERT_DOUBLE_EQUAL(key.pushed_rate, 20.0 * PSKV_SECOND / RIG_BEAT_US, 1e-6);
+    CU_ASSERT_DOUBLE_EQUAL(key.pulled_rate, 30.0 * PSKV_SECOND / RIG_BEAT_US, 1e-6);
     end();
 }
 
@@ -174,5 +194,6 @@ UNIT_CASES(UNIT_CASE(the_diagnosis_follows_the_job_within_seconds),
            UNIT_CASE(long_steps_are_judged_several_at_a_time),
            UNIT_CASE(plots_cover_the_whole_job_in_bounded_memory),
            UNIT_CASE(rows_are_summed_over_partitions_as_they_rise_and_fall),
+           UNIT_CASE(a_tables_rates_are_those_of_the_last_seconds),
            UNIT_CASE(a_round_on_several_servers_is_one_wait),
            UNIT_CASE(names_past_the_jobs_limit_are_left_out))

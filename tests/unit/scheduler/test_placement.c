@@ -243,7 +243,48 @@ static void tables_that_evict_keep_their_chunks(void)
     dismiss(c);
 }
 
-UNIT_CASES(UNIT_CASE(tables_that_evict_keep_their_chunks),
+static pskv_key_spec table_of(uint64_t rows)
+{
+    pskv_key_spec table = key_of(16);
+    table.table = true;
+    table.rows = rows;
+    return table;
+}
+
+static void a_small_table_has_few_chunks_but_one_on_each_server(void)
+{
+    cluster *c = deal(2, 3, 0, (pskv_settings){0});
+    static const uint64_t rows[] = {1, 200000, 1000000, 100000000, UINT64_MAX, 0};
+    static const uint32_t chunks[] = {3, 3, 12, 24, 24, 24};
+    for (size_t i = 0; i < PSKV_COUNT(rows); i++) {
+        pskv_key_spec table = table_of(rows[i]);
+        CU_ASSERT_EQUAL(pskv_placement_plan(&c->registry, &table, NULL), PSKV_OK);
+        CU_ASSERT_EQUAL(table.num_chunks, chunks[i]);
+        uint32_t on_server[3] = {0};
+        for (uint32_t chunk = 0; chunk < table.num_chunks; chunk++)
+            on_server[c->map.holdings[pskv_key_partition(&table, chunk, 24)].primary]++;
+        CU_ASSERT(on_server[0] == on_server[1] && on_server[1] == on_server[2]);
+    }
+    dismiss(c);
+}
+
+static void small_tables_use_all_partitions(void)
+{
+    for (uint32_t num_servers = 1; num_servers <= 4; num_servers++) {
+        cluster *c = deal(2, num_servers, 0, (pskv_settings){0});
+        for (size_t i = 0; i < 80; i++) {
+            pskv_registered_key key = {.spec = table_of(100)};
+            CU_ASSERT_EQUAL(pskv_placement_plan(&c->registry, &key.spec, NULL), PSKV_OK);
+            pskv_placement_reserve(&c->registry, &key);
+        }
+        for (uint32_t i = 0; i < c->map.num_partitions; i++)
+            CU_ASSERT(c->map.holdings[i].table_chunks >= 9 && c->map.holdings[i].table_chunks <= 11);
+        dismiss(c);
+    }
+}
+
+UNIT_CASES(UNIT_CASE(a_small_table_has_few_chunks_but_one_on_each_server),
+           UNIT_CASE(small_tables_use_all_partitions), UNIT_CASE(tables_that_evict_keep_their_chunks),
            UNIT_CASE(servers_have_equal_counts_and_each_period_suits_the_links),
            UNIT_CASE(keys_of_all_sizes_load_the_servers_by_their_shares),
            UNIT_CASE(room_comes_before_balance), UNIT_CASE(the_key_after_the_last_is_refused),

@@ -137,16 +137,25 @@ void rig_meet(scheduler_rig *rig, size_t worker, pskv_collective kind)
     rig_say(rig, worker, (pskv_control){.type = PSKV_ARRIVE});
 }
 
-void rig_init(scheduler_rig *rig, size_t worker, const char *name, uint64_t bytes)
+static void init(scheduler_rig *rig, size_t worker, pskv_key_spec spec)
 {
-    pskv_key_spec spec = {.name = (char *)name,
-                          .dtype = PSKV_FLOAT32,
-                          .ndim = 1,
-                          .shape = {bytes / sizeof(float)},
-                          .mode = PSKV_MODE_SYNC};
+    spec.dtype = PSKV_FLOAT32;
+    spec.ndim = 1;
+    spec.mode = PSKV_MODE_SYNC;
     pskv_optimizer_import(NULL, &spec.optimizer, NULL);
     rig->nodes[worker].outcome = (pskv_error){0};
     rig_say(rig, worker, (pskv_control){.type = PSKV_KEY_INIT, .query = 1, .spec = spec});
+}
+
+void rig_init(scheduler_rig *rig, size_t worker, const char *name, uint64_t bytes)
+{
+    init(rig, worker, (pskv_key_spec){.name = (char *)name, .shape = {bytes / sizeof(float)}});
+}
+
+void rig_init_table(scheduler_rig *rig, size_t worker, const char *name, uint64_t rows, size_t dim)
+{
+    init(rig, worker,
+         (pskv_key_spec){.name = (char *)name, .shape = {dim}, .table = true, .rows = rows});
 }
 
 void rig_wait(scheduler_rig *rig, uint64_t span_us)

@@ -45,5 +45,6 @@ void rig_serve(scheduler_rig *rig);
 void rig_meet(scheduler_rig *rig, size_t worker, pskv_collective kind);
 /* Asks for a key of floats. Unless the worker is denied, it is then to store it. */
 void rig_init(scheduler_rig *rig, size_t worker, const char *name, uint64_t bytes);
+void rig_init_table(scheduler_rig *rig, size_t worker, const char *name, uint64_t rows, size_t dim);
 /* Lets the time pass, with heartbeats. */
 void rig_wait(scheduler_rig *rig, uint64_t span_us);

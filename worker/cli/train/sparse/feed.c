@@ -18,6 +18,13 @@ static pskv_status read_next(pskv_feed *feed, pskv_error *error)
         feed->keeps_place ? pskv_reader_save(feed->input->reader, &feed->place, error) : PSKV_OK;
     if (status == PSKV_OK)
         status = pskv_input_read(feed->input, feed->batch_rows, &fed->held, error);
+    pskv_lookup_free(fed->lookup);
+    fed->lookup = NULL;
+    if (status != PSKV_OK || !fed->held.batch.count)
+        return status;
+    pskv_feature feature = {PSKV_FEATURES_KEY, fed->held.num_indices, fed->held.batch.indices,
+                            .no_create = !feed->creates_rows};
+    status = pskv_lookup_create(feed->store, &feature, 1, &fed->lookup, error);
     return status != PSKV_OK ? status
                              : pskv_byte_vector_reserve(&fed->rows, next_rows_bytes(feed), error);
 }
@@ -25,19 +32,11 @@ static pskv_status read_next(pskv_feed *feed, pskv_error *error)
 static pskv_status request_next(pskv_feed *feed, pskv_error *error)
 {
     pskv_feed_batch *fed = &feed->batches[feed->next];
-    const pskv_held_batch *held = &fed->held;
     pskv_status status = read_next(feed, error);
-    if (status != PSKV_OK || !held->batch.count)
+    if (status != PSKV_OK || !fed->lookup)
         return status;
-    pskv_row_item item = {.key = PSKV_FEATURES_KEY,
-                          .dtype = PSKV_FLOAT32,
-                          .dim = feed->dim,
-                          .count = held->num_indices,
-                          .ids = held->batch.indices,
-                          .out = fed->rows.data};
-    pskv_call_options options = PSKV_CALL_OPTIONS_INIT;
-    options.no_create = !feed->creates_rows;
-    status = pskv_pull_rows_async(feed->store, &item, 1, &options, &fed->ticket, error);
+    status =
+        pskv_exchange_rows_async(feed->store, NULL, 0, &fed->lookup, 1, NULL, &fed->ticket, error);
     fed->in_flight = status == PSKV_OK;
     return status;
 }
@@ -47,7 +46,9 @@ static pskv_status await(const pskv_feed *feed, pskv_feed_batch *fed, pskv_error
     if (!fed->in_flight)
         return PSKV_OK;
     fed->in_flight = false;
-    return pskv_wait(feed->store, fed->ticket, -1, error);
+    pskv_status status = pskv_wait(feed->store, fed->ticket, -1, error);
+    pskv_bags each = {.count = fed->held.num_indices, .out = fed->rows.data};
+    return status == PSKV_OK ? pskv_lookup_pool(fed->lookup, &each, error) : status;
 }
 
 pskv_status pskv_feed_start(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
@@ -111,6 +112,7 @@ void pskv_feed_free(pskv_feed *feed)
 {
     for (size_t i = 0; i < PSKV_COUNT(feed->batches); i++) {
         pskv_held_batch_free(&feed->batches[i].held);
+        pskv_lookup_free(feed->batches[i].lookup);
         pskv_byte_vector_free(&feed->batches[i].rows);
     }
 }

@@ -10,7 +10,8 @@
 
 typedef struct pskv_feed_batch {
     pskv_held_batch held;
-    pskv_byte_vector rows;
+    pskv_lookup *lookup;   /* of its indices */
+    pskv_byte_vector rows; /* one for each of them */
     pskv_ticket ticket;
     bool in_flight;
 } pskv_feed_batch;
@@ -45,5 +46,4 @@ pskv_status pskv_feed_pack(const pskv_feed *feed, pskv_byte_vector *state, pskv_
 /* Goes on with the training pass that was packed. */
 pskv_status pskv_feed_unpack(pskv_feed *feed, pskv_input *input, const pskv_shard_options *shard,
                              pskv_bytes state, pskv_error *error);
-/* After a failure, the store may write to the rows until it is aborted. */
 void pskv_feed_free(pskv_feed *feed);

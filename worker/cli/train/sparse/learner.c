@@ -69,19 +69,18 @@ static pskv_status await_pushes(pskv_learner *l, pskv_error *error)
     return status;
 }
 
-static pskv_status push(pskv_learner *l, const pskv_held_batch *held, float bias_gradient,
+static pskv_status push(pskv_learner *l, const pskv_lookup *lookup, float bias_gradient,
                         pskv_error *error)
 {
     pskv_store *store = l->loop->store;
-    pskv_row_item rows = {.key = PSKV_FEATURES_KEY,
-                          .dtype = PSKV_FLOAT32,
-                          .dim = l->feed->dim,
-                          .count = held->num_indices,
-                          .ids = held->batch.indices,
-                          .values = l->gradients.data};
+    pskv_gradient_item rows = {PSKV_FEATURES_KEY, .scale = 1};
+    pskv_bag_gradients given = {.values = l->gradients.data};
     l->bias_gradient = bias_gradient;
     pskv_item bias = {PSKV_BIAS_KEY, PSKV_FLOAT32, 1, &l->bias_gradient, &l->next_bias};
-    pskv_status status = pskv_push_rows_async(store, &rows, 1, NULL, &l->rows_ticket, error);
+    pskv_status status = pskv_lookup_differentiate(lookup, &given, &rows.gradient, error);
+    if (status == PSKV_OK)
+        status = pskv_exchange_rows_async(store, &rows, 1, NULL, 0, NULL, &l->rows_ticket, error);
+    pskv_gradient_free(rows.gradient);
     if (status == PSKV_OK)
         status = pskv_pushpull_async(store, &bias, 1, NULL, &l->bias_ticket, error);
     l->in_flight = status == PSKV_OK;
@@ -106,7 +105,7 @@ static pskv_status step(pskv_learner *l, const pskv_feed_batch *fed, pskv_score 
         l->bias = l->next_bias;
     if (status == PSKV_OK)
         status = pskv_train_loop_follow_schedule(l->loop, PSKV_BIAS_KEY, error);
-    return status == PSKV_OK ? push(l, &fed->held, bias_gradient, error) : status;
+    return status == PSKV_OK ? push(l, fed->lookup, bias_gradient, error) : status;
 }
 
 static pskv_status train(void *context, pskv_error *error)
