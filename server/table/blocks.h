@@ -1,4 +1,4 @@
-/* Where a row lies in its store's blocks. Only rows.c and resolve.c include this. */
+/* Where a row lies in its store's blocks. Private to this folder. */
 #pragma once
 
 #include "common/base/memory.h"

@@ -135,6 +135,7 @@ static void share_header(pskv_session *session, pskv_slice header, pskv_net_reco
     if (!run)
         return;
     memcpy(run, header.data, header.size);
+    session->transport->counters.shared_bytes += header.size;
     record->shares_header = true;
     record->shared_header.size = (uint32_t)header.size;
     record->header_bytes = sizeof record->shared_header;
@@ -351,6 +352,7 @@ static pskv_slice find_header(const pskv_session *session, pskv_net_record *reco
                            : NULL;
     copy = run ? pskv_buffer_copy(run->data, size) : NULL;
     pskv_buffer_unref(run);
+    session->transport->counters.shared_bytes += copy ? size : 0;
     return copy ? pskv_slice_of(copy) : (pskv_slice){0};
 }
 

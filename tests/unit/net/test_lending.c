@@ -8,6 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/net/shm/loans.h"
+#include "common/net/shm/pool.h"
 #include "tests/unit/support/net_rig.h"
 
 static bool is_all(const uint8_t *bytes, size_t size, uint8_t value)
@@ -201,7 +202,67 @@ static void replies_to_a_loan_arrive_where_its_lender_wants_them(void)
     pskv_region_free(kept);
 }
 
-UNIT_CASES(UNIT_CASE(allocations_never_overlap_and_give_their_room_back),
+static void a_pool_uses_its_buffers_again_and_they_outlive_it(void)
+{
+    pskv_region *region = pskv_region_new(true);
+    pskv_pool *pool = pskv_pool_new(region);
+    pskv_buffer *first = pskv_pool_take(pool, MIB), *held = pskv_pool_take(pool, MIB);
+    const uint8_t *address = memset(first->data, 1, MIB);
+    memset(held->data, 2, MIB);
+    pskv_buffer_unref(first);
+    first = pskv_pool_take(pool, MIB + KIB);
+    CU_ASSERT(first->data == address && first->size == MIB + KIB && is_all(first->data, MIB, 1));
+    pskv_buffer_unref(first);
+    for (size_t size = 128 * KIB; size < 8 * MIB; size += size / 2) {
+        pskv_buffer *each = pskv_pool_take(pool, size);
+        memset(each->data, 3, size);
+        pskv_buffer_unref(each);
+    }
+    struct stat status;
+    CU_ASSERT(fstat(pskv_region_file(region), &status) == 0 && (size_t)status.st_blocks * 512 < 9 * MIB);
+    pskv_pool_close(pool);
+    pskv_region_close(region);
+    CU_ASSERT(is_all(held->data, MIB, 2));
+    pskv_buffer_unref(held);
+}
+
+/* More of them than the arena holds at once. */
+static void a_room_and_a_large_header_arrive_with_or_without_shared_memory(void)
+{
+    for (size_t shared_bytes = 0; shared_bytes <= MIB; shared_bytes += MIB) {
+        pskv_net_config config = {.secret = RIG_SECRET, .shared_bytes = shared_bytes};
+        rig_side *listener = rig_listen(config);
+        config.region = pskv_region_new(true);
+        pskv_pool *pool = pskv_pool_new(config.region);
+        rig_side *dialer = rig_join(config, listener, listener->port);
+        pskv_buffer *room = pskv_pool_take(pool, MIB);
+        for (uint8_t round = 1; round <= 8; round++) {
+            pskv_buffer *header = pskv_buffer_new(300 * KIB);
+            memset(header->data, round, header->size);
+            pskv_message *message = pskv_message_new(0, pskv_slice_of(header), 0);
+            message->room = pskv_buffer_ref(room);
+            pskv_net_send(dialer->net, dialer->peer, message);
+            message = rig_take(listener);
+            CU_ASSERT(message->header.size == 300 * KIB && is_all(message->header.data, 300 * KIB, round));
+            CU_ASSERT_FATAL(!message->room == !shared_bytes);
+            if (message->room)
+                memset(message->room->data, round, message->room->size);
+            CU_ASSERT(!shared_bytes || is_all(room->data, MIB, round));
+            pskv_message_free(message);
+        }
+        pskv_net_counters counters = pskv_net_count(dialer->net);
+        uint64_t tcp_bytes = counters.sent_bytes - counters.shared_bytes;
+        CU_ASSERT(shared_bytes ? tcp_bytes < KIB : tcp_bytes >= 8 * 300 * KIB);
+        rig_finish();
+        pskv_buffer_unref(room);
+        pskv_pool_close(pool);
+        pskv_region_close(config.region);
+    }
+}
+
+UNIT_CASES(UNIT_CASE(a_pool_uses_its_buffers_again_and_they_outlive_it),
+           UNIT_CASE(a_room_and_a_large_header_arrive_with_or_without_shared_memory),
+           UNIT_CASE(allocations_never_overlap_and_give_their_room_back),
            UNIT_CASE(after_a_recall_neither_side_sees_the_other_write),
            UNIT_CASE(a_child_that_frees_its_copy_leaves_the_parents_bytes),
            UNIT_CASE(a_limit_on_file_sizes_gives_ordinary_memory),
