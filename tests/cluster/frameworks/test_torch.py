@@ -43,6 +43,7 @@ def assert_all_checks_pass(cluster, script, *arguments, workers):
     wanted = [name for name in names if os.environ.get("TEST_TORCH_CHECK", "") in name]
     for output in outputs(cluster, JOBS / script, *arguments, workers=workers):
         assert re.findall(r"^passed (\w+)", output, re.MULTILINE) == wanted
+    return output
 
 
 def last(metric, output):

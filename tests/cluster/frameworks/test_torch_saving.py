@@ -25,6 +25,11 @@ def test_a_checkpoint_of_the_first_version_resumes(cluster):
     outputs(cluster, JOBS / "first_version.py", sample, servers=1)
 
 
+def test_a_released_checkpoint_of_separate_modules_resumes_in_a_collection(cluster):
+    sample = Path(__file__).parents[1] / "stored/checkpoint-tables-1"
+    outputs(cluster, JOBS / "released_tables.py", sample, servers=3)
+
+
 def test_large_state_needs_neither_the_scheduler_nor_a_shared_disk(cluster, tmp_path):
     ckpt = tmp_path / "ckpt"
     job = cluster.prepare(torch_command(JOBS / "large.py", ckpt), 2, 1, ENV)

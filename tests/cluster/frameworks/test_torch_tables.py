@@ -1,4 +1,7 @@
-"""Embedding and EmbeddingBag do what PyTorch's do, or raise."""
+"""Embedding, EmbeddingBag and EmbeddingCollection do what PyTorch's do, or raise."""
+
+import re
+import subprocess
 
 import pytest
 
@@ -10,6 +13,25 @@ pytestmark = pytest.mark.slow
 
 def test_pytorchs_meaning_or_an_error(cluster):
     assert_all_checks_pass(cluster, "table_meaning.py", workers=2)
+
+
+def test_a_collection_equals_one_process_with_the_same_bits_on_any_servers(cluster):
+    output = assert_all_checks_pass(cluster, "collection.py", "cpu", workers=3)
+    digests = set(re.findall(r"^digest \w+", output, re.MULTILINE))
+    for servers, transport in (1, "auto"), (3, "tcp"):
+        env = {**ENV, "TEST_TORCH_CHECK": "training_matches", "PSKV_TRANSPORT": transport}
+        job = cluster.start(torch_command(JOBS / "collection.py", "cpu"), 3, servers, env)
+        job.finish(timeout_s=LONG_JOB_S)
+        assert set(re.findall(r"^digest \w+", job["worker 2"].stdout, re.MULTILINE)) == digests
+    assert len(digests) == 1
+
+
+@pytest.mark.parametrize("where", ["as-cuda", "cuda"])
+def test_a_collection_that_pools_on_its_device(cluster, where):
+    asks = torch_command("-c", "import torch; raise SystemExit(not torch.cuda.is_available())")
+    if where == "cuda" and subprocess.run(asks, check=False, timeout=LONG_JOB_S).returncode:
+        pytest.skip("needs a GPU, and a PyTorch that can use it")
+    assert_all_checks_pass(cluster, "collection.py", where, workers=2)
 
 
 def test_a_new_optimizer(cluster):

@@ -43,6 +43,7 @@ def upgrade(
         for what, text in saved["layout"].items()
         if what not in (GROUP_SIZES, OTHERS)
     )
+    parameters.update(_moved_tables(described, parameters, checkpoint))
     keys = {
         plain_name(key[len(name) + 1 :]): key
         for key, about in checkpoint.keys.items()
@@ -81,6 +82,24 @@ def upgrade(
         "tables": [],
         "state": {**saved, **changes, "ties": ties},
     }
+
+
+def _moved_tables(
+    described: Mapping[str, str], parameters: Mapping[str, Tensor], checkpoint: Checkpoint
+) -> dict[str, Tensor]:
+    """The parameters of modules that have other names now, as in a collection, by their saved ones.
+    They hold nothing, so it does no harm if they are taken for each other."""
+    lost = [
+        name
+        for name, text in described.items()
+        if name not in parameters and name.rpartition(".")[2] == "anchor" and text[:4] == "(1,)"
+    ]
+    gained = [
+        each
+        for name, each in parameters.items()
+        if name not in described and (table := table_of(each)) and table.key in checkpoint.keys
+    ]
+    return dict(zip(lost, gained)) if len(lost) == len(gained) else {}
 
 
 def _dtype_of(own: object, about: Mapping[str, Any]) -> torch.dtype:
