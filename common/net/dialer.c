@@ -41,7 +41,7 @@ struct pskv_dialer {
     uint16_t port;
     pskv_addresses addresses;
     pskv_name_lookup *lookup; /* of `host`, or NULL */
-    size_t current;      /* the index of the address in use, or to try next */
+    size_t current;           /* the index of the address in use, or to try next */
     uint64_t lookup_started_us, resolve_after_us, pause_us, patience_us;
 
     dialer_state state;

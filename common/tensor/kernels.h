@@ -75,8 +75,8 @@ typedef struct pskv_row_term {
     bool adds; /* to what is there; otherwise it starts the sum */
 } pskv_row_term;
 
-/* pskv_kernels_step for each of up to so many rows, in place, whose unused slots are NULL. It takes RowwiseAdagrad
- * too, which adds its weight decay to the gradients in place. */
+/* pskv_kernels_step for each of up to so many rows, in place, whose unused slots are NULL. It takes
+ * RowwiseAdagrad too, which adds its weight decay to the gradients in place. */
 bool pskv_kernels_step_rows(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_step *step,
                             const pskv_step_arrays *rows, size_t count, size_t dim);
 /* Adds each term's weighted row, in order. Returns the largest magnitude that any sum had on the

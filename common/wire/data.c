@@ -113,7 +113,8 @@ static void code_data(pskv_codec *codec, pskv_data *data)
 pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts)
 {
     pskv_codec codec;
-    pskv_codec_write(&codec, 88 + data->entries.size + data->queries.size + data->num_pieces * sizeof(pskv_piece) +
+    pskv_codec_write(&codec, 88 + data->entries.size + data->queries.size +
+                                 data->num_pieces * sizeof(pskv_piece) +
                                  data->num_batches * sizeof(pskv_batch_size) +
                                  data->num_optimizers * 136);
     code_data(&codec, data);

@@ -18,4 +18,5 @@ char *pskv_document_keys(const pskv_monitor *monitor, const pskv_view *view, con
 char *pskv_document_history(const pskv_monitor *monitor, const pskv_view *view);
 
 /* metrics.c: Prometheus's text format. */
-char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view, const pskv_page *page);
+char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view,
+                            const pskv_page *page);

@@ -140,7 +140,8 @@ static enum MHD_Result take_request(void *context, struct MHD_Connection *connec
     bool shows_names =
         strcmp(path, "/metrics") == 0 && pskv_gate_admits_user(&http->gate, each->descriptor);
     enum MHD_Result result = MHD_YES;
-    if (!pskv_routes_answer(http->routes, connection, path, shows_names, may_render, now_us, &result)) {
+    if (!pskv_routes_answer(http->routes, connection, path, shows_names, may_render, now_us,
+                            &result)) {
         each->put_off = true;
         STAILQ_INSERT_TAIL(&http->put_off, each, queue_link);
         MHD_suspend_connection(connection);

@@ -225,7 +225,8 @@ static void write_job(FILE *to, const pskv_view *view)
                  view->generation);
 }
 
-char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view, const pskv_page *page)
+char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view,
+                            const pskv_page *page)
 {
     char *text = NULL;
     size_t size;

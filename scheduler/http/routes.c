@@ -194,7 +194,8 @@ static kept *find_kept(pskv_routes *routes, route wanted, const pskv_page *page,
     for (kept *each = routes->kept; each < routes->kept + MAX_KEPT; each++) {
         *fresh = now_us < each->fresh_until_us && each->route == wanted &&
                  each->page.offset == page->offset && each->page.limit == page->limit &&
-                 each->page.shows_names == page->shows_names && strcmp(each->page.match, page->match) == 0;
+                 each->page.shows_names == page->shows_names &&
+                 strcmp(each->page.match, page->match) == 0;
         if (*fresh)
             return each;
         if (each->fresh_until_us < stalest->fresh_until_us)

@@ -15,7 +15,8 @@ void pskv_routes_free(pskv_routes *routes);
 /* Queues the answer and sets `result`. False if it must be rendered, and that is not allowed.
  * `shows_names` is as in pskv_page. */
 bool pskv_routes_answer(pskv_routes *routes, struct MHD_Connection *connection, const char *path,
-                        bool shows_names, bool may_render, uint64_t now_us, enum MHD_Result *result);
+                        bool shows_names, bool may_render, uint64_t now_us,
+                        enum MHD_Result *result);
 enum MHD_Result pskv_routes_refuse(struct MHD_Connection *connection, unsigned status,
                                    const char *why);
 

@@ -119,7 +119,8 @@ bool pskv_view_key(const pskv_monitor *monitor, size_t id, pskv_key_view *key)
         return false;
     const pskv_key_spec *spec = &monitor->registry->keys[id]->spec;
     const pskv_history *history = &monitor->history;
-    pskv_key_history stats = id < history->keys_capacity ? history->keys[id] : (pskv_key_history){0};
+    pskv_key_history stats =
+        id < history->keys_capacity ? history->keys[id] : (pskv_key_history){0};
     *key = (pskv_key_view){
         .spec = spec,
         .stored = monitor->registry->keys[id]->state == PSKV_KEY_READY,

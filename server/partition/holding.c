@@ -49,7 +49,8 @@ static void keep(pskv_partition *partition, pskv_round *round, uint32_t rank)
 {
     pskv_request *request = &round->requests[rank];
     const uint8_t *before = request->bytes.data;
-    if (!copy_if_costly(partition, &request->bytes) || !copy_if_costly(partition, &request->query)) {
+    if (!copy_if_costly(partition, &request->bytes) ||
+        !copy_if_costly(partition, &request->query)) {
         pskv_partition_out_of_memory(partition, round->key);
         return;
     }

@@ -14,8 +14,8 @@ void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
         pskv_piece answer = {piece.key, piece.chunk, piece.serial, partition->restored_in,
                              .version = store ? chunk->version : 0};
         pskv_slice read = {0};
-        if (!store || (piece.flags & ~(PSKV_PIECE_PULL | PSKV_PIECE_PEEK)) ||
-            piece.bytes > 0 || !store->kind->accepts(store, PSKV_PIECE_PULL, piece.query_bytes))
+        if (!store || (piece.flags & ~(PSKV_PIECE_PULL | PSKV_PIECE_PEEK)) || piece.bytes > 0 ||
+            !store->kind->accepts(store, PSKV_PIECE_PULL, piece.query_bytes))
             answer.flags = PSKV_PIECE_REFUSED;
         else if ((piece.flags & PSKV_PIECE_PULL) && store->kind->read(store, &query, &read))
             pskv_partition_out_of_memory(partition, key);

@@ -44,7 +44,7 @@ typedef struct pskv_partition {
 
     uint64_t pushed_bytes, pulled_bytes, updates, skipped, repeats, deferrals; /* see pskv_stats */
     uint64_t placed_pieces; /* answers that were written into a room */
-    pskv_error failure; /* why it cannot go on, reading on from the server's name */
+    pskv_error failure;     /* why it cannot go on, reading on from the server's name */
 } pskv_partition;
 
 /* Borrows the config until it is freed. */

@@ -96,7 +96,8 @@ static void take_push(pskv_partition *partition, pskv_round *round, pskv_request
         pskv_round_set_state(round, request, PSKV_REQUEST_STAGING);
         return;
     }
-    /* A stale key's answer may wait, and must then show later updates. A query's has its own size. */
+    /* A stale key's answer may wait, and must then show later updates. A query's has its own size.
+     */
     if ((piece->flags & PSKV_PIECE_PULL) && round->key->spec.mode != PSKV_MODE_STALE &&
         !round->key->spec.table)
         request->reply = arrival->reply;

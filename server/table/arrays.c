@@ -34,7 +34,8 @@ void *pskv_array_new(size_t bytes, size_t alignment)
         return NULL;
     size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
     size_t full_bytes = (before + bytes) & -HUGE_PAGE_BYTES;
-    if ((bytes_in_use += malloc_usable_size(array)) >= HUGE_FROM_BYTES && full_bytes > 0)
+    bytes_in_use += malloc_usable_size(array);
+    if (atomic_load(&bytes_in_use) >= HUGE_FROM_BYTES && full_bytes > 0)
         make_huge((uint8_t *)array - before, full_bytes);
     return array;
 }

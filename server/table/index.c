@@ -1,6 +1,7 @@
 #include "server/table/index.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/memory.h"
 #include "server/table/arrays.h"

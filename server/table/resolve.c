@@ -32,6 +32,7 @@ static void guess_rows(const pskv_index *given, const any_id *ids, size_t count,
     for (uint32_t later = 1; later < BUCKETS_GUESSED && num_spilled > 0; later++) {
         size_t tried = num_spilled;
         for (const uint16_t *i = spilled; i < spilled + tried; i++)
+            /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.ArraySubscript) */
             __builtin_prefetch(buckets[*i] = pskv_index_bucket(&index, tags[*i], later));
         num_spilled = 0;
         for (size_t each = 0; each < tried; each++) {
@@ -44,8 +45,8 @@ static void guess_rows(const pskv_index *given, const any_id *ids, size_t count,
 
 /* Its weights are NULL if its block has yet to get some state. A long row is left for the kernels
  * to fetch, as its lines come faster together. */
-static inline __attribute__((always_inline)) void
-locate(const pskv_row_store *store, uint32_t row, size_t num_slots, pskv_step_arrays *arrays)
+static inline __attribute__((always_inline)) void locate(const pskv_row_store *store, uint32_t row,
+                                                         size_t num_slots, pskv_step_arrays *arrays)
 {
     row_place place = place_of(store, row);
     uint8_t *value = values_of(store, place) + place.within * store->row_bytes;
@@ -80,6 +81,7 @@ locate_guesses(const pskv_row_store *given, const any_id *ids, size_t count,
     for (size_t i = 0; store.may_share_tags && i < count; i++)
         __builtin_prefetch(own_ids[i] = id_of(&store, found[i]));
     for (size_t i = 0; i < count; i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference) */
         bool is_other = store.may_share_tags ? *own_ids[i] != ids[i]
                                              : (found[i] != guesses[i]) | (ids[i] > UINT32_MAX);
         unsettled[num_unsettled] = (uint16_t)i;
@@ -131,8 +133,8 @@ size_t pskv_rows_resolve(pskv_row_store *store, const void *given, size_t count,
     else if (store->count > 0)
         num_unsettled = locate_guesses(store, ids, count, guesses, 3, rows, unsettled);
     /* Eviction and a copy to a backup must hear of every use, in order. */
-    bool takes_all = store->count == 0 ||
-                     (purpose != PSKV_ROWS_TO_PEEK && (store->most_rows || store->copied));
+    bool takes_all =
+        store->count == 0 || (purpose != PSKV_ROWS_TO_PEEK && (store->most_rows || store->copied));
     resolving self;
     self.store = store;
     self.purpose = purpose;

@@ -115,7 +115,14 @@ def _target_rows(results):
             pair = result["runs"]["torchrec"], result["runs"]["collection"]
             sharding = min(result["trials"], key=result["trials"].get).replace("_", "-")
             holds = verdict(ratio(*pair) >= target)
-            yield [title, size.replace("x", ", "), sharding, f"≥ {target}x", ratio_spread(*pair), holds]
+            yield [
+                title,
+                size.replace("x", ", "),
+                sharding,
+                f"≥ {target}x",
+                ratio_spread(*pair),
+                holds,
+            ]
 
 
 def _many_tables(runs):

@@ -20,7 +20,7 @@ typedef struct sim_request {
     uint32_t pushes; /* of this worker to the key in this generation, this one's included */
     uint16_t verbs;  /* none asks for the version */
     bool returns_early;
-    bool tells_skip; /* it must report a skipped round */
+    bool tells_skip;      /* it must report a skipped round */
     bool is_exchange;     /* of a table's gradient or lookup */
     uint32_t pulled_rows; /* of a table: the last so many, backwards */
     pskv_call *call;

@@ -15,13 +15,13 @@ typedef struct pskv_room_place {
 typedef struct pskv_net_record {
     /* The prefix. */
     uint8_t type, payload_mode;
-    uint8_t renews; /* this is the last record under its key */
+    uint8_t renews;     /* this is the last record under its key */
     bool has_room;      /* then the header ends with `room` */
     bool shares_header; /* then `shared_header` stands for the message's */
     uint32_t header_bytes, payload_bytes, block;
 
     bool seals_payload;
-    pskv_loan place;   /* the sender's, for a payload that is lent or in a reply buffer */
+    pskv_loan place; /* the sender's, for a payload that is lent or in a reply buffer */
     pskv_room_place room;
     struct {
         uint32_t block, size;

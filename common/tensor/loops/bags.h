@@ -24,8 +24,8 @@ SPECIALISED uint32_t count_read(const pskv_bag_list *bags, uint32_t start, uint3
     return count;
 }
 
-/* Goes on from element `at` of a bag's result, for as long as whole vectors of this size are left. A
- * sum starts from -0, which alone changes nothing that is added to it. */
+/* Goes on from element `at` of a bag's result, for as long as whole vectors of this size are left.
+ * A sum starts from -0, which alone changes nothing that is added to it. */
 #define POOL_VECTORS(bytes)                                                                        \
     for (; at + (bytes) / sizeof(real) <= dim; at += (bytes) / sizeof(real)) {                     \
         VECTOR(real, bytes) sum = {0}, row;                                                        \

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import signal
 import subprocess
 import urllib.parse
 

@@ -136,7 +136,8 @@ static void check_bags(trial *t, const pskv_bag_list *bags)
     for (size_t at = 0; at < dim; at++) {
         double expected[ROWS] = {0};
         for (uint32_t bag = 0, winner = 0; bag < bags->num_bags; bag++) {
-            CU_ASSERT_FATAL(get(t, out, bag * stride + at) == pooled(t, bags, rows, bag, at, &winner));
+            CU_ASSERT_FATAL(get(t, out, bag * stride + at) ==
+                            pooled(t, bags, rows, bag, at, &winner));
             spread(t, bags, bag, winner, get(t, given, bag * stride + at), expected);
         }
         for (size_t place = 0; place < ROWS; place++) {
@@ -160,17 +161,17 @@ static void try_bags(trial *t)
         pskv_padding padding = kind / 5 % 3;
         for (size_t i = 0; i < IDS; i++) {
             places[i] = (uint32_t)pskv_random_below(&t->random, ROWS);
-            places[i] = padding == PSKV_PADDING_SKIPPED && places[i] < 12 ? PSKV_NO_PLACE : places[i];
+            places[i] =
+                padding == PSKV_PADDING_SKIPPED && places[i] < 12 ? PSKV_NO_PLACE : places[i];
         }
         for (size_t bag = 1; bag < BAGS; bag++)
             starts[bag] = starts[bag - 1] + (uint32_t)pskv_random_below(&t->random, 5);
         starts[BAGS] = IDS;
-        check_bags(t, &(pskv_bag_list){IDS, places,
-                                       padding == PSKV_PADDING_FROZEN ? places[0] : PSKV_NO_PLACE,
-                                       padding != PSKV_PADDING_NONE, pooling, pooling ? BAGS : IDS,
-                                       pooling && kind >= 15 ? starts : NULL,
-                                       kind % 5 == 4 ? weights : NULL,
-                                       pooling == PSKV_POOL_MAX ? winners : NULL});
+        check_bags(t, &(pskv_bag_list){
+                          IDS, places, padding == PSKV_PADDING_FROZEN ? places[0] : PSKV_NO_PLACE,
+                          padding != PSKV_PADDING_NONE, pooling, pooling ? BAGS : IDS,
+                          pooling && kind >= 15 ? starts : NULL, kind % 5 == 4 ? weights : NULL,
+                          pooling == PSKV_POOL_MAX ? winners : NULL});
     }
     free(weights);
 }
@@ -210,7 +211,8 @@ static bool expect_rowwise(const trial *t, const pskv_step *step, const pskv_ste
 {
     double gradient[MOST_DIM], squares = 0, decay = rounded(t, step->optimizer.weight_decay);
     for (size_t at = 0; at < t->dim; at++) {
-        gradient[at] = rounded(t, get(t, row->gradient, at) + rounded(t, decay * get(t, row->weights, at)));
+        gradient[at] =
+            rounded(t, get(t, row->gradient, at) + rounded(t, decay * get(t, row->weights, at)));
         squares += gradient[at] * gradient[at];
     }
     double total = rounded(t, get(t, row->slots[0], 0) + rounded(t, squares / (double)t->dim));
@@ -252,7 +254,8 @@ static void try_rowwise(trial *t)
         put(t, (void *)rows[5].gradient, t->dim - 1, kind == 2 ? largest / 2 : -1);
         put(t, rows[5].new_weights, t->dim - 1, kind == 3 ? largest : 1);
         memcpy(wanted, got, count * t->size);
-        CU_ASSERT_EQUAL(pskv_kernels_step_rows(t->set, t->dtype, &step, rows, ROWS, t->dim), kind >= 2);
+        CU_ASSERT_EQUAL(pskv_kernels_step_rows(t->set, t->dtype, &step, rows, ROWS, t->dim),
+                        kind >= 2);
         for (size_t i = 0; i < ROWS; i++) {
             pskv_step_arrays own = row_in(t, wanted, i);
             CU_ASSERT_EQUAL(expect_rowwise(t, &step, &own), kind >= 2 && i == 5);

@@ -219,7 +219,8 @@ static void a_pool_uses_its_buffers_again_and_they_outlive_it(void)
         pskv_buffer_unref(each);
     }
     struct stat status;
-    CU_ASSERT(fstat(pskv_region_file(region), &status) == 0 && (size_t)status.st_blocks * 512 < 9 * MIB);
+    CU_ASSERT(fstat(pskv_region_file(region), &status) == 0 &&
+              (size_t)status.st_blocks * 512 < 9 * MIB);
     pskv_pool_close(pool);
     pskv_region_close(region);
     CU_ASSERT(is_all(held->data, MIB, 2));
@@ -243,7 +244,8 @@ static void a_room_and_a_large_header_arrive_with_or_without_shared_memory(void)
             message->room = pskv_buffer_ref(room);
             pskv_net_send(dialer->net, dialer->peer, message);
             message = rig_take(listener);
-            CU_ASSERT(message->header.size == 300 * KIB && is_all(message->header.data, 300 * KIB, round));
+            CU_ASSERT(message->header.size == 300 * KIB &&
+                      is_all(message->header.data, 300 * KIB, round));
             CU_ASSERT_FATAL(!message->room == !shared_bytes);
             if (message->room)
                 memset(message->room->data, round, message->room->size);

@@ -278,13 +278,15 @@ static void small_tables_use_all_partitions(void)
             pskv_placement_reserve(&c->registry, &key);
         }
         for (uint32_t i = 0; i < c->map.num_partitions; i++)
-            CU_ASSERT(c->map.holdings[i].table_chunks >= 9 && c->map.holdings[i].table_chunks <= 11);
+            CU_ASSERT(c->map.holdings[i].table_chunks >= 9 &&
+                      c->map.holdings[i].table_chunks <= 11);
         dismiss(c);
     }
 }
 
 UNIT_CASES(UNIT_CASE(a_small_table_has_few_chunks_but_one_on_each_server),
-           UNIT_CASE(small_tables_use_all_partitions), UNIT_CASE(tables_that_evict_keep_their_chunks),
+           UNIT_CASE(small_tables_use_all_partitions),
+           UNIT_CASE(tables_that_evict_keep_their_chunks),
            UNIT_CASE(servers_have_equal_counts_and_each_period_suits_the_links),
            UNIT_CASE(keys_of_all_sizes_load_the_servers_by_their_shares),
            UNIT_CASE(room_comes_before_balance), UNIT_CASE(the_key_after_the_last_is_refused),

@@ -10,7 +10,8 @@
 
 static pskv_error error;
 static const uint64_t ids[] = {2, 0, 2, 3};
-static const pskv_feature features[] = {{"a", 4, .ids = ids}, {"b", 1, .ids = ids}, {"a", 2, .ids = ids}};
+static const pskv_feature features[] = {
+    {"a", 4, .ids = ids}, {"b", 1, .ids = ids}, {"a", 2, .ids = ids}};
 
 /* Row r of both tables starts as (r, 10 r), and pushes are added. */
 static pskv_store *open_store(void)
@@ -85,13 +86,15 @@ static void a_step_pools_shared_tables_and_its_push_carries_the_next_pull(void)
     CU_ASSERT(weights_out[0] == 2 && weights_out[1] == 0 && weights_out[3] == 30);
     pskv_gradient_item pushes[] = {{"a", made[0], 1}, {"a", ones(next), 100}, {"b", NULL, 1}};
     CU_ASSERT_FATAL(exchange(store, pushes, 3, next) == PSKV_OK);
-    CU_ASSERT_FATAL(pskv_lookup_pool(next, &(pskv_bags){.count = 4, .out = out}, &error) == PSKV_OK);
+    CU_ASSERT_FATAL(pskv_lookup_pool(next, &(pskv_bags){.count = 4, .out = out}, &error) ==
+                    PSKV_OK);
     const float stepped[] = {206, 221, 102, 101, 206, 221, 103, 134};
     for (size_t i = 0; i < 8; i++)
         CU_ASSERT_EQUAL(out[i / 6][i % 6], stepped[i]);
     uint64_t version;
     for (size_t i = 0; i < 2; i++)
-        CU_ASSERT(pskv_version(store, features[i].key, &version, &error) == PSKV_OK && version == 1);
+        CU_ASSERT(pskv_version(store, features[i].key, &version, &error) == PSKV_OK &&
+                  version == 1);
 
     close_store(store);
     pskv_gradient_free(pushes[0].gradient);
@@ -108,7 +111,8 @@ static void a_lookup_matches_only_its_own_features(void)
                              {"a", 3, .ids = ids},
                              {"a", 4, .ids = (uint64_t[]){2, 0, 3, 2}},
                              {"a", 4, ids, .padding = PSKV_PADDING_SKIPPED}};
-    CU_ASSERT(pskv_lookup_matches(lookup, features, 1) && !pskv_lookup_matches(lookup, features, 2));
+    CU_ASSERT(pskv_lookup_matches(lookup, features, 1) &&
+              !pskv_lookup_matches(lookup, features, 2));
     for (size_t i = 0; i < 4; i++)
         CU_ASSERT_FALSE(pskv_lookup_matches(lookup, &others[i], 1));
     pskv_dtype dtype;
@@ -125,7 +129,8 @@ static void wrong_features_and_bags_are_refused_and_nothing_is_written(void)
     pskv_feature past = {"a", 2, .ids = (uint64_t[]){1, 4}}, null = {"a", .count = 1};
     REFUSED(pskv_lookup_create(store, &past, 1, &lookup, &error), "id 4 (at position 1)");
     REFUSED(pskv_lookup_create(store, &null, 1, &lookup, &error), "ids are NULL");
-    CU_ASSERT(pskv_lookup_create(store, &(pskv_feature){.key = "c"}, 1, &lookup, &error) == PSKV_ERR_NO_KEY);
+    CU_ASSERT(pskv_lookup_create(store, &(pskv_feature){.key = "c"}, 1, &lookup, &error) ==
+              PSKV_ERR_NO_KEY);
     lookup = look_up(store, 2);
     float first[8] = {7}, out[4];
     pskv_bags bags[] = {{.count = 4, .out = first}, {.count = 1, .out = out}};
@@ -162,7 +167,8 @@ static void a_refused_exchange_spends_no_gradient(void)
     pskv_gradient_item twice[] = {{"a", ones(lookup), 1}, {"a", NULL, 1}};
     twice[1].gradient = twice[0].gradient;
     REFUSED(exchange(store, twice, 2, NULL), "one gradient twice");
-    REFUSED(exchange(store, &(pskv_gradient_item){"b", twice->gradient, 1}, 1, NULL), "another table's");
+    REFUSED(exchange(store, &(pskv_gradient_item){"b", twice->gradient, 1}, 1, NULL),
+            "another table's");
     REFUSED(exchange(other, twice, 1, NULL), "another table's");
     REFUSED(exchange(store, twice, 1, foreign), "of another store");
     CU_ASSERT_FATAL(exchange(store, twice, 1, lookup) == PSKV_OK);

@@ -46,8 +46,8 @@ void pskv_row_workload_create(uint32_t rank, uint64_t table_rows, uint32_t dim,
     /* Small whole numbers, whose sums are exact in any order. */
     for (size_t i = 0; i < count; i++)
         workload->gradients[i] = (float)(pskv_mix(i + 1) % 31) - 15;
-    workload->push = workload->pull = (pskv_row_item){"sparse",      PSKV_FLOAT32,        dim,           STEP_ROWS,
-                                     workload->ids, workload->gradients, workload->rows};
+    workload->push = workload->pull = (pskv_row_item){
+        "sparse", PSKV_FLOAT32, dim, STEP_ROWS, workload->ids, workload->gradients, workload->rows};
     workload->pull.ids = workload->next_ids;
 }
 
@@ -106,8 +106,8 @@ static void replay(const pskv_row_workload *workload, uint64_t step, uint32_t nu
     }
 }
 
-pskv_status pskv_row_workload_check(const pskv_row_workload *workload, const uint64_t *ids, uint64_t step,
-                                    uint32_t num_workers, pskv_error *error)
+pskv_status pskv_row_workload_check(const pskv_row_workload *workload, const uint64_t *ids,
+                                    uint64_t step, uint32_t num_workers, pskv_error *error)
 {
     expected_row *expected_rows = pskv_memory_new(STEP_ROWS, sizeof *expected_rows);
     expected_row **by_id = pskv_memory_new(workload->table_rows, sizeof(expected_row *));

@@ -12,8 +12,8 @@ enum {
 #define PSKV_BENCH_ADAGRAD_LR 0.5
 #define PSKV_BENCH_ADAGRAD_EPS 1e-10
 
-/* The workload owns its arrays, and the items point into them. As in training, a step pulls the rows
- * that the next one pushes. */
+/* The workload owns its arrays, and the items point into them. As in training, a step pulls the
+ * rows that the next one pushes. */
 typedef struct pskv_row_workload {
     uint32_t rank;
     uint64_t table_rows;

@@ -108,9 +108,8 @@ pskv_status pskv_lookup_create(pskv_store *store, const pskv_feature *features,
         return status;
     pskv_id_list *lists = pskv_memory_new(num_features, sizeof *lists);
     status = pskv_client_list_ids(store->client, features, num_features, lists, error);
-    if (status == PSKV_ERR_NO_KEY &&
-        (status = pskv_store_find(store, &features->key, num_features, sizeof *features, error)) ==
-            PSKV_OK)
+    if (status == PSKV_ERR_NO_KEY && (status = pskv_store_find(store, &features->key, num_features,
+                                                               sizeof *features, error)) == PSKV_OK)
         status = pskv_client_list_ids(store->client, features, num_features, lists, error);
     pskv_row_context context = pskv_client_row_context(store->client);
     if (pskv_store_leave(store, status, error) == PSKV_OK)

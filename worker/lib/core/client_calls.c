@@ -103,6 +103,12 @@ void pskv_client_time_wait(pskv_client *client, bool waiting, uint64_t now_us)
     pskv_wait_time_thread(&client->wait_time, waiting);
 }
 
+pskv_row_context pskv_client_row_context(const pskv_client *client)
+{
+    return (pskv_row_context){client->context.kernels, client->config.pool,
+                              client->links.num_partitions};
+}
+
 bool pskv_call_is_over(const pskv_call *call)
 {
     return call->finished || call->copied || call->must_copy || call->must_coordinate ||

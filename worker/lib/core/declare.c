@@ -131,8 +131,7 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
         complete_spec(client, &question.spec, error) != PSKV_OK ||
         pskv_id_list_check(&(pskv_id_list){&question.spec, 0, options->ids, sizeof *options->ids,
                                            .count = options->num_values},
-                           error) !=
-            PSKV_OK)
+                           error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;
     *call = pskv_call_new(&client->calls, 1);
     pskv_call_start(&client->calls, *call);

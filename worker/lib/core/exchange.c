@@ -17,12 +17,6 @@ static pskv_status find_table(const pskv_client *client, const char *name, pskv_
     return *key ? PSKV_OK : PSKV_ERR_NO_KEY;
 }
 
-pskv_row_context pskv_client_row_context(const pskv_client *client)
-{
-    return (pskv_row_context){client->context.kernels, client->config.pool,
-                              client->links.num_partitions};
-}
-
 pskv_status pskv_client_list_ids(const pskv_client *client, const pskv_feature *features,
                                  size_t count, pskv_id_list *lists, pskv_error *error)
 {
@@ -41,9 +35,9 @@ pskv_status pskv_client_list_ids(const pskv_client *client, const pskv_feature *
         const pskv_id_list *first = pskv_map_get(&firsts, &key->spec.id, sizeof key->spec.id);
         if (!first)
             pskv_map_put(&firsts, &key->spec.id, sizeof key->spec.id, &lists[i]);
-        lists[i] = (pskv_id_list){&key->spec,       first ? (size_t)(first - lists) : i,
-                                  given->ids,       sizeof *given->ids,
-                                  given->count,     given->padding,
+        lists[i] = (pskv_id_list){&key->spec,        first ? (size_t)(first - lists) : i,
+                                  given->ids,        sizeof *given->ids,
+                                  given->count,      given->padding,
                                   given->padding_id, !given->no_create};
     }
     pskv_map_clear(&firsts);

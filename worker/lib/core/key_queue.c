@@ -42,7 +42,8 @@ static void start_follower(pskv_key_queues *queues, const pskv_op *first)
         return;
     count_chunks(queues, next);
     for (uint32_t chunk = 0; chunk < first->num_chunks; chunk++)
-        if (first->chunks[chunk] == PSKV_CHUNK_ANSWERED && next->chunks[chunk] != PSKV_CHUNK_ANSWERED)
+        if (first->chunks[chunk] == PSKV_CHUNK_ANSWERED &&
+            next->chunks[chunk] != PSKV_CHUNK_ANSWERED)
             pskv_key_queues_send_alone(queues, next, chunk, PSKV_FIRST_IN_ORDER);
 }
 

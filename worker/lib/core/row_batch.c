@@ -49,7 +49,8 @@ static pskv_status load_pulls(pskv_call *call, pskv_lookup *lookup, pskv_error *
         own->table = feature->table;
         own->first_use = malloc((own->table->count + 1) * sizeof *own->first_use);
         if (!own->first_use)
-            return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to pull %u rows", feature->bags.count);
+            return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to pull %u rows",
+                             feature->bags.count);
         for (uint32_t use = feature->bags.count; use-- > 0;)
             own->first_use[feature->bags.places[use]] = use;
     }
@@ -84,7 +85,8 @@ static uint32_t set_part(const pskv_op *op, uint32_t chunk, uint32_t number)
 {
     pskv_row_batch *own = op->row_batch;
     const pskv_key_spec *spec = &op->key->spec;
-    pskv_chunk_records records = own->gradient ? own->gradient->chunks[chunk] : (pskv_chunk_records){0};
+    pskv_chunk_records records =
+        own->gradient ? own->gradient->chunks[chunk] : (pskv_chunk_records){0};
     uint32_t first_place = own->table ? own->table->starts[chunk] : 0;
     uint32_t num_places = own->table ? own->table->starts[chunk + 1] - first_place : 0;
     uint32_t most_records = spec->chunk_elements;
@@ -93,8 +95,8 @@ static uint32_t set_part(const pskv_op *op, uint32_t chunk, uint32_t number)
                           ? PSKV_MAX(1, count_parts(records.count, most_records))
                           : 0;
     /* Even a pull of no rows waits for its turn, and for the bound on staleness. */
-    uint32_t pulls = own->table && own->table->count == 0 ? chunk == 0
-                                                          : count_parts(num_places, most_places);
+    uint32_t pulls =
+        own->table && own->table->count == 0 ? chunk == 0 : count_parts(num_places, most_places);
     uint32_t first_pull = pushes - (pushes > 0), count = PSKV_MAX(pushes, first_pull + pulls);
 
     pskv_row_part *part = &own->parts[chunk];
@@ -104,7 +106,7 @@ static uint32_t set_part(const pskv_op *op, uint32_t chunk, uint32_t number)
         bool has_more = number + 1 < pushes && (op->flags & PSKV_PIECE_PUSH);
         part->flags = (op->flags & ~PULL_FLAGS) | (has_more ? PSKV_PIECE_MORE : 0);
         part->num_records = (uint32_t)PSKV_MIN(records.count - done, most_records);
-        if (part->num_records > 0)
+        if (own->gradient && part->num_records > 0)
             part->records = (pskv_slice){own->gradient->buffer, records.data + done * record_bytes,
                                          part->num_records * record_bytes};
     }

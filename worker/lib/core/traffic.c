@@ -172,7 +172,8 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
         .lendable = may_lend(traffic, op),
     };
     if (op->row_batch) {
-        extras.most_run_bytes = link->reach == PSKV_REACH_SHARED_MEMORY ? LENT_RUN_BYTES : RUN_BYTES;
+        extras.most_run_bytes =
+            link->reach == PSKV_REACH_SHARED_MEMORY ? LENT_RUN_BYTES : RUN_BYTES;
         extras.query = pskv_row_batch_query(op->row_batch, part_of(op, chunk));
     }
     if (op->row_batch && traffic->lends && !again)

@@ -295,9 +295,10 @@ static void load_values(pskv_call *call)
     for (pskv_op *op = call->ops; op < call->ops + call->num_ops && call->load_bytes > 0; op++) {
         const pskv_key_spec *spec = &op->key->spec;
         if (op->must_check_finite)
-            pskv_transfer_judge(op, fmax(pskv_kernels_max_abs(call->kernels, spec->dtype, op->value,
-                                                              op->bytes / pskv_dtype_size(spec->dtype)),
-                                         spec->coding.threshold));
+            pskv_transfer_judge(op,
+                                fmax(pskv_kernels_max_abs(call->kernels, spec->dtype, op->value,
+                                                          op->bytes / pskv_dtype_size(spec->dtype)),
+                                     spec->coding.threshold));
         if (!op->row_batch && call->copied && op->bytes > 0) {
             pskv_kernels_copy(call->kernels, call->values->data + offset, op->value, op->bytes);
             op->value = call->values->data + offset;
@@ -313,7 +314,8 @@ void pskv_call_load(pskv_call *call)
     if (!call->of_tables)
         return;
     pskv_error refusal;
-    if ((call->is_exchange ? pskv_exchange_load : pskv_row_batches_load)(call, &refusal) != PSKV_OK) {
+    if ((call->is_exchange ? pskv_exchange_load : pskv_row_batches_load)(call, &refusal) !=
+        PSKV_OK) {
         pskv_call_set_failure(call, &refusal);
         return;
     }

@@ -169,8 +169,7 @@ pskv_status pskv_lookup_differentiate(const pskv_lookup *lookup, const pskv_bag_
     for (size_t i = 0; i < lookup->num_features && status == PSKV_OK; i++) {
         const pskv_key_spec *spec = lookup->features[i].table->spec;
         size_t stride = given[i].stride ? given[i].stride : spec->count;
-        sources[i] =
-            (pskv_bag_source){given[i].values, stride * pskv_dtype_size(spec->dtype), 1};
+        sources[i] = (pskv_bag_source){given[i].values, stride * pskv_dtype_size(spec->dtype), 1};
         if (given[i].weights_out &&
             (!given[i].values || !lookup->features[i].bags.weights || lookup->num_owed > 0))
             status = pskv_fail(error, PSKV_ERR_ARGUMENT,

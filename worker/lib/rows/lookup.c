@@ -97,7 +97,8 @@ static pskv_status fill_table(pskv_lookup *lookup, pskv_lookup_table *table,
 {
     pskv_id_set_reset(set, table->count);
     for (pskv_lookup_feature *each = table->features; each; each = each->next)
-        each->bags.has_padding = number_ids(&lists[each - lookup->features], set, each->bags.places);
+        each->bags.has_padding =
+            number_ids(&lists[each - lookup->features], set, each->bags.places);
     bool is_within = deal(table, set, place_of);
     for (pskv_lookup_feature *each = table->features; each; each = each->next) {
         if (!is_within && pskv_id_list_check(&lists[each - lookup->features], error) != PSKV_OK)
@@ -120,10 +121,10 @@ static pskv_status list_tables(pskv_lookup *lookup, const pskv_id_list *lists, p
         table->spec = list->spec;
         table->creates |= list->creates;
         table->count += (uint32_t)list->count;
-        lookup->features[i] = (pskv_lookup_feature){
-            table, .padding = list->padding, .padding_id = list->padding_id,
-            .bags = {(uint32_t)list->count, .frozen_place = PSKV_NO_PLACE,
-                     .num_bags = (uint32_t)list->count}};
+        lookup->features[i] =
+            (pskv_lookup_feature){table, .padding = list->padding, .padding_id = list->padding_id,
+                                  .bags = {(uint32_t)list->count, .frozen_place = PSKV_NO_PLACE,
+                                           .num_bags = (uint32_t)list->count}};
     }
     for (pskv_lookup_feature *each = lookup->features + lookup->num_features;
          each-- > lookup->features;) {

@@ -65,7 +65,8 @@ static bool keep_bags(pskv_lookup_feature *feature, const pskv_bags *bags)
     feature->bags.pooling = bags->pooling;
     feature->bags.num_bags = (uint32_t)bags->count;
     for (size_t i = 0; bags->offsets && i <= bags->count; i++)
-        feature->bags.starts[i] = i < bags->count ? (uint32_t)bags->offsets[i] : feature->bags.count;
+        feature->bags.starts[i] =
+            i < bags->count ? (uint32_t)bags->offsets[i] : feature->bags.count;
     if (bags->weights)
         memcpy(feature->bags.weights, bags->weights, weight_bytes);
     return true;
@@ -93,8 +94,8 @@ pskv_status pskv_lookup_pool(pskv_lookup *lookup, const pskv_bags *bags, pskv_er
         const pskv_lookup_feature *feature = &lookup->features[i];
         const pskv_key_spec *spec = feature->table->spec;
         size_t stride = bags[i].stride ? bags[i].stride : spec->count;
-        pskv_kernels_pool(lookup->context.kernels, spec->dtype, &feature->bags, feature->table->rows,
-                          bags[i].out, stride, spec->count);
+        pskv_kernels_pool(lookup->context.kernels, spec->dtype, &feature->bags,
+                          feature->table->rows, bags[i].out, stride, spec->count);
     }
     return PSKV_OK;
 }

@@ -36,7 +36,8 @@ static double scale_chunk(const pskv_gradient *gradient, uint32_t chunk, double 
     for (size_t done = 0, count; done < records.count; done += count) {
         count = PSKV_MIN(records.count - done, PSKV_ROWS_AT_ONCE);
         for (size_t i = 0; i < count; i++) {
-            uint8_t *row = records.data + (done + i) * pskv_key_record_bytes(spec) + sizeof(uint64_t);
+            uint8_t *row =
+                records.data + (done + i) * pskv_key_record_bytes(spec) + sizeof(uint64_t);
             terms[i] = (pskv_row_term){row, row, .weight = scale};
         }
         largest = fmax(largest, pskv_kernels_add_rows(gradient->context.kernels, spec->dtype, terms,

@@ -1,7 +1,8 @@
-/* Lookups for pskv.torch, which gives its tensors by their addresses and answers for their sizes. */
+/* Lookups for pskv.torch, which gives its tensors by their addresses and answers for their sizes.
+ */
 #include "lookup.h"
 
-#include "store_type.h"
+#include "call.h"
 
 typedef struct lookup_object {
     PyObject ob_base;
@@ -71,16 +72,13 @@ static void *read_entries(PyObject *tuple, Py_ssize_t count, size_t entry_bytes,
     return entries ? entries : (void *)PyErr_NoMemory();
 }
 
-static PyObject *lookup_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+PyObject *pskv_py_look_up(PyObject *object, PyObject *tuple)
 {
-    (void)keywords;
-    pskv_py_store *store;
-    PyObject *tuple;
-    if (!PyArg_ParseTuple(args, "O!O", &pskv_py_store_type, &store, &tuple))
-        return NULL;
+    pskv_py_store *store = (pskv_py_store *)object;
     Py_ssize_t count = PyTuple_Size(tuple);
     pskv_feature *features = read_entries(tuple, count, sizeof *features, read_feature);
-    lookup_object *self = features ? (lookup_object *)type->tp_alloc(type, 0) : NULL;
+    lookup_object *self =
+        features ? (lookup_object *)PyType_GenericAlloc(&pskv_py_lookup_type, 0) : NULL;
     if (self) {
         Py_INCREF(store);
         self->store = store;
@@ -139,7 +137,8 @@ static PyObject *wrap_gradients(const lookup_object *self, pskv_gradient **gradi
 {
     PyObject *list = PyList_New(0);
     for (Py_ssize_t i = 0; i < self->count; i++) {
-        PyObject *each = list && gradients[i] ? PyType_GenericAlloc(&pskv_py_gradient_type, 0) : NULL;
+        PyObject *each =
+            list && gradients[i] ? PyType_GenericAlloc(&pskv_py_gradient_type, 0) : NULL;
         if (each) {
             Py_INCREF(self->store);
             ((gradient_object *)each)->store = self->store;
@@ -185,7 +184,6 @@ PyTypeObject pskv_py_lookup_type = {
     .tp_name = "pskv._core.Lookup",
     .tp_basicsize = sizeof(lookup_object),
     .tp_flags = Py_TPFLAGS_DEFAULT,
-    .tp_new = lookup_new,
     .tp_dealloc = lookup_dealloc,
     .tp_methods = lookup_methods,
 };
@@ -247,10 +245,12 @@ bool pskv_py_exchange_rows(pskv_py_store *store, PyObject *args, pskv_ticket *ti
     if (!PyArg_ParseTuple(args, "O!O!i", &PyTuple_Type, &pushes, &PyTuple_Type, &pulls,
                           &options.priority))
         return false;
-    size_t num_pushes = (size_t)PyTuple_GET_SIZE(pushes), num_pulls = (size_t)PyTuple_GET_SIZE(pulls);
+    size_t num_pushes = (size_t)PyTuple_GET_SIZE(pushes),
+           num_pulls = (size_t)PyTuple_GET_SIZE(pulls);
     pskv_gradient_item *items = PyMem_Calloc(num_pushes + 1, sizeof *items);
     pskv_lookup **lookups = (pskv_lookup **)PyMem_Calloc(num_pulls + 1, sizeof(pskv_lookup *));
-    bool ok = ((items && lookups) || PyErr_NoMemory()) && read_exchange(pushes, pulls, items, lookups);
+    bool ok =
+        ((items && lookups) || PyErr_NoMemory()) && read_exchange(pushes, pulls, items, lookups);
     if (ok) {
         pskv_error error;
         pskv_py_call call;

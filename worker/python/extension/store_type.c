@@ -6,6 +6,7 @@
 #include "collectives.h"
 #include "exit.h"
 #include "keys.h"
+#include "lookup.h"
 #include "request.h"
 
 static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -162,6 +163,7 @@ static PyMethodDef store_methods[] = {
     {"set_lr", pskv_py_set_lr, METH_VARARGS, NULL},
     {"exchange", pskv_py_request_run, METH_VARARGS, NULL},
     {"exchange_async", pskv_py_request_start, METH_VARARGS, NULL},
+    {"look_up", pskv_py_look_up, METH_O, NULL},
     {"exchange_rows", pskv_py_request_start_rows, METH_VARARGS, NULL},
     {"barrier", pskv_py_barrier, METH_NOARGS, NULL},
     {"allgather", pskv_py_allgather, METH_VARARGS, NULL},

@@ -26,7 +26,6 @@ class Gradient:
 
 @final
 class Lookup:
-    def __new__(cls, store: Store, features: tuple[_Feature, ...], /) -> Self: ...
     def matches(self, features: tuple[_Feature, ...], /) -> bool: ...
     def pool(self, bags: tuple[tuple[int, int, int, int, int, int], ...], /) -> None:
         """A pskv_bags for each feature, with addresses for its pointers."""
@@ -118,6 +117,7 @@ class Store:
         no_create: bool,
         /,
     ) -> Request: ...
+    def look_up(self, features: tuple[_Feature, ...], /) -> Lookup: ...
     def exchange_rows(
         self,
         pushes: tuple[tuple[str, Gradient | None, float], ...],

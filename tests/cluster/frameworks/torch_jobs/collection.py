@@ -194,7 +194,9 @@ def check_training_matches_one_process(kv):
 
 def check_compiled(kv):
     for each in False, True:
-        compare(kv, adagrad, concat=each, prefetch=True, scaled=each, accumulates=each, compiled=True)
+        compare(
+            kv, adagrad, concat=each, prefetch=True, scaled=each, accumulates=each, compiled=True
+        )
         torch.compiler.reset()
 
 

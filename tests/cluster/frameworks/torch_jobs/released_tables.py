@@ -44,7 +44,9 @@ class Model(nn.Module):
 
 def train(kv, model, optimizer, steps):
     checks.train(kv, model, optimizer, steps)
-    rows = kv.pull_rows(["items", "history", "tags"], [range(40), range(40), IDS.numpy()], create=False)
+    rows = kv.pull_rows(
+        ["items", "history", "tags"], [range(40), range(40), IDS.numpy()], create=False
+    )
     return [*map(torch.from_numpy, rows), model.top.weight.detach().clone()]
 
 

@@ -40,7 +40,8 @@ class EmbeddingCollection(nn.Module):
         self._lookups = Lookups(self._members()[0][1]._table.kv)
 
     def __getitem__(self, name: str) -> TableModule:
-        return dict(self._members())[name]
+        module: TableModule = dict(self._members())[name]
+        return module
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._modules)
@@ -67,7 +68,7 @@ class EmbeddingCollection(nn.Module):
             if self.concat:
                 _check_side_by_side(named)
             dtype = listed[0].table.dtype
-            if self.concat and all([not e.finish and e.table.dtype == dtype for e in listed]):
+            if self.concat and all(not e.finish and e.table.dtype == dtype for e in listed):
                 return self._lookups.look_up(listed, joined=True)[0]
             results = self._lookups.look_up(listed, joined=False)
         finished = [e.finish(rows) if e.finish else rows for e, rows in zip(listed, results)]
@@ -112,7 +113,9 @@ class EmbeddingCollection(nn.Module):
         for name, module in members:
             if name not in given:
                 names = ", ".join(map(repr, given))
-                raise ArgumentError(f'feature "{name}" is not in the input, which has: {names:.400}')
+                raise ArgumentError(
+                    f'feature "{name}" is not in the input, which has: {names:.400}'
+                )
             value = given[name]
             arguments = value if isinstance(value, (tuple, list)) else (value,)
             try:

@@ -293,7 +293,7 @@ class Exchange(ABC):
 
     def _share_buffers(self, tally: Tally) -> None:
         modules = all_modules(self._model) if self._broadcast_buffers else ()
-        buffers = self._model.buffers() if any([each._buffers for each in modules]) else ()
+        buffers = self._model.buffers() if any(each._buffers for each in modules) else ()
         dense = [each for each in buffers if each.layout == torch.strided and each.numel() > 0]
         if dense:
             source = min(tally.weights, key=lambda rank: (tally.weights[rank] == 0, rank))

@@ -25,7 +25,8 @@ def by_feature(
     values, offsets, weights = jagged.values(), jagged.offsets(), jagged.weights_or_none()
     bags = [0, *itertools.accumulate(jagged.stride_per_key())]
     starts = offsets[bags].tolist()
-    by_name, features = dict(modules), {}
+    by_name = dict(modules)
+    features: dict[str, tuple[Tensor | None, ...]] = {}
     for number, name in enumerate(jagged.keys()):
         module, own = by_name.get(name), slice(starts[number], starts[number + 1])
         features[name] = arguments = (values[own],)

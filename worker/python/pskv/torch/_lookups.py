@@ -51,7 +51,7 @@ class Lookups:
         reference: weakref.ref[Any] = weakref.ref(self)
         for feature in features:
             feature.table.prefetchers.add(reference)
-        waits = not may_be_stale and any([each.table.update_is_due for each in features])
+        waits = not may_be_stale and any(each.table.update_is_due for each in features)
         if not waits and not is_outside(self._kv):
             self._start(fetch)
 
@@ -83,7 +83,7 @@ class Lookups:
 
     def _make(self, features: Sequence[Feature]) -> Lookup:
         try:
-            return Lookup(self._kv._core, tuple([each.listed for each in features]))
+            return self._kv._core.look_up(tuple([each.listed for each in features]))
         except ArgumentError:
             for feature in features:
                 feature.refuse_negative()
@@ -219,7 +219,9 @@ class _Pool(torch.autograd.Function):
     gradient goes straight to its trainer, and does not pass through the anchor."""
 
     @staticmethod
-    def forward(ctx: Any, what: tuple[_Pooling, Collection[Table]], *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, what: tuple[_Pooling, Collection[Table]], *_: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.pooling, ctx.tables = what
         results: tuple[Tensor, ...] = ctx.pooling.forward()
         ctx.set_materialize_grads(False)
@@ -231,7 +233,7 @@ class _Pool(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         # That is so unless the pass is autograd.grad's, or was given `inputs`.
-        reaches_all = torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call]
+        reaches_all = torch.autograd._is_checkpoint_valid()
         with unguarded():
             of_tables, of_weights = ctx.pooling.backward(given, ctx.tables)
             of_anchors: list[Tensor | None] = [None] * len(ctx.tables)
