@@ -14,6 +14,8 @@ static size_t code_count(pskv_codec *codec, size_t count)
     return number;
 }
 
+/* Coding stores to its fields even as it writes. A message's batches share its optimizers and specs
+ * on several threads, so those are written from copies. */
 static void code_optimizers(pskv_codec *codec, pskv_data *data)
 {
     data->num_optimizers = code_count(codec, data->num_optimizers);
@@ -21,8 +23,8 @@ static void code_optimizers(pskv_codec *codec, pskv_data *data)
         data->optimizers = pskv_buffer_small(data->num_optimizers * sizeof(pskv_optimizer));
     for (size_t i = 0; i < data->num_optimizers; i++) {
         pskv_optimizer *optimizer = (pskv_optimizer *)data->optimizers->data + i;
-        pskv_codec_optimizer(codec, optimizer);
-        pskv_optimizer given = *optimizer;
+        pskv_optimizer given = codec->reading ? (pskv_optimizer){0} : *optimizer;
+        pskv_codec_optimizer(codec, &given);
         if (codec->reading && pskv_optimizer_import(&given, optimizer, NULL) != PSKV_OK)
             codec->failed = true;
     }
@@ -43,8 +45,10 @@ static void code_specs(pskv_codec *codec, pskv_data *data)
         data->specs->release = release_specs;
         memset(data->specs->data, 0, data->specs->size);
     }
-    for (size_t i = 0; i < data->num_specs; i++)
-        pskv_codec_key(codec, (pskv_key_spec *)data->specs->data + i);
+    for (size_t i = 0; i < data->num_specs; i++) {
+        pskv_key_spec *spec = (pskv_key_spec *)data->specs->data + i, copy = *spec;
+        pskv_codec_key(codec, codec->reading ? spec : &copy);
+    }
 }
 
 /* Returns the list, or the one that was read. */

@@ -317,9 +317,14 @@ pskv_split pskv_history_usage(const pskv_monitor *self, const pskv_node *node, p
 void pskv_history_table(const pskv_monitor *self, const pskv_table_history *table,
                         pskv_key_view *view)
 {
-    size_t slot = oldest_slot(&self->history);
-    pskv_usage recent = {.span_us = less(self->job->now_us, self->history.marks[slot].at_us)};
-    const pskv_table_totals *then = &table->at_mark[slot];
+    const pskv_history *history = &self->history;
+    const pskv_mark *from = &history->marks[oldest_slot(history)], *newest = newest_mark(history);
+    /* Marks wait for steps, so once those have stopped, the earlier ones are not recent. */
+    if (less(self->job->now_us, newest->at_us) >
+        PSKV_MAX(newest->at_us - from->at_us, PSKV_NUM_MARKS * MARK_GAP_US))
+        from = newest;
+    pskv_usage recent = {.span_us = less(self->job->now_us, from->at_us)};
+    const pskv_table_totals *then = &table->at_mark[from - history->marks];
     view->table = table->now;
     view->pushed_rate = pskv_usage_rate(&recent, table->now.pushed_rows - then->pushed_rows);
     view->pulled_rate = pskv_usage_rate(&recent, table->now.pulled_rows - then->pulled_rows);

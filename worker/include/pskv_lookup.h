@@ -93,7 +93,7 @@ PSKV_API void pskv_gradient_free(pskv_gradient *gradient);
 typedef struct pskv_gradient_item {
     const char *key;
     pskv_gradient *gradient; /* NULL for no rows. It can be pushed only once */
-    double scale;            /* multiplies it */
+    double scale;            /* multiplies it; 0 is refused */
 } pskv_gradient_item;
 
 /* Like pskv_push_rows_async and then pskv_pull_rows_async, with one ticket. Either list may be

@@ -95,15 +95,18 @@ static double add_rows(const pskv_row_term *terms, size_t count, size_t dim)
     return BY_DIM(add_each, terms, count);
 }
 
+#define COPY_VECTORS(bytes)                                                                        \
+    for (; i + (bytes) / sizeof(real) <= dim; i += (bytes) / sizeof(real)) {                       \
+        typedef VECTOR(truth, bytes) words PSKV_ANYWHERE;                                          \
+        *(words *)(to + i) = *(const words *)(row + i);                                            \
+    }
+
 SPECIALISED void copy_row(element *to, const element *row, size_t dim)
 {
     size_t i = 0;
-    for (; i + WIDEST_BYTES / sizeof(real) <= dim; i += WIDEST_BYTES / sizeof(real))
-        memcpy(to + i, row + i, WIDEST_BYTES);
-    for (; i + 16 / sizeof(real) <= dim; i += 16 / sizeof(real))
-        memcpy(to + i, row + i, 16);
-    for (; i < dim; i++)
-        memcpy(to + i, row + i, sizeof(real));
+    COPY_VECTORS(WIDEST_BYTES)
+    COPY_VECTORS(16)
+    COPY_VECTORS(sizeof(real))
 }
 
 SPECIALISED void copy_each(const pskv_row_term *terms, size_t count, size_t dim)

@@ -151,6 +151,13 @@ static void a_tables_rates_are_those_of_the_last_seconds(void)
     CU_ASSERT(key.table.pushed_rows == 2 * 20400 && key.table.pulled_rows == 3 * 20400);
     CU_ASSERT_DOUBLE_EQUAL(key.pushed_rate, 20.0 * PSKV_SECOND / RIG_BEAT_US, 1e-6);
     CU_ASSERT_DOUBLE_EQUAL(key.pulled_rate, 30.0 * PSKV_SECOND / RIG_BEAT_US, 1e-6);
+
+    job.news[2].pushed_rows = job.news[3].pushed_rows = 0;
+    for (size_t i = 0; i < 16; i++)
+        beat(0);
+    CU_ASSERT_FATAL(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 1, &key));
+    CU_ASSERT_EQUAL(key.pushed_rate, 0);
+    CU_ASSERT_DOUBLE_EQUAL(key.pulled_rate, 30.0 * PSKV_SECOND / RIG_BEAT_US, 1e-6);
     end();
 }
 

@@ -169,6 +169,8 @@ static void a_refused_exchange_spends_no_gradient(void)
     REFUSED(exchange(store, twice, 2, NULL), "one gradient twice");
     REFUSED(exchange(store, &(pskv_gradient_item){"b", twice->gradient, 1}, 1, NULL),
             "another table's");
+    REFUSED(exchange(store, &(pskv_gradient_item){"a", .gradient = twice->gradient}, 1, NULL),
+            "scale of 0");
     REFUSED(exchange(other, twice, 1, NULL), "another table's");
     REFUSED(exchange(store, twice, 1, foreign), "of another store");
     CU_ASSERT_FATAL(exchange(store, twice, 1, lookup) == PSKV_OK);

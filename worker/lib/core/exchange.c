@@ -61,6 +61,11 @@ static pskv_status check_gradient(const pskv_gradient_item *item, const pskv_key
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "table %s is given a gradient that %s",
                          pskv_quote(spec->name).text,
                          gradient->spec != spec ? "is another table's" : "has been pushed already");
+    if (gradient && item->scale == 0)
+        return pskv_fail(
+            error, PSKV_ERR_ARGUMENT,
+            "table %s is given a gradient with a scale of 0: give 1 to push it as it is",
+            pskv_quote(spec->name).text);
     return PSKV_OK;
 }
 

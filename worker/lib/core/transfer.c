@@ -15,6 +15,8 @@
 #include "worker/lib/core/rules.h"
 
 #define KEYS_AHEAD 4
+/* Larger pushes of rows are rare, and lent they would count in the memory of the servers too. */
+#define MOST_POOLED_CALL_BYTES ((uint64_t)16 << 20)
 #define LOOKUP_BYTES_PER_ID 20 /* at most, until the call is released */
 
 /* Up to this size, copying a push takes less time than waiting for its receipt. */
@@ -271,6 +273,8 @@ pskv_status pskv_client_prepare(pskv_client *client, const pskv_transfer *transf
             return status;
         }
     }
+    if (made->packed_bytes > MOST_POOLED_CALL_BYTES)
+        made->rows.pool = NULL;
     if (made->returns_early)
         plan_copy(client, made);
     for (size_t i = 0; made->returns_early && !made->copied && i < made->num_ops; i++)

@@ -82,8 +82,11 @@ pskv_status pskv_lookup_pool(pskv_lookup *lookup, const pskv_bags *bags, pskv_er
     for (size_t i = 0; i < lookup->num_features; i++) {
         if (check_bags(&lookup->features[i], &bags[i], error) == PSKV_OK)
             continue;
-        pskv_error_prefix(error, "table %s",
-                          pskv_quote(lookup->features[i].table->spec->name).text);
+        pskv_phrase name = pskv_quote(lookup->features[i].table->spec->name);
+        if (lookup->num_features > 1)
+            pskv_error_prefix(error, "feature %zu (from 0), of table %s", i, name.text);
+        else
+            pskv_error_prefix(error, "table %s", name.text);
         return PSKV_ERR_ARGUMENT;
     }
     for (size_t i = 0; i < lookup->num_features; i++)

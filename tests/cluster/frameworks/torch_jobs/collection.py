@@ -301,6 +301,15 @@ def check_a_keyed_jagged_tensor(kv):
         pair.tables(Jagged(bags, 2 * tensor(weights)))
     with refused(match='feature "item" must have one id for each sample'):
         pair.tables(Jagged({**bags, "item": [[1, 2], [], *bags["item"][2:]]}))
+    for method, why in (
+        ("values", "do not add up"),
+        ("offsets", "keys have"),
+        ("weights_or_none", "weights"),
+    ):
+        jagged = Jagged(bags, tensor(weights))
+        setattr(jagged, method, getattr(jagged, method)()[:-1].clone)
+        with refused(match=f"KeyedJaggedTensor has .*{why}"):
+            pair.tables(jagged)
 
 
 def check_mistakes(kv):
@@ -313,14 +322,15 @@ def check_mistakes(kv):
         ("item", features["item"] - ROWS, "is negative"),
         ("item", features["item"][1:], f'has {len(offsets)} samples, but "item" has'),
         ("item", features["pairs"], "must give one row for each sample"),
-        ("item", (ids, offsets), "2 arguments are not those of its forward"),
+        ("item", (ids, offsets), "an Embedding takes only ids"),
+        ("item", [1, 2, 3], "tensor, not list"),
         ("history", ids, "two dimensions, or of one with offsets"),
         ("history", (ids, offsets.tolist()), "offsets must be an int64"),
         ("history", (ids, offsets, ids.double()), 'needs mode="sum"'),
     ]
     # On a device, PyTorch is the one to read the offsets.
     wrong += (WHERE == "cpu") * [
-        ("history", (ids, offsets + 1), "offsets must start at 0"),
+        ("history", (ids, offsets + 1), 'feature 2 .* table "key.*offsets must start at 0'),
         ("history", (ids, offsets * 100), "offsets must not fall, nor pass"),
         ("best", (ids, tensor([*offsets, 100])), "the last offset is 100"),
     ]

@@ -117,10 +117,13 @@ class EmbeddingCollection(nn.Module):
                     f'feature "{name}" is not in the input, which has: {names:.400}'
                 )
             value = given[name]
-            arguments = value if isinstance(value, (tuple, list)) else (value,)
+            arguments = value if _are_arguments(value) else (value,)
             try:
                 if not 1 <= len(arguments) <= (3 if isinstance(module, EmbeddingBag) else 1):
-                    raise ArgumentError(f"{len(arguments)} arguments are not those of its forward")
+                    raise ArgumentError(
+                        f"it has {len(arguments)} arguments, but an Embedding takes only ids, and "
+                        "an EmbeddingBag also offsets and weights"
+                    )
                 features[name] = module._feature(*arguments) if pools else module._ids(arguments[0])
             except ArgumentError as error:
                 raise ArgumentError(f'feature "{name}": {error}') from None
@@ -128,6 +131,13 @@ class EmbeddingCollection(nn.Module):
 
 
 _FORWARDS = Embedding.forward, EmbeddingBag.forward
+
+
+def _are_arguments(value: object) -> bool:
+    """A DataLoader turns tuples into lists. A list of numbers is a mistake for ids."""
+    return isinstance(value, tuple) or (
+        isinstance(value, list) and not any(isinstance(each, (int, list)) for each in value[:1])
+    )
 
 
 def _check_side_by_side(features: Mapping[str, Feature]) -> None:

@@ -21,10 +21,26 @@ def by_feature(
 ) -> dict[str, tuple[Tensor | None, ...]]:
     """The arguments of each module's forward. Features that have no module get none."""
     if jagged.inverse_indices_or_none() is not None:
-        raise ArgumentError("a KeyedJaggedTensor with inverse_indices must be expanded first")
+        raise ArgumentError(
+            "a KeyedJaggedTensor with inverse_indices is refused: leave them out, and with "
+            "concat=False index each feature's result by its own"
+        )
     values, offsets, weights = jagged.values(), jagged.offsets(), jagged.weights_or_none()
     bags = [0, *itertools.accumulate(jagged.stride_per_key())]
+    if len(offsets) != bags[-1] + 1:
+        raise ArgumentError(
+            f"the KeyedJaggedTensor has {len(offsets) - 1} lengths, but its keys have {bags[-1]}"
+        )
     starts = offsets[bags].tolist()
+    if starts[0] != 0 or starts[-1] != len(values) or starts != sorted(starts):
+        raise ArgumentError(
+            f"the KeyedJaggedTensor has {len(values)} values, but its lengths are negative or do "
+            f"not add up to that: its offsets go from {starts[0]} to {starts[-1]}"
+        )
+    if weights is not None and len(weights) != len(values):
+        raise ArgumentError(
+            f"the KeyedJaggedTensor has {len(values)} values, but {len(weights)} weights"
+        )
     by_name = dict(modules)
     features: dict[str, tuple[Tensor | None, ...]] = {}
     for number, name in enumerate(jagged.keys()):

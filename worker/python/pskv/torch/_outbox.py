@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
@@ -32,8 +31,9 @@ class Outbox:
 
     def __init__(self, kv: Store) -> None:
         self._kv = kv
-        allocate = functools.partial(kv.empty, dtype="uint8")
-        self._recyclers: defaultdict[str, Recycler] = defaultdict(lambda: Recycler(allocate))
+        self._recyclers: defaultdict[str, Recycler] = defaultdict(
+            lambda: Recycler(lambda size: kv.empty(size, "uint8"))
+        )
         self._copying: deque[_Item] = deque()
         self._ready: list[_Item] = []
         self._ready_bytes = 0
