@@ -97,8 +97,9 @@ static double add_rows(const pskv_row_term *terms, size_t count, size_t dim)
 
 #define COPY_VECTORS(bytes)                                                                        \
     for (; i + (bytes) / sizeof(real) <= dim; i += (bytes) / sizeof(real)) {                       \
-        typedef VECTOR(truth, bytes) words PSKV_ANYWHERE;                                          \
-        *(words *)(to + i) = *(const words *)(row + i);                                            \
+        VECTOR(truth, bytes) words;                                                                \
+        memcpy(&words, row + i, bytes);                                                            \
+        memcpy(to + i, &words, bytes);                                                             \
     }
 
 SPECIALISED void copy_row(element *to, const element *row, size_t dim)
