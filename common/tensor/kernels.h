@@ -66,7 +66,7 @@ bool pskv_kernels_step(const pskv_kernels *kernels, pskv_dtype wide, const pskv_
 /* ---- The scattered rows of a table, each of `dim` elements of float32 or float64 ---- */
 
 /* Callers list so many rows at a time, which stay in the cache until they have been used. */
-#define PSKV_ROWS_AT_ONCE 256
+#define PSKV_ROWS_AT_ONCE 512
 
 typedef struct pskv_row_term {
     void *to;

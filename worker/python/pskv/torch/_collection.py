@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -117,7 +117,7 @@ class EmbeddingCollection(nn.Module):
                     f'feature "{name}" is not in the input, which has: {names:.400}'
                 )
             value = given[name]
-            arguments = value if _are_arguments(value) else (value,)
+            arguments = value if type(value) is tuple else _arguments_in(value)
             try:
                 if not 1 <= len(arguments) <= (3 if isinstance(module, EmbeddingBag) else 1):
                     raise ArgumentError(
@@ -133,11 +133,10 @@ class EmbeddingCollection(nn.Module):
 _FORWARDS = Embedding.forward, EmbeddingBag.forward
 
 
-def _are_arguments(value: object) -> bool:
+def _arguments_in(value: Any) -> Sequence[Any]:
     """A DataLoader turns tuples into lists. A list of numbers is a mistake for ids."""
-    return isinstance(value, tuple) or (
-        isinstance(value, list) and not any(isinstance(each, (int, list)) for each in value[:1])
-    )
+    is_list = isinstance(value, (tuple, list))
+    return value if is_list and not (value and isinstance(value[0], (int, list))) else (value,)
 
 
 def _check_side_by_side(features: Mapping[str, Feature]) -> None:

@@ -93,6 +93,7 @@ class Exchange(ABC):
         self._used = UsedParameters(peers) if lockstep else None
         self._outbox = Outbox(peers.kv)
         self._slots: dict[Tensor, Slot] = {}
+        self._dense: list[Slot] = []
         self._of_table: dict[Table, Slot] = {}
         self._group_sizes: list[int] = []
         self._pass: Pass | None = None
@@ -124,7 +125,7 @@ class Exchange(ABC):
     # ---- Parameters ----
 
     def dense_slots(self) -> list[Slot]:
-        return [slot for slot in self._slots.values() if slot.is_own and slot.table is None]
+        return [slot for slot in self._dense if slot.is_own]
 
     def table_slots(self) -> list[tuple[Slot, Table]]:
         return [(slot, table) for table, slot in self._of_table.items() if slot.is_own]
@@ -143,6 +144,7 @@ class Exchange(ABC):
                 slot = Slot(len(self._slots), name, parameter, table_of(parameter))
                 self._slots[parameter] = slot
                 new.append(slot)
+                self._dense += [] if slot.table else [slot]
             if slot is not None and slot.group is None:
                 slot.group = group_of.get(parameter)
                 if slot.group is not None or slot in new[-1:]:
