@@ -66,14 +66,14 @@ static void add_hashed(pskv_id_set *set, const uint64_t *ids, size_t count, uint
 }
 
 /* Ids are read and hashed in a loop of their own, where none waits for the one before it. */
-void pskv_id_set_add_all(pskv_id_set *set, const void *ids, size_t stride, size_t count,
+void pskv_id_set_add_all(pskv_id_set *set, const void *ids, pskv_id_layout layout, size_t count,
                          uint32_t *numbers)
 {
     uint64_t some[IDS_AT_ONCE];
     for (size_t first = 0; first < count; first += IDS_AT_ONCE) {
         size_t size = PSKV_MIN(count - first, IDS_AT_ONCE);
         for (size_t i = 0; i < size; i++) {
-            memcpy(&some[i], (const uint8_t *)ids + (first + i) * stride, sizeof *some);
+            some[i] = pskv_id_at(ids, layout, first + i);
             numbers[first + i] = (uint32_t)pskv_mix(some[i]);
         }
         add_hashed(set, some, size, numbers + first);

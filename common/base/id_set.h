@@ -5,6 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/base/id_layout.h"
+
 #define PSKV_MAX_IDS (UINT32_C(1) << 30)
 
 typedef struct pskv_id_set {
@@ -21,14 +23,14 @@ void pskv_id_set_clear(pskv_id_set *set);
 /* Empties it, for up to `most` ids, which are no more than it was made for. */
 void pskv_id_set_reset(pskv_id_set *set, size_t most);
 
-/* Adds `count` ids that lie `stride` bytes apart, and writes their numbers. An id is new if its
- * number equals the set's count just before it. */
-void pskv_id_set_add_all(pskv_id_set *set, const void *ids, size_t stride, size_t count,
+/* Adds `count` ids, and writes their numbers. An id is new if its number equals the set's count
+ * just before it. */
+void pskv_id_set_add_all(pskv_id_set *set, const void *ids, pskv_id_layout layout, size_t count,
                          uint32_t *numbers);
 
 static inline uint32_t pskv_id_set_add(pskv_id_set *set, uint64_t id)
 {
     uint32_t number;
-    pskv_id_set_add_all(set, &id, 0, 1, &number);
+    pskv_id_set_add_all(set, &id, PSKV_ARRAY_OF_IDS, 1, &number);
     return number;
 }

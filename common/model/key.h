@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+#include "common/base/id_layout.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/tensor/compression.h"
@@ -128,10 +129,26 @@ static inline size_t pskv_key_row_bytes(const pskv_key_spec *spec)
     return spec->count * pskv_dtype_size(spec->dtype);
 }
 
+/* What an id of the table takes in a request. Beside short rows, ids are much of the traffic. */
+static inline size_t pskv_key_id_bytes(const pskv_key_spec *spec)
+{
+    return spec->rows > 0 && spec->rows - 1 <= UINT32_MAX ? sizeof(uint32_t) : sizeof(uint64_t);
+}
+
 /* A row as it is pushed: its id, then its elements. */
 static inline size_t pskv_key_record_bytes(const pskv_key_spec *spec)
 {
-    return sizeof(uint64_t) + pskv_key_row_bytes(spec);
+    return pskv_key_id_bytes(spec) + pskv_key_row_bytes(spec);
+}
+
+static inline pskv_id_layout pskv_key_records(const pskv_key_spec *spec)
+{
+    return (pskv_id_layout){pskv_key_id_bytes(spec), pskv_key_record_bytes(spec)};
+}
+
+static inline pskv_id_layout pskv_key_query(const pskv_key_spec *spec)
+{
+    return (pskv_id_layout){pskv_key_id_bytes(spec), pskv_key_id_bytes(spec)};
 }
 
 static inline uint32_t pskv_key_chunk_of_row(const pskv_key_spec *spec, uint64_t id)

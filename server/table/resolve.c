@@ -9,11 +9,10 @@
 /* The row of about one id in twelve has spilled from its own bucket into a later one. */
 #define BUCKETS_GUESSED 3
 
-typedef uint64_t any_id __attribute__((aligned(1), may_alias));
-
 /* Rows are scattered over all of memory. Each loop is short and has no branch that depends on them,
  * so that the processor has many loads on their way at once. */
-static void guess_rows(const pskv_index *given, const any_id *ids, size_t count, uint32_t *guesses)
+static void guess_rows(const pskv_index *given, const uint64_t *ids, size_t count,
+                       uint32_t *guesses)
 {
     const pskv_index index = *given;
     const pskv_index_slot *buckets[PSKV_ROWS_AT_ONCE];
@@ -64,12 +63,12 @@ static inline __attribute__((always_inline)) void locate(const pskv_row_store *s
 
 /* Locates each guess, or else any row, and lists the ids for which that is not the whole answer. */
 static inline __attribute__((always_inline)) size_t
-locate_guesses(const pskv_row_store *given, const any_id *ids, size_t count,
+locate_guesses(const pskv_row_store *given, const uint64_t *ids, size_t count,
                const uint32_t *guesses, size_t num_slots, pskv_step_arrays *rows,
                uint16_t *unsettled)
 {
     const pskv_row_store store = *given; /* which no write to `rows` can change */
-    const any_id *own_ids[PSKV_ROWS_AT_ONCE];
+    const uint64_t *own_ids[PSKV_ROWS_AT_ONCE];
     uint32_t found[PSKV_ROWS_AT_ONCE];
     size_t num_unsettled = 0;
     for (size_t i = 0; i < count; i++) {
@@ -118,10 +117,9 @@ static bool settle(resolving *self, uint64_t id, uint32_t guess, pskv_step_array
     return true;
 }
 
-size_t pskv_rows_resolve(pskv_row_store *store, const void *given, size_t count,
+size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
                          pskv_row_purpose purpose, pskv_step_arrays *rows)
 {
-    const any_id *ids = given;
     uint32_t guesses[PSKV_ROWS_AT_ONCE];
     uint16_t unsettled[PSKV_ROWS_AT_ONCE];
     size_t num_unsettled = count = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);

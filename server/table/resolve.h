@@ -10,7 +10,7 @@ typedef enum pskv_row_purpose {
 } pskv_row_purpose;
 
 /* Sets the weights, the new weights and, to update, the slots of `rows`. The weights are NULL for
- * an id that gets no row. The ids need not be aligned. Returns how many it did: at least one of
+ * an id that gets no row. Returns how many it did: at least one of
  * `count`, at most PSKV_ROWS_AT_ONCE, and none that would evict the row of an earlier one. */
-size_t pskv_rows_resolve(pskv_row_store *store, const void *ids, size_t count,
+size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
                          pskv_row_purpose purpose, pskv_step_arrays *rows);

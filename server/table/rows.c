@@ -88,7 +88,7 @@ pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec)
     store->row_bytes = pskv_key_row_bytes(spec);
     store->optimizer = spec->optimizer;
     set_most_rows(store);
-    size_t record_bytes = pskv_key_record_bytes(spec);
+    size_t record_bytes = sizeof(uint64_t) + store->row_bytes;
     store->block_shift = floor_log2(SMALLEST_BLOCK_BYTES / record_bytes);
     store->most_doublings = floor_log2(LARGEST_BLOCK_BYTES / record_bytes) - store->block_shift;
     return store;

@@ -10,28 +10,26 @@
 #include "server/table/initializer.h"
 #include "server/table/resolve.h"
 
-static uint64_t id_at(const void *ids, size_t index, size_t stride)
-{
-    uint64_t id;
-    memcpy(&id, (const uint8_t *)ids + index * stride, sizeof id);
-    return id;
-}
-
 void pskv_sparse_read(pskv_row_store *store, const pskv_kernels *kernels, const uint8_t *ids,
                       size_t count, bool create, uint8_t *out)
 {
     const pskv_key_spec *spec = store->spec;
     pskv_step_arrays rows[PSKV_ROWS_AT_ONCE];
     pskv_row_term copies[PSKV_ROWS_AT_ONCE];
-    for (size_t done; count > 0; count -= done, ids += done * sizeof(uint64_t)) {
-        done = pskv_rows_resolve(store, ids, count, create ? PSKV_ROWS_TO_READ : PSKV_ROWS_TO_PEEK,
+    pskv_id_layout query = pskv_key_query(spec);
+    uint64_t some[PSKV_ROWS_AT_ONCE];
+    for (size_t done; count > 0; count -= done, ids += done * query.stride) {
+        done = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);
+        for (size_t i = 0; i < done; i++)
+            some[i] = pskv_id_at(ids, query, i);
+        done = pskv_rows_resolve(store, some, done, create ? PSKV_ROWS_TO_READ : PSKV_ROWS_TO_PEEK,
                                  rows);
         size_t found = 0;
         for (size_t i = 0; i < done; i++, out += store->row_bytes) {
             if (rows[i].weights)
                 copies[found++] = (pskv_row_term){out, .row = rows[i].weights};
             else
-                pskv_fill_row(spec, store->salt, id_at(ids, i, sizeof(uint64_t)), out);
+                pskv_fill_row(spec, store->salt, some[i], out);
         }
         pskv_kernels_copy_rows(kernels, spec->dtype, copies, found, spec->count);
     }
@@ -39,11 +37,11 @@ void pskv_sparse_read(pskv_row_store *store, const pskv_kernels *kernels, const 
 
 void pskv_sparse_set(pskv_row_store *store, const uint8_t *records, size_t count)
 {
-    size_t record_bytes = pskv_key_record_bytes(store->spec);
-    for (size_t i = 0; i < count; i++, records += record_bytes) {
-        uint32_t row = pskv_row_store_use(store, id_at(records, 0, 0));
+    pskv_id_layout layout = pskv_key_records(store->spec);
+    for (size_t i = 0; i < count; i++, records += layout.stride) {
+        uint32_t row = pskv_row_store_use(store, pskv_id_at(records, layout, 0));
         if (row != PSKV_NO_ROW)
-            memcpy(pskv_row_store_value(store, row), records + sizeof(uint64_t), store->row_bytes);
+            memcpy(pskv_row_store_value(store, row), records + layout.id_bytes, store->row_bytes);
     }
 }
 
@@ -59,7 +57,7 @@ size_t pskv_sparse_count(const pskv_terms *terms, size_t stride)
 static bool combine(const pskv_key_spec *spec, const pskv_kernels *kernels, const pskv_terms *terms,
                     pskv_id_set *ids, uint8_t *totals, size_t stride)
 {
-    size_t record_bytes = pskv_key_record_bytes(spec);
+    pskv_id_layout layout = pskv_key_records(spec);
     uint32_t numbers[PSKV_ROWS_AT_ONCE];
     pskv_row_term sums[PSKV_ROWS_AT_ONCE];
     bool finite = true;
@@ -67,12 +65,12 @@ static bool combine(const pskv_key_spec *spec, const pskv_kernels *kernels, cons
         pskv_term term = pskv_sparse_term(terms, t);
         double weight = spec->reduce == PSKV_MEAN ? term.weight : 1;
         const uint8_t *record = term.data;
-        for (size_t left = term.size / record_bytes, count; left > 0; left -= count) {
+        for (size_t left = term.size / layout.stride, count; left > 0; left -= count) {
             uint32_t known = ids->count;
             count = PSKV_MIN(left, PSKV_ROWS_AT_ONCE);
-            pskv_id_set_add_all(ids, record, record_bytes, count, numbers);
-            for (size_t i = 0; i < count; i++, record += record_bytes) {
-                sums[i] = (pskv_row_term){totals + numbers[i] * stride, record + sizeof(uint64_t),
+            pskv_id_set_add_all(ids, record, layout, count, numbers);
+            for (size_t i = 0; i < count; i++, record += layout.stride) {
+                sums[i] = (pskv_row_term){totals + numbers[i] * stride, record + layout.id_bytes,
                                           weight, .adds = numbers[i] < known};
                 known += !sums[i].adds;
             }
@@ -93,9 +91,9 @@ pskv_slice pskv_sparse_sum(const pskv_key_spec *spec, const pskv_kernels *kernel
         pskv_id_set_init(&ids, most) ? pskv_buffer_new(most * record_bytes) : NULL;
     pskv_slice sum = {0};
     if (records) {
-        combine(spec, kernels, terms, &ids, records->data + sizeof(uint64_t), record_bytes);
+        combine(spec, kernels, terms, &ids, records->data + pskv_key_id_bytes(spec), record_bytes);
         for (size_t i = 0; i < ids.count; i++)
-            memcpy(records->data + i * record_bytes, &ids.ids[i], sizeof(uint64_t));
+            pskv_id_put(records->data, pskv_key_records(spec), i, ids.ids[i]);
         sum = (pskv_slice){records, records->data, ids.count * record_bytes};
     }
     pskv_id_set_clear(&ids);

@@ -20,17 +20,18 @@ typedef struct table {
 
 /* The most rows that the lists can add. Where room is short they are counted exactly, since what
  * one partition reserves in vain, another may lack. */
-static uint64_t count_wanted(const table *self, const pskv_terms *lists, size_t stride, size_t cost)
+static uint64_t count_wanted(const table *self, const pskv_terms *lists, pskv_id_layout layout,
+                             size_t cost)
 {
-    uint64_t count = pskv_sparse_count(lists, stride), id;
+    uint64_t count = pskv_sparse_count(lists, layout.stride);
     if (count < pskv_account_room(self->store.account) / cost / AMPLE_ROOM)
         return count;
     pskv_id_set new_ids;
     if (pskv_id_set_init(&new_ids, count)) {
         for (size_t i = 0; i <= lists->count; i++) {
             pskv_term list = pskv_sparse_term(lists, i);
-            for (size_t offset = 0; offset < list.size; offset += stride) {
-                memcpy(&id, (const uint8_t *)list.data + offset, sizeof id);
+            for (size_t each = 0; each < list.size / layout.stride; each++) {
+                uint64_t id = pskv_id_at(list.data, layout, each);
                 if (pskv_row_store_find(self->rows, id) == PSKV_NO_ROW)
                     pskv_id_set_add(&new_ids, id);
             }
@@ -41,9 +42,9 @@ static uint64_t count_wanted(const table *self, const pskv_terms *lists, size_t 
     return count;
 }
 
-/* Reserves for the rows of lists with an id every `stride` bytes, and for what `optimizer`, unless
+/* Reserves for the rows of the lists, and for what `optimizer`, unless
  * it is NULL, adds to the state of the others. Call count_bytes after the work. */
-static void reserve(table *self, const pskv_terms *lists, size_t stride,
+static void reserve(table *self, const pskv_terms *lists, pskv_id_layout layout,
                     const pskv_optimizer *optimizer)
 {
     pskv_row_store *rows = self->rows;
@@ -51,7 +52,7 @@ static void reserve(table *self, const pskv_terms *lists, size_t stride,
     uint64_t bytes = pskv_row_store_bytes(rows, optimizer);
     uint64_t growth = bytes > self->store.contents.bytes ? bytes - self->store.contents.bytes : 0;
     pskv_grant wanted = {self->store.spec->id, self->store.chunk,
-                         growth + count_wanted(self, lists, stride, cost) * cost};
+                         growth + count_wanted(self, lists, layout, cost) * cost};
     uint64_t granted = pskv_account_reserve(self->store.account, wanted);
     self->store.charged_bytes += granted;
     rows->full = false;
@@ -59,9 +60,9 @@ static void reserve(table *self, const pskv_terms *lists, size_t stride,
     rows->allowance = rows->cramped ? 0 : (granted - growth) / cost;
 }
 
-static void reserve_for(table *self, const void *list, size_t size, size_t stride)
+static void reserve_for(table *self, const void *list, size_t size, pskv_id_layout layout)
 {
-    reserve(self, &(pskv_terms){.list = &(pskv_term){list, .size = size}, .count = 1}, stride,
+    reserve(self, &(pskv_terms){.list = &(pskv_term){list, .size = size}, .count = 1}, layout,
             NULL);
 }
 
@@ -98,7 +99,8 @@ static bool accepts(const pskv_chunk_store *store, uint16_t verb, size_t size)
 {
     if (verb == PSKV_PIECE_PUSH)
         return accepts_sum(store, size);
-    return size % sizeof(uint64_t) == 0 && size / sizeof(uint64_t) <= store->spec->chunk_elements;
+    size_t id_bytes = pskv_key_id_bytes(store->spec);
+    return size % id_bytes == 0 && size / id_bytes <= store->spec->chunk_elements;
 }
 
 static pskv_store_result init(pskv_chunk_store *store, uint32_t serial, pskv_slice records)
@@ -112,7 +114,7 @@ static pskv_store_result init(pskv_chunk_store *store, uint32_t serial, pskv_sli
     else if ((int32_t)(serial - self->init_serial) <= 0)
         return self->init_result;
     self->init_serial = serial;
-    reserve_for(self, records.data, records.size, record_bytes);
+    reserve_for(self, records.data, records.size, pskv_key_records(store->spec));
     pskv_sparse_set(self->rows, records.data, records.size / record_bytes);
     return self->init_result = count_bytes(self);
 }
@@ -125,7 +127,7 @@ static pskv_slice sum_terms(const pskv_chunk_store *store, const pskv_terms *ter
 static pskv_store_result apply(pskv_chunk_store *store, const pskv_update *update)
 {
     table *self = (table *)store;
-    reserve(self, &update->terms, pskv_key_record_bytes(store->spec), update->optimizer);
+    reserve(self, &update->terms, pskv_key_records(store->spec), update->optimizer);
     if (!pskv_sparse_update(self->rows, store->kernels, update))
         return count_bytes(self) | PSKV_STORE_NONFINITE;
     return count_bytes(self) | (self->rows->overflowed ? PSKV_STORE_OVERFLOWED : 0);
@@ -135,7 +137,8 @@ static pskv_store_result read_rows(pskv_chunk_store *store, const pskv_query *qu
                                    pskv_slice *answer)
 {
     table *self = (table *)store;
-    size_t count = query->ids.size / sizeof(uint64_t), size = count * self->rows->row_bytes;
+    pskv_id_layout layout = pskv_key_query(store->spec);
+    size_t count = query->ids.size / layout.stride, size = count * self->rows->row_bytes;
     if (count == 0)
         return 0;
     bool fits = size <= query->room.size;
@@ -144,7 +147,7 @@ static pskv_store_result read_rows(pskv_chunk_store *store, const pskv_query *qu
         return PSKV_STORE_NO_MEMORY;
     uint8_t *rows = fits ? (uint8_t *)query->room.data : owner->data;
     if (query->creates)
-        reserve_for(self, query->ids.data, query->ids.size, sizeof(uint64_t));
+        reserve_for(self, query->ids.data, query->ids.size, layout);
     pskv_sparse_read(self->rows, store->kernels, query->ids.data, count, query->creates, rows);
     *answer = (pskv_slice){owner, rows, size};
     return query->creates ? count_bytes(self) : 0;
@@ -206,7 +209,7 @@ static pskv_store_result load_part(pskv_chunk_store *store, const pskv_load *loa
     if (load->kind != PSKV_LOAD_ROWS || record_bytes == 0 || load->size % record_bytes != 0)
         return PSKV_STORE_REFUSED;
     pskv_row_store_forget_copy(self->rows);
-    reserve_for(self, load->data, load->size, record_bytes);
+    reserve_for(self, load->data, load->size, (pskv_id_layout){sizeof(uint64_t), record_bytes});
     for (size_t offset = 0; offset < load->size; offset += record_bytes)
         pskv_row_store_put(self->rows, (const uint8_t *)load->data + offset);
     return count_bytes(self);

@@ -129,7 +129,7 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
     if (pskv_client_check_worker(client, "init_table", error) != PSKV_OK ||
         pskv_optimizer_import(options->optimizer, &question.spec.optimizer, error) != PSKV_OK ||
         complete_spec(client, &question.spec, error) != PSKV_OK ||
-        pskv_id_list_check(&(pskv_id_list){&question.spec, 0, options->ids, sizeof *options->ids,
+        pskv_id_list_check(&(pskv_id_list){&question.spec, 0, options->ids, PSKV_ARRAY_OF_IDS,
                                            .count = options->num_values},
                            error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;

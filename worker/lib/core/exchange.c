@@ -36,7 +36,7 @@ pskv_status pskv_client_list_ids(const pskv_client *client, const pskv_feature *
         if (!first)
             pskv_map_put(&firsts, &key->spec.id, sizeof key->spec.id, &lists[i]);
         lists[i] = (pskv_id_list){&key->spec,        first ? (size_t)(first - lists) : i,
-                                  given->ids,        sizeof *given->ids,
+                                  given->ids,        PSKV_ARRAY_OF_IDS,
                                   given->count,      given->padding,
                                   given->padding_id, !given->no_create};
     }

@@ -62,7 +62,7 @@ pskv_status pskv_row_batches_load(pskv_call *call, pskv_error *error)
     pskv_id_list *lists = pskv_memory_new(call->num_ops, sizeof *lists);
     for (size_t i = 0; i < call->num_ops; i++) {
         const pskv_row_batch *own = call->ops[i].row_batch;
-        lists[i] = (pskv_id_list){&call->ops[i].key->spec, i, own->ids, sizeof(uint64_t),
+        lists[i] = (pskv_id_list){&call->ops[i].key->spec, i, own->ids, PSKV_ARRAY_OF_IDS,
                                   .count = own->num_ids};
     }
     pskv_lookup *lookup = NULL;
@@ -90,7 +90,8 @@ static uint32_t set_part(const pskv_op *op, uint32_t chunk, uint32_t number)
     uint32_t first_place = own->table ? own->table->starts[chunk] : 0;
     uint32_t num_places = own->table ? own->table->starts[chunk + 1] - first_place : 0;
     uint32_t most_records = spec->chunk_elements;
-    uint32_t most_places = PSKV_MIN(most_records, PSKV_MAX_QUERY_BYTES / sizeof(uint64_t));
+    uint32_t most_places =
+        PSKV_MIN(most_records, (uint32_t)(PSKV_MAX_QUERY_BYTES / pskv_key_id_bytes(spec)));
     uint32_t pushes = op->flags & (PSKV_PIECE_PUSH | PSKV_PIECE_INIT)
                           ? PSKV_MAX(1, count_parts(records.count, most_records))
                           : 0;
@@ -131,8 +132,9 @@ pskv_slice pskv_row_batch_query(const pskv_row_batch *row_batch, const pskv_row_
 {
     if (part->num_places == 0)
         return (pskv_slice){0};
-    return (pskv_slice){NULL, (const uint8_t *)(row_batch->table->ids + part->first_place),
-                        part->num_places * sizeof(uint64_t)};
+    size_t id_bytes = pskv_key_id_bytes(row_batch->table->spec);
+    return (pskv_slice){NULL, row_batch->table->ids + part->first_place * id_bytes,
+                        part->num_places * id_bytes};
 }
 
 pskv_slice pskv_row_batch_room(const pskv_op *op, const pskv_row_part *part)

@@ -96,15 +96,15 @@ static bool lay_out(const pskv_lookup *lookup, pskv_gradient *const *gradients)
 static void start_records(const pskv_lookup_table *table, const pskv_gradient *gradient,
                           const uint8_t *states, uint8_t **rows_of)
 {
-    size_t record_bytes = pskv_key_record_bytes(table->spec);
+    pskv_id_layout layout = pskv_key_records(table->spec), query = pskv_key_query(table->spec);
     for (uint32_t chunk = 0, place = 0; chunk < table->spec->num_chunks; chunk++) {
         uint8_t *record = gradient->chunks[chunk].data;
         for (uint32_t end = table->starts[chunk + 1]; place < end; place++) {
             if (states[place] == UNNAMED)
                 continue;
-            memcpy(record, &table->ids[place], sizeof(uint64_t));
-            rows_of[place] = record + sizeof(uint64_t);
-            record += record_bytes;
+            pskv_id_put(record, layout, 0, pskv_id_at(table->ids, query, place));
+            rows_of[place] = record + layout.id_bytes;
+            record += layout.stride;
         }
     }
 }

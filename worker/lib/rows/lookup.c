@@ -10,10 +10,7 @@
 
 static uint64_t id_in(const pskv_id_list *list, size_t index)
 {
-    uint64_t id = index;
-    if (list->ids)
-        memcpy(&id, (const uint8_t *)list->ids + index * list->stride, sizeof id);
-    return id;
+    return list->ids ? pskv_id_at(list->ids, list->layout, index) : index;
 }
 
 pskv_status pskv_id_list_check(const pskv_id_list *list, pskv_error *error)
@@ -39,8 +36,8 @@ static bool number_ids(const pskv_id_list *list, pskv_id_set *set, uint32_t *num
         end = list->padding == PSKV_PADDING_SKIPPED ? first : list->count;
         while (end < list->count && id_in(list, end) != list->padding_id)
             end++;
-        pskv_id_set_add_all(set, (const uint8_t *)list->ids + first * list->stride, list->stride,
-                            end - first, numbers + first);
+        pskv_id_set_add_all(set, (const uint8_t *)list->ids + first * list->layout.stride,
+                            list->layout, end - first, numbers + first);
         if (end < list->count) {
             numbers[end] = PSKV_NO_PLACE;
             has_padding = true;
@@ -55,6 +52,7 @@ static bool deal(pskv_lookup_table *table, const pskv_id_set *set, uint32_t *pla
 {
     const pskv_key_spec *spec = table->spec;
     uint32_t *restrict starts = table->starts, count = set->count;
+    pskv_id_layout query = pskv_key_query(spec);
     uint64_t highest = 0;
     memset(starts, 0, (spec->num_chunks + 1) * sizeof *starts);
     for (uint32_t i = 0; i < count; i++) {
@@ -70,7 +68,7 @@ static bool deal(pskv_lookup_table *table, const pskv_id_set *set, uint32_t *pla
     }
     for (uint32_t i = 0; i < count; i++) {
         place_of[i] = starts[place_of[i] + 1]++;
-        table->ids[place_of[i]] = set->ids[i];
+        pskv_id_put(table->ids, query, place_of[i], set->ids[i]);
     }
     table->count = count;
     return !spec->rows || highest < spec->rows;
@@ -79,11 +77,12 @@ static bool deal(pskv_lookup_table *table, const pskv_id_set *set, uint32_t *pla
 /* `place_of[-1]` is PSKV_NO_PLACE. */
 static void place_ids(pskv_lookup_feature *feature, const uint32_t *place_of)
 {
+    pskv_id_layout query = pskv_key_query(feature->table->spec);
     uint32_t *places = feature->bags.places;
     for (size_t i = 0, count = feature->bags.count; i < count; i++)
         places[i] = place_of[(int32_t)places[i]];
     for (uint32_t i = 0; feature->padding == PSKV_PADDING_FROZEN && i < feature->bags.count; i++) {
-        if (feature->table->ids[places[i]] == feature->padding_id) {
+        if (pskv_id_at(feature->table->ids, query, places[i]) == feature->padding_id) {
             feature->bags.frozen_place = places[i];
             feature->bags.has_padding = true;
         }
@@ -136,22 +135,23 @@ static pskv_status list_tables(pskv_lookup *lookup, const pskv_id_list *lists, p
 
 static pskv_status fill_tables(pskv_lookup *lookup, const pskv_id_list *lists, pskv_error *error)
 {
-    size_t num_ids = 0, num_starts = 0, most_ids = 0;
+    size_t num_ids = 0, id_bytes = 0, num_starts = 0, most_ids = 0;
     for (size_t i = 0; i < lookup->num_tables; i++) {
         num_ids += lookup->tables[i].count;
+        id_bytes += lookup->tables[i].count * pskv_key_id_bytes(lookup->tables[i].spec);
         num_starts += lookup->tables[i].spec->num_chunks + 1;
         most_ids = PSKV_MAX(most_ids, lookup->tables[i].count);
     }
     pskv_id_set set;
-    size_t bytes = num_ids * sizeof(uint64_t) + (num_ids + num_starts + most_ids + 1) * 4;
+    size_t bytes = id_bytes + (num_ids + num_starts + most_ids + 1) * 4;
     if (pskv_id_set_init(&set, most_ids))
         lookup->numbers = pskv_pool_take(lookup->context.pool, bytes);
     if (!lookup->numbers) {
         pskv_id_set_clear(&set);
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to look up %zu ids", num_ids);
     }
-    uint64_t *ids = (uint64_t *)lookup->numbers->data;
-    uint32_t *place_of = (uint32_t *)(ids + num_ids) + 1, *next = place_of + most_ids;
+    uint8_t *ids = lookup->numbers->data;
+    uint32_t *place_of = (uint32_t *)(ids + id_bytes) + 1, *next = place_of + most_ids;
     place_of[-1] = PSKV_NO_PLACE;
     for (size_t i = 0; i < lookup->num_features; next += lookup->features[i++].bags.count)
         lookup->features[i].bags.places = next;
@@ -161,7 +161,7 @@ static pskv_status fill_tables(pskv_lookup *lookup, const pskv_id_list *lists, p
         table->ids = ids;
         table->starts = next;
         status = fill_table(lookup, table, lists, &set, place_of, error);
-        ids += table->count;
+        ids += table->count * pskv_key_id_bytes(table->spec);
         next += table->spec->num_chunks + 1;
     }
     pskv_id_set_clear(&set);
@@ -247,10 +247,12 @@ uint32_t pskv_lookup_dim(const pskv_lookup *lookup, uint64_t feature, pskv_dtype
 
 static bool has_ids(const pskv_lookup_feature *feature, const uint64_t *ids)
 {
-    const uint64_t *own = feature->table->ids;
+    const uint8_t *own = feature->table->ids;
+    pskv_id_layout query = pskv_key_query(feature->table->spec);
     for (size_t i = 0; i < feature->bags.count; i++) {
         uint32_t place = feature->bags.places[i];
-        if (ids[i] != (place == PSKV_NO_PLACE ? feature->padding_id : own[place]))
+        if (ids[i] !=
+            (place == PSKV_NO_PLACE ? feature->padding_id : pskv_id_at(own, query, place)))
             return false;
     }
     return true;

@@ -19,7 +19,8 @@ typedef struct pskv_id_list {
     const pskv_key_spec *spec; /* borrowed until the lookup's last use */
     size_t first;              /* the earliest list that it shares a table with, or else itself */
     const void *ids;           /* NULL stands for 0, 1, 2 and so on */
-    size_t stride, count;
+    pskv_id_layout layout;
+    size_t count;
     pskv_padding padding;
     uint64_t padding_id;
     bool creates;
@@ -38,7 +39,7 @@ typedef struct pskv_lookup_table {
     pskv_lookup_feature *features; /* the first */
     bool creates;
     uint32_t count;   /* of places */
-    uint64_t *ids;    /* by place */
+    uint8_t *ids;     /* by place, as in a query */
     uint32_t *starts; /* each chunk's first place, and then `count` */
     uint8_t *rows;    /* by place, if the lookup has room for them */
 } pskv_lookup_table;

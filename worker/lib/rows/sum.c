@@ -37,7 +37,7 @@ static double scale_chunk(const pskv_gradient *gradient, uint32_t chunk, double 
         count = PSKV_MIN(records.count - done, PSKV_ROWS_AT_ONCE);
         for (size_t i = 0; i < count; i++) {
             uint8_t *row =
-                records.data + (done + i) * pskv_key_record_bytes(spec) + sizeof(uint64_t);
+                records.data + (done + i) * pskv_key_record_bytes(spec) + pskv_key_id_bytes(spec);
             terms[i] = (pskv_row_term){row, row, .weight = scale};
         }
         largest = fmax(largest, pskv_kernels_add_rows(gradient->context.kernels, spec->dtype, terms,
@@ -73,9 +73,10 @@ static pskv_status add_up(const pskv_gradient_item *items, size_t count, const p
     for (const pskv_gradient_item *item = items; item < items + count; item++) {
         for (uint32_t chunk = 0; item->gradient && chunk < spec->num_chunks; chunk++, used++) {
             pskv_chunk_records own = item->gradient->chunks[chunk];
-            lists[used] = (pskv_id_list){spec, 0, own.data, record_bytes, .count = own.count};
+            lists[used] =
+                (pskv_id_list){spec, 0, own.data, pskv_key_records(spec), .count = own.count};
             sources[used] =
-                (pskv_bag_source){own.data + sizeof(uint64_t), record_bytes, item->scale};
+                (pskv_bag_source){own.data + pskv_key_id_bytes(spec), record_bytes, item->scale};
         }
     }
     pskv_lookup *lookup = NULL;

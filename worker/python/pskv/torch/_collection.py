@@ -79,9 +79,11 @@ class EmbeddingCollection(nn.Module):
         """Fetches the rows for a later call with these features, as a module's prefetch does.
 
         Between a step's forward pass and its step(), they come back with the answer to its push.
+        Leave the ids alone until that step.
         """
         with unguarded():
-            self._lookups.prefetch(list(self._features(features, pools=False).values()), stale)
+            listed = list(self._features(features, pools=False).values())
+            self._lookups.prefetch(listed, stale, may_put_off=True)
 
     def extra_repr(self) -> str:
         return f"concat={self.concat}"

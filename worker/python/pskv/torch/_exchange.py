@@ -35,7 +35,7 @@ from ._peers import Peers
 from ._rules import server_rule
 from ._staging import copy_back
 from ._state import all_modules, named_parameters
-from ._table import Table, push_tables, table_of
+from ._table import Table, prefetchers_of, push_tables, table_of
 from ._used_parameters import NONFINITE, NUM_FLAGS, USED, Flags, Tally, UsedParameters
 from ._wrapper import Closure
 
@@ -261,6 +261,9 @@ class Exchange(ABC):
     def complete(self) -> None:
         now, self._pass = self._pass, None
         assert now is not None and now.flags is not None
+        # This fills the wait for the tally.
+        for each in prefetchers_of(self._of_table):
+            each.prepare()
         alone = {self._peers.kv.rank: now.weight}
         tally = self._used.wait() if self._used else Tally(now.flags.tolist(), alone)
         self._finish(now, tally)

@@ -43,6 +43,10 @@ class Feature:
         self.listed = key, address, end, padding, id, no_create
         self.weights = None if self.weights is None else self.weights[:end]
 
+    def is_in_place(self) -> bool:
+        """Whether the ids are still where `listed` says, and not resized or replaced."""
+        return self.listed[1:3] == (self.ids.data_ptr(), self.ids.numel())
+
     def refuse_negative(self) -> None:
         ids = self.ids.view(-1)[: self.listed[2]]
         if self.table.has_bound and ids.is_signed() and len(ids) and ids.min() < 0:

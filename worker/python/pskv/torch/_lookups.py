@@ -43,19 +43,32 @@ class Lookups:
     def __init__(self, kv: Store) -> None:
         self._kv = kv
         self._fetches: deque[_Fetch] = deque(maxlen=_MAX_PREFETCHES)
+        self._put_off: deque[Sequence[Feature]] = deque(maxlen=_MAX_PREFETCHES)
         self._recycler = Recycler()
 
-    def prefetch(self, features: Sequence[Feature], may_be_stale: bool) -> None:
-        fetch = _Fetch(self._make(features), may_be_stale)
-        self._fetches.append(fetch)
+    def prefetch(self, features: Sequence[Feature], may_be_stale: bool, may_put_off: bool) -> None:
+        """One that must wait for a step may also put off reading its ids, until `prepare`."""
+        waits = not may_be_stale and any(each.table.update_is_due for each in features)
+        if waits and may_put_off:
+            self._put_off.append(features)
+        else:
+            self._fetches.append(_Fetch(self._make(features), may_be_stale))
         reference: weakref.ref[Any] = weakref.ref(self)
         for feature in features:
             feature.table.prefetchers.add(reference)
-        waits = not may_be_stale and any(each.table.update_is_due for each in features)
         if not waits and not is_outside(self._kv):
-            self._start(fetch)
+            self._start(self._fetches[-1])
+
+    def prepare(self) -> None:
+        """Bad ids are left for the call that uses them to refuse."""
+        while self._put_off:
+            features = self._put_off.popleft()
+            if all(map(Feature.is_in_place, features)):
+                with contextlib.suppress(ArgumentError):
+                    self._fetches.append(_Fetch(self._make(features)))
 
     def outdated(self) -> list[Lookup]:
+        self.prepare()
         return [fetch.lookup for fetch in self._fetches if not fetch.may_be_stale]
 
     def carried_by(self, ticket: Ticket[None]) -> None:
@@ -65,6 +78,7 @@ class Lookups:
 
     def forget(self) -> None:
         self._fetches.clear()
+        self._put_off.clear()
 
     def look_up(self, features: Sequence[Feature], joined: bool) -> Sequence[Tensor]:
         """Each feature's result; or if they are `joined`, one matrix of them all."""
@@ -95,6 +109,7 @@ class Lookups:
 
     def _pull(self, features: Sequence[Feature]) -> Lookup | None:
         """None in a restarted worker that may not pull yet."""
+        self.prepare()
         listed = tuple([each.listed for each in features]) if self._fetches else ()
         fetch = next((each for each in self._fetches if each.lookup.matches(listed)), None)
         if fetch is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -37,6 +37,9 @@ def table_of(parameter: Tensor) -> Table | None:
 
 class Prefetcher(Protocol):
     """What has prefetched rows of a table."""
+
+    def prepare(self) -> None:
+        """Does the work that it has put off."""
 
     def outdated(self) -> list[Lookup]:
         """Its lookups that must be pulled after each step."""
@@ -182,9 +185,13 @@ def push_tables(rules: Sequence[tuple[Table, Optimizer]]) -> list[Ticket[None]]:
     return [_push(kv, tables) for kv, tables in by_store.items()]
 
 
-def _push(kv: Store, tables: Sequence[Table]) -> Ticket[None]:
+def prefetchers_of(tables: Iterable[Table]) -> list[Prefetcher]:
     references = dict.fromkeys([each for table in tables for each in table.prefetchers])
-    prefetchers = [each for reference in references if (each := reference()) is not None]
+    return [each for reference in references if (each := reference()) is not None]
+
+
+def _push(kv: Store, tables: Sequence[Table]) -> Ticket[None]:
+    prefetchers = prefetchers_of(tables)
     with unguarded():
         pushes = [push for table in tables for push in table._take_pushes()]
     ticket = kv._exchange_rows(pushes, [one for each in prefetchers for one in each.outdated()])

@@ -113,7 +113,7 @@ class TableModule(nn.Module):
         `stale` it starts at once, and misses the steps between.
         """
         with unguarded():
-            self._lookups.prefetch([self._ids(input)], stale)
+            self._lookups.prefetch([self._ids(input)], stale, may_put_off=False)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, key={self.key!r}"
