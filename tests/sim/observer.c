@@ -39,18 +39,18 @@ static void start_pull(sim_observer *observer, bool tables)
     const sim_script *script = observer->script;
     pskv_item items[SIM_KEYS];
     pskv_row_item rows[SIM_KEYS];
-    uint64_t ids[SIM_ROWS];
-    for (uint32_t row = 0; row < SIM_ROWS; row++)
-        ids[row] = sim_row_id(row);
+    uint64_t ids[SIM_KEYS][SIM_ROWS];
     for (uint32_t index = 0; index < script->num_keys; index++) {
         const sim_key *key = &script->keys[index];
         const pskv_key_spec *spec = pskv_client_spec(observer->client, key->name);
         if (!spec || key->table != tables)
             continue;
+        for (uint32_t row = 0; row < SIM_ROWS; row++)
+            ids[index][row] = sim_row_id(key, row);
         sim_values *out = &observer->out[index];
         items[observer->num_keys] = (pskv_item){key->name, spec->dtype, key->count, .out = out};
         rows[observer->num_keys] =
-            (pskv_row_item){key->name, spec->dtype, SIM_DIM, SIM_ROWS, ids, .out = out};
+            (pskv_row_item){key->name, spec->dtype, SIM_DIM, SIM_ROWS, ids[index], .out = out};
         observer->keys[observer->num_keys++] = index;
     }
     pskv_transfer pull = {PSKV_PIECE_PULL, .items = tables ? NULL : items,

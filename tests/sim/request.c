@@ -68,7 +68,7 @@ void sim_request_init(sim_request *request, pskv_client *client, bool first_rows
     for (uint32_t i = 0; i < key->count && sim_key_is_modelled(key); i++)
         request->value.floats[i] = sim_script_first_value(request->script, request->rank, i);
     for (uint32_t row = 0; row < SIM_ROWS; row++)
-        request->ids[row] = sim_row_id(row);
+        request->ids[row] = sim_row_id(key, row);
     pskv_optimizer optimizer = optimizer_of(key, 1);
     if (sim_script_has_mortal(request->script)) /* until set_rule */
         pskv_optimizer_defaults(PSKV_RULE_ASSIGN, &optimizer, NULL);
@@ -82,6 +82,7 @@ void sim_request_init(sim_request *request, pskv_client *client, bool first_rows
                                 .mode = options.mode,
                                 .staleness = key->staleness,
                                 .optimizer = &optimizer,
+                                .rows = key->rows,
                                 .num_values = sim_key_is_modelled(key) ? SIM_ROWS : 0,
                                 .ids = request->ids,
                                 .values = &request->value};
@@ -108,7 +109,7 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
     sim_push *push = &request->push;
     bool pushing = request->verbs & PSKV_PIECE_PUSH;
     for (uint32_t row = 0; row < SIM_ROWS; row++)
-        request->ids[row] = sim_row_id(SIM_ROWS - 1 - row);
+        request->ids[row] = sim_row_id(key, SIM_ROWS - 1 - row);
     if (!pushing)
         return request->pulled_rows;
     sim_script_push(request->script, request->key, request->rank, request->generation,
@@ -125,7 +126,7 @@ static uint32_t fill_push(sim_request *request, const sim_key *key)
     if (push->poisoned)
         request->value.floats[(key->table ? push->num_rows * SIM_DIM : key->count) - 1] = NAN;
     for (uint32_t i = 0; i < push->num_rows && sim_key_is_modelled(key); i++)
-        request->ids[i] = sim_row_id(push->rows[i]);
+        request->ids[i] = sim_row_id(key, push->rows[i]);
     return sim_key_is_modelled(key) ? push->num_rows : SIM_ROWS;
 }
 
@@ -157,7 +158,8 @@ static void make_exchange(sim_request *request, const pskv_client *client, uint3
     }
     if (request->verbs & PSKV_PIECE_PULL) {
         for (uint32_t row = 0; row < SIM_ROWS; row++)
-            request->ids[row] = sim_row_id(SIM_ROWS - 1 - row);
+            request->ids[row] =
+                sim_row_id(&request->script->keys[request->key], SIM_ROWS - 1 - row);
         request->lookup = look_up(request, client, request->ids, request->pulled_rows);
         transfer->lookups = &request->lookup;
         transfer->num_lookups = 1;

@@ -101,13 +101,14 @@ static void add_elements(sim_restorer *restorer, const pskv_key_spec *spec, cons
     }
 }
 
-static void add_rows(sim_restorer *restorer, const pskv_key_spec *spec, const float *values)
+static void add_rows(sim_restorer *restorer, const pskv_key_spec *spec, const sim_key *key,
+                     const float *values)
 {
     for (uint32_t row = 0; row < SIM_ROWS; row++) {
         struct {
             uint64_t id;
             float values[SIM_DIM];
-        } record = {.id = sim_row_id(row)};
+        } record = {.id = sim_row_id(key, row)};
         memcpy(record.values, values + (size_t)row * SIM_DIM, sizeof record.values);
         add_load(restorer, spec,
                  (pskv_load){PSKV_LOAD_ROWS, .chunk = pskv_key_chunk_of_row(spec, record.id),
@@ -131,7 +132,10 @@ static void plan_checkpoint_ops(sim_restorer *restorer)
         for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
             add_load(restorer, spec, (pskv_load){PSKV_LOAD_KEY, *saved, .chunk = chunk});
         const float *values = key_of(restorer, saved)->values[restorer->generation + 1][0];
-        (spec->table ? add_rows : add_elements)(restorer, spec, values);
+        if (spec->table)
+            add_rows(restorer, spec, key_of(restorer, saved), values);
+        else
+            add_elements(restorer, spec, values);
     }
     add_for_all(restorer, PSKV_OP_END);
 }

@@ -15,9 +15,9 @@ static uint32_t below(uint64_t *random, uint32_t bound)
     return (uint32_t)pskv_random_below(random, bound);
 }
 
-uint64_t sim_row_id(uint32_t row)
+uint64_t sim_row_id(const sim_key *key, uint32_t row)
 {
-    return row % 2 ? UINT64_MAX - row / 2 : pskv_mix(row);
+    return (row % 2 ? UINT64_MAX - row / 2 : pskv_mix(row)) & (key->rows - 1);
 }
 
 float sim_script_first_value(const sim_script *script, uint32_t rank, uint32_t element)
@@ -121,6 +121,7 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
     key->kind =
         sim_script_has_mortal(script) ? SIM_STALE + below(random, 3) : below(random, SIM_NUM_KINDS);
     key->table = below(random, 3) == 0;
+    key->rows = (pskv_mix(script->seed + index) % 2) << 32;
     key->count = key->table         ? SIM_ELEMENTS
                  : below(random, 2) ? below(random, SIM_ELEMENTS + 1)
                                     : below(random, 3);

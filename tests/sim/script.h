@@ -27,6 +27,7 @@ typedef struct sim_key {
     char name[8];
     sim_kind kind;
     bool table;
+    uint64_t rows;  /* the bound on a table's ids, or 0 */
     uint32_t count; /* elements: for a table, those of all its rows */
     uint32_t staleness;
     uint32_t creator;    /* the rank whose first value counts */
@@ -117,4 +118,4 @@ float sim_script_first_value(const sim_script *script, uint32_t rank, uint32_t e
 /* A worker's pushes to a key before a generation. */
 uint32_t sim_script_pushes_before(const sim_script *script, uint32_t key, uint32_t rank,
                                   uint32_t generation);
-uint64_t sim_row_id(uint32_t row);
+uint64_t sim_row_id(const sim_key *key, uint32_t row);

@@ -218,6 +218,25 @@ def test_keys_that_are_missing_extra_or_different_are_named(tmp_path):
 
 
 @pytest.mark.sanitize
+def test_a_table_may_grow_past_32_bit_ids(cluster, tmp_path):
+    ids, values = np.array([0, 2**32 - 1, 2**32]), np.array([[1], [2], [3]], np.float32)
+
+    def grown(kv):
+        kv.init_table("t", 1, rows=2**32 + 1, init="zeros", optimizer=pskv.Add())
+        kv.restore(tmp_path, partial=True)
+        kv.push_rows("t", ids, 10 * values)
+        return kv.pull_rows("t", ids).ravel().tolist()
+
+    with pskv.create("local") as kv:
+        kv.init_table("t", 1, rows=2**32, init="zeros", optimizer=pskv.Add())
+        with pytest.raises(pskv.ArgumentError, match=r"id 4294967296 .* lies past them"):
+            kv.push_rows("t", ids, values)
+        kv.push_rows("t", ids[:2], values[:2])
+        kv.save(tmp_path)
+    assert cluster.run(grown, workers=1, servers=2) == [[11, 22, 30]]
+
+
+@pytest.mark.sanitize
 def test_a_table_may_gain_rows_in_a_partial_restore(cluster, tmp_path):
     def declare_table(kv, rows, first):
         values = np.full((rows, 2), first, np.float32)

@@ -101,6 +101,7 @@ class Key:
         self.id, self.first_partition, chunk_elements, self.spread = take(4)
         self.starts = list(range(0, math.prod(self.shape), chunk_elements))
         self.num_chunks = table_fields[-1] if table else len(self.starts)
+        self.id_format = "<I" if table and 0 < table_fields[3] <= 2**32 else "<Q"
 
     def cut(self, value):
         return [part.tobytes() for part in np.split(value.astype("<f4").ravel(), self.starts[1:])]
@@ -152,10 +153,10 @@ class Worker:
     def init(self, name, value):
         self._init(name, value.shape, [0], [0], lambda key: key.cut(value))
 
-    def init_table(self, name, dim):
+    def init_table(self, name, dim, rows=None):
         """A table of zeroes, to which pushes are added."""
         optimizer = [RULE_ADD, 0, 0, 0, *[0.0] * 12, 1.0, 0.0]
-        table = [1, 0, 0.0, 0, 0, 0, 0]
+        table = [1, 0, 0.0, 0, rows or 0, 0, 0]
         self._init(name, [dim], optimizer, table, lambda key: [b""] * key.num_chunks)
 
     def pull(self, name):
@@ -169,7 +170,7 @@ class Worker:
     def push_rows(self, name, ids, values):
         key = self.keys[name]
         records = [
-            struct.pack("<Q", row) + value.astype("<f4").tobytes()
+            struct.pack(key.id_format, row) + value.astype("<f4").tobytes()
             for row, value in zip(ids, values, strict=True)
         ]
         self._request(key, PUSH, [b"".join(records[i] for i in group) for group in key.group(ids)])
@@ -177,7 +178,7 @@ class Worker:
     def pull_rows(self, name, ids):
         key = self.keys[name]
         groups = key.group(ids)
-        queries = [b"".join(struct.pack("<Q", ids[i]) for i in group) for group in groups]
+        queries = [b"".join(struct.pack(key.id_format, ids[i]) for i in group) for group in groups]
         answers = self._request(key, PULL, [b""] * len(groups), queries)
         rows = np.empty((len(ids), *key.shape), "<f4")
         for group, answer in zip(groups, answers, strict=True):

@@ -8,8 +8,7 @@ import plain_worker
 import pskv
 
 RAMP = np.arange(700 * 1001, dtype=np.float32).reshape(700, 1001)
-IDS = [*range(40), 2**63 + 5, 2**64 - 1]
-ROWS = np.arange(len(IDS) * 3, dtype=np.float32).reshape(-1, 3)
+ROWS = np.arange(42 * 3, dtype=np.float32).reshape(-1, 3)
 
 
 def train(kv, ids, **table_options):
@@ -30,10 +29,16 @@ def train(kv, ids, **table_options):
         assert np.array_equal(kv.pushpull("w", -RAMP), -RAMP)
 
 
-@pytest.mark.parametrize(("rank", "apart", "holds"), [(0, True, True), (1, False, False)])
-def test_a_worker_written_from_the_docs(cluster, rank, apart, holds):
+@pytest.mark.parametrize(
+    ("rank", "apart", "holds", "rows"),
+    [(0, True, True, None), (1, False, False, 2**32), (1, True, True, 2**32 + 1)],
+)
+def test_a_worker_written_from_the_docs(cluster, rank, apart, holds, rows):
+    end = rows or 2**64
+    ids = [*range(40), end // 2 + 5, end - 1]
+
     def worker(kv):
-        train(kv, np.array(IDS, np.uint64), init="zeros", optimizer=pskv.Add())
+        train(kv, np.array(ids, np.uint64), rows=rows, init="zeros", optimizer=pskv.Add())
 
     env = {"PSKV_SECRET": None, "PSKV_SECURITY": "none", "PSKV_HOST_NAME": "near"}
     if not holds:
@@ -50,7 +55,7 @@ def test_a_worker_written_from_the_docs(cluster, rank, apart, holds):
             context, "127.0.0.1", port, rank, workers=2, servers=2, host="near"
         )
         kv.announces = not holds
-        train(kv, IDS)
+        train(kv, ids, rows=rows)
         kv.close()
         job.finish()
     finally:

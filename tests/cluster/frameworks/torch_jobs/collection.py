@@ -225,6 +225,43 @@ def check_ids_that_change_after_their_prefetch_get_their_own_rows(kv):
         assert_close(pair.model(features), pair.serial(features))
 
 
+def check_ids_that_are_spoilt_before_their_step_harm_nothing(kv):
+    pair = Pair(kv)
+    ours, theirs = DistributedOptimizer(sgd(pair.model), pair.model, kv), sgd(pair.serial)
+    for step, spoil in enumerate(
+        [
+            lambda ids: ids.add_(1).remainder_(ROWS),
+            lambda ids: ids.fill_(ROWS),
+            lambda ids: ids.resize_(100_000).zero_(),
+            lambda ids: ids.set_(),
+            lambda ids: None,
+        ]
+    ):
+        batch, following = collate(samples(0, step)), collate(samples(0, step + 1))[0]
+        for model, optimizer in (pair.model, ours), (pair.serial, theirs):
+            optimizer.zero_grad()
+            loss = checks.loss_of(model, *batch)
+            if optimizer is ours:
+                pair.tables.prefetch(following)
+                spoil(following["item"])
+            loss.backward()
+            optimizer.step()
+    pair.assert_alike("spoilt")
+
+
+def check_a_bad_id_in_a_prefetch_is_refused_when_it_is_used(kv):
+    pair = Pair(kv)
+    optimizer = DistributedOptimizer(sgd(pair.model), pair.model, kv)
+    features, targets = collate(samples(0, 0))
+    bad = {**features, "item": features["item"] + ROWS}
+    loss = checks.loss_of(pair.model, features, targets)
+    pair.tables.prefetch(bad)
+    loss.backward()
+    optimizer.step()
+    with refused(match=f"has {ROWS} rows, but id"):
+        pair.tables(bad)
+
+
 def check_a_feature_that_the_loss_leaves_out_is_not_trained(kv):
     pair = Pair(kv, concat=False)
     decaying = optim.SGD(pair.model.parameters(), lr=0.1, weight_decay=0.5)
