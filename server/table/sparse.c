@@ -29,7 +29,7 @@ void pskv_sparse_read(pskv_row_store *store, const pskv_kernels *kernels, const 
             if (rows[i].weights)
                 copies[found++] = (pskv_row_term){out, .row = rows[i].weights};
             else
-                pskv_fill_row(spec, store->salt, some[i], out);
+                pskv_fill_row(spec, store->salt, pskv_id_at(ids, query, i), out);
         }
         pskv_kernels_copy_rows(kernels, spec->dtype, copies, found, spec->count);
     }
