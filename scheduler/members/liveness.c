@@ -99,13 +99,15 @@ static void watch_restart(pskv_job *job, const pskv_node *worker)
 }
 
 /* An ordinary beat acknowledges messages, and so waits for the journal. A beat that acknowledges
- * nothing need not. After a death, a slow disk has it ask the node to wait longer for a failover.
+ * nothing need not. After a death or a failure, a slow disk has it ask the node to wait longer for
+ * the failover or the cause.
  */
 static void send_beat(pskv_job *job, pskv_node *node)
 {
     bool is_slow = pskv_job_disk_wait_us(job) >= job->patience.beat_us;
+    bool has_news = job->num_deaths > 0 || job->outcome.status != PSKV_OK;
     pskv_control beat = {PSKV_BEAT, .deaths = job->num_deaths,
-                         .report.blocked = is_slow && job->num_deaths > 0};
+                         .report.blocked = is_slow && has_news};
     if (node->channel.peer && job->has_journal && (job->is_writing || job->unjournaled)) {
         pskv_message *message = pskv_control_encode(&beat, node->channel.peer);
         STAILQ_INSERT_TAIL(&job->sendable, message, link);

@@ -2,6 +2,7 @@
  * evenly on all that the job does. */
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "scheduler/monitor/monitor.h"
 #include "tests/sim/state.h"
 
 bool sim_mishap_choose(sim_world *world)
@@ -223,9 +224,23 @@ static bool is_due(const sim_world *world, uint64_t *at_us, uint64_t *deadline_u
     return due;
 }
 
+/* The worst network can keep a backup's answers away for so long that it is given up. */
+static bool has_lost_a_backup(const sim_world *world, const sim_process *process)
+{
+    if (world->network.loss < SIM_WORST_LOSS || !process->scheduler || process->stopped)
+        return false;
+    const pskv_partition_map *map = pskv_scheduler_monitor(process->scheduler)->partitions;
+    for (uint32_t i = 0; i < map->num_partitions; i++)
+        if (map->holdings[i].shunned_us > 0 && !map->holdings[i].is_whole)
+            return true;
+    return false;
+}
+
 uint64_t sim_mishap_step(sim_world *world)
 {
     uint64_t deadline_us = PSKV_NEVER;
+    for (size_t i = 0; i < world->num_processes; i++)
+        world->replicated &= !has_lost_a_backup(world, &world->processes[i]);
     /* Saves and restores are short, and would seldom be hit otherwise. */
     bool is_working = world->facts.restoring || any_actor(world, sim_actor_is_saving);
     bool waits_for_work =

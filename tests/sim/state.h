@@ -42,6 +42,8 @@ typedef struct sim_process {
     uint64_t durable_at_us;
 } sim_process;
 
+#define SIM_WORST_LOSS 0.08
+
 typedef enum sim_mishap {
     SIM_NONE,
     /* These end the job. */

@@ -13,7 +13,7 @@ static void choose_conditions(sim_world *world, bool verbose)
     static const char *const settings[] = {"PSKV_TIMEOUT=10",      "PSKV_GRACE=5",
                                            "PSKV_LOG=silent",      "PSKV_HOST_NAME=sim",
                                            "DMLC_PS_ROOT_URI=sim", NULL};
-    static const double chances[] = {0, 0.002, 0.02, 0.08};
+    static const double chances[] = {0, 0.002, 0.02, SIM_WORST_LOSS};
     PSKV_ASSERT(pskv_settings_load(settings, &world->settings, NULL) == PSKV_OK &&
                 pskv_settings_finish(&world->settings, PSKV_WORKER, NULL) == PSKV_OK);
     if (verbose)
@@ -90,6 +90,18 @@ static bool is_explained(const sim_world *world, const char *message)
     return strstr(message, blamed);
 }
 
+/* The scheduler of a failed job tells the cause only for a moment, which the worst network can
+ * keep from a node. */
+static bool missed_the_cause(const sim_world *world, const sim_process *node)
+{
+    const sim_process *last = world->processes + world->num_processes - 1;
+    while (last->role != PSKV_SCHEDULER)
+        last--;
+    return world->network.loss >= SIM_WORST_LOSS && node->member && !last->struck &&
+           pskv_scheduler_outcome(last->scheduler)->status != PSKV_OK &&
+           strstr(node->member->outcome.message, "the scheduler on sim");
+}
+
 static void judge(const sim_world *world, sim_totals *totals)
 {
     bool failed = false;
@@ -106,7 +118,8 @@ static void judge(const sim_world *world, sim_totals *totals)
                                                     : &each->member->outcome;
         if (outcome->status == PSKV_OK && world->mishap == SIM_DEADLOCK)
             sim_fail(world->script.seed, "a deadlock went unnoticed");
-        if (outcome->status != PSKV_OK && !is_explained(world, outcome->message))
+        if (outcome->status != PSKV_OK && !is_explained(world, outcome->message) &&
+            !missed_the_cause(world, each))
             sim_fail(world->script.seed, "%s %u failed, with mishap %d: %s",
                      pskv_role_name(each->role), each->rank, world->mishap, outcome->message);
         failed |= outcome->status != PSKV_OK;
