@@ -177,7 +177,8 @@ bool sim_network_next(sim_network *network, sim_event *event)
         sim_link *link = event->link;
         if (event->type == SIM_BREAK && event->session == link->session)
             sim_network_break(network, link, link->dialled);
-        if (event->type == SIM_UP && link->dialled && !link->cut) {
+        /* A short cut can leave two dials under way. */
+        if (event->type == SIM_UP && link->dialled && !link->cut && !link->session) {
             event->session = link->session = ++network->last_session;
             return true;
         }
