@@ -79,7 +79,7 @@ static void a_server_has_room_for_each_partition_that_it_takes_over(void)
 }
 
 /* Else a disk that stays slow would hide a cut link for ever. */
-static void a_slow_disk_asks_for_patience_only_after_a_death(void)
+static void a_slow_disk_asks_for_no_patience_until_a_death(void)
 {
     begin();
     pskv_job *job = pskv_scheduler_journal(rig.scheduler)->job;
@@ -87,6 +87,18 @@ static void a_slow_disk_asks_for_patience_only_after_a_death(void)
     rig_wait(&rig, 4 * RIG_BEAT_US);
     CU_ASSERT_FALSE(rig.nodes[0].must_wait_longer);
     rig_kill(&rig, SERVER_0);
+    rig_wait(&rig, 2 * RIG_BEAT_US);
+    CU_ASSERT(rig.nodes[0].must_wait_longer);
+    end();
+}
+
+static void a_slow_disk_asks_for_patience_after_a_failure(void)
+{
+    begin();
+    pskv_job *job = pskv_scheduler_journal(rig.scheduler)->job;
+    job->is_writing = true;
+    rig_wait(&rig, 4 * RIG_BEAT_US);
+    pskv_job_fail(job, NULL, PSKV_ERR_JOB_FAILED, "a cause");
     rig_wait(&rig, 2 * RIG_BEAT_US);
     CU_ASSERT(rig.nodes[0].must_wait_longer);
     end();
@@ -236,7 +248,8 @@ UNIT_CASES(UNIT_CASE(a_server_has_room_for_each_partition_that_it_takes_over),
            UNIT_CASE(a_failure_is_not_blamed_on_a_death_that_was_survived),
            UNIT_CASE(a_barrier_that_lacks_a_dead_worker_names_it),
            UNIT_CASE(a_long_save_names_the_worker_that_does_it),
-           UNIT_CASE(a_slow_disk_asks_for_patience_only_after_a_death),
+           UNIT_CASE(a_slow_disk_asks_for_no_patience_until_a_death),
+           UNIT_CASE(a_slow_disk_asks_for_patience_after_a_failure),
            UNIT_CASE(the_view_follows_backups_and_observers),
            UNIT_CASE(an_old_copy_of_the_state_file_ends_the_job),
            UNIT_CASE(a_new_job_is_told_of_the_state_file_that_an_old_one_left))
