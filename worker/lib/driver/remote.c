@@ -14,6 +14,8 @@
 
 #define LINK_TICK_US (50 * PSKV_MS)
 #define PARKED_US (100 * PSKV_MS)
+#define DIAL_TURNS 8
+#define DIAL_TURN_US (3 * PSKV_MS)
 
 typedef struct net_thread {
     pskv_net *net; /* under the store's lock; NULL once its thread has let go of it */
@@ -121,12 +123,23 @@ static void *keep_control(void *argument)
     return NULL;
 }
 
+/* A server's ZeroMQ gives a connection to the thread that has the fewest, but counts it only a
+ * moment later. Those that come at once would all get the same thread. */
+static void wait_for_turn_to_dial(pskv_store *store)
+{
+    uint32_t turn = pskv_client_member(store->client)->join.rank % DIAL_TURNS;
+    for (uint64_t until_us = pskv_clock_us() + turn * DIAL_TURN_US; pskv_clock_us() < until_us;)
+        pskv_store_sleep(store, &store->changed, until_us);
+}
+
 /* Servers are dialled in order, so that each is the peer of its number plus one. */
 static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
 {
     pskv_net *net = self->data.net;
     if (!pskv_client_route(store->client, 0) || (self->dialled && now_us < self->next_tick_us))
         return;
+    if (!self->dialled)
+        wait_for_turn_to_dial(store);
     for (uint32_t server = 0; server < pskv_client_member(store->client)->join.num_servers;
          server++) {
         const pskv_route *route = pskv_client_route(store->client, server);
