@@ -148,7 +148,7 @@ static pskv_status prepare(server *self, pskv_error *error)
     self->member.join.memory_bytes = pskv_settings_server_memory_bytes(settings);
     if (settings->server_memory_bytes < 0)
         self->member.join.pools = pskv_host_memory_pools();
-    pskv_net_config config = pskv_settings_data_net(settings);
+    pskv_net_config config = pskv_settings_data_net(settings, PSKV_SERVER);
     if ((settings->interface &&
          pskv_address_of_interface(settings->interface, self->interface_address, error) !=
              PSKV_OK) ||

@@ -1,4 +1,5 @@
 server_core_sources = files(
+  'answers.c',
   'backup_links.c',
   'dense/store.c',
   'dense/update.c',

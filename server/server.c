@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/answers.h"
 #include "server/backup_links.h"
 #include "server/dense/store.h"
 #include "server/idle_sit_outs.h"
@@ -32,9 +33,7 @@ struct pskv_server {
     pskv_roster roster;
     pskv_slice standings; /* empty before the first roster */
 
-    pskv_messages answers; /* by rank, as the partitions gave them */
-    size_t num_answering;  /* turns that added to those */
-    pskv_outbox outbox;    /* where they are joined */
+    pskv_answers answers;
     pskv_messages addressed;
     pskv_allotted allotted; /* not yet reported, unless its number is 0 */
     bool wants_stats;
@@ -62,8 +61,7 @@ pskv_server *pskv_server_new(const pskv_server_config *config)
     server->sessions = pskv_memory_new(config->num_workers + PSKV_MAX_OBSERVERS, sizeof(session));
     server->sit_outs.by_rank = pskv_memory_new(config->num_workers, sizeof(pskv_piece));
     pskv_turns_init(&server->turns);
-    pskv_outbox_init(&server->outbox, config->job_id, config->num_workers);
-    STAILQ_INIT(&server->answers);
+    pskv_answers_init(&server->answers, config->job_id, config->num_workers);
     STAILQ_INIT(&server->addressed);
     return server;
 }
@@ -73,8 +71,7 @@ void pskv_server_free(pskv_server *server)
     if (!server)
         return;
     pskv_turns_clear(&server->turns);
-    pskv_outbox_clear(&server->outbox);
-    pskv_messages_clear(&server->answers);
+    pskv_answers_clear(&server->answers);
     pskv_messages_clear(&server->addressed);
     pskv_slice_drop(&server->standings);
     pskv_stats_clear(&server->stats);
@@ -273,8 +270,7 @@ static void answer_ping(pskv_server *server, const pskv_data *ping)
         }
         pong.parked += pskv_partition_count_parked(copy->replica.partition, rank);
     }
-    pskv_message *message = pskv_data_encode(&pong, rank, 0);
-    STAILQ_INSERT_TAIL(&server->answers, message, link);
+    pskv_answers_add(&server->answers, PSKV_ALL_PARTITIONS, pskv_data_encode(&pong, rank, 0));
 }
 
 /* Takes over a batch, or a checkpoint operation. */
@@ -290,7 +286,7 @@ static void take_batch(pskv_server *server, pskv_data *batch)
         pskv_piece answer = {.chunk = PSKV_ALL_PARTITIONS,
                              .version = pskv_data_piece(batch, 0).round,
                              .flags = PSKV_PIECE_SIT_OUT};
-        pskv_outbox_answer(&server->outbox, sender->rank, sender->incarnation, answer,
+        pskv_outbox_answer(&server->answers.outbox, sender->rank, sender->incarnation, answer,
                            (pskv_slice){0});
     } else {
         end_idleness(server);
@@ -317,9 +313,9 @@ static bool dispatch(pskv_server *server, uint64_t peer, pskv_data *data)
     if (!admit(server, peer, &data->sender))
         return false;
     /* Its worker has sent it again since, and may have had the answer and used the room again. */
-    if (data->room && peer != server->sessions[data->sender.rank].peer) {
+    if (peer != server->sessions[data->sender.rank].peer || data->room_bytes > 0) {
         pskv_buffer_unref(data->room);
-        data->room = NULL;
+        data->room = data->room_bytes > 0 ? pskv_buffer_new(data->room_bytes) : NULL;
     }
     pskv_batch_cursor cursor = {0};
     if (data->type == PSKV_REQUESTS)
@@ -378,15 +374,14 @@ void pskv_server_finish(pskv_server *server, pskv_task *task, uint64_t now_us)
     pskv_replica *replica = &copy->replica;
     if (server->failure.status == PSKV_OK && replica->partition->failure.status != PSKV_OK)
         server->failure = replica->partition->failure;
-    server->num_answering += !STAILQ_EMPTY(&replica->messages);
+    uint64_t other = replica->backup ? copy->primary_peer : server->places[copy->partition].backup;
     for (pskv_message *message; (message = pskv_messages_pop(&replica->messages));) {
-        pskv_messages *queue = &server->answers;
         if (message->peer == PSKV_TO_OTHER_COPY) {
-            message->peer =
-                replica->backup ? copy->primary_peer : server->places[copy->partition].backup;
-            queue = &server->addressed;
+            message->peer = other;
+            STAILQ_INSERT_TAIL(&server->addressed, message, link);
+        } else {
+            pskv_answers_add(&server->answers, copy->partition, message);
         }
-        STAILQ_INSERT_TAIL(queue, message, link);
     }
     note_serving(server, copy);
     if (copy->owes_stats)
@@ -408,15 +403,13 @@ uint64_t pskv_server_deadline(const pskv_server *server)
 
 void pskv_server_flush(pskv_server *server, pskv_messages *messages)
 {
+    pskv_messages answers = STAILQ_HEAD_INITIALIZER(answers);
+    pskv_answers_flush(&server->answers, &answers);
     pskv_message *message;
-    while (server->num_answering > 1 && (message = pskv_messages_pop(&server->answers)))
-        pskv_outbox_add(&server->outbox, message);
-    pskv_outbox_flush(&server->outbox, &server->answers);
-    server->num_answering = 0;
-    STAILQ_FOREACH (message, &server->answers, link)
+    STAILQ_FOREACH (message, &answers, link)
         message->peer = server->sessions[message->peer].peer;
     STAILQ_CONCAT(messages, &server->addressed);
-    STAILQ_CONCAT(messages, &server->answers);
+    STAILQ_CONCAT(messages, &answers);
 }
 
 const pskv_error *pskv_server_failure(const pskv_server *server)

@@ -12,7 +12,7 @@ static void run_turn(pskv_work *work)
     pskv_copy *copy = ((pskv_task *)work)->copy;
     uint64_t placed = copy->replica.partition->placed_pieces;
     pskv_replica_run(&copy->replica, &copy->running, copy->now_us, copy->active_us);
-    /* A worker wants all of a lookup's rows. Those that lie in its memory are told of together. */
+    /* A worker wants all of a lookup's rows. Those that share a room are sent together. */
     work->can_linger = copy->replica.partition->placed_pieces > placed && !copy->replica.primary;
 }
 

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -109,7 +111,7 @@ uint64_t pskv_descriptor_count_forks(void)
     return forks;
 }
 
-void pskv_descriptor_sever(const pskv_descriptor *descriptor)
+static void act_on(const pskv_descriptor *descriptor, void (*act)(int number))
 {
     /* Closing a copy of somebody's file would drop their locks on it, so look first. */
     if (!refers_to(descriptor->number, descriptor))
@@ -119,9 +121,30 @@ void pskv_descriptor_sever(const pskv_descriptor *descriptor)
     int copy = fcntl(descriptor->number, F_DUPFD_CLOEXEC, 0);
     int number = copy >= 0 ? copy : descriptor->number;
     if (refers_to(number, descriptor))
-        shutdown(number, SHUT_RDWR);
+        act(number);
     if (copy >= 0)
         close(copy);
+}
+
+static void sever(int number)
+{
+    shutdown(number, SHUT_RDWR);
+}
+
+void pskv_descriptor_sever(const pskv_descriptor *descriptor)
+{
+    act_on(descriptor, sever);
+}
+
+static void use_reno(int number)
+{
+    static const char name[] = "reno"; /* which every kernel has, and lets everyone use */
+    setsockopt(number, IPPROTO_TCP, TCP_CONGESTION, name, sizeof name - 1);
+}
+
+void pskv_descriptor_stop_pacing(const pskv_descriptor *descriptor)
+{
+    act_on(descriptor, use_reno);
 }
 
 bool pskv_descriptor_has_unsent(const pskv_descriptor *descriptor)

@@ -26,5 +26,8 @@ uint64_t pskv_descriptor_count_forks(void);
 
 /* Ends the connection for every process that holds it. ZeroMQ then reports a disconnection. */
 void pskv_descriptor_sever(const pskv_descriptor *descriptor);
+/* Has TCP send as fast as it can. A system's own congestion control may set a timer for each
+ * packet, which within a host costs as much as sending it. */
+void pskv_descriptor_stop_pacing(const pskv_descriptor *descriptor);
 /* Whether the kernel holds bytes that it has yet to send. */
 bool pskv_descriptor_has_unsent(const pskv_descriptor *descriptor);

@@ -210,14 +210,15 @@ size_t pskv_settings_least_window_bytes(const pskv_settings *settings)
     return starting_window_bytes(settings, PSKV_MIN(PSKV_MAX(cores, 2), 4) * MIB);
 }
 
-pskv_net_config pskv_settings_data_net(const pskv_settings *settings)
+pskv_net_config pskv_settings_data_net(const pskv_settings *settings, pskv_role role)
 {
     pskv_net_config config = pskv_settings_net(settings);
     config.connections = (int)settings->connections;
     config.io_threads = (int)settings->io_threads;
-    int cores = pskv_host_cores();
+    /* A worker leaves cores to its training. */
+    int cores = pskv_host_cores() / (role == PSKV_SERVER ? 1 : 2);
     if (config.io_threads < 0)
-        config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(cores / 2, 4));
+        config.io_threads = PSKV_MAX(config.connections, PSKV_MIN(cores, 4));
     /* Beyond the window, there is room for replies to rounds that ended together. */
     config.shared_bytes =
         settings->tcp_only ? 0 : 2 * pskv_settings_shared_window_bytes(settings) + MIB;

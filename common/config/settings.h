@@ -68,7 +68,7 @@ size_t pskv_settings_shared_window_bytes(const pskv_settings *settings);
 size_t pskv_settings_least_window_bytes(const pskv_settings *settings);
 size_t pskv_settings_most_window_bytes(const pskv_settings *settings);
 /* For the links between workers and servers. */
-pskv_net_config pskv_settings_data_net(const pskv_settings *settings);
+pskv_net_config pskv_settings_data_net(const pskv_settings *settings, pskv_role role);
 /* What keys may take of a server that shares its host with no other. */
 uint64_t pskv_settings_server_memory_bytes(const pskv_settings *settings);
 /* Whether the scheduler's address is one that only this host can mean. */

@@ -74,7 +74,9 @@ static void code_requests(pskv_codec *codec, pskv_data *data)
     const void *queries = data->queries.data;
     pskv_codec_bytes(codec, &queries, &data->queries.size);
     data->queries = (pskv_slice){data->header, queries, data->queries.size};
-    codec->failed |= data->queries.size > PSKV_MAX_QUERY_BYTES;
+    pskv_codec_u32(codec, &data->room_bytes);
+    codec->failed |=
+        data->queries.size > PSKV_MAX_QUERY_BYTES || data->room_bytes > PSKV_MAX_PAYLOAD_BYTES;
 }
 
 static void code_checkpoint_op(pskv_codec *codec, pskv_checkpoint_op *op)
@@ -117,7 +119,7 @@ static void code_data(pskv_codec *codec, pskv_data *data)
 pskv_message *pskv_data_encode(pskv_data *data, uint64_t peer, size_t more_parts)
 {
     pskv_codec codec;
-    pskv_codec_write(&codec, 88 + data->entries.size + data->queries.size +
+    pskv_codec_write(&codec, 96 + data->entries.size + data->queries.size +
                                  data->num_pieces * sizeof(pskv_piece) +
                                  data->num_batches * sizeof(pskv_batch_size) +
                                  data->num_optimizers * 136);

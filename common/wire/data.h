@@ -150,8 +150,9 @@ typedef struct pskv_data {
     size_t num_batches;
     pskv_buffer *optimizers, *specs; /* arrays of pskv_optimizer and pskv_key_spec, or NULL */
     size_t num_optimizers, num_specs;
-    pskv_slice queries; /* of requests; it has no reference of its own */
-    pskv_buffer *room;  /* the message's, or NULL */
+    pskv_slice queries;  /* of requests; it has no reference of its own */
+    pskv_buffer *room;   /* the message's, or NULL */
+    uint32_t room_bytes; /* if the worker lends none, of the room that the server should make */
 
     pskv_buffer *header; /* that a decoded message points into */
     pskv_slice payload;

@@ -45,15 +45,17 @@ static void count_in_batch(pskv_message_builder *builder, uint32_t partition)
 
 static void make_way(pskv_message_builder *builder, size_t bytes)
 {
-    if (builder->num_parts > 0 &&
-        (bytes >= LARGE_PIECE_BYTES || builder->payload_bytes + bytes > FULL_PAYLOAD_BYTES))
+    bool has_large = builder->num_parts == 1 && builder->payload_bytes >= LARGE_PIECE_BYTES;
+    if (builder->num_parts > 0 && bytes > 0 &&
+        (has_large || bytes >= LARGE_PIECE_BYTES ||
+         builder->payload_bytes + bytes > FULL_PAYLOAD_BYTES))
         pskv_builder_flush(builder);
 }
 
-/* Whether the bytes follow all that the builder has, which is of rows. */
+/* Whether the bytes follow all that the builder has, so that together they need no copy. */
 static bool continues_run(const pskv_message_builder *builder, pskv_slice bytes)
 {
-    return builder->is_run && builder->num_parts == 1 &&
+    return builder->num_parts == 1 &&
            (bytes.size == 0 || (bytes.owner == builder->last_owner &&
                                 bytes.data == builder->parts->data + builder->parts->size));
 }
@@ -66,7 +68,11 @@ static void add_query(pskv_message_builder *builder, pskv_piece *piece,
                                         builder->query_bytes + query.size, 1);
     memcpy(builder->queries + builder->query_bytes, query.data, query.size);
     builder->query_bytes += piece->query_bytes = (uint32_t)query.size;
-    if (!builder->room && room.owner && room.owner->size < UINT32_MAX)
+    if (!builder->room && !room.owner && room.size > 0) {
+        piece->room_offset = 1 + (uint32_t)builder->room_bytes;
+        builder->room_bytes += room.size;
+    }
+    if (!builder->room && builder->room_bytes == 0 && room.owner && room.owner->size < UINT32_MAX)
         builder->room = pskv_buffer_ref(room.owner);
     if (room.owner && room.owner == builder->room)
         piece->room_offset = 1 + (uint32_t)(room.data - room.owner->data);
@@ -102,20 +108,19 @@ static inline void add_piece(pskv_message_builder *builder, pskv_piece piece, ps
     builder->pieces[builder->num_pieces++] = piece;
     if (bytes.size > 0)
         add_part(builder, bytes);
-    if ((bytes.size >= LARGE_PIECE_BYTES && !builder->is_run) ||
-        builder->num_pieces == PSKV_MAX_PIECES)
+    if (builder->num_pieces == PSKV_MAX_PIECES)
         pskv_builder_flush(builder);
 }
 
 void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes,
                               const pskv_request_extras *extras)
 {
-    bool continues = extras->most_run_bytes > 0 && continues_run(builder, bytes);
+    bool continues = extras->full_run_bytes > 0 && builder->is_run && continues_run(builder, bytes);
+    size_t run_bytes = PSKV_MAX(continues ? builder->payload_bytes : 0, builder->room_bytes);
     size_t query_bytes = builder->query_bytes + extras->query.size;
     /* A header has no room for the most specs and the most queries together. */
     if (query_bytes > (builder->num_specs > 0 || extras->spec ? 0 : PSKV_MAX_QUERY_BYTES) ||
-        (continues ? builder->payload_bytes + bytes.size > extras->most_run_bytes
-                   : builder->is_run && builder->payload_bytes >= LARGE_PIECE_BYTES))
+        (extras->full_run_bytes > 0 && run_bytes >= extras->full_run_bytes))
         pskv_builder_flush(builder);
     else if (!continues)
         make_way(builder, bytes.size);
@@ -127,7 +132,7 @@ void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, p
     if (extras->query.size > 0)
         add_query(builder, &piece, extras);
     if (bytes.size > 0) {
-        builder->is_run = extras->most_run_bytes > 0 && (builder->num_parts == 0 || continues);
+        builder->is_run = extras->full_run_bytes > 0 && (builder->num_parts == 0 || continues);
         builder->lendable = extras->lendable && (builder->num_parts == 0 || builder->is_run);
         builder->reply = extras->reply;
     }
@@ -136,16 +141,18 @@ void pskv_builder_add_request(pskv_message_builder *builder, pskv_piece piece, p
 
 void pskv_builder_add_answer(pskv_message_builder *builder, pskv_piece piece, pskv_slice bytes)
 {
-    make_way(builder, bytes.size);
+    if (!continues_run(builder, bytes))
+        make_way(builder, bytes.size);
     add_piece(builder, piece, bytes);
 }
 
 void pskv_builder_add_answers(pskv_message_builder *builder, const pskv_message *message,
                               const pskv_data *answers)
 {
-    if (builder->num_pieces + answers->num_pieces >= PSKV_MAX_PIECES ||
-        builder->payload_bytes + message->payload_bytes > FULL_PAYLOAD_BYTES)
+    if (builder->num_pieces + answers->num_pieces >= PSKV_MAX_PIECES)
         pskv_builder_flush(builder);
+    else if (message->num_parts != 1 || !continues_run(builder, message->parts[0]))
+        make_way(builder, message->payload_bytes);
     size_t count = builder->num_pieces + answers->num_pieces;
     builder->pieces =
         pskv_memory_grow(builder->pieces, &builder->pieces_capacity, count, sizeof(pskv_piece));
@@ -178,6 +185,7 @@ void pskv_builder_flush(pskv_message_builder *builder)
         .specs = &specs,
         .num_specs = builder->num_specs,
         .queries = {NULL, builder->queries, builder->query_bytes},
+        .room_bytes = (uint32_t)builder->room_bytes,
     };
     pskv_message *message = pskv_data_encode(&data, builder->peer, builder->num_parts);
     for (size_t i = 0; i < builder->num_parts; i++)
@@ -187,7 +195,7 @@ void pskv_builder_flush(pskv_message_builder *builder)
     message->room = builder->room;
     STAILQ_INSERT_TAIL(builder->outbox, message, link);
     builder->num_pieces = builder->num_parts = builder->num_batches = builder->num_optimizers = 0;
-    builder->num_specs = builder->payload_bytes = builder->query_bytes = 0;
+    builder->num_specs = builder->payload_bytes = builder->query_bytes = builder->room_bytes = 0;
     builder->lendable = builder->is_run = false;
     builder->room = NULL;
 }

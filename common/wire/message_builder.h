@@ -26,6 +26,7 @@ typedef struct pskv_message_builder {
     uint8_t *queries;
     size_t query_bytes, queries_capacity;
     pskv_buffer *room; /* with a reference; or NULL */
+    size_t room_bytes; /* of the room that the receiver is to make instead */
 } pskv_message_builder;
 
 /* What a request has beside its piece and its bytes. */
@@ -37,10 +38,12 @@ typedef struct pskv_request_extras {
      * run of rows with the rest. */
     bool lendable;
     uint8_t *reply;
-    /* The rest is of a table. Its bytes share a message with those just before them, up to this. */
-    size_t most_run_bytes;
+    /* The rest is of a table. It shares a message with the rows just before its own, unless they or
+     * their answers have come to this many bytes. */
+    size_t full_run_bytes;
     pskv_slice query; /* which is copied */
-    pskv_slice room;  /* where its answer belongs, if the receiver may put it there; or empty */
+    /* Where its answer belongs. With a size and no owner, that is in a room of the receiver's. */
+    pskv_slice room;
 } pskv_request_extras;
 
 /* These take their own reference to `bytes`, and set the piece's size. */

@@ -54,6 +54,8 @@ static void keep(pskv_partition *partition, pskv_round *round, uint32_t rank)
         pskv_partition_out_of_memory(partition, round->key);
         return;
     }
+    if (!request->is_room_lent)
+        pskv_slice_drop(&request->room);
     if (request->bytes.data != before)
         request->reply = NULL;
     request->is_kept = true;

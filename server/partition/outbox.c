@@ -8,7 +8,8 @@
 /* So many builders keep their arrays from one flush to the next, and the others only small ones. */
 #define KEPT_BUILDERS 8
 #define KEPT_PIECES 16
-/* Above this, a message is not worth the copy that it may take to join it to another. */
+/* Above this, a message of several parts is not worth the copy that it may take to join it to
+ * another. */
 #define MOST_JOINED_BYTES ((size_t)64 << 10)
 
 void pskv_outbox_init(pskv_outbox *outbox, uint64_t job_id, uint32_t num_workers)
@@ -50,7 +51,8 @@ pskv_message_builder *pskv_outbox_open(pskv_outbox *outbox, uint32_t rank, uint3
 void pskv_outbox_add(pskv_outbox *outbox, pskv_message *message)
 {
     pskv_data data = {.type = PSKV_PING};
-    if (!outbox->is_muted && message->payload_bytes <= MOST_JOINED_BYTES)
+    if (!outbox->is_muted &&
+        (message->payload_bytes <= MOST_JOINED_BYTES || message->num_parts == 1))
         pskv_data_decode(message, &data);
     if (data.type == PSKV_ANSWERS)
         pskv_builder_add_answers(

@@ -26,7 +26,7 @@ static inline void pskv_outbox_answer(pskv_outbox *outbox, uint32_t rank, uint32
         pskv_builder_add_answer(pskv_outbox_open(outbox, rank, incarnation), answer, bytes);
 }
 
-/* Takes over a message of any type. If it has small answers, they join the rank's others. */
+/* Takes over a message of any type. If it has answers, they may join the rank's others. */
 void pskv_outbox_add(pskv_outbox *outbox, pskv_message *message);
 /* Appends all that it has been given. */
 void pskv_outbox_flush(pskv_outbox *outbox, pskv_messages *messages);

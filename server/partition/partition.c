@@ -163,6 +163,7 @@ void pskv_partition_take_batch(pskv_partition *partition, const pskv_data *batch
         arrival.bytes = pskv_data_take(&payload, arrival.piece.bytes);
         arrival.query = pskv_data_take(&queries, arrival.piece.query_bytes);
         arrival.room = pskv_request_room(batch, &arrival.piece);
+        arrival.is_room_lent = batch->room_bytes == 0;
         if (arrival.bytes.size > 0 && may_reply && owner->reply)
             arrival.reply = owner->reply + (arrival.bytes.data - owner->data);
         take_arrival(partition, batch, &arrival);

@@ -136,6 +136,7 @@ static void admit(pskv_partition *partition, pskv_round *round, const pskv_arriv
         pskv_round_hold(partition, &request->query, pskv_slice_ref(arrival->query));
         /* The worker may have had a repeat's answer, and be using that memory for another. */
         request->room = pskv_slice_ref(request->is_repeat ? (pskv_slice){0} : arrival->room);
+        request->is_room_lent = arrival->is_room_lent;
     }
     if (is_new_push)
         take_push(partition, round, request, arrival);

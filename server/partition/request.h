@@ -9,6 +9,7 @@ typedef struct pskv_arrival {
     pskv_piece piece;
     pskv_slice bytes, optimizer, query, room;
     uint8_t *reply;
+    bool is_room_lent;
 } pskv_arrival;
 
 /* What of the batch's room a piece may be answered in; borrowed. */

@@ -113,10 +113,11 @@ static void answer(pskv_partition *partition, pskv_round *round, uint32_t rank, 
         partition->pulled_bytes += bytes.size;
     if (!request->is_repeat && request->query.size > 0)
         round->key->pulled_bytes += bytes.size;
-    if (bytes.size > 0 && bytes.owner == request->room.owner) {
+    bool is_placed = bytes.size > 0 && bytes.owner == request->room.owner;
+    partition->placed_pieces += is_placed;
+    if (is_placed && request->is_room_lent) {
         piece.placed_bytes = (uint32_t)bytes.size;
         bytes = (pskv_slice){0};
-        partition->placed_pieces++;
     }
     pskv_round_send(partition, round, rank, piece, bytes);
     pskv_round_drop_request(partition, round, request);

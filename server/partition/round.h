@@ -26,6 +26,7 @@ typedef struct pskv_request {
     bool awaits_receipt : 1;
     bool is_kept : 1; /* the worker may have had a receipt, so it cannot be deferred */
     bool is_invited : 1;
+    bool is_room_lent : 1; /* `room` is the worker's memory, and not the server's */
     uint32_t serial;
     uint32_t deferred_bytes;
     uint64_t pushes; /* the worker's own in this generation, this request's included */

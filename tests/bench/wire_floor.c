@@ -80,6 +80,7 @@ static void tune(int fd, const settings *s)
 {
     int size = (int)s->socket_bytes;
     require(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0, "TCP_NODELAY");
+    require(setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, "reno", 4) == 0, "doing without pacing");
     require(!size || (setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &size, sizeof size) == 0 &&
                       setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &size, sizeof size) == 0),
             "sizing socket buffers");

@@ -189,6 +189,14 @@ static void take_control(sim_process *self, const sim_event *event, uint64_t now
     }
 }
 
+static pskv_reach draw_reach(sim_world *world)
+{
+    uint64_t roll = sim_roll(world, 16);
+    return roll == 0  ? PSKV_REACH_OTHER_HOST
+           : roll % 2 ? PSKV_REACH_SHARED_MEMORY
+                      : PSKV_REACH_SAME_HOST;
+}
+
 void sim_process_take(sim_world *world, const sim_event *event)
 {
     sim_process *self = event->at_listener ? event->link->listener : event->link->dialler;
@@ -205,9 +213,7 @@ void sim_process_take(sim_world *world, const sim_event *event)
     else if (self->server)
         pskv_server_receive(self->server, server + 1, event->message, now_us);
     else if (event->type == SIM_UP)
-        pskv_client_link_up(self->client, server,
-                            sim_roll(world, 16) ? PSKV_REACH_SAME_HOST : PSKV_REACH_OTHER_HOST,
-                            now_us);
+        pskv_client_link_up(self->client, server, draw_reach(world), now_us);
     else if (event->type == SIM_DOWN)
         pskv_client_link_down(self->client, server);
     else

@@ -134,6 +134,8 @@ static void come_up(pskv_session *session, bool same_host)
     session->info.encrypted = security == PSKV_SECURITY_ENCRYPT;
     session->info.same_host = same_host;
     session->info.shared_memory = session->arena != NULL;
+    if (same_host)
+        pskv_descriptor_stop_pacing(&session->connection);
     if (session->arena)
         session->stripe.count = 1;
     session->expected = PSKV_FRAME_DATA;

@@ -172,12 +172,15 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
         .lendable = may_lend(traffic, op),
     };
     if (op->row_batch) {
-        extras.most_run_bytes =
-            link->reach == PSKV_REACH_SHARED_MEMORY ? LENT_RUN_BYTES : RUN_BYTES;
-        extras.query = pskv_row_batch_query(op->row_batch, part_of(op, chunk));
+        const pskv_row_part *part = part_of(op, chunk);
+        bool is_shared = link->reach == PSKV_REACH_SHARED_MEMORY;
+        extras.full_run_bytes = is_shared ? LENT_RUN_BYTES : RUN_BYTES;
+        extras.query = pskv_row_batch_query(op->row_batch, part);
+        if (!is_shared)
+            extras.room.size = part->num_places * pskv_key_row_bytes(spec);
+        else if (traffic->lends && !again)
+            extras.room = pskv_row_batch_room(op, part);
     }
-    if (op->row_batch && traffic->lends && !again)
-        extras.room = pskv_row_batch_room(op, part_of(op, chunk));
     if (!op->row_batch && extras.lendable)
         extras.reply = reply_buffer(op, chunk);
     pskv_builder_add_request(&link->requests, piece, bytes, &extras);

@@ -68,7 +68,7 @@ static bool carry_data(local *self, pskv_client *client)
         pskv_channel_send(&self->server.channel, &report);
     if (!self->linked && pskv_client_route(client, 0)) {
         self->linked = true;
-        pskv_client_link_up(client, 0, PSKV_REACH_SAME_HOST, 0);
+        pskv_client_link_up(client, 0, PSKV_REACH_SHARED_MEMORY, 0);
     }
     pskv_messages requests = STAILQ_HEAD_INITIALIZER(requests);
     pskv_messages answers = STAILQ_HEAD_INITIALIZER(answers);

@@ -295,7 +295,7 @@ pskv_status pskv_remote_start(pskv_store *store, const pskv_settings *settings, 
     store->driver = &driver;
     store->driver_state = self;
     store->driven = true;
-    pskv_net_config config = pskv_settings_data_net(settings);
+    pskv_net_config config = pskv_settings_data_net(settings, PSKV_WORKER);
     config.region = store->region;
     if (pskv_net_create(&config, &self->data.net, error) != PSKV_OK ||
         pskv_scheduler_link_dial(settings, &self->control.net, error) != PSKV_OK ||
