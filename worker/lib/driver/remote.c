@@ -14,8 +14,8 @@
 
 #define LINK_TICK_US (50 * PSKV_MS)
 #define PARKED_US (100 * PSKV_MS)
-#define DIAL_TURNS 8
-#define DIAL_TURN_US (3 * PSKV_MS)
+#define DIAL_TURNS 4
+#define DIAL_TURN_US (10 * PSKV_MS)
 
 typedef struct net_thread {
     pskv_net *net; /* under the store's lock; NULL once its thread has let go of it */
