@@ -208,7 +208,7 @@ void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
 }
 
 void pskv_kernels_pool(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
-                       const void *rows, void *out, size_t stride, size_t dim)
+                       const void *const *rows, void *out, size_t stride, size_t dim)
 {
     real_loops(kernels, dtype)->pool(bags, rows, out, stride, dim);
 }
@@ -221,7 +221,8 @@ double pskv_kernels_scatter(const pskv_kernels *kernels, pskv_dtype dtype,
 }
 
 void pskv_kernels_dot_bags(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
-                           const void *rows, const pskv_bag_source *source, void *out, size_t dim)
+                           const void *const *rows, const pskv_bag_source *source, void *out,
+                           size_t dim)
 {
     real_loops(kernels, dtype)->dot_bags(bags, rows, source, out, dim);
 }

@@ -115,14 +115,15 @@ typedef struct pskv_bag_sums {
     void *scratch;  /* a row */
 } pskv_bag_sums;
 
-/* Writes each bag's result, `stride` elements after the last. A mean is its sum divided, and so has
- * the bits of PyTorch's. */
+/* Writes each bag's result, `stride` elements after the last, from each place's row. A mean is its
+ * sum divided, and so has the bits of PyTorch's. */
 void pskv_kernels_pool(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
-                       const void *rows, void *out, size_t stride, size_t dim);
+                       const void *const *rows, void *out, size_t stride, size_t dim);
 /* Adds each id's gradient to its place's, in order. Returns what pskv_kernels_add_rows does. */
 double pskv_kernels_scatter(const pskv_kernels *kernels, pskv_dtype dtype,
                             const pskv_bag_list *bags, const pskv_bag_sums *sums,
                             const pskv_bag_source *source, size_t dim);
 /* Writes the gradient of each id's weight: its row times the gradient of its bag, unscaled. */
 void pskv_kernels_dot_bags(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,
-                           const void *rows, const pskv_bag_source *source, void *out, size_t dim);
+                           const void *const *rows, const pskv_bag_source *source, void *out,
+                           size_t dim);

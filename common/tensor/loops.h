@@ -13,11 +13,12 @@ typedef struct pskv_real_loops {
     bool (*step)(const pskv_step *step, const pskv_step_arrays *rows, size_t count, size_t dim);
     double (*add_rows)(const pskv_row_term *terms, size_t count, size_t dim);
     void (*copy_rows)(const pskv_row_term *terms, size_t count, size_t dim);
-    void (*pool)(const pskv_bag_list *bags, const void *rows, void *out, size_t stride, size_t dim);
+    void (*pool)(const pskv_bag_list *bags, const void *const *rows, void *out, size_t stride,
+                 size_t dim);
     double (*scatter)(const pskv_bag_list *bags, const pskv_bag_sums *sums,
                       const pskv_bag_source *source, size_t dim);
-    void (*dot_bags)(const pskv_bag_list *bags, const void *rows, const pskv_bag_source *source,
-                     void *out, size_t dim);
+    void (*dot_bags)(const pskv_bag_list *bags, const void *const *rows,
+                     const pskv_bag_source *source, void *out, size_t dim);
 } pskv_real_loops;
 
 /* See compression.h. */

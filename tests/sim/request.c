@@ -284,7 +284,7 @@ static void take_rows(sim_request *request)
     pskv_bags each = {.count = request->pulled_rows, .out = &request->out};
     pskv_error error;
     expect_ok(request, pskv_lookup_pool(request->lookup, &each, &error), &error);
-    request->room = pskv_buffer_ref(request->lookup->rows);
+    request->room = pskv_buffer_ref(request->lookup->room);
     memset(request->room->data, REUSED, request->room->size);
 }
 

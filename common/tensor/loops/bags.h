@@ -33,7 +33,7 @@ SPECIALISED uint32_t count_read(const pskv_bag_list *bags, uint32_t start, uint3
         for (uint32_t i = start; i < end; i++) {                                                   \
             if (!is_plain && bags.places[i] == PSKV_NO_PLACE)                                      \
                 continue;                                                                          \
-            memcpy(&row, rows + bags.places[i] * dim + at, bytes);                                 \
+            memcpy(&row, (const element *)rows[bags.places[i]] + at, bytes);                       \
             sum += !is_plain && weights ? weights[i] * row : row;                                  \
         }                                                                                          \
         if (bags.pooling == PSKV_POOL_MEAN && count > 1)                                           \
@@ -41,7 +41,7 @@ SPECIALISED uint32_t count_read(const pskv_bag_list *bags, uint32_t start, uint3
         memcpy(out + at, &sum, bytes);                                                             \
     }
 
-SPECIALISED void add_bags(const pskv_bag_list *given, const element *rows, element *out,
+SPECIALISED void add_bags(const pskv_bag_list *given, const void *const *rows, element *out,
                           size_t stride, bool is_plain, size_t dim)
 {
     const pskv_bag_list bags = *given;
@@ -51,7 +51,7 @@ SPECIALISED void add_bags(const pskv_bag_list *given, const element *rows, eleme
         uint32_t end = bag_end(&bags, bag, length), count = count_read(&bags, start, end);
         for (; ahead < PSKV_MIN(bags.count, end + 2 * ROWS_AHEAD); ahead++)
             if (is_plain || bags.places[ahead] != PSKV_NO_PLACE)
-                prefetch_row(rows + bags.places[ahead] * dim, dim);
+                prefetch_row(rows[bags.places[ahead]], dim);
         if (bag + ROWS_AHEAD < bags.num_bags)
             prefetch_row(out + ROWS_AHEAD * stride, dim);
         size_t at = 0;
@@ -63,7 +63,7 @@ SPECIALISED void add_bags(const pskv_bag_list *given, const element *rows, eleme
 }
 
 /* The earliest id wins a tie. */
-static void take_largest(const pskv_bag_list *bags, const element *rows, element *out,
+static void take_largest(const pskv_bag_list *bags, const void *const *rows, element *out,
                          size_t stride, size_t dim)
 {
     uint32_t length = bag_length(bags), *winners = bags->winners;
@@ -73,7 +73,7 @@ static void take_largest(const pskv_bag_list *bags, const element *rows, element
         for (uint32_t end = bag_end(bags, bag, length); i < end; i++) {
             if (bags->places[i] == PSKV_NO_PLACE)
                 continue;
-            const element *row = rows + bags->places[i] * dim;
+            const element *row = rows[bags->places[i]];
             PSKV_INDEPENDENT
             for (size_t at = 0; at < dim; at++) {
                 bool wins = is_first | (row[at] > out[at]);
@@ -85,7 +85,8 @@ static void take_largest(const pskv_bag_list *bags, const element *rows, element
     }
 }
 
-static void pool(const pskv_bag_list *bags, const void *rows, void *out, size_t stride, size_t dim)
+static void pool(const pskv_bag_list *bags, const void *const *rows, void *out, size_t stride,
+                 size_t dim)
 {
     if (bags->pooling == PSKV_POOL_MAX)
         take_largest(bags, rows, out, stride, dim);
@@ -160,15 +161,14 @@ SPECIALISED double dot(const element *x, const element *y, size_t dim)
     return sum;
 }
 
-static void dot_bags(const pskv_bag_list *bags, const void *rows, const pskv_bag_source *source,
-                     void *out, size_t dim)
+static void dot_bags(const pskv_bag_list *bags, const void *const *rows,
+                     const pskv_bag_source *source, void *out, size_t dim)
 {
     memset(out, 0, bags->count * sizeof(real));
     for (uint32_t bag = 0, i = 0, length = bag_length(bags); bag < bags->num_bags; bag++) {
         const element *values = (const element *)(source->values + bag * source->stride_bytes);
         for (uint32_t end = bag_end(bags, bag, length); i < end; i++)
             if (bags->places[i] != PSKV_NO_PLACE)
-                ((element *)out)[i] =
-                    (real)dot((const element *)rows + bags->places[i] * dim, values, dim);
+                ((element *)out)[i] = (real)dot(rows[bags->places[i]], values, dim);
     }
 }

@@ -102,11 +102,19 @@ static void spread(const trial *t, const pskv_bag_list *bags, uint32_t bag, uint
     }
 }
 
+static void list_rows(const trial *t, const uint8_t *rows, const void **each)
+{
+    for (size_t place = 0; place < ROWS; place++)
+        each[place] = rows + place * t->dim * t->size;
+}
+
 static void check_dots(trial *t, const pskv_bag_list *bags, const void *rows,
                        const pskv_bag_source *source)
 {
     void *dots = drawn(t, IDS);
-    pskv_kernels_dot_bags(t->set, t->dtype, bags, rows, source, dots, t->dim);
+    const void *each[ROWS];
+    list_rows(t, rows, each);
+    pskv_kernels_dot_bags(t->set, t->dtype, bags, each, source, dots, t->dim);
     for (uint32_t bag = 0; bag < bags->num_bags; bag++) {
         for (uint32_t i = start_of(bags, bag); i < start_of(bags, bag + 1); i++) {
             double sum = 0;
@@ -128,7 +136,9 @@ static void check_bags(trial *t, const pskv_bag_list *bags)
     for (size_t place = 0; place < ROWS; place++)
         rows_of[place] = sums + place * dim * t->size;
     double between = get(t, out, dim), largest = 0;
-    pskv_kernels_pool(t->set, t->dtype, bags, rows, out, stride, dim);
+    const void *each[ROWS];
+    list_rows(t, rows, each);
+    pskv_kernels_pool(t->set, t->dtype, bags, each, out, stride, dim);
     CU_ASSERT(get(t, out, dim) == between);
     pskv_bag_source source = {given, stride * t->size, 0.3};
     double bound = pskv_kernels_scatter(t->set, t->dtype, bags,

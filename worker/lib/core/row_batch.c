@@ -143,7 +143,7 @@ pskv_slice pskv_row_batch_room(const pskv_op *op, const pskv_row_part *part)
     size_t row_bytes = pskv_key_row_bytes(&op->key->spec);
     if (own->first_use || part->num_places == 0)
         return (pskv_slice){0};
-    return (pskv_slice){own->lookup->rows, own->table->rows + part->first_place * row_bytes,
+    return (pskv_slice){own->lookup->room, own->table->room + part->first_place * row_bytes,
                         part->num_places * row_bytes};
 }
 
@@ -153,21 +153,32 @@ static void copy_rows(const pskv_op *op, const pskv_row_term *terms, size_t coun
                            op->key->spec.count);
 }
 
-bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows)
+static void take_into_lookup(const pskv_op *op, uint32_t chunk, pskv_slice room, pskv_slice rows)
+{
+    const pskv_lookup_table *table = op->row_batch->table;
+    uint32_t num_places = table->starts[chunk + 1] - table->starts[chunk];
+    bool can_stay = rows.owner && !rows.owner->transient &&
+                    op->row_batch->parts[chunk].num_places == num_places;
+    if (rows.owner && !can_stay)
+        pskv_kernels_copy(op->call->kernels, (void *)room.data, rows.data, room.size);
+    pskv_lookup_keep_rows(table, chunk, can_stay ? rows : (pskv_slice){0});
+}
+
+bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, pskv_slice rows)
 {
     const pskv_row_batch *own = op->row_batch;
     pskv_row_part part = own->parts[chunk];
     size_t row_bytes = pskv_key_row_bytes(&op->key->spec);
     pskv_slice room = pskv_row_batch_room(op, &part);
-    if (rows && room.size > 0)
-        pskv_kernels_copy(op->call->kernels, (void *)room.data, rows, room.size);
+    if (room.size > 0)
+        take_into_lookup(op, chunk, room, rows);
     pskv_row_term terms[PSKV_ROWS_AT_ONCE];
     for (size_t done = 0, count; own->first_use && done < part.num_places; done += count) {
         count = PSKV_MIN(part.num_places - done, PSKV_ROWS_AT_ONCE);
         const uint32_t *uses = own->first_use + part.first_place + done;
         for (size_t i = 0; i < count; i++)
             terms[i] = (pskv_row_term){(uint8_t *)op->out + uses[i] * row_bytes,
-                                       .row = rows + (done + i) * row_bytes};
+                                       .row = rows.data + (done + i) * row_bytes};
         copy_rows(op, terms, count);
     }
     if (!part.is_last)

@@ -48,7 +48,7 @@ void pskv_row_batch_rewind(pskv_op *op);
 pskv_slice pskv_row_batch_query(const pskv_row_batch *row_batch, const pskv_row_part *part);
 /* Where in the lookup's rows its answer belongs; empty if the op has an `out`. */
 pskv_slice pskv_row_batch_room(const pskv_op *op, const pskv_row_part *part);
-/* Takes a part's rows, or NULL if it has none or they are in their room, and moves on. Returns
- * whether that was the chunk's last. */
-bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, const uint8_t *rows);
+/* Borrows a part's rows, which are empty if it has none or they are in their room, and moves on.
+ * Returns whether that was the chunk's last. */
+bool pskv_row_batch_take_answer(pskv_op *op, uint32_t chunk, pskv_slice rows);
 void pskv_row_batch_finish(const pskv_op *op);

@@ -379,7 +379,7 @@ static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv
 }
 
 static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
-                        const pskv_piece *answer, const uint8_t *bytes)
+                        const pskv_piece *answer, pskv_slice bytes)
 {
     size_t pulled_bytes = op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0;
     size_t room_bytes = 0;
@@ -399,9 +399,9 @@ static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *o
         return true;
     }
     if (op->is_whole && answer->bytes > 0 && answer->bytes < LARGE_COPY_BYTES)
-        memmove(op->out, bytes, answer->bytes); /* GCC makes a memcpy here a slow `rep movs` */
+        memmove(op->out, bytes.data, answer->bytes); /* GCC makes a memcpy here a slow `rep movs` */
     else if (!op->row_batch && answer->bytes > 0)
-        copy_out(traffic, op, answer, bytes);
+        copy_out(traffic, op, answer, bytes.data);
     op->chunks[answer->chunk] = PSKV_CHUNK_ANSWERED;
     pskv_op *follower = STAILQ_NEXT(op, link);
     if (follower && follower->chunks && follower->chunks[answer->chunk] != PSKV_CHUNK_ANSWERED)
@@ -440,11 +440,12 @@ static void look_ahead(const pskv_traffic *traffic, const pskv_data *data, size_
 
 bool pskv_traffic_take_answers(const pskv_traffic *traffic, pskv_link *link, const pskv_data *data)
 {
+    pskv_slice rest = data->payload;
     size_t offset = 0;
     for (size_t i = 0; i < data->num_pieces; i++) {
         pskv_piece answer = pskv_data_piece(data, i);
         look_ahead(traffic, data, i, offset);
-        const uint8_t *bytes = answer.bytes ? data->payload.data + offset : NULL;
+        pskv_slice bytes = pskv_data_take(&rest, answer.bytes);
         offset += answer.bytes;
         if (answer.flags & PSKV_PIECE_SIT_OUT) {
             pskv_sit_outs_take_answer(traffic->queues->sit_outs, link, answer.chunk,

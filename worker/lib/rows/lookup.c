@@ -118,6 +118,7 @@ static pskv_status list_tables(pskv_lookup *lookup, const pskv_id_list *lists, p
             return pskv_fail(error, PSKV_ERR_ARGUMENT, "table %s takes at most 2^30 ids in a call",
                              pskv_quote(list->spec->name).text);
         table->spec = list->spec;
+        table->num_chunks = list->spec->num_chunks;
         table->creates |= list->creates;
         table->count += (uint32_t)list->count;
         lookup->features[i] =
@@ -208,8 +209,12 @@ void pskv_lookup_free(pskv_lookup *lookup)
         return;
     for (size_t i = 0; i < lookup->num_features; i++)
         pskv_lookup_forget_bags(&lookup->features[i].bags);
+    for (size_t i = 0; lookup->room && i < lookup->num_tables; i++)
+        for (uint32_t chunk = 0; chunk < lookup->tables[i].num_chunks; chunk++)
+            pskv_buffer_unref(lookup->tables[i].messages[chunk]);
     pskv_buffer_unref(lookup->numbers);
-    pskv_buffer_unref(lookup->rows);
+    pskv_buffer_unref(lookup->room);
+    pskv_buffer_unref(lookup->pointers);
     free(lookup->tables);
     free(lookup);
 }
@@ -220,19 +225,47 @@ static size_t room_for(const pskv_lookup_table *table)
     return (bytes + PSKV_CACHE_LINE - 1) & -PSKV_CACHE_LINE;
 }
 
+static void point_at(const void **rows, size_t count, const uint8_t *first, size_t row_bytes)
+{
+    for (size_t i = 0; i < count; i++)
+        rows[i] = first + i * row_bytes;
+}
+
 bool pskv_lookup_make_room(pskv_lookup *lookup)
 {
-    if (lookup->rows)
+    if (lookup->room)
         return true;
-    size_t bytes = 0;
-    for (size_t i = 0; i < lookup->num_tables; i++)
-        bytes += room_for(&lookup->tables[i]);
-    lookup->rows = pskv_pool_take(lookup->context.pool, bytes);
-    for (size_t i = 0, at = 0; lookup->rows && i < lookup->num_tables; i++) {
-        lookup->tables[i].rows = lookup->rows->data + at;
-        at += room_for(&lookup->tables[i]);
+    pskv_lookup_table *end = lookup->tables + lookup->num_tables, *table;
+    size_t bytes = 0, num_pointers = 0;
+    for (table = lookup->tables; table < end; table++) {
+        bytes += room_for(table);
+        num_pointers += table->num_chunks + table->count;
     }
-    return lookup->rows;
+    pskv_buffer_unref(lookup->pointers);
+    lookup->pointers = pskv_pool_take(lookup->context.pool, num_pointers * sizeof(void *));
+    lookup->room = lookup->pointers ? pskv_pool_take(lookup->context.pool, bytes) : NULL;
+    if (!lookup->room)
+        return false;
+    uint8_t *room = lookup->room->data, *pointers = lookup->pointers->data;
+    for (table = lookup->tables; table < end; room += room_for(table++)) {
+        table->room = room;
+        table->messages = (pskv_buffer **)memset(pointers, 0, table->num_chunks * sizeof(void *));
+        table->rows = (const void **)(table->messages + table->num_chunks);
+        pointers = (uint8_t *)(table->rows + table->count);
+        point_at(table->rows, table->count, room, pskv_key_row_bytes(table->spec));
+    }
+    return true;
+}
+
+void pskv_lookup_keep_rows(const pskv_lookup_table *table, uint32_t chunk, pskv_slice rows)
+{
+    pskv_buffer *former = table->messages[chunk];
+    size_t first = table->starts[chunk], row_bytes = pskv_key_row_bytes(table->spec);
+    if (rows.owner || former)
+        point_at(table->rows + first, table->starts[chunk + 1] - first,
+                 rows.owner ? rows.data : table->room + first * row_bytes, row_bytes);
+    table->messages[chunk] = pskv_buffer_ref(rows.owner);
+    pskv_buffer_unref(former);
 }
 
 uint32_t pskv_lookup_dim(const pskv_lookup *lookup, uint64_t feature, pskv_dtype *dtype)

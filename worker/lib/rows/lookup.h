@@ -38,10 +38,14 @@ typedef struct pskv_lookup_table {
     const pskv_key_spec *spec;
     pskv_lookup_feature *features; /* the first */
     bool creates;
-    uint32_t count;   /* of places */
-    uint8_t *ids;     /* by place, as in a query */
-    uint32_t *starts; /* each chunk's first place, and then `count` */
-    uint8_t *rows;    /* by place, if the lookup has room for them */
+    uint32_t num_chunks; /* as in the spec, which may be gone when the lookup is freed */
+    uint32_t count;      /* of places */
+    uint8_t *ids;        /* by place, as in a query */
+    uint32_t *starts;    /* each chunk's first place, and then `count` */
+    /* Once the lookup has room. A chunk's rows lie in that, or in the message that brought them. */
+    uint8_t *room;          /* by place */
+    pskv_buffer **messages; /* by chunk, each with a reference; or NULL */
+    const void **rows;      /* by place */
 } pskv_lookup_table;
 
 struct pskv_lookup {
@@ -50,7 +54,8 @@ struct pskv_lookup {
     pskv_lookup_table *tables;
     size_t num_tables, num_features;
     pskv_buffer *numbers;   /* which has the places, the ids and the chunks' starts */
-    pskv_buffer *rows;      /* of all tables; or NULL */
+    pskv_buffer *room;      /* of all tables; or NULL */
+    pskv_buffer *pointers;  /* their `messages` and `rows` */
     bool was_pulled;        /* or is being */
     atomic_size_t num_owed; /* pulls of one table that have begun and not ended */
     pskv_lookup_feature features[];
@@ -65,5 +70,7 @@ pskv_status pskv_lookup_new(const pskv_row_context *context, const pskv_id_list 
 pskv_lookup *pskv_lookup_ref(pskv_lookup *lookup);
 /* Gives it room for its rows, unless it has that. False when memory is refused. */
 bool pskv_lookup_make_room(pskv_lookup *lookup);
+/* Takes a reference to all of a chunk's rows. With no owner, says that they are in the room. */
+void pskv_lookup_keep_rows(const pskv_lookup_table *table, uint32_t chunk, pskv_slice rows);
 /* Frees what pooling has left in them. */
 void pskv_lookup_forget_bags(pskv_bag_list *bags);
