@@ -53,29 +53,76 @@ size_t pskv_sparse_count(const pskv_terms *terms, size_t stride)
     return bytes / stride;
 }
 
-/* Leaves the total of id number n at `totals + n * stride`. Returns whether all are finite. */
-static bool combine(const pskv_key_spec *spec, const pskv_kernels *kernels, const pskv_terms *terms,
-                    pskv_id_set *ids, uint8_t *totals, size_t stride)
+/* The total of each distinct id of some terms. */
+typedef struct totals {
+    pskv_id_set ids;
+    pskv_buffer *buffer; /* with a slot for each id by its number, of `stride` bytes, and a spare */
+    size_t stride;
+    const void **rows; /* where each total is: in its slot, or in its only record */
+    bool fills_slots;  /* even for an id with one record */
+} totals;
+
+/* False when memory is refused. Either way, call clear_totals. */
+static bool start_totals(totals *self, const pskv_key_spec *spec, const pskv_terms *terms)
+{
+    size_t most = pskv_sparse_count(terms, pskv_key_record_bytes(spec));
+    if (pskv_id_set_init(&self->ids, most) &&
+        (self->rows = (const void **)malloc((most + 1) * sizeof *self->rows)))
+        self->buffer = pskv_buffer_new((most + 1) * self->stride);
+    return self->buffer;
+}
+
+static void clear_totals(totals *self)
+{
+    pskv_id_set_clear(&self->ids);
+    pskv_buffer_unref(self->buffer);
+    free((void *)self->rows);
+}
+
+/* Lists the additions for `count` records, and returns their number. Whether an id has come before
+ * cannot be foreseen, so this takes no branch on it. */
+static size_t list_sums(totals *self, const pskv_key_spec *spec, const uint8_t *record,
+                        size_t count, double weight, pskv_row_term *sums)
 {
     pskv_id_layout layout = pskv_key_records(spec);
-    uint32_t numbers[PSKV_ROWS_AT_ONCE];
-    pskv_row_term sums[PSKV_ROWS_AT_ONCE];
+    uint32_t numbers[PSKV_ROWS_AT_ONCE], known = self->ids.count;
+    pskv_id_set_add_all(&self->ids, record, layout, count, numbers);
+    const size_t stride = self->stride;
+    uint8_t *slots = self->buffer->data + stride - pskv_key_row_bytes(spec);
+    bool may_stay = !self->fills_slots && weight == 1;
+    pskv_row_term *next = sums;
+    for (size_t i = 0; i < count; i++, record += layout.stride) {
+        const void **total = &self->rows[numbers[i]], *row = record + layout.id_bytes;
+        void *slot = slots + numbers[i] * stride;
+        bool adds = numbers[i] < known;
+        self->rows[known] = may_stay ? row : slot;
+        known += !adds;
+        *next = (pskv_row_term){slot, *total, 1, .adds = false};
+        next += adds & (*total != slot);
+        *next = (pskv_row_term){slot, row, weight, adds};
+        next += adds | !may_stay;
+        *total = (const void *[]){*total, slot}[adds];
+    }
+    return (size_t)(next - sums);
+}
+
+/* Returns whether all that it has put in slots is finite. */
+static bool combine(totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
+                    const pskv_terms *terms)
+{
+    size_t record_bytes = pskv_key_record_bytes(spec);
+    pskv_row_term sums[2 * PSKV_ROWS_AT_ONCE];
     bool finite = true;
     for (size_t t = 0; t <= terms->count; t++) {
         pskv_term term = pskv_sparse_term(terms, t);
         double weight = spec->reduce == PSKV_MEAN ? term.weight : 1;
         const uint8_t *record = term.data;
-        for (size_t left = term.size / layout.stride, count; left > 0; left -= count) {
-            uint32_t known = ids->count;
+        for (size_t left = term.size / record_bytes, count; left > 0; left -= count) {
             count = PSKV_MIN(left, PSKV_ROWS_AT_ONCE);
-            pskv_id_set_add_all(ids, record, layout, count, numbers);
-            for (size_t i = 0; i < count; i++, record += layout.stride) {
-                sums[i] = (pskv_row_term){totals + numbers[i] * stride, record + layout.id_bytes,
-                                          weight, .adds = numbers[i] < known};
-                known += !sums[i].adds;
-            }
-            if (isinf(pskv_kernels_add_rows(kernels, spec->dtype, sums, count, spec->count)))
+            size_t num_sums = list_sums(self, spec, record, count, weight, sums);
+            if (isinf(pskv_kernels_add_rows(kernels, spec->dtype, sums, num_sums, spec->count)))
                 finite = false;
+            record += count * record_bytes;
         }
     }
     return finite;
@@ -84,34 +131,40 @@ static bool combine(const pskv_key_spec *spec, const pskv_kernels *kernels, cons
 pskv_slice pskv_sparse_sum(const pskv_key_spec *spec, const pskv_kernels *kernels,
                            const pskv_terms *terms)
 {
-    size_t record_bytes = pskv_key_record_bytes(spec);
-    size_t most = pskv_sparse_count(terms, record_bytes);
-    pskv_id_set ids;
-    pskv_buffer *records =
-        pskv_id_set_init(&ids, most) ? pskv_buffer_new(most * record_bytes) : NULL;
+    totals all = {.stride = pskv_key_record_bytes(spec), .fills_slots = true};
     pskv_slice sum = {0};
-    if (records) {
-        combine(spec, kernels, terms, &ids, records->data + pskv_key_id_bytes(spec), record_bytes);
-        for (size_t i = 0; i < ids.count; i++)
-            pskv_id_put(records->data, pskv_key_records(spec), i, ids.ids[i]);
-        sum = (pskv_slice){records, records->data, ids.count * record_bytes};
+    if (start_totals(&all, spec, terms)) {
+        combine(&all, spec, kernels, terms);
+        for (size_t i = 0; i < all.ids.count; i++)
+            pskv_id_put(all.buffer->data, pskv_key_records(spec), i, all.ids.ids[i]);
+        sum =
+            (pskv_slice){pskv_buffer_ref(all.buffer), all.buffer->data, all.ids.count * all.stride};
     }
-    pskv_id_set_clear(&ids);
+    clear_totals(&all);
     return sum;
+}
+
+/* Whether `prepare` or the rule writes to them. A record's bytes are not the server's to change. */
+static bool changes_totals(const pskv_key_spec *spec, const pskv_update *update)
+{
+    const pskv_optimizer *optimizer = update->optimizer;
+    return (spec->reduce == PSKV_MEAN && update->total_weight != 1) || optimizer->rescale != 1 ||
+           optimizer->clip != 0 ||
+           (optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD && optimizer->weight_decay != 0);
 }
 
 /* Returns whether rescaling overflowed. */
 static bool prepare(const pskv_key_spec *spec, const pskv_kernels *kernels,
-                    const pskv_update *update, void *totals, size_t elements)
+                    const pskv_update *update, void *slots, size_t elements)
 {
     const pskv_optimizer *optimizer = update->optimizer;
     if (spec->reduce == PSKV_MEAN && update->total_weight != 1)
-        pskv_kernels_divide(kernels, spec->dtype, totals, totals, update->total_weight, elements);
+        pskv_kernels_divide(kernels, spec->dtype, slots, slots, update->total_weight, elements);
     bool overflowed =
         optimizer->rule != PSKV_RULE_NONE && optimizer->rescale != 1 &&
-        pskv_kernels_rescale(kernels, spec->dtype, totals, optimizer->rescale, elements);
+        pskv_kernels_rescale(kernels, spec->dtype, slots, optimizer->rescale, elements);
     if (optimizer->rule != PSKV_RULE_NONE && optimizer->clip != 0)
-        pskv_kernels_clamp(kernels, spec->dtype, totals, totals, optimizer->clip, elements);
+        pskv_kernels_clamp(kernels, spec->dtype, slots, slots, optimizer->clip, elements);
     return overflowed;
 }
 
@@ -125,9 +178,10 @@ static void assign_rows(const pskv_key_spec *spec, const pskv_kernels *kernels,
 }
 
 static void update_rows(pskv_row_store *store, const pskv_kernels *kernels,
-                        const pskv_optimizer *optimizer, const pskv_id_set *ids, uint8_t *gradients,
-                        void *scratch)
+                        const pskv_optimizer *optimizer, const totals *all)
 {
+    const pskv_id_set *ids = &all->ids;
+    void *scratch = all->buffer->data + ids->count * all->stride;
     const pskv_key_spec *spec = store->spec;
     bool starts_momentum = store->optimizer.rule != optimizer->rule || !store->slot_bytes[0];
     if (!pskv_row_store_begin_update(store, optimizer))
@@ -144,7 +198,7 @@ static void update_rows(pskv_row_store *store, const pskv_kernels *kernels,
         for (size_t i = 0; i < done; i++) {
             if (found < i)
                 rows[found] = rows[i];
-            rows[found].gradient = gradients + (first + i) * store->row_bytes;
+            rows[found].gradient = all->rows[first + i];
             rows[found].scratch = scratch;
             found += rows[found].weights != NULL;
         }
@@ -160,23 +214,17 @@ bool pskv_sparse_update(pskv_row_store *store, const pskv_kernels *kernels,
                         const pskv_update *update)
 {
     const pskv_key_spec *spec = store->spec;
-    size_t records = pskv_sparse_count(&update->terms, pskv_key_record_bytes(spec));
-    pskv_id_set ids;
-    /* The last row is scratch space. */
-    pskv_buffer *totals =
-        pskv_id_set_init(&ids, records) ? pskv_buffer_new((records + 1) * store->row_bytes) : NULL;
-    bool finite = true;
-    store->no_memory |= !totals;
-    if (totals) {
-        finite = combine(spec, kernels, &update->terms, &ids, totals->data, store->row_bytes) ||
-                 !update->check_finite;
+    totals all = {.stride = store->row_bytes,
+                  .fills_slots = update->check_finite || changes_totals(spec, update)};
+    bool has_memory = start_totals(&all, spec, &update->terms);
+    bool finite =
+        !has_memory || combine(&all, spec, kernels, &update->terms) || !update->check_finite;
+    store->no_memory |= !has_memory;
+    if (has_memory && finite) {
+        store->overflowed =
+            prepare(spec, kernels, update, all.buffer->data, all.ids.count * spec->count);
+        update_rows(store, kernels, update->optimizer, &all);
     }
-    if (totals && finite) {
-        store->overflowed = prepare(spec, kernels, update, totals->data, ids.count * spec->count);
-        update_rows(store, kernels, update->optimizer, &ids, totals->data,
-                    totals->data + records * store->row_bytes);
-    }
-    pskv_buffer_unref(totals);
-    pskv_id_set_clear(&ids);
+    clear_totals(&all);
     return finite;
 }
