@@ -129,8 +129,8 @@ const pskv_option pskv_settings_table[] = {
     {"io-threads", "PSKV_IO_THREADS", AT(INTEGER, io_threads), .min = 1, .max = 64,
      .audience = WORKER | SERVER,
      .help = "Threads that move tensors over TCP. If more than 1, as many again encrypt and "
-             "decrypt them. Unset, one for every two cores up to 4, or one for each connection "
-             "if that is more"},
+             "decrypt them. Unset, one for each core in a server and for every two in a worker, "
+             "up to 4, or one for each connection if that is more"},
     {"kernels", "PSKV_KERNELS", AT(CHOICE, kernel_set), "auto",
      .choices = "auto|portable|avx2|avx512|neon", .audience = WORKER | SERVER,
      .help = "The instruction set for arithmetic; all give the same bits"},

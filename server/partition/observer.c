@@ -1,5 +1,6 @@
 /* The requests of observers. They join no round and change nothing, so a backup need not hear of
  * them. */
+#include "server/partition/request.h"
 #include "server/partition/round.h"
 
 void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
@@ -8,6 +9,8 @@ void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
     for (size_t i = 0; i < batch->num_pieces; i++) {
         pskv_piece piece = pskv_data_piece(batch, i);
         pskv_query query = {.ids = pskv_data_take(&queries, piece.query_bytes)};
+        if (batch->room_bytes > 0)
+            query.room = pskv_request_room(batch, &piece);
         pskv_stored_key *key = pskv_keys_find(&partition->keys, piece.key);
         const pskv_chunk *chunk = pskv_key_chunk(key, piece.chunk);
         pskv_chunk_store *store = chunk && chunk->store->is_ready ? chunk->store : NULL;

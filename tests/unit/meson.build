@@ -42,6 +42,7 @@ unit_tests = {
   'server/replica': [server_rig],
   'server/resolve': [server_core],
   'server/rooms': [server_rig],
+  'server/totals': [server_rig],
   'server/rows': [server_core],
   'server/turns': [server_rig],
   'server/update': [server_core],

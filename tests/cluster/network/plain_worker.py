@@ -269,7 +269,7 @@ class Worker:
     def _send_piece(self, partition, piece, *lists, payload=b""):
         batch = struct.pack("<II", partition, 1)
         session = self._partitions[partition]
-        self._send(session, Data.REQUESTS, piece, batch, *lists, payload=payload)
+        self._send(session, Data.REQUESTS, piece, batch, *lists, 0, payload=payload)
 
     def _send(self, session, kind, *fields, payload=b""):
         session.send([kind, self._job, self.rank, self._incarnation, *fields], payload)

@@ -1,4 +1,6 @@
 /* Delivery, connecting and waiting. */
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -48,6 +50,25 @@ static void messages_arrive_whole_and_in_order_in_every_mode(void)
         }
         rig_finish();
     }
+}
+
+static void within_a_host_neither_end_paces(void)
+{
+    rig_side *listener = rig_listen(secret);
+    rig_join(secret, listener, listener->port);
+    size_t ends = 0;
+    for (int number = 0; number < 256; number++) {
+        char name[16] = "";
+        pskv_endpoint local, remote;
+        if (!pskv_endpoint_local(number, &local) || !pskv_endpoint_remote(number, &remote) ||
+            (local.port != listener->port && remote.port != listener->port))
+            continue;
+        getsockopt(number, IPPROTO_TCP, TCP_CONGESTION, name, &(socklen_t){sizeof name});
+        CU_ASSERT_STRING_EQUAL(name, "reno");
+        ends++;
+    }
+    CU_ASSERT_EQUAL(ends, 2);
+    rig_finish();
 }
 
 static void the_largest_and_the_smallest_message_fit(void)
@@ -425,6 +446,7 @@ static void signals_disturb_nothing(void)
 }
 
 UNIT_CASES(UNIT_CASE(messages_arrive_whole_and_in_order_in_every_mode),
+           UNIT_CASE(within_a_host_neither_end_paces),
            UNIT_CASE(the_largest_and_the_smallest_message_fit),
            UNIT_CASE(either_end_can_reset_and_the_dialler_comes_back),
            UNIT_CASE(a_dialler_moves_to_another_listener_or_to_none),

@@ -1,6 +1,7 @@
 /* pskv_lookup.h, in a one-process store. What pooling computes is tested with the kernels. */
 #include "pskv.h"
 #include "tests/unit/support/unit.h"
+#include "worker/lib/rows/lookup.h"
 
 #define REFUSED(call, text)                                                                        \
     do {                                                                                           \
@@ -185,7 +186,32 @@ static void a_refused_exchange_spends_no_gradient(void)
     close_store(other);
 }
 
-UNIT_CASES(UNIT_CASE(a_step_pools_shared_tables_and_its_push_carries_the_next_pull),
+static void rows_stay_in_their_message_until_the_next_pull_or_the_end(void)
+{
+    pskv_store *store = open_store();
+    pskv_lookup *lookup = look_up(store, 1);
+    const pskv_lookup_table *table = lookup->tables;
+    pskv_buffer *message = pskv_buffer_copy((float[]){7, 7, 7, 7, 7, 7}, 6 * sizeof(float));
+    float out[8];
+    for (int pulls = 0; pulls < 2; pulls++) {
+        CU_ASSERT_FATAL(exchange(store, NULL, 0, lookup) == PSKV_OK);
+        CU_ASSERT_FALSE(pskv_buffer_is_shared(message));
+        CU_ASSERT(pskv_lookup_pool(lookup, &(pskv_bags){.count = 4, .out = out}, NULL) == PSKV_OK);
+        CU_ASSERT(out[1] == 20 && out[3] == 0 && out[7] == 30);
+        for (uint32_t chunk = 0; chunk < table->num_chunks; chunk++)
+            if (table->starts[chunk] < table->starts[chunk + 1])
+                pskv_lookup_keep_rows(table, chunk, pskv_slice_of(message));
+        CU_ASSERT(pskv_lookup_pool(lookup, &(pskv_bags){.count = 4, .out = out}, NULL) == PSKV_OK);
+        CU_ASSERT(out[1] == 7 && out[3] == 7 && out[7] == 7);
+    }
+    close_store(store);
+    pskv_lookup_free(lookup);
+    CU_ASSERT_FALSE(pskv_buffer_is_shared(message));
+    pskv_buffer_unref(message);
+}
+
+UNIT_CASES(UNIT_CASE(rows_stay_in_their_message_until_the_next_pull_or_the_end),
+           UNIT_CASE(a_step_pools_shared_tables_and_its_push_carries_the_next_pull),
            UNIT_CASE(a_lookup_matches_only_its_own_features),
            UNIT_CASE(wrong_features_and_bags_are_refused_and_nothing_is_written),
            UNIT_CASE(a_refused_exchange_spends_no_gradient))
