@@ -49,6 +49,7 @@ struct pskv_dialer {
     bool routed;    /* this host had a route for the attempt */
     uint64_t forks; /* of the process, when the attempt began */
     unsigned fork_retries;
+    uint64_t affinity; /* one of ZeroMQ's threads, so that a connection's events come in order */
     pskv_polled dealer, monitor;
     pskv_session session;
 };
@@ -272,6 +273,7 @@ static bool connect_to(pskv_dialer *dialer, const char *address)
              pskv_phrase_endpoint(address, dialer->port).text);
     return pskv_polled_open(dealer, &transport->poller, ZMQ_DEALER, read_message, dialer) &&
            pskv_socket_limit(dealer) && pskv_zap_present(transport, dealer) &&
+           pskv_socket_set_bytes(dealer, ZMQ_AFFINITY, &dialer->affinity, sizeof(uint64_t)) &&
            pskv_socket_set(dealer, ZMQ_IPV6, strchr(address, ':') != NULL) &&
            pskv_socket_set(dealer, ZMQ_RECONNECT_IVL, NEVER_RECONNECT_MS) &&
            pskv_socket_monitor(dealer, EVENTS, ++transport->monitors, &dialer->monitor,
@@ -350,6 +352,8 @@ pskv_dialer *pskv_dialer_open(pskv_transport *transport, uint64_t peer, const ch
 {
     pskv_dialer *dialer = pskv_memory_new(1, sizeof *dialer);
     dialer->transport = transport;
+    dialer->affinity = UINT64_C(1)
+                       << transport->dialers++ % PSKV_MAX(transport->config.io_threads, 1);
     dialer->session =
         (pskv_session){.transport = transport, .polled = &dialer->dealer, .peer = peer};
     pskv_dialer_aim(dialer, host, port);

@@ -2,7 +2,10 @@
  * when a route's first message arrives: the monitor is read to its end, so that it has told of
  * every earlier holder of the descriptor, and the descriptor's next disconnection is the route's.
  * If the route was already dead by then the join may be wrong, but such a session never comes up,
- * since that takes an answer to our own greeting. */
+ * since that takes an answer to our own greeting.
+ *
+ * The thread that accepts a connection hands it to another, and only then tells the monitor. So all
+ * else about a connection may come before the word that it was accepted. */
 #include "common/net/listener.h"
 
 #include <errno.h>
@@ -28,6 +31,8 @@ typedef struct connection {
     pskv_descriptor descriptor; /* none if it closed before we looked */
     pskv_endpoint local, remote;
     uint64_t deadline_us; /* for the handshake */
+    bool is_early;        /* the monitor has yet to say that it was accepted */
+    bool has_ended;       /* while it was early */
     bool greeted;         /* it has had a session */
     bool refused;         /* its refusal has been reported */
 } connection;
@@ -56,7 +61,8 @@ struct pskv_listener {
     uint64_t last_peer, turns;
     /* ZeroMQ reports every end of its handshake, without naming the connection, except when it
      * drops a peer that does not speak ZMTP. So a connection that closes before its first message,
-     * with no such report left to account for it, was a stranger's. */
+     * with no such report left to account for it, was a stranger's. One report more than
+     * there are such connections is kept, for one that is not known yet. */
     size_t silent_connections, accounted_for;
     bool warned_of_descriptors;
 };
@@ -86,7 +92,7 @@ static bool end_silence(pskv_listener *listener)
     bool accounted = listener->accounted_for > 0;
     listener->silent_connections--;
     listener->accounted_for =
-        PSKV_MIN(listener->accounted_for - accounted, listener->silent_connections);
+        PSKV_MIN(listener->accounted_for - accounted, listener->silent_connections + 1);
     return accounted;
 }
 
@@ -98,11 +104,13 @@ static void remove_connection(pskv_listener *listener, connection *gone)
     free(gone);
 }
 
-static void on_disconnected(pskv_listener *listener, int number)
+static connection *find_connection(const pskv_listener *listener, int number)
 {
-    connection *gone = pskv_map_get(&listener->by_descriptor, &number, sizeof number);
-    if (!gone)
-        return;
+    return pskv_map_get(&listener->by_descriptor, &number, sizeof number);
+}
+
+static void end_connection(pskv_listener *listener, connection *gone)
+{
     if (!gone->greeted && !end_silence(listener) && !gone->refused)
         refuse(listener, gone->remote.address, "a connection", "it does not speak pskv's protocol");
     for (guest *each = LIST_FIRST(&listener->present), *next; each; each = next) {
@@ -118,23 +126,55 @@ static void on_disconnected(pskv_listener *listener, int number)
     remove_connection(listener, gone);
 }
 
-static void on_accepted(pskv_listener *listener, int number)
+/* What has the number now, which may be some other socket of this process, or nothing. */
+static connection look_at(const pskv_listener *listener, int number)
 {
-    /* ZeroMQ reports no disconnection if it cannot even set a connection up. */
-    on_disconnected(listener, number);
-    connection *new = pskv_memory_new(1, sizeof *new);
-    new->number = number;
-    /* By now the number may be that of some other socket of this process. */
+    connection seen = {.number = number, .is_early = true};
     pskv_descriptor descriptor = pskv_descriptor_identify(number);
-    if (pskv_endpoint_local(number, &new->local) && new->local.port == listener->port &&
-        pskv_endpoint_remote(number, &new->remote))
-        new->descriptor = descriptor;
+    if (pskv_endpoint_local(number, &seen.local) && seen.local.port == listener->port &&
+        pskv_endpoint_remote(number, &seen.remote))
+        seen.descriptor = descriptor;
+    return seen;
+}
+
+/* The early connection with that number. It is made, unless it is known. */
+static connection *meet(pskv_listener *listener, const connection *seen)
+{
+    connection *known = find_connection(listener, seen->number);
+    if (known && known->is_early &&
+        (known->has_ended || !seen->descriptor.inode ||
+         known->descriptor.inode == seen->descriptor.inode))
+        return known;
+    if (known) /* ZeroMQ reports no disconnection if it cannot even set a connection up */
+        end_connection(listener, known);
+    connection *new = pskv_memory_new(1, sizeof *new);
+    *new = *seen;
     pskv_descriptor_register(&new->descriptor);
     new->deadline_us = pskv_transport_handshake_deadline(listener->transport);
     pskv_transport_schedule(listener->transport, new->deadline_us);
     pskv_map_put(&listener->by_descriptor, &new->number, sizeof new->number, new);
     LIST_INSERT_HEAD(&listener->connections, new, link);
     listener->silent_connections++;
+    return new;
+}
+
+static void on_accepted(pskv_listener *listener, int number)
+{
+    connection seen = look_at(listener, number), *new = meet(listener, &seen);
+    new->is_early = false;
+    if (new->has_ended)
+        end_connection(listener, new);
+}
+
+static void on_disconnected(pskv_listener *listener, int number)
+{
+    connection *gone = find_connection(listener, number);
+    if (gone && !gone->is_early) {
+        end_connection(listener, gone);
+        return;
+    }
+    connection seen = look_at(listener, number);
+    (gone ? gone : meet(listener, &seen))->has_ended = true;
 }
 
 static void on_accept_failed(pskv_listener *listener, int failure)
@@ -159,7 +199,7 @@ static bool read_event(void *owner)
         on_disconnected(listener, value);
     else if (event == ZMQ_EVENT_ACCEPT_FAILED)
         on_accept_failed(listener, value);
-    else if (listener->accounted_for < listener->silent_connections)
+    else if (listener->accounted_for <= listener->silent_connections)
         listener->accounted_for++;
     return true;
 }
@@ -170,7 +210,11 @@ static guest *add_guest(pskv_listener *listener, zmq_msg_t *route, zmq_msg_t *fi
     while (read_event(listener))
         continue;
     int number = zmq_msg_get(first, ZMQ_SRCFD);
-    connection *from = pskv_map_get(&listener->by_descriptor, &number, sizeof number);
+    connection *from = find_connection(listener, number);
+    if (!from || from->is_early) {
+        connection seen = look_at(listener, number);
+        from = seen.descriptor.inode ? meet(listener, &seen) : NULL;
+    }
     size_t route_size = zmq_msg_size(route);
     if (!from || route_size == 0 || route_size > PSKV_MAX_ROUTE_BYTES)
         return NULL;
@@ -267,7 +311,8 @@ void pskv_listener_run_timers(pskv_listener *listener, uint64_t now_us)
     connection *each;
     LIST_FOREACH (each, &listener->connections, link) {
         if (each->deadline_us <= now_us) {
-            if (!each->refused)
+            /* One that is still early had ended before we met it, and was about to be closed. */
+            if (!each->refused && !each->is_early)
                 refuse(listener, each->remote.address, "a connection",
                        "it did not finish the handshake in time");
             each->refused = true;

@@ -20,6 +20,7 @@ unit_tests = {
   'common/wire': [common],
   'data/reader': [worker_data],
   'data/shards': [worker_data],
+  'net/accepting': [net_rig],
   'net/bundle': [net_rig],
   'net/frames': [net_rig],
   'net/lending': [net_rig],

@@ -17,6 +17,7 @@ typedef struct pskv_transport {
     pskv_heap heap;
     const pskv_kernels *kernels;
     pskv_net_counters counters;
+    int dialers;          /* made so far, to deal them to ZeroMQ's threads */
     uint64_t monitors;    /* ZeroMQ's socket monitors made so far, to name each */
     uint64_t deadline_us; /* no timer is due before it */
     pskv_net_event *events;
