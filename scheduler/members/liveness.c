@@ -77,10 +77,11 @@ static void watch_node(pskv_membership *self, pskv_node *node)
         pskv_deaths_declare(self, node, "has been silent for %g s: it is frozen, or cut off",
                             pskv_seconds(patience->silence_us));
     else if (node->state == PSKV_NODE_ACTIVE)
-        pskv_deaths_declare(
-            self, node, "disconnected, and was not back in %g s: it was killed, crashed%s",
-            pskv_seconds(grace_us(job, node)),
-            node->role == PSKV_WORKER ? ", or exited without closing the store" : "");
+        pskv_deaths_declare(self, node, "disconnected, and was not back in %g s: it was killed%s",
+                            pskv_seconds(grace_us(job, node)),
+                            node->role == PSKV_WORKER
+                                ? ", crashed, or exited without closing the store"
+                                : ", or crashed");
     if (node->state != PSKV_NODE_DEAD)
         pskv_membership_forget(job, node);
 }

@@ -216,6 +216,25 @@ def check_a_step_is_one_exchange_with_prefetch_and_two_without(kv):
         assert counts == ([2, 1, 1] if prefetches else [2, 2, 2])
 
 
+def check_an_unused_prefetch_is_fetched_twice_and_is_right_if_it_is_used_late(kv):
+    pair = Pair(kv)
+    ours, theirs = DistributedOptimizer(sgd(pair.model), pair.model, kv), sgd(pair.serial)
+    features, labels = collate(samples(0, 0))
+    pair.tables.prefetch(collate(samples(0, 0)[:-1])[0])
+    carried = []
+    for _ in range(4):
+        for model, optimizer in (pair.serial, theirs), (pair.model, ours):
+            optimizer.zero_grad()
+            checks.loss_of(model, features, labels).backward()
+        theirs.step()
+        with mock.patch.object(kv, "_exchange_rows", wraps=kv._exchange_rows) as exchange:
+            ours.step()
+        carried.append(len(exchange.call_args.args[1]))
+    assert carried == [1, 1, 0, 0]
+    late, _ = collate(samples(0, 0)[:-1])
+    assert_close(pair.model(late), pair.serial(late))
+
+
 def check_ids_that_change_after_their_prefetch_get_their_own_rows(kv):
     pair = Pair(kv)
     features, _ = collate(samples(1, 1))

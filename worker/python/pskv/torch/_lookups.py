@@ -25,6 +25,7 @@ from ._recycling import Recycler
 from ._table import Table, give_gradients
 
 _MAX_PREFETCHES = 16
+_MAX_CARRIES = 2  # one that outlasts so many steps may never be used
 _RECYCLED_BYTES = 1 << 20  # malloc keeps smaller ones by itself
 _NO_ROWS = 64  # an address from which nothing is read
 
@@ -35,6 +36,7 @@ class _Fetch:
     may_be_stale: bool = False
     ticket: Ticket[None] | None = None
     is_carried: bool = False  # by a push, whose step reports what went wrong
+    carries_left: int = _MAX_CARRIES
 
 
 class Lookups:
@@ -69,12 +71,16 @@ class Lookups:
 
     def outdated(self) -> list[Lookup]:
         self.prepare()
-        return [fetch.lookup for fetch in self._fetches if not fetch.may_be_stale]
+        return [
+            fetch.lookup for fetch in self._fetches if fetch.carries_left and not fetch.may_be_stale
+        ]
 
     def carried_by(self, ticket: Ticket[None]) -> None:
         for fetch in self._fetches:
             if not fetch.may_be_stale:
-                fetch.ticket, fetch.is_carried = ticket, True
+                fetch.is_carried = fetch.carries_left > 0
+                fetch.ticket = ticket if fetch.is_carried else None
+                fetch.carries_left -= fetch.is_carried
 
     def forget(self) -> None:
         self._fetches.clear()
