@@ -10,6 +10,7 @@
 #include "common/net/address.h"
 #include "common/node/program.h"
 #include "common/node/scheduler_link.h"
+#include "server/preemption.h"
 #include "server/service.h"
 
 #define ABOUT                                                                                      \
@@ -22,6 +23,7 @@ typedef struct server {
     pskv_member member;
     pskv_net *control, *data;
     pskv_service *service;
+    pskv_preemption preemption;
 } server;
 
 /* Listens and chooses what to advertise, which needs the first connection to the scheduler. */
@@ -107,6 +109,7 @@ static void keep_in_touch(server *self, uint64_t now_us)
     if (pskv_member_tick(&self->member, now_us)) {
         pskv_member_beat(&self->member, &(pskv_pulse){0}, now_us);
         pskv_service_ask(self->service);
+        pskv_preemption_review(&self->preemption);
     }
     if (self->service)
         pskv_service_report(self->service, &self->member.channel);
@@ -168,6 +171,7 @@ int main(int argc, char **argv)
     mallopt(M_TOP_PAD, 8 << 20);
     /* With an arena for each thread, each would keep spare memory that no budget counts. */
     mallopt(M_ARENA_MAX, 1);
+    self.preemption = pskv_preemption_start();
     pskv_member_init(&self.member, &self.settings, PSKV_SERVER, pskv_random_nonce(), 0);
     pskv_error *outcome = &self.member.outcome;
     if (prepare(&self, outcome) == PSKV_OK)

@@ -40,5 +40,5 @@ server_core = declare_dependency(
                             pic: true),
   dependencies: common)
 
-executable('pskv-server', 'main.c', 'service.c', dependencies: server_core,
+executable('pskv-server', 'main.c', 'preemption.c', 'service.c', dependencies: server_core,
            install: true)

@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -144,4 +145,24 @@ int pskv_host_cores(void)
                          : (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
     pskv_cgroup_walk("cpu", lower_cores, &cores);
     return (int)cores;
+}
+
+uint64_t pskv_host_idle_ticks(void)
+{
+    cpu_set_t allowed;
+    FILE *file = sched_getaffinity(0, sizeof allowed, &allowed) ? NULL : fopen("/proc/stat", "re");
+    if (!file)
+        return 0;
+    uint64_t ticks = 0;
+    /* The first line sums the rest: "cpuN user nice system idle iowait ...". */
+    for (char line[256]; fgets(line, sizeof line, file) && strncmp(line, "cpu", 3) == 0;) {
+        uint64_t fields[6];
+        char *next = line + 3;
+        for (size_t i = 0; i < PSKV_COUNT(fields); i++)
+            fields[i] = strtoull(next, &next, 10);
+        if (line[3] != ' ' && CPU_ISSET(fields[0], &allowed))
+            ticks += fields[4] + fields[5];
+    }
+    fclose(file);
+    return ticks;
 }

@@ -25,3 +25,5 @@ uint64_t pskv_host_spare_bytes(void);
 uint64_t pskv_host_resident_bytes(void);
 /* The cores that it may run on, or its CPU quota, rounded up, if that is less. */
 int pskv_host_cores(void);
+/* For how long those that it may run on have been idle, together; 0 if the system does not say. */
+uint64_t pskv_host_idle_ticks(void);
