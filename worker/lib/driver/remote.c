@@ -138,8 +138,6 @@ static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
     pskv_net *net = self->data.net;
     if (!pskv_client_route(store->client, 0) || (self->dialled && now_us < self->next_tick_us))
         return;
-    if (!self->dialled)
-        wait_for_turn_to_dial(store);
     for (uint32_t server = 0; server < pskv_client_member(store->client)->join.num_servers;
          server++) {
         const pskv_route *route = pskv_client_route(store->client, server);
@@ -185,6 +183,9 @@ static void exchange(pskv_store *store, remote *self, uint64_t deadline_us)
 {
     pskv_net *net = self->data.net;
     pskv_messages messages = STAILQ_HEAD_INITIALIZER(messages);
+    /* Before the clock is read: the control thread tells the client later times meanwhile. */
+    if (!self->dialled && pskv_client_route(store->client, 0))
+        wait_for_turn_to_dial(store);
     uint64_t now_us = pskv_clock_read(&store->clock);
     tend_links(store, self, now_us);
     pskv_client_flush(store->client, &messages, now_us);
