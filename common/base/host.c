@@ -16,7 +16,10 @@
 
 /* An eighth of each pool is kept in reserve, up to this much. */
 #define MOST_RESERVE_BYTES ((uint64_t)1 << 30)
+/* A reading of the spare memory lasts this long, or as long as it would take to use it all up at a
+ * rate that is several times what a host reaches. */
 #define SPARE_AGE_US (20 * PSKV_MS)
+#define FASTEST_BYTES_PER_US (256 << 10)
 
 static uint64_t host_bytes(void)
 {
@@ -115,7 +118,8 @@ uint64_t pskv_host_spare_bytes(void)
     uint64_t spare = kib == PSKV_UNLIMITED ? kib : spare_of(kib << 10, host_bytes());
     pskv_cgroup_walk("memory", lower_spare, &spare);
     last_bytes = spare;
-    good_until_us = now_us + SPARE_AGE_US;
+    good_until_us =
+        now_us + PSKV_MAX(SPARE_AGE_US, PSKV_MIN(spare, host_bytes()) / FASTEST_BYTES_PER_US);
     return spare;
 }
 

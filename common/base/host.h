@@ -19,7 +19,7 @@ typedef struct pskv_memory_pools {
 /* The pools that this process draws on. There is at least one. */
 pskv_memory_pools pskv_host_memory_pools(void);
 /* How much more this process can take, as other processes stand, and still keep clear of the
- * kernel's killer. It is cheap, and at most a few hundredths of a second old. */
+ * kernel's killer. It is cheap: the more there is, the longer a reading is used. */
 uint64_t pskv_host_spare_bytes(void);
 /* What this process has in memory now; 0 if the system does not say. */
 uint64_t pskv_host_resident_bytes(void);
