@@ -7,7 +7,7 @@
 
 #define TAKEN_BITS 4096
 /* The row of about one id in twelve has spilled from its own bucket into a later one. */
-#define BUCKETS_GUESSED 3
+#define BUCKETS_GUESSED 8
 
 /* Rows are scattered over all of memory. Each loop is short and has no branch that depends on them,
  * so that the processor has many loads on their way at once. */

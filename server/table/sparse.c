@@ -196,11 +196,12 @@ static void update_rows(pskv_row_store *store, const pskv_kernels *kernels,
                                  rows);
         size_t found = 0;
         for (size_t i = 0; i < done; i++) {
+            if (!rows[i].weights)
+                continue;
             if (found < i)
                 rows[found] = rows[i];
             rows[found].gradient = all->rows[first + i];
-            rows[found].scratch = scratch;
-            found += rows[found].weights != NULL;
+            rows[found++].scratch = scratch;
         }
         if (optimizer->rule == PSKV_RULE_NONE || optimizer->rule == PSKV_RULE_ASSIGN)
             assign_rows(spec, kernels, rows, found);

@@ -13,6 +13,7 @@
 
 #define SPECIALISED static inline __attribute__((always_inline))
 #define ROWS_AHEAD 16
+#define ROWS_TOGETHER 32
 #define PREFETCHED_ROW_BYTES 512
 
 typedef REAL real;
@@ -299,22 +300,43 @@ SPECIALISED void prefetch_row(const void *row, size_t dim)
     pskv_memory_prefetch(row, PSKV_MIN(dim * sizeof(real), PREFETCHED_ROW_BYTES));
 }
 
-SPECIALISED void prefetch_arrays(const pskv_step_arrays *arrays, size_t dim)
+/* Calls `loop` with `dim` as its last argument. The usual short rows get a copy of it in which that
+ * is a constant, since there the loops over a row cost more than their bodies. */
+#define BY_DIM(loop, ...)                                                                          \
+    (dim == 16   ? loop(__VA_ARGS__, 16)                                                           \
+     : dim == 32 ? loop(__VA_ARGS__, 32)                                                           \
+     : dim == 64 ? loop(__VA_ARGS__, 64)                                                           \
+                 : loop(__VA_ARGS__, dim))
+
+SPECIALISED void prefetch_arrays(const pskv_step_arrays *rows, size_t count, size_t dim)
 {
-    prefetch_row(arrays->weights, dim);
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
-        if (arrays->slots[slot])
-            prefetch_row(arrays->slots[slot], dim);
+    for (const pskv_step_arrays *row = rows; row < rows + count; row++) {
+        prefetch_row(row->weights, dim);
+#pragma GCC unroll 4
+        for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+            if (row->slots[slot])
+                prefetch_row(row->slots[slot], dim);
+    }
+}
+
+/* A prefetch holds up what follows it until its page is found. With no other work between them,
+ * the processor looks for many pages at once. */
+static __attribute__((noinline)) void prefetch_together(const pskv_step_arrays *rows, size_t count,
+                                                        size_t dim)
+{
+    BY_DIM(prefetch_arrays, rows, count);
 }
 
 /* Returns from take_steps, after a loop over the rows with `rule` inlined. */
 #define RETURN_EACH(rule)                                                                          \
     do {                                                                                           \
         bool overflowed = false;                                                                   \
-        for (size_t i = 0, ahead = 1; i < count; i++) {                                            \
+        for (size_t i = 0; i < count; i++) {                                                       \
             const pskv_step_arrays *row = &rows[i];                                                \
-            for (; ahead < PSKV_MIN(count, i + ROWS_AHEAD); ahead++)                               \
-                prefetch_arrays(&rows[ahead], dim);                                                \
+            if (i % ROWS_TOGETHER == 0 && count > 1)                                               \
+                prefetch_together(row, PSKV_MIN(count - i, ROWS_TOGETHER), dim);                   \
+            if (i + ROWS_AHEAD < count)                                                            \
+                prefetch_row(row[ROWS_AHEAD].gradient, dim);                                       \
             overflowed |= (rule) && mend(given, row, dim);                                         \
         }                                                                                          \
         return overflowed;                                                                         \

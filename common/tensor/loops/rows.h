@@ -15,14 +15,6 @@
 #define CHOOSE(mask, a, b) (((mask) & (a)) | (~(mask) & (b)))
 #define SQUARED_ROWS 4
 
-/* Calls `loop` with `dim` as its last argument. The usual short rows get a copy of it in which that
- * is a constant, since there the loops over a row cost more than their bodies. */
-#define BY_DIM(loop, ...)                                                                          \
-    (dim == 16   ? loop(__VA_ARGS__, 16)                                                           \
-     : dim == 32 ? loop(__VA_ARGS__, 32)                                                           \
-     : dim == 64 ? loop(__VA_ARGS__, 64)                                                           \
-                 : loop(__VA_ARGS__, dim))
-
 static inline truth bits_of(real x)
 {
     truth bits;
@@ -112,6 +104,8 @@ SPECIALISED void copy_row(element *to, const element *row, size_t dim)
 
 SPECIALISED void copy_each(const pskv_row_term *terms, size_t count, size_t dim)
 {
+    for (size_t i = 0; i < PSKV_MIN(count, ROWS_AHEAD); i++)
+        prefetch_row(terms[i].row, dim);
     for (size_t i = 0; i < count; i++) {
         if (i + ROWS_AHEAD < count)
             prefetch_row(terms[i + ROWS_AHEAD].row, dim);
