@@ -73,6 +73,7 @@ void pskv_id_set_add_all(pskv_id_set *set, const void *ids, pskv_id_layout layou
     for (size_t first = 0; first < count; first += IDS_AT_ONCE) {
         size_t size = PSKV_MIN(count - first, IDS_AT_ONCE);
         for (size_t i = 0; i < size; i++) {
+            pskv_memory_prefetch_next_page((const uint8_t *)ids + (first + i) * layout.stride);
             some[i] = pskv_id_at(ids, layout, first + i);
             numbers[first + i] = (uint32_t)pskv_mix(some[i]);
         }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #define PSKV_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define PSKV_MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -18,6 +19,13 @@ static inline void pskv_memory_prefetch(const void *start, size_t size)
         __builtin_prefetch((const char *)start + offset);
     /* GCC takes a function that only prefetches for one that does nothing, and drops its calls. */
     __asm__ volatile("");
+}
+
+/* For a walk through an array: the processor's own fetching stops at the end of each page. An
+ * address past the array does no harm. */
+static inline void pskv_memory_prefetch_next_page(const void *at)
+{
+    __builtin_prefetch((const void *)((uintptr_t)at + 4096));
 }
 
 /* Returns `memory`, unless it is NULL. */

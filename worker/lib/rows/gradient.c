@@ -102,6 +102,7 @@ static void start_records(const pskv_lookup_table *table, const pskv_gradient *g
         for (uint32_t end = table->starts[chunk + 1]; place < end; place++) {
             if (states[place] == UNNAMED)
                 continue;
+            pskv_memory_prefetch_next_page(record);
             pskv_id_put(record, layout, 0, pskv_id_at(table->ids, query, place));
             rows_of[place] = record + layout.id_bytes;
             record += layout.stride;

@@ -97,6 +97,9 @@ pskv_status pskv_lookup_pool(pskv_lookup *lookup, const pskv_bags *bags, pskv_er
         const pskv_lookup_feature *feature = &lookup->features[i];
         const pskv_key_spec *spec = feature->table->spec;
         size_t stride = bags[i].stride ? bags[i].stride : spec->count;
+        /* They are read at random, and come faster in order. */
+        size_t num_pointers = PSKV_MIN(feature->table->count, feature->bags.count);
+        pskv_memory_prefetch((const void *)feature->table->rows, num_pointers * sizeof(void *));
         pskv_kernels_pool(lookup->context.kernels, spec->dtype, &feature->bags,
                           feature->table->rows, bags[i].out, stride, spec->count);
     }
