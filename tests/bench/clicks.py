@@ -73,7 +73,7 @@ def _run_setting(options, setting, size, names, repeats):
 
 
 def measure(options):
-    results, repeats = {}, options.repeats or 5
+    results, repeats = {}, options.repeats or 9
     for setting in (name for name in SETTINGS if name in options.clicks):
         for size in options.sizes if setting != "shaped" or can_shape() else ():
             say(f"clicks, {setting}, {size}")
