@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from contenders import TCP
-from figures import number, table, verdict
+from figures import median_of, number, peak_mib, ratio, ratio_spread, rotations, table, verdict
 from jobs import Job, Meter, checkout_in_use, run_pskv, say
 from networks import Loopback
 
@@ -50,6 +50,7 @@ CASES = {
     "bytes": [_key(512), _key(5120)],
     "rows": [_table(5_000_000), _table(50_000_000)],
 }
+ROW_TURNS, MOST_ROW_GROWTH = 7, 1.5
 CROWDS = (128, 1024)
 IDLE_S = 5
 IDLER = f"""
@@ -108,10 +109,13 @@ def _chosen(options):
 
 
 def measure(options):
-    results = {}
-    for case in _chosen(options):
-        say(case.name)
-        results[case.name] = _run(case)
+    results, chosen = {}, list(_chosen(options))
+    for kind, pair in CASES.items():
+        turns = options.repeats or (ROW_TURNS if kind == "rows" else 1)
+        for case in rotations(pair, turns):
+            if case in chosen:
+                say(case.name)
+                results.setdefault(case.name, []).append(_run(case))
     if "crowd" in options.scales:
         for workers in CROWDS:
             results[f"crowd of {workers}"] = _crowd(workers)
@@ -158,21 +162,26 @@ def present(results):
     rows = [
         [
             case.name,
-            number(run["ms_per_step"]),
-            f"{number(1000 * run['cpu_ms_per_step'] / case.units)} a {case.unit}",
-            number(run["job_s"]),
-            *(
-                f"{run['peak_bytes'][role] / 2**20:,.0f}"
-                for role in ("worker", "server", "scheduler")
-            ),
+            number(median_of(runs)),
+            f"{number(1000 * median_of(runs, 'cpu_ms_per_step') / case.units)} a {case.unit}",
+            number(median_of(runs, "job_s")),
+            *(f"{peak_mib(runs, role):,.0f}" for role in ("worker", "server", "scheduler")),
         ]
         for pair in CASES.values()
         for case in pair
-        if (run := results.get(case.name))
+        if (runs := results.get(case.name))
     ]
     if rows:
         heading = ["", "ms per step", "CPU µs", "Whole job, s", "Worker MiB", "Server", "Scheduler"]
         blocks["scale"] = table(heading, rows)
+    small, large = (results.get(case.name) for case in CASES["rows"])
+    if small and large:
+        costs = large, small, "cpu_ms_per_step"
+        blocks["row-growth"] = (
+            f"A row of the larger table takes {ratio_spread(*costs)} the processor time of one of "
+            f"the smaller. The target is at most {MOST_ROW_GROWTH}x: "
+            f"{verdict(ratio(*costs) <= MOST_ROW_GROWTH)}."
+        )
     if f"crowd of {CROWDS[0]}" in results:
         blocks["crowd"] = _crowd_table(results)
     if "idle" in results:
