@@ -109,8 +109,25 @@ need_torch() {
     echo "$recipe" >"$TEST_TORCH_PREFIX/torch.stamp"
 }
 
-# Exports TEST_MXNET_PREFIX in the same way. MXNet's last release needs an old NumPy, which has no
-# build for Python 3.12 or later.
+# Exports TEST_FRAMEWORKS_PREFIX: an environment with the packages of frameworks.txt, which sees
+# those of the PyTorch environment too.
+need_frameworks() {
+    local recipe packages
+    need_torch
+    export TEST_FRAMEWORKS_PREFIX=$build/frameworks
+    recipe=$(echo "$TEST_FRAMEWORKS_PREFIX $TEST_TORCH_PREFIX" && cat "$root/tests/frameworks.txt")
+    is_current "$TEST_FRAMEWORKS_PREFIX/frameworks.stamp" "$recipe" && return
+    say "Installing tests/frameworks.txt in build/frameworks"
+    quietly "$TEST_TORCH_PREFIX/bin/python" -m venv --clear "$TEST_FRAMEWORKS_PREFIX"
+    packages='import sysconfig; print(sysconfig.get_path("platlib"))'
+    "$TEST_TORCH_PREFIX/bin/python" -c "$packages" \
+        >"$("$TEST_FRAMEWORKS_PREFIX/bin/python" -c "$packages")/torch.pth"
+    pip_install "$TEST_FRAMEWORKS_PREFIX" -r "$root/tests/frameworks.txt"
+    echo "$recipe" >"$TEST_FRAMEWORKS_PREFIX/frameworks.stamp"
+}
+
+# Exports TEST_MXNET_PREFIX like TEST_TORCH_PREFIX. MXNet's last release needs an old NumPy, which
+# has no build for Python 3.12 or later.
 need_mxnet() {
     local recipe packages=(mxnet==1.9.1 "numpy<1.24")
     if [[ -n ${TEST_MXNET_PREFIX-} ]]; then

@@ -10,25 +10,13 @@ import numpy as np
 import pytest
 
 import checkpoints
-import pskv
 from data_files import FASHION_MNIST
+from frameworks import DOCS, ENV, torch_command
 from harness import LONG_JOB_S
 
 pytestmark = pytest.mark.slow
 
 JOBS = Path(__file__).with_name("torch_jobs")
-DOCS = Path(__file__).parents[3] / "docs"
-ENV = {
-    "PYTHONPATH": Path(pskv.__file__).parents[1],
-    "OMP_NUM_THREADS": 1,
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-
-
-def torch_command(*arguments):
-    prefix = os.environ.get("TEST_TORCH_PREFIX")
-    assert prefix, "TEST_TORCH_PREFIX must name an environment with PyTorch: use tests/run --all"
-    return [Path(prefix) / "bin/python", *arguments]
 
 
 def outputs(cluster, *arguments, workers=2, servers=2):

@@ -8,8 +8,9 @@ import re
 
 import pytest
 
+from frameworks import ENV, torch_command
 from harness import LONG_JOB_S
-from test_torch import ENV, JOBS, torch_command
+from test_torch import JOBS
 
 pytestmark = pytest.mark.slow
 

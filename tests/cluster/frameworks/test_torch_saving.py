@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from checkpoints import in_own_mounts, output, peak_bytes
+from frameworks import ENV, torch_command
 from harness import LONG_JOB_S, wait_until
-from test_torch import ENV, JOBS, outputs, torch_command
+from test_torch import JOBS, outputs
 
 pytestmark = pytest.mark.slow
 

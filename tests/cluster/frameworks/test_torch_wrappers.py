@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from frameworks import ENV, torch_command
 from harness import LONG_JOB_S
-from test_torch import ENV, JOBS, assert_all_checks_pass, torch_command
+from test_torch import JOBS, assert_all_checks_pass
 
 pytestmark = pytest.mark.slow
 
