@@ -1,5 +1,6 @@
 data_sources = files(
   'batch.c',
+  'hash_ids.c',
   'open.c',
   'position.c',
   'reader.c',

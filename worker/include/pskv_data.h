@@ -34,6 +34,13 @@ PSKV_API pskv_status pskv_shard_count(uint64_t n, const pskv_shard_options *shar
 PSKV_API pskv_status pskv_shard_indices(uint64_t n, const pskv_shard_options *shard, uint64_t first,
                                         uint64_t count, uint64_t *indices, pskv_error *error);
 
+/* ---- Ids of strings ---- */
+
+/* Writes a table id for each of `count` strings, the same on every host and in every release.
+ * String i is bytes [offsets[i], offsets[i+1]). No id is 0, which is left for a missing value. */
+PSKV_API pskv_status pskv_hash_ids(const char *bytes, const uint64_t *offsets, uint64_t count,
+                                   uint64_t *ids, pskv_error *error);
+
 /* ---- Readers ---- */
 
 /* A reader is for one thread at a time. After a failed read it repeats that failure, until

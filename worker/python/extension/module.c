@@ -36,6 +36,7 @@ static PyObject *thread_has_called(PyObject *module, PyObject *unused)
 
 static PyMethodDef functions[] = {
     {"fail_exit", fail_exit, METH_VARARGS, NULL},
+    {"hash_ids", pskv_py_hash_ids, METH_VARARGS, NULL},
     {"set_exit_reason", set_exit_reason, METH_VARARGS, NULL},
     {"shard", pskv_py_shard, METH_VARARGS, NULL},
     {"thread_has_called", thread_has_called, METH_NOARGS, NULL},

@@ -47,6 +47,29 @@ PyObject *pskv_py_shard(PyObject *module, PyObject *args)
     return bytes;
 }
 
+PyObject *pskv_py_hash_ids(PyObject *module, PyObject *args)
+{
+    (void)module;
+    Py_buffer bytes;
+    Py_buffer offsets;
+    Py_buffer ids;
+    if (!PyArg_ParseTuple(args, "y*y*w*", &bytes, &offsets, &ids))
+        return NULL;
+    uint64_t count = (uint64_t)ids.len / sizeof(uint64_t);
+    const uint64_t *bounds = offsets.buf;
+    pskv_error error = {PSKV_ERR_ARGUMENT, "the strings' offsets do not fit their bytes"};
+    pskv_status status = error.status;
+    if ((uint64_t)offsets.len / sizeof *bounds > count && bounds[count] <= (uint64_t)bytes.len) {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = pskv_hash_ids(bytes.buf, bounds, count, ids.buf, &error);
+        PyEval_RestoreThread(thread);
+    }
+    PyBuffer_Release(&ids);
+    PyBuffer_Release(&offsets);
+    PyBuffer_Release(&bytes);
+    return pskv_py_call_succeeded(status, &error) ? Py_BuildValue("") : NULL;
+}
+
 /* ---- Opening ---- */
 
 /* Tuples of names, or None. */

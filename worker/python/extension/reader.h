@@ -1,4 +1,4 @@
-/* pskv_data.h for Python: pskv._core.Reader, and the function `shard`. */
+/* pskv_data.h for Python: pskv._core.Reader, and the functions `shard` and `hash_ids`. */
 #pragma once
 
 #include "call.h"
@@ -6,3 +6,4 @@
 extern PyTypeObject pskv_py_reader_type;
 
 PyObject *pskv_py_shard(PyObject *module, PyObject *args);
+PyObject *pskv_py_hash_ids(PyObject *module, PyObject *args);

@@ -30,6 +30,7 @@ from ._errors import (
     SkippedError,
     SystemCallError,
 )
+from ._hashing import hash_ids
 from ._keys import KeyInfo
 from ._optimizers import (
     FTRL,
@@ -91,5 +92,6 @@ __all__ = [
     "Ticket",
     "attach",
     "create",
+    "hash_ids",
     "shard",
 ]
