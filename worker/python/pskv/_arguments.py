@@ -46,6 +46,8 @@ def key_names(keys: object) -> tuple[str, ...]:
 
 
 def one_per_key(arrays: object, count: int, what: str) -> tuple[object, ...]:
+    if isinstance(arrays, dict):
+        raise ArgumentError(f"a list of keys needs a list of {what}: a dict goes under one name")
     try:
         each = iter(arrays)  # type: ignore[call-overload]
     except TypeError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Optional, Union, overload
 
@@ -12,6 +12,7 @@ from . import _arguments, _core, _optimizers
 from ._arguments import Key, Keys
 from ._arrays import DTYPE_NAMES, Layout
 from ._errors import ArgumentError, MismatchError, SetbackError
+from ._nested import Nesting
 from ._optimizers import Add, Assign, Optimizer
 from ._ticket import Ticket
 
@@ -55,13 +56,15 @@ class KeyCalls:
     def __init__(self, core: _core.Store) -> None:
         self._core = core
         self._pid = os.getpid()
-        self._layouts = _LayoutCache(core, tables=False)
-        self._row_layouts = _LayoutCache(core, tables=True)
+        self._nestings: dict[str, Nesting] = {}
+        self._layouts = _LayoutCache(core, self._nestings, tables=False)
+        self._row_layouts = _LayoutCache(core, self._nestings, tables=True)
         self._keepers: weakref.WeakValueDictionary[str, RuleKeeper] = weakref.WeakValueDictionary()
 
     def describe(self, key: Key) -> KeyInfo:
         """The key's dtype, shape and options."""
         name = _arguments.key_name(key)
+        refuse_nested(self._nestings, name)
         described = self._core.describe(name)
         dtype, shape, reduce, mode, staleness, table, rows, compression, threshold = described
         return KeyInfo(
@@ -84,12 +87,12 @@ class KeyCalls:
         """The number of updates to the key so far, this worker's own included."""
         keys = _arguments.several_keys(key)
         if keys is None:
-            return self._core.version(_arguments.key_name(key))
-        return [self._core.version(name) for name in _arguments.key_names(keys)]
+            return self._core.version(self._keys_of(_arguments.key_name(key))[0])
+        return [self._core.version(self._keys_of(name)[0]) for name in _arguments.key_names(keys)]
 
     def set_optimizer(self, optimizer: Optimizer, keys: Keys) -> None:
         """Applies to this worker's later pushes. A key keeps its state while the class stays."""
-        names, encoded = _arguments.key_names(keys), _optimizers.encode(optimizer)
+        names, encoded = self._all_keys_of(keys), _optimizers.encode(optimizer)
         self._check_not_kept(names, writes=isinstance(optimizer, (Assign, Add)))
         self._core.set_optimizer(names, encoded)
 
@@ -98,9 +101,16 @@ class KeyCalls:
 
         Without `keys`: of every key that it has used and that has one, if their rates are equal.
         """
-        names = None if keys is None else _arguments.key_names(keys)
+        names = None if keys is None else self._all_keys_of(keys)
         self._check_not_kept(names, writes=False)
         self._core.set_lr(names, _arguments.number(lr, "lr"))
+
+    def _keys_of(self, name: str) -> tuple[str, ...]:
+        """The name of a nested dict stands for the keys of its arrays."""
+        return self._nestings[name].keys if name in self._nestings else (name,)
+
+    def _all_keys_of(self, keys: Keys) -> tuple[str, ...]:
+        return tuple(key for name in _arguments.key_names(keys) for key in self._keys_of(name))
 
     def _check_not_kept(self, names: Sequence[str] | None, writes: bool) -> None:
         for name in [*self._keepers] if names is None else names:
@@ -169,6 +179,14 @@ def call_of_several(
     return layouts, values, outs, ids, list(outs)
 
 
+def refuse_nested(nestings: Mapping[str, Nesting], name: str) -> None:
+    if name in nestings:
+        raise MismatchError(
+            f'"{name}" is a nested dict, not one key: push or pull it in a call of its own, or '
+            f'name one of its keys, such as "{nestings[name].keys[0]}"'
+        )
+
+
 def encode_consistency(
     reduce: str, mode: str | None, staleness: int | None
 ) -> tuple[int, int, int]:
@@ -207,11 +225,13 @@ def with_staleness(mode: int, staleness: int | None) -> tuple[int, int]:
 class _LayoutCache(dict[str, Layout]):
     """A key's dtype and shape never change, so they are asked for once."""
 
-    def __init__(self, core: _core.Store, tables: bool) -> None:
+    def __init__(self, core: _core.Store, nestings: Mapping[str, Nesting], tables: bool) -> None:
         self._core = core
+        self._nestings = nestings
         self._tables = tables
 
     def __missing__(self, name: str) -> Layout:
+        refuse_nested(self._nestings, name)
         dtype_code, shape, _, _, _, table, *_ = self._core.describe(_arguments.key_name(name))
         if table and not self._tables:
             raise MismatchError(f'key "{name}" is a table: use push_rows and pull_rows')
