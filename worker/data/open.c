@@ -40,7 +40,7 @@ static const struct {
     {4, "1AY&SY", "compressed with bzip2: unpack it, or use gzip"},
     {0, "\3757zXZ", "compressed with xz: unpack it, or use gzip"},
     {0, "\x28\xb5\x2f\xfd", "compressed with zstd: unpack it, or use gzip"},
-    {0, "PAR1\x15", "a Parquet file: convert it to CSV"},
+    {0, "PAR1\x15", "a Parquet file: read it with pskv.torch.ShardDataset, or convert it to CSV"},
     {0, "\x93NUMPY", "a NumPy file: convert it to CSV or IDX"},
     {257, "ustar  ", "a tar archive: unpack it"},
     {0, "version https://git-lfs", "a Git LFS pointer, not the data: run git lfs pull"},

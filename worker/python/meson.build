@@ -25,5 +25,5 @@ python.extension_module('_core',
   install: true)
 
 install_subdir('pskv',
-  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+  exclude_directories: ['__pycache__', '_parquet/__pycache__', 'torch/__pycache__'],
   install_dir: python.get_install_dir(pure: false))

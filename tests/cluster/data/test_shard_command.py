@@ -153,6 +153,7 @@ def test_what_is_left_out_is_mentioned(tmp_path):
         ("t.tsv", "1\t2,089\n0\t512\n", "whose comma may mark decimals or thousands"),
         ("t.csv", TABLE.encode("utf-16-le"), "UTF-16 without a byte order mark"),
         ("t.csv", TABLE.encode("utf-16") + b"x", "damaged UTF-16"),
+        ("t", b"PAR1\x15...", "is a Parquet file: read it with pskv.torch.ShardDataset"),
         ("t.csv", b"PK\3\4...", "is a zip archive"),
         ("s", "1 1:1\r\n\r\n0 2:x\r\n", "s:3: expected index:value"),
         ("s", "1 1:1\n0 2:\n", 'found "2:"'),

@@ -171,9 +171,10 @@ def test_the_package_shows_only_what_it_lists():
     ],
 )
 def test_a_change_is_noticed(tmp_path, old, new):
-    (tmp_path / "torch").mkdir()
     for path in PACKAGE.rglob("*.py"):
-        (tmp_path / path.relative_to(PACKAGE)).write_text(path.read_text().replace(old, new))
+        copy = tmp_path / path.relative_to(PACKAGE)
+        copy.parent.mkdir(exist_ok=True)
+        copy.write_text(path.read_text().replace(old, new))
     assert set(python_lines(PACKAGE)) - set(python_lines(tmp_path))
 
 

@@ -82,6 +82,8 @@ class Reader:
         allow_rounding: bool = False,
         id_columns: Iterable[Column] | None = None,
     ) -> None:
+        if str(format).lower() == "parquet":
+            raise ArgumentError("a Reader does not read Parquet: use pskv.torch.ShardDataset")
         if (num_parts is None) != (part_index is None):
             raise ArgumentError("num_parts and part_index go together: give both, or neither")
         if not isinstance(header, (bool, str, type(None))) or header not in _HEADERS:
@@ -115,7 +117,7 @@ class Reader:
             bool(allow_rounding),
             _columns(id_columns),
         )
-        self._recipe: _Recipe = _Recipe(_paths(paths), options, hashed, model)
+        self._recipe: _Recipe = _Recipe(encode_paths(paths), options, hashed, model)
         self._open(shard, None if like is None else like._core)
         for note in self._info.notes:
             warnings.warn(f"pskv: {note}", stacklevel=2)
@@ -263,7 +265,7 @@ def _compare_hashed(info: ReaderInfo, order_is_found: bool, kinds_are_found: boo
         )
 
 
-def _paths(paths: Any) -> tuple[bytes, ...]:
+def encode_paths(paths: Any) -> tuple[bytes, ...]:
     if isinstance(paths, (set, frozenset)):
         raise ArgumentError("a set of paths has another order in each process: pass a list")
     several = isinstance(paths, Iterable) and not isinstance(paths, (str, bytes, os.PathLike))
