@@ -119,11 +119,21 @@ def check_the_rows_that_pyarrow_reads_in_1_to_17_parts(kv):
                 data = ShardDataset(path, num_parts=parts, part_index=index, **options)
                 batches = list(data)
                 assert len(batches) == len(data)
-                assert {len(batch["id"]) for batch in batches[:-1]} <= {4}
+                sizes = [len(batch["id"]) for batch in batches]
+                assert {*sizes[:-2]} <= {4} and (sizes[-2:-1] in ([], [4]) or sizes[-2:] == [2, 2])
+                assert len(batches) == min(sum(sizes), -(-len(expected) // (4 * parts)))
                 counts.append(len(mine := rows_of(batches)))
                 rows += mine
             assert max(counts) - min(counts) <= 1
             assert rows == expected if seed is None else by_id(rows) == by_id(expected)
+
+
+def check_a_part_that_would_have_a_batch_too_few_halves_its_last(kv):
+    data = ShardDataset(write(clicks(25)), num_parts=2, part_index=1, batch_size=3)
+    for loaders in (0, 2, 3):
+        batches = [batch["id"].tolist() for batch in DataLoader(data, None, num_workers=loaders)]
+        assert list(map(len, batches)) == [3, 3, 3, 2, 1]
+        assert sorted(itertools.chain(*batches)) == sorted(row["id"] for row in rows_of(data))
 
 
 def check_loader_processes(kv):

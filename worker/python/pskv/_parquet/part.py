@@ -52,12 +52,20 @@ class Part:
         each, spare = divmod(sum(group.num_rows for group in self._files.groups), self.num_parts)
         self._start = self.part_index * each + min(self.part_index, spare)
         self.num_rows = each + (self.part_index < spare)
+        self._most_rows = each + (spare > 0)  # of any part
+
+    def num_batches(self, size: int) -> int:
+        """That of the longest part, if this one has a row for each: DDP needs equal numbers."""
+        return min(-(-self._most_rows // size), self.num_rows)
 
     def batches(
         self, size: int, epoch: int, num_loaders: int, loader_index: int
     ) -> Iterator[rows.Rows]:
-        """A loader's share. Taken in turn from the loaders, all batches but the last are full."""
+        """A loader's share. Taken in turn from the loaders, all batches are full but the last,
+        which is halved if the part would otherwise have one too few."""
         rounds, spare = divmod(self.num_rows, size * num_loaders)
+        needed = -(-self.num_rows // size)
+        halves = needed < self.num_batches(size) and (needed - 1) % num_loaders == loader_index
         start, stop = (
             self._start + loader * rounds * size + min(loader * size, spare)
             for loader in (loader_index, loader_index + 1)
@@ -76,8 +84,11 @@ class Part:
             order = self._order(count, epoch, f"rows before {position}")
             count = count % size if position < stop else 0
             end = len(order) - count
-            for first in range(0, end, size):
-                yield rows.take(held[0], order[first : first + size])
+            cuts = [*range(0, end, size), end]
+            if halves and position == stop:
+                cuts.insert(-1, end - size // 2)
+            for first, after in zip(cuts, cuts[1:]):
+                yield rows.take(held[0], order[first:after])
             held = [rows.take(held[0], order[end:])]
 
     def _pieces(self, start: int, stop: int, epoch: int) -> Iterator[tuple[rows.Rows, int, int]]:

@@ -17,6 +17,7 @@ from .._parquet.rows import Bags
 from .._reader import Path, Reader, encode_paths
 from .._shards import shard
 from .._tensors import Array
+from ._resharding import refuse_second_sharding
 
 if TYPE_CHECKING:
     from .._parquet.part import Part
@@ -50,6 +51,7 @@ class ShardSampler(data.Sampler[int]):
         return len(range(self.part_index, self._total(), self.num_parts)[self._start :])
 
     def __iter__(self) -> Iterator[int]:
+        refuse_second_sharding(self, self.num_parts)
         indices = shard(
             self._total(),
             num_parts=self.num_parts,
@@ -117,12 +119,13 @@ class ShardDataset(data.IterableDataset[Any]):
         # those out, and a trainer that believes it would end the epoch early.
         if isinstance(self._source, Reader) or self._batch_size is None:
             raise ArgumentError("a ShardDataset has a length only for Parquet, with a batch_size")
-        return -(-self._source.num_rows // self._batch_size)
+        return self._source.num_batches(self._batch_size)
 
     def __bool__(self) -> bool:
         return True  # Python would ask __len__
 
     def __iter__(self) -> Iterator[Any]:
+        refuse_second_sharding(self, self.num_parts)
         loader = data.get_worker_info()
         share = (1, 0) if loader is None else (loader.num_workers, loader.id)
         source, size, epoch = self._source, self._batch_size, int(self._epoch)
