@@ -2,6 +2,9 @@
 
 Hooks send gradients as they appear. At the end of the pass a small round says which parameters any
 worker used, and each worker sends what is still missing, as zeros where it has nothing.
+
+A parameter that DistributedDataParallel (DDP) averages is not sent. Its hook only marks the pass,
+so that a worker whose batch has used no table still takes part.
 """
 
 from __future__ import annotations
@@ -18,16 +21,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn, optim
+from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._core import Gradient
-from .._errors import ArgumentError
+from .._errors import ArgumentError, MismatchError
 from .._optimizers import Optimizer
 from .._ticket import Ticket
 from . import _sharing
 from ._backward import after_backward
 from ._compiling import uncompiled
+from ._ddp import ddp_of
 from ._drift import Sample
 from ._guarded_grad import unguarded
 from ._outbox import Outbox
@@ -38,6 +43,12 @@ from ._state import all_modules, named_parameters
 from ._table import Table, prefetchers_of, push_tables, table_of
 from ._used_parameters import NONFINITE, NUM_FLAGS, USED, Flags, Tally, UsedParameters
 from ._wrapper import Closure
+
+_EVEN_STEPS = (
+    "beside DistributedDataParallel, every worker must take every step. Give all the same number "
+    "of batches, as DistributedSampler does; or leave DDP out, and end each epoch with the "
+    "optimizer's join()"
+)
 
 _orders = itertools.count()
 _slot_of = WeakIdKeyDictionary()
@@ -75,6 +86,7 @@ class Exchange(ABC):
         optimizer: optim.Optimizer,
         model: nn.Module,
         peers: Peers,
+        ddps: Sequence[DDP],
         *,
         lockstep: bool,
         overlap: bool,
@@ -89,11 +101,13 @@ class Exchange(ABC):
         self.fresh_table: str | None = None  # a table that lost an earlier optimizer's state
         self.synced_weight: float | None = None  # the last pass's, while .grad is what it left
         self._optimizer, self._model, self._peers = optimizer, model, peers
+        self._ddps = ddps
         self._broadcast_buffers = broadcast_buffers and lockstep and peers.kv.num_workers > 1
         self._used = UsedParameters(peers) if lockstep else None
         self._outbox = Outbox(peers.kv)
         self._slots: dict[Tensor, Slot] = {}
         self._dense: list[Slot] = []
+        self._of_ddp: list[Slot] = []
         self._of_table: dict[Table, Slot] = {}
         self._group_sizes: list[int] = []
         self._pass: Pass | None = None
@@ -137,24 +151,25 @@ class Exchange(ABC):
         if sizes == self._group_sizes:
             return
         group_of = {each: number for number, group in enumerate(groups) for each in group["params"]}
-        new = []
+        new, known = [], len(self._dense)
         for name, parameter in named_parameters(self._model, self._optimizer).items():
             slot = self._slots.get(parameter)
             if slot is None and self._wants(parameter, parameter in group_of):
                 slot = Slot(len(self._slots), name, parameter, table_of(parameter))
                 self._slots[parameter] = slot
                 new.append(slot)
-                self._dense += [] if slot.table else [slot]
+                if not slot.table:
+                    (self._of_ddp if ddp_of(parameter) else self._dense).append(slot)
             if slot is not None and slot.group is None:
                 slot.group = group_of.get(parameter)
                 if slot.group is not None or slot in new[-1:]:
                     self._attach(slot)
         if self._group_sizes:
-            self._share_values([slot for slot in new if not slot.table])
+            self._share_values(self._dense[known:])
         self._group_sizes = sizes
         if self._used:
             self._used.grow_to(len(self._slots))
-        self.need_keys([slot for slot in new if slot.parameter.requires_grad and not slot.table])
+        self.need_keys([slot for slot in self._dense[known:] if slot.parameter.requires_grad])
 
     def need_keys(self, slots: list[Slot]) -> None:
         """Creates missing keys. That waits for the lowest rank, so all must give the same slots."""
@@ -227,7 +242,7 @@ class Exchange(ABC):
         if self._pass is None:
             self._before_gradients()
         self.synced_weight = None
-        if self.paused:
+        if self.paused or any(not ddp.require_backward_grad_sync for ddp in self._ddps):
             return None
         now = self._begin()
         after_backward(self)
@@ -235,6 +250,8 @@ class Exchange(ABC):
 
     def _begin(self) -> Pass:
         if self._pass is None:
+            if any(ddp._join_config.enable for ddp in self._ddps):
+                raise ArgumentError(f"DistributedDataParallel's join() is refused: {_EVEN_STEPS}")
             if self._used:
                 self._used.check_in_step()
             self._pass = Pass(self.weight)
@@ -255,7 +272,8 @@ class Exchange(ABC):
                     if not table.is_finite():
                         now.flags[slot.index, NONFINITE] = 1
         if self._used:
-            stepped = [(s.name, s.parameter) for s in self.dense_slots() if s.group is not None]
+            dense = *self.dense_slots(), *self._of_ddp
+            stepped = [(s.name, s.parameter) for s in dense if s.is_own and s.group is not None]
             self._used.start(now.flags, now.weight, Sample(self._optimizer, stepped, self.passes))
 
     def complete(self) -> None:
@@ -266,6 +284,9 @@ class Exchange(ABC):
             each.prepare()
         alone = {self._peers.kv.rank: now.weight}
         tally = self._used.wait() if self._used else Tally(now.flags.tolist(), alone)
+        if self._ddps and len(tally.weights) < self._peers.kv.num_workers:
+            absent = min({*range(self._peers.kv.num_workers)} - {*tally.weights})
+            raise MismatchError(f"worker {absent} has died or run out of batches: {_EVEN_STEPS}")
         self._finish(now, tally)
         with unguarded():
             self._finish_tables(now, tally)
@@ -300,6 +321,9 @@ class Exchange(ABC):
         modules = all_modules(self._model) if self._broadcast_buffers else ()
         buffers = self._model.buffers() if any(each._buffers for each in modules) else ()
         dense = [each for each in buffers if each.layout == torch.strided and each.numel() > 0]
+        if dense and self._ddps:
+            left_to_ddp = {id(each) for ddp in self._ddps for each in ddp.buffers()}
+            dense = [each for each in dense if id(each) not in left_to_ddp]
         if dense:
             source = min(tally.weights, key=lambda rank: (tally.weights[rank] == 0, rank))
             _sharing.broadcast_in_place(self._peers.kv, dense, source)

@@ -87,6 +87,14 @@ class LocalSGD(SavingWrapper):
             self._pull_first()
         self._register()
 
+    def _check_beside_ddp(self, kv: Store, coding: Coding) -> None:
+        if self._ddps:
+            raise ArgumentError(
+                "DistributedDataParallel averages every step, which LocalSGD is there to avoid: "
+                "leave it out. Under Hugging Face's Trainer or Lightning, give local_sgd= to "
+                "pskv.torch.transformers.Trainer or pskv.torch.lightning.Strategy"
+            )
+
     def _pull_first(self) -> None:
         self._pull({each.name for each in self._shared.values() if each.parameter.requires_grad})
 

@@ -14,11 +14,13 @@ from .._store import Store
 from ._averaging import Averaging
 from ._compiling import uncompiled
 from ._compression import Coding
+from ._ddp import ddp_of
 from ._join import PeerInfo
 from ._rules import refuse_clearing
 from ._saving import SavingWrapper
 from ._server_step import ServerStep, check_optimizer
 from ._state import State
+from ._table import table_of
 from ._wrapper import Closure
 
 
@@ -32,6 +34,8 @@ class DistributedOptimizer(SavingWrapper):
     lowest rank's buffers after each backward pass. `compression` and `threshold` are those of
     Store.init, for float32 parameters that are not small, but the default threshold is "auto". The
     names of the keys start with `name`.
+
+    Gradients and buffers that a DistributedDataParallel exchanges are left to it.
     """
 
     def __init__(
@@ -47,6 +51,7 @@ class DistributedOptimizer(SavingWrapper):
         threshold: Threshold | None = None,
         name: str | None = None,
     ) -> None:
+        self._on_servers = on_servers
         super().__init__(optimizer, model, kv, name, Coding(compression, threshold))
         if on_servers:
             check_optimizer(optimizer)
@@ -60,8 +65,9 @@ class DistributedOptimizer(SavingWrapper):
         self._start_alike()
         self._exchange = (ServerStep if on_servers else Averaging)(
             optimizer,
-            model,
+            self._model,
             self._peers,
+            self._ddps,
             lockstep=lockstep,
             overlap=overlap,
             broadcast_buffers=broadcast_buffers,
@@ -72,6 +78,21 @@ class DistributedOptimizer(SavingWrapper):
             self._pull_first()
         self._register()
 
+    def _check_beside_ddp(self, kv: Store, coding: Coding) -> None:
+        if not self._ddps:
+            return
+        if self._on_servers or not kv._is_sync:
+            raise ArgumentError(
+                "under DistributedDataParallel the workers step together on its mean: use a "
+                '"dist_sync" store and on_servers=False, or leave it out'
+            )
+        trained = (each for each in self._model.parameters() if each.requires_grad)
+        if coding.compression and all(ddp_of(each) or table_of(each) for each in trained):
+            raise ArgumentError(
+                "DistributedDataParallel carries the dense gradients, so there is nothing to "
+                "compress here: give it a communication hook, or leave it out"
+            )
+
     def _pull_first(self) -> None:
         self._pull(set(self._served()))
 
@@ -81,6 +102,11 @@ class DistributedOptimizer(SavingWrapper):
 
         For a mean loss, that is the size of the batch, with all that `no_sync` has accumulated.
         """
+        if self._ddps:
+            raise ArgumentError(
+                "DistributedDataParallel counts every worker alike: in place of set_weight(), "
+                "multiply the loss by this worker's weight over the mean weight"
+            )
         super().set_weight(weight)
         self._exchange.weight = self._weight
 
@@ -89,7 +115,10 @@ class DistributedOptimizer(SavingWrapper):
         """Backward passes in here only accumulate. The next one outside sends the sum."""
         was_paused, self._exchange.paused = self._exchange.paused, True
         try:
-            yield
+            with contextlib.ExitStack() as stack:
+                for ddp in self._ddps:
+                    stack.enter_context(ddp.no_sync())
+                yield
         finally:
             self._exchange.paused = was_paused
 
@@ -134,7 +163,8 @@ class DistributedOptimizer(SavingWrapper):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._check_state_is_here()
-        if self._exchange.fresh_table and self._steps == 0:
+        # An adapter restores tables itself, and Accelerate loads an optimizer's own state into it.
+        if self._exchange.fresh_table and self._steps == 0 and not self._is_adapted:
             raise ArgumentError(
                 f'table "{self._exchange.fresh_table}" began afresh when this optimizer was '
                 "wrapped: to go on with an earlier optimizer's state, load that before wrapping"

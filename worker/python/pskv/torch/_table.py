@@ -101,6 +101,11 @@ class Table:
         self.kv._exchange_rows([(self.key, None, 1.0)], []).wait()
         return True
 
+    def note_restore(self) -> None:
+        """The rows' state is now a checkpoint's, which the next optimizer is to go on with."""
+        self._optimizer = None
+        self.forget_prefetches()
+
     def forget_prefetches(self) -> None:
         for each in filter(None, (reference() for reference in self.prefetchers)):
             each.forget()
@@ -168,7 +173,8 @@ def give_gradients(gradients: Sequence[tuple[Table, Gradient | None]]) -> None:
         if table.trainer is None:
             raise ArgumentError(
                 f'nothing would train table "{table.key}": give its parameters() to an optimizer '
-                "that a DistributedOptimizer wraps, or call requires_grad_(False) on it"
+                "that a DistributedOptimizer wraps, or call requires_grad_(False) on it. In a "
+                "framework, use pskv.torch.transformers.Trainer or pskv.torch.lightning.Strategy"
             )
         by_trainer.setdefault(table.trainer, []).append((table, gradient))
     for trainer, own in by_trainer.items():

@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 from .. import _arguments
 from .._errors import ArgumentError, MismatchError
 from .._store import Store
-from . import _drift, _join, _random, _sharing, _unjoined
+from . import _ddp, _drift, _join, _random, _sharing, _unjoined
 from ._broadcast import SourceLostError
 from ._compiling import uncompiled
 from ._compression import Coding
@@ -41,12 +41,15 @@ class Wrapper(optim.Optimizer, ABC):
     ) -> None:
         _check_arguments(optimizer, model, kv)
         _drift.check_batch_norms(model, kv.num_workers)
+        self._ddps = _ddp.find(model, kv)
         self.optimizer = optimizer
-        self._model = model
+        self._model = _ddp.without_ddp(model)
+        self._check_beside_ddp(kv, coding)
         self._peers = Peers(kv, name, coding)
         self._weight = 1.0
         self._steps = self._epochs = 0
         self._has_scaler = False
+        self._is_adapted = False  # to a framework, which keeps its own scheduler and scaler
         self._random_after_join: dict[str, Tensor] | None = None
         self._guard = _unjoined.Guard()
         self._copy = WatchedCopy(self._peers, type(self).__name__)
@@ -59,6 +62,7 @@ class Wrapper(optim.Optimizer, ABC):
         """Ends a constructor, so that a wrapper that was refused takes no part in the job."""
         kv = self._peers.kv
         _join.note_wrapper(kv, self)
+        _ddp.note_exchanged((p for group in self.param_groups for p in group["params"]), self)
         kv._calls_for_model = {call: f"the optimizer's {call}()" for call in ("save", "restore")}
         kv._check_at_end(self._guard.check_at_end)
         if kv._is_sync:
@@ -199,6 +203,10 @@ class Wrapper(optim.Optimizer, ABC):
     # ---- What each kind of wrapper does in its own way ----
 
     @abstractmethod
+    def _check_beside_ddp(self, kv: Store, coding: Coding) -> None:
+        """Refuses options that do not go with `_ddps`, before any key is made."""
+
+    @abstractmethod
     def _pull_first(self) -> None:
         """Takes on the servers' weights, whose keys may have been there before this wrapper."""
 
@@ -272,6 +280,8 @@ class Wrapper(optim.Optimizer, ABC):
         for other in others:
             if not (hasattr(other, "state_dict") and hasattr(other, "load_state_dict")):
                 raise ArgumentError(f"{call} takes objects with a state_dict, unlike {other!r}")
+        if self._is_adapted:
+            return State(self._model, self.optimizer, others)
         scalers = sum(isinstance(other, torch.amp.GradScaler) for other in others)
         if self._has_scaler and not scalers:
             raise ArgumentError(f"this optimizer is stepped by a GradScaler: pass that to {call}")
@@ -345,13 +355,32 @@ class Wrapper(optim.Optimizer, ABC):
             vars(optimizer)["_opt_called"] = True
 
 
+def _check_not_in_lightning(model: nn.Module) -> None:
+    """Its own strategies would write checkpoints that lack what the servers hold."""
+    trainer = vars(model).get("_trainer")
+    if not (hasattr(trainer, "strategy") and trainer and trainer.state.status == "running"):
+        return
+    if trainer.world_size > 1 and not getattr(trainer.strategy, "is_wrapping", False):
+        raise ArgumentError(
+            "under Lightning, return the plain optimizer from configure_optimizers, and give the "
+            "Trainer strategy=pskv.torch.lightning.Strategy(kv), which wraps it. A program that "
+            "shards its own data can keep Lightning to one process in each worker, with "
+            "`pskv-launch --no-torchrun-variables`"
+        )
+
+
 def _check_arguments(optimizer: object, model: object, kv: object) -> None:
     if not isinstance(optimizer, optim.Optimizer) or isinstance(optimizer, Wrapper):
         raise ArgumentError(f"expected a torch optimizer to wrap, not {type(optimizer).__name__}")
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"expected the model as a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        raise ArgumentError("DistributedDataParallel averages gradients too: pass the bare model")
+    # Its step() does nothing while gradients accumulate, which a wrapper could not tell.
+    if type(optimizer).__name__ == "AcceleratedOptimizer":
+        raise ArgumentError(
+            "this optimizer is Accelerate's: prepare() the model, wrap the plain optimizer, and "
+            "then prepare() the wrapper"
+        )
+    _check_not_in_lightning(model)
     if not isinstance(kv, Store):
         raise ArgumentError(f"expected a store from pskv.create, not {type(kv).__name__}")
     if kv._has_half_a_restore:
