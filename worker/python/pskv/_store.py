@@ -44,6 +44,10 @@ STORE_MODES = {
     "local_allreduce_device": SYNC,
 }
 
+# Each holds one store, or none.
+_in_job: list[Store] = []
+_opened_for_sharing: list[Store] = []
+
 
 def create(
     type: str = "dist_sync",
@@ -60,12 +64,30 @@ def create(
     mode, bound = with_staleness(_arguments.choice(type, STORE_MODES, "store type"), staleness)
     local = not type.lower().startswith("dist")
     given = dict(settings or {})
+    if _opened_for_sharing and not local:
+        if mode != SYNC or given:
+            raise ArgumentError(
+                'init_process_group("pskv") has opened this process\'s store, as "dist_sync" and '
+                "with no settings: call pskv.create before it"
+            )
+        return _opened_for_sharing.pop()
     store = Store(_open(given, mode, bound, local=local), is_sync=mode == SYNC)
     has_scheduler = given.get("DMLC_PS_ROOT_URI", os.environ.get("DMLC_PS_ROOT_URI"))
     if store.num_workers > 1 or (has_scheduler and not local):
         # Dropping the store says nothing: only the exit shows whether the program succeeded.
         store._ending.watch_process()
+        _in_job[:] = [store]
     return store
+
+
+def shared_store() -> Store:
+    """The store with which this process is in its job. If this opens it, the next `create` gets
+    the same one, as a worker can have no second."""
+    if not _in_job:
+        store = create()
+        _opened_for_sharing[:] = _in_job
+        return store
+    return _in_job[0]
 
 
 def attach(*, settings: Mapping[str, object] | None = None) -> Store:

@@ -5,6 +5,7 @@ sampler = pskv.torch.ShardSampler(data, num_parts=kv.num_workers, part_index=kv.
 optimizer = pskv.torch.DistributedOptimizer(optimizer, model, kv)
 """
 
+from . import _process_group  # noqa: F401 (it registers the back end)
 from ._collection import EmbeddingCollection
 from ._data import ShardDataset, ShardSampler
 from ._embedding import Embedding, EmbeddingBag

@@ -80,6 +80,15 @@ def copy_back(target: Tensor, host: Tensor) -> Tensor:
         return target.copy_(host, non_blocking=target.is_cuda)
 
 
+def copy_back_and_wait(target: Tensor, host: Tensor) -> None:
+    """For a thread of ours, whose current stream nobody follows."""
+    if not target.is_cuda:
+        target.detach().copy_(host)
+        return
+    with torch.cuda.device(target.device), torch.cuda.stream(_copy_stream(target.device)):
+        target.detach().copy_(host)
+
+
 def placed_like(like: Tensor, host: Tensor) -> Tensor:
     """`host`, or a copy of it with the device and strides of `like`."""
     return host if is_plain(like) else copy_back(torch.empty_like(like, dtype=host.dtype), host)
