@@ -33,6 +33,9 @@ class Plan:
     ) -> None:
         self._wrapper, self._state, self._where = wrapper, state, checkpoint.where
         name = wrapper._peers.name
+        # An adapter's wrapper is named by how many runs the process has had.
+        if wrapper._is_adapted:
+            name = next(iter(leader["parts"]))
         if name not in leader["parts"]:
             raise MismatchError(f'{self._where} has no optimizer named "{name}"')
         self.part = part = _merged(leader["parts"][name], own, name)

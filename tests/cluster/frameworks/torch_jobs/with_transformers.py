@@ -1,0 +1,181 @@
+"""Hugging Face's Trainer on two workers: with_transformers.py PHASE FOLDER [BACKEND]."""
+
+import sys
+
+import adapted
+import checks
+import torch
+import transformers
+from accelerate import Accelerator
+from adapted import AS_DDP, EPOCHS, FOLDER, LOCAL_SGD, Net, records, refused
+from torch.utils.data import DataLoader
+
+import pskv.torch
+from pskv.torch.transformers import Trainer
+
+PLAIN_SGD = {"optim": "sgd", "max_grad_norm": 0}
+# An epoch has six batches of three for each worker, and so three steps.
+KINDS = {
+    "table": ("rows", None),
+    "local": (None, LOCAL_SGD),
+}
+
+
+def arguments(name, **options):
+    defaults = {
+        "use_cpu": True,
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "num_train_epochs": EPOCHS,
+        "learning_rate": 0.05,
+        "max_grad_norm": 0.3,
+        "save_steps": 1,
+        "ddp_find_unused_parameters": False,
+        "disable_tqdm": True,
+        "label_names": ["labels"],
+    }
+    return transformers.TrainingArguments(FOLDER / name, **{**defaults, **options})
+
+
+def trainer_of(kv, name, net, local_sgd=None, data=None, **options):
+    given = {"train_dataset": data or records(), "eval_dataset": records()[:7]}
+    return Trainer(net, arguments(name, **options), **given, kv=kv, local_sgd=local_sgd)
+
+
+def check_whole_runs_with_checkpoints(kv):
+    for name, (key, local_sgd) in KINDS.items():
+        net = Net(kv, key, is_noisy=True)
+        trainer = trainer_of(kv, name, net, local_sgd, eval_strategy="steps", eval_steps=5)
+        trainer.train()
+        adapted.assert_whole(kv, net)
+        adapted.remember(kv, name, net)
+        trainer.save_model(FOLDER / f"{name}-final")
+
+
+def check_whole_both_equal_the_plain_trainer(kv):
+    plain, options = Net(kv), {**PLAIN_SGD, "save_strategy": "no"}
+    transformers.Trainer(plain, arguments("plain", **options), train_dataset=records()).train()
+    assert not torch.allclose(plain.values()["rows"], Net(kv).values()["rows"], atol=1e-3)
+    for key, local_sgd in [(checks.new_key(), None), (None, AS_DDP)]:
+        net = Net(kv, key)
+        trainer = trainer_of(kv, "equal", net, local_sgd, **options)
+        trainer.evaluate()
+        trainer.train()
+        checks.assert_close(net.values(), plain.values())
+        is_ddp = isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+        assert is_ddp == (local_sgd is None)
+
+
+def check_whole_the_best_model_comes_back(kv):
+    for key, local_sgd in [(checks.new_key(), None), (None, LOCAL_SGD)]:
+        options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+        options.update(greater_is_better=True, save_total_limit=2)
+        trainer = trainer_of(kv, f"best-{key}", Net(kv, key), local_sgd, **options)
+        trainer.train()
+        assert trainer.state.best_global_step < trainer.state.global_step
+        assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
+
+
+def check_whole_a_model_of_only_a_table_trains_twice(kv):
+    net = Net(kv, checks.new_key())
+    net.tower.requires_grad_(False)
+    trainer = trainer_of(kv, "twice", net, save_strategy="no")
+    for number in (1, 2):
+        trainer.train()
+        assert kv.version(net.key) == number * 3 * EPOCHS
+    adapted.assert_whole(kv, net, 2 * EPOCHS)
+
+
+def check_whole_parquet_is_not_sharded_again(kv):
+    net = Net(kv, "of parquet")
+    trainer_of(kv, "parquet", net, data=adapted.shard(kv), dataloader_num_workers=2).train()
+    adapted.assert_whole(kv, net)
+    assert pskv.torch.all_sum(kv, net.seen.total()) == [EPOCHS * adapted.RECORDS]
+    adapted.remember(kv, "parquet", net)
+
+
+def check_whole_other_combinations_are_refused(kv):
+    def plain(net, data=None, kind=transformers.Trainer, **options):
+        args = arguments("refused", save_strategy="no")
+        kind(net, args, train_dataset=data or records(), **options).train()
+
+    class Sampling(transformers.Trainer):
+        def _get_train_sampler(self, *_):
+            return pskv.torch.ShardSampler(33, num_parts=kv.num_workers, part_index=kv.rank)
+
+    for wrapper in (pskv.torch.DistributedOptimizer, pskv.torch.LocalSGD):
+        net = Net(kv)
+        optimizers = wrapper(checks.sgd(net), net, kv), None
+        with refused(match="give the plain optimizer to pskv.torch.transformers.Trainer"):
+            plain(net, optimizers=optimizers)
+        with refused(match="the adapter wraps the optimizer itself"):
+            plain(Net(kv), kind=Trainer, kv=kv, local_sgd={}, optimizers=optimizers)
+    with refused(match="nothing would train.*use pskv.torch.transformers.Trainer"):
+        plain(Net(kv, checks.new_key()))
+    with refused(match="needs the servers at every step"):
+        plain(Net(kv, checks.new_key()), kind=Trainer, kv=kv, local_sgd={})
+    with refused(match="ShardSampler is one of 2 parts, and Accelerate.*would shard it again"):
+        plain(Net(kv), kind=Sampling)
+    loader = Accelerator(cpu=True).prepare(DataLoader(adapted.shard(kv), batch_size=1))
+    if kv.rank == 0:  # which reads for all
+        with refused(match="ShardDataset is one of 2 parts"):
+            next(iter(loader))
+
+
+def check_whole_accelerate_needs_no_adapter(kv):
+    def train(net):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, loader = accelerator.prepare(net, DataLoader(records(), 3))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if net.key:
+            with refused(match=r"wrap the plain optimizer, and then prepare\(\) the wrapper"):
+                pskv.torch.DistributedOptimizer(accelerator.prepare_optimizer(optimizer), model, kv)
+            optimizer = pskv.torch.DistributedOptimizer(optimizer, model, kv)
+        optimizer = accelerator.prepare(optimizer)
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+        return net.values()
+
+    checks.assert_close(train(Net(kv, "accelerated")), train(Net(kv)))
+    assert kv.version("accelerated") == 3
+
+
+def check_resumed_runs_equal_unbroken_ones(kv):
+    for name, (key, local_sgd) in KINDS.items():
+        # Within a round, at its end, at an epoch's, after an evaluation, and at the very end.
+        for step in (1, 2, 3, 5, 7, 9):
+            net = Net(kv, key, is_noisy=True)
+            trainer = trainer_of(kv, "again", net, local_sgd, eval_strategy="steps", eval_steps=5)
+            trainer.train(str(FOLDER / name / f"checkpoint-{step}"))
+            adapted.assert_as_remembered(name, net, f"{name} from step {step}")
+
+
+def check_resumed_parquet_goes_on_in_mid_epoch(kv):
+    net = Net(kv, "of parquet")
+    trainer = trainer_of(kv, "again", net, data=adapted.shard(kv), dataloader_num_workers=2)
+    trainer.train(str(FOLDER / "parquet/checkpoint-4"))
+    adapted.assert_as_remembered("parquet", net)
+
+
+def check_resumed_a_saved_model_loads(kv):
+    for name, (key, _) in KINDS.items():
+        net = Net(kv, key, is_noisy=True)
+        trainer_of(kv, "again", net).load_model(FOLDER / f"{name}-final")
+        adapted.assert_as_remembered(name, net)
+
+
+def check_killed_while_it_overwrites_a_saved_model(kv):
+    name = sys.argv[3]
+    key, local_sgd = KINDS[name]
+    trainer = trainer_of(kv, "killed", Net(kv, key), local_sgd, save_strategy="no")
+    trainer.train()
+    trainer.save_model(FOLDER / f"{name}-final")
+
+
+if sys.argv[3:] == ["pskv"]:
+    torch.distributed.init_process_group("pskv")
+adapted.run(globals())
+torch.distributed.destroy_process_group()

@@ -1,0 +1,132 @@
+"""What the adapters for Hugging Face's Trainer and for Lightning share.
+
+The framework shards the data, steps its scheduler and writes its own files, as it does under
+torchrun. What those files lack goes to a checkpoint of pskv's beside them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, distributed, nn, optim
+from torch.utils.data import DataLoader
+
+from .._errors import ArgumentError
+from .._store import Store
+from . import _ddp
+from ._data import ShardDataset
+from ._local_sgd import LocalSGD
+from ._optimizer import DistributedOptimizer
+from ._saving import SavingWrapper
+from ._table import Table, table_of
+from ._wrapper import Wrapper
+
+
+def tables_of(model: nn.Module) -> list[Table]:
+    return list(filter(None, map(table_of, model.parameters())))
+
+
+def without_tables(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """What a framework may clip."""
+    return [each for each in parameters if table_of(each) is None]
+
+
+def check_even_batches(loader: DataLoader[Any], kv: Store) -> None:
+    """A collective. A framework would hang, or mix up its calls, once a worker ran out."""
+    dataset = loader.dataset
+    is_shard = isinstance(dataset, ShardDataset)
+    if is_shard and (dataset.num_parts, dataset.part_index) != (kv.num_workers, kv.rank):
+        raise ArgumentError(
+            "the adapter takes a ShardDataset as this worker's share: give it "
+            "num_parts=kv.num_workers and part_index=kv.rank"
+        )
+    try:
+        count = len(loader)
+    except TypeError:
+        count = None
+    counts = [(each or b"?").decode() for each in kv.allgather(str(count).encode())]
+    if len(set(counts)) > 1 or (is_shard and count is None and kv.num_workers > 1):
+        raise ArgumentError(
+            "every worker must take every step, but their numbers of batches are "
+            f"{'unknown' if count is None else ', '.join(counts)}: let the framework shard a "
+            "dataset that has indices, or use a ShardDataset of Parquet with a batch_size"
+        )
+
+
+class Adapter:
+    def __init__(self, kv: Store, local_sgd: Mapping[str, Any] | None) -> None:
+        if not isinstance(kv, Store):
+            raise ArgumentError(f"expected a store from pskv.create, not {type(kv).__name__}")
+        if not (local_sgd is None or isinstance(local_sgd, Mapping)):
+            raise ArgumentError(
+                f'local_sgd takes options of LocalSGD, as {{"local_steps": 50}}, not {local_sgd!r}'
+            )
+        _ddp.refuse_restart(kv)
+        self.kv, self.is_local = kv, local_sgd is not None
+        self.wrappers: list[SavingWrapper] = []
+        self._options = dict(local_sgd or {})
+
+    def check_size(self, size: int, remedy: str) -> None:
+        if size != self.kv.num_workers:
+            raise ArgumentError(
+                f"the framework runs {size} process(es), but the pskv job has "
+                f"{self.kv.num_workers} worker(s): start the program with pskv-launch, and {remedy}"
+            )
+
+    def needs_ddp(self, model: nn.Module) -> bool:
+        return not self.is_local and _ddp.has_dense_parameters(model)
+
+    def wrap(self, optimizers: list[optim.Optimizer], model: nn.Module) -> list[optim.Optimizer]:
+        """Call it once the model has its DistributedDataParallel, if it needs one."""
+        if any(isinstance(each, Wrapper) for each in optimizers):
+            raise ArgumentError(
+                "the adapter wraps the optimizer itself: give it the plain one, and local_sgd= in "
+                "place of a LocalSGD"
+            )
+        if self.is_local and len(optimizers) != 1:
+            raise ArgumentError(f"local_sgd needs one optimizer, but there are {len(optimizers)}")
+        if self.is_local:
+            self.wrappers = [LocalSGD(optimizers[0], model, self.kv, **self._options)]
+        else:
+            self.wrappers = [DistributedOptimizer(each, model, self.kv) for each in optimizers]
+        for wrapper in self.wrappers:
+            wrapper._is_adapted = True
+        return [*self.wrappers]
+
+    def end_round(self) -> None:
+        """Gives all workers one model, where they may have several."""
+        if self.is_local:
+            self.join()
+
+    def join(self) -> None:
+        # The store would wait for a restarted worker, which waits for a new process group.
+        self.check_all_alive()
+        for wrapper in self.wrappers:
+            wrapper.join()
+        self.check_all_alive()
+
+    def check_all_alive(self) -> None:
+        """A job may go on without a worker that has died, but a process group does not."""
+        if distributed.is_initialized():
+            distributed.barrier()
+
+    # Restores are partial, as the store may have had other runs before a save, or since.
+
+    def save_tables(self, directory: str) -> None:
+        self.kv.save(directory, keep=1, keys_only=True)
+
+    def restore_tables(self, directory: str, model: nn.Module) -> None:
+        """The model's state dict must then be loaded, which checks that the two belong together."""
+        self.kv.restore(directory, partial=True, keys_only=True)
+        for table in tables_of(model):
+            table.note_restore()
+
+    def save_round(self, directory: str) -> None:
+        """Saves the outer optimizer, and each worker's own weights and optimizer."""
+        self.wrappers[0].save(directory, keep=1)
+        self.check_all_alive()
+
+    def restore_round(self, directory: str | os.PathLike[str]) -> None:
+        self.wrappers[0].restore(directory, partial=True)
