@@ -33,10 +33,8 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
     pskv_registry_init(&made->registry, &made->partitions, settings);
     pskv_collective_init(&made->collectives, &made->registry);
     pskv_deadlock_init(&made->deadlock, &made->partitions, settings->deadlock_warns);
-    made->membership = (pskv_membership){
-        &made->job,      &made->partitions,
-        &made->registry, &made->collectives,
-        &made->deadlock, .next_reminder_us = now_us + settings->patience.silence_us};
+    made->membership = (pskv_membership){&made->job, &made->partitions, &made->registry,
+                                         &made->collectives, .deadlock = &made->deadlock};
     made->journal = (pskv_journal){&made->job,      &made->partitions,
                                    &made->registry, &made->collectives,
                                    &made->deadlock, STAILQ_HEAD_INITIALIZER(made->journal.held)};

@@ -1,5 +1,6 @@
 /* pskv-server. Its main thread keeps the link to the scheduler; the service does the rest. */
 #include <malloc.h>
+#include <signal.h>
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -16,6 +17,11 @@
 #define ABOUT                                                                                      \
     "Holds its share of a job's keys, and applies the workers' updates to it. It exits when\n"     \
     "the job ends. pskv-launch starts it for you."
+
+/* From the launcher of an engine's task: the task's worker has exited. The scheduler ends a job
+ * that no worker has joined once it hears that from every server. The signal is ignored by default,
+ * so it does no harm before main; from then on it is blocked, so it interrupts nothing. */
+#define WORKER_EXITED SIGURG
 
 typedef struct server {
     pskv_settings settings;
@@ -103,11 +109,26 @@ static pskv_status take_event(server *self, const pskv_net_event *event, uint64_
     return PSKV_OK;
 }
 
+static void block_signal(int number)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, number);
+    pthread_sigmask(SIG_BLOCK, &set, NULL);
+}
+
+static bool is_pending(int number)
+{
+    sigset_t set;
+    return sigpending(&set) == 0 && sigismember(&set, number) == 1;
+}
+
 /* Statistics follow the heartbeat, which must not wait for a busy service. */
 static void keep_in_touch(server *self, uint64_t now_us)
 {
     if (pskv_member_tick(&self->member, now_us)) {
-        pskv_member_beat(&self->member, &(pskv_pulse){0}, now_us);
+        pskv_member_beat(&self->member, &(pskv_pulse){.blocked = is_pending(WORKER_EXITED)},
+                         now_us);
         pskv_service_ask(self->service);
         pskv_preemption_review(&self->preemption);
     }
@@ -164,6 +185,7 @@ int main(int argc, char **argv)
 {
     static server self;
     pskv_program_start(PSKV_SERVER, ABOUT, argc, argv, &self.settings);
+    block_signal(WORKER_EXITED);
     /* Chunks come and go all the time. Given back to the system, each would fault in anew. What is
      * larger is rare, and would leave holes. */
     mallopt(M_MMAP_THRESHOLD, (int)PSKV_MAX(3 << 20, 2 * self.settings.chunk_bytes));

@@ -27,7 +27,7 @@ typedef struct pskv_settings {
     int64_t replicas, max_restarts, min_workers;
     const char *state_file, *scratch;
     int deadlock_warns;
-    bool check_finite, events;
+    bool check_finite, events, supervised;
     pskv_log_level log_level;
 
     const char *http, *http_token, *http_token_file, *http_cert, *http_key;

@@ -85,6 +85,9 @@ const pskv_option pskv_settings_table[] = {
      .choices = "silent|error|warning|info|debug", .help = "How much goes to standard error"},
     {"events", NULL, AT(SWITCH, events), .audience = SCHEDULER,
      .help = "Print the job's events on standard output, as one JSON object a line"},
+    {"supervised", NULL, AT(SWITCH, supervised), .audience = SCHEDULER,
+     .help = "Set by the launcher, which watches the workers: their join timeout starts only "
+             "when the first has joined"},
 
     {"http", "PSKV_HTTP", AT(TEXT, http), "127.0.0.1:0", .audience = SCHEDULER,
      .help = "HOST:PORT of the dashboard and its endpoints, or off; port 0 is any free one"},

@@ -13,7 +13,7 @@ from .channel import Message
 from .console import STDERR, STDOUT, Console, Source
 from .errors import LaunchError
 from .fleet import Fleet, Link, interruption
-from .outcome import ENGINE, SCHEDULER, WORKER, Outcome, Process
+from .outcome import ENGINE, SCHEDULER, SERVER, WORKER, Outcome, Process
 from .recovery import Actions, Recovery, Tolerance
 
 # Waits after a failure: for the others to report it, and for the culprit to exit by itself.
@@ -22,6 +22,9 @@ _REPORTS_UNSTARTED_S = 0.5
 _CULPRIT_S = 4.0
 # The wait for workers in other tasks to join, when the scheduler's own worker left without joining.
 _OTHER_TASKS_S = 3.0
+# Tells a server that its task's worker has exited. One that is still starting misses it.
+_WORKER_EXITED = signal.SIGURG
+_WORKER_EXITED_REPEAT_S = 0.5
 # The wait for a finished job's services to exit, and for the scheduler's summary.
 _FAREWELL_S = 10.0
 
@@ -205,6 +208,15 @@ class Job:
         since = time.monotonic() - seconds
         return all(p.frozen and self._frozen_at[p] < since for p in self._running)
 
+    def _serve_others(self, done: Callable[[], bool]) -> None:
+        """Waits after this task's worker has exited, and says so to the scheduler through the
+        task's servers. It ends a job that no worker has joined once all servers have said it."""
+        while not (done() or self._fleet.signals or self._console.broken()):
+            for process in self._running:
+                if process.role == SERVER:
+                    self._signal(process, _WORKER_EXITED)
+            self._wait(done, _WORKER_EXITED_REPEAT_S)
+
     def wait_for_workers(self, patience_s: float, whole: bool) -> None:
         """Waits for the workers, then for the services. `whole`: no other task has processes."""
         outcome = self.outcome
@@ -212,11 +224,14 @@ class Job:
             return
         if outcome.scheduler and not outcome.any_worker_joined:
             # The command does not use pskv, unless it does so in another task.
-            self._succeed_or(lambda: False, 0 if whole else _OTHER_TASKS_S)
-            return
+            if whole:
+                return
+            self._succeed_or(lambda: False, _OTHER_TASKS_S)
         if not whole:
             # Other tasks' workers may need this task's services for hours yet.
-            self._succeed_or(lambda: outcome.finished or self._all_frozen_for(patience_s))
+            self._serve_others(
+                lambda: outcome.failed or outcome.finished or self._all_frozen_for(patience_s)
+            )
         scheduler = outcome.scheduler
         if not scheduler:
             return  # the scheduler's task says whether the job could do without a frozen server
@@ -227,15 +242,14 @@ class Job:
             left = ", ".join(sorted(map(str, self._running)))
             self._give_up(f"still running {limit_s:g} s after the last worker: {left}")
 
-    def _wait_for_reports(self) -> None:
+    def _wait_for_reports(self, whole: bool) -> None:
         outcome = self.outcome
         began = time.monotonic()
 
         def done() -> bool:
             busy = {process for process in self._running if not process.frozen}
-            limit_s = (
-                _REPORTS_S if outcome.started or not outcome.scheduler else _REPORTS_UNSTARTED_S
-            )
+            # All tasks wait alike, so that the first to fail is the first to say so.
+            limit_s = _REPORTS_S if outcome.started or not whole else _REPORTS_UNSTARTED_S
             if outcome.started and outcome.blamed in busy:
                 limit_s = _CULPRIT_S
             return not busy or time.monotonic() - began > limit_s
@@ -265,7 +279,7 @@ class Job:
     def conclude(self, stop_timeout_s: float, whole: bool = True) -> None:
         """Raises the first cause, if anything went wrong. The caller then stops the fleet."""
         if self.outcome.failed:
-            self._wait_for_reports()
+            self._wait_for_reports(whole)
             cause = self.outcome.first_cause()
         elif self._fleet.signals:
             cause = interruption(self._fleet.signals[0])

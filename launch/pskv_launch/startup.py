@@ -235,7 +235,7 @@ class Startup:
     def _start(self, job: Job, process: Process, place: Place, address: str, port: int) -> None:
         found = self._facts[place]["found"]
         argv, own = {
-            SCHEDULER: ([found[_SCHEDULER_PROGRAM], "--events"], {}),
+            SCHEDULER: ([found[_SCHEDULER_PROGRAM], "--events", "--supervised"], {}),
             SERVER: ([found[_SERVER_PROGRAM]], self._options.env_server),
             WORKER: (self._options.command, self._options.env_worker),
         }[process.role]

@@ -25,6 +25,7 @@ void pskv_job_init(pskv_job *job, const pskv_settings *settings, uint64_t id, ps
     job->num_members = job->num_workers;
     job->log = settings->log;
     job->now_us = job->created_us = job->deadline_us = now_us;
+    job->workers_due_us = settings->supervised ? PSKV_NEVER : now_us;
     STAILQ_INIT(&job->outbox);
     STAILQ_INIT(&job->sendable);
 
@@ -98,6 +99,14 @@ void pskv_job_notice(pskv_job *job, pskv_notice_type type, const pskv_node *node
     };
     if (job->witness.notice)
         job->witness.notice(job->witness.context, &notice);
+}
+
+uint64_t pskv_job_awaited_since_us(const pskv_job *job)
+{
+    for (uint32_t rank = 0; rank < job->num_servers; rank++)
+        if (job->servers[rank].state == PSKV_NODE_MISSING)
+            return job->created_us;
+    return PSKV_MIN(job->workers_due_us, job->now_us);
 }
 
 void pskv_job_wake_at(pskv_job *job, uint64_t when_us)

@@ -56,6 +56,8 @@ typedef struct pskv_job {
     pskv_error outcome;
     const pskv_node *culprit; /* of a failure, or NULL */
     uint64_t now_us, created_us, deadline_us;
+    /* When the workers' join timeout started: in a supervised job, PSKV_NEVER until one joins. */
+    uint64_t workers_due_us;
     uint64_t end_by_us; /* of an ending job, even if some nodes have not left */
     uint64_t slow_rate; /* bytes a second, if rank 0 found the links slow before the start; or 0 */
     bool has_unequal_shares;        /* of the dense keys, among the servers */
@@ -115,6 +117,8 @@ void pskv_job_clear(pskv_job *job);
 pskv_node *pskv_job_add_observer(pskv_job *job);
 void pskv_job_notice(pskv_job *job, pskv_notice_type type, const pskv_node *node,
                      const char *message);
+/* Since when nodes have been awaited for the start; the present, if none is due yet. */
+uint64_t pskv_job_awaited_since_us(const pskv_job *job);
 /* Brings the scheduler's deadline forward to `when_us`, if that is sooner. */
 void pskv_job_wake_at(pskv_job *job, uint64_t when_us);
 /* Sends the outcome to every node. */

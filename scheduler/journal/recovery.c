@@ -12,6 +12,8 @@ static void count_node(pskv_journal *self, pskv_node *node)
         return;
     bool closed = pskv_collective_has_closed(self->collectives, node);
     bool member = !closed && node->first_generation != PSKV_NO_GENERATION;
+    if (node->state != PSKV_NODE_MISSING)
+        job->workers_due_us = job->created_us;
     job->num_ready += node->ready;
     job->num_closed += closed;
     job->num_dead += node->state == PSKV_NODE_DEAD;

@@ -5,6 +5,12 @@
 
 #define MAX_LISTED 12
 
+static bool is_awaited(const pskv_job *job, const pskv_node *node)
+{
+    return node->state == PSKV_NODE_MISSING &&
+           (node->role == PSKV_SERVER || job->workers_due_us != PSKV_NEVER);
+}
+
 /* Such as "worker 1, server 0". */
 static pskv_phrase list_missing(const pskv_job *job)
 {
@@ -12,7 +18,7 @@ static pskv_phrase list_missing(const pskv_job *job)
     uint32_t count = 0;
     for (uint32_t i = 0; i < job->num_nodes; i++) {
         const pskv_node *node = &job->workers[i];
-        if (node->state == PSKV_NODE_MISSING && count++ < MAX_LISTED)
+        if (is_awaited(job, node) && count++ < MAX_LISTED)
             pskv_text_append(list.text, sizeof list.text, "%s%s %u", count > 1 ? ", " : "",
                              pskv_role_name(node->role), node->rank);
     }
@@ -24,17 +30,31 @@ static pskv_phrase list_missing(const pskv_job *job)
 static const pskv_node *first_missing(const pskv_job *job)
 {
     const pskv_node *node = job->workers;
-    while (node->state != PSKV_NODE_MISSING)
+    while (!is_awaited(job, node))
         node++;
     return node;
+}
+
+/* Whether no worker has joined, and every server says that the worker beside it has exited. */
+static bool is_unused(const pskv_job *job)
+{
+    for (uint32_t rank = 0; rank < job->num_servers; rank++)
+        if (!job->servers[rank].report.blocked)
+            return false;
+    return job->workers_due_us == PSKV_NEVER;
 }
 
 static void watch_joining(pskv_membership *self)
 {
     pskv_job *job = self->job;
     const pskv_error *refusal = &self->last_refusal;
-    uint64_t give_up_us = job->created_us + job->patience.join_us;
-    if (job->now_us >= give_up_us) {
+    uint64_t since_us = pskv_job_awaited_since_us(job);
+    uint64_t give_up_us = since_us + job->patience.join_us;
+    self->next_reminder_us = PSKV_MAX(self->next_reminder_us, since_us + job->patience.silence_us);
+    if (is_unused(job)) {
+        pskv_job_notice(job, PSKV_NOTICE_FINISHED, NULL, "");
+        pskv_job_end(job);
+    } else if (job->now_us >= give_up_us) {
         pskv_job_fail(job, first_missing(job), PSKV_ERR_JOB_FAILED,
                       "%s did not join the scheduler on %s within %g s (PSKV_JOIN_TIMEOUT); %s%s",
                       list_missing(job).text, job->host, pskv_seconds(job->patience.join_us),

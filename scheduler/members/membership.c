@@ -196,6 +196,8 @@ static void take_in(pskv_membership *self, pskv_node *node, uint64_t peer, const
     job->num_present++;
     pskv_text_copy(node->reached_at, sizeof node->reached_at, reached_at ? reached_at : "");
     welcome(self, node);
+    if (node->role == PSKV_WORKER)
+        job->workers_due_us = PSKV_MIN(job->workers_due_us, job->now_us);
     if (node->role != PSKV_OBSERVER && node->incarnation == 1 &&
         ++job->num_joined == job->num_nodes)
         job->state = PSKV_JOB_CONNECTING;

@@ -43,7 +43,7 @@ static void list_start(const pskv_job *job, pskv_view *view)
         else if (!there)
             pskv_ranks_add(&wait.missing_servers, node->rank);
     }
-    wait.age_us = job->now_us - job->created_us;
+    wait.age_us = job->now_us - pskv_job_awaited_since_us(job);
     offer(view, &wait);
 }
 

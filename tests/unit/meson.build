@@ -33,6 +33,7 @@ unit_tests = {
   'scheduler/allotments': [scheduler_rig],
   'scheduler/diagnosis': [scheduler_core],
   'scheduler/diagnosis_history': [scheduler_rig],
+  'scheduler/joining': [scheduler_rig],
   'scheduler/placement': [scheduler_core],
   'scheduler/recovery': [scheduler_rig],
   'server/batches': [server_rig],

@@ -164,7 +164,7 @@ void rig_wait(scheduler_rig *rig, uint64_t span_us)
         rig->now_us += RIG_BEAT_US;
         for (size_t node = 0; node < RIG_NODES; node++)
             if (rig->nodes[node].peer)
-                rig_say(rig, node, (pskv_control){.type = PSKV_BEAT});
+                rig_say(rig, node, (pskv_control){PSKV_BEAT, .report = rig->nodes[node].report});
         pskv_scheduler_tick(rig->scheduler, rig->now_us);
         deliver(rig);
     }

@@ -18,6 +18,7 @@ typedef struct rig_node {
     /* A server answers each allotment with its `table_bytes`, unless it is slow. */
     uint64_t table_bytes, unanswered;
     bool is_slow;
+    pskv_pulse report;     /* what its heartbeats say */
     bool must_wait_longer; /* for a failover, as the last heartbeat said */
 } rig_node;
 
