@@ -11,6 +11,8 @@ launch_sources = files(
   'pskv_launch/hosts.py',
   'pskv_launch/job.py',
   'pskv_launch/machine.py',
+  'pskv_launch/meeting.py',
+  'pskv_launch/network.py',
   'pskv_launch/options.py',
   'pskv_launch/outcome.py',
   'pskv_launch/plan.py',
@@ -19,6 +21,7 @@ launch_sources = files(
   'pskv_launch/ssh.py',
   'pskv_launch/startup.py',
   'pskv_launch/task.py',
+  'pskv_launch/torchrun.py',
 )
 
 if get_option('python') != ''

@@ -66,6 +66,7 @@ class Agent:
         self._streams: dict[int, _Stream] = {}
         self._unfinished_since: dict[int, float] = {}
         self._listener: socket.socket | None = None
+        self._claim: socket.socket | None = None
         self._token = ""
         self._scratch = ""
         self._give_up_at: float | None = None
@@ -94,6 +95,7 @@ class Agent:
             variable_names=list(self._environment),
             cores=len(os.sched_getaffinity(0)),
             cpu_quota=machine.cpu_quota(),
+            has_accelerator=machine.has_accelerator(),
             identity=machine.identity(),
             addresses=machine.addresses(),
             ssh_connection=os.environ.get("SSH_CONNECTION", "").split(),
@@ -141,9 +143,23 @@ class Agent:
         if self._listener:
             self._listener.close()
         self._listener = None
+        self._reply()
 
-    def probe(self, addresses: list[str], port: int, token: str) -> None:
-        self._reply(reached=machine.reachable(addresses, port, token))
+    def probe(self, addresses: list[str], port: int, token: str, limit_s: float) -> None:
+        self._reply(reached=machine.reachable(addresses, port, token, limit_s))
+
+    def claim_port(self, ports: list[int]) -> None:
+        """Keeps the first free one from other jobs, until this job ends."""
+        for port in ports:
+            with contextlib.suppress(OSError):
+                port, self._claim = machine.claim_port(port)
+                self._reply(port=port)
+                return
+        self._reply(port=None)
+
+    def correct_name(self, peer: str) -> None:
+        """Gives the interface toward the peer, if others cannot find this host by its name."""
+        self._reply(interface=machine.interface_toward(peer) if machine.own_name_misleads() else "")
 
     def _scratch_folder(self) -> str:
         """A private folder that lasts as long as the job."""

@@ -11,7 +11,7 @@ import signal
 import sys
 from typing import Callable
 
-from . import engine, machine, plan, task
+from . import engine, machine, plan, task, torchrun
 from .console import OWN_PREFIX, STDOUT, Console
 from .errors import LaunchError
 from .fleet import Fleet
@@ -66,6 +66,7 @@ def _run_engine(options: Options, argv: list[str], environment: dict[str, str]) 
 
 
 def _launch(argv: list[str]) -> int:
+    torchrun.forget_outer_job(os.environ)
     environment = machine.environment()
     from_engine = len(argv) == 2 and argv[0] == engine.TASK_FLAG
     options = parse(engine.decode(argv[1]) if from_engine else argv, environment)

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Mapping
 from urllib.parse import quote, unquote_to_bytes
 
-from . import hosts, task
+from . import hosts, task, torchrun
 from .console import Console
 from .errors import NOT_FOUND, USAGE, LaunchError
 from .fleet import LOCAL_AGENT, Fleet
@@ -111,6 +111,7 @@ def command(
             variables["DMLC_PS_ROOT_URI"] = next(iter(counts))
             variables[task.LAYOUT_VARIABLE] = ",".join(map(str, counts.values()))
         named = ["PATH", "DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT"]
+        named += set(torchrun.MEETING_NAMES).difference(torchrun.stale(environment))
         named += [*options.env_worker, *options.env_server]
         exported = {*variables, *(name for name in named if name in environment)}
         words = _mpirun(options, sorted(exported), counts)

@@ -1,4 +1,4 @@
-"""Facts about the machine that this code runs on: environment, CPU quota and addresses."""
+"""Facts about the machine that this code runs on: environment, processors, addresses and ports."""
 
 from __future__ import annotations
 
@@ -7,14 +7,35 @@ import ctypes
 import math
 import os
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 from .channel import wait_for
 
 _IFF_UP = 1
-_PROBE_LIMIT_S = 3.0
 _PROBE_RUNNERS_UP_S = 0.3
+_LOOKUP_LIMIT_S = 1.0
+_LOOKUP = "import socket, sys; print(socket.getaddrinfo(sys.argv[1], None)[0][4][0])"
+# What the drivers of GPUs and other accelerators make. A server's console chip has no render node.
+_ACCELERATOR_FILES = (
+    "dev/accel*",
+    "dev/cambricon*",
+    "dev/davinci*",
+    "dev/dri/render*",
+    "dev/dxg",
+    "dev/hl[0-9]*",
+    "dev/kfd",
+    "dev/mtgpu*",
+    "dev/neuron*",
+    "dev/nvgpu*",
+    "dev/nvhost*",
+    "dev/nvidia*",
+    "dev/tcaicard*",
+    "dev/vfio/[0-9]*",
+    "proc/driver/nvidia",
+)
 
 
 def environment() -> dict[str, str]:
@@ -52,6 +73,10 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
                     files = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
                     quotas.append(_quota_in(root / "sys/fs/cgroup/cpu" / each, files))
     return min(filter(None, quotas), default=None)
+
+
+def has_accelerator(root: Path = Path("/")) -> bool:
+    return any(any(root.glob(pattern)) for pattern in _ACCELERATOR_FILES)
 
 
 def identity() -> str:
@@ -99,6 +124,64 @@ def addresses() -> list[tuple[str, str]]:
     return sorted(found, key=lambda pair: ":" in pair[1])
 
 
+def is_loopback(address: str) -> bool:
+    return address in ("::1", "localhost") or address.startswith("127.")
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _resolve(name: str) -> str | None:
+    """The name's first address, empty if it has none, or None if the name servers are slow. Only
+    a lookup in another process can be cut short."""
+    argv = [sys.executable, "-I", "-S", "-c", _LOOKUP, name]
+    try:
+        result = subprocess.run(argv, capture_output=True, timeout=_LOOKUP_LIMIT_S, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return os.fsdecode(result.stdout).strip()
+
+
+def own_name_misleads() -> bool:
+    """Whether this host's name leads nowhere, or to loopback as Debian's installer has it."""
+    address = _resolve(socket.gethostname())
+    return address is not None and (not address or is_loopback(address))
+
+
+def interface_toward(host: str) -> str:
+    """The interface that leads to the host; for this host's own name, that of the default route,
+    or else the first. Nothing is sent."""
+    names = {address: name for name, address in addresses() if not is_loopback(address)}
+    address = _resolve(host)
+    with contextlib.suppress(OSError, KeyError):
+        if address:
+            with socket.socket(_family(address), socket.SOCK_DGRAM) as peer:
+                peer.connect((address, 1))
+                return names[peer.getsockname()[0]]
+    with contextlib.suppress(OSError), open("/proc/net/route") as routes:
+        for name, destination, *_ in map(str.split, routes):
+            if destination == "00000000" and name in names.values():
+                return name
+    return next(iter(names.values()), "")
+
+
+def claim_port(port: int) -> tuple[int, socket.socket]:
+    """Finds that the port is free, or with 0 any port, and leaves it so. Other agents cannot claim
+    it while the returned socket is open. Raises OSError if it is taken."""
+    both = socket.has_dualstack_ipv6()
+    with socket.socket(socket.AF_INET6 if both else socket.AF_INET) as trial:
+        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if both:
+            trial.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        trial.bind(("", port))
+        port = trial.getsockname()[1]
+    # An abstract name is, like a port, one of the network namespace's, and goes with its holder.
+    with socket.socket(socket.AF_UNIX) as claim:
+        claim.bind(f"\0pskv-port-{port}")
+        return port, claim.dup()
+
+
 def listen(port: int) -> socket.socket:
     """A non-blocking listener on every interface, in both families where there are two."""
     both = socket.has_dualstack_ipv6()
@@ -108,19 +191,18 @@ def listen(port: int) -> socket.socket:
     return listener
 
 
-def reachable(candidates: list[str], port: int, token: str) -> list[str]:
+def reachable(candidates: list[str], port: int, token: str, limit_s: float) -> list[str]:
     """The addresses at which a listener sends the token. Nothing is sent to any of them."""
     found = []
     with contextlib.ExitStack() as sockets:
         pending = {}
         for address in candidates:
             with contextlib.suppress(OSError):
-                family = socket.AF_INET6 if ":" in address else socket.AF_INET
-                peer = sockets.enter_context(socket.socket(family))
+                peer = sockets.enter_context(socket.socket(_family(address)))
                 peer.setblocking(False)
                 peer.connect_ex((address, port))
                 pending[peer.fileno()] = (peer, address)
-        deadline = time.monotonic() + _PROBE_LIMIT_S
+        deadline = time.monotonic() + limit_s
         while pending and (left_s := deadline - time.monotonic()) > 0:
             for fd in wait_for(pending, [], left_s):
                 peer, address = pending.pop(fd)

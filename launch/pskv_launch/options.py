@@ -56,6 +56,7 @@ class Options:
     ssh_identity: str | None
     ssh_port: int | None
     engine_option: list[str]
+    no_torchrun_variables: bool
     no_prefix: bool
     log_dir: str | None
     stop_timeout: float
@@ -136,6 +137,12 @@ def _add_job_options(parser: argparse.ArgumentParser) -> None:
     for flag, whom in (("", "every process"), ("-worker", "workers"), ("-server", "servers")):
         text = f"set a variable for {whom}; with no value, pass it on from here"
         add(f"--env{flag}", action="append", default=[], metavar="NAME[=VALUE]", help=text)
+    add(
+        "--no-torchrun-variables",
+        action="store_true",
+        help="give workers no RANK, WORLD_SIZE, MASTER_PORT and the like, so that a framework runs"
+        " as a single process in each",
+    )
     add("--no-prefix", action="store_true", help='print output without "[worker 0] "')
     add("--log-dir", metavar="DIR", help="also write each process's output to a file there")
     add(

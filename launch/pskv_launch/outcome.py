@@ -32,6 +32,7 @@ class Process:
     host: str
     title: str = ""  # for a process that is not a node
     status: int | None = None  # negative for a signal
+    restarts: int = 0
     frozen: bool = False
     joined: bool = False
     closed: bool = False
@@ -53,6 +54,7 @@ class Process:
     def start_afresh(self, host: str) -> None:
         self.host, self.status, self.errors_tail = host, None, b""
         self.frozen = self.joined = False
+        self.restarts += 1
 
     def note_errors(self, data: bytes) -> None:
         text = self.errors_tail + data

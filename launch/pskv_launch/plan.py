@@ -20,6 +20,7 @@ from .errors import USAGE, LaunchError
 from .hosts import Host
 from .options import MAX_SERVERS, Options
 from .outcome import SCHEDULER, SERVER, WORKER
+from .torchrun import Seat
 
 # A Place of None is this machine, without ssh.
 Place = Optional[Host]
@@ -59,6 +60,11 @@ class Plan:
     variables: dict[str, str]
     # Under an engine: this task's local rank, and the number of tasks on its host.
     local_task: tuple[int, int] | None = None
+    # Under an engine: this task's host among the job's, and their number.
+    task_host: tuple[int, int] | None = None
+    # Under an engine: the address of task 0's host.
+    first_host: str = ""
+    under_torchrun: bool = False
     # What the user's PSKV_SECRET_FILE holds, for hosts that do not have that file.
     secret_in_file: str | None = field(default=None, repr=False)
 
@@ -80,6 +86,11 @@ class Plan:
         """A worker's number on its host, and how many workers are there."""
         neighbours = self._workers_at[self.workers[rank]]
         return self.local_task or (neighbours.index(rank), len(neighbours))
+
+    def seat(self, rank: int) -> Seat:
+        places = list(self._workers_at)
+        host = self.task_host or (places.index(self.workers[rank]), len(places))
+        return Seat(rank, self.num_workers, *self.local_rank(rank), *host)
 
     def node_variables(self, role: str, rank: int | None, place: Place) -> dict[str, str | None]:
         """A process's own variables. None removes one that a surrounding job may have left."""

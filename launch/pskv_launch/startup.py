@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import ipaddress
 import os
-import secrets
 import sys
 import sysconfig
 
@@ -15,13 +13,16 @@ from .console import Console
 from .errors import NOT_FOUND, LaunchError
 from .fleet import LOCAL_AGENT, Fleet, Link, fail_with
 from .job import Job
+from .meeting import Meeting
+from .network import Network
 from .options import Options
 from .outcome import COPIER, SCHEDULER, SERVER, WORKER, Process
-from .plan import LOOPBACK, Place, Plan, patience_s, subnet_of, timeout_s
+from .plan import LOOPBACK, Place, Plan, patience_s, timeout_s
 from .recovery import Tolerance
 
 _SCHEDULER_PROGRAM = "pskv-scheduler"
 _SERVER_PROGRAM = "pskv-server"
+_SCHEDULER_PROBE_S = 3.0
 
 
 def own_folders() -> list[str]:
@@ -42,10 +43,6 @@ def working_directory() -> str:
         raise LaunchError(f"cannot use the working directory: {error.strerror}") from None
 
 
-def _is_loopback(address: str) -> bool:
-    return address == "::1" or address.startswith("127.")
-
-
 class Startup:
     def __init__(self, options: Options, plan: Plan, fleet: Fleet, console: Console) -> None:
         self._options = options
@@ -56,6 +53,9 @@ class Startup:
         self._facts: dict[Place, Message] = {}
         self._places: dict[Process, Place] = {}
         self._state_file = ""
+        self._tolerance = Tolerance.of(plan.variables, plan.local_task is None)
+        self._network = Network(plan, self._facts, self._ask)
+        self._meeting = Meeting(options, plan, self._facts, self._ask)
         self._node_places = list(dict.fromkeys([*plan.workers.values(), *plan.servers.values()]))
 
     def _ask(self, op: str, requests: dict[Place, Message]) -> dict[Place, Message]:
@@ -86,7 +86,7 @@ class Startup:
             }
             for place in self._links
         }
-        self._facts = self._ask("prepare", requests)
+        self._facts.update(self._ask("prepare", requests))
         hint = "" if copy_to else " (--sync-dst-dir copies this one to every host)"
         fail_with(
             [
@@ -155,53 +155,21 @@ class Startup:
             ]
         )
 
-    def _chosen_addresses(self, place: Place) -> list[str]:
-        """All of the place's addresses, or those of the chosen interface or subnet."""
-        wanted, found = self._plan.variables.get("DMLC_INTERFACE", ""), self._facts[place]
-        if subnet := subnet_of(wanted):
-            return [each for _, each in found["addresses"] if ipaddress.ip_address(each) in subnet]
-        return [each for name, each in found["addresses"] if wanted in ("", name)]
-
-    def _missing_interface(self, place: Place) -> str:
-        wanted = self._plan.variables.get("DMLC_INTERFACE")
-        if not wanted or self._chosen_addresses(place):
-            return ""
-        host, addresses = self._plan.label(place), self._facts[place]["addresses"]
-        if subnet_of(wanted):
-            listed = ", ".join(f"{address} ({name})" for name, address in addresses)
-            return f"{host} has no address in {wanted}: it has {listed}"
-        names = ", ".join(dict.fromkeys(name for name, _ in addresses))
-        return f'{host} has no interface "{wanted}" with an address: it has {names}'
-
-    def _candidates(self, place: Place) -> list[str]:
-        """The place's addresses; first those that ssh is seen to use."""
-        used = {word for facts in self._facts.values() for word in facts["ssh_connection"]}
-        addresses = [each for each in self._chosen_addresses(place) if not _is_loopback(each)]
-        return sorted(addresses, key=lambda address: address not in used)
-
     def _probe(self, place: Place) -> tuple[str, str]:
         """An address of the place that every host can reach, or else why there is none."""
-        identity = self._facts[place]["identity"]
-        others = [p for p in self._node_places if self._facts[p]["identity"] != identity]
+        others = self._network.apart_from(place, self._node_places)
         if not others:
             return LOOPBACK, ""
-        host, port, token = self._plan.label(place), self._plan.port, secrets.token_hex(8)
-        listening = self._ask("listen", {place: {"port": port, "token": token}})[place]
-        if "error" in listening:
-            raise LaunchError(f"cannot listen on port {port} on {host}: {listening['error']}")
-        candidates = self._candidates(place)
-        request = {"addresses": candidates, "port": listening["port"], "token": token}
-        replies = self._ask("probe", dict.fromkeys(others, request))
-        self._links[place].channel.send("unlisten")
-        missed = {a: [p for p in others if a not in replies[p]["reached"]] for a in candidates}
-        best = min(candidates, key=lambda address: len(missed[address]), default=None)
-        if best and not missed[best]:
+        best, port, missed = self._network.best_address(
+            place, self._plan.port, others, _SCHEDULER_PROBE_S
+        )
+        if not missed:
             return best, ""
+        tried = ", ".join(self._network.candidates(place)) or "no address"
         return "", (
-            f"{', '.join(map(self._plan.label, missed[best] if best else others))} cannot reach a"
-            f" scheduler on {host} (tried port {listening['port']} of"
-            f" {', '.join(candidates) or 'no address'}): open a port and pin it with"
-            " --scheduler-port, or give --scheduler-address"
+            f"{', '.join(map(self._plan.label, missed))} cannot reach a scheduler on"
+            f" {self._plan.label(place)} (tried port {port} of {tried}): open a port and pin it"
+            " with --scheduler-port, or give --scheduler-address"
         )
 
     def _place_scheduler(self) -> tuple[Place, str]:
@@ -212,7 +180,7 @@ class Startup:
             problem = self._lacks(place, _SCHEDULER_PROGRAM)
             status = NOT_FOUND if problem else 1
             if not problem and not address:
-                problem = self._missing_interface(place)
+                problem = self._network.missing_interface(place)
             if not problem and not address:
                 address, problem = self._probe(place)
             if address and not problem:
@@ -241,6 +209,7 @@ class Startup:
         }[process.role]
         variables = self._plan.node_variables(process.role, process.rank, place)
         variables.update(DMLC_PS_ROOT_URI=address, DMLC_PS_ROOT_PORT=str(port))
+        variables.update(self._meeting.variables(process, place, self._tolerance.max_restarts))
         if process.role == SCHEDULER and self._state_file:
             variables["PSKV_STATE_FILE"] = self._state_file
         self._places[process] = place
@@ -267,7 +236,7 @@ class Startup:
         self._prepare()
         if self._plan.secret_in_file:
             self._provide_secret(self._plan.secret_in_file)
-        fail_with(map(self._missing_interface, self._node_places))
+        fail_with(map(self._network.missing_interface, self._node_places))
         if self._options.sync_dst_dir:
             self._copy_directory()
         self._find_programs()
@@ -287,16 +256,17 @@ class Startup:
         if plan.scheduler_places:
             place, address = self._place_scheduler()
             scheduler[Process(SCHEDULER, None, plan.label(place))] = place
+        if not self._options.no_torchrun_variables:
+            self._meeting.arrange(self._network, self._console.note)
         links = {process: self._links[place] for process, place in {**scheduler, **nodes}.items()}
         job = Job(self._fleet, self._console, links)
 
         limit_s = patience_s(plan.variables)
         whole = len(plan.workers) == plan.num_workers
-        tolerance = Tolerance.of(plan.variables, plan.local_task is None)
         restart = functools.partial(self._restart, job, address)
-        job.tolerate(tolerance, restart, timeout_s(plan.variables))
+        job.tolerate(self._tolerance, restart, timeout_s(plan.variables))
         for process, place in scheduler.items():
-            if tolerance.covers(SCHEDULER) and not plan.variables.get("PSKV_STATE_FILE"):
+            if self._tolerance.covers(SCHEDULER) and not plan.variables.get("PSKV_STATE_FILE"):
                 folder = self._ask("make_scratch", {place: {}})[place]
                 fail_with([folder.get("error", "")])
                 self._state_file = f"{folder['path']}/scheduler.state"

@@ -6,10 +6,11 @@ Tasks cannot talk before the scheduler is up, so each works out the same answers
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Callable
 
@@ -40,6 +41,7 @@ class Task:
     # This task's host among the job's, and their number, which is 0 if the engine does not say.
     host_rank: int = 0
     num_hosts: int = 0
+    is_torchrun: bool = False
 
 
 def _number(variables: Mapping[str, str], name: str, default: int | None = None) -> int:
@@ -83,6 +85,7 @@ def _torchrun(variables: Mapping[str, str]) -> Task | None:
         variables.get("MASTER_ADDR", ""),
         _number(variables, "GROUP_RANK", 0),
         _number(variables, "GROUP_WORLD_SIZE", 0),
+        is_torchrun=True,
     )
 
 
@@ -193,13 +196,29 @@ def _size(task: Task, options: Options) -> int:
     return size
 
 
-def _servers_of(task: Task, size: int, num_servers: int, layout: str) -> list[int]:
-    """Hosts take the servers in turn, so that replicas are apart however the tasks are laid out."""
+def _with_layout(task: Task, size: int, layout: str) -> Task:
     counts = [int(count) for count in re.findall(r"[0-9]+", layout)]
-    if sum(counts) == size:
-        slots = [(host, slot) for host, count in enumerate(counts) for slot in range(count)]
-        host, slot = slots[task.rank]
-        return list(range(num_servers)[host :: len(counts)][slot :: counts[host]])
+    if sum(counts) != size:
+        return task
+    slots = [(host, slot) for host, count in enumerate(counts) for slot in range(count)]
+    host, slot = slots[task.rank]
+    return replace(
+        task, host_rank=host, num_hosts=len(counts), local_rank=slot, local_size=counts[host]
+    )
+
+
+def _host_of(task: Task, size: int) -> tuple[int, int]:
+    """The task's host, and the number of hosts. Where the engine does not say, hosts are taken to
+    have equally many tasks, in blocks. In any layout, only task 0 is then the first on host 0."""
+    if task.num_hosts:
+        return task.host_rank, task.num_hosts
+    each = max(task.local_size, 1)
+    num_hosts, first = math.ceil(size / each), task.rank - task.local_rank
+    return min(math.ceil(first / each), num_hosts - 1), num_hosts
+
+
+def _servers_of(task: Task, size: int, num_servers: int) -> list[int]:
+    """Hosts take the servers in turn, so that replicas are apart however the tasks are laid out."""
     if task.num_hosts:
         on_this_host = range(num_servers)[task.host_rank :: task.num_hosts]
         return list(on_this_host[task.local_rank :: task.local_size])
@@ -229,12 +248,12 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
     port = options.scheduler_port or public_port or _number(environment, "DMLC_PS_ROOT_PORT", 0)
     if port > hosts.MAX_PORT:
         raise LaunchError(f"expected a port in DMLC_PS_ROOT_PORT, found {port}", USAGE)
-    servers = _servers_of(task, size, num_servers, environment.get(LAYOUT_VARIABLE, ""))
+    laid_out = _with_layout(task, size, environment.get(LAYOUT_VARIABLE, ""))
     return Plan(
         num_workers=size,
         num_servers=num_servers,
         workers={task.rank: None},
-        servers=dict.fromkeys(servers),
+        servers=dict.fromkeys(_servers_of(laid_out, size, num_servers)),
         scheduler_places=[None] if task.rank == 0 else [],
         port=port or port_of(variables["PSKV_JOB"]),
         address=address,
@@ -242,4 +261,7 @@ def plan(task: Task | None, options: Options, environment: Mapping[str, str]) ->
         variables=variables,
         secret_in_file=read_secret_file(variables),
         local_task=(task.local_rank, task.local_size),
+        task_host=_host_of(laid_out, size),
+        first_host=LOOPBACK if task.local_size == size else address,
+        under_torchrun=task.is_torchrun,
     )
