@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # shellcheck disable=SC2034  # the variables are for the scripts that source this one
-# Sourced by launch/demo and the test scripts: installs the system packages that are missing, and
+# Sourced by the scripts here and the test scripts: installs the packages that are missing, and
 # configures build folders. Sets $root, $build and $python.
 
 root=$(cd "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/.." && pwd)
@@ -48,15 +48,12 @@ build_packages=(
     "meson program meson"
     "ninja-build program ninja"
     "pkg-config program pkg-config"
-    "libzmq3-dev library libzmq"
-    "libmsgpack-dev library msgpack-c msgpack"
-    "libssl-dev library openssl"
-    "libjansson-dev library jansson"
-    "libmicrohttpd-dev library libmicrohttpd"
-    "libopenblas-dev library openblas"
-    "zlib1g-dev library zlib"
     "python3 python import json"
 )
+mapfile -t -O "${#build_packages[@]}" build_packages \
+    < <(sed '/^#/d; s/ / library /' "$root/launch/libraries.txt")
+has_python_h='import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
+pip_packages=("python3-dev python $has_python_h" "python3-venv python import ensurepip")
 fashion_mnist=/usr/share/datasets/fashion-mnist
 data_packages=("dataset-fashion-mnist file $fashion_mnist/train-images-idx3-ubyte.gz")
 
@@ -138,6 +135,42 @@ need_packages() {
 # Whether the stamp file $1 holds the text $2, which says how something was last made.
 is_current() {
     [[ -f $1 && $(<"$1") == "$2" ]]
+}
+
+pip_install() {
+    local environment=$1
+    shift
+    quietly "$environment/bin/python" -m pip install --disable-pip-version-check "$@"
+}
+
+# Makes a virtual environment in the folder $1, with the tools that the file $2 lists: by default,
+# those of the tests.
+need_venv() {
+    local folder=$1 list=${2:-$root/tests/requirements.txt} recipe
+    recipe=$(echo "$folder" && "$python" -VV && cat "$list")
+    is_current "$folder/tools.stamp" "$recipe" && return
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+        die "the tools of ${list#"$root"/} need Python 3.10 or newer: set PYTHON to one"
+    say "Installing ${list#"$root"/} in ${folder#"$root"/}"
+    quietly "$python" -m venv --clear "$folder"
+    # Compiled now: under PYTHONDONTWRITEBYTECODE, every worker of every test would compile NumPy.
+    pip_install "$folder" -r "$list"
+    echo "$recipe" >"$folder/tools.stamp"
+}
+
+# Prints what changes whenever a source of the build does.
+sources_digest() (
+    cd "$root" && find common launch scheduler server worker tests/{bench,sim,unit} meson* pyproject.toml \
+        -name __pycache__ -prune -o -type f -print0 | LC_ALL=C sort -z | xargs -0 cksum | cksum
+)
+
+# Prints where launch/wheel works for $python. The folder has the name of that one's library,
+# such as python3.11 or python3.13t.
+wheel_folder() {
+    local library
+    library=$("$python" -c 'import sysconfig; print(sysconfig.get_path("stdlib"))') ||
+        die "cannot run $python: set PYTHON to an interpreter"
+    echo "$build/manylinux/${library##*/}"
 }
 
 # Sets up the folder $1 with the meson options that follow, unless it already has them.

@@ -1,6 +1,6 @@
 """The ways to install, and the manual's examples.
 
-tests/run itself installs from the clone. Each slow test here makes one build serve several ways.
+tests/run itself installs from the clone. A test that compiles makes one build serve several ways.
 """
 
 import os
@@ -67,6 +67,41 @@ def test_the_python_examples_in_the_manual(cluster, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     cluster.run("".join(blocks), workers=3)
+
+
+def apt_advice(folder: Path, **env: str) -> list[str]:
+    """The packages in the command that a failing `pip install` leaves on the screen."""
+    pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-index"]
+    command = [*pip, "--target", folder / "target", f"-Cbuild-dir={folder}/build", ROOT]
+    result = subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True)
+    assert result.returncode != 0
+    # pip adds a dozen lines of its own.
+    screen = "\n".join(result.stderr.splitlines()[-18:])
+    found = re.search(r"(?m)^ *sudo apt-get install (.*)$", screen)
+    assert found, result.stderr
+    return found[1].split()
+
+
+@pytest.mark.slow
+def test_pip_names_every_missing_library_and_no_other(tmp_path: Path) -> None:
+    descriptions = tmp_path / "pkgconfig"
+    descriptions.mkdir()
+    folders = run("pkg-config", "--variable=pc_path", "pkg-config").strip().split(":")
+    for path in (path for folder in folders for path in Path(folder).glob("*.pc")):
+        if path.stem not in ("libzmq", "libmicrohttpd"):
+            shutil.copy(path, descriptions)
+    advice = apt_advice(tmp_path, PKG_CONFIG_LIBDIR=str(descriptions), PKG_CONFIG_PATH="")
+    assert advice == ["libzmq3-dev", "libmicrohttpd-dev"]
+
+
+@pytest.mark.slow
+def test_pip_names_a_missing_compiler_and_pkg_config_too(tmp_path: Path) -> None:
+    tools = tmp_path / "bin"
+    tools.mkdir()
+    for name in "meson", "ninja", "patchelf":
+        (tools / name).symlink_to(shutil.which(name))
+    libraries = re.findall(r"(?m)^[^#\s]+", (ROOT / "launch/libraries.txt").read_text())
+    assert apt_advice(tmp_path, PATH=str(tools)) == [*libraries, "pkg-config", "gcc", "libc6-dev"]
 
 
 @pytest.mark.slow
