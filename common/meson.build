@@ -78,5 +78,7 @@ common_needs = [threads, libm, zmq, msgpack, openssl, jansson]
 common = declare_dependency(
   link_with: static_library('pskv-common', common_sources, link_whole: common_parts,
                             include_directories: includes, dependencies: common_needs, pic: true),
+  # Nothing calls it, so the linker would leave it out of the library.
+  sources: get_option('bundled_openssl') ? files('base/bundled_openssl.c') : [],
   include_directories: includes,
   dependencies: common_needs)
