@@ -1,4 +1,4 @@
-"""The `cluster` fixture: see support/harness.py."""
+"""The `cluster` fixture, which support/harness.py describes, and what all tests share."""
 
 import os
 import signal
@@ -7,6 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("checkpoints", "harness", "surviving", "training")
 
+import gpu  # noqa: E402
 from harness import Cluster  # noqa: E402
 
 
@@ -16,6 +17,14 @@ def pytest_configure():
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Only tests/cuda fails for an idle GPU: tests/run installs a PyTorch for the CPU."""
+    if item.get_closest_marker("cuda") and (reason := gpu.why_unusable()):
+        if os.environ.get("TEST_GPU_MUST_WORK") == "true" and gpu.is_present():
+            pytest.fail(f"this machine has a GPU, but PyTorch cannot use it: {reason}", False)
+        pytest.skip(f"needs a GPU, and a PyTorch that can use it: {reason}")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Embedding, EmbeddingBag and EmbeddingCollection do what PyTorch's do, or raise."""
 
 import re
-import subprocess
 
 import pytest
 
@@ -27,11 +26,8 @@ def test_a_collection_equals_one_process_with_the_same_bits_on_any_servers(clust
     assert len(digests) == 1
 
 
-@pytest.mark.parametrize("where", ["as-cuda", "cuda"])
+@pytest.mark.parametrize("where", ["as-cuda", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_collection_that_pools_on_its_device(cluster, where):
-    asks = torch_command("-c", "import torch; raise SystemExit(not torch.cuda.is_available())")
-    if where == "cuda" and subprocess.run(asks, check=False, timeout=LONG_JOB_S).returncode:
-        pytest.skip("needs a GPU, and a PyTorch that can use it")
     assert_all_checks_pass(cluster, "collection.py", where, workers=2)
 
 
