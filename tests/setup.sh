@@ -9,20 +9,19 @@ venv=$build/venv
 torch_version=2.13
 werror=-Dwerror=${TEST_WERROR:-false}
 
-has_python_h='import os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")'
 test_packages=(
     "${build_packages[@]}"
     "${data_packages[@]}"
+    "${pip_packages[@]}"
     "libcunit1-dev library cunit"
     "patchelf program patchelf"
-    "python3-dev python $has_python_h"
-    "python3-venv python import ensurepip"
     "iproute2 program ip"
     "openssh-client program ssh"
     "openssl program openssl"
     "rsync program rsync"
 )
 slow_test_packages=(
+    "debootstrap program debootstrap"
     "git program git"
     # Debian ranks it below Open MPI, which stays `mpirun`.
     "mpich program mpirun.mpich"
@@ -41,34 +40,12 @@ slow_test_packages=(
 # Ubuntu has Chromium only as a snap, whose installation starts daemons.
 grep -qs '^ID.*ubuntu' /etc/os-release || slow_test_packages+=("chromium program chromium")
 
-pip_install() {
-    local environment=$1
-    shift
-    quietly "$environment/bin/python" -m pip install --disable-pip-version-check "$@"
-}
-
-# Makes a virtual environment in the folder $1, with the tools of requirements.txt.
-need_venv() {
-    local folder=$1 recipe
-    recipe=$(echo "$folder" && "$python" -VV && cat "$root/tests/requirements.txt")
-    is_current "$folder/tools.stamp" "$recipe" && return
-    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
-        die "the test tools need Python 3.10 or newer: set PYTHON to one"
-    say "Installing tests/requirements.txt in ${folder#"$root"/}"
-    quietly "$python" -m venv --clear "$folder"
-    # Compiled now: under PYTHONDONTWRITEBYTECODE, every worker of every test would compile NumPy.
-    pip_install "$folder" -r "$root/tests/requirements.txt"
-    echo "$recipe" >"$folder/tools.stamp"
-}
-
 # Installs the project by pip in the environment $1, building in the folder $2 with the meson
 # options that follow. Does nothing if no source has changed since.
 install_project() {
     local environment=$1 folder=$2 stamp=$1/project.stamp recipe option settings=()
     shift 2
-    recipe=$(echo "$@" && cd "$root" &&
-        find common launch scheduler server worker tests/{bench,sim,unit} meson* pyproject.toml \
-            -name __pycache__ -prune -o -type f -printf '%p %s %T@\n' | sort | cksum)
+    recipe=$(echo "$@" && sources_digest)
     is_current "$stamp" "$recipe" && return
     for option in "$@"; do
         settings+=(--config-settings "setup-args=$option")
@@ -147,6 +124,49 @@ need_mxnet() {
     quietly "$python" -m venv --clear "$TEST_MXNET_PREFIX"
     pip_install "$TEST_MXNET_PREFIX" "${packages[@]}"
     echo "$recipe" >"$TEST_MXNET_PREFIX/mxnet.stamp"
+}
+
+# Exports TEST_WHEEL, the manylinux wheel, and leaves beside it what tests/cuda needs.
+need_wheel() {
+    has_apt || { say "Leaving the wheel out: it needs Debian or Ubuntu" && return; }
+    TEST_WHEEL=$("$root/launch/wheel")
+    export TEST_WHEEL
+    "$root/tests/cuda" --prepare
+}
+
+# Exports TEST_FRESH_ROOT: a minimal system of this one's release, with Python and nothing else.
+need_fresh_root() {
+    local folder=$build/fresh-root release mirror options=(--variant=minbase --include=python3-venv)
+    if ! grep -qsx ID=debian /etc/os-release; then
+        say "Leaving the fresh root out: it needs Debian"
+        return
+    fi
+    export TEST_FRESH_ROOT=$folder
+    release=$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)
+    is_current "$folder/root.stamp" "$release ${options[*]}" && return
+    mirror=$(mirror_of "$release")
+    # An image may come without apt's lists.
+    [[ -n $mirror ]] || { quietly as_root apt-get update && mirror=$(mirror_of "$release"); }
+    [[ -n $mirror ]] || die "apt has no source for Debian $release: add one"
+    say "Installing Debian $release with Python in build/fresh-root"
+    as_root rm -rf --one-file-system "$folder"
+    mkdir -p "$folder"
+    # In a namespace, so that an interruption leaves nothing mounted.
+    if ! as_root unshare --mount true; then
+        say "Leaving the fresh root out: it needs mount namespaces"
+        unset TEST_FRESH_ROOT
+        return
+    fi
+    quietly as_root unshare --mount debootstrap "${options[@]}" "$release" "$folder" "$mirror"
+    as_root rm -rf "$folder"/dev/* "$folder"/var/cache/apt
+    # The user must be able to delete build/.
+    as_root chown -hR "$(id -u):$(id -g)" "$folder"
+    echo "$release ${options[*]}" >"$folder/root.stamp"
+}
+
+mirror_of() {
+    # shellcheck disable=SC2016  # apt's variable, not the shell's
+    apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' "Codename: $1" | sed -n 1p
 }
 
 # Runs pytest from the environment $1, whose programs are then the first on PATH. Tests wait much
