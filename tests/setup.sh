@@ -7,6 +7,7 @@ source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../launch/setup.sh"
 
 venv=$build/venv
 torch_version=2.13
+language_model=distilbert/distilgpt2
 werror=-Dwerror=${TEST_WERROR:-false}
 
 test_packages=(
@@ -101,6 +102,17 @@ need_frameworks() {
         >"$("$TEST_FRAMEWORKS_PREFIX/bin/python" -c "$packages")/torch.pth"
     pip_install "$TEST_FRAMEWORKS_PREFIX" -r "$root/tests/frameworks.txt"
     echo "$recipe" >"$TEST_FRAMEWORKS_PREFIX/frameworks.stamp"
+}
+
+# Exports TEST_LANGUAGE_MODEL, a folder with distilgpt2, and downloads that if it names none.
+need_language_model() {
+    [[ -z ${TEST_LANGUAGE_MODEL-} ]] || return 0
+    export TEST_LANGUAGE_MODEL=$build/distilgpt2
+    is_current "$TEST_LANGUAGE_MODEL/model.stamp" "$language_model" && return
+    say "Downloading $language_model from Hugging Face to build/distilgpt2"
+    quietly "$TEST_FRAMEWORKS_PREFIX/bin/hf" download "$language_model" config.json \
+        model.safetensors tokenizer.json tokenizer_config.json --local-dir "$TEST_LANGUAGE_MODEL"
+    echo "$language_model" >"$TEST_LANGUAGE_MODEL/model.stamp"
 }
 
 # Exports TEST_MXNET_PREFIX like TEST_TORCH_PREFIX. MXNet's last release needs an old NumPy, which

@@ -10,6 +10,7 @@ ENV = {
     "PYTHONPATH": Path(pskv.__file__).parents[1],
     "OMP_NUM_THREADS": 1,
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": 1,
 }
 
 

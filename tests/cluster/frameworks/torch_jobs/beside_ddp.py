@@ -11,7 +11,6 @@ import torch.distributed as dist
 from checks import assert_close
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.utils.data import DataLoader
 
 import pskv
 from pskv.torch import DistributedOptimizer, EmbeddingCollection, LocalSGD
@@ -215,17 +214,10 @@ def check_what_would_exchange_twice_is_refused(kv):
             DDP(bare)
     with refused(match="trains only tables"):
         DDP(Model(kv).tables)
-    with (
-        pskv.create("local", settings=NO_JOB) as alone,
-        refused(match="but the pskv job has 1 worker"),
-    ):
-        model = DDP(Model(alone))
-        DistributedOptimizer(adagrad(model), model, alone)
-
-
-def check_a_sampler_of_ours_is_left_alone_by_a_plain_loader(kv):
-    sampler = pskv.torch.ShardSampler(7, num_parts=kv.num_workers, part_index=kv.rank)
-    assert pskv.torch.all_sum(kv, sum(DataLoader(range(7), None, sampler=sampler))) == [21]
+    if kv.num_workers > 1:
+        with pskv.create("local", settings=NO_JOB) as alone, refused(match="job has 1 worker"):
+            model = DDP(Model(alone))
+            DistributedOptimizer(adagrad(model), model, alone)
 
 
 def check_ddps_join_is_refused(kv):

@@ -1,4 +1,4 @@
-"""The "pskv" back end of torch.distributed, with gloo as the reference: process_group.py [DEVICE]."""
+"""The "pskv" back end, with gloo as the reference: process_group.py DEVICE."""
 
 import datetime
 import itertools
@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 
 import pskv
 
-DEVICE = sys.argv[1] if sys.argv[1:] else "cpu"
+DEVICE = sys.argv[1]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
 
@@ -62,7 +62,7 @@ def check_broadcasts_and_gathers_keep_every_bit(kv):
         [(), (0,), (7,), (301, 3)],
     ):
         tensor, size = drawn(shape, dtype, kv.rank), kv.num_workers
-        assert_as_gloo(lambda each, group: dist.broadcast(each, size - 1, group), tensor.clone())
+        assert_as_gloo(lambda each, group: dist.broadcast(each, 2, group), tensor.clone())
         outputs = [torch.zeros_like(tensor) for _ in range(size)]
         assert_as_gloo(
             lambda x, *rest: dist.all_gather([*rest[:-1]], x, rest[-1]), tensor, *outputs
@@ -176,21 +176,23 @@ def check_a_sum_never_lacks_a_rank(kv):
     group = dist.new_group()
     dist.all_reduce(torch.ones(2), group=group)
     if kv.rank != 1:
-        with pytest.raises(pskv.MismatchError, match="rank 1 took no part in all_reduce.SUM. of 2"):
+        with pytest.raises(
+            pskv.MismatchError, match=r"rank 1 took no part in all_reduce\(SUM\) of 2"
+        ):
             dist.all_reduce(torch.ones(2), group=group)
 
 
 def check_the_timeout_applies(kv):
     group = dist.new_group(timeout=datetime.timedelta(seconds=0.2))
     if kv.rank == 0:
-        with pytest.raises(TimeoutError, match="has waited in barrier for 0.2 s"):
+        with pytest.raises(TimeoutError, match=r"has waited in barrier for 0\.2 s"):
             dist.barrier(group)
     dist.barrier(GLOO)
 
 
 dist.init_process_group("pskv")
 GLOO = dist.new_group(backend="gloo")
-with pytest.raises(pskv.ArgumentError, match="call pskv.create before it"):
+with pytest.raises(pskv.ArgumentError, match=r"call pskv\.create before it"):
     pskv.create("dist_async")
 checks.run(globals())
 dist.destroy_process_group()
