@@ -76,11 +76,11 @@ def cases(options):
 
 def _speed_table(settings):
     def cells(runs, name):
-        ddps = [own for other, own in runs.items() if other.startswith("DDP")]
+        ddps = [own for other, own in runs.items() if other.startswith("DDP on gloo")]
         best = max(ddps, key=lambda own: median_of(own, "steps_per_s"))
         return spread(runs[name], "steps_per_s"), f"{ratio(runs[name], best, 'steps_per_s'):.2f}x"
 
-    heading = [text for setting in settings for text in (f"Steps a second: {setting}", "/ DDP")]
+    heading = [text for setting in settings for text in (f"Steps a second: {setting}", "/ gloo")]
     rows = [
         [name, *(cell for runs in settings.values() for cell in cells(runs, name))]
         for name in settings[ONE_HOST]

@@ -77,9 +77,10 @@ def dense_contenders(kv):
     def alone(model):
         return make_step(model, [torch.optim.SGD(model.parameters(), lr=0.01)], loss_of)
 
-    def ddp(megabytes):
+    def ddp(megabytes, backend):
         options = {"bucket_cap_mb": megabytes, "gradient_as_bucket_view": True}
-        return alone(DistributedDataParallel(new_model(), **options))
+        group = dist.new_group(backend=backend)
+        return alone(DistributedDataParallel(new_model(), process_group=group, **options))
 
     def wrapped(**options):
         model = new_model()
@@ -90,8 +91,13 @@ def dense_contenders(kv):
 
     return {
         "no exchange": alone(new_model()),
-        "DDP, buckets of 1 MiB": ddp(1),
-        "DDP, buckets of 25 MiB": ddp(25),
+        **{
+            f"DDP on {backend}, buckets of {megabytes} MiB": ddp(megabytes, backend)
+            # Another commit, which the benchmark is set against, may lack the back end.
+            for backend in ("gloo", "pskv")
+            if backend in dist.Backend.backend_list
+            for megabytes in (1, 25)
+        },
         "pskv": wrapped(),
         "pskv, no overlap": wrapped(overlap=False),
         "pskv, on servers": wrapped(on_servers=True),
@@ -138,7 +144,7 @@ def recommender_contenders(kv):
         return loss
 
     return {
-        "DDP": make_step(
+        "DDP on gloo": make_step(
             DistributedDataParallel(copied), optimizers, lambda m: loss_for(m, draw())
         ),
         "pskv": make_step(served, [adam], prefetching),

@@ -42,9 +42,11 @@ def check_every_reduction_and_dtype(kv):
     ]:
         tensor = drawn((3, 5), dtype, kv.rank)
         assert_as_gloo(lambda each, group, op=op: dist.all_reduce(each, op, group), tensor)
-    mean = torch.tensor(2.0 * kv.rank, device=DEVICE)
-    dist.all_reduce(mean, ReduceOp.AVG)
-    assert mean == kv.num_workers - 1
+    # Gloo has no mean, and NCCL's of integers drops the fraction.
+    for dtype, expected in [(torch.float64, 5 / 3), (torch.int64, 1)]:
+        mean = torch.tensor(kv.rank**2, dtype=dtype, device=DEVICE)
+        dist.all_reduce(mean, ReduceOp.AVG)
+        assert mean == expected
 
 
 def check_any_size(kv):

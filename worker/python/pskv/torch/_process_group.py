@@ -70,7 +70,7 @@ class ProcessGroup(distributed.ProcessGroup):
         what = f"all_reduce({kind.name}) of {_describe(tensor)}"
         if kind not in (ReduceOp.SUM, ReduceOp.AVG, *_COMBINERS):
             _refuse(f"all_reduce({kind.name})")
-        if kind == ReduceOp.AVG and not as_real(tensor).is_floating_point():
+        if kind == ReduceOp.AVG and as_real(tensor).dtype not in DTYPES:
             _refuse(f"all_reduce(AVG) of {tensor.dtype}")
         if kind in _COMBINERS or as_real(tensor).dtype not in DTYPES:
             combine = _COMBINERS.get(kind, torch.add)
@@ -83,7 +83,7 @@ class ProcessGroup(distributed.ProcessGroup):
 
         def finish(flat: Tensor) -> None:
             if kind == ReduceOp.AVG:
-                flat /= self.size()
+                flat.div_(self.size(), rounding_mode=None if flat.is_floating_point() else "trunc")
             if staged.is_copy:
                 copy_back_and_wait(tensor, staged.host())
 
