@@ -69,6 +69,21 @@ class Net(nn.Module):
         return {"rows": rows, **self.tower.state_dict()}
 
 
+def overflowing(kv, key):
+    """A Net whose gradients overflow in the first step of rank 1 alone, and a scaler for it."""
+    net = Net(kv, key)
+    is_due = lambda: kv.rank == 1 and net.seen.total() <= 3  # noqa: E731
+    net.tower.register_forward_hook(lambda _, __, out: out * torch.inf if is_due() else out)
+    return net, torch.amp.GradScaler("cpu")
+
+
+def assert_survived_overflow(kv, net, scaler):
+    assert_whole(kv, net)
+    assert all(each.isfinite().all() for each in net.values().values())
+    assert (scaler.get_scale() < 2**16) == (kv.rank == 1 or net.key is not None)
+    assert net.key is None or kv.version(net.key) == 3 * EPOCHS - 1
+
+
 def die_if_due(kv, count):
     """In the phase "killed-R", rank R dies in its second epoch."""
     if f"killed-{kv.rank}" == PHASE and count > 24 and not kv.restarted:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from adapted import AS_DDP, EPOCHS, FOLDER, LOCAL_SGD, Net, records, refused
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 import pskv.torch
@@ -104,6 +105,14 @@ def check_whole_the_best_model_comes_back_and_old_folders_go(kv):
         (result,) = trainer.validate(None, DataLoader(few, 3), "best", verbose=False)
         assert result["loss"] == pytest.approx(best.best_model_score.item(), rel=1e-6)
         assert sorted(each.is_dir() for each in folder.iterdir()) == [False, False, True, True]
+
+
+def check_whole_a_scaler_skips_a_step(kv):
+    for key, local_sgd in [(checks.new_key(), None), (None, LOCAL_SGD)]:
+        net, scaler = adapted.overflowing(kv, key)
+        plugins = [MixedPrecision("16-mixed", "cpu", scaler)]
+        trainer_of(kv, local_sgd, plugins=plugins).fit(Module(net), loader())
+        adapted.assert_survived_overflow(kv, net, scaler)
 
 
 def check_whole_two_optimizers_by_hand(kv):

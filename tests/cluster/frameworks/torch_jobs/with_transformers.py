@@ -76,6 +76,16 @@ def check_whole_the_best_model_comes_back(kv):
         assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
 
 
+def check_whole_a_scaler_skips_a_step(kv):
+    for key, local_sgd in [(checks.new_key(), None), (None, LOCAL_SGD)]:
+        net, scaler = adapted.overflowing(kv, key)
+        options = {"max_grad_norm": 0, "optim": "adamw_torch", "logging_steps": 1}
+        trainer = trainer_of(kv, "scaled", net, local_sgd, save_strategy="no", **options)
+        trainer.accelerator.scaler = scaler  # Accelerate makes none for a CPU
+        trainer.train()
+        adapted.assert_survived_overflow(kv, net, scaler)
+
+
 def check_whole_a_model_of_only_a_table_trains_twice(kv):
     net = Net(kv, checks.new_key())
     net.tower.requires_grad_(False)

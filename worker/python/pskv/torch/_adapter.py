@@ -35,7 +35,7 @@ def without_tables(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def check_even_batches(loader: DataLoader[Any], kv: Store) -> None:
     """A collective. A framework would hang, or mix up its calls, once a worker ran out."""
-    dataset = loader.dataset
+    dataset: Any = loader.dataset
     is_shard = isinstance(dataset, ShardDataset)
     if is_shard and (dataset.num_parts, dataset.part_index) != (kv.num_workers, kv.rank):
         raise ArgumentError(
@@ -67,6 +67,7 @@ class Adapter:
         self.kv, self.is_local = kv, local_sgd is not None
         self.wrappers: list[SavingWrapper] = []
         self._options = dict(local_sgd or {})
+        self._steps = 0
 
     def check_size(self, size: int, remedy: str) -> None:
         if size != self.kv.num_workers:
@@ -89,11 +90,22 @@ class Adapter:
             raise ArgumentError(f"local_sgd needs one optimizer, but there are {len(optimizers)}")
         if self.is_local:
             self.wrappers = [LocalSGD(optimizers[0], model, self.kv, **self._options)]
+            self._steps = 0
         else:
             self.wrappers = [DistributedOptimizer(each, model, self.kv) for each in optimizers]
         for wrapper in self.wrappers:
             wrapper._is_adapted = True
         return [*self.wrappers]
+
+    def count_step(self) -> None:
+        """Call it after each of the framework's steps. A GradScaler may have skipped it in this
+        worker alone, which would then end its rounds later than the others."""
+        if self.is_local:
+            (wrapper,) = self.wrappers
+            if wrapper.steps == self._steps:
+                wrapper.zero_grad()
+                wrapper.step()
+            self._steps = wrapper.steps
 
     def end_round(self) -> None:
         """Gives all workers one model, where they may have several."""
@@ -130,3 +142,4 @@ class Adapter:
 
     def restore_round(self, directory: str | os.PathLike[str]) -> None:
         self.wrappers[0].restore(directory, partial=True)
+        self._steps = self.wrappers[0].steps

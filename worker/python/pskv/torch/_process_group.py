@@ -60,7 +60,7 @@ _LACKING = {
 class ProcessGroup(distributed.ProcessGroup):
     def __init__(self, rank: int, size: int, sums: Sums | None) -> None:
         """A group of one needs no `sums`."""
-        super().__init__(rank, size)  # type: ignore[call-arg,arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._sums, self._name, self._description = sums, "", ""
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
@@ -96,7 +96,7 @@ class ProcessGroup(distributed.ProcessGroup):
         what = f"broadcast from rank {root} of {_describe(tensor)}"
         return self._gather_into(what, tensor, [root], [tensor], [tensor], opts)
 
-    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         tensor = _only(tensors, "all_gather")
         outputs = outputs if isinstance(outputs[0], Tensor) else outputs[0]
         if [(e.dtype, e.numel()) for e in outputs] != [

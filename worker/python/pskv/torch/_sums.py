@@ -95,7 +95,7 @@ class Sums:
         previous: Turn | None,
         turn: Turn,
     ) -> None:
-        self._follow(previous and previous.sent)
+        self._follow(previous.sent if previous else None)
         deadline, flat = time.monotonic() + self._timeout_s, values()
         begun = self._announce("begun", what)
         whole = len(flat) - len(flat) % (_SMALLEST_BYTES // flat.itemsize)
@@ -115,7 +115,7 @@ class Sums:
         self._check(begun, what, deadline)
         for ticket in tickets:
             self._wait(ticket, what, deadline)
-        self._follow(previous and previous.ended)
+        self._follow(previous.ended if previous else None)
         if pieces:
             self._check(self._announce("ended", what), what, deadline)
         flat[whole:] = rest[: len(flat) - whole]

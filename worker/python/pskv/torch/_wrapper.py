@@ -360,7 +360,7 @@ def _check_not_in_lightning(model: nn.Module) -> None:
     trainer = vars(model).get("_trainer")
     if not (hasattr(trainer, "strategy") and trainer and trainer.state.status == "running"):
         return
-    if trainer.world_size > 1 and not getattr(trainer.strategy, "is_wrapping", False):
+    if trainer.world_size > 1 and not getattr(trainer.strategy, "_is_wrapping", False):
         raise ArgumentError(
             "under Lightning, return the plain optimizer from configure_optimizers, and give the "
             "Trainer strategy=pskv.torch.lightning.Strategy(kv), which wraps it. A program that "

@@ -40,7 +40,7 @@ class Strategy(DDPStrategy):
         self, kv: Store, *, local_sgd: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         super().__init__(**options)
-        self.is_wrapping = False  # tells a wrapper that this made it
+        self._is_wrapping = False  # tells a wrapper that this made it
         self._adapter = Adapter(kv, local_sgd)
         self._folder: str | None = None  # of the checkpoint that was loaded last
         self._randoms: list[dict[str, Any]] | None = None  # each rank's, while a fit resumes
@@ -48,7 +48,10 @@ class Strategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         """Starts no process: pskv-launch has."""
         remedy = "set devices to the workers on a host, and num_nodes to the hosts"
+        hosts = self.cluster_environment
+        is_launched = hosts is not None and hosts.creates_processes_externally
         self._adapter.check_size(self.num_nodes * self.num_processes, remedy)
+        self._adapter.check_size(self.world_size if is_launched else 1, "let it set RANK")
 
     def configure_ddp(self) -> None:
         if self._adapter.needs_ddp(self._module()):
@@ -56,15 +59,20 @@ class Strategy(DDPStrategy):
 
     def setup_optimizers(self, trainer: lightning.Trainer) -> None:
         super().setup_optimizers(trainer)
-        self.is_wrapping = True
+        self._is_wrapping = True
         self.optimizers = self._adapter.wrap(self.optimizers, self._module())
-        self.is_wrapping = False
+        self._is_wrapping = False
         plugin: Any = self.precision_plugin
         everything = type(plugin).main_params
         plugin.main_params = lambda optimizer: without_tables(everything(plugin, optimizer))
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(each, _Joining) for each in callbacks):
             callbacks.insert(0, _Joining(self._adapter))
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> Any:
+        result = super().optimizer_step(*arguments, **options)
+        self._adapter.count_step()
+        return result
 
     def process_dataloader(self, dataloader: object) -> object:
         if isinstance(dataloader, DataLoader) and self._module().trainer.training:
@@ -83,14 +91,14 @@ class Strategy(DDPStrategy):
         # This fails if a worker has died.
         gathered: list[Any] = [None] * self.world_size
         distributed.all_gather_object(gathered, (secrets.token_hex(4), _random.random_state(model)))
-        folder: str | None = path + _SUFFIX + gathered[0][0]
-        if folder and tables_of(model):
+        folder = path + _SUFFIX + gathered[0][0]
+        name: str | None = os.path.basename(folder)
+        if tables_of(model):
             adapter.save_tables(folder)
-        elif folder and adapter.is_local and "optimizer_states" in checkpoint:
+        elif adapter.is_local and adapter.wrappers and "optimizer_states" in checkpoint:
             adapter.save_round(folder)
         else:
-            folder = None
-        name = folder and os.path.basename(folder)
+            name = None
         entry = {"folder": name, "randoms": [random for _, random in gathered]}
         super().save_checkpoint({**checkpoint, _ENTRY: entry}, filepath, storage_options)
         self._remove_folders(path, but=folder)
@@ -163,15 +171,15 @@ class _Joining(lightning.Callback):
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
 
-    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
         if trainer.is_last_batch or trainer.global_step == trainer.max_steps:
             self._adapter.end_round()
 
-    def on_validation_start(self, trainer: lightning.Trainer, *_: Any) -> None:  # type: ignore[override]
+    def on_validation_start(self, trainer: lightning.Trainer, *_: Any) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._adapter.end_round()
 
-    def on_train_end(self, *_: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, *_: Any) -> None:
         self._adapter.join()
 
 

@@ -70,17 +70,21 @@ class Trainer(transformers.Trainer):
         model = super()._wrap_model(model, training, *rest, **more)
         if not training:
             return model
-        adapter, optimizer = self._adapter, self.optimizer
+        adapter = self._adapter
+        optimizer: Any = self.optimizer
+        bare: Any = self.model
         # An earlier train() has left its wrappers around it.
-        while isinstance(optimizer, AcceleratedOptimizer) or getattr(optimizer, "_is_adapted", 0):
+        while isinstance(optimizer, AcceleratedOptimizer) or getattr(
+            optimizer, "_is_adapted", None
+        ):
             optimizer = optimizer.optimizer
-        if model is self.model:
+        if model is bare:
             # An evaluation prepares it too, but with no DistributedDataParallel.
             vars(model).pop("_is_accelerate_prepared", None)
             no_ddp = not adapter.needs_ddp(model)
             model = self.accelerator.prepare_model(model, evaluation_mode=no_ddp)
-        is_peft = adapter.is_local and hasattr(self.model, "peft_config")
-        part = _trained_part(self.model) if is_peft else self.model
+        is_peft = adapter.is_local and hasattr(bare, "peft_config")
+        part = _trained_part(bare) if is_peft else bare
         (self.optimizer,) = adapter.wrap([optimizer], part)
         return model
 
@@ -128,6 +132,9 @@ class Trainer(transformers.Trainer):
 class _Joining(transformers.TrainerCallback):
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._adapter.count_step()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         is_last = state.epoch == int(state.epoch) or state.global_step >= state.max_steps
