@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from frameworks import ENV, torch_command
+from frameworks import DOCS, ENV, torch_command
 from harness import LONG_JOB_S
 from launching import last_line
 from test_torch import JOBS
@@ -51,6 +51,11 @@ def test_tables_beside_it(cluster, arguments, workers):
 def test_the_back_end_gives_what_gloo_does(cluster, device):
     output = launched(cluster, torch_command(JOBS / "process_group.py", device), 3)
     assert_checks_pass(output, "process_group.py", 3)
+
+
+def test_the_example_in_the_manual(cluster):
+    (code,) = re.findall(r"```python\n(.*?)```", (DOCS / "frameworks.md").read_text(), re.DOTALL)
+    launched(cluster, torch_command("-c", code), 3)
 
 
 LOSING = """

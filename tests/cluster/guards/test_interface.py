@@ -27,7 +27,13 @@ from pskv_launch import options
 RECORD = Path(__file__).with_name("interface.txt")
 SETTINGS_PAGE = Path(__file__).parents[3] / "docs/settings.md"
 PACKAGE = Path(pskv.__file__).parent
-MODULES = {"pskv": "__init__.py", "pskv.mxnet": "mxnet.py", "pskv.torch": "torch/__init__.py"}
+MODULES = {
+    "pskv": "__init__.py",
+    "pskv.mxnet": "mxnet.py",
+    "pskv.torch": "torch/__init__.py",
+    "pskv.torch.lightning": "torch/lightning.py",
+    "pskv.torch.transformers": "torch/transformers.py",
+}
 MADE_BY_CALLS = ("Store", "Ticket")
 PROGRAMS = ["pskv-scheduler", "pskv-scheduler status", "pskv-server", "pskv-worker"]
 PROGRAMS += [f"pskv-worker {command}" for command in ("bench", "checkpoint", "shard", "train")]
@@ -152,8 +158,9 @@ def test_the_interface_is_as_recorded(cluster):
 def test_the_package_shows_only_what_it_lists():
     modules = {each.name for each in pkgutil.iter_modules([PACKAGE]) if is_public(each.name)}
     modules.remove("libpskv")  # it only looks like one
-    assert {"pskv", *(f"pskv.{name}" for name in modules)} == set(MODULES)
-    assert not [each for each in pkgutil.iter_modules([PACKAGE / "torch"]) if is_public(each.name)]
+    of_torch = [f"torch.{each.name}" for each in pkgutil.iter_modules([PACKAGE / "torch"])]
+    names = [*modules, *(name for name in of_torch if not name.startswith("torch._"))]
+    assert {"pskv", *(f"pskv.{name}" for name in names)} == set(MODULES)
     assert {name for name in dir(pskv) if name[0] != "_"} - modules == set(pskv.__all__)
 
 
