@@ -122,6 +122,11 @@ def shard(kv, seed=0):
     return pskv.torch.ShardDataset(write_parquet(kv), **part, batch_size=4, seed=seed)
 
 
+def own_shares(kv):
+    """As a program cuts them that thinks it must."""
+    return records()[kv.rank :: 2], torch.utils.data.Subset(records(), range(kv.rank, 32, 2))
+
+
 def run(namespace):
     """Runs the checks whose names start with the phase."""
     prefix = f"check_{PHASE.partition('-')[0]}_"

@@ -160,6 +160,9 @@ def check_whole_other_combinations_are_refused(kv):
     with refused(match="their numbers of batches are 5, 4"):
         trainer = trainer_of(kv, use_distributed_sampler=False)
         trainer.fit(Module(Net(kv)), DataLoader(records(), 4, sampler=sampler))
+    for share in adapted.own_shares(kv):
+        with refused(match="the workers have different training sets"):
+            trainer_of(kv).fit(Module(Net(kv)), DataLoader(share, 3))
     trainer = trainer_of(kv, max_steps=1)
     trainer.fit(Module(Net(kv, checks.new_key())), loader())
     with refused(match="saves to directories, and not to memory://model.ckpt"):

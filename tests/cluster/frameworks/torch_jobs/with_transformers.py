@@ -126,6 +126,9 @@ def check_whole_other_combinations_are_refused(kv):
         plain(Net(kv, checks.new_key()), kind=Trainer, kv=kv, local_sgd={})
     with refused(match="ShardSampler is one of 2 parts, and Accelerate.*would shard it again"):
         plain(Net(kv), kind=Sampling)
+    for share in adapted.own_shares(kv):
+        with refused(match="the workers have different training sets"):
+            plain(Net(kv), share, kind=Trainer, kv=kv)
     loader = Accelerator(cpu=True).prepare(DataLoader(adapted.shard(kv), batch_size=1))
     if kv.rank == 0:  # which reads for all
         with refused(match="ShardDataset is one of 2 parts"):

@@ -7,11 +7,13 @@ torchrun. What those files lack goes to a checkpoint of pskv's beside them.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
+import numpy as np
 from torch import Tensor, distributed, nn, optim
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from .._errors import ArgumentError
 from .._store import Store
@@ -46,13 +48,29 @@ def check_even_batches(loader: DataLoader[Any], kv: Store) -> None:
         count = len(loader)
     except TypeError:
         count = None
-    counts = [(each or b"?").decode() for each in kv.allgather(str(count).encode())]
+    counts = _gather(kv, count)
     if len(set(counts)) > 1 or (is_shard and count is None and kv.num_workers > 1):
         raise ArgumentError(
             "every worker must take every step, but their numbers of batches are "
             f"{'unknown' if count is None else ', '.join(counts)}: let the framework shard a "
             "dataset that has indices, or use a ShardDataset of Parquet with a batch_size"
         )
+
+
+def check_whole_dataset(dataset: object, kv: Store) -> None:
+    """A collective, for a dataset that the framework shards. It sees only the commonest shares."""
+    if not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
+        return
+    indices = np.asarray(dataset.indices if isinstance(dataset, Subset) else (), np.int64)
+    if len({*_gather(kv, (len(dataset), zlib.crc32(indices.tobytes())))}) > 1:
+        raise ArgumentError(
+            "the workers have different training sets, of which the framework would take only a "
+            "share each: give all of them the whole set, and seed any random_split alike"
+        )
+
+
+def _gather(kv: Store, value: object) -> list[str]:
+    return [(each or b"?").decode() for each in kv.allgather(str(value).encode())]
 
 
 class Adapter:

@@ -55,6 +55,8 @@ class Sums:
         self._lock = threading.Lock()
         self._last: Turn | None = None
         self._failure: BaseException | None = None
+        calls = torch.empty(kv.num_workers, dtype=torch.int64, device="cpu")
+        self._create({f"{name}/begun": calls, f"{name}/ended": calls})
 
     def enqueue(
         self, what: str, values: Callable[[], Tensor], finish: Callable[[Tensor], object]
@@ -133,15 +135,12 @@ class Sums:
 
     def _create(self, likes: dict[str, Tensor]) -> None:
         new = {key: torch.zeros_like(like) for key, like in likes.items() if key not in self._made}
-        if new:
-            self._kv.init([*new], [*new.values()], mode="sync", saved=False)
-            self._made.update(new)
+        self._kv.init([*new], [*new.values()], mode="sync", saved=False)
+        self._made.update(new)
 
     def _announce(self, stage: str, what: str) -> Ticket[Any]:
         key, own = f"{self._name}/{stage}", np.zeros(self._kv.num_workers, np.int64)
         own[self._rank] = 1 + zlib.crc32(what.encode())
-        if key not in self._made:
-            self._create({key: torch.from_numpy(own)})
         return self._kv.pushpull_async(key, own, priority=_FIRST)
 
     def _check(self, announced: Ticket[Any], what: str, deadline: float) -> None:

@@ -14,12 +14,12 @@ import lightning
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch.strategies import DDPStrategy
 from torch import distributed
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from .._errors import ArgumentError, DataError
 from .._store import Store
 from . import _random
-from ._adapter import Adapter, check_even_batches, tables_of, without_tables
+from ._adapter import Adapter, check_even_batches, check_whole_dataset, tables_of, without_tables
 from ._data import ShardDataset
 
 __all__ = ["Strategy"]
@@ -76,6 +76,8 @@ class Strategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: object) -> object:
         if isinstance(dataloader, DataLoader) and self._module().trainer.training:
+            if isinstance(dataloader.sampler, DistributedSampler):
+                check_whole_dataset(dataloader.dataset, self._adapter.kv)
             check_even_batches(dataloader, self._adapter.kv)
             if isinstance(dataloader.dataset, ShardDataset):
                 # Lightning tells only samplers of the epoch.

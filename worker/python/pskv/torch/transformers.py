@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from .._errors import ArgumentError
 from .._store import Store
-from ._adapter import Adapter, check_even_batches, tables_of, without_tables
+from ._adapter import Adapter, check_even_batches, check_whole_dataset, tables_of, without_tables
 from ._data import ShardDataset
 
 __all__ = ["Trainer"]
@@ -49,6 +49,7 @@ class Trainer(transformers.Trainer):
     def get_train_dataloader(self) -> DataLoader[Any]:
         dataset, args = self.train_dataset, self.args
         if not isinstance(dataset, ShardDataset):
+            check_whole_dataset(dataset, self._adapter.kv)
             return super().get_train_dataloader()
         if dataset.batch_size is None:
             raise ArgumentError("the Trainer needs a ShardDataset that has a batch_size")
