@@ -50,8 +50,9 @@ for options in (
     train(model, DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False)))
     torch.testing.assert_close(model.module.state_dict(), serial.state_dict(), rtol=0, atol=1e-9)
 
-# Uneven inputs, and buffers.
+# Buffers, under torch.compile and with uneven inputs.
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(6), new_model(rank)))
+train(torch.compile(model, backend="eager"), DataLoader(data, 18))
 with model.join():
     train(model, DataLoader(TensorDataset(*data[: 4 * (1 + rank)]), 4))
 weights = [None] * size

@@ -73,6 +73,16 @@ def check_broadcasts_and_gathers_keep_every_bit(kv):
         assert_as_gloo(dist.all_gather_single, joined, tensor.flatten())
 
 
+def check_only_the_root_gets_a_reduction_or_a_gather(kv):
+    own, is_root = torch.tensor([1.0 + kv.rank], device=DEVICE), kv.rank == 1
+    outputs, objects = [torch.zeros_like(own) for _ in range(3)], [None] * 3
+    dist.gather(own, outputs if is_root else None, 1)
+    dist.gather_object("x" * kv.rank, objects if is_root else None, 1)
+    dist.reduce(own, 1)
+    assert own == (6 if is_root else 1 + kv.rank)
+    assert not is_root or (torch.cat(outputs).tolist(), objects) == ([1, 2, 3], ["", "x", "xx"])
+
+
 def check_objects(kv):
     gathered, given = [None] * kv.num_workers, [{"from": kv.rank}]
     dist.all_gather_object(gathered, "x" * 3000 * kv.rank)
@@ -135,8 +145,6 @@ def check_what_it_lacks_raises_by_name(kv):
     one, each = torch.ones(1), [torch.ones(1)] * kv.num_workers
     many, root = torch.ones(kv.num_workers), kv.rank == 0
     for name, call in {
-        "reduce": lambda: dist.reduce(one, 0),
-        "gather": lambda: dist.gather(one, each if root else None, 0),
         "scatter": lambda: dist.scatter(one, each if root else None, 0),
         "reduce_scatter": lambda: dist.reduce_scatter(one, each),
         "reduce_scatter_tensor": lambda: dist.reduce_scatter_single(one, many),

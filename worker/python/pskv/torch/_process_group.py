@@ -17,6 +17,7 @@ from torch.distributed import ReduceOp, Work
 
 from .._errors import ArgumentError, PendingError
 from .._store import shared_store
+from ._compiling import uncompiled
 from ._ddp import refuse_restart
 from ._staging import Staged, as_real, copy_back_and_wait
 from ._sums import DTYPES, Sums
@@ -42,11 +43,9 @@ _LACKING = {
     "allreduce_coalesced": "all_reduce_coalesced",
     "alltoall": "all_to_all",
     "alltoall_base": "all_to_all_single",
-    "gather": "gather",
     "monitored_barrier": "monitored_barrier",
     "recv": "recv",
     "recv_anysource": "recv",
-    "reduce": "reduce",
     "reduce_scatter": "reduce_scatter",
     "reduce_scatter_single": "reduce_scatter_tensor",
     "reduce_scatter_single_coalesced": "coalescing",
@@ -63,6 +62,7 @@ class ProcessGroup(distributed.ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._sums, self._name, self._description = sums, "", ""
 
+    @uncompiled
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensor = _only(tensors, "all_reduce")
         kind = getattr(opts, "reduceOp", ReduceOp.SUM if opts is None else opts)
@@ -89,6 +89,12 @@ class ProcessGroup(distributed.ProcessGroup):
 
         return self._start(what, lambda: as_real(staged.host()).view(-1), finish, [tensor], opts)
 
+    @uncompiled
+    def reduce(self, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
+        tensor = _only(tensors, "reduce")
+        return self.allreduce(tensor if self.rank() == opts.rootRank else tensor.clone(), opts)
+
+    @uncompiled
     def broadcast(self, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
         tensor, root = _only(tensors, "broadcast"), getattr(opts, "rootRank", opts)
         if not 0 <= root < self.size():
@@ -96,6 +102,7 @@ class ProcessGroup(distributed.ProcessGroup):
         what = f"broadcast from rank {root} of {_describe(tensor)}"
         return self._gather_into(what, tensor, [root], [tensor], [tensor], opts)
 
+    @uncompiled
     def allgather(self, outputs: Any, tensors: Any, opts: Any = None) -> Work:
         tensor = _only(tensors, "all_gather")
         outputs = outputs if isinstance(outputs[0], Tensor) else outputs[0]
@@ -106,6 +113,13 @@ class ProcessGroup(distributed.ProcessGroup):
         what = f"all_gather of {_describe(tensor)}"
         return self._gather_into(what, tensor, range(self.size()), outputs, outputs, opts)
 
+    @uncompiled
+    def gather(self, outputs: Any, tensors: Any, opts: Any) -> Work:  # type: ignore[override]
+        if self.rank() != opts.rootRank:
+            outputs = [torch.empty_like(_only(tensors, "gather"))] * self.size()
+        return self.allgather(outputs, tensors, opts)
+
+    @uncompiled
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:  # type: ignore[override,unused-ignore]
         tensor, size = _only(tensor, "all_gather"), self.size()
         if (output.dtype, output.numel()) != (tensor.dtype, size * tensor.numel()):
@@ -121,6 +135,7 @@ class ProcessGroup(distributed.ProcessGroup):
 
     _allgather_base = all_gather_single  # type: ignore[assignment,unused-ignore]
 
+    @uncompiled
     def barrier(self, opts: Any = None) -> Work:  # type: ignore[override,unused-ignore]
         """Not the store's, in which a worker would sit out the rounds of calls still open."""
         nothing = torch.empty(0, dtype=torch.int64, device="cpu")
@@ -231,6 +246,7 @@ class _Call(Work):
         self._ended.set()
         self._signal.set_result(None)
 
+    @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         if not self._ended.wait(timeout.total_seconds() if timeout else None):
             raise PendingError("the call is not done yet")
