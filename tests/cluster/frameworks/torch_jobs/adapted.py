@@ -51,7 +51,7 @@ class Net(nn.Module):
         if key:
             self.bag = pskv.torch.EmbeddingBag(ROWS, 4, kv, key, weight=rows)
         torch.manual_seed(kv.rank)
-        noise = [nn.Dropout(0.2), nn.BatchNorm1d(6)] if is_noisy else []
+        noise = [nn.Dropout(0.2), nn.BatchNorm1d(6)] if is_noisy else [nn.Identity()] * 2
         self.tower = nn.Sequential(nn.Linear(4, 6), *noise, nn.Tanh(), nn.Linear(6, 1))
 
     def forward(self, number, ids, labels):
@@ -59,7 +59,8 @@ class Net(nn.Module):
             self.seen.update(number.tolist())
             die_if_due(self.kv, self.seen.total())
         inputs = self.bag(*ids) if isinstance(ids, (list, tuple)) else self.bag(ids)
-        return {"loss": (self.tower(inputs).flatten() - labels.flatten()).square().mean()}
+        scores = self.tower(inputs).flatten()
+        return {"loss": (scores - labels.flatten()).square().mean(), "scores": scores}
 
     def values(self):
         if self.key:

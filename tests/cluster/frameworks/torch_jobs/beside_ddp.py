@@ -3,6 +3,8 @@
 import functools
 import os
 import sys
+from pathlib import Path
+from unittest import mock
 
 import checks
 import pytest
@@ -218,6 +220,22 @@ def check_what_would_exchange_twice_is_refused(kv):
         with pskv.create("local", settings=NO_JOB) as alone, refused(match="job has 1 worker"):
             model = DDP(Model(alone))
             DistributedOptimizer(adagrad(model), model, alone)
+
+
+def check_a_save_by_the_main_process_alone_says_so(kv):
+    ddp = DDP(Model(kv))
+    optimizer = DistributedOptimizer(adagrad(ddp), ddp, kv)
+    if kv.rank > 0:
+        checks.wait_for(Path("reminded"))
+        optimizer.save("alone")
+    elif kv.num_workers > 1:
+
+        def warn(text):
+            assert "save() has waited" in text and "every worker must call it" in text
+            Path("reminded").touch()
+
+        with mock.patch("pskv.torch._ddp._REMINDER_S", 0.1), mock.patch("warnings.warn", warn):
+            optimizer.save("alone")
 
 
 def check_ddps_join_is_refused(kv):

@@ -1,5 +1,6 @@
 """Lightning on two workers: with_lightning.py PHASE FOLDER [BACKEND]."""
 
+import itertools
 import logging
 import shutil
 import sys
@@ -83,6 +84,22 @@ def check_whole_runs_with_checkpoints(kv):
         adapted.assert_whole(kv, net)
         adapted.remember(kv, name, net)
         trainer.save_checkpoint(FOLDER / f"{name}-final/model.ckpt")
+
+
+def fit_with_validation(kv, name, folder, path=None):
+    key, local_sgd = KINDS[name]
+    net, few = Net(kv, key, is_noisy=True), DataLoader(records()[:6], 3)
+    saver = ModelCheckpoint(FOLDER / folder, "{step}", save_top_k=-1)
+    trainer = trainer_of(kv, local_sgd, [saver], val_check_interval=2)
+    trainer.fit(Module(net), loader(), few, ckpt_path=path)
+    return net
+
+
+def check_whole_runs_that_save_after_validation(kv):
+    for name in KINDS:
+        adapted.remember(
+            kv, f"{name}-validated", fit_with_validation(kv, name, f"{name}-validated")
+        )
 
 
 def check_whole_both_equal_plain_lightning(kv):
@@ -183,6 +200,35 @@ def check_resumed_parquet_goes_on_in_mid_epoch(kv):
     net, data = Net(kv, "of parquet"), DataLoader(adapted.shard(kv), None, num_workers=2)
     trainer_of(kv).fit(Module(net), data, ckpt_path=FOLDER / "parquet/step=4.ckpt")
     adapted.assert_as_remembered("parquet", net)
+
+
+def check_resumed_after_validation(kv):
+    for name, step in itertools.product(KINDS, (2, 3, 4)):
+        path = FOLDER / f"{name}-validated/step={step}.ckpt"
+        net = fit_with_validation(kv, name, f"again-{name}-{step}", path)
+        adapted.assert_as_remembered(f"{name}-validated", net, path)
+
+
+def check_resumed_by_steps_too(kv):
+    for file in ("step=2", "step=3", "epoch=0"):
+        net = Net(kv, "rows", is_noisy=True)
+        trainer = trainer_of(kv, max_epochs=-1, max_steps=3 * EPOCHS)
+        trainer.fit(Module(net), loader(), ckpt_path=FOLDER / "table" / f"{file}.ckpt")
+        adapted.assert_as_remembered("table", net, file)
+
+
+def check_resumed_other_batches_begin_the_epoch_again(kv):
+    for size, (file, epochs) in itertools.product(
+        (3, 11), {"step=2": 3, "step=3": 2, "epoch=0": 2, "step=4": 2}.items()
+    ):
+        net, data = Net(kv, "rows", is_noisy=True), DataLoader(records() * 2, size, shuffle=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer_of(kv).fit(Module(net), data, ckpt_path=FOLDER / "table" / f"{file}.ckpt")
+        counts = pskv.torch.all_sum(kv, *(net.seen[number] for number in range(adapted.RECORDS)))
+        assert set(counts) == {2 * epochs}, (size, file, counts)
+        is_told = any("that epoch begins again" in str(each.message) for each in caught)
+        assert is_told == (kv.rank == 0 and file in ("step=2", "step=4"))
 
 
 def check_resumed_a_saved_model_loads(kv):

@@ -1,14 +1,16 @@
 """Hugging Face's Trainer on two workers: with_transformers.py PHASE FOLDER [BACKEND]."""
 
+import copy
 import sys
 
 import adapted
 import checks
+import pytest
 import torch
 import transformers
 from accelerate import Accelerator
 from adapted import AS_DDP, EPOCHS, FOLDER, LOCAL_SGD, Net, records, refused
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 import pskv.torch
 from pskv.torch.transformers import Trainer
@@ -104,6 +106,41 @@ def check_whole_parquet_is_not_sharded_again(kv):
     adapted.remember(kv, "parquet", net)
 
 
+def check_whole_parquet_is_evaluated_with_each_row_once(kv):
+    net = Net(kv, checks.new_key())
+    checks.seeded(lambda: [each.data.normal_() for each in net.tower.parameters()])
+    whole = net.eval()(**default_collate(records()))
+    output = trainer_of(kv, "evaluated", net).predict(adapted.shard(kv))
+    checks.assert_close(output.metrics["test_loss"], whole["loss"].item())
+    checks.assert_close(sorted(output.predictions.tolist()), sorted(whole["scores"].tolist()))
+
+
+def check_whole_a_pretrained_model_saves_and_loads_only_with_its_tables(kv):
+    class Pretrained(transformers.PreTrainedModel):
+        config_class = transformers.PreTrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.post_init()
+            self.net = Net(kv, "pretrained")
+
+        def forward(self, number, ids, labels):
+            return self.net(number, ids, labels)
+
+    model, folder = Pretrained(transformers.PreTrainedConfig()), FOLDER / "pretrained"
+    trainer = trainer_of(kv, "pretrained", model, save_strategy="no", num_train_epochs=1)
+    trainer.train()
+    trainer.save_model()
+    saved = copy.deepcopy(model.net.values())
+    with refused(match=r"would leave out the tables.*trainer\.save_model"):
+        model.save_pretrained(folder)
+    trainer.train()
+    with refused(match=r"as from_pretrained does.*load_model\(\)"):
+        Pretrained.from_pretrained(folder)
+    trainer.load_model(folder)
+    checks.assert_close(model.net.values(), saved, within=0)
+
+
 def check_whole_other_combinations_are_refused(kv):
     def plain(net, data=None, kind=transformers.Trainer, **options):
         args = arguments("refused", save_strategy="no")
@@ -171,6 +208,24 @@ def check_resumed_parquet_goes_on_in_mid_epoch(kv):
     trainer = trainer_of(kv, "again", net, data=adapted.shard(kv), dataloader_num_workers=2)
     trainer.train(str(FOLDER / "parquet/checkpoint-4"))
     adapted.assert_as_remembered("parquet", net)
+
+
+def check_resumed_other_batches_are_refused(kv):
+    def resume(name, key, **options):
+        trainer = trainer_of(kv, "again", Net(kv, key, is_noisy=key == "rows"), **options)
+        trainer.train(str(FOLDER / name / "checkpoint-4"))
+
+    for options in (
+        {"data": records()[1:]},
+        {"per_device_train_batch_size": 2},
+        {"gradient_accumulation_steps": 3},
+    ):
+        with pytest.raises(pskv.MismatchError, match=r"with 2 worker\(s\), 6 batches.*load_model"):
+            resume("table", "rows", **options)
+    for options in ({"data": adapted.shard(kv, 1), "dataloader_num_workers": 2}, {}):
+        with pytest.raises(pskv.MismatchError, match="33 rows of Parquet"):
+            resume("parquet", "of parquet", **{"data": adapted.shard(kv), **options})
+    resume("table", "rows", data=records()[1:], ignore_data_skip=True)
 
 
 def check_resumed_a_saved_model_loads(kv):

@@ -7,6 +7,7 @@ So parts are even, and only the groups at the ends of a stretch are read by more
 from __future__ import annotations
 
 import inspect
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -49,7 +50,8 @@ class Part:
         limit = _SHUFFLE_BYTES if limit is None else limit
         self._shuffle_bytes = _arguments.integer(limit, "shuffle_bytes", 1, _arguments.MAX_WORD)
         self._files = Files(listing, Choices(**rest))
-        each, spare = divmod(sum(group.num_rows for group in self._files.groups), self.num_parts)
+        self.total_rows = sum(group.num_rows for group in self._files.groups)
+        each, spare = divmod(self.total_rows, self.num_parts)
         self._start = self.part_index * each + min(self.part_index, spare)
         self.num_rows = each + (self.part_index < spare)
         self._most_rows = each + (spare > 0)  # of any part
@@ -57,6 +59,11 @@ class Part:
     def num_batches(self, size: int) -> int:
         """That of the longest part, if this one has a row for each: DDP needs equal numbers."""
         return min(-(-self._most_rows // size), self.num_rows)
+
+    def digest(self) -> int:
+        """Of what decides the order of the rows. Files that have only moved keep theirs."""
+        sizes = [(group.file.size, group.num_rows) for group in self._files.groups]
+        return zlib.crc32(repr((sizes, self._seed, self._shuffle_bytes)).encode())
 
     def batches(
         self, size: int, epoch: int, num_loaders: int, loader_index: int

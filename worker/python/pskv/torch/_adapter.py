@@ -7,18 +7,14 @@ torchrun. What those files lack goes to a checkpoint of pskv's beside them.
 from __future__ import annotations
 
 import os
-import zlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor, distributed, nn, optim
-from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from .._errors import ArgumentError
 from .._store import Store
 from . import _ddp
-from ._data import ShardDataset
 from ._local_sgd import LocalSGD
 from ._optimizer import DistributedOptimizer
 from ._saving import SavingWrapper
@@ -33,44 +29,6 @@ def tables_of(model: nn.Module) -> list[Table]:
 def without_tables(parameters: Iterable[Tensor]) -> list[Tensor]:
     """What a framework may clip."""
     return [each for each in parameters if table_of(each) is None]
-
-
-def check_even_batches(loader: DataLoader[Any], kv: Store) -> None:
-    """A collective. A framework would hang, or mix up its calls, once a worker ran out."""
-    dataset: Any = loader.dataset
-    is_shard = isinstance(dataset, ShardDataset)
-    if is_shard and (dataset.num_parts, dataset.part_index) != (kv.num_workers, kv.rank):
-        raise ArgumentError(
-            "the adapter takes a ShardDataset as this worker's share: give it "
-            "num_parts=kv.num_workers and part_index=kv.rank"
-        )
-    try:
-        count = len(loader)
-    except TypeError:
-        count = None
-    counts = _gather(kv, count)
-    if len(set(counts)) > 1 or (is_shard and count is None and kv.num_workers > 1):
-        raise ArgumentError(
-            "every worker must take every step, but their numbers of batches are "
-            f"{'unknown' if count is None else ', '.join(counts)}: let the framework shard a "
-            "dataset that has indices, or use a ShardDataset of Parquet with a batch_size"
-        )
-
-
-def check_whole_dataset(dataset: object, kv: Store) -> None:
-    """A collective, for a dataset that the framework shards. It sees only the commonest shares."""
-    if not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
-        return
-    indices = np.asarray(dataset.indices if isinstance(dataset, Subset) else (), np.int64)
-    if len({*_gather(kv, (len(dataset), zlib.crc32(indices.tobytes())))}) > 1:
-        raise ArgumentError(
-            "the workers have different training sets, of which the framework would take only a "
-            "share each: give all of them the whole set, and seed any random_split alike"
-        )
-
-
-def _gather(kv: Store, value: object) -> list[str]:
-    return [(each or b"?").decode() for each in kv.allgather(str(value).encode())]
 
 
 class Adapter:
@@ -145,6 +103,8 @@ class Adapter:
     # Restores are partial, as the store may have had other runs before a save, or since.
 
     def save_tables(self, directory: str) -> None:
+        with _ddp.reminding("saving the tables"):
+            self.kv.barrier()
         self.kv.save(directory, keep=1, keys_only=True)
 
     def restore_tables(self, directory: str, model: nn.Module) -> None:

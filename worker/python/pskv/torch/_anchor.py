@@ -32,7 +32,9 @@ HOW_TO_USE_ROWS = (
 )
 HOW_TO_COPY_ROWS = (
     "Keep them with the wrapped optimizer's save() and restore(); `pskv-worker checkpoint export` "
-    "then gives them to plain PyTorch. Copy, average or export only the model's other layers"
+    "then gives them to plain PyTorch. Under a framework, use pskv.torch.transformers.Trainer's "
+    "load_model(), or ckpt_path= with pskv.torch.lightning.Strategy. Copy, average or export only "
+    "the model's other layers"
 )
 
 

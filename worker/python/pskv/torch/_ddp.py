@@ -6,16 +6,21 @@ each DDP that is being built, as frameworks build it out of the program's sight.
 
 from __future__ import annotations
 
+import contextlib
+import threading
+import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._errors import ArgumentError
 from .._store import Store
 from ._table import table_of
+
+_REMINDER_S = 20.0
 
 _ddp_of = WeakIdKeyDictionary()  # for each parameter, a weak reference
 _wrapper_of = WeakIdKeyDictionary()  # the same, for one that a wrapper exchanges
@@ -58,6 +63,23 @@ def refuse_restart(kv: Store) -> None:
             f"worker {kv.rank} was restarted, and a process group cannot take it back: start the "
             "job again, and resume from a checkpoint"
         )
+
+
+@contextlib.contextmanager
+def reminding(call: str) -> Iterator[None]:
+    """For a wait in a collective of the store, which cannot see that the others wait in one of
+    torch.distributed, as they do where only the main process saves."""
+    text = (
+        f"pskv: {call} has waited {_REMINDER_S:g} s for the other workers: every worker must call "
+        "it, not only the main process"
+    )
+    timer = threading.Timer(_REMINDER_S, warnings.warn, [text])
+    if distributed.is_available() and distributed.is_initialized():
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def note_exchanged(parameters: Iterable[Tensor], wrapper: object) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from .. import _arguments
 from .._errors import Error, FatalError, MismatchError, NoKeyError
-from . import _checkpoint, _join, _peers, _random, _tying, _unjoined
+from . import _checkpoint, _ddp, _join, _peers, _random, _tying, _unjoined
 from ._checkpoint import Payload
 from ._join import PeerInfo
 from ._restoring import Plan, refusing_together
@@ -48,7 +48,8 @@ class SavingWrapper(Wrapper):
             wrapper._check_servers_agree()
         while True:
             info = self._peer_info([wrapper for wrapper, _ in parts])
-            met = _join.meet(kv, SAVE, path=path, keep=keep, **info)
+            with _ddp.reminding(SAVE):
+                met = _join.meet(kv, SAVE, path=path, keep=keep, **info)
             self._copy.check_none_left_behind(len(met))
             # If a worker dies with its part, those who are left save without it.
             with contextlib.suppress(NoKeyError):

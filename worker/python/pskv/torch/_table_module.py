@@ -66,6 +66,9 @@ class TableModule(nn.Module):
         _arguments.integer(embedding_dim, "embedding_dim", 1, 2**32 - 1)
         if staleness is not None:
             _arguments.integer(staleness, "staleness", 0, 2**32 - 1)
+        if device is None and torch.get_default_device().type == "meta":
+            remedy = "Build the model by its constructor, and then call the trainer's load_model()"
+            refuse(key, "it cannot be made without values, as from_pretrained does", remedy)
         self._table = open_table(
             kv,
             _arguments.key_name(key),

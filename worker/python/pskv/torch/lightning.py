@@ -7,6 +7,7 @@ import itertools
 import os
 import secrets
 import shutil
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,8 +20,9 @@ from torch.utils.data import DataLoader, DistributedSampler
 from .._errors import ArgumentError, DataError
 from .._store import Store
 from . import _random
-from ._adapter import Adapter, check_even_batches, check_whole_dataset, tables_of, without_tables
+from ._adapter import Adapter, tables_of, without_tables
 from ._data import ShardDataset
+from ._loaders import check_even_batches, check_whole_dataset, describe_batches
 
 __all__ = ["Strategy"]
 
@@ -43,7 +45,7 @@ class Strategy(DDPStrategy):
         self._is_wrapping = False  # tells a wrapper that this made it
         self._adapter = Adapter(kv, local_sgd)
         self._folder: str | None = None  # of the checkpoint that was loaded last
-        self._randoms: list[dict[str, Any]] | None = None  # each rank's, while a fit resumes
+        self._resumed: Mapping[str, Any] | None = None  # its entry, until a fit goes on from it
 
     def _configure_launcher(self) -> None:
         """Starts no process: pskv-launch has."""
@@ -101,7 +103,8 @@ class Strategy(DDPStrategy):
             adapter.save_round(folder)
         else:
             name = None
-        entry = {"folder": name, "randoms": [random for _, random in gathered]}
+        randoms = [random for _, random in gathered]
+        entry = {"folder": name, "randoms": randoms, "batches": self._describe_batches()}
         super().save_checkpoint({**checkpoint, _ENTRY: entry}, filepath, storage_options)
         self._remove_folders(path, but=folder)
 
@@ -127,31 +130,60 @@ class Strategy(DDPStrategy):
         super().load_optimizer_state_dict(checkpoint)
         if self._adapter.is_local and self._folder is not None:
             self._adapter.restore_round(self._folder)
-        self._randoms = checkpoint.get(_ENTRY, {}).get("randoms", [])
+        self._resumed = checkpoint.get(_ENTRY, {})
 
     def on_train_start(self) -> None:
         """Resumes the data and the random numbers. Lightning would take the epoch's first batches
         again, and leave out its last."""
-        randoms, self._randoms = self._randoms, None
-        if randoms is None:
+        saved, self._resumed = self._resumed, None
+        if saved is None:
             return
-        trainer = self._module().trainer
-        loop: Any = trainer.fit_loop
-        done = loop.epoch_loop.batch_progress.current.processed
-        loaders = loop._combined_loader.flattened
+        loop: Any = self._module().trainer.fit_loop
+        loaders, randoms = loop._combined_loader.flattened, saved.get("randoms", [])
+        self._set_random(randoms)
         if any(hasattr(each, "load_state_dict") for each in loaders):
-            return self._set_random(randoms)
-        is_between_epochs = done >= trainer.num_training_batches or not loop.restarted_mid_epoch
+            return
+        done = self._batches_to_skip(loop, saved.get("batches"))
         for loader in loaders:
             _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
         # A loader draws random numbers as it starts.
-        self._set_random(randoms)
         batches = iter(loop._data_fetcher)
-        if not is_between_epochs:
+        if done is not None:
             for _ in itertools.islice(batches, done):
                 pass
             loop._data_fetcher.fetched -= done
             self._set_random(randoms)
+
+    def _batches_to_skip(self, loop: Any, was: str | None) -> int | None:
+        """None if an epoch begins, to whose start this then sets Lightning's counts."""
+        progress, now = loop.epoch_loop.batch_progress, self._describe_batches()
+        is_within = loop.restarted_mid_epoch and not progress.is_last_batch
+        # After the validation that follows an epoch's last batch, only its end is left.
+        is_after_batch = loop.epoch_loop.restarted_on_train_batch_end
+        if loop.restarted_mid_epoch and progress.is_last_batch and not is_after_batch:
+            return 0
+        if is_within and was == now:
+            done: int = progress.current.processed
+            return done
+        if is_within and self.is_global_zero:
+            warnings.warn(
+                f"pskv: the checkpoint was saved in mid-epoch with {was or 'another strategy'}, "
+                f"but this run has {now}: that epoch begins again",
+                stacklevel=1,
+            )
+        if is_after_batch:
+            progress.increment_completed()
+        # With max_steps, it would count the epoch that has ended twice.
+        if loop.restarted_on_epoch_end:
+            loop.epoch_progress.increment_completed()
+            loop.reset_restart_stage()
+        progress.reset_on_run()
+        loop.epoch_loop.reset_restart_stage()
+        return None
+
+    def _describe_batches(self) -> str | None:
+        loaders = self._module().trainer.fit_loop._combined_loader
+        return None if loaders is None else describe_batches(loaders.flattened, self._adapter.kv)
 
     def _set_random(self, randoms: list[dict[str, Any]]) -> None:
         if len(randoms) == self.world_size:
