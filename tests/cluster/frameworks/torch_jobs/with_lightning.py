@@ -1,5 +1,6 @@
 """Lightning on two workers: with_lightning.py PHASE FOLDER [BACKEND]."""
 
+import copy
 import itertools
 import logging
 import shutil
@@ -100,6 +101,18 @@ def check_whole_runs_that_save_after_validation(kv):
         adapted.remember(
             kv, f"{name}-validated", fit_with_validation(kv, name, f"{name}-validated")
         )
+
+
+def check_whole_batches_that_had_only_accumulated_are_taken_again(kv):
+    def fit(net, folder, path=None):
+        saver = ModelCheckpoint(FOLDER / folder, "{step}", save_top_k=-1)
+        trainer = trainer_of(kv, None, [saver], val_check_interval=3)
+        trainer.fit(Module(net), loader(), DataLoader(records()[:6], 3), ckpt_path=path)
+        return copy.deepcopy(net.values())
+
+    whole = fit(Net(kv, "accumulated"), "accumulated")
+    resumed = fit(Net(kv, "accumulated"), "taken-again", FOLDER / "accumulated/step=4.ckpt")
+    checks.assert_close(resumed, whole, within=0)
 
 
 def check_whole_both_equal_plain_lightning(kv):

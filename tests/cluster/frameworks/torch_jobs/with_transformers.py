@@ -78,6 +78,17 @@ def check_whole_the_best_model_comes_back(kv):
         assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
 
 
+def check_whole_another_trainer_takes_the_adapter(kv):
+    class Both(Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    net, options = Net(kv, checks.new_key()), {"use_cpu": True, "save_strategy": "no"}
+    args = transformers.Seq2SeqTrainingArguments(FOLDER / "both", disable_tqdm=True, **options)
+    args.per_device_train_batch_size, args.num_train_epochs = 3, EPOCHS
+    Both(net, args, train_dataset=records(), kv=kv).train()
+    adapted.assert_whole(kv, net)
+
+
 def check_whole_a_scaler_skips_a_step(kv):
     for key, local_sgd in [(checks.new_key(), None), (None, LOCAL_SGD)]:
         net, scaler = adapted.overflowing(kv, key)

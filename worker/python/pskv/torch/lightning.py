@@ -163,6 +163,9 @@ class Strategy(DDPStrategy):
         if loop.restarted_mid_epoch and progress.is_last_batch and not is_after_batch:
             return 0
         if is_within and was == now:
+            # No checkpoint has the gradients that had accumulated.
+            unapplied = progress.current.processed % loop.trainer.accumulate_grad_batches
+            progress.increment_by(-unapplied)
             done: int = progress.current.processed
             return done
         if is_within and self.is_global_zero:

@@ -115,9 +115,7 @@ class Trainer(transformers.Trainer):
         optimizer: Any = self.optimizer
         bare: Any = self.model
         # An earlier train() has left its wrappers around it.
-        while isinstance(optimizer, AcceleratedOptimizer) or getattr(
-            optimizer, "_is_adapted", None
-        ):
+        while isinstance(optimizer, AcceleratedOptimizer) or vars(optimizer).get("_is_adapted"):
             optimizer = optimizer.optimizer
         if model is bare:
             # An evaluation prepares it too, but with no DistributedDataParallel.
