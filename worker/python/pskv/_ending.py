@@ -11,9 +11,13 @@ import threading
 import traceback
 from collections.abc import Callable
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from . import _core, _handlers
 from ._errors import Error, SetbackError
+
+if TYPE_CHECKING:
+    from ._store import Store
 
 _MAX_REASON_BYTES = 400
 # How long a worker that closed in an `except` block has to show that it is failing.
@@ -28,13 +32,15 @@ class Ending:
 
     def __init__(self, core: _core.Store) -> None:
         self.checks: list[Callable[[], object]] = []
+        self.store: Store | None = None  # while it is in a job, even if the program drops it
         self._core = core
         self._pid = os.getpid()
         # A store that is opened inside a handler has nothing to do with that exception.
         self._earlier_exception = sys.exc_info()[1]
 
-    def watch_process(self) -> None:
+    def watch_process(self, store: Store) -> None:
         """From now on, the way in which the process ends decides how the store does."""
+        self.store = store
         self._core.keep_until_exit()
         _in_jobs.append(self)
         _install_hooks()
@@ -117,8 +123,12 @@ class Ending:
         return os.getpid() == self._pid
 
     def _forget(self) -> None:
-        self.checks = []
+        self.checks, self.store = [], None
         _in_jobs[:] = [ending for ending in _in_jobs if ending is not self]
+
+
+def store_in_job() -> Store | None:
+    return _in_jobs[-1].store if _in_jobs else None
 
 
 def _as_reason(text: str) -> str:

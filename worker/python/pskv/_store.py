@@ -14,7 +14,7 @@ import numpy as np
 from . import _arguments, _core
 from ._arguments import Key
 from ._dense import DenseCalls
-from ._ending import Ending
+from ._ending import Ending, store_in_job
 from ._errors import ArgumentError, ClosedError, SetbackError, SkippedError
 from ._keys import ASYNC, SYNC, with_staleness
 from ._tables import TableCalls
@@ -44,10 +44,6 @@ STORE_MODES = {
     "local_allreduce_device": SYNC,
 }
 
-# Each holds one store, or none.
-_in_job: list[Store] = []
-_opened_for_sharing: list[Store] = []
-
 
 def create(
     type: str = "dist_sync",
@@ -64,30 +60,30 @@ def create(
     mode, bound = with_staleness(_arguments.choice(type, STORE_MODES, "store type"), staleness)
     local = not type.lower().startswith("dist")
     given = dict(settings or {})
-    if _opened_for_sharing and not local:
+    if not local and (shared := store_in_job()) and shared._is_unclaimed:
         if mode != SYNC or given:
             raise ArgumentError(
                 'init_process_group("pskv") has opened this process\'s store, as "dist_sync" and '
                 "with no settings: call pskv.create before it"
             )
-        return _opened_for_sharing.pop()
+        shared._is_unclaimed = False
+        return shared
     store = Store(_open(given, mode, bound, local=local), is_sync=mode == SYNC)
     has_scheduler = given.get("DMLC_PS_ROOT_URI", os.environ.get("DMLC_PS_ROOT_URI"))
     if store.num_workers > 1 or (has_scheduler and not local):
         # Dropping the store says nothing: only the exit shows whether the program succeeded.
-        store._ending.watch_process()
-        _in_job[:] = [store]
+        store._ending.watch_process(store)
     return store
 
 
 def shared_store() -> Store:
     """The store with which this process is in its job. If this opens it, the next `create` gets
     the same one, as a worker can have no second."""
-    if not _in_job:
+    store = store_in_job()
+    if store is None:
         store = create()
-        _opened_for_sharing[:] = _in_job
-        return store
-    return _in_job[0]
+        store._is_unclaimed = True
+    return store
 
 
 def attach(*, settings: Mapping[str, object] | None = None) -> Store:
@@ -115,6 +111,7 @@ class Store(DenseCalls, TableCalls):
         self._model_copies: list[ModelCopy] = []
         # If the workers hold a model: the calls to use in place of "save" and "restore".
         self._calls_for_model: Mapping[str, str] = {}
+        self._is_unclaimed = False  # `shared_store` opened it, and `create` has yet to return it
         self._has_half_a_restore = False  # restored a wrapper's keys, but not its model
 
     @property
