@@ -177,10 +177,11 @@ def check_whole_other_combinations_are_refused(kv):
     for share in adapted.own_shares(kv):
         with refused(match="the workers have different training sets"):
             plain(Net(kv), share, kind=Trainer, kv=kv)
-    loader = Accelerator(cpu=True).prepare(DataLoader(adapted.shard(kv), batch_size=1))
-    if kv.rank == 0:  # which reads for all
-        with refused(match="ShardDataset is one of 2 parts"):
-            next(iter(loader))
+    for options in ({}, {"num_workers": 1, "multiprocessing_context": "spawn"}):
+        loader = Accelerator(cpu=True).prepare(DataLoader(adapted.shard(kv), 1, **options))
+        if kv.rank == 0:  # which reads for all
+            with refused(match="ShardDataset is one of 2 parts"):
+                next(iter(loader))
 
 
 def check_whole_accelerate_needs_no_adapter(kv):

@@ -124,6 +124,11 @@ class ShardDataset(data.IterableDataset[Any]):
     def __bool__(self) -> bool:
         return True  # Python would ask __len__
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A loader's process that is spawned gets a pickle, and not the stack that started it.
+        refuse_second_sharding(self, self.num_parts)
+        return vars(self)
+
     def __iter__(self) -> Iterator[Any]:
         refuse_second_sharding(self, self.num_parts)
         loader = data.get_worker_info()

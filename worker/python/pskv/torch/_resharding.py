@@ -26,7 +26,7 @@ _WRAPPERS = {
 
 
 def refuse_second_sharding(share: object, num_parts: int) -> None:
-    """Call it as the iteration of `share` begins."""
+    """Call it as the iteration of `share` begins, or it is pickled for that."""
     frame = inspect.currentframe() if num_parts > 1 else None
     while frame is not None:
         code = frame.f_code
