@@ -6,8 +6,9 @@ from pathlib import Path
 import pskv
 
 DOCS = Path(__file__).parents[3] / "docs"
+GLOO_EXIT = Path(__file__).parent / "gloo_exit"
 ENV = {
-    "PYTHONPATH": Path(pskv.__file__).parents[1],
+    "PYTHONPATH": f"{Path(pskv.__file__).parents[1]}:{GLOO_EXIT}",
     "OMP_NUM_THREADS": 1,
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": 1,
