@@ -64,9 +64,17 @@ class Network:
             host = self._plan.label(place)
             raise LaunchError(f"cannot listen on port {port} on {host}: {listening['error']}")
         candidates, port = self.candidates(place), listening["port"]
-        request = {"addresses": candidates, "port": port, "token": token, "limit_s": limit_s}
-        replies = self._ask("probe", dict.fromkeys(others, request))
+        request = {"port": port, "token": token, "limit_s": limit_s}
+        missed, wanted = {address: list(others) for address in candidates}, candidates
+        # A probe ends soon after its first success, too soon for an address that lost a packet. So
+        # an address that some reach is tried again by the others.
+        while wanted and all(missed.values()):
+            asked = {p: [a for a in wanted if p in missed[a]] for p in others}
+            replies = self._ask("probe", {p: {**request, "addresses": asked[p]} for p in others})
+            news = [(p, address) for p in others for address in replies[p]["reached"]]
+            for other, address in news:
+                missed[address].remove(other)
+            wanted = [a for a in candidates if news and len(missed[a]) < len(others)]
         self._ask("unlisten", {place: {}})
-        missed = {a: [p for p in others if a not in replies[p]["reached"]] for a in candidates}
         best = min(candidates, key=lambda address: len(missed[address]), default="")
         return best, port, missed.get(best, others)
