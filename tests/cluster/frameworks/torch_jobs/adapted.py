@@ -125,7 +125,8 @@ def shard(kv, seed=0):
 
 def own_shares(kv):
     """As a program cuts them that thinks it must."""
-    return records()[kv.rank :: 2], torch.utils.data.Subset(records(), range(kv.rank, 32, 2))
+    subset = torch.utils.data.Subset(records(), range(kv.rank, 32, 2))
+    return records()[kv.rank :: 2], records()[kv.rank : 32 : 2], subset
 
 
 def run(namespace):

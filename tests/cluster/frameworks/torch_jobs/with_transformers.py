@@ -205,6 +205,25 @@ def check_whole_accelerate_needs_no_adapter(kv):
     assert kv.version("accelerated") == 3
 
 
+def check_whole_accelerate_is_refused_shares_that_it_would_shard_again(kv):
+    def first_step(data):
+        accelerator, net = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+        model, loader = accelerator.prepare(net, DataLoader(data, 2, collate_fn=len))
+        optimizer = pskv.torch.DistributedOptimizer(checks.sgd(model), model, kv)
+        for _ in loader:
+            model(torch.ones(1)).backward()
+            optimizer.step()
+        assert optimizer.steps == 4
+
+    numbers = torch.arange(32.0)
+    tensors = torch.utils.data.TensorDataset(numbers[kv.rank :: 2])
+    for share in (*adapted.own_shares(kv), tensors, numbers.numpy()[kv.rank :: 2]):
+        with refused(match="different training sets.*--no-torchrun-variables"):
+            first_step(share)
+    # Equal records, which print differently in each process.
+    first_step([{"set": {"a", "b", "c"}, "object": object(), "sparse": numbers.to_sparse()}] * 16)
+
+
 def check_resumed_runs_equal_unbroken_ones(kv):
     for name, (key, local_sgd) in KINDS.items():
         # Within a round, at its end, at an epoch's, after an evaluation, and at the very end.

@@ -17,6 +17,7 @@ from ._broadcast import SourceLostError
 from ._compiling import uncompiled
 from ._compression import Coding
 from ._join import PeerInfo
+from ._loaders import check_prepared_loader
 from ._peers import Peers
 from ._state import State, Stateful, named_parameters
 from ._watched_copy import WatchedCopy
@@ -49,6 +50,7 @@ class Wrapper(optim.Optimizer, ABC):
         self._weight = 1.0
         self._steps = self._epochs = 0
         self._has_scaler = False
+        self._may_be_sharded_twice = bool(self._ddps)
         self._is_adapted = False  # to a framework, which keeps its own scheduler and scaler
         self._random_after_join: dict[str, Tensor] | None = None
         self._guard = _unjoined.Guard()
@@ -147,6 +149,9 @@ class Wrapper(optim.Optimizer, ABC):
         else:
             _drift.check_batch_norms(self._model, kv.num_workers)
             loss = self._step(closure)
+            if self._may_be_sharded_twice and not self._is_adapted:
+                self._may_be_sharded_twice = False
+                check_prepared_loader(kv)
         self._is_in_epoch = True
         self._note_step()
         return loss
