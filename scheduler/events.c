@@ -17,6 +17,11 @@ void pskv_events_listening(uint16_t port, const char *url)
                     pskv_json_text(url)));
 }
 
+void pskv_events_master_port(uint16_t port)
+{
+    print(json_pack("{s:s, s:i}", "event", "master_port", "port", (int)port));
+}
+
 void pskv_events_notice(void *context, const pskv_notice *notice)
 {
     static const char *const names[] = {"joined",   "started", "closed",    "failed",

@@ -10,6 +10,7 @@
 #include "scheduler/http/http.h"
 #include "scheduler/journal/state_file.h"
 #include "scheduler/monitor/diagnosis.h"
+#include "scheduler/port_command.h"
 #include "scheduler/scheduler.h"
 #include "scheduler/status_command.h"
 
@@ -178,6 +179,8 @@ int main(int argc, char **argv)
 {
     if (argc > 1 && strcmp(argv[1], "status") == 0)
         return pskv_status_command(argc - 2, argv + 2);
+    if (argc == 2 && strcmp(argv[1], "master-port") == 0)
+        return pskv_port_command();
     static driver self = {.write.run = write_entry, .watched = -1};
     pskv_program_start(PSKV_SCHEDULER, ABOUT, argc, argv, &self.settings);
     pskv_witness witness = {.notice = self.settings.events ? pskv_events_notice : NULL};

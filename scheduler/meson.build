@@ -31,5 +31,5 @@ scheduler_core = declare_dependency(
 
 subdir('http')
 
-executable('pskv-scheduler', 'events.c', 'journal/state_file.c', 'main.c',
+executable('pskv-scheduler', 'events.c', 'journal/state_file.c', 'main.c', 'port_command.c',
            'status_command.c', dependencies: [scheduler_core, scheduler_http, jansson], install: true)

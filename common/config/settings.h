@@ -28,6 +28,7 @@ typedef struct pskv_settings {
     const char *state_file, *scratch;
     int deadlock_warns;
     bool check_finite, events, supervised;
+    int64_t master_port;
     pskv_log_level log_level;
 
     const char *http, *http_token, *http_token_file, *http_cert, *http_key;

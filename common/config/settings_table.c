@@ -88,6 +88,8 @@ const pskv_option pskv_settings_table[] = {
     {"supervised", NULL, AT(SWITCH, supervised), .audience = SCHEDULER,
      .help = "Set by the launcher, which watches the workers: their join timeout starts only "
              "when the first has joined"},
+    {"master-port", NULL, AT(INTEGER, master_port), .min = 1, .max = 65535, .audience = SCHEDULER,
+     .help = "Set by task 0's launcher: the workers' MASTER_PORT, for which the other tasks ask"},
 
     {"http", "PSKV_HTTP", AT(TEXT, http), "127.0.0.1:0", .audience = SCHEDULER,
      .help = "HOST:PORT of the dashboard and its endpoints, or off; port 0 is any free one"},

@@ -26,6 +26,7 @@ void pskv_codec_join(pskv_codec *codec, pskv_join *join)
     TEXT(codec, join->job);
     TEXT(codec, join->host);
     pskv_codec_u64(codec, &join->beat_us);
+    pskv_codec_bool(codec, &join->only_asks);
     TEXT(codec, join->address);
     pskv_codec_u16(codec, &join->port);
     pskv_codec_bool(codec, &join->beside_scheduler);
@@ -50,6 +51,7 @@ static void code_welcome(pskv_codec *codec, pskv_welcome *welcome)
     pskv_codec_bool(codec, &welcome->outlives);
     pskv_codec_u64(codec, &welcome->beat_us);
     TEXT(codec, welcome->host);
+    pskv_codec_u16(codec, &welcome->master_port);
 }
 
 static void code_route(pskv_codec *codec, pskv_route *route)

@@ -80,6 +80,7 @@ typedef struct pskv_join {
     uint32_t num_workers, num_servers;
     char job[PSKV_JOB_NAME_BYTES], host[PSKV_HOST_BYTES];
     uint64_t beat_us; /* how often it wants to hear from the scheduler */
+    bool only_asks;   /* a worker's launcher wants the master port, and no place in the job */
     /* Servers only. */
     char address[PSKV_ADDRESS_BYTES];
     uint16_t port;
@@ -96,6 +97,7 @@ typedef struct pskv_welcome {
     bool outlives; /* the job may go on after a worker or a server has died */
     uint64_t beat_us;
     char host[PSKV_HOST_BYTES]; /* the scheduler's */
+    uint16_t master_port;       /* all that a JOIN which only asks is told; 0 for none */
 } pskv_welcome;
 
 /* Where a server is. */

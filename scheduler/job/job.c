@@ -16,6 +16,7 @@ void pskv_job_init(pskv_job *job, const pskv_settings *settings, uint64_t id, ps
     job->num_nodes = job->num_workers + job->num_servers;
     pskv_text_copy(job->name, sizeof job->name, settings->job ? settings->job : "");
     pskv_text_copy(job->host, sizeof job->host, settings->host);
+    job->master_port = (uint16_t)PSKV_MAX(settings->master_port, 0);
     job->patience = settings->patience;
     job->replicas = (uint32_t)settings->replicas;
     job->max_restarts = (uint32_t)settings->max_restarts;

@@ -33,6 +33,7 @@ typedef struct pskv_node {
     uint32_t first_generation; /* PSKV_NO_GENERATION from its death until a barrier admits it */
     uint64_t known_in_roster;  /* the first roster that has its incarnation */
     bool entered;              /* it is in a collective */
+    bool has_master_port;      /* its launcher was told */
 
     /* `incarnation` and `channel.sent` as of the journal's last entry. */
     uint32_t journaled_incarnation;
@@ -43,6 +44,7 @@ typedef struct pskv_job {
     uint64_t id;
     char name[PSKV_JOB_NAME_BYTES], host[PSKV_HOST_BYTES];
     uint32_t num_workers, num_servers, num_nodes, replicas, max_restarts, min_workers;
+    uint16_t master_port; /* of torch.distributed, for the tasks' launchers; or 0 */
     pskv_patience patience;
     pskv_log log;
     pskv_witness witness;

@@ -35,6 +35,17 @@ static const pskv_node *first_missing(const pskv_job *job)
     return node;
 }
 
+/* Whether a task has yet to ask for the master port, without which it cannot start its worker. */
+static bool awaits_a_task(const pskv_job *job)
+{
+    if (!job->master_port || job->now_us >= job->created_us + job->patience.join_us)
+        return false;
+    for (uint32_t rank = 1; rank < job->num_workers; rank++)
+        if (!job->workers[rank].has_master_port)
+            return true;
+    return false;
+}
+
 /* Whether no worker has joined, and every server says that the worker beside it has exited. */
 static bool is_unused(const pskv_job *job)
 {
@@ -51,7 +62,7 @@ static void watch_joining(pskv_membership *self)
     uint64_t since_us = pskv_job_awaited_since_us(job);
     uint64_t give_up_us = since_us + job->patience.join_us;
     self->next_reminder_us = PSKV_MAX(self->next_reminder_us, since_us + job->patience.silence_us);
-    if (is_unused(job)) {
+    if (is_unused(job) && !awaits_a_task(job)) {
         pskv_job_notice(job, PSKV_NOTICE_FINISHED, NULL, "");
         pskv_job_end(job);
     } else if (job->now_us >= give_up_us) {

@@ -226,6 +226,15 @@ static bool is_outdated(const pskv_job *job, uint64_t peer, const pskv_join *joi
            (node->join.nonce == join->nonce || node->incarnation > 1);
 }
 
+static void tell_master_port(pskv_job *job, uint64_t peer, uint32_t rank)
+{
+    if (rank < job->num_workers)
+        job->workers[rank].has_master_port = true;
+    pskv_control answer = {PSKV_WELCOME, .number = 1, .welcome.master_port = job->master_port};
+    pskv_message *message = pskv_control_encode(&answer, peer);
+    STAILQ_INSERT_TAIL(&job->sendable, message, link);
+}
+
 void pskv_membership_join(pskv_membership *self, uint64_t peer, const pskv_control *control,
                           const char *reached_at)
 {
@@ -233,6 +242,10 @@ void pskv_membership_join(pskv_membership *self, uint64_t peer, const pskv_contr
     const pskv_join *join = &control->join;
     pskv_error why;
     bool belongs = check_job(job, join, &why) == PSKV_OK;
+    if (belongs && join->only_asks) {
+        tell_master_port(job, peer, join->rank);
+        return;
+    }
     pskv_node *node = belongs ? place_of(job, join) : NULL;
     if (is_outdated(job, peer, join, node))
         return;

@@ -64,7 +64,7 @@ int main(int argc, char **argv)
            all.reads, all.reads_in_restores, all.late_restores, all.skipped_restores);
     bool varied = all.reads_in_restores && all.late_restores && all.skipped_restores &&
                   all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
-                  all.repeated_pushes && all.deferrals && all.late_copies;
+                  all.repeated_pushes && all.deferrals && all.late_copies && all.ports_told;
     for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {
         printf("%" PRIu64 " times a %s died or was cut off in a job set up for it: %" PRIu64
                " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in a restore, %" PRIu64

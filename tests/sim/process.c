@@ -10,6 +10,7 @@
 #define JOB_ID 7
 #define MOST_READS 400
 #define FIRST_ACCEPTED_PEER (UINT64_C(1) << 32)
+#define LAUNCHER_PEER UINT64_MAX
 
 static uint64_t clock_of(const sim_world *world, const sim_process *process)
 {
@@ -158,12 +159,37 @@ void sim_process_stop(sim_world *world, sim_process *process)
     sim_links_update(world);
 }
 
+/* A task's launcher may ask at any time, in the name of a worker that lives or not. */
+static void ask_for_master_port(sim_world *world, sim_process *scheduler)
+{
+    pskv_control control = {PSKV_JOIN,
+                            .join = {PSKV_WORKER, world->network.sent % world->script.num_workers,
+                                     .num_workers = world->script.num_workers,
+                                     .num_servers = world->script.num_servers, .only_asks = true}};
+    pskv_message *message = pskv_control_encode(&control, 0);
+    pskv_scheduler_receive(scheduler->scheduler, LAUNCHER_PEER, message, NULL,
+                           clock_of(world, scheduler));
+    pskv_message_free(message);
+}
+
+static void check_master_port(sim_world *world, const pskv_message *message)
+{
+    pskv_control control;
+    if (!pskv_control_decode(message, &control) || control.type != PSKV_WELCOME ||
+        control.welcome.master_port != SIM_MASTER_PORT)
+        sim_fail(world->script.seed, "a launcher was told something other than the master port");
+    pskv_control_clear(&control);
+    world->totals->ports_told++;
+}
+
 static void take_at_listener(sim_world *world, const sim_event *event)
 {
     sim_process *self = event->link->listener;
     uint64_t now_us = clock_of(world, self), peer = FIRST_ACCEPTED_PEER + event->session;
     if (self->scheduler && event->type == SIM_MESSAGE) {
         pskv_scheduler_receive(self->scheduler, peer, event->message, NULL, now_us);
+        if (world->network.sent % 17 == 0)
+            ask_for_master_port(world, self);
     } else if (self->scheduler) {
         pskv_scheduler_down(self->scheduler, peer, now_us);
     } else if (event->type == SIM_MESSAGE &&
@@ -225,6 +251,8 @@ static void send_all(sim_world *world, sim_process *self, pskv_messages *message
                      uint64_t first_dialled)
 {
     for (pskv_message *message; (message = pskv_messages_pop(messages));) {
+        if (message->peer == LAUNCHER_PEER)
+            check_master_port(world, message);
         bool accepted = message->peer > FIRST_ACCEPTED_PEER;
         uint64_t server = message->peer - first_dialled;
         sim_link *link = accepted               ? world->links

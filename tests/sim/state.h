@@ -11,6 +11,7 @@
 #define SIM_STRIKES 3
 #define SIM_PROCESSES (SIM_WORKERS + SIM_SERVERS + 2 + SIM_STRIKES)
 #define SIM_RUNNING_TASKS 3
+#define SIM_MASTER_PORT 29777
 
 /* A server's port is 1 + its place among the processes. */
 typedef struct sim_process {

@@ -24,6 +24,7 @@ static void choose_conditions(sim_world *world, bool verbose)
     world->settings.num_workers = world->script.num_workers;
     world->settings.num_servers = world->script.num_servers;
     world->settings.supervised = world->script.seed % 2;
+    world->settings.master_port = SIM_MASTER_PORT;
     world->settings.partitions_per_server =
         world->script.num_partitions / world->script.num_servers;
     world->settings.hold_bytes = sim_roll(world, 2) ? -1 : 300 * (int64_t)sim_roll(world, 3);

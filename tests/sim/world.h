@@ -11,6 +11,7 @@ typedef struct sim_totals {
     uint64_t repeated_pushes, deferrals;      /* as the servers counted */
     uint64_t reads, reads_in_restores;        /* of observers */
     uint64_t late_restores, skipped_restores; /* of restarted workers */
+    uint64_t ports_told;                      /* to launchers */
     /* By role: strikes that a job was set up to survive, and what was going on at the time. */
     uint64_t recoveries[3], in_barrier[3], in_save[3], in_restore[3], in_recovery[3];
 } sim_totals;

@@ -137,7 +137,7 @@ class Worker:
 
         identity = (0, rank, secrets.randbits(64), 0, 0)
         self._tell(
-            Control.JOIN, *identity, workers, servers, "", host, HEARTBEAT_US, "", 0, 0, 0, 0
+            Control.JOIN, *identity, workers, servers, "", host, HEARTBEAT_US, 0, "", 0, 0, 0, 0
         )
         self._job, self.rank, self._incarnation, *_ = self._expect(Control.WELCOME)
         for _ in range(servers):

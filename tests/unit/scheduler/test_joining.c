@@ -7,8 +7,11 @@ enum {
     WORKER_0,
     WORKER_1,
     SERVER_0,
-    SERVER_1
+    SERVER_1,
+    LAUNCHER
 };
+
+#define MASTER_PORT 29777
 
 static scheduler_rig rig;
 static const pskv_job *job;
@@ -80,8 +83,56 @@ static void a_job_that_a_worker_has_joined_is_not_unused(void)
     expect_failure_after_one_timeout("worker 0 did not join", WORKER_0);
 }
 
+static void open_unused_with_a_master_port(void)
+{
+    rig_open(&rig, (pskv_settings){.num_workers = 2,
+                                   .num_servers = 2,
+                                   .supervised = true,
+                                   .master_port = MASTER_PORT});
+    job = pskv_scheduler_monitor(rig.scheduler)->job;
+    rig_spawn(&rig, SERVER_0);
+    rig_spawn(&rig, SERVER_1);
+    rig.nodes[SERVER_0].report.blocked = rig.nodes[SERVER_1].report.blocked = true;
+    rig_wait(&rig, job->patience.join_us / 2);
+    CU_ASSERT_EQUAL(job->state, PSKV_JOB_JOINING);
+}
+
+static const rig_node *ask_for_master_port(uint32_t num_workers)
+{
+    pskv_join join = {PSKV_WORKER, 1, .num_workers = num_workers, .num_servers = 2,
+                      .only_asks = true};
+    rig.nodes[LAUNCHER] = (rig_node){.join = join};
+    rig_connect(&rig, LAUNCHER);
+    return &rig.nodes[LAUNCHER];
+}
+
+static void an_unused_job_lasts_until_every_task_has_the_master_port(void)
+{
+    open_unused_with_a_master_port();
+    CU_ASSERT_EQUAL(ask_for_master_port(3)->master_port, 0);
+    ASSERT_CONTAINS(rig.nodes[LAUNCHER].outcome.message, "it expects 3 workers");
+    rig_wait(&rig, RIG_BEAT_US);
+    CU_ASSERT_EQUAL(job->state, PSKV_JOB_JOINING);
+    CU_ASSERT_EQUAL(ask_for_master_port(2)->master_port, MASTER_PORT);
+    CU_ASSERT_EQUAL(job->workers[1].state, PSKV_NODE_MISSING);
+    rig_wait(&rig, RIG_BEAT_US);
+    CU_ASSERT_EQUAL(job->state, PSKV_JOB_ENDING);
+    CU_ASSERT_EQUAL(job->outcome.status, PSKV_OK);
+    pskv_scheduler_free(rig.scheduler);
+}
+
+static void it_waits_for_a_task_no_longer_than_for_a_node(void)
+{
+    open_unused_with_a_master_port();
+    rig_wait(&rig, job->patience.join_us / 2 + RIG_BEAT_US);
+    CU_ASSERT_EQUAL(job->state, PSKV_JOB_ENDING);
+    pskv_scheduler_free(rig.scheduler);
+}
+
 UNIT_CASES(UNIT_CASE(without_a_launcher_workers_are_due_from_the_start),
            UNIT_CASE(under_a_launcher_workers_are_due_once_one_has_joined),
            UNIT_CASE(servers_are_always_due_from_the_start),
            UNIT_CASE(an_unused_job_ends_when_the_workers_beside_all_servers_have_exited),
-           UNIT_CASE(a_job_that_a_worker_has_joined_is_not_unused))
+           UNIT_CASE(a_job_that_a_worker_has_joined_is_not_unused),
+           UNIT_CASE(an_unused_job_lasts_until_every_task_has_the_master_port),
+           UNIT_CASE(it_waits_for_a_task_no_longer_than_for_a_node))

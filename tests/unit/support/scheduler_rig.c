@@ -13,8 +13,10 @@ static void hear(rig_node *node, const pskv_message *message)
     if (!pskv_control_decode(message, &control))
         return;
     node->heard = PSKV_MAX(node->heard, control.number);
-    if (control.type == PSKV_WELCOME)
+    if (control.type == PSKV_WELCOME) {
         node->join.job_id = control.welcome.job_id;
+        node->master_port = control.welcome.master_port;
+    }
     if (control.type == PSKV_KEY_DENIED || control.type == PSKV_REFUSE || control.type == PSKV_END)
         node->outcome = control.outcome;
     if (control.type == PSKV_KEY_RESERVED)

@@ -20,6 +20,7 @@ typedef struct rig_node {
     bool is_slow;
     pskv_pulse report;     /* what its heartbeats say */
     bool must_wait_longer; /* for a failover, as the last heartbeat said */
+    uint16_t master_port;  /* from its last WELCOME */
 } rig_node;
 
 typedef struct scheduler_rig {
