@@ -1,6 +1,7 @@
 launch_sources = files(
   'pskv_launch/__init__.py',
   'pskv_launch/__main__.py',
+  'pskv_launch/accelerator.py',
   'pskv_launch/agent.py',
   'pskv_launch/channel.py',
   'pskv_launch/cli.py',

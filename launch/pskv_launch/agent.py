@@ -20,7 +20,7 @@ from fcntl import ioctl
 from struct import pack
 from typing import Any, Callable, NamedTuple
 
-from . import machine, reaper
+from . import accelerator, machine, reaper
 from .channel import READ_BYTES, Channel, Message, read_available, wait_for
 
 TERM_TO_KILL_S = 2.0
@@ -95,7 +95,6 @@ class Agent:
             variable_names=list(self._environment),
             cores=len(os.sched_getaffinity(0)),
             cpu_quota=machine.cpu_quota(),
-            has_accelerator=machine.has_accelerator(),
             identity=machine.identity(),
             addresses=machine.addresses(),
             ssh_connection=os.environ.get("SSH_CONNECTION", "").split(),
@@ -156,6 +155,9 @@ class Agent:
                 self._reply(port=port)
                 return
         self._reply(port=None)
+
+    def find_accelerator(self, program: str, variables: dict[str, str]) -> None:
+        self._reply(found=accelerator.is_usable(program, {**self._environment, **variables}))
 
     def correct_name(self, peer: str) -> None:
         """Gives the interface toward the peer, if others cannot find this host by its name."""

@@ -24,7 +24,7 @@ BOOTSTRAP = "import sys;exec(sys.stdin.buffer.readline())"
 AGENT_NAME = "pskv-agent"
 LOCAL_AGENT = [sys.executable, "-I", "-S", "-c", BOOTSTRAP, AGENT_NAME]
 
-_AGENT_MODULES = ("channel", "reaper", "machine", "agent")
+_AGENT_MODULES = ("channel", "reaper", "machine", "accelerator", "agent")
 _LOADER = """
 import sys, types
 if sys.version_info < (3, 9):

@@ -13,7 +13,7 @@ from .channel import Message
 from .console import STDERR, STDOUT, Console, Source
 from .errors import LaunchError
 from .fleet import Fleet, Link, interruption
-from .outcome import ENGINE, SCHEDULER, SERVER, WORKER, Outcome, Process
+from .outcome import ENGINE, SCHEDULER, SERVER, TASK, WORKER, Outcome, Process
 from .recovery import Actions, Recovery, Tolerance
 
 # Waits after a failure: for the others to report it, and for the culprit to exit by itself.
@@ -36,6 +36,7 @@ class Job:
     def __init__(self, fleet: Fleet, console: Console, placed: Mapping[Process, Link]) -> None:
         self.outcome = Outcome(list(placed))
         self.port: int | None = None
+        self.master_port = 0
         self.signal_for_engine: Callable[[Process], int] = lambda _: signal.SIGTERM
         self._fleet = fleet
         self._console = console
@@ -104,7 +105,7 @@ class Job:
 
     def _on_output(self, process: Process, fd: int, data: bytes) -> None:
         source = self._sources[process, fd]
-        if process.role == SCHEDULER and fd == STDOUT:
+        if process.role in (SCHEDULER, TASK) and fd == STDOUT:
             *lines, self._events = (self._events + data).split(b"\n")
             for line in lines:
                 self._on_event(source, line)
@@ -123,6 +124,8 @@ class Job:
             self.port = event["port"]
             if event.get("http"):
                 self._console.note(f"the job's status is at {event['http']}{self._where()}")
+        elif event.get("event") == "master_port":
+            self.master_port = event["port"]
         elif event.get("event") == "replicated" and self.outcome.started:
             self._console.note("every partition has a backup again")
         # After a failure, nothing should come between its reports and its cause.

@@ -16,26 +16,9 @@ from .channel import wait_for
 
 _IFF_UP = 1
 _PROBE_RUNNERS_UP_S = 0.3
+_PROBE_TOKEN_S = 5.0
 _LOOKUP_LIMIT_S = 1.0
 _LOOKUP = "import socket, sys; print(socket.getaddrinfo(sys.argv[1], None)[0][4][0])"
-# What the drivers of GPUs and other accelerators make. A server's console chip has no render node.
-_ACCELERATOR_FILES = (
-    "dev/accel*",
-    "dev/cambricon*",
-    "dev/davinci*",
-    "dev/dri/render*",
-    "dev/dxg",
-    "dev/hl[0-9]*",
-    "dev/kfd",
-    "dev/mtgpu*",
-    "dev/neuron*",
-    "dev/nvgpu*",
-    "dev/nvhost*",
-    "dev/nvidia*",
-    "dev/tcaicard*",
-    "dev/vfio/[0-9]*",
-    "proc/driver/nvidia",
-)
 
 
 def environment() -> dict[str, str]:
@@ -73,10 +56,6 @@ def cpu_quota(root: Path = Path("/")) -> int | None:
                     files = ("cpu.cfs_quota_us", "cpu.cfs_period_us")
                     quotas.append(_quota_in(root / "sys/fs/cgroup/cpu" / each, files))
     return min(filter(None, quotas), default=None)
-
-
-def has_accelerator(root: Path = Path("/")) -> bool:
-    return any(any(root.glob(pattern)) for pattern in _ACCELERATOR_FILES)
 
 
 def identity() -> str:
@@ -191,9 +170,16 @@ def listen(port: int) -> socket.socket:
     return listener
 
 
+def _is_connected(peer: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(peer.getpeername())
+    return False
+
+
 def reachable(candidates: list[str], port: int, token: str, limit_s: float) -> list[str]:
-    """The addresses at which a listener sends the token. Nothing is sent to any of them."""
-    found = []
+    """The first address at which a listener sends the token, and those that follow soon. Nothing
+    is sent to any of them."""
+    found: list[str] = []
     with contextlib.ExitStack() as sockets:
         pending = {}
         for address in candidates:
@@ -202,9 +188,16 @@ def reachable(candidates: list[str], port: int, token: str, limit_s: float) -> l
                 peer.setblocking(False)
                 peer.connect_ex((address, port))
                 pending[peer.fileno()] = (peer, address)
-        deadline = time.monotonic() + limit_s
+        began, connecting = time.monotonic(), set(pending)
+        deadline = began + limit_s
         while pending and (left_s := deadline - time.monotonic()) > 0:
-            for fd in wait_for(pending, [], left_s):
+            for fd in wait_for(pending, connecting, left_s):
+                if fd in connecting:
+                    connecting.remove(fd)
+                    # The kernel has answered. On a busy host the listener takes longer.
+                    if not found and _is_connected(pending[fd][0]):
+                        deadline = max(deadline, began + _PROBE_TOKEN_S)
+                    continue
                 peer, address = pending.pop(fd)
                 with contextlib.suppress(OSError):
                     if peer.recv(len(token)) == token.encode():

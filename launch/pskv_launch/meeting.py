@@ -1,5 +1,5 @@
-"""Arranges for the workers to meet in torch.distributed. They may never do so, so what cannot be
-arranged fails no job."""
+"""Arranges for the workers to meet in torch.distributed. They may never do so, so an address or a
+port that cannot be found fails no job."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from .options import Options
 from .outcome import WORKER, Process
 from .plan import LOOPBACK, Place, Plan
 
-# A job behind a firewall waits for all of this.
-_PROBE_S = 0.5
+# The kernel sends a lost packet again after 1 s. A job behind a firewall waits for all of this.
+_PROBE_S = 1.25
 
 
 class Meeting:
@@ -29,13 +29,20 @@ class Meeting:
         self._has_chosen_network = bool(plan.variables.get("DMLC_INTERFACE"))
         self._run: torchrun.Run | None = None
         self._interfaces: dict[Place, str] = {}
+        self._has_accelerator: dict[Place, bool] = {}
 
-    def arrange(self, network: Network, note: Callable[[str], None]) -> None:
+    @property
+    def port(self) -> int:
+        """The port that was chosen, or 0."""
+        return self._run.port if self._run else 0
+
+    def arrange(self, network: Network, ask_task_0: Callable[[], int]) -> None:
         """Finds worker 0's address and port, and the interfaces. Without it, workers get none of
         the variables."""
         address = self._plan.first_host or self._address(network)
-        self._run = torchrun.Run(self._plan.variables["PSKV_JOB"], address, self._port(note))
+        self._run = torchrun.Run(self._plan.variables["PSKV_JOB"], address, self._port(ask_task_0))
         places = set(self._plan.workers.values())
+        self._has_accelerator = self._find_accelerators(places)
         if self._has_chosen_network:
             self._interfaces = {p: next(iter(network.chosen_addresses(p).values())) for p in places}
         elif not is_loopback(address):
@@ -50,7 +57,7 @@ class Meeting:
             seat, interface = self._plan.seat(process.rank), self._interfaces.get(place, "")
             wanted = {
                 **torchrun.standard(seat, self._run, process.restarts, max_restarts),
-                **torchrun.for_frameworks(seat, facts["has_accelerator"]),
+                **torchrun.for_frameworks(seat, self._has_accelerator[place]),
                 **torchrun.for_interface(interface, self._has_chosen_network),
             }
         return torchrun.changes(wanted, facts["variable_names"], self._dropped(place, process.role))
@@ -70,18 +77,23 @@ class Meeting:
             return network.best_address(place, 0, others, _PROBE_S)[0]
         return next(iter(candidates), LOOPBACK)
 
-    def _port(self, note: Callable[[str], None]) -> int:
-        plan = self._plan
-        derived = torchrun.port_beside(plan.port)
-        if 0 not in plan.workers:
-            return derived
-        place = plan.workers[0]
+    def _has_port_already(self, place: Place) -> bool:
         kept = set(self._facts[place]["variable_names"]) - set(self._dropped(place, WORKER))
-        ports = [derived] if plan.local_task else torchrun.ports_to_try()
-        port: int | None = self._ask("claim_port", {place: {"ports": ports}})[place]["port"]
-        if not port and "MASTER_PORT" not in {*kept, *self._options.env_worker}:
-            note(
-                f"port {derived}, the workers' MASTER_PORT, is in use on {plan.label(place)}:"
-                " if they use torch.distributed, choose another with --env MASTER_PORT=N"
-            )
-        return port or derived
+        return "MASTER_PORT" in {*kept, *self._options.env_worker}
+
+    def _port(self, ask_task_0: Callable[[], int]) -> int:
+        places = list(self._plan.workers.values())
+        if self._plan.under_torchrun or all(map(self._has_port_already, places)):
+            return 0
+        if 0 not in self._plan.workers:
+            return ask_task_0()
+        reply = self._ask("claim_port", {places[0]: {"ports": torchrun.ports_to_try()}})[places[0]]
+        return reply["port"] or 0
+
+    def _find_accelerators(self, places: set[Place]) -> dict[Place, bool]:
+        name, variables = self._options.command[0], self._options.env_worker
+        requests = {
+            place: {"program": self._facts[place]["found"][name], "variables": variables}
+            for place in places
+        }
+        return {p: reply["found"] for p, reply in self._ask("find_accelerator", requests).items()}

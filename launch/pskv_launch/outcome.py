@@ -13,9 +13,10 @@ from .errors import LaunchError
 WORKER = "worker"
 SERVER = "server"
 SCHEDULER = "scheduler"
-# Not nodes, but supervised like them: srun or mpirun, and rsync.
+# Not nodes, but supervised like them: srun or mpirun, rsync, and a task's question to task 0.
 ENGINE = "engine"
 COPIER = "copier"
+TASK = "task"
 # How the first task tells the launcher that ran srun what to signal.
 STEP_NOTE = "this is Slurm's step "
 

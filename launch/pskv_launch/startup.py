@@ -16,7 +16,7 @@ from .job import Job
 from .meeting import Meeting
 from .network import Network
 from .options import Options
-from .outcome import COPIER, SCHEDULER, SERVER, WORKER, Process
+from .outcome import COPIER, SCHEDULER, SERVER, TASK, WORKER, Process
 from .plan import LOOPBACK, Place, Plan, patience_s, timeout_s
 from .recovery import Tolerance
 
@@ -188,6 +188,22 @@ class Startup:
             problems.append(problem)
         raise LaunchError("\n".join(problems), status)
 
+    def _ask_task_0(self) -> int:
+        """Waits for the scheduler, which has the port that task 0 chose for torch.distributed."""
+        plan = self._plan
+        [(rank, place)] = plan.workers.items()
+        fail_with([self._lacks(place, _SCHEDULER_PROGRAM)], NOT_FOUND)
+        variables = plan.node_variables(WORKER, rank, place)
+        port = plan.public_port or plan.port
+        variables.update(DMLC_PS_ROOT_URI=plan.address, DMLC_PS_ROOT_PORT=str(port))
+        process = Process(TASK, rank, plan.label(place))
+        job = Job(self._fleet, self._console, {process: self._links[place]})
+        argv = [self._facts[place]["found"][_SCHEDULER_PROGRAM], "master-port"]
+        job.start(process, argv, {**variables, **self._options.env_worker})
+        job.wait_for_processes()
+        job.conclude(self._options.stop_timeout)
+        return job.master_port
+
     def _threads(self, process: Process, place: Place) -> dict[str, str]:
         """A share of the host's cores, unless the user has chosen."""
         facts = self._facts[place]
@@ -202,8 +218,11 @@ class Startup:
 
     def _start(self, job: Job, process: Process, place: Place, address: str, port: int) -> None:
         found = self._facts[place]["found"]
+        flags = ["--events", "--supervised"]
+        if self._plan.local_task and self._meeting.port:
+            flags.append(f"--master-port={self._meeting.port}")
         argv, own = {
-            SCHEDULER: ([found[_SCHEDULER_PROGRAM], "--events", "--supervised"], {}),
+            SCHEDULER: ([found[_SCHEDULER_PROGRAM], *flags], {}),
             SERVER: ([found[_SERVER_PROGRAM]], self._options.env_server),
             WORKER: (self._options.command, self._options.env_worker),
         }[process.role]
@@ -257,7 +276,7 @@ class Startup:
             place, address = self._place_scheduler()
             scheduler[Process(SCHEDULER, None, plan.label(place))] = place
         if not self._options.no_torchrun_variables:
-            self._meeting.arrange(self._network, self._console.note)
+            self._meeting.arrange(self._network, self._ask_task_0)
         links = {process: self._links[place] for process, place in {**scheduler, **nodes}.items()}
         job = Job(self._fleet, self._console, links)
 

@@ -29,10 +29,9 @@ _RUN_PREFIX = "pskv-"
 # What a launcher has given to its worker, for a launcher that the worker runs.
 _GIVEN = "_PSKV_TORCHRUN_VARIABLES"
 
-# Both ranges are apart from each other, from schedulers' ports and from the kernel's ephemeral
-# ones, so a port stays free however long worker 0 takes to listen on it.
+# These are apart from schedulers' ports and from the kernel's ephemeral ones, so a port stays free
+# however long worker 0 takes to listen on it.
 _CHOSEN_PORTS = range(29600, 30000)
-_DERIVED_PORTS = range(11000, 20000)
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Seat:
 
 @dataclass(frozen=True)
 class Run:
-    """The job's name, and where worker 0 listens for the others."""
+    """The job's name, and where worker 0 listens for the others. Port 0 stands for none."""
 
     job: str
     address: str
@@ -59,12 +58,6 @@ class Run:
 def ports_to_try() -> list[int]:
     """The last, 0, stands for any."""
     return [*random.sample(_CHOSEN_PORTS, len(_CHOSEN_PORTS)), 0]
-
-
-def port_beside(scheduler_port: int) -> int:
-    """A port that tasks agree on without talking. Under an engine, worker 0 shares a host with the
-    scheduler, whose port no other job there can have."""
-    return _DERIVED_PORTS[scheduler_port % len(_DERIVED_PORTS)]
 
 
 def standard(seat: Seat, run: Run, restarts: int, max_restarts: int) -> dict[str, str]:
@@ -80,7 +73,7 @@ def standard(seat: Seat, run: Run, restarts: int, max_restarts: int) -> dict[str
         "ROLE_RANK": seat.rank,
         "ROLE_WORLD_SIZE": seat.size,
         "MASTER_ADDR": run.address,
-        "MASTER_PORT": run.port,
+        **({"MASTER_PORT": run.port} if run.port else {}),
         # By this, Lightning knows to start no processes itself.
         "TORCHELASTIC_RUN_ID": _RUN_PREFIX + run.job,
         "TORCHELASTIC_RESTART_COUNT": restarts,
@@ -95,10 +88,13 @@ def for_frameworks(seat: Seat, has_accelerator: bool) -> dict[str, str]:
     """Defaults without which Accelerate, Trainer or Lightning would train a copy in each worker."""
     variables = {}
     if seat.num_hosts > 1:
-        variables["PL_TRAINER_NUM_NODES"] = str(seat.num_hosts)
+        variables["PL_TRAINER_NUM_NODES"] = variables["LT_NUM_NODES"] = str(seat.num_hosts)
+    if seat.size > 1:
+        variables["PL_TRAINER_DEVICES"] = str(seat.local_size)
     if seat.size > 1 and not has_accelerator:
         variables["ACCELERATE_USE_CPU"] = "true"
-        variables["PL_TRAINER_DEVICES"] = str(seat.local_size)
+        # Fabric prefers this to the script's own `devices`, which on GPUs may say which to use.
+        variables["LT_DEVICES"] = str(seat.local_size)
     return variables
 
 

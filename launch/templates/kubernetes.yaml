@@ -47,8 +47,6 @@ spec:
           ports:
             - {name: scheduler, containerPort: 9091}
             - {name: server, containerPort: 9092}
-            # MASTER_PORT, which follows from the scheduler's port.
-            - {name: torch, containerPort: 11091}
           volumeMounts:
             - {name: secret, mountPath: /run/secrets/pskv, readOnly: true}
       volumes:

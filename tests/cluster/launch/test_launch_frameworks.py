@@ -1,4 +1,4 @@
-"""Scripts for torchrun that never import pskv: plain torch.distributed, and three frameworks."""
+"""Scripts for torchrun that never import pskv: plain torch.distributed, and the frameworks."""
 
 import json
 import signal
@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from engines import start_in
-from frameworks import frameworks_command, torch_command
+from frameworks import GLOO_EXIT, frameworks_command, torch_command
 from harness import LONG_JOB_S, Cluster, Job
 from launching import last_line, start_tasks
 from rig import NAMES, Rig, rig_fixture, unbuilt_rig_fixture  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
-ENV = {"OMP_NUM_THREADS": 1, "HF_HUB_OFFLINE": 1, "PSKV_JOIN_TIMEOUT": 3}
+ENV = {"OMP_NUM_THREADS": 1, "HF_HUB_OFFLINE": 1, "PSKV_JOIN_TIMEOUT": 3, "PYTHONPATH": GLOO_EXIT}
 ON_LOOPBACK = {**ENV, "GLOO_SOCKET_IFNAME": "lo"}
 EXAMPLES = 24
 
@@ -93,6 +93,17 @@ SCRIPTS = {
         trainer.fit(Module(), torch.utils.data.DataLoader(data, batch_size=2, shuffle=True))
         report(trainer.is_global_zero)
     """,
+    "Fabric": """
+        import lightning
+        fabric = lightning.Fabric()
+        fabric.launch()
+        wrapped, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for batch in fabric.setup_dataloaders(torch.utils.data.DataLoader(data, batch_size=2)):
+            optimizer.zero_grad()
+            fabric.backward(wrapped(**batch)["loss"])
+            optimizer.step()
+        report(fabric.is_global_zero)
+    """,
 }
 
 
@@ -116,8 +127,11 @@ def test_an_unmodified_script_trains_one_model(cluster: Cluster, framework: str)
     assert_trains_one_model(cluster.launch(training(cluster.folder, framework), env=ON_LOOPBACK))
 
 
-@pytest.mark.parametrize("framework", ["Accelerate", "Lightning"])
-def test_also_where_hosts_take_the_ranks_in_turn(rig: Rig, framework: str) -> None:
+@pytest.mark.parametrize("framework", ["Accelerate", "Lightning", "Fabric"])
+def test_also_where_hosts_take_the_ranks_in_turn_and_one_has_a_gpu_that_pytorch_cannot_use(
+    rig: Rig, framework: str
+) -> None:
+    rig["alpha"].shell("mount -t tmpfs tmpfs /proc/driver; mkdir /proc/driver/nvidia")
     assert_trains_one_model(start_in("ssh", rig, training(rig.folder, framework), 4, ENV))
 
 

@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
+import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from engines import WAYS, start_in
-from harness import Cluster, Job
-from launching import REPORTER, add_ranks, reports, start_tasks, wait_for_lines
-from pskv_launch import machine, options, task, torchrun
+from harness import Cluster, Job, wait_until
+from launching import REPORTER, last_line, reports, start_tasks, wait_for_lines
+from pskv_launch import accelerator, machine, options, task, torchrun
 from rig import CLUSTER, NAMES, Rig, rig_fixture, unbuilt_rig_fixture  # noqa: F401
 
 Variables = dict[str, str]
@@ -39,6 +42,11 @@ MEETER = """
                 time.sleep(0.05)
     with open(f"seen-{given['DMLC_WORKER_ID']}", "w") as file:
         json.dump({**given, "host": socket.gethostname()}, file)
+"""
+OCCUPIER = """
+import signal, socket, sys
+listeners = [socket.create_server(("", int(port))) for port in sys.argv[1:]]
+signal.pause()
 """
 SURROUNDING_JOB = {
     "RANK": "7",
@@ -134,22 +142,68 @@ def test_the_port_is_free_and_no_other_job_gets_it(cluster: Cluster) -> None:
         machine.claim_port(taken.getsockname()[1])
 
 
-def test_jobs_whose_schedulers_have_derived_ports_meet_on_different_ones() -> None:
+def test_it_is_no_port_that_a_later_scheduler_may_need() -> None:
     schedulers = {task.port_of(str(number)) for number in range(20000)}
-    ports = set(map(torchrun.port_beside, schedulers))
-    assert len(ports) == len(schedulers)
-    assert not ports & schedulers
-    assert not (ports | schedulers) & set(torchrun.ports_to_try())
+    assert not schedulers & set(torchrun.ports_to_try())
 
 
-def test_a_derived_port_that_is_taken_is_named_and_fails_nothing(cluster: Cluster) -> None:
-    port = cluster.reserve_port()
-    flags = ["--launcher", "env", "--scheduler-port", port]
-    env = {"DMLC_WORKER_ID": 0, "PSKV_SECRET": "s" * 32}
-    with socket.create_server(("127.0.0.1", torchrun.port_beside(port))):
-        job = cluster.launch(add_ranks, 1, 1, env, flags)
-        assert job.finish() == [1]
-    assert f"port {torchrun.port_beside(port)}, the workers' MASTER_PORT" in job["launcher"].stderr
+@pytest.mark.slow
+@pytest.mark.parametrize("way", [way for way in WAYS if way != "torchrun"])
+def test_on_every_engine_it_is_one_that_worker_0_finds_free(rig: Rig, way: str) -> None:
+    """Each host has one port of the range left, and no two the same."""
+    ports = sorted(filter(None, torchrun.ports_to_try()))
+    left = dict(zip(NAMES, ports[::50], strict=False))
+    for name, port in left.items():
+        taken = [each for each in ports if each != port]
+        rig[name].serve(sys.executable, "-c", OCCUPIER, *taken, port=taken[-1])
+    seen = met(start_in(way, rig, MEETER, 4))
+    assert int(seen[0]["MASTER_PORT"]) == left[seen[0]["host"]]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_task_without_a_server_learns_it_whichever_starts_late(
+    cluster: Cluster, late: int
+) -> None:
+    job = cluster.prepare(["sh", "-c", "echo $MASTER_PORT"], 2, 1)
+    command = ["pskv-launch", "--launcher=env", "-s", 1, "--no-prefix", *job.worker_command]
+    for rank in (0, 1):
+        # For longer than task 0 would otherwise outlive its worker.
+        pause = ["sh", "-c", f'sleep {5 * (rank == late)}; exec "$@"', "sh"]
+        job.spawn(f"task {rank}", [*pause, *command], {"DMLC_WORKER_ID": rank})
+    job.finish()
+    assert int(job["task 0"].stdout) == int(job["task 1"].stdout) in torchrun.ports_to_try()
+
+
+def lone_task(cluster: Cluster, flags: list[str], timeout_s: float) -> Job:
+    """Task 1 of a job whose task 0 never comes."""
+    job = cluster.prepare(["sh", "-c", "echo $MASTER_PORT"], 2, 1)
+    command = ["pskv-launch", "--launcher=env", "-s", 1, *flags, *job.worker_command]
+    env = {"DMLC_WORKER_ID": 1, "PSKV_TIMEOUT": 0.5, "PSKV_JOIN_TIMEOUT": timeout_s}
+    job.spawn("task 1", command, env)
+    return job
+
+
+def test_a_task_says_that_it_cannot_reach_task_0(cluster: Cluster) -> None:
+    lone = lone_task(cluster, [], 1).wait()["task 1"]
+    assert (lone.status, lone.stdout) == (1, "")
+    assert re.match("pskv-launch: task 1 on .*: cannot reach the scheduler at ", last_line(lone))
+
+
+def test_a_signal_ends_its_wait(cluster: Cluster) -> None:
+    job = lone_task(cluster, [], 600)
+    wait_until(lambda: "still trying to reach the scheduler" in job["task 1"].stderr, "a reminder")
+    os.kill(job["task 1"].pid, signal.SIGTERM)
+    assert job.wait().statuses == {"task 1": 128 + signal.SIGTERM}
+    assert cluster.running() == {}
+
+
+@pytest.mark.parametrize(
+    ("flag", "port"), [("--env=MASTER_PORT=4321", "4321"), ("--no-torchrun-variables", "")]
+)
+def test_a_task_that_needs_no_port_does_not_wait(cluster: Cluster, flag: str, port: str) -> None:
+    job = lone_task(cluster, [flag], 600)
+    job.finish()
+    assert job["task 1"].stdout == f"[worker 1] {port}\n"
 
 
 @pytest.mark.parametrize("flag", ["--env", "--env-worker"])
@@ -218,23 +272,59 @@ def test_a_restarted_worker_is_told_so(cluster: Cluster) -> None:
 
 
 @pytest.mark.parametrize(
-    ("name", "found"),
-    [("dev/nvidia3", True), ("dev/kfd", True), ("dev/dri/card0", False), ("dev/vfio/vfio", False)],
+    ("file", "build", "env", "usable"),
+    [
+        ("dev/nvidia3", "cuda", {}, True),
+        ("dev/nvidia3", "cuda", {"CUDA_VISIBLE_DEVICES": "3"}, True),
+        ("dev/nvidia3", "cuda", {"CUDA_VISIBLE_DEVICES": ""}, False),
+        ("dev/nvidia3", "cpu", {}, False),
+        ("dev/nvidia3", None, {}, True),
+        ("dev/kfd", "hip", {}, True),
+        ("dev/kfd", "cuda", {}, False),
+        ("dev/dri/renderD128", "xpu", {}, True),
+        ("dev/dri/renderD128", "cuda", {}, False),
+        ("dev/dri/renderD128", None, {}, False),
+        ("dev/vfio/0", "torch_xla", {}, True),
+        ("dev/vfio/0", "cpu", {}, False),
+        ("dev/vfio/vfio", "torch_xla", {}, False),
+    ],
 )
-def test_frameworks_are_sent_to_the_cpu_only_where_there_is_nothing_else(
-    tmp_path: Path, name: str, found: bool
+def test_an_accelerator_counts_if_pytorch_was_built_for_it(
+    tmp_path: Path, file: str, build: str | None, env: Variables, usable: bool
 ) -> None:
-    (tmp_path / name).parent.mkdir(parents=True)
-    (tmp_path / name).touch()
+    """Without a build, the worker's command is not Python."""
+    versions = {name: "1.0" if name == build else None for name in ("cuda", "hip", "xpu")}
+    files = {
+        file: "",
+        "torch/__init__.py": "raise SystemExit('this takes seconds')",
+        "torch/version.py": "".join(f"{name} = {each!r}\n" for name, each in versions.items()),
+        f"{build}/__init__.py": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    program = sys.executable if build else "/bin/sh"
+    assert accelerator.is_usable(program, {**env, "PYTHONPATH": str(tmp_path)}, tmp_path) == usable
+
+
+def test_with_an_accelerator_no_framework_is_sent_to_the_cpu() -> None:
     seat = torchrun.Seat(rank=0, size=2, local_rank=0, local_size=2, host_rank=0, num_hosts=1)
-    defaults = torchrun.for_frameworks(seat, machine.has_accelerator(tmp_path))
-    assert defaults == ({} if found else {"ACCELERATE_USE_CPU": "true", "PL_TRAINER_DEVICES": "2"})
+    assert torchrun.for_frameworks(seat, has_accelerator=True) == {"PL_TRAINER_DEVICES": "2"}
 
 
 @pytest.mark.slow
-def test_the_address_is_one_that_the_other_workers_reach(unbuilt_rig: Rig) -> None:
+@pytest.mark.parametrize("lossy", [[], ["beta"], ["beta", "gamma"]], ids=len)
+def test_the_address_is_one_that_the_other_workers_reach(
+    unbuilt_rig: Rig, lossy: list[str]
+) -> None:
     rig = unbuilt_rig.build(dead_end=True)
     rig["alpha"].drop(f"ip saddr {rig['gamma'].address}")
+    for name in lossy:
+        # The rig's new links may lose a host's first packet too, so that is sent beforehand.
+        dial = f"import socket; socket.create_connection(('{rig['alpha'].ipv6}', 22))"
+        rig[name].shell(f'{sys.executable} -c "{dial}"')
+        first = "tcp flags == syn numgen inc mod 1000 == 0"
+        rig["alpha"].drop(f"ip6 saddr {rig[name].ipv6} {first}")
     seen = met(rig.launch(MEETER))
     assert {each["MASTER_ADDR"] for each in seen} == {rig["alpha"].ipv6}
 
