@@ -123,10 +123,28 @@ def shard(kv, seed=0):
     return pskv.torch.ShardDataset(write_parquet(kv), **part, batch_size=4, seed=seed)
 
 
+class Plain(torch.utils.data.Dataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+
 def own_shares(kv):
     """As a program cuts them that thinks it must."""
     subset = torch.utils.data.Subset(records(), range(kv.rank, 32, 2))
-    return records()[kv.rank :: 2], records()[kv.rank : 32 : 2], subset
+    half = records()[kv.rank : 32 : 2]
+    return (
+        records()[kv.rank :: 2],
+        half,
+        subset,
+        torch.utils.data.ConcatDataset([half]),
+        Plain(half),
+    )
 
 
 def run(namespace):

@@ -193,6 +193,9 @@ def check_whole_other_combinations_are_refused(kv):
     for share in adapted.own_shares(kv):
         with refused(match="the workers have different training sets"):
             trainer_of(kv).fit(Module(Net(kv)), DataLoader(share, 3))
+    with refused(match="different training sets or samplers.*use_distributed_sampler=False"):
+        sampler = torch.utils.data.SubsetRandomSampler(range(kv.rank, 32, 2))
+        trainer_of(kv).fit(Module(Net(kv)), DataLoader(records(), 4, sampler=sampler))
     trainer = trainer_of(kv, max_steps=1)
     trainer.fit(Module(Net(kv, checks.new_key())), loader())
     with refused(match="saves to directories, and not to memory://model.ckpt"):

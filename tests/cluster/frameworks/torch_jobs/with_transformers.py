@@ -5,12 +5,13 @@ import sys
 
 import adapted
 import checks
+import datasets
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
 from adapted import AS_DDP, EPOCHS, FOLDER, LOCAL_SGD, Net, records, refused
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, default_collate
 
 import pskv.torch
 from pskv.torch.transformers import Trainer
@@ -174,7 +175,9 @@ def check_whole_other_combinations_are_refused(kv):
         plain(Net(kv, checks.new_key()), kind=Trainer, kv=kv, local_sgd={})
     with refused(match="ShardSampler is one of 2 parts, and Accelerate.*would shard it again"):
         plain(Net(kv), kind=Sampling)
-    for share in adapted.own_shares(kv):
+    arrow = datasets.Dataset.from_list(records()[:32]).with_format("torch")
+    plain(Net(kv), arrow, kind=Trainer, kv=kv)
+    for share in (*adapted.own_shares(kv), arrow.shard(2, kv.rank)):
         with refused(match="the workers have different training sets"):
             plain(Net(kv), share, kind=Trainer, kv=kv)
     for options in ({}, {"num_workers": 1, "multiprocessing_context": "spawn"}):
@@ -206,9 +209,11 @@ def check_whole_accelerate_needs_no_adapter(kv):
 
 
 def check_whole_accelerate_is_refused_shares_that_it_would_shard_again(kv):
-    def first_step(data):
+    def first_step(data, sampler=None):
         accelerator, net = Accelerator(cpu=True), torch.nn.Linear(1, 1)
-        model, loader = accelerator.prepare(net, DataLoader(data, 2, collate_fn=len))
+        model, loader = accelerator.prepare(
+            net, DataLoader(data, 2, sampler=sampler, collate_fn=len)
+        )
         optimizer = pskv.torch.DistributedOptimizer(checks.sgd(model), model, kv)
         for _ in loader:
             model(torch.ones(1)).backward()
@@ -220,8 +225,15 @@ def check_whole_accelerate_is_refused_shares_that_it_would_shard_again(kv):
     for share in (*adapted.own_shares(kv), tensors, numbers.numpy()[kv.rank :: 2]):
         with refused(match="different training sets.*--no-torchrun-variables"):
             first_step(share)
+    for sampler in (DistributedSampler(numbers), SubsetRandomSampler(range(kv.rank, 32, 2))):
+        with refused(match=r"different training sets or samplers.*do not prepare\(\)"):
+            first_step(numbers, sampler)
     # Equal records, which print differently in each process.
-    first_step([{"set": {"a", "b", "c"}, "object": object(), "sparse": numbers.to_sparse()}] * 16)
+    record = {"set": {"a", "b", "c"}, "object": object(), "sparse": numbers.to_sparse()}
+    whole = adapted.Plain([{**record, "path": f"/disk{kv.rank}/1.png"}] * 16)
+    first_step(whole.items, SubsetRandomSampler([*range(kv.rank, 16), *range(kv.rank)]))
+    whole.cache = [kv.rank] * 16
+    first_step(whole)
 
 
 def check_resumed_runs_equal_unbroken_ones(kv):

@@ -1,15 +1,11 @@
-"""What is checked of a framework's data. Each public function is a collective."""
+"""What the adapters check of a framework's batches. Each function is a collective."""
 
 from __future__ import annotations
 
-import sys
-import zlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-from torch import Tensor, strided
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader
 
 from .._errors import ArgumentError
 from .._store import Store
@@ -33,48 +29,6 @@ def check_even_batches(loader: DataLoader[Any], kv: Store) -> None:
             f"{'unknown' if count is None else ', '.join(counts)}: let the framework shard a "
             "dataset that has indices, or use a ShardDataset of Parquet with a batch_size"
         )
-
-
-def check_whole_dataset(dataset: object, kv: Store) -> None:
-    """A collective, for a dataset that the framework shards. It sees only the commonest shares."""
-    if not isinstance(dataset, Sized) or isinstance(dataset, IterableDataset):
-        return
-    if len({*_gather(kv, zlib.crc32(_sketch(dataset).encode()))}) > 1:
-        raise ArgumentError(
-            "the workers have different training sets, of which the framework would take only a "
-            "share each: give all of them the whole set, and seed any random_split alike. A "
-            "program that cuts its own shares can have its framework run as one process in each "
-            "worker, with `pskv-launch --no-torchrun-variables`"
-        )
-
-
-def check_prepared_loader(kv: Store) -> None:
-    """The same for the loader that Accelerate is iterating, if there is one."""
-    state = sys.modules.get("accelerate.state")
-    if state and (loader := state.GradientState().active_dataloader) is not None:
-        check_whole_dataset(loader.dataset, kv)
-
-
-def _sketch(dataset: Any) -> str:
-    """It reads a record only where that runs none of the user's code, which may open files."""
-    if isinstance(dataset, Subset):
-        indices = np.asarray(dataset.indices, np.int64)
-        return f"{zlib.crc32(indices.tobytes())} of {_sketch(dataset.dataset)}"
-    in_memory = type(dataset) in (TensorDataset, Tensor, np.ndarray, list, tuple)
-    return f"{_length(dataset)} from {_text(dataset[0]) if in_memory and len(dataset) else ''}"
-
-
-def _text(value: object) -> str:
-    """Leaves out what differs between equal values in different processes, as addresses do."""
-    if isinstance(value, (np.ndarray, np.generic)) or (
-        isinstance(value, Tensor) and value.layout == strided
-    ):
-        return _text(value.tolist())
-    if isinstance(value, Mapping):
-        return _text([value[name] for name in sorted(value, key=str)])
-    if isinstance(value, (list, tuple)):
-        return ",".join(map(_text, value))
-    return repr(value) if isinstance(value, (str, bytes, int, float)) else ""
 
 
 def describe_batches(loaders: Iterable[Any], kv: Store) -> str:

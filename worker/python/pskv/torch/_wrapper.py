@@ -17,7 +17,7 @@ from ._broadcast import SourceLostError
 from ._compiling import uncompiled
 from ._compression import Coding
 from ._join import PeerInfo
-from ._loaders import check_prepared_loader
+from ._own_shares import check_prepared_loader
 from ._peers import Peers
 from ._state import State, Stateful, named_parameters
 from ._watched_copy import WatchedCopy

@@ -22,7 +22,8 @@ from .._store import Store
 from . import _random
 from ._adapter import Adapter, tables_of, without_tables
 from ._data import ShardDataset
-from ._loaders import check_even_batches, check_whole_dataset, describe_batches
+from ._loaders import check_even_batches, describe_batches
+from ._own_shares import check_whole
 
 __all__ = ["Strategy"]
 
@@ -79,7 +80,9 @@ class Strategy(DDPStrategy):
     def process_dataloader(self, dataloader: object) -> object:
         if isinstance(dataloader, DataLoader) and self._module().trainer.training:
             if isinstance(dataloader.sampler, DistributedSampler):
-                check_whole_dataset(dataloader.dataset, self._adapter.kv)
+                own = getattr(dataloader.sampler.dataset, "_sampler", None)
+                remedy = ". Or set use_distributed_sampler=False"
+                check_whole(dataloader.dataset, own, self._adapter.kv, remedy)
             check_even_batches(dataloader, self._adapter.kv)
             if isinstance(dataloader.dataset, ShardDataset):
                 # Lightning tells only samplers of the epoch.

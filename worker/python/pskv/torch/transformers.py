@@ -20,7 +20,8 @@ from .._errors import ArgumentError, MismatchError
 from .._store import Store
 from ._adapter import Adapter, tables_of, without_tables
 from ._data import ShardDataset
-from ._loaders import check_even_batches, check_whole_dataset, describe_batches
+from ._loaders import check_even_batches, describe_batches
+from ._own_shares import check_whole
 
 __all__ = ["Trainer"]
 
@@ -58,8 +59,8 @@ class Trainer(transformers.Trainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         kv = self._adapter.kv
-        check_whole_dataset(self.train_dataset, kv)
         loader = super().get_train_dataloader()
+        check_whole(self.train_dataset, loader, kv)
         steps = self.args.gradient_accumulation_steps
         self._batches = f"{describe_batches([loader], kv)}, {steps} to a step"
         return loader
