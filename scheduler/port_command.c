@@ -63,6 +63,6 @@ int pskv_port_command(void)
         pskv_settings_finish_job(&settings, PSKV_WORKER, &error) == PSKV_OK &&
         ask(&settings, &error) == PSKV_OK)
         return 0;
-    fprintf(stderr, "pskv-scheduler: error: %s\n", error.message);
+    fprintf(stderr, "pskv: error: cannot learn MASTER_PORT from task 0: %s\n", error.message);
     return 1;
 }

@@ -68,7 +68,7 @@ class Process:
     def last_error_line(self) -> str:
         lines = _ESCAPES.sub("", os.fsdecode(self.errors_tail)).strip().splitlines()
         # Nodes begin their messages by saying who they are, as the launcher's line does already.
-        signature = rf"^.*{re.escape(str(self))}: |^pskv-\w+: error: "
+        signature = rf"^.*{re.escape(str(self))}: |^pskv(-\w+)?: error: "
         return re.sub(signature, "", lines[-1].strip()) if lines else ""
 
     def failure(self, reason: str = "") -> LaunchError:

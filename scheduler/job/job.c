@@ -104,8 +104,8 @@ void pskv_job_notice(pskv_job *job, pskv_notice_type type, const pskv_node *node
 
 uint64_t pskv_job_awaited_since_us(const pskv_job *job)
 {
-    for (uint32_t rank = 0; rank < job->num_servers; rank++)
-        if (job->servers[rank].state == PSKV_NODE_MISSING)
+    for (const pskv_node *node = job->workers; node < job->workers + job->num_nodes; node++)
+        if (node->state == PSKV_NODE_MISSING && pskv_job_awaits_at_once(job, node))
             return job->created_us;
     return PSKV_MIN(job->workers_due_us, job->now_us);
 }

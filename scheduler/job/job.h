@@ -101,6 +101,14 @@ static inline uint64_t pskv_job_disk_wait_us(const pskv_job *job)
     return job->is_writing ? job->now_us - job->write_began_us : 0;
 }
 
+/* Whether a node is due from the start even in a supervised job. A worker is, while its task has
+ * yet to ask task 0 for the master port. */
+static inline bool pskv_job_awaits_at_once(const pskv_job *job, const pskv_node *node)
+{
+    return node->role == PSKV_SERVER ||
+           (job->master_port && node->rank > 0 && !node->has_master_port);
+}
+
 /* Members are the workers that take part in collectives. */
 static inline bool pskv_node_is_member(const pskv_node *worker)
 {

@@ -8,7 +8,7 @@
 static bool is_awaited(const pskv_job *job, const pskv_node *node)
 {
     return node->state == PSKV_NODE_MISSING &&
-           (node->role == PSKV_SERVER || job->workers_due_us != PSKV_NEVER);
+           (pskv_job_awaits_at_once(job, node) || job->workers_due_us != PSKV_NEVER);
 }
 
 /* Such as "worker 1, server 0". */
@@ -35,20 +35,13 @@ static const pskv_node *first_missing(const pskv_job *job)
     return node;
 }
 
-/* Whether a task has yet to ask for the master port, without which it cannot start its worker. */
-static bool awaits_a_task(const pskv_job *job)
-{
-    if (!job->master_port || job->now_us >= job->created_us + job->patience.join_us)
-        return false;
-    for (uint32_t rank = 1; rank < job->num_workers; rank++)
-        if (!job->workers[rank].has_master_port)
-            return true;
-    return false;
-}
-
-/* Whether no worker has joined, and every server says that the worker beside it has exited. */
+/* Whether every task has come, no worker has joined, and every server says that the worker beside
+ * it has exited. */
 static bool is_unused(const pskv_job *job)
 {
+    for (uint32_t rank = 0; rank < job->num_workers; rank++)
+        if (is_awaited(job, &job->workers[rank]))
+            return false;
     for (uint32_t rank = 0; rank < job->num_servers; rank++)
         if (!job->servers[rank].report.blocked)
             return false;
@@ -62,7 +55,7 @@ static void watch_joining(pskv_membership *self)
     uint64_t since_us = pskv_job_awaited_since_us(job);
     uint64_t give_up_us = since_us + job->patience.join_us;
     self->next_reminder_us = PSKV_MAX(self->next_reminder_us, since_us + job->patience.silence_us);
-    if (is_unused(job) && !awaits_a_task(job)) {
+    if (is_unused(job)) {
         pskv_job_notice(job, PSKV_NOTICE_FINISHED, NULL, "");
         pskv_job_end(job);
     } else if (job->now_us >= give_up_us) {

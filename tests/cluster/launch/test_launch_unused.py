@@ -87,9 +87,13 @@ def test_a_task_that_left_is_named_when_another_joins_late(
     assert re.search(f"(?=.*worker {absent} ).*{words}", last_line(job["task 0"]))
 
 
-def test_a_server_that_never_comes_is_named(cluster: Cluster) -> None:
+@pytest.mark.parametrize(
+    ("flags", "missing"),
+    [([], "worker 1, server 1"), (["-s", "1"], "worker 1"), (["--env=MASTER_PORT=1"], "server 1")],
+)
+def test_a_task_that_never_comes_is_named(cluster: Cluster, flags: list[str], missing: str) -> None:
     job = cluster.prepare(["true"])
-    command = ["pskv-launch", "--launcher", "env", "true"]
+    command = ["pskv-launch", "--launcher", "env", *flags, "true"]
     task = job.spawn("task 0", command, {"DMLC_WORKER_ID": 0, **IMPATIENT})
     assert task.wait() == 1
-    assert last_line(task).startswith("pskv-launch: the job failed: server 1 did not join")
+    assert last_line(task).startswith(f"pskv-launch: the job failed: {missing} did not join")

@@ -186,7 +186,8 @@ def lone_task(cluster: Cluster, flags: list[str], timeout_s: float) -> Job:
 def test_a_task_says_that_it_cannot_reach_task_0(cluster: Cluster) -> None:
     lone = lone_task(cluster, [], 1).wait()["task 1"]
     assert (lone.status, lone.stdout) == (1, "")
-    assert re.match("pskv-launch: task 1 on .*: cannot reach the scheduler at ", last_line(lone))
+    words = "status 1: cannot learn MASTER_PORT from task 0: cannot reach the scheduler at "
+    assert re.match(f"pskv-launch: task 1 on .* {words}", last_line(lone))
 
 
 def test_a_signal_ends_its_wait(cluster: Cluster) -> None:

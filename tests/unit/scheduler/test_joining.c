@@ -93,8 +93,6 @@ static void open_unused_with_a_master_port(void)
     rig_spawn(&rig, SERVER_0);
     rig_spawn(&rig, SERVER_1);
     rig.nodes[SERVER_0].report.blocked = rig.nodes[SERVER_1].report.blocked = true;
-    rig_wait(&rig, job->patience.join_us / 2);
-    CU_ASSERT_EQUAL(job->state, PSKV_JOB_JOINING);
 }
 
 static const rig_node *ask_for_master_port(uint32_t num_workers)
@@ -121,12 +119,10 @@ static void an_unused_job_lasts_until_every_task_has_the_master_port(void)
     pskv_scheduler_free(rig.scheduler);
 }
 
-static void it_waits_for_a_task_no_longer_than_for_a_node(void)
+static void a_task_that_never_asks_is_named(void)
 {
     open_unused_with_a_master_port();
-    rig_wait(&rig, job->patience.join_us / 2 + RIG_BEAT_US);
-    CU_ASSERT_EQUAL(job->state, PSKV_JOB_ENDING);
-    pskv_scheduler_free(rig.scheduler);
+    expect_failure_after_one_timeout("worker 1 did not join", WORKER_1);
 }
 
 UNIT_CASES(UNIT_CASE(without_a_launcher_workers_are_due_from_the_start),
@@ -135,4 +131,4 @@ UNIT_CASES(UNIT_CASE(without_a_launcher_workers_are_due_from_the_start),
            UNIT_CASE(an_unused_job_ends_when_the_workers_beside_all_servers_have_exited),
            UNIT_CASE(a_job_that_a_worker_has_joined_is_not_unused),
            UNIT_CASE(an_unused_job_lasts_until_every_task_has_the_master_port),
-           UNIT_CASE(it_waits_for_a_task_no_longer_than_for_a_node))
+           UNIT_CASE(a_task_that_never_asks_is_named))
