@@ -191,9 +191,11 @@ def check_whole_other_combinations_are_refused(kv):
         trainer = trainer_of(kv, use_distributed_sampler=False)
         trainer.fit(Module(Net(kv)), DataLoader(records(), 4, sampler=sampler))
     for share in adapted.own_shares(kv):
-        with refused(match="the workers have different training sets"):
+        with refused(match="the workers have different datasets"):
             trainer_of(kv).fit(Module(Net(kv)), DataLoader(share, 3))
-    with refused(match="different training sets or samplers.*use_distributed_sampler=False"):
+        with refused(match="the workers have different datasets"):
+            trainer_of(kv).validate(Module(Net(kv)), DataLoader(share, 3))
+    with refused(match="different datasets or samplers.*use_distributed_sampler=False"):
         sampler = torch.utils.data.SubsetRandomSampler(range(kv.rank, 32, 2))
         trainer_of(kv).fit(Module(Net(kv)), DataLoader(records(), 4, sampler=sampler))
     trainer = trainer_of(kv, max_steps=1)

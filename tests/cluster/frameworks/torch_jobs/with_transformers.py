@@ -178,8 +178,10 @@ def check_whole_other_combinations_are_refused(kv):
     arrow = datasets.Dataset.from_list(records()[:32]).with_format("torch")
     plain(Net(kv), arrow, kind=Trainer, kv=kv)
     for share in (*adapted.own_shares(kv), arrow.shard(2, kv.rank)):
-        with refused(match="the workers have different training sets"):
+        with refused(match="the workers have different datasets"):
             plain(Net(kv), share, kind=Trainer, kv=kv)
+        with refused(match="the workers have different datasets"):
+            Trainer(Net(kv), arguments("refused"), kv=kv).evaluate(share)
     for options in ({}, {"num_workers": 1, "multiprocessing_context": "spawn"}):
         loader = Accelerator(cpu=True).prepare(DataLoader(adapted.shard(kv), 1, **options))
         if kv.rank == 0:  # which reads for all
@@ -223,10 +225,10 @@ def check_whole_accelerate_is_refused_shares_that_it_would_shard_again(kv):
     numbers = torch.arange(32.0)
     tensors = torch.utils.data.TensorDataset(numbers[kv.rank :: 2])
     for share in (*adapted.own_shares(kv), tensors, numbers.numpy()[kv.rank :: 2]):
-        with refused(match="different training sets.*--no-torchrun-variables"):
+        with refused(match="different datasets.*--no-torchrun-variables"):
             first_step(share)
     for sampler in (DistributedSampler(numbers), SubsetRandomSampler(range(kv.rank, 32, 2))):
-        with refused(match=r"different training sets or samplers.*do not prepare\(\)"):
+        with refused(match=r"different datasets or samplers.*do not prepare\(\)"):
             first_step(numbers, sampler)
     # Equal records, which print differently in each process.
     record = {"set": {"a", "b", "c"}, "object": object(), "sparse": numbers.to_sparse()}

@@ -33,7 +33,7 @@ def check_whole(dataset: object, sampler: object, kv: Store, remedy: str = "") -
     # One attribute that differs may be a cache.
     if differs or (columns and all(columns)):
         raise ArgumentError(
-            "the workers have different training sets or samplers, of which the framework would "
+            "the workers have different datasets or samplers, of which the framework would "
             "take only a share each: give all of them the whole set and no DistributedSampler, "
             f"and seed any random_split alike{remedy}"
         )

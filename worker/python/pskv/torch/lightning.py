@@ -78,11 +78,13 @@ class Strategy(DDPStrategy):
         return result
 
     def process_dataloader(self, dataloader: object) -> object:
-        if isinstance(dataloader, DataLoader) and self._module().trainer.training:
-            if isinstance(dataloader.sampler, DistributedSampler):
-                own = getattr(dataloader.sampler.dataset, "_sampler", None)
-                remedy = ". Or set use_distributed_sampler=False"
-                check_whole(dataloader.dataset, own, self._adapter.kv, remedy)
+        if not isinstance(dataloader, DataLoader):
+            return dataloader
+        if isinstance(dataloader.sampler, DistributedSampler):
+            own = getattr(dataloader.sampler.dataset, "_sampler", None)
+            remedy = ". Or set use_distributed_sampler=False"
+            check_whole(dataloader.dataset, own, self._adapter.kv, remedy)
+        if self._module().trainer.training:
             check_even_batches(dataloader, self._adapter.kv)
             if isinstance(dataloader.dataset, ShardDataset):
                 # Lightning tells only samplers of the epoch.

@@ -88,7 +88,9 @@ class Trainer(transformers.Trainer):
         return getattr(part, "total_rows", None) or super().num_examples(dataloader)
 
     def evaluation_loop(self, dataloader: DataLoader[Any], *rest: Any, **more: Any) -> Any:
-        if not isinstance(getattr(dataloader, "dataset", None), ShardDataset):
+        dataset = getattr(dataloader, "dataset", None)
+        check_whole(dataset, dataloader, self._adapter.kv)
+        if not isinstance(dataset, ShardDataset):
             return super().evaluation_loop(dataloader, *rest, **more)
         # The Trainer expects all batches to have this size, and repeats a loss that often.
         self.gather_function = _gather_uneven
