@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "common/base/error.h"
+#include "common/checkpoint/format1.h"
 
 static pskv_status check_size(const pskv_saved_file *file, pskv_error *error)
 {
@@ -67,10 +68,32 @@ uint64_t pskv_checkpoint_count(const pskv_checkpoint *checkpoint, size_t key)
     return count;
 }
 
+pskv_status pskv_checkpoint_table_counts(const pskv_checkpoint *checkpoint, size_t key,
+                                         uint64_t *candidates, pskv_dropped_rows *dropped,
+                                         pskv_error *error)
+{
+    *candidates = 0;
+    *dropped = (pskv_dropped_rows){0};
+    for (size_t i = checkpoint->first_pieces[key]; i < checkpoint->first_pieces[key + 1]; i++) {
+        pskv_dropped_rows own;
+        pskv_status status = pskv_checkpoint_read(checkpoint, &checkpoint->pieces[i],
+                                                  PSKV_ARRAY_DROPPED, 0, 1, &own, error);
+        if (status != PSKV_OK)
+            return status;
+        *candidates += checkpoint->pieces[i].num_candidates;
+        pskv_dropped_rows_add(dropped, own);
+    }
+    return PSKV_OK;
+}
+
 pskv_status pskv_checkpoint_read(const pskv_checkpoint *checkpoint, const pskv_saved_piece *piece,
                                  pskv_array array, uint64_t first, size_t count, void *data,
                                  pskv_error *error)
 {
+    if (pskv_format1_lacks(checkpoint, array)) {
+        pskv_format1_make_up(piece, array, first, count, data);
+        return PSKV_OK;
+    }
     const pskv_saved_file *file = &checkpoint->files[piece->file];
     size_t unit_bytes = pskv_saved_key_unit_bytes(&checkpoint->keys[piece->key], array);
     return pskv_saved_file_read(file, piece->offsets[array] + first * unit_bytes, data,

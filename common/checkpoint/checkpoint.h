@@ -8,7 +8,7 @@
 #include "common/checkpoint/saved_file.h"
 #include "common/checkpoint/saved_key.h"
 
-#define PSKV_CHECKPOINT_FORMAT 1
+#define PSKV_CHECKPOINT_FORMAT 2
 
 typedef struct pskv_file_name {
     char text[40];
@@ -38,9 +38,10 @@ pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv
 /* The arrays of a run of a dense key's elements, or of some of a table's rows. */
 typedef struct pskv_saved_piece {
     uint32_t key, file;
-    uint64_t first;                    /* element; for a table it only tells pieces apart */
-    uint64_t count;                    /* elements or rows */
-    uint64_t offsets[PSKV_NUM_ARRAYS]; /* in the file; 0 for an array that the key lacks */
+    uint64_t first; /* element; for a table it only tells pieces apart */
+    uint64_t count; /* elements or rows */
+    uint64_t num_candidates;
+    uint64_t offsets[PSKV_NUM_ARRAYS]; /* in the file; 0 for an array that is not there */
 } pskv_saved_piece;
 
 typedef struct pskv_saved_residual {
@@ -51,6 +52,7 @@ typedef struct pskv_saved_residual {
 /* The caller reads every field. */
 typedef struct pskv_checkpoint {
     pskv_path path;
+    uint32_t format;
     char created[32];
     uint32_t num_workers, num_parts;
     uint32_t num_servers; /* 0 if the manifest does not say: then each server wrote one part */
@@ -76,7 +78,11 @@ pskv_status pskv_checkpoint_verify(const pskv_checkpoint *checkpoint, uint32_t n
 
 /* The elements of a dense key, or the rows of a table. */
 uint64_t pskv_checkpoint_count(const pskv_checkpoint *checkpoint, size_t key);
-/* Reads `count` elements or rows of a piece's array, from its `first`. */
+/* A table's candidates, and the rows that it had lost by then. */
+pskv_status pskv_checkpoint_table_counts(const pskv_checkpoint *checkpoint, size_t key,
+                                         uint64_t *candidates, pskv_dropped_rows *dropped,
+                                         pskv_error *error);
+/* Reads `count` units of a piece's array, from its `first`. */
 pskv_status pskv_checkpoint_read(const pskv_checkpoint *checkpoint, const pskv_saved_piece *piece,
                                  pskv_array array, uint64_t first, size_t count, void *data,
                                  pskv_error *error);

@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/format1.h"
 #include "common/checkpoint/safetensors.h"
 
 /* `*data_start` is where the tensors' offsets count from. */
@@ -44,7 +45,7 @@ static bool find_arrays(const pskv_checkpoint *checkpoint, json_t *header, uint6
 {
     const pskv_saved_key *key = &checkpoint->keys[piece->key];
     for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++) {
-        if (!pskv_saved_key_has(key, array))
+        if (!pskv_saved_key_has(key, array) || pskv_format1_lacks(checkpoint, array))
             continue;
         json_t *tensor = json_object_get(
             header, pskv_tensor_name_make(key->spec.name, piece->first, array).text);
@@ -54,8 +55,13 @@ static bool find_arrays(const pskv_checkpoint *checkpoint, json_t *header, uint6
             return false;
         if (array == PSKV_ARRAY_VALUE)
             piece->count = bytes / unit_bytes;
+        if (array == PSKV_ARRAY_CANDIDATES)
+            piece->num_candidates = bytes / unit_bytes;
+        uint64_t units = array == PSKV_ARRAY_CANDIDATES ? piece->num_candidates
+                         : array == PSKV_ARRAY_DROPPED  ? 1
+                                                        : piece->count;
         const char *dtype = json_string_value(json_object_get(tensor, "dtype"));
-        if (bytes != piece->count * unit_bytes || piece->count > UINT32_MAX || !dtype ||
+        if (bytes != units * unit_bytes || piece->count > UINT32_MAX || !dtype ||
             strcmp(dtype, pskv_saved_key_dtype(key, array)) != 0)
             return false;
     }

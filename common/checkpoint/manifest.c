@@ -9,6 +9,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/format1.h"
 #include "common/checkpoint/safetensors.h"
 #include "common/model/role.h"
 
@@ -168,9 +169,9 @@ static pskv_status take_manifest(pskv_checkpoint *checkpoint, json_t *manifest, 
                        &format, "created", &created, "workers", &num_workers, "servers",
                        &num_servers, "parts", &num_parts, "files", &files, "keys", &keys) != 0)
         return pskv_fail(error, PSKV_ERR_DATA, "%s", pskv_quote(fault.text).text);
-    if (format != PSKV_CHECKPOINT_FORMAT || num_workers < 1 || num_workers > PSKV_MAX_WORKERS ||
-        num_servers < 0 || num_servers > PSKV_MAX_SERVERS || num_parts < 1 ||
-        num_parts > PSKV_MAX_PARTITIONS + 1 || !json_is_array(keys))
+    if (format < 1 || num_workers < 1 || num_workers > PSKV_MAX_WORKERS || num_servers < 0 ||
+        num_servers > PSKV_MAX_SERVERS || num_parts < 1 || num_parts > PSKV_MAX_PARTITIONS + 1 ||
+        !json_is_array(keys))
         return pskv_fail(error, PSKV_ERR_DATA,
                          "its format, workers, servers, parts or keys are wrong");
     pskv_text_copy(checkpoint->created, sizeof checkpoint->created, created);
@@ -179,6 +180,9 @@ static pskv_status take_manifest(pskv_checkpoint *checkpoint, json_t *manifest, 
     checkpoint->num_parts = (uint32_t)num_parts;
     if (!take_files(checkpoint, files))
         return pskv_fail(error, PSKV_ERR_DATA, "it lacks a file's size or checksum");
+    checkpoint->format = (uint32_t)format;
+    if (format == 1)
+        pskv_format1_upgrade(keys);
     return take_keys(checkpoint, keys, error);
 }
 

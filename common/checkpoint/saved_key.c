@@ -9,11 +9,25 @@
 #include "common/checkpoint/safetensors.h"
 #include "common/model/optimizer.h"
 
-static const char *const array_names[] = {"value",  "master", "state0", "state1",
-                                          "state2", "ids",    NULL};
+static const char *const array_names[] = {"value",      "master",  "state0", "state1",
+                                          "state2",     "ids",     "uses",   "ages",
+                                          "candidates", "dropped", NULL};
 static const char *const reduce_names[] = {"sum", "mean", NULL};
 static const char *const mode_names[] = {"default", "sync", "stale", "async", NULL};
 static const char *const fill_names[] = {"zeros", "normal", NULL};
+static const char *const missing_names[] = {"init", "zeros", NULL};
+
+/* The arrays of a table that do not depend on its dtype. A width of 0 means one dimension. */
+static const struct {
+    const char *dtype;
+    size_t unit_bytes, width;
+} table_arrays[PSKV_NUM_ARRAYS] = {
+    [PSKV_ARRAY_IDS] = {"U64", sizeof(uint64_t), 0},
+    [PSKV_ARRAY_USES] = {"U8", sizeof(uint8_t), 0},
+    [PSKV_ARRAY_AGES] = {"U32", sizeof(uint32_t), 0},
+    [PSKV_ARRAY_CANDIDATES] = {"U32", sizeof(pskv_saved_candidate), 4},
+    [PSKV_ARRAY_DROPPED] = {"U64", sizeof(pskv_dropped_rows), 3},
+};
 
 /* The index of a name, or that of the list's end. */
 static unsigned index_in(const char *const *names, const char *name)
@@ -24,24 +38,47 @@ static unsigned index_in(const char *const *names, const char *name)
     return index;
 }
 
+uint32_t pskv_saved_key_table_arrays(const pskv_key_spec *spec)
+{
+    if (!spec->table)
+        return 0;
+    return 1u << PSKV_ARRAY_IDS | 1u << PSKV_ARRAY_USES | 1u << PSKV_ARRAY_DROPPED |
+           (spec->ttl > 0) << PSKV_ARRAY_AGES | (spec->min_count > 1) << PSKV_ARRAY_CANDIDATES;
+}
+
+static pskv_dtype dtype_of(const pskv_saved_key *key, pskv_array array)
+{
+    return array == PSKV_ARRAY_VALUE ? key->spec.dtype : pskv_dtype_wide(key->spec.dtype);
+}
+
+/* The elements of a unit; 0 where the array has one dimension. */
+static size_t width_of(const pskv_saved_key *key, pskv_array array)
+{
+    if (array >= PSKV_ARRAY_IDS || !key->spec.table)
+        return table_arrays[array].width;
+    bool one_for_the_row = array != PSKV_ARRAY_VALUE && key->last.rule == PSKV_RULE_ROWWISE_ADAGRAD;
+    return one_for_the_row ? 1 : key->spec.count;
+}
+
 size_t pskv_saved_key_unit_bytes(const pskv_saved_key *key, pskv_array array)
 {
-    const pskv_key_spec *spec = &key->spec;
-    if (array == PSKV_ARRAY_IDS)
-        return sizeof(uint64_t);
-    if (!spec->table)
-        return pskv_dtype_size(array == PSKV_ARRAY_VALUE ? spec->dtype
-                                                         : pskv_dtype_wide(spec->dtype));
-    bool one_for_the_row = array != PSKV_ARRAY_VALUE && key->last.rule == PSKV_RULE_ROWWISE_ADAGRAD;
-    return one_for_the_row ? pskv_dtype_size(spec->dtype) : pskv_key_row_bytes(spec);
+    if (array >= PSKV_ARRAY_IDS)
+        return table_arrays[array].unit_bytes;
+    return PSKV_MAX(1, width_of(key, array)) * pskv_dtype_size(dtype_of(key, array));
+}
+
+uint32_t pskv_saved_key_shape(const pskv_saved_key *key, pskv_array array, uint64_t units,
+                              uint64_t shape[2])
+{
+    shape[0] = units;
+    shape[1] = width_of(key, array);
+    return shape[1] ? 2 : 1;
 }
 
 const char *pskv_saved_key_dtype(const pskv_saved_key *key, pskv_array array)
 {
-    pskv_dtype dtype = key->spec.dtype;
-    if (array == PSKV_ARRAY_IDS)
-        return "U64";
-    return pskv_safetensors_dtype(array == PSKV_ARRAY_VALUE ? dtype : pskv_dtype_wide(dtype));
+    return array >= PSKV_ARRAY_IDS ? table_arrays[array].dtype
+                                   : pskv_safetensors_dtype(dtype_of(key, array));
 }
 
 static json_t *optimizer_to_json(const pskv_optimizer *optimizer)
@@ -116,20 +153,28 @@ json_t *pskv_saved_key_to_json(const pskv_saved_key *key)
                                       spec->coding.threshold));
     if (spec->table)
         json_object_set_new(json, "table",
-                            json_pack("{s:s, s:f, s:o, s:o, s:o}", "init", fill_names[spec->fill],
-                                      "std", spec->std, "seed", wide_to_json(spec->seed), "rows",
-                                      wide_to_json(spec->rows), "max_bytes",
-                                      wide_to_json(spec->max_bytes)));
+                            json_pack("{s:s, s:f, s:o, s:o, s:o, s:i, s:I, s:s}", "init",
+                                      fill_names[spec->fill], "std", spec->std, "seed",
+                                      wide_to_json(spec->seed), "rows", wide_to_json(spec->rows),
+                                      "max_bytes", wide_to_json(spec->max_bytes), "min_count",
+                                      (int)spec->min_count, "ttl", (json_int_t)spec->ttl, "missing",
+                                      missing_names[spec->missing]));
     return pskv_memory_must_have(json);
 }
 
 static bool table_from_json(json_t *json, pskv_key_spec *spec)
 {
-    const char *fill, *seed, *rows, *max_bytes;
-    if (json_unpack(json, "{s:s, s:F, s:s, s:s, s:s}", "init", &fill, "std", &spec->std, "seed",
-                    &seed, "rows", &rows, "max_bytes", &max_bytes) != 0)
+    const char *fill, *seed, *rows, *max_bytes, *missing;
+    json_int_t min_count, ttl;
+    if (json_unpack(json, "{s:s, s:F, s:s, s:s, s:s, s:I, s:I, s:s}", "init", &fill, "std",
+                    &spec->std, "seed", &seed, "rows", &rows, "max_bytes", &max_bytes, "min_count",
+                    &min_count, "ttl", &ttl, "missing", &missing) != 0 ||
+        min_count < 1 || min_count > UINT32_MAX)
         return false;
     spec->table = true;
+    spec->min_count = (uint32_t)min_count;
+    spec->ttl = (uint64_t)ttl;
+    spec->missing = index_in(missing_names, missing);
     spec->fill = index_in(fill_names, fill);
     return wide_from_text(seed, &spec->seed) && wide_from_text(rows, &spec->rows) &&
            wide_from_text(max_bytes, &spec->max_bytes);
@@ -148,10 +193,10 @@ static bool coding_from_json(json_t *json, pskv_coding *coding)
 
 static bool has_right_arrays(const pskv_saved_key *key)
 {
-    bool half = pskv_dtype_wide(key->spec.dtype) != key->spec.dtype;
-    return key->arrays >> PSKV_NUM_ARRAYS == 0 && pskv_saved_key_has(key, PSKV_ARRAY_VALUE) &&
-           pskv_saved_key_has(key, PSKV_ARRAY_IDS) == key->spec.table &&
-           (half || !pskv_saved_key_has(key, PSKV_ARRAY_MASTER));
+    bool may_have_master = pskv_key_has_16_bits(&key->spec) && !key->spec.table;
+    return pskv_saved_key_has(key, PSKV_ARRAY_VALUE) &&
+           (key->arrays & -(1u << PSKV_ARRAY_IDS)) == pskv_saved_key_table_arrays(&key->spec) &&
+           (may_have_master || !pskv_saved_key_has(key, PSKV_ARRAY_MASTER));
 }
 
 bool pskv_saved_key_from_json(const json_t *json, pskv_saved_key *key)

@@ -9,9 +9,23 @@ typedef enum pskv_array {
     PSKV_ARRAY_VALUE,
     PSKV_ARRAY_MASTER, /* float32 weights of a 16-bit key */
     PSKV_ARRAY_SLOT,   /* and the next two: the optimizer's state */
+    /* The rest are tables'. */
     PSKV_ARRAY_IDS = PSKV_ARRAY_SLOT + 3,
+    PSKV_ARRAY_USES, /* a byte: how much the row has been used, as eviction counts that */
+    PSKV_ARRAY_AGES, /* with a ttl, 32 bits: the versions since it was last named, created or set */
+    /* These two have no element for each row. */
+    PSKV_ARRAY_CANDIDATES, /* with a min_count: a pskv_saved_candidate for each */
+    PSKV_ARRAY_DROPPED,    /* one pskv_dropped_rows */
     PSKV_NUM_ARRAYS
 } pskv_array;
+
+typedef struct pskv_saved_candidate {
+    uint64_t id;
+    uint32_t count, age;
+} pskv_saved_candidate;
+
+/* A row's uses and age, as it is sent with them. */
+#define PSKV_ROW_MARK_BYTES (sizeof(uint8_t) + sizeof(uint32_t))
 
 typedef struct pskv_saved_key {
     pskv_key_spec spec; /* without placement; its optimizer is the one for the next push */
@@ -29,8 +43,13 @@ static inline bool pskv_saved_key_has(const pskv_saved_key *key, pskv_array arra
     return key->arrays >> array & 1;
 }
 
-/* The bytes that an array has for each element of a dense key, or for each row of a table. */
+/* The arrays from PSKV_ARRAY_IDS on that such a key has. */
+uint32_t pskv_saved_key_table_arrays(const pskv_key_spec *spec);
+/* The bytes that an array has for each element of a dense key, or for each row or candidate. */
 size_t pskv_saved_key_unit_bytes(const pskv_saved_key *key, pskv_array array);
+/* Writes the shape of an array of so many units, and returns its number of dimensions. */
+uint32_t pskv_saved_key_shape(const pskv_saved_key *key, pskv_array array, uint64_t units,
+                              uint64_t shape[2]);
 /* The dtype of an array, as safetensors names it. */
 const char *pskv_saved_key_dtype(const pskv_saved_key *key, pskv_array array);
 

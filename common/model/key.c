@@ -1,5 +1,7 @@
 #include "common/model/key.h"
 
+#include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -52,35 +54,56 @@ size_t pskv_key_row_slot_bytes(const pskv_key_spec *spec, const pskv_optimizer *
 {
     if (!pskv_step_uses_slot(optimizer, slot))
         return 0;
-    return optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD ? pskv_dtype_size(spec->dtype)
-                                                        : pskv_key_row_bytes(spec);
+    return optimizer->rule == PSKV_RULE_ROWWISE_ADAGRAD
+               ? pskv_dtype_size(pskv_dtype_wide(spec->dtype))
+               : pskv_key_wide_row_bytes(spec);
 }
 
 size_t pskv_key_row_cost(const pskv_key_spec *spec)
 {
-    size_t bytes = pskv_key_row_bytes(spec) + PSKV_ROW_OVERHEAD_BYTES;
+    size_t bytes = pskv_key_stateless_row_cost(spec);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         bytes += pskv_key_row_slot_bytes(spec, &spec->optimizer, slot);
     return bytes;
 }
 
+static pskv_status check_life(pskv_key_spec *spec, pskv_error *error)
+{
+    spec->min_count = PSKV_MAX(1, spec->min_count);
+    if (spec->min_count > PSKV_MAX_MIN_COUNT)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "min_count must be from 1 to %d, not %u",
+                         PSKV_MAX_MIN_COUNT, spec->min_count);
+    if (spec->ttl > PSKV_MAX_TTL / spec->min_count)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "with a min_count of %u, ttl must be at most %u updates, not %" PRIu64,
+                         spec->min_count, PSKV_MAX_TTL / spec->min_count, spec->ttl);
+    if (spec->missing != PSKV_MISSING_INIT && spec->missing != PSKV_MISSING_ZEROS)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "missing must be init or zeros");
+    if (spec->min_count > 1)
+        spec->missing = PSKV_MISSING_ZEROS;
+    return PSKV_OK;
+}
+
 static pskv_status check_table(pskv_key_spec *spec, pskv_error *error)
 {
-    if (spec->dtype != PSKV_FLOAT32 && spec->dtype != PSKV_FLOAT64)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "a table holds float32 or float64, not %s",
+    if (!pskv_dtype_is_float(spec->dtype))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "a table holds float32, float64, float16 or bfloat16, not %s",
                          pskv_dtype_name(spec->dtype));
-    if (spec->ndim != 1 || spec->count == 0 || pskv_key_row_bytes(spec) > PSKV_MAX_ROW_BYTES)
+    if (spec->ndim != 1 || spec->count == 0 || pskv_key_wide_row_bytes(spec) > PSKV_MAX_ROW_BYTES)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "dim must be from 1 to %zu",
-                         PSKV_MAX_ROW_BYTES / pskv_dtype_size(spec->dtype));
+                         PSKV_MAX_ROW_BYTES / pskv_dtype_size(pskv_dtype_wide(spec->dtype)));
     if (spec->fill != PSKV_INIT_ZEROS && spec->fill != PSKV_INIT_NORMAL)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "new rows must be zeros or normal");
+    double most_std = spec->dtype == PSKV_FLOAT16 ? 1e3 : 1e30;
     if (spec->fill == PSKV_INIT_ZEROS) {
         spec->std = 0;
-        spec->seed = 0;
-    } else if (!(spec->std >= 0 && spec->std <= 1e30)) {
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "std must be from 0 to 1e30, not %g", spec->std);
+        spec->seed = pskv_key_has_16_bits(spec) ? spec->seed : 0; /* rounding uses it too */
+    } else if (!(spec->std >= 0 && spec->std <= most_std)) {
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "std must be from 0 to 1e%.0f, not %g",
+                         log10(most_std), spec->std);
     }
-    return PSKV_OK;
+    return check_life(spec, error);
 }
 
 static pskv_status check_options(pskv_key_spec *spec, pskv_error *error)

@@ -16,6 +16,20 @@
 #define PSKV_MAX_ROW_BYTES ((size_t)1 << 20)
 /* What a server keeps for a row beside its elements and their state, at most. */
 #define PSKV_ROW_OVERHEAD_BYTES 32
+/* The same for an id that has yet to reach its table's min_count. */
+#define PSKV_CANDIDATE_BYTES 16
+
+/* How many rows a table, or a chunk of it, has lost in each way. */
+typedef struct pskv_dropped_rows {
+    uint64_t expired, evicted, deleted;
+} pskv_dropped_rows;
+
+static inline void pskv_dropped_rows_add(pskv_dropped_rows *to, pskv_dropped_rows more)
+{
+    to->expired += more.expired;
+    to->evicted += more.evicted;
+    to->deleted += more.deleted;
+}
 
 typedef struct pskv_key_spec {
     /* As init declares it. What every request reads lies together, from `name` on. */
@@ -24,7 +38,9 @@ typedef struct pskv_key_spec {
     pskv_optimizer optimizer;
     pskv_initializer fill;
     double std;
-    uint64_t seed, rows, max_bytes;
+    uint64_t seed, rows, max_bytes, ttl;
+    uint32_t min_count;
+    pskv_missing missing;
     char *name; /* owned */
     pskv_dtype dtype;
     pskv_reduce reduce;
@@ -59,6 +75,9 @@ pskv_status pskv_key_check_rule(const pskv_key_spec *spec, const pskv_optimizer 
 /* What `spec` says on the first point where it differs from `other`; empty if they agree. */
 pskv_phrase pskv_key_difference(const pskv_key_spec *spec, const pskv_key_spec *other,
                                 bool with_optimizer);
+
+/* Gives `spec` the saved key's value of each option that a restore may change. */
+pskv_key_spec pskv_key_as_saved(pskv_key_spec spec, const pskv_key_spec *saved);
 
 /* A copy with its own name. */
 pskv_key_spec pskv_key_copy(const pskv_key_spec *spec);
@@ -129,16 +148,36 @@ static inline size_t pskv_key_row_bytes(const pskv_key_spec *spec)
     return spec->count * pskv_dtype_size(spec->dtype);
 }
 
+static inline bool pskv_key_has_16_bits(const pskv_key_spec *spec)
+{
+    return pskv_dtype_wide(spec->dtype) != spec->dtype;
+}
+
+/* A row in the dtype of all arithmetic on it. */
+static inline size_t pskv_key_wide_row_bytes(const pskv_key_spec *spec)
+{
+    return spec->count * pskv_dtype_size(pskv_dtype_wide(spec->dtype));
+}
+
 /* What an id of the table takes in a request. Beside short rows, ids are much of the traffic. */
 static inline size_t pskv_key_id_bytes(const pskv_key_spec *spec)
 {
     return spec->rows > 0 && spec->rows - 1 <= UINT32_MAX ? sizeof(uint32_t) : sizeof(uint64_t);
 }
 
-/* A row as it is pushed: its id, then its elements. */
+/* A row as it is pushed: its id, then its elements. Gradients are often too small for float16, so
+ * those elements are followed by a bfloat16 that multiplies them. */
 static inline size_t pskv_key_record_bytes(const pskv_key_spec *spec)
 {
-    return pskv_key_id_bytes(spec) + pskv_key_row_bytes(spec);
+    return pskv_key_id_bytes(spec) + pskv_key_row_bytes(spec) +
+           (spec->dtype == PSKV_FLOAT16 ? sizeof(uint16_t) : 0);
+}
+
+/* Records as they are summed: each an id and a wide row. */
+static inline pskv_id_layout pskv_key_wide_records(const pskv_key_spec *spec)
+{
+    size_t id_bytes = pskv_key_id_bytes(spec);
+    return (pskv_id_layout){id_bytes, id_bytes + pskv_key_wide_row_bytes(spec)};
 }
 
 static inline pskv_id_layout pskv_key_records(const pskv_key_spec *spec)
@@ -154,6 +193,12 @@ static inline pskv_id_layout pskv_key_query(const pskv_key_spec *spec)
 static inline uint32_t pskv_key_chunk_of_row(const pskv_key_spec *spec, uint64_t id)
 {
     return (uint32_t)(((pskv_mix(id) >> 32) * spec->num_chunks) >> 32);
+}
+
+/* What a row costs its server without its optimizer's state. A ttl adds its age. */
+static inline size_t pskv_key_stateless_row_cost(const pskv_key_spec *spec)
+{
+    return pskv_key_row_bytes(spec) + PSKV_ROW_OVERHEAD_BYTES + (spec->ttl ? sizeof(uint32_t) : 0);
 }
 
 /* What the optimizer keeps for each row in one of its slots. */

@@ -24,6 +24,10 @@ static pskv_phrase describe_table(const pskv_key_spec *spec, const pskv_key_spec
         spec->fill == other->fill && spec->std == other->std && spec->seed == other->seed;
     if (spec->count != other->count)
         pskv_text_append(phrase.text, sizeof phrase.text, "dim %" PRIu64, spec->count);
+    else if (spec->dtype != other->dtype)
+        pskv_text_append(phrase.text, sizeof phrase.text, "dtype %s", pskv_dtype_name(spec->dtype));
+    else if (!same_fill && spec->fill == PSKV_INIT_ZEROS && other->fill == PSKV_INIT_ZEROS)
+        pskv_text_append(phrase.text, sizeof phrase.text, "seed %" PRIu64, spec->seed);
     else if (!same_fill && spec->fill == PSKV_INIT_ZEROS)
         pskv_text_append(phrase.text, sizeof phrase.text, "new rows of zeros");
     else if (!same_fill)
@@ -35,7 +39,27 @@ static pskv_phrase describe_table(const pskv_key_spec *spec, const pskv_key_spec
     else if (spec->max_bytes != other->max_bytes)
         pskv_text_append(phrase.text, sizeof phrase.text,
                          spec->max_bytes ? "max_bytes %" PRIu64 : "no max_bytes", spec->max_bytes);
+    else if (spec->min_count != other->min_count)
+        pskv_text_append(phrase.text, sizeof phrase.text, "min_count %u", spec->min_count);
+    else if (spec->ttl != other->ttl)
+        pskv_text_append(phrase.text, sizeof phrase.text, spec->ttl ? "ttl %" PRIu64 : "no ttl",
+                         spec->ttl);
+    else if (spec->missing != other->missing)
+        pskv_text_append(phrase.text, sizeof phrase.text, "missing \"%s\"",
+                         spec->missing == PSKV_MISSING_ZEROS ? "zeros" : "init");
     return phrase;
+}
+
+pskv_key_spec pskv_key_as_saved(pskv_key_spec spec, const pskv_key_spec *saved)
+{
+    spec.mode = saved->mode;
+    spec.staleness = saved->staleness;
+    spec.coding = saved->coding;
+    spec.max_bytes = saved->max_bytes;
+    spec.min_count = saved->min_count;
+    spec.ttl = saved->ttl;
+    spec.missing = saved->missing;
+    return spec;
 }
 
 pskv_phrase pskv_key_difference(const pskv_key_spec *spec, const pskv_key_spec *other,

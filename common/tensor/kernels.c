@@ -112,18 +112,41 @@ void pskv_kernels_settle(void)
 #endif
 }
 
+static const pskv_half_loops *half_loops(const pskv_kernels *kernels, pskv_dtype dtype)
+{
+    PSKV_ASSERT(pskv_dtype_wide(dtype) != dtype);
+    return dtype == PSKV_FLOAT16 ? kernels->float16 : kernels->bfloat16;
+}
+
 void pskv_kernels_widen(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
                         size_t count)
 {
-    PSKV_ASSERT(pskv_dtype_wide(dtype) != dtype);
-    (dtype == PSKV_FLOAT16 ? kernels->widen_float16 : kernels->widen_bfloat16)(out, x, count);
+    half_loops(kernels, dtype)->widen(out, x, count);
 }
 
 void pskv_kernels_narrow(const pskv_kernels *kernels, pskv_dtype dtype, void *out, const void *x,
                          size_t count)
 {
-    PSKV_ASSERT(pskv_dtype_wide(dtype) != dtype);
-    (dtype == PSKV_FLOAT16 ? kernels->narrow_float16 : kernels->narrow_bfloat16)(out, x, count);
+    half_loops(kernels, dtype)->narrow(out, x, count);
+}
+
+void pskv_kernels_widen_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                             const pskv_row_term *terms, size_t count, size_t dim)
+{
+    half_loops(kernels, dtype)->widen_rows(terms, count, dim);
+}
+
+void pskv_kernels_narrow_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                              const pskv_row_term *terms, size_t count, size_t dim)
+{
+    half_loops(kernels, dtype)->narrow_rows(terms, count, dim);
+}
+
+bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                             const pskv_row_term *terms, const uint64_t *seeds, size_t count,
+                             size_t dim)
+{
+    return half_loops(kernels, dtype)->round_rows(terms, seeds, count, dim);
 }
 
 static const pskv_real_loops *real_loops(const pskv_kernels *kernels, pskv_dtype wide)
@@ -204,7 +227,12 @@ double pskv_kernels_add_rows(const pskv_kernels *kernels, pskv_dtype dtype,
 void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
                             const pskv_row_term *terms, size_t count, size_t dim)
 {
-    real_loops(kernels, dtype)->copy_rows(terms, count, dim);
+    size_t bytes = dim * pskv_dtype_size(dtype);
+    if (bytes % sizeof(float) == 0)
+        kernels->float32->copy_rows(terms, count, bytes / sizeof(float));
+    else
+        for (const pskv_row_term *term = terms; term < terms + count; term++)
+            memcpy(term->to, term->row, bytes);
 }
 
 void pskv_kernels_pool(const pskv_kernels *kernels, pskv_dtype dtype, const pskv_bag_list *bags,

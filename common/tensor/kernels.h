@@ -83,9 +83,23 @@ bool pskv_kernels_step_rows(const pskv_kernels *kernels, pskv_dtype dtype, const
  * way, as pskv_kernels_max_abs would. */
 double pskv_kernels_add_rows(const pskv_kernels *kernels, pskv_dtype dtype,
                              const pskv_row_term *terms, size_t count, size_t dim);
-/* Copies each term's row as it is. */
+/* Copies each term's row as it is, in any dtype. */
 void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
                             const pskv_row_term *terms, size_t count, size_t dim);
+
+/* ---- Scattered rows between float32 and `dtype`, which is float16 or bfloat16 ---- */
+
+/* Each writes every term's weighted row, as pskv_kernels_widen and pskv_kernels_narrow would. */
+void pskv_kernels_widen_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                             const pskv_row_term *terms, size_t count, size_t dim);
+void pskv_kernels_narrow_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                              const pskv_row_term *terms, size_t count, size_t dim);
+/* Narrows each term's row by stochastic rounding: an element goes up or down with the chances that
+ * keep its mean, as its row's seed and its place decide. One that is finite but too large for the
+ * dtype is not written. Returns whether there was such an element. */
+bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                             const pskv_row_term *terms, const uint64_t *seeds, size_t count,
+                             size_t dim);
 
 /* ---- A feature's bags, whose ids are given as places among distinct rows ---- */
 

@@ -28,7 +28,14 @@ typedef struct pskv_two_bit_loops {
     void (*decode)(void *out, const uint8_t *codes, float threshold, size_t count);
 } pskv_two_bit_loops;
 
-typedef void pskv_convert_loop(void *out, const void *x, size_t count);
+typedef struct pskv_half_loops {
+    void (*widen)(void *out, const void *x, size_t count);
+    void (*narrow)(void *out, const void *x, size_t count);
+    void (*widen_rows)(const pskv_row_term *terms, size_t count, size_t dim);
+    void (*narrow_rows)(const pskv_row_term *terms, size_t count, size_t dim);
+    bool (*round_rows)(const pskv_row_term *terms, const uint64_t *seeds, size_t count, size_t dim);
+} pskv_half_loops;
+
 typedef void pskv_add_loop(void *out, const void *x, const void *y, size_t count);
 /* The largest element, taken as an integer without its sign bit. */
 typedef uint64_t pskv_max_loop(const void *x, size_t count);
@@ -37,7 +44,7 @@ struct pskv_kernels {
     const char *name;
     const pskv_real_loops *float32, *float64;
     const pskv_two_bit_loops *two_bit;
-    pskv_convert_loop *widen_float16, *narrow_float16, *widen_bfloat16, *narrow_bfloat16;
+    const pskv_half_loops *float16, *bfloat16;
     pskv_add_loop *add32, *add64;
     pskv_max_loop *max16, *max32, *max64;
     void (*copy)(void *to, const void *from, size_t size);
@@ -55,7 +62,18 @@ extern const pskv_kernels pskv_set_portable, pskv_set_avx2, pskv_set_avx512, psk
 #define PSKV_IN_SET(prefix) PSKV_JOIN(prefix, PSKV_SET)
 
 extern const pskv_real_loops PSKV_IN_SET(pskv_float32_), PSKV_IN_SET(pskv_float64_);
+extern const pskv_half_loops PSKV_IN_SET(pskv_float16_), PSKV_IN_SET(pskv_bfloat16_);
 extern const pskv_two_bit_loops PSKV_IN_SET(pskv_two_bit_);
+
+#define SPECIALISED static inline __attribute__((always_inline))
+
+/* Calls `loop` with `dim` as its last argument. The usual short rows get a copy of it in which that
+ * is a constant, since there the loops over a row cost more than their bodies. */
+#define BY_DIM(loop, ...)                                                                          \
+    (dim == 16   ? loop(__VA_ARGS__, 16)                                                           \
+     : dim == 32 ? loop(__VA_ARGS__, 32)                                                           \
+     : dim == 64 ? loop(__VA_ARGS__, 64)                                                           \
+                 : loop(__VA_ARGS__, dim))
 
 /* For an element type that may lie at any address, in bytes of any declared type. */
 #define PSKV_ANYWHERE __attribute__((aligned(1), may_alias))

@@ -203,6 +203,13 @@ void pskv_codec_optimizer(pskv_codec *codec, pskv_optimizer *optimizer)
         pskv_codec_double(codec, numbers[i]);
 }
 
+void pskv_codec_dropped_rows(pskv_codec *codec, pskv_dropped_rows *dropped)
+{
+    pskv_codec_u64(codec, &dropped->expired);
+    pskv_codec_u64(codec, &dropped->evicted);
+    pskv_codec_u64(codec, &dropped->deleted);
+}
+
 void pskv_codec_key(pskv_codec *codec, pskv_key_spec *spec)
 {
     pskv_codec_name(codec, &spec->name);
@@ -225,6 +232,9 @@ void pskv_codec_key(pskv_codec *codec, pskv_key_spec *spec)
         pskv_codec_u64(codec, &spec->seed);
         pskv_codec_u64(codec, &spec->rows);
         pskv_codec_u64(codec, &spec->max_bytes);
+        pskv_codec_u32(codec, &spec->min_count);
+        pskv_codec_u64(codec, &spec->ttl);
+        pskv_codec_enum(codec, &spec->missing, PSKV_MISSING_ZEROS);
         pskv_codec_u32(codec, &spec->num_chunks);
     }
     pskv_codec_u32(codec, &spec->id);

@@ -44,6 +44,7 @@ void pskv_codec_slice(pskv_codec *codec, pskv_slice *slice);
 void pskv_codec_text(pskv_codec *codec, char *text, size_t capacity);
 /* Reading allocates the name, also after a fault. */
 void pskv_codec_name(pskv_codec *codec, char **name);
+void pskv_codec_dropped_rows(pskv_codec *codec, pskv_dropped_rows *dropped);
 
 /* These read without judging: check what they give. */
 void pskv_codec_optimizer(pskv_codec *codec, pskv_optimizer *optimizer);

@@ -34,7 +34,7 @@ typedef enum pskv_checkpoint_verb {
     PSKV_OP_WRITE,
     PSKV_OP_MEASURE, /* the answer has the part's size, and the offset of its tensors */
     PSKV_OP_READ,    /* send `size` bytes of the part, from `offset` */
-    PSKV_OP_LOAD,    /* see load.h */
+    PSKV_OP_LOAD,    /* see load.h; the answer's size is the rows that it evicted */
     PSKV_OP_END,
     /* For the worker `rank`, whose own tensors count as one run of bytes. The partition passes on
      * the checkpoint operation and its answer, each with the sender's rank. For a dead worker it
@@ -56,7 +56,7 @@ static inline bool pskv_checkpoint_op_is_for_worker(const pskv_checkpoint_op *ch
 }
 
 enum {
-    /* Requests. With none of the first three, it asks for the version. */
+    /* Requests. With no flag, it asks for the version. */
     PSKV_PIECE_INIT = 1 << 0, /* `detail` is the index of the key's spec */
     PSKV_PIECE_PUSH = 1 << 1, /* `detail` is 1 + the index of the optimizer, or 0 */
     PSKV_PIECE_PULL = 1 << 2,
@@ -74,6 +74,8 @@ enum {
      * A long request goes in parts with successive serials, each sent once the last is answered. */
     PSKV_PIECE_MORE = 1 << 10, /* a push of which this is not the last part */
     PSKV_PIECE_PEEK = 1 << 11, /* a pull that creates nothing */
+    /* A request whose `detail` is a pskv_command. Only answers give its bit another meaning. */
+    PSKV_PIECE_COMMAND = PSKV_PIECE_OPTIMIZED,
     PSKV_PIECE_FULL = 1 << 12, /* answer: there was no room for some new rows, or for more state */
     /* In a request, a push that is only announced. In an answer, the partition had no room to hold
      * the push. Either way the worker keeps the bytes until they are invited. */

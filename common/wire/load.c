@@ -2,7 +2,7 @@
 
 void pskv_codec_load(pskv_codec *codec, pskv_load *load)
 {
-    pskv_codec_enum(codec, &load->kind, PSKV_LOAD_ROWS);
+    pskv_codec_enum(codec, &load->kind, PSKV_LOAD_CANDIDATES);
     if (load->kind == PSKV_LOAD_KEY) {
         pskv_codec_key(codec, &load->saved.spec);
         pskv_codec_u64(codec, &load->saved.version);
@@ -11,6 +11,7 @@ void pskv_codec_load(pskv_codec *codec, pskv_load *load)
         pskv_codec_enum(codec, &load->saved.arrays, (1u << PSKV_NUM_ARRAYS) - 1);
         pskv_codec_bool(codec, &load->has_grown);
         pskv_codec_u64(codec, &load->saved_rows);
+        pskv_codec_dropped_rows(codec, &load->dropped);
         return;
     }
     pskv_codec_u32(codec, &load->key);

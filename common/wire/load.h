@@ -8,7 +8,8 @@
 typedef enum pskv_load_kind {
     PSKV_LOAD_KEY,      /* creates the key, or empties it, with `saved` and its placement */
     PSKV_LOAD_ELEMENTS, /* part of an array of a dense chunk, from `offset` bytes into it */
-    PSKV_LOAD_ROWS      /* for each row: its id, its value, and each array of state that it has */
+    PSKV_LOAD_ROWS, /* for each: its id, its value, each array of state that it has, uses and age */
+    PSKV_LOAD_CANDIDATES /* each a pskv_saved_candidate; they come after all rows */
 } pskv_load_kind;
 
 typedef struct pskv_load {
@@ -18,6 +19,7 @@ typedef struct pskv_load {
      * gained: in a table, those with an id from `saved_rows` on. */
     bool has_grown;
     uint64_t saved_rows;
+    pskv_dropped_rows dropped; /* of the whole table, which its first chunk goes on from */
     uint32_t key, chunk;
     pskv_array array;
     uint64_t offset;

@@ -69,7 +69,8 @@ static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
         pskv_codec_enum(codec, &news->rule, PSKV_LAST_RULE);
         pskv_codec_double(codec, &news->lr);
         pskv_codec_u64(codec, &news->rows);
-        pskv_codec_u64(codec, &news->evictions);
+        pskv_codec_u64(codec, &news->candidates);
+        pskv_codec_dropped_rows(codec, &news->dropped);
         pskv_codec_u64(codec, &news->stored_bytes);
         pskv_codec_u64(codec, &news->pushed_rows);
         pskv_codec_u64(codec, &news->pulled_rows);

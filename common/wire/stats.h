@@ -2,6 +2,7 @@
  * depends on it. Counts and times are totals since the job started. */
 #pragma once
 
+#include "common/model/key.h"
 #include "common/net/net.h"
 
 #define PSKV_MAX_OPEN_ROUNDS 16
@@ -46,7 +47,8 @@ typedef struct pskv_key_stats {
     pskv_rule rule;
     double lr;
     /* Of a table, on this partition. */
-    uint64_t rows, evictions, stored_bytes;
+    uint64_t rows, candidates, stored_bytes;
+    pskv_dropped_rows dropped;
     uint64_t pushed_rows, pulled_rows; /* since the last time that it told */
 } pskv_key_stats;
 

@@ -96,6 +96,10 @@ static void answer(pskv_registry *self, const pskv_registered_key *key,
               key->restored ? "the job that saved the checkpoint"
                             : pskv_node_name(&job->workers[key->creator]).text,
               pskv_key_difference(&key->spec, &waiter->spec, true).text);
+    pskv_key_spec as_saved = pskv_key_as_saved(waiter->spec, &key->spec);
+    if (key->restored && !pskv_key_difference(&as_saved, &key->spec, false).text[0])
+        pskv_text_append(why.message, sizeof why.message,
+                         ". To change that, init the key before the restore");
     deny(worker, waiter->query, &why);
 }
 

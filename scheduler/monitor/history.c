@@ -118,11 +118,11 @@ static void take_table_share(pskv_monitor *self, const pskv_key_stats *report)
     }
     struct pskv_table_share *share = &table->shares[report->partition];
     table->now.rows += report->rows - share->rows;
-    table->now.evictions += report->evictions - share->evictions;
+    table->now.evictions += report->dropped.evicted - share->evictions;
     table->now.stored_bytes += report->stored_bytes - share->stored_bytes;
     table->now.pushed_rows += report->pushed_rows;
     table->now.pulled_rows += report->pulled_rows;
-    *share = (struct pskv_table_share){report->rows, report->evictions, report->stored_bytes};
+    *share = (struct pskv_table_share){report->rows, report->dropped.evicted, report->stored_bytes};
 }
 
 static void take_key_stats(pskv_monitor *self, pskv_node *server, const pskv_stats *stats)

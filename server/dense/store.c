@@ -157,7 +157,7 @@ static uint8_t *array_of(const dense *self, pskv_array array)
         return self->value->data;
     if (array == PSKV_ARRAY_MASTER)
         return self->state.master;
-    return array == PSKV_ARRAY_IDS ? NULL : self->state.slots[array - PSKV_ARRAY_SLOT];
+    return array >= PSKV_ARRAY_IDS ? NULL : self->state.slots[array - PSKV_ARRAY_SLOT];
 }
 
 static uint64_t describe(const pskv_chunk_store *store, pskv_saved_key *saved)

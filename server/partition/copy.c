@@ -121,6 +121,8 @@ static void code_order(pskv_codec *codec, pskv_partition *partition, pskv_stored
     pskv_codec_bool(codec, &chunk->was_full);
     pskv_codec_u64(codec, &chunk->rounds);
     chunk->applied = pskv_store_code_array(codec, chunk->applied, num_workers * sizeof(uint64_t));
+    chunk->latest =
+        pskv_store_code_array(codec, chunk->latest, num_workers * sizeof *chunk->latest);
     bool is_open = chunk->open;
     pskv_codec_bool(codec, &is_open);
     codec->failed |= is_open && !chunk->store->is_ready;

@@ -22,6 +22,7 @@ void pskv_keys_free_all(pskv_keys *keys)
             chunk->store->kind->clear(chunk->store);
             pskv_slice_drop(&chunk->optimizer);
             free(chunk->applied);
+            free(chunk->latest);
         }
         pskv_key_clear(&key->spec);
         free(key->busy_in);
@@ -66,7 +67,8 @@ static void describe_table(pskv_stored_key *key, pskv_key_stats *news)
 {
     const pskv_contents *contents = &key->chunks->store->contents;
     news->rows = contents->rows;
-    news->evictions = contents->evictions;
+    news->candidates = contents->candidates;
+    news->dropped = contents->dropped;
     news->stored_bytes = contents->bytes;
     news->pushed_rows = key->pushed_bytes / pskv_key_record_bytes(&key->spec);
     news->pulled_rows = key->pulled_bytes / pskv_key_row_bytes(&key->spec);

@@ -21,6 +21,14 @@ typedef struct pskv_partition_config {
     atomic_bool has_warned_of_optimizers;
 } pskv_partition_config;
 
+/* A worker's latest request to a table's chunk. An earlier one that comes again must not bring back
+ * a row that has been deleted since, nor undo an update. */
+typedef struct pskv_latest_request {
+    uint32_t serial;
+    uint16_t is_known;
+    uint16_t flags; /* of the answer to a command that writes */
+} pskv_latest_request;
+
 /* A worker has one request open on a chunk at a time, so these counts alone tell a new push from
  * a repeat, whatever was lost. */
 typedef struct pskv_chunk {
@@ -29,6 +37,7 @@ typedef struct pskv_chunk {
     uint64_t version;
     uint64_t rounds;   /* of a sync key: completed in this generation */
     uint64_t *applied; /* of any other: each rank's pushes in this generation; NULL is zeroes */
+    pskv_latest_request *latest; /* of a table: each rank's in this generation; NULL is none */
     /* The pskv_optimizer of the last round that had one, for rounds in which nobody gives any. */
     pskv_slice optimizer;
     uint32_t generation;

@@ -1,14 +1,15 @@
 /* The requests of observers. They join no round and change nothing, so a backup need not hear of
  * them. */
-#include "server/partition/request.h"
+#include "server/partition/command.h"
 #include "server/partition/round.h"
 
 void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
 {
-    pskv_slice queries = batch->queries;
+    pskv_slice queries = batch->queries, payload = batch->payload;
     for (size_t i = 0; i < batch->num_pieces; i++) {
         pskv_piece piece = pskv_data_piece(batch, i);
         pskv_query query = {.ids = pskv_data_take(&queries, piece.query_bytes)};
+        pskv_slice bytes = pskv_data_take(&payload, piece.bytes);
         if (batch->room_bytes > 0)
             query.room = pskv_request_room(batch, &piece);
         pskv_stored_key *key = pskv_keys_find(&partition->keys, piece.key);
@@ -17,12 +18,15 @@ void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
         pskv_piece answer = {piece.key, piece.chunk, piece.serial, partition->restored_in,
                              .version = store ? chunk->version : 0};
         pskv_slice read = {0};
-        if (!store || (piece.flags & ~(PSKV_PIECE_PULL | PSKV_PIECE_PEEK)) || piece.bytes > 0 ||
-            !store->kind->accepts(store, PSKV_PIECE_PULL, piece.query_bytes))
+        if (store && piece.flags == PSKV_PIECE_COMMAND && !pskv_command_writes(piece.detail))
+            answer.flags = pskv_command_run(partition, key, store, &piece, bytes, &read);
+        else if (!store || (piece.flags & ~(PSKV_PIECE_PULL | PSKV_PIECE_PEEK)) ||
+                 piece.bytes > 0 ||
+                 !store->kind->accepts(store, PSKV_PIECE_PULL, piece.query_bytes))
             answer.flags = PSKV_PIECE_REFUSED;
         else if ((piece.flags & PSKV_PIECE_PULL) && store->kind->read(store, &query, &read))
             pskv_partition_out_of_memory(partition, key);
-        if (read.size > 0 && key->spec.table) {
+        if (read.size > 0 && key->spec.table && (piece.flags & PSKV_PIECE_PULL)) {
             key->pulled_bytes += read.size;
             pskv_keys_note_change(&partition->keys, key, store);
         }

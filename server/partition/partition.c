@@ -124,11 +124,12 @@ static void take_arrival(pskv_partition *partition, const pskv_data *batch, pskv
         pskv_request_acknowledge(partition, arrival, init_chunk(partition, batch, arrival));
         return;
     }
-    bool is_sound = chunk && chunk->store->is_ready && piece->detail <= batch->num_optimizers;
-    if (is_sound && piece->detail > 0)
+    size_t optimizer = piece->flags & PSKV_PIECE_COMMAND ? 0 : piece->detail;
+    bool is_sound = chunk && chunk->store->is_ready && optimizer <= batch->num_optimizers;
+    if (is_sound && optimizer > 0)
         arrival->optimizer = (pskv_slice){
             batch->optimizers,
-            batch->optimizers->data + (piece->detail - 1) * sizeof(pskv_optimizer),
+            batch->optimizers->data + (optimizer - 1) * sizeof(pskv_optimizer),
             sizeof(pskv_optimizer),
         };
     if (!is_sound || !pskv_request_take(partition, key, chunk, arrival))

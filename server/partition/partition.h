@@ -39,7 +39,7 @@ typedef struct pskv_partition {
     pskv_decision *decisions; /* of a primary with a backup, that are not logged yet */
     size_t num_decisions, decisions_capacity;
     uint32_t resync_epoch; /* a backup ignores chunks that were not copied in this epoch; or 0 */
-    uint64_t num_applied;  /* updates of any chunk */
+    uint64_t num_applied;  /* changes to any chunk, by updates and commands */
     uint32_t restored_in;  /* 1 + the generation of the latest restore that has begun, or 0 */
 
     uint64_t pushed_bytes, pulled_bytes, updates, skipped, repeats, deferrals; /* see pskv_stats */

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "server/partition/command.h"
 #include "server/partition/round.h"
 
 void pskv_request_acknowledge(pskv_partition *partition, const pskv_arrival *arrival,
@@ -53,6 +54,8 @@ static bool begin_generation(pskv_partition *partition, pskv_chunk *chunk, uint3
     chunk->rounds = 0;
     if (chunk->applied)
         memset(chunk->applied, 0, num_workers * sizeof *chunk->applied);
+    if (chunk->latest)
+        memset(chunk->latest, 0, num_workers * sizeof *chunk->latest);
     return true;
 }
 
@@ -161,6 +164,19 @@ static bool has_already(pskv_partition *partition, pskv_round *round, const pskv
     return true;
 }
 
+/* For a table: how much newer the piece is than its worker's latest, which it may now be. */
+static int32_t note_serial(const pskv_partition *partition, pskv_chunk *chunk,
+                           const pskv_arrival *arrival)
+{
+    if (!chunk->latest)
+        chunk->latest = pskv_memory_new(partition->config->num_workers, sizeof *chunk->latest);
+    pskv_latest_request *latest = &chunk->latest[arrival->rank];
+    int32_t newer_by = latest->is_known ? (int32_t)(arrival->piece.serial - latest->serial) : 1;
+    if (newer_by > 0)
+        *latest = (pskv_latest_request){arrival->piece.serial, .is_known = true};
+    return newer_by;
+}
+
 static bool take_in_generation(pskv_partition *partition, pskv_stored_key *key, pskv_chunk *chunk,
                                const pskv_arrival *arrival)
 {
@@ -168,6 +184,14 @@ static bool take_in_generation(pskv_partition *partition, pskv_stored_key *key, 
     if (chunk->open && has_already(partition, chunk->open, arrival))
         return true;
     const pskv_request *open = chunk->open ? &chunk->open->requests[arrival->rank] : NULL;
+    int32_t newer_by = key->spec.table ? note_serial(partition, chunk, arrival) : 1;
+    if (newer_by < 0) {
+        partition->repeats += (piece->flags & PSKV_PIECE_PUSH) != 0;
+        return true;
+    }
+    if (piece->flags & PSKV_PIECE_COMMAND)
+        return (!open || open->state <= PSKV_REQUEST_READING) &&
+               pskv_command_take(partition, key, chunk, arrival, newer_by == 0);
     uint64_t applied = pskv_chunk_applied(key, chunk, arrival->rank);
     bool pushes = piece->flags & PSKV_PIECE_PUSH;
     bool repeat = piece->round < applied;
@@ -189,6 +213,8 @@ static bool take_in_generation(pskv_partition *partition, pskv_stored_key *key, 
     }
     pskv_round *round = pskv_round_open(partition, key, chunk);
     admit(partition, round, arrival, is_new_push);
+    if (newer_by == 0 && !is_new_push) /* it has created its rows once */
+        round->requests[arrival->rank].flags |= PSKV_PIECE_PEEK;
     /* No answer could make needless the word that a part, or an invitation, is waiting for. */
     round->is_prompt |=
         (piece->flags & (PSKV_PIECE_PROMPT | PSKV_PIECE_MORE | PSKV_PIECE_DEFERRED)) != 0;

@@ -31,11 +31,13 @@ static void add_array(pskv_checkpoint_part *part, const pskv_saved_key *saved,
 {
     const pskv_key_spec *spec = &saved->spec;
     size_t unit_bytes = pskv_saved_key_unit_bytes(saved, array);
-    uint64_t shape[] = {units, unit_bytes / pskv_dtype_size(spec->dtype)};
+    if (array >= PSKV_ARRAY_CANDIDATES)
+        units = array == PSKV_ARRAY_CANDIDATES ? store->contents.candidates : 1;
+    uint64_t shape[2];
+    uint32_t ndim = pskv_saved_key_shape(saved, array, units, shape);
     uint64_t piece = spec->table ? store->chunk : pskv_key_chunk_start(spec, store->chunk);
     pskv_safetensors_add(&part->builder, pskv_tensor_name_make(spec->name, piece, array).text,
-                         pskv_saved_key_dtype(saved, array), shape,
-                         spec->table && array != PSKV_ARRAY_IDS ? 2 : 1, units * unit_bytes);
+                         pskv_saved_key_dtype(saved, array), shape, ndim, units * unit_bytes);
     part->tensors = pskv_memory_grow(part->tensors, &part->capacity, part->num_tensors + 1,
                                      sizeof *part->tensors);
     part->tensors[part->num_tensors++] = (tensor){part->builder.data_bytes, store, array};

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/error.h"
+#include "server/partition/round.h"
 #include "server/snapshot/load.h"
 
 static pskv_message *encode_for(const pskv_partition *partition, uint32_t rank, pskv_data data)
@@ -89,7 +90,7 @@ static void run(pskv_checkpoint_service *service, const pskv_checkpoint_op *op, 
     } else if (op->verb == PSKV_OP_READ) {
         bytes = read_part(service->part, op, &outcome);
     } else if (op->verb == PSKV_OP_LOAD) {
-        pskv_load_all(partition, payload, &outcome);
+        pskv_load_all(partition, payload, &result.size, &outcome);
     }
     answer(service, &outcome, result, bytes);
 }
@@ -114,6 +115,20 @@ static void pass_on(pskv_partition *partition, const pskv_data *data)
         return;
     }
     pskv_outbox_add(&partition->outbox, encode_for(partition, to, passed));
+}
+
+/* A checkpoint has nothing that has expired. */
+static void drop_expired(pskv_partition *partition)
+{
+    for (size_t id = 0; id < partition->keys.capacity; id++) {
+        pskv_stored_key *key = partition->keys.by_id[id];
+        pskv_chunk_store *store = key && key->spec.ttl ? key->chunks->store : NULL;
+        if (!store || !store->is_ready || pskv_partition_lacks(partition, key->chunks))
+            continue;
+        if (store->kind->drop_expired(store) & PSKV_STORE_NO_MEMORY)
+            pskv_partition_out_of_memory(partition, key);
+        pskv_keys_note_change(&partition->keys, key, store);
+    }
 }
 
 bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_data *data)
@@ -141,6 +156,8 @@ bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_d
     partition->account.restoring = data->checkpoint_op.verb == PSKV_OP_LOAD;
     if (partition->account.restoring)
         partition->restored_in = data->generation + 1;
+    if (data->checkpoint_op.verb <= PSKV_OP_MEASURE)
+        drop_expired(partition);
     if (partition->account.restoring || !partition->account.is_backup)
         run(service, &data->checkpoint_op, data->payload);
     return true;

@@ -10,7 +10,8 @@ static bool fits(const pskv_stored_key *key, pskv_saved_key *saved)
            key->spec.count == saved->spec.count &&
            pskv_optimizer_import(&saved->last, &saved->last, NULL) == PSKV_OK &&
            pskv_key_check_rule(&key->spec, &saved->last, NULL) == PSKV_OK &&
-           (!pskv_saved_key_has(saved, PSKV_ARRAY_MASTER) || pskv_dtype_size(key->spec.dtype) == 2);
+           (!pskv_saved_key_has(saved, PSKV_ARRAY_MASTER) ||
+            (pskv_key_has_16_bits(&key->spec) && !key->spec.table));
 }
 
 static pskv_store_result load_key(pskv_stored_key *key, const pskv_load *load)
@@ -30,7 +31,8 @@ static pskv_store_result load_key(pskv_stored_key *key, const pskv_load *load)
     return result;
 }
 
-static pskv_status take_load(pskv_partition *partition, pskv_load *load, pskv_error *error)
+static pskv_status take_load(pskv_partition *partition, pskv_load *load, uint64_t *evicted,
+                             pskv_error *error)
 {
     pskv_store_result result = PSKV_STORE_REFUSED;
     pskv_stored_key *key = pskv_keys_find(&partition->keys, load->key);
@@ -41,7 +43,9 @@ static pskv_status take_load(pskv_partition *partition, pskv_load *load, pskv_er
         if (key && fits(key, &load->saved))
             result = load_key(key, load);
     } else if (chunk) {
+        *evicted -= chunk->store->contents.dropped.evicted;
         result = chunk->store->kind->load(chunk->store, load);
+        *evicted += chunk->store->contents.dropped.evicted;
     }
     if (result & PSKV_STORE_REFUSED)
         return pskv_fail(error, PSKV_ERR_REFUSED, "it was sent a part that fits no key");
@@ -56,7 +60,8 @@ static pskv_status take_load(pskv_partition *partition, pskv_load *load, pskv_er
     return PSKV_OK;
 }
 
-pskv_status pskv_load_all(pskv_partition *partition, pskv_slice loads, pskv_error *error)
+pskv_status pskv_load_all(pskv_partition *partition, pskv_slice loads, uint64_t *evicted,
+                          pskv_error *error)
 {
     pskv_codec codec;
     pskv_codec_read(&codec, loads);
@@ -65,7 +70,7 @@ pskv_status pskv_load_all(pskv_partition *partition, pskv_slice loads, pskv_erro
         pskv_load load = {0};
         pskv_codec_load(&codec, &load);
         status = codec.failed ? pskv_fail(error, PSKV_ERR_REFUSED, "it was sent a malformed part")
-                              : take_load(partition, &load, error);
+                              : take_load(partition, &load, evicted, error);
         pskv_key_clear(&load.saved.spec);
     }
     return status;

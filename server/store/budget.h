@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/model/key.h"
+
 typedef struct pskv_budget {
     _Atomic uint64_t limit_bytes; /* for keys and held pushes together */
     _Atomic uint64_t
@@ -31,7 +33,8 @@ typedef struct pskv_grant {
 
 /* What stores have in them, for monitoring. */
 typedef struct pskv_contents {
-    uint64_t bytes, rows, evictions;
+    uint64_t bytes, rows, candidates;
+    pskv_dropped_rows dropped;
 } pskv_contents;
 
 /* Set the budget, and leave the rest zero. */

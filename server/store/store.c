@@ -9,7 +9,10 @@ void pskv_store_account_for(pskv_chunk_store *store, pskv_contents contents, uin
     pskv_contents *all = &store->account->contents;
     all->bytes += contents.bytes - store->contents.bytes;
     all->rows += contents.rows - store->contents.rows;
-    all->evictions += contents.evictions - store->contents.evictions;
+    all->candidates += contents.candidates - store->contents.candidates;
+    all->dropped.expired += contents.dropped.expired - store->contents.dropped.expired;
+    all->dropped.evicted += contents.dropped.evicted - store->contents.dropped.evicted;
+    all->dropped.deleted += contents.dropped.deleted - store->contents.dropped.deleted;
     store->contents = contents;
     (store->spec->table ? pskv_account_charge : pskv_account_charge_dense)(
         store->account, (int64_t)(charge_bytes - store->charged_bytes));

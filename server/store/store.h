@@ -3,6 +3,7 @@
  * one thread uses it at a time. Unless it says otherwise, a call borrows all that it is given. */
 #pragma once
 
+#include "common/wire/command.h"
 #include "common/wire/load.h"
 #include "server/store/budget.h"
 
@@ -33,7 +34,7 @@ typedef struct pskv_update {
 
 typedef struct pskv_query {
     pskv_slice ids;
-    bool creates;    /* otherwise it changes nothing */
+    bool is_use;     /* otherwise it creates no row, and changes nothing */
     pskv_slice room; /* whose start the answer may be written to, if it fits; or empty */
 } pskv_query;
 
@@ -89,8 +90,14 @@ struct pskv_store_kind {
     /* Sets `answer`, which is the caller's and never changes. */
     pskv_store_result (*read)(pskv_chunk_store *store, const pskv_query *query, pskv_slice *answer);
 
+    /* These two are NULL for a dense key. The first may set `answer`, which is then the caller's.
+     * The second comes before a save, in a backup too. */
+    pskv_store_result (*run_command)(pskv_chunk_store *store, pskv_command command,
+                                     pskv_slice bytes, pskv_buffer **answer);
+    pskv_store_result (*drop_expired)(pskv_chunk_store *store);
+
     /* Fills in the arrays that it has and the state's rule and steps. Returns how many elements or
-     * rows each array has. */
+     * rows it has. */
     uint64_t (*describe)(const pskv_chunk_store *store, pskv_saved_key *saved);
     /* Copies from `offset` bytes into an array. Returns how many of `size` it did, at least one. */
     size_t (*scan)(const pskv_chunk_store *store, pskv_array array, uint64_t offset, size_t size,

@@ -7,10 +7,18 @@
 
 #define BLOCKS_PER_SIZE 16
 /* Each use lets a row outlast one more pass of eviction, up to this many. */
-#define MAX_HEAT 15
+#define MAX_EVICTING_USES 15
+
+/* What is noted of a row as it is used. */
+typedef struct __attribute__((packed)) row_mark {
+    /* With max_bytes, its recent uses, less the times that eviction has passed it. Otherwise its
+     * updates, for a restore into less room. */
+    uint8_t uses;
+    uint32_t stamp; /* only with a ttl: the version at which it was last named, created or set */
+} row_mark;
 
 struct pskv_row_block {
-    uint64_t *ids;                   /* followed by the rows' values, and then by their heat */
+    uint64_t *ids;                   /* followed by the rows' values, and then by their marks */
     uint8_t *slots[PSKV_STEP_SLOTS]; /* each allocated when an update first needs it */
 };
 
@@ -67,13 +75,37 @@ static inline void note_change(pskv_row_store *store, uint32_t row)
         store->copied[row / 64] &= ~(UINT64_C(1) << row % 64);
 }
 
-static inline void note_use(pskv_row_store *store, uint32_t row)
+/* Only its `uses` are there if the table has no ttl. */
+static inline uint8_t *mark_at(const pskv_row_store *store, row_place place)
 {
-    note_change(store, row);
-    if (store->most_rows) {
-        uint8_t *heat = pskv_row_store_heat(store, row);
-        *heat += *heat < MAX_HEAT;
-    }
+    return values_of(store, place) + place.block_rows * store->row_bytes +
+           place.within * store->mark_bytes;
+}
+
+static inline uint8_t *uses_of(const pskv_row_store *store, uint32_t row)
+{
+    return mark_at(store, place_of(store, row));
+}
+
+static inline uint32_t age_in(const pskv_row_store *store, const uint8_t *mark)
+{
+    return store->spec->ttl ? (uint32_t)store->version - ((const row_mark *)mark)->stamp : 0;
+}
+
+static inline void set_age(const pskv_row_store *store, uint8_t *mark, uint32_t age)
+{
+    if (store->spec->ttl)
+        ((row_mark *)mark)->stamp = (uint32_t)store->version - age;
+}
+
+static inline bool has_expired(const pskv_row_store *store, uint32_t row)
+{
+    return age_in(store, uses_of(store, row)) > store->spec->ttl;
+}
+
+static inline void count_use(const pskv_row_store *store, uint8_t *uses)
+{
+    *uses += *uses < (store->most_rows ? MAX_EVICTING_USES : UINT8_MAX);
 }
 
 /* Whether a new row would evict another. */

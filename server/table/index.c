@@ -8,8 +8,23 @@
 
 /* So that a shard stays between 57% and 80% full. */
 #define GROWTH 1.4
+/* One that removals leave less full than this is made smaller. */
+#define LEAST_PERCENT 51
 /* With this many rows, the overhead of many shards is under a byte a row. */
 #define SPLIT_FROM_ROWS 4096
+
+#define ORDERS_IN_SHARD ((UINT64_C(1) << 32) / PSKV_INDEX_SHARDS)
+
+/* By shard, and then by home. */
+static uint32_t order_of(uint32_t tag)
+{
+    return (uint32_t)(tag % PSKV_INDEX_SHARDS * ORDERS_IN_SHARD) + tag / PSKV_INDEX_SHARDS;
+}
+
+static uint32_t tag_at(uint64_t order)
+{
+    return (uint32_t)(order % ORDERS_IN_SHARD * PSKV_INDEX_SHARDS + order / ORDERS_IN_SHARD);
+}
 
 static size_t num_shards(const pskv_index *index)
 {
@@ -97,12 +112,29 @@ static uint32_t distance(const pskv_index_shard *shard, uint32_t from, uint32_t 
     return to >= from ? to - from : to + shard->capacity - from;
 }
 
+static pskv_index_shard *shard_of(pskv_index *index, uint64_t hash)
+{
+    return &shards_of(index)[hash & (num_shards(index) - 1)];
+}
+
+static uint32_t slot_of(const pskv_index_shard *shard, uint64_t hash, uint32_t row)
+{
+    uint32_t at = pskv_index_home(shard, (uint32_t)hash);
+    while (shard->slots[at].row != row + 1)
+        at = after(shard, at);
+    return at;
+}
+
+void pskv_index_renumber(pskv_index *index, uint64_t hash, uint32_t row, uint32_t new_row)
+{
+    pskv_index_shard *shard = shard_of(index, hash);
+    shard->slots[slot_of(shard, hash, row)].row = new_row + 1;
+}
+
 void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row)
 {
-    pskv_index_shard *shard = &shards_of(index)[hash & (num_shards(index) - 1)];
-    uint32_t hole = pskv_index_home(shard, (uint32_t)hash);
-    while (shard->slots[hole].row != row + 1)
-        hole = after(shard, hole);
+    pskv_index_shard *shard = shard_of(index, hash);
+    uint32_t hole = slot_of(shard, hash, row);
     /* A search stops at an empty slot, so each later slot whose search crosses the hole moves
      * into it. */
     for (uint32_t at = after(shard, hole); shard->slots[at].row; at = after(shard, at)) {
@@ -116,14 +148,35 @@ void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row)
     shard->count--;
 }
 
-void pskv_index_trim(pskv_index *index)
+void pskv_index_trim(pskv_index *index, uint64_t hash)
 {
-    for (size_t number = 0; number < num_shards(index); number++) {
-        pskv_index_shard *shard = &shards_of(index)[number];
-        uint32_t capacity = capacity_for(number, shard->count);
-        if (capacity < shard->capacity)
-            resize(shard, capacity); /* if refused, it merely stays large */
+    pskv_index_shard *shard = shard_of(index, hash);
+    if ((uint64_t)shard->count * 100 >= (uint64_t)shard->capacity * LEAST_PERCENT)
+        return;
+    uint32_t capacity = capacity_for((size_t)(shard - shards_of(index)), shard->count + 1);
+    if (capacity < shard->capacity)
+        resize(shard, capacity); /* if refused, it merely stays large */
+}
+
+/* A tag lies at its home or after it, before the next empty slot. */
+uint64_t pskv_index_visit(const pskv_index *index, uint64_t first, uint64_t end,
+                          void (*visit)(void *context, uint32_t order, uint32_t row), void *context)
+{
+    const pskv_index_shard *shard = &index->only;
+    uint32_t at = 0, homes = shard->capacity;
+    if (index->shards) {
+        shard = &index->shards[first / ORDERS_IN_SHARD];
+        end = PSKV_MIN(end, (first / ORDERS_IN_SHARD + 1) * ORDERS_IN_SHARD);
+        at = pskv_index_home(shard, tag_at(first));
+        homes = pskv_index_home(shard, tag_at(end - 1)) - at;
     }
+    for (uint32_t seen = 0; seen < shard->capacity && (seen < homes || shard->slots[at].row);
+         seen++, at = after(shard, at)) {
+        uint32_t order = order_of(shard->slots[at].tag);
+        if (shard->slots[at].row && order >= first && order < end)
+            visit(context, order, shard->slots[at].row - 1);
+    }
+    return end;
 }
 
 void pskv_index_clear(pskv_index *index)

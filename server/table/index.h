@@ -85,6 +85,13 @@ static inline uint32_t pskv_index_guess(const pskv_index_slot *bucket, uint64_t 
 bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row);
 /* The index must hold `row` under `hash`. */
 void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row);
-/* Gives back the memory that removals have left unused. */
-void pskv_index_trim(pskv_index *index);
+void pskv_index_renumber(pskv_index *index, uint64_t hash, uint32_t row, uint32_t new_row);
+/* Gives back the memory that removals have left unused in this hash's shard. */
+void pskv_index_trim(pskv_index *index, uint64_t hash);
+/* A hash has an order, below 2^32, that does not depend on the index. This visits, in any sequence,
+ * the rows whose orders are from `first` to before the result. That is above `first`, and at most
+ * `end`. */
+uint64_t pskv_index_visit(const pskv_index *index, uint64_t first, uint64_t end,
+                          void (*visit)(void *context, uint32_t order, uint32_t row),
+                          void *context);
 void pskv_index_clear(pskv_index *index);

@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/stable_hash.h"
+#include "common/tensor/half.h"
 
 /* So many are drawn at a time, by loops with no branch that depends on a draw. */
 #define PAIRS 32
@@ -69,7 +70,13 @@ void pskv_fill_row(const pskv_key_spec *spec, uint64_t salt, uint64_t id, void *
             row = mempcpy(row, pairs, count * sizeof(double));
             continue;
         }
-        for (size_t i = 0; i < count; i++)
+        for (size_t i = 0; spec->dtype == PSKV_FLOAT32 && i < count; i++)
             row = mempcpy(row, &(float){(float)pairs[i / 2][i % 2]}, sizeof(float));
+        for (size_t i = 0; spec->dtype != PSKV_FLOAT32 && i < count; i++) {
+            float wide = (float)pairs[i / 2][i % 2];
+            uint16_t narrow = spec->dtype == PSKV_FLOAT16 ? pskv_float16_narrow(wide)
+                                                          : pskv_bfloat16_narrow(wide);
+            row = mempcpy(row, &narrow, sizeof narrow);
+        }
     }
 }

@@ -1,5 +1,5 @@
 /* The value of a row that is new. It depends on the table's name and seed and on the row's id, and
- * is the same bits on every host. */
+ * is the same bits on every host. A 16-bit row is the float32 one, rounded to nearest. */
 #pragma once
 
 #include "common/model/key.h"

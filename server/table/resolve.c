@@ -1,11 +1,8 @@
 #include "server/table/resolve.h"
 
-#include <string.h>
-
 #include "common/tensor/kernels.h"
 #include "server/table/blocks.h"
 
-#define TAKEN_BITS 4096
 /* The row of about one id in twelve has spilled from its own bucket into a later one. */
 #define BUCKETS_GUESSED 8
 
@@ -45,9 +42,12 @@ static void guess_rows(const pskv_index *given, const uint64_t *ids, size_t coun
 /* Its weights are NULL if its block has yet to get some state. A long row is left for the kernels
  * to fetch, as its lines come faster together. */
 static inline __attribute__((always_inline)) void locate(const pskv_row_store *store, uint32_t row,
-                                                         size_t num_slots, pskv_step_arrays *arrays)
+                                                         size_t num_slots, pskv_step_arrays *arrays,
+                                                         uint8_t **mark)
 {
     row_place place = place_of(store, row);
+    if (mark)
+        __builtin_prefetch(*mark = mark_at(store, place));
     uint8_t *value = values_of(store, place) + place.within * store->row_bytes;
     if (store->row_bytes <= PSKV_CACHE_LINE)
         __builtin_prefetch(value);
@@ -61,87 +61,101 @@ static inline __attribute__((always_inline)) void locate(const pskv_row_store *s
     arrays->weights = arrays->new_weights = value;
 }
 
+typedef struct resolving {
+    const uint64_t *ids;
+    size_t count;
+    pskv_step_arrays *rows;
+    uint32_t found[PSKV_ROWS_AT_ONCE]; /* first the guesses, and then the rows */
+    uint8_t *marks[PSKV_ROWS_AT_ONCE];
+    uint16_t unsettled[PSKV_ROWS_AT_ONCE];
+} resolving;
+
 /* Locates each guess, or else any row, and lists the ids for which that is not the whole answer. */
 static inline __attribute__((always_inline)) size_t
-locate_guesses(const pskv_row_store *given, const uint64_t *ids, size_t count,
-               const uint32_t *guesses, size_t num_slots, pskv_step_arrays *rows,
-               uint16_t *unsettled)
+locate_guesses(const pskv_row_store *given, resolving *self, size_t num_slots, bool needs_marks)
 {
     const pskv_row_store store = *given; /* which no write to `rows` can change */
-    const uint64_t *own_ids[PSKV_ROWS_AT_ONCE];
+    const uint64_t *own_ids[PSKV_ROWS_AT_ONCE], *ids = self->ids;
+    const uint32_t *guesses = self->found;
+    pskv_step_arrays *rows = self->rows;
     uint32_t found[PSKV_ROWS_AT_ONCE];
-    size_t num_unsettled = 0;
+    size_t num_unsettled = 0, count = self->count;
     for (size_t i = 0; i < count; i++) {
         found[i] = guesses[i] < store.count ? guesses[i] : 0;
         __builtin_prefetch(&store.blocks[place_of(&store, found[i]).block]);
     }
     for (size_t i = 0; i < count; i++)
-        locate(&store, found[i], num_slots, &rows[i]);
+        locate(&store, found[i], num_slots, &rows[i], needs_marks ? &self->marks[i] : NULL);
     for (size_t i = 0; store.may_share_tags && i < count; i++)
         __builtin_prefetch(own_ids[i] = id_of(&store, found[i]));
     for (size_t i = 0; i < count; i++) {
         /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference) */
         bool is_other = store.may_share_tags ? *own_ids[i] != ids[i]
                                              : (found[i] != guesses[i]) | (ids[i] > UINT32_MAX);
-        unsettled[num_unsettled] = (uint16_t)i;
+        self->unsettled[num_unsettled] = (uint16_t)i;
         num_unsettled += is_other | !rows[i].weights;
     }
     return num_unsettled;
 }
 
-typedef struct resolving {
-    pskv_row_store *store;
-    pskv_row_purpose purpose;
-    uint64_t taken[TAKEN_BITS / 64]; /* the rows so far, by the last bits of their numbers */
-} resolving;
-
-/* Does all for one id. False, with no row evicted, if that might be one that is taken. */
-static bool settle(resolving *self, uint64_t id, uint32_t guess, pskv_step_arrays *arrays)
+/* Does all for one id whose guess was wrong, or whose row has yet to get some state. */
+static void settle(pskv_row_store *store, resolving *self, size_t i, bool needs_state)
 {
-    pskv_row_store *store = self->store;
-    bool is_right = guess < store->count && *id_of(store, guess) == id;
-    uint32_t row = is_right ? guess : pskv_row_store_find(store, id);
-    if (self->purpose != PSKV_ROWS_TO_PEEK && row != PSKV_NO_ROW) {
-        note_use(store, row);
-    } else if (self->purpose != PSKV_ROWS_TO_PEEK) {
-        uint32_t cold = is_at_limit(store) ? pskv_row_store_next_cold(store) : PSKV_NO_ROW;
-        if (cold != PSKV_NO_ROW && (self->taken[cold % TAKEN_BITS / 64] >> cold % 64 & 1))
-            return false;
-        row = pskv_row_store_use(store, id);
-    }
-    if (store->most_rows)
-        self->taken[row % TAKEN_BITS / 64] |= UINT64_C(1) << row % 64;
-    bool has_row = row != PSKV_NO_ROW && (self->purpose != PSKV_ROWS_TO_UPDATE ||
-                                          pskv_row_store_state(store, row, arrays->slots));
+    pskv_step_arrays *arrays = &self->rows[i];
+    uint32_t row = self->found[i] = pskv_row_store_find(store, self->ids[i]);
+    bool has_row =
+        row != PSKV_NO_ROW && (!needs_state || pskv_row_store_state(store, row, arrays->slots));
     arrays->weights = arrays->new_weights = has_row ? pskv_row_store_value(store, row) : NULL;
-    return true;
+    if (has_row)
+        self->marks[i] = uses_of(store, row);
 }
 
-size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
-                         pskv_row_purpose purpose, pskv_step_arrays *rows)
+static void take_marks(pskv_row_store *given, const resolving *self, bool is_use, bool is_named)
 {
-    uint32_t guesses[PSKV_ROWS_AT_ONCE];
-    uint16_t unsettled[PSKV_ROWS_AT_ONCE];
-    size_t num_unsettled = count = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);
-    guess_rows(&store->index, ids, count, guesses);
-    if (store->count > 0 && purpose != PSKV_ROWS_TO_UPDATE)
-        num_unsettled = locate_guesses(store, ids, count, guesses, 0, rows, unsettled);
-    else if (store->count > 0 && store->slot_bytes[1] + store->slot_bytes[2] == 0)
-        num_unsettled = locate_guesses(store, ids, count, guesses, 1, rows, unsettled);
-    else if (store->count > 0)
-        num_unsettled = locate_guesses(store, ids, count, guesses, 3, rows, unsettled);
-    /* Eviction and a copy to a backup must hear of every use, in order. */
-    bool takes_all =
-        store->count == 0 || (purpose != PSKV_ROWS_TO_PEEK && (store->most_rows || store->copied));
-    resolving self;
-    self.store = store;
-    self.purpose = purpose;
-    if (store->most_rows)
-        memset(self.taken, 0, sizeof self.taken);
-    for (size_t each = 0; each < (takes_all ? count : num_unsettled); each++) {
-        size_t i = takes_all ? each : unsettled[each];
-        if (!settle(&self, ids[i], guesses[i], &rows[i]))
-            return i;
+    const pskv_row_store store = *given;
+    const uint64_t ttl = store.spec->ttl;
+    pskv_step_arrays *rows = self->rows;
+    for (size_t i = 0; ttl && i < self->count; i++) {
+        if (!rows[i].weights)
+            continue;
+        if (age_in(&store, self->marks[i]) > ttl)
+            rows[i].weights = rows[i].new_weights = NULL;
+        else if (is_named)
+            set_age(&store, self->marks[i], 0);
     }
-    return count;
+    for (size_t i = 0, count = self->count; is_use && i < count; i++)
+        if (rows[i].weights)
+            count_use(&store, self->marks[i]);
+    for (size_t i = 0; is_use && store.copied && i < self->count; i++)
+        note_change(given, self->found[i]);
+}
+
+void pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
+                       pskv_row_purpose purpose, pskv_step_arrays *rows)
+{
+    for (size_t i = 0; store->count == 0 && i < count; i++)
+        rows[i].weights = rows[i].new_weights = NULL;
+    if (store->count == 0)
+        return;
+    bool is_named = purpose == PSKV_ROWS_TO_NAME || purpose == PSKV_ROWS_TO_UPDATE;
+    bool is_use = is_named || (purpose == PSKV_ROWS_TO_READ && store->most_rows);
+    bool needs_state = purpose >= PSKV_ROWS_TO_UPDATE;
+    resolving self;
+    self.ids = ids;
+    self.count = count;
+    self.rows = rows;
+    guess_rows(&store->index, ids, count, self.found);
+    size_t num_unsettled;
+    if (needs_state && store->slot_bytes[1] + store->slot_bytes[2] == 0)
+        num_unsettled = locate_guesses(store, &self, 1, true);
+    else if (needs_state)
+        num_unsettled = locate_guesses(store, &self, 3, true);
+    else if (is_use || store->spec->ttl)
+        num_unsettled = locate_guesses(store, &self, 0, true);
+    else
+        num_unsettled = locate_guesses(store, &self, 0, false);
+    for (size_t each = 0; each < num_unsettled; each++)
+        settle(store, &self, self.unsettled[each], needs_state);
+    if (is_use || store->spec->ttl)
+        take_marks(store, &self, is_use, is_named);
 }

@@ -1,16 +1,17 @@
-/* Finds the rows of many ids at once, with the result of finding them one after another. */
+/* Finds the rows of many ids at once. It creates none, and passes over those that have expired. */
 #pragma once
 
 #include "server/table/rows.h"
 
 typedef enum pskv_row_purpose {
-    PSKV_ROWS_TO_PEEK,  /* as by pskv_row_store_find */
-    PSKV_ROWS_TO_READ,  /* as by pskv_row_store_use */
-    PSKV_ROWS_TO_UPDATE /* the same, with their state */
+    PSKV_ROWS_TO_PEEK,      /* changes nothing */
+    PSKV_ROWS_TO_READ,      /* a use, for eviction */
+    PSKV_ROWS_TO_NAME,      /* a use that also renews them, by an update that changes no row */
+    PSKV_ROWS_TO_UPDATE,    /* the same, with their state */
+    PSKV_ROWS_TO_UPDATE_NEW /* only their state, as creating them was the use */
 } pskv_row_purpose;
 
 /* Sets the weights, the new weights and, to update, the slots of `rows`. The weights are NULL for
- * an id that gets no row. Returns how many it did: at least one of
- * `count`, at most PSKV_ROWS_AT_ONCE, and none that would evict the row of an earlier one. */
-size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
-                         pskv_row_purpose purpose, pskv_step_arrays *rows);
+ * an id that has no row. `count` is at most PSKV_ROWS_AT_ONCE. */
+void pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
+                       pskv_row_purpose purpose, pskv_step_arrays *rows);

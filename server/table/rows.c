@@ -15,6 +15,8 @@
 #define LARGEST_BLOCK_BYTES ((size_t)256 << 10)
 /* Aligning an array to a cache line wastes up to a line, which smaller arrays cannot afford. */
 #define ALIGN_FROM_BYTES 2048
+/* Rows leave this share of max_bytes to candidates, or a full table could admit no id again. */
+#define CANDIDATES_SHARE 16
 
 static void *new_array(pskv_row_store *store, size_t bytes)
 {
@@ -30,17 +32,12 @@ uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
     return values_of(store, place) + place.within * store->row_bytes;
 }
 
-uint8_t *pskv_row_store_heat(const pskv_row_store *store, uint32_t row)
-{
-    row_place place = place_of(store, row);
-    return values_of(store, place) + place.block_rows * store->row_bytes + place.within;
-}
-
 void pskv_row_store_forget_copy(pskv_row_store *store)
 {
     free(store->copied);
     store->copied = NULL;
     store->copied_capacity = 0;
+    pskv_candidates_forget_copy(&store->candidates);
 }
 
 static size_t slot_bytes_under(const pskv_row_store *store, const pskv_optimizer *optimizer,
@@ -53,7 +50,7 @@ static size_t slot_bytes_under(const pskv_row_store *store, const pskv_optimizer
 
 size_t pskv_row_store_cost(const pskv_row_store *store, const pskv_optimizer *optimizer)
 {
-    size_t bytes = store->row_bytes + PSKV_ROW_OVERHEAD_BYTES;
+    size_t bytes = pskv_key_stateless_row_cost(store->spec);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         bytes += slot_bytes_under(store, optimizer ? optimizer : &store->optimizer, slot);
     return bytes;
@@ -62,7 +59,8 @@ size_t pskv_row_store_cost(const pskv_row_store *store, const pskv_optimizer *op
 /* 0 if there is no limit. */
 static uint32_t most_rows_at(const pskv_key_spec *spec, size_t cost)
 {
-    uint64_t fit = spec->max_bytes / spec->num_chunks / cost;
+    uint64_t bytes = spec->max_bytes / spec->num_chunks;
+    uint64_t fit = (spec->min_count > 1 ? bytes - bytes / CANDIDATES_SHARE : bytes) / cost;
     return spec->max_bytes ? (uint32_t)PSKV_MAX(1, PSKV_MIN(fit, PSKV_NO_ROW - 1)) : 0;
 }
 
@@ -71,13 +69,28 @@ static void set_most_rows(pskv_row_store *store)
     store->most_rows = most_rows_at(store->spec, pskv_row_store_cost(store, NULL));
 }
 
+static uint64_t most_candidates_beside(const pskv_key_spec *spec, uint64_t row_bytes)
+{
+    uint64_t bytes = spec->max_bytes / spec->num_chunks;
+    uint64_t fit = bytes > row_bytes ? (bytes - row_bytes) / PSKV_CANDIDATE_BYTES : 0;
+    return spec->max_bytes ? PSKV_MAX(1, fit) : UINT64_MAX;
+}
+
+uint64_t pskv_row_store_most_candidates(const pskv_row_store *store)
+{
+    size_t cost = pskv_row_store_cost(store, NULL) - store->unfunded_bytes;
+    return most_candidates_beside(store->spec, (uint64_t)store->count * cost);
+}
+
 uint64_t pskv_row_store_bytes(const pskv_row_store *store, const pskv_optimizer *optimizer)
 {
-    uint64_t cost = pskv_row_store_cost(store, optimizer);
+    uint64_t cost = pskv_row_store_cost(store, optimizer), candidates = store->candidates.count;
     if (!optimizer)
-        return store->count * (cost - store->unfunded_bytes);
+        return store->count * (cost - store->unfunded_bytes) + candidates * PSKV_CANDIDATE_BYTES;
     uint32_t most = most_rows_at(store->spec, cost);
-    return (most ? PSKV_MIN(most, store->count) : store->count) * cost;
+    uint64_t bytes = (most ? PSKV_MIN(most, store->count) : store->count) * cost;
+    candidates = PSKV_MIN(candidates, most_candidates_beside(store->spec, bytes));
+    return bytes + candidates * PSKV_CANDIDATE_BYTES;
 }
 
 pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec)
@@ -86,7 +99,9 @@ pskv_row_store *pskv_row_store_new(const pskv_key_spec *spec)
     store->spec = spec;
     store->salt = pskv_fill_salt(spec);
     store->row_bytes = pskv_key_row_bytes(spec);
+    store->mark_bytes = spec->ttl ? sizeof(row_mark) : sizeof(uint8_t);
     store->optimizer = spec->optimizer;
+    pskv_candidates_init(&store->candidates, spec);
     set_most_rows(store);
     size_t record_bytes = sizeof(uint64_t) + store->row_bytes;
     store->block_shift = floor_log2(SMALLEST_BLOCK_BYTES / record_bytes);
@@ -118,13 +133,33 @@ void pskv_row_store_free(pskv_row_store *store)
     free(store->blocks);
     free(store->copied);
     pskv_index_clear(&store->index);
+    pskv_candidates_clear(&store->candidates);
     free(store);
 }
 
 static void start_state(const pskv_row_store *store, void *state, size_t bytes)
 {
-    pskv_dtype dtype = store->spec->dtype;
+    pskv_dtype dtype = pskv_dtype_wide(store->spec->dtype);
     pskv_step_start_slot(&store->optimizer, dtype, state, bytes / pskv_dtype_size(dtype));
+}
+
+void pskv_row_store_starting_state(const pskv_row_store *store, size_t offset, size_t bytes,
+                                   uint8_t *to)
+{
+    double element;
+    size_t element_bytes = pskv_dtype_size(pskv_dtype_wide(store->spec->dtype));
+    start_state(store, &element, element_bytes);
+    for (size_t i = 0; i < bytes; i++)
+        to[i] = ((const uint8_t *)&element)[(offset + i) % element_bytes];
+}
+
+void pskv_row_store_restart_state(pskv_row_store *store, uint32_t row)
+{
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
+        uint8_t *state = state_of(store, place_of(store, row), slot);
+        if (state)
+            start_state(store, state, store->slot_bytes[slot]);
+    }
 }
 
 bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_STEP_SLOTS])
@@ -154,58 +189,32 @@ uint32_t pskv_row_store_find(const pskv_row_store *store, uint64_t id)
     return row;
 }
 
-/* The clock algorithm with counts. */
-uint32_t pskv_row_store_next_cold(pskv_row_store *store)
-{
-    for (;; store->hand++) {
-        store->hand = store->hand < store->count ? store->hand : 0;
-        uint8_t *heat = pskv_row_store_heat(store, store->hand);
-        note_change(store, store->hand);
-        if (*heat == 0)
-            return store->hand;
-        --*heat;
-    }
-}
-
-/* Takes the next cold row out of the index, and returns it. */
-static uint32_t evict(pskv_row_store *store)
-{
-    uint32_t row = pskv_row_store_next_cold(store);
-    store->hand++;
-    store->evictions++;
-    pskv_index_remove(&store->index, tag_of(*id_of(store, row)), row);
-    return row;
-}
-
+/* Makes no state where the row has none yet, as the server may have no room for it. */
 static void move_row(pskv_row_store *store, uint32_t from, uint32_t to)
 {
-    void *source[PSKV_STEP_SLOTS], *target[PSKV_STEP_SLOTS];
-    if (pskv_row_store_state(store, from, source) && pskv_row_store_state(store, to, target))
-        for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
-            if (store->slot_bytes[slot] > 0)
-                memcpy(target[slot], source[slot], store->slot_bytes[slot]);
+    row_place source = place_of(store, from), target = place_of(store, to);
+    void *slots[PSKV_STEP_SLOTS];
+    pskv_row_store_restart_state(store, to);
+    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
+        if (state_of(store, source, slot) && pskv_row_store_state(store, to, slots))
+            memcpy(slots[slot], state_of(store, source, slot), store->slot_bytes[slot]);
     memcpy(pskv_row_store_value(store, to), pskv_row_store_value(store, from), store->row_bytes);
-    *pskv_row_store_heat(store, to) = *pskv_row_store_heat(store, from);
-    uint64_t id = *id_of(store, from);
-    *id_of(store, to) = id;
-    pskv_index_remove(&store->index, tag_of(id), from);
-    pskv_index_add(&store->index, tag_of(id), to);
+    memcpy(mark_at(store, target), mark_at(store, source), store->mark_bytes);
+    uint64_t id = *id_of(store, to) = *id_of(store, from);
+    pskv_index_renumber(&store->index, tag_of(id), from, to);
+    note_change(store, to);
 }
 
-static void shrink(pskv_row_store *store)
+void pskv_row_store_remove(pskv_row_store *store, uint32_t row)
 {
-    if (!store->most_rows || store->count <= store->most_rows)
-        return;
-    pskv_row_store_forget_copy(store);
-    while (store->count > store->most_rows) {
-        uint32_t hole = evict(store), last = --store->count;
-        if (hole != last)
-            move_row(store, last, hole);
-        row_place place = place_of(store, last);
-        if (place.within == 0)
-            free_block(&store->blocks[place.block]);
-    }
-    pskv_index_trim(&store->index);
+    uint32_t tag = tag_of(*id_of(store, row)), last = --store->count;
+    pskv_index_remove(&store->index, tag, row);
+    pskv_index_trim(&store->index, tag);
+    if (row != last)
+        move_row(store, last, row);
+    row_place place = place_of(store, last);
+    if (place.within == 0)
+        free_block(&store->blocks[place.block]);
 }
 
 bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer)
@@ -233,7 +242,6 @@ bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *op
     if (store->cramped)
         return false;
     set_most_rows(store);
-    shrink(store);
     return true;
 }
 
@@ -245,103 +253,29 @@ static bool make_next_block(pskv_row_store *store)
         return true;
     store->blocks = pskv_memory_grow(store->blocks, &store->blocks_capacity, place.block + 1,
                                      sizeof *store->blocks);
-    store->blocks[place.block].ids =
-        new_array(store, place.block_rows * (sizeof(uint64_t) + store->row_bytes + 1));
+    store->blocks[place.block].ids = new_array(
+        store, place.block_rows * (sizeof(uint64_t) + store->row_bytes + store->mark_bytes));
     return store->blocks[place.block].ids != NULL;
-}
-
-/* Returns a row for a new id, evicted or added, or else PSKV_NO_ROW. */
-static uint32_t make_room(pskv_row_store *store)
-{
-    if (is_at_limit(store))
-        return evict(store);
-    if (store->allowance == 0 || store->count == PSKV_NO_ROW - 1) {
-        store->full = true;
-        return PSKV_NO_ROW;
-    }
-    if (!make_next_block(store))
-        return PSKV_NO_ROW;
-    store->allowance--;
-    return store->count++;
-}
-
-static uint32_t create_row(pskv_row_store *store, uint64_t id)
-{
-    uint32_t row = store->no_memory ? PSKV_NO_ROW : make_room(store);
-    if (row == PSKV_NO_ROW)
-        return row;
-    if (!pskv_index_add(&store->index, tag_of(id), row)) {
-        store->no_memory = true;
-        return PSKV_NO_ROW;
-    }
-    *id_of(store, row) = id;
-    store->may_share_tags |= id > UINT32_MAX;
-    *pskv_row_store_heat(store, row) = 0;
-    pskv_fill_row(store->spec, store->salt, id, pskv_row_store_value(store, row));
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
-        uint8_t *state = state_of(store, place_of(store, row), slot);
-        if (state)
-            start_state(store, state, store->slot_bytes[slot]);
-    }
-    return row;
-}
-
-uint32_t pskv_row_store_use(pskv_row_store *store, uint64_t id)
-{
-    uint32_t row = pskv_row_store_find(store, id);
-    if (row == PSKV_NO_ROW)
-        return create_row(store, id);
-    note_use(store, row);
-    return row;
 }
 
 bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
 {
-    if (row > store->count || row == PSKV_NO_ROW ||
-        (row == store->count && !make_next_block(store)))
-        return false;
-    uint64_t *own = id_of(store, row);
     if (row < store->count)
-        pskv_index_remove(&store->index, tag_of(*own), row);
-    /* Until a copy is whole, it can have an id in its old row and in its new one. */
-    store->may_share_tags |= id > UINT32_MAX || pskv_row_store_find(store, id) != PSKV_NO_ROW;
-    store->count += row == store->count;
-    *own = id;
-    return pskv_index_add(&store->index, tag_of(id), row);
-}
-
-size_t pskv_row_store_array_bytes(const pskv_row_store *store, pskv_array array)
-{
-    _Static_assert(PSKV_ARRAY_IDS - PSKV_ARRAY_SLOT == PSKV_STEP_SLOTS, "each slot has an array");
-    if (array == PSKV_ARRAY_IDS)
-        return sizeof(uint64_t);
-    if (array < PSKV_ARRAY_SLOT)
-        return array == PSKV_ARRAY_VALUE ? store->row_bytes : 0;
-    return store->slot_bytes[array - PSKV_ARRAY_SLOT];
-}
-
-size_t pskv_row_store_export(const pskv_row_store *store, pskv_array array, uint64_t offset,
-                             size_t size, uint8_t *to)
-{
-    size_t bytes = pskv_row_store_array_bytes(store, array);
-    row_place place = place_of(store, (uint32_t)(offset / bytes));
-    const pskv_row_block *block = &store->blocks[place.block];
-    const uint8_t *from = array == PSKV_ARRAY_IDS     ? (const uint8_t *)block->ids
-                          : array == PSKV_ARRAY_VALUE ? values_of(store, place)
-                                                      : block->slots[array - PSKV_ARRAY_SLOT];
-    size_t within = place.within * bytes + offset % bytes;
-    size_t count = PSKV_MIN(size, place.block_rows * bytes - within);
-    if (from) {
-        memcpy(to, from + within, count);
-        return count;
+        pskv_index_remove(&store->index, tag_of(*id_of(store, row)), row);
+    else if (!make_next_block(store))
+        return false;
+    if (!pskv_index_add(&store->index, tag_of(id), row)) {
+        store->no_memory = true;
+        return false;
     }
-    /* No update has needed this block's state yet, so every element has its starting value. */
-    double first;
-    size_t element_bytes = pskv_dtype_size(store->spec->dtype);
-    start_state(store, &first, element_bytes);
-    for (size_t i = 0; i < count; i++)
-        to[i] = ((const uint8_t *)&first)[(within + i) % element_bytes];
-    return count;
+    store->count += row == store->count;
+    store->may_share_tags |= id > UINT32_MAX;
+    *id_of(store, row) = id;
+    *uses_of(store, row) = 0;
+    set_age(store, uses_of(store, row), 0);
+    pskv_row_store_restart_state(store, row);
+    note_change(store, row);
+    return true;
 }
 
 void pskv_row_store_resume(pskv_row_store *store, const pskv_optimizer *optimizer, uint64_t steps,
@@ -353,53 +287,4 @@ void pskv_row_store_resume(pskv_row_store *store, const pskv_optimizer *optimize
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         store->unfunded_bytes += slot_bytes[slot];
     set_most_rows(store);
-}
-
-size_t pskv_row_store_saved_bytes(const pskv_row_store *store)
-{
-    size_t bytes = 0;
-    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
-        bytes += pskv_row_store_array_bytes(store, array);
-    return bytes;
-}
-
-static bool is_starting_state(const pskv_row_store *store, const uint8_t *state, size_t bytes)
-{
-    double first;
-    size_t element_bytes = pskv_dtype_size(store->spec->dtype);
-    start_state(store, &first, element_bytes);
-    for (size_t offset = 0; offset < bytes; offset += element_bytes)
-        if (memcmp(state + offset, &first, element_bytes) != 0)
-            return false;
-    return true;
-}
-
-/* A server that had no room for a rule's state saved the state's starting values. That checkpoint
- * must fit the same server, so the state is made and charged only once a row has other values. */
-void pskv_row_store_put(pskv_row_store *store, const uint8_t *saved)
-{
-    uint64_t id;
-    memcpy(&id, saved, sizeof id);
-    uint32_t row = pskv_row_store_use(store, id);
-    if (row == PSKV_NO_ROW)
-        return;
-    const uint8_t *value = saved + sizeof id;
-    if (!is_starting_state(store, value + store->row_bytes, store->unfunded_bytes))
-        store->unfunded_bytes = 0;
-    if (store->unfunded_bytes > 0)
-        memcpy(pskv_row_store_value(store, row), value, store->row_bytes);
-    else
-        pskv_row_store_write(store, row, saved);
-}
-
-void pskv_row_store_write(pskv_row_store *store, uint32_t row, const uint8_t *saved)
-{
-    void *slots[PSKV_STEP_SLOTS];
-    if (!pskv_row_store_state(store, row, slots))
-        return;
-    memcpy(pskv_row_store_value(store, row), saved + sizeof(uint64_t), store->row_bytes);
-    saved += sizeof(uint64_t) + store->row_bytes;
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; saved += store->slot_bytes[slot++])
-        if (slots[slot])
-            memcpy(slots[slot], saved, store->slot_bytes[slot]);
 }

@@ -90,7 +90,9 @@ void sim_request_init(sim_request *request, pskv_client *client, bool first_rows
     pskv_tensor tensor = {key->name, dtype_of(key), 1, &shape, &request->value};
     pskv_error error;
     if (first_rows) {
-        request->call = pskv_client_prepare_first_rows(client, key->name, &table);
+        request->call = pskv_client_prepare_first_rows(
+            client, &(pskv_row_item){key->name, table.dtype, table.dim, table.num_values, table.ids,
+                                     .values = table.values});
         pskv_call_load(request->call);
         pskv_client_submit(client, request->call);
     } else if (key->table) {

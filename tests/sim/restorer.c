@@ -57,7 +57,7 @@ sim_restorer *sim_restorer_new(const sim_script *script, uint32_t generation, ps
         /* A key that was saved with no rule must go on with the job's. */
         if (script->seed % 2 && pskv_client_spec(client, saved->spec.name))
             pskv_optimizer_import(NULL, &saved->spec.optimizer, NULL);
-        saved->arrays = 1u << PSKV_ARRAY_VALUE | (uint32_t)key->table << PSKV_ARRAY_IDS;
+        saved->arrays = 1u << PSKV_ARRAY_VALUE | pskv_saved_key_table_arrays(&saved->spec);
         restorer->num_keys++;
     }
     restorer->call = pskv_client_restore_keys(client, restorer->keys, restorer->num_keys);
@@ -105,9 +105,10 @@ static void add_rows(sim_restorer *restorer, const pskv_key_spec *spec, const si
                      const float *values)
 {
     for (uint32_t row = 0; row < SIM_ROWS; row++) {
-        struct {
+        struct __attribute__((packed)) {
             uint64_t id;
             float values[SIM_DIM];
+            uint8_t mark[PSKV_ROW_MARK_BYTES];
         } record = {.id = sim_row_id(key, row)};
         memcpy(record.values, values + (size_t)row * SIM_DIM, sizeof record.values);
         add_load(restorer, spec,

@@ -34,7 +34,28 @@ static pskv_phrase phrase_size(const pskv_checkpoint *checkpoint)
     return pskv_phrase_bytes(bytes);
 }
 
-static void print_key(const pskv_checkpoint *checkpoint, size_t number)
+static pskv_status print_table(const pskv_checkpoint *checkpoint, size_t number, pskv_error *error)
+{
+    const pskv_key_spec *spec = &checkpoint->keys[number].spec;
+    uint64_t rows = pskv_checkpoint_count(checkpoint, number), candidates;
+    pskv_dropped_rows dropped;
+    if (pskv_checkpoint_table_counts(checkpoint, number, &candidates, &dropped, error) != PSKV_OK)
+        return error->status;
+    printf("  %" PRIu64 " row%s, %" PRIu64 " candidate%s, %" PRIu64 " expired, %" PRIu64
+           " evicted, %" PRIu64 " deleted",
+           rows, plural(rows), candidates, plural(candidates), dropped.expired, dropped.evicted,
+           dropped.deleted);
+    if (spec->min_count > 1)
+        printf("; min_count %u", spec->min_count);
+    if (spec->ttl > 0)
+        printf("; ttl %" PRIu64, spec->ttl);
+    if (spec->max_bytes > 0)
+        printf("; max_bytes %" PRIu64, spec->max_bytes);
+    putchar('\n');
+    return PSKV_OK;
+}
+
+static pskv_status print_key(const pskv_checkpoint *checkpoint, size_t number, pskv_error *error)
 {
     const pskv_saved_key *key = &checkpoint->keys[number];
     const pskv_key_spec *spec = &key->spec;
@@ -46,6 +67,7 @@ static void print_key(const pskv_checkpoint *checkpoint, size_t number)
     if (spec->optimizer.rule != PSKV_RULE_NONE)
         printf(", %s", pskv_optimizer_describe(&spec->optimizer).text);
     putchar('\n');
+    return spec->table ? print_table(checkpoint, number, error) : PSKV_OK;
 }
 
 static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
@@ -68,9 +90,9 @@ static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_argumen
     printf("%s: %s, saved at %s by %u worker%s and %u server%s\n", checkpoint->path.text,
            phrase_size(checkpoint).text, checkpoint->created, checkpoint->num_workers,
            plural(checkpoint->num_workers), num_servers, plural(num_servers));
-    for (size_t key = 0; key < checkpoint->num_keys; key++)
+    for (size_t key = 0; key < checkpoint->num_keys && status == PSKV_OK; key++)
         if (!checkpoint->keys[key].is_private)
-            print_key(checkpoint, key);
+            status = print_key(checkpoint, key, error);
     if (private_bytes > 0)
         printf("private tensors of workers: %s\n", pskv_phrase_bytes(private_bytes).text);
     for (uint32_t rank = 0; rank < checkpoint->num_workers; rank++)
@@ -79,7 +101,7 @@ static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_argumen
         else
             printf("worker %u: was in a barrier, or had closed\n", rank);
     free(states);
-    return PSKV_OK;
+    return status;
 }
 
 static pskv_status verify(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,

@@ -23,6 +23,8 @@ extern "C" {
 #define PSKV_MAX_NUMBERS 32
 #define PSKV_MAX_NUMBER_NAME_BYTES 63
 #define PSKV_MAX_GATHER_BYTES (UINT64_C(256) << 20)
+#define PSKV_MAX_MIN_COUNT 1000
+#define PSKV_MAX_TTL 1000000000
 
 /* The numbers are fixed. "Fatal" means that the store has failed and every later call says so. */
 typedef enum pskv_status {
@@ -193,6 +195,12 @@ typedef struct pskv_tensor {
     const void *value;
 } pskv_tensor;
 
+/* What a pull that creates nothing gives for an id that has no row in a table. */
+typedef enum pskv_missing {
+    PSKV_MISSING_INIT = 0, /* the value that the row would start with */
+    PSKV_MISSING_ZEROS = 1
+} pskv_missing;
+
 typedef struct pskv_key_info {
     size_t size;
     pskv_dtype dtype;
@@ -206,6 +214,9 @@ typedef struct pskv_key_info {
     uint64_t rows; /* a table's fixed number of rows, or 0 */
     pskv_compression compression;
     double threshold;
+    uint64_t max_bytes, ttl; /* these four as in pskv_table_options */
+    uint32_t min_count;
+    pskv_missing missing;
 } pskv_key_info;
 #define PSKV_KEY_INFO_INIT ((pskv_key_info){.size = sizeof(pskv_key_info)})
 
@@ -248,7 +259,7 @@ typedef struct pskv_call_options {
     int32_t priority; /* higher goes first */
     int weighted;     /* whether `weight` is given; only keys that reduce by mean take one */
     double weight;
-    int no_create; /* pskv_pull_rows: a missing row reads as it would be created, but is not */
+    int no_create; /* pskv_pull_rows creates no row: see pskv_missing */
 } pskv_call_options;
 #define PSKV_CALL_OPTIONS_INIT ((pskv_call_options){.size = sizeof(pskv_call_options)})
 
@@ -302,7 +313,7 @@ typedef enum pskv_initializer {
 typedef struct pskv_table_options {
     size_t size;
     uint32_t dim;     /* elements in a row */
-    pskv_dtype dtype; /* float32 or float64; 0 is float32 */
+    pskv_dtype dtype; /* any floating-point type; 0 is float32 */
     pskv_initializer init;
     double std; /* for PSKV_INIT_NORMAL */
     uint64_t seed;
@@ -317,13 +328,21 @@ typedef struct pskv_table_options {
     uint64_t num_values;
     const uint64_t *ids;
     const void *values;
+    pskv_dtype values_dtype; /* as in pskv_row_item; 0 is the table's */
+    /* Above 1, an id gets its row in the update that names it for this many times. Until then it
+     * reads as zeros. At most PSKV_MAX_MIN_COUNT. */
+    uint32_t min_count;
+    /* If not 0, an id is forgotten once this many updates in a row have not named it. Times
+     * min_count, it is at most PSKV_MAX_TTL. */
+    uint64_t ttl;
+    pskv_missing missing;
 } pskv_table_options;
 #define PSKV_TABLE_OPTIONS_INIT ((pskv_table_options){.size = sizeof(pskv_table_options)})
 
 /* One table of a call: `count` ids in any order, with a row of `values` or `out` for each. */
 typedef struct pskv_row_item {
     const char *key;
-    pskv_dtype dtype;
+    pskv_dtype dtype; /* the table's; or float32, if that has 16 bits */
     uint32_t dim;
     uint64_t count;
     const uint64_t *ids;
@@ -349,6 +368,45 @@ PSKV_API pskv_status pskv_push_rows_async(pskv_store *store, const pskv_row_item
 PSKV_API pskv_status pskv_pull_rows_async(pskv_store *store, const pskv_row_item *tables,
                                           uint64_t num_tables, const pskv_call_options *options,
                                           pskv_ticket *ticket, pskv_error *error);
+
+/* These four are no collectives and no updates. Each runs after the caller's earlier requests on
+ * the table, and returns when it is done. Observers may make the last two. */
+
+/* Gives distinct ids these `values`, and new optimizer state. Their rows are created if need be,
+ * whatever min_count is; PSKV_ERR_FULL says that some could not be. */
+PSKV_API pskv_status pskv_set_rows(pskv_store *store, const pskv_row_item *rows, pskv_error *error);
+/* Forgets the ids: their values, state and counts. Unknown and repeated ids do no harm. */
+PSKV_API pskv_status pskv_delete_rows(pskv_store *store, const char *key, const uint64_t *ids,
+                                      uint64_t count, pskv_error *error);
+
+typedef struct pskv_row_scan {
+    size_t size;
+    const char *key;
+    pskv_dtype dtype; /* as in pskv_row_item */
+    uint32_t dim;
+    uint64_t capacity; /* the rows that `ids` and `out` have room for */
+    uint64_t *ids;
+    void *out;
+    uint64_t count;       /* that the last call wrote; 0 at the end */
+    uint64_t position[4]; /* zeros at the start, and then the library's */
+} pskv_row_scan;
+#define PSKV_ROW_SCAN_INIT ((pskv_row_scan){.size = sizeof(pskv_row_scan)})
+
+/* Gives a table's next rows, in no useful order. A scan gives once each row that exists throughout,
+ * and may be dropped at any point. PSKV_ERR_MISMATCH follows a restore since its first call. */
+PSKV_API pskv_status pskv_scan_rows(pskv_store *store, pskv_row_scan *scan, pskv_error *error);
+
+typedef struct pskv_table_counts {
+    size_t size;
+    uint64_t rows, candidates;
+    uint64_t bytes;                     /* that those count as */
+    uint64_t evicted, expired, deleted; /* rows so far, with those that a checkpoint had counted */
+} pskv_table_counts;
+#define PSKV_TABLE_COUNTS_INIT ((pskv_table_counts){.size = sizeof(pskv_table_counts)})
+
+/* Exact, unless the table changes meanwhile. With a ttl, the servers look at every row's age. */
+PSKV_API pskv_status pskv_table_stats(pskv_store *store, const char *key, pskv_table_counts *counts,
+                                      pskv_error *error);
 
 /* ---- Collectives ---- */
 

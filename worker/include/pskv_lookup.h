@@ -44,7 +44,8 @@ PSKV_API pskv_status pskv_lookup_create(pskv_store *store, const pskv_feature *f
 /* Whether it was made of these keys, ids and paddings. */
 PSKV_API int pskv_lookup_matches(const pskv_lookup *lookup, const pskv_feature *features,
                                  uint64_t num_features);
-/* The elements in a row of a feature's table, and their dtype; 0 if there is no such feature. */
+/* The elements in a row of a feature's table; 0 if there is no such feature. `*dtype` is that of
+ * its results, weights and gradients: the table's, or float32 if that has 16 bits. */
 PSKV_API uint32_t pskv_lookup_dim(const pskv_lookup *lookup, uint64_t feature, pskv_dtype *dtype);
 /* Does nothing for NULL. A pull that is under way goes on. */
 PSKV_API void pskv_lookup_free(pskv_lookup *lookup);
@@ -56,13 +57,13 @@ typedef enum pskv_pooling {
     PSKV_POOL_MAX = 3
 } pskv_pooling;
 
-/* How one feature's rows become its result, which has its table's dtype and dim. A bag is a run of
- * the feature's ids, and an empty one gives zeros. */
+/* How one feature's rows become its result, whose dtype and dim are pskv_lookup_dim's. A bag is a
+ * run of the feature's ids, and an empty one gives zeros. */
 typedef struct pskv_bags {
     pskv_pooling pooling;
     uint64_t count;         /* of bags, or without pooling of ids: the rows of the result */
     const int64_t *offsets; /* where each bag starts, from 0; NULL if all are equally long */
-    const void *weights;    /* one for each id of a sum, in the table's dtype; or NULL */
+    const void *weights;    /* one for each id of a sum; or NULL */
     void *out;
     uint64_t stride; /* elements from one row of `out` to the next; 0 is dim */
 } pskv_bags;

@@ -6,6 +6,7 @@ worker_core_sources = files(
   'core/client_calls.c',
   'core/client_links.c',
   'core/collective.c',
+  'core/command.c',
   'core/declare.c',
   'core/dither.c',
   'core/exchange.c',
@@ -31,8 +32,10 @@ worker_core_sources = files(
 )
 worker_api_sources = files(
   'api/collective.c',
+  'api/given_rows.c',
   'api/keys.c',
   'api/memory.c',
+  'api/rows.c',
   'api/store.c',
   'api/tables.c',
   'api/tickets.c',

@@ -11,7 +11,6 @@
 #include "common/base/memory.h"
 #include "common/tensor/loops.h"
 
-#define SPECIALISED static inline __attribute__((always_inline))
 #define ROWS_AHEAD 16
 #define ROWS_TOGETHER 32
 #define PREFETCHED_ROW_BYTES 512
@@ -299,14 +298,6 @@ SPECIALISED void prefetch_row(const void *row, size_t dim)
 {
     pskv_memory_prefetch(row, PSKV_MIN(dim * sizeof(real), PREFETCHED_ROW_BYTES));
 }
-
-/* Calls `loop` with `dim` as its last argument. The usual short rows get a copy of it in which that
- * is a constant, since there the loops over a row cost more than their bodies. */
-#define BY_DIM(loop, ...)                                                                          \
-    (dim == 16   ? loop(__VA_ARGS__, 16)                                                           \
-     : dim == 32 ? loop(__VA_ARGS__, 32)                                                           \
-     : dim == 64 ? loop(__VA_ARGS__, 64)                                                           \
-                 : loop(__VA_ARGS__, dim))
 
 SPECIALISED void prefetch_arrays(const pskv_step_arrays *rows, size_t count, size_t dim)
 {

@@ -1,85 +1,15 @@
 /* The loops that work on bits rather than on real numbers, and the table of one set. */
-#include <math.h>
+#include <string.h>
 
-#include "common/tensor/half.h"
 #include "common/tensor/loops.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#elif defined(PSKV_SET_NEON)
-#include <arm_neon.h>
 #endif
 
 typedef uint16_t bits16 PSKV_ANYWHERE;
 typedef uint32_t bits32 PSKV_ANYWHERE;
 typedef uint64_t bits64 PSKV_ANYWHERE;
-typedef float single PSKV_ANYWHERE;
-
-/* Compilers do not find the float16 instructions by themselves. */
-static void widen_float16(void *out, const void *x, size_t count)
-{
-    single *outs = out;
-    const bits16 *xs = x;
-    size_t i = 0;
-#if defined(__F16C__)
-    for (; i + 8 <= count; i += 8) {
-        __m128i halves;
-        memcpy(&halves, xs + i, sizeof halves);
-        __m256 wide = _mm256_cvtph_ps(halves);
-        memcpy(outs + i, &wide, sizeof wide);
-    }
-#elif defined(PSKV_SET_NEON)
-    for (; i + 4 <= count; i += 4) {
-        float16x4_t halves;
-        memcpy(&halves, xs + i, sizeof halves);
-        float32x4_t wide = vcvt_f32_f16(halves);
-        memcpy(outs + i, &wide, sizeof wide);
-    }
-#endif
-    for (; i < count; i++)
-        outs[i] = pskv_float16_widen(xs[i]);
-}
-
-static void narrow_float16(void *out, const void *x, size_t count)
-{
-    bits16 *outs = out;
-    const single *xs = x;
-    size_t i = 0;
-#if defined(__F16C__)
-    for (; i + 8 <= count; i += 8) {
-        __m256 wide;
-        memcpy(&wide, xs + i, sizeof wide);
-        wide = _mm256_blendv_ps(wide, _mm256_set1_ps(NAN), _mm256_cmp_ps(wide, wide, _CMP_UNORD_Q));
-        __m128i halves = _mm256_cvtps_ph(wide, _MM_FROUND_TO_NEAREST_INT);
-        memcpy(outs + i, &halves, sizeof halves);
-    }
-#elif defined(PSKV_SET_NEON)
-    for (; i + 4 <= count; i += 4) {
-        float32x4_t wide;
-        memcpy(&wide, xs + i, sizeof wide);
-        float16x4_t halves = vcvt_f16_f32(vbslq_f32(vceqq_f32(wide, wide), wide, vdupq_n_f32(NAN)));
-        memcpy(outs + i, &halves, sizeof halves);
-    }
-#endif
-    for (; i < count; i++)
-        outs[i] = pskv_float16_narrow(xs[i]);
-}
-
-static void widen_bfloat16(void *out, const void *x, size_t count)
-{
-    single *outs = out;
-    const bits16 *xs = x;
-    for (size_t i = 0; i < count; i++)
-        outs[i] = pskv_bfloat16_widen(xs[i]);
-}
-
-static void narrow_bfloat16(void *out, const void *x, size_t count)
-{
-    bits16 *outs = out;
-    const single *xs = x;
-    for (size_t i = 0; i < count; i++)
-        outs[i] = pskv_bfloat16_narrow(xs[i]);
-}
 
 /* Unsigned, which wraps as two's complement does, and is defined. */
 static void add32(void *out, const void *x, const void *y, size_t count)
@@ -241,10 +171,8 @@ const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .float32 = &PSKV_IN_SET(pskv_float32_),
     .float64 = &PSKV_IN_SET(pskv_float64_),
     .two_bit = &PSKV_IN_SET(pskv_two_bit_),
-    .widen_float16 = widen_float16,
-    .narrow_float16 = narrow_float16,
-    .widen_bfloat16 = widen_bfloat16,
-    .narrow_bfloat16 = narrow_bfloat16,
+    .float16 = &PSKV_IN_SET(pskv_float16_),
+    .bfloat16 = &PSKV_IN_SET(pskv_bfloat16_),
     .add32 = add32,
     .add64 = add64,
     .max16 = max16,

@@ -240,7 +240,7 @@ def test_a_manifest_that_was_edited_and_given_a_new_checksum(cluster, small):
         return small
 
     for change, message in [
-        (lambda m: m.update(format=2), "manifest.json has format 2, and pskv"),
+        (lambda m: m.update(format=3), "manifest.json has format 3, and pskv"),
         (lambda m: m.pop("parts"), "not found: parts"),
         (lambda m: m.update(parts=17), "lacks a file's size"),
         (lambda m: m["keys"].append(m["keys"][0]), 'entry 3 of "keys" is wrong or repeated'),
@@ -255,7 +255,7 @@ def test_a_manifest_that_was_edited_and_given_a_new_checksum(cluster, small):
     ]:
         assert message in refusal(cluster, "verify", edited(change))
     with pskv.create("local") as kv, pytest.raises(pskv.DataError, match="use a later pskv"):
-        kv.restore(edited(lambda m: m.update(format=2, files=None)))
+        kv.restore(edited(lambda m: m.update(format=3, files=None)))
     output(cluster, "verify", edited(lambda m: m.update(note="fields may be added")))
 
     rewrite_manifest(small, original.replace("\n", "\r\n").encode())

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import signal
 
 import numpy as np
@@ -102,6 +103,7 @@ def test_observers_come_die_and_go_without_the_job_noticing(cluster, tmp_path):
         assert observer.wait() == status
         del job.processes["observer"]
     frozen = job.spawn("observer", python_command("-c", script + "os.kill(os.getpid(), 19)"))
+    assert os.waitid(os.P_PID, frozen.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_status == 19
     with pytest.raises(pskv.RefusedError, match="secret"):
         pskv.attach(settings={**settings_of(job), "PSKV_SECRET": "x" * 32})
     progress.await_steps()

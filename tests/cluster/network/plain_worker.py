@@ -97,7 +97,7 @@ class Key:
         _reduce, _mode, _staleness, rule = take(4)
         self.optimizer = [rule, *take(17)] if rule else []
         _compression, _unsaved, table = take(3)
-        table_fields = take(6 if table else 0)
+        table_fields = take(9 if table else 0)
         self.id, self.first_partition, chunk_elements, self.spread = take(4)
         self.starts = list(range(0, math.prod(self.shape), chunk_elements))
         self.num_chunks = table_fields[-1] if table else len(self.starts)
@@ -156,7 +156,7 @@ class Worker:
     def init_table(self, name, dim, rows=None):
         """A table of zeroes, to which pushes are added."""
         optimizer = [RULE_ADD, 0, 0, 0, *[0.0] * 12, 1.0, 0.0]
-        table = [1, 0, 0.0, 0, rows or 0, 0, 0]
+        table = [1, 0, 0.0, 0, rows or 0, 0, 1, 0, 0, 0]
         self._init(name, [dim], optimizer, table, lambda key: [b""] * key.num_chunks)
 
     def pull(self, name):

@@ -122,9 +122,9 @@ static void rows_are_summed_over_partitions_as_they_rise_and_fall(void)
     begin();
     rig_init_table(&rig, 0, "t", 0, 4);
     job.news[2] = (pskv_key_stats){1, .version = 3, .rows = 10, .stored_bytes = 100};
-    job.news[3] = (pskv_key_stats){1, 1, .rows = 5, .evictions = 1, .stored_bytes = 50};
+    job.news[3] = (pskv_key_stats){1, 1, .rows = 5, .dropped.evicted = 1, .stored_bytes = 50};
     beat(0);
-    job.news[3] = (pskv_key_stats){1, 1, .rows = 2, .evictions = 4, .stored_bytes = 20};
+    job.news[3] = (pskv_key_stats){1, 1, .rows = 2, .dropped.evicted = 4, .stored_bytes = 20};
     beat(0);
     job.news[3] = (pskv_key_stats){2, 1, .rows = 99};
     beat(0);

@@ -44,8 +44,8 @@ static void compare_with_flags(const uint64_t *hashes, uint32_t rows, int steps)
             CU_ASSERT_FATAL(pskv_index_add(&index, hashes[row], row));
             present[row] = true;
         }
-        if (step % 3000 == 0)
-            pskv_index_trim(&index);
+        if (step % 3 == 0)
+            pskv_index_trim(&index, hashes[row]);
         for (uint32_t each = 0; each < rows && step % 1000 == 0; each++)
             CU_ASSERT_FATAL(times_offered(&index, hashes[each], each) == present[each]);
     }
@@ -90,8 +90,8 @@ static void grows_a_little_at_a_time_and_stays_small(void)
     while (row > 100000) {
         row--;
         pskv_index_remove(&index, pskv_mix(row), row);
+        pskv_index_trim(&index, pskv_mix(row));
     }
-    pskv_index_trim(&index);
     CU_ASSERT(total_slots(&index) * sizeof(pskv_index_slot) < 16 * (uint64_t)row);
     pskv_index_clear(&index);
 }

@@ -4,7 +4,9 @@
 #include "common/base/random.h"
 #include "common/base/stable_hash.h"
 #include "server/table/initializer.h"
-#include "server/table/rows.h"
+#include "server/table/life.h"
+#include "server/table/resolve.h"
+#include "server/table/saved_rows.h"
 #include "tests/unit/support/unit.h"
 
 enum {
@@ -28,14 +30,23 @@ static pskv_key_spec table_of(pskv_optimizer optimizer, uint64_t max_bytes)
                            .table = true,
                            .optimizer = optimizer,
                            .max_bytes = max_bytes,
+                           .min_count = 1,
                            .num_chunks = 1};
 }
 
 static pskv_row_store *open_store(const pskv_key_spec *spec)
 {
     pskv_row_store *store = pskv_row_store_new(spec);
-    store->allowance = UINT64_MAX;
+    store->allowance_bytes = UINT64_MAX / 2;
     return store;
+}
+
+/* As a pull does. */
+static uint32_t use_row(pskv_row_store *store, uint64_t id)
+{
+    pskv_step_arrays row;
+    pskv_rows_resolve(store, &id, 1, PSKV_ROWS_TO_READ, &row);
+    return row.weights || pskv_life_admit(store, id) ? pskv_row_store_find(store, id) : PSKV_NO_ROW;
 }
 
 /* They differ only in their high bits, and the first is 2^64 - 1. */
@@ -83,7 +94,7 @@ static void use_one(pskv_row_store *store, model *expected, size_t number, doubl
         expected->state[number] = store->optimizer.initial_accumulator_value;
         expected->created++;
     }
-    uint32_t row = pskv_row_store_use(store, id_of(number));
+    uint32_t row = use_row(store, id_of(number));
     CU_ASSERT_FATAL(row < store->count);
     add_to(value_of(store, row), amount);
     expected->value[number] += amount;
@@ -107,10 +118,10 @@ static void compare(pskv_row_store *store, const model *expected)
         CU_ASSERT_FATAL(!state || all_equal(state, expected->state[number]));
     }
     CU_ASSERT_FATAL(found == store->count);
-    CU_ASSERT_FATAL(found + store->evictions == expected->created);
+    CU_ASSERT_FATAL(found + store->dropped.evicted == expected->created);
     uint64_t max_bytes = store->spec->max_bytes;
     CU_ASSERT_FATAL(max_bytes ? found * pskv_row_store_cost(store, NULL) <= max_bytes
-                              : store->evictions == 0);
+                              : store->dropped.evicted == 0);
 }
 
 static void compare_under_changing_rules(uint64_t max_bytes)
@@ -128,13 +139,14 @@ static void compare_under_changing_rules(uint64_t max_bytes)
             expected.state[i] = rules[phase]->initial_accumulator_value;
         for (int update = 0; update < 20; update++) {
             pskv_row_store_begin_update(store, rules[phase]);
+            pskv_life_fit(store);
             compare(store, &expected);
             for (int i = 1; i <= 100; i++)
                 use_one(store, &expected, pskv_random_below(&seed, IDS), i);
         }
     }
     compare(store, &expected);
-    CU_ASSERT(!max_bytes || store->evictions > IDS);
+    CU_ASSERT(!max_bytes || store->dropped.evicted > IDS);
     pskv_row_store_free(store);
 }
 
@@ -156,17 +168,17 @@ static void hot_rows_outlast_a_stream_of_cold_ones(void)
     uint64_t cold = 1000;
     for (int pass = 0; pass < 50; pass++) {
         for (uint64_t hot = 0; hot < 300; hot++)
-            add_to(value_of(store, pskv_row_store_use(store, hot)), 1);
+            add_to(value_of(store, use_row(store, hot)), 1);
         for (int i = 0; i < 600; i++)
-            pskv_row_store_use(store, cold++);
+            use_row(store, cold++);
     }
     for (uint64_t hot = 0; hot < 300; hot++)
-        CU_ASSERT_FATAL(all_equal(value_of(store, pskv_row_store_use(store, hot)), 50));
+        CU_ASSERT_FATAL(all_equal(value_of(store, use_row(store, hot)), 50));
     CU_ASSERT_EQUAL(store->count, 1000);
 
     /* Rows that were hot once do not stay for ever. */
     for (int i = 0; i < 20000; i++)
-        pskv_row_store_use(store, cold++);
+        use_row(store, cold++);
     for (uint64_t hot = 0; hot < 300; hot++)
         CU_ASSERT_FATAL(pskv_row_store_find(store, hot) == PSKV_NO_ROW);
     pskv_row_store_free(store);
@@ -176,12 +188,12 @@ static void without_allowance_it_keeps_its_rows_and_makes_none(void)
 {
     pskv_key_spec spec = table_of(sgd, 0);
     pskv_row_store *store = open_store(&spec);
-    store->allowance = 2;
-    CU_ASSERT_EQUAL(pskv_row_store_use(store, 10), 0);
-    CU_ASSERT_EQUAL(pskv_row_store_use(store, 20), 1);
-    CU_ASSERT_EQUAL(pskv_row_store_use(store, 10), 0);
+    store->allowance_bytes = 2 * pskv_row_store_cost(store, NULL);
+    CU_ASSERT_EQUAL(use_row(store, 10), 0);
+    CU_ASSERT_EQUAL(use_row(store, 20), 1);
+    CU_ASSERT_EQUAL(use_row(store, 10), 0);
     CU_ASSERT_FALSE(store->full);
-    CU_ASSERT_EQUAL(pskv_row_store_use(store, 30), PSKV_NO_ROW);
+    CU_ASSERT_EQUAL(use_row(store, 30), PSKV_NO_ROW);
     CU_ASSERT(store->full && store->count == 2);
     CU_ASSERT_EQUAL(pskv_row_store_find(store, 30), PSKV_NO_ROW);
     pskv_row_store_free(store);
@@ -191,14 +203,14 @@ static void all_rows_state_starts_as_at_the_first_update(void)
 {
     pskv_key_spec spec = table_of(adagrad, 0);
     pskv_row_store *store = open_store(&spec);
-    uint32_t early = pskv_row_store_use(store, 0);
+    uint32_t early = use_row(store, 0);
     pskv_row_store_begin_update(store, &adagrad);
     CU_ASSERT(all_equal(state_of(store, early), 7));
     pskv_optimizer changed = adagrad;
     changed.initial_accumulator_value = 9;
     pskv_row_store_begin_update(store, &changed);
     for (uint64_t id = 0; id < 20000; id++)
-        CU_ASSERT_FATAL(all_equal(state_of(store, pskv_row_store_use(store, id)), 7));
+        CU_ASSERT_FATAL(all_equal(state_of(store, use_row(store, id)), 7));
     pskv_row_store_free(store);
 }
 
@@ -213,7 +225,7 @@ static void exports_the_rows_in_order_in_pieces_of_any_size(void)
     pskv_row_store *store = open_store(&spec);
     pskv_row_store_begin_update(store, &adagrad);
     for (uint32_t row = 0; row < ROWS; row++) {
-        CU_ASSERT_FATAL(pskv_row_store_use(store, row) == row);
+        CU_ASSERT_FATAL(use_row(store, row) == row);
         add_to(value_of(store, row), row);
         if (row % 50000 == 0) /* so that most blocks have no state yet */
             add_to(state_of(store, row), 1);
@@ -223,10 +235,10 @@ static void exports_the_rows_in_order_in_pieces_of_any_size(void)
     void *copies[] = {
         [PSKV_ARRAY_VALUE] = values, [PSKV_ARRAY_SLOT] = states, [PSKV_ARRAY_IDS] = ids};
     for (pskv_array array = 0; array < PSKV_COUNT(copies); array++) {
-        size_t size = ROWS * pskv_row_store_array_bytes(store, array);
+        size_t size = array == PSKV_ARRAY_IDS ? sizeof ids : copies[array] ? sizeof values : 0;
         for (size_t at = 0; at < size;)
-            at += pskv_row_store_export(store, array, at, PSKV_MIN(PIECE_BYTES, size - at),
-                                        (uint8_t *)copies[array] + at);
+            at += pskv_saved_rows_export(store, array, at, PSKV_MIN(PIECE_BYTES, size - at),
+                                         (uint8_t *)copies[array] + at);
     }
     for (uint32_t row = 0; row < ROWS; row++)
         CU_ASSERT_FATAL(ids[row] == row && all_equal(values[row], row) &&
@@ -242,10 +254,12 @@ static size_t heap_bytes(void)
 }
 
 /* It averages over several stores, because malloc counts the few freed pieces that it caches. */
-static void compare_memory_with_charge(uint64_t dim, const pskv_optimizer *optimizer)
+static void compare_memory_with_charge(uint64_t dim, const pskv_optimizer *optimizer,
+                                       pskv_dtype dtype)
 {
     pskv_key_spec spec = table_of(*optimizer, 0);
-    spec.dtype = PSKV_FLOAT32;
+    spec.dtype = dtype;
+    spec.ttl = dtype == PSKV_BFLOAT16;
     spec.count = dim;
     pskv_row_store *stores[32];
     size_t before = heap_bytes();
@@ -255,7 +269,7 @@ static void compare_memory_with_charge(uint64_t dim, const pskv_optimizer *optim
     }
     for (uint64_t id = 0, charged = 0; charged < 600 << 10; id++) {
         for (size_t i = 0; i < PSKV_COUNT(stores); i++)
-            state_of(stores[i], pskv_row_store_use(stores[i], id));
+            state_of(stores[i], use_row(stores[i], id));
         charged = pskv_row_store_bytes(stores[0], NULL);
         if (id > 300 && id % 64 != 0)
             continue;
@@ -273,8 +287,9 @@ static void memory_follows_the_charge_at_every_size(void)
     amsgrad.amsgrad = 1;
     const uint64_t dims[] = {1, 4, 16, 22, 47, 64, 128, 1000, 20000};
     for (size_t i = 0; i < PSKV_COUNT(dims); i++) {
-        compare_memory_with_charge(dims[i], &sgd);
-        compare_memory_with_charge(dims[i], &amsgrad);
+        compare_memory_with_charge(dims[i], &sgd, PSKV_FLOAT32);
+        compare_memory_with_charge(dims[i], &amsgrad, PSKV_FLOAT32);
+        compare_memory_with_charge(dims[i], &sgd, PSKV_BFLOAT16);
     }
 }
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "common/base/random.h"
-#include "server/table/sparse.h"
+#include "server/table/update.h"
 #include "tests/unit/support/unit.h"
 
 enum {
@@ -41,6 +41,7 @@ static void compare(uint64_t random, pskv_reduce reduce, const pskv_optimizer *o
 {
     const pskv_kernels *kernels = pskv_kernels_select("auto");
     pskv_key_spec spec = {.name = "t",
+                          .min_count = 1,
                           .dtype = PSKV_FLOAT32,
                           .ndim = 1,
                           .count = DIM,
@@ -54,9 +55,9 @@ static void compare(uint64_t random, pskv_reduce reduce, const pskv_optimizer *o
         pskv_update update = draw_update(&random, terms, optimizer);
         memcpy(before, records, sizeof before);
         for (size_t i = 0; i < 2; i++) {
-            stores[i]->allowance = IDS;
+            stores[i]->allowance_bytes = UINT32_MAX;
             update.check_finite = i == 1;
-            CU_ASSERT_FATAL(pskv_sparse_update(stores[i], kernels, &update));
+            CU_ASSERT_FATAL(pskv_rows_update(stores[i], kernels, &update));
         }
         CU_ASSERT_FATAL(memcmp((uint8_t *)before, (uint8_t *)records, sizeof before) == 0);
     }

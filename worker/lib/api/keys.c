@@ -61,6 +61,10 @@ pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *inf
         .rows = spec->rows,
         .compression = spec->coding.kind,
         .threshold = spec->coding.threshold,
+        .max_bytes = spec->max_bytes,
+        .ttl = spec->ttl,
+        .min_count = spec->min_count,
+        .missing = spec->missing,
     };
     memcpy(full.shape, spec->shape, sizeof full.shape);
     pskv_sized_write(info, &full, sizeof full);

@@ -1,5 +1,4 @@
 /* The public calls that create a table, and a lookup in tables. */
-#include <inttypes.h>
 #include <stdlib.h>
 
 #include "common/base/error.h"
@@ -8,38 +7,27 @@
 #include "common/base/sized.h"
 #include "common/base/stable_hash.h"
 #include "common/base/text.h"
+#include "worker/lib/api/given_rows.h"
 #include "worker/lib/driver/store.h"
 
-static pskv_status check_first_rows(const char *key, const pskv_table_options *options,
-                                    pskv_error *error)
+static pskv_status check_first_rows(const pskv_row_item *rows, pskv_dtype dtype, pskv_error *error)
 {
-    if (options->num_values > 0 && !options->values)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT, "table %s: its first rows are NULL",
-                         pskv_quote(key).text);
-    if (options->num_values > PSKV_MAX_IDS)
+    pskv_phrase key = pskv_quote(rows->key);
+    if (rows->count > 0 && !rows->values)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "table %s: its first rows are NULL", key.text);
+    if (rows->count > PSKV_MAX_IDS)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "table %s: init takes at most 2^30 rows",
-                         pskv_quote(key).text);
-    if (!options->ids)
-        return PSKV_OK;
-    pskv_id_set seen;
-    pskv_status status = PSKV_OK;
-    if (!pskv_id_set_init(&seen, options->num_values))
-        status = pskv_fail(error, PSKV_ERR_MEMORY, "table %s: no memory to check its first rows",
-                           pskv_quote(key).text);
-    for (size_t i = 0; i < options->num_values && status == PSKV_OK; i++)
-        if (pskv_id_set_add(&seen, options->ids[i]) != i)
-            status = pskv_fail(error, PSKV_ERR_ARGUMENT,
-                               "table %s: id %" PRIu64 " is given two first values",
-                               pskv_quote(key).text, options->ids[i]);
-    pskv_id_set_clear(&seen);
-    return status;
+                         key.text);
+    if (rows->dtype != dtype && rows->dtype != pskv_dtype_wide(dtype))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "table %s holds %s, but its first rows are %s",
+                         key.text, pskv_dtype_name(dtype), pskv_dtype_name(rows->dtype));
+    return pskv_given_rows_check(rows, dtype, false, "first values", error);
 }
 
 /* The other workers wait for these rows, so a failure to send them is the job's. */
-static pskv_status store_first_rows(pskv_store *store, const char *key,
-                                    const pskv_table_options *options, pskv_error *error)
+static pskv_status store_first_rows(pskv_store *store, const pskv_row_item *rows, pskv_error *error)
 {
-    pskv_call *call = pskv_client_prepare_first_rows(store->client, key, options);
+    pskv_call *call = pskv_client_prepare_first_rows(store->client, rows);
     pskv_store_load(store, call);
     pskv_error cause;
     if (pskv_call_outcome(call, &cause) != PSKV_OK) {
@@ -52,16 +40,16 @@ static pskv_status store_first_rows(pskv_store *store, const char *key,
 
 /* Only a worker's own earlier init is compared. The values of another rank, of a worker that has
  * died or of a checkpoint may differ with good reason. */
-static pskv_status check_repeated_rows(pskv_store *store, const char *key,
-                                       const pskv_table_options *options, pskv_error *error)
+static pskv_status check_repeated_rows(pskv_store *store, const pskv_row_item *rows,
+                                       pskv_error *error)
 {
-    size_t count = options->num_values;
-    size_t row_bytes = pskv_key_row_bytes(pskv_client_spec(store->client, key));
+    const char *key = rows->key;
+    size_t count = rows->count;
     /* Gigabytes of rows must not keep the lock from the thread that sends heartbeats. */
     pskv_store_leave(store, PSKV_OK, NULL);
-    uint64_t digest = pskv_hash(options->values, count * row_bytes);
+    uint64_t digest = pskv_hash(rows->values, count * rows->dim * pskv_dtype_size(rows->dtype));
     for (size_t i = 0; i < count; i++)
-        digest = pskv_mix(digest ^ (options->ids ? options->ids[i] : i));
+        digest = pskv_mix(digest ^ (rows->ids ? rows->ids[i] : i));
     pskv_store_enter(store, NULL);
     if (pskv_client_note_first_rows(store->client, key, digest | 1) || count == 0)
         return PSKV_OK;
@@ -78,7 +66,11 @@ pskv_status pskv_init_table(pskv_store *store, const char *key, const pskv_table
     if (pskv_key_check_name(key, error) != PSKV_OK ||
         pskv_sized_read(options, &known, sizeof known, "pskv_table_options", error) != PSKV_OK)
         return PSKV_ERR_ARGUMENT;
-    pskv_status status = check_first_rows(key, &known, error);
+    known.dtype = known.dtype ? known.dtype : PSKV_FLOAT32;
+    pskv_row_item rows = {key,       known.values_dtype ? known.values_dtype : known.dtype,
+                          known.dim, known.num_values,
+                          known.ids, .values = known.values};
+    pskv_status status = check_first_rows(&rows, known.dtype, error);
     if (status == PSKV_OK)
         status = pskv_store_enter_open(store, error);
     if (status != PSKV_OK)
@@ -91,9 +83,9 @@ pskv_status pskv_init_table(pskv_store *store, const char *key, const pskv_table
     bool chosen = pskv_call_gives_first_rows(call);
     pskv_client_release(store->client, call);
     if (status == PSKV_OK && chosen)
-        status = store_first_rows(store, key, &known, error);
+        status = store_first_rows(store, &rows, error);
     if (status == PSKV_OK)
-        status = check_repeated_rows(store, key, &known, error);
+        status = check_repeated_rows(store, &rows, error);
     return pskv_store_leave(store, status, error);
 }
 

@@ -1,5 +1,6 @@
 #include "worker/lib/checkpoint/loader.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,14 +29,17 @@ typedef struct loader {
     pskv_status status; /* after a failure, nothing more is read or sent */
     pskv_error *error;
     size_t unanswered_bytes; /* of all partitions */
+    uint64_t evicted;        /* rows, as the answers so far have told */
     uint32_t next_awaited;   /* the partition to wait for when that is too much */
 } loader;
 
 static void await_answer(loader *self, uint32_t partition)
 {
     load_buffer *out = &self->buffers[partition];
-    self->status = pskv_coordinator_finish_op(self->store, out->unanswered, self->status, NULL,
+    pskv_checkpoint_op result = {0};
+    self->status = pskv_coordinator_finish_op(self->store, out->unanswered, self->status, &result,
                                               NULL, self->error);
+    self->evicted += result.size;
     out->unanswered = NULL;
     self->unanswered_bytes -= out->unanswered_bytes;
     out->unanswered_bytes = 0;
@@ -55,6 +59,13 @@ static void flush(loader *self, uint32_t partition)
             self->store, partition, (pskv_checkpoint_op){.verb = PSKV_OP_LOAD}, loads);
     pskv_slice_drop(&loads);
     pskv_codec_write(&out->codec, 0);
+}
+
+static void finish_all(loader *self)
+{
+    /* The first pass sends what is left, and the second waits for it. */
+    for (uint32_t i = 0; i < 2 * self->store->num_partitions; i++)
+        flush(self, i % self->store->num_partitions);
 }
 
 static void send_load(loader *self, const pskv_key_spec *spec, pskv_load *load)
@@ -92,69 +103,104 @@ static void send_elements(loader *self, const pskv_saved_piece *piece, const psk
     }
 }
 
-/* Turns the arrays of `count` rows into a record for each, in order of their chunks, and sends
- * those. */
-static void send_some_rows(loader *self, const pskv_saved_piece *piece, const pskv_key_spec *spec,
-                           uint64_t first, size_t count, size_t record_bytes, uint8_t *block)
+/* Sends each of `count` records, which start with their ids, to its chunk. */
+static void send_records(loader *self, const pskv_key_spec *spec, pskv_load_kind kind,
+                         const uint8_t *records, size_t count, size_t record_bytes)
 {
-    const pskv_saved_key *key = &self->checkpoint->keys[piece->key];
-    uint64_t *ids = pskv_memory_new(count, sizeof *ids);
+    pskv_id_layout layout = {sizeof(uint64_t), record_bytes};
     size_t *ends = pskv_memory_new(spec->num_chunks + 1, sizeof *ends);
-    size_t *places = pskv_memory_new(count, sizeof *places);
-    uint8_t *records = pskv_memory_new(count, record_bytes);
-    read_array(self, piece, PSKV_ARRAY_IDS, first, count, ids);
+    uint8_t *sorted = pskv_memory_must_have(malloc(count * record_bytes));
     for (size_t i = 0; i < count; i++)
-        ends[pskv_key_chunk_of_row(spec, ids[i]) + 1]++;
+        ends[pskv_key_chunk_of_row(spec, pskv_id_at(records, layout, i)) + 1]++;
     for (uint32_t chunk = 0; chunk < spec->num_chunks; chunk++)
         ends[chunk + 1] += ends[chunk];
     for (size_t i = 0; i < count; i++) {
-        places[i] = ends[pskv_key_chunk_of_row(spec, ids[i])]++ * record_bytes;
-        memcpy(records + places[i], &ids[i], sizeof *ids);
-    }
-    size_t offset = sizeof *ids;
-    for (pskv_array array = 0; array < PSKV_ARRAY_IDS; array++) {
-        size_t unit_bytes =
-            pskv_saved_key_has(key, array) ? pskv_saved_key_unit_bytes(key, array) : 0;
-        read_array(self, piece, array, first, unit_bytes ? count : 0, block);
-        for (size_t i = 0; i < count; i++)
-            memcpy(records + places[i] + offset, block + i * unit_bytes, unit_bytes);
-        offset += unit_bytes;
+        size_t place = ends[pskv_key_chunk_of_row(spec, pskv_id_at(records, layout, i))]++;
+        memcpy(sorted + place * record_bytes, records + i * record_bytes, record_bytes);
     }
     for (size_t chunk = 0, start = 0; chunk < spec->num_chunks; start = ends[chunk++])
         if (ends[chunk] > start)
             send_load(self, spec,
-                      &(pskv_load){PSKV_LOAD_ROWS, .chunk = (uint32_t)chunk,
-                                   .data = records + start * record_bytes,
+                      &(pskv_load){kind, .chunk = (uint32_t)chunk,
+                                   .data = sorted + start * record_bytes,
                                    .size = (ends[chunk] - start) * record_bytes});
-    free(ids);
     free(ends);
-    free(places);
+    free(sorted);
+}
+
+/* The arrays of a row's record, in order. A table with no ttl has no ages, which are then 0. */
+static const pskv_array row_arrays[] = {PSKV_ARRAY_IDS,      PSKV_ARRAY_VALUE,    PSKV_ARRAY_SLOT,
+                                        PSKV_ARRAY_SLOT + 1, PSKV_ARRAY_SLOT + 2, PSKV_ARRAY_USES,
+                                        PSKV_ARRAY_AGES};
+
+static size_t bytes_in_record(const pskv_saved_key *key, pskv_array array)
+{
+    bool is_sent = pskv_saved_key_has(key, array) || array == PSKV_ARRAY_AGES;
+    return is_sent ? pskv_saved_key_unit_bytes(key, array) : 0;
+}
+
+static void send_some_rows(loader *self, const pskv_saved_piece *piece, const pskv_key_spec *spec,
+                           uint64_t first, size_t count, size_t record_bytes, uint8_t *block)
+{
+    const pskv_saved_key *key = &self->checkpoint->keys[piece->key];
+    uint8_t *records = pskv_memory_new(count, record_bytes), *field = records;
+    for (const pskv_array *array = row_arrays; array < row_arrays + PSKV_COUNT(row_arrays);
+         array++) {
+        size_t bytes = bytes_in_record(key, *array),
+               some = pskv_saved_key_has(key, *array) ? count : 0;
+        read_array(self, piece, *array, first, some, block);
+        for (size_t i = 0; i < some; i++)
+            memcpy(field + i * record_bytes, block + i * bytes, bytes);
+        field += bytes;
+    }
+    send_records(self, spec, PSKV_LOAD_ROWS, records, count, record_bytes);
     free(records);
 }
 
 /* A piece's rows mostly go to one partition, so the pieces take turns, and partitions load at once.
  */
-static void send_table(loader *self, size_t key, const pskv_key_spec *spec, uint8_t *block)
+static void send_pieces(loader *self, size_t key, const pskv_key_spec *spec, pskv_load_kind kind,
+                        uint8_t *block)
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
-    const pskv_saved_key *saved = &checkpoint->keys[key];
-    size_t record_bytes = 0;
-    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
-        record_bytes +=
-            pskv_saved_key_has(saved, array) ? pskv_saved_key_unit_bytes(saved, array) : 0;
-    if (record_bytes == 0)
-        return;
-    size_t at_once = PSKV_MAX(1, PSKV_MIN(BLOCK_BYTES / record_bytes, MAX_ROWS_AT_ONCE));
+    size_t record_bytes = kind == PSKV_LOAD_ROWS ? 0 : sizeof(pskv_saved_candidate);
+    for (size_t i = 0; kind == PSKV_LOAD_ROWS && i < PSKV_COUNT(row_arrays); i++)
+        record_bytes += bytes_in_record(&checkpoint->keys[key], row_arrays[i]);
+    size_t at_once =
+        PSKV_MAX(1, PSKV_MIN(BLOCK_BYTES / PSKV_MAX(1, record_bytes), MAX_ROWS_AT_ONCE));
     for (uint64_t first = 0, most = 1; first < most; first += at_once) {
         for (size_t i = checkpoint->first_pieces[key];
              i < checkpoint->first_pieces[key + 1] && self->status == PSKV_OK; i++) {
             const pskv_saved_piece *piece = &checkpoint->pieces[i];
-            most = PSKV_MAX(most, piece->count);
-            if (first < piece->count)
-                send_some_rows(self, piece, spec, first, PSKV_MIN(at_once, piece->count - first),
-                               record_bytes, block);
+            uint64_t all = kind == PSKV_LOAD_ROWS ? piece->count : piece->num_candidates;
+            size_t count = first < all ? PSKV_MIN(at_once, all - first) : 0;
+            most = PSKV_MAX(most, all);
+            if (count > 0 && kind == PSKV_LOAD_ROWS) {
+                send_some_rows(self, piece, spec, first, count, record_bytes, block);
+            } else if (count > 0) {
+                read_array(self, piece, PSKV_ARRAY_CANDIDATES, first, count, block);
+                send_records(self, spec, kind, block, count, record_bytes);
+            }
         }
     }
+}
+
+static void send_table(loader *self, size_t key, const pskv_key_spec *spec, uint8_t *block)
+{
+    send_pieces(self, key, spec, PSKV_LOAD_ROWS, block);
+    if (spec->min_count > 1)
+        send_pieces(self, key, spec, PSKV_LOAD_CANDIDATES, block);
+    if (spec->max_bytes == 0)
+        return;
+    finish_all(self);
+    if (self->evicted > 0 && self->status == PSKV_OK)
+        pskv_log_write(&self->store->log, PSKV_LOG_WARNING,
+                       "table %s: its max_bytes of %s has no room for all %" PRIu64
+                       " rows in %s, so the %" PRIu64 " least used were evicted",
+                       pskv_quote(spec->name).text, pskv_phrase_bytes(spec->max_bytes).text,
+                       pskv_checkpoint_count(self->checkpoint, key), self->checkpoint->path.text,
+                       self->evicted);
+    self->evicted = 0;
 }
 
 static void send_dense(loader *self, size_t key, const pskv_key_spec *spec, uint8_t *block)
@@ -186,6 +232,9 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
                           .has_grown =
                               placed[i]->rows != saved->rows || placed[i]->count != saved->count,
                           .saved_rows = saved->rows};
+        if (saved->table && self.status == PSKV_OK)
+            self.status =
+                pskv_checkpoint_table_counts(checkpoint, i, &(uint64_t){0}, &load.dropped, error);
         load.saved.spec = *placed[i];
         load.saved.spec.optimizer = saved->optimizer;
         for (; load.chunk < placed[i]->spread; load.chunk++)
@@ -197,9 +246,7 @@ pskv_status pskv_loader_run(pskv_store *store, const pskv_checkpoint *checkpoint
         else if (placed[i])
             send_dense(&self, i, placed[i], block);
     }
-    /* The first pass sends what is left, and the second waits for it. */
-    for (uint32_t i = 0; i < 2 * store->num_partitions; i++)
-        flush(&self, i % store->num_partitions);
+    finish_all(&self);
     for (uint32_t partition = 0; partition < store->num_partitions; partition++)
         pskv_buffer_unref(self.buffers[partition].codec.output);
     free(self.buffers);

@@ -102,11 +102,7 @@ static pskv_status compare(const matching *self, pskv_key_spec own, const pskv_s
                            pskv_error *error)
 {
     const pskv_key_spec *saved = &key->spec;
-    /* These options do not affect the saved values, so the job may change them. */
-    own.mode = saved->mode;
-    own.staleness = saved->staleness;
-    own.max_bytes = saved->max_bytes;
-    own.coding = saved->coding;
+    own = pskv_key_as_saved(own, saved);
     pskv_key_spec before =
         without_growth(own, saved, self->standings[key - self->checkpoint->keys].choice);
     bool fits = !pskv_key_difference(&before, saved, false).text[0];

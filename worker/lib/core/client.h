@@ -4,6 +4,7 @@
 
 #include "common/checkpoint/saved_key.h"
 #include "common/node/member.h"
+#include "common/wire/command.h"
 #include "common/wire/data.h"
 #include "worker/lib/core/types.h"
 #include "worker/lib/rows/lookup.h"
@@ -91,8 +92,7 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
 bool pskv_call_gives_first_rows(const pskv_call *call);
 /* After an init of the table: whether `digest`, which is not 0, is that of this worker's first. */
 bool pskv_client_note_first_rows(pskv_client *client, const char *name, uint64_t digest);
-pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
-                                          const pskv_table_options *options);
+pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const pskv_row_item *rows);
 /* Asks the scheduler for those of `count` names, `stride` bytes apart, that are unknown here. They
  * are borrowed until the call is over. `*call` is NULL if all are known. */
 pskv_status pskv_client_find(pskv_client *client, const char *const *names, size_t count,
@@ -106,6 +106,8 @@ pskv_call *pskv_client_ask_for_room(pskv_client *client, pskv_slice needs, const
 struct pskv_known_keys *pskv_client_keys(pskv_client *client);
 /* These take keys that are known. */
 const pskv_key_spec *pskv_client_spec(const pskv_client *client, const char *name);
+/* Whether NaN and infinity are kept out of it. */
+bool pskv_client_keeps_finite(const pskv_client *client, const char *name);
 /* The highest that pskv_client_version has given. */
 uint64_t pskv_client_highest_version(const pskv_client *client, const char *name);
 /* Sets `*version` now and returns NULL, or sets it when the call is over. */
@@ -150,6 +152,21 @@ void pskv_client_submit(pskv_client *client, pskv_call *call);
 bool pskv_call_must_copy(const pskv_call *call);
 pskv_buffer *pskv_call_copy_values(const pskv_call *call);
 void pskv_client_take_copy(pskv_client *client, pskv_call *call, pskv_buffer *copy);
+
+/* Checks the rows of a push or a pull against their key, which need not be a table. */
+pskv_status pskv_rows_check(const pskv_row_item *rows, uint16_t verbs, const pskv_key_spec *spec,
+                            pskv_error *error);
+/* Commands, on a table that is known. One that writes has checked rows, and is then loaded and
+ * submitted. One that reads has a cursor for each of `count` chunks from `first`, and is submitted
+ * by this. */
+pskv_call *pskv_client_prepare_write(pskv_client *client, pskv_command command,
+                                     const pskv_row_item *rows);
+pskv_call *pskv_client_read_chunks(pskv_client *client, const char *name, pskv_command command,
+                                   uint32_t first, uint32_t count, const void *cursors,
+                                   size_t cursor_bytes);
+/* What a chunk answered to that, borrowed until the call is released. `*restored_in` changes with
+ * each restore. */
+pskv_slice pskv_call_chunk_answer(const pskv_call *call, uint32_t chunk, uint32_t *restored_in);
 
 pskv_status pskv_client_report(pskv_client *client, const pskv_number *numbers, size_t count,
                                pskv_error *error);

@@ -112,7 +112,7 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
         .spec =
             {
                 .name = (char *)name,
-                .dtype = options->dtype ? options->dtype : PSKV_FLOAT32,
+                .dtype = options->dtype,
                 .ndim = 1,
                 .shape = {options->dim},
                 .reduce = options->reduce,
@@ -124,6 +124,9 @@ pskv_status pskv_client_init_table(pskv_client *client, const char *name,
                 .seed = options->seed,
                 .rows = options->rows,
                 .max_bytes = options->max_bytes,
+                .ttl = options->ttl,
+                .min_count = options->min_count,
+                .missing = options->missing,
             },
     };
     if (pskv_client_check_worker(client, "init_table", error) != PSKV_OK ||
@@ -147,24 +150,6 @@ bool pskv_client_note_first_rows(pskv_client *client, const char *name, uint64_t
     if (key->first_rows == 0)
         key->first_rows = digest;
     return key->first_rows == digest;
-}
-
-pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const char *name,
-                                          const pskv_table_options *options)
-{
-    pskv_call *call = pskv_call_new(&client->calls, 1);
-    pskv_op *op = call->ops;
-    op->key = pskv_map_get(&client->keys.by_name, name, strlen(name));
-    op->flags = PSKV_PIECE_INIT;
-    op->value = options->values;
-    op->row_batch = pskv_row_batch_new(&op->key->spec);
-    op->row_batch->ids = options->ids;
-    op->row_batch->num_ids = options->num_values;
-    call->rows = pskv_client_row_context(client);
-    call->rows.pool = NULL; /* it happens once */
-    call->of_tables = true;
-    call->load_bytes = options->num_values * pskv_key_record_bytes(&op->key->spec);
-    return call;
 }
 
 static const char *name_at(const char *const *names, size_t index, size_t stride)

@@ -122,10 +122,10 @@ static void repeat(pskv_key_queues *queues, pskv_op *op)
     memset(op->few_chunks, 0, sizeof op->few_chunks);
     op->num_chunks = 0;
     op->done = false;
-    if (op->row_batch) {
+    if (op->row_batch)
         pskv_row_batch_rewind(op);
+    if (op->row_batch && op->row_batch->lookup)
         op->row_batch->lookup->num_owed++;
-    }
     queues->open_ops++;
     append(queues, op);
 }

@@ -5,6 +5,7 @@
  * a pull leaves out those that have none of its rows. */
 #pragma once
 
+#include "common/wire/command.h"
 #include "worker/lib/core/call.h"
 #include "worker/lib/rows/gradient.h"
 
@@ -22,6 +23,7 @@ struct pskv_row_batch {
     /* The caller's, until the op is loaded: ids for its values or its out, or else gradients. */
     const uint64_t *ids; /* NULL stands for 0, 1, 2 and so on */
     size_t num_ids;
+    pskv_dtype dtype; /* of those values, or that out */
     const pskv_gradient_item *items;
     size_t num_items;
 
@@ -31,7 +33,12 @@ struct pskv_row_batch {
     const pskv_lookup_table *table; /* of the lookup */
     uint32_t *first_use;            /* with `out`: for each place, the first row that has it */
 
-    uint32_t num_parts;
+    /* Of a command, whose bytes are the gradient's records. */
+    pskv_command command;
+    pskv_slice *answers; /* by chunk, if it reads; owned */
+    uint32_t restored_in;
+
+    uint32_t num_chunks, num_parts;
     pskv_row_part parts[]; /* each chunk's current one */
 };
 
@@ -41,6 +48,8 @@ void pskv_row_batch_free(pskv_row_batch *row_batch);
 
 /* Makes the lookup and the gradients of a call whose ops have the caller's ids. */
 pskv_status pskv_row_batches_load(pskv_call *call, pskv_error *error);
+/* Puts the records of 16-bit tables into the form in which they travel. */
+pskv_status pskv_row_batches_narrow(pskv_call *call, pskv_error *error);
 /* Sets every chunk to its first part. Call it once the op's flags are final. */
 void pskv_row_batch_rewind(pskv_op *op);
 

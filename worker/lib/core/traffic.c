@@ -155,6 +155,7 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
         .round = op->round + (!push && (op->flags & PSKV_PIECE_PUSH)),
         .weight = op->call->weight,
         .flags = flags_of(op, chunk),
+        .detail = op->flags == PSKV_PIECE_COMMAND ? op->row_batch->command : 0,
     };
     pskv_slice bytes = {0};
     if (push && op->chunks[chunk] == PSKV_CHUNK_PARKED) {
@@ -386,6 +387,8 @@ static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *o
     if (op->row_batch) {
         pulled_bytes = part_of(op, answer->chunk)->num_places * pskv_key_row_bytes(&op->key->spec);
         room_bytes = pskv_row_batch_room(op, part_of(op, answer->chunk)).size;
+        pulled_bytes += op->row_batch->answers ? answer->bytes : 0;
+        op->row_batch->restored_in = answer->generation;
     }
     if (answer->placed_bytes ? answer->placed_bytes != room_bytes || answer->bytes > 0
                              : answer->bytes != pulled_bytes)

@@ -46,7 +46,8 @@ static pskv_status check_rows(const pskv_row_item *rows, uint16_t verbs, const p
 {
     if (!spec->table)
         return pskv_fail(error, PSKV_ERR_MISMATCH, "is not a table: use push and pull");
-    if (rows->dtype != spec->dtype || rows->dim != spec->count)
+    if ((rows->dtype != spec->dtype && rows->dtype != pskv_dtype_wide(spec->dtype)) ||
+        rows->dim != spec->count)
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "has rows of %" PRIu64 " %s, but the call gives rows of %u %s",
                          spec->count, pskv_dtype_name(spec->dtype), rows->dim,
@@ -81,15 +82,17 @@ static pskv_status check_push(const pskv_client *client, const pskv_transfer *tr
     return PSKV_OK;
 }
 
-static pskv_status check(const pskv_transfer *transfer, size_t index, const pskv_known_key *key,
-                         pskv_error *error)
+static pskv_status name_key(const pskv_key_spec *spec, pskv_status status, pskv_error *error)
 {
-    pskv_status status =
-        transfer->tables ? check_rows(&transfer->tables[index], transfer->verbs, &key->spec, error)
-                         : check_item(&transfer->items[index], transfer->verbs, &key->spec, error);
     if (status != PSKV_OK && error)
-        pskv_fail(error, status, "key %s %s", pskv_quote(key->spec.name).text, error->message);
+        pskv_fail(error, status, "key %s %s", pskv_quote(spec->name).text, error->message);
     return status;
+}
+
+pskv_status pskv_rows_check(const pskv_row_item *rows, uint16_t verbs, const pskv_key_spec *spec,
+                            pskv_error *error)
+{
+    return name_key(spec, check_rows(rows, verbs, spec, error), error);
 }
 
 /* The magnitude up to which a push's elements cannot overflow on their way to the rule: in the code
@@ -107,7 +110,7 @@ static double push_limit(const pskv_call *call, const pskv_op *op)
         terms *= (double)PSKV_MAX(1, op->row_batch->num_ids);
     double growth = terms * fmax(1, call->weight);
     double limit = largest / growth / fmax(1, rescale);
-    if (growth > 1 || rescale > 1)
+    if (growth > 1 || rescale > 1 || (spec->table && pskv_key_has_16_bits(spec)))
         limit *= PSKV_SUM_MARGIN;
     if (optimizer && pskv_step_squares(optimizer->rule)) {
         double root = sqrt(largest) * PSKV_SUM_MARGIN;
@@ -117,10 +120,15 @@ static double push_limit(const pskv_call *call, const pskv_op *op)
     return spec->coding.kind ? fmin(limit, pskv_coding_limit(spec->coding)) : limit;
 }
 
-static bool is_optimized(const pskv_op *op)
+static bool is_optimized(const pskv_known_key *key)
 {
-    const pskv_optimizer *optimizer = pskv_optimizer_in(op->optimizer);
-    return op->key->optimized || (optimizer && pskv_rule_is_optimizer(optimizer->rule));
+    const pskv_optimizer *optimizer = pskv_optimizer_in(key->optimizer);
+    return key->optimized || (optimizer && pskv_rule_is_optimizer(optimizer->rule));
+}
+
+bool pskv_client_keeps_finite(const pskv_client *client, const char *name)
+{
+    return client->check_finite && is_optimized(pskv_known_keys_usable(&client->keys, name));
 }
 
 /* Add and Assign take NaN and infinity as they come, but must not make any of finite values. */
@@ -143,7 +151,7 @@ pskv_status pskv_transfer_prepare_push(const pskv_client *client, const pskv_tra
         op->flags |= PSKV_PIECE_CHECKED;
         return PSKV_OK;
     }
-    bool optimized = is_optimized(op);
+    bool optimized = is_optimized(op->key);
     op->flags |= optimized ? PSKV_PIECE_CHECKED : 0;
     op->must_check_finite = optimized || could_overflow(op);
     op->call->load_bytes += op->must_check_finite ? op->bytes : 0;
@@ -183,11 +191,15 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
         find_key(client, index ? op[-1].key : NULL, rows ? rows->key : transfer->items[index].key);
     if (!op->key)
         return PSKV_ERR_NO_KEY;
-    pskv_status status = check(transfer, index, op->key, error);
+    const pskv_key_spec *spec = &op->key->spec;
+    pskv_status status =
+        rows ? pskv_rows_check(rows, transfer->verbs, spec, error)
+             : name_key(spec, check_item(&transfer->items[index], transfer->verbs, spec, error),
+                        error);
     if (status != PSKV_OK)
         return status;
     op->flags = transfer->verbs;
-    op->bytes = op->key->spec.count * pskv_dtype_size(op->key->spec.dtype);
+    op->bytes = spec->count * pskv_dtype_size(rows ? rows->dtype : spec->dtype);
     op->value = rows ? rows->values : transfer->items[index].value;
     op->out = rows ? rows->out : transfer->items[index].out;
     if (rows) {
@@ -196,6 +208,7 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
         op->row_batch = pskv_row_batch_new(&op->key->spec);
         op->row_batch->ids = rows->ids;
         op->row_batch->num_ids = rows->count;
+        op->row_batch->dtype = rows->dtype;
         op->call->load_bytes += op->bytes + rows->count * LOOKUP_BYTES_PER_ID;
         op->call->packed_bytes += op->key->spec.num_chunks * sizeof(pskv_row_part) +
                                   rows->count * LOOKUP_BYTES_PER_ID +
@@ -298,11 +311,11 @@ static void load_values(pskv_call *call)
     size_t offset = 0;
     for (pskv_op *op = call->ops; op < call->ops + call->num_ops && call->load_bytes > 0; op++) {
         const pskv_key_spec *spec = &op->key->spec;
+        pskv_dtype dtype = op->row_batch ? op->row_batch->dtype : spec->dtype;
         if (op->must_check_finite)
-            pskv_transfer_judge(op,
-                                fmax(pskv_kernels_max_abs(call->kernels, spec->dtype, op->value,
-                                                          op->bytes / pskv_dtype_size(spec->dtype)),
-                                     spec->coding.threshold));
+            pskv_transfer_judge(op, fmax(pskv_kernels_max_abs(call->kernels, dtype, op->value,
+                                                              op->bytes / pskv_dtype_size(dtype)),
+                                         spec->coding.threshold));
         if (!op->row_batch && call->copied && op->bytes > 0) {
             pskv_kernels_copy(call->kernels, call->values->data + offset, op->value, op->bytes);
             op->value = call->values->data + offset;
@@ -319,7 +332,8 @@ void pskv_call_load(pskv_call *call)
         return;
     pskv_error refusal;
     if ((call->is_exchange ? pskv_exchange_load : pskv_row_batches_load)(call, &refusal) !=
-        PSKV_OK) {
+            PSKV_OK ||
+        pskv_row_batches_narrow(call, &refusal) != PSKV_OK) {
         pskv_call_set_failure(call, &refusal);
         return;
     }

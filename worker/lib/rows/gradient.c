@@ -6,6 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/model/records.h"
 
 /* Whether a feature that has a gradient names a place, which then gets a record. */
 enum {
@@ -24,9 +25,15 @@ static size_t index_of(const pskv_lookup *lookup, const pskv_lookup_feature *fea
     return (size_t)(feature - lookup->features);
 }
 
-static size_t bytes_of_gradient(const pskv_key_spec *spec)
+pskv_gradient *pskv_gradient_new(const pskv_key_spec *spec, const pskv_row_context *context,
+                                 size_t record_bytes)
 {
-    return sizeof(pskv_gradient) + spec->num_chunks * sizeof(pskv_chunk_records);
+    pskv_gradient *gradient =
+        pskv_memory_new(1, sizeof *gradient + spec->num_chunks * sizeof(pskv_chunk_records));
+    gradient->spec = spec;
+    gradient->context = *context;
+    gradient->record_bytes = record_bytes;
+    return gradient;
 }
 
 static bool gets_gradient(const pskv_lookup_feature *feature, uint32_t place)
@@ -53,9 +60,8 @@ static pskv_gradient *name_places(const scattering *self, const pskv_lookup_tabl
             for (size_t i = 0; i < each->bags.count; i++)
                 if (gets_gradient(each, each->bags.places[i]))
                     states[each->bags.places[i]] = NAMED;
-    pskv_gradient *gradient = pskv_memory_new(1, bytes_of_gradient(table->spec));
-    gradient->spec = table->spec;
-    gradient->context = self->lookup->context;
+    pskv_gradient *gradient = pskv_gradient_new(table->spec, &self->lookup->context,
+                                                pskv_key_wide_records(table->spec).stride);
     for (uint32_t chunk = 0; chunk < table->spec->num_chunks; chunk++) {
         uint32_t start = table->starts[chunk], end = table->starts[chunk + 1], count = end - start;
         for (uint32_t place = start; !names_all && place < end; place++)
@@ -65,28 +71,30 @@ static pskv_gradient *name_places(const scattering *self, const pskv_lookup_tabl
     return gradient;
 }
 
-/* False when memory is refused. */
-static bool lay_out(const pskv_lookup *lookup, pskv_gradient *const *gradients)
+/* Gives records to gradients that have their counts; any may be NULL. False when memory is refused.
+ */
+static bool lay_out(const pskv_row_context *context, pskv_gradient *const *gradients, size_t count)
 {
-    uint32_t num_partitions = lookup->context.num_partitions;
     size_t bytes = 0;
-    for (size_t i = 0; i < lookup->num_features; i++)
+    for (size_t i = 0; i < count; i++)
         bytes += pskv_gradient_bytes(gradients[i]);
-    pskv_buffer *buffer = pskv_pool_take(lookup->context.pool, bytes);
+    pskv_buffer *buffer = pskv_pool_take(context->pool, bytes);
     if (!buffer)
         return false;
     uint8_t *next = buffer->data;
-    for (uint32_t partition = 0; partition < num_partitions; partition++) {
-        for (size_t i = 0; i < lookup->num_features; i++) {
-            const pskv_key_spec *spec = lookup->features[i].table->spec;
-            uint32_t chunk = pskv_key_first_chunk(spec, partition, num_partitions);
-            for (; gradients[i] && chunk < spec->num_chunks; chunk += spec->spread) {
-                gradients[i]->chunks[chunk].data = next;
-                next += gradients[i]->chunks[chunk].count * pskv_key_record_bytes(spec);
+    for (uint32_t partition = 0; partition < context->num_partitions; partition++) {
+        for (pskv_gradient *const *each = gradients; each < gradients + count; each++) {
+            if (!*each)
+                continue;
+            const pskv_key_spec *spec = (*each)->spec;
+            uint32_t chunk = pskv_key_first_chunk(spec, partition, context->num_partitions);
+            for (; chunk < spec->num_chunks; chunk += spec->spread) {
+                (*each)->chunks[chunk].data = next;
+                next += (*each)->chunks[chunk].count * (*each)->record_bytes;
             }
         }
     }
-    for (size_t i = 0; i < lookup->num_features; i++)
+    for (size_t i = 0; i < count; i++)
         if (gradients[i])
             gradients[i]->buffer = pskv_buffer_ref(buffer);
     pskv_buffer_unref(buffer);
@@ -96,7 +104,7 @@ static bool lay_out(const pskv_lookup *lookup, pskv_gradient *const *gradients)
 static void start_records(const pskv_lookup_table *table, const pskv_gradient *gradient,
                           const uint8_t *states, uint8_t **rows_of)
 {
-    pskv_id_layout layout = pskv_key_records(table->spec), query = pskv_key_query(table->spec);
+    pskv_id_layout layout = pskv_key_wide_records(table->spec), query = pskv_key_query(table->spec);
     for (uint32_t chunk = 0, place = 0; chunk < table->spec->num_chunks; chunk++) {
         uint8_t *record = gradient->chunks[chunk].data;
         for (uint32_t end = table->starts[chunk + 1]; place < end; place++) {
@@ -120,9 +128,11 @@ static void fill(const scattering *self, const pskv_lookup_table *table, pskv_gr
         const pskv_bag_source *source = &self->sources[index_of(self->lookup, each)];
         if (!source->values)
             continue;
-        sums.scratch = each->bags.winners ? pskv_memory_new(1, pskv_key_row_bytes(spec)) : NULL;
-        double largest = pskv_kernels_scatter(self->lookup->context.kernels, spec->dtype,
-                                              &each->bags, &sums, source, spec->count);
+        sums.scratch =
+            each->bags.winners ? pskv_memory_new(1, pskv_key_wide_row_bytes(spec)) : NULL;
+        double largest =
+            pskv_kernels_scatter(self->lookup->context.kernels, pskv_dtype_wide(spec->dtype),
+                                 &each->bags, &sums, source, spec->count);
         gradient->largest = fmax(gradient->largest, largest);
         free(sums.scratch);
     }
@@ -143,7 +153,7 @@ pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source 
     uint8_t *first = self.rows_of ? (uint8_t *)(self.rows_of + most_places) : NULL, *states = first;
     for (table = lookup->tables; first && table < end; states += table++->count)
         made[index_of(lookup, table->features)] = name_places(&self, table, states);
-    bool has_room = first && lay_out(lookup, made);
+    bool has_room = first && lay_out(&lookup->context, made, lookup->num_features);
     for (table = lookup->tables, states = first; has_room && table < end; states += table++->count)
         if (made[index_of(lookup, table->features)])
             fill(&self, table, made[index_of(lookup, table->features)], states);
@@ -160,6 +170,30 @@ pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source 
                                 num_places);
 }
 
+pskv_status pskv_gradients_narrow(const pskv_row_context *context, pskv_gradient **gradients,
+                                  size_t count, bool are_gradients, pskv_error *error)
+{
+    pskv_gradient **made = pskv_memory_new(count, sizeof(pskv_gradient *));
+    for (size_t i = 0; i < count; i++) {
+        const pskv_key_spec *spec = gradients[i] ? gradients[i]->spec : NULL;
+        if (!spec || !pskv_key_has_16_bits(spec))
+            continue;
+        made[i] = pskv_gradient_new(spec, context, pskv_key_record_bytes(spec));
+        memcpy(made[i]->chunks, gradients[i]->chunks, spec->num_chunks * sizeof *made[i]->chunks);
+    }
+    bool has_room = lay_out(context, made, count);
+    for (size_t i = 0; i < count; i++) {
+        for (uint32_t chunk = 0; has_room && made[i] && chunk < made[i]->spec->num_chunks; chunk++)
+            pskv_records_narrow(made[i]->spec, context->kernels, made[i]->chunks[chunk].data,
+                                gradients[i]->chunks[chunk].data, made[i]->chunks[chunk].count,
+                                are_gradients);
+        pskv_gradient_free(has_room && made[i] ? gradients[i] : made[i]);
+        gradients[i] = has_room && made[i] ? made[i] : gradients[i];
+    }
+    free((void *)made);
+    return has_room ? PSKV_OK : pskv_fail(error, PSKV_ERR_MEMORY, "no memory for 16-bit rows");
+}
+
 pskv_status pskv_lookup_differentiate(const pskv_lookup *lookup, const pskv_bag_gradients *given,
                                       pskv_gradient **gradients, pskv_error *error)
 {
@@ -170,7 +204,8 @@ pskv_status pskv_lookup_differentiate(const pskv_lookup *lookup, const pskv_bag_
     for (size_t i = 0; i < lookup->num_features && status == PSKV_OK; i++) {
         const pskv_key_spec *spec = lookup->features[i].table->spec;
         size_t stride = given[i].stride ? given[i].stride : spec->count;
-        sources[i] = (pskv_bag_source){given[i].values, stride * pskv_dtype_size(spec->dtype), 1};
+        sources[i] = (pskv_bag_source){given[i].values,
+                                       stride * pskv_dtype_size(pskv_dtype_wide(spec->dtype)), 1};
         if (given[i].weights_out &&
             (!given[i].values || !lookup->features[i].bags.weights || lookup->num_owed > 0))
             status = pskv_fail(error, PSKV_ERR_ARGUMENT,
@@ -183,7 +218,7 @@ pskv_status pskv_lookup_differentiate(const pskv_lookup *lookup, const pskv_bag_
     for (size_t i = 0; i < lookup->num_features && status == PSKV_OK; i++) {
         const pskv_lookup_table *table = lookup->features[i].table;
         if (given[i].weights_out)
-            pskv_kernels_dot_bags(lookup->context.kernels, table->spec->dtype,
+            pskv_kernels_dot_bags(lookup->context.kernels, pskv_dtype_wide(table->spec->dtype),
                                   &lookup->features[i].bags, table->rows, &sources[i],
                                   given[i].weights_out, table->spec->count);
     }

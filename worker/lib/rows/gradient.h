@@ -1,4 +1,5 @@
-/* A table's gradient, as it is pushed: for each chunk, a record for each distinct id. */
+/* A table's gradient, as it is pushed: for each chunk, a record for each distinct id. Records are
+ * wide until they are about to be sent. */
 #pragma once
 
 #include "worker/lib/rows/lookup.h"
@@ -14,10 +15,14 @@ struct pskv_gradient {
     /* The gradients of one lookup share it. Their records lie in the order in which they are sent,
      * by partition and then by table, so that a message is one run of it. NULL once it is spent. */
     pskv_buffer *buffer;
+    size_t record_bytes;
     double largest; /* no element has a greater magnitude; infinity if one is not finite */
     pskv_chunk_records chunks[];
 };
 
+/* With no records yet. */
+pskv_gradient *pskv_gradient_new(const pskv_key_spec *spec, const pskv_row_context *context,
+                                 size_t record_bytes);
 /* pskv_lookup_differentiate, for a source of each feature. */
 pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source *sources,
                                pskv_gradient **gradients, pskv_error *error);
@@ -25,5 +30,9 @@ pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source 
  * NULL if there are none. */
 pskv_status pskv_gradients_take_sum(const pskv_gradient_item *items, size_t count,
                                     pskv_gradient **sum, pskv_error *error);
+/* Replaces each gradient of a 16-bit table by one whose records are as they travel: see
+ * pskv_records_narrow. Any may be NULL. */
+pskv_status pskv_gradients_narrow(const pskv_row_context *context, pskv_gradient **gradients,
+                                  size_t count, bool are_gradients, pskv_error *error);
 /* Of its records. Accepts NULL. */
 uint64_t pskv_gradient_bytes(const pskv_gradient *gradient);

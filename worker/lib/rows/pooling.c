@@ -53,7 +53,7 @@ static pskv_status check_bags(const pskv_lookup_feature *feature, const pskv_bag
 static bool keep_bags(pskv_lookup_feature *feature, const pskv_bags *bags)
 {
     const pskv_key_spec *spec = feature->table->spec;
-    size_t weight_bytes = feature->bags.count * pskv_dtype_size(spec->dtype);
+    size_t weight_bytes = feature->bags.count * pskv_dtype_size(pskv_dtype_wide(spec->dtype));
     pskv_lookup_forget_bags(&feature->bags);
     if ((bags->offsets && !(feature->bags.starts = malloc((bags->count + 1) * sizeof(uint32_t)))) ||
         (bags->weights && !(feature->bags.weights = malloc(weight_bytes + 1))) ||
@@ -100,7 +100,7 @@ pskv_status pskv_lookup_pool(pskv_lookup *lookup, const pskv_bags *bags, pskv_er
         /* They are read at random, and come faster in order. */
         size_t num_pointers = PSKV_MIN(feature->table->count, feature->bags.count);
         pskv_memory_prefetch((const void *)feature->table->rows, num_pointers * sizeof(void *));
-        pskv_kernels_pool(lookup->context.kernels, spec->dtype, &feature->bags,
+        pskv_kernels_pool(lookup->context.kernels, pskv_dtype_wide(spec->dtype), &feature->bags,
                           feature->table->rows, bags[i].out, stride, spec->count);
     }
     return PSKV_OK;

@@ -11,7 +11,7 @@ uint64_t pskv_gradient_bytes(const pskv_gradient *gradient)
     uint64_t count = 0;
     for (uint32_t chunk = 0; gradient && chunk < gradient->spec->num_chunks; chunk++)
         count += gradient->chunks[chunk].count;
-    return gradient ? count * pskv_key_record_bytes(gradient->spec) : 0;
+    return gradient ? count * gradient->record_bytes : 0;
 }
 
 int pskv_gradient_is_finite(const pskv_gradient *gradient)
@@ -37,11 +37,12 @@ static double scale_chunk(const pskv_gradient *gradient, uint32_t chunk, double 
         count = PSKV_MIN(records.count - done, PSKV_ROWS_AT_ONCE);
         for (size_t i = 0; i < count; i++) {
             uint8_t *row =
-                records.data + (done + i) * pskv_key_record_bytes(spec) + pskv_key_id_bytes(spec);
+                records.data + (done + i) * gradient->record_bytes + pskv_key_id_bytes(spec);
             terms[i] = (pskv_row_term){row, row, .weight = scale};
         }
-        largest = fmax(largest, pskv_kernels_add_rows(gradient->context.kernels, spec->dtype, terms,
-                                                      count, spec->count));
+        largest = fmax(largest, pskv_kernels_add_rows(gradient->context.kernels,
+                                                      pskv_dtype_wide(spec->dtype), terms, count,
+                                                      spec->count));
     }
     return largest;
 }
@@ -66,7 +67,7 @@ static pskv_status add_up(const pskv_gradient_item *items, size_t count, const p
                           pskv_gradient **sum, pskv_error *error)
 {
     const pskv_key_spec *spec = any->spec;
-    size_t record_bytes = pskv_key_record_bytes(spec), most = count * spec->num_chunks, used = 0;
+    size_t record_bytes = any->record_bytes, most = count * spec->num_chunks, used = 0;
     pskv_id_list *lists = pskv_memory_new(most, sizeof *lists);
     pskv_bag_source *sources = pskv_memory_new(most, sizeof *sources);
     pskv_gradient **made = pskv_memory_new(most, sizeof(pskv_gradient *));
@@ -74,7 +75,7 @@ static pskv_status add_up(const pskv_gradient_item *items, size_t count, const p
         for (uint32_t chunk = 0; item->gradient && chunk < spec->num_chunks; chunk++, used++) {
             pskv_chunk_records own = item->gradient->chunks[chunk];
             lists[used] =
-                (pskv_id_list){spec, 0, own.data, pskv_key_records(spec), .count = own.count};
+                (pskv_id_list){spec, 0, own.data, pskv_key_wide_records(spec), .count = own.count};
             sources[used] =
                 (pskv_bag_source){own.data + pskv_key_id_bytes(spec), record_bytes, item->scale};
         }

@@ -42,50 +42,6 @@ PyObject *pskv_py_init(PyObject *object, PyObject *args)
     return result;
 }
 
-static PyObject *init_table(pskv_py_store *self, const pskv_row_item *first_rows,
-                            pskv_table_options options)
-{
-    options.dim = first_rows->dim;
-    options.dtype = first_rows->dtype;
-    options.num_values = first_rows->count;
-    options.ids = first_rows->ids;
-    options.values = first_rows->values;
-    pskv_error error;
-    pskv_py_call call;
-    pskv_py_call_begin(&call, self->main_thread_id);
-    pskv_status status = pskv_init_table(self->store, first_rows->key, &options, &error);
-    return pskv_py_store_finish(self, &call, status, &error);
-}
-
-PyObject *pskv_py_init_table(PyObject *object, PyObject *args)
-{
-    pskv_table_options options = PSKV_TABLE_OPTIONS_INIT;
-    PyObject *layouts;
-    PyObject *values;
-    PyObject *ids;
-    int init;
-    int reduce;
-    int mode;
-    pskv_optimizer optimizer;
-    if (!PyArg_ParseTuple(args, "OOOidO&O&O&iiIO&", &layouts, &values, &ids, &init, &options.std,
-                          pskv_py_uint64, &options.seed, pskv_py_uint64, &options.rows,
-                          pskv_py_uint64, &options.max_bytes, &reduce, &mode, &options.staleness,
-                          pskv_py_optimizer, &optimizer))
-        return NULL;
-    options.init = (pskv_initializer)init;
-    options.reduce = (pskv_reduce)reduce;
-    options.mode = (pskv_mode)mode;
-    options.optimizer = optimizer.rule == PSKV_RULE_NONE ? NULL : &optimizer;
-    pskv_py_batch *batch = pskv_py_batch_new(layouts, values, Py_None);
-    PyObject *result = NULL;
-    if (batch && batch->num_items != 1)
-        PyErr_SetString(PyExc_TypeError, "expected one table");
-    else if (batch && pskv_py_batch_add_ids(batch, ids))
-        result = init_table((pskv_py_store *)object, batch->tables, options);
-    pskv_py_batch_free(batch);
-    return result;
-}
-
 PyObject *pskv_py_describe(PyObject *object, PyObject *args)
 {
     pskv_py_store *self = (pskv_py_store *)object;
@@ -101,9 +57,10 @@ PyObject *pskv_py_describe(PyObject *object, PyObject *args)
     if (!pskv_py_store_succeeded(self, status, &error))
         return NULL;
     PyObject *shape = pskv_py_integers((const int64_t *)info.shape, info.ndim);
-    return Py_BuildValue("iNiiIiKid", (int)info.dtype, shape, (int)info.reduce, (int)info.mode,
+    return Py_BuildValue("iNiiIiKidKIKi", (int)info.dtype, shape, (int)info.reduce, (int)info.mode,
                          info.staleness, info.table, (unsigned long long)info.rows,
-                         (int)info.compression, info.threshold);
+                         (int)info.compression, info.threshold, (unsigned long long)info.max_bytes,
+                         info.min_count, (unsigned long long)info.ttl, (int)info.missing);
 }
 
 PyObject *pskv_py_version(PyObject *object, PyObject *args)

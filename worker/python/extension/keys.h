@@ -4,7 +4,6 @@
 #include "store.h"
 
 PyObject *pskv_py_init(PyObject *object, PyObject *args);
-PyObject *pskv_py_init_table(PyObject *object, PyObject *args);
 PyObject *pskv_py_describe(PyObject *object, PyObject *args);
 PyObject *pskv_py_version(PyObject *object, PyObject *args);
 PyObject *pskv_py_wait_version(PyObject *object, PyObject *args);

@@ -63,6 +63,8 @@ PyMODINIT_FUNC PyInit__core(void)
                    PyModule_AddType(module, &pskv_py_reader_type) < 0 ||
                    PyModule_AddType(module, &pskv_py_tensor_type) < 0 ||
                    PyModule_AddStringConstant(module, "VERSION", PSKV_VERSION) < 0 ||
+                   PyModule_AddIntConstant(module, "MAX_MIN_COUNT", PSKV_MAX_MIN_COUNT) < 0 ||
+                   PyModule_AddIntConstant(module, "MAX_TTL", PSKV_MAX_TTL) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_DIMS", PSKV_MAX_DIMS) < 0))
         Py_CLEAR(module);
     return module;

@@ -8,6 +8,7 @@
 #include "keys.h"
 #include "lookup.h"
 #include "request.h"
+#include "tables.h"
 
 static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
@@ -156,6 +157,10 @@ static PyMethodDef store_methods[] = {
     {"membership", store_membership, METH_NOARGS, NULL},
     {"init", pskv_py_init, METH_VARARGS, NULL},
     {"init_table", pskv_py_init_table, METH_VARARGS, NULL},
+    {"set_rows", pskv_py_set_rows, METH_VARARGS, NULL},
+    {"delete_rows", pskv_py_delete_rows, METH_VARARGS, NULL},
+    {"scan_rows", pskv_py_scan_rows, METH_VARARGS, NULL},
+    {"table_stats", pskv_py_table_stats, METH_VARARGS, NULL},
     {"describe", pskv_py_describe, METH_VARARGS, NULL},
     {"version", pskv_py_version, METH_VARARGS, NULL},
     {"wait_version", pskv_py_wait_version, METH_VARARGS, NULL},

@@ -47,6 +47,7 @@ from ._optimizers import (
 from ._reader import Reader
 from ._shards import shard
 from ._store import Store, attach, create
+from ._tables import TableStats
 from ._ticket import Ticket
 
 __version__ = _core.VERSION
@@ -89,6 +90,7 @@ __all__ = [
     "SkippedError",
     "Store",
     "SystemCallError",
+    "TableStats",
     "Ticket",
     "attach",
     "create",

@@ -7,6 +7,8 @@ from ._shards import Shard
 
 VERSION: str
 MAX_DIMS: int
+MAX_MIN_COUNT: int
+MAX_TTL: int
 
 # A pskv_rule, and fields of pskv_optimizer.
 _Optimizer: TypeAlias = tuple[int, dict[str, float]]
@@ -74,20 +76,36 @@ class Store:
         layouts: tuple[Layout],
         values: _Arrays,
         ids: _Arrays | None,
+        dtype: int,
         init: int,
         std: float,
         seed: int,
         rows: int,
         max_bytes: int,
+        min_count: int,
+        ttl: int,
+        missing: int,
         reduce: int,
         mode: int,
         staleness: int,
         optimizer: _Optimizer | None,
         /,
     ) -> None: ...
+    def set_rows(
+        self, layouts: tuple[Layout, ...], values: _Arrays | None, ids: _Arrays | None, /
+    ) -> None: ...
+    def delete_rows(self, key: str, ids: object, /) -> None: ...
+    def scan_rows(
+        self, layouts: tuple[Layout], outs: _Arrays, ids: _Arrays, position: bytes, /
+    ) -> tuple[int, bytes]:
+        """How many rows and ids it wrote, and the next position. The first is empty."""
+
+    def table_stats(self, key: str, /) -> tuple[int, ...]:
+        """The fields of a TableStats."""
+
     def describe(
         self, key: str, /
-    ) -> tuple[int, tuple[int, ...], int, int, int, int, int, int, float]:
+    ) -> tuple[int, tuple[int, ...], int, int, int, int, int, int, float, int, int, int, int]:
         """The fields of a KeyInfo, as numbers."""
 
     def version(self, key: str, /) -> int: ...

@@ -23,6 +23,7 @@ _KEY_MODES = {"sync": SYNC, "stale": STALE, "async": ASYNC}
 _REDUCTIONS = {"sum": 0, "mean": 1}
 _COMPRESSIONS = {"float16": 1, "bfloat16": 2, "2bit": 3}
 _AUTO_THRESHOLD = -1
+MISSING_ROWS = {"init": 0, "zeros": 1}  # pskv_missing
 
 Reduce = Literal["sum", "mean"]
 Mode = Literal["sync", "stale", "async"]
@@ -50,6 +51,10 @@ class KeyInfo:
     rows: int | None = None  # a table's fixed number of rows
     compression: str | None = None
     threshold: Threshold | None = None
+    max_bytes: int | None = None  # these four are a table's
+    min_count: int = 1
+    ttl: int | None = None
+    missing: str = "init"
 
 
 class KeyCalls:
@@ -66,7 +71,8 @@ class KeyCalls:
         name = _arguments.key_name(key)
         refuse_nested(self._nestings, name)
         described = self._core.describe(name)
-        dtype, shape, reduce, mode, staleness, table, rows, compression, threshold = described
+        dtype, shape, reduce, mode, staleness, table, rows, compression, threshold = described[:9]
+        max_bytes, min_count, ttl, missing = described[9:]
         return KeyInfo(
             DTYPE_NAMES[dtype],
             shape,
@@ -77,6 +83,10 @@ class KeyCalls:
             rows or None,
             [None, *_COMPRESSIONS][compression],
             "auto" if threshold == _AUTO_THRESHOLD else threshold or None,
+            max_bytes or None,
+            min_count or 1,
+            ttl or None,
+            list(MISSING_ROWS)[missing],
         )
 
     @overload

@@ -1,0 +1,67 @@
+/* The ids of a chunk that have yet to reach its table's min_count, each with its exact count and
+ * its age. They lie in many hash tables, called shards, which are kept so full that an id takes at
+ * most PSKV_CANDIDATE_BYTES. One way of rebuilding a shard lets it grow, shrink and lose what has
+ * expired. `now` is always the table's version. */
+#pragma once
+
+#include "common/checkpoint/saved_key.h"
+#include "common/wire/codec.h"
+
+#define PSKV_CANDIDATE_SHARDS 64
+/* What the shards may take beside PSKV_CANDIDATE_BYTES for each id. */
+#define PSKV_CANDIDATES_FIXED_BYTES 16384
+
+typedef struct pskv_candidate_shard pskv_candidate_shard;
+
+typedef struct pskv_candidates {
+    const pskv_key_spec *spec;    /* borrowed */
+    pskv_candidate_shard *shards; /* NULL if the table has no min_count */
+    unsigned count_bits;
+    uint64_t count;                   /* with those that have expired, and are still there */
+    uint64_t random;                  /* chooses which to evict */
+    uint32_t next_swept, next_copied; /* shards */
+} pskv_candidates;
+
+/* Where an id is, or would go. It holds until the candidates change. */
+typedef struct pskv_candidate_place {
+    pskv_candidate_shard *shard;
+    uint32_t slot;
+    bool is_taken;
+    uint32_t count; /* 0 if it has expired, or is not there */
+} pskv_candidate_place;
+
+void pskv_candidates_init(pskv_candidates *self, const pskv_key_spec *spec);
+void pskv_candidates_clear(pskv_candidates *self);
+
+/* These five need a table with a min_count. */
+void pskv_candidates_prefetch(const pskv_candidates *self, uint64_t id);
+pskv_candidate_place pskv_candidates_find(const pskv_candidates *self, uint64_t id, uint64_t now);
+/* Its count is from 1 to below min_count, and its age within any ttl. False when memory is refused.
+ */
+bool pskv_candidates_put(pskv_candidates *self, pskv_candidate_place place,
+                         pskv_saved_candidate candidate, uint64_t now);
+/* Does nothing for a place that is not taken. */
+void pskv_candidates_remove(pskv_candidates *self, pskv_candidate_place place, uint64_t now);
+/* Removes the least promising of a few. There must be one. */
+void pskv_candidates_evict(pskv_candidates *self, uint64_t now);
+
+/* Of one shard: how many it has, and how many of those have not expired. */
+uint32_t pskv_candidates_in_shard(const pskv_candidates *self, uint32_t shard);
+uint32_t pskv_candidates_count_live(const pskv_candidates *self, uint32_t shard, uint64_t now);
+/* Removes those that have expired from the shard `next_swept`, and moves that on. False when memory
+ * is refused. */
+bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now);
+
+/* Copies up to `size` bytes of an array of pskv_saved_candidate, from `offset` on. Returns how
+ * many. */
+size_t pskv_candidates_export(const pskv_candidates *self, uint64_t now, uint64_t offset,
+                              size_t size, uint8_t *to);
+
+/* ---- Copying to a backup, slot for slot, while they are in use ---- */
+
+void pskv_candidates_forget_copy(pskv_candidates *self);
+/* Writes whole shards' changes since they were last written, until that is `enough_bytes`. Adds
+ * the slots that it wrote to `*sent`, and returns whether any changes are left. */
+bool pskv_candidates_write_copy(pskv_codec *codec, pskv_candidates *self, size_t enough_bytes,
+                                uint64_t *sent);
+void pskv_candidates_read_copy(pskv_codec *codec, pskv_candidates *self);

@@ -1,0 +1,130 @@
+#include "server/table/expiry.h"
+
+#include "server/table/blocks.h"
+
+/* So what has expired stays for at most this part of a ttl. */
+#define PASSES_PER_TTL 8
+/* Of the rows, or candidates, that one request may look at. */
+#define LEAST_STEP 2048
+#define STEP_PER_ID 16
+#define COUNTED_AT_ONCE ((uint64_t)1 << 20)
+
+static void advance(pskv_sweep *sweep, uint64_t count, uint64_t ttl)
+{
+    sweep->unseen = count;
+    sweep->due = PSKV_MIN(sweep->due + (count * PASSES_PER_TTL + ttl - 1) / ttl, count);
+}
+
+void pskv_expiry_advance(pskv_row_store *store)
+{
+    uint64_t ttl = store->spec->ttl, candidates = store->candidates.count;
+    store->version++;
+    if (ttl == 0)
+        return;
+    advance(&store->row_sweep, store->count, ttl);
+    advance(&store->candidate_sweep, candidates ? candidates + PSKV_CANDIDATE_SHARDS : 0, ttl);
+}
+
+static void note_seen(pskv_sweep *sweep, uint64_t count)
+{
+    sweep->unseen -= PSKV_MIN(count, sweep->unseen);
+    sweep->due -= PSKV_MIN(count, sweep->due);
+}
+
+/* Downwards, so that the row which takes the number of a removed one has been looked at. */
+static void sweep_rows(pskv_row_store *store, uint64_t count)
+{
+    note_seen(&store->row_sweep, count);
+    while (count > 0 && store->count > 0) {
+        uint32_t hand = store->sweep_hand;
+        hand = hand == 0 || hand > store->count ? store->count : hand;
+        row_place place = place_of(store, hand - 1);
+        size_t some = PSKV_MIN(count, place.within + 1), seen = 0;
+        const uint8_t *mark = mark_at(store, place);
+        while (seen < some && age_in(store, mark - seen * sizeof(row_mark)) <= store->spec->ttl)
+            seen++;
+        if (seen < some) {
+            pskv_row_store_remove(store, hand - (uint32_t)++seen);
+            store->dropped.expired++;
+        }
+        store->sweep_hand = hand - (uint32_t)seen;
+        count -= seen;
+    }
+}
+
+static uint64_t next_shard_cost(const pskv_candidates *candidates)
+{
+    return pskv_candidates_in_shard(candidates, candidates->next_swept) + UINT64_C(1);
+}
+
+/* A shard is swept whole, so the last may go past `most`. */
+static void sweep_candidates(pskv_row_store *store, const uint64_t *wanted, uint64_t most)
+{
+    pskv_candidates *candidates = &store->candidates;
+    for (uint64_t seen = 0; seen < most && candidates->count > 0;) {
+        uint64_t cost = next_shard_cost(candidates);
+        if (cost > *wanted)
+            break;
+        note_seen(&store->candidate_sweep, cost);
+        store->no_memory |= !pskv_candidates_sweep(candidates, store->version);
+        seen += cost;
+    }
+}
+
+static uint64_t step_for(size_t num_ids)
+{
+    return LEAST_STEP + (uint64_t)num_ids * STEP_PER_ID;
+}
+
+void pskv_expiry_keep_pace(pskv_row_store *store, size_t num_ids)
+{
+    sweep_rows(store, PSKV_MIN(store->row_sweep.due, step_for(num_ids)));
+    sweep_candidates(store, &store->candidate_sweep.due, step_for(num_ids));
+}
+
+void pskv_expiry_hurry(pskv_row_store *store, size_t num_ids)
+{
+    sweep_rows(store, PSKV_MIN(store->row_sweep.unseen, step_for(num_ids)));
+}
+
+void pskv_expiry_finish(pskv_row_store *store)
+{
+    if (store->spec->ttl == 0)
+        return;
+    store->sweep_hand = 0;
+    sweep_rows(store, store->count);
+    for (int i = 0; store->candidates.count > 0 && i < PSKV_CANDIDATE_SHARDS; i++)
+        store->no_memory |= !pskv_candidates_sweep(&store->candidates, store->version);
+    store->row_sweep = store->candidate_sweep = (pskv_sweep){0};
+}
+
+/* Returns whether it has counted all. */
+static bool count_live(const pskv_row_store *store, pskv_count_cursor *cursor)
+{
+    const pskv_candidates *candidates = &store->candidates;
+    uint64_t seen = 0;
+    for (; cursor->next_row < store->count && seen < COUNTED_AT_ONCE; seen++)
+        cursor->rows += !has_expired(store, (uint32_t)cursor->next_row++);
+    for (; cursor->next_shard < PSKV_CANDIDATE_SHARDS && seen < COUNTED_AT_ONCE;
+         cursor->next_shard++) {
+        if (!candidates->shards)
+            continue;
+        uint32_t shard = (uint32_t)cursor->next_shard;
+        cursor->candidates += pskv_candidates_count_live(candidates, shard, store->version);
+        seen += pskv_candidates_in_shard(candidates, shard);
+    }
+    return cursor->next_shard >= PSKV_CANDIDATE_SHARDS;
+}
+
+void pskv_expiry_count(const pskv_row_store *store, pskv_count_cursor *cursor)
+{
+    if (store->spec->ttl == 0) {
+        cursor->rows = store->count;
+        cursor->candidates = store->candidates.count;
+    }
+    cursor->is_done = store->spec->ttl == 0 || count_live(store, cursor);
+    cursor->bytes = cursor->rows * (pskv_row_store_cost(store, NULL) - store->unfunded_bytes) +
+                    cursor->candidates * PSKV_CANDIDATE_BYTES;
+    cursor->dropped = store->dropped;
+    cursor->dropped.expired += store->count - PSKV_MIN(cursor->rows, store->count);
+}

@@ -1,0 +1,19 @@
+/* Removing the rows and candidates that have outlived their table's ttl. Whoever looks one up
+ * checks its age, so no result depends on when this gets to it. It goes round all of them several
+ * times in each ttl, a few with each request, and so does the same in a backup. */
+#pragma once
+
+#include "common/wire/command.h"
+#include "server/table/rows.h"
+
+/* Ends an update: the version moves on, and more may have expired. */
+void pskv_expiry_advance(pskv_row_store *store);
+/* Each does work in proportion to a request for `num_ids`: the first what is due, and the second as
+ * much as it may, since room is short. */
+void pskv_expiry_keep_pace(pskv_row_store *store, size_t num_ids);
+void pskv_expiry_hurry(pskv_row_store *store, size_t num_ids);
+/* Leaves nothing that has expired. */
+void pskv_expiry_finish(pskv_row_store *store);
+
+/* Counts some more of what has not expired, and changes nothing. */
+void pskv_expiry_count(const pskv_row_store *store, pskv_count_cursor *cursor);

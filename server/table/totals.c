@@ -1,0 +1,128 @@
+#include "server/table/totals.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "common/base/memory.h"
+#include "common/model/records.h"
+
+/* With `index` 0 the partial sum, which may be empty, and then each of the list. */
+static pskv_term term_at(const pskv_terms *terms, size_t index)
+{
+    return index ? terms->list[index - 1]
+                 : (pskv_term){terms->partial.data, .weight = 1, .size = terms->partial.size};
+}
+
+/* A partial sum is wide already. The pushes to a 16-bit table become one buffer of wide records. */
+static bool widen_terms(pskv_totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
+                        const pskv_terms *terms)
+{
+    size_t stride = pskv_key_record_bytes(spec), wide_stride = pskv_key_wide_records(spec).stride;
+    size_t bytes = terms->count * sizeof(pskv_term);
+    for (size_t i = 0; i < terms->count; i++)
+        bytes += terms->list[i].size / stride * wide_stride;
+    pskv_term *list = self->widened = malloc(bytes + 1);
+    if (!list)
+        return false;
+    uint8_t *next = (uint8_t *)(list + terms->count);
+    for (size_t i = 0; i < terms->count; next += list[i++].size) {
+        size_t count = terms->list[i].size / stride;
+        list[i] = (pskv_term){next, terms->list[i].weight, .size = count * wide_stride};
+        pskv_records_widen(spec, kernels, next, terms->list[i].data, count);
+    }
+    return true;
+}
+
+void pskv_totals_clear(pskv_totals *self)
+{
+    pskv_id_set_clear(&self->ids);
+    pskv_buffer_unref(self->buffer);
+    free((void *)self->rows);
+    free(self->widened);
+}
+
+/* Lists the additions for `count` records, and returns their number. Whether an id has come before
+ * cannot be foreseen, so this takes no branch on it. */
+static size_t list_sums(pskv_totals *self, const pskv_key_spec *spec, const uint8_t *record,
+                        size_t count, double weight, pskv_row_term *sums)
+{
+    pskv_id_layout layout = pskv_key_wide_records(spec);
+    uint32_t numbers[PSKV_ROWS_AT_ONCE], known = self->ids.count;
+    pskv_id_set_add_all(&self->ids, record, layout, count, numbers);
+    const size_t stride = self->stride;
+    uint8_t *slots = self->buffer->data + stride - pskv_key_wide_row_bytes(spec);
+    bool may_stay = !self->fills_slots && weight == 1;
+    pskv_row_term *next = sums;
+    for (size_t i = 0; i < count; i++, record += layout.stride) {
+        const void **total = &self->rows[numbers[i]], *row = record + layout.id_bytes;
+        void *slot = slots + numbers[i] * stride;
+        bool adds = numbers[i] < known;
+        self->rows[known] = may_stay ? row : slot;
+        known += !adds;
+        *next = (pskv_row_term){slot, *total, 1, .adds = false};
+        next += adds & (*total != slot);
+        *next = (pskv_row_term){slot, row, weight, adds};
+        next += adds | !may_stay;
+        *total = (const void *[]){*total, slot}[adds];
+    }
+    return (size_t)(next - sums);
+}
+
+/* Returns whether all that it has put in slots is finite. */
+static bool combine(pskv_totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
+                    const pskv_terms *terms)
+{
+    size_t record_bytes = pskv_key_wide_records(spec).stride;
+    pskv_dtype dtype = pskv_dtype_wide(spec->dtype);
+    pskv_row_term sums[2 * PSKV_ROWS_AT_ONCE];
+    bool finite = true;
+    for (size_t t = 0; t <= terms->count; t++) {
+        pskv_term term = term_at(terms, t);
+        double weight = spec->reduce == PSKV_MEAN ? term.weight : 1;
+        const uint8_t *record = term.data;
+        for (size_t left = term.size / record_bytes, count; left > 0; left -= count) {
+            count = PSKV_MIN(left, PSKV_ROWS_AT_ONCE);
+            size_t num_sums = list_sums(self, spec, record, count, weight, sums);
+            if (isinf(pskv_kernels_add_rows(kernels, dtype, sums, num_sums, spec->count)))
+                finite = false;
+            record += count * record_bytes;
+        }
+    }
+    return finite;
+}
+
+bool pskv_totals_make(pskv_totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
+                      const pskv_terms *given)
+{
+    pskv_terms terms = *given;
+    if (pskv_key_has_16_bits(spec)) {
+        if (!widen_terms(self, spec, kernels, given))
+            return false;
+        terms.list = self->widened;
+    }
+    size_t most = 0;
+    for (size_t i = 0; i <= terms.count; i++)
+        most += term_at(&terms, i).size / pskv_key_wide_records(spec).stride;
+    if (pskv_id_set_init(&self->ids, most) &&
+        (self->rows = (const void **)malloc((most + 1) * sizeof *self->rows)))
+        self->buffer = pskv_buffer_new((most + 1) * self->stride);
+    if (self->buffer)
+        self->is_finite = combine(self, spec, kernels, &terms);
+    return self->buffer;
+}
+
+pskv_slice pskv_totals_partial_sum(const pskv_key_spec *spec, const pskv_kernels *kernels,
+                                   const pskv_terms *terms)
+{
+    pskv_id_layout layout = pskv_key_wide_records(spec);
+    pskv_totals all = {.stride = layout.stride, .fills_slots = true};
+    pskv_slice sum = {0};
+    if (pskv_totals_make(&all, spec, kernels, terms)) {
+        for (size_t i = 0; i < all.ids.count; i++)
+            pskv_id_put(all.buffer->data, layout, i, all.ids.ids[i]);
+        sum =
+            (pskv_slice){pskv_buffer_ref(all.buffer), all.buffer->data, all.ids.count * all.stride};
+    }
+    pskv_totals_clear(&all);
+    return sum;
+}
