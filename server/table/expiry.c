@@ -7,6 +7,7 @@
 /* Of the rows, or candidates, that one request may look at. */
 #define LEAST_STEP 2048
 #define STEP_PER_ID 16
+#define HURRIED_STEPS 4
 #define COUNTED_AT_ONCE ((uint64_t)1 << 20)
 
 static void advance(pskv_sweep *sweep, uint64_t count, uint64_t ttl)
@@ -84,7 +85,7 @@ void pskv_expiry_keep_pace(pskv_row_store *store, size_t num_ids)
 
 void pskv_expiry_hurry(pskv_row_store *store, size_t num_ids)
 {
-    sweep_rows(store, PSKV_MIN(store->row_sweep.unseen, step_for(num_ids)));
+    sweep_rows(store, PSKV_MIN(store->row_sweep.unseen, HURRIED_STEPS * step_for(num_ids)));
 }
 
 void pskv_expiry_finish(pskv_row_store *store)

@@ -11,6 +11,7 @@ scheduler_rig = declare_dependency(sources: files('support/scheduler_rig.c'), de
 
 # SUBJECT/test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
+  'common/half_rows': [common],
   'common/kernels': [common],
   'common/map': [common],
   'common/optimizer': [common],
@@ -38,8 +39,10 @@ unit_tests = {
   'scheduler/recovery': [scheduler_rig],
   'server/batches': [server_rig],
   'server/budget': [server_rig],
+  'server/candidates': [server_core],
   'server/deferral': [server_rig],
   'server/index': [server_core],
+  'server/life': [server_core],
   'server/partition': [server_rig],
   'server/replica': [server_rig],
   'server/resolve': [server_core],

@@ -1,5 +1,3 @@
-#include <malloc.h>
-
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/stable_hash.h"
@@ -7,6 +5,7 @@
 #include "server/table/life.h"
 #include "server/table/resolve.h"
 #include "server/table/saved_rows.h"
+#include "tests/unit/support/heap.h"
 #include "tests/unit/support/unit.h"
 
 enum {
@@ -244,13 +243,6 @@ static void exports_the_rows_in_order_in_pieces_of_any_size(void)
         CU_ASSERT_FATAL(ids[row] == row && all_equal(values[row], row) &&
                         all_equal(states[row], row % 50000 ? 7 : 8));
     pskv_row_store_free(store);
-}
-
-/* Sanitizers have their own heap, for which this gives 0. */
-static size_t heap_bytes(void)
-{
-    struct mallinfo2 heap = mallinfo2();
-    return heap.uordblks + heap.hblkhd;
 }
 
 /* It averages over several stores, because malloc counts the few freed pieces that it caches. */

@@ -1,0 +1,265 @@
+/* A chunk whose rows come and go: the pace of expiry, scans, and copies for a backup. */
+#include "server/table/blocks.h"
+#include "server/table/copy.h"
+#include "server/table/expiry.h"
+#include "server/table/life.h"
+#include "server/table/read.h"
+#include "server/table/saved_rows.h"
+#include "server/table/update.h"
+#include "tests/unit/support/heap.h"
+#include "tests/unit/support/unit.h"
+
+enum {
+    DIM = 2,
+    MOST_IDS = 200
+};
+
+static pskv_key_spec table_of(uint32_t min_count, uint64_t ttl, uint64_t max_bytes)
+{
+    return (pskv_key_spec){.name = "t",
+                           .dtype = PSKV_FLOAT32,
+                           .ndim = 1,
+                           .count = DIM,
+                           .table = true,
+                           .optimizer = {.rule = PSKV_RULE_ADAGRAD, .lr = 1, .rescale = 1},
+                           .min_count = min_count,
+                           .ttl = ttl,
+                           .max_bytes = max_bytes,
+                           .num_chunks = 1,
+                           .chunk_elements = 1000};
+}
+
+static pskv_row_store *open_store(const pskv_key_spec *spec)
+{
+    pskv_row_store *store = pskv_row_store_new(spec);
+    store->allowance_bytes = UINT64_MAX / 2;
+    return store;
+}
+
+static void push(pskv_row_store *store, const uint64_t *ids, size_t count)
+{
+    struct {
+        uint64_t id;
+        float row[DIM];
+    } records[MOST_IDS];
+    for (size_t i = 0; i < count; i++) {
+        records[i].id = ids[i];
+        records[i].row[0] = records[i].row[1] = (float)(1 + i % 3);
+    }
+    pskv_term term = {records, 1, .size = count * sizeof *records};
+    pskv_update update = {{.list = &term, .count = 1}, 1, .optimizer = &store->spec->optimizer};
+    CU_ASSERT_FATAL(pskv_rows_update(store, pskv_kernels_select("auto"), &update));
+}
+
+static void set(pskv_row_store *store, uint64_t id)
+{
+    pskv_life_set(store, id, &id);
+}
+
+static pskv_count_cursor count(const pskv_row_store *store)
+{
+    pskv_count_cursor cursor = {0};
+    while (!cursor.is_done)
+        pskv_expiry_count(store, &cursor);
+    return cursor;
+}
+
+static void what_expires_at_once_is_removed_in_small_steps_and_counted_at_once(void)
+{
+    enum {
+        MANY = 1200000,
+        TTL = 3
+    };
+    pskv_key_spec spec = table_of(3, TTL, 0);
+    size_t before = heap_bytes();
+    pskv_row_store *store = open_store(&spec);
+    for (uint64_t id = 1; id <= MANY; id++) {
+        set(store, id);
+        pskv_life_add_candidate(store, (pskv_saved_candidate){~id, .count = 1});
+    }
+    size_t most_bytes = heap_bytes() - before;
+    for (int updates = 1; store->count > 1 || store->candidates.count > 0; updates++) {
+        uint64_t rows = store->count, candidates = store->candidates.count;
+        push(store, &(uint64_t){1}, 1);
+        CU_ASSERT_FATAL(rows - store->count <= 2100 && updates < 1000);
+        CU_ASSERT_FATAL(candidates - store->candidates.count <= MANY / 50);
+        if (updates > TTL + 1 && updates % 100 != 0)
+            continue;
+        pskv_count_cursor counted = count(store);
+        bool live = updates <= TTL;
+        CU_ASSERT_FATAL(counted.rows == (live ? MANY : 1) &&
+                        counted.candidates == (live ? MANY : 0));
+        CU_ASSERT_FATAL(counted.dropped.expired == (live ? 0 : MANY - 1));
+    }
+    CU_ASSERT(PSKV_MAX(heap_bytes(), before) - before <= most_bytes / 100);
+    pskv_row_store_free(store);
+}
+
+/* Every id is new, so at most `ttl` updates' ids are alive. */
+static void expiry_keeps_pace_with_a_stream(void)
+{
+    static const uint64_t ttls[] = {1, 8, 64, 500};
+    for (size_t i = 0; i < 2 * PSKV_COUNT(ttls); i++) {
+        pskv_key_spec spec = table_of(i % 2 ? 3 : 1, ttls[i / 2], 0);
+        pskv_row_store *store = open_store(&spec);
+        for (uint64_t next = 0, ids[MOST_IDS]; store->version < 4 * spec.ttl + 10;) {
+            for (size_t each = 0; each < MOST_IDS; each++)
+                ids[each] = next++;
+            push(store, ids, MOST_IDS);
+            CU_ASSERT_FATAL(store->count + store->candidates.count <=
+                            (spec.ttl + spec.ttl / 8 + 1) * MOST_IDS);
+        }
+        pskv_count_cursor counted = count(store);
+        CU_ASSERT(counted.rows + counted.candidates == spec.ttl * MOST_IDS);
+        pskv_row_store_free(store);
+    }
+}
+
+static void a_table_with_a_little_room_beside_its_living_rows_evicts_none(void)
+{
+    pskv_key_spec spec = table_of(1, 400, 0);
+    spec.max_bytes = 41000 * pskv_key_row_cost(&spec);
+    pskv_row_store *store = open_store(&spec);
+    for (uint64_t next = 0, ids[100]; store->version < 2000;) {
+        for (size_t each = 0; each < PSKV_COUNT(ids); each++)
+            ids[each] = next++;
+        push(store, ids, PSKV_COUNT(ids));
+    }
+    CU_ASSERT(store->dropped.evicted == 0 && count(store).rows == 40000);
+    pskv_row_store_free(store);
+}
+
+/* Ids with an odd number have the tag of the one before. */
+static uint64_t twin_id(uint32_t number)
+{
+    uint64_t id = number / 2;
+    return number % 2 ? UINT64_C(7) << 32 | (id ^ (uint32_t)pskv_mix(7)) : id;
+}
+
+/* Between its steps, other rows come and go so that the index splits, grows and shrinks. */
+static void scan_while_it_changes(uint32_t staying, uint64_t at_once)
+{
+    const uint64_t first_other = UINT64_C(1) << 50;
+    pskv_key_spec spec = table_of(1, 0, 0);
+    pskv_row_store *store = open_store(&spec);
+    uint8_t *times = pskv_memory_new(staying, 1);
+    for (uint32_t number = 0; number < staying; number++) {
+        set(store, ~(uint64_t)number);
+        pskv_life_set(store, twin_id(number), &(uint64_t){number});
+    }
+    uint64_t others = 0, step = 0;
+    for (pskv_scan_cursor cursor = {0}; cursor.order < PSKV_SCAN_END; step++) {
+        cursor.count = at_once;
+        pskv_buffer *answer = pskv_rows_scan(store, pskv_kernels_select("auto"), cursor);
+        memcpy(&cursor, answer->data, sizeof cursor);
+        CU_ASSERT_FATAL(cursor.count <= at_once);
+        const uint64_t *ids = (const uint64_t *)(answer->data + sizeof cursor),
+                       *rows = ids + cursor.count;
+        for (size_t i = 0; i < cursor.count; i++) {
+            CU_ASSERT_FATAL(ids[i] ==
+                            (ids[i] < first_other ? twin_id((uint32_t)rows[i]) : rows[i]));
+            if (ids[i] < first_other)
+                times[rows[i]]++;
+        }
+        pskv_buffer_unref(answer);
+        pskv_life_delete(store, ~step);
+        for (uint64_t wanted = step % 64 < 32 ? step % 64 * 300 : 0; others != wanted;) {
+            if (others < wanted)
+                set(store, first_other + others++);
+            else
+                pskv_life_delete(store, first_other + --others);
+        }
+    }
+    for (uint32_t number = 0; number < staying; number++)
+        CU_ASSERT_FATAL(times[number] == 1);
+    free(times);
+    pskv_row_store_free(store);
+}
+
+static void a_scan_gives_once_each_row_that_stays(void)
+{
+    scan_while_it_changes(0, 10);
+    scan_while_it_changes(100, 1);
+    scan_while_it_changes(1000, 7);
+    scan_while_it_changes(50000, 1000);
+}
+
+static void change(pskv_row_store *store, uint64_t random)
+{
+    uint64_t ids[MOST_IDS] = {0}, some = pskv_random_below(&random, MOST_IDS);
+    for (size_t i = 0; i < some; i++)
+        ids[i] = pskv_random_below(&random, 1 + pskv_random_below(&random, 8000));
+    push(store, ids, some);
+    for (size_t i = 0; i < some / 8; i++)
+        (i % 2 ? set : pskv_life_delete)(store, pskv_random_below(&random, 8000));
+}
+
+static void expect_same_array(pskv_row_store *const *stores, pskv_array array, size_t size)
+{
+    uint8_t *bytes[2];
+    for (size_t i = 0; i < 2; i++) {
+        bytes[i] = pskv_memory_new(size, 1);
+        for (size_t at = 0; at < size;)
+            at += pskv_saved_rows_export(stores[i], array, at, size - at, bytes[i] + at);
+    }
+    CU_ASSERT_FATAL(memcmp(bytes[0], bytes[1], size) == 0);
+    free(bytes[0]);
+    free(bytes[1]);
+}
+
+static void expect_same(pskv_row_store *const *stores)
+{
+    size_t rows = stores[0]->count, candidates = stores[0]->candidates.count;
+    CU_ASSERT_FATAL(rows > 0 && rows == stores[1]->count &&
+                    candidates == stores[1]->candidates.count);
+    expect_same_array(stores, PSKV_ARRAY_IDS, rows * sizeof(uint64_t));
+    expect_same_array(stores, PSKV_ARRAY_VALUE, rows * DIM * sizeof(float));
+    expect_same_array(stores, PSKV_ARRAY_SLOT, rows * DIM * sizeof(float));
+    expect_same_array(stores, PSKV_ARRAY_USES, rows);
+    expect_same_array(stores, PSKV_ARRAY_AGES, rows * sizeof(uint32_t));
+    expect_same_array(stores, PSKV_ARRAY_CANDIDATES, candidates * sizeof(pskv_saved_candidate));
+    expect_same_array(stores, PSKV_ARRAY_DROPPED, sizeof(pskv_dropped_rows));
+}
+
+/* As in a server, a store that outruns its copy waits for it. */
+static void copy_while_it_changes(uint64_t random, pskv_key_spec spec)
+{
+    spec.chunk_elements = 100 + (uint32_t)pskv_random_below(&random, 1000);
+    pskv_row_store *stores[] = {open_store(&spec), open_store(&spec)};
+    for (int i = 0; i < 100; i++)
+        change(stores[0], pskv_random_next(&random));
+    for (pskv_copy_progress progress = {.has_more = true}; progress.has_more;) {
+        if (!progress.is_outrun)
+            change(stores[0], pskv_random_next(&random));
+        pskv_codec codec;
+        pskv_codec_write(&codec, 0);
+        pskv_rows_write_copy(&codec, stores[0], &progress);
+        pskv_slice step = pskv_codec_output(&codec);
+        pskv_codec_read(&codec, step);
+        pskv_rows_read_copy(&codec, stores[1]);
+        CU_ASSERT_FATAL(pskv_codec_done(&codec));
+        pskv_slice_drop(&step);
+    }
+    expect_same(stores);
+    for (int i = 0; i < 100; i++) {
+        uint64_t seed = pskv_random_next(&random);
+        change(stores[0], seed);
+        change(stores[1], seed);
+    }
+    expect_same(stores);
+    CU_ASSERT(!spec.max_bytes || pskv_row_store_bytes(stores[0], NULL) <= spec.max_bytes);
+    pskv_row_store_free(stores[0]);
+    pskv_row_store_free(stores[1]);
+}
+
+static void a_copy_that_was_made_under_changes_goes_on_as_its_original_does(void)
+{
+    for (uint64_t i = 0; i < 48; i++)
+        copy_while_it_changes(i, table_of(i & 1 ? 3 : 1, i & 2 ? 10 + i : 0, i & 4 ? 30000 : 0));
+}
+
+UNIT_CASES(UNIT_CASE(what_expires_at_once_is_removed_in_small_steps_and_counted_at_once),
+           UNIT_CASE(expiry_keeps_pace_with_a_stream),
+           UNIT_CASE(a_table_with_a_little_room_beside_its_living_rows_evicts_none),
+           UNIT_CASE(a_scan_gives_once_each_row_that_stays),
+           UNIT_CASE(a_copy_that_was_made_under_changes_goes_on_as_its_original_does))
