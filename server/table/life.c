@@ -10,7 +10,9 @@ void pskv_life_make_way(pskv_row_store *store, size_t count)
 {
     if (count == 0 || store->spec->ttl == 0)
         return;
-    bool is_short = (store->most_rows && store->count + count > store->most_rows) ||
+    /* The hurry begins before the limit, as it takes some requests to look at every row. */
+    uint32_t nearly_most = store->most_rows - store->most_rows / 8;
+    bool is_short = (store->most_rows && store->count + count > nearly_most) ||
                     store->allowance_bytes < count * pskv_row_store_cost(store, NULL);
     uint64_t before = pskv_row_store_bytes(store, NULL);
     (is_short ? pskv_expiry_hurry : pskv_expiry_keep_pace)(store, count);
