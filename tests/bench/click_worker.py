@@ -24,6 +24,8 @@ BAG_SIZES = [1] * 20 + [3, 3, 8, 8, 20, 20]
 HIDDEN, TOWER_LR, ROWS_LR, EPS = 64, 0.05, 0.01, 1e-8
 SCATTER = 104_729  # a prime
 LOSS_TOLERANCE = 1e-3
+LIFE = {"min_count": 3, "missing": "zeros", "row_dtype": torch.bfloat16}
+SHORT_TTL, LONG_TTL = 100, 100_000
 
 
 class Clicks:
@@ -173,14 +175,13 @@ def torchrec_best(clicks, steps):
     return contender
 
 
-def pskv_bags(clicks, prefix):
-    """Every row exists from the start, as in the other contenders."""
+def pskv_bags(clicks, prefix, **options):
+    """Unless the options say otherwise, every row exists from the start, as in the others."""
     kv, rule = clicks.kv, pskv.RowwiseAdagrad(lr=ROWS_LR, eps=EPS)
     zeros = torch.zeros(clicks.rows, clicks.dim)
+    options = {"mode": "sum", "optimizer": rule, "weight": zeros, **options}
     return {
-        name: pskv.torch.EmbeddingBag(
-            *zeros.shape, kv, f"{prefix}/{name}", mode="sum", optimizer=rule, weight=zeros
-        )
+        name: pskv.torch.EmbeddingBag(*zeros.shape, kv, f"{prefix}/{name}", **options)
         for name in clicks.sizes
     }
 
@@ -190,11 +191,19 @@ def wrapped(clicks, model, prefetch=None):
     return Contender(clicks, model, optimizer, clicks.by_feature, prefetch)
 
 
-def collection(clicks, prefetches):
-    bags = pskv_bags(clicks, f"collection {len(clicks.sizes)} {prefetches}")
+def collection(clicks, prefetches, **options):
+    bags = pskv_bags(clicks, f"{len(clicks.sizes)} {prefetches} {options.get('ttl')}", **options)
     tables = pskv.torch.EmbeddingCollection(bags, concat=True)
     model = clicks.model(tables, lambda own, features: own(features))
     return wrapped(clicks, model, tables.prefetch if prefetches else None)
+
+
+def churning(clicks):
+    """It starts empty, and trains off the clock until rows expire as fast as they come."""
+    contender = collection(clicks, True, **LIFE, ttl=SHORT_TTL, weight=None, std=0.01)
+    for _ in range(2 * SHORT_TTL // 20):
+        contender.run(20)
+    return contender
 
 
 def modules(clicks):
@@ -206,7 +215,8 @@ def modules(clicks):
 
 def check_losses(contenders):
     losses = {name: each.loss for name, each in contenders.items()}
-    alike = [losses[name] for name in losses.keys() - {"no lookups", "fbgemm", "ten times"}]
+    others = {"no lookups", "fbgemm", "ten times", "churning"}
+    alike = [losses[name] for name in losses.keys() - others]
     assert max(alike) - min(alike) < LOSS_TOLERANCE, f"the contenders disagree: {losses}"
 
 
@@ -221,6 +231,8 @@ def main(names, dim, batch, rows, repeats, steps):
             "collection": functools.partial(collection, prefetches=True),
             "unprefetched": functools.partial(collection, prefetches=False),
             "modules": modules,
+            "churning": churning,
+            "lasting": functools.partial(collection, prefetches=True, **LIFE, ttl=LONG_TTL),
             "ten times": lambda _: collection(Clicks(kv, dim, batch, 10, rows), prefetches=True),
         }
         contenders = {name: makers[name](clicks) for name in names}

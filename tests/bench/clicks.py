@@ -61,7 +61,7 @@ def _run(options, network, hosts, env, **order):
     return result
 
 
-def _run_setting(options, setting, size, names, repeats):
+def run_setting(options, setting, size, names, repeats):
     dim, batch, steps = SIZES[size]
     order = {"names": names, "dim": dim, "batch": batch, "rows": TABLE_ROWS, "repeats": repeats}
     if setting != "shaped":
@@ -78,7 +78,7 @@ def measure(options):
         for size in options.sizes if setting != "shaped" or can_shape() else ():
             say(f"clicks, {setting}, {size}")
             names = SETTINGS[setting][2]
-            results[f"{setting} {size}"] = _run_setting(options, setting, size, names, repeats)
+            results[f"{setting} {size}"] = run_setting(options, setting, size, names, repeats)
     if MANY_TABLES in options.clicks:
         order = {"dim": 16, "batch": 256, "rows": TABLE_ROWS // 10, "repeats": repeats, "steps": 40}
         names = ["collection", "ten times"]
@@ -87,14 +87,15 @@ def measure(options):
 
 
 def cases(options):
-    """Only the separate modules, which every commit has."""
+    """The release has only the separate modules: choose their rows for it."""
 
-    def costs(size):
-        runs = _run_setting(options, "shared", size, ["modules"], 2)["runs"]
-        return {"ms": median_of(runs["modules"])}
+    def costs(name, size):
+        runs = run_setting(options, "shared", size, [name], 4)["runs"]
+        return {"ms": median_of(runs[name])}
 
-    for size in options.sizes:
-        yield f"clicks, 26 modules, {size}", functools.partial(costs, size)
+    for name in "modules", "collection":
+        for size in options.sizes:
+            yield f"clicks, {name}, {size}", functools.partial(costs, name, size)
 
 
 def _by_size(results, setting):

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import against
 import clicks
+import cores
 import figures
+import life
 import links
 import readers
 import scale
@@ -27,9 +29,11 @@ from workloads import WORKLOADS
 # beside another commit also have cases(options), which against.py describes.
 SECTIONS = {
     "clicks": clicks,
+    "life": life,
     "steps": steps,
     "small-keys": small_keys,
     "threads": threads,
+    "cores": cores,
     "placement": links.Placement(),
     "compression": links.Compression(),
     "scale": scale,
@@ -41,8 +45,8 @@ SECTIONS = {
 def machine():
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    cores = len(os.sched_getaffinity(0))
-    return f"{cores} cores of {names[0] if names else platform.machine()}"
+    count = len(os.sched_getaffinity(0))
+    return f"{count} cores of {names[0] if names else platform.machine()}"
 
 
 def positive(text):
@@ -64,7 +68,9 @@ def parse_options():
     add_subset("--contenders", CONTENDERS, CONTENDERS, "for steps")
     settings = [*clicks.SETTINGS, clicks.MANY_TABLES]
     add_subset("--clicks", settings, settings, "for clicks")
-    add_subset("--sizes", clicks.SIZES, clicks.SIZES, "for clicks, as dim x batch")
+    add_subset("--sizes", clicks.SIZES, clicks.SIZES, "for clicks and life, as dim x batch")
+    lives = ["stream", "clicks"]
+    add_subset("--lives", lives, lives, "for life")
     scales = [*scale.CASES, "crowd", "idle"]
     add_subset("--scales", scales, scales, "for scale")
     experiments = ["dense", "recommender", "straggler"]

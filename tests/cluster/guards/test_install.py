@@ -62,7 +62,7 @@ def test_the_numpy_example_alone_and_in_a_job(cluster):
     assert last_accuracy(job["launcher"]) > 0.95
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tables.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/tables.md", "docs/rows.md"])
 def test_the_python_examples_in_the_manual(cluster, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
