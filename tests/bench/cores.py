@@ -1,4 +1,4 @@
-"""How a step of four workers shortens as their server gets more threads, on a host of many cores."""
+"""How a step of four workers shortens as their server gets more threads, on many cores."""
 
 import os
 
