@@ -10,6 +10,7 @@
 #include "common/model/optimizer.h"
 #include "worker/cli/checkpoint/export.h"
 #include "worker/cli/commands.h"
+#include "worker/cli/common/whole_file.h"
 
 static const char usage[] =
     "usage: pskv-worker checkpoint inspect DIR\n"
@@ -118,8 +119,10 @@ static pskv_status verify(const pskv_checkpoint *checkpoint, const pskv_argument
     return PSKV_OK;
 }
 
-static bool lies_in(const pskv_checkpoint *checkpoint, const char *path)
+static bool lies_in(const pskv_checkpoint *checkpoint, const char *given)
 {
+    char resolved[PATH_MAX];
+    const char *path = realpath(given, resolved) ? resolved : given;
     pskv_path parent = pskv_path_join(path[0] == '/' ? "" : ".", path);
     strrchr(parent.text, '/')[1] = '\0';
     struct stat a, b;
@@ -127,50 +130,25 @@ static bool lies_in(const pskv_checkpoint *checkpoint, const char *path)
            a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
-/* With `draft`, the file must not exist yet, and is synced to disk. */
-static pskv_status export_to(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
-                             const char *path, bool draft, pskv_error *error)
-{
-    const char *shown = rest->words[0];
-    FILE *file = fopen(path, draft ? "wbxe" : "wbe");
-    if (!file)
-        return pskv_file_fail("write", shown, error);
-    pskv_status status =
-        pskv_export_write(checkpoint, rest->words + 1, (size_t)rest->count - 1, file, shown, error);
-    if (status == PSKV_OK && (fflush(file) != 0 || (draft && fsync(fileno(file)) != 0)))
-        status = pskv_file_fail("write", shown, error);
-    if (fclose(file) != 0 && status == PSKV_OK)
-        status = pskv_file_fail("write", shown, error);
-    return status;
-}
-
-/* Writes a draft and renames it, so that a failure leaves any earlier file whole. */
 static pskv_status export(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
                           pskv_error *error)
 {
     const char *path = rest->words[0];
+    char *const *names = rest->words + 1;
+    size_t num_names = (size_t)rest->count - 1;
     if (strcmp(path, "-") == 0 && isatty(STDOUT_FILENO))
         return pskv_fail(error, PSKV_ERR_CONFIG, "standard output is a terminal: name a file");
     if (strcmp(path, "-") == 0)
-        return pskv_export_write(checkpoint, rest->words + 1, (size_t)rest->count - 1, stdout,
-                                 "to standard output", error);
-    struct stat facts;
-    if (stat(path, &facts) == 0 && !S_ISREG(facts.st_mode))
-        return export_to(checkpoint, rest, path, false, error);
-    char target[PATH_MAX], draft[PATH_MAX + 32];
-    if (!realpath(path, target))
-        pskv_text_copy(target, sizeof target, path);
-    if (lies_in(checkpoint, target))
+        return pskv_export_write(checkpoint, names, num_names, stdout, "to standard output", error);
+    if (lies_in(checkpoint, path))
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "%s is inside the checkpoint, which later saves remove: export elsewhere",
                          path);
-    snprintf(draft, sizeof draft, "%s.%d.partial", target, (int)getpid());
-    pskv_status status = export_to(checkpoint, rest, draft, true, error);
-    if (status == PSKV_OK && rename(draft, target) != 0)
-        status = pskv_file_fail("write", path, error);
-    if (status != PSKV_OK)
-        unlink(draft);
-    return status;
+    pskv_whole_file file;
+    pskv_status status = pskv_whole_file_open(path, &file, error);
+    if (status == PSKV_OK)
+        status = pskv_export_write(checkpoint, names, num_names, file.stream, path, error);
+    return pskv_whole_file_close(&file, status, error);
 }
 
 typedef struct action {

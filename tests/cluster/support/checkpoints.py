@@ -106,8 +106,8 @@ def start_and_stop_saver(job, folder, name, call):
     wait_until(lambda: "T (stopped)" in status.read_text(), "the saver to stop")
 
 
-def manuals_recipe(words):
-    """The program in docs/checkpoints.md that has these words."""
-    page = (Path(__file__).parents[3] / "docs/checkpoints.md").read_text()
+def manuals_recipe(words, name="checkpoints.md"):
+    """The program in this page of the manual that has these words."""
+    page = (Path(__file__).parents[3] / "docs" / name).read_text()
     [recipe] = [each for each in re.findall(r"(?s)```python\n(.*?)```", page) if words in each]
     return recipe

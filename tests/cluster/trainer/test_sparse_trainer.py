@@ -1,7 +1,6 @@
 """`pskv-worker train --model logistic` and `fm` against NumPy, and on data with a known answer."""
 
 import re
-import subprocess
 
 import numpy as np
 import pytest
@@ -18,7 +17,7 @@ from clicks import (
 )
 from data_files import public_sample, write
 from harness import LONG_JOB_S
-from training import refusal, train
+from training import refusal, rounds_of, train
 
 LOGISTIC = ["--model", "logistic"]
 IDS = [0, 1, 7, 2**24 + 1, 2**53 + 1, 2**53 + 2, 2**64 - 1]
@@ -45,18 +44,6 @@ def weighted_examples(count, seed):
         for n, (label, weight, row) in enumerate(zip(y, weights, x))
     ]
     return x, y, weights, "".join(lines)
-
-
-def rounds_of(path, workers, batch, shuffle):
-    """The numbers of the examples in each round of one epoch."""
-    shards = []
-    for rank in range(workers):
-        flags = ["--num-parts", workers, "--part-index", rank, *shuffle]
-        text = subprocess.check_output(["pskv-worker", "shard", path, *map(str, flags)])
-        shards.append([int(line.split()[-1]) for line in text.splitlines()])
-    starts = range(0, max(map(len, shards)), batch)
-    assert shuffle or min(map(len, shards)) <= starts[-2], "no worker sits out"
-    return [[n for shard in shards for n in shard[at : at + batch]] for at in starts]
 
 
 @pytest.mark.parametrize(
@@ -292,7 +279,7 @@ def test_mistakes_are_named(cluster, tmp_path):
         ([good, "--test", good, "--predictions", good], "is this run's data"),
         ([good, "--test", good, "--predictions", tmp_path / "no/p"], "cannot write"),
         ([good, "--factors", 4], "--factors needs --model fm"),
-        ([good, "--output", tmp_path / "model"], "--output needs --model softmax or mlp"),
+        ([good, "--threads", 2], "--threads needs --model softmax or mlp"),
         ([good, "--part-index", 1], "must be below num_parts"),
         ([file("h.svm", "1 1:1e30\n0 2:1\n"), "--optimizer", "sgd"], "training diverged"),
     ]:

@@ -6,6 +6,7 @@ import signal
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from harness import python_command, wait_until
 from surviving import ENV, await_event
@@ -31,6 +32,8 @@ def test_training_survives_a_killed_worker(cluster, tmp_path, model, victim, tol
     flags = ["--model", model, "--data", data, "--test", data, "--epochs", EPOCHS]
     flags += ["--batch-size", 2, "--schedule", "cosine"]
     flags += ["--hidden", 8, "--output", result] if model == "mlp" else ["--predictions", result]
+    if model == "logistic":
+        flags += ["--min-count", 2, "--ttl", 50, "--output", tmp_path / "model"]
     if saves:
         flags += ["--checkpoint", tmp_path / "ckpt", "--checkpoint-every", 400, "--resume"]
     job = cluster.launch(["pskv-worker", "train", *flags], 3, 1, env=ENV, flags=tolerance)
@@ -48,6 +51,7 @@ def test_training_survives_a_killed_worker(cluster, tmp_path, model, victim, tol
     assert float(accuracy) > 0.95
     if model == "logistic":
         assert ((np.loadtxt(result) > 0.5) == labels).mean() > 0.95
+        assert safetensors.numpy.load_file(tmp_path / "model")["features.rows"].shape == (4, 1)
     else:
         assert b"fc2.weight" in result.read_bytes()
     if saves:

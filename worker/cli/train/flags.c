@@ -1,6 +1,8 @@
 #include "worker/cli/train/flags.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -39,6 +41,9 @@ static const struct {
     [FTRL] = {PSKV_RULE_FTRL, 0, 0.1, -1, -1},
 };
 
+/* In the order of the choices of --dtype. */
+static const pskv_dtype dtypes[] = {PSKV_FLOAT32, PSKV_FLOAT16, PSKV_BFLOAT16};
+
 #define FIELD(name) .offset = offsetof(pskv_train_flags, name)
 
 static const pskv_option table[] = {
@@ -50,7 +55,7 @@ static const pskv_option table[] = {
      .help = "Training data. Dense: CSV, IDX, or a directory of IDX files named as MNIST's are. "
              "Sparse: libsvm or CSV"},
     {"test", FIELD(test), .help = "Test data (default: the test images in the --data directory)"},
-    {"output", FIELD(output), .help = "Dense: write the trained model to this safetensors file"},
+    {"output", FIELD(output), .help = "Write the trained model to this safetensors file"},
     {"predictions", FIELD(predictions),
      .help =
          "Sparse: write the probability of each test example's being positive to this file; the "
@@ -79,6 +84,20 @@ static const pskv_option table[] = {
     {"table-bytes", .type = PSKV_OPTION_BYTES, FIELD(table_bytes),
      .help = "Sparse: forget the coldest features to keep the table within this size", .min = 1,
      .max = 1e18},
+    {"min-count", .type = PSKV_OPTION_INTEGER, FIELD(min_count),
+     .help = "Sparse: a feature gets its row once so many updates have had it (default: 1)",
+     .min = 1, .max = PSKV_MAX_MIN_COUNT},
+    {"ttl", .type = PSKV_OPTION_INTEGER, FIELD(ttl),
+     .help = "Sparse: forget a feature after so many updates without it. An update is a step of "
+             "all workers, or with dist_async or --staleness a step of one",
+     .min = 1, .max = PSKV_MAX_TTL},
+    {"missing", .type = PSKV_OPTION_CHOICE, FIELD(missing),
+     .help = "Sparse: in testing, whether a feature without a row has the values that it would "
+             "start with (default: init; zeros with --output, or a --min-count above 1)",
+     .choices = "init|zeros"},
+    {"dtype", .type = PSKV_OPTION_CHOICE, FIELD(dtype_choice),
+     .help = "Sparse: how the table's rows are stored and sent (default: float32)",
+     .choices = "float32|float16|bfloat16"},
     {"epochs", .type = PSKV_OPTION_INTEGER, FIELD(epochs),
      .help = "Passes over the data (default: 10, or on small data enough for 1000 updates; sparse "
              "1, or on small data as many as help on examples that are held out)",
@@ -132,15 +151,20 @@ static pskv_status check_against_model(const pskv_train_flags *flags, pskv_error
     } checks[] = {
         {flags->hidden && flags->model != PSKV_MODEL_MLP, "--hidden", "--model mlp"},
         {flags->factors && flags->model != PSKV_MODEL_FM, "--factors", "--model fm"},
-        {flags->output && flags->sparse, "--output", dense},
         {flags->threads && flags->sparse, "--threads", dense},
         {flags->compression && flags->sparse, "--compression", dense},
         {flags->threshold > 0 && flags->compression != PSKV_COMPRESSION_2BIT, "--threshold",
          "--compression 2bit"},
         {flags->predictions && !flags->sparse, "--predictions", sparse},
         {flags->table_bytes && !flags->sparse, "--table-bytes", sparse},
+        {flags->min_count && !flags->sparse, "--min-count", sparse},
+        {flags->ttl && !flags->sparse, "--ttl", sparse},
+        {flags->missing >= 0 && !flags->sparse, "--missing", sparse},
+        {flags->dtype_choice >= 0 && !flags->sparse, "--dtype", sparse},
         {flags->reader.numeric_columns && !flags->sparse, "--numeric-columns", sparse},
         {flags->predictions && !flags->test, "--predictions", "--test"},
+        {flags->predictions && flags->output && strcmp(flags->predictions, flags->output) == 0,
+         "--predictions", "another file than --output"},
         {flags->checkpoint && !*flags->checkpoint, "--checkpoint", "a directory"},
         {flags->checkpoint_every && !flags->checkpoint, "--checkpoint-every", "--checkpoint"},
         {flags->resume && !flags->checkpoint, "--resume", "--checkpoint"},
@@ -168,6 +192,28 @@ static void choose_defaults(pskv_train_flags *flags)
         flags->schedule = flags->sparse ? PSKV_SCHEDULE_CONSTANT : PSKV_SCHEDULE_COSINE;
     if (flags->model == PSKV_MODEL_FM && !flags->factors)
         flags->factors = DEFAULT_FACTORS;
+}
+
+static pskv_status choose_table(pskv_train_flags *flags, pskv_error *error)
+{
+    int64_t most_ttl = PSKV_MAX_TTL / PSKV_MAX(flags->min_count, 1);
+    if (flags->ttl > most_ttl)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "with --min-count %" PRId64 ", --ttl can be at most %" PRId64,
+                         flags->min_count, most_ttl);
+    /* The model file has no row for an unseen feature, and must predict as the test does. */
+    const char *needs_zeros = flags->min_count > 1 ? "--min-count"
+                              : flags->output      ? "--output"
+                                                   : NULL;
+    if (needs_zeros && flags->missing == PSKV_MISSING_INIT)
+        return pskv_fail(
+            error, PSKV_ERR_CONFIG,
+            "with %s, a feature without a row counts as zeros: leave out --missing init",
+            needs_zeros);
+    if (flags->missing < 0)
+        flags->missing = needs_zeros ? PSKV_MISSING_ZEROS : PSKV_MISSING_INIT;
+    flags->dtype = flags->dtype_choice < 0 ? PSKV_FLOAT32 : dtypes[flags->dtype_choice];
+    return PSKV_OK;
 }
 
 static pskv_status choose_layers(pskv_train_flags *flags, pskv_error *error)
@@ -233,7 +279,7 @@ pskv_status pskv_train_flags_parse(pskv_arguments *arguments, pskv_train_flags *
     *flags = (pskv_train_flags){0};
     flags->epochs = flags->staleness = flags->num_parts = flags->part_index = -1;
     flags->lr = flags->momentum = flags->weight_decay = flags->l1 = -1;
-    flags->rule = flags->schedule = -1;
+    flags->rule = flags->schedule = flags->missing = flags->dtype_choice = -1;
     pskv_status status =
         pskv_reader_flags_parse(table, usage, arguments, flags, &flags->reader, error);
     if (status != PSKV_OK || arguments->help)
@@ -249,6 +295,6 @@ pskv_status pskv_train_flags_parse(pskv_arguments *arguments, pskv_train_flags *
         return status;
     choose_defaults(flags);
     choose_store(flags);
-    status = choose_layers(flags, error);
+    status = flags->sparse ? choose_table(flags, error) : choose_layers(flags, error);
     return status == PSKV_OK ? choose_optimizer(flags, error) : status;
 }

@@ -21,17 +21,19 @@ typedef enum pskv_schedule {
 typedef struct pskv_train_flags {
     pskv_model model;
     int schedule; /* a pskv_schedule */
-    int kv_store, rule;
+    int kv_store, rule, dtype_choice;
+    int missing; /* a pskv_missing */
     pskv_compression compression;
     const char *data, *test, *hidden, *output, *predictions, *checkpoint;
     int64_t epochs, batch_size, warmup, seed, staleness, num_parts, part_index, threads;
-    int64_t factors, table_bytes; /* 0 if there are none, or no limit */
+    int64_t factors, table_bytes, min_count, ttl; /* 0 if there are none, or no limit */
     double lr, momentum, weight_decay, l1, threshold;
     int64_t checkpoint_every; /* 0 for each epoch */
     bool no_shuffle, resume, restart_epoch;
     pskv_reader_flags reader;
 
     bool sparse;
+    pskv_dtype dtype;                   /* of the table */
     double least_epochs, least_updates; /* without --epochs */
     pskv_options store;
     pskv_optimizer optimizer;

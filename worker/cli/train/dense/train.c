@@ -15,7 +15,7 @@
 #include "worker/cli/common/job.h"
 #include "worker/cli/train/dense/model_file.h"
 #include "worker/cli/train/dense/trainer.h"
-#include "worker/cli/train/output.h"
+#include "worker/cli/train/model_writer.h"
 #include "worker/cli/train/train_loop.h"
 
 #define MAX_CLASSES_SHOWN 20
@@ -91,7 +91,7 @@ static pskv_status load(dense_run *t, pskv_error *error)
     const pskv_reader_options *options = &t->flags->reader.options;
     pskv_status status = find_data(t, error);
     if (status == PSKV_OK && t->is_chief && t->flags->output)
-        status = pskv_output_check(t->flags->output, t->flags, error);
+        status = pskv_model_writer_check(t->flags, error);
     if (status == PSKV_OK)
         status = pskv_examples_load_training(&t->group, t->flags, t->train_path, &t->schema,
                                              &t->train, error);

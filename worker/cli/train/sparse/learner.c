@@ -38,8 +38,13 @@ pskv_status pskv_learner_start(pskv_learner *l, pskv_error *error)
     table.dim = l->feed->dim;
     table.init = flags->factors ? PSKV_INIT_NORMAL : PSKV_INIT_ZEROS;
     table.std = flags->factors ? FACTORS_STD : 0;
-    table.seed = (uint64_t)flags->seed;
+    /* A resumed table must keep its seed, which without factors would only change rounding. */
+    table.seed = flags->factors ? (uint64_t)flags->seed : 0;
+    table.dtype = flags->dtype;
     table.max_bytes = (uint64_t)flags->table_bytes;
+    table.min_count = (uint32_t)flags->min_count;
+    table.ttl = (uint64_t)flags->ttl;
+    table.missing = flags->missing;
     table.optimizer = &flags->optimizer;
     pskv_status status = pskv_init_table(l->loop->store, PSKV_FEATURES_KEY, &table, error);
     if (status != PSKV_OK)

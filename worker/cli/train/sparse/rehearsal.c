@@ -75,6 +75,9 @@ static void set_up(rehearsal *r, const pskv_train_loop *real, pskv_input *input,
                           .dim = 1 + (uint32_t)r->flags.factors,
                           .batch_rows = PSKV_MAX(batch_rows / thinning, 1)};
     r->loop.updates_per_epoch = ceil((double)r->loop.shard_rows / (double)r->feed.batch_rows);
+    /* Where each push is an update, the real run has more. A row must last as many epochs. */
+    double share = fmin(r->loop.updates_per_epoch / real->updates_per_epoch, 1);
+    r->flags.ttl = (int64_t)ceil((double)r->flags.ttl * share);
     r->learner = (pskv_learner){.loop = &r->loop, .feed = &r->feed, .input = input};
 }
 

@@ -6,9 +6,11 @@
 #include "common/base/error.h"
 #include "common/base/text.h"
 #include "worker/cli/common/job.h"
+#include "worker/cli/train/model_writer.h"
 #include "worker/cli/train/output.h"
 #include "worker/cli/train/sparse/evaluation.h"
 #include "worker/cli/train/sparse/learner.h"
+#include "worker/cli/train/sparse/model_file.h"
 #include "worker/cli/train/sparse/rehearsal.h"
 
 #define MAX_COLUMNS_SHOWN 20
@@ -17,13 +19,14 @@
 typedef struct sparse_run {
     pskv_train_flags *flags;
     pskv_worker_group group;
-    bool is_chief; /* only the chief prints and writes the predictions */
+    bool is_chief; /* only the chief prints and writes the files */
     pskv_train_loop loop;
     pskv_input train, test;
     pskv_shard_options test_shard;
     pskv_feed feed;
     pskv_learner learner;
     pskv_evaluation evaluation;
+    pskv_table_counts table; /* on the chief, at the end */
 } sparse_run;
 
 static pskv_status open_data(sparse_run *t, pskv_error *error)
@@ -70,6 +73,19 @@ static void introduce(const sparse_run *t)
     fflush(stdout);
 }
 
+/* The chief's part of the end, while the other workers wait. */
+static pskv_status keep_results(sparse_run *t, pskv_error *error)
+{
+    const pskv_train_flags *flags = t->flags;
+    t->table = PSKV_TABLE_COUNTS_INIT;
+    pskv_status status = pskv_table_stats(t->loop.store, PSKV_FEATURES_KEY, &t->table, error);
+    if (status == PSKV_OK && flags->output)
+        status = pskv_sparse_model_file_write(flags->output, &t->learner, error);
+    if (status == PSKV_OK && flags->predictions)
+        status = pskv_evaluation_write(&t->evaluation, flags->predictions, error);
+    return status;
+}
+
 /* Evaluates the model. The live workers share the examples, unless the flags chose their shards. */
 static pskv_status conclude(void *context, pskv_error *error)
 {
@@ -84,8 +100,8 @@ static pskv_status conclude(void *context, pskv_error *error)
     pskv_status status =
         pskv_evaluation_run(&t->evaluation, &t->group, &t->feed, flags->test ? &t->test : &t->train,
                             &t->test_shard, t->learner.bias, flags->test != NULL, error);
-    if (status == PSKV_OK && t->is_chief && flags->predictions && t->group.present == present)
-        status = pskv_evaluation_write(&t->evaluation, flags->predictions, error);
+    if (status == PSKV_OK && t->is_chief && t->group.present == present)
+        status = keep_results(t, error);
     return status;
 }
 
@@ -103,8 +119,10 @@ static pskv_status work(pskv_store *store, void *context, pskv_error *error)
                           .dim = 1 + (uint32_t)flags->factors,
                           .batch_rows = (uint64_t)flags->batch_size};
     t->learner = (pskv_learner){.loop = &t->loop, .feed = &t->feed, .input = &t->train};
-    bool writes = t->is_chief && flags->predictions;
-    status = writes ? pskv_output_check(flags->predictions, flags, error) : PSKV_OK;
+    if (t->is_chief && flags->predictions)
+        status = pskv_output_check(flags->predictions, flags, error);
+    if (status == PSKV_OK && t->is_chief && flags->output)
+        status = pskv_model_writer_check(flags, error);
     if (status == PSKV_OK)
         status = open_data(t, error);
     if (status == PSKV_OK)
@@ -121,11 +139,20 @@ static pskv_status work(pskv_store *store, void *context, pskv_error *error)
     return status == PSKV_OK ? pskv_worker_group_conclude(&t->group, conclude, t, error) : status;
 }
 
+static void print_table(const pskv_table_counts *table)
+{
+    printf("table of %s: rows %" PRIu64 ", candidates %" PRIu64 ", expired %" PRIu64
+           ", evicted %" PRIu64 "\n",
+           pskv_phrase_bytes(table->bytes).text, table->rows, table->candidates, table->expired,
+           table->evicted);
+}
+
 static void report(sparse_run *t)
 {
     const char *name = t->flags->test ? "test" : "training";
     const pskv_score *score = &t->evaluation.score;
     const pskv_data_stats *test = &t->test.stats;
+    print_table(&t->table);
     if (test->unlabelled_rows)
         printf("%" PRIu64 " of %" PRIu64 " test examples have no label, and are only predicted\n",
                test->unlabelled_rows, test->rows);
