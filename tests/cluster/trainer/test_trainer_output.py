@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
-from checkpoints import manuals_recipe
+from checkpoints import in_own_mounts, manuals_recipe
 from checkpoints import output as checkpoint_output
 from clicks import Clicks, libsvm_bytes
 from data_files import write
@@ -92,7 +92,12 @@ def test_the_manuals_recipe_predicts_csv_as_the_trainer_does(cluster, tmp_path, 
 
 @pytest.mark.parametrize(
     "flags",
-    [[], pytest.param(["--dtype", "float16", "--min-count", 2, "--ttl", 8], marks=pytest.mark.sanitize)],
+    [
+        [],
+        pytest.param(
+            ["--dtype", "float16", "--min-count", 2, "--ttl", 8], marks=pytest.mark.sanitize
+        ),
+    ],
     ids=["plain", "with options"],
 )
 def test_the_file_is_the_export_on_any_number_of_servers(cluster, tmp_path, flags):
@@ -156,11 +161,19 @@ def test_a_sparse_model_goes_through_a_pipe(cluster, tmp_path, table):
     job.finish()
 
 
+def test_a_file_that_is_mounted_by_itself_is_written_in_place(cluster, tmp_path, table):
+    outside, disk = write(tmp_path / "model", ""), tmp_path / "disk"
+    script = 'touch "$1" && mount --bind "$0" "$1" && exec pskv-worker train --output "$@"'
+    words = ["sh", "-c", script, outside, disk / "model", "--data", table, "--kv-store", "local"]
+    cluster.alone(in_own_mounts(disk, [*words, "--epochs", 1])).finish(quiet=False)
+    assert "fc1.weight" in safetensors.numpy.load_file(outside)
+
+
 def test_mistakes_show_before_training(cluster, tmp_path, table):
     for flags, message in [
         ([tmp_path / "no/model"], "cannot write"),
         ([tmp_path], "Is a directory"),
-        ([tmp_path / ("m" * 250)], "File name too long"),  # for the draft
+        ([tmp_path / ("m" * 250)], "needs a draft in the same directory"),
         ([table], "is this run's data"),
         ([tmp_path / "m", "--test", table, "--predictions", tmp_path / "m"], "another file than"),
     ]:

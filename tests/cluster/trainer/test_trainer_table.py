@@ -243,5 +243,7 @@ def test_mistakes_are_named(cluster, tmp_path):
     ]:
         assert message in refusal(cluster, "--model", "fm", *data, *flags)
     for flag, value in {"min-count": 1, "ttl": 1, "missing": "init", "dtype": "float32"}.items():
-        assert f"--{flag} needs --model logistic or fm" in refusal(cluster, *data, f"--{flag}", value)
+        assert f"--{flag} needs --model logistic or fm" in refusal(
+            cluster, *data, f"--{flag}", value
+        )
     train(cluster, "--model", "fm", *data, "--min-count", 4, "--ttl", 250_000_000)

@@ -1,19 +1,27 @@
 #include "worker/cli/common/whole_file.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "common/base/error.h"
 #include "common/base/file.h"
 #include "common/base/text.h"
 
 #define MOST_DRAFT_NAMES 1000
 
+#ifndef STATX_ATTR_MOUNT_ROOT /* from Linux 5.8 */
+#define STATX_ATTR_MOUNT_ROOT 0x2000
+#endif
+
+/* Nothing can be renamed over a file that is mounted by itself, as in a container. */
 static bool needs_draft(const char *path)
 {
-    struct stat facts;
-    return stat(path, &facts) != 0 || S_ISREG(facts.st_mode);
+    struct statx facts;
+    return statx(AT_FDCWD, path, 0, STATX_TYPE, &facts) != 0 ||
+           (S_ISREG(facts.stx_mode) && !(facts.stx_attributes & STATX_ATTR_MOUNT_ROOT));
 }
 
 /* A killed process leaves its draft, and in a container the next one has the same pid. */
@@ -69,6 +77,8 @@ pskv_status pskv_whole_file_check(const char *path, pskv_error *error)
         return PSKV_OK;
     pskv_whole_file file;
     pskv_status status = pskv_whole_file_open(path, &file, error);
+    if (status != PSKV_OK)
+        pskv_error_prefix(error, "the file needs a draft in the same directory");
     pskv_whole_file_close(&file, PSKV_ERR_INTERRUPTED, NULL);
     return status;
 }

@@ -1,5 +1,5 @@
 /* Writing a file that replaces an older one only when it is whole. The bytes go to a draft beside
- * it, which is then renamed. A pipe or a device is written directly. */
+ * it, which is then renamed. A pipe, a device or a mount point is written directly. */
 #pragma once
 
 #include <limits.h>
