@@ -92,6 +92,8 @@ static pskv_status take_event(server *self, const pskv_net_event *event, uint64_
     if (event->type == PSKV_NET_UP && member->join.port == 0 &&
         open_port(self, event->peer, error) != PSKV_OK)
         return error->status;
+    if (event->type == PSKV_NET_UP && self->service) /* this may be a new scheduler */
+        pskv_service_retell(self->service);
     if (event->type != PSKV_NET_MESSAGE) {
         pskv_scheduler_link_event(member, event, now_us);
         return PSKV_OK;

@@ -349,8 +349,12 @@ static void add_stats(pskv_server *server, pskv_copy *copy, uint64_t now_us)
 {
     copy->owes_stats = false;
     copy->replica.partition->now_us = now_us;
-    if (!copy->replica.backup)
-        pskv_partition_add_stats(copy->replica.partition, &server->stats);
+    if (copy->replica.backup)
+        return;
+    if (!copy->has_told_all)
+        pskv_keys_note_all(&copy->replica.partition->keys);
+    copy->has_told_all = true;
+    pskv_partition_add_stats(copy->replica.partition, &server->stats);
 }
 
 static void note_serving(pskv_server *server, pskv_copy *copy)
@@ -415,6 +419,13 @@ void pskv_server_flush(pskv_server *server, pskv_messages *messages)
 const pskv_error *pskv_server_failure(const pskv_server *server)
 {
     return server->failure.status == PSKV_OK ? NULL : &server->failure;
+}
+
+void pskv_server_retell(pskv_server *server)
+{
+    pskv_copy *copy;
+    TAILQ_FOREACH (copy, &server->turns.copies, link)
+        copy->has_told_all = false;
 }
 
 void pskv_server_ask_for_stats(pskv_server *server, uint64_t now_us)

@@ -47,6 +47,8 @@ void pskv_server_flush(pskv_server *server, pskv_messages *messages);
 
 /* Why it cannot go on, reading on from the server's name; or NULL. */
 const pskv_error *pskv_server_failure(const pskv_server *server);
+/* Has the next statistics list every key, and not only those that have changed. */
+void pskv_server_retell(pskv_server *server);
 /* Begins to gather statistics of the partitions that it is the primary of. */
 void pskv_server_ask_for_stats(pskv_server *server, uint64_t now_us);
 /* Hands them over, once each partition has been between turns. The caller clears them. */

@@ -24,7 +24,7 @@ struct pskv_service {
     uint64_t num_refusals;
 
     pthread_t thread;
-    atomic_bool stopping, asked, ordered;
+    atomic_bool stopping, asked, must_retell, ordered;
     pthread_mutex_t lock; /* guards all below */
     pskv_error failure;
     pskv_stats stats;
@@ -137,6 +137,8 @@ static void publish_stats(pskv_service *service)
     stats.up_us = pskv_clock_us() - service->started_us;
     stats.busy_us = stats.up_us - service->idle_us;
     pthread_mutex_lock(&service->lock);
+    if (service->has_stats) /* nobody took them, so their keys go untold */
+        pskv_server_retell(service->core);
     pskv_stats_clear(&service->stats);
     service->stats = stats;
     service->has_stats = true;
@@ -167,6 +169,8 @@ static void *serve(void *argument)
         run_tasks(service, now_us);
         dial_backups(service);
         send_answers(service);
+        if (service->must_retell && atomic_exchange(&service->must_retell, false))
+            pskv_server_retell(service->core);
         if (service->asked && atomic_exchange(&service->asked, false))
             pskv_server_ask_for_stats(service->core, now_us);
         publish_stats(service);
@@ -264,6 +268,11 @@ pskv_error pskv_service_failure(pskv_service *service)
     pskv_error failure = service->failure;
     pthread_mutex_unlock(&service->lock);
     return failure;
+}
+
+void pskv_service_retell(pskv_service *service)
+{
+    service->must_retell = true;
 }
 
 void pskv_service_ask(pskv_service *service)

@@ -22,6 +22,8 @@ void pskv_service_report(pskv_service *service, pskv_channel *channel);
 
 /* Why it has stopped by itself; the status is PSKV_OK while it runs. */
 pskv_error pskv_service_failure(pskv_service *service);
+/* See pskv_server_retell. */
+void pskv_service_retell(pskv_service *service);
 /* Asks for statistics, and wakes the watcher when they are ready. */
 void pskv_service_ask(pskv_service *service);
 /* Hands them over, if they are ready. */

@@ -26,6 +26,7 @@ typedef struct pskv_copy {
     bool is_running, is_writing, must_write;
     bool had_events, has_deadline; /* in its latest turn, and after it */
     bool owes_stats, must_report;
+    bool has_told_all; /* as a primary, it has listed every key for this scheduler */
     pskv_task turn, write;
     pskv_serving serving; /* after its latest turn */
 

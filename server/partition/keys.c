@@ -92,6 +92,13 @@ void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats)
     }
 }
 
+void pskv_keys_note_all(pskv_keys *keys)
+{
+    for (size_t id = 0; id < keys->capacity; id++)
+        if (keys->by_id[id])
+            pskv_keys_note_change(keys, keys->by_id[id], keys->by_id[id]->chunks->store);
+}
+
 void pskv_keys_forget_traffic(pskv_keys *keys)
 {
     for (size_t id = 0; id < keys->capacity; id++)

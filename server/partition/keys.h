@@ -112,4 +112,6 @@ static inline void pskv_keys_note_change(pskv_keys *keys, pskv_stored_key *key,
 
 /* Adds the keys that have changed to `stats`, as far as it has room. */
 void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats);
+/* Has the scheduler hear of every key. */
+void pskv_keys_note_all(pskv_keys *keys);
 void pskv_keys_forget_traffic(pskv_keys *keys);
