@@ -31,6 +31,14 @@ static inline void pskv_dropped_rows_add(pskv_dropped_rows *to, pskv_dropped_row
     to->deleted += more.deleted;
 }
 
+/* Each count wraps, so adding the result to `less` gives `from` again. */
+static inline pskv_dropped_rows pskv_dropped_rows_minus(pskv_dropped_rows from,
+                                                        pskv_dropped_rows less)
+{
+    return (pskv_dropped_rows){from.expired - less.expired, from.evicted - less.evicted,
+                               from.deleted - less.deleted};
+}
+
 typedef struct pskv_key_spec {
     /* As init declares it. What every request reads lies together, from `name` on. */
     uint32_t ndim;

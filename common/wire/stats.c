@@ -71,6 +71,7 @@ static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
         pskv_codec_u64(codec, &news->rows);
         pskv_codec_u64(codec, &news->candidates);
         pskv_codec_dropped_rows(codec, &news->dropped);
+        pskv_codec_dropped_rows(codec, &news->dropped_in_job);
         pskv_codec_u64(codec, &news->stored_bytes);
         pskv_codec_u64(codec, &news->pushed_rows);
         pskv_codec_u64(codec, &news->pulled_rows);

@@ -48,7 +48,8 @@ typedef struct pskv_key_stats {
     double lr;
     /* Of a table, on this partition. */
     uint64_t rows, candidates, stored_bytes;
-    pskv_dropped_rows dropped;
+    pskv_dropped_rows dropped;         /* as the table counts them: a restore sets them anew */
+    pskv_dropped_rows dropped_in_job;  /* by all its primaries; a restore takes none back */
     uint64_t pushed_rows, pulled_rows; /* since the last time that it told */
 } pskv_key_stats;
 

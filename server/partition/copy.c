@@ -114,6 +114,7 @@ static void code_order(pskv_codec *codec, pskv_partition *partition, pskv_stored
     key->busy_in = pskv_store_code_array(codec, key->busy_in, num_workers * sizeof *key->busy_in);
     pskv_codec_enum(codec, &key->rule, PSKV_LAST_RULE);
     pskv_codec_double(codec, &key->lr);
+    pskv_codec_dropped_rows(codec, &key->inherited);
     code_optimizer(codec, &key->spec, &chunk->optimizer);
     pskv_codec_u64(codec, &chunk->version);
     pskv_codec_u32(codec, &chunk->generation);

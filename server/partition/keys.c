@@ -69,6 +69,7 @@ static void describe_table(pskv_stored_key *key, pskv_key_stats *news)
     news->rows = contents->rows;
     news->candidates = contents->candidates;
     news->dropped = contents->dropped;
+    news->dropped_in_job = pskv_dropped_rows_minus(contents->dropped, key->inherited);
     news->stored_bytes = contents->bytes;
     news->pushed_rows = key->pushed_bytes / pskv_key_record_bytes(&key->spec);
     news->pulled_rows = key->pulled_bytes / pskv_key_row_bytes(&key->spec);

@@ -47,6 +47,8 @@ typedef struct pskv_chunk {
 } pskv_chunk;
 
 typedef struct pskv_stored_key {
+    /* What restores have added to a table's counts here, or taken from them. */
+    pskv_dropped_rows inherited;
     pskv_key_spec spec;
     /* For each rank, 1 + the generation in which it sits out other keys but not yet this one. */
     uint32_t *busy_in;

@@ -19,6 +19,7 @@ static pskv_store_result load_key(pskv_stored_key *key, const pskv_load *load)
     const pskv_saved_key *saved = &load->saved;
     pskv_buffer *optimizer = pskv_optimizer_share(&saved->spec.optimizer);
     pskv_store_result result = 0;
+    const pskv_dropped_rows *dropped = &key->chunks->store->contents.dropped, before = *dropped;
     key->rule = saved->spec.optimizer.rule;
     key->lr = saved->spec.optimizer.lr;
     for (pskv_chunk *chunk = key->chunks; chunk < key->chunks + key->num_chunks; chunk++) {
@@ -27,6 +28,7 @@ static pskv_store_result load_key(pskv_stored_key *key, const pskv_load *load)
         chunk->optimizer = pskv_slice_of(pskv_buffer_ref(optimizer));
         result |= chunk->store->kind->load(chunk->store, load);
     }
+    pskv_dropped_rows_add(&key->inherited, pskv_dropped_rows_minus(*dropped, before));
     pskv_buffer_unref(optimizer);
     return result;
 }
