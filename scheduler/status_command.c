@@ -103,9 +103,8 @@ static void print_node(const json_t *node, int host_width)
         printf(" %8.0f%% %7.0f%% %8.0f%%\n", 100 * number_of(split, "computing"),
                100 * number_of(split, "waiting"), 100 * number_of(split, "transfer"));
     else
-        printf(" %4.0f%% %10s %9.0f %10.0f %10.0f\n", 100 * number_of(node, "busy"),
-               bytes_of(node, "stored_bytes").text, number_of(node, "updates"),
-               number_of(node, "rows"), number_of(node, "evictions"));
+        printf(" %4.0f%% %10s %9.0f\n", 100 * number_of(node, "busy"),
+               bytes_of(node, "stored_bytes").text, number_of(node, "updates"));
 }
 
 static void print_rest(const json_t *page, double total)
@@ -124,6 +123,44 @@ static void print_nodes(const json_t *nodes, double total, const char *title, co
     for (size_t i = 0; i < json_array_size(nodes); i++)
         print_node(json_array_get(nodes, i), (int)host_width);
     print_rest(nodes, total);
+}
+
+static const struct {
+    const char *title, *name;
+} row_counts[] = {
+    {"ROWS", "rows"},         {"CANDIDATES", "candidates"}, {"EXPIRED", "expired"},
+    {"EVICTED", "evictions"}, {"DELETED", "deleted"},
+};
+
+static bool has_row_counts(const json_t *object)
+{
+    for (size_t i = 0; i < PSKV_COUNT(row_counts); i++)
+        if (number_of(object, row_counts[i].name) > 0)
+            return true;
+    return false;
+}
+
+static void print_row_counts(const json_t *object)
+{
+    for (size_t i = 0; i < PSKV_COUNT(row_counts); i++)
+        printf(" %13.0f", number_of(object, row_counts[i].name));
+    putchar('\n');
+}
+
+static void print_tables(const json_t *status)
+{
+    const json_t *servers = json_object_get(status, "servers");
+    printf("\nSERVER");
+    for (size_t i = 0; i < PSKV_COUNT(row_counts); i++)
+        printf(" %13s", row_counts[i].title);
+    putchar('\n');
+    for (size_t i = 0; i < json_array_size(servers); i++) {
+        printf("%6.0f", number_of(json_array_get(servers, i), "rank"));
+        print_row_counts(json_array_get(servers, i));
+    }
+    print_rest(servers, number_of(status, "num_servers"));
+    printf("%6s", "all");
+    print_row_counts(json_object_get(status, "totals"));
 }
 
 static void print_partitions(const json_t *partitions, double total)
@@ -184,7 +221,9 @@ static void print_status(json_t *status)
     print_nodes(json_object_get(status, "workers"), number_of(status, "num_workers"), "WORKER",
                 "COMPUTING  WAITING  TRANSFER");
     print_nodes(json_object_get(status, "servers"), number_of(status, "num_servers"), "SERVER",
-                " BUSY     STORED   UPDATES       ROWS    EVICTED");
+                " BUSY     STORED   UPDATES");
+    if (has_row_counts(json_object_get(status, "totals")))
+        print_tables(status);
     if (number_of(status, "replicas") > 1)
         print_partitions(json_object_get(status, "partitions"),
                          number_of(status, "num_partitions"));

@@ -103,7 +103,7 @@ void pskv_codec_stats(pskv_codec *codec, pskv_stats *stats)
         &stats->repeats,
         &stats->deferrals,
         &stats->rows,
-        &stats->evictions,
+        &stats->candidates,
     };
     for (size_t i = 0; i < PSKV_COUNT(counters); i++)
         pskv_codec_u64(codec, counters[i]);

@@ -79,7 +79,7 @@ typedef struct pskv_stats {
     uint64_t repeats;        /* pushes that arrived again, and were not applied again */
     uint64_t deferrals;      /* pieces that had no room to wait, and were left with their workers */
     uint64_t unordered_sums; /* always 0, and never sent */
-    uint64_t rows, evictions;
+    uint64_t rows, candidates;
     pskv_open_round *open_rounds;
     size_t num_open_rounds;
     pskv_key_stats *key_stats; /* since the last message */

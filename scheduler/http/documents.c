@@ -66,18 +66,31 @@ static void describe_worker(const pskv_node_view *worker, json_t *to)
     put(to, "reported", reported);
 }
 
+static void put_dropped(json_t *to, pskv_dropped_rows dropped)
+{
+    put(to, "expired", count(dropped.expired));
+    put(to, "evictions", count(dropped.evicted));
+    put(to, "deleted", count(dropped.deleted));
+}
+
+static void put_contents(json_t *to, const pskv_server_contents *contents)
+{
+    put(to, "stored_bytes", count(contents->stored_bytes));
+    put(to, "rows", count(contents->rows));
+    put(to, "candidates", count(contents->candidates));
+    put_dropped(to, contents->dropped);
+}
+
 static void describe_server(const pskv_node_view *server, json_t *to)
 {
     const pskv_stats *stats = server->stats;
     put(to, "busy", rounded(pskv_usage_busy(&server->recent)));
-    put(to, "stored_bytes", count(stats->stored_bytes));
-    put(to, "held_bytes", count(stats->held_bytes));
+    put(to, "held_bytes", count(server->contents.held_bytes));
     put(to, "updates", count(stats->updates));
     put(to, "skipped_updates", count(stats->skipped));
     put(to, "deferred_pushes", count(stats->deferrals));
     put(to, "unordered_sums", count(stats->unordered_sums));
-    put(to, "rows", count(stats->rows));
-    put(to, "evictions", count(stats->evictions));
+    put_contents(to, &server->contents);
 }
 
 static json_t *describe_node(const pskv_node_view *node)
@@ -186,7 +199,7 @@ static json_t *list_numbers(const pskv_view *view)
 static json_t *describe_totals(const pskv_view *view)
 {
     pskv_usage time = {0};
-    uint64_t pushed = 0, pulled = 0, stored = 0, updates = 0, rows = 0, evictions = 0;
+    uint64_t pushed = 0, pulled = 0, updates = 0;
     for (const pskv_node_view *worker = view->workers; worker < view->servers; worker++) {
         pushed += worker->stats->pushed_bytes;
         pulled += worker->stats->pulled_bytes;
@@ -194,17 +207,15 @@ static json_t *describe_totals(const pskv_view *view)
         time.others_us += worker->recent.others_us;
         time.transfer_us += worker->recent.transfer_us;
     }
-    for (uint32_t rank = 0; rank < view->num_servers; rank++) {
-        const pskv_stats *stats = view->servers[rank].stats;
-        stored += stats->stored_bytes;
-        updates += stats->updates;
-        rows += stats->rows;
-        evictions += stats->evictions;
-    }
-    return json_pack("{s:o, s:o, s:o, s:o, s:o, s:o, s:o}", "pushed_bytes", count(pushed),
-                     "pulled_bytes", count(pulled), "stored_bytes", count(stored), "updates",
-                     count(updates), "rows", count(rows), "evictions", count(evictions), "split",
-                     describe_split(pskv_usage_split(&time)));
+    for (uint32_t rank = 0; rank < view->num_servers; rank++)
+        updates += view->servers[rank].stats->updates;
+    json_t *to = json_object();
+    put(to, "pushed_bytes", count(pushed));
+    put(to, "pulled_bytes", count(pulled));
+    put(to, "updates", count(updates));
+    put_contents(to, &view->contents);
+    put(to, "split", describe_split(pskv_usage_split(&time)));
+    return to;
 }
 
 static json_t *describe_culprit(const pskv_node_view *node)
@@ -255,6 +266,23 @@ static json_t *describe_placement(const pskv_key_spec *spec)
                      "num_partitions", count(spec->spread), "num_chunks", count(spec->num_chunks));
 }
 
+static void describe_table(const pskv_key_view *key, json_t *to)
+{
+    const pskv_key_spec *spec = key->spec;
+    put(to, "rows", count(key->table.rows));
+    put(to, "candidates", count(key->table.candidates));
+    put_dropped(to, key->table.dropped);
+    put(to, "stored_bytes", count(key->table.stored_bytes));
+    put(to, "pushed_rows", count(key->table.pushed_rows));
+    put(to, "pulled_rows", count(key->table.pulled_rows));
+    put(to, "pushed_rows_per_s", rounded(key->pushed_rate));
+    put(to, "pulled_rows_per_s", rounded(key->pulled_rate));
+    put(to, "min_count", count(spec->min_count));
+    put(to, "ttl", spec->ttl ? count(spec->ttl) : json_null());
+    put(to, "missing", pskv_json_text(spec->missing == PSKV_MISSING_ZEROS ? "zeros" : "init"));
+    put(to, "max_bytes", spec->max_bytes ? count(spec->max_bytes) : json_null());
+}
+
 static json_t *describe_key(const pskv_key_view *key)
 {
     static const char *const modes[] = {[PSKV_MODE_DEFAULT] = "sync",
@@ -270,14 +298,11 @@ static json_t *describe_key(const pskv_key_view *key)
     put(to, "dtype", pskv_json_text(pskv_dtype_name(spec->dtype)));
     put(to, "table", json_boolean(spec->table));
     put(to, "bytes", count((spec->table ? key->table.rows : 1) * pskv_key_row_bytes(spec)));
-    put(to, "rows", spec->table ? count(key->table.rows) : json_null());
-    put(to, "evictions", spec->table ? count(key->table.evictions) : json_null());
     if (spec->table) {
-        put(to, "stored_bytes", count(key->table.stored_bytes));
-        put(to, "pushed_rows", count(key->table.pushed_rows));
-        put(to, "pulled_rows", count(key->table.pulled_rows));
-        put(to, "pushed_rows_per_s", rounded(key->pushed_rate));
-        put(to, "pulled_rows_per_s", rounded(key->pulled_rate));
+        describe_table(key, to);
+    } else {
+        put(to, "rows", json_null());
+        put(to, "evictions", json_null());
     }
     put(to, "mode", pskv_json_text(modes[spec->mode]));
     put(to, "staleness", spec->mode == PSKV_MODE_STALE ? count(spec->staleness) : json_null());

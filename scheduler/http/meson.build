@@ -11,6 +11,7 @@ dashboard = custom_target('dashboard',
     'dashboard/overview.js',
     'dashboard/replicas.js',
     'dashboard/style.css',
+    'dashboard/tables.js',
   ),
   output: 'assets.c',
   command: [find_program('embed.py'), '@OUTPUT@', '@INPUT@'])

@@ -12,6 +12,7 @@
 #define MAX_TABLES 256 /* the same, as key="other" */
 #define IN_TABLE(field) offsetof(pskv_table_totals, field)
 #define AT(field) offsetof(pskv_stats, field)
+#define IN_CONTENTS(field) offsetof(pskv_server_contents, field)
 
 typedef struct family {
     const char *name; /* its ending gives the type and the unit */
@@ -38,20 +39,31 @@ static const family of_workers[] = {
 };
 static const family of_servers[] = {
     {"busy_seconds_total", AT(busy_us), "Time in which the server worked."},
-    {"stored_bytes", AT(stored_bytes), "Values and optimizer state."},
-    {"held_bytes", AT(held_bytes), "Pushes that wait for the rest of their round."},
     {"updates_total", AT(updates), "Rounds and single pushes applied; one server counts each."},
     {"skipped_updates_total", AT(skipped), "Updates that NaN or infinity cancelled."},
     {"repeated_pushes_total", AT(repeats), "Chunks that came again, and were not applied again."},
     {"deferred_pushes_total", AT(deferrals), "Chunks that had no room to wait, and came again."},
     {"unordered_sums_total", AT(unordered_sums), "Sums out of rank order, of which there are none."},
-    {"rows", AT(rows), "Rows of all tables."},
-    {"evictions_total", AT(evictions), "Rows that tables gave up for room."},
     {"refused_total", AT(net.refused), "Connections and frames turned away."},
     {0},
 };
+static const family of_contents[] = {
+    {"stored_bytes", IN_CONTENTS(stored_bytes), "Values and optimizer state."},
+    {"held_bytes", IN_CONTENTS(held_bytes), "Pushes that wait for the rest of their round."},
+    {"rows", IN_CONTENTS(rows), "Rows of all tables."},
+    {"candidates", IN_CONTENTS(candidates), "Ids that have yet to reach their table's min_count."},
+    {"expired_total", IN_CONTENTS(dropped.expired), "Rows that outlived their ttl in this job."},
+    {"evictions_total", IN_CONTENTS(dropped.evicted), "Rows given up for room in this job."},
+    {"deleted_total", IN_CONTENTS(dropped.deleted), "Rows deleted in this job."},
+    {0},
+};
+/* A restore sets the counts of dropped rows to the checkpoint's, so they are not counters. */
 static const family of_tables[] = {
     {"pskv_table_rows", IN_TABLE(rows), "Rows in a table."},
+    {"pskv_table_candidates", IN_TABLE(candidates), "Ids that have yet to reach its min_count."},
+    {"pskv_table_expired", IN_TABLE(dropped.expired), "Rows that outlived its ttl, in any job."},
+    {"pskv_table_evictions", IN_TABLE(dropped.evicted), "Rows given up for room, in any job."},
+    {"pskv_table_deleted", IN_TABLE(dropped.deleted), "Rows deleted, in any job."},
     {"pskv_table_stored_bytes", IN_TABLE(stored_bytes), "Memory of its rows, ids and state."},
     {"pskv_table_pushed_rows_total", IN_TABLE(pushed_rows), "Distinct rows of each push."},
     {"pskv_table_pulled_rows_total", IN_TABLE(pulled_rows), "Distinct rows of each pull."},
@@ -109,8 +121,20 @@ static void write_ranked(FILE *to, const char *name, uint32_t rank, uint64_t val
         fprintf(to, "%" PRIu64 "\n", value);
 }
 
-static void write_families(FILE *to, const family *each, const pskv_node_view *nodes,
-                           uint32_t count)
+static const void *stats_of(const pskv_node_view *node)
+{
+    return node->stats;
+}
+
+static const void *contents_of(const pskv_node_view *node)
+{
+    return &node->contents;
+}
+
+/* The families' offsets are into what `part_of` gives. */
+static void write_families(FILE *to, const family *each,
+                           const void *(*part_of)(const pskv_node_view *),
+                           const pskv_node_view *nodes, uint32_t count)
 {
     for (; each->name; each++) {
         char name[64];
@@ -118,7 +142,7 @@ static void write_families(FILE *to, const family *each, const pskv_node_view *n
         write_head(to, name, each->help);
         uint64_t value = 0;
         for (uint32_t rank = 0; rank < count; rank++) {
-            value += *(const uint64_t *)((const char *)nodes[rank].stats + each->offset);
+            value += *(const uint64_t *)((const char *)part_of(&nodes[rank]) + each->offset);
             if (rank < MAX_RANKS || rank + 1 == count) {
                 write_ranked(to, name, rank, value);
                 value = 0;
@@ -234,11 +258,12 @@ char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view,
     write_job(to, view);
     write_numbers(to, view);
     write_liveness(to, view->workers, view->num_workers);
-    write_families(to, of_all, view->workers, view->num_workers);
-    write_families(to, of_workers, view->workers, view->num_workers);
+    write_families(to, of_all, stats_of, view->workers, view->num_workers);
+    write_families(to, of_workers, stats_of, view->workers, view->num_workers);
     write_liveness(to, view->servers, view->num_servers);
-    write_families(to, of_all, view->servers, view->num_servers);
-    write_families(to, of_servers, view->servers, view->num_servers);
+    write_families(to, of_all, stats_of, view->servers, view->num_servers);
+    write_families(to, of_servers, stats_of, view->servers, view->num_servers);
+    write_families(to, of_contents, contents_of, view->servers, view->num_servers);
     for (const family *each = of_tables; each->name; each++)
         write_tables(to, each, monitor, page->shows_names);
     fclose(to);

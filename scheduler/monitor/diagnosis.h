@@ -17,5 +17,5 @@ pskv_phrase pskv_view_node_name(const pskv_node_view *node);
 /* bottleneck.c: diagnoses it from how time was spent, lately or in the whole job. */
 pskv_diagnosis pskv_bottleneck_find(const pskv_view *view, bool whole_job);
 
-/* summary.c: lines on the whole job, for people. Empty if no worker pushed or pulled. */
+/* summary.c: lines on the whole job, for people. Empty if there is nothing to tell. */
 void pskv_summary_write(const pskv_view *view, char *text, size_t capacity);

@@ -105,7 +105,20 @@ static uint8_t place_number(pskv_history *history, const char *name)
     return (uint8_t)(index + 1);
 }
 
-static void take_table_share(pskv_monitor *self, const pskv_key_stats *report)
+/* A backup that takes over has its primary's counts, or is about to reach them, so a server is
+ * credited only with what goes beyond all earlier reports of the chunk. */
+static void credit_dropped(pskv_node_history *server, pskv_table_share *share,
+                           pskv_dropped_rows in_job)
+{
+    pskv_dropped_rows more = {less(in_job.expired, share->credited.expired),
+                              less(in_job.evicted, share->credited.evicted),
+                              less(in_job.deleted, share->credited.deleted)};
+    pskv_dropped_rows_add(&share->credited, more);
+    pskv_dropped_rows_add(&server->dropped, more);
+}
+
+static void take_table_share(pskv_monitor *self, const pskv_node *server,
+                             const pskv_key_stats *report)
 {
     pskv_history *history = &self->history;
     pskv_table_history *table = history->keys[report->key].table;
@@ -116,13 +129,17 @@ static void take_table_share(pskv_monitor *self, const pskv_key_stats *report)
                                            history->num_tables + 1, sizeof *history->tables);
         history->tables[history->num_tables++] = report->key;
     }
-    struct pskv_table_share *share = &table->shares[report->partition];
+    pskv_table_share *share = &table->shares[report->partition];
     table->now.rows += report->rows - share->rows;
-    table->now.evictions += report->dropped.evicted - share->evictions;
+    table->now.candidates += report->candidates - share->candidates;
+    pskv_dropped_rows_add(&table->now.dropped,
+                          pskv_dropped_rows_minus(report->dropped, share->dropped));
     table->now.stored_bytes += report->stored_bytes - share->stored_bytes;
     table->now.pushed_rows += report->pushed_rows;
     table->now.pulled_rows += report->pulled_rows;
-    *share = (struct pskv_table_share){report->rows, report->dropped.evicted, report->stored_bytes};
+    *share = (pskv_table_share){report->rows, report->candidates, report->stored_bytes,
+                                report->dropped, share->credited};
+    credit_dropped(history_of(self, server), share, report->dropped_in_job);
 }
 
 static void take_key_stats(pskv_monitor *self, pskv_node *server, const pskv_stats *stats)
@@ -137,14 +154,16 @@ static void take_key_stats(pskv_monitor *self, pskv_node *server, const pskv_sta
         history->keys = pskv_memory_grow(history->keys, &history->keys_capacity, report->key + 1,
                                          sizeof *history->keys);
         pskv_key_history *key = &history->keys[report->key];
-        if (report->version > key->version) {
-            steps = PSKV_MAX(steps, report->version - key->version);
+        const pskv_key_spec *spec = &self->registry->keys[report->key]->spec;
+        /* The first chunk has the key's version, which a restore can take back. */
+        if (report->partition == spec->first_partition) {
+            steps = PSKV_MAX(steps, less(report->version, key->version));
             key->version = report->version;
             key->rule = report->rule;
             key->lr = report->lr;
         }
-        if (self->registry->keys[report->key]->spec.table)
-            take_table_share(self, report);
+        if (spec->table)
+            take_table_share(self, server, report);
     }
     history_of(self, server)->steps += steps;
     history->steps = PSKV_MAX(history->steps, history_of(self, server)->steps);
@@ -311,6 +330,7 @@ pskv_split pskv_history_usage(const pskv_monitor *self, const pskv_node *node, p
     const pskv_node_history *own = history_of(self, node);
     view->recent = usage_since(&own->now, &own->at_mark[oldest_slot(&self->history)]);
     view->total = usage_since(&own->now, &own->at_start);
+    view->contents.dropped = own->dropped;
     return own->latest;
 }
 

@@ -11,17 +11,23 @@
 /* A node's running totals at several times. The `span_us` of each is the time of its report. */
 typedef struct pskv_node_history {
     pskv_usage now, at_start, at_point, at_mark[PSKV_NUM_MARKS];
-    pskv_split latest; /* between its last two reports */
-    uint64_t link_us;  /* the running total, from the workers' reports */
-    uint64_t steps;    /* a server's: it rises as fast as the version of its busiest key */
+    pskv_split latest;         /* between its last two reports */
+    uint64_t link_us;          /* the running total, from the workers' reports */
+    uint64_t steps;            /* a server's: it rises as fast as the version of its busiest key */
+    pskv_dropped_rows dropped; /* a server's: the rows that it was the first to report */
     uint8_t number_places[PSKV_MAX_NUMBERS]; /* 1 + each number's index in the job's, or 0 */
 } pskv_node_history;
 
+/* What was last reported of a table's chunk. */
+typedef struct pskv_table_share {
+    uint64_t rows, candidates, stored_bytes;
+    pskv_dropped_rows dropped;
+    pskv_dropped_rows credited; /* the most `dropped_in_job`: servers' histories have these */
+} pskv_table_share;
+
 typedef struct pskv_table_history {
     pskv_table_totals now, at_mark[PSKV_NUM_MARKS];
-    struct pskv_table_share {
-        uint64_t rows, evictions, stored_bytes;
-    } shares[]; /* by partition */
+    pskv_table_share shares[]; /* by partition */
 } pskv_table_history;
 
 typedef struct pskv_key_history {
@@ -72,7 +78,7 @@ void pskv_history_take(pskv_monitor *self, pskv_node *node, pskv_stats *stats);
 /* Starts the history if the job runs and has none yet. */
 void pskv_history_start(pskv_monitor *self);
 void pskv_history_tick(pskv_monitor *self);
-/* Fills in a node's recent and total usage, and returns how it last spent its time. */
+/* Fills in a node's usage and dropped rows, and returns how it last spent its time. */
 pskv_split pskv_history_usage(const pskv_monitor *self, const pskv_node *node,
                               pskv_node_view *view);
 /* Fills in a table's totals and rates. */

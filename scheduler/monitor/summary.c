@@ -18,14 +18,19 @@ static void write_split(const char *who, const pskv_usage *usage, char *text, si
 }
 
 /* A server's last report may be a heartbeat older than the job's end. */
-static void write_evictions(const pskv_view *view, char *text, size_t capacity)
+static void write_dropped(const char *verb, uint64_t rows, char *text, size_t capacity)
 {
-    uint64_t evictions = 0;
-    for (uint32_t rank = 0; rank < view->num_servers; rank++)
-        evictions += view->servers[rank].stats->evictions;
-    if (evictions > 0)
-        pskv_text_append(text, capacity, "tables evicted at least %" PRIu64 " row%s\n", evictions,
-                         evictions > 1 ? "s" : "");
+    if (rows > 0)
+        pskv_text_append(text, capacity, "tables %s at least %" PRIu64 " row%s\n", verb, rows,
+                         rows > 1 ? "s" : "");
+}
+
+static void write_tables(const pskv_view *view, char *text, size_t capacity)
+{
+    const pskv_dropped_rows *dropped = &view->contents.dropped;
+    write_dropped("expired", dropped->expired, text, capacity);
+    write_dropped("evicted", dropped->evicted, text, capacity);
+    write_dropped("deleted", dropped->deleted, text, capacity);
 }
 
 void pskv_summary_write(const pskv_view *view, char *text, size_t capacity)
@@ -41,8 +46,10 @@ void pskv_summary_write(const pskv_view *view, char *text, size_t capacity)
         all.requests += total->requests;
     }
     text[0] = '\0';
-    if (all.requests == 0)
+    if (all.requests == 0) {
+        write_tables(view, text, capacity);
         return;
+    }
     pskv_diagnosis bottleneck = pskv_bottleneck_find(view, true);
     bool few = view->num_workers <= MAX_LISTED_WORKERS;
     if (!few) {
@@ -55,6 +62,6 @@ void pskv_summary_write(const pskv_view *view, char *text, size_t capacity)
         if (few || worker == bottleneck.culprit)
             write_split(pskv_view_node_name(worker).text, &worker->total, text, capacity);
     }
-    write_evictions(view, text, capacity);
+    write_tables(view, text, capacity);
     pskv_text_append(text, capacity, "%s", bottleneck.sentence);
 }

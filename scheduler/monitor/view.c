@@ -78,6 +78,24 @@ static void view_partitions(const pskv_monitor *monitor, pskv_view *view)
     }
 }
 
+/* A dead server's last report counts only until others have taken over what it held. */
+static void view_contents(pskv_view *view)
+{
+    pskv_server_contents *all = &view->contents;
+    for (pskv_node_view *server = view->servers; server < view->observers; server++) {
+        const pskv_stats *stats = server->stats;
+        pskv_server_contents *own = &server->contents;
+        if (!server->stands_by)
+            *own = (pskv_server_contents){stats->stored_bytes, stats->held_bytes, stats->rows,
+                                          stats->candidates, own->dropped};
+        all->stored_bytes += own->stored_bytes;
+        all->held_bytes += own->held_bytes;
+        all->rows += own->rows;
+        all->candidates += own->candidates;
+        pskv_dropped_rows_add(&all->dropped, own->dropped);
+    }
+}
+
 pskv_view *pskv_view_new(const pskv_monitor *monitor)
 {
     const pskv_job *job = monitor->job;
@@ -98,6 +116,7 @@ pskv_view *pskv_view_new(const pskv_monitor *monitor)
     view->replicas = job->replicas;
     view_nodes(monitor, view);
     view_partitions(monitor, view);
+    view_contents(view);
     view->num_numbers = pskv_history_numbers(monitor, view->numbers);
     pskv_waits_list(monitor, view);
     view->diagnosis = pskv_diagnose(view);

@@ -45,6 +45,12 @@ typedef struct pskv_split {
     double compute, others, transfer;
 } pskv_split;
 
+/* What a server, or all of them, holds as a primary. */
+typedef struct pskv_server_contents {
+    uint64_t stored_bytes, held_bytes, rows, candidates;
+    pskv_dropped_rows dropped; /* in this job, by any process of its rank; these never fall */
+} pskv_server_contents;
+
 typedef struct pskv_node_view {
     pskv_role role;
     uint32_t rank;
@@ -53,6 +59,7 @@ typedef struct pskv_node_view {
     uint64_t silent_us;
     pskv_usage recent, total;
     const pskv_stats *stats;
+    pskv_server_contents contents;
     bool stands_by; /* a server that is the primary of no partition */
 } pskv_node_view;
 
@@ -127,6 +134,7 @@ typedef struct pskv_view {
     const pskv_node_view *first_cause; /* of the job's failure, or NULL */
     pskv_partition_view *partitions;   /* the view's own */
     uint32_t num_unbacked;             /* partitions that should have a whole backup, and lack it */
+    pskv_server_contents contents;     /* of all servers */
     size_t num_waits;
     pskv_group_wait waits[PSKV_MAX_WAITS]; /* oldest first */
     size_t num_numbers;
@@ -167,7 +175,8 @@ static inline double pskv_usage_busy(const pskv_usage *usage)
 
 /* Over all servers. A row that several workers push or pull counts for each. */
 typedef struct pskv_table_totals {
-    uint64_t rows, evictions, stored_bytes, pushed_rows, pulled_rows;
+    uint64_t rows, candidates, stored_bytes, pushed_rows, pulled_rows;
+    pskv_dropped_rows dropped; /* with those that a restored checkpoint had counted */
 } pskv_table_totals;
 
 typedef struct pskv_key_view {

@@ -65,7 +65,7 @@ void pskv_partition_add_stats(pskv_partition *partition, pskv_stats *stats)
     stats->stored_bytes += account->contents.bytes;
     stats->table_bytes += account->table_bytes;
     stats->rows += account->contents.rows;
-    stats->evictions += account->contents.dropped.evicted;
+    stats->candidates += account->contents.candidates;
     list_open_rounds(partition, stats);
     pskv_keys_list_changes(&partition->keys, stats);
 }

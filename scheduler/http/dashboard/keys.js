@@ -2,15 +2,9 @@
 
 import { element, fill, table, userText } from "./dom.js";
 import * as format from "./format.js";
+import { showTables } from "./tables.js";
 
 const PAGE = 12;
-
-function describeRows(key) {
-  const evicted = key.evictions ? `, ${format.count(key.evictions)} evicted` : "";
-  return format.plural(key.rows, "row") + evicted;
-}
-
-const perSecond = (rate) => format.count(Math.round(rate));
 
 function describeShape({ table: isTable, shape }) {
   if (isTable) return `rows of ${shape.at(-1)}`;
@@ -34,13 +28,6 @@ const COLUMNS = [
   ["Version", "number", (key) => (key.stored ? format.count(key.version) : element("em", "quiet", "storing"))],
   ["Placement", "", describePlacement],
 ];
-
-// They follow the size, on a page that has a table.
-const TABLE_COLUMNS = [
-  ["Rows", describeRows],
-  ["Pushed rows/s", (key) => perSecond(key.pushed_rows_per_s)],
-  ["Pulled rows/s", (key) => perSecond(key.pulled_rows_per_s)],
-].map(([title, of]) => [title, "number", (key) => (key.table ? of(key) : format.NOTHING)]);
 
 export class Keys {
   // `get` fetches a path, and `refresh` asks for an update soon.
@@ -81,8 +68,7 @@ export class Keys {
     const part = keys.length && !this.next.hidden ? `${first + 1}–${first + keys.length} of ` : "";
     this.note.textContent = match ? "" : part + format.count(page.num_keys);
     const empty = match ? "No further key has that in its name." : "No key has been initialised.";
-    const more = keys.some((key) => key.table) ? TABLE_COLUMNS : [];
-    const columns = [...COLUMNS.slice(0, 4), ...more, ...COLUMNS.slice(4)];
-    fill(this.rows, table(columns, keys, { empty }));
+    fill(this.rows, table(COLUMNS, keys, { empty }));
+    showTables(keys);
   }
 }

@@ -4,6 +4,7 @@
 import { bar, element, fill, swatch, table, userText } from "./dom.js";
 import * as format from "./format.js";
 import { toneOf } from "./overview.js";
+import { ROW_COUNTS } from "./tables.js";
 
 // As many as /status gives at once.
 export const PAGE = 256;
@@ -73,7 +74,7 @@ const ROLES = {
       ["Busy", "wide", (node) => meter({ second: node.busy }, node.busy)],
       ["Stored", "number", ifJoined((node) => format.bytes(node.stored_bytes))],
       counter("Updates", "updates"),
-      ...(totals.rows ? [counter("Rows", "rows"), counter("Evicted", "evictions")] : []),
+      ...ROW_COUNTS.filter(([, name]) => totals[name]).map(([title, name]) => counter(title, name)),
     ],
   },
 };

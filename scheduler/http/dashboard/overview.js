@@ -58,6 +58,7 @@ function showFigures(status, history) {
     );
   const updating = status.step_s !== null && lately(history.updates_per_s) > 0;
   const rows = totals.rows ? `, ${format.plural(totals.rows, "row")}` : "";
+  const candidates = totals.candidates ? `, ${format.plural(totals.candidates, "candidate")}` : "";
   const observers = status.num_observers ? `, ${format.plural(status.num_observers, "observer")}` : "";
   fill(
     document.getElementById("figures"),
@@ -65,7 +66,7 @@ function showFigures(status, history) {
     figure("Step", updating ? format.duration(status.step_s) : format.NOTHING, format.plural(totals.updates, "key update")),
     traffic("Pushed", "pushed"),
     traffic("Pulled", "pulled"),
-    figure("Stored", format.bytes(totals.stored_bytes), format.plural(status.num_keys, "key") + rows),
+    figure("Stored", format.bytes(totals.stored_bytes), format.plural(status.num_keys, "key") + rows + candidates),
     figure("Up for", format.duration(status.uptime_s), `${format.plural(status.generation, "barrier")} passed`),
   );
 }

@@ -124,6 +124,7 @@ def fields(value, path):
 def http_lines(cluster):
     def worker(kv):
         kv.init("w", np.zeros(1))
+        kv.init_table("t", values=np.zeros((1, 1)))
         kv.report(loss=1)
         if kv.rank == 0:
             flags.wait("never")
@@ -135,7 +136,7 @@ def http_lines(cluster):
         "/status": endpoint.wait(
             lambda status: status["waiting"] and all(w["reported"] for w in status["workers"])
         ),
-        "/keys": endpoint.wait(lambda page: page["keys"], "/keys"),
+        "/keys": endpoint.wait(lambda page: any(key["rows"] for key in page["keys"]), "/keys"),
         "/history": endpoint.wait(lambda history: history["reported"], "/history"),
     }
     lines = set().union(*(fields(document, path) for path, document in documents.items()))

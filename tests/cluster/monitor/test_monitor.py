@@ -14,28 +14,21 @@ import pskv
 from data_files import FASHION_MNIST
 from harness import wait_until
 from launching import TRAIN, last_line
-from monitoring import HOSTILE, Endpoint, blame, status_command, summary, trainer, watch
+from monitoring import (
+    HOSTILE,
+    Endpoint,
+    blame,
+    read_metrics,
+    status_command,
+    summary,
+    trainer,
+    values,
+    watch,
+)
 from rig import require
 
 ROUNDS = 7
 ELEMENTS = 300_000
-SAMPLE = re.compile(r'(\w+)(?:\{((?:\w+="(?:[^"\\\n]|\\["\\n])*",?)+)\})? (\S+)')
-
-
-def read_metrics(text):
-    """{name: [(labels, value)]}. Every line must be well formed."""
-    found = {}
-    for line in text.split("\n")[:-1]:
-        if not line.startswith(("# HELP ", "# TYPE ")):
-            name, labels, value = SAMPLE.fullmatch(line).groups()
-            pairs = re.findall(r'(\w+)=("(?:[^"\\]|\\.)*")', labels or "")
-            labels = {label: json.loads(quoted, strict=False) for label, quoted in pairs}
-            found.setdefault(name, []).append((labels, float(value)))
-    return found
-
-
-def values(metrics, name):
-    return [value for _, value in metrics[f"pskv_{name}"]]
 
 
 def start_known_job(cluster):
@@ -190,7 +183,7 @@ def test_a_huge_job_has_a_bounded_status_and_few_series(cluster):
     assert status["waiting"][0]["num_missing"] == 16384
     assert [w["rank"] for w in endpoint.json("/status?offset=16382")["workers"]] == [16382, 16383]
     metrics = read_metrics(endpoint.text("/metrics"))
-    assert sum(map(len, metrics.values())) < 4000
+    assert sum(map(len, metrics.values())) < 4100
     assert sum(values(metrics, "workers")) == 16384
     assert metrics["pskv_worker_pushes_total"][-1][0] == {"rank": "other"}
 
@@ -221,9 +214,6 @@ def test_a_tables_rows_and_evictions_are_summed_over_servers(cluster):
     assert [
         sum(values(metrics, f"server_{name}")) for name in ("rows", "evictions_total")
     ] == expected
-    servers = status_command(cluster, endpoint.url).stdout.partition("ROWS    EVICTED\n")[2]
-    columns = np.array([line.split()[-2:] for line in servers.splitlines()], int)
-    assert columns.sum(axis=0).tolist() == expected
     cluster.flags.set("stop")
     job.finish()
     assert f"tables evicted at least {few['evictions']} rows" in summary(job)
@@ -290,6 +280,8 @@ def test_tables_past_the_limit_are_summed_in_the_metrics(cluster):
         lambda rows: sum(value for _, value in rows) == 600,
     )
     assert (len(rows), rows[-1]) == (257, ({"key": "other"}, 88))
+    metrics = read_metrics(endpoint.text("/metrics"))
+    assert [len(own) for name, own in metrics.items() if "_table_" in name] == [257] * 8
     cluster.flags.set("stop")
     job.finish()
 

@@ -11,7 +11,8 @@ import pytest
 
 import pskv
 from monitor_browser import Browser
-from monitoring import HOSTILE, Endpoint, trainer
+from monitoring import HOSTILE, Endpoint, trainer, watch
+from row_lives import AGING, CAPPED, live
 
 pytestmark = pytest.mark.slow
 
@@ -67,11 +68,19 @@ def test_the_page_shows_a_running_job_as_text_and_then_that_it_is_gone(cluster):
         page.wait("#keys .name", lambda names: names == [f"layer{n}" for n in range(8, 20)])
         page.evaluate("box = document.querySelector('input'); box.value = '\"q'; box.oninput()")
         page.wait("#keys .name", lambda names: names == [HOSTILE[1]])
+        assert page.each("#tables", "hidden") == [True]
         page.evaluate("box.value = 'ids'; box.oninput()")
         page.wait("#keys .name", lambda names: names == ["ids"])
         server = dict(zip(page.each("#servers th"), page.each("#servers td"), strict=True))
         assert sum(int(server[name].replace(",", "")) for name in ("Rows", "Evicted")) == 3000
-        assert f"{server['Rows']} rows, {server['Evicted']} evicted" in page.each("#keys td")
+        assert page.each("#tables td")[:6] == [
+            "ids",
+            server["Rows"],
+            "0",
+            "0",
+            server["Evicted"],
+            "0",
+        ]
         assert page.problems == []
 
         assert page.each("#gone", "hidden") == [True]
@@ -80,6 +89,46 @@ def test_the_page_shows_a_running_job_as_text_and_then_that_it_is_gone(cluster):
         assert page.each("#gone h2, #state") == ["gone", "The job is gone"]
         page.screenshot(job.folder / "gone.png")
         assert all("net::ERR_" in problem["entry"]["text"] for problem in page.problems)
+
+
+def test_the_page_shows_what_tables_hold_and_have_lost(cluster):
+    def worker(kv):
+        kv.init("dense", np.ones(4))
+        live(kv)
+        cluster.flags.wait("stop")
+
+    def await_columns(card, wanted):
+        def look():
+            titles, cells = page.each(f"{card} th"), page.each(f"{card} td")
+            columns = {title: cells[i :: len(titles)] for i, title in enumerate(titles)}
+            return {title: columns.get(title) for title in wanted}
+
+        watch(look, lambda columns: columns == wanted)
+
+    job = cluster.start(worker, workers=1)
+    with contextlib.closing(Browser(job)) as page:
+        page.open(Endpoint.of(job).url)
+        await_columns(
+            "#tables",
+            {
+                "Name": [AGING, CAPPED],
+                "Rows": ["20", "50"],
+                "Candidates": ["7", "0"],
+                "Expired": ["30", "0"],
+                "Evicted": ["0", "25"],
+                "Deleted": ["10", "0"],
+                "min_count": ["2", "1"],
+                "ttl": ["4", "\N{EN DASH}"],
+                "max_bytes": ["\N{EN DASH}", "3.1 KiB"],
+                "missing": ["zeros", "init"],
+            },
+        )
+        totals = {"Rows": 70, "Candidates": 7, "Expired": 30, "Evicted": 25, "Deleted": 10}
+        await_columns("#servers", {title: [str(count)] for title, count in totals.items()})
+        assert "3 keys, 70 rows, 7 candidates" in page.each("#figures small")
+        assert (len(page.each("script")), len(page.each("img"))) == (1, 1)
+        check_looks(page, job.folder)
+        assert page.problems == []
 
 
 def test_the_page_shows_where_partitions_and_their_backups_are(cluster):

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import subprocess
 import time
 import urllib.parse
@@ -18,6 +19,7 @@ HOSTILE = [
     "line\npskv-scheduler: error: forged\r\x1b[2J",
     "\U0001f680 模型",
 ]
+SAMPLE = re.compile(r'(\w+)(?:\{((?:\w+="(?:[^"\\\n]|\\["\\n])*",?)+)\})? (\S+)')
 
 
 class Endpoint:
@@ -73,6 +75,22 @@ def watch(get, condition, timeout_s=60):
         assert time.monotonic() < deadline, f"the last answer was {answer}"
         time.sleep(0.1)
     return answer
+
+
+def read_metrics(text):
+    """{name: [(labels, value)]}. Every line must be well formed."""
+    found = {}
+    for line in text.split("\n")[:-1]:
+        if not line.startswith(("# HELP ", "# TYPE ")):
+            name, labels, value = SAMPLE.fullmatch(line).groups()
+            pairs = re.findall(r'(\w+)=("(?:[^"\\]|\\.)*")', labels or "")
+            labels = {label: json.loads(quoted, strict=False) for label, quoted in pairs}
+            found.setdefault(name, []).append((labels, float(value)))
+    return found
+
+
+def values(metrics, name):
+    return [value for _, value in metrics[f"pskv_{name}"]]
 
 
 def status_command(cluster, *words, **env):

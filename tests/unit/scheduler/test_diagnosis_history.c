@@ -28,6 +28,7 @@ static void begin(void)
     rig_start(&rig);
     rig_init(&rig, 0, "w", 4);
     for (size_t node = NUM_WORKERS; node < NUM_NODES; node++) {
+        job.news[node].partition = (uint32_t)(node - NUM_WORKERS);
         job.stats[node].key_stats = &job.news[node];
         job.stats[node].num_key_stats = 1;
     }
@@ -124,15 +125,37 @@ static void rows_are_summed_over_partitions_as_they_rise_and_fall(void)
     job.news[2] = (pskv_key_stats){1, .version = 3, .rows = 10, .stored_bytes = 100};
     job.news[3] = (pskv_key_stats){1, 1, .rows = 5, .dropped.evicted = 1, .stored_bytes = 50};
     beat(0);
-    job.news[3] = (pskv_key_stats){1, 1, .rows = 2, .dropped.evicted = 4, .stored_bytes = 20};
+    job.news[3] =
+        (pskv_key_stats){1, 1, .version = 3, .rows = 2, .dropped.evicted = 4, .stored_bytes = 20};
     beat(0);
     job.news[3] = (pskv_key_stats){2, 1, .rows = 99};
     beat(0);
     pskv_key_view key;
     CU_ASSERT_FATAL(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 1, &key));
-    CU_ASSERT(key.version == 3 && key.table.rows == 12 && key.table.evictions == 4);
+    CU_ASSERT(key.version == 3 && key.table.rows == 12 && key.table.dropped.evicted == 4);
     CU_ASSERT(key.table.stored_bytes == 120);
     CU_ASSERT_FALSE(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 2, &key));
+    end();
+}
+
+/* Server 1 takes over a chunk, and lacks at first what server 0 did last. */
+static void a_dropped_row_counts_for_the_server_that_first_reports_it(void)
+{
+    begin();
+    rig_init_table(&rig, 0, "t", 0, 4);
+    job.news[2] = (pskv_key_stats){1, .dropped.expired = 107, .dropped_in_job.expired = 7};
+    beat(0);
+    job.stats[2].num_key_stats = 0;
+    for (uint64_t own = 5; own <= 9; own++) {
+        job.news[3] =
+            (pskv_key_stats){1, .dropped.expired = 100 + own, .dropped_in_job.expired = own};
+        beat(0);
+        CU_ASSERT_EQUAL(job.view->servers[0].contents.dropped.expired, 7);
+        CU_ASSERT_EQUAL(job.view->servers[1].contents.dropped.expired, own > 7 ? own - 7 : 0);
+    }
+    pskv_key_view key;
+    CU_ASSERT_FATAL(pskv_view_key(pskv_scheduler_monitor(rig.scheduler), 1, &key));
+    CU_ASSERT(key.table.dropped.expired == 109 && job.view->contents.dropped.expired == 9);
     end();
 }
 
@@ -201,6 +224,7 @@ UNIT_CASES(UNIT_CASE(the_diagnosis_follows_the_job_within_seconds),
            UNIT_CASE(long_steps_are_judged_several_at_a_time),
            UNIT_CASE(plots_cover_the_whole_job_in_bounded_memory),
            UNIT_CASE(rows_are_summed_over_partitions_as_they_rise_and_fall),
+           UNIT_CASE(a_dropped_row_counts_for_the_server_that_first_reports_it),
            UNIT_CASE(a_tables_rates_are_those_of_the_last_seconds),
            UNIT_CASE(a_round_on_several_servers_is_one_wait),
            UNIT_CASE(names_past_the_jobs_limit_are_left_out))
