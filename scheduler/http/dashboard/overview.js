@@ -57,8 +57,9 @@ function showFigures(status, history) {
       `${format.bytes(totals[`${name}_bytes`])} in all`,
     );
   const updating = status.step_s !== null && lately(history.updates_per_s) > 0;
-  const rows = totals.rows ? `, ${format.plural(totals.rows, "row")}` : "";
-  const candidates = totals.candidates ? `, ${format.plural(totals.candidates, "candidate")}` : "";
+  // A line may break between these counts, but not within one.
+  const also = (count, noun) => (count ? `, ${format.plural(count, noun).replace(" ", "\u00a0")}` : "");
+  const rows = also(totals.rows, "row") + also(totals.candidates, "candidate");
   const observers = status.num_observers ? `, ${format.plural(status.num_observers, "observer")}` : "";
   fill(
     document.getElementById("figures"),
@@ -66,7 +67,7 @@ function showFigures(status, history) {
     figure("Step", updating ? format.duration(status.step_s) : format.NOTHING, format.plural(totals.updates, "key update")),
     traffic("Pushed", "pushed"),
     traffic("Pulled", "pulled"),
-    figure("Stored", format.bytes(totals.stored_bytes), format.plural(status.num_keys, "key") + rows + candidates),
+    figure("Stored", format.bytes(totals.stored_bytes), format.plural(status.num_keys, "key") + rows),
     figure("Up for", format.duration(status.uptime_s), `${format.plural(status.generation, "barrier")} passed`),
   );
 }

@@ -125,7 +125,7 @@ def test_the_page_shows_what_tables_hold_and_have_lost(cluster):
         )
         totals = {"Rows": 70, "Candidates": 7, "Expired": 30, "Evicted": 25, "Deleted": 10}
         await_columns("#servers", {title: [str(count)] for title, count in totals.items()})
-        assert "3 keys, 70 rows, 7 candidates" in page.each("#figures small")
+        assert "3 keys, 70\xa0rows, 7\xa0candidates" in page.each("#figures small")
         assert (len(page.each("script")), len(page.each("img"))) == (1, 1)
         check_looks(page, job.folder)
         assert page.problems == []
