@@ -227,7 +227,11 @@ def test_a_new_scheduler_hears_of_tables_that_are_idle(cluster, tmp_path):
 
     save_lived(cluster, tmp_path / "saved")
     job = cluster.start(worker, workers=1, servers=2, env={"PSKV_STATE_FILE": tmp_path / "state"})
-    before = await_figures(Endpoint.of(job), later, evicted=10, deleted=5)
+    endpoint = Endpoint.of(job)
+    before = await_figures(endpoint, later, evicted=10, deleted=5)
+    # Until a heartbeat has acknowledged the servers' reports, they would send those again.
+    then_s = endpoint.status()["uptime_s"]
+    endpoint.wait(lambda status: status["uptime_s"] > then_s + 1.2)
     kill(job, "scheduler")
     job.start("scheduler")
     endpoint = Endpoint.of(job)
