@@ -1,4 +1,4 @@
-"""Tables whose rows are admitted, expire, are evicted and are deleted, in numbers that are known."""
+"""Tables whose rows are admitted, expire, are evicted and are deleted, in known numbers."""
 
 import dataclasses
 
