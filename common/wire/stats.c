@@ -71,6 +71,7 @@ static void code_server_lists(pskv_codec *codec, pskv_stats *stats)
         pskv_codec_u64(codec, &news->rows);
         pskv_codec_u64(codec, &news->candidates);
         pskv_codec_dropped_rows(codec, &news->dropped);
+        pskv_codec_dropped_rows(codec, &news->dropped_in_job);
         pskv_codec_u64(codec, &news->stored_bytes);
         pskv_codec_u64(codec, &news->pushed_rows);
         pskv_codec_u64(codec, &news->pulled_rows);
@@ -102,7 +103,7 @@ void pskv_codec_stats(pskv_codec *codec, pskv_stats *stats)
         &stats->repeats,
         &stats->deferrals,
         &stats->rows,
-        &stats->evictions,
+        &stats->candidates,
     };
     for (size_t i = 0; i < PSKV_COUNT(counters); i++)
         pskv_codec_u64(codec, counters[i]);

@@ -48,7 +48,8 @@ typedef struct pskv_key_stats {
     double lr;
     /* Of a table, on this partition. */
     uint64_t rows, candidates, stored_bytes;
-    pskv_dropped_rows dropped;
+    pskv_dropped_rows dropped;         /* as the table counts them: a restore sets them anew */
+    pskv_dropped_rows dropped_in_job;  /* by all its primaries; a restore takes none back */
     uint64_t pushed_rows, pulled_rows; /* since the last time that it told */
 } pskv_key_stats;
 
@@ -78,7 +79,7 @@ typedef struct pskv_stats {
     uint64_t repeats;        /* pushes that arrived again, and were not applied again */
     uint64_t deferrals;      /* pieces that had no room to wait, and were left with their workers */
     uint64_t unordered_sums; /* always 0, and never sent */
-    uint64_t rows, evictions;
+    uint64_t rows, candidates;
     pskv_open_round *open_rounds;
     size_t num_open_rounds;
     pskv_key_stats *key_stats; /* since the last message */

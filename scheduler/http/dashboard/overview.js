@@ -57,7 +57,9 @@ function showFigures(status, history) {
       `${format.bytes(totals[`${name}_bytes`])} in all`,
     );
   const updating = status.step_s !== null && lately(history.updates_per_s) > 0;
-  const rows = totals.rows ? `, ${format.plural(totals.rows, "row")}` : "";
+  // A line may break between these counts, but not within one.
+  const also = (count, noun) => (count ? `, ${format.plural(count, noun).replace(" ", "\u00a0")}` : "");
+  const rows = also(totals.rows, "row") + also(totals.candidates, "candidate");
   const observers = status.num_observers ? `, ${format.plural(status.num_observers, "observer")}` : "";
   fill(
     document.getElementById("figures"),
