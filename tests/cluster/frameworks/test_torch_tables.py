@@ -15,6 +15,10 @@ def test_pytorchs_meaning_or_an_error(cluster):
     assert_all_checks_pass(cluster, "table_meaning.py", workers=2)
 
 
+def test_rows_that_are_given_set_deleted_and_copied(cluster):
+    assert_all_checks_pass(cluster, "table_life.py", workers=2)
+
+
 def test_a_collection_equals_one_process_with_the_same_bits_on_any_servers(cluster):
     output = assert_all_checks_pass(cluster, "collection.py", "cpu", workers=3)
     digests = set(re.findall(r"^digest \w+", output, re.MULTILINE))

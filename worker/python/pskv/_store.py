@@ -162,13 +162,15 @@ class Store(DenseCalls, TableCalls):
 
     def barrier(self) -> None:
         """Sits out all rounds until every worker has arrived or closed, and all pushes are in."""
-        self._core.barrier()
+        with self._edits.meeting():
+            self._core.barrier()
 
     def allgather(self, data: bytes | bytearray | memoryview | Array) -> list[bytes | None]:
         """A barrier that returns every rank's bytes; None for a worker that is closed or dead."""
         gathered: list[bytes | None] = []
         try:
-            self._core.allgather(_to_bytes(data, "allgather"), gathered)
+            with self._edits.meeting():
+                self._core.allgather(_to_bytes(data, "allgather"), gathered)
         except SetbackError as error:
             error.result = gathered
             raise
@@ -198,9 +200,10 @@ class Store(DenseCalls, TableCalls):
         the workers, it is refused unless `keys_only` accepts a checkpoint without that model.
         """
         self._check_no_model("save", keys_only)
-        self._core.save(
-            _arguments.directory(directory), _to_bytes(state, "save"), _arguments.keep(keep)
-        )
+        with self._edits.meeting():
+            self._core.save(
+                _arguments.directory(directory), _to_bytes(state, "save"), _arguments.keep(keep)
+            )
 
     def restore(
         self,
@@ -221,7 +224,8 @@ class Store(DenseCalls, TableCalls):
         self._check_no_model("restore", keys_only)
         states: list[bytes | None] = []
         try:
-            self._core.restore(_arguments.directory(directory), missing_ok, partial, states)
+            with self._edits.restoring():
+                self._core.restore(_arguments.directory(directory), missing_ok, partial, states)
         except SetbackError as error:
             error.result = states
             raise

@@ -11,6 +11,7 @@ import numpy as np
 from . import _arguments, _core, _keys, _optimizers, _tensors
 from ._arguments import MAX_WORD, Key, Keys
 from ._arrays import DTYPE_CODES, DTYPE_NAMES, Layout, Out, Tensor, is_plain_numbers
+from ._edits import Edits
 from ._errors import ArgumentError, MismatchError
 from ._ids import to_ids
 from ._keys import ABSENT, Call, KeyCalls
@@ -37,6 +38,10 @@ class TableStats:
 
 
 class TableCalls(KeyCalls):
+    def __init__(self, core: _core.Store) -> None:
+        super().__init__(core)
+        self._edits = Edits()
+
     def init_table(
         self,
         key: Key,
@@ -175,12 +180,16 @@ class TableCalls(KeyCalls):
         """
         name = _arguments.key_name(key)
         layouts, rows, _, words, _ = self._arrange_rows(name, ids, values, ABSENT)
-        self._core.set_rows(layouts, rows, words)
+        with self._edits.editing(name):
+            self._core.set_rows(layouts, rows, words)
 
     def delete_rows(self, key: Key, ids: Tensor) -> None:
         """Forgets the ids' values, optimizer state and counts, in the manner of `set_rows`."""
         name = _arguments.key_name(key)
-        self._core.delete_rows(name, to_ids(name, ids))
+        words = to_ids(name, ids)
+        self._edits.check_deletion(name, words)
+        with self._edits.editing(name):
+            self._core.delete_rows(name, words)
 
     def scan_rows(
         self, key: Key, *, batch_size: int | None = None

@@ -43,13 +43,13 @@ def records():
 class Net(nn.Module):
     """With a `key`, its embedding is a table. Every rank begins with other dense weights."""
 
-    def __init__(self, kv, key=None, is_noisy=False):
+    def __init__(self, kv, key=None, is_noisy=False, **options):
         super().__init__()
         rows = checks.seeded(lambda: torch.randn(ROWS, 4))
         self.kv, self.key, self.seen = kv, key, collections.Counter()
         self.bag = nn.EmbeddingBag.from_pretrained(rows, freeze=False)
         if key:
-            self.bag = pskv.torch.EmbeddingBag(ROWS, 4, kv, key, weight=rows)
+            self.bag = pskv.torch.EmbeddingBag(ROWS, 4, kv, key, weight=rows, **options).double()
         torch.manual_seed(kv.rank)
         noise = [nn.Dropout(0.2), nn.BatchNorm1d(6)] if is_noisy else [nn.Identity()] * 2
         self.tower = nn.Sequential(nn.Linear(4, 6), *noise, nn.Tanh(), nn.Linear(6, 1))
@@ -64,10 +64,34 @@ class Net(nn.Module):
 
     def values(self):
         if self.key:
-            rows = torch.from_numpy(self.kv.pull_rows(self.key, range(ROWS)))
+            rows = self.bag.to_torch().weight.detach()
         else:
             rows = self.bag.weight.detach()
         return {"rows": rows, **self.tower.state_dict()}
+
+
+def living(kv, key, ttl=1):
+    """A Net whose rows have 16 bits, expire, and must then be admitted again."""
+    return Net(kv, key, dtype=torch.bfloat16, min_count=2, ttl=ttl)
+
+
+def train_living(kv, train):
+    """`train(net)` is a whole run, which leaves checkpoints under the name of the net's key."""
+    for key in "same-ttl", "longer-ttl":
+        train(net := living(kv, key))
+        remember(kv, key, net)
+        assert kv.table_stats(key).expired
+
+
+def resume_living(kv, resume):
+    """`resume(net)` goes on from the fourth step of that run. Call this before any other restore,
+    which would create the tables with their saved ttl."""
+    same, net = living(kv, "same-ttl"), living(kv, "longer-ttl", 100)
+    resume(same)
+    assert_as_remembered(same.key, same)
+    expired = kv.table_stats(same.key).expired
+    resume(net)
+    assert kv.describe(net.key).ttl == 100 and 0 < kv.table_stats(net.key).expired < expired
 
 
 def overflowing(kv, key):

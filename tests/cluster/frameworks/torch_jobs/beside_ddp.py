@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import assert_close
+from living import Living, first_values
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -185,6 +186,30 @@ def check_a_checkpoint_restores_with_ddp_or_without(kv):
         bare = Model(alone, key=model.key)
         DistributedOptimizer(adagrad(bare), bare, alone, name="saved").restore("ckpt", partial=True)
         assert_close(bare(ids_of(0, 0)), trained_alone(kv, 2)(ids_of(0, 0)))
+
+
+def check_rows_that_come_and_go_are_saved_and_restored(kv):
+    key, life, dense = checks.new_key(), {"min_count": 2, "ttl": 2}, nn.Linear(4, 1).to(DEVICE)
+    table = pskv.torch.Embedding(ROWS, 4, kv, key, padding_idx=0, device=DEVICE, **life)
+    ddp = DDP(nn.Sequential(table, dense))
+    groups = [{"params": table.parameters()}, {"params": dense.parameters(), "lr": 0}]
+    optimizer = DistributedOptimizer(torch.optim.Adagrad(groups, lr=0.1), ddp, kv, name="living")
+
+    def batch(rank, step):
+        return ids_of(rank, step)[0]
+
+    train(kv, ddp, optimizer, range(4), batch)
+    optimizer.save("living")
+    train(kv, ddp, optimizer, range(20, 23), batch)
+    optimizer.restore("living")
+    train(kv, ddp, optimizer, range(4, 10), batch)
+    serial = Living(first_values(key, ROWS, 4).to(DEVICE), 0, **life)
+    for step in range(10):
+        ids = torch.cat([batch(rank, step) for rank in range(kv.num_workers)])
+        loss_of(dense, nn.functional.embedding(ids, serial.weight, 0)).backward()
+        serial.step(ids)
+    assert serial.expired
+    assert_close(table.to_torch().weight, serial.weight)
 
 
 def trained_alone(kv, steps):

@@ -15,7 +15,9 @@ import checks
 import pytest
 import torch
 from checks import assert_close, new_key, seeded
+from living import Living, first_values
 from torch import nn, optim
+from torch.nn import functional
 
 import pskv
 from pskv.torch import DistributedOptimizer, EmbeddingCollection
@@ -327,6 +329,113 @@ def check_tensors_of_any_layout(kv):
             module(ids).backward(gradient)
     optimizer.step()
     assert_close(pair.rows("b"), (theirs.weight - theirs.weight.grad).detach().cpu())
+
+
+def item_and_history(kv, key, **options):
+    shared = {"padding_idx": PADDING, "device": DEVICE, **options}
+    item = pskv.torch.Embedding(ROWS, 4, kv, key, **shared)
+    history = pskv.torch.EmbeddingBag(ROWS, 4, kv, key, mode="sum", **shared)
+    return EmbeddingCollection({"item": item, "history": history}, concat=True)
+
+
+def split(ids):
+    return {"item": ids[:, 0], "history": ids[:, 1:]}
+
+
+def plain_rows(weight, ids):
+    item = functional.embedding(ids[:, 0], weight, PADDING)
+    history = functional.embedding_bag(ids[:, 1:], weight, mode="sum", padding_idx=PADDING)
+    return torch.cat([item, history], 1)
+
+
+def few_ids(rank, step):
+    """The last ids are never among them."""
+    generator = torch.Generator().manual_seed(1000 * rank + step)
+    return torch.randint(ROWS - 2, (2, 3), generator=generator).to(DEVICE)
+
+
+def check_rows_are_admitted_expire_and_are_deleted(kv):
+    everything = torch.arange(ROWS, device=DEVICE)
+    lives = [{"min_count": 2}, {"ttl": 2}, {"missing": "zeros"}]
+    lives += [{"min_count": 2, "ttl": 3}, {"ttl": 2, "missing": "zeros"}]
+    for life, prefetch in itertools.product(lives, (False, True)):
+        key = new_key()
+        tables = item_and_history(kv, key, **life)
+        optimizer = DistributedOptimizer(optim.Adagrad(tables.parameters(), lr=0.1), tables, kv)
+        serial = Living(first_values(key, ROWS, 4).to(DEVICE), PADDING, **life)
+        for step in range(12):
+            ids = torch.cat([few_ids(rank, step) for rank in range(kv.num_workers)])
+            if step == 7:
+                # Each worker has prefetched the first of these that are its own.
+                kv.barrier()
+                if kv.rank == kv.num_workers - 1:
+                    kv.delete_rows(key, [PADDING, *ids[:, 0].tolist()])
+                kv.barrier()
+                for id in ids[:, 0].tolist():
+                    serial.delete(id)
+            loss = (tables(split(few_ids(kv.rank, step))) - 1).square().mean()
+            if prefetch and step < 11:
+                tables.prefetch(split(few_ids(kv.rank, step + 1)))
+            loss.backward()
+            optimizer.step()
+            serial.look_up(ids)
+            (plain_rows(serial.weight, ids) - 1).square().mean().backward()
+            serial.step(ids)
+        assert (serial.expired > 0) == ("ttl" in life) and serial.rows()
+        assert_close(tables["item"].eval()(everything), serial.weight, (life, prefetch))
+        for module in tables["item"], tables["history"]:
+            assert_close(module.to_torch().weight, serial.weight, life)
+        assert {id for ids, _ in kv.scan_rows(key) for id in ids.tolist()} == serial.rows()
+
+
+def check_sixteen_bit_rows(kv):
+    """All numbers are small multiples of a quarter, which 16 bits hold exactly."""
+    first = seeded(lambda: torch.randint(-4, 5, (ROWS, 4))).float().to(DEVICE)
+    order = torch.randperm(ROWS, device=DEVICE)
+    for stored, given in itertools.product((torch.float16, torch.bfloat16), (None, torch.float32)):
+        key = new_key()
+        tables = item_and_history(kv, key, weight=first[order], ids=order, dtype=stored).to(given)
+        assert f"torch.{kv.describe(key).dtype}" == str(stored)
+        optimizer = DistributedOptimizer(optim.SGD(tables.parameters(), lr=0.25), tables, kv)
+        # Gradients that are scaled so far would overflow in float16.
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**20, enabled=given is not None)
+        serial = first.clone().requires_grad_()
+        for step in range(4):
+            overflows = step == 1 and scaler.is_enabled()
+            ids = few_ids(kv.rank, step)
+            optimizer.zero_grad()
+            with torch.autocast(DEVICE, stored):
+                rows = tables(split(ids))
+            assert_close(rows, plain_rows(serial, ids).to(given or stored), within=0)
+            factor = torch.inf if overflows and kv.rank == 0 else kv.num_workers
+            scaler.scale(rows.float().sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            for rank in () if overflows else range(kv.num_workers):
+                plain_rows(serial, few_ids(rank, step)).sum().backward()
+            optim.SGD([serial], lr=0.25).step()
+            serial.grad = None
+        assert not torch.equal(serial, first)
+        assert_close(tables["item"].to_torch().weight, serial.to(given or stored), within=0)
+
+        weights = torch.full((2, 3), 0.5, dtype=stored, device=DEVICE, requires_grad=True)
+        bag = tables["history"].requires_grad_(False)
+        bag(ids, per_sample_weights=weights).sum().backward()
+        assert_close(weights.grad, (serial[ids].sum(2) * (ids != PADDING)).to(stored), within=0)
+
+
+def check_sixteen_bit_rows_beside_wider_ones(kv):
+    ids = few_ids(0, 0)[:, 0]
+    for dtypes in (torch.bfloat16, torch.float32), (torch.float16, torch.float64):
+        modules = {
+            name: pskv.torch.Embedding(ROWS, 4, kv, new_key(), dtype=dtype, device=DEVICE)
+            for name, dtype in zip("ab", dtypes)
+        }
+        tables = EmbeddingCollection(modules, concat=True)
+        for given in None, dtypes[1]:
+            rows = tables.to(given)(dict.fromkeys("ab", ids))
+            expected = torch.cat([each.to_torch()(ids) for each in modules.values()], 1)
+            assert_close(rows, expected, within=0)
 
 
 class Jagged:

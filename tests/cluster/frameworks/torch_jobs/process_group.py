@@ -17,6 +17,9 @@ import pskv
 DEVICE = sys.argv[1]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
+# PyTorch 2.13 renamed these two, and warns of the old names.
+ALL_GATHER_SINGLE = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+REDUCE_SCATTER_SINGLE = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def drawn(shape, dtype, rank, seed=0):
@@ -70,7 +73,7 @@ def check_broadcasts_and_gathers_keep_every_bit(kv):
             lambda x, *rest: dist.all_gather([*rest[:-1]], x, rest[-1]), tensor, *outputs
         )
         joined = tensor.new_zeros(size * tensor.numel())
-        assert_as_gloo(dist.all_gather_single, joined, tensor.flatten())
+        assert_as_gloo(ALL_GATHER_SINGLE, joined, tensor.flatten())
 
 
 def check_only_the_root_gets_a_reduction_or_a_gather(kv):
@@ -147,7 +150,7 @@ def check_what_it_lacks_raises_by_name(kv):
     for name, call in {
         "scatter": lambda: dist.scatter(one, each if root else None, 0),
         "reduce_scatter": lambda: dist.reduce_scatter(one, each),
-        "reduce_scatter_tensor": lambda: dist.reduce_scatter_single(one, many),
+        "reduce_scatter_tensor": lambda: REDUCE_SCATTER_SINGLE(one, many),
         "all_to_all": lambda: dist.all_to_all(each, each),
         "all_to_all_single": lambda: dist.all_to_all_single(many, many),
         "send": lambda: dist.send(one, (kv.rank + 1) % kv.num_workers),

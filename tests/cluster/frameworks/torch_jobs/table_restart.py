@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 import torch
 
 import pskv.torch
@@ -16,6 +17,9 @@ with pskv.create() as kv:
         torch.save(state, f"start{kv.rank}")
     table.load_state_dict(torch.load(f"start{kv.rank}"))
     optimizer = pskv.torch.DistributedOptimizer(torch.optim.SGD(table.parameters(), 1), table, kv)
+    if kv.restarted:
+        with pytest.raises(pskv.ArgumentError, match=r"join\(\) before to_torch"):
+            table.to_torch()
     while not optimizer.steps or pskv.torch.all_sum(kv, kv.restarted) != [1]:
         table(torch.tensor([1])).sum().backward()
         optimizer.step()

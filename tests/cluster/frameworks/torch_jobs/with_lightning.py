@@ -115,6 +115,12 @@ def check_whole_batches_that_had_only_accumulated_are_taken_again(kv):
     checks.assert_close(resumed, whole, within=0)
 
 
+def check_whole_rows_that_come_and_go(kv):
+    adapted.train_living(
+        kv, lambda net: trainer_of(kv, None, saving(net.key)).fit(Module(net), loader())
+    )
+
+
 def check_whole_both_equal_plain_lightning(kv):
     plain = Net(kv)
     trainer_of(kv, strategy="ddp", gradient_clip_val=0).fit(Module(plain, plain_sgd), loader())
@@ -202,6 +208,13 @@ def check_whole_other_combinations_are_refused(kv):
     trainer.fit(Module(Net(kv, checks.new_key())), loader())
     with refused(match="saves to directories, and not to memory://model.ckpt"):
         trainer.save_checkpoint("memory://model.ckpt")
+
+
+def check_resumed_with_the_same_ttl_or_another(kv):
+    def resume(net):
+        trainer_of(kv).fit(Module(net), loader(), ckpt_path=FOLDER / net.key / "step=4.ckpt")
+
+    adapted.resume_living(kv, resume)
 
 
 def check_resumed_runs_equal_unbroken_ones(kv):

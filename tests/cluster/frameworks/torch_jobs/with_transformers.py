@@ -1,12 +1,14 @@
 """Hugging Face's Trainer on two workers: with_transformers.py PHASE FOLDER [BACKEND]."""
 
 import copy
+import subprocess
 import sys
 
 import adapted
 import checks
 import datasets
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from accelerate import Accelerator
@@ -53,6 +55,22 @@ def check_whole_runs_with_checkpoints(kv):
         adapted.assert_whole(kv, net)
         adapted.remember(kv, name, net)
         trainer.save_model(FOLDER / f"{name}-final")
+
+
+def check_whole_rows_that_come_and_go(kv):
+    adapted.train_living(kv, lambda net: trainer_of(kv, net.key, net).train())
+
+
+def padded(kv):
+    net = Net(kv)
+    net.bag = pskv.torch.EmbeddingBag(None, 4, kv, "padded", padding_idx=0, ttl=1000)
+    return trainer_of(kv, "padded", net, save_strategy="no", num_train_epochs=1)
+
+
+def check_whole_a_model_is_saved_for_a_later_job_to_overwrite(kv):
+    trainer = padded(kv)
+    trainer.train()
+    trainer.save_model()
 
 
 def check_whole_both_equal_the_plain_trainer(kv):
@@ -238,6 +256,13 @@ def check_whole_accelerate_is_refused_shares_that_it_would_shard_again(kv):
     first_step(whole)
 
 
+def check_resumed_with_the_same_ttl_or_another(kv):
+    def resume(net):
+        trainer_of(kv, "again", net).train(str(FOLDER / net.key / "checkpoint-4"))
+
+    adapted.resume_living(kv, resume)
+
+
 def check_resumed_runs_equal_unbroken_ones(kv):
     for name, (key, local_sgd) in KINDS.items():
         # Within a round, at its end, at an epoch's, after an evaluation, and at the very end.
@@ -253,6 +278,21 @@ def check_resumed_parquet_goes_on_in_mid_epoch(kv):
     trainer = trainer_of(kv, "again", net, data=adapted.shard(kv), dataloader_num_workers=2)
     trainer.train(str(FOLDER / "parquet/checkpoint-4"))
     adapted.assert_as_remembered("parquet", net)
+
+
+def check_resumed_an_overwritten_model_keeps_no_deleted_id_and_no_random_padding(kv):
+    trainer, file = padded(kv), FOLDER / f"padded-{kv.rank}.safetensors"
+    kv.delete_rows("padded", [0, 1])
+    kv.barrier()
+    assert kv.pull_rows("padded", [0, 2]).all()
+    trainer.save_model()
+    kv.barrier()
+    (only,) = (FOLDER / "padded/pskv").glob("checkpoint-*")
+    subprocess.run(["pskv-worker", "checkpoint", "export", only, file, "padded"], check=True)
+    tensors = safetensors.torch.load_file(file)
+    assert tensors["padded.ids"].tolist() == [0, 2]
+    assert tensors["padded.rows"].any(1).tolist() == [False, True]
+    trainer.load_model(FOLDER / "padded")
 
 
 def check_resumed_other_batches_are_refused(kv):

@@ -7,17 +7,20 @@ torchrun. What those files lack goes to a checkpoint of pskv's beside them.
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, distributed, nn, optim
 
 from .._errors import ArgumentError
 from .._store import Store
-from . import _ddp
+from . import _ddp, _tying
 from ._local_sgd import LocalSGD
 from ._optimizer import DistributedOptimizer
 from ._saving import SavingWrapper
+from ._stored import Outgoing
 from ._table import Table, table_of
 from ._wrapper import Wrapper
 
@@ -105,7 +108,17 @@ class Adapter:
     def save_tables(self, directory: str) -> None:
         with _ddp.reminding("saving the tables"):
             self.kv.barrier()
-        self.kv.save(directory, keep=1, keys_only=True)
+        outgoing, leads = Outgoing(self.kv), self.kv.rank == 0
+        if leads:
+            outgoing.export_as_zeros(_tying.zero_rows(self.kv))
+        outgoing.save(directory, b"", keep=1, leads=leads)
+
+    def remove_overwritten(self, directory: str) -> None:
+        """Removes the checkpoints of earlier jobs, which a save leaves. Call it once the framework
+        has replaced the files that went with them; this job then has the directory's claim."""
+        if self.kv.rank == 0:
+            for each in sorted(Path(directory).glob("checkpoint-" + "[0-9]" * 8))[:-1]:
+                shutil.rmtree(each)
 
     def restore_tables(self, directory: str, model: nn.Module) -> None:
         """The model's state dict must then be loaded, which checks that the two belong together."""

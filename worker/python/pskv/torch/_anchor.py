@@ -27,14 +27,16 @@ _CONVERTING = frozenset({
 
 HOW_TO_USE_ROWS = (
     "Give the module weight= or std= to choose first values, and leave it out of nn.init. Call it "
-    "to read or penalise rows, or give its optimizer a weight_decay. Freeze it with "
-    "requires_grad_(False). To tie tables, give their modules one key"
+    "to read or penalise rows, or give its optimizer a weight_decay. Write rows with kv.set_rows, "
+    "and read all with to_torch() or kv.scan_rows. Freeze it with requires_grad_(False). To tie "
+    "tables, give their modules one key"
 )
 HOW_TO_COPY_ROWS = (
     "Keep them with the wrapped optimizer's save() and restore(); `pskv-worker checkpoint export` "
     "then gives them to plain PyTorch. Under a framework, use pskv.torch.transformers.Trainer's "
-    "load_model(), or ckpt_path= with pskv.torch.lightning.Strategy. Copy, average or export only "
-    "the model's other layers"
+    "load_model(), or ckpt_path= with pskv.torch.lightning.Strategy. To copy or export the model, "
+    "put the module's to_torch() in its place, or read the rows with kv.scan_rows. Or copy, "
+    "average or export only the model's other layers"
 )
 
 

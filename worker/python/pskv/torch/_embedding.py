@@ -19,15 +19,24 @@ from ._table_module import TableModule
 class Embedding(TableModule, nn.Embedding):  # type: ignore[misc,unused-ignore]
     """As torch.nn.Embedding(sparse=True), on the table `key`, which all workers must create.
 
-    With `num_embeddings` None, any 64-bit id is valid. Rows start as rank 0's `weight`, or else
-    normal with `std`. A DistributedOptimizer trains the table, by the rule of the parameter group
-    that has this module's parameter, or by `optimizer` if that is given. Modules on one key share
-    the table and that parameter, like tied weights.
+    With `num_embeddings` None, any 64-bit id is valid. Rows start as rank 0's `weight`, which is
+    for `ids` if they are given, or else normal with `std`. They are stored as `dtype`, and
+    `min_count`, `ttl` and `missing` are those of Store.init_table.
+
+    A DistributedOptimizer trains the table, by the rule of the parameter group that has this
+    module's parameter, or by `optimizer` if that is given. Modules on one key share the table and
+    that parameter, like tied weights.
     """
 
     @uncompiled
     def forward(self, input: Tensor) -> Tensor:
         return self._look_up(input)
+
+    @uncompiled
+    def to_torch(self) -> nn.Embedding:
+        """PyTorch's module, with a copy of what this one gives for each id in eval mode."""
+        plain: nn.Embedding = self._copy_as(nn.Embedding)
+        return plain
 
     def _feature(self, input: Tensor) -> Feature:
         feature = self._ids(input)
@@ -63,6 +72,14 @@ class EmbeddingBag(TableModule, nn.EmbeddingBag):  # type: ignore[misc,unused-ig
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         return self._look_up(input, offsets, per_sample_weights)
+
+    @uncompiled
+    def to_torch(self) -> nn.EmbeddingBag:
+        """PyTorch's module, with a copy of the rows that this one pools in eval mode."""
+        plain: nn.EmbeddingBag = self._copy_as(
+            nn.EmbeddingBag, mode=self.mode, include_last_offset=self.include_last_offset
+        )
+        return plain
 
     def _feature(
         self, input: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None

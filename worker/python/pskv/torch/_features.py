@@ -36,6 +36,7 @@ class Feature:
     def __init__(self, table: Table, ids: Tensor, padding: int, id: int, creates: bool) -> None:
         self.table, self.ids = table, ids
         self.listed = table.key, ids.data_ptr(), ids.numel(), padding, id, not creates
+        self.gives_zeros = table.misses_as_zeros and not creates  # for ids that have no row
 
     def cut(self, end: int) -> None:
         """Leaves out the ids from `end` on."""

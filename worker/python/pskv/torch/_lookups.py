@@ -33,6 +33,7 @@ _NO_ROWS = 64  # an address from which nothing is read
 @dataclass(eq=False)
 class _Fetch:
     lookup: Lookup
+    gives_zeros: list[bool]  # as its features do
     may_be_stale: bool = False
     ticket: Ticket[None] | None = None
     is_carried: bool = False  # by a push, whose step reports what went wrong
@@ -47,14 +48,16 @@ class Lookups:
         self._fetches: deque[_Fetch] = deque(maxlen=_MAX_PREFETCHES)
         self._put_off: deque[Sequence[Feature]] = deque(maxlen=_MAX_PREFETCHES)
         self._recycler = Recycler()
+        self._edit_count = kv._edits.count  # that the prefetches have seen
 
     def prefetch(self, features: Sequence[Feature], may_be_stale: bool, may_put_off: bool) -> None:
         """One that must wait for a step may also put off reading its ids, until `prepare`."""
+        self._forget_if_edited()
         waits = not may_be_stale and any(each.table.update_is_due for each in features)
         if waits and may_put_off:
             self._put_off.append(features)
         else:
-            self._fetches.append(_Fetch(self._make(features), may_be_stale))
+            self._fetches.append(self._make(features, may_be_stale))
         reference: weakref.ref[Any] = weakref.ref(self)
         for feature in features:
             feature.table.prefetchers.add(reference)
@@ -63,11 +66,12 @@ class Lookups:
 
     def prepare(self) -> None:
         """Bad ids are left for the call that uses them to refuse."""
+        self._forget_if_edited()
         while self._put_off:
             features = self._put_off.popleft()
             if all(map(Feature.is_in_place, features)):
                 with contextlib.suppress(ArgumentError):
-                    self._fetches.append(_Fetch(self._make(features)))
+                    self._fetches.append(self._make(features))
 
     def outdated(self) -> list[Lookup]:
         self.prepare()
@@ -101,13 +105,20 @@ class Lookups:
         results: Sequence[Tensor] = _Pool.apply((pooling, tables), *anchors, *weights)  # type: ignore[no-untyped-call]
         return results
 
-    def _make(self, features: Sequence[Feature]) -> Lookup:
+    def _forget_if_edited(self) -> None:
+        """To fetch them again would create rows that have been deleted, perhaps for no call."""
+        if (count := self._kv._edits.count) != self._edit_count:
+            self._edit_count = count
+            self.forget()
+
+    def _make(self, features: Sequence[Feature], may_be_stale: bool = False) -> _Fetch:
         try:
-            return self._kv._core.look_up(tuple([each.listed for each in features]))
+            lookup = self._kv._core.look_up(tuple([each.listed for each in features]))
         except ArgumentError:
             for feature in features:
                 feature.refuse_negative()
             raise
+        return _Fetch(lookup, [each.gives_zeros for each in features], may_be_stale)
 
     def _start(self, fetch: _Fetch) -> Ticket[None]:
         fetch.ticket = self._kv._exchange_rows([], [fetch.lookup], priority=1)
@@ -118,10 +129,10 @@ class Lookups:
         self.prepare()
         listed = tuple([each.listed for each in features]) if self._fetches else ()
         fetch = next((each for each in self._fetches if each.lookup.matches(listed)), None)
-        if fetch is None:
-            fetch = _Fetch(self._make(features))
-        else:
+        if fetch is not None:
             self._fetches.remove(fetch)
+        if fetch is None or fetch.gives_zeros != [each.gives_zeros for each in features]:
+            fetch = self._make(features)
         if is_outside(self._kv):
             return None
         with contextlib.suppress(*[SetbackError] * fetch.is_carried):

@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from .. import _arguments
 from .._errors import Error, FatalError, MismatchError, NoKeyError
 from . import _checkpoint, _ddp, _join, _peers, _random, _tying, _unjoined
@@ -151,9 +149,7 @@ class SavingWrapper(Wrapper):
         kv, asked = self._peers.kv, met[self._peers.kv.rank]
         leads, outgoing = self._leader_of_save(met) == kv.rank, Outgoing(kv)
         if leads:
-            # The servers may have a padding row, from a checkpoint or a pull, that no module reads.
-            for key, padding in _tying.zero_rows(kv).items():
-                outgoing.export(f"{key}#zeros", torch.tensor([padding], device="cpu"), private=True)
+            outgoing.export_as_zeros(_tying.zero_rows(kv))
         payload = {
             "leads": leads,
             "position": position,

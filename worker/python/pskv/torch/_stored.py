@@ -84,6 +84,12 @@ class Outgoing:
         (self._for_export if private else self._exported)[key] = value
         return reference_to(key, value.dtype)
 
+    def export_as_zeros(self, ids: Mapping[str, int]) -> None:
+        """By table, a padding id. The servers may have a row for it, from a checkpoint or a pull,
+        that no module reads."""
+        for key, padding in ids.items():
+            self.export(f"{key}#zeros", torch.tensor([padding], device="cpu"), private=True)
+
     def encode(self, payload: object) -> bytes:
         """The payload's bytes, with large values set aside. Refuses what could not be restored."""
         return _encoding.encode(map_leaves(self._set_aside, payload), _REFUSAL)
@@ -161,7 +167,8 @@ class Checkpoint:
         chosen = {each.saved for each in listed}
         given = (key for key, about in self.keys.items() if about.get("from_worker"))
         listed += [Choice(key) for key in given if key not in chosen]
-        self._kv._core.restore(self._path, False, partial, [], tuple(listed))
+        with self._kv._edits.restoring():
+            self._kv._core.restore(self._path, False, partial, [], tuple(listed))
 
 
 def resolve(payload: Any, hosts: Mapping[str, Tensor], where: str) -> Any:

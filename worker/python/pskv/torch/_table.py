@@ -20,6 +20,7 @@ from .._tensors import Array
 from .._ticket import Ticket
 from ._anchor import Anchor
 from ._guarded_grad import Probe, guard_grad, unguarded
+from ._padding import Padding
 from ._rules import has_state
 
 _HOW_TO_SET_THE_RULE = (
@@ -59,19 +60,15 @@ class Table:
     """`anchor` stands for the table among the model's parameters, so that it can be frozen,
     grouped, scheduled and zeroed like any other."""
 
-    def __init__(
-        self,
-        kv: Store,
-        anchor: Anchor,
-        shape: tuple[int | None, int],
-        rule: Optimizer | None,
-        zero_id: int | None,
-    ) -> None:
+    def __init__(self, kv: Store, anchor: Anchor, rule: Optimizer | None, padding: Padding) -> None:
         self.kv, self.key, self.anchor, self.rule = kv, anchor.key, anchor, rule
-        # The padding id of all its modules, whose row began as zeros. It is never fetched: a row
-        # that was evicted would come back as random numbers, and reach an export.
-        self.zero_id = zero_id
-        self.dtype, self.dim, self.has_bound = anchor.dtype, shape[1], shape[0] is not None
+        self.padding, kv._edits.paddings[self.key] = padding, padding.stored_ids
+        info = kv.describe(self.key)
+        self.dim, self.has_bound = info.shape[0], info.rows is not None
+        self.misses_as_zeros = info.missing == "zeros"
+        # That of libpskv's lookups. The anchor's is the module's, which .to() may change.
+        self.dtype = torch.float64 if info.dtype == "float64" else torch.float32
+        self.last_stamp: list[int] | None = None
         self.prefetchers: set[weakref.ref[Prefetcher]] = set()
         self.trainer: Trainer | None = None
         self.update_is_due = False
@@ -83,11 +80,6 @@ class Table:
         self._unweighted: list[Gradient] = []
         self._weighted: list[tuple[Gradient, float]] = []
         _by_anchor[anchor] = weakref.ref(self)
-
-    def add_module(self, padding: int | None) -> None:
-        """Call it for each module after the first that uses this table."""
-        if padding != self.zero_id:
-            self.zero_id = None
 
     def give_to(self, optimizer: optim.Optimizer, may_push: bool) -> bool:
         """Returns whether the rows lost another optimizer's state, as a new one has none."""

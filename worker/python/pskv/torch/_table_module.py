@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +12,20 @@ from .. import _arguments
 from .._errors import ArgumentError
 from .._optimizers import Optimizer
 from .._store import Store
+from .._tensors import Array
 from ._anchor import HOW_TO_COPY_ROWS, HOW_TO_USE_ROWS, refuse
 from ._compiling import uncompiled
 from ._device import OnDevice, pools_here
 from ._features import FROZEN, SKIPPED, UNPADDED, Feature, check_integers, words
 from ._guarded_grad import unguarded
+from ._join import is_outside
 from ._lookups import Lookups
 from ._stamp import check_stamp, take_stamp
 from ._tying import Options, open_table
 
 _Module = TypeVar("_Module", bound="TableModule")
+
+_COPIED_ELEMENTS = 2**20  # at a time
 
 # PyTorch's options of which a table has only one value, and what to do for another.
 _FIXED = {
@@ -45,9 +49,13 @@ class TableModule(nn.Module):
         padding_idx: int | None = None,
         optimizer: Optimizer | None = None,
         weight: Tensor | None = None,
+        ids: Tensor | Array | None = None,
         std: float = 1.0,
         seed: int = 0,
         max_bytes: int | None = None,
+        min_count: int = 1,
+        ttl: int | None = None,
+        missing: Literal["init", "zeros"] = "init",
         staleness: int | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
@@ -69,11 +77,24 @@ class TableModule(nn.Module):
         if device is None and torch.get_default_device().type == "meta":
             remedy = "Build the model by its constructor, and then call the trainer's load_model()"
             refuse(key, "it cannot be made without values, as from_pretrained does", remedy)
+        options = Options(
+            num_embeddings=num_embeddings,
+            embedding_dim=embedding_dim,
+            optimizer=optimizer,
+            std=std,
+            seed=seed,
+            max_bytes=max_bytes,
+            staleness=staleness,
+            min_count=min_count,
+            ttl=ttl,
+            missing=missing,
+        )
         self._table = open_table(
             kv,
             _arguments.key_name(key),
-            Options(num_embeddings, embedding_dim, optimizer, std, seed, max_bytes, staleness),
+            options,
             weight=weight,
+            ids=ids,
             padding=self.padding_idx,
             shows_padding=isinstance(self, nn.Embedding),
             dtype=dtype,
@@ -92,11 +113,15 @@ class TableModule(nn.Module):
         freeze: bool = True,
         **options: Any,
     ) -> _Module:
-        """As in PyTorch, with rank 0's `embeddings`. `options` are the constructor's."""
+        """As in PyTorch, with rank 0's `embeddings`. `options` are the constructor's.
+
+        `num_embeddings` defaults to the number of rows, or to None if `ids` say whose they are.
+        """
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
             raise ArgumentError(f'table "{key}": embeddings must be a tensor of shape (rows, dim)')
         options.setdefault("device", embeddings.device)
         count, dim = embeddings.shape
+        count = options.pop("num_embeddings", count if options.get("ids") is None else None)
         return cls(count, dim, kv, key, weight=embeddings, **options).requires_grad_(not freeze)
 
     @property
@@ -143,7 +168,7 @@ class TableModule(nn.Module):
             refuse(self.key, "its parameter cannot be replaced", remedy)
         kind = UNPADDED
         if padding is not None:
-            is_read = padding != table.zero_id and isinstance(self, nn.Embedding)
+            is_read = padding != table.padding.zero_id and isinstance(self, nn.Embedding)
             kind = FROZEN if is_read else SKIPPED
         creates = self.training and anchor.requires_grad and torch.is_grad_enabled()
         if pools_here(anchor):
@@ -164,6 +189,32 @@ class TableModule(nn.Module):
 
     # ---- What would need all the rows ----
 
+    def _copy_as(self, kind: Any, **options: Any) -> Any:
+        """`kind` is the class of PyTorch's that the module stands for."""
+        table, count = self._table, self.num_embeddings
+        if count is None:
+            raise ArgumentError(
+                f'table "{self.key}": to_torch() needs a module that has num_embeddings, as any '
+                "64-bit id may have a row here: read the ids and their rows with kv.scan_rows"
+            )
+        if is_outside(table.kv):
+            raise ArgumentError(
+                f'table "{self.key}": worker {table.kv.rank} was restarted and cannot read rows '
+                "yet: call the optimizer's join() before to_torch()"
+            )
+        weight = self.anchor.new_empty(int(count), table.dim)
+        at_once = _COPIED_ELEMENTS // (table.dim + 16)
+        for first in range(0, len(weight), at_once):
+            part = weight[first : first + at_once]
+            ids = torch.arange(first, first + len(part), device="cpu")
+            host = torch.empty(part.shape, dtype=table.dtype, device="cpu")
+            part.copy_(table.kv.pull_rows(table.key, ids, host, create=False))
+        if table.padding.zero_id is not None:
+            weight[table.padding.zero_id] = 0
+        freeze = not self.anchor.requires_grad
+        plain = kind.from_pretrained(weight, freeze, padding_idx=self.padding_idx, **options)
+        return plain.train(self.training)
+
     def __getattr__(self, name: str) -> Any:
         # An AttributeError would let `if hasattr(module, "weight")` pass the table by in silence.
         if name == "weight":
@@ -177,6 +228,8 @@ class TableModule(nn.Module):
             refuse(self.key, f"it cannot have {name}={value}", _FIXED[name][1])
         if name == "padding_idx":
             value = _padding_id(value, self.num_embeddings)
+            if "_table" in vars(self):
+                self._table.padding.add_module(value, isinstance(self, nn.Embedding))
         super().__setattr__(name, value)
 
     def reset_parameters(self) -> NoReturn:
@@ -196,7 +249,9 @@ class TableModule(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:  # type: ignore[override,unused-ignore]
         name = f"{prefix}anchor"
         if f"{prefix}weight" in state_dict:
-            remedy = "Take it out of the state, and give it to the module as weight="
+            remedy = (
+                "Take it out of the state, and give it to the module as weight= or to kv.set_rows"
+            )
             refuse(self.key, f'load_state_dict cannot give it "{prefix}weight"', remedy)
         if name in state_dict:
             check_stamp(self._table, state_dict[name], name)

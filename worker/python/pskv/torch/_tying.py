@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from .._errors import ArgumentError, MismatchError
 from .._optimizers import Optimizer
 from .._store import Store
 from ._anchor import Anchor
-from ._staging import Staged
+from ._first_rows import FirstRows, check_weight
+from ._padding import Padding
 from ._table import Table
 
 
@@ -28,12 +30,16 @@ class Options:
     seed: int
     max_bytes: int | None
     staleness: int | None
+    min_count: int
+    ttl: int | None
+    missing: Literal["init", "zeros"]
 
 
 @dataclass(frozen=True)
 class _Made:
     table: weakref.ref[Table]  # the table lives as long as a module or a wrapper uses it
     options: Options
+    dtype: torch.dtype  # of the rows on the servers
     padding: int | None
     has_weight: bool
 
@@ -47,26 +53,28 @@ def open_table(
     options: Options,
     *,
     weight: Tensor | None,
+    ids: object,
     padding: int | None,
     shows_padding: bool,
     dtype: torch.dtype | None,
     device: torch.device | str | None,
 ) -> Table:
     """`shows_padding` says whether the module returns its padding row, as a bag does not."""
+    check_weight(key, weight, ids, options.embedding_dim)
     made = _made.setdefault(kv, {}).get(key)
     if made is None or (table := made.table()) is None:
         dtype = dtype or (torch.get_default_dtype() if weight is None else weight.dtype)
-        anchor = Anchor.of(key, dtype, device)
-        zero_id = padding if weight is None else None
-        if zero_id is not None:
-            zeros = torch.zeros(1, options.embedding_dim, dtype=dtype, device="cpu")
+        given = None if weight is None else FirstRows.of(key, weight, ids, dtype)
+        paddings = Padding(key, _zero_id(padding, given, options), options.ttl is not None)
+        paddings.add_module(padding, shows_padding)
+        if given is None and padding is not None:
+            none = FirstRows(torch.zeros(0, options.embedding_dim, dtype=dtype, device="cpu"), None)
             # The program may have made the table itself. Any other mismatch shows below.
             with contextlib.suppress(MismatchError):
-                _init(kv, key, options, dtype, zeros, [zero_id])
-        _init(kv, key, options, dtype, weight)
-        shape = options.num_embeddings, int(options.embedding_dim)
-        table = Table(kv, anchor, shape, options.optimizer, zero_id)
-        _made[kv][key] = _Made(weakref.ref(table), options, padding, weight is not None)
+                _init(kv, key, options, dtype, none.padded(padding))
+        _init(kv, key, options, dtype, given and given.padded(padding))
+        table = Table(kv, Anchor.of(key, dtype, device), options.optimizer, paddings)
+        _made[kv][key] = _Made(weakref.ref(table), options, dtype, padding, weight is not None)
         return table
     _check_agrees(table, made.options, options, device)
     if shows_padding and padding not in (None, made.padding) and not made.has_weight:
@@ -74,15 +82,25 @@ def open_table(
             f'table "{key}" exists, and its row {padding} is not zeros: give all its modules '
             f"padding_idx={padding}, or make this module first"
         )
-    _init(kv, key, options, dtype or table.dtype, weight)
-    table.add_module(padding)
+    dtype = dtype or made.dtype
+    given = None if weight is None else FirstRows.of(key, weight, ids, dtype)
+    _init(kv, key, options, dtype, given and given.padded(made.padding))
+    table.padding.add_module(padding, shows_padding)
     return table
 
 
 def zero_rows(kv: Store) -> dict[str, int]:
     """By key, the id for which all modules give zeros."""
     tables = filter(None, (made.table() for made in _made.get(kv, {}).values()))
-    return {table.key: table.zero_id for table in tables if table.zero_id is not None}
+    return {each.key: id for each in tables if (id := each.padding.zero_id) is not None}
+
+
+def _zero_id(padding: int | None, given: FirstRows | None, options: Options) -> int | None:
+    """Only rank 0's rows count, so zeros in this worker's prove nothing. They do with a ttl, as an
+    Embedding is then refused any other padding row."""
+    if padding is None or given is None:
+        return padding
+    return None if options.ttl is None or given.has_nonzero(padding) else padding
 
 
 def _check_agrees(
@@ -104,8 +122,7 @@ def _init(
     key: str,
     options: Options,
     dtype: torch.dtype,
-    values: Tensor | None,
-    ids: list[int] | None = None,
+    rows: FirstRows | None,
 ) -> None:
     kv.init_table(
         key,
@@ -120,6 +137,9 @@ def _init(
         staleness=None if kv._is_sync else options.staleness,
         rows=options.num_embeddings,
         dtype=dtype,
-        values=None if values is None else Staged(values.to(dtype)).host(),
-        ids=ids,
+        values=None if rows is None else rows.values,
+        ids=None if rows is None else rows.ids,
+        min_count=options.min_count,
+        ttl=options.ttl,
+        missing=options.missing,
     )

@@ -135,13 +135,16 @@ class Trainer(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self.is_in_train:
             self._adapter.check_all_alive()
+        folder = _folder_in(output_dir or self.args.output_dir)
         if self._has_tables():
-            self._adapter.save_tables(_folder_in(output_dir or self.args.output_dir))
+            self._adapter.save_tables(folder)
             vars(self.model).pop("save_pretrained", None)
         try:
             super().save_model(output_dir, _internal_call)
         finally:
             self._guard_save_pretrained()
+        if self._has_tables():
+            self._adapter.remove_overwritten(folder)
 
     def load_model(self, directory: str | os.PathLike[str]) -> None:
         """Loads the weights and the tables that `save_model` or a checkpoint has. All workers must
