@@ -63,10 +63,7 @@ class Net(nn.Module):
         return {"loss": (scores - labels.flatten()).square().mean(), "scores": scores}
 
     def values(self):
-        if self.key:
-            rows = self.bag.to_torch().weight.detach()
-        else:
-            rows = self.bag.weight.detach()
+        rows = (self.bag.to_torch() if self.key else self.bag).weight.detach()
         return {"rows": rows, **self.tower.state_dict()}
 
 

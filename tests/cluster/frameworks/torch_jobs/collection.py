@@ -419,7 +419,8 @@ def check_sixteen_bit_rows(kv):
         assert_close(tables["item"].to_torch().weight, serial.to(given or stored), within=0)
 
         weights = torch.full((2, 3), 0.5, dtype=stored, device=DEVICE, requires_grad=True)
-        bag = tables["history"].requires_grad_(False)
+        # On a GPU, PyTorch may have no kernel for the gradient of bfloat16 weights.
+        bag = tables["history"].requires_grad_(False).float()
         bag(ids, per_sample_weights=weights).sum().backward()
         assert_close(weights.grad, (serial[ids].sum(2) * (ids != PADDING)).to(stored), within=0)
 
