@@ -24,7 +24,7 @@ BAG_SIZES = [1] * 20 + [3, 3, 8, 8, 20, 20]
 HIDDEN, TOWER_LR, ROWS_LR, EPS = 64, 0.05, 0.01, 1e-8
 SCATTER = 104_729  # a prime
 LOSS_TOLERANCE = 1e-3
-LIFE = {"min_count": 3, "missing": "zeros", "row_dtype": torch.bfloat16}
+LIFE = {"min_count": 3, "missing": "zeros", "dtype": torch.bfloat16}
 SHORT_TTL, LONG_TTL = 100, 100_000
 
 
@@ -181,7 +181,7 @@ def pskv_bags(clicks, prefix, **options):
     zeros = torch.zeros(clicks.rows, clicks.dim)
     options = {"mode": "sum", "optimizer": rule, "weight": zeros, **options}
     return {
-        name: pskv.torch.EmbeddingBag(*zeros.shape, kv, f"{prefix}/{name}", **options)
+        name: pskv.torch.EmbeddingBag(*zeros.shape, kv, f"{prefix}/{name}", **options).float()
         for name in clicks.sizes
     }
 
