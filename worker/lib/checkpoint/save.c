@@ -280,8 +280,8 @@ static pskv_status commit(saving *self, pskv_error *error)
     pskv_lineage_prune(self->directory.text, self->lineage.id, self->request.keep);
     if (self->apart)
         pskv_log_write(&self->store->log, PSKV_LOG_WARNING,
-                       "%s has checkpoints that this job does not continue. They stay until you "
-                       "remove them, but a restore takes this job's, which are newer",
+                       "%s has checkpoints that this job does not continue. This save removed "
+                       "none of them, but a restore takes this job's, which are newer",
                        pskv_quote(self->request.directory.text).text);
     return PSKV_OK;
 }
