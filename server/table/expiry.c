@@ -123,8 +123,8 @@ void pskv_expiry_count(const pskv_row_store *store, pskv_count_cursor *cursor)
         cursor->candidates = store->candidates.count;
     }
     cursor->is_done = store->spec->ttl == 0 || count_live(store, cursor);
-    cursor->bytes = cursor->rows * (pskv_row_store_cost(store, NULL) - store->unfunded_bytes) +
-                    cursor->candidates * PSKV_CANDIDATE_BYTES;
+    cursor->bytes =
+        cursor->rows * pskv_row_store_cost(store, NULL) + cursor->candidates * PSKV_CANDIDATE_BYTES;
     cursor->dropped = store->dropped;
     cursor->dropped.expired += store->count - PSKV_MIN(cursor->rows, store->count);
 }
