@@ -13,13 +13,7 @@ import pskv
 from harness import PATIENCE_S, python_command, wait_until
 from monitoring import Endpoint, status_command
 from proxy import Proxy
-from surviving import COUNT, ENV, Progress, await_event
-
-
-def settings_of(job):
-    return {
-        name: job.env[name] for name in ("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "PSKV_SECRET")
-    }
+from surviving import COUNT, ENV, Progress, await_event, settings_of
 
 
 def trainer(flags, progress):

@@ -11,25 +11,17 @@ import pskv
 from harness import wait_until
 from launching import last_line
 from rig import require, rig_fixture, unbuilt_rig_fixture  # noqa: F401
-from surviving import ENV, Progress, await_event, push_ones, train
+from surviving import (
+    ENV,
+    Progress,
+    await_event,
+    await_new_backups,
+    kill_and_restart,
+    push_ones,
+    train,
+)
 
 REPLICATED = {**ENV, "PSKV_REPLICAS": 2}
-
-
-def await_new_backups(job, deaths):
-    def backed():
-        events = [event["event"] for event in job.events("died", "replicated")]
-        return events.count("died") == deaths and events[-1] == "replicated"
-
-    wait_until(backed, f"backups after death {deaths}")
-
-
-def kill_and_restart(job, name):
-    deaths = len(job.events("died"))
-    job.signal(name, signal.SIGKILL)
-    job[name].wait()
-    job.start(name)
-    await_new_backups(job, deaths + 1)
 
 
 def strike_in_turn(job, progress):

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import signal
 
 import numpy as np
 
@@ -30,8 +31,31 @@ class Progress:
         wait_until(lambda: self._path.stat().st_size >= goal, "the job to make progress")
 
 
+def settings_of(job):
+    """What an observer needs in order to attach."""
+    return {
+        name: job.env[name] for name in ("DMLC_PS_ROOT_URI", "DMLC_PS_ROOT_PORT", "PSKV_SECRET")
+    }
+
+
 def await_event(job, kind, count):
     wait_until(lambda: len(job.events(kind)) >= count, f"event {count} of the kind {kind!r}")
+
+
+def await_new_backups(job, deaths):
+    def backed():
+        events = [event["event"] for event in job.events("died", "replicated")]
+        return events.count("died") == deaths and events[-1] == "replicated"
+
+    wait_until(backed, f"backups after death {deaths}")
+
+
+def kill_and_restart(job, name):
+    deaths = len(job.events("died"))
+    job.signal(name, signal.SIGKILL)
+    job[name].wait()
+    job.start(name)
+    await_new_backups(job, deaths + 1)
 
 
 def push_ones(flags, progress):
