@@ -113,12 +113,11 @@ def test_a_restarted_worker_brings_back_no_row_and_can_delete_others(cluster, mo
                 kv.delete_rows("t", [id])
             flags.set("deleted")
             flags.wait("never")
+        kv.barrier()
         if kv.rank == 0:
             assert_array_equal(scanned(kv, "t")[0], ids[50:])
             kv.delete_rows("t", ids[50:90])
             kv.set_rows("t", [7], [[7]])
-            flags.set("deleted again")
-        flags.wait("deleted again")
         kv.barrier()
         return scanned(kv, "t")[0].tolist()
 
