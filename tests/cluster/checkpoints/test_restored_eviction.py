@@ -12,8 +12,8 @@ from table_story import scanned
 
 ROW_BYTES = 4 * 4 + 32
 ROOM = 20_000
-# Hot ids come late and lie among the others, so that neither order nor size gives them away.
-HOT = np.arange(2000) * 7 + 3
+# Hot ids first come among the others, so that neither order nor size gives them away.
+HOT = np.arange(2000) * 9 + 3
 COLD = np.setdiff1d(np.arange(ROOM * 9 // 10), HOT)
 
 
@@ -37,8 +37,8 @@ def strangers(step, count):
 
 
 def warm_up(kv):
-    name(kv, COLD)
-    for _ in range(8):
+    name(kv, np.union1d(COLD, HOT))
+    for _ in range(7):
         name(kv, HOT)
 
 

@@ -83,30 +83,26 @@ def test_finite_pushes_leave_float16_rows_finite(rule):
 
 def test_16_bit_rows_take_half_the_bytes_to_and_from_a_server(cluster):
     flags, ids, dim = cluster.flags, np.arange(1000), 64
-    dtypes = ["float32", "bfloat16", "float16"]
+    # Pushed and pulled. A pushed row has its id, and in float16 its scale.
+    row_bytes = {"float32": (256 + 8, 256), "bfloat16": (128 + 8, 128), "float16": (128 + 10, 128)}
 
     def worker(kv):
-        for dtype in dtypes:
+        for dtype in row_bytes:
             kv.init_table(dtype, dim, dtype=dtype, optimizer=pskv.RowwiseAdagrad())
             kv.push_rows(dtype, ids, np.ones((len(ids), dim), np.float32))
             kv.pull_rows(dtype, ids, np.empty((len(ids), dim), np.float32))
             flags.wait(f"{dtype} seen")
 
     job = cluster.start(worker, workers=1)
-    totals = [(0, 0)]
-    for dtype in dtypes:
-        status = Endpoint.of(job).wait(
-            lambda status: (
-                status["servers"][0].get("pulled_bytes", 0) > totals[-1][1]
-                and status["servers"][0]["pulled_bytes"] % (len(ids) * dim) == 0
-            )
-        )
-        totals.append((status["servers"][0]["pushed_bytes"], status["servers"][0]["pulled_bytes"]))
+    pushed = pulled = 0
+    for dtype, (pushed_row, pulled_row) in row_bytes.items():
+        pushed, pulled = pushed + len(ids) * pushed_row, pulled + len(ids) * pulled_row
+        [server] = Endpoint.of(job).wait(
+            lambda status, least=pulled: status["servers"][0].get("pulled_bytes", 0) >= least
+        )["servers"]
+        assert (server["pushed_bytes"], server["pulled_bytes"]) == (pushed, pulled)
         flags.set(f"{dtype} seen")
     job.finish()
-    # A pushed row has its id, and in float16 its scale.
-    for_a_row = np.diff(totals, axis=0) / len(ids)
-    assert for_a_row.tolist() == [[256 + 8, 256], [128 + 8, 128], [128 + 10, 128]]
 
 
 @pytest.mark.sanitize
