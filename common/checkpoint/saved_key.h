@@ -24,6 +24,10 @@ typedef struct pskv_saved_candidate {
     uint32_t count, age;
 } pskv_saved_candidate;
 
+#define PSKV_MOST_USES 254
+/* Counts as none until the row's next use, and then as the most. */
+#define PSKV_UNKNOWN_USES 255
+
 /* A row's uses and age, as it is sent with them. */
 #define PSKV_ROW_MARK_BYTES (sizeof(uint8_t) + sizeof(uint32_t))
 

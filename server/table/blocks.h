@@ -105,7 +105,13 @@ static inline bool has_expired(const pskv_row_store *store, uint32_t row)
 
 static inline void count_use(const pskv_row_store *store, uint8_t *uses)
 {
-    *uses += *uses < (store->most_rows ? MAX_EVICTING_USES : UINT8_MAX);
+    int most = store->most_rows ? MAX_EVICTING_USES : PSKV_MOST_USES;
+    *uses = (uint8_t)PSKV_MIN(*uses + 1, most);
+}
+
+static inline uint8_t known_uses(uint8_t uses)
+{
+    return uses == PSKV_UNKNOWN_USES ? 0 : uses;
 }
 
 /* Whether a new row would evict another. */

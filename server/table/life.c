@@ -35,7 +35,7 @@ static uint32_t choose_cold(pskv_row_store *store)
         store->hand = store->hand < store->count ? store->hand : 0;
         uint8_t *uses = uses_of(store, store->hand);
         bool is_dead = has_expired(store, store->hand);
-        if (*uses == 0 || is_dead) {
+        if (known_uses(*uses) == 0 || is_dead) {
             ++*(is_dead ? &store->dropped.expired : &store->dropped.evicted);
             return store->hand++;
         }

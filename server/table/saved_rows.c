@@ -116,7 +116,7 @@ static uint32_t find_colder(pskv_row_store *store, uint8_t uses)
 {
     for (; store->least_uses < uses; store->least_uses++, store->hand = 0)
         for (; store->hand < store->count; store->hand++)
-            if (*uses_of(store, store->hand) <= store->least_uses)
+            if (known_uses(*uses_of(store, store->hand)) <= store->least_uses)
                 return store->hand;
     return PSKV_NO_ROW;
 }
@@ -132,7 +132,7 @@ void pskv_saved_row_restore(pskv_row_store *store, const uint8_t *saved)
     uint32_t row;
     if (is_at_limit(store) && pskv_row_store_find(store, id) == PSKV_NO_ROW) {
         store->dropped.evicted++;
-        row = find_colder(store, mark->uses);
+        row = find_colder(store, known_uses(mark->uses));
         row = row != PSKV_NO_ROW && pskv_row_store_claim(store, row, id) ? row : PSKV_NO_ROW;
     } else {
         row = pskv_life_create(store, id, &(bool){false});

@@ -118,7 +118,7 @@ def test_a_table_without_max_bytes_saves_how_often_each_row_was_updated(tmp_path
         kv.save(tmp_path)
     saved = read_tables(tmp_path)["t"]
     uses = saved["uses"][np.argsort(saved["ids"])].astype(int)
-    assert uses.tolist() == np.minimum(ids + uses[0], 255).tolist()
+    assert uses.tolist() == np.minimum(ids + uses[0], 254).tolist()
     assert uses[0] <= 1
     with pskv.create("local") as kv:
         init(kv, 100)
@@ -193,3 +193,20 @@ def test_after_format_1_rows_in_use_are_not_the_first_to_go(tmp_path, hot_rows_l
         train(kv, 16, pulls)
         assert kv.table_stats("t").evicted > ROOM
         assert np.count_nonzero(values(kv, HOT) != before + 5) == 0
+
+
+@pytest.mark.parametrize("pulls", [True, False])
+def test_after_format_1_most_rows_have_time_to_be_used(tmp_path, pulls):
+    """The file's order tells nothing, and 40% of the table is new before some hot ids come."""
+    with pskv.create("local") as kv:
+        init(kv)
+        warm_up(kv)
+        train(kv, 24)
+        kv.save(tmp_path)
+    rewrite_in_format_1(tmp_path, ORDERS["anywhere"])
+    with pskv.create("local") as kv:
+        kv.restore(tmp_path)
+        before = values(kv, HOT)
+        train(kv, 60, pulls)
+        assert np.count_nonzero(values(kv, HOT) != before + 15) <= len(HOT) / 16
+        assert np.count_nonzero(values(kv, COLD)) == 0
