@@ -71,14 +71,15 @@ void pskv_account_add_grant(pskv_account *account, pskv_grant grant)
     account->grants[account->num_grants++] = grant;
 }
 
-/* Grants for chunks that the backup has yet to get are passed over. */
+/* Grants for chunks that the backup has yet to get are passed over. A grant may be more than the
+ * backup wants, and is taken whole, since what a table does depends on the room that it has. */
 static uint64_t follow_grant(pskv_account *account, pskv_grant wanted)
 {
     for (size_t i = account->first_grant; i < account->num_grants; i++) {
         const pskv_grant *grant = &account->grants[i];
         if (grant->key == wanted.key && grant->chunk == wanted.chunk) {
             account->first_grant = i + 1;
-            return PSKV_MIN(grant->bytes, wanted.bytes);
+            return grant->bytes;
         }
     }
     return wanted.bytes;
