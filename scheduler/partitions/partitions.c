@@ -244,21 +244,26 @@ uint32_t pskv_partitions_only_on(const pskv_partition_map *self, const pskv_node
 void pskv_partitions_replace(pskv_partition_map *self, const pskv_node *dead)
 {
     uint32_t taken_over[PSKV_MAX_SERVERS] = {0};
+    bool *has_changed = pskv_memory_new(self->num_partitions, sizeof *has_changed);
     self->full_until_us[dead->rank] = 0;
     for (uint32_t partition = 0; partition < self->num_partitions; partition++) {
         pskv_holding *holding = &self->holdings[partition];
+        has_changed[partition] = holding->primary == dead->rank || holding->backup == dead->rank;
         if (holding->primary == dead->rank) {
             *holding = (pskv_holding){holding->epoch, holding->backup, .backup = PSKV_NO_RANK,
                                       .placed_bytes = holding->placed_bytes,
                                       .dense_bytes = holding->dense_bytes};
             taken_over[holding->primary]++;
-            assign(self, partition);
-        } else if (holding->backup == dead->rank) {
-            assign(self, partition);
         }
         if (holding->shunned == dead->rank)
             holding->shunned_us = 0;
     }
+    /* A new primary serves at once, and must by then have the room for its partitions' rows. */
+    pskv_memory_allot(self);
+    for (uint32_t partition = 0; partition < self->num_partitions; partition++)
+        if (has_changed[partition])
+            assign(self, partition);
+    free(has_changed);
     for (uint32_t rank = 0; rank < self->job->num_servers; rank++)
         if (taken_over[rank] > 0)
             pskv_log_write(&self->job->log, PSKV_LOG_WARNING,

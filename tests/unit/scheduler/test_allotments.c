@@ -144,7 +144,25 @@ static void a_question_that_waits_for_a_server_outlives_the_scheduler(void)
     pskv_scheduler_free(rig.scheduler);
 }
 
+/* Workers may reach it before it has had the scheduler's next message. */
+static void a_backup_has_room_for_rows_before_it_takes_over(void)
+{
+    rig_open(&rig,
+             (pskv_settings){.num_workers = 1, .num_servers = 2, .replicas = 2, .max_restarts = 2});
+    rig_start(&rig);
+    rig_kill(&rig, 1);
+    rig_spawn(&rig, 1);
+    rig_serve(&rig);
+    CU_ASSERT_EQUAL(rig.nodes[1].primary_bytes, 0);
+    rig.nodes[1].led_without_room = false;
+    rig_kill(&rig, 2);
+    rig_spawn(&rig, 2);
+    CU_ASSERT(rig.nodes[1].primary_bytes > 0 && !rig.nodes[1].led_without_room);
+    pskv_scheduler_free(rig.scheduler);
+}
+
 UNIT_CASES(UNIT_CASE(primaries_get_what_leaves_room_for_their_backups),
+           UNIT_CASE(a_backup_has_room_for_rows_before_it_takes_over),
            UNIT_CASE(rows_that_no_heartbeat_has_reported_count),
            UNIT_CASE(small_keys_do_not_wait_for_the_server),
            UNIT_CASE(room_for_a_worker_that_has_died_goes_back_to_the_rows),

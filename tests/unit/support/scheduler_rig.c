@@ -25,8 +25,12 @@ static void hear(rig_node *node, const pskv_message *message)
     node->num_reserved += control.type == PSKV_KEY_RESERVED && control.outcome.status == PSKV_OK;
     if (control.type == PSKV_BEAT)
         node->must_wait_longer = control.report.blocked;
-    if (control.type == PSKV_ALLOT)
+    if (control.type == PSKV_ALLOT) {
         node->unanswered = control.number;
+        node->primary_bytes = control.allotment.primary_bytes;
+    }
+    if (control.type == PSKV_ASSIGN && control.assignment.duty == PSKV_DUTY_PRIMARY)
+        node->led_without_room |= node->primary_bytes == 0;
     pskv_control_clear(&control);
 }
 

@@ -18,9 +18,11 @@ typedef struct rig_node {
     /* A server answers each allotment with its `table_bytes`, unless it is slow. */
     uint64_t table_bytes, unanswered;
     bool is_slow;
-    pskv_pulse report;     /* what its heartbeats say */
-    bool must_wait_longer; /* for a failover, as the last heartbeat said */
-    uint16_t master_port;  /* from its last WELCOME */
+    uint64_t primary_bytes; /* of its last allotment */
+    bool led_without_room;  /* it was made a primary while those were 0 */
+    pskv_pulse report;      /* what its heartbeats say */
+    bool must_wait_longer;  /* for a failover, as the last heartbeat said */
+    uint16_t master_port;   /* from its last WELCOME */
 } rig_node;
 
 typedef struct scheduler_rig {
