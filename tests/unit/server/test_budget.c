@@ -61,6 +61,18 @@ static void rows_leave_what_is_promised_and_spare_bytes_only_if_those_fit(void)
     CU_ASSERT_EQUAL(pskv_account_reserve(&account, (pskv_grant){.bytes = 2 * MIB}), MIB);
 }
 
+/* What each of the two wants depends on its own server's memory. */
+static void a_backup_gets_exactly_what_its_primary_got(void)
+{
+    pskv_budget budget = {0};
+    pskv_account account = {.budget = &budget, .is_backup = true};
+    for (uint64_t wanted = MIB; wanted <= 3 * MIB; wanted += MIB) {
+        pskv_account_add_grant(&account, (pskv_grant){.bytes = 2 * MIB});
+        CU_ASSERT_EQUAL(pskv_account_reserve(&account, (pskv_grant){.bytes = wanted}), 2 * MIB);
+    }
+    pskv_account_close(&account);
+}
+
 static void some_pushes_may_always_be_invited_but_not_all(void)
 {
     pskv_budget budget = {MIB, MIB, .table_bytes = 2 * MIB, .held_bytes = MIB};
@@ -283,6 +295,7 @@ static void a_backup_declines_a_copy_that_comes_in_one_message(void)
 
 UNIT_CASES(UNIT_CASE(accounts_on_many_threads_stay_within_the_limit_and_return_everything),
            UNIT_CASE(rows_leave_what_is_promised_and_spare_bytes_only_if_those_fit),
+           UNIT_CASE(a_backup_gets_exactly_what_its_primary_got),
            UNIT_CASE(some_pushes_may_always_be_invited_but_not_all),
            UNIT_CASE(a_push_with_a_receipt_is_never_deferred),
            UNIT_CASE(a_dead_workers_push_counts_unless_it_was_deferred),
