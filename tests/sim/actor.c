@@ -12,10 +12,11 @@
 #include "tests/sim/request.h"
 #include "tests/sim/restorer.h"
 #include "tests/sim/saver.h"
+#include "tests/sim/table_call.h"
 #include "worker/lib/core/modules.h"
 
 #define MAX_MOVES                                                                                  \
-    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 2) + 4 * SIM_KEYS + 3) + SIM_KEYS + 8)
+    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 12) + 4 * SIM_KEYS + 8) + SIM_KEYS + 9)
 
 typedef enum move_type {
     OPEN,
@@ -23,6 +24,7 @@ typedef enum move_type {
     FIND,
     RESERVE,
     REQUEST,
+    TABLE_CALL,
     WAIT_ALL,
     COMPUTE,
     PLAN, /* the rest, from the generation that a barrier has admitted it to */
@@ -36,6 +38,7 @@ typedef struct move {
     bool blocks;
     pskv_collective collective;
     sim_request *request; /* every move has one, if only for its call */
+    sim_table_call *table_call;
 } move;
 
 struct sim_actor {
@@ -50,6 +53,7 @@ struct sim_actor {
     sim_restorer *restorer; /* or of a restore */
     sim_courier *courier;   /* or moves the tensors of a save or a read */
     sim_own own;
+    sim_scan scan;
     bool untold_skip[SIM_KEYS], known[SIM_KEYS], ended;
     pskv_error outcome;
 };
@@ -93,6 +97,48 @@ static void add_request(sim_actor *actor, uint32_t key, uint32_t generation, uin
     actor->untold_skip[key] |= skipped && returns_early;
 }
 
+static void add_table_call(sim_actor *actor, sim_table_verb verb, uint32_t time)
+{
+    move *made = add(actor, TABLE_CALL, 0, sim_time_generation(time));
+    made->table_call =
+        sim_table_call_new(actor->script->life, verb, actor->rank, time, &actor->scan);
+    made->blocks = verb <= SIM_PUSH_EARLY || verb >= SIM_SCAN_STEP;
+}
+
+/* A scan waits for the round, and so comes after the pushes to all keys. */
+static void plan_table_step(sim_actor *actor, uint32_t generation, uint32_t pushes)
+{
+    sim_table_verb push = SIM_PUSH_EARLY + roll(actor, 3);
+    uint32_t pulled = sim_time(generation, pushes, SIM_PULLED), written = pulled + 1;
+    add_table_call(actor, push, pulled);
+    if (push != SIM_PUSH_AND_PULL)
+        add_table_call(actor, SIM_PULL, pulled);
+    sim_deeds deeds;
+    sim_life_deeds(actor->script->life, actor->rank, generation, pushes, &deeds);
+    for (uint32_t turn = roll(actor, 2), end = turn + 2; turn < end; turn++)
+        if ((turn % 2 ? deeds.set : deeds.deleted).count > 0 || roll(actor, 8) == 0)
+            add_table_call(actor, turn % 2 ? SIM_SET : SIM_DELETE, written);
+    /* What it sent last may come again while others go on. */
+    if (pushes == actor->script->steps[actor->rank][generation] && roll(actor, 4))
+        return;
+    for (sim_table_verb read = SIM_PEEK; read <= SIM_COUNT; read++)
+        if (roll(actor, 4) == 0)
+            add_table_call(actor, read, written);
+    for (uint32_t steps = roll(actor, 2) * roll(actor, 5); steps > 0; steps--)
+        add_table_call(actor, SIM_SCAN_STEP, written);
+}
+
+static void plan_table_start(sim_actor *actor, uint32_t generation)
+{
+    if (!actor->script->life)
+        return;
+    if (generation == 0)
+        add_table_call(actor, SIM_INIT_TABLE, 0);
+    for (sim_table_verb read = SIM_PEEK; read <= SIM_SCAN_TO_END; read++)
+        if (generation > 0 && roll(actor, 2))
+            add_table_call(actor, read, sim_time(generation, 0, SIM_PUSHED));
+}
+
 /* The keys that exist in this generation, in an order of the actor's own. */
 static uint32_t shuffled_keys(sim_actor *actor, uint32_t generation, uint32_t keys[SIM_KEYS])
 {
@@ -124,6 +170,8 @@ static void plan_step(sim_actor *actor, uint32_t generation, uint32_t pushes)
         else if (roll(actor, 10) == 0)
             add(actor, RESERVE, keys[i], generation);
     }
+    if (actor->script->life)
+        plan_table_step(actor, generation, pushes);
     if (roll(actor, 3))
         add(actor, WAIT_ALL, 0, generation);
 }
@@ -133,6 +181,7 @@ static void plan_generation(sim_actor *actor, uint32_t generation)
     const sim_script *script = actor->script;
     uint32_t keys[SIM_KEYS], count = shuffled_keys(actor, generation, keys);
     uint32_t steps = script->steps[actor->rank][generation];
+    plan_table_start(actor, generation);
     for (uint32_t i = 0; i < count; i++) {
         bool is_new = script->keys[keys[i]].created_in == generation;
         if (is_new && steps == 0)
@@ -184,6 +233,7 @@ static void plan_from(sim_actor *actor, uint32_t generation)
 /* A restarted worker makes sure of the keys, may restore, and waits to be admitted. */
 static void plan_return(sim_actor *actor)
 {
+    plan_table_start(actor, 0);
     for (uint32_t key = 0; key < actor->script->num_keys; key++) {
         add(actor, INIT, key, 0);
         actor->known[key] = true;
@@ -229,6 +279,7 @@ void sim_actor_free(sim_actor *actor)
         if (actor->moves[i].request->call)
             pskv_client_release(actor->client, actor->moves[i].request->call);
         sim_request_free(actor->moves[i].request);
+        sim_table_call_free(actor->moves[i].table_call);
     }
     free(actor);
 }
@@ -310,6 +361,8 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
         sim_request_start(request, actor->client, (int32_t)roll(actor, 3));
         if (!request->call)
             sim_request_check(request, PSKV_OK);
+    } else if (next->type == TABLE_CALL) {
+        request->call = sim_table_call_start(next->table_call, actor->client);
     } else if (next->type == PLAN && pskv_client_is_returning(actor->client)) {
         plan_return(actor);
     } else if (next->type == PLAN) {
@@ -330,7 +383,7 @@ static void collect(sim_actor *actor, move *done)
     sim_request *request = done->request;
     pskv_error error;
     pskv_status status = pskv_call_outcome(request->call, &error);
-    bool first_rows = pskv_call_gives_first_rows(request->call);
+    bool first_rows = pskv_call_gives_first_rows(request->call), goes_on = false;
     if (!pskv_status_completed(status)) {
         actor->outcome = error;
         actor->ended = true;
@@ -338,6 +391,8 @@ static void collect(sim_actor *actor, move *done)
         sim_request_check(request, status);
     } else if (status != (request->tells_skip ? PSKV_ERR_NONFINITE : PSKV_OK)) {
         sim_fail(actor->script->seed, "wrong result: worker %u got status %d", actor->rank, status);
+    } else if (done->type == TABLE_CALL) {
+        goes_on = sim_table_call_check(done->table_call, actor->client, request->call);
     } else if (done->type == COLLECTIVE && done->collective == PSKV_ALLGATHER) {
         check_gathered(actor, request);
     } else if (done->type == COLLECTIVE && done->collective == PSKV_READ) {
@@ -350,7 +405,9 @@ static void collect(sim_actor *actor, move *done)
     }
     pskv_client_release(actor->client, request->call);
     request->call = NULL;
-    if (first_rows && !actor->ended)
+    if (goes_on)
+        request->call = sim_table_call_start(done->table_call, actor->client);
+    else if (first_rows && !actor->ended)
         sim_request_init(request, actor->client, true);
     else /* the program is free to reuse it */
         memset(&request->value, 0xFF, sizeof request->value);

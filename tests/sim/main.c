@@ -13,7 +13,7 @@
 
 typedef struct choices {
     int64_t jobs, first_seed;
-    bool verbose;
+    bool life, verbose;
 } choices;
 
 static const pskv_option flags[] = {
@@ -21,6 +21,8 @@ static const pskv_option flags[] = {
      .min = 1, .max = 1e12},
     {"first-seed", NULL, PSKV_OPTION_INTEGER, offsetof(choices, first_seed), "1",
      "The first job's seed", .max = 1e15},
+    {"life", NULL, PSKV_OPTION_SWITCH, offsetof(choices, life),
+     .help = "Give a table whose rows come and go to every job that can have one"},
     {"verbose", NULL, PSKV_OPTION_SWITCH, offsetof(choices, verbose),
      .help = "Print each strike, and the scheduler's log"},
     {0},
@@ -52,7 +54,7 @@ int main(int argc, char **argv)
     }
     sim_totals all = {0};
     for (int64_t job = 0; job < chosen.jobs; job++)
-        sim_world_run((uint64_t)(chosen.first_seed + job), chosen.verbose, &all);
+        sim_world_run((uint64_t)(chosen.first_seed + job), chosen.life, chosen.verbose, &all);
     printf("%" PRIu64 " jobs finished, %" PRIu64 " named a death or a cut link, %" PRIu64
            " named a deadlock\n%" PRIu64 " messages: %" PRIu64 " lost, %" PRIu64 " repeated\n"
            "%" PRIu64 " pushes arrived again; %" PRIu64 " were deferred, and %" PRIu64
@@ -62,7 +64,11 @@ int main(int argc, char **argv)
     printf("observers read %" PRIu64 " times, %" PRIu64 " of them in a restore\n"
            "restarted workers did %" PRIu64 " restores, and skipped %" PRIu64 "\n",
            all.reads, all.reads_in_restores, all.late_restores, all.skipped_restores);
-    bool varied = all.reads_in_restores && all.late_restores && all.skipped_restores &&
+    printf("%" PRIu64 " scans ended, %" PRIu64 " of them across a round\n"
+           "backups were compared %" PRIu64 " times, and had half a table %" PRIu64 " times\n",
+           all.scans, all.long_scans, all.compared_copies, all.half_copies);
+    bool varied = all.long_scans && all.compared_copies && all.half_copies &&
+                  all.reads_in_restores && all.late_restores && all.skipped_restores &&
                   all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
                   all.repeated_pushes && all.deferrals && all.late_copies && all.ports_told;
     for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {

@@ -1,12 +1,23 @@
-sim_library = static_library('sim', 'actor.c', 'courier.c', 'main.c', 'mishap.c', 'network.c',
-                             'observer.c', 'process.c', 'request.c', 'restorer.c', 'saver.c',
-                             'script.c', 'world.c', dependencies: common)
-sim_needs = [worker_core, scheduler_core, server_core]
+sed = find_program('sed')
+# See pace.h.
+small_bursts = custom_target(
+  input: meson.project_source_root() / 'server/replica/primary.c', output: 'small-bursts.c',
+  capture: true,
+  command: [sed, '-e', 's/< BURST_BYTES/< (sim_copies_slowly ? 1 : BURST_BYTES)/',
+            '-e', '1i #include "tests/sim/pace.h"', '@INPUT@'])
+sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'life.c', 'main.c',
+                             'mishap.c', 'network.c', 'observer.c', 'pace.c', 'process.c',
+                             'request.c', 'restorer.c', 'saved_table.c', 'saver.c', 'script.c',
+                             'sighting.c', 'survey.c', 'table_call.c', 'world.c', small_bursts,
+                             dependencies: common)
+sim_needs = [worker_core, scheduler_core, server_core,
+             declare_dependency(link_args: ['-Wl,--wrap=pskv_rows_write_copy',
+                                            '-Wl,--wrap=pskv_expiry_keep_pace'])]
 test('sim', executable('sim', link_whole: sim_library, dependencies: sim_needs), suite: 'sim',
      timeout: 600)
 
 # The same with a fault planted in one file, which the simulation must catch. Each has that file,
-# the edits that sed makes to it, and the wrong result that must be reported.
+# the edits that sed makes to it, and the wrong result that must be reported; and perhaps a flag.
 faults = {
   'repeated push': ['server/partition/request.c',
                     '/bool repeat = /s/= /= key->spec.mode != PSKV_MODE_SYNC ? false : /;' +
@@ -32,12 +43,29 @@ faults = {
   'skipped restore': ['scheduler/sync/collective.c',
                       's/skip_restores(self, false)/skip_restores(self, true)/',
                       'skipped its restore'],
+  'late request on a table': ['server/partition/request.c', 's/if (newer_by < 0)/if (false)/',
+                              'at times', '--life'],
+  'repeated command': ['server/partition/command.c', 's/if (!is_repeat ||/if (true || !is_repeat ||/',
+                       'at times', '--life'],
+  'repeated pull that creates': ['server/partition/request.c', 's/|= PSKV_PIECE_PEEK/|= 0/',
+                                 'at times', '--life'],
+  'late expiry': ['server/table/candidates.c', 's/<= self->spec->ttl/<= self->spec->ttl + 1/',
+                  'candidates', '--life'],
+  'gap in a scan': ['server/table/read.c', 's/row.id >= cursor.id/row.id > cursor.id/', 'misses row', '--life'],
+  'restore without ages': ['server/table/saved_rows.c', 's/row), mark->stamp)/row), 0)/', 'at times', '--life'],
+  'backup without candidates': ['server/table/candidate_copy.c', 's/left = self->shards ?/left = false ?/',
+                                'the backup', '--life'],
+  'backup without the version': ['server/table/copy.c', '/&store->version/d', 'the backup', '--life'],
+  'backup without a moved row': ['server/table/rows.c', '/note_change(store, to)/d', 'the backup', '--life'],
+  'backup that keeps expired rows': ['server/snapshot/checkpoint_service.c',
+                                     's/if (!store ||/if (partition->account.is_backup || !store ||/',
+                                     'the backup', '--life'],
 }
 foreach name, fault : faults
   program = 'sim-' + name.replace(' ', '-')
   faulty = custom_target(input: meson.project_source_root() / fault[0], output: program + '.c',
-                         capture: true, command: [find_program('sed'), '-e', fault[1], '@INPUT@'])
+                         capture: true, command: [sed, '-e', fault[1], '@INPUT@'])
   test('sim notices a ' + name, find_program('expect-wrong-result'), suite: 'sim', timeout: 600,
        args: [executable(program, faulty, link_whole: sim_library, dependencies: sim_needs),
-              fault[2]])
+              fault[2], fault.get(3, '')])
 endforeach

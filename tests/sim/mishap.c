@@ -32,6 +32,8 @@ void sim_mishap_prepare(sim_world *world)
     else if (!harmless)
         world->strikes_left = ordeal ? 1 + sim_roll(world, SIM_STRIKES) : 1;
     world->strike_at_message = sim_roll(world, 100u << sim_roll(world, 4));
+    if (world->script.life) /* which has few rows at first */
+        world->strike_at_message *= 1 + sim_roll(world, 8);
     bool may_replicate = world->mishap >= SIM_DEADLOCK || world->mishap == SIM_NONE;
     if (may_replicate && world->script.num_servers > 1 && (ordeal || sim_roll(world, 4) == 0))
         settings->replicas = 2;
@@ -136,8 +138,12 @@ static void strike_node(sim_world *world, sim_process *victim)
         victim->cut_from_workers = true;
         world->observer->struck = world->observer->cut_from_scheduler = true;
     }
+    /* The table is then copied to its successor while workers still use it. */
+    bool is_awaited = victim->role == PSKV_SERVER && world->script.life && sim_roll(world, 2);
     bool needed = victim->role == PSKV_WORKER && world->settings.min_workers < 0;
-    if (needed || sim_roll(world, 4))
+    if (is_awaited)
+        victim->restart_at_us = now_us + 1;
+    else if (needed || sim_roll(world, 4))
         victim->restart_at_us = now_us + 1 + sim_roll(world, 100u << 3 * sim_roll(world, 7));
     if (victim->role == PSKV_SERVER) {
         world->may_lose_a_copy |= !world->replicated || !world->replication_is_recorded;
@@ -169,6 +175,8 @@ static bool try_the_job(sim_world *world)
     pskv_role role = sim_script_has_mortal(&world->script) && sim_roll(world, 2)
                          ? PSKV_WORKER
                          : 1 + sim_roll(world, 2);
+    if (world->script.life && world->settings.replicas > 1 && sim_roll(world, 2))
+        role = PSKV_SERVER;
     uint32_t rank = role == PSKV_WORKER   ? world->script.mortal
                     : role == PSKV_SERVER ? sim_roll(world, world->script.num_servers)
                                           : 0;

@@ -128,6 +128,8 @@ void sim_network_send(sim_network *network, sim_link *link, bool to_listener, ui
     if (chance(network, network->repetition)) {
         network->repeated++;
         event.at_us += 20 * delay_us(network);
+        if (!link->ordered && network->most_late_us && chance(network, 0.7))
+            event.at_us += pskv_random_below(&network->random, network->most_late_us);
         event.message = copy_of(network, message);
         event.session = link->ordered ? session : 0; /* it may even outlive the session */
         schedule(network, event);

@@ -38,6 +38,7 @@ typedef struct sim_network {
     uint64_t random, now_us;
     uint32_t max_delay_us;
     double loss, repetition; /* chances for each message */
+    uint32_t most_late_us;   /* by which some repeats between workers and servers are later still */
     uint64_t last_session;
     sim_event *events; /* latest first */
     size_t num_events, capacity;

@@ -5,6 +5,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "tests/sim/request.h"
+#include "tests/sim/table_call.h"
 
 struct sim_observer {
     const sim_script *script;
@@ -14,6 +15,8 @@ struct sim_observer {
     uint32_t keys[SIM_KEYS], num_keys; /* that the call pulls */
     sim_facts before;                  /* when it began */
     sim_values out[SIM_KEYS];
+    sim_table_call *table_call; /* if the call is on the table of life.h */
+    sim_scan scan;
 };
 
 sim_observer *sim_observer_new(const sim_script *script, pskv_client *client)
@@ -28,8 +31,11 @@ sim_observer *sim_observer_new(const sim_script *script, pskv_client *client)
 
 void sim_observer_free(sim_observer *observer)
 {
-    if (observer && observer->call)
+    if (!observer)
+        return;
+    if (observer->call)
         pskv_client_release(observer->client, observer->call);
+    sim_table_call_free(observer->table_call);
     free(observer);
 }
 
@@ -125,23 +131,47 @@ static void check_pull(const sim_observer *observer)
                            "existed, or that are from both sides of a restore");
 }
 
+static void start_table_call(sim_observer *observer)
+{
+    static const sim_table_verb verbs[] = {SIM_PEEK, SIM_COUNT, SIM_SCAN_STEP, SIM_SCAN_TO_END};
+    sim_facts *facts = observer->script->facts;
+    observer->table_call = sim_table_call_new(
+        observer->script->life, verbs[pskv_random_below(&observer->random, PSKV_COUNT(verbs))],
+        SIM_ONLOOKER, facts->reached_time, &observer->scan);
+    observer->call = sim_table_call_start(observer->table_call, observer->client);
+    facts->reads++;
+}
+
+static void collect(sim_observer *observer)
+{
+    bool is_ok = pskv_call_outcome(observer->call, NULL) == PSKV_OK;
+    if (is_ok && observer->num_keys > 0)
+        check_pull(observer);
+    bool goes_on = is_ok && observer->table_call &&
+                   sim_table_call_check(observer->table_call, observer->client, observer->call) &&
+                   pskv_client_check(observer->client, NULL) == PSKV_OK;
+    pskv_client_release(observer->client, observer->call);
+    observer->call = goes_on ? sim_table_call_start(observer->table_call, observer->client) : NULL;
+    observer->num_keys = 0;
+    if (goes_on)
+        return;
+    sim_table_call_free(observer->table_call);
+    observer->table_call = NULL;
+}
+
 bool sim_observer_run(sim_observer *observer, bool may_read, bool may_ask)
 {
-    if (observer->call && !pskv_call_is_over(observer->call))
-        return false;
-    if (observer->call) {
-        if (observer->num_keys > 0 && pskv_call_outcome(observer->call, NULL) == PSKV_OK)
-            check_pull(observer);
-        pskv_client_release(observer->client, observer->call);
-        observer->call = NULL;
-        observer->num_keys = 0;
-    }
-    if (!may_read || pskv_client_check(observer->client, NULL) != PSKV_OK)
+    if (observer->call && pskv_call_is_over(observer->call))
+        collect(observer);
+    if (observer->call || !may_read || pskv_client_check(observer->client, NULL) != PSKV_OK)
         return false;
     const sim_script *script = observer->script;
     const sim_key *key = &script->keys[pskv_random_below(&observer->random, script->num_keys)];
-    const char *name = key->name;
-    if (pskv_client_spec(observer->client, name))
+    bool is_of_life = script->life && pskv_random_below(&observer->random, 2);
+    const char *name = is_of_life ? SIM_TABLE : key->name;
+    if (is_of_life && pskv_client_spec(observer->client, name))
+        start_table_call(observer);
+    else if (pskv_client_spec(observer->client, name))
         start_pull(observer, key->table);
     else if (may_ask)
         pskv_client_find(observer->client, &name, 1, 0, &observer->call, NULL);

@@ -5,6 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/checkpoint/safetensors.h"
+#include "tests/sim/saved_table.h"
 
 #define PIECE_BYTES 1500
 
@@ -16,6 +17,7 @@ struct sim_saver {
     pskv_checkpoint_op checkpoint_op;
     uint8_t *part;
     uint64_t header_bytes, part_bytes, elements_seen;
+    sim_saved_table table;
 };
 
 sim_saver *sim_saver_new(const sim_script *script, uint32_t generation, pskv_client *client)
@@ -74,16 +76,21 @@ static void check_part(sim_saver *saver)
         if (name[0] == 'k')
             check_tensor(saver, name, about);
     }
+    if (saver->script->life)
+        sim_saved_table_add(&saver->table, saver->script->life, header,
+                            saver->part + saver->header_bytes);
     json_decref(header);
 }
 
-static void check_all(const sim_saver *saver)
+static void check_all(sim_saver *saver)
 {
     uint64_t expected = 0;
     for (uint32_t i = 0; i < saver->script->num_keys; i++)
         expected += is_checked(saver, &saver->script->keys[i]) ? saver->script->keys[i].count : 0;
     if (saver->elements_seen != expected)
         sim_fail(saver->script->seed, "wrong result: a save lacks some elements");
+    if (saver->script->life)
+        sim_saved_table_check(&saver->table, saver->script->life, saver->generation);
 }
 
 /* Takes the answer to a checkpoint operation, and chooses the next. */

@@ -7,9 +7,6 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 
-/* One job in so many has only small, synchronous keys, whose pushes travel in batches. */
-#define SMALL_KEYS_EVERY 5
-
 static uint32_t below(uint64_t *random, uint32_t bound)
 {
     return (uint32_t)pskv_random_below(random, bound);
@@ -125,7 +122,7 @@ static void make_key(sim_script *script, uint32_t index, uint64_t *random)
     key->count = key->table         ? SIM_ELEMENTS
                  : below(random, 2) ? below(random, SIM_ELEMENTS + 1)
                                     : below(random, 3);
-    if (script->seed % SMALL_KEYS_EVERY == 0) {
+    if (script->seed % SIM_SMALL_KEYS_EVERY == 0) {
         key->kind = key->kind == SIM_STALE || key->kind == SIM_ASYNC ? SIM_COUNTING : key->kind;
         key->table = false;
         key->count = 1 + key->count % 8;

@@ -13,6 +13,8 @@
 #define SIM_ELEMENTS 160
 #define SIM_ROWS 40 /* of a table */
 #define SIM_DIM 4
+/* One job in so many has only small, synchronous keys, whose pushes travel in batches. */
+#define SIM_SMALL_KEYS_EVERY 5
 
 typedef enum sim_kind {
     SIM_ALL_REDUCE, /* sync, float32, summed, no rule */
@@ -63,6 +65,10 @@ typedef struct sim_facts {
     uint32_t late_restores, skipped_restores; /* of restarted workers */
     uint32_t late_copies;                     /* of pushes that were deferred for long */
     uint32_t reads, reads_in_restores;        /* of the observer */
+    /* Times of life.h: the latest that every chunk is known to have reached, and that any may. */
+    uint32_t reached_time, latest_time;
+    uint32_t scans, long_scans;            /* the second, across a round */
+    uint32_t compared_copies, half_copies; /* of the table, after a turn of a backup */
 } sim_facts;
 
 typedef struct sim_script {
@@ -76,6 +82,7 @@ typedef struct sim_script {
      * keys then count pushes. */
     uint32_t mortal;
     sim_facts *facts;
+    struct sim_life *life; /* one more table, or NULL */
 } sim_script;
 
 /* One worker's push in one step. */

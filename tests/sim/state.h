@@ -4,6 +4,7 @@
 #include "scheduler/scheduler.h"
 #include "server/server.h"
 #include "tests/sim/actor.h"
+#include "tests/sim/copies.h"
 #include "tests/sim/network.h"
 #include "tests/sim/observer.h"
 #include "tests/sim/world.h"
@@ -58,6 +59,7 @@ typedef enum sim_mishap {
 typedef struct sim_world {
     sim_script script;
     sim_facts facts;
+    sim_copies copies;
     sim_network network;
     pskv_settings settings;
     sim_totals *totals;

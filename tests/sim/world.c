@@ -4,9 +4,12 @@
 #include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "tests/sim/pace.h"
 #include "tests/sim/state.h"
 
 #define LONGEST_JOB_US (1000 * PSKV_SECOND)
+/* One job in so many has the table of life.h, which about doubles its work. */
+#define LIFE_EVERY 3
 
 static void choose_conditions(sim_world *world, bool verbose)
 {
@@ -30,6 +33,16 @@ static void choose_conditions(sim_world *world, bool verbose)
     world->settings.hold_bytes = sim_roll(world, 2) ? -1 : 300 * (int64_t)sim_roll(world, 3);
     world->settings.chunk_bytes = 64 << sim_roll(world, 4);
     world->settings.window_bytes = 1 << (6 + sim_roll(world, 8));
+}
+
+static void add_life(sim_world *world)
+{
+    world->script.life = sim_life_new(&world->script);
+    sim_sweeps_slowly = sim_roll(world, 2);
+    /* Repeats come late enough for another worker to have deleted or updated a row. */
+    world->network.most_late_us = 40 * PSKV_MS + 20 * world->network.max_delay_us;
+    if (sim_roll(world, 2))
+        world->network.repetition = 3 * SIM_WORST_LOSS;
 }
 
 static void play(sim_world *world)
@@ -134,6 +147,10 @@ static void judge(const sim_world *world, sim_totals *totals)
     totals->reads_in_restores += world->facts.reads_in_restores;
     totals->late_restores += world->facts.late_restores;
     totals->skipped_restores += world->facts.skipped_restores;
+    totals->scans += world->facts.scans;
+    totals->long_scans += world->facts.long_scans;
+    totals->compared_copies += world->facts.compared_copies;
+    totals->half_copies += world->facts.half_copies;
     totals->messages += world->network.sent;
     totals->lost += world->network.lost;
     totals->repeated += world->network.repeated;
@@ -149,16 +166,21 @@ static void tear_down(sim_world *world)
     while (world->num_records > 0)
         pskv_slice_drop(&world->records[--world->num_records]);
     free(world->records);
+    free(world->script.life);
     free(world);
 }
 
-void sim_world_run(uint64_t seed, bool verbose, sim_totals *totals)
+void sim_world_run(uint64_t seed, bool always_life, bool verbose, sim_totals *totals)
 {
     sim_world *world = pskv_memory_new(1, sizeof *world);
     world->totals = totals;
     world->network.random = pskv_mix(seed + 2);
     sim_script_make(&world->script, seed, sim_mishap_choose(world), &world->facts);
     choose_conditions(world, verbose);
+    if (world->mishap != SIM_DEADLOCK && seed % SIM_SMALL_KEYS_EVERY != 0 &&
+        (sim_roll(world, LIFE_EVERY) == 0 || always_life))
+        add_life(world);
+    sim_copies_slowly = sim_roll(world, 4) < (world->script.life ? 3 : 1);
     sim_mishap_prepare(world);
     sim_process_start(world, PSKV_SCHEDULER, 0);
     for (uint32_t rank = 0; rank < world->script.num_workers; rank++)

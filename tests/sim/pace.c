@@ -1,0 +1,29 @@
+#include "tests/sim/pace.h"
+
+#include "server/table/copy.h"
+#include "server/table/expiry.h"
+
+bool sim_copies_slowly, sim_sweeps_slowly;
+
+/* The linker puts these in the way of the server's calls. */
+#define INTERPOSE(name)                                                                            \
+    __typeof__(name) real_##name __asm__("__real_" #name), slow_##name __asm__("__wrap_" #name)
+INTERPOSE(pskv_rows_write_copy);
+INTERPOSE(pskv_expiry_keep_pace);
+
+void slow_pskv_rows_write_copy(pskv_codec *codec, pskv_row_store *store,
+                               pskv_copy_progress *progress)
+{
+    const pskv_key_spec *spec = store->spec;
+    pskv_key_spec smaller = *spec;
+    smaller.chunk_elements = 1;
+    store->spec = sim_copies_slowly ? &smaller : spec;
+    real_pskv_rows_write_copy(codec, store, progress);
+    store->spec = spec;
+}
+
+void slow_pskv_expiry_keep_pace(pskv_row_store *store, size_t num_ids)
+{
+    if (!sim_sweeps_slowly)
+        real_pskv_expiry_keep_pace(store, num_ids);
+}
