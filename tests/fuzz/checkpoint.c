@@ -64,6 +64,8 @@ static void update(pskv_store *store, const pskv_key_spec *spec)
         pskv_pushpull(store, &item, 1, NULL, NULL);
     else if (pskv_push_rows(store, &row, 1, NULL, NULL) == PSKV_OK)
         pskv_pull_rows(store, &row, 1, NULL, NULL);
+    if (spec->table)
+        pskv_table_stats(store, spec->name, &PSKV_TABLE_COUNTS_INIT, NULL);
     free(zeros);
 }
 

@@ -67,6 +67,26 @@ static void use_keys(pskv_store *store)
                 pskv_barrier(store, NULL) == PSKV_OK);
 }
 
+/* Leaves the table with both rows and candidates. */
+static void use_rows(pskv_store *store, const char *table)
+{
+    float values[2 * 12] = {1, 2, 3}, out[2 * 12];
+    uint64_t ids[16] = {1, 2, UINT64_MAX, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16},
+             scanned[12];
+    pskv_row_item rows = {table, PSKV_FLOAT32, 2, 10, ids, values, out};
+    for (; rows.ids <= ids + 6; rows.ids += 2)
+        PSKV_ASSERT(pskv_push_rows(store, &rows, 1, NULL, NULL) == PSKV_OK);
+    rows.count = 3;
+    pskv_row_scan scan = {sizeof scan, table, PSKV_FLOAT32, 2, 12, scanned, out};
+    pskv_table_counts counts = PSKV_TABLE_COUNTS_INIT;
+    PSKV_ASSERT(pskv_set_rows(store, &rows, NULL) == PSKV_OK &&
+                pskv_delete_rows(store, table, ids + 6, 3, NULL) == PSKV_OK &&
+                pskv_pull_rows(store, &rows, 1, NULL, NULL) == PSKV_OK &&
+                pskv_scan_rows(store, &scan, NULL) == PSKV_OK &&
+                pskv_table_stats(store, table, &counts, NULL) == PSKV_OK);
+    PSKV_ASSERT(counts.rows > 0 && counts.candidates > 0 && counts.deleted > 0);
+}
+
 const fuzz_recording *fuzz_record_job(void)
 {
     if (is_over)
@@ -79,6 +99,10 @@ const fuzz_recording *fuzz_record_job(void)
     pskv_key_options mean = {sizeof mean, PSKV_MEAN, .optimizer = &adam};
     pskv_key_options stale = {sizeof stale, PSKV_SUM, PSKV_MODE_STALE, 1, .optimizer = &adam};
     pskv_table_options table = {sizeof table, 2, .max_bytes = 1000, .optimizer = &adam};
+    pskv_table_options half = {sizeof half,    2,       PSKV_FLOAT16, .optimizer = &adam,
+                               .min_count = 2, .ttl = 2};
+    pskv_table_options brain = {
+        sizeof brain, 2, PSKV_BFLOAT16, .max_bytes = 600, .optimizer = &adam, .min_count = 3};
     float zeros[40] = {0};
     pskv_tensor tensors[] = {{"w", PSKV_FLOAT32, 1, (uint64_t[]){40}, zeros},
                              {"h", PSKV_FLOAT16, 1, (uint64_t[]){3}, zeros}};
@@ -86,11 +110,16 @@ const fuzz_recording *fuzz_record_job(void)
     PSKV_ASSERT(pskv_open(&options, &store, NULL) == PSKV_OK &&
                 pskv_init(store, &tensors[0], 1, &mean, NULL) == PSKV_OK &&
                 pskv_init(store, &tensors[1], 1, &stale, NULL) == PSKV_OK &&
-                pskv_init_table(store, "t", &table, NULL) == PSKV_OK);
+                pskv_init_table(store, "t", &table, NULL) == PSKV_OK &&
+                pskv_init_table(store, "f", &half, NULL) == PSKV_OK &&
+                pskv_init_table(store, "b", &brain, NULL) == PSKV_OK);
     use_keys(store);
+    use_rows(store, "f");
+    use_rows(store, "b");
     PSKV_ASSERT(pskv_save(store, fuzz_path("ckpt").text, NULL, NULL) == PSKV_OK &&
                 pskv_restore(store, fuzz_path("ckpt").text, NULL, NULL, NULL, NULL) == PSKV_OK);
     use_keys(store);
+    use_rows(store, "f");
     PSKV_ASSERT(pskv_close(store, NULL) == PSKV_OK);
     pskv_free(store);
     is_over = true;

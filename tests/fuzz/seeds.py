@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import struct
 import sys
 from pathlib import Path
@@ -10,14 +11,46 @@ SAMPLE = Path(__file__).parents[1] / "cluster/stored/checkpoint-format-1"
 BREAK = b"\n--\n"
 
 
+def read_header(name):
+    content = (SAMPLE / f"{name}.safetensors").read_bytes()
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    header.pop("__metadata__", None)
+    return header
+
+
+def table_header(chunk, dtype):
+    """Five rows and four candidates, as format 2 has them."""
+    arrays = {
+        "value": (dtype, [5, 2]),
+        "state0": ("F32", [5, 1]),
+        "ids": ("U64", [5]),
+        "uses": ("U8", [5]),
+        "ages": ("U32", [5]),
+        "candidates": ("U32", [4, 4]),
+        "dropped": ("U64", [1, 3]),
+    }
+    header, end = {}, 0
+    for name, (kind, shape) in arrays.items():
+        start, end = end, end + math.prod(shape) * int(kind.lstrip("BFU")) // 8
+        header[f"t#{chunk}#{name}"] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    return header
+
+
 def checkpoint():
-    sections = [json.dumps(json.loads((SAMPLE / "manifest.json").read_text())).encode()]
-    for name in "part-0", "part-1", "workers":
-        content = (SAMPLE / f"{name}.safetensors").read_bytes()
-        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        header.pop("__metadata__", None)
-        sections.append(json.dumps(header).encode())
-    yield BREAK.join(sections)
+    def joined(*sections):
+        return BREAK.join(json.dumps(section).encode() for section in sections)
+
+    manifest = json.loads((SAMPLE / "manifest.json").read_text())
+    workers = read_header("workers")
+    yield joined(manifest, read_header("part-0"), read_header("part-1"), workers)
+    table = manifest["keys"][-1]
+    manifest.update(format=2, keys=[table])
+    table["arrays"] += ["uses", "ages", "candidates", "dropped"]
+    for dtype, kind, max_bytes in ("float16", "F16", 0), ("bfloat16", "BF16", 200):
+        table["dtype"] = dtype
+        # The target's ages are large numbers.
+        table["table"].update(min_count=2, ttl=5 * 10**8, missing="zeros", max_bytes=str(max_bytes))
+        yield joined(manifest, table_header(0, kind), table_header(1, kind), workers)
 
 
 def record(payload, flag=0):
@@ -66,7 +99,7 @@ def framing():
 def replica():
     yield bytes([7, 255, 0, 0])
     for choices in 0, 1, 3, 5, 7:
-        for start in range(0, 72, 4):
+        for start in range(0, 180, 6):
             yield bytes([choices, start, 20, 3])
             yield bytes([choices, start, 0, 0, 1, 0, 37 * start % 256, start, 1])
 
