@@ -47,6 +47,20 @@ def exchange(kv: pskv.Store, key: Key, step: int, value: np.ndarray, random: np.
     return lambda: kv.pull(key.name)
 
 
+def churn(kv: pskv.Store, step: int, random: np.random.Generator) -> None:
+    """Rows and candidates come and expire, and a worker's own rows are as it has left them."""
+    ids = WORKERS * (2 + step * 20 + random.integers(400, size=200))
+    kv.push_rows("churning", ids, np.ones((len(ids), 8), np.float32))
+    kept, deleted = (kv.rank + WORKERS * ((step + turn) % 2) for turn in range(2))
+    value = np.full((1, 8), 1 + step % 200, np.float32)
+    kv.set_rows("churning", [kept], value)
+    kv.delete_rows("churning", [deleted])
+    found = kv.pull_rows("churning", [kept, deleted])
+    # The others' updates may have made the row expire.
+    assert (found[0] == value).all() or not found[0].any(), found
+    assert not found[1].any(), found
+
+
 def make_step(kv: pskv.Store, step: int, left: dict, random: np.random.Generator) -> None:
     pulls = [
         exchange(kv, key, step, amounts(kv, key, step, left.pop(key.name, None)), random)
@@ -55,6 +69,7 @@ def make_step(kv: pskv.Store, step: int, left: dict, random: np.random.Generator
     # Ids that never come again, so that rows are evicted all the time.
     ids = random.integers(1 << 62, size=200)
     kv.push_rows("evicting", ids, kv.pull_rows("evicting", ids))
+    churn(kv, step, random)
     for key, pull in zip(KEYS, pulls):
         key.check(pull(), kv.rank, step + 1, step + 1, key.rows_of(step))
 
@@ -70,6 +85,8 @@ def inherit(kv: pskv.Store, steps: int) -> dict:
 
 def worker(board: Board) -> None:
     with pskv.create("dist_sync") as kv:
+        life = {"dtype": "bfloat16", "min_count": 2, "ttl": 40}
+        kv.init_table("churning", 8, optimizer=pskv.Adam(), mode="async", **life)
         for key in KEYS:
             key.init(kv)
         kv.init_table("evicting", 16, optimizer=pskv.Adam(), mode="async", max_bytes=2 << 20)
@@ -101,6 +118,12 @@ def look(kv: pskv.Store, board: Board, key: Key) -> None:
         key.check(value, rank, before[rank], after + 1)
 
 
+def survey(kv: pskv.Store) -> None:
+    ids = [each for batch, _ in kv.scan_rows("churning", batch_size=200) for each in batch]
+    assert len(ids) == len(set(ids)), "a scan gave a row twice"
+    assert kv.table_stats("churning").evicted == 0
+
+
 def observer(board: Board, number: int) -> None:
     """The first stays attached. The others attach anew for each key."""
     keys = itertools.cycle(KEYS)
@@ -109,6 +132,8 @@ def observer(board: Board, number: int) -> None:
             kv.wait_version("sync", kv.version("sync"))
             for key in keys:
                 look(kv, board, key)
+                if key.is_table:
+                    survey(kv)
                 board.looks[number] += 1
                 if number > 0:
                     break
