@@ -69,6 +69,7 @@ static void describe_table(pskv_stored_key *key, pskv_key_stats *news)
     news->rows = contents->rows;
     news->candidates = contents->candidates;
     news->dropped = contents->dropped;
+    news->dropped_in_job = pskv_dropped_rows_minus(contents->dropped, key->inherited);
     news->stored_bytes = contents->bytes;
     news->pushed_rows = key->pushed_bytes / pskv_key_record_bytes(&key->spec);
     news->pulled_rows = key->pulled_bytes / pskv_key_row_bytes(&key->spec);
@@ -90,6 +91,13 @@ void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats)
         if (key->spec.table)
             describe_table(key, news);
     }
+}
+
+void pskv_keys_note_all(pskv_keys *keys)
+{
+    for (size_t id = 0; id < keys->capacity; id++)
+        if (keys->by_id[id])
+            pskv_keys_note_change(keys, keys->by_id[id], keys->by_id[id]->chunks->store);
 }
 
 void pskv_keys_forget_traffic(pskv_keys *keys)

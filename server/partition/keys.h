@@ -47,6 +47,8 @@ typedef struct pskv_chunk {
 } pskv_chunk;
 
 typedef struct pskv_stored_key {
+    /* What restores have added to a table's counts here, or taken from them. */
+    pskv_dropped_rows inherited;
     pskv_key_spec spec;
     /* For each rank, 1 + the generation in which it sits out other keys but not yet this one. */
     uint32_t *busy_in;
@@ -112,4 +114,6 @@ static inline void pskv_keys_note_change(pskv_keys *keys, pskv_stored_key *key,
 
 /* Adds the keys that have changed to `stats`, as far as it has room. */
 void pskv_keys_list_changes(pskv_keys *keys, pskv_stats *stats);
+/* Has the scheduler hear of every key. */
+void pskv_keys_note_all(pskv_keys *keys);
 void pskv_keys_forget_traffic(pskv_keys *keys);
