@@ -77,7 +77,7 @@ static void use_rows(pskv_store *store, const char *table)
     for (; rows.ids <= ids + 6; rows.ids += 2)
         PSKV_ASSERT(pskv_push_rows(store, &rows, 1, NULL, NULL) == PSKV_OK);
     rows.count = 3;
-    pskv_row_scan scan = {sizeof scan, table, PSKV_FLOAT32, 2, 12, scanned, out};
+    pskv_row_scan scan = {sizeof scan, table, PSKV_FLOAT32, 2, 12, scanned, .out = out};
     pskv_table_counts counts = PSKV_TABLE_COUNTS_INIT;
     PSKV_ASSERT(pskv_set_rows(store, &rows, NULL) == PSKV_OK &&
                 pskv_delete_rows(store, table, ids + 6, 3, NULL) == PSKV_OK &&

@@ -22,7 +22,7 @@ static const pskv_option flags[] = {
     {"first-seed", NULL, PSKV_OPTION_INTEGER, offsetof(choices, first_seed), "1",
      "The first job's seed", .max = 1e15},
     {"life", NULL, PSKV_OPTION_SWITCH, offsetof(choices, life),
-     .help = "Give a table whose rows come and go to every job that can have one"},
+     .help = "Give each job a table whose rows come and go, and only one other key"},
     {"verbose", NULL, PSKV_OPTION_SWITCH, offsetof(choices, verbose),
      .help = "Print each strike, and the scheduler's log"},
     {0},

@@ -170,16 +170,18 @@ static void tear_down(sim_world *world)
     free(world);
 }
 
-void sim_world_run(uint64_t seed, bool always_life, bool verbose, sim_totals *totals)
+void sim_world_run(uint64_t seed, bool mostly_life, bool verbose, sim_totals *totals)
 {
     sim_world *world = pskv_memory_new(1, sizeof *world);
     world->totals = totals;
     world->network.random = pskv_mix(seed + 2);
     sim_script_make(&world->script, seed, sim_mishap_choose(world), &world->facts);
     choose_conditions(world, verbose);
-    if (world->mishap != SIM_DEADLOCK && seed % SIM_SMALL_KEYS_EVERY != 0 &&
-        (sim_roll(world, LIFE_EVERY) == 0 || always_life))
+    if (world->mishap != SIM_DEADLOCK &&
+        (mostly_life || (seed % SIM_SMALL_KEYS_EVERY != 0 && sim_roll(world, LIFE_EVERY) == 0)))
         add_life(world);
+    if (mostly_life && world->script.life)
+        world->script.num_keys = 1;
     sim_copies_slowly = sim_roll(world, 4) < (world->script.life ? 3 : 1);
     sim_mishap_prepare(world);
     sim_process_start(world, PSKV_SCHEDULER, 0);

@@ -18,4 +18,4 @@ typedef struct sim_totals {
 } sim_totals;
 
 /* Runs the job of this seed and adds to `totals`, or ends the program if anything is wrong. */
-void sim_world_run(uint64_t seed, bool always_life, bool verbose, sim_totals *totals);
+void sim_world_run(uint64_t seed, bool mostly_life, bool verbose, sim_totals *totals);
