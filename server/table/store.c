@@ -40,8 +40,7 @@ static pskv_slice list_at(const table *self, const id_lists *lists, size_t index
 }
 
 /* The most rows that the lists can add. Where room is short they are counted exactly, since what
- * one partition reserves in vain, another may lack. A backup must get all of its primary's grant,
- * whatever room it has itself, or it would remove expired rows at another pace. */
+ * one partition reserves in vain, another may lack. */
 static uint64_t count_wanted(const table *self, const id_lists *lists, size_t cost)
 {
     pskv_id_layout layout;
@@ -50,8 +49,7 @@ static uint64_t count_wanted(const table *self, const id_lists *lists, size_t co
         pskv_slice list = list_at(self, lists, i, &layout);
         count += list.size / layout.stride;
     }
-    const pskv_account *account = self->store.account;
-    if (account->is_backup || count < pskv_account_room(account) / cost / AMPLE_ROOM)
+    if (count < pskv_account_room(self->store.account) / cost / AMPLE_ROOM)
         return count;
     pskv_id_set new_ids;
     if (pskv_id_set_init(&new_ids, count)) {
