@@ -33,7 +33,6 @@ common_sources = files(
   'model/key.c',
   'model/key_difference.c',
   'model/optimizer.c',
-  'model/records.c',
   'net/address.c',
   'net/bundle.c',
   'net/dialer.c',

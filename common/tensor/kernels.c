@@ -136,17 +136,22 @@ void pskv_kernels_widen_rows(const pskv_kernels *kernels, pskv_dtype dtype,
     half_loops(kernels, dtype)->widen_rows(terms, count, dim);
 }
 
-void pskv_kernels_narrow_rows(const pskv_kernels *kernels, pskv_dtype dtype,
-                              const pskv_row_term *terms, size_t count, size_t dim)
+void pskv_kernels_pack_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *to, size_t stride,
+                            const void *rows, size_t count, size_t dim, bool scales)
 {
-    half_loops(kernels, dtype)->narrow_rows(terms, count, dim);
+    half_loops(kernels, dtype)->pack_rows(to, stride, rows, count, dim, scales);
 }
 
-bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype,
-                             const pskv_row_term *terms, const uint64_t *seeds, size_t count,
-                             size_t dim)
+void pskv_kernels_add_packed_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                                  const pskv_row_term *terms, size_t count, size_t dim)
 {
-    return half_loops(kernels, dtype)->round_rows(terms, seeds, count, dim);
+    half_loops(kernels, dtype)->add_packed_rows(terms, count, dim);
+}
+
+bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *const *to,
+                             const void *rows, const uint64_t *seeds, size_t count, size_t dim)
+{
+    return half_loops(kernels, dtype)->round_rows(to, rows, seeds, count, dim);
 }
 
 static const pskv_real_loops *real_loops(const pskv_kernels *kernels, pskv_dtype wide)

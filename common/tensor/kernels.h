@@ -89,17 +89,21 @@ void pskv_kernels_copy_rows(const pskv_kernels *kernels, pskv_dtype dtype,
 
 /* ---- Scattered rows between float32 and `dtype`, which is float16 or bfloat16 ---- */
 
-/* Each writes every term's weighted row, as pskv_kernels_widen and pskv_kernels_narrow would. */
+/* Writes each term's row as float32. */
 void pskv_kernels_widen_rows(const pskv_kernels *kernels, pskv_dtype dtype,
                              const pskv_row_term *terms, size_t count, size_t dim);
-void pskv_kernels_narrow_rows(const pskv_kernels *kernels, pskv_dtype dtype,
-                              const pskv_row_term *terms, size_t count, size_t dim);
-/* Narrows each term's row by stochastic rounding: an element goes up or down with the chances that
- * keep its mean, as its row's seed and its place decide. One that is finite but too large for the
- * dtype is not written. Returns whether there was such an element. */
-bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype,
-                             const pskv_row_term *terms, const uint64_t *seeds, size_t count,
-                             size_t dim);
+/* Writes an array of float32 rows as the rows of records, `stride` bytes apart, rounded to nearest.
+ * A float16 row is followed by its scale, which is 1 unless it `scales`. */
+void pskv_kernels_pack_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *to, size_t stride,
+                            const void *rows, size_t count, size_t dim, bool scales);
+/* As pskv_kernels_add_rows for float32, of rows that are packed so. Which NaN it gives may vary. */
+void pskv_kernels_add_packed_rows(const pskv_kernels *kernels, pskv_dtype dtype,
+                                  const pskv_row_term *terms, size_t count, size_t dim);
+/* Narrows an array of float32 rows by stochastic rounding: an element goes up or down with the
+ * chances that keep its mean, as its row's seed and its place decide. One that is finite but too
+ * large for the dtype is not written. Returns whether there was such an element. */
+bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *const *to,
+                             const void *rows, const uint64_t *seeds, size_t count, size_t dim);
 
 /* ---- A feature's bags, whose ids are given as places among distinct rows ---- */
 

@@ -32,8 +32,11 @@ typedef struct pskv_half_loops {
     void (*widen)(void *out, const void *x, size_t count);
     void (*narrow)(void *out, const void *x, size_t count);
     void (*widen_rows)(const pskv_row_term *terms, size_t count, size_t dim);
-    void (*narrow_rows)(const pskv_row_term *terms, size_t count, size_t dim);
-    bool (*round_rows)(const pskv_row_term *terms, const uint64_t *seeds, size_t count, size_t dim);
+    void (*pack_rows)(void *to, size_t stride, const void *rows, size_t count, size_t dim,
+                      bool scales);
+    void (*add_packed_rows)(const pskv_row_term *terms, size_t count, size_t dim);
+    bool (*round_rows)(void *const *to, const void *rows, const uint64_t *seeds, size_t count,
+                       size_t dim);
 } pskv_half_loops;
 
 typedef void pskv_add_loop(void *out, const void *x, const void *y, size_t count);

@@ -9,6 +9,7 @@
 
 typedef struct group_record {
     uint32_t number;
+    group_tags tags;
     candidate_slot slots[GROUP_SLOTS];
 } group_record;
 
@@ -28,25 +29,26 @@ static void code_hands(pskv_codec *codec, pskv_candidates *self)
 
 static bool has_changed(const pskv_candidate_shard *shard)
 {
-    return shard->slots &&
-           (!shard->copied || memchr(shard->copied, false, shard->capacity / GROUP_SLOTS));
+    return shard->groups && (!shard->copied || memchr(shard->copied, false, shard->num_groups));
 }
 
 /* Returns how many groups it wrote. */
 static uint32_t write_shard(pskv_codec *codec, pskv_candidate_shard *shard)
 {
-    uint32_t num_groups = shard->capacity / GROUP_SLOTS, count = 0;
+    uint32_t num_groups = shard->num_groups, count = 0;
     if (!shard->copied)
         shard->copied = pskv_memory_new(num_groups, 1);
     for (uint32_t group = 0; group < num_groups; group++)
         count += !shard->copied[group];
     pskv_codec_u32(codec, &num_groups);
     pskv_codec_u32(codec, &count);
+    pskv_codec_u32(codec, &shard->built_at);
     for (group_record record = {0}; record.number < num_groups; record.number++) {
         if (shard->copied[record.number])
             continue;
         shard->copied[record.number] = true;
-        memcpy(record.slots, shard->slots + (size_t)record.number * GROUP_SLOTS,
+        record.tags = shard->groups[record.number];
+        memcpy(record.slots, slots_of(shard) + (size_t)record.number * GROUP_SLOTS,
                sizeof record.slots);
         pskv_codec_array(codec, &record, sizeof record);
     }
@@ -74,36 +76,48 @@ bool pskv_candidates_write_copy(pskv_codec *codec, pskv_candidates *self, size_t
 /* A shard whose size has changed comes whole. */
 static bool resize_shard(pskv_codec *codec, pskv_candidate_shard *shard, uint32_t num_groups)
 {
-    if (num_groups == 0 || num_groups > INT32_MAX / GROUP_SLOTS ||
-        num_groups > (codec->input.size - codec->offset) / sizeof(group_record))
+    if (num_groups == 0 || num_groups > (codec->input.size - codec->offset) / sizeof(group_record))
         return false;
-    size_t bytes = (size_t)num_groups * GROUP_SLOTS * sizeof(candidate_slot);
-    candidate_slot *slots = pskv_array_new(bytes, sizeof(void *));
-    if (!slots)
+    group_tags *groups = pskv_candidate_groups_new(num_groups);
+    if (!groups)
         return false;
-    pskv_array_free(shard->slots, false);
-    *shard = (pskv_candidate_shard){memset(slots, 0, bytes), .capacity = num_groups * GROUP_SLOTS};
+    pskv_array_free(shard->groups, false);
+    *shard = (pskv_candidate_shard){groups, .num_groups = num_groups};
     return true;
 }
 
-static bool read_shard(pskv_codec *codec, pskv_candidate_shard *shard)
+/* False unless its ids have counts, and lie in the slots that it says it uses. */
+static bool take_group(const pskv_candidates *self, pskv_candidate_shard *shard,
+                       const group_record *record)
+{
+    candidate_slot *slots = slots_of(shard) + (size_t)record->number * GROUP_SLOTS;
+    bool is_sound = record->tags.used <= GROUP_SLOTS;
+    for (size_t i = 0; i < GROUP_SLOTS; i++) {
+        uint32_t mark = record->slots[i].mark;
+        is_sound &=
+            !mark || (i < record->tags.used && mark % (UINT32_C(1) << self->count_bits) > 0);
+        shard->count += (mark != 0) - (slots[i].mark != 0);
+        slots[i] = record->slots[i];
+    }
+    shard->used += record->tags.used - shard->groups[record->number].used;
+    shard->groups[record->number] = record->tags;
+    return is_sound;
+}
+
+static bool read_shard(pskv_codec *codec, const pskv_candidates *self, pskv_candidate_shard *shard)
 {
     uint32_t num_groups = 0, count = 0;
     pskv_codec_u32(codec, &num_groups);
     pskv_codec_u32(codec, &count);
-    if (num_groups != shard->capacity / GROUP_SLOTS && !resize_shard(codec, shard, num_groups))
+    if (num_groups != shard->num_groups && !resize_shard(codec, shard, num_groups))
         return false;
+    pskv_codec_u32(codec, &shard->built_at);
     for (group_record record = {0}; count > 0; count--) {
         pskv_codec_array(codec, &record, sizeof record);
-        if (codec->failed || record.number >= num_groups)
+        if (codec->failed || record.number >= num_groups || !take_group(self, shard, &record))
             return false;
-        candidate_slot *slots = shard->slots + (size_t)record.number * GROUP_SLOTS;
-        for (size_t i = 0; i < GROUP_SLOTS; i++) {
-            shard->count += (record.slots[i].mark != 0) - (slots[i].mark != 0);
-            slots[i] = record.slots[i];
-        }
     }
-    return shard->count < shard->capacity; /* or a search would not end */
+    return shard->used < num_groups * GROUP_SLOTS; /* or a search would not end */
 }
 
 void pskv_candidates_read_copy(pskv_codec *codec, pskv_candidates *self)
@@ -116,7 +130,7 @@ void pskv_candidates_read_copy(pskv_codec *codec, pskv_candidates *self)
         if ((codec->failed |= !self->shards))
             return;
         self->count -= self->shards[number].count;
-        codec->failed = !read_shard(codec, &self->shards[number]);
+        codec->failed = !read_shard(codec, self, &self->shards[number]);
         self->count += self->shards[number].count;
     }
 }

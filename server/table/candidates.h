@@ -9,7 +9,7 @@
 
 #define PSKV_CANDIDATE_SHARDS 64
 /* What the shards may take beside PSKV_CANDIDATE_BYTES for each id. */
-#define PSKV_CANDIDATES_FIXED_BYTES 16384
+#define PSKV_CANDIDATES_FIXED_BYTES 32768
 
 typedef struct pskv_candidate_shard pskv_candidate_shard;
 
@@ -27,14 +27,15 @@ typedef struct pskv_candidate_place {
     pskv_candidate_shard *shard;
     uint32_t slot;
     bool is_taken;
-    uint32_t count; /* 0 if it has expired, or is not there */
+    uint16_t count; /* 0 if it has expired, or is not there */
 } pskv_candidate_place;
 
 void pskv_candidates_init(pskv_candidates *self, const pskv_key_spec *spec);
 void pskv_candidates_clear(pskv_candidates *self);
 
 /* These five need a table with a min_count. */
-void pskv_candidates_prefetch(const pskv_candidates *self, uint64_t id);
+/* Starts to fetch the slots of `id`, and what says where those of `later_id` are. */
+void pskv_candidates_prefetch(const pskv_candidates *self, uint64_t id, uint64_t later_id);
 pskv_candidate_place pskv_candidates_find(const pskv_candidates *self, uint64_t id, uint64_t now);
 /* Its count is from 1 to below min_count, and its age within any ttl. False when memory is refused.
  */
@@ -48,9 +49,9 @@ void pskv_candidates_evict(pskv_candidates *self, uint64_t now);
 /* Of one shard: how many it has, and how many of those have not expired. */
 uint32_t pskv_candidates_in_shard(const pskv_candidates *self, uint32_t shard);
 uint32_t pskv_candidates_count_live(const pskv_candidates *self, uint32_t shard, uint64_t now);
-/* Removes those that have expired from the shard `next_swept`, and moves that on. False when memory
- * is refused. */
-bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now);
+/* Removes those that have expired from the shard `next_swept`, unless it was rebuilt less than
+ * `least_age` versions ago, and moves that on. False when memory is refused. */
+bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now, uint64_t least_age);
 
 /* Copies up to `size` bytes of an array of pskv_saved_candidate, from `offset` on. Returns how
  * many. */

@@ -2,12 +2,13 @@
 
 #include "server/table/blocks.h"
 
-/* So what has expired stays for at most this part of a ttl. */
+/* So an expired row stays for at most this part of a ttl. */
 #define PASSES_PER_TTL 8
 /* Of the rows, or candidates, that one request may look at. */
 #define LEAST_STEP 2048
 #define STEP_PER_ID 16
 #define HURRIED_STEPS 4
+#define SWEPT_AT_ONCE 512
 #define COUNTED_AT_ONCE ((uint64_t)1 << 20)
 
 static void advance(pskv_sweep *sweep, uint64_t count, uint64_t ttl)
@@ -32,24 +33,47 @@ static void note_seen(pskv_sweep *sweep, uint64_t count)
     sweep->due -= PSKV_MIN(count, sweep->due);
 }
 
+/* The rows are listed from the last down. Each step of a removal waits for memory, so it is begun
+ * for all of them first. */
+static void remove_rows(pskv_row_store *store, const uint32_t *rows, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        __builtin_prefetch(id_of(store, rows[i]));
+        __builtin_prefetch(pskv_row_store_value(store, rows[i]));
+        __builtin_prefetch(state_of(store, place_of(store, rows[i]), 0));
+    }
+    for (uint32_t i = 0; i < count; i++) {
+        uint32_t moved = store->count - 1 - i;
+        __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(*id_of(store, rows[i])), 0));
+        __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(*id_of(store, moved)), 0));
+        __builtin_prefetch(pskv_row_store_value(store, moved));
+    }
+    for (size_t i = 0; i < count; i++)
+        pskv_row_store_remove(store, rows[i]);
+    store->dropped.expired += count;
+}
+
 /* Downwards, so that the row which takes the number of a removed one has been looked at. */
 static void sweep_rows(pskv_row_store *store, uint64_t count)
 {
+    const uint32_t ttl = (uint32_t)store->spec->ttl, now = (uint32_t)store->version;
     note_seen(&store->row_sweep, count);
     while (count > 0 && store->count > 0) {
-        uint32_t hand = store->sweep_hand;
+        uint32_t hand = store->sweep_hand, expired[SWEPT_AT_ONCE];
         hand = hand == 0 || hand > store->count ? store->count : hand;
-        row_place place = place_of(store, hand - 1);
-        size_t some = PSKV_MIN(count, place.within + 1), seen = 0;
-        const uint8_t *mark = mark_at(store, place);
-        while (seen < some && age_in(store, mark - seen * sizeof(row_mark)) <= store->spec->ttl)
-            seen++;
-        if (seen < some) {
-            pskv_row_store_remove(store, hand - (uint32_t)++seen);
-            store->dropped.expired++;
+        size_t num_expired = 0;
+        for (size_t left = PSKV_MIN(count, SWEPT_AT_ONCE), some; left > 0 && hand > 0;
+             left -= some, count -= some) {
+            row_place place = place_of(store, hand - 1);
+            const row_mark *mark = (const row_mark *)mark_at(store, place);
+            some = PSKV_MIN(left, place.within + 1);
+            for (size_t i = 0; i < some; i++) {
+                expired[num_expired] = --hand;
+                num_expired += now - (mark - i)->stamp > ttl;
+            }
         }
-        store->sweep_hand = hand - (uint32_t)seen;
-        count -= seen;
+        remove_rows(store, expired, num_expired);
+        store->sweep_hand = hand;
     }
 }
 
@@ -62,12 +86,14 @@ static uint64_t next_shard_cost(const pskv_candidates *candidates)
 static void sweep_candidates(pskv_row_store *store, const uint64_t *wanted, uint64_t most)
 {
     pskv_candidates *candidates = &store->candidates;
+    /* New candidates take the slots of expired ones, so a shard is left alone for half a ttl. */
+    uint64_t least_age = store->spec->ttl > PASSES_PER_TTL ? store->spec->ttl / 2 : 0;
     for (uint64_t seen = 0; seen < most && candidates->count > 0;) {
         uint64_t cost = next_shard_cost(candidates);
         if (cost > *wanted)
             break;
         note_seen(&store->candidate_sweep, cost);
-        store->no_memory |= !pskv_candidates_sweep(candidates, store->version);
+        store->no_memory |= !pskv_candidates_sweep(candidates, store->version, least_age);
         seen += cost;
     }
 }
@@ -95,7 +121,7 @@ void pskv_expiry_finish(pskv_row_store *store)
     store->sweep_hand = 0;
     sweep_rows(store, store->count);
     for (int i = 0; store->candidates.count > 0 && i < PSKV_CANDIDATE_SHARDS; i++)
-        store->no_memory |= !pskv_candidates_sweep(&store->candidates, store->version);
+        store->no_memory |= !pskv_candidates_sweep(&store->candidates, store->version, 0);
     store->row_sweep = store->candidate_sweep = (pskv_sweep){0};
 }
 

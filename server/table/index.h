@@ -64,6 +64,7 @@ static inline const pskv_index_slot *pskv_index_bucket(const pskv_index *index, 
     _Alignas(16) static const pskv_index_slot empty[PSKV_BUCKET_SLOTS];
     pskv_index_cursor cursor = pskv_index_search(index, hash);
     uint32_t at = cursor.at + later * PSKV_BUCKET_SLOTS;
+    at -= at < cursor.shard->capacity ? 0 : cursor.shard->capacity;
     return at < cursor.shard->capacity ? &cursor.shard->slots[at] : empty;
 }
 

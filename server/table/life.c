@@ -6,6 +6,8 @@
 #include "server/table/expiry.h"
 #include "server/table/initializer.h"
 
+#define IDS_AHEAD 6
+
 void pskv_life_make_way(pskv_row_store *store, size_t count)
 {
     if (count == 0 || store->spec->ttl == 0)
@@ -19,12 +21,14 @@ void pskv_life_make_way(pskv_row_store *store, size_t count)
     store->allowance_bytes += before - pskv_row_store_bytes(store, NULL);
 }
 
-void pskv_life_prefetch(const pskv_row_store *store, const uint64_t *ids, size_t count)
+void pskv_life_prefetch(const pskv_row_store *store, const uint64_t *ids, size_t count, size_t next)
 {
-    for (size_t i = 0; i < count; i++) {
-        __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(ids[i]), 0));
+    for (size_t i = next ? next + IDS_AHEAD : 0; i <= next + IDS_AHEAD && i < count; i++) {
         if (store->candidates.shards)
-            pskv_candidates_prefetch(&store->candidates, ids[i]);
+            pskv_candidates_prefetch(&store->candidates, ids[i],
+                                     ids[PSKV_MIN(i + IDS_AHEAD, count - 1)]);
+        else
+            __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(ids[i]), 0));
     }
 }
 
@@ -131,18 +135,10 @@ void pskv_life_add_candidate(pskv_row_store *store, pskv_saved_candidate candida
 static bool count_update(pskv_row_store *store, uint64_t id)
 {
     pskv_candidate_place place = pskv_candidates_find(&store->candidates, id, store->version);
-    /* No id is a candidate and has a row too. */
-    uint32_t expired =
-        store->spec->ttl && !place.is_taken ? pskv_row_store_find(store, id) : PSKV_NO_ROW;
-    if (expired != PSKV_NO_ROW) {
-        pskv_row_store_remove(store, expired);
-        store->dropped.expired++;
-        store->allowance_bytes += pskv_row_store_cost(store, NULL);
-    }
     uint32_t most = store->spec->min_count - 1;
     /* One that is due is renewed too, for there may be no room for its row. */
     put_candidate(store, place,
-                  (pskv_saved_candidate){id, .count = PSKV_MIN(place.count + 1, most)});
+                  (pskv_saved_candidate){id, .count = PSKV_MIN(place.count + 1u, most)});
     return place.count >= most;
 }
 
@@ -181,4 +177,5 @@ void pskv_life_delete(pskv_row_store *store, uint64_t id)
     }
     ++*(has_expired(store, row) ? &store->dropped.expired : &store->dropped.deleted);
     pskv_row_store_remove(store, row);
+    store->allowance_bytes += pskv_row_store_cost(store, NULL) - store->unfunded_bytes;
 }

@@ -25,7 +25,8 @@ static size_t copy_rows(pskv_row_store *store, const pskv_kernels *kernels, cons
         size_t done = PSKV_MIN(count - first, PSKV_ROWS_AT_ONCE), found = 0;
         for (size_t i = 0; i < done; i++)
             some[i] = pskv_id_at(ids, query, first + i);
-        pskv_rows_resolve(store, some, done, is_use ? PSKV_ROWS_TO_READ : PSKV_ROWS_TO_PEEK, rows);
+        pskv_rows_resolve(store, some, done, is_use ? PSKV_ROWS_TO_READ : PSKV_ROWS_TO_PEEK, rows,
+                          NULL);
         for (size_t i = 0; i < done; i++, out += store->row_bytes) {
             copies[found] = (pskv_row_term){out, .row = rows[i].weights};
             missing[num_missing] = (uint32_t)(first + i);

@@ -5,6 +5,13 @@
 
 /* The row of about one id in twelve has spilled from its own bucket into a later one. */
 #define BUCKETS_GUESSED 8
+/* A guess that is no row. PSKV_NO_ROW says for certain that the id has none. */
+#define UNKNOWN_ROW (PSKV_NO_ROW - 1)
+
+static inline bool is_full(const pskv_index_slot *bucket)
+{
+    return bucket[PSKV_BUCKET_SLOTS - 1].row;
+}
 
 /* Rows are scattered over all of memory. Each loop is short and has no branch that depends on them,
  * so that the processor has many loads on their way at once. */
@@ -23,7 +30,7 @@ static void guess_rows(const pskv_index *given, const uint64_t *ids, size_t coun
     for (size_t i = 0; i < count; i++) {
         guesses[i] = pskv_index_guess(buckets[i], tags[i]);
         spilled[num_spilled] = (uint16_t)i;
-        num_spilled += guesses[i] == PSKV_NO_ROW;
+        num_spilled += (guesses[i] == PSKV_NO_ROW) & is_full(buckets[i]);
     }
     for (uint32_t later = 1; later < BUCKETS_GUESSED && num_spilled > 0; later++) {
         size_t tried = num_spilled;
@@ -34,9 +41,11 @@ static void guess_rows(const pskv_index *given, const uint64_t *ids, size_t coun
         for (size_t each = 0; each < tried; each++) {
             size_t i = spilled[num_spilled] = spilled[each];
             guesses[i] = pskv_index_guess(buckets[i], tags[i]);
-            num_spilled += guesses[i] == PSKV_NO_ROW && buckets[i][PSKV_BUCKET_SLOTS - 1].row;
+            num_spilled += (guesses[i] == PSKV_NO_ROW) & is_full(buckets[i]);
         }
     }
+    for (size_t each = 0; each < num_spilled; each++)
+        guesses[spilled[each]] = UNKNOWN_ROW;
 }
 
 /* Its weights are NULL if its block has yet to get some state. A long row is left for the kernels
@@ -68,6 +77,8 @@ typedef struct resolving {
     uint32_t found[PSKV_ROWS_AT_ONCE]; /* first the guesses, and then the rows */
     uint8_t *marks[PSKV_ROWS_AT_ONCE];
     uint16_t unsettled[PSKV_ROWS_AT_ONCE];
+    uint16_t absent[PSKV_ROWS_AT_ONCE];
+    size_t num_absent;
 } resolving;
 
 /* Locates each guess, or else any row, and lists the ids for which that is not the whole answer. */
@@ -79,7 +90,7 @@ locate_guesses(const pskv_row_store *given, resolving *self, size_t num_slots, b
     const uint32_t *guesses = self->found;
     pskv_step_arrays *rows = self->rows;
     uint32_t found[PSKV_ROWS_AT_ONCE];
-    size_t num_unsettled = 0, count = self->count;
+    size_t num_unsettled = 0, num_absent = 0, count = self->count;
     for (size_t i = 0; i < count; i++) {
         found[i] = guesses[i] < store.count ? guesses[i] : 0;
         __builtin_prefetch(&store.blocks[place_of(&store, found[i]).block]);
@@ -92,9 +103,12 @@ locate_guesses(const pskv_row_store *given, resolving *self, size_t num_slots, b
         /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference) */
         bool is_other = store.may_share_tags ? *own_ids[i] != ids[i]
                                              : (found[i] != guesses[i]) | (ids[i] > UINT32_MAX);
-        self->unsettled[num_unsettled] = (uint16_t)i;
-        num_unsettled += is_other | !rows[i].weights;
+        bool is_absent = guesses[i] == PSKV_NO_ROW;
+        self->unsettled[num_unsettled] = self->absent[num_absent] = (uint16_t)i;
+        num_unsettled += (is_other | !rows[i].weights) & !is_absent;
+        num_absent += is_absent;
     }
+    self->num_absent = num_absent;
     return num_unsettled;
 }
 
@@ -105,38 +119,50 @@ static void settle(pskv_row_store *store, resolving *self, size_t i, bool needs_
     uint32_t row = self->found[i] = pskv_row_store_find(store, self->ids[i]);
     bool has_row =
         row != PSKV_NO_ROW && (!needs_state || pskv_row_store_state(store, row, arrays->slots));
-    arrays->weights = arrays->new_weights = has_row ? pskv_row_store_value(store, row) : NULL;
-    if (has_row)
-        self->marks[i] = uses_of(store, row);
+    if (!has_row) {
+        self->absent[self->num_absent++] = (uint16_t)i;
+        return;
+    }
+    arrays->weights = arrays->new_weights = pskv_row_store_value(store, row);
+    self->marks[i] = uses_of(store, row);
 }
 
-static void take_marks(pskv_row_store *given, const resolving *self, bool is_use, bool is_named)
+static size_t take_marks(pskv_row_store *given, resolving *self, bool is_use, bool is_named,
+                         uint64_t *expired)
 {
     const pskv_row_store store = *given;
-    const uint64_t ttl = store.spec->ttl;
-    pskv_step_arrays *rows = self->rows;
-    for (size_t i = 0; ttl && i < self->count; i++) {
-        if (!rows[i].weights)
+    const uint32_t ttl = (uint32_t)store.spec->ttl, now = (uint32_t)store.version;
+    size_t count = self->count, num_expired = 0;
+    row_mark spare = {0, now}; /* for ids with no row, which then need no branch */
+    for (size_t each = 0; each < self->num_absent; each++)
+        self->marks[self->absent[each]] = &spare.uses;
+    for (size_t i = 0; ttl && i < count; i++) {
+        row_mark *mark = (row_mark *)self->marks[i];
+        if (now - mark->stamp <= ttl) {
+            if (is_named)
+                mark->stamp = now;
             continue;
-        if (age_in(&store, self->marks[i]) > ttl)
-            rows[i].weights = rows[i].new_weights = NULL;
-        else if (is_named)
-            set_age(&store, self->marks[i], 0);
+        }
+        if (expired)
+            expired[num_expired] = self->ids[i];
+        num_expired++;
+        self->absent[self->num_absent++] = (uint16_t)i;
+        self->marks[i] = &spare.uses;
     }
-    for (size_t i = 0, count = self->count; is_use && i < count; i++)
-        if (rows[i].weights)
-            count_use(&store, self->marks[i]);
-    for (size_t i = 0; is_use && store.copied && i < self->count; i++)
+    for (size_t i = 0; is_use && i < count; i++)
+        count_use(&store, self->marks[i]);
+    for (size_t i = 0; is_use && store.copied && i < count; i++)
         note_change(given, self->found[i]);
+    return num_expired;
 }
 
-void pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
-                       pskv_row_purpose purpose, pskv_step_arrays *rows)
+size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
+                         pskv_row_purpose purpose, pskv_step_arrays *rows, uint64_t *expired)
 {
     for (size_t i = 0; store->count == 0 && i < count; i++)
         rows[i].weights = rows[i].new_weights = NULL;
     if (store->count == 0)
-        return;
+        return 0;
     bool is_named = purpose == PSKV_ROWS_TO_NAME || purpose == PSKV_ROWS_TO_UPDATE;
     bool is_use = is_named || (purpose == PSKV_ROWS_TO_READ && store->most_rows);
     bool needs_state = purpose >= PSKV_ROWS_TO_UPDATE;
@@ -156,6 +182,9 @@ void pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
         num_unsettled = locate_guesses(store, &self, 0, false);
     for (size_t each = 0; each < num_unsettled; each++)
         settle(store, &self, self.unsettled[each], needs_state);
-    if (is_use || store->spec->ttl)
-        take_marks(store, &self, is_use, is_named);
+    size_t num_expired =
+        is_use || store->spec->ttl ? take_marks(store, &self, is_use, is_named, expired) : 0;
+    for (size_t each = 0; each < self.num_absent; each++)
+        rows[self.absent[each]].weights = rows[self.absent[each]].new_weights = NULL;
+    return num_expired;
 }

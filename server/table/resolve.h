@@ -12,6 +12,7 @@ typedef enum pskv_row_purpose {
 } pskv_row_purpose;
 
 /* Sets the weights, the new weights and, to update, the slots of `rows`. The weights are NULL for
- * an id that has no row. `count` is at most PSKV_ROWS_AT_ONCE. */
-void pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
-                       pskv_row_purpose purpose, pskv_step_arrays *rows);
+ * an id that has no row. `count` is at most PSKV_ROWS_AT_ONCE. Returns how many ids have an expired
+ * row, and lists them in `expired` unless that is NULL. */
+size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
+                         pskv_row_purpose purpose, pskv_step_arrays *rows, uint64_t *expired);

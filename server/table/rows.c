@@ -213,8 +213,9 @@ void pskv_row_store_remove(pskv_row_store *store, uint32_t row)
     if (row != last)
         move_row(store, last, row);
     row_place place = place_of(store, last);
-    if (place.within == 0)
-        free_block(&store->blocks[place.block]);
+    /* Not at once, or a count that wavers would make and free one block again and again. */
+    if (place.within == place.block_rows / 2 && place.block + 1 < store->blocks_capacity)
+        free_block(&store->blocks[place.block + 1]);
 }
 
 bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *optimizer)
@@ -253,9 +254,11 @@ static bool make_next_block(pskv_row_store *store)
         return true;
     store->blocks = pskv_memory_grow(store->blocks, &store->blocks_capacity, place.block + 1,
                                      sizeof *store->blocks);
-    store->blocks[place.block].ids = new_array(
-        store, place.block_rows * (sizeof(uint64_t) + store->row_bytes + store->mark_bytes));
-    return store->blocks[place.block].ids != NULL;
+    pskv_row_block *block = &store->blocks[place.block];
+    size_t row_bytes = sizeof(uint64_t) + store->row_bytes + store->mark_bytes;
+    if (!block->ids)
+        block->ids = new_array(store, place.block_rows * row_bytes);
+    return block->ids != NULL;
 }
 
 bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)

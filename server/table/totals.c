@@ -1,10 +1,8 @@
 #include "server/table/totals.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
-#include "common/model/records.h"
 
 /* With `index` 0 the partial sum, which may be empty, and then each of the list. */
 static pskv_term term_at(const pskv_terms *terms, size_t index)
@@ -13,24 +11,9 @@ static pskv_term term_at(const pskv_terms *terms, size_t index)
                  : (pskv_term){terms->partial.data, .weight = 1, .size = terms->partial.size};
 }
 
-/* A partial sum is wide already. The pushes to a 16-bit table become one buffer of wide records. */
-static bool widen_terms(pskv_totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
-                        const pskv_terms *terms)
+static pskv_id_layout layout_at(const pskv_key_spec *spec, size_t index)
 {
-    size_t stride = pskv_key_record_bytes(spec), wide_stride = pskv_key_wide_records(spec).stride;
-    size_t bytes = terms->count * sizeof(pskv_term);
-    for (size_t i = 0; i < terms->count; i++)
-        bytes += terms->list[i].size / stride * wide_stride;
-    pskv_term *list = self->widened = malloc(bytes + 1);
-    if (!list)
-        return false;
-    uint8_t *next = (uint8_t *)(list + terms->count);
-    for (size_t i = 0; i < terms->count; next += list[i++].size) {
-        size_t count = terms->list[i].size / stride;
-        list[i] = (pskv_term){next, terms->list[i].weight, .size = count * wide_stride};
-        pskv_records_widen(spec, kernels, next, terms->list[i].data, count);
-    }
-    return true;
+    return index ? pskv_key_records(spec) : pskv_key_wide_records(spec);
 }
 
 void pskv_totals_clear(pskv_totals *self)
@@ -38,15 +21,13 @@ void pskv_totals_clear(pskv_totals *self)
     pskv_id_set_clear(&self->ids);
     pskv_buffer_unref(self->buffer);
     free((void *)self->rows);
-    free(self->widened);
 }
 
 /* Lists the additions for `count` records, and returns their number. Whether an id has come before
  * cannot be foreseen, so this takes no branch on it. */
 static size_t list_sums(pskv_totals *self, const pskv_key_spec *spec, const uint8_t *record,
-                        size_t count, double weight, pskv_row_term *sums)
+                        pskv_id_layout layout, size_t count, double weight, pskv_row_term *sums)
 {
-    pskv_id_layout layout = pskv_key_wide_records(spec);
     uint32_t numbers[PSKV_ROWS_AT_ONCE], known = self->ids.count;
     pskv_id_set_add_all(&self->ids, record, layout, count, numbers);
     const size_t stride = self->stride;
@@ -68,46 +49,38 @@ static size_t list_sums(pskv_totals *self, const pskv_key_spec *spec, const uint
     return (size_t)(next - sums);
 }
 
-/* Returns whether all that it has put in slots is finite. */
-static bool combine(pskv_totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
-                    const pskv_terms *terms)
+static void add_term(pskv_totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
+                     const pskv_terms *terms, size_t index)
 {
-    size_t record_bytes = pskv_key_wide_records(spec).stride;
-    pskv_dtype dtype = pskv_dtype_wide(spec->dtype);
+    pskv_term term = term_at(terms, index);
+    pskv_id_layout layout = layout_at(spec, index);
+    double weight = spec->reduce == PSKV_MEAN ? term.weight : 1;
     pskv_row_term sums[2 * PSKV_ROWS_AT_ONCE];
-    bool finite = true;
-    for (size_t t = 0; t <= terms->count; t++) {
-        pskv_term term = term_at(terms, t);
-        double weight = spec->reduce == PSKV_MEAN ? term.weight : 1;
-        const uint8_t *record = term.data;
-        for (size_t left = term.size / record_bytes, count; left > 0; left -= count) {
-            count = PSKV_MIN(left, PSKV_ROWS_AT_ONCE);
-            size_t num_sums = list_sums(self, spec, record, count, weight, sums);
-            if (isinf(pskv_kernels_add_rows(kernels, dtype, sums, num_sums, spec->count)))
-                finite = false;
-            record += count * record_bytes;
-        }
+    const uint8_t *record = term.data;
+    for (size_t left = term.size / layout.stride, count; left > 0; left -= count) {
+        count = PSKV_MIN(left, PSKV_ROWS_AT_ONCE);
+        size_t num_sums = list_sums(self, spec, record, layout, count, weight, sums);
+        if (index > 0 && pskv_key_has_16_bits(spec))
+            pskv_kernels_add_packed_rows(kernels, spec->dtype, sums, num_sums, spec->count);
+        else
+            pskv_kernels_add_rows(kernels, pskv_dtype_wide(spec->dtype), sums, num_sums,
+                                  spec->count);
+        record += count * layout.stride;
     }
-    return finite;
 }
 
 bool pskv_totals_make(pskv_totals *self, const pskv_key_spec *spec, const pskv_kernels *kernels,
-                      const pskv_terms *given)
+                      const pskv_terms *terms)
 {
-    pskv_terms terms = *given;
-    if (pskv_key_has_16_bits(spec)) {
-        if (!widen_terms(self, spec, kernels, given))
-            return false;
-        terms.list = self->widened;
-    }
     size_t most = 0;
-    for (size_t i = 0; i <= terms.count; i++)
-        most += term_at(&terms, i).size / pskv_key_wide_records(spec).stride;
+    for (size_t i = 0; i <= terms->count; i++)
+        most += term_at(terms, i).size / layout_at(spec, i).stride;
     if (pskv_id_set_init(&self->ids, most) &&
         (self->rows = (const void **)malloc((most + 1) * sizeof *self->rows)))
         self->buffer = pskv_buffer_new((most + 1) * self->stride);
-    if (self->buffer)
-        self->is_finite = combine(self, spec, kernels, &terms);
+    self->fills_slots |= pskv_key_has_16_bits(spec);
+    for (size_t i = 0; self->buffer && i <= terms->count; i++)
+        add_term(self, spec, kernels, terms, i);
     return self->buffer;
 }
 

@@ -13,8 +13,6 @@ typedef struct pskv_totals {
     pskv_id_set ids;
     pskv_buffer *buffer; /* with a slot for each id by its number, and a spare */
     const void **rows;   /* where each total is: in its slot, or in its only record */
-    bool is_finite;      /* all that is in slots */
-    pskv_term *widened;  /* a 16-bit table's terms */
 } pskv_totals;
 
 /* Sums in the terms' order, and borrows them until it is cleared. False when memory is refused.

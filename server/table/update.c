@@ -1,5 +1,6 @@
 #include "server/table/update.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
@@ -74,21 +75,22 @@ static void step_16_bit_rows(const updating *self, pskv_step_arrays *rows, const
     pskv_row_store *store = self->store;
     const pskv_key_spec *spec = store->spec;
     uint64_t seeds[PSKV_ROWS_AT_ONCE], salt = pskv_mix(store->salt + pskv_mix(store->version + 1));
-    pskv_row_term there[PSKV_ROWS_AT_ONCE], back[PSKV_ROWS_AT_ONCE];
+    pskv_row_term there[PSKV_ROWS_AT_ONCE];
+    void *back[PSKV_ROWS_AT_ONCE];
     size_t wide_bytes = pskv_key_wide_row_bytes(spec);
     for (size_t some; count > 0; count -= some, rows += some, ids += some) {
         some = PSKV_MIN(count, self->most_widened);
         for (size_t i = 0; i < some; i++) {
             void *wide = self->widened + i * wide_bytes;
-            there[i] = (pskv_row_term){wide, rows[i].weights, .weight = 1};
-            back[i] = (pskv_row_term){rows[i].new_weights, .row = wide};
+            there[i] = (pskv_row_term){wide, .row = rows[i].weights};
+            back[i] = rows[i].new_weights;
             rows[i].weights = rows[i].new_weights = wide;
             seeds[i] = pskv_mix(salt ^ ids[i]);
         }
         pskv_kernels_widen_rows(self->kernels, spec->dtype, there, some, spec->count);
         step_rows(self, rows, some);
-        store->overflowed |=
-            pskv_kernels_round_rows(self->kernels, spec->dtype, back, seeds, some, spec->count);
+        store->overflowed |= pskv_kernels_round_rows(self->kernels, spec->dtype, back,
+                                                     self->widened, seeds, some, spec->count);
     }
 }
 
@@ -98,27 +100,29 @@ static size_t update_rows(const updating *self, uint64_t *ids, const void **tota
                           pskv_row_purpose purpose)
 {
     pskv_step_arrays rows[PSKV_ROWS_AT_ONCE];
-    uint64_t found_ids[PSKV_ROWS_AT_ONCE];
+    uint64_t found_ids[PSKV_ROWS_AT_ONCE], expired[PSKV_ROWS_AT_ONCE];
     size_t num_left = 0;
     for (size_t first = 0; first < count; first += PSKV_ROWS_AT_ONCE) {
         size_t some = PSKV_MIN(count - first, PSKV_ROWS_AT_ONCE), found = 0;
-        pskv_rows_resolve(self->store, ids + first, some, purpose, rows);
+        size_t num_expired =
+            pskv_rows_resolve(self->store, ids + first, some, purpose, rows, expired);
+        /* Which ids have rows cannot be foreseen, so this takes no branch on it. */
         for (size_t i = 0; i < some; i++) {
-            if (!rows[i].weights) {
-                ids[num_left] = ids[first + i];
-                totals[num_left++] = totals[first + i];
-                continue;
-            }
-            if (found < i)
+            bool has_row = rows[i].weights;
+            if (num_left > 0)
                 rows[found] = rows[i];
-            found_ids[found] = ids[first + i];
-            rows[found].gradient = totals[first + i];
-            rows[found++].scratch = self->scratch;
+            rows[found].scratch = self->scratch;
+            rows[found].gradient = totals[num_left] = totals[first + i];
+            found_ids[found] = ids[num_left] = ids[first + i];
+            found += has_row;
+            num_left += !has_row;
         }
         if (purpose != PSKV_ROWS_TO_NAME && self->widened)
             step_16_bit_rows(self, rows, found_ids, found);
         else if (purpose != PSKV_ROWS_TO_NAME)
             step_rows(self, rows, found);
+        for (size_t i = 0; self->store->candidates.shards && i < num_expired; i++)
+            pskv_life_delete(self->store, expired[i]);
     }
     return num_left;
 }
@@ -130,8 +134,8 @@ static void admit_rows(const updating *self, uint64_t *ids, const void **totals,
     for (size_t some; count > 0; count -= some, ids += some, totals += some) {
         some = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);
         size_t admitted = 0;
-        pskv_life_prefetch(self->store, ids, some);
         for (size_t i = 0; i < some; i++) {
+            pskv_life_prefetch(self->store, ids, some, i);
             if (!pskv_life_admit(self->store, ids[i]))
                 continue;
             ids[admitted] = ids[i];
@@ -173,7 +177,9 @@ bool pskv_rows_update(pskv_row_store *store, const pskv_kernels *kernels, const 
     pskv_totals all = {.stride = pskv_key_wide_row_bytes(spec),
                        .fills_slots = update->check_finite || changes_totals(spec, update)};
     bool has_memory = pskv_totals_make(&all, spec, kernels, &update->terms);
-    bool finite = !has_memory || all.is_finite || !update->check_finite;
+    bool finite = !has_memory || !update->check_finite ||
+                  isfinite(pskv_kernels_max_abs(kernels, pskv_dtype_wide(spec->dtype),
+                                                all.buffer->data, all.ids.count * spec->count));
     store->no_memory |= !has_memory;
     if (has_memory && finite) {
         store->overflowed =

@@ -49,7 +49,7 @@ faults = {
                        '--life'],
   'repeated pull that creates': ['server/partition/request.c', 's/|= PSKV_PIECE_PEEK/|= 0/',
                                  'at times', '--life'],
-  'late expiry': ['server/table/candidates.c', 's/<= self->spec->ttl/& + 1/', 'candidates',
+  'late expiry': ['server/table/candidates.c', 's/ttl << self/(ttl + 1) << self/', 'candidates',
                   '--life'],
   'gap in a scan': ['server/table/read.c', 's/row.id >= cursor.id/row.id > cursor.id/',
                     'misses row', '--life'],

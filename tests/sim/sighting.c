@@ -143,16 +143,12 @@ static bool could_count(const pskv_count_cursor *sum, const sim_life *life, sim_
            sum->dropped.deleted >= first->deleted && sum->dropped.deleted <= last->deleted;
 }
 
-static bool has_right_bytes(const pskv_count_cursor *sum, const sim_life *life, sim_window window)
+static bool has_right_bytes(const pskv_count_cursor *sum, const sim_life *life)
 {
     const pskv_table_options *options = &life->options;
     uint64_t row_bytes = SIM_DIM * (options->dtype == PSKV_FLOAT32 ? 4 : 2);
-    uint64_t stateless =
-        sum->rows * (row_bytes + 32 + (options->ttl ? 4 : 0)) + 16 * sum->candidates;
-    uint64_t most = stateless + (life->has_momentum ? sum->rows * SIM_DIM * sizeof(float) : 0);
-    /* A restored chunk is not charged for state while all of it is still zeros. */
-    uint64_t least = life->states[window.last].restores > 0 ? stateless : most;
-    return sum->bytes >= least && sum->bytes <= most &&
+    row_bytes += 32 + (options->ttl ? 4 : 0) + (life->has_momentum ? SIM_DIM * sizeof(float) : 0);
+    return sum->bytes == sum->rows * row_bytes + 16 * sum->candidates &&
            (options->max_bytes ? sum->bytes <= options->max_bytes : sum->dropped.evicted == 0);
 }
 
@@ -160,7 +156,7 @@ void sim_counts_check(const pskv_count_cursor *sum, const sim_life *life, sim_wi
 {
     for (uint32_t restores = life->states[window.first].restores;
          restores <= life->states[window.last].restores; restores++)
-        if (could_count(sum, life, window, restores) && has_right_bytes(sum, life, window))
+        if (could_count(sum, life, window, restores) && has_right_bytes(sum, life))
             return;
     WRONG(life, window,
           "counts %" PRIu64 " rows and %" PRIu64 " candidates in %" PRIu64 " bytes; %" PRIu64

@@ -29,6 +29,7 @@ worker_core_sources = files(
   'rows/lookup.c',
   'rows/pooling.c',
   'rows/sum.c',
+  'rows/wide_rows.c',
 )
 worker_api_sources = files(
   'api/collective.c',

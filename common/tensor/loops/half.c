@@ -16,6 +16,13 @@
 #define ROWS_AHEAD 16
 #define PREFETCHED_ROW_BYTES 256
 
+/* Given a short row's length, GCC would unroll the loop first, and then find no vectors in it. */
+#ifdef __clang__
+#define VECTORISED PSKV_INDEPENDENT
+#else
+#define VECTORISED PSKV_INDEPENDENT _Pragma("GCC unroll 1")
+#endif
+
 typedef uint16_t bits16 PSKV_ANYWHERE;
 typedef float single PSKV_ANYWHERE;
 
@@ -40,7 +47,7 @@ SPECIALISED void widen_float16(void *out, const void *x, size_t count)
         memcpy(outs + i, &wide, sizeof wide);
     }
 #endif
-    PSKV_INDEPENDENT
+    VECTORISED
     for (; i < count; i++)
         outs[i] = pskv_float16_widen(xs[i]);
 }
@@ -66,7 +73,7 @@ SPECIALISED void narrow_float16(void *out, const void *x, size_t count)
         memcpy(outs + i, &halves, sizeof halves);
     }
 #endif
-    PSKV_INDEPENDENT
+    VECTORISED
     for (; i < count; i++)
         outs[i] = pskv_float16_narrow(xs[i]);
 }
@@ -75,7 +82,7 @@ SPECIALISED void widen_bfloat16(void *out, const void *x, size_t count)
 {
     single *outs = out;
     const bits16 *xs = x;
-    PSKV_INDEPENDENT
+    VECTORISED
     for (size_t i = 0; i < count; i++)
         outs[i] = pskv_bfloat16_widen(xs[i]);
 }
@@ -84,24 +91,14 @@ SPECIALISED void narrow_bfloat16(void *out, const void *x, size_t count)
 {
     bits16 *outs = out;
     const single *xs = x;
-    PSKV_INDEPENDENT
+    VECTORISED
     for (size_t i = 0; i < count; i++)
         outs[i] = pskv_bfloat16_narrow(xs[i]);
 }
 
-SPECIALISED void widen_each(const pskv_row_term *terms, size_t count, pskv_dtype dtype, size_t dim)
+SPECIALISED float widen(pskv_dtype dtype, uint16_t x)
 {
-    for (const pskv_row_term *term = terms; term < terms + count; term++) {
-        if (term + ROWS_AHEAD < terms + count)
-            pskv_memory_prefetch(term[ROWS_AHEAD].row,
-                                 PSKV_MIN(dim * sizeof(bits16), PREFETCHED_ROW_BYTES));
-        single *outs = term->to;
-        const float weight = (float)term->weight;
-        (dtype == PSKV_FLOAT16 ? widen_float16 : widen_bfloat16)(outs, term->row, dim);
-        if (weight != 1)
-            for (size_t i = 0; i < dim; i++)
-                outs[i] *= weight;
-    }
+    return dtype == PSKV_FLOAT16 ? pskv_float16_widen(x) : pskv_bfloat16_widen(x);
 }
 
 SPECIALISED uint16_t narrow(pskv_dtype dtype, float x)
@@ -109,15 +106,63 @@ SPECIALISED uint16_t narrow(pskv_dtype dtype, float x)
     return dtype == PSKV_FLOAT16 ? pskv_float16_narrow(x) : pskv_bfloat16_narrow(x);
 }
 
-SPECIALISED void narrow_each(const pskv_row_term *terms, size_t count, pskv_dtype dtype, size_t dim)
+SPECIALISED void prefetch_row(const void *row, size_t dim)
+{
+    pskv_memory_prefetch(row, PSKV_MIN(dim * sizeof(bits16), PREFETCHED_ROW_BYTES));
+}
+
+SPECIALISED void widen_each(const pskv_row_term *terms, size_t count, pskv_dtype dtype, size_t dim)
 {
     for (const pskv_row_term *term = terms; term < terms + count; term++) {
-        bits16 *outs = term->to;
-        const single *xs = term->row;
-        const float weight = (float)term->weight;
-        PSKV_INDEPENDENT
+        if (term + ROWS_AHEAD < terms + count)
+            prefetch_row(term[ROWS_AHEAD].row, dim);
+        (dtype == PSKV_FLOAT16 ? widen_float16 : widen_bfloat16)(term->to, term->row, dim);
+    }
+}
+
+/* The least power of two that brings the row within float16's range. A row of float16 is then never
+ * scaled down, and so travels exactly. */
+SPECIALISED float scale_for(const single *xs, size_t dim)
+{
+    int32_t largest = 0;
+    for (size_t i = 0; i < dim; i++)
+        largest = PSKV_MAX(largest, (int32_t)(pskv_float_to_bits(xs[i]) & INT32_MAX));
+    if (!isfinite(pskv_float_from_bits((uint32_t)largest)))
+        return 1;
+    uint32_t exponent = ((uint32_t)largest + 0x1fff) >> 23;
+    return pskv_float_from_bits((PSKV_MAX(exponent, 16) - 15) << 23);
+}
+
+SPECIALISED void pack_each(uint8_t *to, size_t stride, const single *xs, size_t count, bool scales,
+                           pskv_dtype dtype, size_t dim)
+{
+    for (; count > 0; count--, to += stride, xs += dim) {
+        bits16 *outs = (bits16 *)to;
+        const float scale = dtype == PSKV_FLOAT16 && scales ? scale_for(xs, dim) : 1,
+                    inverse = 1 / scale;
+        VECTORISED
         for (size_t i = 0; i < dim; i++)
-            outs[i] = narrow(dtype, weight * xs[i]);
+            outs[i] = narrow(dtype, dtype == PSKV_FLOAT16 ? inverse * xs[i] : xs[i]);
+        if (dtype == PSKV_FLOAT16)
+            outs[dim] = pskv_bfloat16_narrow(scale);
+    }
+}
+
+/* A sum starts from -0, which alone changes nothing that is added to it. */
+SPECIALISED void add_each(const pskv_row_term *terms, size_t count, pskv_dtype dtype, size_t dim)
+{
+    for (const pskv_row_term *term = terms; term < terms + count; term++) {
+        if (term + 2 * ROWS_AHEAD < terms + count)
+            prefetch_row(term[2 * ROWS_AHEAD].row, dim);
+        single *sums = term->to;
+        const bits16 *xs = term->row;
+        const float weight = (float)term->weight;
+        const float scale = dtype == PSKV_FLOAT16 ? pskv_bfloat16_widen(xs[dim]) : 1;
+        const uint32_t kept = -(uint32_t)term->adds, sign = ~kept & 0x80000000;
+        VECTORISED
+        for (size_t i = 0; i < dim; i++)
+            sums[i] = pskv_float_from_bits((pskv_float_to_bits(sums[i]) & kept) | sign) +
+                      weight * (scale * widen(dtype, xs[i]));
     }
 }
 
@@ -150,7 +195,7 @@ SPECIALISED uint16_t round_element(pskv_dtype dtype, float x, uint32_t random)
 SPECIALISED void round_sound_row(bits16 *outs, const single *xs, uint64_t seed, pskv_dtype dtype,
                                  size_t dim)
 {
-    PSKV_INDEPENDENT
+    VECTORISED
     for (size_t i = 0; i < dim; i++)
         outs[i] = round_element(dtype, xs[i], draw(seed, (uint32_t)i));
 }
@@ -171,20 +216,19 @@ static __attribute__((cold)) bool round_unsound_row(bits16 *outs, const single *
     return overflowed;
 }
 
-SPECIALISED bool round_each(const pskv_row_term *terms, const uint64_t *seeds, size_t count,
-                            pskv_dtype dtype, size_t dim)
+SPECIALISED bool round_each(void *const *rows, const single *xs, const uint64_t *seeds,
+                            size_t count, pskv_dtype dtype, size_t dim)
 {
     const uint32_t largest = pskv_float_to_bits((float)pskv_dtype_largest(dtype));
+    uint32_t unsound = 0;
+    for (size_t i = 0; i < count * dim; i++)
+        unsound |= largest - (pskv_float_to_bits(xs[i]) & INT32_MAX);
     bool overflowed = false;
-    for (size_t row = 0; row < count; row++) {
-        const single *xs = terms[row].row;
-        uint32_t unsound = 0;
-        for (size_t i = 0; i < dim; i++)
-            unsound |= largest - (pskv_float_to_bits(xs[i]) & INT32_MAX);
+    for (size_t row = 0; row < count; row++, xs += dim) {
         if (unsound > INT32_MAX)
-            overflowed |= round_unsound_row(terms[row].to, xs, seeds[row], dtype, dim);
+            overflowed |= round_unsound_row(rows[row], xs, seeds[row], dtype, dim);
         else
-            round_sound_row(terms[row].to, xs, seeds[row], dtype, dim);
+            round_sound_row(rows[row], xs, seeds[row], dtype, dim);
     }
     return overflowed;
 }
@@ -194,17 +238,21 @@ SPECIALISED bool round_each(const pskv_row_term *terms, const uint64_t *seeds, s
     {                                                                                              \
         BY_DIM(widen_each, terms, count, dtype);                                                   \
     }                                                                                              \
-    static void narrow_##name##_rows(const pskv_row_term *terms, size_t count, size_t dim)         \
+    static void pack_##name(void *to, size_t stride, const void *rows, size_t count, size_t dim,   \
+                            bool scales)                                                           \
     {                                                                                              \
-        BY_DIM(narrow_each, terms, count, dtype);                                                  \
+        BY_DIM(pack_each, to, stride, rows, count, scales, dtype);                                 \
     }                                                                                              \
-    static bool round_##name##_rows(const pskv_row_term *terms, const uint64_t *seeds,             \
-                                    size_t count, size_t dim)                                      \
+    static void add_##name(const pskv_row_term *terms, size_t count, size_t dim)                   \
     {                                                                                              \
-        return BY_DIM(round_each, terms, seeds, count, dtype);                                     \
+        BY_DIM(add_each, terms, count, dtype);                                                     \
+    }                                                                                              \
+    static bool round_##name(void *const *to, const void *rows, const uint64_t *seeds,             \
+                             size_t count, size_t dim)                                             \
+    {                                                                                              \
+        return BY_DIM(round_each, to, rows, seeds, count, dtype);                                  \
     }                                                                                              \
     const pskv_half_loops PSKV_IN_SET(pskv_##name##_) = {                                          \
-        widen_##name, narrow_##name, widen_##name##_rows, narrow_##name##_rows,                    \
-        round_##name##_rows};
+        widen_##name, narrow_##name, widen_##name##_rows, pack_##name, add_##name, round_##name};
 DEFINE_LOOPS(float16, PSKV_FLOAT16)
 DEFINE_LOOPS(bfloat16, PSKV_BFLOAT16)

@@ -1,6 +1,7 @@
 /* The loops over 16-bit rows, in every instruction set. */
 #include "common/base/memory.h"
-#include "common/model/records.h"
+#include "common/base/random.h"
+#include "common/tensor/dtype.h"
 #include "common/tensor/half.h"
 #include "tests/unit/support/elements.h"
 #include "tests/unit/support/unit.h"
@@ -15,7 +16,7 @@ static float widen(pskv_dtype dtype, uint16_t bits)
 static bool round_row(const pskv_kernels *set, pskv_dtype dtype, uint16_t *to, const float *row,
                       uint64_t seed, size_t dim)
 {
-    return pskv_kernels_round_rows(set, dtype, &(pskv_row_term){to, .row = row}, &seed, 1, dim);
+    return pskv_kernels_round_rows(set, dtype, &(void *){to}, row, &seed, 1, dim);
 }
 
 /* Rows of every finite number, and of those a random part of the way to the next. */
@@ -99,17 +100,16 @@ static void rounding_makes_nothing_infinite(void)
 }
 
 typedef struct wide_record {
-    uint64_t id;
     float row[2];
 } wide_record;
 
-static wide_record send(const pskv_kernels *set, pskv_dtype dtype, wide_record record)
+static wide_record send(const pskv_kernels *set, pskv_dtype dtype, wide_record given)
 {
-    pskv_key_spec spec = {.dtype = dtype, .count = 2, .table = true};
-    uint8_t sent[sizeof record];
-    pskv_records_narrow(&spec, set, sent, (const uint8_t *)&record, 1, true);
-    pskv_records_widen(&spec, set, memset(&record, 0, sizeof record), sent, 1);
-    return record;
+    uint16_t sent[3];
+    wide_record got = {{NAN, NAN}};
+    pskv_kernels_pack_rows(set, dtype, sent, sizeof sent, given.row, 1, 2, true);
+    pskv_kernels_add_packed_rows(set, dtype, &(pskv_row_term){got.row, sent, .weight = 1}, 1, 2);
+    return got;
 }
 
 static void a_gradient_travels_with_its_dtypes_precision_at_any_size(void)
@@ -118,10 +118,9 @@ static void a_gradient_travels_with_its_dtypes_precision_at_any_size(void)
     uint64_t random = 2;
     for (size_t cursor = 0; (set = next_set(&cursor));) {
         for (uint16_t bits = 0; bits < 0x7c00; bits++) {
-            wide_record exact = {random, {pskv_float16_widen(bits), -0x1p-24f}};
+            wide_record exact = {{pskv_float16_widen(bits), -0x1p-24f}};
             wide_record got = send(set, PSKV_FLOAT16, exact);
-            CU_ASSERT_FATAL(got.id == exact.id && got.row[0] == exact.row[0] &&
-                            got.row[1] == exact.row[1]);
+            CU_ASSERT_FATAL(got.row[0] == exact.row[0] && got.row[1] == exact.row[1]);
             float size = ldexpf(1 + (float)pskv_random_unit(&random), bits % 240 - 120);
             got = send(set, dtypes[bits % 2], (wide_record){.row = {size, -size / 3}});
             double error = bits % 2 ? 0x1p-8 : 0x1p-11;

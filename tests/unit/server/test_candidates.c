@@ -22,7 +22,7 @@ static void put(pskv_candidates *all, uint64_t id, uint32_t count, uint64_t now)
 static void sweep_all(pskv_candidates *all, uint64_t now)
 {
     for (int i = 0; i < PSKV_CANDIDATE_SHARDS; i++)
-        CU_ASSERT_FATAL(pskv_candidates_sweep(all, now));
+        CU_ASSERT_FATAL(pskv_candidates_sweep(all, now, 0));
 }
 
 typedef struct model {
@@ -77,7 +77,7 @@ static void compare_with_model(uint32_t min_count, uint64_t ttl)
                 pskv_candidates_remove(&all, place, now);
         }
         for (int i = 0; i < PSKV_CANDIDATE_SHARDS / 2; i++)
-            CU_ASSERT_FATAL(pskv_candidates_sweep(&all, now));
+            CU_ASSERT_FATAL(pskv_candidates_sweep(&all, now, ttl / 2));
     }
     compare_export(&all, &expected, now);
     pskv_candidates_clear(&all);

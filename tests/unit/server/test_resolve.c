@@ -43,12 +43,15 @@ static void compare(pskv_row_store *store, const uint64_t *ids, size_t count,
                     pskv_row_purpose purpose)
 {
     pskv_step_arrays rows[PSKV_ROWS_AT_ONCE];
-    pskv_rows_resolve(store, ids, count, purpose, rows);
+    uint64_t expired[PSKV_ROWS_AT_ONCE];
+    size_t num_expired = pskv_rows_resolve(store, ids, count, purpose, rows, expired), seen = 0;
     for (size_t i = 0; i < count; i++) {
         uint32_t row = pskv_row_store_find(store, ids[i]);
-        row = row == PSKV_NO_ROW || has_expired(store, row) ? PSKV_NO_ROW : row;
-        expect_row(store, row, ids[i], purpose, &rows[i]);
+        bool is_dead = row != PSKV_NO_ROW && has_expired(store, row);
+        CU_ASSERT_FATAL(!is_dead || (seen < num_expired && expired[seen++] == ids[i]));
+        expect_row(store, is_dead ? PSKV_NO_ROW : row, ids[i], purpose, &rows[i]);
     }
+    CU_ASSERT_FATAL(seen == num_expired);
 }
 
 /* Wide ids are only looked for at first, and later get rows. */

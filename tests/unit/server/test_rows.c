@@ -44,7 +44,7 @@ static pskv_row_store *open_store(const pskv_key_spec *spec)
 static uint32_t use_row(pskv_row_store *store, uint64_t id)
 {
     pskv_step_arrays row;
-    pskv_rows_resolve(store, &id, 1, PSKV_ROWS_TO_READ, &row);
+    pskv_rows_resolve(store, &id, 1, PSKV_ROWS_TO_READ, &row, NULL);
     return row.weights || pskv_life_admit(store, id) ? pskv_row_store_find(store, id) : PSKV_NO_ROW;
 }
 

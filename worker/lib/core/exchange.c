@@ -96,9 +96,7 @@ static pskv_status add_pushes(pskv_client *client, const pskv_transfer *transfer
             break;
         uint64_t bytes = pskv_gradient_bytes(item->gradient);
         call->packed_bytes += bytes;
-        bool is_read =
-            item->scale != 1 || op->row_batch->num_items > 0 || pskv_key_has_16_bits(&key->spec);
-        call->load_bytes += is_read ? bytes : 0;
+        call->load_bytes += item->scale != 1 || op->row_batch->num_items > 0 ? bytes : 0;
         op->row_batch->num_items++;
     }
     pskv_map_clear(&given);

@@ -56,7 +56,8 @@ static pskv_status load_pushes(pskv_call *call, const pskv_lookup *lookup, pskv_
     for (size_t i = 0; i < call->num_ops && status == PSKV_OK; i++)
         status = find_source(&call->ops[i], &sources[i], &widened[i], error);
     if (status == PSKV_OK)
-        status = pskv_gradients_new(lookup, sources, made, error);
+        status =
+            pskv_gradients_new(lookup, sources, call->ops->flags & PSKV_PIECE_PUSH, made, error);
     for (size_t i = 0; i < call->num_ops; i++) {
         call->ops[i].row_batch->gradient = made[i];
         free(widened[i]);
@@ -115,25 +116,6 @@ pskv_status pskv_row_batches_load(pskv_call *call, pskv_error *error)
         status = (op->flags & PSKV_PIECE_PULL ? load_pulls(call, lookup, error)
                                               : load_pushes(call, lookup, error));
     pskv_lookup_free(lookup);
-    return status;
-}
-
-pskv_status pskv_row_batches_narrow(pskv_call *call, pskv_error *error)
-{
-    bool has_any = false;
-    for (const pskv_op *op = call->ops; op < call->ops + call->num_ops; op++)
-        has_any |= op->row_batch->gradient && pskv_key_has_16_bits(&op->key->spec);
-    if (!has_any || (call->ops->flags == PSKV_PIECE_COMMAND &&
-                     call->ops->row_batch->command != PSKV_COMMAND_SET))
-        return PSKV_OK;
-    pskv_gradient **gradients = pskv_memory_new(call->num_ops, sizeof(pskv_gradient *));
-    for (size_t i = 0; i < call->num_ops; i++)
-        gradients[i] = call->ops[i].row_batch->gradient;
-    pskv_status status = pskv_gradients_narrow(&call->rows, gradients, call->num_ops,
-                                               call->ops->flags & PSKV_PIECE_PUSH, error);
-    for (size_t i = 0; i < call->num_ops; i++)
-        call->ops[i].row_batch->gradient = gradients[i];
-    free((void *)gradients);
     return status;
 }
 
@@ -227,14 +209,7 @@ static size_t out_row_bytes(const pskv_op *op)
 static void take_into_lookup(const pskv_op *op, uint32_t chunk, pskv_slice room, pskv_slice rows)
 {
     const pskv_lookup_table *table = op->row_batch->table;
-    const pskv_key_spec *spec = table->spec;
     const pskv_row_part *part = &op->row_batch->parts[chunk];
-    if (pskv_key_has_16_bits(spec)) {
-        pskv_kernels_widen(op->call->kernels, spec->dtype,
-                           table->wide + part->first_place * pskv_key_wide_row_bytes(spec),
-                           rows.owner ? rows.data : room.data, part->num_places * spec->count);
-        return;
-    }
     uint32_t num_places = table->starts[chunk + 1] - table->starts[chunk];
     bool can_stay = rows.owner && !rows.owner->transient && part->num_places == num_places;
     if (rows.owner && !can_stay)
@@ -252,7 +227,7 @@ static void take_into_out(const pskv_op *op, const pskv_row_part *part, const ui
         const uint32_t *uses = op->row_batch->first_use + part->first_place + done;
         for (size_t i = 0; i < count; i++)
             terms[i] = (pskv_row_term){(uint8_t *)op->out + uses[i] * out_bytes,
-                                       rows + (done + i) * row_bytes, .weight = 1};
+                                       .row = rows + (done + i) * row_bytes};
         if (op->row_batch->dtype == spec->dtype)
             copy_rows(op, terms, count);
         else

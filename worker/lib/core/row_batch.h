@@ -48,8 +48,6 @@ void pskv_row_batch_free(pskv_row_batch *row_batch);
 
 /* Makes the lookup and the gradients of a call whose ops have the caller's ids. */
 pskv_status pskv_row_batches_load(pskv_call *call, pskv_error *error);
-/* Puts the records of 16-bit tables into the form in which they travel. */
-pskv_status pskv_row_batches_narrow(pskv_call *call, pskv_error *error);
 /* Sets every chunk to its first part. Call it once the op's flags are final. */
 void pskv_row_batch_rewind(pskv_op *op);
 

@@ -332,8 +332,7 @@ void pskv_call_load(pskv_call *call)
         return;
     pskv_error refusal;
     if ((call->is_exchange ? pskv_exchange_load : pskv_row_batches_load)(call, &refusal) !=
-            PSKV_OK ||
-        pskv_row_batches_narrow(call, &refusal) != PSKV_OK) {
+        PSKV_OK) {
         pskv_call_set_failure(call, &refusal);
         return;
     }

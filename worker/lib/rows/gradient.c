@@ -6,7 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/model/records.h"
+#include "worker/lib/rows/wide_rows.h"
 
 /* Whether a feature that has a gradient names a place, which then gets a record. */
 enum {
@@ -17,7 +17,10 @@ enum {
 typedef struct scattering {
     const pskv_lookup *lookup;
     const pskv_bag_source *sources;
-    uint8_t **rows_of; /* for each place of the current table, its row in its record */
+    uint8_t **rows_of; /* for each place of the current table, where its sum is made */
+    /* A 16-bit table's sums are made here, in the order of its records, and then packed. */
+    pskv_buffer *wide;
+    bool are_gradients;
 } scattering;
 
 static size_t index_of(const pskv_lookup *lookup, const pskv_lookup_feature *feature)
@@ -60,8 +63,8 @@ static pskv_gradient *name_places(const scattering *self, const pskv_lookup_tabl
             for (size_t i = 0; i < each->bags.count; i++)
                 if (gets_gradient(each, each->bags.places[i]))
                     states[each->bags.places[i]] = NAMED;
-    pskv_gradient *gradient = pskv_gradient_new(table->spec, &self->lookup->context,
-                                                pskv_key_wide_records(table->spec).stride);
+    pskv_gradient *gradient =
+        pskv_gradient_new(table->spec, &self->lookup->context, pskv_key_record_bytes(table->spec));
     for (uint32_t chunk = 0; chunk < table->spec->num_chunks; chunk++) {
         uint32_t start = table->starts[chunk], end = table->starts[chunk + 1], count = end - start;
         for (uint32_t place = start; !names_all && place < end; place++)
@@ -101,10 +104,13 @@ static bool lay_out(const pskv_row_context *context, pskv_gradient *const *gradi
     return true;
 }
 
-static void start_records(const pskv_lookup_table *table, const pskv_gradient *gradient,
-                          const uint8_t *states, uint8_t **rows_of)
+static void start_records(const scattering *self, const pskv_lookup_table *table,
+                          const pskv_gradient *gradient, const uint8_t *states)
 {
-    pskv_id_layout layout = pskv_key_wide_records(table->spec), query = pskv_key_query(table->spec);
+    pskv_id_layout layout = pskv_key_records(table->spec), query = pskv_key_query(table->spec);
+    uint8_t **rows_of = self->rows_of;
+    uint8_t *wide = pskv_key_has_16_bits(table->spec) ? self->wide->data : NULL;
+    size_t wide_bytes = pskv_key_wide_row_bytes(table->spec), made = 0;
     for (uint32_t chunk = 0, place = 0; chunk < table->spec->num_chunks; chunk++) {
         uint8_t *record = gradient->chunks[chunk].data;
         for (uint32_t end = table->starts[chunk + 1]; place < end; place++) {
@@ -112,9 +118,22 @@ static void start_records(const pskv_lookup_table *table, const pskv_gradient *g
                 continue;
             pskv_memory_prefetch_next_page(record);
             pskv_id_put(record, layout, 0, pskv_id_at(table->ids, query, place));
-            rows_of[place] = record + layout.id_bytes;
+            rows_of[place] = wide ? wide + made++ * wide_bytes : record + layout.id_bytes;
             record += layout.stride;
         }
+    }
+}
+
+static void pack(const scattering *self, const pskv_gradient *gradient)
+{
+    const pskv_key_spec *spec = gradient->spec;
+    const uint8_t *wide = self->wide->data;
+    for (uint32_t chunk = 0; chunk < spec->num_chunks; chunk++) {
+        pskv_chunk_records records = gradient->chunks[chunk];
+        pskv_kernels_pack_rows(gradient->context.kernels, spec->dtype,
+                               records.data + pskv_key_id_bytes(spec), gradient->record_bytes, wide,
+                               records.count, spec->count, self->are_gradients);
+        wide += records.count * pskv_key_wide_row_bytes(spec);
     }
 }
 
@@ -122,7 +141,7 @@ static void fill(const scattering *self, const pskv_lookup_table *table, pskv_gr
                  uint8_t *states)
 {
     const pskv_key_spec *spec = table->spec;
-    start_records(table, gradient, states, self->rows_of);
+    start_records(self, table, gradient, states);
     pskv_bag_sums sums = {self->rows_of, .begun = memset(states, 0, table->count)};
     for (const pskv_lookup_feature *each = table->features; each; each = each->next) {
         const pskv_bag_source *source = &self->sources[index_of(self->lookup, each)];
@@ -136,24 +155,29 @@ static void fill(const scattering *self, const pskv_lookup_table *table, pskv_gr
         gradient->largest = fmax(gradient->largest, largest);
         free(sums.scratch);
     }
+    if (pskv_key_has_16_bits(spec))
+        pack(self, gradient);
 }
 
 pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source *sources,
-                               pskv_gradient **gradients, pskv_error *error)
+                               bool are_gradients, pskv_gradient **gradients, pskv_error *error)
 {
     const pskv_lookup_table *end = lookup->tables + lookup->num_tables, *table;
-    size_t num_places = 0, most_places = 0;
+    size_t num_places = 0, most_places = 0, wide_bytes = 0;
     for (table = lookup->tables; table < end; table++) {
         num_places += table->count;
         most_places = PSKV_MAX(most_places, table->count);
+        if (pskv_key_has_16_bits(table->spec))
+            wide_bytes = PSKV_MAX(wide_bytes, table->count * pskv_key_wide_row_bytes(table->spec));
     }
     pskv_gradient **made = pskv_memory_new(lookup->num_features, sizeof(pskv_gradient *));
-    scattering self = {lookup, sources, NULL};
+    scattering self = {lookup, sources, .wide = pskv_pool_take(lookup->context.pool, wide_bytes),
+                       are_gradients};
     self.rows_of = (uint8_t **)malloc(most_places * sizeof(uint8_t *) + num_places + 1);
     uint8_t *first = self.rows_of ? (uint8_t *)(self.rows_of + most_places) : NULL, *states = first;
     for (table = lookup->tables; first && table < end; states += table++->count)
         made[index_of(lookup, table->features)] = name_places(&self, table, states);
-    bool has_room = first && lay_out(&lookup->context, made, lookup->num_features);
+    bool has_room = first && self.wide && lay_out(&lookup->context, made, lookup->num_features);
     for (table = lookup->tables, states = first; has_room && table < end; states += table++->count)
         if (made[index_of(lookup, table->features)])
             fill(&self, table, made[index_of(lookup, table->features)], states);
@@ -163,6 +187,7 @@ pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source 
         else
             pskv_gradient_free(made[i]);
     }
+    pskv_buffer_unref(self.wide);
     free((void *)self.rows_of);
     free((void *)made);
     return has_room ? PSKV_OK
@@ -170,28 +195,22 @@ pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source 
                                 num_places);
 }
 
-pskv_status pskv_gradients_narrow(const pskv_row_context *context, pskv_gradient **gradients,
-                                  size_t count, bool are_gradients, pskv_error *error)
+static pskv_status differentiate_weights(const pskv_lookup *lookup, const pskv_bag_gradients *given,
+                                         const pskv_bag_source *sources, pskv_error *error)
 {
-    pskv_gradient **made = pskv_memory_new(count, sizeof(pskv_gradient *));
-    for (size_t i = 0; i < count; i++) {
-        const pskv_key_spec *spec = gradients[i] ? gradients[i]->spec : NULL;
-        if (!spec || !pskv_key_has_16_bits(spec))
+    pskv_wide_rows wide = {0};
+    for (size_t i = 0; i < lookup->num_features; i++) {
+        const pskv_lookup_table *table = lookup->features[i].table;
+        if (!given[i].weights_out)
             continue;
-        made[i] = pskv_gradient_new(spec, context, pskv_key_record_bytes(spec));
-        memcpy(made[i]->chunks, gradients[i]->chunks, spec->num_chunks * sizeof *made[i]->chunks);
+        if (!wide.lookup && pskv_wide_rows_init(&wide, lookup, error) != PSKV_OK)
+            return PSKV_ERR_MEMORY;
+        pskv_kernels_dot_bags(lookup->context.kernels, pskv_dtype_wide(table->spec->dtype),
+                              &lookup->features[i].bags, pskv_wide_rows_of(&wide, table),
+                              &sources[i], given[i].weights_out, table->spec->count);
     }
-    bool has_room = lay_out(context, made, count);
-    for (size_t i = 0; i < count; i++) {
-        for (uint32_t chunk = 0; has_room && made[i] && chunk < made[i]->spec->num_chunks; chunk++)
-            pskv_records_narrow(made[i]->spec, context->kernels, made[i]->chunks[chunk].data,
-                                gradients[i]->chunks[chunk].data, made[i]->chunks[chunk].count,
-                                are_gradients);
-        pskv_gradient_free(has_room && made[i] ? gradients[i] : made[i]);
-        gradients[i] = has_room && made[i] ? made[i] : gradients[i];
-    }
-    free((void *)made);
-    return has_room ? PSKV_OK : pskv_fail(error, PSKV_ERR_MEMORY, "no memory for 16-bit rows");
+    pskv_wide_rows_clear(&wide);
+    return PSKV_OK;
 }
 
 pskv_status pskv_lookup_differentiate(const pskv_lookup *lookup, const pskv_bag_gradients *given,
@@ -214,14 +233,9 @@ pskv_status pskv_lookup_differentiate(const pskv_lookup *lookup, const pskv_bag_
                                pskv_quote(spec->name).text);
     }
     if (status == PSKV_OK)
-        status = pskv_gradients_new(lookup, sources, gradients, error);
-    for (size_t i = 0; i < lookup->num_features && status == PSKV_OK; i++) {
-        const pskv_lookup_table *table = lookup->features[i].table;
-        if (given[i].weights_out)
-            pskv_kernels_dot_bags(lookup->context.kernels, pskv_dtype_wide(table->spec->dtype),
-                                  &lookup->features[i].bags, table->rows, &sources[i],
-                                  given[i].weights_out, table->spec->count);
-    }
+        status = differentiate_weights(lookup, given, sources, error);
+    if (status == PSKV_OK)
+        status = pskv_gradients_new(lookup, sources, true, gradients, error);
     free(sources);
     return status;
 }

@@ -1,5 +1,4 @@
-/* A table's gradient, as it is pushed: for each chunk, a record for each distinct id. Records are
- * wide until they are about to be sent. */
+/* A table's gradient, as it is pushed: for each chunk, a record for each distinct id. */
 #pragma once
 
 #include "worker/lib/rows/lookup.h"
@@ -23,16 +22,13 @@ struct pskv_gradient {
 /* With no records yet. */
 pskv_gradient *pskv_gradient_new(const pskv_key_spec *spec, const pskv_row_context *context,
                                  size_t record_bytes);
-/* pskv_lookup_differentiate, for a source of each feature. */
+/* pskv_lookup_differentiate, for a source of each feature, in the wide dtype. Unless they
+ * `are_gradients`, the rows are values to store, and so are not scaled for float16. */
 pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source *sources,
-                               pskv_gradient **gradients, pskv_error *error);
+                               bool are_gradients, pskv_gradient **gradients, pskv_error *error);
 /* The scaled sum of the items' gradients, which are of one table and are spent by this. `*sum` is
  * NULL if there are none. */
 pskv_status pskv_gradients_take_sum(const pskv_gradient_item *items, size_t count,
                                     pskv_gradient **sum, pskv_error *error);
-/* Replaces each gradient of a 16-bit table by one whose records are as they travel: see
- * pskv_records_narrow. Any may be NULL. */
-pskv_status pskv_gradients_narrow(const pskv_row_context *context, pskv_gradient **gradients,
-                                  size_t count, bool are_gradients, pskv_error *error);
 /* Of its records. Accepts NULL. */
 uint64_t pskv_gradient_bytes(const pskv_gradient *gradient);

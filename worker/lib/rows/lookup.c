@@ -219,21 +219,10 @@ void pskv_lookup_free(pskv_lookup *lookup)
     free(lookup);
 }
 
-static size_t whole_lines(size_t bytes)
-{
-    return (bytes + PSKV_CACHE_LINE - 1) & -PSKV_CACHE_LINE;
-}
-
-static size_t narrow_room_for(const pskv_lookup_table *table)
-{
-    const pskv_key_spec *spec = table->spec;
-    return pskv_key_has_16_bits(spec) ? whole_lines(table->count * pskv_key_row_bytes(spec)) : 0;
-}
-
 static size_t room_for(const pskv_lookup_table *table)
 {
-    return narrow_room_for(table) +
-           whole_lines(table->count * pskv_key_wide_row_bytes(table->spec));
+    size_t bytes = table->count * pskv_key_row_bytes(table->spec);
+    return (bytes + PSKV_CACHE_LINE - 1) & -PSKV_CACHE_LINE;
 }
 
 static void point_at(const void **rows, size_t count, const uint8_t *first, size_t row_bytes)
@@ -263,8 +252,7 @@ bool pskv_lookup_make_room(pskv_lookup *lookup)
         table->messages = (pskv_buffer **)memset(pointers, 0, table->num_chunks * sizeof(void *));
         table->rows = (const void **)(table->messages + table->num_chunks);
         pointers = (uint8_t *)(table->rows + table->count);
-        table->wide = room + narrow_room_for(table);
-        point_at(table->rows, table->count, table->wide, pskv_key_wide_row_bytes(table->spec));
+        point_at(table->rows, table->count, room, pskv_key_row_bytes(table->spec));
     }
     return true;
 }

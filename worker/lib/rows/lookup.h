@@ -44,7 +44,6 @@ typedef struct pskv_lookup_table {
     uint32_t *starts;    /* each chunk's first place, and then `count` */
     /* Once the lookup has room. A chunk's rows lie in that, or in the message that brought them. */
     uint8_t *room;          /* by place */
-    uint8_t *wide;          /* the same; but 16-bit rows are widened to here, and read from here */
     pskv_buffer **messages; /* by chunk, each with a reference; or NULL */
     const void **rows;      /* by place */
 } pskv_lookup_table;

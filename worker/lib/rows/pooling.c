@@ -6,7 +6,7 @@
 #include "common/base/error.h"
 #include "common/base/id_set.h"
 #include "common/base/memory.h"
-#include "worker/lib/rows/lookup.h"
+#include "worker/lib/rows/wide_rows.h"
 
 static pskv_status check_offsets(const pskv_lookup_feature *feature, const pskv_bags *bags,
                                  pskv_error *error)
@@ -93,15 +93,20 @@ pskv_status pskv_lookup_pool(pskv_lookup *lookup, const pskv_bags *bags, pskv_er
         if (!keep_bags(&lookup->features[i], &bags[i]))
             return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for %" PRIu64 " bags",
                              bags[i].count);
+    pskv_wide_rows wide;
+    if (pskv_wide_rows_init(&wide, lookup, error) != PSKV_OK)
+        return PSKV_ERR_MEMORY;
     for (size_t i = 0; i < lookup->num_features; i++) {
         const pskv_lookup_feature *feature = &lookup->features[i];
         const pskv_key_spec *spec = feature->table->spec;
         size_t stride = bags[i].stride ? bags[i].stride : spec->count;
+        const void *const *rows = pskv_wide_rows_of(&wide, feature->table);
         /* They are read at random, and come faster in order. */
         size_t num_pointers = PSKV_MIN(feature->table->count, feature->bags.count);
-        pskv_memory_prefetch((const void *)feature->table->rows, num_pointers * sizeof(void *));
+        pskv_memory_prefetch((const void *)rows, num_pointers * sizeof(void *));
         pskv_kernels_pool(lookup->context.kernels, pskv_dtype_wide(spec->dtype), &feature->bags,
-                          feature->table->rows, bags[i].out, stride, spec->count);
+                          rows, bags[i].out, stride, spec->count);
     }
+    pskv_wide_rows_clear(&wide);
     return PSKV_OK;
 }
