@@ -11,8 +11,8 @@
 
 /* What is noted of a row as it is used. */
 typedef struct __attribute__((packed)) row_mark {
-    /* With max_bytes, its recent uses, less the times that eviction has passed it. Otherwise its
-     * updates, for a restore into less room. */
+    /* With max_bytes, its recent uses, less the times that eviction has passed it. Otherwise a
+     * sample of its updates, for a restore into less room. */
     uint8_t uses;
     uint32_t stamp; /* only with a ttl: the version at which it was last named, created or set */
 } row_mark;

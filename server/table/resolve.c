@@ -5,6 +5,8 @@
 
 /* The row of about one id in twelve has spilled from its own bucket into a later one. */
 #define BUCKETS_GUESSED 8
+#define COUNTED_UPDATES 16
+#define COUNTED_ONE_IN 16
 /* A guess that is no row. PSKV_NO_ROW says for certain that the id has none. */
 #define UNKNOWN_ROW (PSKV_NO_ROW - 1)
 
@@ -127,7 +129,7 @@ static void settle(pskv_row_store *store, resolving *self, size_t i, bool needs_
     self->marks[i] = uses_of(store, row);
 }
 
-static size_t take_marks(pskv_row_store *given, resolving *self, bool is_use, bool is_named,
+static size_t take_marks(const pskv_row_store *given, resolving *self, bool is_use, bool is_named,
                          uint64_t *expired)
 {
     const pskv_row_store store = *given;
@@ -151,9 +153,14 @@ static size_t take_marks(pskv_row_store *given, resolving *self, bool is_use, bo
     }
     for (size_t i = 0; is_use && i < count; i++)
         count_use(&store, self->marks[i]);
-    for (size_t i = 0; is_use && store.copied && i < count; i++)
-        note_change(given, self->found[i]);
     return num_expired;
+}
+
+/* A table that does not evict needs uses only for a restore into less room, and each costs a cache
+ * miss. So it counts them in its first updates, and then in a few. */
+static bool is_sampled(uint64_t version)
+{
+    return version < COUNTED_UPDATES || pskv_mix(version) % COUNTED_ONE_IN == 0;
 }
 
 size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
@@ -164,7 +171,9 @@ size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t coun
     if (store->count == 0)
         return 0;
     bool is_named = purpose == PSKV_ROWS_TO_NAME || purpose == PSKV_ROWS_TO_UPDATE;
-    bool is_use = is_named || (purpose == PSKV_ROWS_TO_READ && store->most_rows);
+    bool is_use = store->most_rows ? is_named || purpose == PSKV_ROWS_TO_READ
+                                   : is_named && is_sampled(store->version);
+    bool needs_marks = is_use || store->spec->ttl;
     bool needs_state = purpose >= PSKV_ROWS_TO_UPDATE;
     resolving self;
     self.ids = ids;
@@ -173,17 +182,18 @@ size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t coun
     guess_rows(&store->index, ids, count, self.found);
     size_t num_unsettled;
     if (needs_state && store->slot_bytes[1] + store->slot_bytes[2] == 0)
-        num_unsettled = locate_guesses(store, &self, 1, true);
+        num_unsettled = needs_marks ? locate_guesses(store, &self, 1, true)
+                                    : locate_guesses(store, &self, 1, false);
     else if (needs_state)
-        num_unsettled = locate_guesses(store, &self, 3, true);
-    else if (is_use || store->spec->ttl)
-        num_unsettled = locate_guesses(store, &self, 0, true);
+        num_unsettled = locate_guesses(store, &self, 3, needs_marks);
     else
-        num_unsettled = locate_guesses(store, &self, 0, false);
+        num_unsettled = needs_marks ? locate_guesses(store, &self, 0, true)
+                                    : locate_guesses(store, &self, 0, false);
     for (size_t each = 0; each < num_unsettled; each++)
         settle(store, &self, self.unsettled[each], needs_state);
-    size_t num_expired =
-        is_use || store->spec->ttl ? take_marks(store, &self, is_use, is_named, expired) : 0;
+    size_t num_expired = needs_marks ? take_marks(store, &self, is_use, is_named, expired) : 0;
+    for (size_t i = 0; (is_use || is_named) && store->copied && i < count; i++)
+        note_change(store, self.found[i]);
     for (size_t each = 0; each < self.num_absent; each++)
         rows[self.absent[each]].weights = rows[self.absent[each]].new_weights = NULL;
     return num_expired;

@@ -118,12 +118,13 @@ def test_a_table_without_max_bytes_saves_how_often_each_row_was_updated(tmp_path
         kv.save(tmp_path)
     saved = read_tables(tmp_path)["t"]
     uses = saved["uses"][np.argsort(saved["ids"])].astype(int)
-    assert uses.tolist() == np.minimum(ids + uses[0], 254).tolist()
-    assert uses[0] <= 1
+    # Each of the first 16 updates counts, but for the one that creates a row; then one in 16.
+    assert uses[:16].tolist() == ids[:16].tolist()
+    assert set(np.diff(uses)) == {0, 1} and 284 / 32 < uses[-1] - uses[15] < 284 / 8
     with pskv.create("local") as kv:
         init(kv, 100)
         kv.restore(tmp_path)
-        assert scanned(kv, "t")[0].tolist() == ids[200:].tolist()
+        assert uses[scanned(kv, "t")[0]].tolist() == uses[200:].tolist()
 
 
 @pytest.mark.sanitize

@@ -171,8 +171,7 @@ pskv_status pskv_gradients_new(const pskv_lookup *lookup, const pskv_bag_source 
             wide_bytes = PSKV_MAX(wide_bytes, table->count * pskv_key_wide_row_bytes(table->spec));
     }
     pskv_gradient **made = pskv_memory_new(lookup->num_features, sizeof(pskv_gradient *));
-    scattering self = {lookup, sources, .wide = pskv_pool_take(lookup->context.pool, wide_bytes),
-                       are_gradients};
+    scattering self = {lookup, sources, .wide = pskv_buffer_new(wide_bytes), are_gradients};
     self.rows_of = (uint8_t **)malloc(most_places * sizeof(uint8_t *) + num_places + 1);
     uint8_t *first = self.rows_of ? (uint8_t *)(self.rows_of + most_places) : NULL, *states = first;
     for (table = lookup->tables; first && table < end; states += table++->count)

@@ -88,7 +88,7 @@ static pskv_status add_up(const pskv_gradient_item *items, size_t count, const p
     size_t row_bytes = pskv_key_wide_row_bytes(spec), wide_bytes = 0;
     for (size_t i = 0; pskv_key_has_16_bits(spec) && i < count; i++)
         wide_bytes += pskv_gradient_bytes(items[i].gradient) / record_bytes * row_bytes;
-    pskv_buffer *wide = pskv_pool_take(any->context.pool, wide_bytes);
+    pskv_buffer *wide = pskv_buffer_new(wide_bytes);
     if (!wide)
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory to sum the gradients of table %s",
                          pskv_quote(spec->name).text);

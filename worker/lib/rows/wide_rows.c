@@ -15,8 +15,7 @@ pskv_status pskv_wide_rows_init(pskv_wide_rows *self, const pskv_lookup *lookup,
          table < lookup->tables + lookup->num_tables; table++)
         if (pskv_key_has_16_bits(table->spec))
             bytes = PSKV_MAX(bytes, rows_bytes(table) + table->count * sizeof(void *));
-    *self = (pskv_wide_rows){lookup,
-                             .buffer = bytes ? pskv_pool_take(lookup->context.pool, bytes) : NULL};
+    *self = (pskv_wide_rows){lookup, .buffer = bytes ? pskv_buffer_new(bytes) : NULL};
     return self->buffer || bytes == 0
                ? PSKV_OK
                : pskv_fail(error, PSKV_ERR_MEMORY, "no memory to widen 16-bit rows");
