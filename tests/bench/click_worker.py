@@ -216,7 +216,7 @@ def modules(clicks):
 def check_losses(contenders):
     losses = {name: each.loss for name, each in contenders.items()}
     others = {"no lookups", "fbgemm", "ten times", "churning"}
-    alike = [losses[name] for name in losses.keys() - others] or [0]
+    alike = [losses[name] for name in losses.keys() - others]
     assert max(alike) - min(alike) < LOSS_TOLERANCE, f"the contenders disagree: {losses}"
 
 
