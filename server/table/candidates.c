@@ -1,5 +1,6 @@
 #include "server/table/candidates.h"
 
+#include <assert.h>
 #include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
@@ -155,7 +156,7 @@ static void move_live(const pskv_candidates *self, const pskv_candidate_shard *g
                       uint32_t first, const pskv_candidate_shard *to, moment time)
 {
     const pskv_candidate_shard from = *given, into = *to;
-    uint32_t live[MOVED_SLOTS], homes[MOVED_SLOTS];
+    uint32_t live[MOVED_SLOTS] = {0}, homes[MOVED_SLOTS];
     uint32_t count = 0, end = PSKV_MIN(first + MOVED_SLOTS, from.num_groups * GROUP_SLOTS);
     for (uint32_t slot = first; slot < end; slot++) {
         live[count] = slot;
@@ -261,6 +262,7 @@ bool pskv_candidates_put(pskv_candidates *self, pskv_candidate_place place,
             return false;
         place = search(self, shard, candidate.id);
     }
+    assert(shard->groups);
     write_slot(shard, place.slot, candidate.id,
                moment_at(self, now - candidate.age).now | candidate.count);
     shard->groups[place.slot / GROUP_SLOTS].used += !is_used;

@@ -123,9 +123,9 @@ static void a_gradient_travels_with_its_dtypes_precision_at_any_size(void)
             CU_ASSERT_FATAL(got.row[0] == exact.row[0] && got.row[1] == exact.row[1]);
             float size = ldexpf(1 + (float)pskv_random_unit(&random), bits % 240 - 120);
             got = send(set, dtypes[bits % 2], (wide_record){.row = {size, -size / 3}});
-            double error = bits % 2 ? 0x1p-8 : 0x1p-11;
-            CU_ASSERT_FATAL(fabs(got.row[0] / size - 1) <= error &&
-                            fabs(got.row[1] / (size / 3) + 1) <= error);
+            float error = bits % 2 ? 0x1p-8f : 0x1p-11f;
+            CU_ASSERT_FATAL(fabsf(got.row[0] / size - 1) <= error &&
+                            fabsf(got.row[1] / (size / 3) + 1) <= error);
         }
     }
 }

@@ -107,6 +107,16 @@ def check_views_parameters_and_inference_mode(kv):
     assert count == kv.num_workers - 1
 
 
+def check_a_result_comes_after_the_callers_own_work(kv):
+    tensor = torch.empty(1000, device=DEVICE)
+    for value in range(4):
+        if DEVICE == "cuda" and kv.rank != 0:
+            torch.cuda._sleep(400_000_000)
+        tensor.fill_(-1 if kv.rank else value)
+        dist.broadcast(tensor, 0)
+        assert tensor.eq(value).all()
+
+
 def check_calls_return_before_the_others_come(kv):
     tensors = [torch.full((1000 * n,), float(n), device=DEVICE) for n in range(40)]
     if kv.rank == 0:

@@ -19,7 +19,7 @@ from .._errors import ArgumentError, PendingError
 from .._store import shared_store
 from ._compiling import uncompiled
 from ._ddp import refuse_restart
-from ._staging import Staged, as_real, copy_back_and_wait
+from ._staging import Staged, as_real, copy_back_and_wait, follow_caller
 from ._sums import DTYPES, Sums
 
 NAME = "pskv"
@@ -214,6 +214,8 @@ class ProcessGroup(distributed.ProcessGroup):
         def alone() -> None:
             finish(values())
 
+        for result in results:
+            follow_caller(result)
         # Only in this mode may a tensor that was made in it be written to, and any other may.
         work = torch.inference_mode()(
             alone if self._sums is None else self._sums.enqueue(what, values, finish)

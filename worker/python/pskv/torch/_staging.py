@@ -60,13 +60,19 @@ def start_copy(host: Tensor, source: Tensor) -> Arrival | None:
     if not source.is_cuda:
         host.copy_(source)
         return None
+    follow_caller(source)
     stream = _copy_stream(source.device)
-    stream.wait_stream(torch.cuda.current_stream(source.device))
     # Entering a stream also touches the current device, which need not be the tensor's.
     with torch.cuda.device(source.device), torch.cuda.stream(stream):
         host.copy_(source, non_blocking=True)
     arrival: Arrival = stream.record_event()
     return arrival
+
+
+def follow_caller(tensor: Tensor) -> None:
+    """Later copies to or from `tensor` wait for what the caller has given its device so far."""
+    if tensor.is_cuda:
+        _copy_stream(tensor.device).wait_stream(torch.cuda.current_stream(tensor.device))
 
 
 @functools.cache
@@ -81,12 +87,15 @@ def copy_back(target: Tensor, host: Tensor) -> Tensor:
 
 
 def copy_back_and_wait(target: Tensor, host: Tensor) -> None:
-    """For a thread of ours, whose current stream nobody follows."""
+    """For a thread of ours, whose current stream nobody follows. See `follow_caller`."""
     if not target.is_cuda:
         target.detach().copy_(host)
         return
-    with torch.cuda.device(target.device), torch.cuda.stream(_copy_stream(target.device)):
+    stream = _copy_stream(target.device)
+    with torch.cuda.device(target.device), torch.cuda.stream(stream):
         target.detach().copy_(host)
+    # Even a blocking copy returns before the kernel that spreads it over a strided tensor.
+    stream.record_event().synchronize()
 
 
 def placed_like(like: Tensor, host: Tensor) -> Tensor:

@@ -72,6 +72,8 @@ class TableModule(nn.Module):
         self.sparse, self.max_norm, self.norm_type = sparse, max_norm, norm_type
         self.scale_grad_by_freq, self.padding_idx = scale_grad_by_freq, padding_idx
         _arguments.integer(embedding_dim, "embedding_dim", 1, 2**32 - 1)
+        if not isinstance(dtype, (torch.dtype, type(None))):
+            raise ArgumentError(f"dtype must be a torch.dtype, such as torch.bfloat16: {dtype!r}")
         if staleness is not None:
             _arguments.integer(staleness, "staleness", 0, 2**32 - 1)
         if device is None and torch.get_default_device().type == "meta":
