@@ -177,10 +177,9 @@ static void move_live(const pskv_candidates *self, const pskv_candidate_shard *g
 
 /* Shards fill at the same pace, so each has a load of its own: with the same, one request would
  * make them all grow. Changes nothing if memory is refused. */
-static bool rebuild(pskv_candidates *self, pskv_candidate_shard *shard, uint64_t now)
+static bool rebuild_for(pskv_candidates *self, uint32_t number, uint32_t count, uint64_t now)
 {
-    uint32_t number = (uint32_t)(shard - self->shards);
-    uint32_t count = pskv_candidates_count_live(self, number, now);
+    pskv_candidate_shard *shard = &self->shards[number];
     uint64_t slots = (count + UINT64_C(1)) * 1000 / (REBUILT_LOAD + number / 2);
     uint32_t num_groups = (uint32_t)(slots / GROUP_SLOTS + 1);
     pskv_candidate_shard rebuilt = {pskv_candidate_groups_new(num_groups), num_groups, count, count,
@@ -194,6 +193,12 @@ static bool rebuild(pskv_candidates *self, pskv_candidate_shard *shard, uint64_t
     free(shard->copied);
     *shard = rebuilt;
     return true;
+}
+
+static bool rebuild(pskv_candidates *self, pskv_candidate_shard *shard, uint64_t now)
+{
+    uint32_t number = (uint32_t)(shard - self->shards);
+    return rebuild_for(self, number, pskv_candidates_count_live(self, number, now), now);
 }
 
 void pskv_candidates_prefetch(const pskv_candidates *self, uint64_t id, uint64_t later_id)
@@ -313,9 +318,10 @@ bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now, uint64_t least_a
     uint32_t number = self->next_swept;
     pskv_candidate_shard *shard = &self->shards[number];
     self->next_swept = (number + 1) % PSKV_CANDIDATE_SHARDS;
-    return (uint32_t)now - shard->built_at < least_age ||
-           pskv_candidates_count_live(self, number, now) == shard->count ||
-           rebuild(self, shard, now);
+    if ((uint32_t)now - shard->built_at < least_age)
+        return true;
+    uint32_t count = pskv_candidates_count_live(self, number, now);
+    return count == shard->count || rebuild_for(self, number, count, now);
 }
 
 size_t pskv_candidates_export(const pskv_candidates *self, uint64_t now, uint64_t offset,

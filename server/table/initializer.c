@@ -72,11 +72,9 @@ void pskv_fill_row(const pskv_key_spec *spec, uint64_t salt, uint64_t id, void *
         }
         for (size_t i = 0; spec->dtype == PSKV_FLOAT32 && i < count; i++)
             row = mempcpy(row, &(float){(float)pairs[i / 2][i % 2]}, sizeof(float));
-        for (size_t i = 0; spec->dtype != PSKV_FLOAT32 && i < count; i++) {
-            float wide = (float)pairs[i / 2][i % 2];
-            uint16_t narrow = spec->dtype == PSKV_FLOAT16 ? pskv_float16_narrow(wide)
-                                                          : pskv_bfloat16_narrow(wide);
-            row = mempcpy(row, &narrow, sizeof narrow);
-        }
+        for (size_t i = 0; spec->dtype == PSKV_FLOAT16 && i < count; i++)
+            row = mempcpy(row, &(uint16_t){pskv_float16_narrow((float)pairs[i / 2][i % 2])}, 2);
+        for (size_t i = 0; spec->dtype == PSKV_BFLOAT16 && i < count; i++)
+            row = mempcpy(row, &(uint16_t){pskv_bfloat16_narrow((float)pairs[i / 2][i % 2])}, 2);
     }
 }

@@ -1,6 +1,7 @@
 #include "server/table/update.h"
 
 #include <math.h>
+#include <stdalign.h>
 #include <stdlib.h>
 
 #include "common/base/memory.h"
@@ -162,13 +163,15 @@ static void apply_totals(pskv_row_store *store, const pskv_kernels *kernels,
     /* As in PyTorch's SparseAdam, eps is added before the bias correction and not after it. */
     if (optimizer->rule == PSKV_RULE_ADAM || optimizer->rule == PSKV_RULE_ADAMW)
         self.step.optimizer.eps /= self.step.root_c2;
+    alignas(PSKV_CACHE_LINE) uint8_t few[WIDENED_BYTES];
     if (pskv_key_has_16_bits(spec)) {
-        self.most_widened = PSKV_MIN(WIDENED_BYTES / all->stride + 1, PSKV_ROWS_AT_ONCE);
-        self.widened = pskv_memory_must_have(malloc(self.most_widened * all->stride));
+        self.most_widened = PSKV_MIN(PSKV_MAX(sizeof few / all->stride, 1), PSKV_ROWS_AT_ONCE);
+        self.widened = all->stride <= sizeof few ? few : pskv_memory_new(1, all->stride);
     }
     count = update_rows(&self, all->ids.ids, all->rows, count, PSKV_ROWS_TO_UPDATE);
     admit_rows(&self, all->ids.ids, all->rows, count);
-    free(self.widened);
+    if (self.widened != few)
+        free(self.widened);
 }
 
 bool pskv_rows_update(pskv_row_store *store, const pskv_kernels *kernels, const pskv_update *update)

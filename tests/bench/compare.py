@@ -84,7 +84,7 @@ def parse_options():
         **counted,
     )
     add("--servers", default=1, help="the same (default: 1, as the floor has)", **counted)
-    add("--repeats", help="runs of each contender (default: 2 to 9)", **counted)
+    add("--repeats", help="runs of each contender (default: by section)", **counted)
     add("--steps", help="timed steps in a run (default: by workload)", **counted)
     add("--epochs", default=10, help="of training with compression (default: 10)", **counted)
     add("--reader-mb", default=200, help="size of each reader's file (default: 200)", **counted)

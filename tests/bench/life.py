@@ -45,7 +45,7 @@ def measure(options):
     for setting in ("shared", "tcp") if "clicks" in options.lives else ():
         for size in options.sizes:
             say(f"life, clicks, {setting}, {size}")
-            names, repeats = ["collection", *CLICKS], options.repeats or 15
+            names, repeats = ["collection", *CLICKS], options.repeats or 31
             results[f"{setting} {size}"] = clicks.run_setting(
                 options, setting, size, names, repeats
             )
