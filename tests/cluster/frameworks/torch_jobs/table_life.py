@@ -61,6 +61,7 @@ def check_bad_arguments_are_refused_and_leave_no_table(kv):
         ({"ttl": 0}, "ttl"),
         ({"missing": "zero"}, 'did you mean "zeros"'),
         ({"dtype": torch.int32}, "cannot have dtype int32"),
+        ({"dtype": "bfloat16"}, "dtype must be a torch.dtype"),
         ({"ttl": 2, "weight": rows, "padding_idx": 1}, "padding row 1 would expire"),
     ]:
         with refused(why, (pskv.ArgumentError, pskv.MismatchError)):
