@@ -3,7 +3,7 @@
 #include "server/table/blocks.h"
 
 /* So an expired row stays for at most this part of a ttl. */
-#define PASSES_PER_TTL 4
+#define PASSES_PER_TTL 8
 /* Of the rows, or candidates, that one request may look at. */
 #define LEAST_STEP 2048
 #define STEP_PER_ID 16

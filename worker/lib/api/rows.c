@@ -64,7 +64,7 @@ pskv_status pskv_set_rows(pskv_store *store, const pskv_row_item *rows, pskv_err
 pskv_status pskv_delete_rows(pskv_store *store, const char *key, const uint64_t *ids,
                              uint64_t count, pskv_error *error)
 {
-    const pskv_key_spec *spec;
+    const pskv_key_spec *spec = NULL;
     pskv_status status = enter_with_table(store, key, "delete_rows", true, &spec, error);
     if (status != PSKV_OK)
         return status;
