@@ -28,6 +28,7 @@ server_core_sources = files(
   'store/store.c',
   'table/arrays.c',
   'table/candidate_copy.c',
+  'table/candidate_shard.c',
   'table/candidates.c',
   'table/copy.c',
   'table/expiry.c',

@@ -5,12 +5,11 @@
 
 #include "common/base/memory.h"
 #include "server/table/arrays.h"
-#include "server/table/candidate_slots.h"
+#include "server/table/candidate_shard.h"
 
 typedef struct group_record {
     uint32_t number;
-    group_tags tags;
-    candidate_slot slots[GROUP_SLOTS];
+    candidate_group group;
 } group_record;
 
 void pskv_candidates_forget_copy(pskv_candidates *self)
@@ -32,6 +31,15 @@ static bool has_changed(const pskv_candidate_shard *shard)
     return shard->groups && (!shard->copied || memchr(shard->copied, false, shard->num_groups));
 }
 
+static candidate_group without_removed_ids(candidate_group group)
+{
+    for (size_t i = 0; i < GROUP_SLOTS; i++) {
+        group.lows[i] &= group.marks[i] ? UINT32_MAX : SHARD_MASK;
+        group.highs[i] &= group.marks[i] ? UINT32_MAX : 0;
+    }
+    return group;
+}
+
 /* Returns how many groups it wrote. */
 static uint32_t write_shard(pskv_codec *codec, pskv_candidate_shard *shard)
 {
@@ -42,14 +50,12 @@ static uint32_t write_shard(pskv_codec *codec, pskv_candidate_shard *shard)
         count += !shard->copied[group];
     pskv_codec_u32(codec, &num_groups);
     pskv_codec_u32(codec, &count);
-    pskv_codec_u32(codec, &shard->built_at);
+    pskv_codec_u32(codec, &shard->passes);
     for (group_record record = {0}; record.number < num_groups; record.number++) {
         if (shard->copied[record.number])
             continue;
         shard->copied[record.number] = true;
-        record.tags = shard->groups[record.number];
-        memcpy(record.slots, slots_of(shard) + (size_t)record.number * GROUP_SLOTS,
-               sizeof record.slots);
+        record.group = without_removed_ids(shard->groups[record.number]);
         pskv_codec_array(codec, &record, sizeof record);
     }
     return count;
@@ -74,33 +80,31 @@ bool pskv_candidates_write_copy(pskv_codec *codec, pskv_candidates *self, size_t
 }
 
 /* A shard whose size has changed comes whole. */
-static bool resize_shard(pskv_codec *codec, pskv_candidate_shard *shard, uint32_t num_groups)
+static bool resize_shard(pskv_codec *codec, const pskv_candidates *self,
+                         pskv_candidate_shard *shard, uint32_t num_groups)
 {
     if (num_groups == 0 || num_groups > (codec->input.size - codec->offset) / sizeof(group_record))
         return false;
-    group_tags *groups = pskv_candidate_groups_new(num_groups);
-    if (!groups)
+    pskv_candidate_shard resized = pskv_candidate_shard_new(self, num_groups);
+    if (!resized.groups)
         return false;
     pskv_array_free(shard->groups, false);
-    *shard = (pskv_candidate_shard){groups, .num_groups = num_groups};
+    *shard = resized;
     return true;
 }
 
-/* False unless its ids have counts, and lie in the slots that it says it uses. */
+/* False unless its ids have counts. */
 static bool take_group(const pskv_candidates *self, pskv_candidate_shard *shard,
                        const group_record *record)
 {
-    candidate_slot *slots = slots_of(shard) + (size_t)record->number * GROUP_SLOTS;
-    bool is_sound = record->tags.used <= GROUP_SLOTS;
+    candidate_group *group = &shard->groups[record->number];
+    bool is_sound = true;
     for (size_t i = 0; i < GROUP_SLOTS; i++) {
-        uint32_t mark = record->slots[i].mark;
-        is_sound &=
-            !mark || (i < record->tags.used && mark % (UINT32_C(1) << self->count_bits) > 0);
-        shard->count += (mark != 0) - (slots[i].mark != 0);
-        slots[i] = record->slots[i];
+        uint32_t mark = record->group.marks[i];
+        is_sound &= !mark || mark % (UINT32_C(1) << self->count_bits) > 0;
+        shard->count += (mark != 0) - (group->marks[i] != 0);
     }
-    shard->used += record->tags.used - shard->groups[record->number].used;
-    shard->groups[record->number] = record->tags;
+    *group = record->group;
     return is_sound;
 }
 
@@ -109,15 +113,15 @@ static bool read_shard(pskv_codec *codec, const pskv_candidates *self, pskv_cand
     uint32_t num_groups = 0, count = 0;
     pskv_codec_u32(codec, &num_groups);
     pskv_codec_u32(codec, &count);
-    if (num_groups != shard->num_groups && !resize_shard(codec, shard, num_groups))
+    if (num_groups != shard->num_groups && !resize_shard(codec, self, shard, num_groups))
         return false;
-    pskv_codec_u32(codec, &shard->built_at);
+    pskv_codec_u32(codec, &shard->passes);
     for (group_record record = {0}; count > 0; count--) {
         pskv_codec_array(codec, &record, sizeof record);
         if (codec->failed || record.number >= num_groups || !take_group(self, shard, &record))
             return false;
     }
-    return shard->used < num_groups * GROUP_SLOTS; /* or a search would not end */
+    return true;
 }
 
 void pskv_candidates_read_copy(pskv_codec *codec, pskv_candidates *self)

@@ -1,7 +1,7 @@
 /* The ids of a chunk that have yet to reach its table's min_count, each with its exact count and
  * its age. They lie in many hash tables, called shards, which are kept so full that an id takes at
- * most PSKV_CANDIDATE_BYTES. One way of rebuilding a shard lets it grow, shrink and lose what has
- * expired. `now` is always the table's version. */
+ * most PSKV_CANDIDATE_BYTES. A shard grows and shrinks by being rebuilt. `now` is always the
+ * table's version. */
 #pragma once
 
 #include "common/checkpoint/saved_key.h"
@@ -34,24 +34,27 @@ void pskv_candidates_init(pskv_candidates *self, const pskv_key_spec *spec);
 void pskv_candidates_clear(pskv_candidates *self);
 
 /* These five need a table with a min_count. */
-/* Starts to fetch the slots of `id`, and what says where those of `later_id` are. */
-void pskv_candidates_prefetch(const pskv_candidates *self, uint64_t id, uint64_t later_id);
+/* Counts an update for each of up to PSKV_ROWS_AT_ONCE different ids, where that is quick and it
+ * stays a candidate. Adds at most `most_new`. Lists the places of the other ids, and returns how
+ * many those are. */
+size_t pskv_candidates_count_most(pskv_candidates *self, const uint64_t *ids, size_t count,
+                                  uint64_t now, uint64_t most_new, uint16_t *left);
 pskv_candidate_place pskv_candidates_find(const pskv_candidates *self, uint64_t id, uint64_t now);
 /* Its count is from 1 to below min_count, and its age within any ttl. False when memory is refused.
  */
 bool pskv_candidates_put(pskv_candidates *self, pskv_candidate_place place,
                          pskv_saved_candidate candidate, uint64_t now);
 /* Does nothing for a place that is not taken. */
-void pskv_candidates_remove(pskv_candidates *self, pskv_candidate_place place, uint64_t now);
+void pskv_candidates_remove(pskv_candidates *self, pskv_candidate_place place);
 /* Removes the least promising of a few. There must be one. */
 void pskv_candidates_evict(pskv_candidates *self, uint64_t now);
 
 /* Of one shard: how many it has, and how many of those have not expired. */
 uint32_t pskv_candidates_in_shard(const pskv_candidates *self, uint32_t shard);
 uint32_t pskv_candidates_count_live(const pskv_candidates *self, uint32_t shard, uint64_t now);
-/* Removes those that have expired from the shard `next_swept`, unless it was rebuilt less than
- * `least_age` versions ago, and moves that on. False when memory is refused. */
-bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now, uint64_t least_age);
+/* Removes those that have expired from the shard `next_swept`, and moves that on. False when memory
+ * is refused. */
+bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now);
 
 /* Copies up to `size` bytes of an array of pskv_saved_candidate, from `offset` on. Returns how
  * many. */

@@ -67,6 +67,7 @@ static void sweep_rows(pskv_row_store *store, uint64_t count)
             row_place place = place_of(store, hand - 1);
             const row_mark *mark = (const row_mark *)mark_at(store, place);
             some = PSKV_MIN(left, place.within + 1);
+            pskv_memory_prefetch(mark - (some - 1), some * sizeof *mark);
             for (size_t i = 0; i < some; i++) {
                 expired[num_expired] = --hand;
                 num_expired += now - (mark - i)->stamp > ttl;
@@ -86,14 +87,12 @@ static uint64_t next_shard_cost(const pskv_candidates *candidates)
 static void sweep_candidates(pskv_row_store *store, const uint64_t *wanted, uint64_t most)
 {
     pskv_candidates *candidates = &store->candidates;
-    /* New candidates take the slots of expired ones, so a shard is left alone for half a ttl. */
-    uint64_t least_age = store->spec->ttl > PASSES_PER_TTL ? store->spec->ttl / 2 : 0;
     for (uint64_t seen = 0; seen < most && candidates->count > 0;) {
         uint64_t cost = next_shard_cost(candidates);
         if (cost > *wanted)
             break;
         note_seen(&store->candidate_sweep, cost);
-        store->no_memory |= !pskv_candidates_sweep(candidates, store->version, least_age);
+        store->no_memory |= !pskv_candidates_sweep(candidates, store->version);
         seen += cost;
     }
 }
@@ -121,7 +120,7 @@ void pskv_expiry_finish(pskv_row_store *store)
     store->sweep_hand = 0;
     sweep_rows(store, store->count);
     for (int i = 0; store->candidates.count > 0 && i < PSKV_CANDIDATE_SHARDS; i++)
-        store->no_memory |= !pskv_candidates_sweep(&store->candidates, store->version, 0);
+        store->no_memory |= !pskv_candidates_sweep(&store->candidates, store->version);
     store->row_sweep = store->candidate_sweep = (pskv_sweep){0};
 }
 

@@ -6,8 +6,6 @@
 #include "server/table/expiry.h"
 #include "server/table/initializer.h"
 
-#define IDS_AHEAD 6
-
 void pskv_life_make_way(pskv_row_store *store, size_t count)
 {
     if (count == 0 || store->spec->ttl == 0)
@@ -19,17 +17,6 @@ void pskv_life_make_way(pskv_row_store *store, size_t count)
     uint64_t before = pskv_row_store_bytes(store, NULL);
     (is_short ? pskv_expiry_hurry : pskv_expiry_keep_pace)(store, count);
     store->allowance_bytes += before - pskv_row_store_bytes(store, NULL);
-}
-
-void pskv_life_prefetch(const pskv_row_store *store, const uint64_t *ids, size_t count, size_t next)
-{
-    for (size_t i = next ? next + IDS_AHEAD : 0; i <= next + IDS_AHEAD && i < count; i++) {
-        if (store->candidates.shards)
-            pskv_candidates_prefetch(&store->candidates, ids[i],
-                                     ids[PSKV_MIN(i + IDS_AHEAD, count - 1)]);
-        else
-            __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(ids[i]), 0));
-    }
 }
 
 /* The clock algorithm with counts. Counts the row as dropped, and returns it. */
@@ -85,12 +72,21 @@ static uint32_t add_row(pskv_row_store *store, uint64_t id)
     return pskv_row_store_claim(store, row, id) ? row : PSKV_NO_ROW;
 }
 
-static void forget_candidate(pskv_row_store *store, uint64_t id)
+static pskv_candidate_place find_candidate(const pskv_row_store *store, uint64_t id)
 {
-    pskv_candidates *candidates = &store->candidates;
-    if (candidates->count > 0)
-        pskv_candidates_remove(candidates, pskv_candidates_find(candidates, id, store->version),
-                               store->version);
+    return store->candidates.shards ? pskv_candidates_find(&store->candidates, id, store->version)
+                                    : (pskv_candidate_place){0};
+}
+
+/* For an id that has none, and then is no candidate any more. */
+static uint32_t promote(pskv_row_store *store, uint64_t id, pskv_candidate_place place)
+{
+    uint32_t row = add_row(store, id);
+    if (row != PSKV_NO_ROW) {
+        pskv_candidates_remove(&store->candidates, place);
+        fit_candidates(store);
+    }
+    return row;
 }
 
 uint32_t pskv_life_create(pskv_row_store *store, uint64_t id, bool *is_new)
@@ -99,58 +95,77 @@ uint32_t pskv_life_create(pskv_row_store *store, uint64_t id, bool *is_new)
     *is_new = row == PSKV_NO_ROW || has_expired(store, row);
     if (!*is_new)
         return row;
-    if (row != PSKV_NO_ROW) {
-        store->dropped.expired++;
-        return pskv_row_store_claim(store, row, id) ? row : PSKV_NO_ROW;
-    }
-    row = add_row(store, id);
-    if (row != PSKV_NO_ROW) {
-        forget_candidate(store, id);
-        fit_candidates(store);
-    }
-    return row;
+    if (row == PSKV_NO_ROW)
+        return promote(store, id, find_candidate(store, id));
+    store->dropped.expired++;
+    return pskv_row_store_claim(store, row, id) ? row : PSKV_NO_ROW;
 }
 
 static void put_candidate(pskv_row_store *store, pskv_candidate_place place,
                           pskv_saved_candidate candidate)
 {
-    bool evicts = !place.is_taken && store->most_rows &&
+    bool evicts = store->most_rows && !place.is_taken &&
                   store->candidates.count >= pskv_row_store_most_candidates(store);
-    if (!place.is_taken && !evicts && !take_allowance(store, PSKV_CANDIDATE_BYTES))
+    if (!evicts && !take_allowance(store, PSKV_CANDIDATE_BYTES * (size_t)!place.is_taken))
         return;
     if (evicts) {
         pskv_candidates_evict(&store->candidates, store->version);
-        place = pskv_candidates_find(&store->candidates, candidate.id, store->version);
+        place = find_candidate(store, candidate.id);
     }
     store->no_memory |= !pskv_candidates_put(&store->candidates, place, candidate, store->version);
 }
 
 void pskv_life_add_candidate(pskv_row_store *store, pskv_saved_candidate candidate)
 {
-    put_candidate(store, pskv_candidates_find(&store->candidates, candidate.id, store->version),
-                  candidate);
+    put_candidate(store, find_candidate(store, candidate.id), candidate);
 }
 
-/* Returns whether this is the update that gives the id its row. */
-static bool count_update(pskv_row_store *store, uint64_t id)
+/* Returns the id's row, if this is the update that gives it one. */
+static uint32_t count_update(pskv_row_store *store, uint64_t id)
 {
-    pskv_candidate_place place = pskv_candidates_find(&store->candidates, id, store->version);
+    pskv_candidate_place place = find_candidate(store, id);
     uint32_t most = store->spec->min_count - 1;
-    /* One that is due is renewed too, for there may be no room for its row. */
-    put_candidate(store, place,
-                  (pskv_saved_candidate){id, .count = PSKV_MIN(place.count + 1u, most)});
-    return place.count >= most;
+    uint32_t row = place.count >= most ? promote(store, id, place) : PSKV_NO_ROW;
+    if (row == PSKV_NO_ROW)
+        put_candidate(store, place,
+                      (pskv_saved_candidate){id, .count = PSKV_MIN(place.count + 1u, most)});
+    return row;
 }
 
-bool pskv_life_admit(pskv_row_store *store, uint64_t id)
+static bool admit(pskv_row_store *store, uint64_t id)
 {
-    if (store->candidates.shards && !count_update(store, id))
-        return false;
-    bool is_new;
-    uint32_t row = pskv_life_create(store, id, &is_new);
+    bool is_new = true;
+    uint32_t row =
+        store->candidates.shards ? count_update(store, id) : pskv_life_create(store, id, &is_new);
     if (row != PSKV_NO_ROW && is_new)
         pskv_fill_row(store->spec, store->salt, id, pskv_row_store_value(store, row));
     return row != PSKV_NO_ROW;
+}
+
+/* Lists the places of the ids that it has not counted, and returns how many those are. */
+static size_t count_most(pskv_row_store *store, const uint64_t *ids, size_t count, uint16_t *left)
+{
+    pskv_candidates *candidates = &store->candidates;
+    if (!candidates->shards) {
+        for (uint16_t i = 0; i < count; i++)
+            __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(ids[left[i] = i]), 0));
+        return count;
+    }
+    uint64_t before = candidates->count, most = pskv_row_store_most_candidates(store);
+    most = PSKV_MIN(most - PSKV_MIN(before, most), store->allowance_bytes / PSKV_CANDIDATE_BYTES);
+    count = pskv_candidates_count_most(candidates, ids, count, store->version, most, left);
+    store->allowance_bytes -= (candidates->count - before) * PSKV_CANDIDATE_BYTES;
+    return count;
+}
+
+size_t pskv_life_admit(pskv_row_store *store, const uint64_t *ids, size_t count, uint16_t *admitted)
+{
+    size_t num_left = count_most(store, ids, count, admitted), num_admitted = 0;
+    for (size_t i = 0; i < num_left; i++) {
+        admitted[num_admitted] = admitted[i];
+        num_admitted += admit(store, ids[admitted[i]]);
+    }
+    return num_admitted;
 }
 
 void pskv_life_set(pskv_row_store *store, uint64_t id, const void *value)
@@ -172,7 +187,7 @@ void pskv_life_delete(pskv_row_store *store, uint64_t id)
 {
     uint32_t row = pskv_row_store_find(store, id);
     if (row == PSKV_NO_ROW) {
-        forget_candidate(store, id);
+        pskv_candidates_remove(&store->candidates, find_candidate(store, id));
         return;
     }
     ++*(has_expired(store, row) ? &store->dropped.expired : &store->dropped.deleted);

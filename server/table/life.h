@@ -5,17 +5,15 @@
 
 /* Call it before up to `count` ids get rows, so that expired rows go before living ones do. */
 void pskv_life_make_way(pskv_row_store *store, size_t count);
-/* Call it before each of some ids is admitted, in order: it starts to fetch what later ones need.
- */
-void pskv_life_prefetch(const pskv_row_store *store, const uint64_t *ids, size_t count,
-                        size_t next);
 
 /* The id's row, whatever min_count is. Unless `*is_new` it had one that has not expired. A new one
  * has any value, and the id is no candidate any more. PSKV_NO_ROW if there is no room. */
 uint32_t pskv_life_create(pskv_row_store *store, uint64_t id, bool *is_new);
-/* Counts that an update names an id which has no row. Only without a min_count may it have an
- * expired one. Returns whether the id has got a row by that, with its first value. */
-bool pskv_life_admit(pskv_row_store *store, uint64_t id);
+/* Counts that an update names up to PSKV_ROWS_AT_ONCE different ids which have no row. Only without
+ * a min_count may they have expired ones. Lists, in order, the places of those that get a row by
+ * that, with its first value, and returns their number. */
+size_t pskv_life_admit(pskv_row_store *store, const uint64_t *ids, size_t count,
+                       uint16_t *admitted);
 /* Makes an id that has no row a candidate, if there is room. */
 void pskv_life_add_candidate(pskv_row_store *store, pskv_saved_candidate candidate);
 /* Gives the id this value, new state and no age. */

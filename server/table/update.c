@@ -134,13 +134,11 @@ static void admit_rows(const updating *self, uint64_t *ids, const void **totals,
     pskv_life_make_way(self->store, count);
     for (size_t some; count > 0; count -= some, ids += some, totals += some) {
         some = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);
-        size_t admitted = 0;
-        for (size_t i = 0; i < some; i++) {
-            pskv_life_prefetch(self->store, ids, some, i);
-            if (!pskv_life_admit(self->store, ids[i]))
-                continue;
-            ids[admitted] = ids[i];
-            totals[admitted++] = totals[i];
+        uint16_t places[PSKV_ROWS_AT_ONCE];
+        size_t admitted = pskv_life_admit(self->store, ids, some, places);
+        for (size_t i = 0; i < admitted; i++) {
+            ids[i] = ids[places[i]];
+            totals[i] = totals[places[i]];
         }
         update_rows(self, ids, totals, admitted, PSKV_ROWS_TO_UPDATE_NEW);
     }

@@ -22,7 +22,7 @@ static void put(pskv_candidates *all, uint64_t id, uint32_t count, uint64_t now)
 static void sweep_all(pskv_candidates *all, uint64_t now)
 {
     for (int i = 0; i < PSKV_CANDIDATE_SHARDS; i++)
-        CU_ASSERT_FATAL(pskv_candidates_sweep(all, now, 0));
+        CU_ASSERT_FATAL(pskv_candidates_sweep(all, now));
 }
 
 typedef struct model {
@@ -54,6 +54,27 @@ static void compare_export(pskv_candidates *all, const model *expected, uint64_t
     }
 }
 
+/* Returns how many it counted. Those that it leaves must stay as they were. */
+static size_t count_some(pskv_candidates *all, model *expected, size_t first, uint64_t now)
+{
+    uint64_t ids[100], before = all->count, most_new = first % 2 ? 5 : UINT64_MAX;
+    uint16_t left[PSKV_COUNT(ids)];
+    for (size_t i = 0; i < PSKV_COUNT(ids); i++)
+        ids[i] = id_of(first + i);
+    size_t num_left = pskv_candidates_count_most(all, ids, PSKV_COUNT(ids), now, most_new, left);
+    CU_ASSERT_FATAL(all->count - before <= most_new);
+    for (size_t i = 0, passed = 0; i < PSKV_COUNT(ids); i++) {
+        if (passed < num_left && left[passed] == i) {
+            passed++;
+            continue;
+        }
+        expected->counts[first + i] = count_in(expected, first + i, all->spec->ttl, now) + 1;
+        expected->named_at[first + i] = now;
+        CU_ASSERT_FATAL(expected->counts[first + i] < all->spec->min_count);
+    }
+    return PSKV_COUNT(ids) - num_left;
+}
+
 /* Time passes so that ids live for about 20 turns, and the low bits of the version wrap. */
 static void compare_with_model(uint32_t min_count, uint64_t ttl)
 {
@@ -62,7 +83,7 @@ static void compare_with_model(uint32_t min_count, uint64_t ttl)
     pskv_candidates_init(&all, &spec);
     static model expected;
     expected = (model){0};
-    uint64_t random = min_count, now = UINT32_MAX - 50;
+    uint64_t random = min_count, now = UINT32_MAX - 50, counted = 0;
     for (int turn = 0; turn < 200; turn++, now += ttl / 20 + 1) {
         for (int i = 0; i < 400; i++) {
             size_t number = pskv_random_below(&random, IDS);
@@ -74,11 +95,13 @@ static void compare_with_model(uint32_t min_count, uint64_t ttl)
             if (expected.counts[number])
                 put(&all, id_of(number), expected.counts[number], now);
             else
-                pskv_candidates_remove(&all, place, now);
+                pskv_candidates_remove(&all, place);
         }
+        counted += count_some(&all, &expected, pskv_random_below(&random, IDS - 100), now);
         for (int i = 0; i < PSKV_CANDIDATE_SHARDS / 2; i++)
-            CU_ASSERT_FATAL(pskv_candidates_sweep(&all, now, ttl / 2));
+            CU_ASSERT_FATAL(pskv_candidates_sweep(&all, now));
     }
+    CU_ASSERT(counted > 3000);
     compare_export(&all, &expected, now);
     pskv_candidates_clear(&all);
 }
@@ -116,7 +139,7 @@ static void each_takes_at_most_16_bytes_as_they_come_and_go(void)
             expect_within_charge(&all, before);
     }
     for (uint64_t id = 0; id < MANY; id += 2) {
-        pskv_candidates_remove(&all, pskv_candidates_find(&all, id, MANY), MANY);
+        pskv_candidates_remove(&all, pskv_candidates_find(&all, id, MANY));
         if (id % 1009 == 0)
             expect_within_charge(&all, before);
     }

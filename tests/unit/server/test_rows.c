@@ -45,7 +45,9 @@ static uint32_t use_row(pskv_row_store *store, uint64_t id)
 {
     pskv_step_arrays row;
     pskv_rows_resolve(store, &id, 1, PSKV_ROWS_TO_READ, &row, NULL);
-    return row.weights || pskv_life_admit(store, id) ? pskv_row_store_find(store, id) : PSKV_NO_ROW;
+    return row.weights || pskv_life_admit(store, &id, 1, &(uint16_t){0})
+               ? pskv_row_store_find(store, id)
+               : PSKV_NO_ROW;
 }
 
 /* They differ only in their high bits, and the first is 2^64 - 1. */
