@@ -251,7 +251,7 @@ void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_contr
     for (size_t id = 0; id < PSKV_MIN(candidates, MAX_SUGGESTED); id++)
         pskv_suggestion_offer(&suggestion, self->keys[id]->name);
     pskv_error why;
-    pskv_fail(&why, PSKV_ERR_NO_KEY, "key %s is not initialised: call init first",
+    pskv_fail(&why, PSKV_ERR_NO_KEY, "key %s is not initialised: call init or init_table first",
               pskv_quote(suggestion.word).text);
     if (suggestion.best)
         pskv_text_append(why.message, sizeof why.message, " (did you mean %s?)",

@@ -42,6 +42,7 @@ BAD_CALLS = [
     ("delete_rows", ("half", [1, 2**64]), ArgumentError, '"half"'),
     ("delete_rows", ("dense", [1]), MismatchError, '"dense" is not a table'),
     ("delete_rows", ("tt", [1]), NoKeyError, '"tt"'),
+    ("delete_rows", ("t", ["ann"]), ArgumentError, "not str: pskv.hash_ids"),
     ("scan_rows", ("dense",), MismatchError, '"dense" is not a table'),
     ("scan_rows", ("tt",), NoKeyError, '"tt"'),
     ("scan_rows", (["t"],), ArgumentError, "key"),
@@ -51,7 +52,7 @@ BAD_CALLS = [
 ]
 BAD_OPTIONS = [
     *({"min_count": bad} for bad in (0, -1, 1001, 1.5, "2", None)),
-    *({"ttl": bad} for bad in (0, -1, 10**9 + 1, 1.5, "2")),
+    *({"ttl": bad} for bad in (0, -1, 10**9 + 1, 1.5, "2", True)),
     *({"missing": bad} for bad in ("zero", None, 1)),
     {"ttl": 10**9, "min_count": 2},
     {"dtype": "int16"},

@@ -31,11 +31,16 @@ def to_ids(table: str, ids: object) -> Array:
         words = [_word(each, what) for each in array.ravel().tolist()]
         return np.array(words, np.uint64).reshape(array.shape)
     if array.dtype.kind not in "iu":
-        raise ArgumentError(f"{what} must be integers, not {_tensors.dtype_name(array.dtype)}")
+        raise _not_integers(what, _tensors.dtype_name(array.dtype), array.dtype.kind in "SUT")
     wide = np.int64 if array.dtype.kind == "i" else np.uint64
     if array.dtype != wide or not (array.flags.c_contiguous and array.flags.aligned):
         array = np.array(array, wide, order="C")
     return array.view(np.uint64)
+
+
+def _not_integers(what: str, kind: str, is_text: bool) -> ArgumentError:
+    remedy = ": pskv.hash_ids makes ids of strings" if is_text else ""
+    return ArgumentError(f"{what} must be integers, not {kind}{remedy}")
 
 
 def _as_objects(ids: object, what: str) -> Array:
@@ -54,7 +59,8 @@ def _word(value: Any, what: str) -> int:
                 raise TypeError
             value = operator.index(value)
         except TypeError:
-            raise ArgumentError(f"{what} must be integers, not {type(value).__name__}") from None
+            is_text = isinstance(value, (str, bytes))
+            raise _not_integers(what, type(value).__name__, is_text) from None
     if not -(2**63) <= value <= MAX_WORD:
         raise ArgumentError(f"{what} must fit in 64 bits, unlike {value}")
     return int(value) & MAX_WORD

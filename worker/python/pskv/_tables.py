@@ -266,6 +266,8 @@ def _as_given(row: Layout, array: object) -> Layout:
 
 
 def _limit(value: object, what: str, most: int = MAX_WORD) -> int:
+    if isinstance(value, bool):
+        raise ArgumentError(f"{what} must be a number or None, not {value}")
     if isinstance(value, float) and value.is_integer():  # such as 2e9
         value = int(value)
     return 0 if value is None else _arguments.integer(value, what, 1, most)
