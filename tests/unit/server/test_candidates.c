@@ -1,6 +1,8 @@
 /* Candidates, against an array of counts. */
+#include <string.h>
+
 #include "common/base/memory.h"
-#include "server/table/candidates.h"
+#include "server/table/candidate_shard.h"
 #include "tests/unit/support/heap.h"
 #include "tests/unit/support/unit.h"
 
@@ -166,6 +168,48 @@ static void eviction_mostly_spares_those_that_are_nearly_admitted(void)
     pskv_candidates_clear(&all);
 }
 
+/* Brings the copy up to date, and returns whether what it sent has these bytes. */
+static bool copy_sends(pskv_candidates *from, pskv_candidates *to, uint32_t word)
+{
+    pskv_codec codec;
+    pskv_codec_write(&codec, 0);
+    CU_ASSERT_FATAL(!pskv_candidates_write_copy(&codec, from, SIZE_MAX, &(uint64_t){0}));
+    pskv_slice step = pskv_codec_output(&codec);
+    bool has_word = memmem(step.data, step.size, &word, sizeof word);
+    pskv_codec_read(&codec, step);
+    pskv_candidates_read_copy(&codec, to);
+    CU_ASSERT_FATAL(pskv_codec_done(&codec));
+    pskv_slice_drop(&step);
+    return has_word;
+}
+
+/* Each shard changes little between two steps of the copy, and its groups overflow. */
+static void a_copy_has_every_id_and_none_that_was_removed(void)
+{
+    pskv_key_spec spec = {.min_count = 3, .ttl = 200, .num_chunks = 1};
+    pskv_candidates all, copy;
+    pskv_candidates_init(&all, &spec);
+    pskv_candidates_init(&copy, &spec);
+    const uint64_t each_turn = 50, removed = UINT64_C(0xabcdef12) << 32;
+    for (uint64_t now = 0; now < 400; now++) {
+        put(&all, removed, 1, now);
+        for (uint64_t id = now * each_turn; id < (now + 1) * each_turn; id++)
+            put(&all, id, 1, now);
+        pskv_candidates_remove(&all, pskv_candidates_find(&all, removed, now));
+        CU_ASSERT_FATAL(pskv_candidates_sweep(&all, now));
+        CU_ASSERT_FATAL(!copy_sends(&all, &copy, removed >> 32) && copy.count == all.count);
+        for (uint64_t id = now * each_turn; id < (now + 1) * each_turn; id++)
+            CU_ASSERT_FATAL(pskv_candidates_find(&copy, id, now).count == 1);
+        for (size_t i = 0; i < PSKV_CANDIDATE_SHARDS; i++)
+            CU_ASSERT_FATAL(copy.shards[i].passes == all.shards[i].passes);
+    }
+    put(&all, removed, 1, 400);
+    CU_ASSERT(copy_sends(&all, &copy, removed >> 32));
+    pskv_candidates_clear(&all);
+    pskv_candidates_clear(&copy);
+}
+
 UNIT_CASES(UNIT_CASE(counts_and_ages_are_exact_up_to_the_limits),
            UNIT_CASE(each_takes_at_most_16_bytes_as_they_come_and_go),
-           UNIT_CASE(eviction_mostly_spares_those_that_are_nearly_admitted))
+           UNIT_CASE(eviction_mostly_spares_those_that_are_nearly_admitted),
+           UNIT_CASE(a_copy_has_every_id_and_none_that_was_removed))

@@ -194,6 +194,25 @@ static void change(pskv_row_store *store, uint64_t random)
         (i % 2 ? set : pskv_life_delete)(store, pskv_random_below(&random, 8000));
 }
 
+static void new_candidates_keep_to_max_bytes_and_to_the_servers_room(void)
+{
+    const uint64_t room = 20000;
+    for (int evicts = 0; evicts < 2; evicts++) {
+        pskv_key_spec spec = table_of(3, 0, evicts ? room : 0);
+        pskv_row_store *store = open_store(&spec);
+        store->allowance_bytes = evicts ? 2 * room : room;
+        for (uint64_t next = 0; next < room;) {
+            uint64_t ids[MOST_IDS];
+            for (size_t i = 0; i < MOST_IDS; i++)
+                ids[i] = next++;
+            push(store, ids, MOST_IDS);
+            CU_ASSERT_FATAL(store->candidates.count == PSKV_MIN(next, room / PSKV_CANDIDATE_BYTES));
+        }
+        CU_ASSERT(store->full == !evicts);
+        pskv_row_store_free(store);
+    }
+}
+
 static void expect_same_array(pskv_row_store *const *stores, pskv_array array, size_t size)
 {
     uint8_t *bytes[2];
@@ -261,5 +280,6 @@ static void a_copy_that_was_made_under_changes_goes_on_as_its_original_does(void
 UNIT_CASES(UNIT_CASE(what_expires_at_once_is_removed_in_small_steps_and_counted_at_once),
            UNIT_CASE(expiry_keeps_pace_with_a_stream),
            UNIT_CASE(a_table_with_a_little_room_beside_its_living_rows_evicts_none),
+           UNIT_CASE(new_candidates_keep_to_max_bytes_and_to_the_servers_room),
            UNIT_CASE(a_scan_gives_once_each_row_that_stays),
            UNIT_CASE(a_copy_that_was_made_under_changes_goes_on_as_its_original_does))
