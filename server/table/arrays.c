@@ -25,17 +25,23 @@ static void make_huge(void *pages, size_t bytes)
             return;
 }
 
-/* Arrays follow one another in the heap, so when one crosses the end of a huge page, that page is
- * full and can be made huge without waste. */
-void *pskv_array_new(size_t bytes, size_t alignment)
+void *pskv_array_new_brief(size_t bytes, size_t alignment)
 {
     void *array;
     if (posix_memalign(&array, alignment, bytes) != 0)
         return NULL;
+    bytes_in_use += malloc_usable_size(array);
+    return array;
+}
+
+/* Arrays follow one another in the heap, so when one crosses the end of a huge page, that page is
+ * full and can be made huge without waste. */
+void *pskv_array_new(size_t bytes, size_t alignment)
+{
+    void *array = pskv_array_new_brief(bytes, alignment);
     size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
     size_t full_bytes = (before + bytes) & -HUGE_PAGE_BYTES;
-    bytes_in_use += malloc_usable_size(array);
-    if (atomic_load(&bytes_in_use) >= HUGE_FROM_BYTES && full_bytes > 0)
+    if (array && atomic_load(&bytes_in_use) >= HUGE_FROM_BYTES && full_bytes > 0)
         make_huge((uint8_t *)array - before, full_bytes);
     return array;
 }

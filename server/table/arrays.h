@@ -7,6 +7,8 @@
 
 /* Uninitialised. `alignment` is a power of two from sizeof(void *). NULL when memory is refused. */
 void *pskv_array_new(size_t bytes, size_t alignment);
+/* For one that will soon be replaced. It gets no huge page, which would keep its hole in memory. */
+void *pskv_array_new_brief(size_t bytes, size_t alignment);
 /* The arrays that come later may be too large for the hole that one leaves in the heap. If it
  * `gives_back`, its pages go to the system, which breaks up a huge one. Accepts NULL. */
 void pskv_array_free(void *array, bool gives_back);

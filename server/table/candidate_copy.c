@@ -88,7 +88,7 @@ static bool resize_shard(pskv_codec *codec, const pskv_candidates *self,
     pskv_candidate_shard resized = pskv_candidate_shard_new(self, num_groups);
     if (!resized.groups)
         return false;
-    pskv_array_free(shard->groups, false);
+    pskv_array_free(shard->groups, true);
     *shard = resized;
     return true;
 }

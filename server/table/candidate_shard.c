@@ -58,7 +58,7 @@ pskv_candidate_shard pskv_candidate_shard_new(const pskv_candidates *self, uint3
 {
     size_t bytes = num_groups * sizeof(candidate_group);
     void *groups =
-        num_groups < INT32_MAX / GROUP_SLOTS ? pskv_array_new(bytes, PSKV_CACHE_LINE) : NULL;
+        num_groups < INT32_MAX / GROUP_SLOTS ? pskv_array_new_brief(bytes, PSKV_CACHE_LINE) : NULL;
     uint64_t salt = pskv_mix((uint64_t)self->spec->num_chunks << 32 | num_groups);
     return (pskv_candidate_shard){groups ? memset(groups, 0, bytes) : NULL, num_groups,
                                   .salt = (uint32_t)salt | 1};
@@ -98,7 +98,7 @@ static bool rebuild(pskv_candidates *self, pskv_candidate_shard *shard)
     free(filled);
     if (!rebuilt.groups)
         return false;
-    pskv_array_free(shard->groups, num_groups < shard->num_groups / 2);
+    pskv_array_free(shard->groups, true);
     free(shard->copied);
     *shard = rebuilt;
     return true;

@@ -147,8 +147,10 @@ static size_t count_most(pskv_row_store *store, const uint64_t *ids, size_t coun
 {
     pskv_candidates *candidates = &store->candidates;
     if (!candidates->shards) {
-        for (uint16_t i = 0; i < count; i++)
-            __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(ids[left[i] = i]), 0));
+        for (size_t i = 0; i < count; i++) {
+            __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(ids[i]), 0));
+            left[i] = (uint16_t)i;
+        }
         return count;
     }
     uint64_t before = candidates->count, most = pskv_row_store_most_candidates(store);

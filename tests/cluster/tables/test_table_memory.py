@@ -319,3 +319,22 @@ def test_20_million_rows_cost_at_most_32_bytes_each_beside_their_elements(cluste
     )
     assert values == {-1}
     assert 0 < overhead <= OVERHEAD_BYTES
+
+
+@pytest.mark.slow
+def test_a_candidate_costs_at_most_16_bytes_of_resident_memory(cluster):
+    count, batch, flags = 10_000_000, 5000, cluster.flags
+
+    def worker(kv):
+        kv.init_table("t", 1, min_count=3, optimizer=pskv.SGD(lr=1))
+        for start in range(0, count, batch):
+            mark(kv, np.arange(start, start + batch) * (2**38 + 1), 1)
+            kv.barrier()
+        pause_at(flags, "grown")
+        return kv.table_stats("t").candidates
+
+    job = cluster.start(worker, workers=1)
+    each = server_memory(cluster, job, "grown") / count
+    print(f"{each:.2f} bytes a candidate")
+    assert job.finish() == [count]
+    assert 12 < each <= 16
