@@ -100,6 +100,13 @@ uint64_t pskv_kernels_digest(const pskv_kernels *kernels, const void *bytes, siz
     return kernels->digest(bytes, size);
 }
 
+void pskv_kernels_draw_normal(const pskv_kernels *kernels, pskv_dtype dtype, void *const *rows,
+                              uint64_t salt, const uint64_t *ids, size_t count, size_t dim,
+                              double std)
+{
+    kernels->draw_normal(dtype, rows, salt, ids, count, dim, std);
+}
+
 void pskv_kernels_stream(const pskv_kernels *kernels, void *to, const void *from, size_t size)
 {
     (is_early_xeon() ? kernels->copy_ahead : kernels->stream)(to, from, size);
@@ -149,9 +156,10 @@ void pskv_kernels_add_packed_rows(const pskv_kernels *kernels, pskv_dtype dtype,
 }
 
 bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *const *to,
-                             const void *rows, const uint64_t *seeds, size_t count, size_t dim)
+                             const void *rows, uint64_t salt, const uint64_t *ids, size_t count,
+                             size_t dim)
 {
-    return half_loops(kernels, dtype)->round_rows(to, rows, seeds, count, dim);
+    return half_loops(kernels, dtype)->round_rows(to, rows, salt, ids, count, dim);
 }
 
 static const pskv_real_loops *real_loops(const pskv_kernels *kernels, pskv_dtype wide)

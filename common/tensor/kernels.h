@@ -27,6 +27,11 @@ void pskv_kernels_settle(void);
 /* Tells bytes apart from others of the same size at the speed of a copy, but is not well mixed.
  * Readers' positions store it, so it must not change. */
 uint64_t pskv_kernels_digest(const pskv_kernels *kernels, const void *bytes, size_t size);
+/* Fills rows with normal deviates about 0, which depend on the salt and the row's id alone. 16-bit
+ * ones are the float32 ones, rounded to nearest. */
+void pskv_kernels_draw_normal(const pskv_kernels *kernels, pskv_dtype dtype, void *const *rows,
+                              uint64_t salt, const uint64_t *ids, size_t count, size_t dim,
+                              double std);
 
 /* ---- Between float32 and `dtype`, which is float16 or bfloat16 ---- */
 
@@ -99,11 +104,13 @@ void pskv_kernels_pack_rows(const pskv_kernels *kernels, pskv_dtype dtype, void 
 /* As pskv_kernels_add_rows for float32, of rows that are packed so. Which NaN it gives may vary. */
 void pskv_kernels_add_packed_rows(const pskv_kernels *kernels, pskv_dtype dtype,
                                   const pskv_row_term *terms, size_t count, size_t dim);
-/* Narrows an array of float32 rows by stochastic rounding: an element goes up or down with the
- * chances that keep its mean, as its row's seed and its place decide. One that is finite but too
- * large for the dtype is not written. Returns whether there was such an element. */
+/* Narrows an array of up to PSKV_ROWS_AT_ONCE float32 rows by stochastic rounding: an element goes
+ * up or down with the chances that keep its mean, as the salt, its row's id and its place decide.
+ * One that is finite but too large for the dtype is not written. Returns whether there was such an
+ * element. */
 bool pskv_kernels_round_rows(const pskv_kernels *kernels, pskv_dtype dtype, void *const *to,
-                             const void *rows, const uint64_t *seeds, size_t count, size_t dim);
+                             const void *rows, uint64_t salt, const uint64_t *ids, size_t count,
+                             size_t dim);
 
 /* ---- A feature's bags, whose ids are given as places among distinct rows ---- */
 

@@ -35,13 +35,15 @@ typedef struct pskv_half_loops {
     void (*pack_rows)(void *to, size_t stride, const void *rows, size_t count, size_t dim,
                       bool scales);
     void (*add_packed_rows)(const pskv_row_term *terms, size_t count, size_t dim);
-    bool (*round_rows)(void *const *to, const void *rows, const uint64_t *seeds, size_t count,
-                       size_t dim);
+    bool (*round_rows)(void *const *to, const void *rows, uint64_t salt, const uint64_t *ids,
+                       size_t count, size_t dim);
 } pskv_half_loops;
 
 typedef void pskv_add_loop(void *out, const void *x, const void *y, size_t count);
 /* The largest element, taken as an integer without its sign bit. */
 typedef uint64_t pskv_max_loop(const void *x, size_t count);
+typedef void pskv_draw_loop(pskv_dtype dtype, void *const *rows, uint64_t salt, const uint64_t *ids,
+                            size_t count, size_t dim, double std);
 
 struct pskv_kernels {
     const char *name;
@@ -50,6 +52,7 @@ struct pskv_kernels {
     const pskv_half_loops *float16, *bfloat16;
     pskv_add_loop *add32, *add64;
     pskv_max_loop *max16, *max32, *max64;
+    pskv_draw_loop *draw_normal;
     void (*copy)(void *to, const void *from, size_t size);
     void (*stream)(void *to, const void *from, size_t size);
     void (*copy_ahead)(void *to, const void *from, size_t size);
@@ -67,6 +70,7 @@ extern const pskv_kernels pskv_set_portable, pskv_set_avx2, pskv_set_avx512, psk
 extern const pskv_real_loops PSKV_IN_SET(pskv_float32_), PSKV_IN_SET(pskv_float64_);
 extern const pskv_half_loops PSKV_IN_SET(pskv_float16_), PSKV_IN_SET(pskv_bfloat16_);
 extern const pskv_two_bit_loops PSKV_IN_SET(pskv_two_bit_);
+pskv_draw_loop PSKV_IN_SET(pskv_draw_normal_);
 
 #define SPECIALISED static inline __attribute__((always_inline))
 

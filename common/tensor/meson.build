@@ -18,7 +18,7 @@ kernel_args = ['-fno-trapping-math'] + cc.get_supported_arguments('-Wno-pass-fai
 foreach set_name, set_args : kernel_sets
   common_parts += static_library(
     'pskv-loops-' + set_name, 'loops/float32.c', 'loops/float64.c', 'loops/half.c',
-    'loops/set.c', 'loops/two_bit.c',
+    'loops/normal.c', 'loops/set.c', 'loops/two_bit.c',
     c_args: kernel_args + set_args + ['-DPSKV_SET=' + set_name,
                                       '-DPSKV_SET_NAME="@0@"'.format(set_name)],
     include_directories: includes, override_options: ['optimization=3'], pic: true)

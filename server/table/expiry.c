@@ -44,7 +44,9 @@ static void remove_rows(pskv_row_store *store, const uint32_t *rows, size_t coun
     }
     for (uint32_t i = 0; i < count; i++) {
         uint32_t moved = store->count - 1 - i;
-        __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(*id_of(store, rows[i])), 0));
+        for (uint32_t later = 0; later < 2; later++)
+            __builtin_prefetch(
+                pskv_index_bucket(&store->index, tag_of(*id_of(store, rows[i])), later));
         __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(*id_of(store, moved)), 0));
         __builtin_prefetch(pskv_row_store_value(store, moved));
     }
@@ -67,7 +69,8 @@ static void sweep_rows(pskv_row_store *store, uint64_t count)
             row_place place = place_of(store, hand - 1);
             const row_mark *mark = (const row_mark *)mark_at(store, place);
             some = PSKV_MIN(left, place.within + 1);
-            pskv_memory_prefetch(mark - (some - 1), some * sizeof *mark);
+            size_t next = PSKV_MIN(count, PSKV_MIN(some + SWEPT_AT_ONCE, place.within + 1));
+            pskv_memory_prefetch(mark + 1 - next, next * sizeof *mark);
             for (size_t i = 0; i < some; i++) {
                 expired[num_expired] = --hand;
                 num_expired += now - (mark - i)->stamp > ttl;

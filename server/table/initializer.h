@@ -3,8 +3,10 @@
 #pragma once
 
 #include "common/model/key.h"
+#include "common/tensor/kernels.h"
 
 /* What stands for the name and the seed. */
 uint64_t pskv_fill_salt(const pskv_key_spec *spec);
-/* `row` need not be aligned. */
-void pskv_fill_row(const pskv_key_spec *spec, uint64_t salt, uint64_t id, void *row);
+/* The rows need not be aligned. */
+void pskv_fill_rows(const pskv_key_spec *spec, const pskv_kernels *kernels, uint64_t salt,
+                    const uint64_t *ids, void *const *rows, size_t count);

@@ -132,16 +132,6 @@ static uint32_t count_update(pskv_row_store *store, uint64_t id)
     return row;
 }
 
-static bool admit(pskv_row_store *store, uint64_t id)
-{
-    bool is_new = true;
-    uint32_t row =
-        store->candidates.shards ? count_update(store, id) : pskv_life_create(store, id, &is_new);
-    if (row != PSKV_NO_ROW && is_new)
-        pskv_fill_row(store->spec, store->salt, id, pskv_row_store_value(store, row));
-    return row != PSKV_NO_ROW;
-}
-
 /* Lists the places of the ids that it has not counted, and returns how many those are. */
 static size_t count_most(pskv_row_store *store, const uint64_t *ids, size_t count, uint16_t *left)
 {
@@ -160,13 +150,25 @@ static size_t count_most(pskv_row_store *store, const uint64_t *ids, size_t coun
     return count;
 }
 
-size_t pskv_life_admit(pskv_row_store *store, const uint64_t *ids, size_t count, uint16_t *admitted)
+/* Of two ids that get one row, by eviction, the later is filled later. */
+size_t pskv_life_admit(pskv_row_store *store, const pskv_kernels *kernels, const uint64_t *ids,
+                       size_t count, uint16_t *admitted)
 {
-    size_t num_left = count_most(store, ids, count, admitted), num_admitted = 0;
+    uint64_t new_ids[PSKV_ROWS_AT_ONCE];
+    void *new_rows[PSKV_ROWS_AT_ONCE];
+    size_t num_left = count_most(store, ids, count, admitted), num_admitted = 0, num_new = 0;
     for (size_t i = 0; i < num_left; i++) {
-        admitted[num_admitted] = admitted[i];
-        num_admitted += admit(store, ids[admitted[i]]);
+        uint64_t id = new_ids[num_new] = ids[admitted[i]];
+        bool is_new = true;
+        uint32_t row = store->candidates.shards ? count_update(store, id)
+                                                : pskv_life_create(store, id, &is_new);
+        if (row == PSKV_NO_ROW)
+            continue;
+        admitted[num_admitted++] = admitted[i];
+        new_rows[num_new] = pskv_row_store_value(store, row);
+        num_new += is_new;
     }
+    pskv_fill_rows(store->spec, kernels, store->salt, new_ids, new_rows, num_new);
     return num_admitted;
 }
 

@@ -38,6 +38,29 @@ static size_t copy_rows(pskv_row_store *store, const pskv_kernels *kernels, cons
     return num_missing;
 }
 
+/* Answers for up to PSKV_ROWS_AT_ONCE ids that have no row, which are at these places. */
+static void give_missing(pskv_row_store *store, const pskv_kernels *kernels, const uint8_t *ids,
+                         const uint32_t *places, size_t count, bool creates, uint8_t *out)
+{
+    const pskv_key_spec *spec = store->spec;
+    uint64_t own_ids[PSKV_ROWS_AT_ONCE];
+    void *answers[PSKV_ROWS_AT_ONCE];
+    for (size_t i = 0; i < count; i++) {
+        own_ids[i] = pskv_id_at(ids, pskv_key_query(spec), places[i]);
+        answers[i] = out + places[i] * store->row_bytes;
+    }
+    bool gives_zeros = spec->missing == PSKV_MISSING_ZEROS;
+    if (creates || !gives_zeros)
+        pskv_fill_rows(spec, kernels, store->salt, own_ids, answers, count);
+    for (size_t i = 0; i < count; i++) {
+        uint32_t row = creates ? pskv_life_create(store, own_ids[i], &(bool){false}) : PSKV_NO_ROW;
+        if (row != PSKV_NO_ROW)
+            memcpy(pskv_row_store_value(store, row), answers[i], store->row_bytes);
+        else if (gives_zeros)
+            memset(answers[i], 0, store->row_bytes);
+    }
+}
+
 /* The rows that are there come first, so that no new row evicts one that this pull names. */
 void pskv_rows_read(pskv_row_store *store, const pskv_kernels *kernels, const uint8_t *ids,
                     size_t count, bool is_use, uint8_t *out)
@@ -49,18 +72,9 @@ void pskv_rows_read(pskv_row_store *store, const pskv_kernels *kernels, const ui
     bool creates = is_use && spec->min_count == 1;
     if (creates)
         pskv_life_make_way(store, num_missing);
-    for (const uint32_t *place = missing; place < missing + num_missing; place++) {
-        uint64_t id = pskv_id_at(ids, pskv_key_query(spec), *place);
-        uint8_t *to = out + *place * store->row_bytes;
-        bool is_new;
-        uint32_t row = creates ? pskv_life_create(store, id, &is_new) : PSKV_NO_ROW;
-        if (row == PSKV_NO_ROW && spec->missing == PSKV_MISSING_ZEROS)
-            memset(to, 0, store->row_bytes);
-        else
-            pskv_fill_row(spec, store->salt, id, to);
-        if (row != PSKV_NO_ROW)
-            memcpy(pskv_row_store_value(store, row), to, store->row_bytes);
-    }
+    for (size_t first = 0; first < num_missing; first += PSKV_ROWS_AT_ONCE)
+        give_missing(store, kernels, ids, missing + first,
+                     PSKV_MIN(num_missing - first, PSKV_ROWS_AT_ONCE), creates, out);
     if (missing != few)
         free(missing);
 }

@@ -75,7 +75,7 @@ static void step_16_bit_rows(const updating *self, pskv_step_arrays *rows, const
 {
     pskv_row_store *store = self->store;
     const pskv_key_spec *spec = store->spec;
-    uint64_t seeds[PSKV_ROWS_AT_ONCE], salt = pskv_mix(store->salt + pskv_mix(store->version + 1));
+    uint64_t salt = pskv_mix(store->salt + pskv_mix(store->version + 1));
     pskv_row_term there[PSKV_ROWS_AT_ONCE];
     void *back[PSKV_ROWS_AT_ONCE];
     size_t wide_bytes = pskv_key_wide_row_bytes(spec);
@@ -86,12 +86,11 @@ static void step_16_bit_rows(const updating *self, pskv_step_arrays *rows, const
             there[i] = (pskv_row_term){wide, .row = rows[i].weights};
             back[i] = rows[i].new_weights;
             rows[i].weights = rows[i].new_weights = wide;
-            seeds[i] = pskv_mix(salt ^ ids[i]);
         }
         pskv_kernels_widen_rows(self->kernels, spec->dtype, there, some, spec->count);
         step_rows(self, rows, some);
         store->overflowed |= pskv_kernels_round_rows(self->kernels, spec->dtype, back,
-                                                     self->widened, seeds, some, spec->count);
+                                                     self->widened, salt, ids, some, spec->count);
     }
 }
 
@@ -135,7 +134,7 @@ static void admit_rows(const updating *self, uint64_t *ids, const void **totals,
     for (size_t some; count > 0; count -= some, ids += some, totals += some) {
         some = PSKV_MIN(count, PSKV_ROWS_AT_ONCE);
         uint16_t places[PSKV_ROWS_AT_ONCE];
-        size_t admitted = pskv_life_admit(self->store, ids, some, places);
+        size_t admitted = pskv_life_admit(self->store, self->kernels, ids, some, places);
         for (size_t i = 0; i < admitted; i++) {
             ids[i] = ids[places[i]];
             totals[i] = totals[places[i]];

@@ -233,7 +233,8 @@ static void choose_ids(sim_life *life)
         life->ids[row] = life->options.rows == SIM_IDS
                              ? row
                              : sim_row_id(&(sim_key){.rows = life->options.rows}, row);
-        pskv_fill_row(&spec, pskv_fill_salt(&spec), life->ids[row], life->first_values[row]);
+        pskv_fill_rows(&spec, pskv_kernels_select("portable"), pskv_fill_salt(&spec),
+                       &life->ids[row], &(void *){life->first_values[row]}, 1);
         for (float *each = life->first_values[row]; each < life->first_values[row] + SIM_DIM;
              each++)
             *each = round_with(life, *each, rintf);

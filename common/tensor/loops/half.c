@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "common/base/memory.h"
+#include "common/base/random.h"
 #include "common/tensor/dtype.h"
 #include "common/tensor/loops.h"
 
@@ -216,10 +217,13 @@ static __attribute__((cold)) bool round_unsound_row(bits16 *outs, const single *
     return overflowed;
 }
 
-SPECIALISED bool round_each(void *const *rows, const single *xs, const uint64_t *seeds,
+SPECIALISED bool round_each(void *const *rows, const single *xs, uint64_t salt, const uint64_t *ids,
                             size_t count, pskv_dtype dtype, size_t dim)
 {
     const uint32_t largest = pskv_float_to_bits((float)pskv_dtype_largest(dtype));
+    uint64_t seeds[PSKV_ROWS_AT_ONCE];
+    for (size_t row = 0; row < count; row++)
+        seeds[row] = pskv_mix(salt ^ ids[row]);
     uint32_t unsound = 0;
     for (size_t i = 0; i < count * dim; i++)
         unsound |= largest - (pskv_float_to_bits(xs[i]) & INT32_MAX);
@@ -247,10 +251,10 @@ SPECIALISED bool round_each(void *const *rows, const single *xs, const uint64_t 
     {                                                                                              \
         BY_DIM(add_each, terms, count, dtype);                                                     \
     }                                                                                              \
-    static bool round_##name(void *const *to, const void *rows, const uint64_t *seeds,             \
-                             size_t count, size_t dim)                                             \
+    static bool round_##name(void *const *to, const void *rows, uint64_t salt,                     \
+                             const uint64_t *ids, size_t count, size_t dim)                        \
     {                                                                                              \
-        return BY_DIM(round_each, to, rows, seeds, count, dtype);                                  \
+        return BY_DIM(round_each, to, rows, salt, ids, count, dtype);                              \
     }                                                                                              \
     const pskv_half_loops PSKV_IN_SET(pskv_##name##_) = {                                          \
         widen_##name, narrow_##name, widen_##name##_rows, pack_##name, add_##name, round_##name};

@@ -178,6 +178,7 @@ const pskv_kernels PSKV_IN_SET(pskv_set_) = {
     .max16 = max16,
     .max32 = max32,
     .max64 = max64,
+    .draw_normal = PSKV_IN_SET(pskv_draw_normal_),
     .copy = copy,
     .stream = stream,
     .copy_ahead = copy_ahead,

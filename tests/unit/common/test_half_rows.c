@@ -16,7 +16,7 @@ static float widen(pskv_dtype dtype, uint16_t bits)
 static bool round_row(const pskv_kernels *set, pskv_dtype dtype, uint16_t *to, const float *row,
                       uint64_t seed, size_t dim)
 {
-    return pskv_kernels_round_rows(set, dtype, &(void *){to}, row, &seed, 1, dim);
+    return pskv_kernels_round_rows(set, dtype, &(void *){to}, row, 0, &seed, 1, dim);
 }
 
 /* Rows of every finite number, and of those a random part of the way to the next. */

@@ -76,7 +76,8 @@ static void run(uint64_t random, const pskv_optimizer *optimizer, uint64_t most_
             if (i % 7 == 0)
                 pskv_life_delete(store, ids[i]);
             else
-                CU_ASSERT_FATAL(pskv_life_admit(store, &ids[i], 1, &(uint16_t){0}));
+                CU_ASSERT_FATAL(pskv_life_admit(store, pskv_kernels_select("auto"), &ids[i], 1,
+                                                &(uint16_t){0}));
         }
     }
     CU_ASSERT(most_rows ? store->dropped.evicted + store->dropped.expired > 0

@@ -5,6 +5,7 @@
 #include "server/table/life.h"
 #include "server/table/resolve.h"
 #include "server/table/saved_rows.h"
+#include "tests/unit/support/elements.h"
 #include "tests/unit/support/heap.h"
 #include "tests/unit/support/unit.h"
 
@@ -45,7 +46,8 @@ static uint32_t use_row(pskv_row_store *store, uint64_t id)
 {
     pskv_step_arrays row;
     pskv_rows_resolve(store, &id, 1, PSKV_ROWS_TO_READ, &row, NULL);
-    return row.weights || pskv_life_admit(store, &id, 1, &(uint16_t){0})
+    return row.weights ||
+                   pskv_life_admit(store, pskv_kernels_select("auto"), &id, 1, &(uint16_t){0})
                ? pskv_row_store_find(store, id)
                : PSKV_NO_ROW;
 }
@@ -287,17 +289,25 @@ static void memory_follows_the_charge_at_every_size(void)
     }
 }
 
-/* A restored table makes the rows that it never saw as the release that saved it would have. */
+/* A restored table makes the rows that it never saw as the release that saved it would have. Each
+ * of these rows starts at another place among the points that are drawn together. */
 static void a_long_new_row_has_the_bits_of_every_release(void)
 {
-    double row[131];
-    pskv_key_spec spec = {
-        .fill = PSKV_INIT_NORMAL, .std = 0.3, .dtype = PSKV_FLOAT32, .count = PSKV_COUNT(row)};
-    pskv_fill_row(&spec, 1, 2, row);
-    CU_ASSERT_EQUAL(pskv_hash(row, sizeof row / 2), UINT64_C(0x572ac2c6a2dee353));
-    spec.dtype = PSKV_FLOAT64;
-    pskv_fill_row(&spec, 1, 2, row);
-    CU_ASSERT_EQUAL(pskv_hash(row, sizeof row), UINT64_C(0xb57c9bff9fa9db57));
+    double rows[3][131];
+    void *const each[] = {rows[0], rows[1], rows[2]};
+    const uint64_t ids[] = {2, 2, 2};
+    pskv_key_spec spec = {.fill = PSKV_INIT_NORMAL, .std = 0.3, .count = PSKV_COUNT(rows[0])};
+    const pskv_kernels *set;
+    for (size_t cursor = 0; (set = next_set(&cursor));) {
+        spec.dtype = PSKV_FLOAT32;
+        pskv_fill_rows(&spec, set, 1, ids, each, PSKV_COUNT(ids));
+        for (size_t i = 0; i < PSKV_COUNT(ids); i++)
+            CU_ASSERT_EQUAL(pskv_hash(rows[i], sizeof rows[i] / 2), UINT64_C(0x572ac2c6a2dee353));
+        spec.dtype = PSKV_FLOAT64;
+        pskv_fill_rows(&spec, set, 1, ids, each, PSKV_COUNT(ids));
+        for (size_t i = 0; i < PSKV_COUNT(ids); i++)
+            CU_ASSERT_EQUAL(pskv_hash(rows[i], sizeof rows[i]), UINT64_C(0xb57c9bff9fa9db57));
+    }
 }
 
 UNIT_CASES(UNIT_CASE(a_long_new_row_has_the_bits_of_every_release), UNIT_CASE(agrees_with_a_model),
