@@ -18,17 +18,25 @@ static size_t count_slots(size_t most)
     return count;
 }
 
+size_t pskv_id_set_bytes(size_t most)
+{
+    return (most + 1) * sizeof(uint64_t) + count_slots(most) * sizeof(uint32_t);
+}
+
+void pskv_id_set_init_in(pskv_id_set *set, void *memory, size_t most)
+{
+    set->ids = memory;
+    set->slots = (uint32_t *)(set->ids + most + 1);
+    pskv_id_set_reset(set, most);
+}
+
 bool pskv_id_set_init(pskv_id_set *set, size_t most)
 {
     *set = (pskv_id_set){0};
-    if (most > PSKV_MAX_IDS)
-        return false;
-    set->ids = malloc((most + 1) * sizeof *set->ids + count_slots(most) * sizeof *set->slots);
-    if (!set->ids)
-        return false;
-    set->slots = (uint32_t *)(set->ids + most + 1);
-    pskv_id_set_reset(set, most);
-    return true;
+    void *memory = most <= PSKV_MAX_IDS ? malloc(pskv_id_set_bytes(most)) : NULL;
+    if (memory)
+        pskv_id_set_init_in(set, memory, most);
+    return memory;
 }
 
 void pskv_id_set_reset(pskv_id_set *set, size_t most)

@@ -19,6 +19,9 @@ typedef struct pskv_id_set {
 /* For up to `most` ids, at most PSKV_MAX_IDS. False when memory is refused; clear it anyway. */
 bool pskv_id_set_init(pskv_id_set *set, size_t most);
 void pskv_id_set_clear(pskv_id_set *set);
+/* The same in the caller's memory, of so many bytes and aligned for ids. Do not clear it. */
+size_t pskv_id_set_bytes(size_t most);
+void pskv_id_set_init_in(pskv_id_set *set, void *memory, size_t most);
 
 /* Empties it, for up to `most` ids, which are no more than it was made for. */
 void pskv_id_set_reset(pskv_id_set *set, size_t most);

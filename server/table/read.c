@@ -66,7 +66,7 @@ void pskv_rows_read(pskv_row_store *store, const pskv_kernels *kernels, const ui
                     size_t count, bool is_use, uint8_t *out)
 {
     const pskv_key_spec *spec = store->spec;
-    uint32_t few[PSKV_ROWS_AT_ONCE];
+    uint32_t few[16 * PSKV_ROWS_AT_ONCE];
     uint32_t *missing = count <= PSKV_COUNT(few) ? few : pskv_memory_new(count, sizeof *missing);
     size_t num_missing = copy_rows(store, kernels, ids, count, is_use, out, missing);
     bool creates = is_use && spec->min_count == 1;

@@ -1,7 +1,5 @@
 #include "server/table/totals.h"
 
-#include <stdlib.h>
-
 #include "common/base/memory.h"
 
 /* With `index` 0 the partial sum, which may be empty, and then each of the list. */
@@ -18,9 +16,7 @@ static pskv_id_layout layout_at(const pskv_key_spec *spec, size_t index)
 
 void pskv_totals_clear(pskv_totals *self)
 {
-    pskv_id_set_clear(&self->ids);
     pskv_buffer_unref(self->buffer);
-    free((void *)self->rows);
 }
 
 /* Lists the additions for `count` records, and returns their number. Whether an id has come before
@@ -75,13 +71,18 @@ bool pskv_totals_make(pskv_totals *self, const pskv_key_spec *spec, const pskv_k
     size_t most = 0;
     for (size_t i = 0; i <= terms->count; i++)
         most += term_at(terms, i).size / layout_at(spec, i).stride;
-    if (pskv_id_set_init(&self->ids, most) &&
-        (self->rows = (const void **)malloc((most + 1) * sizeof *self->rows)))
-        self->buffer = pskv_buffer_new((most + 1) * self->stride);
+    /* All is in one allocation, as a server's threads wait for each other at malloc's lock. */
+    size_t slots_bytes = ((most + 1) * self->stride + sizeof(uint64_t)) & -sizeof(uint64_t);
+    size_t rows_bytes = (most + 1) * sizeof(uint64_t);
+    if (most > PSKV_MAX_IDS ||
+        !(self->buffer = pskv_buffer_new(slots_bytes + rows_bytes + pskv_id_set_bytes(most))))
+        return false;
+    self->rows = (const void **)(self->buffer->data + slots_bytes);
+    pskv_id_set_init_in(&self->ids, self->buffer->data + slots_bytes + rows_bytes, most);
     self->fills_slots |= pskv_key_has_16_bits(spec);
-    for (size_t i = 0; self->buffer && i <= terms->count; i++)
+    for (size_t i = 0; i <= terms->count; i++)
         add_term(self, spec, kernels, terms, i);
-    return self->buffer;
+    return true;
 }
 
 pskv_slice pskv_totals_partial_sum(const pskv_key_spec *spec, const pskv_kernels *kernels,
