@@ -88,7 +88,7 @@ static bool resize_shard(pskv_codec *codec, const pskv_candidates *self,
     pskv_candidate_shard resized = pskv_candidate_shard_new(self, num_groups);
     if (!resized.groups)
         return false;
-    pskv_array_free(shard->groups, true);
+    pskv_array_free(shard->groups, false);
     *shard = resized;
     return true;
 }

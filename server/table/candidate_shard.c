@@ -14,21 +14,10 @@
 #define MOST_SWEPT_LOAD 880
 #define MOST_PASSES 12 /* for each group, which has 64 signs */
 #define GROUPS_AHEAD 32
-
-static inline words are_dead(words marks, moment time)
-{
-    return (words)((marks == 0) | (time.now - (marks & ~time.count_mask) > time.oldest));
-}
-
-/* A bit for each slot that is empty, or whose id has expired. */
-static inline uint32_t dead_in(const candidate_group *group, moment time)
-{
-    words all = {0};
-#pragma GCC unroll 4
-    for (uint32_t i = 0; i < GROUP_SLOTS / 4; i++)
-        all |= are_dead(((const words *)group->marks)[i], time) & (words){1, 2, 4, 8} << 4 * i;
-    return all[0] | all[1] | all[2] | all[3];
-}
+/* Large shards that grow would leave a fifth of their memory in holes, so they give their pages
+ * back. Small ones are rebuilt all the time, and would break up all the huge pages that rows lie
+ * in. */
+#define LARGE_FROM_GROUPS 256
 
 static void drop_expired(pskv_candidates *self, pskv_candidate_shard *shard, uint64_t now)
 {
@@ -57,8 +46,9 @@ static void drop_expired(pskv_candidates *self, pskv_candidate_shard *shard, uin
 pskv_candidate_shard pskv_candidate_shard_new(const pskv_candidates *self, uint32_t num_groups)
 {
     size_t bytes = num_groups * sizeof(candidate_group);
-    void *groups =
-        num_groups < INT32_MAX / GROUP_SLOTS ? pskv_array_new_brief(bytes, PSKV_CACHE_LINE) : NULL;
+    void *(*make)(size_t, size_t) =
+        num_groups < LARGE_FROM_GROUPS ? pskv_array_new : pskv_array_new_brief;
+    void *groups = num_groups < INT32_MAX / GROUP_SLOTS ? make(bytes, PSKV_CACHE_LINE) : NULL;
     uint64_t salt = pskv_mix((uint64_t)self->spec->num_chunks << 32 | num_groups);
     return (pskv_candidate_shard){groups ? memset(groups, 0, bytes) : NULL, num_groups,
                                   .salt = (uint32_t)salt | 1};
@@ -98,7 +88,8 @@ static bool rebuild(pskv_candidates *self, pskv_candidate_shard *shard)
     free(filled);
     if (!rebuilt.groups)
         return false;
-    pskv_array_free(shard->groups, true);
+    pskv_array_free(shard->groups,
+                    shard->num_groups >= LARGE_FROM_GROUPS || num_groups < shard->num_groups / 2);
     free(shard->copied);
     *shard = rebuilt;
     return true;
@@ -122,7 +113,7 @@ uint32_t pskv_candidate_shard_make_slot(pskv_candidates *self, pskv_candidate_sh
     }
     assert(shard->groups);
     for (route way = route_of(shard, id);; shard->passes++) {
-        uint32_t dead = dead_in(&shard->groups[way.at], moment_at(self, now));
+        uint32_t dead = look_at(&shard->groups[way.at], id, moment_at(self, now)) >> GROUP_SLOTS;
         if (dead)
             return way.at * GROUP_SLOTS + (uint32_t)__builtin_ctz(dead);
         shard->groups[way.at].lows[way.sign_slot] |= way.sign;

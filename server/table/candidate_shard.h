@@ -113,6 +113,28 @@ static inline uint32_t after(uint32_t num_groups, uint32_t at)
     return at + 1 == num_groups ? 0 : at + 1;
 }
 
+static inline words are_dead(words marks, moment time)
+{
+    return (words)((marks == 0) | (time.now - (marks & ~time.count_mask) > time.oldest));
+}
+
+/* A bit for the slot that has this id, and above those one for each that is empty or has expired.
+ */
+static inline uint32_t look_at(const candidate_group *group, uint64_t id, moment time)
+{
+    const words *marks = (const words *)group->marks, *lows = (const words *)group->lows;
+    const words *highs = (const words *)group->highs;
+    const uint32_t low = (uint32_t)id | SHARD_MASK, high = (uint32_t)(id >> 32);
+    words all = {0};
+#pragma GCC unroll 4
+    for (uint32_t i = 0; i < GROUP_SLOTS / 4; i++) {
+        words bits = (words){1, 2, 4, 8} << 4 * i, empty = (words)(marks[i] == 0);
+        words same = (words)((lows[i] | SHARD_MASK) == low) & (words)(highs[i] == high);
+        all |= (same & bits & ~empty) | (are_dead(marks[i], time) & bits << GROUP_SLOTS);
+    }
+    return all[0] | all[1] | all[2] | all[3];
+}
+
 static inline void write_slot(candidate_group *group, uint32_t i, uint64_t id, uint32_t mark)
 {
     group->marks[i] = mark;

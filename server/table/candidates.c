@@ -28,22 +28,6 @@ void pskv_candidates_clear(pskv_candidates *self)
     free(self->shards);
 }
 
-/* A bit for the slot that has this id, and above those one for each that is empty. */
-static inline uint32_t look_at(const candidate_group *group, uint64_t id)
-{
-    const words *marks = (const words *)group->marks, *lows = (const words *)group->lows;
-    const words *highs = (const words *)group->highs;
-    const uint32_t low = (uint32_t)id | SHARD_MASK, high = (uint32_t)(id >> 32);
-    words all = {0};
-#pragma GCC unroll 4
-    for (uint32_t i = 0; i < GROUP_SLOTS / 4; i++) {
-        words bits = (words){1, 2, 4, 8} << 4 * i, empty = (words)(marks[i] == 0);
-        words same = (words)((lows[i] | SHARD_MASK) == low) & (words)(highs[i] == high);
-        all |= (same & bits & ~empty) | (empty & bits << GROUP_SLOTS);
-    }
-    return all[0] | all[1] | all[2] | all[3];
-}
-
 uint32_t pskv_candidates_in_shard(const pskv_candidates *self, uint32_t shard)
 {
     return self->shards[shard].count;
@@ -94,20 +78,20 @@ size_t pskv_candidates_count_most(pskv_candidates *self, const uint64_t *ids, si
         }
         route way = homes[i].way;
         candidate_group *group = &shard->groups[way.at];
-        uint32_t slots = look_at(group, ids[i]);
+        uint32_t slots = look_at(group, ids[i], time);
         uint32_t slot = (uint32_t)__builtin_ctz(slots | 1u << 31) % GROUP_SLOTS;
         uint32_t before = count_of(time, group->marks[slot]);
         bool is_there = (uint16_t)slots;
         bool has_sign = group->lows[way.sign_slot] & way.sign;
         bool goes_on = (slots == 0) | (has_sign > is_there);
-        bool is_new = !is_there & !goes_on & has_room(shard, MOST_LOAD) & (num_new < most_new);
-        bool is_done = is_new | (is_there & (before < due));
+        bool is_new = !group->marks[slot], fits = has_room(shard, MOST_LOAD) & (num_new < most_new);
+        bool is_done = !goes_on & (is_new <= fits) & (before < due);
         write_slot((candidate_group *[]){&spare, group}[is_done], slot, ids[i],
                    time.now | (before + 1));
         note_change(shard, way.at);
         prefetch_group(shard, way.at + goes_on);
-        shard->count += is_new;
-        num_new += is_new;
+        shard->count += is_new & is_done;
+        num_new += is_new & is_done;
         num_left += !is_done;
     }
     self->count += num_new;
@@ -121,7 +105,7 @@ pskv_candidate_place pskv_candidates_find(const pskv_candidates *self, uint64_t 
     route way = route_of(shard, id);
     for (uint32_t passed = 0; passed < shard->num_groups; passed++) {
         const candidate_group *group = &shard->groups[way.at];
-        uint32_t slots = look_at(group, id);
+        uint32_t slots = look_at(group, id, time);
         bool is_there = (uint16_t)slots, goes_on = group->lows[way.sign_slot] & way.sign;
         if (is_there < goes_on) {
             way.at = after(shard->num_groups, way.at);

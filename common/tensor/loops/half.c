@@ -15,6 +15,7 @@
 #endif
 
 #define ROWS_AHEAD 16
+#define ROUNDED_AT_ONCE 16
 #define PREFETCHED_ROW_BYTES 256
 
 /* Given a short row's length, GCC would unroll the loop first, and then find no vectors in it. */
@@ -187,18 +188,29 @@ SPECIALISED uint32_t round_magnitude(pskv_dtype dtype, uint32_t magnitude, uint3
     return magnitude < least_normal ? subnormal : PSKV_MIN(normal, 0x7bff);
 }
 
-SPECIALISED uint16_t round_element(pskv_dtype dtype, float x, uint32_t random)
+SPECIALISED uint32_t round_element(pskv_dtype dtype, float x, uint32_t random)
 {
     uint32_t bits = pskv_float_to_bits(x);
-    return (uint16_t)(round_magnitude(dtype, bits & INT32_MAX, random) | (bits >> 16 & 0x8000));
+    return round_magnitude(dtype, bits & INT32_MAX, random) | (bits >> 16 & 0x8000);
 }
 
 SPECIALISED void round_sound_row(bits16 *outs, const single *xs, uint64_t seed, pskv_dtype dtype,
                                  size_t dim)
 {
+    size_t first = 0;
+    /* In one loop, the 16-bit results would hold the rest to vectors of half the width. */
+    for (; first + ROUNDED_AT_ONCE <= dim; first += ROUNDED_AT_ONCE) {
+        uint32_t rounded[ROUNDED_AT_ONCE];
+        VECTORISED
+        for (uint32_t i = 0; i < ROUNDED_AT_ONCE; i++)
+            rounded[i] = round_element(dtype, xs[first + i], draw(seed, (uint32_t)first + i));
+        VECTORISED
+        for (size_t i = 0; i < ROUNDED_AT_ONCE; i++)
+            outs[first + i] = (uint16_t)rounded[i];
+    }
     VECTORISED
-    for (size_t i = 0; i < dim; i++)
-        outs[i] = round_element(dtype, xs[i], draw(seed, (uint32_t)i));
+    for (size_t i = first; i < dim; i++)
+        outs[i] = (uint16_t)round_element(dtype, xs[i], draw(seed, (uint32_t)i));
 }
 
 /* Returns whether a finite element was too large, and so was left out. */
@@ -212,7 +224,7 @@ static __attribute__((cold)) bool round_unsound_row(bits16 *outs, const single *
         else if (fabsf(xs[i]) > pskv_dtype_largest(dtype))
             overflowed = true;
         else
-            outs[i] = round_element(dtype, xs[i], draw(seed, i));
+            outs[i] = (uint16_t)round_element(dtype, xs[i], draw(seed, i));
     }
     return overflowed;
 }
