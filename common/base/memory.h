@@ -16,7 +16,7 @@
 static inline void pskv_memory_prefetch(const void *start, size_t size)
 {
     for (size_t offset = 0; offset < size; offset += PSKV_CACHE_LINE)
-        __builtin_prefetch((const char *)start + offset);
+        __builtin_prefetch((const void *)((uintptr_t)start + offset));
     /* GCC takes a function that only prefetches for one that does nothing, and drops its calls. */
     __asm__ volatile("");
 }
