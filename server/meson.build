@@ -10,6 +10,7 @@ server_core_sources = files(
   'partition/keys.c',
   'partition/observer.c',
   'partition/outbox.c',
+  'partition/parked.c',
   'partition/partition.c',
   'partition/request.c',
   'partition/round.c',

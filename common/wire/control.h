@@ -39,7 +39,7 @@ typedef enum pskv_control_type {
     PSKV_KEY_FOUND,    /* scheduler: key and optimizer */
     PSKV_KEY_UPLOAD,   /* scheduler: key; the worker is to store its value */
     PSKV_KEY_STORED,   /* worker: key, by name alone */
-    PSKV_KEY_DENIED,   /* scheduler: key.query and outcome */
+    PSKV_KEY_DENIED,   /* scheduler: key.query and outcome; with query 0, there is a new key */
     PSKV_KEY_RESERVE,  /* worker: key.query, and a payload of pskv_state_need */
     PSKV_KEY_RESERVED, /* scheduler: key.query and outcome, which is for all the keys or none */
     PSKV_ENTER,        /* worker: collective and rounds; it sits out from now on */

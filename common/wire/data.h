@@ -13,6 +13,8 @@
 
 #define PSKV_MAX_PIECES 1024
 #define PSKV_MAX_QUERY_BYTES ((size_t)512 << 10) /* of all pieces of a message */
+/* An observer's request waits for a version no longer than this: an hour. */
+#define PSKV_LONGEST_PARKED_US UINT64_C(3600000000)
 /* From a backup that has no room for its copy. */
 #define PSKV_LOG_DECLINED UINT64_MAX
 
@@ -101,11 +103,12 @@ typedef struct pskv_piece {
     uint32_t generation;
     union {
         uint64_t round;   /* request: the worker's earlier pushes to the key in this generation */
-        uint64_t version; /* answer */
+        uint64_t version; /* answer; or what an observer's request waits for */
     };
     union {
         double weight;           /* request */
         uint64_t deferred_bytes; /* request that is only announced */
+        uint64_t wait_us;        /* an observer's request: for how long it waits at most */
         uint64_t held_up_us;     /* answer: how long it waited for other workers */
     };
     uint32_t bytes;

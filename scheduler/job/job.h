@@ -28,6 +28,9 @@ typedef struct pskv_node {
     pskv_pulse report;      /* from its latest heartbeat */
     pskv_stats stats;       /* the latest */
     uint64_t suggested_for; /* the last call in which it was told of a misspelt key */
+    /* Of an observer: a bit for each class of names that it has been told to ask for again, and not
+     * been denied since. It is not journaled, as zeroes only cost a needless message. */
+    uint64_t told_of_names;
 
     /* Workers only. */
     uint32_t first_generation; /* PSKV_NO_GENERATION from its death until a barrier admits it */

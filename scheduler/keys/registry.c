@@ -5,6 +5,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/stable_hash.h"
 #include "common/model/optimizer.h"
 #include "common/wire/codec.h"
 #include "common/wire/gather.h"
@@ -232,6 +233,22 @@ void pskv_registry_declare(pskv_registry *self, pskv_node *worker, pskv_control 
         create_if_source_waits(self, key, source);
 }
 
+static uint64_t class_of(const char *name)
+{
+    return UINT64_C(1) << pskv_hash(name, strlen(name)) % 64;
+}
+
+/* Observers that were denied a name like this one may be waiting for it. */
+static void tell_observers(const pskv_job *job, const char *name)
+{
+    for (uint32_t i = 0; i < job->num_observers; i++) {
+        pskv_node *observer = job->observers[i];
+        if (!(observer->told_of_names & class_of(name)))
+            deny(observer, 0, &(pskv_error){PSKV_OK, ""});
+        observer->told_of_names |= class_of(name);
+    }
+}
+
 void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_control *control)
 {
     pskv_key_waiter waiter = {.rank = worker->rank, .query = control->query};
@@ -244,6 +261,7 @@ void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_contr
         add_waiter(self, key, waiter);
         return;
     }
+    worker->told_of_names &= ~class_of(control->spec.name);
     pskv_suggestion suggestion = {.word = control->spec.name};
     /* A worker's call reports only its first failure, so one suggestion for each call is enough. */
     size_t candidates = worker->suggested_for == control->first_query ? 0 : self->num_keys;
@@ -267,6 +285,7 @@ static void make_ready(pskv_registry *self, pskv_registered_key *key)
     for (size_t i = 0; i < key->num_waiters; i++)
         answer(self, key, &key->waiters[i]);
     pskv_registry_drop_waiters(key);
+    tell_observers(self->job, key->name);
 }
 
 bool pskv_registry_stored(pskv_registry *self, pskv_node *worker, const char *name)

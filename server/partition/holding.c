@@ -1,6 +1,7 @@
 #include "server/partition/holding.h"
 
 #include "common/base/clock.h"
+#include "server/partition/parked.h"
 #include "server/partition/round.h"
 
 /* A receipt waits for the answer that would make it needless. That keeps workers that are nearly
@@ -200,11 +201,13 @@ void pskv_holding_review(pskv_partition *partition, uint64_t active_us)
         review(partition, round, true);
     }
     pskv_account_publish(&partition->account);
+    pskv_parked_review(partition);
 }
 
 uint64_t pskv_holding_deadline(const pskv_partition *partition, uint64_t active_us)
 {
-    uint64_t due_us = receipts_due_us(partition, active_us);
+    uint64_t due_us =
+        PSKV_MIN(receipts_due_us(partition, active_us), pskv_parked_deadline(partition));
     return TAILQ_EMPTY(&partition->uninvited)
                ? due_us
                : PSKV_MIN(due_us, partition->now_us + INVITE_AGAIN_US);

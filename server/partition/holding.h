@@ -8,7 +8,8 @@
 
 #include "server/partition/partition.h"
 
-/* Call it after events, and at the deadline. `active_us` is when the server last had work. */
+/* Call it after events, and at the deadline. `active_us` is when the server last had work. Both
+ * also cover observers' parked requests. */
 void pskv_holding_review(pskv_partition *partition, uint64_t active_us);
 uint64_t pskv_holding_deadline(const pskv_partition *partition, uint64_t active_us);
 

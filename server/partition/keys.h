@@ -40,6 +40,7 @@ typedef struct pskv_chunk {
     pskv_latest_request *latest; /* of a table: each rank's in this generation; NULL is none */
     /* The pskv_optimizer of the last round that had one, for rounds in which nobody gives any. */
     pskv_slice optimizer;
+    LIST_HEAD(, pskv_parked) parked; /* observers' requests */
     uint32_t generation;
     uint32_t skipped_for; /* 1 + the culprit for NaN or overflow in the last round, or 0 */
     uint32_t copied_in;   /* the epoch in which it was copied to a backup */

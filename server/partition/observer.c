@@ -1,6 +1,7 @@
 /* The requests of observers. They join no round and change nothing, so a backup need not hear of
  * them. */
 #include "server/partition/command.h"
+#include "server/partition/parked.h"
 #include "server/partition/round.h"
 
 void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
@@ -13,7 +14,9 @@ void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
         if (batch->room_bytes > 0)
             query.room = pskv_request_room(batch, &piece);
         pskv_stored_key *key = pskv_keys_find(&partition->keys, piece.key);
-        const pskv_chunk *chunk = pskv_key_chunk(key, piece.chunk);
+        pskv_chunk *chunk = pskv_key_chunk(key, piece.chunk);
+        if (chunk && !pskv_parked_supersede(chunk, &batch->sender, &piece))
+            continue;
         pskv_chunk_store *store = chunk && chunk->store->is_ready ? chunk->store : NULL;
         pskv_piece answer = {piece.key, piece.chunk, piece.serial, partition->restored_in,
                              .version = store ? chunk->version : 0};
@@ -24,6 +27,9 @@ void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
                  piece.bytes > 0 ||
                  !store->kind->accepts(store, PSKV_PIECE_PULL, piece.query_bytes))
             answer.flags = PSKV_PIECE_REFUSED;
+        else if (piece.query_bytes == 0 &&
+                 pskv_parked_keep(partition, key, chunk, &batch->sender, &piece))
+            continue;
         else if ((piece.flags & PSKV_PIECE_PULL) && store->kind->read(store, &query, &read))
             pskv_partition_out_of_memory(partition, key);
         if (read.size > 0 && key->spec.table && (piece.flags & PSKV_PIECE_PULL)) {

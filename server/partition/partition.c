@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "server/partition/parked.h"
 #include "server/partition/request.h"
 #include "server/partition/round.h"
 
@@ -30,6 +31,7 @@ pskv_partition *pskv_partition_new(pskv_partition_config *config, uint32_t index
 void pskv_partition_free(pskv_partition *partition)
 {
     pskv_outbox_clear(&partition->outbox);
+    pskv_parked_free_all(partition);
     pskv_round_free_all(partition);
     pskv_keys_free_all(&partition->keys);
     pskv_account_close(&partition->account);

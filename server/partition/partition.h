@@ -36,6 +36,10 @@ typedef struct pskv_partition {
     pskv_rounds uninvited; /* that lack only room for their deferred pushes */
     pskv_term *terms;      /* room for one from each rank */
 
+    LIST_HEAD(, pskv_parked) parked; /* observers' requests, on all chunks */
+    uint64_t parked_due_us;          /* no request's time is up before this */
+    uint32_t parked_restored_in;     /* `restored_in` when they were last reviewed */
+
     pskv_decision *decisions; /* of a primary with a backup, that are not logged yet */
     size_t num_decisions, decisions_capacity;
     uint32_t resync_epoch; /* a backup ignores chunks that were not copied in this epoch; or 0 */
@@ -79,7 +83,7 @@ void pskv_partition_take_roster(pskv_partition *partition, pskv_roster roster,
 /* Whether nothing is left to do of the generations that everybody sits out. */
 bool pskv_partition_has_caught_up(const pskv_partition *partition);
 
-/* observer.c: answers a batch of an observer's, which changes nothing. */
+/* observer.c: answers or parks a batch of an observer's, which changes no key. */
 void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch);
 
 /* stats.c */

@@ -4,6 +4,7 @@
 
 #include "common/base/error.h"
 #include "common/model/optimizer.h"
+#include "server/partition/parked.h"
 
 #define MOST_PREFETCHED_BYTES 2048
 
@@ -292,6 +293,8 @@ static pskv_store_result update_store(pskv_partition *partition, const pskv_roun
     round->key->rule = optimizer->rule;
     round->key->lr = optimizer->lr;
     pskv_keys_note_change(&partition->keys, round->key, chunk->store);
+    if (!LIST_EMPTY(&partition->parked))
+        pskv_parked_wake(partition, chunk);
     return result;
 }
 

@@ -209,6 +209,7 @@ static bool try_the_job(sim_world *world)
         return true;
     }
     victim->struck = world->recovering = true;
+    world->facts.worker_strikes += role == PSKV_WORKER;
     (role == PSKV_SCHEDULER ? strike_scheduler : strike_node)(world, victim);
     return true;
 }

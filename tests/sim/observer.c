@@ -17,6 +17,10 @@ struct sim_observer {
     sim_values out[SIM_KEYS];
     sim_table_call *table_call; /* if the call is on the table of life.h */
     sim_scan scan;
+    /* It runs beside the other calls, as another thread's would. */
+    pskv_call *watch;
+    uint32_t watched_key;
+    uint32_t watched_from; /* the key's `seen_moment` when it began */
 };
 
 sim_observer *sim_observer_new(const sim_script *script, pskv_client *client)
@@ -35,6 +39,8 @@ void sim_observer_free(sim_observer *observer)
         return;
     if (observer->call)
         pskv_client_release(observer->client, observer->call);
+    if (observer->watch)
+        pskv_client_withdraw(observer->client, observer->watch);
     sim_table_call_free(observer->table_call);
     free(observer);
 }
@@ -87,18 +93,40 @@ static void check_counts(const sim_observer *observer, uint32_t index)
     }
 }
 
-/* Whether the element had this value at some moment after so many restores, and no earlier than
- * what was seen before the read. */
-static bool has_existed(const sim_observer *observer, uint32_t index, uint32_t element,
-                        uint32_t restores)
+/* A worker that dies in a push leaves some chunks with a round that others lack. */
+static void check_one_count(const sim_observer *observer, uint32_t index)
 {
     const sim_script *script = observer->script;
-    uint32_t first = observer->before.keys[index].seen_moment;
-    for (uint32_t moment = first; moment < sim_moment(script->num_generations, 0); moment++) {
+    const sim_key *key = &script->keys[index];
+    for (uint32_t rank = 0; rank < script->num_workers; rank++) {
+        uint32_t least = UINT32_MAX, most = 0;
+        for (uint32_t i = 0; i < key->count; i++) {
+            uint32_t seen = sim_values_count(&observer->out[index], key, i, rank);
+            least = PSKV_MIN(least, seen);
+            most = PSKV_MAX(most, seen);
+        }
+        if (most > least && most - least > script->facts->worker_strikes)
+            sim_fail(script->seed,
+                     "wrong result: the observer sees from %u to %u pushes of worker %u in one "
+                     "pull of key %u",
+                     least, most, rank, index);
+    }
+}
+
+/* Whether these elements had their values together at some moment after so many restores, and no
+ * earlier than what was seen before the read. */
+static bool have_existed(const sim_observer *observer, uint32_t index, uint32_t first, uint32_t end,
+                         uint32_t restores)
+{
+    const sim_script *script = observer->script;
+    uint32_t earliest = observer->before.keys[index].seen_moment;
+    for (uint32_t moment = earliest; moment < sim_moment(script->num_generations, 0); moment++) {
         uint32_t generation = moment / (SIM_STEPS + 1), rounds = moment % (SIM_STEPS + 1);
-        if (sim_script_restores_before(script, generation) == restores &&
-            script->keys[index].values[generation][rounds][element] ==
-                observer->out[index].floats[element])
+        const float *values = script->keys[index].values[generation][rounds];
+        uint32_t i = first;
+        while (i < end && values[i] == observer->out[index].floats[i])
+            i++;
+        if (i == end && sim_script_restores_before(script, generation) == restores)
             return true;
     }
     return false;
@@ -109,8 +137,9 @@ static bool is_all_after(const sim_observer *observer, uint32_t restores)
     for (const uint32_t *index = observer->keys; index < observer->keys + observer->num_keys;
          index++) {
         const sim_key *key = &observer->script->keys[*index];
-        for (uint32_t i = 0; i < key->count && sim_key_is_modelled(key); i++)
-            if (!has_existed(observer, *index, i, restores))
+        uint32_t together = key->table ? 1 : key->count;
+        for (uint32_t i = 0; i < key->count && sim_key_is_modelled(key); i += together)
+            if (!have_existed(observer, *index, i, i + together, restores))
                 return false;
     }
     return true;
@@ -119,16 +148,20 @@ static bool is_all_after(const sim_observer *observer, uint32_t restores)
 static void check_pull(const sim_observer *observer)
 {
     const sim_script *script = observer->script;
-    for (uint32_t i = 0; i < observer->num_keys; i++)
-        if (!sim_key_is_modelled(&script->keys[observer->keys[i]]))
+    for (uint32_t i = 0; i < observer->num_keys; i++) {
+        const sim_key *key = &script->keys[observer->keys[i]];
+        if (!sim_key_is_modelled(key))
             check_counts(observer, observer->keys[i]);
+        if (key->kind == SIM_COUNTING && !key->table)
+            check_one_count(observer, observer->keys[i]);
+    }
     script->facts->reads++;
     script->facts->reads_in_restores += observer->before.restoring || script->facts->restoring;
     for (uint32_t restores = 0; restores < SIM_GENERATIONS; restores++)
         if (is_all_after(observer, restores))
             return;
     sim_fail(script->seed, "wrong result: the observer sees values that are stale, that never "
-                           "existed, or that are from both sides of a restore");
+                           "existed together, or that are from both sides of a restore");
 }
 
 static void start_table_call(sim_observer *observer)
@@ -159,16 +192,58 @@ static void collect(sim_observer *observer)
     observer->table_call = NULL;
 }
 
+static void check_watched(const sim_observer *observer, uint64_t version)
+{
+    const sim_script *script = observer->script;
+    const sim_key *key = &script->keys[observer->watched_key];
+    uint32_t end = sim_moment(script->num_generations, 0), moment = observer->watched_from;
+    while (moment < end &&
+           key->versions[moment / (SIM_STEPS + 1)][moment % (SIM_STEPS + 1)] != version)
+        moment++;
+    if (moment == end && sim_key_is_modelled(key) && !key->table)
+        sim_fail(script->seed,
+                 "wrong result: the observer sees key %u at version %u, which is stale",
+                 observer->watched_key, (unsigned)version);
+}
+
+static void start_watch(sim_observer *observer, uint32_t index, uint64_t version, uint32_t restore)
+{
+    const sim_script *script = observer->script;
+    observer->watched_key = index;
+    observer->watched_from = script->facts->keys[index].seen_moment;
+    observer->watch =
+        pskv_client_watch(observer->client, script->keys[index].name, version, restore);
+}
+
+/* Mostly, a watch is followed by one for the next version. */
+static void collect_watch(sim_observer *observer)
+{
+    uint32_t restore;
+    uint64_t version = pskv_call_version(observer->watch, &restore);
+    bool is_ok = pskv_call_outcome(observer->watch, NULL) == PSKV_OK;
+    pskv_client_withdraw(observer->client, observer->watch);
+    observer->watch = NULL;
+    if (is_ok)
+        check_watched(observer, version);
+    if (is_ok && pskv_random_below(&observer->random, 4) > 0)
+        start_watch(observer, observer->watched_key, version + 1, restore);
+}
+
 bool sim_observer_run(sim_observer *observer, bool may_read, bool may_ask)
 {
     if (observer->call && pskv_call_is_over(observer->call))
         collect(observer);
+    if (observer->watch && pskv_call_is_over(observer->watch))
+        collect_watch(observer);
     if (observer->call || !may_read || pskv_client_check(observer->client, NULL) != PSKV_OK)
         return false;
     const sim_script *script = observer->script;
     const sim_key *key = &script->keys[pskv_random_below(&observer->random, script->num_keys)];
     bool is_of_life = script->life && pskv_random_below(&observer->random, 2);
     const char *name = is_of_life ? SIM_TABLE : key->name;
+    if (!observer->watch && pskv_client_spec(observer->client, key->name) &&
+        pskv_random_below(&observer->random, 4) == 0)
+        start_watch(observer, (uint32_t)(key - script->keys), 0, 0);
     if (is_of_life && pskv_client_spec(observer->client, name))
         start_table_call(observer);
     else if (pskv_client_spec(observer->client, name))

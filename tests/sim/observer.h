@@ -1,5 +1,6 @@
 /* An observer's program: it reads keys while the job runs, and checks that each read shows a state
- * that existed, and none older than what a worker had seen when the read began. */
+ * that existed, and none older than what a worker had seen when the read began. A sync dense
+ * key must be of one version. It also watches for versions, and pulls meanwhile. */
 #pragma once
 
 #include "tests/sim/actor.h"

@@ -65,6 +65,7 @@ typedef struct sim_facts {
     uint32_t late_restores, skipped_restores; /* of restarted workers */
     uint32_t late_copies;                     /* of pushes that were deferred for long */
     uint32_t reads, reads_in_restores;        /* of the observer */
+    uint32_t worker_strikes;                  /* that the job is to survive */
     /* Times of life.h: the latest that every chunk is known to have reached, and that any may. */
     uint32_t reached_time, latest_time;
     uint32_t scans, long_scans;            /* the second, across a round */

@@ -230,7 +230,8 @@ PSKV_API pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_
 PSKV_API pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version,
                                   pskv_error *error);
 /* For an observer: waits until every chunk of the key has a version above `newer_than`, or until
- * a restore has taken it below `newer_than`, if the observer has seen it that high.
+ * a restore has taken it below `newer_than`, if the observer has seen it that high. It also waits
+ * for a key that does not exist yet.
  * PSKV_ERR_PENDING follows `timeout_ms` (negative is no limit), or an interruption. */
 PSKV_API pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
                                        int64_t timeout_ms, uint64_t *version, pskv_error *error);

@@ -69,7 +69,7 @@ def test_an_observer_follows_a_job_through_a_failover(cluster, tmp_path):
         with pytest.raises(pskv.PendingError, match='"still" is still at version 0'):
             kv.wait_version("still", 0, timeout=0.05)
         with pytest.raises(pskv.NoKeyError):
-            kv.wait_version("absent", 0)
+            kv.pull("absent")
         for call in [
             lambda: kv.push("w", np.ones(COUNT)),
             lambda: kv.init("new", np.ones(1)),

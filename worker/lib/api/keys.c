@@ -1,16 +1,11 @@
 /* The public calls that create keys, describe them, and set their optimizers. */
-#include <inttypes.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/sized.h"
 #include "worker/lib/core/rules.h"
 #include "worker/lib/driver/store.h"
-
-#define SHORTEST_PAUSE_US (5 * PSKV_MS)
-#define LONGEST_PAUSE_US (50 * PSKV_MS)
 
 /* pskv_store_enter_open, with the keys made known. */
 static pskv_status enter_with_keys(pskv_store *store, const char *const *keys, size_t count,
@@ -80,47 +75,6 @@ pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, 
         return status;
     status = pskv_store_run(store, pskv_client_version(store->client, key, version), error);
     return pskv_store_leave(store, status, error);
-}
-
-/* Whether the observer has seen the key at this version or above. */
-static bool has_reached(pskv_store *store, const char *key, uint64_t version)
-{
-    pskv_store_enter(store, NULL);
-    bool reached = pskv_client_highest_version(store->client, key) >= version;
-    pskv_store_leave(store, PSKV_OK, NULL);
-    return reached;
-}
-
-pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer_than,
-                              int64_t timeout_ms, uint64_t *version, pskv_error *error)
-{
-    if (!store || !version)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "pskv_wait_version needs a store, and a place for the version");
-    if (!store->options.attach)
-        return pskv_fail(error, PSKV_ERR_ARGUMENT,
-                         "only an observer waits for a version, as rounds would wait for a "
-                         "worker that did: attach to the job, or use pull or barrier");
-    uint64_t began_us = pskv_clock_us(), found = 0;
-    for (uint64_t asked_us = began_us;; asked_us = pskv_clock_us()) {
-        pskv_status status = pskv_version(store, key, &found, error);
-        if (status != PSKV_OK)
-            return status;
-        if (found > newer_than || (found < newer_than && has_reached(store, key, newer_than))) {
-            *version = found;
-            return PSKV_OK;
-        }
-        uint64_t now_us = pskv_clock_us();
-        if (timeout_ms >= 0 && (now_us - began_us) / PSKV_MS >= (uint64_t)timeout_ms)
-            return pskv_fail(error, PSKV_ERR_PENDING, "key %s is still at version %" PRIu64,
-                             pskv_quote(key).text, found);
-        if (store->options.interrupted &&
-            store->options.interrupted(store->options.interrupted_context))
-            return pskv_fail(error, PSKV_ERR_PENDING, "the wait for a version was interrupted");
-        /* Asking again and again keeps no state on the servers, and takes a tenth of the time. */
-        usleep((useconds_t)PSKV_MIN(PSKV_MAX(10 * (now_us - asked_us), SHORTEST_PAUSE_US),
-                                    LONGEST_PAUSE_US));
-    }
 }
 
 pskv_status pskv_set_optimizer(pskv_store *store, const char *const *keys, uint64_t num_keys,

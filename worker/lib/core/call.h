@@ -77,6 +77,10 @@ struct pskv_call {
 
     /* For an observer: the least and the most `restored_in` of the partitions' answers. */
     uint32_t first_restore, last_restore;
+    /* For an observer's watch: what it waits for, and the version that it found. */
+    pskv_aim aim;
+    uint64_t version;
+    bool awaits_keys;
 
     pskv_init_list *init_list;
     bool is_collective;

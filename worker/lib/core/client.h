@@ -113,6 +113,18 @@ uint64_t pskv_client_highest_version(const pskv_client *client, const char *name
 /* Sets `*version` now and returns NULL, or sets it when the call is over. */
 pskv_call *pskv_client_version(pskv_client *client, const char *name, uint64_t *version);
 
+/* For an observer: a watch, which is over once every chunk of a known key has `version`, or after a
+ * restore later than `restore`. It ends sooner when the key has a request that it would hold up,
+ * when the store closes, and after the job's timeout. */
+pskv_call *pskv_client_watch(pskv_client *client, const char *name, uint64_t version,
+                             uint32_t restore);
+/* What a watch that is over has found: the lowest version, and the latest restore. */
+uint64_t pskv_call_version(const pskv_call *call, uint32_t *restore);
+/* Over when a key that the scheduler denies from now on may have come, or the store closes. */
+pskv_call *pskv_client_watch_keys(pskv_client *client);
+/* Gives up one of those calls, or one of pskv_client_find, even if it is not over. */
+void pskv_client_withdraw(pskv_client *client, pskv_call *call);
+
 typedef struct pskv_transfer {
     uint16_t verbs;         /* PSKV_PIECE_PUSH, PSKV_PIECE_PULL or both */
     bool returns_early;     /* a push that is over once its values may be reused */

@@ -248,6 +248,8 @@ void pskv_client_take_key(pskv_client *client, pskv_control *control)
 {
     pskv_op *op = pskv_calls_take_answer(&client->calls, control);
     bool found = control->type == PSKV_KEY_FOUND;
+    if (control->type == PSKV_KEY_DENIED && control->query == 0)
+        pskv_client_end_key_watches(client);
     if (!op && (control->query != 0 || !found))
         return;
     if (op)

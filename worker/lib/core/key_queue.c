@@ -71,22 +71,87 @@ static void queue_dense(pskv_key_queues *queues, pskv_op *op)
     queues->context->due.data = true;
 }
 
+static void take_serials(pskv_op *op)
+{
+    op->serial = op->key->serial + 1;
+    op->key->serial += op->row_batch ? op->row_batch->num_parts : 1;
+}
+
+static bool needs_one_version(const pskv_op *op)
+{
+    const pskv_key_spec *spec = &op->key->spec;
+    return op->flags == PSKV_PIECE_PULL && !spec->table && spec->mode == PSKV_MODE_SYNC &&
+           spec->num_chunks > 1;
+}
+
+/* An observer's op can take several passes over the chunks, each with a higher serial. */
+static void begin_pass(const pskv_key_queues *queues, pskv_op *op)
+{
+    const pskv_context *context = queues->context;
+    pskv_reading *reading = &op->key->reading;
+    pskv_aim aim = op->call->aim;
+    if (reading->is_probing) {
+        aim = pskv_reading_aim(reading, context->now_us, context->member.patience.silence_us);
+        reading->is_probing = false;
+        op->flags = PSKV_PIECE_PULL;
+    } else if (reading->lead > 0 && needs_one_version(op)) {
+        reading->is_probing = true;
+        op->flags = 0;
+    }
+    pskv_reading_begin(reading, aim, context->now_us);
+    take_serials(op);
+}
+
+/* Returns whether the op needs another. */
+static bool end_pass(const pskv_context *context, const pskv_op *op)
+{
+    pskv_reading *reading = &op->key->reading;
+    op->key->version = reading->found.lowest;
+    return reading->is_probing ||
+           (needs_one_version(op) &&
+            !pskv_reading_judge(reading, context->now_us, context->member.patience.silence_us));
+}
+
 /* Starts the key's first op, if its generation has come, and a pull that can follow it. */
 static void start_first(pskv_key_queues *queues, pskv_known_key *key)
 {
     pskv_op *op = STAILQ_FIRST(&key->ops);
     if (!op->chunks && op->generation == queues->context->generation) {
+        if (pskv_context_is_observer(queues->context))
+            begin_pass(queues, op);
         count_chunks(queues, op);
         (op->row_batch ? queue_rows : queue_dense)(queues, op);
     }
     start_follower(queues, op);
 }
 
+/* A chunk that has parked the request is sent it again, with no aim. */
+void pskv_key_queues_hurry(pskv_key_queues *queues, pskv_known_key *key, uint64_t version)
+{
+    pskv_op *op = key->awaited_version > version ? STAILQ_FIRST(&key->ops) : NULL;
+    key->awaited_version = version;
+    for (; op; op = STAILQ_NEXT(op, link)) {
+        if (op->call->aim.version <= version)
+            continue;
+        op->call->aim = (pskv_aim){0};
+        if (op->chunks)
+            key->reading.aim = op->call->aim;
+        for (uint32_t chunk = 0; op->chunks && chunk < op->num_chunks; chunk++) {
+            if (op->chunks[chunk] != PSKV_CHUNK_PARKED)
+                continue;
+            pskv_links_of_chunk(queues->links, &key->spec, chunk)->num_parked--;
+            pskv_key_queues_send_alone(queues, op, chunk, PSKV_FIRST_IN_ORDER);
+        }
+    }
+}
+
 static void append(pskv_key_queues *queues, pskv_op *op)
 {
     pskv_known_key *key = op->key;
-    op->serial = key->serial + 1;
-    key->serial += op->row_batch ? op->row_batch->num_parts : 1;
+    if (pskv_context_is_observer(queues->context))
+        pskv_key_queues_hurry(queues, key, op->call->aim.version);
+    else
+        take_serials(op);
     if (STAILQ_EMPTY(&key->ops))
         TAILQ_INSERT_TAIL(&queues->busy_keys, key, busy_link);
     STAILQ_INSERT_TAIL(&key->ops, op, link);
@@ -113,14 +178,19 @@ void pskv_key_queues_add(pskv_key_queues *queues, pskv_op *op)
     append(queues, op);
 }
 
-/* Starts a pull, or a request for the version, again after it was answered. */
-static void repeat(pskv_key_queues *queues, pskv_op *op)
+static void forget_answers(pskv_op *op)
 {
     if (op->chunks != op->few_chunks)
         free(op->chunks);
     op->chunks = NULL;
     memset(op->few_chunks, 0, sizeof op->few_chunks);
     op->num_chunks = 0;
+}
+
+/* Starts a pull, or a request for the version, again after it was answered. */
+static void repeat(pskv_key_queues *queues, pskv_op *op)
+{
+    forget_answers(op);
     op->done = false;
     if (op->row_batch)
         pskv_row_batch_rewind(op);
@@ -135,6 +205,7 @@ static void read_again(pskv_key_queues *queues, pskv_call *call)
 {
     call->first_restore = UINT32_MAX;
     call->last_restore = 0;
+    call->aim = (pskv_aim){0};
     call->open_ops = call->unreceived_ops = call->num_ops;
     for (size_t i = 0; i < call->num_ops; i++)
         repeat(queues, &call->ops[i]);
@@ -197,6 +268,11 @@ static void deliver(pskv_key_queues *queues, pskv_op *op)
 void pskv_key_queues_complete(pskv_key_queues *queues, pskv_op *op)
 {
     pskv_known_key *key = op->key;
+    if (pskv_context_is_observer(queues->context) && end_pass(queues->context, op)) {
+        forget_answers(op);
+        start_first(queues, key);
+        return;
+    }
     STAILQ_REMOVE_HEAD(&key->ops, link);
     const pskv_op *next = STAILQ_FIRST(&key->ops);
     if (next)

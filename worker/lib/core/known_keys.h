@@ -7,6 +7,7 @@
 #include "common/base/map.h"
 #include "common/base/memory.h"
 #include "common/model/key.h"
+#include "worker/lib/core/one_version.h"
 
 typedef struct pskv_known_key pskv_known_key;
 
@@ -41,6 +42,9 @@ struct pskv_known_key {
     float *residual;
     float *restored_residual; /* replaces `residual` when the restore ends */
     pskv_buffer *codes;       /* of the latest push, to use again */
+    /* For an observer. */
+    pskv_reading reading;
+    uint64_t awaited_version; /* no watch in `ops` waits for a higher one */
 };
 
 /* Accepts NULL. */

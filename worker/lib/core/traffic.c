@@ -140,6 +140,12 @@ static bool is_open(pskv_chunk_state state)
     return state == PSKV_CHUNK_SENT || state == PSKV_CHUNK_PARKED || state == PSKV_CHUNK_DEFERRED;
 }
 
+/* Whether it is an observer's, and asks its chunks to wait for a version. */
+static inline bool is_aimed(const pskv_traffic *traffic, const pskv_op *op)
+{
+    return pskv_context_is_observer(traffic->context) && op->key->reading.aim.wait_us > 0;
+}
+
 /* A piece that is sent `again` has no room. The first may yet be answered, after which the room is
  * no longer the request's. */
 static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_op *op,
@@ -157,6 +163,11 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
         .flags = flags_of(op, chunk),
         .detail = op->flags == PSKV_PIECE_COMMAND ? op->row_batch->command : 0,
     };
+    if (is_aimed(traffic, op)) {
+        piece.version = op->key->reading.aim.version;
+        piece.wait_us = op->key->reading.aim.wait_us;
+        piece.detail = (uint16_t)op->key->reading.aim.restore;
+    }
     pskv_slice bytes = {0};
     if (push && op->chunks[chunk] == PSKV_CHUNK_PARKED) {
         piece.flags |= PSKV_PIECE_AGAIN;
@@ -210,8 +221,10 @@ static inline void send_first(const pskv_traffic *traffic, pskv_link *link)
         pskv_feedback_prefetch(link->queue.heap[1].op);
     pskv_send_queue_pop(&link->queue);
     pskv_wait_time_request(traffic->wait_time, link, op);
+    /* Aimed pieces take no window, as all must arrive before the key reaches their version. */
+    pskv_chunk_state state = is_aimed(traffic, op) ? PSKV_CHUNK_PARKED : PSKV_CHUNK_SENT;
     count_in(traffic, link, op, first.chunk,
-             is_only_announced(link, op, first.chunk) ? PSKV_CHUNK_DEFERRED : PSKV_CHUNK_SENT);
+             is_only_announced(link, op, first.chunk) ? PSKV_CHUNK_DEFERRED : state);
     send_piece(traffic, link, op, first.chunk, false);
     first.chunk += op->key->spec.spread;
     if (first.chunk < op->num_chunks && !first.alone)
@@ -359,8 +372,7 @@ static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv
                         const pskv_piece *answer)
 {
     if (pskv_context_is_observer(traffic->context)) {
-        bool first = op->unanswered == op->num_chunks;
-        op->key->version = first ? answer->version : PSKV_MIN(op->key->version, answer->version);
+        pskv_reading_note(&op->key->reading, answer);
         op->call->first_restore = PSKV_MIN(op->call->first_restore, answer->generation);
         op->call->last_restore = PSKV_MAX(op->call->last_restore, answer->generation);
     } else if (answer->chunk == 0) {

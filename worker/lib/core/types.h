@@ -18,6 +18,13 @@ typedef struct pskv_span {
     uint64_t end;
 } pskv_span;
 
+/* What an observer asks of a chunk: to answer once it has this version, or after `wait_us`, or when
+ * `restore` is no longer the latest that its answers name. Zeroes ask for an answer at once. */
+typedef struct pskv_aim {
+    uint64_t version, wait_us;
+    uint32_t restore;
+} pskv_aim;
+
 typedef enum pskv_reach {
     PSKV_REACH_SAME_HOST,
     PSKV_REACH_SHARED_MEMORY, /* its tensors go that way */

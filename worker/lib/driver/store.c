@@ -112,7 +112,7 @@ static void pass_time(pskv_store *store, const pskv_call *call, uint64_t until_u
     pskv_store_sleep(store, &store->changed, until_us);
 }
 
-static bool is_interrupted(pskv_store *store)
+bool pskv_store_is_interrupted(pskv_store *store)
 {
     if (!store->options.interrupted)
         return false;
@@ -130,7 +130,7 @@ static pskv_status wait_until(pskv_store *store, const pskv_call *call, uint64_t
         if (now_us >= deadline_us)
             return PSKV_ERR_PENDING;
         if (now_us >= poll_us) {
-            if (interruptible && is_interrupted(store))
+            if (interruptible && pskv_store_is_interrupted(store))
                 return PSKV_ERR_INTERRUPTED;
             poll_us = now_us + INTERRUPT_POLL_US;
             continue;

@@ -72,6 +72,8 @@ void pskv_store_notify(pskv_store *store);
 /* Drops the lock until the condition is signalled, or pskv_clock_us reaches `when_us`. */
 void pskv_store_sleep(pskv_store *store, pthread_cond_t *condition, uint64_t when_us);
 bool pskv_store_all_threads_wait(pskv_store *store);
+/* Asks the program, without the lock meanwhile. */
+bool pskv_store_is_interrupted(pskv_store *store);
 /* Waits until the call is over and borrows nothing: PSKV_OK, PSKV_ERR_PENDING or
  * PSKV_ERR_INTERRUPTED. A negative timeout is no limit. */
 pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_ms);
