@@ -103,7 +103,7 @@ def test_chunks_that_differ_for_good_are_given_as_they_are(cluster):
         while not flags.is_set("stop"):
             kv.pushpull("w", np.zeros(COUNT))
 
-    env = {**CHUNKS, "PSKV_MIN_WORKERS": 1, "PSKV_SHARED_MEMORY": 0}
+    env = {**CHUNKS, "PSKV_MIN_WORKERS": 1, "PSKV_TRANSPORT": "tcp"}
     job = cluster.prepare(worker, servers=2, env=env)
     with Proxy(cluster.reserve_port()) as proxy:
         for name in "scheduler", "server 0", "worker 0", "worker 1":
@@ -198,7 +198,7 @@ def test_a_wait_sends_nothing_until_a_restore_wakes_it(cluster, tmp_path):
         kv.restore(tmp_path / "ckpt")
         flags.wait("done")
 
-    job = cluster.prepare(worker, workers=1, env={**CHUNKS, "PSKV_SHARED_MEMORY": 0})
+    job = cluster.prepare(worker, workers=1, env={**CHUNKS, "PSKV_TRANSPORT": "tcp"})
     with Proxy(cluster.reserve_port()) as proxy, ThreadPoolExecutor(1) as pool:
         job.start("scheduler")
         job.start("worker 0")

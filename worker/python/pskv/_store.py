@@ -138,7 +138,8 @@ class Store(DenseCalls, TableCalls):
         """For an observer: returns the key's version once it is above `newer_than`.
 
         It also returns if a restore takes the key back below `newer_than`, having been seen that
-        high. After `timeout` seconds it raises PendingError.
+        high. A key that does not exist yet is waited for. After `timeout` seconds it raises
+        PendingError.
         """
         return self._core.wait_version(
             _arguments.key_name(key),
