@@ -192,11 +192,14 @@ static void collect(sim_observer *observer)
     observer->table_call = NULL;
 }
 
-static void check_watched(const sim_observer *observer, uint64_t version)
+static void check_watched(const sim_observer *observer, uint64_t version, uint32_t restore)
 {
     const sim_script *script = observer->script;
     const sim_key *key = &script->keys[observer->watched_key];
     uint32_t end = sim_moment(script->num_generations, 0), moment = observer->watched_from;
+    while (moment < end && restore > 0 &&
+           !sim_script_restores_before(script, moment / (SIM_STEPS + 1)))
+        moment++;
     while (moment < end &&
            key->versions[moment / (SIM_STEPS + 1)][moment % (SIM_STEPS + 1)] != version)
         moment++;
@@ -224,7 +227,7 @@ static void collect_watch(sim_observer *observer)
     pskv_client_withdraw(observer->client, observer->watch);
     observer->watch = NULL;
     if (is_ok)
-        check_watched(observer, version);
+        check_watched(observer, version, restore);
     if (is_ok && pskv_random_below(&observer->random, 4) > 0)
         start_watch(observer, observer->watched_key, version + 1, restore);
 }

@@ -150,6 +150,15 @@ void pskv_calls_abandon(pskv_calls *calls)
     }
 }
 
+void pskv_calls_end_key_watches(pskv_calls *calls)
+{
+    for (pskv_call *call = TAILQ_FIRST(&calls->unfinished), *next; call; call = next) {
+        next = TAILQ_NEXT(call, link);
+        if (call->awaits_keys)
+            pskv_call_finish(calls, call);
+    }
+}
+
 void pskv_calls_ask(pskv_calls *calls, pskv_op *op, pskv_control *question)
 {
     op->name = question->spec.name;

@@ -117,6 +117,8 @@ typedef struct pskv_calls {
 void pskv_calls_init(pskv_calls *calls, pskv_context *context);
 /* Finishes every call with the job's failure. */
 void pskv_calls_abandon(pskv_calls *calls);
+/* Finishes the calls of pskv_client_watch_keys. */
+void pskv_calls_end_key_watches(pskv_calls *calls);
 /* See pskv_client_reserve. */
 pskv_call *pskv_calls_reserve(pskv_calls *calls, pskv_call *call);
 /* Sends the op's question to the scheduler. */

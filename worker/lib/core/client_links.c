@@ -178,7 +178,7 @@ void pskv_client_data_tick(pskv_client *client, uint64_t now_us)
         pskv_checkpoint_ops_tick(&client->checkpoint_ops, partition);
     pskv_traffic_tick(&client->traffic);
     if (client->collectives.closing && pskv_context_is_observer(&client->context))
-        pskv_client_end_watches(client);
+        pskv_key_queues_end_watches(&client->queues);
     for (uint32_t server = 0; server < client->links.num_links; server++)
         pskv_health_watch(&client->health, server,
                           lends_tensors(client) || pskv_client_has_unanswered(client, server));

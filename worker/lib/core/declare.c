@@ -249,7 +249,7 @@ void pskv_client_take_key(pskv_client *client, pskv_control *control)
     pskv_op *op = pskv_calls_take_answer(&client->calls, control);
     bool found = control->type == PSKV_KEY_FOUND;
     if (control->type == PSKV_KEY_DENIED && control->query == 0)
-        pskv_client_end_key_watches(client);
+        pskv_calls_end_key_watches(&client->calls);
     if (!op && (control->query != 0 || !found))
         return;
     if (op)

@@ -125,8 +125,9 @@ static void start_first(pskv_key_queues *queues, pskv_known_key *key)
     start_follower(queues, op);
 }
 
-/* A chunk that has parked the request is sent it again, with no aim. */
-void pskv_key_queues_hurry(pskv_key_queues *queues, pskv_known_key *key, uint64_t version)
+/* Has the key's watches end at once, if they wait for more than this version. A chunk that has
+ * parked the request is sent it again, with no aim. */
+static void hurry(pskv_key_queues *queues, pskv_known_key *key, uint64_t version)
 {
     pskv_op *op = key->awaited_version > version ? STAILQ_FIRST(&key->ops) : NULL;
     key->awaited_version = version;
@@ -145,11 +146,19 @@ void pskv_key_queues_hurry(pskv_key_queues *queues, pskv_known_key *key, uint64_
     }
 }
 
+void pskv_key_queues_end_watches(pskv_key_queues *queues)
+{
+    pskv_calls_end_key_watches(queues->calls);
+    pskv_known_key *key;
+    TAILQ_FOREACH (key, &queues->busy_keys, busy_link)
+        hurry(queues, key, 0);
+}
+
 static void append(pskv_key_queues *queues, pskv_op *op)
 {
     pskv_known_key *key = op->key;
     if (pskv_context_is_observer(queues->context))
-        pskv_key_queues_hurry(queues, key, op->call->aim.version);
+        hurry(queues, key, op->call->aim.version);
     else
         take_serials(op);
     if (STAILQ_EMPTY(&key->ops))

@@ -24,8 +24,8 @@ void pskv_key_queues_add(pskv_key_queues *queues, pskv_op *op);
 /* Queues one chunk of an op that has started. */
 void pskv_key_queues_send_alone(pskv_key_queues *queues, pskv_op *op, uint32_t chunk,
                                 uint64_t order);
-/* Has an observer's watches on the key end at once, if they wait for more than this version. */
-void pskv_key_queues_hurry(pskv_key_queues *queues, pskv_known_key *key, uint64_t version);
+/* Has all of an observer's watches end without waiting, as a close must wait for them. */
+void pskv_key_queues_end_watches(pskv_key_queues *queues);
 /* Ends an op whose chunks are all answered, or starts an observer's again if it must. Its call may
  * be gone afterwards. */
 void pskv_key_queues_complete(pskv_key_queues *queues, pskv_op *op);

@@ -29,10 +29,6 @@ struct pskv_client {
 void pskv_client_end_event(pskv_client *client);
 /* declare.c: takes a KEY_FOUND, KEY_UPLOAD or KEY_DENIED. */
 void pskv_client_take_key(pskv_client *client, pskv_control *control);
-/* watch.c: ends the calls of pskv_client_watch_keys. */
-void pskv_client_end_key_watches(pskv_client *client);
-/* watch.c: ends those too that wait for a version, as soon as the servers answer. */
-void pskv_client_end_watches(pskv_client *client);
 /* client_links.c: takes a ROUTE. */
 void pskv_client_take_route(pskv_client *client, const pskv_route *route, pskv_slice partitions);
 /* client_links.c: whether a piece about sitting out, or a checkpoint operation, waits for the

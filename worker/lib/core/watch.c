@@ -35,20 +35,3 @@ void pskv_client_withdraw(pskv_client *client, pskv_call *call)
     if (call->finished)
         pskv_call_free(&client->calls, call);
 }
-
-void pskv_client_end_key_watches(pskv_client *client)
-{
-    for (pskv_call *call = TAILQ_FIRST(&client->calls.unfinished), *next; call; call = next) {
-        next = TAILQ_NEXT(call, link);
-        if (call->awaits_keys)
-            pskv_call_finish(&client->calls, call);
-    }
-}
-
-void pskv_client_end_watches(pskv_client *client)
-{
-    pskv_client_end_key_watches(client);
-    pskv_known_key *key;
-    TAILQ_FOREACH (key, &client->queues.busy_keys, busy_link)
-        pskv_key_queues_hurry(&client->queues, key, 0);
-}
