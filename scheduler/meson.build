@@ -23,6 +23,7 @@ scheduler_core_sources = files(
   'sync/collective.c',
   'sync/deadlock.c',
   'sync/relay.c',
+  'sync/serving.c',
 )
 scheduler_core = declare_dependency(
   link_with: static_library('pskv-scheduler-core', scheduler_core_sources, dependencies: common,

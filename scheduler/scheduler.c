@@ -8,6 +8,7 @@
 #include "scheduler/journal/journal.h"
 #include "scheduler/members/membership.h"
 #include "scheduler/monitor/monitor.h"
+#include "scheduler/sync/serving.h"
 
 /* How long nodes get to acknowledge a failure. One of them may be the cause. */
 #define FAREWELL_US PSKV_SECOND
@@ -18,6 +19,7 @@ struct pskv_scheduler {
     pskv_partition_map partitions;
     pskv_registry registry;
     pskv_job_collectives collectives;
+    pskv_job_serving serving;
     pskv_deadlock deadlock;
     pskv_membership membership;
     pskv_journal journal;
@@ -32,6 +34,7 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
     pskv_partitions_init(&made->partitions, &made->job, settings);
     pskv_registry_init(&made->registry, &made->partitions, settings);
     pskv_collective_init(&made->collectives, &made->registry);
+    made->serving.job = &made->job;
     pskv_deadlock_init(&made->deadlock, &made->partitions, settings->deadlock_warns);
     made->membership = (pskv_membership){&made->job, &made->partitions, &made->registry,
                                          &made->collectives, .deadlock = &made->deadlock};
@@ -50,6 +53,7 @@ void pskv_scheduler_free(pskv_scheduler *scheduler)
     pskv_messages_clear(&scheduler->journal.held);
     pskv_map_clear(&scheduler->membership.nodes_by_peer);
     pskv_deadlock_clear(&scheduler->deadlock);
+    pskv_serving_clear(&scheduler->serving);
     pskv_collective_clear(&scheduler->collectives);
     pskv_registry_clear(&scheduler->registry);
     pskv_partitions_clear(&scheduler->partitions);
@@ -98,7 +102,13 @@ static void take_from_worker(pskv_scheduler *scheduler, pskv_node *worker, pskv_
         pskv_registry_take_rule(&scheduler->registry, control);
         break;
     case PSKV_PERFORMED:
-        pskv_collective_end_checkpoint(&scheduler->collectives, worker, &control->outcome);
+        pskv_collective_end_checkpoint(&scheduler->collectives, worker, control);
+        break;
+    case PSKV_SAVED:
+        pskv_collective_end_save(&scheduler->collectives, worker, &control->outcome);
+        break;
+    case PSKV_SERVED:
+        pskv_serving_publish(&scheduler->serving, &control->served);
         break;
     case PSKV_RESIDUAL_READ:
     case PSKV_RESIDUAL_ADD:
@@ -163,7 +173,11 @@ static void take_from_observer(pskv_scheduler *scheduler, pskv_node *observer,
                                pskv_control *control)
 {
     if (control->type == PSKV_READY)
+        pskv_serving_admit(&scheduler->serving, observer);
+    if (control->type == PSKV_READY)
         pskv_membership_ready(&scheduler->job, observer);
+    else if (control->type == PSKV_READING && scheduler->job.serves)
+        pskv_serving_take_reads(&scheduler->serving, observer, control);
     else if (control->type == PSKV_KEY_FIND)
         pskv_registry_find(&scheduler->registry, observer, control);
     else if (control->type == PSKV_ARRIVE)

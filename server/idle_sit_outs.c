@@ -6,7 +6,7 @@ static bool are_all_idle(const pskv_turns *turns)
     const pskv_copy *copy;
     TAILQ_FOREACH (copy, &turns->copies, link)
         if (!pskv_turns_is_idle(copy) || !copy->is_primary || copy->replica.primary ||
-            copy->is_writing || copy->must_write || !TAILQ_EMPTY(&copy->replica.partition->open))
+            copy->for_disk || !TAILQ_EMPTY(&copy->replica.partition->open))
             return false;
     return true;
 }

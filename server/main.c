@@ -74,6 +74,8 @@ static pskv_status start_service(server *self, pskv_error *error)
         .patience_us = settings->patience.silence_us / 2,
         .kernels = settings->kernels,
         .log = settings->log,
+        .serves = self->member.welcome.serves,
+        .uses_files = true,
     };
     int64_t threads = settings->server_threads;
     int cores = pskv_host_cores();

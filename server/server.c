@@ -53,7 +53,9 @@ pskv_server *pskv_server_new(const pskv_server_config *config)
                                 config->kernels,
                                 config->log,
                                 .budget = {config->memory_bytes, config->memory_bytes,
-                                           config->hold_bytes, .spare_bytes = config->spare_bytes}};
+                                           config->hold_bytes, .spare_bytes = config->spare_bytes},
+                                config->serves,
+                                config->uses_files};
     server->num_servers = config->num_servers;
     server->patience_us = config->patience_us;
     server->places = pskv_memory_new(config->num_partitions, sizeof *server->places);

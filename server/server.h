@@ -19,6 +19,8 @@ typedef struct pskv_server_config {
     uint64_t patience_us; /* a backup that has not answered in this time is reported as lost */
     const pskv_kernels *kernels;
     pskv_log log;
+    bool serves;     /* the job gives checkpoints to observers, and does not train */
+    bool uses_files; /* otherwise it leaves checkpoints' files to the worker */
 } pskv_server_config;
 
 pskv_server *pskv_server_new(const pskv_server_config *config);

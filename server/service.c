@@ -15,7 +15,7 @@ struct pskv_service {
     pskv_net *net, *watcher;
     pskv_server *core;
     pskv_thread_pool *partitions; /* or NULL */
-    pskv_thread_pool *writers;
+    pskv_thread_pool *disk;
     size_t num_pooled, num_threads;
     uint64_t started_us, idle_us;
     pskv_log log;
@@ -94,9 +94,9 @@ static void collect(pskv_service *service, pskv_thread_pool *pool, uint64_t now_
 static void run_tasks(pskv_service *service, uint64_t now_us)
 {
     collect(service, service->partitions, now_us);
-    collect(service, service->writers, now_us);
+    collect(service, service->disk, now_us);
     for (pskv_task *task; (task = pskv_server_next_task(service->core, now_us));) {
-        pskv_thread_pool *pool = task->waits_for_disk               ? service->writers
+        pskv_thread_pool *pool = task->waits_for_disk               ? service->disk
                                  : task->bytes >= POOLED_TASK_BYTES ? service->partitions
                                                                     : NULL;
         if (pool) {
@@ -188,7 +188,7 @@ static void *serve(void *argument)
 static void destroy(pskv_service *service)
 {
     pskv_thread_pool_destroy(service->partitions);
-    pskv_thread_pool_destroy(service->writers);
+    pskv_thread_pool_destroy(service->disk);
     pskv_server_free(service->core);
     pthread_mutex_destroy(&service->lock);
     pskv_stats_clear(&service->stats);
@@ -220,7 +220,7 @@ pskv_status pskv_service_start(const pskv_server_config *config, pskv_net *net, 
     pthread_mutex_init(&made->lock, NULL);
     if ((num_threads > 0 && pskv_thread_pool_create("pskv-partition", num_threads, wake, net,
                                                     &made->partitions, error) != PSKV_OK) ||
-        pskv_thread_pool_create("pskv-write", PSKV_MAX(num_threads, 1), wake, net, &made->writers,
+        pskv_thread_pool_create("pskv-disk", PSKV_MAX(num_threads, 1), wake, net, &made->disk,
                                 error) != PSKV_OK ||
         pskv_thread_start("pskv-serve", serve, made, &made->thread, error) != PSKV_OK) {
         destroy(made);

@@ -16,9 +16,10 @@ static void run_turn(pskv_work *work)
     work->can_linger = copy->replica.partition->placed_pieces > placed && !copy->replica.primary;
 }
 
-static void run_write(pskv_work *work)
+static void use_disk(pskv_work *work)
 {
-    pskv_checkpoint_service_write(&((pskv_task *)work)->copy->replica.checkpoints);
+    pskv_op_work *own = ((pskv_task *)work)->copy->for_disk;
+    own->use_disk(own);
 }
 
 void pskv_turns_init(pskv_turns *turns)
@@ -34,8 +35,8 @@ pskv_copy *pskv_turns_add(pskv_turns *turns, pskv_partition_config *config, uint
     uint32_t thread = turns->num_made[backup_epoch == 0]++;
     copy->partition = partition;
     copy->turn = (pskv_task){{.run = run_turn}, .thread = thread, .copy = copy};
-    copy->write =
-        (pskv_task){{.run = run_write}, .thread = thread, .waits_for_disk = true, .copy = copy};
+    copy->disk =
+        (pskv_task){{.run = use_disk}, .thread = thread, .waits_for_disk = true, .copy = copy};
     STAILQ_INIT(&copy->queued);
     STAILQ_INIT(&copy->running);
     pskv_replica_init(&copy->replica, config, partition, backup_epoch, patience_us);
@@ -66,7 +67,7 @@ void pskv_turns_drop(pskv_turns *turns, pskv_copy *copy)
     copy->is_dropped = true;
     TAILQ_REMOVE(&turns->copies, copy, link);
     TAILQ_INSERT_TAIL(&turns->dropped, copy, link);
-    if (!copy->is_running && !copy->is_writing)
+    if (!copy->is_running && !copy->uses_disk)
         free_copy(&turns->dropped, copy);
 }
 
@@ -97,10 +98,9 @@ pskv_task *pskv_turns_next(pskv_turns *turns, uint64_t now_us)
 {
     pskv_copy *copy;
     TAILQ_FOREACH (copy, &turns->copies, link) {
-        if (copy->must_write) {
-            copy->must_write = false;
-            copy->is_writing = true;
-            return &copy->write;
+        if (copy->for_disk && !copy->uses_disk) {
+            copy->uses_disk = true;
+            return &copy->disk;
         }
         if (copy->is_running || (STAILQ_EMPTY(&copy->queued) && deadline_of(turns, copy) > now_us))
             continue;
@@ -120,18 +120,21 @@ pskv_task *pskv_turns_next(pskv_turns *turns, uint64_t now_us)
 pskv_copy *pskv_turns_finish(pskv_turns *turns, pskv_task *task, uint64_t now_us)
 {
     pskv_copy *copy = task->copy;
-    *(task == &copy->turn ? &copy->is_running : &copy->is_writing) = false;
+    *(task == &copy->turn ? &copy->is_running : &copy->uses_disk) = false;
     if (copy->is_dropped) {
-        if (!copy->is_running && !copy->is_writing)
+        if (!copy->is_running && !copy->uses_disk)
             free_copy(&turns->dropped, copy);
         return NULL;
     }
-    if (task == &copy->write) {
-        pskv_turns_queue(copy, (pskv_event){.kind = PSKV_EVENT_WRITTEN});
+    if (task == &copy->disk) {
+        copy->for_disk = NULL;
+        copy->queued_bytes += PSKV_MAX_PAYLOAD_BYTES;
+        pskv_turns_queue(copy, (pskv_event){.kind = PSKV_EVENT_DISK});
         return NULL;
     }
-    copy->must_write |= copy->replica.checkpoints.must_write;
-    copy->replica.checkpoints.must_write = false;
+    if (copy->replica.for_disk)
+        copy->for_disk = copy->replica.for_disk;
+    copy->replica.for_disk = NULL;
     if (copy->had_events)
         turns->active_us = now_us;
     copy->has_deadline = pskv_replica_deadline(&copy->replica, now_us) != PSKV_NEVER;

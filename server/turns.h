@@ -5,7 +5,7 @@
 #include "common/base/thread_pool.h"
 #include "server/replica/replica.h"
 
-/* A partition's turn, or the writing of its part of a checkpoint. Until it is given back, the
+/* A partition's turn, or a step of its work on a checkpoint's files. Until it is given back, the
  * partition gets no other of the same kind. */
 typedef struct pskv_task {
     pskv_work work;
@@ -23,11 +23,12 @@ typedef struct pskv_copy {
     uint64_t primary_peer; /* of a backup: its primary's latest session */
     pskv_events queued;
     uint64_t queued_bytes;
-    bool is_running, is_writing, must_write;
+    bool is_running, uses_disk;
+    pskv_op_work *for_disk;        /* until its task is back */
     bool had_events, has_deadline; /* in its latest turn, and after it */
     bool owes_stats, must_report;
     bool has_told_all; /* as a primary, it has listed every key for this scheduler */
-    pskv_task turn, write;
+    pskv_task turn, disk;
     pskv_serving serving; /* after its latest turn */
 
     /* Only the turn touches these while it is running. */

@@ -28,6 +28,17 @@ pskv_path pskv_path_join(const char *directory, const char *name)
     return path;
 }
 
+pskv_path pskv_path_absolute(const char *path)
+{
+    pskv_path here = {""};
+    if (path[0] != '/' && !getcwd(here.text, sizeof here.text))
+        here = (pskv_path){"."};
+    pskv_path whole = pskv_path_join(here.text, path + (path[0] == '/'));
+    for (size_t end = strlen(whole.text); end > 1 && whole.text[end - 1] == '/';)
+        whole.text[--end] = '\0';
+    return whole;
+}
+
 pskv_status pskv_file_fail(const char *verb, const char *path, pskv_error *error)
 {
     return pskv_fail(error, PSKV_ERR_SYSTEM, "cannot %s %.700s: %s", verb, path, strerror(errno));

@@ -14,6 +14,8 @@ typedef struct pskv_path {
 
 /* Too long a result names no file, so using it fails with a message. */
 pskv_path pskv_path_join(const char *directory, const char *name);
+/* From the root, and with no slash at its end. It need not exist, so links are not followed. */
+pskv_path pskv_path_absolute(const char *path);
 
 /* A file's size and checksum. */
 typedef struct pskv_digest {

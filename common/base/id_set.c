@@ -88,3 +88,16 @@ void pskv_id_set_add_all(pskv_id_set *set, const void *ids, pskv_id_layout layou
         add_hashed(set, some, size, numbers + first);
     }
 }
+
+void pskv_id_set_find_all(const pskv_id_set *set, const uint64_t *ids, size_t count,
+                          uint32_t *numbers)
+{
+    for (size_t i = 0; i < count; i++) {
+        size_t at = (uint32_t)pskv_mix(ids[i]);
+        uint32_t slot;
+        __builtin_prefetch(&set->slots[pskv_mix(ids[PSKV_MIN(i + 16, count - 1)]) & set->mask]);
+        while ((slot = set->slots[at & set->mask]) && set->ids[slot - 1] != ids[i])
+            at++;
+        numbers[i] = slot ? slot - 1 : set->count;
+    }
+}

@@ -37,3 +37,7 @@ static inline uint32_t pskv_id_set_add(pskv_id_set *set, uint64_t id)
     pskv_id_set_add_all(set, &id, PSKV_ARRAY_OF_IDS, 1, &number);
     return number;
 }
+
+/* Writes the numbers of `count` ids, and the set's count for one that it does not have. */
+void pskv_id_set_find_all(const pskv_id_set *set, const uint64_t *ids, size_t count,
+                          uint32_t *numbers);

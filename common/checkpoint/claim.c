@@ -205,10 +205,7 @@ pskv_status pskv_claims_take(pskv_claims *claims, const char *directory, uint64_
 /* The directory's sighting, now the first. A new one takes the place of the oldest. */
 static pskv_sighting *sighting_of(pskv_claims *claims, const char *directory)
 {
-    pskv_path here = {""}; /* the directory need not exist, so it has no real path */
-    if (directory[0] != '/' && !getcwd(here.text, sizeof here.text))
-        here.text[0] = '\0';
-    pskv_path whole = pskv_path_join(here.text, directory);
+    pskv_path whole = pskv_path_absolute(directory);
     pskv_sighting *all = claims->sightings;
     pskv_sighting own = {pskv_hash(whole.text, strlen(whole.text)), NOT_SEEN};
     size_t index = 0;
@@ -245,7 +242,6 @@ pskv_status pskv_claims_check_unchanged(pskv_claims *claims, const char *directo
 
 void pskv_claims_share(pskv_claims *claims, const char *directory, uint64_t job_id)
 {
-    pskv_claims_look(claims, directory);
     char absolute[PATH_MAX];
     if (!realpath(directory, absolute))
         return;

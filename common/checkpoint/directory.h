@@ -8,6 +8,7 @@
 
 #define PSKV_MANIFEST "manifest.json"
 #define PSKV_MANIFEST_SUM "manifest.json.sha256"
+#define PSKV_MANIFEST_SUM_LINE "%s  " PSKV_MANIFEST "\n" /* as sha256sum writes it */
 #define PSKV_WORKERS_FILE "workers.safetensors"
 /* A file in a draft by which a server knows that it sees the same directory. */
 #define PSKV_DRAFT_MARK "writing"

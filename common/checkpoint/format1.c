@@ -1,22 +1,16 @@
 #include "common/checkpoint/format1.h"
 
-#include <string.h>
-
 #define LEAST_PROTECTING_USES 16 /* so a sixteenth of the rows have fewer */
 
-void pskv_format1_upgrade(json_t *keys)
+void pskv_format1_upgrade(json_t *key)
 {
-    for (size_t i = 0; i < json_array_size(keys); i++) {
-        json_t *table = json_object_get(json_array_get(keys, i), "table");
-        json_t *arrays = json_object_get(json_array_get(keys, i), "arrays");
-        if (!table)
-            continue;
-        json_object_set_new(table, "min_count", json_integer(1));
-        json_object_set_new(table, "ttl", json_integer(0));
-        json_object_set_new(table, "missing", json_string("init"));
-        json_array_append_new(arrays, json_string("uses"));
-        json_array_append_new(arrays, json_string("dropped"));
-    }
+    json_t *table = json_object_get(key, "table");
+    if (!table)
+        return;
+    json_object_set_new(table, "min_count", json_integer(1));
+    json_object_set_new(table, "ttl", json_integer(0));
+    json_object_set_new(table, "missing", json_string("init"));
+    json_array_append_new(json_object_get(key, "arrays"), json_string("uses"));
 }
 
 /* Nothing says which rows are in use, so most get more uses than eviction heeds. New rows then take
@@ -29,11 +23,9 @@ static uint8_t uses_at(uint64_t row, uint64_t count)
     return uses < LEAST_PROTECTING_USES ? PSKV_UNKNOWN_USES : uses;
 }
 
-void pskv_format1_make_up(const pskv_saved_piece *piece, pskv_array array, uint64_t first,
-                          size_t count, void *data)
+void pskv_format1_make_up_uses(const pskv_saved_piece *piece, uint64_t first, size_t count,
+                               uint8_t *uses)
 {
-    if (array == PSKV_ARRAY_DROPPED)
-        memset(data, 0, count * sizeof(pskv_dropped_rows));
-    for (size_t i = 0; array == PSKV_ARRAY_USES && i < count; i++)
-        ((uint8_t *)data)[i] = uses_at(first + i, piece->count);
+    for (size_t i = 0; i < count; i++)
+        uses[i] = uses_at(first + i, piece->count);
 }

@@ -1,8 +1,8 @@
-/* The manifest: the format, the keys, and each file's checksum. Its own checksum is in a file
- * beside it. */
+/* Reading the manifest: the format, the keys, and each file's checksum. Its own checksum is in a
+ * file beside it. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "common/base/error.h"
@@ -10,95 +10,17 @@
 #include "common/base/text.h"
 #include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/format1.h"
-#include "common/checkpoint/safetensors.h"
+#include "common/checkpoint/json_walk.h"
 #include "common/model/role.h"
 
-pskv_file_name pskv_part_name(uint32_t partition)
+pskv_file_name pskv_part_name(uint32_t partition, uint32_t layer)
 {
     pskv_file_name name;
-    snprintf(name.text, sizeof name.text, "part-%u.safetensors", partition);
+    if (layer == 0)
+        snprintf(name.text, sizeof name.text, "part-%u.safetensors", partition);
+    else
+        snprintf(name.text, sizeof name.text, "changes-%u-%u.safetensors", layer, partition);
     return name;
-}
-
-static pskv_status write_workers(const pskv_path *draft, const pskv_workers_share *workers,
-                                 pskv_digest *digest, pskv_error *error)
-{
-    const pskv_bytes *states = workers->states;
-    uint32_t num_workers = workers->count;
-    size_t num_residuals = workers->num_compressed * num_workers;
-    pskv_safetensors header = {0};
-    pskv_lineage_write(workers->lineage, &header);
-    for (uint32_t rank = 0; rank < num_workers; rank++) {
-        char name[16];
-        snprintf(name, sizeof name, "%u", rank);
-        if (states[rank].data)
-            pskv_safetensors_add(&header, name, "U8", &states[rank].size, 1, states[rank].size);
-    }
-    for (size_t i = 0; i < num_residuals; i++) {
-        const pskv_key_spec *spec = &workers->compressed[i / num_workers];
-        pskv_safetensors_add(&header, pskv_residual_name(spec->name, i % num_workers).text, "F32",
-                             spec->shape, spec->ndim, spec->count * sizeof(float));
-    }
-    pskv_buffer *start = pskv_safetensors_finish(&header);
-    pskv_file *file = NULL;
-    pskv_status status =
-        pskv_file_create(pskv_path_join(draft->text, PSKV_WORKERS_FILE).text, &file, error);
-    if (status == PSKV_OK)
-        status = pskv_file_write(file, start->data, start->size, error);
-    for (uint32_t rank = 0; rank < num_workers && status == PSKV_OK; rank++)
-        if (states[rank].data)
-            status = pskv_file_write(file, states[rank].data, states[rank].size, error);
-    for (size_t i = 0; i < num_residuals && status == PSKV_OK; i++)
-        status = workers->fetch(workers->context, &workers->compressed[i / num_workers],
-                                i % num_workers, file, error);
-    pskv_buffer_unref(start);
-    return pskv_file_finish(file, status, digest, error);
-}
-
-static void add_file(json_t *files, const char *name, const pskv_digest *digest)
-{
-    json_object_set_new(
-        files, name,
-        json_pack("{s:I, s:s}", "bytes", (json_int_t)digest->bytes, "sha256", digest->sha256));
-}
-
-/* As sha256sum writes it. */
-static pskv_phrase sum_line(const pskv_digest *digest)
-{
-    pskv_phrase line;
-    snprintf(line.text, sizeof line.text, "%s  " PSKV_MANIFEST "\n", digest->sha256);
-    return line;
-}
-
-pskv_status pskv_manifest_write(const pskv_path *draft, json_t *keys, const pskv_digest *parts,
-                                uint32_t num_parts, const pskv_workers_share *workers,
-                                pskv_error *error)
-{
-    pskv_digest digest;
-    pskv_status status = write_workers(draft, workers, &digest, error);
-    if (status != PSKV_OK)
-        return status;
-    json_t *files = json_object();
-    for (uint32_t part = 0; part < num_parts; part++)
-        add_file(files, pskv_part_name(part).text, &parts[part]);
-    add_file(files, PSKV_WORKERS_FILE, &digest);
-    char created[32];
-    time_t now = time(NULL);
-    strftime(created, sizeof created, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&now, &(struct tm){0}));
-    json_t *manifest = json_pack(
-        "{s:i, s:s, s:s, s:i, s:i, s:i, s:o, s:O}", "format", PSKV_CHECKPOINT_FORMAT, "pskv",
-        PSKV_VERSION, "created", created, "workers", (int)workers->count, "servers",
-        (int)workers->num_servers, "parts", (int)num_parts, "files", files, "keys", keys);
-    char *text = pskv_memory_must_have(json_dumps(manifest, JSON_INDENT(1)));
-    json_decref(manifest);
-    status = pskv_file_put(pskv_path_join(draft->text, PSKV_MANIFEST).text, text, strlen(text),
-                           &digest, error);
-    free(text);
-    if (status != PSKV_OK)
-        return status;
-    pskv_phrase line = sum_line(&digest);
-    return pskv_file_put(pskv_path_join(draft->text, PSKV_MANIFEST_SUM).text, line.text,
-                         strlen(line.text), NULL, error);
 }
 
 static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest, const char *path,
@@ -108,7 +30,7 @@ static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest
     pskv_digest digest;
     pskv_phrase found;
     int sum;
-    pskv_status status = pskv_saved_file_open(sum_path.text, &sum, &(struct stat){0}, error);
+    pskv_status status = pskv_saved_file_open(sum_path.text, &sum, &(pskv_file_identity){0}, error);
     if (status != PSKV_OK)
         return status;
     size_t size = PSKV_MIN((size_t)lseek(sum, 0, SEEK_END), sizeof found.text);
@@ -116,7 +38,8 @@ static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest
     close(sum);
     if (status != PSKV_OK || (status = pskv_file_digest(manifest, path, &digest, error)) != PSKV_OK)
         return status;
-    pskv_phrase line = sum_line(&digest);
+    pskv_phrase line;
+    snprintf(line.text, sizeof line.text, PSKV_MANIFEST_SUM_LINE, digest.sha256);
     if (size == strlen(line.text) && memcmp(found.text, line.text, size) == 0)
         return PSKV_OK;
     return pskv_fail(error, PSKV_ERR_DATA,
@@ -125,100 +48,199 @@ static pskv_status check_own_sum(const pskv_checkpoint *checkpoint, int manifest
                      path);
 }
 
-static pskv_status take_keys(pskv_checkpoint *checkpoint, const json_t *keys, pskv_error *error)
+/* Returns how many were sound, before the first that was not. */
+static size_t walk_keys(pskv_checkpoint *checkpoint, pskv_json_walk *walk, json_int_t format)
 {
-    checkpoint->keys = pskv_memory_new(json_array_size(keys), sizeof *checkpoint->keys);
-    while (checkpoint->num_keys < json_array_size(keys)) {
-        pskv_saved_key *key = &checkpoint->keys[checkpoint->num_keys];
-        if (!pskv_saved_key_from_json(json_array_get(keys, checkpoint->num_keys++), key) ||
+    size_t capacity = checkpoint->num_keys, num_sound = 0;
+    pskv_json_walk_enter(walk, '[');
+    while (pskv_json_walk_has_more(walk, ']')) {
+        json_t *json = pskv_json_walk_value(walk);
+        if (format == 1)
+            pskv_format1_upgrade(json);
+        if (num_sound == checkpoint->num_keys) {
+            /* Not zeroed, so that what is spare takes no memory. */
+            if (num_sound == capacity)
+                checkpoint->keys = pskv_memory_must_have(reallocarray(
+                    checkpoint->keys, capacity = 2 * capacity + 1, sizeof *checkpoint->keys));
+            num_sound += pskv_saved_key_from_json(json, &checkpoint->keys[checkpoint->num_keys++]);
+        }
+        json_decref(json);
+    }
+    return num_sound;
+}
+
+/* Takes the keys, and returns the rest, in which "keys" is their number that are sound. NULL unless
+ * the text is a JSON object. */
+static json_t *walk_manifest(pskv_checkpoint *checkpoint, pskv_json_walk walk)
+{
+    json_t *rest = json_object();
+    pskv_json_walk_enter(&walk, '{');
+    for (json_t *name; (name = pskv_json_walk_name(&walk)); json_decref(name)) {
+        const char *text = json_string_value(name);
+        json_int_t format = json_integer_value(json_object_get(rest, "format"));
+        walk.failed |= json_object_get(rest, text) != NULL;
+        json_object_set_new(rest, text,
+                            strcmp(text, "keys") == 0 && format <= PSKV_CHECKPOINT_FORMAT
+                                ? json_integer((json_int_t)walk_keys(checkpoint, &walk, format))
+                                : pskv_json_walk_value(&walk));
+    }
+    if (pskv_json_walk_is_done(&walk))
+        return rest;
+    json_decref(rest);
+    return NULL;
+}
+
+static pskv_status name_keys(pskv_checkpoint *checkpoint, size_t num_sound, pskv_error *error)
+{
+    bool any_from_worker = false;
+    for (size_t i = 0; i < checkpoint->num_keys; i++) {
+        pskv_saved_key *key = &checkpoint->keys[i];
+        if (i == num_sound ||
             pskv_map_get(&checkpoint->keys_by_name, key->spec.name, strlen(key->spec.name)))
             return pskv_fail(error, PSKV_ERR_DATA, "entry %zu of \"keys\" is wrong or repeated",
-                             checkpoint->num_keys);
+                             i + 1);
         pskv_map_put(&checkpoint->keys_by_name, key->spec.name, strlen(key->spec.name), key);
+        any_from_worker |= key->from_worker;
     }
+    checkpoint->num_partitions = checkpoint->num_parts - any_from_worker;
     return PSKV_OK;
+}
+
+static bool take_file(pskv_checkpoint *checkpoint, json_t *files, const char *name)
+{
+    pskv_saved_file *file = &checkpoint->files[checkpoint->num_files++];
+    const char *sha256 = "";
+    json_int_t bytes = 0;
+    bool sound =
+        json_unpack(files, "{s:{s:I, s:s}}", name, "bytes", &bytes, "sha256", &sha256) == 0;
+    file->path = pskv_memory_string(pskv_path_join(checkpoint->path.text, name).text);
+    file->descriptor = -1;
+    file->digest.bytes = (uint64_t)bytes;
+    pskv_text_copy(file->digest.sha256, sizeof file->digest.sha256, sha256);
+    return sound;
 }
 
 static bool take_files(pskv_checkpoint *checkpoint, json_t *files)
 {
-    checkpoint->files = pskv_memory_new(checkpoint->num_parts + 1, sizeof *checkpoint->files);
+    uint32_t num_layers = checkpoint->chain.num_changes + 1;
+    checkpoint->files =
+        pskv_memory_new(pskv_checkpoint_file(checkpoint, 0, num_layers), sizeof *checkpoint->files);
     bool sound = true;
-    for (uint32_t i = 0; i <= checkpoint->num_parts; i++) {
-        pskv_file_name name =
-            i < checkpoint->num_parts ? pskv_part_name(i) : (pskv_file_name){PSKV_WORKERS_FILE};
-        pskv_saved_file *file = &checkpoint->files[i];
-        const char *sha256 = "";
-        json_int_t bytes = 0;
-        sound &= json_unpack(files, "{s:{s:I, s:s}}", name.text, "bytes", &bytes, "sha256",
-                             &sha256) == 0;
-        file->path = pskv_memory_string(pskv_path_join(checkpoint->path.text, name.text).text);
-        file->descriptor = -1;
-        file->digest.bytes = (uint64_t)bytes;
-        pskv_text_copy(file->digest.sha256, sizeof file->digest.sha256, sha256);
-    }
+    for (uint32_t part = 0; part < checkpoint->num_parts && sound; part++)
+        sound = take_file(checkpoint, files, pskv_part_name(part, 0).text);
+    sound = sound && take_file(checkpoint, files, PSKV_WORKERS_FILE);
+    for (uint32_t layer = 1; layer < num_layers; layer++)
+        for (uint32_t part = 0; part < checkpoint->num_partitions && sound; part++)
+            sound = take_file(checkpoint, files, pskv_part_name(part, layer).text);
     return sound;
+}
+
+static uint64_t id_in(const json_t *json)
+{
+    return json_is_string(json) ? strtoull(json_string_value(json), NULL, 16) : 0;
 }
 
 static pskv_status take_manifest(pskv_checkpoint *checkpoint, json_t *manifest, pskv_error *error)
 {
-    json_int_t format, num_workers, num_parts, num_servers = 0;
+    json_int_t format, num_workers, num_parts, num_servers = 0, num_sound;
     const char *created;
-    json_t *files, *keys;
+    json_t *files, *since = json_object_get(manifest, "changes_since");
     json_error_t fault;
-    if (json_unpack_ex(manifest, &fault, 0, "{s:I, s:s, s:I, s?I, s:I, s:o, s:o}", "format",
+    if (json_unpack_ex(manifest, &fault, 0, "{s:I, s:s, s:I, s?I, s:I, s:o, s:I}", "format",
                        &format, "created", &created, "workers", &num_workers, "servers",
-                       &num_servers, "parts", &num_parts, "files", &files, "keys", &keys) != 0)
+                       &num_servers, "parts", &num_parts, "files", &files, "keys", &num_sound) != 0)
         return pskv_fail(error, PSKV_ERR_DATA, "%s", pskv_quote(fault.text).text);
     if (format < 1 || num_workers < 1 || num_workers > PSKV_MAX_WORKERS || num_servers < 0 ||
         num_servers > PSKV_MAX_SERVERS || num_parts < 1 || num_parts > PSKV_MAX_PARTITIONS + 1 ||
-        !json_is_array(keys))
+        json_array_size(since) > PSKV_MAX_CHANGES)
         return pskv_fail(error, PSKV_ERR_DATA,
-                         "its format, workers, servers, parts or keys are wrong");
+                         "its format, workers, servers, parts or changes are wrong");
     pskv_text_copy(checkpoint->created, sizeof checkpoint->created, created);
+    checkpoint->format = (uint32_t)format;
     checkpoint->num_workers = (uint32_t)num_workers;
     checkpoint->num_servers = (uint32_t)num_servers;
     checkpoint->num_parts = (uint32_t)num_parts;
-    if (!take_files(checkpoint, files))
-        return pskv_fail(error, PSKV_ERR_DATA, "it lacks a file's size or checksum");
-    checkpoint->format = (uint32_t)format;
-    if (format == 1)
-        pskv_format1_upgrade(keys);
-    return take_keys(checkpoint, keys, error);
+    pskv_chain *chain = &checkpoint->chain;
+    chain->id = id_in(json_object_get(manifest, "id"));
+    for (; chain->num_changes < json_array_size(since); chain->num_changes++)
+        chain->since[chain->num_changes] = id_in(json_array_get(since, chain->num_changes));
+    if (name_keys(checkpoint, (size_t)num_sound, error) != PSKV_OK)
+        return PSKV_ERR_DATA;
+    return take_files(checkpoint, files)
+               ? PSKV_OK
+               : pskv_fail(error, PSKV_ERR_DATA, "it lacks a file's size or checksum");
 }
 
-pskv_status pskv_manifest_read(pskv_checkpoint *checkpoint, pskv_error *error)
+static pskv_status refuse_text(const char *path, const char *text, size_t size, pskv_error *error)
 {
-    pskv_path path = pskv_path_join(checkpoint->path.text, PSKV_MANIFEST);
+    json_error_t fault;
+    json_t *whole = json_loadb(text, size, JSON_REJECT_DUPLICATES, &fault);
+    json_decref(whole);
+    if (whole)
+        return pskv_fail(error, PSKV_ERR_DATA,
+                         "%s is not a checkpoint's manifest: it has no list of keys", path);
+    return pskv_fail(error, PSKV_ERR_DATA, "%s:%d: it is not JSON in UTF-8: %s", path, fault.line,
+                     pskv_quote(fault.text).text);
+}
+
+static pskv_status take_text(pskv_checkpoint *checkpoint, int descriptor, const char *path,
+                             const char *text, size_t size, pskv_error *error)
+{
+    json_t *manifest = walk_manifest(checkpoint, (pskv_json_walk){text, .end = text + size});
+    /* The format comes before the checksum, which a later format may keep elsewhere. */
+    json_int_t format = json_integer_value(json_object_get(manifest, "format"));
+    pskv_status status = format <= PSKV_CHECKPOINT_FORMAT
+                             ? check_own_sum(checkpoint, descriptor, path, error)
+                             : pskv_fail(error, PSKV_ERR_DATA,
+                                         "%s has format %lld, and pskv " PSKV_VERSION
+                                         " reads up to format %d: use a later pskv",
+                                         path, (long long)format, PSKV_CHECKPOINT_FORMAT);
+    if (status == PSKV_OK && !manifest)
+        status = refuse_text(path, text, size, error);
+    if (status == PSKV_OK && (status = take_manifest(checkpoint, manifest, error)) != PSKV_OK)
+        pskv_error_prefix(error, "%s is not a checkpoint's manifest", path);
+    json_decref(manifest);
+    return status;
+}
+
+static pskv_status open_files(pskv_checkpoint *checkpoint, pskv_error *error)
+{
+    uint64_t most_open = pskv_saved_file_most_open();
+    for (uint32_t i = 0; i < checkpoint->num_files; i++) {
+        pskv_saved_file *file = &checkpoint->files[i];
+        pskv_status status =
+            pskv_saved_file_open(file->path, &file->descriptor, &file->identity, error);
+        if (status != PSKV_OK)
+            return status;
+        if (file->identity.bytes != file->digest.bytes)
+            return pskv_fail(error, PSKV_ERR_DATA,
+                             "%s is damaged: it has %" PRIu64
+                             " bytes, and the manifest says %" PRIu64,
+                             file->path, file->identity.bytes, file->digest.bytes);
+        if (i >= most_open) {
+            close(file->descriptor);
+            file->descriptor = -1;
+        }
+    }
+    return PSKV_OK;
+}
+
+pskv_status pskv_manifest_read(const pskv_path *folder, pskv_checkpoint *checkpoint,
+                               pskv_error *error)
+{
+    *checkpoint = (pskv_checkpoint){.path = *folder};
+    pskv_path path = pskv_path_join(folder->text, PSKV_MANIFEST);
     int descriptor;
-    pskv_status status = pskv_saved_file_open(path.text, &descriptor, &(struct stat){0}, error);
+    pskv_status status = pskv_saved_file_open(path.text, &descriptor, &checkpoint->manifest, error);
     if (status != PSKV_OK)
         return status;
-    /* The format comes before the checksum, which a later format may keep elsewhere. */
-    json_error_t fault;
-    json_t *manifest = json_load_file(path.text, JSON_REJECT_DUPLICATES, &fault);
-    json_int_t format = json_integer_value(json_object_get(manifest, "format"));
-    if (format > PSKV_CHECKPOINT_FORMAT)
-        status = pskv_fail(error, PSKV_ERR_DATA,
-                           "%s has format %lld, and pskv " PSKV_VERSION
-                           " reads up to format %d: use a later pskv",
-                           path.text, (long long)format, PSKV_CHECKPOINT_FORMAT);
-    else
-        status = check_own_sum(checkpoint, descriptor, path.text, error);
+    size_t size = checkpoint->manifest.bytes;
+    char *text = malloc(size + 1);
+    status = text ? pskv_file_read(descriptor, path.text, 0, text, size, error)
+                  : pskv_fail(error, PSKV_ERR_MEMORY, "no memory to read %s", path.text);
+    if (status == PSKV_OK)
+        status = take_text(checkpoint, descriptor, path.text, text, size, error);
+    free(text);
     close(descriptor);
-    if (status == PSKV_OK && !manifest)
-        status = pskv_fail(error, PSKV_ERR_DATA, "%s:%d: it is not JSON in UTF-8: %s", path.text,
-                           fault.line, pskv_quote(fault.text).text);
-    if (status == PSKV_OK && (status = take_manifest(checkpoint, manifest, error)) != PSKV_OK)
-        pskv_error_prefix(error, "%s is not a checkpoint's manifest", path.text);
-    json_decref(manifest);
-    uint64_t most_open = pskv_saved_file_most_open();
-    for (uint32_t i = 0; i <= checkpoint->num_parts && status == PSKV_OK; i++) {
-        pskv_saved_file *file = &checkpoint->files[i];
-        status = pskv_saved_file_open(file->path, &descriptor, &file->facts, error);
-        if (status == PSKV_OK && i < most_open)
-            file->descriptor = descriptor;
-        else if (status == PSKV_OK)
-            close(descriptor);
-    }
-    return status;
+    return status != PSKV_OK ? status : open_files(checkpoint, error);
 }

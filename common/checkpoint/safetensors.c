@@ -66,12 +66,3 @@ pskv_buffer *pskv_safetensors_finish(pskv_safetensors *header)
     *header = (pskv_safetensors){.data_bytes = header->data_bytes};
     return bytes;
 }
-
-json_t *pskv_safetensors_parse(const void *text, size_t size)
-{
-    json_t *parsed = json_loadb(text, size, JSON_REJECT_DUPLICATES, NULL);
-    if (json_is_object(parsed))
-        return parsed;
-    json_decref(parsed);
-    return NULL;
-}

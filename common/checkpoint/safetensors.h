@@ -31,6 +31,3 @@ void pskv_safetensors_add(pskv_safetensors *header, const char *name, const char
 void pskv_safetensors_add_metadata(pskv_safetensors *header, const char *name, const char *text);
 /* The bytes with which the file starts. It frees the header, but for `data_bytes`. */
 pskv_buffer *pskv_safetensors_finish(pskv_safetensors *header);
-
-/* The JSON of a header whose bytes follow its length, now the caller's; NULL if it is none. */
-json_t *pskv_safetensors_parse(const void *text, size_t size);

@@ -8,16 +8,19 @@
 #include "common/base/memory.h"
 #include "common/checkpoint/safetensors.h"
 #include "common/model/optimizer.h"
+#include "common/model/role.h"
+
+#define STAND_IN "#export"
 
 static const char *const array_names[] = {"value",      "master",  "state0", "state1",
                                           "state2",     "ids",     "uses",   "ages",
-                                          "candidates", "dropped", NULL};
+                                          "candidates", "removed", "counts", NULL};
 static const char *const reduce_names[] = {"sum", "mean", NULL};
 static const char *const mode_names[] = {"default", "sync", "stale", "async", NULL};
 static const char *const fill_names[] = {"zeros", "normal", NULL};
 static const char *const missing_names[] = {"init", "zeros", NULL};
 
-/* The arrays of a table that do not depend on its dtype. A width of 0 means one dimension. */
+/* The arrays that do not depend on a key's dtype. A width of 0 means one dimension. */
 static const struct {
     const char *dtype;
     size_t unit_bytes, width;
@@ -26,7 +29,8 @@ static const struct {
     [PSKV_ARRAY_USES] = {"U8", sizeof(uint8_t), 0},
     [PSKV_ARRAY_AGES] = {"U32", sizeof(uint32_t), 0},
     [PSKV_ARRAY_CANDIDATES] = {"U32", sizeof(pskv_saved_candidate), 4},
-    [PSKV_ARRAY_DROPPED] = {"U64", sizeof(pskv_dropped_rows), 3},
+    [PSKV_ARRAY_REMOVED] = {"U64", sizeof(uint64_t), 0},
+    [PSKV_ARRAY_COUNTS] = {"U64", sizeof(uint64_t), 0},
 };
 
 /* The index of a name, or that of the list's end. */
@@ -42,8 +46,8 @@ uint32_t pskv_saved_key_table_arrays(const pskv_key_spec *spec)
 {
     if (!spec->table)
         return 0;
-    return 1u << PSKV_ARRAY_IDS | 1u << PSKV_ARRAY_USES | 1u << PSKV_ARRAY_DROPPED |
-           (spec->ttl > 0) << PSKV_ARRAY_AGES | (spec->min_count > 1) << PSKV_ARRAY_CANDIDATES;
+    return 1u << PSKV_ARRAY_IDS | 1u << PSKV_ARRAY_USES | (spec->ttl > 0) << PSKV_ARRAY_AGES |
+           (spec->min_count > 1) << PSKV_ARRAY_CANDIDATES;
 }
 
 static pskv_dtype dtype_of(const pskv_saved_key *key, pskv_array array)
@@ -152,25 +156,27 @@ json_t *pskv_saved_key_to_json(const pskv_saved_key *key)
                                       pskv_compression_name(spec->coding.kind), "threshold",
                                       spec->coding.threshold));
     if (spec->table)
-        json_object_set_new(json, "table",
-                            json_pack("{s:s, s:f, s:o, s:o, s:o, s:i, s:I, s:s}", "init",
-                                      fill_names[spec->fill], "std", spec->std, "seed",
-                                      wide_to_json(spec->seed), "rows", wide_to_json(spec->rows),
-                                      "max_bytes", wide_to_json(spec->max_bytes), "min_count",
-                                      (int)spec->min_count, "ttl", (json_int_t)spec->ttl, "missing",
-                                      missing_names[spec->missing]));
+        json_object_set_new(
+            json, "table",
+            json_pack("{s:s, s:f, s:o, s:o, s:o, s:i, s:I, s:s, s:i}", "init",
+                      fill_names[spec->fill], "std", spec->std, "seed", wide_to_json(spec->seed),
+                      "rows", wide_to_json(spec->rows), "max_bytes", wide_to_json(spec->max_bytes),
+                      "min_count", (int)spec->min_count, "ttl", (json_int_t)spec->ttl, "missing",
+                      missing_names[spec->missing], "chunks", (int)key->num_chunks));
     return pskv_memory_must_have(json);
 }
 
-static bool table_from_json(json_t *json, pskv_key_spec *spec)
+static bool table_from_json(json_t *json, pskv_saved_key *key)
 {
+    pskv_key_spec *spec = &key->spec;
     const char *fill, *seed, *rows, *max_bytes, *missing;
-    json_int_t min_count, ttl;
-    if (json_unpack(json, "{s:s, s:F, s:s, s:s, s:s, s:I, s:I, s:s}", "init", &fill, "std",
+    json_int_t min_count, ttl, chunks = 0;
+    if (json_unpack(json, "{s:s, s:F, s:s, s:s, s:s, s:I, s:I, s:s, s?I}", "init", &fill, "std",
                     &spec->std, "seed", &seed, "rows", &rows, "max_bytes", &max_bytes, "min_count",
-                    &min_count, "ttl", &ttl, "missing", &missing) != 0 ||
-        min_count < 1 || min_count > UINT32_MAX)
+                    &min_count, "ttl", &ttl, "missing", &missing, "chunks", &chunks) != 0 ||
+        min_count < 1 || min_count > UINT32_MAX || chunks < 0 || chunks > PSKV_MAX_PARTITIONS)
         return false;
+    key->num_chunks = (uint32_t)chunks;
     spec->table = true;
     spec->min_count = (uint32_t)min_count;
     spec->ttl = (uint64_t)ttl;
@@ -191,7 +197,7 @@ static bool coding_from_json(json_t *json, pskv_coding *coding)
     return true;
 }
 
-static bool has_right_arrays(const pskv_saved_key *key)
+bool pskv_saved_key_has_right_arrays(const pskv_saved_key *key)
 {
     bool may_have_master = pskv_key_has_16_bits(&key->spec) && !key->spec.table;
     return pskv_saved_key_has(key, PSKV_ARRAY_VALUE) &&
@@ -232,13 +238,14 @@ bool pskv_saved_key_from_json(const json_t *json, pskv_saved_key *key)
     for (size_t i = 0; i < json_array_size(arrays); i++)
         key->arrays |= 1u << index_in(array_names, json_string_value(json_array_get(arrays, i)));
     json_t *coding = json_object_get(json, "compression");
-    return (!table || table_from_json(table, spec)) &&
+    return (!table || table_from_json(table, key)) &&
            (!coding || coding_from_json(coding, &spec->coding)) &&
            optimizer_from_json(optimizer, &spec->optimizer) &&
            (!first || optimizer_from_json(first, &key->first)) &&
            optimizer_from_json(last, &key->last) && pskv_key_check(spec, NULL) == PSKV_OK &&
            (!first || pskv_key_check_rule(spec, &key->first, NULL) == PSKV_OK) &&
-           pskv_key_check_rule(spec, &key->last, NULL) == PSKV_OK && has_right_arrays(key);
+           pskv_key_check_rule(spec, &key->last, NULL) == PSKV_OK &&
+           pskv_saved_key_has_right_arrays(key);
 }
 
 pskv_tensor_name pskv_tensor_name_make(const char *key, uint64_t piece, pskv_array array)
@@ -267,4 +274,12 @@ bool pskv_tensor_name_parse(const char *name, size_t *key_length, uint64_t *piec
     *piece = strtoull(first + 1, &end, 10);
     *array = index_in(array_names, second + 1);
     return end == second && *array < PSKV_NUM_ARRAYS;
+}
+
+size_t pskv_saved_key_export_length(const pskv_saved_key *key)
+{
+    size_t length = strlen(key->spec.name), suffix = strlen(STAND_IN);
+    bool stands_in = key->from_worker && length > suffix &&
+                     strcmp(key->spec.name + length - suffix, STAND_IN) == 0;
+    return stands_in ? length - suffix : length;
 }

@@ -13,9 +13,10 @@ typedef enum pskv_array {
     PSKV_ARRAY_IDS = PSKV_ARRAY_SLOT + 3,
     PSKV_ARRAY_USES, /* a byte: how much the row has been used, as eviction counts that */
     PSKV_ARRAY_AGES, /* with a ttl, 32 bits: the versions since it was last named, created or set */
-    /* These two have no element for each row. */
+    /* The rest have no element for each row. */
     PSKV_ARRAY_CANDIDATES, /* with a min_count: a pskv_saved_candidate for each */
-    PSKV_ARRAY_DROPPED,    /* one pskv_dropped_rows */
+    PSKV_ARRAY_REMOVED,    /* among changes: the ids that were deleted or evicted */
+    PSKV_ARRAY_COUNTS,     /* the numbers of a pskv_chunk_counts; a dense key has it too */
     PSKV_NUM_ARRAYS
 } pskv_array;
 
@@ -23,6 +24,20 @@ typedef struct pskv_saved_candidate {
     uint64_t id;
     uint32_t count, age;
 } pskv_saved_candidate;
+
+/* What each chunk has for itself. A death in mid-push can leave a key's chunks at odds. */
+typedef struct pskv_chunk_counts {
+    uint64_t version, steps, rule;
+    /* Only a table's chunk has the rest. Among changes too, they count all that it has. */
+    uint64_t is_whole; /* its pieces in this file are all of it, and not its changes */
+    uint64_t rows, candidates;
+    pskv_dropped_rows dropped;
+} pskv_chunk_counts;
+
+static inline size_t pskv_chunk_counts_bytes(const pskv_key_spec *spec)
+{
+    return spec->table ? sizeof(pskv_chunk_counts) : offsetof(pskv_chunk_counts, is_whole);
+}
 
 #define PSKV_MOST_USES 254
 /* Counts as none until the row's next use, and then as the most. */
@@ -36,7 +51,8 @@ typedef struct pskv_saved_key {
     uint64_t version;
     pskv_optimizer last;  /* of the last update, whose rule the state belongs to */
     uint64_t steps;       /* updates under that rule */
-    uint32_t arrays;      /* a bit for each pskv_array that the key has */
+    uint32_t arrays;      /* a bit for each pskv_array up to the candidates that the key has */
+    uint32_t num_chunks;  /* of a table, as it was saved */
     pskv_optimizer first; /* the key's first optimizer, if it has changed since; or none */
     bool from_worker;     /* a worker gave it to the save, and it lies in the last part */
     bool is_private;      /* a worker's key that is restored or exported only by name */
@@ -49,6 +65,7 @@ static inline bool pskv_saved_key_has(const pskv_saved_key *key, pskv_array arra
 
 /* The arrays from PSKV_ARRAY_IDS on that such a key has. */
 uint32_t pskv_saved_key_table_arrays(const pskv_key_spec *spec);
+bool pskv_saved_key_has_right_arrays(const pskv_saved_key *key);
 /* The bytes that an array has for each element of a dense key, or for each row or candidate. */
 size_t pskv_saved_key_unit_bytes(const pskv_saved_key *key, pskv_array array);
 /* Writes the shape of an array of so many units, and returns its number of dimensions. */
@@ -57,12 +74,16 @@ uint32_t pskv_saved_key_shape(const pskv_saved_key *key, pskv_array array, uint6
 /* The dtype of an array, as safetensors names it. */
 const char *pskv_saved_key_dtype(const pskv_saved_key *key, pskv_array array);
 
+/* The length of the name under which a key is exported or served. A worker's tensor NAME#export
+ * takes the place of the key NAME. */
+size_t pskv_saved_key_export_length(const pskv_saved_key *key);
+
 json_t *pskv_saved_key_to_json(const pskv_saved_key *key);
 /* Clear the key's spec afterwards, also on failure. */
 bool pskv_saved_key_from_json(const json_t *json, pskv_saved_key *key);
 
-/* NAME#PIECE#ARRAY, where a piece is a dense key's first element, or the number of a table's
- * chunk. */
+/* NAME#PIECE#ARRAY. A dense key's piece is its first element. A table's is the number of its
+ * chunk, plus a multiple of the number of chunks. */
 typedef struct pskv_tensor_name {
     char text[PSKV_MAX_KEY_BYTES + 48];
 } pskv_tensor_name;

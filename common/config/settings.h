@@ -27,7 +27,7 @@ typedef struct pskv_settings {
     int64_t replicas, max_restarts, min_workers;
     const char *state_file, *scratch;
     int deadlock_warns;
-    bool check_finite, events, supervised;
+    bool check_finite, events, supervised, serves;
     int64_t master_port;
     pskv_log_level log_level;
 

@@ -85,6 +85,8 @@ const pskv_option pskv_settings_table[] = {
      .choices = "silent|error|warning|info|debug", .help = "How much goes to standard error"},
     {"events", NULL, AT(SWITCH, events), .audience = SCHEDULER,
      .help = "Print the job's events on standard output, as one JSON object a line"},
+    {"serve", "PSKV_SERVE", AT(SWITCH, serves), .audience = SCHEDULER,
+     .help = "The job serves checkpoints, and its one worker is `pskv-worker serve`"},
     {"supervised", NULL, AT(SWITCH, supervised), .audience = SCHEDULER,
      .help = "Set by the launcher, which watches the workers: their join timeout starts only "
              "when the first has joined"},

@@ -49,6 +49,7 @@ static void code_welcome(pskv_codec *codec, pskv_welcome *welcome)
     pskv_codec_u32(codec, &welcome->replicas);
     pskv_codec_bool(codec, &welcome->recovers);
     pskv_codec_bool(codec, &welcome->outlives);
+    pskv_codec_bool(codec, &welcome->serves);
     pskv_codec_u64(codec, &welcome->beat_us);
     TEXT(codec, welcome->host);
     pskv_codec_u16(codec, &welcome->master_port);
@@ -74,7 +75,7 @@ static void code_report(pskv_codec *codec, pskv_pulse *report)
 
 void pskv_codec_outcome(pskv_codec *codec, pskv_error *outcome)
 {
-    pskv_codec_enum(codec, &outcome->status, PSKV_ERR_FULL);
+    pskv_codec_enum(codec, &outcome->status, PSKV_ERR_SKIPPED);
     TEXT(codec, outcome->message);
 }
 
@@ -140,6 +141,11 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u32(codec, &control->generation);
         pskv_codec_outcome(codec, &control->outcome);
         pskv_codec_bool(codec, &control->was_alone);
+        pskv_codec_bool(codec, &control->is_saving);
+        break;
+    case PSKV_PERFORMED:
+        pskv_codec_outcome(codec, &control->outcome);
+        pskv_codec_bool(codec, &control->is_saving);
         break;
     case PSKV_KEY_INIT:
     case PSKV_KEY_UPLOAD:
@@ -184,6 +190,15 @@ static void code_control(pskv_codec *codec, pskv_control *control)
     case PSKV_RESIDUAL_DONE:
         pskv_codec_u64(codec, &control->query);
         break;
+    case PSKV_SERVED:
+        pskv_codec_u32(codec, &control->served.number);
+        TEXT(codec, control->served.path);
+        pskv_codec_u64(codec, &control->served.age_us);
+        pskv_codec_outcome(codec, &control->served.trouble);
+        break;
+    case PSKV_READING:
+        pskv_codec_u32(codec, &control->served.number);
+        break;
     case PSKV_STATS:
         pskv_codec_stats(codec, &control->stats);
         break;
@@ -197,7 +212,7 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         code_report(codec, &control->report);
         break;
     case PSKV_REFUSE:
-    case PSKV_PERFORMED:
+    case PSKV_SAVED:
     case PSKV_FAIL:
     case PSKV_END:
         pskv_codec_outcome(codec, &control->outcome);

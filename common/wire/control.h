@@ -47,19 +47,25 @@ typedef enum pskv_control_type {
     PSKV_ARRIVE,       /* worker: all its requests are answered */
     PSKV_RELEASE,   /* scheduler: outcome of the collective, the next generation, and was_alone */
     PSKV_PERFORM,   /* scheduler: this worker is to do the saving or restoring */
-    PSKV_PERFORMED, /* worker: outcome */
-    PSKV_REENTER,   /* scheduler: the generation has ended, but not this worker's collective */
-    PSKV_SKIP,      /* scheduler: this restarted worker's restore has nothing to do */
-    PSKV_PROBE,     /* scheduler: probe; is the worker really stuck? */
-    PSKV_PROBED,    /* worker: probe and report */
+    PSKV_PERFORMED, /* worker: outcome, and is_saving */
+    PSKV_SAVED, /* the worker that saves, and then the scheduler: outcome of a save that went on */
+    PSKV_REENTER, /* scheduler: the generation has ended, but not this worker's collective */
+    PSKV_SKIP,    /* scheduler: this restarted worker's restore has nothing to do */
+    PSKV_PROBE,   /* scheduler: probe; is the worker really stuck? */
+    PSKV_PROBED,  /* worker: probe and report */
     /* From the worker that saves or restores to another, by way of the scheduler: key, and block.
      */
     PSKV_RESIDUAL_READ,
     PSKV_RESIDUAL_ADD,  /* with a payload */
     PSKV_RESIDUAL_DONE, /* the answer: key.query; after a read, a payload, or none for zeroes */
-    PSKV_STATS,         /* node: stats */
-    PSKV_FAIL,          /* node: outcome */
-    PSKV_END            /* scheduler: outcome; the node may leave */
+    /* In a serving job. A checkpoint goes by the `restored_in` of the restore that loaded it. */
+    PSKV_SERVED, /* the worker: served; the scheduler, to an observer: served.number */
+    /* An observer, or the scheduler to the worker for all of them: it reads no checkpoint below
+     * served.number, but those whose 32-bit numbers are the payload. */
+    PSKV_READING,
+    PSKV_STATS, /* node: stats */
+    PSKV_FAIL,  /* node: outcome */
+    PSKV_END    /* scheduler: outcome; the node may leave */
 } pskv_control_type;
 
 typedef enum pskv_collective {
@@ -95,6 +101,7 @@ typedef struct pskv_welcome {
     uint32_t num_workers, num_servers, num_partitions, replicas;
     bool recovers; /* a scheduler that dies may come back */
     bool outlives; /* the job may go on after a worker or a server has died */
+    bool serves;   /* its one worker only loads checkpoints, for observers */
     uint64_t beat_us;
     char host[PSKV_HOST_BYTES]; /* the scheduler's */
     uint16_t master_port;       /* all that a JOIN which only asks is told; 0 for none */
@@ -194,6 +201,14 @@ typedef struct pskv_residual_block {
     uint64_t first, count; /* elements */
 } pskv_residual_block;
 
+/* The checkpoint that a serving job gives. */
+typedef struct pskv_served {
+    uint32_t number;    /* 0 for none */
+    char path[256];     /* its end, if it is longer */
+    uint64_t age_us;    /* since it was saved */
+    pskv_error trouble; /* with a newer one */
+} pskv_served;
+
 typedef struct pskv_control {
     pskv_control_type type;
     uint64_t number;       /* from 1 in each direction; 0 if unnumbered */
@@ -207,6 +222,7 @@ typedef struct pskv_control {
         pskv_allotment allotment;
         pskv_allotted allotted;
         pskv_serving serving;
+        pskv_served served;
         pskv_stats stats;
         struct {
             pskv_collective collective;
@@ -225,6 +241,7 @@ typedef struct pskv_control {
             uint32_t generation;
             bool
                 was_alone; /* it saved or restored while others, who did not, went on with rounds */
+            bool is_saving;          /* the save has its instant, and goes on until SAVED */
             uint64_t slow_rate;      /* bytes a second, if the links between hosts are slow; or 0 */
             bool has_unequal_shares; /* of the dense keys, among the servers */
         };

@@ -82,10 +82,12 @@ static void code_requests(pskv_codec *codec, pskv_data *data)
 static void code_checkpoint_op(pskv_codec *codec, pskv_checkpoint_op *op)
 {
     pskv_codec_enum(codec, &op->verb, PSKV_OP_DELIVER);
-    pskv_codec_enum(codec, &op->status, PSKV_ERR_FULL);
+    pskv_codec_enum(codec, &op->status, PSKV_ERR_SKIPPED);
     pskv_codec_u64(codec, &op->offset);
     pskv_codec_u64(codec, &op->size);
     pskv_codec_u32(codec, &op->rank);
+    pskv_codec_u32(codec, &op->flags);
+    pskv_codec_u64(codec, &op->id);
 }
 
 static void code_data(pskv_codec *codec, pskv_data *data)

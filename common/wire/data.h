@@ -31,13 +31,26 @@ typedef enum pskv_data_type {
 } pskv_data_type;
 
 typedef enum pskv_checkpoint_verb {
-    /* Write your part of a checkpoint into the draft whose path is the payload. The answer has its
-     * size, which is 0 if the draft is not visible there, and its SHA-256 as the payload. */
+    /* Saving. Fix this instant, as the save `id`. `offset` stands for the directory. The answer has
+     * the id of the last save there, or 0, and about how many bytes the partition's changes since
+     * then (`offset`) and all of it (`size`) will take. */
+    PSKV_OP_PIN,
+    PSKV_OP_DESCRIBE, /* the answer has saved keys from the id `offset`, and the next id or 0 */
+    /* Write a part to the path that is the payload. The answer has its size, which is 0 if its
+     * draft is not visible there, and its SHA-256 as the payload. */
     PSKV_OP_WRITE,
-    PSKV_OP_MEASURE, /* the answer has the part's size, and the offset of its tensors */
-    PSKV_OP_READ,    /* send `size` bytes of the part, from `offset` */
-    PSKV_OP_LOAD,    /* see load.h; the answer's size is the rows that it evicted */
-    PSKV_OP_END,
+    /* Send about `size` bytes of a part, from `offset`, which only goes up. The answer has the
+     * part's size. */
+    PSKV_OP_READ,
+    /* Restoring. The first two have a checkpoint's path, and then a run of files or of sources.
+     * They fail with PSKV_ERR_SKIPPED where the files cannot be read or are not as described. */
+    PSKV_OP_VERIFY,
+    PSKV_OP_LOAD_FILES,
+    PSKV_OP_LOAD, /* see load.h; the answer's size, here and above, is the rows that it evicted */
+    PSKV_OP_END,  /* of a save or a restore; with PSKV_OP_SUCCEEDED if it has */
+    /* Serving. The payload has the 32-bit numbers of restores that observers still read. The others
+     * below `offset` are let go. */
+    PSKV_OP_KEEP,
     /* For the worker `rank`, whose own tensors count as one run of bytes. The partition passes on
      * the checkpoint operation and its answer, each with the sender's rank. For a dead worker it
      * answers PSKV_ERR_NO_KEY itself. */
@@ -45,11 +58,20 @@ typedef enum pskv_checkpoint_verb {
     PSKV_OP_DELIVER /* put the payload at `offset` */
 } pskv_checkpoint_verb;
 
+enum {
+    /* Which part is meant. Changes come first, where both are wanted. */
+    PSKV_OP_CHANGES = 1 << 0,
+    PSKV_OP_LAST_PART = 1 << 1, /* so what it has given can be let go */
+    PSKV_OP_SUCCEEDED = 1 << 2
+};
+
+/* In a save, any but PSKV_OP_END fails with PSKV_ERR_SKIPPED if the instant is lost. */
 typedef struct pskv_checkpoint_op {
     pskv_checkpoint_verb verb;
     pskv_status status;
     uint64_t offset, size;
-    uint32_t rank;
+    uint32_t rank, flags;
+    uint64_t id;
 } pskv_checkpoint_op;
 
 static inline bool pskv_checkpoint_op_is_for_worker(const pskv_checkpoint_op *checkpoint_op)
@@ -87,6 +109,12 @@ enum {
     /* Not about a key: see pskv_sit_out_kind. `round` grows with each such piece of the worker's.
      * The answer has that as its version, and its batch's partition as its chunk. */
     PSKV_PIECE_SIT_OUT = 1 << 15,
+};
+
+/* The `detail` of a serving partition's PSKV_PIECE_REFUSED, where the request broke no rule. */
+enum {
+    PSKV_NOT_IN_CHECKPOINT = 1,
+    PSKV_CHECKPOINT_IS_GONE
 };
 
 /* The `detail` of a PSKV_PIECE_SIT_OUT, whose bytes are the 32-bit ids of keys. */

@@ -22,6 +22,7 @@ void pskv_job_init(pskv_job *job, const pskv_settings *settings, uint64_t id, ps
     job->max_restarts = (uint32_t)settings->max_restarts;
     job->min_workers =
         (uint32_t)(settings->min_workers > 0 ? settings->min_workers : settings->num_workers);
+    job->serves = settings->serves;
     job->has_journal = settings->state_file;
     job->num_members = job->num_workers;
     job->log = settings->log;

@@ -52,6 +52,7 @@ typedef struct pskv_job {
     pskv_log log;
     pskv_witness witness;
 
+    bool serves; /* checkpoints, to observers */
     bool has_journal;
     bool unjournaled; /* the job has changed since the journal's last entry */
     bool is_writing;  /* that entry is not durable yet */
@@ -80,6 +81,8 @@ typedef struct pskv_job {
     pskv_roster roster;
     bool roster_changed;    /* in this generation */
     pskv_node *coordinator; /* the worker that is saving or restoring a checkpoint, or NULL */
+    pskv_node *saver;       /* the worker whose save goes on beside training, or NULL */
+    uint32_t saved_in;      /* the generation that ended with that save's instant */
 } pskv_job;
 
 /* The number of indexes for pskv_job_node: workers, servers and observers, in that order. */

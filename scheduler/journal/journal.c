@@ -41,6 +41,10 @@ static void code_job(entry_coder *coder)
     pskv_codec_u64(codec, &coder->journal->deadlock->probe);
     pskv_codec_u32(codec, &coordinator);
     job->coordinator = coordinator < job->num_workers ? &job->workers[coordinator] : NULL;
+    uint32_t saver = job->saver ? job->saver->rank : PSKV_NO_RANK;
+    pskv_codec_u32(codec, &saver);
+    job->saver = saver < job->num_workers ? &job->workers[saver] : NULL;
+    pskv_codec_u32(codec, &job->saved_in);
     pskv_partitions_code(coder->journal->partitions, codec);
 }
 

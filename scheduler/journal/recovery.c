@@ -50,7 +50,8 @@ static bool is_consistent(const pskv_journal *self)
         return false;
     return job->state >= PSKV_JOB_ENDING ||
            ((job->state == PSKV_JOB_JOINING) == (job->num_joined < job->num_nodes) &&
-            (!job->coordinator || pskv_node_is_member(job->coordinator)));
+            (!job->coordinator || pskv_node_is_member(job->coordinator)) &&
+            (!job->saver || pskv_node_is_member(job->saver)));
 }
 
 pskv_status pskv_journal_recover(pskv_journal *self, pskv_error *error)

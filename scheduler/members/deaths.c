@@ -22,6 +22,8 @@ static bool survives_worker(const pskv_membership *self, const pskv_node *worker
     if (job->num_workers - lost < job->min_workers)
         pskv_text_append(reason->text, sizeof reason->text,
                          "; that leaves fewer than %u workers, and no restart", job->min_workers);
+    else if (job->serves) /* observers read nothing that is half loaded */
+        return true;
     else if (worker == job->coordinator &&
              self->collectives->calls[worker->rank].kind == PSKV_RESTORE)
         pskv_text_append(reason->text, sizeof reason->text, "; it was loading a checkpoint");

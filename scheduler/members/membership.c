@@ -164,6 +164,7 @@ static void welcome(const pskv_membership *self, pskv_node *node)
                     self->partitions->num_partitions, job->replicas, job->has_journal,
                     .beat_us = *beat_us},
     };
+    control.welcome.serves = job->serves;
     control.welcome.outlives = job->replicas > 1 || pskv_deaths_spare_workers(job);
     pskv_text_copy(control.welcome.host, sizeof control.welcome.host, job->host);
     pskv_node_send(node, &control);

@@ -50,7 +50,8 @@ static void list_start(const pskv_job *job, pskv_view *view)
 static void list_collective(const pskv_monitor *self, pskv_view *view)
 {
     const pskv_job *job = self->job;
-    const pskv_node *coordinator = job->coordinator;
+    bool awaits_save = job->saver && self->collectives->num_arrived == job->num_members;
+    const pskv_node *coordinator = awaits_save ? job->saver : job->coordinator;
     bool too_few = job->num_members + job->num_closed < job->min_workers;
     pskv_group_wait wait = {.kind =
                                 coordinator ? PSKV_HOLD_UP_CHECKPOINT : PSKV_HOLD_UP_COLLECTIVE};

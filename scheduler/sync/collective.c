@@ -155,7 +155,9 @@ static uint64_t rounds_of_bystanders(const pskv_job_collectives *self)
 static void release(pskv_job_collectives *self, const pskv_error *outcome, pskv_buffer *result)
 {
     pskv_job *job = self->job;
-    pskv_control control = {.outcome = *outcome, .generation = job->generation + 1};
+    pskv_control control = {.outcome = *outcome,
+                            .generation = job->generation + 1,
+                            .is_saving = job->saver && job->coordinator};
     uint64_t rounds = rounds_of_bystanders(self);
     for (uint32_t rank = 0; rank < job->num_workers; rank++) {
         pskv_node *worker = &job->workers[rank];
@@ -278,6 +280,8 @@ void pskv_collective_proceed(pskv_job_collectives *self)
         release(self, &outcome, NULL);
         return;
     }
+    if (job->saver && call_of(self, first)->kind != PSKV_ALLGATHER)
+        return;
     pskv_buffer *all =
         is_in(self, first, PSKV_RESTORE) ? pskv_registry_pack(self->registry) : pack_gathered(self);
     if (!all) {
@@ -295,11 +299,14 @@ void pskv_collective_proceed(pskv_job_collectives *self)
 }
 
 void pskv_collective_end_checkpoint(pskv_job_collectives *self, pskv_node *worker,
-                                    pskv_error *outcome)
+                                    pskv_control *control)
 {
     pskv_collective_call *call = call_of(self, worker);
+    pskv_error *outcome = &control->outcome;
     if (worker != self->job->coordinator)
         return;
+    self->job->saver = control->is_saving ? worker : NULL;
+    self->job->saved_in = self->job->generation;
     if (outcome->status != PSKV_OK)
         pskv_error_prefix(outcome, "%s could not %s", pskv_node_name(worker).text,
                           purpose_of(self, worker) == PSKV_RESTORE ? "restore" : "save");
@@ -313,6 +320,27 @@ void pskv_collective_end_checkpoint(pskv_job_collectives *self, pskv_node *worke
     else if (outcome->status == PSKV_OK && ends_restore)
         count_restores(self, 1);
     release(self, outcome, outcome->status == PSKV_OK ? pskv_buffer_ref(call->gathered) : NULL);
+}
+
+static void announce_saved(pskv_job *job, pskv_error *outcome)
+{
+    if (outcome->status != PSKV_OK)
+        pskv_error_prefix(outcome, "%s could not finish the save that save_async began",
+                          pskv_node_name(job->saver).text);
+    if (outcome->status == PSKV_ERR_SKIPPED)
+        pskv_log_write(&job->log, PSKV_LOG_WARNING, "%s", outcome->message);
+    for (uint32_t rank = 0; rank < job->num_workers; rank++)
+        pskv_node_send(&job->workers[rank], &(pskv_control){PSKV_SAVED, .outcome = *outcome});
+    job->saver = NULL;
+}
+
+void pskv_collective_end_save(pskv_job_collectives *self, const pskv_node *worker,
+                              pskv_error *outcome)
+{
+    if (worker != self->job->saver)
+        return;
+    announce_saved(self->job, outcome);
+    pskv_collective_proceed(self);
 }
 
 void pskv_collective_arrive(pskv_job_collectives *self, pskv_node *worker)
@@ -348,6 +376,10 @@ void pskv_collective_withdraw(pskv_job_collectives *self, pskv_node *worker)
     call->rounds = 0;
     worker->entered = call->arrived = false;
     drop_gathered(call);
+    if (self->job->saver == worker)
+        announce_saved(self->job, &(pskv_error){PSKV_ERR_SKIPPED, "it died"});
+    if (self->job->serves) /* the keys that it made are in no checkpoint that is served */
+        pskv_registry_announce_restored(self->registry);
     if (self->job->coordinator == worker) /* the next member starts again */
         self->job->coordinator = NULL;
 }

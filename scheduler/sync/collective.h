@@ -2,6 +2,7 @@
  * answered. A worker that has closed counts as arrived from then on, and a worker in a barrier
  * counts for a save. The lowest member coordinates a save or a restore while the others wait, so
  * that all checkpoints are on one host even if hosts have disks of their own.
+ * A save may go on after its collective, and the next save or restore then waits for its end.
  * A dead worker is not waited for, and its successor is admitted at a barrier. The successor skips
  * a restore that the job has done; if no member is left, a restore admits it too. */
 #pragma once
@@ -39,7 +40,10 @@ void pskv_collective_gather(pskv_job_collectives *self, pskv_node *worker,
                             const pskv_control *control);
 void pskv_collective_arrive(pskv_job_collectives *self, pskv_node *worker);
 void pskv_collective_end_checkpoint(pskv_job_collectives *self, pskv_node *worker,
-                                    pskv_error *outcome);
+                                    pskv_control *control);
+/* Handles SAVED. */
+void pskv_collective_end_save(pskv_job_collectives *self, const pskv_node *worker,
+                              pskv_error *outcome);
 /* Goes on with the collective, or ends the job, if all workers have arrived or closed. */
 void pskv_collective_proceed(pskv_job_collectives *self);
 /* Stops waiting for a worker that has died. */

@@ -42,7 +42,8 @@ void pskv_deadlock_tick(pskv_deadlock *self)
     pskv_job *job = self->job;
     /* After a death, workers may wait for a restart, or for servers to hear of it. An init may
      * wait for servers to make room. */
-    if (self->probing || self->was_reported || pskv_job_has_too_few_workers(job) ||
+    if (self->probing || self->was_reported || job->saver || job->serves ||
+        pskv_job_has_too_few_workers(job) ||
         pskv_partitions_roster(self->partitions) < job->roster.number ||
         pskv_memory_is_unsettled(self->partitions))
         return;

@@ -3,19 +3,25 @@
 
 #include "scheduler/sync/collective.h"
 
+static pskv_node *asker_of(const pskv_job *job)
+{
+    return job->saver ? job->saver : job->coordinator;
+}
+
 void pskv_relay_residual(pskv_job_collectives *self, pskv_node *worker, const pskv_control *control)
 {
     pskv_job *job = self->job;
     pskv_control passed = *control;
     if (control->type == PSKV_RESIDUAL_DONE) {
-        for (size_t i = 0; i < PSKV_OPEN_RESIDUAL_BLOCKS && job->coordinator; i++)
+        for (size_t i = 0; i < PSKV_OPEN_RESIDUAL_BLOCKS && asker_of(job); i++)
             if (self->calls[worker->rank].relayed[i] == passed.query)
-                pskv_node_send(job->coordinator, &passed);
+                pskv_node_send(asker_of(job), &passed);
         return;
     }
     uint32_t rank = control->block.rank;
-    if (worker == job->coordinator && rank < job->num_workers &&
-        pskv_node_is_member(&job->workers[rank])) {
+    if (worker == asker_of(job) && rank < job->num_workers &&
+        pskv_node_is_member(&job->workers[rank]) &&
+        (!job->saver || job->workers[rank].first_generation <= job->saved_in)) {
         pskv_collective_call *asked = &self->calls[rank];
         memmove(asked->relayed + 1, asked->relayed, sizeof asked->relayed - sizeof *asked->relayed);
         asked->relayed[0] = passed.query;
@@ -28,10 +34,9 @@ void pskv_relay_residual(pskv_job_collectives *self, pskv_node *worker, const ps
 void pskv_relay_withdraw(pskv_job_collectives *self, pskv_node *dead)
 {
     for (size_t i = 0;
-         i < PSKV_OPEN_RESIDUAL_BLOCKS && self->job->coordinator && self->job->coordinator != dead;
-         i++)
+         i < PSKV_OPEN_RESIDUAL_BLOCKS && asker_of(self->job) && asker_of(self->job) != dead; i++)
         if (self->calls[dead->rank].relayed[i])
-            pskv_node_send(self->job->coordinator,
+            pskv_node_send(asker_of(self->job),
                            &(pskv_control){.type = PSKV_RESIDUAL_DONE,
                                            .query = self->calls[dead->rank].relayed[i]});
 }

@@ -6,22 +6,10 @@
 #include "common/base/memory.h"
 #include "common/model/optimizer.h"
 #include "common/wire/data.h"
-#include "server/dense/update.h"
+#include "server/dense/chunk.h"
 
 /* From there the processor goes on by itself. */
 #define MOST_PREFETCHED_BYTES 1024
-
-typedef struct dense {
-    pskv_chunk_store store;
-    pskv_buffer *value; /* replaced, not changed, while an answer shares it */
-    size_t count;       /* elements */
-    pskv_update_state state;
-} dense;
-
-static size_t wide_bytes(const dense *self)
-{
-    return self->count * pskv_dtype_size(pskv_dtype_wide(self->store.spec->dtype));
-}
 
 /* The state of the key's first optimizer is charged before it exists, so that tables leave room. */
 static void count_bytes(dense *self)
@@ -113,6 +101,7 @@ static pskv_store_result apply(pskv_chunk_store *store, const pskv_update *updat
 {
     dense *self = (dense *)store;
     pskv_sum sum = sum_of(self, &update->terms);
+    before_change(self);
     if (self->count == 0)
         return 0;
     if (update->check_finite && !pskv_update_is_finite(&sum))
@@ -150,57 +139,24 @@ static pskv_store_result read_value(pskv_chunk_store *store, const pskv_query *q
     return 0;
 }
 
-/* NULL if it has no such array. */
-static uint8_t *array_of(const dense *self, pskv_array array)
+/* Elements that are loaded with no master weights have those of their values. */
+static void put_values(dense *self, size_t offset, const void *values, size_t size)
 {
-    if (array == PSKV_ARRAY_VALUE)
-        return self->value->data;
-    if (array == PSKV_ARRAY_MASTER)
-        return self->state.master;
-    return array >= PSKV_ARRAY_IDS ? NULL : self->state.slots[array - PSKV_ARRAY_SLOT];
-}
-
-static uint64_t describe(const pskv_chunk_store *store, pskv_saved_key *saved)
-{
-    const dense *self = (const dense *)store;
-    /* A chunk that was restored, or whose last round was skipped, may know only the last rule. */
-    if (saved->spec.optimizer.rule == self->state.rule)
-        saved->last = saved->spec.optimizer;
-    else
-        pskv_optimizer_defaults(self->state.rule, &saved->last, NULL);
-    saved->steps = self->state.steps;
-    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
-        saved->arrays |= (array_of(self, array) != NULL) << array;
-    return self->count;
-}
-
-static size_t scan(const pskv_chunk_store *store, pskv_array array, uint64_t offset, size_t size,
-                   uint8_t *to)
-{
-    memcpy(to, array_of((const dense *)store, array) + offset, size);
-    return size;
-}
-
-/* For a key that has grown: the loads that follow cover only the elements that were saved. The
- * others keep their values, with the state that they would start with. */
-static void keep_elements(dense *self, const pskv_saved_key *saved, const pskv_buffer *former)
-{
-    pskv_dtype dtype = saved->spec.dtype;
-    memcpy(self->value->data, former->data, former->size);
+    pskv_dtype dtype = self->store.spec->dtype;
+    memcpy(self->value->data + offset, values, size);
     if (self->state.master)
-        pskv_kernels_widen(self->store.kernels, dtype, self->state.master, former->data,
-                           self->count);
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
-        if (self->state.slots[slot])
-            pskv_step_start_slot(&saved->last, pskv_dtype_wide(dtype), self->state.slots[slot],
-                                 self->count);
+        pskv_kernels_widen(self->store.kernels, dtype, (uint8_t *)self->state.master + 2 * offset,
+                           self->value->data + offset, size / pskv_dtype_size(dtype));
 }
 
+/* The loads that follow may leave out some state, or all of the elements that the key has gained.
+ */
 static pskv_store_result load_key(dense *self, const pskv_load *load)
 {
     const pskv_saved_key *saved = &load->saved;
     pskv_update_state *state = &self->state;
     pskv_buffer *former = self->value;
+    before_change(self);
     bool made = start_afresh(self);
     state->rule = saved->last.rule;
     state->steps = saved->steps;
@@ -212,9 +168,12 @@ static pskv_store_result load_key(dense *self, const pskv_load *load)
         *to = calloc(1, wide_bytes(self));
         state->bytes += wide_bytes(self);
         made = *to;
+        if (made && saved->last.initial_accumulator_value != 0)
+            pskv_step_start_slot(&saved->last, pskv_dtype_wide(saved->spec.dtype), *to,
+                                 self->count);
     }
     if (made && former && load->has_grown)
-        keep_elements(self, saved, former);
+        put_values(self, 0, former->data, former->size);
     pskv_buffer_unref(former);
     if (made)
         count_bytes(self);
@@ -229,10 +188,13 @@ static pskv_store_result load_part(pskv_chunk_store *store, const pskv_load *loa
     if (load->kind != PSKV_LOAD_ELEMENTS || !store->is_ready)
         return PSKV_STORE_REFUSED;
     size_t size = load->array == PSKV_ARRAY_VALUE ? self->value->size : wide_bytes(self);
-    uint8_t *array = array_of(self, load->array);
-    if (!array || load->offset > size || load->size > size - load->offset)
+    uint8_t *array = array_of(self->value, &self->state, load->array);
+    if (!array || load->offset > size || load->size > size - load->offset ||
+        (load->offset | load->size) % pskv_dtype_size(store->spec->dtype) != 0)
         return PSKV_STORE_REFUSED;
-    if (load->size > 0)
+    if (load->size > 0 && load->array == PSKV_ARRAY_VALUE)
+        put_values(self, load->offset, load->data, load->size);
+    else if (load->size > 0)
         memcpy(array + load->offset, load->data, load->size);
     return 0;
 }
@@ -271,8 +233,7 @@ const pskv_store_kind pskv_dense_store = {
     .sum = sum_terms,
     .apply = apply,
     .read = read_value,
-    .describe = describe,
-    .scan = scan,
+    .views = &pskv_dense_view,
     .load = load_part,
     .copy = copy,
     .accepts_sum = accepts_sum,

@@ -14,10 +14,8 @@ uint16_t pskv_command_run(pskv_partition *partition, pskv_stored_key *key, pskv_
         *answer = pskv_slice_of(made);
     if (result & PSKV_STORE_NO_MEMORY)
         pskv_partition_out_of_memory(partition, key);
-    if (pskv_command_writes(piece->detail)) {
-        partition->num_applied++;
+    if (pskv_command_writes(piece->detail))
         pskv_keys_note_change(&partition->keys, key, store);
-    }
     return result & PSKV_STORE_REFUSED ? PSKV_PIECE_REFUSED
            : result & PSKV_STORE_FULL  ? PSKV_PIECE_FULL
                                        : 0;

@@ -17,6 +17,7 @@ typedef struct pskv_partition_config {
     const pskv_kernels *kernels;
     pskv_log log;
     pskv_budget budget;
+    bool serves, uses_files; /* as in pskv_server_config */
     pskv_spare_rounds *_Atomic spare;
     atomic_bool has_warned_of_optimizers;
 } pskv_partition_config;

@@ -6,6 +6,7 @@
 #include "server/partition/parked.h"
 #include "server/partition/request.h"
 #include "server/partition/round.h"
+#include "server/partition/served.h"
 
 /* With many small requests, the time goes in waiting for their keys to come from memory. */
 #define LOOK_AHEAD 4
@@ -32,6 +33,7 @@ void pskv_partition_free(pskv_partition *partition)
 {
     pskv_outbox_clear(&partition->outbox);
     pskv_parked_free_all(partition);
+    pskv_served_keep(partition, UINT64_MAX, (pskv_slice){0});
     pskv_round_free_all(partition);
     pskv_keys_free_all(&partition->keys);
     pskv_account_close(&partition->account);

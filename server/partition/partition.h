@@ -36,6 +36,9 @@ typedef struct pskv_partition {
     pskv_rounds uninvited; /* that lack only room for their deferred pushes */
     pskv_term *terms;      /* room for one from each rank */
 
+    LIST_HEAD(, pskv_pinned_keys) served; /* see served.h */
+    bool is_servable;                     /* in a serving job, the latest restore has succeeded */
+
     LIST_HEAD(, pskv_parked) parked; /* observers' requests, on all chunks */
     uint64_t parked_due_us;          /* no request's time is up before this */
     uint32_t parked_restored_in;     /* `restored_in` when they were last reviewed */
@@ -43,7 +46,6 @@ typedef struct pskv_partition {
     pskv_decision *decisions; /* of a primary with a backup, that are not logged yet */
     size_t num_decisions, decisions_capacity;
     uint32_t resync_epoch; /* a backup ignores chunks that were not copied in this epoch; or 0 */
-    uint64_t num_applied;  /* changes to any chunk, by updates and commands */
     uint32_t restored_in;  /* 1 + the generation of the latest restore that has begun, or 0 */
 
     uint64_t pushed_bytes, pulled_bytes, updates, skipped, repeats, deferrals; /* see pskv_stats */

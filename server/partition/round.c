@@ -288,7 +288,6 @@ static pskv_store_result update_store(pskv_partition *partition, const pskv_roun
     if (result & PSKV_STORE_NONFINITE)
         return result;
     chunk->version++;
-    partition->num_applied++;
     partition->updates += chunk->store->chunk == 0;
     round->key->rule = optimizer->rule;
     round->key->lr = optimizer->lr;

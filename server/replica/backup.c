@@ -6,7 +6,9 @@
 #include "common/wire/gather.h"
 #include "server/partition/copy.h"
 #include "server/partition/holding.h"
+#include "server/partition/served.h"
 #include "server/replica/log.h"
+#include "server/snapshot/load.h"
 
 struct pskv_backup {
     pskv_partition *partition;
@@ -96,9 +98,14 @@ static bool replay(pskv_backup *backup, const pskv_entry *entry, pskv_slice payl
                                     entry->value, entry->bytes);
     case PSKV_ENTRY_MESSAGE:
         return replay_message(backup, entry->bytes, payload);
+    case PSKV_ENTRY_LOADS:
+        pskv_load_all(partition, payload, &(uint64_t){0}, NULL);
+        return true;
     case PSKV_ENTRY_ROSTER:
         if (entry->bytes.size != partition->config->num_workers * sizeof(pskv_standing))
             return false;
+        pskv_checkpoint_service_take_roster(backup->checkpoints,
+                                            (pskv_roster){entry->value, entry->key}, entry->bytes);
         pskv_partition_take_roster(partition, (pskv_roster){entry->value, entry->key},
                                    entry->bytes);
         return true;
@@ -110,6 +117,7 @@ static bool replay(pskv_backup *backup, const pskv_entry *entry, pskv_slice payl
                                        entry->key, entry->chunk, (uint32_t)entry->value});
     case PSKV_ENTRY_WHOLE:
         partition->resync_epoch = 0;
+        pskv_served_add(partition);
         return true;
     default:
         return replay_copy(backup, entry->kind);
@@ -138,6 +146,9 @@ void pskv_backup_take(pskv_backup *backup, const pskv_data *log)
         if (entry.kind != PSKV_ENTRY_GRANT)
             partition->account.first_grant = partition->account.num_grants = 0;
     }
+    /* Its view only insures a save against the primary's death, so it holds nobody up. */
+    if (pskv_checkpoint_service_is_short(backup->checkpoints))
+        pskv_saving_end(&backup->checkpoints->saving, false);
     const pskv_budget *budget = &partition->config->budget;
     backup->has_declined = is_filling && pskv_budget_key_bytes(budget) > budget->limit_bytes;
     backup->replayed += partition->failure.status == PSKV_OK;

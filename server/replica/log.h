@@ -10,6 +10,7 @@ typedef enum pskv_entry_kind {
     PSKV_ENTRY_PART,  /* `bytes` of a copy whose size is `value` */
 
     PSKV_ENTRY_MESSAGE, /* a worker's batch or checkpoint operation; `bytes` is its header */
+    PSKV_ENTRY_LOADS,   /* that the primary has read from files; they are the payload */
     PSKV_ENTRY_ROSTER,  /* its number is `value`, its generation `key`, its payload `bytes` */
     /* Decisions on the round of `key` and `chunk`. */
     PSKV_ENTRY_DEFER, /* for the rank `value` */

@@ -191,8 +191,7 @@ void pskv_primary_acknowledged(pskv_primary *primary, uint64_t number)
 void pskv_primary_resync(pskv_primary *primary)
 {
     const pskv_account *account = &primary->partition->account;
-    /* A backup that has missed the beginning of a restore stops loading at the first part of a key
-     * that it lacks, and would leave out those of chunks that it has. */
+    /* A copy has no word of how far a restore has come. */
     if (!account->has_backup || account->restoring || primary->whole_at ||
         primary->acknowledged < primary->burst_ends_at)
         return;

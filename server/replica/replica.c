@@ -6,7 +6,9 @@
 #include "common/base/error.h"
 #include "server/partition/holding.h"
 
-#define RESYNC_TURN_BYTES ((uint64_t)1 << 20)
+#define LONG_TURN_BYTES ((uint64_t)1 << 20)
+/* Room for views may come free in another partition, which cannot say so. */
+#define LOOK_AGAIN_US (2 * PSKV_MS)
 
 static pskv_event *pop(pskv_events *events)
 {
@@ -99,7 +101,8 @@ static void take_data(pskv_replica *replica, pskv_data *data)
         take_from_worker(replica, data);
     } else {
         pskv_partition_observe(replica->partition, data);
-        if (replica->primary)
+        /* A served checkpoint is the same on every copy. */
+        if (replica->primary && !replica->partition->config->serves)
             pskv_primary_confirm(replica->primary);
     }
 }
@@ -107,12 +110,19 @@ static void take_data(pskv_replica *replica, pskv_data *data)
 static void take_roster(pskv_replica *replica, const pskv_event *event)
 {
     pskv_partition_take_roster(replica->partition, event->roster, event->data.payload);
-    pskv_checkpoint_service_drop_part(&replica->checkpoints);
     if (replica->primary)
         pskv_primary_log(replica->primary,
                          (pskv_entry){PSKV_ENTRY_ROSTER, event->roster.first_generation,
                                       .value = event->roster.number, .bytes = event->data.payload},
                          (pskv_slice){0});
+}
+
+static void go_on_after_disk(pskv_replica *replica)
+{
+    pskv_slice loads = pskv_checkpoint_service_go_on(&replica->checkpoints);
+    if (loads.size > 0 && replica->primary)
+        pskv_primary_log(replica->primary, (pskv_entry){.kind = PSKV_ENTRY_LOADS}, loads);
+    pskv_slice_drop(&loads);
 }
 
 static void take_event(pskv_replica *replica, pskv_event *event)
@@ -123,40 +133,56 @@ static void take_event(pskv_replica *replica, pskv_event *event)
         take_roster(replica, event);
     else if (event->kind == PSKV_EVENT_LEAD)
         lead(replica, event);
-    else if (event->kind == PSKV_EVENT_WRITTEN)
-        pskv_checkpoint_service_finish_writing(&replica->checkpoints);
+    else if (event->kind == PSKV_EVENT_DISK)
+        go_on_after_disk(replica);
     else if (replica->primary)
         pskv_primary_link(replica->primary, event->is_up);
 }
 
+static bool is_outrun(const pskv_replica *replica)
+{
+    return replica->primary && pskv_primary_is_outrun(replica->primary);
+}
+
 static bool keeps_workers_waiting(const pskv_replica *replica)
 {
-    return replica->checkpoints.is_writing ||
-           (replica->primary && pskv_primary_is_outrun(replica->primary));
+    return is_outrun(replica) || pskv_checkpoint_service_is_short(&replica->checkpoints);
 }
 
 /* The next event that need not wait. Workers wait while the keys must stay as they are, and
- * observers while the keys are half restored. */
+ * observers while the keys are half restored. A save goes on, as that is what makes room. */
 static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
 {
-    bool workers_wait = keeps_workers_waiting(replica);
-    bool observers_wait = replica->partition->account.restoring;
-    pskv_event *event = workers_wait ? NULL : pop(&replica->for_workers);
-    if (event || (!observers_wait && (event = pop(&replica->for_observers))))
-        return event;
-    while ((event = pop(events))) {
-        bool is_request = event->kind == PSKV_EVENT_DATA && event->data.type < PSKV_LOG;
-        if (is_request && event->data.sender.rank >= replica->partition->config->num_workers) {
-            if (!observers_wait)
-                break;
-            STAILQ_INSERT_TAIL(&replica->for_observers, event, link);
-        } else if (workers_wait && (is_request || event->kind == PSKV_EVENT_ROSTER)) {
-            STAILQ_INSERT_TAIL(&replica->for_workers, event, link);
-        } else {
-            break;
-        }
+    const pskv_partition *partition = replica->partition;
+    bool observers_wait = partition->account.restoring && !partition->config->serves;
+    for (pskv_event *event;;) {
+        bool workers_wait = keeps_workers_waiting(replica);
+        if ((!workers_wait && (event = pop(&replica->for_workers))) ||
+            (!observers_wait && (event = pop(&replica->for_observers))) || !(event = pop(events)))
+            return event;
+        const pskv_data *data = &event->data;
+        bool is_request = event->kind == PSKV_EVENT_DATA && data->type < PSKV_LOG;
+        bool is_observers = is_request && data->sender.rank >= partition->config->num_workers;
+        bool is_for_save = is_request && data->type != PSKV_REQUESTS && !is_outrun(replica);
+        if (event->kind == PSKV_EVENT_ROSTER)
+            pskv_checkpoint_service_take_roster(&replica->checkpoints, event->roster,
+                                                data->payload);
+        if (is_observers
+                ? !observers_wait
+                : !workers_wait || is_for_save || (!is_request && event->kind != PSKV_EVENT_ROSTER))
+            return event;
+        STAILQ_INSERT_TAIL(is_observers ? &replica->for_observers : &replica->for_workers, event,
+                           link);
     }
-    return event;
+}
+
+/* Files are read no faster than the backup takes what they hold. */
+static void lend_work(pskv_replica *replica)
+{
+    const pskv_primary *primary = replica->primary;
+    if (!primary || !replica->partition->account.restoring ||
+        pskv_primary_is_safe(primary, pskv_primary_position(primary)))
+        replica->for_disk = pskv_checkpoint_service_lend(&replica->checkpoints);
 }
 
 static void report(pskv_replica *replica)
@@ -200,20 +226,24 @@ void pskv_replica_run(pskv_replica *replica, pskv_events *events, uint64_t now_u
         pskv_outbox_flush(&partition->outbox, &replica->messages);
     if (!replica->backup)
         report(replica);
+    lend_work(replica);
 }
 
 uint64_t pskv_replica_deadline(const pskv_replica *replica, uint64_t active_us)
 {
     uint64_t holding_us = pskv_holding_deadline(replica->partition, active_us);
     uint64_t lost_us = replica->primary ? pskv_primary_deadline(replica->primary) : PSKV_NEVER;
+    if (!STAILQ_EMPTY(&replica->for_workers) && !is_outrun(replica))
+        holding_us = PSKV_MIN(holding_us, replica->partition->now_us + LOOK_AGAIN_US);
     return PSKV_MIN(holding_us, lost_us);
 }
 
 uint64_t pskv_replica_turn_bytes(const pskv_replica *replica, const pskv_events *events,
                                  uint64_t event_bytes)
 {
-    if (replica->primary && replica->serving.backing == PSKV_BACKING_NONE)
-        return RESYNC_TURN_BYTES;
+    if ((replica->primary && replica->serving.backing == PSKV_BACKING_NONE) ||
+        !STAILQ_EMPTY(&replica->for_workers))
+        return LONG_TURN_BYTES;
     const pskv_event *first = STAILQ_FIRST(events);
     if (first && !STAILQ_NEXT(first, link) &&
         pskv_partition_would_only_hold(replica->partition, &first->data))

@@ -10,7 +10,7 @@ typedef enum pskv_event_kind {
     PSKV_EVENT_ROSTER, /* `data` has only the standings, as its payload */
     PSKV_EVENT_LEAD,   /* it is the primary in this epoch */
     PSKV_EVENT_LINK,   /* to its backup */
-    PSKV_EVENT_WRITTEN /* its part of a checkpoint */
+    PSKV_EVENT_DISK    /* `for_disk` has used the disk */
 } pskv_event_kind;
 
 typedef struct pskv_event {
@@ -38,7 +38,8 @@ typedef struct pskv_replica {
 
     /* What its turns have left for the caller. Peers are as in pskv_primary_flush. */
     pskv_messages messages;
-    pskv_serving serving; /* its epoch is 0 in a backup */
+    pskv_op_work *for_disk; /* or NULL; the caller clears it, and has it use the disk */
+    pskv_serving serving;   /* its epoch is 0 in a backup */
 } pskv_replica;
 
 /* With an epoch it is a backup, and otherwise awaits PSKV_EVENT_LEAD. */

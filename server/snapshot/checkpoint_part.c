@@ -2,146 +2,227 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/base/memory.h"
-#include "common/checkpoint/checkpoint.h"
 #include "common/checkpoint/safetensors.h"
 
-#define WRITE_BYTES ((size_t)1 << 20)
+#define MEASURED_AT_ONCE_BYTES ((int64_t)2 << 20)
+/* A piece of a table has the rows of so many requests. A view keeps the rows of a piece until all
+ * its arrays are written, and each piece costs a reader some time and memory. */
+#define REQUESTS_IN_PIECE 16
+#define HEADER_BYTES_PER_ARRAY 80
 
-/* An array of a store. */
-typedef struct tensor {
-    uint64_t end; /* counted from the end of the header */
-    const pskv_chunk_store *store;
+/* A tensor of the part. */
+typedef struct place {
+    size_t entry;
+    uint64_t piece; /* within its chunk */
     pskv_array array;
-} tensor;
+} place;
 
 struct pskv_checkpoint_part {
-    uint32_t partition;
-    pskv_safetensors builder;
-    pskv_buffer *header;
-    tensor *tensors;
-    size_t num_tensors, capacity;
+    const pskv_pinned_keys *view;
+    pskv_selection selection;
+    bool is_last;
+    size_t num_measured; /* entries */
+    uint64_t bytes;
+    pskv_slice header; /* what is left of it */
+
+    place at;
+    pskv_saved_key key; /* of that entry */
+    pskv_scan scan;
+    uint64_t done;                 /* units of that tensor */
+    uint64_t rows_start, rows_end; /* the positions of its piece's rows, as far as they are known */
 };
 
-/* `units` are the chunk's elements, or its rows. */
-static void add_array(pskv_checkpoint_part *part, const pskv_saved_key *saved,
-                      const pskv_chunk_store *store, uint64_t units, pskv_array array)
+static uint64_t rows_in_piece(const pskv_key_spec *spec)
 {
-    const pskv_key_spec *spec = &saved->spec;
-    size_t unit_bytes = pskv_saved_key_unit_bytes(saved, array);
-    if (array >= PSKV_ARRAY_CANDIDATES)
-        units = array == PSKV_ARRAY_CANDIDATES ? store->contents.candidates : 1;
-    uint64_t shape[2];
-    uint32_t ndim = pskv_saved_key_shape(saved, array, units, shape);
-    uint64_t piece = spec->table ? store->chunk : pskv_key_chunk_start(spec, store->chunk);
-    pskv_safetensors_add(&part->builder, pskv_tensor_name_make(spec->name, piece, array).text,
-                         pskv_saved_key_dtype(saved, array), shape, ndim, units * unit_bytes);
-    part->tensors = pskv_memory_grow(part->tensors, &part->capacity, part->num_tensors + 1,
-                                     sizeof *part->tensors);
-    part->tensors[part->num_tensors++] = (tensor){part->builder.data_bytes, store, array};
+    return spec->table ? (uint64_t)spec->chunk_elements * REQUESTS_IN_PIECE : UINT64_MAX;
 }
 
-static void add_chunk(pskv_checkpoint_part *part, const pskv_stored_key *key,
-                      const pskv_chunk *chunk)
+static uint64_t count_pieces(const pskv_chunk_view *view, pskv_selection selection)
 {
-    pskv_saved_key saved = {key->spec, chunk->version, .last = PSKV_OPTIMIZER_INIT};
-    if (chunk->optimizer.data)
-        saved.spec.optimizer = *(const pskv_optimizer *)chunk->optimizer.data;
-    uint64_t units = chunk->store->kind->describe(chunk->store, &saved);
-    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++)
-        if (pskv_saved_key_has(&saved, array))
-            add_array(part, &saved, chunk->store, units, array);
-    if (chunk->store->chunk > 0)
-        return;
-    json_t *json = pskv_saved_key_to_json(&saved);
-    char *text = pskv_memory_must_have(json_dumps(json, JSON_COMPACT));
-    pskv_safetensors_add_metadata(&part->builder, key->spec.name, text);
-    free(text);
-    json_decref(json);
+    uint64_t units = view->extents[selection].units;
+    if (selection == PSKV_CHANGED && !view->counts.is_whole && !view->store->spec->table)
+        return 0;
+    return units == 0 ? 1 : (units - 1) / rows_in_piece(view->store->spec) + 1;
 }
 
-pskv_checkpoint_part *pskv_part_new(const pskv_keys *keys)
+/* Returns whether the piece has the array. */
+static bool count_units(const pskv_chunk_view *view, pskv_selection selection, place at,
+                        uint64_t *units)
+{
+    const pskv_key_spec *spec = view->store->spec;
+    const pskv_extent *extent = &view->extents[selection];
+    if (at.array == PSKV_ARRAY_COUNTS)
+        *units = pskv_chunk_counts_bytes(spec) / sizeof(uint64_t);
+    else if (at.array >= PSKV_ARRAY_CANDIDATES)
+        *units = at.array == PSKV_ARRAY_REMOVED ? extent->removed : extent->candidates;
+    else
+        *units = PSKV_MIN(extent->units - at.piece * rows_in_piece(spec), rows_in_piece(spec));
+    if (at.array > PSKV_ARRAY_CANDIDATES)
+        return at.array == PSKV_ARRAY_COUNTS || (at.piece == 0 && *units > 0);
+    return view->arrays >> at.array & 1 && (at.array < PSKV_ARRAY_CANDIDATES || at.piece == 0);
+}
+
+uint64_t pskv_part_estimate(const pskv_pinned_keys *view, pskv_selection selection)
+{
+    uint64_t bytes = 0, units;
+    for (place at = {0}; at.entry < view->num_entries; at.entry++) {
+        const pskv_chunk_view *chunk = view->entries[at.entry].chunk;
+        pskv_saved_key key = pskv_pinned_keys_describe(&view->entries[at.entry]);
+        for (at.piece = 0; at.piece < count_pieces(chunk, selection); at.piece++)
+            for (at.array = 0; at.array < PSKV_NUM_ARRAYS; at.array++)
+                if (count_units(chunk, selection, at, &units))
+                    bytes +=
+                        units * pskv_saved_key_unit_bytes(&key, at.array) + HEADER_BYTES_PER_ARRAY;
+    }
+    return bytes;
+}
+
+pskv_checkpoint_part *pskv_part_new(const pskv_pinned_keys *view, pskv_selection selection,
+                                    bool is_last)
 {
     pskv_checkpoint_part *part = pskv_memory_new(1, sizeof *part);
-    part->partition = keys->partition;
-    for (size_t id = 0; id < keys->capacity; id++) {
-        const pskv_stored_key *key = keys->by_id[id];
-        for (uint32_t i = 0; key && !key->spec.unsaved && i < key->num_chunks; i++)
-            if (key->chunks[i].store->is_ready)
-                add_chunk(part, key, &key->chunks[i]);
-    }
-    part->header = pskv_safetensors_finish(&part->builder);
+    part->view = view;
+    part->selection = part->scan.selection = selection;
+    part->is_last = is_last;
     return part;
 }
 
 void pskv_part_free(pskv_checkpoint_part *part)
 {
-    if (!part)
-        return;
-    pskv_buffer_unref(part->header);
-    free(part->tensors);
+    if (part)
+        pskv_slice_drop(&part->header);
     free(part);
 }
 
-uint64_t pskv_part_header_bytes(const pskv_checkpoint_part *part)
+static void list_tensors(const pskv_checkpoint_part *part, size_t entry, pskv_safetensors *header)
 {
-    return part->header->size;
-}
-
-uint64_t pskv_part_bytes(const pskv_checkpoint_part *part)
-{
-    return part->header->size + part->builder.data_bytes;
-}
-
-static const tensor *tensor_at(const pskv_checkpoint_part *part, uint64_t offset)
-{
-    size_t low = 0, high = part->num_tensors;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (part->tensors[middle].end <= offset)
-            low = middle + 1;
-        else
-            high = middle;
-    }
-    return &part->tensors[low];
-}
-
-void pskv_part_read(const pskv_checkpoint_part *part, uint64_t offset, size_t size, uint8_t *to)
-{
-    for (size_t count; size > 0; offset += count, to += count, size -= count) {
-        if (offset < part->header->size) {
-            count = PSKV_MIN(size, part->header->size - offset);
-            memcpy(to, part->header->data + offset, count);
-            continue;
+    const pskv_chunk_view *view = part->view->entries[entry].chunk;
+    const pskv_key_spec *spec = view->store->spec;
+    pskv_saved_key key = pskv_pinned_keys_describe(&part->view->entries[entry]);
+    for (place at = {0}; at.piece < count_pieces(view, part->selection); at.piece++) {
+        uint64_t name = spec->table ? view->store->chunk + at.piece * spec->num_chunks
+                                    : pskv_key_chunk_start(spec, view->store->chunk);
+        for (at.array = 0; at.array < PSKV_NUM_ARRAYS; at.array++) {
+            uint64_t units, shape[2];
+            if (!count_units(view, part->selection, at, &units))
+                continue;
+            uint32_t ndim = pskv_saved_key_shape(&key, at.array, units, shape);
+            pskv_safetensors_add(header, pskv_tensor_name_make(spec->name, name, at.array).text,
+                                 pskv_saved_key_dtype(&key, at.array), shape, ndim,
+                                 units * pskv_saved_key_unit_bytes(&key, at.array));
         }
-        uint64_t at = offset - part->header->size;
-        const tensor *found = tensor_at(part, at);
-        uint64_t within = at - (found == part->tensors ? 0 : found[-1].end);
-        count = PSKV_MIN(size, found->end - at);
-        count = found->store->kind->scan(found->store, found->array, within, count, to);
     }
 }
 
-pskv_status pskv_part_write(const pskv_checkpoint_part *part, const char *draft,
-                            pskv_digest *digest, pskv_error *error)
+uint64_t pskv_part_measure(pskv_checkpoint_part *part)
 {
-    *digest = (pskv_digest){0};
-    pskv_file *file;
-    /* Also where it sees the draft but may not write there, the worker can fetch the bytes. */
-    if (access(pskv_path_join(draft, PSKV_DRAFT_MARK).text, F_OK) != 0 ||
-        pskv_file_create(pskv_path_join(draft, pskv_part_name(part->partition).text).text, &file,
-                         NULL) != PSKV_OK)
-        return PSKV_OK;
-    uint8_t *block = pskv_memory_new(WRITE_BYTES, 1);
-    pskv_status status = PSKV_OK;
-    uint64_t total = pskv_part_bytes(part);
-    for (uint64_t offset = 0; offset < total && status == PSKV_OK; offset += WRITE_BYTES) {
-        size_t count = PSKV_MIN(WRITE_BYTES, total - offset);
-        pskv_part_read(part, offset, count, block);
-        status = pskv_file_write(file, block, count, error);
+    if (part->bytes > 0)
+        return part->bytes;
+    int64_t work_bytes = MEASURED_AT_ONCE_BYTES;
+    for (; part->num_measured < part->view->num_entries; part->num_measured++) {
+        pskv_chunk_view *view = part->view->entries[part->num_measured].chunk;
+        const pskv_view_kind *kind = view->store->kind->views;
+        if (kind->measure && !kind->is_lost(view) && !kind->measure(view, &work_bytes))
+            return 0;
+        if (part->is_last && part->selection == PSKV_CHANGED)
+            kind->narrow(view);
     }
-    free(block);
-    return pskv_file_finish(file, status, digest, error);
+    pskv_safetensors header = {0};
+    for (size_t entry = 0; entry < part->view->num_entries; entry++)
+        list_tensors(part, entry, &header);
+    part->header = pskv_slice_of(pskv_safetensors_finish(&header));
+    return part->bytes = part->header.size + header.data_bytes;
+}
+
+static void release(const pskv_checkpoint_part *part, pskv_array array, uint64_t position)
+{
+    pskv_chunk_view *view = part->view->entries[part->at.entry].chunk;
+    if (part->is_last)
+        view->store->kind->views->release(view, &(pskv_scan){part->selection, array, position});
+}
+
+/* Moves on from a tensor that is written, or that the piece does not have. */
+static void move_on(pskv_checkpoint_part *part, const pskv_chunk_view *view)
+{
+    place *at = &part->at;
+    bool is_last_piece = at->piece + 1 >= count_pieces(view, part->selection);
+    if (at->array == PSKV_ARRAY_AGES)
+        release(part, at->array, is_last_piece ? UINT64_MAX : part->rows_end);
+    if (at->array == PSKV_ARRAY_CANDIDATES)
+        release(part, at->array, UINT64_MAX);
+    part->done = 0;
+    if (++at->array < PSKV_NUM_ARRAYS)
+        return;
+    part->rows_end = is_last_piece ? 0 : part->rows_end;
+    *at = is_last_piece ? (place){.entry = at->entry + 1}
+                        : (place){at->entry, .piece = at->piece + 1};
+}
+
+static void write_units(pskv_checkpoint_part *part, const pskv_chunk_view *view, size_t count,
+                        uint8_t *to)
+{
+    pskv_scan *scan = &part->scan;
+    if (part->done == 0)
+        *scan = (pskv_scan){part->selection, part->at.array,
+                            part->at.array < PSKV_ARRAY_CANDIDATES ? part->rows_start : 0};
+    if (scan->array == PSKV_ARRAY_COUNTS) {
+        pskv_chunk_counts counts = view->counts;
+        counts.is_whole |= part->selection == PSKV_ALL;
+        memcpy(to, (const uint64_t *)&counts + part->done, count * sizeof(uint64_t));
+    } else {
+        view->store->kind->views->scan(view, scan, count, to);
+    }
+    if (scan->array < PSKV_ARRAY_CANDIDATES)
+        part->rows_end = scan->position;
+    if (scan->array == PSKV_ARRAY_CANDIDATES)
+        release(part, scan->array, scan->position);
+    part->done += count;
+}
+
+/* Moves on to units that are yet to be written. Returns how many the tensor has left; 0 at the end.
+ */
+static uint64_t find_units(pskv_checkpoint_part *part)
+{
+    for (uint64_t units; part->at.entry < part->view->num_entries;) {
+        const pskv_view_entry *entry = &part->view->entries[part->at.entry];
+        if (part->at.array == 0 && part->done == 0) {
+            part->key = pskv_pinned_keys_describe(entry);
+            part->rows_start = part->rows_end;
+        }
+        if (count_pieces(entry->chunk, part->selection) > 0 &&
+            count_units(entry->chunk, part->selection, part->at, &units) && part->done < units)
+            return units - part->done;
+        move_on(part, entry->chunk);
+    }
+    return 0;
+}
+
+bool pskv_part_next(pskv_checkpoint_part *part, size_t size, pskv_slice *block)
+{
+    if (part->header.size > 0) {
+        size = PSKV_MIN(size, part->header.size);
+        *block = pskv_slice_ref((pskv_slice){part->header.owner, part->header.data, size});
+        part->header.data += size;
+        part->header.size -= size;
+        return true;
+    }
+    *block = (pskv_slice){0};
+    for (uint64_t left; (left = find_units(part)) > 0;) {
+        const pskv_chunk_view *view = part->view->entries[part->at.entry].chunk;
+        size_t unit_bytes = pskv_saved_key_unit_bytes(&part->key, part->at.array);
+        if (!block->owner && (block->owner = pskv_buffer_new(PSKV_MAX(size, unit_bytes))))
+            block->data = block->owner->data;
+        if (!block->owner || view->store->kind->views->is_lost(view)) {
+            pskv_slice_drop(block);
+            return false;
+        }
+        size_t count = PSKV_MIN(left, (block->owner->size - block->size) / unit_bytes);
+        if (count == 0)
+            break;
+        write_units(part, view, count, block->owner->data + block->size);
+        block->size += count * unit_bytes;
+    }
+    return true;
 }

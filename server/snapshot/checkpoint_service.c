@@ -1,9 +1,12 @@
 #include "server/snapshot/checkpoint_service.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/error.h"
-#include "server/partition/round.h"
+#include "common/base/memory.h"
+#include "server/partition/served.h"
+#include "server/snapshot/files.h"
 #include "server/snapshot/load.h"
 
 static pskv_message *encode_for(const pskv_partition *partition, uint32_t rank, pskv_data data)
@@ -14,85 +17,128 @@ static pskv_message *encode_for(const pskv_partition *partition, uint32_t rank, 
     return pskv_data_encode(&data, rank, 0);
 }
 
-/* Takes over `bytes`, which may be NULL. A failure is sent as its message. */
-static void answer(pskv_checkpoint_service *service, const pskv_error *outcome,
-                   pskv_checkpoint_op result, pskv_buffer *bytes)
+/* Drops the answer's bytes. A failure is sent as its message. */
+static void send_answer(pskv_checkpoint_service *service, pskv_op_answer *answer)
 {
     pskv_partition *partition = service->partition;
-    if (outcome->status != PSKV_OK) {
-        pskv_buffer_unref(bytes);
-        bytes = pskv_buffer_small(strlen(outcome->message) + 1);
-        memcpy(bytes->data, outcome->message, bytes->size);
+    const char *message = answer->outcome.message;
+    uint32_t rank = service->sender.rank;
+    answer->result.status = answer->outcome.status;
+    if (answer->outcome.status != PSKV_OK) {
+        pskv_slice_drop(&answer->bytes);
+        answer->bytes =
+            pskv_slice_of(pskv_memory_must_have(pskv_buffer_copy(message, strlen(message) + 1)));
     }
-    result.status = outcome->status;
     service->answer =
-        encode_for(partition, service->rank,
-                   (pskv_data){
-                       .type = PSKV_CHECKPOINT_DONE,
-                       .number = partition->attendance.workers[service->rank].last_checkpoint_op,
-                       .checkpoint_op = result,
-                       .payload = bytes ? pskv_slice_of(bytes) : (pskv_slice){0},
-                   });
-    pskv_buffer_unref(bytes);
+        encode_for(partition, rank,
+                   (pskv_data){.type = PSKV_CHECKPOINT_DONE,
+                               .number = partition->attendance.workers[rank].last_checkpoint_op,
+                               .checkpoint_op = answer->result,
+                               .payload = answer->bytes});
+    pskv_slice_drop(&answer->bytes);
     pskv_outbox_add(&partition->outbox, pskv_message_joined(service->answer));
 }
 
-void pskv_checkpoint_service_write(pskv_checkpoint_service *service)
+static void free_work(pskv_op_work *work)
 {
-    service->outcome = (pskv_error){0};
-    pskv_part_write(service->part, service->draft.text, &service->digest, &service->outcome);
+    if (work->clear)
+        work->clear(work);
+    pskv_slice_drop(&work->answer.bytes);
+    pskv_slice_drop(&work->loads);
+    free(work);
 }
 
-void pskv_checkpoint_service_finish_writing(pskv_checkpoint_service *service)
+static void give_up_work(pskv_checkpoint_service *service)
 {
-    service->is_writing = false;
-    answer(service, &service->outcome, (pskv_checkpoint_op){.size = service->digest.bytes},
-           pskv_buffer_copy(service->digest.sha256, sizeof service->digest.sha256));
+    if (service->work && service->work != service->lent)
+        free_work(service->work);
+    service->work = NULL;
 }
 
-static pskv_buffer *read_part(const pskv_checkpoint_part *part, const pskv_checkpoint_op *op,
-                              pskv_error *error)
+static void advance_work(pskv_checkpoint_service *service, bool has_failed)
 {
-    uint64_t total = pskv_part_bytes(part);
-    bool within =
-        op->offset <= total && op->size <= PSKV_MIN(total - op->offset, PSKV_MAX_PAYLOAD_BYTES);
-    pskv_buffer *bytes = within ? pskv_buffer_new(op->size) : NULL;
-    if (bytes)
-        pskv_part_read(part, op->offset, op->size, bytes->data);
-    else
-        pskv_fail(error, PSKV_ERR_MEMORY, "it cannot read that much of its part");
-    return bytes;
+    if (!has_failed && service->work->go_on(service->work))
+        return;
+    send_answer(service, &service->work->answer);
+    give_up_work(service);
 }
 
-static void run(pskv_checkpoint_service *service, const pskv_checkpoint_op *op, pskv_slice payload)
+/* Only a primary decides that, and it does before it takes any loads. */
+static bool has_room_to_load(const pskv_partition *partition, pskv_error *error)
+{
+    if (partition->account.is_backup || LIST_EMPTY(&partition->served) ||
+        !pskv_budget_pins_too_much(&partition->config->budget))
+        return true;
+    pskv_fail(error, PSKV_ERR_MEMORY,
+              "it has no room for this checkpoint beside those that observers read: end old "
+              "snapshots, add servers, or raise PSKV_SERVER_MEMORY");
+    return false;
+}
+
+static void begin_loading(pskv_checkpoint_service *service, uint32_t generation)
 {
     pskv_partition *partition = service->partition;
-    pskv_error outcome = {0};
-    pskv_checkpoint_op result = {0};
-    pskv_buffer *bytes = NULL;
-    bool reads = op->verb != PSKV_OP_LOAD && op->verb != PSKV_OP_END;
-    if (!reads || service->part_made_at != partition->num_applied)
-        pskv_checkpoint_service_drop_part(service);
-    if (reads && !service->part)
-        service->part = pskv_part_new(&partition->keys);
-    service->part_made_at = partition->num_applied;
-    if (op->verb == PSKV_OP_WRITE) {
-        service->draft = (pskv_path){""};
-        if (payload.size > 0)
-            memcpy(service->draft.text, payload.data,
-                   PSKV_MIN(payload.size, sizeof service->draft.text - 1));
-        service->is_writing = service->must_write = true;
+    pskv_saving_end(&service->saving, false);
+    partition->account.restoring = true;
+    partition->is_servable = false;
+    partition->restored_in = generation + 1;
+}
+
+static void end(pskv_checkpoint_service *service, const pskv_checkpoint_op *op)
+{
+    pskv_partition *partition = service->partition;
+    const pskv_pinned_keys *view = service->saving.view;
+    bool has_succeeded = op->flags & PSKV_OP_SUCCEEDED;
+    pskv_saving_end(&service->saving, has_succeeded && view && view->id == op->id);
+    partition->is_servable |=
+        partition->config->serves && partition->account.restoring && has_succeeded;
+    partition->account.restoring = false;
+    pskv_served_add(partition);
+}
+
+static void run_for_save(pskv_checkpoint_service *service, const pskv_data *data,
+                         pskv_op_answer *answer)
+{
+    const pskv_checkpoint_op *op = &data->checkpoint_op;
+    pskv_saving *saving = &service->saving;
+    if (!saving->view || saving->view->id != op->id || op->verb == PSKV_OP_PIN)
+        pskv_fail(&answer->outcome, PSKV_ERR_SKIPPED,
+                  "it took over a partition during the save, and lacks the instant that was saved");
+    else if (op->verb == PSKV_OP_DESCRIBE)
+        pskv_saving_describe(saving, op, answer);
+    else if (op->verb == PSKV_OP_WRITE)
+        service->work =
+            pskv_saving_write(saving, op, data->payload, service->partition->config->uses_files);
+    else
+        service->work = pskv_saving_read(saving, op);
+}
+
+/* With `is_repeat`, only the former primary had the answer. */
+static void run(pskv_checkpoint_service *service, const pskv_data *data, bool is_repeat)
+{
+    pskv_partition *partition = service->partition;
+    const pskv_checkpoint_op *op = &data->checkpoint_op;
+    pskv_op_answer answer = {0};
+    if (op->verb == PSKV_OP_PIN && !is_repeat && !partition->resync_epoch)
+        pskv_saving_pin(&service->saving, &partition->keys, op, &answer);
+    else if (op->verb == PSKV_OP_LOAD)
+        pskv_load_all(partition, data->payload, &answer.result.size, &answer.outcome);
+    else if (op->verb == PSKV_OP_END)
+        end(service, op);
+    else if (op->verb == PSKV_OP_KEEP)
+        pskv_served_keep(partition, op->offset, data->payload);
+    else if (partition->account.is_backup)
         return;
-    }
-    if (op->verb == PSKV_OP_MEASURE) {
-        result.offset = pskv_part_header_bytes(service->part);
-        result.size = pskv_part_bytes(service->part);
-    } else if (op->verb == PSKV_OP_READ) {
-        bytes = read_part(service->part, op, &outcome);
-    } else if (op->verb == PSKV_OP_LOAD) {
-        pskv_load_all(partition, payload, &result.size, &outcome);
-    }
-    answer(service, &outcome, result, bytes);
+    else if (op->verb <= PSKV_OP_READ)
+        run_for_save(service, data, &answer);
+    else if (partition->config->uses_files)
+        service->work = pskv_files_read(op->verb, data->payload, partition->config->num_partitions);
+    else
+        pskv_fail(&answer.outcome, PSKV_ERR_SKIPPED, "it reads no files");
+    if (service->work)
+        advance_work(service, false);
+    else
+        send_answer(service, &answer);
 }
 
 /* Blocks of the workers' own tensors. Workers have no links to each other, so a partition passes
@@ -117,60 +163,95 @@ static void pass_on(pskv_partition *partition, const pskv_data *data)
     pskv_outbox_add(&partition->outbox, encode_for(partition, to, passed));
 }
 
-/* A checkpoint has nothing that has expired. */
-static void drop_expired(pskv_partition *partition)
-{
-    for (size_t id = 0; id < partition->keys.capacity; id++) {
-        pskv_stored_key *key = partition->keys.by_id[id];
-        pskv_chunk_store *store = key && key->spec.ttl ? key->chunks->store : NULL;
-        if (!store || !store->is_ready || pskv_partition_lacks(partition, key->chunks))
-            continue;
-        if (store->kind->drop_expired(store) & PSKV_STORE_NO_MEMORY)
-            pskv_partition_out_of_memory(partition, key);
-        pskv_keys_note_change(&partition->keys, key, store);
-    }
-}
-
 bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_data *data)
 {
     pskv_partition *partition = service->partition;
     pskv_roster *roster = &partition->attendance.roster;
+    pskv_checkpoint_verb verb = data->checkpoint_op.verb;
     uint64_t *last = &partition->attendance.workers[data->sender.rank].last_checkpoint_op;
+    bool is_repeat = data->number == *last;
+    bool loads = verb == PSKV_OP_LOAD || verb == PSKV_OP_LOAD_FILES;
+    bool ends_generation = loads || verb == PSKV_OP_PIN;
     if (pskv_checkpoint_op_is_for_worker(&data->checkpoint_op)) {
         pass_on(partition, data);
         return false;
     }
-    if (data->number == *last && service->rank == data->sender.rank && service->answer) {
-        pskv_outbox_add(&partition->outbox, pskv_message_joined(service->answer));
+    if (is_repeat && service->sender.rank == data->sender.rank &&
+        (service->answer || service->work)) {
+        if (service->answer)
+            pskv_outbox_add(&partition->outbox, pskv_message_joined(service->answer));
         return false;
     }
-    /* The last one runs again where only the former primary had its answer. */
     if (data->type != PSKV_CHECKPOINT_OP || data->number < *last ||
-        data->generation + 1 < roster->first_generation)
+        (ends_generation && data->generation + 1 < roster->first_generation))
         return false;
+    give_up_work(service);
     pskv_message_free(service->answer);
     service->answer = NULL;
     *last = data->number;
-    service->rank = data->sender.rank;
-    roster->first_generation = PSKV_MAX(roster->first_generation, data->generation + 1);
-    partition->account.restoring = data->checkpoint_op.verb == PSKV_OP_LOAD;
-    if (partition->account.restoring)
-        partition->restored_in = data->generation + 1;
-    if (data->checkpoint_op.verb <= PSKV_OP_MEASURE)
-        drop_expired(partition);
-    if (partition->account.restoring || !partition->account.is_backup)
-        run(service, &data->checkpoint_op, data->payload);
+    service->sender = data->sender;
+    pskv_op_answer refusal = {0};
+    if (loads && !has_room_to_load(partition, &refusal.outcome)) {
+        send_answer(service, &refusal);
+        return false;
+    }
+    if (ends_generation)
+        roster->first_generation = PSKV_MAX(roster->first_generation, data->generation + 1);
+    if (loads)
+        begin_loading(service, data->generation);
+    run(service, data, is_repeat);
     return true;
 }
 
-void pskv_checkpoint_service_drop_part(pskv_checkpoint_service *service)
+void pskv_checkpoint_service_take_roster(pskv_checkpoint_service *service, pskv_roster roster,
+                                         pskv_slice standings)
 {
-    pskv_part_free(service->part);
-    service->part = NULL;
+    pskv_standing standing;
+    memcpy(&standing, standings.data + service->sender.rank * sizeof standing, sizeof standing);
+    if (roster.number <= service->partition->attendance.roster.number ||
+        standing.incarnation == service->sender.incarnation)
+        return;
+    give_up_work(service);
+    pskv_saving_end(&service->saving, false);
+}
+
+bool pskv_checkpoint_service_is_short(const pskv_checkpoint_service *service)
+{
+    return service->saving.view && !service->saving.is_spent &&
+           pskv_budget_pins_too_much(&service->partition->config->budget);
+}
+
+pskv_op_work *pskv_checkpoint_service_lend(pskv_checkpoint_service *service)
+{
+    return service->lent ? NULL : (service->lent = service->work);
+}
+
+pskv_slice pskv_checkpoint_service_go_on(pskv_checkpoint_service *service)
+{
+    pskv_op_work *work = service->lent;
+    pskv_slice loads = work->loads;
+    service->lent = NULL;
+    if (work != service->work) {
+        free_work(work);
+        return (pskv_slice){0};
+    }
+    work->loads = (pskv_slice){0};
+    pskv_error outcome = {0};
+    if (loads.size > 0 && has_room_to_load(service->partition, &outcome))
+        pskv_load_all(service->partition, loads, &work->answer.result.size, &outcome);
+    else
+        pskv_slice_drop(&loads);
+    if (outcome.status != PSKV_OK)
+        work->answer.outcome = outcome;
+    advance_work(service, outcome.status != PSKV_OK);
+    return loads;
 }
 
 void pskv_checkpoint_service_clear(pskv_checkpoint_service *service)
 {
-    pskv_checkpoint_service_drop_part(service);
+    give_up_work(service);
+    if (service->lent)
+        free_work(service->lent);
+    pskv_saving_end(&service->saving, false);
     pskv_message_free(service->answer);
 }

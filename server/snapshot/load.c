@@ -14,22 +14,19 @@ static bool fits(const pskv_stored_key *key, pskv_saved_key *saved)
             (pskv_key_has_16_bits(&key->spec) && !key->spec.table));
 }
 
-static pskv_store_result load_key(pskv_stored_key *key, const pskv_load *load)
+static pskv_store_result load_key(pskv_stored_key *key, pskv_chunk *chunk, pskv_load *load)
 {
-    const pskv_saved_key *saved = &load->saved;
-    pskv_buffer *optimizer = pskv_optimizer_share(&saved->spec.optimizer);
-    pskv_store_result result = 0;
-    const pskv_dropped_rows *dropped = &key->chunks->store->contents.dropped, before = *dropped;
+    pskv_saved_key *saved = &load->saved;
+    if (!fits(key, saved))
+        return PSKV_STORE_REFUSED;
+    const pskv_dropped_rows *dropped = &chunk->store->contents.dropped, before = *dropped;
     key->rule = saved->spec.optimizer.rule;
     key->lr = saved->spec.optimizer.lr;
-    for (pskv_chunk *chunk = key->chunks; chunk < key->chunks + key->num_chunks; chunk++) {
-        chunk->version = saved->version;
-        pskv_slice_drop(&chunk->optimizer);
-        chunk->optimizer = pskv_slice_of(pskv_buffer_ref(optimizer));
-        result |= chunk->store->kind->load(chunk->store, load);
-    }
+    chunk->version = saved->version;
+    pskv_slice_drop(&chunk->optimizer);
+    chunk->optimizer = pskv_slice_of(pskv_optimizer_share(&saved->spec.optimizer));
+    pskv_store_result result = chunk->store->kind->load(chunk->store, load);
     pskv_dropped_rows_add(&key->inherited, pskv_dropped_rows_minus(*dropped, before));
-    pskv_buffer_unref(optimizer);
     return result;
 }
 
@@ -38,12 +35,15 @@ static pskv_status take_load(pskv_partition *partition, pskv_load *load, uint64_
 {
     pskv_store_result result = PSKV_STORE_REFUSED;
     pskv_stored_key *key = pskv_keys_find(&partition->keys, load->key);
-    const pskv_chunk *chunk = pskv_key_chunk(key, load->chunk);
+    if (pskv_partition_lacks(partition, pskv_key_chunk(key, load->chunk)))
+        return PSKV_OK;
     if (load->kind == PSKV_LOAD_KEY) {
         bool is_sound = pskv_key_check(&load->saved.spec, NULL) == PSKV_OK;
         key = is_sound ? pskv_keys_add(&partition->keys, &load->saved.spec) : NULL;
-        if (key && fits(key, &load->saved))
-            result = load_key(key, load);
+    }
+    pskv_chunk *chunk = pskv_key_chunk(key, load->chunk);
+    if (chunk && load->kind == PSKV_LOAD_KEY) {
+        result = load_key(key, chunk, load);
     } else if (chunk) {
         *evicted -= chunk->store->contents.dropped.evicted;
         result = chunk->store->kind->load(chunk->store, load);

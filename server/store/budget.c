@@ -6,6 +6,8 @@
 
 /* Enough to keep the links busy. */
 #define LEAST_INVITED_BYTES ((uint64_t)8 << 20)
+/* Enough for a full server to make small steps during a save. */
+#define LEAST_PINNED_BYTES ((uint64_t)1 << 20)
 
 static uint64_t left_of(uint64_t limit, uint64_t used)
 {
@@ -55,6 +57,7 @@ static uint64_t room_beside(const pskv_account *account, uint64_t table_bytes)
         return left_of(budget->primary_limit_bytes / 4 * 5, dense + table_bytes);
     /* Workers and other jobs may have taken what the limit counts on. */
     uint64_t spare = budget->spare_bytes ? budget->spare_bytes() : UINT64_MAX;
+    spare = PSKV_MAX(spare, spare + budget->pinned_bytes); /* views give theirs back */
     uint64_t room = left_of(budget->primary_limit_bytes, PSKV_MAX(dense, promised) + table_bytes);
     return PSKV_MIN(room, spare);
 }
@@ -137,7 +140,7 @@ static uint64_t room_to_hold(const pskv_budget *budget)
 {
     uint64_t limit = budget->limit_bytes;
     uint64_t most = budget->hold_limit_bytes < 0 ? limit / 4 : (uint64_t)budget->hold_limit_bytes;
-    uint64_t left = left_of(limit, pskv_budget_key_bytes(budget));
+    uint64_t left = left_of(limit, pskv_budget_key_bytes(budget) + budget->pinned_bytes);
     return PSKV_MIN(most, left);
 }
 
@@ -155,4 +158,12 @@ bool pskv_budget_invite(pskv_budget *budget, uint64_t bytes)
             return false;
     } while (!atomic_compare_exchange_weak(&budget->invited_bytes, &invited, invited + bytes));
     return true;
+}
+
+bool pskv_budget_pins_too_much(const pskv_budget *budget)
+{
+    uint64_t room =
+        left_of(budget->limit_bytes, pskv_budget_key_bytes(budget) + budget->held_bytes);
+    return budget->pinned_bytes > LEAST_PINNED_BYTES &&
+           (budget->pinned_bytes > room || (budget->spare_bytes && budget->spare_bytes() == 0));
 }

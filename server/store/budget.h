@@ -10,7 +10,7 @@
 #include "common/model/key.h"
 
 typedef struct pskv_budget {
-    _Atomic uint64_t limit_bytes; /* for keys and held pushes together */
+    _Atomic uint64_t limit_bytes; /* for keys, held pushes and views together */
     _Atomic uint64_t
         primary_limit_bytes;       /* for the keys of primaries, whose backups must fit too */
     int64_t hold_limit_bytes;      /* for held pushes; if negative, a quarter of the limit */
@@ -23,6 +23,7 @@ typedef struct pskv_budget {
     _Atomic uint64_t promised_bytes;
     _Atomic uint64_t held_bytes;    /* of requests that wait, and of partial sums */
     _Atomic uint64_t invited_bytes; /* of deferred pushes that have been asked for */
+    _Atomic uint64_t pinned_bytes;  /* that views keep */
 } pskv_budget;
 
 /* What a primary's store was allowed to grow by. Its backup's must be allowed the same. */
@@ -77,3 +78,5 @@ bool pskv_budget_holds_too_much(const pskv_budget *budget);
 /* Whether deferred pushes of this size may be asked for now. If so they count, until the caller
  * takes them off `invited_bytes`. However full the server is, some always may. */
 bool pskv_budget_invite(pskv_budget *budget, uint64_t bytes);
+/* Whether views keep more than there is room for, so that nothing they have may change. */
+bool pskv_budget_pins_too_much(const pskv_budget *budget);

@@ -1,7 +1,9 @@
 /* What holds the contents of one chunk. There are two kinds, for dense keys and for tables, behind
- * this one interface: apply, read, scan and load. A store knows nothing of workers or rounds, and
+ * this one interface: apply, read, pin and load. A store knows nothing of workers or rounds, and
  * one thread uses it at a time. Unless it says otherwise, a call borrows all that it is given. */
 #pragma once
+
+#include <sys/queue.h>
 
 #include "common/wire/command.h"
 #include "common/wire/load.h"
@@ -58,6 +60,7 @@ typedef struct pskv_copy_progress {
 } pskv_copy_progress;
 
 typedef struct pskv_store_kind pskv_store_kind;
+typedef LIST_HEAD(pskv_chunk_views, pskv_chunk_view) pskv_chunk_views;
 
 /* The start of each kind's own struct, whose other fields begin as zeroes. */
 typedef struct pskv_chunk_store {
@@ -69,6 +72,7 @@ typedef struct pskv_chunk_store {
     bool is_ready; /* it has been given its first value, or loaded */
     pskv_contents contents;
     uint64_t charged_bytes;
+    pskv_chunk_views views; /* see view.h; none may be left when it is cleared */
 } pskv_chunk_store;
 
 struct pskv_store_kind {
@@ -90,18 +94,11 @@ struct pskv_store_kind {
     /* Sets `answer`, which is the caller's and never changes. */
     pskv_store_result (*read)(pskv_chunk_store *store, const pskv_query *query, pskv_slice *answer);
 
-    /* These two are NULL for a dense key. The first may set `answer`, which is then the caller's.
-     * The second comes before a save, in a backup too. */
+    /* NULL for a dense key. It may set `answer`, which is then the caller's. */
     pskv_store_result (*run_command)(pskv_chunk_store *store, pskv_command command,
                                      pskv_slice bytes, pskv_buffer **answer);
-    pskv_store_result (*drop_expired)(pskv_chunk_store *store);
 
-    /* Fills in the arrays that it has and the state's rule and steps. Returns how many elements or
-     * rows it has. */
-    uint64_t (*describe)(const pskv_chunk_store *store, pskv_saved_key *saved);
-    /* Copies from `offset` bytes into an array. Returns how many of `size` it did, at least one. */
-    size_t (*scan)(const pskv_chunk_store *store, pskv_array array, uint64_t offset, size_t size,
-                   uint8_t *to);
+    const struct pskv_view_kind *views;
     /* A PSKV_LOAD_KEY readies it for the other loads. */
     pskv_store_result (*load)(pskv_chunk_store *store, const pskv_load *load);
 

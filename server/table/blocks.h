@@ -3,7 +3,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
-#include "server/table/rows.h"
+#include "server/table/pinned_rows.h"
 
 #define BLOCKS_PER_SIZE 16
 /* Each use lets a row outlast one more pass of eviction, up to this many. */
@@ -69,10 +69,23 @@ static inline uint8_t *state_of(const pskv_row_store *store, row_place place, si
     return states ? states + place.within * store->slot_bytes[slot] : NULL;
 }
 
-static inline void note_change(pskv_row_store *store, uint32_t row)
+static inline uint8_t *value_at(const pskv_row_store *store, row_place place)
 {
-    if (row / 64 < store->copied_capacity)
-        store->copied[row / 64] &= ~(UINT64_C(1) << row % 64);
+    return values_of(store, place) + place.within * store->row_bytes;
+}
+
+static inline bool is_watched(const pskv_row_store *store)
+{
+    return store->copied.words || store->changes.same.words || !LIST_EMPTY(&store->pinned);
+}
+
+/* Call it before anything of a row changes, or it goes. Accepts PSKV_NO_ROW. */
+static inline void before_change(const pskv_row_store *store, uint32_t row)
+{
+    pskv_bits_unset(store->copied, row);
+    pskv_bits_unset(store->changes.same, row);
+    if (!LIST_EMPTY(&store->pinned))
+        pskv_pinned_rows_keep(store, row);
 }
 
 /* Only its `uses` are there if the table has no ttl. */

@@ -14,10 +14,8 @@ typedef struct group_record {
 
 void pskv_candidates_forget_copy(pskv_candidates *self)
 {
-    for (size_t i = 0; self->shards && i < PSKV_CANDIDATE_SHARDS; i++) {
-        free(self->shards[i].copied);
-        self->shards[i].copied = NULL;
-    }
+    for (size_t i = 0; self->shards && i < PSKV_CANDIDATE_SHARDS; i++)
+        pskv_bits_clear(&self->shards[i].copied);
 }
 
 static void code_hands(pskv_codec *codec, pskv_candidates *self)
@@ -28,7 +26,7 @@ static void code_hands(pskv_codec *codec, pskv_candidates *self)
 
 static bool has_changed(const pskv_candidate_shard *shard)
 {
-    return shard->groups && (!shard->copied || memchr(shard->copied, false, shard->num_groups));
+    return pskv_bits_count(shard->copied) < shard->num_groups;
 }
 
 static candidate_group without_removed_ids(candidate_group group)
@@ -43,18 +41,15 @@ static candidate_group without_removed_ids(candidate_group group)
 /* Returns how many groups it wrote. */
 static uint32_t write_shard(pskv_codec *codec, pskv_candidate_shard *shard)
 {
-    uint32_t num_groups = shard->num_groups, count = 0;
-    if (!shard->copied)
-        shard->copied = pskv_memory_new(num_groups, 1);
-    for (uint32_t group = 0; group < num_groups; group++)
-        count += !shard->copied[group];
+    uint32_t num_groups = shard->num_groups;
+    uint32_t count = num_groups - (uint32_t)pskv_bits_count(shard->copied);
     pskv_codec_u32(codec, &num_groups);
     pskv_codec_u32(codec, &count);
     pskv_codec_u32(codec, &shard->passes);
     for (group_record record = {0}; record.number < num_groups; record.number++) {
-        if (shard->copied[record.number])
+        if (pskv_bits_get(shard->copied, record.number))
             continue;
-        shard->copied[record.number] = true;
+        pskv_bits_set(&shard->copied, record.number);
         record.group = without_removed_ids(shard->groups[record.number]);
         pskv_codec_array(codec, &record, sizeof record);
     }

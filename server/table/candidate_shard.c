@@ -19,22 +19,29 @@
  * in. */
 #define LARGE_FROM_GROUPS 256
 
+static bool has_expired_ids(const candidate_group *group, moment time)
+{
+    bool any = false;
+    for (uint32_t i = 0; i < GROUP_SLOTS; i++)
+        any |= group->marks[i] && !count_of(time, group->marks[i]);
+    return any;
+}
+
 static void drop_expired(pskv_candidates *self, pskv_candidate_shard *shard, uint64_t now)
 {
     const moment time = moment_at(self, now);
+    for (uint32_t at = 0; is_shard_watched(shard) && at < shard->num_groups; at++)
+        if (has_expired_ids(&shard->groups[at], time))
+            before_group_changes(shard, at);
     words all = {0};
     for (uint32_t at = 0, num_groups = shard->num_groups; at < num_groups; at++) {
-        words *marks = (words *)shard->groups[at].marks, dropped = {0};
+        words *marks = (words *)shard->groups[at].marks;
         __builtin_prefetch(shard->groups[PSKV_MIN(at + GROUPS_AHEAD, num_groups - 1)].marks);
-#pragma GCC unroll 4
         for (uint32_t i = 0; i < GROUP_SLOTS / 4; i++) {
             words dead = are_dead(marks[i], time);
-            dropped -= dead & (words)(marks[i] != 0);
+            all -= dead & (words)(marks[i] != 0);
             marks[i] &= ~dead;
         }
-        all += dropped;
-        if (shard->copied && (dropped[0] | dropped[1] | dropped[2] | dropped[3]))
-            note_change(shard, at);
     }
     uint32_t count = all[0] + all[1] + all[2] + all[3];
     shard->count -= count;
@@ -88,9 +95,14 @@ static bool rebuild(pskv_candidates *self, pskv_candidate_shard *shard)
     free(filled);
     if (!rebuilt.groups)
         return false;
-    pskv_array_free(shard->groups,
-                    shard->num_groups >= LARGE_FROM_GROUPS || num_groups < shard->num_groups / 2);
-    free(shard->copied);
+    if (shard->pinned) {
+        shard->pinned->owns_groups = true;
+        shard->pinned->kept.budget->pinned_bytes += shard->num_groups * sizeof(candidate_group);
+    } else {
+        pskv_array_free(shard->groups, shard->num_groups >= LARGE_FROM_GROUPS ||
+                                           num_groups < shard->num_groups / 2);
+    }
+    pskv_bits_clear(&shard->copied);
     *shard = rebuilt;
     return true;
 }
@@ -116,8 +128,8 @@ uint32_t pskv_candidate_shard_make_slot(pskv_candidates *self, pskv_candidate_sh
         uint32_t dead = look_at(&shard->groups[way.at], id, moment_at(self, now)) >> GROUP_SLOTS;
         if (dead)
             return way.at * GROUP_SLOTS + (uint32_t)__builtin_ctz(dead);
+        before_group_changes(shard, way.at);
         shard->groups[way.at].lows[way.sign_slot] |= way.sign;
-        note_change(shard, way.at);
         way.at = after(shard->num_groups, way.at);
     }
 }

@@ -3,6 +3,8 @@
 
 #include "common/base/random.h"
 #include "server/table/candidates.h"
+#include "server/table/kept.h"
+#include <string.h>
 
 #define GROUP_SLOTS 16
 #define NO_SLOT UINT32_MAX
@@ -21,12 +23,20 @@ typedef struct candidate_group {
     uint32_t lows[GROUP_SLOTS], highs[GROUP_SLOTS];
 } candidate_group;
 
+/* A shard as it was when it was pinned. */
+struct pskv_pinned_shard {
+    candidate_group *groups; /* its own, once the shard has been rebuilt */
+    bool owns_groups;
+    pskv_kept kept;
+};
+
 struct pskv_candidate_shard {
     candidate_group *groups;
     uint32_t num_groups, count;
-    uint32_t salt;   /* odd */
-    uint32_t passes; /* the signs left since it was built, which is all that removes them */
-    uint8_t *copied; /* during a resync: whether the backup's copy of each group is up to date */
+    uint32_t salt;    /* odd */
+    uint32_t passes;  /* the signs left since it was built, which is all that removes them */
+    pskv_bits copied; /* during a resync: the groups that the backup has as they are */
+    pskv_pinned_shard *pinned; /* or NULL */
 };
 
 /* Empty. Its groups are NULL when memory is refused. */
@@ -47,8 +57,8 @@ typedef struct moment {
 static inline moment moment_at(const pskv_candidates *self, uint64_t now)
 {
     uint32_t ttl = (uint32_t)self->spec->ttl;
-    return (moment){(UINT32_C(1) << self->count_bits) - 1,
-                    ttl ? (uint32_t)now << self->count_bits : 0, ttl << self->count_bits};
+    return (moment){(UINT32_C(1) << self->count_bits) - 1, (uint32_t)now << self->count_bits,
+                    ttl ? ttl << self->count_bits : UINT32_MAX};
 }
 
 static inline uint32_t shifted_age(moment time, uint32_t mark)
@@ -85,15 +95,30 @@ static inline uint64_t stored_id(const candidate_group *group, uint32_t i)
     return (uint64_t)group->highs[i] << 32 | (group->lows[i] & ~SHARD_MASK);
 }
 
+static inline uint64_t whole_id(const candidate_group *group, uint32_t i, uint32_t shard)
+{
+    return stored_id(group, i) | fold(shard, stored_id(group, i));
+}
+
 static inline uint32_t mark_in(const pskv_candidate_shard *shard, uint32_t slot)
 {
     return shard->groups[slot / GROUP_SLOTS].marks[slot % GROUP_SLOTS];
 }
 
-static inline void note_change(pskv_candidate_shard *shard, uint32_t group)
+static inline bool is_shard_watched(const pskv_candidate_shard *shard)
 {
-    if (shard->copied)
-        shard->copied[group] = false;
+    return shard->copied.words || shard->pinned;
+}
+
+/* Call it before anything in a group changes. */
+static inline void before_group_changes(const pskv_candidate_shard *shard, uint32_t group)
+{
+    pskv_bits_unset(shard->copied, group);
+    if (!shard->pinned || !pskv_bits_get(shard->pinned->kept.needed, group))
+        return;
+    uint8_t *record = pskv_kept_add(&shard->pinned->kept, group);
+    if (record)
+        memcpy(record, &shard->groups[group], sizeof(candidate_group));
 }
 
 /* Where the search for an id is, and which bit of which of a group's `lows` is its sign. */

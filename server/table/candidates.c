@@ -86,15 +86,16 @@ size_t pskv_candidates_count_most(pskv_candidates *self, const uint64_t *ids, si
         bool goes_on = (slots == 0) | (has_sign > is_there);
         bool is_new = !group->marks[slot], fits = has_room(shard, MOST_LOAD) & (num_new < most_new);
         bool is_done = !goes_on & (is_new <= fits) & (before < due);
+        before_group_changes(shard, way.at);
         write_slot((candidate_group *[]){&spare, group}[is_done], slot, ids[i],
                    time.now | (before + 1));
-        note_change(shard, way.at);
         prefetch_group(shard, way.at + goes_on);
         shard->count += is_new & is_done;
         num_new += is_new & is_done;
         num_left += !is_done;
     }
     self->count += num_new;
+    self->namings += count;
     return num_left;
 }
 
@@ -129,9 +130,9 @@ bool pskv_candidates_put(pskv_candidates *self, pskv_candidate_place place,
     if (place.slot == NO_SLOT)
         return false;
     bool is_more = !mark_in(shard, place.slot);
+    before_group_changes(shard, place.slot / GROUP_SLOTS);
     write_slot(&shard->groups[place.slot / GROUP_SLOTS], place.slot % GROUP_SLOTS, candidate.id,
                moment_at(self, now - candidate.age).now | candidate.count);
-    note_change(shard, place.slot / GROUP_SLOTS);
     shard->count += is_more;
     self->count += is_more;
     return true;
@@ -142,14 +143,14 @@ void pskv_candidates_remove(pskv_candidates *self, pskv_candidate_place place)
     if (!place.is_taken)
         return;
     pskv_candidate_shard *shard = place.shard;
+    before_group_changes(shard, place.slot / GROUP_SLOTS);
     shard->groups[place.slot / GROUP_SLOTS].marks[place.slot % GROUP_SLOTS] = 0;
-    note_change(shard, place.slot / GROUP_SLOTS);
     shard->count--;
     self->count--;
     pskv_candidate_shard_shrink(self, shard); /* if refused, it merely stays large */
 }
 
-void pskv_candidates_evict(pskv_candidates *self, uint64_t now)
+uint64_t pskv_candidates_evict(pskv_candidates *self, uint64_t now)
 {
     pskv_candidate_shard *shard;
     do
@@ -169,33 +170,8 @@ void pskv_candidates_evict(pskv_candidates *self, uint64_t now)
         chosen = promise < least ? slot : chosen;
         least = PSKV_MIN(promise, least);
     }
+    uint64_t id = whole_id(&shard->groups[chosen / GROUP_SLOTS], chosen % GROUP_SLOTS,
+                           (uint32_t)(shard - self->shards));
     pskv_candidates_remove(self, (pskv_candidate_place){shard, chosen, .is_taken = true});
-}
-
-size_t pskv_candidates_export(const pskv_candidates *self, uint64_t now, uint64_t offset,
-                              size_t size, uint8_t *to)
-{
-    const moment time = moment_at(self, now);
-    const pskv_candidate_shard *shard = self->shards;
-    uint64_t skipped = offset / sizeof(pskv_saved_candidate);
-    for (; skipped >= shard->count; shard++)
-        skipped -= shard->count;
-    size_t done = 0, within = offset % sizeof(pskv_saved_candidate);
-    for (uint32_t slot = 0; slot < shard->num_groups * GROUP_SLOTS && done < size; slot++) {
-        uint32_t mark = mark_in(shard, slot);
-        bool is_there = mark;
-        if (!is_there || skipped > 0) {
-            skipped -= is_there;
-            continue;
-        }
-        uint64_t id = stored_id(&shard->groups[slot / GROUP_SLOTS], slot % GROUP_SLOTS);
-        pskv_saved_candidate saved = {id | fold((uint32_t)(shard - self->shards), id),
-                                      count_of(time, mark),
-                                      shifted_age(time, mark) >> self->count_bits};
-        size_t bytes = PSKV_MIN(sizeof saved - within, size - done);
-        memcpy(to + done, (const uint8_t *)&saved + within, bytes);
-        done += bytes;
-        within = 0;
-    }
-    return done;
+    return id;
 }

@@ -12,12 +12,14 @@
 #define PSKV_CANDIDATES_FIXED_BYTES 32768
 
 typedef struct pskv_candidate_shard pskv_candidate_shard;
+typedef struct pskv_pinned_shard pskv_pinned_shard;
 
 typedef struct pskv_candidates {
     const pskv_key_spec *spec;    /* borrowed */
     pskv_candidate_shard *shards; /* NULL if the table has no min_count */
     unsigned count_bits;
     uint64_t count;                   /* with those that have expired, and are still there */
+    uint64_t namings;                 /* about how many times an update has named one */
     uint64_t random;                  /* chooses which to evict */
     uint32_t next_swept, next_copied; /* shards */
 } pskv_candidates;
@@ -46,8 +48,8 @@ bool pskv_candidates_put(pskv_candidates *self, pskv_candidate_place place,
                          pskv_saved_candidate candidate, uint64_t now);
 /* Does nothing for a place that is not taken. */
 void pskv_candidates_remove(pskv_candidates *self, pskv_candidate_place place);
-/* Removes the least promising of a few. There must be one. */
-void pskv_candidates_evict(pskv_candidates *self, uint64_t now);
+/* Removes the least promising of a few, and returns its id. There must be one. */
+uint64_t pskv_candidates_evict(pskv_candidates *self, uint64_t now);
 
 /* Of one shard: how many it has, and how many of those have not expired. */
 uint32_t pskv_candidates_in_shard(const pskv_candidates *self, uint32_t shard);
@@ -55,11 +57,6 @@ uint32_t pskv_candidates_count_live(const pskv_candidates *self, uint32_t shard,
 /* Removes those that have expired from the shard `next_swept`, and moves that on. False when memory
  * is refused. */
 bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now);
-
-/* Copies up to `size` bytes of an array of pskv_saved_candidate, from `offset` on. Returns how
- * many. */
-size_t pskv_candidates_export(const pskv_candidates *self, uint64_t now, uint64_t offset,
-                              size_t size, uint8_t *to);
 
 /* ---- Copying to a backup, slot for slot, while they are in use ---- */
 

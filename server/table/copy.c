@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "server/table/blocks.h"
+#include "server/table/record.h"
 #include "server/table/saved_rows.h"
 
 /* A store is outrun when it has sent each of its rows and candidates this often, on average. */
@@ -60,23 +61,23 @@ void pskv_rows_write_copy(pskv_codec *codec, pskv_row_store *store, pskv_copy_pr
 {
     /* As much as a piece of a request, so that a step takes no longer than one of those. */
     size_t step_bytes = store->spec->chunk_elements * pskv_key_record_bytes(store->spec);
-    size_t record_bytes = PREFIX_BYTES + pskv_saved_row_bytes(store);
+    size_t record_bytes = PREFIX_BYTES + pskv_record_bytes(store);
     size_t most = step_bytes / record_bytes + 1, count = 0;
     uint32_t *cursor = &progress->position;
-    *cursor = store->copied ? PSKV_MIN(*cursor, store->count) : 0;
-    store->copied = pskv_memory_grow(store->copied, &store->copied_capacity, store->count / 64 + 1,
-                                     sizeof *store->copied);
+    *cursor = store->copied.words ? PSKV_MIN(*cursor, store->count) : 0;
+    if (!store->copied.words)
+        pskv_bits_fill(&store->copied, 0);
     uint8_t *records = pskv_memory_new(PSKV_MIN(most, store->count) + 1, record_bytes);
     uint8_t *to = records;
     progress->has_more = false;
     for (uint32_t seen = 0; seen < store->count; seen++, ++*cursor) {
         uint32_t row = *cursor = *cursor < store->count ? *cursor : 0;
-        if (store->copied[row / 64] >> row % 64 & 1)
+        if (pskv_bits_get(store->copied, row))
             continue;
         if ((progress->has_more = count == most))
             break;
-        store->copied[row / 64] |= UINT64_C(1) << row % 64;
-        pskv_saved_row_read(store, row, mempcpy(to, &row, sizeof row));
+        pskv_bits_set(&store->copied, row);
+        pskv_record_read(store, row, mempcpy(to, &row, sizeof row));
         to += record_bytes;
         count++;
     }
@@ -118,7 +119,7 @@ void pskv_rows_read_copy(pskv_codec *codec, pskv_row_store *store)
     pskv_codec_bytes(codec, &records, &size);
     while (store->count > count && !codec->failed)
         pskv_row_store_remove(store, store->count - 1);
-    size_t record_bytes = PREFIX_BYTES + pskv_saved_row_bytes(store);
+    size_t record_bytes = PREFIX_BYTES + pskv_record_bytes(store);
     codec->failed |= size % record_bytes != 0;
     for (size_t offset = 0; offset < size && !codec->failed; offset += record_bytes)
         codec->failed = !read_record(store, (const uint8_t *)records + offset);

@@ -11,20 +11,22 @@
 #define SWEPT_AT_ONCE 512
 #define COUNTED_AT_ONCE ((uint64_t)1 << 20)
 
-static void advance(pskv_sweep *sweep, uint64_t count, uint64_t ttl)
+static void advance(pskv_sweep *sweep, uint64_t count, uint64_t ttl, uint64_t versions)
 {
     sweep->unseen = count;
-    sweep->due = PSKV_MIN(sweep->due + (count * PASSES_PER_TTL + ttl - 1) / ttl, count);
+    sweep->due = PSKV_MIN(sweep->due + (count * PASSES_PER_TTL + ttl - 1) / ttl * versions, count);
 }
 
-void pskv_expiry_advance(pskv_row_store *store)
+void pskv_expiry_advance(pskv_row_store *store, uint64_t version)
 {
     uint64_t ttl = store->spec->ttl, candidates = store->candidates.count;
-    store->version++;
+    uint64_t versions = PSKV_MIN(version - store->version, ttl);
+    store->version = version;
     if (ttl == 0)
         return;
-    advance(&store->row_sweep, store->count, ttl);
-    advance(&store->candidate_sweep, candidates ? candidates + PSKV_CANDIDATE_SHARDS : 0, ttl);
+    advance(&store->row_sweep, store->count, ttl, versions);
+    advance(&store->candidate_sweep, candidates ? candidates + PSKV_CANDIDATE_SHARDS : 0, ttl,
+            versions);
 }
 
 static void note_seen(pskv_sweep *sweep, uint64_t count)
@@ -116,24 +118,17 @@ void pskv_expiry_hurry(pskv_row_store *store, size_t num_ids)
     sweep_rows(store, PSKV_MIN(store->row_sweep.unseen, HURRIED_STEPS * step_for(num_ids)));
 }
 
-void pskv_expiry_finish(pskv_row_store *store)
-{
-    if (store->spec->ttl == 0)
-        return;
-    store->sweep_hand = 0;
-    sweep_rows(store, store->count);
-    for (int i = 0; store->candidates.count > 0 && i < PSKV_CANDIDATE_SHARDS; i++)
-        store->no_memory |= !pskv_candidates_sweep(&store->candidates, store->version);
-    store->row_sweep = store->candidate_sweep = (pskv_sweep){0};
-}
-
 /* Returns whether it has counted all. */
-static bool count_live(const pskv_row_store *store, pskv_count_cursor *cursor)
+static bool count_live(const pskv_row_store *store, const pskv_pinned_rows *pinned,
+                       pskv_count_cursor *cursor)
 {
     const pskv_candidates *candidates = &store->candidates;
     uint64_t seen = 0;
-    for (; cursor->next_row < store->count && seen < COUNTED_AT_ONCE; seen++)
-        cursor->rows += !has_expired(store, (uint32_t)cursor->next_row++);
+    for (; cursor->next_row < store->count && seen < COUNTED_AT_ONCE; seen++) {
+        uint32_t row = (uint32_t)cursor->next_row++;
+        cursor->rows +=
+            !(pinned ? pskv_pinned_rows_has_expired(pinned, row) : has_expired(store, row));
+    }
     for (; cursor->next_shard < PSKV_CANDIDATE_SHARDS && seen < COUNTED_AT_ONCE;
          cursor->next_shard++) {
         if (!candidates->shards)
@@ -145,15 +140,18 @@ static bool count_live(const pskv_row_store *store, pskv_count_cursor *cursor)
     return cursor->next_shard >= PSKV_CANDIDATE_SHARDS;
 }
 
-void pskv_expiry_count(const pskv_row_store *store, pskv_count_cursor *cursor)
+void pskv_expiry_count(const pskv_row_store *store, const pskv_pinned_rows *pinned,
+                       pskv_count_cursor *cursor)
 {
+    store = pinned ? &pinned->rows : store;
     if (store->spec->ttl == 0) {
         cursor->rows = store->count;
         cursor->candidates = store->candidates.count;
     }
-    cursor->is_done = store->spec->ttl == 0 || count_live(store, cursor);
+    cursor->is_done = store->spec->ttl == 0 || count_live(store, pinned, cursor);
     cursor->bytes =
         cursor->rows * pskv_row_store_cost(store, NULL) + cursor->candidates * PSKV_CANDIDATE_BYTES;
     cursor->dropped = store->dropped;
-    cursor->dropped.expired += store->count - PSKV_MIN(cursor->rows, store->count);
+    if (!pinned) /* a checkpoint has counted them already */
+        cursor->dropped.expired += store->count - PSKV_MIN(cursor->rows, store->count);
 }

@@ -6,14 +6,14 @@
 #include "common/wire/command.h"
 #include "server/table/rows.h"
 
-/* Ends an update: the version moves on, and more may have expired. */
-void pskv_expiry_advance(pskv_row_store *store);
+/* Moves to another version, at which more may have expired. An update ends with the next. */
+void pskv_expiry_advance(pskv_row_store *store, uint64_t version);
 /* Each does work in proportion to a request for `num_ids`: the first what is due, and the second as
  * much as it may, since room is short. */
 void pskv_expiry_keep_pace(pskv_row_store *store, size_t num_ids);
 void pskv_expiry_hurry(pskv_row_store *store, size_t num_ids);
-/* Leaves nothing that has expired. */
-void pskv_expiry_finish(pskv_row_store *store);
 
-/* Counts some more of what has not expired, and changes nothing. */
-void pskv_expiry_count(const pskv_row_store *store, pskv_count_cursor *cursor);
+/* Counts some more of what has not expired, and changes nothing. `pinned`, which has no
+ * candidates, may be NULL. */
+void pskv_expiry_count(const pskv_row_store *store, const pskv_pinned_rows *pinned,
+                       pskv_count_cursor *cursor);

@@ -19,19 +19,35 @@ void pskv_life_make_way(pskv_row_store *store, size_t count)
     store->allowance_bytes += before - pskv_row_store_bytes(store, NULL);
 }
 
+/* An id that expires needs no note: its age says so. */
+static void note_removal(pskv_row_store *store, uint64_t id)
+{
+    pskv_changes_note_removal(&store->changes, id, store->count + store->candidates.count);
+}
+
+/* Counts a row that is about to go, among `cause` unless it has expired. */
+static void note_dropped(pskv_row_store *store, uint32_t row, uint64_t *cause)
+{
+    if (has_expired(store, row)) {
+        store->dropped.expired++;
+        return;
+    }
+    ++*cause;
+    note_removal(store, *id_of(store, row));
+}
+
 /* The clock algorithm with counts. Counts the row as dropped, and returns it. */
 static uint32_t choose_cold(pskv_row_store *store)
 {
     for (;; store->hand++) {
         store->hand = store->hand < store->count ? store->hand : 0;
         uint8_t *uses = uses_of(store, store->hand);
-        bool is_dead = has_expired(store, store->hand);
-        if (known_uses(*uses) == 0 || is_dead) {
-            ++*(is_dead ? &store->dropped.expired : &store->dropped.evicted);
+        if (known_uses(*uses) == 0 || has_expired(store, store->hand)) {
+            note_dropped(store, store->hand, &store->dropped.evicted);
             return store->hand++;
         }
+        before_change(store, store->hand);
         *uses = PSKV_MIN(*uses, MAX_EVICTING_USES) - 1;
-        note_change(store, store->hand);
     }
 }
 
@@ -40,7 +56,7 @@ static void fit_candidates(pskv_row_store *store)
     if (!store->most_rows || store->candidates.count == 0)
         return;
     for (uint64_t most = pskv_row_store_most_candidates(store); store->candidates.count > most;) {
-        pskv_candidates_evict(&store->candidates, store->version);
+        note_removal(store, pskv_candidates_evict(&store->candidates, store->version));
         store->allowance_bytes += PSKV_CANDIDATE_BYTES;
     }
 }
@@ -109,7 +125,7 @@ static void put_candidate(pskv_row_store *store, pskv_candidate_place place,
     if (!evicts && !take_allowance(store, PSKV_CANDIDATE_BYTES * (size_t)!place.is_taken))
         return;
     if (evicts) {
-        pskv_candidates_evict(&store->candidates, store->version);
+        note_removal(store, pskv_candidates_evict(&store->candidates, store->version));
         place = find_candidate(store, candidate.id);
     }
     store->no_memory |= !pskv_candidates_put(&store->candidates, place, candidate, store->version);
@@ -178,23 +194,26 @@ void pskv_life_set(pskv_row_store *store, uint64_t id, const void *value)
     uint32_t row = pskv_life_create(store, id, &is_new);
     if (row == PSKV_NO_ROW)
         return;
+    before_change(store, row);
     memcpy(pskv_row_store_value(store, row), value, store->row_bytes);
     if (is_new)
         return;
     pskv_row_store_restart_state(store, row);
     set_age(store, uses_of(store, row), 0);
     count_use(store, uses_of(store, row));
-    note_change(store, row);
 }
 
 void pskv_life_delete(pskv_row_store *store, uint64_t id)
 {
     uint32_t row = pskv_row_store_find(store, id);
     if (row == PSKV_NO_ROW) {
-        pskv_candidates_remove(&store->candidates, find_candidate(store, id));
+        pskv_candidate_place place = find_candidate(store, id);
+        if (place.count > 0)
+            note_removal(store, id);
+        pskv_candidates_remove(&store->candidates, place);
         return;
     }
-    ++*(has_expired(store, row) ? &store->dropped.expired : &store->dropped.deleted);
+    note_dropped(store, row, &store->dropped.deleted);
     pskv_row_store_remove(store, row);
     store->allowance_bytes += pskv_row_store_cost(store, NULL) - store->unfunded_bytes;
 }

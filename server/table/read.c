@@ -79,6 +79,36 @@ void pskv_rows_read(pskv_row_store *store, const pskv_kernels *kernels, const ui
         free(missing);
 }
 
+static bool is_unchanged(const pskv_row_store *store, const pskv_pinned_rows *pinned)
+{
+    return !pinned->kept.segments && store->count == pinned->rows.count &&
+           store->version == pinned->rows.version;
+}
+
+void pskv_rows_read_pinned(pskv_row_store *store, const pskv_pinned_rows *pinned,
+                           const pskv_kernels *kernels, const uint8_t *ids, size_t count,
+                           uint8_t *out)
+{
+    if (is_unchanged(store, pinned)) {
+        pskv_rows_read(store, kernels, ids, count, false, out);
+        return;
+    }
+    pskv_id_layout query = pskv_key_query(store->spec);
+    for (uint32_t i = 0; i < PSKV_MIN(count, PSKV_ROWS_AT_ONCE); i++)
+        __builtin_prefetch(pskv_index_bucket(&store->index, tag_of(pskv_id_at(ids, query, i)), 0));
+    for (uint32_t i = 0; i < count; i++) {
+        uint64_t id = pskv_id_at(ids, query, i);
+        uint32_t row = pskv_row_store_find(store, id);
+        if (!pskv_bits_get(pinned->kept.needed, row))
+            row = pskv_pinned_rows_find_kept(pinned, id);
+        if (row == PSKV_NO_ROW || pskv_pinned_rows_has_expired(pinned, row))
+            give_missing(store, kernels, ids, &i, 1, false, out);
+        else
+            memcpy(out + i * store->row_bytes, pskv_pinned_rows_value(pinned, row),
+                   store->row_bytes);
+    }
+}
+
 typedef struct scanned_row {
     uint32_t order, row;
     uint64_t id;
@@ -104,33 +134,52 @@ static int compare_rows(const void *left, const void *right)
     return (a->id > b->id) - (a->id < b->id);
 }
 
+static void list_index(const pskv_index *index, uint64_t order, uint64_t end, scanning *all)
+{
+    while (order < end)
+        order = pskv_index_visit(index, order, end, list_row, all);
+}
+
 /* Lists the rows from the cursor on, as far as nearly `most` are expected. Returns where it ended.
  */
-static uint64_t list_rows(const pskv_row_store *store, pskv_scan_cursor cursor, size_t most,
-                          scanning *all)
+static uint64_t list_rows(const pskv_row_store *store, const pskv_pinned_rows *pinned,
+                          pskv_scan_cursor cursor, size_t most, scanning *all)
 {
-    uint64_t span = (most - most / 16) * PSKV_SCAN_END / (store->count + UINT64_C(1)) + 1;
+    uint64_t count = PSKV_MAX(store->count, pinned ? pinned->rows.count : 0);
+    uint64_t span = (most - most / 16) * PSKV_SCAN_END / (count + 1) + 1;
     uint64_t end = PSKV_MIN(cursor.order + span, PSKV_SCAN_END);
-    for (uint64_t order = cursor.order; order < end;)
-        order = pskv_index_visit(&store->index, order, end, list_row, all);
-    for (size_t i = 0; i < all->count; i++)
-        all->rows[i].id = *id_of(store, all->rows[i].row);
+    list_index(&store->index, cursor.order, end, all);
     size_t kept = 0;
+    if (pinned) {
+        for (size_t i = 0; i < all->count; i++) {
+            all->rows[kept] = all->rows[i];
+            kept += pskv_bits_get(pinned->kept.needed, all->rows[i].row);
+        }
+        all->count = kept;
+        list_index(&pinned->index, cursor.order, end, all);
+    }
+    for (size_t i = 0; i < all->count; i++) {
+        uint32_t row = all->rows[i].row;
+        all->rows[i].id = pinned ? pskv_pinned_rows_id(pinned, row) : *id_of(store, row);
+    }
+    kept = 0;
     for (size_t i = 0; i < all->count; i++) {
         scanned_row row = all->rows[kept] = all->rows[i];
-        kept += !has_expired(store, row.row) && (row.order > cursor.order || row.id >= cursor.id);
+        bool is_gone =
+            pinned ? pskv_pinned_rows_has_expired(pinned, row.row) : has_expired(store, row.row);
+        kept += !is_gone && (row.order > cursor.order || row.id >= cursor.id);
     }
     all->count = kept;
     return end;
 }
 
-pskv_buffer *pskv_rows_scan(const pskv_row_store *store, const pskv_kernels *kernels,
-                            pskv_scan_cursor cursor)
+pskv_buffer *pskv_rows_scan(const pskv_row_store *store, const pskv_pinned_rows *pinned,
+                            const pskv_kernels *kernels, pskv_scan_cursor cursor)
 {
     const pskv_key_spec *spec = store->spec;
     size_t most = PSKV_MIN(PSKV_MIN(cursor.count, SCANNED_AT_ONCE), spec->chunk_elements);
     scanning all = {0};
-    pskv_scan_cursor next = {.order = list_rows(store, cursor, most, &all)};
+    pskv_scan_cursor next = {.order = list_rows(store, pinned, cursor, most, &all)};
     if (all.count > most) {
         qsort(all.rows, all.count, sizeof *all.rows, compare_rows);
         next = (pskv_scan_cursor){all.rows[most].order, .id = all.rows[most].id};
@@ -146,7 +195,8 @@ pskv_buffer *pskv_rows_scan(const pskv_row_store *store, const pskv_kernels *ker
         for (size_t i = 0; i < some; i++, to += store->row_bytes) {
             const scanned_row *row = &all.rows[first + i];
             pskv_id_put(ids, PSKV_ARRAY_OF_IDS, first + i, row->id);
-            copies[i] = (pskv_row_term){to, .row = pskv_row_store_value(store, row->row)};
+            copies[i] = (pskv_row_term){to, .row = pinned ? pskv_pinned_rows_value(pinned, row->row)
+                                                          : pskv_row_store_value(store, row->row)};
         }
         pskv_kernels_copy_rows(kernels, spec->dtype, copies, some, spec->count);
     }

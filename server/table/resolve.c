@@ -59,7 +59,7 @@ static inline __attribute__((always_inline)) void locate(const pskv_row_store *s
     row_place place = place_of(store, row);
     if (mark)
         __builtin_prefetch(*mark = mark_at(store, place));
-    uint8_t *value = values_of(store, place) + place.within * store->row_bytes;
+    uint8_t *value = value_at(store, place);
     if (store->row_bytes <= PSKV_CACHE_LINE)
         __builtin_prefetch(value);
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
@@ -109,6 +109,7 @@ locate_guesses(const pskv_row_store *given, resolving *self, size_t num_slots, b
         self->unsettled[num_unsettled] = self->absent[num_absent] = (uint16_t)i;
         num_unsettled += (is_other | !rows[i].weights) & !is_absent;
         num_absent += is_absent;
+        self->found[i] = found[i] | -(uint32_t)is_absent;
     }
     self->num_absent = num_absent;
     return num_unsettled;
@@ -191,9 +192,10 @@ size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t coun
                                     : locate_guesses(store, &self, 0, false);
     for (size_t each = 0; each < num_unsettled; each++)
         settle(store, &self, self.unsettled[each], needs_state);
+    if ((is_use || is_named) && is_watched(store))
+        for (size_t i = 0; i < count; i++)
+            before_change(store, self.found[i]);
     size_t num_expired = needs_marks ? take_marks(store, &self, is_use, is_named, expired) : 0;
-    for (size_t i = 0; (is_use || is_named) && store->copied && i < count; i++)
-        note_change(store, self.found[i]);
     for (size_t each = 0; each < self.num_absent; each++)
         rows[self.absent[each]].weights = rows[self.absent[each]].new_weights = NULL;
     return num_expired;

@@ -9,6 +9,7 @@
 #include "server/table/arrays.h"
 #include "server/table/blocks.h"
 #include "server/table/initializer.h"
+#include "server/table/record.h"
 
 /* The most bytes of values and ids in the smallest and largest blocks, unless one row has more. */
 #define SMALLEST_BLOCK_BYTES 384
@@ -28,15 +29,12 @@ static void *new_array(pskv_row_store *store, size_t bytes)
 
 uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
 {
-    row_place place = place_of(store, row);
-    return values_of(store, place) + place.within * store->row_bytes;
+    return value_at(store, place_of(store, row));
 }
 
 void pskv_row_store_forget_copy(pskv_row_store *store)
 {
-    free(store->copied);
-    store->copied = NULL;
-    store->copied_capacity = 0;
+    pskv_bits_clear(&store->copied);
     pskv_candidates_forget_copy(&store->candidates);
 }
 
@@ -131,26 +129,11 @@ void pskv_row_store_free(pskv_row_store *store)
     for (size_t i = 0; i < store->blocks_capacity; i++)
         free_block(&store->blocks[i]);
     free(store->blocks);
-    free(store->copied);
+    pskv_bits_clear(&store->copied);
+    pskv_changes_forget(&store->changes);
     pskv_index_clear(&store->index);
     pskv_candidates_clear(&store->candidates);
     free(store);
-}
-
-static void start_state(const pskv_row_store *store, void *state, size_t bytes)
-{
-    pskv_dtype dtype = pskv_dtype_wide(store->spec->dtype);
-    pskv_step_start_slot(&store->optimizer, dtype, state, bytes / pskv_dtype_size(dtype));
-}
-
-void pskv_row_store_starting_state(const pskv_row_store *store, size_t offset, size_t bytes,
-                                   uint8_t *to)
-{
-    double element;
-    size_t element_bytes = pskv_dtype_size(pskv_dtype_wide(store->spec->dtype));
-    start_state(store, &element, element_bytes);
-    for (size_t i = 0; i < bytes; i++)
-        to[i] = ((const uint8_t *)&element)[(offset + i) % element_bytes];
 }
 
 void pskv_row_store_restart_state(pskv_row_store *store, uint32_t row)
@@ -158,7 +141,7 @@ void pskv_row_store_restart_state(pskv_row_store *store, uint32_t row)
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
         uint8_t *state = state_of(store, place_of(store, row), slot);
         if (state)
-            start_state(store, state, store->slot_bytes[slot]);
+            pskv_record_start_state(store, state, store->slot_bytes[slot]);
     }
 }
 
@@ -172,7 +155,7 @@ bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_
             block->slots[slot] = new_array(store, place.block_rows * bytes);
             if (!block->slots[slot])
                 return false;
-            start_state(store, block->slots[slot], place.block_rows * bytes);
+            pskv_record_start_state(store, block->slots[slot], place.block_rows * bytes);
         }
         slots[slot] = state_of(store, place, slot);
     }
@@ -202,12 +185,13 @@ static void move_row(pskv_row_store *store, uint32_t from, uint32_t to)
     memcpy(mark_at(store, target), mark_at(store, source), store->mark_bytes);
     uint64_t id = *id_of(store, to) = *id_of(store, from);
     pskv_index_renumber(&store->index, tag_of(id), from, to);
-    note_change(store, to);
 }
 
 void pskv_row_store_remove(pskv_row_store *store, uint32_t row)
 {
     uint32_t tag = tag_of(*id_of(store, row)), last = --store->count;
+    before_change(store, row);
+    before_change(store, last);
     pskv_index_remove(&store->index, tag, row);
     pskv_index_trim(&store->index, tag);
     if (row != last)
@@ -222,14 +206,17 @@ bool pskv_row_store_begin_update(pskv_row_store *store, const pskv_optimizer *op
 {
     size_t funded_bytes = pskv_row_store_cost(store, NULL) - store->unfunded_bytes;
     if (optimizer->rule != store->optimizer.rule) {
+        pskv_pinned_rows_take_state(store);
         for (size_t i = 0; i < store->blocks_capacity; i++)
             free_state(&store->blocks[i]);
         store->steps = 0;
     }
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
         size_t bytes = slot_bytes_under(store, optimizer, slot);
-        if (store->steps == 0 || bytes != store->slot_bytes[slot])
+        if (store->steps == 0 || bytes != store->slot_bytes[slot]) {
             pskv_row_store_forget_copy(store);
+            pskv_changes_forget(&store->changes);
+        }
         store->slot_bytes[slot] = bytes;
     }
     /* A block's state is made when first needed, which depends on the number of servers. Results
@@ -263,6 +250,7 @@ static bool make_next_block(pskv_row_store *store)
 
 bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
 {
+    before_change(store, row);
     if (row < store->count)
         pskv_index_remove(&store->index, tag_of(*id_of(store, row)), row);
     else if (!make_next_block(store))
@@ -277,7 +265,6 @@ bool pskv_row_store_claim(pskv_row_store *store, uint32_t row, uint64_t id)
     *uses_of(store, row) = 0;
     set_age(store, uses_of(store, row), 0);
     pskv_row_store_restart_state(store, row);
-    note_change(store, row);
     return true;
 }
 

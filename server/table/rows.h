@@ -7,6 +7,7 @@
 
 #include "common/tensor/step.h"
 #include "server/table/candidates.h"
+#include "server/table/changes.h"
 #include "server/table/index.h"
 
 /* The rows' memory is at most this, plus what they are charged, plus an eighth of that. The last
@@ -14,6 +15,7 @@
 #define PSKV_ROW_STORE_FIXED_BYTES 2048
 
 typedef struct pskv_row_block pskv_row_block;
+typedef struct pskv_pinned_rows pskv_pinned_rows;
 
 /* How far the search for expired rows, or for expired candidates, is behind. */
 typedef struct pskv_sweep {
@@ -50,9 +52,10 @@ typedef struct pskv_row_store {
     uint8_t least_uses; /* during a restore: no row has fewer, nor any below `hand` so few */
     pskv_dropped_rows dropped;
 
-    /* During a resync: a bit for each row, set if the backup's copy of the row is up to date. */
-    uint64_t *copied;
-    size_t copied_capacity;
+    /* Those who must hear of a change, before it is made. */
+    LIST_HEAD(, pskv_pinned_rows) pinned;
+    pskv_changes changes;
+    pskv_bits copied; /* during a resync: the rows that the backup has as they are */
 
     /* The caller sets these two before a task. */
     uint64_t allowance_bytes; /* that new rows and candidates may take */
@@ -96,9 +99,6 @@ uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row);
 /* Points `slots` at the row's state. False when memory is refused. */
 bool pskv_row_store_state(pskv_row_store *store, uint32_t row, void *slots[PSKV_STEP_SLOTS]);
 void pskv_row_store_restart_state(pskv_row_store *store, uint32_t row);
-/* Writes `bytes` of the state that a row starts with, from `offset` bytes into any slot. */
-void pskv_row_store_starting_state(const pskv_row_store *store, size_t offset, size_t bytes,
-                                   uint8_t *to);
 
-/* Makes every row and candidate count as not copied to a backup, and leaves `copied` NULL. */
+/* Makes every row and candidate count as not copied to a backup, and leaves `copied` no words. */
 void pskv_row_store_forget_copy(pskv_row_store *store);

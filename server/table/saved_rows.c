@@ -4,47 +4,7 @@
 
 #include "server/table/blocks.h"
 #include "server/table/life.h"
-
-static size_t export_marks(const pskv_row_store *store, pskv_array array, uint64_t offset,
-                           size_t size, uint8_t *to)
-{
-    for (size_t i = 0; array == PSKV_ARRAY_USES && i < size; i++)
-        to[i] = *uses_of(store, (uint32_t)(offset + i));
-    for (size_t i = 0; array == PSKV_ARRAY_AGES && i < size; i++, offset++) {
-        uint32_t age = age_in(store, uses_of(store, (uint32_t)(offset / sizeof age)));
-        to[i] = (uint8_t)(age >> offset % sizeof age * 8);
-    }
-    return size;
-}
-
-size_t pskv_saved_rows_export(const pskv_row_store *store, pskv_array array, uint64_t offset,
-                              size_t size, uint8_t *to)
-{
-    _Static_assert(PSKV_ARRAY_IDS - PSKV_ARRAY_SLOT == PSKV_STEP_SLOTS, "each slot has an array");
-    if (array == PSKV_ARRAY_CANDIDATES)
-        return pskv_candidates_export(&store->candidates, store->version, offset, size, to);
-    if (array == PSKV_ARRAY_DROPPED) {
-        memcpy(to, (const uint8_t *)&store->dropped + offset, size);
-        return size;
-    }
-    if (array > PSKV_ARRAY_IDS)
-        return export_marks(store, array, offset, size, to);
-    size_t bytes = array == PSKV_ARRAY_IDS     ? sizeof(uint64_t)
-                   : array == PSKV_ARRAY_VALUE ? store->row_bytes
-                                               : store->slot_bytes[array - PSKV_ARRAY_SLOT];
-    row_place place = place_of(store, (uint32_t)(offset / bytes));
-    const pskv_row_block *block = &store->blocks[place.block];
-    const uint8_t *from = array == PSKV_ARRAY_IDS     ? (const uint8_t *)block->ids
-                          : array == PSKV_ARRAY_VALUE ? values_of(store, place)
-                                                      : block->slots[array - PSKV_ARRAY_SLOT];
-    size_t within = place.within * bytes + offset % bytes;
-    size_t count = PSKV_MIN(size, place.block_rows * bytes - within);
-    if (from)
-        memcpy(to, from + within, count);
-    else /* no update has needed this block's state yet */
-        pskv_row_store_starting_state(store, within, count, to);
-    return count;
-}
+#include "server/table/record.h"
 
 static size_t state_bytes(const pskv_row_store *store)
 {
@@ -54,26 +14,7 @@ static size_t state_bytes(const pskv_row_store *store)
 /* Where a saved row has its uses and its age, which lie as a row_mark does. */
 static size_t mark_offset(const pskv_row_store *store)
 {
-    _Static_assert(sizeof(row_mark) == PSKV_ROW_MARK_BYTES, "they are the same");
     return sizeof(uint64_t) + store->row_bytes + state_bytes(store);
-}
-
-size_t pskv_saved_row_bytes(const pskv_row_store *store)
-{
-    return mark_offset(store) + sizeof(row_mark);
-}
-
-void pskv_saved_row_read(const pskv_row_store *store, uint32_t row, uint8_t *to)
-{
-    to = mempcpy(to, id_of(store, row), sizeof(uint64_t));
-    to = mempcpy(to, pskv_row_store_value(store, row), store->row_bytes);
-    for (pskv_array slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
-        size_t bytes = store->slot_bytes[slot];
-        if (bytes > 0)
-            to += pskv_saved_rows_export(store, PSKV_ARRAY_SLOT + slot, (uint64_t)row * bytes,
-                                         bytes, to);
-    }
-    *(row_mark *)to = (row_mark){*uses_of(store, row), age_in(store, uses_of(store, row))};
 }
 
 static void write_stateless(pskv_row_store *store, uint32_t row, const uint8_t *saved)
@@ -87,7 +28,7 @@ static void write_stateless(pskv_row_store *store, uint32_t row, const uint8_t *
 static bool is_starting_state(const pskv_row_store *store, const uint8_t *state)
 {
     uint8_t first[sizeof(double)];
-    pskv_row_store_starting_state(store, 0, sizeof first, first);
+    pskv_record_start_state(store, first, sizeof first);
     for (size_t i = 0, bytes = state_bytes(store); i < bytes; i++)
         if (state[i] != first[i % sizeof first])
             return false;
@@ -152,4 +93,32 @@ void pskv_saved_candidate_restore(pskv_row_store *store, pskv_saved_candidate ca
     if (candidate.count > 0 && (!spec->ttl || candidate.age <= spec->ttl) &&
         pskv_row_store_find(store, candidate.id) == PSKV_NO_ROW)
         pskv_life_add_candidate(store, candidate);
+}
+
+void pskv_saved_row_update(pskv_row_store *store, const uint8_t *saved)
+{
+    const row_mark *mark = (const row_mark *)(saved + mark_offset(store));
+    bool is_new;
+    uint32_t row = pskv_life_create(store, pskv_id_at(saved, PSKV_ARRAY_OF_IDS, 0), &is_new);
+    if (row == PSKV_NO_ROW)
+        return;
+    if (is_new || age_in(store, uses_of(store, row)) != mark->stamp ||
+        memcmp(pskv_row_store_value(store, row), saved + sizeof(uint64_t), store->row_bytes) != 0) {
+        before_change(store, row);
+        write_stateless(store, row, saved);
+    }
+    *uses_of(store, row) = 1; /* which no observer reads */
+}
+
+void pskv_saved_rows_mark_stale(pskv_row_store *store)
+{
+    for (uint32_t row = 0; row < store->count; row++)
+        *uses_of(store, row) = 0;
+}
+
+void pskv_saved_rows_drop_stale(pskv_row_store *store)
+{
+    for (uint32_t row = store->count; row-- > 0;)
+        if (*uses_of(store, row) == 0)
+            pskv_row_store_remove(store, row);
 }

@@ -1,15 +1,8 @@
-/* A chunk's rows as a checkpoint or a backup has them. A saved row is its id, its value, each slot
- * of its state, its uses and its age. */
+/* Putting records (record.h) into a chunk, from a checkpoint or from its primary. */
 #pragma once
 
 #include "server/table/rows.h"
 
-/* Copies up to `size` bytes of one of a checkpoint's arrays, from `offset` on. Returns how many. */
-size_t pskv_saved_rows_export(const pskv_row_store *store, pskv_array array, uint64_t offset,
-                              size_t size, uint8_t *to);
-
-size_t pskv_saved_row_bytes(const pskv_row_store *store);
-void pskv_saved_row_read(const pskv_row_store *store, uint32_t row, uint8_t *to);
 /* Sets all of a row but its id. */
 void pskv_saved_row_write(pskv_row_store *store, uint32_t row, const uint8_t *saved);
 
@@ -17,3 +10,9 @@ void pskv_saved_row_write(pskv_row_store *store, uint32_t row, const uint8_t *sa
  * for all rows, those with the most uses stay. */
 void pskv_saved_row_restore(pskv_row_store *store, const uint8_t *saved);
 void pskv_saved_candidate_restore(pskv_row_store *store, pskv_saved_candidate candidate);
+
+/* For a serving chunk. The first changes a row only if the record differs, and gives it a use. The
+ * others take away all uses, and remove the rows that have none. */
+void pskv_saved_row_update(pskv_row_store *store, const uint8_t *saved);
+void pskv_saved_rows_mark_stale(pskv_row_store *store);
+void pskv_saved_rows_drop_stale(pskv_row_store *store);

@@ -185,7 +185,7 @@ bool pskv_rows_update(pskv_row_store *store, const pskv_kernels *kernels, const 
         store->overflowed =
             prepare(spec, kernels, update, all.buffer->data, all.ids.count * spec->count);
         apply_totals(store, kernels, update->optimizer, &all);
-        pskv_expiry_advance(store);
+        pskv_expiry_advance(store, store->version + 1);
         pskv_expiry_keep_pace(store, all.ids.count);
     }
     pskv_totals_clear(&all);

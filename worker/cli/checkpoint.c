@@ -30,18 +30,18 @@ static const char *plural(uint64_t count)
 static pskv_phrase phrase_size(const pskv_checkpoint *checkpoint)
 {
     uint64_t bytes = 0;
-    for (uint32_t i = 0; i <= checkpoint->num_parts; i++)
+    for (uint32_t i = 0; i < checkpoint->num_files; i++)
         bytes += checkpoint->files[i].digest.bytes;
     return pskv_phrase_bytes(bytes);
 }
 
-static pskv_status print_table(const pskv_checkpoint *checkpoint, size_t number, pskv_error *error)
+static void print_table(const pskv_checkpoint *checkpoint, size_t number)
 {
     const pskv_key_spec *spec = &checkpoint->keys[number].spec;
-    uint64_t rows = pskv_checkpoint_count(checkpoint, number), candidates;
-    pskv_dropped_rows dropped;
-    if (pskv_checkpoint_table_counts(checkpoint, number, &candidates, &dropped, error) != PSKV_OK)
-        return error->status;
+    pskv_chunk_counts counts;
+    pskv_checkpoint_table_counts(checkpoint, number, &counts);
+    uint64_t rows = counts.rows, candidates = counts.candidates;
+    pskv_dropped_rows dropped = counts.dropped;
     printf("  %" PRIu64 " row%s, %" PRIu64 " candidate%s, %" PRIu64 " expired, %" PRIu64
            " evicted, %" PRIu64 " deleted",
            rows, plural(rows), candidates, plural(candidates), dropped.expired, dropped.evicted,
@@ -53,10 +53,9 @@ static pskv_status print_table(const pskv_checkpoint *checkpoint, size_t number,
     if (spec->max_bytes > 0)
         printf("; max_bytes %" PRIu64, spec->max_bytes);
     putchar('\n');
-    return PSKV_OK;
 }
 
-static pskv_status print_key(const pskv_checkpoint *checkpoint, size_t number, pskv_error *error)
+static void print_key(const pskv_checkpoint *checkpoint, size_t number)
 {
     const pskv_saved_key *key = &checkpoint->keys[number];
     const pskv_key_spec *spec = &key->spec;
@@ -68,7 +67,8 @@ static pskv_status print_key(const pskv_checkpoint *checkpoint, size_t number, p
     if (spec->optimizer.rule != PSKV_RULE_NONE)
         printf(", %s", pskv_optimizer_describe(&spec->optimizer).text);
     putchar('\n');
-    return spec->table ? print_table(checkpoint, number, error) : PSKV_OK;
+    if (spec->table)
+        print_table(checkpoint, number);
 }
 
 static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
@@ -79,21 +79,22 @@ static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_argumen
     pskv_status status = pskv_checkpoint_states(checkpoint, &states, error);
     if (status != PSKV_OK)
         return status;
-    bool any_from_worker = false;
     uint64_t private_bytes = 0;
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
         const pskv_saved_key *key = &checkpoint->keys[i];
-        any_from_worker |= key->from_worker;
         private_bytes += key->is_private * key->spec.count * pskv_dtype_size(key->spec.dtype);
     }
     uint32_t num_servers =
-        checkpoint->num_servers ? checkpoint->num_servers : checkpoint->num_parts - any_from_worker;
+        checkpoint->num_servers ? checkpoint->num_servers : checkpoint->num_partitions;
     printf("%s: %s, saved at %s by %u worker%s and %u server%s\n", checkpoint->path.text,
            phrase_size(checkpoint).text, checkpoint->created, checkpoint->num_workers,
            plural(checkpoint->num_workers), num_servers, plural(num_servers));
-    for (size_t key = 0; key < checkpoint->num_keys && status == PSKV_OK; key++)
+    if (checkpoint->chain.num_changes > 0)
+        printf("a full save, and %u layer%s of changes\n", checkpoint->chain.num_changes,
+               plural(checkpoint->chain.num_changes));
+    for (size_t key = 0; key < checkpoint->num_keys; key++)
         if (!checkpoint->keys[key].is_private)
-            status = print_key(checkpoint, key, error);
+            print_key(checkpoint, key);
     if (private_bytes > 0)
         printf("private tensors of workers: %s\n", pskv_phrase_bytes(private_bytes).text);
     for (uint32_t rank = 0; rank < checkpoint->num_workers; rank++)

@@ -8,3 +8,4 @@ pskv_status pskv_command_train(pskv_arguments *arguments, pskv_error *error);
 pskv_status pskv_command_bench(pskv_arguments *arguments, pskv_error *error);
 pskv_status pskv_command_shard(pskv_arguments *arguments, pskv_error *error);
 pskv_status pskv_command_checkpoint(pskv_arguments *arguments, pskv_error *error);
+pskv_status pskv_command_serve(pskv_arguments *arguments, pskv_error *error);

@@ -20,6 +20,7 @@ static const struct {
     {"bench", pskv_command_bench, "time pushes and pulls, as one worker of a job"},
     {"shard", pskv_command_shard, "write one shard of a dataset to standard output"},
     {"checkpoint", pskv_command_checkpoint, "inspect, verify or export a checkpoint"},
+    {"serve", pskv_command_serve, "load checkpoints, as the one worker of a serving job"},
 };
 
 static void print_usage(FILE *to)

@@ -11,6 +11,7 @@ cli_sources = files(
   'bench.c',
   'checkpoint.c',
   'main.c',
+  'serve.c',
   'shard.c',
   'train.c',
   'checkpoint/export.c',

@@ -46,7 +46,7 @@ typedef enum pskv_status {
     PSKV_ERR_SYSTEM = 15,     /* the operating system refused something */
     PSKV_ERR_DATA = 16,       /* a file is damaged or ambiguous */
     PSKV_ERR_FULL = 17,       /* the call completed, but a server had no room for new rows */
-    PSKV_ERR_SKIPPED = 18     /* a restarted worker's restore was not due, and so has no states */
+    PSKV_ERR_SKIPPED = 18     /* a restarted worker's restore was not due; or a death cost a save */
 } pskv_status;
 
 typedef struct pskv_error {
@@ -129,6 +129,9 @@ typedef struct pskv_options {
     /* Be an observer, which reads from a running job and is none of its workers. It needs only the
      * scheduler's address and the secret. After the job's end, its calls give PSKV_ERR_CLOSED. */
     int attach;
+    /* With `attach`: read from this checkpoint, the newest in this directory, or this export, and
+     * from no job. Its values are loaded into this process. */
+    const char *checkpoint;
 } pskv_options;
 #define PSKV_OPTIONS_INIT ((pskv_options){.size = sizeof(pskv_options)})
 
@@ -294,6 +297,8 @@ PSKV_API pskv_status pskv_wait(pskv_store *store, pskv_ticket ticket, int64_t ti
                                pskv_error *error);
 /* pskv_wait with a timeout of 0. */
 PSKV_API pskv_status pskv_test(pskv_store *store, pskv_ticket ticket, pskv_error *error);
+/* Whether pskv_test would give PSKV_ERR_PENDING. It does not spend the ticket. */
+PSKV_API int pskv_is_pending(pskv_store *store, pskv_ticket ticket);
 
 /* Uninitialised memory for values and results, aligned to a page. Servers on this host read and
  * write it in place, where they would otherwise get a copy. It may outlive the store. A forked
@@ -437,6 +442,7 @@ typedef struct pskv_save_options {
     const pskv_tensor *tensors;
     uint64_t num_tensors, num_private;
     const char *required; /* a tensor that some worker must give, or NULL */
+    int full;             /* write all, and not only what has changed since the last save there */
 } pskv_save_options;
 #define PSKV_SAVE_OPTIONS_INIT ((pskv_save_options){.size = sizeof(pskv_save_options)})
 
@@ -447,6 +453,15 @@ typedef struct pskv_save_options {
  * PSKV_ERR_SYSTEM includes that another job saves to the directory. */
 PSKV_API pskv_status pskv_save(pskv_store *store, const char *directory,
                                const pskv_save_options *options, pskv_error *error);
+
+/* The same, but it returns once the instant is fixed, and has copied the state and the tensors. The
+ * ticket is done when the checkpoint is durable. A later save or restore waits for that, and so
+ * does pskv_close. A failure that the ticket has not yet given is returned by the next collective,
+ * which has done its own work. But PSKV_ERR_SKIPPED, which says that the save was lost with a node
+ * that the job outlives, is left to pskv_close, and forgotten at the next save. */
+PSKV_API pskv_status pskv_save_async(pskv_store *store, const char *directory,
+                                     const pskv_save_options *options, pskv_ticket *ticket,
+                                     pskv_error *error);
 
 /* What a restore is to do with one of the checkpoint's keys, which then never counts as extra. If
  * that creates a dense key, it has the store's mode and no compression. With `saved` NULL, `key`
@@ -464,6 +479,8 @@ typedef struct pskv_restore_options {
                      * a table has gained rows */
     const pskv_key_choice *choices;
     uint64_t num_choices;
+    const char *const *keys; /* restore only these, and leave the job's others alone; or NULL */
+    uint64_t num_keys;
 } pskv_restore_options;
 #define PSKV_RESTORE_OPTIONS_INIT ((pskv_restore_options){.size = sizeof(pskv_restore_options)})
 
@@ -474,6 +491,17 @@ typedef struct pskv_restore_options {
 PSKV_API pskv_status pskv_restore(pskv_store *store, const char *directory,
                                   const pskv_restore_options *options, pskv_bytes **states,
                                   uint32_t *num_states, pskv_error *error);
+
+/* For the one worker of a serving job, to call again and again: has the servers load the
+ * directory's newest sound checkpoint, if they do not have it. What is wrong with a checkpoint is
+ * logged and shown in the job's status, and is no failure of this call. */
+PSKV_API pskv_status pskv_serve(pskv_store *store, const char *directory, pskv_error *error);
+/* For an observer of a serving job or of a checkpoint: until the end, all that this thread reads is
+ * from the checkpoint that is served now. They nest, and the outermost counts. `*number`, unless it
+ * is NULL, is the same for the same checkpoint and higher for one that was loaded later.
+ * PSKV_ERR_NO_KEY means that none is served yet. */
+PSKV_API pskv_status pskv_snapshot_begin(pskv_store *store, uint64_t *number, pskv_error *error);
+PSKV_API pskv_status pskv_snapshot_end(pskv_store *store, pskv_error *error);
 
 /* A collective that looks into a checkpoint, or the newest in a directory, and changes nothing.
  * `*entries` has its path, the "keys" of its manifest as JSON, and then each saved rank's state;

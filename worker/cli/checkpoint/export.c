@@ -6,10 +6,9 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/checkpoint/merge.h"
 #include "common/checkpoint/safetensors.h"
 
-/* A worker's tensor NAME#export is exported as NAME, in place of that key. */
-#define STAND_IN "#export"
 /* A worker's tensor NAME#zeros holds an id, whose row of the table NAME is exported as zeros. */
 #define ZERO_ROW "#zeros"
 #define BLOCK_BYTES PSKV_MAX_ROW_BYTES
@@ -34,23 +33,6 @@ static size_t number_of(const exporting *self, const pskv_saved_key *key)
     return (size_t)(key - self->checkpoint->keys);
 }
 
-static pskv_status no_such_key(const pskv_checkpoint *checkpoint, const char *name,
-                               pskv_error *error)
-{
-    pskv_suggestion suggestion = {.word = name};
-    for (size_t i = 0; i < checkpoint->num_keys; i++)
-        pskv_suggestion_offer(&suggestion, checkpoint->keys[i].spec.name);
-    pskv_fail(error, PSKV_ERR_NO_KEY, "%s has no key %s", checkpoint->path.text,
-              pskv_quote(name).text);
-    if (suggestion.best)
-        pskv_text_append(error->message, sizeof error->message, " (did you mean %s?)",
-                         pskv_quote(suggestion.best).text);
-    else
-        pskv_text_append(error->message, sizeof error->message,
-                         ": `checkpoint inspect` lists them");
-    return PSKV_ERR_NO_KEY;
-}
-
 static size_t width_of(const pskv_saved_key *key)
 {
     return pskv_dtype_size(key->spec.dtype);
@@ -66,23 +48,14 @@ static int compare_keys(const void *left, const void *right)
     return strcmp(a->spec.name, b->spec.name);
 }
 
-/* The length of the name under which a key is exported. */
-static size_t name_length(const pskv_saved_key *key)
-{
-    size_t length = strlen(key->spec.name), suffix = strlen(STAND_IN);
-    bool stands_in = key->from_worker && length > suffix &&
-                     strcmp(key->spec.name + length - suffix, STAND_IN) == 0;
-    return stands_in ? length - suffix : length;
-}
-
 /* Chooses each stand-in in place of its key. */
 static void choose_stand_ins(exporting *self)
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
         const pskv_saved_key *stand_in = &checkpoint->keys[i];
-        const pskv_saved_key *key =
-            pskv_map_get(&checkpoint->keys_by_name, stand_in->spec.name, name_length(stand_in));
+        const pskv_saved_key *key = pskv_map_get(&checkpoint->keys_by_name, stand_in->spec.name,
+                                                 pskv_saved_key_export_length(stand_in));
         if (key && key != stand_in && self->chosen[number_of(self, key)]) {
             self->chosen[number_of(self, key)] = false;
             self->chosen[i] = true;
@@ -98,7 +71,7 @@ static pskv_status choose_keys(exporting *self, char *const *names, size_t num_n
         const pskv_saved_key *key =
             pskv_map_get(&checkpoint->keys_by_name, names[i], strlen(names[i]));
         if (!key)
-            return no_such_key(checkpoint, names[i], error);
+            return pskv_checkpoint_lacks_key(checkpoint, names[i], PSKV_ERR_NO_KEY, error);
         self->chosen[number_of(self, key)] = true;
     }
     for (size_t i = 0; i < checkpoint->num_keys; i++)
@@ -117,7 +90,8 @@ static pskv_status add_tensor(const exporting *self, const pskv_saved_key *key, 
     const pskv_key_spec *spec = &key->spec;
     bool ids = array == PSKV_ARRAY_IDS;
     pskv_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%.*s%s", (int)name_length(key), spec->name,
+    snprintf(name.text, sizeof name.text, "%.*s%s", (int)pskv_saved_key_export_length(key),
+             spec->name,
              !spec->table ? ""
              : ids        ? ".ids"
                           : ".rows");
@@ -167,8 +141,8 @@ static pskv_status copy(const exporting *self, const pskv_saved_piece *piece, ui
                         size_t count, pskv_error *error)
 {
     const pskv_saved_key *key = &self->checkpoint->keys[piece->key];
-    pskv_status status = pskv_checkpoint_read(self->checkpoint, piece, PSKV_ARRAY_VALUE, first,
-                                              count, self->block, error);
+    pskv_status status = pskv_piece_read(&self->checkpoint->files[piece->file], key, piece,
+                                         PSKV_ARRAY_VALUE, first, count, self->block, error);
     size_t size = count * pskv_saved_key_unit_bytes(key, PSKV_ARRAY_VALUE);
     return status != PSKV_OK ? status : put(self, self->block, size, error);
 }
@@ -196,20 +170,26 @@ static pskv_status find_rows(const exporting *self, size_t key, saved_row *place
                              pskv_error *error)
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
-    const uint64_t *ids = (const uint64_t *)self->block;
-    size_t at_once = BLOCK_BYTES / sizeof *ids, found = 0;
-    for (size_t i = checkpoint->first_pieces[key]; i < checkpoint->first_pieces[key + 1]; i++) {
-        const pskv_saved_piece *piece = &checkpoint->pieces[i];
-        for (uint64_t first = 0; first < piece->count; first += at_once) {
-            size_t count = PSKV_MIN(at_once, piece->count - first);
-            pskv_status status = pskv_checkpoint_read(checkpoint, piece, PSKV_ARRAY_IDS, first,
-                                                      count, self->block, error);
-            if (status != PSKV_OK)
-                return status;
-            for (size_t j = 0; j < count; j++)
-                places[found++] = (saved_row){ids[j], (uint32_t)i, (uint32_t)(first + j)};
-        }
+    size_t found = 0, count = pskv_checkpoint_count(checkpoint, key);
+    pskv_status status = PSKV_OK;
+    for (size_t i = checkpoint->first_pieces[key], end;
+         i < checkpoint->first_pieces[key + 1] && status == PSKV_OK; i = end) {
+        end = pskv_checkpoint_chunk_end(checkpoint, i);
+        pskv_merge merge = {&checkpoint->keys[key], checkpoint->files, &checkpoint->pieces[i],
+                            end - i, .most_at_once = 16384};
+        const pskv_merged *block = &merge.block;
+        while ((status = pskv_merge_next(&merge, error)) == PSKV_OK && block->piece)
+            for (size_t j = 0; j < block->count; j++, found++)
+                places[PSKV_MIN(found, count)] =
+                    (saved_row){block->ids[j], (uint32_t)(block->piece - checkpoint->pieces),
+                                (uint32_t)(block->first + block->places[j])};
+        pskv_merge_clear(&merge);
     }
+    if (status != PSKV_OK)
+        return status;
+    if (found != count)
+        return pskv_fail(error, PSKV_ERR_DATA, "the parts of %s do not hold all of table %s",
+                         checkpoint->path.text, pskv_quote(checkpoint->keys[key].spec.name).text);
     qsort(places, found, sizeof *places, compare_places);
     return PSKV_OK;
 }
@@ -230,8 +210,8 @@ static pskv_status find_zero_row(const exporting *self, size_t key, const saved_
     const pskv_saved_piece *piece =
         &checkpoint->pieces[checkpoint->first_pieces[number_of(self, note)]];
     saved_row wanted = {0};
-    pskv_status status =
-        pskv_checkpoint_read(checkpoint, piece, PSKV_ARRAY_VALUE, 0, 1, &wanted.id, error);
+    pskv_status status = pskv_piece_read(&checkpoint->files[piece->file], note, piece,
+                                         PSKV_ARRAY_VALUE, 0, 1, &wanted.id, error);
     if (status == PSKV_OK)
         *zero_row = bsearch(&wanted, places, count, sizeof *places, compare_places);
     return status;

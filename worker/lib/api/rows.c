@@ -119,7 +119,8 @@ static pskv_status scan_chunk(pskv_store *store, const pskv_key_spec *spec, pskv
     pskv_status status = pskv_store_complete(store, call, error);
     uint32_t restored_in;
     pskv_slice answer = pskv_call_chunk_answer(call, at->chunk, &restored_in);
-    if (status == PSKV_OK && at->restored_in && at->restored_in != restored_in + 1)
+    if (status == PSKV_OK && !store->is_served && at->restored_in &&
+        at->restored_in != restored_in + 1)
         status = pskv_fail(error, PSKV_ERR_MISMATCH,
                            "the job restored a checkpoint during this scan of table %s, whose rows "
                            "so far may be gone: scan it again",

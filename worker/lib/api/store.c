@@ -1,12 +1,15 @@
 /* The public calls that open and end a store. */
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/sized.h"
+#include "worker/lib/api/collective.h"
 #include "worker/lib/api/tickets.h"
+#include "worker/lib/checkpoint/background.h"
 
 #define COPY_BUDGET_BYTES ((size_t)16 << 20)
 
@@ -21,6 +24,11 @@ static pskv_status read_options(const pskv_options *given, pskv_options *options
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "%u is not a mode", (unsigned)options->mode);
     if (options->staleness > 0 && options->mode != PSKV_MODE_STALE)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a staleness needs PSKV_MODE_STALE");
+    if (options->checkpoint && (!options->attach || !*options->checkpoint ||
+                                strlen(options->checkpoint) > PSKV_MAX_DIRECTORY_BYTES))
+        return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                         "a checkpoint to read from needs `attach`, and a path of 1 to %d bytes",
+                         PSKV_MAX_DIRECTORY_BYTES);
     if (options->attach && options->local)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "a local store has no job to attach to");
     return PSKV_OK;
@@ -32,17 +40,17 @@ static pskv_status read_settings(const pskv_options *options, pskv_settings *set
     if (pskv_settings_load(options->settings, settings, error) != PSKV_OK ||
         pskv_settings_finish(settings, PSKV_WORKER, error) != PSKV_OK)
         return PSKV_ERR_CONFIG;
-    if (options->attach)
+    if (options->attach && !options->checkpoint)
         return pskv_settings_finish_job(settings, PSKV_OBSERVER, error);
-    *local = options->local || !pskv_settings_name_a_job(settings);
+    *local = options->local || options->checkpoint || !pskv_settings_name_a_job(settings);
     if (!*local)
         return pskv_settings_finish_job(settings, PSKV_WORKER, error);
-    if (settings->num_workers > 1)
+    if (settings->num_workers > 1 && !options->checkpoint)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "a \"local\" store was asked for in a job of %d workers, each of which "
                          "would train alone: use dist_sync or dist_async",
                          (int)settings->num_workers);
-    if (!options->local)
+    if (!options->local && !options->checkpoint)
         pskv_log_write(&settings->log, PSKV_LOG_WARNING,
                        "no job is described in the environment, so this is a one-process store; "
                        "pskv-launch starts a job with several workers");
@@ -50,7 +58,13 @@ static pskv_status read_settings(const pskv_options *options, pskv_settings *set
     settings->worker_rank = settings->server_rank = 0;
     settings->replicas = settings->min_workers = 1;
     settings->state_file = NULL;
+    settings->serves = false;
     return PSKV_OK;
+}
+
+static uint32_t snapshot_of_caller(void *store)
+{
+    return pskv_store_user(store)->snapshot;
 }
 
 static pskv_store *new_store(const pskv_options *options, const pskv_settings *settings, bool local)
@@ -67,12 +81,14 @@ static pskv_store *new_store(const pskv_options *options, const pskv_settings *s
     pthread_mutex_init(&store->lock, NULL);
     pthread_cond_init(&store->changed, NULL);
     pskv_client_config config = {
-        .observer = options->attach,
+        .observer = options->attach && !local,
         .mode = options->mode,
         .staleness = options->staleness,
         .nonce = local ? 1 : pskv_random_nonce(),
         .copy_bytes = local ? 0 : COPY_BUDGET_BYTES,
         .pool = store->pool,
+        .snapshot_of_caller = snapshot_of_caller,
+        .driver = store,
     };
     store->client = pskv_client_new(settings, &config, pskv_clock_read(&store->clock));
     return store;
@@ -95,10 +111,22 @@ static pskv_status join(pskv_store *store, const pskv_settings *settings, bool l
     store->num_workers = welcome->num_workers;
     store->num_servers = welcome->num_servers;
     store->num_partitions = welcome->num_partitions;
+    store->is_served = store->options.attach && welcome->serves;
     store->restarted = welcome->incarnation > 1 && !store->options.attach;
     if (status == PSKV_OK && !local && !store->options.attach)
         store->joined = pskv_joined_add(settings, store->rank);
     return pskv_store_leave(store, status, error);
+}
+
+static pskv_status load_checkpoint(pskv_store *store, pskv_error *error)
+{
+    pskv_meeting what = {PSKV_RESTORE, .directory = store->options.checkpoint,
+                         .reading = &(pskv_reading_only){0}};
+    pskv_status status = pskv_meet(store, &what, error);
+    free(what.all);
+    store->options.checkpoint = ""; /* the path was only borrowed */
+    pskv_client_make_read_only(store->client);
+    return status;
 }
 
 pskv_status pskv_open(const pskv_options *options, pskv_store **store, pskv_error *error)
@@ -117,6 +145,8 @@ pskv_status pskv_open(const pskv_options *options, pskv_store **store, pskv_erro
         return status;
     pskv_store *made = new_store(&known, &settings, local);
     status = join(made, &settings, local, error);
+    if (status == PSKV_OK && known.checkpoint)
+        status = load_checkpoint(made, error);
     if (status == PSKV_OK)
         *store = made;
     else
@@ -126,6 +156,7 @@ pskv_status pskv_open(const pskv_options *options, pskv_store **store, pskv_erro
 
 static void stop_driver(pskv_store *store)
 {
+    pskv_background_join(store);
     pthread_mutex_lock(&store->stop_lock);
     if (store->driver_state)
         store->driver->stop(store);
@@ -187,6 +218,7 @@ void pskv_free(pskv_store *store)
     pthread_mutex_destroy(&store->lock);
     pthread_mutex_destroy(&store->stop_lock);
     free(store->users);
+    free(store->follower);
     free(store);
 }
 
@@ -197,7 +229,7 @@ uint32_t pskv_rank(const pskv_store *store)
 
 uint32_t pskv_num_workers(const pskv_store *store)
 {
-    return store->num_workers;
+    return store->is_served ? 0 : store->num_workers;
 }
 
 uint32_t pskv_num_servers(const pskv_store *store)

@@ -92,13 +92,14 @@ pskv_status pskv_tickets_check_room(pskv_store *store, pskv_error *error)
 pskv_ticket pskv_tickets_add(pskv_store *store, pskv_call *call)
 {
     pskv_tickets *tickets = store->tickets;
-    tickets->issued_bytes += pskv_call_own_bytes(call);
+    tickets->issued_bytes += call ? pskv_call_own_bytes(call) : 0;
     if (tickets->issued_bytes >= tickets->sweep_at_bytes)
         sweep(store);
     ticket_entry *entry = pskv_memory_new(1, sizeof *entry);
     entry->ticket = ++tickets->last;
     entry->call = call;
-    LIST_INSERT_HEAD(&tickets->with_calls, entry, link);
+    if (call)
+        LIST_INSERT_HEAD(&tickets->with_calls, entry, link);
     pskv_map_put(&tickets->entries, &entry->ticket, sizeof entry->ticket, entry);
     return entry->ticket;
 }
@@ -125,6 +126,8 @@ static pskv_status wait_for(pskv_store *store, pskv_ticket ticket, int64_t timeo
         status = outcome(entry, error);
         pskv_map_remove(&store->tickets->entries, &ticket, sizeof ticket);
         entry->spent = true;
+        if (ticket == store->save_ticket)
+            pskv_client_note_save_seen(store->client);
     } else {
         pskv_fail(error, status, "%s; the request goes on under its ticket",
                   status == PSKV_ERR_PENDING ? "not done yet" : "the wait was interrupted");
@@ -145,4 +148,15 @@ pskv_status pskv_wait(pskv_store *store, pskv_ticket ticket, int64_t timeout_ms,
 pskv_status pskv_test(pskv_store *store, pskv_ticket ticket, pskv_error *error)
 {
     return pskv_wait(store, ticket, 0, error);
+}
+
+int pskv_is_pending(pskv_store *store, pskv_ticket ticket)
+{
+    if (pskv_store_enter(store, NULL) != PSKV_OK)
+        return false;
+    const ticket_entry *entry = pskv_map_get(&store->tickets->entries, &ticket, sizeof ticket);
+    bool is_pending = entry && entry->call &&
+                      (!pskv_call_is_over(entry->call) || pskv_call_is_borrowing(entry->call));
+    pskv_store_leave(store, PSKV_OK, NULL);
+    return is_pending;
 }

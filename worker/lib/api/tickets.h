@@ -8,5 +8,5 @@ struct pskv_tickets *pskv_tickets_new(void);
 void pskv_tickets_free(pskv_store *store);
 /* Refuses another ticket if too many are unspent. */
 pskv_status pskv_tickets_check_room(pskv_store *store, pskv_error *error);
-/* Takes over a call that has been submitted. */
+/* Takes over a call that has been submitted. With NULL, the ticket is done. */
 pskv_ticket pskv_tickets_add(pskv_store *store, pskv_call *call);

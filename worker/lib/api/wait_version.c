@@ -70,10 +70,51 @@ static pskv_status await_key(waiter *self, pskv_error *error)
         pskv_client_withdraw(self->store->client, news);
         if (status == PSKV_ERR_NO_KEY && !goes_on) {
             const char *suggestion = strstr(error->message, " (did you mean ");
-            return pskv_fail(error, PSKV_ERR_PENDING, "no worker has initialised key %s yet%s",
+            return pskv_fail(error, PSKV_ERR_PENDING, "%s key %s yet%s",
+                             self->store->is_served ? "the job serves no checkpoint with"
+                                                    : "no worker has initialised",
                              pskv_quote(self->key).text, suggestion ? suggestion : "");
         }
         if (!goes_on || (status = check(self, error)) != PSKV_OK)
+            return status;
+    }
+}
+
+static bool is_news(const waiter *self, uint64_t found, uint64_t newer_than)
+{
+    return found > newer_than ||
+           (found < newer_than &&
+            pskv_client_highest_version(self->store->client, self->key) >= newer_than);
+}
+
+static pskv_status give_up(const waiter *self, uint64_t found, pskv_error *error)
+{
+    return pskv_fail(error, PSKV_ERR_PENDING, "key %s is still at version %" PRIu64,
+                     pskv_quote(self->key).text, found);
+}
+
+/* In a serving job a version changes only with the checkpoint, which the scheduler tells of. */
+static pskv_status await_checkpoint(waiter *self, uint64_t newer_than, uint64_t *version,
+                                    pskv_error *error)
+{
+    pskv_client *client = self->store->client;
+    for (;;) {
+        pskv_call *news = pskv_client_watch_keys(client);
+        pskv_call *call = pskv_client_watch(client, self->key, 0, 0);
+        pskv_status status = await(self, call, ANSWER_MS, error);
+        uint64_t found = pskv_call_version(call, &(uint32_t){0});
+        pskv_client_withdraw(client, call);
+        bool is_old =
+            status == PSKV_ERR_NO_KEY || (status == PSKV_OK && !is_news(self, found, newer_than));
+        bool goes_on = is_old && left_ms(self, 0) != 0;
+        if (goes_on)
+            await(self, news, 0, NULL);
+        pskv_client_withdraw(client, news);
+        if (status == PSKV_OK && !is_old)
+            *version = found;
+        if (!goes_on)
+            return is_old ? give_up(self, found, error) : status;
+        if ((status = check(self, error)) != PSKV_OK)
             return status;
     }
 }
@@ -91,15 +132,12 @@ static pskv_status await_version(waiter *self, uint64_t newer_than, uint64_t *ve
         pskv_client_withdraw(client, call);
         if (status != PSKV_OK && (status != PSKV_ERR_PENDING || !awaited))
             return status;
-        bool went_back =
-            found < newer_than && pskv_client_highest_version(client, self->key) >= newer_than;
-        if (status == PSKV_OK && (found > newer_than || went_back)) {
+        if (status == PSKV_OK && is_news(self, found, newer_than)) {
             *version = found;
             return PSKV_OK;
         }
         if (status == PSKV_OK && left_ms(self, 0) == 0)
-            return pskv_fail(error, PSKV_ERR_PENDING, "key %s is still at version %" PRIu64,
-                             pskv_quote(self->key).text, found);
+            return give_up(self, found, error);
         awaited = status == PSKV_OK ? newer_than + (newer_than < UINT64_MAX) : 0;
         if ((status = check(self, error)) != PSKV_OK)
             return status;
@@ -121,9 +159,15 @@ pskv_status pskv_wait_version(pskv_store *store, const char *key, uint64_t newer
     if (status != PSKV_OK)
         return status;
     pskv_error why;
-    status = await_key(&self, &why);
+    if (store->options.checkpoint || pskv_store_user(store)->snapshot_depth > 0)
+        status = pskv_fail(&why, PSKV_ERR_ARGUMENT,
+                           "no version changes in a %s, so there is none to wait for",
+                           store->options.checkpoint ? "checkpoint" : "snapshot");
+    else
+        status = await_key(&self, &why);
     if (status == PSKV_OK)
-        status = await_version(&self, newer_than, version, &why);
+        status =
+            (store->is_served ? await_checkpoint : await_version)(&self, newer_than, version, &why);
     if (self.was_interrupted)
         status = pskv_fail(&why, PSKV_ERR_PENDING, "the wait for a version was interrupted");
     if (status != PSKV_OK && error)

@@ -34,14 +34,22 @@ pskv_status pskv_coordinator_finish_op(pskv_store *store, pskv_call *call, pskv_
     return status != PSKV_OK ? status : own;
 }
 
-pskv_status pskv_coordinator_end(pskv_store *store, pskv_status status, pskv_error *error)
+pskv_status pskv_coordinator_tell_all(pskv_store *store, pskv_checkpoint_op checkpoint_op,
+                                      pskv_slice payload, pskv_status status, pskv_error *error)
 {
     pskv_call **calls = pskv_memory_new(store->num_partitions, sizeof(pskv_call *));
     for (uint32_t i = 0; i < store->num_partitions; i++)
-        calls[i] = pskv_coordinator_start_op(store, i, (pskv_checkpoint_op){.verb = PSKV_OP_END},
-                                             (pskv_slice){0});
+        calls[i] = pskv_coordinator_start_op(store, i, checkpoint_op, payload);
     for (uint32_t i = 0; i < store->num_partitions; i++)
         status = pskv_coordinator_finish_op(store, calls[i], status, NULL, NULL, error);
     free(calls);
     return status;
+}
+
+pskv_status pskv_coordinator_end(pskv_store *store, uint64_t id, pskv_status status,
+                                 pskv_error *error)
+{
+    pskv_checkpoint_op end = {PSKV_OP_END, .flags = status == PSKV_OK ? PSKV_OP_SUCCEEDED : 0,
+                              .id = id};
+    return pskv_coordinator_tell_all(store, end, (pskv_slice){0}, status, error);
 }

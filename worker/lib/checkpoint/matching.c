@@ -32,7 +32,7 @@ static const char *end_list(name_list *list)
 /* What is known of one of the checkpoint's keys. */
 typedef struct standing {
     const pskv_key_choice *choice; /* or NULL */
-    bool in_job;
+    bool in_job, is_named;         /* the second, among the options' `keys` */
 } standing;
 
 typedef struct matching {
@@ -87,6 +87,19 @@ static pskv_status take_choices(matching *self, pskv_error *error)
     return PSKV_OK;
 }
 
+static pskv_status take_names(matching *self, pskv_error *error)
+{
+    const pskv_checkpoint *checkpoint = self->checkpoint;
+    for (size_t i = 0; i < self->options->num_keys; i++) {
+        const pskv_saved_key *key = find(checkpoint, self->options->keys[i]);
+        if (!key)
+            return pskv_checkpoint_lacks_key(checkpoint, self->options->keys[i], PSKV_ERR_MISMATCH,
+                                             error);
+        self->standings[key - checkpoint->keys].is_named = true;
+    }
+    return PSKV_OK;
+}
+
 /* The job's key, less any rows that it has gained. */
 static pskv_key_spec without_growth(pskv_key_spec own, const pskv_key_spec *saved,
                                     const pskv_key_choice *choice)
@@ -115,17 +128,26 @@ static pskv_status compare(const matching *self, pskv_key_spec own, const pskv_s
                      fits ? ". A partial restore accepts that" : "");
 }
 
+/* Clear the spec afterwards, also on failure. */
+static pskv_status decode(pskv_bytes encoded, pskv_key_spec *spec, pskv_error *error)
+{
+    pskv_codec codec;
+    *spec = (pskv_key_spec){0};
+    pskv_codec_read(&codec, (pskv_slice){.data = encoded.data, .size = encoded.size});
+    pskv_codec_key(&codec, spec);
+    return pskv_key_check(spec, error);
+}
+
 static pskv_status match_key(matching *self, pskv_bytes encoded, pskv_error *error)
 {
-    pskv_key_spec spec = {0};
-    pskv_codec codec;
-    pskv_codec_read(&codec, (pskv_slice){.data = encoded.data, .size = encoded.size});
-    pskv_codec_key(&codec, &spec);
-    pskv_status status = pskv_key_check(&spec, error);
+    pskv_key_spec spec;
+    pskv_status status = decode(encoded, &spec, error);
     const pskv_saved_key *saved = find(self->checkpoint, spec.name);
     if (status == PSKV_OK && saved) {
-        self->standings[saved - self->checkpoint->keys].in_job = true;
-        status = compare(self, spec, saved, error);
+        standing *own = &self->standings[saved - self->checkpoint->keys];
+        own->in_job = true;
+        if (own->is_named || !self->options->keys)
+            status = compare(self, spec, saved, error);
     } else if (status == PSKV_OK && !spec.unsaved && !may_be_unmatched(self, spec.name)) {
         list_name(&self->missing, spec.name);
     }
@@ -160,20 +182,81 @@ pskv_status pskv_match_keys(const pskv_store *store, pskv_checkpoint *checkpoint
     matching self = {checkpoint, options,
                      .standings = pskv_memory_new(checkpoint->num_keys, sizeof(standing))};
     pskv_status status = take_choices(&self, error);
+    if (status == PSKV_OK)
+        status = take_names(&self, error);
     for (size_t i = 0; i < num_job_keys && status == PSKV_OK; i++)
         status = match_key(&self, job_keys[i], error);
     for (size_t i = 0; i < checkpoint->num_keys; i++) {
         const pskv_key_choice *choice = self.standings[i].choice;
         pskv_saved_key *key = &checkpoint->keys[i];
         loaded[i] = self.standings[i].in_job || (choice ? choice->key != NULL : !key->is_private);
+        if (options->keys)
+            loaded[i] = self.standings[i].is_named;
         if (!choice || key->spec.table)
             continue;
         key->spec.mode = store->options.mode;
         key->spec.staleness = store->options.staleness;
         key->spec.coding = (pskv_coding){0};
     }
-    if (status == PSKV_OK && !options->partial)
+    if (status == PSKV_OK && !options->partial && !options->keys)
         status = check_same_keys(&self, loaded, error);
     free(self.standings);
+    return status;
+}
+
+static void keep_values(pskv_saved_key *key)
+{
+    key->spec.optimizer = key->last = key->first = PSKV_OPTIMIZER_INIT;
+    key->spec.coding = (pskv_coding){0};
+    key->spec.max_bytes = key->steps = 0;
+    key->spec.mode = PSKV_MODE_SYNC;
+    key->spec.staleness = 0;
+    key->arrays = 1u << PSKV_ARRAY_VALUE | pskv_saved_key_table_arrays(&key->spec);
+}
+
+static pskv_status match_value(const pskv_checkpoint *checkpoint, const bool *loaded,
+                               pskv_bytes encoded, pskv_error *error)
+{
+    pskv_key_spec own;
+    pskv_status status = decode(encoded, &own, error);
+    const pskv_saved_key *key = find(checkpoint, own.name);
+    if (status == PSKV_OK && (!key || !loaded[key - checkpoint->keys]))
+        status = pskv_fail(error, PSKV_ERR_MISMATCH,
+                           "%s lacks key %s, which is being served: start a new serving job for it",
+                           checkpoint->path.text, pskv_quote(own.name).text);
+    else if (status == PSKV_OK && pskv_key_difference(&own, &key->spec, false).text[0])
+        status =
+            pskv_fail(error, PSKV_ERR_MISMATCH,
+                      "key %s is served with %s, but has %s in %s: start a new serving job for it",
+                      pskv_quote(own.name).text, pskv_key_difference(&own, &key->spec, false).text,
+                      pskv_key_difference(&key->spec, &own, false).text, checkpoint->path.text);
+    pskv_key_clear(&own);
+    return status;
+}
+
+pskv_status pskv_match_values(pskv_checkpoint *checkpoint, const pskv_bytes *job_keys,
+                              size_t num_job_keys, bool *loaded, pskv_error *error)
+{
+    for (size_t i = 0; i < checkpoint->num_keys; i++) {
+        loaded[i] = !checkpoint->keys[i].is_private;
+        keep_values(&checkpoint->keys[i]);
+    }
+    for (pskv_saved_key *each = checkpoint->keys; each < checkpoint->keys + checkpoint->num_keys;
+         each++) {
+        size_t length = pskv_saved_key_export_length(each);
+        const pskv_saved_key *key =
+            pskv_map_get(&checkpoint->keys_by_name, each->spec.name, length);
+        if (!key || key == each || !loaded[key - checkpoint->keys])
+            continue;
+        loaded[key - checkpoint->keys] = false;
+        loaded[each - checkpoint->keys] = true;
+        pskv_map_remove(&checkpoint->keys_by_name, each->spec.name, strlen(each->spec.name));
+        pskv_map_remove(&checkpoint->keys_by_name, each->spec.name, length);
+        each->spec.name[length] = '\0';
+        pskv_map_put(&checkpoint->keys_by_name, each->spec.name, length, each);
+    }
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; i < num_job_keys && status == PSKV_OK; i++)
+        status = match_value(checkpoint, loaded, job_keys[i], error);
     return status;
 }

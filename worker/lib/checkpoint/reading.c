@@ -24,7 +24,7 @@ static pskv_status describe(const pskv_checkpoint *checkpoint, pskv_buffer **res
                             pskv_error *error)
 {
     pskv_bytes *states;
-    pskv_status status = pskv_checkpoint_verify(checkpoint, checkpoint->num_parts, error);
+    pskv_status status = pskv_saved_file_verify(&checkpoint->files[checkpoint->num_parts], error);
     if (status != PSKV_OK ||
         (status = pskv_checkpoint_states(checkpoint, &states, error)) != PSKV_OK)
         return status;
@@ -84,9 +84,8 @@ static pskv_status deliver_piece(delivery *self, const pskv_saved_piece *piece, 
     const pskv_checkpoint *checkpoint = self->checkpoint;
     const pskv_saved_file *file = &checkpoint->files[piece->file];
     uint64_t size = piece->count * pskv_dtype_size(checkpoint->keys[piece->key].spec.dtype);
-    pskv_status status = self->verified[piece->file]
-                             ? PSKV_OK
-                             : pskv_checkpoint_verify(checkpoint, piece->file, error);
+    pskv_status status =
+        self->verified[piece->file] ? PSKV_OK : pskv_saved_file_verify(file, error);
     self->verified[piece->file] = true;
     for (uint64_t done = 0, count; done < size && status == PSKV_OK; done += count) {
         if (!self->block)
@@ -145,7 +144,7 @@ pskv_status pskv_coordinator_read(pskv_store *store, const char *directory, cons
         return status;
     pskv_checkpoint checkpoint;
     status = pskv_checkpoint_open(&path, false, &checkpoint, error);
-    delivery self = {&checkpoint, .verified = pskv_memory_new(checkpoint.num_parts, sizeof(bool))};
+    delivery self = {&checkpoint, .verified = pskv_memory_new(checkpoint.num_files, sizeof(bool))};
     for (uint32_t rank = 0; rank < num_lists && status == PSKV_OK; rank++) {
         self.stream = (pskv_stream){.store = store, .rank = rank};
         status = deliver_list(&self, lists[rank], error);

@@ -19,19 +19,24 @@ static void code(pskv_codec *codec, pskv_save_request *request)
 {
     pskv_codec_text(codec, request->directory.text, sizeof request->directory.text);
     pskv_codec_u32(codec, &request->keep);
+    pskv_codec_bool(codec, &request->is_full);
+    pskv_codec_bool(codec, &request->is_async);
     code_bytes(codec, &request->unsent_rules);
     code_bytes(codec, &request->tensors);
     pskv_codec_text(codec, request->required, sizeof request->required);
 }
 
 pskv_buffer *pskv_save_request_pack(pskv_store *store, const char *directory,
-                                    const pskv_save_options *options, pskv_slice tensors)
+                                    const pskv_save_options *options, bool is_async,
+                                    pskv_slice tensors)
 {
     pskv_store_enter(store, NULL);
     pskv_slice rules = pskv_rules_unsent(pskv_client_keys(store->client));
     pskv_store_leave(store, PSKV_OK, NULL);
     pskv_bytes state = options->state;
     pskv_save_request request = {.keep = options->keep ? options->keep : DEFAULT_KEEP,
+                                 .is_full = options->full,
+                                 .is_async = is_async,
                                  .unsent_rules = {rules.data, rules.size},
                                  .tensors = {tensors.data, tensors.size}};
     if (options->required)

@@ -1,5 +1,6 @@
 /* Restoring. The whole checkpoint is checked, and compared with the job's keys, before anything
- * changes. A failure after that would leave keys half restored, so it fails the job. */
+ * changes. A failure after that would leave keys half restored, so it fails the job;
+ * but observers of a serving job read views, which it does not touch. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +10,7 @@
 #include "common/wire/codec.h"
 #include "common/wire/gather.h"
 #include "worker/lib/checkpoint/coordinator.h"
-#include "worker/lib/checkpoint/loader.h"
+#include "worker/lib/checkpoint/loading.h"
 #include "worker/lib/checkpoint/matching.h"
 
 /* The saved arrays may be those of an optimizer that the key had before its present one. */
@@ -22,7 +23,7 @@ static size_t state_bytes_of(const pskv_saved_key *key)
 }
 
 /* Has the servers set room aside for the state that the checkpoint brings to the job's keys. */
-static pskv_status reserve(pskv_store *store, const pskv_checkpoint *checkpoint,
+static pskv_status reserve(pskv_store *store, const pskv_checkpoint *checkpoint, const bool *loaded,
                            const pskv_bytes *job_keys, size_t num_job_keys, pskv_error *error)
 {
     const char *name = NULL;
@@ -34,7 +35,9 @@ static pskv_status reserve(pskv_store *store, const pskv_checkpoint *checkpoint,
         pskv_codec_key(&codec, &spec);
         const pskv_saved_key *saved =
             pskv_map_get(&checkpoint->keys_by_name, spec.name, strlen(spec.name));
-        pskv_state_need need = {spec.id, saved && !spec.table ? state_bytes_of(saved) : 0};
+        pskv_state_need need = {spec.id, saved && loaded[saved - checkpoint->keys] && !spec.table
+                                             ? state_bytes_of(saved)
+                                             : 0};
         if (saved && need.bytes > 0) {
             pskv_codec_state_need(&needs, &need);
             name = saved->spec.name;
@@ -71,18 +74,18 @@ static pskv_status place(pskv_store *store, pskv_checkpoint *checkpoint, const b
     return status;
 }
 
-static pskv_status load(pskv_store *store, pskv_checkpoint *checkpoint, const bool *loaded,
-                        pskv_error *error)
+static pskv_status load(pskv_loading *loading, pskv_checkpoint *checkpoint, pskv_error *error)
 {
-    const pskv_key_spec **placed = pskv_memory_new(checkpoint->num_keys, sizeof(pskv_key_spec *));
-    pskv_status status = place(store, checkpoint, loaded, placed, error);
+    pskv_store *store = loading->store;
+    loading->placed = pskv_memory_new(checkpoint->num_keys, sizeof(pskv_key_spec *));
+    pskv_status status = place(store, checkpoint, loading->loaded, loading->placed, error);
     if (status == PSKV_OK)
-        status = pskv_loader_run(store, checkpoint, placed, error);
+        status = pskv_loading_run(loading, error);
     if (status == PSKV_OK)
-        status = pskv_residuals_restore(store, checkpoint, placed, error);
-    free(placed);
-    if (status == PSKV_OK)
-        return PSKV_OK;
+        status = pskv_residuals_restore(store, checkpoint, loading->placed, error);
+    free(loading->placed);
+    if (status == PSKV_OK || loading->reading)
+        return status;
     pskv_error cause = *error;
     pskv_error_prefix(&cause, "could not finish restoring %s", checkpoint->path.text);
     pskv_store_enter(store, NULL);
@@ -91,13 +94,25 @@ static pskv_status load(pskv_store *store, pskv_checkpoint *checkpoint, const bo
     return status;
 }
 
+static pskv_status pack_states(const pskv_checkpoint *checkpoint, pskv_buffer **packed,
+                               pskv_error *error)
+{
+    pskv_bytes *states = NULL;
+    pskv_status status = pskv_checkpoint_states(checkpoint, &states, error);
+    if (status == PSKV_OK && !(*packed = pskv_gather_pack(states, checkpoint->num_workers)))
+        status = pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the workers' bytes in %s",
+                           checkpoint->path.text);
+    free(states);
+    return status;
+}
+
 pskv_status pskv_coordinator_restore(pskv_store *store, const char *directory,
                                      const pskv_restore_options *options,
-                                     const pskv_bytes *job_keys, size_t num_job_keys,
-                                     pskv_buffer **states, pskv_error *error)
+                                     pskv_reading_only *reading, const pskv_bytes *job_keys,
+                                     size_t num_job_keys, pskv_buffer **states, pskv_error *error)
 {
     pskv_path path;
-    bool found = true;
+    bool found = true, is_whole = !reading && !options->keys;
     pskv_status status =
         pskv_directory_newest(directory, &path, options->missing_ok ? &found : NULL, error);
     if (status != PSKV_OK || !found) {
@@ -105,25 +120,26 @@ pskv_status pskv_coordinator_restore(pskv_store *store, const char *directory,
         return status;
     }
     pskv_checkpoint checkpoint;
-    pskv_bytes *saved_states = NULL;
-    status = pskv_checkpoint_open(&path, true, &checkpoint, error);
+    status = pskv_checkpoint_open(&path, false, &checkpoint, error);
     bool *loaded = pskv_memory_new(checkpoint.num_keys, sizeof *loaded);
+    pskv_loading loading = {store, &checkpoint, reading, .loaded = loaded};
     if (status == PSKV_OK)
-        status =
-            pskv_match_keys(store, &checkpoint, options, job_keys, num_job_keys, loaded, error);
-    else
+        status = reading ? pskv_match_values(&checkpoint, job_keys, num_job_keys, loaded, error)
+                         : pskv_match_keys(store, &checkpoint, options, job_keys, num_job_keys,
+                                           loaded, error);
+    if (status == PSKV_OK)
+        status = pskv_loading_verify(&loading, is_whole, error);
+    if (status != PSKV_OK && !(reading && reading->is_served))
         pskv_directory_suggest_older(&path, error);
-    if (status == PSKV_OK)
-        status = pskv_checkpoint_states(&checkpoint, &saved_states, error);
-    if (status == PSKV_OK && !(*states = pskv_gather_pack(saved_states, checkpoint.num_workers)))
-        status =
-            pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the workers' bytes in %s", path.text);
-    free(saved_states);
-    if (status == PSKV_OK)
-        status = reserve(store, &checkpoint, job_keys, num_job_keys, error);
-    if (status == PSKV_OK)
-        status = load(store, &checkpoint, loaded, error);
+    if (status == PSKV_OK && !reading &&
+        (status = pack_states(&checkpoint, states, error)) == PSKV_OK)
+        status = reserve(store, &checkpoint, loaded, job_keys, num_job_keys, error);
     if (status == PSKV_OK) {
+        status = load(&loading, &checkpoint, error);
+        if (reading)
+            reading->held_id = status == PSKV_OK ? checkpoint.chain.id : 0;
+    }
+    if (status == PSKV_OK && is_whole) {
         pthread_mutex_lock(&store->stop_lock);
         pskv_restored_add(&store->restored, path.text);
         pthread_mutex_unlock(&store->stop_lock);

@@ -1,6 +1,7 @@
 #include "worker/lib/checkpoint/tensors.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -71,10 +72,30 @@ pskv_status pskv_tensor_list_wanted(const pskv_item *items, size_t count, pskv_t
     return status;
 }
 
+pskv_status pskv_tensor_list_copy(pskv_tensor_list *list, pskv_error *error)
+{
+    uint64_t bytes = list->count ? list->spans[list->count - 1].end : 0, done = 0;
+    if (!(list->copy = pskv_buffer_new(sizeof(pskv_span) + bytes)))
+        return pskv_fail(error, PSKV_ERR_MEMORY,
+                         "no memory to copy the %s of tensors that save_async was given: use save",
+                         pskv_phrase_bytes(bytes).text);
+    pskv_span *whole = (pskv_span *)list->copy->data;
+    *whole = (pskv_span){(uint8_t *)(whole + 1), bytes};
+    for (size_t i = 0; i < list->count; done = list->spans[i++].end)
+        if (list->spans[i].end > done)
+            memcpy(whole->data + done, list->spans[i].data, list->spans[i].end - done);
+    free(list->spans);
+    list->spans = whole;
+    list->count = bytes > 0;
+    return PSKV_OK;
+}
+
 void pskv_tensor_list_clear(pskv_tensor_list *list)
 {
     pskv_slice_drop(&list->encoded);
-    free(list->spans);
+    if (!list->copy)
+        free(list->spans);
+    pskv_buffer_unref(list->copy);
 }
 
 pskv_status pskv_tensor_list_next(pskv_codec *codec, pskv_saved_key *key, pskv_error *error)

@@ -14,12 +14,15 @@ typedef struct pskv_tensor_list {
     pskv_slice encoded;
     pskv_span *spans;
     size_t count;
+    pskv_buffer *copy; /* or NULL */
 } pskv_tensor_list;
 
 pskv_status pskv_tensor_list_given(const pskv_store *store, const pskv_save_options *options,
                                    pskv_tensor_list *list, pskv_error *error);
 pskv_status pskv_tensor_list_wanted(const pskv_item *items, size_t count, pskv_tensor_list *list,
                                     pskv_error *error);
+/* Makes the spans, and their bytes, those of `copy`. */
+pskv_status pskv_tensor_list_copy(pskv_tensor_list *list, pskv_error *error);
 void pskv_tensor_list_clear(pskv_tensor_list *list);
 
 /* ---- In the coordinator ---- */

@@ -58,25 +58,30 @@ static void add_pieces(pskv_safetensors *header, const pskv_key_spec *spec)
 }
 
 pskv_status pskv_workers_part_write(const pskv_workers_part *part, pskv_store *store,
-                                    const pskv_path *draft, json_t *keys, pskv_digest *digest,
-                                    pskv_error *error)
+                                    pskv_manifest_writer *manifest, pskv_error *error)
 {
     pskv_safetensors header = {0};
-    for (size_t i = 0; i < part->num_keys; i++) {
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; i < part->num_keys && status == PSKV_OK; i++) {
         add_pieces(&header, &part->keys[i]->spec);
-        json_array_append_new(keys, pskv_saved_key_to_json(part->keys[i]));
+        status = pskv_manifest_add_key(manifest, part->keys[i], error);
     }
     pskv_buffer *start = pskv_safetensors_finish(&header);
+    pskv_file_name name = pskv_part_name(store->num_partitions, 0);
     pskv_file *file = NULL;
-    pskv_status status = pskv_file_create(
-        pskv_path_join(draft->text, pskv_part_name(store->num_partitions).text).text, &file, error);
+    if (status == PSKV_OK)
+        status =
+            pskv_file_create(pskv_path_join(manifest->draft->text, name.text).text, &file, error);
     if (status == PSKV_OK)
         status = pskv_file_write(file, start->data, start->size, error);
     pskv_buffer_unref(start);
     for (uint32_t rank = 0; rank < store->num_workers && status == PSKV_OK; rank++)
         status = pskv_stream_fetch(&(pskv_stream){.store = store, .rank = rank}, part->bytes[rank],
                                    file, error);
-    return pskv_file_finish(file, status, digest, error);
+    pskv_digest digest;
+    if ((status = pskv_file_finish(file, status, &digest, error)) == PSKV_OK)
+        pskv_manifest_add_file(manifest, name.text, &digest);
+    return status;
 }
 
 void pskv_workers_part_clear(pskv_workers_part *part)

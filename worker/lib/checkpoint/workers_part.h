@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/checkpoint/checkpoint.h"
+#include "common/checkpoint/manifest_writer.h"
 #include "worker/lib/driver/store.h"
 
 /* Start from zeroes. The caller reads `num_keys` and `keys_by_name`. */
@@ -15,8 +16,7 @@ typedef struct pskv_workers_part {
 /* `lists` has each rank's encoded list (tensors.h), which may be empty. */
 pskv_status pskv_workers_part_plan(pskv_workers_part *part, const pskv_bytes *lists,
                                    uint32_t num_workers, pskv_error *error);
-/* Fetches the tensors into the draft, and appends what the manifest says of them to `keys`. */
+/* Fetches the tensors into the draft, and adds them and their file to its manifest. */
 pskv_status pskv_workers_part_write(const pskv_workers_part *part, pskv_store *store,
-                                    const pskv_path *draft, json_t *keys, pskv_digest *digest,
-                                    pskv_error *error);
+                                    pskv_manifest_writer *manifest, pskv_error *error);
 void pskv_workers_part_clear(pskv_workers_part *part);

@@ -43,6 +43,7 @@ void pskv_call_free(pskv_calls *calls, pskv_call *call)
     pskv_buffer_unref(call->values);
     pskv_buffer_unref(call->borrowed);
     pskv_buffer_unref(call->gathered);
+    pskv_buffer_unref(call->spans_owner);
     pskv_slice_drop(&call->checkpoint_bytes);
     free(call->init_list);
     free(call->failure);
@@ -65,6 +66,8 @@ void pskv_call_finish(pskv_calls *calls, pskv_call *call)
 {
     TAILQ_REMOVE(&calls->unfinished, call, link);
     call->finished = true;
+    pskv_checkpoints_read_let_go(&calls->context->served, &calls->context->member.channel,
+                                 call->served);
     calls->backlog_bytes -= call->backlog_bytes;
     if (call->released)
         pskv_call_free(calls, call);

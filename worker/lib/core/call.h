@@ -88,6 +88,9 @@ struct pskv_call {
     pskv_buffer *gathered; /* as by pskv_gather_pack */
     const pskv_span *spans;
     size_t num_spans;
+    pskv_buffer *spans_owner; /* or NULL */
+    pskv_call *background;    /* of a save: the call that ends with it, if it goes on */
+    uint32_t served;          /* the checkpoint that it reads, in a serving job */
     bool must_coordinate, was_skipped;
     bool is_relayed; /* to another worker, which answers whatever its program does */
     pskv_checkpoint_op checkpoint_result;

@@ -16,6 +16,18 @@ static void note_workers_answer(pskv_call *call, const pskv_checkpoint_op *answe
     pskv_call_set_failure(call, &failure);
 }
 
+/* Operations belong to the save that goes on, if there is one: no other checkpoint's can. */
+static uint32_t generation_of(const pskv_checkpoint_ops *self)
+{
+    return self->collectives->saving ? self->collectives->saved_in : self->context->generation;
+}
+
+static const pskv_call *lender_of(const pskv_checkpoint_ops *self)
+{
+    const pskv_collectives *all = self->collectives;
+    return all->saving ? all->saving : all->arrived ? STAILQ_FIRST(&all->waiting) : NULL;
+}
+
 void pskv_checkpoint_ops_resend(pskv_checkpoint_ops *self, uint32_t partition)
 {
     pskv_message *unanswered = self->partitions[partition].unanswered;
@@ -31,8 +43,8 @@ void pskv_checkpoint_ops_send(pskv_checkpoint_ops *self, pskv_call *call, uint32
     pskv_sent_op *sent = &self->partitions[partition];
     if (pskv_checkpoint_op_is_for_worker(&checkpoint_op) &&
         checkpoint_op.rank == self->context->member.welcome.rank) {
-        checkpoint_op.status = pskv_spans_serve(STAILQ_FIRST(&self->collectives->waiting),
-                                                &checkpoint_op, payload, &call->checkpoint_bytes);
+        checkpoint_op.status =
+            pskv_spans_serve(lender_of(self), &checkpoint_op, payload, &call->checkpoint_bytes);
         note_workers_answer(call, &checkpoint_op);
         pskv_call_finish(self->calls, call);
         return;
@@ -43,7 +55,7 @@ void pskv_checkpoint_ops_send(pskv_checkpoint_ops *self, pskv_call *call, uint32
                                 : 0;
     sent->sent_us = self->context->now_us;
     pskv_data data = {PSKV_CHECKPOINT_OP, .number = ++sent->number,
-                      .generation = self->context->generation, .checkpoint_op = checkpoint_op,
+                      .generation = generation_of(self), .checkpoint_op = checkpoint_op,
                       .payload = payload};
     sent->unanswered = pskv_links_encode(self->links, partition, &data);
     sent->call = call;
@@ -94,13 +106,12 @@ void pskv_checkpoint_ops_serve(pskv_checkpoint_ops *self, uint32_t partition,
                                const pskv_data *request)
 {
     /* A late repeat must not touch the tensors of a later collective. */
-    if (request->generation != self->context->generation || !self->collectives->arrived)
+    if (request->generation != generation_of(self) || !lender_of(self))
         return;
     pskv_data answer = {PSKV_CHECKPOINT_DONE, .number = request->number,
                         .generation = request->generation, .checkpoint_op = request->checkpoint_op};
-    answer.checkpoint_op.status =
-        pskv_spans_serve(STAILQ_FIRST(&self->collectives->waiting), &request->checkpoint_op,
-                         request->payload, &answer.payload);
+    answer.checkpoint_op.status = pskv_spans_serve(lender_of(self), &request->checkpoint_op,
+                                                   request->payload, &answer.payload);
     pskv_links_send(self->links, pskv_links_encode(self->links, partition, &answer));
     pskv_slice_drop(&answer.payload);
 }

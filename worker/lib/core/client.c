@@ -36,6 +36,8 @@ pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_co
                      config->observer ? PSKV_OBSERVER : PSKV_WORKER, config->nonce, now_us);
     client->config = *config;
     client->context.kernels = settings->kernels;
+    client->context.snapshot_of_caller = config->snapshot_of_caller;
+    client->context.driver = config->driver;
     client->check_finite = settings->check_finite;
     client->context.now_us = now_us;
     client->context.stats.numbers = pskv_memory_new(PSKV_MAX_NUMBERS, sizeof(pskv_named_number));
@@ -51,6 +53,7 @@ static void abandon(pskv_client *client)
     pskv_links_abandon(&client->links);
     pskv_key_queues_abandon(&client->queues);
     STAILQ_INIT(&client->collectives.waiting);
+    client->collectives.saving = NULL;
     pskv_calls_abandon(&client->calls);
 }
 
@@ -64,6 +67,8 @@ void pskv_client_free(pskv_client *client)
     free(client->health.servers);
     pskv_links_clear(&client->links);
     pskv_known_keys_clear(&client->keys);
+    free(client->context.served.uses);
+    pskv_slice_drop(&client->still_read.older);
     pskv_stats_clear(&client->context.stats);
     pskv_member_clear(&client->context.member);
     free(client);
@@ -172,6 +177,7 @@ static void take_control(pskv_client *client, pskv_control *control)
     case PSKV_PERFORM:
     case PSKV_REENTER:
     case PSKV_SKIP:
+    case PSKV_SAVED:
         pskv_collectives_take(&client->collectives, control);
         break;
     case PSKV_RESIDUAL_READ:
@@ -180,6 +186,16 @@ static void take_control(pskv_client *client, pskv_control *control)
         break;
     case PSKV_RESIDUAL_DONE:
         take_residual(client, control);
+        break;
+    case PSKV_SERVED:
+        pskv_checkpoints_read_move_on(&client->context.served, &client->context.member.channel,
+                                      control->served.number);
+        pskv_calls_end_key_watches(&client->calls);
+        break;
+    case PSKV_READING:
+        pskv_slice_drop(&client->still_read.older);
+        client->still_read =
+            (pskv_still_read){control->served.number, pskv_slice_ref(control->payload)};
         break;
     case PSKV_PROBE:
         client->health.probe = control->probe;

@@ -18,6 +18,9 @@ typedef struct pskv_client_config {
     uint64_t nonce;    /* random */
     size_t copy_bytes; /* for pushes that return before they are sent */
     pskv_pool *pool;   /* for rows; borrowed, or NULL */
+    /* The checkpoint that the calling thread holds for a snapshot, or 0. May be NULL. */
+    uint32_t (*snapshot_of_caller)(void *driver);
+    void *driver;
 } pskv_client_config;
 
 pskv_client *pskv_client_new(const pskv_settings *settings, const pskv_client_config *config,
@@ -186,8 +189,13 @@ pskv_status pskv_client_report(pskv_client *client, const pskv_number *numbers, 
 /* Takes over `gathered`, which is NULL except for an allgather, a save or a read. */
 pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, pskv_buffer *gathered);
 /* For a save or a read that has just been made: lets the coordinator fetch or fill
- * these. They are borrowed until the call is released. */
-void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count);
+ * these. They are borrowed until the save or the read has ended, or else lie in `owner`. */
+void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count,
+                          pskv_buffer *owner);
+/* For a save that is over: if it goes on, a call that ends with it, which is now the caller's. */
+pskv_call *pskv_call_take_background(pskv_call *call);
+/* Says that the program has had that call's outcome, so that no collective returns it. */
+void pskv_client_note_save_seen(pskv_client *client);
 /* What the scheduler sent for a collective that is over, as by pskv_gather_pack; or NULL. It is now
  * the caller's. */
 pskv_buffer *pskv_call_take_gathered(pskv_call *call);
@@ -197,9 +205,11 @@ pskv_buffer *pskv_call_take_gathered(pskv_call *call);
 bool pskv_call_must_coordinate(const pskv_call *call);
 /* Whether a restarted worker came too late for this restore or read. */
 bool pskv_call_was_skipped(const pskv_call *call);
-/* Takes over `result`, which may be NULL, for all workers. */
+/* Takes over `result`, which may be NULL, for all workers. A save that `goes_on` ends with the
+ * second. */
 void pskv_client_coordinated(pskv_client *client, pskv_call *call, const pskv_error *outcome,
-                             pskv_buffer *result);
+                             pskv_buffer *result, bool goes_on);
+void pskv_client_saved(pskv_client *client, const pskv_error *outcome);
 /* A partition takes one at a time. */
 pskv_call *pskv_client_checkpoint_op(pskv_client *client, uint32_t partition,
                                      pskv_checkpoint_op checkpoint_op, pskv_slice payload);
@@ -212,6 +222,23 @@ pskv_checkpoint_op pskv_call_checkpoint_result(const pskv_call *call, pskv_slice
 /* Has the scheduler place the keys, which are borrowed until the call is over, and makes them
  * known. One that has no rule gets this worker's. */
 pskv_call *pskv_client_restore_keys(pskv_client *client, pskv_saved_key *keys, size_t count);
+
+/* ---- Serving ---- */
+
+/* An observer holds the latest checkpoint, and gets its number; 0 if there is none. */
+uint32_t pskv_client_hold_checkpoint(pskv_client *client);
+void pskv_client_let_go_checkpoint(pskv_client *client, uint32_t number);
+/* For the worker. The checkpoint that its last restore loaded goes by this number. */
+uint32_t pskv_client_generation(const pskv_client *client);
+void pskv_client_publish(pskv_client *client, const pskv_served *served);
+/* What the scheduler last said, as in PSKV_READING. The caller drops `older`. */
+typedef struct pskv_still_read {
+    uint32_t first;
+    pskv_slice older;
+} pskv_still_read;
+pskv_still_read pskv_client_still_read(const pskv_client *client);
+/* From now on it refuses all that an observer's does, and its pulls create no rows. */
+void pskv_client_make_read_only(pskv_client *client);
 
 /* Tells the core that a thread begins or ends an unlimited wait for the call. */
 void pskv_client_await(pskv_client *client, pskv_call *call, bool waiting, uint64_t now_us);

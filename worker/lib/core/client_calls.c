@@ -5,10 +5,10 @@
 
 pskv_status pskv_client_check_worker(const pskv_client *client, const char *call, pskv_error *error)
 {
-    return pskv_context_is_observer(&client->context)
+    return pskv_context_is_observer(&client->context) || client->is_read_only
                ? pskv_fail(error, PSKV_ERR_ARGUMENT,
-                           "%s is for workers: a store that is attached to a job can only read",
-                           call)
+                           "%s is for workers: a store that is attached to a %s can only read",
+                           call, client->is_read_only ? "checkpoint" : "job")
                : PSKV_OK;
 }
 
@@ -30,7 +30,7 @@ pskv_call *pskv_client_collective(pskv_client *client, pskv_collective kind, psk
 }
 
 void pskv_client_coordinated(pskv_client *client, pskv_call *call, const pskv_error *outcome,
-                             pskv_buffer *result)
+                             pskv_buffer *result, bool goes_on)
 {
     pskv_channel *channel = &client->context.member.channel;
     call->must_coordinate = false;
@@ -38,8 +38,28 @@ void pskv_client_coordinated(pskv_client *client, pskv_call *call, const pskv_er
     if (result && !client->context.failed)
         pskv_channel_send_gather(channel, pskv_slice_of(result));
     if (!client->context.failed)
-        pskv_channel_send(channel, &(pskv_control){.type = PSKV_PERFORMED, .outcome = *outcome});
+        pskv_channel_send(
+            channel,
+            &(pskv_control){.type = PSKV_PERFORMED, .outcome = *outcome, .is_saving = goes_on});
     pskv_buffer_unref(result);
+}
+
+void pskv_client_saved(pskv_client *client, const pskv_error *outcome)
+{
+    if (!client->context.failed)
+        pskv_context_send(&client->context, &(pskv_control){PSKV_SAVED, .outcome = *outcome});
+}
+
+void pskv_client_note_save_seen(pskv_client *client)
+{
+    client->collectives.unreported.status = PSKV_OK;
+}
+
+pskv_call *pskv_call_take_background(pskv_call *call)
+{
+    pskv_call *background = call->background;
+    call->background = NULL;
+    return background;
 }
 
 /* Starts a call of the coordinator. It is finished at once if the store has failed. */
@@ -143,8 +163,9 @@ bool pskv_call_gives_first_rows(const pskv_call *call)
     return call->gives_first_rows;
 }
 
-void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count)
+void pskv_call_lend_spans(pskv_call *call, const pskv_span *spans, size_t count, pskv_buffer *owner)
 {
+    call->spans_owner = pskv_buffer_ref(owner);
     call->spans = spans;
     call->num_spans = count;
 }

@@ -149,7 +149,8 @@ bool pskv_client_has_unanswered(const pskv_client *client, uint32_t server)
 /* The coordinator of a checkpoint may ask for this worker's tensors on any link. */
 static bool lends_tensors(const pskv_client *client)
 {
-    const pskv_call *call = STAILQ_FIRST(&client->collectives.waiting);
+    const pskv_collectives *all = &client->collectives;
+    const pskv_call *call = all->saving ? all->saving : STAILQ_FIRST(&all->waiting);
     return call && call->num_spans > 0;
 }
 

@@ -4,6 +4,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/wire/gather.h"
+#include "worker/lib/core/feedback.h"
 #include "worker/lib/core/rules.h"
 
 static void enter(pskv_collectives *self)
@@ -99,6 +100,45 @@ static void begin_generation(pskv_collectives *self, uint32_t generation)
     pskv_key_queues_resume(self->queues);
 }
 
+/* It takes over the call's tensors, and keeps the residuals as they are now. */
+static void go_on_saving(pskv_collectives *self, pskv_call *call)
+{
+    pskv_call *saving = self->saving = pskv_call_new(self->calls, 0);
+    pskv_call_start(self->calls, saving);
+    self->saved_in = self->context->generation;
+    self->called_save = call->collective == PSKV_SAVE;
+    saving->collective = PSKV_SAVE;
+    saving->released = !self->called_save;
+    saving->spans = call->spans;
+    saving->num_spans = call->num_spans;
+    saving->spans_owner = pskv_buffer_ref(call->spans_owner);
+    call->background = self->called_save ? saving : NULL;
+    pskv_feedback_pin(self->keys, self->context);
+}
+
+static void take_saved(pskv_collectives *self, const pskv_error *outcome)
+{
+    pskv_call *saving = self->saving;
+    self->saving = NULL;
+    if (self->called_save)
+        self->unreported = *outcome;
+    pskv_feedback_unpin(self->keys);
+    pskv_buffer_unref(saving->spans_owner);
+    saving->spans_owner = NULL;
+    pskv_call_set_failure(saving, outcome);
+    pskv_call_finish(self->calls, saving);
+}
+
+/* A save that a death has cost need not end a job that outlives the death. */
+static void report_save(pskv_collectives *self, pskv_call *call)
+{
+    bool was_lost = self->unreported.status == PSKV_ERR_SKIPPED;
+    if (!was_lost || call->collective == PSKV_CLOSE)
+        pskv_call_set_failure(call, &self->unreported);
+    if (!was_lost || call->collective == PSKV_SAVE)
+        self->unreported.status = PSKV_OK;
+}
+
 static void take_release(pskv_collectives *self, pskv_call *call, const pskv_control *release)
 {
     STAILQ_REMOVE_HEAD(&self->waiting, collective_link);
@@ -106,6 +146,7 @@ static void take_release(pskv_collectives *self, pskv_call *call, const pskv_con
     pskv_call_set_failure(call, &release->outcome);
     self->saved_alone = (self->saved_alone || release->was_alone) &&
                         call->collective != PSKV_BARRIER && call->collective != PSKV_ALLGATHER;
+    report_save(self, call);
     pskv_key_queues_report_errors(self->queues, call);
     pskv_call_finish(self->calls, call);
     begin_generation(self, release->generation);
@@ -146,8 +187,12 @@ void pskv_collectives_take(pskv_collectives *self, const pskv_control *control)
     pskv_call *call = STAILQ_FIRST(&self->waiting);
     if (call && control->type == PSKV_GATHER)
         take_gathered(self, call, control);
+    if (self->saving && control->type == PSKV_SAVED)
+        take_saved(self, &control->outcome);
     if (!call || !self->arrived)
         return;
+    if ((control->type == PSKV_RELEASE || control->type == PSKV_REENTER) && control->is_saving)
+        go_on_saving(self, call);
     if (control->type == PSKV_RELEASE) {
         take_release(self, call, control);
     } else if (control->type == PSKV_SKIP) {

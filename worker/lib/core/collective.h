@@ -14,7 +14,12 @@ typedef struct pskv_collectives {
     pskv_wait_time *wait_time;
     STAILQ_HEAD(, pskv_call) waiting;
     bool arrived, closing;
-    bool saved_alone; /* as RELEASE said, with no barrier or allgather since */
+    /* The save that goes on after its collective. */
+    pskv_call *saving;     /* or NULL */
+    uint32_t saved_in;     /* the generation of that collective */
+    bool called_save;      /* and did not only wait in a barrier */
+    pskv_error unreported; /* its failure, until the program has been told */
+    bool saved_alone;      /* as RELEASE said, with no barrier or allgather since */
 } pskv_collectives;
 
 /* Takes over `gathered`, which may be NULL. */
@@ -24,5 +29,5 @@ pskv_call *pskv_collectives_add(pskv_collectives *self, pskv_collective kind,
 void pskv_collectives_seek_admission(pskv_collectives *self);
 /* Call it after each event that may have ended an op or a call, or acknowledged sitting out. */
 void pskv_collectives_try_arrive(pskv_collectives *self);
-/* Takes a GATHER, PERFORM, REENTER, SKIP or RELEASE. */
+/* Takes a GATHER, PERFORM, REENTER, SKIP, RELEASE or SAVED. */
 void pskv_collectives_take(pskv_collectives *self, const pskv_control *control);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/node/member.h"
+#include "worker/lib/core/served.h"
 #include "worker/lib/core/types.h"
 
 typedef struct pskv_context {
@@ -17,11 +18,20 @@ typedef struct pskv_context {
     bool returning;     /* it was restarted, and no barrier has admitted it yet */
     /* Each collective ends a generation. A new op runs after those that have been called. */
     uint32_t generation, num_collectives;
+    pskv_checkpoints_read served;
+    /* The checkpoint of the calling thread's snapshot, or 0. May be NULL. */
+    uint32_t (*snapshot_of_caller)(void *driver);
+    void *driver;
 } pskv_context;
 
 static inline bool pskv_context_is_observer(const pskv_context *context)
 {
     return context->member.join.role == PSKV_OBSERVER;
+}
+
+static inline bool pskv_context_is_served(const pskv_context *context)
+{
+    return pskv_context_is_observer(context) && context->member.welcome.serves;
 }
 
 /* Sends to the scheduler. */

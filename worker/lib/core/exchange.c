@@ -38,7 +38,7 @@ pskv_status pskv_client_list_ids(const pskv_client *client, const pskv_feature *
         lists[i] = (pskv_id_list){&key->spec,        first ? (size_t)(first - lists) : i,
                                   given->ids,        PSKV_ARRAY_OF_IDS,
                                   given->count,      given->padding,
-                                  given->padding_id, !given->no_create};
+                                  given->padding_id, !given->no_create && !client->is_read_only};
     }
     pskv_map_clear(&firsts);
     return status;

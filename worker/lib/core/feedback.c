@@ -107,10 +107,13 @@ static bool lies_within(const pskv_known_key *key, pskv_residual_block block)
 static bool read_block(const pskv_known_keys *keys, const pskv_control *request, pskv_slice *bytes)
 {
     const pskv_known_key *key = pskv_known_keys_usable(keys, request->spec.name);
-    if (!key || !key->residual)
+    const float *residual = !key                         ? NULL
+                            : keys->has_pinned_residuals ? key->pinned_residual
+                                                         : key->residual;
+    if (!residual)
         return true;
     pskv_buffer *copy = lies_within(key, request->block)
-                            ? pskv_buffer_copy(key->residual + request->block.first,
+                            ? pskv_buffer_copy(residual + request->block.first,
                                                request->block.count * sizeof(float))
                             : NULL;
     if (copy)
@@ -132,6 +135,14 @@ static bool add_block(pskv_known_keys *keys, const pskv_kernels *kernels, pskv_c
     return true;
 }
 
+static void fail_for_memory(pskv_context *context, const char *name)
+{
+    pskv_error cause;
+    pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for its residual of key %s",
+              pskv_quote(name).text);
+    pskv_context_fail(context, &cause);
+}
+
 void pskv_feedback_serve(pskv_known_keys *keys, pskv_context *context, uint32_t num_partitions,
                          pskv_control *request)
 {
@@ -144,8 +155,30 @@ void pskv_feedback_serve(pskv_known_keys *keys, pskv_context *context, uint32_t 
         pskv_slice_drop(&done.payload);
         return;
     }
-    pskv_error cause;
-    pskv_fail(&cause, PSKV_ERR_MEMORY, "has no memory for its residual of key %s",
-              pskv_quote(request->spec.name).text);
-    pskv_context_fail(context, &cause);
+    fail_for_memory(context, request->spec.name);
+}
+
+void pskv_feedback_pin(pskv_known_keys *keys, pskv_context *context)
+{
+    keys->has_pinned_residuals = true;
+    for (size_t id = 0; id < keys->capacity; id++) {
+        pskv_known_key *key = keys->by_id[id];
+        if (!key || !key->residual)
+            continue;
+        if ((key->pinned_residual = calloc(key->spec.count + 1, sizeof(float))))
+            memcpy(key->pinned_residual, key->residual, key->spec.count * sizeof(float));
+        else
+            fail_for_memory(context, key->spec.name);
+    }
+}
+
+void pskv_feedback_unpin(pskv_known_keys *keys)
+{
+    keys->has_pinned_residuals = false;
+    for (size_t id = 0; id < keys->capacity; id++) {
+        if (!keys->by_id[id])
+            continue;
+        free(keys->by_id[id]->pinned_residual);
+        keys->by_id[id]->pinned_residual = NULL;
+    }
 }

@@ -14,3 +14,6 @@ void pskv_feedback_adopt_restored(pskv_known_key *key);
  * through the scheduler. All workers have arrived by then, so no push changes a residual. */
 void pskv_feedback_serve(pskv_known_keys *keys, pskv_context *context, uint32_t num_partitions,
                          pskv_control *request);
+/* From the first to the second, that reads the residuals as they were, for a save that goes on. */
+void pskv_feedback_pin(pskv_known_keys *keys, pskv_context *context);
+void pskv_feedback_unpin(pskv_known_keys *keys);

@@ -108,7 +108,7 @@ static bool end_pass(const pskv_context *context, const pskv_op *op)
     pskv_reading *reading = &op->key->reading;
     op->key->version = reading->found.lowest;
     return reading->is_probing ||
-           (needs_one_version(op) &&
+           (needs_one_version(op) && !pskv_context_is_served(context) &&
             !pskv_reading_judge(reading, context->now_us, context->member.patience.silence_us));
 }
 
@@ -170,7 +170,12 @@ static void append(pskv_key_queues *queues, pskv_op *op)
 void pskv_key_queues_add(pskv_key_queues *queues, pskv_op *op)
 {
     pskv_known_key *key = op->key;
-    op->generation = queues->context->generation;
+    pskv_context *context = queues->context;
+    op->generation = context->generation;
+    if (pskv_context_is_served(context) && !op->call->served)
+        op->call->served = pskv_checkpoints_read_hold(
+            &context->served,
+            context->snapshot_of_caller ? context->snapshot_of_caller(context->driver) : 0);
     /* A first value belongs to no generation: nobody can use the key before it is stored. */
     if (!(op->flags & PSKV_PIECE_INIT)) {
         op->generation += queues->context->num_collectives;

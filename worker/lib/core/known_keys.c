@@ -45,6 +45,7 @@ void pskv_known_keys_clear(pskv_known_keys *keys)
         pskv_buffer_unref(key->overruled);
         free(key->residual);
         free(key->restored_residual);
+        free(key->pinned_residual);
         pskv_buffer_unref(key->codes);
         pskv_key_clear(&key->spec);
         free(key);

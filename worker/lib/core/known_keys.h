@@ -40,6 +40,7 @@ struct pskv_known_key {
     uint64_t first_rows; /* the digest of those in this worker's first init of a table; or 0 */
     /* If it is compressed. Each is NULL until needed. */
     float *residual;
+    float *pinned_residual;
     float *restored_residual; /* replaces `residual` when the restore ends */
     pskv_buffer *codes;       /* of the latest push, to use again */
     /* For an observer. */
@@ -61,6 +62,7 @@ typedef struct pskv_known_keys {
     pskv_map by_name;
     pskv_known_key **by_id; /* with gaps of NULL */
     size_t capacity;
+    bool has_pinned_residuals;
 } pskv_known_keys;
 
 /* NULL unless the key is known and usable. */

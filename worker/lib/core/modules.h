@@ -11,6 +11,8 @@
 struct pskv_client {
     pskv_client_config config;
     bool check_finite;
+    bool is_read_only;
+    pskv_still_read still_read; /* in a serving job's worker */
 
     pskv_context context;
     pskv_known_keys keys;

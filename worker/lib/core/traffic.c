@@ -4,8 +4,11 @@
 #include <string.h>
 
 #include "common/base/clock.h"
+#include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "worker/lib/core/feedback.h"
+#include "worker/lib/core/link_health.h"
 #include "worker/lib/core/row_batch.h"
 
 /* Above this, the kernels' copy is worth its call. */
@@ -157,7 +160,7 @@ static void send_piece(const pskv_traffic *traffic, pskv_link *link, const pskv_
         .key = spec->id,
         .chunk = chunk,
         .serial = serial_of(op, chunk),
-        .generation = op->generation,
+        .generation = pskv_context_is_served(traffic->context) ? op->call->served : op->generation,
         .round = op->round + (!push && (op->flags & PSKV_PIECE_PUSH)),
         .weight = op->call->weight,
         .flags = flags_of(op, chunk),
@@ -391,13 +394,18 @@ static void note_answer(const pskv_traffic *traffic, const pskv_link *link, pskv
                       : request_bytes(op, answer->chunk).size;
 }
 
+static size_t bytes_pulled(const pskv_op *op, uint32_t chunk)
+{
+    if (op->row_batch)
+        return part_of(op, chunk)->num_places * pskv_key_row_bytes(&op->key->spec);
+    return op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, chunk) : 0;
+}
+
 static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
                         const pskv_piece *answer, pskv_slice bytes)
 {
-    size_t pulled_bytes = op->flags & PSKV_PIECE_PULL ? tensor_bytes(op, answer->chunk) : 0;
-    size_t room_bytes = 0;
+    size_t pulled_bytes = bytes_pulled(op, answer->chunk), room_bytes = 0;
     if (op->row_batch) {
-        pulled_bytes = part_of(op, answer->chunk)->num_places * pskv_key_row_bytes(&op->key->spec);
         room_bytes = pskv_row_batch_room(op, part_of(op, answer->chunk)).size;
         pulled_bytes += op->row_batch->answers ? answer->bytes : 0;
         op->row_batch->restored_in = answer->generation;
@@ -427,6 +435,27 @@ static bool take_answer(const pskv_traffic *traffic, pskv_link *link, pskv_op *o
     while ((op = STAILQ_FIRST(&key->ops)) && op->chunks && op->unanswered == 0)
         pskv_key_queues_complete(traffic->queues, op);
     return true;
+}
+
+/* A serving partition lacks what the call reads. The call fails, and runs its course on zeroes. */
+static bool take_absence(const pskv_traffic *traffic, pskv_link *link, pskv_op *op,
+                         pskv_piece answer)
+{
+    pskv_error failure;
+    if (answer.detail == PSKV_NOT_IN_CHECKPOINT || op->call->served == 0)
+        pskv_fail(&failure, PSKV_ERR_NO_KEY, "key %s is not in the checkpoint that is served",
+                  pskv_quote(op->key->spec.name).text);
+    else
+        pskv_fail(&failure, PSKV_ERR_SKIPPED,
+                  "%s does not have this snapshot's checkpoint any more: take another snapshot",
+                  pskv_link_describe(link).text);
+    pskv_call_set_failure(op->call, &failure);
+    answer.bytes = (uint32_t)bytes_pulled(op, answer.chunk);
+    pskv_buffer *zeroes = pskv_buffer_small(answer.bytes);
+    memset(zeroes->data, 0, zeroes->size);
+    bool understood = take_answer(traffic, link, op, &answer, pskv_slice_of(zeroes));
+    pskv_buffer_unref(zeroes);
+    return understood;
 }
 
 static inline const pskv_known_key *key_of_answer(const pskv_traffic *traffic,
@@ -470,7 +499,8 @@ bool pskv_traffic_take_answers(const pskv_traffic *traffic, pskv_link *link, con
         pskv_op *op = find_op(traffic, link, &answer);
         if (!op)
             continue;
-        if (answer.flags & PSKV_PIECE_REFUSED)
+        if ((answer.flags & PSKV_PIECE_REFUSED) &&
+            !(answer.detail && pskv_context_is_served(traffic->context)))
             return false;
         pskv_wait_time_reply(traffic->wait_time, link, op, &answer);
         bool defers = answer.flags & (PSKV_PIECE_DEFERRED | PSKV_PIECE_INVITED);
@@ -478,7 +508,9 @@ bool pskv_traffic_take_answers(const pskv_traffic *traffic, pskv_link *link, con
             take_deferral(traffic, link, op, &answer);
         else if (op->chunks[answer.chunk] != PSKV_CHUNK_PARKED)
             take_receipt(traffic, link, op, answer.chunk);
-        if (!(answer.flags & PSKV_PIECE_INTERIM) && !take_answer(traffic, link, op, &answer, bytes))
+        if (answer.flags & PSKV_PIECE_REFUSED ? !take_absence(traffic, link, op, answer)
+                                              : !(answer.flags & PSKV_PIECE_INTERIM) &&
+                                                    !take_answer(traffic, link, op, &answer, bytes))
             return false;
     }
     return true;

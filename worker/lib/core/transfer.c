@@ -204,7 +204,7 @@ static pskv_status prepare_op(const pskv_client *client, const pskv_transfer *tr
     op->out = rows ? rows->out : transfer->items[index].out;
     if (rows) {
         op->bytes *= rows->count;
-        op->flags |= transfer->options.no_create ? PSKV_PIECE_PEEK : 0;
+        op->flags |= transfer->options.no_create || client->is_read_only ? PSKV_PIECE_PEEK : 0;
         op->row_batch = pskv_row_batch_new(&op->key->spec);
         op->row_batch->ids = rows->ids;
         op->row_batch->num_ids = rows->count;

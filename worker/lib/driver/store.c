@@ -19,8 +19,10 @@ static void forget_ended_threads(pskv_store *store)
 {
     for (size_t i = store->num_users; i-- > 0;)
         if (!store->users[i].waits && tgkill(store->process, store->users[i].thread, 0) != 0 &&
-            errno == ESRCH)
+            errno == ESRCH) {
+            pskv_client_let_go_checkpoint(store->client, store->users[i].snapshot);
             store->users[i] = store->users[--store->num_users];
+        }
 }
 
 static pskv_user *this_user(pskv_store *store, pid_t thread)
@@ -33,6 +35,11 @@ static pskv_user *this_user(pskv_store *store, pid_t thread)
                                     sizeof *store->users);
     store->users[store->num_users] = (pskv_user){.thread = thread};
     return &store->users[store->num_users++];
+}
+
+pskv_user *pskv_store_user(pskv_store *store)
+{
+    return this_user(store, gettid());
 }
 
 bool pskv_store_all_threads_wait(pskv_store *store)
@@ -153,8 +160,17 @@ static pskv_status wait_without_limit(pskv_store *store, pskv_call *call)
     return status;
 }
 
+/* It is no part of the program, so it is not interrupted, and its time is not training's. */
+static void wait_in_background(pskv_store *store, const pskv_call *call)
+{
+    for (pskv_store_notify(store); !pskv_call_is_over(call);)
+        pthread_cond_wait(&store->changed, &store->lock);
+}
+
 pskv_status pskv_store_wait(pskv_store *store, pskv_call *call, int64_t timeout_ms)
 {
+    if (store->saver_thread && store->saver_thread == gettid())
+        wait_in_background(store, call);
     /* A driver's thread is not woken for what this one may carry itself. */
     if (!has_threads(store))
         pskv_store_notify(store);

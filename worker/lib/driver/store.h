@@ -27,6 +27,8 @@ typedef struct pskv_driver {
 typedef struct pskv_user {
     pid_t thread;
     uint32_t waits; /* how many waits without a limit it is in */
+    uint32_t snapshot,
+        snapshot_depth; /* the checkpoint that it holds, and how often it has begun */
 } pskv_user;
 
 struct pskv_store {
@@ -34,6 +36,7 @@ struct pskv_store {
     uint64_t job_id;
     uint32_t rank, num_workers, num_servers, num_partitions;
     bool restarted;
+    bool is_served; /* it is an observer of a serving job */
     pskv_options options;
     pskv_log log;
     pskv_region *region;
@@ -55,7 +58,12 @@ struct pskv_store {
     pskv_client *client;
     pskv_clock clock;
     struct pskv_tickets *tickets;
-    pskv_user *users; /* the threads that have used the store */
+    pthread_t saver;                /* that finishes a save */
+    bool has_saver;                 /* it has yet to be joined */
+    pid_t saver_thread;             /* while it runs, or 0 */
+    pskv_ticket save_ticket;        /* of the latest save_async */
+    struct pskv_follower *follower; /* of pskv_serve, or NULL; one allocation */
+    pskv_user *users;               /* the threads that have used the store */
     size_t num_users, users_capacity;
 };
 
@@ -71,6 +79,8 @@ pskv_status pskv_store_leave(pskv_store *store, pskv_status status, pskv_error *
 void pskv_store_notify(pskv_store *store);
 /* Drops the lock until the condition is signalled, or pskv_clock_us reaches `when_us`. */
 void pskv_store_sleep(pskv_store *store, pthread_cond_t *condition, uint64_t when_us);
+/* The calling thread's. It holds until the lock is dropped. */
+pskv_user *pskv_store_user(pskv_store *store);
 bool pskv_store_all_threads_wait(pskv_store *store);
 /* Asks the program, without the lock meanwhile. */
 bool pskv_store_is_interrupted(pskv_store *store);

@@ -1,5 +1,6 @@
 #include "collectives.h"
 
+#include "arguments.h"
 #include "batch.h"
 #include "request.h"
 
@@ -56,38 +57,54 @@ PyObject *pskv_py_allgather(PyObject *object, PyObject *args)
     return end_collective(self, status, &error, all, pskv_num_workers(self->store), list);
 }
 
-static PyObject *save(pskv_py_store *self, const char *directory, const pskv_save_options *options)
+/* `ticket` is NULL for a save that blocks. */
+static PyObject *save(pskv_py_store *self, const char *directory, const pskv_save_options *options,
+                      pskv_ticket *ticket)
 {
     pskv_error error;
     pskv_py_call call;
     pskv_py_call_begin(&call, self->main_thread_id);
-    pskv_status status = pskv_save(self->store, directory, options, &error);
+    pskv_status status = ticket ? pskv_save_async(self->store, directory, options, ticket, &error)
+                                : pskv_save(self->store, directory, options, &error);
     pskv_py_call_end(&call);
     return end_collective(self, status, &error, NULL, 0, NULL);
 }
 
-PyObject *pskv_py_save(PyObject *object, PyObject *args)
+static PyObject *parse_and_save(pskv_py_store *self, PyObject *args, pskv_ticket *ticket)
 {
-    pskv_py_store *self = (pskv_py_store *)object;
     pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
     const char *directory, *state;
     Py_ssize_t size, num_private = 0;
     PyObject *layouts = NULL, *values = Py_None;
-    if (!PyArg_ParseTuple(args, "yy#I|OOnz", &directory, &state, &size, &options.keep, &layouts,
-                          &values, &num_private, &options.required))
+    if (!PyArg_ParseTuple(args, "yy#Ip|OOnz", &directory, &state, &size, &options.keep,
+                          &options.full, &layouts, &values, &num_private, &options.required))
         return NULL;
     options.state = (pskv_bytes){state, (uint64_t)size};
     if (!layouts)
-        return save(self, directory, &options);
+        return save(self, directory, &options, ticket);
     pskv_py_batch *batch = pskv_py_batch_new(layouts, values, Py_None);
     pskv_tensor *tensors = batch ? pskv_py_batch_tensors(batch) : NULL;
     options.tensors = tensors;
     options.num_tensors = batch ? batch->num_items : 0;
     options.num_private = (uint64_t)num_private;
-    PyObject *result = tensors ? save(self, directory, &options) : NULL;
+    PyObject *result = tensors ? save(self, directory, &options, ticket) : NULL;
     PyMem_Free(tensors);
     pskv_py_batch_free(batch);
     return result;
+}
+
+PyObject *pskv_py_save(PyObject *object, PyObject *args)
+{
+    return parse_and_save((pskv_py_store *)object, args, NULL);
+}
+
+PyObject *pskv_py_save_async(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    pskv_ticket ticket = 0;
+    PyObject *result = parse_and_save(self, args, &ticket);
+    Py_XDECREF(result);
+    return result ? pskv_py_request_of_save(self, ticket) : NULL;
 }
 
 /* Converts a tuple of (saved, key, may_grow), whose strings the result borrows. NULL comes with an
@@ -112,14 +129,21 @@ PyObject *pskv_py_restore(PyObject *object, PyObject *args)
     pskv_py_store *self = (pskv_py_store *)object;
     pskv_restore_options options = PSKV_RESTORE_OPTIONS_INIT;
     const char *directory;
-    PyObject *list, *chosen = NULL;
-    if (!PyArg_ParseTuple(args, "yppO!|O!", &directory, &options.missing_ok, &options.partial,
-                          &PyList_Type, &list, &PyTuple_Type, &chosen))
+    PyObject *list, *chosen = NULL, *names = Py_None;
+    if (!PyArg_ParseTuple(args, "yppO!|O!O", &directory, &options.missing_ok, &options.partial,
+                          &PyList_Type, &list, &PyTuple_Type, &chosen, &names))
         return NULL;
+    const char **keys = names == Py_None ? NULL : pskv_py_strings(names);
+    if (names != Py_None && !keys)
+        return NULL;
+    options.keys = keys;
+    options.num_keys = keys ? (uint64_t)PyTuple_GET_SIZE(names) : 0;
     options.num_choices = chosen ? (uint64_t)PyTuple_GET_SIZE(chosen) : 0;
     pskv_key_choice *choices = parse_choices(chosen, options.num_choices);
-    if (!choices)
+    if (!choices) {
+        PyMem_Free((void *)keys);
         return NULL;
+    }
     options.choices = choices;
     pskv_bytes *states = NULL;
     uint32_t count = 0;
@@ -129,6 +153,7 @@ PyObject *pskv_py_restore(PyObject *object, PyObject *args)
     pskv_status status = pskv_restore(self->store, directory, &options, &states, &count, &error);
     pskv_py_call_end(&call);
     PyMem_Free(choices);
+    PyMem_Free((void *)keys);
     return end_collective(self, status, &error, states, count, list);
 }
 

@@ -10,6 +10,7 @@ typedef struct request_object {
     pskv_py_store *store;
     pskv_py_batch *batch; /* NULL once the outcome is known */
     pskv_error outcome;
+    bool is_save; /* a failure that `wait` has not raised is left for the next collective */
 } request_object;
 
 /* ---- Dropped requests ---- */
@@ -178,13 +179,31 @@ PyObject *pskv_py_request_start(PyObject *store, PyObject *args)
     return (PyObject *)self;
 }
 
-/* libpskv keeps all that this request needs, so its batch has only the ticket. */
+/* For a request of which libpskv keeps all that it needs: it has only the ticket. */
+static pskv_py_batch *new_empty_batch(void)
+{
+    PyObject *nothing = PyTuple_New(0);
+    pskv_py_batch *batch = nothing ? pskv_py_batch_new(nothing, Py_None, Py_None) : NULL;
+    Py_XDECREF(nothing);
+    return batch;
+}
+
+PyObject *pskv_py_request_of_save(pskv_py_store *store, pskv_ticket ticket)
+{
+    pskv_py_batch *batch = new_empty_batch();
+    request_object *self = batch ? new_request(store, batch) : NULL;
+    if (!self)
+        return NULL;
+    batch->ticket = ticket;
+    self->batch = batch;
+    self->is_save = true;
+    return (PyObject *)self;
+}
+
 PyObject *pskv_py_request_start_rows(PyObject *store, PyObject *args)
 {
     pskv_py_store *owner = (pskv_py_store *)store;
-    PyObject *nothing = pskv_py_request_sweep(owner) ? PyTuple_New(0) : NULL;
-    pskv_py_batch *batch = nothing ? pskv_py_batch_new(nothing, Py_None, Py_None) : NULL;
-    Py_XDECREF(nothing);
+    pskv_py_batch *batch = pskv_py_request_sweep(owner) ? new_empty_batch() : NULL;
     request_object *self = batch ? new_request(owner, batch) : NULL;
     if (!self)
         return NULL;
@@ -234,6 +253,8 @@ static PyObject *request_done(PyObject *object, PyObject *unused)
 {
     (void)unused;
     request_object *self = (request_object *)object;
+    if (self->batch && self->is_save)
+        return PyBool_FromLong(!pskv_is_pending(self->store->store, self->batch->ticket));
     if (self->batch)
         await_outcome(self, 0);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(!self->batch);

@@ -19,3 +19,5 @@ bool pskv_py_request_sweep(pskv_py_store *store);
 
 /* Frees all dropped requests, after pskv_free. */
 void pskv_py_request_free_dropped(pskv_py_store *store);
+/* Takes over the ticket of a save. */
+PyObject *pskv_py_request_of_save(pskv_py_store *store, pskv_ticket ticket);

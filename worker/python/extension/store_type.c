@@ -18,8 +18,8 @@ static PyObject *store_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     int mode;
     PyObject *settings;
     unsigned long main_thread_id;
-    if (!PyArg_ParseTuple(args, "iIppOk", &mode, &options.staleness, &options.local,
-                          &options.attach, &settings, &main_thread_id))
+    if (!PyArg_ParseTuple(args, "iIppOk|y", &mode, &options.staleness, &options.local,
+                          &options.attach, &settings, &main_thread_id, &options.checkpoint))
         return NULL;
     options.mode = (pskv_mode)mode;
     const char **strings = pskv_py_strings(settings);
@@ -122,6 +122,27 @@ static PyObject *store_admitted(PyObject *object, PyObject *unused)
     return PyBool_FromLong(pskv_admitted(((pskv_py_store *)object)->store));
 }
 
+static PyObject *store_begin_snapshot(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    pskv_py_store *self = (pskv_py_store *)object;
+    uint64_t number;
+    pskv_error error;
+    if (!pskv_py_store_succeeded(self, pskv_snapshot_begin(self->store, &number, &error), &error))
+        return NULL;
+    return PyLong_FromUnsignedLongLong(number);
+}
+
+static PyObject *store_end_snapshot(PyObject *object, PyObject *unused)
+{
+    (void)unused;
+    pskv_py_store *self = (pskv_py_store *)object;
+    pskv_error error;
+    if (!pskv_py_store_succeeded(self, pskv_snapshot_end(self->store, &error), &error))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
 /* Takes a tuple of (name, value). */
 static PyObject *store_report(PyObject *object, PyObject *args)
 {
@@ -174,6 +195,9 @@ static PyMethodDef store_methods[] = {
     {"allgather", pskv_py_allgather, METH_VARARGS, NULL},
     {"report", store_report, METH_VARARGS, NULL},
     {"save", pskv_py_save, METH_VARARGS, NULL},
+    {"save_async", pskv_py_save_async, METH_VARARGS, NULL},
+    {"begin_snapshot", store_begin_snapshot, METH_NOARGS, NULL},
+    {"end_snapshot", store_end_snapshot, METH_NOARGS, NULL},
     {"restore", pskv_py_restore, METH_VARARGS, NULL},
     {"inspect", pskv_py_inspect, METH_VARARGS, NULL},
     {"read", pskv_py_read, METH_VARARGS, NULL},

@@ -45,6 +45,7 @@ class Store:
         attach: bool,
         settings: tuple[str, ...],
         main_thread_id: int | None,
+        checkpoint: bytes = ...,
         /,
     ) -> Self: ...
     def keep_until_exit(self) -> None: ...
@@ -150,12 +151,27 @@ class Store:
         directory: bytes,
         state: bytes,
         keep: int,
+        full: bool,
         layouts: tuple[Layout, ...] = ...,
         values: tuple[object, ...] = ...,
         num_private: int = ...,
         required: str | None = ...,
         /,
     ) -> None: ...
+    def save_async(
+        self,
+        directory: bytes,
+        state: bytes,
+        keep: int,
+        full: bool,
+        layouts: tuple[Layout, ...] = ...,
+        values: tuple[object, ...] = ...,
+        num_private: int = ...,
+        required: str | None = ...,
+        /,
+    ) -> Request: ...
+    def begin_snapshot(self) -> int: ...
+    def end_snapshot(self) -> None: ...
     def restore(
         self,
         directory: bytes,
@@ -163,6 +179,7 @@ class Store:
         partial: bool,
         states: list[bytes | None],
         choices: tuple[tuple[str | None, str | None, bool], ...] = ...,
+        keys: tuple[str, ...] | None = ...,
         /,
     ) -> None: ...
     def inspect(

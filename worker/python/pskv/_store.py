@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat, cast
 
@@ -19,7 +20,7 @@ from ._errors import ArgumentError, ClosedError, SetbackError, SkippedError
 from ._keys import ASYNC, SYNC, with_staleness
 from ._tables import TableCalls
 from ._tensors import Array
-from ._ticket import check_process, timeout_seconds
+from ._ticket import Ticket, check_process, timeout_seconds
 
 if TYPE_CHECKING:
     from ._model_copy import ModelCopy
@@ -68,7 +69,7 @@ def create(
             )
         shared._is_unclaimed = False
         return shared
-    store = Store(_open(given, mode, bound, local=local), is_sync=mode == SYNC)
+    store = Store(_open(given, mode=mode, staleness=bound, local=local), is_sync=mode == SYNC)
     has_scheduler = given.get("DMLC_PS_ROOT_URI", os.environ.get("DMLC_PS_ROOT_URI"))
     if store.num_workers > 1 or (has_scheduler and not local):
         # Dropping the store says nothing: only the exit shows whether the program succeeded.
@@ -86,12 +87,19 @@ def shared_store() -> Store:
     return store
 
 
-def attach(*, settings: Mapping[str, object] | None = None) -> Store:
+def attach(
+    *,
+    settings: Mapping[str, object] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Store:
     """An observer: a store that reads from a running job, without being one of its workers.
 
     It needs DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT and the job's secret, from the environment or from
-    `settings`. Once the job has finished, its calls raise ClosedError.
+    `settings`. Once the job has finished, its calls raise ClosedError. With `checkpoint` it needs
+    no job, and loads the values of that checkpoint, of a directory's newest, or of an export.
     """
+    if checkpoint is not None:
+        return Store(_open(settings or {}, _arguments.directory(checkpoint), attach=True))
     core = _open(settings or {}, attach=True)
     core.keep_until_exit()
     return Store(core)
@@ -111,6 +119,7 @@ class Store(DenseCalls, TableCalls):
         self._model_copies: list[ModelCopy] = []
         # If the workers hold a model: the calls to use in place of "save" and "restore".
         self._calls_for_model: Mapping[str, str] = {}
+        self._saving: Ticket[None] | None = None  # of the latest save_async
         self._is_unclaimed = False  # `shared_store` opened it, and `create` has yet to return it
         self._has_half_a_restore = False  # restored a wrapper's keys, but not its model
 
@@ -192,24 +201,62 @@ class Store(DenseCalls, TableCalls):
         state: bytes | bytearray | memoryview | Array = b"",
         *,
         keep: int = 3,
+        full: bool = False,
         keys_only: bool = False,
     ) -> None:
         """A collective that adds a checkpoint to `directory`, and leaves the newest `keep` there.
 
         `state` is this worker's own, such as its reader's position. A worker that waits in
-        `barrier`, or has closed, counts as arrived. Where pskv.torch or pskv.mxnet keeps a model in
-        the workers, it is refused unless `keys_only` accepts a checkpoint without that model.
+        `barrier`, or has closed, counts as arrived. It writes only what has changed since the last
+        save there, unless `full` is set. Where pskv.torch or pskv.mxnet keeps a model in the
+        workers, it is refused unless `keys_only` accepts a checkpoint without that model.
         """
         self._check_no_model("save", keys_only)
         with self._edits.meeting():
-            self._core.save(
-                _arguments.directory(directory), _to_bytes(state, "save"), _arguments.keep(keep)
-            )
+            self._core.save(*_save_arguments(directory, state, keep, full))
+
+    def save_async(
+        self,
+        directory: str | os.PathLike[str],
+        state: bytes | bytearray | memoryview | Array = b"",
+        *,
+        keep: int = 3,
+        full: bool = False,
+        keys_only: bool = False,
+    ) -> Ticket[None]:
+        """Like `save`, but it returns once the instant is fixed, and training can go on.
+
+        The ticket is done when the checkpoint is on disk. The next save or restore waits for that,
+        and so does `close`. A failure that `wait` has not raised comes from the next collective.
+        """
+        self._check_no_model("save", keys_only)
+        with self._edits.meeting():
+            request = self._core.save_async(*_save_arguments(directory, state, keep, full))
+        return self._ticket_of_save(request)
+
+    def _ticket_of_save(self, request: _core.Request) -> Ticket[None]:
+        # Kept, as the failure of a ticket that was dropped would only be a warning.
+        self._saving = Ticket(request, None, self._pid)
+        return self._saving
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[int]:
+        """For an observer of a serving job: all that this thread reads inside is from one checkpoint.
+
+        It gives a number that is the same for the same checkpoint, and higher for a later one.
+        """
+        core = self._core
+        number = core.begin_snapshot()
+        try:
+            yield number
+        finally:
+            core.end_snapshot()
 
     def restore(
         self,
         directory: str | os.PathLike[str],
         *,
+        keys: Key | Sequence[Key] | None = None,
         missing_ok: bool = False,
         partial: bool = False,
         keys_only: bool = False,
@@ -218,15 +265,19 @@ class Store(DenseCalls, TableCalls):
 
         Returns every saved rank's state; None for one that was in a barrier or had closed. With
         `missing_ok`, the list is empty if there is no checkpoint. `partial` accepts that the job
-        and the checkpoint do not have the same keys. Where a restarted worker skips the restore,
-        the result is true, and reading a state from it raises SkippedError. `keys_only` is as in
-        `save`.
+        and the checkpoint do not have the same keys, and `keys` restores only those. Where a
+        restarted worker skips the restore, the result is true, and reading a state from it raises
+        SkippedError. `keys_only` is as in `save`, and `keys` implies it.
         """
+        names = None if keys is None else _arguments.key_names(keys)
+        keys_only = keys_only or names is not None
         self._check_no_model("restore", keys_only)
         states: list[bytes | None] = []
         try:
             with self._edits.restoring():
-                self._core.restore(_arguments.directory(directory), missing_ok, partial, states)
+                self._core.restore(
+                    _arguments.directory(directory), missing_ok, partial, states, (), names
+                )
         except SetbackError as error:
             error.result = states
             raise
@@ -306,14 +357,15 @@ class _NoStates:
 
 def _open(
     settings: Mapping[str, object],
+    *checkpoint: bytes,
     mode: int = SYNC,
     staleness: int = 0,
-    *,
     local: bool = False,
     attach: bool = False,
 ) -> _core.Store:
     entries = tuple(_setting(name, value) for name, value in settings.items())
-    return _core.Store(mode, staleness, local, attach, entries, threading.main_thread().ident)
+    thread = threading.main_thread().ident
+    return _core.Store(mode, staleness, local, attach, entries, thread, *checkpoint)
 
 
 def _setting(name: str, value: object) -> str:
@@ -321,6 +373,12 @@ def _setting(name: str, value: object) -> str:
         raise ArgumentError(f"a setting's name starts with PSKV_ or DMLC_, unlike {name!r}")
     shown = int(value) if isinstance(value, bool) else "" if value is None else value
     return _arguments.text(f"{name}={shown}", "a setting")
+
+
+def _save_arguments(
+    directory: str | os.PathLike[str], state: object, keep: int, full: bool
+) -> tuple[bytes, bytes, int, bool]:
+    return _arguments.directory(directory), _to_bytes(state, "save"), _arguments.keep(keep), full
 
 
 def _to_bytes(data: Any, call: str) -> bytes:

@@ -105,7 +105,9 @@ class Outgoing:
             arrays[_LEADER_KEY] = np.zeros(0, np.int32)
         layouts, values = tuple(map(Layout.of_array, arrays, arrays.values())), (*arrays.values(),)
         private = len(arrays) - len(self._exported)
-        self._kv._core.save(os.fsencode(path), state, keep, layouts, values, private, _LEADER_KEY)
+        self._kv._core.save(
+            os.fsencode(path), state, keep, False, layouts, values, private, _LEADER_KEY
+        )
 
     def _set_aside(self, place: str, leaf: object) -> object:
         key = f"pskv.torch/{self._kv.rank}/{len(self._private)}"
