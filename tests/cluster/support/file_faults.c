@@ -1,8 +1,9 @@
 /* For LD_PRELOAD. Lists in the file FAULT_LOG each call that changes anything under FAULT_FOLDER,
  * or only those on paths that contain FAULT_NAME. The one whose number, over all processes, is
  * FAULT_AT kills its process if FAULT is "kill", stops it if that is "stop", and otherwise fails
- * for want of space. As on NFS, FAULT "no-locks" makes flock fail, "lone-locks" makes every lock
- * succeed as if the others were on other hosts, and "stale" makes readdir fail. */
+ * for want of space. With FAULT "hold", all of them wait while the file FAULT_AT exists. As on NFS,
+ * FAULT "no-locks" makes flock fail, "lone-locks" makes every lock succeed as if the others were on
+ * other hosts, "stale" makes readdir fail, and "no-links" link. */
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -34,6 +35,8 @@ static bool fails(const char *call, const char *path)
     if (!folder || !at || strncmp(path, folder, strlen(folder)) != 0 ||
         (name && !strstr(path, name)))
         return false;
+    while (fault_is("hold") && access(at, F_OK) == 0)
+        usleep(1000);
     char line[LINE_BYTES + 1];
     snprintf(line, sizeof line, "%-8s %-*.*s\n", call, LINE_BYTES - 10, LINE_BYTES - 10, path);
     long log =
@@ -83,6 +86,13 @@ int mkdir(const char *path, mode_t mode)
 int rename(const char *from, const char *to)
 {
     return fails("rename", to) ? -1 : REAL(rename)(from, to);
+}
+
+int link(const char *from, const char *to)
+{
+    if (fault_is("no-links"))
+        return errno = EPERM, -1;
+    return fails("link", to) ? -1 : REAL(link)(from, to);
 }
 
 int unlinkat(int directory, const char *name, int flags)
