@@ -15,7 +15,9 @@ import figures
 import life
 import links
 import readers
+import saving
 import scale
+import serving
 import small_keys
 import steps
 import threads
@@ -30,6 +32,8 @@ from workloads import WORKLOADS
 SECTIONS = {
     "clicks": clicks,
     "life": life,
+    "saving": saving,
+    "serving": serving,
     "steps": steps,
     "small-keys": small_keys,
     "threads": threads,
@@ -84,6 +88,7 @@ def parse_options():
         **counted,
     )
     add("--servers", default=1, help="the same (default: 1, as the floor has)", **counted)
+    add("--saved-gib", nargs="+", default=[1, 10], help="for saving (default: 1 10)", **counted)
     add("--repeats", help="runs of each contender (default: by section)", **counted)
     add("--steps", help="timed steps in a run (default: by workload)", **counted)
     add("--epochs", default=10, help="of training with compression (default: 10)", **counted)

@@ -134,7 +134,7 @@ class Job(contextlib.AbstractContextManager):
     def start_pskv(self, words, workers, servers, env=()):
         """Returns the output of rank 0."""
         env = {**job_variables(self.network, workers, servers), **dict(env)}
-        env["PSKV_SECRET"] = secrets.token_hex(32)
+        env.setdefault("PSKV_SECRET", secrets.token_hex(32))
         self.start("scheduler", 0, ["pskv-scheduler"], env)
         for rank in range(servers):
             self.start("server", rank, ["pskv-server", "--rank", rank], env)
@@ -143,6 +143,12 @@ class Job(contextlib.AbstractContextManager):
             for rank in range(workers)
         ]
         return started[0].stdout
+
+    def start_serving(self, directory, servers):
+        """Returns the settings of its observers."""
+        env = {**job_variables(self.network, 1, servers), "PSKV_SECRET": secrets.token_hex(32)}
+        self.start_pskv(["pskv-worker", "serve", directory], 1, servers, {**env, "PSKV_SERVE": 1})
+        return {name: value for name, value in env.items() if "_NUM_" not in name}
 
     def fail(self, why):
         self._log.seek(0)

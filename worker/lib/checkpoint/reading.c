@@ -1,6 +1,7 @@
 /* Looking into a checkpoint without changing the job: what it holds, and the values of its dense
  * keys, which go into the workers' own memory. Each file is verified before its bytes are used. */
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,14 +11,21 @@
 #include "worker/lib/checkpoint/coordinator.h"
 #include "worker/lib/checkpoint/tensors.h"
 
+/* One at a time, as a key takes ten times the memory in JSON's tree that it does in its text. */
 static char *describe_keys(const pskv_checkpoint *checkpoint)
 {
-    json_t *keys = json_array();
-    for (size_t i = 0; i < checkpoint->num_keys; i++)
-        json_array_append_new(keys, pskv_saved_key_to_json(&checkpoint->keys[i]));
-    char *text = pskv_memory_must_have(json_dumps(keys, JSON_COMPACT));
-    json_decref(keys);
-    return text;
+    char *text;
+    size_t size;
+    FILE *list = pskv_memory_must_have(open_memstream(&text, &size));
+    fputc('[', list);
+    for (size_t i = 0; i < checkpoint->num_keys; i++) {
+        json_t *key = pskv_saved_key_to_json(&checkpoint->keys[i]);
+        fputs(i > 0 ? "," : "", list);
+        json_dumpf(key, list, JSON_COMPACT);
+        json_decref(key);
+    }
+    fputc(']', list);
+    return pskv_memory_must_have(fclose(list) == 0 ? text : NULL);
 }
 
 static pskv_status describe(const pskv_checkpoint *checkpoint, pskv_buffer **result,

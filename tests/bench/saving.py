@@ -1,0 +1,84 @@
+"""What saves cost training, how fast they are read back, and how soon they are served."""
+
+import json
+import statistics
+import tempfile
+from pathlib import Path
+
+from contenders import package_environment
+from figures import median_of, number, ratio, ratio_spread, spread, table, verdict
+from jobs import ROOT, Job, Meter, say
+from networks import Loopback
+
+WORKER = Path(__file__).with_name("saving_worker.py")
+SERVED_GIB = 1
+MOST_STEP_S, MOST_SHARE, MOST_LAG_S = 0.25, 0.03, 1
+MOST_RATIOS = {"restore_s": 2, "export_s": 3}
+
+
+def install(_):
+    return package_environment() / "bin/python"
+
+
+def _run(options, gib, serves):
+    with (
+        tempfile.TemporaryDirectory(dir=ROOT / "build") as folder,
+        Job(Loopback()) as serving,
+        Job(Loopback()) as job,
+    ):
+        directory = f"{folder}/ckpt"
+        order = {"gib": gib, "directory": directory, "repeats": options.repeats or 3}
+        order["serving"] = serves and serving.start_serving(directory, 2)
+        words = [install(options), "-B", WORKER, json.dumps(order)]
+        result = job.result(job.start_pskv(words, 1, 2), Meter(job.roles))
+        job.finish()
+    return result
+
+
+def measure(options):
+    results = {}
+    for gib in options.saved_gib:
+        say(f"saving, {gib} GiB")
+        results[str(gib)] = _run(options, gib, serves=False)
+    if SERVED_GIB in options.saved_gib:
+        say("saving, with a serving job")
+        results["served"] = _run(options, SERVED_GIB, serves=True)
+    return results
+
+
+def _column(result):
+    saves, changes, reads = result["saves"], result["changes"], result["reads"]
+    longest_s, share = max(run["longest_s"] for run in saves), max(run["share"] for run in changes)
+    is_equal = all(run["is_equal"] for run in saves)
+    column = {
+        "A step, ms": number(1000 * median_of(saves, "step_s")),
+        "`save` in full, s": spread(saves, "blocking_s"),
+        "`save_async` in full, s": spread(saves, "background_s"),
+        "A step meanwhile, ms": number(1000 * median_of(saves, "step_in_save_s")),
+        f"The longest (< {MOST_STEP_S} s)": f"{longest_s:.3f}, {verdict(longest_s < MOST_STEP_S)}",
+        "The same bits as `save`": verdict(is_equal),
+        "`save` of 1% of the rows, s": spread(changes, "save_s"),
+        f"It writes (< {MOST_SHARE:.0%})": f"{share:.2%}, {verdict(share < MOST_SHARE)}",
+        "`verify`, s": spread(reads, "verify_s"),
+    }
+    verifies = [{field: run["verify_s"] for field in MOST_RATIOS} for run in reads]
+    for field, most in MOST_RATIOS.items():
+        holds = verdict(ratio(reads, verifies, field) <= most)
+        column[f"`{field[:-2]}` (≤ {most}x that)"] = (
+            f"{ratio_spread(reads, verifies, field)}, {holds}"
+        )
+    return column
+
+
+def present(results):
+    blocks = {}
+    if columns := {f"{gib} GiB": _column(each) for gib, each in results.items() if gib != "served"}:
+        labels = next(iter(columns.values()))
+        rows = ([label, *(column[label] for column in columns.values())] for label in labels)
+        blocks["saving"] = table(["", *columns], rows)
+    if "served" in results:
+        lags = [run["lag_s"] for run in results["served"]["changes"]]
+        row = [len(lags), number(statistics.median(lags)), number(max(lags))]
+        heading = ["Saves", "Median lag, s", "Longest, s", f"≤ {MOST_LAG_S} s"]
+        blocks["lag"] = table(heading, [[*row, verdict(max(lags) <= MOST_LAG_S)]])
+    return blocks, {}

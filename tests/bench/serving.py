@@ -1,0 +1,67 @@
+"""A serving job's lookups beside Redis's MGET."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from contenders import package_environment
+from figures import median_of, number, ratio, table, verdict
+from jobs import Job, Meter, free_port, from_setup, say
+from networks import Loopback
+
+READER = Path(__file__).with_name("serving_reader.py")
+ROWS, DIMS, BATCHES = 2_000_000, (16, 64), (1, 26, 256, 4096)
+TRANSPORTS = {"tcp": "TCP", "shared": "shared memory"}
+FIELDS = {"rows_per_s": 1e-3, "median_us": 1, "slow_us": 1}
+
+
+def install(_):
+    from_setup('need_packages "redis-server program redis-server"', "root")
+    return package_environment() / "bin/python"
+
+
+def _run(options, dim):
+    with tempfile.TemporaryDirectory() as folder, Job(Loopback()) as job:
+        order = {"directory": f"{folder}/ckpt", "rows": ROWS, "dim": dim, "batches": BATCHES}
+        order.update(serving=job.start_serving(order["directory"], 1), port=free_port())
+        order.update(pids={"pskv": list(job.roles)}, repeats=options.repeats or 5)
+        words = ["redis-server", "--bind", "127.0.0.1", "--port", order["port"], "--save", ""]
+        order["pids"]["redis"] = [job.start("server", 0, [*words, "--dir", folder]).pid]
+        time.sleep(1)
+        words = [install(options), "-B", READER, json.dumps(order)]
+        return job.result(job.start("worker", 0, words, piped=True).stdout, Meter({}))
+
+
+def measure(options):
+    say("serving")
+    return {str(dim): _run(options, dim) for dim in DIMS}
+
+
+def _lookup_rows(results):
+    for dim, result in results.items():
+        for batch, runs in result["runs"].items():
+            for name, title in {"redis": "Redis", **TRANSPORTS}.items():
+                cells = [
+                    number(median_of(runs[name], each) * unit) for each, unit in FIELDS.items()
+                ]
+                rate, median, slow = (ratio(runs[name], runs["redis"], each) for each in FIELDS)
+                if name == "redis":
+                    yield [f"{dim}, {batch}", title, *cells, "", ""]
+                else:
+                    holds = verdict(rate > 1 > max(median, slow))
+                    ratios = f"{rate:.2f}x, {median:.2f}x, {slow:.2f}x"
+                    yield ["", f"pskv, {title}", *cells, ratios, holds]
+
+
+def present(results):
+    heading = ["Dim, ids", "", "Rows a ms", "Median, µs", "99th percentile", "Beside Redis", ""]
+    sizes = {dim: result["bytes_per_row"] for dim, result in results.items()}
+    rows = (
+        [dim, number(size["redis"]), number(size["pskv"]), verdict(size["pskv"] < size["redis"])]
+        for dim, size in sizes.items()
+    )
+    return {
+        "lookups": table(heading, _lookup_rows(results)),
+        "served-bytes": table(["Dim", "Redis, bytes a row", "pskv", ""], rows),
+    }, {}

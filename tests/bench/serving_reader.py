@@ -1,0 +1,110 @@
+"""The client of serving.py. It takes its orders as JSON, and prints its result so."""
+
+import json
+import socket
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import pskv
+
+SCATTER = np.uint64(0x9E3779B97F4A7C15)
+BLOCK = 10_000
+
+
+def ids_of(numbers):
+    return numbers.astype(np.uint64) * SCATTER
+
+
+def rows_of(numbers, dim):
+    return np.add.outer(numbers, np.arange(dim)).astype(np.float32)
+
+
+class Redis:
+    """Speaks Redis's protocol with whole arrays, so that no time goes into Python's objects."""
+
+    def __init__(self, port, dim):
+        self.socket = socket.create_connection(("127.0.0.1", port))
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.dim, self.row_head = dim, b"$%d\r\n" % (4 * dim)
+        self.key = np.dtype([("head", "S4"), ("id", "u8"), ("tail", "S2")])
+        row = [("head", f"S{len(self.row_head)}"), ("row", "f4", dim), ("tail", "S2")]
+        self.row, self.keys = np.dtype(row), {}
+
+    def _keys(self, ids):
+        if (keys := self.keys.get(len(ids))) is None:
+            keys = self.keys[len(ids)] = np.array([(b"$8\r\n", 0, b"\r\n")] * len(ids), self.key)
+        keys["id"] = ids
+        return keys
+
+    def _ask(self, request, reply_bytes):
+        self.socket.sendall(request)
+        reply = np.empty(reply_bytes, np.uint8)
+        assert self.socket.recv_into(reply, 0, socket.MSG_WAITALL) == reply_bytes
+        return reply
+
+    def set(self, ids, rows):
+        pairs = np.empty(len(ids), [("key", self.key), ("value", self.row)])
+        pairs["key"], pairs["value"] = self._keys(ids), (self.row_head, 0, b"\r\n")
+        pairs["value"]["row"] = rows
+        request = b"*%d\r\n$4\r\nMSET\r\n" % (2 * len(ids) + 1) + pairs.tobytes()
+        assert self._ask(request, 5).tobytes() == b"+OK\r\n"
+
+    def get(self, ids):
+        head = len(b"*%d\r\n" % len(ids))
+        request = b"*%d\r\n$4\r\nMGET\r\n" % (len(ids) + 1) + self._keys(ids).tobytes()
+        return self._ask(request, head + len(ids) * self.row.itemsize)[head:].view(self.row)["row"]
+
+
+def resident_bytes(pids):
+    pages = (Path(f"/proc/{pid}/statm").read_text().split()[1] for pid in pids)
+    return 4096 * sum(map(int, pages))
+
+
+def fill(directory, redis, rows, dim):
+    with pskv.create("local") as kv:
+        kv.init_table("t", dim)
+        for numbers in np.array_split(np.arange(rows), rows // BLOCK):
+            kv.set_rows("t", ids_of(numbers), rows_of(numbers, dim))
+            redis.set(ids_of(numbers), rows_of(numbers, dim))
+        kv.save(directory)
+
+
+def time_lookups(get, batches, dim):
+    times_s = []
+    for ids in ids_of(batches):
+        start = time.perf_counter()
+        found = get(ids)
+        times_s.append(time.perf_counter() - start)
+    assert np.array_equal(found, rows_of(batches[-1], dim))
+    median_us, slow_us = 1e6 * np.percentile(times_s, [50, 99])
+    return {"rows_per_s": batches.size / sum(times_s), "median_us": median_us, "slow_us": slow_us}
+
+
+def main(directory, rows, dim, batches, repeats, port, serving, pids):
+    redis = Redis(port, dim)
+    before = {name: resident_bytes(each) for name, each in pids.items()}
+    fill(directory, redis, rows, dim)
+    shared = pskv.attach(settings=serving)
+    tcp = pskv.attach(settings={**serving, "PSKV_TRANSPORT": "tcp"})
+    shared.wait_version("t", 0)
+    result = {name: (resident_bytes(each) - before[name]) / rows for name, each in pids.items()}
+    contenders = {
+        "redis": redis.get,
+        "tcp": lambda ids: tcp.pull_rows("t", ids, create=False),
+        "shared": lambda ids: shared.pull_rows("t", ids, create=False),
+    }
+    random, runs = np.random.default_rng(0), {}
+    for batch in batches:
+        for name in [*contenders] * repeats:
+            numbers = random.integers(rows, size=(min(5000, 2_000_000 // batch), batch))
+            run = time_lookups(contenders[name], numbers, dim)
+            runs.setdefault(batch, {}).setdefault(name, []).append(run)
+    print(json.dumps({"bytes_per_row": result, "runs": runs}), flush=True)
+    shared.close(), tcp.close()
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
