@@ -34,8 +34,8 @@ Control = enum.IntEnum(
     "Control",
     """JOIN REFUSE BEAT GOODBYE WELCOME ROUTE READY START ASSIGN ALLOT ALLOTTED ROSTER SERVING
     KEY_INIT KEY_RESTORE KEY_RULE KEY_FIND KEY_FOUND KEY_UPLOAD KEY_STORED KEY_DENIED KEY_RESERVE
-    KEY_RESERVED ENTER GATHER ARRIVE RELEASE PERFORM PERFORMED REENTER SKIP PROBE PROBED
-    RESIDUAL_READ RESIDUAL_ADD RESIDUAL_DONE STATS FAIL END""",
+    KEY_RESERVED ENTER GATHER ARRIVE RELEASE PERFORM PERFORMED SAVED REENTER SKIP PROBE PROBED
+    RESIDUAL_READ RESIDUAL_ADD RESIDUAL_DONE SERVED READING STATS FAIL END""",
     start=0,
 )
 Data = enum.IntEnum("Data", "REQUESTS ANSWERS PING PONG", start=0)
@@ -187,7 +187,7 @@ class Worker:
 
     def barrier(self):
         self._arrive(BARRIER)
-        self._generation, status, message, _ = self._expect(Control.RELEASE)
+        self._generation, status, message, _, _ = self._expect(Control.RELEASE)
         assert status == 0, message
         for key in self.keys.values():
             key.pushes = 0
