@@ -45,6 +45,7 @@ typedef struct pskv_saved_residual {
 /* The caller reads every field. */
 typedef struct pskv_checkpoint {
     pskv_path path;
+    bool is_export; /* then `path` is its one file, which has been verified: see export_file.h */
     pskv_file_identity manifest;
     uint32_t format;
     char created[32];

@@ -6,7 +6,7 @@ recording = declare_dependency(sources: files('recording.c'), link_args: interpo
 
 # NAME.c, and what else it needs. Only tests/fuzz/run links them, which takes clang.
 foreach name, more : {
-  'checkpoint': declare_dependency(sources: files('../../worker/cli/checkpoint/export.c')),
+  'checkpoint': declare_dependency(sources: export_sources),
   'cores': [recording, server_rig],
   'framing': dependency('libzmq'),
   'reader': [],

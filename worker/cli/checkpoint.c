@@ -7,6 +7,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/checkpoint/export_file.h"
 #include "common/model/optimizer.h"
 #include "worker/cli/checkpoint/export.h"
 #include "worker/cli/commands.h"
@@ -16,8 +17,9 @@ static const char usage[] =
     "usage: pskv-worker checkpoint inspect DIR\n"
     "       pskv-worker checkpoint verify DIR\n"
     "       pskv-worker checkpoint export DIR FILE [KEY...]\n\n"
-    "DIR is a checkpoint, or a directory of them, whose newest is meant.\n\n"
-    "  inspect  lists the keys and the sizes of the workers' states\n"
+    "DIR is a checkpoint, or a directory of them, whose newest is meant. To inspect or\n"
+    "verify an export, name its file instead.\n\n"
+    "  inspect  lists the layers, the keys and the sizes of the workers' states\n"
     "  verify   checks every byte against its checksum\n"
     "  export   verifies, and writes the values of all keys, or of those named, to one\n"
     "           safetensors file; - is standard output. A table becomes NAME.ids and NAME.rows\n";
@@ -67,14 +69,42 @@ static void print_key(const pskv_checkpoint *checkpoint, size_t number)
     if (spec->optimizer.rule != PSKV_RULE_NONE)
         printf(", %s", pskv_optimizer_describe(&spec->optimizer).text);
     putchar('\n');
-    if (spec->table)
+    if (spec->table && !checkpoint->is_export)
         print_table(checkpoint, number);
+}
+
+/* Such as "layers: 2 GiB in full, then changes of 3 MiB, 40 KiB". */
+static void print_layers(const pskv_checkpoint *checkpoint)
+{
+    if (checkpoint->chain.num_changes == 0)
+        return;
+    for (uint32_t layer = 0; layer <= checkpoint->chain.num_changes; layer++) {
+        uint64_t bytes = 0;
+        for (uint32_t part = 0; part < checkpoint->num_partitions; part++)
+            bytes += checkpoint->files[pskv_checkpoint_file(checkpoint, part, layer)].digest.bytes;
+        printf("%s%s",
+               layer == 0   ? "layers: "
+               : layer == 1 ? " in full, then changes of "
+                            : ", ",
+               pskv_phrase_bytes(bytes).text);
+    }
+    putchar('\n');
+}
+
+static pskv_status inspect_export(const pskv_checkpoint *checkpoint)
+{
+    printf("%s: %s, an export\n", checkpoint->path.text, phrase_size(checkpoint).text);
+    for (size_t key = 0; key < checkpoint->num_keys; key++)
+        print_key(checkpoint, key);
+    return PSKV_OK;
 }
 
 static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
                            pskv_error *error)
 {
     (void)rest;
+    if (checkpoint->is_export)
+        return inspect_export(checkpoint);
     pskv_bytes *states;
     pskv_status status = pskv_checkpoint_states(checkpoint, &states, error);
     if (status != PSKV_OK)
@@ -89,9 +119,7 @@ static pskv_status inspect(const pskv_checkpoint *checkpoint, const pskv_argumen
     printf("%s: %s, saved at %s by %u worker%s and %u server%s\n", checkpoint->path.text,
            phrase_size(checkpoint).text, checkpoint->created, checkpoint->num_workers,
            plural(checkpoint->num_workers), num_servers, plural(num_servers));
-    if (checkpoint->chain.num_changes > 0)
-        printf("a full save, and %u layer%s of changes\n", checkpoint->chain.num_changes,
-               plural(checkpoint->chain.num_changes));
+    print_layers(checkpoint);
     for (size_t key = 0; key < checkpoint->num_keys; key++)
         if (!checkpoint->keys[key].is_private)
             print_key(checkpoint, key);
@@ -110,8 +138,9 @@ static pskv_status verify(const pskv_checkpoint *checkpoint, const pskv_argument
                           pskv_error *error)
 {
     (void)rest;
-    pskv_bytes *states;
-    pskv_status status = pskv_checkpoint_states(checkpoint, &states, error);
+    pskv_bytes *states = NULL;
+    pskv_status status =
+        checkpoint->is_export ? PSKV_OK : pskv_checkpoint_states(checkpoint, &states, error);
     if (status != PSKV_OK)
         return status;
     free(states);
@@ -137,6 +166,10 @@ static pskv_status export(const pskv_checkpoint *checkpoint, const pskv_argument
     const char *path = rest->words[0];
     char *const *names = rest->words + 1;
     size_t num_names = (size_t)rest->count - 1;
+    if (checkpoint->is_export)
+        return pskv_fail(error, PSKV_ERR_CONFIG,
+                         "%s is an export already: name the directory of a checkpoint",
+                         checkpoint->path.text);
     if (strcmp(path, "-") == 0 && isatty(STDOUT_FILENO))
         return pskv_fail(error, PSKV_ERR_CONFIG, "standard output is a terminal: name a file");
     if (strcmp(path, "-") == 0)
@@ -164,22 +197,30 @@ static const action actions[] = {
     {"export", "DIR FILE [KEY...]", true, true, export},
 };
 
+static pskv_status open_named(const char *name, bool verifies, pskv_checkpoint *checkpoint,
+                              pskv_error *error)
+{
+    if (pskv_export_is_meant(name))
+        return pskv_export_open(name, checkpoint, error);
+    pskv_path path;
+    pskv_status status = pskv_directory_newest(name, &path, NULL, error);
+    if (status != PSKV_OK)
+        return status;
+    if ((status = pskv_checkpoint_open(&path, verifies, checkpoint, error)) != PSKV_OK)
+        pskv_directory_suggest_older(&path, error);
+    return status;
+}
+
 static pskv_status run(const action *chosen, const pskv_arguments *arguments, pskv_error *error)
 {
     pskv_arguments rest = {.count = arguments->count - 2, .words = arguments->words + 2};
     if (chosen->takes_more ? rest.count < 1 : rest.count != 0)
         return pskv_fail(error, PSKV_ERR_CONFIG, "expected: checkpoint %s %s", chosen->name,
                          chosen->operands);
-    pskv_path path;
-    pskv_status status = pskv_directory_newest(arguments->words[1], &path, NULL, error);
-    if (status != PSKV_OK)
-        return status;
-    pskv_checkpoint checkpoint;
-    status = pskv_checkpoint_open(&path, chosen->verifies, &checkpoint, error);
+    pskv_checkpoint checkpoint = {0};
+    pskv_status status = open_named(arguments->words[1], chosen->verifies, &checkpoint, error);
     if (status == PSKV_OK)
         status = chosen->run(&checkpoint, &rest, error);
-    else
-        pskv_directory_suggest_older(&path, error);
     pskv_checkpoint_close(&checkpoint);
     return status;
 }

@@ -7,14 +7,17 @@ cli_models = declare_dependency(
                             c_args: '-ftree-vectorize'),
   dependencies: [common, openblas])
 
-cli_sources = files(
+# The fuzzer of checkpoints builds these too.
+export_sources = files('checkpoint/export.c', 'checkpoint/id_sort.c', 'checkpoint/row_block.c',
+                       'checkpoint/sorted_table.c')
+
+cli_sources = export_sources + files(
   'bench.c',
   'checkpoint.c',
   'main.c',
   'serve.c',
   'shard.c',
   'train.c',
-  'checkpoint/export.c',
   'common/job.c',
   'common/reader_flags.c',
   'common/whole_file.c',

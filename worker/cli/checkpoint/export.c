@@ -1,31 +1,40 @@
 #include "worker/cli/checkpoint/export.h"
 
-#include <inttypes.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/checkpoint/merge.h"
+#include "common/checkpoint/export_format.h"
+#include "common/checkpoint/export_sum.h"
 #include "common/checkpoint/safetensors.h"
+#include "worker/cli/checkpoint/sorted_table.h"
 
 /* A worker's tensor NAME#zeros holds an id, whose row of the table NAME is exported as zeros. */
-#define ZERO_ROW "#zeros"
-#define BLOCK_BYTES PSKV_MAX_ROW_BYTES
+#define PADDING_NOTE "#zeros"
+#define BLOCK_BYTES ((size_t)256 << 10)
+/* The disk is set to work on each piece of this size, so that little is left for the last sync. */
+#define WRITE_BYTES ((size_t)16 << 20)
 
-typedef struct saved_row {
-    uint64_t id;
-    uint32_t piece, row;
-} saved_row;
+/* One of the file's. */
+typedef struct tensor {
+    const pskv_saved_key *key;
+    pskv_array array; /* PSKV_ARRAY_VALUE or PSKV_ARRAY_IDS */
+    uint64_t count, bytes;
+    bool has_padding;
+    uint64_t padding_id;
+} tensor;
 
 typedef struct exporting {
     const pskv_checkpoint *checkpoint;
-    const pskv_saved_key **keys;
-    size_t num_keys;
     bool *chosen; /* by the checkpoint's order */
-    uint8_t *block;
+    tensor *tensors;
+    size_t num_tensors, tensors_capacity;
+    pskv_sorted_table table; /* the one that was last written from */
     FILE *to;
     const char *path;
+    size_t new_bytes; /* written since the disk was last set to work */
 } exporting;
 
 static size_t number_of(const exporting *self, const pskv_saved_key *key)
@@ -33,19 +42,9 @@ static size_t number_of(const exporting *self, const pskv_saved_key *key)
     return (size_t)(key - self->checkpoint->keys);
 }
 
-static size_t width_of(const pskv_saved_key *key)
+static const uint64_t *padding_of(const tensor *each)
 {
-    return pskv_dtype_size(key->spec.dtype);
-}
-
-/* With the widest elements first, every tensor is aligned. */
-static int compare_keys(const void *left, const void *right)
-{
-    const pskv_saved_key *a = *(const pskv_saved_key *const *)left;
-    const pskv_saved_key *b = *(const pskv_saved_key *const *)right;
-    if (width_of(a) != width_of(b))
-        return width_of(a) > width_of(b) ? -1 : 1;
-    return strcmp(a->spec.name, b->spec.name);
+    return each->has_padding ? &each->padding_id : NULL;
 }
 
 /* Chooses each stand-in in place of its key. */
@@ -77,24 +76,30 @@ static pskv_status choose_keys(exporting *self, char *const *names, size_t num_n
     for (size_t i = 0; i < checkpoint->num_keys; i++)
         self->chosen[i] |= num_names == 0 && !checkpoint->keys[i].is_private;
     choose_stand_ins(self);
-    for (size_t i = 0; i < checkpoint->num_keys; i++)
-        if (self->chosen[i])
-            self->keys[self->num_keys++] = &checkpoint->keys[i];
-    qsort(self->keys, self->num_keys, sizeof(pskv_saved_key *), compare_keys);
     return PSKV_OK;
 }
 
-static pskv_status add_tensor(const exporting *self, const pskv_saved_key *key, pskv_array array,
-                              pskv_safetensors *header, pskv_error *error)
+static pskv_status find_padding(const exporting *self, tensor *rows, pskv_error *error)
 {
-    const pskv_key_spec *spec = &key->spec;
-    bool ids = array == PSKV_ARRAY_IDS;
+    const pskv_checkpoint *checkpoint = self->checkpoint;
     pskv_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%.*s%s", (int)pskv_saved_key_export_length(key),
-             spec->name,
-             !spec->table ? ""
-             : ids        ? ".ids"
-                          : ".rows");
+    snprintf(name.text, sizeof name.text, "%s" PADDING_NOTE, rows->key->spec.name);
+    const pskv_saved_key *note =
+        pskv_map_get(&checkpoint->keys_by_name, name.text, strlen(name.text));
+    if (!note || !note->is_private || note->spec.table || note->spec.dtype != PSKV_INT64 ||
+        note->spec.count != 1)
+        return PSKV_OK;
+    const pskv_saved_piece *piece =
+        &checkpoint->pieces[checkpoint->first_pieces[number_of(self, note)]];
+    rows->has_padding = true;
+    return pskv_piece_read(&checkpoint->files[piece->file], note, piece, PSKV_ARRAY_VALUE, 0, 1,
+                           &rows->padding_id, error);
+}
+
+static pskv_status add_tensor(exporting *self, const pskv_saved_key *key, pskv_array array,
+                              pskv_error *error)
+{
+    pskv_tensor_name name = pskv_export_tensor_name(key, array);
     const pskv_saved_key *other =
         pskv_map_get(&self->checkpoint->keys_by_name, name.text, strlen(name.text));
     if (strcmp(name.text, PSKV_SAFETENSORS_METADATA) == 0 ||
@@ -102,173 +107,164 @@ static pskv_status add_tensor(const exporting *self, const pskv_saved_key *key, 
         return pskv_fail(error, PSKV_ERR_MISMATCH,
                          "key %s would be written as %s, and that name is taken: list the keys to "
                          "export",
-                         pskv_quote(spec->name).text, pskv_quote(name.text).text);
-    uint64_t shape[] = {pskv_checkpoint_count(self->checkpoint, number_of(self, key)), spec->count};
-    pskv_safetensors_add(header, name.text, pskv_saved_key_dtype(key, array),
-                         spec->table ? shape : spec->shape, spec->table ? 2u - ids : spec->ndim,
-                         shape[0] * pskv_saved_key_unit_bytes(key, array));
+                         pskv_quote(key->spec.name).text, pskv_quote(name.text).text);
+    self->tensors = pskv_memory_grow(self->tensors, &self->tensors_capacity, self->num_tensors + 1,
+                                     sizeof *self->tensors);
+    tensor *added = &self->tensors[self->num_tensors++];
+    uint64_t count = pskv_checkpoint_count(self->checkpoint, number_of(self, key));
+    *added = (tensor){key, array, count, .bytes = count * pskv_saved_key_unit_bytes(key, array)};
+    return key->spec.table ? find_padding(self, added, error) : PSKV_OK;
+}
+
+/* The largest power of two, up to the widest element, that divides the tensor's size. */
+static uint64_t alignment_after(const tensor *each)
+{
+    return UINT64_C(1) << __builtin_ctzll(each->bytes | sizeof(uint64_t));
+}
+
+/* In this order every tensor is aligned, and most tables have their rows right after their ids, so
+ * that one sort serves both. */
+static int compare_tensors(const void *left, const void *right)
+{
+    const tensor *a = left, *b = right;
+    if (alignment_after(a) != alignment_after(b))
+        return alignment_after(a) > alignment_after(b) ? -1 : 1;
+    return a->key != b->key ? strcmp(a->key->spec.name, b->key->spec.name)
+                            : (int)b->array - (int)a->array;
+}
+
+static pskv_status list_tensors(exporting *self, pskv_error *error)
+{
+    pskv_status status = PSKV_OK;
+    for (size_t i = 0; i < self->checkpoint->num_keys && status == PSKV_OK; i++) {
+        const pskv_saved_key *key = &self->checkpoint->keys[i];
+        if (self->chosen[i] && key->spec.table)
+            status = add_tensor(self, key, PSKV_ARRAY_IDS, error);
+        if (self->chosen[i] && status == PSKV_OK)
+            status = add_tensor(self, key, PSKV_ARRAY_VALUE, error);
+    }
+    if (self->num_tensors > 0)
+        qsort(self->tensors, self->num_tensors, sizeof *self->tensors, compare_tensors);
+    return status;
+}
+
+static pskv_status put(exporting *self, const void *data, size_t size, pskv_error *error)
+{
+    for (size_t done = 0, count; done < size; done += count) {
+        count = PSKV_MIN(size - done, WRITE_BYTES - self->new_bytes);
+        if (fwrite((const char *)data + done, 1, count, self->to) != count)
+            return pskv_file_fail("write", self->path, error);
+        self->new_bytes = (self->new_bytes + count) % WRITE_BYTES;
+        if (self->new_bytes == 0) /* It does nothing to a pipe. */
+            sync_file_range(fileno(self->to), 0, 0, SYNC_FILE_RANGE_WRITE);
+    }
     return PSKV_OK;
 }
 
-static pskv_status put(const exporting *self, const void *data, size_t size, pskv_error *error)
+/* Adds the key's entry to the metadata, and its terms to the checksum. */
+static pskv_status describe_key(const exporting *self, const tensor *values,
+                                pskv_safetensors *header, uint64_t *sum, pskv_error *error)
 {
-    return fwrite(data, 1, size, self->to) == size ? PSKV_OK
-                                                   : pskv_file_fail("write", self->path, error);
+    pskv_tensor_name entry;
+    snprintf(entry.text, sizeof entry.text, PSKV_EXPORT_KEY_PREFIX "%.*s",
+             (int)pskv_saved_key_export_length(values->key), values->key->spec.name);
+    char *text = pskv_export_describe(values->key, padding_of(values));
+    pskv_safetensors_add_metadata(header, entry.text, text);
+    *sum += pskv_export_sum_entry(entry.text, text);
+    free(text);
+    return pskv_export_sum_key(self->checkpoint, number_of(self, values->key), padding_of(values),
+                               sum, error);
 }
 
-/* The tables' ids come before all values, as no element is wider. */
-static pskv_status write_header(const exporting *self, pskv_error *error)
+static void describe_tensor(const tensor *each, pskv_safetensors *header)
+{
+    const pskv_key_spec *spec = &each->key->spec;
+    uint64_t shape[2];
+    uint32_t ndim = pskv_saved_key_shape(each->key, each->array, each->count, shape);
+    pskv_safetensors_add(header, pskv_export_tensor_name(each->key, each->array).text,
+                         pskv_saved_key_dtype(each->key, each->array),
+                         spec->table ? shape : spec->shape, spec->table ? ndim : spec->ndim,
+                         each->bytes);
+}
+
+static pskv_status write_header(exporting *self, pskv_error *error)
 {
     pskv_safetensors header = {0};
+    /* Transformers refuses a file that has metadata, but not this entry. */
+    pskv_safetensors_add_metadata(&header, "format", "pt");
+    pskv_safetensors_add_metadata(&header, PSKV_EXPORT_FORMAT_ENTRY, PSKV_EXPORT_FORMAT);
+    uint64_t sum = 0;
     pskv_status status = PSKV_OK;
-    for (size_t i = 0; i < self->num_keys && status == PSKV_OK; i++)
-        if (self->keys[i]->spec.table)
-            status = add_tensor(self, self->keys[i], PSKV_ARRAY_IDS, &header, error);
-    for (size_t i = 0; i < self->num_keys && status == PSKV_OK; i++)
-        status = add_tensor(self, self->keys[i], PSKV_ARRAY_VALUE, &header, error);
+    for (size_t i = 0; i < self->num_tensors && status == PSKV_OK; i++) {
+        describe_tensor(&self->tensors[i], &header);
+        if (self->tensors[i].array == PSKV_ARRAY_VALUE)
+            status = describe_key(self, &self->tensors[i], &header, &sum, error);
+    }
+    pskv_safetensors_add_metadata(&header, PSKV_EXPORT_SUM_ENTRY, pskv_export_sum_text(sum).text);
     pskv_buffer *bytes = pskv_safetensors_finish(&header);
     if (status == PSKV_OK && bytes->size > PSKV_SAFETENSORS_MAX_HEADER_BYTES)
         status = pskv_fail(error, PSKV_ERR_MEMORY,
-                           "a safetensors header cannot name all of %zu keys: list those to export",
-                           self->num_keys);
+                           "a safetensors header cannot name all of %zu tensors: list the keys to "
+                           "export",
+                           self->num_tensors);
     if (status == PSKV_OK)
         status = put(self, bytes->data, bytes->size, error);
     pskv_buffer_unref(bytes);
     return status;
 }
 
-static pskv_status copy(const exporting *self, const pskv_saved_piece *piece, uint64_t first,
-                        size_t count, pskv_error *error)
-{
-    const pskv_saved_key *key = &self->checkpoint->keys[piece->key];
-    pskv_status status = pskv_piece_read(&self->checkpoint->files[piece->file], key, piece,
-                                         PSKV_ARRAY_VALUE, first, count, self->block, error);
-    size_t size = count * pskv_saved_key_unit_bytes(key, PSKV_ARRAY_VALUE);
-    return status != PSKV_OK ? status : put(self, self->block, size, error);
-}
-
-static pskv_status write_dense(const exporting *self, size_t key, pskv_error *error)
+static pskv_status write_dense(exporting *self, const pskv_saved_key *key, pskv_error *error)
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
-    size_t at_once = BLOCK_BYTES / width_of(&checkpoint->keys[key]);
+    const size_t *pieces = &checkpoint->first_pieces[number_of(self, key)];
+    size_t width = pskv_dtype_size(key->spec.dtype);
+    uint8_t *block = pskv_memory_must_have(malloc(BLOCK_BYTES));
     pskv_status status = PSKV_OK;
-    for (size_t i = checkpoint->first_pieces[key]; i < checkpoint->first_pieces[key + 1]; i++) {
+    for (size_t i = pieces[0]; i < pieces[1]; i++) {
         const pskv_saved_piece *piece = &checkpoint->pieces[i];
-        for (uint64_t first = 0; first < piece->count && status == PSKV_OK; first += at_once)
-            status = copy(self, piece, first, PSKV_MIN(at_once, piece->count - first), error);
+        for (uint64_t first = 0, count; first < piece->count && status == PSKV_OK; first += count) {
+            count = PSKV_MIN(BLOCK_BYTES / width, piece->count - first);
+            status = pskv_piece_read(&checkpoint->files[piece->file], key, piece, PSKV_ARRAY_VALUE,
+                                     first, count, block, error);
+            if (status == PSKV_OK)
+                status = put(self, block, count * width, error);
+        }
     }
+    free(block);
     return status;
 }
 
-static int compare_places(const void *left, const void *right)
+/* Only one table is in memory at a time. */
+static pskv_status write_table(exporting *self, const tensor *each, pskv_error *error)
 {
-    const saved_row *a = left, *b = right;
-    return (a->id > b->id) - (a->id < b->id);
-}
-
-static pskv_status find_rows(const exporting *self, size_t key, saved_row *places,
-                             pskv_error *error)
-{
-    const pskv_checkpoint *checkpoint = self->checkpoint;
-    size_t found = 0, count = pskv_checkpoint_count(checkpoint, key);
+    pskv_bytes bytes = {0};
     pskv_status status = PSKV_OK;
-    for (size_t i = checkpoint->first_pieces[key], end;
-         i < checkpoint->first_pieces[key + 1] && status == PSKV_OK; i = end) {
-        end = pskv_checkpoint_chunk_end(checkpoint, i);
-        pskv_merge merge = {&checkpoint->keys[key], checkpoint->files, &checkpoint->pieces[i],
-                            end - i, .most_at_once = 16384};
-        const pskv_merged *block = &merge.block;
-        while ((status = pskv_merge_next(&merge, error)) == PSKV_OK && block->piece)
-            for (size_t j = 0; j < block->count; j++, found++)
-                places[PSKV_MIN(found, count)] =
-                    (saved_row){block->ids[j], (uint32_t)(block->piece - checkpoint->pieces),
-                                (uint32_t)(block->first + block->places[j])};
-        pskv_merge_clear(&merge);
+    if (self->table.key != each->key) {
+        pskv_sorted_table_clear(&self->table);
+        status = pskv_sorted_table_open(&self->table, self->checkpoint, number_of(self, each->key),
+                                        padding_of(each), &bytes, error);
     }
-    if (status != PSKV_OK)
-        return status;
-    if (found != count)
-        return pskv_fail(error, PSKV_ERR_DATA, "the parts of %s do not hold all of table %s",
-                         checkpoint->path.text, pskv_quote(checkpoint->keys[key].spec.name).text);
-    qsort(places, found, sizeof *places, compare_places);
-    return PSKV_OK;
-}
-
-/* Sets `*zero_row` to the place of the table's ZERO_ROW among the sorted `places`, or to NULL. */
-static pskv_status find_zero_row(const exporting *self, size_t key, const saved_row *places,
-                                 uint64_t count, const saved_row **zero_row, pskv_error *error)
-{
-    const pskv_checkpoint *checkpoint = self->checkpoint;
-    pskv_tensor_name name;
-    snprintf(name.text, sizeof name.text, "%s" ZERO_ROW, checkpoint->keys[key].spec.name);
-    const pskv_saved_key *note =
-        pskv_map_get(&checkpoint->keys_by_name, name.text, strlen(name.text));
-    *zero_row = NULL;
-    if (!note || !note->is_private || note->spec.table || note->spec.dtype != PSKV_INT64 ||
-        note->spec.count != 1)
-        return PSKV_OK;
-    const pskv_saved_piece *piece =
-        &checkpoint->pieces[checkpoint->first_pieces[number_of(self, note)]];
-    saved_row wanted = {0};
-    pskv_status status = pskv_piece_read(&checkpoint->files[piece->file], note, piece,
-                                         PSKV_ARRAY_VALUE, 0, 1, &wanted.id, error);
-    if (status == PSKV_OK)
-        *zero_row = bsearch(&wanted, places, count, sizeof *places, compare_places);
-    return status;
-}
-
-/* Sorts the ids again for each array, so that only one table's places are in memory at a time. */
-static pskv_status write_table(const exporting *self, size_t key, pskv_array array,
-                               pskv_error *error)
-{
-    const pskv_checkpoint *checkpoint = self->checkpoint;
-    uint64_t count = pskv_checkpoint_count(checkpoint, key);
-    saved_row *places = calloc(count + 1, sizeof *places);
-    if (!places)
-        return pskv_fail(error, PSKV_ERR_MEMORY,
-                         "no memory to sort the %" PRIu64 " ids of table %s", count,
-                         pskv_quote(checkpoint->keys[key].spec.name).text);
-    pskv_status status = find_rows(self, key, places, error);
-    const saved_row *zero_row = NULL;
-    if (status == PSKV_OK)
-        status = find_zero_row(self, key, places, count, &zero_row, error);
-    size_t row_bytes = pskv_saved_key_unit_bytes(&checkpoint->keys[key], PSKV_ARRAY_VALUE);
-    for (const saved_row *place = places; place < places + count && status == PSKV_OK; place++) {
-        if (array == PSKV_ARRAY_IDS)
-            status = put(self, &place->id, sizeof place->id, error);
-        else if (place == zero_row)
-            status = put(self, memset(self->block, 0, row_bytes), row_bytes, error);
-        else
-            status = copy(self, &checkpoint->pieces[place->piece], place->row, 1, error);
-    }
-    free(places);
+    if (status == PSKV_OK && each->array == PSKV_ARRAY_IDS)
+        return put(self, bytes.data, bytes.size, error);
+    for (uint64_t done = 0; done < each->bytes && status == PSKV_OK; done += bytes.size)
+        if ((status = pskv_sorted_table_next(&self->table, &bytes, error)) == PSKV_OK)
+            status = put(self, bytes.data, bytes.size, error);
     return status;
 }
 
 pskv_status pskv_export_write(const pskv_checkpoint *checkpoint, char *const *names,
                               size_t num_names, FILE *to, const char *path, pskv_error *error)
 {
-    exporting self = {
-        .checkpoint = checkpoint,
-        .keys = pskv_memory_new(checkpoint->num_keys, sizeof(pskv_saved_key *)),
-        .chosen = pskv_memory_new(checkpoint->num_keys, sizeof(bool)),
-        .block = pskv_memory_new(BLOCK_BYTES, 1),
-        .to = to,
-        .path = path,
-    };
+    exporting self = {checkpoint, pskv_memory_new(checkpoint->num_keys, sizeof(bool)), .to = to,
+                      .path = path};
     pskv_status status = choose_keys(&self, names, num_names, error);
-    if (status == PSKV_OK)
+    if (status == PSKV_OK && (status = list_tensors(&self, error)) == PSKV_OK)
         status = write_header(&self, error);
-    for (size_t i = 0; i < self.num_keys && status == PSKV_OK; i++)
-        if (self.keys[i]->spec.table)
-            status = write_table(&self, number_of(&self, self.keys[i]), PSKV_ARRAY_IDS, error);
-    for (size_t i = 0; i < self.num_keys && status == PSKV_OK; i++) {
-        size_t key = number_of(&self, self.keys[i]);
-        status = self.keys[i]->spec.table ? write_table(&self, key, PSKV_ARRAY_VALUE, error)
-                                          : write_dense(&self, key, error);
-    }
-    free(self.keys);
+    for (size_t i = 0; i < self.num_tensors && status == PSKV_OK; i++)
+        status = self.tensors[i].key->spec.table ? write_table(&self, &self.tensors[i], error)
+                                                 : write_dense(&self, self.tensors[i].key, error);
+    pskv_sorted_table_clear(&self.table);
+    free(self.tensors);
     free(self.chosen);
-    free(self.block);
     return status;
 }

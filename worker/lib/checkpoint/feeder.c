@@ -212,7 +212,7 @@ static bool is_large(const pskv_source *source)
 void pskv_feeder_add_source(pskv_feeder *self, const pskv_source *source)
 {
     lane *reader = NULL;
-    if (!source->is_for_all_chunks && is_large(source) &&
+    if (!self->checkpoint->is_export && !source->is_for_all_chunks && is_large(source) &&
         source->num_pieces < PSKV_MAX_PAYLOAD_BYTES / 4 / sizeof(pskv_saved_piece)) {
         reader = lane_of(self, &source->key.saved.spec, source->key.chunk);
         pskv_source_write(list_of(self, reader), source);

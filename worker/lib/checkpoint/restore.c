@@ -6,6 +6,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/checkpoint/export_file.h"
 #include "common/model/optimizer.h"
 #include "common/wire/codec.h"
 #include "common/wire/gather.h"
@@ -113,23 +114,27 @@ pskv_status pskv_coordinator_restore(pskv_store *store, const char *directory,
 {
     pskv_path path;
     bool found = true, is_whole = !reading && !options->keys;
+    bool is_export = reading && !reading->is_served && pskv_export_is_meant(directory);
     pskv_status status =
-        pskv_directory_newest(directory, &path, options->missing_ok ? &found : NULL, error);
+        is_export
+            ? PSKV_OK
+            : pskv_directory_newest(directory, &path, options->missing_ok ? &found : NULL, error);
     if (status != PSKV_OK || !found) {
         *states = pskv_gather_pack(NULL, 0);
         return status;
     }
     pskv_checkpoint checkpoint;
-    status = pskv_checkpoint_open(&path, false, &checkpoint, error);
+    status = is_export ? pskv_export_open(directory, &checkpoint, error)
+                       : pskv_checkpoint_open(&path, false, &checkpoint, error);
     bool *loaded = pskv_memory_new(checkpoint.num_keys, sizeof *loaded);
     pskv_loading loading = {store, &checkpoint, reading, .loaded = loaded};
     if (status == PSKV_OK)
         status = reading ? pskv_match_values(&checkpoint, job_keys, num_job_keys, loaded, error)
                          : pskv_match_keys(store, &checkpoint, options, job_keys, num_job_keys,
                                            loaded, error);
-    if (status == PSKV_OK)
+    if (status == PSKV_OK && !is_export)
         status = pskv_loading_verify(&loading, is_whole, error);
-    if (status != PSKV_OK && !(reading && reading->is_served))
+    if (status != PSKV_OK && !is_export && !(reading && reading->is_served))
         pskv_directory_suggest_older(&path, error);
     if (status == PSKV_OK && !reading &&
         (status = pack_states(&checkpoint, states, error)) == PSKV_OK)
