@@ -48,6 +48,19 @@ static void code_job(entry_coder *coder)
     pskv_partitions_code(coder->journal->partitions, codec);
 }
 
+static void code_served(entry_coder *coder)
+{
+    pskv_job_serving *serving = coder->journal->serving;
+    pskv_codec *codec = &coder->codec;
+    pskv_codec_u32(codec, &serving->served.number);
+    if (serving->served.number == 0)
+        return;
+    pskv_codec_text(codec, serving->served.path, sizeof serving->served.path);
+    pskv_codec_u64(codec, &serving->served.age_us);
+    if (codec->reading)
+        serving->served_at_us = coder->journal->job->now_us;
+}
+
 static void code_payload(entry_coder *coder, pskv_slice *payload)
 {
     pskv_codec *codec = &coder->codec;
@@ -299,6 +312,7 @@ static void code_all_but_keys(entry_coder *coder)
     pskv_job *job = coder->journal->job;
     uint32_t num_observers = job->num_observers;
     code_job(coder);
+    code_served(coder);
     pskv_codec_enum(&coder->codec, &num_observers, PSKV_MAX_OBSERVERS);
     while (job->num_observers < num_observers)
         pskv_job_add_observer(job);

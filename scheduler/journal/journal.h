@@ -4,6 +4,7 @@
 
 #include "scheduler/sync/collective.h"
 #include "scheduler/sync/deadlock.h"
+#include "scheduler/sync/serving.h"
 
 #define PSKV_JOURNAL_DAMAGED                                                                       \
     "it is damaged, so the job is lost: remove the file, and start again from a checkpoint"
@@ -15,6 +16,7 @@ typedef struct pskv_journal {
     pskv_job_collectives *collectives;
     pskv_deadlock *deadlock;
     pskv_messages held; /* until the entry that is being written is durable */
+    pskv_job_serving *serving;
 } pskv_journal;
 
 /* hold.c. Whether messages wait for an entry, which may not have been begun. */

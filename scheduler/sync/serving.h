@@ -1,6 +1,6 @@
 /* A serving job: which checkpoint observers are to read, and which they still do. The worker has
- * the servers keep those. None of this is journaled, as the worker says it again every second, and
- * each observer answers. */
+ * the servers keep those. What observers read is not journaled: after a recovery, each may read
+ * any until it says otherwise. */
 #pragma once
 
 #include "scheduler/job/job.h"
