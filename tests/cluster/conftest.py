@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-pytest.register_assert_rewrite("checkpoints", "harness", "surviving", "training")
+pytest.register_assert_rewrite("checkpoints", "harness", "serving", "surviving", "training")
 
 import gpu  # noqa: E402
 from harness import Cluster  # noqa: E402

@@ -1,0 +1,178 @@
+"""What a serving job does with checkpoints that it cannot load, and when its nodes die."""
+
+import shutil
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pskv
+from harness import Cluster
+from serving import (
+    COUNT,
+    attach,
+    await_report,
+    await_step,
+    damage,
+    local_trainer,
+    read_step,
+    start_serving,
+    steady_reads,
+    step_and_save,
+)
+from surviving import await_event, kill_and_restart
+
+
+def newest(directory: Path) -> Path:
+    return max(directory.glob("checkpoint-*"))
+
+
+def deliver(checkpoint: Path, directory: Path) -> Path:
+    """Copies it as a careful user would: under another name first."""
+    shutil.copytree(checkpoint, directory / "arriving")
+    return (directory / "arriving").rename(directory / checkpoint.name)
+
+
+def remove_a_part(checkpoint: Path) -> None:
+    max(checkpoint.glob("*part*"), key=lambda part: part.stat().st_mtime_ns).unlink()
+
+
+def cut_the_manifest(checkpoint: Path) -> None:
+    manifest = checkpoint / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes()[:100])
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("harm", [damage, remove_a_part, cut_the_manifest])
+def test_a_damaged_checkpoint_is_reported_and_the_last_good_one_stays(
+    cluster: Cluster, tmp_path: Path, harm: Callable[[Path], None]
+) -> None:
+    saves, directory = tmp_path / "saves", tmp_path / "served"
+    job = start_serving(cluster, directory)
+    with attach(job) as kv, local_trainer() as trainer:
+        step_and_save(trainer, saves)
+        good = deliver(newest(saves), directory)
+        await_step(kv, 1)
+        with steady_reads(job):
+            step_and_save(trainer, saves)
+            harm(newest(saves))
+            bad = deliver(newest(saves), directory)
+            await_report(job, f"; still serving {good}\n")
+            assert str(bad) in job.stderr
+            assert read_step(kv) == 1
+
+            late = start_serving(cluster, directory)
+            with attach(late) as other:
+                await_step(other, 1)
+            await_report(late, str(bad))
+
+            step_and_save(trainer, saves, full=True)
+            deliver(newest(saves), directory)
+            await_step(kv, 3)
+
+
+def test_a_checkpoint_that_is_copied_in_file_by_file_is_served_once_it_is_whole(
+    cluster: Cluster, tmp_path: Path
+) -> None:
+    saves, directory = tmp_path / "saves", tmp_path / "served"
+    job = start_serving(cluster, directory)
+    with attach(job) as kv, local_trainer() as trainer:
+        step_and_save(trainer, saves)
+        copy = directory / newest(saves).name
+        shutil.copytree(newest(saves), copy, ignore=shutil.ignore_patterns("*part*"))
+        await_report(job, "nothing is served yet")
+        shutil.copytree(newest(saves), copy, dirs_exist_ok=True)
+        await_step(kv, 1)
+
+
+def test_removing_the_newest_checkpoint_goes_back_to_the_one_before(
+    cluster: Cluster, tmp_path: Path
+) -> None:
+    directory = tmp_path / "saves"
+    job = start_serving(cluster, directory)
+    with attach(job) as kv, local_trainer() as trainer:
+        for _ in range(2):
+            await_step(kv, step_and_save(trainer, directory))
+        newest(directory).rename(tmp_path / "withdrawn")
+        assert kv.wait_version("w", 2, timeout=60) == 1
+        assert read_step(kv) == 1
+
+
+@pytest.mark.parametrize("name", ["w", "another"])
+def test_changed_or_removed_keys_need_a_new_job(
+    cluster: Cluster, tmp_path: Path, name: str
+) -> None:
+    directory = tmp_path / "saves"
+    job = start_serving(cluster, directory)
+    with attach(job) as kv:
+        with local_trainer() as trainer:
+            await_step(kv, step_and_save(trainer, directory))
+        with pskv.create("local") as trainer:
+            trainer.init(name, np.zeros(COUNT, np.float64))
+            trainer.init_table("items", 4, init="zeros", optimizer=pskv.Add())
+            trainer.save(directory)
+        await_report(job, "still serving")
+        assert '"w"' in job.stderr
+        assert "new serving job" in job.stderr
+        assert read_step(kv) == 1
+
+
+def test_a_checkpoint_that_does_not_fit_leaves_the_last_one_in_service(
+    cluster: Cluster, tmp_path: Path
+) -> None:
+    directory = tmp_path / "saves"
+    job = start_serving(cluster, directory, PSKV_SERVER_MEMORY="16M")
+    many = np.arange(1, 2_000_000)
+    with attach(job) as kv, local_trainer() as trainer:
+        await_step(kv, step_and_save(trainer, directory))
+        with steady_reads(job):
+            trainer.set_rows("items", many, np.ones((len(many), 4), np.float32))
+            step_and_save(trainer, directory)
+            await_report(job, "still serving")
+            assert read_step(kv) == 1
+            trainer.delete_rows("items", many)
+            await_step(kv, step_and_save(trainer, directory, full=True))
+            assert not kv.pull_rows("items", many[:1000]).any()
+
+
+@pytest.mark.sanitize
+def test_with_replicas_no_read_fails_when_servers_die_in_turn(
+    cluster: Cluster, tmp_path: Path
+) -> None:
+    directory = tmp_path / "saves"
+    job = start_serving(cluster, directory, PSKV_REPLICAS=2, PSKV_MAX_RESTARTS=9)
+    with attach(job) as kv, local_trainer() as trainer:
+        await_step(kv, step_and_save(trainer, directory))
+        await_event(job, "replicated", 1)
+        with steady_reads(job):
+            for turn in range(4):
+                # Odd turns kill during a load; even ones find a backup that has loaded nothing.
+                if turn % 2:
+                    step_and_save(trainer, directory)
+                kill_and_restart(job, f"server {turn % 2}")
+                await_step(kv, trainer.version("w"))
+        await_step(kv, step_and_save(trainer, directory))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("victim", ["worker 0", "scheduler"])
+def test_no_read_fails_when_the_loader_or_the_scheduler_is_restarted(
+    cluster: Cluster, tmp_path: Path, victim: str
+) -> None:
+    directory = tmp_path / "saves"
+    job = start_serving(cluster, directory, PSKV_MAX_RESTARTS=9, PSKV_STATE_FILE=tmp_path / "state")
+    with attach(job) as kv, local_trainer() as trainer:
+        await_step(kv, step_and_save(trainer, directory))
+        with steady_reads(job):
+            for _ in range(3):
+                step_and_save(trainer, directory)
+                job.signal(victim, signal.SIGKILL)
+                job[victim].wait()
+                step = step_and_save(trainer, directory)
+                assert read_step(kv) < step
+                job.start(victim)
+                with attach(job) as newcomer:
+                    assert read_step(newcomer) >= step - 2
+                await_step(kv, step)
