@@ -24,8 +24,8 @@ void pskv_events_master_port(uint16_t port)
 
 void pskv_events_notice(void *context, const pskv_notice *notice)
 {
-    static const char *const names[] = {"joined",   "started", "closed",    "failed",
-                                        "finished", "died",    "replicated"};
+    static const char *const names[] = {"joined", "started",    "closed", "failed",    "finished",
+                                        "died",   "replicated", "served", "not_served"};
     (void)context;
     json_t *event = json_pack("{s:s}", "event", names[notice->type]);
     if (notice->message[0])

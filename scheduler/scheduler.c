@@ -42,7 +42,7 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
                                    &made->registry, &made->collectives,
                                    &made->deadlock, STAILQ_HEAD_INITIALIZER(made->journal.held)};
     made->journal.serving = &made->serving;
-    pskv_monitor_init(&made->monitor, &made->collectives, settings->stall_s);
+    pskv_monitor_init(&made->monitor, &made->collectives, &made->serving, settings->stall_s);
     return made;
 }
 

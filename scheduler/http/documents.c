@@ -226,6 +226,20 @@ static json_t *describe_culprit(const pskv_node_view *node)
                      count(node->rank), "host", pskv_json_text(node->host[0] ? node->host : NULL));
 }
 
+static json_t *describe_serving(const pskv_view *view)
+{
+    const pskv_served *served = view->served;
+    if (!served)
+        return json_null();
+    bool has_trouble = served->trouble.status != PSKV_OK;
+    json_t *to = json_object();
+    put(to, "number", count(served->number));
+    put(to, "checkpoint", pskv_json_text(served->number > 0 ? served->path : NULL));
+    put(to, "age_s", served->number > 0 ? seconds(view->served_age_us) : json_null());
+    put(to, "trouble", pskv_json_text(has_trouble ? served->trouble.message : NULL));
+    return to;
+}
+
 char *pskv_document_status(const pskv_view *view, const pskv_page *page)
 {
     char id[17];
@@ -236,6 +250,7 @@ char *pskv_document_status(const pskv_view *view, const pskv_page *page)
     put(to, "finding", pskv_json_text(pskv_finding_name(view->diagnosis.finding)));
     put(to, "culprit", describe_culprit(view->diagnosis.culprit));
     put(to, "waiting", list_waits(view));
+    put(to, "serving", describe_serving(view));
     put(to, "job", pskv_json_text(view->job));
     put(to, "run", pskv_json_text(id));
     put(to, "host", pskv_json_text(view->host));

@@ -9,7 +9,7 @@
 typedef struct pskv_page {
     size_t offset, limit;
     char match[PSKV_MAX_KEY_BYTES + 1]; /* keys: a part of the name */
-    bool shows_names;                   /* metrics: the reader may know those of keys */
+    bool shows_names;                   /* metrics: the reader may know keys' and files' names */
 } pskv_page;
 
 /* documents.c: JSON. */

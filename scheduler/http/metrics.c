@@ -249,6 +249,25 @@ static void write_job(FILE *to, const pskv_view *view)
                  view->generation);
 }
 
+static void write_served(FILE *to, const pskv_view *view, bool shows_names)
+{
+    const pskv_served *served = view->served;
+    write_single(to, "pskv_served_number", "Rises with each checkpoint that is served; 0 for none.",
+                 served->number);
+    write_single(to, "pskv_served_trouble", "1 while the newest checkpoint cannot be loaded.",
+                 served->trouble.status != PSKV_OK);
+    if (served->number == 0)
+        return;
+    write_single(to, "pskv_served_age_seconds", "Time since the served checkpoint was saved.",
+                 pskv_seconds(view->served_age_us));
+    if (!shows_names)
+        return;
+    write_head(to, "pskv_served_info", "The path of the served checkpoint.");
+    fputs("pskv_served_info{", to);
+    write_label(to, "checkpoint", served->path);
+    fputs("} 1\n", to);
+}
+
 char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view,
                             const pskv_page *page)
 {
@@ -256,6 +275,8 @@ char *pskv_document_metrics(const pskv_monitor *monitor, const pskv_view *view,
     size_t size;
     FILE *to = pskv_memory_must_have(open_memstream(&text, &size));
     write_job(to, view);
+    if (view->served)
+        write_served(to, view, page->shows_names);
     write_numbers(to, view);
     write_liveness(to, view->workers, view->num_workers);
     write_families(to, of_all, stats_of, view->workers, view->num_workers);

@@ -17,8 +17,10 @@ typedef enum pskv_notice_type {
     PSKV_NOTICE_CLOSED,
     PSKV_NOTICE_FAILED,
     PSKV_NOTICE_FINISHED,
-    PSKV_NOTICE_DIED,      /* and the job goes on */
-    PSKV_NOTICE_REPLICATED /* every partition has a whole backup */
+    PSKV_NOTICE_DIED,       /* and the job goes on */
+    PSKV_NOTICE_REPLICATED, /* every partition has a whole backup */
+    PSKV_NOTICE_SERVED,     /* the message is the checkpoint's path */
+    PSKV_NOTICE_NOT_SERVED  /* the message says why the newest checkpoint is not */
 } pskv_notice_type;
 
 /* A step in the job's life. Its strings last for the call. */

@@ -1,5 +1,5 @@
 /* The most pressing thing to say of a job: a slow state file, its end, a silent node, a missing
- * one, a wait that lasts, and only then where its time goes. */
+ * one, what it serves, a wait that lasts, and only then where its time goes. */
 #include "scheduler/monitor/diagnosis.h"
 
 #include <stdarg.h>
@@ -131,6 +131,28 @@ static pskv_diagnosis tell_start(const pskv_view *view)
                                pskv_seconds(wait->age_us));
 }
 
+static pskv_diagnosis tell_serving(const pskv_view *view)
+{
+    const pskv_served *served = view->served;
+    const pskv_node_view *loader = view->workers;
+    pskv_diagnosis diagnosis =
+        served->number > 0
+            ? pskv_diagnosis_make(PSKV_FINDING_SERVING, NULL, "the job serves %s, saved %.0f s ago",
+                                  served->path, pskv_seconds(view->served_age_us))
+            : pskv_diagnosis_make(PSKV_FINDING_NO_CHECKPOINT, NULL,
+                                  "the job has loaded no checkpoint yet");
+    if (loader->activity == PSKV_ACTIVITY_FAILED) {
+        diagnosis.finding = PSKV_FINDING_BEHIND;
+        diagnosis.culprit = loader;
+        pskv_diagnosis_add(&diagnosis, "; its loader, %s, is dead, and has not been restarted",
+                           pskv_view_node_name(loader).text);
+    } else if (served->trouble.status != PSKV_OK) {
+        diagnosis.finding = PSKV_FINDING_BEHIND;
+        pskv_diagnosis_add(&diagnosis, "; it cannot load the newest: %s", served->trouble.message);
+    }
+    return diagnosis;
+}
+
 /* Whether a worker is blocked by the wait. A push can leave a round open while its worker runs. */
 static bool holds_anyone(const pskv_view *view, const pskv_group_wait *wait)
 {
@@ -225,6 +247,8 @@ pskv_diagnosis pskv_diagnose(const pskv_view *view)
         return tell_silence(silent, num_silent);
     if (view->state < PSKV_JOB_RUNNING)
         return tell_start(view);
+    if (view->served)
+        return tell_serving(view);
     const pskv_group_wait *stall = find_stall(view);
     return stall ? tell_stall(stall, find_cause(view, stall)) : pskv_bottleneck_find(view, false);
 }

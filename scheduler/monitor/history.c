@@ -10,10 +10,15 @@
 #define MARK_GAP_US PSKV_SECOND
 #define LONGEST_MARK_GAP_US (60 * PSKV_SECOND)
 
-void pskv_monitor_init(pskv_monitor *self, const pskv_job_collectives *collectives, double stall_s)
+void pskv_monitor_init(pskv_monitor *self, const pskv_job_collectives *collectives,
+                       const pskv_job_serving *serving, double stall_s)
 {
-    *self = (pskv_monitor){collectives->job, collectives->partitions, collectives->registry,
-                           collectives, .stall_us = (uint64_t)(stall_s * 1e6)};
+    *self = (pskv_monitor){collectives->job,
+                           collectives->partitions,
+                           collectives->registry,
+                           collectives,
+                           serving,
+                           .stall_us = (uint64_t)(stall_s * 1e6)};
     self->history.nodes = pskv_memory_new(self->job->num_nodes, sizeof *self->history.nodes);
 }
 

@@ -3,6 +3,7 @@
 
 #include "scheduler/monitor/view.h"
 #include "scheduler/sync/collective.h"
+#include "scheduler/sync/serving.h"
 
 /* A mark is a copy of the running totals, and "recent" is the time since the oldest mark. Marks are
  * at least a second and a step apart, so that "recent" covers several whole steps. */
@@ -61,16 +62,18 @@ typedef struct pskv_history {
 } pskv_history;
 
 struct pskv_monitor {
-    pskv_job *job; /* borrowed, as are the next three */
+    pskv_job *job; /* borrowed, as are the next four */
     const pskv_partition_map *partitions;
     const pskv_registry *registry;
     const pskv_job_collectives *collectives;
+    const pskv_job_serving *serving;
     pskv_history history;
     uint64_t stall_us, next_stall_check_us;
     uint64_t stall_told_us; /* how long the stall had lasted when it was last logged, or 0 */
 };
 
-void pskv_monitor_init(pskv_monitor *self, const pskv_job_collectives *collectives, double stall_s);
+void pskv_monitor_init(pskv_monitor *self, const pskv_job_collectives *collectives,
+                       const pskv_job_serving *serving, double stall_s);
 void pskv_monitor_clear(pskv_monitor *self);
 
 /* Takes over the arrays of a worker's or a server's `stats`. */

@@ -33,7 +33,8 @@ static pskv_activity activity_of(const pskv_monitor *monitor, const pskv_node *n
         return PSKV_ACTIVITY_SILENT;
     if (job->state < PSKV_JOB_RUNNING)
         return PSKV_ACTIVITY_JOINED;
-    return node->role == PSKV_SERVER ? PSKV_ACTIVITY_SERVING : main_activity(&latest);
+    return node->role == PSKV_SERVER || job->serves ? PSKV_ACTIVITY_SERVING
+                                                    : main_activity(&latest);
 }
 
 static pskv_node_view view_node(const pskv_monitor *monitor, const pskv_node *node)
@@ -110,6 +111,10 @@ pskv_view *pskv_view_new(const pskv_monitor *monitor)
     view->step_us = pskv_history_step_us(monitor);
     view->disk_wait_us = pskv_job_disk_wait_us(job);
     view->num_keys = monitor->registry->num_keys;
+    if (job->serves) {
+        view->served = &monitor->serving->served;
+        view->served_age_us = view->served->age_us + job->now_us - monitor->serving->served_at_us;
+    }
     view->num_workers = job->num_workers;
     view->num_servers = job->num_servers;
     view->num_partitions = monitor->partitions->num_partitions;
@@ -184,8 +189,9 @@ const char *pskv_activity_name(pskv_activity activity)
 const char *pskv_finding_name(pskv_finding finding)
 {
     static const char *const names[PSKV_NUM_FINDINGS] = {
-        "starting",    "missing",  "silent", "stalled", "slow_worker", "slow_link",
-        "busy_server", "transfer", "uneven", "healthy", "finished",    "failed",
+        "starting",  "missing",     "silent",   "stalled",       "slow_worker",
+        "slow_link", "busy_server", "transfer", "uneven",        "healthy",
+        "finished",  "failed",      "serving",  "no_checkpoint", "behind",
     };
     return names[finding];
 }

@@ -101,6 +101,9 @@ typedef enum pskv_finding {
     PSKV_FINDING_HEALTHY,
     PSKV_FINDING_FINISHED,
     PSKV_FINDING_FAILED,
+    PSKV_FINDING_SERVING,
+    PSKV_FINDING_NO_CHECKPOINT,
+    PSKV_FINDING_BEHIND, /* a serving job cannot follow its directory */
     PSKV_NUM_FINDINGS
 } pskv_finding;
 
@@ -127,6 +130,8 @@ typedef struct pskv_view {
     uint64_t step_us;      /* the recent time between updates of a key; 0 if unknown */
     uint64_t disk_wait_us; /* of the write to the state file that is under way, or 0 */
     size_t num_keys;
+    const pskv_served *served; /* NULL in a job that trains */
+    uint64_t served_age_us;    /* now, which is later than the age in `served` */
 
     uint32_t num_workers, num_servers, num_observers, num_partitions, replicas;
     /* One array, the view's own. It has only the observers that are attached. */

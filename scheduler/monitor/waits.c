@@ -164,7 +164,7 @@ void pskv_waits_list(const pskv_monitor *self, pskv_view *view)
     const pskv_job *job = self->job;
     if (job->state < PSKV_JOB_RUNNING)
         list_start(job, view);
-    if (job->state != PSKV_JOB_RUNNING)
+    if (job->state != PSKV_JOB_RUNNING || job->serves) /* no observer waits for a load */
         return;
     list_collective(self, view);
     list_pulses(self, view);

@@ -1,6 +1,7 @@
 #include "scheduler/sync/serving.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/id_layout.h"
 #include "common/base/memory.h"
@@ -74,6 +75,11 @@ static void tell_worker(pskv_job_serving *self)
 void pskv_serving_publish(pskv_job_serving *self, const pskv_served *served)
 {
     bool is_new = served->number > self->served.number;
+    if (is_new)
+        pskv_job_notice(self->job, PSKV_NOTICE_SERVED, NULL, served->path);
+    if (served->trouble.status != PSKV_OK &&
+        strcmp(served->trouble.message, self->served.trouble.message) != 0)
+        pskv_job_notice(self->job, PSKV_NOTICE_NOT_SERVED, NULL, served->trouble.message);
     if (served->number >= self->served.number) {
         self->served = *served;
         self->served_at_us = self->job->now_us;

@@ -17,6 +17,9 @@ const FINDINGS = {
   healthy: ["good", "Healthy"],
   finished: ["good", "Finished"],
   failed: ["bad", "Failed"],
+  serving: ["good", "Serving"],
+  no_checkpoint: ["calm", "Waiting for a checkpoint"],
+  behind: ["bad", "Not following the directory"],
 };
 const STATE_TONES = { running: "good", finished: "good", failed: "bad", gone: "bad" };
 const DEEDS = {
@@ -45,11 +48,23 @@ export function showState(state) {
   fill(document.getElementById("state"), element("span", `pill ${tone}`, state));
 }
 
+const figure = (title, value, detail) =>
+  element("div", "", element("dt", "", title), element("dd", "", value, element("small", "", detail)));
+
+function servingFigures({ serving, num_observers, num_servers }) {
+  const isEmpty = serving.checkpoint === null;
+  const steps = isEmpty ? [format.NOTHING] : serving.checkpoint.split("/");
+  const name = steps.pop().replace(/^checkpoint-0*(?=\d)/, "");
+  return [
+    figure("Checkpoint", userText(name), userText(steps.join("/"))),
+    figure("Age", isEmpty ? format.NOTHING : format.duration(serving.age_s), "since it was saved"),
+    figure("Observers", format.count(num_observers), `of ${format.plural(num_servers, "server")}`),
+  ];
+}
+
 function showFigures(status, history) {
   const { totals } = status;
   const lately = (values) => values.slice(-3).reduce((sum, v, _, all) => sum + v / all.length, 0);
-  const figure = (title, value, detail) =>
-    element("div", "", element("dt", "", title), element("dd", "", value, element("small", "", detail)));
   const traffic = (title, name) =>
     figure(
       title,
@@ -61,14 +76,18 @@ function showFigures(status, history) {
   const also = (count, noun) => (count ? `, ${format.plural(count, noun).replace(" ", "\u00a0")}` : "");
   const rows = also(totals.rows, "row") + also(totals.candidates, "candidate");
   const observers = status.num_observers ? `, ${format.plural(status.num_observers, "observer")}` : "";
-  fill(
-    document.getElementById("figures"),
+  const trainingFigures = () => [
     figure("Workers", format.count(status.num_workers), `and ${format.plural(status.num_servers, "server")}${observers}`),
     figure("Step", updating ? format.duration(status.step_s) : format.NOTHING, format.plural(totals.updates, "key update")),
     traffic("Pushed", "pushed"),
     traffic("Pulled", "pulled"),
+  ];
+  const passed = status.serving ? "" : `${format.plural(status.generation, "barrier")} passed`;
+  fill(
+    document.getElementById("figures"),
+    ...(status.serving ? servingFigures(status) : trainingFigures()),
     figure("Stored", format.bytes(totals.stored_bytes), format.plural(status.num_keys, "key") + rows),
-    figure("Up for", format.duration(status.uptime_s), `${format.plural(status.generation, "barrier")} passed`),
+    figure("Up for", format.duration(status.uptime_s), passed),
   );
 }
 
@@ -156,6 +175,8 @@ export function showOverview(status, history) {
   fill(document.getElementById("identity"), `${job}scheduler on ${status.host}`);
   showVerdict(document.getElementById("verdict"), ...FINDINGS[status.finding], status.diagnosis);
   showFigures(status, history);
+  for (const id of ["charts", "waiting"]) document.getElementById(id).hidden = Boolean(status.serving);
+  if (status.serving) return;
   showCharts(status, history);
   showWaits(status);
 }
