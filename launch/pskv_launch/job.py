@@ -128,6 +128,9 @@ class Job:
             self.master_port = event["port"]
         elif event.get("event") == "replicated" and self.outcome.started:
             self._console.note("every partition has a backup again")
+        elif event.get("event") == "served":
+            path = str(event.get("message"))
+            self._console.note(f"serving {path if path.isprintable() else repr(path)}")
         # After a failure, nothing should come between its reports and its cause.
         elif event.get("event") == "summary" and (self._fleet.signals or not self.outcome.failed):
             for text in str(event.get("text")).splitlines():

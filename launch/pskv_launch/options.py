@@ -15,6 +15,7 @@ from .errors import USAGE, LaunchError
 
 _MAX_WORKERS = 16384
 MAX_SERVERS = 1024
+LOADER_PROGRAM = "pskv-worker"
 _ASSIGNMENT = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", re.DOTALL)
 
 # The options that only some launchers take.
@@ -30,6 +31,7 @@ _LAUNCHERS_OF = {
     "engine_option": ("slurm", "mpi"),
     "max_restarts": ("local", "ssh"),
     "min_workers": ("local", "ssh"),
+    "serve": ("local", "ssh"),
 }
 
 
@@ -64,6 +66,7 @@ class Options:
     replicas: int | None
     max_restarts: int | None
     min_workers: int | None
+    serve: str | None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -124,10 +127,22 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f'expected a number of seconds, found "{text}"')
 
 
+def _directory(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("expected a directory")
+    return f"./{text}" if text.startswith("-") else text
+
+
 def _add_job_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the job").add_argument
     add("-n", "--num-workers", type=_workers, metavar="N", help="how many workers run the command")
     add("-s", "--num-servers", type=_servers, metavar="N", help="how many servers (default: -n)")
+    add(
+        "--serve",
+        type=_directory,
+        metavar="DIR",
+        help="train nothing, and give observers the newest checkpoint in DIR; -s is 1 by default",
+    )
     add(
         "--launcher",
         choices=("local", "ssh", "env", "slurm", "mpi"),
@@ -173,7 +188,8 @@ def _add_failure_options(parser: argparse.ArgumentParser) -> None:
         "--max-restarts",
         type=_restarts,
         metavar="N",
-        help="how often, in all, to restart a worker, a replicated server or the scheduler",
+        help="how often, in all, to restart a worker, a replicated server or the scheduler"
+        " (default: 0, or 100 with --serve)",
     )
     add(
         "--min-workers",
@@ -232,7 +248,8 @@ def _add_network_options(parser: argparse.ArgumentParser) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="pskv-launch",
-        usage="pskv-launch -n N [-s N] [-H FILE] [OPTION...] COMMAND [ARGUMENT...]",
+        usage="pskv-launch -n N [-s N] [-H FILE] [OPTION...] COMMAND [ARGUMENT...]\n"
+        "       pskv-launch --serve DIR [-s N] [-H FILE] [OPTION...]",
         description="Runs a scheduler, servers, and COMMAND once for each worker."
         " All that follows COMMAND belongs to it.",
         allow_abbrev=False,
@@ -286,6 +303,15 @@ def _command(words: list[str], variables: dict[str, str]) -> list[str]:
     return words
 
 
+def _check_serving(parser: argparse.ArgumentParser, options: Options, command: list[str]) -> None:
+    if command:
+        parser.error(f'--serve runs no command, found "{command[0]}": start observers yourself')
+    for key in ("num_workers", "min_workers", "no_torchrun_variables"):
+        if getattr(options, key):
+            flag = "-n" if key == "num_workers" else "--" + key.replace("_", "-")
+            parser.error(f"{flag} makes no sense with --serve, as a serving job has no workers")
+
+
 def parse(argv: list[str], environment: Mapping[str, str]) -> Options:
     parser = _parser()
     ours, command = _split(parser, argv)
@@ -304,7 +330,12 @@ def parse(argv: list[str], environment: Mapping[str, str]) -> Options:
             values["stop_timeout"] = _seconds(text or "25")
         except argparse.ArgumentTypeError as error:
             parser.error(f"PSKV_STOP_TIMEOUT: {error}")
-    options = Options(command=_command(command, values["env_worker"]), **values)
+    if values["serve"]:
+        options = Options(command=[LOADER_PROGRAM, "serve", values["serve"]], **values)
+        _check_serving(parser, options, command)
+        options.num_workers, options.no_torchrun_variables = 1, True
+    else:
+        options = Options(command=_command(command, values["env_worker"]), **values)
     if launcher in ("local", "ssh") and options.num_workers is None:
         parser.error("-n, the number of workers, is required")
     if launcher == "ssh" and not options.hostfile:

@@ -29,6 +29,7 @@ LOOPBACK = "127.0.0.1"
 SECRET_CHARACTERS = 32
 _DEFAULT_TIMEOUT_S = 30.0
 _MIN_PATIENCE_S = 10.0
+_SERVING_RESTARTS = 100
 
 # What ssh hosts get from the launcher's environment, beside PATH and every PSKV_ variable.
 _FORWARDED = (
@@ -195,6 +196,19 @@ def add_fresh_identity(variables: dict[str, str]) -> None:
     variables["PSKV_JOB"] = variables.get("PSKV_JOB") or secrets.token_hex(8)
 
 
+def _add_serving_variables(options: Options, variables: dict[str, str]) -> None:
+    """No observer could learn a fresh secret, so by default the nodes use the user's own."""
+    if options.hostfile and variables.keys().isdisjoint(("PSKV_SECRET", "PSKV_SECRET_FILE")):
+        raise LaunchError(
+            "--serve over ssh needs a secret that observers know too: set PSKV_SECRET_FILE or"
+            " PSKV_SECRET, made with `openssl rand -hex 32`",
+            USAGE,
+        )
+    variables["PSKV_SERVE"] = "1"
+    variables["PSKV_MAX_RESTARTS"] = variables.get("PSKV_MAX_RESTARTS") or str(_SERVING_RESTARTS)
+    variables.pop("PSKV_MIN_WORKERS", None)
+
+
 def timeout_s(variables: Mapping[str, str]) -> float:
     """PSKV_TIMEOUT, or the default if it is malformed: the nodes themselves refuse that."""
     try:
@@ -222,12 +236,17 @@ def whole_job(options: Options, environment: Mapping[str, str]) -> Plan:
         server_entries = hosts.read(options.server_hostfile) if options.server_hostfile else None
         placed = hosts.place(entries, server_entries, options.num_workers, num_servers)
         workers, servers = [*placed[0]], [*placed[1]]
+        if options.serve and not server_entries:
+            workers = servers[:1]
         if options.scheduler_host:
             scheduler_places = [hosts.parse_one(options.scheduler_host, "--scheduler-host")]
         elif not address:
             scheduler_places.append(servers[0])
     variables = job_variables(options, environment)
-    add_fresh_identity(variables)
+    if options.serve:
+        _add_serving_variables(options, variables)
+    else:
+        add_fresh_identity(variables)
     return Plan(
         num_workers=options.num_workers,
         num_servers=num_servers,

@@ -15,7 +15,7 @@ from .fleet import LOCAL_AGENT, Fleet, Link, fail_with
 from .job import Job
 from .meeting import Meeting
 from .network import Network
-from .options import Options
+from .options import LOADER_PROGRAM, Options
 from .outcome import COPIER, SCHEDULER, SERVER, TASK, WORKER, Process
 from .plan import LOOPBACK, Place, Plan, patience_s, timeout_s
 from .recovery import Tolerance
@@ -126,6 +126,8 @@ class Startup:
             _SCHEDULER_PROGRAM: [*own_folders(), None],
             _SERVER_PROGRAM: [*own_folders(), None],
         }
+        if self._options.serve:
+            programs[LOADER_PROGRAM] = [*own_folders(), None]
         request = {"programs": programs, "version_of": _SERVER_PROGRAM if any(self._links) else ""}
         for place, reply in self._ask("find", dict.fromkeys(self._links, request)).items():
             self._facts[place].update(reply)
@@ -140,7 +142,7 @@ class Startup:
             return ""
         if program in facts["present"]:
             return f"{program} on {host} is not an executable file"
-        if program in (_SCHEDULER_PROGRAM, _SERVER_PROGRAM):
+        if program in (_SCHEDULER_PROGRAM, _SERVER_PROGRAM) or self._options.serve:
             return f"{program} is not found on {host}, beside pskv-launch or on the PATH"
         return f"{program}: command not found on {host}"
 
@@ -226,6 +228,8 @@ class Startup:
             SERVER: ([found[_SERVER_PROGRAM]], self._options.env_server),
             WORKER: (self._options.command, self._options.env_worker),
         }[process.role]
+        if process.role == WORKER and self._options.serve:
+            argv = [found[LOADER_PROGRAM], *argv[1:]]
         variables = self._plan.node_variables(process.role, process.rank, place)
         variables.update(DMLC_PS_ROOT_URI=address, DMLC_PS_ROOT_PORT=str(port))
         variables.update(self._meeting.variables(process, place, self._tolerance.max_restarts))
@@ -291,7 +295,12 @@ class Startup:
                 self._state_file = f"{folder['path']}/scheduler.state"
             self._start(job, process, place, address, plan.port)
         if not scheduler or job.wait_for_scheduler(limit_s):
+            port = plan.public_port or job.port or plan.port
+            if self._options.serve:
+                self._console.note(
+                    f"observers attach with DMLC_PS_ROOT_URI={address} DMLC_PS_ROOT_PORT={port}"
+                )
             for process, place in nodes.items():
-                self._start(job, process, place, address, plan.public_port or job.port or plan.port)
+                self._start(job, process, place, address, port)
             job.wait_for_workers(limit_s, whole)
         job.conclude(self._options.stop_timeout, whole)
