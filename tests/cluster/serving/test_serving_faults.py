@@ -146,13 +146,14 @@ def test_with_replicas_no_read_fails_when_servers_die_in_turn(
     with attach(job) as kv, local_trainer() as trainer:
         await_step(kv, step_and_save(trainer, directory))
         await_event(job, "replicated", 1)
-        with steady_reads(job):
+        with steady_reads(job) as outlast_reads:
             for turn in range(4):
                 # Odd turns kill during a load; even ones find a backup that has loaded nothing.
                 if turn % 2:
                     step_and_save(trainer, directory)
                 kill_and_restart(job, f"server {turn % 2}")
                 await_step(kv, trainer.version("w"))
+                outlast_reads()  # a new backup has no checkpoint that is older than itself
         await_step(kv, step_and_save(trainer, directory))
 
 
@@ -176,3 +177,20 @@ def test_no_read_fails_when_the_loader_or_the_scheduler_is_restarted(
                 with attach(job) as newcomer:
                     assert read_step(newcomer) >= step - 2
                 await_step(kv, step)
+
+
+def test_a_snapshot_that_is_older_than_every_living_server_fails_and_the_next_does_not(
+    cluster: Cluster, tmp_path: Path
+) -> None:
+    directory = tmp_path / "saves"
+    job = start_serving(cluster, directory, PSKV_REPLICAS=2, PSKV_MAX_RESTARTS=9)
+    with attach(job) as kv, attach(job) as other, local_trainer() as trainer:
+        await_step(kv, step_and_save(trainer, directory))
+        with kv.snapshot():
+            await_step(other, step_and_save(trainer, directory))
+            kill_and_restart(job, "server 0")
+            assert read_step(kv) == 1
+            kill_and_restart(job, "server 1")
+            with pytest.raises(pskv.SkippedError, match="take another snapshot"):
+                read_step(kv)
+        await_step(kv, 2)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -69,21 +69,30 @@ def await_step(kv: pskv.Store, step: int) -> None:
 
 
 @contextlib.contextmanager
-def steady_reads(job: Job) -> Iterator[None]:
-    """Two observers of two threads each read without a pause. None may fail, or go back."""
-    stop = threading.Event()
+def steady_reads(job: Job) -> Iterator[Callable[[], None]]:
+    """Two observers of two threads each read without a pause. None may fail, or go back.
 
-    def read(kv: pskv.Store) -> None:
-        steps = [read_step(kv)]
+    It gives a function that returns once all the reads that are under way have ended.
+    """
+    stop = threading.Event()
+    seen: list[list[int]] = [[] for _ in range(4)]
+
+    def outlast_reads() -> None:
+        for reader, steps in zip(readers, seen):
+            goal = len(steps) + 2
+            wait_until(lambda r=reader, s=steps, g=goal: r.done() or len(s) >= g, "a read")
+
+    def read(kv: pskv.Store, steps: list[int]) -> None:
         while not stop.is_set():
             steps.append(read_step(kv))
             assert len(np.unique(kv.pull("w"))) == 1
         assert steps == sorted(steps)
 
     with attach(job) as first, attach(job) as second, ThreadPoolExecutor(4) as pool:
-        readers = [pool.submit(read, kv) for kv in [first, second] * 2]
+        readers = [pool.submit(read, *each) for each in zip([first, second] * 2, seen)]
         try:
-            yield
+            outlast_reads()
+            yield outlast_reads
         finally:
             stop.set()
         for reader in readers:

@@ -1,4 +1,5 @@
 /* The worker of a serving job: it follows a directory of checkpoints. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -59,16 +60,25 @@ static failure *failure_of(pskv_follower *self, sighting checkpoint)
     return NULL;
 }
 
+/* A path may hold line breaks and escapes, which must not steer the log. */
+static void log_line(pskv_store *store, pskv_log_level level, char *line)
+{
+    for (char *at = line; *at; at++)
+        *at = (unsigned char)*at < ' ' ? '?' : *at;
+    pskv_log_write(&store->log, level, "%s", line);
+}
+
 static void note_trouble(pskv_store *store, const pskv_error *trouble)
 {
     pskv_follower *self = store->follower;
     if (trouble->status == self->served.trouble.status &&
         strcmp(trouble->message, self->served.trouble.message) == 0)
         return;
+    char line[sizeof trouble->message + sizeof self->served.path + 32];
+    snprintf(line, sizeof line, "%s; %s%s", trouble->message,
+             self->served.number ? "still serving " : "nothing is served yet", self->served.path);
     if (trouble->status != PSKV_OK)
-        pskv_log_write(&store->log, PSKV_LOG_WARNING, "%s; %s%s", trouble->message,
-                       self->served.number ? "still serving " : "nothing is served yet",
-                       self->served.path);
+        log_line(store, PSKV_LOG_WARNING, line);
     self->served.trouble = *trouble;
     self->repeat_at_us = 0;
 }
@@ -89,9 +99,20 @@ static void note_served(pskv_store *store, const pskv_path *path, sighting check
     self->served.number = pskv_client_generation(store->client);
     pskv_store_leave(store, PSKV_OK, NULL);
     pskv_text_copy(self->served.path, most + 1, path->text + length - PSKV_MIN(length, most));
-    pskv_log_write(&store->log, PSKV_LOG_INFO, "serving %s", path->text);
+    char line[sizeof self->served.path + 32];
+    snprintf(line, sizeof line, "serving %s", self->served.path);
+    log_line(store, PSKV_LOG_INFO, line);
     self->held = checkpoint;
     self->repeat_at_us = 0;
+}
+
+/* A collective's failure begins by naming the worker, of which this job has only one. */
+static void keep_only_cause(pskv_error *outcome)
+{
+    static const char lead[] = " could not restore: ";
+    const char *cause = strstr(outcome->message, lead);
+    if (cause)
+        memmove(outcome->message, cause + strlen(lead), strlen(cause + strlen(lead)) + 1);
 }
 
 /* Returns whether the servers now have it. Only the newest's failure is the job's trouble. */
@@ -107,13 +128,15 @@ static bool try_checkpoint(pskv_store *store, const pskv_path *path, bool is_new
         pskv_meeting what = {PSKV_RESTORE, .directory = path->text, .reading = &self->reading};
         outcome.status = pskv_meet(store, &what, &outcome);
         free(what.all);
+        keep_only_cause(&outcome);
         if (outcome.status == PSKV_OK)
             note_served(store, path, checkpoint);
         else
             note_failure(self, checkpoint);
     }
-    /* One that a later save has removed meanwhile is no trouble. */
-    if (is_newest && look_at(path).inode != 0)
+    /* One that a later save has removed meanwhile is no trouble, and the caller reports a failed
+     * job. */
+    if (is_newest && outcome.status != PSKV_ERR_JOB_FAILED && look_at(path).inode != 0)
         note_trouble(store, outcome.status == PSKV_OK ? &(pskv_error){0} : &outcome);
     return outcome.status == PSKV_OK;
 }
