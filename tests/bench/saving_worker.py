@@ -102,6 +102,7 @@ def main(gib, directory, repeats, serving):
     with pskv.create() as kv:
         kv.init("saves", np.zeros(1), optimizer=pskv.Add())
         kv.init_table("t", DIM, optimizer=pskv.RowwiseAdagrad())
+        kv.push("saves", np.ones(1))
         push(kv, np.arange(rows))
         result = {}
         if not serving:

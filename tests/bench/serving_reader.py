@@ -69,6 +69,8 @@ def fill(directory, redis, rows, dim):
         for numbers in np.array_split(np.arange(rows), rows // BLOCK):
             kv.set_rows("t", ids_of(numbers), rows_of(numbers, dim))
             redis.set(ids_of(numbers), rows_of(numbers, dim))
+        kv.init("saves", np.zeros(1))
+        kv.push("saves", np.ones(1))
         kv.save(directory)
 
 
@@ -89,7 +91,7 @@ def main(directory, rows, dim, batches, repeats, port, serving, pids):
     fill(directory, redis, rows, dim)
     shared = pskv.attach(settings=serving)
     tcp = pskv.attach(settings={**serving, "PSKV_TRANSPORT": "tcp"})
-    shared.wait_version("t", 0)
+    shared.wait_version("saves", 0)
     result = {name: (resident_bytes(each) - before[name]) / rows for name, each in pids.items()}
     contenders = {
         "redis": redis.get,
