@@ -49,6 +49,7 @@ def last(metric, output):
         ("on_arrival", 2),
         ("loaders", 2),
         ("saving", 2),
+        ("background", 2),
         ("tensors", 2),
         ("compressed", 2),
     ],

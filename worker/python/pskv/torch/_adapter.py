@@ -20,7 +20,7 @@ from . import _ddp, _tying
 from ._local_sgd import LocalSGD
 from ._optimizer import DistributedOptimizer
 from ._saving import SavingWrapper
-from ._stored import Outgoing
+from ._stored import Outgoing, SaveOrder
 from ._table import Table, table_of
 from ._wrapper import Wrapper
 
@@ -111,7 +111,7 @@ class Adapter:
         outgoing, leads = Outgoing(self.kv), self.kv.rank == 0
         if leads:
             outgoing.export_as_zeros(_tying.zero_rows(self.kv))
-        outgoing.save(directory, b"", keep=1, leads=leads)
+        outgoing.save(SaveOrder(directory, keep=1), b"", leads)
 
     def remove_overwritten(self, directory: str) -> None:
         """Removes the checkpoints of earlier jobs, which a save leaves. Call it once the framework

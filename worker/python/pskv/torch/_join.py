@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from torch import Tensor
 
-from .._errors import MismatchError, SetbackError
+from .._errors import Error, MismatchError, SetbackError
 from .._store import Store
+from . import _background
 
 if TYPE_CHECKING:
     from ._wrapper import Wrapper
@@ -46,7 +47,8 @@ def _despite_setback(kv: Store, call: Callable[[], Any]) -> Any:
 
 
 def raise_setback(kv: Store) -> None:
-    """Raises the SetbackError that a meeting put off. Call it once no worker waits for this one."""
+    """Raises the error that a meeting put off. Call it once no worker waits for this one."""
+    _background.raise_failure(kv)
     if kv in _setbacks:
         raise _setbacks.pop(kv)
 
@@ -100,11 +102,33 @@ def fetch_held_rounds(kv: Store, name: str) -> None:
     _gather(kv, {"call": _ROUND, "returning": False, "name": name})
 
 
+def _barrier(kv: Store) -> None:
+    save_had_ended = _background.has_ended(kv)
+    try:
+        _despite_setback(kv, kv.barrier)
+    except Error as error:
+        if not _background.is_failure(kv, error):
+            raise
+    else:
+        if save_had_ended:
+            _background.forget(kv)
+
+
+def _allgather(kv: Store, own: bytes) -> Any:
+    """A save that has failed since the barrier costs every worker the result, so all ask again."""
+    try:
+        return _despite_setback(kv, lambda: kv.allgather(own))
+    except Error as error:
+        if not _background.is_failure(kv, error):
+            raise
+    return _allgather(kv, own)
+
+
 def _gather(kv: Store, info: PeerInfo) -> dict[int, PeerInfo]:
-    _despite_setback(kv, kv.barrier)
+    _barrier(kv)
     own, call = _MARK + json.dumps(info).encode(), info["call"]
     met: dict[int, PeerInfo] = {}
-    for rank, entry in enumerate(_despite_setback(kv, lambda: kv.allgather(own))):
+    for rank, entry in enumerate(_allgather(kv, own)):
         if entry is not None and not entry.startswith(_MARK):
             raise MismatchError(f"worker {rank} is in an allgather, where this one is in {call}")
         if entry is not None:

@@ -1,4 +1,4 @@
-"""The save() and restore() of DistributedOptimizer and LocalSGD."""
+"""The save(), save_async() and restore() of DistributedOptimizer and LocalSGD."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import Any
 
 from .. import _arguments
 from .._errors import Error, FatalError, MismatchError, NoKeyError
-from . import _checkpoint, _ddp, _join, _peers, _random, _tying, _unjoined
+from .._ticket import Ticket
+from . import _background, _checkpoint, _ddp, _join, _peers, _random, _tying, _unjoined
+from ._background import SaveTicket
 from ._checkpoint import Payload
 from ._join import PeerInfo
 from ._restoring import Plan, refusing_together
 from ._state import State, Stateful
-from ._stored import Checkpoint, Choice, Outgoing, resolve
+from ._stored import Checkpoint, Choice, Outgoing, SaveOrder, resolve
 from ._wrapper import SAVE, Wrapper
 
 Parts = list[tuple["SavingWrapper", State]]
@@ -28,17 +30,39 @@ class SavingWrapper(Wrapper):
         *others: Stateful | None,
         position: object = None,
         keep: int = 3,
+        full: bool = False,
     ) -> None:
         """Adds a checkpoint of the store, the model, this optimizer and `others` to `directory`.
 
         Every worker calls it after the same step, unless it already waits in join(). `others` are
         as in join(), and may include wrapped optimizers. `position` is this worker's place in its
-        data, which restore() gives back.
+        data, which restore() gives back. `keep` and `full` are those of Store.save.
         """
-        path, keep = os.fsdecode(_arguments.directory(directory)), _arguments.keep(keep)
+        self._save(_order(directory, keep, full, is_async=False), others, position)
+
+    def save_async(
+        self,
+        directory: str | os.PathLike[str],
+        *others: Stateful | None,
+        position: object = None,
+        keep: int = 3,
+        full: bool = False,
+    ) -> Ticket[None]:
+        """Like `save`, but it returns once the instant is fixed, and training can go on.
+
+        It keeps a copy of this worker's tensors on the host until the checkpoint is on disk, when
+        the ticket is done. The next save or restore waits for that, and so does the store's close.
+        A failure that `wait` has not raised comes from the next collective, such as join().
+        """
+        ticket = self._save(_order(directory, keep, full, is_async=True), others, position)
+        return ticket or _background.ticket_of_nothing()
+
+    def _save(
+        self, order: SaveOrder, others: Sequence[Stateful | None], position: object
+    ) -> SaveTicket | None:
         parts, kv = self._parts_with(others, SAVE), self._peers.kv
         if self.sitting_out or self.stopped:
-            return
+            return None
         # A state that cannot be stored is refused here, before other workers wait in the save.
         Outgoing(kv).encode([position, *(state.take() for _, state in parts)])
         for wrapper, _ in parts:
@@ -47,15 +71,16 @@ class SavingWrapper(Wrapper):
         while True:
             info = self._peer_info([wrapper for wrapper, _ in parts])
             with _ddp.reminding(SAVE):
-                met = _join.meet(kv, SAVE, path=path, keep=keep, **info)
+                met = _join.meet(kv, SAVE, order=order, **info)
             self._copy.check_none_left_behind(len(met))
             # If a worker dies with its part, those who are left save without it.
             with contextlib.suppress(NoKeyError):
-                self._save_with(met, parts, position)
+                ticket = self._save_with(met, parts, order, position)
                 break
         for wrapper, _ in parts:
             wrapper._note_saved(wrapper._served_in(met))
         _join.raise_setback(kv)
+        return ticket
 
     @_unjoined.allowed()
     def restore(
@@ -75,11 +100,13 @@ class SavingWrapper(Wrapper):
         parts, kv = self._parts_with(others, "restore()"), self._peers.kv
         for wrapper, _ in parts:
             wrapper._check_between_steps("restore()")
+        _background.finish(kv)
         checkpoint = Checkpoint.find(kv, _arguments.directory(directory), missing_ok)
         if checkpoint is None:
             if self._returning and kv._core.admitted():
                 for each in _join.wrappers_of(kv):
                     each._start_afresh()
+            _background.raise_failure(kv)
             return None
         with refusing_together(kv, checkpoint):
             leader, own = _checkpoint.choose_payloads(checkpoint, kv.rank, kv.num_workers)
@@ -121,6 +148,7 @@ class SavingWrapper(Wrapper):
                 "what was its own, such as its position in the data",
                 stacklevel=3,
             )
+        _background.raise_failure(kv)
         return position
 
     def _parts_with(self, others: Sequence[Stateful | None], call: str) -> Parts:
@@ -145,8 +173,10 @@ class SavingWrapper(Wrapper):
             )
         return leader
 
-    def _save_with(self, met: dict[int, PeerInfo], parts: Parts, position: object) -> None:
-        kv, asked = self._peers.kv, met[self._peers.kv.rank]
+    def _save_with(
+        self, met: dict[int, PeerInfo], parts: Parts, order: SaveOrder, position: object
+    ) -> SaveTicket | None:
+        kv = self._peers.kv
         leads, outgoing = self._leader_of_save(met) == kv.rank, Outgoing(kv)
         if leads:
             outgoing.export_as_zeros(_tying.zero_rows(kv))
@@ -163,9 +193,10 @@ class SavingWrapper(Wrapper):
                 for each, state in parts
             },
         }
-        outgoing.save(
-            asked["path"], _checkpoint.MARK + outgoing.encode(payload), asked["keep"], leads
-        )
+        data = _checkpoint.MARK + outgoing.encode(payload)
+        _background.finish(kv)
+        request = outgoing.save(order, data, leads)
+        return request and SaveTicket(kv, request, must_report=True)
 
     def _save_from_join(self, met: dict[int, PeerInfo]) -> None:
         kv, asked = self._peers.kv, met[self._leader_of_save(met)]
@@ -178,8 +209,12 @@ class SavingWrapper(Wrapper):
         random = self._random_after_join or _random.random_state(*(e._model for e in saved))
         outgoing = Outgoing(kv)
         data = outgoing.encode({"joined": True, "random": random, "parts": parts})
+        _background.finish(kv)
         try:
-            outgoing.save(asked["path"], _checkpoint.MARK + data, asked["keep"], leads=False)
+            request = outgoing.save(SaveOrder(*asked["order"]), _checkpoint.MARK + data, False)
+            # To wait for it here, outside the barrier, would hold up the others' steps.
+            if request is not None:
+                SaveTicket(kv, request, must_report=False)
             if asked["name"] == self._peers.name:
                 self._progress_saved_in_join = asked["progress"]
         except Error as error:
@@ -205,3 +240,8 @@ class SavingWrapper(Wrapper):
                 for name, value in own["parameters"].items()
             }
         return {"kind": self._kind, "served": sorted(served), "own": own, **part, **counts}
+
+
+def _order(directory: str | os.PathLike[str], keep: int, full: bool, is_async: bool) -> SaveOrder:
+    path = os.fsdecode(_arguments.directory(directory))
+    return SaveOrder(path, _arguments.keep(keep), bool(full), is_async)

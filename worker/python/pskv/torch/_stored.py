@@ -33,7 +33,7 @@ _SMALL_BYTES = 1024
 _MAX_KEY_BYTES = 511
 
 _AS_THEY_ARE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32)
-_KEY_DTYPES = {
+KEY_DTYPES = {
     **{each: each for each in (*_AS_THEY_ARE, torch.int64, torch.complex64, torch.complex128)},
     **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16), torch.int32),
 }
@@ -58,6 +58,15 @@ class Choice(NamedTuple):
     may_grow: bool = False
 
 
+class SaveOrder(NamedTuple):
+    """What the program has asked of a save. Workers that wait in join() are told it."""
+
+    path: str
+    keep: int
+    full: bool = False
+    is_async: bool = False
+
+
 def reference_to(key: str, dtype: torch.dtype) -> object:
     """Stands for a key of the checkpoint that holds one of a model's tensors."""
     return tuple(_Reference(_REFERENCE, key, dtype))
@@ -77,7 +86,7 @@ class Outgoing:
 
         A `private` one tells the export about another key, and no restore creates it.
         """
-        if not (isinstance(value, Tensor) and has_digest(value) and value.dtype in _KEY_DTYPES):
+        if not (isinstance(value, Tensor) and has_digest(value) and value.dtype in KEY_DTYPES):
             return value
         if value.dim() >= _core.MAX_DIMS or len(key.encode()) > _MAX_KEY_BYTES:
             return value
@@ -94,10 +103,13 @@ class Outgoing:
         """The payload's bytes, with large values set aside. Refuses what could not be restored."""
         return _encoding.encode(map_leaves(self._set_aside, payload), _REFUSAL)
 
-    def save(self, path: str, state: bytes, keep: int, leads: bool) -> None:
-        """A collective. NoKeyError means that a worker died with its part."""
+    def save(self, order: SaveOrder, state: bytes, leads: bool) -> _core.Request | None:
+        """A collective. NoKeyError means that a worker died with its part.
+
+        One that goes on in the background returns its request, and has copied the tensors.
+        """
         arrays = {
-            key: to_read(as_real(_on_host(each).to(_KEY_DTYPES[each.dtype])), key)
+            key: to_read(as_real(_on_host(each).to(KEY_DTYPES[each.dtype])), key)
             for key, each in {**self._exported, **self._for_export}.items()
         }
         arrays.update((key, _as_words(_on_host(each))) for key, each in self._private.items())
@@ -105,9 +117,9 @@ class Outgoing:
             arrays[_LEADER_KEY] = np.zeros(0, np.int32)
         layouts, values = tuple(map(Layout.of_array, arrays, arrays.values())), (*arrays.values(),)
         private = len(arrays) - len(self._exported)
-        self._kv._core.save(
-            os.fsencode(path), state, keep, False, layouts, values, private, _LEADER_KEY
-        )
+        call = self._kv._core.save_async if order.is_async else self._kv._core.save
+        path = os.fsencode(order.path)
+        return call(path, state, order.keep, order.full, layouts, values, private, _LEADER_KEY)
 
     def _set_aside(self, place: str, leaf: object) -> object:
         key = f"pskv.torch/{self._kv.rank}/{len(self._private)}"
