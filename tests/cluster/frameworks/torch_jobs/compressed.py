@@ -115,18 +115,19 @@ def check_served_weights_resume_to_the_bit(kv):
             folder = shared_folder(kv)
             model, optimizer = wrapped(kv, wrap, **options, **coding)
             checks.train(kv, model, optimizer, range(4), make_batch=batch)
-            optimizer.save(folder)
+            optimizer.save(folder / "blocking")
+            optimizer.save_async(folder / "background")
             outcomes = []
-            for _ in range(2):
+            for saved in "blocking", "background", "blocking":
                 # It is thawed after the save, which made its key.
                 model[4].requires_grad_(True)
                 checks.train(kv, model, optimizer, range(4, 8), make_batch=batch)
                 outcomes.append({name: each.clone() for name, each in model.state_dict().items()})
                 model[4].requires_grad_(False)
-                optimizer.restore(folder)
+                optimizer.restore(folder / saved)
                 assert model[4].weight.equal(seeded(wide)[4].weight)
             assert not outcomes[0]["4.weight"].equal(model[4].weight)
-            assert_close(*outcomes, within=0)
+            assert_close(outcomes[1:], outcomes[:1] * 2, within=0)
 
 
 def check_a_weight_that_another_wrapper_took_is_saved_exactly(kv):

@@ -63,7 +63,7 @@ def forget(kv: Store) -> None:
 
 
 def finish(kv: Store) -> Error | None:
-    """Waits for the save, if there is one. Its failure is returned, and kept for `raise_failure`."""
+    """Waits for the save, if any. Its failure is returned, and kept for `raise_failure`."""
     if (ticket := _tickets.get(kv)) is None:
         return None
     must_report, failure = ticket.must_report, None
