@@ -99,10 +99,11 @@ def attach(
     no job, and loads the values of that checkpoint, of a directory's newest, or of an export.
     """
     if checkpoint is not None:
-        return Store(_open(settings or {}, _arguments.directory(checkpoint), attach=True))
+        core = _open(settings or {}, _arguments.directory(checkpoint), attach=True)
+        return Store(core, is_observer=True)
     core = _open(settings or {}, attach=True)
     core.keep_until_exit()
-    return Store(core)
+    return Store(core, is_observer=True)
 
 
 class Store(DenseCalls, TableCalls):
@@ -111,9 +112,9 @@ class Store(DenseCalls, TableCalls):
     Where a call takes a key and an array, it also takes a list of each.
     """
 
-    def __init__(self, core: _core.Store, is_sync: bool = False) -> None:
+    def __init__(self, core: _core.Store, is_sync: bool = False, is_observer: bool = False) -> None:
         super().__init__(core)
-        self._is_sync = is_sync
+        self._is_sync, self._is_observer = is_sync, is_observer
         self._rank, self._num_workers, self._num_servers, self._restarted = core.membership()
         self._ending = Ending(core)
         self._model_copies: list[ModelCopy] = []

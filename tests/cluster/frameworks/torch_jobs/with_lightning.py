@@ -262,6 +262,14 @@ def check_resumed_other_batches_begin_the_epoch_again(kv):
         assert is_told == (kv.rank == 0 and file in ("step=2", "step=4"))
 
 
+def check_resumed_a_saved_model_loads_with_no_job(kv):
+    file = torch.load(FOLDER / "table-final/model.ckpt")
+    with pskv.attach(checkpoint=FOLDER / "table-final" / file["pskv"]["folder"]) as saved:
+        net = Net(saved, "rows", is_noisy=True)
+        Module(net).load_state_dict(file["state_dict"])
+        adapted.assert_as_remembered("table", net)
+
+
 def check_resumed_a_saved_model_loads(kv):
     for name, (key, _) in KINDS.items():
         net, path = Net(kv, key, is_noisy=True), FOLDER / f"{name}-final/model.ckpt"

@@ -314,6 +314,13 @@ def check_resumed_other_batches_are_refused(kv):
     resume("table", "rows", data=records()[1:], ignore_data_skip=True)
 
 
+def check_resumed_a_saved_model_loads_with_no_job(kv):
+    with pskv.attach(checkpoint=FOLDER / "table-final/pskv") as saved:
+        net = Net(saved, "rows", is_noisy=True)
+        net.load_state_dict(safetensors.torch.load_file(FOLDER / "table-final/model.safetensors"))
+        adapted.assert_as_remembered("table", net)
+
+
 def check_resumed_a_saved_model_loads(kv):
     for name, (key, _) in KINDS.items():
         net = Net(kv, key, is_noisy=True)

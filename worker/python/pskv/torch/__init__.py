@@ -12,6 +12,7 @@ from ._embedding import Embedding, EmbeddingBag
 from ._join import all_sum
 from ._local_sgd import LocalSGD
 from ._optimizer import DistributedOptimizer
+from ._predictor import Predictor
 
 __all__ = [
     "DistributedOptimizer",
@@ -19,6 +20,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingCollection",
     "LocalSGD",
+    "Predictor",
     "ShardDataset",
     "ShardSampler",
     "all_sum",

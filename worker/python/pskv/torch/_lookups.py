@@ -52,6 +52,9 @@ class Lookups:
 
     def prefetch(self, features: Sequence[Feature], may_be_stale: bool, may_put_off: bool) -> None:
         """One that must wait for a step may also put off reading its ids, until `prepare`."""
+        # An observer could not tell whether the rows are still those of the call that uses them.
+        if self._kv._is_observer:
+            return
         self._forget_if_edited()
         waits = not may_be_stale and any(each.table.update_is_due for each in features)
         if waits and may_put_off:

@@ -67,7 +67,9 @@ class TableModule(nn.Module):
         # Not super(), as PyTorch's constructor would allocate every row.
         nn.Module.__init__(self)
         if not isinstance(kv, Store):
-            raise ArgumentError(f"expected a store from pskv.create, not {type(kv).__name__}")
+            raise ArgumentError(
+                f"expected a store from pskv.create or pskv.attach, not {type(kv).__name__}"
+            )
         self.num_embeddings, self.embedding_dim, self.key = num_embeddings, embedding_dim, key
         self.sparse, self.max_norm, self.norm_type = sparse, max_norm, norm_type
         self.scale_grad_by_freq, self.padding_idx = scale_grad_by_freq, padding_idx

@@ -117,6 +117,20 @@ def _check_agrees(
             )
 
 
+def _check_is_there(kv: Store, key: str, options: Options) -> None:
+    """An observer takes the table as it is, so only its size must be the module's."""
+    info = kv.describe(key)
+    if not info.table:
+        raise MismatchError(f'key "{key}" is not a table: give the module the key of one')
+    sizes = {"num_embeddings": info.rows, "embedding_dim": info.shape[0]}
+    for name, theirs in sizes.items():
+        if (own := getattr(options, name)) != theirs:
+            raise MismatchError(
+                f'table "{key}" has {name}={theirs}, but this module has {name}={own}: build the '
+                "model as it was trained"
+            )
+
+
 def _init(
     kv: Store,
     key: str,
@@ -124,6 +138,9 @@ def _init(
     dtype: torch.dtype,
     rows: FirstRows | None,
 ) -> None:
+    if kv._is_observer:
+        _check_is_there(kv, key, options)
+        return
     kv.init_table(
         key,
         options.embedding_dim,
