@@ -120,7 +120,7 @@ def test_a_killed_job_resumes_exactly(cluster, tmp_path):
 
 
 def test_the_examples_in_the_manual(cluster, tmp_path):
-    pages = ("pytorch.md", "pytorch-saving.md", "pytorch-tables.md")
+    pages = ("pytorch.md", "pytorch-saving.md", "pytorch-tables.md", "pytorch-inference.md")
     text = "".join((DOCS / page).read_text() for page in pages)
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert blocks
