@@ -5,6 +5,7 @@ Rank 0 also attaches: to the checkpoints in FOLDER, to the job that serves them,
 
 import functools
 import json
+import subprocess
 import sys
 import threading
 import time
@@ -114,7 +115,7 @@ def wait_until_served(kv, observer):
     observer.wait_version("model.a", kv.version("model.a") - 1, timeout=90)
 
 
-def check_a_checkpoint_and_a_serving_job_give_the_trainers_predictions(kv):
+def check_a_checkpoint_an_export_and_a_serving_job_give_the_trainers_predictions(kv):
     with pskv.attach(settings=SERVING) as observer:
         following = None
         # LocalSGD is within a round, at the end of one, and within the next.
@@ -123,8 +124,11 @@ def check_a_checkpoint_and_a_serving_job_give_the_trainers_predictions(kv):
             ticket, wanted = save(), expected()
             ticket.wait()
             if kv.rank == 0:
-                with pskv.attach(checkpoint=FOLDER) as saved:
-                    assert_close(predictions(predictors_on(saved)), wanted, within=0)
+                export = f"{steps}.safetensors"
+                subprocess.run(["pskv-worker", "checkpoint", "export", FOLDER, export], check=True)
+                for path in FOLDER, export:
+                    with pskv.attach(checkpoint=path) as saved:
+                        assert_close(predictions(predictors_on(saved)), wanted, path, within=0)
                 wait_until_served(kv, observer)
                 following = following or predictors_on(observer)
                 assert_close(predictions(following), wanted, within=0)
