@@ -66,6 +66,15 @@ def test_the_leader_dies_in_a_save_and_then_everybody_before_the_restore(cluster
     assert re.findall(r"took (\d+) steps", job["launcher"].stdout) == ["5", "5"]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_job_outlives_a_death_in_a_background_save(cluster, tmp_path, rank):
+    command = torch_command(JOBS / "dying.py", "background", tmp_path, rank)
+    job = cluster.start(command, 2, 1, {**ENV, "PSKV_MIN_WORKERS": 1}).wait(timeout_s=LONG_JOB_S)
+    assert job[f"worker {rank}"].status == -signal.SIGKILL
+    assert job[f"worker {1 - rank}"].status == 0
+    assert "Warning" not in job.stderr
+
+
 def test_workers_that_all_died_before_the_first_checkpoint_start_afresh(cluster, tmp_path):
     command = torch_command(JOBS / "dying.py", "afresh", tmp_path / "ckpt")
     job = cluster.launch(command, 2, 1, ENV, flags=["--max-restarts", 2])

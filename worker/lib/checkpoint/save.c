@@ -180,7 +180,8 @@ pskv_status pskv_coordinator_finish_save(pskv_save_run *run, pskv_error *error)
 {
     pskv_status status = write_checkpoint(run, error);
     free_run(run);
-    return status;
+    /* A worker has died with its tensors, which need not end a job that outlives it. */
+    return status == PSKV_ERR_NO_KEY ? PSKV_ERR_SKIPPED : status;
 }
 
 static pskv_status run_save(pskv_save_run *self, size_t num_requests, pskv_error *error)

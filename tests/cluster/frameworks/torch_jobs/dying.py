@@ -1,4 +1,4 @@
-"""Workers that die around a checkpoint: dying.py save|restore|afresh FOLDER."""
+"""Workers that die around a checkpoint: dying.py save|background|restore|afresh FOLDER [RANK]."""
 
 import os
 import signal
@@ -32,6 +32,21 @@ def save(kv, folder):
     checks.train(kv, model, optimizer, range(3))
     optimizer.save(folder, Fatal(lives=99 if kv.rank else 1), keep=1)
     torch.save([model.state_dict(), optimizer.state_dict()["state"]], folder / "expected.pt")
+
+
+def background(kv, folder):
+    """RANK dies while its tensors are on their way to the disk. The other goes on, and saves."""
+    model, optimizer = checks.wrapped(kv)
+    checks.train(kv, model, optimizer, range(3))
+    optimizer.save_async(folder, position=torch.zeros(4_000_000))
+    if kv.rank == int(sys.argv[3]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    checks.train(kv, model, optimizer, range(2))
+    optimizer.join()
+    optimizer.save_async(folder)
+    checks.train(kv, model, optimizer, range(2))
+    optimizer.restore(folder)
+    assert optimizer.steps == 5
 
 
 def restore(kv, folder):
