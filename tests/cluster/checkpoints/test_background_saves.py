@@ -257,3 +257,17 @@ def test_a_fault_at_any_call_of_a_save_of_changes(cluster, tmp_path, kind):
         shutil.rmtree(ckpt)
         (tmp_path / "calls").unlink()
     assert "link" in calls
+
+
+def test_a_failure_that_a_collective_raised_is_no_warning_later(cluster, tmp_path):
+    def worker(kv):
+        kv.init("w", 1.0)
+        ticket = kv.save_async(f"{__file__}/below a file")
+        wait_until(ticket.done, "the save to fail")
+        del ticket
+        with pytest.raises(pskv.SystemCallError):
+            kv.barrier()
+        kv.save_async(tmp_path / "ckpt").wait()
+        kv.pull_async("w").wait()
+
+    cluster.run(worker, workers=1)

@@ -16,7 +16,7 @@ from . import _arguments, _core
 from ._arguments import Key
 from ._dense import DenseCalls
 from ._ending import Ending, store_in_job
-from ._errors import ArgumentError, ClosedError, SetbackError, SkippedError
+from ._errors import ArgumentError, ClosedError, Error, SetbackError, SkippedError
 from ._keys import ASYNC, SYNC, with_staleness
 from ._tables import TableCalls
 from ._tensors import Array
@@ -236,9 +236,17 @@ class Store(DenseCalls, TableCalls):
         return self._ticket_of_save(request)
 
     def _ticket_of_save(self, request: _core.Request) -> Ticket[None]:
-        # Kept, as the failure of a ticket that was dropped would only be a warning.
-        self._saving = Ticket(request, None, self._pid)
-        return self._saving
+        ticket = Ticket(request, None, self._pid)
+        self._keep_save(ticket)
+        return ticket
+
+    def _keep_save(self, ticket: Ticket[None]) -> None:
+        """Keeps the ticket, as the failure of one that was dropped would only be a warning."""
+        earlier, self._saving = self._saving, ticket
+        # A collective has reported the earlier save's failure by now, so that needs no warning.
+        if earlier is not None and earlier.done():
+            with contextlib.suppress(Error):
+                earlier.wait()
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[int]:

@@ -7,7 +7,6 @@ would strand the others. So a meeting takes the failure here, and raises it at i
 
 from __future__ import annotations
 
-import contextlib
 import os
 import weakref
 from typing import cast
@@ -29,7 +28,8 @@ class SaveTicket(Ticket[None]):
     def __init__(self, kv: Store, request: _core.Request, must_report: bool) -> None:
         super().__init__(request, None, kv._pid)
         self.must_report = must_report
-        kv._saving = _tickets[kv] = self
+        _tickets[kv] = self
+        kv._keep_save(self)
 
     def wait(self, timeout: float | None = None) -> None:
         try:
@@ -57,9 +57,7 @@ def has_ended(kv: Store) -> bool:
 
 def forget(kv: Store) -> None:
     """For a save that ended before a collective, which has reported any failure that was left."""
-    # A ticket that is dropped with its failure unread would warn of it.
-    with contextlib.suppress(Error):
-        _tickets.pop(kv).wait()
+    del _tickets[kv]
 
 
 def finish(kv: Store) -> Error | None:
