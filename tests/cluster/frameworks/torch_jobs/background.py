@@ -98,12 +98,12 @@ def check_a_worker_that_sits_out_gets_a_ticket_that_is_done(kv):
 def check_a_failure_comes_once_and_the_workers_stay_together(kv):
     model, optimizer = wrapped(kv)
     optimizer.save("good")
+    meetings = [optimizer.join, functools.partial(pskv.torch.all_sum, kv, 1)]
     calls = [
-        optimizer.join,
+        *meetings,
         functools.partial(optimizer.save, "good"),
         functools.partial(optimizer.save_async, "good"),
         functools.partial(optimizer.restore, "good"),
-        functools.partial(pskv.torch.all_sum, kv, 1),
     ]
     for call in calls:
         for waiting_rank, pause_s in (None, 0), (None, 0.02), (0, 0), (1, 0):
@@ -111,6 +111,9 @@ def check_a_failure_comes_once_and_the_workers_stay_together(kv):
             time.sleep(pause_s)
             with pytest.raises(pskv.SystemCallError, match="below a file"):
                 ticket.wait() if kv.rank == waiting_rank else call()
+                # These calls do not wait for the save, so its failure may come from a later one.
+                for _ in range(10000 if waiting_rank is None and call in meetings else 0):
+                    call()
             if kv.rank == waiting_rank:
                 call()
             checks.train(kv, model, optimizer, range(1))
