@@ -16,7 +16,7 @@ from . import _arguments, _core
 from ._arguments import Key
 from ._dense import DenseCalls
 from ._ending import Ending, store_in_job
-from ._errors import ArgumentError, ClosedError, SetbackError, SkippedError
+from ._errors import ArgumentError, ClosedError, Error, SetbackError, SkippedError
 from ._keys import ASYNC, SYNC, with_staleness
 from ._tables import TableCalls
 from ._tensors import Array
@@ -99,10 +99,11 @@ def attach(
     no job, and loads the values of that checkpoint, of a directory's newest, or of an export.
     """
     if checkpoint is not None:
-        return Store(_open(settings or {}, _arguments.directory(checkpoint), attach=True))
+        core = _open(settings or {}, _arguments.directory(checkpoint), attach=True)
+        return Store(core, is_observer=True)
     core = _open(settings or {}, attach=True)
     core.keep_until_exit()
-    return Store(core)
+    return Store(core, is_observer=True)
 
 
 class Store(DenseCalls, TableCalls):
@@ -111,9 +112,9 @@ class Store(DenseCalls, TableCalls):
     Where a call takes a key and an array, it also takes a list of each.
     """
 
-    def __init__(self, core: _core.Store, is_sync: bool = False) -> None:
+    def __init__(self, core: _core.Store, is_sync: bool = False, is_observer: bool = False) -> None:
         super().__init__(core)
-        self._is_sync = is_sync
+        self._is_sync, self._is_observer = is_sync, is_observer
         self._rank, self._num_workers, self._num_servers, self._restarted = core.membership()
         self._ending = Ending(core)
         self._model_copies: list[ModelCopy] = []
@@ -235,9 +236,17 @@ class Store(DenseCalls, TableCalls):
         return self._ticket_of_save(request)
 
     def _ticket_of_save(self, request: _core.Request) -> Ticket[None]:
-        # Kept, as the failure of a ticket that was dropped would only be a warning.
-        self._saving = Ticket(request, None, self._pid)
-        return self._saving
+        ticket = Ticket(request, None, self._pid)
+        self._keep_save(ticket)
+        return ticket
+
+    def _keep_save(self, ticket: Ticket[None]) -> None:
+        """Keeps the ticket, as the failure of one that was dropped would only be a warning."""
+        earlier, self._saving = self._saving, ticket
+        # A collective has reported the earlier save's failure by now, so that needs no warning.
+        if earlier is not None and earlier.done():
+            with contextlib.suppress(Error):
+                earlier.wait()
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[int]:
