@@ -6,7 +6,7 @@
 #include "common/restore/source.h"
 
 /* About the most that one step reads. Any row fits. */
-#define PSKV_LOADER_BLOCK_BYTES PSKV_MAX_ROW_BYTES
+#define PSKV_LOADER_BLOCK_BYTES ((size_t)256 << 10)
 
 /* Set the first three fields, and leave the rest zero. It must not move once it has begun. */
 typedef struct pskv_loader {

@@ -10,6 +10,7 @@
 
 #define HUGE_PAGE_BYTES ((size_t)2 << 20)
 #define HUGE_FROM_BYTES ((size_t)8 << 20)
+#define AHEAD_FROM_BYTES ((size_t)64 << 20)
 #define COLLAPSE_TRIES 4
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* from Linux 6.1; earlier ones refuse it, which does no harm */
@@ -35,14 +36,16 @@ void *pskv_array_new_brief(size_t bytes, size_t alignment)
 }
 
 /* Arrays follow one another in the heap, so when one crosses the end of a huge page, that page is
- * full and can be made huge without waste. */
+ * full and can be made huge without waste. Where one page more is little, the next is made huge
+ * too: while it is nearly empty, that saves its faults and a copy. */
 void *pskv_array_new(size_t bytes, size_t alignment)
 {
     void *array = pskv_array_new_brief(bytes, alignment);
     size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
     size_t full_bytes = (before + bytes) & -HUGE_PAGE_BYTES;
-    if (array && atomic_load(&bytes_in_use) >= HUGE_FROM_BYTES && full_bytes > 0)
-        make_huge((uint8_t *)array - before, full_bytes);
+    size_t ahead = bytes_in_use >= AHEAD_FROM_BYTES ? HUGE_PAGE_BYTES : 0;
+    if (array && bytes_in_use >= HUGE_FROM_BYTES && full_bytes > 0)
+        make_huge((uint8_t *)array - before, full_bytes + ahead);
     return array;
 }
 

@@ -7,8 +7,9 @@
 
 /* The partitions share this much for loads that wait to be sent, and as much for unanswered ones.
  * But a message that is smaller than the least is not worth its cost. */
-#define ALL_BUFFERS_BYTES (8 * PSKV_LOADER_BLOCK_BYTES)
-#define LEAST_BUFFER_BYTES (PSKV_LOADER_BLOCK_BYTES / 64)
+#define ALL_BUFFERS_BYTES ((size_t)32 << 20)
+#define LEAST_BUFFER_BYTES ((size_t)64 << 10)
+#define MOST_BUFFER_BYTES ((size_t)2 << 20)
 /* Less than this is sent sooner than a server could open its file. */
 #define LARGE_BYTES ((uint64_t)64 << 10)
 #define MOST_WAITING_SOURCES 1024
@@ -103,7 +104,7 @@ void pskv_feeder_add_load(pskv_feeder *self, const pskv_key_spec *spec, pskv_loa
     load->key = spec->id;
     pskv_codec_load(&out->loads, load);
     size_t share = PSKV_MAX(ALL_BUFFERS_BYTES / self->store->num_partitions, LEAST_BUFFER_BYTES);
-    if (out->loads.offset >= PSKV_MIN(share, PSKV_LOADER_BLOCK_BYTES / 2))
+    if (out->loads.offset >= PSKV_MIN(share, MOST_BUFFER_BYTES))
         send_loads(self, out);
 }
 
