@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import pskv
-from harness import Cluster
+from harness import Cluster, python_command
+from launching import wait_for_lines
 from serving import (
     COUNT,
     attach,
@@ -135,6 +136,40 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_last_one_in_service(
             trainer.delete_rows("items", many)
             await_step(kv, step_and_save(trainer, directory, full=True))
             assert not kv.pull_rows("items", many[:1000]).any()
+
+
+@pytest.mark.parametrize("ending", ["ends", "dies"])
+def test_a_load_that_lacks_room_beside_an_old_snapshot_succeeds_once_that_is_gone(
+    cluster: Cluster, tmp_path: Path, ending: str
+) -> None:
+    directory, ids = tmp_path / "saves", np.arange(10_000)
+    job = start_serving(cluster, directory, 1, PSKV_SERVER_MEMORY="28M")
+    script = """import pskv, signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+with pskv.attach() as kv:
+    with kv.snapshot():
+        print("open", flush=True)
+        signal.sigwait([signal.SIGUSR1])
+        assert (kv.pull_rows("wide", range(10_000)) == 1).all()
+    signal.pause()"""
+    with attach(job) as kv, local_trainer() as trainer:
+        trainer.init_table("wide", 256, init="zeros", optimizer=pskv.Add())
+
+        def change_all_rows() -> int:
+            trainer.push_rows("wide", ids, np.ones((len(ids), 256), np.float32))
+            return step_and_save(trainer, directory)
+
+        await_step(kv, change_all_rows())
+        holder = job.spawn("holder", python_command("-c", script))
+        wait_for_lines(holder, "open", 1)
+        await_step(kv, change_all_rows())
+        change_all_rows()
+        await_report(job, "end old snapshots")
+        assert (kv.pull_rows("wide", ids) == 2).all()
+        job.signal("holder", signal.SIGUSR1 if ending == "ends" else signal.SIGKILL)
+        await_step(kv, 3)
+        assert (kv.pull_rows("wide", ids) == 3).all()
+        assert holder.stderr == ""
 
 
 @pytest.mark.sanitize
