@@ -13,6 +13,7 @@ import numpy as np
 import pskv
 
 WORKERS, OBSERVERS = 4, 3
+LASTING_RANKS = (1, 2)  # the workers that are never killed
 WIDTH = 4 * WORKERS
 ALL = slice(None)
 

@@ -8,15 +8,16 @@ from collections import Counter
 from pathlib import Path
 
 import pskv
-from account import KEYS, OBSERVERS, WORKERS, Board
+from account import KEYS, LASTING_RANKS, OBSERVERS, WORKERS, Board
 from harness import Cluster, python_command
 from levels import Levels
 from monitoring import Endpoint
+from served import ServingJob
 
 SERVERS = 3
 TRAFFIC = Path(__file__).with_name("traffic.py")
 OVER_TCP = {"worker 1", "worker 3", "observer 2"}
-NEVER_KILLED = ["worker 1", "worker 2", "observer 0", "observer 1"]
+NEVER_KILLED = [*(f"worker {rank}" for rank in LASTING_RANKS), "observer 0", "observer 1"]
 # These live through the middle half of the run. A server that lives on gathers all the primaries,
 # so partitions fail over only before and after that.
 SPARED = ["scheduler", "server 0"]
@@ -41,6 +42,7 @@ class Soak:
         }
         self.endpoint = Endpoint(f"http://{address}")
         self.board = Board(self.job.folder, "w+")
+        self.serving = ServingJob(cluster, self.job.folder / "checkpoints", seed, mean_gap_s)
         self.random = random.Random(seed)
         self.mean_gap_s = mean_gap_s
         self.levels = Levels()
@@ -107,7 +109,10 @@ class Soak:
                 self.progress[name] = count, now_s
             if earlier and name in NEVER_KILLED and name in self.job.workers:
                 self.longest_wait_s = max(self.longest_wait_s, now_s - since_s)
-        self.levels.sample({name: self.job[name].pid for name in self.watched})
+        self.serving.tend(spares=set(SPARED) <= set(self.watched))
+        self.levels.sample(
+            {name: self.job[name].pid for name in self.watched} | self.serving.watched
+        )
         time.sleep(0.02)
 
     def tend_until(self, condition, what: str) -> None:
@@ -212,6 +217,8 @@ class Soak:
         self.tend()
         saved, steps = self.audit_checkpoint(), self.board.steps.tolist()
         assert saved == steps, f"the last checkpoint has the steps {saved}, not {steps}"
+        self.tend_until(lambda: self.serving.board.steps.tolist() == steps, "it to be served")
+        self.serving.end()
 
 
 def run(cluster: Cluster, seconds: float, seed: int, mean_gap_s: float) -> list[str]:
@@ -226,7 +233,9 @@ def run(cluster: Cluster, seconds: float, seed: int, mean_gap_s: float) -> list[
         f"Totals are exact after {soak.board.steps.sum() * len(KEYS)} pushes and {soak.failovers} "
         f"failovers, in {len(soak.audited)} checkpoints too.\n"
         f"Observers made {soak.board.looks[1:].sum()} visits. A worker that lived waited at most "
-        f"{soak.longest_wait_s:.1f} s between steps."
+        f"{soak.longest_wait_s:.1f} s between steps.\n"
+        f"The serving job gave {soak.serving.board.looks[0]} whole snapshots, of "
+        f"{soak.serving.board.looks[1]} checkpoints, through {soak.serving.kills} kills."
     )
     # A leak raises the floor, while visits and failovers make peaks.
     return soak.levels.judge(percentile=25)

@@ -1,5 +1,5 @@
-"""Runs a job while its nodes are killed, or floods a slow server. Totals must be exact, and memory
-and descriptors flat."""
+"""Runs a job, and another that serves its checkpoints, while their nodes are killed; or floods a
+slow server. Totals must be exact, and memory and descriptors flat."""
 
 import argparse
 import contextlib

@@ -1,5 +1,6 @@
 """The soak's workers and observers: traffic.py worker|observer NUMBER, run in the job's folder."""
 
+import contextlib
 import itertools
 import sys
 import time
@@ -11,7 +12,9 @@ import pskv
 from account import KEYS, WIDTH, WORKERS, Board, Key, lane
 
 MEAN_PAUSE_S = 0.25
-SAVES_PER_EPOCH = 0.2
+SAVES_PER_EPOCH = 0.6
+# What a worker may wish for at the end of an epoch. Most saves write only changes.
+SAVES = [b"background"] * 6 + [b"blocking"] * 2 + [b"full"]
 
 
 def amounts(kv: pskv.Store, key: Key, step: int, before: np.ndarray | None) -> np.ndarray:
@@ -93,6 +96,7 @@ def worker(board: Board) -> None:
         steps = int(board.steps[kv.rank])
         left = inherit(kv, steps) if kv.restarted else {}
         random = np.random.default_rng([kv.rank, steps])
+        saving = None
         while True:
             for _ in range(random.integers(4, 8)):  # uneven, so that some sit rounds out
                 if not board.hurry:
@@ -100,11 +104,18 @@ def worker(board: Board) -> None:
                 make_step(kv, steps, left, random)
                 board.steps[kv.rank] = steps = steps + 1
                 kv.report(steps=steps)
-            wish = b"save" if random.random() < SAVES_PER_EPOCH / WORKERS else b""
+            if saving:
+                with contextlib.suppress(pskv.SkippedError):  # a death cut it short
+                    saving.wait()
+                saving = None
+            wish = random.choice(SAVES) if random.random() < SAVES_PER_EPOCH / WORKERS else b""
             wishes = kv.allgather(b"stop" if board.stop else wish)
             is_last = b"stop" in wishes and None not in wishes
-            if is_last or b"save" in wishes:
+            if is_last or b"blocking" in wishes:
                 kv.save("checkpoints", state=b"%d" % steps)
+            elif b"background" in wishes or b"full" in wishes:
+                saving = kv.save_async("checkpoints", state=b"%d" % steps, full=b"full" in wishes)
+                continue
             if is_last:
                 return
             kv.barrier()
