@@ -19,6 +19,7 @@ void pskv_codec_load(pskv_codec *codec, pskv_load *load)
         pskv_codec_enum(codec, &load->mode, PSKV_ROWS_COMPARED);
         pskv_codec_bool(codec, &load->has_grown);
         pskv_codec_u64(codec, &load->saved_rows);
+        pskv_codec_u64(codec, &load->expected_rows);
         pskv_codec_dropped_rows(codec, &load->dropped);
         return;
     }

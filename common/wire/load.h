@@ -31,6 +31,7 @@ typedef struct pskv_load {
      * gained: in a table, those with an id from `saved_rows` on. */
     bool has_grown;
     uint64_t saved_rows;
+    uint64_t expected_rows;    /* about how many are to come; or 0 */
     pskv_dropped_rows dropped; /* of the whole table, which its first chunk goes on from */
     uint32_t key, chunk;
     pskv_array array;

@@ -59,10 +59,20 @@ static void end_source(file_work *self)
     pskv_loader_clear(&self->loader);
 }
 
+/* A new buffer for each step would lie where the rows go next, and break up their huge pages. */
+static void renew(pskv_codec *loads)
+{
+    loads->offset = 0;
+    if (loads->output && !pskv_buffer_is_shared(loads->output))
+        return;
+    pskv_buffer_unref(loads->output);
+    pskv_codec_write(loads, PSKV_LOADER_BLOCK_BYTES + PSKV_LOADER_BLOCK_BYTES / 64);
+}
+
 static void read_loads(pskv_op_work *work)
 {
     file_work *self = (file_work *)work;
-    pskv_codec_write(&self->loads, PSKV_LOADER_BLOCK_BYTES + PSKV_LOADER_BLOCK_BYTES / 64);
+    renew(&self->loads);
     while (has_more(self) && self->loads.offset < PSKV_LOADER_BLOCK_BYTES / 2) {
         if (!self->loader.give) {
             self->loader = (pskv_loader){.give = add_load, .context = &self->loads};
@@ -74,13 +84,14 @@ static void read_loads(pskv_op_work *work)
         if (self->loader.is_done)
             end_source(self);
     }
-    work->loads = pskv_codec_output(&self->loads);
+    work->loads = pskv_slice_ref(pskv_codec_output(&self->loads));
 }
 
 static void clear(pskv_op_work *work)
 {
     end_source((file_work *)work);
     pskv_buffer_unref(((file_work *)work)->payload);
+    pskv_buffer_unref(((file_work *)work)->loads.output);
 }
 
 pskv_op_work *pskv_files_read(pskv_checkpoint_verb verb, pskv_slice payload,

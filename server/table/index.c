@@ -94,6 +94,15 @@ static void split(pskv_index *index)
         *index = larger;
 }
 
+void pskv_index_expect(pskv_index *index, uint32_t count)
+{
+    if (count < SPLIT_FROM_ROWS || index->shards)
+        return;
+    split(index);
+    for (size_t i = 0; index->shards && i < PSKV_INDEX_SHARDS; i++)
+        resize(&index->shards[i], capacity_for(i, count / PSKV_INDEX_SHARDS));
+}
+
 bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row)
 {
     size_t number = hash & (num_shards(index) - 1);

@@ -82,6 +82,8 @@ static inline uint32_t pskv_index_guess(const pskv_index_slot *bucket, uint64_t 
     return (uint32_t)((rows[0] | rows[1]) >> 32) - 1;
 }
 
+/* For an empty index: saves growing up to about so many rows. */
+void pskv_index_expect(pskv_index *index, uint32_t count);
 /* False when memory is refused. Adding a hash that was just removed needs no memory. */
 bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row);
 /* The index must hold `row` under `hash`. */

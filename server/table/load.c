@@ -10,6 +10,7 @@
 #include "server/table/saved_rows.h"
 
 #define IDS_AHEAD 16
+#define BYTES_AHEAD 512 /* of a record, which another core has just written */
 
 /* For a table that has grown: copies the values of the rows that the checkpoint cannot have. */
 static void keep_rows(pskv_row_store *rows, const pskv_row_store *former, uint64_t first_id)
@@ -18,6 +19,14 @@ static void keep_rows(pskv_row_store *rows, const pskv_row_store *former, uint64
     for (uint32_t row = 0; row < former->count; row++)
         if (*id_of(former, row) >= first_id && !has_expired(former, row))
             pskv_life_set(rows, *id_of(former, row), pskv_row_store_value(former, row));
+}
+
+static void expect_rows(table *self, uint64_t count)
+{
+    pskv_row_store *rows = self->rows;
+    uint64_t room = pskv_account_room(self->store.account) / pskv_row_store_cost(rows, NULL);
+    uint32_t most = rows->most_rows ? rows->most_rows : PSKV_NO_ROW;
+    pskv_index_expect(&rows->index, (uint32_t)PSKV_MIN(PSKV_MIN(count, room), most));
 }
 
 static void replace_rows(table *self, const pskv_load *load)
@@ -31,7 +40,9 @@ static void replace_rows(table *self, const pskv_load *load)
                                : 0;
     pskv_row_store_resume(self->rows, &saved->last, saved->steps, slot_bytes);
     self->rows->version = saved->version;
-    if (former && load->has_grown)
+    if (!load->has_grown)
+        expect_rows(self, load->expected_rows);
+    else if (former)
         keep_rows(self->rows, former, load->saved_rows);
     pskv_row_store_free(former);
 }
@@ -82,8 +93,13 @@ static bool load_records(table *self, const pskv_load *load)
                            of_rows ? pskv_row_store_cost(rows, NULL) : PSKV_CANDIDATE_BYTES, NULL);
     for (size_t i = 0; i < count; i++) {
         uint64_t later = pskv_id_at(load->data, layout, PSKV_MIN(i + IDS_AHEAD, count - 1));
+        const uint8_t *record = (const uint8_t *)load->data + i * layout.stride;
+        for (size_t at = 0; i + 2 * IDS_AHEAD < count && at < PSKV_MIN(layout.stride, BYTES_AHEAD);
+             at += PSKV_CACHE_LINE)
+            __builtin_prefetch(record + layout.stride * 2 * IDS_AHEAD + at);
         __builtin_prefetch(pskv_index_bucket(&rows->index, tag_of(later), 0));
-        load_record(self, load->kind, (const uint8_t *)load->data + i * layout.stride);
+        __builtin_prefetch(pskv_index_bucket(&rows->index, tag_of(later), 1));
+        load_record(self, load->kind, record);
     }
     return true;
 }

@@ -31,7 +31,9 @@ def layouts_and_arrays(tensors):
 
 
 def save(kv, directory, tensors, required=None):
-    kv._core.save(os.fsencode(directory), b"own", 3, False, *layouts_and_arrays(tensors), 1, required)
+    kv._core.save(
+        os.fsencode(directory), b"own", 3, False, *layouts_and_arrays(tensors), 1, required
+    )
 
 
 def assert_reads(kv, directory, expected):

@@ -19,7 +19,11 @@ COUNT = 8_000_000
 
 @pytest.mark.parametrize(
     ("mode", "steps", "rule"),
-    [("sync", 0, pskv.Adam(lr=0.1)), ("sync", 2, pskv.Adam(lr=0.1)), ("async", 2, pskv.SGD(lr=0.1, momentum=0.9))],
+    [
+        ("sync", 0, pskv.Adam(lr=0.1)),
+        ("sync", 2, pskv.Adam(lr=0.1)),
+        ("async", 2, pskv.SGD(lr=0.1, momentum=0.9)),
+    ],
 )
 def test_a_push_that_a_death_tore_resumes_to_the_same_bits(cluster, tmp_path, mode, steps, rule):
     flags, ones = cluster.flags, lambda: np.ones(COUNT, np.float32)
@@ -122,7 +126,11 @@ def test_servers_that_filled_up_under_a_rule_with_less_state(cluster, tmp_path, 
         kv.restore(tmp_path)
         return held(kv)
 
-    env = {"PSKV_SERVER_MEMORY": f"{12 * replicas}M", "PSKV_REPLICAS": replicas, "PSKV_LOG": "error"}
+    env = {
+        "PSKV_SERVER_MEMORY": f"{12 * replicas}M",
+        "PSKV_REPLICAS": replicas,
+        "PSKV_LOG": "error",
+    }
     expected = cluster.run(live, workers=1, servers=2, env=env)
     assert cluster.run(resumed, workers=1, servers=2, env=env) == expected
 

@@ -97,6 +97,7 @@ typedef struct saved_table {
     uint32_t layer, num_chunks;
     pskv_saved_piece *pieces;
     size_t *starts; /* of each saved chunk's, and then their number */
+    uint64_t num_rows;
     pskv_dropped_rows dropped;
 } saved_table;
 
@@ -113,6 +114,7 @@ static saved_table list_table(const pskv_loading *self, size_t key)
                          num_chunks,
                          pskv_memory_new(end - first, sizeof(pskv_saved_piece)),
                          pskv_memory_new(num_chunks + 1, sizeof(size_t)),
+                         counts.rows,
                          counts.dropped};
     for (size_t i = first; i < end; i++) {
         if (checkpoint->pieces[i].layer >= table.layer)
@@ -134,6 +136,7 @@ static pskv_source table_source(const pskv_loading *self, const saved_table *tab
     source.pieces = table->pieces + first;
     source.num_pieces = end - first;
     source.key.dropped = table->dropped;
+    source.key.expected_rows = table->num_rows / count;
     if (self->reading && self->reading->is_served)
         source.key.mode = table->layer > 0 ? PSKV_ROWS_KEPT : PSKV_ROWS_COMPARED;
     return source;
