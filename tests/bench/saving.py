@@ -61,7 +61,7 @@ def _column(result):
         f"It writes (< {MOST_SHARE:.0%})": f"{share:.2%}, {verdict(share < MOST_SHARE)}",
         "`verify`, s": spread(reads, "verify_s"),
     }
-    verifies = [{field: run["verify_s"] for field in MOST_RATIOS} for run in reads]
+    verifies = [dict.fromkeys(MOST_RATIOS, run["verify_s"]) for run in reads]
     for field, most in MOST_RATIOS.items():
         holds = verdict(ratio(reads, verifies, field) <= most)
         column[f"`{field[:-2]}` (≤ {most}x that)"] = (

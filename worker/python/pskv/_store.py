@@ -250,7 +250,7 @@ class Store(DenseCalls, TableCalls):
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[int]:
-        """For an observer of a serving job: all that this thread reads inside is from one checkpoint.
+        """On a serving job or a checkpoint: what this thread reads inside is from one checkpoint.
 
         It gives a number that is the same for the same checkpoint, and higher for a later one.
         """
