@@ -12,7 +12,7 @@
 
 /* The rows' memory is at most this, plus what they are charged, plus an eighth of that. The last
  * part shrinks as the store grows: from 512 KiB on it is at most 8%. */
-#define PSKV_ROW_STORE_FIXED_BYTES 2048
+#define PSKV_ROW_STORE_FIXED_BYTES 2304
 
 typedef struct pskv_row_block pskv_row_block;
 typedef struct pskv_pinned_rows pskv_pinned_rows;
