@@ -42,8 +42,8 @@ static void put_files(fuzz_input input)
 {
     fuzz_input text = fuzz_section(&input);
     json_t *manifest = json_loadb((const char *)text.data, text.size, 0, NULL);
-    put_tensors(pskv_part_name(0).text, fuzz_section(&input), manifest);
-    put_tensors(pskv_part_name(1).text, fuzz_section(&input), manifest);
+    put_tensors(pskv_part_name(0, 0).text, fuzz_section(&input), manifest);
+    put_tensors(pskv_part_name(1, 0).text, fuzz_section(&input), manifest);
     put_tensors(PSKV_WORKERS_FILE, input, manifest);
     char *mended = json_dumps(manifest, JSON_COMPACT), line[128];
     pskv_digest digest = mended ? put(PSKV_MANIFEST, mended, strlen(mended))

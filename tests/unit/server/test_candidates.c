@@ -3,6 +3,7 @@
 
 #include "common/base/memory.h"
 #include "server/table/candidate_shard.h"
+#include "server/table/pinned_candidates.h"
 #include "tests/unit/support/heap.h"
 #include "tests/unit/support/unit.h"
 
@@ -37,15 +38,20 @@ static uint32_t count_in(const model *expected, size_t number, uint64_t ttl, uin
     return ttl && now - expected->named_at[number] > ttl ? 0 : expected->counts[number];
 }
 
-/* Pieces of an odd size start inside candidates, and end at every shard. */
+/* Runs of an odd length begin and end inside groups and shards. */
 static void compare_export(pskv_candidates *all, const model *expected, uint64_t now)
 {
     static pskv_saved_candidate saved[IDS];
     uint64_t ttl = all->spec->ttl, live = 0;
     sweep_all(all, now);
-    for (size_t at = 0, size = all->count * sizeof *saved; at < size;)
-        at +=
-            pskv_candidates_export(all, now, at, PSKV_MIN(1001, size - at), (uint8_t *)saved + at);
+    pskv_budget budget = {0};
+    pskv_pinned_candidates pinned;
+    pskv_pinned_candidates_init(&pinned, all, &budget, now);
+    for (uint64_t at = 0, position = 0, count; at < all->count; at += count) {
+        count = PSKV_MIN(63, all->count - at);
+        pskv_pinned_candidates_scan(&pinned, UINT64_MAX, &position, count, (uint8_t *)&saved[at]);
+    }
+    pskv_pinned_candidates_clear(&pinned);
     for (size_t number = 0; number < IDS; number++)
         live += count_in(expected, number, ttl, now) > 0;
     CU_ASSERT_FATAL(live == all->count && live > 1000);

@@ -4,9 +4,9 @@
 #include "server/table/expiry.h"
 #include "server/table/life.h"
 #include "server/table/read.h"
-#include "server/table/saved_rows.h"
 #include "server/table/update.h"
 #include "tests/unit/support/heap.h"
+#include "tests/unit/support/store_bytes.h"
 #include "tests/unit/support/unit.h"
 
 enum {
@@ -60,7 +60,7 @@ static pskv_count_cursor count(const pskv_row_store *store)
 {
     pskv_count_cursor cursor = {0};
     while (!cursor.is_done)
-        pskv_expiry_count(store, &cursor);
+        pskv_expiry_count(store, NULL, &cursor);
     return cursor;
 }
 
@@ -150,7 +150,7 @@ static void scan_while_it_changes(uint32_t staying, uint64_t at_once)
     uint64_t others = 0, step = 0;
     for (pskv_scan_cursor cursor = {0}; cursor.order < PSKV_SCAN_END; step++) {
         cursor.count = at_once;
-        pskv_buffer *answer = pskv_rows_scan(store, pskv_kernels_select("auto"), cursor);
+        pskv_buffer *answer = pskv_rows_scan(store, NULL, pskv_kernels_select("auto"), cursor);
         memcpy(&cursor, answer->data, sizeof cursor);
         CU_ASSERT_FATAL(cursor.count <= at_once);
         const uint64_t *ids = (const uint64_t *)(answer->data + sizeof cursor),
@@ -213,31 +213,16 @@ static void new_candidates_keep_to_max_bytes_and_to_the_servers_room(void)
     }
 }
 
-static void expect_same_array(pskv_row_store *const *stores, pskv_array array, size_t size)
-{
-    uint8_t *bytes[2];
-    for (size_t i = 0; i < 2; i++) {
-        bytes[i] = pskv_memory_new(size, 1);
-        for (size_t at = 0; at < size;)
-            at += pskv_saved_rows_export(stores[i], array, at, size - at, bytes[i] + at);
-    }
-    CU_ASSERT_FATAL(memcmp(bytes[0], bytes[1], size) == 0);
-    free(bytes[0]);
-    free(bytes[1]);
-}
-
 static void expect_same(pskv_row_store *const *stores)
 {
     size_t rows = stores[0]->count, candidates = stores[0]->candidates.count;
     CU_ASSERT_FATAL(rows > 0 && rows == stores[1]->count &&
                     candidates == stores[1]->candidates.count);
-    expect_same_array(stores, PSKV_ARRAY_IDS, rows * sizeof(uint64_t));
-    expect_same_array(stores, PSKV_ARRAY_VALUE, rows * DIM * sizeof(float));
-    expect_same_array(stores, PSKV_ARRAY_SLOT, rows * DIM * sizeof(float));
-    expect_same_array(stores, PSKV_ARRAY_USES, rows);
-    expect_same_array(stores, PSKV_ARRAY_AGES, rows * sizeof(uint32_t));
-    expect_same_array(stores, PSKV_ARRAY_CANDIDATES, candidates * sizeof(pskv_saved_candidate));
-    expect_same_array(stores, PSKV_ARRAY_DROPPED, sizeof(pskv_dropped_rows));
+    size_t sizes[2];
+    uint8_t *bytes[] = {store_bytes(stores[0], &sizes[0]), store_bytes(stores[1], &sizes[1])};
+    CU_ASSERT_FATAL(sizes[0] == sizes[1] && memcmp(bytes[0], bytes[1], sizes[0]) == 0);
+    free(bytes[0]);
+    free(bytes[1]);
 }
 
 /* As in a server, a store that outruns its copy waits for it. */

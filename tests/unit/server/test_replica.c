@@ -40,7 +40,8 @@ static void add_value(uint32_t id, float value)
 
 static void send_checkpoint_op(uint64_t number, pskv_checkpoint_verb verb)
 {
-    pskv_data data = {PSKV_CHECKPOINT_OP, sender, .number = number, .checkpoint_op.verb = verb};
+    pskv_data data = {PSKV_CHECKPOINT_OP, sender, .number = number,
+                      .checkpoint_op = {verb, .size = 1 << 16}};
     data.payload = pskv_codec_output(&loads);
     rig_to_primary(&rig, pskv_data_encode(&data, 0, 0));
     pskv_slice_drop(&data.payload);
@@ -92,28 +93,31 @@ static void init(uint32_t id)
     rig_to_primary(&rig, rig_request(&rig, sender.rank, &spec, piece, &(float){1}, NULL));
 }
 
-/* Of the tensors in the partition's part of a checkpoint. */
+/* Pins the partition, and returns the bytes of the tensors in its part of the checkpoint. */
 static uint64_t measure_bytes(void)
 {
+    send_checkpoint_op(1, PSKV_OP_PIN);
     pskv_messages_clear(&rig.answers);
-    send_checkpoint_op(1, PSKV_OP_MEASURE);
+    send_checkpoint_op(2, PSKV_OP_READ);
     pskv_data data;
-    CU_ASSERT_FATAL(rig_next_answers(&rig, &data));
-    uint64_t bytes = data.checkpoint_op.size - data.checkpoint_op.offset;
+    CU_ASSERT_FATAL(rig_next_answers(&rig, &data) && data.checkpoint_op.status == PSKV_OK);
+    uint64_t bytes =
+        data.checkpoint_op.size - data.payload.size; /* the first block is the header */
     pskv_data_clear(&data);
     return bytes;
 }
 
 static void the_save_after_one_whose_worker_died_has_the_keys_that_came_since(void)
 {
+    const size_t key_bytes = sizeof(float) + pskv_chunk_counts_bytes(&(pskv_key_spec){0});
     begin();
     init(0);
-    CU_ASSERT_EQUAL(measure_bytes(), sizeof(float));
+    CU_ASSERT_EQUAL(measure_bytes(), key_bytes);
     const pskv_standing standings[] = {{0, PSKV_NO_GENERATION}, {1, 0}};
     rig_roster(&rig, (pskv_roster){1, 1}, standings);
     sender.rank = 1;
     init(1);
-    CU_ASSERT_EQUAL(measure_bytes(), 2 * sizeof(float));
+    CU_ASSERT_EQUAL(measure_bytes(), 2 * key_bytes);
     end();
 }
 

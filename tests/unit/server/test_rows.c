@@ -3,8 +3,8 @@
 #include "common/base/stable_hash.h"
 #include "server/table/initializer.h"
 #include "server/table/life.h"
+#include "server/table/pinned_rows.h"
 #include "server/table/resolve.h"
-#include "server/table/saved_rows.h"
 #include "tests/unit/support/elements.h"
 #include "tests/unit/support/heap.h"
 #include "tests/unit/support/unit.h"
@@ -222,7 +222,7 @@ static void exports_the_rows_in_order_in_pieces_of_any_size(void)
 {
     enum {
         ROWS = 600000,
-        PIECE_BYTES = 1001
+        ROWS_AT_ONCE = 41
     };
     pskv_key_spec spec = table_of(adagrad, 0);
     pskv_row_store *store = open_store(&spec);
@@ -237,12 +237,19 @@ static void exports_the_rows_in_order_in_pieces_of_any_size(void)
     static uint64_t ids[ROWS];
     void *copies[] = {
         [PSKV_ARRAY_VALUE] = values, [PSKV_ARRAY_SLOT] = states, [PSKV_ARRAY_IDS] = ids};
+    pskv_budget budget = {0};
+    pskv_pinned_rows pinned;
+    pskv_bits all = {0};
+    pskv_pinned_rows_init(&pinned, store, &budget, false);
+    pskv_bits_fill(&all, ROWS);
     for (pskv_array array = 0; array < PSKV_COUNT(copies); array++) {
-        size_t size = array == PSKV_ARRAY_IDS ? sizeof ids : copies[array] ? sizeof values : 0;
-        for (size_t at = 0; at < size;)
-            at += pskv_saved_rows_export(store, array, at, PSKV_MIN(PIECE_BYTES, size - at),
-                                         (uint8_t *)copies[array] + at);
+        size_t unit_bytes = array == PSKV_ARRAY_IDS ? sizeof *ids : sizeof *values;
+        for (uint64_t row = 0; copies[array] && row < ROWS;)
+            pskv_pinned_rows_scan(&pinned, all, array, &row, PSKV_MIN(ROWS_AT_ONCE, ROWS - row),
+                                  (uint8_t *)copies[array] + row * unit_bytes);
     }
+    pskv_bits_clear(&all);
+    pskv_pinned_rows_clear(&pinned);
     for (uint32_t row = 0; row < ROWS; row++)
         CU_ASSERT_FATAL(ids[row] == row && all_equal(values[row], row) &&
                         all_equal(states[row], row % 50000 ? 7 : 8));

@@ -19,8 +19,10 @@ static pskv_message *request(uint32_t rank, uint32_t key, uint32_t serial, uint1
 
 static void start(uint32_t num_keys)
 {
-    rig_open(&rig,
-             (pskv_server_config){.num_workers = 1, .num_partitions = 2, .memory_bytes = 1 << 28});
+    rig_open(&rig, (pskv_server_config){.num_workers = 1,
+                                        .num_partitions = 2,
+                                        .memory_bytes = 1 << 28,
+                                        .uses_files = true});
     for (uint32_t key = 0; key < num_keys; key++)
         rig_to_primary(&rig, request(0, key, 1, PSKV_PIECE_INIT));
     pskv_messages_clear(&rig.answers);
@@ -83,7 +85,11 @@ static void a_partition_has_one_turn_at_a_time_and_others_go_on(void)
 /* Returns the task that writes partition 0. It does not see the draft, and so makes no file. */
 static pskv_task *begin_write(void)
 {
-    pskv_data write = {PSKV_CHECKPOINT_OP, {RIG_JOB_ID, 0, 1}, .number = 1};
+    pskv_data pin = {
+        PSKV_CHECKPOINT_OP, {RIG_JOB_ID, 0, 1}, .number = 1, .checkpoint_op.verb = PSKV_OP_PIN};
+    rig_to_primary(&rig, pskv_data_encode(&pin, 0, 0));
+    pskv_messages_clear(&rig.answers);
+    pskv_data write = {PSKV_CHECKPOINT_OP, pin.sender, .number = 2};
     write.checkpoint_op.verb = PSKV_OP_WRITE;
     write.payload = pskv_slice_of(pskv_buffer_copy("/dev/null/draft", sizeof "/dev/null/draft"));
     queue(pskv_data_encode(&write, 0, 0));
@@ -94,13 +100,14 @@ static pskv_task *begin_write(void)
     return task;
 }
 
-static void workers_wait_while_a_part_is_written_and_observers_do_not(void)
+static void nobody_waits_while_a_part_is_written(void)
 {
     start(2);
     pskv_task *write = begin_write();
-    rig_to_primary(&rig, request(0, 0, 2, pushpull));
     rig_to_primary(&rig, request(OBSERVER, 0, 1, PSKV_PIECE_PULL));
     expect(OBSERVER, (float[]){1}, 1);
+    rig_to_primary(&rig, request(0, 0, 2, pushpull));
+    expect(0, (float[]){2}, 1);
     rig_to_primary(&rig, request(0, 1, 2, pushpull));
     expect(0, (float[]){2}, 1);
     run(write);
@@ -109,7 +116,6 @@ static void workers_wait_while_a_part_is_written_and_observers_do_not(void)
     CU_ASSERT_FATAL(rig_next_answers(&rig, &done));
     CU_ASSERT_EQUAL(done.type, PSKV_CHECKPOINT_DONE);
     pskv_data_clear(&done);
-    expect(0, (float[]){2}, 1);
     rig_close(&rig);
 }
 
@@ -165,7 +171,7 @@ static void every_partition_tells_of_its_keys_when_more_change_than_a_report_hol
 }
 
 UNIT_CASES(UNIT_CASE(a_partition_has_one_turn_at_a_time_and_others_go_on),
-           UNIT_CASE(workers_wait_while_a_part_is_written_and_observers_do_not),
+           UNIT_CASE(nobody_waits_while_a_part_is_written),
            UNIT_CASE(a_copy_that_is_dropped_lives_until_its_tasks_are_back),
            UNIT_CASE(statistics_wait_for_a_running_turn),
            UNIT_CASE(every_partition_tells_of_its_keys_when_more_change_than_a_report_holds))
