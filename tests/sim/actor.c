@@ -51,8 +51,10 @@ struct sim_actor {
     move *awaited;
     sim_saver *saver;       /* while it does the work of a save */
     sim_restorer *restorer; /* or of a restore */
-    sim_courier *courier;   /* or moves the tensors of a save or a read */
-    sim_own own;
+    sim_courier *courier;   /* or moves the tensors of a read */
+    bool saves_beside;      /* the saver goes on beside the moves */
+    pskv_call *background;  /* which ends with a save that goes on */
+    sim_own own[SIM_GENERATIONS];
     sim_scan scan;
     bool untold_skip[SIM_KEYS], known[SIM_KEYS], ended;
     pskv_error outcome;
@@ -272,6 +274,8 @@ void sim_actor_free(sim_actor *actor)
 {
     if (actor->awaited)
         pskv_client_await(actor->client, actor->awaited->request->call, false, 0);
+    if (actor->background)
+        pskv_client_release(actor->client, actor->background);
     sim_saver_free(actor->saver);
     sim_restorer_free(actor->restorer);
     sim_courier_free(actor->courier);
@@ -340,7 +344,7 @@ static void start_collective(sim_actor *actor, const move *next)
     facts->has_gone_on |= facts->restores > 0 && next->collective <= PSKV_SAVE;
     request->call = pskv_client_collective(actor->client, next->collective, bytes);
     if (lends)
-        sim_own_lend(&actor->own, request->call, next->collective, actor->rank,
+        sim_own_lend(&actor->own[request->generation], request->call, next->collective, actor->rank,
                      request->generation);
 }
 
@@ -378,6 +382,23 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
     }
 }
 
+/* Only a death may cost a save its instant. */
+static void collect_background(sim_actor *actor)
+{
+    if (!actor->background || !pskv_call_is_over(actor->background) ||
+        sim_has_failed(actor->client))
+        return;
+    const sim_facts *facts = actor->script->facts;
+    pskv_error error;
+    pskv_status status = pskv_call_outcome(actor->background, &error);
+    if (status != PSKV_OK &&
+        (status != PSKV_ERR_SKIPPED || facts->worker_strikes + facts->server_strikes == 0))
+        sim_fail(actor->script->seed, "wrong result: a save failed: %s", error.message);
+    pskv_client_note_save_seen(actor->client);
+    pskv_client_release(actor->client, actor->background);
+    actor->background = NULL;
+}
+
 static void collect(sim_actor *actor, move *done)
 {
     sim_request *request = done->request;
@@ -396,13 +417,19 @@ static void collect(sim_actor *actor, move *done)
     } else if (done->type == COLLECTIVE && done->collective == PSKV_ALLGATHER) {
         check_gathered(actor, request);
     } else if (done->type == COLLECTIVE && done->collective == PSKV_READ) {
-        if (!sim_own_is_filled(&actor->own, actor->rank, request->generation))
+        if (!sim_own_is_filled(&actor->own[request->generation], actor->rank, request->generation))
             sim_fail(actor->script->seed, "wrong result: worker %u read other tensors",
                      actor->rank);
     } else if (done->type >= LATE_RESTORE &&
                (done->collective == PSKV_RESTORE || pskv_client_is_returning(actor->client))) {
         check_late_restore(actor, request->call);
     }
+    pskv_call *background = pskv_call_take_background(request->call);
+    if (background && actor->background && !actor->ended)
+        sim_fail(actor->script->seed, "wrong result: a save began before the last had ended");
+    if (background && actor->background)
+        pskv_client_release(actor->client, actor->background);
+    actor->background = background ? background : actor->background;
     pskv_client_release(actor->client, request->call);
     request->call = NULL;
     if (goes_on)
@@ -414,11 +441,11 @@ static void collect(sim_actor *actor, move *done)
 }
 
 /* Each returns whether the work is over. */
-static bool move_tensors(sim_actor *actor, const sim_request *request, pskv_collective kind)
+static bool deliver_tensors(sim_actor *actor, const sim_request *request)
 {
     if (!actor->courier)
-        actor->courier = sim_courier_new(actor->script, request->generation, actor->client, kind,
-                                         pskv_call_take_gathered(request->call));
+        actor->courier = sim_courier_new(actor->script, request->generation, actor->client,
+                                         PSKV_READ, pskv_call_take_gathered(request->call));
     if (!sim_courier_run(actor->courier))
         return false;
     sim_courier_free(actor->courier);
@@ -428,13 +455,28 @@ static bool move_tensors(sim_actor *actor, const sim_request *request, pskv_coll
 
 static bool save(sim_actor *actor, const sim_request *request)
 {
+    if (actor->saves_beside)
+        sim_fail(actor->script->seed, "wrong result: a save began before the last had ended");
     if (!actor->saver)
-        actor->saver = sim_saver_new(actor->script, request->generation, actor->client);
-    if (!sim_saver_run(actor->saver) || !move_tensors(actor, request, PSKV_SAVE))
-        return false;
+        actor->saver = sim_saver_new(actor->script, request->generation, actor->client,
+                                     pskv_call_take_gathered(request->call));
+    bool is_done = sim_saver_run(actor->saver);
+    actor->saves_beside = !is_done && sim_saver_lets_go(actor->saver);
+    if (!is_done)
+        return actor->saves_beside;
     sim_saver_free(actor->saver);
     actor->saver = NULL;
     return true;
+}
+
+static void go_on_saving(sim_actor *actor)
+{
+    if (!actor->saves_beside || !sim_saver_run(actor->saver))
+        return;
+    pskv_client_saved(actor->client, &(pskv_error){sim_saver_status(actor->saver), "it is lost"});
+    sim_saver_free(actor->saver);
+    actor->saver = NULL;
+    actor->saves_beside = false;
 }
 
 static bool restore(sim_actor *actor, const sim_request *request)
@@ -480,14 +522,15 @@ static bool await(sim_actor *actor, move *each, uint64_t now_us)
             continue;
         }
         bool reads = each->collective == PSKV_READ;
-        if (reads ? !move_tensors(actor, each->request, PSKV_READ)
+        if (reads ? !deliver_tensors(actor, each->request)
                   : !(each->collective == PSKV_RESTORE ? restore : save)(actor, each->request))
             return false;
         /* A read with no result would mean that there is no checkpoint. */
         bool is_empty = reads || (each->collective == PSKV_RESTORE &&
                                   sim_script_finds_no_checkpoint(actor->script));
         pskv_client_coordinated(actor->client, call, &(pskv_error){0},
-                                is_empty ? pskv_gather_pack(NULL, 0) : NULL);
+                                is_empty ? pskv_gather_pack(NULL, 0) : NULL, actor->saves_beside);
+        go_on_saving(actor);
     }
     return !actor->ended;
 }
@@ -507,6 +550,8 @@ static bool has_ended_move(sim_actor *actor, move *current, uint64_t now_us)
 bool sim_actor_run(sim_actor *actor, uint64_t now_us)
 {
     size_t before = actor->next;
+    go_on_saving(actor);
+    collect_background(actor);
     while (!actor->ended) {
         if (actor->next > 0 && !has_ended_move(actor, &actor->moves[actor->next - 1], now_us))
             break;
@@ -536,6 +581,11 @@ bool sim_actor_is_waiting(const sim_actor *actor)
 const pskv_error *sim_actor_outcome(const sim_actor *actor)
 {
     return actor->ended ? &actor->outcome : NULL;
+}
+
+bool sim_has_failed(const pskv_client *client)
+{
+    return client->context.failed;
 }
 
 bool sim_actor_is_saving(const sim_actor *actor)

@@ -24,6 +24,8 @@ bool sim_actor_is_restoring(const sim_actor *actor);
 /* NULL until it has closed or its store has failed. */
 const pskv_error *sim_actor_outcome(const sim_actor *actor);
 
+/* A store that is only closing has not: it still finishes its save. */
+bool sim_has_failed(const pskv_client *client);
 /* Ends the whole program, naming the seed. */
 _Noreturn void sim_fail(uint64_t seed, const char *format, ...)
     __attribute__((format(printf, 2, 3)));

@@ -1,11 +1,14 @@
 #include "tests/sim/copies.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "common/base/error.h"
 #include "common/base/stable_hash.h"
+#include "server/table/chunk.h"
 #include "tests/sim/actor.h"
+#include "tests/unit/support/store_bytes.h"
 
 static const pskv_chunk *find_chunk(const pskv_partition *partition)
 {
@@ -18,26 +21,14 @@ static const pskv_chunk *find_chunk(const pskv_partition *partition)
 }
 
 /* Of all that a save would write, and of what has expired but is still there. */
-static uint64_t hash_of(const pskv_chunk *chunk)
+static uint64_t digest_of(const pskv_chunk *chunk)
 {
     if (!chunk)
         return 0;
-    const pskv_chunk_store *store = chunk->store;
-    pskv_saved_key saved = {*store->spec, .last = PSKV_OPTIMIZER_INIT};
-    uint64_t rows = store->kind->describe(store, &saved), hash = chunk->version + 1;
-    for (pskv_array array = 0; array < PSKV_NUM_ARRAYS; array++) {
-        uint8_t bytes[SIM_IDS * sizeof(float[SIM_DIM])];
-        uint64_t units = array == PSKV_ARRAY_CANDIDATES ? store->contents.candidates
-                         : array == PSKV_ARRAY_DROPPED  ? 1
-                                                        : rows;
-        size_t size = pskv_saved_key_has(&saved, array)
-                          ? units * pskv_saved_key_unit_bytes(&saved, array)
-                          : 0;
-        PSKV_ASSERT(size <= sizeof bytes);
-        for (size_t done = 0; done < size;)
-            done += store->kind->scan(store, array, done, size - done, bytes + done);
-        hash = pskv_mix(hash) + pskv_hash(bytes, size);
-    }
+    size_t size;
+    uint8_t *bytes = store_bytes(((const table *)chunk->store)->rows, &size);
+    uint64_t hash = pskv_mix(chunk->version + 1) + pskv_hash(bytes, size);
+    free(bytes);
     return hash;
 }
 
@@ -57,7 +48,7 @@ static void check_backup(const sim_copies *copies, const sim_life *life,
         &copies->of_primaries[data.partition][data.number % SIM_KEPT_DIGESTS];
     if (digest->epoch == data.sender.incarnation && digest->position == data.number) {
         life->script->facts->compared_copies++;
-        if (digest->hash != hash_of(chunk))
+        if (digest->hash != digest_of(chunk))
             sim_fail(life->script->seed,
                      "wrong result: the backup of partition %u differs from its primary after "
                      "message %" PRIu64 " of the log",
@@ -78,6 +69,6 @@ void sim_copies_check(sim_copies *copies, const sim_life *life, const pskv_repli
     } else if (replica->primary) {
         uint64_t position = pskv_primary_position(replica->primary);
         copies->of_primaries[replica->serving.partition][position % SIM_KEPT_DIGESTS] =
-            (struct sim_digest){replica->serving.epoch, position, hash_of(chunk)};
+            (struct sim_digest){replica->serving.epoch, position, digest_of(chunk)};
     }
 }

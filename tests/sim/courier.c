@@ -39,7 +39,7 @@ void sim_own_lend(sim_own *own, pskv_call *call, pskv_collective kind, uint32_t 
     *own = (sim_own){.spans = {{own->bytes, 40}, {NULL, 40}, {own->bytes + 40, SIM_OWN_BYTES}}};
     if (kind == PSKV_SAVE)
         fill(own->bytes, rank, generation, 0, SIM_OWN_BYTES);
-    pskv_call_lend_spans(call, own->spans, PSKV_COUNT(own->spans));
+    pskv_call_lend_spans(call, own->spans, PSKV_COUNT(own->spans), NULL);
 }
 
 bool sim_own_is_filled(const sim_own *own, uint32_t rank, uint32_t generation)
@@ -116,7 +116,7 @@ bool sim_courier_run(sim_courier *courier)
             start(courier);
         if (!pskv_call_is_over(courier->call))
             return false;
-        if (pskv_client_check(courier->client, NULL) != PSKV_OK)
+        if (sim_has_failed(courier->client))
             return true;
         take_answer(courier);
         pskv_client_release(courier->client, courier->call);

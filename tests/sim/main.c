@@ -67,10 +67,17 @@ int main(int argc, char **argv)
     printf("%" PRIu64 " scans ended, %" PRIu64 " of them across a round\n"
            "backups were compared %" PRIu64 " times, and had half a table %" PRIu64 " times\n",
            all.scans, all.long_scans, all.compared_copies, all.half_copies);
+    const sim_save_counts *saves = &all.saves;
+    printf("%" PRIu64 " saves were read beside pushes, and %" PRIu64 " lost their instant\n%" PRIu64
+           " were of changes, which removed %" PRIu64 " ids and let %" PRIu64 " expire; %" PRIu64
+           " were compared with a full one\n",
+           saves->beside_pushes, saves->lost, saves->of_changes, saves->removed, saves->expired,
+           saves->compared);
     bool varied = all.long_scans && all.compared_copies && all.half_copies &&
                   all.reads_in_restores && all.late_restores && all.skipped_restores &&
                   all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
                   all.repeated_pushes && all.deferrals && all.late_copies && all.ports_told;
+    varied &= saves->beside_pushes && saves->removed && saves->expired && saves->compared;
     for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {
         printf("%" PRIu64 " times a %s died or was cut off in a job set up for it: %" PRIu64
                " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in a restore, %" PRIu64

@@ -5,11 +5,11 @@ small_bursts = custom_target(
   capture: true,
   command: [sed, '-e', 's/< BURST_BYTES/< (sim_copies_slowly ? 1 : BURST_BYTES)/',
             '-e', '1i #include "tests/sim/pace.h"', '@INPUT@'])
-sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'life.c', 'main.c',
-                             'mishap.c', 'network.c', 'observer.c', 'pace.c', 'process.c',
-                             'request.c', 'restorer.c', 'saved_table.c', 'saver.c', 'script.c',
-                             'sighting.c', 'survey.c', 'table_call.c', 'world.c', small_bursts,
-                             dependencies: common)
+sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'image.c',
+                             'image_check.c', 'life.c', 'main.c', 'mishap.c', 'network.c',
+                             'observer.c', 'pace.c', 'process.c', 'request.c', 'restorer.c',
+                             'saver.c', 'script.c', 'sighting.c', 'survey.c', 'table_call.c',
+                             'world.c', small_bursts, dependencies: common)
 sim_needs = [worker_core, scheduler_core, server_core,
              declare_dependency(link_args: ['-Wl,--wrap=pskv_rows_write_copy',
                                             '-Wl,--wrap=pskv_expiry_keep_pace'])]
@@ -65,9 +65,28 @@ faults = {
                                  '--life'],
   'backup without a moved row': ['server/table/rows.c', '/note_change(store, to)/d', 'the backup',
                                  '--life'],
-  'backup that keeps expired rows': ['server/snapshot/checkpoint_service.c',
-                                     's/!store ||/partition->account.is_backup || &/', 'the backup',
-                                     '--life'],
+  'save that keeps expired rows': ['server/table/view.c',
+                                   's/leave_out(self, self->measured_rows)/(void)leave_out/',
+                                   'a save', '--life'],
+  'save with later rows': ['server/table/pinned_rows.c',
+                           's/pskv_bits_get(self->kept.needed, row) ?/false ?/', 'a save, at times',
+                           '--life'],
+  'save with later candidates': ['server/table/pinned_candidates.c',
+                                 's/return record ?/return false ?/', 'a save', '--life'],
+  'save with later elements': ['server/dense/view.c', 's/self->value || self->is_released/true/',
+                               'a save holds'],
+  'save that overtakes the last': ['scheduler/sync/collective.c',
+                                   '/saver && call_of/s/job->saver/false/',
+                                   'before the last'],
+  'layer without deletions': ['server/table/life.c', '/note_removal(store, .id_of/d',
+                              'layers of a save', '--life'],
+  'layer without updated rows': ['server/table/changes.c',
+                                 's/pskv_bits_keep(self->baselines.*/(void)i;/',
+                                 'layers of a save differ', '--life'],
+  'layer without pushes beside the last': ['server/dense/view.c',
+                                           's/store->same_as & SAME_AS_VIEW/true/', 'a save'],
+  'layer since a failed save': ['server/snapshot/saving.c', '/i < view->num_entries/s/has_succeeded/true/',
+                                'a save', '--life'],
 }
 foreach name, fault : faults
   program = 'sim-' + name.replace(' ', '-')

@@ -210,6 +210,7 @@ static bool try_the_job(sim_world *world)
     }
     victim->struck = world->recovering = true;
     world->facts.worker_strikes += role == PSKV_WORKER;
+    world->facts.server_strikes += role == PSKV_SERVER;
     (role == PSKV_SCHEDULER ? strike_scheduler : strike_node)(world, victim);
     return true;
 }

@@ -4,27 +4,76 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/checkpoint/safetensors.h"
-#include "tests/sim/saved_table.h"
+#include "common/base/random.h"
+#include "common/wire/load.h"
+#include "tests/sim/courier.h"
+#include "tests/sim/image.h"
 
-#define PIECE_BYTES 1500
+/* Each but the courier's goes through the partitions. */
+typedef enum stage {
+    PIN,
+    READ_CHANGES,
+    READ_ALL,
+    DESCRIBE,
+    FETCH_TENSORS,
+    END,
+    DONE
+} stage;
 
 struct sim_saver {
     const sim_script *script;
-    uint32_t generation, partition;
+    uint32_t generation;
     pskv_client *client;
+    pskv_buffer *gathered;
+    uint64_t random;
+    uint32_t directory, block_bytes;
+    bool is_async, lets_go;
+
+    /* Of this try. */
+    stage stage;
+    uint32_t partition;
+    uint64_t id, offset;
+    bool has_changes, is_full, is_lost, is_kept;
+    uint32_t described; /* a bit for each key */
+    uint64_t pushes_at_pin;
     pskv_call *call;
-    pskv_checkpoint_op checkpoint_op;
+    sim_courier *courier;
     uint8_t *part;
-    uint64_t header_bytes, part_bytes, elements_seen;
-    sim_saved_table table;
+    sim_image layered, full;
 };
 
-sim_saver *sim_saver_new(const sim_script *script, uint32_t generation, pskv_client *client)
+static uint32_t roll(sim_saver *saver, uint32_t bound)
+{
+    return (uint32_t)pskv_random_below(&saver->random, bound);
+}
+
+static void begin_try(sim_saver *saver)
+{
+    const sim_image *last = saver->script->facts->saved[saver->directory];
+    saver->stage = PIN;
+    saver->id = pskv_random_next(&saver->random) | 1;
+    saver->has_changes = last && roll(saver, 10) > 0;
+    saver->is_lost = saver->is_kept = false;
+    saver->described = 0;
+    memset(&saver->full, 0, sizeof saver->full);
+    if (last)
+        saver->layered = *last;
+}
+
+sim_saver *sim_saver_new(const sim_script *script, uint32_t generation, pskv_client *client,
+                         pskv_buffer *gathered)
 {
     sim_saver *saver = pskv_memory_new(1, sizeof *saver);
-    *saver =
-        (sim_saver){script, generation, .client = client, .checkpoint_op.verb = PSKV_OP_MEASURE};
+    saver->script = script;
+    saver->generation = generation;
+    saver->client = client;
+    saver->gathered = gathered;
+    saver->random =
+        pskv_mix(script->seed + 8) + pskv_mix(generation << 8 | script->facts->worker_strikes);
+    saver->directory = roll(saver, 8) == 0;
+    saver->block_bytes = roll(saver, 2) ? 1500 : 60 + roll(saver, 400);
+    saver->is_async = roll(saver, 3) > 0;
+    begin_try(saver);
     return saver;
 }
 
@@ -34,109 +83,204 @@ void sim_saver_free(sim_saver *saver)
         return;
     if (saver->call)
         pskv_client_release(saver->client, saver->call);
+    sim_courier_free(saver->courier);
+    pskv_buffer_unref(saver->gathered);
     free(saver->part);
     free(saver);
 }
 
-static bool is_checked(const sim_saver *saver, const sim_key *key)
+static uint64_t count_pushes(const sim_saver *saver)
 {
-    return !key->table && sim_key_is_modelled(key) && key->created_in <= saver->generation;
+    uint64_t pushes = 0;
+    for (size_t key = 0; key < SIM_KEYS; key++)
+        for (size_t rank = 0; rank < SIM_WORKERS; rank++)
+            pushes += saver->script->facts->keys[key].begun_pushes[rank];
+    return pushes;
 }
 
-static void check_tensor(sim_saver *saver, const char *name, const json_t *about)
+static pskv_checkpoint_op next_op(const sim_saver *saver)
 {
-    size_t length;
-    uint64_t first;
-    pskv_array array;
-    const sim_key *key = &saver->script->keys[name[1] - '0'];
-    if (!pskv_tensor_name_parse(name, &length, &first, &array) || array != PSKV_ARRAY_VALUE ||
-        !is_checked(saver, key))
+    pskv_checkpoint_op op = {PSKV_OP_READ, .offset = saver->offset, saver->block_bytes,
+                             .id = saver->id};
+    if (saver->stage == PIN)
+        return (pskv_checkpoint_op){PSKV_OP_PIN, .offset = 1 + saver->directory, .id = saver->id};
+    if (saver->stage == READ_CHANGES)
+        op.flags = PSKV_OP_CHANGES | (saver->is_full ? 0 : PSKV_OP_LAST_PART);
+    else if (saver->stage == READ_ALL)
+        op.flags = PSKV_OP_LAST_PART;
+    else if (saver->stage == DESCRIBE)
+        op.verb = PSKV_OP_DESCRIBE;
+    else
+        op = (pskv_checkpoint_op){PSKV_OP_END, .flags = saver->is_kept ? PSKV_OP_SUCCEEDED : 0,
+                                  .id = saver->id};
+    return op;
+}
+
+/* Only a death lets a partition forget the last save. */
+static void take_pin(sim_saver *saver, uint64_t last_id)
+{
+    const sim_facts *facts = saver->script->facts;
+    const sim_image *last = facts->saved[saver->directory];
+    bool is_known = last_id == (last ? last->id : 0);
+    if (!is_known && facts->worker_strikes + facts->server_strikes == 0)
+        sim_fail(saver->script->seed,
+                 "wrong result: a partition names a save that was not the last");
+    saver->has_changes &= is_known;
+}
+
+/* Returns whether the part is whole. */
+static bool take_block(sim_saver *saver, uint64_t part_bytes, pskv_slice block)
+{
+    if (block.size == 0 || saver->offset + block.size > part_bytes)
+        sim_fail(saver->script->seed, "wrong result: a save got a block that is not of its part");
+    saver->part = pskv_memory_must_have(realloc(saver->part, part_bytes));
+    memcpy(saver->part + saver->offset, block.data, block.size);
+    saver->offset = (saver->offset + block.size) % part_bytes;
+    if (saver->offset == 0)
+        sim_image_apply(saver->stage == READ_ALL ? &saver->full : &saver->layered, saver->script,
+                        saver->partition, saver->part);
+    return saver->offset == 0;
+}
+
+static void take_keys(sim_saver *saver, pskv_slice list)
+{
+    const sim_script *script = saver->script;
+    pskv_codec codec;
+    pskv_codec_read(&codec, list);
+    while (!pskv_codec_done(&codec)) {
+        pskv_saved_key saved = {0};
+        pskv_codec_saved_key(&codec, &saved);
+        uint32_t key = codec.failed ? 0 : sim_image_key(saved.spec.name);
+        if (codec.failed || saver->described >> key & 1 ||
+            (key != SIM_LIFE_KEY && sim_key_is_modelled(&script->keys[key]) &&
+             saved.version != script->keys[key].versions[saver->generation][SIM_STEPS]))
+            sim_fail(script->seed, "wrong result: a save describes key %u wrongly", key);
+        saver->described |= 1u << key;
+        pskv_key_clear(&saved.spec);
+    }
+}
+
+/* Returns whether the partition is done with this stage. */
+static bool take_answer(sim_saver *saver)
+{
+    pskv_error error;
+    pskv_status status = pskv_call_outcome(saver->call, &error);
+    if (status != PSKV_OK && (status != PSKV_ERR_SKIPPED || saver->stage == END ||
+                              saver->script->facts->server_strikes == 0))
+        sim_fail(saver->script->seed, "an errand failed: %s", error.message);
+    if (status != PSKV_OK) {
+        saver->is_lost = true;
+        saver->script->facts->saves.lost++;
+        saver->stage = END;
+        saver->offset = saver->partition = 0;
+        return false;
+    }
+    pskv_slice bytes;
+    pskv_checkpoint_op result = pskv_call_checkpoint_result(saver->call, &bytes);
+    if (saver->stage == PIN)
+        take_pin(saver, result.id);
+    if (saver->stage == DESCRIBE)
+        take_keys(saver, bytes);
+    bool is_done = (saver->stage != READ_CHANGES && saver->stage != READ_ALL) ||
+                   take_block(saver, result.size, bytes);
+    pskv_slice_drop(&bytes);
+    return is_done;
+}
+
+static void check(const sim_saver *saver)
+{
+    const sim_script *script = saver->script;
+    sim_save_counts *saves = &script->facts->saves;
+    if (saver->is_full)
+        sim_image_check(&saver->full, script, saver->generation);
+    if (saver->is_full && saver->has_changes)
+        sim_image_compare(&saver->layered, &saver->full, script);
+    else if (saver->has_changes)
+        sim_image_check(&saver->layered, script, saver->generation);
+    uint32_t keys = script->life ? 1u << SIM_LIFE_KEY : 0;
+    for (uint32_t key = 0; key < script->num_keys; key++)
+        keys |= (uint32_t)(script->keys[key].created_in <= saver->generation) << key;
+    if (saver->described != keys)
+        sim_fail(script->seed, "wrong result: a save describes other keys than there were");
+    saves->beside_pushes += count_pushes(saver) > saver->pushes_at_pin;
+    saves->of_changes += saver->has_changes;
+    saves->compared += saver->has_changes && saver->is_full;
+}
+
+/* Some are not kept, as when the disk is full. The next must then have their changes too. */
+static void commit(sim_saver *saver)
+{
+    sim_image **last = &saver->script->facts->saved[saver->directory];
+    saver->is_kept = roll(saver, 8) > 0;
+    if (!saver->is_kept)
         return;
-    const json_t *offsets = json_object_get(about, "data_offsets");
-    size_t begin = (size_t)json_integer_value(json_array_get(offsets, 0));
-    size_t size = (size_t)json_integer_value(json_array_get(offsets, 1)) - begin;
-    for (size_t i = 0; i < size / sizeof(float); i++, saver->elements_seen++) {
-        float saved;
-        memcpy(&saved, saver->part + saver->header_bytes + begin + i * sizeof saved, sizeof saved);
-        if (saved != key->values[saver->generation][SIM_STEPS][first + i])
-            sim_fail(saver->script->seed, "wrong result: a save holds %g in %s", saved, name);
-    }
+    *last = *last ? *last : pskv_memory_new(1, sizeof **last);
+    **last = saver->is_full ? saver->full : saver->layered;
+    (*last)->id = saver->id;
 }
 
-static void check_part(sim_saver *saver)
+static void end_stage(sim_saver *saver)
 {
-    json_t *header = pskv_safetensors_parse(saver->part + sizeof(uint64_t),
-                                            saver->header_bytes - sizeof(uint64_t));
-    if (!header)
-        sim_fail(saver->script->seed, "wrong result: a saved part has no header");
-    const char *name;
-    json_t *about;
-    json_object_foreach(header, name, about)
-    {
-        if (name[0] == 'k')
-            check_tensor(saver, name, about);
-    }
-    if (saver->script->life)
-        sim_saved_table_add(&saver->table, saver->script->life, header,
-                            saver->part + saver->header_bytes);
-    json_decref(header);
-}
-
-static void check_all(sim_saver *saver)
-{
-    uint64_t expected = 0;
-    for (uint32_t i = 0; i < saver->script->num_keys; i++)
-        expected += is_checked(saver, &saver->script->keys[i]) ? saver->script->keys[i].count : 0;
-    if (saver->elements_seen != expected)
-        sim_fail(saver->script->seed, "wrong result: a save lacks some elements");
-    if (saver->script->life)
-        sim_saved_table_check(&saver->table, saver->script->life, saver->generation);
-}
-
-/* Takes the answer to a checkpoint operation, and chooses the next. */
-static void take_answer(sim_saver *saver, pskv_checkpoint_op result, pskv_slice bytes)
-{
-    pskv_checkpoint_op *checkpoint_op = &saver->checkpoint_op;
-    if (checkpoint_op->verb == PSKV_OP_END) {
-        *checkpoint_op = (pskv_checkpoint_op){.verb = PSKV_OP_MEASURE};
-        saver->partition++;
+    saver->partition = 0;
+    if (saver->stage == PIN) {
+        saver->is_full = !saver->has_changes || roll(saver, 2);
+        saver->lets_go = saver->is_async;
+        saver->pushes_at_pin = count_pushes(saver);
+    } else if (saver->stage == DESCRIBE) {
+        check(saver);
+    } else if (saver->stage == FETCH_TENSORS) {
+        commit(saver);
+    } else if (saver->stage == END && saver->is_lost && !saver->lets_go) {
+        begin_try(saver);
         return;
     }
-    if (checkpoint_op->verb == PSKV_OP_MEASURE) {
-        free(saver->part);
-        saver->part = pskv_memory_new(result.size, 1);
-        saver->header_bytes = result.offset;
-        saver->part_bytes = result.size;
-    } else {
-        memcpy(saver->part + checkpoint_op->offset, bytes.data, bytes.size);
-        checkpoint_op->offset += bytes.size;
-    }
-    checkpoint_op->size = PSKV_MIN(PIECE_BYTES, saver->part_bytes - checkpoint_op->offset);
-    checkpoint_op->verb = checkpoint_op->size > 0 ? PSKV_OP_READ : PSKV_OP_END;
-    if (checkpoint_op->verb == PSKV_OP_END)
-        check_part(saver);
+    saver->stage++;
+    saver->stage += saver->stage == READ_CHANGES && !saver->has_changes;
+    saver->stage += saver->stage == READ_ALL && !saver->is_full;
+}
+
+/* Each returns whether it has got further. */
+static bool fetch_tensors(sim_saver *saver)
+{
+    if (!saver->courier)
+        saver->courier = sim_courier_new(saver->script, saver->generation, saver->client, PSKV_SAVE,
+                                         pskv_buffer_ref(saver->gathered));
+    if (!sim_courier_run(saver->courier))
+        return false;
+    if (!sim_has_failed(saver->client))
+        end_stage(saver);
+    return true;
+}
+
+static bool ask_partition(sim_saver *saver)
+{
+    if (!saver->call)
+        saver->call = pskv_client_checkpoint_op(saver->client, saver->partition, next_op(saver),
+                                                (pskv_slice){0});
+    if (!pskv_call_is_over(saver->call))
+        return false;
+    if (!sim_has_failed(saver->client) && take_answer(saver) &&
+        ++saver->partition == saver->script->num_partitions)
+        end_stage(saver);
+    pskv_client_release(saver->client, saver->call);
+    saver->call = NULL;
+    return true;
 }
 
 bool sim_saver_run(sim_saver *saver)
 {
-    while (saver->partition < saver->script->num_partitions) {
-        if (!saver->call)
-            saver->call = pskv_client_checkpoint_op(saver->client, saver->partition,
-                                                    saver->checkpoint_op, (pskv_slice){0});
-        if (!pskv_call_is_over(saver->call))
+    while (saver->stage != DONE && !sim_has_failed(saver->client))
+        if (!(saver->stage == FETCH_TENSORS ? fetch_tensors : ask_partition)(saver))
             return false;
-        if (pskv_client_check(saver->client, NULL) != PSKV_OK)
-            return true;
-        pskv_error error;
-        if (pskv_call_outcome(saver->call, &error) != PSKV_OK)
-            sim_fail(saver->script->seed, "an errand failed: %s", error.message);
-        pskv_slice bytes;
-        pskv_checkpoint_op result = pskv_call_checkpoint_result(saver->call, &bytes);
-        take_answer(saver, result, bytes);
-        pskv_slice_drop(&bytes);
-        pskv_client_release(saver->client, saver->call);
-        saver->call = NULL;
-    }
-    check_all(saver);
     return true;
+}
+
+bool sim_saver_lets_go(const sim_saver *saver)
+{
+    return saver->lets_go;
+}
+
+pskv_status sim_saver_status(const sim_saver *saver)
+{
+    return saver->is_lost ? PSKV_ERR_SKIPPED : PSKV_OK;
 }

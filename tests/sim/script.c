@@ -192,6 +192,10 @@ void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_fac
     }
     for (uint32_t generation = 0; generation < SIM_GENERATIONS; generation++)
         script->endings[generation] = below(&random, 6) % 5;
+    for (uint32_t generation = 0; generation < last && seed % SIM_MANY_SAVES_EVERY < 2;
+         generation++)
+        if (pskv_mix(seed + generation) % 8 > 0)
+            script->endings[generation] = SIM_SAVE;
     if (has_mortal && below(&random, 2)) /* as programs begin */
         script->endings[0] = SIM_RESTORE;
     script->facts = facts;

@@ -13,6 +13,9 @@
 #define SIM_ELEMENTS 160
 #define SIM_ROWS 40 /* of a table */
 #define SIM_DIM 4
+#define SIM_DIRECTORIES 2
+/* Two jobs in so many end most generations with a save. */
+#define SIM_MANY_SAVES_EVERY 7
 /* One job in so many has only small, synchronous keys, whose pushes travel in batches. */
 #define SIM_SMALL_KEYS_EVERY 5
 
@@ -56,6 +59,14 @@ typedef struct sim_key_facts {
     uint32_t seen_pushes[SIM_WORKERS], seen_moment;
 } sim_key_facts;
 
+typedef struct sim_save_counts {
+    uint64_t beside_pushes; /* saves that were read while workers pushed */
+    uint64_t of_changes,
+        compared;              /* that had a layer of changes; and a full one to hold it against */
+    uint64_t removed, expired; /* ids that such layers took away */
+    uint64_t lost;             /* instants */
+} sim_save_counts;
+
 /* What depends on how the job runs, and so is noted as it happens. */
 typedef struct sim_facts {
     sim_key_facts keys[SIM_KEYS];
@@ -65,7 +76,9 @@ typedef struct sim_facts {
     uint32_t late_restores, skipped_restores; /* of restarted workers */
     uint32_t late_copies;                     /* of pushes that were deferred for long */
     uint32_t reads, reads_in_restores;        /* of the observer */
-    uint32_t worker_strikes;                  /* that the job is to survive */
+    uint32_t worker_strikes, server_strikes;  /* that the job is to survive */
+    sim_save_counts saves;
+    struct sim_image *saved[SIM_DIRECTORIES]; /* the last checkpoint in each, or NULL */
     /* Times of life.h: the latest that every chunk is known to have reached, and that any may. */
     uint32_t reached_time, latest_time;
     uint32_t scans, long_scans;            /* the second, across a round */

@@ -151,6 +151,12 @@ static void judge(const sim_world *world, sim_totals *totals)
     totals->long_scans += world->facts.long_scans;
     totals->compared_copies += world->facts.compared_copies;
     totals->half_copies += world->facts.half_copies;
+    totals->saves.beside_pushes += world->facts.saves.beside_pushes;
+    totals->saves.of_changes += world->facts.saves.of_changes;
+    totals->saves.compared += world->facts.saves.compared;
+    totals->saves.removed += world->facts.saves.removed;
+    totals->saves.expired += world->facts.saves.expired;
+    totals->saves.lost += world->facts.saves.lost;
     totals->messages += world->network.sent;
     totals->lost += world->network.lost;
     totals->repeated += world->network.repeated;
@@ -166,6 +172,8 @@ static void tear_down(sim_world *world)
     while (world->num_records > 0)
         pskv_slice_drop(&world->records[--world->num_records]);
     free(world->records);
+    for (size_t i = 0; i < SIM_DIRECTORIES; i++)
+        free(world->facts.saved[i]);
     free(world->script.life);
     free(world);
 }

@@ -1,8 +1,7 @@
 /* A whole job in one process: every role's real core, driven over the simulated network. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include "tests/sim/script.h"
 
 typedef struct sim_totals {
     uint64_t finished, deaths, deadlocks; /* jobs */
@@ -13,6 +12,7 @@ typedef struct sim_totals {
     uint64_t late_restores, skipped_restores;                 /* of restarted workers */
     uint64_t ports_told;                                      /* to launchers */
     uint64_t scans, long_scans, compared_copies, half_copies; /* as in sim_facts */
+    sim_save_counts saves;
     /* By role: strikes that a job was set up to survive, and what was going on at the time. */
     uint64_t recoveries[3], in_barrier[3], in_save[3], in_restore[3], in_recovery[3];
 } sim_totals;
