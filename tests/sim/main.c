@@ -13,7 +13,7 @@
 
 typedef struct choices {
     int64_t jobs, first_seed;
-    bool life, verbose;
+    bool life, serving, verbose;
 } choices;
 
 static const pskv_option flags[] = {
@@ -23,6 +23,8 @@ static const pskv_option flags[] = {
      "The first job's seed", .max = 1e15},
     {"life", NULL, PSKV_OPTION_SWITCH, offsetof(choices, life),
      .help = "Give each job a table whose rows come and go, and only one other key"},
+    {"serving", NULL, PSKV_OPTION_SWITCH, offsetof(choices, serving),
+     .help = "Run only jobs that serve checkpoints"},
     {"verbose", NULL, PSKV_OPTION_SWITCH, offsetof(choices, verbose),
      .help = "Print each strike, and the scheduler's log"},
     {0},
@@ -52,9 +54,10 @@ int main(int argc, char **argv)
         pskv_options_help(flags, 0, stderr);
         return 2;
     }
+    sim_mix mix = chosen.serving ? SIM_ONLY_SERVING : chosen.life ? SIM_MOSTLY_LIFE : SIM_ALL_KINDS;
     sim_totals all = {0};
     for (int64_t job = 0; job < chosen.jobs; job++)
-        sim_world_run((uint64_t)(chosen.first_seed + job), chosen.life, chosen.verbose, &all);
+        sim_world_run((uint64_t)(chosen.first_seed + job), mix, chosen.verbose, &all);
     printf("%" PRIu64 " jobs finished, %" PRIu64 " named a death or a cut link, %" PRIu64
            " named a deadlock\n%" PRIu64 " messages: %" PRIu64 " lost, %" PRIu64 " repeated\n"
            "%" PRIu64 " pushes arrived again; %" PRIu64 " were deferred, and %" PRIu64
@@ -73,11 +76,20 @@ int main(int argc, char **argv)
            " were compared with a full one\n",
            saves->beside_pushes, saves->lost, saves->of_changes, saves->removed, saves->expired,
            saves->compared);
+    const sim_serving_counts *serving = &all.serving;
+    printf("serving jobs loaded changes %" PRIu64 " times, and gave up %" PRIu64 " loads\n%" PRIu64
+           " reads came in a load, %" PRIu64 " were of an older checkpoint, and %" PRIu64
+           " found theirs gone\n",
+           serving->of_changes, serving->failed, serving->reads_in_loads, serving->reads_of_older,
+           serving->gone);
     bool varied = all.long_scans && all.compared_copies && all.half_copies &&
                   all.reads_in_restores && all.late_restores && all.skipped_restores &&
                   all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
                   all.repeated_pushes && all.deferrals && all.late_copies && all.ports_told;
     varied &= saves->beside_pushes && saves->removed && saves->expired && saves->compared;
+    bool has_served = serving->of_changes && serving->failed && serving->reads_in_loads &&
+                      serving->reads_of_older;
+    varied &= has_served || mix == SIM_MOSTLY_LIFE;
     for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {
         printf("%" PRIu64 " times a %s died or was cut off in a job set up for it: %" PRIu64
                " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in a restore, %" PRIu64
@@ -87,5 +99,5 @@ int main(int argc, char **argv)
         varied &= all.in_barrier[role] && all.in_save[role] && all.in_restore[role] &&
                   all.in_recovery[role];
     }
-    return varied || chosen.jobs < ENOUGH_JOBS ? 0 : 1;
+    return (mix == SIM_ONLY_SERVING ? has_served : varied) || chosen.jobs < ENOUGH_JOBS ? 0 : 1;
 }

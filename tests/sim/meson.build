@@ -5,11 +5,12 @@ small_bursts = custom_target(
   capture: true,
   command: [sed, '-e', 's/< BURST_BYTES/< (sim_copies_slowly ? 1 : BURST_BYTES)/',
             '-e', '1i #include "tests/sim/pace.h"', '@INPUT@'])
-sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'image.c',
-                             'image_check.c', 'life.c', 'main.c', 'mishap.c', 'network.c',
-                             'observer.c', 'pace.c', 'process.c', 'request.c', 'restorer.c',
-                             'saver.c', 'script.c', 'sighting.c', 'survey.c', 'table_call.c',
-                             'world.c', small_bursts, dependencies: common)
+sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'feed.c', 'follower.c',
+                             'image.c', 'image_check.c', 'life.c', 'loads.c', 'main.c', 'mishap.c',
+                             'network.c', 'observer.c', 'pace.c', 'process.c', 'reader.c',
+                             'request.c', 'restorer.c', 'saver.c', 'script.c', 'sighting.c',
+                             'survey.c', 'table_call.c', 'world.c',
+                             small_bursts, dependencies: common)
 sim_needs = [worker_core, scheduler_core, server_core,
              declare_dependency(link_args: ['-Wl,--wrap=pskv_rows_write_copy',
                                             '-Wl,--wrap=pskv_expiry_keep_pace'])]
@@ -87,6 +88,14 @@ faults = {
                                            's/store->same_as & SAME_AS_VIEW/true/', 'a save'],
   'layer since a failed save': ['server/snapshot/saving.c', '/i < view->num_entries/s/has_succeeded/true/',
                                 'a save', '--life'],
+  'snapshot of two checkpoints': ['server/partition/served.c',
+                                  's/view->id == id)/view->id >= id)/', 'the observer', '--serving'],
+  'snapshot of changed rows': ['server/table/saved_rows.c', '/before_change(store, row)/d',
+                               'the observer', '--serving'],
+  'snapshot that is let go': ['worker/lib/core/served.c', 's/uses.i..number < self->latest/false/',
+                              'the observer fails', '--serving'],
+  'row that outlives a reload': ['server/table/load.c', 's/pskv_saved_rows_drop_stale(self->rows)/(void)self/',
+                                 'the observer', '--serving'],
 }
 foreach name, fault : faults
   program = 'sim-' + name.replace(' ', '-')

@@ -32,7 +32,7 @@ void sim_mishap_prepare(sim_world *world)
     else if (!harmless)
         world->strikes_left = ordeal ? 1 + sim_roll(world, SIM_STRIKES) : 1;
     world->strike_at_message = sim_roll(world, 100u << sim_roll(world, 4));
-    if (world->script.life) /* which has few rows at first */
+    if (world->script.life || world->feed) /* a table has few rows at first */
         world->strike_at_message *= 1 + sim_roll(world, 8);
     bool may_replicate = world->mishap >= SIM_DEADLOCK || world->mishap == SIM_NONE;
     if (may_replicate && world->script.num_servers > 1 && (ordeal || sim_roll(world, 4) == 0))

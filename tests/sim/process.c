@@ -102,6 +102,11 @@ static void start_scheduler(sim_world *world, sim_process *self)
             each->control = dial(world, each, each->control, self, 0);
 }
 
+static uint32_t snapshot_of(void *process)
+{
+    return sim_reader_snapshot(((sim_process *)process)->reader);
+}
+
 sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
 {
     PSKV_ASSERT(world->num_processes < SIM_PROCESSES);
@@ -122,10 +127,16 @@ sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
         pskv_client_config config = {.observer = role == PSKV_OBSERVER,
                                      .mode = PSKV_MODE_SYNC,
                                      .nonce = world->num_processes,
-                                     .copy_bytes = 2000 * (size_t)sim_roll(world, 3)};
+                                     .copy_bytes = 2000 * (size_t)sim_roll(world, 3),
+                                     .snapshot_of_caller = snapshot_of,
+                                     .driver = self};
         self->client = pskv_client_new(&world->settings, &config, 0);
         self->member = pskv_client_member(self->client);
-        if (config.observer)
+        if (world->feed && config.observer)
+            self->reader = sim_reader_new(world->feed, self->client, world->num_processes);
+        else if (world->feed)
+            self->follower = sim_follower_new(world->feed, self->client);
+        else if (config.observer)
             self->observer = sim_observer_new(&world->script, self->client);
         else
             self->actor =
@@ -137,12 +148,12 @@ sim_process *sim_process_start(sim_world *world, pskv_role role, uint32_t rank)
         /* With little memory, servers keep little room ahead, and are asked for most keys. */
         uint64_t memory_bytes = world->script.seed % 2 ? UINT32_MAX : 512 << 10;
         self->member->join.memory_bytes = memory_bytes;
-        self->server = pskv_server_new(
-            &(pskv_server_config){JOB_ID, world->script.num_workers, world->script.num_servers,
-                                  world->script.num_partitions, .memory_bytes = memory_bytes,
-                                  .hold_bytes = world->settings.hold_bytes,
-                                  .patience_us = world->settings.patience.silence_us / 2,
-                                  .kernels = world->settings.kernels, .log = world->settings.log});
+        self->server = pskv_server_new(&(pskv_server_config){
+            JOB_ID, world->script.num_workers, world->script.num_servers,
+            world->script.num_partitions, .memory_bytes = memory_bytes,
+            .hold_bytes = world->settings.hold_bytes,
+            .patience_us = world->settings.patience.silence_us / 2,
+            .kernels = world->settings.kernels, .log = world->settings.log, .serves = world->feed});
     }
     self->control = dial(world, self, NULL, latest_scheduler(world), 0);
     return self;
@@ -287,8 +298,9 @@ static void send_control(sim_world *world, sim_process *self)
 static void observe(sim_world *world, sim_process *self)
 {
     bool is_due = world->facts.restoring || world->network.sent >= self->read_at_message;
-    if (sim_observer_run(self->observer, is_due && world->facts.reads < MOST_READS,
-                         !self->cut_from_scheduler))
+    bool may_read = is_due && world->facts.reads < MOST_READS, may_ask = !self->cut_from_scheduler;
+    if (self->reader ? sim_reader_run(self->reader, may_read, may_ask)
+                     : sim_observer_run(self->observer, may_read, may_ask))
         self->read_at_message = world->network.sent + sim_roll(world, 10u << sim_roll(world, 6));
 }
 
@@ -304,6 +316,8 @@ static uint64_t step_client(sim_world *world, sim_process *self, uint64_t now_us
     pskv_client_data_tick(self->client, now_us);
     if (self->actor)
         sim_actor_run(self->actor, now_us);
+    else if (self->follower)
+        sim_follower_run(self->follower, now_us);
     else
         observe(world, self);
     for (uint32_t i = 0; i < world->script.num_servers && pskv_client_route(self->client, i); i++)
@@ -314,7 +328,9 @@ static uint64_t step_client(sim_world *world, sim_process *self, uint64_t now_us
     pskv_client_flush(self->client, &messages, now_us);
     send_all(world, self, &messages, 0);
     send_control(world, self);
-    uint64_t resume_us = self->actor ? sim_actor_deadline(self->actor) : PSKV_NEVER;
+    uint64_t resume_us = self->actor      ? sim_actor_deadline(self->actor)
+                         : self->follower ? sim_follower_deadline(self->follower)
+                                          : PSKV_NEVER;
     return PSKV_MIN(pskv_member_deadline(self->member), resume_us);
 }
 
@@ -412,6 +428,8 @@ void sim_process_free(sim_world *world, sim_process *process)
         if (process->actor)
             sim_actor_free(process->actor);
         sim_observer_free(process->observer);
+        sim_follower_free(process->follower);
+        sim_reader_free(process->reader);
         pskv_client_free(process->client);
     } else if (process->server) {
         pskv_stats stats = {0};

@@ -67,6 +67,12 @@ typedef struct sim_save_counts {
     uint64_t lost;             /* instants */
 } sim_save_counts;
 
+typedef struct sim_serving_counts {
+    uint64_t of_changes, failed;   /* loads */
+    uint64_t reads_of_older;       /* checkpoints than the latest */
+    uint64_t reads_in_loads, gone; /* the second found their checkpoint on no server */
+} sim_serving_counts;
+
 /* What depends on how the job runs, and so is noted as it happens. */
 typedef struct sim_facts {
     sim_key_facts keys[SIM_KEYS];
@@ -78,6 +84,7 @@ typedef struct sim_facts {
     uint32_t reads, reads_in_restores;        /* of the observer */
     uint32_t worker_strikes, server_strikes;  /* that the job is to survive */
     sim_save_counts saves;
+    sim_serving_counts serving;
     struct sim_image *saved[SIM_DIRECTORIES]; /* the last checkpoint in each, or NULL */
     /* Times of life.h: the latest that every chunk is known to have reached, and that any may. */
     uint32_t reached_time, latest_time;

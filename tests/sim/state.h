@@ -5,8 +5,10 @@
 #include "server/server.h"
 #include "tests/sim/actor.h"
 #include "tests/sim/copies.h"
+#include "tests/sim/follower.h"
 #include "tests/sim/network.h"
 #include "tests/sim/observer.h"
+#include "tests/sim/reader.h"
 #include "tests/sim/world.h"
 
 #define SIM_STRIKES 3
@@ -29,8 +31,10 @@ typedef struct sim_process {
     sim_link *links[SIM_SERVERS]; /* by server: a worker's, or a primary's to its backups */
 
     pskv_client *client;
-    sim_actor *actor; /* one of these two */
+    sim_actor *actor; /* one of these four */
     sim_observer *observer;
+    sim_follower *follower;
+    sim_reader *reader;
     uint64_t read_at_message; /* the observer's next read, as the network counts them */
 
     pskv_member server_member;
@@ -59,6 +63,7 @@ typedef enum sim_mishap {
 typedef struct sim_world {
     sim_script script;
     sim_facts facts;
+    sim_feed *feed; /* of a serving job; otherwise NULL */
     sim_copies copies;
     sim_network network;
     pskv_settings settings;

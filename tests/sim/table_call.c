@@ -36,6 +36,11 @@ sim_table_call *sim_table_call_new(const sim_life *life, sim_table_verb verb, ui
     return self;
 }
 
+void sim_table_call_set_at_rest(sim_table_call *self)
+{
+    self->window.is_at_rest = true;
+}
+
 void sim_table_call_free(sim_table_call *self)
 {
     if (self)
@@ -180,7 +185,7 @@ bool sim_table_call_check(sim_table_call *self, const pskv_client *client, const
 {
     sim_facts *facts = self->life->script->facts;
     sim_table_verb verb = self->verb;
-    if (self->window.rank == SIM_ONLOOKER)
+    if (self->window.rank == SIM_ONLOOKER && !self->window.is_at_rest)
         self->window.last = facts->latest_time;
     /* Only these are answered by every chunk. */
     if (verb == SIM_PUSH || verb == SIM_PUSH_AND_PULL || verb == SIM_COUNT)

@@ -24,6 +24,8 @@ typedef struct sim_table_call sim_table_call;
  * caller's `scan`. The result is for sim_table_call_free, which accepts NULL. */
 sim_table_call *sim_table_call_new(const sim_life *life, sim_table_verb verb, uint32_t rank,
                                    uint32_t time, sim_scan *scan);
+/* The call must show exactly the state of its time, as one on a served checkpoint does. */
+void sim_table_call_set_at_rest(sim_table_call *self);
 void sim_table_call_free(sim_table_call *self);
 
 /* The call is the caller's to release. */

@@ -10,6 +10,7 @@
 #define LONGEST_JOB_US (1000 * PSKV_SECOND)
 /* One job in so many has the table of life.h, which about doubles its work. */
 #define LIFE_EVERY 3
+#define SERVING_EVERY 11
 
 static void choose_conditions(sim_world *world, bool verbose)
 {
@@ -27,6 +28,7 @@ static void choose_conditions(sim_world *world, bool verbose)
     world->settings.num_workers = world->script.num_workers;
     world->settings.num_servers = world->script.num_servers;
     world->settings.supervised = world->script.seed % 2;
+    world->settings.serves = world->feed;
     world->settings.master_port = SIM_MASTER_PORT;
     world->settings.partitions_per_server =
         world->script.num_partitions / world->script.num_servers;
@@ -78,9 +80,10 @@ static bool died_at_work(const sim_world *world, const char *message)
 {
     bool refused = false;
     for (size_t i = 0; i < world->num_processes; i++)
-        refused |= world->processes[i].actor &&
+        refused |= world->processes[i].role == PSKV_WORKER &&
                    strstr(world->processes[i].member->outcome.message, "its rank is taken");
-    return strstr(message, "its first value") || strstr(message, "loading a checkpoint") ||
+    return (!world->feed &&
+            (strstr(message, "its first value") || strstr(message, "loading a checkpoint"))) ||
            (refused && strstr(message, "was not restarted"));
 }
 
@@ -125,7 +128,8 @@ static void judge(const sim_world *world, sim_totals *totals)
         bool came_too_late =
             each->member && !each->member->welcome.job_id &&
             each >= world->processes + 1 + world->script.num_workers + world->script.num_servers;
-        bool saw_the_end = each->observer && each->member->outcome.status == PSKV_ERR_CLOSED;
+        bool saw_the_end =
+            each->role == PSKV_OBSERVER && each->member->outcome.status == PSKV_ERR_CLOSED;
         if (each->struck || came_too_late || saw_the_end)
             continue;
         const pskv_error *outcome = each->scheduler ? pskv_scheduler_outcome(each->scheduler)
@@ -157,6 +161,11 @@ static void judge(const sim_world *world, sim_totals *totals)
     totals->saves.removed += world->facts.saves.removed;
     totals->saves.expired += world->facts.saves.expired;
     totals->saves.lost += world->facts.saves.lost;
+    totals->serving.of_changes += world->facts.serving.of_changes;
+    totals->serving.failed += world->facts.serving.failed;
+    totals->serving.reads_of_older += world->facts.serving.reads_of_older;
+    totals->serving.reads_in_loads += world->facts.serving.reads_in_loads;
+    totals->serving.gone += world->facts.serving.gone;
     totals->messages += world->network.sent;
     totals->lost += world->network.lost;
     totals->repeated += world->network.repeated;
@@ -174,18 +183,36 @@ static void tear_down(sim_world *world)
     free(world->records);
     for (size_t i = 0; i < SIM_DIRECTORIES; i++)
         free(world->facts.saved[i]);
+    sim_feed_free(world->feed);
     free(world->script.life);
     free(world);
 }
 
-void sim_world_run(uint64_t seed, bool mostly_life, bool verbose, sim_totals *totals)
+/* The feed keeps the script of the job whose checkpoints are served. */
+static void prepare_serving(sim_world *world, uint64_t seed)
+{
+    bool has_mortal = sim_mishap_choose(world);
+    world->mishap = world->mishap == SIM_DEADLOCK ? SIM_NONE : world->mishap;
+    sim_script_make(&world->script, seed, false, &world->facts);
+    world->feed = sim_feed_new(&world->script);
+    world->script.num_workers = 1;
+    world->script.mortal = has_mortal ? 0 : SIM_WORKERS;
+    sim_sweeps_slowly = sim_roll(world, 2);
+}
+
+void sim_world_run(uint64_t seed, sim_mix mix, bool verbose, sim_totals *totals)
 {
     sim_world *world = pskv_memory_new(1, sizeof *world);
     world->totals = totals;
     world->network.random = pskv_mix(seed + 2);
-    sim_script_make(&world->script, seed, sim_mishap_choose(world), &world->facts);
+    bool mostly_life = mix == SIM_MOSTLY_LIFE;
+    bool serves = mix == SIM_ONLY_SERVING || (!mostly_life && seed % SERVING_EVERY == 0);
+    if (serves)
+        prepare_serving(world, seed);
+    else
+        sim_script_make(&world->script, seed, sim_mishap_choose(world), &world->facts);
     choose_conditions(world, verbose);
-    if (world->mishap != SIM_DEADLOCK &&
+    if (!serves && world->mishap != SIM_DEADLOCK &&
         (mostly_life || (seed % SIM_SMALL_KEYS_EVERY != 0 && sim_roll(world, LIFE_EVERY) == 0)))
         add_life(world);
     if (mostly_life && world->script.life)
@@ -197,8 +224,11 @@ void sim_world_run(uint64_t seed, bool mostly_life, bool verbose, sim_totals *to
         sim_process_start(world, PSKV_WORKER, rank);
     for (uint32_t rank = 0; rank < world->script.num_servers; rank++)
         sim_process_start(world, PSKV_SERVER, rank);
-    if (world->mishap != SIM_DEADLOCK && sim_roll(world, 2)) /* there, workers leave the script */
+    /* In a deadlock, workers leave the script. */
+    if (serves || (world->mishap != SIM_DEADLOCK && sim_roll(world, 2)))
         world->observer = sim_process_start(world, PSKV_OBSERVER, 0);
+    if (serves && sim_roll(world, 2))
+        sim_process_start(world, PSKV_OBSERVER, 0);
     play(world);
     judge(world, totals);
     tear_down(world);

@@ -13,9 +13,16 @@ typedef struct sim_totals {
     uint64_t ports_told;                                      /* to launchers */
     uint64_t scans, long_scans, compared_copies, half_copies; /* as in sim_facts */
     sim_save_counts saves;
+    sim_serving_counts serving;
     /* By role: strikes that a job was set up to survive, and what was going on at the time. */
     uint64_t recoveries[3], in_barrier[3], in_save[3], in_restore[3], in_recovery[3];
 } sim_totals;
 
+typedef enum sim_mix {
+    SIM_ALL_KINDS,
+    SIM_MOSTLY_LIFE,
+    SIM_ONLY_SERVING
+} sim_mix;
+
 /* Runs the job of this seed and adds to `totals`, or ends the program if anything is wrong. */
-void sim_world_run(uint64_t seed, bool mostly_life, bool verbose, sim_totals *totals);
+void sim_world_run(uint64_t seed, sim_mix mix, bool verbose, sim_totals *totals);
