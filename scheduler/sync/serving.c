@@ -85,8 +85,12 @@ void pskv_serving_publish(pskv_job_serving *self, const pskv_served *served)
         self->served_at_us = self->job->now_us;
     }
     self->served.trouble = served->trouble;
-    for (uint32_t rank = 0; is_new && rank < self->job->num_observers; rank++)
-        tell_observer(self, self->job->observers[rank]);
+    for (uint32_t rank = 0; rank < self->job->num_observers; rank++) {
+        pskv_node *observer = self->job->observers[rank];
+        /* After a recovery, its answer says again what it reads. */
+        if (is_new || (self->served.number > 0 && reads_of(self, observer)->first == 0))
+            tell_observer(self, observer);
+    }
     tell_worker(self);
 }
 
