@@ -40,8 +40,8 @@ pskv_scheduler *pskv_scheduler_new(const pskv_settings *settings, uint64_t job_i
                                          &made->collectives, .deadlock = &made->deadlock};
     made->journal = (pskv_journal){&made->job,      &made->partitions,
                                    &made->registry, &made->collectives,
-                                   &made->deadlock, STAILQ_HEAD_INITIALIZER(made->journal.held)};
-    made->journal.serving = &made->serving;
+                                   &made->deadlock, STAILQ_HEAD_INITIALIZER(made->journal.held),
+                                   &made->serving};
     pskv_monitor_init(&made->monitor, &made->collectives, &made->serving, settings->stall_s);
     return made;
 }
