@@ -11,6 +11,9 @@ scheduler_rig = declare_dependency(sources: files('support/scheduler_rig.c'), de
 
 # SUBJECT/test_NAME.c, in alphabetical order, and what each links.
 unit_tests = {
+  'checkpoint/chain': [common],
+  'checkpoint/json_walk': [common],
+  'checkpoint/merge': [common],
   'common/half_rows': [common],
   'common/kernels': [common],
   'common/map': [common],

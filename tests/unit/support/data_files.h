@@ -1,8 +1,7 @@
-/* For the readers' tests: a scratch folder, and writers of each format that share no code with the
- * readers. Every record carries its number, so that a test can tell which ones it got. */
+/* For the readers' tests: writers of each format that share no code with the readers.
+ * Every record carries its number, so that a test can tell which ones it got. */
 #pragma once
 
-#include <ftw.h>
 #include <limits.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -11,26 +10,7 @@
 
 #include "common/base/random.h"
 #include "pskv.h"
-#include "tests/unit/support/unit.h"
-
-static char folder[] = "/tmp/pskv-test-XXXXXX";
-
-static inline void make_folder(void)
-{
-    memset(folder + sizeof folder - 7, 'X', 6);
-    CU_ASSERT_FATAL(mkdtemp(folder) != NULL);
-}
-
-static inline int remove_one(const char *path, const struct stat *facts, int kind, struct FTW *at)
-{
-    (void)facts, (void)kind, (void)at;
-    return remove(path);
-}
-
-static inline void remove_folder(void)
-{
-    CU_ASSERT(nftw(folder, remove_one, 8, FTW_DEPTH | FTW_PHYS) == 0);
-}
+#include "tests/unit/support/folder.h"
 
 static inline void write_file(const char *name, const void *bytes, size_t size, bool gzipped)
 {
