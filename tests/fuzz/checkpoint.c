@@ -1,7 +1,8 @@
 /* Checkpoints with any manifest and headers, and the right checksums. One that opens is exported,
  * and restored into a one-process store, whose keys are then updated.
  *
- * The input is the manifest, and then the headers of two parts and of the workers' file. */
+ * The input is the manifest, and then the headers of two parts, of the workers' file and of the two
+ * parts of a layer of changes. */
 #include <ctype.h>
 #include <openssl/sha.h>
 
@@ -11,6 +12,12 @@
 #include "worker/cli/checkpoint/export.h"
 
 #define DATA_BYTES 2048
+
+/* The data of every file ends with these, for a header to point at. */
+static const pskv_chunk_counts counts[] = {
+    {1, 1, PSKV_RULE_ROWWISE_ADAGRAD, true, 5, .candidates = 4},
+    {2, 2, PSKV_RULE_ROWWISE_ADAGRAD, false, 5, .candidates = 4},
+};
 
 static pskv_digest put(const char *name, const void *data, size_t size)
 {
@@ -31,6 +38,7 @@ static void put_tensors(const char *name, fuzz_input header, json_t *manifest)
     uint8_t *data = mempcpy(mempcpy(content, &length, sizeof length), header.data, length);
     for (size_t i = 0; i < DATA_BYTES; i++)
         data[i] = (uint8_t)(i / 8 % 61);
+    memcpy(data + DATA_BYTES - sizeof counts, counts, sizeof counts);
     pskv_digest digest = put(name, content, size);
     free(content);
     json_object_set_new(
@@ -44,7 +52,9 @@ static void put_files(fuzz_input input)
     json_t *manifest = json_loadb((const char *)text.data, text.size, 0, NULL);
     put_tensors(pskv_part_name(0, 0).text, fuzz_section(&input), manifest);
     put_tensors(pskv_part_name(1, 0).text, fuzz_section(&input), manifest);
-    put_tensors(PSKV_WORKERS_FILE, input, manifest);
+    put_tensors(PSKV_WORKERS_FILE, fuzz_section(&input), manifest);
+    put_tensors(pskv_part_name(0, 1).text, fuzz_section(&input), manifest);
+    put_tensors(pskv_part_name(1, 1).text, input, manifest);
     char *mended = json_dumps(manifest, JSON_COMPACT), line[128];
     pskv_digest digest = mended ? put(PSKV_MANIFEST, mended, strlen(mended))
                                 : put(PSKV_MANIFEST, text.data, text.size);

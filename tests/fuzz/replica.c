@@ -28,10 +28,19 @@ static void follow(trial *self)
 
 static pskv_buffer *part_of(const pskv_partition *partition)
 {
-    pskv_checkpoint_part *part = pskv_part_new(&partition->keys);
-    pskv_buffer *bytes = pskv_buffer_new(pskv_part_bytes(part));
-    pskv_part_read(part, 0, bytes->size, bytes->data);
+    pskv_pinned_keys *view = pskv_pinned_keys_new(&partition->keys, 1, 0);
+    pskv_checkpoint_part *part = pskv_part_new(view, PSKV_ALL, true);
+    uint64_t size = 0;
+    while (size == 0)
+        size = pskv_part_measure(part);
+    pskv_buffer *bytes = pskv_buffer_new(size);
+    pskv_slice block;
+    for (uint8_t *to = bytes->data; to < bytes->data + size; pskv_slice_drop(&block)) {
+        PSKV_ASSERT(pskv_part_next(part, size, &block) && block.size > 0);
+        to = mempcpy(to, block.data, block.size);
+    }
     pskv_part_free(part);
+    pskv_pinned_keys_free(view);
     return bytes;
 }
 

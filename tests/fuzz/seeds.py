@@ -18,8 +18,8 @@ def read_header(name):
     return header
 
 
-def table_header(chunk, dtype):
-    """Five rows and four candidates, as format 2 has them."""
+def table_header(chunk, dtype, layer=0):
+    """Five rows and four candidates, as format 2 has them. A later layer removes two ids."""
     arrays = {
         "value": (dtype, [5, 2]),
         "state0": ("F32", [5, 1]),
@@ -27,12 +27,16 @@ def table_header(chunk, dtype):
         "uses": ("U8", [5]),
         "ages": ("U32", [5]),
         "candidates": ("U32", [4, 4]),
-        "dropped": ("U64", [1, 3]),
     }
+    if layer:
+        arrays["removed"] = ("U64", [2])
     header, end = {}, 0
     for name, (kind, shape) in arrays.items():
         start, end = end, end + math.prod(shape) * int(kind.lstrip("BFU")) // 8
         header[f"t#{chunk}#{name}"] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
+    start = 2048 - 72 * (2 - layer)  # where the target puts its counts
+    offsets = [start, start + 72]
+    header[f"t#{chunk}#counts"] = {"dtype": "U64", "shape": [9], "data_offsets": offsets}
     return header
 
 
@@ -45,12 +49,16 @@ def checkpoint():
     yield joined(manifest, read_header("part-0"), read_header("part-1"), workers)
     table = manifest["keys"][-1]
     manifest.update(format=2, keys=[table])
-    table["arrays"] += ["uses", "ages", "candidates", "dropped"]
+    table["arrays"] += ["uses", "ages", "candidates"]
+    table["table"]["chunks"] = 2
     for dtype, kind, max_bytes in ("float16", "F16", 0), ("bfloat16", "BF16", 200):
         table["dtype"] = dtype
         # The target's ages are large numbers.
         table["table"].update(min_count=2, ttl=5 * 10**8, missing="zeros", max_bytes=str(max_bytes))
-        yield joined(manifest, table_header(0, kind), table_header(1, kind), workers)
+        whole = table_header(0, kind), table_header(1, kind), workers
+        changes = table_header(0, kind, 1), table_header(1, kind, 1)
+        yield joined(manifest, *whole)
+        yield joined({**manifest, "id": "2", "changes_since": ["1"]}, *whole, *changes)
 
 
 def record(payload, flag=0):
