@@ -13,7 +13,8 @@ sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'feed.c'
                              small_bursts, dependencies: common)
 sim_needs = [worker_core, scheduler_core, server_core,
              declare_dependency(link_args: ['-Wl,--wrap=pskv_rows_write_copy',
-                                            '-Wl,--wrap=pskv_expiry_keep_pace'])]
+                                            '-Wl,--wrap=pskv_expiry_keep_pace',
+                                            '-Wl,--wrap=pskv_budget_pins_too_much'])]
 test('sim', executable('sim', link_whole: sim_library, dependencies: sim_needs), suite: 'sim',
      timeout: 600)
 
@@ -64,8 +65,10 @@ faults = {
                                 's/left = self->shards ?/left = false ?/', 'the backup', '--life'],
   'backup without the version': ['server/table/copy.c', '/&store->version/d', 'the backup',
                                  '--life'],
-  'backup without a moved row': ['server/table/rows.c', '/note_change(store, to)/d', 'the backup',
-                                 '--life'],
+  'backup without a moved row': ['server/table/rows.c',
+                                 '/last = --store->count/{n;s/before_change(store, row)/' +
+                                 'pskv_bits_unset(store->changes.same, row), ' +
+                                 'pskv_pinned_rows_keep(store, row)/}', 'the backup', '--life'],
   'save that keeps expired rows': ['server/table/view.c',
                                    's/leave_out(self, self->measured_rows)/(void)leave_out/',
                                    'a save', '--life'],

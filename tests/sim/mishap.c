@@ -170,6 +170,18 @@ static void count_circumstances(sim_world *world, pskv_role role)
     world->totals->in_recovery[role] += world->recovering;
 }
 
+static bool has_late_backup(const sim_world *world)
+{
+    const sim_process *process = &world->processes[world->num_processes - 1];
+    while (!process->scheduler)
+        process--;
+    const pskv_partition_map *map = pskv_scheduler_monitor(process->scheduler)->partitions;
+    for (uint32_t i = 0; i < map->num_partitions; i++)
+        if (map->holdings[i].epoch > 1)
+            return true;
+    return world->facts.server_strikes > 0;
+}
+
 static bool try_the_job(sim_world *world)
 {
     pskv_role role = sim_script_has_mortal(&world->script) && sim_roll(world, 2)
@@ -210,6 +222,7 @@ static bool try_the_job(sim_world *world)
     }
     victim->struck = world->recovering = true;
     world->facts.worker_strikes += role == PSKV_WORKER;
+    world->facts.late_backup_took_over |= role == PSKV_SERVER && has_late_backup(world);
     world->facts.server_strikes += role == PSKV_SERVER;
     (role == PSKV_SCHEDULER ? strike_scheduler : strike_node)(world, victim);
     return true;

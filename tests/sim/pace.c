@@ -1,15 +1,19 @@
 #include "tests/sim/pace.h"
 
+#include "server/store/budget.h"
 #include "server/table/copy.h"
 #include "server/table/expiry.h"
 
-bool sim_copies_slowly, sim_sweeps_slowly;
+#define LITTLE_BYTES 100
+
+bool sim_copies_slowly, sim_sweeps_slowly, sim_pins_little;
 
 /* The linker puts these in the way of the server's calls. */
 #define INTERPOSE(name)                                                                            \
     __typeof__(name) real_##name __asm__("__real_" #name), slow_##name __asm__("__wrap_" #name)
 INTERPOSE(pskv_rows_write_copy);
 INTERPOSE(pskv_expiry_keep_pace);
+INTERPOSE(pskv_budget_pins_too_much);
 
 void slow_pskv_rows_write_copy(pskv_codec *codec, pskv_row_store *store,
                                pskv_copy_progress *progress)
@@ -26,4 +30,10 @@ void slow_pskv_expiry_keep_pace(pskv_row_store *store, size_t num_ids)
 {
     if (!sim_sweeps_slowly)
         real_pskv_expiry_keep_pace(store, num_ids);
+}
+
+bool slow_pskv_budget_pins_too_much(const pskv_budget *budget)
+{
+    return sim_pins_little ? budget->pinned_bytes > LITTLE_BYTES
+                           : real_pskv_budget_pins_too_much(budget);
 }

@@ -9,3 +9,5 @@
 extern bool sim_copies_slowly;
 /* What has expired stays until it is named or saved, or room is short. */
 extern bool sim_sweeps_slowly;
+/* Views have hardly any room, so workers wait for a save, and backups give its instant up. */
+extern bool sim_pins_little;

@@ -14,6 +14,7 @@ struct sim_reader {
     pskv_client *client;
     uint64_t random;
     uint32_t snapshots[SNAPSHOTS]; /* as threads would hold them; 0 for none */
+    bool was_cut_off;              /* from the scheduler, which then keeps nothing for it */
     pskv_call *call;
     uint32_t snapshot; /* that the call is in, or 0 */
     uint32_t number;   /* of the checkpoint that it reads; 0 if it is no read */
@@ -86,9 +87,8 @@ static bool check_status(const sim_reader *self)
     pskv_status status = pskv_call_outcome(self->call, &error);
     bool has_key =
         self->table_call || sim_feed_values(feed, self->key, feed->loaded_times[self->number]);
-    /* A new backup is given only the newest checkpoint. */
-    bool is_gone =
-        status == PSKV_ERR_SKIPPED && facts->server_strikes > 0 && self->number < feed->last_number;
+    bool is_gone = status == PSKV_ERR_SKIPPED && self->number < feed->last_number &&
+                   (facts->late_backup_took_over || self->was_cut_off);
     if (!is_gone && status != (has_key ? PSKV_OK : PSKV_ERR_NO_KEY))
         sim_fail(feed->trained.seed, "wrong result: the observer %s in checkpoint %u of %u. %s",
                  has_key ? "fails" : "finds a later key", self->number, feed->last_number,
@@ -148,6 +148,7 @@ static void start_read(sim_reader *self, bool is_of_table)
 bool sim_reader_run(sim_reader *reader, bool may_read, bool may_ask)
 {
     const sim_feed *feed = reader->feed;
+    reader->was_cut_off |= !may_ask;
     if (reader->call && pskv_call_is_over(reader->call))
         collect(reader);
     if (reader->call || pskv_client_check(reader->client, NULL) != PSKV_OK)

@@ -1,6 +1,7 @@
 /* The program of a serving job's observer. It holds snapshots while later checkpoints are loaded,
- * and reads inside and outside them. Every read must show exactly its checkpoint, and may fail only
- * if a server has died after that checkpoint was replaced. */
+ * and reads inside and outside them. Every read must show exactly its checkpoint. Only one of a
+ * checkpoint that has been replaced may fail, and only if the observer has lost the scheduler, or a
+ * backup that was filled later has taken over. */
 #pragma once
 
 #include "tests/sim/feed.h"

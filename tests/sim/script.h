@@ -83,6 +83,7 @@ typedef struct sim_facts {
     uint32_t late_copies;                     /* of pushes that were deferred for long */
     uint32_t reads, reads_in_restores;        /* of the observer */
     uint32_t worker_strikes, server_strikes;  /* that the job is to survive */
+    bool late_backup_took_over;               /* or may have: one that the job did not start with */
     sim_save_counts saves;
     sim_serving_counts serving;
     struct sim_image *saved[SIM_DIRECTORIES]; /* the last checkpoint in each, or NULL */

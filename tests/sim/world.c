@@ -218,6 +218,7 @@ void sim_world_run(uint64_t seed, sim_mix mix, bool verbose, sim_totals *totals)
     if (mostly_life && world->script.life)
         world->script.num_keys = 1;
     sim_copies_slowly = sim_roll(world, 4) < (world->script.life ? 3 : 1);
+    sim_pins_little = !serves && pskv_mix(seed + 12) % 3 == 0;
     sim_mishap_prepare(world);
     sim_process_start(world, PSKV_SCHEDULER, 0);
     for (uint32_t rank = 0; rank < world->script.num_workers; rank++)
