@@ -13,7 +13,7 @@
 
 typedef struct choices {
     int64_t jobs, first_seed;
-    bool life, serving, verbose;
+    bool life, saving, serving, verbose;
 } choices;
 
 static const pskv_option flags[] = {
@@ -23,6 +23,8 @@ static const pskv_option flags[] = {
      "The first job's seed", .max = 1e15},
     {"life", NULL, PSKV_OPTION_SWITCH, offsetof(choices, life),
      .help = "Give each job a table whose rows come and go, and only one other key"},
+    {"saving", NULL, PSKV_OPTION_SWITCH, offsetof(choices, saving),
+     .help = "Give each job such a table, and end most generations with a save"},
     {"serving", NULL, PSKV_OPTION_SWITCH, offsetof(choices, serving),
      .help = "Run only jobs that serve checkpoints"},
     {"verbose", NULL, PSKV_OPTION_SWITCH, offsetof(choices, verbose),
@@ -54,7 +56,10 @@ int main(int argc, char **argv)
         pskv_options_help(flags, 0, stderr);
         return 2;
     }
-    sim_mix mix = chosen.serving ? SIM_ONLY_SERVING : chosen.life ? SIM_MOSTLY_LIFE : SIM_ALL_KINDS;
+    sim_mix mix = chosen.serving  ? SIM_ONLY_SERVING
+                  : chosen.saving ? SIM_MOSTLY_SAVES
+                  : chosen.life   ? SIM_MOSTLY_LIFE
+                                  : SIM_ALL_KINDS;
     sim_totals all = {0};
     for (int64_t job = 0; job < chosen.jobs; job++)
         sim_world_run((uint64_t)(chosen.first_seed + job), mix, chosen.verbose, &all);
@@ -86,10 +91,11 @@ int main(int argc, char **argv)
                   all.reads_in_restores && all.late_restores && all.skipped_restores &&
                   all.finished && all.deaths && all.deadlocks && all.lost && all.repeated &&
                   all.repeated_pushes && all.deferrals && all.late_copies && all.ports_told;
-    varied &= saves->beside_pushes && saves->removed && saves->expired && saves->compared;
+    bool has_saved = saves->beside_pushes && saves->removed && saves->expired && saves->compared;
+    varied &= has_saved;
     bool has_served = serving->of_changes && serving->failed && serving->reads_in_loads &&
                       serving->reads_of_older;
-    varied &= has_served || mix == SIM_MOSTLY_LIFE;
+    varied &= has_served || mix != SIM_ALL_KINDS;
     for (pskv_role role = PSKV_WORKER; role <= PSKV_SCHEDULER; role++) {
         printf("%" PRIu64 " times a %s died or was cut off in a job set up for it: %" PRIu64
                " in a barrier, %" PRIu64 " in a save, %" PRIu64 " in a restore, %" PRIu64
@@ -99,5 +105,6 @@ int main(int argc, char **argv)
         varied &= all.in_barrier[role] && all.in_save[role] && all.in_restore[role] &&
                   all.in_recovery[role];
     }
-    return (mix == SIM_ONLY_SERVING ? has_served : varied) || chosen.jobs < ENOUGH_JOBS ? 0 : 1;
+    varied = mix == SIM_ONLY_SERVING ? has_served : mix == SIM_MOSTLY_SAVES ? has_saved : varied;
+    return varied || chosen.jobs < ENOUGH_JOBS ? 0 : 1;
 }

@@ -267,7 +267,8 @@ uint64_t sim_mishap_step(sim_world *world)
     /* Saves and restores are short, and would seldom be hit otherwise. */
     bool is_working = world->facts.restoring || any_actor(world, sim_actor_is_saving);
     bool waits_for_work =
-        world->mishap == SIM_ORDEAL && world->script.seed % 4 == 0 && world->strikes_left == 1;
+        world->mishap == SIM_ORDEAL &&
+        (world->strikes_saves || (world->script.seed % 4 == 0 && world->strikes_left == 1));
     if (world->strikes_left > 0 &&
         (waits_for_work ? is_working && sim_roll(world, 10) == 0
                         : world->network.sent >= world->strike_at_message)) {

@@ -170,7 +170,8 @@ static bool leaves_one_behind(const sim_script *script, uint32_t generation)
     return left == 1 && own < most;
 }
 
-void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_facts *facts)
+void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, bool saves_often,
+                     sim_facts *facts)
 {
     uint64_t random = pskv_mix(seed);
     memset(script, 0, sizeof *script);
@@ -192,8 +193,7 @@ void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_fac
     }
     for (uint32_t generation = 0; generation < SIM_GENERATIONS; generation++)
         script->endings[generation] = below(&random, 6) % 5;
-    for (uint32_t generation = 0; generation < last && seed % SIM_MANY_SAVES_EVERY < 2;
-         generation++)
+    for (uint32_t generation = 0; generation < last && saves_often; generation++)
         if (pskv_mix(seed + generation) % 8 > 0)
             script->endings[generation] = SIM_SAVE;
     if (has_mortal && below(&random, 2)) /* as programs begin */

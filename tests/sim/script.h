@@ -14,8 +14,6 @@
 #define SIM_ROWS 40 /* of a table */
 #define SIM_DIM 4
 #define SIM_DIRECTORIES 2
-/* Two jobs in so many end most generations with a save. */
-#define SIM_MANY_SAVES_EVERY 7
 /* One job in so many has only small, synchronous keys, whose pushes travel in batches. */
 #define SIM_SMALL_KEYS_EVERY 5
 
@@ -138,8 +136,9 @@ static inline bool sim_script_finds_no_checkpoint(const sim_script *script)
     return sim_script_has_mortal(script) && script->seed % 3 == 0;
 }
 
-/* It borrows `facts`. */
-void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_facts *facts);
+/* It borrows `facts`. With `saves_often`, most generations end with a save. */
+void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, bool saves_often,
+                     sim_facts *facts);
 uint32_t sim_script_restores_before(const sim_script *script, uint32_t generation);
 void sim_script_push(const sim_script *script, uint32_t key, uint32_t rank, uint32_t generation,
                      uint32_t step, sim_push *push);

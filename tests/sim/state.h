@@ -80,6 +80,7 @@ typedef struct sim_world {
     sim_process *victim;        /* of a mishap that ends the job */
     uint64_t strike_at_message; /* as the network counts them */
     uint32_t strikes_left;
+    bool strikes_saves; /* all strikes of an ordeal wait for a save or a restore */
     /* What the scheduler has announced. */
     bool started, start_is_recorded, ending, replicated, replication_is_recorded;
     uint32_t unnoticed_deaths;

@@ -11,6 +11,7 @@
 /* One job in so many has the table of life.h, which about doubles its work. */
 #define LIFE_EVERY 3
 #define SERVING_EVERY 11
+#define MANY_SAVES_EVERY 7 /* two jobs in so many */
 
 static void choose_conditions(sim_world *world, bool verbose)
 {
@@ -193,7 +194,7 @@ static void prepare_serving(sim_world *world, uint64_t seed)
 {
     bool has_mortal = sim_mishap_choose(world);
     world->mishap = world->mishap == SIM_DEADLOCK ? SIM_NONE : world->mishap;
-    sim_script_make(&world->script, seed, false, &world->facts);
+    sim_script_make(&world->script, seed, false, false, &world->facts);
     world->feed = sim_feed_new(&world->script);
     world->script.num_workers = 1;
     world->script.mortal = has_mortal ? 0 : SIM_WORKERS;
@@ -206,14 +207,17 @@ void sim_world_run(uint64_t seed, sim_mix mix, bool verbose, sim_totals *totals)
     world->totals = totals;
     world->network.random = pskv_mix(seed + 2);
     bool mostly_life = mix == SIM_MOSTLY_LIFE;
-    bool serves = mix == SIM_ONLY_SERVING || (!mostly_life && seed % SERVING_EVERY == 0);
+    bool serves = mix == SIM_ONLY_SERVING || (mix == SIM_ALL_KINDS && seed % SERVING_EVERY == 0);
+    bool saves_often = mix == SIM_MOSTLY_SAVES || seed % MANY_SAVES_EVERY < 2;
+    world->strikes_saves = mix == SIM_MOSTLY_SAVES && sim_roll(world, 2);
     if (serves)
         prepare_serving(world, seed);
     else
-        sim_script_make(&world->script, seed, sim_mishap_choose(world), &world->facts);
+        sim_script_make(&world->script, seed, sim_mishap_choose(world), saves_often, &world->facts);
     choose_conditions(world, verbose);
     if (!serves && world->mishap != SIM_DEADLOCK &&
-        (mostly_life || (seed % SIM_SMALL_KEYS_EVERY != 0 && sim_roll(world, LIFE_EVERY) == 0)))
+        (mostly_life || mix == SIM_MOSTLY_SAVES ||
+         (seed % SIM_SMALL_KEYS_EVERY != 0 && sim_roll(world, LIFE_EVERY) == 0)))
         add_life(world);
     if (mostly_life && world->script.life)
         world->script.num_keys = 1;

@@ -21,6 +21,7 @@ typedef struct sim_totals {
 typedef enum sim_mix {
     SIM_ALL_KINDS,
     SIM_MOSTLY_LIFE,
+    SIM_MOSTLY_SAVES,
     SIM_ONLY_SERVING
 } sim_mix;
 
