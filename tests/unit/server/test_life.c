@@ -1,8 +1,11 @@
-/* A chunk whose rows come and go: the pace of expiry, scans, and copies for a backup. */
+/* A chunk whose rows come and go: the pace of expiry, scans, copies for a backup, and views. */
+#include "common/model/optimizer.h"
 #include "server/table/blocks.h"
 #include "server/table/copy.h"
 #include "server/table/expiry.h"
 #include "server/table/life.h"
+#include "server/table/pinned_candidates.h"
+#include "server/table/pinned_rows.h"
 #include "server/table/read.h"
 #include "server/table/update.h"
 #include "tests/unit/support/heap.h"
@@ -262,9 +265,82 @@ static void a_copy_that_was_made_under_changes_goes_on_as_its_original_does(void
         copy_while_it_changes(i, table_of(i & 1 ? 3 : 1, i & 2 ? 10 + i : 0, i & 4 ? 30000 : 0));
 }
 
+/* `records` has the rows as they were. */
+static void expect_rows(const pskv_pinned_rows *pinned, const uint8_t *records)
+{
+    const pskv_row_store *rows = &pinned->rows;
+    pskv_bits all = {0};
+    pskv_bits_fill(&all, rows->count);
+    uint8_t *column = pskv_memory_new(rows->count, pskv_record_bytes(rows));
+    for (pskv_array array = 0; array < PSKV_ARRAY_CANDIDATES; array++) {
+        size_t bytes = array == PSKV_ARRAY_MASTER ? 0 : pskv_record_field_bytes(rows, array);
+        if (bytes == 0)
+            continue;
+        pskv_pinned_rows_scan(pinned, all, array, &(uint64_t){0}, rows->count, column);
+        const uint8_t *field = records + pskv_record_offset(rows, array);
+        for (size_t row = 0; row < rows->count; row++, field += pskv_record_bytes(rows))
+            CU_ASSERT_FATAL(memcmp(column + row * bytes, field, bytes) == 0);
+    }
+    free(column);
+    pskv_bits_clear(&all);
+}
+
+/* `saved` has them as they were, and those that had expired with no count. */
+static void expect_candidates(const pskv_pinned_candidates *pinned, const uint8_t *saved,
+                              size_t count)
+{
+    pskv_saved_candidate before, scanned;
+    for (uint64_t i = 0, position = 0; i < count; i++) {
+        memcpy(&before, saved + i * sizeof before, sizeof before);
+        if (before.count == 0)
+            continue;
+        pskv_pinned_candidates_scan(pinned, UINT64_MAX, &position, 1, (uint8_t *)&scanned);
+        CU_ASSERT_FATAL(scanned.id == before.id && scanned.count == before.count &&
+                        scanned.age == (pinned->candidates->spec->ttl ? before.age : 0));
+    }
+}
+
+static void pin_while_it_changes(uint64_t random, pskv_key_spec spec)
+{
+    static const pskv_rule rules[] = {PSKV_RULE_ADAGRAD, PSKV_RULE_ADAM, PSKV_RULE_SGD,
+                                      PSKV_RULE_ROWWISE_ADAGRAD};
+    pskv_row_store *store = open_store(&spec);
+    for (int i = 0; i < 100; i++)
+        change(store, pskv_random_next(&random));
+    size_t size, num_candidates = store->candidates.count;
+    uint8_t *before = store_bytes(store, &size);
+    pskv_budget budget = {0};
+    pskv_pinned_rows rows;
+    pskv_pinned_candidates candidates;
+    pskv_pinned_rows_init(&rows, store, &budget, false);
+    pskv_pinned_candidates_init(&candidates, &store->candidates, &budget, store->version);
+    for (int i = 0; i < 60; i++) {
+        if (pskv_random_below(&random, 10) == 0)
+            pskv_optimizer_defaults(rules[pskv_random_below(&random, PSKV_COUNT(rules))],
+                                    &spec.optimizer, NULL);
+        change(store, pskv_random_next(&random));
+        expect_rows(&rows, before);
+        expect_candidates(&candidates, before + rows.rows.count * pskv_record_bytes(&rows.rows),
+                          num_candidates);
+    }
+    CU_ASSERT(budget.pinned_bytes > 0);
+    pskv_pinned_candidates_clear(&candidates);
+    pskv_pinned_rows_clear(&rows);
+    CU_ASSERT_EQUAL(budget.pinned_bytes, 0);
+    free(before);
+    pskv_row_store_free(store);
+}
+
+static void a_view_keeps_its_instant_through_changes_of_rows_and_of_the_rule(void)
+{
+    for (uint64_t i = 0; i < 48; i++)
+        pin_while_it_changes(i, table_of(i & 1 ? 3 : 1, i & 2 ? 10 + i : 0, i & 4 ? 30000 : 0));
+}
+
 UNIT_CASES(UNIT_CASE(what_expires_at_once_is_removed_in_small_steps_and_counted_at_once),
            UNIT_CASE(expiry_keeps_pace_with_a_stream),
            UNIT_CASE(a_table_with_a_little_room_beside_its_living_rows_evicts_none),
            UNIT_CASE(new_candidates_keep_to_max_bytes_and_to_the_servers_room),
            UNIT_CASE(a_scan_gives_once_each_row_that_stays),
-           UNIT_CASE(a_copy_that_was_made_under_changes_goes_on_as_its_original_does))
+           UNIT_CASE(a_copy_that_was_made_under_changes_goes_on_as_its_original_does),
+           UNIT_CASE(a_view_keeps_its_instant_through_changes_of_rows_and_of_the_rule))
