@@ -32,7 +32,7 @@ void sim_mishap_prepare(sim_world *world)
     else if (!harmless)
         world->strikes_left = ordeal ? 1 + sim_roll(world, SIM_STRIKES) : 1;
     world->strike_at_message = sim_roll(world, 100u << sim_roll(world, 4));
-    if (world->script.life) /* which has few rows at first */
+    if (world->script.life || world->feed) /* a table has few rows at first */
         world->strike_at_message *= 1 + sim_roll(world, 8);
     bool may_replicate = world->mishap >= SIM_DEADLOCK || world->mishap == SIM_NONE;
     if (may_replicate && world->script.num_servers > 1 && (ordeal || sim_roll(world, 4) == 0))
@@ -170,6 +170,18 @@ static void count_circumstances(sim_world *world, pskv_role role)
     world->totals->in_recovery[role] += world->recovering;
 }
 
+static bool has_late_backup(const sim_world *world)
+{
+    const sim_process *process = &world->processes[world->num_processes - 1];
+    while (!process->scheduler)
+        process--;
+    const pskv_partition_map *map = pskv_scheduler_monitor(process->scheduler)->partitions;
+    for (uint32_t i = 0; i < map->num_partitions; i++)
+        if (map->holdings[i].epoch > 1)
+            return true;
+    return world->facts.server_strikes > 0;
+}
+
 static bool try_the_job(sim_world *world)
 {
     pskv_role role = sim_script_has_mortal(&world->script) && sim_roll(world, 2)
@@ -210,6 +222,8 @@ static bool try_the_job(sim_world *world)
     }
     victim->struck = world->recovering = true;
     world->facts.worker_strikes += role == PSKV_WORKER;
+    world->facts.late_backup_took_over |= role == PSKV_SERVER && has_late_backup(world);
+    world->facts.server_strikes += role == PSKV_SERVER;
     (role == PSKV_SCHEDULER ? strike_scheduler : strike_node)(world, victim);
     return true;
 }
@@ -253,7 +267,8 @@ uint64_t sim_mishap_step(sim_world *world)
     /* Saves and restores are short, and would seldom be hit otherwise. */
     bool is_working = world->facts.restoring || any_actor(world, sim_actor_is_saving);
     bool waits_for_work =
-        world->mishap == SIM_ORDEAL && world->script.seed % 4 == 0 && world->strikes_left == 1;
+        world->mishap == SIM_ORDEAL &&
+        (world->strikes_saves || (world->script.seed % 4 == 0 && world->strikes_left == 1));
     if (world->strikes_left > 0 &&
         (waits_for_work ? is_working && sim_roll(world, 10) == 0
                         : world->network.sent >= world->strike_at_message)) {

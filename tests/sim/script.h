@@ -13,6 +13,7 @@
 #define SIM_ELEMENTS 160
 #define SIM_ROWS 40 /* of a table */
 #define SIM_DIM 4
+#define SIM_DIRECTORIES 2
 /* One job in so many has only small, synchronous keys, whose pushes travel in batches. */
 #define SIM_SMALL_KEYS_EVERY 5
 
@@ -56,6 +57,20 @@ typedef struct sim_key_facts {
     uint32_t seen_pushes[SIM_WORKERS], seen_moment;
 } sim_key_facts;
 
+typedef struct sim_save_counts {
+    uint64_t beside_pushes; /* saves that were read while workers pushed */
+    uint64_t of_changes,
+        compared;              /* that had a layer of changes; and a full one to hold it against */
+    uint64_t removed, expired; /* ids that such layers took away */
+    uint64_t lost;             /* instants */
+} sim_save_counts;
+
+typedef struct sim_serving_counts {
+    uint64_t of_changes, failed;   /* loads */
+    uint64_t reads_of_older;       /* checkpoints than the latest */
+    uint64_t reads_in_loads, gone; /* the second found their checkpoint on no server */
+} sim_serving_counts;
+
 /* What depends on how the job runs, and so is noted as it happens. */
 typedef struct sim_facts {
     sim_key_facts keys[SIM_KEYS];
@@ -65,7 +80,11 @@ typedef struct sim_facts {
     uint32_t late_restores, skipped_restores; /* of restarted workers */
     uint32_t late_copies;                     /* of pushes that were deferred for long */
     uint32_t reads, reads_in_restores;        /* of the observer */
-    uint32_t worker_strikes;                  /* that the job is to survive */
+    uint32_t worker_strikes, server_strikes;  /* that the job is to survive */
+    bool late_backup_took_over;               /* or may have: one that the job did not start with */
+    sim_save_counts saves;
+    sim_serving_counts serving;
+    struct sim_image *saved[SIM_DIRECTORIES]; /* the last checkpoint in each, or NULL */
     /* Times of life.h: the latest that every chunk is known to have reached, and that any may. */
     uint32_t reached_time, latest_time;
     uint32_t scans, long_scans;            /* the second, across a round */
@@ -117,8 +136,9 @@ static inline bool sim_script_finds_no_checkpoint(const sim_script *script)
     return sim_script_has_mortal(script) && script->seed % 3 == 0;
 }
 
-/* It borrows `facts`. */
-void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, sim_facts *facts);
+/* It borrows `facts`. With `saves_often`, most generations end with a save. */
+void sim_script_make(sim_script *script, uint64_t seed, bool has_mortal, bool saves_often,
+                     sim_facts *facts);
 uint32_t sim_script_restores_before(const sim_script *script, uint32_t generation);
 void sim_script_push(const sim_script *script, uint32_t key, uint32_t rank, uint32_t generation,
                      uint32_t step, sim_push *push);
