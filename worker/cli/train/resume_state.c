@@ -53,13 +53,29 @@ static resume_header make_header(const pskv_train_loop *loop, const pskv_model_o
                            loop->score};
 }
 
-pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model,
+pskv_status pskv_resume_state_check_save(pskv_train_loop *loop, bool waits, pskv_error *error)
+{
+    if (!loop->is_saving || (!waits && pskv_is_pending(loop->store, loop->save_ticket)))
+        return PSKV_OK;
+    loop->is_saving = false;
+    pskv_status status = pskv_wait(loop->store, loop->save_ticket, -1, error);
+    if (status != PSKV_ERR_SKIPPED)
+        return status;
+    pskv_progress_clear(&loop->progress);
+    if (pskv_worker_group_is_chief(loop->group))
+        fprintf(stderr, "pskv-worker: note: training goes on, but %s\n", error->message);
+    return PSKV_OK;
+}
+
+pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model, bool is_last,
                                    pskv_error *error)
 {
     resume_header own = make_header(loop, model);
     pskv_byte_vector state = {0};
     uint64_t size = model->features.size;
-    pskv_status status = pskv_byte_vector_add(&state, &own, sizeof own, error);
+    pskv_status status = pskv_resume_state_check_save(loop, true, error);
+    if (status == PSKV_OK)
+        status = pskv_byte_vector_add(&state, &own, sizeof own, error);
     if (status == PSKV_OK)
         status = pskv_byte_vector_add(&state, &size, sizeof size, error);
     if (status == PSKV_OK)
@@ -68,8 +84,12 @@ pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *
         status = model->pack(model->context, &state, error);
     pskv_save_options options = PSKV_SAVE_OPTIONS_INIT;
     options.state = (pskv_bytes){state.data, state.size};
+    const char *directory = loop->flags->checkpoint;
     if (status == PSKV_OK)
-        status = pskv_save(loop->store, loop->flags->checkpoint, &options, error);
+        status = is_last
+                     ? pskv_save(loop->store, directory, &options, error)
+                     : pskv_save_async(loop->store, directory, &options, &loop->save_ticket, error);
+    loop->is_saving = status == PSKV_OK && !is_last;
     pskv_byte_vector_free(&state);
     return status;
 }

@@ -7,9 +7,13 @@
  * checkpoint and moves the loop to where that was saved. */
 pskv_status pskv_resume_state_open(pskv_train_loop *loop, const pskv_model_ops *model,
                                    pskv_error *error);
-/* A collective that adds a checkpoint. */
-pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model,
+/* A collective that waits for the save before, and begins another. Only for the run's last does it
+ * also wait until the checkpoint is durable. */
+pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model, bool is_last,
                                    pskv_error *error);
+/* Returns the failure of the save in the background, if that is over or this `waits` for it. One
+ * that was lost with a node that the job outlives is only noted. */
+pskv_status pskv_resume_state_check_save(pskv_train_loop *loop, bool waits, pskv_error *error);
 
 /* Reads the checkpoint that pskv_resume_state_open will restore, without restoring it. `*found`
  * says whether the trainer saved one there. Its packed features, if any, are added to

@@ -44,6 +44,8 @@ pskv_status pskv_train_loop_may_step(pskv_train_loop *loop, pskv_error *error)
     if (!loop->flags->checkpoint)
         return PSKV_OK;
     pskv_status status = pskv_ballot_count(&loop->ballot, error);
+    if (status == PSKV_OK)
+        status = pskv_resume_state_check_save(loop, false, error);
     loop->paused = status != PSKV_OK || loop->ballot.total > 0 || loop->steps == loop->pause_at;
     if (loop->paused)
         return status;
@@ -109,9 +111,10 @@ static pskv_status run_until_pause(pskv_train_loop *loop, const pskv_model_ops *
         status = agree_on_pause(loop, &stop, error);
     if (status == PSKV_OK && !loop->midway)
         status = end_epoch(loop, error);
-    bool due = !every || loop->steps == loop->pause_at || loop->shard.epoch == loop->epochs;
-    if (status == PSKV_OK && flags->checkpoint && (due || stop))
-        status = pskv_resume_state_save(loop, model, error);
+    bool due = !every || loop->steps == loop->pause_at;
+    bool is_last = stop || loop->shard.epoch == loop->epochs;
+    if (status == PSKV_OK && flags->checkpoint && (due || is_last))
+        status = pskv_resume_state_save(loop, model, is_last, error);
     if (status == PSKV_OK && !stop && !loop->midway)
         status = readmit(loop, error);
     if (status != PSKV_OK || !stop)

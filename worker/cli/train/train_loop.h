@@ -26,6 +26,8 @@ typedef struct pskv_train_loop {
     uint64_t steps;   /* of all epochs; after a pause, those of the worker with the most */
     uint64_t pause_at;
     pskv_ballot ballot;
+    bool is_saving; /* in the background, under the ticket */
+    pskv_ticket save_ticket;
 } pskv_train_loop;
 
 pskv_train_loop pskv_train_loop_start(pskv_worker_group *group, const pskv_train_flags *flags);
