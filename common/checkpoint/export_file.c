@@ -158,8 +158,12 @@ static pskv_status add_key(opening *self, const char *entry, const char *text, p
         return pskv_fail(error, PSKV_ERR_DATA, "%s is damaged: its metadata for key %s is wrong",
                          self->file->path, pskv_quote(name).text);
     pskv_map_put(&checkpoint->keys_by_name, key->spec.name, strlen(name), key);
-    self->sum += pskv_export_sum_entry(entry, text);
-    return add_pieces(self, number, error);
+    uint64_t values_sum = 0;
+    pskv_status status = add_pieces(self, number, error);
+    if (status == PSKV_OK)
+        status = pskv_export_sum_saved(checkpoint, number, NULL, &values_sum, error);
+    self->sum += pskv_export_sum_key(entry, text, values_sum);
+    return status;
 }
 
 static pskv_status add_keys(opening *self, pskv_error *error)
@@ -177,14 +181,11 @@ static pskv_status add_keys(opening *self, pskv_error *error)
     return status;
 }
 
-static pskv_status check_sum(opening *self, pskv_error *error)
+static pskv_status check_sum(const opening *self, pskv_error *error)
 {
-    pskv_status status = PSKV_OK;
-    for (size_t key = 0; key < self->checkpoint->num_keys && status == PSKV_OK; key++)
-        status = pskv_export_sum_key(self->checkpoint, key, NULL, &self->sum, error);
     const char *given = json_string_value(json_object_get(self->metadata, PSKV_EXPORT_SUM_ENTRY));
-    if (status != PSKV_OK || (given && strcmp(given, pskv_export_sum_text(self->sum).text) == 0))
-        return status;
+    if (given && strcmp(given, pskv_export_sum_text(self->sum).text) == 0)
+        return PSKV_OK;
     return pskv_fail(error, PSKV_ERR_DATA,
                      "%s is damaged or was edited: it does not match its checksum",
                      self->file->path);

@@ -6,6 +6,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/stable_hash.h"
+#include "common/checkpoint/export_format.h"
 #include "common/checkpoint/merge.h"
 
 /* Small enough to stay in the cache. A dense key is summed in blocks of just this size. */
@@ -96,23 +97,41 @@ static pskv_status sum_table(const pskv_checkpoint *checkpoint, size_t number,
     return status;
 }
 
-uint64_t pskv_export_sum_entry(const char *name, const char *text)
+uint64_t pskv_export_sum_rows(const uint64_t *ids, const void *rows, size_t count, size_t row_bytes)
 {
-    return pskv_mix(pskv_hash(name, strlen(name)) + pskv_hash(text, strlen(text)));
+    uint64_t sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += sum_bytes(ids[i], (const uint8_t *)rows + i * row_bytes, row_bytes);
+    return sum;
 }
 
-pskv_status pskv_export_sum_key(const pskv_checkpoint *checkpoint, size_t key,
-                                const uint64_t *padding_id, uint64_t *sum, pskv_error *error)
+uint64_t pskv_export_sum_dense(const void *values, size_t bytes)
 {
-    const pskv_saved_key *saved = &checkpoint->keys[key];
-    uint64_t own = pskv_hash(saved->spec.name, pskv_saved_key_export_length(saved));
-    uint8_t *values = pskv_memory_must_have(malloc(PSKV_MAX(BLOCK_BYTES, PSKV_MAX_ROW_BYTES)));
-    pskv_status status = saved->spec.table
-                             ? sum_table(checkpoint, key, padding_id, values, &own, error)
-                             : sum_dense(checkpoint, key, values, &own, error);
+    uint64_t sum = 0;
+    for (size_t at = 0; at < bytes; at += BLOCK_BYTES)
+        sum += sum_bytes(at / BLOCK_BYTES, (const uint8_t *)values + at,
+                         PSKV_MIN(BLOCK_BYTES, bytes - at));
+    return sum;
+}
+
+pskv_status pskv_export_sum_saved(const pskv_checkpoint *checkpoint, size_t key,
+                                  const uint64_t *padding_id, uint64_t *sum, pskv_error *error)
+{
+    const pskv_key_spec *spec = &checkpoint->keys[key].spec;
+    uint8_t *values = pskv_memory_must_have(
+        malloc(PSKV_MAX(BLOCK_BYTES, spec->table ? pskv_key_row_bytes(spec) : 0)));
+    *sum = 0;
+    pskv_status status = spec->table ? sum_table(checkpoint, key, padding_id, values, sum, error)
+                                     : sum_dense(checkpoint, key, values, sum, error);
     free(values);
-    *sum += pskv_mix(own);
     return status;
+}
+
+uint64_t pskv_export_sum_key(const char *entry, const char *text, uint64_t values_sum)
+{
+    const char *name = entry + strlen(PSKV_EXPORT_KEY_PREFIX);
+    return pskv_mix(pskv_hash(entry, strlen(entry)) + pskv_hash(text, strlen(text))) +
+           pskv_mix(pskv_hash(name, strlen(name)) + values_sum);
 }
 
 pskv_phrase pskv_export_sum_text(uint64_t sum)

@@ -5,11 +5,16 @@
 
 #include "common/checkpoint/checkpoint.h"
 
-/* The term for an entry of the metadata. */
-uint64_t pskv_export_sum_entry(const char *name, const char *text);
-/* Adds the term for a key's values to `*sum`. The row of `padding_id`, which may be NULL, counts as
- * zeros. */
-pskv_status pskv_export_sum_key(const pskv_checkpoint *checkpoint, size_t key,
-                                const uint64_t *padding_id, uint64_t *sum, pskv_error *error);
+/* The sum of a table's values is that of its rows, in any batches. */
+uint64_t pskv_export_sum_rows(const uint64_t *ids, const void *rows, size_t count,
+                              size_t row_bytes);
+uint64_t pskv_export_sum_dense(const void *values, size_t bytes);
+/* Sets `*sum` to that of a saved key's values. The row of `padding_id`, which may be NULL, counts
+ * as zeros. */
+pskv_status pskv_export_sum_saved(const pskv_checkpoint *checkpoint, size_t key,
+                                  const uint64_t *padding_id, uint64_t *sum, pskv_error *error);
+
+/* A key's term of the checksum, from its entry of the metadata and the sum of its values. */
+uint64_t pskv_export_sum_key(const char *entry, const char *text, uint64_t values_sum);
 /* As the metadata has it. */
 pskv_phrase pskv_export_sum_text(uint64_t sum);

@@ -8,8 +8,8 @@ cli_models = declare_dependency(
   dependencies: [common, openblas])
 
 # The fuzzer of checkpoints builds these too.
-export_sources = files('checkpoint/export.c', 'checkpoint/id_sort.c', 'checkpoint/row_block.c',
-                       'checkpoint/sorted_table.c')
+export_sources = files('checkpoint/export.c', 'checkpoint/export_header.c', 'checkpoint/id_sort.c',
+                       'checkpoint/row_block.c', 'checkpoint/sorted_table.c')
 
 cli_sources = export_sources + files(
   'bench.c',

@@ -8,7 +8,7 @@
 #include "common/base/memory.h"
 #include "common/checkpoint/export_format.h"
 #include "common/checkpoint/export_sum.h"
-#include "common/checkpoint/safetensors.h"
+#include "worker/cli/checkpoint/export_header.h"
 #include "worker/cli/checkpoint/sorted_table.h"
 
 /* A worker's tensor NAME#zeros holds an id, whose row of the table NAME is exported as zeros. */
@@ -17,19 +17,10 @@
 /* The disk is set to work on each piece of this size, so that little is left for the last sync. */
 #define WRITE_BYTES ((size_t)16 << 20)
 
-/* One of the file's. */
-typedef struct tensor {
-    const pskv_saved_key *key;
-    pskv_array array; /* PSKV_ARRAY_VALUE or PSKV_ARRAY_IDS */
-    uint64_t count, bytes;
-    bool has_padding;
-    uint64_t padding_id;
-} tensor;
-
 typedef struct exporting {
     const pskv_checkpoint *checkpoint;
     bool *chosen; /* by the checkpoint's order */
-    tensor *tensors;
+    pskv_export_tensor *tensors;
     size_t num_tensors, tensors_capacity;
     pskv_sorted_table table; /* the one that was last written from */
     FILE *to;
@@ -40,11 +31,6 @@ typedef struct exporting {
 static size_t number_of(const exporting *self, const pskv_saved_key *key)
 {
     return (size_t)(key - self->checkpoint->keys);
-}
-
-static const uint64_t *padding_of(const tensor *each)
-{
-    return each->has_padding ? &each->padding_id : NULL;
 }
 
 /* Chooses each stand-in in place of its key. */
@@ -79,7 +65,7 @@ static pskv_status choose_keys(exporting *self, char *const *names, size_t num_n
     return PSKV_OK;
 }
 
-static pskv_status find_padding(const exporting *self, tensor *rows, pskv_error *error)
+static pskv_status find_padding(const exporting *self, pskv_export_tensor *rows, pskv_error *error)
 {
     const pskv_checkpoint *checkpoint = self->checkpoint;
     pskv_tensor_name name;
@@ -110,27 +96,10 @@ static pskv_status add_tensor(exporting *self, const pskv_saved_key *key, pskv_a
                          pskv_quote(key->spec.name).text, pskv_quote(name.text).text);
     self->tensors = pskv_memory_grow(self->tensors, &self->tensors_capacity, self->num_tensors + 1,
                                      sizeof *self->tensors);
-    tensor *added = &self->tensors[self->num_tensors++];
-    uint64_t count = pskv_checkpoint_count(self->checkpoint, number_of(self, key));
-    *added = (tensor){key, array, count, .bytes = count * pskv_saved_key_unit_bytes(key, array)};
+    pskv_export_tensor *added = &self->tensors[self->num_tensors++];
+    *added = (pskv_export_tensor){
+        key, array, .count = pskv_checkpoint_count(self->checkpoint, number_of(self, key))};
     return key->spec.table ? find_padding(self, added, error) : PSKV_OK;
-}
-
-/* The largest power of two, up to the widest element, that divides the tensor's size. */
-static uint64_t alignment_after(const tensor *each)
-{
-    return UINT64_C(1) << __builtin_ctzll(each->bytes | sizeof(uint64_t));
-}
-
-/* In this order every tensor is aligned, and most tables have their rows right after their ids, so
- * that one sort serves both. */
-static int compare_tensors(const void *left, const void *right)
-{
-    const tensor *a = left, *b = right;
-    if (alignment_after(a) != alignment_after(b))
-        return alignment_after(a) > alignment_after(b) ? -1 : 1;
-    return a->key != b->key ? strcmp(a->key->spec.name, b->key->spec.name)
-                            : (int)b->array - (int)a->array;
 }
 
 static pskv_status list_tensors(exporting *self, pskv_error *error)
@@ -143,8 +112,6 @@ static pskv_status list_tensors(exporting *self, pskv_error *error)
         if (self->chosen[i] && status == PSKV_OK)
             status = add_tensor(self, key, PSKV_ARRAY_VALUE, error);
     }
-    if (self->num_tensors > 0)
-        qsort(self->tensors, self->num_tensors, sizeof *self->tensors, compare_tensors);
     return status;
 }
 
@@ -161,46 +128,17 @@ static pskv_status put(exporting *self, const void *data, size_t size, pskv_erro
     return PSKV_OK;
 }
 
-/* Adds the key's entry to the metadata, and its terms to the checksum. */
-static pskv_status describe_key(const exporting *self, const tensor *values,
-                                pskv_safetensors *header, uint64_t *sum, pskv_error *error)
-{
-    pskv_tensor_name entry;
-    snprintf(entry.text, sizeof entry.text, PSKV_EXPORT_KEY_PREFIX "%.*s",
-             (int)pskv_saved_key_export_length(values->key), values->key->spec.name);
-    char *text = pskv_export_describe(values->key, padding_of(values));
-    pskv_safetensors_add_metadata(header, entry.text, text);
-    *sum += pskv_export_sum_entry(entry.text, text);
-    free(text);
-    return pskv_export_sum_key(self->checkpoint, number_of(self, values->key), padding_of(values),
-                               sum, error);
-}
-
-static void describe_tensor(const tensor *each, pskv_safetensors *header)
-{
-    const pskv_key_spec *spec = &each->key->spec;
-    uint64_t shape[2];
-    uint32_t ndim = pskv_saved_key_shape(each->key, each->array, each->count, shape);
-    pskv_safetensors_add(header, pskv_export_tensor_name(each->key, each->array).text,
-                         pskv_saved_key_dtype(each->key, each->array),
-                         spec->table ? shape : spec->shape, spec->table ? ndim : spec->ndim,
-                         each->bytes);
-}
-
 static pskv_status write_header(exporting *self, pskv_error *error)
 {
-    pskv_safetensors header = {0};
-    /* Transformers refuses a file that has metadata, but not this entry. */
-    pskv_safetensors_add_metadata(&header, "format", "pt");
-    pskv_safetensors_add_metadata(&header, PSKV_EXPORT_FORMAT_ENTRY, PSKV_EXPORT_FORMAT);
-    uint64_t sum = 0;
     pskv_status status = PSKV_OK;
     for (size_t i = 0; i < self->num_tensors && status == PSKV_OK; i++) {
-        describe_tensor(&self->tensors[i], &header);
-        if (self->tensors[i].array == PSKV_ARRAY_VALUE)
-            status = describe_key(self, &self->tensors[i], &header, &sum, error);
+        pskv_export_tensor *each = &self->tensors[i];
+        if (each->array == PSKV_ARRAY_VALUE)
+            status = pskv_export_sum_saved(self->checkpoint, number_of(self, each->key),
+                                           pskv_export_tensor_padding(each), &each->sum, error);
     }
-    pskv_safetensors_add_metadata(&header, PSKV_EXPORT_SUM_ENTRY, pskv_export_sum_text(sum).text);
+    pskv_safetensors header = {0};
+    pskv_export_header_fill(&header, self->tensors, self->num_tensors);
     pskv_buffer *bytes = pskv_safetensors_finish(&header);
     if (status == PSKV_OK && bytes->size > PSKV_SAFETENSORS_MAX_HEADER_BYTES)
         status = pskv_fail(error, PSKV_ERR_MEMORY,
@@ -235,18 +173,19 @@ static pskv_status write_dense(exporting *self, const pskv_saved_key *key, pskv_
 }
 
 /* Only one table is in memory at a time. */
-static pskv_status write_table(exporting *self, const tensor *each, pskv_error *error)
+static pskv_status write_table(exporting *self, const pskv_export_tensor *each, pskv_error *error)
 {
     pskv_bytes bytes = {0};
     pskv_status status = PSKV_OK;
     if (self->table.key != each->key) {
         pskv_sorted_table_clear(&self->table);
         status = pskv_sorted_table_open(&self->table, self->checkpoint, number_of(self, each->key),
-                                        padding_of(each), &bytes, error);
+                                        pskv_export_tensor_padding(each), &bytes, error);
     }
     if (status == PSKV_OK && each->array == PSKV_ARRAY_IDS)
         return put(self, bytes.data, bytes.size, error);
-    for (uint64_t done = 0; done < each->bytes && status == PSKV_OK; done += bytes.size)
+    for (uint64_t done = 0; done < pskv_export_tensor_bytes(each) && status == PSKV_OK;
+         done += bytes.size)
         if ((status = pskv_sorted_table_next(&self->table, &bytes, error)) == PSKV_OK)
             status = put(self, bytes.data, bytes.size, error);
     return status;

@@ -28,10 +28,7 @@ static pskv_status set_rules(void *context, pskv_error *error)
     return pskv_set_optimizer(loop->store, &(const char *){PSKV_BIAS_KEY}, 1, &unpenalised, error);
 }
 
-/* Gradients are summed and not averaged, so that a rare feature's step does not shrink as batches
- * and workers grow. The bias starts at the log odds, or else the first features seen would learn
- * how rare positives are. */
-pskv_status pskv_learner_start(pskv_learner *l, pskv_error *error)
+pskv_table_options pskv_learner_table_options(const pskv_learner *l)
 {
     const pskv_train_flags *flags = l->loop->flags;
     pskv_table_options table = PSKV_TABLE_OPTIONS_INIT;
@@ -46,6 +43,16 @@ pskv_status pskv_learner_start(pskv_learner *l, pskv_error *error)
     table.ttl = (uint64_t)flags->ttl;
     table.missing = flags->missing;
     table.optimizer = &flags->optimizer;
+    return table;
+}
+
+/* Gradients are summed and not averaged, so that a rare feature's step does not shrink as batches
+ * and workers grow. The bias starts at the log odds, or else the first features seen would learn
+ * how rare positives are. */
+pskv_status pskv_learner_start(pskv_learner *l, pskv_error *error)
+{
+    const pskv_train_flags *flags = l->loop->flags;
+    pskv_table_options table = pskv_learner_table_options(l);
     pskv_status status = pskv_init_table(l->loop->store, PSKV_FEATURES_KEY, &table, error);
     if (status != PSKV_OK)
         return status;

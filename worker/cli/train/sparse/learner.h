@@ -16,6 +16,7 @@ typedef struct pskv_learner {
     bool in_flight;
 } pskv_learner;
 
+pskv_table_options pskv_learner_table_options(const pskv_learner *learner);
 /* Creates the keys. After a failure here or below, the store may still be using the learner, until
  * it is aborted or freed. */
 pskv_status pskv_learner_start(pskv_learner *learner, pskv_error *error);

@@ -4,9 +4,10 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
-#include "common/checkpoint/safetensors.h"
+#include "common/checkpoint/export_sum.h"
 #include "common/tensor/dtype.h"
-#include "worker/cli/train/model_writer.h"
+#include "worker/cli/checkpoint/export_header.h"
+#include "worker/cli/common/whole_file.h"
 
 /* Of the ids and rows in one request. */
 #define BLOCK_BYTES (1 << 20)
@@ -18,6 +19,7 @@ typedef struct table_reader {
     size_t row_bytes, block_rows;
     void *block;          /* room for `block_rows` rows */
     pskv_byte_vector ids; /* of all rows, rising */
+    uint64_t sum;         /* of all rows, for the checksum */
 } table_reader;
 
 static size_t count_ids(const table_reader *table)
@@ -45,6 +47,7 @@ static pskv_status list_ids(table_reader *table, pskv_error *error)
         scan.ids = (uint64_t *)table->ids.data + count_ids(table);
         if ((status = pskv_scan_rows(table->store, &scan, error)) != PSKV_OK)
             return status;
+        table->sum += pskv_export_sum_rows(scan.ids, table->block, scan.count, table->row_bytes);
         table->ids.size += scan.count * sizeof *scan.ids;
     } while (scan.count > 0);
     qsort(table->ids.data, count_ids(table), sizeof *scan.ids, compare_ids);
@@ -92,33 +95,105 @@ static json_t *describe_columns(const pskv_features *features)
     return json_pack("{s:o, s:o}", "columns", all, "numeric_columns", numeric);
 }
 
-/* Writes all but the rows. With the widest elements first, every tensor is aligned. */
-static pskv_status write_start(pskv_whole_file *file, const table_reader *table,
-                               const pskv_learner *learner, pskv_error *error)
+enum {
+    TABLE,
+    BIAS,
+    MEAN,
+    SCALE,
+    MOST_KEYS
+};
+
+/* What the file has. Only for CSV does that include the last two keys. */
+typedef struct contents {
+    pskv_saved_key keys[MOST_KEYS];
+    const float *values[MOST_KEYS]; /* of the dense keys */
+    pskv_export_tensor tensors[MOST_KEYS + 1];
+    size_t num_tensors;
+} contents;
+
+static void add_table(contents *all, const table_reader *table, pskv_table_options options)
 {
-    const pskv_features *features = &learner->input->features;
-    size_t width = features->width, num_rows = count_ids(table), count = 2;
-    float *mean = pskv_memory_new(2 * width + 1, sizeof *mean), *scale = mean + width;
-    for (size_t i = 0; i < width; i++) {
+    pskv_saved_key *key = &all->keys[TABLE];
+    key->spec = (pskv_key_spec){.name = (char *)PSKV_FEATURES_KEY,
+                                .table = true,
+                                .dtype = table->dtype,
+                                .ndim = 1,
+                                .shape = {table->dim},
+                                .count = table->dim,
+                                .fill = options.init,
+                                .std = options.std,
+                                .seed = options.seed,
+                                .missing = options.missing};
+    all->tensors[all->num_tensors++] =
+        (pskv_export_tensor){key, PSKV_ARRAY_IDS, .count = count_ids(table)};
+    all->tensors[all->num_tensors++] =
+        (pskv_export_tensor){key, PSKV_ARRAY_VALUE, count_ids(table), .sum = table->sum};
+}
+
+static void add_vector(contents *all, size_t key, const char *name, const float *values,
+                       uint64_t count)
+{
+    all->keys[key].spec = (pskv_key_spec){
+        .name = (char *)name, .dtype = PSKV_FLOAT32, .ndim = 1, .shape = {count}, .count = count};
+    all->values[key] = values;
+    all->tensors[all->num_tensors++] =
+        (pskv_export_tensor){&all->keys[key], PSKV_ARRAY_VALUE, count,
+                             .sum = pskv_export_sum_dense(values, count * sizeof *values)};
+}
+
+/* `room` is for twice the features' width. */
+static void add_columns(contents *all, const pskv_features *features, float *room,
+                        pskv_safetensors *header)
+{
+    float *mean = room, *scale = room + features->width;
+    for (size_t i = 0; i < features->width; i++) {
         mean[i] = features->numeric[i] ? features->mean[i] : 0;
         scale[i] = features->numeric[i] ? features->scale[i] : 1;
     }
-    pskv_model_tensor tensors[5] = {
-        {PSKV_FEATURES_KEY ".ids", "U64", 1, {num_rows}, table->ids.size, table->ids.data},
-        pskv_model_tensor_vector(PSKV_BIAS_KEY, &learner->bias, 1),
-    };
-    if (width > 0) {
-        tensors[count++] = pskv_model_tensor_vector("input.mean", mean, width);
-        tensors[count++] = pskv_model_tensor_vector("input.scale", scale, width);
-    }
-    tensors[count++] = (pskv_model_tensor){.name = PSKV_FEATURES_KEY ".rows",
-                                           .dtype = pskv_safetensors_dtype(table->dtype),
-                                           .ndim = 2,
-                                           .shape = {num_rows, table->dim},
-                                           .bytes = num_rows * table->row_bytes};
-    json_t *columns = width > 0 ? describe_columns(features) : NULL;
-    pskv_status status = pskv_model_writer_write(file, tensors, count, "csv", columns, error);
-    free(mean);
+    add_vector(all, MEAN, "input.mean", mean, features->width);
+    add_vector(all, SCALE, "input.scale", scale, features->width);
+    json_t *columns = describe_columns(features);
+    char *text = pskv_memory_must_have(json_dumps(columns, JSON_COMPACT));
+    pskv_safetensors_add_metadata(header, "csv", text);
+    free(text);
+    json_decref(columns);
+}
+
+static pskv_status write_tensor(pskv_whole_file *file, const table_reader *table,
+                                const contents *all, const pskv_export_tensor *tensor,
+                                pskv_error *error)
+{
+    if (tensor->key->spec.table && tensor->array == PSKV_ARRAY_VALUE)
+        return write_rows(file, table, error);
+    const void *bytes = tensor->key->spec.table ? (const void *)table->ids.data
+                                                : all->values[tensor->key - all->keys];
+    return pskv_whole_file_write(file, bytes, pskv_export_tensor_bytes(tensor), error);
+}
+
+static pskv_status write_all(pskv_whole_file *file, const table_reader *table,
+                             const pskv_learner *learner, pskv_error *error)
+{
+    contents all = {0};
+    pskv_status status =
+        pskv_version(table->store, PSKV_FEATURES_KEY, &all.keys[TABLE].version, error);
+    if (status == PSKV_OK)
+        status = pskv_version(table->store, PSKV_BIAS_KEY, &all.keys[BIAS].version, error);
+    if (status != PSKV_OK)
+        return status;
+    const pskv_features *features = &learner->input->features;
+    float *scaling = pskv_memory_new(2 * features->width + 1, sizeof *scaling);
+    pskv_safetensors header = {0};
+    add_table(&all, table, pskv_learner_table_options(learner));
+    add_vector(&all, BIAS, PSKV_BIAS_KEY, &learner->bias, 1);
+    if (features->width > 0)
+        add_columns(&all, features, scaling, &header);
+    pskv_export_header_fill(&header, all.tensors, all.num_tensors);
+    pskv_buffer *start = pskv_safetensors_finish(&header);
+    status = pskv_whole_file_write(file, start->data, start->size, error);
+    for (size_t i = 0; i < all.num_tensors && status == PSKV_OK; i++)
+        status = write_tensor(file, table, &all, &all.tensors[i], error);
+    pskv_buffer_unref(start);
+    free(scaling);
     return status;
 }
 
@@ -135,9 +210,7 @@ pskv_status pskv_sparse_model_file_write(const char *path, const pskv_learner *l
     if (status == PSKV_OK && (status = list_ids(&table, error)) != PSKV_OK)
         pskv_error_prefix(error, "cannot list the features for %s", path);
     if (status == PSKV_OK)
-        status = write_start(&file, &table, learner, error);
-    if (status == PSKV_OK)
-        status = write_rows(&file, &table, error);
+        status = write_all(&file, &table, learner, error);
     status = pskv_whole_file_close(&file, status, error);
     pskv_byte_vector_free(&table.ids);
     free(table.block);

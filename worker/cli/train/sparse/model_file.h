@@ -1,6 +1,6 @@
-/* A trained sparse model as a safetensors file. It has `features.ids`, `features.rows` and `bias`,
- * as a checkpoint's export does. For CSV it also has `input.mean` and `input.scale`, and in the
- * metadata `csv`, a JSON object of the reader's options that give the same ids again. */
+/* A trained sparse model as an export, which has `features.ids`, `features.rows` and `bias`. For
+ * CSV it also has `input.mean` and `input.scale`, and in the metadata `csv`, a JSON object of the
+ * reader's options that give the same ids again. */
 #pragma once
 
 #include "worker/cli/train/sparse/learner.h"
