@@ -6,6 +6,9 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 
+#define MARKS_PER_ID 16
+#define IDS_AT_ONCE 1024
+
 static bool is_oldest(const pskv_merge *self, const pskv_saved_piece *piece)
 {
     return piece->layer == self->pieces[self->num_pieces - 1].layer;
@@ -34,7 +37,9 @@ static pskv_status begin(pskv_merge *self, pskv_error *error)
         if (is_remembered(self, each))
             most +=
                 each->count + count_units(self, each, PSKV_ARRAY_CANDIDATES) + each->num_removed;
-    if (!pskv_id_set_init(&self->decided, most))
+    self->num_marks = most * MARKS_PER_ID + 1;
+    if (!pskv_id_set_init(&self->decided, most) ||
+        !(self->marks = calloc(self->num_marks / 8 + 1, 1)))
         return pskv_fail(error, PSKV_ERR_MEMORY, "no memory for the changed ids of table %s",
                          pskv_quote(self->key->spec.name).text);
     size_t count = self->most_at_once;
@@ -86,6 +91,46 @@ static pskv_status read_block(pskv_merge *self, pskv_error *error)
     return status;
 }
 
+static uint64_t mark_of(uint64_t id, uint64_t num_marks)
+{
+    return (uint64_t)((__uint128_t)(id * UINT64_C(0x9e3779b97f4a7c15)) * num_marks >> 64);
+}
+
+static void add_decided(pskv_merge *self, const uint64_t *ids, size_t count, uint32_t *numbers)
+{
+    pskv_id_set_add_all(&self->decided, ids, PSKV_ARRAY_OF_IDS, count, numbers);
+    for (size_t i = 0; i < count; i++) {
+        uint64_t mark = mark_of(ids[i], self->num_marks);
+        self->marks[mark / 8] |= (uint8_t)(1 << mark % 8);
+    }
+}
+
+/* As pskv_id_set_find_all. Few of the oldest layer's ids have changed, and the marks rule out most
+ * of the others without a branch. */
+static void find_decided(const pskv_merge *self, const uint64_t *ids, size_t count,
+                         uint32_t *numbers)
+{
+    uint64_t marked[IDS_AT_ONCE];
+    uint32_t places[IDS_AT_ONCE], found[IDS_AT_ONCE], absent = self->decided.count;
+    for (size_t first = 0; first < count; first += IDS_AT_ONCE) {
+        size_t end = PSKV_MIN(count, first + IDS_AT_ONCE), num_marked = 0;
+        /* A loop of its own, where no miss of the cache waits for the one before. */
+        for (size_t i = first; i < end; i++) {
+            uint64_t mark = mark_of(ids[i], self->num_marks);
+            numbers[i] = self->marks[mark / 8] >> mark % 8 & 1;
+        }
+        for (size_t i = first; i < end; i++) {
+            marked[num_marked] = ids[i];
+            places[num_marked] = (uint32_t)i;
+            num_marked += numbers[i];
+            numbers[i] = absent;
+        }
+        pskv_id_set_find_all(&self->decided, marked, num_marked, found);
+        for (size_t i = 0; i < num_marked; i++)
+            numbers[places[i]] = found[i];
+    }
+}
+
 /* An id that has expired in one layer has in the older ones too. */
 static void choose(pskv_merge *self)
 {
@@ -95,9 +140,9 @@ static void choose(pskv_merge *self)
         aged_by = self->pieces->counts.version - block->piece->counts.version;
     uint32_t known = self->decided.count, *numbers = block->places;
     if (is_remembered(self, block->piece))
-        pskv_id_set_add_all(&self->decided, block->ids, PSKV_ARRAY_OF_IDS, block->span, numbers);
+        add_decided(self, block->ids, block->span, numbers);
     else
-        pskv_id_set_find_all(&self->decided, block->ids, block->span, numbers);
+        find_decided(self, block->ids, block->span, numbers);
     for (uint32_t i = 0; i < block->span; i++) {
         uint64_t age = block->ages[i] + aged_by;
         bool counts = numbers[i] >= known && age <= ttl;
@@ -132,6 +177,7 @@ pskv_status pskv_merge_next(pskv_merge *self, pskv_error *error)
 void pskv_merge_clear(pskv_merge *self)
 {
     pskv_id_set_clear(&self->decided);
+    free(self->marks);
     free(self->block.places);
     free(self->block.ages);
     free(self->block.ids);

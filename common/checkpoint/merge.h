@@ -29,6 +29,8 @@ typedef struct pskv_merge {
     bool gives_candidates, gives_removed;
     pskv_merged block;
     pskv_id_set decided;
+    uint8_t *marks; /* a bit is set for the hash of each decided id */
+    uint64_t num_marks;
 } pskv_merge;
 
 /* Sets `block` to the next, which may have nothing that counts. After the last, its piece is NULL.
