@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from checkpoints import in_own_mounts, output
+from checkpoints import build_file_faults, in_own_mounts, output
 from harness import PATIENCE_S, signal_each, wait_until
 from training import refusal, train
 
@@ -187,6 +187,46 @@ def test_the_middle_of_an_epoch_needs_the_same_shards(cluster, tmp_path, request
     assert re.search(r"resumed after step \d+, before epoch 2\nepoch 2/2 ", text)
     [lr] = set(re.findall(rb"lr=([\d.e-]+)", output(cluster, "inspect", ckpt)))
     assert 0.002 < float(lr) < 0.02
+
+
+def start_with_faults(cluster, tmp_path, flags, **faults):
+    """The faults are on the server's files in the directory "ckpt"."""
+    faults.update(FAULT_FOLDER=tmp_path / "ckpt", FAULT_LOG=tmp_path / "calls")
+    faults.update(FAULT_NAME="part-0", LD_PRELOAD=build_file_faults(tmp_path))
+    job = cluster.prepare(["pskv-worker", "train", *flags], workers=2, servers=1)
+    for name in "scheduler", *job.servers, *job.workers:
+        job.start(name, faults if name in job.servers else None)
+    return job
+
+
+def epochs_done(job):
+    return job["worker 0"].stdout.count("examples/s")
+
+
+def test_training_goes_on_during_a_save_and_a_stop_waits_for_it(cluster, tmp_path, dense):
+    ckpt, hold = tmp_path / "ckpt", tmp_path / "hold"
+    hold.touch()
+    flags = [*endless(dense, ckpt), "--checkpoint-every", 70]  # ten epochs
+    job = start_with_faults(cluster, tmp_path, flags, FAULT="hold", FAULT_AT=hold)
+    wait_until(lambda: epochs_done(job) == 20, "the epochs up to the second save")
+    job.signal("worker 1", signal.SIGTERM)
+    assert not any(ckpt.glob("checkpoint-*"))
+    assert "saved" not in job.stderr
+    hold.unlink()
+    assert [job.wait().statuses[name] for name in job.workers] == [STOPPED] * 2
+    step = re.search(r"stopped by SIGTERM after step (\d+), .* and saved", job.stderr)[1]
+    assert f"version {step}," in output(cluster, "inspect", ckpt).decode()
+
+
+@pytest.mark.parametrize("epochs", [1, 10**8], ids=["the last", "in the background"])
+def test_a_save_that_fails_ends_the_run(cluster, tmp_path, dense, epochs):
+    flags = [*endless(dense, tmp_path / "ckpt"), "--checkpoint-every", 70, "--epochs", epochs]
+    job = start_with_faults(cluster, tmp_path, flags, FAULT="full", FAULT_AT=2).wait()
+    for name in job.workers:
+        assert job[name].status == 1
+        assert re.search(r"part-0.safetensors: No space left on device", job[name].stderr)
+    assert "accuracy" not in job["worker 0"].stdout.rpartition("examples/s")[2]
+    assert not any((tmp_path / "ckpt").glob("checkpoint-*"))
 
 
 def test_a_directory_that_cannot_be_made_gives_the_systems_reason(tmp_path, dense):

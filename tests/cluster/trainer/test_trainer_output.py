@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
+import pskv
 from checkpoints import in_own_mounts, manuals_recipe
 from checkpoints import output as checkpoint_output
 from clicks import Clicks, libsvm_bytes
@@ -113,6 +114,9 @@ def test_the_file_is_the_export_on_any_number_of_servers(cluster, tmp_path, flag
     assert len(set(files)) == 1
     assert len(files[0]) > 2**20, "the rows take several requests"
     written = safetensors.numpy.load(files[0])["features.ids"]
+    with pskv.attach(checkpoint=model) as one, pskv.attach(checkpoint=ckpt) as other:
+        some = [*written[:5].tolist(), 2**50]
+        assert_array_equal(one.pull_rows("features", some), other.pull_rows("features", some))
     assert len(written) == table_counts(output)[0]
     if "--ttl" not in flags:
         assert_array_equal(written, np.unique(ids))

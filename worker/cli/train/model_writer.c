@@ -34,7 +34,6 @@ pskv_status pskv_model_writer_write(pskv_whole_file *file, const pskv_model_tens
     pskv_status status = pskv_whole_file_write(file, start->data, start->size, error);
     pskv_buffer_unref(start);
     for (size_t i = 0; i < count && status == PSKV_OK; i++)
-        if (tensors[i].values)
-            status = pskv_whole_file_write(file, tensors[i].values, tensors[i].bytes, error);
+        status = pskv_whole_file_write(file, tensors[i].values, tensors[i].bytes, error);
     return status;
 }

@@ -1,5 +1,5 @@
-/* What the files of all trained models have in common: each is a safetensors file with at most one
- * entry of metadata, and replaces an older one only when it is whole. */
+/* A trained model's file: whether it can be written, and writing one from tensors in memory. It is
+ * a safetensors file, and replaces an older one only when it is whole. */
 #pragma once
 
 #include <jansson.h>
@@ -12,7 +12,7 @@ typedef struct pskv_model_tensor {
     const char *dtype; /* as safetensors names it */
     uint32_t ndim;
     uint64_t shape[2], bytes;
-    const void *values; /* NULL in the last tensor leaves them for the caller to write */
+    const void *values;
 } pskv_model_tensor;
 
 /* A float32 tensor of one dimension. */

@@ -59,12 +59,7 @@ pskv_status pskv_resume_state_check_save(pskv_train_loop *loop, bool waits, pskv
         return PSKV_OK;
     loop->is_saving = false;
     pskv_status status = pskv_wait(loop->store, loop->save_ticket, -1, error);
-    if (status != PSKV_ERR_SKIPPED)
-        return status;
-    pskv_progress_clear(&loop->progress);
-    if (pskv_worker_group_is_chief(loop->group))
-        fprintf(stderr, "pskv-worker: note: training goes on, but %s\n", error->message);
-    return PSKV_OK;
+    return status == PSKV_ERR_SKIPPED ? PSKV_OK : status;
 }
 
 pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model, bool is_last,

@@ -12,7 +12,7 @@ pskv_status pskv_resume_state_open(pskv_train_loop *loop, const pskv_model_ops *
 pskv_status pskv_resume_state_save(pskv_train_loop *loop, const pskv_model_ops *model, bool is_last,
                                    pskv_error *error);
 /* Returns the failure of the save in the background, if that is over or this `waits` for it. One
- * that was lost with a node that the job outlives is only noted. */
+ * that was lost with a node that the job outlives is none: the scheduler warns of it. */
 pskv_status pskv_resume_state_check_save(pskv_train_loop *loop, bool waits, pskv_error *error);
 
 /* Reads the checkpoint that pskv_resume_state_open will restore, without restoring it. `*found`
