@@ -9,7 +9,7 @@
 #include "common/checkpoint/format1.h"
 #include "common/model/optimizer.h"
 
-static pskv_status verify_all(const pskv_checkpoint *checkpoint, pskv_error *error)
+pskv_status pskv_checkpoint_verify(const pskv_checkpoint *checkpoint, pskv_error *error)
 {
     pskv_status status = PSKV_OK;
     for (uint32_t i = 0; i < checkpoint->num_files && status == PSKV_OK; i++)
@@ -21,14 +21,15 @@ pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkp
                                  pskv_error *error)
 {
     pskv_status status = pskv_manifest_read(path, checkpoint, error);
-    if (status != PSKV_OK || (verify && (status = verify_all(checkpoint, error)) != PSKV_OK))
+    if (status != PSKV_OK ||
+        (verify && (status = pskv_checkpoint_verify(checkpoint, error)) != PSKV_OK))
         return status;
     status = pskv_checkpoint_index(checkpoint, error);
     if (status == PSKV_OK)
         status = pskv_checkpoint_index_residuals(checkpoint, error);
     /* A damaged header can make any file look wrong. */
     if (status == PSKV_ERR_DATA && !verify)
-        verify_all(checkpoint, error);
+        pskv_checkpoint_verify(checkpoint, error);
     return status;
 }
 

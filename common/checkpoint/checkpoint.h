@@ -80,6 +80,8 @@ static inline uint32_t pskv_checkpoint_file(const pskv_checkpoint *checkpoint, u
 pskv_status pskv_checkpoint_open(const pskv_path *path, bool verify, pskv_checkpoint *checkpoint,
                                  pskv_error *error);
 void pskv_checkpoint_close(pskv_checkpoint *checkpoint);
+/* Reads every byte against its checksum. Other threads may read the checkpoint meanwhile. */
+pskv_status pskv_checkpoint_verify(const pskv_checkpoint *checkpoint, pskv_error *error);
 
 /* Fails with `status`, and suggests another name. */
 pskv_status pskv_checkpoint_lacks_key(const pskv_checkpoint *checkpoint, const char *name,

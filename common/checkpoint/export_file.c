@@ -161,7 +161,7 @@ static pskv_status add_key(opening *self, const char *entry, const char *text, p
     uint64_t values_sum = 0;
     pskv_status status = add_pieces(self, number, error);
     if (status == PSKV_OK)
-        status = pskv_export_sum_saved(checkpoint, number, NULL, &values_sum, error);
+        status = pskv_export_sum_saved(checkpoint, number, &values_sum, error);
     self->sum += pskv_export_sum_key(entry, text, values_sum);
     return status;
 }

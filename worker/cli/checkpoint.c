@@ -7,6 +7,7 @@
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
+#include "common/base/thread.h"
 #include "common/checkpoint/export_file.h"
 #include "common/model/optimizer.h"
 #include "worker/cli/checkpoint/export.h"
@@ -160,41 +161,87 @@ static bool lies_in(const pskv_checkpoint *checkpoint, const char *given)
            a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
-static pskv_status export(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
-                          pskv_error *error)
+typedef struct verifier {
+    const pskv_checkpoint *checkpoint;
+    pskv_error outcome;
+    pthread_t thread;
+    bool has_thread;
+} verifier;
+
+static void *run_verifier(void *argument)
 {
-    const char *path = rest->words[0];
-    char *const *names = rest->words + 1;
-    size_t num_names = (size_t)rest->count - 1;
+    verifier *self = argument;
+    self->outcome.status = pskv_checkpoint_verify(self->checkpoint, &self->outcome);
+    pskv_directory_suggest_older(&self->checkpoint->path, &self->outcome);
+    return NULL;
+}
+
+/* Returns the verifier's failure, which may be the cause of any other, or else `status`. */
+static pskv_status await_verifier(verifier *self, pskv_status status, pskv_error *error)
+{
+    if (self->has_thread)
+        pthread_join(self->thread, NULL);
+    if (self->outcome.status == PSKV_OK)
+        return status;
+    *error = self->outcome;
+    return error->status;
+}
+
+static pskv_status check_export(const pskv_checkpoint *checkpoint, const char *path,
+                                pskv_error *error)
+{
     if (checkpoint->is_export)
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "%s is an export already: name the directory of a checkpoint",
                          checkpoint->path.text);
     if (strcmp(path, "-") == 0 && isatty(STDOUT_FILENO))
         return pskv_fail(error, PSKV_ERR_CONFIG, "standard output is a terminal: name a file");
-    if (strcmp(path, "-") == 0)
-        return pskv_export_write(checkpoint, names, num_names, stdout, "to standard output", error);
-    if (lies_in(checkpoint, path))
+    if (strcmp(path, "-") != 0 && lies_in(checkpoint, path))
         return pskv_fail(error, PSKV_ERR_CONFIG,
                          "%s is inside the checkpoint, which later saves remove: export elsewhere",
                          path);
+    return PSKV_OK;
+}
+
+/* A draft can be taken back, so it is written while the checkpoint is being verified. Any other
+ * output is not touched before that is over. */
+static pskv_status export(const pskv_checkpoint *checkpoint, const pskv_arguments *rest,
+                          pskv_error *error)
+{
+    const char *path = rest->words[0];
+    char *const *names = rest->words + 1;
+    size_t num_names = (size_t)rest->count - 1;
+    pskv_status status = check_export(checkpoint, path, error);
+    if (status != PSKV_OK)
+        return status;
+    verifier check = {.checkpoint = checkpoint};
+    if (strcmp(path, "-") != 0 && pskv_whole_file_needs_draft(path))
+        check.has_thread =
+            pskv_thread_start("pskv-verify", run_verifier, &check, &check.thread, NULL) == PSKV_OK;
+    if (!check.has_thread) {
+        run_verifier(&check);
+        if ((status = await_verifier(&check, PSKV_OK, error)) != PSKV_OK)
+            return status;
+    }
+    if (strcmp(path, "-") == 0)
+        return pskv_export_write(checkpoint, names, num_names, stdout, "to standard output", error);
     pskv_whole_file file;
-    pskv_status status = pskv_whole_file_open(path, &file, error);
+    status = pskv_whole_file_open(path, &file, error);
     if (status == PSKV_OK)
         status = pskv_export_write(checkpoint, names, num_names, file.stream, path, error);
-    return pskv_whole_file_close(&file, status, error);
+    return pskv_whole_file_close(&file, await_verifier(&check, status, error), error);
 }
 
 typedef struct action {
     const char *name, *operands;
-    bool verifies, takes_more;
+    bool verifies_first, takes_more;
     pskv_status (*run)(const pskv_checkpoint *, const pskv_arguments *rest, pskv_error *);
 } action;
 
 static const action actions[] = {
     {"inspect", "DIR", false, false, inspect},
     {"verify", "DIR", true, false, verify},
-    {"export", "DIR FILE [KEY...]", true, true, export},
+    {"export", "DIR FILE [KEY...]", false, true, export},
 };
 
 static pskv_status open_named(const char *name, bool verifies, pskv_checkpoint *checkpoint,
@@ -218,7 +265,8 @@ static pskv_status run(const action *chosen, const pskv_arguments *arguments, ps
         return pskv_fail(error, PSKV_ERR_CONFIG, "expected: checkpoint %s %s", chosen->name,
                          chosen->operands);
     pskv_checkpoint checkpoint = {0};
-    pskv_status status = open_named(arguments->words[1], chosen->verifies, &checkpoint, error);
+    pskv_status status =
+        open_named(arguments->words[1], chosen->verifies_first, &checkpoint, error);
     if (status == PSKV_OK)
         status = chosen->run(&checkpoint, &rest, error);
     pskv_checkpoint_close(&checkpoint);

@@ -9,7 +9,7 @@ cli_models = declare_dependency(
 
 # The fuzzer of checkpoints builds these too.
 export_sources = files('checkpoint/export.c', 'checkpoint/export_header.c', 'checkpoint/id_sort.c',
-                       'checkpoint/row_block.c', 'checkpoint/sorted_table.c')
+                       'checkpoint/live_rows.c', 'checkpoint/row_copy.c', 'checkpoint/sorted_table.c')
 
 cli_sources = export_sources + files(
   'bench.c',

@@ -19,7 +19,8 @@
 
 typedef struct exporting {
     const pskv_checkpoint *checkpoint;
-    bool *chosen; /* by the checkpoint's order */
+    bool *chosen;         /* by the checkpoint's order */
+    pskv_live_rows *rows; /* of the chosen tables, by that order too */
     pskv_export_tensor *tensors;
     size_t num_tensors, tensors_capacity;
     pskv_sorted_table table; /* the one that was last written from */
@@ -128,15 +129,24 @@ static pskv_status put(exporting *self, const void *data, size_t size, pskv_erro
     return PSKV_OK;
 }
 
+static pskv_status sum_values(exporting *self, pskv_export_tensor *values, pskv_error *error)
+{
+    size_t key = number_of(self, values->key);
+    if (!values->key->spec.table)
+        return pskv_export_sum_saved(self->checkpoint, key, &values->sum, error);
+    pskv_status status = pskv_live_rows_find(self->checkpoint, key, &self->rows[key], error);
+    if (status != PSKV_OK)
+        return status;
+    return pskv_live_rows_sum(&self->rows[key], pskv_export_tensor_padding(values), &values->sum,
+                              error);
+}
+
 static pskv_status write_header(exporting *self, pskv_error *error)
 {
     pskv_status status = PSKV_OK;
-    for (size_t i = 0; i < self->num_tensors && status == PSKV_OK; i++) {
-        pskv_export_tensor *each = &self->tensors[i];
-        if (each->array == PSKV_ARRAY_VALUE)
-            status = pskv_export_sum_saved(self->checkpoint, number_of(self, each->key),
-                                           pskv_export_tensor_padding(each), &each->sum, error);
-    }
+    for (size_t i = 0; i < self->num_tensors && status == PSKV_OK; i++)
+        if (self->tensors[i].array == PSKV_ARRAY_VALUE)
+            status = sum_values(self, &self->tensors[i], error);
     pskv_safetensors header = {0};
     pskv_export_header_fill(&header, self->tensors, self->num_tensors);
     pskv_buffer *bytes = pskv_safetensors_finish(&header);
@@ -177,10 +187,11 @@ static pskv_status write_table(exporting *self, const pskv_export_tensor *each, 
 {
     pskv_bytes bytes = {0};
     pskv_status status = PSKV_OK;
-    if (self->table.key != each->key) {
+    const pskv_live_rows *rows = &self->rows[number_of(self, each->key)];
+    if (self->table.rows != rows) {
         pskv_sorted_table_clear(&self->table);
-        status = pskv_sorted_table_open(&self->table, self->checkpoint, number_of(self, each->key),
-                                        pskv_export_tensor_padding(each), &bytes, error);
+        status = pskv_sorted_table_open(&self->table, rows, pskv_export_tensor_padding(each),
+                                        &bytes, error);
     }
     if (status == PSKV_OK && each->array == PSKV_ARRAY_IDS)
         return put(self, bytes.data, bytes.size, error);
@@ -194,7 +205,8 @@ static pskv_status write_table(exporting *self, const pskv_export_tensor *each, 
 pskv_status pskv_export_write(const pskv_checkpoint *checkpoint, char *const *names,
                               size_t num_names, FILE *to, const char *path, pskv_error *error)
 {
-    exporting self = {checkpoint, pskv_memory_new(checkpoint->num_keys, sizeof(bool)), .to = to,
+    exporting self = {checkpoint, pskv_memory_new(checkpoint->num_keys, sizeof(bool)),
+                      pskv_memory_new(checkpoint->num_keys, sizeof(pskv_live_rows)), .to = to,
                       .path = path};
     pskv_status status = choose_keys(&self, names, num_names, error);
     if (status == PSKV_OK && (status = list_tensors(&self, error)) == PSKV_OK)
@@ -203,6 +215,9 @@ pskv_status pskv_export_write(const pskv_checkpoint *checkpoint, char *const *na
         status = self.tensors[i].key->spec.table ? write_table(&self, &self.tensors[i], error)
                                                  : write_dense(&self, self.tensors[i].key, error);
     pskv_sorted_table_clear(&self.table);
+    for (size_t key = 0; key < checkpoint->num_keys; key++)
+        pskv_live_rows_clear(&self.rows[key]);
+    free(self.rows);
     free(self.tensors);
     free(self.chosen);
     return status;

@@ -1,4 +1,4 @@
-#include "worker/cli/checkpoint/row_block.h"
+#include "worker/cli/checkpoint/row_copy.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -32,9 +32,9 @@ static void copy_rows(const uint8_t *rows, size_t row_bytes, const pskv_row_move
 static bool copy_mapped(const pskv_row_block *block, size_t row_bytes, const pskv_row_move *moves,
                         size_t count, uint8_t *output)
 {
-    size_t lead = block->offset % (size_t)getpagesize(), size = lead + block->bytes;
+    size_t lead = block->rows_offset % (size_t)getpagesize(), size = lead + block->span * row_bytes;
     uint8_t *pages = mmap(NULL, size, PROT_READ, MAP_SHARED, block->file->descriptor,
-                          (off_t)(block->offset - lead));
+                          (off_t)(block->rows_offset - lead));
     if (pages == MAP_FAILED)
         return false;
     bool is_there = madvise(pages, size, MADV_POPULATE_READ) == 0;
@@ -44,21 +44,21 @@ static bool copy_mapped(const pskv_row_block *block, size_t row_bytes, const psk
     return is_there;
 }
 
-pskv_status pskv_row_block_copy(const pskv_row_block *block, size_t row_bytes,
-                                const pskv_row_move *moves, size_t count, uint8_t *output,
-                                pskv_error *error)
+pskv_status pskv_row_copy(const pskv_row_block *block, size_t row_bytes, const pskv_row_move *moves,
+                          size_t count, uint8_t *output, pskv_error *error)
 {
+    size_t bytes = block->span * row_bytes;
     pskv_status status = PSKV_OK;
-    if (count * BYTES_FOR_A_CALL < block->bytes) {
+    if (count * BYTES_FOR_A_CALL < bytes) {
         for (const pskv_row_move *move = moves; move < moves + count && status == PSKV_OK; move++)
-            status = pskv_saved_file_read(block->file, block->offset + move->from * row_bytes,
+            status = pskv_saved_file_read(block->file, block->rows_offset + move->from * row_bytes,
                                           output + move->to * row_bytes, row_bytes, error);
         return status;
     }
     if (copy_mapped(block, row_bytes, moves, count, output))
         return PSKV_OK;
-    uint8_t *rows = pskv_memory_must_have(malloc(block->bytes));
-    status = pskv_saved_file_read(block->file, block->offset, rows, block->bytes, error);
+    uint8_t *rows = pskv_memory_must_have(malloc(bytes));
+    status = pskv_saved_file_read(block->file, block->rows_offset, rows, bytes, error);
     if (status == PSKV_OK)
         copy_rows(rows, row_bytes, moves, count, output);
     free(rows);

@@ -17,7 +17,7 @@
 #endif
 
 /* Nothing can be renamed over a file that is mounted by itself, as in a container. */
-static bool needs_draft(const char *path)
+bool pskv_whole_file_needs_draft(const char *path)
 {
     struct statx facts;
     return statx(AT_FDCWD, path, 0, STATX_TYPE, &facts) != 0 ||
@@ -39,7 +39,7 @@ static void open_draft(pskv_whole_file *file)
 pskv_status pskv_whole_file_open(const char *path, pskv_whole_file *file, pskv_error *error)
 {
     *file = (pskv_whole_file){.path = path};
-    if (needs_draft(path))
+    if (pskv_whole_file_needs_draft(path))
         open_draft(file);
     else
         file->stream = fopen(path, "wbe");
@@ -73,7 +73,7 @@ pskv_status pskv_whole_file_close(pskv_whole_file *file, pskv_status status, psk
 
 pskv_status pskv_whole_file_check(const char *path, pskv_error *error)
 {
-    if (!needs_draft(path))
+    if (!pskv_whole_file_needs_draft(path))
         return PSKV_OK;
     pskv_whole_file file;
     pskv_status status = pskv_whole_file_open(path, &file, error);

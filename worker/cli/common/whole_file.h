@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stdio.h>
 
 #include "pskv.h"
@@ -14,6 +15,8 @@ typedef struct pskv_whole_file {
     char draft[PATH_MAX + 32]; /* empty if there is none */
 } pskv_whole_file;
 
+/* If not, opening the file already empties it. */
+bool pskv_whole_file_needs_draft(const char *path);
 /* Close the file whether or not this succeeds. */
 pskv_status pskv_whole_file_open(const char *path, pskv_whole_file *file, pskv_error *error);
 pskv_status pskv_whole_file_write(pskv_whole_file *file, const void *data, size_t size,
