@@ -111,7 +111,7 @@ static void find_decided(const pskv_merge *self, const uint64_t *ids, size_t cou
                          uint32_t *numbers)
 {
     uint64_t marked[IDS_AT_ONCE];
-    uint32_t places[IDS_AT_ONCE], found[IDS_AT_ONCE], absent = self->decided.count;
+    uint32_t places[IDS_AT_ONCE] = {0}, found[IDS_AT_ONCE], absent = self->decided.count;
     for (size_t first = 0; first < count; first += IDS_AT_ONCE) {
         size_t end = PSKV_MIN(count, first + IDS_AT_ONCE), num_marked = 0;
         /* A loop of its own, where no miss of the cache waits for the one before. */

@@ -41,7 +41,7 @@ static pskv_status take_load(pskv_partition *partition, pskv_load *load, uint64_
         bool is_sound = pskv_key_check(&load->saved.spec, NULL) == PSKV_OK;
         key = is_sound ? pskv_keys_add(&partition->keys, &load->saved.spec) : NULL;
     }
-    pskv_chunk *chunk = pskv_key_chunk(key, load->chunk);
+    pskv_chunk *chunk = key ? pskv_key_chunk(key, load->chunk) : NULL;
     if (chunk && load->kind == PSKV_LOAD_KEY) {
         result = load_key(key, chunk, load);
     } else if (chunk) {
@@ -49,7 +49,7 @@ static pskv_status take_load(pskv_partition *partition, pskv_load *load, uint64_
         result = chunk->store->kind->load(chunk->store, load);
         *evicted += chunk->store->contents.dropped.evicted;
     }
-    if (result & PSKV_STORE_REFUSED)
+    if (!chunk || (result & PSKV_STORE_REFUSED))
         return pskv_fail(error, PSKV_ERR_REFUSED, "it was sent a part that fits no key");
     pskv_keys_note_change(&partition->keys, key, key->chunks->store);
     if (result & PSKV_STORE_NO_MEMORY)
