@@ -84,7 +84,7 @@ static void add_table(sim_restorer *restorer, const pskv_saved_key *saved)
         PSKV_MAX(facts->latest_time, sim_time(restorer->generation + 1, 0, SIM_PUSHED));
     pskv_load load = {PSKV_LOAD_KEY, *saved,
                       .dropped = {.expired = state->expired, .deleted = state->deleted}};
-    for (; load.chunk < saved->spec.spread; load.chunk++)
+    for (; load.chunk < saved->spec.num_chunks; load.chunk++)
         sim_loads_add(&restorer->loads, &saved->spec, load);
     for (pskv_load_kind kind = PSKV_LOAD_ROWS; kind <= PSKV_LOAD_CANDIDATES; kind++)
         sim_loads_add_life(&restorer->loads, &saved->spec, kind, restorer->script->life,
@@ -102,7 +102,7 @@ static void plan_checkpoint_ops(sim_restorer *restorer)
             add_table(restorer, saved);
             continue;
         }
-        for (uint32_t chunk = 0; chunk < spec->spread; chunk++)
+        for (uint32_t chunk = 0; chunk < spec->num_chunks; chunk++)
             sim_loads_add(&restorer->loads, spec,
                           (pskv_load){PSKV_LOAD_KEY, *saved, .chunk = chunk});
         const float *values = key_of(restorer, saved)->values[restorer->generation + 1][0];
