@@ -19,7 +19,7 @@ typedef struct opening {
     pskv_checkpoint *checkpoint;
     const pskv_saved_file *file;
     char *header;
-    uint64_t header_bytes;
+    uint64_t header_bytes, data_bytes; /* the second as the header has it */
     json_t *metadata;
     json_t *tensors; /* by name, each as text: a tree of them would take ten times the memory */
     size_t pieces_capacity;
@@ -79,6 +79,9 @@ static pskv_status parse_header(opening *self, pskv_error *error)
         else
             json_object_set_new(self->tensors, json_string_value(name),
                                 json_stringn(start, (size_t)(walk.at - start)));
+        json_int_t end =
+            json_integer_value(json_array_get(json_object_get(value, "data_offsets"), 1));
+        self->data_bytes = PSKV_MAX(self->data_bytes, (uint64_t)PSKV_MAX(end, 0));
         json_decref(value);
     }
     if (!pskv_json_walk_is_done(&walk))
@@ -94,6 +97,18 @@ static pskv_status parse_header(opening *self, pskv_error *error)
                          " reads format " PSKV_EXPORT_FORMAT ": use a later pskv",
                          self->file->path, pskv_quote(format).text);
     return PSKV_OK;
+}
+
+static pskv_status check_size(const opening *self, pskv_error *error)
+{
+    uint64_t bytes = sizeof(uint64_t) + self->header_bytes + self->data_bytes;
+    if (bytes == self->file->identity.bytes)
+        return PSKV_OK;
+    if (bytes > self->file->identity.bytes)
+        return refuse_short(self, error);
+    return pskv_fail(error, PSKV_ERR_DATA,
+                     "%s is damaged: it has %" PRIu64 " bytes, and its header says %" PRIu64,
+                     self->file->path, self->file->identity.bytes, bytes);
 }
 
 /* Sets the array's offset in `whole`, and its count. A table's ids decide how many rows it has. */
@@ -118,8 +133,7 @@ static pskv_status find_array(const opening *self, const pskv_saved_key *key, ps
                          "%s is damaged: tensor %s is missing, or does not fit the metadata",
                          self->file->path, pskv_quote(name.text).text);
     whole->offsets[array] = sizeof(uint64_t) + self->header_bytes + (uint64_t)begin;
-    return whole->offsets[array] + bytes > self->file->identity.bytes ? refuse_short(self, error)
-                                                                      : PSKV_OK;
+    return PSKV_OK;
 }
 
 static pskv_status add_pieces(opening *self, uint32_t number, pskv_error *error)
@@ -204,6 +218,8 @@ pskv_status pskv_export_open(const char *path, pskv_checkpoint *checkpoint, pskv
     if (status == PSKV_OK && (status = read_header(&self, error)) == PSKV_OK)
         status = parse_header(&self, error);
     free(self.header);
+    if (status == PSKV_OK)
+        status = check_size(&self, error);
     if (status == PSKV_OK && (status = add_keys(&self, error)) == PSKV_OK)
         status = check_sum(&self, error);
     json_decref(self.metadata);

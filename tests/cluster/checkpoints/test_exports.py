@@ -159,6 +159,8 @@ def test_damage_to_an_export_is_refused_or_changes_no_read(small):
     for size in 20, values_start, len(whole) - 1:
         small.write_bytes(whole[:size])
         assert "ends too soon" in refused(small)
+    small.write_bytes(whole + b"\n")
+    assert f"its header says {len(whole)}" in refused(small)
 
 
 def test_other_files_are_not_taken_for_exports(cluster, small, tmp_path):
