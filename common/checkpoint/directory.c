@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -251,16 +252,38 @@ pskv_status pskv_directory_newest(const char *path, pskv_path *checkpoint, bool 
                      access(path, F_OK) == 0 ? "" : ", which does not exist");
 }
 
+/* Whether `older` has a link to a file of `checkpoint` that the message names. */
+static bool shares_named_file(const pskv_path *checkpoint, const pskv_path *older,
+                              const char *message)
+{
+    const char *named = strstr(message, checkpoint->text);
+    char name[NAME_MAX + 1];
+    struct stat own, other;
+    return named && sscanf(named + strlen(checkpoint->text), "/%255[^ :]", name) == 1 &&
+           stat(pskv_path_join(checkpoint->text, name).text, &own) == 0 &&
+           stat(pskv_path_join(older->text, name).text, &other) == 0 && own.st_ino == other.st_ino;
+}
+
 void pskv_directory_suggest_older(const pskv_path *checkpoint, pskv_error *error)
 {
     pskv_path directory = *checkpoint;
     char *slash = strrchr(directory.text, '/');
-    uint64_t older;
     if (!slash || error->status != PSKV_ERR_DATA)
         return;
     *slash = '\0';
-    if (highest_below(directory.text, number_of(slash + 1), &older, NULL) == PSKV_OK && older > 0)
+    bool is_shared = false;
+    for (uint64_t number = number_of(slash + 1);
+         highest_below(directory.text, number, &number, NULL) == PSKV_OK && number > 0;
+         is_shared = true) {
+        pskv_path older = pskv_checkpoint_path(directory.text, number);
+        if (shares_named_file(checkpoint, &older, error->message))
+            continue;
+        pskv_text_append(error->message, sizeof error->message, ". To go back to %s, name %s",
+                         is_shared ? "one that does not share that file" : "the one before",
+                         older.text);
+        return;
+    }
+    if (is_shared)
         pskv_text_append(error->message, sizeof error->message,
-                         ". To go back to the one before, name %s",
-                         pskv_checkpoint_path(directory.text, older).text);
+                         ". All earlier checkpoints there share that file");
 }

@@ -47,5 +47,5 @@ pskv_status pskv_directory_highest(const char *directory, uint64_t *highest, psk
  * failure, if there is none or the directory does not exist; with `found` NULL it is one. */
 pskv_status pskv_directory_newest(const char *path, pskv_path *checkpoint, bool *found,
                                   pskv_error *error);
-/* Adds to the failure of opening `checkpoint` that there is one before it, if there is. */
+/* Adds to the failure of opening `checkpoint` which one before it may be sound, if any. */
 void pskv_directory_suggest_older(const pskv_path *checkpoint, pskv_error *error);

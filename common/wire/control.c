@@ -164,6 +164,8 @@ static void code_control(pskv_codec *codec, pskv_control *control)
         pskv_codec_u64(codec, &control->query);
         pskv_codec_u64(codec, &control->first_query);
         pskv_codec_name(codec, &control->spec.name);
+        if (!codec->failed && !*control->spec.name)
+            pskv_codec_u32(codec, &control->spec.id);
         break;
     case PSKV_KEY_DENIED:
     case PSKV_KEY_RESERVED:

@@ -35,7 +35,7 @@ typedef enum pskv_control_type {
     PSKV_KEY_INIT,     /* worker: key */
     PSKV_KEY_RESTORE,  /* worker that restores: key and optimizer */
     PSKV_KEY_RULE,     /* worker: key and optimizer, for restarted workers to go on with */
-    PSKV_KEY_FIND,     /* worker: key, by name alone */
+    PSKV_KEY_FIND,     /* worker: key, by name alone, or with an empty name by id */
     PSKV_KEY_FOUND,    /* scheduler: key and optimizer */
     PSKV_KEY_UPLOAD,   /* scheduler: key; the worker is to store its value */
     PSKV_KEY_STORED,   /* worker: key, by name alone */

@@ -253,6 +253,8 @@ void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_contr
 {
     pskv_key_waiter waiter = {.rank = worker->rank, .query = control->query};
     pskv_registered_key *key = find_key(self, control->spec.name);
+    if (!*control->spec.name && control->spec.id < self->num_keys)
+        key = self->keys[control->spec.id];
     if (key && key->state == PSKV_KEY_READY) {
         send_key(worker, waiter.query, key);
         return;
@@ -269,8 +271,9 @@ void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_contr
     for (size_t id = 0; id < PSKV_MIN(candidates, MAX_SUGGESTED); id++)
         pskv_suggestion_offer(&suggestion, self->keys[id]->name);
     pskv_error why;
-    pskv_fail(&why, PSKV_ERR_NO_KEY, "key %s is not initialised: call init or init_table first",
-              pskv_quote(suggestion.word).text);
+    pskv_fail(&why, PSKV_ERR_NO_KEY, "key %s is not initialised%s",
+              pskv_quote(suggestion.word).text,
+              worker->role == PSKV_WORKER ? ": call init or init_table first" : "");
     if (suggestion.best)
         pskv_text_append(why.message, sizeof why.message, " (did you mean %s?)",
                          pskv_quote(suggestion.best).text);

@@ -229,6 +229,10 @@ PSKV_API pskv_status pskv_init(pskv_store *store, const pskv_tensor *tensors, ui
                                const pskv_key_options *options, pskv_error *error);
 PSKV_API pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *info,
                                    pskv_error *error);
+/* The job's keys are numbered from 0 as they are created. Sets `*name`, which lasts as long as the
+ * store, to that of one; or to NULL if there is none such yet. */
+PSKV_API pskv_status pskv_key_name(pskv_store *store, uint32_t number, const char **name,
+                                   pskv_error *error);
 /* The number of updates so far, the caller's own included. */
 PSKV_API pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version,
                                   pskv_error *error);

@@ -151,6 +151,21 @@ def test_a_file_that_was_overwritten_is_not_passed_on(chained):
     assert_next_save_is_right(kv, chain)
 
 
+def test_a_refusal_names_no_checkpoint_that_shares_the_damage(chained):
+    kv, chain = chained
+    for name, advice in [
+        ("changes-2-0", "the one before, name .*00000002$"),
+        ("changes-1-0", "does not share that file, name .*00000001$"),
+        ("part-0", "All earlier checkpoints there share that file$"),
+    ]:
+        path = newest(chain) / f"{name}.safetensors"
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-9] + b"damage" + whole[-3:])
+        with pytest.raises(pskv.DataError, match=f"{name}.*{advice}"):
+            kv.restore(chain)
+        path.write_bytes(whole)
+
+
 def test_saves_to_two_directories_in_turn_each_have_their_changes(chained, tmp_path):
     kv, chain = chained
     for step in range(3):
@@ -234,6 +249,8 @@ def test_chosen_keys_are_restored_and_the_others_stay(cluster, chained):
             kv.restore(chain, keys=["plian"])
         kv.restore(chain, keys=["plain", "moving"])
         assert not kv.pull("still").any()
+        names = kv.list_keys()
+        assert (names[:2], sorted(names[2:])) == (["still", "own"], ["moving", "plain"])
         with pytest.raises(pskv.NoKeyError):
             kv.table_stats("brief")
         return kv.pull_rows("plain", ids, create=False), kv.pull("moving")

@@ -66,6 +66,19 @@ pskv_status pskv_describe(pskv_store *store, const char *key, pskv_key_info *inf
     return pskv_store_leave(store, PSKV_OK, error);
 }
 
+pskv_status pskv_key_name(pskv_store *store, uint32_t number, const char **name, pskv_error *error)
+{
+    if (!name)
+        return pskv_fail(error, PSKV_ERR_ARGUMENT, "key_name needs a place for its result");
+    pskv_status status = pskv_store_enter_open(store, error);
+    if (status != PSKV_OK)
+        return status;
+    if (!pskv_client_key_name(store->client, number))
+        status = pskv_store_run(store, pskv_client_find_id(store->client, number), error);
+    *name = pskv_client_key_name(store->client, number);
+    return pskv_store_leave(store, status == PSKV_ERR_NO_KEY ? PSKV_OK : status, error);
+}
+
 pskv_status pskv_version(pskv_store *store, const char *key, uint64_t *version, pskv_error *error)
 {
     if (!version)

@@ -100,6 +100,9 @@ pskv_call *pskv_client_prepare_first_rows(pskv_client *client, const pskv_row_it
  * are borrowed until the call is over. `*call` is NULL if all are known. */
 pskv_status pskv_client_find(pskv_client *client, const char *const *names, size_t count,
                              size_t stride, pskv_call **call, pskv_error *error);
+/* The name of the key with this id; or NULL if that is unknown here, and can be asked for. */
+const char *pskv_client_key_name(const pskv_client *client, uint32_t id);
+pskv_call *pskv_client_find_id(pskv_client *client, uint32_t id);
 
 /* Asks for room for optimizers' state: `needs` is a list of pskv_state_need, and is taken over.
  * `name` is one of the keys, borrowed until the call is over. NULL if there is nothing to ask. */

@@ -183,6 +183,21 @@ pskv_status pskv_client_find(pskv_client *client, const char *const *names, size
     return PSKV_OK;
 }
 
+const char *pskv_client_key_name(const pskv_client *client, uint32_t id)
+{
+    const pskv_known_key *key = id < client->keys.capacity ? client->keys.by_id[id] : NULL;
+    return key && key->usable ? key->spec.name : NULL;
+}
+
+pskv_call *pskv_client_find_id(pskv_client *client, uint32_t id)
+{
+    pskv_call *call = pskv_call_new(&client->calls, 1);
+    pskv_call_start(&client->calls, call);
+    pskv_calls_ask(&client->calls, call->ops,
+                   &(pskv_control){PSKV_KEY_FIND, .spec = {.name = (char *)"", .id = id}});
+    return call;
+}
+
 pskv_call *pskv_client_ask_for_room(pskv_client *client, pskv_slice needs, const char *name)
 {
     pskv_call *call = NULL;

@@ -42,6 +42,21 @@ PyObject *pskv_py_init(PyObject *object, PyObject *args)
     return result;
 }
 
+PyObject *pskv_py_key_name(PyObject *object, PyObject *args)
+{
+    pskv_py_store *self = (pskv_py_store *)object;
+    uint32_t number;
+    if (!PyArg_ParseTuple(args, "I", &number))
+        return NULL;
+    const char *name;
+    pskv_error error;
+    pskv_py_call call;
+    pskv_py_call_begin(&call, self->main_thread_id);
+    pskv_status status = pskv_key_name(self->store, number, &name, &error);
+    pskv_py_call_end(&call);
+    return pskv_py_store_succeeded(self, status, &error) ? Py_BuildValue("z", name) : NULL;
+}
+
 PyObject *pskv_py_describe(PyObject *object, PyObject *args)
 {
     pskv_py_store *self = (pskv_py_store *)object;

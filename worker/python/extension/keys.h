@@ -4,6 +4,7 @@
 #include "store.h"
 
 PyObject *pskv_py_init(PyObject *object, PyObject *args);
+PyObject *pskv_py_key_name(PyObject *object, PyObject *args);
 PyObject *pskv_py_describe(PyObject *object, PyObject *args);
 PyObject *pskv_py_version(PyObject *object, PyObject *args);
 PyObject *pskv_py_wait_version(PyObject *object, PyObject *args);

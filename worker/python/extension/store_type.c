@@ -182,6 +182,7 @@ static PyMethodDef store_methods[] = {
     {"delete_rows", pskv_py_delete_rows, METH_VARARGS, NULL},
     {"scan_rows", pskv_py_scan_rows, METH_VARARGS, NULL},
     {"table_stats", pskv_py_table_stats, METH_VARARGS, NULL},
+    {"key_name", pskv_py_key_name, METH_VARARGS, NULL},
     {"describe", pskv_py_describe, METH_VARARGS, NULL},
     {"version", pskv_py_version, METH_VARARGS, NULL},
     {"wait_version", pskv_py_wait_version, METH_VARARGS, NULL},

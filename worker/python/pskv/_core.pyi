@@ -104,6 +104,7 @@ class Store:
     def table_stats(self, key: str, /) -> tuple[int, ...]:
         """The fields of a TableStats."""
 
+    def key_name(self, number: int, /) -> str | None: ...
     def describe(
         self, key: str, /
     ) -> tuple[int, tuple[int, ...], int, int, int, int, int, int, float, int, int, int, int]:

@@ -66,6 +66,13 @@ class KeyCalls:
         self._row_layouts = _LayoutCache(core, self._nestings, tables=True)
         self._keepers: weakref.WeakValueDictionary[str, RuleKeeper] = weakref.WeakValueDictionary()
 
+    def list_keys(self) -> list[str]:
+        """The names of the job's keys, in the order of their creation."""
+        names: list[str] = []
+        while (name := self._core.key_name(len(names))) is not None:
+            names.append(name)
+        return names
+
     def describe(self, key: Key) -> KeyInfo:
         """The key's dtype, shape and options."""
         name = _arguments.key_name(key)

@@ -227,6 +227,10 @@ def check_other_forms_of_the_model_and_mistakes(kv):
         for partial in False, True:
             with mismatch(match=r'"other/mask": give the name='):
                 Predictor(Dense(), saved, name="other", partial=partial)
+        del model.last
+        with mismatch(match=r'the model lacks 2 of .*"live/last\.'):
+            Predictor(model, saved, name="live")
+        Predictor(model, saved, name="live", partial=True)
         model.last = nn.Linear(3, 1)
         with mismatch(match=r'"last.weight" has shape \(1, 3\).*has \(1, 20\)'):
             Predictor(model, saved, name="live")

@@ -26,7 +26,8 @@ class Predictor(Generic[_Model]):
     `kv` is from pskv.attach, and `name` is that of the wrapper that trained the model. On a
     checkpoint or a serving job, each call has its parameters, buffers and rows from one checkpoint.
     On a job that trains, each call pulls the parameters anew. With `partial`, what the store lacks
-    keeps the value that it has in `model`. Any thread may call it.
+    keeps the value that it has in `model`, and what the model lacks is left out. Any thread may
+    call it.
     """
 
     def __init__(
@@ -102,7 +103,19 @@ class Predictor(Generic[_Model]):
                 keys[name] = key
         if absent and not (partial and keys):
             raise MismatchError(self._lack(absent, len(entries), wrapper_name))
+        if not partial:
+            self._check_all_are_used(wrapper_name, {*keys.values()})
         return keys
+
+    def _check_all_are_used(self, wrapper_name: str, used: set[str]) -> None:
+        theirs = (key for key in self._kv.list_keys() if key.startswith(f"{wrapper_name}/"))
+        if unused := [
+            key for key in theirs if key not in used and not self._kv.describe(key).table
+        ]:
+            raise MismatchError(
+                f"the model lacks {len(unused)} of the parameters and buffers that were trained, "
+                f'such as "{unused[0]}": build it as it was trained, or pass partial=True'
+            )
 
     def _describe(self, key: str, own: object) -> KeyInfo | None:
         if isinstance(own, Tensor) and own.dtype in KEY_DTYPES:
@@ -116,7 +129,7 @@ class Predictor(Generic[_Model]):
             f'"{wrapper_name}/{plain_name(absent[0])}"'
         )
         remedy = (
-            "give the name= of the wrapper whose save() wrote the checkpoint"
+            "give the name= of the wrapper whose save() wrote the checkpoint, and its model"
             if len(absent) == count
             else "pass partial=True to keep the model's own values for them"
         )
