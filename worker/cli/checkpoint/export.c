@@ -14,7 +14,8 @@
 /* A worker's tensor NAME#zeros holds an id, whose row of the table NAME is exported as zeros. */
 #define PADDING_NOTE "#zeros"
 #define BLOCK_BYTES ((size_t)256 << 10)
-/* The disk is set to work on each piece of this size, so that little is left for the last sync. */
+/* After so many, the kernel is told to start writing them, and to drop from its cache what it has
+ * written. The output would otherwise push out the checkpoint, which is read several times. */
 #define WRITE_BYTES ((size_t)16 << 20)
 
 typedef struct exporting {
@@ -26,7 +27,7 @@ typedef struct exporting {
     pskv_sorted_table table; /* the one that was last written from */
     FILE *to;
     const char *path;
-    size_t new_bytes; /* written since the disk was last set to work */
+    size_t new_bytes; /* written since the kernel was last told so */
 } exporting;
 
 static size_t number_of(const exporting *self, const pskv_saved_key *key)
@@ -124,7 +125,7 @@ static pskv_status put(exporting *self, const void *data, size_t size, pskv_erro
             return pskv_file_fail("write", self->path, error);
         self->new_bytes = (self->new_bytes + count) % WRITE_BYTES;
         if (self->new_bytes == 0) /* It does nothing to a pipe. */
-            sync_file_range(fileno(self->to), 0, 0, SYNC_FILE_RANGE_WRITE);
+            posix_fadvise(fileno(self->to), 0, 0, POSIX_FADV_DONTNEED);
     }
     return PSKV_OK;
 }
