@@ -55,7 +55,6 @@ pskv_status pskv_sorted_table_open(pskv_sorted_table *self, const pskv_live_rows
         return pskv_fail(error, PSKV_ERR_MEMORY,
                          "no memory to sort the %" PRIu64 " ids of table %s", count,
                          pskv_quote(rows->key->spec.name).text);
-    madvise(memory, bytes, MADV_HUGEPAGE);
     *self = (pskv_sorted_table){rows, .memory = memory, .memory_bytes = bytes,
                                 .padding_row = UINT64_MAX};
     pskv_status status = list_rows(rows, memory, error);
