@@ -218,6 +218,10 @@ class Startup:
         shared = min(shared, facts["cpu_quota"] or shared)
         return {"OMP_NUM_THREADS": str(max(1, min(facts["cores"], shared // sharers)))}
 
+    def _note_if_absent(self, directory: str) -> None:
+        if not os.path.exists(directory):
+            self._console.note(f"waiting for {directory!r}, which does not exist yet")
+
     def _start(self, job: Job, process: Process, place: Place, address: str, port: int) -> None:
         found = self._facts[place]["found"]
         flags = ["--events", "--supervised"]
@@ -300,6 +304,8 @@ class Startup:
                 self._console.note(
                     f"observers attach with DMLC_PS_ROOT_URI={address} DMLC_PS_ROOT_PORT={port}"
                 )
+                if nodes and all(place is None for place in nodes.values()):
+                    self._note_if_absent(os.path.abspath(self._options.serve))
             for process, place in nodes.items():
                 self._start(job, process, place, address, port)
             job.wait_for_workers(limit_s, whole)

@@ -36,6 +36,7 @@ def test_it_serves_until_it_gets_a_signal(
     directory = tmp_path / "two words\n"
     job = launch(cluster, directory)
     with attach(job) as kv, local_trainer() as trainer:
+        await_note(job, f"note: waiting for {str(directory)!r}, which does not exist yet\n")
         for _ in range(2):
             await_step(kv, step_and_save(trainer, directory))
         await_note(job, f"note: serving {str(max(directory.glob('checkpoint-*')))!r}\n")

@@ -4,7 +4,6 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "common/base/error.h"
 #include "common/base/memory.h"
@@ -33,7 +32,6 @@ typedef struct pskv_follower {
     pskv_reading_only reading;
     pskv_served served;
     sighting held;
-    bool is_waiting; /* for the directory to have a checkpoint */
     failure failures[MOST_FAILURES];
     size_t num_failures; /* so far */
     uint64_t repeat_at_us;
@@ -143,30 +141,18 @@ static bool try_checkpoint(pskv_store *store, const pskv_path *path, bool is_new
     return outcome.status == PSKV_OK;
 }
 
-static void note_absence(pskv_store *store, const char *directory)
-{
-    char line[sizeof(pskv_path) + 64];
-    snprintf(line, sizeof line, "waiting for a checkpoint in %s%s",
-             pskv_path_absolute(directory).text,
-             access(directory, F_OK) == 0 ? "" : ", which does not exist");
-    if (!store->follower->is_waiting)
-        log_line(store, PSKV_LOG_WARNING, line);
-    note_trouble(store, &(pskv_error){0});
-}
-
 static void follow(pskv_store *store, const char *directory)
 {
     pskv_numbers numbers = {0};
     pskv_path newest;
     pskv_error why;
-    bool found = false;
+    bool found;
     if (pskv_directory_newest(directory, &newest, &found, &why) != PSKV_OK)
         note_trouble(store, &why);
     else if (!found)
-        note_absence(store, directory);
+        note_trouble(store, &(pskv_error){0});
     else if (!try_checkpoint(store, &newest, true))
         pskv_directory_list(directory, &numbers, NULL);
-    store->follower->is_waiting = !found;
     for (size_t i = 1; i < PSKV_MIN(numbers.count, MOST_FAILURES); i++) {
         pskv_path older = pskv_checkpoint_path(directory, numbers.list[i]);
         if (try_checkpoint(store, &older, false))

@@ -7,7 +7,7 @@
 #include "common/base/error.h"
 #include "common/base/memory.h"
 
-#define READ_BYTES ((uint64_t)1 << 20)
+#define READ_BYTES ((uint64_t)512 << 10)
 #define FETCHED_AT_ONCE 16
 
 typedef struct part {

@@ -103,7 +103,7 @@ class Predictor(Generic[_Model]):
                 keys[name] = key
         if absent and not (partial and keys):
             raise MismatchError(self._lack(absent, len(entries), wrapper_name))
-        if not partial:
+        if keys and not partial:
             self._check_all_are_used(wrapper_name, {*keys.values()})
         return keys
 
