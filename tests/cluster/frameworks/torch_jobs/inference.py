@@ -227,8 +227,8 @@ def check_other_forms_of_the_model_and_mistakes(kv):
         for partial in False, True:
             with mismatch(match=r'"other/mask": give the name='):
                 Predictor(Dense(), saved, name="other", partial=partial)
-        del model.last
-        with mismatch(match=r'the model lacks 2 of .*"live/last\.'):
+        model.last = nn.Linear(20, 1, bias=False)
+        with mismatch(match=r'the model lacks 1 of .*"live/last\.bias"'):
             Predictor(model, saved, name="live")
         Predictor(model, saved, name="live", partial=True)
         model.last = nn.Linear(3, 1)
