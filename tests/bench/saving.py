@@ -27,7 +27,7 @@ def _run(options, gib, serves):
         Job(Loopback()) as job,
     ):
         directory = f"{folder}/ckpt"
-        order = {"gib": gib, "directory": directory, "repeats": options.repeats or 3}
+        order = {"gib": gib, "directory": directory, "repeats": options.repeats or max(1, 5 // gib)}
         order["serving"] = serves and serving.start_serving(directory, 2)
         words = [install(options), "-B", WORKER, json.dumps(order)]
         result = job.result(job.start_pskv(words, 1, 2), Meter(job.roles))
