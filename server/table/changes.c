@@ -35,6 +35,21 @@ void pskv_changes_note_removal(pskv_changes *self, uint64_t id, uint64_t num_ids
     self->removals++;
 }
 
+static void copy_bit(pskv_bits *bits, uint32_t from, uint32_t to)
+{
+    if (pskv_bits_get(*bits, from))
+        pskv_bits_set(bits, to);
+    else
+        pskv_bits_unset(*bits, to);
+}
+
+void pskv_changes_note_move(pskv_changes *self, uint32_t from, uint32_t to)
+{
+    copy_bit(&self->same, from, to);
+    for (size_t i = 0; i < PSKV_BASELINES; i++)
+        copy_bit(&self->baselines[i].same, from, to);
+}
+
 void pskv_changes_pin(pskv_changes *self, pskv_instant *instant)
 {
     for (size_t i = 0; i < PSKV_BASELINES; i++)

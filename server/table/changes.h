@@ -32,6 +32,8 @@ typedef struct pskv_changes {
 void pskv_changes_forget(pskv_changes *self);
 /* For an id that was deleted or evicted, from a chunk of so many rows and candidates. */
 void pskv_changes_note_removal(pskv_changes *self, uint64_t id, uint64_t num_ids);
+/* For a row that takes a lower number, which is no change to it. */
+void pskv_changes_note_move(pskv_changes *self, uint32_t from, uint32_t to);
 /* Begins to note changes from this instant, whose `removals` and `lapses` it sets. */
 void pskv_changes_pin(pskv_changes *self, pskv_instant *instant);
 /* Makes the latest instant a baseline. */

@@ -191,6 +191,7 @@ void pskv_row_store_remove(pskv_row_store *store, uint32_t row)
 {
     uint32_t tag = tag_of(*id_of(store, row)), last = --store->count;
     before_change(store, row);
+    pskv_changes_note_move(&store->changes, last, row);
     before_change(store, last);
     pskv_index_remove(&store->index, tag, row);
     pskv_index_trim(&store->index, tag);
