@@ -198,7 +198,7 @@ static void check(const sim_saver *saver)
     else if (saver->has_changes)
         sim_image_check(&saver->layered, script, saver->generation);
     uint32_t keys = script->life ? 1u << SIM_LIFE_KEY : 0;
-    for (uint32_t key = 0; key < script->num_keys; key++)
+    for (uint32_t key = 0; key < PSKV_MIN(script->num_keys, SIM_KEYS); key++)
         keys |= (uint32_t)(script->keys[key].created_in <= saver->generation) << key;
     if (saver->described != keys)
         sim_fail(script->seed, "wrong result: a save describes other keys than there were");
