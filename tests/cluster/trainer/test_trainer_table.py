@@ -128,7 +128,9 @@ def test_an_update_is_a_round_or_one_workers_step(cluster, tmp_path, mode, ids_i
     data = write(tmp_path / "a.svm", libsvm_bytes(np.arange(60)[:, None], labels))
     flags = [*LOGISTIC, "--data", data, "--test", data, "--predictions", tmp_path / "p", *mode]
     flags += ["--epochs", 1, "--no-shuffle", "--batch-size", 1, "--min-count", 2, "--ttl", 7]
-    output = train(cluster, *flags, "--lr", 0.01, "--output", tmp_path / "m", workers=3, servers=2)
+    flags += ["--lr", 0.01, "--output", tmp_path / "m"]
+    # Two servers may get async pushes in different orders, and so differ on which are the last.
+    output = train(cluster, *flags, workers=3, servers=1 if mode else 2)
     assert table_counts(output) == (0, 7 * ids_in_update, 0, 0)
     assert_allclose(np.loadtxt(tmp_path / "p"), 0.25, atol=0.03)
     assert safetensors.numpy.load_file(tmp_path / "m")["features.rows"].shape == (0, 1)
