@@ -77,6 +77,8 @@ static pskv_status start_service(server *self, pskv_error *error)
         .serves = self->member.welcome.serves,
         .uses_files = true,
     };
+    if (config.serves)
+        pskv_net_stay_awake(self->data);
     int64_t threads = settings->server_threads;
     int cores = pskv_host_cores();
     if (threads < 0)

@@ -251,6 +251,11 @@ void pskv_net_wait(pskv_net *net, int timeout_ms)
     net->looked = true;
 }
 
+void pskv_net_stay_awake(pskv_net *net)
+{
+    net->transport.poller.spins = true;
+}
+
 void pskv_net_wake(pskv_net *net)
 {
     pskv_poller_wake(&net->transport.poller);

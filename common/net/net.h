@@ -43,6 +43,9 @@ bool pskv_net_next(pskv_net *net, pskv_net_event *event);
  * negative timeout is none. Connecting, accepting and the sending of what other threads have sealed
  * advance only in pskv_net_next. */
 void pskv_net_wait(pskv_net *net, int timeout_ms);
+/* Makes waits keep their core for a moment before they sleep, unless other work wants it. Waking an
+ * idle core can take longer than all the rest of a short call. */
+void pskv_net_stay_awake(pskv_net *net);
 /* Ends the current or the next wait. Safe on any thread, and in a signal handler. */
 void pskv_net_wake(pskv_net *net);
 /* Makes waits end while `descriptor` is readable. There is room for one; -1 is none. */

@@ -11,7 +11,15 @@ from jobs import Job, Meter, free_port, from_setup, say
 from networks import Loopback
 
 READER = Path(__file__).with_name("serving_reader.py")
-ROWS, DIMS, BATCHES = 2_000_000, (16, 64), (1, 26, 256, 4096)
+ROWS, DIMS = 2_000_000, (16, 64)
+LOOKUPS = {  # calls, ids in each, and the pause before each
+    "1": (5000, 1, 0),
+    "26": (5000, 26, 0),
+    "256": (5000, 256, 0),
+    "4096": (500, 4096, 0),
+    "26, after a pause": (1000, 26, 0.001),
+    "256, after a pause": (1000, 256, 0.001),
+}
 TRANSPORTS = {"tcp": "TCP", "shared": "shared memory"}
 FIELDS = {"rows_per_s": 1e-3, "median_us": 1, "slow_us": 1}
 
@@ -23,7 +31,7 @@ def install(_):
 
 def _run(options, dim):
     with tempfile.TemporaryDirectory() as folder, Job(Loopback()) as job:
-        order = {"directory": f"{folder}/ckpt", "rows": ROWS, "dim": dim, "batches": BATCHES}
+        order = {"directory": f"{folder}/ckpt", "rows": ROWS, "dim": dim, "lookups": LOOKUPS}
         order.update(serving=job.start_serving(order["directory"], 1), port=free_port())
         order.update(pids={"pskv": list(job.roles)}, repeats=options.repeats or 5)
         words = ["redis-server", "--bind", "127.0.0.1", "--port", order["port"], "--save", ""]

@@ -74,9 +74,11 @@ def fill(directory, redis, rows, dim):
         kv.save(directory)
 
 
-def time_lookups(get, batches, dim):
+def time_lookups(get, batches, dim, pause_s):
     times_s = []
     for ids in ids_of(batches):
+        if pause_s:
+            time.sleep(pause_s)
         start = time.perf_counter()
         found = get(ids)
         times_s.append(time.perf_counter() - start)
@@ -85,7 +87,7 @@ def time_lookups(get, batches, dim):
     return {"rows_per_s": batches.size / sum(times_s), "median_us": median_us, "slow_us": slow_us}
 
 
-def main(directory, rows, dim, batches, repeats, port, serving, pids):
+def main(directory, rows, dim, lookups, repeats, port, serving, pids):
     redis = Redis(port, dim)
     before = {name: resident_bytes(each) for name, each in pids.items()}
     fill(directory, redis, rows, dim)
@@ -99,11 +101,11 @@ def main(directory, rows, dim, batches, repeats, port, serving, pids):
         "shared": lambda ids: shared.pull_rows("t", ids, create=False),
     }
     random, runs = np.random.default_rng(0), {}
-    for batch in batches:
+    for title, (calls, batch, pause_s) in lookups.items():
         for name in [*contenders] * repeats:
-            numbers = random.integers(rows, size=(min(5000, 2_000_000 // batch), batch))
-            run = time_lookups(contenders[name], numbers, dim)
-            runs.setdefault(batch, {}).setdefault(name, []).append(run)
+            numbers = random.integers(rows, size=(calls, batch))
+            run = time_lookups(contenders[name], numbers, dim, pause_s)
+            runs.setdefault(title, {}).setdefault(name, []).append(run)
     print(json.dumps({"bytes_per_row": result, "runs": runs}), flush=True)
     shared.close(), tcp.close()
 

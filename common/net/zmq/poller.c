@@ -1,17 +1,25 @@
 #include "common/net/zmq/poller.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 #include <zmq.h>
 
+#include "common/base/clock.h"
 #include "common/base/error.h"
 #include "common/base/memory.h"
 
 /* A dialled peer takes three sockets. */
 #define MAX_SOCKETS 32768
+/* About a short call's round trip, if no core has to be woken. */
+#define SPIN_US 100
+/* A yield that takes longer gave the core to other work, which a sleeper would have interrupted.
+ * Spinning then pauses for so many times as long, so such yields take little of the time. */
+#define LONG_YIELD_US 1000
+#define PAUSE 100
 
 enum {
     AWAKE,
@@ -74,13 +82,14 @@ void pskv_polled_insist(pskv_polled *polled)
     polled->certain = polled->queued;
 }
 
-static void collect(pskv_poller *poller, int timeout_ms)
+static bool collect(pskv_poller *poller, int timeout_ms)
 {
     struct epoll_event events[64];
     int count = epoll_wait(poller->epoll, events, PSKV_COUNT(events), timeout_ms);
     for (int i = 0; i < count; i++)
         if (events[i].data.ptr)
             pskv_polled_insist(events[i].data.ptr);
+    return count > 0;
 }
 
 void pskv_poller_look(pskv_poller *poller)
@@ -97,13 +106,31 @@ static bool may_be_readable(const pskv_polled *polled)
            (events & ZMQ_POLLIN);
 }
 
+/* Returns whether something came. It yields, as ZeroMQ's threads may need this very core. */
+static bool spin(pskv_poller *poller)
+{
+    uint64_t now_us = pskv_clock_us(), until_us = now_us + SPIN_US;
+    while (poller->spins_from_us <= now_us && now_us < until_us) {
+        uint64_t before_us = now_us;
+        sched_yield();
+        now_us = pskv_clock_us();
+        if (now_us - before_us > LONG_YIELD_US)
+            poller->spins_from_us = now_us + PSKV_MIN(PAUSE * (now_us - before_us), PSKV_SECOND);
+        if (collect(poller, 0) || poller->sleep == WOKEN)
+            return true;
+    }
+    return false;
+}
+
 void pskv_poller_wait(pskv_poller *poller, int timeout_ms)
 {
     pskv_polled *polled;
     while ((polled = TAILQ_FIRST(&poller->queue)) && !may_be_readable(polled))
         dequeue(polled);
-    bool woken = atomic_exchange(&poller->sleep, ASLEEP) == WOKEN;
-    collect(poller, polled || woken ? 0 : timeout_ms);
+    if (polled || timeout_ms == 0 || !poller->spins || !spin(poller)) {
+        bool woken = atomic_exchange(&poller->sleep, ASLEEP) == WOKEN;
+        collect(poller, polled || woken ? 0 : timeout_ms);
+    }
     /* This may swallow a wake. Unlike a store, an exchange sees what was written before it. */
     atomic_exchange(&poller->sleep, AWAKE);
 }

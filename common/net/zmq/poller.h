@@ -26,6 +26,8 @@ struct pskv_poller {
     void *context;
     int epoll, alarm, watched;
     atomic_int sleep;
+    bool spins; /* before it sleeps */
+    uint64_t spins_from_us;
     TAILQ_HEAD(, pskv_polled) queue;
 };
 

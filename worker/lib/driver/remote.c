@@ -149,6 +149,8 @@ static void tend_links(pskv_store *store, remote *self, uint64_t now_us)
         else if (pskv_net_peer(net, server + 1, &info) && info.trouble[0])
             pskv_client_link_trouble(store->client, server, info.trouble, false, now_us);
     }
+    if (pskv_client_member(store->client)->welcome.serves && store->options.attach)
+        pskv_net_stay_awake(net);
     self->dialled = true;
     self->next_tick_us = now_us + LINK_TICK_US;
     pskv_client_data_tick(store->client, now_us);
