@@ -11,7 +11,7 @@ from jobs import ROOT, Job, Meter, say
 from networks import Loopback
 
 WORKER = Path(__file__).with_name("saving_worker.py")
-SERVED_GIB = 1
+SERVED_GIB, DIMS = 1, (16, 64)
 MOST_STEP_S, MOST_SHARE, MOST_LAG_S = 0.25, 0.03, 1
 MOST_RATIOS = {"restore_s": 2, "export_s": 3}
 
@@ -20,29 +20,34 @@ def install(_):
     return package_environment() / "bin/python"
 
 
-def _run(options, gib, serves):
-    with (
-        tempfile.TemporaryDirectory(dir=ROOT / "build") as folder,
-        Job(Loopback()) as serving,
-        Job(Loopback()) as job,
-    ):
-        directory = f"{folder}/ckpt"
-        order = {"gib": gib, "directory": directory, "repeats": options.repeats or max(1, 5 // gib)}
-        order["serving"] = serves and serving.start_serving(directory, 2)
+def _job(options, **order):
+    with Job(Loopback()) as job:
         words = [install(options), "-B", WORKER, json.dumps(order)]
         result = job.result(job.start_pskv(words, 1, 2), Meter(job.roles))
         job.finish()
     return result
 
 
+def _run(options, gib, dim, serves):
+    repeats = options.repeats or max(1, 5 // gib)
+    with tempfile.TemporaryDirectory(dir=ROOT / "build") as folder, Job(Loopback()) as serving:
+        order = {"dim": dim, "directory": f"{folder}/ckpt"}
+        served = serves and serving.start_serving(order["directory"], 2)
+        result = _job(options, task="save", gib=gib, repeats=repeats, serving=served, **order)
+        if not serves:
+            result["reads"] = [_job(options, task="read_back", **order) for _ in range(3)]
+    return result
+
+
 def measure(options):
     results = {}
     for gib in options.saved_gib:
-        say(f"saving, {gib} GiB")
-        results[str(gib)] = _run(options, gib, serves=False)
+        for dim in DIMS if gib == SERVED_GIB else DIMS[-1:]:
+            say(f"saving, {gib} GiB, dim {dim}")
+            results[f"{gib} GiB, dim {dim}"] = _run(options, gib, dim, serves=False)
     if SERVED_GIB in options.saved_gib:
         say("saving, with a serving job")
-        results["served"] = _run(options, SERVED_GIB, serves=True)
+        results["served"] = _run(options, SERVED_GIB, DIMS[-1], serves=True)
     return results
 
 
@@ -72,7 +77,7 @@ def _column(result):
 
 def present(results):
     blocks = {}
-    if columns := {f"{gib} GiB": _column(each) for gib, each in results.items() if gib != "served"}:
+    if columns := {name: _column(each) for name, each in results.items() if name != "served"}:
         labels = next(iter(columns.values()))
         rows = ([label, *(column[label] for column in columns.values())] for label in labels)
         blocks["saving"] = table(["", *columns], rows)

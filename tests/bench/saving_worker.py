@@ -11,7 +11,8 @@ import numpy as np
 
 import pskv
 
-DIM, BATCH = 64, 8192
+ORDER = json.loads(sys.argv[1])
+DIM, BATCH = ORDER.pop("dim"), 8192
 ROW_BYTES = 8 + 4 * DIM + 4
 SCATTER = np.uint64(0x9E3779B97F4A7C15)
 random = np.random.default_rng(0)
@@ -86,22 +87,26 @@ def command(*words):
     subprocess.run(["pskv-worker", "checkpoint", *words], stdout=subprocess.DEVNULL, check=True)
 
 
-def read_back(kv, directory):
-    export = directory.with_name("export")
-    result = {
-        "verify_s": timed(command, "verify", directory),
-        "restore_s": timed(kv.restore, directory),
-        "export_s": timed(command, "export", directory, export),
-    }
-    export.unlink()
-    return result
+def init(kv):
+    kv.init("saves", np.zeros(1), optimizer=pskv.Add())
+    kv.init_table("t", DIM, optimizer=pskv.RowwiseAdagrad())
 
 
-def main(gib, directory, repeats, serving):
+def read_back(directory):
+    export = Path(directory).with_name("export")
+    with pskv.create() as kv:
+        init(kv)
+        result = {"verify_s": timed(command, "verify", directory)}
+        result["restore_s"] = timed(kv.restore, directory)
+        result["export_s"] = timed(command, "export", directory, export)
+        export.unlink()
+        print(json.dumps(result), flush=True)
+
+
+def save(gib, directory, repeats, serving):
     rows, directory = int(gib * 2**30) // ROW_BYTES, Path(directory)
     with pskv.create() as kv:
-        kv.init("saves", np.zeros(1), optimizer=pskv.Add())
-        kv.init_table("t", DIM, optimizer=pskv.RowwiseAdagrad())
+        init(kv)
         kv.push("saves", np.ones(1))
         push(kv, np.arange(rows))
         result = {}
@@ -115,10 +120,8 @@ def main(gib, directory, repeats, serving):
         result["changes"] = [save_changes(kv, rows, directory, served) for _ in range(count)]
         if served:
             served.close()
-        else:
-            result["reads"] = [read_back(kv, directory) for _ in range(repeats)]
         print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    {"save": save, "read_back": read_back}[ORDER.pop("task")](**ORDER)

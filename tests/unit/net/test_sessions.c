@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <sys/socket.h>
 #include <sys/time.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "common/base/memory.h"
@@ -366,9 +367,8 @@ static void *wake_soon(void *net)
 }
 
 /* A wait without a timeout that did not end would hang the test. */
-static void waits_end_for_wakes_and_watched_descriptors_and_otherwise_sleep(void)
+static void check_waits(rig_side *side)
 {
-    rig_side *side = rig_new(plain);
     pskv_net_event event;
     pskv_net_wake(side->net);
     CU_ASSERT_FALSE(pskv_net_next(side->net, &event));
@@ -384,10 +384,20 @@ static void waits_end_for_wakes_and_watched_descriptors_and_otherwise_sleep(void
     pskv_net_wait(side->net, -1);
     pskv_net_watch(side->net, -1);
     uint64_t start_us = pskv_clock_us();
-    pskv_net_wait(side->net, 50);
-    CU_ASSERT(pskv_clock_us() - start_us >= 50 * PSKV_MS);
+    clock_t start_cpu = clock();
+    pskv_net_wait(side->net, 100);
+    CU_ASSERT(pskv_clock_us() - start_us >= 100 * PSKV_MS);
+    CU_ASSERT(clock() - start_cpu < CLOCKS_PER_SEC / 40);
     close(ends[0]);
     close(ends[1]);
+}
+
+static void waits_end_for_wakes_and_watched_descriptors_and_otherwise_sleep(void)
+{
+    rig_side *side = rig_new(plain);
+    check_waits(side);
+    pskv_net_stay_awake(side->net);
+    check_waits(side);
     rig_finish();
 }
 
