@@ -36,6 +36,11 @@ static pskv_index_shard *shards_of(pskv_index *index)
     return index->shards ? index->shards : &index->only;
 }
 
+static pskv_index_shard *shard_of(pskv_index *index, uint64_t hash)
+{
+    return &shards_of(index)[hash & (num_shards(index) - 1)];
+}
+
 static uint32_t after(const pskv_index_shard *shard, uint32_t at)
 {
     return at + 1 == shard->capacity ? 0 : at + 1;
@@ -116,14 +121,23 @@ bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row)
     return true;
 }
 
+bool pskv_index_add_first(pskv_index *index, uint64_t hash, uint32_t row)
+{
+    pskv_index_shard *shard = shard_of(index, hash);
+    if (!fits(shard->count + 1, shard->capacity) || index->only.count + 1 == SPLIT_FROM_ROWS)
+        return false;
+    uint32_t at = pskv_index_home(shard, (uint32_t)hash);
+    for (; shard->slots[at].row; at = after(shard, at))
+        if (shard->slots[at].tag == (uint32_t)hash)
+            return false;
+    shard->slots[at] = (pskv_index_slot){(uint32_t)hash, row + 1};
+    shard->count++;
+    return true;
+}
+
 static uint32_t distance(const pskv_index_shard *shard, uint32_t from, uint32_t to)
 {
     return to >= from ? to - from : to + shard->capacity - from;
-}
-
-static pskv_index_shard *shard_of(pskv_index *index, uint64_t hash)
-{
-    return &shards_of(index)[hash & (num_shards(index) - 1)];
 }
 
 static uint32_t slot_of(const pskv_index_shard *shard, uint64_t hash, uint32_t row)

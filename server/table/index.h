@@ -86,6 +86,8 @@ static inline uint32_t pskv_index_guess(const pskv_index_slot *bucket, uint64_t 
 void pskv_index_expect(pskv_index *index, uint32_t count);
 /* False when memory is refused. Adding a hash that was just removed needs no memory. */
 bool pskv_index_add(pskv_index *index, uint64_t hash, uint32_t row);
+/* Adds it only if no row may have the hash, and the index need not grow for it. */
+bool pskv_index_add_first(pskv_index *index, uint64_t hash, uint32_t row);
 /* The index must hold `row` under `hash`. */
 void pskv_index_remove(pskv_index *index, uint64_t hash, uint32_t row);
 void pskv_index_renumber(pskv_index *index, uint64_t hash, uint32_t row, uint32_t new_row);

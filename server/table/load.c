@@ -75,6 +75,18 @@ static void load_record(table *self, pskv_load_kind kind, const uint8_t *saved)
         pskv_saved_row_update(self->rows, saved);
 }
 
+/* The place of a record's id in the index, and a later record. */
+static void prefetch(const pskv_row_store *rows, const pskv_load *load, pskv_id_layout layout,
+                     size_t i)
+{
+    size_t later = (i + IDS_AHEAD) * layout.stride;
+    for (size_t at = 0; later < load->size && at < PSKV_MIN(layout.stride, BYTES_AHEAD);
+         at += PSKV_CACHE_LINE)
+        __builtin_prefetch((const uint8_t *)load->data + later + at);
+    __builtin_prefetch(
+        pskv_index_bucket(&rows->index, tag_of(pskv_id_at(load->data, layout, i)), 0));
+}
+
 static bool load_records(table *self, const pskv_load *load)
 {
     pskv_row_store *rows = self->rows;
@@ -91,15 +103,14 @@ static bool load_records(table *self, const pskv_load *load)
     if (load->kind != PSKV_LOAD_REMOVED)
         pskv_table_reserve(self, &lists,
                            of_rows ? pskv_row_store_cost(rows, NULL) : PSKV_CANDIDATE_BYTES, NULL);
-    for (size_t i = 0; i < count; i++) {
-        uint64_t later = pskv_id_at(load->data, layout, PSKV_MIN(i + IDS_AHEAD, count - 1));
+    bool appends = of_rows && self->load_mode == PSKV_ROWS_DROPPED;
+    for (size_t i = 0, ahead = 0, taken; i < count; i += PSKV_MAX(taken, 1)) {
+        for (; ahead < PSKV_MIN(i + 2 * IDS_AHEAD, count); ahead++)
+            prefetch(rows, load, layout, ahead);
         const uint8_t *record = (const uint8_t *)load->data + i * layout.stride;
-        for (size_t at = 0; i + 2 * IDS_AHEAD < count && at < PSKV_MIN(layout.stride, BYTES_AHEAD);
-             at += PSKV_CACHE_LINE)
-            __builtin_prefetch(record + layout.stride * 2 * IDS_AHEAD + at);
-        __builtin_prefetch(pskv_index_bucket(&rows->index, tag_of(later), 0));
-        __builtin_prefetch(pskv_index_bucket(&rows->index, tag_of(later), 1));
-        load_record(self, load->kind, record);
+        taken = appends ? pskv_saved_rows_append(rows, record, PSKV_MIN(IDS_AHEAD, count - i)) : 0;
+        if (taken == 0)
+            load_record(self, load->kind, record);
     }
     return true;
 }

@@ -86,6 +86,38 @@ void pskv_saved_row_restore(pskv_row_store *store, const uint8_t *saved)
     pskv_saved_row_write(store, row, saved);
 }
 
+size_t pskv_saved_rows_append(pskv_row_store *store, const uint8_t *saved, size_t count)
+{
+    row_place place = place_of(store, store->count);
+    size_t cost = pskv_row_store_cost(store, NULL), stride = pskv_record_bytes(store), done = 0;
+    void *slots[PSKV_STEP_SLOTS];
+    if (place.within == 0 || store->most_rows || store->candidates.count > 0 ||
+        store->unfunded_bytes > 0 || store->allowance_bytes < count * cost || is_watched(store) ||
+        !pskv_row_store_state(store, store->count, slots))
+        return 0;
+    count =
+        PSKV_MIN(PSKV_MIN(count, place.block_rows - place.within), PSKV_NO_ROW - 1 - store->count);
+    for (; done < count; done++, place.within++, saved += stride) {
+        const row_mark *mark = (const row_mark *)(saved + mark_offset(store));
+        uint64_t id = pskv_id_at(saved, PSKV_ARRAY_OF_IDS, 0);
+        if ((store->spec->ttl && mark->stamp > store->spec->ttl) ||
+            !pskv_index_add_first(&store->index, tag_of(id), store->count))
+            break;
+        store->count++;
+        store->may_share_tags |= id > UINT32_MAX;
+        store->blocks[place.block].ids[place.within] = id;
+        *mark_at(store, place) = mark->uses;
+        set_age(store, mark_at(store, place), mark->stamp);
+        memcpy(value_at(store, place), saved + sizeof id, store->row_bytes);
+        const uint8_t *state = saved + sizeof id + store->row_bytes;
+        for (size_t slot = 0; slot < PSKV_STEP_SLOTS; state += store->slot_bytes[slot++])
+            if (slots[slot])
+                memcpy(state_of(store, place, slot), state, store->slot_bytes[slot]);
+    }
+    store->allowance_bytes -= done * cost;
+    return done;
+}
+
 void pskv_saved_candidate_restore(pskv_row_store *store, pskv_saved_candidate candidate)
 {
     const pskv_key_spec *spec = store->spec;
