@@ -31,11 +31,11 @@ def _job(options, **order):
 def _run(options, gib, dim, serves):
     repeats = options.repeats or max(1, 5 // gib)
     with tempfile.TemporaryDirectory(dir=ROOT / "build") as folder, Job(Loopback()) as serving:
-        order = {"dim": dim, "directory": f"{folder}/ckpt"}
+        order = {"gib": gib, "dim": dim, "directory": f"{folder}/ckpt"}
         served = serves and serving.start_serving(order["directory"], 2)
-        result = _job(options, task="save", gib=gib, repeats=repeats, serving=served, **order)
+        result = _job(options, task="save", repeats=repeats, serving=served, **order)
         if not serves:
-            result["reads"] = [_job(options, task="read_back", **order) for _ in range(3)]
+            result["reads"] = [_job(options, task="read_back", **order) for _ in range(5)]
     return result
 
 

@@ -13,7 +13,7 @@ import pskv
 
 ORDER = json.loads(sys.argv[1])
 DIM, BATCH = ORDER.pop("dim"), 8192
-ROW_BYTES = 8 + 4 * DIM + 4
+ROW_BYTES, INDEX_BYTES = 8 + 4 * DIM + 4, 16
 SCATTER = np.uint64(0x9E3779B97F4A7C15)
 random = np.random.default_rng(0)
 gradient = random.normal(size=(BATCH, DIM)).astype(np.float32)
@@ -92,11 +92,13 @@ def init(kv):
     kv.init_table("t", DIM, optimizer=pskv.RowwiseAdagrad())
 
 
-def read_back(directory):
+def read_back(gib, directory):
     export = Path(directory).with_name("export")
     with pskv.create() as kv:
         init(kv)
         result = {"verify_s": timed(command, "verify", directory)}
+        # A virtual machine's host may have taken back the free memory, and be slow to return it.
+        np.ones(int(gib * 2**30) // ROW_BYTES * (ROW_BYTES + INDEX_BYTES), np.uint8)
         result["restore_s"] = timed(kv.restore, directory)
         result["export_s"] = timed(command, "export", directory, export)
         export.unlink()
