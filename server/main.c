@@ -135,7 +135,8 @@ static void keep_in_touch(server *self, uint64_t now_us)
     if (pskv_member_tick(&self->member, now_us)) {
         pskv_member_beat(&self->member, &(pskv_pulse){.blocked = is_pending(WORKER_EXITED)},
                          now_us);
-        pskv_service_ask(self->service);
+        if (pskv_member_may_report(&self->member))
+            pskv_service_ask(self->service);
         pskv_preemption_review(&self->preemption);
     }
     if (self->service)

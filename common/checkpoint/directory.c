@@ -239,6 +239,12 @@ pskv_status pskv_directory_newest(const char *path, pskv_path *checkpoint, bool 
         checkpoint->text[--end] = '\0';
     uint64_t number;
     bool any = true;
+    struct stat facts;
+    if (stat(path, &facts) == 0 && S_ISREG(facts.st_mode))
+        return pskv_fail(error, PSKV_ERR_SYSTEM,
+                         "%s is a file, not a checkpoint's directory; an export can only be read "
+                         "by attach(checkpoint=)",
+                         path);
     if (pskv_directory_highest(path, &number, error) != PSKV_OK ||
         (number == 0 && is_checkpoint(path, &any, error) != PSKV_OK))
         return PSKV_ERR_SYSTEM;

@@ -1,5 +1,6 @@
 #include "common/node/member.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -9,6 +10,7 @@
 #include "common/net/address.h"
 
 #define FAREWELL_US PSKV_SECOND
+#define MOST_UNACKNOWLEDGED 16
 
 void pskv_member_init(pskv_member *member, const pskv_settings *settings, pskv_role role,
                       uint64_t nonce, uint64_t now_us)
@@ -192,6 +194,11 @@ void pskv_member_beat(pskv_member *member, const pskv_pulse *report, uint64_t no
     member->next_beat_us = now_us + member->patience.beat_us;
 }
 
+bool pskv_member_may_report(const pskv_member *member)
+{
+    return member->channel.sent - member->channel.acknowledged < MOST_UNACKNOWLEDGED;
+}
+
 uint64_t pskv_member_deadline(const pskv_member *member)
 {
     if (member->state == PSKV_MEMBER_ENDED)
@@ -226,9 +233,14 @@ void pskv_member_complete_route(const pskv_member *member, pskv_route *route)
 void pskv_member_sign(const pskv_member *member, pskv_error *error)
 {
     const pskv_join *join = &member->join;
+    char name[sizeof join->host + 32];
     if (join->rank == PSKV_NO_RANK)
-        pskv_error_prefix(error, "%s %s on %s", pskv_role_article(join->role),
-                          pskv_role_name(join->role), join->host);
+        snprintf(name, sizeof name, "%s %s on %s", pskv_role_article(join->role),
+                 pskv_role_name(join->role), join->host);
     else
-        pskv_error_prefix(error, "%s %u on %s", pskv_role_name(join->role), join->rank, join->host);
+        snprintf(name, sizeof name, "%s %u on %s", pskv_role_name(join->role), join->rank,
+                 join->host);
+    size_t length = strlen(name);
+    if (error && (strncmp(error->message, name, length) != 0 || error->message[length] != ' '))
+        pskv_error_prefix(error, "%s", name);
 }

@@ -52,11 +52,13 @@ bool pskv_member_misses_scheduler(const pskv_member *member, uint64_t now_us);
 /* Returns whether a heartbeat is due, which the owner then sends with pskv_member_beat. */
 bool pskv_member_tick(pskv_member *member, uint64_t now_us);
 void pskv_member_beat(pskv_member *member, const pskv_pulse *report, uint64_t now_us);
+/* Whether statistics should follow it. They would pile up while the scheduler is away. */
+bool pskv_member_may_report(const pskv_member *member);
 uint64_t pskv_member_deadline(const pskv_member *member);
 
 /* Ends the job. The cause reads on from the node's name, such as "aborted: no data". */
 void pskv_member_fail(pskv_member *member, const pskv_error *cause, uint64_t now_us);
 /* Fills in the address of a server that is wherever this node finds the scheduler. */
 void pskv_member_complete_route(const pskv_member *member, pskv_route *route);
-/* Puts this node's name before the message of `error`. */
+/* Puts this node's name before the message of `error`, unless it begins so. */
 void pskv_member_sign(const pskv_member *member, pskv_error *error);

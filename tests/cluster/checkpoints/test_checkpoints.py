@@ -290,6 +290,8 @@ def test_directories_that_cannot_be_used(tmp_path):
         with pytest.raises(pskv.DataError, match="there is no checkpoint in"):
             kv.restore(tmp_path)
         (tmp_path / "notes").write_text("mine")
+        with pytest.raises(pskv.Error, match=r"^worker 0 on \S+ could not restore: .*is a file"):
+            kv.restore(tmp_path / "notes", missing_ok=True)
         kv.save(tmp_path, keep=1)
         kv.save(tmp_path, keep=1)
         for directory, message in [

@@ -1,4 +1,4 @@
-/* When a worker's core gives up on a server that does not answer. */
+/* A worker's core, when a server or the scheduler does not answer. */
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "tests/unit/support/unit.h"
@@ -31,7 +31,7 @@ static bool has_given_up(uint64_t now_us)
     return pskv_client_check(client, NULL) != PSKV_OK;
 }
 
-static void the_time_of_every_link_starts_with_the_last_route(void)
+static void join(void)
 {
     static const char *const given[] = {"PSKV_HOST_NAME=h", "DMLC_PS_ROOT_URI=h", NULL};
     pskv_settings settings;
@@ -41,6 +41,7 @@ static void the_time_of_every_link_starts_with_the_last_route(void)
     client =
         pskv_client_new(&settings, &(pskv_client_config){.mode = PSKV_MODE_SYNC, .nonce = 1}, 0);
     pskv_member_up(pskv_client_member(client), 0);
+    num_heard = 0;
     hear((pskv_control){PSKV_WELCOME, .welcome = {.job_id = 1,
                                                   .incarnation = 1,
                                                   .num_workers = 1,
@@ -49,6 +50,11 @@ static void the_time_of_every_link_starts_with_the_last_route(void)
                                                   .replicas = 1,
                                                   .beat_us = PSKV_SECOND}},
          0);
+}
+
+static void the_time_of_every_link_starts_with_the_last_route(void)
+{
+    join();
     hear_route(0, 0);
     hear_route(1, SILENCE_US - 1);
     CU_ASSERT_FALSE(has_given_up(2 * SILENCE_US - 2));
@@ -56,4 +62,19 @@ static void the_time_of_every_link_starts_with_the_last_route(void)
     pskv_client_free(client);
 }
 
-UNIT_CASES(UNIT_CASE(the_time_of_every_link_starts_with_the_last_route))
+static void statistics_do_not_pile_up_for_a_scheduler_that_is_away(void)
+{
+    join();
+    const pskv_channel *channel = &pskv_client_member(client)->channel;
+    for (uint64_t beat = 0; beat < 100; beat++)
+        pskv_client_beat(client, false, beat);
+    uint64_t sent = channel->sent;
+    CU_ASSERT(sent > 0 && sent < 20);
+    hear((pskv_control){PSKV_START, .acknowledged = sent}, 100);
+    pskv_client_beat(client, false, 100);
+    CU_ASSERT(channel->sent == sent + 1);
+    pskv_client_free(client);
+}
+
+UNIT_CASES(UNIT_CASE(the_time_of_every_link_starts_with_the_last_route),
+           UNIT_CASE(statistics_do_not_pile_up_for_a_scheduler_that_is_away))

@@ -88,7 +88,8 @@ void pskv_client_beat(pskv_client *client, bool all_threads_wait, uint64_t now_u
     if (client->health.probe)
         answer_probe(client, report);
     pskv_member_beat(&client->context.member, &report, now_us);
-    if (!client->collectives.arrived || !client->collectives.closing)
+    if (pskv_member_may_report(&client->context.member) &&
+        (!client->collectives.arrived || !client->collectives.closing))
         pskv_wait_time_send(&client->wait_time);
 }
 
