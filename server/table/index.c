@@ -126,13 +126,23 @@ bool pskv_index_add_first(pskv_index *index, uint64_t hash, uint32_t row)
     pskv_index_shard *shard = shard_of(index, hash);
     if (!fits(shard->count + 1, shard->capacity) || index->only.count + 1 == SPLIT_FROM_ROWS)
         return false;
-    uint32_t at = pskv_index_home(shard, (uint32_t)hash);
-    for (; shard->slots[at].row; at = after(shard, at))
-        if (shard->slots[at].tag == (uint32_t)hash)
+    /* A bucket fills from its start, so counting finds the gap without a branch. */
+    for (uint32_t at = pskv_index_home(shard, (uint32_t)hash);;
+         at = after(shard, at + PSKV_BUCKET_SLOTS - 1)) {
+        pskv_index_slot *bucket = &shard->slots[at];
+        uint32_t used = 0, same = 0;
+        for (size_t i = 0; i < PSKV_BUCKET_SLOTS; i++) {
+            used += bucket[i].row != 0;
+            same |= bucket[i].tag == (uint32_t)hash;
+        }
+        if (same)
             return false;
-    shard->slots[at] = (pskv_index_slot){(uint32_t)hash, row + 1};
-    shard->count++;
-    return true;
+        if (used < PSKV_BUCKET_SLOTS) {
+            bucket[used] = (pskv_index_slot){(uint32_t)hash, row + 1};
+            shard->count++;
+            return true;
+        }
+    }
 }
 
 static uint32_t distance(const pskv_index_shard *shard, uint32_t from, uint32_t to)

@@ -98,7 +98,7 @@ def read_back(gib, directory):
         init(kv)
         result = {"verify_s": timed(command, "verify", directory)}
         # A virtual machine's host may have taken back the free memory, and be slow to return it.
-        np.ones(int(gib * 2**30) // ROW_BYTES * (ROW_BYTES + INDEX_BYTES), np.uint8)
+        np.ones(int(max(gib, 3) * 2**30) // ROW_BYTES * (ROW_BYTES + INDEX_BYTES), np.uint8)
         result["restore_s"] = timed(kv.restore, directory)
         result["export_s"] = timed(command, "export", directory, export)
         export.unlink()

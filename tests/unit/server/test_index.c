@@ -33,7 +33,7 @@ static void compare_with_flags(const uint64_t *hashes, uint32_t rows, int steps)
 {
     bool present[ROWS] = {false};
     pskv_index index = {0};
-    uint64_t seed = 1;
+    uint64_t seed = 1, firsts = 0;
     for (int step = 0; step < steps; step++) {
         uint32_t row = (uint32_t)pskv_random_below(&seed, rows);
         bool filling = step / (steps / 4) % 2 == 0;
@@ -41,7 +41,11 @@ static void compare_with_flags(const uint64_t *hashes, uint32_t rows, int steps)
             pskv_index_remove(&index, hashes[row], row);
             present[row] = false;
         } else if (!present[row] && (filling || step % 8 == 0)) {
-            CU_ASSERT_FATAL(pskv_index_add(&index, hashes[row], row));
+            pskv_index_cursor cursor = pskv_index_search(&index, hashes[row]);
+            bool is_first = pskv_index_next(&cursor) == PSKV_NO_ROW;
+            bool is_added = step % 2 && pskv_index_add_first(&index, hashes[row], row);
+            CU_ASSERT_FATAL(is_added ? is_first : pskv_index_add(&index, hashes[row], row));
+            firsts += is_added;
             present[row] = true;
         }
         if (step % 3 == 0)
@@ -49,7 +53,7 @@ static void compare_with_flags(const uint64_t *hashes, uint32_t rows, int steps)
         for (uint32_t each = 0; each < rows && step % 1000 == 0; each++)
             CU_ASSERT_FATAL(times_offered(&index, hashes[each], each) == present[each]);
     }
-    CU_ASSERT((index.shards != NULL) == (rows == ROWS));
+    CU_ASSERT((index.shards != NULL) == (rows == ROWS) && firsts > 0);
     pskv_index_clear(&index);
 }
 
