@@ -9,45 +9,18 @@
 #include "common/base/random.h"
 #include "common/wire/gather.h"
 #include "tests/sim/courier.h"
-#include "tests/sim/request.h"
+#include "tests/sim/plan.h"
 #include "tests/sim/restorer.h"
 #include "tests/sim/saver.h"
-#include "tests/sim/table_call.h"
 #include "worker/lib/core/modules.h"
-
-#define MAX_MOVES                                                                                  \
-    (SIM_GENERATIONS * (SIM_STEPS * (4 * SIM_KEYS + 12) + 4 * SIM_KEYS + 8) + SIM_KEYS + 9)
-
-typedef enum move_type {
-    OPEN,
-    INIT,
-    FIND,
-    RESERVE,
-    REQUEST,
-    TABLE_CALL,
-    WAIT_ALL,
-    COMPUTE,
-    PLAN, /* the rest, from the generation that a barrier has admitted it to */
-    COLLECTIVE,
-    LATE_RESTORE,   /* of a restarted worker, which may begin with a read */
-    REST_OF_RESTORE /* after such a read, unless that was skipped */
-} move_type;
-
-typedef struct move {
-    move_type type;
-    bool blocks;
-    pskv_collective collective;
-    sim_request *request; /* every move has one, if only for its call */
-    sim_table_call *table_call;
-} move;
 
 struct sim_actor {
     const sim_script *script;
     uint32_t rank;
     pskv_client *client;
-    uint64_t random, resume_us;
-    move moves[MAX_MOVES];
-    size_t num_moves, next, oldest; /* moves before `oldest` have no call left */
+    uint64_t resume_us;
+    sim_plan plan;
+    size_t next, oldest; /* moves before `oldest` have no call left */
     move *awaited;
     sim_saver *saver;       /* while it does the work of a save */
     sim_restorer *restorer; /* or of a restore */
@@ -55,200 +28,9 @@ struct sim_actor {
     bool saves_beside;      /* the saver goes on beside the moves */
     pskv_call *background;  /* which ends with a save that goes on */
     sim_own own[SIM_GENERATIONS];
-    sim_scan scan;
-    bool untold_skip[SIM_KEYS], known[SIM_KEYS], ended;
+    bool ended;
     pskv_error outcome;
 };
-
-static uint32_t roll(sim_actor *actor, uint32_t bound)
-{
-    return (uint32_t)pskv_random_below(&actor->random, bound);
-}
-
-static move *add(sim_actor *actor, move_type type, uint32_t key, uint32_t generation)
-{
-    PSKV_ASSERT(actor->num_moves < MAX_MOVES);
-    move *made = &actor->moves[actor->num_moves++];
-    *made = (move){type, true, .request = pskv_memory_new(1, sizeof(sim_request))};
-    made->request->script = actor->script;
-    made->request->rank = actor->rank;
-    made->request->key = key;
-    made->request->generation = generation;
-    return made;
-}
-
-static void add_request(sim_actor *actor, uint32_t key, uint32_t generation, uint32_t pushes,
-                        uint16_t verbs, bool returns_early)
-{
-    move *made = add(actor, REQUEST, key, generation);
-    sim_request *request = made->request;
-    request->pushes = pushes;
-    request->verbs = verbs;
-    request->returns_early = made->blocks = returns_early;
-    if (actor->script->keys[key].table && verbs) {
-        request->is_exchange =
-            verbs == (PSKV_PIECE_PUSH | PSKV_PIECE_PULL) || (!returns_early && roll(actor, 2));
-        request->pulled_rows = roll(actor, 3) ? SIM_ROWS : roll(actor, 4);
-    }
-    bool skipped =
-        (verbs & PSKV_PIECE_PUSH) && actor->script->keys[key].skipped[generation][pushes - 1];
-    request->tells_skip =
-        (skipped && !returns_early) || ((verbs & PSKV_PIECE_PULL) && actor->untold_skip[key]);
-    if (verbs & PSKV_PIECE_PULL)
-        actor->untold_skip[key] = false;
-    actor->untold_skip[key] |= skipped && returns_early;
-}
-
-static void add_table_call(sim_actor *actor, sim_table_verb verb, uint32_t time)
-{
-    move *made = add(actor, TABLE_CALL, 0, sim_time_generation(time));
-    made->table_call =
-        sim_table_call_new(actor->script->life, verb, actor->rank, time, &actor->scan);
-    made->blocks = verb <= SIM_PUSH_EARLY || verb >= SIM_SCAN_STEP;
-}
-
-/* A scan waits for the round, and so comes after the pushes to all keys. */
-static void plan_table_step(sim_actor *actor, uint32_t generation, uint32_t pushes)
-{
-    sim_table_verb push = SIM_PUSH_EARLY + roll(actor, 3);
-    uint32_t pulled = sim_time(generation, pushes, SIM_PULLED), written = pulled + 1;
-    add_table_call(actor, push, pulled);
-    if (push != SIM_PUSH_AND_PULL)
-        add_table_call(actor, SIM_PULL, pulled);
-    sim_deeds deeds;
-    sim_life_deeds(actor->script->life, actor->rank, generation, pushes, &deeds);
-    for (uint32_t turn = roll(actor, 2), end = turn + 2; turn < end; turn++)
-        if ((turn % 2 ? deeds.set : deeds.deleted).count > 0 || roll(actor, 8) == 0)
-            add_table_call(actor, turn % 2 ? SIM_SET : SIM_DELETE, written);
-    /* What it sent last may come again while others go on. */
-    if (pushes == actor->script->steps[actor->rank][generation] && roll(actor, 4))
-        return;
-    for (sim_table_verb read = SIM_PEEK; read <= SIM_COUNT; read++)
-        if (roll(actor, 4) == 0)
-            add_table_call(actor, read, written);
-    for (uint32_t steps = roll(actor, 2) * roll(actor, 5); steps > 0; steps--)
-        add_table_call(actor, SIM_SCAN_STEP, written);
-}
-
-static void plan_table_start(sim_actor *actor, uint32_t generation)
-{
-    if (!actor->script->life)
-        return;
-    if (generation == 0)
-        add_table_call(actor, SIM_INIT_TABLE, 0);
-    for (sim_table_verb read = SIM_PEEK; read <= SIM_SCAN_TO_END; read++)
-        if (generation > 0 && roll(actor, 2))
-            add_table_call(actor, read, sim_time(generation, 0, SIM_PUSHED));
-}
-
-/* The keys that exist in this generation, in an order of the actor's own. */
-static uint32_t shuffled_keys(sim_actor *actor, uint32_t generation, uint32_t keys[SIM_KEYS])
-{
-    uint32_t count = 0;
-    for (uint32_t key = 0; key < actor->script->num_keys; key++) {
-        if (actor->script->keys[key].created_in > generation)
-            continue;
-        keys[count] = key;
-        uint32_t other = roll(actor, ++count);
-        keys[count - 1] = keys[other];
-        keys[other] = key;
-    }
-    return count;
-}
-
-static void plan_step(sim_actor *actor, uint32_t generation, uint32_t pushes)
-{
-    uint32_t keys[SIM_KEYS], count = shuffled_keys(actor, generation, keys);
-    if (roll(actor, 2))
-        add(actor, COMPUTE, 0, generation);
-    for (uint32_t i = 0; i < count; i++) {
-        uint32_t style = roll(actor, 3);
-        add_request(actor, keys[i], generation, pushes,
-                    PSKV_PIECE_PUSH | (style == 2 ? PSKV_PIECE_PULL : 0), style == 0);
-        if (style < 2 && roll(actor, 3))
-            add_request(actor, keys[i], generation, pushes, PSKV_PIECE_PULL, false);
-        if (roll(actor, 5) == 0)
-            add_request(actor, keys[i], generation, pushes, 0, false);
-        else if (roll(actor, 10) == 0)
-            add(actor, RESERVE, keys[i], generation);
-    }
-    if (actor->script->life)
-        plan_table_step(actor, generation, pushes);
-    if (roll(actor, 3))
-        add(actor, WAIT_ALL, 0, generation);
-}
-
-static void plan_generation(sim_actor *actor, uint32_t generation)
-{
-    const sim_script *script = actor->script;
-    uint32_t keys[SIM_KEYS], count = shuffled_keys(actor, generation, keys);
-    uint32_t steps = script->steps[actor->rank][generation];
-    plan_table_start(actor, generation);
-    for (uint32_t i = 0; i < count; i++) {
-        bool is_new = script->keys[keys[i]].created_in == generation;
-        if (is_new && steps == 0)
-            continue;
-        if (is_new || roll(actor, 4) == 0)
-            add(actor, INIT, keys[i], generation);
-        else if (!actor->known[keys[i]])
-            add(actor, FIND, keys[i], generation);
-        actor->known[keys[i]] = true;
-        if (generation == script->num_generations - 1 || roll(actor, 2)) {
-            add_request(actor, keys[i], generation, 0, 0, false);
-            add_request(actor, keys[i], generation, 0, PSKV_PIECE_PULL, false);
-        }
-    }
-    for (uint32_t step = 0; step < steps; step++)
-        plan_step(actor, generation, step + 1);
-    static const pskv_collective kinds[] = {PSKV_BARRIER, PSKV_ALLGATHER, PSKV_SAVE, PSKV_RESTORE,
-                                            PSKV_READ};
-    bool closes = generation == script->closes_in[actor->rank];
-    bool saves = !closes && script->endings[generation] == SIM_SAVE;
-    move *end = add(actor, COLLECTIVE, 0, generation);
-    end->collective = closes ? PSKV_CLOSE : kinds[script->endings[generation]];
-    /* As with uneven data, some are in the barrier that follows the save by then. */
-    if (saves && !sim_script_has_mortal(script) && roll(actor, 3) == 0)
-        end->collective = PSKV_BARRIER;
-    /* As another thread might, it sometimes makes requests while the collective is under way. */
-    end->blocks = closes || script->endings[generation] >= SIM_SAVE || roll(actor, 4) ||
-                  !actor->script->keys[0].table;
-    for (uint32_t key = 0; key < SIM_KEYS; key++) {
-        end->request->tells_skip |= actor->untold_skip[key];
-        actor->untold_skip[key] = false;
-        end->blocks |= key < script->num_keys &&
-                       (!actor->known[key] || script->keys[key].created_in > generation);
-    }
-    if (end->collective == PSKV_SAVE && !sim_script_has_mortal(script))
-        add(actor, COLLECTIVE, 0, generation)->collective = PSKV_BARRIER;
-}
-
-static void plan_from(sim_actor *actor, uint32_t generation)
-{
-    uint32_t last = actor->script->closes_in[actor->rank];
-    if (generation > last)
-        add(actor, COLLECTIVE, 0, last)->collective = PSKV_CLOSE;
-    for (; generation <= last; generation++)
-        plan_generation(actor, generation);
-    add(actor, WAIT_ALL, 0, 0);
-}
-
-/* A restarted worker makes sure of the keys, may restore, and waits to be admitted. */
-static void plan_return(sim_actor *actor)
-{
-    plan_table_start(actor, 0);
-    for (uint32_t key = 0; key < actor->script->num_keys; key++) {
-        add(actor, INIT, key, 0);
-        actor->known[key] = true;
-    }
-    bool restores = actor->script->endings[0] == SIM_RESTORE || roll(actor, 2);
-    bool reads = restores && roll(actor, 2);
-    if (restores)
-        add(actor, LATE_RESTORE, 0, 0)->collective = reads ? PSKV_READ : PSKV_RESTORE;
-    if (reads)
-        add(actor, REST_OF_RESTORE, 0, 0)->collective = PSKV_RESTORE;
-    add(actor, COLLECTIVE, 0, 0)->collective = PSKV_BARRIER;
-    add(actor, PLAN, 0, 0);
-}
 
 sim_actor *sim_actor_new(const sim_script *script, uint32_t rank, pskv_client *client,
                          bool stubborn)
@@ -257,16 +39,8 @@ sim_actor *sim_actor_new(const sim_script *script, uint32_t rank, pskv_client *c
     actor->script = script;
     actor->rank = rank;
     actor->client = client;
-    actor->random = pskv_mix(script->seed + 1) + rank;
-    add(actor, OPEN, 0, 0);
-    if (stubborn) {
-        for (uint32_t key = 0; key < script->num_keys; key++)
-            add(actor, INIT, key, 0);
-        add_request(actor, rank % script->num_keys, 0, 1, PSKV_PIECE_PUSH, false);
-        add(actor, WAIT_ALL, 0, 0);
-    } else {
-        add(actor, PLAN, 0, 0);
-    }
+    actor->plan = (sim_plan){script, rank, .random = pskv_mix(script->seed + 1) + rank};
+    sim_plan_start(&actor->plan, stubborn);
     return actor;
 }
 
@@ -279,11 +53,11 @@ void sim_actor_free(sim_actor *actor)
     sim_saver_free(actor->saver);
     sim_restorer_free(actor->restorer);
     sim_courier_free(actor->courier);
-    for (size_t i = 0; i < actor->num_moves; i++) {
-        if (actor->moves[i].request->call)
-            pskv_client_release(actor->client, actor->moves[i].request->call);
-        sim_request_free(actor->moves[i].request);
-        sim_table_call_free(actor->moves[i].table_call);
+    for (size_t i = 0; i < actor->plan.num_moves; i++) {
+        if (actor->plan.moves[i].request->call)
+            pskv_client_release(actor->client, actor->plan.moves[i].request->call);
+        sim_request_free(actor->plan.moves[i].request);
+        sim_table_call_free(actor->plan.moves[i].table_call);
     }
     free(actor);
 }
@@ -362,18 +136,19 @@ static void start(sim_actor *actor, move *next, uint64_t now_us)
     } else if (next->type == RESERVE) {
         sim_request_reserve(request, actor->client);
     } else if (next->type == REQUEST) {
-        sim_request_start(request, actor->client, (int32_t)roll(actor, 3));
+        sim_request_start(request, actor->client, (int32_t)sim_plan_roll(&actor->plan, 3));
         if (!request->call)
             sim_request_check(request, PSKV_OK);
     } else if (next->type == TABLE_CALL) {
         request->call = sim_table_call_start(next->table_call, actor->client);
     } else if (next->type == PLAN && pskv_client_is_returning(actor->client)) {
-        plan_return(actor);
+        sim_plan_return(&actor->plan);
     } else if (next->type == PLAN) {
-        plan_from(actor, actor->client->context.generation);
+        sim_plan_from(&actor->plan, actor->client->context.generation);
     } else if (next->type == COMPUTE) {
         actor->resume_us =
-            now_us + (roll(actor, 50) ? roll(actor, 20) * PSKV_MS : 25 * PSKV_SECOND);
+            now_us + (sim_plan_roll(&actor->plan, 50) ? sim_plan_roll(&actor->plan, 20) * PSKV_MS
+                                                      : 25 * PSKV_SECOND);
     } else if (next->type == COLLECTIVE) {
         start_collective(actor, next);
     } else if (next->type == LATE_RESTORE ||
@@ -542,7 +317,7 @@ static bool has_ended_move(sim_actor *actor, move *current, uint64_t now_us)
     if (current->type != WAIT_ALL)
         return !current->blocks || await(actor, current, now_us);
     for (; actor->oldest < actor->next; actor->oldest++)
-        if (!await(actor, &actor->moves[actor->oldest], now_us))
+        if (!await(actor, &actor->plan.moves[actor->oldest], now_us))
             return false;
     return true;
 }
@@ -553,16 +328,16 @@ bool sim_actor_run(sim_actor *actor, uint64_t now_us)
     go_on_saving(actor);
     collect_background(actor);
     while (!actor->ended) {
-        if (actor->next > 0 && !has_ended_move(actor, &actor->moves[actor->next - 1], now_us))
+        if (actor->next > 0 && !has_ended_move(actor, &actor->plan.moves[actor->next - 1], now_us))
             break;
         actor->resume_us = 0;
-        if (actor->next == actor->num_moves) {
+        if (actor->next == actor->plan.num_moves) {
             actor->ended = true;
-        } else if (actor->moves[actor->next].type != WAIT_ALL &&
+        } else if (actor->plan.moves[actor->next].type != WAIT_ALL &&
                    pskv_client_check(actor->client, &actor->outcome) != PSKV_OK) {
             actor->ended = true;
         } else {
-            start(actor, &actor->moves[actor->next++], now_us);
+            start(actor, &actor->plan.moves[actor->next++], now_us);
         }
     }
     return actor->next != before;

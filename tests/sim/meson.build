@@ -7,7 +7,7 @@ small_bursts = custom_target(
             '-e', '1i #include "tests/sim/pace.h"', '@INPUT@'])
 sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'feed.c', 'follower.c',
                              'image.c', 'image_check.c', 'life.c', 'loads.c', 'main.c', 'mishap.c',
-                             'network.c', 'observer.c', 'pace.c', 'process.c', 'reader.c',
+                             'network.c', 'observer.c', 'pace.c', 'plan.c', 'process.c', 'reader.c',
                              'request.c', 'restorer.c', 'saver.c', 'script.c', 'sighting.c',
                              'survey.c', 'table_call.c', 'world.c',
                              small_bursts, dependencies: common)
