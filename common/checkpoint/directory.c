@@ -179,10 +179,41 @@ static pskv_status is_checkpoint(const char *path, bool *is, pskv_error *error)
     return PSKV_OK;
 }
 
+/* Python's paths leave it only one slash. */
+pskv_status pskv_directory_refuse_url(const char *path, pskv_error *error)
+{
+    size_t scheme = strspn(path, "abcdefghijklmnopqrstuvwxyz0123456789+");
+    if (scheme < 2 || strncmp(path + scheme, ":/", 2) != 0)
+        return PSKV_OK;
+    return pskv_fail(error, PSKV_ERR_ARGUMENT,
+                     "%s is a URL, but checkpoints need a directory: mount the store, or copy them "
+                     "there and back",
+                     path);
+}
+
+/* Refuses what would otherwise pass for a directory that has yet to be made. */
+static pskv_status check_place(const char *path, pskv_error *error)
+{
+    struct stat facts;
+    if (stat(path, &facts) == 0 && S_ISREG(facts.st_mode))
+        return pskv_fail(error, PSKV_ERR_SYSTEM,
+                         "%s is a file, not a directory; an export can only be read by "
+                         "attach(checkpoint=)",
+                         path);
+    for (pskv_path part = pskv_path_join(path, ""); strchr(part.text, '/');) {
+        *strrchr(part.text, '/') = '\0';
+        if (access(part.text, F_OK) != 0 && errno == ENOENT && lstat(part.text, &facts) == 0)
+            return pskv_fail(
+                error, PSKV_ERR_SYSTEM,
+                "%s is a link to something that is not there: is a volume not mounted?", part.text);
+    }
+    return PSKV_OK;
+}
+
 pskv_status pskv_directory_make(const char *directory, pskv_path *absolute, pskv_error *error)
 {
     bool is_one;
-    if (make_directories(directory, error) != PSKV_OK ||
+    if (check_place(directory, error) != PSKV_OK || make_directories(directory, error) != PSKV_OK ||
         is_checkpoint(directory, &is_one, error) != PSKV_OK)
         return PSKV_ERR_SYSTEM;
     if (is_one)
@@ -239,13 +270,10 @@ pskv_status pskv_directory_newest(const char *path, pskv_path *checkpoint, bool 
         checkpoint->text[--end] = '\0';
     uint64_t number;
     bool any = true;
-    struct stat facts;
-    if (stat(path, &facts) == 0 && S_ISREG(facts.st_mode))
-        return pskv_fail(error, PSKV_ERR_SYSTEM,
-                         "%s is a file, not a checkpoint's directory; an export can only be read "
-                         "by attach(checkpoint=)",
-                         path);
-    if (pskv_directory_highest(path, &number, error) != PSKV_OK ||
+    if (pskv_directory_refuse_url(path, error) != PSKV_OK)
+        return PSKV_ERR_ARGUMENT;
+    if (check_place(path, error) != PSKV_OK ||
+        pskv_directory_highest(path, &number, error) != PSKV_OK ||
         (number == 0 && is_checkpoint(path, &any, error) != PSKV_OK))
         return PSKV_ERR_SYSTEM;
     if (number > 0)

@@ -49,3 +49,5 @@ pskv_status pskv_directory_newest(const char *path, pskv_path *checkpoint, bool 
                                   pskv_error *error);
 /* Adds to the failure of opening `checkpoint` which one before it may be sound, if any. */
 void pskv_directory_suggest_older(const pskv_path *checkpoint, pskv_error *error);
+/* For a path as the user gave it. */
+pskv_status pskv_directory_refuse_url(const char *path, pskv_error *error);

@@ -1,6 +1,7 @@
 #include "common/checkpoint/format1.h"
 
-#define LEAST_PROTECTING_USES 16 /* so a sixteenth of the rows have fewer */
+/* A restore turns the sixteen counts from here down into 14 uses, in each of the sectors. */
+#define FIRST_USES 119
 
 void pskv_format1_upgrade(json_t *key)
 {
@@ -13,14 +14,14 @@ void pskv_format1_upgrade(json_t *key)
     json_array_append_new(json_object_get(key, "arrays"), json_string("uses"));
 }
 
-/* Nothing says which rows are in use, so most get more uses than eviction heeds. New rows then take
- * turns in the places of the last few, while the others have time to show whether they are used. A
- * piece has its rows as they first came, and an id that comes often comes early: so the uses fall
- * from first to last, for a restore into less room. */
+/* Nothing says which rows are in use, so most get nearly as many uses as eviction heeds. New rows
+ * then take turns in the places of the last few, while the others have time to show whether they
+ * are used. A piece has its rows as they first came, and an id that comes often comes early: so the
+ * uses fall from first to last, for a restore into less room. */
 static uint8_t uses_at(uint64_t row, uint64_t count)
 {
-    uint8_t uses = (uint8_t)(PSKV_MOST_USES - row * (PSKV_MOST_USES + 1) / count);
-    return uses < LEAST_PROTECTING_USES ? PSKV_UNKNOWN_USES : uses;
+    uint64_t step = row * PSKV_SECTORS / count;
+    return step < PSKV_SECTORS - 1 ? (uint8_t)(FIRST_USES - step) : PSKV_UNKNOWN_USES;
 }
 
 void pskv_format1_make_up_uses(const pskv_saved_piece *piece, uint64_t first, size_t count,

@@ -32,6 +32,7 @@ typedef struct pskv_chunk_counts {
     uint64_t is_whole; /* its pieces in this file are all of it, and not its changes */
     uint64_t rows, candidates;
     pskv_dropped_rows dropped;
+    uint64_t sector; /* 1 + the one that eviction has come to; 0 in a table that does not evict */
 } pskv_chunk_counts;
 
 static inline size_t pskv_chunk_counts_bytes(const pskv_key_spec *spec)
@@ -40,6 +41,10 @@ static inline size_t pskv_chunk_counts_bytes(const pskv_key_spec *spec)
 }
 
 #define PSKV_MOST_USES 254
+/* In a table that evicts, that byte is the row's recent uses times this, plus its sector: the part
+ * of the clock's face that it is on. So the rows keep their turn in whatever order they are loaded.
+ */
+#define PSKV_SECTORS 16
 /* Counts as none until the row's next use, and then as the most. */
 #define PSKV_UNKNOWN_USES 255
 

@@ -9,6 +9,7 @@
 
 #define MOST_ROWS_AT_ONCE 16384
 #define NOWHERE UINT32_MAX
+#define LOW_USES 8
 
 static void give(const pskv_loader *self, pskv_load load)
 {
@@ -73,6 +74,22 @@ static size_t record_bytes(const pskv_saved_key *key, pskv_array array)
     return bytes;
 }
 
+/* What a row's saved uses are in the job's table, whose eviction starts at sector 0. Plain counts
+ * keep their order, and the low ones, which many rows share, are spread over the sectors. */
+static uint8_t adopt_uses(uint8_t uses, uint64_t saved_sector, bool evicts, size_t place)
+{
+    unsigned sector = (uses + 1 - saved_sector) % PSKV_SECTORS, adopted;
+    if (uses == PSKV_UNKNOWN_USES)
+        return uses;
+    if (saved_sector)
+        adopted = evicts ? uses - uses % PSKV_SECTORS + sector : uses / PSKV_SECTORS;
+    else if (uses < LOW_USES)
+        adopted = uses * PSKV_SECTORS + place % (PSKV_SECTORS - 1);
+    else
+        adopted = LOW_USES * PSKV_SECTORS + uses - LOW_USES;
+    return (uint8_t)PSKV_MIN(adopted, PSKV_MOST_USES);
+}
+
 /* Sets `column` to one of the arrays of the merged block, for each place in it. */
 static pskv_status read_column(const pskv_loader *self, pskv_array array, pskv_error *error)
 {
@@ -80,14 +97,19 @@ static pskv_status read_column(const pskv_loader *self, pskv_array array, pskv_e
     const pskv_merged *block = &self->merge.block;
     size_t bytes = block->span * field_bytes(key, array);
     pskv_dtype wide = pskv_dtype_wide(key->spec.dtype);
+    pskv_status status = PSKV_OK;
     if (array == PSKV_ARRAY_USES && self->source.has_values_only)
         memset(self->column, 0, bytes);
     else if (array == PSKV_ARRAY_USES || has_array(self, block->piece, array))
-        return pskv_piece_read(&self->source.files[block->piece->file], key, block->piece, array,
-                               block->first, block->span, self->column, error);
+        status = pskv_piece_read(&self->source.files[block->piece->file], key, block->piece, array,
+                                 block->first, block->span, self->column, error);
     else
         pskv_step_start_slot(&key->last, wide, self->column, bytes / pskv_dtype_size(wide));
-    return PSKV_OK;
+    uint64_t sector = self->merge.pieces->counts.sector;
+    bool evicts = key->spec.max_bytes > 0;
+    for (size_t i = 0; array == PSKV_ARRAY_USES && (sector || evicts) && !status && i < bytes; i++)
+        self->column[i] = adopt_uses(self->column[i], sector, evicts, block->first + i);
+    return status;
 }
 
 /* Copies a field into the record of each of the block's units that has one. It is `from`'s next, or

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import sys
 import sysconfig
@@ -221,6 +222,10 @@ class Startup:
     def _note_if_absent(self, directory: str) -> None:
         if not os.path.exists(directory):
             self._console.note(f"waiting for {directory!r}, which does not exist yet")
+        elif not glob.glob(glob.escape(directory) + "/checkpoint-*") and not os.path.exists(
+            os.path.join(directory, "manifest.json")
+        ):
+            self._console.note(f"waiting for a checkpoint in {directory!r}, which has none yet")
 
     def _start(self, job: Job, process: Process, place: Place, address: str, port: int) -> None:
         found = self._facts[place]["found"]

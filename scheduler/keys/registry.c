@@ -271,8 +271,8 @@ void pskv_registry_find(pskv_registry *self, pskv_node *worker, const pskv_contr
     for (size_t id = 0; id < PSKV_MIN(candidates, MAX_SUGGESTED); id++)
         pskv_suggestion_offer(&suggestion, self->keys[id]->name);
     pskv_error why;
-    pskv_fail(&why, PSKV_ERR_NO_KEY, "key %s is not initialised%s",
-              pskv_quote(suggestion.word).text,
+    pskv_fail(&why, PSKV_ERR_NO_KEY, "key %s is %s%s", pskv_quote(suggestion.word).text,
+              self->job->serves ? "in no checkpoint that has been served" : "not initialised",
               worker->role == PSKV_WORKER ? ": call init or init_table first" : "");
     if (suggestion.best)
         pskv_text_append(why.message, sizeof why.message, " (did you mean %s?)",

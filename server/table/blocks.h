@@ -11,8 +11,8 @@
 
 /* What is noted of a row as it is used. */
 typedef struct __attribute__((packed)) row_mark {
-    /* With max_bytes, its recent uses, less the times that eviction has passed it. Otherwise a
-     * sample of its updates, for a restore into less room. */
+    /* With max_bytes, its recent uses, less the times that eviction has passed it, and its sector.
+     * Otherwise a sample of its updates, for a restore into less room. */
     uint8_t uses;
     uint32_t stamp; /* only with a ttl: the version at which it was last named, created or set */
 } row_mark;
@@ -118,8 +118,8 @@ static inline bool has_expired(const pskv_row_store *store, uint32_t row)
 
 static inline void count_use(const pskv_row_store *store, uint8_t *uses)
 {
-    int most = store->most_rows ? MAX_EVICTING_USES : PSKV_MOST_USES;
-    *uses = (uint8_t)PSKV_MIN(*uses + 1, most);
+    int step = !store->most_rows ? 1 : *uses / PSKV_SECTORS < MAX_EVICTING_USES ? PSKV_SECTORS : 0;
+    *uses = (uint8_t)PSKV_MIN(*uses + step, PSKV_MOST_USES);
 }
 
 static inline uint8_t known_uses(uint8_t uses)

@@ -50,6 +50,8 @@ static void code_store(pskv_codec *codec, pskv_row_store *store)
     code_size(codec, &store->unfunded_bytes);
     pskv_codec_u32(codec, &store->most_rows);
     pskv_codec_u32(codec, &store->hand);
+    pskv_codec_enum(codec, &store->sector, PSKV_SECTORS - 1);
+    pskv_codec_u32(codec, &store->added);
     pskv_codec_u64(codec, &store->version);
     pskv_codec_u32(codec, &store->sweep_hand);
     code_sweep(codec, &store->row_sweep);

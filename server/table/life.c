@@ -6,6 +6,9 @@
 #include "server/table/expiry.h"
 #include "server/table/initializer.h"
 
+/* How far ahead the sector is that eviction comes to last. */
+#define LAST (PSKV_SECTORS - 1)
+
 void pskv_life_make_way(pskv_row_store *store, size_t count)
 {
     if (count == 0 || store->spec->ttl == 0)
@@ -36,18 +39,37 @@ static void note_dropped(pskv_row_store *store, uint32_t row, uint64_t *cause)
     note_removal(store, *id_of(store, row));
 }
 
+/* Moves the hand to the next row of its sector, or of a later one, and returns that row's uses. */
+static uint8_t *find_due(pskv_row_store *store)
+{
+    for (;;) {
+        if (store->hand >= store->count) {
+            store->hand = 0;
+            store->sector = (store->sector + 1) % PSKV_SECTORS;
+        }
+        row_place place = place_of(store, store->hand);
+        size_t left = PSKV_MIN(store->count - store->hand, place.block_rows - place.within), i = 0;
+        uint8_t *uses = mark_at(store, place);
+        for (; i < left && *uses % PSKV_SECTORS != store->sector && *uses != PSKV_UNKNOWN_USES; i++)
+            uses += store->mark_bytes;
+        store->hand += (uint32_t)i;
+        if (i < left)
+            return uses;
+    }
+}
+
 /* The clock algorithm with counts. Counts the row as dropped, and returns it. */
 static uint32_t choose_cold(pskv_row_store *store)
 {
     for (;; store->hand++) {
-        store->hand = store->hand < store->count ? store->hand : 0;
-        uint8_t *uses = uses_of(store, store->hand);
-        if (known_uses(*uses) == 0 || has_expired(store, store->hand)) {
+        uint8_t *uses = find_due(store);
+        int count = known_uses(*uses) / PSKV_SECTORS;
+        if (count == 0 || has_expired(store, store->hand)) {
             note_dropped(store, store->hand, &store->dropped.evicted);
             return store->hand++;
         }
         before_change(store, store->hand);
-        *uses = PSKV_MIN(*uses, MAX_EVICTING_USES) - 1;
+        *uses = (uint8_t)((count - 1) * PSKV_SECTORS + (store->sector + LAST) % PSKV_SECTORS);
     }
 }
 
@@ -78,14 +100,29 @@ static bool take_allowance(pskv_row_store *store, size_t bytes)
     return has_room;
 }
 
+/* A row that takes another's place has its turn last. A table that is filling up deals its rows to
+ * the sectors in the order in which they come. */
+static uint32_t claim(pskv_row_store *store, uint32_t row, uint64_t id)
+{
+    bool is_added = row == store->count;
+    if (!pskv_row_store_claim(store, row, id))
+        return PSKV_NO_ROW;
+    if (!store->most_rows)
+        return row;
+    uint64_t before = store->added % store->most_rows;
+    uint64_t ahead = is_added ? before * LAST / store->most_rows : LAST;
+    store->added = (uint32_t)before + is_added;
+    *uses_of(store, row) = (store->sector + ahead) % PSKV_SECTORS;
+    return row;
+}
+
 /* For an id that has none. */
 static uint32_t add_row(pskv_row_store *store, uint64_t id)
 {
     bool evicts = is_at_limit(store);
     if (store->no_memory || (!evicts && !take_allowance(store, pskv_row_store_cost(store, NULL))))
         return PSKV_NO_ROW;
-    uint32_t row = evicts ? choose_cold(store) : store->count;
-    return pskv_row_store_claim(store, row, id) ? row : PSKV_NO_ROW;
+    return claim(store, evicts ? choose_cold(store) : store->count, id);
 }
 
 static pskv_candidate_place find_candidate(const pskv_row_store *store, uint64_t id)
@@ -114,7 +151,7 @@ uint32_t pskv_life_create(pskv_row_store *store, uint64_t id, bool *is_new)
     if (row == PSKV_NO_ROW)
         return promote(store, id, find_candidate(store, id));
     store->dropped.expired++;
-    return pskv_row_store_claim(store, row, id) ? row : PSKV_NO_ROW;
+    return claim(store, row, id);
 }
 
 static void put_candidate(pskv_row_store *store, pskv_candidate_place place,

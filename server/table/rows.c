@@ -76,7 +76,7 @@ static uint64_t most_candidates_beside(const pskv_key_spec *spec, uint64_t row_b
 
 uint64_t pskv_row_store_most_candidates(const pskv_row_store *store)
 {
-    size_t cost = pskv_row_store_cost(store, NULL) - store->unfunded_bytes;
+    size_t cost = pskv_row_store_cost(store, NULL);
     return most_candidates_beside(store->spec, (uint64_t)store->count * cost);
 }
 

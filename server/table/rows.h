@@ -45,8 +45,10 @@ typedef struct pskv_row_store {
     size_t unfunded_bytes;
 
     pskv_candidates candidates;
-    uint32_t most_rows;  /* with this many, a new row evicts a cold one; 0 for no limit */
-    uint32_t hand;       /* the row that eviction looks at next */
+    uint32_t most_rows; /* with this many, a new row evicts a cold one; 0 for no limit */
+    uint32_t hand;      /* the row that eviction looks at next, if it is in `sector` */
+    uint32_t sector;
+    uint32_t added;      /* rows that took a new place, modulo most_rows */
     uint32_t sweep_hand; /* the row below this is the next to be checked for expiry */
     pskv_sweep row_sweep, candidate_sweep;
     uint8_t least_uses; /* during a restore: no row has fewer, nor any below `hand` so few */

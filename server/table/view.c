@@ -69,6 +69,7 @@ static void pin(pskv_chunk_view *view)
     view->counts.steps = store->steps;
     view->counts.rule = store->optimizer.rule;
     view->counts.dropped = store->dropped;
+    view->counts.sector = store->most_rows ? 1 + store->sector : 0;
     view->last = &self->rows.rows.optimizer;
     view->arrays = 1u << PSKV_ARRAY_VALUE | pskv_saved_key_table_arrays(store->spec);
     for (pskv_array slot = 0; slot < PSKV_STEP_SLOTS; slot++)

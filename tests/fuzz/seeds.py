@@ -34,9 +34,9 @@ def table_header(chunk, dtype, layer=0):
     for name, (kind, shape) in arrays.items():
         start, end = end, end + math.prod(shape) * int(kind.lstrip("BFU")) // 8
         header[f"t#{chunk}#{name}"] = {"dtype": kind, "shape": shape, "data_offsets": [start, end]}
-    start = 2048 - 72 * (2 - layer)  # where the target puts its counts
-    offsets = [start, start + 72]
-    header[f"t#{chunk}#counts"] = {"dtype": "U64", "shape": [9], "data_offsets": offsets}
+    start = 2048 - 80 * (2 - layer)  # where the target puts its counts
+    offsets = [start, start + 80]
+    header[f"t#{chunk}#counts"] = {"dtype": "U64", "shape": [10], "data_offsets": offsets}
     return header
 
 

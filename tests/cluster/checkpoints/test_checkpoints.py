@@ -284,6 +284,28 @@ def test_a_table_that_had_no_room_for_its_state_restores_in_the_same_room(tmp_pa
             assert_array_equal(kv.pull_rows("t", ids), values)
 
 
+@pytest.mark.parametrize(
+    ("path", "complaint"),
+    [
+        ("s3://bucket/ckpt", "is a URL"),
+        (Path("gs://bucket/ckpt"), "is a URL"),
+        ("volume", "volume is a link to something that is not there"),
+        ("volume/run/ckpt", "volume is a link to something that is not there"),
+    ],
+)
+def test_a_place_that_is_out_of_reach_is_not_taken_for_a_new_directory(
+    tmp_path, monkeypatch, path, complaint
+):
+    monkeypatch.chdir(tmp_path)
+    Path("volume").symlink_to("unmounted")
+    with pskv.create("local") as kv:
+        with pytest.raises(pskv.Error, match=complaint):
+            kv.restore(path, missing_ok=True)
+        with pytest.raises(pskv.Error, match=complaint):
+            kv.save(path)
+    assert os.listdir() == ["volume"]
+
+
 def test_directories_that_cannot_be_used(tmp_path):
     with pskv.create("local") as kv:
         assert kv.restore(tmp_path / "none", missing_ok=True) == []
@@ -296,7 +318,7 @@ def test_directories_that_cannot_be_used(tmp_path):
         kv.save(tmp_path, keep=1)
         for directory, message in [
             (tmp_path / "checkpoint-00000002", "is itself a checkpoint"),
-            (tmp_path / "notes", "Not a directory"),
+            (tmp_path / "notes", "is a file"),
             ("x/" * 2001, "longer than 4000 bytes"),
         ]:
             with pytest.raises(pskv.Error, match=message):

@@ -78,6 +78,39 @@ def test_a_restored_table_loses_no_hot_row_that_an_uninterrupted_one_keeps(clust
     cluster.start(worker, workers=1, servers=3).finish(quiet=False)
 
 
+@pytest.mark.parametrize("pulls", [True, False])
+@pytest.mark.parametrize("new_a_day", [ROOM // 50, ROOM // 7])
+def test_a_job_that_resumes_every_day_evicts_the_oldest_rows(tmp_path, new_a_day, pulls):
+    days = 5 * ROOM // 2 // new_a_day
+    for day in range(days):
+        with pskv.create("local") as kv:
+            init(kv)
+            kv.restore(tmp_path, missing_ok=True)
+            # Two saves, so that the newest rows are in a layer of changes.
+            for ids in np.array_split(strangers(day, new_a_day), 2):
+                if pulls:
+                    kv.pull_rows("t", ids)
+                name(kv, ids)
+                kv.save(tmp_path, keep=1)
+            kept = np.bincount((scanned(kv, "t")[0] >> 32).astype(int) - 1) / new_a_day
+        ages = (day - np.arange(day + 1)) * new_a_day / ROOM
+        assert (kept[ages < 0.7] == 1).all() and (kept[ages > 1.2] == 0).all(), (day, kept)
+
+
+def test_a_full_table_on_fewer_servers_evicts_evenly_from_its_former_chunks(cluster, tmp_path):
+    def worker(kv, steps):
+        init(kv)
+        kv.restore(tmp_path, missing_ok=True)
+        for _ in range(steps):
+            name(kv, strangers(kv.version("t"), ROOM // 8))
+        kv.save(tmp_path)
+        return kv.table_stats("t").rows
+
+    for servers, steps in (2, 20), (1, 2), (2, 0):
+        job = cluster.start(lambda kv, n=steps: worker(kv, n), workers=1, servers=servers)
+        assert job.finish(quiet=False)[0] > 0.96 * ROOM
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("saved_room", "servers"), [(ROOM, 1), (ROOM, 3), (None, 2)])
 def test_a_restore_into_less_room_keeps_the_hottest_and_says_how_many_went(

@@ -29,6 +29,13 @@ def await_note(job: Job, words: str, count: int = 1) -> None:
     wait_until(lambda: job["launcher"].stderr.count(words) >= count, f"the note {words!r}")
 
 
+def test_it_says_that_a_directory_has_no_checkpoint(cluster: Cluster, tmp_path: Path) -> None:
+    with local_trainer() as trainer:
+        step_and_save(trainer, tmp_path / "runs" / "first")
+    job = launch(cluster, tmp_path / "runs")
+    await_note(job, f"waiting for a checkpoint in '{tmp_path}/runs', which has none yet\n")
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_it_serves_until_it_gets_a_signal(
     cluster: Cluster, tmp_path: Path, number: signal.Signals

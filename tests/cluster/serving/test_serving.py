@@ -105,7 +105,7 @@ def test_it_may_start_before_the_directory_exists(cluster: Cluster, tmp_path: Pa
     with attach(job) as kv, local_trainer() as trainer:
         with pytest.raises(pskv.NoKeyError, match="serves no checkpoint yet"), kv.snapshot():
             pass
-        with pytest.raises(pskv.NoKeyError):
+        with pytest.raises(pskv.NoKeyError, match="in no checkpoint that has been served"):
             kv.pull("w")
         with pytest.raises(pskv.PendingError, match='serves no checkpoint with key "w" yet'):
             kv.wait_version("w", 0, timeout=0.1)

@@ -111,7 +111,7 @@ def check_saved_arrays(table, arrays):
         for slot, state in enumerate(row.state):
             assert comparable(arrays[f"state{slot}"][i]) == comparable(state)
     assert (arrays["uses"].dtype, arrays["uses"].shape) == (np.uint8, (len(ids),))
-    assert arrays["counts"].sum(axis=0).tolist()[6:] == [table.expired, 0, table.deleted]
+    assert arrays["counts"].sum(axis=0).tolist()[6:] == [table.expired, 0, table.deleted, 0]
 
     ttl = table.options["ttl"]
     assert ("ages" in arrays) == (ttl is not None)

@@ -15,7 +15,7 @@ static pskv_status check_directory(const pskv_meeting *what, pskv_error *error)
     if (strlen(what->directory) > PSKV_MAX_DIRECTORY_BYTES)
         return pskv_fail(error, PSKV_ERR_ARGUMENT, "the path given to %s is longer than %d bytes",
                          name, PSKV_MAX_DIRECTORY_BYTES);
-    return PSKV_OK;
+    return pskv_directory_refuse_url(what->directory, error);
 }
 
 /* The lowest rank decides whether the save goes on in the background, so either kind of call can
