@@ -36,6 +36,13 @@ void pskv_spare_rounds_add(pskv_spare_rounds **spares, void *round, uint32_t num
         free(round);
 }
 
+void pskv_spare_rounds_pass_on(pskv_spare_rounds **own, pskv_spare_rounds *_Atomic *shared)
+{
+    pskv_spare_rounds *kept = *own = atomic_exchange(shared, *own);
+    while (kept && kept->count > FEW_ROUNDS)
+        free(kept->rounds[--kept->count]);
+}
+
 void pskv_spare_rounds_free(pskv_spare_rounds *spares)
 {
     while (spares && spares->count > 0)

@@ -13,11 +13,13 @@ typedef struct pskv_spare_rounds pskv_spare_rounds;
 void *pskv_spare_rounds_take(pskv_spare_rounds *spares, size_t prefetch_bytes);
 /* Takes over a round of `num_workers` requests, and frees it if there are enough. */
 void pskv_spare_rounds_add(pskv_spare_rounds **spares, void *round, uint32_t num_workers);
-/* Before a turn, this gets the rounds that were used last; after it, it leaves them for the next.
- */
-static inline void pskv_spare_rounds_swap(pskv_spare_rounds **own,
-                                          pskv_spare_rounds *_Atomic *shared)
+/* Before a turn, this gets the rounds that were used last. */
+static inline void pskv_spare_rounds_borrow(pskv_spare_rounds **own,
+                                            pskv_spare_rounds *_Atomic *shared)
 {
     *own = atomic_exchange(shared, *own);
 }
+/* After it, this leaves them for the next. The partition keeps only a few, as no budget counts
+ * them. */
+void pskv_spare_rounds_pass_on(pskv_spare_rounds **own, pskv_spare_rounds *_Atomic *shared);
 void pskv_spare_rounds_free(pskv_spare_rounds *spares);

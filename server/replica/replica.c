@@ -203,7 +203,7 @@ void pskv_replica_run(pskv_replica *replica, pskv_events *events, uint64_t now_u
 {
     pskv_partition *partition = replica->partition;
     partition->now_us = now_us;
-    pskv_spare_rounds_swap(&partition->spare, &partition->config->spare);
+    pskv_spare_rounds_borrow(&partition->spare, &partition->config->spare);
     do {
         for (pskv_event *event; (event = next_event(replica, events)); free_event(event))
             if (partition->failure.status == PSKV_OK)
@@ -214,7 +214,7 @@ void pskv_replica_run(pskv_replica *replica, pskv_events *events, uint64_t now_u
             pskv_primary_resync(replica->primary);
         }
     } while (!STAILQ_EMPTY(&replica->for_workers) && !keeps_workers_waiting(replica));
-    pskv_spare_rounds_swap(&partition->spare, &partition->config->spare);
+    pskv_spare_rounds_pass_on(&partition->spare, &partition->config->spare);
 
     pskv_message *acknowledgement =
         replica->backup ? pskv_backup_flush(replica->backup, PSKV_TO_OTHER_COPY) : NULL;

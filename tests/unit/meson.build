@@ -45,6 +45,7 @@ unit_tests = {
   'server/candidates': [server_core],
   'server/deferral': [server_rig],
   'server/index': [server_core],
+  'server/spare_rounds': [server_core],
   'server/life': [server_core],
   'server/partition': [server_rig],
   'server/replica': [server_rig],
