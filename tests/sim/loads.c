@@ -103,7 +103,7 @@ static uint8_t *write_row(const sim_life *life, uint64_t id, const sim_row *row,
                                                  : mempcpy(to, &bits, sizeof bits);
     }
     to = mempcpy(to, row->momentum, life->has_momentum ? sizeof row->momentum : 0);
-    *to++ = (uint8_t)(id % 20); /* its uses */
+    *to++ = (uint8_t)(id % 5 ? id * 37 : PSKV_UNKNOWN_USES); /* any uses, in any sector */
     return mempcpy(to, &row->age, sizeof row->age);
 }
 

@@ -461,8 +461,9 @@ PSKV_API pskv_status pskv_save(pskv_store *store, const char *directory,
 /* The same, but it returns once the instant is fixed, and has copied the state and the tensors. The
  * ticket is done when the checkpoint is durable. A later save or restore waits for that, and so
  * does pskv_close. A failure that the ticket has not yet given is returned by the next collective,
- * which has done its own work. But PSKV_ERR_SKIPPED, which says that the save was lost with a node
- * that the job outlives, is left to pskv_close, and forgotten at the next save. */
+ * which has done its own work and gives its result. But PSKV_ERR_SKIPPED, which says that the save
+ * was lost with a node that the job outlives, is left to pskv_close, and forgotten at the next
+ * save. */
 PSKV_API pskv_status pskv_save_async(pskv_store *store, const char *directory,
                                      const pskv_save_options *options, pskv_ticket *ticket,
                                      pskv_error *error);

@@ -259,6 +259,24 @@ def test_a_fault_at_any_call_of_a_save_of_changes(cluster, tmp_path, kind):
     assert "link" in calls
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("collective", ["allgather", "restore"])
+def test_a_collective_that_raises_a_saves_failure_has_its_result(cluster, tmp_path, collective):
+    def worker(kv):
+        own = b"%d" % kv.rank
+        kv.init("w", 1.0)
+        kv.save(tmp_path / "ckpt", state=own)
+        wait_until(kv.save_async(f"{__file__}/below a file").done, "the save to fail")
+        with pytest.raises(pskv.SystemCallError, match="save_async") as raised:
+            kv.allgather(own) if collective == "allgather" else kv.restore(tmp_path / "ckpt")
+        assert raised.value.result == [b"0", b"1"]
+        with pytest.raises(pskv.DataError) as raised:
+            kv.restore(tmp_path / "none")
+        assert raised.value.result is None
+
+    cluster.run(worker, workers=2)
+
+
 def test_a_failure_that_a_collective_raised_is_no_warning_later(cluster, tmp_path):
     def worker(kv):
         kv.init("w", 1.0)

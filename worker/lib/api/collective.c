@@ -86,7 +86,8 @@ static pskv_status take_part(pskv_store *store, pskv_meeting *what, pskv_buffer 
                            "this worker was restarted and the job has gone on without it, so no "
                            "checkpoint's states say where it is: call barrier, and then take the "
                            "epoch from a key's version");
-    if (pskv_status_completed(status) && what->kind != PSKV_BARRIER && what->kind != PSKV_SAVE &&
+    bool has_result = pskv_status_completed(status) || pskv_call_has_result(call);
+    if (has_result && what->kind != PSKV_BARRIER && what->kind != PSKV_SAVE &&
         unpack(call, &what->all, &what->count, error) != PSKV_OK)
         status = PSKV_ERR_MEMORY;
     what->background = pskv_call_take_background(call);

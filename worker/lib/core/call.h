@@ -92,6 +92,7 @@ struct pskv_call {
     pskv_call *background;    /* of a save: the call that ends with it, if it goes on */
     uint32_t served;          /* the checkpoint that it reads, in a serving job */
     bool must_coordinate, was_skipped;
+    bool has_result; /* the collective did its work, whatever else it has to report */
     bool is_relayed; /* to another worker, which answers whatever its program does */
     pskv_checkpoint_op checkpoint_result;
     pskv_slice checkpoint_bytes;

@@ -208,6 +208,7 @@ pskv_buffer *pskv_call_take_gathered(pskv_call *call);
 bool pskv_call_must_coordinate(const pskv_call *call);
 /* Whether a restarted worker came too late for this restore or read. */
 bool pskv_call_was_skipped(const pskv_call *call);
+bool pskv_call_has_result(const pskv_call *call);
 /* Takes over `result`, which may be NULL, for all workers. A save that `goes_on` ends with the
  * second. */
 void pskv_client_coordinated(pskv_client *client, pskv_call *call, const pskv_error *outcome,

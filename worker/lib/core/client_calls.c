@@ -182,6 +182,11 @@ bool pskv_call_must_coordinate(const pskv_call *call)
     return call->must_coordinate;
 }
 
+bool pskv_call_has_result(const pskv_call *call)
+{
+    return call->has_result;
+}
+
 bool pskv_call_was_skipped(const pskv_call *call)
 {
     return call->was_skipped;

@@ -144,6 +144,7 @@ static void take_release(pskv_collectives *self, pskv_call *call, const pskv_con
     STAILQ_REMOVE_HEAD(&self->waiting, collective_link);
     self->context->num_collectives--;
     pskv_call_set_failure(call, &release->outcome);
+    call->has_result = release->outcome.status == PSKV_OK;
     self->saved_alone = (self->saved_alone || release->was_alone) &&
                         call->collective != PSKV_BARRIER && call->collective != PSKV_ALLGATHER;
     report_save(self, call);

@@ -10,6 +10,9 @@ from typing import Any
 class Error(Exception):
     """The base of every error that pskv raises."""
 
+    result: Any = None
+    """What the call would have returned, if it has done its work all the same."""
+
 
 class ArgumentError(Error, ValueError, TypeError):
     """The call makes no sense. Nothing was done."""
@@ -33,9 +36,6 @@ class MismatchError(Error, ValueError):
 
 class SetbackError(Error):
     """The call completed, but an update was not made in full."""
-
-    result: Any = None
-    """What the call would have returned."""
 
 
 class NonFiniteError(SetbackError, FloatingPointError):

@@ -182,8 +182,8 @@ class Store(DenseCalls, TableCalls):
         try:
             with self._edits.meeting():
                 self._core.allgather(_to_bytes(data, "allgather"), gathered)
-        except SetbackError as error:
-            error.result = gathered
+        except Error as error:
+            error.result = gathered or None
             raise
         return gathered
 
@@ -287,11 +287,11 @@ class Store(DenseCalls, TableCalls):
                 self._core.restore(
                     _arguments.directory(directory), missing_ok, partial, states, (), names
                 )
-        except SetbackError as error:
-            error.result = states
-            raise
         except SkippedError as error:
             return cast("list[bytes | None]", _NoStates(str(error)))
+        except Error as error:
+            error.result = states if states or isinstance(error, SetbackError) else None
+            raise
         finally:
             self._has_half_a_restore |= not keys_only and any(
                 state and state.startswith(TORCH_MARK) for state in states

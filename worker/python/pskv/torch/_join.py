@@ -115,13 +115,12 @@ def _barrier(kv: Store) -> None:
 
 
 def _allgather(kv: Store, own: bytes) -> Any:
-    """A save that has failed since the barrier costs every worker the result, so all ask again."""
     try:
         return _despite_setback(kv, lambda: kv.allgather(own))
     except Error as error:
         if not _background.is_failure(kv, error):
             raise
-    return _allgather(kv, own)
+        return error.result
 
 
 def _gather(kv: Store, info: PeerInfo) -> dict[int, PeerInfo]:
