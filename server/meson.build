@@ -31,6 +31,7 @@ server_core_sources = files(
   'snapshot/load.c',
   'snapshot/saving.c',
   'store/budget.c',
+  'store/copying.c',
   'store/store.c',
   'store/view.c',
   'table/arrays.c',

@@ -19,6 +19,12 @@ static inline size_t wide_bytes(const dense *self)
     return self->count * pskv_dtype_size(pskv_dtype_wide(self->store.spec->dtype));
 }
 
+static inline size_t element_bytes(const dense *self, pskv_array array)
+{
+    pskv_dtype dtype = self->store.spec->dtype;
+    return pskv_dtype_size(array == PSKV_ARRAY_VALUE ? dtype : pskv_dtype_wide(dtype));
+}
+
 /* NULL if it has no such array. */
 static inline uint8_t *array_of(const pskv_buffer *value, const pskv_update_state *state,
                                 pskv_array array)

@@ -187,7 +187,7 @@ static pskv_store_result load_part(pskv_chunk_store *store, const pskv_load *loa
         return load_key(self, load);
     if (load->kind != PSKV_LOAD_ELEMENTS || !store->is_ready)
         return PSKV_STORE_REFUSED;
-    size_t size = load->array == PSKV_ARRAY_VALUE ? self->value->size : wide_bytes(self);
+    size_t size = self->count * element_bytes(self, load->array);
     uint8_t *array = array_of(self->value, &self->state, load->array);
     if (!array || load->offset > size || load->size > size - load->offset ||
         (load->offset | load->size) % pskv_dtype_size(store->spec->dtype) != 0)
@@ -199,28 +199,19 @@ static pskv_store_result load_part(pskv_chunk_store *store, const pskv_load *loa
     return 0;
 }
 
-static void copy(pskv_chunk_store *store, pskv_codec *codec, pskv_copy_progress *progress)
+static void take_copy(pskv_chunk_store *store, pskv_codec *codec)
 {
-    (void)progress; /* one step copies all of it */
     dense *self = (dense *)store;
-    pskv_update_state *state = &self->state;
-    if (codec->reading) {
-        pskv_buffer_unref(self->value); /* a restore may have given it one, ahead of the copy */
-        codec->failed |= !start_afresh(self);
-    }
-    if (codec->failed)
-        return;
-    pskv_codec_array(codec, self->value->data, self->value->size);
-    pskv_codec_enum(codec, &state->rule, PSKV_LAST_RULE);
-    pskv_codec_u64(codec, &state->steps);
-    state->master = pskv_store_code_array(codec, state->master, wide_bytes(self));
-    state->bytes = state->master ? wide_bytes(self) : 0;
-    for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++) {
-        state->slots[slot] = pskv_store_code_array(codec, state->slots[slot], wide_bytes(self));
-        state->bytes += state->slots[slot] ? wide_bytes(self) : 0;
-    }
-    codec->failed |= state->master && pskv_dtype_size(store->spec->dtype) != 2;
-    count_bytes(self);
+    pskv_load load = {.saved.spec = *store->spec};
+    pskv_codec_enum(codec, &load.saved.last.rule, PSKV_LAST_RULE);
+    pskv_codec_u64(codec, &load.saved.steps);
+    pskv_codec_enum(codec, &load.saved.arrays, (1u << PSKV_ARRAY_IDS) - 1);
+    codec->failed = codec->failed || load_key(self, &load) ||
+                    (self->state.master && !pskv_key_has_16_bits(store->spec));
+    for (pskv_array array = 0; array < PSKV_ARRAY_IDS && !codec->failed; array++)
+        if (array_of(self->value, &self->state, array))
+            pskv_codec_array(codec, array_of(self->value, &self->state, array),
+                             self->count * element_bytes(self, array));
 }
 
 const pskv_store_kind pskv_dense_store = {
@@ -235,6 +226,6 @@ const pskv_store_kind pskv_dense_store = {
     .read = read_value,
     .views = &pskv_dense_view,
     .load = load_part,
-    .copy = copy,
+    .take_copy = take_copy,
     .accepts_sum = accepts_sum,
 };

@@ -27,7 +27,7 @@ static void pin(pskv_chunk_view *view)
     for (pskv_array array = 0; array < PSKV_ARRAY_IDS; array++)
         view->arrays |= (array_of(store->value, &store->state, array) != NULL) << array;
     view->extents[PSKV_ALL].units = store->count;
-    if (view->baseline == PSKV_NO_BASELINE)
+    if (view->baseline >= PSKV_BASELINES)
         return;
     view->counts.is_whole = !(store->same_as >> view->baseline & 1);
     view->extents[PSKV_CHANGED].units = view->counts.is_whole ? store->count : 0;
@@ -92,17 +92,33 @@ static void release(pskv_chunk_view *view, const pskv_scan *scan)
         clear(view);
 }
 
-static void scan(const pskv_chunk_view *view, pskv_scan *scan, size_t units, uint8_t *to)
+static uint8_t *array_in(const pskv_chunk_view *view, pskv_array array)
 {
     const dense_view *self = (const dense_view *)view;
     const dense *store = store_of(view);
-    const uint8_t *array = self->value ? array_of(self->value, &self->state, scan->array)
-                                       : array_of(store->value, &store->state, scan->array);
-    pskv_dtype dtype = view->store->spec->dtype;
-    size_t bytes =
-        pskv_dtype_size(scan->array == PSKV_ARRAY_VALUE ? dtype : pskv_dtype_wide(dtype));
-    memcpy(to, array + scan->position * bytes, units * bytes);
+    return self->value ? array_of(self->value, &self->state, array)
+                       : array_of(store->value, &store->state, array);
+}
+
+static void scan(const pskv_chunk_view *view, pskv_scan *scan, size_t units, uint8_t *to)
+{
+    size_t bytes = element_bytes(store_of(view), scan->array);
+    memcpy(to, array_in(view, scan->array) + scan->position * bytes, units * bytes);
     scan->position += units;
+}
+
+/* One step has all of it. */
+static bool copy(pskv_chunk_view *view, pskv_codec *codec)
+{
+    const dense *store = store_of(view);
+    pskv_codec_u64(codec, &view->counts.rule);
+    pskv_codec_u64(codec, &view->counts.steps);
+    pskv_codec_u32(codec, &view->arrays);
+    for (pskv_array array = 0; array < PSKV_ARRAY_IDS; array++)
+        if (array_in(view, array))
+            pskv_codec_array(codec, array_in(view, array),
+                             store->count * element_bytes(store, array));
+    return false;
 }
 
 /* No key of a serving job is compressed. */
@@ -124,5 +140,6 @@ const pskv_view_kind pskv_dense_view = {
     .narrow = narrow,
     .scan = scan,
     .release = release,
+    .copy = copy,
     .read = read_value,
 };

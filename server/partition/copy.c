@@ -133,8 +133,7 @@ static void code_order(pskv_codec *codec, pskv_partition *partition, pskv_stored
 }
 
 pskv_chunk *pskv_partition_code_chunk(pskv_codec *codec, pskv_partition *partition,
-                                      pskv_stored_key *key, pskv_chunk *chunk,
-                                      pskv_copy_progress *progress)
+                                      pskv_stored_key *key, pskv_chunk *chunk, bool *has_more)
 {
     pskv_key_spec read = {0};
     uint32_t number = chunk ? chunk->store->chunk : 0;
@@ -150,10 +149,12 @@ pskv_chunk *pskv_partition_code_chunk(pskv_codec *codec, pskv_partition *partiti
     }
     if (!chunk)
         return NULL;
-    if (is_ready && !codec->failed)
-        chunk->store->kind->copy(chunk->store, codec, progress);
-    pskv_codec_bool(codec, &progress->has_more);
-    if (!progress->has_more && !codec->failed)
+    if (is_ready && codec->reading && !codec->failed)
+        chunk->store->kind->take_copy(chunk->store, codec);
+    *has_more =
+        is_ready && !codec->reading && pskv_copying_step(&partition->copying, chunk->store, codec);
+    pskv_codec_bool(codec, has_more);
+    if (!*has_more && !codec->failed)
         code_order(codec, partition, key, chunk);
     return codec->failed ? NULL : chunk;
 }

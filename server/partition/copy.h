@@ -9,5 +9,4 @@ void pskv_partition_code_workers(pskv_codec *codec, pskv_partition *partition);
 /* The next step of a chunk's copy; the last has its counts and its round. Reading takes NULL for
  * the key and the chunk, and finds or makes them. Returns the chunk, unless reading has failed. */
 pskv_chunk *pskv_partition_code_chunk(pskv_codec *codec, pskv_partition *partition,
-                                      pskv_stored_key *key, pskv_chunk *chunk,
-                                      pskv_copy_progress *progress);
+                                      pskv_stored_key *key, pskv_chunk *chunk, bool *has_more);

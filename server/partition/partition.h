@@ -8,6 +8,7 @@
 
 #include "server/partition/outbox.h"
 #include "server/partition/roster.h"
+#include "server/store/copying.h"
 
 typedef enum pskv_decision_kind {
     PSKV_DECIDED_TO_DEFER, /* the push of `rank` */
@@ -45,6 +46,7 @@ typedef struct pskv_partition {
 
     pskv_decision *decisions; /* of a primary with a backup, that are not logged yet */
     size_t num_decisions, decisions_capacity;
+    pskv_copying copying;  /* of the chunk that a primary is giving to its new backup */
     uint32_t resync_epoch; /* a backup ignores chunks that were not copied in this epoch; or 0 */
     uint32_t restored_in;  /* 1 + the generation of the latest restore that has begun, or 0 */
 

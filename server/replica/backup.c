@@ -70,13 +70,13 @@ static bool replay_copy(pskv_backup *backup, pskv_entry_kind kind)
         return false;
     pskv_codec codec;
     pskv_codec_read(&codec, pskv_slice_of(backup->copy));
-    pskv_copy_progress progress = {0};
+    bool has_more = false;
     pskv_chunk *chunk = NULL;
     if (kind == PSKV_ENTRY_WORKERS)
         pskv_partition_code_workers(&codec, backup->partition);
     else
-        chunk = pskv_partition_code_chunk(&codec, backup->partition, NULL, NULL, &progress);
-    if (chunk && !progress.has_more)
+        chunk = pskv_partition_code_chunk(&codec, backup->partition, NULL, NULL, &has_more);
+    if (chunk && !has_more)
         chunk->copied_in = backup->epoch;
     pskv_buffer_unref(backup->copy);
     backup->copy = NULL;

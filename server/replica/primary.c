@@ -95,6 +95,8 @@ void pskv_primary_free(pskv_primary *primary)
     if (!primary)
         return;
     primary->partition->account.has_backup = false;
+    pskv_copying_pause(&primary->partition->copying);
+    primary->partition->copying = (pskv_copying){0};
     while (!STAILQ_EMPTY(&primary->waiting))
         release_first(primary);
     for (pskv_message *message; (message = pskv_messages_pop(&primary->outbox));) {
@@ -209,7 +211,9 @@ void pskv_primary_resync(pskv_primary *primary)
 
 bool pskv_primary_is_outrun(const pskv_primary *primary)
 {
-    return primary->resync.progress.is_outrun && !primary->partition->account.restoring;
+    const pskv_partition *partition = primary->partition;
+    return (partition->copying.is_outrun && !partition->account.restoring) ||
+           (partition->copying.view && pskv_budget_pins_too_much(&partition->config->budget));
 }
 
 void pskv_primary_flush(pskv_primary *primary, pskv_messages *messages)

@@ -28,7 +28,8 @@ void pskv_primary_acknowledged(pskv_primary *primary, uint64_t number);
 
 /* Goes on filling the backup, if that has had all so far. */
 void pskv_primary_resync(pskv_primary *primary);
-/* Whether a chunk changes as fast as it is copied, so that workers must wait until it is. */
+/* Whether workers must wait until a chunk is copied: it changes too fast, or its view lacks room.
+ */
 bool pskv_primary_is_outrun(const pskv_primary *primary);
 /* Appends the log, and the partition's answers that need wait no longer. */
 void pskv_primary_flush(pskv_primary *primary, pskv_messages *messages);

@@ -25,10 +25,9 @@ pskv_slice pskv_resync_next(pskv_resync *resync, pskv_partition *partition, uint
     pskv_chunk *chunk = &key->chunks[resync->index];
     pskv_codec codec;
     pskv_codec_write(&codec, 256);
-    pskv_partition_code_chunk(&codec, partition, key, chunk, &resync->progress);
-    if (!resync->progress.has_more) {
+    bool has_more;
+    pskv_partition_code_chunk(&codec, partition, key, chunk, &has_more);
+    if (!has_more)
         chunk->copied_in = epoch;
-        resync->progress = (pskv_copy_progress){0};
-    }
     return pskv_codec_output(&codec);
 }

@@ -79,6 +79,7 @@ static void begin_loading(pskv_checkpoint_service *service, uint32_t generation)
 {
     pskv_partition *partition = service->partition;
     pskv_saving_end(&service->saving, false);
+    pskv_copying_pause(&partition->copying);
     partition->account.restoring = true;
     partition->is_servable = false;
     partition->restored_in = generation + 1;

@@ -51,14 +51,6 @@ enum {
     PSKV_STORE_REPLIED = 1 << 5     /* the terms' replies are written */
 };
 
-/* How far a store has been copied to a backup. Start from zeroes. */
-typedef struct pskv_copy_progress {
-    uint32_t position;
-    uint64_t sent;
-    bool has_more;
-    bool is_outrun; /* it changes as fast as it is copied */
-} pskv_copy_progress;
-
 typedef struct pskv_store_kind pskv_store_kind;
 typedef LIST_HEAD(pskv_chunk_views, pskv_chunk_view) pskv_chunk_views;
 
@@ -102,8 +94,8 @@ struct pskv_store_kind {
     /* A PSKV_LOAD_KEY readies it for the other loads. */
     pskv_store_result (*load)(pskv_chunk_store *store, const pskv_load *load);
 
-    /* Writes the next step of a copy for a backup, or reads it, as the codec was begun. */
-    void (*copy)(pskv_chunk_store *store, pskv_codec *codec, pskv_copy_progress *progress);
+    /* In a backup: reads a step that a view of the primary's store has written. */
+    void (*take_copy)(pskv_chunk_store *store, pskv_codec *codec);
     /* Whether a partial sum that came with such a copy may have this size. */
     bool (*accepts_sum)(const pskv_chunk_store *store, size_t size);
 };

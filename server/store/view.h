@@ -1,14 +1,20 @@
-/* A store's contents at one instant, for a save or for observers, while the store goes on changing.
- * Pinning copies nothing. Before the store changes something that a view has yet to give, the view
- * keeps a copy of it, which is charged to the budget.
+/* A store's contents at one instant, for a save, a new backup or observers, while the store goes on
+ * changing. Pinning copies nothing. Before the store changes something that a view has yet to give,
+ * the view keeps a copy of it, which is charged to the budget.
  *
- * A store also notes what has changed since each of its last few saves, called baselines. */
+ * A store also notes what has changed since each of its last few saves, and since its last view for
+ * a backup. Those instants are called baselines. */
 #pragma once
 
 #include "server/store/store.h"
 
 #define PSKV_BASELINES 4
-#define PSKV_NO_BASELINE PSKV_BASELINES /* for a view that is not for a save */
+/* Of the views that are not for a save. */
+enum {
+    PSKV_NO_BASELINE = PSKV_BASELINES, /* for observers */
+    PSKV_EMPTY_BACKUP,
+    PSKV_FILLING_BACKUP /* which has what the views before have given it */
+};
 
 typedef enum pskv_selection {
     PSKV_ALL,
@@ -60,6 +66,10 @@ typedef struct pskv_view_kind {
     /* Nothing before this position, which may be UINT64_MAX, will be scanned again in any array
      * that has the same units. */
     void (*release)(pskv_chunk_view *view, const pskv_scan *scan);
+
+    /* For a backup. Writes the next step of what has changed, for the store's `take_copy`, and
+     * returns whether more is left. What is left when it is freed counts as changed again. */
+    bool (*copy)(pskv_chunk_view *view, pskv_codec *codec);
 
     /* For observers: as the store's, but they change nothing. */
     pskv_store_result (*read)(const pskv_chunk_view *view, const pskv_query *query,

@@ -1,5 +1,5 @@
-/* Copying candidates to a backup. A step has all that is new in some shards, so that each of the
- * backup's shards is always as the primary's once was. */
+#include "server/table/candidate_copy.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,21 +12,22 @@ typedef struct group_record {
     candidate_group group;
 } group_record;
 
-void pskv_candidates_forget_copy(pskv_candidates *self)
+void pskv_candidates_forget_copy(pskv_candidates *self, uint32_t first)
 {
-    for (size_t i = 0; self->shards && i < PSKV_CANDIDATE_SHARDS; i++)
+    for (size_t i = first; self->shards && i < PSKV_CANDIDATE_SHARDS; i++)
         pskv_bits_clear(&self->shards[i].copied);
 }
 
-static void code_hands(pskv_codec *codec, pskv_candidates *self)
+uint64_t pskv_candidates_begin_copy(pskv_pinned_candidates *pinned)
 {
-    pskv_codec_u64(codec, &self->random);
-    pskv_codec_enum(codec, &self->next_swept, PSKV_CANDIDATE_SHARDS - 1);
-}
-
-static bool has_changed(const pskv_candidate_shard *shard)
-{
-    return pskv_bits_count(shard->copied) < shard->num_groups;
+    uint64_t count = 0;
+    for (size_t i = 0; pinned->shards && i < PSKV_CANDIDATE_SHARDS; i++) {
+        pskv_candidate_shard *shard = &pinned->candidates->shards[i];
+        pskv_bits_keep(pinned->shards[i].kept.needed, shard->copied, false);
+        pskv_bits_fill(&shard->copied, shard->num_groups);
+        count += pskv_bits_count(pinned->shards[i].kept.needed);
+    }
+    return count * GROUP_SLOTS;
 }
 
 static candidate_group without_removed_ids(candidate_group group)
@@ -38,40 +39,36 @@ static candidate_group without_removed_ids(candidate_group group)
     return group;
 }
 
-/* Returns how many groups it wrote. */
-static uint32_t write_shard(pskv_codec *codec, pskv_candidate_shard *shard)
+static void write_shard(pskv_codec *codec, uint32_t number, pskv_pinned_shard *shard)
 {
-    uint32_t num_groups = shard->num_groups;
-    uint32_t count = num_groups - (uint32_t)pskv_bits_count(shard->copied);
+    uint32_t num_groups = shard->kept.count, count = 0;
+    for (uint32_t at = 0; at < num_groups; at++)
+        count += pinned_group(shard, at) != NULL;
+    if (count == 0)
+        return;
+    pskv_codec_u32(codec, &number);
     pskv_codec_u32(codec, &num_groups);
     pskv_codec_u32(codec, &count);
     pskv_codec_u32(codec, &shard->passes);
-    for (group_record record = {0}; record.number < num_groups; record.number++) {
-        if (pskv_bits_get(shard->copied, record.number))
-            continue;
-        pskv_bits_set(&shard->copied, record.number);
-        record.group = without_removed_ids(shard->groups[record.number]);
-        pskv_codec_array(codec, &record, sizeof record);
+    for (uint32_t at = 0; at < num_groups; at++) {
+        const candidate_group *group = pinned_group(shard, at);
+        if (group)
+            pskv_codec_array(codec, &(group_record){at, without_removed_ids(*group)},
+                             sizeof(group_record));
     }
-    return count;
 }
 
-bool pskv_candidates_write_copy(pskv_codec *codec, pskv_candidates *self, size_t enough_bytes,
-                                uint64_t *sent)
+bool pskv_candidates_write_copy(pskv_codec *codec, pskv_pinned_candidates *pinned,
+                                size_t enough_bytes)
 {
-    code_hands(codec, self);
-    size_t start = codec->offset;
-    uint32_t left = self->shards ? PSKV_CANDIDATE_SHARDS : 0, *next = &self->next_copied;
-    for (; left > 0; left--, *next = (*next + 1) % PSKV_CANDIDATE_SHARDS) {
-        if (!has_changed(&self->shards[*next]))
-            continue;
-        if (codec->offset - start >= enough_bytes)
-            break;
-        pskv_codec_u32(codec, next);
-        *sent += (uint64_t)write_shard(codec, &self->shards[*next]) * GROUP_SLOTS;
+    uint32_t num_shards = pinned->shards ? PSKV_CANDIDATE_SHARDS : 0;
+    for (size_t start = codec->offset;
+         pinned->released < num_shards && codec->offset - start < enough_bytes;) {
+        write_shard(codec, pinned->released, &pinned->shards[pinned->released]);
+        pskv_pinned_candidates_release(pinned, (pinned->released + UINT64_C(1)) << 32);
     }
     pskv_codec_u32(codec, &(uint32_t){PSKV_CANDIDATE_SHARDS});
-    return left > 0;
+    return pinned->released < num_shards;
 }
 
 /* A shard whose size has changed comes whole. */
@@ -121,7 +118,6 @@ static bool read_shard(pskv_codec *codec, const pskv_candidates *self, pskv_cand
 
 void pskv_candidates_read_copy(pskv_codec *codec, pskv_candidates *self)
 {
-    code_hands(codec, self);
     for (uint32_t number = 0; !codec->failed;) {
         pskv_codec_enum(codec, &number, PSKV_CANDIDATE_SHARDS);
         if (number == PSKV_CANDIDATE_SHARDS)

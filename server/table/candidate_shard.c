@@ -95,13 +95,10 @@ static bool rebuild(pskv_candidates *self, pskv_candidate_shard *shard)
     free(filled);
     if (!rebuilt.groups)
         return false;
-    if (shard->pinned) {
-        shard->pinned->owns_groups = true;
-        shard->pinned->kept.budget->pinned_bytes += shard->num_groups * sizeof(candidate_group);
-    } else {
-        pskv_array_free(shard->groups, shard->num_groups >= LARGE_FROM_GROUPS ||
-                                           num_groups < shard->num_groups / 2);
-    }
+    for (uint32_t at = 0; shard->pinned && at < shard->num_groups; at++)
+        pskv_pinned_shards_keep(shard->pinned, at);
+    pskv_array_free(shard->groups,
+                    shard->num_groups >= LARGE_FROM_GROUPS || num_groups < shard->num_groups / 2);
     pskv_bits_clear(&shard->copied);
     *shard = rebuilt;
     return true;

@@ -4,7 +4,6 @@
 #include "common/base/random.h"
 #include "server/table/candidates.h"
 #include "server/table/kept.h"
-#include <string.h>
 
 #define GROUP_SLOTS 16
 #define NO_SLOT UINT32_MAX
@@ -25,9 +24,10 @@ typedef struct candidate_group {
 
 /* A shard as it was when it was pinned. */
 struct pskv_pinned_shard {
-    candidate_group *groups; /* its own, once the shard has been rebuilt */
-    bool owns_groups;
+    const candidate_group *groups; /* for those that have not been kept */
     pskv_kept kept;
+    uint32_t passes;
+    pskv_pinned_shard *next; /* of another view */
 };
 
 struct pskv_candidate_shard {
@@ -35,8 +35,8 @@ struct pskv_candidate_shard {
     uint32_t num_groups, count;
     uint32_t salt;    /* odd */
     uint32_t passes;  /* the signs left since it was built, which is all that removes them */
-    pskv_bits copied; /* during a resync: the groups that the backup has as they are */
-    pskv_pinned_shard *pinned; /* or NULL */
+    pskv_bits copied; /* the groups that have not changed since a view for a backup */
+    pskv_pinned_shard *pinned; /* the first, or NULL */
 };
 
 /* Empty. Its groups are NULL when memory is refused. */
@@ -46,6 +46,8 @@ uint32_t pskv_candidate_shard_make_slot(pskv_candidates *self, pskv_candidate_sh
                                         uint64_t id, uint64_t now);
 /* Gives back the room that it has no use for. False when memory is refused. */
 bool pskv_candidate_shard_shrink(pskv_candidates *self, pskv_candidate_shard *shard);
+/* pinned_candidates.c */
+void pskv_pinned_shards_keep(pskv_pinned_shard *first, uint32_t group);
 
 typedef uint32_t words __attribute__((vector_size(16), may_alias));
 
@@ -114,11 +116,16 @@ static inline bool is_shard_watched(const pskv_candidate_shard *shard)
 static inline void before_group_changes(const pskv_candidate_shard *shard, uint32_t group)
 {
     pskv_bits_unset(shard->copied, group);
-    if (!shard->pinned || !pskv_bits_get(shard->pinned->kept.needed, group))
-        return;
-    uint8_t *record = pskv_kept_add(&shard->pinned->kept, group);
-    if (record)
-        memcpy(record, &shard->groups[group], sizeof(candidate_group));
+    if (shard->pinned)
+        pskv_pinned_shards_keep(shard->pinned, group);
+}
+
+/* NULL if the view does not need it. */
+static inline const candidate_group *pinned_group(const pskv_pinned_shard *shard, uint32_t at)
+{
+    return pskv_bits_get(shard->kept.needed, at)
+               ? &shard->groups[at]
+               : (const candidate_group *)pskv_kept_find(&shard->kept, at);
 }
 
 /* Where the search for an id is, and which bit of which of a group's `lows` is its sign. */

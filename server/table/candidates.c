@@ -22,9 +22,10 @@ void pskv_candidates_init(pskv_candidates *self, const pskv_key_spec *spec)
 
 void pskv_candidates_clear(pskv_candidates *self)
 {
-    pskv_candidates_forget_copy(self);
-    for (size_t i = 0; self->shards && i < PSKV_CANDIDATE_SHARDS; i++)
+    for (size_t i = 0; self->shards && i < PSKV_CANDIDATE_SHARDS; i++) {
         pskv_array_free(self->shards[i].groups, true);
+        pskv_bits_clear(&self->shards[i].copied);
+    }
     free(self->shards);
 }
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "common/checkpoint/saved_key.h"
-#include "common/wire/codec.h"
 
 #define PSKV_CANDIDATE_SHARDS 64
 /* What the shards may take beside PSKV_CANDIDATE_BYTES for each id. */
@@ -18,10 +17,10 @@ typedef struct pskv_candidates {
     const pskv_key_spec *spec;    /* borrowed */
     pskv_candidate_shard *shards; /* NULL if the table has no min_count */
     unsigned count_bits;
-    uint64_t count;                   /* with those that have expired, and are still there */
-    uint64_t namings;                 /* about how many times an update has named one */
-    uint64_t random;                  /* chooses which to evict */
-    uint32_t next_swept, next_copied; /* shards */
+    uint64_t count;      /* with those that have expired, and are still there */
+    uint64_t namings;    /* about how many times an update has named one */
+    uint64_t random;     /* chooses which to evict */
+    uint32_t next_swept; /* a shard */
 } pskv_candidates;
 
 /* Where an id is, or would go. It holds until the candidates change. */
@@ -57,12 +56,3 @@ uint32_t pskv_candidates_count_live(const pskv_candidates *self, uint32_t shard,
 /* Removes those that have expired from the shard `next_swept`, and moves that on. False when memory
  * is refused. */
 bool pskv_candidates_sweep(pskv_candidates *self, uint64_t now);
-
-/* ---- Copying to a backup, slot for slot, while they are in use ---- */
-
-void pskv_candidates_forget_copy(pskv_candidates *self);
-/* Writes whole shards' changes since they were last written, until that is `enough_bytes`. Adds
- * the slots that it wrote to `*sent`, and returns whether any changes are left. */
-bool pskv_candidates_write_copy(pskv_codec *codec, pskv_candidates *self, size_t enough_bytes,
-                                uint64_t *sent);
-void pskv_candidates_read_copy(pskv_codec *codec, pskv_candidates *self);

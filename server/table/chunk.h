@@ -31,8 +31,6 @@ pskv_row_store *pskv_table_start_afresh(table *self);
 
 /* load.c */
 pskv_store_result pskv_table_load(pskv_chunk_store *store, const pskv_load *load);
-/* view.c */
-extern const pskv_view_kind pskv_table_view;
 /* queries.c: a store's reads and commands. `pinned` may be NULL. */
 pskv_store_result pskv_table_read(table *self, const pskv_pinned_rows *pinned,
                                   const pskv_query *query, pskv_slice *answer);

@@ -4,11 +4,10 @@
 #include <string.h>
 
 #include "server/table/blocks.h"
+#include "server/table/candidate_copy.h"
 #include "server/table/record.h"
 #include "server/table/saved_rows.h"
 
-/* A store is outrun when it has sent each of its rows and candidates this often, on average. */
-#define MOST_PASSES 3
 /* A record is the row's number, and then the row as it is saved. */
 #define PREFIX_BYTES sizeof(uint32_t)
 
@@ -56,45 +55,76 @@ static void code_store(pskv_codec *codec, pskv_row_store *store)
     pskv_codec_u32(codec, &store->sweep_hand);
     code_sweep(codec, &store->row_sweep);
     code_sweep(codec, &store->candidate_sweep);
+    pskv_codec_u64(codec, &store->candidates.random);
+    pskv_codec_enum(codec, &store->candidates.next_swept, PSKV_CANDIDATE_SHARDS - 1);
     pskv_codec_dropped_rows(codec, &store->dropped);
 }
 
-void pskv_rows_write_copy(pskv_codec *codec, pskv_row_store *store, pskv_copy_progress *progress)
+static void code_start(pskv_codec *codec, table *chunk, bool *is_first)
 {
-    /* As much as a piece of a request, so that a step takes no longer than one of those. */
-    size_t step_bytes = store->spec->chunk_elements * pskv_key_record_bytes(store->spec);
-    size_t record_bytes = PREFIX_BYTES + pskv_record_bytes(store);
-    size_t most = step_bytes / record_bytes + 1, count = 0;
-    uint32_t *cursor = &progress->position;
-    *cursor = store->copied.words ? PSKV_MIN(*cursor, store->count) : 0;
-    if (!store->copied.words)
-        pskv_bits_fill(&store->copied, 0);
-    uint8_t *records = pskv_memory_new(PSKV_MIN(most, store->count) + 1, record_bytes);
-    uint8_t *to = records;
-    progress->has_more = false;
-    for (uint32_t seen = 0; seen < store->count; seen++, ++*cursor) {
-        uint32_t row = *cursor = *cursor < store->count ? *cursor : 0;
-        if (pskv_bits_get(store->copied, row))
-            continue;
-        if ((progress->has_more = count == most))
-            break;
-        pskv_bits_set(&store->copied, row);
-        pskv_record_read(store, row, mempcpy(to, &row, sizeof row));
-        to += record_bytes;
-        count++;
+    pskv_codec_bool(codec, is_first);
+    pskv_codec_u32(codec, &chunk->init_serial);
+    pskv_codec_u32(codec, &chunk->init_result);
+}
+
+void pskv_table_begin_copy(table_view *self, pskv_row_store *store)
+{
+    pskv_bits *chosen = &self->chosen[PSKV_CHANGED];
+    if (self->view.baseline == PSKV_EMPTY_BACKUP)
+        pskv_row_store_forget_copy(store);
+    self->rows.is_for_backup = true;
+    self->view.counts.is_whole = !store->copied.words;
+    pskv_bits_fill(chosen, store->count);
+    pskv_bits_keep(*chosen, store->copied, false);
+    pskv_bits_keep(self->rows.kept.needed, *chosen, true);
+    pskv_bits_fill(&store->copied, store->count);
+    self->rows_left = pskv_bits_count(*chosen);
+    self->view.extents[PSKV_CHANGED] =
+        (pskv_extent){self->rows_left, .candidates = pskv_candidates_begin_copy(&self->candidates)};
+}
+
+void pskv_table_end_copy(const table_view *self, pskv_row_store *store)
+{
+    pskv_bits_keep(store->copied, self->chosen[PSKV_CHANGED], false);
+    pskv_candidates_forget_copy(&store->candidates, self->candidates.released);
+}
+
+static void write_rows(table_view *self, pskv_codec *codec, size_t step_bytes)
+{
+    size_t record_bytes = PREFIX_BYTES + pskv_record_bytes(&self->rows.rows);
+    size_t count = PSKV_MIN(step_bytes / record_bytes + 1, self->rows_left);
+    size_t size = count * record_bytes;
+    uint8_t *records = pskv_memory_new(count + 1, record_bytes);
+    for (uint8_t *to = records; to < records + size; to += record_bytes) {
+        uint32_t row = (uint32_t)pskv_bits_next(self->chosen[PSKV_CHANGED], self->next_row);
+        pskv_pinned_rows_read(&self->rows, row, mempcpy(to, &row, sizeof row));
+        pskv_bits_unset(self->chosen[PSKV_CHANGED], row);
+        pskv_bits_unset(self->rows.kept.needed, row);
+        self->next_row = row;
     }
-    size_t size = (size_t)(to - records);
-    code_store(codec, store);
-    pskv_codec_u32(codec, &store->count);
+    self->rows_left -= count;
+    pskv_kept_release(&self->rows.kept, (uint32_t)self->next_row);
+    pskv_codec_u32(codec, &self->rows.rows.count);
     pskv_codec_bytes(codec, &(const void *){records}, &size);
     free(records);
-    progress->sent += count;
-    progress->has_more |=
-        pskv_candidates_write_copy(codec, &store->candidates, step_bytes, &progress->sent);
-    progress->is_outrun = progress->has_more &&
-                          progress->sent >= MOST_PASSES * (store->count + store->candidates.count);
-    if (!progress->has_more)
-        pskv_row_store_forget_copy(store);
+}
+
+bool pskv_table_write_copy(pskv_chunk_view *view, pskv_codec *codec)
+{
+    table_view *self = (table_view *)view;
+    table *chunk = (table *)view->store;
+    /* As much as a piece of a request, so that a step takes no longer than one of those. */
+    size_t step_bytes =
+        view->store->spec->chunk_elements * pskv_key_record_bytes(view->store->spec);
+    bool is_current = self->num_steps++ == 0;
+    code_start(codec, chunk, &(bool){is_current && view->counts.is_whole});
+    code_store(codec, &self->rows.rows);
+    write_rows(self, codec, step_bytes);
+    bool has_more =
+        pskv_candidates_write_copy(codec, &self->candidates, step_bytes) || self->rows_left > 0;
+    if (is_current && !has_more) /* no view follows */
+        pskv_row_store_forget_copy(chunk->rows);
+    return has_more;
 }
 
 static bool read_record(pskv_row_store *store, const uint8_t *record)
@@ -111,12 +141,11 @@ static bool read_record(pskv_row_store *store, const uint8_t *record)
     return true;
 }
 
-void pskv_rows_read_copy(pskv_codec *codec, pskv_row_store *store)
+static void read_rows(pskv_codec *codec, pskv_row_store *store)
 {
     const void *records = NULL;
     size_t size = 0;
     uint32_t count = 0;
-    code_store(codec, store);
     pskv_codec_u32(codec, &count);
     pskv_codec_bytes(codec, &records, &size);
     while (store->count > count && !codec->failed)
@@ -125,5 +154,17 @@ void pskv_rows_read_copy(pskv_codec *codec, pskv_row_store *store)
     codec->failed |= size % record_bytes != 0;
     for (size_t offset = 0; offset < size && !codec->failed; offset += record_bytes)
         codec->failed = !read_record(store, (const uint8_t *)records + offset);
-    pskv_candidates_read_copy(codec, &store->candidates);
+}
+
+void pskv_table_take_copy(pskv_chunk_store *store, pskv_codec *codec)
+{
+    table *self = (table *)store;
+    bool is_first = false;
+    code_start(codec, self, &is_first);
+    if (is_first || !store->is_ready)
+        pskv_row_store_free(pskv_table_start_afresh(self));
+    code_store(codec, self->rows);
+    read_rows(codec, self->rows);
+    pskv_candidates_read_copy(codec, &self->rows->candidates);
+    codec->failed |= pskv_table_count_bytes(self) & PSKV_STORE_NO_MEMORY;
 }

@@ -1,10 +1,12 @@
-/* Copying a table's rows to a backup, in steps, while they are in use. They keep their numbers and
- * their heat, so that the backup goes on to evict the same ones. */
+/* Copying a view of a table's chunk to a backup. Rows keep their numbers and their uses, and those
+ * that have expired come too, so that the backup goes on to evict and to refuse the same ones. */
 #pragma once
 
-#include "server/store/store.h"
-#include "server/table/rows.h"
+#include "server/table/view.h"
 
-/* Writes some of the rows that are new or have changed since they were last written. */
-void pskv_rows_write_copy(pskv_codec *codec, pskv_row_store *store, pskv_copy_progress *progress);
-void pskv_rows_read_copy(pskv_codec *codec, pskv_row_store *store);
+/* As the view is pinned, and as it is cleared. */
+void pskv_table_begin_copy(table_view *self, pskv_row_store *store);
+void pskv_table_end_copy(const table_view *self, pskv_row_store *store);
+
+bool pskv_table_write_copy(pskv_chunk_view *view, pskv_codec *codec);
+void pskv_table_take_copy(pskv_chunk_store *store, pskv_codec *codec);

@@ -2,9 +2,9 @@
 #include "server/table/pinned_candidates.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/base/memory.h"
-#include "server/table/arrays.h"
 #include "server/table/candidate_shard.h"
 
 void pskv_pinned_candidates_init(pskv_pinned_candidates *self, pskv_candidates *candidates,
@@ -16,9 +16,20 @@ void pskv_pinned_candidates_init(pskv_pinned_candidates *self, pskv_candidates *
     self->shards = pskv_memory_new(PSKV_CANDIDATE_SHARDS, sizeof *self->shards);
     for (size_t i = 0; i < PSKV_CANDIDATE_SHARDS; i++) {
         pskv_candidate_shard *shard = &candidates->shards[i];
+        self->shards[i] =
+            (pskv_pinned_shard){shard->groups, .passes = shard->passes, shard->pinned};
         shard->pinned = &self->shards[i];
-        shard->pinned->groups = shard->groups;
         pskv_kept_init(&shard->pinned->kept, budget, shard->num_groups, sizeof(candidate_group));
+    }
+}
+
+void pskv_pinned_shards_keep(pskv_pinned_shard *first, uint32_t group)
+{
+    for (pskv_pinned_shard *each = first; each; each = each->next) {
+        uint8_t *record =
+            pskv_bits_get(each->kept.needed, group) ? pskv_kept_add(&each->kept, group) : NULL;
+        if (record)
+            memcpy(record, &each->groups[group], sizeof(candidate_group));
     }
 }
 
@@ -27,12 +38,12 @@ void pskv_pinned_candidates_release(pskv_pinned_candidates *self, uint64_t posit
     for (; self->shards && self->released < PSKV_MIN(position >> 32, PSKV_CANDIDATE_SHARDS);
          self->released++) {
         pskv_pinned_shard *shard = &self->shards[self->released];
-        self->candidates->shards[self->released].pinned = NULL;
+        pskv_pinned_shard **link = &self->candidates->shards[self->released].pinned;
+        while (*link && *link != shard)
+            link = &(*link)->next;
+        if (*link) /* a shard that has been rebuilt has none of its former views */
+            *link = shard->next;
         pskv_kept_clear(&shard->kept);
-        if (!shard->owns_groups)
-            continue;
-        shard->kept.budget->pinned_bytes -= shard->kept.count * sizeof(candidate_group);
-        pskv_array_free(shard->groups, false);
     }
 }
 
@@ -48,12 +59,6 @@ bool pskv_pinned_candidates_are_lost(const pskv_pinned_candidates *self)
     for (size_t i = 0; self->shards && i < PSKV_CANDIDATE_SHARDS; i++)
         is_lost |= self->shards[i].kept.is_lost;
     return is_lost;
-}
-
-static const candidate_group *group_at(const pskv_pinned_shard *shard, uint32_t at)
-{
-    const uint8_t *record = pskv_kept_find(&shard->kept, at);
-    return record ? (const candidate_group *)record : &shard->groups[at];
 }
 
 /* At which only those that are no older than `oldest` have counts. */
@@ -72,7 +77,7 @@ uint64_t pskv_pinned_candidates_count(const pskv_pinned_candidates *self, uint32
     const moment any = moment_of(self, UINT64_MAX), late = moment_of(self, oldest);
     uint32_t num_any = 0, num_late = 0;
     for (uint32_t at = 0; at < shard->kept.count; at++) {
-        const uint32_t *marks = group_at(shard, at)->marks;
+        const uint32_t *marks = pinned_group(shard, at)->marks;
         for (uint32_t i = 0; i < GROUP_SLOTS; i++) {
             num_any += count_of(any, marks[i]) > 0;
             num_late += count_of(late, marks[i]) > 0;
@@ -95,7 +100,7 @@ void pskv_pinned_candidates_scan(const pskv_pinned_candidates *self, uint64_t ol
             slot = 0;
             continue;
         }
-        const candidate_group *group = group_at(shard, slot / GROUP_SLOTS);
+        const candidate_group *group = pinned_group(shard, slot / GROUP_SLOTS);
         uint32_t i = slot++ % GROUP_SLOTS, mark = group->marks[i];
         if (count_of(time, mark) == 0)
             continue;

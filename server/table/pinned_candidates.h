@@ -1,4 +1,4 @@
-/* A chunk's candidates as they were at one instant. They can be pinned once at a time. */
+/* A chunk's candidates as they were at one instant. */
 #pragma once
 
 #include "server/store/budget.h"

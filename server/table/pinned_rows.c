@@ -51,17 +51,28 @@ void pskv_pinned_rows_keep(const pskv_row_store *store, uint32_t row)
 
 /* State that a block has got since the instant is as it started, in the rows that have not changed.
  */
-void pskv_pinned_rows_take_state(pskv_row_store *store)
+static void take_state(pskv_pinned_rows *self, pskv_row_store *store)
 {
-    pskv_pinned_rows *self = LIST_FIRST(&store->pinned);
-    if (!self || self->state_bytes)
-        return;
     for (size_t slot = 0; slot < PSKV_STEP_SLOTS; slot++)
         self->state_bytes += self->rows.slot_bytes[slot] * self->rows.count;
     self->kept.budget->pinned_bytes += self->state_bytes;
     for (size_t i = 0; self->state_bytes && i < self->rows.blocks_capacity; i++) {
         memcpy(self->rows.blocks[i].slots, store->blocks[i].slots, sizeof store->blocks->slots);
         memset(store->blocks[i].slots, 0, sizeof store->blocks->slots);
+    }
+}
+
+/* Beside a backup's there is one view at most, a save's. */
+void pskv_pinned_rows_take_state(pskv_row_store *store)
+{
+    pskv_pinned_rows *self;
+    LIST_FOREACH (self, &store->pinned, link) {
+        if (self->is_for_backup) {
+            pskv_kept_release(&self->kept, self->kept.count);
+            self->kept.is_lost = true;
+        } else if (!self->state_bytes) {
+            take_state(self, store);
+        }
     }
 }
 
@@ -95,6 +106,15 @@ void pskv_pinned_rows_scan(const pskv_pinned_rows *self, pskv_bits chosen, pskv_
             to = mempcpy(to, pskv_kept_find(&self->kept, first) + offset, bytes);
         run = PSKV_MAX(run, 1);
     }
+}
+
+void pskv_pinned_rows_read(const pskv_pinned_rows *self, uint32_t row, uint8_t *record)
+{
+    const uint8_t *kept = pskv_kept_find(&self->kept, row);
+    if (kept)
+        memcpy(record, kept, pskv_record_bytes(&self->rows));
+    else
+        pskv_record_read(&self->rows, row, record);
 }
 
 uint64_t pskv_pinned_rows_id(const pskv_pinned_rows *self, uint32_t row)

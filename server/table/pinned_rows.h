@@ -11,6 +11,7 @@ struct pskv_pinned_rows {
     pskv_row_store rows;
     pskv_kept kept;
     bool is_indexed;
+    bool is_for_backup;   /* then a change of rule loses it, as all must be copied again */
     pskv_index index;     /* of the rows that were kept, if it is */
     uint64_t state_bytes; /* of a former rule's state, which is then the view's to free */
 };
@@ -27,6 +28,7 @@ void pskv_pinned_rows_take_state(pskv_row_store *store);
 /* Copies one field of the next `count` rows that are `chosen`, from `*row`, and moves that on. */
 void pskv_pinned_rows_scan(const pskv_pinned_rows *self, pskv_bits chosen, pskv_array array,
                            uint64_t *row, size_t count, uint8_t *to);
+void pskv_pinned_rows_read(const pskv_pinned_rows *self, uint32_t row, uint8_t *record);
 uint64_t pskv_pinned_rows_id(const pskv_pinned_rows *self, uint32_t row);
 const uint8_t *pskv_pinned_rows_value(const pskv_pinned_rows *self, uint32_t row);
 bool pskv_pinned_rows_has_expired(const pskv_pinned_rows *self, uint32_t row);

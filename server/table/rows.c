@@ -8,6 +8,7 @@
 #include "common/model/optimizer.h"
 #include "server/table/arrays.h"
 #include "server/table/blocks.h"
+#include "server/table/candidate_copy.h"
 #include "server/table/initializer.h"
 #include "server/table/record.h"
 
@@ -35,7 +36,7 @@ uint8_t *pskv_row_store_value(const pskv_row_store *store, uint32_t row)
 void pskv_row_store_forget_copy(pskv_row_store *store)
 {
     pskv_bits_clear(&store->copied);
-    pskv_candidates_forget_copy(&store->candidates);
+    pskv_candidates_forget_copy(&store->candidates, 0);
 }
 
 static size_t slot_bytes_under(const pskv_row_store *store, const pskv_optimizer *optimizer,

@@ -57,7 +57,7 @@ typedef struct pskv_row_store {
     /* Those who must hear of a change, before it is made. */
     LIST_HEAD(, pskv_pinned_rows) pinned;
     pskv_changes changes;
-    pskv_bits copied; /* during a resync: the rows that the backup has as they are */
+    pskv_bits copied; /* the rows that have not changed or moved since a view for a backup */
 
     /* The caller sets these two before a task. */
     uint64_t allowance_bytes; /* that new rows and candidates may take */

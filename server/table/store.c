@@ -1,7 +1,6 @@
 #include "server/table/store.h"
 
 #include "common/wire/data.h"
-#include "server/table/chunk.h"
 #include "server/table/copy.h"
 #include "server/table/life.h"
 #include "server/table/totals.h"
@@ -89,25 +88,6 @@ static pskv_store_result run_command(pskv_chunk_store *store, pskv_command comma
     return pskv_table_inspect(self, NULL, command, bytes, answer);
 }
 
-static void copy(pskv_chunk_store *store, pskv_codec *codec, pskv_copy_progress *progress)
-{
-    table *self = (table *)store;
-    if (!codec->reading && progress->sent == 0) /* an earlier backup may have had some rows */
-        pskv_row_store_forget_copy(self->rows);
-    bool is_first = !codec->reading && !self->rows->copied.words;
-    pskv_codec_bool(codec, &is_first);
-    pskv_codec_u32(codec, &self->init_serial);
-    pskv_codec_u32(codec, &self->init_result);
-    if (!codec->reading) {
-        pskv_rows_write_copy(codec, self->rows, progress);
-        return;
-    }
-    if (is_first || !store->is_ready)
-        pskv_row_store_free(pskv_table_start_afresh(self));
-    pskv_rows_read_copy(codec, self->rows);
-    codec->failed |= pskv_table_count_bytes(self) & PSKV_STORE_NO_MEMORY;
-}
-
 const pskv_store_kind pskv_table_store = {
     .struct_bytes = sizeof(table),
     .has_parts = true,
@@ -120,6 +100,6 @@ const pskv_store_kind pskv_table_store = {
     .run_command = run_command,
     .views = &pskv_table_view,
     .load = pskv_table_load,
-    .copy = copy,
+    .take_copy = pskv_table_take_copy,
     .accepts_sum = accepts_sum,
 };

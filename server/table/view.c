@@ -1,25 +1,12 @@
-/* A view of a table's chunk. One for a save has its candidates and its changes too, and leaves out
- * what had expired. */
+#include "server/table/view.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "server/table/chunk.h"
-#include "server/table/pinned_candidates.h"
-#include "server/table/pinned_rows.h"
+#include "server/table/copy.h"
 
 #define MEASURED_ROW_BYTES 8 /* what looking at a row's age counts as */
-
-typedef struct table_view {
-    pskv_chunk_view view;
-    pskv_pinned_rows rows;
-    pskv_pinned_candidates candidates;
-    pskv_instant instant;
-    pskv_bits chosen[2]; /* the rows, by selection */
-    uint64_t oldest[2];  /* the greatest age of a candidate, by selection */
-    uint64_t *removed;
-    uint32_t measured_rows, measured_shards;
-} table_view;
 
 static pskv_row_store *store_of(const pskv_chunk_view *view)
 {
@@ -44,11 +31,10 @@ static void note_changes(table_view *self, const pskv_changes *changes)
     self->view.store->account->budget->pinned_bytes += bytes;
 }
 
+/* A save leaves out what had expired. */
 static void pin_for_save(table_view *self, pskv_row_store *store)
 {
     pskv_chunk_view *view = &self->view;
-    pskv_pinned_candidates_init(&self->candidates, &store->candidates, view->store->account->budget,
-                                store->version);
     self->instant =
         (pskv_instant){store->version, .namings = store->candidates.namings, store->count};
     pskv_changes_pin(&store->changes, &self->instant);
@@ -76,13 +62,18 @@ static void pin(pskv_chunk_view *view)
         view->arrays |= (store->slot_bytes[slot] > 0) << (PSKV_ARRAY_SLOT + slot);
     pskv_pinned_rows_init(&self->rows, store, view->store->account->budget,
                           view->baseline == PSKV_NO_BASELINE);
-    if (view->baseline != PSKV_NO_BASELINE)
-        pin_for_save(self, store);
+    if (view->baseline == PSKV_NO_BASELINE)
+        return;
+    pskv_pinned_candidates_init(&self->candidates, &store->candidates, view->store->account->budget,
+                                store->version);
+    (view->baseline < PSKV_BASELINES ? pin_for_save : pskv_table_begin_copy)(self, store);
 }
 
 static void clear(pskv_chunk_view *view)
 {
     table_view *self = (table_view *)view;
+    if (self->rows.is_for_backup)
+        pskv_table_end_copy(self, store_of(view));
     pskv_pinned_rows_clear(&self->rows);
     pskv_pinned_candidates_clear(&self->candidates);
     pskv_bits_clear(&self->chosen[PSKV_ALL]);
@@ -188,6 +179,7 @@ const pskv_view_kind pskv_table_view = {
     .narrow = narrow,
     .scan = scan,
     .release = release,
+    .copy = pskv_table_write_copy,
     .read = read_rows,
     .run_command = run_command,
 };

@@ -12,7 +12,7 @@ sim_library = static_library('sim', 'actor.c', 'copies.c', 'courier.c', 'feed.c'
                              'survey.c', 'table_call.c', 'world.c',
                              small_bursts, dependencies: common)
 sim_needs = [worker_core, scheduler_core, server_core,
-             declare_dependency(link_args: ['-Wl,--wrap=pskv_rows_write_copy',
+             declare_dependency(link_args: ['-Wl,--wrap=pskv_copying_step',
                                             '-Wl,--wrap=pskv_expiry_keep_pace',
                                             '-Wl,--wrap=pskv_budget_pins_too_much'])]
 test('sim', executable('sim', link_whole: sim_library, dependencies: sim_needs), suite: 'sim',
@@ -62,7 +62,10 @@ faults = {
   'restore without ages': ['server/table/saved_rows.c', 's/row), mark->stamp)/row), 0)/',
                            'at times', '--life'],
   'backup without candidates': ['server/table/candidate_copy.c',
-                                's/left = self->shards ?/left = false ?/', 'the backup', '--life'],
+                                's/shards = pinned->shards ?/shards = false ?/', 'the backup',
+                                '--life'],
+  'backup of one view': ['server/store/copying.c', 's/return !is_current/return false/',
+                         'the backup', '--life'],
   'backup without the version': ['server/table/copy.c', '/&store->version/d', 'the backup',
                                  '--life'],
   'backup without a moved row': ['server/table/rows.c',

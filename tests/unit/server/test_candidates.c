@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "server/table/candidate_copy.h"
 #include "server/table/candidate_shard.h"
 #include "server/table/pinned_candidates.h"
 #include "tests/unit/support/heap.h"
@@ -179,7 +180,12 @@ static bool copy_sends(pskv_candidates *from, pskv_candidates *to, uint32_t word
 {
     pskv_codec codec;
     pskv_codec_write(&codec, 0);
-    CU_ASSERT_FATAL(!pskv_candidates_write_copy(&codec, from, SIZE_MAX, &(uint64_t){0}));
+    pskv_budget budget = {0};
+    pskv_pinned_candidates pinned;
+    pskv_pinned_candidates_init(&pinned, from, &budget, 0);
+    pskv_candidates_begin_copy(&pinned);
+    CU_ASSERT_FATAL(!pskv_candidates_write_copy(&codec, &pinned, SIZE_MAX));
+    pskv_pinned_candidates_clear(&pinned);
     pskv_slice step = pskv_codec_output(&codec);
     bool has_word = memmem(step.data, step.size, &word, sizeof word);
     pskv_codec_read(&codec, step);

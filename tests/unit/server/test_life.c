@@ -1,12 +1,14 @@
 /* A chunk whose rows come and go: the pace of expiry, scans, copies for a backup, and views. */
 #include "common/model/optimizer.h"
+#include "server/store/copying.h"
 #include "server/table/blocks.h"
-#include "server/table/copy.h"
+#include "server/table/chunk.h"
 #include "server/table/expiry.h"
 #include "server/table/life.h"
 #include "server/table/pinned_candidates.h"
 #include "server/table/pinned_rows.h"
 #include "server/table/read.h"
+#include "server/table/store.h"
 #include "server/table/update.h"
 #include "tests/unit/support/heap.h"
 #include "tests/unit/support/store_bytes.h"
@@ -228,25 +230,60 @@ static void expect_same(pskv_row_store *const *stores)
     free(bytes[1]);
 }
 
-/* As in a server, a store that outruns its copy waits for it. */
-static void copy_while_it_changes(uint64_t random, pskv_key_spec spec)
+static void change_rule_at_times(pskv_key_spec *spec, uint64_t *random, uint64_t once_in)
 {
-    spec.chunk_elements = 100 + (uint32_t)pskv_random_below(&random, 1000);
-    pskv_row_store *stores[] = {open_store(&spec), open_store(&spec)};
-    for (int i = 0; i < 100; i++)
-        change(stores[0], pskv_random_next(&random));
-    for (pskv_copy_progress progress = {.has_more = true}; progress.has_more;) {
-        if (!progress.is_outrun)
-            change(stores[0], pskv_random_next(&random));
+    static const pskv_rule rules[] = {PSKV_RULE_ADAGRAD, PSKV_RULE_ADAM, PSKV_RULE_SGD,
+                                      PSKV_RULE_ROWWISE_ADAGRAD};
+    if (pskv_random_below(random, once_in) == 0)
+        pskv_optimizer_defaults(rules[pskv_random_below(random, PSKV_COUNT(rules))],
+                                &spec->optimizer, NULL);
+}
+
+/* As in a server, a store that outruns its copy waits for it. A save's view comes and goes beside
+ * the copy's. */
+static void copy_in_steps(table *chunks, pskv_key_spec *spec, uint64_t random)
+{
+    pskv_copying copying = {0};
+    pskv_chunk_view *saved = NULL;
+    for (bool has_more = true; has_more;) {
+        change_rule_at_times(spec, &random, 40);
+        if (!copying.is_outrun)
+            change(chunks[0].rows, pskv_random_next(&random));
+        if (pskv_random_below(&random, 20) == 0)
+            pskv_copying_pause(&copying);
+        if (pskv_random_below(&random, 5) == 0) {
+            if (saved)
+                pskv_chunk_view_free(saved);
+            saved = saved ? NULL : pskv_chunk_view_new(&chunks[0].store, 0, 0);
+        }
         pskv_codec codec;
         pskv_codec_write(&codec, 0);
-        pskv_rows_write_copy(&codec, stores[0], &progress);
+        has_more = pskv_copying_step(&copying, &chunks[0].store, &codec);
         pskv_slice step = pskv_codec_output(&codec);
         pskv_codec_read(&codec, step);
-        pskv_rows_read_copy(&codec, stores[1]);
+        pskv_table_store.take_copy(&chunks[1].store, &codec);
         CU_ASSERT_FATAL(pskv_codec_done(&codec));
         pskv_slice_drop(&step);
     }
+    if (saved)
+        pskv_chunk_view_free(saved);
+}
+
+static void copy_while_it_changes(uint64_t random, pskv_key_spec spec)
+{
+    spec.chunk_elements = 100 + (uint32_t)pskv_random_below(&random, 1000);
+    pskv_optimizer_defaults(PSKV_RULE_ADAGRAD, &spec.optimizer, NULL);
+    pskv_budget budget = {0};
+    pskv_account account = {.budget = &budget};
+    pskv_chunk_store store = {&pskv_table_store, &spec, .account = &account};
+    table chunks[] = {{store, .rows = open_store(&spec)}, {.store = store}};
+    for (int i = 0; i < 100; i++)
+        change(chunks[0].rows, pskv_random_next(&random));
+    pskv_table_count_bytes(&chunks[0]);
+    copy_in_steps(chunks, &spec, pskv_random_next(&random));
+    CU_ASSERT_EQUAL(budget.pinned_bytes, 0);
+    pskv_row_store *stores[] = {chunks[0].rows, chunks[1].rows};
+    stores[1]->allowance_bytes = stores[0]->allowance_bytes;
     expect_same(stores);
     for (int i = 0; i < 100; i++) {
         uint64_t seed = pskv_random_next(&random);
@@ -261,7 +298,7 @@ static void copy_while_it_changes(uint64_t random, pskv_key_spec spec)
 
 static void a_copy_that_was_made_under_changes_goes_on_as_its_original_does(void)
 {
-    for (uint64_t i = 0; i < 48; i++)
+    for (uint64_t i = 0; i < 96; i++)
         copy_while_it_changes(i, table_of(i & 1 ? 3 : 1, i & 2 ? 10 + i : 0, i & 4 ? 30000 : 0));
 }
 
@@ -302,8 +339,6 @@ static void expect_candidates(const pskv_pinned_candidates *pinned, const uint8_
 
 static void pin_while_it_changes(uint64_t random, pskv_key_spec spec)
 {
-    static const pskv_rule rules[] = {PSKV_RULE_ADAGRAD, PSKV_RULE_ADAM, PSKV_RULE_SGD,
-                                      PSKV_RULE_ROWWISE_ADAGRAD};
     pskv_row_store *store = open_store(&spec);
     for (int i = 0; i < 100; i++)
         change(store, pskv_random_next(&random));
@@ -315,9 +350,7 @@ static void pin_while_it_changes(uint64_t random, pskv_key_spec spec)
     pskv_pinned_rows_init(&rows, store, &budget, false);
     pskv_pinned_candidates_init(&candidates, &store->candidates, &budget, store->version);
     for (int i = 0; i < 60; i++) {
-        if (pskv_random_below(&random, 10) == 0)
-            pskv_optimizer_defaults(rules[pskv_random_below(&random, PSKV_COUNT(rules))],
-                                    &spec.optimizer, NULL);
+        change_rule_at_times(&spec, &random, 10);
         change(store, pskv_random_next(&random));
         expect_rows(&rows, before);
         expect_candidates(&candidates, before + rows.rows.count * pskv_record_bytes(&rows.rows),
