@@ -5,6 +5,9 @@
 #include "server/partition/round.h"
 #include "server/partition/served.h"
 
+#define SHORT_QUERY_BYTES 64
+#define MOST_PREFETCHED 64
+
 /* False if there is no answer to give yet. */
 static bool read_live(pskv_partition *partition, const pskv_sender *sender, const pskv_piece *piece,
                       pskv_slice given, const pskv_query *query, pskv_piece *answer,
@@ -29,9 +32,34 @@ static bool read_live(pskv_partition *partition, const pskv_sender *sender, cons
     return true;
 }
 
+/* A request for one sample has an id or two for each of many chunks, which would wait for memory in
+ * turn. */
+static void prefetch_short_queries(const pskv_partition *partition, const pskv_data *batch)
+{
+    struct {
+        const pskv_chunk_store *store;
+        pskv_slice ids;
+    } listed[MOST_PREFETCHED];
+    size_t count = 0;
+    pskv_slice queries = batch->queries;
+    for (size_t i = 0; i < PSKV_MIN(batch->num_pieces, MOST_PREFETCHED); i++) {
+        pskv_piece piece = pskv_data_piece(batch, i);
+        const pskv_chunk *chunk =
+            pskv_key_chunk(pskv_keys_find(&partition->keys, piece.key), piece.chunk);
+        listed[count].ids = pskv_data_take(&queries, piece.query_bytes);
+        if (chunk && chunk->store->is_ready && chunk->store->kind->prefetch_query &&
+            piece.query_bytes <= SHORT_QUERY_BYTES)
+            listed[count++].store = chunk->store;
+    }
+    for (unsigned step = 0; count > 1 && step < PSKV_PREFETCH_STEPS; step++)
+        for (size_t i = 0; i < count; i++)
+            listed[i].store->kind->prefetch_query(listed[i].store, listed[i].ids, step);
+}
+
 void pskv_partition_observe(pskv_partition *partition, const pskv_data *batch)
 {
     pskv_slice queries = batch->queries, payload = batch->payload;
+    prefetch_short_queries(partition, batch);
     for (size_t i = 0; i < batch->num_pieces; i++) {
         pskv_piece piece = pskv_data_piece(batch, i), answer;
         pskv_query query = {.ids = pskv_data_take(&queries, piece.query_bytes)};

@@ -51,6 +51,8 @@ enum {
     PSKV_STORE_REPLIED = 1 << 5     /* the terms' replies are written */
 };
 
+#define PSKV_PREFETCH_STEPS 3
+
 typedef struct pskv_store_kind pskv_store_kind;
 typedef LIST_HEAD(pskv_chunk_views, pskv_chunk_view) pskv_chunk_views;
 
@@ -74,6 +76,9 @@ struct pskv_store_kind {
     void (*clear)(pskv_chunk_store *store);
     /* Says that an update is about to come. May be NULL. */
     void (*prefetch)(const pskv_chunk_store *store);
+    /* The same for a query, in PSKV_PREFETCH_STEPS calls, each of which uses what the one before
+     * has fetched. May be NULL. */
+    void (*prefetch_query)(const pskv_chunk_store *store, pskv_slice ids, unsigned step);
 
     /* Whether a push, or with PSKV_PIECE_PULL for its verb a query, may have so many bytes. */
     bool (*accepts)(const pskv_chunk_store *store, uint16_t verb, size_t size);

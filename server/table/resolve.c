@@ -200,3 +200,21 @@ size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t coun
         rows[self.absent[each]].weights = rows[self.absent[each]].new_weights = NULL;
     return num_expired;
 }
+
+void pskv_rows_prefetch(const pskv_row_store *store, uint64_t id, unsigned step)
+{
+    const pskv_index_slot *bucket = pskv_index_bucket(&store->index, tag_of(id), 0);
+    uint32_t row = step > 0 ? pskv_index_guess(bucket, tag_of(id)) : PSKV_NO_ROW;
+    if (row >= store->count) {
+        __builtin_prefetch(bucket + (size_t)step * PSKV_BUCKET_SLOTS);
+        return;
+    }
+    row_place place = place_of(store, row);
+    __builtin_prefetch(&store->blocks[place.block]);
+    if (step == 1)
+        return;
+    __builtin_prefetch(value_at(store, place));
+    __builtin_prefetch(id_of(store, row));
+    if (store->spec->ttl)
+        __builtin_prefetch(mark_at(store, place));
+}

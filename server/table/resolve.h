@@ -16,3 +16,6 @@ typedef enum pskv_row_purpose {
  * row, and lists them in `expired` unless that is NULL. */
 size_t pskv_rows_resolve(pskv_row_store *store, const uint64_t *ids, size_t count,
                          pskv_row_purpose purpose, pskv_step_arrays *rows, uint64_t *expired);
+/* For an id among too few to wait for memory together: fetches its bucket, then its block, and then
+ * its row. */
+void pskv_rows_prefetch(const pskv_row_store *store, uint64_t id, unsigned step);

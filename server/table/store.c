@@ -3,6 +3,7 @@
 #include "common/wire/data.h"
 #include "server/table/copy.h"
 #include "server/table/life.h"
+#include "server/table/resolve.h"
 #include "server/table/totals.h"
 #include "server/table/update.h"
 
@@ -69,6 +70,13 @@ static pskv_store_result read_rows(pskv_chunk_store *store, const pskv_query *qu
     return pskv_table_read((table *)store, NULL, query, answer);
 }
 
+static void prefetch_query(const pskv_chunk_store *store, pskv_slice ids, unsigned step)
+{
+    pskv_id_layout layout = pskv_key_query(store->spec);
+    for (size_t i = 0; (i + 1) * layout.stride <= ids.size; i++)
+        pskv_rows_prefetch(((const table *)store)->rows, pskv_id_at(ids.data, layout, i), step);
+}
+
 static pskv_store_result delete_rows(table *self, pskv_slice ids)
 {
     pskv_id_layout layout = pskv_key_query(self->store.spec);
@@ -92,6 +100,7 @@ const pskv_store_kind pskv_table_store = {
     .struct_bytes = sizeof(table),
     .has_parts = true,
     .clear = clear,
+    .prefetch_query = prefetch_query,
     .accepts = accepts,
     .init = init,
     .sum = sum_terms,

@@ -14,8 +14,9 @@
 
 /* A dialled peer takes three sockets. */
 #define MAX_SOCKETS 32768
-/* About a short call's round trip, if no core has to be woken. */
-#define SPIN_US 100
+/* Above a short call's round trip even if a core has to be woken, or one late answer would put both
+ * ends to sleep for the next call too. */
+#define SPIN_US 300
 /* A yield that takes longer gave the core to other work, which a sleeper would have interrupted.
  * Spinning then pauses for so many times as long, so such yields take little of the time. */
 #define LONG_YIELD_US 1000

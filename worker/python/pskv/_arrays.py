@@ -59,7 +59,8 @@ class Layout(NamedTuple):
 
     def repeated(self, shape: tuple[int, ...]) -> Layout:
         """Turns the layout of a table's row into that of the rows for ids of this shape."""
-        return Layout(self.name, self.dtype_code, shape + self.shape, self.dtype, True)
+        name, code, row, dtype, _ = self
+        return tuple.__new__(Layout, (name, code, shape + row, dtype, True))  # twice as fast
 
     def empty(self) -> Array:
         if self.dtype is None:

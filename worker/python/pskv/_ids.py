@@ -12,9 +12,13 @@ from ._arguments import MAX_WORD
 from ._errors import ArgumentError
 from ._tensors import Array
 
+_WORDS = (np.dtype(np.uint64), np.dtype(np.int64))
+
 
 def to_ids(table: str, ids: object) -> Array:
     """A contiguous uint64 array in the shape of `ids`. A negative id stands for its 64 bits."""
+    if type(ids) is np.ndarray and ids.ndim == 1 and ids.dtype in _WORDS and ids.flags.carray:
+        return ids if ids.dtype is _WORDS[0] else ids.view(np.uint64)
     what = f'table "{table}": ids'
     if isinstance(ids, (list, tuple, range, int)):
         array = _as_objects(ids, what)
