@@ -44,8 +44,11 @@ void *pskv_array_new(size_t bytes, size_t alignment)
     size_t before = (uintptr_t)array % HUGE_PAGE_BYTES;
     size_t full_bytes = (before + bytes) & -HUGE_PAGE_BYTES;
     size_t ahead = bytes_in_use >= AHEAD_FROM_BYTES ? HUGE_PAGE_BYTES : 0;
-    if (array && bytes_in_use >= HUGE_FROM_BYTES && full_bytes > 0)
-        make_huge((uint8_t *)array - before, full_bytes + ahead);
+    if (!array || bytes_in_use < HUGE_FROM_BYTES || full_bytes == 0)
+        return array;
+    if (ahead) /* has the heap reach to the end of that page */
+        pskv_array_free(pskv_array_new_brief(ahead, alignment), false);
+    make_huge((uint8_t *)array - before, full_bytes + ahead);
     return array;
 }
 
