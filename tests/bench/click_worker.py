@@ -19,8 +19,8 @@ from torch.nn import functional
 
 import pskv.torch
 from figures import rotations
+from workloads import BAG_SIZES
 
-BAG_SIZES = [1] * 20 + [3, 3, 8, 8, 20, 20]
 HIDDEN, TOWER_LR, ROWS_LR, EPS = 64, 0.05, 0.01, 1e-8
 SCATTER = 104_729  # a prime
 LOSS_TOLERANCE = 1e-3

@@ -9,16 +9,29 @@ from contenders import package_environment
 from figures import median_of, number, ratio, table, verdict
 from jobs import Job, Meter, free_port, from_setup, say
 from networks import Loopback
+from workloads import BAG_SIZES
 
 READER = Path(__file__).with_name("serving_reader.py")
-ROWS, DIMS = 2_000_000, (16, 64)
-LOOKUPS = {  # calls, ids in each, and the pause before each
+ROWS = 2_000_000
+BY_IDS = {  # calls, samples in each, and the pause before each
     "1": (5000, 1, 0),
     "26": (5000, 26, 0),
     "256": (5000, 256, 0),
     "4096": (500, 4096, 0),
     "26, after a pause": (1000, 26, 0.001),
     "256, after a pause": (1000, 256, 0.001),
+}
+BY_SAMPLES = {
+    "82": (5000, 1, 0),
+    "820": (1000, 10, 0),
+    "8200": (300, 100, 0),
+    "82, after a pause": (1000, 1, 0.001),
+    "820, after a pause": (1000, 10, 0.001),
+}
+CASES = {  # the dim, a sample's ids in each table, and the lookups
+    "1, 16": (16, [1], BY_IDS),
+    "1, 64": (64, [1], BY_IDS),
+    "26, 16": (16, BAG_SIZES, BY_SAMPLES),
 }
 TRANSPORTS = {"tcp": "TCP", "shared": "shared memory"}
 FIELDS = {"rows_per_s": 1e-3, "median_us": 1, "slow_us": 1}
@@ -29,11 +42,11 @@ def install(_):
     return package_environment() / "bin/python"
 
 
-def _run(options, dim):
+def _run(options, dim, bags, lookups):
     with tempfile.TemporaryDirectory() as folder, Job(Loopback()) as job:
-        order = {"directory": f"{folder}/ckpt", "rows": ROWS, "dim": dim, "lookups": LOOKUPS}
+        order = {"directory": f"{folder}/ckpt", "rows": ROWS, "dim": dim, "lookups": lookups}
         order.update(serving=job.start_serving(order["directory"], 1), port=free_port())
-        order.update(pids={"pskv": list(job.roles)}, repeats=options.repeats or 5)
+        order.update(pids={"pskv": list(job.roles)}, repeats=options.repeats or 5, bags=bags)
         words = ["redis-server", "--bind", "127.0.0.1", "--port", order["port"], "--save", ""]
         order["pids"]["redis"] = [job.start("server", 0, [*words, "--dir", folder]).pid]
         time.sleep(1)
@@ -43,11 +56,11 @@ def _run(options, dim):
 
 def measure(options):
     say("serving")
-    return {str(dim): _run(options, dim) for dim in DIMS}
+    return {title: _run(options, *case) for title, case in CASES.items()}
 
 
 def _lookup_rows(results):
-    for dim, result in results.items():
+    for case, result in results.items():
         for batch, runs in result["runs"].items():
             for name, title in {"redis": "Redis", **TRANSPORTS}.items():
                 cells = [
@@ -55,7 +68,7 @@ def _lookup_rows(results):
                 ]
                 rate, median, slow = (ratio(runs[name], runs["redis"], each) for each in FIELDS)
                 if name == "redis":
-                    yield [f"{dim}, {batch}", title, *cells, "", ""]
+                    yield [f"{case}, {batch}", title, *cells, "", ""]
                 else:
                     holds = verdict(rate > 1 > max(median, slow))
                     ratios = f"{rate:.2f}x, {median:.2f}x, {slow:.2f}x"
@@ -63,13 +76,21 @@ def _lookup_rows(results):
 
 
 def present(results):
-    heading = ["Dim, ids", "", "Rows a ms", "Median, µs", "99th percentile", "Beside Redis", ""]
-    sizes = {dim: result["bytes_per_row"] for dim, result in results.items()}
+    heading = [
+        "Tables, dim, ids",
+        "",
+        "Rows a ms",
+        "Median, µs",
+        "99th percentile",
+        "Beside Redis",
+        "",
+    ]
+    sizes = {case: result["bytes_per_row"] for case, result in results.items()}
     rows = (
-        [dim, number(size["redis"]), number(size["pskv"]), verdict(size["pskv"] < size["redis"])]
-        for dim, size in sizes.items()
+        [case, number(size["redis"]), number(size["pskv"]), verdict(size["pskv"] < size["redis"])]
+        for case, size in sizes.items()
     )
     return {
         "lookups": table(heading, _lookup_rows(results)),
-        "served-bytes": table(["Dim", "Redis, bytes a row", "pskv", ""], rows),
+        "served-bytes": table(["Tables, dim", "Redis, bytes a row", "pskv", ""], rows),
     }, {}

@@ -63,48 +63,64 @@ def resident_bytes(pids):
     return 4096 * sum(map(int, pages))
 
 
-def fill(directory, redis, rows, dim):
+def fill(directory, redis, tables, rows, dim):
+    """Each table has ids of its own, so that Redis needs no longer keys."""
     with pskv.create("local") as kv:
-        kv.init_table("t", dim)
-        for numbers in np.array_split(np.arange(rows), rows // BLOCK):
-            kv.set_rows("t", ids_of(numbers), rows_of(numbers, dim))
-            redis.set(ids_of(numbers), rows_of(numbers, dim))
+        for table, own in zip(tables, np.arange(len(tables) * rows).reshape(-1, rows)):
+            kv.init_table(table, dim)
+            for numbers in np.array_split(own, rows // BLOCK):
+                kv.set_rows(table, ids_of(numbers), rows_of(numbers, dim))
+                redis.set(ids_of(numbers), rows_of(numbers, dim))
         kv.init("saves", np.zeros(1))
         kv.push("saves", np.ones(1))
         kv.save(directory)
 
 
-def time_lookups(get, batches, dim, pause_s):
+def time_lookups(get, requests, pause_s):
+    """Returns each one's time, and the last answer."""
     times_s = []
-    for ids in ids_of(batches):
+    for request in requests:
         if pause_s:
             time.sleep(pause_s)
         start = time.perf_counter()
-        found = get(ids)
+        found = get(request)
         times_s.append(time.perf_counter() - start)
-    assert np.array_equal(found, rows_of(batches[-1], dim))
+    return times_s, found
+
+
+def run_lookups(get, numbers, dim, pause_s, by_table):
+    """`numbers` has for each table a row of each request."""
+    joined = np.hstack(numbers)
+    requests = [*zip(*map(ids_of, numbers))] if by_table else ids_of(joined)
+    times_s, found = time_lookups(get, requests, pause_s)
+    assert np.array_equal(np.vstack(found), rows_of(joined[-1], dim))
     median_us, slow_us = 1e6 * np.percentile(times_s, [50, 99])
-    return {"rows_per_s": batches.size / sum(times_s), "median_us": median_us, "slow_us": slow_us}
+    return {"rows_per_s": joined.size / sum(times_s), "median_us": median_us, "slow_us": slow_us}
 
 
-def main(directory, rows, dim, lookups, repeats, port, serving, pids):
-    redis = Redis(port, dim)
+def main(directory, bags, rows, dim, lookups, repeats, port, serving, pids):
+    redis, tables = Redis(port, dim), [f"t{number}" for number in range(len(bags))]
     before = {name: resident_bytes(each) for name, each in pids.items()}
-    fill(directory, redis, rows, dim)
+    fill(directory, redis, tables, rows // len(bags), dim)
     shared = pskv.attach(settings=serving)
     tcp = pskv.attach(settings={**serving, "PSKV_TRANSPORT": "tcp"})
     shared.wait_version("saves", 0)
     result = {name: (resident_bytes(each) - before[name]) / rows for name, each in pids.items()}
+    key, each = tables if len(tables) > 1 else tables[0], rows // len(bags)
     contenders = {
         "redis": redis.get,
-        "tcp": lambda ids: tcp.pull_rows("t", ids, create=False),
-        "shared": lambda ids: shared.pull_rows("t", ids, create=False),
+        "tcp": lambda ids: tcp.pull_rows(key, ids, create=False),
+        "shared": lambda ids: shared.pull_rows(key, ids, create=False),
     }
     random, runs = np.random.default_rng(0), {}
-    for title, (calls, batch, pause_s) in lookups.items():
+    for title, (calls, samples, pause_s) in lookups.items():
         for name in [*contenders] * repeats:
-            numbers = random.integers(rows, size=(calls, batch))
-            run = time_lookups(contenders[name], numbers, dim, pause_s)
+            numbers = [
+                random.integers(each, size=(calls, samples * bag)) + table * each
+                for table, bag in enumerate(bags)
+            ]
+            by_table = name != "redis" and key is tables
+            run = run_lookups(contenders[name], numbers, dim, pause_s, by_table)
             runs.setdefault(title, {}).setdefault(name, []).append(run)
     print(json.dumps({"bytes_per_row": result, "runs": runs}), flush=True)
     shared.close(), tcp.close()

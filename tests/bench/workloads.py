@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 TABLE_ROWS, ROW_FLOATS, STEP_ROWS = 1_000_000, 64, 4096
 
+BAG_SIZES = [1] * 20 + [3, 3, 8, 8, 20, 20]  # a sample's ids in each table of the click model
+
 
 class Workload(NamedTuple):
     name: str
