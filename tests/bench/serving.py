@@ -18,6 +18,7 @@ BY_IDS = {  # calls, samples in each, and the pause before each
     "26": (5000, 26, 0),
     "256": (5000, 256, 0),
     "4096": (500, 4096, 0),
+    "1, after a pause": (1000, 1, 0.001),
     "26, after a pause": (1000, 26, 0.001),
     "256, after a pause": (1000, 256, 0.001),
 }
@@ -33,7 +34,12 @@ CASES = {  # the dim, a sample's ids in each table, and the lookups
     "1, 64": (64, [1], BY_IDS),
     "26, 16": (16, BAG_SIZES, BY_SAMPLES),
 }
-TRANSPORTS = {"tcp": "TCP", "shared": "shared memory"}
+TITLES = {
+    "redis": "Redis",
+    "tcp": "pskv, TCP",
+    "shared": "pskv, shared memory",
+    "floor": "An empty echo",
+}
 FIELDS = {"rows_per_s": 1e-3, "median_us": 1, "slow_us": 1}
 
 
@@ -62,17 +68,17 @@ def measure(options):
 def _lookup_rows(results):
     for case, result in results.items():
         for batch, runs in result["runs"].items():
-            for name, title in {"redis": "Redis", **TRANSPORTS}.items():
+            for name in filter(runs.get, TITLES):
                 cells = [
                     number(median_of(runs[name], each) * unit) for each, unit in FIELDS.items()
                 ]
                 rate, median, slow = (ratio(runs[name], runs["redis"], each) for each in FIELDS)
                 if name == "redis":
-                    yield [f"{case}, {batch}", title, *cells, "", ""]
+                    yield [f"{case}, {batch}", TITLES[name], *cells, "", ""]
                 else:
-                    holds = verdict(rate > 1 > max(median, slow))
+                    holds = "" if name == "floor" else verdict(rate > 1 > max(median, slow))
                     ratios = f"{rate:.2f}x, {median:.2f}x, {slow:.2f}x"
-                    yield ["", f"pskv, {title}", *cells, ratios, holds]
+                    yield ["", TITLES[name], *cells, ratios, holds]
 
 
 def present(results):

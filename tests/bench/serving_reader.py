@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -88,14 +89,23 @@ def time_lookups(get, requests, pause_s):
     return times_s, found
 
 
+def figures(times_s, rows):
+    median_us, slow_us = 1e6 * np.percentile(times_s, [50, 99])
+    return {"rows_per_s": rows / sum(times_s), "median_us": median_us, "slow_us": slow_us}
+
+
 def run_lookups(get, numbers, dim, pause_s, by_table):
     """`numbers` has for each table a row of each request."""
     joined = np.hstack(numbers)
     requests = [*zip(*map(ids_of, numbers))] if by_table else ids_of(joined)
     times_s, found = time_lookups(get, requests, pause_s)
     assert np.array_equal(np.vstack(found), rows_of(joined[-1], dim))
-    median_us, slow_us = 1e6 * np.percentile(times_s, [50, 99])
-    return {"rows_per_s": joined.size / sum(times_s), "median_us": median_us, "slow_us": slow_us}
+    return figures(times_s, joined.size)
+
+
+def run_floor(calls, pause_s):
+    printed = subprocess.check_output(["echo-floor", str(calls), str(round(pause_s * 1e6))])
+    return figures(np.array(printed.split(), float) / 1e6, calls)
 
 
 def main(directory, bags, rows, dim, lookups, repeats, port, serving, pids):
@@ -122,6 +132,8 @@ def main(directory, bags, rows, dim, lookups, repeats, port, serving, pids):
             by_table = name != "redis" and key is tables
             run = run_lookups(contenders[name], numbers, dim, pause_s, by_table)
             runs.setdefault(title, {}).setdefault(name, []).append(run)
+            if name == "redis" and samples * sum(bags) == 1:
+                runs[title].setdefault("floor", []).append(run_floor(calls, pause_s))
     print(json.dumps({"bytes_per_row": result, "runs": runs}), flush=True)
     shared.close(), tcp.close()
 
