@@ -15,6 +15,11 @@ WAYS = ["ssh", "srun", "Open MPI", "MPICH", "torchrun", "indexed"]
 AS_TASK = ["pskv-launch", "--launcher", "env"]
 # mpirun and its child both set the child's process group, and mpirun warns if it is too late.
 MPIRUN_RACE = re.compile(r"(?m)^\S+ plm:\w+: Warning: setpgid\S+ failed in parent .*\(13\)\n")
+# At torchrun's exit barrier, node 0 may close its store before the last node has read from it.
+TORCHRUN_RACE = re.compile(
+    r"(?m)^.* \[c10d\] .* failed on SocketImpl.*\nException raised from .*\n(frame #.*\n)+\n"
+    r"E.*\] Error waiting on exit barrier.*\n(E.*/elastic/agent/server/api\.py:.*\n)+"
+)
 SLURM_CONF = """
 ClusterName=test
 SlurmctldHost=alpha

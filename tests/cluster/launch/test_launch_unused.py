@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from engines import MPIRUN_RACE, WAYS, start_in
+from engines import MPIRUN_RACE, TORCHRUN_RACE, WAYS, start_in
 from harness import Cluster, Job
 from launching import last_line, start_tasks
 from rig import Rig, rig_fixture, unbuilt_rig_fixture  # noqa: F401
@@ -45,7 +45,7 @@ def test_it_does_so_on_every_engine(rig: Rig, way: str) -> None:
     command = ["sh", "-c", '[ "$RANK" != 2 ] || { sleep 14; touch done; }']
     job = start_in(way, rig, command, 4, {"PSKV_JOIN_TIMEOUT": 10, "OMP_NUM_THREADS": 1})
     job.finish(quiet=False)
-    assert MPIRUN_RACE.sub("", job.stderr) == ""
+    assert TORCHRUN_RACE.sub("", MPIRUN_RACE.sub("", job.stderr)) == ""
     assert (job.folder / "done").exists()
     rig.assert_idle()
 
