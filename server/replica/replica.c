@@ -149,6 +149,17 @@ static bool keeps_workers_waiting(const pskv_replica *replica)
     return is_outrun(replica) || pskv_checkpoint_service_is_short(&replica->checkpoints);
 }
 
+/* A save's operations, and news of its coordinator's death, wait for a copy but must not wait for
+ * the save. So all that has waited for a copy is then treated as if it had just come. */
+static void release_after_copy(pskv_replica *replica, pskv_events *events)
+{
+    if (!replica->has_waited_for_copy || is_outrun(replica))
+        return;
+    replica->has_waited_for_copy = false;
+    STAILQ_CONCAT(&replica->for_workers, events);
+    STAILQ_CONCAT(events, &replica->for_workers);
+}
+
 /* The next event that need not wait. Workers wait while the keys must stay as they are, and
  * observers while the keys are half restored. A save goes on, as that is what makes room. */
 static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
@@ -156,6 +167,7 @@ static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
     const pskv_partition *partition = replica->partition;
     bool observers_wait = partition->account.restoring && !partition->config->serves;
     for (pskv_event *event;;) {
+        release_after_copy(replica, events);
         bool workers_wait = keeps_workers_waiting(replica);
         if ((!workers_wait && (event = pop(&replica->for_workers))) ||
             (!observers_wait && (event = pop(&replica->for_observers))) || !(event = pop(events)))
@@ -171,6 +183,7 @@ static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
                 ? !observers_wait
                 : !workers_wait || is_for_save || (!is_request && event->kind != PSKV_EVENT_ROSTER))
             return event;
+        replica->has_waited_for_copy |= is_outrun(replica);
         STAILQ_INSERT_TAIL(is_observers ? &replica->for_observers : &replica->for_workers, event,
                            link);
     }

@@ -33,6 +33,7 @@ typedef struct pskv_replica {
     pskv_primary *primary; /* while it is one that has a backup */
     uint64_t patience_us;
     pskv_events for_workers, for_observers; /* that must wait */
+    bool has_waited_for_copy;               /* some of the first came while it was outrun */
     uint64_t caught_up_at;                  /* the log's position when it did with its roster */
     uint64_t caught_up_with;
 

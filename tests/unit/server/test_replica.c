@@ -121,5 +121,59 @@ static void the_save_after_one_whose_worker_died_has_the_keys_that_came_since(vo
     end();
 }
 
+#define NO_ROOM_BYTES ((uint64_t)1 << 30)
+
+/* From here, workers wait for the copy to a new backup, and then for any save. */
+static void outrun_a_copy_and_fill_the_room_for_views(void)
+{
+    rig_assign_backup(&rig);
+    rig.primary.partitions[0]->copying.is_outrun = true;
+    rig.primary.partitions[0]->config->budget.pinned_bytes += NO_ROOM_BYTES;
+    pskv_messages_clear(&rig.answers);
+}
+
+static void finish_the_copy(void)
+{
+    CU_ASSERT(STAILQ_EMPTY(&rig.answers));
+    rig_follow(&rig);
+    rig.now_us += PSKV_SECOND;
+    rig_to_primary(&rig, NULL);
+    rig_follow(&rig);
+    CU_ASSERT(rig_is_whole(&rig));
+    rig.primary.partitions[0]->config->budget.pinned_bytes -= NO_ROOM_BYTES;
+}
+
+static void a_save_that_has_waited_for_a_copy_does_not_wait_for_itself(void)
+{
+    begin();
+    init(0);
+    send_checkpoint_op(1, PSKV_OP_PIN);
+    outrun_a_copy_and_fill_the_room_for_views();
+    send_checkpoint_op(2, PSKV_OP_READ);
+    finish_the_copy();
+    pskv_data data;
+    CU_ASSERT_FATAL(rig_next_answers(&rig, &data));
+    CU_ASSERT(data.type == PSKV_CHECKPOINT_DONE && data.number == 2 &&
+              data.checkpoint_op.status == PSKV_OK);
+    pskv_data_clear(&data);
+    end();
+}
+
+static void a_save_whose_worker_died_while_it_waited_for_a_copy_holds_nobody_up(void)
+{
+    begin();
+    init(0);
+    outrun_a_copy_and_fill_the_room_for_views();
+    send_checkpoint_op(1, PSKV_OP_PIN);
+    const pskv_standing standings[] = {{0, PSKV_NO_GENERATION}, {1, 0}};
+    rig_roster(&rig, (pskv_roster){1, 1}, standings);
+    finish_the_copy();
+    CU_ASSERT_EQUAL(rig.primary.partitions[0]->attendance.roster.number, 1);
+    CU_ASSERT(LIST_EMPTY(&rig.primary.partitions[0]->keys.by_id[0]->chunks[0].store->views));
+    end();
+}
+
 UNIT_CASES(UNIT_CASE(a_backup_that_begins_during_a_restore_gets_all_of_it),
-           UNIT_CASE(the_save_after_one_whose_worker_died_has_the_keys_that_came_since))
+           UNIT_CASE(the_save_after_one_whose_worker_died_has_the_keys_that_came_since),
+           UNIT_CASE(a_save_that_has_waited_for_a_copy_does_not_wait_for_itself),
+           UNIT_CASE(a_save_whose_worker_died_while_it_waited_for_a_copy_holds_nobody_up))
