@@ -183,7 +183,9 @@ bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_d
             pskv_outbox_add(&partition->outbox, pskv_message_joined(service->answer));
         return false;
     }
-    if (data->type != PSKV_CHECKPOINT_OP || data->number < *last ||
+    /* A late repeat must not undo what another worker has begun since. */
+    bool is_late = is_repeat && data->generation < service->generation;
+    if (data->type != PSKV_CHECKPOINT_OP || data->number < *last || is_late ||
         (ends_generation && data->generation + 1 < roster->first_generation))
         return false;
     give_up_work(service);
@@ -191,6 +193,7 @@ bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_d
     service->answer = NULL;
     *last = data->number;
     service->sender = data->sender;
+    service->generation = data->generation;
     pskv_op_answer refusal = {0};
     if (loads && !has_room_to_load(partition, &refusal.outcome)) {
         send_answer(service, &refusal);

@@ -12,6 +12,7 @@
 typedef struct pskv_checkpoint_service {
     pskv_partition *partition;
     pskv_sender sender;   /* of the latest operation */
+    uint32_t generation;  /* of that */
     pskv_message *answer; /* to that, kept in case it is lost */
     pskv_op_work *work;   /* on that, until it is answered */
     pskv_op_work *lent;   /* to the disk: that work, or one that has been given up */

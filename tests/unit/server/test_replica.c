@@ -8,6 +8,7 @@
 #define KEYS 12000
 
 static pskv_sender sender;
+static uint32_t generation;
 static server_rig rig;
 static pskv_codec loads;
 
@@ -15,6 +16,7 @@ static void begin(void)
 {
     rig_open(&rig, (pskv_server_config){.num_workers = 2, .memory_bytes = 1 << 26});
     sender = (pskv_sender){RIG_JOB_ID, .incarnation = 1};
+    generation = 0;
     pskv_codec_write(&loads, 0);
 }
 
@@ -40,7 +42,7 @@ static void add_value(uint32_t id, float value)
 
 static void send_checkpoint_op(uint64_t number, pskv_checkpoint_verb verb)
 {
-    pskv_data data = {PSKV_CHECKPOINT_OP, sender, .number = number,
+    pskv_data data = {PSKV_CHECKPOINT_OP, sender, .number = number, .generation = generation,
                       .checkpoint_op = {verb, .size = 1 << 16}};
     data.payload = pskv_codec_output(&loads);
     rig_to_primary(&rig, pskv_data_encode(&data, 0, 0));
@@ -121,6 +123,32 @@ static void the_save_after_one_whose_worker_died_has_the_keys_that_came_since(vo
     end();
 }
 
+static void expect_success(uint64_t number)
+{
+    pskv_data data;
+    CU_ASSERT_FATAL(rig_next_answers(&rig, &data));
+    CU_ASSERT(data.type == PSKV_CHECKPOINT_DONE && data.number == number &&
+              data.checkpoint_op.status == PSKV_OK);
+    pskv_data_clear(&data);
+}
+
+static void a_late_repeat_of_the_last_saves_end_does_not_end_another_workers_save(void)
+{
+    begin();
+    init(0);
+    send_checkpoint_op(1, PSKV_OP_PIN);
+    send_checkpoint_op(2, PSKV_OP_END);
+    sender.rank = generation = 1;
+    send_checkpoint_op(1, PSKV_OP_PIN);
+    sender.rank = generation = 0;
+    send_checkpoint_op(2, PSKV_OP_END);
+    sender.rank = generation = 1;
+    pskv_messages_clear(&rig.answers);
+    send_checkpoint_op(2, PSKV_OP_READ);
+    expect_success(2);
+    end();
+}
+
 #define NO_ROOM_BYTES ((uint64_t)1 << 30)
 
 /* From here, workers wait for the copy to a new backup, and then for any save. */
@@ -151,11 +179,7 @@ static void a_save_that_has_waited_for_a_copy_does_not_wait_for_itself(void)
     outrun_a_copy_and_fill_the_room_for_views();
     send_checkpoint_op(2, PSKV_OP_READ);
     finish_the_copy();
-    pskv_data data;
-    CU_ASSERT_FATAL(rig_next_answers(&rig, &data));
-    CU_ASSERT(data.type == PSKV_CHECKPOINT_DONE && data.number == 2 &&
-              data.checkpoint_op.status == PSKV_OK);
-    pskv_data_clear(&data);
+    expect_success(2);
     end();
 }
 
@@ -175,5 +199,6 @@ static void a_save_whose_worker_died_while_it_waited_for_a_copy_holds_nobody_up(
 
 UNIT_CASES(UNIT_CASE(a_backup_that_begins_during_a_restore_gets_all_of_it),
            UNIT_CASE(the_save_after_one_whose_worker_died_has_the_keys_that_came_since),
+           UNIT_CASE(a_late_repeat_of_the_last_saves_end_does_not_end_another_workers_save),
            UNIT_CASE(a_save_that_has_waited_for_a_copy_does_not_wait_for_itself),
            UNIT_CASE(a_save_whose_worker_died_while_it_waited_for_a_copy_holds_nobody_up))
