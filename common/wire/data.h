@@ -39,8 +39,9 @@ typedef enum pskv_checkpoint_verb {
     /* Write a part to the path that is the payload. The answer has its size, which is 0 if its
      * draft is not visible there, and its SHA-256 as the payload. */
     PSKV_OP_WRITE,
-    /* Send about `size` bytes of a part, from `offset`, which only goes up. The answer has the
-     * part's size. */
+    /* Send about `size` bytes of a part, from `offset`, where the last block ended. The answer has
+     * the part's size and the block's offset. That is 0 again after a failover, as the new
+     * primary's part need not have the same bytes: it may not know what has changed. */
     PSKV_OP_READ,
     /* Restoring. The first two have a checkpoint's path, and then a run of files or of sources.
      * They fail with PSKV_ERR_SKIPPED where the files cannot be read or are not as described. */

@@ -113,7 +113,8 @@ static bool is_in_order(part_work *self, uint64_t offset)
 {
     const pskv_saving *saving = self->saving;
     bool is_same = saving->part && saving->flags == self->op.flags;
-    if (is_same ? offset >= saving->offset : !saving->part || !(saving->flags & PSKV_OP_LAST_PART))
+    if (is_same ? offset == saving->offset || saving->offset == 0
+                : !saving->part || !(saving->flags & PSKV_OP_LAST_PART))
         return true;
     pskv_fail(&self->work.answer.outcome, PSKV_ERR_REFUSED, "it was asked for a part out of order");
     return false;
@@ -183,20 +184,18 @@ pskv_op_work *pskv_saving_write(pskv_saving *self, const pskv_checkpoint_op *op,
     return &made->work;
 }
 
-/* After a failover, the blocks that the former primary gave are passed over, one in each step. */
 static bool go_on_reading(pskv_op_work *work)
 {
     part_work *self = (part_work *)work;
     if (!is_in_order(self, self->op.offset))
         return false;
     uint64_t total = work->answer.result.size = measure(self);
-    bool is_wanted = self->saving->offset == self->op.offset;
-    size_t size = PSKV_MIN(PSKV_MAX(self->op.size, 1), PSKV_MAX_PAYLOAD_BYTES);
-    pskv_slice_drop(&work->answer.bytes);
     if (total == 0)
         return true;
-    return next_block(self, size, total, &work->answer.bytes) && !is_wanted &&
-           work->answer.bytes.size > 0;
+    work->answer.result.offset = self->saving->offset;
+    size_t size = PSKV_MIN(PSKV_MAX(self->op.size, 1), PSKV_MAX_PAYLOAD_BYTES);
+    next_block(self, size, total, &work->answer.bytes);
+    return false;
 }
 
 static void do_nothing(pskv_op_work *work)

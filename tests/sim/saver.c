@@ -129,9 +129,13 @@ static void take_pin(sim_saver *saver, uint64_t last_id)
 }
 
 /* Returns whether the part is whole. */
-static bool take_block(sim_saver *saver, uint64_t part_bytes, pskv_slice block)
+static bool take_block(sim_saver *saver, const pskv_checkpoint_op *result, pskv_slice block)
 {
-    if (block.size == 0 || saver->offset + block.size > part_bytes)
+    uint64_t part_bytes = result->size;
+    if (result->offset == 0 && saver->script->facts->server_strikes > 0)
+        saver->offset = 0;
+    if (block.size == 0 || result->offset != saver->offset ||
+        saver->offset + block.size > part_bytes)
         sim_fail(saver->script->seed, "wrong result: a save got a block that is not of its part");
     saver->part = pskv_memory_must_have(realloc(saver->part, part_bytes));
     memcpy(saver->part + saver->offset, block.data, block.size);
@@ -182,7 +186,7 @@ static bool take_answer(sim_saver *saver)
     if (saver->stage == DESCRIBE)
         take_keys(saver, bytes);
     bool is_done = (saver->stage != READ_CHANGES && saver->stage != READ_ALL) ||
-                   take_block(saver, result.size, bytes);
+                   take_block(saver, &result, bytes);
     pskv_slice_drop(&bytes);
     return is_done;
 }

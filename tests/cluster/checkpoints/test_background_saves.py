@@ -5,6 +5,7 @@ import itertools
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import pskv
 from checkpoints import build_file_faults, in_own_mounts
 from harness import wait_until
 from saved_tables import contents, dense_contents, newest
-from surviving import ENV
+from surviving import ENV, await_event, await_new_backups
 
 ROWS, DIM = 30_000, 16
 
@@ -221,6 +222,52 @@ def test_a_job_that_survives_a_death_in_a_save(cluster, tmp_path, victim, name):
     assert {job[each].status for each in job.workers if each != victim} == {0}
     assert counted(ckpt) == 3
     assert [path.name for path in ckpt.iterdir()] == [newest(ckpt).name]
+
+
+def test_a_part_is_fetched_anew_when_its_server_dies(cluster, tmp_path):
+    """Server 1's new backups do not know what has changed, so their parts have other bytes."""
+    flags, ckpt, ids = cluster.flags, tmp_path / "ckpt", np.arange(64_000)
+
+    def worker(kv):
+        kv.init_table("t", 256, init="normal", optimizer=pskv.Add())
+        ones = np.ones((len(ids), 256), np.float32)
+        kv.push_rows("t", ids, ones)
+        kv.save(ckpt)
+        flags.set("saved")
+        flags.wait("refilled")
+        kv.push_rows("t", ids[::3], ones[::3])
+        expected = kv.pull_rows("t", ids)
+        kv.save_async(ckpt).wait()
+        return expected
+
+    def start_server(rank):
+        words = in_own_mounts(ckpt, ["pskv-server"])
+        job.spawn(f"server {rank}", words, {"DMLC_ROLE": "server", "DMLC_SERVER_ID": rank})
+
+    def kill_server(rank):
+        job.signal(f"server {rank}", signal.SIGKILL)
+        job[f"server {rank}"].wait()
+
+    job = cluster.prepare(worker, workers=1, servers=2, env={"PSKV_REPLICAS": 2})
+    job.start("scheduler")
+    # The second call on that file writes its first block.
+    job.start("worker 0", faults(tmp_path, "stop", 2, "changes-1-0."))
+    start_server(0)
+    start_server(1)
+    flags.wait("saved")
+    await_event(job, "replicated", 1)
+    kill_server(1)
+    start_server(1)
+    await_new_backups(job, 1)
+    flags.set("refilled")
+    stat = Path(f"/proc/{job.pid('worker 0')}/stat")
+    wait_until(lambda: ") T " in stat.read_text(), "the worker to stop")
+    kill_server(0)
+    job.signal("worker 0", signal.SIGCONT)
+    assert job["worker 0"].wait() == 0
+    with pskv.create("local") as kv:
+        kv.restore(ckpt)
+        assert np.array_equal(kv.pull_rows("t", ids, create=False), job.results[0])
 
 
 @pytest.mark.slow

@@ -67,6 +67,17 @@ static void ask_for_block(layer_writing *self, uint32_t partition)
             pskv_coordinator_start_op(self->store, partition, read, (pskv_slice){0});
 }
 
+/* Drops what a former primary has written or sent of the part. */
+static void begin_file(layer_writing *self, uint32_t partition)
+{
+    part *own = &self->parts[partition];
+    pskv_path path = path_of(self, partition);
+    pskv_file_finish(own->file, PSKV_ERR_SKIPPED, NULL, NULL);
+    *own = (part){0};
+    unlink(path.text);
+    self->status = pskv_file_create(path.text, &own->file, self->error);
+}
+
 /* The next block is on its way while one is written. */
 static void take_block(layer_writing *self, uint32_t partition)
 {
@@ -76,6 +87,8 @@ static void take_block(layer_writing *self, uint32_t partition)
     self->status = pskv_coordinator_finish_op(self->store, own->call, self->status, &result, &block,
                                               self->error);
     own->call = NULL;
+    if (self->status == PSKV_OK && result.offset == 0)
+        begin_file(self, partition);
     own->offset += block.size;
     if (self->status == PSKV_OK && block.size == 0)
         self->status = pskv_fail(self->error, PSKV_ERR_DATA, "a server sent too little of %s",
@@ -89,14 +102,9 @@ static void take_block(layer_writing *self, uint32_t partition)
 
 static void fetch(layer_writing *self, uint32_t first, uint32_t end)
 {
-    for (uint32_t i = first; i < end && self->status == PSKV_OK; i++) {
-        if (self->parts[i].digest.bytes > 0)
-            continue;
-        pskv_path path = path_of(self, i);
-        unlink(path.text); /* a primary that has died may have begun it */
-        self->status = pskv_file_create(path.text, &self->parts[i].file, self->error);
-        ask_for_block(self, i);
-    }
+    for (uint32_t i = first; i < end; i++)
+        if (self->parts[i].digest.bytes == 0)
+            ask_for_block(self, i);
     for (bool any = true; any;) {
         any = false;
         for (uint32_t i = first; i < end; i++) {
