@@ -109,6 +109,7 @@ static void take_data(pskv_replica *replica, pskv_data *data)
 
 static void take_roster(pskv_replica *replica, const pskv_event *event)
 {
+    pskv_checkpoint_service_take_roster(&replica->checkpoints, event->roster, event->data.payload);
     pskv_partition_take_roster(replica->partition, event->roster, event->data.payload);
     if (replica->primary)
         pskv_primary_log(replica->primary,
@@ -149,8 +150,8 @@ static bool keeps_workers_waiting(const pskv_replica *replica)
     return is_outrun(replica) || pskv_checkpoint_service_is_short(&replica->checkpoints);
 }
 
-/* A save's operations, and news of its coordinator's death, wait for a copy but must not wait for
- * the save. So all that has waited for a copy is then treated as if it had just come. */
+/* A save's operations wait for a copy, but must not wait for the save. So all that has waited for a
+ * copy is then treated as if it had just come. */
 static void release_after_copy(pskv_replica *replica, pskv_events *events)
 {
     if (!replica->has_waited_for_copy || is_outrun(replica))
@@ -161,7 +162,8 @@ static void release_after_copy(pskv_replica *replica, pskv_events *events)
 }
 
 /* The next event that need not wait. Workers wait while the keys must stay as they are, and
- * observers while the keys are half restored. A save goes on, as that is what makes room. */
+ * observers while the keys are half restored. A save goes on, as that is what makes room, and so
+ * do rosters, by which it learns of deaths. */
 static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
 {
     const pskv_partition *partition = replica->partition;
@@ -176,12 +178,7 @@ static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
         bool is_request = event->kind == PSKV_EVENT_DATA && data->type < PSKV_LOG;
         bool is_observers = is_request && data->sender.rank >= partition->config->num_workers;
         bool is_for_save = is_request && data->type != PSKV_REQUESTS && !is_outrun(replica);
-        if (event->kind == PSKV_EVENT_ROSTER)
-            pskv_checkpoint_service_take_roster(&replica->checkpoints, event->roster,
-                                                data->payload);
-        if (is_observers
-                ? !observers_wait
-                : !workers_wait || is_for_save || (!is_request && event->kind != PSKV_EVENT_ROSTER))
+        if (is_observers ? !observers_wait : !workers_wait || is_for_save || !is_request)
             return event;
         replica->has_waited_for_copy |= is_outrun(replica);
         STAILQ_INSERT_TAIL(is_observers ? &replica->for_observers : &replica->for_workers, event,
