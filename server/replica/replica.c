@@ -154,8 +154,6 @@ static bool keeps_workers_waiting(const pskv_replica *replica)
  * copy is then treated as if it had just come. */
 static void release_after_copy(pskv_replica *replica, pskv_events *events)
 {
-    if (!replica->has_waited_for_copy || is_outrun(replica))
-        return;
     replica->has_waited_for_copy = false;
     STAILQ_CONCAT(&replica->for_workers, events);
     STAILQ_CONCAT(events, &replica->for_workers);
@@ -169,18 +167,21 @@ static pskv_event *next_event(pskv_replica *replica, pskv_events *events)
     const pskv_partition *partition = replica->partition;
     bool observers_wait = partition->account.restoring && !partition->config->serves;
     for (pskv_event *event;;) {
-        release_after_copy(replica, events);
-        bool workers_wait = keeps_workers_waiting(replica);
+        /* Asked once, as other threads change the room for views. */
+        bool outrun = is_outrun(replica);
+        bool workers_wait = outrun || pskv_checkpoint_service_is_short(&replica->checkpoints);
+        if (replica->has_waited_for_copy && !outrun)
+            release_after_copy(replica, events);
         if ((!workers_wait && (event = pop(&replica->for_workers))) ||
             (!observers_wait && (event = pop(&replica->for_observers))) || !(event = pop(events)))
             return event;
         const pskv_data *data = &event->data;
         bool is_request = event->kind == PSKV_EVENT_DATA && data->type < PSKV_LOG;
         bool is_observers = is_request && data->sender.rank >= partition->config->num_workers;
-        bool is_for_save = is_request && data->type != PSKV_REQUESTS && !is_outrun(replica);
+        bool is_for_save = is_request && data->type != PSKV_REQUESTS && !outrun;
         if (is_observers ? !observers_wait : !workers_wait || is_for_save || !is_request)
             return event;
-        replica->has_waited_for_copy |= is_outrun(replica);
+        replica->has_waited_for_copy |= outrun;
         STAILQ_INSERT_TAIL(is_observers ? &replica->for_observers : &replica->for_workers, event,
                            link);
     }
