@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/error.h"
@@ -83,11 +84,25 @@ pskv_status pskv_file_write(pskv_file *file, const void *data, size_t size, pskv
     return PSKV_OK;
 }
 
+/* The clock of files moves only every few milliseconds. After this, whatever is written later, here
+ * or to another file, is newer than this file. */
+static void date_back(int descriptor)
+{
+    struct stat facts;
+    if (fstat(descriptor, &facts) != 0)
+        return;
+    struct timespec times[] = {{.tv_nsec = UTIME_OMIT}, facts.st_mtim};
+    if (--times[1].tv_nsec < 0)
+        times[1] = (struct timespec){times[1].tv_sec - 1, 999999999};
+    futimens(descriptor, times);
+}
+
 pskv_status pskv_file_finish(pskv_file *file, pskv_status status, pskv_digest *digest,
                              pskv_error *error)
 {
     if (!file)
         return status;
+    date_back(file->descriptor);
     if (status == PSKV_OK && fsync(file->descriptor) != 0)
         status = pskv_file_fail("write", file->path, error);
     if (close(file->descriptor) != 0 && status == PSKV_OK)

@@ -137,9 +137,21 @@ static void a_file_that_was_changed_or_lost_is_not_passed_on(void)
     remove_folder();
 }
 
+/* The clock of files moves only every few milliseconds. */
+static void a_file_that_is_touched_right_after_the_save_is_not_passed_on(void)
+{
+    begin();
+    for (int turn = 0; turn < 100; turn++) {
+        CU_ASSERT_FATAL(save((pskv_save_sizes){last_id, 1 << 16, 100, PARTS}));
+        CU_ASSERT_FATAL(utimensat(AT_FDCWD, newest_part(0, 0).text, NULL, 0) == 0);
+    }
+    remove_folder();
+}
+
 UNIT_CASES(UNIT_CASE(small_changes_are_laid_over_links_to_the_last_files),
            UNIT_CASE(large_changes_make_a_full_save_with_no_layer),
            UNIT_CASE(a_chain_ends_before_it_is_twice_a_full_save),
            UNIT_CASE(a_chain_has_a_bounded_number_of_layers),
            UNIT_CASE(only_the_save_that_the_changes_follow_is_continued),
-           UNIT_CASE(a_file_that_was_changed_or_lost_is_not_passed_on))
+           UNIT_CASE(a_file_that_was_changed_or_lost_is_not_passed_on),
+           UNIT_CASE(a_file_that_is_touched_right_after_the_save_is_not_passed_on))
