@@ -150,6 +150,9 @@ static pskv_diagnosis tell_serving(const pskv_view *view)
         diagnosis.finding = PSKV_FINDING_BEHIND;
         pskv_diagnosis_add(&diagnosis, "; it cannot load the newest: %s", served->trouble.message);
     }
+    if (view->num_unbacked > 0)
+        pskv_diagnosis_add(&diagnosis, "; partitions without a whole backup: %u",
+                           view->num_unbacked);
     return diagnosis;
 }
 

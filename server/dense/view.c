@@ -131,6 +131,17 @@ static pskv_store_result read_value(const pskv_chunk_view *view, const pskv_quer
     return 0;
 }
 
+/* Nor has it any state. */
+static pskv_store_result revert(const pskv_chunk_view *view)
+{
+    pskv_buffer *kept = ((const dense_view *)view)->value;
+    if (kept) {
+        pskv_buffer_unref(store_of(view)->value);
+        store_of(view)->value = pskv_buffer_ref(kept);
+    }
+    return 0;
+}
+
 const pskv_view_kind pskv_dense_view = {
     .struct_bytes = sizeof(dense_view),
     .pin = pin,
@@ -142,4 +153,5 @@ const pskv_view_kind pskv_dense_view = {
     .release = release,
     .copy = copy,
     .read = read_value,
+    .revert = revert,
 };

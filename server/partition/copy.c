@@ -11,7 +11,7 @@ void pskv_partition_code_workers(pskv_codec *codec, pskv_partition *partition)
     pskv_codec_u64(codec, &partition->attendance.roster.number);
     pskv_codec_u32(codec, &partition->restored_in);
     pskv_codec_bool(codec, &partition->account.restoring);
-    pskv_codec_bool(codec, &partition->is_servable);
+    pskv_codec_u32(codec, &partition->served_as);
     for (uint32_t rank = 0; rank < partition->config->num_workers; rank++) {
         pskv_worker_state *worker = &partition->attendance.workers[rank];
         pskv_codec_u32(codec, &worker->standing.incarnation);

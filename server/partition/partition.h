@@ -38,7 +38,7 @@ typedef struct pskv_partition {
     pskv_term *terms;      /* room for one from each rank */
 
     LIST_HEAD(, pskv_pinned_keys) served; /* see served.h */
-    bool is_servable;                     /* in a serving job, the latest restore has succeeded */
+    uint32_t served_as;                   /* the id of the latest load that has succeeded, or 0 */
 
     LIST_HEAD(, pskv_parked) parked; /* observers' requests, on all chunks */
     uint64_t parked_due_us;          /* no request's time is up before this */

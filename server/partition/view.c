@@ -43,7 +43,7 @@ void pskv_pinned_keys_free(pskv_pinned_keys *view)
 const pskv_chunk_view *pskv_pinned_keys_find(const pskv_pinned_keys *view,
                                              const pskv_stored_key *key, uint32_t chunk)
 {
-    if (!key || key->spec.id >= view->num_ids)
+    if (!view || !key || key->spec.id >= view->num_ids)
         return NULL;
     size_t index = view->first_entries[key->spec.id] + (size_t)chunk / key->spec.spread;
     const pskv_chunk_view *found =

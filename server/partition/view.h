@@ -23,7 +23,7 @@ pskv_pinned_keys *pskv_pinned_keys_new(const pskv_keys *keys, uint64_t id, uint3
 /* Accepts NULL. */
 void pskv_pinned_keys_free(pskv_pinned_keys *view);
 
-/* NULL if it has no such chunk. */
+/* NULL if it has no such chunk, or is NULL itself. */
 const pskv_chunk_view *pskv_pinned_keys_find(const pskv_pinned_keys *view,
                                              const pskv_stored_key *key, uint32_t chunk);
 /* What a checkpoint says of the entry's chunk. It borrows the name. */

@@ -150,7 +150,9 @@ void pskv_backup_take(pskv_backup *backup, const pskv_data *log)
     if (pskv_checkpoint_service_is_short(backup->checkpoints))
         pskv_saving_end(&backup->checkpoints->saving, false);
     const pskv_budget *budget = &partition->config->budget;
-    backup->has_declined = is_filling && pskv_budget_key_bytes(budget) > budget->limit_bytes;
+    /* A load that is too large gives its room back. */
+    backup->has_declined = is_filling && !partition->account.restoring &&
+                           pskv_budget_key_bytes(budget) > budget->limit_bytes;
     backup->replayed += partition->failure.status == PSKV_OK;
 }
 

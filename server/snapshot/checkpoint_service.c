@@ -69,9 +69,12 @@ static bool has_room_to_load(const pskv_partition *partition, pskv_error *error)
     if (partition->account.is_backup || LIST_EMPTY(&partition->served) ||
         !pskv_budget_pins_too_much(&partition->config->budget))
         return true;
-    pskv_fail(error, PSKV_ERR_MEMORY,
-              "it has no room for this checkpoint beside those that observers read: end old "
-              "snapshots, add servers, or raise PSKV_SERVER_MEMORY");
+    pskv_fail(
+        error, PSKV_ERR_MEMORY,
+        "it has no room for this checkpoint beside %s add servers, or raise PSKV_SERVER_MEMORY",
+        LIST_NEXT(LIST_FIRST(&partition->served), link)
+            ? "those that observers read: end old snapshots,"
+            : "the one in service: start a new serving job,");
     return false;
 }
 
@@ -80,8 +83,9 @@ static void begin_loading(pskv_checkpoint_service *service, uint32_t generation)
     pskv_partition *partition = service->partition;
     pskv_saving_end(&service->saving, false);
     pskv_copying_pause(&partition->copying);
+    if (!partition->account.restoring)
+        pskv_served_add(partition);
     partition->account.restoring = true;
-    partition->is_servable = false;
     partition->restored_in = generation + 1;
 }
 
@@ -91,10 +95,9 @@ static void end(pskv_checkpoint_service *service, const pskv_checkpoint_op *op)
     const pskv_pinned_keys *view = service->saving.view;
     bool has_succeeded = op->flags & PSKV_OP_SUCCEEDED;
     pskv_saving_end(&service->saving, has_succeeded && view && view->id == op->id);
-    partition->is_servable |=
-        partition->config->serves && partition->account.restoring && has_succeeded;
+    if (partition->config->serves && partition->account.restoring)
+        pskv_served_end_load(partition, has_succeeded);
     partition->account.restoring = false;
-    pskv_served_add(partition);
 }
 
 static void run_for_save(pskv_checkpoint_service *service, const pskv_data *data,

@@ -1,6 +1,7 @@
 #include "server/store/store.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/model/optimizer.h"
 
@@ -17,6 +18,14 @@ void pskv_store_account_for(pskv_chunk_store *store, pskv_contents contents, uin
     (store->spec->table ? pskv_account_charge : pskv_account_charge_dense)(
         store->account, (int64_t)(charge_bytes - store->charged_bytes));
     store->charged_bytes = charge_bytes;
+}
+
+void pskv_store_reset(pskv_chunk_store *store)
+{
+    store->kind->clear(store);
+    pskv_store_account_for(store, (pskv_contents){0}, 0);
+    memset(store + 1, 0, store->kind->struct_bytes - sizeof *store);
+    store->is_ready = false;
 }
 
 void pskv_store_code_optimizer(pskv_codec *codec, const pskv_key_spec *spec,

@@ -107,6 +107,8 @@ struct pskv_store_kind {
 
 /* Tells the account what the store has now, and what it is charged in all. */
 void pskv_store_account_for(pskv_chunk_store *store, pskv_contents contents, uint64_t charge_bytes);
+/* Makes it as it was before its first value. It must have no views. */
+void pskv_store_reset(pskv_chunk_store *store);
 /* Reading fails unless the key could have the optimizer. */
 void pskv_store_code_optimizer(pskv_codec *codec, const pskv_key_spec *spec,
                                pskv_optimizer *optimizer);

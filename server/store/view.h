@@ -76,6 +76,8 @@ typedef struct pskv_view_kind {
                               pskv_slice *answer);
     pskv_store_result (*run_command)(const pskv_chunk_view *view, pskv_command command,
                                      pskv_slice bytes, pskv_buffer **answer);
+    /* Makes the store what such a view shows, if that is its newest. It may then only be freed. */
+    pskv_store_result (*revert)(const pskv_chunk_view *view);
 } pskv_view_kind;
 
 /* Of a store that is ready. */

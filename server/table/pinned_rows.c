@@ -76,6 +76,32 @@ void pskv_pinned_rows_take_state(pskv_row_store *store)
     }
 }
 
+static const row_mark *mark_in_record(const pskv_pinned_rows *self, const uint8_t *record)
+{
+    return (const row_mark *)(record + pskv_record_offset(&self->rows, PSKV_ARRAY_USES));
+}
+
+void pskv_pinned_rows_revert(const pskv_pinned_rows *self, pskv_row_store *store)
+{
+    store->no_memory |= self->kept.is_lost;
+    store->version = self->rows.version;
+    store->dropped = self->rows.dropped;
+    while (store->count > self->rows.count)
+        pskv_row_store_remove(store, store->count - 1);
+    /* Every row from the store's count on has been kept, so each of those is the next. */
+    for (uint32_t row = 0; row < self->rows.count && !store->no_memory; row++) {
+        const uint8_t *record = pskv_kept_find(&self->kept, row);
+        if (record && !pskv_row_store_claim(store, row, pskv_pinned_rows_id(self, row)))
+            return;
+        if (record) {
+            memcpy(pskv_row_store_value(store, row), pskv_pinned_rows_value(self, row),
+                   store->row_bytes);
+            set_age(store, uses_of(store, row), mark_in_record(self, record)->stamp);
+        }
+        *uses_of(store, row) = 1; /* as every load that ends leaves them */
+    }
+}
+
 /* How many rows from `first` on, up to `most`, are chosen and lie together as they were. */
 static size_t count_run(const pskv_pinned_rows *self, pskv_bits chosen, uint32_t first, size_t most)
 {
@@ -134,8 +160,7 @@ bool pskv_pinned_rows_has_expired(const pskv_pinned_rows *self, uint32_t row)
     const uint8_t *record = self->rows.spec->ttl ? pskv_kept_find(&self->kept, row) : NULL;
     if (!record)
         return self->rows.spec->ttl && has_expired(&self->rows, row);
-    const uint8_t *mark = record + pskv_record_offset(&self->rows, PSKV_ARRAY_USES);
-    return ((const row_mark *)mark)->stamp > self->rows.spec->ttl;
+    return mark_in_record(self, record)->stamp > self->rows.spec->ttl;
 }
 
 uint32_t pskv_pinned_rows_find_kept(const pskv_pinned_rows *self, uint64_t id)

@@ -25,6 +25,10 @@ void pskv_pinned_rows_clear(pskv_pinned_rows *self);
 void pskv_pinned_rows_keep(const pskv_row_store *store, uint32_t row);
 void pskv_pinned_rows_take_state(pskv_row_store *store);
 
+/* Gives a serving store these rows back, under the same numbers. Memory that is refused, now or
+ * before, is noted in the store. */
+void pskv_pinned_rows_revert(const pskv_pinned_rows *self, pskv_row_store *store);
+
 /* Copies one field of the next `count` rows that are `chosen`, from `*row`, and moves that on. */
 void pskv_pinned_rows_scan(const pskv_pinned_rows *self, pskv_bits chosen, pskv_array array,
                            uint64_t *row, size_t count, uint8_t *to);

@@ -169,6 +169,12 @@ static pskv_store_result run_command(const pskv_chunk_view *view, pskv_command c
                               command, bytes, answer);
 }
 
+static pskv_store_result revert(const pskv_chunk_view *view)
+{
+    pskv_pinned_rows_revert(&((const table_view *)view)->rows, store_of(view));
+    return pskv_table_count_bytes((table *)view->store);
+}
+
 const pskv_view_kind pskv_table_view = {
     .struct_bytes = sizeof(table_view),
     .pin = pin,
@@ -182,4 +188,5 @@ const pskv_view_kind pskv_table_view = {
     .copy = pskv_table_write_copy,
     .read = read_rows,
     .run_command = run_command,
+    .revert = revert,
 };

@@ -14,6 +14,7 @@ typedef struct sim_feed {
     uint32_t num_served;
     /* By the number under which a load is served: its time. */
     uint32_t loaded_times[SIM_MOST_LOADS], last_number;
+    uint32_t last_whole_number; /* of a load that was not to be given up */
 } sim_feed;
 
 /* Copies a script that has no table of life.h, and no mortal. */

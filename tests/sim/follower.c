@@ -126,6 +126,8 @@ static void plan_loads(sim_follower *self)
     if (self->gives_up)
         sim_loads_drop_from(&self->loads,
                             first + roll(self, (uint32_t)(self->loads.count - first)));
+    else
+        feed->last_whole_number = feed->last_number;
     sim_loads_add_for_all(
         &self->loads,
         (pskv_checkpoint_op){PSKV_OP_END, .flags = self->gives_up ? 0 : PSKV_OP_SUCCEEDED},
@@ -153,10 +155,11 @@ static void take_release(sim_follower *self, uint64_t now_us)
         sim_fail(feed->trained.seed, "a load ended wrongly: %s", error.message);
     pskv_client_release(self->client, self->restore);
     self->restore = NULL;
-    self->knows_held = !self->gives_up;
-    self->held_time = self->time;
-    if (!self->gives_up)
+    if (!self->gives_up) {
+        self->knows_held = true;
+        self->held_time = self->time;
         self->served.number = pskv_client_generation(self->client);
+    }
     feed->num_served += !self->gives_up || roll(self, 2);
     publish(self, now_us, 100u << 3 * roll(self, 5));
 }

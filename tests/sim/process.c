@@ -342,9 +342,9 @@ static uint64_t run_tasks(sim_world *world, sim_process *self, uint64_t now_us)
     for (size_t i = 0; i < SIM_RUNNING_TASKS; i++) {
         if (self->tasks[i] && self->task_ends_us[i] <= now_us) {
             self->tasks[i]->work.run(&self->tasks[i]->work);
-            if (world->script.life && !self->tasks[i]->waits_for_disk)
-                sim_copies_check(&world->copies, world->script.life,
-                                 &self->tasks[i]->copy->replica);
+            const sim_life *life = (world->feed ? &world->feed->trained : &world->script)->life;
+            if (life && !self->tasks[i]->waits_for_disk)
+                sim_copies_check(&world->copies, life, &self->tasks[i]->copy->replica);
             pskv_server_finish(self->server, self->tasks[i], now_us);
             self->tasks[i] = NULL;
         }

@@ -87,7 +87,7 @@ static bool check_status(const sim_reader *self)
     pskv_status status = pskv_call_outcome(self->call, &error);
     bool has_key =
         self->table_call || sim_feed_values(feed, self->key, feed->loaded_times[self->number]);
-    bool is_gone = status == PSKV_ERR_SKIPPED && self->number < feed->last_number &&
+    bool is_gone = status == PSKV_ERR_SKIPPED && self->number < feed->last_whole_number &&
                    (facts->late_backup_took_over || self->was_cut_off);
     if (!is_gone && status != (has_key ? PSKV_OK : PSKV_ERR_NO_KEY))
         sim_fail(feed->trained.seed, "wrong result: the observer %s in checkpoint %u of %u. %s",

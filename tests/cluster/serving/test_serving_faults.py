@@ -1,5 +1,7 @@
 """What a serving job does with checkpoints that it cannot load, and when its nodes die."""
 
+from __future__ import annotations
+
 import shutil
 import signal
 from collections.abc import Callable
@@ -9,10 +11,12 @@ import numpy as np
 import pytest
 
 import pskv
-from harness import Cluster, python_command
+from harness import Cluster, python_command, wait_until
 from launching import wait_for_lines
+from monitoring import Endpoint
 from serving import (
     COUNT,
+    IDS,
     attach,
     await_report,
     await_step,
@@ -120,22 +124,71 @@ def test_changed_or_removed_keys_need_a_new_job(
         assert read_step(kv) == 1
 
 
-def test_a_checkpoint_that_does_not_fit_leaves_the_last_one_in_service(
-    cluster: Cluster, tmp_path: Path
-) -> None:
-    directory = tmp_path / "saves"
-    job = start_serving(cluster, directory, PSKV_SERVER_MEMORY="16M")
-    many = np.arange(1, 2_000_000)
+def rows_and_trouble(endpoint: Endpoint) -> tuple[int, str | None]:
+    status = endpoint.status()
+    return status["totals"]["rows"], status["serving"]["trouble"]
+
+
+@pytest.mark.sanitize
+def test_a_checkpoint_that_does_not_fit_is_taken_back(cluster: Cluster, tmp_path: Path) -> None:
+    directory, address = tmp_path / "saves", f"127.0.0.1:{cluster.reserve_port()}"
+    settings = {"PSKV_REPLICAS": 2, "PSKV_MAX_RESTARTS": 9, "PSKV_HTTP": address}
+    job = start_serving(cluster, directory, PSKV_SERVER_MEMORY="32M", **settings)
+    many, endpoint = np.arange(1, 2_000_000), Endpoint(f"http://{address}")
     with attach(job) as kv, local_trainer() as trainer:
         await_step(kv, step_and_save(trainer, directory))
+        await_event(job, "replicated", 1)
         with steady_reads(job):
             trainer.set_rows("items", many, np.ones((len(many), 4), np.float32))
+            trainer.init("later", np.ones(COUNT, np.float32))
             step_and_save(trainer, directory)
             await_report(job, "still serving")
+            newest(directory).rename(tmp_path / "withdrawn")
+            wait_until(lambda: rows_and_trouble(endpoint) == (len(IDS), None), "the rows to go")
+            # The second death leaves only what new backups were given.
+            for server in job.servers:
+                kill_and_restart(job, server)
             assert read_step(kv) == 1
+            assert kv.table_stats("items").rows == len(IDS)
+            with pytest.raises(pskv.NoKeyError, match="not in the checkpoint"):
+                kv.pull("later")
             trainer.delete_rows("items", many)
             await_step(kv, step_and_save(trainer, directory, full=True))
             assert not kv.pull_rows("items", many[:1000]).any()
+            assert kv.pull("later").all()
+
+
+def test_a_smaller_checkpoint_loads_after_one_whose_changes_did_not_fit(
+    cluster: Cluster, tmp_path: Path
+) -> None:
+    directory, ids = tmp_path / "saves", np.arange(10_000)
+    job = start_serving(cluster, directory, 1, PSKV_SERVER_MEMORY="16M")
+    with attach(job) as kv, local_trainer() as trainer:
+        trainer.init_table("wide", 256, init="zeros", optimizer=pskv.Add())
+        ones = np.ones((len(ids), 256), np.float32)
+        trainer.push_rows("wide", ids, ones)
+        await_step(kv, step_and_save(trainer, directory))
+        trainer.push_rows("wide", ids, ones)
+        step_and_save(trainer, directory)
+        await_report(job, "beside the one in service: start a new serving job")
+        assert (kv.pull_rows("wide", ids) == 1).all()
+        trainer.push_rows("wide", ids[100:], -ones[100:])
+        await_step(kv, step_and_save(trainer, directory))
+        assert (kv.pull_rows("wide", ids).T == 1 + (ids < 100)).all()
+
+
+def test_reads_say_so_when_no_checkpoint_has_fitted(cluster: Cluster, tmp_path: Path) -> None:
+    directory, many = tmp_path / "saves", np.arange(2_000_000)
+    with local_trainer() as trainer:
+        trainer.set_rows("items", many, np.ones((len(many), 4), np.float32))
+        step_and_save(trainer, directory)
+    job = start_serving(cluster, directory, PSKV_SERVER_MEMORY="16M")
+    await_report(job, "nothing is served yet")
+    with attach(job) as kv:
+        with pytest.raises(pskv.NoKeyError, match="serves no checkpoint yet"):
+            kv.pull("w")
+        with pytest.raises(pskv.PendingError, match='serves no checkpoint with key "w"'):
+            kv.wait_version("w", 0, timeout=0)
 
 
 @pytest.mark.parametrize("ending", ["ends", "dies"])

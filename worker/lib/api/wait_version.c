@@ -112,6 +112,10 @@ static pskv_status await_checkpoint(waiter *self, uint64_t newer_than, uint64_t 
         pskv_client_withdraw(client, news);
         if (status == PSKV_OK && !is_old)
             *version = found;
+        if (!goes_on && status == PSKV_ERR_NO_KEY)
+            return pskv_fail(error, PSKV_ERR_PENDING,
+                             "the job serves no checkpoint with key %s yet",
+                             pskv_quote(self->key).text);
         if (!goes_on)
             return is_old ? give_up(self, found, error) : status;
         if ((status = check(self, error)) != PSKV_OK)

@@ -1,6 +1,6 @@
 /* Restoring. The whole checkpoint is checked, and compared with the job's keys, before anything
  * changes. A failure after that would leave keys half restored, so it fails the job;
- * but observers of a serving job read views, which it does not touch. */
+ * but a serving job's servers take it back. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -139,11 +139,10 @@ pskv_status pskv_coordinator_restore(pskv_store *store, const char *directory,
     if (status == PSKV_OK && !reading &&
         (status = pack_states(&checkpoint, states, error)) == PSKV_OK)
         status = reserve(store, &checkpoint, loaded, job_keys, num_job_keys, error);
-    if (status == PSKV_OK) {
+    if (status == PSKV_OK)
         status = load(&loading, &checkpoint, error);
-        if (reading)
-            reading->held_id = status == PSKV_OK ? checkpoint.chain.id : 0;
-    }
+    if (status == PSKV_OK && reading)
+        reading->held_id = checkpoint.chain.id;
     if (status == PSKV_OK && is_whole) {
         pthread_mutex_lock(&store->stop_lock);
         pskv_restored_add(&store->restored, path.text);

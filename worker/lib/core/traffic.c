@@ -442,7 +442,12 @@ static bool take_absence(const pskv_traffic *traffic, pskv_link *link, pskv_op *
                          pskv_piece answer)
 {
     pskv_error failure;
-    if (answer.detail == PSKV_NOT_IN_CHECKPOINT || op->call->served == 0)
+    if (op->call->served == 0)
+        pskv_fail(&failure, PSKV_ERR_NO_KEY,
+                  "key %s cannot be read, as the job serves no checkpoint yet: wait_version waits "
+                  "for one, and the job's status says why it has none",
+                  pskv_quote(op->key->spec.name).text);
+    else if (answer.detail == PSKV_NOT_IN_CHECKPOINT)
         pskv_fail(&failure, PSKV_ERR_NO_KEY, "key %s is not in the checkpoint that is served",
                   pskv_quote(op->key->spec.name).text);
     else
