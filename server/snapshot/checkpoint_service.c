@@ -145,26 +145,33 @@ static void run(pskv_checkpoint_service *service, const pskv_data *data, bool is
         send_answer(service, &answer);
 }
 
-/* Blocks of the workers' own tensors. Workers have no links to each other, so a partition passes
- * them on. It keeps nothing: the one who asks repeats an operation that gets no answer. */
-static void pass_on(pskv_partition *partition, const pskv_data *data)
+static void say_that_worker_died(pskv_partition *partition, pskv_data request)
 {
-    pskv_data passed = *data;
+    request.type = PSKV_CHECKPOINT_DONE;
+    request.checkpoint_op.status = PSKV_ERR_NO_KEY;
+    pskv_outbox_add(&partition->outbox, encode_for(partition, request.sender.rank, request));
+}
+
+/* Blocks of the workers' own tensors. Workers have no links to each other, so a partition passes
+ * them on. It keeps no bytes: the one who asks repeats an operation that gets no answer. */
+static void pass_on(pskv_checkpoint_service *service, const pskv_data *data)
+{
+    pskv_partition *partition = service->partition;
+    pskv_data passed = *data,
+              bare = {data->type, data->sender, .number = data->number,
+                      .generation = data->generation, .checkpoint_op = data->checkpoint_op};
     uint32_t to = data->checkpoint_op.rank;
     pskv_standing standing = {0};
     if (to < partition->config->num_workers)
         standing = partition->attendance.workers[to].standing;
     if (standing.incarnation > 0 && standing.first_generation <= data->generation) {
         passed.checkpoint_op.rank = data->sender.rank;
+        pskv_outbox_add(&partition->outbox, encode_for(partition, to, passed));
+        if (data->type == PSKV_CHECKPOINT_OP)
+            service->passed = bare;
     } else if (data->type == PSKV_CHECKPOINT_OP) {
-        to = data->sender.rank;
-        passed.type = PSKV_CHECKPOINT_DONE;
-        passed.checkpoint_op.status = PSKV_ERR_NO_KEY;
-        passed.payload = (pskv_slice){0};
-    } else {
-        return;
+        say_that_worker_died(partition, bare);
     }
-    pskv_outbox_add(&partition->outbox, encode_for(partition, to, passed));
 }
 
 bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_data *data)
@@ -177,7 +184,7 @@ bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_d
     bool loads = verb == PSKV_OP_LOAD || verb == PSKV_OP_LOAD_FILES;
     bool ends_generation = loads || verb == PSKV_OP_PIN;
     if (pskv_checkpoint_op_is_for_worker(&data->checkpoint_op)) {
-        pass_on(partition, data);
+        pass_on(service, data);
         return false;
     }
     if (is_repeat && service->sender.rank == data->sender.rank &&
@@ -210,13 +217,27 @@ bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_d
     return true;
 }
 
+static uint32_t incarnation_in(pskv_slice standings, uint32_t rank)
+{
+    pskv_standing standing;
+    memcpy(&standing, standings.data + rank * sizeof standing, sizeof standing);
+    return standing.incarnation;
+}
+
 void pskv_checkpoint_service_take_roster(pskv_checkpoint_service *service, pskv_roster roster,
                                          pskv_slice standings)
 {
-    pskv_standing standing;
-    memcpy(&standing, standings.data + service->sender.rank * sizeof standing, sizeof standing);
-    if (roster.number <= service->partition->attendance.roster.number ||
-        standing.incarnation == service->sender.incarnation)
+    const pskv_attendance *attendance = &service->partition->attendance;
+    if (roster.number <= attendance->roster.number)
+        return;
+    pskv_sender asker = service->passed.sender;
+    uint32_t asked = service->passed.checkpoint_op.rank;
+    if (asker.incarnation > 0 && asker.incarnation == incarnation_in(standings, asker.rank) &&
+        attendance->workers[asked].standing.incarnation != incarnation_in(standings, asked)) {
+        say_that_worker_died(service->partition, service->passed);
+        service->passed = (pskv_data){0};
+    }
+    if (incarnation_in(standings, service->sender.rank) == service->sender.incarnation)
         return;
     give_up_work(service);
     pskv_saving_end(&service->saving, false);

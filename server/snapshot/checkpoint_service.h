@@ -16,6 +16,7 @@ typedef struct pskv_checkpoint_service {
     pskv_message *answer; /* to that, kept in case it is lost */
     pskv_op_work *work;   /* on that, until it is answered */
     pskv_op_work *lent;   /* to the disk: that work, or one that has been given up */
+    pskv_data passed;     /* the latest operation for a worker, without its bytes; or zeroes */
     pskv_saving saving;
 } pskv_checkpoint_service;
 
@@ -25,8 +26,8 @@ void pskv_checkpoint_service_clear(pskv_checkpoint_service *service);
 /* Takes an operation from a worker that the partition hears, or one worker's answer to another.
  * Returns whether a backup must be given it too. */
 bool pskv_checkpoint_service_take(pskv_checkpoint_service *service, const pskv_data *data);
-/* Call it with a roster before the partition has it. What a worker that has died began is given up.
- */
+/* Call it with a roster before the partition has it. What a worker that has died began is given up,
+ * and whoever waits for its tensors is told. */
 void pskv_checkpoint_service_take_roster(pskv_checkpoint_service *service, pskv_roster roster,
                                          pskv_slice standings);
 /* Whether a save's view lacks the room for any more changes to the keys. */

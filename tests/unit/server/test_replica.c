@@ -216,9 +216,28 @@ static void a_save_that_lacks_room_learns_that_a_worker_has_died_with_its_tensor
     end();
 }
 
+static void a_save_that_waits_for_tensors_hears_at_once_that_their_worker_has_died(void)
+{
+    begin();
+    pskv_data data = {PSKV_CHECKPOINT_OP, sender, .number = 2,
+                      .checkpoint_op = {PSKV_OP_FETCH, .size = 1, .rank = 1}};
+    rig_to_primary(&rig, pskv_data_encode(&data, 0, 0));
+    pskv_messages_clear(&rig.answers);
+    const pskv_standing alive[] = {{1, 0}, {1, 0}}, dead[] = {{1, 0}, {0, PSKV_NO_GENERATION}};
+    rig_roster(&rig, (pskv_roster){1, 0}, alive);
+    CU_ASSERT(STAILQ_EMPTY(&rig.answers));
+    rig_roster(&rig, (pskv_roster){2, 0}, dead);
+    CU_ASSERT_FATAL(rig_next_answers(&rig, &data));
+    CU_ASSERT(data.type == PSKV_CHECKPOINT_DONE && data.number == 2 &&
+              data.checkpoint_op.status == PSKV_ERR_NO_KEY && data.checkpoint_op.rank == 1);
+    pskv_data_clear(&data);
+    end();
+}
+
 UNIT_CASES(UNIT_CASE(a_backup_that_begins_during_a_restore_gets_all_of_it),
            UNIT_CASE(the_save_after_one_whose_worker_died_has_the_keys_that_came_since),
            UNIT_CASE(a_late_repeat_of_the_last_saves_end_does_not_end_another_workers_save),
            UNIT_CASE(a_save_that_has_waited_for_a_copy_does_not_wait_for_itself),
            UNIT_CASE(a_save_whose_worker_died_while_it_waited_for_a_copy_holds_nobody_up),
-           UNIT_CASE(a_save_that_lacks_room_learns_that_a_worker_has_died_with_its_tensors))
+           UNIT_CASE(a_save_that_lacks_room_learns_that_a_worker_has_died_with_its_tensors),
+           UNIT_CASE(a_save_that_waits_for_tensors_hears_at_once_that_their_worker_has_died))

@@ -63,8 +63,8 @@ void pskv_checkpoint_ops_send(pskv_checkpoint_ops *self, pskv_call *call, uint32
     pskv_checkpoint_ops_resend(self, partition);
 }
 
-/* An operation for a worker is repeated, since this one does not see that one's link break, or see
- * it die. The wait doubles, so that repeats do not choke a slow link. */
+/* An operation for a worker is repeated, since this one does not see that one's link break.
+ * The wait doubles, so that repeats do not choke a slow link. */
 void pskv_checkpoint_ops_tick(pskv_checkpoint_ops *self, uint32_t partition)
 {
     pskv_sent_op *sent = &self->partitions[partition];
