@@ -174,7 +174,7 @@ def test_a_smaller_checkpoint_loads_after_one_whose_changes_did_not_fit(
         assert (kv.pull_rows("wide", ids) == 1).all()
         trainer.push_rows("wide", ids[100:], -ones[100:])
         await_step(kv, step_and_save(trainer, directory))
-        assert (kv.pull_rows("wide", ids).T == 1 + (ids < 100)).all()
+        assert (kv.pull_rows("wide", ids) == 1 + (ids[:, None] < 100)).all()
 
 
 def test_reads_say_so_when_no_checkpoint_has_fitted(cluster: Cluster, tmp_path: Path) -> None:

@@ -106,6 +106,15 @@ def attach(
     return Store(core, is_observer=True)
 
 
+def refuse_model_keys(keys: set[str]) -> None:
+    if keys:
+        raise ArgumentError(
+            f'restore(keys=) cannot load "{min(keys)}" into the model, which the workers hold: use '
+            "the optimizer's restore(partial=True), or before wrapping, copy that value from "
+            "pskv.attach(checkpoint=). To restore only the servers' key, pass keys_only=True"
+        )
+
+
 class Store(DenseCalls, TableCalls):
     """A worker's connection to the job; see `create`. Any thread may use it.
 
@@ -123,6 +132,9 @@ class Store(DenseCalls, TableCalls):
         self._saving: Ticket[None] | None = None  # of the latest save_async
         self._is_unclaimed = False  # `shared_store` opened it, and `create` has yet to return it
         self._has_half_a_restore = False  # restored a wrapper's keys, but not its model
+        # The keys of the tensors that workers hold, and those that a restore has named.
+        self._model_keys: set[str] = set()
+        self._named_keys: set[str] = set()
 
     @property
     def rank(self) -> int:
@@ -276,9 +288,11 @@ class Store(DenseCalls, TableCalls):
         `missing_ok`, the list is empty if there is no checkpoint. `partial` accepts that the job
         and the checkpoint do not have the same keys, and `keys` restores only those. Where a
         restarted worker skips the restore, the result is true, and reading a state from it raises
-        SkippedError. `keys_only` is as in `save`, and `keys` implies it.
+        SkippedError. `keys_only` is as in `save`; `keys` needs it only for a model's weights.
         """
         names = None if keys is None else _arguments.key_names(keys)
+        named = set() if names is None or keys_only else set(names)
+        refuse_model_keys(named & self._model_keys)
         keys_only = keys_only or names is not None
         self._check_no_model("restore", keys_only)
         states: list[bytes | None] = []
@@ -296,6 +310,7 @@ class Store(DenseCalls, TableCalls):
             self._has_half_a_restore |= not keys_only and any(
                 state and state.startswith(TORCH_MARK) for state in states
             )
+        self._named_keys |= named
         return states
 
     def _check_no_model(self, call: str, keys_only: bool) -> None:

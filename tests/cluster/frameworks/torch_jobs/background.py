@@ -92,6 +92,9 @@ def check_a_worker_that_sits_out_gets_a_ticket_that_is_done(kv):
     if optimizer.sitting_out:
         ticket = optimizer.save_async("never")
         assert ticket.done() and ticket.wait(timeout=0) is None and not os.path.exists("never")
+        with pytest.warns(UserWarning, match=r"1000 steps did nothing.*`sitting_out`.*join\(\)"):
+            for _ in range(1000):
+                optimizer.step()
     optimizer.join()
 
 

@@ -327,6 +327,36 @@ def check_the_stores_own_save_and_restore_do_not_pass_for_the_wrappers(_):
                 KINDS[kind](adagrad(model), model, kv)
 
 
+def check_a_warm_start_by_key_refuses_what_the_model_would_not_get(_):
+    def build(kv):
+        kv.init_table("model/t", 2, optimizer=pskv.Add())
+        return nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+
+    def refused(key):
+        return pytest.raises(pskv.ArgumentError, match=rf'"{key}" into the model.*partial=True')
+
+    with pskv.create("local") as kv:
+        model = build(kv)
+        optimizer = DistributedOptimizer(adagrad(model), model, kv)
+        kv.push_rows("model/t", range(9), [[1, 1]] * 9)
+        optimizer.save("warm")
+        rows = kv.pull_rows("model/t", range(9))
+    for kind, key in itertools.product(KINDS.values(), ["model/1.weight", "model/1.running_var"]):
+        with pskv.create("local") as kv:
+            model = build(kv)
+            kv.restore("warm", keys=["model/t", key])
+            with refused(key):
+                kind(adagrad(model), model, kv)
+        with pskv.create("local") as kv:
+            model = build(kv)
+            optimizer = kind(adagrad(model), model, kv)
+            with refused(key):
+                kv.restore("warm", keys=["model/t", key])
+            assert (kv.pull_rows("model/t", range(9)) != rows).any()
+            kv.restore("warm", keys=["model/t"])
+            assert (kv.pull_rows("model/t", range(9)) == rows).all()
+
+
 def check_a_checkpoint_gives_no_other_optimizer_its_rates(_):
     def opened(kv, make, on_servers):
         model = new_optimizers.model_with(kv, "rows")

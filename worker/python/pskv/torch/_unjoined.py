@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._errors import ArgumentError
 
+_MANY_STEPS = 1000  # a loop that goes by `steps` would sit out for ever
 _is_allowed = contextvars.ContextVar("pskv.torch may read any state_dict", default=False)
 
 
@@ -35,6 +37,7 @@ class Guard:
     def __init__(self) -> None:
         self._cause: str | None = None
         self._handles: list[RemovableHandle] = []
+        self._steps = 0
 
     def arm(self, model: nn.Module, optimizer: optim.Optimizer, cause: str) -> None:
         if self._cause is not None:
@@ -44,10 +47,19 @@ class Guard:
         self._handles = [nn.Module.register_state_dict_pre_hook(m, self) for m in model.modules()]
         self._handles.append(optimizer.register_state_dict_pre_hook(self))
 
+    def count_step(self) -> None:
+        self._steps += 1
+        if self._steps == _MANY_STEPS:
+            warnings.warn(
+                f"pskv: {self._cause}, so its last {_MANY_STEPS} steps did nothing, and are not "
+                "among `steps`: when the optimizer is `sitting_out`, go straight to join()",
+                stacklevel=1,
+            )
+
     def lift(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self._cause, self._handles = None, []
+        self._cause, self._handles, self._steps = None, [], 0
 
     def check_at_end(self) -> None:
         self._refuse("it cannot finish as a success")

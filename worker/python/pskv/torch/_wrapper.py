@@ -11,7 +11,7 @@ from torch import Tensor, nn, optim
 
 from .. import _arguments
 from .._errors import ArgumentError, MismatchError
-from .._store import Store
+from .._store import Store, refuse_model_keys
 from . import _ddp, _drift, _join, _random, _sharing, _unjoined
 from ._broadcast import SourceLostError
 from ._compiling import uncompiled
@@ -19,7 +19,8 @@ from ._compression import Coding
 from ._join import PeerInfo
 from ._own_shares import check_prepared_loader
 from ._peers import Peers
-from ._state import State, Stateful, named_parameters
+from ._state import State, Stateful, named_parameters, with_plain_names
+from ._table import table_of
 from ._watched_copy import WatchedCopy
 
 Closure = Callable[[], Any]
@@ -47,6 +48,7 @@ class Wrapper(optim.Optimizer, ABC):
         self._model = _ddp.without_ddp(model)
         self._check_beside_ddp(kv, coding)
         self._peers = Peers(kv, name, coding)
+        refuse_model_keys(self._model_keys() & kv._named_keys)
         self._weight = 1.0
         self._steps = self._epochs = 0
         self._has_scaler = False
@@ -66,12 +68,18 @@ class Wrapper(optim.Optimizer, ABC):
         _join.note_wrapper(kv, self)
         _ddp.note_exchanged((p for group in self.param_groups for p in group["params"]), self)
         kv._calls_for_model = {call: f"the optimizer's {call}()" for call in ("save", "restore")}
+        kv._model_keys |= self._model_keys()
         kv._check_at_end(self._guard.check_at_end)
         if kv._is_sync:
             self._copy.compare_at_end()
         if self._returning:
             cause = f"worker {kv.rank} was restarted and has not joined the others"
             self._guard.arm(self._model, self.optimizer, cause)
+
+    def _model_keys(self) -> set[str]:
+        named = named_parameters(self._model, self.optimizer)
+        named |= with_plain_names(self._model.named_buffers())
+        return {self._peers.weight_key(name) for name, each in named.items() if not table_of(each)}
 
     def __getattr__(self, name: str) -> Any:
         # GradScaler.step asks for this, even when it is about to skip the step. Nothing else does.
@@ -144,6 +152,7 @@ class Wrapper(optim.Optimizer, ABC):
         if self.sitting_out:
             cause = f"worker {kv.rank} has sat out steps since restore() and has not joined"
             self._guard.arm(self._model, self.optimizer, cause)
+            self._guard.count_step()
             loss = None if closure is None else torch.enable_grad()(closure)()
             self.optimizer.zero_grad()
         else:
