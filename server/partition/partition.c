@@ -33,6 +33,7 @@ void pskv_partition_free(pskv_partition *partition)
 {
     pskv_outbox_clear(&partition->outbox);
     pskv_parked_free_all(partition);
+    partition->served_as = 0;
     pskv_served_keep(partition, UINT64_MAX, (pskv_slice){0});
     pskv_round_free_all(partition);
     pskv_keys_free_all(&partition->keys);
