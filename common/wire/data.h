@@ -52,6 +52,9 @@ typedef enum pskv_checkpoint_verb {
     /* Serving. The payload has the 32-bit numbers of restores that observers still read. The others
      * below `offset` are let go. */
     PSKV_OP_KEEP,
+    /* Before the END of a load that has failed, so that reads do not wait long for that: remove up
+     * to `size` of the rows that each chunk has gained. The answer's size is how many went. */
+    PSKV_OP_TRIM,
     /* For the worker `rank`, whose own tensors count as one run of bytes. The partition passes on
      * the checkpoint operation and its answer, each with the sender's rank. For a dead worker it
      * answers PSKV_ERR_NO_KEY itself. */

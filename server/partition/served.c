@@ -28,6 +28,18 @@ static void let_go(pskv_pinned_keys *view)
     pskv_pinned_keys_free(view);
 }
 
+uint64_t pskv_served_trim(pskv_partition *partition, uint64_t most)
+{
+    const pskv_pinned_keys *before = find(partition, partition->served_as);
+    uint64_t count = 0;
+    for (size_t i = 0; before && i < before->num_entries; i++) {
+        const pskv_chunk_view *view = before->entries[i].chunk;
+        if (view->store->kind->views->trim)
+            count += view->store->kind->views->trim(view, most);
+    }
+    return count;
+}
+
 /* `before` may be NULL. A chunk that it lacks is new in this load. */
 static void revert_key(pskv_partition *partition, pskv_stored_key *key,
                        const pskv_pinned_keys *before)

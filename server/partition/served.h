@@ -7,6 +7,8 @@
 
 /* Pins the keys, unless it has. Call it between loads: before one, and when a backup is whole. */
 void pskv_served_add(pskv_partition *partition);
+/* See PSKV_OP_TRIM. */
+uint64_t pskv_served_trim(pskv_partition *partition, uint64_t most);
 /* Serves what has been loaded, or else takes it all back. */
 void pskv_served_end_load(pskv_partition *partition, bool has_succeeded);
 /* Lets go of those below `first` that are not among the 32-bit `ids`, but for the latest. */

@@ -131,6 +131,8 @@ static void run(pskv_checkpoint_service *service, const pskv_data *data, bool is
         end(service, op);
     else if (op->verb == PSKV_OP_KEEP)
         pskv_served_keep(partition, op->offset, data->payload);
+    else if (op->verb == PSKV_OP_TRIM)
+        answer.result.size = pskv_served_trim(partition, op->size);
     else if (partition->account.is_backup)
         return;
     else if (op->verb <= PSKV_OP_READ)

@@ -76,6 +76,9 @@ typedef struct pskv_view_kind {
                               pskv_slice *answer);
     pskv_store_result (*run_command)(const pskv_chunk_view *view, pskv_command command,
                                      pskv_slice bytes, pskv_buffer **answer);
+    /* Does a part of the next: removes up to `most` of the rows that the store has more than the
+     * view, and returns how many. NULL for a dense key. */
+    uint64_t (*trim)(const pskv_chunk_view *view, uint64_t most);
     /* Makes the store what such a view shows, if that is its newest. It may then only be freed. */
     pskv_store_result (*revert)(const pskv_chunk_view *view);
 } pskv_view_kind;

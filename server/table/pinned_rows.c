@@ -86,14 +86,15 @@ void pskv_pinned_rows_revert(const pskv_pinned_rows *self, pskv_row_store *store
     store->no_memory |= self->kept.is_lost;
     store->version = self->rows.version;
     store->dropped = self->rows.dropped;
-    while (store->count > self->rows.count)
-        pskv_row_store_remove(store, store->count - 1);
     /* Every row from the store's count on has been kept, so each of those is the next. */
     for (uint32_t row = 0; row < self->rows.count && !store->no_memory; row++) {
         const uint8_t *record = pskv_kept_find(&self->kept, row);
-        if (record && !pskv_row_store_claim(store, row, pskv_pinned_rows_id(self, row)))
-            return;
         if (record) {
+            uint64_t id = pskv_pinned_rows_id(self, row);
+            bool is_in_place = row < store->count && *id_of(store, row) == id;
+            if (!is_in_place && !pskv_row_store_claim(store, row, id))
+                return;
+            before_change(store, row);
             memcpy(pskv_row_store_value(store, row), pskv_pinned_rows_value(self, row),
                    store->row_bytes);
             set_age(store, uses_of(store, row), mark_in_record(self, record)->stamp);

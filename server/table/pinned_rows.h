@@ -25,8 +25,8 @@ void pskv_pinned_rows_clear(pskv_pinned_rows *self);
 void pskv_pinned_rows_keep(const pskv_row_store *store, uint32_t row);
 void pskv_pinned_rows_take_state(pskv_row_store *store);
 
-/* Gives a serving store these rows back, under the same numbers. Memory that is refused, now or
- * before, is noted in the store. */
+/* Gives a serving store, which has no more rows than this, these rows back, under the same numbers.
+ * Memory that is refused, now or before, is noted in the store. */
 void pskv_pinned_rows_revert(const pskv_pinned_rows *self, pskv_row_store *store);
 
 /* Copies one field of the next `count` rows that are `chosen`, from `*row`, and moves that on. */

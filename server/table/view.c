@@ -169,8 +169,18 @@ static pskv_store_result run_command(const pskv_chunk_view *view, pskv_command c
                               command, bytes, answer);
 }
 
+static uint64_t trim(const pskv_chunk_view *view, uint64_t most)
+{
+    pskv_row_store *store = store_of(view);
+    uint64_t count = 0;
+    for (; count < most && store->count > ((const table_view *)view)->rows.rows.count; count++)
+        pskv_row_store_remove(store, store->count - 1);
+    return count;
+}
+
 static pskv_store_result revert(const pskv_chunk_view *view)
 {
+    trim(view, UINT64_MAX);
     pskv_pinned_rows_revert(&((const table_view *)view)->rows, store_of(view));
     return pskv_table_count_bytes((table *)view->store);
 }
@@ -188,5 +198,6 @@ const pskv_view_kind pskv_table_view = {
     .copy = pskv_table_write_copy,
     .read = read_rows,
     .run_command = run_command,
+    .trim = trim,
     .revert = revert,
 };

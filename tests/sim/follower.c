@@ -128,6 +128,9 @@ static void plan_loads(sim_follower *self)
                             first + roll(self, (uint32_t)(self->loads.count - first)));
     else
         feed->last_whole_number = feed->last_number;
+    for (uint32_t steps = self->gives_up ? roll(self, 3) : 0; steps > 0; steps--)
+        sim_loads_add_for_all(&self->loads, (pskv_checkpoint_op){PSKV_OP_TRIM, .size = steps},
+                              (pskv_slice){0});
     sim_loads_add_for_all(
         &self->loads,
         (pskv_checkpoint_op){PSKV_OP_END, .flags = self->gives_up ? 0 : PSKV_OP_SUCCEEDED},

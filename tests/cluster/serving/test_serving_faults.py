@@ -156,6 +156,10 @@ def test_a_checkpoint_that_does_not_fit_is_taken_back(cluster: Cluster, tmp_path
             await_step(kv, step_and_save(trainer, directory, full=True))
             assert not kv.pull_rows("items", many[:1000]).any()
             assert kv.pull("later").all()
+        assert "backup" not in endpoint.status()["diagnosis"]
+        job.signal("server 0", signal.SIGKILL)
+        words = "without a whole backup: 16"
+        wait_until(lambda: words in endpoint.status()["diagnosis"], "the diagnosis to say so")
 
 
 def test_a_smaller_checkpoint_loads_after_one_whose_changes_did_not_fit(

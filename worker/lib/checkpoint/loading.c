@@ -10,6 +10,7 @@
 
 /* A saved chunk that so many of the job's overlap is read once, by this worker. */
 #define MOST_READERS 2
+#define TRIMMED_AT_ONCE 8192
 #define NO_LAYER UINT32_MAX
 
 /* The first layer that the servers do not have already. */
@@ -212,6 +213,16 @@ static void load_keys(const pskv_loading *self, pskv_feeder *feeder)
     free(tables);
 }
 
+static void trim(pskv_store *store, uint32_t partition)
+{
+    pskv_checkpoint_op op = {PSKV_OP_TRIM, .size = TRIMMED_AT_ONCE}, done = op;
+    pskv_status status = PSKV_OK;
+    while (status == PSKV_OK && done.size > 0) {
+        pskv_call *call = pskv_coordinator_start_op(store, partition, op, (pskv_slice){0});
+        status = pskv_coordinator_finish_op(store, call, PSKV_OK, &done, NULL, NULL);
+    }
+}
+
 pskv_status pskv_loading_run(const pskv_loading *self, pskv_error *error)
 {
     /* Every partition must count the restore, for observers, even if it gets no key. */
@@ -222,5 +233,8 @@ pskv_status pskv_loading_run(const pskv_loading *self, pskv_error *error)
         load_keys(self, feeder);
         status = pskv_feeder_free(feeder);
     }
+    bool is_taken_back = status != PSKV_OK && self->reading && self->reading->is_served;
+    for (uint32_t i = 0; is_taken_back && i < self->store->num_partitions; i++)
+        trim(self->store, i);
     return pskv_coordinator_end(self->store, 0, status, error);
 }
